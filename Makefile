@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(BIN)/uv
+UV_VERSION := 0.13.15
+export NO_GCE_CHECK := true
+
+.PHONY: install demo test lint lock
+
+install: .venv/installed
+
+$(UV):
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv==$(UV_VERSION)
+
+.venv/installed: requirements/dev.lock pyproject.toml | $(UV)
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --require-hashes -r requirements/dev.lock
+	$(UV) pip install --quiet --python $(BIN)/python --no-deps --editable .
+	touch $@
+
+demo: install
+	$(BIN)/projections demo
+
+test: install
+	$(BIN)/pytest -q --numprocesses 3 --dist loadfile
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+LOCK := $(UV) pip compile --quiet --universal --python-version 3.11 --generate-hashes --custom-compile-command "make lock" pyproject.toml
+
+lock: | $(UV)
+	$(LOCK) --group dev --output-file requirements/dev.lock
+	$(LOCK) --constraint requirements/dev.lock --no-annotate --output-file requirements/runtime.lock

@@ -1,0 +1,127 @@
+"""Settings: environment variables, read and validated in one place."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from models.calendar import ZONE_NAMES, Calendar
+from tasks.errors import Problem
+
+DEFAULT_DATA_DIR = ".projections"
+Names = Annotated[tuple[str, ...], NoDecode]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_ignore_empty=True, extra="ignore", frozen=True, hide_input_in_errors=True)
+
+    database_url: SecretStr | None = None
+    database_max_connections: int = Field(20, ge=2)
+    redis_url: SecretStr | None = None
+    redis_pool_size: int = Field(10, ge=2)
+    celery_broker_url: SecretStr | None = None
+
+    pubsub_project_id: str | None = None
+    pubsub_subscription: Names = ("progress-projection",)
+    pubsub_topic: str = "progress-events"
+    pubsub_dlq_topic: str = "progress-events-dlq"
+    pubsub_max_messages: int = Field(1000, ge=1)
+    pubsub_emulator_host: str | None = None
+
+    projector_modules: Names = ()
+    batch_size: int = Field(10_000, ge=1, le=100_000)
+    worker_count: int = Field(4, ge=1)
+    flush_interval_seconds: float = Field(5, gt=0, allow_inf_nan=False)
+    frozen_after_seconds: float = Field(15, ge=1, le=3600)
+    max_parked_keys: int = Field(1000, ge=1)
+    gap_grace_seconds: float = Field(300, ge=0, le=10**9)
+    retention_days: float = Field(30, gt=0, le=36_500)
+    verify_interval_seconds: float = Field(60, ge=0, allow_inf_nan=False)
+    cache_invalidation: bool = True
+
+    study_timezone: str = "UTC"
+    day_starts_at: int = Field(0, ge=0, le=23)
+
+    bind_host: str = "127.0.0.1"
+    metrics_port: int = Field(9092, ge=0, le=65535)
+    flower_port: int = Field(5555, ge=0, le=65535)
+    api_token: SecretStr | None = None
+    log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
+    projections_data_dir: Path = Path(DEFAULT_DATA_DIR)
+
+    @field_validator("pubsub_subscription", "projector_modules", mode="before")
+    @classmethod
+    def _split(cls, names: Any) -> Any:
+        return tuple(filter(None, map(str.strip, names.split(",")))) if isinstance(names, str) else names
+
+    @field_validator("log_level", mode="before")
+    @classmethod
+    def _lower(cls, level: str) -> str:
+        return level.lower()
+
+    @field_validator("study_timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        if name not in ZONE_NAMES:
+            raise ValueError(f"{name!r} is not an IANA zone; use a name such as Asia/Tokyo")
+        return name
+
+    @field_validator("database_url")
+    @classmethod
+    def _postgresql(cls, url: SecretStr | None) -> SecretStr | None:
+        if url is None:
+            return None
+        scheme, _, rest = url.get_secret_value().partition("://")
+        if scheme not in ("postgres", "postgresql", "postgresql+psycopg2"):
+            raise ValueError("must start with postgresql://")
+        return SecretStr(f"postgresql://{rest}")
+
+    @field_validator("redis_url", "celery_broker_url")
+    @classmethod
+    def _redis(cls, url: SecretStr | None) -> SecretStr | None:
+        if url and not url.get_secret_value().startswith(("redis://", "rediss://")):
+            raise ValueError("must start with redis:// or rediss://")
+        return url
+
+    @property
+    def calendar(self) -> Calendar:
+        return Calendar(self.study_timezone, self.day_starts_at)
+
+    @property
+    def database(self) -> str:
+        return self._url("DATABASE_URL", self.database_url)
+
+    @property
+    def cache(self) -> str:
+        return self._url("REDIS_URL", self.redis_url)
+
+    @property
+    def broker(self) -> str:
+        return self._url("REDIS_URL", self.celery_broker_url or self.redis_url)
+
+    def _url(self, variable: str, url: SecretStr | None) -> str:
+        if url is None:
+            raise Problem(
+                f"{variable} is not set and no local stack runs in {self.projections_data_dir}; "
+                "set it, or run `projections up` in another terminal"
+            )
+        return url.get_secret_value()
+
+
+def load_settings(*, local_stack: bool = True) -> Settings:
+    """Read the environment. What it leaves unset comes from the running local stack's `env` file, if there is one."""
+    env_file = Path(os.environ.get("PROJECTIONS_DATA_DIR") or DEFAULT_DATA_DIR) / "env"
+    try:
+        return Settings(_env_file=env_file if local_stack else None)
+    except ValidationError as invalid:
+        raise Problem(explain(invalid)) from None
+
+
+def explain(invalid: ValidationError, prefix: str = "") -> str:
+    """Name each bad variable and its cause, but never its value, which may be a secret."""
+    return "; ".join(
+        f"{prefix}{str(error['loc'][0]).upper()}: {error['msg'].removeprefix('Value error, ')}"
+        for error in invalid.errors()
+    )

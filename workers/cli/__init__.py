@@ -1,0 +1,74 @@
+"""The `projections` command, which is also `celery -A workers projections`.
+
+Celery imports this module on every call, and `--help` should be instant, so a command's module loads only when it runs.
+"""
+
+from importlib import import_module
+from typing import Any
+
+import click
+
+from tasks.errors import Problem
+
+# Heading -> command -> (its module in this package, what it is for).
+COMMANDS = {
+    "Run": {
+        "demo": ("demo", "Play a simulation on a stack of its own and show the outcome."),
+        "up": ("up", "Run PostgreSQL, Redis and the whole service on this machine."),
+        "migrate": ("migrate", "Bring the database up to date."),
+        "bridge": ("pubsub", "Move messages from Pub/Sub into the journal."),
+    },
+    "Send events": {
+        "ingest": ("ingest", "Append files of events to the journal."),
+        "publish": ("pubsub", "Send a file of events to Pub/Sub."),
+        "simulate": ("simulate", "Write simulated learners' events to standard output."),
+        "pubsub": ("pubsub", "Create the topics and subscriptions, or redeliver from a time."),
+    },
+    "Look": {
+        "status": ("status", "Show the journal's head and how far each projector is."),
+        "wait": ("status", "Wait until every projector has caught up."),
+        "show": ("show", "Show a user's progress, streak and due reviews, now or in the past."),
+        "history": ("show", "List a user's events with what each changed."),
+        "gaps": ("status", "List the events that never arrived."),
+        "verify": ("refold", "Prove that the tables equal the journal."),
+    },
+    "Mend": {
+        "dlq": ("dlq", "List, show, retry or discard dead letters."),
+        "rejected": ("rejected", "List, show or retry rejected messages."),
+        "replay": ("dlq", "Refold a user, or the user of an event or dead letter."),
+        "pause": ("control", "Stop a projector; its events wait in the journal."),
+        "resume": ("control", "Let a paused projector go on."),
+        "lanes": ("control", "Change a projector's parallelism."),
+        "rebuild": ("refold", "Refold projectors from the journal while they run."),
+        "erase": ("erase", "Remove a user for good."),
+    },
+}
+_MODULES = {name: module for group in COMMANDS.values() for name, (module, _) in group.items()}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(import_module(f"{__name__}.{_MODULES[cmd_name]}"), cmd_name)
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for heading, group in COMMANDS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name, purpose) for name, (_, purpose) in group.items()])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Problem as problem:
+            raise click.ClickException(str(problem)) from None
+
+
+@click.group("projections", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="progress-projection-service")
+def main() -> None:
+    """Turn learning events into exact read models."""
