@@ -1,0 +1,168 @@
+"""A child process that can be started again and again, and that never outlives its parent."""
+
+import json
+import os
+import signal
+import subprocess
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from threading import RLock
+from typing import IO, Any
+
+import psutil
+
+from tasks.errors import Problem
+from workers.stack.processes import eventually, find, identify, kill_tree
+
+START_SECONDS = 300  # Recovery from a crash may have much to replay.
+STOP_SECONDS = 15
+
+# The guard leads the child's process group and reads a pipe that only the parent holds. However the parent ends, the
+# pipe closes and the guard signals its own group. The group also keeps a terminal's Ctrl-C away from the child.
+GUARD = "trap '' HUP INT QUIT TERM; read _; kill -s {signal} 0; kill -s CONT 0"
+
+
+class Child:
+    """Runs `command` in `folder`. Its output goes to `NAME.log` there, or if not `quiet` to where the parent's goes."""
+
+    stop_signal = signal.SIGTERM
+    orphan_signal = signal.SIGKILL
+
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        command: Sequence[str] = (),
+        environment: Mapping[str, str] | None = None,
+        *,
+        quiet: bool = True,
+    ) -> None:
+        self.name = name
+        self.folder = folder.absolute()
+        self.command = command
+        self.environment = environment
+        self.log = self.folder / f"{name}.log" if quiet else None
+        self._record = self.folder / f"{name}.process"
+        self._process: subprocess.Popen[bytes] | None = None
+        self._guard: subprocess.Popen[bytes] | None = None
+        self._lock = RLock()
+
+    @property
+    def pid(self) -> int:
+        """Of the latest run."""
+        if self._process is None:
+            raise Problem(f"{self.name} has not been started")
+        return self._process.pid
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    @property
+    def status(self) -> int | None:
+        """How the latest run ended."""
+        return self._process.poll() if self._process else None
+
+    def ready(self) -> bool:
+        return self.running
+
+    def start(self) -> None:
+        try:
+            self.launch()
+            self.wait_until_ready()
+        except BaseException:
+            self.stop()
+            raise
+
+    def launch(self) -> None:
+        """Start it unless it runs, without waiting for it to be ready."""
+        with self._lock:
+            if self.running:
+                return
+            self.kill()
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.kill_orphan()
+            self._launch()
+
+    def wait_until_ready(self) -> None:
+        if not eventually(lambda: not self.running or self.ready(), START_SECONDS):
+            raise Problem(f"{self.name} was not ready after {START_SECONDS} s{self._last_words()}")
+        if not self.running:
+            raise Problem(self.obituary())
+
+    def ask_to_stop(self) -> None:
+        with self._lock:
+            if self._guard and self._process and self.running:
+                self._process.send_signal(self.stop_signal)
+                self.signal_group(signal.SIGCONT)
+
+    def stop(self, timeout: float = STOP_SECONDS) -> None:
+        try:
+            self.ask_to_stop()
+            eventually(lambda: not self.running, timeout)
+        finally:
+            self.kill()
+
+    def kill(self) -> None:
+        """kill -9 it and all that it started. If it is dead already, that removes what it left behind."""
+        with self._lock:
+            if self._guard is None:
+                return
+            if self._process and self.running:
+                with suppress(psutil.NoSuchProcess):
+                    kill_tree(psutil.Process(self.pid))
+                self._process.wait()
+            self.signal_group(signal.SIGKILL)
+            self._guard.communicate()
+            self._guard = None
+            self._record.unlink(missing_ok=True)
+
+    def signal_group(self, number: signal.Signals) -> None:
+        """Signal it together with its pool processes, for instance to freeze it."""
+        with self._lock, suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
+            if self._guard:
+                os.killpg(self._guard.pid, number)  # Until the guard is waited for, nobody else can get its id.
+
+    def kill_orphan(self) -> None:
+        """An earlier run survives its parent only if its guard was killed too."""
+        with suppress(FileNotFoundError, ValueError):
+            parent, child = json.loads(self._record.read_bytes())
+            if not find(*parent) and (orphan := find(*child)):
+                kill_tree(orphan)
+
+    def obituary(self) -> str:
+        status = self.status
+        cause = f"was killed by signal {-status}" if status and status < 0 else f"exited with status {status}"
+        return f"{self.name} {cause}{self._last_words()}"
+
+    def _last_words(self) -> str:
+        if self.log is None or not self.log.exists():
+            return ""
+        with self.log.open("rb") as log:
+            log.seek(max(0, self.log.stat().st_size - 2000))
+            lines = log.read().decode(errors="replace").splitlines()[-5:]
+        return "\n  ".join([f"; {self.log} ends:", *lines]) if lines else ""
+
+    def _launch(self) -> None:
+        self._spawn(self.command, cwd=self.folder, env=self.environment)
+
+    def _run(self, command: Sequence[str], **options: Any) -> None:
+        """Run a step that must succeed before the child itself can start."""
+        try:
+            self._spawn(command, **options)
+            eventually(lambda: not self.running, START_SECONDS)
+        finally:
+            self.kill()
+        if self.status != 0:
+            raise Problem(self.obituary())
+
+    def _spawn(self, command: Sequence[str], stdin: IO[bytes] | int = subprocess.DEVNULL, **options: Any) -> None:
+        script = GUARD.format(signal=self.orphan_signal.name.removeprefix("SIG"))
+        self._guard = subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, cwd="/", process_group=0)
+        with self.log.open("ab") if self.log else nullcontext() as log:
+            self._process = subprocess.Popen(
+                command, stdin=stdin, stdout=log, stderr=log, process_group=self._guard.pid, **options
+            )
+        with suppress(psutil.NoSuchProcess):
+            self._record.write_text(json.dumps([identify(os.getpid()), identify(self.pid)]))

@@ -1,0 +1,26 @@
+"""The stack's private files and its locks."""
+
+import fcntl
+import os
+from pathlib import Path
+
+
+def write_private(path: Path, text: str) -> None:
+    """Readers see all of the text or none of it, and other users never can."""
+    draft = path.with_name(f"{path.name}.new")
+    draft.unlink(missing_ok=True)
+    draft.touch(mode=0o600, exist_ok=False)
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def try_lock(descriptor: int) -> bool:
+    """The lock lasts until every process that shares the descriptor has closed it or died, so it is never stale."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,128 @@
+"""Where the server programs are: installed on this machine, or else fetched from conda-forge."""
+
+import fcntl
+import logging
+import os
+import pwd
+import re
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tasks.errors import Problem
+from workers.stack.child import Child
+from workers.stack.processes import eventually
+
+logger = logging.getLogger(__name__)
+
+OLDEST_POSTGRES = 14
+FETCHED_POSTGRES = 17
+OLDEST_REDIS = 6
+FETCH_SECONDS = 1800
+CACHE_NAME = "progress-projection-service"
+# Debian, Red Hat, Alpine, Homebrew and Postgres.app keep the server off PATH.
+POSTGRES_FOLDERS = (
+    "usr/lib/postgresql/*/bin",
+    "usr/pgsql-*/bin",
+    "usr/libexec/postgresql*",
+    "opt/homebrew/opt/postgresql*/bin",
+    "usr/local/opt/postgresql*/bin",
+    "Applications/Postgres.app/Contents/Versions/*/bin",
+)
+
+
+def postgres_account() -> dict[str, Any]:
+    """The options that `subprocess` needs to run PostgreSQL, which refuses root."""
+    if os.geteuid() != 0:
+        return {}
+    nobody = pwd.getpwnam("nobody")
+    return {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+
+
+@cache
+def postgres_programs(major: int | None = None) -> Path:
+    """The folder of `postgres` and `initdb`. Existing data can only be read by the `major` version that made it."""
+    installed = {_major(folder / "postgres", **postgres_account()): folder for folder in _postgres_folders()}
+    wanted = major or max(installed, default=0)
+    if wanted >= OLDEST_POSTGRES and wanted in installed:
+        return installed[wanted]
+    return fetched("postgresql", major or FETCHED_POSTGRES)
+
+
+@cache
+def redis_program() -> Path:
+    for program in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):
+        if _major(Path(program)) >= OLDEST_REDIS:
+            return Path(program).absolute()
+    return fetched("redis-server") / "redis-server"
+
+
+def _postgres_folders() -> Iterator[Path]:
+    folders = [folder for pattern in POSTGRES_FOLDERS for folder in Path("/").glob(pattern)]
+    if on_path := shutil.which("postgres"):
+        folders.append(Path(on_path).resolve().parent)
+    return (folder for folder in folders if (folder / "initdb").exists())
+
+
+def _major(program: Path, **account: Any) -> int:
+    """0 if the account cannot run the program, as when it lies in root's home."""
+    try:
+        banner = subprocess.run([program.absolute(), "--version"], capture_output=True, text=True, cwd="/", **account)
+    except OSError:
+        return 0
+    version = re.search(r"\d+", banner.stdout)
+    return int(version[0]) if version else 0
+
+
+def fetched(package: str, major: int | None = None) -> Path:
+    """The `bin` folder of a conda-forge package, which the first process to ask for it fetches for all."""
+    prefix = cache_folder() / (f"{package}-{major}" if major else package)
+    complete = prefix / ".complete"
+    with (prefix.parent / "lock").open("a") as lock:
+        if not complete.exists():
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not complete.exists():
+            _fetch(f"{package} {major}.*" if major else package, prefix)
+            complete.touch()
+    return prefix / "bin"
+
+
+def _fetch(spec: str, prefix: Path) -> None:
+    """In a process of its own, which Ctrl-C can end and whose threads and memory do not stay with the stack."""
+    logger.info("Fetching %s from conda-forge into %s; this happens once", spec, prefix)
+    shutil.rmtree(prefix, ignore_errors=True)
+    fetch = Child(
+        "fetch", prefix.parent, [sys.executable, "-P", str(Path(__file__).with_name("fetch.py")), spec, str(prefix)]
+    )
+    (prefix.parent / "fetch.log").unlink(missing_ok=True)
+    try:
+        fetch.launch()
+        eventually(lambda: not fetch.running, FETCH_SECONDS)
+    finally:
+        fetch.kill()
+    if fetch.status != 0:
+        raise Problem(
+            f"{spec} is not installed and could not be fetched from conda-forge; install it, or set DATABASE_URL and "
+            f"REDIS_URL to servers of your own. The {fetch.obituary()}"
+        )
+
+
+def cache_folder() -> Path:
+    """A folder that only this user can write, since programs are run from it. Root's is one that `nobody` can read."""
+    own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") if os.geteuid() else Path("/var/cache")
+    homeless = Path(tempfile.gettempdir()) / f"{CACHE_NAME}-{os.geteuid()}"
+    for folder in (own.absolute() / CACHE_NAME, homeless):
+        with suppress(OSError):
+            folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+            found = folder.lstat()
+            if stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o022:
+                folder.chmod(0o755)
+                return folder
+    raise Problem(f"cannot keep server programs in {own / CACHE_NAME}: it must be a folder that only you can write")
