@@ -1,14 +1,18 @@
 """Study days: what date an instant counts for."""
 
+from bisect import bisect_left
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from functools import cache
 from importlib.resources import files
+from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 # Zones come from the tzdata package, never from the machine, so that every worker of a release agrees.
 ZONE_NAMES = frozenset(files("tzdata").joinpath("zones").read_text(encoding="ascii").split())
 _ONE_DAY = timedelta(days=1)
+_SHORTEST_PERIOD = 7 * 86_400  # Seconds. No zone keeps an offset for less than a week.
 
 
 @cache
@@ -33,3 +37,20 @@ class Calendar:
 
     def __str__(self) -> str:
         return f"STUDY_TIMEZONE={self.timezone} DAY_STARTS_AT={self.day_starts_at}"
+
+
+def offset_periods(name: str, start: datetime, end: datetime) -> Iterator[tuple[datetime | None, timedelta]]:
+    """A zone's offset at `start`, then each instant up to `end` at which it changes, with the new offset."""
+    zone = zone_named(name)
+
+    def offset(second: int) -> timedelta:
+        return datetime.fromtimestamp(second, zone).utcoffset() or timedelta()
+
+    weeks = range(int(start.timestamp()), int(end.timestamp()), _SHORTEST_PERIOD)
+    current = offset(weeks[0])
+    yield None, current
+    for before, after in pairwise(weeks):
+        if (new := offset(after)) != current:
+            second = before + bisect_left(range(before, after), True, key=lambda s: offset(s) == new)  # noqa: B023
+            current = new
+            yield datetime.fromtimestamp(second, UTC), new

@@ -27,4 +27,4 @@ class Receipt(Struct):
     accepted: int = 0
     duplicate: int = 0
     erased: int = 0
-    rejections: list[Rejection] = []  # noqa: RUF012 - msgspec copies an empty default
+    rejections: list[Rejection] = []

@@ -1,0 +1,36 @@
+"""Declaring a live projector: state in memory, and updates for whoever subscribes."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, Generic, TypeVar
+
+from models.errors import BadDeclaration
+from models.event import Event
+from models.projector import check_name, read_signature
+
+State = TypeVar("State")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Live(Generic[State]):
+    """`state` makes the state when a server starts; the projector then sees each event that is committed."""
+
+    def __init__(self, name: str, *, state: Callable[[], State]) -> None:
+        check_name(name)
+        self.name = name
+        self.state = state
+        self.folds: dict[type[Event], list[Callable[..., Any]]] = {}
+
+    def on(self, function: Function) -> Function:
+        """Add a fold: `def fold(event: AnEvent, state: State, now: datetime)`. What it returns is an update."""
+        event_classes, rest = read_signature(function)
+        if len(rest) != 2:
+            raise BadDeclaration(f"{function.__name__} must take an event, the state and the time")
+        for event_class in event_classes:
+            self.folds.setdefault(event_class, []).append(function)
+        return function
+
+    def apply(self, event: Event, state: State, now: datetime) -> list[Any]:
+        """Fold one event and return its updates. A fold on `Event` itself sees every type."""
+        folds = [fold for kind in dict.fromkeys((type(event), Event)) for fold in self.folds.get(kind, ())]
+        return [update for fold in folds if (update := fold(event, state, now)) is not None]

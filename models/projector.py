@@ -1,0 +1,135 @@
+"""Declaring a projector: its policies, and folds whose signatures say which events and rows they need."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from inspect import signature
+from typing import Any, TypeVar, get_type_hints
+
+import msgspec
+
+from models.calendar import Calendar
+from models.errors import BadDeclaration
+from models.event import Event
+from models.keys import PREFIXES, SLOTS
+from models.learning import LEARNING_EVENTS
+from models.row import NAME, Row, Table, alternatives, table_of
+
+
+class Refused(Exception):
+    """Raised by an inline projector's fold to have the event rejected, with this text as the reason."""
+
+
+@dataclass(frozen=True)
+class Delete:
+    """Returned by a fold to remove one of the rows it was handed."""
+
+    row: Row
+
+
+@dataclass(frozen=True)
+class RetryPolicy:
+    retries: int = 3
+    first_delay: float = 0.1
+    last_delay: float = 5.0
+
+    def __post_init__(self) -> None:
+        if self.retries < 0 or not 0 < self.first_delay <= self.last_delay:
+            raise BadDeclaration("a RetryPolicy needs retries >= 0 and 0 < first_delay <= last_delay")
+
+    def delay(self, attempts: int) -> float | None:
+        """Seconds to wait after that many failures, growing evenly from first to last; None once none are left."""
+        if attempts > self.retries:
+            return None
+        share = max(attempts - 1, 0) / max(self.retries - 1, 1)
+        return float(self.first_delay * (self.last_delay / self.first_delay) ** share)
+
+
+@dataclass(frozen=True)
+class Fold:
+    function: Callable[..., Delete | None]
+    tables: tuple[Table, ...]
+    takes_calendar: bool
+
+
+Function = TypeVar("Function", bound=Callable[..., Delete | None])
+
+
+@dataclass(eq=False)
+class Projector:
+    """A read model and how to keep it. docs/projectors.md explains each option."""
+
+    name: str
+    _: KW_ONLY
+    version: int = 1
+    inline: bool = False
+    time_order: bool = False
+    lanes: int = 2
+    batch_size: int | None = None
+    poll_interval: float | None = None
+    retry: RetryPolicy = field(default_factory=RetryPolicy)
+    time_limit: float = 10.0
+    views: Mapping[str, str] = field(default_factory=dict)
+    folds: dict[type[Event], list[Fold]] = field(default_factory=dict, init=False, repr=False)
+    tables: list[Table] = field(default_factory=list, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for name in (self.name, *self.views):
+            check_name(name)
+        for option in ("version", "lanes", "batch_size", "poll_interval", "time_limit"):
+            if (value := getattr(self, option)) is not None and value <= 0:
+                raise BadDeclaration(f"projector {self.name}: {option} must be above 0")
+        if self.lanes > SLOTS:
+            raise BadDeclaration(f"projector {self.name}: lanes can be {SLOTS} at most")
+        if self.inline:
+            self.lanes = 1
+
+    @property
+    def event_types(self) -> list[str] | None:
+        """The types it handles; None stands for all."""
+        return [event_class.__name__ for event_class in self.folds]
+
+    def on(self, function: Function) -> Function:
+        """Add a fold: `def fold(event: AnEvent | Another, row: ARow, ..., calendar: Calendar) -> None`."""
+        event_classes, rest = read_signature(function)
+        takes_calendar = rest[-1:] == [Calendar]
+        rows = rest[:-1] if takes_calendar else rest
+        if not rows or not all(isinstance(row, type) and issubclass(row, Row) for row in rows):
+            raise BadDeclaration(f"{function.__name__} must take an event, then rows, then optionally a Calendar")
+        fold = Fold(function, tuple(map(table_of, rows)), takes_calendar)
+        for event_class in event_classes:
+            for table in fold.tables:
+                _check_key(function.__name__, event_class, table)
+            self.folds.setdefault(event_class, []).append(fold)
+        self.tables += [table for table in dict.fromkeys(fold.tables) if table not in self.tables]
+        return function
+
+
+def check_name(name: str) -> None:
+    if not NAME.fullmatch(name):
+        raise BadDeclaration(f"{name!r} cannot be a name; use up to 48 lower-case letters, digits and _")
+
+
+def read_signature(function: Callable[..., Any]) -> tuple[tuple[type[Event], ...], list[Any]]:
+    """The event types of the first parameter, and the annotations of the others."""
+    hints = get_type_hints(function)
+    first, *rest = [hints.get(name) for name in signature(function).parameters] or [None]
+    event_classes = alternatives(first)
+    if not all(isinstance(kind, type) and issubclass(kind, Event) for kind in event_classes):
+        raise BadDeclaration(f"{function.__name__}: annotate its first parameter with the event types it handles")
+    return event_classes, rest
+
+
+def _check_key(fold: str, event_class: type[Event], table: Table) -> None:
+    event, row = event_class.__name__, table.row.__name__
+    if event_class is Event:
+        raise BadDeclaration(f"{fold}: name the event types it handles; only a live projector can take any Event")
+    fields = [field.name for field in msgspec.structs.fields(event_class)]
+    keyed_by = LEARNING_EVENTS.get(event_class) or next(name for name in PREFIXES if name in fields)
+    if table.owner != keyed_by:
+        raise BadDeclaration(
+            f"{fold}: {event} is ordered by {keyed_by}, so it cannot write {row}, which belongs to {table.owner}; "
+            f"start the row's key with {keyed_by} and combine the rows in a view"
+        )
+    for name in table.key[1:]:
+        if not hasattr(table.row, f"{name}_of") and not hasattr(event_class, name):
+            raise BadDeclaration(f"{fold}: {event} has no {name}; give {row} a static {name}_of(event, calendar)")

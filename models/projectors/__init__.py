@@ -1,0 +1,1 @@
+"""The built-in projectors. Their folds commute: sums, minima, maxima, sets, and "latest" kept with its stamp."""

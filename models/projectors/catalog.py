@@ -1,0 +1,26 @@
+"""What each vocabulary item is. Inline, so an item can be read as soon as its event is accepted."""
+
+from models import Projector, Row, VocabularyItemCreated
+
+catalog = Projector("catalog", inline=True)
+
+
+class ItemMapping(Row):
+    table = "item_mapping"
+
+    item_id: str
+    entry_id: str | None = None
+    title: str = ""
+    category: str | None = None
+    tags: list[str] = []
+    stamp: str = ""
+
+
+@catalog.on
+def created(event: VocabularyItemCreated, item: ItemMapping) -> None:
+    if (stamp := event.stamp) > item.stamp:
+        item.stamp = stamp
+        item.entry_id = event.entry_id
+        item.title = event.title
+        item.category = event.category
+        item.tags = list(event.tags)

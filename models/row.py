@@ -1,0 +1,121 @@
+"""Rows: what a projector keeps. A row class is also the declaration of its table."""
+
+import copy
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import date, datetime
+from functools import cache
+from operator import attrgetter
+from types import NoneType, UnionType
+from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
+
+import msgspec
+
+from models.errors import BadDeclaration
+from models.keys import PREFIXES
+
+Key = tuple[Any, ...]
+
+NAME = re.compile(r"[a-z][a-z0-9_]{0,47}")
+SQL_TYPES: dict[Any, str] = {
+    str: "text",
+    int: "bigint",
+    float: "double precision",
+    bool: "boolean",
+    datetime: "timestamptz",
+    date: "date",
+    list[str]: "text[]",
+    list[int]: "bigint[]",
+    dict: "jsonb",
+}
+
+
+class Row(msgspec.Struct, gc=False):
+    """The fields without a default are the key, and the first of them says whose row it is: usually `user_id`.
+
+    A key's value is the event's field of the same name, or else what the static method `<field>_of(event, calendar)`
+    returns. A row exists once a fold has been handed it.
+    """
+
+    table: ClassVar[str]
+    indexes: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    unique: ClassVar[tuple[tuple[str, ...], ...]] = ()
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    sql_type: str
+    nullable: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """What the engine needs to know of a row class."""
+
+    row: type[Row]
+    name: str
+    columns: tuple[Column, ...]
+    key: tuple[str, ...]
+    key_of: Callable[[Any], Key]
+    containers: tuple[str, ...]
+
+    @property
+    def owner(self) -> str:
+        return self.key[0]
+
+    def ordering_key(self, key: Key) -> str:
+        return f"{PREFIXES[self.owner]}{key[0]}"
+
+    def copy(self, row: Row) -> Row:
+        twin = row.__copy__()
+        for name in self.containers:
+            value = getattr(row, name)
+            setattr(twin, name, value[:] if type(value) is list else _deep_copy(value))
+        return twin
+
+
+def _deep_copy(document: Any) -> Any:
+    flat = type(document) is dict and {dict, list}.isdisjoint(map(type, document.values()))
+    return document.copy() if flat else copy.deepcopy(document)
+
+
+def getter(names: tuple[str, ...]) -> Callable[[Any], Key]:
+    get = attrgetter(*names)
+    return get if len(names) > 1 else lambda holder: (get(holder),)
+
+
+@cache
+def table_of(row: type[Row]) -> Table:
+    name = getattr(row, "table", None)
+    if not isinstance(name, str) or not NAME.fullmatch(name):
+        raise BadDeclaration(f'{row.__name__} needs `table = "name"`: up to 48 lower-case letters, digits and _')
+    fields = msgspec.structs.fields(row)
+    columns = tuple(_column(row, field) for field in fields)
+    key = tuple(field.name for field in fields if field.required)
+    if not key or key[0] not in PREFIXES or columns[0] != Column(key[0], "text", nullable=False):
+        raise BadDeclaration(f"{row.__name__} must start with `user_id: str`, or with item_id or aggregate_id")
+    if any(column.nullable or column.sql_type.endswith(("]", "jsonb")) for column in columns[: len(key)]):
+        raise BadDeclaration(f"{row.__name__}: the fields without a default are its key, so each needs a single value")
+    for index in (*row.indexes, *row.unique):
+        if isinstance(index, str) or not set(index) <= set(row.__struct_fields__):
+            raise BadDeclaration(f'{row.__name__}: {index!r} is no tuple of its fields; write (("a", "b"), ("c",))')
+    containers = tuple(column.name for column in columns if column.sql_type.endswith(("]", "jsonb")))
+    return Table(row, name, columns, key, getter(key), containers)
+
+
+def alternatives(annotation: Any) -> tuple[Any, ...]:
+    """The members of a union, or the type itself."""
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def _column(row: type[Row], field: msgspec.structs.FieldInfo) -> Column:
+    kinds = [get_args(kind)[0] if get_origin(kind) is Annotated else kind for kind in alternatives(field.type)]
+    stored = [dict if get_origin(kind) is dict else kind for kind in kinds if kind is not NoneType]
+    if len(stored) != 1 or stored[0] not in SQL_TYPES:
+        raise BadDeclaration(
+            f"{row.__name__}.{field.name} cannot be a column; use str, int, float, bool, datetime, date, "
+            "list[str], list[int] or dict, with or without `| None`"
+        )
+    return Column(field.name, SQL_TYPES[stored[0]], nullable=NoneType in kinds)
