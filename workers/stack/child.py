@@ -46,6 +46,7 @@ class Child:
         self._record = self.folder / f"{name}.process"
         self._process: subprocess.Popen[bytes] | None = None
         self._guard: subprocess.Popen[bytes] | None = None
+        self._asked_to_stop = False
         self._lock = RLock()
 
     @property
@@ -83,6 +84,7 @@ class Child:
             self.kill()
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             self.kill_orphan()
+            self._asked_to_stop = False
             self._launch()
 
     def wait_until_ready(self) -> None:
@@ -92,8 +94,10 @@ class Child:
             raise Problem(self.obituary())
 
     def ask_to_stop(self) -> None:
+        """Once for each run: a second signal tells some programs to drop their work."""
         with self._lock:
-            if self._guard and self._process and self.running:
+            if self._process and self.running and not self._asked_to_stop:
+                self._asked_to_stop = True
                 self._process.send_signal(self.stop_signal)
                 self.signal_group(signal.SIGCONT)
 
@@ -117,6 +121,11 @@ class Child:
             self._guard.communicate()
             self._guard = None
             self._record.unlink(missing_ok=True)
+
+    def clear_remains(self) -> None:
+        with self._lock:
+            if not self.running:
+                self.kill()
 
     def signal_group(self, number: signal.Signals) -> None:
         """Signal it together with its pool processes, for instance to freeze it."""

@@ -115,14 +115,21 @@ def _fetch(spec: str, prefix: Path) -> None:
 
 
 def cache_folder() -> Path:
-    """A folder that only this user can write, since programs are run from it. Root's is one that `nobody` can read."""
-    own = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") if os.geteuid() else Path("/var/cache")
-    homeless = Path(tempfile.gettempdir()) / f"{CACHE_NAME}-{os.geteuid()}"
-    for folder in (own.absolute() / CACHE_NAME, homeless):
+    """A folder that only this user can write, since programs are run from it."""
+    candidates = cache_candidates()
+    for folder in candidates:
         with suppress(OSError):
             folder.mkdir(mode=0o755, parents=True, exist_ok=True)
             found = folder.lstat()
             if stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o022:
                 folder.chmod(0o755)
                 return folder
-    raise Problem(f"cannot keep server programs in {own / CACHE_NAME}: it must be a folder that only you can write")
+    raise Problem(f"cannot keep server programs in {candidates[0]}: it must be a folder that only you can write")
+
+
+def cache_candidates() -> list[Path]:
+    """Root's must be one that `nobody` can read. The second is for a user with no home to write in."""
+    usual = (os.environ.get("XDG_CACHE_HOME") or "~/.cache") if os.geteuid() else "/var/cache"
+    home = Path(os.path.expanduser(usual))  # noqa: PTH111 - Path.expanduser raises for a user who has no home
+    spare = Path(tempfile.gettempdir(), f"{CACHE_NAME}-{os.geteuid()}")
+    return [home / CACHE_NAME, spare] if home.is_absolute() else [spare]

@@ -1,0 +1,49 @@
+import subprocess
+from urllib.parse import unquote
+
+import pytest
+
+from tasks.errors import Problem
+from tasks.settings import Settings
+from workers.stack.environment import child_environment, env_file_text
+
+URL = "postgresql://me:it's`id`$HOME${HOME}\\@127.0.0.1/db?sslmode=disable&application_name=a b"
+
+
+@pytest.fixture(autouse=True)
+def no_settings(monkeypatch):
+    for name in Settings.model_fields:
+        monkeypatch.delenv(name.upper(), raising=False)
+
+
+def test_a_shell_and_the_commands_read_the_same_from_the_env_file(tmp_path):
+    settings = Settings(database_url=URL, day_starts_at=4, pubsub_project_id="p", pubsub_subscription="a, b")
+    env_file = tmp_path / "env"
+    env_file.write_text(env_file_text(settings))
+    shell = subprocess.check_output(["sh", "-c", "set -a; . ./env; printenv DATABASE_URL"], cwd=tmp_path, text=True)
+    read = Settings(_env_file=env_file)
+    assert shell == f"{read.database}\n"
+    assert unquote(read.database) == URL
+    assert (read.day_starts_at, read.pubsub_project_id, read.pubsub_subscription) == (4, "p", ("a", "b"))
+
+
+def test_the_env_file_always_has_the_calendar_and_never_a_process_s_own_settings():
+    assert env_file_text(Settings(worker_count=2)) == "STUDY_TIMEZONE=UTC\nDAY_STARTS_AT=0\n"
+
+
+def test_a_value_that_would_add_a_line_is_refused():
+    with pytest.raises(Problem, match="PUBSUB_TOPIC"):
+        env_file_text(Settings(pubsub_topic="a\nDATABASE_URL=b"))
+
+
+def test_children_get_the_stack_s_settings_and_paths_that_work_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    inherited = {"PYTHONPATH": ".:/lib", "database_url": "postgresql://elsewhere", "OTHER": "kept"}
+    assert child_environment(Settings(projections_data_dir="data", cache_invalidation=False), inherited) == {
+        "PYTHONPATH": f"{tmp_path}:/lib",
+        "OTHER": "kept",
+        "CACHE_INVALIDATION": "False",
+        "STUDY_TIMEZONE": "UTC",
+        "DAY_STARTS_AT": "0",
+        "PROJECTIONS_DATA_DIR": str(tmp_path / "data"),
+    }

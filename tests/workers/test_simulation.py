@@ -1,0 +1,81 @@
+import json
+from collections import Counter, defaultdict
+from datetime import UTC, date, datetime
+from itertools import islice
+
+import pytest
+from click.testing import CliRunner
+
+from workers import simulation
+from workers.cli import main
+from workers.simulation import Card, simulate
+
+DAY = date(2025, 3, 31)
+
+
+def run(*options):
+    return CliRunner().invoke(main, ["simulate", *options])
+
+
+@pytest.fixture(scope="module")
+def events():
+    return list(simulate(8, 20, 1, DAY))
+
+
+def test_the_same_options_give_the_same_bytes_and_another_seed_other_events():
+    first, again, other = (run("--users=3", "--days=5", "--until=2025-03-31", f"--seed={n}").stdout for n in (1, 1, 2))
+    ids, other_ids = ({json.loads(line)["event_id"] for line in text.splitlines()} for text in (first, other))
+    assert first == again
+    assert ids and other_ids and not ids & other_ids
+
+
+def test_it_ends_today():
+    before = datetime.now(UTC).date().isoformat()
+    last = max(json.loads(line)["occurred_at"][:10] for line in run("--days=1").stdout.splitlines())
+    assert last in (before, datetime.now(UTC).date().isoformat())
+
+
+@pytest.mark.parametrize("option", ["--until=2999-01-01", "--days=99999999999", "--users=0"])
+def test_options_that_would_give_invalid_events_are_refused(option):
+    result = run(option)
+    assert result.exit_code != 0
+    assert option.partition("=")[0] in result.stderr
+    assert not result.stdout
+
+
+def test_some_events_come_late_and_some_twice_but_all_come(events):
+    arrivals = defaultdict(list)
+    for event in events:
+        if "user_id" in event:
+            arrivals[event["user_id"]].append(event["aggregate_version"])
+    assert len(arrivals) == 8
+    for versions in arrivals.values():
+        first_arrivals = list(dict.fromkeys(versions))
+        assert first_arrivals != sorted(first_arrivals) == list(range(1, max(versions) + 1))
+    by_id = {event["event_id"]: event for event in events}
+    assert len(by_id) < len(events)
+    assert all(event == by_id[event["event_id"]] for event in events)
+
+
+def test_it_has_every_type_in_several_zones_and_names_every_item(events):
+    assert len(Counter(event["event_type"] for event in events)) == 6
+    assert len({event["timezone"] for event in events if "user_id" in event}) == 8
+    named = {event["item_id"] for event in events if "title" in event}
+    assert {event["item_id"] for event in events if "item_id" in event} == named
+
+
+def test_learners_in_later_cohorts_study_as_they_would_in_the_first(events, monkeypatch):
+    monkeypatch.setattr(simulation, "COHORT", 3)
+    assert {e["event_id"]: e for e in simulate(8, 20, 1, DAY)} == {e["event_id"]: e for e in events}
+
+
+def test_a_huge_simulation_streams():
+    assert len(list(islice(simulate(10**9, 10_000, 1, DAY), 2000))) == 2000
+
+
+def test_schedules_follow_sm2():
+    card, seen = Card(0, DAY), []
+    for quality in (5, 4, 3, 4, 1):
+        card.review(quality, DAY)
+        seen.append((card.repetitions, card.interval_days, card.easiness))
+    assert seen == [(1, 1, 2.6), (2, 6, 2.6), (3, 16, 2.46), (4, 39, 2.46), (0, 1, 1.92)]

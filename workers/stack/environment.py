@@ -1,0 +1,64 @@
+"""Settings turned back into variables: for the stack's children, and for the `env` file that other commands read."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from urllib.parse import quote
+
+from pydantic import SecretStr
+
+from tasks.errors import Problem
+from tasks.settings import Settings
+
+# What every command must agree with the stack on. The calendar is shared even when it is the default.
+SHARED = re.compile(r"\w+_URL|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_MODULES|PUBSUB_\w+")
+ALWAYS = {"study_timezone", "day_starts_at"}
+# A shell and a dotenv reader agree on quoted text only if it has none of these.
+UNQUOTABLE = re.compile(r"['\\\r\n]|\$(?=\{)")
+# The children run in another folder, so these must not stay relative.
+PATH_VARIABLES = (
+    "PYTHONPATH",
+    "GOOGLE_APPLICATION_CREDENTIALS",
+    "PGPASSFILE",
+    "PGSSLROOTCERT",
+    "PGSSLCERT",
+    "PGSSLKEY",
+)
+
+
+def variables_of(settings: Settings) -> dict[str, str]:
+    given = settings.model_fields_set | ALWAYS
+    return {name.upper(): _text(value) for name, value in settings if name in given and value is not None}
+
+
+def child_environment(settings: Settings, inherited: Mapping[str, str]) -> dict[str, str]:
+    environment = {name: value for name, value in inherited.items() if name.lower() not in Settings.model_fields}
+    for name in filter(environment.get, PATH_VARIABLES):
+        environment[name] = os.pathsep.join(str(Path(path).absolute()) for path in environment[name].split(os.pathsep))
+    return environment | variables_of(settings)
+
+
+def env_file_text(settings: Settings) -> str:
+    shared = {name: value for name, value in variables_of(settings).items() if SHARED.fullmatch(name)}
+    return "".join(f"{name}={_quoted(name, value)}\n" for name, value in shared.items())
+
+
+def _quoted(name: str, value: str) -> str:
+    if name.endswith("_URL"):
+        value = UNQUOTABLE.sub(lambda character: quote(character[0]), value)
+    if UNQUOTABLE.search(value):
+        raise Problem(f"{name} holds a quote, a backslash, a line break or ${{, which the `env` file cannot carry")
+    return shlex.quote(value)
+
+
+def _text(value: object) -> str:
+    match value:
+        case SecretStr():
+            return value.get_secret_value()
+        case Path():
+            return str(value.absolute())
+        case tuple():
+            return ",".join(value)
+    return str(value)

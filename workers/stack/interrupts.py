@@ -1,0 +1,31 @@
+"""Ctrl-C, SIGTERM and a closed terminal all stop the stack in the same orderly way, at any moment."""
+
+import signal
+from collections.abc import Callable
+from concurrent.futures import Future
+from threading import Thread
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def interrupt_on_signals() -> None:
+    """Make each of them raise KeyboardInterrupt."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
+
+
+def interruptibly(work: Callable[[], T]) -> T:
+    """Python handles no signal while its main thread waits inside libpq, so such work is done in another."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    return outcome.result()
