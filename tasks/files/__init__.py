@@ -1,0 +1,105 @@
+"""Files and request bodies, cut into batches of messages. Whether a message is an event is the journal's business."""
+
+import gzip
+import select
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from io import BufferedIOBase, BufferedReader
+from os import PathLike, fspath, fstat
+
+from models.message import Message
+from tasks.errors import Problem
+from tasks.files.layout import split
+
+MAX_BATCH_BYTES = 8_000_000
+_CHUNK_BYTES = 256 * 1024
+_GZIP_MAGIC = b"\x1f\x8b"
+_LINES_SUFFIXES = (".jsonl", ".ndjson")
+# A pipe holds only 64 KB, so even a fast writer needs a moment to fill it again.
+_PIPE_GRACE_SECONDS = 0.02
+
+
+def read_batches(
+    path: str | PathLike[str], size: int, on_progress: Callable[[int, int | None], object] | None = None
+) -> Iterator[list[Message]]:
+    """Batches of up to `size` messages from a file, gzipped or not; `-` is standard input.
+
+    If the file cannot be read to its end, what came before is still given, and then Problem is raised.
+    After each batch, `on_progress` is told the bytes read and the file's size, which a pipe does not have.
+    """
+    name = fspath(path)
+    try:
+        with _open(name) as file:
+            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
+            pieces = split(_chunks(stream), named_lines=name.lower().removesuffix(".gz").endswith(_LINES_SUFFIXES))
+            for batch in _batches(pieces, size, partial(_has_more, file)):
+                yield batch
+                if on_progress:
+                    on_progress(*_progress(file))
+    except OSError as error:
+        raise Problem(f"{label(name)}: {error.strerror or error}") from None
+    except Problem as problem:
+        raise Problem(f"{label(name)}: {problem}") from None
+
+
+def read_stream(stream: BufferedIOBase, size: int) -> Iterator[list[Message]]:
+    """The same for bytes at hand, such as a request's body: one event, an array, or JSON Lines."""
+    return _batches(split(_chunks(stream)), size, lambda patience: True)
+
+
+def label(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def _open(name: str) -> BufferedReader:
+    if name != "-":
+        return open(name, "rb")  # noqa: PTH123 - Path("") would mean the current folder
+    if sys.stdin is None:
+        raise Problem("it is closed")
+    return open(sys.stdin.fileno(), "rb", closefd=False)
+
+
+def _chunks(stream: BufferedIOBase) -> Iterator[bytes]:
+    try:
+        yield from iter(partial(stream.read1, _CHUNK_BYTES), b"")
+    except EOFError:
+        raise Problem("the gzip data is cut short; copy the file again") from None
+    except (gzip.BadGzipFile, zlib.error) as error:
+        raise Problem(f"the gzip data is damaged ({error}); copy the file again") from None
+
+
+def _progress(file: BufferedReader) -> tuple[int, int | None]:
+    return (file.tell(), fstat(file.fileno()).st_size) if file.seekable() else (0, None)
+
+
+def _has_more(file: BufferedReader, patience: float) -> bool:
+    return bool(select.select([file], [], [], max(0, patience))[0])
+
+
+def _batches(pieces: Iterable[list[Message]], size: int, has_more: Callable[[float], bool]) -> Iterator[list[Message]]:
+    """Regroup by count and by bytes. A batch also ends where reading on would mean waiting."""
+    batch: list[Message] = []
+    room, due = MAX_BATCH_BYTES, 0.0
+    try:
+        for piece in pieces:
+            for message in piece:
+                length = len(message.data)
+                if batch and (length > room or len(batch) == size):
+                    yield batch
+                    batch = []
+                if not batch:
+                    room, due = MAX_BATCH_BYTES, time.monotonic() + _PIPE_GRACE_SECONDS
+                batch.append(message)
+                room -= length
+            if batch and not has_more(due - time.monotonic()):
+                yield batch
+                batch = []
+    except (Problem, OSError):
+        if batch:
+            yield batch
+        raise
+    if batch:
+        yield batch

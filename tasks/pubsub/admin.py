@@ -1,0 +1,104 @@
+"""Create the topics and subscriptions, and rewind the subscriptions."""
+
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from google.api_core.exceptions import AlreadyExists, NotFound
+from google.pubsub_v1 import Subscription, Topic
+
+from tasks.errors import Problem
+from tasks.pubsub.client import PubSub, explained, patiently
+
+# What a killed bridge had pulled comes back after this long. A live bridge extends it as needed.
+ACK_DEADLINE_SECONDS = 20
+RETENTION = timedelta(days=7)
+DEAD_LETTER_RETENTION = timedelta(days=30)
+MONITORING_ACK_DEADLINE_SECONDS = 300
+_ROLE = "roles/pubsub.editor"
+
+# The settings that matter, each with how to read it in words.
+_Aspects = dict[str, Callable[[Any], str]]
+_TOPIC_ASPECTS: _Aspects = {"retention": lambda topic: _days(topic.message_retention_duration)}
+_SUBSCRIPTION_ASPECTS: _Aspects = {
+    "topic": lambda it: str(it.topic),
+    "delivery": lambda it: "push" if it.push_config.push_endpoint else "pull",
+    "filter": lambda it: it.filter or "none",
+    "ordering": lambda it: "on" if it.enable_message_ordering else "off",
+    "ack deadline": lambda it: f"{it.ack_deadline_seconds} s",
+    "keeping acked messages": lambda it: "on" if it.retain_acked_messages else "off",
+    "retention": lambda it: _days(it.message_retention_duration),
+    "expiry": lambda it: _days(it.expiration_policy.ttl, zero="never"),
+}
+
+
+def set_up(pubsub: PubSub) -> list[str]:
+    """Create what is missing and change nothing that exists. Gives a line about each topic and subscription."""
+    project, _, name = pubsub.dead_letter_topic.partition("/topics/")
+    events = {
+        "topic": pubsub.topic,
+        "enable_message_ordering": True,
+        "ack_deadline_seconds": ACK_DEADLINE_SECONDS,
+        "retain_acked_messages": True,
+        "message_retention_duration": RETENTION,
+        "expiration_policy": {},  # Present but empty means never; absent would mean after 31 idle days.
+    }
+    monitoring = Subscription(
+        name=f"{project}/subscriptions/{name}-monitoring",
+        topic=pubsub.dead_letter_topic,
+        ack_deadline_seconds=MONITORING_ACK_DEADLINE_SECONDS,
+        message_retention_duration=RETENTION,
+        expiration_policy={},
+    )
+    subscriptions = [Subscription(name=path, **events) for path in pubsub.subscriptions]
+    dead_letters = Topic(name=pubsub.dead_letter_topic, message_retention_duration=DEAD_LETTER_RETENTION)
+    return [
+        _ensure(pubsub.publisher, "topic", Topic(name=pubsub.topic), {}),
+        *(_ensure(pubsub.subscriber, "subscription", wanted, _SUBSCRIPTION_ASPECTS) for wanted in subscriptions),
+        _ensure(pubsub.publisher, "topic", dead_letters, _TOPIC_ASPECTS),
+        _ensure(pubsub.subscriber, "subscription", monitoring, _SUBSCRIPTION_ASPECTS),
+    ]
+
+
+def _ensure(client: Any, kind: str, wanted: Any, aspects: _Aspects) -> str:
+    """Looks first, so that what someone else owns needs no right to create."""
+    with explained("set up", wanted.name, _ROLE):
+        try:
+            found = getattr(client, f"get_{kind}")(request={kind: wanted.name}, **patiently())
+        except NotFound:
+            try:
+                getattr(client, f"create_{kind}")(request=wanted, **patiently())
+            except AlreadyExists:
+                return f"{wanted.name}: exists"
+            return f"{wanted.name}: created"
+    differences = [
+        f"{aspect} is {read(found)}, not {read(wanted)}"
+        for aspect, read in aspects.items()
+        if read(found) != read(wanted)
+    ]
+    return f"{wanted.name}: exists" + (f" and is left as it is, but {'; '.join(differences)}" if differences else "")
+
+
+def _days(duration: timedelta | None, zero: str = "none") -> str:
+    return f"{duration / timedelta(days=1):g} days" if duration else zero
+
+
+def seek(pubsub: PubSub, time: datetime) -> Iterator[str]:
+    """Have everything published since `time` delivered again. Gives a line about each subscription."""
+    now = datetime.now(UTC)
+    if time > now:
+        raise Problem(f"{time.isoformat()} is in the future; seeking there would discard every waiting message")
+    for path in pubsub.subscriptions:
+        with explained("seek", path, _ROLE):
+            reach = _reach(pubsub.subscriber.get_subscription(request={"subscription": path}, **patiently()))
+            if not reach:
+                raise Problem(f"{path} keeps no acked messages, nor does its topic, so a seek can bring nothing back")
+            pubsub.subscriber.seek(request={"subscription": path, "time": time}, **patiently())
+        shortfall = f", but only the last {_days(reach)} are kept" if time < now - reach else ""
+        yield f"{path}: delivering again from {time.isoformat()}{shortfall}"
+
+
+def _reach(subscription: Any) -> timedelta:
+    """How far back acked messages are kept."""
+    own = subscription.message_retention_duration if subscription.retain_acked_messages else None
+    return max(own or timedelta(), subscription.topic_message_retention_duration or timedelta())

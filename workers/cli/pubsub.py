@@ -1,0 +1,85 @@
+"""`projections bridge`, `publish` and `pubsub`. Google's libraries load only once a command runs."""
+
+from datetime import UTC, datetime
+
+import click
+
+from tasks.errors import Problem
+from tasks.files import label, read_batches
+from tasks.settings import load_settings
+from workers.cli.output import printable
+
+
+@click.command()
+def bridge() -> None:
+    """Move messages from the subscriptions in PUBSUB_SUBSCRIPTION into the journal, until stopped."""
+    from workers.bridge import run_bridge
+
+    run_bridge()
+
+
+@click.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True)
+def publish(files: tuple[str, ...]) -> None:
+    """Send files of events to PUBSUB_TOPIC. They are read as by `ingest`; - is standard input."""
+    from tasks.pubsub import publishing
+    from tasks.pubsub.client import PubSub
+
+    published = 0
+    with PubSub(load_settings()) as client:
+        topic = client.topic
+        try:
+            for file in files:
+                for batch in read_batches(file, client.settings.batch_size):
+                    publishing.publish(client, batch)
+                    published += len(batch)
+                    for line in (message.line for message in batch if len(message.data) > publishing.MAX_DATA_BYTES):
+                        click.echo(printable(f"{label(file)}: line {line}: too large for Pub/Sub; cut short"), err=True)
+        finally:
+            click.echo(f"{published} published to {topic}")
+
+
+@click.group()
+def pubsub() -> None:
+    """Create the topics and subscriptions, or redeliver from a time."""
+
+
+@pubsub.command()
+def setup() -> None:
+    """Create the topics and subscriptions that are missing.
+
+    Those that exist are never changed; it says where they differ.
+    """
+    from tasks.pubsub.admin import set_up
+    from tasks.pubsub.client import PubSub
+
+    with PubSub(load_settings()) as client:
+        for outcome in set_up(client):
+            click.echo(printable(outcome))
+
+
+@pubsub.command()
+@click.argument("time")
+def seek(time: str) -> None:
+    """Deliver again everything published since TIME, such as 2026-05-04T12:00:00Z.
+
+    After restoring a backup, give a time before the oldest message that it lacks. Pub/Sub counts every message
+    older than TIME as acked, so too early is harmless and too late loses events.
+    """
+    from tasks.pubsub import admin
+    from tasks.pubsub.client import PubSub
+
+    since = _instant(time)
+    with PubSub(load_settings()) as client:
+        for outcome in admin.seek(client, since):
+            click.echo(printable(outcome))
+
+
+def _instant(text: str) -> datetime:
+    try:
+        instant = datetime.fromisoformat(text)
+        if instant.tzinfo is None:
+            raise Problem(f"{text!r} has no UTC offset; write it like 2026-05-04T12:00:00Z or with +09:00")
+        return instant.astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise Problem(f"{text!r} is not a time; write it like 2026-05-04T12:00:00Z") from None
