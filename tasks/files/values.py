@@ -14,6 +14,7 @@ from tasks.files.lines import MAX_KEPT_BYTES
 
 _STRING = rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+){0,1000}"(?=\s*+[,:}\]])'
 _UP_TO_BRACKET = re.compile(rb'[^"{}\[\]]*+(?:%b[^"{}\[\]]*+)*' % _STRING)  # Also stops at a doubtful string.
+_FLAT_OBJECT = re.compile(rb"[\s,]*+(\{%b\})" % _UP_TO_BRACKET.pattern)
 _IN_STRING = re.compile(rb'[^"\\\n]*+(?:\\.[^"\\\n]*+)*')
 _IN_SCALAR = re.compile(rb'[^",{\]\n]*+')
 _BETWEEN_VALUES = re.compile(rb"[\s,]*+")
@@ -54,9 +55,18 @@ class _Scanner:
             yield from self._container() if byte in b"{[" else self._scalar()
             data = bytes(self._text[self._start : min(self._at, self._start + MAX_KEPT_BYTES)])
             self._found.append(Message(data if len(data) == MAX_KEPT_BYTES else _trimmed(data), None, None, self._line))
+            self._take_flat_objects()
         yield self._found
         if in_array:
             raise Problem("the array has no closing ]; it may have been cut short")
+
+    def _take_flat_objects(self) -> None:
+        """A shortcut for what nearly every element is."""
+        while flat := _FLAT_OBJECT.match(self._text, self._at):
+            self._at = flat.start(1)
+            self._move_start()
+            self._found.append(Message(bytes(flat[1]), None, None, self._line))
+            self._at = flat.end()
 
     def _container(self) -> _Reading[None]:
         is_object, depth, broken = self._text.startswith(b"{", self._at), 1, False
