@@ -51,6 +51,6 @@ def offset_periods(name: str, start: datetime, end: datetime) -> Iterator[tuple[
     yield None, current
     for before, after in pairwise(weeks):
         if (new := offset(after)) != current:
-            second = before + bisect_left(range(before, after), True, key=lambda s: offset(s) == new)  # noqa: B023
+            second = before + bisect_left(range(before, after), True, key=lambda s: offset(s) == new)
             current = new
             yield datetime.fromtimestamp(second, UTC), new

@@ -2,16 +2,20 @@
 
 import json
 import re
+from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from itertools import accumulate
 from typing import Any
 
 from models.errors import Invalid
-from models.fields import shown
+from models.event import Id
+from models.fields import reader, shown
 
 MAX_MESSAGE_BYTES = 2**20
 MAX_DEPTH = 64
 _NOT_A_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
+_USER_ID = re.compile(rb'"user_id"\s*+:\s*+("(?:[^"\\]|\\.){1,1200}+"|-?[0-9]{1,200})')
+_read_id = reader(Id)
 _LONGEST_INTEGER = 400  # Digits. Converting more takes quadratic time, and no field can use them.
 
 
@@ -66,6 +70,15 @@ def _holds_constant(value: Any) -> bool:
     return isinstance(value, _Constant)
 
 
+def users_named(data: bytes) -> list[str]:
+    """Every `user_id` that can be made out in a message, however broken the rest of it is."""
+    users = set()
+    for literal in _USER_ID.findall(data):
+        with suppress(ValueError):
+            users.add(_read_id(json.loads(literal)))
+    return sorted(users)
+
+
 def _exact(literal: str) -> tuple[Decimal | str]:
     """Wrapped, because Python has `True == 1` and JSON does not."""
     try:
@@ -74,11 +87,11 @@ def _exact(literal: str) -> tuple[Decimal | str]:
         return (literal,)
 
 
-def same_content(one: bytes, other: bytes) -> bool:
+def same_content(one: str, other: str) -> bool:
     """Whether two valid messages of one type are equal as JSON values, wherever each carried its type."""
     return one == other or _content(one) == _content(other)
 
 
-def _content(data: bytes) -> dict[str, Any]:
-    fields = json.loads(data.decode(), parse_int=_exact, parse_float=_exact)
+def _content(text: str) -> dict[str, Any]:
+    fields = json.loads(text, parse_int=_exact, parse_float=_exact)
     return {name: value for name, value in fields.items() if value is not None and name != "event_type"}

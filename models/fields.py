@@ -65,7 +65,7 @@ def _text(kind: inspect.StrType, extra: Mapping[str, Any], value: Any) -> str:
 
 def _number(kind: inspect.IntType | inspect.FloatType, names: tuple[str, ...], value: Any) -> int | float:
     number = _spelled_number(value, names) if isinstance(value, str) else value
-    if type(number) not in (int, float):
+    if isinstance(number, bool) or not isinstance(number, int | float):
         raise Invalid(f"must be a number{' or one of ' if names else ''}{', '.join(names)}, not {shown(value)}")
     if isinstance(number, float) and not math.isfinite(number):
         raise Invalid("is not a finite number")

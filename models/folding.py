@@ -15,6 +15,8 @@ from models.parsing import decoder_of
 from models.projector import Delete, Fold, Projector
 from models.row import Key, Row, Table, getter
 
+State = dict[Table, dict[Key, Row]]  # All the rows of one ordering key. Empty tables are left out.
+
 
 class Entry(Struct, gc=False):
     """An event as the journal holds it."""
@@ -184,12 +186,23 @@ class Folding:
             for key in rows.deleted.intersection(rows.stored).difference(rows):
                 yield Change(table, key, rows.stored[key], None)
 
-    def differences(self, stored: Mapping[Table, Mapping[Key, Row]]) -> Iterator[Change]:
-        """How a fold from empty differs from all the stored rows of the same ordering keys."""
-        for table, rows in self.rows.items():
-            found = stored[table]
-            yield from (Change(table, key, found.get(key), row) for key, row in rows.items() if found.get(key) != row)
-            yield from (Change(table, key, row, None) for key, row in found.items() if key not in rows)
+    def take(self) -> State:
+        """Hand over the rows and start empty."""
+        state = {table: dict(rows) for table, rows in self.rows.items() if rows}
+        self.reset()
+        return state
+
+    def put(self, state: State) -> None:
+        for table, rows in state.items():
+            self.rows[table].update(rows)
+
+
+def differences(stored: State, folded: State) -> Iterator[Change]:
+    """The changes that would turn one state into the other."""
+    for table in {**stored, **folded}:
+        before, after = stored.get(table, {}), folded.get(table, {})
+        yield from (Change(table, key, before.get(key), row) for key, row in after.items() if before.get(key) != row)
+        yield from (Change(table, key, row, None) for key, row in before.items() if key not in after)
 
 
 def time_order(event: Event) -> str:

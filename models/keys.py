@@ -1,5 +1,6 @@
 """Ordering keys, such as `user:42`, and the slots and lanes they fall in."""
 
+from hashlib import blake2b
 from zlib import crc32
 
 SLOTS = 1024
@@ -14,6 +15,11 @@ def user_key(user_id: str) -> str:
 def user_of(ordering_key: str) -> str | None:
     prefix = PREFIXES["user_id"]
     return ordering_key[len(prefix) :] if ordering_key.startswith(prefix) else None
+
+
+def digest_of(text: str) -> bytes:
+    """Stands for an id where the id itself must not be kept. Digests are stored, so this can never change."""
+    return blake2b(text.encode(), digest_size=16).digest()
 
 
 def slot_of(ordering_key: str) -> int:

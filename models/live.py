@@ -32,5 +32,5 @@ class Live(Generic[State]):
 
     def apply(self, event: Event, state: State, now: datetime) -> list[Any]:
         """Fold one event and return its updates. A fold on `Event` itself sees every type."""
-        folds = [fold for kind in dict.fromkeys((type(event), Event)) for fold in self.folds.get(kind, ())]
+        folds = [fold for kind, folds in self.folds.items() if kind in (type(event), Event) for fold in folds]
         return [update for fold in folds if (update := fold(event, state, now)) is not None]

@@ -69,7 +69,7 @@ class Table:
         return f"{PREFIXES[self.owner]}{key[0]}"
 
     def copy(self, row: Row) -> Row:
-        twin = row.__copy__()
+        twin = msgspec.structs.replace(row)
         for name in self.containers:
             value = getattr(row, name)
             setattr(twin, name, value[:] if type(value) is list else _deep_copy(value))

@@ -1,6 +1,7 @@
 """Settings: environment variables, read and validated in one place."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -76,13 +77,18 @@ class Settings(BaseSettings):
         scheme, _, rest = url.get_secret_value().partition("://")
         if scheme not in ("postgres", "postgresql", "postgresql+psycopg2"):
             raise ValueError("must start with postgresql://")
+        _check_password(rest)
         return SecretStr(f"postgresql://{rest}")
 
     @field_validator("redis_url", "celery_broker_url")
     @classmethod
     def _redis(cls, url: SecretStr | None) -> SecretStr | None:
-        if url and not url.get_secret_value().startswith(("redis://", "rediss://")):
+        if url is None:
+            return None
+        scheme, _, rest = url.get_secret_value().partition("://")
+        if scheme not in ("redis", "rediss"):
             raise ValueError("must start with redis:// or rediss://")
+        _check_password(rest)
         return url
 
     @property
@@ -108,6 +114,13 @@ class Settings(BaseSettings):
                 "set it, or run `projections up` in another terminal"
             )
         return url.get_secret_value()
+
+
+def _check_password(address: str) -> None:
+    """A client would take the rest of such a password for the host or port, and quote it in its errors."""
+    login, at, _ = re.split(r"\?\w+=", address)[0].rpartition("@")
+    if at and re.search(r"[@/?#\[\]]", login):
+        raise ValueError("has one of @ / ? # [ ] in its user or password; percent-encode it, such as %40 for @")
 
 
 def load_settings(*, local_stack: bool = True) -> Settings:

@@ -1,0 +1,47 @@
+"""Columns of values as PostgreSQL array literals, so that a whole batch is one statement with a few parameters."""
+
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from tasks.database import Unwritable
+
+_encode = msgspec.json.Encoder().encode
+
+
+def array(values: Iterable[Any]) -> str:
+    """Text, numbers, booleans, dates or None. JSON spells these as an array literal does, but for most escapes."""
+    listed = values if isinstance(values, list | tuple) else list(values)
+    encoded = _encode(listed)
+    if b"\\" in encoded:
+        return "{" + ",".join(map(_element, listed)) + "}"
+    return f"{{{encoded[1:-1].decode()}}}"
+
+
+def _element(value: Any) -> str:
+    if isinstance(value, str):
+        return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return _encode(value).decode()
+
+
+def column(values: Sequence[Any], sql_type: str) -> str:
+    """A column of a row class. Arrays cannot nest, so lists and objects go as text for the statement to cast."""
+    if sql_type == "jsonb":
+        return array([None if value is None else _encode(value).decode() for value in values])
+    if sql_type.endswith("[]"):
+        return array([None if value is None else array(value) for value in values])
+    literal = array(values)
+    if sql_type == "timestamptz" and literal.count('Z"') + literal.count("null") != len(values):
+        return array([value and _in_utc(value) for value in values])
+    if sql_type == "double precision" and "null" in literal and literal.count("null") != values.count(None):
+        raise Unwritable("a number is not finite")
+    return literal
+
+
+def _in_utc(instant: datetime) -> datetime:
+    """RFC 3339 allows offsets that PostgreSQL does not."""
+    if instant.tzinfo is None:
+        raise Unwritable("a time has no zone")
+    return instant.astimezone(UTC)

@@ -1,0 +1,70 @@
+"""Who is alive. Workers and beat say so in the broker, which they need anyway; a bridge says so in the database."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from redis import Redis, RedisError
+
+from tasks.errors import Outage
+
+if TYPE_CHECKING:
+    from tasks.service import Service
+
+ANNOUNCE_SECONDS = 2
+SILENT_SECONDS = 8
+SILENT_BRIDGE_SECONDS = 20
+_QUEUE = "projections:alive:queue:"
+_BEAT = "projections:alive:beat"
+
+_BRIDGE_REPORTS = """
+    INSERT INTO projection_engine.bridges AS known (subscription, problem, reported_at)
+    VALUES (%s, %s, now())
+    ON CONFLICT (subscription) DO UPDATE SET problem = excluded.problem, reported_at = excluded.reported_at
+"""
+_BRIDGES = """
+    SELECT subscription, problem, extract(epoch FROM now() - reported_at)::float AS silent_seconds
+    FROM projection_engine.bridges
+"""
+
+
+class Presence:
+    def __init__(self, broker: Redis) -> None:
+        self.broker = broker
+
+    def announce_queues(self, queues: Iterable[str]) -> None:
+        self._announce(_QUEUE + queue for queue in queues)
+
+    def announce_beat(self) -> None:
+        self._announce([_BEAT])
+
+    def served(self, queues: Iterable[str]) -> set[str]:
+        """Those of the queues that a worker consumes. Raises `Outage` if Redis is away."""
+        return {key.removeprefix(_QUEUE) for key in self._alive([_QUEUE + queue for queue in queues])}
+
+    def beat_runs(self) -> bool:
+        return bool(self._alive([_BEAT]))
+
+    def _announce(self, keys: Iterable[str]) -> None:
+        pipeline = self.broker.pipeline(transaction=False)
+        for key in keys:
+            pipeline.set(key, 1, ex=SILENT_SECONDS)
+        try:
+            pipeline.execute()
+        except RedisError:
+            return  # Silence is the truth then.
+
+    def _alive(self, keys: list[str]) -> list[str]:
+        try:
+            found: Any = self.broker.mget(keys)
+        except RedisError as error:
+            raise Outage(f"Redis is not available: {error}") from None
+        return [key for key, value in zip(keys, found, strict=True) if value]
+
+
+def bridge_reports(service: "Service", subscription: str, problem: str | None) -> None:
+    service.database.run(_BRIDGE_REPORTS, [subscription, problem])
+
+
+def bridges(service: "Service") -> list[dict[str, Any]]:
+    """The last report for each subscription."""
+    return service.database.records(_BRIDGES)

@@ -1,0 +1,233 @@
+"""The engine's own tables. A test shows that the migrations make exactly these."""
+
+from typing import Any
+
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    DateTime,
+    ForeignKey,
+    Identity,
+    Index,
+    Integer,
+    Interval,
+    LargeBinary,
+    MetaData,
+    SmallInteger,
+    Table,
+    Text,
+    Uuid,
+    func,
+    text,
+)
+from sqlalchemy.dialects.postgresql import JSONB
+
+SCHEMA = "projection_engine"
+metadata = MetaData(schema=SCHEMA)
+
+ID = Text(collation="C")
+TIME = DateTime(timezone=True)
+
+
+def required(name: str, kind: Any, default: Any = None) -> Column[Any]:
+    return Column(name, kind, nullable=False, server_default=default)
+
+
+def key(name: str, kind: Any) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def serial() -> Column[Any]:
+    return Column("id", BigInteger, Identity(always=True), primary_key=True)
+
+
+def _only_row() -> tuple[Column[Any], CheckConstraint]:
+    return Column("only_row", Boolean, primary_key=True, server_default="true"), CheckConstraint("only_row")
+
+
+def _projector(*, primary_key: bool = True) -> Column[Any]:
+    return Column("projector", ID, primary_key=primary_key, nullable=False)
+
+
+# Accepted events, with their original bytes. `attributes` is JSON as text, because jsonb refuses NUL.
+Table(
+    "journal",
+    metadata,
+    key("position", BigInteger),
+    required("received_at", TIME),
+    required("slot", SmallInteger),
+    Column("event_id", ID, nullable=False, unique=True),
+    required("event_type", ID),
+    required("ordering_key", ID),
+    Column("attributes", Text),
+    required("data", LargeBinary),
+    Index("journal_by_key", "ordering_key", "position"),
+)
+# The last position. Locking this row is the append lock.
+Table(
+    "head",
+    metadata,
+    *_only_row(),
+    required("position", BigInteger, "0"),
+    required("has_tombstones", Boolean, "false"),
+    required("tallies", JSONB, "{}"),
+)
+Table(
+    "rejected",
+    metadata,
+    serial(),
+    Column("digest", LargeBinary, nullable=False, unique=True),
+    required("data", LargeBinary),
+    Column("attributes", Text),
+    required("user_ids", ARRAY(Text)),
+    required("reason", Text),
+    required("rejected_at", TIME, func.now()),
+    Index("rejected_by_time", "rejected_at"),
+)
+# The highest version received of each aggregate, by the digest of its id, which may hold a user's id.
+Table("aggregates", metadata, key("digest", Uuid), required("highest", Integer), required("previous", Integer, "0"))
+Table(
+    "gaps",
+    metadata,
+    key("aggregate_id", ID),
+    key("missing_to", Integer),
+    required("missing_from", Integer),
+    required("noticed_at", TIME, func.now()),
+    Index("gaps_by_age", "noticed_at"),
+)
+# Erased users. The key itself stays only until the erasure has finished.
+Table(
+    "tombstones",
+    metadata,
+    key("digest", Uuid),
+    Column("ordering_key", ID),
+    Column("finished_at", TIME),
+    Index("tombstones_unfinished", "ordering_key", postgresql_where=text("ordering_key IS NOT NULL")),
+)
+Table(
+    "calendar",
+    metadata,
+    *_only_row(),
+    required("study_timezone", Text),
+    required("day_starts_at", Integer),
+    required("zones_version", Text, ""),
+)
+# Python's zone rules, for views that need today's date: PostgreSQL's own may be older, and an unknown name raises.
+Table("zone_offsets", metadata, key("zone", ID), key("since", TIME), required("utc_offset", Interval))
+
+# While `wanted_lanes` is set, no lane passes `barrier`. `owners` names each table's owner column.
+Table(
+    "projectors",
+    metadata,
+    key("name", ID),
+    required("version", Integer),
+    required("declared_lanes", Integer),
+    Column("wanted_lanes", Integer),
+    Column("barrier", BigInteger),
+    Column("paused", Text, CheckConstraint("paused IN ('operator', 'cap')")),
+    Column("shut_out", Text),
+    Column("shut_out_at", TIME),
+    required("owners", JSONB, "{}"),
+    required("verified_up_to", Text, ""),
+    required("drift", BigInteger, "0"),
+)
+Table(
+    "checkpoints",
+    metadata,
+    _projector(),
+    key("lane", Integer),
+    required("lanes", Integer),
+    required("position", BigInteger),
+    required("caught_up", Boolean),
+    required("tallies", JSONB, "{}"),
+    required("updated_at", TIME, func.now()),
+)
+# For a projector that needs time order: no applied event of the key sorts after `latest`.
+Table("time_marks", metadata, _projector(), key("ordering_key", ID), required("latest", ID))
+# Written before a fold and removed after it, so a row that outlives its lock tells of a death.
+Table(
+    "folds_in_progress",
+    metadata,
+    key("name", ID),
+    required("events", Integer),
+    required("careful", Boolean),
+    Column("position", BigInteger),
+    required("started_at", TIME, func.now()),
+    prefixes=["UNLOGGED"],
+)
+# A conflict on an event_id has no projector and no position, and a digest so that it is kept once.
+Table(
+    "dead_letters",
+    metadata,
+    serial(),
+    Column("projector", ID),
+    required("ordering_key", ID),
+    Column("position", BigInteger),
+    required("event_id", ID),
+    required("event_type", ID),
+    required("data", LargeBinary),
+    Column("attributes", Text),
+    Column("digest", LargeBinary, unique=True),
+    required("error", Text),
+    required("traceback", Text, ""),
+    required("attempts", Integer),
+    Column("state", Text, CheckConstraint("state IN ('retrying', 'dead', 'resolved', 'discarded')"), nullable=False),
+    required("first_failed_at", TIME, func.now()),
+    required("last_failed_at", TIME, func.now()),
+    Column("closed_at", TIME),
+    required("published", Boolean, "false"),
+    Index("dead_letters_by_key", "ordering_key"),
+    Index("dead_letters_by_state", "state", "id"),
+    Index("dead_letters_unpublished", "id", postgresql_where=text("NOT published")),
+)
+# The key's rows reflect its events up to `position`; the later ones wait in the journal.
+Table(
+    "parked",
+    metadata,
+    _projector(),
+    key("ordering_key", ID),
+    required("position", BigInteger),
+    Column("dead_letter_id", ForeignKey("dead_letters.id"), nullable=False, unique=True),
+    Column("retry_at", TIME),
+)
+Table(
+    "discards",
+    metadata,
+    _projector(),
+    key("ordering_key", ID),
+    key("position", BigInteger),
+    required("discarded_at", TIME, func.now()),
+)
+Table(
+    "rebuilds",
+    metadata,
+    serial(),
+    _projector(primary_key=False),
+    Column("ordering_key", ID),
+    required("from_position", BigInteger),
+    required("batch_size", Integer),
+    required("parallelism", Integer),
+    Column("state", Text, CheckConstraint("state IN ('running', 'done', 'cancelled', 'failed')"), nullable=False),
+    Column("chunks", Integer),
+    required("chunks_done", Integer, "0"),
+    required("keys", BigInteger, "0"),
+    required("keys_failed", BigInteger, "0"),
+    required("rows_changed", BigInteger, "0"),
+    required("started_at", TIME, func.now()),
+    Column("finished_at", TIME),
+)
+# What is left of a rebuild: ordering keys from `first_key` up to, but not including, `end_key`.
+Table(
+    "rebuild_chunks",
+    metadata,
+    Column("rebuild_id", ForeignKey("rebuilds.id", ondelete="CASCADE"), primary_key=True),
+    key("number", Integer),
+    required("first_key", ID),
+    required("end_key", ID),
+)
+# Users whose cache keys must go, a row per transaction. The exact keys go first, then those that take a SCAN.
+Table("stale_users", metadata, serial(), required("user_ids", ARRAY(Text)), required("exact_done", Boolean, "false"))
+Table("bridges", metadata, key("subscription", Text), Column("problem", Text), required("reported_at", TIME))

@@ -1,0 +1,182 @@
+"""The relay's flow, with an append that the test can hold or fail. tests/workers/test_bridge.py has the real journal."""
+
+from datetime import UTC, datetime
+from threading import Event
+
+import grpc
+import pytest
+
+from tasks.errors import Outage
+from tasks.pubsub import relay as relays
+from tasks.pubsub import subscription as subscriptions
+from tasks.pubsub.admin import set_up
+from tasks.pubsub.publishing import send
+from tasks.pubsub.relay import Relay
+from tasks.pubsub.subscription import Subscription
+from tests.waiting import wait_until
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:The return_immediately flag")
+
+
+class Recorder:
+    def __init__(self):
+        self.batches = []
+        self.attempts = 0
+        self.error = None
+        self.open = Event()
+        self.open.set()
+
+    def append(self, messages, on_commit):
+        self.attempts += 1
+        self.open.wait()
+        if self.error:
+            raise self.error
+        self.batches.append(messages)
+        on_commit()
+
+    @property
+    def numbers(self):
+        return [int(message.data) for batch in self.batches for message in batch]
+
+
+@pytest.fixture
+def journal():
+    return Recorder()
+
+
+@pytest.fixture
+def start(journal):
+    started = []
+
+    def start(pubsub, batch_size=100, pull_size=1000):
+        pubsub.settings = pubsub.settings_with(pubsub_max_messages=pull_size)
+        started.append(Relay(Subscription(pubsub, pubsub.subscriptions[0]), journal.append, batch_size))
+        started[-1].start()
+        return started[-1]
+
+    yield start
+    journal.open.set()
+    for relay in started:
+        relay.stop()
+
+
+@pytest.fixture
+def backlog(pubsub):
+    set_up(pubsub)
+    return pubsub.double.subscriptions[pubsub.subscriptions[0]]
+
+
+def publish(pubsub, numbers, key=""):
+    send(pubsub, pubsub.topic, [{"data": b"%d" % number, "ordering_key": key} for number in numbers])
+
+
+def test_messages_keep_their_attributes_and_publish_time(any_pubsub, journal, start):
+    set_up(any_pubsub)
+    before = datetime.now(UTC).replace(microsecond=0)
+    send(any_pubsub, any_pubsub.topic, [{"data": b"1", "attributes": {"event_type": "T", "trace": "\u3042"}}])
+    start(any_pubsub)
+    wait_until(lambda: journal.batches)
+    [[message]] = journal.batches
+    assert (message.data, message.attributes) == (b"1", {"event_type": "T", "trace": "\u3042"})
+    assert before <= message.published_at <= datetime.now(UTC)
+
+
+def test_each_keys_order_holds_across_pulls_and_batches(any_pubsub, journal, start):
+    set_up(any_pubsub)
+    for key in range(3):
+        publish(any_pubsub, range(key, 150, 3), f"user {key}")
+    start(any_pubsub, batch_size=7, pull_size=20)
+    wait_until(lambda: len(journal.numbers) >= 150)
+    for key in range(3):
+        assert [number for number in journal.numbers if number % 3 == key] == list(range(key, 150, 3))
+    assert max(map(len, journal.batches)) == 7
+
+
+def test_pulls_overlap_an_append_up_to_one_batch_and_acks_wait_for_the_commit(pubsub, backlog, journal, start):
+    journal.open.clear()
+    publish(pubsub, range(10))
+    relay = start(pubsub, batch_size=30, pull_size=10)
+    wait_until(lambda: journal.attempts)
+    publish(pubsub, range(10, 500))
+    wait_until(lambda: len(backlog.leases) >= 40)
+    assert backlog.acked == 0
+    relay.stop()
+    journal.open.set()
+    relay.drain()
+    assert [len(batch) for batch in journal.batches] == [10, 30]
+    assert (journal.numbers, backlog.acked, backlog.leases) == (list(range(40)), 40, {})
+
+
+def test_large_messages_fill_the_buffer_by_their_bytes(pubsub, backlog, journal, start, monkeypatch):
+    monkeypatch.setattr(relays, "MAX_WAITING_BYTES", 8)
+    monkeypatch.setattr(relays, "_RENEW_SECONDS", 0.05)
+    journal.open.clear()
+    publish(pubsub, [1000])
+    start(pubsub, pull_size=1)
+    wait_until(lambda: journal.attempts)
+    publish(pubsub, range(1001, 1050))
+    wait_until(lambda: len(backlog.leases) >= 3 and pubsub.double.calls["ModifyAckDeadline"] >= 3)
+    assert len(backlog.leases) == 3
+
+
+def test_while_the_database_is_away_it_stops_pulling_and_keeps_its_leases(pubsub, backlog, journal, start, monkeypatch):
+    monkeypatch.setattr(relays, "_RENEW_SECONDS", 0.05)
+    journal.error = Outage("PostgreSQL is away")
+    publish(pubsub, [0])
+    relay = start(pubsub, pull_size=1)
+    wait_until(lambda: relay.problem == "PostgreSQL is away")
+    first_deadline = backlog.leases[0]
+    publish(pubsub, range(1, 20))
+    wait_until(lambda: journal.attempts >= 3 and backlog.leases[0] > first_deadline)
+    assert len(backlog.leases) <= 2  # One more pull may have been under way.
+    journal.error = None
+    wait_until(lambda: backlog.acked == 20)
+    assert (journal.numbers, backlog.nacked, backlog.redelivered, relay.problem) == (list(range(20)), 0, 0, None)
+
+
+def test_stopping_while_the_database_is_away_leaves_the_messages_unacked(pubsub, backlog, journal, start):
+    journal.error = Outage("PostgreSQL is away")
+    publish(pubsub, range(5))
+    relay = start(pubsub)
+    wait_until(lambda: relay.problem)
+    relay.stop()
+    relay.drain()
+    assert (backlog.unacked, backlog.nacked, relay.crash) == (5, 0, None)
+
+
+def test_it_goes_on_after_pubsub_was_away(pubsub, backlog, journal, start):
+    publish(pubsub, [1])
+    pubsub.double.stop()
+    relay = start(pubsub)
+    wait_until(lambda: "Pub/Sub is away" in (relay.problem or ""))
+    pubsub.double.start()
+    wait_until(lambda: backlog.acked == 1)
+    assert (journal.numbers, relay.problem) == ([1], None)
+
+
+def test_an_idle_subscription_is_fine_but_a_silent_server_is_not(pubsub, backlog, start, monkeypatch, caplog):
+    monkeypatch.setattr(subscriptions, "_PULL_SECONDS", 0.05)
+    relay = start(pubsub)
+    wait_until(lambda: pubsub.double.calls["Pull"] >= 6)
+    assert (relay.problem, caplog.messages) == (None, [])
+    monkeypatch.setattr(subscriptions, "_PROBE_SECONDS", 0.05)
+    pubsub.double.frozen = True
+    wait_until(lambda: "Pub/Sub is away" in (relay.problem or ""))
+
+
+def test_a_failed_ack_costs_only_a_redelivery(pubsub, backlog, journal, start):
+    pubsub.double.ack_deadline = 0.3
+    pubsub.double.fail("Acknowledge", grpc.StatusCode.INVALID_ARGUMENT)
+    publish(pubsub, [1, 2], "user")
+    start(pubsub)
+    wait_until(lambda: backlog.acked == 2)
+    assert journal.numbers[:4] == [1, 2, 1, 2]
+
+
+def test_an_unexpected_error_is_surfaced_and_nothing_is_acked(pubsub, backlog, journal, start):
+    journal.error = RuntimeError("a bug")
+    publish(pubsub, [1])
+    relay = start(pubsub)
+    wait_until(lambda: relay.crash)
+    assert (relay.crash, backlog.unacked) == (journal.error, 1)
