@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import sqlalchemy as sa
 from alembic import context
 
+import tasks.bigquery.schema  # noqa: F401  It declares its tables on the same metadata.
 from tasks import schema, tables
 from tasks.database import Database
 from tasks.migrations import connected

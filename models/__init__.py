@@ -2,6 +2,7 @@
 
 from models.calendar import Calendar
 from models.event import Amount, Count, Event, Id, Instant
+from models.exports import Export, Field
 from models.learning import (
     ItemRecalled,
     ItemStudied,
@@ -20,6 +21,8 @@ __all__ = [
     "Count",
     "Delete",
     "Event",
+    "Export",
+    "Field",
     "Id",
     "Instant",
     "ItemRecalled",

@@ -12,11 +12,14 @@ from typing import Any
 import models.projectors
 from models.errors import BadDeclaration
 from models.event import Event
+from models.exports import Export
+from models.exports_built_in import EXPORTS
 from models.folding import Entry
 from models.learning import LEARNING_EVENTS
 from models.live import Live
 from models.parsing import Parser
 from models.projector import Projector
+from tasks.bigquery.changes import ANALYTICS, queue_events
 from tasks.database import Transaction
 from tasks.errors import NotFound, Problem
 from tasks.settings import Settings
@@ -46,6 +49,10 @@ class Registry:
         _check_distinct("projectors or queues", [*(projector.name for projector in (*projectors, *live)), *reserved])
         _check_distinct("event types", [kind.__name__ for kind in event_classes])
         _check_distinct("tables or views", [name for one in projectors for name in _relations(one)])
+        exports = [thing for thing in self.declared if isinstance(thing, Export)]
+        _check_distinct("exports' sources", [export.source for export in exports])
+        _check_distinct("tables in BigQuery", [name for one in exports for name in (one.table, one.view) if name])
+        self.exports = {export.source: export for export in exports}
         self.projectors = {projector.name: projector for projector in projectors}
         self.live: dict[str, Live[Any]] = {projector.name: projector for projector in live}
         self.event_types = frozenset(kind.__name__ for kind in event_classes)
@@ -78,7 +85,8 @@ def _check_distinct(what: str, names: list[str]) -> None:
 
 def load_registry(settings: Settings) -> Registry:
     modules = [*_built_in(), *map(_outside, settings.projector_modules)]
-    return Registry(thing for module in modules for thing in vars(module).values())
+    sinks = [Sink(ANALYTICS, feed=queue_events)] if settings.bq_sync_enabled else []
+    return Registry([*EXPORTS, *(thing for module in modules for thing in vars(module).values()), *sinks])
 
 
 def _built_in() -> Iterator[ModuleType]:

@@ -9,13 +9,14 @@ from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from models.calendar import ZONE_NAMES, Calendar
+from tasks.bigquery.settings import SyncSettings
 from tasks.errors import Problem
 
 DEFAULT_DATA_DIR = ".projections"
 Names = Annotated[tuple[str, ...], NoDecode]
 
 
-class Settings(BaseSettings):
+class Settings(BaseSettings, SyncSettings):
     model_config = SettingsConfigDict(env_ignore_empty=True, extra="ignore", frozen=True, hide_input_in_errors=True)
 
     database_url: SecretStr | None = None

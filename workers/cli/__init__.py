@@ -24,6 +24,9 @@ COMMANDS = {
         "simulate": ("simulate", "Write simulated learners' events to standard output."),
         "pubsub": ("pubsub", "Create the topics and subscriptions, or redeliver from a time."),
     },
+    "Export": {
+        "bq": ("bq", "Set up, watch and mend the sync to BigQuery."),
+    },
     "Look": {
         "status": ("status", "Show the journal's head and how far each projector is."),
         "wait": ("status", "Wait until every projector has caught up."),

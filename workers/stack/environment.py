@@ -13,7 +13,7 @@ from tasks.errors import Problem
 from tasks.settings import Settings
 
 # What every command must agree with the stack on. The calendar is shared even when it is the default.
-SHARED = re.compile(r"\w+_URL|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_MODULES|PUBSUB_\w+")
+SHARED = re.compile(r"\w+_URL|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_MODULES|PUBSUB_\w+|BQ_SYNC_\w+")
 ALWAYS = {"study_timezone", "day_starts_at"}
 # A shell and a dotenv reader agree on quoted text only if it has none of these.
 UNQUOTABLE = re.compile(r"['\\\r\n]|\$(?=\{)")

@@ -1,0 +1,124 @@
+"""Google's client, and its errors sorted by what to do about them. Import it late: the library is large."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import requests
+from google.api_core import exceptions as api
+from google.auth import exceptions as auth
+from google.auth.credentials import AnonymousCredentials
+from google.cloud import bigquery
+from google.oauth2 import service_account
+
+from tasks.bigquery.encoding import Encoded
+from tasks.bigquery.pacing import Kind, Trouble
+from tasks.bigquery.settings import SyncFields
+
+_TOO_LARGE = ("too large", "size exceeds", "too many rows")
+_FIX_CREDENTIALS = "set BQ_SYNC_CREDENTIALS_PATH to a valid key file of a service account"
+_DELETE_USER = "DELETE FROM `{}` WHERE user_id = @user_id"
+
+
+class BigQuery:
+    """Every call has a timeout and no retries of its own: waiting is the queue's business, and holds no worker."""
+
+    def __init__(self, settings: SyncFields) -> None:
+        self._settings = settings
+        self.dataset = f"{settings.bq_sync_project_id}.{settings.bq_sync_dataset_id}"
+        self.once: dict[str, Any] = {"retry": None, "timeout": settings.bq_sync_timeout_seconds}
+
+    @property
+    def client(self) -> Any:
+        settings = self._settings
+        return _client(settings.bq_sync_project_id, settings.bq_sync_credentials_path, settings.bq_sync_api_endpoint)
+
+    def insert(self, table: str, rows: Sequence[Encoded]) -> dict[int, list[dict[str, str]]]:
+        """The errors of each row that was not written, by its id."""
+        values, ids = [row.values for row in rows], [row.insert_id for row in rows]
+        with explained(path := f"{self.dataset}.{table}"):
+            refused = self.client.insert_rows_json(path, values, ids, skip_invalid_rows=True, **self.once)
+        return {rows[entry["index"]].id: entry["errors"] for entry in refused}
+
+    def exists(self, table: str) -> bool:
+        with explained(path := f"{self.dataset}.{table}"):
+            try:
+                self.client.get_table(path, **self.once)
+            except api.NotFound:
+                return False
+        return True
+
+    def delete_user(self, table: str, user_id: str) -> None:
+        config = bigquery.QueryJobConfig(query_parameters=[bigquery.ScalarQueryParameter("user_id", "STRING", user_id)])
+        with explained(path := f"{self.dataset}.{table}", "roles/bigquery.dataEditor and roles/bigquery.jobUser"):
+            query = _DELETE_USER.format(path)
+            job = self.client.query(query, config, api_method="QUERY", job_retry=None, **self.once)
+            job.result(job_retry=None, **self.once)
+
+
+@lru_cache(maxsize=1)
+def _client(project: str, key_file: Path | None, endpoint: str | None) -> Any:
+    if endpoint:
+        session = requests.Session()
+        session.trust_env = False  # An emulator is not behind the proxy that leads to the internet.
+        anonymous = AnonymousCredentials()  # type: ignore[no-untyped-call]
+        return bigquery.Client(project, anonymous, session, client_options={"api_endpoint": endpoint.rstrip("/")})
+    return bigquery.Client(project, _key_in(key_file) if key_file else None)
+
+
+def _key_in(path: Path) -> Any:
+    try:
+        return service_account.Credentials.from_service_account_file(path)  # type: ignore[no-untyped-call]
+    except OSError as error:
+        raise Trouble(Kind.BLOCKED, f"cannot read {path}: {error.strerror}; {_FIX_CREDENTIALS}") from None
+    except (ValueError, TypeError, AttributeError):  # Their text can quote the key.
+        raise Trouble(Kind.BLOCKED, f"{path} holds no usable key; {_FIX_CREDENTIALS}") from None
+
+
+@contextmanager
+def explained(path: str, roles: str = "roles/bigquery.dataEditor") -> Iterator[None]:
+    try:
+        yield
+    except (api.GoogleAPIError, auth.GoogleAuthError, OSError) as error:
+        trouble = _sorted(error, path, roles)
+        if trouble.kind is Kind.BLOCKED:
+            _client.cache_clear()  # So that a replaced key file is read.
+        raise trouble from None
+
+
+def _sorted(error: Exception, path: str, roles: str) -> Trouble:
+    if isinstance(error, api.GoogleAPICallError):
+        return _answered(error, path, roles)
+    if isinstance(error, auth.DefaultCredentialsError):
+        return Trouble(Kind.BLOCKED, f"there are no Google credentials; {_FIX_CREDENTIALS}")
+    if isinstance(error, auth.RefreshError) and not error.retryable:
+        return Trouble(Kind.BLOCKED, f"Google does not accept the credentials ({error.args[0]}); {_FIX_CREDENTIALS}")
+    if isinstance(error, requests.Timeout | TimeoutError):
+        return Trouble(Kind.OUTAGE, "BigQuery did not answer within BQ_SYNC_TIMEOUT_SECONDS")
+    cause: BaseException = error
+    while cause.__context__:
+        cause = cause.__context__
+    return Trouble(Kind.OUTAGE, f"BigQuery cannot be reached: {str(cause) or type(cause).__name__}")
+
+
+def _answered(error: Any, path: str, roles: str) -> Trouble:
+    first = next((entry for entry in error.errors if isinstance(entry, dict)), {})
+    reason, words = first.get("reason"), str(first.get("message") or error.message)[:500]
+    if error.code == 413 or (error.code == 400 and any(sign in words.lower() for sign in _TOO_LARGE)):
+        return Trouble(Kind.TOO_LARGE, f"the request was too large for BigQuery: {words}")
+    if reason == "quotaExceeded":
+        return Trouble(Kind.QUOTA, f"a BigQuery quota is used up: {words}")
+    if error.code == 401:
+        return Trouble(Kind.BLOCKED, f"Google does not accept the credentials ({words}); {_FIX_CREDENTIALS}")
+    if error.code == 403 and reason != "rateLimitExceeded":
+        return Trouble(Kind.BLOCKED, f"access to {path} is denied ({words}); the account needs {roles}")
+    if error.code == 404:
+        return Trouble(Kind.BLOCKED, f"{path} was not found ({words}); run `projections bq setup`")
+    return Trouble(Kind.OUTAGE, f"BigQuery answered {int(error.code or 0)} {reason or 'with an error'}: {words}")
+
+
+def reason_of(errors: Sequence[dict[str, str]]) -> str:
+    parts = ((error.get("reason"), error.get("location"), error.get("message")) for error in errors)
+    return "; ".join(": ".join(filter(None, part)) for part in parts) or "no reason was given"

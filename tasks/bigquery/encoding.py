@@ -1,0 +1,150 @@
+"""Turning a queued row into what `insertAll` takes. A value that could fail a whole request never gets through."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from functools import cache
+from math import isfinite
+from typing import Any, NamedTuple
+
+import msgspec
+
+from models.event import EPOCH
+from models.exports import Export, Field
+
+MAX_REQUEST_BYTES = 10_000_000
+ROW_BUDGET = MAX_REQUEST_BYTES - 1000
+_ROW_OVERHEAD = 80  # The insert id and the punctuation around a row.
+_EXACT_IN_A_DOUBLE = 2**53
+_to_json = msgspec.json.Encoder(decimal_format="number").encode
+
+
+class Unsendable(Exception):
+    """This row cannot be sent as it is."""
+
+
+class Queued(NamedTuple):
+    id: int
+    stamp: int
+    operation: str
+    payload: str | None
+
+
+class Encoded(NamedTuple):
+    id: int
+    insert_id: str
+    values: dict[str, Any]
+    size: int
+
+
+def _json(value: Any) -> str:
+    return _to_json(value).decode()
+
+
+def _text(value: Any) -> str:
+    return value if type(value) is str else _json(value) if isinstance(value, dict | list | bool) else str(value)
+
+
+def _integer(value: Any) -> int | str:
+    if type(value) is float and value.is_integer():
+        value = int(value)
+    return value if type(value) is int and abs(value) < _EXACT_IN_A_DOUBLE else str(value)
+
+
+def _float(value: Any) -> float | str:
+    """JSON has no NaN or Infinity, and BigQuery reads them from strings."""
+    number = float(value)
+    return number if isfinite(number) else json.dumps(number)
+
+
+def _bool(value: Any) -> bool | str:
+    return value if type(value) is bool else str(value)
+
+
+def _timestamp(value: Any) -> str:
+    """A time without a zone is in UTC, as BigQuery would take it."""
+    instant = value if isinstance(value, datetime) else datetime.fromisoformat(value)
+    return (instant.astimezone(UTC) if instant.tzinfo else instant.replace(tzinfo=UTC)).isoformat()
+
+
+_CONVERTERS: dict[str, Callable[[Any], Any]] = {
+    "STRING": _text,
+    "INT64": _integer,
+    "FLOAT64": _float,
+    "NUMERIC": str,
+    "BOOL": _bool,
+    "TIMESTAMP": _timestamp,
+    "DATE": str,
+    "JSON": _json,
+}
+
+
+def _converter(field: Field) -> Callable[[Any], Any]:
+    convert = _CONVERTERS[field.type]
+
+    def each(values: Any) -> list[Any]:
+        if not isinstance(values, list | tuple) or None in values:
+            raise ValueError("a repeated field takes a list without nulls")
+        return list(map(convert, values))
+
+    return each if field.mode == "REPEATED" else convert
+
+
+class Encoder:
+    def __init__(self, export: Export) -> None:
+        self._export = export
+        self._converters = {field.name: _converter(field) for field in export.schema}
+        exact = any(field.type == "NUMERIC" for field in export.fields)
+        self._decode = msgspec.json.Decoder(dict[str, Any], float_hook=Decimal if exact else None).decode
+
+    def __call__(self, queued: Queued) -> Encoded | None:
+        """None if there is nothing to send: the user was erased, or the table has no way to show a delete."""
+        if queued.payload is None or (queued.operation == "DELETE" and not self._export.key):
+            return None
+        row, values = self._row(queued, queued.payload), {}
+        for name, convert in self._converters.items():
+            if (value := row.get(name)) is not None:
+                try:
+                    values[name] = convert(value)
+                except Exception as error:
+                    raise Unsendable(f"{name} cannot be sent: {error}") from None
+        size = len(json.dumps(values)) + _ROW_OVERHEAD  # As Google's client writes it.
+        if size > ROW_BUDGET:
+            raise Unsendable(f"the row takes {size:,} bytes, and BigQuery's limit is 10 MB")
+        # With the stamp, because a restored database gives out the same ids again.
+        return Encoded(queued.id, f"{queued.stamp}-{queued.id}", values, size)
+
+    def _row(self, queued: Queued, payload: str) -> dict[str, Any]:
+        export = self._export
+        try:
+            row = self._decode(payload)
+            if queued.operation == "DELETE":
+                row = {name: row[name] for name in export.key}
+            made = dict(export.payload(row)) if export.payload and queued.operation != "DELETE" else {}
+        except Exception as error:
+            raise Unsendable(f"the row cannot be made into a payload: {type(error).__name__}: {error}") from None
+        if unknown := made.keys() - self._converters.keys():
+            raise Unsendable(f"the export's payload gives {unknown.pop()!r}, which is none of its fields")
+        row |= made
+        if export.key:
+            row["change_operation"], row["change_stamp"] = queued.operation, queued.stamp
+            row["changed_at"] = EPOCH + timedelta(microseconds=queued.stamp)
+        return row
+
+
+encoder_of = cache(Encoder)
+
+
+def batches(rows: Iterable[Encoded], size: int) -> Iterator[list[Encoded]]:
+    """In order, each within `size` rows and the request's limit in bytes."""
+    batch: list[Encoded] = []
+    used = 0
+    for row in rows:
+        if len(batch) == size or used + row.size > ROW_BUDGET:
+            yield batch
+            batch, used = [], 0
+        batch.append(row)
+        used += row.size
+    if batch:
+        yield batch

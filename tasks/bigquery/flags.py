@@ -1,0 +1,60 @@
+"""Setting `synced_to_bq` in an application's table, once a row's last change is in BigQuery."""
+
+from models.exports import Export
+from tasks import arrays
+from tasks.bigquery import sources
+from tasks.bigquery.sources import Source
+from tasks.bigquery.turns import note_error
+from tasks.database import Busy, Database, Transaction, Unwritable
+from tasks.errors import Outage, Problem
+
+ROWS_AT_ONCE = 2000
+
+_SENT = """
+    SELECT id, record_id FROM projection_engine.bq_sync_queue
+    WHERE tracked AND table_name = %s AND sync_status = 'completed' ORDER BY record_id LIMIT %s FOR UPDATE SKIP LOCKED
+"""
+# `enqueue` does nothing under this setting, so that a trigger on the table does not queue the flag's own change.
+_PREPARE = "SET LOCAL projection_engine.flagging = on; SET LOCAL lock_timeout = '200ms'"
+_PRESENT = "SELECT {key}::text FROM {relation} source WHERE {key} = ANY(%s::{key_type}[])"
+# A statement of its own after the lock, so that it sees every change that was queued before the lock was granted.
+_SET_FLAG = """
+    UPDATE {relation} source SET synced_to_bq = true WHERE synced_to_bq IS NOT true AND {key} = ANY(ARRAY(
+        SELECT sent.record_id FROM unnest(%s::bigint[], %s::text[]) sent (id, record_id) WHERE sent.id >= (
+            SELECT max(id + 0) FROM projection_engine.bq_sync_queue
+            WHERE tracked AND table_name = %s AND sync_status IN ('pending', 'syncing', 'completed', 'failed')
+              AND record_id = sent.record_id
+        )
+    )::{key_type}[])
+"""
+_UNTRACK = "UPDATE projection_engine.bq_sync_queue SET tracked = false WHERE id = ANY(%s::bigint[])"
+
+
+def set_flags(database: Database, export: Export) -> bool:
+    """Returns whether it got anywhere. It never waits for the application: a locked row is left for the next time."""
+    try:
+        with database.transaction() as tx:
+            if not (sent := dict(tx.rows(_SENT, [export.source, ROWS_AT_ONCE]))):
+                return False
+            source = sources.describe(tx, export)
+            done = _set(tx, export, source, sent) if source and source.has_flag and source.key else list(sent)
+            tx.run(_UNTRACK, [arrays.array(done)])
+            return bool(done)
+    except Busy:
+        return False
+    except Outage:
+        raise
+    except (Problem, Unwritable) as error:
+        note_error(database, export.source, f"synced_to_bq cannot be set: {error}")
+        return False
+
+
+def _set(tx: Transaction, export: Export, source: Source, sent: dict[int, str]) -> list[int]:
+    names = {"relation": source.relation, "key": source.key_columns[0], "key_type": source.key_type}
+    present, records = _PRESENT.format(**names), [arrays.array(sent.values())]
+    tx.run(_PREPARE)
+    locked = tx.values(f"{present} FOR NO KEY UPDATE SKIP LOCKED", records)
+    busy = set(tx.values(present, records)).difference(locked)
+    free = {row: record for row, record in sent.items() if record not in busy}
+    tx.run(_SET_FLAG.format(**names), [arrays.array(free), arrays.array(free.values()), export.source])
+    return list(free)

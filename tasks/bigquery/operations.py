@@ -1,0 +1,81 @@
+"""What an operator can do with the sync. The commands and the HTTP routes share these; each returns JSON values."""
+
+from collections.abc import Collection
+from math import inf
+from time import monotonic
+from typing import Any
+
+from tasks import arrays
+from tasks.bigquery import flushing, switch
+from tasks.bigquery.status import status
+from tasks.service import Service
+from tasks.work import BIGQUERY_QUEUE, Work
+
+__all__ = ["clear_failed", "failed_rows", "flush", "retry", "status"]
+
+_LARGEST_ID = 2**63 - 1
+_OF_ANY_TABLE = "table_name = ANY(ARRAY(SELECT table_name FROM projection_engine.bq_tables))"
+_RETRY = """
+    UPDATE projection_engine.bq_sync_queue SET sync_status = 'pending', retry_count = 0, invalid = false
+    WHERE sync_status = 'failed' AND {}
+"""
+_END_WAITS = """
+    UPDATE projection_engine.bq_tables SET due_at = now() WHERE due_at > now();
+    UPDATE projection_engine.bq_erasures SET due_at = now(), problem = NULL WHERE problem IS NOT NULL
+"""
+# An earlier change that arrives after the last one was cleared must not set `synced_to_bq`.
+_CLEAR = f"""
+    WITH cleared AS (
+        DELETE FROM projection_engine.bq_sync_queue WHERE {_OF_ANY_TABLE} AND sync_status = 'failed' AND (invalid OR %s)
+        RETURNING id, table_name, record_id, tracked
+    ), untracked AS (
+        UPDATE projection_engine.bq_sync_queue earlier SET tracked = false FROM cleared
+        WHERE cleared.tracked AND earlier.tracked AND earlier.id < cleared.id
+          AND earlier.table_name = cleared.table_name AND earlier.record_id = cleared.record_id
+          AND earlier.sync_status IN ('pending', 'syncing', 'completed', 'failed')
+          AND earlier.id NOT IN (SELECT id FROM cleared)
+    )
+    SELECT count(*) FROM cleared
+"""
+_FAILED = """
+    SELECT failed.* FROM projection_engine.bq_tables tables, LATERAL (
+        SELECT id, table_name AS "table", record_id AS "recordId", invalid, last_error AS error
+        FROM projection_engine.bq_sync_queue
+        WHERE table_name = tables.table_name AND sync_status BETWEEN 'failed' AND 'failed'
+        ORDER BY sync_status, id LIMIT %(limit)s
+    ) failed ORDER BY id LIMIT %(limit)s
+"""
+
+
+def flush(service: Service, seconds: float = inf) -> dict[str, Any]:
+    """Send what is queued, from this process, for about `seconds` at most. Tables that wait are tried once, now."""
+    switch.require_settings(service)
+    service.database.run(_END_WAITS)
+    rows, ends = 0, monotonic() + seconds
+    while flushed := flushing.flush_slice(service):
+        rows += flushed.rows
+        if not flushed.more or monotonic() > ends:
+            break
+    return {"ok": True, "flushedCount": rows}
+
+
+def retry(service: Service, ids: Collection[int] | None = None) -> dict[str, Any]:
+    """Make these failed rows pending again; with None, all of them."""
+    with service.database.transaction() as tx:
+        if ids is None:
+            count = tx.run(_RETRY.format(_OF_ANY_TABLE)).rowcount
+        else:
+            possible = arrays.array(one for one in ids if 0 < one <= _LARGEST_ID)
+            count = tx.run(_RETRY.format("id = ANY(%s::bigint[])"), [possible]).rowcount
+    if count:
+        service.wake([Work(flushing.TASK, BIGQUERY_QUEUE, merge="bigquery 1")])
+    return {"ok": True, "retriedCount": count}
+
+
+def clear_failed(service: Service, everything: bool = False) -> dict[str, Any]:
+    """Drop the invalid rows. Those that only an outage failed will still arrive, so they go only with `everything`."""
+    return {"ok": True, "clearedCount": service.database.value(_CLEAR, [everything])}
+
+
+def failed_rows(service: Service, limit: int = 10) -> list[dict[str, Any]]:
+    return service.database.records(_FAILED, {"limit": limit})

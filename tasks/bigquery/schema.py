@@ -1,0 +1,73 @@
+"""The sync's tables. Its functions and triggers are in the migration that makes them."""
+
+from sqlalchemy import BigInteger, Boolean, CheckConstraint, Column, Index, Integer, Table, Text, func, text
+
+from tasks.schema import ID, TIME, key, metadata, required, serial
+
+# `payload` is the source row as JSON, and is dropped once sent. It is text because jsonb refuses NUL, and because the
+# size of text is known without reading it. `claim` names the flush that is sending the row. `invalid` tells a row that
+# was refused from one that only an outage failed. A `tracked` row's source has a `synced_to_bq` yet to be seen to.
+Table(
+    "bq_sync_queue",
+    metadata,
+    serial(),
+    required("table_name", ID),
+    required("record_id", ID),
+    Column("operation", Text, CheckConstraint("operation IN ('INSERT', 'UPDATE', 'DELETE')"), nullable=False),
+    Column("payload", Text),
+    required("created_at", TIME, func.now()),
+    Column("synced_at", TIME),
+    Column(
+        "sync_status",
+        ID,
+        CheckConstraint("sync_status IN ('pending', 'syncing', 'completed', 'failed')"),
+        nullable=False,
+        server_default="pending",
+    ),
+    required("retry_count", Integer, "0"),
+    required("max_retries", Integer, "5"),
+    Column("last_error", Text),
+    required("stamp", BigInteger),
+    Column("user_id", ID),
+    Column("claim", BigInteger),
+    Column("attempted_at", TIME),
+    required("invalid", Boolean, "false"),
+    required("tracked", Boolean, "false"),
+    Index("bq_sync_queue_by_status", "table_name", "sync_status", "id"),
+    Index(
+        "bq_sync_queue_given_up",
+        "table_name",
+        "attempted_at",
+        postgresql_where=text("sync_status = 'failed' AND NOT invalid"),
+    ),
+    Index("bq_sync_queue_tracked", "table_name", "sync_status", "record_id", postgresql_where=text("tracked")),
+)
+# Triggers append each statement's effect on the queue's totals, so that writers share no row. The flush sums them up.
+Table(
+    "bq_counts",
+    metadata,
+    serial(),
+    required("table_name", ID),
+    required("sync_status", ID),
+    required("created_at", TIME),
+    required("rows", BigInteger),
+)
+# Each exported table: whether its changes are queued, and how sending them goes.
+Table(
+    "bq_tables",
+    metadata,
+    key("table_name", ID),
+    required("enabled", Boolean, "true"),
+    required("needs_backfill", Boolean),
+    Column("trouble", Text),
+    required("failures", Integer, "0"),
+    Column("batch_limit", Integer),
+    Column("problem", Text),
+    required("due_at", TIME, func.now()),
+    required("resized_at", TIME, func.now()),
+    Column("last_sync_at", TIME),
+    Column("last_error", Text),
+    Column("last_error_at", TIME),
+)
+# Erased users whose rows are still to be deleted from BigQuery.
+Table("bq_erasures", metadata, key("user_id", ID), required("due_at", TIME), Column("problem", Text))

@@ -1,0 +1,71 @@
+"""Sending one table's claimed rows, and what became of each."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from time import monotonic
+
+from models.exports import Export
+from tasks.bigquery.client import BigQuery, reason_of
+from tasks.bigquery.encoding import Encoded, Queued, Unsendable, batches, encoder_of
+from tasks.bigquery.pacing import Kind, Trouble
+
+TURN_SECONDS = 2.0  # After this long no further request starts, so that a slow table lets the others go.
+
+
+@dataclass
+class Sending:
+    """Rows that end up in none of the three groups were not tried, or not through their own fault."""
+
+    bigquery: BigQuery
+    export: Export
+    completed: list[int] = field(default_factory=list)
+    invalid: dict[int, str] = field(default_factory=dict)
+    unlucky: dict[int, str] = field(default_factory=dict)
+    answered: bool = False
+    trouble: Trouble | None = None
+    trouble_rows: int = 0
+
+    def send(self, rows: Sequence[Queued], size: int, check_claim: Callable[[], object]) -> None:
+        left, ends = deque(batches(self._encoded(rows), size)), monotonic() + TURN_SECONDS
+        while left and monotonic() < ends:
+            batch = left.popleft()
+            check_claim()
+            try:
+                self._insert(batch)
+            except Trouble as trouble:
+                self.trouble, self.trouble_rows = trouble, len(batch)
+                if trouble.kind is not Kind.TOO_LARGE:
+                    return self._stop(batch, trouble)
+                if half := len(batch) // 2:
+                    left.extendleft([batch[half:], batch[:half]])
+                else:  # The row was to blame, and not the size of the batches.
+                    self.invalid[batch[0].id], self.trouble, self.answered = str(trouble), None, True
+        return None
+
+    def _encoded(self, rows: Sequence[Queued]) -> Iterator[Encoded]:
+        encode = encoder_of(self.export)
+        for row in rows:
+            try:
+                if encoded := encode(row):
+                    yield encoded
+                else:
+                    self.completed.append(row.id)
+            except Unsendable as reason:
+                self.invalid[row.id] = str(reason)
+
+    def _insert(self, batch: list[Encoded]) -> None:
+        refused = self.bigquery.insert(self.export.table, batch)
+        reasons = {row: {error.get("reason") for error in errors} for row, errors in refused.items()}
+        invalid = {row: reason_of(refused[row]) for row in refused if "invalid" in reasons[row]}
+        self.completed += [row.id for row in batch if row.id not in refused]
+        self.invalid |= invalid
+        self.answered = True
+        for row in refused:
+            if row not in invalid and not (invalid and reasons[row] == {"stopped"}):
+                raise Trouble(Kind.OUTAGE, f"BigQuery did not write a row: {reason_of(refused[row])}")
+
+    def _stop(self, batch: list[Encoded], trouble: Trouble) -> None:
+        if trouble.kind is Kind.OUTAGE:
+            settled = {*self.completed, *self.invalid}
+            self.unlucky = {row.id: str(trouble) for row in batch if row.id not in settled}

@@ -1,0 +1,91 @@
+"""The BQ_SYNC_* settings, which may also come from the `bq_sync:` block of a YAML file."""
+
+import re
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
+
+from tasks.errors import Problem
+
+_PREFIX = "bq_sync_"
+# Project and dataset are written into queries and paths.
+_FORMS = {
+    "bq_sync_project_id": (r"([a-z0-9.-]+:)?[a-z][a-z0-9-]*", "a project's id, such as my-project"),
+    "bq_sync_dataset_id": (r"[A-Za-z0-9_]{1,1024}", "letters, digits and _, without the project"),
+    "bq_sync_api_endpoint": (r"https?://[\w.:\[\]-]+(/[\w/-]*)?", "an address such as http://127.0.0.1:9050"),
+}
+
+
+class SyncFields(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    bq_sync_enabled: bool | None = None  # Unset follows the database: see `switch`.
+    bq_sync_project_id: str | None = None
+    bq_sync_dataset_id: str = "learning_progress"
+    bq_sync_location: str | None = None
+    bq_sync_batch_size: int = Field(100, ge=1, le=10_000)
+    bq_sync_interval_seconds: float = Field(30, gt=0, le=86_400)
+    bq_sync_credentials_path: Path | None = None
+    bq_sync_api_endpoint: str | None = None
+    bq_sync_timeout_seconds: float = Field(20, gt=0, le=600)
+    bq_sync_retry_seconds: float = Field(5, gt=0, le=600)
+    bq_sync_retention_hours: float = Field(24, ge=0, le=1_000_000)
+
+    @field_validator(*_FORMS)
+    @classmethod
+    def _in_form(cls, value: str | None, info: ValidationInfo) -> str | None:
+        pattern, form = _FORMS[info.field_name or ""]
+        if value is not None and not re.fullmatch(pattern, value := value.strip()):
+            raise ValueError(f"must be {form}")
+        return value
+
+
+class SyncSettings(SyncFields):
+    bq_sync_config: Path | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _over_the_file(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return _read(Path(given["bq_sync_config"])) | given if given.get("bq_sync_config") else given
+
+    @model_validator(mode="after")
+    def _has_project(self) -> Self:
+        if self.bq_sync_enabled and not self.bq_sync_project_id:
+            raise Problem("BigQuery sync is enabled but has no project; set BQ_SYNC_PROJECT_ID, or project_id")
+        return self
+
+
+def _read(path: Path) -> dict[str, Any]:
+    block = _block(path)
+    known = [name.removeprefix(_PREFIX) for name in SyncFields.model_fields]
+    if unknown := [name for name in block if name not in known]:
+        raise Problem(f"BQ_SYNC_CONFIG: {path}: bq_sync has no setting {unknown[0]!r}; there are {', '.join(known)}")
+    values = {_PREFIX + name: value for name, value in block.items() if value not in (None, "")}
+    try:
+        read = SyncFields(**values)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        name, cause = str(error["loc"][0]).removeprefix(_PREFIX), error["msg"].removeprefix("Value error, ")
+        raise Problem(f"BQ_SYNC_CONFIG: {path}: {name}: {cause}") from None
+    if read.bq_sync_credentials_path:
+        read.bq_sync_credentials_path = path.absolute().parent / read.bq_sync_credentials_path.expanduser()
+    return read.model_dump(exclude_unset=True)
+
+
+def _block(path: Path) -> dict[Any, Any]:
+    import yaml
+
+    try:
+        document = yaml.safe_load(path.expanduser().read_bytes())
+    except OSError as error:
+        raise Problem(f"BQ_SYNC_CONFIG: cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the file, which may hold others' secrets.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise Problem(f"BQ_SYNC_CONFIG: {path}: line {line} is not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, ValueError):
+        raise Problem(f"BQ_SYNC_CONFIG: {path} is not YAML in UTF-8") from None
+    block = document.get("bq_sync") if isinstance(document, dict) else None
+    if not isinstance(block, dict):
+        raise Problem(f"BQ_SYNC_CONFIG: {path} has no `bq_sync:` block with its settings indented below it")
+    return block

@@ -1,0 +1,36 @@
+"""What PostgreSQL's catalog says of an export's source table."""
+
+from dataclasses import dataclass
+
+from models.exports import Export
+from models.exports_built_in import EVENTS
+from tasks.database import Statements
+
+_DESCRIBE = """
+    SELECT oid::regclass::text,
+           coalesce(array_agg(attname::text ORDER BY place) FILTER (WHERE place IS NOT NULL), '{}'),
+           min(format_type(atttypid, -1)) FILTER (WHERE place IS NOT NULL),
+           bool_or(attname = 'user_id'), bool_or(attname = 'synced_to_bq')
+    FROM pg_class JOIN pg_attribute ON attrelid = oid LEFT JOIN pg_index ON indrelid = oid AND indisprimary,
+         array_position(indkey::int2[], attnum) place
+    WHERE oid = to_regclass(%s) GROUP BY oid
+"""
+
+
+@dataclass(frozen=True)
+class Source:
+    relation: str  # Quoted, where it needs to be.
+    key: list[str]
+    key_type: str | None
+    has_user: bool
+    has_flag: bool
+
+    @property
+    def key_columns(self) -> list[str]:
+        return ['source."{}"'.format(name.replace('"', '""').replace("%", "%%")) for name in self.key]
+
+
+def describe(tx: Statements, export: Export) -> Source | None:
+    """None if there is no such table."""
+    found = tx.row(_DESCRIBE, ["projection_engine.journal" if export is EVENTS else export.source])
+    return Source(*found) if found else None

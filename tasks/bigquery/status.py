@@ -1,0 +1,66 @@
+"""How the sync stands. It reads the counts and one row per table, so a long queue does not slow it."""
+
+from collections import Counter, defaultdict
+from datetime import datetime
+from typing import Any
+
+from tasks.service import Service
+
+STATUSES = ("pending", "syncing", "completed", "failed")
+_UNDECLARED = "no export is declared for it; name the module that has one in the workers' PROJECTOR_MODULES"
+
+_COUNTS = """
+    SELECT table_name, sync_status, sum(rows)::bigint,
+           coalesce(sum(rows) FILTER (WHERE created_at < now() - (%s + 1) * interval '1 second'), 0)::bigint
+    FROM projection_engine.bq_counts GROUP BY 1, 2
+"""
+_TABLES = "SELECT * FROM projection_engine.bq_tables"
+_OLDEST_PENDING = """
+    SELECT greatest(0, extract(epoch FROM now() - created_at))::float FROM projection_engine.bq_sync_queue
+    WHERE table_name = %s AND sync_status BETWEEN 'pending' AND 'pending' ORDER BY sync_status, id LIMIT 1
+"""
+_ERASURES = "SELECT count(*), max(problem) FROM projection_engine.bq_erasures"
+
+
+def status(service: Service) -> dict[str, Any]:
+    settings = service.settings
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    with service.database.transaction(snapshot=True) as tx:
+        for name, state, rows, overdue in tx.rows(_COUNTS, [2 * settings.bq_sync_interval_seconds]):
+            counts[name].update({state: rows, "overdue": overdue if state == "pending" else 0})
+        tables = {table["table_name"]: table for table in tx.records(_TABLES)}
+        ages = [tx.value(_OLDEST_PENDING, [name]) for name, count in counts.items() if count["pending"]]
+        erasures, erasure_problem = tx.row(_ERASURES)
+    total = sum(counts.values(), Counter[str]())
+    declared = {*tables, *(service.registry.exports if settings.bq_sync_enabled else ())}
+    erred = [table for table in tables.values() if table["last_error_at"]]
+    last_erred = max(erred, key=lambda table: table["last_error_at"], default={})
+    return {
+        "enabled": bool(settings.bq_sync_enabled) or any(table["enabled"] for table in tables.values()),
+        "queueStats": {state: total[state] for state in STATUSES},
+        "lastSyncAt": _text(max(filter(None, (table["last_sync_at"] for table in tables.values())), default=None)),
+        "lastErrorAt": _text(last_erred.get("last_error_at")),
+        "lastError": last_erred.get("last_error"),
+        "tableStats": {
+            name: _table(counts[name], tables.get(name, {}), declared=name in declared)
+            for name in sorted(declared.union(name for name, count in counts.items() if count.total()))
+        },
+        "overdueCount": total["overdue"],
+        "oldestPendingSeconds": max((age for age in ages if age is not None), default=None),
+        "erasures": {"pending": erasures, "problem": erasure_problem},
+    }
+
+
+def _table(count: Counter[str], table: dict[str, Any], *, declared: bool) -> dict[str, Any]:
+    return {
+        "pending": count["pending"],
+        "synced": count["completed"],
+        "failed": count["failed"],
+        "problem": table.get("problem") if declared else _UNDECLARED,
+        "retryAt": _text(table["due_at"]) if table.get("trouble") else None,
+        "needsBackfill": table.get("needs_backfill", False),
+    }
+
+
+def _text(instant: datetime | None) -> str | None:
+    return instant.isoformat().replace("+00:00", "Z") if instant else None

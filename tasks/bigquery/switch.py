@@ -1,0 +1,54 @@
+"""Whether changes are queued. The database says so, because processes can disagree and SQL has no settings.
+
+A process that was not told about the sync therefore queues its changes too. Only an explicit `false` switches it off.
+"""
+
+import logging
+from collections.abc import Collection
+
+from models.exports import Export
+from models.exports_built_in import EVENTS
+from tasks.bigquery import sources
+from tasks.errors import Problem
+from tasks.service import Service
+from tasks.work import BIGQUERY_QUEUE
+
+log = logging.getLogger(__name__)
+
+_KNOWN = "SELECT table_name FROM projection_engine.bq_tables WHERE enabled OR %s"
+_ON = """
+    INSERT INTO projection_engine.bq_tables AS known (table_name, needs_backfill) VALUES (%s, %s)
+    ON CONFLICT (table_name) DO UPDATE SET enabled = true, needs_backfill = excluded.needs_backfill
+    WHERE NOT known.enabled
+"""
+_OFF = "UPDATE projection_engine.bq_tables SET enabled = false WHERE enabled"
+_HAS_ROWS = "SELECT EXISTS (SELECT FROM {})"
+
+
+def require_settings(service: Service) -> None:
+    if not service.settings.bq_sync_enabled:
+        raise Problem("BigQuery sync is not enabled here; set BQ_SYNC_ENABLED=true and BQ_SYNC_PROJECT_ID")
+
+
+def worker_starts(service: Service, queues: Collection[str]) -> None:
+    enabled = service.settings.bq_sync_enabled
+    if enabled:
+        switch_on(service)
+    elif enabled is False and BIGQUERY_QUEUE in queues and service.database.run(_OFF).rowcount:
+        log.warning("BigQuery sync is now off: changes are no longer queued, and will need `projections bq backfill`")
+
+
+def switch_on(service: Service, *, only_new: bool = False) -> None:
+    known = service.database.values(_KNOWN, [only_new])
+    for name, export in service.registry.exports.items():
+        if name not in known:
+            service.database.run(_ON, [name, _has_unqueued_rows(service, export)])
+
+
+def _has_unqueued_rows(service: Service, export: Export) -> bool:
+    """Never so for events: their projector goes on from its checkpoint."""
+    source = None if export is EVENTS else sources.describe(service.database, export)
+    try:
+        return source is not None and bool(service.database.value(_HAS_ROWS.format(source.relation)))
+    except Problem:  # Sending needs no right to read an application's table, so this must not stop it.
+        return True

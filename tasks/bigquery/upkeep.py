@@ -1,0 +1,39 @@
+"""Keeping the queue small: pruning completed rows, and summing up the counts."""
+
+from tasks.service import Service
+
+PRUNED_AT_ONCE = 10_000
+
+# Looks only at the oldest rows, so that it costs little however many are kept.
+_PRUNE = """
+    DELETE FROM projection_engine.bq_sync_queue WHERE id = ANY(ARRAY(
+        SELECT id FROM (
+            SELECT id, synced_at, tracked FROM projection_engine.bq_sync_queue
+            WHERE table_name = %(table)s AND sync_status BETWEEN 'completed' AND 'completed'
+            ORDER BY sync_status, id LIMIT %(limit)s
+        ) oldest WHERE NOT tracked AND synced_at <= now() - %(hours)s * interval '1 hour'
+    ))
+"""
+_TABLES = "SELECT table_name FROM projection_engine.bq_tables"
+# The time is kept only while it says whether a pending row is overdue.
+_SUM_UP = """
+    WITH counted AS (DELETE FROM projection_engine.bq_counts RETURNING *)
+    INSERT INTO projection_engine.bq_counts (table_name, sync_status, created_at, rows)
+    SELECT table_name, sync_status, CASE
+               WHEN sync_status = 'pending' AND created_at > now() - %s * interval '1 second' THEN created_at
+               ELSE '-infinity'
+           END, sum(rows)
+    FROM counted GROUP BY 1, 2, 3 HAVING sum(rows) <> 0
+"""
+
+
+def tidy(service: Service) -> bool:
+    """Returns whether more is left to prune."""
+    settings = service.settings
+    with service.database.transaction() as tx:
+        if not tx.claim("bigquery upkeep"):
+            return False
+        asked = {"limit": PRUNED_AT_ONCE, "hours": settings.bq_sync_retention_hours}
+        pruned = [tx.run(_PRUNE, asked | {"table": table}).rowcount for table in tx.values(_TABLES)]
+        tx.run(_SUM_UP, [max(600, 2 * settings.bq_sync_interval_seconds)])
+    return any(count > PRUNED_AT_ONCE / 2 for count in pruned)
