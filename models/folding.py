@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from models.calendar import Calendar
 from models.event import Event
@@ -38,6 +39,12 @@ class Change(Struct, gc=False):
     @property
     def ordering_key(self) -> str:
         return self.table.ordering_key(self.key)
+
+    def columns(self) -> list[tuple[str, Any, Any]]:
+        """Each column that differs, with its value before and after. A row that does not exist has its defaults."""
+        before, after = (astuple(row or self.table.row(*self.key)) for row in (self.before, self.after))
+        names = self.table.row.__struct_fields__
+        return [(name, old, new) for name, old, new in zip(names, before, after, strict=True) if old != new]
 
 
 class NotItsRow(Exception):

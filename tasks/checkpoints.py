@@ -11,7 +11,7 @@ import msgspec
 from models.calendar import Calendar
 from models.keys import lane_of
 from models.projector import Projector
-from tasks.database import Transaction
+from tasks.database import Statements, Transaction
 from tasks.errors import Problem
 from tasks.service import Service
 from tasks.work import project_lane
@@ -34,7 +34,22 @@ _LOCK_ALL = """
     SELECT lanes, position, caught_up, tallies FROM projection_engine.checkpoints
     WHERE projector = %s ORDER BY lane FOR UPDATE
 """
+_EDITION = """
+    SELECT version, study_timezone, day_starts_at FROM projection_engine.projectors, projection_engine.calendar
+    WHERE name = %s
+"""
 _IS_KNOWN = "SELECT EXISTS (SELECT FROM projection_engine.checkpoints WHERE projector = %s)"
+
+
+class ShutOut(Problem):
+    """This process has another version of a projector, or another calendar, than the tables."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"this process is shut out: {self.reason}"
 
 
 @dataclass
@@ -89,7 +104,15 @@ def lock_all(service: Service, tx: Transaction, name: str) -> list[tuple[int, in
     return lanes
 
 
-def _check_known(tx: Transaction, name: str) -> None:
+def check_may_write(service: Service, tx: Statements, projector: Projector) -> None:
+    """An early answer, for work that would be in vain. The one that counts comes with the lock."""
+    _check_known(tx, projector.name)
+    version, *calendar = tx.row(_EDITION, [projector.name])
+    if reason := _disagreement(service, projector, version, Calendar(*calendar)):
+        raise ShutOut(reason)
+
+
+def _check_known(tx: Statements, name: str) -> None:
     if not tx.value(_IS_KNOWN, [name]):
         raise Problem(f"the database does not know the projector {name} yet; run `projections migrate`")
 

@@ -22,7 +22,8 @@ _WANTED = """
 _REPLACE = """
     DELETE FROM projection_engine.checkpoints WHERE projector = %(name)s;
     INSERT INTO projection_engine.checkpoints (projector, lane, lanes, position, caught_up, tallies)
-    SELECT %(name)s, lane, %(lanes)s, %(position)s, %(caught_up)s, CASE lane WHEN 0 THEN %(tallies)s::jsonb ELSE '{}' END
+    SELECT %(name)s, lane, %(lanes)s, %(position)s, %(caught_up)s,
+           CASE lane WHEN 0 THEN %(tallies)s::jsonb ELSE '{}' END
     FROM generate_series(0, %(lanes)s - 1) lane
 """
 _CHANGING = "SELECT wanted_lanes IS NOT NULL, paused FROM projection_engine.projectors WHERE name = %s"

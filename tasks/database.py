@@ -190,7 +190,7 @@ class Database(Statements):
 
     @contextmanager
     def transaction(self, *, snapshot: bool = False, by_key: bool = True, idle: float = 0) -> Iterator[Transaction]:
-        """READ COMMITTED, or one read-only snapshot. The server ends it if it stays idle, as a frozen process's does."""
+        """READ COMMITTED, or one read-only snapshot. The server ends one that stays idle, as when frozen."""
         mode = "REPEATABLE READ READ ONLY" if snapshot else "READ COMMITTED"
         begin = f"""
             BEGIN ISOLATION LEVEL {mode}; {_SETTINGS} {_BY_KEY if by_key else ""} SET CONSTRAINTS ALL IMMEDIATE;

@@ -35,7 +35,8 @@ _ADD = """
 """
 _OLDER_THAN = "FROM projection_engine.gaps WHERE noticed_at <= now() - %s * interval '1 second'"
 _OLDEST = f"""
-    SELECT aggregate_id, missing_from, missing_to, noticed_at, extract(epoch FROM now() - noticed_at)::float AS age_seconds
+    SELECT aggregate_id, missing_from, missing_to, noticed_at,
+           extract(epoch FROM now() - noticed_at)::float AS age_seconds
     {_OLDER_THAN} ORDER BY noticed_at, aggregate_id, missing_from LIMIT %s
 """
 

@@ -44,9 +44,8 @@ class History:
         discarded = discards(tx, self._projector, through)
         for key, position in through.items():
             reached = self._through.get(key, 0)
-            if reached > position or discarded.get(key) != self._discards.get(key):
-                self._forget(key)
-            elif reached < position and self._projector.time_order and key not in self.failures:
+            to_sort = reached < position and self._projector.time_order and key not in self.failures
+            if to_sort or reached > position or discarded.get(key) != self._discards.get(key):
                 self._forget(key)
         self._discards = {key: found for key, found in self._discards.items() if key not in through} | discarded
         spans = {key: (self._through.get(key, 0), end) for key, end in through.items() if key not in self.failures}

@@ -47,7 +47,7 @@ def append_in(
     service: Service, tx: Transaction, valid: list[Parsed], invalid: list[Rejection], now: datetime
 ) -> Receipt:
     locked = head.lock(service, tx)
-    sent, erased = len(valid) + len(invalid), []
+    sent, erased = len(valid) + len(invalid), list[Parsed]()
     if locked.has_tombstones:
         valid, invalid, erased = tombstones.sift(tx, valid, invalid)
     dropped = sent - len(valid) - len(invalid)

@@ -1,6 +1,5 @@
 """A lane's step: lock its checkpoint, read its next events, apply them and move the checkpoint, in one transaction."""
 
-import logging
 from time import monotonic
 
 from models.folding import Entry
@@ -14,13 +13,10 @@ from tasks.service import Service
 from tasks.watch import Death, Watch, idle_limit
 from tasks.work import SLICE_SECONDS, project_lane
 
-log = logging.getLogger(__name__)
-
 _BEHIND = """
     SELECT head.position - checkpoints.position FROM projection_engine.head, projection_engine.checkpoints
     WHERE projector = %s AND lane = %s %% lanes
 """
-_SHUT_OUT = "UPDATE projection_engine.projectors SET shut_out = %s, shut_out_at = now() WHERE name = %s"
 
 
 def project(service: Service, projector: Projector, slot: int) -> None:
@@ -46,9 +42,7 @@ def step(service: Service, projector: Projector, slot: int) -> Lane | None:
         if lane is None or lane.paused:
             return None
         if lane.shut_out:
-            log.warning("this worker leaves %s alone: %s", projector.name, lane.shut_out)
-            tx.run(_SHUT_OUT, [lane.shut_out, projector.name])
-            return None
+            raise checkpoints.ShutOut(lane.shut_out)
         end = lane.head if lane.barrier is None else lane.barrier
         if lane.position < end:
             lane.move(tx, _advance(service, tx, lane, end))

@@ -48,6 +48,7 @@ _RELEASE = """
     UPDATE projection_engine.dead_letters SET state = 'resolved', closed_at = now()
     WHERE id IN (SELECT id FROM released) AND state = 'dead'
 """
+_SUPERSEDE = "UPDATE projection_engine.dead_letters SET state = 'retrying' WHERE id = %s AND state = 'dead'"
 _PAUSE_AT_CAP = """
     UPDATE projection_engine.projectors SET paused = 'cap'
     WHERE name = %s AND paused IS NULL AND (SELECT count(*) FROM projection_engine.parked WHERE projector = name) >= %s
@@ -92,8 +93,10 @@ def park(service: Service, tx: Transaction, lane: Lane, failures: Iterable[tuple
 
 def _park(tx: Transaction, lane: Lane, failure: Failure, position: int) -> float | None:
     name, key = lane.projector.name, failure.ordering_key
-    letter_id, failed_at, attempts = tx.row(_PARKED, [name, key]) or (None, None, 0)
+    letter_id, failed_at, attempts = tx.row(_PARKED, [name, key]) or (None, 0, 0)
     if letter_id and failed_at != failure.position:
+        if failure.position < failed_at:  # The later event is still unsolved, and will fail anew when its turn comes.
+            tx.run(_SUPERSEDE, [letter_id])
         release(tx, lane, [key])
         letter_id, attempts = None, 0
     attempts += failure.counts

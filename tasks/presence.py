@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from redis import Redis, RedisError
 
+from models.calendar import Calendar
 from tasks.errors import Outage
 
 if TYPE_CHECKING:
@@ -59,6 +60,11 @@ class Presence:
         except RedisError as error:
             raise Outage(f"Redis is not available: {error}") from None
         return [key for key, value in zip(keys, found, strict=True) if value]
+
+
+def edition(projector: str, version: int, calendar: Calendar) -> str:
+    """Announced beside a projector's queue, to tell whether any of its workers may write its tables."""
+    return f"{projector} {version} {calendar}"
 
 
 def bridge_reports(service: "Service", subscription: str, problem: str | None) -> None:

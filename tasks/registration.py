@@ -62,6 +62,12 @@ def check(service: Service) -> None:
         )
 
 
+def check_queues(service: Service, queues: Collection[str]) -> None:
+    """A worker would listen on a mistyped queue for ever, and look healthy."""
+    if queues and not set(queues) & set(service.registry.queues):
+        raise Problem(f"there is no queue {', '.join(queues)}; there are {', '.join(service.registry.queues)}")
+
+
 def register(service: Service) -> None:
     """Give new projectors their checkpoints, at the start of the journal."""
     for projector in service.registry.projectors.values():
@@ -71,7 +77,7 @@ def register(service: Service) -> None:
 
 
 def take_over(service: Service, queues: Collection[str]) -> None:
-    """A worker starts on these queues: a higher version, or other lanes, take effect now that someone can serve them."""
+    """A worker starts on these queues: a higher version, or other lanes, take effect now that they can be served."""
     check(service)
     register(service)
     for projector in service.registry.projectors.values():

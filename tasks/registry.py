@@ -42,11 +42,12 @@ class Registry:
         self.declared = list({id(thing): thing for thing in declared}.values())
         projectors = [thing for thing in self.declared if isinstance(thing, Projector)]
         live = [thing for thing in self.declared if isinstance(thing, Live)]
-        handled = [kind for projector in (*projectors, *live) for kind in projector.folds]
+        both: list[Projector | Live[Any]] = [*projectors, *live]
+        handled = [kind for projector in both for kind in projector.folds]
         named = [thing for thing in self.declared if isinstance(thing, type) and issubclass(thing, Event)]
         event_classes = [kind for kind in dict.fromkeys((*LEARNING_EVENTS, *handled, *named)) if kind is not Event]
         reserved = [MAINTENANCE_QUEUE, CACHE_QUEUE, BIGQUERY_QUEUE]
-        _check_distinct("projectors or queues", [*(projector.name for projector in (*projectors, *live)), *reserved])
+        _check_distinct("projectors or queues", [*(projector.name for projector in both), *reserved])
         _check_distinct("event types", [kind.__name__ for kind in event_classes])
         _check_distinct("tables or views", [name for one in projectors for name in _relations(one)])
         exports = [thing for thing in self.declared if isinstance(thing, Export)]

@@ -6,9 +6,9 @@ from redis import Redis
 
 from models.projector import Projector
 from tasks.database import Database, Transaction
+from tasks.presence import Presence
 from tasks.registry import Registry
 from tasks.settings import Settings
-from tasks.presence import Presence
 from tasks.work import Wake, Work
 
 

@@ -23,7 +23,8 @@ SECONDS_BOUNDS = (0.00001, 0.0001, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, inf)
 BATCH_BOUNDS = (1, 10, 100, 1000, 10_000, inf)
 
 _ALL = """
-    SELECT NULL, tallies FROM projection_engine.head UNION ALL SELECT projector, tallies FROM projection_engine.checkpoints
+    SELECT NULL, tallies FROM projection_engine.head
+    UNION ALL SELECT projector, tallies FROM projection_engine.checkpoints
 """
 
 

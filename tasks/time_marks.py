@@ -12,7 +12,8 @@ from tasks import arrays
 from tasks.database import Transaction
 
 _MARKS = """
-    SELECT ordering_key, latest FROM projection_engine.time_marks WHERE projector = %s AND ordering_key = ANY(%s::text[])
+    SELECT ordering_key, latest FROM projection_engine.time_marks
+    WHERE projector = %s AND ordering_key = ANY(%s::text[])
 """
 _RECORD = """
     INSERT INTO projection_engine.time_marks SELECT %s, * FROM unnest(%s::text[], %s::text[])

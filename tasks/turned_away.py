@@ -13,7 +13,8 @@ from tasks.journal_rows import attributes_text
 _KEEP_REJECTED = """
     INSERT INTO projection_engine.rejected (digest, data, attributes, user_ids, reason)
     SELECT decode(digest, 'hex'), decode(data, 'hex'), attributes, user_ids::text[], reason
-    FROM unnest(%s::text[], %s::text[], %s::text[], %s::text[], %s::text[]) sent (digest, data, attributes, user_ids, reason)
+    FROM unnest(%s::text[], %s::text[], %s::text[], %s::text[], %s::text[])
+        sent (digest, data, attributes, user_ids, reason)
     ON CONFLICT (digest) DO UPDATE SET reason = excluded.reason WHERE rejected.reason <> excluded.reason
 """
 _KEEP_CONFLICTS = """

@@ -16,14 +16,15 @@ class Work:
     arguments: Mapping[str, str | int] = field(default_factory=dict)
     merge: str | None = None  # While a task with this name waits in the queue, another is not sent.
     delay: float = 0
+    insist: bool = False  # Send it even so: the one that was waiting may have been lost.
 
 
 Wake = Callable[[Iterable[Work]], None]
 
 # Not a task: tells whoever follows the journal that it has grown.
-APPENDED = Work("appended", "")
+APPENDED = Work("projections:appended", "")
 INVALIDATE = Work("projections.invalidate_cache", CACHE_QUEUE, merge="invalidate", delay=0.2)
-SCAN = Work("projections.scan_cache", CACHE_QUEUE, merge="scan")
+SCAN = Work("projections.scan_cache", CACHE_QUEUE, merge="scan", delay=1)
 PUBLISH_DEAD_LETTERS = Work("projections.publish_dead_letters", MAINTENANCE_QUEUE, merge="publish")
 
 
@@ -32,9 +33,9 @@ def project_key(projector: str, ordering_key: str, lane: int) -> Work:
     return Work("projections.project", projector, arguments, merge=f"{projector} {lane}")
 
 
-def project_lane(projector: str, lane: int, *, merge: bool = True) -> Work:
+def project_lane(projector: str, lane: int, *, insist: bool = False) -> Work:
     arguments: dict[str, str | int] = {"projector": projector, "lane": lane}
-    return Work("projections.project", projector, arguments, merge=f"{projector} {lane}" if merge else None)
+    return Work("projections.project", projector, arguments, merge=f"{projector} {lane}", insist=insist)
 
 
 def retry_parked(projector: str, delay: float = 0) -> Work:

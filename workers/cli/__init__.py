@@ -33,7 +33,7 @@ COMMANDS = {
         "show": ("show", "Show a user's progress, streak and due reviews, now or in the past."),
         "history": ("show", "List a user's events with what each changed."),
         "gaps": ("status", "List the events that never arrived."),
-        "verify": ("refold", "Prove that the tables equal the journal."),
+        "verify": ("verify", "Prove that the tables equal the journal."),
     },
     "Mend": {
         "dlq": ("dlq", "List, show, retry or discard dead letters."),
@@ -42,7 +42,7 @@ COMMANDS = {
         "pause": ("control", "Stop a projector; its events wait in the journal."),
         "resume": ("control", "Let a paused projector go on."),
         "lanes": ("control", "Change a projector's parallelism."),
-        "rebuild": ("refold", "Refold projectors from the journal while they run."),
+        "rebuild": ("rebuild", "Refold projectors from the journal while they run."),
         "erase": ("erase", "Remove a user for good."),
     },
 }

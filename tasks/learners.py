@@ -1,0 +1,91 @@
+"""One learner's read models, as a screen would query them: now, or as they were."""
+
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+import msgspec
+
+from models.projectors.stats import StudyDays
+from models.row import table_of
+from tasks.database import Statements
+from tasks.errors import NotFound, Problem
+from tasks.names import checked_id
+from tasks.service import Service
+from tasks.timeline import Past
+
+_PROGRESS = "SELECT * FROM user_progress_view WHERE user_id = %(user)s"
+# The page is cut before titles are joined to it.
+_DUE = """
+    SELECT due.*, title FROM (
+        SELECT item_id, scheduled_for, date, date < %(today)s AS overdue FROM review_calendar_view
+        WHERE user_id = %(user)s AND date <= %(today)s AND scheduled_for < %(today)s::date + 4
+        ORDER BY scheduled_for, item_id OFFSET %(offset)s LIMIT %(limit)s
+    ) due LEFT JOIN item_mapping USING (item_id) ORDER BY scheduled_for, item_id
+"""
+_TODAY = "SELECT today FROM user_progress_view WHERE user_id = %(user)s"
+_DAYS = """
+    SELECT * FROM learning_stats_daily WHERE user_id = %(user)s ORDER BY date DESC OFFSET %(offset)s LIMIT %(limit)s
+"""
+_DEFINITION = "SELECT rtrim(pg_get_viewdef(%s::regclass), ';')"
+_VIEWS = ("review_calendar_view", "user_streak_view", "user_progress_view")  # Each uses only those before it.
+
+
+@dataclass(frozen=True)
+class Learner:
+    """`shadows` is a WITH clause that puts past rows in the place of the tables, so the real views compute on them."""
+
+    service: Service
+    user_id: str
+    shadows: str = ""
+
+    def progress(self) -> dict[str, Any]:
+        if not (found := self._records(_PROGRESS)):
+            raise NotFound(f"there is no progress for the user {self.user_id!a}{' at that point' * bool(self.shadows)}")
+        return found[0]
+
+    def due(self, limit: int, offset: int = 0) -> list[dict[str, Any]]:
+        """Reviews that are due today or overdue, the oldest first."""
+        today = self._records(_TODAY)
+        return today and self._records(_DUE, today=today[0]["today"], limit=limit, offset=offset)
+
+    def days(self, limit: int, offset: int = 0) -> list[dict[str, Any]]:
+        """Daily statistics, the newest first."""
+        return self._records(_DAYS, limit=limit, offset=offset)
+
+    def rows(self, name: str) -> list[dict[str, Any]]:
+        """The user's rows in any projector's table, or in a built-in view."""
+        tables = {one.name: one for projector in self.service.registry.with_rows() for one in projector.tables}
+        known = [*(table.name for table in tables.values() if table.owner == "user_id"), *_VIEWS]
+        if name not in known:
+            raise Problem(f"{name!a} is no table of users; there are {', '.join(known)}")
+        order = ", ".join(map(str, range(1, len(tables[name].key) + 1))) if name in tables else "1, 2"
+        return self._records(f'SELECT * FROM "{name}" WHERE user_id = %(user)s ORDER BY {order}')
+
+    def _records(self, sql: str, **more: Any) -> list[dict[str, Any]]:
+        parameters = {"user": checked_id("the user's id", self.user_id), **more}
+        with self.service.database.transaction(snapshot=True, by_key=not self.shadows) as tx:
+            return tx.records(self.shadows.replace("%", "%%") + sql, parameters)
+
+
+def as_of(service: Service, user_id: str, past: Past) -> Learner:
+    days = past.state.get(table_of(StudyDays), {}).get((user_id,))
+    zone = getattr(days, "timezone", None) or service.settings.study_timezone
+    today = service.settings.calendar.study_day(past.instant, zone)
+    return Learner(service, user_id, _shadows(service, service.database, past, zone, today))
+
+
+def _shadows(service: Service, tx: Statements, past: Past, zone: str, today: date) -> str:
+    parts = [f"study_today_view AS (SELECT {_literal(tx, zone)} AS timezone, date '{today}' AS today)"]
+    for projector in service.registry.with_rows():
+        for table in (table for table in projector.tables if table.owner == "user_id"):
+            rows = _literal(tx, msgspec.json.encode(list(past.state.get(table, {}).values())).decode())
+            parts.append(
+                f'"{table.name}" AS (SELECT * FROM json_populate_recordset(NULL::"{table.name}", {rows}::json))'
+            )
+    parts += [f"{view} AS ({tx.value(_DEFINITION, [view])})" for view in _VIEWS]
+    return f"WITH {', '.join(parts)}"
+
+
+def _literal(tx: Statements, text: str) -> str:
+    return f"{tx.value('SELECT quote_literal(%s)', [text])}::text"

@@ -1,0 +1,41 @@
+"""Choosing dead letters or rejected messages, and showing their bytes."""
+
+import json
+from base64 import b64encode
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tasks.errors import Problem
+from tasks.names import checked_id, checked_serial
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Every part that is given must match. `error` is text to find in the error or reason, in any letter case."""
+
+    ids: Sequence[int] = ()
+    projector: str | None = None
+    user_id: str | None = None
+    error: str | None = None
+
+    def parameters(self) -> dict[str, Any]:
+        return {
+            "ids": [checked_serial("an id", one) for one in self.ids] or None,
+            "projector": None if self.projector is None else checked_id("the projector's name", self.projector),
+            "user_id": None if self.user_id is None else checked_id("the user's id", self.user_id),
+            "error": None if self.error is None else checked_id("the text to find", self.error),
+        }
+
+    def check_deliberate(self, everything: bool) -> None:
+        """An action on all of them has to be asked for in so many words."""
+        if not everything and not any(self.parameters().values()):
+            raise Problem("say which: give ids, a filter, or --all")
+
+
+def with_message(record: dict[str, Any]) -> dict[str, Any]:
+    """`data` as text to read; if it is not UTF-8, `data_base64` holds the exact bytes."""
+    data = bytes(record["data"])
+    text = data.decode(errors="backslashreplace")
+    exact = {} if text.encode() == data else {"data_base64": b64encode(data).decode()}
+    return record | {"data": text, "attributes": json.loads(record["attributes"] or "{}")} | exact

@@ -1,0 +1,85 @@
+"""Real PostgreSQL and Redis for the whole run, and for each test a `site`, with a database of its own."""
+
+import os
+import uuid
+
+import psycopg2
+import pytest
+import redis
+from hypothesis import settings as hypothesis_settings
+
+from tasks.migrations import migrate
+from tasks.settings import Settings
+from tests.site import Site
+from workers import bootstrap
+from workers.stack.servers import Postgres, Redis
+
+hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis_settings.load_profile("seeded")
+
+for name in [
+    name for name in os.environ if name.lower() in Settings.model_fields or name.startswith(("BQ_", "CELERY_"))
+]:
+    del os.environ[name]
+os.environ["NO_GCE_CHECK"] = "true"
+
+
+def started(server):
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def postgres_server(tmp_path_factory):
+    yield from started(Postgres(tmp_path_factory.mktemp("postgres")))
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    yield from started(Redis(tmp_path_factory.mktemp("redis")))
+
+
+def administer(server, sql):
+    connection = psycopg2.connect(server.url)
+    connection.autocommit = True
+    connection.cursor().execute(sql)
+    connection.close()
+
+
+def url_of(server, database):
+    return f"{server.url.rpartition('/')[0]}/{database}"
+
+
+@pytest.fixture(scope="session")
+def template(postgres_server, redis_server):
+    administer(postgres_server, "CREATE DATABASE migrated")
+    service = bootstrap.connect(Settings(database_url=url_of(postgres_server, "migrated"), redis_url=redis_server.url))
+    migrate(service)
+    service.database.close()
+    return "migrated"
+
+
+@pytest.fixture
+def new_site(postgres_server, redis_server, template, tmp_path):
+    """Makes sites: `new_site(migrated=True, **variables)`. They share Redis, so only one should have workers."""
+    sites = {}
+
+    def make(migrated=True, **variables):
+        name = f"test_{uuid.uuid4().hex}"
+        administer(postgres_server, f"CREATE DATABASE {name} TEMPLATE {template if migrated else 'template0'}")
+        urls = {"DATABASE_URL": url_of(postgres_server, name), "REDIS_URL": redis_server.url}
+        sites[name] = Site(tmp_path / name, **urls | variables)
+        return sites[name]
+
+    with redis.Redis.from_url(redis_server.url) as client:
+        client.flushall()
+    yield make
+    for name, site in sites.items():
+        site.close()
+        administer(postgres_server, f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@pytest.fixture
+def site(new_site):
+    return new_site()

@@ -1,0 +1,150 @@
+"""The service under test: its settings, its real worker processes, its command line and its tables."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+from unittest import mock
+
+import click.testing
+
+from models.message import Message
+from tasks import entries, journal, lanes, rebuild_runs, rebuilds, retries
+from tasks.migrations import migrate
+from tasks.settings import Settings
+from workers import bootstrap
+from workers.cli import main
+from workers.stack.child import Child
+from workers.stack.stack import CELERY, PROJECTIONS
+
+ROOT = Path(__file__).parent.parent
+PATIENCE_SECONDS = 90
+
+
+def until(condition, seconds=PATIENCE_SECONDS):
+    """Wait for a condition, and return its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true in time"
+        time.sleep(0.03)
+    return value
+
+
+class Site:
+    def __init__(self, folder, **variables):
+        self.folder = folder
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.variables = {"PROJECTIONS_DATA_DIR": str(folder), "FLUSH_INTERVAL_SECONDS": "0.5"}
+        self.children = []
+        self._services = []
+        self.configure(**variables)
+
+    def configure(self, **variables):
+        """Change the settings of `service`, of commands, and of processes that start from now on."""
+        self.variables |= {name: str(value) for name, value in variables.items()}
+        self.service = self.connect()
+
+    def connect(self, **variables):
+        with mock.patch.dict(os.environ, self.variables | variables):
+            self._services.append(bootstrap.connect(Settings()))
+        return self._services[-1]
+
+    def load(self, *modules, **variables):
+        """Add projectors from outside the package, and create their tables."""
+        self.configure(PROJECTOR_MODULES=",".join(map(str, modules)), **variables)
+        migrate(self.service)
+
+    def environment(self, **variables):
+        return os.environ | {"PYTHONPATH": str(ROOT)} | self.variables | {k: str(v) for k, v in variables.items()}
+
+    def append(self, events):
+        """Each event is a dict, or bytes."""
+        encoded = (event if isinstance(event, bytes) else json.dumps(event).encode() for event in events)
+        return journal.append(self.service, [Message(data, line=line) for line, data in enumerate(encoded, 1)])
+
+    def project(self, service=None):
+        """Do in this process what the workers would: every lane, every rebuild, and the retries that are due."""
+        service = service or self.service
+        for projector in service.registry.projectors.values():
+            while behind := self.sql(_BEHIND, [projector.name, entries.head(service.database)]):
+                for (lane,) in behind:
+                    lanes.project(service, projector, lane)
+            while running := [one for one in rebuilds.progress(service.database) if one["projector"] == projector.name]:
+                rebuild_runs.run(service, projector, running[0]["id"], 0)
+            retries.retry_due(service, projector)
+
+    def start(self, name, *command, **variables):
+        child = Child(f"{name}-{len(self.children)}", self.folder / "run", command, self.environment(**variables))
+        self.children.append(child)
+        child.start()
+        return child
+
+    def worker(self, *queues, concurrency=2, **variables):
+        """A real Celery worker, returned once it consumes. With no queues named, it serves them all."""
+        hostname = f"worker-{len(self.children)}@test"
+        options = ["-c", str(concurrency), "-n", hostname, "--without-gossip", "--without-mingle"]
+        child = self.start(
+            "worker", *CELERY, "worker", *options, *(["-Q", ",".join(queues)] if queues else []), **variables
+        )
+        until(lambda: not child.running or f"{hostname} ready" in child.log.read_text())
+        assert child.running, child.log.read_text()
+        return child
+
+    def beat(self, **variables):
+        return self.start("beat", *CELERY, "beat", **variables)
+
+    def cli(self, *arguments, status=0, input=None):
+        """Run `projections` in this process, which is quick. `status=None` accepts any exit status."""
+        with mock.patch.dict(os.environ, self.variables):
+            bootstrap.forget()
+            try:
+                result = click.testing.CliRunner().invoke(
+                    main, list(map(str, arguments)), input, catch_exceptions=False
+                )
+            finally:
+                if bootstrap.service.cache_info().currsize:
+                    bootstrap.service().database.close()
+                bootstrap.forget()
+        assert status in (None, result.exit_code), result.output
+        return result
+
+    def json(self, *arguments, status=0):
+        return json.loads(self.cli(*arguments, "--json", status=status).stdout)
+
+    def run(self, *arguments, program=PROJECTIONS, status=0, input=None, **variables):
+        """Run a command as a process of its own."""
+        command, environment = [*program, *map(str, arguments)], self.environment(**variables)
+        done = subprocess.run(command, env=environment, cwd=self.folder, input=input, capture_output=True, text=True)
+        assert status in (None, done.returncode), done.stdout + done.stderr
+        return done
+
+    def sql(self, sql, parameters=None):
+        with self.service.database.transaction(by_key=False) as tx:
+            cursor = tx.run(sql, parameters)
+            return cursor.fetchall() if cursor.description else None
+
+    def value(self, sql, parameters=None):
+        return self.sql(sql, parameters)[0][0]
+
+    def rows(self, table, **where):
+        conditions = " AND ".join([f"{name} = %({name})s" for name in where] or ["true"])
+        with self.service.database.transaction(by_key=False) as tx:
+            return tx.records(f"SELECT * FROM {table} WHERE {conditions} ORDER BY 1, 2", where)
+
+    def tables(self):
+        """Every row of every projector."""
+        return {table.name: self.rows(table.name) for one in self.service.registry.with_rows() for table in one.tables}
+
+    def close(self):
+        for child in self.children:
+            child.kill()
+        for service in self._services:
+            service.database.close()
+            service.cache.connection_pool.disconnect()
+
+
+_BEHIND = """
+    SELECT lane FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector
+    WHERE name = %s AND position < %s AND paused IS NULL
+"""

@@ -1,0 +1,100 @@
+"""`projections dlq` and `replay`."""
+
+from typing import Any
+
+import click
+
+from tasks import dead_letters
+from tasks.selection import Selection
+from workers import fleet
+from workers.cli.choosing import filters, targets
+from workers.cli.connected import checked_service
+from workers.cli.output import json_option, limit_option, print_fields, print_json, print_table, printable, say_if_cut
+
+
+@click.group()
+def dlq() -> None:
+    """Dead letters: events that a projector failed on, and events that reuse an event_id with other content."""
+
+
+@dlq.command("list")
+@filters
+@click.option("--state", type=click.Choice([*dead_letters.STATES, "all"]), default="dead", show_default=True)
+@limit_option
+@json_option
+def list_letters(state: str, limit: int, as_json: bool, **chosen: Any) -> None:
+    """List dead letters, the oldest first."""
+    service, selection = checked_service(), Selection(**chosen)
+    letters = dead_letters.select(service, selection, dead_letters.STATES if state == "all" else [state], limit + 1)
+    columns = ("id", "state", "projector", "ordering_key", "event_id", "attempts", "last_failed_at", "error")
+    if as_json:
+        print_json(letters[:limit])
+    elif letters:
+        print_table(columns, [[letter[name] for name in columns] for letter in letters[:limit]])
+    else:
+        click.echo("no dead letters")
+    say_if_cut(letters, limit)
+    if state == "dead" and (retrying := dead_letters.select(service, selection, ["retrying"])):
+        click.echo(f"{len(retrying)} more are still being retried; see them with --state retrying", err=True)
+
+
+@dlq.command()
+@click.argument("letter_id", metavar="ID", type=int)
+@json_option
+def show(letter_id: int, as_json: bool) -> None:
+    """Show a dead letter with its event and traceback."""
+    letter = dead_letters.show(checked_service(), letter_id)
+    if as_json:
+        return print_json(letter)
+    traceback = letter.pop("traceback")
+    print_fields(letter)
+    return click.echo("\n".join(map(printable, ["", *traceback.split("\n")])).rstrip())
+
+
+@dlq.command()
+@targets
+@json_option
+def retry(everything: bool, as_json: bool, **chosen: Any) -> None:
+    """Apply the events, and all that is held behind them, exactly once. Exits with 1 if any fails again."""
+    checked_service()
+    _report(fleet.retry_dead_letters(Selection(**chosen), everything), as_json)
+
+
+@dlq.command()
+@targets
+@json_option
+def discard(everything: bool, as_json: bool, **chosen: Any) -> None:
+    """Have the projector do without the events for good, and apply what is held behind them."""
+    checked_service()
+    _report(fleet.discard_dead_letters(Selection(**chosen), everything), as_json)
+
+
+def _report(outcomes: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        print_json(outcomes)
+    elif outcomes:
+        print_table(list(outcomes[0]), [list(outcome.values()) for outcome in outcomes])
+    else:
+        click.echo("no dead letters")
+    if any(outcome["error"] for outcome in outcomes):
+        raise click.exceptions.Exit(1)
+
+
+@click.command()
+@click.option("--user", "user_id", metavar="USER")
+@click.option("--event", "event_id", metavar="EVENT_ID")
+@click.option("--dead-letter", "dead_letter_id", metavar="ID", type=int)
+@json_option
+def replay(as_json: bool, **named: Any) -> None:
+    """Refold one user from the journal and release it if it is parked. What is already applied counts once."""
+    if sum(value is not None for value in named.values()) != 1:
+        raise click.UsageError("give exactly one of --user, --event and --dead-letter")
+    checked_service()
+    result = fleet.run_one("replay", **{name: value for name, value in named.items() if value is not None})
+    if as_json:
+        print_json(result)
+    else:
+        rows = [(name, result["ordering_key"], *attempt.values()) for name, attempt in result["projectors"].items()]
+        print_table(("projector", "ordering_key", "outcome", "rows_changed", "error"), rows)
+    if not result["ok"]:
+        raise click.exceptions.Exit(1)

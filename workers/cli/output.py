@@ -1,0 +1,63 @@
+"""What commands print. Text from users is made printable, so it can neither move the cursor nor forge a line."""
+
+import json
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+import msgspec
+from rich.cells import cell_len
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+limit_option = click.option(
+    "--limit", type=click.IntRange(1, 10**9), default=100, show_default=True, metavar="N", help="List at most N."
+)
+
+
+def printable(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def print_json(value: Any, indent: int | None = 2) -> None:
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=indent))
+
+
+def shown(value: Any) -> str:
+    match value:
+        case None:
+            return "-"
+        case datetime():
+            return f"{value.astimezone(UTC):%Y-%m-%d %H:%M:%S}Z"
+        case float():
+            return f"{value:.6g}"
+        case list() | tuple():
+            return ", ".join(map(shown, value)) or "-"
+    return printable(str(value))
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Never wrapped or cut, so that an id can be copied and a line can be searched for."""
+    lines = [[heading.upper() for heading in headings], *([shown(cell) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        click.secho("  ".join(cells).rstrip(), bold=not number)
+
+
+def print_fields(fields: dict[str, Any]) -> None:
+    width = max(map(len, fields), default=0)
+    for name, value in fields.items():
+        click.echo(f"{name:<{width}}  {shown(value)}")
+
+
+def say_if_cut(found: Sequence[Any], limit: int) -> None:
+    if len(found) > limit:
+        click.echo(f"these are the first {limit}; raise --limit for more", err=True)

@@ -1,0 +1,112 @@
+"""`projections rebuild`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from time import monotonic, sleep
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from tasks import rebuild_runs, rebuilds
+from tasks.errors import Outage, Problem
+from tasks.service import Service
+from tasks.status import status
+from workers.cli.connected import checked_service
+from workers.cli.output import duration, json_option, print_json
+
+_REPORT_SECONDS = 5
+_GIVE_UP_SECONDS = 20
+_GOES_ON = "`projections rebuild --follow` shows it, and `projections rebuild --cancel` ends it"
+
+
+@click.command()
+@click.argument("projectors", metavar="[PROJECTOR]...", nargs=-1)
+@click.option("--user", "user_id", metavar="USER", help="Only this user.")
+@click.option("--from-position", type=int, default=0, metavar="N", help="Only keys with an event at or after N.")
+@click.option("--batch-size", type=int, metavar="N", help="Events per chunk.  [default: the projector's batch size]")
+@click.option("--parallelism", type=int, metavar="N", help="Chunks at once per projector.  [default: its lanes]")
+@click.option("--adopt", is_flag=True, help="First accept this release's version, even an older one: for a rollback.")
+@click.option("--follow", is_flag=True, help="Start nothing; wait for the rebuilds that are running.")
+@click.option("--cancel", is_flag=True, help="End the rebuilds that are running.")
+@json_option
+def rebuild(projectors: tuple[str, ...], follow: bool, cancel: bool, as_json: bool, **options: Any) -> None:
+    """Refold projectors from the journal on the workers, and wait for the end. Events keep flowing meanwhile.
+
+    Readers see each user before or after, never empty. The exit status is 1 unless every key was refolded.
+    """
+    service = checked_service()
+    if (follow or cancel) and (follow == cancel or any(options.values())):
+        raise click.UsageError("--follow and --cancel each stand alone")
+    if cancel:
+        return _report(rebuilds.cancel(service, projectors), as_json)
+    if follow:
+        names = [projector.name for projector in service.registry.with_rows(projectors)]
+        ids = [one["id"] for one in rebuilds.progress(service.database) if one["projector"] in names]
+    else:
+        ids = rebuild_runs.request(service, projectors, **options)
+    ended = _follow(service, ids)
+    _report(ended, as_json)
+    raise click.exceptions.Exit(any(one["state"] != "done" or one["keys_failed"] for one in ended))
+
+
+def _follow(service: Service, ids: list[int]) -> list[dict[str, Any]]:
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[left]}")
+    running: list[dict[str, Any]] = []
+    try:
+        with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
+            bars = {number: bar.add_task("", total=None, left="") for number in ids}
+            for running in _polled(service, ids):
+                for one in running:
+                    done = {"completed": one["chunks_done"], "total": one["chunks"], "left": _left(one)}
+                    bar.update(bars[one["id"]], description=one["projector"], **done)
+    except KeyboardInterrupt:
+        raise Problem(f"the rebuild goes on; {_GOES_ON}") from None
+    return running
+
+
+def _left(one: dict[str, Any]) -> str:
+    return "" if one["seconds_left"] is None else f"about {duration(one['seconds_left'])} left"
+
+
+def _polled(service: Service, ids: list[int]) -> Iterator[list[dict[str, Any]]]:
+    reported_at = served_at = monotonic()
+    while True:
+        with suppress(Outage):
+            yield (found := rebuilds.progress(service.database, ids))
+            if not (running := [one for one in found if one["state"] == "running"]):
+                return
+            if monotonic() - reported_at > _REPORT_SECONDS:
+                reported_at = monotonic()
+                if _report_progress(service, running):
+                    served_at = reported_at
+                elif reported_at - served_at > _GIVE_UP_SECONDS:
+                    raise Problem(f"the rebuild waits for workers; {_GOES_ON}")
+        sleep(0.1)
+
+
+def _report_progress(service: Service, running: list[dict[str, Any]]) -> bool:
+    """Whether any of them has a worker."""
+    projectors, served = {one.name: one for one in status(service).projectors}, False
+    for one in running:
+        name, projector = one["projector"], projectors[one["projector"]]
+        if not projector.served or projector.state == "shut_out":
+            click.echo(f"{name}: {projector.shut_out or 'no worker serves its queue'}", err=True)
+            continue
+        served = True
+        service.wake(rebuilds.runners(one))  # In case beat is away.
+        if not sys.stderr.isatty():
+            click.echo(f"{name}: {one['chunks_done']} of {one['chunks'] or '?'} chunks {_left(one)}".rstrip(), err=True)
+    return served
+
+
+def _report(ended: list[dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        return print_json(ended)
+    for one in ended:
+        failed = f"; {one['keys_failed']} kept their old rows, see `projections dlq list`" if one["keys_failed"] else ""
+        counts = f"{one['keys']} keys refolded, {one['rows_changed']} rows changed"
+        click.echo(f"{one['projector']}: {one['state']} after {duration(one['seconds'])}, {counts}{failed}")
+    return None if ended else click.echo("no rebuild is running")

@@ -1,0 +1,62 @@
+"""Commands that fold, run by the workers: theirs is the deployed code, and they can afford to die of an event."""
+
+from collections.abc import Sequence
+from time import monotonic, sleep
+from typing import Any
+
+from tasks import dead_letters
+from tasks.errors import Problem
+from tasks.selection import Selection
+from tasks.work import MAINTENANCE_QUEUE, Work
+from workers import bootstrap
+
+_SILENCE_SECONDS = 120
+
+
+def run(work: Sequence[Work]) -> list[Any]:
+    """Each command's result, or the `Problem` that it raised."""
+    broker = bootstrap.broker()
+    return [_result(task_id) for task_id in [broker.submit(one) for one in work]]
+
+
+def run_one(task: str, **arguments: Any) -> Any:
+    [result] = run([Work(f"projections.{task}", MAINTENANCE_QUEUE, arguments)])
+    if isinstance(result, Problem):
+        raise result
+    return result
+
+
+def _result(task_id: str) -> Any:
+    deadline = monotonic() + _SILENCE_SECONDS
+    while (result := bootstrap.broker().result(task_id)) is None:
+        if monotonic() > deadline:
+            raise Problem(f"task {task_id} has not answered in {_SILENCE_SECONDS} s; running this again is safe")
+        sleep(0.02)
+    return result
+
+
+def retry_dead_letters(selection: Selection, everything: bool = False) -> list[dict[str, Any]]:
+    """A conflict has nothing to retry, so one is taken only if it is named."""
+    letters = dead_letters.select_open(bootstrap.service(), selection, everything)
+    return _for_each("replay", [letter for letter in letters if letter["projector"] or selection.ids])
+
+
+def discard_dead_letters(selection: Selection, everything: bool = False) -> list[dict[str, Any]]:
+    return _for_each("dlq_discard", dead_letters.select_open(bootstrap.service(), selection, everything))
+
+
+def _for_each(task: str, letters: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A task for each letter, on its projector's queue, so that a deadly one takes no other with it."""
+    work = [
+        Work(f"projections.{task}", letter["projector"] or MAINTENANCE_QUEUE, {"dead_letter_id": letter["id"]})
+        for letter in letters
+    ]
+    return [_outcome(letter, result) for letter, result in zip(letters, run(work), strict=True)]
+
+
+def _outcome(letter: dict[str, Any], result: Any) -> dict[str, Any]:
+    if isinstance(result, Problem):
+        attempt = {"outcome": "failed", "rows_changed": 0, "error": str(result)}
+    else:
+        attempt = result["projectors"].get(letter["projector"], {"outcome": "closed", "rows_changed": 0, "error": None})
+    return {name: letter[name] for name in ("id", "projector", "ordering_key")} | attempt

@@ -1,0 +1,46 @@
+"""Logs: lines for people on a terminal, and otherwise one JSON object per line."""
+
+import json
+import logging
+import sys
+from datetime import UTC, datetime
+
+from tasks.settings import Settings
+from workers.cli.output import printable
+
+# These log every task or request, which Flower and the metrics show better.
+_CHATTY = (
+    "celery.app.trace",
+    "celery.worker.strategy",
+    "celery.beat",
+    "celery.worker.request",
+    "alembic",
+    "uvicorn.access",
+)
+
+
+class JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "severity": record.levelname,
+            "logger": record.name,
+            "pid": record.process,
+            "message": record.getMessage(),
+        }
+        return json.dumps(line | ({"exception": self.formatException(record.exc_info)} if record.exc_info else {}))
+
+
+class Readable(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {printable(record.message)}"
+
+
+def configure_logging(settings: Settings) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(Readable() if sys.stderr.isatty() else JsonLines())
+    logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    if settings.log_level == "info":
+        for name in _CHATTY:
+            logging.getLogger(name).setLevel(logging.WARNING)
