@@ -4,7 +4,7 @@ UV := $(BIN)/uv
 UV_VERSION := 0.13.15
 export NO_GCE_CHECK := true
 
-.PHONY: install demo test lint lock
+.PHONY: install demo test test-bigquery lint lock
 
 install: .venv/installed
 
@@ -22,6 +22,19 @@ demo: install
 
 test: install
 	$(BIN)/pytest -q --numprocesses 3 --dist loadfile
+
+# The emulator is large and has dependencies of its own. It would download DuckDB's spatial extension if it lacked it.
+EMULATOR := build/bqemulator
+
+$(EMULATOR)/installed: | $(UV)
+	$(UV) venv --quiet --clear --python $(BIN)/python $(EMULATOR)
+	$(UV) pip install --quiet --python $(EMULATOR)/bin/python bqemulator==1.4.0 numpy duckdb==1.5.5 duckdb-extension-spatial==1.5.5
+	HOME="$(CURDIR)/$(EMULATOR)" $(EMULATOR)/bin/python -c 'import duckdb, sys; duckdb.install_extension(sys.argv[1])' \
+		$(EMULATOR)/lib/*/site-packages/duckdb_extension_spatial/extensions/*/spatial.duckdb_extension
+	touch $@
+
+test-bigquery: install $(EMULATOR)/installed
+	$(BIN)/pytest -q tests/tasks/bigquery/against_bigquery.py
 
 lint: install
 	$(BIN)/ruff check .

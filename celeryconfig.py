@@ -51,6 +51,7 @@ beat_max_loop_interval = 5
 beat_schedule = {
     "maintain": _every(_settings.flush_interval_seconds, "maintain"),
     "sweep the cache": _every(_settings.flush_interval_seconds, "sweep_cache"),
+    "flush to BigQuery": _every(_settings.bq_sync_interval_seconds, "bq_flush"),
     "prune": _every(min(600, _settings.retention_days * 86_400), "prune"),
 }
 for _name, _projector in _registry.projectors.items():

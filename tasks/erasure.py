@@ -5,6 +5,7 @@ from typing import Any
 
 from models.keys import digest_of, user_of
 from tasks import checkpoints, effects, head
+from tasks.bigquery.erasure import erase_user
 from tasks.database import Transaction
 from tasks.names import key_of_user
 from tasks.service import Service
@@ -78,6 +79,7 @@ def finish(service: Service, key: str) -> dict[str, Any]:
         removed["dead_letters"] = tx.run(_DEAD_LETTERS, [key]).rowcount
         removed["rejected"] = tx.run(_REJECTED, [user_id]).rowcount
         effects.mark_stale(service, tx, [user_id])
+        erase_user(service, tx, user_id)
         tx.run(_FINISH, {"key": key, "digest": digest_of(key).hex()})
     return dict(removed)
 

@@ -12,6 +12,7 @@ from typing import Any
 from celery import Celery, bootsteps, signals
 
 from tasks import presence, registration
+from tasks.bigquery import switch
 from tasks.errors import Outage
 from tasks.service import Service
 from workers import bootstrap
@@ -33,7 +34,7 @@ def _expendable() -> Service:
     return replace(bootstrap.service(), expendable=True)
 
 
-app = App("projections", include=["tasks.declared.wake_ups", "tasks.declared.commands"])
+app = App("projections", include=["tasks.declared.wake_ups", "tasks.declared.commands", "tasks.declared.bigquery"])
 app.config_from_object("celeryconfig")
 
 
@@ -83,6 +84,7 @@ def _start_worker(instance: Any, **_: Any) -> None:
 def _took_over(service: Service, queues: list[str]) -> bool:
     try:
         registration.take_over(service, queues)
+        switch.worker_starts(service, queues)
     except Outage as outage:
         log.warning("%s; waiting for it", outage)
         return False
