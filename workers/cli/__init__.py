@@ -17,6 +17,7 @@ COMMANDS = {
         "up": ("up", "Run PostgreSQL, Redis and the whole service on this machine."),
         "migrate": ("migrate", "Bring the database up to date."),
         "bridge": ("pubsub", "Move messages from Pub/Sub into the journal."),
+        "serve": ("serve", "Serve health, metrics, the API and the dashboard."),
     },
     "Send events": {
         "ingest": ("ingest", "Append files of events to the journal."),

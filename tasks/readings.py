@@ -1,0 +1,158 @@
+"""What health and the metrics are made from. Each service is asked on its own, so one that hangs hides no other."""
+
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, replace
+from threading import Lock, Thread
+from typing import Any, Generic, TypeVar
+
+from redis import RedisError
+
+from tasks import gaps, presence, registration, tallies
+from tasks.bigquery.status import status as bigquery_status
+from tasks.errors import Outage, Problem
+from tasks.service import Service
+from tasks.status import Status, status
+from tasks.work import BIGQUERY_QUEUE, CACHE_QUEUE
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Bridge:
+    subscription: str
+    silent_seconds: float | None  # None if no bridge has ever reported.
+    problem: str | None
+
+    @property
+    def silent(self) -> bool:
+        return self.silent_seconds is None or self.silent_seconds > presence.SILENT_BRIDGE_SECONDS
+
+    @property
+    def connected(self) -> bool:
+        return not self.silent and not self.problem
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What PostgreSQL knows."""
+
+    status: Status
+    tallies: dict[str | None, Counter[str]]
+    gaps: int
+    old_gaps: int
+    bridges: list[Bridge]
+    bigquery: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """What the broker knows."""
+
+    served: dict[str, bool]
+    beat: bool
+
+
+@dataclass(frozen=True)
+class Reading:
+    """In the place of what could not be read stands the reason."""
+
+    database: Problem | None
+    stored: Stored | Problem
+    fleet: Fleet | Problem
+    cache: Problem | None
+
+    @property
+    def redis_connected(self) -> bool:
+        return isinstance(self.fleet, Fleet) and self.cache is None
+
+
+class Question(Generic[T]):
+    """Whoever asks while it is unanswered shares that answer, so a service that hangs costs one thread."""
+
+    def __init__(self, ask: Callable[[], T]) -> None:
+        self._ask = ask
+        self._lock = Lock()
+        self._answer: Future[T] | None = None
+
+    def put(self) -> Future[T]:
+        with self._lock:
+            if self._answer is None or self._answer.done():
+                self._answer = Future()
+                Thread(target=self._run, args=[self._answer], daemon=True).start()
+            return self._answer
+
+    def _run(self, answer: Future[T]) -> None:
+        try:
+            answer.set_result(self._ask())
+        except Exception as error:
+            answer.set_exception(error)
+
+
+class Reader:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._database = Question(lambda: _ping_database(service))
+        self._stored = Question(lambda: _stored(service, ask_redis=True))
+        self._stored_alone = Question(lambda: _stored(service, ask_redis=False))
+        self._fleet = Question(lambda: _fleet(service))
+        self._cache = Question(lambda: _ping_cache(service))
+
+    def read(self, seconds: float) -> Reading:
+        """Returns within about `seconds`, whatever hangs."""
+        database, fleet, cache = self._database.put(), self._fleet.put(), self._cache.put()
+        redis_answers = bool(wait([fleet], seconds / 3).done) and not fleet.exception()
+        stored = (self._stored if redis_answers else self._stored_alone).put()
+        asked: list[Future[Any]] = [database, fleet, cache, stored]
+        wait(asked, seconds * 2 / 3)
+        reading = Reading(
+            _outcome(database, f"PostgreSQL did not answer within {seconds:g} s"),
+            _outcome(stored, "PostgreSQL answers, but is too slow or too locked to say where the projectors stand"),
+            _outcome(fleet, f"Redis did not answer within {seconds:g} s"),
+            _outcome(cache, f"the cache's Redis did not answer within {seconds:g} s"),
+        )
+        return replace(reading, database=None) if isinstance(reading.stored, Stored) else reading
+
+
+def _outcome(answer: Future[T], silence: str) -> T | Problem:
+    try:
+        return answer.result() if answer.done() else Outage(silence)
+    except Problem as problem:
+        return problem
+
+
+def _ping_database(service: Service) -> None:
+    service.database.run("SELECT")
+
+
+def _ping_cache(service: Service) -> None:
+    if service.settings.cache_invalidation and service.cache is not service.presence.broker:
+        try:
+            service.cache.ping()
+        except RedisError as error:
+            raise Outage(f"the cache's Redis is not available: {error}") from None
+
+
+def _stored(service: Service, *, ask_redis: bool) -> Stored:
+    registration.check(service)
+    database = service.database
+    counted = gaps.count(database, 0), gaps.count(database, service.settings.gap_grace_seconds)
+    found = status(service, ask_redis=ask_redis)
+    return Stored(found, tallies.totals(database), *counted, _bridges(service), bigquery_status(service))
+
+
+def _bridges(service: Service) -> list[Bridge]:
+    if not (project := service.settings.pubsub_project_id):
+        return []
+    reports = {report["subscription"]: Bridge(**report) for report in presence.bridges(service)}
+    names = service.settings.pubsub_subscription
+    paths = [name if name.startswith("projects/") else f"projects/{project}/subscriptions/{name}" for name in names]
+    return [reports.get(path, Bridge(path, None, None)) for path in dict.fromkeys(paths)]
+
+
+def _fleet(service: Service) -> Fleet:
+    optional = {CACHE_QUEUE: service.settings.cache_invalidation, BIGQUERY_QUEUE: service.settings.bq_sync_enabled}
+    queues = [queue for queue in service.registry.queues if optional.get(queue, True)]
+    served = service.presence.served(queues)
+    return Fleet({queue: queue in served for queue in queues}, service.presence.beat_runs())

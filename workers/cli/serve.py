@@ -1,0 +1,14 @@
+"""`projections serve`."""
+
+import click
+
+from workers.http.server import run_server
+
+
+@click.command()
+def serve() -> None:
+    """Serve health, metrics, the API and the dashboard on BIND_HOST:METRICS_PORT, until SIGTERM or Ctrl-C.
+
+    Without API_TOKEN it listens only on loopback.
+    """
+    run_server()

@@ -1,0 +1,1 @@
+"""The HTTP server: health, metrics, the API and the dashboard."""
