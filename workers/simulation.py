@@ -1,9 +1,10 @@
 """Simulated learners who study by SM-2 in several time zones, and a network that delays and repeats their events."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
+from itertools import count
 from random import Random
 from typing import Any
 
@@ -33,6 +34,7 @@ DECK = [(category, word) for category, words in WORDS.items() for word in words.
 DECK += [("prices", f"{yen}円") for yen in range(10, 5000, 10)]
 
 COHORT = 1000  # Learners who are simulated side by side; memory depends on this and not on their total.
+LIVE_MOMENT = 10  # In a live simulation, this many events pass for a day of lateness.
 LATE_SHARE = 0.03
 REPEATED_SHARE = 0.02
 MOST_NEW_ITEMS_A_DAY = 6
@@ -144,6 +146,29 @@ def simulate(users: int, days: int, seed: int, last_day: date) -> Iterator[Event
     for first in range(1, users + 1, COHORT):
         cohort = [Learner(run, number) for number in range(first, users + 1)[:COHORT]]
         yield from _deliver((_study_day(cohort, day) for day in dates), network)
+
+
+def simulate_live(numbers: Iterable[int], seed: int, now: Callable[[], datetime]) -> Iterator[Event]:
+    """The learners of those numbers study for ever, side by side. Each event occurs when it is asked for.
+
+    They use the vocabulary of `simulate`.
+    """
+    today = now().date()
+    run = f"{Random(f'live {seed} {now()}').getrandbits(40):010x}"
+    network = Random(run)
+    studying = [_without_rest(Learner(run, number), today) for number in numbers]
+    moments = ((_moved(next(network.choice(studying)), now()) for _ in range(LIVE_MOMENT)) for _ in count())
+    yield from _deliver(moments, network)
+
+
+def _without_rest(learner: Learner, first_day: date) -> Iterator[Event]:
+    for days in count():
+        yield from learner.study(first_day + timedelta(days=days))
+
+
+def _moved(event: Event, instant: datetime) -> Event:
+    due = {"scheduled_for": instant + timedelta(days=event["interval_days"])} if "scheduled_for" in event else {}
+    return event | {"occurred_at": instant} | due
 
 
 def item_id(number: int) -> str:

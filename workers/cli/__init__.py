@@ -18,6 +18,7 @@ COMMANDS = {
         "migrate": ("migrate", "Bring the database up to date."),
         "bridge": ("pubsub", "Move messages from Pub/Sub into the journal."),
         "serve": ("serve", "Serve health, metrics, the API and the dashboard."),
+        "flower": ("flower", "Watch the workers, queues and tasks in Flower, behind a login."),
     },
     "Send events": {
         "ingest": ("ingest", "Append files of events to the journal."),

@@ -4,16 +4,18 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from threading import RLock
+from threading import RLock, Thread
 from typing import IO, Any
 
 import psutil
 
 from tasks.errors import Problem
 from workers.stack.processes import eventually, find, identify, kill_tree
+from workers.stack.relay import relay
 
 START_SECONDS = 300  # Recovery from a crash may have much to replay.
 STOP_SECONDS = 15
@@ -46,6 +48,7 @@ class Child:
         self._record = self.folder / f"{name}.process"
         self._process: subprocess.Popen[bytes] | None = None
         self._guard: subprocess.Popen[bytes] | None = None
+        self._relay: Thread | None = None
         self._asked_to_stop = False
         self._lock = RLock()
 
@@ -120,6 +123,8 @@ class Child:
             self.signal_group(signal.SIGKILL)
             self._guard.communicate()
             self._guard = None
+            if self._relay:
+                self._relay.join(timeout=1)  # For its last words.
             self._record.unlink(missing_ok=True)
 
     def clear_remains(self) -> None:
@@ -169,9 +174,12 @@ class Child:
     def _spawn(self, command: Sequence[str], stdin: IO[bytes] | int = subprocess.DEVNULL, **options: Any) -> None:
         script = GUARD.format(signal=self.orphan_signal.name.removeprefix("SIG"))
         self._guard = subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, cwd="/", process_group=0)
-        with self.log.open("ab") if self.log else nullcontext() as log:
+        shared = None if sys.stderr.isatty() else subprocess.PIPE
+        with self.log.open("ab") if self.log else nullcontext(shared) as log:
+            errors = None if log is None else subprocess.STDOUT
             self._process = subprocess.Popen(
-                command, stdin=stdin, stdout=log, stderr=log, process_group=self._guard.pid, **options
+                command, stdin=stdin, stdout=log, stderr=errors, process_group=self._guard.pid, **options
             )
+        self._relay = relay(self.name, self._process.stdout) if self._process.stdout else None
         with suppress(psutil.NoSuchProcess):
             self._record.write_text(json.dumps([identify(os.getpid()), identify(self.pid)]))

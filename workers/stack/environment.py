@@ -13,7 +13,7 @@ from tasks.errors import Problem
 from tasks.settings import Settings
 
 # What every command must agree with the stack on. The calendar is shared even when it is the default.
-SHARED = re.compile(r"\w+_URL|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_MODULES|PUBSUB_\w+|BQ_SYNC_\w+")
+SHARED = re.compile(r"\w+_URL|API_TOKEN|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_MODULES|PUBSUB_\w+|BQ_SYNC_\w+")
 ALWAYS = {"study_timezone", "day_starts_at"}
 # A shell and a dotenv reader agree on quoted text only if it has none of these.
 UNQUOTABLE = re.compile(r"['\\\r\n]|\$(?=\{)")
@@ -30,18 +30,30 @@ PATH_VARIABLES = (
 
 def variables_of(settings: Settings) -> dict[str, str]:
     given = settings.model_fields_set | ALWAYS
-    return {name.upper(): _text(value) for name, value in settings if name in given and value is not None}
+    modules = tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in settings.projector_modules)
+    values = dict(settings) | {"projector_modules": modules}
+    return {name.upper(): _text(value) for name, value in values.items() if name in given and value is not None}
 
 
 def child_environment(settings: Settings, inherited: Mapping[str, str]) -> dict[str, str]:
     environment = {name: value for name, value in inherited.items() if name.lower() not in Settings.model_fields}
     for name in filter(environment.get, PATH_VARIABLES):
         environment[name] = os.pathsep.join(str(Path(path).absolute()) for path in environment[name].split(os.pathsep))
+    if any(map(_in_working_directory, settings.projector_modules)):
+        # After this package's own folder, so that the user's `models` or `tasks` does not hide it.
+        folders = environment.get("PYTHONPATH"), str(Path(__file__).parents[2]), str(Path.cwd())
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     return environment | variables_of(settings)
 
 
-def env_file_text(settings: Settings) -> str:
-    shared = {name: value for name, value in variables_of(settings).items() if SHARED.fullmatch(name)}
+def _in_working_directory(module: str) -> bool:
+    top = module.partition(".")[0]
+    return not module.endswith(".py") and (Path(top).is_dir() or Path(f"{top}.py").is_file())
+
+
+def env_file_text(settings: Settings, urls: Mapping[str, str] | None = None) -> str:
+    variables = variables_of(settings) | {f"{name.upper()}_URL": url for name, url in (urls or {}).items()}
+    shared = {name: value for name, value in variables.items() if SHARED.fullmatch(name)}
     return "".join(f"{name}={_quoted(name, value)}\n" for name, value in shared.items())
 
 

@@ -1,5 +1,6 @@
-"""Free ports on loopback."""
+"""Free ports."""
 
+import errno
 import random
 import socket
 
@@ -10,12 +11,14 @@ LOOPBACK = "127.0.0.1"
 PORTS = range(20_000, 32_768)
 
 
-def free_port(preferred: int = 0) -> int:
+def free_port(preferred: int = 0, host: str = LOOPBACK) -> int:
     # Not the shared generator: two processes that seed it alike would choose alike.
     for port in filter(None, [preferred, *random.SystemRandom().sample(PORTS, 100)]):
         try:
-            socket.create_server((LOOPBACK, port)).close()
-        except OSError:
-            continue
+            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        except OSError as error:
+            if error.errno in (errno.EADDRINUSE, errno.EACCES):
+                continue
+            raise Problem(f"cannot listen on {host!a}: {error.strerror}; check BIND_HOST") from None
         return port
-    raise Problem(f"found no free port on {LOOPBACK} between {PORTS[0]} and {PORTS[-1]}")
+    raise Problem(f"found no free port on {host} between {PORTS[0]} and {PORTS[-1]}")

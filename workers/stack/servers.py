@@ -14,6 +14,7 @@ from typing import Any
 
 import psycopg2
 import redis
+from pydantic import SecretStr
 
 from tasks.errors import Problem
 from workers.stack.child import Child
@@ -50,6 +51,11 @@ class Server(Child):
     @cached_property
     def port(self) -> int:
         return int(self._keep("port", str(free_port(int(self._kept("port") or 0)))))
+
+    def stands_for(self, url: SecretStr | None) -> bool:
+        """No URL, or its own, as in a shell that read the `env` file of an earlier run."""
+        password = self._kept("password")
+        return url is None or (bool(password) and f":{password}@{LOOPBACK}:" in url.get_secret_value())
 
     def _kept(self, name: str) -> str:
         path = self.folder / name

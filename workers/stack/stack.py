@@ -1,10 +1,9 @@
 """The whole service on one machine, for as long as a `with` block lasts."""
 
 import os
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from pathlib import Path
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Self
 
 from pydantic import SecretStr
@@ -14,98 +13,128 @@ from tasks.migrations import migrate
 from tasks.settings import Settings
 from workers.bootstrap import connect
 from workers.stack.child import Child
+from workers.stack.commands import CELERY, PROJECTIONS, commands, queues_of, worker_command
 from workers.stack.environment import child_environment, env_file_text
-from workers.stack.files import try_lock, write_private
+from workers.stack.files import write_private
+from workers.stack.folder import claimed
 from workers.stack.interrupts import interruptibly
 from workers.stack.processes import eventually
 from workers.stack.servers import Postgres, Redis
 from workers.stack.supervisor import Supervisor
+from workers.stack.web import PORT_SETTINGS, WebServer
+
+__all__ = ["CELERY", "PROJECTIONS", "WEB", "Stack", "worker_command"]
 
 READY_SECONDS = 120
-CELERY = (sys.executable, "-m", "celery", "-A", "workers")
-PROJECTIONS = (sys.executable, "-m", "workers")
-
-
-def commands(settings: Settings) -> dict[str, tuple[str, ...]]:
-    """The service's own processes, by name."""
-    wanted = {"worker": (*CELERY, "worker", "--without-gossip", "--without-mingle"), "beat": (*CELERY, "beat")}
-    if settings.pubsub_project_id:
-        wanted["bridge"] = (*PROJECTIONS, "bridge")
-    return wanted
+WEB = tuple(PORT_SETTINGS)
 
 
 class Stack:
-    """Entering returns once the workers consume. Until the block ends, a child that dies is started again.
+    """Entering returns once the workers consume and HTTP is served. Until the block ends, a child that dies restarts.
 
-    `children` has `postgres` and `redis`, unless the settings name servers, and each of `commands`. Once entered,
-    `settings` has both URLs, `environment` is what the children got, and `service` is connected. A `quiet` stack's
-    children write to log files instead of this process's output.
+    `children` has `postgres` and `redis`, unless the settings name servers; `worker`, `beat`, `api`, `flower` and, with
+    Pub/Sub, `bridge`, less those in `without`; and the commands in `extra`, which replace any of the same name:
+
+        Stack(settings, without=WEB, extra={"stats": worker_command("stats")})
+
+    Once entered, `settings` has both URLs and the token, `urls` has the addresses of `api` and `flower`, `environment`
+    is what the children got, and `service` is connected. A `quiet` stack's children write to log files instead of this
+    process's output.
     """
 
-    def __init__(self, settings: Settings, *, quiet: bool = True, inherited: Mapping[str, str] = os.environ) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        quiet: bool = True,
+        inherited: Mapping[str, str] = os.environ,
+        without: Collection[str] = (),
+        extra: Mapping[str, Sequence[str]] | None = None,
+    ) -> None:
         self.settings = settings
         self.folder = settings.projections_data_dir.absolute()
         self.env_file = self.folder / "env"
         self.children: dict[str, Child] = {}
+        self._commands = {name: line for name, line in commands(settings).items() if name not in without}
+        self._commands |= extra or {}
         self._quiet = quiet
         self._inherited = inherited
         self._supervisor = Supervisor(self.children)
 
     def __enter__(self) -> Self:
+        env_file_text(self.settings)  # What it cannot carry is refused before anything starts.
         with ExitStack() as cleanup:
-            cleanup.enter_context(_claimed(self.folder))
-            self.env_file.unlink(missing_ok=True)
-            self._kill_orphans()
+            cleanup.enter_context(claimed(self.folder))
+            self._set(api_token=self.settings.api_token or self._kept_token())
             self._start_servers(cleanup)
-            env_text = env_file_text(self.settings)
             self.service = connect(self.settings)
+            cleanup.callback(self.service.database.close)
             interruptibly(lambda: migrate(self.service))
             self._start_processes(cleanup)
             cleanup.enter_context(self._supervisor)
             cleanup.callback(self.env_file.unlink, missing_ok=True)
-            write_private(self.env_file, env_text)
+            write_private(self.env_file, env_file_text(self.settings, self.urls))
             self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._cleanup.close()
 
+    @property
+    def urls(self) -> dict[str, str]:
+        return {name: child.url for name, child in self.children.items() if isinstance(child, WebServer)}
+
     def held(self, name: str) -> AbstractContextManager[Child]:
         return self._supervisor.held(name)
 
-    def _kill_orphans(self) -> None:
-        """Of every child of the last run, which may have had some that this one has not."""
-        for record in self.folder.glob("*/*.process"):
-            Child(record.stem, record.parent).kill_orphan()
+    def _set(self, **changes: object) -> None:
+        self.settings = self.settings.model_copy(update=changes)
+
+    def _kept_token(self) -> SecretStr:
+        path = self.folder / "api-token"
+        if not (path.exists() and path.read_text().strip()):
+            write_private(path, secrets.token_hex(24))
+        return SecretStr(path.read_text().strip())
 
     def _start_servers(self, cleanup: ExitStack) -> None:
-        needed: dict[str, Postgres | Redis] = {}
-        if self.settings.redis_url is None:
-            needed["redis_url"] = Redis(self.folder / "redis")
-        if self.settings.database_url is None:
-            needed["database_url"] = Postgres(self.folder / "postgres")
+        own: dict[str, Postgres | Redis] = {
+            "redis_url": Redis(self.folder / "redis"),
+            "database_url": Postgres(self.folder / "postgres"),
+        }
+        needed = {name: server for name, server in own.items() if server.stands_for(getattr(self.settings, name))}
         self._launch(list(needed.values()), cleanup)
         for server in needed.values():
             server.wait_until_ready()
-        self.settings = self.settings.model_copy(update={name: SecretStr(s.url) for name, s in needed.items()})
+        self._set(**{name: SecretStr(server.url) for name, server in needed.items()})
 
     def _start_processes(self, cleanup: ExitStack) -> None:
         self.environment = child_environment(self.settings, self._inherited)
+        children = [self._child(name, command) for name, command in self._commands.items()]
+        self._launch(children, cleanup)
+        for child in children:
+            self._wait_until_consuming(child)
+            if isinstance(child, WebServer):
+                child.wait_until_ready()
+                self._set(**{PORT_SETTINGS[child.name]: child.port})
+
+    def _child(self, name: str, command: Sequence[str]) -> Child:
         # Python and Celery both import from the working directory, and the user's may have a `models` or a `tasks`.
         folder = self.folder / "run"
-        wanted = commands(self.settings).items()
-        self._launch([Child(name, folder, line, self.environment, quiet=self._quiet) for name, line in wanted], cleanup)
-        worker = self.children["worker"]
-        if not interruptibly(lambda: eventually(lambda: not worker.running or self._consuming(), READY_SECONDS)):
-            raise Problem(f"the workers were not consuming their queues after {READY_SECONDS} s")
-        if not worker.running:
-            raise Problem(worker.obituary())
+        if name not in WEB:
+            return Child(name, folder, command, self.environment, quiet=self._quiet)
+        address = self.settings.bind_host, getattr(self.settings, PORT_SETTINGS[name])
+        return WebServer(name, folder, command, self.environment, address, quiet=self._quiet)
 
-    def _consuming(self) -> bool:
-        queues = self.service.registry.queues
-        return self.service.presence.served(queues) >= set(queues)
+    def _wait_until_consuming(self, child: Child) -> None:
+        if not (queues := queues_of(child.command, self.service.registry.queues)):
+            return
+        served = self.service.presence.served
+        if not interruptibly(lambda: eventually(lambda: not child.running or served(queues) >= queues, READY_SECONDS)):
+            raise Problem(f"{child.name} was not consuming its queues after {READY_SECONDS} s")
+        if not child.running:
+            raise Problem(child.obituary())
 
-    def _launch(self, children: list[Child], cleanup: ExitStack) -> None:
+    def _launch(self, children: Sequence[Child], cleanup: ExitStack) -> None:
         """They start side by side, and stop side by side, before those that were launched earlier."""
         for child in children:
             cleanup.callback(child.stop)
@@ -113,25 +142,3 @@ class Stack:
             cleanup.callback(child.ask_to_stop)
             self.children[child.name] = child
             child.launch()
-
-
-@contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
-    try:
-        if not folder.exists():
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (folder / ".gitignore").write_text("*\n")  # It holds passwords, and often lies in a checkout.
-        lock = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise Problem(f"cannot use {folder} as PROJECTIONS_DATA_DIR: {error.strerror}") from None
-    try:
-        if not try_lock(lock):
-            raise Problem(
-                f"a stack is already running in {folder} (pid {os.read(lock, 20).decode()}); "
-                "use it, stop it, or set PROJECTIONS_DATA_DIR to another folder"
-            )
-        os.truncate(lock, 0)
-        os.write(lock, str(os.getpid()).encode())
-        yield
-    finally:
-        os.close(lock)

@@ -1,0 +1,104 @@
+"""`projections demo`."""
+
+import random
+import shlex
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from itertools import islice
+
+import click
+from tenacity import Retrying, retry_if_exception_type, wait_fixed
+
+from tasks.errors import Outage
+from tasks.learners import Learner
+from tasks.service import Service
+from workers.cli.output import print_fields, print_table
+from workers.cli.show import print_user
+from workers.cli.status import status
+from workers.cli.up import addresses
+from workers.demo import Demo, prove, running
+from workers.simulation import ZONES, Event, simulate, simulate_live
+from workers.stack.interrupts import interrupt_on_signals
+
+LEARNERS = len(ZONES)
+DAYS = 35  # Long enough for SM-2 to master an item.
+SEED = 1
+LIVE_LEARNERS = range(LEARNERS + 1, LEARNERS + 13)
+LIVE_PAUSE_SECONDS = 0.5
+LIVE_MOST_EVENTS = 8
+NEXT = {
+    "projections demo --live": "keep it running, and watch the dashboard",
+    "projections up": "a stack that keeps its data; then, in another terminal:",
+    "projections simulate | projections ingest - --wait": "or ingest a file of your own events",
+    "projections show usr_1": "progress, streak and due reviews",
+}
+
+
+@click.command()
+@click.option("--live", is_flag=True, help="Then keep learners studying, to watch on the dashboard, until Ctrl-C.")
+@click.pass_context
+def demo(context: click.Context, live: bool) -> None:
+    """Play simulated learners on a stack of its own, show the outcome, and prove that it is exact.
+
+    It touches none of your data, servers or subscriptions, and removes its own when it ends.
+    """
+    interrupt_on_signals()
+    click.secho("Starting PostgreSQL, Redis and Celery workers in a temporary folder", bold=True)
+    with running(click.echo) as run:
+        where = addresses(run.stack, own_token=(run.stack.folder / "api-token").exists())
+        if not live:
+            print_fields(where)
+        events = _play_history(run)
+        context.invoke(status)
+        _show_learners(run.stack.service, events)
+        _heading("Proof")
+        prove(run.stack.service, events)
+        click.echo("The journal holds each event once. Folded again from empty, it gives the same rows: 0 differences.")
+        if live:
+            return _go_on(run, where)
+    _heading("The demo's stack is gone. Try next")
+    print_fields(NEXT)
+
+
+def _heading(text: str) -> None:
+    click.secho(f"\n{text}", bold=True, fg="cyan")
+
+
+def _play_history(run: Demo) -> list[Event]:
+    _heading(f"{LEARNERS} learners in {len(ZONES)} time zones study Japanese for {DAYS} days")
+    now = datetime.now(UTC)
+    events = [event for event in simulate(LEARNERS, DAYS, SEED, now.date()) if event["occurred_at"] <= now]
+    seconds = run.play(events)
+    repeated = len(events) - len({event["event_id"] for event in events})
+    click.echo(f"{len(events):,} events, {repeated} of them repeats and some days late, projected in {seconds:.1f} s\n")
+    return events
+
+
+def _show_learners(service: Service, events: Sequence[Event]) -> None:
+    zones = {event["user_id"]: event["timezone"] for event in events if "user_id" in event}
+    _heading("The read models")
+    headings = ("learner", "zone", "items", "mastered", "recall", "streak", "longest", "due")
+    print_table(headings, [(user, zone, *_figures(Learner(service, user))) for user, zone in sorted(zones.items())])
+    _heading(f"projections show {min(zones)}")
+    print_user(service, min(zones))
+
+
+def _figures(learner: Learner) -> tuple[object, ...]:
+    row = learner.progress()
+    items, streaks = (row["total_items_learned"], row["items_mastered"]), (row["current_streak"], row["longest_streak"])
+    return *items, f"{row['average_recall_rate']:.0%}", *streaks, row["items_due_today"] + row["items_overdue"]
+
+
+def _go_on(run: Demo, where: dict[str, str]) -> None:
+    events = simulate_live(LIVE_LEARNERS, SEED, partial(datetime.now, UTC))
+    # Whoever kills a server to see the dashboard react should also see it recover.
+    patiently = Retrying(retry=retry_if_exception_type(Outage), wait=wait_fixed(1))
+    with suppress(KeyboardInterrupt):
+        _heading(f"Live: usr_{LIVE_LEARNERS[0]} to usr_{LIVE_LEARNERS[-1]} are studying now. Ctrl-C stops it")
+        print_fields(where | {"Commands": f"export PROJECTIONS_DATA_DIR={shlex.quote(str(run.stack.folder))}"})
+        while True:
+            patiently(run.send, list(islice(events, random.randint(1, LIVE_MOST_EVENTS))))
+            time.sleep(LIVE_PAUSE_SECONDS)

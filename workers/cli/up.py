@@ -1,0 +1,56 @@
+"""`projections up`."""
+
+import logging
+import shlex
+import signal
+import sys
+from contextlib import suppress
+
+import click
+
+from tasks.settings import load_settings
+from workers.cli.output import print_fields
+from workers.logs import configure_logging
+from workers.stack.interrupts import interrupt_on_signals
+from workers.stack.stack import Stack
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+def up() -> None:
+    """Run PostgreSQL, Redis, the workers, beat, the dashboard and Flower, and the bridge if Pub/Sub is configured.
+
+    It stays in the foreground and restarts whatever dies; Ctrl-C stops it all. The data is kept in
+    PROJECTIONS_DATA_DIR, where other commands find the stack. If DATABASE_URL or REDIS_URL is set, that server is used.
+    """
+    settings = load_settings(local_stack=False)
+    configure_logging(settings)
+    log.setLevel(logging.INFO)  # The addresses are wanted at any LOG_LEVEL.
+    interrupt_on_signals()
+    with suppress(KeyboardInterrupt), Stack(settings, quiet=False) as stack:
+        _announce(stack, addresses(stack, own_token=settings.api_token is None))
+        with suppress(KeyboardInterrupt):
+            while True:
+                signal.pause()
+        log.info("Stopping; the data stays in %s", stack.folder)
+
+
+def addresses(stack: Stack, *, own_token: bool) -> dict[str, str]:
+    """Only a token that the stack made is shown, and only on a terminal."""
+    token = stack.settings.api_token
+    shown = token.get_secret_value() if token and own_token and sys.stdout.isatty() else None
+    return {
+        "Dashboard": stack.urls["api"],
+        "Flower": f"{stack.urls['flower']} (user: operator)",
+        "Password": shown or f"API_TOKEN in {stack.env_file}",
+    }
+
+
+def _announce(stack: Stack, fields: dict[str, str]) -> None:
+    running = f"Ready: {', '.join(stack.children)}"
+    if not sys.stdout.isatty():
+        return log.info("%s", "; ".join([running, *(f"{name}: {value}" for name, value in fields.items())]))
+    click.secho(f"\n{running}", bold=True, fg="green")
+    print_fields(fields | {"Settings": f"set -a; . {shlex.quote(str(stack.env_file))}; set +a"})
+    click.echo("\nIn another terminal, try `projections simulate | projections ingest - --wait`. Ctrl-C stops it.\n")

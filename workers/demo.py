@@ -1,0 +1,101 @@
+"""What the demo runs on and what it proves: a stack that shares nothing with the user's, and a way into it."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from tempfile import TemporaryDirectory
+
+import msgspec
+
+from models.message import Message
+from tasks import entries, journal, verification
+from tasks.errors import Problem
+from tasks.service import Service
+from tasks.settings import Settings, load_settings
+from tasks.waiting import wait_for_projectors
+from workers.emulator import find_emulator, run_emulator
+from workers.logs import configure_logging
+from workers.simulation import Event
+from workers.stack.processes import eventually
+from workers.stack.stack import Stack
+
+PATIENCE_SECONDS = 120
+# These say only where the pages are served. Any other setting could lead to the user's data.
+_KEPT = {"bind_host", "metrics_port", "flower_port", "api_token"}
+_LIBRARIES = ("CELERY_", "PG", "GOOGLE_")
+
+_JOURNALED_IDS = "SELECT event_id FROM projection_engine.journal"
+
+
+@dataclass(frozen=True)
+class Demo:
+    stack: Stack
+    deliver: Callable[[list[Message]], object]
+
+    def send(self, events: Sequence[Event]) -> None:
+        self.deliver([Message(msgspec.json.encode(event)) for event in events])
+
+    def play(self, events: Sequence[Event]) -> float:
+        """Returns how many seconds it took until the read models showed them all."""
+        service, started = self.stack.service, time.monotonic()
+        distinct = len({event["event_id"] for event in events})
+        self.send(events)
+        if not eventually(lambda: entries.head(service.database) >= distinct, PATIENCE_SECONDS):
+            raise Problem(f"only {entries.head(service.database):,} of {distinct:,} events reached the journal")
+        wait_for_projectors(service, PATIENCE_SECONDS)
+        return time.monotonic() - started
+
+
+@contextmanager
+def running(say: Callable[[str], object]) -> Iterator[Demo]:
+    """It takes over this process's environment, so that other commands called here find the demo's stack."""
+    with ExitStack() as cleanup:
+        _forget_the_users_settings()
+        folder = cleanup.enter_context(TemporaryDirectory(prefix="projections-demo-"))
+        os.environ.update(PROJECTIONS_DATA_DIR=folder, NO_GCE_CHECK="true")
+        configure_logging(load_settings())
+        publish = _through_emulator(cleanup, say)
+        stack = cleanup.enter_context(Stack(load_settings()))
+        yield Demo(stack, publish or partial(journal.append, stack.service))
+
+
+def _forget_the_users_settings() -> None:
+    for name in list(os.environ):
+        if name.lower() in Settings.model_fields.keys() - _KEPT or name.startswith(_LIBRARIES):
+            del os.environ[name]
+
+
+def _through_emulator(cleanup: ExitStack, say: Callable[[str], object]) -> Callable[[list[Message]], None] | None:
+    if find_emulator() is None:
+        say("Events go straight to the journal: Google's Pub/Sub emulator is not installed.")
+        return None
+    try:
+        host = cleanup.enter_context(run_emulator())
+    except Problem as problem:
+        say(f"Events go straight to the journal: {problem}")
+        return None
+    from tasks.pubsub import admin, client, publishing  # Google's libraries are slow to load.
+
+    os.environ.update(PUBSUB_EMULATOR_HOST=host, PUBSUB_PROJECT_ID="demo")
+    pubsub = cleanup.enter_context(client.PubSub(load_settings()))
+    admin.set_up(pubsub)
+    say("Events go through Google's Pub/Sub emulator and the bridge.")
+    return partial(publishing.publish, pubsub)
+
+
+def prove(service: Service, events: Sequence[Event]) -> verification.Report:
+    """The journal holds exactly what was sent, once each, and the tables equal a fold of it from empty."""
+    sent, journaled = {event["event_id"] for event in events}, service.database.values(_JOURNALED_IDS)
+    if sorted(journaled) != sorted(sent):
+        raise Problem(f"the proof failed: the journal's {len(journaled):,} events are not the {len(sent):,} sent")
+    report = verification.verify(service)
+    if report.differing:
+        first = report.differences[0]
+        raise Problem(
+            f"the proof failed: {report.differing:,} differences from the journal, "
+            f"the first in {first['projector']} for {first['ordering_key']}"
+        )
+    return report

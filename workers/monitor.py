@@ -1,0 +1,73 @@
+"""Flower, set up in this process: its own options would split a password at its commas, or show it to `ps`."""
+
+import logging
+import socket
+from contextlib import suppress
+from importlib import import_module
+from ipaddress import ip_address
+from typing import Any
+
+from flower.app import Flower
+from flower.options import options
+from flower.urls import settings as web_settings
+from tornado.ioloop import PeriodicCallback
+
+from tasks.errors import Problem
+from tasks.settings import Settings
+from workers.celery import app
+from workers.logs import configure_logging
+from workers.stack.interrupts import interrupt_on_signals
+
+log = logging.getLogger(__name__)
+
+USER = "operator"
+KEPT_TASKS = 10_000
+KEPT_WORKERS = 500
+_NEW_WORKER_MS = 2000
+
+
+def run_flower(settings: Settings) -> None:
+    configure_logging(settings)
+    logging.getLogger("tornado.access").setLevel(logging.ERROR)
+    logging.getLogger("flower.inspector").setLevel(logging.ERROR)  # It warns when no worker has started yet.
+    import_module("celeryconfig")  # Before Celery looks for one in the working directory.
+    interrupt_on_signals()
+    with suppress(KeyboardInterrupt):
+        flower = _listening(settings)
+        PeriodicCallback(lambda: _inspect_new_workers(flower), _NEW_WORKER_MS).start()
+        try:
+            flower.start()
+        finally:
+            flower.stop()
+
+
+def _listening(settings: Settings) -> Any:
+    options.address, options.port = settings.bind_host, settings.flower_port
+    options.max_tasks, options.max_workers = KEPT_TASKS, KEPT_WORKERS
+    options.enable_events = False  # The workers send them unasked.
+    try:
+        options.basic_auth = _logins(settings)
+        flower = Flower(capp=app, options=options, **web_settings)
+        port = flower.start_http_server()
+    except OSError as error:
+        address = f"{settings.bind_host}:{settings.flower_port}"
+        raise Problem(f"cannot listen on {address}: {error.strerror}; change BIND_HOST or FLOWER_PORT") from None
+    log.info("Flower listens on %s port %d", settings.bind_host, port)
+    return flower
+
+
+def _logins(settings: Settings) -> list[str]:
+    if settings.api_token is None:
+        if not all(ip_address(address[0]).is_loopback for *_, address in socket.getaddrinfo(settings.bind_host, None)):
+            raise Problem(f"BIND_HOST {settings.bind_host} reaches beyond this machine, so set API_TOKEN")
+        return []
+    if not (token := settings.api_token.get_secret_value()).isascii():
+        raise Problem("API_TOKEN has a character outside ASCII, which Flower's login cannot take")
+    return [f"{USER}:{token}"]
+
+
+def _inspect_new_workers(flower: Any) -> None:
+    """Flower itself asks only those that run when it starts, and would never list the others' queues."""
+    for name, worker in list(flower.events.state.workers.items()):
+        if worker.alive and "active_queues" not in flower.workers.get(name, {}):
+            flower.update_workers(name)

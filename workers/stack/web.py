@@ -1,0 +1,57 @@
+"""The children that serve HTTP: each on its usual port if that is free, and otherwise on another."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tasks.errors import Problem
+from workers.stack.child import Child
+from workers.stack.ports import LOOPBACK, free_port
+
+PORT_SETTINGS = {"api": "metrics_port", "flower": "flower_port"}
+_EVERYWHERE = {"0.0.0.0": LOOPBACK, "::": "::1"}
+
+
+class WebServer(Child):
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        address: tuple[str, int],
+        *,
+        quiet: bool,
+    ) -> None:
+        super().__init__(name, folder, command, environment, quiet=quiet)
+        self.host, usual = address
+        self.port = free_port(usual, self.host)
+
+    @property
+    def url(self) -> str:
+        host = _EVERYWHERE.get(self.host, self.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+    def ready(self) -> bool:
+        """A request could be answered by a stranger who took the port first."""
+        with suppress(psutil.Error):
+            sockets = psutil.Process(self.pid).net_connections("tcp")
+            return any(one.status == psutil.CONN_LISTEN and one.laddr[1:] == (self.port,) for one in sockets)
+        return False
+
+    def wait_until_ready(self) -> None:
+        """Two stacks that start together both find the usual port free. The one that loses it moves."""
+        try:
+            super().wait_until_ready()
+        except Problem:
+            lost, self.port = self.port, free_port(self.port, self.host)
+            if self.port == lost:
+                raise
+            self.launch()
+            super().wait_until_ready()
+
+    def _launch(self) -> None:
+        self.environment = {**(self.environment or {}), PORT_SETTINGS[self.name].upper(): str(self.port)}
+        super()._launch()
