@@ -11,6 +11,7 @@ from hypothesis import settings as hypothesis_settings
 from tasks.migrations import migrate
 from tasks.settings import Settings
 from tests.site import Site
+from tests.trail import Deployment
 from workers import bootstrap
 from workers.stack.servers import Postgres, Redis
 
@@ -83,3 +84,8 @@ def new_site(postgres_server, redis_server, template, tmp_path):
 @pytest.fixture
 def site(new_site):
     return new_site()
+
+
+@pytest.fixture
+def trail(site):
+    return Deployment(site).deploy()

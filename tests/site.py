@@ -10,7 +10,7 @@ from unittest import mock
 import click.testing
 
 from models.message import Message
-from tasks import entries, journal, lanes, rebuild_runs, rebuilds, retries
+from tasks import entries, journal, lanes, rebuild_runs, rebuilds, registration, retries
 from tasks.migrations import migrate
 from tasks.settings import Settings
 from workers import bootstrap
@@ -60,7 +60,7 @@ class Site:
 
     def append(self, events):
         """Each event is a dict, or bytes."""
-        encoded = (event if isinstance(event, bytes) else json.dumps(event).encode() for event in events)
+        encoded = (event if isinstance(event, bytes) else json.dumps(event, default=str).encode() for event in events)
         return journal.append(self.service, [Message(data, line=line) for line, data in enumerate(encoded, 1)])
 
     def project(self, service=None):
@@ -73,6 +73,10 @@ class Site:
             while running := [one for one in rebuilds.progress(service.database) if one["projector"] == projector.name]:
                 rebuild_runs.run(service, projector, running[0]["id"], 0)
             retries.retry_due(service, projector)
+
+    def take_over(self):
+        """What a worker does when it starts."""
+        registration.take_over(self.service, self.service.registry.queues)
 
     def start(self, name, *command, **variables):
         child = Child(f"{name}-{len(self.children)}", self.folder / "run", command, self.environment(**variables))

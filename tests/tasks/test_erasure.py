@@ -1,0 +1,65 @@
+import json
+
+from tasks import cache, erasure, sweep
+from tests.events import recalled, started
+
+USER = "ann-7f3a"
+
+
+def traces(site):
+    """Every table that holds the user's id, in any column."""
+    tables = site.sql("SELECT schemaname || '.' || tablename FROM pg_tables WHERE schemaname !~ '^(pg_|information)'")
+    asked = "SELECT EXISTS (SELECT FROM {} one WHERE strpos(one::text, %s) > 0 OR strpos(one::text, %s) > 0)"
+    return {table for (table,) in tables if site.value(asked.format(table), [USER, USER.encode().hex()])}
+
+
+def populate(site, trail):
+    events = [recalled(user, aggregate_id=user, aggregate_version=n) for n in (1, 2) for user in (USER, "bob")]
+    trail.deploy(time_order=True)
+    site.append(events[:2])
+    site.project()
+    trail.break_on(events[2])
+    broken = json.dumps(started(USER))[:-9].encode()
+    site.append([*events[2:], started(USER), events[0] | {"recall_quality": 1}, broken, b"of nobody"])
+    trail.exhaust_retries()
+    return events
+
+
+def test_erase_leaves_no_trace_and_touches_nobody_else(site, trail):
+    populate(site, trail)
+    others = {name: [row for row in rows if row["user_id"] != USER] for name, rows in site.tables().items()}
+    site.service.cache.mset({f"user_progress:{USER}": 1, f"due_items:{USER}:1": 1})
+    assert len(traces(site)) > 10
+
+    site.cli("erase", USER, input="n\n", status=1)
+    assert site.rows("user_progress_view", user_id=USER)
+    removed = site.json("erase", USER, "--yes")
+    cache.invalidate(site.service)
+    cache.scan(site.service)
+
+    assert removed == {"events": 3, "rows": 7, "dead_letters": 2, "rejected": 1}
+    assert (traces(site), site.tables()) == (set(), others)
+    assert site.service.cache.keys(f"*{USER}*") == []
+    assert len(site.json("rejected", "list")) == 1
+    site.cli("verify")
+
+
+def test_later_and_redelivered_messages_are_dropped_and_open_no_gap(site, trail):
+    events = populate(site, trail)
+    site.cli("erase", USER, "--yes")
+
+    later = recalled(USER, aggregate_id=USER, aggregate_version=9)
+    receipt = site.append([*events, later, recalled(USER, quality=9)])
+    site.project()
+
+    assert (receipt.erased, receipt.duplicate, receipt.accepted, receipt.rejections) == (4, 2, 0, [])
+    assert (traces(site) - {"projection_engine.stale_users"}, site.rows("event_gaps_view")) == (set(), [])
+
+
+def test_an_erasure_cut_short_is_finished_by_beat_even_for_a_projector_that_is_gone(site, trail):
+    populate(site, trail)
+    erasure.leave_tombstone(site.service, USER)
+
+    sweep.maintain(site.connect(PROJECTOR_MODULES=""))
+
+    assert traces(site) == {"projection_engine.stale_users"}

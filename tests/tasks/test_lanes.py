@@ -1,0 +1,160 @@
+import random
+
+import pytest
+
+from tasks import backlog, checkpoints, control, lanes
+from tasks.waiting import holdups_of_key
+from tests.events import created, event, recalled
+from tests.trail import Deployment, trails
+
+
+def flow(count, users=9):
+    return [recalled(f"user {number % users}") for number in range(count)]
+
+
+def status_of(site, name):
+    return next(one for one in site.json("status")["projectors"] if one["name"] == name)
+
+
+def test_a_task_that_finds_its_lane_locked_leaves_at_once(site, trail):
+    site.append(flow(20))
+    with site.service.database.transaction() as tx:
+        checkpoints.lock_all(site.service, tx, "trail")
+        lanes.project(site.service, trail.projector, 0)
+    assert trail.applied() == {}
+
+
+def test_rows_and_checkpoint_are_one_transaction(site, trail):
+    site.append(events := flow(20))
+    site.sql("""
+        CREATE FUNCTION crash() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE crash_shutdown; END';
+        CREATE TRIGGER crash BEFORE UPDATE ON projection_engine.checkpoints EXECUTE FUNCTION crash()
+    """)
+    with pytest.raises(Exception, match="not available"):
+        lanes.project(site.service, trail.projector, 0)
+    assert trail.applied() == {}
+
+    site.sql("DROP TRIGGER crash ON projection_engine.checkpoints")
+    site.project()
+    assert trail.applied() == trails(events)
+
+
+def test_lanes_change_while_they_stand_at_different_positions(site, trail):
+    trail.deploy(batch_size=7)
+    sent, chance = [], random.Random(4)
+    for count in (5, 1, 16, 3):
+        site.append(batch := flow(60))
+        sent += batch
+        lanes.step(site.service, trail.projector, chance.randrange(1024))
+        control.set_lanes(site.service, "trail", count)
+        site.append(batch := flow(30))
+        sent += batch
+        site.project()
+        assert status_of(site, "trail")["lanes"] == count
+    assert trail.applied() == trails(sent)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(("stats", 0), "1 to 1,024"), (("catalog", 2), "is inline"), (("stat", 2), "there is no projector 'stat'")],
+)
+def test_impossible_lanes_are_refused(site, arguments, words):
+    assert words in site.cli("lanes", *arguments, status=1).stderr
+
+
+def test_changing_between_inline_and_async_counts_nothing_twice(site, trail):
+    sent = []
+    for inline in (False, True, False, True):
+        previous = site.service
+        site.append(behind := flow(10))
+        trail.deploy(inline=inline)
+        site.take_over()
+        site.append(new := flow(10))
+        site.service, current = previous, site.service
+        site.append(from_old_process := flow(10))
+        site.service = current
+        sent += behind + new + from_old_process
+        site.project()
+
+    site.append(last := flow(5))
+    assert trail.applied() == trails(sent + last)
+
+
+def test_time_order_gives_the_same_rows_in_any_arrival_order(site, trail):
+    trail.deploy(time_order=True)
+    events = [recalled(f"user {minute % 3}", at=f"2024-03-01T09:{minute // 6:02}:00Z") for minute in range(60)]
+    arriving = random.Random(1).sample(events, len(events))
+    for start in range(0, 60, 4):
+        site.append(arriving[start : start + 4])
+        site.project()
+
+    assert trail.applied() == trails(events)
+    site.cli("verify")
+
+
+def test_a_new_projector_starts_from_the_beginning_and_is_reported_apart(site):
+    site.append(events := flow(20))
+    site.project()
+    trail = Deployment(site).deploy()
+
+    assert (status_of(site, "trail")["state"], status_of(site, "trail")["pending_events"]) == ("catching_up", 20)
+    assert (site.json("status")["pending_events"], site.json("status")["lag_seconds"]) == (0, 0)
+    site.project()
+    assert (trail.applied(), status_of(site, "trail")["state"]) == (trails(events), "running")
+
+
+def test_a_paused_projector_keeps_its_events_for_later(site, trail):
+    site.cli("pause", "trail")
+    site.cli("pause", "catalog")
+    site.append([*(events := flow(20)), created()])
+    site.project()
+    assert (trail.applied(), site.rows("item_mapping"), site.json("status")["pending_events"]) == ({}, [], 0)
+    assert "run `projections resume trail`" in site.cli("wait", status=1).stderr
+
+    site.cli("resume", "trail")
+    site.cli("resume", "catalog")
+    site.project()
+    assert (trail.applied(), len(site.rows("item_mapping"))) == (trails(events), 1)
+
+
+def test_pending_counts_only_what_a_projector_handles_and_lag_is_time_waited(site):
+    site.append([*flow(3), event("Novel"), created()])
+    assert site.json("status")["lag_seconds"] < 3600  # The events occurred in 2024.
+    site.sql("UPDATE projection_engine.journal SET received_at = now() - interval '2 hours' WHERE position = 2")
+
+    status = site.json("status")
+    assert (status["head"], status["pending_events"], status["lag_seconds"] // 3600) == (5, 3, 2)
+    site.project()
+    assert (site.json("status")["pending_events"], site.json("status")["lag_seconds"]) == (0, 0)
+
+
+def test_a_backlog_beyond_the_window_is_estimated(site, monkeypatch):
+    monkeypatch.setattr(backlog, "WINDOW", 10)
+    site.append(one for _ in range(50) for one in (recalled(), event("Novel")))
+    assert (status_of(site, "stats")["pending_events"], status_of(site, "stats")["pending_exact"]) == (50, False)
+
+
+def test_wait_says_when_no_worker_serves_a_queue(site):
+    assert site.cli("wait").stdout == "caught up to position 0\n"
+    site.append(flow(1))
+    assert "no worker serves the queue stats" in site.cli("wait", "--timeout", 0, status=1).stderr
+
+
+def test_a_user_is_up_to_date_whatever_waits_for_others(site):
+    site.append([recalled("ann")])
+    site.project()
+    position = site.append([recalled("bob")]).position
+
+    assert holdups_of_key(site.service, "user:ann", position) == []
+    assert [one.projector for one in holdups_of_key(site.service, "user:bob", position)] == [
+        "progress",
+        "sessions",
+        "stats",
+    ]
+
+
+def test_large_events_are_read_in_pages_bounded_by_bytes(site, trail):
+    site.append(events := [recalled(padding="x" * 900_000) for _ in range(12)])
+    site.project()
+    assert trail.applied() == trails(events)
+    site.cli("verify", "trail")

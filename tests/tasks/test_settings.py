@@ -1,0 +1,29 @@
+import pytest
+
+SECRET = "hunter2"
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"DATABASE_URL": ""}, "DATABASE_URL is not set"),
+        ({"DATABASE_URL": f"mysql://u:{SECRET}@127.0.0.1/x"}, "DATABASE_URL: must start with postgresql://"),
+        ({"DATABASE_URL": f"postgres://u:a@{SECRET}@127.0.0.1/x"}, "percent-encode"),
+        ({"DATABASE_URL": f"postgres://u:{SECRET}%zz@127.0.0.1/x"}, "DATABASE_URL cannot be read"),
+        ({"DATABASE_URL": f"postgres://u:{SECRET}@127.0.0.1:1/x"}, "PostgreSQL is not available"),
+        ({"REDIS_URL": f"redis://127.0.0.1:{SECRET}"}, "a Redis URL cannot be read"),
+        ({"BATCH_SIZE": "many"}, "BATCH_SIZE: Input should be a valid integer"),
+        ({"STUDY_TIMEZONE": "Tokyo"}, "such as Asia/Tokyo"),
+        ({"PROJECTOR_MODULES": "nowhere"}, "nowhere cannot be loaded"),
+    ],
+)
+def test_a_bad_setting_is_named_without_its_secret(site, variables, words):
+    site.variables |= variables
+    said = site.cli("status", status=1).output
+    assert words in said
+    assert SECRET not in said
+
+
+def test_both_spellings_of_the_database_url_work(site):
+    site.configure(DATABASE_URL=site.variables["DATABASE_URL"].replace("postgresql://", "postgres://"))
+    assert site.json("status")["head"] == 0
