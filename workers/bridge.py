@@ -67,6 +67,7 @@ def _run(service: Service, relays: list[Relay], stopping: Callable[[], bool]) ->
         while not stopping():
             _raise_if_hopeless(relays)
             time.sleep(_TICK_SECONDS)
+        log.info("stopping once what was pulled is appended and acked")
     finally:
         for relay in relays:
             relay.stop()

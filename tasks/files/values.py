@@ -105,13 +105,13 @@ class _Scanner:
             self._at += 1
         return byte == b'"'
 
-    def _skip(self, pattern: re.Pattern[bytes]) -> _Reading[bytearray]:
+    def _skip(self, pattern: re.Pattern[bytes]) -> _Reading[bytes]:
         """Move past what `pattern` matches, over as many chunks as it takes. Gives the next byte; none at the end."""
         while True:
             if match := pattern.match(self._text, self._at):
                 self._at = match.end()
             if self._at < len(self._text) or not (yield from self._read()):
-                return self._text[self._at : self._at + 1]
+                return bytes(self._text[self._at : self._at + 1])
 
     def _read(self) -> _Reading[bool]:
         yield self._found

@@ -53,8 +53,8 @@ def _requests(outgoing: list[_Outgoing]) -> Iterator[list[_Outgoing]]:
     yield request
 
 
-def send(pubsub: PubSub, topic: str, messages: list[_Outgoing]) -> None:
+def send(pubsub: PubSub, topic: str, messages: list[_Outgoing], options: dict[str, Any] | None = None) -> None:
     """One request, built as plain protobuf, which is many times faster than through the client's wrappers."""
     request = PublishRequest.wrap(PublishRequest.pb()(topic=topic, messages=messages))
     with explained("publish to", topic, "roles/pubsub.publisher"):
-        pubsub.publisher.publish(request=request, **patiently())
+        pubsub.publisher.publish(request=request, **(options or patiently()))

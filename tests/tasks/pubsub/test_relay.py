@@ -1,4 +1,4 @@
-"""The relay's flow, with an append that the test can hold or fail. tests/workers/test_bridge.py has the real journal."""
+"""The relay's flow, with an append that the test can hold or fail. tests/workers/bridge has the real journal."""
 
 from datetime import UTC, datetime
 from threading import Event
@@ -13,8 +13,7 @@ from tasks.pubsub.admin import set_up
 from tasks.pubsub.publishing import send
 from tasks.pubsub.relay import Relay
 from tasks.pubsub.subscription import Subscription
-from tests.waiting import wait_until
-
+from tests.site import until
 
 pytestmark = pytest.mark.filterwarnings("ignore:The return_immediately flag")
 
@@ -76,7 +75,7 @@ def test_messages_keep_their_attributes_and_publish_time(any_pubsub, journal, st
     before = datetime.now(UTC).replace(microsecond=0)
     send(any_pubsub, any_pubsub.topic, [{"data": b"1", "attributes": {"event_type": "T", "trace": "\u3042"}}])
     start(any_pubsub)
-    wait_until(lambda: journal.batches)
+    until(lambda: journal.batches)
     [[message]] = journal.batches
     assert (message.data, message.attributes) == (b"1", {"event_type": "T", "trace": "\u3042"})
     assert before <= message.published_at <= datetime.now(UTC)
@@ -87,7 +86,7 @@ def test_each_keys_order_holds_across_pulls_and_batches(any_pubsub, journal, sta
     for key in range(3):
         publish(any_pubsub, range(key, 150, 3), f"user {key}")
     start(any_pubsub, batch_size=7, pull_size=20)
-    wait_until(lambda: len(journal.numbers) >= 150)
+    until(lambda: len(journal.numbers) >= 150)
     for key in range(3):
         assert [number for number in journal.numbers if number % 3 == key] == list(range(key, 150, 3))
     assert max(map(len, journal.batches)) == 7
@@ -97,9 +96,9 @@ def test_pulls_overlap_an_append_up_to_one_batch_and_acks_wait_for_the_commit(pu
     journal.open.clear()
     publish(pubsub, range(10))
     relay = start(pubsub, batch_size=30, pull_size=10)
-    wait_until(lambda: journal.attempts)
+    until(lambda: journal.attempts)
     publish(pubsub, range(10, 500))
-    wait_until(lambda: len(backlog.leases) >= 40)
+    until(lambda: len(backlog.leases) >= 40)
     assert backlog.acked == 0
     relay.stop()
     journal.open.set()
@@ -114,9 +113,9 @@ def test_large_messages_fill_the_buffer_by_their_bytes(pubsub, backlog, journal,
     journal.open.clear()
     publish(pubsub, [1000])
     start(pubsub, pull_size=1)
-    wait_until(lambda: journal.attempts)
+    until(lambda: journal.attempts)
     publish(pubsub, range(1001, 1050))
-    wait_until(lambda: len(backlog.leases) >= 3 and pubsub.double.calls["ModifyAckDeadline"] >= 3)
+    until(lambda: len(backlog.leases) >= 3 and pubsub.double.calls["ModifyAckDeadline"] >= 3)
     assert len(backlog.leases) == 3
 
 
@@ -125,13 +124,13 @@ def test_while_the_database_is_away_it_stops_pulling_and_keeps_its_leases(pubsub
     journal.error = Outage("PostgreSQL is away")
     publish(pubsub, [0])
     relay = start(pubsub, pull_size=1)
-    wait_until(lambda: relay.problem == "PostgreSQL is away")
+    until(lambda: relay.problem == "PostgreSQL is away")
     first_deadline = backlog.leases[0]
     publish(pubsub, range(1, 20))
-    wait_until(lambda: journal.attempts >= 3 and backlog.leases[0] > first_deadline)
+    until(lambda: journal.attempts >= 3 and backlog.leases[0] > first_deadline)
     assert len(backlog.leases) <= 2  # One more pull may have been under way.
     journal.error = None
-    wait_until(lambda: backlog.acked == 20)
+    until(lambda: backlog.acked == 20)
     assert (journal.numbers, backlog.nacked, backlog.redelivered, relay.problem) == (list(range(20)), 0, 0, None)
 
 
@@ -139,7 +138,7 @@ def test_stopping_while_the_database_is_away_leaves_the_messages_unacked(pubsub,
     journal.error = Outage("PostgreSQL is away")
     publish(pubsub, range(5))
     relay = start(pubsub)
-    wait_until(lambda: relay.problem)
+    until(lambda: relay.problem)
     relay.stop()
     relay.drain()
     assert (backlog.unacked, backlog.nacked, relay.crash) == (5, 0, None)
@@ -149,20 +148,20 @@ def test_it_goes_on_after_pubsub_was_away(pubsub, backlog, journal, start):
     publish(pubsub, [1])
     pubsub.double.stop()
     relay = start(pubsub)
-    wait_until(lambda: "Pub/Sub is away" in (relay.problem or ""))
+    until(lambda: "Pub/Sub is away" in (relay.problem or ""))
     pubsub.double.start()
-    wait_until(lambda: backlog.acked == 1)
+    until(lambda: backlog.acked == 1)
     assert (journal.numbers, relay.problem) == ([1], None)
 
 
 def test_an_idle_subscription_is_fine_but_a_silent_server_is_not(pubsub, backlog, start, monkeypatch, caplog):
     monkeypatch.setattr(subscriptions, "_PULL_SECONDS", 0.05)
     relay = start(pubsub)
-    wait_until(lambda: pubsub.double.calls["Pull"] >= 6)
+    until(lambda: pubsub.double.calls["Pull"] >= 6)
     assert (relay.problem, caplog.messages) == (None, [])
     monkeypatch.setattr(subscriptions, "_PROBE_SECONDS", 0.05)
     pubsub.double.frozen = True
-    wait_until(lambda: "Pub/Sub is away" in (relay.problem or ""))
+    until(lambda: "Pub/Sub is away" in (relay.problem or ""))
 
 
 def test_a_failed_ack_costs_only_a_redelivery(pubsub, backlog, journal, start):
@@ -170,7 +169,7 @@ def test_a_failed_ack_costs_only_a_redelivery(pubsub, backlog, journal, start):
     pubsub.double.fail("Acknowledge", grpc.StatusCode.INVALID_ARGUMENT)
     publish(pubsub, [1, 2], "user")
     start(pubsub)
-    wait_until(lambda: backlog.acked == 2)
+    until(lambda: backlog.acked == 2)
     assert journal.numbers[:4] == [1, 2, 1, 2]
 
 
@@ -178,5 +177,5 @@ def test_an_unexpected_error_is_surfaced_and_nothing_is_acked(pubsub, backlog, j
     journal.error = RuntimeError("a bug")
     publish(pubsub, [1])
     relay = start(pubsub)
-    wait_until(lambda: relay.crash)
+    until(lambda: relay.crash)
     assert (relay.crash, backlog.unacked) == (journal.error, 1)

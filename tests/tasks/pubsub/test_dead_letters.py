@@ -1,0 +1,106 @@
+"""A conflict on an event_id makes the letters here."""
+
+import json
+
+import grpc
+import pytest
+
+from models.message import Message
+from tasks import journal
+from tasks.errors import Outage, Problem
+from tasks.pubsub.admin import set_up
+from tasks.pubsub.dead_letters import publish_dead_letters
+from tests.events import recalled
+
+MONITORING = "progress-events-dlq-monitoring"
+
+
+def join(site, pubsub):
+    set_up(pubsub)
+    site.configure(**pubsub.env)
+
+
+def conflict(site, attributes=None, **fields):
+    first = recalled(quality=1)
+    second = json.dumps(first | {"recall_quality": 2} | fields).encode()
+    site.append([first])
+    journal.append(site.service, [Message(second, attributes)])
+    return second
+
+
+def test_a_letter_goes_once_with_its_data_its_attributes_and_the_reason(site, any_pubsub):
+    join(site, any_pubsub)
+    data = conflict(site, {"event_type": "ItemRecalled", "trace": "あ"})
+    assert [publish_dead_letters(site.service), publish_dead_letters(site.service)] == [1, 0]
+    [message], [letter] = any_pubsub.receive(MONITORING, 1), site.rows("projection_engine.dead_letters")
+    assert message.data == data
+    assert dict(message.attributes) == {
+        "event_type": "ItemRecalled",
+        "trace": "あ",
+        "dead_letter_id": str(letter["id"]),
+        "dead_letter_reason": letter["error"],
+    }
+
+
+def test_attributes_are_fitted_to_pubsubs_limits(site, pubsub):
+    join(site, pubsub)
+    unfit = {"googclient_deliveryattempt": "3", "dead_letter_id": "old", "n" * 257: ""}
+    conflict(site, unfit | {f"a{number}": "x" for number in range(99)} | {"event_type": "ItemRecalled"})
+    site.sql("UPDATE projection_engine.dead_letters SET projector = 'stats', error = %s", ["猫" * 1000])
+    publish_dead_letters(site.service)
+    [message] = pubsub.receive(MONITORING, 1)
+    assert len(message.attributes) == 100
+    assert {name: value for name, value in message.attributes.items() if value != "x"} == {
+        "event_type": "ItemRecalled",
+        "dead_letter_id": "1",
+        "dead_letter_projector": "stats",
+        "dead_letter_reason": "猫" * 341,
+    }
+
+
+def test_the_largest_events_go_whole_however_many_wait(site, pubsub):
+    join(site, pubsub)
+    attributes = {f"{number:0256}": "v" * 1024 for number in range(100)}
+    sent = [conflict(site, attributes, padding="x" * 999_000) for _ in range(11)]
+    while publish_dead_letters(site.service):
+        pass
+    assert [message.data for message in pubsub.receive(MONITORING, 11)] == sent
+    assert pubsub.double.calls["Publish"] == 2
+
+
+def test_a_letter_that_pubsub_refuses_goes_as_a_notice_and_blocks_no_other(site, pubsub):
+    join(site, pubsub)
+    sent = [conflict(site) for _ in range(3)]
+    pubsub.double.fail("Publish", grpc.StatusCode.INVALID_ARGUMENT, times=2)  # All three together, then the first.
+    assert publish_dead_letters(site.service) == 3
+    messages = pubsub.receive(MONITORING, 3)
+    assert [message.data for message in messages] == [b"", *sent[1:]]
+    assert ["dead_letter_refused" in message.attributes for message in messages] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "words"),
+    [
+        (grpc.StatusCode.UNAVAILABLE, Outage, "Pub/Sub is away"),
+        (grpc.StatusCode.NOT_FOUND, Problem, "run `projections pubsub setup`"),
+        (grpc.StatusCode.INVALID_ARGUMENT, Problem, "cannot publish to"),
+    ],
+)
+def test_letters_wait_while_the_topic_takes_nothing(site, pubsub, code, error, words):
+    join(site, pubsub)
+    data = conflict(site)
+    pubsub.double.fail("Publish", code, times=100)
+    with pytest.raises(error, match=words):
+        publish_dead_letters(site.service)
+    pubsub.double.fail("Publish", code, times=0)
+    assert publish_dead_letters(site.service) == 1
+    assert pubsub.receive(MONITORING, 1)[0].data == data
+
+
+def test_only_one_process_waits_for_the_topic(site, pubsub):
+    join(site, pubsub)
+    conflict(site)
+    with site.connect().database.transaction() as other:
+        other.claim("publish dead letters")
+        assert publish_dead_letters(site.service) == 0
+    assert publish_dead_letters(site.service) == 1
