@@ -21,7 +21,7 @@ _DROP = "DELETE FROM projection_engine.bq_sync_queue WHERE id = ANY(%s::bigint[]
 _RECORD = """
     INSERT INTO projection_engine.bq_erasures (user_id, due_at)
     VALUES (%s, clock_timestamp() + %s * interval '1 second')
-    ON CONFLICT (user_id) DO UPDATE SET due_at = excluded.due_at
+    ON CONFLICT (user_id) DO UPDATE SET due_at = excluded.due_at, problem = NULL
 """
 _DUE = "SELECT user_id FROM projection_engine.bq_erasures WHERE due_at <= now() ORDER BY due_at LIMIT 1"
 _PUT_OFF = """

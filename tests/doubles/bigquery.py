@@ -124,10 +124,10 @@ class BigQueryDouble:
             self.hanging.set()
             healed.wait()
         with self._lock:
-            if kind == "queries":
-                reply = self._delete(project, body)
+            if kind != "datasets":
+                reply = self._job(project, body)
             elif insert:
-                reply = self._insert(_found(self.tables, table, "Table"), table, body["rows"], fault, body)
+                reply = self._insert(table, body, fault)
             else:
                 reply = self._resource(method, dataset, table, body)
         if fault == "lost_reply":
@@ -152,21 +152,28 @@ class BigQueryDouble:
             found.update(body)
         return found
 
-    def _insert(self, resource, table, rows, fault, options):
+    def _insert(self, table, body, fault):
+        schema, rows = Schema(_found(self.tables, table, "Table")), body["rows"]
         if len(rows) > MAX_ROWS:
             raise Refusal(400, "invalid", f"too many rows present in the request, limit: {MAX_ROWS}")
         if any(len(row.get("insertId") or "") > MAX_INSERT_ID for row in rows):
             raise Refusal(400, "invalid", "Value for insertId is too long")
-        schema = Schema(resource)
         errors = {index: error for index, row in enumerate(rows) if (error := schema.error_in(row["json"]))}
-        if fault == "row_errors" or (errors and (fault == "stopped" or not options.get("skipInvalidRows"))):
+        if fault == "row_errors" or (errors and (fault == "stopped" or not body.get("skipInvalidRows"))):
             others = {"reason": "backendError" if fault == "row_errors" else "stopped", "message": ""}
             errors = dict.fromkeys(range(len(rows)), others) | errors
         self.rows[table] += [row["json"] for index, row in enumerate(rows) if index not in errors]
         self._streamed_at[table] = monotonic()
         return {"insertErrors": [{"index": index, "errors": [error]} for index, error in errors.items()]}
 
-    def _delete(self, project, body):
+    def _job(self, project, body):
+        """A query runs at once, so whoever asks after its job finds it done."""
+        if "query" in body:
+            self._delete(body)
+        job = {"jobReference": {"projectId": project, "jobId": "job"}, "configuration": {"query": {}}}
+        return job | {"jobComplete": True, "status": {"state": "DONE"}, "totalRows": "0"}
+
+    def _delete(self, body):
         table, column = _DELETE.fullmatch(body["query"]).groups()
         _found(self.tables, table, "Table")
         value = body["queryParameters"][0]["parameterValue"]["value"]
@@ -175,7 +182,6 @@ class BigQueryDouble:
             words = f"UPDATE or DELETE statement over table {table} would affect rows in the streaming buffer"
             raise Refusal(400, "invalidQuery", f"{words}, which is not supported")
         self.rows[table] = kept
-        return {"jobComplete": True, "jobReference": {"projectId": project, "jobId": "job"}, "totalRows": "0"}
 
 
 def _found(resources, name, kind):

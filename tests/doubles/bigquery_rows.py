@@ -1,4 +1,4 @@
-"""Which rows BigQuery finds invalid for a table."""
+"""Which rows BigQuery finds invalid for a table, and whether those that it holds equal PostgreSQL's."""
 
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -66,3 +66,34 @@ class Schema:
         if (when := row.get(self._partition)) and not self._days[0] <= when[:10] <= self._days[1]:
             return _invalid(self._partition, f"Value {when} is outside the allowed bounds for streaming.")
         return None
+
+
+_READERS = {"INT64": int, "TIMESTAMP": datetime.fromisoformat, "DATE": date.fromisoformat, "JSON": msgspec.json.decode}
+_EVENTS = """
+    SELECT event_id, event_type, substring(ordering_key FROM '^user:(.*)') AS user_id, position, received_at, data,
+           (data->>'occurred_at')::timestamptz AS occurred_at, data->>'aggregate_id' AS aggregate_id,
+           (data->>'aggregate_version')::bigint AS aggregate_version
+    FROM (
+        SELECT event_id, event_type, ordering_key, position, received_at, convert_from(data, 'UTF8')::jsonb AS data
+        FROM projection_engine.journal
+    ) events
+"""
+
+
+def differences(database, export, latest):
+    """How a change log's latest rows, as sent or as queried, differ from PostgreSQL's: `(key, there, here)` each."""
+    with database.transaction(by_key=False) as tx:
+        stored = tx.records(_EVENTS if export.source == "journal" else f"SELECT * FROM {export.source}")
+    latest = list(latest)
+    there, here = _by_key(export, latest), _by_key(export, stored)
+    found = [(key, there.get(key), here.get(key)) for key in there | here if there.get(key) != here.get(key)]
+    return found + [("repeated keys", len(latest), len(there))] * (len(latest) != len(there))
+
+
+def _by_key(export, rows):
+    read = ({field.name: _read(field, row.get(field.name)) for field in export.fields} for row in rows)
+    return {tuple(row[name] for name in export.key): row for row in read}
+
+
+def _read(field, value):
+    return _READERS[field.type](value) if type(value) is str and field.type in _READERS else value

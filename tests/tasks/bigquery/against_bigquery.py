@@ -1,0 +1,155 @@
+"""`make test-bigquery`: the views' SQL, run by bqemulator, or by BigQuery itself if TEST_BIGQUERY_PROJECT is set."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import uuid
+from collections import Counter
+
+import pytest
+
+from tasks import rebuild_runs
+from tasks.bigquery import operations
+from tasks.bigquery.client import BigQuery
+from tasks.erasure import erase
+from tests.doubles.bigquery_fixtures import CAMERA, flush, stats
+from tests.doubles.bigquery_rows import differences
+from tests.events import recalled, simulated
+from tests.site import ROOT, until
+from workers.stack.child import Child
+
+pytestmark = pytest.mark.timeout(1800)
+
+EMULATOR = ROOT / "build" / "bqemulator"
+SHARED = ROOT.parent / "shared"
+REAL_PROJECT = os.environ.get("TEST_BIGQUERY_PROJECT")
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    if REAL_PROJECT:
+        yield {"BQ_SYNC_PROJECT_ID": REAL_PROJECT}
+        return
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = probe.getsockname()
+    command = [str(EMULATOR / "bin" / "bqemulator"), "start", "--rest-port", str(address[1]), "--grpc-port", "0"]
+    # Its home holds the one DuckDB extension that it needs, so it downloads nothing.
+    variables = {"HOME": str(EMULATOR), "BQEMU_ENABLE_FORMAT_EXTENSIONS": "false"}
+    emulator = Child("bqemulator", tmp_path_factory.mktemp("bqemulator"), command, variables)
+    emulator.start()
+    try:
+        until(lambda: not emulator.running or listens(address))
+        assert emulator.running, emulator.log.read_text()
+        yield {"BQ_SYNC_PROJECT_ID": "test-project", "BQ_SYNC_API_ENDPOINT": "http://{}:{}".format(*address)}
+    finally:
+        emulator.kill()
+
+
+def listens(address):
+    with socket.socket() as probe:
+        return probe.connect_ex(address) == 0
+
+
+@pytest.fixture
+def site(new_site, project):
+    dataset = f"projections_test_{uuid.uuid4().hex}"
+    site = new_site(**project, BQ_SYNC_ENABLED="true", BQ_SYNC_DATASET_ID=dataset, BQ_SYNC_BATCH_SIZE=500)
+    site.sql((CAMERA / "schema.sql").read_text())
+    site.load(CAMERA / "camera_exports.py", BQ_SYNC_TIMEOUT_SECONDS=120)
+    site.cli("bq", "setup")
+    yield site
+    BigQuery(site.service.settings).client.delete_dataset(dataset, delete_contents=True)
+
+
+def query(site, sql):
+    """The docs write their queries for the default dataset."""
+    bigquery = BigQuery(site.service.settings)
+    sql = re.sub(r"\blearning_progress\.(\w+)", rf"`{bigquery.dataset}.\1`", sql)
+    return [dict(row) for row in bigquery.client.query(sql).result()]
+
+
+def drain(site):
+    """A new table can answer 404 for a while."""
+    site.project()
+    until(lambda: flush(site) >= 0 and "pending" not in stats(site), 600)
+    assert list(stats(site)) == ["completed"], operations.failed_rows(site.service)
+
+
+def assert_views_equal_postgresql(site):
+    for export in site.service.registry.exports.values():
+        if export.view:
+            latest = query(site, f"SELECT * FROM learning_progress.{export.view}")
+            assert differences(site.service.database, export, latest)[:3] == []
+
+
+def history():
+    """A real learner's review log where there is one, shuffled and with repeats."""
+    if not SHARED.exists():
+        return simulated(users=20, days=20)
+    command = [sys.executable, SHARED / "tools" / "review-log-to-events", SHARED / "data" / "review-log.csv"]
+    return subprocess.check_output([*command, "--scramble", "1"]).splitlines()
+
+
+def test_the_views_equal_postgresql_and_the_documented_queries_agree_with_it(site):
+    site.cli("bq", "check")
+    events = [*history(), *simulated(users=3, days=6)]
+    for start in range(0, len(events), 5000):
+        site.append(events[start : start + 5000])
+        site.project()
+    drain(site)
+    assert_views_equal_postgresql(site)
+
+    daily, hardest, types = re.findall(r"```sql\n(-- .+?)```", (ROOT / "docs" / "bigquery.md").read_text(), re.DOTALL)
+    assert [tuple(row.values()) for row in query(site, daily)] == site.sql("""
+        SELECT date, count(*), sum(new_items), sum(total_study_time_minutes) FROM learning_stats_daily
+        GROUP BY 1 ORDER BY 1
+    """)
+    assert [(row["item_id"], row["title"], row["failures"]) for row in query(site, hardest)] == site.sql("""
+        SELECT item_id, title, sum(total_reviews - successful_reviews)
+        FROM item_progress_view LEFT JOIN item_mapping USING (item_id) GROUP BY 1, 2 ORDER BY 3 DESC, 1 LIMIT 20
+    """)
+    sent = site.sql("SELECT data FROM projection_engine.journal WHERE event_type = 'ItemRecalled'")
+    qualities = Counter(str(json.loads(bytes(data))["recall_quality"]) for (data,) in sent)
+    assert {row["quality"]: row["recalls"] for row in query(site, types)} == qualities
+
+
+def test_the_views_are_right_when_changes_arrive_backwards_and_twice_and_one_is_a_delete(site):
+    for item in ("cat", "cat", "cat", "dog"):
+        site.append([recalled(item=item)])
+        site.project()
+    site.sql("DELETE FROM projection_engine.journal WHERE position = 4")
+    site.sql("DELETE FROM projection_engine.bq_sync_queue WHERE table_name = 'journal' AND payload LIKE '%dog%'")
+    rebuild_runs.request(site.service, [], None, 0)
+    site.project()
+    site.sql("""
+        WITH taken AS (DELETE FROM projection_engine.bq_sync_queue RETURNING *)
+        INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, payload, stamp)
+        SELECT table_name, record_id, operation, payload, stamp FROM taken, generate_series(1, 2) ORDER BY id DESC
+    """)
+    drain(site)
+    assert len(query(site, "SELECT * FROM learning_progress.item_progress")) == 10
+    assert query(site, "SELECT item_id, total_reviews FROM learning_progress.item_progress_latest") == [
+        {"item_id": "cat", "total_reviews": 3}
+    ]
+    assert_views_equal_postgresql(site)
+
+
+def test_the_camera_example_s_rows_can_be_queried(site):
+    site.run(CAMERA / "record.py", program=[sys.executable])
+    drain(site)
+    plates = "SELECT event_id, JSON_VALUE(vehicle_ocr, '$.plate') AS plate, tags FROM learning_progress.semantic_events"
+    assert query(site, plates) == [{"event_id": "det_1", "plate": "品川 300", "tags": ["gate", "night"]}]
+
+
+@pytest.mark.skipif(bool(REAL_PROJECT), reason="the streaming buffer holds a delete up for half an hour or more")
+def test_an_erased_user_leaves_every_table(site):
+    site.append(simulated(users=2, days=3))
+    drain(site)
+    erase(site.service, "usr_1")
+    site.sql("UPDATE projection_engine.bq_erasures SET due_at = now()")
+    flush(site)
+    assert operations.status(site.service)["erasures"] == {"pending": 0, "problem": None}
+    assert_views_equal_postgresql(site)

@@ -1,0 +1,58 @@
+import re
+
+import pytest
+
+from models import Export, Field
+from models.errors import BadDeclaration
+from models.exports_built_in import EXPORTS
+from tasks.bigquery.encoding import Encoder, Queued, Unsendable
+from tasks.errors import Problem
+from tasks.registry import Registry
+from tests.site import ROOT
+
+FIELDS = [Field("id"), Field("at", "TIMESTAMP"), Field("tags", mode="REPEATED")]
+
+
+@pytest.mark.parametrize(
+    ("declare", "cause"),
+    [
+        (lambda: Field("a b"), "cannot be a name"),
+        (lambda: Field("a", "TEXT"), "not one of STRING"),
+        (lambda: Export("logs; --", "logs", FIELDS), "cannot be a source"),
+        (lambda: Export("logs", "logs", ["id"]), "list of Field"),
+        (lambda: Export("logs", "logs", [*FIELDS, Field("changed_at")], key=["id"]), "two fields"),
+        (lambda: Export("logs", "logs", FIELDS, key="id"), "key must list fields"),
+        (lambda: Export("logs", "logs", FIELDS, cluster_by=["tags"]), "cluster_by must list fields"),
+        (lambda: Export("logs", "logs", FIELDS, partition_by="id"), "TIMESTAMP or DATE"),
+        (lambda: Export("logs", "logs", [*FIELDS, Field("n", mode="REQUIRED")], key=["id"]), "only the key"),
+    ],
+)
+def test_an_export_that_bigquery_would_refuse_is_refused_when_declared(declare, cause):
+    with pytest.raises(BadDeclaration, match=cause):
+        declare()
+
+
+@pytest.mark.parametrize(("source", "table"), [("item_mapping", "other"), ("other", "events_latest")])
+def test_two_exports_share_neither_a_source_nor_a_table(source, table):
+    with pytest.raises(Problem, match="are named"):
+        Registry([*EXPORTS, Export(source, table, FIELDS)])
+
+
+def test_a_payload_with_a_misspelt_field_fails_rather_than_losing_it():
+    encode = Encoder(Export("logs", "logs", FIELDS, payload=lambda row: {"tag": ["a"]}))
+    with pytest.raises(Unsendable, match="'tag', which is none of its fields"):
+        encode(Queued(1, 1, "INSERT", "{}"))
+
+
+def test_times_are_sent_in_utc():
+    encode = Encoder(Export("logs", "logs", FIELDS))
+    for written in ("2024-03-01T18:00:00+09:00", "2024-03-01T09:00:00"):
+        assert encode(Queued(1, 1, "INSERT", f'{{"at": "{written}"}}')).values == {"at": "2024-03-01T09:00:00+00:00"}
+
+
+@pytest.mark.parametrize("export", EXPORTS, ids=lambda export: export.table)
+def test_the_docs_name_every_column(export):
+    section = (ROOT / "docs" / "bigquery.md").read_text().partition(f"### `{export.table}`")[2].partition("\n#")[0]
+    rows = re.findall(r"^\| (`.+`) \| (\w+)(?:, repeated)? \|", section, re.MULTILINE)
+    named = {(name, kind) for names, kind in rows for name in re.findall(r"`(\w+)`", names)}
+    assert named == {(field.name, field.type) for field in export.fields}

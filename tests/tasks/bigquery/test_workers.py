@@ -1,0 +1,59 @@
+from concurrent.futures import ThreadPoolExecutor
+
+from tasks.bigquery.flushing import flush_slice
+from tests.doubles.bigquery_fixtures import flush, stats
+from tests.doubles.bigquery_rows import differences
+from tests.events import created, recalled, simulated
+from tests.site import until
+
+
+def test_several_flushes_share_the_queue_and_send_no_row_twice(synced, bigquery):
+    synced.configure(BQ_SYNC_BATCH_SIZE=5)
+    synced.append([created(f"item{number}") for number in range(300)])
+    bigquery.fail("hang", times=1)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(flush, synced)
+        until(bigquery.hanging.is_set)
+        assert sum(pool.map(flush, [synced] * 3)) == 250
+        assert stats(synced) == {"syncing": 50, "completed": 250}
+        bigquery.heal()
+        assert first.result() == 50
+    assert len(bigquery.rows["item_mapping"]) == len(bigquery.latest("item_mapping", "item_id")) == 300
+
+
+def test_a_worker_flushes_in_one_process_at_a_time_and_one_worker_sends_the_probe(synced, bigquery):
+    synced.append([created("a"), created("b")])
+    bigquery.fail("unavailable", times=1)
+    flush(synced)
+    bigquery.fail("hang")
+    with ThreadPoolExecutor() as pool:
+        synced.sql("UPDATE projection_engine.bq_tables SET due_at = now()")
+        pool.submit(flush_slice, synced.service, "one")
+        until(bigquery.hanging.is_set)
+        assert flush_slice(synced.service, "one") is None
+        assert flush_slice(synced.service, "other").rows == 0
+        assert len(bigquery.requests) == 2
+        bigquery.heal()
+
+
+def test_projection_goes_on_while_bigquery_hangs_and_a_killed_worker_s_rows_come_back(synced, bigquery):
+    synced.configure(BQ_SYNC_INTERVAL_SECONDS=0.2, BQ_SYNC_RETRY_SECONDS=0.02, BQ_SYNC_TIMEOUT_SECONDS=120)
+    synced.append(simulated(users=3, days=4))
+    bigquery.fail("hang")
+    synced.beat()
+    worker = synced.worker()
+    until(bigquery.hanging.is_set)
+    synced.append([recalled("late")])
+    synced.cli("wait")
+    assert synced.rows("item_progress_view", user_id="late")
+    assert stats(synced)["syncing"]
+
+    worker.kill()
+    bigquery.heal()
+    until(lambda: any(bigquery.rows.values()))
+    bigquery.rows.clear()  # As if the request had died with its sender.
+    bigquery.fail("unavailable", times=12)
+    synced.worker("bigquery")
+    until(lambda: list(stats(synced)) == ["completed"])
+    for export in synced.service.registry.exports.values():
+        assert differences(synced.service.database, export, bigquery.latest(export.table, *export.key).values()) == []

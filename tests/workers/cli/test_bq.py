@@ -1,0 +1,78 @@
+# ruff: noqa: F811
+from tests.doubles.bigquery_fixtures import bigquery, camera, flush, stats, sync_variables, synced  # noqa: F401
+from tests.events import created
+
+
+def fields(bigquery, table):
+    return bigquery.tables[table]["schema"]["fields"]
+
+
+def test_with_sync_off_the_commands_say_how_to_enable_it(site):
+    for command in ("check", "setup", "flush", "backfill"):
+        assert "set BQ_SYNC_ENABLED=true" in site.cli("bq", command, status=1).output
+    assert site.cli("bq", "status").output.split()[:2] == ["sync", "off"]
+
+
+def test_check_fails_until_setup_has_created_what_is_missing(site, bigquery):
+    site.append([created()])
+    site.configure(**sync_variables(bigquery), BQ_SYNC_LOCATION="asia-northeast1")
+    assert "test.learning_progress: is missing; run `projections bq setup`" in site.cli("bq", "check", status=1).output
+    assert bigquery.datasets == {}
+    assert site.cli("bq", "setup").output.count(": created") == 11
+    assert bigquery.datasets["learning_progress"]["location"] == "asia-northeast1"
+    assert site.cli("bq", "setup").output == site.cli("bq", "check").output
+
+    assert "run `projections bq backfill`" in site.cli("bq", "status").output
+    assert "item_mapping: 1 queued" in site.cli("bq", "backfill").output
+    assert site.cli("bq", "flush").output == "1 flushed\n"
+    assert site.json("bq", "status")["queueStats"] == {"pending": 0, "syncing": 0, "completed": 1, "failed": 0}
+
+    bigquery.fail("unauthorized")
+    assert "BQ_SYNC_CREDENTIALS_PATH" in site.cli("bq", "check", status=1).output
+
+
+def test_check_names_each_difference_and_setup_only_adds_to_change_logs(camera, bigquery):
+    del fields(bigquery, "item_mapping")[2], fields(bigquery, "summaries")[3], bigquery.tables["events_latest"]
+    fields(bigquery, "daily_stats")[2]["type"] = "INTEGER"
+    fields(bigquery, "daily_stats")[3]["type"] = "STRING"
+    fields(bigquery, "inference_logs").append({"name": "site", "type": "STRING", "mode": "REQUIRED"})
+    del bigquery.tables["semantic_events"]["timePartitioning"], bigquery.tables["semantic_events"]["clustering"]
+    bigquery.tables["item_progress_latest"]["view"]["query"] = "SELECT 1"
+
+    def differences(command):
+        lines = camera.cli("bq", command, status=1).stdout.splitlines()
+        return {line for line in lines if not line.endswith("exists")}
+
+    lasting = {
+        "daily_stats: has recall_quality_1 as NULLABLE STRING, and the export as NULLABLE INT64",
+        "summaries: has no column summary_type",
+        "inference_logs: requires site, which the export does not send",
+        "semantic_events: is partitioned by no column, and the export by detected_at",
+        "semantic_events: is clustered by (), and the export by (tid, fid)",
+        "item_progress_latest: is not the export's view; delete it and run `projections bq setup`",
+    }
+    missing = {"item_mapping: has no column title", "events_latest: is missing; run `projections bq setup`"}
+    assert differences("check") == lasting | missing
+    assert differences("setup") == lasting | {"item_mapping: added the column title", "events_latest: created"}
+    assert differences("check") == lasting
+
+
+def test_failed_rows_are_shown_retried_and_cleared(synced, bigquery):
+    fields(bigquery, "item_mapping")[2]["type"] = "INT64"
+    synced.append([created("bad", "\x1b[2J\nforged")])
+    assert "1 failed" in synced.cli("bq", "flush").output
+    shown = synced.cli("bq", "status").output
+    assert shown.splitlines()[-1].split()[:3] == ["1", "item_mapping", '["bad"]']
+    assert "Cannot convert value: \\x1b[2J\\nforged" in shown
+    assert "no failed row has 1 of these ids" in synced.cli("bq", "retry", 7, status=1).output
+    for ids in ([], [1]):
+        assert synced.cli("bq", "retry", *ids).output == "1 queued again\n"
+        flush(synced)
+
+    synced.append([created("unlucky", "1")])
+    bigquery.fail("unavailable")
+    for _ in range(5):
+        assert "item_mapping: BigQuery answered 503" in synced.cli("bq", "flush", status=1).output
+    assert synced.cli("bq", "clear-failed").output.startswith("1 cleared\n1 kept")
+    assert synced.cli("bq", "clear-failed", "--all").output == "1 cleared\n"
+    assert stats(synced) == {}
