@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from inspect import signature
+from inspect import iscoroutinefunction, isgeneratorfunction, signature
 from typing import Any, TypeVar, get_type_hints
 
 import msgspec
 
 from models.calendar import Calendar
 from models.errors import BadDeclaration
-from models.event import Event
+from models.event import Event, Id
 from models.keys import PREFIXES, SLOTS
 from models.learning import LEARNING_EVENTS
 from models.row import NAME, Row, Table, alternatives, table_of
@@ -52,6 +52,13 @@ class Fold:
 
 
 Function = TypeVar("Function", bound=Callable[..., Delete | None])
+_NUMBERS: dict[str, tuple[Any, str]] = {
+    "version": (int, "a whole number"),
+    "lanes": (int, "a whole number"),
+    "batch_size": (int | None, "a whole number"),
+    "poll_interval": (int | float | None, "seconds"),
+    "time_limit": (int | float, "seconds"),
+}
 
 
 @dataclass(eq=False)
@@ -73,11 +80,15 @@ class Projector:
     tables: list[Table] = field(default_factory=list, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.views, Mapping):
+            raise BadDeclaration(f'projector {self.name}: write views={{"name": "SELECT ..."}}')
+        if not isinstance(self.retry, RetryPolicy):
+            raise BadDeclaration(f"projector {self.name}: write retry=RetryPolicy(retries=3)")
         for name in (self.name, *self.views):
             check_name(name)
-        for option in ("version", "lanes", "batch_size", "poll_interval", "time_limit"):
-            if (value := getattr(self, option)) is not None and value <= 0:
-                raise BadDeclaration(f"projector {self.name}: {option} must be above 0")
+        for option, (kinds, wanted) in _NUMBERS.items():
+            if not isinstance(value := getattr(self, option), kinds) or (value is not None and not 0 < value < 2**31):
+                raise BadDeclaration(f"projector {self.name}: {option} must be {wanted} above 0, not {value!r}")
         if self.lanes > SLOTS:
             raise BadDeclaration(f"projector {self.name}: lanes can be {SLOTS} at most")
         if self.inline:
@@ -94,7 +105,10 @@ class Projector:
         takes_calendar = rest[-1:] == [Calendar]
         rows = rest[:-1] if takes_calendar else rest
         if not rows or not all(isinstance(row, type) and issubclass(row, Row) for row in rows):
-            raise BadDeclaration(f"{function.__name__} must take an event, then rows, then optionally a Calendar")
+            raise BadDeclaration(
+                f"{function.__name__} must take an event, then rows, then optionally a Calendar; "
+                "annotate each row with its subclass of Row"
+            )
         fold = Fold(function, tuple(map(table_of, rows)), takes_calendar)
         for event_class in event_classes:
             for table in fold.tables:
@@ -111,7 +125,14 @@ def check_name(name: str) -> None:
 
 def read_signature(function: Callable[..., Any]) -> tuple[tuple[type[Event], ...], list[Any]]:
     """The event types of the first parameter, and the annotations of the others."""
-    hints = get_type_hints(function)
+    if isinstance(function, type):
+        raise BadDeclaration(f"`on` takes no arguments; annotate the fold's first parameter with {function.__name__}")
+    if iscoroutinefunction(function) or isgeneratorfunction(function):
+        raise BadDeclaration(f"{function.__name__} must be a plain function, with no async and no yield")
+    try:
+        hints = get_type_hints(function)
+    except NameError as error:
+        raise BadDeclaration(f"{function.__name__}: {error}; define or import it above the fold") from None
     first, *rest = [hints.get(name) for name in signature(function).parameters] or [None]
     event_classes = alternatives(first)
     if not all(isinstance(kind, type) and issubclass(kind, Event) for kind in event_classes):
@@ -123,13 +144,21 @@ def _check_key(fold: str, event_class: type[Event], table: Table) -> None:
     event, row = event_class.__name__, table.row.__name__
     if event_class is Event:
         raise BadDeclaration(f"{fold}: name the event types it handles; only a live projector can take any Event")
-    fields = [field.name for field in msgspec.structs.fields(event_class)]
+    fields = {field.name: field.type for field in msgspec.structs.fields(event_class)}
     keyed_by = LEARNING_EVENTS.get(event_class) or next(name for name in PREFIXES if name in fields)
     if table.owner != keyed_by:
         raise BadDeclaration(
             f"{fold}: {event} is ordered by {keyed_by}, so it cannot write {row}, which belongs to {table.owner}; "
             f"start the row's key with {keyed_by} and combine the rows in a view"
         )
+    if Id not in alternatives(fields[keyed_by]):
+        raise BadDeclaration(f"{event} is ordered by {keyed_by}, so declare it as `{keyed_by}: Id`")
     for name in table.key[1:]:
-        if not hasattr(table.row, f"{name}_of") and not hasattr(event_class, name):
-            raise BadDeclaration(f"{fold}: {event} has no {name}; give {row} a static {name}_of(event, calendar)")
+        if derive := getattr(table.row, f"{name}_of", None):
+            if len(signature(derive).parameters) != 2:
+                raise BadDeclaration(f"{row}.{name}_of must be a static method that takes (event, calendar)")
+        elif not hasattr(event_class, name):
+            raise BadDeclaration(
+                f"{fold}: {event} has no {name}; give {row} a static {name}_of(event, calendar), "
+                f"or give {name} a default if it is no part of the key"
+            )

@@ -1,6 +1,7 @@
 """Rows: what a projector keeps. A row class is also the declaration of its table."""
 
 import copy
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -49,6 +50,32 @@ class Column:
     sql_type: str
     nullable: bool
 
+    def holds(self, value: Any) -> bool:
+        """Whether PostgreSQL would take the value, and give it back unchanged."""
+        return self.nullable if value is None else _holds(self.sql_type, value)
+
+    def __str__(self) -> str:
+        return self.sql_type if self.nullable else f"{self.sql_type} NOT NULL"
+
+
+def _holds(sql_type: str, value: Any) -> bool:
+    match value:
+        case list():
+            return sql_type.endswith("[]") and all(_holds(sql_type[:-2], item) for item in value)
+        case dict():
+            return sql_type == "jsonb" and msgspec.json.decode(msgspec.json.encode(value)) == value
+        case bool():
+            return sql_type == "boolean"
+        case int():
+            return sql_type == "double precision" or (sql_type == "bigint" and -(2**63) <= value < 2**63)
+        case float():
+            return sql_type == "double precision" and math.isfinite(value)
+        case datetime():
+            return sql_type == "timestamptz" and value.tzinfo is not None
+        case date():
+            return sql_type == "date"
+    return isinstance(value, str) and sql_type == "text" and "\0" not in value
+
 
 @dataclass(frozen=True, eq=False)
 class Table:
@@ -90,7 +117,9 @@ def getter(names: tuple[str, ...]) -> Callable[[Any], Key]:
 def table_of(row: type[Row]) -> Table:
     name = getattr(row, "table", None)
     if not isinstance(name, str) or not NAME.fullmatch(name):
-        raise BadDeclaration(f'{row.__name__} needs `table = "name"`: up to 48 lower-case letters, digits and _')
+        raise BadDeclaration(
+            f'{row.__name__} needs `table = "name"`, with no annotation: up to 48 lower-case letters, digits and _'
+        )
     fields = msgspec.structs.fields(row)
     columns = tuple(_column(row, field) for field in fields)
     key = tuple(field.name for field in fields if field.required)
@@ -118,4 +147,8 @@ def _column(row: type[Row], field: msgspec.structs.FieldInfo) -> Column:
             f"{row.__name__}.{field.name} cannot be a column; use str, int, float, bool, datetime, date, "
             "list[str], list[int] or dict, with or without `| None`"
         )
-    return Column(field.name, SQL_TYPES[stored[0]], nullable=NoneType in kinds)
+    column = Column(field.name, SQL_TYPES[stored[0]], nullable=NoneType in kinds)
+    if field.default is not msgspec.NODEFAULT and not column.holds(field.default):
+        advice = "add `| None` to its type" if field.default is None else "change its type or its default"
+        raise BadDeclaration(f"{row.__name__}.{field.name} cannot hold its default, {field.default!r}; {advice}")
+    return column

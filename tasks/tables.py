@@ -1,6 +1,6 @@
 """Row classes as SQL tables, and creating those of projectors that live outside the package."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 from zlib import crc32
 
@@ -8,6 +8,7 @@ import msgspec
 import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
+from psycopg2.errors import InvalidTableDefinition
 from sqlalchemy.dialects.postgresql import ARRAY, DOUBLE_PRECISION, JSONB
 
 import models.projectors
@@ -18,6 +19,7 @@ from tasks.errors import Problem
 from tasks.schema import ID, TIME
 
 FILLFACTOR = 70  # Room in each page, so that an update usually stays there.
+_MARK = "Kept by a projector."
 _TYPES: dict[str, Any] = {
     "text": sa.Text(),
     "bigint": sa.BigInteger(),
@@ -60,18 +62,45 @@ def _index_name(table: Table, names: tuple[str, ...], unique: bool) -> str:
     return name if len(name) <= 63 else f"{name[:54]}_{crc32(name.encode()):08x}"
 
 
-def create_missing(connection: sa.Connection, projectors: Iterable[Projector]) -> None:
+def create_missing(connection: sa.Connection, projectors: Sequence[Projector]) -> None:
     """Add missing tables, columns and indexes, and replace views. Nothing is ever dropped or narrowed."""
     for projector in projectors:
         for table in projector.tables:
             declared = declare(table, sa.MetaData())
-            if sa.inspect(connection).has_table(table.name):
+            if _exists_as_ours(connection, table.name):
                 _extend(connection, table, declared)
             else:
                 declared.create(connection)
                 connection.exec_driver_sql(f'ALTER TABLE "{table.name}" SET (fillfactor = {FILLFACTOR})')
+                connection.exec_driver_sql(f"""COMMENT ON TABLE "{table.name}" IS '{_MARK}'""")
+    for projector in projectors:
         for name, query in projector.views.items():
-            connection.exec_driver_sql(f'CREATE OR REPLACE VIEW "{name}" AS {query}'.replace("%", "%%"))
+            _replace_view(connection, name, query)
+
+
+def _exists_as_ours(connection: sa.Connection, name: str) -> bool:
+    """The database may be shared, and a rebuild would empty a table that only happens to have the same name."""
+    inspector = sa.inspect(connection)
+    if not inspector.has_table(name):
+        return False
+    if not (inspector.get_table_comment(name)["text"] or "").startswith(_MARK):
+        raise Problem(
+            f"the database already has a table or view called {name}; choose another name, "
+            f"or hand it over to the projector by giving it the comment '{_MARK}'"
+        )
+    return True
+
+
+def _replace_view(connection: sa.Connection, name: str, query: str) -> None:
+    existed = _exists_as_ours(connection, name)
+    try:
+        connection.exec_driver_sql(f'CREATE OR REPLACE VIEW "{name}" AS {query}'.replace("%", "%%"))
+    except sa.exc.ProgrammingError as error:
+        reshaped = isinstance(error.orig, InvalidTableDefinition)
+        advice = "add new columns at its end, or drop the view first" if reshaped else "correct its query"
+        raise Problem(f"the view {name} cannot be created: {str(error.orig).splitlines()[0]}; {advice}") from None
+    if not existed:
+        connection.exec_driver_sql(f"""COMMENT ON VIEW "{name}" IS '{_MARK}'""")
 
 
 def _extend(connection: sa.Connection, table: Table, declared: sa.Table) -> None:

@@ -1,0 +1,45 @@
+"""Searching for two arrival orders of the same events that end differently, with as few events as can be."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, combinations, islice
+from random import Random
+
+Order = list[int]  # Events by their number. A number that comes again is a redelivery.
+Differs = Callable[[Order], bool]  # Whether an order ends otherwise than the same events do in ascending order.
+
+MOST_PAIRS = 5000
+
+
+def ascending(order: Order) -> Order:
+    return sorted(set(order))
+
+
+def smallest_difference(count: int, differs: Differs, shuffles: int, seed: int) -> Order | None:
+    found = next(filter(differs, _shuffled(range(count), shuffles, Random(seed))), None)
+    if found is None:
+        return None
+    found = _shrunk(found, differs)
+    pairs = ([later, earlier] for earlier, later in islice(combinations(range(count), 2), MOST_PAIRS))
+    return next(filter(differs, pairs), found) if len(found) > 2 else found
+
+
+def _shuffled(numbers: Sequence[int], shuffles: int, random: Random) -> Iterator[Order]:
+    """Every other order leaves some events out, since a later event can hide what two earlier ones did."""
+    yield list(reversed(numbers))
+    for turn in range(shuffles):
+        order = random.sample(numbers, random.randint(2, len(numbers)) if turn % 2 else len(numbers))
+        order += random.choices(order, k=len(order) // 4 + 1)
+        random.shuffle(order)
+        yield order
+
+
+def _shrunk(order: Order, differs: Differs) -> Order:
+    """Leave out runs of arrivals, long ones first, until each that is left is needed."""
+    while True:
+        sizes = (len(order) >> halvings for halvings in range(1, len(order).bit_length()))
+        shorter = (order[:start] + order[start + size :] for size in sizes for start in range(0, len(order), size))
+        once_each = list(dict.fromkeys(order))
+        smaller = next(filter(differs, chain([once_each] if once_each != order else [], shorter)), None)
+        if smaller is None:
+            return order
+        order = smaller

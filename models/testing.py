@@ -1,0 +1,149 @@
+"""Testing a projector with no server. Events are dicts, JSON text or `Event` objects, read by the real parser."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from itertools import count
+from math import isclose
+from typing import Any, TypeVar
+
+import msgspec
+
+from models.calendar import Calendar
+from models.errors import BadDeclaration
+from models.event import Event
+from models.folding import Change, State, differences
+from models.in_memory import Sent, Tables, journaled
+from models.live import Live
+from models.parsing import Parsed
+from models.projector import Projector
+from models.row import Row, table_of
+from models.shuffling import Order, ascending, smallest_difference
+
+__all__ = ["check_any_order", "event", "given", "updates"]
+
+AnyRow = TypeVar("AnyRow", bound=Row)
+_DEFAULT_CALENDAR = Calendar()
+_numbers = count(1)
+
+
+def event(event_type: type[Event] | str, at: datetime | str = "2025-01-06T12:00:00Z", **fields: Any) -> dict[str, Any]:
+    """An event that occurred `at` that time. Its `event_id` sorts after those of the events made before it."""
+    name = event_type if isinstance(event_type, str) else event_type.__name__
+    return {"event_type": name, "event_id": f"event-{next(_numbers):06}", "occurred_at": at, **fields}
+
+
+class Projected:
+    """What `given` returns."""
+
+    def __init__(self, projector: Projector, journal: list[Parsed], calendar: Calendar) -> None:
+        self._name = projector.name
+        self._tables = Tables(projector, journal, calendar)
+        self._skipped = sorted({one.event_type for one in journal if type(one.event) not in projector.folds})
+
+    def rows(self, row_class: type[AnyRow]) -> list[AnyRow]:
+        """The rows of one table, in the order of their keys."""
+        if (rows := self._tables.state.get(table_of(row_class))) is None:
+            raise TypeError(f"no fold of {self._name} takes a {row_class.__name__}")
+        return [row for _, row in sorted(rows.items()) if isinstance(row, row_class)]
+
+    def expect(self, *rows: Row, refused: Sequence[str] = ()) -> None:
+        """Fail unless these are all the rows. `refused` has a part of the reason for each refused event, in order."""
+        __tracebackhide__ = True
+        expected: State = {}
+        for row in rows:
+            if not isinstance(row, Row):
+                raise TypeError(f"expect takes rows, such as expect(*rows), not a {type(row).__name__}")
+            table = table_of(type(row))
+            if expected.setdefault(table, {}).setdefault(table.key_of(row), row) != row:
+                raise TypeError(f"two of the expected rows of {table.name} have the key {table.key_of(row)}")
+        lines = _described(differences(expected, self._tables.state), "expected", "found")
+        parts, reasons = [refused] if isinstance(refused, str) else list(refused), list(self._tables.refused.values())
+        if len(parts) != len(reasons) or not all(map(str.__contains__, reasons, parts)):
+            lines.append(f"refusals: expected {parts}, found {reasons}")
+        if lines:
+            skipped = [f"(it has no fold for {', '.join(self._skipped)})"] if self._skipped else []
+            raise AssertionError("\n  ".join([f"{self._name} did not end as expected:", *lines, *skipped]))
+
+
+def given(projector: Projector, events: Iterable[Sent], *, calendar: Calendar = _DEFAULT_CALENDAR) -> Projected:
+    """Fold events that arrive in this order. Follow it with `.expect(row, ...)` or `.rows(RowClass)`."""
+    return Projected(projector, _journal(projector, events), calendar)
+
+
+def updates(live: Live[Any], events: Iterable[Sent]) -> list[Any]:
+    """What a live projector's subscribers get, as JSON values, if each event arrives the moment it occurs."""
+    state = live.state()
+    seen = [parsed.event for parsed in journaled(events, live.folds)]
+    sent = [msgspec.json.encode(update) for one in seen for update in live.apply(one, state, one.occurred_at)]
+    return list(map(msgspec.json.decode, sent))
+
+
+def check_any_order(
+    projector: Projector,
+    events: Iterable[Sent],
+    *,
+    calendar: Calendar = _DEFAULT_CALENDAR,
+    shuffles: int = 100,
+    seed: int = 0,
+) -> None:
+    """Shuffle and repeat the events. If the rows depend on the order, fail with the smallest case that shows it."""
+    __tracebackhide__ = True
+    journal = [parsed for parsed in _journal(projector, events) if type(parsed.event) in projector.folds]
+    if len(journal) < 2:
+        raise ValueError(f"check_any_order needs two or more events that {projector.name} handles")
+    if lines := _described(differences(*(Tables(projector, journal, calendar).state for _ in "12")), "first", "then"):
+        advice = "A fold must not use the clock, random numbers or a variable outside its rows."
+        raise AssertionError("\n  ".join([f"{projector.name} ends differently in the same order:", *lines, advice]))
+
+    def outcome(order: Order) -> State | str:
+        try:
+            return Tables(projector, [journal[number] for number in order], calendar).state
+        except Exception as error:
+            return f"raises {error!r}"
+
+    if order := smallest_difference(len(journal), lambda one: outcome(one) != outcome(ascending(one)), shuffles, seed):
+        raise AssertionError(_explained(projector, journal, order, outcome(ascending(order)), outcome(order)))
+
+
+def _journal(projector: Projector, events: Iterable[Sent]) -> list[Parsed]:
+    if isinstance(projector, Live):
+        raise TypeError(
+            f"{projector.name} is live, so it keeps no rows; test it with updates({projector.name}, events)"
+        )
+    if not projector.folds:
+        raise BadDeclaration(f"{projector.name} has no fold; put @{projector.name}.on above each")
+    return journaled(events, projector.folds)
+
+
+def _described(changes: Iterable[Change], one: str, other: str) -> list[str]:
+    lines = []
+    for change in changes:
+        if change.before is None or change.after is None:
+            lines.append(f"{one} {change.before or 'no row'}, {other} {change.after or 'no row'}")
+        else:
+            row = f"{change.table.row.__name__}({', '.join(map(repr, change.key))})"
+            lines += [f"{row}.{name}: {one} {old!r}, {other} {new!r}" for name, old, new in change.columns()]
+    return lines
+
+
+def _explained(projector: Projector, journal: list[Parsed], order: Order, one: State | str, other: State | str) -> str:
+    labels = {number: str(label) for label, number in enumerate(ascending(order), 1)}
+    first, second = (f"order {'-'.join(labels[number] for number in each)}" for each in (labels, order))
+    if isinstance(one, str) or isinstance(other, str):
+        changes = []
+        lines = [f"{name} {end if isinstance(end, str) else 'works'}" for name, end in ((first, one), (second, other))]
+    else:
+        changes = list(differences(one, other))
+        lines = _described(changes, f"{first} gives", f"{second} gives")
+    listed = [f"{label}. {journal[number].text}" for number, label in labels.items()]
+    heading = f"the rows of {projector.name} depend on the order in which these {len(labels)} events arrive:"
+    return "\n  ".join([heading, *listed, *lines, _advice(projector, journal, order, changes)])
+
+
+def _advice(projector: Projector, journal: list[Parsed], order: Order, changes: list[Change]) -> str:
+    values = [(old, new) for change in changes for _, old, new in change.columns()]
+    if len({journal[number].ordering_key for number in order}) > 1 or projector.time_order:
+        return "A uniqueness rule or a refusal goes by arrival. If that is meant, leave these events out of the check."
+    if values and all(type(old) is type(new) is float and isclose(old, new) for old, new in values):
+        return "Sums of floats round differently in each order. Sum whole numbers, and divide afterwards."
+    return "Keep the latest value with its event.stamp, use sums, minima and maxima, or declare time_order=True."
