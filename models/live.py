@@ -17,6 +17,8 @@ class Live(Generic[State]):
 
     def __init__(self, name: str, *, state: Callable[[], State]) -> None:
         check_name(name)
+        if not callable(state):
+            raise BadDeclaration(f"projector {name}: state must be a function that makes the state, such as state=list")
         self.name = name
         self.state = state
         self.folds: dict[type[Event], list[Callable[..., Any]]] = {}

@@ -1,0 +1,92 @@
+"""A newcomer's mistakes, each met at import by an error that says what to change."""
+
+import re
+from textwrap import dedent
+
+import pytest
+
+from models.errors import BadDeclaration
+
+GOOD = dedent("""
+    from datetime import date, datetime
+    from models import *
+
+    mine = Projector("mine")
+
+    class Liked(Event, frozen=True):
+        user_id: Id
+        item_id: Id
+
+    class Likes(Row):
+        table = "likes"
+        indexes = (("count",),)
+        user_id: str
+        item_id: str
+        count: int = 0
+
+    @mine.on
+    def liked(event: Liked, row: Likes) -> None:
+        row.count += 1
+""")
+DAY = "item_id: str\n    day: date\n    def day_of(self, event, calendar): ..."
+MISTAKES = [
+    ('"mine"', '"My-Projector"', "use up to 48 lower-case letters, digits and _"),
+    ('"mine"', '"mine", lanes=0', "lanes must be a whole number above 0, not 0"),
+    ('"mine"', '"mine", lanes=2000', "lanes can be 1024 at most"),
+    ('"mine"', '"mine", version="2"', "version must be a whole number above 0, not '2'"),
+    ('"mine"', '"mine", batch_size=1e3', "batch_size must be a whole number"),
+    ('"mine"', '"mine", poll_interval=float("nan")', "poll_interval must be seconds above 0"),
+    ('"mine"', '"mine", time_limit=None', "time_limit must be seconds above 0"),
+    ('"mine"', '"mine", retry=3', "write retry=RetryPolicy(retries=3)"),
+    ('"mine"', '"mine", retry=RetryPolicy(first_delay=60)', "first_delay <= last_delay"),
+    ('"mine"', '"mine", views="SELECT 1"', 'write views={"name": "SELECT ..."}'),
+    ('"mine"', '"mine", views={"Top 10": "SELECT 1"}', "'Top 10' cannot be a name"),
+    ("@mine.on", "@mine.on(Liked)", "`on` takes no arguments; annotate the fold's first parameter with Liked"),
+    ("def liked", "async def liked", "liked must be a plain function"),
+    ("row.count += 1", "yield row", "liked must be a plain function"),
+    ("event: Liked", "event", "annotate its first parameter with the event types it handles"),
+    ("event: Liked", 'event: "Loved"', "name 'Loved' is not defined; define or import it above the fold"),
+    ("event: Liked", "event: Event", "only a live projector can take any Event"),
+    ("event: Liked", "event: VocabularyItemCreated", "start the row's key with item_id and combine the rows in a view"),
+    ("event: Liked", "event: Liked | LearningSessionStarted", "give Likes a static item_id_of(event, calendar)"),
+    ("row: Likes", "row", "annotate each row with its subclass of Row"),
+    ("row: Likes", "calendar: Calendar, row: Likes", "an event, then rows, then optionally a Calendar"),
+    ("user_id: Id", "user_id: int", "declare it as `user_id: Id`"),
+    ("user_id: Id", "user_id: str", "declare it as `user_id: Id`"),
+    ('table = "likes"', "", 'Likes needs `table = "name"`'),
+    ("user_id: str", "", "Liked is ordered by user_id, so it cannot write Likes"),
+    ("user_id: str", "week: date", "Likes must start with `user_id: str`"),
+    ("item_id: str", "item_id: str | None", "the fields without a default are its key"),
+    ("item_id: str", DAY, "Likes.day_of must be a static method that takes (event, calendar)"),
+    ("count: int = 0", "count: int", "give count a default if it is no part of the key"),
+    ("count: int = 0", "count: set[str] = set()", "Likes.count cannot be a column; use str, int"),
+    ("count: int = 0", "count: int = None", "add `| None` to its type"),
+    ("count: int = 0", "count: int = 0.5", "cannot hold its default, 0.5; change its type or its default"),
+    ("count: int = 0", "count: datetime = datetime.min", "Likes.count cannot hold its default"),
+    ('(("count",),)', '("count",)', 'write (("a", "b"), ("c",))'),
+    ('(("count",),)', '(("cuont",),)', "('cuont',) is no tuple of its fields"),
+    ('Projector("mine")', 'Live("mine", state=list)', "liked must take an event, the state and the time"),
+    ('Projector("mine")', 'Live("mine", state=[])', "state must be a function that makes the state"),
+]
+
+
+def declare(source):
+    names = {}
+    exec(source, names)
+    return names["mine"]
+
+
+def test_a_declaration_gives_its_events_and_tables():
+    mine = declare(GOOD)
+    assert mine.event_types == ["Liked"]
+    assert [(table.name, table.key) for table in mine.tables] == [("likes", ("user_id", "item_id"))]
+
+
+def test_an_inline_projector_has_one_lane_whatever_it_had():
+    assert declare(GOOD.replace('"mine"', '"mine", lanes=8, inline=True')).lanes == 1
+
+
+@pytest.mark.parametrize(("right", "wrong", "advice"), MISTAKES)
+def test_a_mistake_is_told_what_to_change(right, wrong, advice):
+    with pytest.raises(BadDeclaration, match=re.escape(advice)):
+        declare(GOOD.replace(right, wrong))
