@@ -13,6 +13,7 @@ from tasks import gaps, presence, registration, tallies
 from tasks.bigquery.status import status as bigquery_status
 from tasks.errors import Outage, Problem
 from tasks.service import Service
+from tasks.settings import Settings
 from tasks.status import Status, status
 from tasks.work import BIGQUERY_QUEUE, CACHE_QUEUE
 
@@ -142,13 +143,16 @@ def _stored(service: Service, *, ask_redis: bool) -> Stored:
     return Stored(found, tallies.totals(database), *counted, _bridges(service), bigquery_status(service))
 
 
+def subscriptions(settings: Settings) -> list[str]:
+    """Empty if no Pub/Sub is configured."""
+    project, names = settings.pubsub_project_id, settings.pubsub_subscription
+    paths = [name if "/" in name else project and f"projects/{project}/subscriptions/{name}" for name in names]
+    return list(dict.fromkeys(filter(None, paths)))
+
+
 def _bridges(service: Service) -> list[Bridge]:
-    if not (project := service.settings.pubsub_project_id):
-        return []
     reports = {report["subscription"]: Bridge(**report) for report in presence.bridges(service)}
-    names = service.settings.pubsub_subscription
-    paths = [name if name.startswith("projects/") else f"projects/{project}/subscriptions/{name}" for name in names]
-    return [reports.get(path, Bridge(path, None, None)) for path in dict.fromkeys(paths)]
+    return [reports.get(path, Bridge(path, None, None)) for path in subscriptions(service.settings)]
 
 
 def _fleet(service: Service) -> Fleet:

@@ -1,0 +1,99 @@
+"""Reading on in the journal for many followers at once. Each is only a position, so none needs a buffer."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from time import monotonic
+
+from models.folding import Entry
+from tasks import arrays, entries
+from tasks.database import Statements
+
+_PAGE_EVENTS = 1000
+_WINDOW = 50_000  # Positions, for a follower of rare types.
+_ROUND_SECONDS = 0.05
+_BUSY_BEHIND = 1000  # Positions.
+
+_HEAD_AND_WHETHER_BUSY = f"""
+    SELECT position, EXISTS (
+        SELECT FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector
+        WHERE paused IS NULL GROUP BY name HAVING max(checkpoints.position) < head.position - {_BUSY_BEHIND}
+    ) FROM projection_engine.head
+"""
+# An event past the byte limit comes back without its text. The key is bounded from both sides because, given equality,
+# the planner may walk the whole journal by position.
+_OF_KEYS = f"""
+    SELECT after, position, ordering_key, event_type,
+           CASE WHEN sum(octet_length(data)) OVER (ROWS UNBOUNDED PRECEDING) <= {entries.PAGE_BYTES}
+                THEN convert_from(data, 'UTF8') END
+    FROM unnest(%(keys)s::text[], %(after)s::bigint[]) wanted (key, after), LATERAL (
+        SELECT * FROM projection_engine.journal
+        WHERE (ordering_key, position) > (key, after) AND (ordering_key, position) <= (key, %(through)s)
+          AND ordering_key >= key AND ordering_key <= key
+        ORDER BY ordering_key, position LIMIT %(share)s
+    ) own
+"""
+
+
+@dataclass(frozen=True)
+class Interest:
+    """One ordering key or all; some event types or all."""
+
+    ordering_key: str | None = None
+    event_types: frozenset[str] = frozenset()
+
+    def takes_type(self, event_type: str | None) -> bool:
+        return not self.event_types or event_type in self.event_types
+
+
+@dataclass(frozen=True)
+class Cursor:
+    interest: Interest
+    position: int
+
+
+@dataclass(frozen=True)
+class Round:
+    head: int
+    busy: bool  # Whether the projectors have a backlog, and so a better use for the machine.
+    steps: dict[Cursor, tuple[list[Entry], int]]  # What each cursor that moved passed, and its new position.
+
+
+def advance(tx: Statements, cursors: Iterable[Cursor]) -> Round:
+    """Equal cursors share a read. When time is short, the first are served and the rest stay where they are."""
+    head, busy = tx.row(_HEAD_AND_WHETHER_BUSY)
+    behind = [cursor for cursor in dict.fromkeys(cursors) if cursor.position < head]
+    steps = dict(_by_key(tx, [cursor for cursor in behind if cursor.interest.ordering_key], head))
+    ends = monotonic() + _ROUND_SECONDS
+    for cursor in behind:
+        if not cursor.interest.ordering_key and monotonic() < ends:
+            steps[cursor] = _by_position(tx, cursor, head)
+    return Round(head, busy, steps)
+
+
+def _by_position(tx: Statements, cursor: Cursor, head: int) -> tuple[list[Entry], int]:
+    """Windows end on round numbers, so that followers who started apart soon share their reads."""
+    types = sorted(cursor.interest.event_types) or None
+    window = _WINDOW if types else _PAGE_EVENTS
+    through = min(head, (cursor.position // window + 1) * window)
+    page = entries.of_lane(tx, types, cursor.position, through, _PAGE_EVENTS)
+    return page.entries, page.entries[-1].position if page.full else through
+
+
+def _by_key(tx: Statements, cursors: list[Cursor], head: int) -> Iterator[tuple[Cursor, tuple[list[Entry], int]]]:
+    """One query for all the keys. Each gets a share of a page, so that a long history holds up no other."""
+    if not cursors:
+        return
+    starts = sorted({(str(cursor.interest.ordering_key), cursor.position) for cursor in cursors})
+    keys, positions = map(arrays.array, zip(*starts, strict=True))
+    share = max(_PAGE_EVENTS * 2 // len(starts), 1)
+    found: dict[tuple[str, int], list[Entry]] = {start: [] for start in starts}
+    ends = dict.fromkeys(starts, head)
+    for after, *row in tx.rows(_OF_KEYS, {"keys": keys, "after": positions, "through": head, "share": share}):
+        start = row[1], after
+        if row[-1] is not None:
+            found[start].append(Entry(*row))
+        if row[-1] is None or len(found[start]) == share:
+            ends[start] = found[start][-1].position if found[start] else after
+    for cursor in cursors:
+        start = str(cursor.interest.ordering_key), cursor.position
+        yield cursor, ([one for one in found[start] if cursor.interest.takes_type(one.event_type)], ends[start])

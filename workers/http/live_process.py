@@ -1,0 +1,50 @@
+"""A live projector's own process: `python -m workers.http.live_process NAME [POSITION]`, started by the server.
+
+In a thread of the server, a fold that computes would hold the interpreter, and with it every answer.
+"""
+
+import os
+import signal
+import sys
+from threading import Thread
+
+import msgspec
+
+from tasks.live import Runner
+from workers import bootstrap
+from workers.logs import configure_logging
+
+_NICENESS = 10  # On a busy machine, the projectors that keep rows come first.
+
+
+class Heading(msgspec.Struct, array_like=True):
+    """A line that is followed by `size` bytes: the step's updates."""
+
+    position: int | None
+    failures: int
+    size: int
+
+
+def main(name: str, position: str | None = None) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    Thread(target=_end_with_the_server, daemon=True).start()
+    to_server = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A fold may print.
+    service = bootstrap.service()
+    configure_logging(service.settings)
+    runner = Runner(service, service.registry.live[name], None if position is None else int(position))
+    os.nice(_NICENESS)
+    for updates in runner.follow():
+        data = msgspec.json.encode(updates) if updates else b""
+        to_server.write(msgspec.json.encode(Heading(runner.position, runner.failures, len(data))) + b"\n" + data)
+        to_server.flush()
+
+
+def _end_with_the_server() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    with bootstrap.exiting_on_problem():
+        main(*sys.argv[1:])

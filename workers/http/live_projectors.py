@@ -1,0 +1,132 @@
+"""The server's side of a live projector: keeping its process running, and its latest updates at hand."""
+
+import asyncio
+import logging
+import sys
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from time import monotonic
+from typing import Any
+
+import msgspec
+
+from models.live import Live
+from models.summary import Summary
+from tasks.cursors import Interest
+from tasks.live import Update
+from workers.http import frames
+from workers.http.live_process import Heading
+
+log = logging.getLogger(__name__)
+
+KEPT_BYTES = 8 * 2**20
+KEPT_STEPS = 5000
+_LINGER_SECONDS = 10  # So that a page that reloads finds its summary still running.
+_RESTART_SECONDS = (1, 2, 5, 15, 60)
+
+
+class Step:
+    """The updates of one step. They are decoded only if somebody asks."""
+
+    def __init__(self, name: str, position: int, data: bytes) -> None:
+        self.name = name
+        self.position = position
+        self.data = data
+
+    @cached_property
+    def _by_key(self) -> dict[str | None, list[Update]]:
+        """All of them are under None."""
+        found: dict[str | None, list[Update]] = {None: msgspec.json.decode(self.data, type=list[Update])}
+        for update in found[None]:
+            if update.ordering_key:
+                found.setdefault(update.ordering_key, []).append(update)
+        return found
+
+    def frames(self, interest: Interest, after: int, *, with_ids: bool) -> bytes:
+        own = self._by_key.get(interest.ordering_key, ())
+        wanted = (
+            one for one in own if interest.takes_type(one.event_type) and (one.position > after or not one.event_type)
+        )
+        return frames.of_updates(self.name, wanted, with_ids=with_ids)
+
+
+class LiveProjector:
+    def __init__(self, live: Live[Any], on_update: Callable[[], object]) -> None:
+        self.name = live.name
+        self.on_demand = isinstance(live, Summary)
+        self.steps_made = 0
+        self.subscribers = 0
+        self._on_update = on_update
+        self._steps: deque[Step] = deque()
+        self._bytes = 0
+        self._wanted = asyncio.Event()
+        self._wanted_until = 0.0
+        self._heading = Heading(None, 0, 0)
+        self._running = False
+        self._restarts = 0
+
+    def report(self) -> dict[str, Any]:
+        state = "running" if self._running else "idle" if self.on_demand and not self.subscribers else "starting"
+        counts = {"failures": self._heading.failures, "restarts": self._restarts, "subscribers": self.subscribers}
+        return {"state": state, "position": self._heading.position, **counts}
+
+    def subscribe(self, after: int) -> int:
+        """The number of the first step to send. A summary's subscriber starts with the latest."""
+        self.subscribers += 1
+        self._wanted.set()
+        kept = min(len(self._steps), 1) if self.on_demand else sum(step.position > after for step in self._steps)
+        return self.steps_made - kept
+
+    def unsubscribe(self) -> None:
+        self.subscribers -= 1
+        self._wanted_until = monotonic() + _LINGER_SECONDS
+
+    def steps_from(self, number: int) -> list[Step] | None:
+        """None if some of them are no longer kept."""
+        count = self.steps_made - number
+        return None if count > len(self._steps) else list(islice(reversed(self._steps), count))[::-1]
+
+    async def run(self, position: int | None) -> None:
+        """After a death it starts again at the head, since the event at which it died may kill it again."""
+        while True:
+            while self.on_demand and not self.subscribers:
+                self._wanted.clear()
+                await self._wanted.wait()
+            if (status := await self._run_process(None if self.on_demand else position)) is not None:
+                log.error("the live projector %s ended with status %d; it starts again, empty", self.name, status)
+                await asyncio.sleep(_RESTART_SECONDS[min(self._restarts, len(_RESTART_SECONDS) - 1)])
+                self._restarts, position = self._restarts + 1, None
+
+    async def _run_process(self, position: int | None) -> int | None:
+        """Its exit status, or None if it was no longer wanted."""
+        command = ["-P", "-m", "workers.http.live_process", self.name, *([] if position is None else [str(position)])]
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(sys.executable, *command, stdin=pipe, stdout=pipe)
+        assert process.stdout
+        try:
+            while not self.on_demand or self.subscribers or monotonic() < self._wanted_until:
+                self._heading = msgspec.json.decode(await process.stdout.readuntil(), type=Heading)
+                self._running = True
+                if self._heading.size:
+                    data = await process.stdout.readexactly(self._heading.size)
+                    self._keep(Step(self.name, self._heading.position or 0, data))
+            self._steps, self._bytes = deque(), 0
+            return None
+        except asyncio.IncompleteReadError:
+            return await process.wait()
+        finally:
+            self._running = False
+            with suppress(ProcessLookupError):
+                process.kill()
+            await process.communicate()
+
+    def _keep(self, step: Step) -> None:
+        while self._steps and (self._bytes + len(step.data) > KEPT_BYTES or len(self._steps) == KEPT_STEPS):
+            self._bytes -= len(self._steps.popleft().data)
+        self._steps.append(step)
+        self._bytes += len(step.data)
+        self.steps_made += 1
+        self._on_update()
