@@ -1,6 +1,7 @@
 """Real PostgreSQL and Redis for the whole run, and for each test a `site`, with a database of its own."""
 
 import os
+import socket
 import uuid
 
 import psycopg2
@@ -89,3 +90,11 @@ def site(new_site):
 @pytest.fixture
 def trail(site):
     return Deployment(site).deploy()
+
+
+@pytest.fixture
+def nobody():
+    """The address of a server that is away: a port that is ours, where nothing listens."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"

@@ -63,6 +63,7 @@ class Announce(bootsteps.StartStopStep):
 app.steps["consumer"].add(Announce)
 
 
+@signals.celeryd_init.connect
 @signals.setup_logging.connect
 def _set_up_logging(**_: Any) -> None:
     configure_logging(bootstrap.service().settings)
@@ -71,7 +72,6 @@ def _set_up_logging(**_: Any) -> None:
 @signals.celeryd_after_setup.connect
 def _start_worker(instance: Any, **_: Any) -> None:
     instance.quiet = instance.quiet or not sys.stdout.isatty()  # The banner is no JSON.
-    configure_logging(bootstrap.service().settings)  # Celery has just taken Python's warnings back.
     service, queues = bootstrap.service(), list(app.amqp.queues.consume_from)
     with bootstrap.exiting_on_problem():
         registration.check_queues(service, queues)

@@ -5,7 +5,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from tasks import dead_letters
-from tasks.errors import Problem
+from tasks.errors import NotFound, Problem
 from tasks.selection import Selection
 from tasks.work import MAINTENANCE_QUEUE, Work
 from workers import bootstrap
@@ -55,7 +55,10 @@ def _for_each(task: str, letters: Sequence[dict[str, Any]]) -> list[dict[str, An
 
 
 def _outcome(letter: dict[str, Any], result: Any) -> dict[str, Any]:
-    if isinstance(result, Problem):
+    attempt: dict[str, Any]
+    if isinstance(result, NotFound):  # It was still retrying when it was chosen, and has gone through since.
+        attempt = {"outcome": "released", "rows_changed": 0, "error": None}
+    elif isinstance(result, Problem):
         attempt = {"outcome": "failed", "rows_changed": 0, "error": str(result)}
     else:
         attempt = result["projectors"].get(letter["projector"], {"outcome": "closed", "rows_changed": 0, "error": None})

@@ -53,11 +53,11 @@ def test_one_pass_serves_all_users_and_never_uses_keys(site):
     assert calls["cmdstat_scan"]["calls"] <= 6
 
 
-def test_it_is_still_done_after_the_cache_was_away(site):
+def test_it_is_still_done_after_the_cache_was_away(site, nobody):
     site.service.cache.mset({"user_progress:ann": 1, "due_items:ann:1": 1})
     site.append([recalled("ann")])
     site.project()
-    away = site.connect(REDIS_URL="redis://127.0.0.1:1/0")
+    away = site.connect(REDIS_URL=f"redis://{nobody}/0")
 
     for step in (cache.invalidate, cache.scan):
         with pytest.raises(Outage):

@@ -90,8 +90,8 @@ def test_concurrent_appends_of_overlapping_batches_store_each_event_once(site, m
     assert [row["position"] for row in site.rows("projection_engine.journal")] == list(range(1, 401))
 
 
-def test_an_append_goes_through_while_redis_is_away(new_site):
-    site = new_site(REDIS_URL="redis://127.0.0.1:1/0")
+def test_an_append_goes_through_while_redis_is_away(new_site, nobody):
+    site = new_site(REDIS_URL=f"redis://{nobody}/0")
     assert site.append([recalled()]).accepted == 1
     assert "Redis is not available" in site.cli("status").stdout
 

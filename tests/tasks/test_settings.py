@@ -10,15 +10,15 @@ SECRET = "hunter2"
         ({"DATABASE_URL": f"mysql://u:{SECRET}@127.0.0.1/x"}, "DATABASE_URL: must start with postgresql://"),
         ({"DATABASE_URL": f"postgres://u:a@{SECRET}@127.0.0.1/x"}, "percent-encode"),
         ({"DATABASE_URL": f"postgres://u:{SECRET}%zz@127.0.0.1/x"}, "DATABASE_URL cannot be read"),
-        ({"DATABASE_URL": f"postgres://u:{SECRET}@127.0.0.1:1/x"}, "PostgreSQL is not available"),
+        ({"DATABASE_URL": f"postgres://u:{SECRET}@NOBODY/x"}, "PostgreSQL is not available"),
         ({"REDIS_URL": f"redis://127.0.0.1:{SECRET}"}, "a Redis URL cannot be read"),
         ({"BATCH_SIZE": "many"}, "BATCH_SIZE: Input should be a valid integer"),
         ({"STUDY_TIMEZONE": "Tokyo"}, "such as Asia/Tokyo"),
         ({"PROJECTOR_MODULES": "nowhere"}, "nowhere cannot be loaded"),
     ],
 )
-def test_a_bad_setting_is_named_without_its_secret(site, variables, words):
-    site.variables |= variables
+def test_a_bad_setting_is_named_without_its_secret(site, nobody, variables, words):
+    site.variables |= {name: value.replace("NOBODY", nobody) for name, value in variables.items()}
     said = site.cli("status", status=1).output
     assert words in said
     assert SECRET not in said

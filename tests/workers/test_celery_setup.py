@@ -60,8 +60,8 @@ def test_several_workers_keep_each_users_order_through_kills(celery_setup, site,
     assert {one["outcome"] for one in result.get(timeout=60)["projectors"].values()} == {"unchanged"}
 
 
-def test_the_sweep_heals_a_wiped_redis_and_two_beats_are_harmless(celery_setup, site, new_site):
-    events, calm = simulated(), new_site(REDIS_URL="redis://127.0.0.1:1/0")
+def test_the_sweep_heals_a_wiped_redis_and_two_beats_are_harmless(celery_setup, site, new_site, nobody):
+    events, calm = simulated(), new_site(REDIS_URL=f"redis://{nobody}/0")
     calm.append(events)
     calm.project()
     workers = [psutil.Process(node.child.pid) for node in celery_setup.worker_cluster]

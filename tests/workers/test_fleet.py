@@ -38,7 +38,7 @@ def test_workers_consume_again_after_redis_restarts(site, tmp_path):
         until(lambda: site.service.presence.served(["trail"]))
         site.append(batch := flow(30))
         events += batch
-        until(lambda: trail.applied() == trails(events))
+        until(lambda sent=events: trail.applied() == trails(sent))
     assert redis.password not in worker.log.read_text()
 
 
