@@ -55,10 +55,10 @@ def running(say: Callable[[str], object]) -> Iterator[Demo]:
     with ExitStack() as cleanup:
         _forget_the_users_settings()
         folder = cleanup.enter_context(TemporaryDirectory(prefix="projections-demo-"))
-        os.environ.update(PROJECTIONS_DATA_DIR=folder, NO_GCE_CHECK="true")
+        os.environ.update(PROJECTIONS_DATA_DIR=folder, TMPDIR=folder, NO_GCE_CHECK="true")
         configure_logging(load_settings())
         publish = _through_emulator(cleanup, say)
-        stack = cleanup.enter_context(Stack(load_settings()))
+        stack = cleanup.enter_context(Stack(load_settings(), drain_seconds=0))
         yield Demo(stack, publish or partial(journal.append, stack.service))
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
-from itertools import count
+from itertools import count, islice
 from random import Random
 from typing import Any
 
@@ -149,16 +149,19 @@ def simulate(users: int, days: int, seed: int, last_day: date) -> Iterator[Event
 
 
 def simulate_live(numbers: Iterable[int], seed: int, now: Callable[[], datetime]) -> Iterator[Event]:
-    """The learners of those numbers study for ever, side by side. Each event occurs when it is asked for.
-
-    They use the vocabulary of `simulate`.
-    """
+    """The learners of those numbers study for ever, side by side. Each event occurs when it is asked for."""
     today = now().date()
     run = f"{Random(f'live {seed} {now()}').getrandbits(40):010x}"
     network = Random(run)
     studying = [_without_rest(Learner(run, number), today) for number in numbers]
-    moments = ((_moved(next(network.choice(studying)), now()) for _ in range(LIVE_MOMENT)) for _ in count())
-    yield from _deliver(moments, network)
+    vocabulary = _vocabulary(run, today, size=len(DECK))
+
+    def moment() -> Iterator[Event]:
+        yield from islice(vocabulary, 1)
+        for _ in range(LIVE_MOMENT):
+            yield _moved(next(network.choice(studying)), now())
+
+    return _deliver((moment() for _ in count()), network)
 
 
 def _without_rest(learner: Learner, first_day: date) -> Iterator[Event]:

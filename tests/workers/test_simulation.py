@@ -1,14 +1,15 @@
 import json
 from collections import Counter, defaultdict
-from datetime import UTC, date, datetime
-from itertools import islice
+from datetime import UTC, date, datetime, timedelta
+from itertools import count, islice
 
+import msgspec
 import pytest
 from click.testing import CliRunner
 
 from workers import simulation
 from workers.cli import main
-from workers.simulation import Card, simulate
+from workers.simulation import Card, simulate, simulate_live
 
 DAY = date(2025, 3, 31)
 
@@ -79,3 +80,15 @@ def test_schedules_follow_sm2():
         card.review(quality, DAY)
         seen.append((card.repetitions, card.interval_days, card.easiness))
     assert seen == [(1, 1, 2.6), (2, 6, 2.6), (3, 16, 2.46), (4, 39, 2.46), (0, 1, 1.92)]
+
+
+def test_live_events_occur_when_they_are_asked_for_and_are_all_valid(site):
+    start, ticks = datetime.now(UTC) - timedelta(hours=1), count()
+    live = list(islice(simulate_live([7, 8], 1, lambda: start + timedelta(milliseconds=next(ticks))), 3000))
+    studied = [event for event in live if "user_id" in event]
+    assert {event["user_id"] for event in studied} == {"usr_7", "usr_8"}
+    assert all(timedelta() < event["occurred_at"] - start < timedelta(seconds=4) for event in studied)
+    schedules = [event for event in studied if "scheduled_for" in event]
+    assert {(one["scheduled_for"] - one["occurred_at"]).days - one["interval_days"] for one in schedules} == {0}
+    receipt = site.append(map(msgspec.json.encode, live))
+    assert receipt.duplicate and not receipt.rejections

@@ -20,11 +20,11 @@ from workers.cli.show import print_user
 from workers.cli.status import status
 from workers.cli.up import addresses
 from workers.demo import Demo, prove, running
-from workers.simulation import ZONES, Event, simulate, simulate_live
+from workers.simulation import Event, simulate, simulate_live
 from workers.stack.interrupts import interrupt_on_signals
 
-LEARNERS = len(ZONES)
-DAYS = 35  # Long enough for SM-2 to master an item.
+LEARNERS = 6
+DAYS = 28  # Long enough for SM-2 to master an item.
 SEED = 1
 LIVE_LEARNERS = range(LEARNERS + 1, LEARNERS + 13)
 LIVE_PAUSE_SECONDS = 0.5
@@ -68,12 +68,14 @@ def _heading(text: str) -> None:
 
 
 def _play_history(run: Demo) -> list[Event]:
-    _heading(f"{LEARNERS} learners in {len(ZONES)} time zones study Japanese for {DAYS} days")
+    _heading(f"{LEARNERS} learners, each in another time zone, study Japanese for {DAYS} days")
     now = datetime.now(UTC)
     events = [event for event in simulate(LEARNERS, DAYS, SEED, now.date()) if event["occurred_at"] <= now]
     seconds = run.play(events)
     repeated = len(events) - len({event["event_id"] for event in events})
-    click.echo(f"{len(events):,} events, {repeated} of them repeats and some days late, projected in {seconds:.1f} s\n")
+    click.echo(
+        f"{len(events):,} events were projected in {seconds:.1f} s; {repeated} were repeats, and some came late\n"
+    )
     return events
 
 

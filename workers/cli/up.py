@@ -41,7 +41,7 @@ def addresses(stack: Stack, *, own_token: bool) -> dict[str, str]:
     token = stack.settings.api_token
     shown = token.get_secret_value() if token and own_token and sys.stdout.isatty() else None
     return {
-        "Dashboard": stack.urls["api"],
+        "Dashboard": stack.urls["api"] + (f"/#token={shown}" if shown else ""),
         "Flower": f"{stack.urls['flower']} (user: operator)",
         "Password": shown or f"API_TOKEN in {stack.env_file}",
     }

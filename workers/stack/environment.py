@@ -17,6 +17,7 @@ SHARED = re.compile(r"\w+_URL|API_TOKEN|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_M
 ALWAYS = {"study_timezone", "day_starts_at"}
 # A shell and a dotenv reader agree on quoted text only if it has none of these.
 UNQUOTABLE = re.compile(r"['\\\r\n]|\$(?=\{)")
+UNQUOTABLE_IN_DOUBLE = re.compile(r'["\\\r\n$`]')
 # The children run in another folder, so these must not stay relative.
 PATH_VARIABLES = (
     "PYTHONPATH",
@@ -60,8 +61,12 @@ def env_file_text(settings: Settings, urls: Mapping[str, str] | None = None) -> 
 def _quoted(name: str, value: str) -> str:
     if name.endswith("_URL"):
         value = UNQUOTABLE.sub(lambda character: quote(character[0]), value)
+    if "'" in value and not UNQUOTABLE_IN_DOUBLE.search(value):
+        return f'"{value}"'
     if UNQUOTABLE.search(value):
-        raise Problem(f"{name} holds a quote, a backslash, a line break or ${{, which the `env` file cannot carry")
+        raise Problem(
+            f"{name} holds a backslash, a line break, ${{, or ' beside \" $ `, which the `env` file cannot carry"
+        )
     return shlex.quote(value)
 
 

@@ -12,7 +12,7 @@ from tasks.errors import Problem
 from tasks.migrations import migrate
 from tasks.settings import Settings
 from workers.bootstrap import connect
-from workers.stack.child import Child
+from workers.stack.child import STOP_SECONDS, Child
 from workers.stack.commands import CELERY, PROJECTIONS, commands, queues_of, worker_command
 from workers.stack.environment import child_environment, env_file_text
 from workers.stack.files import write_private
@@ -39,7 +39,7 @@ class Stack:
 
     Once entered, `settings` has both URLs and the token, `urls` has the addresses of `api` and `flower`, `environment`
     is what the children got, and `service` is connected. A `quiet` stack's children write to log files instead of this
-    process's output.
+    process's output. At the end, the service's processes get `drain_seconds` to finish before they are killed.
     """
 
     def __init__(
@@ -50,6 +50,7 @@ class Stack:
         inherited: Mapping[str, str] = os.environ,
         without: Collection[str] = (),
         extra: Mapping[str, Sequence[str]] | None = None,
+        drain_seconds: float = STOP_SECONDS,
     ) -> None:
         self.settings = settings
         self.folder = settings.projections_data_dir.absolute()
@@ -57,6 +58,7 @@ class Stack:
         self.children: dict[str, Child] = {}
         self._commands = {name: line for name, line in commands(settings).items() if name not in without}
         self._commands |= extra or {}
+        self._drain_seconds = drain_seconds
         self._quiet = quiet
         self._inherited = inherited
         self._supervisor = Supervisor(self.children)
@@ -102,7 +104,7 @@ class Stack:
             "database_url": Postgres(self.folder / "postgres"),
         }
         needed = {name: server for name, server in own.items() if server.stands_for(getattr(self.settings, name))}
-        self._launch(list(needed.values()), cleanup)
+        self._launch(list(needed.values()), STOP_SECONDS, cleanup)
         for server in needed.values():
             server.wait_until_ready()
         self._set(**{name: SecretStr(server.url) for name, server in needed.items()})
@@ -110,7 +112,7 @@ class Stack:
     def _start_processes(self, cleanup: ExitStack) -> None:
         self.environment = child_environment(self.settings, self._inherited)
         children = [self._child(name, command) for name, command in self._commands.items()]
-        self._launch(children, cleanup)
+        self._launch(children, self._drain_seconds, cleanup)
         for child in children:
             self._wait_until_consuming(child)
             if isinstance(child, WebServer):
@@ -134,10 +136,10 @@ class Stack:
         if not child.running:
             raise Problem(child.obituary())
 
-    def _launch(self, children: Sequence[Child], cleanup: ExitStack) -> None:
+    def _launch(self, children: Sequence[Child], stop_seconds: float, cleanup: ExitStack) -> None:
         """They start side by side, and stop side by side, before those that were launched earlier."""
         for child in children:
-            cleanup.callback(child.stop)
+            cleanup.callback(child.stop, stop_seconds)
         for child in children:
             cleanup.callback(child.ask_to_stop)
             self.children[child.name] = child

@@ -47,3 +47,10 @@ def test_children_get_the_stack_s_settings_and_paths_that_work_from_any_folder(t
         "DAY_STARTS_AT": "0",
         "PROJECTIONS_DATA_DIR": str(tmp_path / "data"),
     }
+
+
+@pytest.mark.parametrize("token", ["it's", 'a "b" $c `d`', "a,b:c #d", "合言葉"])
+def test_a_token_reads_back_unchanged(tmp_path, token):
+    (tmp_path / "env").write_text(env_file_text(Settings(api_token=token)))
+    shell = subprocess.check_output(["sh", "-c", "set -a; . ./env; printenv API_TOKEN"], cwd=tmp_path, text=True)
+    assert shell.removesuffix("\n") == Settings(_env_file=tmp_path / "env").api_token.get_secret_value() == token
