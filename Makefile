@@ -36,6 +36,13 @@ $(EMULATOR)/installed: | $(UV)
 test-bigquery: install $(EMULATOR)/installed
 	$(BIN)/pytest -q tests/tasks/bigquery/against_bigquery.py
 
+.PHONY: chaos chaos-long
+chaos: install
+	$(BIN)/python -m chaos
+
+chaos-long: install
+	$(BIN)/python -m chaos --faults 200 --events 1000000
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,0 +1,99 @@
+"""Catching a process at its worst moment. Most of the time it is idle, and killing it then proves little.
+
+A trigger puts a gate before the last write of a lane and of an append, when all else is written but not committed. The
+gate is an advisory lock, and stands open except while a fault takes aim.
+"""
+
+import signal
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import IntEnum
+from time import monotonic, sleep
+
+import psutil
+
+from chaos.rig import Rig
+from workers.stack.child import Child
+
+AIM_SECONDS = 20  # A process may have to start first.
+_STEP_SECONDS = 0.0001
+
+
+class Gate(IntEnum):
+    LANE = 1
+    APPEND = 2
+
+
+_BUILD_GATES = f"""
+    CREATE FUNCTION pass_gate() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        PERFORM pg_advisory_lock_shared(0, TG_ARGV[0]::int);
+        PERFORM pg_advisory_unlock_shared(0, TG_ARGV[0]::int);
+        RETURN NULL;
+    END $$;
+    CREATE TRIGGER gate AFTER UPDATE ON projection_engine.checkpoints FOR EACH ROW
+        WHEN (new.tallies <> old.tallies AND new.projector <> ALL(%s::text[])) EXECUTE FUNCTION pass_gate({Gate.LANE});
+    CREATE TRIGGER gate AFTER UPDATE ON projection_engine.head FOR EACH ROW
+        WHEN (new.position > old.position) EXECUTE FUNCTION pass_gate({Gate.APPEND})
+"""
+_CLOSE = "SELECT pg_advisory_xact_lock(0, %s)"
+_AT_THE_GATE = """
+    SELECT client_port, backend_xid::text FROM pg_locks JOIN pg_stat_activity USING (pid)
+    WHERE locktype = 'advisory' AND (classid, objid, objsubid) = (0, %s, 2) AND NOT granted
+"""
+_IS_OPEN = "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE backend_xid::text = %s)"
+
+
+@dataclass(frozen=True)
+class Caught:
+    """A stopped process, which is `child` or one of its pool."""
+
+    child: Child
+    process: psutil.Process
+    transaction: str
+
+
+def build_gates(rig: Rig) -> None:
+    inline = [name for name, projector in rig.service.registry.projectors.items() if projector.inline]
+    rig.service.database.run(_BUILD_GATES, [inline])
+
+
+def catch(rig: Rig, children: Collection[Child], gate: Gate) -> Caught | None:
+    """Stop the first of their processes that comes to the gate. None if none did for a while."""
+    database, deadline = rig.service.database, monotonic() + AIM_SECONDS
+    with database.transaction(idle=2 * AIM_SECONDS) as keeper:
+        keeper.run(_CLOSE, [int(gate)])
+        while monotonic() < deadline:
+            waiting = dict(database.rows(_AT_THE_GATE, [int(gate)]))
+            for child, process, port, _ in _connections(children) if waiting else ():
+                if port in waiting:
+                    process.suspend()
+                    return Caught(child, process, waiting[port])
+            sleep(0.02)
+    return None
+
+
+def let_commit(rig: Rig, caught: Caught) -> None:
+    """Let it run in tiny steps, so that it is stopped again just after its transaction has ended."""
+    while rig.service.database.value(_IS_OPEN, [caught.transaction]):
+        caught.process.send_signal(signal.SIGCONT)
+        step_ends = monotonic() + _STEP_SECONDS
+        while monotonic() < step_ends:  # A sleep would hand this process to another thread for far longer.
+            pass
+        caught.process.send_signal(signal.SIGSTOP)
+
+
+def talking_to(port: int | None, children: Collection[Child]) -> set[Child]:
+    return {child for child, _, _, remote in _connections(children) if remote == port}
+
+
+def _connections(children: Collection[Child]) -> list[tuple[Child, psutil.Process, int, int]]:
+    """Each with its process, and its local and remote port."""
+    found = []
+    for child in children:
+        with suppress(psutil.Error):
+            root = psutil.Process(child.pid)
+            for process in (root, *root.children()):
+                connected = [one for one in process.net_connections("tcp4") if one.laddr and one.raddr]
+                found += [(child, process, one.laddr[-1], one.raddr[-1]) for one in connected]
+    return found

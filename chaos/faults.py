@@ -1,0 +1,188 @@
+"""The faults. Each is over when its method returns, except a freeze, and returns what it hit."""
+
+import signal
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from random import Random
+from time import sleep
+from typing import Any
+from urllib.parse import urlsplit
+
+from chaos import aim
+from chaos.feed import USERS, Feed
+from chaos.rig import Rig
+from tasks import control, rebuild_runs
+from workers.stack.child import Child
+
+_DOWN_SECONDS = (0.0, 1.5)
+_LANES = (1, 2, 3, 4, 7)
+_BIGQUERY_ERRORS = (
+    *("unavailable", "internal", "rate_limit", "quota", "denied", "not_found"),
+    *("drop", "lost_reply", "row_errors"),
+)
+_MISSED = "not caught at work"
+
+# A column that the reader does not watch. It is a running total, so no later event puts it right.
+_DAMAGE = """
+    UPDATE item_progress_view SET total_response_time_ms = total_response_time_ms + 1 WHERE (user_id, item_id) = (
+        SELECT user_id, item_id FROM item_progress_view WHERE user_id = %s LIMIT 1 FOR UPDATE SKIP LOCKED
+    )
+"""
+
+KINDS: dict[str, Callable[["Faults", Random], str]] = {}
+
+
+def fault(method: Callable[["Faults", Random], str]) -> Callable[["Faults", Random], str]:
+    KINDS[method.__name__.replace("_", "-")] = method
+    return method
+
+
+class Faults:
+    def __init__(self, rig: Rig, feed: Feed) -> None:
+        self.damaged_rows = 0
+        self.requests: list[Future[Any]] = []  # In the background, since they may have to wait for a frozen worker.
+        self._rig = rig
+        self._feed = feed
+        self._frozen: Child | None = None
+        aim.build_gates(rig)
+
+    def thaw(self) -> None:
+        if self._frozen:
+            self._frozen.signal_group(signal.SIGCONT)
+            self._frozen = None
+
+    @fault
+    def kill_worker(self, chance: Random) -> str:
+        caught = self._in_a_lane()
+        _crash(caught.child if caught else self._workers()[0], chance)
+        return f"{caught.child.name}, holding a lane" if caught else _MISSED
+
+    @fault
+    def kill_pool_process(self, chance: Random) -> str:
+        if caught := self._in_a_lane():
+            caught.process.kill()
+        return f"of {caught.child.name}, holding a lane" if caught else _MISSED
+
+    @fault
+    def kill_after_commit(self, chance: Random) -> str:
+        if not (caught := self._in_a_lane()):
+            return _MISSED
+        aim.let_commit(self._rig, caught)
+        caught.process.kill()
+        return f"a pool process of {caught.child.name}, just after a lane's commit"
+
+    @fault
+    def freeze_worker(self, chance: Random) -> str:
+        """Until the service has recovered without it. Then it wakes with a transaction that is long gone."""
+        self.thaw()
+        caught = self._in_a_lane()
+        self._frozen = caught.child if caught else self._workers()[0]
+        self._frozen.signal_group(signal.SIGSTOP)
+        return f"{self._frozen.name}, holding a lane" if caught else _MISSED
+
+    @fault
+    def kill_bridge(self, chance: Random) -> str:
+        bridge = self._rig.processes["bridge"]
+        caught = aim.catch(self._rig, [bridge], aim.Gate.APPEND)
+        if caught and (committed := chance.random() < 0.5):
+            aim.let_commit(self._rig, caught)
+        _crash(bridge, chance)
+        return _MISSED if not caught else "just after a commit" if committed else "holding the append lock"
+
+    @fault
+    def kill_beat(self, chance: Random) -> str:
+        return _crash(self._rig.processes["beat"], chance)
+
+    @fault
+    def restart_redis(self, chance: Random) -> str:
+        return _crash(self._rig.redis, chance)
+
+    @fault
+    def wipe_redis(self, chance: Random) -> str:
+        self._rig.service.cache.flushall()
+        return "FLUSHALL"
+
+    @fault
+    def crash_postgres(self, chance: Random) -> str:
+        return _crash(self._rig.postgres, chance)
+
+    @fault
+    def stop_pubsub(self, chance: Random) -> str:
+        self._rig.pubsub.stop()
+        sleep(seconds := chance.uniform(*_DOWN_SECONDS))
+        self._rig.pubsub.start()
+        return f"away for {seconds:.1f} s"
+
+    @fault
+    def lose_acks(self, chance: Random) -> str:
+        self._rig.pubsub.lose_acks = 1.0
+        sleep(seconds := chance.uniform(0.2, 0.6))
+        self._rig.pubsub.lose_acks = 0.0
+        return f"for {seconds:.1f} s"
+
+    @fault
+    def repeat_messages(self, chance: Random) -> str:
+        self._feed.repeat_recent()
+        return "the latest are published again"
+
+    @fault
+    def rebuild(self, chance: Random) -> str:
+        name = chance.choice(self._rig.service.registry.with_rows()).name
+        self._request(partial(rebuild_runs.request, self._rig.service, [name]))
+        return name
+
+    @fault
+    def damage_and_rebuild(self, chance: Random) -> str:
+        """So that a rebuild has something to write."""
+        user, service = f"usr_{chance.randint(1, USERS)}", self._rig.service
+        self._rig.insist(partial(self._damage, user))
+        self._request(partial(rebuild_runs.request, service, ["progress"], user))
+        return user
+
+    @fault
+    def change_lanes(self, chance: Random) -> str:
+        projectors = self._rig.service.registry.projectors.values()
+        name, lanes = chance.choice([one.name for one in projectors if not one.inline]), chance.choice(_LANES)
+        self._request(partial(control.set_lanes, self._rig.service, name, lanes))
+        return f"{name} to {lanes}"
+
+    @fault
+    def fail_bigquery(self, chance: Random) -> str:
+        errors = {kind: chance.randint(1, 6) for kind in chance.sample(_BIGQUERY_ERRORS, 3)}
+        for kind, times in errors.items():
+            self._rig.bigquery.fail(kind, times)
+        return ", ".join(f"{kind} x{times}" for kind, times in errors.items())
+
+    @fault
+    def kill_mid_request(self, chance: Random) -> str:
+        bigquery, port = self._rig.bigquery, urlsplit(self._rig.bigquery.url).port
+        bigquery.fail("hang", times=1)
+        hanging = bigquery.hanging.wait(aim.AIM_SECONDS)
+        senders = aim.talking_to(port, self._workers())
+        for worker in senders:
+            worker.kill()
+        bigquery.heal()
+        for worker in senders:
+            worker.start()
+        names = " and ".join(sorted(worker.name for worker in senders))
+        return f"{names}, waiting for BigQuery" if hanging and senders else _MISSED
+
+    def _workers(self) -> list[Child]:
+        return [one for name, one in self._rig.processes.items() if name.startswith("worker") and one != self._frozen]
+
+    def _in_a_lane(self) -> aim.Caught | None:
+        return aim.catch(self._rig, self._workers(), aim.Gate.LANE)
+
+    def _damage(self, user: str) -> None:
+        self.damaged_rows += self._rig.service.database.run(_DAMAGE, [user]).rowcount
+
+    def _request(self, request: Callable[[], object]) -> None:
+        self.requests.append(self._rig.in_background(partial(self._rig.insist, request)))
+
+
+def _crash(child: Child, chance: Random) -> str:
+    child.kill()
+    sleep(seconds := chance.uniform(*_DOWN_SECONDS))
+    child.start()
+    return f"kill -9, started again after {seconds:.1f} s"

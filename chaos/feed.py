@@ -1,0 +1,84 @@
+"""A publisher that sends simulated learners' events at a steady rate, for as long as the run lasts."""
+
+from collections import deque
+from collections.abc import Iterator
+from datetime import date, timedelta
+from functools import partial
+from itertools import count, islice
+from time import monotonic, sleep
+from typing import Any
+
+import msgspec
+
+from chaos.rig import Rig
+from models.message import Message
+from tasks import arrays
+from tasks.pubsub.client import PubSub
+from tasks.pubsub.publishing import publish
+from workers.simulation import simulate
+
+USERS, DAYS_A_TERM = 200, 20
+_TICK_SECONDS = 0.1
+_REPEATED = 2000
+
+_NOT_IN_THE_JOURNAL = """
+    SELECT id FROM unnest(%s::text[]) id WHERE NOT EXISTS (SELECT FROM projection_engine.journal WHERE event_id = id)
+"""
+
+
+class Feed:
+    def __init__(self, rig: Rig, seed: int, rate: float) -> None:
+        self.file = rig.folder / "events.jsonl"  # All that was sent, for the calm run.
+        self.events = 0  # Distinct ones.
+        self._rig = rig
+        self._source = _terms(seed)
+        self._per_tick = max(1, round(rate * _TICK_SECONDS))
+        self._seen: set[int] = set()
+        self._unconfirmed: list[str] = []
+        self._recent: deque[Message] = deque(maxlen=_REPEATED)
+        self._repeat = False
+        self._enough: int | None = None
+        self._job = rig.in_background(self._run)
+
+    def repeat_recent(self) -> None:
+        self._repeat = True
+
+    def take_sent(self) -> list[str]:
+        """The ids of the events sent since the last call, with those that are still on their way to Pub/Sub."""
+        sent = self._unconfirmed[:]
+        del self._unconfirmed[: len(sent)]
+        return sent
+
+    def missing(self, ids: list[str]) -> list[str]:
+        return self._rig.service.database.values(_NOT_IN_THE_JOURNAL, [arrays.array(ids)])
+
+    def finish(self, at_least: int) -> None:
+        self._enough = at_least
+        self._job.result()
+
+    def _run(self) -> None:
+        due = monotonic()
+        with PubSub(self._rig.service.settings) as client, self.file.open("wb") as file:
+            while not self._rig.over and (self._enough is None or self.events < self._enough):
+                messages = self._next()
+                file.writelines(message.data + b"\n" for message in messages)
+                self._recent += messages
+                if self._repeat:
+                    self._repeat, messages = False, [*messages, *self._recent]
+                self._rig.insist(partial(publish, client, messages))
+                due += _TICK_SECONDS
+                sleep(max(0, due - monotonic()))
+
+    def _next(self) -> list[Message]:
+        events = list(islice(self._source, self._per_tick))
+        ids = [event["event_id"] for event in events]
+        self._unconfirmed.extend(ids)
+        self._seen.update(map(hash, ids))
+        self.events = len(self._seen)
+        return [Message(msgspec.json.encode(event)) for event in events]
+
+
+def _terms(seed: int) -> Iterator[dict[str, Any]]:
+    """The same learners, term after term, so that their rows go on changing."""
+    for term in count():
+        yield from simulate(USERS, DAYS_A_TERM, seed, date(2001, 1, 1) + timedelta(days=term * DAYS_A_TERM))

@@ -1,0 +1,129 @@
+"""A run: rounds of faults, each followed by a recovery that is timed, and then the verdict."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from random import Random
+from time import monotonic, sleep
+
+from chaos import Failed
+from chaos.calm import calm_run, compare
+from chaos.faults import KINDS, Faults
+from chaos.feed import USERS, Feed
+from chaos.reader import Reader
+from chaos.rig import STUCK_SECONDS, Rig
+from chaos.warehouse import Warehouse
+from tasks import entries, waiting
+from tasks.pubsub.client import PubSub
+
+TARGET_SECONDS = 30
+_PLANNED_SECONDS_A_FAULT = 2.7  # With its share of a recovery. It only sets the rate of events.
+_GAP_SECONDS = (0.0, 0.5)
+_SLOWEST_EVENTS_A_SECOND = 1000  # Of rebuilds and of the BigQuery sync, before they count as stuck.
+
+_UNFINISHED = """
+    SELECT 'a rebuild of ' || projector || ' is running' FROM projection_engine.rebuilds WHERE state = 'running'
+    UNION ALL SELECT name || ' is changing its lanes' FROM projection_engine.projectors WHERE wanted_lanes IS NOT NULL
+    UNION ALL SELECT 'cache keys wait to be deleted' FROM projection_engine.stale_users LIMIT 1
+"""
+_WRONGS = """
+    SELECT concat_ws(': ', 'a dead letter', projector, error) FROM projection_engine.dead_letters
+    UNION ALL SELECT 'a rejected message: ' || reason FROM projection_engine.rejected
+    UNION ALL SELECT 'a rebuild of ' || projector || ' failed' FROM projection_engine.rebuilds WHERE state = 'failed'
+"""
+_MENDED = "SELECT coalesce(sum(rows_changed), 0) FROM projection_engine.rebuilds"
+
+
+@dataclass(frozen=True)
+class Plan:
+    seed: int
+    faults: int
+    events: int
+    round: int
+    kinds: Sequence[str]
+
+    def rounds(self) -> Iterator[list[tuple[str, Random]]]:
+        """Dealt from shuffled decks, so every kind comes once before any comes twice."""
+        chance, kinds = Random(self.seed), list[str]()
+        while len(kinds) < self.faults:
+            kinds += chance.sample(self.kinds, len(self.kinds))
+        dealt = ((kind, Random(chance.random())) for kind in kinds[: self.faults])
+        while faults := list(islice(dealt, self.round)):
+            yield faults
+
+
+class Storm:
+    def __init__(self, rig: Rig, plan: Plan) -> None:
+        self._rig, self._plan, self._started = rig, plan, monotonic()
+        self._feed = Feed(rig, plan.seed, plan.events / (plan.faults * _PLANNED_SECONDS_A_FAULT))
+        self._reader, self._warehouse, self._faults = Reader(rig), Warehouse(rig), Faults(rig, self._feed)
+
+    def run(self) -> None:
+        self._rig.wait_out(lambda: None if self._feed.events else "nothing is published")
+        self._catch_up()
+        recoveries, spans = zip(*map(self._round, self._plan.rounds()), strict=True)
+        self._feed.finish(self._plan.events)
+        self._catch_up()
+        self._say("the faults are over; making the calm run")
+        rows = self._judge()
+        print(f"\n{self._plan.faults} faults, {self._feed.events:,} events of {USERS} users, seed {self._plan.seed}")
+        print(f"{rows:,} rows equal the calm run's; no dead letters; nothing fell in {self._reader.reads:,} reads")
+        print(f"all {len(self._warehouse.changes):,} changes reached BigQuery")
+        verdict = "under" if max(recoveries) < TARGET_SECONDS else "OVER"
+        print(f"longest recovery: {max(recoveries):.1f} s, {verdict} the target of {TARGET_SECONDS} s")
+        print(f"longest round, from its first fault to its recovery: {max(spans):.1f} s")
+
+    def _round(self, faults: list[tuple[str, Random]]) -> tuple[float, float]:
+        began = monotonic()
+        for kind, chance in faults:
+            sleep(chance.uniform(*_GAP_SECONDS))
+            self._rig.check()
+            self._say(f"{kind}: {KINDS[kind](self._faults, chance)}")
+        ended = monotonic()
+        self._catch_up()
+        recovered = monotonic()
+        self._faults.thaw()
+        self._say(f"recovered in {recovered - ended:.1f} s; {self._feed.events:,} events so far")
+        return recovered - ended, recovered - began
+
+    def _catch_up(self) -> None:
+        """Until every projector has applied every event that was sent before now. It only looks, and wakes nobody."""
+        service, sent = self._rig.service, self._feed.take_sent()
+        head: list[int] = []
+
+        def obstacle() -> str | None:
+            if not head:
+                sent[:] = self._feed.missing(sent)
+                if sent:
+                    return f"{len(sent)} events are not in the journal, such as {sent[0]}"
+                head.append(entries.head(service.database))
+            return "; ".join(holdup.reason for holdup in waiting.holdups(service, head[0]))
+
+        self._rig.wait_out(obstacle)
+
+    def _judge(self) -> int:
+        rig, database = self._rig, self._rig.service.database
+        calm = calm_run(rig, self._feed)
+        patience = STUCK_SECONDS + self._feed.events / _SLOWEST_EVENTS_A_SECOND
+        rig.wait_out(lambda: None if all(one.done() for one in self._faults.requests) else "a request has no answer")
+        rig.wait_out(lambda: database.value(_UNFINISHED), patience)
+        rig.wait_out(self._warehouse.unsent, patience)
+        rows, wrongs = compare(rig.service, calm)
+        wrongs += [*database.values(_WRONGS), *self._warehouse.differences()]
+        # A rebuild puts wrong rows right, and so would hide them from the comparison.
+        if (mended := database.value(_MENDED)) > self._faults.damaged_rows:
+            wrongs.append(
+                f"rebuilds mended {mended} rows, but only {self._faults.damaged_rows} were damaged on purpose"
+            )
+        with PubSub(rig.service.settings) as client:
+            watching = [
+                one for one in rig.pubsub.subscriptions.values() if one.config.topic == client.dead_letter_topic
+            ]
+        wrongs += [f"the dead-letter topic has {one.unacked} messages" for one in watching if one.unacked]
+        rig.check()
+        if wrongs:
+            raise Failed("\n".join(wrongs))
+        return rows
+
+    def _say(self, text: str) -> None:
+        print(f"{monotonic() - self._started:6.1f} s  {text}", flush=True)
