@@ -9,7 +9,7 @@ import msgspec
 
 from models.calendar import Calendar
 from models.documents import same_content
-from models.errors import Invalid
+from models.errors import BadDeclaration, Invalid
 from models.event import Event
 from models.folding import Change, Entry, Folding, State, differences, time_order
 from models.learning import LEARNING_EVENTS
@@ -26,7 +26,11 @@ def journaled(events: Iterable[Sent], event_classes: Iterable[type[Event]]) -> l
     """The events without their duplicates. One that the journal would turn away is a mistake in the test."""
     if isinstance(events, Mapping | str | bytes | Event):
         raise TypeError("pass a list of events, even if there is only one")
-    parser, journal = Parser({*LEARNING_EVENTS, *event_classes} - {Event}), dict[str, Parsed]()
+    by_name: dict[str, type[Event]] = {}
+    for kind in (*LEARNING_EVENTS, *event_classes):
+        if by_name.setdefault(kind.__name__, kind) is not kind:
+            raise BadDeclaration(f"two event types are named {kind.__name__}; rename one")
+    parser, journal = Parser(by_name.values()), dict[str, Parsed]()
     for number, sent in enumerate(events, 1):
         try:
             parsed = parser.parse(Message(_encoded(sent)), _RECEIVED_AT)

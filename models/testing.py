@@ -1,7 +1,7 @@
 """Testing a projector with no server. Events are dicts, JSON text or `Event` objects, read by the real parser."""
 
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import date, datetime
 from itertools import count
 from math import isclose
 from typing import Any, TypeVar
@@ -121,9 +121,15 @@ def _described(changes: Iterable[Change], one: str, other: str) -> list[str]:
         if change.before is None or change.after is None:
             lines.append(f"{one} {change.before or 'no row'}, {other} {change.after or 'no row'}")
         else:
-            row = f"{change.table.row.__name__}({', '.join(map(repr, change.key))})"
-            lines += [f"{row}.{name}: {one} {old!r}, {other} {new!r}" for name, old, new in change.columns()]
+            row = f"{change.table.row.__name__}({', '.join(map(_shown, change.key))})"
+            lines += [
+                f"{row}.{name}: {one} {_shown(old)}, {other} {_shown(new)}" for name, old, new in change.columns()
+            ]
     return lines
+
+
+def _shown(value: Any) -> str:
+    return value.isoformat() if isinstance(value, date) else repr(value)
 
 
 def _explained(projector: Projector, journal: list[Parsed], order: Order, one: State | str, other: State | str) -> str:

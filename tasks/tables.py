@@ -70,9 +70,7 @@ def create_missing(connection: sa.Connection, projectors: Sequence[Projector]) -
             if _exists_as_ours(connection, table.name):
                 _extend(connection, table, declared)
             else:
-                declared.create(connection)
-                connection.exec_driver_sql(f'ALTER TABLE "{table.name}" SET (fillfactor = {FILLFACTOR})')
-                connection.exec_driver_sql(f"""COMMENT ON TABLE "{table.name}" IS '{_MARK}'""")
+                _create(connection, table, declared)
     for projector in projectors:
         for name, query in projector.views.items():
             _replace_view(connection, name, query)
@@ -89,6 +87,15 @@ def _exists_as_ours(connection: sa.Connection, name: str) -> bool:
             f"or hand it over to the projector by giving it the comment '{_MARK}'"
         )
     return True
+
+
+def _create(connection: sa.Connection, table: Table, declared: sa.Table) -> None:
+    for column in declared.columns:
+        if not column.primary_key and (default := _default(table, column.name)) is not None:
+            column.server_default = sa.DefaultClause(default)
+    declared.comment = _MARK
+    declared.create(connection)
+    connection.exec_driver_sql(f'ALTER TABLE "{table.name}" SET (fillfactor = {FILLFACTOR})')
 
 
 def _replace_view(connection: sa.Connection, name: str, query: str) -> None:
@@ -132,7 +139,7 @@ def _type_name(connection: sa.Connection, kind: Any) -> str:
 
 
 def _default(table: Table, name: str) -> str | None:
-    """What the stored rows get, and what the previous release's inserts get, for a column that is new."""
+    """What a column holds in the rows of a release that does not know it, whether an earlier or a later one."""
     value = getattr(table.row(*table.key), name)
     if value is None or isinstance(value, str):
         return value

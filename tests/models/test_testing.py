@@ -3,6 +3,7 @@
 import json
 from datetime import UTC, date, datetime
 from itertools import count
+from typing import Literal
 
 import pytest
 
@@ -67,6 +68,43 @@ def test_events_can_be_dicts_text_or_objects_and_count_once_each():
     two = Paid("7", 2.0, event_id="2", occurred_at=datetime(2025, 1, 1, tzinfo=UTC))
     events = [one, json.dumps(one), two, two, json.dumps(one | {"event_id": "3", "amount": 4}).encode(), recalled()]
     assert given(projector(add), events).rows(Account) == [Account("7", 7.0)]
+
+
+def test_an_event_type_can_have_fields_and_rules_of_its_own():
+    class Rated(Event, frozen=True):
+        user_id: Id
+        kind: Literal["up", "down"]
+        stars: dict[str, int] = {}
+
+        def __post_init__(self):
+            if len(self.stars) > 1:
+                raise ValueError("stars has more than one entry")
+
+    live = Live("now", state=list)
+
+    @live.on
+    def rated(event: Rated, state: list, now: datetime):
+        return [event.user_id, event.kind, event.stars]
+
+    assert updates(live, [event(Rated, user_id=7, kind="up", stars={"a": 1})]) == [["7", "up", {"a": 1}]]
+    with pytest.raises(ValueError, match=r"kind is wrong: .*sideways"):
+        updates(live, [event(Rated, user_id=7, kind="sideways")])
+    with pytest.raises(ValueError, match="rejected: stars has more than one entry"):
+        updates(live, [event(Rated, user_id="ann", kind="up", stars={"a": 1, "b": 2})])
+
+
+def test_a_built_in_type_cannot_be_declared_again():
+    class ItemRecalled(Event, frozen=True):
+        user_id: Id
+
+    mine = Projector("mine")
+
+    @mine.on
+    def fold(event: ItemRecalled, account: Account):
+        account.payments += 1
+
+    with pytest.raises(TypeError, match="two event types are named ItemRecalled; rename one"):
+        given(mine, [recalled()])
 
 
 def test_the_calendar_can_be_given():

@@ -1,0 +1,105 @@
+"""The examples and their page, on real PostgreSQL. `.ci/examples` runs them against the installed wheel."""
+
+import dataclasses
+import json
+import re
+import runpy
+import subprocess
+import sys
+
+import pytest
+from msgspec.structs import asdict
+
+import models
+import models.testing
+from models import Projector
+from models.testing import check_any_order, given
+from tests.events import event, recalled, simulated
+from tests.site import ROOT
+
+EXAMPLES = ROOT / "examples"
+MODULES = [EXAMPLES / f"{name}.py" for name in ("leaderboard", "handles", "trouble", "pulse")]
+PAGE = (ROOT / "docs/projectors.md").read_text()
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
+
+
+def claim(user, handle):
+    return event("HandleClaimed", user_id=user, handle=handle)
+
+
+def test_the_page_shows_each_example_as_it_is():
+    shown = [block for block in blocks("python") if "import" in block]
+    files = [MODULES[0], EXAMPLES / "test_leaderboard.py", *MODULES[1:]]
+    assert shown == [file.read_text() for file in files]
+    assert max(block.count("\n") for block in shown) < 40
+
+
+def test_the_page_names_every_option_and_public_name():
+    options = [field.name for field in dataclasses.fields(Projector) if field.kw_only and field.init]
+    assert re.findall(r"^\| `(\w+)` \|", PAGE.partition("| Option |")[2].partition("###")[0], re.MULTILINE) == options
+    public = set(re.findall(r"`(\w+)`", PAGE.partition("## What is public")[2]))
+    event_types = {kind.__name__ for kind in models.learning.LEARNING_EVENTS}
+    assert {*models.__all__, *models.testing.__all__} - event_types <= public
+
+
+def test_the_page_shows_what_the_order_check_says_without_time_order():
+    trouble = runpy.run_path(EXAMPLES / "trouble.py")["trouble"]
+    trouble.time_order = False
+    [shown] = [block for block in blocks("text") if "depend on the order" in block]
+    with pytest.raises(AssertionError) as failed:
+        check_any_order(trouble, re.findall(r"\d\. (\{.*)", shown))
+    assert f"{failed.value}\n" == shown
+
+
+def test_the_examples_own_tests_pass(tmp_path):
+    tests = [EXAMPLES / f"test_{module.name}" for module in MODULES]
+    command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-c", "/dev/null", "--rootdir", tmp_path]
+    done = subprocess.run([*command, *tests], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_sample_events_give_the_pages_leaderboard(site):
+    site.load(*MODULES)
+    site.cli("ingest", EXAMPLES / "events.jsonl")
+    site.project()
+    [query] = re.findall(r'psql .* -c "(.*)"', PAGE)
+    shown = [line.replace("|", " ").split() for line in blocks("text")[0].splitlines()[2:]]
+    assert [list(map(str, row)) for row in site.sql(query)] == shown
+
+
+def test_a_taken_or_reserved_handle_is_rejected_by_the_append(site):
+    site.load(*MODULES)
+    receipt = site.append([claim("ann", "Neko"), claim("bo", "neko"), claim("cy", "admin"), claim("di", "")])
+    taken, reserved, empty = (rejection.reason for rejection in receipt.rejections)
+    assert taken.startswith("handles refused it: ") and "Key (handle)=(neko) already exists" in taken
+    assert (reserved, empty) == ("handles refused it: the handle admin is reserved", "handle is empty")
+    assert site.sql("SELECT user_id, handle FROM user_handles") == [("ann", "neko")]
+
+
+def test_projectors_added_later_catch_up_to_the_rows_that_the_test_helpers_give(site):
+    events = [*simulated(users=4, days=10), claim("ann", "neko"), claim(7, 7)]
+    events += [recalled(at=f"2024-03-0{day}T09:00:00Z", quality=5 * (day == 2)) for day in (1, 3, 4, 2)]
+    site.append(events[: len(events) // 2] + events[-6:-1])
+    site.load(*MODULES)
+    site.project()
+    site.append(events)
+    site.project()
+    for projector in site.service.registry.with_rows(["leaderboard", "handles", "trouble", "progress"]):
+        for table in projector.tables:
+            assert site.rows(table.name) == list(map(asdict, given(projector, events).rows(table.row))) != []
+
+
+def test_the_events_page_has_every_field_and_true_reasons(site):
+    page = (ROOT / "docs/events.md").read_text()
+    for kind in (models.Event, *models.learning.LEARNING_EVENTS):
+        [row] = re.findall(rf"^\| `{kind.__name__}` \| \*\*.*", page, re.MULTILINE) or [page]
+        for field, _ in models.parsing.decoder_of(kind).readers:
+            if kind is models.Event or field.name not in models.Event.__struct_fields__:
+                assert (f"**`{field.name}`**" if field.required else f" `{field.name}`") in row
+    sample = json.loads(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])
+    changes, reasons = zip(*re.findall(r'^\| `(".*)` \| (.*) \|$', page, re.MULTILINE), strict=True)
+    receipt = site.append([sample, *(sample | json.loads(f"{{{change}}}") for change in changes)])
+    assert (receipt.accepted, tuple(rejection.reason for rejection in receipt.rejections)) == (1, reasons)
