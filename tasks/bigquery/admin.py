@@ -36,7 +36,8 @@ def set_up(service: Service) -> Iterator[Finding]:
 def _survey(service: Service, *, create: bool) -> Iterator[Finding]:
     connection = BigQuery(service.settings)
     dataset = bigquery.Dataset(connection.dataset)
-    dataset.location = service.settings.bq_sync_location
+    if location := service.settings.bq_sync_location:
+        dataset.location = location
     with explained(connection.dataset):
         found = _find(connection, connection.client.get_dataset, connection.dataset)
         if not found and create:
@@ -77,8 +78,10 @@ def _table(connection: BigQuery, export: Export, create: bool) -> list[Finding]:
 
 def _declared(path: str, export: Export) -> Any:
     table = bigquery.Table(path, [_column(field) for field in export.schema])
-    table.time_partitioning = bigquery.TimePartitioning("DAY", export.partition) if export.partition else None
-    table.clustering_fields = list(export.cluster_by) or None
+    if export.partition:
+        table.time_partitioning = bigquery.TimePartitioning("DAY", export.partition)
+    if export.cluster_by:
+        table.clustering_fields = list(export.cluster_by)
     return table
 
 
@@ -110,6 +113,7 @@ def _view(connection: BigQuery, export: Export, create: bool) -> list[Finding]:
     found = _find(connection, connection.client.get_table, path)
     if not found and create:
         connection.client.create_table(view, exists_ok=True, **connection.once)
-    if found and (found.view_query or "").split() != view.view_query.split():
+    withheld = found and found.table_type == "VIEW" and not found.view_query  # As bqemulator does.
+    if found and not withheld and (found.view_query or "").split() != view.view_query.split():
         return [Finding(view.table_id, "is not the export's view; delete it and run `projections bq setup`")]
     return [_presence(view.table_id, found, create)]
