@@ -120,6 +120,8 @@ def table_of(row: type[Row]) -> Table:
         raise BadDeclaration(
             f'{row.__name__} needs `table = "name"`, with no annotation: up to 48 lower-case letters, digits and _'
         )
+    if row.__struct_config__.frozen or row.__match_args__ != row.__struct_fields__:
+        raise BadDeclaration(f"{row.__name__} cannot be frozen or kw_only; put the key's fields first, then the others")
     fields = msgspec.structs.fields(row)
     columns = tuple(_column(row, field) for field in fields)
     key = tuple(field.name for field in fields if field.required)

@@ -53,6 +53,8 @@ MISTAKES = [
     ("row: Likes", "calendar: Calendar, row: Likes", "an event, then rows, then optionally a Calendar"),
     ("user_id: Id", "user_id: int", "declare it as `user_id: Id`"),
     ("user_id: Id", "user_id: str", "declare it as `user_id: Id`"),
+    ("Likes(Row)", "Likes(Row, kw_only=True)", "cannot be frozen or kw_only; put the key's fields first"),
+    ("Likes(Row)", "Likes(Row, frozen=True)", "cannot be frozen or kw_only"),
     ('table = "likes"', "", 'Likes needs `table = "name"`'),
     ("user_id: str", "", "Liked is ordered by user_id, so it cannot write Likes"),
     ("user_id: str", "week: date", "Likes must start with `user_id: str`"),
