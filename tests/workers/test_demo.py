@@ -64,6 +64,7 @@ def test_the_live_demo_goes_on_until_ctrl_c_and_needs_no_emulator(tmp_path, temp
         assert env["API_URL"] in demo.output
         assert env["API_TOKEN"] not in demo.output
         assert httpx.get(f"{env['API_URL']}/livez").is_success
+        assert httpx.get(env["API_URL"]).is_success
         with closing(psycopg2.connect(env["DATABASE_URL"])) as connection, connection.cursor() as cursor:
             newcomers = "SELECT FROM user_progress_view WHERE user_id NOT BETWEEN 'usr_1' AND 'usr_6'"
             until(

@@ -48,7 +48,7 @@ def addresses(stack: Stack, *, own_token: bool) -> dict[str, str]:
 
 
 def _announce(stack: Stack, fields: dict[str, str]) -> None:
-    running = f"Ready: {', '.join(stack.children)}"
+    running = f"Ready: {', '.join(sorted(stack.children))}"
     if not sys.stdout.isatty():
         return log.info("%s", "; ".join([running, *(f"{name}: {value}" for name, value in fields.items())]))
     click.secho(f"\n{running}", bold=True, fg="green")

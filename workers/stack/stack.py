@@ -27,6 +27,7 @@ __all__ = ["CELERY", "PROJECTIONS", "WEB", "Stack", "worker_command"]
 
 READY_SECONDS = 120
 WEB = tuple(PORT_SETTINGS)
+_NEED_NO_DATABASE = ("beat", "flower")  # So they load while it is made and migrated.
 
 
 class Stack:
@@ -68,11 +69,10 @@ class Stack:
         with ExitStack() as cleanup:
             cleanup.enter_context(claimed(self.folder))
             self._set(api_token=self.settings.api_token or self._kept_token())
-            self._start_servers(cleanup)
+            servers = self._own_servers()
             self.service = connect(self.settings)
-            cleanup.callback(self.service.database.close)
-            interruptibly(lambda: migrate(self.service))
-            self._start_processes(cleanup)
+            self.environment = child_environment(self.settings, self._inherited)
+            self._start(servers, cleanup)
             cleanup.enter_context(self._supervisor)
             cleanup.callback(self.env_file.unlink, missing_ok=True)
             write_private(self.env_file, env_file_text(self.settings, self.urls))
@@ -98,26 +98,34 @@ class Stack:
             write_private(path, secrets.token_hex(24))
         return SecretStr(path.read_text().strip())
 
-    def _start_servers(self, cleanup: ExitStack) -> None:
+    def _own_servers(self) -> dict[str, Child]:
         own: dict[str, Postgres | Redis] = {
             "redis_url": Redis(self.folder / "redis"),
             "database_url": Postgres(self.folder / "postgres"),
         }
         needed = {name: server for name, server in own.items() if server.stands_for(getattr(self.settings, name))}
-        self._launch(list(needed.values()), STOP_SECONDS, cleanup)
-        for server in needed.values():
-            server.wait_until_ready()
         self._set(**{name: SecretStr(server.url) for name, server in needed.items()})
+        return {server.name: server for server in needed.values()}
 
-    def _start_processes(self, cleanup: ExitStack) -> None:
-        self.environment = child_environment(self.settings, self._inherited)
+    def _start(self, servers: Mapping[str, Child], cleanup: ExitStack) -> None:
         children = [self._child(name, command) for name, command in self._commands.items()]
-        self._launch(children, self._drain_seconds, cleanup)
+        self._start_server(servers.get("redis"), cleanup)
+        self._launch([child for child in children if child.name in _NEED_NO_DATABASE], cleanup)
+        self._start_server(servers.get("postgres"), cleanup)
+        cleanup.callback(self.service.database.close)
+        interruptibly(lambda: migrate(self.service))
+        self._launch(children, cleanup)
         for child in children:
             self._wait_until_consuming(child)
             if isinstance(child, WebServer):
                 child.wait_until_ready()
                 self._set(**{PORT_SETTINGS[child.name]: child.port})
+
+    def _start_server(self, server: Child | None, cleanup: ExitStack) -> None:
+        if server:
+            self.children[server.name] = server
+            cleanup.callback(server.stop)
+            server.start()
 
     def _child(self, name: str, command: Sequence[str]) -> Child:
         # Python and Celery both import from the working directory, and the user's may have a `models` or a `tasks`.
@@ -136,10 +144,10 @@ class Stack:
         if not child.running:
             raise Problem(child.obituary())
 
-    def _launch(self, children: Sequence[Child], stop_seconds: float, cleanup: ExitStack) -> None:
+    def _launch(self, children: Sequence[Child], cleanup: ExitStack) -> None:
         """They start side by side, and stop side by side, before those that were launched earlier."""
         for child in children:
-            cleanup.callback(child.stop, stop_seconds)
+            cleanup.callback(child.stop, self._drain_seconds)
         for child in children:
             cleanup.callback(child.ask_to_stop)
             self.children[child.name] = child

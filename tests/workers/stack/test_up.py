@@ -124,7 +124,7 @@ def test_on_a_terminal_with_given_servers_and_pubsub(site, pubsub, tmp_path):  #
     set_up(pubsub)
     urls = {name: site.variables[name] for name in ("DATABASE_URL", "REDIS_URL")}
     with Foreground(tmp_path, "up", terminal=True, **urls, **pubsub.env) as up:
-        up.says("Ready: worker, beat, api, flower, bridge").says("Ctrl-C")
+        up.says("Ready: api, beat, bridge, flower, worker").says("Ctrl-C")
         assert re.search(f"Password +{up.env['API_TOKEN']}", up.output)
         assert urls.items() <= up.env.items()
         up.run("publish", "-", input=recall("ann"))
