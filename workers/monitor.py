@@ -1,10 +1,8 @@
 """Flower, set up in this process: its own options would split a password at its commas, or show it to `ps`."""
 
 import logging
-import socket
 from contextlib import suppress
 from importlib import import_module
-from ipaddress import ip_address
 from typing import Any
 
 from flower.app import Flower
@@ -15,6 +13,7 @@ from tornado.ioloop import PeriodicCallback
 from tasks.errors import Problem
 from tasks.settings import Settings
 from workers.celery import app
+from workers.http.guard import is_loopback, token_of
 from workers.logs import configure_logging
 from workers.stack.interrupts import interrupt_on_signals
 
@@ -57,13 +56,12 @@ def _listening(settings: Settings) -> Any:
 
 
 def _logins(settings: Settings) -> list[str]:
-    if settings.api_token is None:
-        if not all(ip_address(address[0]).is_loopback for *_, address in socket.getaddrinfo(settings.bind_host, None)):
-            raise Problem(f"BIND_HOST {settings.bind_host} reaches beyond this machine, so set API_TOKEN")
-        return []
-    if not (token := settings.api_token.get_secret_value()).isascii():
+    token = token_of(settings)
+    if not token and not is_loopback(settings.bind_host):
+        raise Problem(f"BIND_HOST {settings.bind_host} reaches beyond this machine, so set API_TOKEN")
+    if not token.isascii():
         raise Problem("API_TOKEN has a character outside ASCII, which Flower's login cannot take")
-    return [f"{USER}:{token}"]
+    return [f"{USER}:{token.decode()}"] if token else []
 
 
 def _inspect_new_workers(flower: Any) -> None:

@@ -23,7 +23,7 @@ def started(site, **variables):
 
 
 def test_flower_demands_its_login_and_lists_workers_queues_and_a_replay_s_result(site):
-    child, flower = started(site, API_TOKEN=TOKEN)
+    child, flower = started(site, API_TOKEN=f"{TOKEN}\n")
     for path in ("/", "/tasks", "/api/workers", "/api/tasks", "/api/queues/length"):
         for login in (None, ("operator", "a"), ("b", "c d"), ("operator", ""), ("admin", TOKEN)):
             assert flower.get(path, auth=login).status_code == 401
@@ -54,7 +54,11 @@ def test_flower_demands_its_login_and_lists_workers_queues_and_a_replay_s_result
 
 @pytest.mark.parametrize(
     ("variables", "cause"),
-    [({"BIND_HOST": "0.0.0.0"}, "set API_TOKEN"), ({"API_TOKEN": "合言葉"}, "ASCII"), ({}, "FLOWER_PORT")],
+    [
+        ({"BIND_HOST": "0.0.0.0", "API_TOKEN": " "}, "set API_TOKEN"),
+        ({"API_TOKEN": "合言葉"}, "ASCII"),
+        ({}, "FLOWER_PORT"),
+    ],
 )
 def test_flower_says_why_it_will_not_listen(site, variables, cause):
     with socket.create_server(("127.0.0.1", 0)) as stranger:

@@ -65,6 +65,7 @@ class Stack:
         self._supervisor = Supervisor(self.children)
 
     def __enter__(self) -> Self:
+        self._set(api_token=_trimmed(self.settings.api_token))
         env_file_text(self.settings)  # What it cannot carry is refused before anything starts.
         with ExitStack() as cleanup:
             cleanup.enter_context(claimed(self.folder))
@@ -152,3 +153,8 @@ class Stack:
             cleanup.callback(child.ask_to_stop)
             self.children[child.name] = child
             child.launch()
+
+
+def _trimmed(token: SecretStr | None) -> SecretStr | None:
+    """A secret that was read from a file often ends in a line break."""
+    return SecretStr(token.get_secret_value().strip()) if token else None

@@ -30,7 +30,7 @@ def test_it_runs_the_chosen_processes_and_waits_for_their_queues(site):
 
 
 def test_a_given_token_is_shared_and_not_kept(site):
-    settings = site.service.settings.model_copy(update={"api_token": SecretStr("a,b: c")})
+    settings = site.service.settings.model_copy(update={"api_token": SecretStr("a,b: c\r\n")})
     with Stack(settings, without=NOTHING) as stack:
         assert read_env(stack.env_file)["API_TOKEN"] == "a,b: c"
     assert not any("a,b" in path.read_text() for path in stack.folder.iterdir())
