@@ -87,14 +87,15 @@ ENQUEUE = """
             PERFORM set_config('projection_engine.flagging', 'off', true);
         END IF;
 
-        INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, payload, stamp, tracked)
+        table_name := coalesce((
+            SELECT known.table_name FROM projection_engine.bq_tables known
+            WHERE known.table_name IN (source::text, (pg_identify_object('pg_class'::regclass, source, 0)).identity)
+            ORDER BY enabled DESC LIMIT 1
+        ), table_name);
+        INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, payload, stamp, flag_in)
         VALUES (
-            coalesce((
-                SELECT known.table_name FROM projection_engine.bq_tables known
-                WHERE known.table_name IN (source::text, (pg_identify_object('pg_class'::regclass, source, 0)).identity)
-                ORDER BY enabled DESC LIMIT 1
-            ), enqueue.table_name),
-            found_id, operation, owner, payload, projection_engine.bq_stamp(), has_flag
+            table_name, found_id, operation, owner, payload, projection_engine.bq_stamp(),
+            CASE WHEN has_flag THEN table_name END
         ) RETURNING id INTO queued;
         RETURN queued;
     END $$
@@ -171,19 +172,17 @@ def _create_queue() -> None:
         sa.Column("claim", sa.BigInteger),
         sa.Column("attempted_at", TIME),
         required("invalid", sa.Boolean, "false"),
-        required("tracked", sa.Boolean, "false"),
+        sa.Column("flag_in", ID),
         sa.CheckConstraint("operation IN ('INSERT', 'UPDATE', 'DELETE')"),
         sa.CheckConstraint("sync_status IN ('pending', 'syncing', 'completed', 'failed')"),
         schema=SCHEMA,
     )
     for name, columns, where in (
-        ("by_status", ["sync_status", "id"], None),
-        ("given_up", ["attempted_at"], sa.text("sync_status = 'failed' AND NOT invalid")),
-        ("tracked", ["sync_status", "record_id"], sa.text("tracked")),
+        ("by_status", ["table_name", "sync_status", "id"], None),
+        ("given_up", ["table_name", "attempted_at"], sa.text("sync_status = 'failed' AND NOT invalid")),
+        ("flags", ["flag_in", "sync_status", "record_id"], sa.text("flag_in IS NOT NULL")),
     ):
-        op.create_index(
-            f"bq_sync_queue_{name}", "bq_sync_queue", ["table_name", *columns], schema=SCHEMA, postgresql_where=where
-        )
+        op.create_index(f"bq_sync_queue_{name}", "bq_sync_queue", columns, schema=SCHEMA, postgresql_where=where)
 
 
 def downgrade() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from models.exports import Export
 from models.exports_built_in import EVENTS
-from tasks.bigquery import changes, sources, switch
+from tasks.bigquery import changes, flags, sources, switch
 from tasks.bigquery.sources import Source
 from tasks.database import Busy
 from tasks.errors import NotFound, Problem
@@ -21,20 +21,14 @@ _QUEUE_NEXT = """
     ), stamped AS MATERIALIZED (
         SELECT projection_engine.bq_stamp() AS stamp FROM (SELECT count(*) AS rows FROM locked) counted WHERE rows > 0
     ), queued AS (
-        INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, payload, stamp, tracked)
-        SELECT %(table)s, record_id, 'INSERT', user_id, payload, stamp, %(tracked)s FROM locked, stamped WHERE wanted
+        INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, payload, stamp, flag_in)
+        SELECT %(table)s, record_id, 'INSERT', user_id, payload, stamp, %(flag_in)s FROM locked, stamped WHERE wanted
         RETURNING id
     )
     SELECT (SELECT count(*) FROM queued), {aliases} FROM locked ORDER BY ({aliases}) DESC LIMIT 1
 """
 # A table that is no change log would show a second copy.
-_NEVER_QUEUED = """
-    synced_to_bq IS NOT true AND (
-        SELECT id FROM projection_engine.bq_sync_queue
-        WHERE tracked AND table_name = %(table)s AND sync_status IN ('pending', 'syncing', 'completed', 'failed')
-          AND record_id = {}::text LIMIT 1
-    ) IS NULL
-"""
+_NEVER_QUEUED = f"synced_to_bq IS NOT true AND NOT EXISTS ({flags.changes_of('%(table)s', '{}::text')})"
 _NEEDED = "SELECT table_name FROM projection_engine.bq_tables WHERE needs_backfill"
 _DONE = "UPDATE projection_engine.bq_tables SET needs_backfill = false WHERE table_name = %s"
 
@@ -64,8 +58,9 @@ def backfill(service: Service, names: Collection[str] = ()) -> Iterator[tuple[st
 def _queue_all(service: Service, export: Export, source: Source) -> int:
     """It waits for a lock only while it holds no other, so it cannot deadlock with a lane or an application."""
     total, limit, last = 0, ROWS_AT_ONCE, None
+    flag_in = export.source if source.has_flag and len(source.key) == 1 else None
     while True:
-        asked: dict[str, Any] = {"table": export.source, "tracked": source.has_flag, "limit": limit, "last": last}
+        asked: dict[str, Any] = {"table": export.source, "flag_in": flag_in, "limit": limit, "last": last}
         try:
             found = service.database.row(_statement(export, source, first=last is None, wait=limit == 1), asked)
         except Busy:
@@ -86,7 +81,7 @@ def _statement(export: Export, source: Source, *, first: bool, wait: bool) -> st
         "wanted": _NEVER_QUEUED.format(key) if source.has_flag and not export.key and len(columns) == 1 else "true",
     }
     if export is EVENTS:
-        parts |= {"record_id": "event_id", "user_id": changes.EVENT_USER, "payload": changes.EVENT_PAYLOAD}
+        parts |= {"record_id": "event_id", "user_id": changes.EVENT_USER, "payload": "NULL::text"}
     return _QUEUE_NEXT.format(
         **parts,
         relation=source.relation,

@@ -14,13 +14,10 @@ ANALYTICS = "analytics"
 
 _USER = PREFIXES["user_id"]
 EVENT_USER = f"CASE WHEN starts_with(ordering_key, '{_USER}') THEN substr(ordering_key, {len(_USER) + 1}) END"
-EVENT_PAYLOAD = f"""
-    json_build_object('event_id', event_id, 'event_type', event_type, 'user_id', {EVENT_USER}, 'position', position,
-                      'received_at', received_at, 'data', convert_from(data, 'UTF8'))::text
-"""
+# An event gets no payload: it never changes, so the flush reads it from the journal, which halves the cost here.
 _QUEUE_EVENTS = f"""
-    INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, payload, stamp)
-    SELECT '{EVENTS.source}', event_id, 'INSERT', {EVENT_USER}, {EVENT_PAYLOAD}, (SELECT projection_engine.bq_stamp())
+    INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, stamp)
+    SELECT '{EVENTS.source}', event_id, 'INSERT', {EVENT_USER}, (SELECT projection_engine.bq_stamp())
     FROM projection_engine.journal WHERE position = ANY(%s::bigint[])
 """
 # No row if none of the tables is exported.

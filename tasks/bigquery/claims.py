@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from models.exports_built_in import EVENTS
 from tasks import arrays
 from tasks.bigquery.encoding import Queued
 from tasks.database import Database, Statements, Transaction
@@ -13,12 +14,21 @@ _PENDING = "sync_status BETWEEN 'pending' AND 'pending' ORDER BY sync_status, id
 _GIVEN_UP = "sync_status = 'failed' AND NOT invalid ORDER BY attempted_at"
 _CLAIM = f"""
     WITH due AS MATERIALIZED (
-        SELECT id, coalesce(octet_length(payload), 0) AS size FROM projection_engine.bq_sync_queue
-        WHERE table_name = %(table)s AND {{}} LIMIT %(limit)s FOR UPDATE SKIP LOCKED
+        SELECT id, coalesce({{size}}, 0) AS size FROM projection_engine.bq_sync_queue
+        WHERE table_name = %(table)s AND {{which}} LIMIT %(limit)s FOR UPDATE SKIP LOCKED
     ), sized AS (SELECT id, sum(size) OVER (ORDER BY id) - size AS ahead FROM due)
     UPDATE projection_engine.bq_sync_queue SET sync_status = 'syncing', claim = %(claim)s, attempted_at = now()
-    WHERE id = ANY(ARRAY(SELECT id FROM sized WHERE ahead < {CLAIM_BYTES})) RETURNING id, stamp, operation, payload
+    WHERE id = ANY(ARRAY(SELECT id FROM sized WHERE ahead < {CLAIM_BYTES})) RETURNING id, stamp, operation, {{payload}}
 """
+_FROM_QUEUE = {"size": "octet_length(payload)", "payload": "payload"}
+_FROM_JOURNAL = {
+    "size": "(SELECT octet_length(data) FROM projection_engine.journal WHERE event_id = record_id)",
+    "payload": """(
+        SELECT json_build_object('event_id', event_id, 'event_type', event_type, 'user_id', user_id,
+                                 'position', position, 'received_at', received_at, 'data', convert_from(data, 'UTF8'))
+        FROM projection_engine.journal WHERE event_id = record_id
+    )::text""",
+}
 _COMPLETE = """
     UPDATE projection_engine.bq_sync_queue
     SET sync_status = 'completed', synced_at = now(), payload = NULL, last_error = NULL, claim = NULL
@@ -43,11 +53,12 @@ def hold(tx: Transaction, claim: int) -> bool:
 
 def take(database: Database, table: str, claim: int, limit: int) -> list[Queued]:
     """Pending rows; or else one that an outage failed, alone, in case it was the cause."""
-    asked = {"table": table, "claim": claim, "limit": limit}
-    rows = database.rows(_CLAIM.format(_PENDING), asked) or database.rows(
-        _CLAIM.format(_GIVEN_UP), asked | {"limit": 1}
-    )
-    return sorted(map(Queued._make, rows))
+    content = _FROM_JOURNAL if table == EVENTS.source else _FROM_QUEUE
+    for which, most in ((_PENDING, limit), (_GIVEN_UP, 1)):
+        asked = {"table": table, "claim": claim, "limit": most}
+        if rows := database.rows(_CLAIM.format(which=which, **content), asked):
+            return sorted(map(Queued._make, rows))
+    return []
 
 
 def complete(tx: Statements, claim: int, ids: Collection[int]) -> int:

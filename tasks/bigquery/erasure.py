@@ -14,7 +14,7 @@ _EVER_ON = "SELECT %s OR EXISTS (SELECT FROM projection_engine.bq_tables)"
 # A row that is being sent stays, without its payload, to show that the send has not ended. A claim can land between
 # the two statements, which is why the payloads go first. The queue has no index by user, to keep queueing cheap.
 _CLEAR_PAYLOADS = """
-    UPDATE projection_engine.bq_sync_queue SET payload = NULL, record_id = '', last_error = NULL, tracked = false
+    UPDATE projection_engine.bq_sync_queue SET payload = NULL, record_id = '', last_error = NULL, flag_in = NULL
     WHERE user_id = %s RETURNING id
 """
 _DROP = "DELETE FROM projection_engine.bq_sync_queue WHERE id = ANY(%s::bigint[]) AND claim IS NULL"

@@ -10,24 +10,35 @@ from tasks.errors import Outage, Problem
 
 ROWS_AT_ONCE = 2000
 
+
+def changes_of(table: str, record_id: str) -> str:
+    """A query for the ids of a row's changes that may yet set its flag.
+
+    It goes status by status because, given a list of them, the planner may leave the rest of the index unused.
+    """
+    return f"""
+        SELECT id FROM unnest(ARRAY['pending', 'syncing', 'completed', 'failed']) statuses (one), LATERAL (
+            SELECT id FROM projection_engine.bq_sync_queue
+            WHERE flag_in = {table} AND sync_status = statuses.one AND record_id = {record_id} OFFSET 0
+        ) changes
+    """
+
+
 _SENT = """
     SELECT id, record_id FROM projection_engine.bq_sync_queue
-    WHERE tracked AND table_name = %s AND sync_status = 'completed' ORDER BY record_id LIMIT %s FOR UPDATE SKIP LOCKED
+    WHERE flag_in = %s AND sync_status = 'completed' ORDER BY record_id LIMIT %s FOR UPDATE SKIP LOCKED
 """
 # `enqueue` does nothing under this setting, so that a trigger on the table does not queue the flag's own change.
 _PREPARE = "SET LOCAL projection_engine.flagging = on; SET LOCAL lock_timeout = '200ms'"
 _PRESENT = "SELECT {key}::text FROM {relation} source WHERE {key} = ANY(%s::{key_type}[])"
 # A statement of its own after the lock, so that it sees every change that was queued before the lock was granted.
-_SET_FLAG = """
-    UPDATE {relation} source SET synced_to_bq = true WHERE synced_to_bq IS NOT true AND {key} = ANY(ARRAY(
-        SELECT sent.record_id FROM unnest(%s::bigint[], %s::text[]) sent (id, record_id) WHERE sent.id >= (
-            SELECT max(id + 0) FROM projection_engine.bq_sync_queue
-            WHERE tracked AND table_name = %s AND sync_status IN ('pending', 'syncing', 'completed', 'failed')
-              AND record_id = sent.record_id
-        )
-    )::{key_type}[])
+_SET_FLAG = f"""
+    UPDATE {{relation}} source SET synced_to_bq = true WHERE synced_to_bq IS NOT true AND {{key}} = ANY(ARRAY(
+        SELECT sent.record_id FROM unnest(%s::bigint[], %s::text[]) sent (id, record_id)
+        WHERE sent.id >= ALL({changes_of("%s", "sent.record_id")})
+    )::{{key_type}}[])
 """
-_UNTRACK = "UPDATE projection_engine.bq_sync_queue SET tracked = false WHERE id = ANY(%s::bigint[])"
+_SEEN_TO = "UPDATE projection_engine.bq_sync_queue SET flag_in = NULL WHERE id = ANY(%s::bigint[])"
 
 
 def set_flags(database: Database, export: Export) -> bool:
@@ -38,7 +49,7 @@ def set_flags(database: Database, export: Export) -> bool:
                 return False
             source = sources.describe(tx, export)
             done = _set(tx, export, source, sent) if source and source.has_flag and source.key else list(sent)
-            tx.run(_UNTRACK, [arrays.array(done)])
+            tx.run(_SEEN_TO, [arrays.array(done)])
             return bool(done)
     except Busy:
         return False

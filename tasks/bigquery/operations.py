@@ -6,7 +6,7 @@ from time import monotonic
 from typing import Any
 
 from tasks import arrays
-from tasks.bigquery import flushing, switch
+from tasks.bigquery import flags, flushing, switch
 from tasks.bigquery.status import status
 from tasks.service import Service
 from tasks.work import BIGQUERY_QUEUE, Work
@@ -26,14 +26,14 @@ _END_WAITS = """
 # An earlier change that arrives after the last one was cleared must not set `synced_to_bq`.
 _CLEAR = f"""
     WITH cleared AS (
-        DELETE FROM projection_engine.bq_sync_queue WHERE {_OF_ANY_TABLE} AND sync_status = 'failed' AND (invalid OR %s)
-        RETURNING id, table_name, record_id, tracked
-    ), untracked AS (
-        UPDATE projection_engine.bq_sync_queue earlier SET tracked = false FROM cleared
-        WHERE cleared.tracked AND earlier.tracked AND earlier.id < cleared.id
-          AND earlier.table_name = cleared.table_name AND earlier.record_id = cleared.record_id
-          AND earlier.sync_status IN ('pending', 'syncing', 'completed', 'failed')
-          AND earlier.id NOT IN (SELECT id FROM cleared)
+        DELETE FROM projection_engine.bq_sync_queue
+        WHERE {_OF_ANY_TABLE} AND sync_status = 'failed' AND (invalid OR %s)
+        RETURNING id, record_id, flag_in
+    ), superseded AS (
+        UPDATE projection_engine.bq_sync_queue SET flag_in = NULL WHERE id = ANY(ARRAY(
+            SELECT other.id FROM cleared, LATERAL ({flags.changes_of("cleared.flag_in", "cleared.record_id")}) other
+            WHERE other.id < cleared.id EXCEPT SELECT id FROM cleared
+        ))
     )
     SELECT count(*) FROM cleared
 """

@@ -4,9 +4,10 @@ from sqlalchemy import BigInteger, Boolean, CheckConstraint, Column, Index, Inte
 
 from tasks.schema import ID, TIME, key, metadata, required, serial
 
-# `payload` is the source row as JSON, and is dropped once sent. It is text because jsonb refuses NUL, and because the
-# size of text is known without reading it. `claim` names the flush that is sending the row. `invalid` tells a row that
-# was refused from one that only an outage failed. A `tracked` row's source has a `synced_to_bq` yet to be seen to.
+# `payload` is the source row as JSON until it is sent; an event's stays in the journal. It is text because jsonb
+# refuses NUL, and because the size of text is known without reading it. `claim` names the flush that sends the row.
+# `invalid` tells a row that was refused from one that only an outage failed. `flag_in` repeats the table's name while
+# its `synced_to_bq` is yet to be set: a search by it can use only its own index, however stale the statistics are.
 Table(
     "bq_sync_queue",
     metadata,
@@ -32,7 +33,7 @@ Table(
     Column("claim", BigInteger),
     Column("attempted_at", TIME),
     required("invalid", Boolean, "false"),
-    required("tracked", Boolean, "false"),
+    Column("flag_in", ID),
     Index("bq_sync_queue_by_status", "table_name", "sync_status", "id"),
     Index(
         "bq_sync_queue_given_up",
@@ -40,7 +41,7 @@ Table(
         "attempted_at",
         postgresql_where=text("sync_status = 'failed' AND NOT invalid"),
     ),
-    Index("bq_sync_queue_tracked", "table_name", "sync_status", "record_id", postgresql_where=text("tracked")),
+    Index("bq_sync_queue_flags", "flag_in", "sync_status", "record_id", postgresql_where=text("flag_in IS NOT NULL")),
 )
 # Triggers append each statement's effect on the queue's totals, so that writers share no row. The flush sums them up.
 Table(

@@ -8,10 +8,10 @@ PRUNED_AT_ONCE = 10_000
 _PRUNE = """
     DELETE FROM projection_engine.bq_sync_queue WHERE id = ANY(ARRAY(
         SELECT id FROM (
-            SELECT id, synced_at, tracked FROM projection_engine.bq_sync_queue
+            SELECT id, synced_at, flag_in FROM projection_engine.bq_sync_queue
             WHERE table_name = %(table)s AND sync_status BETWEEN 'completed' AND 'completed'
             ORDER BY sync_status, id LIMIT %(limit)s
-        ) oldest WHERE NOT tracked AND synced_at <= now() - %(hours)s * interval '1 hour'
+        ) oldest WHERE flag_in IS NULL AND synced_at <= now() - %(hours)s * interval '1 hour'
     ))
 """
 _TABLES = "SELECT table_name FROM projection_engine.bq_tables"

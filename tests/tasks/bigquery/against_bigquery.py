@@ -121,7 +121,6 @@ def test_the_views_are_right_when_changes_arrive_backwards_and_twice_and_one_is_
         site.append([recalled(item=item)])
         site.project()
     site.sql("DELETE FROM projection_engine.journal WHERE position = 4")
-    site.sql("DELETE FROM projection_engine.bq_sync_queue WHERE table_name = 'journal' AND payload LIKE '%dog%'")
     rebuild_runs.request(site.service, [], None, 0)
     site.project()
     site.sql("""

@@ -1,6 +1,7 @@
 """An application's own tables, by way of the camera example's."""
 
 import json
+import re
 from contextlib import closing
 
 import psycopg2
@@ -13,6 +14,7 @@ from tasks.bigquery import enqueue, operations
 from tasks.bigquery.backfill import backfill
 from tasks.database import Unwritable
 from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on
+from tests.site import ROOT
 
 NOTES = """
 from models import Export, Field
@@ -53,6 +55,17 @@ def test_enqueue_joins_the_transaction_of_any_kind_of_connection(camera):
             owner.commit()
             assert queue(camera)[-1]["id"] == queued
     assert [(row["table_name"], row["operation"]) for row in queue(camera)] == [("detection_logs", "UPDATE")] * 4
+
+
+def test_the_documented_grants_are_enough_for_an_application_s_own_role(camera):
+    number = detect(camera, queued=False)
+    grants = re.findall(r"^GRANT .+;$", (ROOT / "docs" / "bigquery.md").read_text(), re.MULTILINE)
+    camera.sql(f"""
+        CREATE ROLE app; GRANT SELECT, UPDATE ON detection_logs TO app; {"".join(grants)}
+        SET LOCAL ROLE app; SELECT projection_engine.enqueue('detection_logs', {number});
+        RESET ROLE; DROP OWNED BY app; DROP ROLE app
+    """)
+    assert flush(camera) == 1
 
 
 def test_with_sync_off_enqueue_does_nothing(site):
@@ -110,6 +123,15 @@ def test_the_flag_is_set_only_once_the_last_change_is_in(camera):
         change(tx, number, "captured_at = now()")
     assert (flush(camera), flags(camera)) == (1, [True])
     assert operations.clear_failed(camera.service)["clearedCount"] == 1
+
+
+def test_clearing_a_row_s_last_change_keeps_an_earlier_one_from_setting_the_flag(camera):
+    number = detect(camera)
+    with camera.service.database.transaction() as tx:
+        change(tx, number, "severity = 1")
+    camera.sql("UPDATE projection_engine.bq_sync_queue SET sync_status = 'failed', invalid = true WHERE id = 2")
+    assert operations.clear_failed(camera.service)["clearedCount"] == 1
+    assert (flush(camera), flags(camera)) == (1, [False])
 
 
 @pytest.mark.parametrize("queues_a_change", [False, True])

@@ -45,12 +45,12 @@ def test_erasing_clears_the_queue_at_once_and_bigquery_when_the_streaming_buffer
 
 def test_the_delete_waits_for_a_send_in_flight(synced, bigquery):
     study(synced)
-    bigquery.fail("hang", times=1, table="events")
+    bigquery.fail("hang", times=1, table="item_progress")
     with ThreadPoolExecutor() as pool:
         sending = pool.submit(flush, synced)
         until(bigquery.hanging.is_set)
         erase(synced.service, ANN)
-        assert [row["payload"] for row in queue(synced, user_id=ANN)] == [None, None]
+        assert [row["payload"] for row in queue(synced, user_id=ANN)] == [None]
         assert flush_when_due(synced)["pending"] == 1
         bigquery.heal()
         sending.result()
