@@ -2,6 +2,8 @@
 
 import random
 import shlex
+import shutil
+import sysconfig
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -60,6 +62,8 @@ def demo(context: click.Context, live: bool) -> None:
         if live:
             return _go_on(run, where)
     _heading("The demo's stack is gone. Try next")
+    if shutil.which("projections") is None:  # As after `make demo`.
+        click.echo(f'export PATH={shlex.quote(sysconfig.get_path("scripts"))}:"$PATH"')
     print_fields(NEXT)
 
 
