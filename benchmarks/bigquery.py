@@ -21,7 +21,7 @@ from tasks.settings import Settings
 from tasks.work import BIGQUERY_QUEUE, Work
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_rows import differences
-from workers.stack.stack import PROJECTIONS, Stack
+from workers.stack.stack import PROJECTIONS, WEB, Stack
 
 NEVER = 86_400
 STALL_SECONDS = 120
@@ -64,7 +64,7 @@ def running(double: BigQueryDouble, interval: float | None) -> Iterator[Stack]:
     with tempfile.TemporaryDirectory() as folder:
         sync = {"project_id": "benchmark", "api_endpoint": double.url, "interval_seconds": interval, "enabled": True}
         given = {f"bq_sync_{name}": value for name, value in sync.items() if interval}
-        with Stack(Settings.model_construct(projections_data_dir=Path(folder), **given)) as stack:
+        with Stack(Settings.model_construct(projections_data_dir=Path(folder), **given), without=WEB) as stack:
             if interval:
                 list(admin.set_up(stack.service))
             yield stack

@@ -8,7 +8,9 @@ from collections.abc import Collection
 
 from models.exports import Export
 from models.exports_built_in import EVENTS
+from tasks import checkpoints
 from tasks.bigquery import sources
+from tasks.database import Transaction
 from tasks.errors import Problem
 from tasks.service import Service
 from tasks.work import BIGQUERY_QUEUE
@@ -22,6 +24,7 @@ _ON = """
     WHERE NOT known.enabled
 """
 _OFF = "UPDATE projection_engine.bq_tables SET enabled = false WHERE enabled"
+_MAY_READ = "SELECT has_table_privilege(%s, 'SELECT')"
 _HAS_ROWS = "SELECT EXISTS (SELECT FROM {})"
 
 
@@ -42,13 +45,21 @@ def switch_on(service: Service, *, only_new: bool = False) -> None:
     known = service.database.values(_KNOWN, [only_new])
     for name, export in service.registry.exports.items():
         if name not in known:
-            service.database.run(_ON, [name, _has_unqueued_rows(service, export)])
+            _switch_on(service, export)
 
 
-def _has_unqueued_rows(service: Service, export: Export) -> bool:
+def _switch_on(service: Service, export: Export) -> None:
+    """With the table's lanes locked, so that each of their batches is either seen here or queued."""
+    with service.database.transaction() as tx:
+        for projector in service.registry.projectors.values():
+            if any(table.name == export.source for table in projector.tables):
+                checkpoints.lock_all(service, tx, projector.name)
+        tx.run(_ON, [export.source, _has_unqueued_rows(tx, export)])
+
+
+def _has_unqueued_rows(tx: Transaction, export: Export) -> bool:
     """Never so for events: their projector goes on from its checkpoint."""
-    source = None if export is EVENTS else sources.describe(service.database, export)
-    try:
-        return source is not None and bool(service.database.value(_HAS_ROWS.format(source.relation)))
-    except Problem:  # Sending needs no right to read an application's table, so this must not stop it.
-        return True
+    if export is EVENTS or not (source := sources.describe(tx, export)):
+        return False
+    # Sending needs no right to read an application's table, so the lack of one must not stop it.
+    return not tx.value(_MAY_READ, [source.relation]) or bool(tx.value(_HAS_ROWS.format(source.relation)))

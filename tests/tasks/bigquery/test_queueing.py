@@ -3,12 +3,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tasks import rebuild_runs
+from models.folding import Change
+from models.projectors.catalog import ItemMapping
+from models.row import table_of
+from tasks import checkpoints, rebuild_runs, rows
 from tasks.bigquery import operations, switch
 from tasks.bigquery.backfill import backfill
 from tasks.bigquery.flushing import flush_slice
 from tasks.errors import NotFound
-from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on
+from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on, sync_variables
 from tests.doubles.bigquery_rows import differences
 from tests.events import created, recalled, simulated, studied
 from tests.site import until
@@ -97,6 +100,18 @@ def test_what_changes_while_sync_is_switched_off_is_reported_and_backfilled(sync
     assert dict(backfill(synced.service))["item_mapping"] == 1
     assert needing_backfill(synced) == []
     assert_all_arrived(synced, bigquery)
+
+
+def test_switching_on_sees_the_rows_of_a_batch_that_began_while_sync_was_off(site, bigquery):
+    site.configure(**sync_variables(bigquery))
+    with ThreadPoolExecutor() as pool:
+        with site.service.database.transaction() as tx:
+            checkpoints.lock_all(site.service, tx, "catalog")
+            rows.write(tx, [Change(table_of(ItemMapping), ("cat",), None, ItemMapping("cat"))])
+            switching = pool.submit(switch.switch_on, site.service)
+            until(lambda: switching.done() or site.value(WAITS_FOR_A_LOCK))
+        switching.result()
+    assert needing_backfill(site) == ["item_mapping"]
 
 
 def test_backfill_exports_what_was_there_before(site, bigquery, monkeypatch):
