@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tasks.readings import Bridge, Fleet, Reading, Stored, subscriptions
-from tasks.settings import Settings
+from tasks.service import Service
 from tasks.status import REPORTED_APART, ProjectorStatus
 
 DEGRADED_LAG_SECONDS = 10
@@ -23,6 +23,7 @@ _WORST_FIRST: tuple[Verdict, ...] = ("unhealthy", "degraded", "healthy")
 class ProjectorHealth(ProjectorStatus):
     status: Verdict
     events_applied: int
+    keeps_rows: bool
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Health:
     bigquery: BigQueryHealth | None
 
 
-def judge(settings: Settings, reading: Reading) -> Health:
+def judge(service: Service, reading: Reading) -> Health:
     stored = reading.stored if isinstance(reading.stored, Stored) else None
     bigquery = _bigquery(stored.bigquery) if stored and stored.bigquery["enabled"] else None
     findings = [*_of_connections(reading), *(_of_stored(stored, bigquery) if stored else ())]
@@ -63,13 +64,13 @@ def judge(settings: Settings, reading: Reading) -> Health:
         status=_worst(findings),
         reasons=[text for verdict, text in findings if verdict != "healthy"],
         notes=[text for verdict, text in findings if verdict == "healthy"],
-        subscription_connected=pulling if subscriptions(settings) else None,
+        subscription_connected=pulling if subscriptions(service.settings) else None,
         database_connected=reading.database is None,
         redis_connected=reading.redis_connected,
         lag_seconds=stored.status.lag_seconds if stored else None,
         pending_events=stored.status.pending_events if stored else None,
         position=stored.status.head if stored else None,
-        projectors={one.name: _detail(one, stored) for one in stored.status.projectors} if stored else {},
+        projectors={one.name: _detail(service, one, stored) for one in stored.status.projectors} if stored else {},
         bigquery=bigquery,
     )
 
@@ -78,10 +79,11 @@ def _worst(findings: list[Finding]) -> Verdict:
     return min((verdict for verdict, _ in findings), key=_WORST_FIRST.index, default="healthy")
 
 
-def _detail(one: ProjectorStatus, stored: Stored) -> ProjectorHealth:
-    tallies = stored.tallies.get(one.name, Counter())
+def _detail(service: Service, one: ProjectorStatus, stored: Stored) -> ProjectorHealth:
+    applied = stored.tallies.get(one.name, Counter())["batch_sum"]
+    keeps_rows = bool(service.registry.projectors[one.name].tables)
     findings = [*_of_projector(one), *(_of_queues([one.name]) if one.served is False else ())]
-    return ProjectorHealth(**vars(one), status=_worst(findings), events_applied=tallies["batch_sum"])
+    return ProjectorHealth(**vars(one), status=_worst(findings), events_applied=applied, keeps_rows=keeps_rows)
 
 
 def _of_connections(reading: Reading) -> Iterator[Finding]:

@@ -19,7 +19,7 @@ router = APIRouter(tags=["Health"])
 @open_router.get("/health", response_model=Health, responses={503: {"model": Health, "description": "Unhealthy."}})
 async def health(desk: AtDesk) -> Json:
     """The verdict and its reasons, within 2 s even when a service hangs. 503 if unhealthy."""
-    found = judge(desk.service.settings, await desk.readings.within(_HEALTH_SECONDS))
+    found = judge(desk.service, await desk.readings.within(_HEALTH_SECONDS))
     return Json(found, 503 if found.status == "unhealthy" else 200)
 
 
@@ -40,5 +40,5 @@ async def metrics(desk: AtDesk) -> Response:
 @router.get("/status")
 async def status(desk: AtDesk) -> Json:
     """What `/health` gives, always with 200, and under `live` the state of this server's live projectors."""
-    found = judge(desk.service.settings, await desk.readings.within(_HEALTH_SECONDS))
+    found = judge(desk.service, await desk.readings.within(_HEALTH_SECONDS))
     return Json(vars(found) | {"live": {name: one.report() for name, one in desk.feed.projectors.items()}})
