@@ -125,8 +125,9 @@ def test_the_views_are_right_when_changes_arrive_backwards_and_twice_and_one_is_
     site.project()
     site.sql("""
         WITH taken AS (DELETE FROM projection_engine.bq_sync_queue RETURNING *)
-        INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, payload, stamp)
-        SELECT table_name, record_id, operation, payload, stamp FROM taken, generate_series(1, 2) ORDER BY id DESC
+        INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, payload, stamp)
+        SELECT table_name, record_id, operation, user_id, payload, stamp
+        FROM taken, generate_series(1, 2) ORDER BY id DESC
     """)
     drain(site)
     assert len(query(site, "SELECT * FROM learning_progress.item_progress")) == 10
