@@ -1,0 +1,40 @@
+"""`python -m benchmarks [PART...]`."""
+
+import os
+import platform
+from collections.abc import Callable
+
+import click
+
+from benchmarks import cache, commands, fleet, latency, pubsub, scale, soak, throughput
+from benchmarks.ground import Ground, ground
+from benchmarks.workloads import DEEP, WIDE
+
+# Each part is given the ground, the number of events and the number of rounds.
+PARTS: dict[str, Callable[[Ground, int, int], object]] = {
+    "throughput": throughput.run,
+    "pubsub": lambda on, events, rounds: [pubsub.run(on, load, events // 4, rounds) for load in (DEEP, WIDE)],
+    "latency": lambda on, events, _: latency.run(on, events, events / 20_000),
+    "commands": lambda on, events, rounds: commands.run(on, max(5, events * 60 / 400_000), rounds),
+    "cache": lambda on, events, rounds: cache.run(on, events * 5 // 2, events // 2, rounds),
+    "fleet": lambda on, events, _: fleet.run(on, max(2, events / 80_000)),
+    "scale": lambda on, events, rounds: scale.run(on, events * 25 // 2, events // 2, rounds),
+    "soak": lambda on, events, _: soak.run(on, events / 20_000),
+}
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("parts", nargs=-1, required=True, type=click.Choice(list(PARTS)))
+@click.option("--events", type=click.IntRange(20_000), default=400_000, help="Every size and duration follows this.")
+@click.option("--rounds", type=click.IntRange(1), default=3)
+def main(parts: tuple[str, ...], events: int, rounds: int) -> None:
+    """Measure on servers of its own. Figures are medians with their range; every run ends by checking its tables."""
+    with ground() as on:
+        version = (on.postgres.data / "PG_VERSION").read_text().strip()
+        print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, PostgreSQL {version}")
+        for part in parts:
+            PARTS[part](on, events, rounds)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,80 @@
+"""What benchmarks run on: PostgreSQL and Redis as `projections up` sets them, and a new database for each run."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psycopg2
+
+from tasks.migrations import migrate
+from tasks.service import Service
+from tasks.settings import Settings
+from workers.bootstrap import connect
+from workers.stack.servers import Postgres, Redis
+from workers.stack.stack import PROJECTIONS, WEB, Stack
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass
+class Ground:
+    folder: Path
+    postgres: Postgres
+    redis: Redis
+
+    def settings(self, **changes: Any) -> Settings:
+        url = f"{self.postgres.url.rpartition('/')[0]}/measured"
+        return Settings(
+            database_url=url, redis_url=self.redis.url, projections_data_dir=self.folder / "stack", **changes
+        )
+
+    @contextmanager
+    def empty(self, **changes: Any) -> Iterator[Service]:
+        """Migrated tables, and no process of the service."""
+        self._administer("DROP DATABASE IF EXISTS measured WITH (FORCE)", "CREATE DATABASE measured")
+        service = connect(self.settings(**changes))
+        with closing(service.database):
+            service.cache.flushall()
+            migrate(service)
+            self._administer("CHECKPOINT")
+            yield service
+
+    @contextmanager
+    def running(self, without: tuple[str, ...] = WEB, **changes: Any) -> Iterator[Stack]:
+        """The service with its default settings, on empty tables."""
+        inherited = os.environ | {"PYTHONPATH": str(ROOT)}
+        with self.empty(**changes), Stack(self.settings(**changes), without=without, inherited=inherited) as stack:
+            yield stack
+
+    def _administer(self, *statements: str) -> None:
+        with closing(psycopg2.connect(self.postgres.url)) as connection:
+            connection.autocommit = True
+            for statement in statements:
+                connection.cursor().execute(statement)
+
+
+@contextmanager
+def ground() -> Iterator[Ground]:
+    for name in [name for name in os.environ if name.lower() in Settings.model_fields or name.startswith("BQ_SYNC")]:
+        del os.environ[name]
+    os.environ["NO_GCE_CHECK"] = "true"
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="projections-bench-")))
+        found = Ground(folder, Postgres(folder / "postgres"), Redis(folder / "redis"))
+        for server in (found.postgres, found.redis):
+            cleanup.callback(server.stop)
+            server.start()
+        yield found
+
+
+def command(stack: Stack, *arguments: object) -> None:
+    """`projections ...` as a user would run it, its start included. It must succeed."""
+    line = [*PROJECTIONS, *map(str, arguments)]
+    done = subprocess.run(line, env=stack.environment, capture_output=True, text=True)
+    if done.returncode:
+        raise SystemExit(f"projections {arguments[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
