@@ -39,6 +39,10 @@ def utc(*parts):
     return datetime(*parts, tzinfo=UTC)
 
 
+def short(value):
+    return getattr(value, "__name__", None) or ascii(value)[:30]
+
+
 ACCEPTED = [
     (recalled, "occurred_at", "2024-03-01T18:00:00+09:00", utc(2024, 3, 1, 9)),
     (recalled, "occurred_at", "2024-03-01 03:30:00-05:30", utc(2024, 3, 1, 9)),
@@ -81,7 +85,7 @@ ACCEPTED = [
 ]
 
 
-@pytest.mark.parametrize(("make", "field", "sent", "meant"), ACCEPTED, ids=lambda value: ascii(value)[:30])
+@pytest.mark.parametrize(("make", "field", "sent", "meant"), ACCEPTED, ids=short)
 def test_a_spelling_is_read_as_what_it_means(make, field, sent, meant):
     value = getattr(parse(make() | {field: sent}).event, field)
     assert (value, type(value)) == (meant, type(meant))
@@ -145,7 +149,7 @@ REJECTED = [
 ]
 
 
-@pytest.mark.parametrize(("make", "field", "sent", "cause"), REJECTED, ids=lambda value: ascii(value)[:30])
+@pytest.mark.parametrize(("make", "field", "sent", "cause"), REJECTED, ids=short)
 def test_a_rejection_names_the_field_and_the_cause(make, field, sent, cause):
     assert reason(make() | {field: sent}).startswith(f"{field} {cause}")
 
