@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
+from traceback import extract_tb
 from types import ModuleType
 from typing import Any
 
@@ -43,6 +44,8 @@ class Registry:
         projectors = [thing for thing in self.declared if isinstance(thing, Projector)]
         live = [thing for thing in self.declared if isinstance(thing, Live)]
         both: list[Projector | Live[Any]] = [*projectors, *live]
+        if idle := [one.name for one in both if not one.folds and not isinstance(one, Sink)]:
+            raise Problem(f"the projector {idle[0]} has no fold; put its `on` decorator above a function")
         handled = [kind for projector in both for kind in projector.folds]
         named = [thing for thing in self.declared if isinstance(thing, type) and issubclass(thing, Event)]
         event_classes = [kind for kind in dict.fromkeys((*LEARNING_EVENTS, *handled, *named)) if kind is not Event]
@@ -103,8 +106,21 @@ def _outside(name: str) -> ModuleType:
         sys.path.append(str(folder))
     try:
         loaded = import_module(module)
-    except (BadDeclaration, ImportError, SyntaxError) as error:
-        raise Problem(f"PROJECTOR_MODULES: {name} cannot be loaded: {error}") from None
+    except Exception as error:
+        raise Problem(f"PROJECTOR_MODULES: {name} cannot be loaded: {_located(error)}") from None
     if name.endswith(".py") and Path(loaded.__file__ or "").resolve() != path.resolve():
         raise Problem(f"PROJECTOR_MODULES: another module is already called {module}; rename {name}")
+    if not any(map(_is_declaration, vars(loaded).values())):
+        raise Problem(f"PROJECTOR_MODULES: {name} has no projector, export or event type at its top level")
     return loaded
+
+
+def _is_declaration(thing: Any) -> bool:
+    return isinstance(thing, Projector | Live | Export) or (isinstance(thing, type) and issubclass(thing, Event))
+
+
+def _located(error: Exception) -> str:
+    """With the last line of a module's own text that was running, in place of a traceback."""
+    lines = [frame for frame in extract_tb(error.__traceback__) if frame.name == "<module>"]
+    text = str(error) if isinstance(error, BadDeclaration) else f"{type(error).__name__}: {error}"
+    return f"{text} ({Path(lines[-1].filename).name}, line {lines[-1].lineno})" if lines else text
