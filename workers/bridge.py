@@ -14,7 +14,7 @@ from tasks.pubsub.client import PubSub
 from tasks.pubsub.relay import Relay
 from tasks.pubsub.subscription import Subscription
 from tasks.service import Service
-from workers import bootstrap
+from workers import bootstrap, probe
 from workers.logs import configure_logging
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ def _wait_for_database(service: Service, stopping: Callable[[], bool]) -> bool:
             if not said:
                 log.warning("%s; waiting for it", outage)
             said = True
+            probe.turn()
             time.sleep(0.5)
     return False
 
@@ -66,6 +67,7 @@ def _run(service: Service, relays: list[Relay], stopping: Callable[[], bool]) ->
     try:
         while not stopping():
             _raise_if_hopeless(relays)
+            probe.turn()
             time.sleep(_TICK_SECONDS)
         log.info("stopping once what was pulled is appended and acked")
     finally:

@@ -15,7 +15,7 @@ from tasks import presence, registration
 from tasks.bigquery import switch
 from tasks.errors import Outage
 from tasks.service import Service
-from workers import bootstrap
+from workers import bootstrap, probe
 from workers.broker import MERGE_HEADER
 from workers.logs import configure_logging
 
@@ -53,6 +53,7 @@ class Announce(bootsteps.StartStopStep):
             self._timer.cancel()
 
     def _announce(self, consumer: Any) -> None:
+        probe.turn()
         service = bootstrap.service()
         queues = [queue.name for queue in consumer.task_consumer.queues] if consumer.task_consumer else []
         served = [projector for projector in service.registry.projectors.values() if projector.name in queues]
@@ -87,6 +88,7 @@ def _took_over(service: Service, queues: list[str]) -> bool:
         switch.worker_starts(service, queues)
     except Outage as outage:
         log.warning("%s; waiting for it", outage)
+        probe.turn()
         return False
     return True
 
@@ -104,6 +106,8 @@ def _start_task(task: Any, **_: Any) -> None:
 
 @signals.beat_init.connect
 def _start_beat(**_: Any) -> None:
+    signals.before_task_publish.connect(lambda **_: probe.turn(), weak=False)
+    probe.turn()
     Thread(target=_announce_beat, daemon=True).start()
 
 

@@ -19,6 +19,7 @@ COMMANDS = {
         "bridge": ("pubsub", "Move messages from Pub/Sub into the journal."),
         "serve": ("serve", "Serve health, metrics, the API and the dashboard."),
         "flower": ("flower", "Watch the workers, queues and tasks in Flower, behind a login."),
+        "probed": ("probed", "Run a worker, beat or the bridge with a liveness port, for containers."),
     },
     "Send events": {
         "ingest": ("ingest", "Append files of events to the journal."),
