@@ -5,12 +5,14 @@ from typing import Any
 from kombu import Queue
 
 from tasks.work import BIGQUERY_QUEUE, CACHE_QUEUE, MAINTENANCE_QUEUE
+from workers import transport
 from workers.bootstrap import exiting_on_problem, service
 from workers.broker import connection_config
 
 with exiting_on_problem():
     _settings, _registry = service().settings, service().registry
 
+transport.install()
 globals().update(connection_config(_settings))
 
 task_queues = [Queue(name, routing_key=name) for name in _registry.queues]

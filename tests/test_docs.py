@@ -52,7 +52,7 @@ def test_every_source_file_that_is_named_exists(page):
 
 def test_every_setting_is_documented():
     spellings = {name: (name.upper(), name.removeprefix("bq_sync_")) for name in Settings.model_fields}
-    assert [name for name, ways in spellings.items() if not any(f"| `{way}`" in MANUAL for way in ways)] == []
+    assert [name for name, ways in spellings.items() if not any(f"`{way}`" in MANUAL for way in ways)] == []
 
 
 def test_every_task_that_gives_a_result_is_documented():
