@@ -28,7 +28,7 @@ METRICS: dict[str, tuple[tuple[str, ...], str]] = {
     "bridge_silent_seconds": (("subscription",), "Time since a bridge last reported; +Inf if none ever has."),
     "journal_position": ((), "The journal's head."),
     "journal_events_total": (("event_type", "status"), "Messages offered to the journal, by what became of them."),
-    "rejected_total": ((), "Messages that were rejected."),
+    "rejected_total": ((), "Messages that were rejected, conflicts included."),
     "conflicts": ((), "Open dead letters for an event_id that came again with other content."),
     "gaps": ((), "Runs of versions that have not arrived."),
     "old_gaps": ((), "Gaps older than GAP_GRACE_SECONDS."),

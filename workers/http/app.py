@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, FastAPI, Security
+from fastapi import APIRouter, Depends, FastAPI, Security
 from fastapi.responses import FileResponse
 from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
@@ -19,6 +19,7 @@ from tasks.service import Service
 from workers.http.answers import REFUSED, Json, Refusal, refuse
 from workers.http.desk import Desk
 from workers.http.guard import Guard
+from workers.http.inputs import only_declared_parameters
 from workers.http.routes import bigquery, dead_letters, events, learners, live, probes, projectors
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,8 @@ async def _vital(loop: Awaitable[None]) -> None:
 
 def _api() -> APIRouter:
     bearer = HTTPBearer(auto_error=False, description="API_TOKEN")  # For the schema; `Guard` does the checking.
-    api = APIRouter(prefix="/api", dependencies=[Security(bearer)], responses=_REFUSALS)
+    checks = [Security(bearer), Depends(only_declared_parameters)]
+    api = APIRouter(prefix="/api", dependencies=checks, responses=_REFUSALS)
     for module in (probes, events, learners, live, dead_letters, projectors, bigquery):
         api.include_router(module.router)
     return api

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import Query
+from fastapi import HTTPException, Query, Request
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from models.event import MAX_ID_LENGTH
@@ -31,3 +31,14 @@ class Strict(BaseModel):
     """A mistyped filter must not turn into an action on everything."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+async def only_declared_parameters(request: Request) -> None:
+    """A mistyped `min_position` would give a stale read, and `DELETE ...?id=7` would act on everything."""
+    operations = (one for path in request.app.openapi()["paths"].values() for one in path.values())
+    operation = next(one for one in operations if one["operationId"] == request.scope["route"].name)
+    known = [one["name"] for one in operation.get("parameters", ()) if one["in"] == "query"]
+    if unknown := request.query_params.keys() - known:
+        raise HTTPException(
+            422, f"there is no parameter {min(unknown)[:100]!a}; this takes {', '.join(known) or 'none'}"
+        )

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Body, Query
+from fastapi import APIRouter, Body, HTTPException, Query, Request
 from pydantic import Field
 
 from tasks.bigquery import operations
@@ -46,8 +46,11 @@ async def list_failed_rows(desk: AtDesk, limit: Limit = 100) -> Json:
 
 @router.delete("/failed")
 async def clear_failed_rows(
+    request: Request,
     desk: AtDesk,
     everything: Annotated[bool, Query(alias="all", description="Also those that only an outage failed.")] = False,
 ) -> Json:
     """Drop the rows that BigQuery found invalid."""
+    if (await request.body()).strip() not in (b"", b"{}"):
+        raise HTTPException(422, "this takes no body: it drops every invalid row, and cannot choose among them")
     return Json(await desk.command(operations.clear_failed, desk.service, everything))

@@ -14,6 +14,7 @@ from workers.http.answers import Json
 from workers.http.desk import AtDesk
 
 MAX_MESSAGES = 200_000  # More than 10 MB can hold of valid events; each one that is not costs a stored reason.
+_GZIP_MAGIC = b"\x1f\x8b"
 _EXAMPLE = {
     "event_type": "ItemRecalled",
     "event_id": "e-1",
@@ -54,9 +55,10 @@ async def append_events(request: Request, desk: AtDesk) -> Json:
 
     Give `position` to a read as `min_position` to see these events in it. Sending a body again changes nothing.
     """
-    if request.headers.get("content-encoding", "identity") != "identity":
+    body = await request.body()
+    if request.headers.get("content-encoding", "identity") != "identity" or body.startswith(_GZIP_MAGIC):
         raise HTTPException(415, "send the body uncompressed, without Content-Encoding")
-    return Json(await desk.append(_append, desk.service, await request.body()))
+    return Json(await desk.append(_append, desk.service, body))
 
 
 def _append(service: Service, body: bytes) -> Receipt:
