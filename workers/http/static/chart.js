@@ -1,9 +1,9 @@
-// A line for each projector over the last two minutes. The pointer or the arrow keys pick a moment for the legend.
+// A line for each projector over the last two minutes at most. The pointer or the arrow keys pick a moment for the legend.
 
 import { h, show } from "./dom.js";
 import { number } from "./widgets.js";
 
-const SPAN = 120;
+const SPANS = [20, 40, 60, 80, 120]; // Seconds. A page that has just opened has few samples to fill its width with.
 const [HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [176, 44, 8, 8, 22];
 const GAP_SECONDS = 6;
 const COLOURS = 8;
@@ -14,6 +14,21 @@ export const series = (index) => `series-${index % COLOURS}`;
 function ceiling(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return power * [1, 2, 4, 6, 8, 10].find((step) => step * power >= value);
+}
+
+/** Through every point, level at each peak and trough, so that it never shows a value beyond those measured. */
+function curve(points) {
+  const slopes = points.map(([, y], index) => {
+    const [[x0, y0], [x1, y1]] = [points[index - 1] ?? points[index], points[index + 1] ?? points[index]];
+    const rise = Math.sign(y1 - y) * Math.min(Math.abs(y - y0), Math.abs(y1 - y));
+    return (y - y0) * (y1 - y) > 0 ? (2 * rise) / (x1 - x0 || 1) : 0;
+  });
+  const segments = points.slice(1).map(([x, y], index) => {
+    const [x0, y0] = points[index];
+    const third = (x - x0) / 3;
+    return `C${x0 + third},${y0 + slopes[index] * third} ${x - third},${y - slopes[index + 1] * third} ${x},${y}`;
+  });
+  return `M${points[0]}${segments.join("")}`;
 }
 
 export class Chart {
@@ -33,7 +48,7 @@ export class Chart {
 
   /** `values` is a Map from each projector's name to a number. */
   add(time, values) {
-    this.samples = [...this.samples.filter((sample) => time - sample.time <= SPAN), { time, values }];
+    this.samples = [...this.samples.filter((sample) => time - sample.time <= SPANS.at(-1)), { time, values }];
     this.choose(this.samples.includes(this.chosen) ? this.chosen : null);
   }
 
@@ -43,7 +58,7 @@ export class Chart {
   }
 
   x(time) {
-    return LEFT + (this.width - LEFT - RIGHT) * (1 - (this.samples.at(-1).time - time) / SPAN);
+    return LEFT + (this.width - LEFT - RIGHT) * (1 - (this.samples.at(-1).time - time) / this.span);
   }
 
   y(value) {
@@ -57,6 +72,7 @@ export class Chart {
   draw() {
     const last = this.samples.at(-1);
     if (!last || !(this.width = this.element.clientWidth)) return;
+    this.span = SPANS.find((span) => span >= last.time - this.samples[0].time);
     this.top = ceiling(Math.max(1, ...this.samples.flatMap((sample) => [...sample.values.values()])));
     const [names, shown] = [[...last.values.keys()], this.chosen ?? last];
     const cursor = this.chosen && h("line.cursor", { x1: this.x(shown.time), x2: this.x(shown.time), y1: TOP, y2: this.y(0) });
@@ -76,7 +92,7 @@ export class Chart {
       h("line.grid", { x1: LEFT, x2: this.width - RIGHT, y1: this.y(value), y2: this.y(value) }),
       h("text", { x: LEFT - 8, y: this.y(value) + 4, "text-anchor": "end" }, short.format(value)),
     ]);
-    const times = [120, 90, 60, 30, 0].map((back) =>
+    const times = [4, 3, 2, 1, 0].map((quarter) => (this.span * quarter) / 4).map((back) =>
       h("text", { x: this.x(now - back), y: HEIGHT - 4, "text-anchor": back ? "middle" : "end" }, back ? `−${back} s` : "now"));
     return h("g", {}, levels, times);
   }
@@ -87,13 +103,12 @@ export class Chart {
     let before = -Infinity;
     for (const { time, values } of this.samples.filter((sample) => sample.values.has(name))) {
       if (time - before > GAP_SECONDS) runs.push([]);
-      runs.at(-1).push([this.x(time).toFixed(1), this.y(values.get(name)).toFixed(1)]);
+      runs.at(-1).push([this.x(time), this.y(values.get(name))].map((value) => Math.round(10 * value) / 10));
       before = time;
     }
-    const path = (run) => `M${run.join("L")}`;
     return [
-      h("path.area", { d: runs.map((run) => `${path(run)}V${this.y(0)}H${run[0][0]}Z`).join("") }),
-      h("path.line", { d: runs.map(path).join("") }),
+      h("path.area", { d: runs.map((run) => `${curve(run)}V${this.y(0)}H${run[0][0]}Z`).join("") }),
+      h("path.line", { d: runs.map(curve).join("") }),
       shown.values.has(name) && h("circle.point", { cx: this.x(shown.time), cy: this.y(shown.values.get(name)), r: 4 }),
     ];
   }

@@ -11,6 +11,7 @@ import { TONES, count, empty, figure, heading, learnerLink, number } from "./wid
 const RATE_SECONDS = 4;
 const APART = ["paused", "catching_up"];
 const charts = { throughput: new Chart($("throughput")), lag: new Chart($("lag")) };
+const byName = new Intl.Collator("en", { numeric: true }).compare;
 let readings = [];
 
 export function openOverview(signal) {
@@ -90,7 +91,7 @@ function showUnreachable(error) {
 }
 
 function showStudying(activity) {
-  const learners = (activity?.learners ?? []).map((one) => one.user_id).sort();
+  const learners = (activity?.learners ?? []).map((one) => one.user_id).sort(byName);
   const more = (activity?.studying_now ?? 0) - learners.length;
   const people = learners.map((id) => h("li", { "data-key": id }, learnerLink(id)));
   show(
