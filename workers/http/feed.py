@@ -21,8 +21,8 @@ from workers.http import frames
 from workers.http.live_projectors import LiveProjector, Step
 
 # Seconds of rest for each second of work: while the projectors have a backlog, and while they have none.
-_REST_WHEN_BUSY, _REST_WHEN_CALM = 29, 2
-_LONGEST_REST_SECONDS = 3
+_REST_WHEN_BUSY, _REST_WHEN_CALM = 49, 2
+_LONGEST_REST_SECONDS = 5
 _FELL_BEHIND = frames.frame("dropped", {"reason": "the client fell too far behind a live projector's updates"})
 
 
