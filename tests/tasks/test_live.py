@@ -1,0 +1,71 @@
+"""Live projectors, a step at a time."""
+
+import json
+from datetime import UTC, datetime, timedelta
+
+from models import Event, ItemRecalled, Live
+from models.projectors.activity import activity
+from tasks import entries
+from tasks.live import Runner
+from tests.events import completed, event, recalled, studied
+
+
+def counter():
+    live = Live("counter", state=list)
+
+    @live.on
+    def count(event: ItemRecalled, seen: list, now: datetime) -> list:
+        if event.item_id == "bad":
+            raise ValueError("no such luck")
+        seen.append(event.item_id)
+        return seen
+
+    return live
+
+
+def values(updates):
+    return [json.loads(bytes(update.value)) for update in updates]
+
+
+def test_it_starts_at_the_head_and_sees_its_events_once_and_in_order(site):
+    site.append([recalled(item="before")])
+    runner = Runner(site.service, counter(), None)
+    assert runner.step() == []
+    site.append([first := recalled(item="a"), studied(), first, recalled("bob", "b")])
+    updates = runner.step()
+    assert values(updates) == [["a"], ["a", "b"]]
+    assert [(one.position, one.ordering_key) for one in updates] == [(2, "user:ann"), (4, "user:bob")]
+    assert runner.step() == []
+
+
+def test_a_fold_that_raises_costs_only_that_event_and_one_log_line(site, caplog):
+    site.append([recalled(item=item) for item in ("a", "bad", "bad", "b")])
+    runner = Runner(site.service, counter(), 0)
+    assert values(runner.step())[-1] == ["a", "b"]
+    assert runner.failures == 2
+    assert caplog.messages == ["counter skips position 2; 1 so far"]
+
+
+def test_large_events_of_any_type_come_over_several_steps_and_none_is_lost(site):
+    live, count = Live("all", state=list), entries.PAGE_BYTES // 900_000 + 1
+
+    @live.on
+    def named(event: Event, _: list, now: datetime) -> str:
+        return event.event_id
+
+    site.append(events := [event("Unheard", padding="x" * 900_000) for _ in range(count)])
+    runner = Runner(site.service, live, 0)
+    first, second = values(runner.step()), values(runner.step())
+    assert second and first + second == [one["event_id"] for one in events]
+
+
+def test_activity_starts_from_the_last_minutes_and_names_only_who_still_studies(site):
+    def ago(minutes):
+        return (datetime.now(UTC) - timedelta(minutes=minutes)).isoformat()
+
+    site.append([studied("long gone", at=ago(6)), studied("earlier", at=ago(4)), studied("now", at=ago(0))])
+    site.append([completed("done", at=ago(1)), studied("done", at=ago(2))])
+    site.sql("UPDATE projection_engine.journal SET received_at = now() - interval '1 minute' WHERE position = 1")
+    [report] = values(Runner(site.service, activity, None).step())
+    assert [one["user_id"] for one in report["learners"]] == ["now", "earlier"]
+    assert (report["studying_now"], report["events_per_second"]) == (2, 0.4)

@@ -1,0 +1,56 @@
+"""The routes under /api/bq-sync."""
+
+import pytest
+
+from tests.doubles.bigquery import BigQueryDouble
+from tests.doubles.bigquery_fixtures import switch_on
+from tests.events import created
+from tests.workers.http.serving import answer, refusal, serving
+
+
+@pytest.fixture(scope="module")
+def bigquery():
+    with BigQueryDouble() as double:
+        yield double
+
+
+@pytest.fixture(scope="module")
+def api(site, bigquery):
+    with serving(switch_on(site, bigquery)) as api:
+        yield api
+
+
+def test_rows_are_flushed_and_failed_ones_retried_or_cleared(site, api, bigquery):
+    title = next(field for field in bigquery.tables["item_mapping"]["schema"]["fields"] if field["name"] == "title")
+    title["type"] = "INT64"
+    site.append([created("a", "1"), created("b", "two"), created("c", "three")])
+    status = answer(api.get("/api/bq-sync/status"))
+    assert status["queueStats"] == {"pending": 3, "syncing": 0, "completed": 0, "failed": 0}
+    assert (status["lastSyncAt"], status["lastErrorAt"], status["lastError"]) == (None, None, None)
+
+    assert answer(api.post("/api/bq-sync/flush")) == {"ok": True, "flushedCount": 1}
+    status = answer(api.get("/api/bq-sync/status"))
+    assert status["queueStats"] == {"pending": 0, "syncing": 0, "completed": 1, "failed": 2}
+    assert status["tableStats"]["item_mapping"].items() >= {"pending": 0, "synced": 1}.items()
+    assert status["lastSyncAt"] and status["lastErrorAt"] and "Cannot convert" in status["lastError"]
+
+    title["type"] = "STRING"
+    first, _ = answer(api.get("/api/bq-sync/failed"))["items"]
+    assert answer(api.post("/api/bq-sync/retry", json={"ids": []})) == {"ok": True, "retriedCount": 0}
+    assert answer(api.post("/api/bq-sync/retry", json={"ids": [first["id"], 999]})) == {"ok": True, "retriedCount": 1}
+    assert answer(api.delete("/api/bq-sync/failed")) == {"ok": True, "clearedCount": 1}
+    assert answer(api.post("/api/bq-sync/flush")) == {"ok": True, "flushedCount": 1}
+    assert [row["item_id"] for row in bigquery.rows["item_mapping"]] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "cause"),
+    [
+        ("POST", "retry", {"id": [1]}, "id: Extra"),
+        ("POST", "retry?ids=1", None, "no parameter 'ids'"),
+        ("DELETE", "failed?ids=1", None, "no parameter 'ids'"),
+        ("DELETE", "failed", {"ids": [1]}, "no body"),
+    ],
+)
+def test_a_choice_that_is_not_understood_does_not_become_all_rows(api, method, path, body, cause):
+    assert cause in refusal(api.request(method, f"/api/bq-sync/{path}", json=body), 422)

@@ -1,0 +1,91 @@
+"""Dead letters, rebuild and verify, done by a real worker."""
+
+import signal
+
+import pytest
+
+from tests.events import recalled
+from tests.site import until
+from tests.workers.http.serving import answer, refusal, serving
+
+
+@pytest.fixture(scope="module")
+def api(site, trail):
+    site.worker(concurrency=1)
+    with serving(site) as api:
+        yield api
+
+
+def projected(api, *events):
+    position = answer(api.post("/api/events", json=events))["position"]
+    answer(api.get("/api/wait", params={"position": position, "user_id": events[0]["user_id"], "timeout": 60}))
+
+
+def dead_letter(api, trail, user):
+    """The letter of an event that fails, and the event that waits behind it."""
+    trail.break_on(failing := recalled(user))
+    api.post("/api/events", json=[failing, held := recalled(user)])
+    [letter] = until(lambda: answer(api.get("/api/dead-letters", params={"user_id": user}))["items"])
+    return letter, held
+
+
+def outcomes(response):
+    return [one["outcome"] for one in answer(response)["items"]]
+
+
+def test_a_dead_letter_is_shown_and_goes_through_once_its_cause_is_mended(api, trail):
+    letter, held = dead_letter(api, trail, "rita")
+    shown = answer(api.get(f"/api/dead-letters/{letter['id']}"))
+    assert letter["event_id"] in shown["data"] and "no such luck" in shown["traceback"]
+    assert outcomes(api.post("/api/dead-letters/retry", json={"ids": [letter["id"]]})) == ["failed"]
+    trail.fix()
+    assert outcomes(api.post("/api/dead-letters/retry", json={"user_id": "rita"})) == ["released"]
+    assert trail.applied()["rita"] == [letter["event_id"], held["event_id"]]
+
+
+def test_a_discarded_event_is_left_out_and_its_user_goes_on(api, trail):
+    letter, held = dead_letter(api, trail, "dan")
+    assert outcomes(api.post("/api/dead-letters/discard", json={"ids": [letter["id"]]})) == ["released"]
+    assert trail.applied()["dan"] == [held["event_id"]]
+    assert [one["id"] for one in answer(api.get("/api/dead-letters?state=discarded"))["items"]] == [letter["id"]]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "cause"),
+    [
+        ("dead-letters/discard", {}, 422, "say which"),
+        ("dead-letters/discard", {"all": True, "user": "ann"}, 422, "user: Extra"),
+        ("dead-letters/retry", {"ids": [999]}, 404, "no dead letter 999"),
+        ("projectors/nothing/pause", None, 404, "no projector 'nothing'"),
+        ("rebuilds", {"projectors": ["nothing"]}, 404, "no projector 'nothing'"),
+        ("verify", {"projector": "nothing"}, 404, "no projector 'nothing'"),
+    ],
+)
+def test_a_command_that_is_unclear_or_names_nothing_is_refused(api, path, body, status, cause):
+    assert cause in refusal(api.post(f"/api/{path}", json=body), status)
+
+
+def test_verify_finds_a_damaged_row_and_a_rebuild_mends_it(site, api):
+    projected(api, recalled("vera"))
+    site.sql("UPDATE item_progress_view SET total_reviews = 7 WHERE user_id = 'vera'")
+    asked = answer(api.post("/api/verify?timeout=60", json={"projector": "progress"}))
+    assert asked["report"]["differing"] == 1
+    assert answer(api.get(f"/api/verify/{asked['id']}")) == asked
+
+    [started] = answer(api.post("/api/rebuilds", json={"projectors": ["progress"]}), 202)["items"]
+    until(lambda: answer(api.get("/api/rebuilds"))["items"] == [])
+    [ended] = answer(api.get("/api/rebuilds", params={"id": started["id"]}))["items"]
+    assert (ended["state"], ended["rows_changed"]) == ("done", 1)
+    assert answer(api.post("/api/verify?timeout=60"))["report"]["differing"] == 0
+
+
+def test_work_that_is_not_done_yet_can_be_followed_or_cancelled(site, api):
+    site.children[0].signal_group(signal.SIGSTOP)
+    try:
+        unfinished = answer(api.post("/api/verify?timeout=0", json={"projector": "stats"}), 202)
+        [started] = answer(api.post("/api/rebuilds", json={"projectors": ["sessions"]}), 202)["items"]
+        cancelled = answer(api.post("/api/rebuilds/cancel", json={}))["items"]
+    finally:
+        site.children[0].signal_group(signal.SIGCONT)
+    assert [(one["id"], one["state"]) for one in cancelled] == [(started["id"], "cancelled")]
+    assert answer(api.get(f"/api/verify/{unfinished['id']}?timeout=60"))["finished"]

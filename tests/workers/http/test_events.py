@@ -1,0 +1,81 @@
+"""POST /api/events."""
+
+import gzip
+import json
+
+import pytest
+
+from tasks import entries
+from tests.events import recalled
+from tests.workers.http.serving import answer, refusal
+
+LIMIT = 10 * 2**20
+
+
+def head(site):
+    return entries.head(site.service.database)
+
+
+def lines(events):
+    return "".join(json.dumps(event) + "\n" for event in events).encode()
+
+
+@pytest.mark.parametrize(
+    ("count", "encode"),
+    [(1, lambda events: json.dumps(events[0], indent=2)), (3, json.dumps), (3, lines), (0, json.dumps)],
+    ids=["one", "array", "lines", "empty array"],
+)
+def test_each_layout_is_appended_and_sending_it_again_changes_nothing(site, api, count, encode):
+    body, position = encode([recalled() for _ in range(count)]), head(site) + count
+    nothing = {"position": position, "accepted": 0, "duplicate": 0, "erased": 0, "rejected": 0, "rejections": []}
+    assert answer(api.post("/api/events", content=body)) == nothing | {"accepted": count}
+    assert answer(api.post("/api/events", content=body)) == nothing | {"duplicate": count}
+    assert head(site) == position
+
+
+def test_each_rejection_is_placed_and_explained_and_the_rest_go_in(api):
+    body = lines([recalled(), recalled(quality=9)]) + b"\n\xff\n" + lines([recalled(at="2024-03-01T09:00"), recalled()])
+    receipt = answer(api.post("/api/events", content=body))
+    assert (receipt["accepted"], receipt["rejected"]) == (2, 3)
+    assert [(one["line"], one["index"]) for one in receipt["rejections"]] == [(2, 1), (4, 2), (5, 3)]
+    for one, word in zip(receipt["rejections"], ["recall_quality", "UTF-8", "occurred_at"], strict=True):
+        assert word in one["reason"]
+
+
+def test_a_rejected_message_can_be_found_shown_and_offered_again(api):
+    api.post("/api/events", json=[bad := recalled("rex", quality=9), recalled("rex", quality=8)])
+    page = answer(api.get("/api/rejected", params={"user_id": "rex", "limit": 1}))
+    [first] = page["items"]
+    assert page["more"]
+    assert json.loads(answer(api.get(f"/api/rejected/{first['id']}"))["data"]) == bad
+    again = answer(api.post("/api/rejected/retry", json={"user_id": "rex"}))
+    assert again == {"accepted": 0, "duplicate": 0, "rejected": 2}
+    assert "no rejected message 999" in refusal(api.get("/api/rejected/999"), 404)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_ten_megabytes_are_taken_and_one_byte_more_is_not(site, api, chunked):
+    def send(size):
+        body = (lines([recalled()]) + (b" " * 1023 + b"\n") * 10_240)[:size]
+        return api.post("/api/events", content=iter([body]) if chunked else body)
+
+    position = answer(send(LIMIT))["position"]
+    assert "10 MB" in refusal(send(LIMIT + 1), 413)
+    assert head(site) == position
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        (b" \n", 400, "empty"),
+        (json.dumps([recalled(), recalled()])[:-1], 400, "cut short"),
+        (json.dumps(recalled()).encode("utf-16"), 400, "UTF-16"),
+        (gzip.compress(lines([recalled()])), 415, "uncompressed"),
+        (lines([recalled()]) + b"1\n" * 200_000, 413, "200,000 messages"),
+    ],
+    ids=["empty", "cut short", "UTF-16", "gzip", "too many"],
+)
+def test_a_body_that_is_refused_leaves_nothing_behind(site, api, body, status, cause):
+    before = head(site), site.rows("projection_engine.rejected")
+    assert cause in refusal(api.post("/api/events", content=body), status)
+    assert (head(site), site.rows("projection_engine.rejected")) == before

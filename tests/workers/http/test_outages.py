@@ -1,0 +1,160 @@
+"""A whole stack, each part of which stops in turn. /health must name the cause, and recover."""
+
+import json
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tasks import presence
+from tasks.pubsub import admin
+from tests.doubles.pubsub import PubSubDouble
+from tests.doubles.pubsub_fixtures import Project
+from tests.events import recalled
+from tests.site import until
+from tests.workers.http.serving import TOKEN, answer, client, listening, refusal
+from workers.stack.stack import Stack, worker_command
+
+OTHER_QUEUES = ("catalog", "progress", "sessions", "maintenance")
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory):
+    workers = {"worker": worker_command(*OTHER_QUEUES), "stats": worker_command("stats")}
+    own = {"projections_data_dir": tmp_path_factory.mktemp("stack"), "metrics_port": 0, "api_token": TOKEN}
+    with PubSubDouble() as double, Project(double.host, double) as pubsub:
+        settings = pubsub.settings_with(**own, worker_count=1, flush_interval_seconds=0.5, cache_invalidation=False)
+        list(admin.set_up(pubsub))
+        with Stack(settings, without=["flower"], extra=workers, drain_seconds=0) as stack:
+            yield stack
+
+
+@pytest.fixture
+def api(stack):
+    with client(stack.urls["api"]) as api:
+        until(lambda: health(api)["status"] == "healthy")
+        yield api
+
+
+def health(api):
+    response = api.get("/health")
+    assert response.status_code == (503 if response.json()["status"] == "unhealthy" else 200)
+    return response.json()
+
+
+def naming(api, cause):
+    return until(lambda: (found := health(api)) and any(cause in reason for reason in found["reasons"]) and found)
+
+
+def recovers(api):
+    position = answer(api.post("/api/events", json=recalled()))["position"]
+    answer(api.get("/api/wait", params={"position": position, "timeout": 60}))
+    found = until(lambda: (found := health(api))["status"] == "healthy" and found)
+    assert (found["reasons"], found["lag_seconds"], found["pending_events"]) == ([], 0, 0)
+    assert found["subscription_connected"] and found["database_connected"] and found["redis_connected"]
+
+
+@contextmanager
+def killed(stack, name):
+    with stack.held(name) as child:
+        child.kill()
+        yield
+        child.launch()
+
+
+@contextmanager
+def frozen(stack, name):
+    (root := psutil.Process(stack.children[name].pid)).suspend()
+    processes = [root, *root.children(recursive=True)]
+    try:
+        for process in processes:
+            process.suspend()
+        yield
+    finally:
+        for process in processes:
+            process.resume()
+
+
+def skip_the_silence(stack, *keys):
+    """Move a dead process's last word back by as long as it counts. One that lived would speak again."""
+    broker = stack.service.presence.broker
+    for key in (f"projections:alive:{key}" for key in keys):
+        assert broker.ttl(key) != -1, "it would never expire"
+        broker.expire(key, broker.ttl(key) - presence.SILENT_SECONDS)
+
+
+def test_one_queue_s_worker_and_then_all_workers(stack, api):
+    with killed(stack, "stats"):
+        api.post("/api/events", json=recalled())
+        skip_the_silence(stack, "queue:stats")
+        until(lambda: health(api)["projectors"]["progress"]["pending_events"] == 0)
+        found = naming(api, "no worker serves the queue stats")
+        assert [name for name, one in found["projectors"].items() if one["status"] != "healthy"] == ["stats"]
+        assert (found["status"], found["pending_events"]) == ("degraded", 1)
+        assert health(api)["lag_seconds"] > found["lag_seconds"] > 0
+
+        with killed(stack, "worker"):
+            skip_the_silence(stack, *(f"queue:{queue}" for queue in OTHER_QUEUES))
+            naming(api, "no worker is running")
+            stack.service.database.run("UPDATE projection_engine.journal SET received_at = now() - interval '1 min'")
+            assert naming(api, "stats lags by")["status"] == "unhealthy"
+            assert api.get("/livez").status_code == 200
+    recovers(api)
+
+
+def test_the_bridge(stack, api):
+    with killed(stack, "bridge"):
+        stack.service.database.run("UPDATE projection_engine.bridges SET reported_at = now() - interval '21 s'")
+        found = naming(api, "progress-projection has been silent")
+        assert (found["status"], found["subscription_connected"]) == ("degraded", False)
+    recovers(api)
+
+
+def test_beat(stack, api):
+    with killed(stack, "beat"):
+        skip_the_silence(stack, "beat")
+        assert naming(api, "beat is not running")["status"] == "degraded"
+    recovers(api)
+
+
+def test_redis(stack, api):
+    with killed(stack, "redis"), listening(api, source="journal") as frames:
+        position = answer(api.post("/api/events", json=recalled()))["position"]
+        found = naming(api, "Redis is not available")
+        assert (found["status"], found["redis_connected"], found["position"]) == ("degraded", False, position)
+        assert next(frames)["data"]["position"] == position
+    recovers(api)
+
+
+def test_postgresql(stack, api):
+    with listening(api, source="journal") as frames:
+        with killed(stack, "postgres"):
+            found = naming(api, "PostgreSQL is not available")
+            assert (found["status"], found["database_connected"], found["lag_seconds"]) == ("unhealthy", False, None)
+            assert "PostgreSQL is not available" in refusal(api.post("/api/events", json=recalled()), 503)
+            assert "\nprojection_database_connected 0.0\n" in api.get("/metrics").text
+            assert api.get("/livez").status_code == 200
+        until(lambda: health(api)["database_connected"])
+        recovers(api)
+        assert next(frames)["data"]["position"] == health(api)["position"]
+
+
+def test_health_answers_while_postgresql_and_redis_hang(stack, api):
+    with frozen(stack, "postgres"), frozen(stack, "redis"):
+        found = health(api)
+    assert (found["status"], found["database_connected"], found["redis_connected"]) == ("unhealthy", False, False)
+    assert found["reasons"][0].startswith("PostgreSQL did not answer")
+    assert found["reasons"][1].startswith("Redis ")
+    recovers(api)
+
+
+def test_the_server_logs_json_lines_without_secrets_and_stops_when_told(stack, api):
+    with stack.held("api") as server, listening(api, source="journal"):
+        server.ask_to_stop()
+        until(lambda: not server.running)
+    log = server.log.read_text()
+    lines = [json.loads(line) for line in log.splitlines()]
+    assert any(line["message"] == f"serving on {stack.urls['api']}" for line in lines)
+    assert [line for line in lines if line["severity"] == "ERROR"] == []
+    for secret in (TOKEN, stack.children["postgres"].password, stack.children["redis"].password):
+        assert secret not in log

@@ -1,0 +1,138 @@
+"""GET /api/live."""
+
+import json
+import socket
+from datetime import UTC, datetime
+from itertools import islice
+
+import pytest
+
+from tests.events import recalled, studied
+from tests.site import until
+from tests.workers.http.serving import HOSTILE_IDS, TOKEN, answer, listening, refusal, serving
+
+ECHO = """
+import os
+from datetime import datetime
+from models import ItemRecalled, Live
+
+echo = Live("echo", state=list)
+
+@echo.on
+def recalled(event: ItemRecalled, seen: list, now: datetime) -> dict:
+    print("a fold may print")
+    if event.item_id == "deadly":
+        os._exit(1)
+    seen.append(event.event_id)
+    return {"event_id": event.event_id, "seen": len(seen)}
+"""
+
+
+@pytest.fixture(scope="module")
+def api(site):
+    (module := site.folder / "echo.py").write_text(ECHO)
+    with serving(site, PROJECTOR_MODULES=module) as api:
+        yield api
+
+
+def events_in(frames, count):
+    return [frame["data"]["event"] for frame in islice(frames, count)]
+
+
+def echo(api):
+    return answer(api.get("/api/status"))["live"]["echo"]
+
+
+def test_events_come_as_they_were_sent_from_the_head_on(site, api):
+    before = site.append([recalled()]).position
+    events = [recalled(user) for user in HOSTILE_IDS]
+    with listening(api, source="journal") as frames:
+        site.append(json.dumps(event, indent=1).replace("\n", "\r\n\n").encode() for event in events)
+        found = list(islice(frames, len(events)))
+    assert [frame["data"]["event"] for frame in found] == events
+    assert [int(frame["id"]) for frame in found] == list(range(before + 1, before + 1 + len(events)))
+
+
+@pytest.mark.parametrize(
+    ("query", "wanted"),
+    [
+        ({"user_id": "a/b"}, [1, 2]),
+        ({"event_type": "ItemStudied"}, [0, 2]),
+        ({"user_id": "a/b", "event_type": "ItemStudied"}, [2]),
+    ],
+)
+def test_a_filter_lets_through_only_what_matches(site, api, query, wanted):
+    events = [studied("a"), recalled("a/b"), studied("a/b"), recalled("c"), last := studied("a/b")]
+    with listening(api, source="journal", **query) as frames:
+        site.append(events)
+        assert events_in(frames, len(wanted) + 1) == [*(events[index] for index in wanted), last]
+
+
+@pytest.mark.parametrize("query", [{}, {"user_id": "rae"}])
+def test_a_client_resumes_after_its_last_event_id_with_no_loss_or_repeat(site, api, query):
+    events = [studied("rae") for _ in range(2500)]
+    start = site.append(events[:5]).position - 5
+    with listening(api, source="journal", after=start, **query) as frames:
+        *_, last = islice(frames, 3)
+    site.append(events[5:])
+    with listening(api, {"Last-Event-ID": last["id"]}, source="journal", after=start, **query) as frames:
+        assert events_in(frames, len(events) - 3) == events[3:]
+
+
+@pytest.mark.parametrize(
+    ("query", "status", "cause"),
+    [
+        ("source=nothing", 404, "there are journal, activity, echo"),
+        ("after=99999999", 409, "no position"),
+        ("source=activity&user_id=ann", 409, "cannot be filtered"),
+    ],
+)
+def test_a_stream_that_cannot_be_given_is_refused(api, query, status, cause):
+    assert cause in refusal(api.get(f"/api/live?{query}"), status)
+
+
+def test_a_live_projector_s_updates_are_filtered_and_resumable(site, api):
+    events = [recalled("liv"), recalled("other"), recalled("liv")]
+    with listening(api, source="echo", user_id="liv") as frames:
+        site.append(events)
+        first, second = islice(frames, 2)
+    assert [frame["data"]["update"]["event_id"] for frame in (first, second)] == [
+        one["event_id"] for one in events[::2]
+    ]
+    with listening(api, {"Last-Event-ID": first["id"]}, source="echo", user_id="liv") as frames:
+        assert next(frames) == second
+
+
+def test_activity_runs_only_once_somebody_listens_and_knows_the_last_minutes(site, api):
+    site.append([studied("now", at=datetime.now(UTC).isoformat())])
+    assert answer(api.get("/api/status"))["live"]["activity"]["state"] == "idle"
+    with listening(api, source="activity") as frames:
+        assert [one["user_id"] for one in next(frames)["data"]["update"]["learners"]] == ["now"]
+
+
+def test_a_client_that_stops_reading_is_dropped_and_delays_no_other(site, api, monkeypatch):
+    monkeypatch.setattr("workers.http.routes.live.SLOW_CLIENT_SECONDS", 0.5)
+    until(lambda: echo(api)["subscribers"] == 0)
+    with socket.socket() as slow:
+        slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        slow.connect((api.base_url.host, api.base_url.port))
+        request = "GET /api/live?source=journal&source=echo HTTP/1.1\r\nHost: localhost\r\n"
+        slow.sendall(f"{request}Authorization: Bearer {TOKEN}\r\n\r\n".encode())
+        until(lambda: echo(api)["subscribers"] == 1)
+        monkeypatch.undo()
+        with listening(api, source="journal", user_id="quick") as frames:
+
+            def dropped():
+                site.append([studied(padding="x" * 900_000), event := studied("quick")])
+                assert events_in(frames, 1) == [event]
+                return echo(api)["subscribers"] == 0
+
+            until(dropped)
+
+
+def test_a_live_projector_that_dies_starts_again_empty(site, api):
+    with listening(api, source="echo") as frames:
+        site.append([recalled(item="deadly")])
+        until(lambda: (state := echo(api))["restarts"] == 1 and state["state"] == "running")
+        site.append([event := recalled()])
+        assert next(frames)["data"]["update"] == {"event_id": event["event_id"], "seen": 1}
