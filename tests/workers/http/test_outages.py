@@ -1,32 +1,49 @@
 """A whole stack, each part of which stops in turn. /health must name the cause, and recover."""
 
 import json
+import subprocess
+import sys
 from contextlib import contextmanager
 
 import psutil
 import pytest
 
 from tasks import presence
-from tasks.pubsub import admin
-from tests.doubles.pubsub import PubSubDouble
-from tests.doubles.pubsub_fixtures import Project
+from tasks.settings import Settings
 from tests.events import recalled
-from tests.site import until
+from tests.site import ROOT, until
 from tests.workers.http.serving import TOKEN, answer, client, listening, refusal
 from workers.stack.stack import Stack, worker_command
 
 OTHER_QUEUES = ("catalog", "progress", "sessions", "maintenance")
+PUBSUB = """
+import json, sys
+from tasks.pubsub import admin
+from tests.doubles.pubsub_fixtures import Project, PubSubDouble
+
+with PubSubDouble() as double, Project(double.host) as project:
+    admin.set_up(project)
+    print(json.dumps({name.lower(): value for name, value in project.env.items()}), flush=True)
+    sys.stdin.read()
+"""
 
 
 @pytest.fixture(scope="module")
-def stack(tmp_path_factory):
+def pubsub():
+    """In a process of its own: a fork beside a busy gRPC server can crash, and PostgreSQL is restarted by one."""
+    with subprocess.Popen(
+        [sys.executable, "-c", PUBSUB], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as double:
+        yield json.loads(double.stdout.readline())
+
+
+@pytest.fixture(scope="module")
+def stack(tmp_path_factory, pubsub):
     workers = {"worker": worker_command(*OTHER_QUEUES), "stats": worker_command("stats")}
     own = {"projections_data_dir": tmp_path_factory.mktemp("stack"), "metrics_port": 0, "api_token": TOKEN}
-    with PubSubDouble() as double, Project(double.host, double) as pubsub:
-        settings = pubsub.settings_with(**own, worker_count=1, flush_interval_seconds=0.5, cache_invalidation=False)
-        list(admin.set_up(pubsub))
-        with Stack(settings, without=["flower"], extra=workers, drain_seconds=0) as stack:
-            yield stack
+    settings = Settings(**pubsub, **own, worker_count=1, flush_interval_seconds=0.5, cache_invalidation=False)
+    with Stack(settings, without=["flower"], extra=workers, drain_seconds=0) as stack:
+        yield stack
 
 
 @pytest.fixture

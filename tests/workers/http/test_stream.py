@@ -130,6 +130,18 @@ def test_a_client_that_stops_reading_is_dropped_and_delays_no_other(site, api, m
             until(dropped)
 
 
+def test_a_client_that_would_miss_updates_is_told_and_its_stream_ends(site, api, monkeypatch):
+    monkeypatch.setattr("workers.http.live_projectors.KEPT_BYTES", 0)
+    monkeypatch.setattr("workers.http.feed.Feed._hand_out", lambda *_: None)
+    with listening(api, source="echo") as frames:
+        for _ in range(2):
+            position = site.append([recalled()]).position
+            until(lambda position=position: echo(api)["position"] == position)
+        monkeypatch.undo()
+        site.append([recalled()])
+        assert [frame["event"] for frame in frames] == ["dropped"]
+
+
 def test_a_live_projector_that_dies_starts_again_empty(site, api):
     with listening(api, source="echo") as frames:
         site.append([recalled(item="deadly")])
