@@ -1,0 +1,35 @@
+# Brings the database up to date. Run it to its end before the services of a release are replaced.
+apiVersion: run.googleapis.com/v1
+kind: Job
+metadata:
+  name: projections-migrate
+spec:
+  template:
+    metadata:
+      annotations:
+        run.googleapis.com/execution-environment: gen2
+        run.googleapis.com/network-interfaces: '[{"network": "${NETWORK}", "subnetwork": "${SUBNET}"}]'
+        run.googleapis.com/vpc-access-egress: private-ranges-only
+    spec:
+      taskCount: 1
+      template:
+        spec:
+          serviceAccountName: projections-service@${PROJECT_ID}.iam.gserviceaccount.com
+          maxRetries: 0
+          timeoutSeconds: "3600"
+          containers:
+            - image: ${IMAGE}
+              command: [projections]
+              args: [migrate]
+              resources:
+                limits: {cpu: "1", memory: 1Gi}
+              env:
+                - name: DATABASE_URL
+                  valueFrom: {secretKeyRef: {name: projections-database-url, key: latest}}
+                - name: REDIS_URL
+                  valueFrom: {secretKeyRef: {name: projections-redis-url, key: latest}}
+                - {name: PUBSUB_PROJECT_ID, value: "${PROJECT_ID}"}
+                - {name: STUDY_TIMEZONE, value: "${STUDY_TIMEZONE}"}
+                - {name: DAY_STARTS_AT, value: "${DAY_STARTS_AT}"}
+                - {name: BQ_SYNC_ENABLED, value: "${BQ_SYNC_ENABLED}"}
+                - {name: BQ_SYNC_PROJECT_ID, value: "${PROJECT_ID}"}

@@ -1,0 +1,47 @@
+# Runs operators' commands, invalidates the cache and publishes dead letters.
+apiVersion: serving.knative.dev/v1
+kind: Service
+metadata:
+  name: projections-worker-upkeep
+  annotations:
+    run.googleapis.com/ingress: internal
+spec:
+  template:
+    metadata:
+      annotations:
+        autoscaling.knative.dev/minScale: "1"
+        autoscaling.knative.dev/maxScale: "1"
+        run.googleapis.com/cpu-throttling: "false"
+        run.googleapis.com/execution-environment: gen2
+        run.googleapis.com/network-interfaces: '[{"network": "${NETWORK}", "subnetwork": "${SUBNET}"}]'
+        run.googleapis.com/vpc-access-egress: private-ranges-only
+    spec:
+      serviceAccountName: projections-upkeep@${PROJECT_ID}.iam.gserviceaccount.com
+      containers:
+        - image: ${IMAGE}
+          command: [projections]
+          args: [probed, worker, -Q, "maintenance,cache", -c, "2", --without-gossip, --without-mingle]
+          ports: [{containerPort: 9092}]
+          resources:
+            limits: {cpu: "1", memory: 1Gi}
+          env:
+            - name: DATABASE_URL
+              valueFrom: {secretKeyRef: {name: projections-database-url, key: latest}}
+            - name: REDIS_URL
+              valueFrom: {secretKeyRef: {name: projections-redis-url, key: latest}}
+            - {name: BIND_HOST, value: "0.0.0.0"}
+            - {name: PUBSUB_PROJECT_ID, value: "${PROJECT_ID}"}
+            - {name: STUDY_TIMEZONE, value: "${STUDY_TIMEZONE}"}
+            - {name: DAY_STARTS_AT, value: "${DAY_STARTS_AT}"}
+            - {name: BQ_SYNC_ENABLED, value: "${BQ_SYNC_ENABLED}"}
+            - {name: BQ_SYNC_PROJECT_ID, value: "${PROJECT_ID}"}
+          startupProbe:
+            httpGet: {path: /livez, port: 9092}
+            periodSeconds: 5
+            timeoutSeconds: 4
+            failureThreshold: 48
+          livenessProbe:
+            httpGet: {path: /livez, port: 9092}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6

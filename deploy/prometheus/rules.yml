@@ -1,0 +1,182 @@
+# Every API server reports the whole fleet, so each rule takes one server's view, never the sum of all.
+groups:
+  - name: projections-projectors
+    rules:
+      - alert: ProjectionLag
+        expr: max by (projector) (projection_lag_seconds) > 30
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.projector }} lags by over 30 s"
+          runbook: docs/runbook.md#lag
+
+      - alert: ProjectionLagCritical
+        expr: max by (projector) (projection_lag_seconds) > 300
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.projector }} lags by over 5 minutes"
+          runbook: docs/runbook.md#lag
+
+      - alert: ProjectionBacklog
+        expr: max by (projector) (projection_pending_events) > 10000
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 10,000 events wait for {{ $labels.projector }}"
+          runbook: docs/runbook.md#lag
+
+      - alert: ProjectionErrors
+        expr: >-
+          max by (projector) (sum by (projector, instance) (rate(projection_events_total{status="error"}[5m]))) > 0.1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.projector }} fails on an event more than once in 10 s"
+          runbook: docs/runbook.md#a-user-is-parked
+
+      - alert: ProjectionDeadLetters
+        expr: max by (projector) (projection_dead_letters) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.projector }} has users parked behind dead letters"
+          runbook: docs/runbook.md#a-user-is-parked
+
+      - alert: ProjectionPausedAtCap
+        expr: max by (projector) (projection_projector_state{state="paused_at_cap"}) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.projector }} has paused at its cap on parked keys"
+          runbook: docs/runbook.md#a-bad-deploy
+
+      - alert: ProjectionShutOut
+        expr: max by (projector) (projection_projector_state{state="shut_out"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No worker of {{ $labels.projector }} has the version and calendar of its tables"
+          runbook: docs/runbook.md#a-projector-is-shut-out
+
+      - alert: ProjectionDrift
+        expr: max by (projector) (projection_drift_rows) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Rows of {{ $labels.projector }} differ from the journal"
+          runbook: docs/runbook.md#drift
+
+  - name: projections-events
+    rules:
+      - alert: ProjectionRejections
+        expr: max(increase(projection_rejected_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Messages were rejected in the last 15 minutes"
+          runbook: docs/runbook.md#rejected-messages
+
+      - alert: ProjectionConflicts
+        expr: max(projection_conflicts) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Events have reused an event_id with other content"
+          runbook: docs/runbook.md#conflicts
+
+      - alert: ProjectionOldGaps
+        expr: max(projection_old_gaps) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Events are missing for longer than the grace period"
+          runbook: docs/runbook.md#gaps
+
+  - name: projections-processes
+    rules:
+      - alert: ProjectionBridgeSilent
+        expr: min by (subscription) (projection_bridge_silent_seconds) > 20
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No bridge reports for {{ $labels.subscription }}"
+          runbook: docs/runbook.md#the-bridge-is-silent
+
+      - alert: ProjectionBridgeNotPulling
+        expr: >-
+          max by (subscription) (projection_subscription_connected) == 0
+          and min by (subscription) (projection_bridge_silent_seconds) <= 20
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The bridge runs but cannot pull from {{ $labels.subscription }}"
+          runbook: docs/runbook.md#the-bridge-is-silent
+
+      - alert: ProjectionQueueUnserved
+        expr: max by (queue) (projection_queue_served) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "No worker serves the queue {{ $labels.queue }}"
+          runbook: docs/runbook.md#no-worker-serves-a-queue
+
+      - alert: ProjectionBeatStopped
+        expr: max(projection_beat_running) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Beat is not running"
+          runbook: docs/runbook.md#beat-has-stopped
+
+      - alert: ProjectionRedisAway
+        expr: max(projection_redis_connected) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Redis does not answer"
+          runbook: docs/runbook.md#redis-is-away
+
+      - alert: ProjectionDatabaseAway
+        expr: max(projection_database_connected) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "PostgreSQL does not answer"
+          runbook: docs/runbook.md#postgresql-is-away
+
+      - alert: ProjectionStateUnreadable
+        expr: max(projection_state_readable) == 0 and max(projection_database_connected) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "PostgreSQL answers but its metrics cannot be read, so most alerts are blind"
+          runbook: docs/runbook.md#there-are-no-metrics
+
+      - alert: ProjectionMetricsAbsent
+        expr: absent(projection_state_readable)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No API server is being scraped, so every other alert is blind"
+          runbook: docs/runbook.md#there-are-no-metrics
+
+  - name: projections-bigquery
+    rules:
+      - alert: ProjectionBigQueryBacklog
+        expr: max(projection_bq_overdue_rows) > 1000
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 1,000 rows have waited for BigQuery for over two flush intervals"
+          runbook: docs/runbook.md#bigquery
+
+      - alert: ProjectionBigQueryFailed
+        expr: max(projection_bq_failed_rows) > 10
+        labels: {severity: critical}
+        annotations:
+          summary: "Over 10 rows have failed to reach BigQuery"
+          runbook: docs/runbook.md#bigquery
+
+      - alert: ProjectionBigQueryLate
+        expr: max(projection_bq_latency_seconds) > 300
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "BigQuery is over 5 minutes behind"
+          runbook: docs/runbook.md#bigquery
