@@ -1,0 +1,68 @@
+"""Roles run as local processes. Only their addresses change: each gets a loopback port, and the servers are ours."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+
+from tasks.settings import Settings
+from tests.deploy.roles import Secret
+from tests.site import until
+from workers.stack.child import Child
+from workers.stack.ports import LOOPBACK, free_port
+
+
+def get(port, path, **options):
+    with httpx.Client(trust_env=False, verify=False, timeout=30) as client:  # Plain HTTP, so no certificates to load.
+        return client.get(f"http://{LOOPBACK}:{port}{path}", **options)
+
+
+def status_of(port, path="/livez"):
+    try:
+        return get(port, path).status_code
+    except httpx.TransportError:
+        return None
+
+
+class Container(Child):
+    """It inherits no setting, so the role must bring all that it needs. `ours` replaces addresses and secrets."""
+
+    def __init__(self, name, role, folder, ours):
+        self.role = role
+        environment = {
+            variable: ours[value if isinstance(value, Secret) else variable]
+            if {value, variable} & ours.keys()
+            else value
+            for variable, value in role.environment.items()
+        }
+        setting = "flower_port" if "flower" in role.command else "metrics_port"
+        self._declared_port = int(environment.get(setting.upper(), Settings.model_fields[setting].default))
+        self.port = free_port()
+        environment |= {"BIND_HOST": LOOPBACK, setting.upper(): str(self.port), "NO_GCE_CHECK": "true"}
+        environment |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"}
+        super().__init__(name, folder, role.command, environment)
+
+    def run_to_its_end(self):
+        self.launch()
+        until(lambda: not self.running)
+        assert self.status == 0, self.obituary()
+
+    def probed(self):
+        """The outcome of each of its probes."""
+        return [self._passes(probe) for probe in self.role.probes]
+
+    def _passes(self, probe):
+        if isinstance(probe, dict):
+            return probe["port"] == self._declared_port and status_of(self.port, probe["path"]) == 200
+        assert str(self._declared_port) in probe
+        command = [str(self.port) if word == str(self._declared_port) else word for word in probe]
+        return subprocess.run(command, env=self.environment, capture_output=True, timeout=30).returncode == 0
+
+    def wait_until_ready(self):
+        until(lambda: not self.running or (self._listens() and all(self.probed())))
+        assert self.running, self.obituary()
+
+    def _listens(self):
+        return status_of(self.port, "/") is not None

@@ -1,0 +1,104 @@
+"""Each deployment's own command lines, environments and probes, on real servers and the doubles of Google's."""
+
+import json
+import re
+from contextlib import ExitStack, contextmanager
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests import events
+from tests.deploy.containers import Container, get
+from tests.deploy.roles import COMPOSE_VARIABLES, Secret, alerts, cloud_run_roles, compose_roles
+from tests.doubles.bigquery import BigQueryDouble
+from tests.doubles.pubsub import PubSubDouble
+from tests.site import until
+
+TOKEN = COMPOSE_VARIABLES["API_TOKEN"]
+
+
+@contextmanager
+def running(roles, site, ours, **endpoints):
+    """Jobs run to their end first. Yields the others, once their probes pass."""
+    containers = {name: Container(name, role, site.folder / "run", ours) for name, role in roles.items()}
+    services = {name: container for name, container in containers.items() if container.role.probes}
+    with ExitStack() as cleanup:
+        for name, container in containers.items():
+            container.environment |= endpoints
+            cleanup.callback(container.kill)
+            if name not in services:
+                container.run_to_its_end()
+        for container in services.values():
+            container.launch()
+        for container in services.values():
+            container.wait_until_ready()
+        yield services
+
+
+def check_an_event_goes_through(site, services):
+    api, flower = services["api"].port, services["flower"].port
+    (file := site.folder / "event.json").write_text(json.dumps(events.recalled("ann", session_id="s1")))
+    site.cli("publish", file)
+    until(lambda: all(map(site.rows, ("item_progress_view", "learning_session_view", "learning_stats_daily"))))
+    progress = get(api, "/api/users/ann/progress", headers={"Authorization": f"Bearer {TOKEN}"})
+    assert progress.json()["total_items_learned"] == 1
+    until(lambda: get(api, "/health").json()["status"] == "healthy")
+    assert get(api, "/health").json()["subscription_connected"] is True
+    assert (get(api, "/api/status").status_code, get(flower, "/").status_code) == (401, 401)
+    workers = [name for name, container in services.items() if container.role.queues]
+    until(lambda: len(get(flower, "/api/workers?status=1", auth=("operator", TOKEN)).json()) == len(workers))
+
+
+def check_the_logs_are_json(services):
+    for container in services.values():
+        assert all("message" in json.loads(line) for line in container.log.read_text().splitlines())
+
+
+def check_each_probe_fails_with_its_process(services):
+    for name, container in services.items():
+        assert all(container.probed()), name
+        container.kill()
+        assert not any(container.probed()), name
+
+
+def check_the_alerts_use_real_series(exposition):
+    samples = [sample for family in text_string_to_metric_families(exposition) for sample in family.samples]
+    for name, rule in alerts().items():
+        grouped_by = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", rule["expr"])))) - {"instance"}
+        assert set(re.findall(r"\$labels\.(\w+)", rule["annotations"]["summary"])) <= grouped_by, name
+        selectors = re.findall(r"\((\w+)(?:\{(.*?)\})?[\[)]", re.sub(r"by \(.*?\)", "", rule["expr"]))
+        assert selectors, name
+        for metric, matchers in selectors:
+            wanted = set(re.findall(r'(\w+)="(.*?)"', matchers))
+            found = [one.labels for one in samples if one.name == metric]
+            assert any(wanted <= labels.items() and grouped_by <= labels.keys() for labels in found), (name, metric)
+
+
+def test_the_compose_services_project_an_event_and_report_what_the_alerts_read(new_site):
+    roles = compose_roles(BQ_SYNC_ENABLED="true", BQ_SYNC_PROJECT_ID="test")
+    with PubSubDouble() as pubsub, BigQueryDouble() as bigquery:
+        project = roles["bridge"].environment["PUBSUB_PROJECT_ID"]
+        site = new_site(migrated=False, PUBSUB_PROJECT_ID=project, PUBSUB_EMULATOR_HOST=pubsub.host)
+        ours = {name: site.variables[name] for name in ("DATABASE_URL", "REDIS_URL", "PUBSUB_EMULATOR_HOST")}
+        with running(roles, site, ours, BQ_SYNC_API_ENDPOINT=bigquery.url) as services:
+            check_an_event_goes_through(site, services)
+            until(lambda: site.rows("projection_engine.bq_sync_queue", table_name="journal"))
+            check_the_alerts_use_real_series(get(services["api"].port, "/metrics").text)
+            check_the_logs_are_json(services)
+            check_each_probe_fails_with_its_process(services)
+
+
+def test_the_cloud_run_manifests_project_an_event(new_site):
+    roles = cloud_run_roles()
+    with PubSubDouble() as pubsub:
+        project = roles["bridge"].environment["PUBSUB_PROJECT_ID"]
+        site = new_site(migrated=False, PUBSUB_PROJECT_ID=project, PUBSUB_EMULATOR_HOST=pubsub.host)
+        site.cli("pubsub", "setup")
+        secrets = {
+            Secret("projections-database-url"): site.variables["DATABASE_URL"],
+            Secret("projections-redis-url"): site.variables["REDIS_URL"],
+            Secret("projections-api-token"): TOKEN,
+        }
+        with running(roles, site, secrets, PUBSUB_EMULATOR_HOST=pubsub.host) as services:
+            check_an_event_goes_through(site, services)
+            check_the_logs_are_json(services)
+            check_each_probe_fails_with_its_process(services)
