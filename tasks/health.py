@@ -130,11 +130,12 @@ def _of_bridge(bridge: Bridge) -> Iterator[Finding]:
 
 def _of_projector(one: ProjectorStatus) -> Iterator[Finding]:
     name, waiting = one.name, f"{'' if one.pending_exact else 'about '}{_count(one.pending_events, 'event')} waiting"
+    if one.shut_out:  # Before the cap's advice, which fails until this is mended.
+        stopped = one.state in ("shut_out", "paused_at_cap")
+        yield ("unhealthy", f"{name} is shut out: {one.shut_out}") if stopped else _note(one)
     if one.state == "paused_at_cap":
         advice = f"mend the cause, retry the dead letters, then `projections resume {name}`"
         yield "unhealthy", f"{name} is paused at its cap on parked keys; {advice}"
-    if one.shut_out:
-        yield ("unhealthy", f"{name} is shut out: {one.shut_out}") if one.state == "shut_out" else _note(one)
     if one.state in REPORTED_APART:
         yield "healthy", f"{name} is {one.state.replace('_', ' ')}, with {waiting}"
     elif one.lag_seconds >= DEGRADED_LAG_SECONDS:
