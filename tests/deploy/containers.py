@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from contextlib import closing, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 
 import httpx
@@ -20,10 +22,10 @@ def get(port, path, **options):
 
 
 def status_of(port, path="/livez"):
-    try:
-        return get(port, path).status_code
-    except httpx.TransportError:
-        return None
+    """None if nothing answers."""
+    with suppress(OSError), closing(HTTPConnection(LOOPBACK, port, timeout=30)) as server:
+        server.request("GET", path)
+        return server.getresponse().status
 
 
 class Container(Child):
@@ -61,8 +63,9 @@ class Container(Child):
         return subprocess.run(command, env=self.environment, capture_output=True, timeout=30).returncode == 0
 
     def wait_until_ready(self):
-        until(lambda: not self.running or (self._listens() and all(self.probed())))
+        until(lambda: not self.running or (self._has_started() and all(self.probed())))
         assert self.running, self.obituary()
 
-    def _listens(self):
-        return status_of(self.port, "/") is not None
+    def _has_started(self):
+        """Cheaper to ask again and again than a probe that is a process."""
+        return status_of(self.port) not in (None, 503)
