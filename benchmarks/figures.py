@@ -27,4 +27,4 @@ def heading(text: str) -> None:
 
 
 def line(label: str, text: str) -> None:
-    print(f"  {label:<44}{text}", flush=True)
+    print(f"  {label:<48} {text}", flush=True)

@@ -22,7 +22,7 @@ def run(ground: Ground, events: int, seconds: float) -> None:
         lines = islice(WIDE.lines(), events, None)
         lines = chain([next(lines)], lines)  # Skipping takes a while, so it is done before the clock starts.
         line(f"{RATE:,} events/s", _measure(stack, lines, RATE, lambda gone: gone > seconds))
-        stack.service.database.run("UPDATE item_progress_view SET timed_reviews = -1 WHERE item_id = 'itm_0'")
+        stack.service.database.run("UPDATE item_progress_view SET total_reviews = 1000 WHERE item_id = 'itm_0'")
         rebuild = background.submit(command, stack, "rebuild")
         line("while a rebuild mends every user", _measure(stack, lines, RATE, lambda _: rebuild.done()))
         rebuild.result()

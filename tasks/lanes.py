@@ -1,7 +1,5 @@
 """A lane's step: lock its checkpoint, read its next events, apply them and move the checkpoint, in one transaction."""
 
-from time import monotonic
-
 from models.folding import Entry
 from models.projector import Projector
 from tasks import checkpoints, control, entries, head
@@ -11,7 +9,7 @@ from tasks.database import Transaction
 from tasks.parking import Failure
 from tasks.service import Service
 from tasks.watch import Death, Watch, idle_limit
-from tasks.work import SLICE_SECONDS, project_lane
+from tasks.work import project_lane
 
 _BEHIND = """
     SELECT head.position - checkpoints.position FROM projection_engine.head, projection_engine.checkpoints
@@ -20,17 +18,14 @@ _BEHIND = """
 
 
 def project(service: Service, projector: Projector, slot: int) -> None:
-    """Work on the slot's lane until it is at the head, or for one slice of time."""
-    slice_ends = monotonic() + SLICE_SECONDS
-    while (lane := step(service, projector, slot)) is not None:
-        if lane.position == lane.barrier:
-            return control.replace_lanes(service, projector)
-        # A task that found the lane locked has left, so the holder looks again once it has let go.
-        if entries.head(service.database) <= lane.position:
-            return None
-        if monotonic() > slice_ends:
-            return service.wake([project_lane(projector.name, lane.number)])
-    return None
+    """One batch of the slot's lane. For more it queues up again, so that a busy lane starves no other."""
+    if (lane := step(service, projector, slot)) is None:
+        return
+    if lane.position == lane.barrier:
+        control.replace_lanes(service, projector)
+    # A task that found the lane locked has left, so the holder looks again once it has let go.
+    elif lane.position < entries.head(service.database):
+        service.wake([project_lane(projector.name, lane.number)])
 
 
 def step(service: Service, projector: Projector, slot: int) -> Lane | None:

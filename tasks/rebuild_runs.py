@@ -16,7 +16,7 @@ from tasks.work import rebuild_chunks
 
 MAX_BATCH_SIZE = 1_000_000
 MAX_PARALLELISM = 256
-_SLICE_SECONDS = 0.1  # Short, because new events wait for the same workers.
+_SLICE_SECONDS = 0.03  # Short, because new events wait for the same workers.
 
 _RUNNING = """
     SELECT id, ordering_key, from_position, batch_size, chunks FROM projection_engine.rebuilds

@@ -8,6 +8,8 @@ from tasks.database import Statements, Transaction
 from tasks.service import Service
 from tasks.work import Work, rebuild_chunks
 
+CHUNK_EVENTS = 2000  # Few, because new events wait for the same workers.
+
 # A rebuild of everything makes those that are running needless.
 _START = """
     UPDATE projection_engine.rebuilds SET state = 'cancelled', finished_at = now()
@@ -41,7 +43,8 @@ def start(
 ) -> int:
     runners = 1 if ordering_key else parallelism or projector.lanes
     asked = {"projector": projector.name, "key": ordering_key, "from_position": from_position, "parallelism": runners}
-    rebuild_id: int = tx.value(_START, asked | {"batch_size": batch_size or service.batch_size(projector)})
+    size = batch_size or min(CHUNK_EVENTS, service.batch_size(projector))
+    rebuild_id: int = tx.value(_START, asked | {"batch_size": size})
     service.wake_after(tx, rebuild_chunks(projector.name, rebuild_id, 0))
     return rebuild_id
 

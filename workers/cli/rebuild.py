@@ -26,7 +26,7 @@ _GOES_ON = "`projections rebuild --follow` shows it, and `projections rebuild --
 @click.argument("projectors", metavar="[PROJECTOR]...", nargs=-1)
 @click.option("--user", "user_id", metavar="USER", help="Only this user.")
 @click.option("--from-position", type=int, default=0, metavar="N", help="Only keys with an event at or after N.")
-@click.option("--batch-size", type=int, metavar="N", help="Events per chunk.  [default: the projector's batch size]")
+@click.option("--batch-size", type=int, metavar="N", help="Events per chunk.  [default: 2000]")
 @click.option("--parallelism", type=int, metavar="N", help="Chunks at once per projector.  [default: its lanes]")
 @click.option("--adopt", is_flag=True, help="First accept this release's version, even an older one: for a rollback.")
 @click.option("--follow", is_flag=True, help="Start nothing; wait for the rebuilds that are running.")
