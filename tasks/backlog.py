@@ -19,6 +19,10 @@ _IN_WINDOW = """
           AND ordering_key NOT IN (SELECT ordering_key FROM projection_engine.parked WHERE projector = %(projector)s)
     ) events GROUP BY event_type
 """
+_AGE_OF_NEXT = """
+    SELECT extract(epoch FROM clock_timestamp() - received_at)::float FROM projection_engine.journal
+    WHERE position > %s ORDER BY position LIMIT 1
+"""
 
 
 @dataclass
@@ -50,5 +54,7 @@ def backlog(tx: Statements, projector: Projector, through: int) -> Backlog:
         found.lags |= {} if lag is None else {event_type: max(lag, 0.0)}
     if end < through:
         beyond = sum(max(through - max(position, end), 0) for position in positions) / len(positions)
-        found.pending, found.exact = found.pending + round(beyond * handled / WINDOW), False
+        found.pending, found.exact = found.pending + round(beyond * (handled / WINDOW if found.lags else 1)), False
+        # Nothing waits within the window, but anything beyond it may. A lane that works is never that far back.
+        found.lags = found.lags or {"": max(tx.value(_AGE_OF_NEXT, [end]) or 0.0, 0.0)}
     return found

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tasks.counting import counted
 from tasks.readings import Bridge, Fleet, Reading, Stored, subscriptions
 from tasks.service import Service
 from tasks.status import REPORTED_APART, ProjectorStatus
@@ -114,9 +115,9 @@ def _of_stored(stored: Stored, bigquery: BigQueryHealth | None) -> Iterator[Find
         yield from _of_projector(one)
     yield from (("degraded", reason) for reason in (bigquery.reasons if bigquery else ()))
     if conflicts := stored.status.conflicts:
-        yield "healthy", f"{_count(conflicts, 'event')} reused an event_id; see `projections dlq list`"
+        yield "healthy", f"{counted(conflicts, 'event')} reused an event_id; see `projections dlq list`"
     if stored.old_gaps:
-        yield "healthy", f"{_count(stored.old_gaps, 'old gap')} in the sources' versions; see `projections gaps`"
+        yield "healthy", f"{counted(stored.old_gaps, 'old gap')} in the sources' versions; see `projections gaps`"
 
 
 def _of_bridge(bridge: Bridge) -> Iterator[Finding]:
@@ -129,7 +130,7 @@ def _of_bridge(bridge: Bridge) -> Iterator[Finding]:
 
 
 def _of_projector(one: ProjectorStatus) -> Iterator[Finding]:
-    name, waiting = one.name, f"{'' if one.pending_exact else 'about '}{_count(one.pending_events, 'event')} waiting"
+    name, waiting = one.name, f"{'' if one.pending_exact else 'about '}{counted(one.pending_events, 'event')} waiting"
     if one.shut_out:  # Before the cap's advice, which fails until this is mended.
         stopped = one.state in ("shut_out", "paused_at_cap")
         yield ("unhealthy", f"{name} is shut out: {one.shut_out}") if stopped else _note(one)
@@ -142,11 +143,11 @@ def _of_projector(one: ProjectorStatus) -> Iterator[Finding]:
         verdict: Verdict = "unhealthy" if one.lag_seconds >= UNHEALTHY_LAG_SECONDS else "degraded"
         yield verdict, f"{name} lags by {int(one.lag_seconds):,} s, with {waiting}"
     if one.parked:
-        yield "degraded", f"{name} has {_count(one.parked, 'parked key')}; see `projections dlq list`"
+        yield "degraded", f"{name} has {counted(one.parked, 'parked key')}; see `projections dlq list`"
     if one.rebuilds:
         yield "healthy", f"{name} is being rebuilt"
     if one.drift:
-        yield "healthy", f"{name} differs from the journal in {_count(one.drift, 'row')}; see `projections verify`"
+        yield "healthy", f"{name} differs from the journal in {counted(one.drift, 'row')}; see `projections verify`"
 
 
 def _note(one: ProjectorStatus) -> Finding:
@@ -166,7 +167,3 @@ def _bigquery(status: Mapping[str, Any]) -> BigQueryHealth:
     return BigQueryHealth(
         _worst(findings), reasons, queue["pending"], overdue, queue["failed"], latency, status["lastSyncAt"]
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -15,10 +15,12 @@ from tasks.database import Transaction
 from tasks.service import Service
 from tasks.tallies import OTHER
 from tasks.watch import idle_limit
-from tasks.work import APPENDED, PUBLISH_DEAD_LETTERS, Work, project_key
+from tasks.work import APPENDED, PUBLISH_DEAD_LETTERS, Work, project_key, project_lane
 
 # Threads queue here rather than at the append lock, where each would hold a connection that the first one needs.
 _ONE_AT_A_TIME = threading.Lock()
+
+_ROLL_CALL = 10_000  # At every so many positions all lanes are woken, so that one with no events keeps up as well.
 
 _LANES = "SELECT projector, lanes, position FROM projection_engine.checkpoints WHERE lane = 0"
 
@@ -63,8 +65,11 @@ def append_in(
     locked.position += len(new)
     locked.tallies += _tallies(service, accepted, repeated, len(rejections), dropped)
     locked.save(tx)
-    waiting = {name: count for name, (count, _) in lanes.items() if name not in applied}
+    behind = service.registry.projectors.keys() & lanes.keys() - applied
+    waiting = {name: lanes[name][0] for name in behind}
     service.wake_after(tx, *_wake_ups(service, accepted, waiting), *[PUBLISH_DEAD_LETTERS][: len(conflicts)])
+    if locked.position % _ROLL_CALL < len(new):
+        service.wake_after(tx, *(project_lane(name, lane) for name in waiting for lane in range(waiting[name])))
     return Receipt(locked.position, len(accepted), len(repeated), dropped, rejections)
 
 

@@ -58,7 +58,8 @@ def check(service: Service) -> None:
     if (recorded := Calendar(*calendar)) != service.settings.calendar:
         raise Problem(
             f"this process has {service.settings.calendar}, but the tables were built with {recorded}. "
-            "Changing them takes a rebuild: run `projections migrate --adopt-calendar` with the new values"
+            "Restart it with those. Changing the tables' takes a rebuild: "
+            "run `projections migrate --adopt-calendar` with the new values"
         )
 
 

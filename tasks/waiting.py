@@ -8,6 +8,7 @@ from time import monotonic, sleep
 from models.keys import slot_of
 from models.projector import Projector
 from tasks import entries, sweep
+from tasks.counting import counted
 from tasks.database import Statements
 from tasks.errors import Outage, Problem
 from tasks.service import Service
@@ -75,7 +76,7 @@ def holdups(service: Service, position: int) -> list[Holdup]:
 
 
 def _behind(one: ProjectorStatus) -> Holdup:
-    name, pending = one.name, f"{one.pending_events:,} events pending"
+    name, pending = one.name, f"{counted(one.pending_events, 'event')} pending"
     if one.state in ("paused", "paused_at_cap"):
         why = "" if one.state == "paused" else " at its cap on parked keys"
         return Holdup(name, f"{name} is paused{why}, with {pending}; run `projections resume {name}`", stuck=True)

@@ -23,7 +23,7 @@ for name in [
     name for name in os.environ if name.lower() in Settings.model_fields or name.startswith(("BQ_", "CELERY_"))
 ]:
     del os.environ[name]
-os.environ["NO_GCE_CHECK"] = "true"
+os.environ |= {"NO_GCE_CHECK": "true", "GRPC_ENABLE_FORK_SUPPORT": "false"}
 
 
 def started(server):

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from tasks import control, presence, rebuild_runs
+from tasks import backlog, control, presence, rebuild_runs
 from tasks.health import judge
 from tasks.readings import Reader
-from tests.events import recalled
+from tests.events import created, recalled
 from tests.trail import Deployment
 
 SUBSCRIPTION = "projects/p/subscriptions/progress-projection"
@@ -134,3 +134,13 @@ def test_a_database_that_answers_but_cannot_be_used_is_unhealthy(new_site, optio
     found = health(new_site(**options))
     assert (found.status, found.database_connected, found.lag_seconds) == ("unhealthy", True, None)
     assert cause in found.reasons[0]
+
+
+def test_a_stall_is_seen_behind_a_long_run_of_events_that_the_projector_ignores(site, monkeypatch):
+    monkeypatch.setattr(backlog, "WINDOW", 5)
+    site.append([*(created(item=f"item {number}") for number in range(6)), recalled()])
+    age(site, 600)
+    assert health(site).status == "unhealthy"
+    assert 600 < health(site).projectors["stats"].lag_seconds < 660
+    site.project()
+    assert summary(site) == ("healthy", 0, 0)

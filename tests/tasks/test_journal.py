@@ -109,3 +109,13 @@ def test_gaps_are_listed_with_their_age_until_they_are_filled(site):
     assert site.json("gaps", "--older-than", 20_000) == []
     site.append(versions.values())
     assert site.cli("gaps").stdout == "no gaps\n"
+
+
+def test_lanes_without_events_are_woken_now_and_then(site, monkeypatch):
+    monkeypatch.setattr(journal, "_ROLL_CALL", 3)
+    woken = []
+    site.service = replace(site.service, wake=woken.extend)
+    for lanes_woken in (1, 1, 2, 1):
+        woken.clear()
+        site.append([recalled()])
+        assert len({work.merge for work in woken if work.queue == "stats"}) == lanes_woken

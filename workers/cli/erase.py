@@ -22,4 +22,4 @@ def erase(user: str, yes: bool, as_json: bool) -> None:
     if as_json:
         print_json(removed)
     else:
-        click.echo("erased: " + ", ".join(f"{count} {what.replace('_', ' ')}" for what, count in removed.items()))
+        click.echo("erased: " + ", ".join(f"{what.replace('_', ' ')} {count:,}" for what, count in removed.items()))

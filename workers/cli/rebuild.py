@@ -106,7 +106,11 @@ def _report(ended: list[dict[str, Any]], as_json: bool) -> None:
     if as_json:
         return print_json(ended)
     for one in ended:
-        failed = f"; {one['keys_failed']} kept their old rows, see `projections dlq list`" if one["keys_failed"] else ""
+        failed = (
+            f"; {one['keys_failed']} kept their old rows and are parked, see `projections dlq list`"
+            if one["keys_failed"]
+            else ""
+        )
         counts = f"{one['keys']} keys refolded, {one['rows_changed']} rows changed"
         click.echo(f"{one['projector']}: {one['state']} after {duration(one['seconds'])}, {counts}{failed}")
     return None if ended else click.echo("no rebuild is running")

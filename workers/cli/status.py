@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from tasks import gaps as missing
+from tasks.counting import counted
 from tasks.service import Service
 from tasks.status import ProjectorStatus, Status
 from tasks.status import status as read_status
@@ -43,16 +44,16 @@ def _notes(found: Status) -> Iterator[str]:
     for one in found.projectors:
         yield from (f"{one.name}: {note}" for note in _notes_on(one))
     if found.conflicts:
-        yield f"{found.conflicts} events reuse an event_id with other content; see `projections dlq list`"
+        yield f"{counted(found.conflicts, 'event')} reused an event_id with other content; see `projections dlq list`"
 
 
 def _notes_on(one: ProjectorStatus) -> Iterator[str]:
+    if one.shut_out:  # First, because the other advice fails until this is mended.
+        yield one.shut_out
     if one.parked:
         yield f"{one.parked} parked, {one.parked - one.dead_letters} of them retrying; see `projections dlq list`"
     if one.state == "paused_at_cap":
         yield f"too many parked; mend the cause, `projections dlq retry --all`, `projections resume {one.name}`"
-    if one.shut_out:
-        yield one.shut_out
     if one.drift:
         yield "rows differ from the journal; see `projections verify`"
     for rebuild in one.rebuilds:
@@ -72,7 +73,7 @@ def wait(timeout: float | None) -> None:
 
 
 def wait_and_report(service: Service, timeout: float | None = None) -> None:
-    position = wait_for_projectors(service, timeout, lambda text: click.echo(text, err=True))
+    position = wait_for_projectors(service, timeout, lambda text: click.echo(f"waiting: {text}", err=True))
     click.echo(f"caught up to position {position}")
 
 

@@ -13,6 +13,7 @@ import click
 import msgspec
 
 from tasks import rebuilds, verification
+from tasks.counting import counted
 from tasks.errors import Problem
 from tasks.verification import Job, Report
 from workers import bootstrap
@@ -71,7 +72,7 @@ class _Printer:
 
     def finish(self, total: Report) -> None:
         repaired = f", {total.repaired} repaired" if total.repaired else ""
-        click.echo(f"{total.differing} differences{repaired}")
+        click.echo(f"{counted(total.differing, 'difference')}{repaired}")
 
 
 class _JsonPrinter(_Printer):

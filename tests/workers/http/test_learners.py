@@ -102,7 +102,7 @@ def test_a_read_does_not_wait_for_other_users(site, api):
     position = send(api, recalled("someone else"))
     assert answer(api.get("/api/users/ida/progress", params={"min_position": position, "timeout": 0}))
     assert answer(api.get("/api/wait", params={"position": position, "user_id": "ida", "timeout": 0}))
-    assert "1 events pending" in refusal(api.get("/api/wait", params={"position": position, "timeout": 0}), 409)
+    assert "1 event pending" in refusal(api.get("/api/wait", params={"position": position, "timeout": 0}), 409)
     site.project()
     assert answer(api.get("/api/wait", params={"position": position})) == {"position": position}
 
