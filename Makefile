@@ -4,7 +4,7 @@ UV := $(BIN)/uv
 UV_VERSION := 0.13.15
 export NO_GCE_CHECK := true
 
-.PHONY: install demo test test-bigquery lint lock
+.PHONY: install demo test test-bigquery chaos chaos-long bench bench-long lint lock
 
 install: .venv/installed
 
@@ -36,12 +36,19 @@ $(EMULATOR)/installed: | $(UV)
 test-bigquery: install $(EMULATOR)/installed
 	$(BIN)/pytest -q tests/tasks/bigquery/against_bigquery.py
 
-.PHONY: chaos chaos-long
 chaos: install
 	$(BIN)/python -m chaos
 
 chaos-long: install
 	$(BIN)/python -m chaos --faults 200 --events 1000000
+
+bench: install
+	$(BIN)/python -m benchmarks throughput pubsub latency commands
+
+bench-long: install
+	$(BIN)/python -m benchmarks cache fleet scale soak
+	$(BIN)/python -m benchmarks.reads
+	$(BIN)/python -m benchmarks.bigquery
 
 lint: install
 	$(BIN)/ruff check .

@@ -115,5 +115,5 @@ def _add_workers(service: Service, found: list[ProjectorStatus], calendar: Calen
             one.state = "shut_out" if one.state in ("running", "catching_up") else one.state
             one.shut_out = (
                 f"none of its workers has version {one.version} and {calendar}, as the tables do; "
-                f"deploy that, or if they have an older version, accept it with `projections rebuild {one.name} --adopt`"
+                f"deploy that, or if their version is older, accept it with `projections rebuild {one.name} --adopt`"
             )
