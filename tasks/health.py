@@ -88,7 +88,7 @@ def _detail(service: Service, one: ProjectorStatus, stored: Stored) -> Projector
 
 
 def _of_connections(reading: Reading) -> Iterator[Finding]:
-    if not isinstance(reading.stored, Stored):  # Not knowing the lag is no better than too much of it.
+    if reading.database or not isinstance(reading.stored, Stored):  # Not knowing the lag is no better than too much.
         yield "unhealthy", str(reading.database or reading.stored)
     if reading.cache:
         yield "degraded", str(reading.cache)

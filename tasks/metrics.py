@@ -19,7 +19,7 @@ STATES = ("running", "catching_up", "paused", "paused_at_cap", "shut_out")
 
 # Name, after `projection_` -> its labels, and what it is. A name that ends in `_total` is a counter.
 METRICS: dict[str, tuple[tuple[str, ...], str]] = {
-    "database_connected": ((), "1 if PostgreSQL answers."),
+    "database_connected": ((), "1 if PostgreSQL answers and is not read-only."),
     "redis_connected": ((), "1 if the broker and the cache answer."),
     "state_readable": ((), "1 if the metrics that come from PostgreSQL are in this scrape."),
     "beat_running": ((), "1 if beat has been heard lately."),

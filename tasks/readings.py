@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from threading import Lock, Thread
+from time import monotonic
 from typing import Any, Generic, TypeVar
 
 from redis import RedisError
@@ -18,6 +19,12 @@ from tasks.status import Status, status
 from tasks.work import BIGQUERY_QUEUE, CACHE_QUEUE
 
 T = TypeVar("T")
+
+STALE_SECONDS = 5  # A busy server can be late with one reading, and the last one then stands in for it.
+
+
+class ReadOnly(Outage):
+    """Everything can be read, so nothing else would show that no event gets in."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,7 @@ class Question(Generic[T]):
         self._ask = ask
         self._lock = Lock()
         self._answer: Future[T] | None = None
+        self._last: tuple[Future[T], float] | None = None
 
     def put(self) -> Future[T]:
         with self._lock:
@@ -84,11 +92,16 @@ class Question(Generic[T]):
                 Thread(target=self._run, args=[self._answer], daemon=True).start()
             return self._answer
 
+    def recent(self) -> Future[T] | None:
+        """The last answer, unless it is stale."""
+        return self._last[0] if self._last and monotonic() - self._last[1] < STALE_SECONDS else None
+
     def _run(self, answer: Future[T]) -> None:
         try:
             answer.set_result(self._ask())
         except Exception as error:
             answer.set_exception(error)
+        self._last = answer, monotonic()
 
 
 class Reader:
@@ -102,18 +115,23 @@ class Reader:
 
     def read(self, seconds: float) -> Reading:
         """Returns within about `seconds`, whatever hangs."""
+        ends = monotonic() + seconds
         database, fleet, cache = self._database.put(), self._fleet.put(), self._cache.put()
         redis_answers = bool(wait([fleet], seconds / 3).done) and not fleet.exception()
-        stored = (self._stored if redis_answers else self._stored_alone).put()
+        question = self._stored if redis_answers else self._stored_alone
+        stored = question.put()
         asked: list[Future[Any]] = [database, fleet, cache, stored]
-        wait(asked, seconds * 2 / 3)
+        wait(asked, ends - monotonic())
+        if not stored.done() and database.done() and not database.exception():
+            stored = question.recent() or stored
         reading = Reading(
             _outcome(database, f"PostgreSQL did not answer within {seconds:g} s"),
             _outcome(stored, "PostgreSQL answers, but is too slow or too locked to say where the projectors stand"),
             _outcome(fleet, f"Redis did not answer within {seconds:g} s"),
             _outcome(cache, f"the cache's Redis did not answer within {seconds:g} s"),
         )
-        return replace(reading, database=None) if isinstance(reading.stored, Stored) else reading
+        usable = isinstance(reading.stored, Stored) and not isinstance(reading.database, ReadOnly)
+        return replace(reading, database=None) if usable else reading
 
 
 def _outcome(answer: Future[T], silence: str) -> T | Problem:
@@ -124,7 +142,10 @@ def _outcome(answer: Future[T], silence: str) -> T | Problem:
 
 
 def _ping_database(service: Service) -> None:
-    service.database.run("SELECT")
+    if service.database.value("SHOW transaction_read_only") == "on":
+        raise ReadOnly(
+            "PostgreSQL is read-only, so no event gets in; DATABASE_URL must name a primary that takes writes"
+        )
 
 
 def _ping_cache(service: Service) -> None:
