@@ -19,7 +19,7 @@ from tasks.service import Service
 from workers.http.answers import REFUSED, Json, Refusal, refuse
 from workers.http.desk import Desk
 from workers.http.guard import Guard
-from workers.http.inputs import only_declared_parameters
+from workers.http.inputs import only_declared_parameters, only_utf8
 from workers.http.routes import bigquery, dead_letters, events, learners, live, probes, projectors
 
 log = logging.getLogger(__name__)
@@ -75,7 +75,7 @@ async def _vital(loop: Awaitable[None]) -> None:
 
 def _api() -> APIRouter:
     bearer = HTTPBearer(auto_error=False, description="API_TOKEN")  # For the schema; `Guard` does the checking.
-    checks = [Security(bearer), Depends(only_declared_parameters)]
+    checks = [Security(bearer), Depends(only_utf8), Depends(only_declared_parameters)]
     api = APIRouter(prefix="/api", dependencies=checks, responses=_REFUSALS)
     for module in (probes, events, learners, live, dead_letters, projectors, bigquery):
         api.include_router(module.router)

@@ -55,6 +55,9 @@ def test_a_discarded_event_is_left_out_and_its_user_goes_on(api, trail):
     [
         ("dead-letters/discard", {}, 422, "say which"),
         ("dead-letters/discard", {"all": True, "user": "ann"}, 422, "user: Extra"),
+        ("dead-letters/discard", {"ids": [], "projector": "trail"}, 422, "ids: List should have at least 1"),
+        ("dead-letters/discard", {"ids": [True]}, 422, "ids.0"),
+        ("rebuilds/cancel", {"projectors": []}, 422, "projectors: List should have at least 1"),
         ("dead-letters/retry", {"ids": [999]}, 404, "no dead letter 999"),
         ("projectors/nothing/pause", None, 404, "no projector 'nothing'"),
         ("rebuilds", {"projectors": ["nothing"]}, 404, "no projector 'nothing'"),

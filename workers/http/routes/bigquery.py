@@ -8,7 +8,7 @@ from pydantic import Field
 from tasks.bigquery import operations
 from workers.http.answers import Json
 from workers.http.desk import AtDesk
-from workers.http.inputs import Limit, Serial, Strict
+from workers.http.inputs import Limit, Listed, Strict
 
 _FLUSH_SECONDS = 20
 
@@ -16,7 +16,7 @@ router = APIRouter(prefix="/bq-sync", tags=["BigQuery"])
 
 
 class Rows(Strict):
-    ids: list[Serial] | None = Field(None, description="Default: every failed row.", examples=[[1]])
+    ids: list[Listed] | None = Field(None, description="Default: every failed row.", examples=[[1]])
 
 
 @router.get("/status")

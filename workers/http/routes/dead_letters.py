@@ -10,7 +10,7 @@ from tasks.selection import Selection
 from workers import fleet
 from workers.http.answers import Json
 from workers.http.desk import AtDesk
-from workers.http.inputs import MAX_PAGE, Limit, Name, Serial, Strict
+from workers.http.inputs import MAX_PAGE, Limit, Listed, Name, Serial, Strict
 
 router = APIRouter(tags=["Dead letters"])
 State = Literal["retrying", "dead", "resolved", "discarded"]
@@ -18,9 +18,9 @@ Number = Annotated[Serial, Path(alias="id")]
 
 
 class Choice(Strict):
-    """Every part that is given must match."""
+    """Every part that is given must match. An empty `ids` is refused, since it would be taken for no condition."""
 
-    ids: list[Serial] = Field([], max_length=MAX_PAGE, examples=[[1]])
+    ids: list[Listed] = Field([], min_length=1, max_length=MAX_PAGE, examples=[[1]])
     projector: Name | None = None
     user_id: Name | None = None
     error: Name | None = Field(None, description="Text to find in the error, in any letter case.")

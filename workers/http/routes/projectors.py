@@ -22,7 +22,7 @@ router = APIRouter(tags=["Projectors"])
 
 
 class Projectors(Strict):
-    projectors: list[Name] = Field([], max_length=MAX_PAGE, description="Default: all that keep rows.")
+    projectors: list[Name] = Field([], min_length=1, max_length=MAX_PAGE, description="Default: all that keep rows.")
 
 
 class Rebuild(Projectors):
