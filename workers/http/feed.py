@@ -51,6 +51,7 @@ class Feed:
         self._followed.set()
         try:
             chunk = b"retry: 1000\n" + frames.frame("ready", {"position": cursor.position}, cursor.position)
+            chunk += b"".join(one.forgotten().frames(cursor.interest, cursor.position, with_ids=False) for one in steps)
             while chunk is not _FELL_BEHIND:
                 yield chunk
                 self._hungry[client] = asyncio.get_running_loop().create_future()

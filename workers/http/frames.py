@@ -1,6 +1,8 @@
 """What goes over a stream of server-sent events."""
 
 from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -9,7 +11,7 @@ from models.folding import Entry
 from tasks.live import Update
 
 JOURNAL = "journal"
-OWN_NAMES = {JOURNAL, "ready", "dropped"}
+OWN_NAMES = {JOURNAL, "ready", "missed", "dropped"}
 _encode = msgspec.json.encode
 
 
@@ -24,9 +26,12 @@ def of_journal(entries: Iterable[Entry]) -> bytes:
 
 
 def of_updates(name: str, updates: Iterable[Update], *, with_ids: bool) -> bytes:
-    return b"".join(
-        frame(name, _about(one) | {"update": one.value}, one.position if with_ids else None) for one in updates
-    )
+    """Of one event's updates only the last has the id, or a client cut off between them would skip the rest."""
+    parts = []
+    for position, of_event in groupby(updates, attrgetter("position")):
+        *earlier, last = (_about(one) | {"update": one.value} for one in of_event)
+        parts += [*(frame(name, data) for data in earlier), frame(name, last, position if with_ids else None)]
+    return b"".join(parts)
 
 
 def _about(one: Entry | Update) -> dict[str, Any]:

@@ -53,6 +53,16 @@ class Step:
         return frames.of_updates(self.name, wanted, with_ids=with_ids)
 
 
+class Missed(Step):
+    """Stands for the updates up to its position that nobody can have."""
+
+    def __init__(self, name: str, position: int) -> None:
+        super().__init__(name, position, b"")
+
+    def frames(self, interest: Interest, after: int, *, with_ids: bool) -> bytes:
+        return frames.frame("missed", {"source": self.name, "through": self.position}) if after < self.position else b""
+
+
 class LiveProjector:
     def __init__(self, live: Live[Any], on_update: Callable[[], object]) -> None:
         self.name = live.name
@@ -62,6 +72,7 @@ class LiveProjector:
         self._on_update = on_update
         self._steps: deque[Step] = deque()
         self._bytes = 0
+        self._forgotten = 0  # Updates up to this position were made before this server started, or are no longer kept.
         self._wanted = asyncio.Event()
         self._wanted_until = 0.0
         self._heading = Heading(None, 0, 0)
@@ -80,6 +91,10 @@ class LiveProjector:
         kept = min(len(self._steps), 1) if self.on_demand else sum(step.position > after for step in self._steps)
         return self.steps_made - kept
 
+    def forgotten(self) -> Step:
+        """What comes before the steps that are kept. A summary's latest report makes up for all before it."""
+        return Missed(self.name, 0 if self.on_demand else self._forgotten)
+
     def unsubscribe(self) -> None:
         self.subscribers -= 1
         self._wanted_until = monotonic() + _LINGER_SECONDS
@@ -91,6 +106,7 @@ class LiveProjector:
 
     async def run(self, position: int | None) -> None:
         """After a death it starts again at the head, since the event at which it died may kill it again."""
+        self._forgotten = position or 0
         while True:
             while self.on_demand and not self.subscribers:
                 self._wanted.clear()
@@ -109,6 +125,8 @@ class LiveProjector:
         try:
             while not self.on_demand or self.subscribers or monotonic() < self._wanted_until:
                 self._heading = msgspec.json.decode(await process.stdout.readuntil(), type=Heading)
+                if position is None and not self._running and not self.on_demand:
+                    self._keep(Missed(self.name, self._heading.position or 0))
                 self._running = True
                 if self._heading.size:
                     data = await process.stdout.readexactly(self._heading.size)
@@ -125,7 +143,9 @@ class LiveProjector:
 
     def _keep(self, step: Step) -> None:
         while self._steps and (self._bytes + len(step.data) > KEPT_BYTES or len(self._steps) == KEPT_STEPS):
-            self._bytes -= len(self._steps.popleft().data)
+            oldest = self._steps.popleft()
+            self._bytes -= len(oldest.data)
+            self._forgotten = max(self._forgotten, oldest.position)
         self._steps.append(step)
         self._bytes += len(step.data)
         self.steps_made += 1

@@ -14,7 +14,7 @@ from tests.workers.http.serving import HOSTILE_IDS, TOKEN, answer, listening, re
 ECHO = """
 import os
 from datetime import datetime
-from models import ItemRecalled, Live
+from models import ItemRecalled, ItemStudied, Live
 
 echo = Live("echo", state=list)
 
@@ -25,6 +25,11 @@ def recalled(event: ItemRecalled, seen: list, now: datetime) -> dict:
         os._exit(1)
     seen.append(event.event_id)
     return {"event_id": event.event_id, "seen": len(seen)}
+
+@echo.on
+@echo.on
+def twice(event: ItemStudied, seen: list, now: datetime) -> str | None:
+    return "again" if event.user_id == "twice" else None
 """
 
 
@@ -103,6 +108,12 @@ def test_a_live_projector_s_updates_are_filtered_and_resumable(site, api):
         assert next(frames) == second
 
 
+def test_only_an_event_s_last_update_has_its_id_so_a_resume_skips_none(site, api):
+    with listening(api, source="echo", user_id="twice") as frames:
+        position = site.append([studied("twice")]).position
+        assert [frame.get("id") for frame in islice(frames, 2)] == [None, str(position)]
+
+
 def test_activity_runs_only_once_somebody_listens_and_knows_the_last_minutes(site, api):
     site.append([studied("now", at=datetime.now(UTC).isoformat())])
     assert answer(api.get("/api/status"))["live"]["activity"]["state"] == "idle"
@@ -130,7 +141,7 @@ def test_a_client_that_stops_reading_is_dropped_and_delays_no_other(site, api, m
             until(dropped)
 
 
-def test_a_client_that_would_miss_updates_is_told_and_its_stream_ends(site, api, monkeypatch):
+def test_a_client_that_would_miss_updates_is_dropped_and_told_of_them_when_it_resumes(site, api, monkeypatch):
     monkeypatch.setattr("workers.http.live_projectors.KEPT_BYTES", 0)
     monkeypatch.setattr("workers.http.feed.Feed._hand_out", lambda *_: None)
     with listening(api, source="echo") as frames:
@@ -140,11 +151,16 @@ def test_a_client_that_would_miss_updates_is_told_and_its_stream_ends(site, api,
         monkeypatch.undo()
         site.append([recalled()])
         assert [frame["event"] for frame in frames] == ["dropped"]
+    with listening(api, {"Last-Event-ID": str(position - 2)}, source="echo") as frames:
+        missed, kept = islice(frames, 2)
+    assert (missed["event"], missed["data"]) == ("missed", {"source": "echo", "through": position - 1})
+    assert kept["data"]["position"] == position
 
 
 def test_a_live_projector_that_dies_starts_again_empty(site, api):
     with listening(api, source="echo") as frames:
-        site.append([recalled(item="deadly")])
+        deadly = site.append([recalled(item="deadly")]).position
         until(lambda: (state := echo(api))["restarts"] == 1 and state["state"] == "running")
         site.append([event := recalled()])
+        assert next(frames)["data"] == {"source": "echo", "through": deadly}
         assert next(frames)["data"]["update"] == {"event_id": event["event_id"], "seen": 1}
