@@ -8,7 +8,9 @@ from typing import Any
 from flower.app import Flower
 from flower.options import options
 from flower.urls import settings as web_settings
+from tornado.httputil import HTTPHeaders
 from tornado.ioloop import PeriodicCallback
+from tornado.web import ErrorHandler, OutputTransform
 
 from tasks.errors import Problem
 from tasks.settings import Settings
@@ -23,6 +25,17 @@ USER = "operator"
 KEPT_TASKS = 10_000
 KEPT_WORKERS = 500
 _NEW_WORKER_MS = 2000
+_NOT_LOOPBACK = r"(?!(localhost|127(\.[0-9]+){3}|\[::1\])$).*"
+
+
+class _Unframed(OutputTransform):
+    """A browser keeps the login, so a page that framed Flower could lead a click to Shut Down."""
+
+    def transform_first_chunk(
+        self, status_code: int, headers: HTTPHeaders, chunk: bytes, finishing: bool
+    ) -> tuple[int, HTTPHeaders, bytes]:
+        headers["Content-Security-Policy"] = "frame-ancestors 'none'"
+        return status_code, headers, chunk
 
 
 def run_flower(settings: Settings) -> None:
@@ -47,12 +60,19 @@ def _listening(settings: Settings) -> Any:
     try:
         options.basic_auth = _logins(settings)
         flower = Flower(capp=app, options=options, **web_settings)
+        _keep_other_sites_out(flower)
         port = flower.start_http_server()
     except OSError as error:
         address = f"{settings.bind_host}:{settings.flower_port}"
         raise Problem(f"cannot listen on {address}: {error.strerror}; change BIND_HOST or FLOWER_PORT") from None
     log.info("Flower listens on %s port %d", settings.bind_host, port)
     return flower
+
+
+def _keep_other_sites_out(flower: Any) -> None:
+    flower.add_transform(_Unframed)
+    if not options.basic_auth:  # Another site can point a name of its own at 127.0.0.1, but requests then carry it.
+        flower.add_handlers(_NOT_LOOPBACK, [(".*", ErrorHandler, {"status_code": 403})])
 
 
 def _logins(settings: Settings) -> list[str]:

@@ -5,7 +5,9 @@ import socket
 import pytest
 
 from tests.events import recalled
-from tests.workers.http.serving import answer, refusal, serving
+from tests.site import PROJECTIONS, until
+from tests.workers.http.serving import answer, client, refusal, serving
+from workers.stack.ports import free_port
 
 
 @pytest.fixture(scope="module")
@@ -54,3 +56,14 @@ def taken_port(monkeypatch):
 def test_it_says_why_it_will_not_listen(new_site, taken_port, host, token, cause):
     site = new_site(BIND_HOST=host, API_TOKEN=token, METRICS_PORT=taken_port)
     assert cause in site.cli("serve", status=1).stderr
+
+
+def test_flower_too_answers_no_other_name_and_cannot_be_framed(site):
+    child = site.start("flower", *PROJECTIONS, "flower", FLOWER_PORT=(port := free_port()))
+    until(lambda: not child.running or "Flower listens" in child.log.read_text())
+    with client(f"http://127.0.0.1:{port}", token=None) as flower:
+        for host in ("other.test", f"localhost.other.test:{port}", "127.0.0.1.other.test"):
+            assert flower.get("/tasks/datatable", headers={"Host": host}).status_code == 403
+        for host in (f"localhost:{port}", "127.0.0.1", f"[::1]:{port}"):
+            page = flower.get("/", headers={"Host": host})
+            assert (page.status_code, page.headers["content-security-policy"]) == (200, "frame-ancestors 'none'")
