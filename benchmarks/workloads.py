@@ -14,7 +14,7 @@ import msgspec
 Event = dict[str, Any]
 
 _ZONES = (None, "Asia/Tokyo", "Europe/Berlin", "America/New_York")
-_START = datetime(2023, 1, 1, 8, tzinfo=UTC)
+_START = datetime(2010, 1, 1, 8, tzinfo=UTC)
 _REVIEWS_PER_SESSION = 40
 _TITLED_ITEMS = 200
 

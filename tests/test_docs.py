@@ -1,7 +1,6 @@
 """The manual names only what exists, and all that is public."""
 
 import re
-import shlex
 
 import click
 import pytest
@@ -36,7 +35,7 @@ def test_every_link_leads_somewhere(page):
 @each_page
 def test_every_command_and_option_that_is_shown_exists(page):
     for shown in re.findall(r"(?:^|[`|] ?|bin/)projections ([a-z][^`|#<>;&\n\\]*)", page.read_text(), re.MULTILINE):
-        command, words = main, shlex.split(shown)
+        command, words = main, shown.replace("'", "").split()
         while isinstance(command, click.Group) and words and not words[0].startswith("-"):
             command = command.get_command(click.Context(command), words.pop(0))
             assert command, shown
