@@ -2,9 +2,18 @@
 
 import re
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from tasks.errors import Problem
 
@@ -15,6 +24,20 @@ _FORMS = {
     "bq_sync_dataset_id": (r"[A-Za-z0-9_]{1,1024}", "letters, digits and _, without the project"),
     "bq_sync_api_endpoint": (r"https?://[\w.:\[\]-]+(/[\w/-]*)?", "an address such as http://127.0.0.1:9050"),
 }
+_LONGEST_PATH = 1024
+_UNSET = ("", "~", "null", "Null", "NULL")
+_QUOTED_FROM_THE_FILE = re.compile(r" '\w\S+'")
+
+
+def _path(given: Path) -> Path:
+    """Errors name the path, so a key that was pasted in its place must not pass for one."""
+    text = str(given)
+    if len(text) > _LONGEST_PATH or re.search(r'[{"\n\0]', text):
+        raise ValueError("must be a file's path, not its content")
+    try:
+        return given.expanduser()
+    except RuntimeError:
+        raise ValueError("starts with the home folder of a user who does not exist") from None
 
 
 class SyncFields(BaseModel):
@@ -26,7 +49,7 @@ class SyncFields(BaseModel):
     bq_sync_location: str | None = None
     bq_sync_batch_size: int = Field(100, ge=1, le=10_000)
     bq_sync_interval_seconds: float = Field(30, gt=0, le=86_400)
-    bq_sync_credentials_path: Path | None = None
+    bq_sync_credentials_path: Annotated[Path, AfterValidator(_path)] | None = None
     bq_sync_api_endpoint: str | None = None
     bq_sync_timeout_seconds: float = Field(20, gt=0, le=600)
     bq_sync_retry_seconds: float = Field(5, gt=0, le=600)
@@ -42,12 +65,18 @@ class SyncFields(BaseModel):
 
 
 class SyncSettings(SyncFields):
-    bq_sync_config: Path | None = None
+    bq_sync_config: Annotated[Path, AfterValidator(_path)] | None = None
 
     @model_validator(mode="before")
     @classmethod
     def _over_the_file(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return _read(Path(given["bq_sync_config"])) | given if given.get("bq_sync_config") else given
+        if not given.get("bq_sync_config"):
+            return given
+        try:
+            path = _path(Path(given["bq_sync_config"]))
+        except ValueError as error:
+            raise Problem(f"BQ_SYNC_CONFIG: {error}") from None
+        return _read(path) | given
 
     @model_validator(mode="after")
     def _has_project(self) -> Self:
@@ -61,7 +90,7 @@ def _read(path: Path) -> dict[str, Any]:
     known = [name.removeprefix(_PREFIX) for name in SyncFields.model_fields]
     if unknown := [name for name in block if name not in known]:
         raise Problem(f"BQ_SYNC_CONFIG: {path}: bq_sync has no setting {unknown[0]!r}; there are {', '.join(known)}")
-    values = {_PREFIX + name: value for name, value in block.items() if value not in (None, "")}
+    values = {_PREFIX + name: value for name, value in block.items() if value not in _UNSET}
     try:
         read = SyncFields(**values)
     except ValidationError as invalid:
@@ -69,20 +98,22 @@ def _read(path: Path) -> dict[str, Any]:
         name, cause = str(error["loc"][0]).removeprefix(_PREFIX), error["msg"].removeprefix("Value error, ")
         raise Problem(f"BQ_SYNC_CONFIG: {path}: {name}: {cause}") from None
     if read.bq_sync_credentials_path:
-        read.bq_sync_credentials_path = path.absolute().parent / read.bq_sync_credentials_path.expanduser()
+        read.bq_sync_credentials_path = path.absolute().parent / read.bq_sync_credentials_path
     return read.model_dump(exclude_unset=True)
 
 
 def _block(path: Path) -> dict[Any, Any]:
+    """Every value is read as text: YAML would take the dataset 2024_01 for a number, and refuse others' tags."""
     import yaml
 
     try:
-        document = yaml.safe_load(path.expanduser().read_bytes())
+        document = yaml.load(path.read_bytes(), yaml.BaseLoader)
     except OSError as error:
         raise Problem(f"BQ_SYNC_CONFIG: cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:  # Its own text quotes the file, which may hold others' secrets.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise Problem(f"BQ_SYNC_CONFIG: {path}: line {line} is not valid YAML: {error.problem}") from None
+        cause = _QUOTED_FROM_THE_FILE.sub("", error.problem or "")
+        raise Problem(f"BQ_SYNC_CONFIG: {path}: line {line} is not valid YAML: {cause}") from None
     except (yaml.YAMLError, ValueError):
         raise Problem(f"BQ_SYNC_CONFIG: {path} is not YAML in UTF-8") from None
     block = document.get("bq_sync") if isinstance(document, dict) else None

@@ -53,6 +53,8 @@ def test_a_file_gives_the_settings_that_no_variable_does(load, tmp_path, saved):
         ("", "has no `bq_sync:` block"),
         ("bq_sync:\nenabled: true", "has no `bq_sync:` block"),
         ("bq_sync:\n\tpassword: SECRET", "line 2 is not valid YAML"),
+        ("password: *SECRET\nbq_sync: {}", "line 1 is not valid YAML"),
+        ('bq_sync: {credentials_path: \'{"private_key": "SECRET"}\'}', "credentials_path: must be a file's path"),
         ("bq_sync: {project: SECRET}", "no setting 'project'"),
         ("bq_sync: {batch_size: 0}", "sync.yaml: batch_size: "),
         ("bq_sync: {enabled: true}", "BQ_SYNC_PROJECT_ID"),
@@ -69,6 +71,7 @@ def test_a_bad_file_is_refused_with_its_cause(load, text, cause):
     ("name", "value"),
     [
         ("BQ_SYNC_CONFIG", "missing.yaml"),
+        ("BQ_SYNC_CONFIG", "~no-such-user/sync.yaml"),
         ("BQ_SYNC_ENABLED", "maybe"),
         ("BQ_SYNC_DATASET_ID", "a`b"),
         ("BQ_SYNC_PROJECT_ID", "My Project"),
@@ -79,6 +82,32 @@ def test_a_bad_file_is_refused_with_its_cause(load, text, cause):
 def test_a_bad_variable_is_named(load, name, value):
     with pytest.raises(Problem, match=name):
         load(**{name: value})
+
+
+@pytest.mark.parametrize("name", ["BQ_SYNC_CREDENTIALS_PATH", "BQ_SYNC_CONFIG"])
+@pytest.mark.parametrize(
+    "content", ['{"private_key": "SECRET"}', "a: b\nkey: SECRET", "SECRET" * 500], ids=["json", "yaml", "base64"]
+)
+def test_a_file_s_content_in_place_of_its_path_is_refused_and_never_quoted(load, name, content):
+    with pytest.raises(Problem, match=f"{name}: must be a file's path") as refused:
+        load(**{name: content})
+    assert "SECRET" not in str(refused.value)
+
+
+@pytest.mark.parametrize("dataset", ["2024_01", "0150", "no"])
+def test_a_name_in_the_file_stays_as_written_whatever_else_the_file_holds(load, dataset):
+    settings = load(f"other: !Ref thing\nday: 2024-13-45\nbq_sync: {{dataset_id: {dataset}, location: null}}")
+    assert (settings.bq_sync_dataset_id, settings.bq_sync_location) == (dataset, None)
+
+
+def test_paths_may_start_from_the_home_folder(load, tmp_path):
+    (tmp_path / "home.yaml").write_text(YAML)
+    settings = load(HOME=str(tmp_path), BQ_SYNC_CONFIG="~/home.yaml")
+    assert (settings.bq_sync_config, settings.bq_sync_credentials_path) == (
+        tmp_path / "home.yaml",
+        tmp_path / "keys" / "bigquery.json",
+    )
+    assert load(BQ_SYNC_CREDENTIALS_PATH="~/key.json").bq_sync_credentials_path == tmp_path / "key.json"
 
 
 def test_commands_get_the_local_stack_s_sync_settings(load, tmp_path, monkeypatch):
