@@ -11,14 +11,15 @@ ID = sa.Text(collation="C")
 TIME = sa.DateTime(timezone=True)
 
 # Microseconds of the clock, which a restored backup does not take back, held in order by the sequence if the clock
-# is set back.
+# is set back. The sequence is not set then: a writer that was overtaken would take it back.
 STAMP = """
     CREATE SEQUENCE projection_engine.bq_stamps;
     CREATE FUNCTION projection_engine.bq_stamp() RETURNS bigint LANGUAGE plpgsql AS $$
+    DECLARE
+        counted bigint := nextval('projection_engine.bq_stamps');
+        clock bigint := extract(epoch FROM clock_timestamp()) * 1000000;
     BEGIN
-        RETURN setval('projection_engine.bq_stamps', greatest(
-            nextval('projection_engine.bq_stamps'), (extract(epoch FROM clock_timestamp()) * 1000000)::bigint
-        ));
+        RETURN CASE WHEN clock > counted THEN setval('projection_engine.bq_stamps', clock) ELSE counted END;
     END $$
 """
 # Completed rows that are deleted stay in the total.

@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 
@@ -189,3 +190,11 @@ def test_the_status_counts_overdue_rows_and_gives_the_oldest_one_s_age(synced, b
     assert (found["overdueCount"], found["oldestPendingSeconds"]) == (0, None)
     assert found["lastSyncAt"] > found["lastErrorAt"]
     assert found["tableStats"]["item_mapping"].items() >= {"pending": 0, "synced": 3, "problem": None}.items()
+
+
+def test_writers_at_once_do_not_take_the_stamps_back_while_the_clock_is_behind(synced):
+    synced.sql("SELECT setval('projection_engine.bq_stamps', projection_engine.bq_stamp() + 3600000000)")
+    draw = "SELECT array_agg(projection_engine.bq_stamp()) FROM generate_series(1, 20000)"
+    with ThreadPoolExecutor() as pool:
+        drawn = list(pool.map(synced.value, [draw] * 3))
+    assert sum(later <= earlier for stamps in drawn for earlier, later in pairwise(stamps)) == 0
