@@ -43,7 +43,8 @@ _RETURN = """
 """
 _SYNCING = """
     SELECT claim, array_agg(id) FROM projection_engine.bq_sync_queue
-    WHERE table_name = ANY(%s::text[]) AND sync_status = 'syncing' GROUP BY claim
+    WHERE table_name = ANY(ARRAY(SELECT table_name FROM projection_engine.bq_tables)) AND sync_status = 'syncing'
+    GROUP BY claim
 """
 
 
@@ -81,9 +82,9 @@ def storable(error: str) -> str:
     return error[:1000].replace("\0", "\\x00").encode(errors="backslashreplace").decode()
 
 
-def recover(database: Database, tables: Collection[str]) -> None:
+def recover(database: Database) -> None:
     """Bring back the rows of flushes that died."""
-    for claim, ids in database.rows(_SYNCING, [arrays.array(tables)]):
+    for claim, ids in database.rows(_SYNCING):
         with database.transaction() as tx:
             if hold(tx, claim):
                 give_back(tx, claim, dict.fromkeys(ids, "the worker that was sending it died"), use_retry=True)

@@ -13,13 +13,14 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud import bigquery
 from google.oauth2 import service_account
 
+from models.exports import Export
 from tasks.bigquery.encoding import Encoded
 from tasks.bigquery.pacing import Kind, Trouble
 from tasks.bigquery.settings import SyncFields
 
 _TOO_LARGE = ("too large", "size exceeds", "too many rows")
 _FIX_CREDENTIALS = "set BQ_SYNC_CREDENTIALS_PATH to a valid key file of a service account"
-_DELETE_USER = "DELETE FROM `{}` WHERE user_id = @user_id"
+_DELETE_USER = "DELETE FROM `{}` WHERE {} = @user_id"
 
 
 class BigQuery:
@@ -50,10 +51,13 @@ class BigQuery:
                 return False
         return True
 
-    def delete_user(self, table: str, user_id: str) -> None:
+    def delete_user(self, export: Export, user_id: str) -> None:
+        """Only a column that is not text is cast, since a cast keeps BigQuery from using the clustering."""
+        is_text = any((field.name, field.type) == ("user_id", "STRING") for field in export.fields)
         config = bigquery.QueryJobConfig(query_parameters=[bigquery.ScalarQueryParameter("user_id", "STRING", user_id)])
-        with explained(path := f"{self.dataset}.{table}", "roles/bigquery.dataEditor and roles/bigquery.jobUser"):
-            query = _DELETE_USER.format(path)
+        path = f"{self.dataset}.{export.table}"
+        with explained(path, "roles/bigquery.dataEditor and roles/bigquery.jobUser"):
+            query = _DELETE_USER.format(path, "user_id" if is_text else "CAST(user_id AS STRING)")
             job = self.client.query(query, config, api_method="QUERY", job_retry=None, **self.once)
             job.result(job_retry=None, **self.once)
 

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Callable
 
+from models.exports import Export
 from tasks.bigquery.claims import storable
-from tasks.bigquery.pacing import LONGEST_WAIT, Trouble
+from tasks.bigquery.pacing import LONGEST_WAIT, Kind, Trouble
 from tasks.database import Statements, Transaction
 from tasks.service import Service
 
@@ -18,6 +19,11 @@ _CLEAR_PAYLOADS = """
     WHERE user_id = %s RETURNING id
 """
 _DROP = "DELETE FROM projection_engine.bq_sync_queue WHERE id = ANY(%s::bigint[]) AND claim IS NULL"
+# A row's error can quote the row, and nothing says whose it was. A table's own problem quotes none.
+_FORGET_ERRORS = """
+    UPDATE projection_engine.bq_tables SET last_error = NULL, last_error_at = NULL
+    WHERE last_error IS NOT NULL AND last_error IS DISTINCT FROM problem
+"""
 _RECORD = """
     INSERT INTO projection_engine.bq_erasures (user_id, due_at)
     VALUES (%s, clock_timestamp() + %s * interval '1 second')
@@ -46,6 +52,7 @@ def _clear(tx: Statements, user_id: str) -> bool:
 
 def _record(service: Service, tx: Statements, user_id: str) -> None:
     """A request that timed out here may yet be carried out there, so the delete lets that much time pass again."""
+    tx.run(_FORGET_ERRORS)
     tx.run(_RECORD, [user_id, 2 * service.settings.bq_sync_timeout_seconds])
 
 
@@ -58,11 +65,9 @@ def delete_next(service: Service, guard: Transaction, check_claim: Callable[[], 
         if _clear(tx, user_id):
             _record(service, tx, user_id)
             return True
-    try:
-        _delete(service, user_id, check_claim)
-    except Trouble as trouble:
+    trouble, holds_up_all = _delete(service, user_id, check_claim)
+    if trouble:
         log.info("an erased user's rows cannot be deleted from BigQuery yet: %r", str(trouble))
-        holds_up_all = "streaming buffer" not in str(trouble)
         wait = LONGEST_WAIT * service.settings.bq_sync_retry_seconds
         database.run(_PUT_OFF, [wait, storable(str(trouble)), user_id, holds_up_all])
     else:
@@ -70,11 +75,27 @@ def delete_next(service: Service, guard: Transaction, check_claim: Callable[[], 
     return True
 
 
-def _delete(service: Service, user_id: str, check_claim: Callable[[], object]) -> None:
+def _delete(service: Service, user_id: str, check_claim: Callable[[], object]) -> tuple[Trouble | None, bool]:
+    """What is in the way, and whether it would be for any user. A table that refuses does not stop the others."""
     from tasks.bigquery.client import BigQuery
 
-    bigquery = BigQuery(service.settings)
-    for export in service.registry.exports.values():
+    bigquery, exports = BigQuery(service.settings), list(filter(_has_users, service.registry.exports.values()))
+    blocked: list[Trouble] = []
+    buffered = None
+    for export in exports:
         check_claim()
-        if any(field.name == "user_id" for field in export.fields) and bigquery.exists(export.table):
-            bigquery.delete_user(export.table, user_id)
+        try:
+            if bigquery.exists(export.table):
+                bigquery.delete_user(export, user_id)
+        except Trouble as trouble:
+            if trouble.kind is Kind.BLOCKED:
+                blocked.append(trouble)
+            elif "streaming buffer" in str(trouble):
+                buffered = trouble
+            else:
+                return trouble, True
+    return next(iter(blocked), buffered), len(blocked) == len(exports)
+
+
+def _has_users(export: Export) -> bool:
+    return any(field.name == "user_id" and field.mode != "REPEATED" for field in export.fields)

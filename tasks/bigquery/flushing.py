@@ -1,18 +1,20 @@
 """The flush: the tables take turns until nothing is due."""
 
 import secrets
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import partial
-from time import monotonic
 
+from models.exports import Export
 from tasks.bigquery import claims, erasure, flags, switch, turns, upkeep
 from tasks.bigquery.changes import ANALYTICS
+from tasks.bigquery.rota import Flushed, go_round
 from tasks.database import Transaction
 from tasks.service import Service
 from tasks.work import BIGQUERY_QUEUE, SLICE_SECONDS, Work, project_lane
 
 TASK = "projections.bq_flush"
 _TIMEOUTS_BETWEEN_CHECKS = 6
+_TIMEOUTS_IN_A_SLICE = 3
 
 _NEXT_DUE = """
     SELECT extract(epoch FROM min(due_at) - now())::float FROM (
@@ -23,12 +25,6 @@ _LANES_BEHIND = """
     SELECT lane FROM projection_engine.checkpoints, projection_engine.head
     WHERE projector = %s AND checkpoints.position < head.position
 """
-
-
-@dataclass
-class Flushed:
-    rows: int = 0
-    more: bool = False
 
 
 def flush_in_worker(service: Service, worker: str) -> int:
@@ -54,18 +50,23 @@ def flush_slice(service: Service, worker: str | None = None) -> Flushed | None:
             return None
         claims.hold(guard, claim)
         switch.switch_on(service, only_new=True)
-        claims.recover(service.database, service.registry.exports)
+        claims.recover(service.database)
         return _flush(service, guard, claim)
 
 
 def _flush(service: Service, guard: Transaction, claim: int) -> Flushed:
     check_claim = partial(guard.run, "SELECT")
-    flushed, busy, ends = Flushed(), list(service.registry.exports.values()), monotonic() + SLICE_SECONDS
-    while busy and monotonic() < ends:
-        for export in busy[:]:
-            rows = turns.take_turn(service, export, claim, check_claim)
-            flushed.rows += rows or 0
-            if not flags.set_flags(service.database, export) and rows is None:
-                busy.remove(export)
-    flushed.more = any([busy, erasure.delete_next(service, guard, check_claim), upkeep.tidy(service)])
+    tables = [partial(_table_turn, service, one, claim, check_claim) for one in service.registry.exports.values()]
+
+    def erasures() -> int | None:
+        return 0 if erasure.delete_next(service, guard, check_claim) else None
+
+    longest = SLICE_SECONDS + _TIMEOUTS_IN_A_SLICE * service.settings.bq_sync_timeout_seconds
+    flushed = go_round([*tables, erasures], SLICE_SECONDS, longest)
+    flushed.more |= upkeep.tidy(service)
     return flushed
+
+
+def _table_turn(service: Service, export: Export, claim: int, check_claim: Callable[[], object]) -> int | None:
+    rows = turns.take_turn(service, export, claim, check_claim)
+    return (rows or 0) if flags.set_flags(service.database, export) else rows

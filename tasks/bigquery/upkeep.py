@@ -1,5 +1,6 @@
-"""Keeping the queue small: pruning completed rows, and summing up the counts."""
+"""After each slice: pruning completed rows, summing up the counts, and letting no failed row be forgotten."""
 
+from tasks.bigquery.pacing import LONGEST_WAIT
 from tasks.service import Service
 
 PRUNED_AT_ONCE = 10_000
@@ -12,6 +13,18 @@ _PRUNE = """
             WHERE table_name = %(table)s AND sync_status BETWEEN 'completed' AND 'completed'
             ORDER BY sync_status, id LIMIT %(limit)s
         ) oldest WHERE flag_in IS NULL AND synced_at <= now() - %(hours)s * interval '1 hour'
+    ))
+"""
+# A turn takes what an outage failed only when nothing is pending, which on a busy table may be never. These come back
+# one at a time and after a rest, in case they were the cause.
+_REVIVE = """
+    UPDATE projection_engine.bq_sync_queue SET sync_status = 'pending' WHERE id = ANY(ARRAY(
+        SELECT oldest.id FROM projection_engine.bq_tables tables, LATERAL (
+            SELECT id FROM projection_engine.bq_sync_queue
+            WHERE table_name = tables.table_name AND sync_status = 'failed' AND NOT invalid
+              AND attempted_at < now() - %s * interval '1 second'
+            ORDER BY attempted_at LIMIT 1 FOR UPDATE SKIP LOCKED
+        ) oldest WHERE tables.trouble IS NULL
     ))
 """
 _TABLES = "SELECT table_name FROM projection_engine.bq_tables"
@@ -35,5 +48,6 @@ def tidy(service: Service) -> bool:
             return False
         asked = {"limit": PRUNED_AT_ONCE, "hours": settings.bq_sync_retention_hours}
         pruned = [tx.run(_PRUNE, asked | {"table": table}).rowcount for table in tx.values(_TABLES)]
+        tx.run(_REVIVE, [LONGEST_WAIT * settings.bq_sync_retry_seconds])
         tx.run(_SUM_UP, [max(600, 2 * settings.bq_sync_interval_seconds)])
     return any(count > PRUNED_AT_ONCE / 2 for count in pruned)

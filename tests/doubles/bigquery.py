@@ -35,7 +35,7 @@ ERRORS = {
 # `row_errors` answers 200 with a backendError for every row. `stopped` ignores skipInvalidRows.
 FAULTS = (*ERRORS, "drop", "lost_reply", "hang", "row_errors", "stopped")
 _PATH = re.compile(r"/bigquery/v2/projects/([^/]+)/(\w+)(?:/([^/]+))?(?:/tables(?:/([^/]+))?)?(/insertAll)?")
-_DELETE = re.compile(r"DELETE FROM `[^`]+\.(\w+)` WHERE (\w+) = @\w+")
+_DELETE = re.compile(r"DELETE FROM `[^`]+\.(\w+)` WHERE (CAST\()?(\w+)(?: AS STRING\))? = @\w+")
 
 
 class Refusal(Exception):
@@ -174,10 +174,12 @@ class BigQueryDouble:
         return job | {"jobComplete": True, "status": {"state": "DONE"}, "totalRows": "0"}
 
     def _delete(self, body):
-        table, column = _DELETE.fullmatch(body["query"]).groups()
-        _found(self.tables, table, "Table")
+        table, cast, column = _DELETE.fullmatch(body["query"]).groups()
+        fields = _found(self.tables, table, "Table")["schema"]["fields"]
+        if not cast and (kind := next(one["type"] for one in fields if one["name"] == column)) != "STRING":
+            raise Refusal(400, "invalidQuery", f"No matching signature for operator = for types: {kind}, STRING")
         value = body["queryParameters"][0]["parameterValue"]["value"]
-        kept = [row for row in self.rows[table] if row.get(column) != value]
+        kept = [row for row in self.rows[table] if row.get(column) is None or str(row[column]) != value]
         if len(kept) < len(self.rows[table]) and monotonic() < self._streamed_at[table] + self.streaming_buffer_seconds:
             words = f"UPDATE or DELETE statement over table {table} would affect rows in the streaming buffer"
             raise Refusal(400, "invalidQuery", f"{words}, which is not supported")

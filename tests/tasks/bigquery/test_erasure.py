@@ -3,11 +3,16 @@ from concurrent.futures import ThreadPoolExecutor
 from tasks.bigquery import operations
 from tasks.bigquery.flushing import flush_slice
 from tasks.erasure import erase
-from tests.doubles.bigquery_fixtures import flush, queue, stats
+from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on
 from tests.events import completed, recalled
 from tests.site import until
 
 ANN = "ann's `x` \\"
+ORDERS = """
+from models import Export, Field
+
+orders = Export("orders", "orders", [Field("id", "INT64"), Field("user_id", "INT64")])
+"""
 
 
 def study(site):
@@ -75,3 +80,48 @@ def test_where_sync_was_never_on_an_erasure_keeps_no_trace_of_the_user(site):
     study(site)
     erase(site.service, ANN)
     assert site.rows("projection_engine.bq_erasures") == []
+
+
+def test_a_table_that_refuses_the_delete_keeps_no_user_in_the_other_tables(synced, bigquery):
+    study(synced)
+    flush(synced)
+    erase(synced.service, ANN)
+    erase(synced.service, "bob")
+    bigquery.fail("denied", table="events")
+    synced.sql("UPDATE projection_engine.bq_erasures SET due_at = now()")
+    flush(synced)
+    waiting = operations.status(synced.service)["erasures"]
+    assert (waiting["pending"], "events is denied" in waiting["problem"]) == (2, True)
+    assert [table for table, rows in bigquery.rows.items() if rows] == ["events"]
+
+
+def test_a_user_id_that_is_a_number_in_bigquery_is_erased_too(site, bigquery, tmp_path):
+    (module := tmp_path / "order_exports.py").write_text(ORDERS)
+    switch_on(site, bigquery, PROJECTOR_MODULES=module)
+    site.sql("CREATE TABLE orders (id int PRIMARY KEY, user_id int); INSERT INTO orders VALUES (1, 42), (2, 43)")
+    site.sql("SELECT projection_engine.enqueue('orders', id) FROM orders")
+    flush(site)
+    erase(site.service, "42")
+    assert flush_when_due(site) == {"pending": 0, "problem": None}
+    assert users(bigquery) == {43}
+
+
+def test_an_error_that_quotes_the_user_s_row_goes_with_the_user(synced, bigquery):
+    bigquery.tables["daily_stats"]["schema"]["fields"][0]["type"] = "INT64"
+    synced.append([recalled(ANN)])
+    synced.project()
+    flush(synced)
+    assert "`x`" in operations.status(synced.service)["lastError"]
+    erase(synced.service, ANN)
+    assert "`x`" not in str(synced.rows("projection_engine.bq_tables"))
+
+
+def test_a_dead_worker_s_claim_on_a_table_that_is_no_longer_exported_does_not_block_an_erasure(synced, bigquery):
+    synced.sql("""
+        INSERT INTO projection_engine.bq_tables (table_name, needs_backfill) VALUES ('gone', false);
+        INSERT INTO projection_engine.bq_sync_queue
+            (table_name, record_id, operation, stamp, user_id, sync_status, claim)
+        VALUES ('gone', '1', 'INSERT', 1, 'bob', 'syncing', 7)
+    """)
+    erase(synced.service, "bob")
+    assert [flush_when_due(synced)["pending"] for _ in range(2)] == [1, 0]

@@ -57,3 +57,21 @@ def test_projection_goes_on_while_bigquery_hangs_and_a_killed_worker_s_rows_come
     until(lambda: list(stats(synced)) == ["completed"])
     for export in synced.service.registry.exports.values():
         assert differences(synced.service.database, export, bigquery.latest(export.table, *export.key).values()) == []
+
+
+def test_a_table_whose_request_hangs_holds_up_no_other_in_the_same_flush(synced, bigquery, monkeypatch):
+    monkeypatch.setattr("tasks.bigquery.rota.PATIENCE_SECONDS", 0.02)
+    synced.configure(BQ_SYNC_TIMEOUT_SECONDS=600)
+    worker = synced.connect(DATABASE_MAX_CONNECTIONS="2")
+    synced.append([created("before")])
+    synced.project()
+    bigquery.fail("hang", table="events")
+    with ThreadPoolExecutor() as pool:
+        flushing = pool.submit(flush_slice, worker)
+        try:
+            until(lambda: stats(synced) == {"syncing": 1, "completed": 1}, 20)
+            synced.append([created("meanwhile")])
+            until(lambda: stats(synced) == {"syncing": 1, "completed": 2}, 20)
+        finally:
+            bigquery.heal()
+    assert (flushing.result().rows, stats(synced)) == (3, {"completed": 3})
