@@ -45,14 +45,17 @@ def backfill(service: Service, names: Collection[str] = ()) -> Iterator[tuple[st
         raise NotFound(f"no export has the source table {unknown[0]!r}; there are {', '.join(exports)}")
     switch.switch_on(service)
     needed = {*names, *service.database.values(_NEEDED)}
+    unfit = []
     for export in [exports[name] for name in dict.fromkeys(names or exports)]:
         source = sources.describe(service.database, export)
         if source is None or not source.key:
-            raise Problem(f"{export.source} cannot be exported: it must be a table with a primary key")
-        if export.source in needed or (export is not EVENTS and (export.key or source.has_flag)):
+            unfit.append(f"{export.source} {'has no primary key' if source else 'is not in this database'}")
+        elif export.source in needed or (export is not EVENTS and (export.key or source.has_flag)):
             queued = _queue_all(service, export, source)
             service.database.run(_DONE, [export.source])
             yield export.source, queued
+    if unfit:
+        raise Problem(f"some tables cannot be backfilled: {'; '.join(unfit)}")
 
 
 def _queue_all(service: Service, export: Export, source: Source) -> int:

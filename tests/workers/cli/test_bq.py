@@ -76,3 +76,10 @@ def test_failed_rows_are_shown_retried_and_cleared(synced, bigquery):
     assert synced.cli("bq", "clear-failed").output.startswith("1 cleared\n1 kept")
     assert synced.cli("bq", "clear-failed", "--all").output == "1 cleared\n"
     assert stats(synced) == {}
+
+
+def test_backfill_names_each_table_that_it_cannot_read_and_does_the_others(camera):
+    camera.sql("DROP TABLE detection_logs; ALTER TABLE is21_logs DROP CONSTRAINT is21_logs_pkey")
+    told = camera.cli("bq", "backfill", status=1).output
+    assert "detection_logs is not in this database; is21_logs has no primary key" in told
+    assert "ai_summary_cache: 0 queued" in told
