@@ -93,7 +93,7 @@ def history():
     return subprocess.check_output([*command, "--scramble", "1"]).splitlines()
 
 
-def test_the_views_equal_postgresql_and_the_documented_queries_agree_with_it(site):
+def test_the_views_equal_postgresql_and_the_documented_queries_agree_with_it(site, capsys):
     site.cli("bq", "check")
     events = [*history(), *simulated(users=3, days=6)]
     for start in range(0, len(events), 5000):
@@ -101,6 +101,11 @@ def test_the_views_equal_postgresql_and_the_documented_queries_agree_with_it(sit
         site.project()
     drain(site)
     assert_views_equal_postgresql(site)
+    with capsys.disabled():
+        exported = site.service.registry.exports
+        compared = ", ".join(f"{name} {len(rows):,}" for name, rows in site.tables().items() if name in exported)
+        stored = site.value("SELECT count(*) FROM projection_engine.journal")
+        print(f"\nFrom {'the review log' if SHARED.exists() else 'a simulation'}: events {stored:,}, {compared}")
 
     daily, hardest, types = re.findall(r"```sql\n(-- .+?)```", (ROOT / "docs" / "bigquery.md").read_text(), re.DOTALL)
     assert [tuple(row.values()) for row in query(site, daily)] == site.sql("""
