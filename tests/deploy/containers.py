@@ -33,18 +33,25 @@ class Container(Child):
 
     def __init__(self, name, role, folder, ours):
         self.role = role
+        self.probes = list(role.probes)
         environment = {
             variable: ours[value if isinstance(value, Secret) else variable]
             if {value, variable} & ours.keys()
             else value
             for variable, value in role.environment.items()
         }
-        setting = "flower_port" if "flower" in role.command else "metrics_port"
+        self._setting = setting = "flower_port" if "flower" in role.command else "metrics_port"
         self._declared_port = int(environment.get(setting.upper(), Settings.model_fields[setting].default))
         self.port = free_port()
         environment |= {"BIND_HOST": LOOPBACK, setting.upper(): str(self.port), "NO_GCE_CHECK": "true"}
         environment |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"}
         super().__init__(name, folder, role.command, environment)
+
+    def stand_in_for(self, twin):
+        """Take on the probes of a role that would be the same process."""
+        assert (twin.command, twin._declared_port) == (self.command, self._declared_port)
+        assert twin.environment | {self._setting.upper(): str(self.port)} == self.environment
+        self.probes += twin.probes
 
     def run_to_its_end(self):
         self.launch()
@@ -53,7 +60,7 @@ class Container(Child):
 
     def probed(self):
         """The outcome of each of its probes."""
-        return [self._passes(probe) for probe in self.role.probes]
+        return [self._passes(probe) for probe in self.probes]
 
     def _passes(self, probe):
         if isinstance(probe, dict):

@@ -1,5 +1,6 @@
 """What docker-compose.yml and the Cloud Run manifests say to run, in one form for both."""
 
+import json
 import re
 import shlex
 from dataclasses import dataclass
@@ -52,11 +53,16 @@ def compose_services(**variables):
     return _filled(ROOT / "docker-compose.yml", COMPOSE_VARIABLES | variables)["services"]
 
 
+def _as_written(value):
+    """Compose fills in variables after it has read the YAML, so they stay text."""
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
 def compose_roles(**variables):
     return {
         name: Role(
             shlex.split(service["command"]),
-            {name: "" if value is None else str(value) for name, value in service["environment"].items()},
+            {name: _as_written(value) for name, value in service["environment"].items()},
             [service["healthcheck"]["test"][1:]] if "healthcheck" in service else [],
         )
         for name, service in compose_services(**variables).items()

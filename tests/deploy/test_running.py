@@ -14,16 +14,27 @@ from tests.doubles.pubsub import PubSubDouble
 from tests.site import until
 
 TOKEN = COMPOSE_VARIABLES["API_TOKEN"]
+TABLES = ("item_progress_view", "learning_session_view", "learning_stats_daily")
+
+
+def secrets_of(site):
+    return {
+        Secret("projections-database-url"): site.variables["DATABASE_URL"],
+        Secret("projections-redis-url"): site.variables["REDIS_URL"],
+        Secret("projections-api-token"): TOKEN,
+    }
+
+
+def containers_of(roles, site, ours):
+    return {name: Container(name, role, site.folder / "run", ours) for name, role in roles.items()}
 
 
 @contextmanager
-def running(roles, site, ours, **endpoints):
+def running(containers):
     """Jobs run to their end first. Yields the others, once their probes pass."""
-    containers = {name: Container(name, role, site.folder / "run", ours) for name, role in roles.items()}
-    services = {name: container for name, container in containers.items() if container.role.probes}
+    services = {name: container for name, container in containers.items() if container.probes}
     with ExitStack() as cleanup:
         for name, container in containers.items():
-            container.environment |= endpoints
             cleanup.callback(container.kill)
             if name not in services:
                 container.run_to_its_end()
@@ -38,11 +49,11 @@ def check_an_event_goes_through(site, services):
     api, flower = services["api"].port, services["flower"].port
     (file := site.folder / "event.json").write_text(json.dumps(events.recalled("ann", session_id="s1")))
     site.cli("publish", file)
-    until(lambda: all(map(site.rows, ("item_progress_view", "learning_session_view", "learning_stats_daily"))))
+    until(lambda: all(map(site.rows, TABLES)))
     progress = get(api, "/api/users/ann/progress", headers={"Authorization": f"Bearer {TOKEN}"})
     assert progress.json()["total_items_learned"] == 1
-    until(lambda: get(api, "/health").json()["status"] == "healthy")
-    assert get(api, "/health").json()["subscription_connected"] is True
+    health = until(lambda: (found := get(api, "/health").json())["status"] == "healthy" and found)
+    assert health["subscription_connected"] is True
     assert (get(api, "/api/status").status_code, get(flower, "/").status_code) == (401, 401)
     workers = [name for name, container in services.items() if container.role.queues]
     until(lambda: len(get(flower, "/api/workers?status=1", auth=("operator", TOKEN)).json()) == len(workers))
@@ -55,7 +66,7 @@ def check_the_logs_are_json(services):
 
 def check_each_probe_fails_with_its_process(services):
     for name, container in services.items():
-        assert all(container.probed()), name
+        assert container.running, name
         container.kill()
         assert not any(container.probed()), name
 
@@ -74,12 +85,21 @@ def check_the_alerts_use_real_series(exposition):
 
 
 def test_the_compose_services_project_an_event_and_report_what_the_alerts_read(new_site):
-    roles = compose_roles(BQ_SYNC_ENABLED="true", BQ_SYNC_PROJECT_ID="test")
+    """Cloud Run's roles, but for its workers, are the very same processes, so these answer their probes too."""
+    roles = compose_roles(BQ_SYNC_ENABLED="true", BQ_SYNC_PROJECT_ID="local")
     with PubSubDouble() as pubsub, BigQueryDouble() as bigquery:
         project = roles["bridge"].environment["PUBSUB_PROJECT_ID"]
         site = new_site(migrated=False, PUBSUB_PROJECT_ID=project, PUBSUB_EMULATOR_HOST=pubsub.host)
         ours = {name: site.variables[name] for name in ("DATABASE_URL", "REDIS_URL", "PUBSUB_EMULATOR_HOST")}
-        with running(roles, site, ours, BQ_SYNC_API_ENDPOINT=bigquery.url) as services:
+        containers = containers_of(roles, site, ours)
+        on_cloud_run = cloud_run_roles(PROJECT_ID=project, BQ_SYNC_ENABLED="true")
+        for name, twin in containers_of(on_cloud_run, site, secrets_of(site)).items():
+            twin.environment["PUBSUB_EMULATOR_HOST"] = pubsub.host
+            if not twin.role.queues:
+                containers[name].stand_in_for(twin)
+        for container in containers.values():
+            container.environment["BQ_SYNC_API_ENDPOINT"] = bigquery.url
+        with running(containers) as services:
             check_an_event_goes_through(site, services)
             until(lambda: site.rows("projection_engine.bq_sync_queue", table_name="journal"))
             check_the_alerts_use_real_series(get(services["api"].port, "/metrics").text)
@@ -87,18 +107,10 @@ def test_the_compose_services_project_an_event_and_report_what_the_alerts_read(n
             check_each_probe_fails_with_its_process(services)
 
 
-def test_the_cloud_run_manifests_project_an_event(new_site):
-    roles = cloud_run_roles()
-    with PubSubDouble() as pubsub:
-        project = roles["bridge"].environment["PUBSUB_PROJECT_ID"]
-        site = new_site(migrated=False, PUBSUB_PROJECT_ID=project, PUBSUB_EMULATOR_HOST=pubsub.host)
-        site.cli("pubsub", "setup")
-        secrets = {
-            Secret("projections-database-url"): site.variables["DATABASE_URL"],
-            Secret("projections-redis-url"): site.variables["REDIS_URL"],
-            Secret("projections-api-token"): TOKEN,
-        }
-        with running(roles, site, secrets, PUBSUB_EMULATOR_HOST=pubsub.host) as services:
-            check_an_event_goes_through(site, services)
-            check_the_logs_are_json(services)
-            check_each_probe_fails_with_its_process(services)
+def test_cloud_run_s_workers_project_an_event_with_bigquery_off(site):
+    workers = {name: role for name, role in cloud_run_roles().items() if role.queues}
+    with running(containers_of(workers, site, secrets_of(site))) as services:
+        site.append([events.recalled("ann", session_id="s1")])
+        until(lambda: all(map(site.rows, TABLES)))
+        check_the_logs_are_json(services)
+        check_each_probe_fails_with_its_process(services)

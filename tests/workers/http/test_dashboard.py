@@ -14,6 +14,7 @@ from tests.site import until
 from tests.workers.http.serving import HOSTILE_IDS, TOKEN, serving
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+FLAGS = ["--disable-gpu", "--disable-software-rasterizer", "--in-process-gpu", "--disable-quic"]
 MARKUP = HOSTILE_IDS[0]
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH; .ci/browser installs Debian's")
@@ -32,8 +33,8 @@ def api(site, trail):
 @pytest.fixture(scope="module")
 def tab():
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
-        yield browser.new_page()
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=FLAGS)
+        yield browser.new_page(viewport={"width": 800, "height": 400})  # Painting is most of the cost.
         browser.close()
 
 

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import contextmanager
+from time import sleep
 
 import psutil
 import pytest
@@ -41,7 +42,7 @@ def pubsub():
 def stack(tmp_path_factory, pubsub):
     workers = {"worker": worker_command(*OTHER_QUEUES), "stats": worker_command("stats")}
     own = {"projections_data_dir": tmp_path_factory.mktemp("stack"), "metrics_port": 0, "api_token": TOKEN}
-    settings = Settings(**pubsub, **own, worker_count=1, flush_interval_seconds=0.5, cache_invalidation=False)
+    settings = Settings(**pubsub, **own, worker_count=1, flush_interval_seconds=1, cache_invalidation=False)
     with Stack(settings, without=["flower"], extra=workers, drain_seconds=0) as stack:
         yield stack
 
@@ -49,7 +50,7 @@ def stack(tmp_path_factory, pubsub):
 @pytest.fixture
 def api(stack):
     with client(stack.urls["api"]) as api:
-        until(lambda: health(api)["status"] == "healthy")
+        health_once(api, lambda found: found["status"] == "healthy")
         yield api
 
 
@@ -59,14 +60,19 @@ def health(api):
     return response.json()
 
 
+def health_once(api, condition):
+    """It asks seldom, since asking without a pause takes a core from the process that is waited for."""
+    return until(lambda: (condition(found := health(api)) and found) or sleep(0.25))
+
+
 def naming(api, cause):
-    return until(lambda: (found := health(api)) and any(cause in reason for reason in found["reasons"]) and found)
+    return health_once(api, lambda found: any(cause in reason for reason in found["reasons"]))
 
 
 def recovers(api):
     position = answer(api.post("/api/events", json=recalled()))["position"]
     answer(api.get("/api/wait", params={"position": position, "timeout": 60}))
-    found = until(lambda: (found := health(api))["status"] == "healthy" and found)
+    found = health_once(api, lambda found: found["status"] == "healthy")
     assert (found["reasons"], found["lag_seconds"], found["pending_events"]) == ([], 0, 0)
     assert found["subscription_connected"] and found["database_connected"] and found["redis_connected"]
 
@@ -104,7 +110,7 @@ def test_one_queue_s_worker_and_then_all_workers(stack, api):
     with killed(stack, "stats"):
         api.post("/api/events", json=recalled())
         skip_the_silence(stack, "queue:stats")
-        until(lambda: health(api)["projectors"]["progress"]["pending_events"] == 0)
+        health_once(api, lambda found: found["projectors"]["progress"]["pending_events"] == 0)
         found = naming(api, "no worker serves the queue stats")
         assert [name for name, one in found["projectors"].items() if one["status"] != "healthy"] == ["stats"]
         assert (found["status"], found["pending_events"]) == ("degraded", 1)
@@ -151,7 +157,7 @@ def test_postgresql(stack, api):
             assert "PostgreSQL is not available" in refusal(api.post("/api/events", json=recalled()), 503)
             assert "\nprojection_database_connected 0.0\n" in api.get("/metrics").text
             assert api.get("/livez").status_code == 200
-        until(lambda: health(api)["database_connected"])
+        health_once(api, lambda found: found["database_connected"])
         recovers(api)
         assert next(frames)["data"]["position"] == health(api)["position"]
 
