@@ -4,29 +4,31 @@ Run it as `python -m benchmarks.bigquery`. The double runs in this process, on t
 """
 
 import os
-import subprocess
-import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from time import monotonic, sleep
+from typing import Self
 
 import click
 
+from benchmarks.figures import heading, line, spread, timed
+from benchmarks.ground import Ground, command, ground
+from benchmarks.workloads import DEEP
 from tasks.bigquery import admin, operations
 from tasks.bigquery.flushing import TASK
-from tasks.settings import Settings
 from tasks.work import BIGQUERY_QUEUE, Work
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_rows import differences
-from workers.stack.stack import PROJECTIONS, WEB, Stack
+from workers.stack.stack import Stack
 
 NEVER = 86_400
 STALL_SECONDS = 120
-# The interval between flushes, and whether BigQuery is down.
-MODES = {"off": None, "on": (30, False), "on, BigQuery down": (1, True), "on, flushing every second": (1, False)}
+SAMPLE_EVENTS = 5000
+# With the default interval, a run could end before its first flush.
+BUSY_INTERVAL = 1
 
 # Real changes of all five tables, repeated, each with a stamp of its own.
 _FILL = """
@@ -46,7 +48,7 @@ class Arrivals:
         self.stamps: set[int] = set()
         self.progress: list[tuple[float, int]] = []
 
-    def __iadd__(self, rows: list[dict]) -> "Arrivals":
+    def __iadd__(self, rows: list[dict]) -> Self:
         self.stamps.update(row["change_stamp"] for row in rows)
         self.progress.append((monotonic(), len(self.stamps)))
         return self
@@ -59,100 +61,93 @@ class Arrivals:
 
 
 @contextmanager
-def running(double: BigQueryDouble, interval: float | None) -> Iterator[Stack]:
-    """A fresh local stack, whatever the environment says. Sync is on if there is an interval."""
-    with tempfile.TemporaryDirectory() as folder:
-        sync = {"project_id": "benchmark", "api_endpoint": double.url, "interval_seconds": interval, "enabled": True}
-        given = {f"bq_sync_{name}": value for name, value in sync.items() if interval}
-        with Stack(Settings.model_construct(projections_data_dir=Path(folder), **given), without=WEB) as stack:
-            if interval:
-                list(admin.set_up(stack.service))
-            yield stack
+def _synced(on: Ground, interval: float) -> Iterator[tuple[Stack, BigQueryDouble]]:
+    with BigQueryDouble() as double:
+        sync = {"enabled": True, "project_id": "benchmark", "api_endpoint": double.url, "interval_seconds": interval}
+        with on.running(**{f"bq_sync_{name}": value for name, value in sync.items()}) as stack:
+            list(admin.set_up(stack.service))
+            yield stack, double
 
 
-def ingest(stack: Stack, file: Path) -> float:
-    """Events per second, from the file to every projector's checkpoint."""
-    started = monotonic()
-    command = [*PROJECTIONS, "ingest", str(file), "--wait"]
-    subprocess.run(command, env=stack.environment, check=True, stdout=subprocess.DEVNULL)
-    return stack.service.database.value("SELECT position FROM projection_engine.head") / (monotonic() - started)
-
-
-def wait_until_sent(stack: Stack) -> None:
+def _wait_until_sent(stack: Stack) -> None:
     last, moved = None, monotonic()
     while (now := operations.status(stack.service)["queueStats"])["completed"] < sum(now.values()):
         last, moved = now, moved if now == last else monotonic()
         if monotonic() - moved > STALL_SECONDS:
-            raise click.ClickException(f"the queue is not draining: {now}")
+            raise SystemExit(f"the queue is not draining: {now}")
         sleep(0.5)
 
 
-def drain(sample: Path, waiting: int, timed: int) -> tuple[float, float]:
-    """Rows per second for the first `timed` rows, and for all."""
-    with BigQueryDouble() as double, running(double, NEVER) as stack:
+def _drain(on: Ground, waiting: int) -> Arrivals:
+    with _synced(on, NEVER) as (stack, double):
         arrivals = Arrivals()
         double.rows = defaultdict(lambda: arrivals)
-        ingest(stack, sample)
+        command(stack, "ingest", DEEP.write(on.folder, SAMPLE_EVENTS), "--wait")
         with stack.service.database.transaction(by_key=False) as tx:
             first = tx.value("SELECT projection_engine.bq_stamp()")
             tx.run(_FILL, {"first": first, "rows": waiting})
         stack.service.wake([Work(TASK, BIGQUERY_QUEUE)])
-        wait_until_sent(stack)
+        _wait_until_sent(stack)
     if arrivals.stamps != set(range(first + 1, first + waiting + 1)):
-        raise click.ClickException(f"{len(arrivals.stamps):,} of {waiting:,} rows arrived")
-    return arrivals.rate(timed), arrivals.rate(waiting)
+        raise SystemExit(f"{len(arrivals.stamps):,} of {waiting:,} rows arrived")
+    return arrivals
 
 
-def project(file: Path, mode: tuple[float, bool] | None) -> float:
-    interval, down = mode or (None, False)
-    with BigQueryDouble() as double, running(double, interval) as stack:
+def measure_drain(on: Ground, rows: int, waiting: int, rounds: int) -> None:
+    heading(f"One worker drains the queue: the short one in each of {rounds} rounds, the long one once")
+    line(f"{rows:,} waiting", spread([_drain(on, rows).rate(rows) for _ in range(rounds)], "rows/s"))
+    long, first = _drain(on, waiting), min(rows, waiting)
+    line(f"{waiting:,} waiting, the first {first:,}", spread([long.rate(first)], "rows/s"))
+    line(f"{waiting:,} waiting, all of them", spread([long.rate(waiting)], "rows/s"))
+
+
+def _ingest(stack: Stack, file: Path) -> float:
+    return timed(lambda: command(stack, "ingest", file, "--wait"))
+
+
+def _without_sync(on: Ground, file: Path) -> float:
+    with on.running() as stack:
+        return _ingest(stack, file)
+
+
+def _with_sync(on: Ground, file: Path, *, down: bool) -> float:
+    with _synced(on, BUSY_INTERVAL) as (stack, double):
         if down:
             double.fail("unavailable")
-        rate = ingest(stack, file)
-        if mode:
-            double.heal()
-            operations.flush(stack.service)
-            wait_until_sent(stack)
-            for export in stack.service.registry.exports.values():
-                latest = double.latest(export.table, *export.key).values()
-                if wrong := differences(stack.service.database, export, latest):
-                    raise click.ClickException(f"{len(wrong):,} rows of {export.table} differ, such as {wrong[0]}")
-    return rate
+        seconds = _ingest(stack, file)
+        double.heal()
+        operations.flush(stack.service)
+        _wait_until_sent(stack)
+        for export in stack.service.registry.exports.values():
+            if wrong := differences(stack.service.database, export, double.latest(export.table, *export.key).values()):
+                raise SystemExit(f"{len(wrong):,} rows of {export.table} differ, such as {wrong[0]}")
+    return seconds
 
 
-def simulated(path: Path, users: int, days: int) -> Path:
-    with path.open("wb") as file:
-        subprocess.run([*PROJECTIONS, "simulate", "--users", str(users), "--days", str(days)], stdout=file, check=True)
-    return path
-
-
-def spread(rates: list[float] | tuple[float, ...]) -> str:
-    return f"{median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+def measure_projection(on: Ground, events: int, rounds: int) -> None:
+    heading(f"Projection of {events:,} events of {DEEP.users} users, {rounds} rounds")
+    file, rates = DEEP.write(on.folder, events), defaultdict(list)
+    for _ in range(rounds):
+        rates["sync off"].append(events / _without_sync(on, file))
+        rates["sync on, sending all the while"].append(events / _with_sync(on, file, down=False))
+        rates["sync on, BigQuery down"].append(events / _with_sync(on, file, down=True))
+    for name, found in rates.items():
+        line(name, f"{spread(found, 'events/s')}, {median(found) / median(rates['sync off']):.0%}")
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--rows", type=click.IntRange(1000), default=100_000, help="Rows in the short queue.")
+@click.option("--rows", type=click.IntRange(1000), default=50_000, help="Rows in the short queue.")
 @click.option("--waiting", type=click.IntRange(1000), default=1_000_000, help="Rows in the long queue.")
-@click.option("--users", type=click.IntRange(1), default=500, help="Learners whose events are projected.")
-@click.option("--days", type=click.IntRange(1), default=14, help="Days that each of them studies.")
-@click.option("--runs", type=click.IntRange(1), default=3)
+@click.option("--events", type=click.IntRange(1000), default=80_000, help="Events that are projected.")
+@click.option("--rounds", type=click.IntRange(1), default=3)
 @click.option("--only", type=click.Choice(["drain", "projection"]), help="Measure one of the two.")
-def main(rows: int, waiting: int, users: int, days: int, runs: int, only: str | None) -> None:
-    os.environ["NO_GCE_CHECK"] = "true"
-    click.echo(f"Median (range) of {runs} runs on {os.cpu_count()} cores. Each run checks that every row arrived.")
-    with tempfile.TemporaryDirectory() as folder:
+def main(rows: int, waiting: int, events: int, rounds: int, only: str | None) -> None:
+    print(f"{os.cpu_count()} cores. Figures are medians with their range; every run checks that all rows arrived.")
+    with ground() as on:
         if only != "projection":
-            sample = simulated(Path(folder) / "sample.jsonl", 20, 10)
-            for size in (rows, waiting):
-                first, whole = zip(*(drain(sample, size, min(rows, size)) for _ in range(runs)), strict=True)
-                click.echo(f"drain, {size:,} waiting: {spread(first)} rows/s at first, {spread(whole)} over all")
+            measure_drain(on, rows, waiting, rounds)
         if only != "drain":
-            file = simulated(Path(folder) / "events.jsonl", users, days)
-            rounds = [[project(file, mode) for mode in MODES.values()] for _ in range(runs)]
-            rates = dict(zip(MODES, zip(*rounds, strict=True), strict=True))
-            for name, found in rates.items():
-                share = median(found) / median(rates["off"])
-                click.echo(f"projection, sync {name}: {spread(found)} events/s, {share:.0%}")
+            measure_projection(on, events, rounds)
 
 
 if __name__ == "__main__":
