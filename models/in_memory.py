@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,6 +17,7 @@ from models.learning import LEARNING_EVENTS
 from models.message import Message
 from models.parsing import Parsed, Parser
 from models.projector import Projector, Refused
+from models.row import Row
 
 Sent = Mapping[str, Any] | str | bytes | Event
 
@@ -70,6 +72,14 @@ class Tables:
             ):
                 self._arrive(parsed)
 
+    def in_one_batch(self) -> State:
+        """The same events folded with no store in between, as a refold does."""
+        folding = Folding(self._projector, self._calendar)
+        for own in self._applied.values():
+            for event in sorted(own.values(), key=time_order) if self._projector.time_order else own.values():
+                folding.apply(deepcopy(event))
+        return folding.take()
+
     def _arrive(self, parsed: Parsed) -> None:
         key, event_id = parsed.ordering_key, parsed.event.event_id
         try:
@@ -88,13 +98,13 @@ class Tables:
 
     def _fold(self, event: Event) -> list[Change]:
         self._folding.reset()
-        self._folding.apply(event)
+        self._folding.apply(deepcopy(event))
         return list(self._folding.changes())
 
     def _refold(self, ordering_key: str, event: Event) -> list[Change]:
         folding = Folding(self._projector, self._calendar)
         for each in sorted([*self._applied[ordering_key].values(), event], key=time_order):
-            folding.apply(each)
+            folding.apply(deepcopy(each))
         own = {
             table: {key: row for key, row in rows.items() if table.ordering_key(key) == ordering_key}
             for table, rows in self.state.items()
@@ -109,7 +119,7 @@ class Tables:
             if change.after is None:
                 del self.state[change.table][change.key]
             else:
-                self.state[change.table][change.key] = change.after
+                self.state[change.table][change.key] = _read_back(change.after)
 
     def _check_unique(self, change: Change, changes: list[Change]) -> None:
         table = change.table
@@ -118,6 +128,22 @@ class Tables:
             values = [[getattr(row, name) for name in names] for row in rows.values() if row]
             if None not in (own := [getattr(change.after, name) for name in names]) and values.count(own) > 1:
                 raise Refused(f"Key ({', '.join(names)})=({', '.join(map(str, own))}) already exists.")
+
+
+def _read_back(row: Row) -> Row:
+    return type(row)(*map(_as_stored, msgspec.structs.astuple(row)))
+
+
+def _as_stored(value: Any) -> Any:
+    """PostgreSQL gives a time back in UTC, and an object's keys by length and then by bytes."""
+    match value:
+        case datetime():
+            return value.astimezone(UTC)
+        case list():
+            return list(map(_as_stored, value))
+        case dict():
+            return {key: _as_stored(value[key]) for key in sorted(value, key=lambda key: (len(key.encode()), key))}
+    return value
 
 
 def _check_storable(change: Change) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from models.documents import fields_of, text_of
-from models.errors import Invalid
+from models.errors import BadDeclaration, Invalid
 from models.event import Event, Id, Instant
 from models.fields import reader
 from models.keys import PREFIXES
@@ -29,7 +29,10 @@ class Decoder:
         fields = msgspec.structs.fields(event_class)
         times = "|".join(re.escape(field.encode_name) for field in fields if field.type in (Instant, Instant | None))
         self._class = event_class
-        self._usual = msgspec.json.Decoder(event_class).decode
+        try:
+            self._usual = msgspec.json.Decoder(event_class).decode
+        except TypeError as error:
+            raise BadDeclaration(f"the event type {event_class.__name__} cannot be read from JSON: {error}") from None
         self.readers = [(field, reader(field.type)) for field in fields]
         self._past_microseconds = re.compile(rf'("(?:{times})"\s*:\s*"[^"]{{19}}\.[0-9]{{6}})[0-9]+')
 
@@ -38,7 +41,7 @@ class Decoder:
         if "\\" not in text or not re.search(r"\\u00[0-7]", text):
             try:
                 return self._usual(self._past_microseconds.sub(r"\1", text) if _MANY_DECIMALS.search(text) else text)
-            except msgspec.DecodeError:
+            except Exception:  # Reading it field by field finds the reason.
                 pass
         return self.from_fields(fields_of(text))
 
@@ -54,8 +57,10 @@ class Decoder:
                 raise Invalid(f"{field.encode_name} is missing")
         try:
             return self._class(**values)
-        except (TypeError, ValueError) as error:  # From the class's own __post_init__.
-            raise Invalid(str(error)) from None
+        except Exception as error:  # From the class's own __post_init__.
+            meant = isinstance(error, TypeError | ValueError)
+            reason = str(error) if meant else f"{self._class.__name__} raised {error!r}"
+            raise Invalid(reason[:1000].replace("\0", "\\x00").encode(errors="backslashreplace").decode()) from None
 
 
 decoder_of = cache(Decoder)

@@ -92,6 +92,10 @@ class Table:
     def owner(self) -> str:
         return self.key[0]
 
+    @property
+    def built_in(self) -> bool:
+        return self.row.__module__.startswith("models.projectors.")
+
     def ordering_key(self, key: Key) -> str:
         return f"{PREFIXES[self.owner]}{key[0]}"
 

@@ -37,7 +37,7 @@ class Projected:
 
     def __init__(self, projector: Projector, journal: list[Parsed], calendar: Calendar) -> None:
         self._name = projector.name
-        self._tables = Tables(projector, journal, calendar)
+        self._tables = _in_any_batches(projector, journal, calendar)
         self._skipped = sorted({one.event_type for one in journal if type(one.event) not in projector.folds})
 
     def rows(self, row_class: type[AnyRow]) -> list[AnyRow]:
@@ -94,6 +94,7 @@ def check_any_order(
     if lines := _described(differences(*(Tables(projector, journal, calendar).state for _ in "12")), "first", "then"):
         advice = "A fold must not use the clock, random numbers or a variable outside its rows."
         raise AssertionError("\n  ".join([f"{projector.name} ends differently in the same order:", *lines, advice]))
+    _in_any_batches(projector, journal, calendar)
 
     def outcome(order: Order) -> State | str:
         try:
@@ -103,6 +104,15 @@ def check_any_order(
 
     if order := smallest_difference(len(journal), lambda one: outcome(one) != outcome(ascending(one)), shuffles, seed):
         raise AssertionError(_explained(projector, journal, order, outcome(ascending(order)), outcome(order)))
+
+
+def _in_any_batches(projector: Projector, journal: list[Parsed], calendar: Calendar) -> Tables:
+    __tracebackhide__ = True
+    tables = Tables(projector, journal, calendar)
+    if lines := _described(differences(tables.state, tables.in_one_batch()), "one by one", "in one batch"):
+        advice = "A stored row comes back with its times in UTC, its dicts' keys in another order, and no list shared."
+        raise AssertionError("\n  ".join([f"the rows of {projector.name} depend on batching:", *lines, advice]))
+    return tables
 
 
 def _journal(projector: Projector, events: Iterable[Sent]) -> list[Parsed]:

@@ -8,7 +8,7 @@ from models.event import Event
 from models.folding import Entry, Folding
 from tasks import effects, parking, rows, tallies, time_marks
 from tasks.checkpoints import Lane
-from tasks.database import Transaction, Unwritable
+from tasks.database import Taken, Transaction, Unwritable
 from tasks.errors import Problem
 from tasks.history import History
 from tasks.parking import Failure
@@ -17,6 +17,10 @@ from tasks.service import Service
 from tasks.watch import TimedOut, Watch
 
 Decoded = list[tuple[Entry, Event]]
+
+
+class Refusal(Exception):
+    """An inline projector will not have one of the events that are being appended."""
 
 
 class Batch:
@@ -28,7 +32,6 @@ class Batch:
         self._held_from: dict[str, int] = dict.fromkeys(lane.parked, 0)
         self._late: set[str] = set()
         self.failures: dict[str, Failure] = {}
-        self.refusals: dict[int, str] = {}
         self.end: float = inf  # Events from this position on are left for the next batch.
 
     def apply(self, entries: Sequence[Entry]) -> None:
@@ -43,17 +46,15 @@ class Batch:
 
     def fail(self, failure: Failure, held_from: int | None = None) -> None:
         if self._appending and failure.refusal is not None and failure.position > self._lane.position:
-            self.refusals[failure.position] = failure.refusal
-            return
+            raise Refusal(f"{self._lane.projector.name} refused it: {failure.refusal}")
         self.failures[failure.ordering_key] = failure
         self._held_from[failure.ordering_key] = held_from or failure.position
 
     def _is_open(self, entry: Entry) -> bool:
-        before = min(self.end, self._held_from.get(entry.ordering_key, inf))
-        return entry.position < before and entry.position not in self.refusals
+        return entry.position < min(self.end, self._held_from.get(entry.ordering_key, inf))
 
     def _open(self, entries: Sequence[Entry]) -> Sequence[Entry]:
-        return list(filter(self._is_open, entries)) if self._held_from or self.refusals or self.end < inf else entries
+        return list(filter(self._is_open, entries)) if self._held_from or self.end < inf else entries
 
     def _failed(self, entry: Entry, error: BaseException) -> None:
         self.fail(Failure.of(entry.ordering_key, entry.position, error))
@@ -71,7 +72,7 @@ class Batch:
         except Exception as error:
             if not isinstance(error, Unwritable) and not isinstance(self._lane.projector, Sink):
                 raise
-            if len(entries) == 1:
+            if len(entries) == 1 or (self._appending and isinstance(error, Taken)):
                 return self._failed(entries[0], error)
             self._apply(entries[: len(entries) // 2])
             self._apply(entries[len(entries) // 2 :])
@@ -128,7 +129,7 @@ class Batch:
     def _fold(self, folding: Folding, decoded: Decoded, may_stop: bool, *, undo: bool = False) -> None:
         """The first failure starts the folds again from the stored rows, now undoing each event that fails."""
         watch, apply = self._watch, folding.apply_or_undo if undo else folding.apply
-        all_open = not (undo or self.failures or self.refusals or self.end < inf)
+        all_open = not (undo or self.failures or self.end < inf)
         watch.overdue = False
         for entry, event in decoded:
             if not all_open and not self._is_open(entry):
@@ -146,7 +147,9 @@ class Batch:
                     folding.reset()
                     if may_stop and isinstance(error, TimedOut):
                         self.end = min(self.end, entry.position + 1)
-                    return self._fold(folding, decoded, may_stop, undo=True)
+                    # Decoded afresh, because a row can share a list with its event.
+                    fresh = [(entry, folding.decode(entry)) for entry, _ in decoded]
+                    return self._fold(folding, fresh, may_stop, undo=True)
         watch.rest()
 
     def _refold_late(self, entries: Sequence[Entry]) -> None:

@@ -72,7 +72,11 @@ class Statements:
         raise NotImplementedError
 
     def rows(self, sql: str, parameters: Parameters = None) -> list[tuple[Any, ...]]:
-        rows: list[tuple[Any, ...]] = self.run(sql, parameters).fetchall()
+        cursor = self.run(sql, parameters)
+        try:
+            rows: list[tuple[Any, ...]] = cursor.fetchall()
+        except ValueError as error:  # Such as a year past 9999, written by hand.
+            raise Unwritable(f"a stored value cannot be read: {error}") from None
         return rows
 
     def row(self, sql: str, parameters: Parameters = None) -> Any:

@@ -3,8 +3,10 @@
 from collections import Counter
 from typing import Any
 
+from models.event import Event
 from models.keys import digest_of, user_of
-from tasks import checkpoints, effects, head
+from models.parsing import decoder_of
+from tasks import arrays, checkpoints, effects, entries, head
 from tasks.bigquery.erasure import erase_user
 from tasks.database import Transaction
 from tasks.names import key_of_user
@@ -34,10 +36,13 @@ _BOOKKEEPING = """
     DELETE FROM projection_engine.discards WHERE projector = %(projector)s AND ordering_key = %(key)s;
     DELETE FROM projection_engine.time_marks WHERE projector = %(projector)s AND ordering_key = %(key)s
 """
+_GAPS = "DELETE FROM projection_engine.gaps WHERE aggregate_id = ANY(%s::text[])"
 _DEAD_LETTERS = "DELETE FROM projection_engine.dead_letters WHERE ordering_key = %s"
 _REJECTED = "DELETE FROM projection_engine.rejected WHERE %s = ANY(user_ids)"
 _FINISH = """
     DELETE FROM projection_engine.rebuilds WHERE ordering_key = %(key)s;
+    DELETE FROM projection_engine.rebuild_chunks
+    WHERE rebuild_id IN (SELECT id FROM projection_engine.rebuilds WHERE state <> 'running');
     UPDATE projection_engine.projectors SET verified_up_to = '' WHERE verified_up_to = %(key)s;
     UPDATE projection_engine.tombstones SET ordering_key = NULL, finished_at = clock_timestamp()
     WHERE digest = %(digest)s
@@ -68,6 +73,7 @@ def finish(service: Service, key: str) -> dict[str, Any]:
     """The events go before the rows: a lane that has read some still holds its lock, and later ones find none."""
     removed = Counter(events=0, rows=0)
     user_id = user_of(key) or ""
+    _forget_gaps(service, key)
     while events := service.database.run(_EVENTS, [key]).rowcount:
         removed["events"] += events
     for projector, tables in service.database.rows(_TABLES):
@@ -82,6 +88,15 @@ def finish(service: Service, key: str) -> dict[str, Any]:
         erase_user(service, tx, user_id)
         tx.run(_FINISH, {"key": key, "digest": digest_of(key).hex()})
     return dict(removed)
+
+
+def _forget_gaps(service: Service, key: str) -> None:
+    """An aggregate's id can name its user, and only the events tell which aggregates are the user's."""
+    for page in entries.of_keys(service.database, None, {key: (0, entries.head(service.database))}):
+        aggregates = {decoder_of(Event)(entry.text).aggregate_id for entry in page}
+        with service.database.transaction() as tx:
+            head.lock(service, tx)
+            tx.run(_GAPS, [arrays.array(aggregates - {None})])
 
 
 def _delete_rows(tx: Transaction, table: str, user_id: str) -> int:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from operator import attrgetter
 
@@ -32,7 +32,7 @@ def append(service: Service, messages: Iterable[Message], on_commit: Callable[[]
     idle = max((idle_limit(one) for one in service.registry.projectors.values() if one.inline), default=0)
     with _ONE_AT_A_TIME, service.database.transaction(idle=idle) as tx:
         tx.after_commit += [on_commit] if on_commit else []
-        return append_in(service, tx, valid, invalid, now)
+        return _append(service, tx, valid, invalid, now)
 
 
 def _parse(service: Service, messages: Iterable[Message], now: datetime) -> tuple[list[Parsed], list[Rejection]]:
@@ -45,32 +45,52 @@ def _parse(service: Service, messages: Iterable[Message], now: datetime) -> tupl
     return valid, invalid
 
 
-def append_in(
-    service: Service, tx: Transaction, valid: list[Parsed], invalid: list[Rejection], now: datetime
-) -> Receipt:
+def _append(service: Service, tx: Transaction, valid: list[Parsed], invalid: list[Rejection], now: datetime) -> Receipt:
     locked = head.lock(service, tx)
     sent, erased = len(valid) + len(invalid), list[Parsed]()
     if locked.has_tombstones:
         valid, invalid, erased = tombstones.sift(tx, valid, invalid)
     dropped = sent - len(valid) - len(invalid)
-    new, repeated, conflicts = duplicates.sort_out(tx, valid)
+    accepted, repeated, conflicts, refused = _admit(service, tx, locked, valid, now)
+    gaps.record(tx, accepted, erased)
+    turned_away.keep_rejected(tx, invalid := invalid + refused)
+    rejections = sorted(invalid + turned_away.keep_conflicts(tx, conflicts), key=attrgetter("message.line"))
+    locked.tallies += _tallies(service, accepted, repeated, len(rejections), dropped)
+    locked.save(tx)
+    service.wake_after(tx, *[APPENDED][: len(accepted)], *[PUBLISH_DEAD_LETTERS][: len(conflicts)])
+    return Receipt(locked.position, len(accepted), len(repeated), dropped, rejections)
+
+
+def _admit(
+    service: Service, tx: Transaction, locked: head.Head, valid: list[Parsed], now: datetime
+) -> tuple[list[Parsed], list[Parsed], list[Parsed], list[Rejection]]:
+    """The accepted events, duplicates, conflicts and refusals. A refused event leaves its id free for the next."""
+    accepted, repeated, conflicts, refusals = list[Parsed](), list[Parsed](), list[Parsed](), list[Rejection]()
+    while valid:
+        new, same, other = duplicates.sort_out(tx, valid)
+        refused = _insert(service, tx, locked, new, now)
+        accepted += [parsed for number, parsed in enumerate(new) if number not in refused] if refused else new
+        refusals += [Rejection(new[number].message, reason) for number, reason in refused.items()]
+        freed = {new[number].event.event_id: reason for number, reason in refused.items()}
+        refusals += [Rejection(one.message, freed[one.event.event_id]) for one in same if one.event.event_id in freed]
+        repeated += [parsed for parsed in same if parsed.event.event_id not in freed]
+        conflicts += [parsed for parsed in other if parsed.event.event_id not in freed]
+        valid = [parsed for parsed in other if parsed.event.event_id in freed]
+    return accepted, repeated, conflicts, refusals
+
+
+def _insert(service: Service, tx: Transaction, locked: head.Head, new: list[Parsed], now: datetime) -> dict[int, str]:
+    """Give the events their positions. Returns the reason for each that an inline projector refused, by its index."""
     lanes = {name: (count, position) for name, count, position in tx.rows(_LANES)}
     journal_rows.insert(tx, new, locked.position, now)
     applied, refused = inline.apply(service, tx, new, locked.position, lanes)
-    accepted = [parsed for number, parsed in enumerate(new) if number not in refused] if refused else new
-    invalid = invalid + [Rejection(new[number].message, reason) for number, reason in refused.items()]
-    gaps.record(tx, accepted, erased)
-    turned_away.keep_rejected(tx, invalid)
-    rejections = sorted(invalid + turned_away.keep_conflicts(tx, conflicts), key=attrgetter("message.line"))
     locked.position += len(new)
-    locked.tallies += _tallies(service, accepted, repeated, len(rejections), dropped)
-    locked.save(tx)
-    behind = service.registry.projectors.keys() & lanes.keys() - applied
-    waiting = {name: lanes[name][0] for name in behind}
-    service.wake_after(tx, *_wake_ups(service, accepted, waiting), *[PUBLISH_DEAD_LETTERS][: len(conflicts)])
+    behind = {name: lanes[name][0] for name in service.registry.projectors if name in lanes and name not in applied}
     if locked.position % _ROLL_CALL < len(new):
-        service.wake_after(tx, *(project_lane(name, lane) for name in waiting for lane in range(waiting[name])))
-    return Receipt(locked.position, len(accepted), len(repeated), dropped, rejections)
+        service.wake_after(tx, *(project_lane(name, lane) for name in behind for lane in range(behind[name])))
+    else:
+        service.wake_after(tx, *_wake_ups(service, new, behind))
+    return refused
 
 
 def _tallies(
@@ -84,16 +104,13 @@ def _tallies(
     return counts
 
 
-def _wake_ups(service: Service, accepted: Sequence[Parsed], lanes: dict[str, int]) -> list[Work]:
+def _wake_ups(service: Service, events: Sequence[Parsed], lanes: dict[str, int]) -> Iterator[Work]:
     """A task per event and interested projector, merged into one for each lane."""
-    work = [APPENDED] if accepted else []
-    for name, projector in service.registry.projectors.items():
-        if name in lanes:
-            types, woken = projector.event_types, dict[int, str]()
-            for parsed in accepted:
-                if types is None or parsed.event_type in types:
-                    woken.setdefault(lane_of(parsed.ordering_key, lanes[name]), parsed.ordering_key)
-                    if len(woken) == lanes[name]:
-                        break
-            work += [project_key(name, key, lane) for lane, key in woken.items()]
-    return work
+    for name, count in lanes.items():
+        types, woken = service.registry.projectors[name].event_types, dict[int, str]()
+        for parsed in events:
+            if types is None or parsed.event_type in types:
+                woken.setdefault(lane_of(parsed.ordering_key, count), parsed.ordering_key)
+                if len(woken) == count:
+                    break
+        yield from (project_key(name, key, lane) for lane, key in woken.items())

@@ -39,7 +39,9 @@ def migrate(service: Service, *, adopt_calendar: bool = False) -> None:
             config = Config(attributes={"connection": connection})
             config.set_main_option("script_location", str(registration.MIGRATIONS).replace("%", "%%"))
             command.upgrade(config, "head")
-        outside = [one for one in service.registry.projectors.values() if not tables.is_built_in(one)]
+        outside = [
+            one for one in service.registry.projectors.values() if not all(table.built_in for table in one.tables)
+        ]
         tables.create_missing(connection, outside)
         tx.run(_SET_CALENDAR, [calendar.timezone, calendar.day_starts_at])
         _refresh_zones(tx)

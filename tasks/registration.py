@@ -28,7 +28,14 @@ _ADD = """
     UPDATE projection_engine.projectors SET owners = owners || %(owners)s::jsonb
     WHERE name = %(name)s AND NOT owners @> %(owners)s::jsonb
 """
-_RECORDED = "SELECT version, declared_lanes FROM projection_engine.projectors WHERE name = %s"
+_FILLED_BY_ANOTHER = """
+    SELECT NOT EXISTS (SELECT FROM projection_engine.projectors WHERE name = %s AND owners ? %s)
+           AND EXISTS (SELECT FROM "{}")
+"""
+_RECORDED = """
+    SELECT version, declared_lanes, lanes FROM projection_engine.projectors, projection_engine.checkpoints
+    WHERE name = %s AND projector = name AND lane = 0
+"""
 _SET_VERSION = """
     UPDATE projection_engine.projectors SET version = %(version)s, shut_out = NULL, shut_out_at = NULL
     WHERE name = %(name)s;
@@ -58,8 +65,8 @@ def check(service: Service) -> None:
     if (recorded := Calendar(*calendar)) != service.settings.calendar:
         raise Problem(
             f"this process has {service.settings.calendar}, but the tables were built with {recorded}. "
-            "Restart it with those. Changing the tables' takes a rebuild: "
-            "run `projections migrate --adopt-calendar` with the new values"
+            "Start it with those. Changing them takes a rebuild: "
+            "while the database runs, run `projections migrate --adopt-calendar` with the new values"
         )
 
 
@@ -72,6 +79,12 @@ def check_queues(service: Service, queues: Collection[str]) -> None:
 def register(service: Service) -> None:
     """Give new projectors their checkpoints, at the start of the journal."""
     for projector in service.registry.projectors.values():
+        for table in projector.tables:
+            if service.database.value(_FILLED_BY_ANOTHER.format(table.name), [projector.name, table.name]):
+                raise Problem(
+                    f"{table.name} has rows that {projector.name} did not write, so events would count twice; "
+                    "keep the projector's old name, or give the table a new one, or stop its old writer and empty it"
+                )
         owners = msgspec.json.encode({table.name: table.owner for table in projector.tables}).decode()
         declared = {"name": projector.name, "version": projector.version, "lanes": projector.lanes, "owners": owners}
         service.database.run(_ADD, declared)
@@ -89,12 +102,12 @@ def take_over(service: Service, queues: Collection[str]) -> None:
 
 def _take_over(service: Service, tx: Transaction, projector: Projector) -> None:
     tx.claim(f"declare {projector.name}", wait=True)
-    version, declared_lanes = tx.row(_RECORDED, [projector.name])
+    version, declared_lanes, lanes = tx.row(_RECORDED, [projector.name])
     if projector.version > version:
         adopt_version(service, tx, projector)
         if projector.tables:
             rebuilds.start(service, tx, projector)
-    if projector.version >= version and projector.lanes != declared_lanes:
+    if projector.version >= version and projector.lanes != (lanes if projector.inline else declared_lanes):
         control.ask_for_lanes(service, tx, projector, projector.lanes)
         tx.run(_SET_DECLARED_LANES, [projector.lanes, projector.name])
 

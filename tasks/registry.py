@@ -60,7 +60,10 @@ class Registry:
         self.projectors = {projector.name: projector for projector in projectors}
         self.live: dict[str, Live[Any]] = {projector.name: projector for projector in live}
         self.event_types = frozenset(kind.__name__ for kind in event_classes)
-        self.parser = Parser(event_classes)
+        try:
+            self.parser = Parser(event_classes)
+        except BadDeclaration as error:
+            raise Problem(str(error)) from None
         self.queues = [*self.projectors, *reserved]
 
     def projector(self, name: str) -> Projector:

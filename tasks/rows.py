@@ -12,6 +12,7 @@ from models.keys import PREFIXES
 from models.row import Column, Key, Row, Table
 from tasks import arrays
 from tasks.database import Statements, Unwritable
+from tasks.errors import Problem
 
 
 def _names(columns: Sequence[Column], alias: str = "") -> str:
@@ -67,7 +68,11 @@ def load_owned(tx: Statements, tables: Iterable[Table], ordering_keys: Collectio
     for table in tables:
         prefix = PREFIXES[table.owner]
         owners = [key[len(prefix) :] for key in ordering_keys if key.startswith(prefix)]
-        for row in starmap(table.row, tx.rows(_sql(table).by_owner, [arrays.array(owners)])):
+        try:
+            found = tx.rows(_sql(table).by_owner, [arrays.array(owners)])
+        except Unwritable as error:
+            raise Problem(f"{table.name}: {error}; delete that row, and rebuild") from None
+        for row in starmap(table.row, found):
             key = table.key_of(row)
             states[prefix + key[0]].setdefault(table, {})[key] = row
     return states

@@ -11,7 +11,6 @@ from alembic.operations import Operations
 from psycopg2.errors import InvalidTableDefinition
 from sqlalchemy.dialects.postgresql import ARRAY, DOUBLE_PRECISION, JSONB
 
-import models.projectors
 from models.projector import Projector
 from models.row import Table
 from tasks import arrays
@@ -31,10 +30,6 @@ _TYPES: dict[str, Any] = {
     "bigint[]": ARRAY(sa.BigInteger()),
     "jsonb": JSONB(),
 }
-
-
-def is_built_in(projector: Projector) -> bool:
-    return all(table.row.__module__.startswith(f"{models.projectors.__name__}.") for table in projector.tables)
 
 
 def declare(table: Table, metadata: sa.MetaData) -> sa.Table:

@@ -1,8 +1,10 @@
 """One ordering key through time: its rows at some point, and what each event changed. Nothing is written."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
+from operator import itemgetter
 from typing import Any
 
 from models.documents import fields_of
@@ -11,7 +13,7 @@ from models.folding import Change, Entry, Folding, State, differences, time_orde
 from models.parsing import decoder_of
 from models.projector import Projector
 from tasks import checkpoints, entries, refold
-from tasks.errors import Problem
+from tasks.errors import Outage, Problem
 from tasks.history import discards
 from tasks.service import Service
 
@@ -24,6 +26,7 @@ _RECEIVED_BY = """
 class Past:
     state: State
     instant: datetime
+    left_out: dict[str, str]  # The projectors that cannot fold these events, and why.
 
 
 @dataclass(frozen=True)
@@ -33,27 +36,39 @@ class Step:
     occurred_at: datetime
     event: dict[str, Any]
     changes: list[Change]
-    left_out: dict[str, str]  # The projectors that have not applied it: "discarded" or "waiting".
+    left_out: dict[str, str]  # The projectors that have not applied it: "discarded", "waiting", or an error.
 
 
 class _Fold:
     """A projector's rows for the key, event by event, as far as the projector itself has got."""
 
     def __init__(self, service: Service, projector: Projector, key: str) -> None:
-        checkpoints.check_may_write(service, service.database, projector)
         self.projector = projector
+        self.error: str | None = None
+        with self.noting_errors():
+            checkpoints.check_may_write(service, service.database, projector)
         self.folding = Folding(projector, service.settings.calendar)
         self._through = refold.positions(service.database, projector, [key]).get(key, 0)
         self._discarded = discards(service.database, projector, [key]).get(key, set())
-        self._applied: list[Event] = []
+        self._applied: list[tuple[str, Entry]] = []
+
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """One projector's trouble does not hide what the others did."""
+        try:
+            yield
+        except Outage:
+            raise
+        except Exception as error:
+            self.error = str(error) if isinstance(error, Problem) else f"its fold raises {error!r}"
 
     def handles(self, entry: Entry) -> bool:
         return entry.event_type in (self.projector.event_types or ())
 
     def reason_to_leave_out(self, entry: Entry) -> str | None:
-        return (
-            "discarded" if entry.position in self._discarded else "waiting" if entry.position > self._through else None
-        )
+        if entry.position in self._discarded:
+            return "discarded"
+        return "waiting" if entry.position > self._through else self.error
 
     def apply_all(self, own: list[Entry]) -> State:
         events = [
@@ -66,8 +81,8 @@ class _Fold:
     def apply(self, entry: Entry) -> list[Change]:
         event = self.folding.decode(entry)
         if self.projector.time_order:
-            self._applied.append(event)
-            if len(self._applied) > 1 and time_order(event) < time_order(self._applied[-2]):
+            self._applied.append((order := time_order(event), entry))
+            if len(self._applied) > 1 and order < self._applied[-2][0]:
                 return self._apply_late()
         touched = self.folding.keys([event])
         before = self._copy(touched)
@@ -83,9 +98,9 @@ class _Fold:
 
     def _apply_late(self) -> list[Change]:
         before = self.folding.take()
-        self._applied.sort(key=time_order)
-        for event in self._applied:
-            self.folding.apply(event)
+        self._applied.sort(key=itemgetter(0))
+        for _, entry in self._applied:
+            self.folding.apply(self.folding.decode(entry))
         return list(differences(before, self._copy({table: set(rows) for table, rows in self.folding.rows.items()})))
 
 
@@ -106,7 +121,11 @@ def past(service: Service, key: str, at: datetime | int) -> Past:
         own = list(_entries(service, key, at))
     else:
         raise Problem(f"there is no position {at}; the journal's head is at {head}")
-    return Past({table: rows for fold in _folds(service, key) for table, rows in fold.apply_all(own).items()}, instant)
+    state: State = {}
+    for fold in (folds := _folds(service, key)):
+        with fold.noting_errors():
+            state |= fold.apply_all(own)
+    return Past(state, instant, {fold.projector.name: fold.error for fold in folds if fold.error})
 
 
 def steps(service: Service, key: str) -> Iterator[Step]:
@@ -115,8 +134,9 @@ def steps(service: Service, key: str) -> Iterator[Step]:
     for entry in _entries(service, key, entries.head(service.database)):
         step = Step(entry.position, entry.event_type, envelope(entry.text).occurred_at, fields_of(entry.text), [], {})
         for fold in (fold for fold in folds if fold.handles(entry)):
+            if not fold.reason_to_leave_out(entry):
+                with fold.noting_errors():
+                    step.changes.extend(fold.apply(entry))
             if reason := fold.reason_to_leave_out(entry):
                 step.left_out[fold.projector.name] = reason
-            else:
-                step.changes.extend(fold.apply(entry))
         yield step

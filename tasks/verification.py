@@ -7,6 +7,7 @@ from typing import Any
 
 from models.folding import Change
 from models.projector import Projector
+from models.row import Column
 from tasks import chunks, rebuilds, refold
 from tasks.names import key_of_user
 from tasks.service import Service
@@ -118,4 +119,15 @@ def _described(projector: Projector, outcome: refold.Outcome) -> Iterator[dict[s
 def _columns(change: Change) -> dict[str, dict[str, Any]]:
     if change.before is None or change.after is None:
         return {}
-    return {name: {"stored": stored, "expected": expected} for name, stored, expected in change.columns()}
+    types = {column.name: column for column in change.table.columns}
+    return {
+        name: {
+            "stored": stored,
+            "expected": expected if types[name].holds(expected) else _misfit(types[name], expected),
+        }
+        for name, stored, expected in change.columns()
+    }
+
+
+def _misfit(column: Column, value: Any) -> str:
+    return f"{value!r}, which a column of {column} cannot give back; mend the fold"

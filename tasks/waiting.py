@@ -29,8 +29,9 @@ _KEY_STATE = """
     )
 """
 _PARKED_BEFORE = """
-    SELECT projector, count(*), bool_or(retry_at IS NOT NULL) FROM projection_engine.parked WHERE position <= %s
-    GROUP BY projector
+    SELECT parked.projector, count(*), bool_or(retry_at IS NOT NULL)
+    FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
+    WHERE least(parked.position + 1, letter.position) <= %s GROUP BY parked.projector
 """
 
 

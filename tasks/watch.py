@@ -58,6 +58,9 @@ class Watch:
     def __init__(self, service: Service, projector: Projector, tx: Transaction | None = None, name: str = "") -> None:
         self._service = service
         self._limit = projector.time_limit
+        # Only the main thread can be interrupted, and any other that hangs would hold up the appends behind it.
+        self._interruptible = threading.current_thread() is threading.main_thread()
+        self._may_end_process = service.expendable or not self._interruptible
         self._held = [tx] if tx else []
         self._name = name
         self._events = 0
@@ -108,7 +111,7 @@ class Watch:
     def rest(self, *, note: bool = True) -> None:
         """Call before waiting for the database, which is no event's fault."""
         self._fold_started = None
-        if self._slice_started and self._service.expendable:
+        if self._slice_started and self._may_end_process:
             faulthandler.cancel_dump_traceback_later()
         self._slice_started, self._slice_ends = False, 0.0
         if note and self._noted is not None:
@@ -123,7 +126,7 @@ class Watch:
             self.overdue = True
             self.keep_alive()
         self._slice_started, self._slice_ends = True, monotonic() + SLICE_SECONDS
-        if self._service.expendable:
+        if self._may_end_process:
             seconds = SLICE_SECONDS + self._limit + _GRACE_SECONDS
             faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or sys.stderr)
 
@@ -139,7 +142,7 @@ class Watch:
 
     @contextmanager
     def _alarm(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
+        if not self._interruptible:
             yield
             return
         tick = min(self._limit / 4, 1.0)

@@ -63,3 +63,9 @@ def test_an_erasure_cut_short_is_finished_by_beat_even_for_a_projector_that_is_g
     sweep.maintain(site.connect(PROJECTOR_MODULES=""))
 
     assert traces(site) == {"projection_engine.stale_users"}
+
+
+def test_a_user_s_gaps_go_with_them(site):
+    site.append([recalled(user, aggregate_id=f"{user}-cat", aggregate_version=3) for user in ("ann", "bo")])
+    site.cli("erase", "ann", "--yes")
+    assert [gap["aggregate_id"] for gap in site.rows("event_gaps_view")] == ["bo-cat"]

@@ -36,7 +36,10 @@ def show(user: str, at: str | None, table: str | None, as_json: bool) -> None:
         click.echo(printable(f"not up to date: {holdup.reason}"), err=True)
     learner = Learner(service, user)
     if at is not None:
-        learner = learners.as_of(service, user, timeline.past(service, key, _point(service, at)))
+        past = timeline.past(service, key, _point(service, at))
+        for projector, reason in past.left_out.items():
+            click.echo(printable(f"the rows of {projector} are left out: {reason}"), err=True)
+        learner = learners.as_of(service, user, past)
     if table:
         _print_rows(learner.rows(table), as_json)
     elif as_json:
@@ -117,7 +120,9 @@ def history(user: str, item: str | None, as_json: bool) -> None:
 
 
 def _columns(change: Change) -> list[tuple[str, Any, Any]]:
-    """Stamps and runs of days are how a fold remembers, not what it means."""
+    """The built-in rows' stamps and runs of days are how a fold remembers, not what it means."""
+    if not change.table.built_in:
+        return change.columns()
     return [column for column in change.columns() if not column[0].endswith("stamp") and column[0] != "runs"]
 
 
@@ -150,4 +155,4 @@ def _print_step(step: timeline.Step) -> None:
         if columns:
             click.echo(f"    {row}: {'; '.join(columns)}")
     for projector, reason in step.left_out.items():
-        click.echo(f"    {projector}: {reason}")
+        click.echo(f"    {projector}: {printable(reason)}")

@@ -39,6 +39,8 @@ def verify(projectors: tuple[str, ...], user: str | None, repair: bool, as_json:
     jobs = verification.plan(service, projectors, user, repair)
     printer = _JsonPrinter() if as_json else _Printer()
     total = verification.summed(service, jobs, _reports(jobs), printer.add)
+    if user is not None and not total.keys:
+        click.echo(f"the journal and the tables have nothing of the user {user!a}", err=True)
     printer.finish(total)
     if total.differing > total.repaired:
         raise click.exceptions.Exit(1)
