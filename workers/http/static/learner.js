@@ -54,7 +54,7 @@ function figures(progress) {
   return h(
     "dl.figures.wide", {},
     figure("Streak", number(progress.current_streak), `${progress.current_streak === 1 ? "day" : "days"} · best ${progress.longest_streak}`),
-    figure("Items", number(progress.total_items_learned), `learned · ${number(progress.items_mastered)} mastered`),
+    figure("Items learned", number(progress.total_items_learned), `${number(progress.items_mastered)} mastered`),
     figure("Recall rate", `${Math.round(100 * progress.average_recall_rate)}%`, `of ${number(progress.total_reviews)}`),
     figure("Due today", number(progress.items_due_today), `and ${number(progress.items_overdue)} overdue`),
     figure("Study time", number(progress.total_study_time_minutes), "min"),
