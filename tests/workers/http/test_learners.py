@@ -143,3 +143,4 @@ def test_a_parked_user_is_refused_only_from_the_failed_event_on(api, trail):
     assert "parked" in refusal(api.get("/api/wait", params={"event_id": failing["event_id"]}), 409)
     assert answer(api.get("/api/users/pat/progress", params={"min_position": before}))["user_id"] == "pat"
     assert answer(api.get("/api/users/free/progress", params={"min_position": after}))["user_id"] == "free"
+    assert answer(api.get("/api/wait", params={"position": before})) == {"position": before}
