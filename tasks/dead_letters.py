@@ -7,7 +7,7 @@ import json
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from models.keys import slot_of, user_key
+from models.keys import user_key
 from tasks import checkpoints
 from tasks.errors import NotFound, Problem
 from tasks.names import checked_serial
@@ -85,7 +85,8 @@ def discard(service: Service, letter_id: int) -> dict[str, Any]:
     letter = show(service, letter_id)
     with service.database.transaction() as tx:
         if name := letter["projector"]:
-            checkpoints.lock(service, tx, service.registry.projector(name), slot_of(letter["ordering_key"]))
+            checkpoints.lock_all(service, tx, name)
+        if name in service.registry.projectors:
             service.wake_after(tx, retry_parked(name, delay=1))
         tx.run(_DISCARD, [letter["id"]])
     if (letter := show(service, letter_id))["state"] != "discarded":

@@ -34,6 +34,8 @@ def migrate(service: Service, *, adopt_calendar: bool = False) -> None:
     calendar = service.settings.calendar
     with connected(service.database) as connection:
         tx = Transaction(connection.connection.dbapi_connection)
+        if (encoding := tx.value("SHOW server_encoding")) != "UTF8":
+            raise Problem(f"the database's encoding is {encoding}, and events can hold any text; create it as UTF8")
         tx.claim("migrate", wait=True)
         if (registration.revision(tx) or "") < registration.latest_revision():
             config = Config(attributes={"connection": connection})

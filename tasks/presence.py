@@ -16,6 +16,8 @@ SILENT_SECONDS = 8
 SILENT_BRIDGE_SECONDS = 20
 _QUEUE = "projections:alive:queue:"
 _BEAT = "projections:alive:beat"
+_SURVIVED = "projections:survived:"
+_SURVIVAL_SECONDS = 86_400  # As long as a note of tasks.watch is kept.
 
 _BRIDGE_REPORTS = """
     INSERT INTO projection_engine.bridges AS known (subscription, problem, reported_at)
@@ -45,10 +47,21 @@ class Presence:
     def beat_runs(self) -> bool:
         return bool(self._alive([_BEAT]))
 
-    def _announce(self, keys: Iterable[str]) -> None:
+    def announce_survival(self, fold: str) -> None:
+        """The process that ran this fold is alive, and lost only its database."""
+        self._announce([_SURVIVED + fold], _SURVIVAL_SECONDS)
+
+    def survived(self, fold: str) -> bool:
+        """True once for each announcement."""
+        try:
+            return bool(self.broker.delete(_SURVIVED + fold))
+        except RedisError:
+            return False
+
+    def _announce(self, keys: Iterable[str], seconds: int = SILENT_SECONDS) -> None:
         pipeline = self.broker.pipeline(transaction=False)
         for key in keys:
-            pipeline.set(key, 1, ex=SILENT_SECONDS)
+            pipeline.set(key, 1, ex=seconds)
         try:
             pipeline.execute()
         except RedisError:

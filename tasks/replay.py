@@ -31,7 +31,8 @@ def replay(
 def discard(service: Service, dead_letter_id: int) -> dict[str, Any]:
     """Do without the event, and apply those that were held behind it."""
     letter = dead_letters.discard(service, dead_letter_id)
-    return _replay(service, letter["ordering_key"], [letter["projector"]] if letter["projector"] else [])
+    declared = [name for name in service.registry.projectors if name == letter["projector"]]
+    return _replay(service, letter["ordering_key"], declared)
 
 
 def _replay_letter(service: Service, letter: dict[str, Any]) -> dict[str, Any]:

@@ -97,6 +97,10 @@ class Settings(BaseSettings, SyncSettings):
         return Calendar(self.study_timezone, self.day_starts_at)
 
     @property
+    def uses_pubsub(self) -> bool:
+        return bool(self.pubsub_project_id) or any(name.startswith("projects/") for name in self.pubsub_subscription)
+
+    @property
     def database(self) -> str:
         return self._url("DATABASE_URL", self.database_url)
 

@@ -57,6 +57,7 @@ class Status:
     lag_seconds: float
     conflicts: int
     projectors: list[ProjectorStatus] = field(default_factory=list)
+    redis_problem: str | None = None
 
 
 def status(service: Service, through: int | None = None, *, ask_redis: bool = True) -> Status:
@@ -68,11 +69,12 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
         timezone, day_starts_at, conflicts = tx.row(_JOURNAL)
         running, end = rebuilds.progress(tx), head if through is None else min(head, through)
         found = [_of(service, tx, one, recorded.get(one.name, _UNKNOWN), running, end) for one in _declared(service)]
-    if ask_redis:
-        _add_workers(service, found, Calendar(timezone, day_starts_at))
+    redis_problem = _add_workers(service, found, Calendar(timezone, day_starts_at)) if ask_redis else None
     counted = [one for one in found if one.state not in REPORTED_APART]
     pending = max((one.pending_events for one in counted), default=0)
-    return Status(head, pending, max((one.lag_seconds for one in counted), default=0.0), conflicts, found)
+    return Status(
+        head, pending, max((one.lag_seconds for one in counted), default=0.0), conflicts, found, redis_problem
+    )
 
 
 def _declared(service: Service) -> list[Projector]:
@@ -103,12 +105,13 @@ def _of(
     )
 
 
-def _add_workers(service: Service, found: list[ProjectorStatus], calendar: Calendar) -> None:
+def _add_workers(service: Service, found: list[ProjectorStatus], calendar: Calendar) -> str | None:
+    """Returns why Redis cannot tell, if it cannot."""
     editions = {one.name: presence.edition(one.name, one.version, calendar) for one in found}
     try:
         served = service.presence.served([*editions, *editions.values()])
-    except Outage:
-        return
+    except Outage as outage:
+        return str(outage)
     for one in found:
         one.served = one.name in served
         if one.served and editions[one.name] not in served:
@@ -117,3 +120,4 @@ def _add_workers(service: Service, found: list[ProjectorStatus], calendar: Calen
                 f"none of its workers has version {one.version} and {calendar}, as the tables do; "
                 f"deploy that, or if their version is older, accept it with `projections rebuild {one.name} --adopt`"
             )
+    return None

@@ -48,7 +48,7 @@ def sweep(service: Service, projector: Projector) -> None:
 
 
 def maintain(service: Service) -> None:
-    if service.settings.pubsub_project_id and dead_letters.unpublished(service, 1):
+    if service.settings.uses_pubsub and dead_letters.unpublished(service, 1):
         service.wake([replace(PUBLISH_DEAD_LETTERS, insist=True)])
     erasure.finish_all(service)
 

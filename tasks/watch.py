@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import monotonic
 from types import FrameType
@@ -69,7 +69,7 @@ class Watch:
         self._slice_ends = 0.0
         self._slice_started = False
         found = tx.row(_LAST_DEATH, [name]) if tx and name else None
-        self.death = Death(*found) if found else None
+        self.death = Death(*found) if found and not service.presence.survived(name) else None
         self.careful = self.death is not None
         self.suspect: int | None = None  # An event to note even when not careful.
         self.overdue = False
@@ -137,8 +137,10 @@ class Watch:
 
     def _clear(self) -> None:
         if self._name:
-            with suppress(Outage):
+            try:
                 self._service.database.run(_CLEAR, [self._name])
+            except Outage:  # The note stays, and would pass for a death.
+                self._service.presence.announce_survival(self._name)
 
     @contextmanager
     def _alarm(self) -> Iterator[None]:

@@ -41,8 +41,9 @@ def _redis(url: str, settings: Settings) -> Redis:
         pool = BlockingConnectionPool.from_url(
             url, max_connections=settings.redis_pool_size, retry=Retry(NoBackoff(), 0), **waits
         )
-    except ValueError:  # Its text may quote the URL.
-        raise Problem("a Redis URL cannot be read; write redis://:PASSWORD@HOST:PORT/0") from None
+        pool.connection_class(**pool.connection_kwargs)  # It does not connect, but refuses options it does not know.
+    except (ValueError, TypeError):  # Its text may quote the URL.
+        raise Problem("a Redis URL cannot be read; write redis://:PASSWORD@HOST:PORT/0, or rediss:// for TLS") from None
     return Redis(connection_pool=pool)
 
 

@@ -15,8 +15,14 @@ _SILENCE_SECONDS = 120
 
 def run(work: Sequence[Work]) -> list[Any]:
     """Each command's result, or the `Problem` that it raised."""
-    broker = bootstrap.broker()
-    return [_result(task_id) for task_id in [broker.submit(one) for one in work]]
+    return [sent if isinstance(sent, Problem) else _result(sent) for sent in list(map(_submit, work))]
+
+
+def _submit(work: Work) -> str | Problem:
+    try:
+        return bootstrap.broker().submit(work)
+    except Problem as problem:
+        return problem
 
 
 def run_one(task: str, **arguments: Any) -> Any:
@@ -42,15 +48,17 @@ def retry_dead_letters(selection: Selection, everything: bool = False) -> list[d
 
 
 def discard_dead_letters(selection: Selection, everything: bool = False) -> list[dict[str, Any]]:
-    return _for_each("dlq_discard", dead_letters.select_open(bootstrap.service(), selection, everything))
+    service = bootstrap.service()
+    return _for_each("dlq_discard", dead_letters.select_open(service, selection, everything), service.registry.queues)
 
 
-def _for_each(task: str, letters: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A task for each letter, on its projector's queue, so that a deadly one takes no other with it."""
-    work = [
-        Work(f"projections.{task}", letter["projector"] or MAINTENANCE_QUEUE, {"dead_letter_id": letter["id"]})
-        for letter in letters
-    ]
+def _for_each(task: str, letters: Sequence[dict[str, Any]], queues: Sequence[str] = ()) -> list[dict[str, Any]]:
+    """A task for each letter, so that a deadly one takes no other with it. It goes to its projector's queue, unless
+    that is not among `queues`, as when the projector has been retired."""
+    work = []
+    for letter in letters:
+        own = letter["projector"] if not queues or letter["projector"] in queues else None
+        work.append(Work(f"projections.{task}", own or MAINTENANCE_QUEUE, {"dead_letter_id": letter["id"]}))
     return [_outcome(letter, result) for letter, result in zip(letters, run(work), strict=True)]
 
 

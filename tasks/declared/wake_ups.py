@@ -54,10 +54,9 @@ def sweep_cache(service: Service) -> None:
 
 @wake_up
 def publish_dead_letters(service: Service) -> None:
-    if service.settings.pubsub_project_id:
-        from tasks.pubsub import (
-            dead_letters,  # Google's libraries are large, so only a process that needs them loads them.
-        )
+    if service.settings.uses_pubsub:
+        # Google's libraries are large, so only a process that needs them loads them.
+        from tasks.pubsub import dead_letters
 
         dead_letters.publish_dead_letters(service)
 

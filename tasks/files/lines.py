@@ -1,5 +1,6 @@
 """Cut JSON Lines into messages."""
 
+from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
 from itertools import chain
 
@@ -19,6 +20,8 @@ def split_lines(chunks: Iterable[bytes], line: int) -> Iterator[list[Message]]:
             finished[0] = bytes(unfinished)
             unfinished.clear()
         unfinished += rest[: MAX_KEPT_BYTES - len(unfinished)]
+        if finished and (BOM_UTF8 in chunk or finished[0].startswith(BOM_UTF8)):  # Files were joined end to end.
+            finished = [data.removeprefix(BOM_UTF8) for data in finished]
         yield [
             Message(data.removesuffix(b"\r"), None, None, number)
             for number, data in enumerate(finished, line)

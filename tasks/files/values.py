@@ -8,6 +8,7 @@ import re
 from collections.abc import Generator, Iterable, Iterator
 from typing import TypeVar
 
+from models.documents import MAX_DEPTH
 from models.message import Message
 from tasks.errors import Problem
 from tasks.files.lines import MAX_KEPT_BYTES
@@ -58,7 +59,9 @@ class _Scanner:
             self._take_flat_objects()
         yield self._found
         if in_array:
-            raise Problem("the array has no closing ]; it may have been cut short")
+            raise Problem(
+                f"the array has no closing ]; it may have been cut short, or line {self._line} leaves a list open"
+            )
 
     def _take_flat_objects(self) -> None:
         """A shortcut for what nearly every element is."""
@@ -69,7 +72,7 @@ class _Scanner:
             self._at = flat.end()
 
     def _container(self) -> _Reading[None]:
-        is_object, depth, broken = self._text.startswith(b"{", self._at), 1, False
+        opened, depth, broken = {1: bytes(self._text[self._at : self._at + 1])}, 1, False
         self._at += 1
         while depth and (byte := (yield from self._skip(_UP_TO_BRACKET))):
             if byte == b'"':
@@ -79,11 +82,13 @@ class _Scanner:
                 if swallowed := _SWALLOWED_START.search(self._text, self._lookback(), self._at):
                     self._at = swallowed.start(1)
                     return
-            elif byte == b"{" and (broken or (is_object and depth == 1)) and not self._may_nest():
+            elif byte == b"{" and (broken or opened.get(depth) == b"{") and not self._may_nest():
                 return
             else:
                 depth += 1 if byte in b"{[" else -1
                 self._at += 1
+                if byte in b"{[" and depth <= MAX_DEPTH:
+                    opened[depth] = byte
 
     def _may_nest(self) -> bool:
         return self._text[self._lookback() : self._at].rstrip()[-1:] in b":["

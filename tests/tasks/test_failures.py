@@ -5,8 +5,9 @@ import pytest
 from models import RetryPolicy
 from tasks import lanes, replay, sweep
 from tasks.errors import NotFound, Outage, Problem
+from tests.conftest import administer
 from tests.events import recalled
-from tests.trail import trails
+from tests.trail import FAULTS, trails
 
 
 @pytest.fixture
@@ -178,7 +179,7 @@ def test_dead_letters_are_found_by_projector_user_and_error(site, trail, events)
     assert found("--error", "%") == []
     assert "in recalled" in site.cli("dlq", "show", letter["id"]).stdout
     assert "give ids, a filter, or --all" in site.cli("dlq", "discard", status=1).stderr
-    assert "no worker serves the queue trail" in site.cli("dlq", "retry", "--all", status=1).stderr
+    assert "no worker serves the queue trail" in site.cli("dlq", "retry", "--all", status=1).output
     assert "trail has 1 parked" in site.cli("wait", status=1).stderr
     assert "user:ann is parked in trail" in site.cli("show", "ann").stderr
 
@@ -203,3 +204,24 @@ def test_an_inline_refusal_rejects_the_event_for_every_projector_until_it_is_ret
     assert site.json("rejected", "retry", "--all", status=1) == {"accepted": 1, "duplicate": 0, "rejected": 1}
     assert trail.applied()["ann"][-1] == events[4]["event_id"]
     assert [one["id"] for one in site.json("rejected", "list")] == [broken["id"]]
+
+
+def test_losing_the_database_in_mid_fold_is_not_taken_for_a_death(site, trail, postgres_server, monkeypatch):
+    name = site.value("SELECT current_database()")
+
+    def cut_off(_row):
+        administer(postgres_server, f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+        backends = f"pg_stat_activity WHERE datname = '{name}'"
+        administer(postgres_server, f"SELECT pg_terminate_backend(pid, 5000) FROM {backends}")
+
+    monkeypatch.setitem(FAULTS, "cut off", cut_off)
+    site.append(events := [recalled()])
+    trail.break_on(events[0], "cut off")
+    for _ in range(4):
+        with pytest.raises(Outage):
+            site.project()
+        administer(postgres_server, f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
+        assert trail.parked() == {}
+    trail.fix()
+    site.project()
+    assert trail.applied() == trails(events)

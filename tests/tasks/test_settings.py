@@ -12,6 +12,7 @@ SECRET = "hunter2"
         ({"DATABASE_URL": f"postgres://u:{SECRET}%zz@127.0.0.1/x"}, "DATABASE_URL cannot be read"),
         ({"DATABASE_URL": f"postgres://u:{SECRET}@NOBODY/x"}, "PostgreSQL is not available"),
         ({"REDIS_URL": f"redis://127.0.0.1:{SECRET}"}, "a Redis URL cannot be read"),
+        ({"REDIS_URL": f"redis://:{SECRET}@NOBODY/0?ssl=true"}, "rediss:// for TLS"),
         ({"BATCH_SIZE": "many"}, "BATCH_SIZE: Input should be a valid integer"),
         ({"STUDY_TIMEZONE": "Tokyo"}, "such as Asia/Tokyo"),
         ({"PROJECTOR_MODULES": "nowhere"}, "nowhere cannot be loaded"),
@@ -27,3 +28,13 @@ def test_a_bad_setting_is_named_without_its_secret(site, nobody, variables, word
 def test_both_spellings_of_the_database_url_work(site):
     site.configure(DATABASE_URL=site.variables["DATABASE_URL"].replace("postgresql://", "postgres://"))
     assert site.json("status")["head"] == 0
+
+
+def test_status_says_why_redis_refuses(site):
+    site.variables["REDIS_URL"] = site.variables["REDIS_URL"].replace("://:", f"://:{SECRET}")
+    assert "password" in (said := site.cli("status").output)
+    assert SECRET not in said
+
+
+def test_seconds_that_are_no_number_are_refused(site):
+    assert "must be from 0" in site.cli("gaps", "--older-than", "nan", status=2).output

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import psutil
 import pytest
@@ -154,3 +155,23 @@ def test_a_worker_that_cannot_work_says_why_and_exits(site):
     said = site.run("worker", program=CELERY, status=1, DAY_STARTS_AT=4).stderr
     assert "takes a rebuild" in said
     assert "Traceback" not in said
+
+
+def test_a_retired_projector_s_letters_can_be_discarded_and_hold_up_no_others(site, trail):
+    trail.break_on(bad := recalled())
+    site.append([bad, bad | {"recall_quality": 0}])
+    trail.exhaust_retries()
+    site.configure(PROJECTOR_MODULES="")
+    site.worker("maintenance", concurrency=1)
+    [retried] = site.json("dlq", "retry", "--all", status=1)
+    assert "no worker serves the queue trail" in retried["error"]
+    assert [one["outcome"] for one in site.json("dlq", "discard", "--all")] == ["closed", "closed"]
+
+
+def test_an_inline_fold_that_hangs_in_a_thread_ends_its_process_and_is_then_left_to_the_workers(site, trail):
+    trail.deploy(inline=True, time_limit=0.1).site.take_over()
+    trail.break_on(bad := recalled(), "hang")
+    script = "import threading as t, workers.cli as c; (one := t.Thread(target=c.main)).start(); one.join()"
+    ended = site.run("ingest", "-", program=(sys.executable, "-c", script), input=json.dumps(bad), status=1)
+    assert "Timeout" in ended.stderr
+    assert site.append([bad]).accepted == 1

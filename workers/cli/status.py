@@ -15,6 +15,15 @@ from workers.cli.connected import checked_service
 from workers.cli.output import duration, json_option, limit_option, print_json, print_table, say_if_cut
 
 
+class _Seconds(click.ParamType[float]):
+    name = "seconds"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        if not 0 <= (seconds := click.FLOAT.convert(value, param, ctx)) <= 10**9:  # NaN too.
+            self.fail("must be from 0 to 1,000,000,000", param, ctx)
+        return float(seconds)
+
+
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
@@ -37,8 +46,8 @@ def _row(one: ProjectorStatus) -> tuple[Any, ...]:
 
 
 def _notes(found: Status) -> Iterator[str]:
-    if any(one.served is None for one in found.projectors):
-        yield "Redis is not available, so no worker can be woken"
+    if found.redis_problem:
+        yield f"no worker can be woken: {found.redis_problem}"
     if unserved := [one.name for one in found.projectors if one.served is False]:
         yield f"no worker serves: {', '.join(unserved)}"
     for one in found.projectors:
@@ -62,7 +71,7 @@ def _notes_on(one: ProjectorStatus) -> Iterator[str]:
 
 
 @click.command()
-@click.option("--timeout", type=click.FloatRange(min=0), metavar="S", help="Give up after this many seconds.")
+@click.option("--timeout", type=_Seconds(), metavar="S", help="Give up after this many seconds.")
 def wait(timeout: float | None) -> None:
     """Wait until every projector has applied all that is in the journal now.
 
@@ -78,7 +87,7 @@ def wait_and_report(service: Service, timeout: float | None = None) -> None:
 
 
 @click.command()
-@click.option("--older-than", type=click.FloatRange(0, 10**9), default=0, metavar="S", help="Only gaps of this age.")
+@click.option("--older-than", type=_Seconds(), default=0, metavar="S", help="Only gaps of this age.")
 @limit_option
 @json_option
 def gaps(older_than: float, limit: int, as_json: bool) -> None:

@@ -17,7 +17,7 @@ def commands(settings: Settings) -> dict[str, Sequence[str]]:
         "api": (*PROJECTIONS, "serve"),
         "flower": (*PROJECTIONS, "flower"),
     }
-    if settings.pubsub_project_id or any(name.startswith("projects/") for name in settings.pubsub_subscription):
+    if settings.uses_pubsub:
         wanted["bridge"] = (*PROJECTIONS, "bridge")
     return wanted
 

@@ -35,6 +35,8 @@ def read(text):
         pytest.param(A, [(1, A)], id="one event"),
         pytest.param(A + b"\n" + B + b"\n", [(1, A), (2, B)], id="lines"),
         pytest.param(b"\xef\xbb\xbf\r\n" + A + b"\r\n \t\r\n" + B, [(2, A), (4, B)], id="BOM, CRLF, blanks, no end"),
+        pytest.param(b"\xef\xbb\xbf%b\n\xef\xbb\xbf%b\n" % (A, B), [(1, A), (2, B)], id="two files with BOMs, joined"),
+        pytest.param(b'[{"a":{"b":1,\n%b]' % A, [(1, b'{"a":{"b":1'), (2, A)], id="two lost braces"),
         pytest.param(b"[]", [], id="empty array"),
         pytest.param(b"[\n]\n", [], id="empty array on two lines"),
         pytest.param(b"[%b,%b]" % (A, B), [(1, A), (1, B)], id="array on one line"),

@@ -1,12 +1,13 @@
 """A conflict on an event_id makes the letters here."""
 
 import json
+from dataclasses import replace
 
 import grpc
 import pytest
 
 from models.message import Message
-from tasks import journal
+from tasks import journal, sweep
 from tasks.errors import Outage, Problem
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.dead_letters import publish_dead_letters
@@ -104,3 +105,10 @@ def test_only_one_process_waits_for_the_topic(site, pubsub):
         other.claim("publish dead letters")
         assert publish_dead_letters(site.service) == 0
     assert publish_dead_letters(site.service) == 1
+
+
+def test_full_paths_without_a_project_id_count_as_pubsub(site):
+    woken, service = [], site.connect(PUBSUB_SUBSCRIPTION="projects/p/subscriptions/s")
+    conflict(site)
+    sweep.maintain(replace(service, wake=woken.extend))
+    assert [work.task for work in woken] == ["projections.publish_dead_letters"]
