@@ -1,6 +1,7 @@
 """Applying a batch of a lane's events in its transaction, and narrowing any failure down to one event."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from math import inf
 from time import monotonic
 
@@ -10,8 +11,8 @@ from tasks import effects, parking, rows, tallies, time_marks
 from tasks.checkpoints import Lane
 from tasks.database import Taken, Transaction, Unwritable
 from tasks.errors import Problem
-from tasks.history import History
 from tasks.parking import Failure
+from tasks.refolding import Refolding
 from tasks.registry import Sink
 from tasks.service import Service
 from tasks.watch import TimedOut, Watch
@@ -103,11 +104,11 @@ class Batch:
         return decoded
 
     def _load(self, folding: Folding, decoded: Decoded) -> Decoded:
-        try:
-            if self._watch.careful:
-                raise LookupError  # A row's key can be a projector's own code too, so find it event by event.
-            wanted = folding.keys([event for _, event in decoded])
-        except Exception:
+        wanted = None
+        if not self._watch.careful:
+            with suppress(Exception):
+                wanted = folding.keys([event for _, event in decoded])
+        if wanted is None:  # A row's key can be a projector's own code too, so find it event by event.
             decoded = [pair for pair in decoded if self._has_keys(folding, *pair)]
             self._watch.rest()
             wanted = folding.keys([event for _, event in decoded])
@@ -159,10 +160,10 @@ class Batch:
             return
         through = {entry.ordering_key: entry.position for entry in late}
         first = {entry.ordering_key: entry.position for entry in reversed(late)}
-        history = History(self._service, self._lane.projector, self._watch)
-        history.fold(self._tx, through)
-        history.store(self._tx, through)
-        for key, failure in history.failures.items():
+        refolding = Refolding(self._service, self._lane.projector, self._watch)
+        refolding.fold(self._tx, through)
+        refolding.store(self._tx, through)
+        for key, failure in refolding.failures.items():
             self.fail(failure, held_from=first[key])
-        folded = {key: latest for key, latest in history.latest.items() if key not in history.failures}
+        folded = {key: latest for key, latest in refolding.latest.items() if key not in refolding.failures}
         time_marks.record(self._tx, self._lane.projector, folded)

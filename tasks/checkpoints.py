@@ -6,7 +6,7 @@ Locks are taken in one order: the append lock, then lanes in ascending order, th
 from collections import Counter
 from dataclasses import dataclass
 
-import msgspec
+from psycopg2.extras import Json
 
 from models.calendar import Calendar
 from models.keys import lane_of
@@ -72,8 +72,7 @@ class Lane:
 
     def move(self, tx: Transaction, position: int) -> None:
         """In the transaction that wrote the rows, which is what makes each event count exactly once."""
-        tallies = msgspec.json.encode(dict(self.tallies)).decode()
-        tx.run(_MOVE, [position, position >= self.head, tallies, self.projector.name, self.number])
+        tx.run(_MOVE, [position, position >= self.head, Json(self.tallies), self.projector.name, self.number])
         self.position = position
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from time import sleep
 
-import msgspec
+from psycopg2.extras import Json
 
 from models.keys import SLOTS
 from models.projector import Projector
@@ -76,7 +76,7 @@ def _replace(service: Service, tx: Transaction, projector: Projector) -> None:
         for *_, own in old:
             tallies.update(own)
         new = {"name": projector.name, "lanes": lanes, "position": old[0][1], "caught_up": all(row[2] for row in old)}
-        tx.run(_REPLACE, new | {"tallies": msgspec.json.encode(dict(tallies)).decode()})
+        tx.run(_REPLACE, new | {"tallies": Json(tallies)})
         tx.run(_ASK, [None, None, projector.name])
         service.wake_after(tx, *(project_lane(projector.name, lane) for lane in range(lanes)))
 

@@ -19,17 +19,11 @@ _HEAD_AND_WHETHER_BUSY = f"""
         WHERE paused IS NULL GROUP BY name HAVING max(checkpoints.position) < head.position - {_BUSY_BEHIND}
     ) FROM projection_engine.head
 """
-# An event past the byte limit comes back without its text. The key is bounded from both sides because, given equality,
-# the planner may walk the whole journal by position.
 _OF_KEYS = f"""
-    SELECT after, position, ordering_key, event_type,
-           CASE WHEN sum(octet_length(data)) OVER (ROWS UNBOUNDED PRECEDING) <= {entries.PAGE_BYTES}
-                THEN convert_from(data, 'UTF8') END
-    FROM unnest(%(keys)s::text[], %(after)s::bigint[]) wanted (key, after), LATERAL (
-        SELECT * FROM projection_engine.journal
-        WHERE (ordering_key, position) > (key, after) AND (ordering_key, position) <= (key, %(through)s)
-          AND ordering_key >= key AND ordering_key <= key
-        ORDER BY ordering_key, position LIMIT %(share)s
+    SELECT after, {entries.COLUMNS}
+    FROM unnest(%(keys)s::text[], %(after)s::bigint[]) wanted (key, after), CAST(%(through)s AS bigint) through,
+    LATERAL (
+        SELECT * FROM projection_engine.journal WHERE {entries.OF_KEY} ORDER BY ordering_key, position LIMIT %(share)s
     ) own
 """
 

@@ -13,12 +13,17 @@ PAGE_BYTES = 8 * 2**20
 PAGE_EVENTS = 10_000
 
 # An event past the byte limit comes back without its text, which marks the end of the page.
-_BOUNDED = f"""
-    SELECT position, ordering_key, event_type,
-           CASE WHEN sum(octet_length(data)) OVER (ROWS UNBOUNDED PRECEDING) <= {PAGE_BYTES}
-                THEN convert_from(data, 'UTF8') END
-    FROM ({{}}) entries
+COLUMNS = f"""
+    position, ordering_key, event_type,
+    CASE WHEN sum(octet_length(data)) OVER (ROWS UNBOUNDED PRECEDING) <= {PAGE_BYTES}
+         THEN convert_from(data, 'UTF8') END
 """
+# The key is bounded from both sides because, given equality, the planner may walk the whole journal by position.
+OF_KEY = """
+    (ordering_key, position) > (key, after) AND (ordering_key, position) <= (key, through)
+    AND ordering_key >= key AND ordering_key <= key
+"""
+_BOUNDED = f"SELECT {COLUMNS} FROM ({{}}) entries"
 _OF_TYPES = "(%(types)s::text[] IS NULL OR event_type = ANY(%(types)s::text[]))"
 # A lane's events within a window of positions. The window bounds the work, however few events match.
 _OF_LANE = _BOUNDED.format(f"""
@@ -27,13 +32,10 @@ _OF_LANE = _BOUNDED.format(f"""
     ORDER BY position LIMIT %(limit)s
 """)
 # Key after key, each in journal order: a lateral subquery with a limit can only run as a loop over the keys.
-# The key is bounded from both sides because, given equality, the planner may walk the whole journal by position.
 _OF_KEYS = _BOUNDED.format(f"""
     SELECT own.* FROM unnest(%(keys)s::text[], %(after)s::bigint[], %(through)s::bigint[]) wanted (key, after, through),
     LATERAL (
-        SELECT * FROM projection_engine.journal
-        WHERE (ordering_key, position) > (key, after) AND (ordering_key, position) <= (key, through)
-          AND ordering_key >= key AND ordering_key <= key AND {_OF_TYPES}
+        SELECT * FROM projection_engine.journal WHERE {OF_KEY} AND {_OF_TYPES}
         ORDER BY ordering_key, position LIMIT %(limit)s
     ) own LIMIT %(limit)s
 """)

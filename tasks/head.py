@@ -7,7 +7,7 @@ skipped for good. So appenders take turns: each locks the head's row, numbers it
 from collections import Counter
 from dataclasses import dataclass
 
-import msgspec
+from psycopg2.extras import Json
 
 from tasks.database import Busy, Transaction
 from tasks.service import Service
@@ -26,7 +26,7 @@ class Head:
     tallies: Counter[str]
 
     def save(self, tx: Transaction) -> None:
-        tx.run(_MOVE, [self.position, self.has_tombstones, msgspec.json.encode(dict(self.tallies)).decode()])
+        tx.run(_MOVE, [self.position, self.has_tombstones, Json(self.tallies)])
 
 
 def lock(service: Service, tx: Transaction) -> Head:

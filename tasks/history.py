@@ -1,138 +1,142 @@
-"""Folding ordering keys from empty, and making their stored rows equal to the result."""
+"""One ordering key through time: its rows at some point, and what each event changed. Nothing is written."""
 
-from bisect import bisect_left
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import groupby
-from operator import attrgetter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from operator import itemgetter
+from typing import Any
 
+from models.documents import fields_of
 from models.event import Event
 from models.folding import Change, Entry, Folding, State, differences, time_order
+from models.parsing import decoder_of
 from models.projector import Projector
-from tasks import arrays, effects, entries, rows
-from tasks.database import Statements, Transaction, Unwritable
-from tasks.errors import Outage
-from tasks.parking import Failure
+from tasks import checkpoints, entries, refold
+from tasks.errors import Outage, Problem
+from tasks.refolding import discards
 from tasks.service import Service
-from tasks.watch import TimedOut, Watch
 
-_DISCARDS = """
-    SELECT ordering_key, array_agg(position) FROM projection_engine.discards
-    WHERE projector = %s AND ordering_key = ANY(%s::text[]) GROUP BY ordering_key
+_RECEIVED_BY = """
+    SELECT received_at FROM projection_engine.journal WHERE position <= %s ORDER BY position DESC LIMIT 1
 """
 
 
-def discards(tx: Statements, projector: Projector, keys: Collection[str]) -> dict[str, set[int]]:
-    return {key: set(positions) for key, positions in tx.rows(_DISCARDS, [projector.name, arrays.array(keys)])}
+@dataclass(frozen=True)
+class Past:
+    state: State
+    instant: datetime
+    left_out: dict[str, str]  # The projectors that cannot fold these events, and why.
 
 
-class History:
-    """What some keys' rows are according to the journal alone."""
+@dataclass(frozen=True)
+class Step:
+    position: int
+    event_type: str
+    occurred_at: datetime
+    event: dict[str, Any]
+    changes: list[Change]
+    left_out: dict[str, str]  # The projectors that have not applied it: "discarded", "waiting", or an error.
 
-    def __init__(self, service: Service, projector: Projector, watch: Watch) -> None:
-        self._service = service
-        self._projector = projector
-        self._watch = watch
-        self._folding = Folding(projector, service.settings.calendar)
-        self._through: dict[str, int] = {}
-        self._discards: dict[str, set[int]] = {}
-        self.states: dict[str, State] = {}
-        self.latest: dict[str, str] = {}  # For time order: where the key's last event sorts.
-        self.failures: dict[str, Failure] = {}
 
-    def fold(self, tx: Statements, through: Mapping[str, int]) -> None:
-        """Bring each key to its position, going on from where it stands if that gives the same rows."""
-        discarded = discards(tx, self._projector, through)
-        for key, position in through.items():
-            reached = self._through.get(key, 0)
-            to_sort = reached < position and self._projector.time_order and key not in self.failures
-            if to_sort or reached > position or discarded.get(key) != self._discards.get(key):
-                self._forget(key)
-        self._discards = {key: found for key, found in self._discards.items() if key not in through} | discarded
-        spans = {key: (self._through.get(key, 0), end) for key, end in through.items() if key not in self.failures}
-        for key, own in groupby(self._entries(tx, spans), attrgetter("ordering_key")):
-            self._fold_key(key, own)
-        self._watch.rest()
-        self._through.update(through)
+class _Fold:
+    """A projector's rows for the key, event by event, as far as the projector itself has got."""
 
-    def _entries(self, tx: Statements, spans: Mapping[str, tuple[int, int]]) -> Iterator[Entry]:
-        for page in entries.of_keys(tx, self._projector.event_types, spans):
-            self._watch.keep_alive()
-            yield from page
-            self._watch.rest()
+    def __init__(self, service: Service, projector: Projector, key: str) -> None:
+        self.projector = projector
+        self.error: str | None = None
+        with self.noting_errors():
+            checkpoints.check_may_write(service, service.database, projector)
+        self.folding = Folding(projector, service.settings.calendar)
+        self._through = refold.positions(service.database, projector, [key]).get(key, 0)
+        self._discarded = discards(service.database, projector, [key]).get(key, set())
+        self._applied: list[tuple[str, Entry]] = []
 
-    def _forget(self, key: str) -> None:
-        for known in (self._through, self.states, self.latest, self.failures):
-            known.pop(key, None)
-
-    def _fold_key(self, key: str, own: Iterable[Entry]) -> None:
-        folding, watch, discarded = self._folding, self._watch, self._discards.get(key, ())
-        folding.put(self.states.pop(key, {}))
-        decoded: Iterable[tuple[int, Event]] = self._decoded(key, own, discarded)
-        if self._projector.time_order:
-            decoded = sorted(decoded, key=lambda pair: time_order(pair[1]))
-            self.latest[key] = time_order(decoded[-1][1]) if decoded else ""
-        for position, event in decoded:
-            if key in self.failures:
-                break
-            watch.folding(position)
-            try:
-                folding.apply(event)
-            except (Exception, TimedOut) as error:
-                self.failures[key] = Failure.of(key, position, error)
-        self.states[key] = folding.take()
-
-    def _decoded(self, key: str, own: Iterable[Entry], discarded: Collection[int]) -> Iterator[tuple[int, Event]]:
-        for entry in own:
-            if entry.position not in discarded:
-                try:
-                    event = self._folding.decode(entry)
-                except Exception as error:
-                    self.failures.setdefault(key, Failure.of(key, entry.position, error))
-                    return
-                yield entry.position, event
-
-    def differences(self, stored: Mapping[str, State], keys: Iterable[str]) -> dict[str, list[Change]]:
-        """For each key that folded well and differs from its stored rows, the changes that mend it."""
-        pairs = ((key, stored.get(key, {}), self.states.get(key, {})) for key in keys if key not in self.failures)
-        return {key: list(differences(found, folded)) for key, found, folded in pairs if found != folded}
-
-    def compare(self, tx: Statements, keys: Collection[str]) -> dict[str, list[Change]]:
-        return self.differences(rows.load_owned(tx, self._projector.tables, keys), keys)
-
-    def store(self, tx: Transaction, keys: Collection[str]) -> list[Change]:
-        """Write the differences. A key whose rows cannot be written keeps its old ones and joins the failures."""
-        return self._store(tx, list(self.compare(tx, keys).items()))
-
-    def _store(self, tx: Transaction, differing: list[tuple[str, list[Change]]]) -> list[Change]:
-        changes = [change for _, own in differing for change in own]
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """One projector's trouble does not hide what the others did."""
         try:
-            if changes:
-                with tx.savepoint():
-                    effects.store(self._service, tx, changes)
-        except Unwritable as error:
-            if half := len(differing) // 2:
-                return self._store(tx, differing[:half]) + self._store(tx, differing[half:])
-            key = differing[0][0]
-            self.failures[key] = Failure.of(key, self._first_unwritable(tx, key, error), error)
-            return []
-        return changes
+            yield
+        except Outage:
+            raise
+        except Exception as error:
+            self.error = str(error) if isinstance(error, Problem) else f"its fold raises {error!r}"
 
-    def _first_unwritable(self, tx: Transaction, key: str, error: Unwritable) -> int:
-        pages = entries.of_keys(tx, self._projector.event_types, {key: (0, self._through[key])})
-        discarded = self._discards.get(key, ())
-        positions = [entry.position for page in pages for entry in page if entry.position not in discarded]
-        if not positions:
-            raise Outage(f"the rows of {key!r}, which no event explains, cannot be removed: {error}")
-        return positions[bisect_left(positions[:-1], True, key=lambda last: self._unwritable(tx, key, last))]
+    def handles(self, entry: Entry) -> bool:
+        return entry.event_type in (self.projector.event_types or ())
 
-    def _unwritable(self, tx: Transaction, key: str, through: int) -> bool:
-        trial = History(self._service, self._projector, self._watch)
-        trial.fold(tx, {key: through})
-        tx.run("SAVEPOINT trial")
-        try:
-            rows.write(tx, trial.compare(tx, [key]).get(key, []))
-        except Unwritable:
-            return True
-        finally:
-            tx.run("ROLLBACK TO trial; RELEASE trial")
-        return False
+    def reason_to_leave_out(self, entry: Entry) -> str | None:
+        if entry.position in self._discarded:
+            return "discarded"
+        return "waiting" if entry.position > self._through else self.error
+
+    def apply_all(self, own: list[Entry]) -> State:
+        events = [
+            self.folding.decode(entry) for entry in own if self.handles(entry) and not self.reason_to_leave_out(entry)
+        ]
+        for event in sorted(events, key=time_order) if self.projector.time_order else events:
+            self.folding.apply(event)
+        return self.folding.take()
+
+    def apply(self, entry: Entry) -> list[Change]:
+        event = self.folding.decode(entry)
+        if self.projector.time_order:
+            self._applied.append((order := time_order(event), entry))
+            if len(self._applied) > 1 and order < self._applied[-2][0]:
+                return self._apply_late()
+        touched = self.folding.keys([event])
+        before = self._copy(touched)
+        self.folding.apply(event)
+        return list(differences(before, self._copy(touched)))
+
+    def _copy(self, keys: dict[Any, set[Any]]) -> State:
+        held = self.folding.rows
+        return {
+            table: {key: table.copy(held[table][key]) for key in own if key in held[table]}
+            for table, own in keys.items()
+        }
+
+    def _apply_late(self) -> list[Change]:
+        before = self.folding.take()
+        self._applied.sort(key=itemgetter(0))
+        for _, entry in self._applied:
+            self.folding.apply(self.folding.decode(entry))
+        return list(differences(before, self._copy({table: set(rows) for table, rows in self.folding.rows.items()})))
+
+
+def _entries(service: Service, key: str, through: int) -> Iterator[Entry]:
+    return (entry for page in entries.of_keys(service.database, None, {key: (0, through)}) for entry in page)
+
+
+def _folds(service: Service, key: str) -> list[_Fold]:
+    return [_Fold(service, projector, key) for projector in service.registry.with_rows()]
+
+
+def past(service: Service, key: str, at: datetime | int) -> Past:
+    """From the events up to a position, or from those that had occurred by a time."""
+    head, envelope = entries.head(service.database), decoder_of(Event)
+    if isinstance(at, datetime):
+        instant, own = at, [entry for entry in _entries(service, key, head) if envelope(entry.text).occurred_at <= at]
+    elif 1 <= at <= head and (instant := service.database.value(_RECEIVED_BY, [at])):
+        own = list(_entries(service, key, at))
+    else:
+        raise Problem(f"there is no position {at}; the journal's head is at {head}")
+    state: State = {}
+    for fold in (folds := _folds(service, key)):
+        with fold.noting_errors():
+            state |= fold.apply_all(own)
+    return Past(state, instant, {fold.projector.name: fold.error for fold in folds if fold.error})
+
+
+def steps(service: Service, key: str) -> Iterator[Step]:
+    """In the journal's order, which is the order in which the tables changed."""
+    folds, envelope = _folds(service, key), decoder_of(Event)
+    for entry in _entries(service, key, entries.head(service.database)):
+        step = Step(entry.position, entry.event_type, envelope(entry.text).occurred_at, fields_of(entry.text), [], {})
+        for fold in (fold for fold in folds if fold.handles(entry)):
+            if not fold.reason_to_leave_out(entry):
+                with fold.noting_errors():
+                    step.changes.extend(fold.apply(entry))
+            if reason := fold.reason_to_leave_out(entry):
+                step.left_out[fold.projector.name] = reason
+        yield step

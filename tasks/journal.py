@@ -57,7 +57,10 @@ def _append(service: Service, tx: Transaction, valid: list[Parsed], invalid: lis
     rejections = sorted(invalid + turned_away.keep_conflicts(tx, conflicts), key=attrgetter("message.line"))
     locked.tallies += _tallies(service, accepted, repeated, len(rejections), dropped)
     locked.save(tx)
-    service.wake_after(tx, *[APPENDED][: len(accepted)], *[PUBLISH_DEAD_LETTERS][: len(conflicts)])
+    if accepted:
+        service.wake_after(tx, APPENDED)
+    if conflicts:
+        service.wake_after(tx, PUBLISH_DEAD_LETTERS)
     return Receipt(locked.position, len(accepted), len(repeated), dropped, rejections)
 
 

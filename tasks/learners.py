@@ -10,9 +10,9 @@ from models.projectors.stats import StudyDays
 from models.row import table_of
 from tasks.database import Statements
 from tasks.errors import NotFound, Problem
+from tasks.history import Past
 from tasks.names import checked_id
 from tasks.service import Service
-from tasks.timeline import Past
 
 _PROGRESS = "SELECT * FROM user_progress_view WHERE user_id = %(user)s"
 # The page is cut before titles are joined to it.

@@ -1,33 +1,19 @@
-"""Who is alive. Workers and beat say so in the broker, which they need anyway; a bridge says so in the database."""
+"""Who is alive. Workers and beat say so in the broker, which they need anyway."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from redis import Redis, RedisError
 
 from models.calendar import Calendar
 from tasks.errors import Outage
 
-if TYPE_CHECKING:
-    from tasks.service import Service
-
 ANNOUNCE_SECONDS = 2
 SILENT_SECONDS = 8
-SILENT_BRIDGE_SECONDS = 20
 _QUEUE = "projections:alive:queue:"
 _BEAT = "projections:alive:beat"
 _SURVIVED = "projections:survived:"
 _SURVIVAL_SECONDS = 86_400  # As long as a note of tasks.watch is kept.
-
-_BRIDGE_REPORTS = """
-    INSERT INTO projection_engine.bridges AS known (subscription, problem, reported_at)
-    VALUES (%s, %s, now())
-    ON CONFLICT (subscription) DO UPDATE SET problem = excluded.problem, reported_at = excluded.reported_at
-"""
-_BRIDGES = """
-    SELECT subscription, problem, extract(epoch FROM now() - reported_at)::float AS silent_seconds
-    FROM projection_engine.bridges
-"""
 
 
 class Presence:
@@ -78,12 +64,3 @@ class Presence:
 def edition(projector: str, version: int, calendar: Calendar) -> str:
     """Announced beside a projector's queue, to tell whether any of its workers may write its tables."""
     return f"{projector} {version} {calendar}"
-
-
-def bridge_reports(service: "Service", subscription: str, problem: str | None) -> None:
-    service.database.run(_BRIDGE_REPORTS, [subscription, problem])
-
-
-def bridges(service: "Service") -> list[dict[str, Any]]:
-    """The last report for each subscription."""
-    return service.database.records(_BRIDGES)

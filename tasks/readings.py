@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from redis import RedisError
 
-from tasks import gaps, presence, registration, tallies
+from tasks import bridges, gaps, registration, tallies
 from tasks.bigquery.status import status as bigquery_status
 from tasks.errors import Outage, Problem
 from tasks.service import Service
@@ -35,7 +35,7 @@ class Bridge:
 
     @property
     def silent(self) -> bool:
-        return self.silent_seconds is None or self.silent_seconds > presence.SILENT_BRIDGE_SECONDS
+        return self.silent_seconds is None or self.silent_seconds > bridges.SILENT_SECONDS
 
     @property
     def connected(self) -> bool:
@@ -172,7 +172,7 @@ def subscriptions(settings: Settings) -> list[str]:
 
 
 def _bridges(service: Service) -> list[Bridge]:
-    reports = {report["subscription"]: Bridge(**report) for report in presence.bridges(service)}
+    reports = {report["subscription"]: Bridge(**report) for report in bridges.reports(service)}
     return [reports.get(path, Bridge(path, None, None)) for path in subscriptions(service.settings)]
 
 

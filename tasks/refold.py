@@ -16,8 +16,8 @@ from tasks import arrays, checkpoints, parking, rows, time_marks, tombstones
 from tasks.checkpoints import Lane
 from tasks.database import Statements, Transaction
 from tasks.errors import Problem
-from tasks.history import History
 from tasks.parking import Failure
+from tasks.refolding import Refolding
 from tasks.service import Service
 from tasks.watch import Watch, idle_limit
 
@@ -68,29 +68,31 @@ def refold(
         checkpoints.check_may_write(service, snapshot, projector)
         through = positions(snapshot, projector, keys)
         stored = rows.load_owned(snapshot, projector.tables, through)
-    history = History(service, projector, watch)
-    history.fold(tx, through)
+    refolding = Refolding(service, projector, watch)
+    refolding.fold(tx, through)
     outcome = Outcome(len(through), skipped=[key for key in keys if key not in through])
-    doubtful = {key for key in through if key in history.failures or stored.get(key, {}) != history.states.get(key, {})}
+    doubtful = {
+        key for key in through if key in refolding.failures or stored.get(key, {}) != refolding.states.get(key, {})
+    }
     while doubtful:
         with locked(service, projector, next(iter(doubtful)), watch) as (held, lane):
             own = set(filter(lane.holds, doubtful))
             doubtful -= own
-            _settle(service, held, lane, history, own - tombstones.erased(held, own, began), outcome, mend)
+            _settle(service, held, lane, refolding, own - tombstones.erased(held, own, began), outcome, mend)
     return outcome
 
 
 def _settle(
-    service: Service, tx: Transaction, lane: Lane, history: History, keys: set[str], outcome: Outcome, mend: bool
+    service: Service, tx: Transaction, lane: Lane, refolding: Refolding, keys: set[str], outcome: Outcome, mend: bool
 ) -> None:
     through = positions(tx, lane.projector, keys)
-    history.fold(tx, through)
+    refolding.fold(tx, through)
     if mend:
-        outcome.changes += history.store(tx, through)
+        outcome.changes += refolding.store(tx, through)
         time_marks.forget(tx, lane.projector, through)
     else:
-        outcome.changes += [change for own in history.compare(tx, through).values() for change in own]
-    failures = [history.failures[key] for key in through if key in history.failures]
+        outcome.changes += [change for own in refolding.compare(tx, through).values() for change in own]
+    failures = [refolding.failures[key] for key in through if key in refolding.failures]
     outcome.failures += failures
     if mend and failures:
         parking.park(service, tx, lane, [(failure, through[failure.ordering_key]) for failure in failures])

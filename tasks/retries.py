@@ -9,8 +9,8 @@ from tasks import checkpoints, entries, parking, refold, time_marks, tombstones
 from tasks.checkpoints import Lane
 from tasks.database import Statements, Transaction
 from tasks.errors import Problem
-from tasks.history import History, discards
 from tasks.parking import Failure
+from tasks.refolding import Refolding, discards
 from tasks.registry import Sink
 from tasks.service import Service
 from tasks.watch import Watch, idle_limit
@@ -67,13 +67,13 @@ def _attempt(service: Service, claim: Transaction, projector: Projector, key: st
     checkpoints.check_may_write(service, claim, projector)
     watch = Watch(service, projector, claim, _name(projector, key))
     _, watch.suspect = claim.row(_PARKED, [projector.name, key]) or (None, None)
-    history = History(service, projector, watch)
+    refolding = Refolding(service, projector, watch)
     with watch.running(1):
         failure = None
         if watch.death and watch.death.position:
             failure = Failure.death(key, watch.death.position, alone=True)
         elif projector.tables:
-            history.fold(claim, refold.lane_positions(claim, projector, [key]))
+            refolding.fold(claim, refold.lane_positions(claim, projector, [key]))
         with refold.locked(service, projector, key, watch) as (tx, lane):
             if tombstones.erased(tx, [key]):
                 return Attempt("unchanged")
@@ -82,20 +82,22 @@ def _attempt(service: Service, claim: Transaction, projector: Projector, key: st
             if failure is None and isinstance(projector, Sink):
                 failure, stands_at = _resume(tx, lane, projector, key, stands_at)
             elif failure is None:
-                failure, stands_at, changed = _mend(tx, lane, history, key, stands_at)
+                failure, stands_at, changed = _mend(tx, lane, refolding, key, stands_at)
             return _conclude(service, tx, lane, key, failure, stands_at, changed)
 
 
-def _mend(tx: Transaction, lane: Lane, history: History, key: str, stands_at: int) -> tuple[Failure | None, int, int]:
+def _mend(
+    tx: Transaction, lane: Lane, refolding: Refolding, key: str, stands_at: int
+) -> tuple[Failure | None, int, int]:
     """Take the rows as far as they go: to the checkpoint, or to just before the event that fails."""
     through, failure = lane.position, None
     time_marks.forget(tx, lane.projector, [key])
     while True:
-        history.fold(tx, {key: through})
-        changed = len(history.store(tx, [key]))
-        if key not in history.failures:
+        refolding.fold(tx, {key: through})
+        changed = len(refolding.store(tx, [key]))
+        if key not in refolding.failures:
             return failure, through, changed
-        failure = history.failures[key]
+        failure = refolding.failures[key]
         if (through := failure.position - 1) <= stands_at or lane.projector.time_order:
             return failure, stands_at, 0
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from threading import Thread
 
-from tasks import journal, presence, registration
+from tasks import bridges, journal, registration
 from tasks.errors import Outage
 from tasks.pubsub.client import PubSub
 from tasks.pubsub.relay import Relay
@@ -98,5 +98,5 @@ def _keep_reporting(service: Service, relays: list[Relay], stopping: Callable[[]
             reported, due = states, time.monotonic() + _REPORT_SECONDS
             with suppress(Outage):
                 for subscription, problem in states:
-                    presence.bridge_reports(service, subscription, problem)
+                    bridges.report(service, subscription, problem)
         time.sleep(_TICK_SECONDS)

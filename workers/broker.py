@@ -3,7 +3,7 @@
 Besides Celery's own, these keys are in the broker, and all of them expire:
 
     projections:waiting:NAME        a wake-up of that name is queued, so another need not be sent
-    projections:alive:queue:NAME    a worker consumes that queue
+    projections:alive:queue:NAME    a worker consumes that queue; or, for `NAME VERSION CALENDAR`, does so with those
     projections:alive:beat          beat runs
     projections:survived:NAME       the process that ran that fold lost the database, and did not die
 

@@ -1,7 +1,6 @@
 """What the demo runs on and what it proves: a stack that shares nothing with the user's, and a way into it."""
 
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -38,15 +37,14 @@ class Demo:
     def send(self, events: Sequence[Event]) -> None:
         self.deliver([Message(msgspec.json.encode(event)) for event in events])
 
-    def play(self, events: Sequence[Event]) -> float:
-        """Returns how many seconds it took until the read models showed them all."""
-        service, started = self.stack.service, time.monotonic()
+    def play(self, events: Sequence[Event]) -> None:
+        """Returns once the read models show them all."""
+        service = self.stack.service
         distinct = len({event["event_id"] for event in events})
         self.send(events)
         if not eventually(lambda: entries.head(service.database) >= distinct, PATIENCE_SECONDS):
             raise Problem(f"only {entries.head(service.database):,} of {distinct:,} events reached the journal")
         wait_for_projectors(service, PATIENCE_SECONDS)
-        return time.monotonic() - started
 
 
 @contextmanager

@@ -4,16 +4,16 @@ import shutil
 import socket
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from tasks.errors import Problem
+from workers.stack.ports import LOOPBACK, free_port
+from workers.stack.processes import eventually
 
 _JAR_IN_SDK = "platform/pubsub-emulator/lib/cloud-pubsub-emulator-*-all.jar"
-_LOOPBACK = "127.0.0.1"
 _START_SECONDS = 60
 
 
@@ -31,26 +31,26 @@ def run_emulator() -> Iterator[str]:
     jar = find_emulator()
     if jar is None:
         raise Problem("the Pub/Sub emulator is not installed; it needs Java and the Cloud SDK's pubsub-emulator")
-    with socket.create_server((_LOOPBACK, 0)) as probe:
-        port = probe.getsockname()[1]
-    command = ["java", "-XX:-UsePerfData", "-jar", str(jar), f"--host={_LOOPBACK}", f"--port={port}"]
+    port = free_port()
+    command = ["java", "-XX:-UsePerfData", "-jar", str(jar), f"--host={LOOPBACK}", f"--port={port}"]
     with (
         tempfile.TemporaryFile() as log,
         subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process,
     ):
         try:
             _wait_until_listening(process, port, log)
-            yield f"{_LOOPBACK}:{port}"
+            yield f"{LOOPBACK}:{port}"
         finally:
             process.kill()  # It keeps nothing on disk, so there is nothing to shut down gently.
 
 
 def _wait_until_listening(process: subprocess.Popen[bytes], port: int, log: IO[bytes]) -> None:
-    deadline = time.monotonic() + _START_SECONDS
-    while process.poll() is None and time.monotonic() < deadline:
-        with socket.socket() as probe:
-            if probe.connect_ex((_LOOPBACK, port)) == 0:
-                return
-        time.sleep(0.05)
-    log.seek(0)
-    raise Problem(f"the Pub/Sub emulator did not start: {log.read()[-1000:].decode(errors='replace').strip()}")
+    eventually(lambda: process.poll() is not None or _listens(port), _START_SECONDS)
+    if not _listens(port):
+        log.seek(0)
+        raise Problem(f"the Pub/Sub emulator did not start: {log.read()[-1000:].decode(errors='replace').strip()}")
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0

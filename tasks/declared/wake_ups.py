@@ -11,9 +11,8 @@ from tasks.service import Service
 
 @wake_up
 def project(service: Service, projector: str, ordering_key: str | None = None, lane: int = 0) -> None:
-    lanes.project(
-        service, service.registry.projector(projector), lane if ordering_key is None else slot_of(ordering_key)
-    )
+    slot = lane if ordering_key is None else slot_of(ordering_key)  # A lane's number is its first slot.
+    lanes.project(service, service.registry.projector(projector), slot)
 
 
 @wake_up

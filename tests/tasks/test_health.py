@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tasks import backlog, control, presence, rebuild_runs
+from tasks import backlog, bridges, control, presence, rebuild_runs
 from tasks.health import judge
 from tasks.readings import Reader
 from tests.events import created, recalled
@@ -100,10 +100,10 @@ def test_a_projector_whose_workers_all_have_another_version_is_unhealthy(site):
 def test_a_bridge_is_connected_only_while_it_reports_no_problem(site):
     site.configure(PUBSUB_PROJECT_ID="p")
     assert health(site).reasons == [f"no bridge has pulled from {SUBSCRIPTION} yet; run `projections bridge`"]
-    presence.bridge_reports(site.service, SUBSCRIPTION, "permission denied")
+    bridges.report(site.service, SUBSCRIPTION, "permission denied")
     assert health(site).subscription_connected is False
     assert health(site).reasons[0].endswith("is not pulling: permission denied")
-    presence.bridge_reports(site.service, SUBSCRIPTION, None)
+    bridges.report(site.service, SUBSCRIPTION, None)
     assert (health(site).subscription_connected, health(site).status) == (True, "healthy")
 
 

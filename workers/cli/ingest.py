@@ -46,10 +46,9 @@ def _ingest_file(service: Service, file: str, counts: Counter[str]) -> bool:
         with _progress_bar(file, counts) as advance:
             for batch in read_batches(file, service.settings.batch_size, advance):
                 receipt = journal.append(service, batch)
-                rejections = sorted(receipt.rejections, key=lambda rejection: rejection.message.line)
                 counts.update(accepted=receipt.accepted, duplicate=receipt.duplicate, erased=receipt.erased)
-                counts.update(rejected=len(rejections))
-                _complain([f"{label(file)}: line {each.message.line}: {each.reason}" for each in rejections])
+                counts.update(rejected=len(receipt.rejections))
+                _complain([f"{label(file)}: line {each.message.line}: {each.reason}" for each in receipt.rejections])
     except Outage as outage:
         raise Outage(f"{outage}; run this again when it is back, and what went in is dropped as duplicate") from None
     except Problem as problem:

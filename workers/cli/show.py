@@ -7,8 +7,9 @@ import click
 
 from models.calendar import zone_named
 from models.folding import Change
-from tasks import learners, timeline
+from tasks import learners
 from tasks.errors import NotFound, Problem
+from tasks.history import Step, past, steps
 from tasks.learners import Learner
 from tasks.names import checked_serial, key_of_user
 from tasks.service import Service
@@ -36,10 +37,10 @@ def show(user: str, at: str | None, table: str | None, as_json: bool) -> None:
         click.echo(printable(f"not up to date: {holdup.reason}"), err=True)
     learner = Learner(service, user)
     if at is not None:
-        past = timeline.past(service, key, _point(service, at))
-        for projector, reason in past.left_out.items():
+        then = past(service, key, _point(service, at))
+        for projector, reason in then.left_out.items():
             click.echo(printable(f"the rows of {projector} are left out: {reason}"), err=True)
-        learner = learners.as_of(service, user, past)
+        learner = learners.as_of(service, user, then)
     if table:
         _print_rows(learner.rows(table), as_json)
     elif as_json:
@@ -111,7 +112,7 @@ def _print_learner(learner: Learner) -> None:
 def history(user: str, item: str | None, as_json: bool) -> None:
     """List a user's events in the journal's order, each with the rows and columns that it changed."""
     listed = 0
-    for step in timeline.steps(checked_service(), key_of_user(user)):
+    for step in steps(checked_service(), key_of_user(user)):
         if item is None or str(step.event.get("item_id")) == item:
             listed += 1
             (_print_step_as_json if as_json else _print_step)(step)
@@ -130,7 +131,7 @@ def _kind(change: Change) -> str:
     return "new" if change.before is None else "deleted" if change.after is None else "changed"
 
 
-def _print_step_as_json(step: timeline.Step) -> None:
+def _print_step_as_json(step: Step) -> None:
     changes = [
         {
             "table": change.table.name,
@@ -143,7 +144,7 @@ def _print_step_as_json(step: timeline.Step) -> None:
     print_json(vars(step) | {"changes": changes}, indent=None)
 
 
-def _print_step(step: timeline.Step) -> None:
+def _print_step(step: Step) -> None:
     event_id = shown(step.event.get("event_id"))
     click.secho(f"{step.position}  {shown(step.occurred_at)}  {shown(step.event_type)}  {event_id}", bold=True)
     for change in step.changes:

@@ -10,7 +10,7 @@ import grpc
 import msgspec
 import pytest
 
-from tasks import entries, presence
+from tasks import bridges, entries
 from tasks.pubsub.publishing import send
 from tests.events import recalled, simulated
 from tests.site import until
@@ -172,8 +172,8 @@ def test_one_missing_subscription_is_reported_and_the_other_goes_on(site, pubsub
     start_bridge(site, PUBSUB_SUBSCRIPTION="gone,progress-projection")
     publish(site, FIRST)
     arrived(site, FIRST)
-    until(lambda: len(presence.bridges(site.service)) == 2)
-    problems = {report["subscription"]: report["problem"] for report in presence.bridges(site.service)}
+    until(lambda: len(bridges.reports(site.service)) == 2)
+    problems = {report["subscription"]: report["problem"] for report in bridges.reports(site.service)}
     assert problems[pubsub.subscriptions[0]] is None
     assert "does not exist" in problems[pubsub.path("gone")]
 
