@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from multiprocessing.pool import ThreadPool
 from operator import attrgetter
 
 from models.errors import Invalid
@@ -24,25 +25,40 @@ _ROLL_CALL = 10_000  # At every so many positions all lanes are woken, so that o
 
 _LANES = "SELECT projector, lanes, position FROM projection_engine.checkpoints WHERE lane = 0"
 
+_Checked = tuple[list[Parsed], list[Rejection], datetime]  # The valid, the invalid, and when they were received.
+
 
 def append(service: Service, messages: Iterable[Message], on_commit: Callable[[], object] | None = None) -> Receipt:
     """Once this has called `on_commit`, each message is in the journal, is a duplicate, or is kept with a reason."""
-    now = datetime.now(UTC)
-    valid, invalid = _parse(service, messages, now)
+    return _commit(service, _parse(service, messages), on_commit)
+
+
+def append_each(service: Service, batches: Iterable[Iterable[Message]]) -> Iterator[Receipt]:
+    """Append batch after batch, reading and parsing the next while the database takes the last."""
+    parsed = (_parse(service, batch) for batch in batches)
+    with ThreadPool(1) as pool:  # Unlike an executor, it does not wait at its end for a pipe that is silent.
+        ahead = pool.apply_async(next, (parsed, None))
+        while current := ahead.get():
+            ahead = pool.apply_async(next, (parsed, None))
+            yield _commit(service, current)
+
+
+def _commit(service: Service, checked: _Checked, on_commit: Callable[[], object] | None = None) -> Receipt:
     idle = max((idle_limit(one) for one in service.registry.projectors.values() if one.inline), default=0)
     with _ONE_AT_A_TIME, service.database.transaction(idle=idle) as tx:
         tx.after_commit += [on_commit] if on_commit else []
-        return _append(service, tx, valid, invalid, now)
+        return _append(service, tx, *checked)
 
 
-def _parse(service: Service, messages: Iterable[Message], now: datetime) -> tuple[list[Parsed], list[Rejection]]:
+def _parse(service: Service, messages: Iterable[Message]) -> _Checked:
+    now = datetime.now(UTC)
     parse, valid, invalid = service.registry.parser.parse, [], []
     for message in messages:
         try:
             valid.append(parse(message, now))
         except Invalid as reason:
             invalid.append(Rejection(message, str(reason)))
-    return valid, invalid
+    return valid, invalid, now
 
 
 def _append(service: Service, tx: Transaction, valid: list[Parsed], invalid: list[Rejection], now: datetime) -> Receipt:

@@ -33,7 +33,7 @@ class Settings(BaseSettings, SyncSettings):
     pubsub_emulator_host: str | None = None
 
     projector_modules: Names = ()
-    batch_size: int = Field(10_000, ge=1, le=100_000)
+    batch_size: int = Field(20_000, ge=1, le=100_000)
     worker_count: int = Field(4, ge=1)
     flush_interval_seconds: float = Field(5, gt=0, allow_inf_nan=False)
     frozen_after_seconds: float = Field(15, ge=1, le=3600)

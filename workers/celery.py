@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import os
 import sys
 from dataclasses import replace
 from functools import cache
@@ -96,6 +97,8 @@ def _took_over(service: Service, queues: list[str]) -> bool:
 @signals.worker_process_init.connect
 def _start_child(**_: Any) -> None:
     app.in_pool = True
+    # Where cores are shared, appends and reads go first. Lanes then find fuller batches, which cost less per event.
+    os.nice(5)
 
 
 @signals.task_prerun.connect

@@ -44,8 +44,7 @@ def _ingest_file(service: Service, file: str, counts: Counter[str]) -> bool:
     """False if it could not be read to its end."""
     try:
         with _progress_bar(file, counts) as advance:
-            for batch in read_batches(file, service.settings.batch_size, advance):
-                receipt = journal.append(service, batch)
+            for receipt in journal.append_each(service, read_batches(file, service.settings.batch_size, advance)):
                 counts.update(accepted=receipt.accepted, duplicate=receipt.duplicate, erased=receipt.erased)
                 counts.update(rejected=len(receipt.rejections))
                 _complain([f"{label(file)}: line {each.message.line}: {each.reason}" for each in receipt.rejections])

@@ -1,6 +1,7 @@
 import gzip
 import json
 import signal
+import subprocess
 from codecs import BOM_UTF8
 
 import pytest
@@ -52,6 +53,19 @@ def test_with_wait_the_rows_from_standard_input_are_there_when_it_returns(site):
     site.worker()
     assert "4 accepted" in site.run("ingest", "-", "--wait", input=LINES.decode()).stdout
     assert site.value("SELECT total_reviews FROM item_progress_view") == 2
+
+
+def test_a_silent_pipe_holds_up_neither_its_last_events_nor_ctrl_c(site):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    options = {"env": site.environment(), "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen([*PROJECTIONS, "ingest", "-"], cwd=site.folder, **pipes, **options) as ingest:
+        for head, line in enumerate(LINES.splitlines(keepends=True), 1):
+            ingest.stdin.write(line)
+            ingest.stdin.flush()
+            until(lambda head=head: entries.head(site.service.database) == head)
+        ingest.send_signal(signal.SIGINT)
+        assert ingest.wait(30) == 1
+        assert ingest.stderr.read().strip() == b"Aborted!"
 
 
 def test_a_bad_line_is_named_and_kept_once_and_the_good_ones_go_in(site):
