@@ -4,7 +4,7 @@ UV := $(BIN)/uv
 UV_VERSION := 0.13.15
 export NO_GCE_CHECK := true
 
-.PHONY: install demo test test-bigquery chaos chaos-long bench bench-long lint lock
+.PHONY: install demo test test-slow test-bigquery chaos chaos-long bench bench-long lint lock
 
 install: .venv/installed
 
@@ -22,7 +22,10 @@ demo: install
 	$(BIN)/projections demo
 
 test: install
-	$(BIN)/pytest -q --numprocesses 3 --dist loadfile
+	$(BIN)/pytest -q --numprocesses 3 --dist loadfile -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m slow
 
 # The emulator is large and has dependencies of its own. It would download DuckDB's spatial extension if it lacked it.
 EMULATOR := build/bqemulator
@@ -47,7 +50,7 @@ bench: install
 	$(BIN)/python -m benchmarks throughput pubsub latency commands
 
 bench-long: install
-	$(BIN)/python -m benchmarks cache fleet scale soak
+	$(BIN)/python -m benchmarks tuning appends cache fleet scale soak
 	$(BIN)/python -m benchmarks.reads
 	$(BIN)/python -m benchmarks.bigquery
 

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import ExitStack, contextmanager
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests import events
@@ -12,6 +13,8 @@ from tests.deploy.roles import COMPOSE_VARIABLES, Secret, alerts, cloud_run_role
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.pubsub import PubSubDouble
 from tests.site import until
+
+pytestmark = pytest.mark.slow
 
 TOKEN = COMPOSE_VARIABLES["API_TOKEN"]
 TABLES = ("item_progress_view", "learning_session_view", "learning_stats_daily")

@@ -28,6 +28,7 @@ def temporary(tmp_path):
     return tmp_path / "tmp"
 
 
+@pytest.mark.slow
 def test_the_demo_proves_its_outcome_and_touches_nothing_of_the_user_s(tmp_path, temporary):
     with socket.create_server(("127.0.0.1", 0)) as theirs:
         address = f"127.0.0.1:{theirs.getsockname()[1]}"

@@ -17,7 +17,10 @@ CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", 
 FLAGS = ["--disable-gpu", "--disable-software-rasterizer", "--in-process-gpu", "--disable-quic"]
 MARKUP = HOSTILE_IDS[0]
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH; .ci/browser installs Debian's")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH; .ci/browser installs Debian's"),
+]
 expect.set_options(timeout=30_000)
 
 
