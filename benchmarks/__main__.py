@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import click
 
-from benchmarks import cache, commands, fleet, latency, pubsub, scale, soak, throughput
+from benchmarks import appends, cache, commands, fleet, latency, pubsub, scale, soak, throughput, tuning
 from benchmarks.ground import Ground, ground
 from benchmarks.workloads import DEEP, WIDE
 
@@ -15,7 +15,9 @@ PARTS: dict[str, Callable[[Ground, int, int], object]] = {
     "throughput": throughput.run,
     "pubsub": lambda on, events, rounds: [pubsub.run(on, load, events // 4, rounds) for load in (DEEP, WIDE)],
     "latency": lambda on, events, _: latency.run(on, events, events / 20_000),
-    "commands": lambda on, events, rounds: commands.run(on, max(5, events * 60 / 400_000), rounds),
+    "commands": lambda on, events, rounds: commands.run(on, events // 4, max(5, events * 60 / 400_000), rounds),
+    "tuning": lambda on, events, rounds: tuning.run(on, events // 2, rounds),
+    "appends": lambda on, events, rounds: appends.run(on, events // 2, rounds),
     "cache": lambda on, events, rounds: cache.run(on, events * 5 // 2, events // 2, rounds),
     "fleet": lambda on, events, _: fleet.run(on, max(2, events / 80_000)),
     "scale": lambda on, events, rounds: scale.run(on, events * 25 // 2, events // 2, rounds),

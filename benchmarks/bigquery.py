@@ -14,6 +14,7 @@ from typing import Self
 
 import click
 
+from benchmarks.checking import verify
 from benchmarks.figures import heading, line, spread, timed
 from benchmarks.ground import Ground, command, ground
 from benchmarks.workloads import DEEP
@@ -107,7 +108,9 @@ def _ingest(stack: Stack, file: Path) -> float:
 
 def _without_sync(on: Ground, file: Path) -> float:
     with on.running() as stack:
-        return _ingest(stack, file)
+        seconds = _ingest(stack, file)
+        verify(stack)
+    return seconds
 
 
 def _with_sync(on: Ground, file: Path, *, down: bool) -> float:

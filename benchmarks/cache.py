@@ -7,7 +7,7 @@ from time import perf_counter, sleep
 from redis import Redis
 
 from benchmarks import traffic
-from benchmarks.checking import check
+from benchmarks.checking import check, verify
 from benchmarks.figures import heading, line, spread, timed
 from benchmarks.ground import Ground, command
 from benchmarks.peers import floor
@@ -37,6 +37,7 @@ def run(ground: Ground, keys: int, events: int, rounds: int) -> None:
                 check(stack.service, expected)
                 if size and number == rounds - 1:
                     exact, pattern = _probe(stack, size)
+                    verify(stack)
     line("an empty cache", spread(rates[0], "events/s"))
     line(f"{keys:,} unrelated keys", f"{spread(rates[keys], 'events/s')}, {median(rates[keys]) / median(rates[0]):.0%}")
     line("an exact key goes, at 1,000 events/s", spread(exact, "s", 2))

@@ -6,22 +6,25 @@ from time import perf_counter, sleep
 
 from benchmarks import usage
 from benchmarks.figures import heading, line, spread, timed
-from benchmarks.ground import Ground
+from benchmarks.ground import Ground, command
+from benchmarks.pubsub import bridged
+from benchmarks.workloads import WIDE
 from workers.stack.stack import PROJECTIONS
 
 
-def run(ground: Ground, idle_seconds: float, rounds: int) -> None:
-    heading("commands, and idling")
+def run(ground: Ground, events: int, idle_seconds: float, rounds: int) -> None:
+    heading(f"commands; and idling, with {events:,} events stored")
     asking = [
         timed(lambda: subprocess.run([*PROJECTIONS, "--help"], check=True, capture_output=True)) for _ in range(9)
     ]
     line("projections --help", spread(asking, "s", 2))
     line("projections up, on an empty folder", spread([_up(ground, f"up-{n}") for n in range(rounds)], "s", 1))
     line("projections up, again", spread([_up(ground, f"up-{n}") for n in range(rounds)], "s", 1))
-    with ground.running(("flower",), metrics_port=0) as stack:
+    with bridged(ground) as (stack, _):
+        command(stack, "ingest", WIDE.write(ground.folder, events), "--wait")
         pids = {name: child.pid for name, child in stack.children.items()}
         pids |= {"PostgreSQL": ground.postgres.pid, "Redis": ground.redis.pid}
-        sleep(10)
+        sleep(idle_seconds)  # Autovacuum comes by once a minute.
         before = usage.cpu_seconds(pids)
         sleep(idle_seconds)
         used = usage.cpu_seconds(pids) - before

@@ -4,7 +4,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,9 +34,11 @@ class Ground:
         )
 
     @contextmanager
-    def empty(self, **changes: Any) -> Iterator[Service]:
+    def empty(self, template: str = "template1", **changes: Any) -> Iterator[Service]:
         """Migrated tables, and no process of the service."""
-        self._administer("DROP DATABASE IF EXISTS measured WITH (FORCE)", "CREATE DATABASE measured")
+        self._administer(
+            "DROP DATABASE IF EXISTS measured WITH (FORCE)", f"CREATE DATABASE measured TEMPLATE {template}"
+        )
         service = connect(self.settings(**changes))
         with closing(service.database):
             service.cache.flushall()
@@ -46,10 +48,19 @@ class Ground:
 
     @contextmanager
     def running(self, without: tuple[str, ...] = WEB, **changes: Any) -> Iterator[Stack]:
-        """The service with its default settings, on empty tables."""
+        """The service on empty tables. Unless told otherwise: default settings, and neither API nor Flower."""
         inherited = os.environ | {"PYTHONPATH": str(ROOT)}
         with self.empty(**changes), Stack(self.settings(**changes), without=without, inherited=inherited) as stack:
             yield stack
+
+    def preload(self, file: Path) -> None:
+        """Keep the file's read models for `preloaded`."""
+        with self.running() as stack:
+            command(stack, "ingest", file, "--wait")
+        self._administer("DROP DATABASE IF EXISTS preloaded", "ALTER DATABASE measured RENAME TO preloaded")
+
+    def preloaded(self) -> AbstractContextManager[Service]:
+        return self.empty("preloaded")
 
     def _administer(self, *statements: str) -> None:
         with closing(psycopg2.connect(self.postgres.url)) as connection:

@@ -16,8 +16,8 @@ _BUSY = Workload("busy", users=1, items=20_000)
 
 
 def run(ground: Ground, events: int, seconds: float) -> None:
-    heading(f"append to visible: {WIDE.name}, after {events:,} events, for {seconds:g} s each")
-    with ground.running() as stack, ThreadPoolExecutor(1) as background:
+    heading(f"append to visible: {WIDE.name}, after {events:,} events, for {seconds:g} s each, with the API running")
+    with ground.running(("flower",), metrics_port=0) as stack, ThreadPoolExecutor(1) as background:
         command(stack, "ingest", WIDE.write(ground.folder, events), "--wait")
         lines = islice(WIDE.lines(), events, None)
         lines = chain([next(lines)], lines)  # Skipping takes a while, so it is done before the clock starts.

@@ -25,12 +25,12 @@ from tasks.service import Service
 from tasks.waiting import wait_for_projectors
 from workers.emulator import find_emulator, run_emulator
 from workers.stack.child import Child
-from workers.stack.stack import PROJECTIONS, WEB
+from workers.stack.stack import PROJECTIONS, WEB, Stack
 
 
 def run(ground: Ground, workload: Workload, events: int, rounds: int) -> None:
     server = "Google's emulator" if find_emulator() else "the tests' double, since Google's emulator is not installed"
-    heading(f"through Pub/Sub: {workload.name}, a backlog of {events:,} events on {server}")
+    heading(f"through Pub/Sub: {workload.name}, an unordered backlog of {events:,} events on {server}")
     file = workload.write(ground.folder, events)
     _, expected = floor.run(ground, file)
     with run_emulator() if find_emulator() else double() as host:
@@ -53,6 +53,18 @@ def double() -> Iterator[str]:
             yield server.stdout.readline().decode().split()[-1]
         finally:
             server.kill()
+
+
+@contextmanager
+def bridged(ground: Ground) -> Iterator[tuple[Stack, PubSub]]:
+    """The whole service but Flower, with its bridge on the tests' double."""
+    with double() as host:
+        names = {"pubsub_project_id": "bridged", "pubsub_emulator_host": host}
+        with PubSub(ground.settings(**names)) as pubsub:
+            pubsub.publisher.create_topic(name=pubsub.topic)
+            pubsub.subscriber.create_subscription(name=pubsub.subscriptions[0], topic=pubsub.topic)
+            with ground.running(("flower",), metrics_port=0, **names) as stack:
+                yield stack, pubsub
 
 
 @contextmanager

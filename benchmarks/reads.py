@@ -16,9 +16,10 @@ import click
 import httpx
 import msgspec
 
-from benchmarks.checking import check, fingerprint
+from benchmarks.checking import check
 from benchmarks.figures import heading, line, spread, timed
 from benchmarks.ground import Ground, command, ground
+from benchmarks.peers import floor
 from benchmarks.workloads import DEEP, Event, Workload
 from workers.stack.processes import eventually
 from workers.stack.stack import Stack
@@ -84,13 +85,13 @@ def _get(api: httpx.Client, path: str) -> httpx.Response:
 def live(servers: Ground, events: int, rounds: int) -> None:
     """The server slows its streams while the projectors have a backlog, so what the clients got is shown too."""
     heading(f"from a file to all read models, with live clients: {events:,} events, {rounds} rounds")
-    file, expected = DEEP.write(servers.folder, events), None
+    _, expected = floor.run(servers, file := DEEP.write(servers.folder, events))
     seconds, received = defaultdict(list), defaultdict(list)
     for _ in range(rounds):
         for name, queries in _AUDIENCES.items():
             with servers.running(without=("flower",), metrics_port=0) as stack:
                 took, frames = _project(stack, file, queries)
-                check(stack.service, expected := expected or fingerprint(stack.service))
+                check(stack.service, expected)
             seconds[name].append(took)
             received[name].append(frames / CLIENTS)
     for name, taken in seconds.items():

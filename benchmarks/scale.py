@@ -18,13 +18,15 @@ def run(ground: Ground, stored: int, events: int, rounds: int) -> None:
     heading(f"a long journal: {DEEP.name}, {events:,} events at a time")
     _compare(ground, DEEP, stored, events, rounds, f"{stored:,} events stored")
     heading(f"one user: {events // 4:,} events at a time")
+    rates = []
     for items in (_ITEMS // 10, _ITEMS):
         with ground.running() as stack:
             lines = Workload("one", users=1, items=items, novelty=1).lines()
             _ingest(ground, stack, lines, 4 * _ITEMS)
             found = stack.service.database.value("SELECT items FROM user_item_totals")
-            _report(f"{found:,} items", ground, stack, lines, events // 4, rounds)
+            rates.append(_report(f"{found:,} items", ground, stack, lines, events // 4, rounds))
             verify(stack)
+    line("large against small", f"{rates[1] / rates[0]:.0%}")
 
 
 def _compare(ground: Ground, workload: Workload, stored: int, events: int, rounds: int, label: str) -> None:
@@ -58,3 +60,4 @@ def _refolds(stack: Stack) -> None:
         with usage.largest_process() as largest:
             seconds = timed(lambda name=name: command(stack, name))
         line(f"  {name} of {events:,}", f"{events / seconds:,.0f} events/s; largest process {largest[0]:.0f} MB")
+    verify(stack)

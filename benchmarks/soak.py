@@ -7,12 +7,11 @@ from benchmarks import usage
 from benchmarks.checking import verify
 from benchmarks.figures import heading, line
 from benchmarks.ground import Ground
-from benchmarks.pubsub import double, journal_reaches
+from benchmarks.pubsub import bridged, journal_reaches
 from benchmarks.workloads import Workload
 from models.parsing import route
 from tasks.pubsub.client import PubSub
 from tasks.pubsub.publishing import send
-from tasks.waiting import wait_for_projectors
 from workers.stack.stack import Stack
 
 RATE = 1000
@@ -32,15 +31,9 @@ _SIZE = "SELECT sum(pg_total_relation_size(name))::bigint FROM unnest(%s::regcla
 
 def run(ground: Ground, minutes: float) -> None:
     heading(f"soak: {RATE:,} events/s for {minutes:g} minutes; memory of bridge, workers, beat and API; table sizes")
-    with double() as host:
-        names = {"pubsub_project_id": "soak", "pubsub_emulator_host": host}
-        with PubSub(ground.settings(**names)) as pubsub:
-            pubsub.publisher.create_topic(name=pubsub.topic)
-            pubsub.subscriber.create_subscription(name=pubsub.subscriptions[0], topic=pubsub.topic)
-            with ground.running(("flower",), metrics_port=0, **names) as stack:
-                journal_reaches(stack.service, _publish(stack, pubsub, minutes * 60))
-                wait_for_projectors(stack.service)
-                verify(stack)
+    with bridged(ground) as (stack, pubsub):
+        journal_reaches(stack.service, _publish(stack, pubsub, minutes * 60))
+        verify(stack)
 
 
 def _publish(stack: Stack, pubsub: PubSub, seconds: float) -> int:

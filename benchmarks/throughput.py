@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -10,7 +11,7 @@ from benchmarks.checking import Fingerprint, check
 from benchmarks.figures import heading, line, spread, timed
 from benchmarks.ground import Ground, command
 from benchmarks.peers import eventsourcing_runner, floor, task_per_event
-from benchmarks.workloads import DEEP, WIDE, Workload
+from benchmarks.workloads import DEEP, WIDE, Workload, write_lines
 
 SERVICE, FLOOR = "this service, from a file", "the floor: COPY and set-based SQL"
 PEERS = {"Celery, a task per event and projector": task_per_event, "eventsourcing": eventsourcing_runner}
@@ -27,10 +28,12 @@ def run(ground: Ground, events: int, rounds: int) -> None:
 
 
 def _compare(ground: Ground, workload: Workload, events: int, rounds: int) -> None:
-    """The peers are too slow for the whole file, so they get its first hundredth, on smaller tables."""
-    file, few = workload.write(ground.folder, events), workload.write(ground.folder, events // 100)
+    """The peers are too slow for the whole file, so they are timed on its last hundredth, on the tables of the rest."""
+    file, few = workload.write(ground.folder, events), events // 100
+    with file.open("rb") as lines:
+        ground.preload(write_lines(ground.folder / "most.jsonl", islice(map(bytes.rstrip, lines), events - few)))
+        last = write_lines(ground.folder / "last.jsonl", map(bytes.rstrip, lines))
     heading(f"{workload.name}: {events:,} events of {workload.users:,} users, {rounds} rounds")
-    _, expected_of_few = floor.run(ground, few)
     seconds: Figures = defaultdict(list)
     costs: Figures = defaultdict(list)
     for _ in range(rounds):
@@ -38,10 +41,11 @@ def _compare(ground: Ground, workload: Workload, events: int, rounds: int) -> No
         seconds[FLOOR].append(took)
         _service(ground, file, expected, seconds, costs)
         for name, peer in PEERS.items():
-            seconds[name].append(peer.run(ground, few, expected_of_few) * 100)
+            seconds[name].append(peer.run(ground, last, expected) * events / few)
     for name, taken in seconds.items():
         ratio = median(taken) / median(seconds[SERVICE])
         compared = f"; the service runs at {ratio:.2f} times that" if name in (FLOOR, *PEERS) else ""
+        compared += f"; timed on the last {few:,}" if name in PEERS else ""
         line(name, spread([events / one for one in taken], "events/s") + compared)
     for name, values in costs.items():
         per_million = name.startswith(("CPU", "disk"))
@@ -60,6 +64,7 @@ def _service(ground: Ground, file: Path, expected: Fingerprint, seconds: Figures
         check(stack.service, expected)
         seconds["verify"].append(timed(lambda: command(stack, "verify")))
         seconds["rebuild, every row right"].append(timed(lambda: command(stack, "rebuild")))
+        check(stack.service, expected)
         database.run(_EMPTY_TABLES)
         seconds["rebuild, every row missing"].append(timed(lambda: command(stack, "rebuild")))
         check(stack.service, expected)

@@ -15,7 +15,6 @@ Event = dict[str, Any]
 
 _ZONES = (None, "Asia/Tokyo", "Europe/Berlin", "America/New_York")
 _START = datetime(2010, 1, 1, 8, tzinfo=UTC)
-_REVIEWS_PER_SESSION = 40
 _TITLED_ITEMS = 200
 
 
@@ -27,6 +26,7 @@ class Workload:
     users: int
     items: int = 1200
     novelty: float = 0.1
+    session: int = 40  # Reviews.
 
     def events(self) -> Iterator[Event]:
         chance = Random(self.name)
@@ -60,7 +60,7 @@ class Workload:
 
         for day in count():
             session, now = f"ses_{user}_{day}", now + timedelta(hours=chance.choice((20, 24, 24, 50)))
-            for number in range(_REVIEWS_PER_SESSION):
+            for number in range(self.session):
                 now += timedelta(milliseconds=chance.randrange(2000, 20_000))
                 new = not versions or (len(versions) < self.items and chance.random() < self.novelty)
                 versions += [0] * new
@@ -68,13 +68,13 @@ class Workload:
                 days, quality = chance.choice((1, 6, 15, 38)), chance.choice((1, 3, 4, 4, 5))
                 schedule = {"scheduled_for": now + timedelta(days), "interval_days": days, "easiness_factor": 2.36}
                 recall = {"recall_quality": quality, "response_time_ms": chance.randrange(500, 9000)}
-                review = [] if number else [event("LearningSessionStarted", session_id=session, planned_items=40)]
+                review = [] if number else [event("LearningSessionStarted", session_id=session, planned_items=10)]
                 review += (
                     of_item("ItemStudied", item, session_id=session, study_type="FirstTime" if new else "Review"),
                     of_item("ItemRecalled", item, session_id=session, **recall),
                     of_item("ReviewScheduled", item, **schedule, repetition_number=versions[item] // 3),
                 )
-                if number == _REVIEWS_PER_SESSION - 1:
+                if number == self.session - 1:
                     review += [event("LearningSessionCompleted", session_id=session, duration_seconds=440)]
                 yield review
 
@@ -90,4 +90,4 @@ def _uuid(chance: Random) -> str:
 
 
 DEEP = Workload("deep", users=200)
-WIDE = Workload("wide", users=10_000, novelty=0.5)
+WIDE = Workload("wide", users=10_000, novelty=0.5, session=10)

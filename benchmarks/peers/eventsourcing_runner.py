@@ -57,7 +57,7 @@ class Projecting(Projection[ReadModels]):
 
 
 def run(ground: Ground, file: Path, expected: Fingerprint) -> float:
-    with ground.empty() as service:
+    with ground.preloaded() as service:
         url = urlsplit(service.settings.database)
         login = {
             "DBNAME": url.path[1:],

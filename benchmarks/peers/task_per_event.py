@@ -40,7 +40,7 @@ def handle(projector: str, event_type: str, key: str, text: str) -> None:
 
 
 def run(ground: Ground, file: Path, expected: Fingerprint) -> float:
-    with ground.empty() as service:
+    with ground.preloaded() as service:
         service.database.run("CREATE TABLE handled (projector text, event_id text, PRIMARY KEY (projector, event_id))")
         urls = {
             "DATABASE_URL": service.settings.database,
