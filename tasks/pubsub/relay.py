@@ -23,6 +23,8 @@ MAX_WAITING_BYTES = 8_000_000
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
 _LEASE_SECONDS = 20
 _RENEW_SECONDS = 3.0  # Twice this is less than the shortest ack deadline that a subscription can have.
+_BEHIND_SECONDS = 1.0  # Messages that are older when pulled are a backlog.
+_GATHER_SECONDS, _NEXT_PULL_SECONDS = 1.0, 0.1
 _STUCK_SECONDS = 30.0
 _GIVE_WAY_SECONDS = 600.0  # After this long another bridge, which may reach the database, gets its turn.
 _LAST_PULL_SECONDS = 0.5  # A pull that takes longer is idle.
@@ -129,12 +131,22 @@ class Relay:
             self._appending = []
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._waiting or self._pulls_over)
+            self._gather()
             room = self._batch_size
             while self._waiting and (not self._appending or len(self._waiting[0].messages) <= room):
                 self._appending.append(self._waiting.popleft())
                 room -= len(self._appending[-1].messages)
             self._changed.notify_all()
             return self._appending
+
+    def _gather(self) -> None:
+        """A backlog drains sooner in large batches, so let its pulls add up while they follow closely on each other."""
+        ends = time.monotonic() + _GATHER_SECONDS
+        while self._waiting and self._waiting[-1].age > _BEHIND_SECONDS and self._has_room():
+            left = min(ends, self._waiting[-1].pulled_at + _NEXT_PULL_SECONDS) - time.monotonic()
+            if left <= 0 or self._stopping.is_set():
+                return
+            self._changed.wait(left)
 
     def _keep_settling(self) -> None:
         renew_at = 0.0

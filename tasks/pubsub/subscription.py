@@ -30,6 +30,7 @@ class Delivery:
     ack_ids: list[str]
     size: int
     pulled_at: float  # By the monotonic clock.
+    age: float  # Seconds since its last message was published.
 
 
 class Subscription:
@@ -51,7 +52,8 @@ class Subscription:
         received = PullResponse.pb(response).received_messages
         messages = [_unwrap(each.message) for each in received]
         size = sum(len(message.data) for message in messages)
-        return Delivery(messages, [each.ack_id for each in received], size, time.monotonic())
+        age = time.time() - received[-1].message.publish_time.ToMilliseconds() / 1000 if received else 0.0
+        return Delivery(messages, [each.ack_id for each in received], size, time.monotonic(), age)
 
     def acknowledge(self, ack_ids: list[str]) -> None:
         with self._explained("ack on"):

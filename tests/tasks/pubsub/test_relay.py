@@ -45,7 +45,8 @@ def journal():
 
 
 @pytest.fixture
-def start(journal):
+def start(journal, monkeypatch):
+    monkeypatch.setattr(relays, "_BEHIND_SECONDS", 600)  # However slow the machine, messages are fresh.
     started = []
 
     def start(pubsub, batch_size=100, pull_size=1000):
@@ -105,6 +106,26 @@ def test_pulls_overlap_an_append_up_to_one_batch_and_acks_wait_for_the_commit(pu
     relay.drain()
     assert [len(batch) for batch in journal.batches] == [10, 30]
     assert (journal.numbers, backlog.acked, backlog.leases) == (list(range(40)), 40, {})
+
+
+def test_a_backlogs_pulls_add_up_to_whole_batches(pubsub, backlog, journal, start, monkeypatch):
+    for name, seconds in {"_BEHIND_SECONDS": -1, "_GATHER_SECONDS": 600, "_NEXT_PULL_SECONDS": 600}.items():
+        monkeypatch.setattr(relays, name, seconds)
+    publish(pubsub, range(70))
+    relay = start(pubsub, batch_size=30, pull_size=10)
+    until(lambda: backlog.acked == 60 and len(backlog.leases) == 10)
+    relay.stop()
+    relay.drain()
+    assert [len(batch) for batch in journal.batches] == [30, 30, 10]
+
+
+@pytest.mark.parametrize("waits", [{"_BEHIND_SECONDS": 600, "_NEXT_PULL_SECONDS": 600}, {"_BEHIND_SECONDS": -1}])
+def test_fresh_messages_and_a_backlogs_last_wait_for_no_others(pubsub, backlog, journal, start, monkeypatch, waits):
+    for name, seconds in (waits | {"_GATHER_SECONDS": 600}).items():
+        monkeypatch.setattr(relays, name, seconds)
+    publish(pubsub, range(3))
+    start(pubsub)
+    until(lambda: journal.numbers == [0, 1, 2])
 
 
 def test_large_messages_fill_the_buffer_by_their_bytes(pubsub, backlog, journal, start, monkeypatch):
