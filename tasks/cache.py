@@ -18,7 +18,7 @@ from tasks.work import INVALIDATE, SCAN
 EXACT_PREFIX = "user_progress:"  # Then the user's id.
 PATTERN_PREFIX = b"due_items:"  # Then the user's id, a colon, and anything.
 _KEYS_PER_CALL = 2000
-_REST_PER_SECOND_SCANNED = 3  # So that a pass takes at most a quarter of the cache's time.
+_SHARE = 0.25  # Of the cache's time, which a pass may take.
 _RECORDS_AT_A_TIME = 200
 
 _TAKE_EXACT = f"""
@@ -72,17 +72,24 @@ def _pass(service: Service, claim: Transaction, users: Collection[bytes]) -> Non
     cursor, attended = 0, monotonic()
     while True:
         started = monotonic()
-        found: Any = service.cache.scan(cursor, match=PATTERN_PREFIX + b"*", count=_KEYS_PER_CALL)
-        cursor, took = found[0], monotonic() - started
-        if stale := [key for key in found[1] if _belongs(key, users)]:
+        cursor, keys, took = _step(service, cursor)
+        if stale := [key for key in keys if _belongs(key, users)]:
             service.cache.unlink(*stale)
         if not cursor:
             return
-        sleep(min(took * _REST_PER_SECOND_SCANNED, 0.1))
+        sleep(max(0, started + min(took / _SHARE, 0.1) - monotonic()))
         if monotonic() - attended > INVALIDATE.delay:  # This may be the queue's only worker.
             claim.run("SELECT")
             invalidate(service)
             attended = monotonic()
+
+
+def _step(service: Service, cursor: int) -> tuple[int, list[bytes], float]:
+    """The next cursor, the keys, and the seconds taken by the cache's clock, which leaves out this worker's delays."""
+    pipeline: Any = service.cache.pipeline(transaction=False)
+    pipeline.time().scan(cursor, match=PATTERN_PREFIX + b"*", count=_KEYS_PER_CALL).time()
+    before, (cursor, keys), after = pipeline.execute()
+    return cursor, keys, after[0] - before[0] + (after[1] - before[1]) / 1e6
 
 
 def _belongs(key: bytes, users: Collection[bytes]) -> bool:
