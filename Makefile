@@ -15,7 +15,7 @@ $(UV):
 .venv/installed: requirements/dev.lock pyproject.toml | $(UV)
 	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --require-hashes -r requirements/dev.lock
 	$(UV) pip install --quiet --python $(BIN)/python --no-deps --editable .
-	$(BIN)/python -m compileall -q models tasks workers celeryconfig.py
+	$(BIN)/python -m compileall -q models tasks workers celeryconfig.py projections_cli.py
 	touch $@
 
 demo: install
@@ -50,11 +50,17 @@ bench: install
 	$(BIN)/python -m benchmarks throughput pubsub latency commands
 
 bench-long: install
-	$(BIN)/python -m benchmarks tuning appends cache fleet scale soak
+	$(BIN)/python -m benchmarks corrections rollups reactions live-rows archive tuning appends cache fleet scale soak
 	$(BIN)/python -m benchmarks.reads
 	$(BIN)/python -m benchmarks.bigquery
 
-lint: install
+BIOME := build/biome/bin/biome
+
+$(BIOME): | install
+	$(BIN)/python workers/local/stack/fetch.py "biome=2.4" build/biome
+
+lint: install $(BIOME)
+	$(BIOME) ci --error-on-warnings
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -1,10 +1,14 @@
 """Celery's settings: queues, routes and beat's schedule. They follow from the projectors that are declared."""
 
+import sys
 from typing import Any
+
+if "workers.celery" not in sys.modules:  # `celery` without -A loads any `celeryconfig` that it can import.
+    raise ModuleNotFoundError("this celeryconfig is only for `celery -A workers`", name=__name__)
 
 from kombu import Queue
 
-from tasks.work import BIGQUERY_QUEUE, CACHE_QUEUE, MAINTENANCE_QUEUE
+from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 from workers import transport
 from workers.bootstrap import exiting_on_problem, service
 from workers.broker import connection_config
@@ -19,17 +23,19 @@ task_queues = [Queue(name, routing_key=name) for name in _registry.queues]
 task_default_queue = MAINTENANCE_QUEUE
 
 
-def _to_its_projector(name: str, args: Any, kwargs: Any, *_: Any, **__: Any) -> dict[str, str] | None:
+def _to_its_own_queue(name: str, args: Any, kwargs: Any, *_: Any, **__: Any) -> dict[str, str] | None:
+    if name == "projections.react" and "reaction" in (kwargs or {}):
+        return {"queue": kwargs["reaction"]}
     folds = name.removeprefix("projections.") in ("project", "sweep", "retry_parked", "rebuild_chunks", "verify_sample")
     return {"queue": kwargs["projector"]} if folds and "projector" in (kwargs or {}) else None
 
 
 task_routes = [
-    _to_its_projector,
-    {"projections.*_cache": {"queue": CACHE_QUEUE}, "projections.bq_*": {"queue": BIGQUERY_QUEUE}},
+    _to_its_own_queue,
+    {one.routed: {"queue": one.queue} for one in _registry.extensions if one.queue},
 ]
 
-# A task whose process dies goes back to its queue at once, which is how the search for a deadly event goes on.
+# A task whose process dies goes back to its queue at once, so that the search for the event that killed it goes on.
 task_acks_late = True
 task_reject_on_worker_lost = True
 worker_lost_wait = 0.5
@@ -42,20 +48,23 @@ worker_redirect_stdouts = False
 
 
 def _every(seconds: float, task: str, **kwargs: str) -> dict[str, Any]:
-    """A round that has waited for several more to be sent is of no use."""
-    options = {"expires": max(3 * seconds, 30)}
-    return {"task": f"projections.{task}", "schedule": seconds, "kwargs": kwargs, "options": options}
+    return {"task": f"projections.{task}", "schedule": seconds, "kwargs": kwargs}
 
 
-# The schedule is kept in memory, so beat needs no disk, and two of them only do each round twice.
-beat_scheduler = "celery.beat:Scheduler"
+beat_scheduler = "workers.beat:Scheduler"
 beat_max_loop_interval = 5
 beat_schedule = {
     "maintain": _every(_settings.flush_interval_seconds, "maintain"),
-    "sweep the cache": _every(_settings.flush_interval_seconds, "sweep_cache"),
-    "flush to BigQuery": _every(_settings.bq_sync_interval_seconds, "bq_flush"),
+    **{task: _every(seconds, task) for one in _registry.extensions for task, seconds in one.periodic.items()},
+    **{
+        f"react {name}": _every(_settings.flush_interval_seconds, "react", reaction=name)
+        for name in _registry.reactions
+    },
     "prune": _every(min(600, _settings.retention_days * 86_400), "prune"),
 }
+if (_days := _settings.archive_after_days) is not None:
+    # Seldom, so that each run finds many events of a key to compress together.
+    beat_schedule["archive"] = _every(min(max(_days * 8640, 10), 3600), "archive_old_events")
 for _name, _projector in _registry.projectors.items():
     _period = _projector.poll_interval or _settings.flush_interval_seconds
     beat_schedule[f"sweep {_name}"] = _every(_period, "sweep", projector=_name)

@@ -5,36 +5,27 @@ from contextlib import nullcontext
 import sqlalchemy as sa
 from alembic import context
 
-import tasks.bigquery.schema  # noqa: F401  It declares its tables on the same metadata.
-from tasks import schema, tables
-from tasks.database import Database
-from tasks.migrations import connected
-from tasks.registry import load_registry
-from tasks.settings import Settings, load_settings
-
-read_models = sa.MetaData()
-for projector in load_registry(Settings.model_construct()).projectors.values():
-    for table in projector.tables:
-        tables.declare(table, read_models)
-
-
-def is_ours(name, kind, parents):
-    """The default schema may be shared with other services."""
-    if kind == "schema":
-        return name in (None, schema.SCHEMA)
-    return kind != "table" or parents["schema_name"] == schema.SCHEMA or name in read_models.tables
-
+import tasks.bigquery.schema  # These declare their tables on the same metadata.
+import tasks.journal.schema
+import tasks.reactions.schema  # noqa: F401
+from tasks.db.database import Database
+from tasks.db.schema import SCHEMA, metadata
+from tasks.db.schema_changes import connected
+from workers.settings import load_settings
 
 handed = context.config.attributes.get("connection")
 with nullcontext(handed) if handed else connected(Database(load_settings().database, 1, 60)) as connection:
-    if not sa.inspect(connection).has_schema(schema.SCHEMA):
-        connection.execute(sa.schema.CreateSchema(schema.SCHEMA))
+    if not sa.inspect(connection).has_schema(SCHEMA):
+        connection.execute(sa.schema.CreateSchema(SCHEMA))
     context.configure(
         connection=connection,
-        target_metadata=[schema.metadata, read_models],
-        version_table_schema=schema.SCHEMA,
+        target_metadata=metadata,
+        version_table_schema=SCHEMA,
         include_schemas=True,
-        include_name=is_ours,
+        include_name=lambda name, kind, parents: kind != "schema" or name == SCHEMA,
         compare_server_default=True,
     )
+    if context.get_context().get_current_revision() is None:
+        # Revision 0001 makes the learning tables, which may be unwanted or whose names may be taken. See 0003.
+        connection.exec_driver_sql(f"SET LOCAL search_path = {SCHEMA}")
     context.run_migrations()

@@ -2,8 +2,13 @@
 
 
 class Invalid(ValueError):
-    """A message is no valid event. The text names the field and the cause."""
+    """A message is not a valid event. The text names the field and the cause."""
 
 
 class BadDeclaration(TypeError):
     """A projector, row or event type cannot work as written. The text says what to change."""
+
+
+def storable(text: str) -> str:
+    """An error can quote a value with NUL or a lone surrogate in it, which PostgreSQL would refuse."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()

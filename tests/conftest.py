@@ -9,12 +9,12 @@ import pytest
 import redis
 from hypothesis import settings as hypothesis_settings
 
-from tasks.migrations import migrate
-from tasks.settings import Settings
+from tasks.admin.migrate import migrate
 from tests.site import Site
 from tests.trail import Deployment
 from workers import bootstrap
-from workers.stack.servers import Postgres, Redis
+from workers.local.stack.servers import Postgres, Redis
+from workers.settings import Settings
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")

@@ -3,8 +3,10 @@
 from datetime import date
 from itertools import count
 
-from workers.simulation import simulate
+from tasks.runtime.registry import load_registry
+from workers.local.simulation import simulate
 
+PARSER = load_registry(["models.learning"], []).parser
 _numbers = count(1)
 
 
@@ -44,3 +46,17 @@ def created(item="cat", title="猫", **fields):
 def simulated(users=12, days=8, seed=1):
     """Learners in several zones, with late and repeated events."""
     return list(simulate(users, days, seed, date(2024, 3, 31)))
+
+
+def voided(target, at="2024-04-01T00:00:00Z", **fields):
+    key = next({name: target[name]} for name in ("user_id", "sku", "item_id") if name in target)
+    return event("projections.Voided", at, voided_event_id=target["event_id"], **key | fields)
+
+
+def amended(target, at="2024-04-01T00:00:00Z", **changes):
+    key = next({name: target[name]} for name in ("user_id", "sku", "item_id") if name in target)
+    return event("projections.Amended", at, event=target | changes, **key)
+
+
+def merged(user, into):
+    return event("projections.Merged", user_id=user, into_user_id=into)

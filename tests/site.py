@@ -9,14 +9,19 @@ from unittest import mock
 
 import click.testing
 
-from models.message import Message
-from tasks import entries, journal, lanes, rebuild_runs, rebuilds, registration, retries
-from tasks.migrations import migrate
-from tasks.settings import Settings
+from models.events.message import Message
+from tasks.admin import registration
+from tasks.admin.migrate import migrate
+from tasks.ingest import intake
+from tasks.journal import entries
+from tasks.projection import lanes
+from tasks.reactions.extension import Reactions
+from tasks.repair import rebuild_jobs, rebuild_worker, retries
 from workers import bootstrap
 from workers.cli import main
-from workers.stack.child import Child
-from workers.stack.stack import CELERY, PROJECTIONS
+from workers.local.stack.child import Child
+from workers.local.stack.stack import CELERY, PROJECTIONS
+from workers.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 PATIENCE_SECONDS = 90
@@ -61,7 +66,7 @@ class Site:
     def append(self, events):
         """Each event is a dict, or bytes."""
         encoded = (event if isinstance(event, bytes) else json.dumps(event, default=str).encode() for event in events)
-        return journal.append(self.service, [Message(data, line=line) for line, data in enumerate(encoded, 1)])
+        return intake.append(self.service, [Message(data, line=line) for line, data in enumerate(encoded, 1)])
 
     def project(self, service=None):
         """Do in this process what the workers would: every lane, every rebuild, and the retries that are due."""
@@ -70,9 +75,17 @@ class Site:
             while behind := self.sql(_BEHIND, [projector.name, entries.head(service.database)]):
                 for (lane,) in behind:
                     lanes.project(service, projector, lane)
-            while running := [one for one in rebuilds.progress(service.database) if one["projector"] == projector.name]:
-                rebuild_runs.run(service, projector, running[0]["id"], 0)
+            while running := [
+                one for one in rebuild_jobs.progress(service.database) if one["projector"] == projector.name
+            ]:
+                rebuild_worker.run(service, projector, running[0]["id"], 0)
             retries.retry_due(service, projector)
+
+    def react(self, service=None):
+        """Do in this process what the reactions' workers would, for all that is due."""
+        service = service or self.service
+        for name in service.registry.reactions:
+            service.extension(Reactions).react(service, name)
 
     def take_over(self):
         """What a worker does when it starts."""

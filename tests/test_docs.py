@@ -5,10 +5,10 @@ import re
 import click
 import pytest
 
-from tasks.declared import bigquery, commands
-from tasks.settings import Settings
+from tasks.celery_tasks import bigquery, commands
 from tests.site import ROOT
 from workers.cli import main
+from workers.settings import Settings
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/**/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)

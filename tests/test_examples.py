@@ -7,6 +7,7 @@ import runpy
 import subprocess
 import sys
 
+import msgspec
 import pytest
 from msgspec.structs import asdict
 
@@ -19,7 +20,8 @@ from tests.site import ROOT
 
 EXAMPLES = ROOT / "examples"
 MODULES = [EXAMPLES / f"{name}.py" for name in ("leaderboard", "handles", "trouble", "pulse")]
-PAGE = (ROOT / "docs/projectors.md").read_text()
+PAGE = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("projectors", "projector-kinds", "python-api"))
+LEARNING_EVENTS = [kind for kind in models.Event.__subclasses__() if kind.__module__ == "models.learning.events"]
 
 
 def blocks(language):
@@ -32,16 +34,30 @@ def claim(user, handle):
 
 def test_the_page_shows_each_example_as_it_is():
     shown = [block for block in blocks("python") if "import" in block]
-    files = [MODULES[0], EXAMPLES / "test_leaderboard.py", *MODULES[1:]]
+    files = [MODULES[0], EXAMPLES / "test_leaderboard.py", MODULES[1], EXAMPLES / "inventory.py", *MODULES[2:]]
     assert shown == [file.read_text() for file in files]
+    assert max(block.count("\n") for block in shown) < 40
+
+
+@pytest.mark.parametrize(
+    ("page", "names"),
+    [
+        ("readers", ["binary_protobuf", "test_binary_protobuf"]),
+        ("rollups", ["difficulty", "test_difficulty", "classes"]),
+        ("reactions", ["milestones", "test_milestones", "reminders", "search"]),
+    ],
+)
+def test_the_other_pages_show_their_examples_as_they_are(page, names):
+    shown = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    assert shown == [(EXAMPLES / f"{name}.py").read_text() for name in names]
     assert max(block.count("\n") for block in shown) < 40
 
 
 def test_the_page_names_every_option_and_public_name():
     options = [field.name for field in dataclasses.fields(Projector) if field.kw_only and field.init]
-    assert re.findall(r"^\| `(\w+)` \|", PAGE.partition("| Option |")[2].partition("###")[0], re.MULTILINE) == options
+    assert re.findall(r"^\| `(\w+)` \|", PAGE.partition("| Option |")[2].partition("##")[0], re.MULTILINE) == options
     public = set(re.findall(r"`(\w+)`", PAGE.partition("## What is public")[2]))
-    event_types = {kind.__name__ for kind in models.learning.LEARNING_EVENTS}
+    event_types = {kind.__name__ for kind in LEARNING_EVENTS}
     assert {*models.__all__, *models.testing.__all__} - event_types <= public
 
 
@@ -55,7 +71,7 @@ def test_the_page_shows_what_the_order_check_says_without_time_order():
 
 
 def test_the_examples_own_tests_pass(tmp_path):
-    tests = [EXAMPLES / f"test_{module.name}" for module in MODULES]
+    tests = sorted(EXAMPLES.glob("test_*.py"))
     command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-c", "/dev/null", "--rootdir", tmp_path]
     done = subprocess.run([*command, *tests], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
@@ -94,9 +110,9 @@ def test_projectors_added_later_catch_up_to_the_rows_that_the_test_helpers_give(
 
 def test_the_events_page_has_every_field_and_true_reasons(site):
     page = (ROOT / "docs/events.md").read_text()
-    for kind in (models.Event, *models.learning.LEARNING_EVENTS):
+    for kind in (models.Event, *LEARNING_EVENTS):
         [row] = re.findall(rf"^\| `{kind.__name__}` \| \*\*.*", page, re.MULTILINE) or [page]
-        for field, _ in models.parsing.decoder_of(kind).readers:
+        for field in msgspec.structs.fields(kind):
             if kind is models.Event or field.name not in models.Event.__struct_fields__:
                 assert (f"**`{field.name}`**" if field.required else f" `{field.name}`") in row
     sample = json.loads(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])

@@ -9,6 +9,8 @@ import pytest
 
 from tests.site import ROOT
 
+MODULES = {"celeryconfig.py", "projections_cli.py"}
+
 
 @pytest.fixture(scope="module")
 def packed(tmp_path_factory):
@@ -26,9 +28,9 @@ def files_in(*folders):
 
 def test_the_wheel_has_all_the_code_its_static_files_and_the_migrations(packed):
     wanted = files_in("models", "tasks", "workers") | {f"tasks/{name}" for name in files_in("alembic")}
-    assert {name for name in wanted | {"celeryconfig.py"} if "/." not in name} - packed == set()
+    assert {name for name in wanted | MODULES if "/." not in name} - packed == set()
 
 
 def test_the_wheel_installs_nothing_else(packed):
-    assert {name.partition("/")[0] for name in packed} == {"models", "tasks", "workers", "celeryconfig.py"}
+    assert {name.partition("/")[0] for name in packed} == {"models", "tasks", "workers", *MODULES}
     assert not [name for name in packed if name.endswith(".pyc")]

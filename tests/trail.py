@@ -4,10 +4,12 @@ An event fails in the way that the file named after it in the faults folder says
 """
 
 import ctypes
+import itertools
 import os
 import signal
 import time
 import uuid
+from datetime import datetime, tzinfo
 from pathlib import Path
 
 from models import ItemRecalled, Projector, Refused, RetryPolicy, Row
@@ -39,6 +41,13 @@ def _raise(error):
     raise error
 
 
+class _Deadly(tzinfo):
+    """Like a row too large for memory, it ends the process after the fold, when the engine encodes the row."""
+
+    def utcoffset(self, _time):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 FAULTS = {
     "raise": lambda row: _raise(ValueError("no such luck")),
     "exit": lambda row: _raise(SystemExit(3)),
@@ -49,6 +58,9 @@ FAULTS = {
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM]),
         ctypes.PyDLL(None).sleep(600),
     ),
+    "loop": lambda row: all(True for _ in itertools.count()),
+    "large": lambda row: row.event_ids.append("x" * 100_000),
+    "kill while writing": lambda row: row.event_ids.append(datetime(2025, 1, 1, tzinfo=_Deadly())),
     "unwritable": lambda row: row.event_ids.append("\0"),
     "wrong type": lambda row: row.event_ids.append(object()),
     "other user": lambda row: setattr(row, "user_id", "someone else"),

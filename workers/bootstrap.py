@@ -6,45 +6,50 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from redis import BlockingConnectionPool, Redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
-
-from tasks.database import Database
-from tasks.errors import Problem
-from tasks.presence import Presence
-from tasks.registry import load_registry
-from tasks.service import Service
-from tasks.settings import Settings, load_settings
+from tasks import learning
+from tasks.bigquery.extension import BigQuerySync
+from tasks.cache.invalidation import Cache
+from tasks.db.database import Database
+from tasks.db.errors import Problem
+from tasks.pubsub.extension import PubSubExtension
+from tasks.reactions.extension import Reactions
+from tasks.runtime import tracing
+from tasks.runtime.heartbeats import Heartbeats
+from tasks.runtime.registry import Registry, load_registry
+from tasks.runtime.service import Service
+from workers import redis_urls, senders
 from workers.broker import Broker
+from workers.settings import Settings, load_settings
 
-_REDIS_SECONDS = 1.5
+
+def registry_of(settings: Settings) -> Registry:
+    cache = Cache(
+        *learning.CACHE_PREFIXES, enabled=_invalidates(settings), sweep_seconds=settings.flush_interval_seconds
+    )
+    modules = [learning.MODULE, *settings.projector_modules] if settings.learning_models else settings.projector_modules
+    extensions = [cache, BigQuerySync(settings), PubSubExtension(settings), Reactions(senders.factories(settings))]
+    return load_registry(modules, extensions, settings)
+
+
+def _invalidates(settings: Settings) -> bool:
+    return settings.cache_invalidation and settings.learning_models
 
 
 def connect(settings: Settings) -> Service:
     """Connections are made when they are first needed."""
+    tracing.tracer()  # So that a wrong setting stops the process now.
     database = Database(settings.database, settings.database_max_connections, settings.frozen_after_seconds)
-    redis = _redis(settings.broker, settings)
+    redis = redis_urls.client(settings.broker, settings.redis_pool_size)
     return Service(
         settings=settings,
-        registry=load_registry(settings),
+        registry=registry_of(settings),
         database=database,
         wake=Broker(settings, redis).wake,
-        presence=Presence(redis),
-        cache=redis if settings.cache == settings.broker else _redis(settings.cache, settings),
+        heartbeats=Heartbeats(redis),
+        cache=redis_urls.client(settings.cache, settings.redis_pool_size)
+        if _invalidates(settings) and settings.cache != settings.broker
+        else redis,
     )
-
-
-def _redis(url: str, settings: Settings) -> Redis:
-    waits = dict.fromkeys(("timeout", "socket_timeout", "socket_connect_timeout"), _REDIS_SECONDS)
-    try:
-        pool = BlockingConnectionPool.from_url(
-            url, max_connections=settings.redis_pool_size, retry=Retry(NoBackoff(), 0), **waits
-        )
-        pool.connection_class(**pool.connection_kwargs)  # It does not connect, but refuses options it does not know.
-    except (ValueError, TypeError):  # Its text may quote the URL.
-        raise Problem("a Redis URL cannot be read; write redis://:PASSWORD@HOST:PORT/0, or rediss:// for TLS") from None
-    return Redis(connection_pool=pool)
 
 
 @cache
@@ -56,7 +61,7 @@ def service() -> Service:
 
 @cache
 def broker() -> Broker:
-    return Broker(service().settings, service().presence.broker)
+    return Broker(service().settings, service().heartbeats.broker)
 
 
 def forget() -> None:

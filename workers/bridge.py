@@ -4,18 +4,24 @@ import logging
 import signal
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from threading import Thread
 
-from tasks import bridges, journal, registration
-from tasks.errors import Outage
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_fixed
+
+from tasks.admin import registration
+from tasks.db.errors import Outage, Problem
+from tasks.ingest import intake
 from tasks.pubsub.client import PubSub
+from tasks.pubsub.extension import SILENT_SECONDS, record_heartbeat
 from tasks.pubsub.relay import Relay
 from tasks.pubsub.subscription import Subscription
-from tasks.service import Service
-from workers import bootstrap, probe
+from tasks.runtime import troubles
+from tasks.runtime.service import Service
+from tasks.runtime.troubles import Trouble
+from workers import bootstrap, liveness
 from workers.logs import configure_logging
+from workers.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +33,13 @@ def run_bridge() -> None:
     stopping = _stop_on_signals()
     service = bootstrap.service()
     configure_logging(service.settings)
-    with PubSub(service.settings) as pubsub:
-        append = partial(journal.append, service)
+    with PubSub(service.settings_as(Settings)) as pubsub:
+        append = partial(intake.append, service)
         relays = [
             Relay(Subscription(pubsub, path), append, service.settings.batch_size) for path in pubsub.subscriptions
         ]
-        if _wait_for_database(service, stopping):
+        _wait_for_database(service, stopping)
+        if not stopping():
             _run(service, relays, stopping)
 
 
@@ -43,31 +50,28 @@ def _stop_on_signals() -> Callable[[], bool]:
     return lambda: bool(received)
 
 
-def _wait_for_database(service: Service, stopping: Callable[[], bool]) -> bool:
-    said = False
-    while not stopping():
-        try:
-            registration.check(service)
-            return True
-        except Outage as outage:
-            if not said:
-                log.warning("%s; waiting for it", outage)
-            said = True
-            probe.turn()
-            time.sleep(0.5)
-    return False
+def _wait_for_database(service: Service, stopping: Callable[[], bool]) -> None:
+    def waiting(attempt: RetryCallState) -> None:
+        liveness.heartbeat()
+        if attempt.outcome and attempt.attempt_number == 1:
+            log.warning("%s; waiting for it", attempt.outcome.exception())
+
+    for attempt in Retrying(retry=retry_if_exception_type(Outage), wait=wait_fixed(0.5), after=waiting):
+        with attempt:
+            if not stopping():
+                registration.check(service)
 
 
 def _run(service: Service, relays: list[Relay], stopping: Callable[[], bool]) -> None:
     for relay in relays:
         log.info("pulling from %s", relay.subscription.path)
         relay.start()
-    # In a thread of its own, so that a database that hangs cannot hold up a shutdown.
-    Thread(target=_keep_reporting, args=[service, relays, stopping], daemon=True).start()
+        # Reports have their own thread, so that a database that hangs cannot delay a shutdown.
+        Thread(target=_keep_reporting, args=[service, relay, stopping], daemon=True).start()
     try:
         while not stopping():
-            _raise_if_hopeless(relays)
-            probe.turn()
+            _raise_if_fatal(relays)
+            liveness.heartbeat()
             time.sleep(_TICK_SECONDS)
         log.info("stopping once what was pulled is appended and acked")
     finally:
@@ -78,8 +82,8 @@ def _run(service: Service, relays: list[Relay], stopping: Callable[[], bool]) ->
     log.info("stopped")
 
 
-def _raise_if_hopeless(relays: list[Relay]) -> None:
-    """A bridge that is refused everywhere from the start is set up wrong. Any other keeps trying."""
+def _raise_if_fatal(relays: list[Relay]) -> None:
+    """Exit on a bug in a relay, or if Pub/Sub refuses the first pull of every subscription: the settings are wrong."""
     for relay in relays:
         if relay.crash:
             raise relay.crash
@@ -89,14 +93,27 @@ def _raise_if_hopeless(relays: list[Relay]) -> None:
         raise refusals[0]
 
 
-def _keep_reporting(service: Service, relays: list[Relay], stopping: Callable[[], bool]) -> None:
-    reported: list[tuple[str, str | None]] = []
-    due = 0.0
+def _keep_reporting(service: Service, relay: Relay, stopping: Callable[[], bool]) -> None:
+    """Report every few seconds, and at once when the relay's problem changes."""
+    reported, due = None, 0.0
     while not stopping():
-        states = [(each.subscription.path, each.problem) for each in relays if each.ever_pulled or each.problem]
-        if states != reported or time.monotonic() >= due:
-            reported, due = states, time.monotonic() + _REPORT_SECONDS
-            with suppress(Outage):
-                for subscription, problem in states:
-                    bridges.report(service, subscription, problem)
+        problem = relay.problem
+        if (relay.ever_pulled or problem) and (problem != reported or time.monotonic() >= due):
+            _report(service, relay.subscription.path, problem, recovered=bool(reported and not problem))
+            reported, due = problem, time.monotonic() + _REPORT_SECONDS
         time.sleep(_TICK_SECONDS)
+
+
+def _report(service: Service, subscription: str, problem: str | None, *, recovered: bool) -> None:
+    """Health reads the heartbeat in PostgreSQL. A problem also goes to Redis, since PostgreSQL may be its cause."""
+    broker, name = service.heartbeats.broker, f"bridge {subscription}"
+    if problem:
+        troubles.record(broker, name, Trouble("bridge", None, problem), SILENT_SECONDS)
+    elif recovered:
+        troubles.clear(broker, name)
+    try:
+        record_heartbeat(service, subscription, problem)
+    except Problem as failure:
+        if not problem:
+            cause = f"cannot record its heartbeat: {failure}"
+            troubles.record(broker, name, Trouble("bridge", None, cause), 2 * _REPORT_SECONDS)

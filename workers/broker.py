@@ -3,68 +3,85 @@
 Besides Celery's own, these keys are in the broker, and all of them expire:
 
     projections:waiting:NAME        a wake-up of that name is queued, so another need not be sent
-    projections:alive:queue:NAME    a worker consumes that queue; or, for `NAME VERSION CALENDAR`, does so with those
+    projections:alive:queue:NAME    a worker consumes that queue; `NAME VERSION CALENDAR` adds the code that it runs
     projections:alive:beat          beat runs
-    projections:survived:NAME       the process that ran that fold lost the database, and did not die
+    projections:alive:anyone        a worker or beat runs, so Redis keeps heartbeats
+    projections:following:NAME      a task follows the journal for that projector, so appends need not wake it
+    projections:turn:NAME           no other task may start to follow for that projector
+    projections:folding:NAME        a crash marker
+    projections:troubles            why each background task last failed
 
-The channel `projections:appended` is told when the journal grows.
+Each append publishes to the channel `projections:appended`, and each change of rows to `projections:rows`.
 """
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
+from itertools import compress
 from time import monotonic
 from typing import Any
+from uuid import uuid4
 
 from redis import Redis, RedisError
 
-from tasks.errors import Outage, Problem
-from tasks.presence import Presence
-from tasks.settings import Settings
-from tasks.work import APPENDED, Work
+from tasks.db.errors import Outage, Problem, StillFailing
+from tasks.runtime import actors, progress
+from tasks.runtime.heartbeats import Heartbeats
+from tasks.runtime.redis_errors import redis_outage
+from tasks.runtime.settings import EngineSettings
+from tasks.runtime.wakeups import MERGE_HEADER, Work
+from workers import redis_urls
 
 log = logging.getLogger(__name__)
 
-MERGE_HEADER = "projections_merge"
 RESULT_SECONDS = 86_400
-SOCKET_SECONDS = 5
+SOCKET_SECONDS = 2  # Longer than the second for which a worker's BRPOP blocks.
 _WAITING = "projections:waiting:"
 _WAITING_SECONDS = 30
-_QUIET_SECONDS = 2  # After a failure, so that a Redis that is away does not slow every append.
+_IN_TRANSIT_SECONDS = 1  # From setting a wake-up's flag to queueing it, or from taking it to starting it.
+_QUIET_SECONDS = 2  # Wake-ups pause this long after a failure, so that a Redis outage does not slow every append.
 
 
-def connection_config(settings: Settings) -> dict[str, Any]:
+def connection_config(settings: EngineSettings) -> dict[str, Any]:
     sockets = {"socket_timeout": SOCKET_SECONDS, "socket_connect_timeout": SOCKET_SECONDS, "socket_keepalive": True}
-    verified = settings.broker.startswith("rediss:") and "ssl_cert_reqs" not in settings.broker
-    url = f"{settings.broker}{'&' if '?' in settings.broker else '?'}ssl_cert_reqs=required" if verified else None
+    url, options = redis_urls.for_celery(settings.broker)
     return {
-        "broker_url": url or settings.broker,
-        "broker_read_url": url or settings.broker,
-        "broker_write_url": url or settings.broker,
+        **dict.fromkeys(("broker_url", "broker_read_url", "broker_write_url", "result_backend"), url),
         "broker_pool_limit": settings.redis_pool_size,
         "broker_connection_max_retries": None,
         "broker_connection_retry_on_startup": True,
         "broker_channel_error_retry": True,
+        "result_backend_transport_options": options,
         "broker_transport_options": sockets
+        | options
         | {"health_check_interval": 10, "visibility_timeout": 900, "max_retries": 0},
         "task_publish_retry": False,
-        "result_backend": url or settings.broker,
         "result_expires": RESULT_SECONDS,
         "accept_content": ["json"],
         **{f"redis_{name}": value for name, value in sockets.items()},
     }
 
 
+@contextmanager
+def _reaching_redis(*wrappers: type[Exception]) -> Iterator[None]:
+    errors: tuple[type[Exception], ...] = (RedisError, *wrappers)
+    try:
+        yield
+    except errors as error:
+        raise redis_outage(error) from None
+
+
 class Broker:
-    def __init__(self, settings: Settings, redis: Redis) -> None:
+    def __init__(self, settings: EngineSettings, redis: Redis) -> None:
         self._settings = settings
         self._redis = redis
         self._quiet_until = 0.0
 
     @cached_property
     def app(self) -> Any:
-        """For sending only. Celery loads with the first task, so a command that only looks starts sooner."""
+        """Used only for sending. Celery is imported on first use, so that read-only commands start faster."""
         from celery import Celery
 
         return Celery(set_as_current=False, changes=connection_config(self._settings))
@@ -72,55 +89,75 @@ class Broker:
     def wake(self, work: Iterable[Work]) -> None:
         if (work := list(work)) and monotonic() >= self._quiet_until:
             try:
-                for one in self._not_waiting(work):
-                    self._send(one.task, one.queue, one.arguments, **_wake_up_options(one))
-            except (RedisError, Outage) as error:
+                for one in self._not_waiting(self._not_leased(work)):
+                    self._send(one, ignore_result=True, countdown=one.delay or None, headers={MERGE_HEADER: one.merge})
+            except Outage as outage:
                 self._quiet_until = monotonic() + _QUIET_SECONDS
-                log.warning("Redis is not available, so the workers will find this work on their next sweep: %s", error)
+                log.warning("%s. The workers will find this work on their next sweep", outage)
+
+    def _not_leased(self, work: Sequence[Work]) -> Sequence[Work]:
+        if not (leases := list({one.unless for one in work if one.unless})):
+            return work
+        with _reaching_redis():
+            holders: Any = self._redis.mget(leases)
+        held = set(compress(leases, holders))
+        return [one for one in work if one.unless not in held]
 
     def _not_waiting(self, work: Sequence[Work]) -> list[Work]:
-        pipeline = self._redis.pipeline(transaction=False)
-        for one in work:
-            if one is APPENDED:
-                pipeline.publish(one.task, "")
-            elif one.merge:
-                pipeline.set(_WAITING + one.merge, 1, ex=_WAITING_SECONDS, nx=not one.insist)
-            else:
-                pipeline.ping()
-        return [one for one, fresh in zip(work, pipeline.execute(), strict=True) if fresh and one is not APPENDED]
+        """Flag the wake-ups as waiting, and return those that were not, or whose task has been lost."""
+        merged, pipeline = [one for one in work if one.merge], self._redis.pipeline(transaction=False)
+        for one in merged:
+            flag = f"{_WAITING}{one.merge}"
+            pipeline.set(flag, 1, ex=_WAITING_SECONDS, nx=not one.insist)
+            pipeline.pttl(flag)
+            pipeline.exists(one.queue)
+        for signal in (one for one in work if not one.queue):
+            pipeline.publish(signal.task, signal.arguments.get("data", ""))
+        with _reaching_redis():
+            answers = iter(pipeline.execute())
+        fresh, lost = [one for one in work if one.queue and not one.merge], []
+        for one, is_new, milliseconds_left, queued in zip(merged, answers, answers, answers, strict=False):
+            if is_new:
+                fresh.append(one)
+            elif not queued and _WAITING_SECONDS - milliseconds_left / 1000 > one.delay + _IN_TRANSIT_SECONDS:
+                lost.append(replace(one, insist=True))
+        return fresh + self._not_waiting(lost) if lost else fresh
 
     def started(self, merge: str) -> None:
-        """Before the task looks for its work, so that whatever comes later sends a new one."""
+        """A task calls this before it looks for work, so that work that arrives later sends a new wake-up."""
         with suppress(RedisError):
             self._redis.delete(_WAITING + merge)
 
-    def _send(self, task: str, queue: str, arguments: Mapping[str, Any], **options: Any) -> Any:
+    def _send(self, work: Work, **options: Any) -> Any:
         from kombu.exceptions import OperationalError
 
-        try:
-            return self.app.send_task(task, kwargs=dict(arguments), queue=queue, **options)
-        except (OperationalError, RedisError) as error:
-            raise Outage(f"Redis is not available: {error}") from None
+        with _reaching_redis(OperationalError):
+            return self.app.send_task(work.task, kwargs=dict(work.arguments), queue=work.queue, **options)
 
     def submit(self, work: Work) -> str:
         """Send a command, and return the id under which `result` will have its outcome."""
-        if not Presence(self._redis).served([work.queue]):
+        if not Heartbeats(self._redis).served([work.queue]):
             raise Problem(
                 f"no worker serves the queue {work.queue}; "
                 f"run `projections up` or `celery -A workers worker -Q {work.queue}`"
             )
-        return str(self._send(work.task, work.queue, work.arguments).id)
+        task_id = str(uuid4())
+        with _reaching_redis():
+            self.app.backend.store_result(task_id, progress.noted(self._redis, "queued"), progress.STATE)
+        self._send(work, task_id=task_id, headers={actors.HEADER: actors.current.get()})
+        return task_id
+
+    def progress_of(self, task_id: str) -> progress.TaskProgress:
+        with _reaching_redis():
+            meta = self.app.backend.get_task_meta(task_id, cache=False)
+            return progress.read(self._redis, meta["result"] if meta["status"] == progress.STATE else None)
 
     def result(self, task_id: str) -> Any:
         """What the command returned, the `Problem` that it raised, or None while it has not ended."""
-        try:
+        with _reaching_redis():
             meta = self.app.backend.get_task_meta(task_id, cache=False)
-        except RedisError as error:
-            raise Outage(f"Redis is not available: {error}") from None
+        if isinstance(meta["result"], StillFailing):
+            return meta["result"].args[1]
         if meta["status"] == "FAILURE":
             return meta["result"] if isinstance(meta["result"], Problem) else Problem(repr(meta["result"]))
         return meta["result"] if meta["status"] == "SUCCESS" else None
-
-
-def _wake_up_options(work: Work) -> dict[str, Any]:
-    return {"ignore_result": True, "countdown": work.delay or None, "headers": {MERGE_HEADER: work.merge}}

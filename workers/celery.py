@@ -4,65 +4,46 @@ import gc
 import logging
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from importlib import import_module
 from threading import Thread
 from time import sleep
 from typing import Any
 
-from celery import Celery, bootsteps, signals
+from celery import Celery, signals
+from celery.concurrency import prefork
+from celery.utils.log import current_process_index  # type: ignore[attr-defined]
 
-from tasks import presence, registration
-from tasks.bigquery import switch
-from tasks.errors import Outage
-from tasks.service import Service
-from workers import bootstrap, probe
-from workers.broker import MERGE_HEADER
+from projections_cli import exit_on_name_clash
+from tasks.admin import registration
+from tasks.db.errors import Outage, Problem
+from tasks.runtime import heartbeats
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import MAINTENANCE_QUEUE, MERGE_HEADER
+from workers import bootstrap, liveness
+from workers.consumer import RETRY_SECONDS, Heartbeat, wait_for_redis
 from workers.logs import configure_logging
 
 log = logging.getLogger(__name__)
 
 
 class App(Celery):
-    in_pool = False
+    service: Callable[[], Service] = staticmethod(bootstrap.service)  # What tasks are handed. A child has its own.
 
-    def service(self) -> Service:
-        return _expendable() if self.in_pool else bootstrap.service()
-
-
-@cache
-def _expendable() -> Service:
-    return replace(bootstrap.service(), expendable=True)
+    def on_configure(self) -> None:  # type: ignore[override]
+        """Import our `celeryconfig` before Celery looks for one in the working directory."""
+        exit_on_name_clash(["celeryconfig"])
+        import_module("celeryconfig")
 
 
-app = App("projections", include=["tasks.declared.wake_ups", "tasks.declared.commands", "tasks.declared.bigquery"])
+app = App(
+    "projections",
+    include=["tasks.celery_tasks.wakeups", "tasks.celery_tasks.commands", "tasks.celery_tasks.bigquery"],
+    changes={"worker_consumer": "workers.consumer:Consumer"},
+)
 app.config_from_object("celeryconfig")
-
-
-class Announce(bootsteps.StartStopStep):
-    """On the consumer's own loop, so a worker that has stopped consuming falls silent."""
-
-    requires = ("celery.worker.consumer.tasks:Tasks",)
-    _timer: Any = None
-
-    def start(self, parent: Any) -> None:
-        self._timer = parent.timer.call_repeatedly(presence.ANNOUNCE_SECONDS, self._announce, (parent,))
-        self._announce(parent)
-
-    def stop(self, parent: Any) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-    def _announce(self, consumer: Any) -> None:
-        probe.turn()
-        service = bootstrap.service()
-        queues = [queue.name for queue in consumer.task_consumer.queues] if consumer.task_consumer else []
-        served = [projector for projector in service.registry.projectors.values() if projector.name in queues]
-        editions = [presence.edition(one.name, one.version, service.settings.calendar) for one in served]
-        service.presence.announce_queues([*queues, *editions])
-
-
-app.steps["consumer"].add(Announce)
+app.steps["consumer"].add(Heartbeat)
 
 
 @signals.celeryd_init.connect
@@ -73,30 +54,45 @@ def _set_up_logging(**_: Any) -> None:
 
 @signals.celeryd_after_setup.connect
 def _start_worker(instance: Any, **_: Any) -> None:
-    instance.quiet = instance.quiet or not sys.stdout.isatty()  # The banner is no JSON.
+    instance.quiet = instance.quiet or not sys.stdout.isatty()  # The banner is not JSON.
     service, queues = bootstrap.service(), list(app.amqp.queues.consume_from)
     with bootstrap.exiting_on_problem():
         registration.check_queues(service, queues)
+        _check_pool(instance.pool_cls, service, queues)
         while not _took_over(service, queues):
             sleep(1)
     service.database.close()
     gc.freeze()  # Or the collector would write to every page that the children share.
 
 
+def _check_pool(pool: type, service: Service, queues: list[str]) -> None:
+    folding = [queue for queue in queues if queue in service.registry.projectors or queue == MAINTENANCE_QUEUE]
+    if folding and not issubclass(pool, prefork.TaskPool):
+        raise Problem(
+            "this pool runs tasks in the worker's own process, so one fold that loops or crashes would end the whole "
+            f"worker; leave out -P to use the prefork pool, or leave out these queues: {', '.join(folding)}"
+        )
+
+
 def _took_over(service: Service, queues: list[str]) -> bool:
     try:
         registration.take_over(service, queues)
-        switch.worker_starts(service, queues)
+        for extension in service.registry.extensions:
+            extension.on_worker_start(service, queues)
     except Outage as outage:
         log.warning("%s; waiting for it", outage)
-        probe.turn()
+        liveness.heartbeat()
         return False
     return True
 
 
 @signals.worker_process_init.connect
 def _start_child(**_: Any) -> None:
-    app.in_pool = True
+    # The first process never follows. Delayed tasks wait inside the worker, where a follower cannot see them, so one
+    # process must stay free.
+    queues = tuple(app.amqp.queues.consume_from) if current_process_index(base=0) else ()
+    service = replace(bootstrap.service(), expendable=True, follower_queues=queues)
+    app.service = lambda: service
     # Where cores are shared, appends and reads go first. Lanes then find fuller batches, which cost less per event.
     os.nice(5)
 
@@ -108,13 +104,21 @@ def _start_task(task: Any, **_: Any) -> None:
 
 
 @signals.beat_init.connect
-def _start_beat(**_: Any) -> None:
-    signals.before_task_publish.connect(lambda **_: probe.turn(), weak=False)
-    probe.turn()
+def _start_beat(sender: Any, **_: Any) -> None:
+    signals.before_task_publish.connect(lambda **_: liveness.heartbeat(), weak=False)
+    liveness.heartbeat()
+    wait_for_redis()
     Thread(target=_announce_beat, daemon=True).start()
+    for entry in sender.scheduler.schedule.values():
+        if entry.task == "projections.sweep":  # Due at once, to make up for the time without beat.
+            entry.last_run_at -= entry.schedule.run_every
 
 
 def _announce_beat() -> None:
     while True:
-        bootstrap.service().presence.announce_beat()
-        sleep(presence.ANNOUNCE_SECONDS)
+        try:
+            bootstrap.service().heartbeats.announce_beat()
+        except Outage:
+            sleep(RETRY_SECONDS)
+        else:
+            sleep(heartbeats.ANNOUNCE_SECONDS)

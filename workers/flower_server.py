@@ -1,8 +1,7 @@
-"""Flower, set up in this process: its own options would split a password at its commas, or show it to `ps`."""
+"""Run Flower in this process, because its command line would split a password at commas and show it to `ps`."""
 
 import logging
 from contextlib import suppress
-from importlib import import_module
 from typing import Any
 
 from flower.app import Flower
@@ -12,12 +11,13 @@ from tornado.httputil import HTTPHeaders
 from tornado.ioloop import PeriodicCallback
 from tornado.web import ErrorHandler, OutputTransform
 
-from tasks.errors import Problem
-from tasks.settings import Settings
+from tasks.db.errors import Problem
+from tasks.runtime.settings import EngineSettings
+from workers import tokens
 from workers.celery import app
-from workers.http.guard import is_loopback, token_of
+from workers.http.guard import is_loopback
+from workers.local.stack.interrupts import interrupt_on_signals
 from workers.logs import configure_logging
-from workers.stack.interrupts import interrupt_on_signals
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ _NEW_WORKER_MS = 2000
 _NOT_LOOPBACK = r"(?!(localhost|127(\.[0-9]+){3}|\[::1\])$).*"
 
 
-class _Unframed(OutputTransform):
-    """A browser keeps the login, so a page that framed Flower could lead a click to Shut Down."""
+class _DenyFraming(OutputTransform):
+    """Prevents clickjacking: the browser remembers the login, and Flower has a Shut Down button."""
 
     def transform_first_chunk(
         self, status_code: int, headers: HTTPHeaders, chunk: bytes, finishing: bool
@@ -38,14 +38,13 @@ class _Unframed(OutputTransform):
         return status_code, headers, chunk
 
 
-def run_flower(settings: Settings) -> None:
+def run_flower(settings: EngineSettings) -> None:
     configure_logging(settings)
     logging.getLogger("tornado.access").setLevel(logging.ERROR)
     logging.getLogger("flower.inspector").setLevel(logging.ERROR)  # It warns when no worker has started yet.
-    import_module("celeryconfig")  # Before Celery looks for one in the working directory.
     interrupt_on_signals()
     with suppress(KeyboardInterrupt):
-        flower = _listening(settings)
+        flower = _listen(settings)
         PeriodicCallback(lambda: _inspect_new_workers(flower), _NEW_WORKER_MS).start()
         try:
             flower.start()
@@ -53,14 +52,17 @@ def run_flower(settings: Settings) -> None:
             flower.stop()
 
 
-def _listening(settings: Settings) -> Any:
+def _listen(settings: EngineSettings) -> Any:
     options.address, options.port = settings.bind_host, settings.flower_port
     options.max_tasks, options.max_workers = KEPT_TASKS, KEPT_WORKERS
-    options.enable_events = False  # The workers send them unasked.
+    options.enable_events = False  # The workers are already configured to send events.
+    app.conf.broker_use_ssl = app.connection().ssl  # Flower reads TLS options from there, and not from the URL.
     try:
         options.basic_auth = _logins(settings)
         flower = Flower(capp=app, options=options, **web_settings)
-        _keep_other_sites_out(flower)
+        flower.add_transform(_DenyFraming)
+        if not options.basic_auth:  # Against DNS rebinding, whose requests carry the other site's host name.
+            flower.add_handlers(_NOT_LOOPBACK, [(".*", ErrorHandler, {"status_code": 403})])
         port = flower.start_http_server()
     except OSError as error:
         address = f"{settings.bind_host}:{settings.flower_port}"
@@ -69,14 +71,10 @@ def _listening(settings: Settings) -> Any:
     return flower
 
 
-def _keep_other_sites_out(flower: Any) -> None:
-    flower.add_transform(_Unframed)
-    if not options.basic_auth:  # Another site can point a name of its own at 127.0.0.1, but requests then carry it.
-        flower.add_handlers(_NOT_LOOPBACK, [(".*", ErrorHandler, {"status_code": 403})])
-
-
-def _logins(settings: Settings) -> list[str]:
-    token = token_of(settings)
+def _logins(settings: EngineSettings) -> list[str]:
+    token = tokens.api_token(settings)
+    if not token and settings.token_secrets:
+        raise Problem("TOKEN_SECRETS is set, but only API_TOKEN opens Flower; set that too")
     if not token and not is_loopback(settings.bind_host):
         raise Problem(f"BIND_HOST {settings.bind_host} reaches beyond this machine, so set API_TOKEN")
     if not token.isascii():
@@ -85,7 +83,7 @@ def _logins(settings: Settings) -> list[str]:
 
 
 def _inspect_new_workers(flower: Any) -> None:
-    """Flower itself asks only those that run when it starts, and would never list the others' queues."""
+    """Flower inspects only the workers that run when it starts, and would never list the queues of later ones."""
     for name, worker in list(flower.events.state.workers.items()):
         if worker.alive and "active_queues" not in flower.workers.get(name, {}):
             flower.update_workers(name)

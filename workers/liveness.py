@@ -1,7 +1,7 @@
 """`GET /livez` for the processes that serve no HTTP of their own: a worker, beat and the bridge.
 
-It says whether the process's main loop turns, which is all that a restart can mend. Lag does not stop the loop, and
-waiting for PostgreSQL or Redis counts as a turn.
+It reports only whether the process's main loop still sends heartbeats, because a stalled loop is all that a restart can
+fix. The heartbeats continue during lag, and while the process waits for PostgreSQL or Redis.
 """
 
 import math
@@ -14,23 +14,23 @@ from time import monotonic
 
 from redis import RedisError
 
-from tasks.errors import Problem
-from tasks.service import Service
+from tasks.db.errors import Problem
+from tasks.runtime.service import Service
 
-STALLED_SECONDS = 90  # Well over Celery's longest pause between two attempts to reach the broker.
+STALLED_SECONDS = 90
 _PING_SECONDS = 1
 
-_turned_at = -math.inf
+_heartbeat_at = -math.inf
 
 
-def turn() -> None:
-    """The main loop calls this, and so does whatever it waits in."""
-    global _turned_at
-    _turned_at = monotonic()
+def heartbeat() -> None:
+    """Called by the main loop, and by any loop in which it waits."""
+    global _heartbeat_at
+    _heartbeat_at = monotonic()
 
 
 class Probe(ThreadingTCPServer):
-    """Answers from threads of its own, from now until it is closed."""
+    """Serves on background threads from its creation until it is closed."""
 
     allow_reuse_address = True
     daemon_threads = True
@@ -44,13 +44,13 @@ class Probe(ThreadingTCPServer):
             super().__init__((host, port), _Answer)
         except OSError as error:
             raise Problem(f"cannot listen on {host}:{port} ({error.strerror}); set BIND_HOST or METRICS_PORT") from None
-        os.register_at_fork(after_in_child=self.socket.close)  # Or a pool's process would keep the port.
+        os.register_at_fork(after_in_child=self.socket.close)  # Otherwise pool processes would hold the port.
         Thread(target=self.serve_forever, daemon=True).start()
-        Thread(target=self._excuse_outages, daemon=True).start()
+        Thread(target=self._heartbeat_during_outages, daemon=True).start()
 
     def alive(self) -> bool:
-        """Beat's loop shows itself only when a round is due."""
-        return monotonic() - _turned_at < STALLED_SECONDS + self._service.settings.flush_interval_seconds
+        """Celery beat sends a heartbeat only when a periodic task is due, so its interval is added to the limit."""
+        return monotonic() - _heartbeat_at < STALLED_SECONDS + self._service.settings.flush_interval_seconds
 
     def close(self) -> None:
         self._closed.set()
@@ -58,15 +58,15 @@ class Probe(ThreadingTCPServer):
         self.server_close()
 
     def handle_error(self, *_: object) -> None:
-        """A prober that hangs up is no news."""
+        """Print nothing when a client disconnects."""
 
-    def _excuse_outages(self) -> None:
-        """Celery stops its loop while the broker is away, and has no hook for that."""
+    def _heartbeat_during_outages(self) -> None:
+        """Celery suspends its loop while the broker is down, without a signal, and that must not count as a stall."""
         while not self._closed.wait(_PING_SECONDS):
             try:
-                self._service.presence.broker.ping()
+                self._service.heartbeats.broker.ping()
             except RedisError:
-                turn()
+                heartbeat()
 
 
 class _Answer(BaseHTTPRequestHandler):
@@ -79,4 +79,4 @@ class _Answer(BaseHTTPRequestHandler):
         self.end_headers()
 
     def log_message(self, *_: object) -> None:
-        """The log is JSON, and not for probes."""
+        """Do not log probes: these plain lines would break the JSON log."""

@@ -1,11 +1,11 @@
-"""Logs: lines for people on a terminal, and otherwise one JSON object per line."""
+"""Logging: readable lines on a terminal, and one JSON object per line elsewhere."""
 
 import json
 import logging
 import sys
 from datetime import UTC, datetime
 
-from tasks.settings import Settings
+from tasks.runtime.settings import EngineSettings
 from workers.cli.output import printable
 
 # These log every task or request, which Flower and the metrics show better.
@@ -36,7 +36,7 @@ class Readable(logging.Formatter):
         return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {printable(record.message)}"
 
 
-def configure_logging(settings: Settings) -> None:
+def configure_logging(settings: EngineSettings) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(Readable() if sys.stderr.isatty() else JsonLines())
     logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)

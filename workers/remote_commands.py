@@ -1,16 +1,17 @@
-"""Commands that fold, run by the workers: theirs is the deployed code, and they can afford to die of an event."""
+"""Run the commands that fold on the workers, which have the deployed code and survive a fold that crashes."""
 
 from collections.abc import Sequence
-from time import monotonic, sleep
 from typing import Any
 
-from tasks import dead_letters
-from tasks.errors import NotFound, Problem
-from tasks.selection import Selection
-from tasks.work import MAINTENANCE_QUEUE, Work
+from tenacity import RetryError, Retrying, retry_if_result, stop_after_delay, wait_fixed
+
+from tasks.db.errors import NotFound, Problem
+from tasks.repair import dead_letters
+from tasks.repair.selection import Selection
+from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
 from workers import bootstrap
 
-_SILENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 
 
 def run(work: Sequence[Work]) -> list[Any]:
@@ -33,16 +34,16 @@ def run_one(task: str, **arguments: Any) -> Any:
 
 
 def _result(task_id: str) -> Any:
-    deadline = monotonic() + _SILENCE_SECONDS
-    while (result := bootstrap.broker().result(task_id)) is None:
-        if monotonic() > deadline:
-            raise Problem(f"task {task_id} has not answered in {_SILENCE_SECONDS} s; running this again is safe")
-        sleep(0.02)
-    return result
+    unfinished = retry_if_result(lambda result: result is None)
+    poll = Retrying(retry=unfinished, wait=wait_fixed(0.02), stop=stop_after_delay(_TIMEOUT_SECONDS))
+    try:
+        return poll(bootstrap.broker().result, task_id)
+    except RetryError:
+        raise Problem(f"task {task_id} has not answered in {_TIMEOUT_SECONDS} s; running this again is safe") from None
 
 
 def retry_dead_letters(selection: Selection, everything: bool = False) -> list[dict[str, Any]]:
-    """A conflict has nothing to retry, so one is taken only if it is named."""
+    """A conflict has no fold to retry, so it is included only when it is selected by id."""
     letters = dead_letters.select_open(bootstrap.service(), selection, everything)
     return _for_each("replay", [letter for letter in letters if letter["projector"] or selection.ids])
 
@@ -53,8 +54,8 @@ def discard_dead_letters(selection: Selection, everything: bool = False) -> list
 
 
 def _for_each(task: str, letters: Sequence[dict[str, Any]], queues: Sequence[str] = ()) -> list[dict[str, Any]]:
-    """A task for each letter, so that a deadly one takes no other with it. It goes to its projector's queue, unless
-    that is not among `queues`, as when the projector has been retired."""
+    """One task per dead letter, so that a crash affects only that one. Each goes to its projector's queue, or to the
+    maintenance queue if `queues` is given and lacks it, as for a retired projector."""
     work = []
     for letter in letters:
         own = letter["projector"] if not queues or letter["projector"] in queues else None
@@ -64,10 +65,10 @@ def _for_each(task: str, letters: Sequence[dict[str, Any]], queues: Sequence[str
 
 def _outcome(letter: dict[str, Any], result: Any) -> dict[str, Any]:
     attempt: dict[str, Any]
-    if isinstance(result, NotFound):  # It was still retrying when it was chosen, and has gone through since.
+    if isinstance(result, NotFound):  # It was still retrying when it was selected, and has succeeded since.
         attempt = {"outcome": "released", "rows_changed": 0, "error": None}
     elif isinstance(result, Problem):
         attempt = {"outcome": "failed", "rows_changed": 0, "error": str(result)}
     else:
         attempt = result["projectors"].get(letter["projector"], {"outcome": "closed", "rows_changed": 0, "error": None})
-    return {name: letter[name] for name in ("id", "projector", "ordering_key")} | attempt
+    return {name: letter[name] for name in ("id", "projector", "ordering_key")} | attempt | {"was": letter["state"]}

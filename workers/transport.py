@@ -1,17 +1,46 @@
-"""kombu's Redis transport, mended so that a worker outlives a Redis that dies while it holds tasks.
+"""kombu's Redis transport, patched so that a worker survives a Redis that crashes, refuses writes or goes silent."""
 
-When the broker is lost, a channel can be left half closed and without its connection. Whatever uses it next, such as
-Celery's clean-up or a late ack, meets an AttributeError, which ends the worker. A connection error makes it reconnect.
-"""
-
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from kombu.transport import TRANSPORT_ALIASES, redis
+from kombu.transport import TRANSPORT_ALIASES, redis, virtual
 from redis import ConnectionError as RedisConnectionError
+from redis import RedisError, ResponseError
+
+
+class QoS(redis.QoS):
+    """Redis's record of the tasks that a worker holds only serves to repeat them, so the worker can do without it."""
+
+    def append(self, message: Any, delivery_tag: Any) -> None:
+        """The task has left its queue already, so it would be lost if it did not run."""
+        try:
+            super().append(message, delivery_tag)
+        except ResponseError:
+            virtual.QoS.append(self, message, delivery_tag)
+
+    def ack(self, delivery_tag: Any) -> None:
+        with self._releasing(delivery_tag):
+            super().ack(delivery_tag)
+
+    def reject(self, delivery_tag: Any, requeue: bool = False) -> None:
+        with self._releasing(delivery_tag):
+            super().reject(delivery_tag, requeue)
+
+    @contextmanager
+    def _releasing(self, delivery_tag: Any) -> Iterator[None]:
+        """kombu would count the task as held for ever, and a worker that holds its fill of tasks takes no more."""
+        try:
+            yield
+        finally:
+            virtual.QoS.ack(self, delivery_tag)
 
 
 class Channel(redis.Channel):
+    QoS = QoS
+
     def _connparams(self, *arguments: Any, **named: Any) -> Any:
+        """A lost broker can leave a channel half closed. A late ack would raise AttributeError and end the worker."""
         if self.connection is None or self.connection.client is None:
             raise RedisConnectionError("the connection to the broker was lost")
         return super()._connparams(*arguments, **named)  # type: ignore[misc]
@@ -20,7 +49,24 @@ class Channel(redis.Channel):
 class Transport(redis.Transport):
     Channel = Channel
 
+    def _collect(self, connection: Any) -> None:
+        """Called after a connection error. Closing would otherwise wait for a timeout on each silent socket."""
+        channels: Any = self.channels
+        for channel in channels:
+            channel._disconnect_pools()
+        with suppress(RedisError):
+            self.close_connection(connection)
+
+
+class SentinelChannel(Channel, redis.SentinelChannel):
+    """It finds the primary through Redis Sentinel."""
+
+
+class SentinelTransport(Transport, redis.SentinelTransport):
+    Channel = SentinelChannel
+
 
 def install() -> None:
-    """By the URL's scheme rather than `broker_transport`, which would change the URL that Flower reads."""
+    """Register the transport by URL scheme. Setting `broker_transport` would change the URL that Flower reads."""
     TRANSPORT_ALIASES.update(dict.fromkeys(("redis", "rediss"), f"{__name__}:Transport"))
+    TRANSPORT_ALIASES["sentinel"] = f"{__name__}:SentinelTransport"

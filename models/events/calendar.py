@@ -3,20 +3,30 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from functools import cache
 from importlib.resources import files
 from itertools import pairwise
 from zoneinfo import ZoneInfo
 
 # Zones come from the tzdata package, never from the machine, so that every worker of a release agrees.
-ZONE_NAMES = frozenset(files("tzdata").joinpath("zones").read_text(encoding="ascii").split())
+IANA_ZONES = frozenset(files("tzdata").joinpath("zones").read_text(encoding="ascii").split())
+# IANA names the fixed offsets that are whole hours, such as Etc/GMT-9. These are the others that are in use.
+_FIXED_ZONES = frozenset(
+    f"{sign}{hour:02}:{minute}"
+    for sign, hours in (("-", 12), ("+", 14))
+    for hour in range(hours)
+    for minute in (15, 30, 45)
+)
+ZONE_NAMES = IANA_ZONES | _FIXED_ZONES
 _ONE_DAY = timedelta(days=1)
 _SHORTEST_PERIOD = 7 * 86_400  # Seconds. No zone keeps an offset for less than a week.
 
 
 @cache
-def zone_named(name: str) -> ZoneInfo:
+def zone_named(name: str) -> tzinfo:
+    if name in _FIXED_ZONES:
+        return datetime.strptime(name, "%z").tzinfo or UTC
     with files("tzdata.zoneinfo").joinpath(name).open("rb") as rules:
         return ZoneInfo.from_file(rules, key=name)
 
@@ -34,6 +44,13 @@ class Calendar:
     def study_day(self, instant: datetime, timezone: str | None) -> date:
         local = self.wall_clock(instant, timezone)
         return local.date() if local.hour >= self.day_starts_at else local.date() - _ONE_DAY
+
+    def study_week(self, instant: datetime, timezone: str | None) -> date:
+        """The Monday of the study day's week."""
+        return (day := self.study_day(instant, timezone)) - timedelta(days=day.weekday())
+
+    def start_of(self, day: date, timezone: str | None) -> datetime:
+        return datetime.combine(day, time(self.day_starts_at), zone_named(timezone or self.timezone))
 
     def __str__(self) -> str:
         return f"STUDY_TIMEZONE={self.timezone} DAY_STARTS_AT={self.day_starts_at}"

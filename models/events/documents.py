@@ -1,31 +1,40 @@
-"""A message as JSON: its limits, its fields, and when two say the same."""
+"""A message as JSON: its size limits, its fields, and whether two messages have the same content."""
 
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
 from itertools import accumulate
 from typing import Any
 
+import msgspec
+
 from models.errors import Invalid
-from models.event import Id
-from models.fields import reader, shown
+from models.events.envelope import Event, Id, type_name
+from models.events.values import converter, shown
 
 MAX_MESSAGE_BYTES = 2**20
+TOO_LARGE = "the message is too large; the limit is 1 MB"
 MAX_DEPTH = 64
+_NEEDS_A_READER = "a binary format such as protobuf needs a reader in PROJECTOR_MODULES"
+_CONTROL = re.compile("[\0-\x08\x0e-\x1f]")
 _NOT_A_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
-_USER_ID = re.compile(rb'"user_id"\s*+:\s*+("(?:[^"\\]|\\.){1,1200}+"|-?[0-9]{1,200})')
-_read_id = reader(Id)
+_USER_ID = re.compile(rb'"(?:into[_-]?)?user[_-]?id"\s*+:\s*+("(?:[^"\\]|\\.){1,1200}+"|-?[0-9]{1,200})', re.IGNORECASE)
+_USER_KEY = re.compile(rb'"ordering[_-]?key"\s*+:\s*+"user:', re.IGNORECASE)
+_ESCAPE = re.compile(rb'\\(["\\])')
+_read_id = converter(Id)
 _LONGEST_INTEGER = 400  # Digits. Converting more takes quadratic time, and no field can use them.
 
 
 def text_of(data: bytes) -> str:
     if len(data) > MAX_MESSAGE_BYTES:
-        raise Invalid("the message is too large; the limit is 1 MB")
+        raise Invalid(TOO_LARGE)
     try:
         text = data.decode()
     except UnicodeDecodeError as error:
-        raise Invalid(f"the message is not JSON in UTF-8 (byte {error.start + 1}); save it as UTF-8") from None
+        cure = "save it as UTF-8" if data.lstrip(b"\xff\xfe\0 ").startswith(b"{") else _NEEDS_A_READER
+        raise Invalid(f"the message is not JSON in UTF-8 (byte {error.start + 1}); {cure}") from None
     if ("[" in text or text.find("{", 1) > 0) and _too_deep(text):
         raise Invalid(f"the message is nested too deep; the limit is {MAX_DEPTH} levels")
     return text
@@ -49,19 +58,58 @@ class _Constant(float):
 _DECODER = json.JSONDecoder(parse_int=_integer, parse_constant=_Constant)
 
 
+def _decimal(literal: str) -> Decimal | float:
+    with suppress(InvalidOperation):
+        return Decimal(literal)
+    return float(literal)
+
+
+_EXACT_DECODER = json.JSONDecoder(parse_int=_integer, parse_float=_decimal, parse_constant=_Constant)
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+
+
 def fields_of(text: str) -> dict[str, Any]:
     """The fields of a JSON object, without those that are null."""
-    try:
-        document = _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        raise Invalid(f"the message is not valid JSON: {error.msg} (character {error.pos + 1})") from None
+    return {name: value for name, value in as_object(_decoded(_DECODER, text)).items() if value is not None}
+
+
+def exact_value_of(text: str) -> Any:
+    """Fractions become `Decimal`, so that `encoded` gives back every digit."""
+    return _decoded(_EXACT_DECODER, text)
+
+
+def value_in_string(text: str) -> Any:
+    """JSON inside a JSON string, whose depth the message's own check has not seen."""
+    return exact_value_of(text_of(text.encode(errors="surrogatepass")))
+
+
+def as_object(document: Any) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise Invalid(f"the message must be a JSON object, not {shown(document)}")
+    return document
+
+
+def encoded(value: Any) -> bytes:
+    if isinstance(value, Event):  # msgspec would write the tag that the class has, even if it is only inherited.
+        fields = {field.encode_name: getattr(value, field.name) for field in msgspec.structs.fields(value)}
+        value = {"event_type": type_name(type(value))} | fields
+    try:
+        return _encode(dict(value) if isinstance(value, Mapping) else value)
+    except UnicodeEncodeError:  # A lone surrogate can be written only as an escape.
+        return json.dumps(value, default=float).encode()
+
+
+def _decoded(decoder: json.JSONDecoder, text: str) -> Any:
+    try:
+        document = decoder.decode(text)
+    except json.JSONDecodeError as error:
+        cure = f"; {_NEEDS_A_READER}" if error.pos < 8 and _CONTROL.search(text, 0, 200) else ""
+        raise Invalid(f"the message is not valid JSON: {error.msg} (character {error.pos + 1}){cure}") from None
     if "NaN" in text or "Infinity" in text:
-        for name, value in document.items():
+        for name, value in document.items() if isinstance(document, dict) else [("the message", document)]:
             if _holds_constant(value):
                 raise Invalid(f"{shown(name)} holds a number that is not finite, which is not valid JSON")
-    return {name: value for name, value in document.items() if value is not None}
+    return document
 
 
 def _holds_constant(value: Any) -> bool:
@@ -73,7 +121,9 @@ def _holds_constant(value: Any) -> bool:
 def users_named(data: bytes) -> list[str]:
     """Every `user_id` that can be made out in a message, however broken the rest of it is."""
     users = set()
-    for literal in _USER_ID.findall(data):
+    in_strings = _ESCAPE.sub(rb"\1", data) if b'\\"' in data else b""
+    texts = (_USER_KEY.sub(b'"user_id":"', one) for one in (data, in_strings))
+    for literal in (literal for text in texts for literal in _USER_ID.findall(text)):
         with suppress(ValueError):
             users.add(_read_id(json.loads(literal)))
     return sorted(users)
@@ -88,10 +138,15 @@ def _exact(literal: str) -> tuple[Decimal | str]:
 
 
 def same_content(one: str, other: str) -> bool:
-    """Whether two valid messages of one type are equal as JSON values, wherever each carried its type."""
-    return one == other or _content(one) == _content(other)
+    """Whether two valid events are equal as JSON values, apart from their type and `occurred_at`."""
+    try:
+        return one == other or _content(one) == _content(other)
+    except (ValueError, AttributeError):  # A stored event that was damaged is no JSON object, and equals nothing.
+        return False
 
 
 def _content(text: str) -> dict[str, Any]:
     fields = json.loads(text, parse_int=_exact, parse_float=_exact)
-    return {name: value for name, value in fields.items() if value is not None and name != "event_type"}
+    return {
+        name: value for name, value in fields.items() if value is not None and name not in ("event_type", "occurred_at")
+    }

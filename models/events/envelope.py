@@ -1,13 +1,15 @@
 """The envelope that every event has, and the kinds of value that its fields can hold."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from models.calendar import ZONE_NAMES
-from models.errors import Invalid
+from models.errors import BadDeclaration, Invalid
+from models.events.calendar import ZONE_NAMES
 
+RESERVED = "projections."  # The start of the names of the service's own event types.
 MAX_ID_LENGTH = 200
 MAX_NUMBER = 2**31 - 1
 MAX_CLOCK_SKEW = timedelta(hours=48)
@@ -16,12 +18,25 @@ _MICROSECOND = timedelta(microseconds=1)
 
 Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH, extra={"id": True})]
 Count = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
+RoundedCount = Annotated[int, Meta(ge=0, le=MAX_NUMBER, extra={"rounded": True})]  # It may be sent with a fraction.
 Amount = Annotated[float, Meta(ge=0, le=MAX_NUMBER)]
 Instant = Annotated[datetime, Meta(tz=True)]
+DueTime = Annotated[datetime, Meta(tz=True, extra={"day": True})]  # A bare date means the start of that study day.
+AnyText = Annotated[str, Meta(extra={"any_value": True})]  # Any other JSON value is kept as its JSON text.
+
+
+def named_numbers(*names: str) -> Meta:
+    """For `Annotated[int, ...]`: a number from 0 up, which may also be sent as its name."""
+    return Meta(ge=0, le=len(names) - 1, extra={"names": names})
+
+
+def known_names(*names: str) -> Meta:
+    """For `Annotated[AnyText, ...]`: any text, of which these names may also be sent with hyphens or a prefix."""
+    return Meta(extra={"names": names})
 
 
 class Event(Struct, frozen=True, kw_only=True, gc=False, tag_field="event_type", tag=lambda name: name.split(".")[-1]):
-    """Subclass it to declare an event type. The class's name is the `event_type`."""
+    """Subclass it to declare an event type. The `event_type` is the class's name, or what it states with `tag=`."""
 
     event_id: Id
     occurred_at: Instant
@@ -40,14 +55,41 @@ class Event(Struct, frozen=True, kw_only=True, gc=False, tag_field="event_type",
         return f"{(self.occurred_at - EPOCH) // _MICROSECOND:017} {self.event_id}"
 
     def check(self, received_at: datetime) -> None:
-        """Raise `Invalid` for what the field types cannot express. Runs once, before the event is journaled."""
-        check_past("occurred_at", self.occurred_at, received_at)
+        """Raise `ValueError` to reject the event. It runs once, at the append, so it may compare with the clock."""
+        at = self.occurred_at  # Comparing times of different zones is slow, so the dates are looked at first.
+        if at.year <= EPOCH.year and at < EPOCH:
+            raise Invalid("occurred_at is before 1970")
+        if at.toordinal() > received_at.toordinal() and at - received_at > MAX_CLOCK_SKEW:
+            raise Invalid("occurred_at is more than 48 hours in the future")
         if self.timezone is not None and self.timezone not in ZONE_NAMES:
             raise Invalid(f"timezone {self.timezone[:80]!a} does not exist; use an IANA name such as Asia/Tokyo")
 
 
-def check_past(field: str, instant: datetime, received_at: datetime) -> None:
-    if instant < EPOCH:
-        raise Invalid(f"{field} is before 1970")
-    if instant - received_at > MAX_CLOCK_SKEW:
-        raise Invalid(f"{field} is more than 48 hours in the future")
+def type_name(event_class: type[Event]) -> str:
+    """The `event_type` of a class's events. A tag that it only inherits is its parent's name, not its own."""
+    tag = event_class.__struct_config__.tag
+    inherited = [parent.__struct_config__.tag for parent in event_class.__mro__[1:] if issubclass(parent, Event)]
+    return event_class.__name__ if tag is None or tag in inherited else str(tag)
+
+
+def by_type_name(event_classes: Iterable[type[Event]]) -> dict[str, type[Event]]:
+    """The class that reads each `event_type`. One with a tag also reads those sent or stored under its own name."""
+    classes: dict[str, type[Event]] = {}
+    for event_class in event_classes:
+        reserved = type_name(event_class).startswith(RESERVED)
+        if reserved and not event_class.__module__.startswith("models."):
+            raise BadDeclaration(f"{event_class.__name__}: names that start with {RESERVED} are reserved")
+        for name in (type_name(event_class), *([] if reserved else [event_class.__name__])):
+            if not 0 < len(name) <= MAX_ID_LENGTH or not name.isprintable() or "|" in name:
+                raise BadDeclaration(
+                    f"{name!a} cannot name an event type; use 1 to {MAX_ID_LENGTH} printable characters other than |"
+                )
+            if classes.setdefault(name, event_class) is not event_class:
+                raise BadDeclaration(f"two event types are named {name}; rename one")
+    return classes
+
+
+def stated_key(event_class: type[Event]) -> str | None:
+    """The field that the class names in `keyed_by`."""
+    stated = getattr(event_class, "keyed_by", None)
+    return stated if isinstance(stated, str) else None

@@ -1,9 +1,11 @@
-"""What arrives at an entrance, and the journal's answer."""
+"""A message as it arrives, the append's answer, and the entry that the journal keeps."""
 
 from collections.abc import Mapping
 from datetime import datetime
 
 from msgspec import Struct
+
+from models.events.documents import users_named
 
 
 class Message(Struct, gc=False):
@@ -13,11 +15,29 @@ class Message(Struct, gc=False):
     attributes: Mapping[str, str] | None = None
     published_at: datetime | None = None
     line: int = 0  # Where it starts, if it came from a file or an HTTP body.
+    index: int = 0  # Its number in an HTTP body.
+    imported: bool = False  # From `ingest`, which alone may say that an event was discarded.
 
 
 class Rejection(Struct):
     message: Message
     reason: str
+    as_read: bytes = b""  # What a reader made of it, which may show users that its own bytes do not.
+
+    @property
+    def user_ids(self) -> list[str]:
+        return sorted({*users_named(self.message.data), *users_named(self.as_read)})
+
+
+class Noticed(Struct):
+    """The events of one type that got one kind of notice. The text and the rest are those of the latest."""
+
+    kind: str
+    event_type: str
+    count: int
+    text: str
+    event_id: str
+    line: int
 
 
 class Receipt(Struct):
@@ -28,3 +48,21 @@ class Receipt(Struct):
     duplicate: int = 0
     erased: int = 0
     rejections: list[Rejection] = []
+    dropped: int = 0  # Messages in which a reader found no event.
+    notices: list[Noticed] = []
+
+    def then(self, later: "Receipt") -> "Receipt":
+        """The receipt for this batch and the next together."""
+        counts = self.accepted + later.accepted, self.duplicate + later.duplicate, self.erased + later.erased
+        rejections = sorted(self.rejections + later.rejections, key=lambda one: one.message.line)
+        return Receipt(later.position, *counts, rejections, self.dropped + later.dropped, self.notices + later.notices)
+
+
+class Entry(Struct, gc=False):
+    """An event as the journal holds it."""
+
+    position: int
+    ordering_key: str
+    event_type: str
+    text: str
+    refolds: bool | None = None  # It changes what earlier events of its key mean, or is itself corrected.

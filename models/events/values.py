@@ -1,4 +1,4 @@
-"""Reading one JSON value as a field's type, in any spelling that publishers use, or saying why it cannot be."""
+"""Converting one JSON value of a plain event to its field's type, or saying why that cannot be done."""
 
 import json
 import math
@@ -13,38 +13,49 @@ from msgspec import inspect
 
 from models.errors import Invalid
 
-Reader = Callable[[Any], Any]
+Converter = Callable[[Any], Any]
 
+NO_OFFSET = "has no UTC offset; add Z or +09:00"
+_OMITTED_ZERO = (
+    "; protobuf's JSON leaves out a number that is zero, so if it was zero, "
+    "have the publisher print default values, or mark the field `optional` in its .proto"
+)
 _NUMBER = re.compile(r"[+-]?(?:(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]+)?|nan|inf|infinity)", re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,30}")
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _PAST_MICROSECONDS = re.compile(r"(?<=\.[0-9]{6})[0-9]+")
+_AT_PATH = re.compile(r" - at `\$([\w.\[\]-]{1,1000})`$", re.ASCII)  # How msgspec ends an error in a nested value.
 
 
-def plain_name(name: str) -> str:
-    return name.replace("_", "").lower()
+class _InvalidPart(Invalid):
+    """Its text starts with the path to the part, such as `[2].sku`, and so follows a name with no space."""
 
 
-def reader(annotation: Any) -> Reader:
-    """A function from a JSON value to the annotated type. Its `Invalid` reads on from the field's name."""
-    return _reader(inspect.type_info(annotation), {}) or partial(_converted, annotation)
+def converter(annotation: Any) -> Converter:
+    """A function from a JSON value to the annotated type. The caller puts the field's name before its errors."""
+    return plain_converter(inspect.type_info(annotation)) or partial(converted, annotation)
 
 
-def _reader(kind: inspect.Type, extra: Mapping[str, Any]) -> Reader | None:
+def plain_converter(kind: inspect.Type, *, partly: bool = False) -> Converter | None:
+    """For text, numbers, times and tuples of them. With `partly`, the caller checks any further constraint."""
+    kind, extra = (kind.type, kind.extra or {}) if isinstance(kind, inspect.Metadata) else (kind, {})
     match kind:
-        case inspect.Metadata():
-            return _reader(kind.type, kind.extra or {})
         case inspect.UnionType(types=(only, inspect.NoneType()) | (inspect.NoneType(), only)):
-            return _reader(only, extra)
-        case inspect.StrType(pattern=None):
+            read = plain_converter(only if isinstance(only, inspect.Metadata) else inspect.Metadata(only, extra=extra))
+            return read and partial(_optional, read)
+        case inspect.StrType() if partly or kind.pattern is None:
             return partial(_text, kind, extra)
-        case inspect.IntType() | inspect.FloatType() if kind.gt is kind.lt is kind.multiple_of is None:
+        case inspect.IntType() | inspect.FloatType() if partly or kind.gt is kind.lt is kind.multiple_of is None:
             return partial(_number, kind, extra.get("names", ()))
         case inspect.DateTimeType(tz=True):
-            return _instant
-        case inspect.VarTupleType(min_length=None, max_length=None) if read_item := _reader(kind.item_type, {}):
-            return partial(_items, read_item)
+            return instant_of
+        case inspect.VarTupleType(min_length=None, max_length=None) if read_item := plain_converter(kind.item_type):
+            return partial(each, read_item)
     return None
+
+
+def _optional(read: Converter, value: Any) -> Any:
+    return None if value is None else read(value)
 
 
 def _text(kind: inspect.StrType, extra: Mapping[str, Any], value: Any) -> str:
@@ -74,7 +85,7 @@ def _number(kind: inspect.IntType | inspect.FloatType, names: tuple[str, ...], v
     if kind.le is not None and number > kind.le:
         raise Invalid(f"is too large; the limit is {kind.le:,}")
     if isinstance(kind, inspect.FloatType):
-        return float(_converted(float, number))
+        return float(converted(float, number))
     if number != int(number):
         raise Invalid(f"must be a whole number, not {shown(value)}")
     return int(number)
@@ -85,39 +96,63 @@ def _spelled_number(text: str, names: tuple[str, ...]) -> int | float | None:
         return int(text)
     if _NUMBER.fullmatch(text):
         return float(text)
-    sent = plain_name(text)
-    return next((number for number, name in enumerate(names) if name.lower() == sent), None)
+    sent = text.replace("_", "").lower()
+    return next((number for number, name in enumerate(names) if name.replace("_", "").lower() == sent), None)
 
 
-def _instant(value: Any) -> datetime:
+def instant_of(value: Any) -> datetime:
     try:
         instant = msgspec.convert(_PAST_MICROSECONDS.sub("", value), datetime)
     except (TypeError, ValueError, msgspec.ValidationError):
-        raise Invalid(f"must be an RFC 3339 time such as 2026-05-04T12:00:00Z, not {shown(value)}") from None
+        raise Invalid(f"must be a time such as 2026-05-04T12:00:00Z, not {shown(value)}") from None
     if instant.tzinfo is None:
-        raise Invalid("has no UTC offset; add Z or +09:00")
+        raise Invalid(NO_OFFSET)
     return instant
 
 
-def _items(read_item: Reader, value: Any) -> tuple[Any, ...]:
+def missing(kind: inspect.Type) -> Invalid:
+    """The error for a required field that was not sent."""
+    is_number = isinstance(bare(kind), inspect.IntType | inspect.FloatType)
+    return Invalid(f"is missing{_OMITTED_ZERO if is_number else ''}")
+
+
+def bare(kind: inspect.Type) -> inspect.Type:
+    return kind.type if isinstance(kind, inspect.Metadata) else kind
+
+
+def each(read_item: Converter, value: Any) -> tuple[Any, ...]:
     if not isinstance(value, list):
         raise Invalid(f"must be a list, not {shown(value)}")
+    return tuple(within(index, read_item, item) for index, item in enumerate(value))
+
+
+def within(step: int | str | list[str], read: Converter, value: Any) -> Any:
+    """Read a part of a value. An error gains the step to it: an index, a field's name, or a dict's key in a list."""
     try:
-        return tuple(map(read_item, value))
+        return read(value)
     except Invalid as invalid:
-        raise Invalid(f"has an entry that {invalid}") from None
+        path = f".{step}" if isinstance(step, str) else f"[{step if isinstance(step, int) else shown(step[0])}]"
+        raise _InvalidPart(located(path, invalid)) from None
 
 
-def _converted(annotation: Any, value: Any) -> Any:
+def located(name: str, invalid: Invalid) -> Invalid:
+    """A converter's error with the field's name before it: `lines[2].sku is empty`."""
+    return Invalid(f"{name}{'' if isinstance(invalid, _InvalidPart) else ' '}{invalid}")
+
+
+def converted(annotation: Any, value: Any) -> Any:
     try:
-        return msgspec.convert(value, annotation)
-    except (msgspec.ValidationError, OverflowError, UnicodeError) as error:
-        raise Invalid(f"is wrong: {str(error)[:200]!a}") from None
+        return msgspec.convert(value, annotation, str_keys=True)
+    except Exception as error:  # A nested struct's __post_init__ can raise anything.
+        text = str(error) if isinstance(error, msgspec.ValidationError) else repr(error)
+        if found := _AT_PATH.search(text):
+            raise _InvalidPart(f"{found[1]} is wrong: {text[: found.start()][:200]!a}") from None
+        raise Invalid(f"is wrong: {text[:200]!a}") from None
 
 
 def shown(value: Any) -> str:
     """A short quotation that is safe in any log, terminal or column."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
-    text = json.dumps(value)
+    text = json.dumps(value, default=float)
     return text if len(text) <= 60 else f"{text[:57]}..."

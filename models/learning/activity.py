@@ -6,14 +6,20 @@ from datetime import datetime, timedelta
 from heapq import nlargest
 from typing import Any
 
-from models import Event, ItemRecalled, ItemStudied, LearningSessionCompleted, LearningSessionStarted
-from models.summary import Summary
+from models import Event, Summary
+from models.learning.events import (
+    ItemRecalled,
+    ItemStudied,
+    LearningSessionCompleted,
+    LearningSessionStarted,
+    ReviewScheduled,
+)
 
 RATE_WINDOW = timedelta(seconds=10)
 STUDY_WINDOW = timedelta(minutes=5)
 NAMED_LEARNERS = 20
 
-Study = LearningSessionStarted | ItemStudied | ItemRecalled | LearningSessionCompleted
+Study = LearningSessionStarted | ItemStudied | ItemRecalled | ReviewScheduled | LearningSessionCompleted
 
 
 @dataclass
@@ -25,11 +31,10 @@ class Activity:
         """Also forgets what has left the windows."""
         self.arrivals = Counter({at: count for at, count in self.arrivals.items() if now - at < RATE_WINDOW})
         self.latest = {user: last for user, last in self.latest.items() if now - last.occurred_at < STUDY_WINDOW}
-        studying = [last for last in self.latest.values() if not isinstance(last, LearningSessionCompleted)]
-        named = nlargest(NAMED_LEARNERS, studying, key=lambda last: last.occurred_at)
+        named = nlargest(NAMED_LEARNERS, self.latest.values(), key=lambda last: last.occurred_at)
         return {
             "events_per_second": self.arrivals.total() / RATE_WINDOW.total_seconds(),
-            "studying_now": len(studying),
+            "studying_now": len(self.latest),
             "learners": [{"user_id": last.user_id, "last_activity": last.occurred_at} for last in named],
         }
 
@@ -45,5 +50,5 @@ def arrived(event: Event, state: Activity, now: datetime) -> None:
 @activity.on
 def studied(event: Study, state: Activity, now: datetime) -> None:
     last = state.latest.get(event.user_id)
-    if now - event.occurred_at < STUDY_WINDOW and (last is None or event.occurred_at >= last.occurred_at):
+    if abs(now - event.occurred_at) < STUDY_WINDOW and (last is None or event.occurred_at >= last.occurred_at):
         state.latest[event.user_id] = event

@@ -1,6 +1,7 @@
 """What each vocabulary item is. Inline, so an item can be read as soon as its event is accepted."""
 
-from models import Projector, Row, VocabularyItemCreated
+from models import Projector, Row
+from models.learning.events import VocabularyItemCreated
 
 catalog = Projector("catalog", inline=True)
 

@@ -1,19 +1,16 @@
 """The events of the learning app."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
-from msgspec import Meta
-
-from models.errors import Invalid
-from models.event import EPOCH, Amount, Count, Event, Id, Instant, check_past
-from models.fields import plain_name
+from models import Amount, AnyText, Count, DueTime, Event, Id, Instant, RoundedCount, known_names, named_numbers
 
 QUALITIES = ("Blackout", "IncorrectDifficult", "IncorrectEasy", "CorrectDifficult", "CorrectEasy", "Perfect")
-_YEAR_9000 = datetime(9000, 1, 1, tzinfo=UTC)
+_YEAR_1970, _YEAR_9000 = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
 
 
 class LearningSessionStarted(Event, frozen=True):
+    keyed_by = "user_id"
     user_id: Id
     session_id: Id
     session_type: str | None = None
@@ -21,24 +18,26 @@ class LearningSessionStarted(Event, frozen=True):
 
 
 class ItemStudied(Event, frozen=True):
+    keyed_by = "user_id"
     user_id: Id
     item_id: Id
     progress_id: Id
     session_id: Id | None = None
-    study_type: Annotated[str, Meta(extra={"any_value": True})] | None = None
+    study_type: Annotated[AnyText, known_names("FirstTime")] | None = None
 
     @property
     def first_time(self) -> bool:
-        return plain_name(self.study_type or "") == "firsttime"
+        return (self.study_type or "").replace("_", "").lower() == "firsttime"
 
 
 class ItemRecalled(Event, frozen=True):
+    keyed_by = "user_id"
     user_id: Id
     item_id: Id
     progress_id: Id
-    recall_quality: Annotated[int, Meta(ge=0, le=5, extra={"names": QUALITIES})]
+    recall_quality: Annotated[int, named_numbers(*QUALITIES)]
     session_id: Id | None = None
-    response_time_ms: Count | None = None
+    response_time_ms: RoundedCount | None = None
 
     @property
     def successful(self) -> bool:
@@ -46,21 +45,23 @@ class ItemRecalled(Event, frozen=True):
 
 
 class ReviewScheduled(Event, frozen=True):
+    keyed_by = "user_id"
     user_id: Id
     item_id: Id
     progress_id: Id
-    scheduled_for: Instant
+    scheduled_for: DueTime
     interval_days: Amount
     easiness_factor: Amount
     repetition_number: Count
 
     def check(self, received_at: datetime) -> None:
         super().check(received_at)
-        if not EPOCH <= self.scheduled_for < _YEAR_9000:
-            raise Invalid("scheduled_for is outside the years 1970 to 8999")
+        if not _YEAR_1970 <= self.scheduled_for < _YEAR_9000:
+            raise ValueError("scheduled_for is outside the years 1970 to 8999")
 
 
 class LearningSessionCompleted(Event, frozen=True):
+    keyed_by = "user_id"
     user_id: Id
     session_id: Id
     duration_seconds: Count | None = None
@@ -79,25 +80,20 @@ class LearningSessionCompleted(Event, frozen=True):
 
     def check(self, received_at: datetime) -> None:
         super().check(received_at)
-        check_past("ended_at", self.end, received_at)
+        if self.end < _YEAR_1970:
+            raise ValueError("ended_at is before 1970")
+        if self.end - received_at > timedelta(hours=48):
+            raise ValueError("ended_at is more than 48 hours in the future")
         if self.duration_seconds is None and self.duration_minutes is None:
-            raise Invalid("duration_seconds is missing; send it or duration_minutes")
+            raise ValueError(
+                "duration_seconds is missing; send it or duration_minutes, even if it is zero, which protobuf omits"
+            )
 
 
 class VocabularyItemCreated(Event, frozen=True):
+    keyed_by = "item_id"
     item_id: Id
     title: str
     entry_id: Id | None = None
     category: str | None = None
     tags: tuple[str, ...] = ()
-
-
-# Each of these is keyed by the field given here, whatever else its message holds.
-LEARNING_EVENTS: dict[type[Event], str] = {
-    LearningSessionStarted: "user_id",
-    ItemStudied: "user_id",
-    ItemRecalled: "user_id",
-    ReviewScheduled: "user_id",
-    LearningSessionCompleted: "user_id",
-    VocabularyItemCreated: "item_id",
-}

@@ -2,18 +2,21 @@
 
 from datetime import date, datetime
 
-from models import (
-    Calendar,
+from models import Calendar, Projector, Row
+from models.learning.events import (
     ItemRecalled,
     ItemStudied,
     LearningSessionCompleted,
     LearningSessionStarted,
-    Projector,
     ReviewScheduled,
-    Row,
 )
+from models.learning.views import REVIEW_CALENDAR, USER_PROGRESS
 
-progress = Projector("progress")
+progress = Projector(
+    "progress",
+    views={"review_calendar_view": REVIEW_CALENDAR, "user_progress_view": USER_PROGRESS},
+    view_keys={"review_calendar_view": ["user_id", "item_id"], "user_progress_view": ["user_id"]},
+)
 
 
 def difficulty(easiness_factor: float) -> float:
@@ -23,6 +26,7 @@ def difficulty(easiness_factor: float) -> float:
 class ItemProgress(Row):
     table = "item_progress_view"
     indexes = (("progress_id",), ("user_id", "next_review_date", "next_review_day"))
+    formulas = {"mastered": "repetition_number >= 3 and interval_days >= 30"}
 
     user_id: str
     item_id: str
@@ -54,8 +58,13 @@ class ItemProgress(Row):
             self.stability = min(1.0, 0.7 * recall_rate + 0.3 * min(1.0, self.interval_days / 30))
 
 
-class UserItemTotals(Row):
+class UserTotals(Row):
     table = "user_item_totals"
+    formulas = {
+        "total_items_learned": "items",
+        "items_in_review": "items - items_mastered",
+        "updated_at": "last_activity",
+    }
 
     user_id: str
     items: int = 0
@@ -64,17 +73,37 @@ class UserItemTotals(Row):
     successful_reviews: int = 0
     last_activity: datetime | None = None
 
+    @property
+    def total_items_learned(self) -> int:
+        return self.items
+
+    @property
+    def items_in_review(self) -> int:
+        return self.items - self.items_mastered
+
+    @property
+    def mastery_percentage(self) -> float:
+        return 100 * self.items_mastered / self.items if self.items else 0.0
+
+    @property
+    def average_recall_rate(self) -> float:
+        return self.successful_reviews / self.total_reviews if self.total_reviews else 0.0
+
+    @property
+    def updated_at(self) -> datetime | None:
+        return self.last_activity
+
     def active_at(self, instant: datetime) -> None:
         if self.last_activity is None or instant > self.last_activity:
             self.last_activity = instant
 
 
 @progress.on
-def session_seen(event: LearningSessionStarted | LearningSessionCompleted, user: UserItemTotals) -> None:
+def session_seen(event: LearningSessionStarted | LearningSessionCompleted, user: UserTotals) -> None:
     user.active_at(event.occurred_at)
 
 
-def item_seen(event: ItemStudied | ItemRecalled | ReviewScheduled, item: ItemProgress, user: UserItemTotals) -> None:
+def item_seen(event: ItemStudied | ItemRecalled | ReviewScheduled, item: ItemProgress, user: UserTotals) -> None:
     instant = event.occurred_at
     user.active_at(instant)
     if item.created_at is None or item.updated_at is None:
@@ -89,12 +118,12 @@ def item_seen(event: ItemStudied | ItemRecalled | ReviewScheduled, item: ItemPro
 
 
 @progress.on
-def studied(event: ItemStudied, item: ItemProgress, user: UserItemTotals) -> None:
+def studied(event: ItemStudied, item: ItemProgress, user: UserTotals) -> None:
     item_seen(event, item, user)
 
 
 @progress.on
-def recalled(event: ItemRecalled, item: ItemProgress, user: UserItemTotals) -> None:
+def recalled(event: ItemRecalled, item: ItemProgress, user: UserTotals) -> None:
     item_seen(event, item, user)
     item.total_reviews += 1
     user.total_reviews += 1
@@ -111,7 +140,7 @@ def recalled(event: ItemRecalled, item: ItemProgress, user: UserItemTotals) -> N
 
 
 @progress.on
-def scheduled(event: ReviewScheduled, item: ItemProgress, user: UserItemTotals, calendar: Calendar) -> None:
+def scheduled(event: ReviewScheduled, item: ItemProgress, user: UserTotals, calendar: Calendar) -> None:
     item_seen(event, item, user)
     if (stamp := event.stamp) > item.schedule_stamp:
         was_mastered = item.mastered

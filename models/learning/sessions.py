@@ -2,7 +2,8 @@
 
 from datetime import datetime
 
-from models import ItemRecalled, LearningSessionCompleted, LearningSessionStarted, Projector, Row
+from models import Projector, Row
+from models.learning.events import ItemRecalled, LearningSessionCompleted, LearningSessionStarted
 
 sessions = Projector("sessions")
 
@@ -26,10 +27,15 @@ class LearningSession(Row):
 
 class UserSessionTotals(Row):
     table = "user_session_totals"
+    formulas = {"total_study_time_minutes": "total_study_time_seconds // 60"}
 
     user_id: str
     active_sessions: int = 0
     total_study_time_seconds: int = 0
+
+    @property
+    def total_study_time_minutes(self) -> int:
+        return self.total_study_time_seconds // 60
 
 
 def session_seen(session: LearningSession, user: UserSessionTotals) -> None:

@@ -3,9 +3,11 @@
 import datetime as dt
 from bisect import bisect_right
 
-from models import Calendar, ItemRecalled, ItemStudied, LearningSessionCompleted, Projector, Row
+from models import Calendar, Projector, Row
+from models.learning.events import ItemRecalled, ItemStudied, LearningSessionCompleted
+from models.learning.views import USER_STREAK
 
-stats = Projector("stats")
+stats = Projector("stats", views={"user_streak_view": USER_STREAK}, view_keys={"user_streak_view": ["user_id"]})
 StudyEvent = ItemStudied | ItemRecalled | LearningSessionCompleted
 
 
@@ -34,7 +36,7 @@ class DailyStats(Row):
         return calendar.study_day(instant, event.timezone)
 
 
-class StudyDays(Row):
+class UserStreak(Row):
     table = "user_study_days"
 
     user_id: str
@@ -59,14 +61,14 @@ class StudyDays(Row):
         self.last_study_date = dt.date.fromordinal(runs[-1] - 1)
 
 
-def day_seen(event: StudyEvent, day: DailyStats, days: StudyDays) -> None:
+def day_seen(event: StudyEvent, day: DailyStats, days: UserStreak) -> None:
     days.add(day.date)
     if (stamp := event.time_stamp) > days.timezone_stamp:
         days.timezone_stamp, days.timezone = stamp, event.timezone
 
 
 @stats.on
-def studied(event: ItemStudied, day: DailyStats, days: StudyDays) -> None:
+def studied(event: ItemStudied, day: DailyStats, days: UserStreak) -> None:
     day_seen(event, day, days)
     if event.first_time:
         day.new_items += 1
@@ -75,7 +77,7 @@ def studied(event: ItemStudied, day: DailyStats, days: StudyDays) -> None:
 
 
 @stats.on
-def recalled(event: ItemRecalled, day: DailyStats, days: StudyDays, calendar: Calendar) -> None:
+def recalled(event: ItemRecalled, day: DailyStats, days: UserStreak, calendar: Calendar) -> None:
     day_seen(event, day, days)
     column = f"recall_quality_{event.recall_quality}"
     setattr(day, column, getattr(day, column) + 1)
@@ -84,7 +86,7 @@ def recalled(event: ItemRecalled, day: DailyStats, days: StudyDays, calendar: Ca
 
 
 @stats.on
-def completed(event: LearningSessionCompleted, day: DailyStats, days: StudyDays) -> None:
+def completed(event: LearningSessionCompleted, day: DailyStats, days: UserStreak) -> None:
     day_seen(event, day, days)
     day.study_sessions += 1
     day.items_studied += event.items_studied

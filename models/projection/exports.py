@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from models.errors import BadDeclaration
-from models.row import Column, Row, table_of
+from models.projection.rollup import Rollup
+from models.projection.row import Column, Row, table_of
 
 TYPES = ("STRING", "INT64", "FLOAT64", "NUMERIC", "BOOL", "TIMESTAMP", "DATE", "JSON")
 MODES = ("NULLABLE", "REQUIRED", "REPEATED")
@@ -92,11 +93,11 @@ class Export:
             raise BadDeclaration(f"export {self.table}: a delete carries only the key, so nothing else can be REQUIRED")
 
     @classmethod
-    def of(cls, row: type[Row], table: str, *, omit: Collection[str] = ()) -> Self:
-        """The change log of a projector's rows."""
-        source = table_of(row)
-        if unknown := set(omit).difference(row.__struct_fields__):
-            raise BadDeclaration(f"export {table}: {row.__name__} has no {min(unknown)} to omit")
+    def of(cls, row: type[Row] | Rollup, table: str, *, omit: Collection[str] = ()) -> Self:
+        """The change log of a projector's rows, or of a rollup."""
+        source = row.table if isinstance(row, Rollup) else table_of(row)
+        if unknown := set(omit).difference(source.row.__struct_fields__):
+            raise BadDeclaration(f"export {table}: {source.row.__name__} has no {min(unknown)} to omit")
         fields = [_field_of(column, source.key) for column in source.columns if column.name not in omit]
         return cls(source.name, table, fields, key=source.key, cluster_by=source.key[:MAX_CLUSTER_COLUMNS])
 

@@ -1,12 +1,12 @@
 """Declaring a live projector: state in memory, and updates for whoever subscribes."""
 
 from collections.abc import Callable
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Generic, TypeVar
 
 from models.errors import BadDeclaration
-from models.event import Event
-from models.projector import check_name, read_signature
+from models.events.envelope import Event
+from models.projection.projector import check_name, read_signature
 
 State = TypeVar("State")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -15,12 +15,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Live(Generic[State]):
     """`state` makes the state when a server starts; the projector then sees each event that is committed."""
 
-    def __init__(self, name: str, *, state: Callable[[], State]) -> None:
+    def __init__(self, name: str, *, state: Callable[[], State], shared: bool = False) -> None:
         check_name(name)
         if not callable(state):
             raise BadDeclaration(f"projector {name}: state must be a function that makes the state, such as state=list")
         self.name = name
         self.state = state
+        self.shared = shared is True
         self.folds: dict[type[Event], list[Callable[..., Any]]] = {}
 
     def on(self, function: Function) -> Function:
@@ -36,3 +37,20 @@ class Live(Generic[State]):
         """Fold one event and return its updates. A fold on `Event` itself sees every type."""
         folds = [fold for kind, folds in self.folds.items() if kind in (type(event), Event) for fold in folds]
         return [update for fold in folds if (update := fold(event, state, now)) is not None]
+
+
+class Summary(Live[State]):
+    """Runs only while it has subscribers, starting from the events of the last `window`. It reports once a second."""
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        state: Callable[[], State],
+        window: timedelta,
+        report: Callable[[State, datetime], Any],
+        shared: bool = False,
+    ) -> None:
+        super().__init__(name, state=state, shared=shared)
+        self.window = window
+        self.report = report

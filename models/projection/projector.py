@@ -1,18 +1,17 @@
 """Declaring a projector: its policies, and folds whose signatures say which events and rows they need."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from inspect import iscoroutinefunction, isgeneratorfunction, signature
-from typing import Any, TypeVar, get_type_hints
+from types import NoneType
+from typing import Any, Literal, TypeVar, get_type_hints
 
-import msgspec
-
-from models.calendar import Calendar
 from models.errors import BadDeclaration
-from models.event import Event, Id
-from models.keys import PREFIXES, SLOTS
-from models.learning import LEARNING_EVENTS
-from models.row import NAME, Row, Table, alternatives, table_of
+from models.events.calendar import Calendar
+from models.events.corrections import CORRECTIONS
+from models.events.envelope import Event, Id, by_type_name
+from models.events.keys import SLOTS, key_fields
+from models.projection.row import NAME, Row, Table, alternatives, is_row_class, table_of
 
 
 class Refused(Exception):
@@ -49,6 +48,7 @@ class Fold:
     function: Callable[..., Delete | None]
     tables: tuple[Table, ...]
     takes_calendar: bool
+    optional: tuple[bool, ...]  # For each table, whether the fold is handed None in place of a new row.
 
 
 Function = TypeVar("Function", bound=Callable[..., Delete | None])
@@ -63,12 +63,13 @@ _NUMBERS: dict[str, tuple[Any, str]] = {
 
 @dataclass(eq=False)
 class Projector:
-    """A read model and how to keep it. docs/projectors.md explains each option."""
+    """A read model and how to keep it. docs/python-api.md explains each option."""
 
     name: str
     _: KW_ONLY
     version: int = 1
     inline: bool = False
+    strict: bool | Literal["reject"] = False
     time_order: bool = False
     lanes: int = 2
     batch_size: int | None = None
@@ -76,6 +77,8 @@ class Projector:
     retry: RetryPolicy = field(default_factory=RetryPolicy)
     time_limit: float = 10.0
     views: Mapping[str, str] = field(default_factory=dict)
+    view_keys: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    shared: bool | Collection[str] = False
     folds: dict[type[Event], list[Fold]] = field(default_factory=dict, init=False, repr=False)
     tables: list[Table] = field(default_factory=list, init=False, repr=False)
 
@@ -91,31 +94,49 @@ class Projector:
                 raise BadDeclaration(f"projector {self.name}: {option} must be {wanted} above 0, not {value!r}")
         if self.lanes > SLOTS:
             raise BadDeclaration(f"projector {self.name}: lanes can be {SLOTS} at most")
+        if self.strict not in (False, True, "reject") or (self.strict and not self.inline):
+            raise BadDeclaration(f'projector {self.name}: strict can be True or "reject", and needs inline=True')
         if self.inline:
             self.lanes = 1
 
     @property
     def event_types(self) -> list[str] | None:
-        """The types it handles; None stands for all."""
-        return [event_class.__name__ for event_class in self.folds]
+        """The types it handles; None means all."""
+        return list(by_type_name(self.folds))
+
+    def owns(self, ordering_key: str) -> bool:
+        """Whether it can have rows of this kind of key."""
+        return any(ordering_key.startswith(table.prefix) for table in self.tables)
 
     def on(self, function: Function) -> Function:
         """Add a fold: `def fold(event: AnEvent | Another, row: ARow, ..., calendar: Calendar) -> None`."""
         event_classes, rest = read_signature(function)
         takes_calendar = rest[-1:] == [Calendar]
-        rows = rest[:-1] if takes_calendar else rest
-        if not rows or not all(isinstance(row, type) and issubclass(row, Row) for row in rows):
+        kinds = [alternatives(hint) for hint in (rest[:-1] if takes_calendar else rest)]
+        rows: list[Any] = [next(filter(lambda kind: kind is not NoneType, own), None) for own in kinds]
+        if not rows or not all(map(is_row_class, rows)) or any(len({*own, NoneType}) > 2 for own in kinds):
             raise BadDeclaration(
                 f"{function.__name__} must take an event, then rows, then optionally a Calendar; "
-                "annotate each row with its subclass of Row"
+                "annotate each row with its subclass of Row, with or without `| None`"
             )
-        fold = Fold(function, tuple(map(table_of, rows)), takes_calendar)
+        fold = Fold(function, tuple(map(table_of, rows)), takes_calendar, tuple(NoneType in own for own in kinds))
         for event_class in event_classes:
             for table in fold.tables:
                 _check_key(function.__name__, event_class, table)
             self.folds.setdefault(event_class, []).append(fold)
         self.tables += [table for table in dict.fromkeys(fold.tables) if table not in self.tables]
+        _writers.update(dict.fromkeys(fold.tables, self))
         return function
+
+
+_writers: dict[Table, Projector] = {}
+
+
+def writer_of(table: Table) -> Projector:
+    """For the test helpers, which have no registry: the projector that was last declared with this table."""
+    if table not in _writers:
+        raise BadDeclaration(f"no fold takes a {table.row.__name__}; import the module of its projector")
+    return _writers[table]
 
 
 def check_name(name: str) -> None:
@@ -144,14 +165,17 @@ def _check_key(fold: str, event_class: type[Event], table: Table) -> None:
     event, row = event_class.__name__, table.row.__name__
     if event_class is Event:
         raise BadDeclaration(f"{fold}: name the event types it handles; only a live projector can take any Event")
-    fields = {field.name: field.type for field in msgspec.structs.fields(event_class)}
-    keyed_by = LEARNING_EVENTS.get(event_class) or next(name for name in PREFIXES if name in fields)
-    if table.owner != keyed_by:
+    if event_class in CORRECTIONS:
+        raise BadDeclaration(f"{fold}: corrections apply by themselves; only a live projector can take {event}")
+    key_field = key_fields(event_class)[0]
+    if table.owner != (keyed_by := key_field.name):
+        could_be = table.owner in event_class.__struct_fields__ and not event_class.__module__.startswith("models.")
+        instead = f', or write `keyed_by = "{table.owner}"` in {event}, with no annotation' if could_be else ""
         raise BadDeclaration(
             f"{fold}: {event} is ordered by {keyed_by}, so it cannot write {row}, which belongs to {table.owner}; "
-            f"start the row's key with {keyed_by} and combine the rows in a view"
+            f"start the row's key with {keyed_by} and combine the rows in a view{instead}"
         )
-    if Id not in alternatives(fields[keyed_by]):
+    if Id not in alternatives(key_field.type):
         raise BadDeclaration(f"{event} is ordered by {keyed_by}, so declare it as `{keyed_by}: Id`")
     for name in table.key[1:]:
         if derive := getattr(table.row, f"{name}_of", None):

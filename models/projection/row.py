@@ -3,10 +3,10 @@
 import copy
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import date, datetime
-from functools import cache
+from functools import cache, cached_property
 from operator import attrgetter
 from types import NoneType, UnionType
 from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
@@ -14,7 +14,7 @@ from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
 import msgspec
 
 from models.errors import BadDeclaration
-from models.keys import PREFIXES
+from models.events.keys import prefix_of
 
 Key = tuple[Any, ...]
 
@@ -30,13 +30,14 @@ SQL_TYPES: dict[Any, str] = {
     list[int]: "bigint[]",
     dict: "jsonb",
 }
+PYTHON_TYPES = {sql_type: kind for kind, sql_type in SQL_TYPES.items()}
 
 
 class Row(msgspec.Struct, gc=False):
     """The fields without a default are the key, and the first of them says whose row it is: usually `user_id`.
 
     A key's value is the event's field of the same name, or else what the static method `<field>_of(event, calendar)`
-    returns. A row exists once a fold has been handed it.
+    returns, which can be a list for several rows. A row exists once a fold has been handed it.
     """
 
     table: ClassVar[str]
@@ -79,7 +80,7 @@ def _holds(sql_type: str, value: Any) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    """What the engine needs to know of a row class."""
+    """What the engine needs to know about a row class. Its owner is the first column, which holds the ordering key."""
 
     row: type[Row]
     name: str
@@ -87,17 +88,23 @@ class Table:
     key: tuple[str, ...]
     key_of: Callable[[Any], Key]
     containers: tuple[str, ...]
+    indexes: tuple[tuple[str, ...], ...] = ()
+    unique: tuple[tuple[str, ...], ...] = ()
 
     @property
     def owner(self) -> str:
         return self.key[0]
 
-    @property
-    def built_in(self) -> bool:
-        return self.row.__module__.startswith("models.projectors.")
+    @cached_property
+    def prefix(self) -> str:
+        return prefix_of(self.owner)
 
     def ordering_key(self, key: Key) -> str:
-        return f"{PREFIXES[self.owner]}{key[0]}"
+        return f"{self.prefix}{key[0]}"
+
+    def owners_in(self, ordering_keys: Iterable[str]) -> set[str]:
+        """The values that the owner column has in the rows of these ordering keys."""
+        return {key.removeprefix(self.prefix) for key in ordering_keys if key.startswith(self.prefix)}
 
     def copy(self, row: Row) -> Row:
         twin = msgspec.structs.replace(row)
@@ -129,15 +136,26 @@ def table_of(row: type[Row]) -> Table:
     fields = msgspec.structs.fields(row)
     columns = tuple(_column(row, field) for field in fields)
     key = tuple(field.name for field in fields if field.required)
-    if not key or key[0] not in PREFIXES or columns[0] != Column(key[0], "text", nullable=False):
-        raise BadDeclaration(f"{row.__name__} must start with `user_id: str`, or with item_id or aggregate_id")
+    if not key or columns[0] != Column(key[0], "text", nullable=False):
+        raise BadDeclaration(f"{row.__name__} must start with `user_id: str`, or with its events' own key as a str")
     if any(column.nullable or column.sql_type.endswith(("]", "jsonb")) for column in columns[: len(key)]):
         raise BadDeclaration(f"{row.__name__}: the fields without a default are its key, so each needs a single value")
     for index in (*row.indexes, *row.unique):
         if isinstance(index, str) or not set(index) <= set(row.__struct_fields__):
             raise BadDeclaration(f'{row.__name__}: {index!r} is no tuple of its fields; write (("a", "b"), ("c",))')
     containers = tuple(column.name for column in columns if column.sql_type.endswith(("]", "jsonb")))
-    return Table(row, name, columns, key, getter(key), containers)
+    return Table(row, name, columns, key, getter(key), containers, row.indexes, row.unique)
+
+
+def is_row_class(thing: Any) -> bool:
+    return isinstance(thing, type) and issubclass(thing, Row)
+
+
+def source_of(name: str, row: Any) -> Table:
+    """The table that the rollup or reaction of this name is declared on."""
+    if not is_row_class(row):
+        raise BadDeclaration(f"{name}: its second argument must be a subclass of Row, such as ItemProgress")
+    return table_of(row)
 
 
 def alternatives(annotation: Any) -> tuple[Any, ...]:

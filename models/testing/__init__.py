@@ -1,6 +1,6 @@
 """Testing a projector with no server. Events are dicts, JSON text or `Event` objects, read by the real parser."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, datetime
 from itertools import count
 from math import isclose
@@ -8,18 +8,26 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from models.calendar import Calendar
-from models.errors import BadDeclaration
-from models.event import Event
-from models.folding import Change, State, differences
-from models.in_memory import Sent, Tables, journaled
-from models.live import Live
-from models.parsing import Parsed
-from models.projector import Projector
-from models.row import Row, table_of
-from models.shuffling import Order, ascending, smallest_difference
+from models.errors import BadDeclaration, Invalid
+from models.events.calendar import Calendar
+from models.events.corrections import CORRECTIONS
+from models.events.envelope import Event, type_name
+from models.events.message import Message
+from models.events.parsed import Parsed
+from models.events.parsing import NO_CLOCK
+from models.events.readers import Reader
+from models.projection.changes import Change, State, differences
+from models.projection.live import Live
+from models.projection.projector import Projector, writer_of
+from models.projection.reactions import Delivery, Notify
+from models.projection.rollup import Rollup
+from models.projection.row import Key, Row, Table, table_of
+from models.testing.in_memory import Sent, Tables, as_bytes, journaled, parser_for
+from models.testing.sending import sent
+from models.testing.settling import has_corrections
+from models.testing.shuffling import Order, ascending, smallest_difference
 
-__all__ = ["check_any_order", "event", "given", "updates"]
+__all__ = ["check_any_order", "event", "given", "messages", "read", "totals", "updates"]
 
 AnyRow = TypeVar("AnyRow", bound=Row)
 _DEFAULT_CALENDAR = Calendar()
@@ -28,7 +36,7 @@ _numbers = count(1)
 
 def event(event_type: type[Event] | str, at: datetime | str = "2025-01-06T12:00:00Z", **fields: Any) -> dict[str, Any]:
     """An event that occurred `at` that time. Its `event_id` sorts after those of the events made before it."""
-    name = event_type if isinstance(event_type, str) else event_type.__name__
+    name = event_type if isinstance(event_type, str) else type_name(event_type)
     return {"event_type": name, "event_id": f"event-{next(_numbers):06}", "occurred_at": at, **fields}
 
 
@@ -38,7 +46,9 @@ class Projected:
     def __init__(self, projector: Projector, journal: list[Parsed], calendar: Calendar) -> None:
         self._name = projector.name
         self._tables = _in_any_batches(projector, journal, calendar)
-        self._skipped = sorted({one.event_type for one in journal if type(one.event) not in projector.folds})
+        self._skipped = sorted(
+            {one.event_type for one in journal if type(one.event) not in {*projector.folds, *CORRECTIONS}}
+        )
 
     def rows(self, row_class: type[AnyRow]) -> list[AnyRow]:
         """The rows of one table, in the order of their keys."""
@@ -49,7 +59,7 @@ class Projected:
     def expect(self, *rows: Row, refused: Sequence[str] = ()) -> None:
         """Fail unless these are all the rows. `refused` has a part of the reason for each refused event, in order."""
         __tracebackhide__ = True
-        expected: State = {}
+        expected: dict[Table, dict[Key, Row]] = {}
         for row in rows:
             if not isinstance(row, Row):
                 raise TypeError(f"expect takes rows, such as expect(*rows), not a {type(row).__name__}")
@@ -67,15 +77,49 @@ class Projected:
 
 def given(projector: Projector, events: Iterable[Sent], *, calendar: Calendar = _DEFAULT_CALENDAR) -> Projected:
     """Fold events that arrive in this order. Follow it with `.expect(row, ...)` or `.rows(RowClass)`."""
-    return Projected(projector, _journal(projector, events), calendar)
+    return Projected(projector, _journal(projector, events, calendar), calendar)
+
+
+def read(
+    reader: Reader[Any],
+    data: Sent,
+    attributes: Mapping[str, str] | None = None,
+    *,
+    types: Iterable[type[Event]] = (),
+    calendar: Calendar = _DEFAULT_CALENDAR,
+) -> list[Event]:
+    """The events that the journal gets from a message, with this reader loaded. A rejection raises `ValueError`."""
+    if not isinstance(reader, Reader):
+        raise BadDeclaration("put @reader above the function")
+    batch = parser_for(types, calendar, reader).parse_all([Message(as_bytes(data), attributes)], NO_CLOCK)
+    if batch.invalid:
+        raise Invalid(f"the message would be rejected: {batch.invalid[0].reason}")
+    if undeclared := [parsed.event_type for parsed in batch.valid if type(parsed.event) is Event]:
+        raise BadDeclaration(f"the message holds a {undeclared[0]!r}; give its class in types=[...]")
+    return [parsed.event for parsed in batch.valid]
 
 
 def updates(live: Live[Any], events: Iterable[Sent]) -> list[Any]:
     """What a live projector's subscribers get, as JSON values, if each event arrives the moment it occurs."""
     state = live.state()
-    seen = [parsed.event for parsed in journaled(events, live.folds)]
-    sent = [msgspec.json.encode(update) for one in seen for update in live.apply(one, state, one.occurred_at)]
-    return list(map(msgspec.json.decode, sent))
+    seen = [parsed.event for parsed in journaled(events, parser_for(live.folds, None))]
+    encoded = [msgspec.json.encode(update) for one in seen for update in live.apply(one, state, one.occurred_at)]
+    return list(map(msgspec.json.decode, encoded))
+
+
+def totals(rollup: Rollup, events: Iterable[Sent], *, calendar: Calendar = _DEFAULT_CALENDAR) -> list[dict[str, Any]]:
+    """The rows of a rollup's table after these events, in the order of their groups."""
+    rows = given(writer_of(rollup.source), events, calendar=calendar).rows(rollup.source.row)
+    return [dict(zip(rollup.groups, group, strict=True)) | sums for group, sums in sorted(rollup.totals(rows).items())]
+
+
+def messages(
+    notify: Notify, events: Iterable[Sent], by: datetime | str | None = None, *, calendar: Calendar = _DEFAULT_CALENDAR
+) -> list[Delivery]:
+    """What is sent by that time, if each event arrives the moment it occurs. The default time is the last event's."""
+    if (until := datetime.fromisoformat(by) if isinstance(by, str) else by) and until.tzinfo is None:
+        raise ValueError("`by` has no UTC offset; add Z or +09:00")
+    return list(sent(notify, _journal(writer_of(notify.source), events, calendar), until, calendar))
 
 
 def check_any_order(
@@ -88,7 +132,8 @@ def check_any_order(
 ) -> None:
     """Shuffle and repeat the events. If the rows depend on the order, fail with the smallest case that shows it."""
     __tracebackhide__ = True
-    journal = [parsed for parsed in _journal(projector, events) if type(parsed.event) in projector.folds]
+    if not has_corrections(journal := _journal(projector, events, calendar)):
+        journal = [parsed for parsed in journal if type(parsed.event) in projector.folds]
     if len(journal) < 2:
         raise ValueError(f"check_any_order needs two or more events that {projector.name} handles")
     if lines := _described(differences(*(Tables(projector, journal, calendar).state for _ in "12")), "first", "then"):
@@ -115,14 +160,14 @@ def _in_any_batches(projector: Projector, journal: list[Parsed], calendar: Calen
     return tables
 
 
-def _journal(projector: Projector, events: Iterable[Sent]) -> list[Parsed]:
+def _journal(projector: Projector, events: Iterable[Sent], calendar: Calendar) -> list[Parsed]:
     if isinstance(projector, Live):
         raise TypeError(
             f"{projector.name} is live, so it keeps no rows; test it with updates({projector.name}, events)"
         )
     if not projector.folds:
         raise BadDeclaration(f"{projector.name} has no fold; put @{projector.name}.on above each")
-    return journaled(events, projector.folds)
+    return journaled(events, parser_for(projector.folds, calendar))
 
 
 def _described(changes: Iterable[Change], one: str, other: str) -> list[str]:

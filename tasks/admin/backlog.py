@@ -2,26 +2,18 @@
 
 from dataclasses import dataclass, field
 
-from models.projector import Projector
-from tasks.database import Statements
+from models.projection.projector import Projector
+from tasks.db.database import Statements
+from tasks.journal import archive, survey
+from tasks.journal.entries import HEAD
+from tasks.projection import checkpoints
 
 WINDOW = 20_000  # Positions. Beyond it, counts are estimated from the mix of events within it.
 
-_CHECKPOINTS = "SELECT position FROM projection_engine.checkpoints WHERE projector = %s ORDER BY lane"
-_IN_WINDOW = """
-    SELECT event_type, count(*), count(*) FILTER (WHERE waits),
-           extract(epoch FROM clock_timestamp() - min(received_at) FILTER (WHERE waits))::float
-    FROM (
-        SELECT event_type, received_at, position > (%(positions)s::bigint[])[slot %% %(lanes)s + 1] AS waits
-        FROM projection_engine.journal
-        WHERE position > %(after)s AND position <= %(through)s
-          AND (%(types)s::text[] IS NULL OR event_type = ANY(%(types)s::text[]))
-          AND ordering_key NOT IN (SELECT ordering_key FROM projection_engine.parked WHERE projector = %(projector)s)
-    ) events GROUP BY event_type
-"""
-_AGE_OF_NEXT = """
-    SELECT extract(epoch FROM clock_timestamp() - received_at)::float FROM projection_engine.journal
-    WHERE position > %s ORDER BY position LIMIT 1
+
+_LARGE = f"""
+    SELECT FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector
+    WHERE paused IS NULL GROUP BY name HAVING max(position) < {HEAD} - 1000 LIMIT 1
 """
 
 
@@ -40,15 +32,15 @@ class Backlog:
 
 
 def backlog(tx: Statements, projector: Projector, through: int) -> Backlog:
-    positions = tx.values(_CHECKPOINTS, [projector.name]) or [0]
+    positions = checkpoints.of_lanes(tx, projector) or [0]
     found = Backlog(after := min(positions))
     if after >= through:
         return found
+    if after < archive.through(tx):  # Counting those would take as long as reading them.
+        return Backlog(after, through - after, exact=False, lags={"": survey.age_of_next(tx, after)})
     end, handled = min(through, after + WINDOW), 0
-    asked = {"projector": projector.name, "types": projector.event_types, "after": after, "through": end}
-    for event_type, events, waiting, lag in tx.rows(
-        _IN_WINDOW, asked | {"positions": positions, "lanes": len(positions)}
-    ):
+    parked = checkpoints.parked_keys(tx, projector)
+    for event_type, events, waiting, lag in survey.waiting_by_type(tx, projector.event_types, positions, end, parked):
         handled += events
         found.pending += waiting
         found.lags |= {} if lag is None else {event_type: max(lag, 0.0)}
@@ -56,5 +48,10 @@ def backlog(tx: Statements, projector: Projector, through: int) -> Backlog:
         beyond = sum(max(through - max(position, end), 0) for position in positions) / len(positions)
         found.pending, found.exact = found.pending + round(beyond * (handled / WINDOW if found.lags else 1)), False
         # Nothing waits within the window, but anything beyond it may. A lane that works is never that far back.
-        found.lags = found.lags or {"": max(tx.value(_AGE_OF_NEXT, [end]) or 0.0, 0.0)}
+        found.lags = found.lags or {"": survey.age_of_next(tx, end)}
     return found
+
+
+def is_large(tx: Statements) -> bool:
+    """Whether any running projector is far behind."""
+    return tx.row(_LARGE) is not None

@@ -1,32 +1,29 @@
-"""Waiting until the read models reflect the journal up to a position: for everyone, or for one ordering key."""
+"""Reading your own writes: whether the read models reflect the journal up to a position, for one key or all."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic, sleep
 
-from models.keys import slot_of
-from models.projector import Projector
-from tasks import entries, sweep
-from tasks.counting import counted
-from tasks.database import Statements
-from tasks.errors import Outage, Problem
-from tasks.service import Service
-from tasks.status import ProjectorStatus, status
+from models.events.keys import slot_of
+from models.projection.projector import Projector
+from tasks.admin.status import ProjectorStatus, status
+from tasks.db.database import Statements
+from tasks.db.errors import Outage, Problem
+from tasks.journal import aliases, entries, lookup, survey
+from tasks.projection import checkpoints
+from tasks.runtime.plurals import counted
+from tasks.runtime.service import Service
 
 _NOTIFY_SECONDS = 2
 _GIVE_UP_SECONDS = 20  # Without a timeout: how long workers or the database get to come back.
 
-# Whether the key has an event that the projector handles, after where its rows stand and up to the position.
 _KEY_STATE = """
-    SELECT parked.position IS NOT NULL, retry_at IS NOT NULL, paused FROM projection_engine.projectors
+    SELECT coalesce(parked.position, checkpoints.position), parked.position IS NOT NULL, retry_at IS NOT NULL, paused
+    FROM projection_engine.projectors
     JOIN projection_engine.checkpoints ON checkpoints.projector = name AND lane = %(slot)s %% lanes
     LEFT JOIN projection_engine.parked ON parked.projector = name AND parked.ordering_key = %(key)s
-    WHERE name = %(name)s AND EXISTS (
-        SELECT FROM projection_engine.journal
-        WHERE ordering_key = %(key)s AND event_type = ANY(%(types)s::text[])
-          AND position > coalesce(parked.position, checkpoints.position) AND position <= %(through)s
-    )
+    WHERE name = %(name)s
 """
 _PARKED_BEFORE = """
     SELECT parked.projector, count(*), bool_or(retry_at IS NOT NULL)
@@ -45,19 +42,54 @@ class Holdup:
     unserved: bool = False
 
 
+@dataclass(frozen=True)
+class Write:
+    """A position, for one ordering key or for all; or an event, which must be that key's if one is given."""
+
+    position: int
+    ordering_key: str | None = None
+    event_id: str | None = None
+
+
+def look(service: Service, write: Write, *, explain: bool = False) -> tuple[int | None, list[Holdup]]:
+    """The write's position, if it is in the journal, and what holds it up. `explain` also checks for workers."""
+    position, key = write.position, write.ordering_key
+    if write.event_id is not None:
+        found = next(lookup.with_ids(service.database, [write.event_id]), None)
+        if found is None or (key and found.ordering_key not in aliases.of_person(service.database, key)):
+            return None, [Holdup("", f"the event {write.event_id!r} has not arrived, or it was rejected")]
+        position, key = found.position, found.ordering_key
+    elif position > (head := entries.head(service.database)):
+        return None, [Holdup("", f"there is no position {position} yet; the journal's head is at {head}")]
+    if key is None:
+        keeping_rows = {projector.name for projector in service.registry.with_rows()}
+        return position, [one for one in holdups(service, position) if one.projector in keeping_rows]
+    left = holdups_of_key(service, key, position)
+    if left and explain:
+        unserved = {one.projector: one for one in reversed(holdups(service, position)) if one.unserved}
+        left = [one if one.stuck else unserved.get(one.projector, one) for one in left]
+    return position, left
+
+
+def why_stale(service: Service, ordering_key: str) -> list[str]:
+    left = look(service, Write(entries.head(service.database), ordering_key), explain=True)[1]
+    return [one.reason for one in left]
+
+
 def holdups_of_key(service: Service, ordering_key: str, position: int) -> list[Holdup]:
     """Empty once every read model reflects that key's events up to the position. Does not wait."""
     with service.database.transaction(snapshot=True) as tx:
-        found = [_of_key(tx, projector, ordering_key, position) for projector in service.registry.with_rows()]
+        key = aliases.resolved(tx, ordering_key)
+        found = [_of_key(tx, one, key, position) for one in service.registry.with_rows() if one.owns(key)]
     return [holdup for holdup in found if holdup]
 
 
 def _of_key(tx: Statements, projector: Projector, key: str, through: int) -> Holdup | None:
     name = projector.name
-    asked = {"name": name, "slot": slot_of(key), "key": key, "types": projector.event_types, "through": through}
-    if (state := tx.row(_KEY_STATE, asked)) is None:
+    state = tx.row(_KEY_STATE, {"name": name, "slot": slot_of(key), "key": key})
+    if state is None or not survey.has_events(tx, projector.event_types, key, state[0], through):
         return None
-    parked, retrying, paused = state
+    _, parked, retrying, paused = state
     if parked:
         return Holdup(
             name, f"{key} is parked in {name}; see `projections dlq list`", stuck=not retrying or bool(paused)
@@ -78,9 +110,11 @@ def holdups(service: Service, position: int) -> list[Holdup]:
 
 def _behind(one: ProjectorStatus) -> Holdup:
     name, pending = one.name, f"{counted(one.pending_events, 'event')} pending"
-    if one.state in ("paused", "paused_at_cap"):
-        why = "" if one.state == "paused" else " at its cap on parked keys"
-        return Holdup(name, f"{name} is paused{why}, with {pending}; run `projections resume {name}`", stuck=True)
+    if one.state == "paused":
+        return Holdup(name, f"{name} is paused, with {pending}; run `projections resume {name}`", stuck=True)
+    if one.state == "paused_at_cap":
+        advice = f"fix the cause and run `projections dlq retry --all --projector {name}`"
+        return Holdup(name, f"{name} is paused at its cap on parked keys, with {pending}; {advice}", stuck=True)
     if one.state == "shut_out":
         return Holdup(name, f"{name} has {pending}, but {one.shut_out}", unserved=True)
     if one.served is None:
@@ -88,7 +122,7 @@ def _behind(one: ProjectorStatus) -> Holdup:
     if not one.served:
         advice = f"run `projections up` or `celery -A workers worker -Q {name}`"
         return Holdup(name, f"no worker serves the queue {name}, which has {pending}; {advice}", unserved=True)
-    return Holdup(name, f"{name} has {pending}")
+    return Holdup(name, ", and ".join([f"{name} has {pending}", *one.troubles]))
 
 
 def wait_for_projectors(
@@ -119,11 +153,11 @@ def _holdups_or_outage(service: Service, position: int) -> list[Holdup]:
 
 
 def _attend(service: Service, left: list[Holdup], said: set[str], notify: Callable[[str], object]) -> None:
-    """Say once what nobody is working on, and wake the rest in case beat is away."""
+    """Report each projector without a worker once, and wake the others in case beat is not running."""
     for one in left:
         if one.unserved and one.projector not in said:
             said.add(one.projector)
             notify(one.reason)
         elif not one.unserved and not one.stuck:
             with suppress(Outage):
-                sweep.wake_lanes(service, service.registry.projector(one.projector))
+                checkpoints.wake_behind(service, service.registry.projector(one.projector))

@@ -1,19 +1,24 @@
-"""Where every projector stands. The CLI, health and metrics all read this."""
+"""The state and backlog of every projector. The CLI, health and metrics all read this."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from models.calendar import Calendar
-from models.projector import Projector
-from tasks import entries, presence, rebuilds
-from tasks.backlog import backlog
-from tasks.database import Statements
-from tasks.errors import Outage
-from tasks.service import Service
-from tasks.tallies import OTHER
+from models.events.calendar import Calendar
+from models.projection.projector import Projector
+from tasks.admin.backlog import backlog
+from tasks.db.database import Statements
+from tasks.db.errors import Outage
+from tasks.ingest import notices
+from tasks.journal import entries
+from tasks.projection import rollups
+from tasks.repair import rebuild_jobs
+from tasks.runtime import heartbeats, troubles
+from tasks.runtime.counters import OTHER
+from tasks.runtime.service import Service
 
 _PROJECTORS = """
-    SELECT name, version, paused, drift, wanted_lanes,
+    SELECT name, version, paused, drift, wanted_lanes, rebuild_owed,
            CASE WHEN shut_out_at > now() - %s * interval '1 second' THEN shut_out END AS shut_out,
            (SELECT count(*) FROM projection_engine.checkpoints WHERE projector = name) AS lanes,
            (SELECT bool_and(caught_up) FROM projection_engine.checkpoints WHERE projector = name) AS caught_up,
@@ -27,7 +32,14 @@ _JOURNAL = """
     FROM projection_engine.calendar
 """
 _UNKNOWN = {"version": 0, "lanes": 0, "parked": 0, "dead_letters": 0, "drift": 0, "caught_up": False}
-REPORTED_APART = ("catching_up", "paused")  # Their backlog is expected, so it counts toward neither lag nor pending.
+_PROJECTORS_TASKS = {
+    "project": "cannot apply its events",
+    "retry_parked": "cannot retry its parked keys",
+    "rebuild_chunks": "cannot go on with its rebuild",
+}
+_NOTICED_HOURS = 24
+_NOTICES_SHOWN = 10
+EXPECTED_BACKLOG = ("catching_up", "paused")  # In these states, a backlog counts toward neither lag nor pending.
 
 
 @dataclass
@@ -45,9 +57,11 @@ class ProjectorStatus:
     parked: int
     dead_letters: int
     drift: int
-    served: bool | None  # Whether a worker consumes its queue; None while Redis is away.
+    served: bool | None  # Whether a worker consumes its queue; None while Redis is unavailable.
     shut_out: str | None  # Why some or all of its workers may not write.
-    rebuilds: list[dict[str, Any]]
+    rebuilds: list[rebuild_jobs.Rebuild]
+    rebuild_owed: str | None  # Why some rows may be an older version's, until a whole rebuild is done.
+    troubles: list[str]  # Why its lanes, retries or rebuilds have just failed.
 
 
 @dataclass
@@ -58,23 +72,37 @@ class Status:
     conflicts: int
     projectors: list[ProjectorStatus] = field(default_factory=list)
     redis_problem: str | None = None
+    troubles: list[str] = field(default_factory=list)  # The same for the other background tasks.
+    notices: list[dict[str, Any]] = field(default_factory=list)  # Those given in the last day, the latest first.
+    unfilled_rollups: list[str] = field(default_factory=list)
+
+    def rollup_lines(self) -> Iterator[str]:
+        for name in self.unfilled_rollups:
+            yield f"the rollup {name} is not filled yet; unless `projections migrate` is still running, run it again"
+
+    def notice_lines(self) -> Iterator[str]:
+        for one in self.notices[:_NOTICES_SHOWN]:
+            yield notices.described(one["event_type"], one["count"], one["text"])
+        if more := len(self.notices[_NOTICES_SHOWN:]):
+            yield f"there are {more} more notices; see `projections events types`"
 
 
 def status(service: Service, through: int | None = None, *, ask_redis: bool = True) -> Status:
     """`through` counts only the events up to that position as pending."""
-    rounds = max(one.poll_interval or service.settings.flush_interval_seconds for one in _declared(service))
+    rounds = max([service.settings.flush_interval_seconds, *(one.poll_interval or 0 for one in _declared(service))])
     with service.database.transaction(snapshot=True) as tx:
         head = entries.head(tx)
         recorded = {record["name"]: record for record in tx.records(_PROJECTORS, [3 * rounds])}
         timezone, day_starts_at, conflicts = tx.row(_JOURNAL)
-        running, end = rebuilds.progress(tx), head if through is None else min(head, through)
+        noticed, unfilled = notices.latest(tx, _NOTICED_HOURS), rollups.unfilled(service, tx)
+        running, end = rebuild_jobs.progress(tx), head if through is None else min(head, through)
         found = [_of(service, tx, one, recorded.get(one.name, _UNKNOWN), running, end) for one in _declared(service)]
     redis_problem = _add_workers(service, found, Calendar(timezone, day_starts_at)) if ask_redis else None
-    counted = [one for one in found if one.state not in REPORTED_APART]
+    counted = [one for one in found if one.state not in EXPECTED_BACKLOG]
     pending = max((one.pending_events for one in counted), default=0)
-    return Status(
-        head, pending, max((one.lag_seconds for one in counted), default=0.0), conflicts, found, redis_problem
-    )
+    others = _add_troubles(service, found) if ask_redis and not redis_problem else []
+    lag = max((one.lag_seconds for one in counted), default=0.0)
+    return Status(head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled)
 
 
 def _declared(service: Service) -> list[Projector]:
@@ -82,7 +110,12 @@ def _declared(service: Service) -> list[Projector]:
 
 
 def _of(
-    service: Service, tx: Statements, projector: Projector, row: dict[str, Any], running: list[dict[str, Any]], end: int
+    service: Service,
+    tx: Statements,
+    projector: Projector,
+    row: dict[str, Any],
+    running: list[rebuild_jobs.Rebuild],
+    end: int,
 ) -> ProjectorStatus:
     behind, lags = backlog(tx, projector, end), dict[str, float]()
     for event_type, lag in behind.lags.items():
@@ -99,17 +132,19 @@ def _of(
         lag_seconds=max(lags.values(), default=0.0),
         lag_by_type=lags,
         served=None,
-        shut_out=row.get("shut_out") and f"a worker is shut out: {row['shut_out']}",
+        shut_out=row.get("shut_out") and f"a worker may not write: {row['shut_out']}",
         rebuilds=[rebuild for rebuild in running if rebuild["projector"] == projector.name],
+        rebuild_owed=row.get("rebuild_owed"),
+        troubles=[],
         **{name: row[name] for name in ("version", "lanes", "parked", "dead_letters", "drift")},
     )
 
 
 def _add_workers(service: Service, found: list[ProjectorStatus], calendar: Calendar) -> str | None:
-    """Returns why Redis cannot tell, if it cannot."""
-    editions = {one.name: presence.edition(one.name, one.version, calendar) for one in found}
+    """Fills in `served` and `shut_out` from the heartbeats. Returns the error if Redis is unavailable."""
+    editions = {one.name: heartbeats.edition(one.name, one.version, calendar) for one in found}
     try:
-        served = service.presence.served([*editions, *editions.values()])
+        served = service.heartbeats.served([*editions, *editions.values()])
     except Outage as outage:
         return str(outage)
     for one in found:
@@ -121,3 +156,17 @@ def _add_workers(service: Service, found: list[ProjectorStatus], calendar: Calen
                 f"deploy that, or if their version is older, accept it with `projections rebuild {one.name} --adopt`"
             )
     return None
+
+
+def _add_troubles(service: Service, found: list[ProjectorStatus]) -> list[str]:
+    """Fills in each projector's, and returns those that hold up no projector."""
+    by_name, others = {one.name: one for one in found}, list[str]()
+    for trouble in troubles.current(service.heartbeats.broker):
+        if (one := by_name.get(trouble.projector or "")) is None or trouble.task not in _PROJECTORS_TASKS:
+            whose = f" for {trouble.projector}" if trouble.projector else ""
+            others.append(f"the task {trouble.task} failed{whose}: {trouble.cause}")
+        elif (one.pending_events or trouble.task != "project") and (
+            text := f"{_PROJECTORS_TASKS[trouble.task]}: {trouble.cause}"
+        ) not in one.troubles:
+            one.troubles.append(text)
+    return others

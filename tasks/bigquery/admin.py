@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from google.api_core.exceptions import NotFound
 from google.cloud import bigquery
 
-from models.exports import Export, Field
+from models.projection.exports import Export, Field
 from tasks.bigquery import switch
 from tasks.bigquery.client import BigQuery, explained
-from tasks.service import Service
+from tasks.bigquery.settings import settings_of
+from tasks.runtime.service import Service
 
 _LEGACY_TYPES = {"INTEGER": "INT64", "FLOAT": "FLOAT64", "BOOLEAN": "BOOL"}
 _MISSING = "is missing; run `projections bq setup`"
@@ -34,9 +35,9 @@ def set_up(service: Service) -> Iterator[Finding]:
 
 
 def _survey(service: Service, *, create: bool) -> Iterator[Finding]:
-    connection = BigQuery(service.settings)
+    connection = BigQuery(settings_of(service))
     dataset = bigquery.Dataset(connection.dataset)
-    if location := service.settings.bq_sync_location:
+    if location := settings_of(service).bq_sync_location:
         dataset.location = location
     with explained(connection.dataset):
         found = _find(connection, connection.client.get_dataset, connection.dataset)
@@ -114,6 +115,10 @@ def _view(connection: BigQuery, export: Export, create: bool) -> list[Finding]:
     if not found and create:
         connection.client.create_table(view, exists_ok=True, **connection.once)
     withheld = found and found.table_type == "VIEW" and not found.view_query  # As bqemulator does.
-    if found and not withheld and (found.view_query or "").split() != view.view_query.split():
+    if not found or withheld or (words := (found.view_query or "").split()) == view.view_query.split():
+        return [_presence(view.table_id, found, create)]
+    if words != Export.view_query(export, connection.dataset).split():  # The view that earlier releases created.
         return [Finding(view.table_id, "is not the export's view; delete it and run `projections bq setup`")]
-    return [_presence(view.table_id, found, create)]
+    if create:
+        connection.client.update_table(view, ["view_query"], **connection.once)
+    return [Finding(view.table_id, "updated" if create else "is out of date; run `projections bq setup`", create)]

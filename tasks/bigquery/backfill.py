@@ -1,15 +1,15 @@
-"""Queueing the rows that were there before the sync was, while their writers go on."""
+"""Backfill: queueing the rows that existed before the sync was turned on, without stopping their writers."""
 
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from models.exports import Export
-from models.exports_built_in import EVENTS
-from tasks.bigquery import changes, flags, sources, switch
-from tasks.bigquery.sources import Source
-from tasks.database import Busy
-from tasks.errors import NotFound, Problem
-from tasks.service import Service
+from models.projection.exports import Export
+from tasks.bigquery import journal_export, source_tables, switch, synced_flags
+from tasks.bigquery.journal_export import EVENTS
+from tasks.bigquery.source_tables import Source
+from tasks.db.errors import Busy, NotFound, Problem
+from tasks.journal import lookup
+from tasks.runtime.service import Service
 
 ROWS_AT_ONCE = 1000
 
@@ -27,8 +27,8 @@ _QUEUE_NEXT = """
     )
     SELECT (SELECT count(*) FROM queued), {aliases} FROM locked ORDER BY ({aliases}) DESC LIMIT 1
 """
-# A table that is no change log would show a second copy.
-_NEVER_QUEUED = f"synced_to_bq IS NOT true AND NOT EXISTS ({flags.changes_of('%(table)s', '{}::text')})"
+# A BigQuery table that is not a change log would show each backfilled row twice.
+_NEVER_QUEUED = f"synced_to_bq IS NOT true AND NOT EXISTS ({synced_flags.changes_of('%(table)s', '{}::text')})"
 _NEEDED = "SELECT table_name FROM projection_engine.bq_tables WHERE needs_backfill"
 _DONE = "UPDATE projection_engine.bq_tables SET needs_backfill = false WHERE table_name = %s"
 
@@ -47,10 +47,11 @@ def backfill(service: Service, names: Collection[str] = ()) -> Iterator[tuple[st
     needed = {*names, *service.database.values(_NEEDED)}
     unfit = []
     for export in [exports[name] for name in dict.fromkeys(names or exports)]:
-        source = sources.describe(service.database, export)
-        if source is None or not source.key:
+        if export is EVENTS:
+            yield from [(export.source, _queue_events(service))] if export.source in names else ()
+        elif (source := source_tables.describe(service.database, export)) is None or not source.key:
             unfit.append(f"{export.source} {'has no primary key' if source else 'is not in this database'}")
-        elif export.source in needed or (export is not EVENTS and (export.key or source.has_flag)):
+        elif export.source in needed or export.key or source.has_flag:
             queued = _queue_all(service, export, source)
             service.database.run(_DONE, [export.source])
             yield export.source, queued
@@ -58,8 +59,18 @@ def backfill(service: Service, names: Collection[str] = ()) -> Iterator[tuple[st
         raise Problem(f"some tables cannot be backfilled: {'; '.join(unfit)}")
 
 
+def _queue_events(service: Service) -> int:
+    total, position = 0, 0
+    while True:
+        with service.database.transaction() as tx:
+            journal_export.queue(tx, page := lookup.identities_after(tx, position, ROWS_AT_ONCE))
+        if not page:
+            return total
+        total, position = total + len(page), page[-1].position
+
+
 def _queue_all(service: Service, export: Export, source: Source) -> int:
-    """It waits for a lock only while it holds no other, so it cannot deadlock with a lane or an application."""
+    """This waits for a lock only while it holds no other, so it cannot deadlock with a lane or an application."""
     total, limit, last = 0, ROWS_AT_ONCE, None
     flag_in = export.source if source.has_flag and len(source.key) == 1 else None
     while True:
@@ -83,8 +94,6 @@ def _statement(export: Export, source: Source, *, first: bool, wait: bool) -> st
         "payload": "to_json(source.*)::text",
         "wanted": _NEVER_QUEUED.format(key) if source.has_flag and not export.key and len(columns) == 1 else "true",
     }
-    if export is EVENTS:
-        parts |= {"record_id": "event_id", "user_id": changes.EVENT_USER, "payload": "NULL::text"}
     return _QUEUE_NEXT.format(
         **parts,
         relation=source.relation,

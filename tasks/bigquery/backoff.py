@@ -1,12 +1,12 @@
-"""How a table responds to trouble: how long it waits, and how large its next batches are."""
+"""Backoff: how long a table waits after a failed request, and how large its next batches are."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 
 from tasks.bigquery.settings import SyncFields
-from tasks.errors import Problem
+from tasks.db.errors import Problem
 
-LONGEST_WAIT = 60  # Times the first: 300 s after 5 s.
+LONGEST_WAIT = 60  # As a multiple of the first wait: 300 s if that is 5 s.
 QUOTA_FIRST_WAIT, QUOTA_LONGEST_WAIT = 12, 180
 
 
@@ -32,7 +32,7 @@ class Pace:
     batch_limit: int | None = None
 
     def batch_size(self, settings: SyncFields) -> int:
-        """A table in trouble sends a probe of one row."""
+        """A table in backoff sends one row first, as a probe."""
         return 1 if self.trouble else self._limit(settings)
 
     def _limit(self, settings: SyncFields) -> int:

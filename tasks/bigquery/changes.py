@@ -1,40 +1,25 @@
-"""Queueing projectors' changed rows and the journal's events, in the transaction that holds their lane."""
+"""Queueing projectors' changed rows in the transaction that holds their lane."""
 
 from collections.abc import Collection, Sequence
 
 import msgspec
 
-from models.exports_built_in import EVENTS
-from models.folding import Change, Entry
-from models.keys import PREFIXES
-from tasks import arrays
-from tasks.database import Transaction
+from models.projection.changes import Change
+from tasks.db import arrays
+from tasks.db.database import Transaction
+from tasks.db.prepared import Frequent
 
-ANALYTICS = "analytics"
-
-_USER = PREFIXES["user_id"]
-EVENT_USER = f"CASE WHEN starts_with(ordering_key, '{_USER}') THEN substr(ordering_key, {len(_USER) + 1}) END"
-# An event gets no payload: it never changes, so the flush reads it from the journal, which halves the cost here.
-_QUEUE_EVENTS = f"""
-    INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, stamp)
-    SELECT '{EVENTS.source}', event_id, 'INSERT', {EVENT_USER}, (SELECT projection_engine.bq_stamp())
-    FROM projection_engine.journal WHERE position = ANY(%s::bigint[])
-"""
 # No row if none of the tables is exported.
-_EXPORTED_AND_STAMP = """
+_EXPORTED_AND_STAMP = Frequent("""
     SELECT array_agg(name), projection_engine.bq_stamp() FROM unnest(%s::text[]) name
     WHERE name = ANY(%s::text[]) OR (SELECT enabled FROM projection_engine.bq_tables WHERE table_name = name)
     HAVING count(*) > 0
-"""
+""")
 _COPY = """
     COPY projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, payload, stamp) FROM STDIN
 """
 _ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
 _encode = msgspec.json.Encoder().encode
-
-
-def queue_events(tx: Transaction, entries: Sequence[Entry]) -> None:
-    tx.run(_QUEUE_EVENTS, [arrays.array([entry.position for entry in entries])])
 
 
 def queue_rows(tx: Transaction, changes: Sequence[Change], sources: Collection[str]) -> None:

@@ -1,11 +1,13 @@
 """Claiming queued rows, and settling them. A claim lasts as long as its flush holds the lock of that name."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
-from models.exports_built_in import EVENTS
-from tasks import arrays
+from models.errors import storable
 from tasks.bigquery.encoding import Queued
-from tasks.database import Database, Statements, Transaction
+from tasks.bigquery.journal_export import EVENTS, payloads
+from tasks.db import arrays
+from tasks.db.database import Database, Statements, Transaction
 
 CLAIM_BYTES = 16 * 2**20
 
@@ -14,21 +16,13 @@ _PENDING = "sync_status BETWEEN 'pending' AND 'pending' ORDER BY sync_status, id
 _GIVEN_UP = "sync_status = 'failed' AND NOT invalid ORDER BY attempted_at"
 _CLAIM = f"""
     WITH due AS MATERIALIZED (
-        SELECT id, coalesce({{size}}, 0) AS size FROM projection_engine.bq_sync_queue
+        SELECT id, coalesce(octet_length(payload), 0) AS size FROM projection_engine.bq_sync_queue
         WHERE table_name = %(table)s AND {{which}} LIMIT %(limit)s FOR UPDATE SKIP LOCKED
     ), sized AS (SELECT id, sum(size) OVER (ORDER BY id) - size AS ahead FROM due)
     UPDATE projection_engine.bq_sync_queue SET sync_status = 'syncing', claim = %(claim)s, attempted_at = now()
-    WHERE id = ANY(ARRAY(SELECT id FROM sized WHERE ahead < {CLAIM_BYTES})) RETURNING id, stamp, operation, {{payload}}
+    WHERE id = ANY(ARRAY(SELECT id FROM sized WHERE ahead < {CLAIM_BYTES}))
+    RETURNING id, stamp, operation, payload, record_id
 """
-_FROM_QUEUE = {"size": "octet_length(payload)", "payload": "payload"}
-_FROM_JOURNAL = {
-    "size": "(SELECT octet_length(data) FROM projection_engine.journal WHERE event_id = record_id)",
-    "payload": """(
-        SELECT json_build_object('event_id', event_id, 'event_type', event_type, 'user_id', user_id,
-                                 'position', position, 'received_at', received_at, 'data', convert_from(data, 'UTF8'))
-        FROM projection_engine.journal WHERE event_id = record_id
-    )::text""",
-}
 _COMPLETE = """
     UPDATE projection_engine.bq_sync_queue
     SET sync_status = 'completed', synced_at = now(), payload = NULL, last_error = NULL, claim = NULL
@@ -49,17 +43,22 @@ _SYNCING = """
 
 
 def hold(tx: Transaction, claim: int) -> bool:
-    return tx.claim(f"bigquery claim {claim}")
+    return tx.advisory_lock(f"bigquery claim {claim}")
 
 
 def take(database: Database, table: str, claim: int, limit: int) -> list[Queued]:
-    """Pending rows; or else one that an outage failed, alone, in case it was the cause."""
-    content = _FROM_JOURNAL if table == EVENTS.source else _FROM_QUEUE
+    """Claim pending rows. If there are none, claim one that failed in an outage, alone in case it was the cause."""
     for which, most in ((_PENDING, limit), (_GIVEN_UP, 1)):
-        asked = {"table": table, "claim": claim, "limit": most}
-        if rows := database.rows(_CLAIM.format(which=which, **content), asked):
-            return sorted(map(Queued._make, rows))
+        if rows := sorted(database.rows(_CLAIM.format(which=which), {"table": table, "claim": claim, "limit": most})):
+            return _with_events(database, claim, rows) if table == EVENTS.source else [Queued(*row[:4]) for row in rows]
     return []
+
+
+def _with_events(database: Database, claim: int, rows: list[tuple[Any, ...]]) -> list[Queued]:
+    with database.transaction(snapshot=True) as tx:
+        found = payloads(tx, [event_id for *_, event_id in rows])
+    give_back(database, claim, {row[0]: None for row in rows if row[4] not in found})
+    return [Queued(*row[:4]) if row[3] else Queued(row[0], row[1], *found[row[4]]) for row in rows if row[4] in found]
 
 
 def complete(tx: Statements, claim: int, ids: Collection[int]) -> int:
@@ -72,18 +71,13 @@ def give_back(
     if errors:
         told = {
             "ids": arrays.array(errors),
-            "errors": arrays.array(text and storable(text) for text in errors.values()),
+            "errors": arrays.array(text and storable(text[:1000]) for text in errors.values()),
         }
         tx.run(_RETURN, told | {"claim": claim, "used": int(use_retry), "invalid": invalid})
 
 
-def storable(error: str) -> str:
-    """An error can quote the value that it is about."""
-    return error[:1000].replace("\0", "\\x00").encode(errors="backslashreplace").decode()
-
-
 def recover(database: Database) -> None:
-    """Bring back the rows of flushes that died."""
+    """Make the rows that a crashed flush had claimed pending again."""
     for claim, ids in database.rows(_SYNCING):
         with database.transaction() as tx:
             if hold(tx, claim):

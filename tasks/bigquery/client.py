@@ -13,9 +13,9 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud import bigquery
 from google.oauth2 import service_account
 
-from models.exports import Export
+from models.projection.exports import Export
+from tasks.bigquery.backoff import Kind, Trouble
 from tasks.bigquery.encoding import Encoded
-from tasks.bigquery.pacing import Kind, Trouble
 from tasks.bigquery.settings import SyncFields
 
 _TOO_LARGE = ("too large", "size exceeds", "too many rows")
@@ -24,7 +24,7 @@ _DELETE_USER = "DELETE FROM `{}` WHERE {} = @user_id"
 
 
 class BigQuery:
-    """Every call has a timeout and no retries of its own: waiting is the queue's business, and holds no worker."""
+    """Every call has a timeout and no retries. The queue records the backoff instead, so waiting holds no worker."""
 
     def __init__(self, settings: SyncFields) -> None:
         self._settings = settings
@@ -67,7 +67,7 @@ def _client(project: str, key_file: Path | None, endpoint: str | None) -> Any:
     if endpoint:
         session = requests.Session()
         session.trust_env = False  # An emulator is not behind the proxy that leads to the internet.
-        anonymous = AnonymousCredentials()  # type: ignore[no-untyped-call]
+        anonymous = AnonymousCredentials()
         return bigquery.Client(project, anonymous, session, client_options={"api_endpoint": endpoint.rstrip("/")})
     return bigquery.Client(project, _key_in(key_file) if key_file else None)
 

@@ -1,4 +1,4 @@
-"""Turning a queued row into what `insertAll` takes. A value that could fail a whole request never gets through."""
+"""Turning a queued row into what `insertAll` takes. A value that would fail a whole request fails only its row."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from models.event import EPOCH
-from models.exports import Export, Field
+from models.events.envelope import EPOCH
+from models.projection.exports import Export, Field
+from tasks.bigquery.journal_export import EVENTS
 
 MAX_REQUEST_BYTES = 10_000_000
 ROW_BUDGET = MAX_REQUEST_BYTES - 1000
@@ -112,7 +113,7 @@ class Encoder:
         size = len(json.dumps(values)) + _ROW_OVERHEAD  # As Google's client writes it.
         if size > ROW_BUDGET:
             raise Unsendable(f"the row takes {size:,} bytes, and BigQuery's limit is 10 MB")
-        # With the stamp, because a restored database gives out the same ids again.
+        # The insert id includes the stamp, because a restored database reuses queue ids.
         return Encoded(queued.id, f"{queued.stamp}-{queued.id}", values, size)
 
     def _row(self, queued: Queued, payload: str) -> dict[str, Any]:
@@ -120,7 +121,7 @@ class Encoder:
         try:
             row = self._decode(payload)
             if queued.operation == "DELETE":
-                row = {name: row[name] for name in export.key}
+                row = {name: row[name] for name in export.key} | _owner(export, row)
             made = dict(export.payload(row)) if export.payload and queued.operation != "DELETE" else {}
         except Exception as error:
             raise Unsendable(f"the row cannot be made into a payload: {type(error).__name__}: {error}") from None
@@ -131,6 +132,10 @@ class Encoder:
             row["change_operation"], row["change_stamp"] = queued.operation, queued.stamp
             row["changed_at"] = EPOCH + timedelta(microseconds=queued.stamp)
         return row
+
+
+def _owner(export: Export, row: dict[str, Any]) -> dict[str, Any]:
+    return {"user_id": row["user_id"]} if export is EVENTS else {}
 
 
 encoder_of = cache(Encoder)

@@ -1,13 +1,14 @@
-"""Erasing a user: from the queue at once, and from BigQuery when nothing of theirs can still arrive there."""
+"""Erasing a user: from the queue at once, and from BigQuery once no request with their rows can still arrive."""
 
 import logging
 from collections.abc import Callable
 
-from models.exports import Export
-from tasks.bigquery.claims import storable
-from tasks.bigquery.pacing import LONGEST_WAIT, Kind, Trouble
-from tasks.database import Statements, Transaction
-from tasks.service import Service
+from models.errors import storable
+from models.projection.exports import Export
+from tasks.bigquery.backoff import LONGEST_WAIT, Kind, Trouble
+from tasks.bigquery.settings import settings_of
+from tasks.db.database import Statements, Transaction
+from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ _CLEAR_PAYLOADS = """
     WHERE user_id = %s RETURNING id
 """
 _DROP = "DELETE FROM projection_engine.bq_sync_queue WHERE id = ANY(%s::bigint[]) AND claim IS NULL"
-# A row's error can quote the row, and nothing says whose it was. A table's own problem quotes none.
+# A table's last error can quote a row of any user, so it is cleared. Its `problem` quotes no row, and stays.
 _FORGET_ERRORS = """
     UPDATE projection_engine.bq_tables SET last_error = NULL, last_error_at = NULL
     WHERE last_error IS NOT NULL AND last_error IS DISTINCT FROM problem
@@ -39,7 +40,7 @@ _DONE = "DELETE FROM projection_engine.bq_erasures WHERE user_id = %s AND due_at
 
 def erase_user(service: Service, tx: Statements, user_id: str) -> None:
     """Call it once the user's events and rows are gone. It is safe to repeat."""
-    if tx.value(_EVER_ON, [bool(service.settings.bq_sync_enabled)]):
+    if tx.value(_EVER_ON, [bool(settings_of(service).bq_sync_enabled)]):
         _clear(tx, user_id)
         _record(service, tx, user_id)
 
@@ -51,15 +52,15 @@ def _clear(tx: Statements, user_id: str) -> bool:
 
 
 def _record(service: Service, tx: Statements, user_id: str) -> None:
-    """A request that timed out here may yet be carried out there, so the delete lets that much time pass again."""
+    """BigQuery may still carry out an insert that timed out, so the delete waits for twice the timeout."""
     tx.run(_FORGET_ERRORS)
-    tx.run(_RECORD, [user_id, 2 * service.settings.bq_sync_timeout_seconds])
+    tx.run(_RECORD, [user_id, 2 * settings_of(service).bq_sync_timeout_seconds])
 
 
 def delete_next(service: Service, guard: Transaction, check_claim: Callable[[], object]) -> bool:
     """Go on with one erasure that is due. Returns whether there was one."""
     database = service.database
-    if (user_id := database.value(_DUE)) is None or not guard.claim("bigquery erasures"):
+    if (user_id := database.value(_DUE)) is None or not guard.advisory_lock("bigquery erasures"):
         return False
     with database.transaction(by_key=False) as tx:
         if _clear(tx, user_id):
@@ -68,7 +69,7 @@ def delete_next(service: Service, guard: Transaction, check_claim: Callable[[], 
     trouble, holds_up_all = _delete(service, user_id, check_claim)
     if trouble:
         log.info("an erased user's rows cannot be deleted from BigQuery yet: %r", str(trouble))
-        wait = LONGEST_WAIT * service.settings.bq_sync_retry_seconds
+        wait = LONGEST_WAIT * settings_of(service).bq_sync_retry_seconds
         database.run(_PUT_OFF, [wait, storable(str(trouble)), user_id, holds_up_all])
     else:
         database.run(_DONE, [user_id])
@@ -76,10 +77,10 @@ def delete_next(service: Service, guard: Transaction, check_claim: Callable[[], 
 
 
 def _delete(service: Service, user_id: str, check_claim: Callable[[], object]) -> tuple[Trouble | None, bool]:
-    """What is in the way, and whether it would be for any user. A table that refuses does not stop the others."""
+    """Returns the failure, if any, and whether it affects all users. One table's failure does not stop the others."""
     from tasks.bigquery.client import BigQuery
 
-    bigquery, exports = BigQuery(service.settings), list(filter(_has_users, service.registry.exports.values()))
+    bigquery, exports = BigQuery(settings_of(service)), list(filter(_has_users, service.registry.exports.values()))
     blocked: list[Trouble] = []
     buffered = None
     for export in exports:

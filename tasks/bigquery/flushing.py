@@ -4,13 +4,15 @@ import secrets
 from collections.abc import Callable
 from functools import partial
 
-from models.exports import Export
-from tasks.bigquery import claims, erasure, flags, switch, turns, upkeep
-from tasks.bigquery.changes import ANALYTICS
-from tasks.bigquery.rota import Flushed, go_round
-from tasks.database import Transaction
-from tasks.service import Service
-from tasks.work import BIGQUERY_QUEUE, SLICE_SECONDS, Work, project_lane
+from models.projection.exports import Export
+from tasks.bigquery import claims, erasure, maintenance, switch, synced_flags, table_turn
+from tasks.bigquery.journal_export import ANALYTICS
+from tasks.bigquery.round_robin import Flushed, go_round
+from tasks.bigquery.settings import BIGQUERY_QUEUE, settings_of
+from tasks.db.database import Transaction
+from tasks.journal.entries import HEAD
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import SLICE_SECONDS, Work, project_lane
 
 TASK = "projections.bq_flush"
 _TIMEOUTS_BETWEEN_CHECKS = 6
@@ -21,32 +23,31 @@ _NEXT_DUE = """
         SELECT due_at FROM projection_engine.bq_tables UNION ALL SELECT due_at FROM projection_engine.bq_erasures
     ) waits WHERE due_at > now()
 """
-_LANES_BEHIND = """
-    SELECT lane FROM projection_engine.checkpoints, projection_engine.head
-    WHERE projector = %s AND checkpoints.position < head.position
-"""
+_LANES_BEHIND = f"SELECT lane FROM projection_engine.checkpoints WHERE projector = %s AND position < {HEAD}"
 
 
 def flush_in_worker(service: Service, worker: str) -> int:
-    """One slice, in one of the worker's processes at a time: a BigQuery that hangs must not take them all."""
-    if not service.settings.bq_sync_enabled or (flushed := flush_slice(service, worker)) is None:
+    """Flush for one time slice, in only one process per worker, so that a hanging BigQuery cannot occupy them all."""
+    if not settings_of(service).bq_sync_enabled or (flushed := flush_slice(service, worker)) is None:
         return 0
-    # Whoever appends or sweeps may not have been told about the sync, and then does not wake its projector.
+    # An appender or beat whose settings lack the sync does not wake the analytics projector, so the flush does.
     work = [project_lane(ANALYTICS, lane) for lane in service.database.values(_LANES_BEHIND, [ANALYTICS])]
-    if flushed.more:  # One to go on, and one to bring in another worker.
+    if flushed.more:  # One task continues here, and the other lets a second worker join.
         work += [Work(TASK, BIGQUERY_QUEUE, merge=f"bigquery {number}") for number in (1, 2)]
-    elif (wait := service.database.value(_NEXT_DUE)) and wait < service.settings.bq_sync_interval_seconds:
+    elif (wait := service.database.value(_NEXT_DUE)) and wait < settings_of(service).bq_sync_interval_seconds:
         work.append(Work(TASK, BIGQUERY_QUEUE, merge="bigquery later", delay=wait))
     service.wake(work)
     return flushed.rows
 
 
 def flush_slice(service: Service, worker: str | None = None) -> Flushed | None:
-    """None if that worker is flushing already. The guard only holds locks, and the server ends it if we freeze."""
+    """None if this worker is already flushing. The guard transaction only holds locks, and times out if frozen."""
     claim = secrets.randbits(63)
-    idle = service.settings.frozen_after_seconds + _TIMEOUTS_BETWEEN_CHECKS * service.settings.bq_sync_timeout_seconds
+    idle = (
+        service.settings.frozen_after_seconds + _TIMEOUTS_BETWEEN_CHECKS * settings_of(service).bq_sync_timeout_seconds
+    )
     with service.database.transaction(idle=idle) as guard:
-        if worker is not None and not guard.claim(f"bigquery worker {worker}"):
+        if worker is not None and not guard.advisory_lock(f"bigquery worker {worker}"):
             return None
         claims.hold(guard, claim)
         switch.switch_on(service, only_new=True)
@@ -61,12 +62,12 @@ def _flush(service: Service, guard: Transaction, claim: int) -> Flushed:
     def erasures() -> int | None:
         return 0 if erasure.delete_next(service, guard, check_claim) else None
 
-    longest = SLICE_SECONDS + _TIMEOUTS_IN_A_SLICE * service.settings.bq_sync_timeout_seconds
+    longest = SLICE_SECONDS + _TIMEOUTS_IN_A_SLICE * settings_of(service).bq_sync_timeout_seconds
     flushed = go_round([*tables, erasures], SLICE_SECONDS, longest)
-    flushed.more |= upkeep.tidy(service)
+    flushed.more |= maintenance.tidy(service)
     return flushed
 
 
 def _table_turn(service: Service, export: Export, claim: int, check_claim: Callable[[], object]) -> int | None:
-    rows = turns.take_turn(service, export, claim, check_claim)
-    return (rows or 0) if flags.set_flags(service.database, export) else rows
+    rows = table_turn.take_turn(service, export, claim, check_claim)
+    return (rows or 0) if synced_flags.set_flags(service.database, export) else rows

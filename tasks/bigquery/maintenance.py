@@ -1,7 +1,8 @@
-"""After each slice: pruning completed rows, summing up the counts, and letting no failed row be forgotten."""
+"""The queue's upkeep after each flush: pruning completed rows, totalling the counts, and retrying failed rows."""
 
-from tasks.bigquery.pacing import LONGEST_WAIT
-from tasks.service import Service
+from tasks.bigquery.backoff import LONGEST_WAIT
+from tasks.bigquery.settings import settings_of
+from tasks.runtime.service import Service
 
 PRUNED_AT_ONCE = 10_000
 
@@ -15,8 +16,8 @@ _PRUNE = """
         ) oldest WHERE flag_in IS NULL AND synced_at <= now() - %(hours)s * interval '1 hour'
     ))
 """
-# A turn takes what an outage failed only when nothing is pending, which on a busy table may be never. These come back
-# one at a time and after a rest, in case they were the cause.
+# A flush retries rows that failed in an outage only when nothing is pending, which on a busy table may be never. So
+# they are also made pending here, one at a time and after a delay, in case one of them caused the outage.
 _REVIVE = """
     UPDATE projection_engine.bq_sync_queue SET sync_status = 'pending' WHERE id = ANY(ARRAY(
         SELECT oldest.id FROM projection_engine.bq_tables tables, LATERAL (
@@ -28,7 +29,7 @@ _REVIVE = """
     ))
 """
 _TABLES = "SELECT table_name FROM projection_engine.bq_tables"
-# The time is kept only while it says whether a pending row is overdue.
+# The timestamp is kept only as long as it is needed to tell whether a pending row is overdue.
 _SUM_UP = """
     WITH counted AS (DELETE FROM projection_engine.bq_counts RETURNING *)
     INSERT INTO projection_engine.bq_counts (table_name, sync_status, created_at, rows)
@@ -42,9 +43,9 @@ _SUM_UP = """
 
 def tidy(service: Service) -> bool:
     """Returns whether more is left to prune."""
-    settings = service.settings
+    settings = settings_of(service)
     with service.database.transaction() as tx:
-        if not tx.claim("bigquery upkeep"):
+        if not tx.advisory_lock("bigquery upkeep"):
             return False
         asked = {"limit": PRUNED_AT_ONCE, "hours": settings.bq_sync_retention_hours}
         pruned = [tx.run(_PRUNE, asked | {"table": table}).rowcount for table in tx.values(_TABLES)]

@@ -1,17 +1,22 @@
 """What an operator can do with the sync. The commands and the HTTP routes share these; each returns JSON values."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection
 from math import inf
 from time import monotonic
 from typing import Any
 
-from tasks import arrays
-from tasks.bigquery import flags, flushing, switch
+from tasks.bigquery import backfill as backfilling
+from tasks.bigquery import flushing, switch
+from tasks.bigquery.settings import BIGQUERY_QUEUE
 from tasks.bigquery.status import status
-from tasks.service import Service
-from tasks.work import BIGQUERY_QUEUE, Work
+from tasks.bigquery.synced_flags import changes_of
+from tasks.db import arrays
+from tasks.repair import actions
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import Work
 
-__all__ = ["clear_failed", "failed_rows", "flush", "retry", "status"]
+__all__ = ["backfill", "clear_failed", "failed_rows", "flush", "retry", "status"]
 
 _LARGEST_ID = 2**63 - 1
 _OF_ANY_TABLE = "table_name = ANY(ARRAY(SELECT table_name FROM projection_engine.bq_tables))"
@@ -31,7 +36,7 @@ _CLEAR = f"""
         RETURNING id, record_id, flag_in
     ), superseded AS (
         UPDATE projection_engine.bq_sync_queue SET flag_in = NULL WHERE id = ANY(ARRAY(
-            SELECT other.id FROM cleared, LATERAL ({flags.changes_of("cleared.flag_in", "cleared.record_id")}) other
+            SELECT other.id FROM cleared, LATERAL ({changes_of("cleared.flag_in", "cleared.record_id")}) other
             WHERE other.id < cleared.id EXCEPT SELECT id FROM cleared
         ))
     )
@@ -42,23 +47,43 @@ _FAILED = """
         SELECT id, table_name AS "table", record_id AS "recordId", invalid, last_error AS error
         FROM projection_engine.bq_sync_queue
         WHERE table_name = tables.table_name AND sync_status BETWEEN 'failed' AND 'failed'
-        ORDER BY sync_status, id LIMIT %(limit)s
-    ) failed ORDER BY id LIMIT %(limit)s
+        ORDER BY sync_status, id LIMIT %(limit)s + %(offset)s
+    ) failed ORDER BY id OFFSET %(offset)s LIMIT %(limit)s
 """
 
 
-def flush(service: Service, seconds: float = inf) -> dict[str, Any]:
-    """Send what is queued, from this process, for about `seconds` at most. Tables that wait are tried once, now."""
+def flush(
+    service: Service, seconds: float = inf, on_sent: Callable[[int], object] = lambda rows: None
+) -> dict[str, Any]:
+    """Send what is queued, from this process, for about `seconds` at most. Tables in backoff are tried once."""
+    with actions.recording(service, "bq flush") as entry:
+        rows, stuck = _flush(service, seconds, on_sent), defaultdict[str, list[str]](list)
+        for name, table in status(service)["tableStats"].items():
+            if table["problem"]:
+                stuck[table["problem"]].append(name)
+        entry["ok"] = not stuck
+    problems = [f"{', '.join(names)}: {problem}" for problem, names in stuck.items()]
+    return {"ok": not problems, "flushedCount": rows} | ({"problems": problems} if problems else {})
+
+
+def _flush(service: Service, seconds: float, on_sent: Callable[[int], object]) -> int:
     switch.require_settings(service)
     service.database.run(_END_WAITS)
     rows, ends = 0, monotonic() + seconds
     while flushed := flushing.flush_slice(service):
         rows += flushed.rows
+        on_sent(flushed.rows)
         if not flushed.more or monotonic() > ends:
             break
-    return {"ok": True, "flushedCount": rows}
+    return rows
 
 
+@actions.recorded("bq backfill")
+def backfill(service: Service, tables: Collection[str] = ()) -> dict[str, int]:
+    return dict(backfilling.backfill(service, tables))
+
+
+@actions.recorded("bq retry")
 def retry(service: Service, ids: Collection[int] | None = None) -> dict[str, Any]:
     """Make these failed rows pending again; with None, all of them."""
     with service.database.transaction() as tx:
@@ -72,10 +97,11 @@ def retry(service: Service, ids: Collection[int] | None = None) -> dict[str, Any
     return {"ok": True, "retriedCount": count}
 
 
+@actions.recorded("bq clear-failed")
 def clear_failed(service: Service, everything: bool = False) -> dict[str, Any]:
-    """Drop the invalid rows. Those that only an outage failed will still arrive, so they go only with `everything`."""
+    """Delete the invalid rows. Rows that failed in an outage are retried, so only `everything` deletes those."""
     return {"ok": True, "clearedCount": service.database.value(_CLEAR, [everything])}
 
 
-def failed_rows(service: Service, limit: int = 10) -> list[dict[str, Any]]:
-    return service.database.records(_FAILED, {"limit": limit})
+def failed_rows(service: Service, limit: int = 10, offset: int = 0) -> list[dict[str, Any]]:
+    return service.database.records(_FAILED, {"limit": limit, "offset": offset})

@@ -1,4 +1,4 @@
-"""Giving out turns, one after another. A turn that is stuck in a request goes on in its thread while the others do."""
+"""Round robin over the tables. One that is stuck in a request stays in its thread, and the others carry on."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -7,7 +7,7 @@ from time import monotonic
 
 PATIENCE_SECONDS = 3.0  # Longer than a turn takes when BigQuery answers.
 
-Turn = Callable[[], int | None]  # Returns how many rows went in; None if it had nothing to do.
+Turn = Callable[[], int | None]  # Returns the number of rows inserted, or None if none was due.
 
 
 @dataclass
@@ -32,7 +32,7 @@ def go_round(turns: Sequence[Turn], seconds: float, longest: float) -> Flushed:
             in_time = monotonic() - started < (longest if out else seconds)
             free = [turn for turn in turns if in_time and turn not in out]
             due = [turn for turn in free if busy[turn]]
-            if out and not due:  # New rows come meanwhile, and no other flush of this worker can take them.
+            if out and not due:  # Only this flush can send the rows that are queued while a table is stuck.
                 wait(out.values(), PATIENCE_SECONDS, FIRST_COMPLETED)
                 due = free
     return Flushed(rows, any(busy.values()))

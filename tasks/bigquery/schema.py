@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Boolean, CheckConstraint, Column, Index, Integer, Table, Text, func, text
 
-from tasks.schema import ID, TIME, key, metadata, required, serial
+from tasks.db.schema import ID, TIME, key, metadata, required, serial
 
 # `payload` is the source row as JSON until it is sent; an event's stays in the journal. It is text because jsonb
 # refuses NUL, and because the size of text is known without reading it. `claim` names the flush that sends the row.

@@ -1,21 +1,25 @@
-"""Sending one table's claimed rows, and what became of each."""
+"""Sending one table's claimed rows, and recording each row's outcome."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
-from models.exports import Export
+from models.projection.exports import Export
+from tasks.bigquery.backoff import Kind, Trouble
 from tasks.bigquery.client import BigQuery, reason_of
 from tasks.bigquery.encoding import Encoded, Queued, Unsendable, batches, encoder_of
-from tasks.bigquery.pacing import Kind, Trouble
 
-TURN_SECONDS = 2.0  # After this long no further request starts, so that a slow table lets the others go.
+TURN_SECONDS = 2.0  # After this long no further request starts, so that a slow table delays no other.
+_UNKNOWN_COLUMN = (
+    "{} does not accept a column yet ({}); a new column takes BigQuery some minutes. "
+    "If it has not been added, run `projections bq setup`"
+)
 
 
 @dataclass
 class Sending:
-    """Rows that end up in none of the three groups were not tried, or not through their own fault."""
+    """A row that ends in none of the three groups was not sent, or failed without using up an attempt."""
 
     bigquery: BigQuery
     export: Export
@@ -57,10 +61,13 @@ class Sending:
     def _insert(self, batch: list[Encoded]) -> None:
         refused = self.bigquery.insert(self.export.table, batch)
         reasons = {row: {error.get("reason") for error in errors} for row, errors in refused.items()}
-        invalid = {row: reason_of(refused[row]) for row in refused if "invalid" in reasons[row]}
+        too_early = {row for row, errors in refused.items() if any(map(_is_unknown_column, errors))}
+        invalid = {row: reason_of(refused[row]) for row in refused.keys() - too_early if "invalid" in reasons[row]}
         self.completed += [row.id for row in batch if row.id not in refused]
         self.invalid |= invalid
         self.answered = True
+        if too_early:
+            raise Trouble(Kind.BLOCKED, _UNKNOWN_COLUMN.format(self.export.table, reason_of(refused[min(too_early)])))
         for row in refused:
             if row not in invalid and not (invalid and reasons[row] == {"stopped"}):
                 raise Trouble(Kind.OUTAGE, f"BigQuery did not write a row: {reason_of(refused[row])}")
@@ -69,3 +76,8 @@ class Sending:
         if trouble.kind is Kind.OUTAGE:
             settled = {*self.completed, *self.invalid}
             self.unlucky = {row.id: str(trouble) for row in batch if row.id not in settled}
+
+
+def _is_unknown_column(error: dict[str, str]) -> bool:
+    """BigQuery calls such a row invalid, but the table is at fault. Later parts of a message can quote the row."""
+    return error.get("message", "").startswith("no such field")

@@ -15,8 +15,10 @@ from pydantic import (
     model_validator,
 )
 
-from tasks.errors import Problem
+from tasks.db.errors import Problem
+from tasks.runtime.service import Service
 
+BIGQUERY_QUEUE = "bigquery"
 _PREFIX = "bq_sync_"
 # Project and dataset are written into queries and paths.
 _FORMS = {
@@ -83,6 +85,10 @@ class SyncSettings(SyncFields):
         if self.bq_sync_enabled and not self.bq_sync_project_id:
             raise Problem("BigQuery sync is enabled but has no project; set BQ_SYNC_PROJECT_ID, or project_id")
         return self
+
+
+def settings_of(service: Service) -> SyncSettings:
+    return service.settings_as(SyncSettings)
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from models.exports import Export
-from models.exports_built_in import EVENTS
-from tasks.database import Statements
+from models.projection.exports import Export
+from tasks.db.database import Statements
 
 _DESCRIBE = """
     SELECT oid::regclass::text,
@@ -32,5 +31,5 @@ class Source:
 
 def describe(tx: Statements, export: Export) -> Source | None:
     """None if there is no such table."""
-    found = tx.row(_DESCRIBE, ["projection_engine.journal" if export is EVENTS else export.source])
+    found = tx.row(_DESCRIBE, [export.source])
     return Source(*found) if found else None

@@ -1,10 +1,11 @@
-"""How the sync stands. It reads the counts and one row per table, so a long queue does not slow it."""
+"""The sync's status. It reads the counts and one row per table, so a long queue does not slow it."""
 
 from collections import Counter, defaultdict
 from datetime import datetime
 from typing import Any
 
-from tasks.service import Service
+from tasks.bigquery.settings import settings_of
+from tasks.runtime.service import Service
 
 STATUSES = ("pending", "syncing", "completed", "failed")
 _UNDECLARED = "no export is declared for it; name the module that has one in the workers' PROJECTOR_MODULES"
@@ -23,7 +24,7 @@ _ERASURES = "SELECT count(*), max(problem) FROM projection_engine.bq_erasures"
 
 
 def status(service: Service) -> dict[str, Any]:
-    settings = service.settings
+    settings = settings_of(service)
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     with service.database.transaction(snapshot=True) as tx:
         for name, state, rows, overdue in tx.rows(_COUNTS, [2 * settings.bq_sync_interval_seconds]):

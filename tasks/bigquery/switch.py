@@ -1,19 +1,22 @@
-"""Whether changes are queued. The database says so, because processes can disagree and SQL has no settings.
+"""Whether changes are queued. The database records it, because processes can disagree and SQL reads no settings.
 
 A process that was not told about the sync therefore queues its changes too. Only an explicit `false` switches it off.
 """
 
 import logging
 from collections.abc import Collection
+from itertools import chain
 
-from models.exports import Export
-from models.exports_built_in import EVENTS
-from tasks import checkpoints
-from tasks.bigquery import sources
-from tasks.database import Transaction
-from tasks.errors import Problem
-from tasks.service import Service
-from tasks.work import BIGQUERY_QUEUE
+from models.projection.exports import Export
+from models.projection.rollup import Rollup
+from models.projection.row import Table
+from tasks.bigquery import source_tables
+from tasks.bigquery.journal_export import EVENTS
+from tasks.bigquery.settings import BIGQUERY_QUEUE, settings_of
+from tasks.db.database import Transaction
+from tasks.db.errors import Problem
+from tasks.projection import checkpoints
+from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -29,12 +32,12 @@ _HAS_ROWS = "SELECT EXISTS (SELECT FROM {})"
 
 
 def require_settings(service: Service) -> None:
-    if not service.settings.bq_sync_enabled:
+    if not settings_of(service).bq_sync_enabled:
         raise Problem("BigQuery sync is not enabled here; set BQ_SYNC_ENABLED=true and BQ_SYNC_PROJECT_ID")
 
 
 def worker_starts(service: Service, queues: Collection[str]) -> None:
-    enabled = service.settings.bq_sync_enabled
+    enabled = settings_of(service).bq_sync_enabled
     if enabled:
         switch_on(service)
     elif enabled is False and BIGQUERY_QUEUE in queues and service.database.run(_OFF).rowcount:
@@ -52,14 +55,16 @@ def _switch_on(service: Service, export: Export) -> None:
     """With the table's lanes locked, so that each of their batches is either seen here or queued."""
     with service.database.transaction() as tx:
         for projector in service.registry.projectors.values():
-            if any(table.name == export.source for table in projector.tables):
+            if export.source in [
+                one.name for one in chain[Table | Rollup](projector.tables, service.registry.rollups_of(projector))
+            ]:
                 checkpoints.lock_all(service, tx, projector.name)
         tx.run(_ON, [export.source, _has_unqueued_rows(tx, export)])
 
 
 def _has_unqueued_rows(tx: Transaction, export: Export) -> bool:
-    """Never so for events: their projector goes on from its checkpoint."""
-    if export is EVENTS or not (source := sources.describe(tx, export)):
+    """Never true for events, because their projector resumes from its checkpoint."""
+    if export is EVENTS or not (source := source_tables.describe(tx, export)):
         return False
-    # Sending needs no right to read an application's table, so the lack of one must not stop it.
+    # Sending needs no SELECT grant on an application's table, so a missing grant must not stop it.
     return not tx.value(_MAY_READ, [source.relation]) or bool(tx.value(_HAS_ROWS.format(source.relation)))

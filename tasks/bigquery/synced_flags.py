@@ -1,12 +1,12 @@
 """Setting `synced_to_bq` in an application's table, once a row's last change is in BigQuery."""
 
-from models.exports import Export
-from tasks import arrays
-from tasks.bigquery import sources
-from tasks.bigquery.sources import Source
-from tasks.bigquery.turns import note_error
-from tasks.database import Busy, Database, Transaction, Unwritable
-from tasks.errors import Outage, Problem
+from models.projection.exports import Export
+from tasks.bigquery import source_tables
+from tasks.bigquery.source_tables import Source
+from tasks.bigquery.table_turn import note_error
+from tasks.db import arrays
+from tasks.db.database import Database, Transaction
+from tasks.db.errors import Busy, Outage, Problem, Unwritable
 
 ROWS_AT_ONCE = 2000
 
@@ -42,12 +42,12 @@ _SEEN_TO = "UPDATE projection_engine.bq_sync_queue SET flag_in = NULL WHERE id =
 
 
 def set_flags(database: Database, export: Export) -> bool:
-    """Returns whether it got anywhere. It never waits for the application: a locked row is left for the next time."""
+    """Returns whether it made progress. It skips a row that the application has locked, until the next flush."""
     try:
         with database.transaction() as tx:
             if not (sent := dict(tx.rows(_SENT, [export.source, ROWS_AT_ONCE]))):
                 return False
-            source = sources.describe(tx, export)
+            source = source_tables.describe(tx, export)
             done = _set(tx, export, source, sent) if source and source.has_flag and source.key else list(sent)
             tx.run(_SEEN_TO, [arrays.array(done)])
             return bool(done)

@@ -1,14 +1,16 @@
-"""One table's turn in a flush: claim rows at its pace, send them, and record what became of them and of the table."""
+"""One table's turn in a flush: claim a batch, send it, and record the rows' outcomes and the table's backoff."""
 
 import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from models.exports import Export
+from models.errors import storable
+from models.projection.exports import Export
 from tasks.bigquery import claims
-from tasks.bigquery.pacing import Pace
-from tasks.database import Statements
-from tasks.service import Service
+from tasks.bigquery.backoff import Pace
+from tasks.bigquery.settings import settings_of
+from tasks.db.database import Statements
+from tasks.runtime.service import Service
 
 if TYPE_CHECKING:
     from tasks.bigquery.sending import Sending
@@ -22,7 +24,7 @@ _PACE = """
     SELECT trouble, failures, batch_limit, resized_at < now() - %s * interval '1 second'
     FROM projection_engine.bq_tables WHERE table_name = %s AND due_at <= now()
 """
-# Putting the table off for as long as the probe can take keeps other workers from sending one too.
+# The table's backoff is extended by the probe's timeout, so that other workers send no probe meanwhile.
 _WIN_PROBE = """
     UPDATE projection_engine.bq_tables SET due_at = now() + %s * interval '1 second'
     WHERE table_name = %s AND due_at <= now()
@@ -39,8 +41,8 @@ _ERRED = "UPDATE projection_engine.bq_tables SET last_error = %s, last_error_at 
 
 
 def take_turn(service: Service, export: Export, claim: int, check_claim: Callable[[], object]) -> int | None:
-    """How many rows went in; None if none was due."""
-    database, settings, table = service.database, service.settings, export.source
+    """Returns the number of rows inserted, or None if none was due."""
+    database, settings, table = service.database, settings_of(service), export.source
     if not (due := database.row(_PACE, [settings.bq_sync_interval_seconds, table])):
         return None
     pace, may_grow = Pace(*due[:3]), due[3]
@@ -57,7 +59,7 @@ def take_turn(service: Service, export: Export, claim: int, check_claim: Callabl
         completed = _settle(tx, claim, [row.id for row in rows], sending)
         if trouble := sending.trouble:
             after = pace.failed(trouble.kind, sending.trouble_rows, settings)
-            _set_pace(tx, table, pace, after, after.wait(settings), claims.storable(str(trouble)))
+            _set_pace(tx, table, pace, after, after.wait(settings), storable(str(trouble)))
         else:
             _set_pace(tx, table, pace, pace.succeeded(settings, may_grow=may_grow) if sending.answered else pace)
     return completed
@@ -68,7 +70,7 @@ def _start(service: Service, export: Export) -> "Sending":
     from tasks.bigquery.client import BigQuery
     from tasks.bigquery.sending import Sending
 
-    return Sending(BigQuery(service.settings), export)
+    return Sending(BigQuery(settings_of(service)), export)
 
 
 def _settle(tx: Statements, claim: int, ids: list[int], sending: "Sending") -> int:
@@ -91,4 +93,4 @@ def _set_pace(tx: Statements, table: str, old: Pace, new: Pace, wait: float = 0,
 
 def note_error(tx: Statements, table: str, error: str) -> None:
     log.warning("BigQuery sync of %s: %r", table, error[:1000])
-    tx.run(_ERRED, [claims.storable(error), table])
+    tx.run(_ERRED, [storable(error[:1000]), table])

@@ -5,8 +5,8 @@ from typing import Any
 from celery import current_task
 
 from tasks.bigquery import flushing, operations
-from tasks.declared.kinds import command, wake_up
-from tasks.service import Service
+from tasks.celery_tasks.decorators import command, wake_up
+from tasks.runtime.service import Service
 
 
 @wake_up

@@ -4,20 +4,35 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from tasks import control, dead_letters, erasure, rebuild_runs, rejected, verification
-from tasks import replay as replays
-from tasks.declared.kinds import command
-from tasks.selection import Selection
-from tasks.service import Service
+from celery import current_task
+
+from tasks.admin import control, correcting
+from tasks.admin.stored_events import Filter
+from tasks.celery_tasks.decorators import command
+from tasks.db.errors import StillFailing
+from tasks.reactions import deployment
+from tasks.repair import dead_letters, erasure, rebuild_jobs, rejected, verification
+from tasks.repair import replay as replays
+from tasks.repair.selection import Selection
+from tasks.runtime import progress
+from tasks.runtime.arguments import key_of, one_key
+from tasks.runtime.service import Service
 
 _LISTED = 1000
 
 
 @command
 def replay(
-    service: Service, user_id: str | None = None, event_id: str | None = None, dead_letter_id: int | None = None
+    service: Service,
+    user_id: str | None = None,
+    event_id: str | None = None,
+    dead_letter_id: int | None = None,
+    ordering_key: str | None = None,
 ) -> Any:
-    return replays.replay(service, user_id, event_id, dead_letter_id)
+    result = replays.replay(service, key_of(user_id, ordering_key), event_id, dead_letter_id)
+    if errors := [f"{name} still fails: {one['error']}" for name, one in result["projectors"].items() if one["error"]]:
+        raise StillFailing("; ".join(errors), result)
+    return result
 
 
 @command
@@ -66,17 +81,48 @@ def resume(service: Service, projector: str) -> Any:
 
 @command
 def rebuild(service: Service, projector: str | None = None, user_id: str | None = None, from_position: int = 0) -> Any:
-    return {"rebuild_ids": rebuild_runs.request(service, _named(projector), user_id, from_position)}
+    return {"rebuild_ids": rebuild_jobs.request(service, _named(projector), user_id, from_position)}
 
 
-@partial(command, acks_late=False)  # Nothing would stop a fold that kills its worker from being sent round for ever.
-def verify(service: Service, projector: str | None = None, user_id: str | None = None, repair: bool = False) -> Any:
-    return verification.verify(service, _named(projector), user_id, repair)
+@partial(command, acks_late=False)  # Otherwise a fold that kills its worker would be redelivered for ever.
+def verify(
+    service: Service,
+    projector: str | None = None,
+    user_id: str | None = None,
+    repair: bool = False,
+    ordering_key: str | None = None,
+) -> Any:
+    def note(done: int, total: int) -> None:
+        current_task.update_state(
+            state=progress.STATE, meta=progress.noted(service.heartbeats.broker, "running", done, total)
+        )
+
+    return verification.verify(service, _named(projector), key_of(user_id, ordering_key), repair, note)
 
 
 @command
-def erase(service: Service, user_id: str) -> Any:
-    return erasure.erase(service, user_id)
+def erase(service: Service, user_id: str | None = None, ordering_key: str | None = None) -> Any:
+    return erasure.erase(service, one_key(user_id, ordering_key))
+
+
+@command
+def events_void(service: Service, reason: str | None = None, **chosen: Any) -> Any:
+    return correcting.correct(service, Filter.of(service.settings.calendar, **chosen), reason, restore=False)
+
+
+@command
+def events_restore(service: Service, reason: str | None = None, **chosen: Any) -> Any:
+    return correcting.correct(service, Filter.of(service.settings.calendar, **chosen), reason, restore=True)
+
+
+@command
+def merge(service: Service, user_id: str, into_user_id: str, reason: str | None = None) -> Any:
+    return correcting.merge(service, user_id, into_user_id, reason)
+
+
+@command
+def reactions_resend(service: Service, reaction: str) -> Any:
+    return deployment.resend(service, reaction)
 
 
 def _named(projector: str | None) -> Sequence[str]:

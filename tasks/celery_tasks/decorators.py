@@ -1,30 +1,26 @@
 """The two kinds of task. A task's function takes the service first; its name is `projections.` and the function's."""
 
-import logging
 from collections.abc import Callable
 from inspect import signature
-from time import monotonic
 from typing import Any
 
 import msgspec
 from celery import shared_task
 
-from tasks.errors import Problem
-
-log = logging.getLogger(__name__)
-
-_REPEAT_SECONDS = 30
-_last_said: dict[str, float] = {}
+from tasks.db.errors import Problem
+from tasks.projection.background import reported
+from tasks.runtime import actors
+from tasks.runtime.wakeups import MERGE_HEADER
 
 
 def wake_up(function: Callable[..., object], **options: Any) -> Any:
     """Its work is recorded in PostgreSQL and beat finds it again, so it has no result and needs no Celery retry."""
 
     def run(task: Any, *arguments: Any, **named: Any) -> None:
-        try:
-            function(task.app.service(), *arguments, **named)
-        except Problem as problem:
-            _say_now_and_then(f"{task.name} will be tried again: {problem}")
+        service, projector = task.app.service(), named.get("projector")
+        name = task.request.get(MERGE_HEADER) or f"{task.name} {projector}"
+        with reported(service, name, function.__name__, projector):
+            function(service, *arguments, **named)
 
     return _declare(function, run, ignore_result=True, **options)
 
@@ -37,7 +33,8 @@ def command(function: Callable[..., object], **options: Any) -> Any:
             signature(function).bind(None, *arguments, **named)
         except TypeError as error:
             raise Problem(f"{task.name}: {error}") from None
-        return msgspec.to_builtins(function(task.app.service(), *arguments, **named))
+        with actors.acting(actors.Actor(*task.request.get(actors.HEADER) or (str(task.request.origin), "task"))):
+            return msgspec.to_builtins(function(task.app.service(), *arguments, **named))
 
     return _declare(function, run, throws=(Problem,), **options)
 
@@ -45,11 +42,3 @@ def command(function: Callable[..., object], **options: Any) -> Any:
 def _declare(function: Callable[..., object], run: Callable[..., Any], **options: Any) -> Any:
     run.__name__, run.__module__, run.__doc__ = function.__name__, function.__module__, function.__doc__
     return shared_task(name=f"projections.{function.__name__}", bind=True, **options)(run)
-
-
-def _say_now_and_then(text: str) -> None:
-    now = monotonic()
-    for old in [said for said, at in _last_said.items() if now - at > _REPEAT_SECONDS]:
-        del _last_said[old]
-    if _last_said.setdefault(text, now) == now:
-        log.warning("%s", text)

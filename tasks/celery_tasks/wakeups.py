@@ -2,16 +2,24 @@
 
 from functools import partial
 
-from models.keys import slot_of
-from tasks import cache, lanes, rebuild_runs, retries, verification
-from tasks import sweep as rounds
-from tasks.declared.kinds import wake_up
-from tasks.service import Service
+from celery import current_task
+
+from models.events.keys import slot_of
+from tasks.cache import invalidation
+from tasks.celery_tasks.decorators import wake_up
+from tasks.projection import following, lanes
+from tasks.pubsub.settings import PubSubSettings
+from tasks.reactions.extension import Reactions
+from tasks.repair import archiving, rebuild_worker, retries, verification
+from tasks.repair import sweep as periodic
+from tasks.runtime.service import Service
 
 
 @wake_up
 def project(service: Service, projector: str, ordering_key: str | None = None, lane: int = 0) -> None:
     slot = lane if ordering_key is None else slot_of(ordering_key)  # A lane's number is its first slot.
+    if (current_task.request.delivery_info or {}).get("redelivered"):  # Its process may have died as a follower.
+        following.hand_back(service, service.registry.projector(projector))
     lanes.project(service, service.registry.projector(projector), slot)
 
 
@@ -22,12 +30,12 @@ def retry_parked(service: Service, projector: str) -> None:
 
 @wake_up
 def rebuild_chunks(service: Service, projector: str, rebuild_id: int, runner: int) -> None:
-    rebuild_runs.run(service, service.registry.projector(projector), rebuild_id, runner)
+    rebuild_worker.run(service, service.registry.projector(projector), rebuild_id, runner)
 
 
 @wake_up
 def sweep(service: Service, projector: str) -> None:
-    rounds.sweep(service, service.registry.projector(projector))
+    periodic.sweep(service, service.registry.projector(projector))
 
 
 @partial(wake_up, acks_late=False)
@@ -36,24 +44,29 @@ def verify_sample(service: Service, projector: str) -> None:
 
 
 @wake_up
+def react(service: Service, reaction: str) -> None:
+    service.extension(Reactions).react(service, reaction)
+
+
+@wake_up
 def invalidate_cache(service: Service) -> None:
-    cache.invalidate(service)
+    invalidation.invalidate(service)
 
 
 @wake_up
 def scan_cache(service: Service) -> None:
-    cache.scan(service)
+    invalidation.scan(service)
 
 
 @wake_up
 def sweep_cache(service: Service) -> None:
-    cache.invalidate(service)
-    cache.scan(service)
+    invalidation.invalidate(service)
+    invalidation.scan(service)
 
 
 @wake_up
 def publish_dead_letters(service: Service) -> None:
-    if service.settings.uses_pubsub:
+    if service.settings_as(PubSubSettings).uses_pubsub:
         # Google's libraries are large, so only a process that needs them loads them.
         from tasks.pubsub import dead_letters
 
@@ -62,9 +75,14 @@ def publish_dead_letters(service: Service) -> None:
 
 @wake_up
 def maintain(service: Service) -> None:
-    rounds.maintain(service)
+    periodic.maintain(service)
+
+
+@wake_up
+def archive_old_events(service: Service) -> None:
+    archiving.archive_when_due(service)
 
 
 @wake_up
 def prune(service: Service) -> None:
-    rounds.prune(service)
+    periodic.prune(service)

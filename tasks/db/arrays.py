@@ -6,13 +6,13 @@ from typing import Any
 
 import msgspec
 
-from tasks.database import Unwritable
+from tasks.db.errors import Unwritable
 
 _encode = msgspec.json.Encoder().encode
 
 
 def array(values: Iterable[Any]) -> str:
-    """Text, numbers, booleans, dates or None. JSON spells these as an array literal does, but for most escapes."""
+    """Text, numbers, booleans, dates or None. Their JSON is also a valid array literal, unless it has escapes."""
     listed = values if isinstance(values, list | tuple) else list(values)
     encoded = _encode(listed)
     if b"\\" in encoded:
@@ -24,6 +24,11 @@ def _element(value: Any) -> str:
     if isinstance(value, str):
         return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
     return _encode(value).decode()
+
+
+def columns(records: Iterable[Sequence[Any]]) -> list[str]:
+    """An array for each column of these records, for `unnest`."""
+    return [array(values) for values in zip(*records, strict=True)]
 
 
 def column(values: Sequence[Any], sql_type: str) -> str:

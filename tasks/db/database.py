@@ -1,12 +1,16 @@
-"""PostgreSQL: pooled transactions, and the difference between an outage and a fault in the work.
+"""Pooled transactions on PostgreSQL.
 
-Settings are made with SET LOCAL and locks last one transaction, so PgBouncer may sit in between.
+PgBouncer may sit in between, with a pool of any size. So settings are made with SET LOCAL, and no code may ask for a
+connection while it holds one: work that needs several transactions under one lock uses `Database.exclusively`.
 """
 
 import io
 import selectors
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
+from functools import partial
+from threading import RLock
 from typing import Any
 
 import msgspec
@@ -16,52 +20,31 @@ import psycopg2.extras
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 from sqlalchemy.pool import QueuePool
 
-from tasks.errors import Outage, Problem
+from tasks.db.connection_monitor import ConnectionMonitor, MonitoredConnection
+from tasks.db.errors import Outage, Problem, Unwritable, translated
+from tasks.db.prepared import Frequent
 
 Parameters = Mapping[str, Any] | Sequence[Any] | None
 
 APPLICATION_NAME = "progress-projection-service"
-# SQLSTATE classes and codes: connections, read-only or timed-out sessions, logins, deadlocks, full disks, locks,
-# shutdowns and I/O.
-_OUTAGES = ("08", "25006", "25P03", "25P04", "28", "3D", "40", "53", "55P03", "57", "58", "XX")
-_SCHEMA_MISSING = ("3F000", "42P01", "42703")
+LOCK_SECONDS = 10  # The longest wait for any lock.
+BRIEF_LOCK_SECONDS = 0.5  # For work that beat starts again, and that must not keep its process from other work.
 _SETTINGS = "SET LOCAL jit = off; SET LOCAL timezone = 'UTC'; SET LOCAL extra_float_digits = 1;"
 # The engine reads and writes by key. A table can outgrow its statistics in a second, so the planner gets no choice.
 _BY_KEY = """
     SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_hashjoin = off;
     SET LOCAL enable_mergejoin = off; SET LOCAL max_parallel_workers_per_gather = 0;
 """
-# A client frozen in mid-COPY or mid-result holds its locks where no timeout of the server's reaches it.
+# No server timeout ends a client that froze during a COPY, while reading a result, or just after an error, which undoes
+# SET LOCAL. It would keep its locks.
 _CUT_OFF_FROZEN = """
+    SELECT pg_stat_clear_snapshot();
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE datname = current_database() AND usename = session_user AND application_name = %s AND state = 'active'
-      AND wait_event IN ('ClientRead', 'ClientWrite') AND query_start < clock_timestamp() - %s * interval '1 second'
+    WHERE datname = current_database() AND usename = session_user AND application_name = %(name)s
+      AND state IN ('active', 'idle in transaction (aborted)') AND wait_event IN ('ClientRead', 'ClientWrite')
+      AND state_change < clock_timestamp() - %(seconds)s * interval '1 second'
 """
-
-
-class Unwritable(Exception):
-    """These values cannot be stored, and trying again will not help."""
-
-
-class Taken(Unwritable):
-    """A unique index already holds the value."""
-
-
-class Busy(Outage):
-    """A lock did not come free in time."""
-
-
-def translated(error: psycopg2.Error) -> Exception:
-    code, text = error.pgcode, error.diag.message_primary or " ".join(str(error).split())
-    if code == "55P03":
-        return Busy(f"PostgreSQL is busy: {text}")
-    if code is None or code.startswith(_OUTAGES):
-        return Outage(f"PostgreSQL is not available: {text}")
-    if code in _SCHEMA_MISSING:
-        return Problem(f"the database is not up to date ({text}); run `projections migrate`")
-    if code == "42501":
-        return Problem(f"the role in DATABASE_URL lacks a privilege: {text}")
-    return (Taken if code == "23505" else Unwritable)(f"{text}. {error.diag.message_detail or ''}".strip())
+_END_HOLDER = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE pid = %s AND locktype = 'advisory' LIMIT 1"
 
 
 class Statements:
@@ -99,11 +82,15 @@ class Transaction(Statements):
     def __init__(self, connection: Any) -> None:
         self._connection = connection
         self.after_commit: list[Callable[[], object]] = []
+        self.wake_ups: list[Any] = []
 
     def run(self, sql: str, parameters: Parameters = None) -> Any:
         try:
             cursor = self._connection.cursor()
-            cursor.execute(sql, parameters)
+            if isinstance(sql, Frequent):
+                self._connection.plans.execute(cursor, sql, parameters)
+            else:
+                cursor.execute(sql, parameters)
         except psycopg2.Error as error:
             raise translated(error) from None
         except ValueError as error:  # The driver's own refusal of NUL or a lone surrogate.
@@ -111,10 +98,8 @@ class Transaction(Statements):
         return cursor
 
     def copy(self, sql: str, data: bytes) -> None:
-        try:
+        with _translating():
             self._connection.cursor().copy_expert(sql, io.BytesIO(data), size=2**18)
-        except psycopg2.Error as error:
-            raise translated(error) from None
 
     @contextmanager
     def savepoint(self) -> Iterator[None]:
@@ -128,40 +113,67 @@ class Transaction(Statements):
             raise
         self.run("RELEASE attempt")
 
-    def claim(self, name: str, *, wait: bool = False) -> bool:
+    def advisory_lock(self, name: str, *, wait: bool = False) -> bool:
         """Take a named lock until this transaction ends. Returns False if it is held and `wait` is not set."""
         function = "pg_advisory_xact_lock" if wait else "pg_try_advisory_xact_lock"
-        return self.value(f"SELECT {function}(hashtextextended(%s, 0))", [f"{APPLICATION_NAME} {name}"]) is not False
+        return _advisory(self, function, name)
+
+    def limit_lock_waits(self, seconds: float) -> None:
+        self.run(_lock_timeout(seconds))
+
+
+def lock_key(name: str) -> str:
+    return f"{APPLICATION_NAME} {name}"
+
+
+def _advisory(tx: Statements, function: str, name: str) -> bool:
+    return tx.value(f"SELECT {function}(hashtextextended(%s, 0))", [lock_key(name)]) is not False
+
+
+def _lock_timeout(seconds: float) -> str:
+    return f"SET LOCAL lock_timeout = {round(seconds * 1000)};"
 
 
 class Database(Statements):
     """A statement run on it directly is a transaction of its own."""
 
+    lock_wait: float = LOCK_SECONDS
+
     def __init__(self, url: str, max_connections: int, frozen_after: float) -> None:
         self._url = url
+        self._monitor = ConnectionMonitor(partial(_open, url))
         self._pool = QueuePool(
             self._connect, pool_size=max_connections, max_overflow=0, timeout=30, reset_on_return=None, use_lifo=True
         )
+        self._spare: Database | None = None
         self.frozen_after = frozen_after
 
+    def impatient(self, lock_wait: float = BRIEF_LOCK_SECONDS) -> "Database":
+        """The same connections, with brief lock waits."""
+        twin = copy(self)
+        twin.lock_wait = lock_wait
+        return twin
+
     def connect(self) -> Any:
-        """A connection outside the pool."""
-        try:
-            options = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
-            options |= {"tcp_user_timeout": 30_000, **psycopg2.extensions.parse_dsn(self._url)}
-        except psycopg2.Error:  # Its text quotes the URL.
-            raise Problem("DATABASE_URL cannot be read; write postgresql://USER:PASSWORD@HOST:PORT/NAME") from None
-        named: dict[str, Any] = {**options, "application_name": APPLICATION_NAME, "client_encoding": "UTF8"}
-        try:
-            return psycopg2.connect(**named)
-        except psycopg2.Error as error:
-            raise translated(error) from None
+        """A plain connection outside the pool, whose waits have no deadline."""
+        with _translating():
+            return _open(self._url)
+
+    def connect_monitored(self) -> MonitoredConnection:
+        """A connection outside the pool. Its user sends BEGIN and COMMIT as statements."""
+        with _translating():
+            return self._monitor.connect()
 
     def _connect(self) -> Any:
-        connection = self.connect()
-        connection.autocommit = True  # BEGIN is sent by hand, in one round trip with the settings.
+        connection = self.connect_monitored()
         psycopg2.extras.register_default_jsonb(connection, loads=msgspec.json.decode)
         return connection
+
+    @property
+    def spare(self) -> "Database":
+        """One more connection, for asking why all those of the pool are stuck."""
+        self._spare = self._spare or Database(self._url, 1, self.frozen_after)
+        return self._spare
 
     @contextmanager
     def _started(self, sql: str, parameters: Parameters = None) -> Iterator[tuple[Transaction, Any]]:
@@ -173,7 +185,10 @@ class Database(Statements):
                 raise Outage("no database connection came free; raise DATABASE_MAX_CONNECTIONS") from None
             connection: Any = pooled.dbapi_connection
             try:
-                if pooled.info.setdefault("used", False) and _hung_up(connection):
+                if pooled.info.setdefault("used", False) and (
+                    self._monitor.distrusts(connection) or _hung_up(connection)
+                ):
+                    connection.close()
                     continue
                 pooled.info["used"] = True
                 tx = Transaction(connection)
@@ -189,34 +204,148 @@ class Database(Statements):
                     pooled.close()
 
     def run(self, sql: str, parameters: Parameters = None) -> Any:
-        with self._started(_SETTINGS + _BY_KEY + sql, parameters) as (_, cursor):
+        with self._started(_SETTINGS + _BY_KEY + _lock_timeout(self.lock_wait) + sql, parameters) as (_, cursor):
             return cursor
 
     @contextmanager
-    def transaction(self, *, snapshot: bool = False, by_key: bool = True, idle: float = 0) -> Iterator[Transaction]:
+    def transaction(
+        self, *, snapshot: bool = False, by_key: bool = True, idle: float = 0, lock_wait: float = 0
+    ) -> Iterator[Transaction]:
         """READ COMMITTED, or one read-only snapshot. The server ends one that stays idle, as when frozen."""
         mode = "REPEATABLE READ READ ONLY" if snapshot else "READ COMMITTED"
-        begin = f"""
-            BEGIN ISOLATION LEVEL {mode}; {_SETTINGS} {_BY_KEY if by_key else ""} SET CONSTRAINTS ALL IMMEDIATE;
-            SET LOCAL idle_in_transaction_session_timeout = {round(max(idle, self.frozen_after) * 1000)};
-        """
-        with self._started(begin) as (tx, _):
+        waits = _lock_timeout(lock_wait or self.lock_wait) + self._idle_timeout(idle)
+        settings = f"{_SETTINGS} {_BY_KEY if by_key else ''} {waits}"
+        with self._committing(f"BEGIN ISOLATION LEVEL {mode}; {settings} SET CONSTRAINTS ALL IMMEDIATE") as tx:
             yield tx
-            tx.run("COMMIT")
         for action in tx.after_commit:
             action()
 
-    def cut_off_frozen(self) -> None:
-        self.run(_CUT_OFF_FROZEN, [APPLICATION_NAME, self.frozen_after])
+    @contextmanager
+    def _committing(self, begin: str) -> Iterator[Transaction]:
+        with self._started(begin) as (tx, _):
+            yield tx
+            tx.run("COMMIT")
+
+    def _idle_timeout(self, seconds: float) -> str:
+        return f"SET LOCAL idle_in_transaction_session_timeout = {round(max(seconds, self.frozen_after) * 1000)};"
+
+    @contextmanager
+    def exclusively(self, name: str, *, wait: bool = False, idle: float = 0) -> Iterator["Database | None"]:
+        """Hold a named lock through many transactions, which must all use the database that this gives.
+
+        It gives None if the lock is held and `wait` is not set. The lock ends with the process, and also when the
+        process runs no statement for `idle` seconds.
+        """
+        with self._started(f"BEGIN; {self._idle_timeout(idle)} SELECT pg_backend_pid()") as (tx, cursor):
+            session = _Session(self, tx._connection, cursor.fetchone()[0], idle)
+            try:
+                yield session if session.lock(name, wait) else None
+            finally:
+                session.end()
+
+    def cut_off_frozen(self, tx: Statements | None = None) -> None:
+        (tx or self).run(_CUT_OFF_FROZEN, {"name": APPLICATION_NAME, "seconds": self.frozen_after})
 
     def close(self) -> None:
         self._pool.dispose()
+        if self._spare:
+            self._spare.close()
+
+
+class _Session(Database):
+    """One connection, on which threads take turns.
+
+    Each COMMIT is sent together with the next BEGIN. PgBouncer thus never sees the connection outside a transaction, so
+    it neither gives it to another client nor keeps it, with its lock, if this client dies.
+    """
+
+    def __init__(self, database: Database, connection: Any, pid: int, idle: float) -> None:
+        vars(self).update(vars(database))
+        self._connection, self._pid, self._idle = connection, pid, idle
+        self._turn, self._in_use, self._ended = RLock(), False, False
+        self._held: set[str] = set()
+
+    def run(self, sql: str, parameters: Parameters = None) -> Any:
+        with self.transaction() as tx:
+            return tx.run(sql, parameters)
+
+    def _idle_timeout(self, seconds: float) -> str:
+        return super()._idle_timeout(max(seconds, self._idle))
+
+    @contextmanager
+    def _committing(self, begin: str) -> Iterator[Transaction]:
+        with self._turn:
+            assert not self._in_use, "a transaction is open on this connection; run the statement in it"
+            assert not self._ended, "the lock has been released, and its connection is back in the pool"
+            tx, between, self._in_use = Transaction(self._connection), f"BEGIN; {self._idle_timeout(0)}", True
+            try:
+                tx.run(f"ROLLBACK; {begin}")
+                yield tx
+                tx.run(f"COMMIT; {between}")
+            except BaseException:
+                self._roll_back(between)
+                raise
+            finally:
+                self._in_use = False
+
+    def _roll_back(self, then: str) -> None:
+        """If that fails the connection is closed, so that nothing more is done without the lock."""
+        tx = Transaction(self._connection)
+        with suppress(Problem):
+            if self._connection.closed or self._connection.info.transaction_status:
+                tx.run(f"ROLLBACK; {then}")
+                return
+            tx.run(_END_HOLDER, [self._pid])  # A COMMIT failed, so PgBouncer has taken the session back, lock and all.
+        self._connection.close()
+
+    @contextmanager
+    def exclusively(self, name: str, *, wait: bool = False, idle: float = 0) -> Iterator["Database | None"]:
+        self._idle = max(self._idle, idle)
+        if not self.lock(name, wait):
+            yield None
+            return
+        try:
+            yield self
+        finally:
+            with self._turn, suppress(Problem):  # Otherwise the lock ends with the session.
+                self._held.discard(name)
+                _advisory(self, "pg_advisory_unlock", name)
+
+    def lock(self, name: str, wait: bool) -> bool:
+        with self._turn:
+            if name in self._held:  # PostgreSQL would grant it to the same session again.
+                assert not wait, f"{name} is held by this session, so waiting for it cannot help"
+                return False
+            if granted := _advisory(self, "pg_advisory_lock" if wait else "pg_try_advisory_lock", name):
+                self._held.add(name)
+            return granted
+
+    def end(self) -> None:
+        with self._turn:
+            self._ended = True
+            self._roll_back("BEGIN; SELECT pg_advisory_unlock_all()")
+
+
+def _open(url: str, **driver_options: Any) -> Any:
+    try:
+        options = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
+        options |= {"tcp_user_timeout": 30_000, **psycopg2.extensions.parse_dsn(url)}
+    except psycopg2.Error:  # Its text quotes the URL.
+        raise Problem("DATABASE_URL cannot be read; write postgresql://USER:PASSWORD@HOST:PORT/NAME") from None
+    named: dict[str, Any] = {**options, "application_name": APPLICATION_NAME, "client_encoding": "UTF8"}
+    return psycopg2.connect(**named, **driver_options)
+
+
+@contextmanager
+def _translating() -> Iterator[None]:
+    try:
+        yield
+    except psycopg2.Error as error:
+        raise translated(error) from None
 
 
 def _hung_up(connection: Any) -> bool:
     """An idle connection has nothing to read unless the server has closed it."""
     with selectors.PollSelector() as selector:
         selector.register(connection, selectors.EVENT_READ)
-        if selector.select(0):
-            connection.close()
-    return bool(connection.closed)
+        return bool(selector.select(0))

@@ -1,18 +1,20 @@
-"""Reading and writing projectors' rows in bulk: a statement or two per table, whatever the size of the batch."""
+"""Reading and writing projectors' rows in bulk: a statement per table to read, and one to write them all."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import starmap
 
+from msgspec.msgpack import encode
 from msgspec.structs import astuple
 
-from models.folding import Change, State
-from models.keys import PREFIXES
-from models.row import Column, Key, Row, Table
-from tasks import arrays
-from tasks.database import Statements, Unwritable
-from tasks.errors import Problem
+from models.projection.changes import Change, State
+from models.projection.row import Column, Key, Row, Table
+from tasks.db import arrays
+from tasks.db.database import Statements
+from tasks.db.errors import Problem, Unwritable
+from tasks.db.prepared import Frequent
 
 
 def _names(columns: Sequence[Column], alias: str = "") -> str:
@@ -35,7 +37,8 @@ class _Sql:
         same_key = " AND ".join(f'stored."{column.name}" = sent."{column.name}"' for column in key)
         assignments = ", ".join(f'"{column.name}" = {value}' for column, value in zip(rest, _cast(rest), strict=True))
         stored = f"SELECT {_names(columns, 'stored.')} FROM {name} stored"
-        self.by_key = f"SELECT found.* FROM {_unnested(key)}, LATERAL ({stored} WHERE {same_key} LIMIT 1) found"
+        found = f"LATERAL ({stored} WHERE {same_key} LIMIT 1) found"
+        self.by_key = Frequent(f"SELECT found.* FROM {_unnested(key)}, {found}")
         self.by_owner = f'{stored} WHERE "{table.owner}" = ANY(%s::text[])'
         self.insert = (
             f"INSERT INTO {name} ({_names(columns)}) SELECT {', '.join(_cast(columns))} FROM {_unnested(columns)}"
@@ -56,29 +59,33 @@ def _parameters(table: Table, records: Iterable[Sequence[object]]) -> list[str]:
 
 
 def load(tx: Statements, table: Table, keys: Collection[Key]) -> dict[Key, Row]:
-    if not keys:
-        return {}
-    rows = list(starmap(table.row, tx.rows(_sql(table).by_key, _parameters(table, keys))))
-    return dict(zip(map(table.key_of, rows), rows, strict=True))
+    return _by_key(table, tx.rows(_sql(table).by_key, _parameters(table, keys))) if keys else {}
 
 
-def load_owned(tx: Statements, tables: Iterable[Table], ordering_keys: Collection[str]) -> Mapping[str, State]:
+def load_owned(tx: Statements, tables: Iterable[Table], ordering_keys: Collection[str]) -> State:
     """Every stored row of these ordering keys."""
-    states: dict[str, State] = defaultdict(dict)
+    state = {}
     for table in tables:
-        prefix = PREFIXES[table.owner]
-        owners = [key[len(prefix) :] for key in ordering_keys if key.startswith(prefix)]
         try:
-            found = tx.rows(_sql(table).by_owner, [arrays.array(owners)])
+            state[table] = _by_key(table, tx.rows(_sql(table).by_owner, [arrays.array(table.owners_in(ordering_keys))]))
         except Unwritable as error:
             raise Problem(f"{table.name}: {error}; delete that row, and rebuild") from None
-        for row in starmap(table.row, found):
-            key = table.key_of(row)
-            states[prefix + key[0]].setdefault(table, {})[key] = row
-    return states
+    return state
 
 
-def write(tx: Statements, changes: Iterable[Change]) -> None:
+def load_after(tx: Statements, table: Table, key: Key | None, limit: int) -> dict[Key, Row]:
+    """A page of all the table's rows, in the order of their keys."""
+    names = _names(table.columns[: len(table.key)])
+    after = "true" if key is None else f"({names}) > %(key)s"
+    page = f'SELECT {_names(table.columns)} FROM "{table.name}" WHERE {after} ORDER BY {names} LIMIT %(limit)s'
+    return _by_key(table, tx.rows(page, {"key": key, "limit": limit}))
+
+
+def _by_key(table: Table, found: Iterable[tuple[object, ...]]) -> dict[Key, Row]:
+    return {table.key_of(row): row for row in starmap(table.row, found)}
+
+
+def write(tx: Statements, changes: Iterable[Change], max_bytes: int) -> None:
     """The caller holds the lane's lock, so it knows which rows exist and needs no upsert."""
     by_table: dict[Table, tuple[list[Key], list[Row], list[Row]]] = defaultdict(lambda: ([], [], []))
     for change in changes:
@@ -89,10 +96,33 @@ def write(tx: Statements, changes: Iterable[Change]) -> None:
             raise Unwritable(f"a fold changed the key of a row of {change.table.name}; it may write only its own rows")
         else:
             (inserted if change.before is None else updated).append(change.after)
+    statements, parameters = list[str](), list[str]()
     for table, (deleted, updated, inserted) in by_table.items():
-        if deleted:
-            tx.run(_sql(table).delete, _parameters(table, deleted))
-        if updated:
-            tx.run(_sql(table).update, _parameters(table, map(astuple, updated)))
-        if inserted:
-            tx.run(_sql(table).insert, _parameters(table, map(astuple, inserted)))
+        _check_size(table, [*updated, *inserted], max_bytes)
+        sql = _sql(table)
+        kinds = {sql.delete: deleted, sql.update: [*map(astuple, updated)], sql.insert: [*map(astuple, inserted)]}
+        for statement, records in kinds.items():
+            if records:
+                statements.append(statement)
+                parameters += _parameters(table, records)
+    if statements:
+        tx.run(_together(statements, in_order=any(table.unique for table in by_table)), parameters)
+
+
+def _together(statements: Sequence[str], *, in_order: bool) -> str:
+    """Triggers run at the end of a statement, so with a single one a lane holds up others at a rollup only briefly.
+
+    The parts of one statement run in no fixed order, though, and a unique value must be given up before it is taken.
+    """
+    if len(statements) == 1:
+        return Frequent(statements[0])
+    if in_order:
+        return "; ".join(statements)
+    return Frequent(f"WITH {', '.join(f'part_{number} AS ({sql})' for number, sql in enumerate(statements))} SELECT")
+
+
+def _check_size(table: Table, written: list[Row], max_bytes: int) -> None:
+    """Before the rows become a statement, which takes several copies of them."""
+    with suppress(TypeError, ValueError, OverflowError):  # `_parameters` reports a value that cannot be encoded.
+        if len(encode(written)) > max_bytes and (size := max(len(encode(row)) for row in written)) > max_bytes:
+            raise Unwritable(f"a row of {table.name} has {size:,} bytes, and MAX_ROW_BYTES is {max_bytes:,}")

@@ -1,35 +1,16 @@
-"""The engine's own tables. A test shows that the migrations make exactly these."""
+"""The engine's tables, apart from the journal's. A test shows that the migrations make exactly these."""
 
 from typing import Any
 
-from sqlalchemy import (
-    ARRAY,
-    BigInteger,
-    Boolean,
-    CheckConstraint,
-    Column,
-    DateTime,
-    ForeignKey,
-    Identity,
-    Index,
-    Integer,
-    Interval,
-    LargeBinary,
-    MetaData,
-    SmallInteger,
-    Table,
-    Text,
-    Uuid,
-    func,
-    text,
-)
+import sqlalchemy as sa
+from sqlalchemy import BigInteger, Boolean, CheckConstraint, Column, ForeignKey, Index, Integer, Table, Text, func
 from sqlalchemy.dialects.postgresql import JSONB
 
 SCHEMA = "projection_engine"
-metadata = MetaData(schema=SCHEMA)
+metadata = sa.MetaData(schema=SCHEMA)
 
 ID = Text(collation="C")
-TIME = DateTime(timezone=True)
+TIME = sa.DateTime(timezone=True)
 
 
 def required(name: str, kind: Any, default: Any = None) -> Column[Any]:
@@ -41,10 +22,10 @@ def key(name: str, kind: Any) -> Column[Any]:
 
 
 def serial() -> Column[Any]:
-    return Column("id", BigInteger, Identity(always=True), primary_key=True)
+    return Column("id", BigInteger, sa.Identity(always=True), primary_key=True)
 
 
-def _only_row() -> tuple[Column[Any], CheckConstraint]:
+def only_row() -> tuple[Column[Any], CheckConstraint]:
     return Column("only_row", Boolean, primary_key=True, server_default="true"), CheckConstraint("only_row")
 
 
@@ -52,71 +33,28 @@ def _projector(*, primary_key: bool = True) -> Column[Any]:
     return Column("projector", ID, primary_key=primary_key, nullable=False)
 
 
-# Accepted events, with their original bytes. `attributes` is JSON as text, because jsonb refuses NUL.
-Table(
-    "journal",
-    metadata,
-    key("position", BigInteger),
-    required("received_at", TIME),
-    required("slot", SmallInteger),
-    Column("event_id", ID, nullable=False, unique=True),
-    required("event_type", ID),
-    required("ordering_key", ID),
-    Column("attributes", Text),
-    required("data", LargeBinary),
-    Index("journal_by_key", "ordering_key", "position"),
-)
-# The last position. Locking this row is the append lock.
-Table(
-    "head",
-    metadata,
-    *_only_row(),
-    required("position", BigInteger, "0"),
-    required("has_tombstones", Boolean, "false"),
-    required("tallies", JSONB, "{}"),
-)
 Table(
     "rejected",
     metadata,
     serial(),
-    Column("digest", LargeBinary, nullable=False, unique=True),
-    required("data", LargeBinary),
+    Column("digest", sa.LargeBinary, nullable=False, unique=True),
+    required("data", sa.LargeBinary),
     Column("attributes", Text),
-    required("user_ids", ARRAY(Text)),
+    required("user_ids", sa.ARRAY(Text)),
     required("reason", Text),
     required("rejected_at", TIME, func.now()),
     Index("rejected_by_time", "rejected_at"),
 )
-# The highest version received of each aggregate, by the digest of its id, which may hold a user's id.
-Table("aggregates", metadata, key("digest", Uuid), required("highest", Integer), required("previous", Integer, "0"))
-Table(
-    "gaps",
-    metadata,
-    key("aggregate_id", ID),
-    key("missing_to", Integer),
-    required("missing_from", Integer),
-    required("noticed_at", TIME, func.now()),
-    Index("gaps_by_age", "noticed_at"),
-)
-# Erased users. The key itself stays only until the erasure has finished.
-Table(
-    "tombstones",
-    metadata,
-    key("digest", Uuid),
-    Column("ordering_key", ID),
-    Column("finished_at", TIME),
-    Index("tombstones_unfinished", "ordering_key", postgresql_where=text("ordering_key IS NOT NULL")),
-)
 Table(
     "calendar",
     metadata,
-    *_only_row(),
+    *only_row(),
     required("study_timezone", Text),
     required("day_starts_at", Integer),
     required("zones_version", Text, ""),
 )
 # Python's zone rules, for views that need today's date: PostgreSQL's own may be older, and an unknown name raises.
-Table("zone_offsets", metadata, key("zone", ID), key("since", TIME), required("utc_offset", Interval))
+Table("zone_offsets", metadata, key("zone", ID), key("since", TIME), required("utc_offset", sa.Interval))
 
 # While `wanted_lanes` is set, no lane passes `barrier`. `owners` names each table's owner column.
 Table(
@@ -134,7 +72,10 @@ Table(
     required("owners", JSONB, "{}"),
     required("verified_up_to", Text, ""),
     required("drift", BigInteger, "0"),
+    Column("rebuild_owed", Text),  # Why the rows may differ from what the deployed folds make of the journal.
+    required("history_through", BigInteger, "0"),  # The journal's head when the projector was first deployed.
 )
+Table("rollups", metadata, key("name", ID), required("filled", Boolean))
 Table(
     "checkpoints",
     metadata,
@@ -146,9 +87,9 @@ Table(
     required("tallies", JSONB, "{}"),
     required("updated_at", TIME, func.now()),
 )
-# For a projector that needs time order: no applied event of the key sorts after `latest`.
+# Watermarks, for a projector that needs time order: no applied event of the key sorts after `latest`.
 Table("time_marks", metadata, _projector(), key("ordering_key", ID), required("latest", ID))
-# Written before a fold and removed after it, so a row that outlives its lock tells of a death.
+# Unused, but the first release's workers write their crash markers here, during a rolling deploy or after a rollback.
 Table(
     "folds_in_progress",
     metadata,
@@ -169,9 +110,9 @@ Table(
     Column("position", BigInteger),
     required("event_id", ID),
     required("event_type", ID),
-    required("data", LargeBinary),
+    required("data", sa.LargeBinary),
     Column("attributes", Text),
-    Column("digest", LargeBinary, unique=True),
+    Column("digest", sa.LargeBinary, unique=True),
     required("error", Text),
     required("traceback", Text, ""),
     required("attempts", Integer),
@@ -183,7 +124,7 @@ Table(
     required("published", Boolean, "false"),
     Index("dead_letters_by_key", "ordering_key"),
     Index("dead_letters_by_state", "state", "id"),
-    Index("dead_letters_unpublished", "id", postgresql_where=text("NOT published")),
+    Index("dead_letters_unpublished", "id", postgresql_where=sa.text("NOT published")),
 )
 # The key's rows reflect its events up to `position`; the later ones wait in the journal.
 Table(
@@ -232,5 +173,34 @@ Table(
     required("end_key", ID),
 )
 # Users whose cache keys must go, a row per transaction. The exact keys go first, then those that take a SCAN.
-Table("stale_users", metadata, serial(), required("user_ids", ARRAY(Text)), required("exact_done", Boolean, "false"))
+Table(
+    "stale_users",
+    metadata,
+    serial(),
+    required("user_ids", sa.ARRAY(Text)),
+    required("exact_done", Boolean, "false"),
+    required("created_at", TIME, func.now()),
+)
+# `text` and `position` are those of the latest event that got the notice.
+Table(
+    "notices",
+    metadata,
+    key("event_type", ID),
+    key("kind", ID),
+    required("count", BigInteger),
+    required("text", Text),
+    required("position", BigInteger),
+    required("noticed_at", TIME, func.now()),
+)
+Table(
+    "actions",
+    metadata,
+    serial(),
+    required("at", TIME, func.now()),
+    required("who", Text),
+    required("via", Text),
+    required("action", Text),
+    required("details", JSONB),
+    required("outcome", Text, "started"),
+)
 Table("bridges", metadata, key("subscription", Text), Column("problem", Text), required("reported_at", TIME))

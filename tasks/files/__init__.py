@@ -1,4 +1,4 @@
-"""Files and request bodies, cut into batches of messages. Whether a message is an event is the journal's business."""
+"""Split files and request bodies into batches of messages. The append decides whether a message is a valid event."""
 
 import gzip
 import select
@@ -10,8 +10,8 @@ from functools import partial
 from io import BufferedIOBase, BufferedReader
 from os import PathLike, fspath, fstat
 
-from models.message import Message
-from tasks.errors import Problem
+from models.events.message import Message
+from tasks.db.errors import Problem
 from tasks.files.layout import split
 
 MAX_BATCH_BYTES = 8_000_000
@@ -27,8 +27,8 @@ def read_batches(
 ) -> Iterator[list[Message]]:
     """Batches of up to `size` messages from a file, gzipped or not; `-` is standard input.
 
-    If the file cannot be read to its end, what came before is still given, and then Problem is raised.
-    After each batch, `on_progress` is told the bytes read and the file's size, which a pipe does not have.
+    If the file cannot be read to its end, the messages before the fault are yielded, and then Problem is raised.
+    After each batch, `on_progress` is called with the bytes read and the file's size (None for a pipe).
     """
     name = fspath(path)
     try:
@@ -46,8 +46,8 @@ def read_batches(
 
 
 def read_stream(stream: BufferedIOBase, size: int) -> Iterator[list[Message]]:
-    """The same for bytes at hand, such as a request's body: one event, an array, or JSON Lines."""
-    return _batches(split(_chunks(stream)), size, lambda patience: True)
+    """Like `read_batches`, for bytes in memory such as a request's body: one event, an array, or JSON Lines."""
+    return _batches(split(_chunks(stream)), size, lambda timeout: True)
 
 
 def label(path: str) -> str:
@@ -75,12 +75,12 @@ def _progress(file: BufferedReader) -> tuple[int, int | None]:
     return (file.tell(), fstat(file.fileno()).st_size) if file.seekable() else (0, None)
 
 
-def _has_more(file: BufferedReader, patience: float) -> bool:
-    return bool(select.select([file], [], [], max(0, patience))[0])
+def _has_more(file: BufferedReader, timeout: float) -> bool:
+    return bool(select.select([file], [], [], max(0, timeout))[0])
 
 
 def _batches(pieces: Iterable[list[Message]], size: int, has_more: Callable[[float], bool]) -> Iterator[list[Message]]:
-    """Regroup by count and by bytes. A batch also ends where reading on would mean waiting."""
+    """Regroup into batches bounded by count and by bytes. A batch also ends when the next read would block."""
     batch: list[Message] = []
     room, due = MAX_BATCH_BYTES, 0.0
     try:

@@ -1,33 +1,38 @@
-"""Tell from its beginning whether a text is JSON Lines, or an array or pretty-printed events."""
+"""Detect from its first bytes whether a text is JSON Lines, an array, or objects laid out in some other way."""
 
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
+from io import IncrementalNewlineDecoder
 from itertools import chain
 
-from models.message import Message
-from tasks.errors import Problem
-from tasks.files.lines import split_lines
-from tasks.files.values import split_values
+from models.events.message import Message
+from tasks.db.errors import Problem
+from tasks.files.lines import LONGEST_LINE, is_joined, split_lines
+from tasks.files.values import after_object, split_values
 
-_LOOKAHEAD_BYTES = 2 * 1024 * 1024  # More than the longest line that can be an event.
 _WIDE_TEXT = re.compile(rb"(?:\xff\xfe|\xfe\xff)?\0{0,3}[{\[\s]\0")
-_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*\{")
+_LINE_END = re.compile(rb"\n|\r[^\r\n]|\r\r\r")  # CRLF that was converted twice has two CRs.
+_ARRAY_OF_OBJECTS = re.compile(rb"\[\s*(?=\{)")
 
 _Splitter = Callable[[Iterable[bytes], int], Iterator[list[Message]]]
 
 
 def split(chunks: Iterator[bytes], *, named_lines: bool = False) -> Iterator[list[Message]]:
-    """The messages that each chunk completes. `named_lines` settles what a lone line such as `[1, 2]` is."""
+    """The messages that each chunk completes. With `named_lines`, a lone line such as `[1, 2]` is one message."""
     head, line, splitter = b"", 1, None
-    for chunk in chain([_opening(chunks)], chunks):
+    chunks = _with_line_feeds(chain([_opening(chunks)], chunks))
+    for chunk in chunks:
         text = head + chunk
         head = text.lstrip()
         line += text.count(b"\n", 0, len(text) - len(head))
-        if (splitter := _recognise(head)) or len(head) > _LOOKAHEAD_BYTES:
+        if (splitter := _recognise(head)) or len(head) > LONGEST_LINE:
             break
+    else:
+        splitter = _recognise(head, final=True)
     if splitter is None:
-        splitter = split_values if head.startswith(b"[") and not named_lines else split_lines
+        array = _ARRAY_OF_OBJECTS.match(head) or (head.startswith(b"[") and not named_lines)
+        splitter = split_values if array else split_lines
     yield from splitter(chain([head], chunks), line)
 
 
@@ -40,18 +45,46 @@ def _opening(chunks: Iterator[bytes]) -> bytes:
     return opening.removeprefix(BOM_UTF8)
 
 
-def _recognise(head: bytes) -> _Splitter | None:
-    """None until enough has come to tell. A bad first line must not make JSON Lines pass for something else."""
+def _with_line_feeds(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """If the first line ends in a lone CR, every line end becomes LF. In any other text a CR is JSON's white space."""
+    held = b""
+    for chunk in chunks:
+        if line_end := _LINE_END.search(text := held + chunk):
+            rest = chain([text], chunks)
+            decode = IncrementalNewlineDecoder(None, translate=True).decode
+            yield from (
+                rest if line_end[0] == b"\n" else (decode(one.decode("latin-1")).encode("latin-1") for one in rest)
+            )
+            return
+        yield (ready := text.rstrip(b"\r"))
+        held = text[len(ready) :]
+
+
+def _recognise(head: bytes, *, final: bool = False) -> _Splitter | None:
+    """None until there is enough text to decide. JSON Lines with a broken first line must still count as JSON Lines."""
     first, newline, rest = head.partition(b"\n")
     first, following = first.rstrip(), rest.lstrip()[:1]
-    if _ARRAY_OF_OBJECTS.match(head):
+    array = _ARRAY_OF_OBJECTS.match(head)
+    if array and after_object(first[array.end() :]) is not None:
         return split_lines if first.endswith(b"]") and following == b"{" else split_values
+    if not newline:
+        return split_values if is_joined(first) and (after_object(first) or b"").lstrip().startswith(b"{") else None
     if first.startswith(b"["):
-        goes_on = first.endswith((b"[", b"{", b",")) or following in (b",", b"]")
+        continues = bool(array) or first.endswith((b"[", b"{", b",")) or following in (b",", b"]")
     elif first.startswith(b"{") and not first.endswith(b"}"):
-        goes_on = following in (b'"', b",", b"}")
+        continues = following in (b'"', b",", b"}")
     else:
-        return split_lines if newline else None
+        return split_lines
     if not following:
         return None
-    return split_values if goes_on else split_lines
+    return _by_second_line(rest, final=final) if continues else split_lines
+
+
+def _by_second_line(rest: bytes, *, final: bool) -> _Splitter | None:
+    """Inside a value, a comma or a closing bracket follows each object. A line without one is a message."""
+    second, newline, later = rest.lstrip(b"\r\n").partition(b"\n")
+    if (after := after_object(second)) is None:
+        return None if second.startswith(b"{") and not newline and not final else split_values
+    if not (following := (after + later).lstrip()[:1]) and not final:
+        return None
+    return split_values if following in (b",", b"]", b"}") else split_lines

@@ -1,142 +1,101 @@
-"""Cut a JSON array, or pretty-printed events, into messages without parsing them.
+"""Split a JSON array, or objects that are not one to a line, into messages that keep their exact bytes.
 
-A JSON parser would stop at the first bad element. This only follows brackets and quotes, and finds the next element
-after one that lost a brace or a quote. It does so only on signs that valid JSON never shows.
+The standard library's decoder finds where each valid element ends. An element that is broken or too large ends where
+the next object seems to start, so the elements after it are still read.
 """
 
 import re
-from collections.abc import Generator, Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from json import JSONDecodeError, JSONDecoder
 
-from models.documents import MAX_DEPTH
-from models.message import Message
-from tasks.errors import Problem
-from tasks.files.lines import MAX_KEPT_BYTES
+from models.events.message import Message
+from tasks.db.errors import Problem
 
-_STRING = rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+){0,1000}"(?=\s*+[,:}\]])'
-_UP_TO_BRACKET = re.compile(rb'[^"{}\[\]]*+(?:%b[^"{}\[\]]*+)*' % _STRING)  # Also stops at a doubtful string.
-_FLAT_OBJECT = re.compile(rb"[\s,]*+(\{%b\})" % _UP_TO_BRACKET.pattern)
-_IN_STRING = re.compile(rb'[^"\\\n]*+(?:\\.[^"\\\n]*+)*')
-_IN_SCALAR = re.compile(rb'[^",{\]\n]*+')
-_BETWEEN_VALUES = re.compile(rb"[\s,]*+")
-_BLANKS = re.compile(rb"\s*+")
-_NOTHING = re.compile(rb"")
-# After a lost quote, strings and the gaps between them trade places, so the next element begins inside a "string".
-_SWALLOWED_START = re.compile(rb',\s*(\{)\s*"\s*\Z')
-_LOOKBACK_BYTES = 256
+# A longer message is truncated to this size, which is still so large that the append rejects it.
+MAX_KEPT_BYTES = 10_000_000
 
-_T = TypeVar("_T")
-# A step that may need more input. Before it reads, it yields the messages found so far.
-_Reading = Generator[list[Message], None, _T]
+_decode = JSONDecoder(parse_int=len).raw_decode  # The values are not used, and `int` refuses very long numbers.
+_BLANKS = " \t\r\n"
+_SEPARATOR = re.compile(r"(?:[\s,]++|\xef\xbb\xbf)++", re.ASCII)  # A BOM is where files were joined end to end.
+_SCALAR_END = re.compile(r"\s*+[,\]]", re.ASCII)
+_OBJECT_START = re.compile(r'\{\s*+(")[^"\n]*+"\s*+:', re.ASCII)
+_OBJECT_LINE = re.compile(r'\n\{"[^\n]*\}\s*+\Z', re.ASCII)
+_NEXT_ARRAY = re.compile(r"\]\s*+\[\s*+\Z", re.ASCII)
+_CONTEXT = 128  # How much text on each side of a brace is used to decide whether an element starts there.
 
 
-def split_values(chunks: Iterable[bytes], line: int) -> Iterator[list[Message]]:
-    """For each chunk, the array elements or free-standing values that it completes."""
-    return _Scanner(iter(chunks), line).values()
+def split_values(chunks: Iterable[bytes], line: int, *, arrays: bool = True) -> Iterator[list[Message]]:
+    """For each chunk, the array elements or free-standing values that it completes, numbered from `line`.
 
-
-class _Scanner:
-    def __init__(self, chunks: Iterator[bytes], line: int) -> None:
-        self._chunks = chunks
-        self._text = bytearray()
-        self._start = 0  # Where the current value starts, which is on `_line`.
-        self._at = 0
-        self._line = line
-        self._lines_left_out = 0
-        self._found: list[Message] = []
-
-    def values(self) -> _Reading[None]:
-        in_array = False
-        while byte := (yield from self._skip(_BETWEEN_VALUES)):
-            self._move_start()
-            if byte == (b"]" if in_array else b"["):
-                in_array = not in_array
-                self._at += 1
-                continue
-            yield from self._container() if byte in b"{[" else self._scalar()
-            data = bytes(self._text[self._start : min(self._at, self._start + MAX_KEPT_BYTES)])
-            self._found.append(Message(data if len(data) == MAX_KEPT_BYTES else _trimmed(data), None, None, self._line))
-            self._take_flat_objects()
-        yield self._found
-        if in_array:
-            raise Problem(
-                f"the array has no closing ]; it may have been cut short, or line {self._line} leaves a list open"
-            )
-
-    def _take_flat_objects(self) -> None:
-        """A shortcut for what nearly every element is."""
-        while flat := _FLAT_OBJECT.match(self._text, self._at):
-            self._at = flat.start(1)
-            self._move_start()
-            self._found.append(Message(bytes(flat[1]), None, None, self._line))
-            self._at = flat.end()
-
-    def _container(self) -> _Reading[None]:
-        opened, depth, broken = {1: bytes(self._text[self._at : self._at + 1])}, 1, False
-        self._at += 1
-        while depth and (byte := (yield from self._skip(_UP_TO_BRACKET))):
-            if byte == b'"':
-                if (yield from self._string()) and (yield from self._skip(_BLANKS)) in b",:}]":
-                    continue
-                broken = True
-                if swallowed := _SWALLOWED_START.search(self._text, self._lookback(), self._at):
-                    self._at = swallowed.start(1)
-                    return
-            elif byte == b"{" and (broken or opened.get(depth) == b"{") and not self._may_nest():
-                return
+    Without `arrays`, an array is one value.
+    """
+    text, in_array, discarding, last_line = "", False, False, line
+    for chunk in chain(chunks, [None]):
+        text += (chunk or b"").decode("latin-1")  # One character for each byte, whether or not the text is UTF-8.
+        found, at = [], 0
+        while at < len(text):
+            if discarding:
+                end = _end_of_broken(text, at, at + _CONTEXT, in_array, final=chunk is None)
+                discarding = end is None
+            elif separator := _SEPARATOR.match(text, at):
+                end = separator.end()
+            elif arrays and text[at] == ("]" if in_array else "["):
+                in_array, end = not in_array, at + 1
             else:
-                depth += 1 if byte in b"{[" else -1
-                self._at += 1
-                if byte in b"{[" and depth <= MAX_DEPTH:
-                    opened[depth] = byte
-
-    def _may_nest(self) -> bool:
-        return self._text[self._lookback() : self._at].rstrip()[-1:] in b":["
-
-    def _scalar(self) -> _Reading[None]:
-        if self._text.startswith(b"]", self._at):
-            self._at += 1
-        while (yield from self._skip(_IN_SCALAR)) == b'"':
-            yield from self._string()
-
-    def _string(self) -> _Reading[bool]:
-        """Move past a string, and tell whether it was closed before its line ended."""
-        self._at += 1
-        while (byte := (yield from self._skip(_IN_STRING))) == b"\\":
-            self._at += 1
-            if (yield from self._skip(_NOTHING)) not in b"\n":
-                self._at += 1
-        if byte == b'"':
-            self._at += 1
-        return byte == b'"'
-
-    def _skip(self, pattern: re.Pattern[bytes]) -> _Reading[bytes]:
-        """Move past what `pattern` matches, over as many chunks as it takes. Gives the next byte; none at the end."""
-        while True:
-            if match := pattern.match(self._text, self._at):
-                self._at = match.end()
-            if self._at < len(self._text) or not (yield from self._read()):
-                return bytes(self._text[self._at : self._at + 1])
-
-    def _read(self) -> _Reading[bool]:
-        yield self._found
-        self._found = []
-        del self._text[: self._start]
-        if len(self._text) > MAX_KEPT_BYTES + _LOOKBACK_BYTES:
-            self._lines_left_out += self._text.count(b"\n", MAX_KEPT_BYTES, -_LOOKBACK_BYTES)
-            del self._text[MAX_KEPT_BYTES:-_LOOKBACK_BYTES]
-        self._start, self._at = 0, len(self._text)
-        self._text += next(self._chunks, b"")
-        return self._at < len(self._text)
-
-    def _move_start(self) -> None:
-        self._line += self._text.count(b"\n", self._start, self._at) + self._lines_left_out
-        self._start, self._lines_left_out = self._at, 0
-
-    def _lookback(self) -> int:
-        return max(self._start, self._at - _LOOKBACK_BYTES)
+                end, last_line = _end_of_value(text, at, in_array, final=chunk is None), line
+                if (end or len(text)) - at > MAX_KEPT_BYTES:
+                    found.append(Message(text[at : at + MAX_KEPT_BYTES].encode("latin-1"), None, None, line))
+                    discarding = end is None
+                elif end:  # A broken element runs up to the next one, so it ends with their separator.
+                    found.append(Message(text[at:end].rstrip("," + _BLANKS).encode("latin-1"), None, None, line))
+            done = end or (max(at, len(text) - 2 * _CONTEXT) if discarding else at)
+            line, at = line + text.count("\n", at, done), done
+            if end is None:
+                break
+        text = text[at:]
+        yield found
+    if in_array:
+        raise Problem(f"the array has no closing ]; it may have been cut short, or line {last_line} leaves a list open")
 
 
-def _trimmed(data: bytes) -> bytes:
-    """A broken element runs up to the next one, so it ends with their separator."""
-    return data.rstrip(b", \t\r\n") or data
+def after_object(text: bytes) -> bytes | None:
+    """What follows the valid object that the text starts with. None if it does not start with one."""
+    try:
+        return text[_decode(text.decode("latin-1"))[1] :] if text.startswith(b"{") else None
+    except (JSONDecodeError, RecursionError):
+        return None
+
+
+def _end_of_value(text: str, start: int, in_array: bool, *, final: bool) -> int | None:
+    """None if it takes more text to tell. `final` means that no more will come."""
+    try:
+        end = _decode(text, start)[1]
+    except JSONDecodeError as error:
+        end = len(text) if error.msg.startswith("Unterminated string") else error.pos
+    except RecursionError:
+        end = start
+    else:
+        if text[start] in "{[" or _SCALAR_END.match(text, end):  # A number may continue in the next chunk.
+            return end
+    return _end_of_broken(text, start, end, in_array, final=final)
+
+
+def _end_of_broken(text: str, start: int, error: int, in_array: bool, *, final: bool) -> int | None:
+    """Where the next object starts that is neither a field's value nor the first item of a nested list."""
+    # A line that was cut where a value should follow makes the decoder take the next line for that value.
+    if (error < len(text) or final) and (taken := _OBJECT_LINE.search(text, start, error)):
+        return taken.start()
+    # After a lost quote, the decoder fails just past the next object's first quote, so the search starts before that.
+    first_brace = text.rfind("{", start, text.find('"', max(start, error - 1)))
+    for match in _OBJECT_START.finditer(text, max(start + 1, first_brace)):
+        context = max(start + 1, match.start() - _CONTEXT)
+        if next_array := _NEXT_ARRAY.search(text, max(context, error), match.start()):
+            return next_array.start()
+        nested = text[context - 1 : match.start()].rstrip(_BLANKS).endswith((":", "["))
+        if match.end(1) >= error and (not nested or text.startswith('\n{"', match.start() - 1)):
+            return match.start()
+    if not final:
+        return None
+    last = len(text.rstrip(_BLANKS)) - 1
+    return last if in_array and last >= max(error, start + 1) and text[last] == "]" else len(text)

@@ -1,14 +1,13 @@
-"""Keeping the messages that do not enter the journal. Each is kept once, however often it is sent."""
+"""The quarantine: rejected messages and conflicts, which do not enter the journal. Each is kept only once."""
 
 from collections.abc import Sequence
 from hashlib import sha256
 
-from models.documents import users_named
-from models.message import Message, Rejection
-from models.parsing import Parsed
-from tasks import arrays
-from tasks.database import Transaction
-from tasks.journal_rows import attributes_text
+from models.events.message import Message, Rejection
+from models.events.parsed import Parsed
+from tasks.db import arrays
+from tasks.db.database import Transaction
+from tasks.journal.writing import attributes_text
 
 _KEEP_REJECTED = """
     INSERT INTO projection_engine.rejected (digest, data, attributes, user_ids, reason)
@@ -27,28 +26,30 @@ _KEEP_CONFLICTS = """
 """
 
 
+def digest(message: Message) -> bytes:
+    """Attributes count, because they can hold the envelope. Digests are stored, so this can never change."""
+    others = dict(message.attributes or {})
+    event_type = ascii(others.pop("event_type", None))
+    return sha256(f"{event_type}{attributes_text(others) or ''}".encode() + message.data).digest()
+
+
 def _kept(message: Message) -> tuple[str, str, str | None]:
-    event_type = ascii((message.attributes or {}).get("event_type"))
-    return (
-        sha256(event_type.encode() + message.data).hexdigest(),
-        message.data.hex(),
-        attributes_text(message.attributes),
-    )
+    return digest(message).hex(), message.data.hex(), attributes_text(message.attributes)
 
 
 def _insert(tx: Transaction, sql: str, rows: Sequence[tuple[str | None, ...]]) -> None:
     if rows:
         distinct = {row[0]: row for row in rows}.values()
-        tx.run(sql, [arrays.array(column) for column in zip(*distinct, strict=True)])
+        tx.run(sql, arrays.columns(distinct))
 
 
 def keep_rejected(tx: Transaction, rejections: Sequence[Rejection]) -> None:
-    rows = [(*_kept(one.message), arrays.array(users_named(one.message.data)), one.reason) for one in rejections]
+    rows = [(*_kept(one.message), arrays.array(one.user_ids), one.reason) for one in rejections]
     _insert(tx, _KEEP_REJECTED, rows)
 
 
 def keep_conflicts(tx: Transaction, conflicts: Sequence[Parsed]) -> list[Rejection]:
-    rejections = [Rejection(parsed.message, _reason(parsed.event.event_id)) for parsed in conflicts]
+    rejections = list(map(conflict, conflicts))
     rows = [
         (*_kept(one.message), one.ordering_key, one.event.event_id, one.event_type, f"Conflict: {rejection.reason}")
         for one, rejection in zip(conflicts, rejections, strict=True)
@@ -57,5 +58,6 @@ def keep_conflicts(tx: Transaction, conflicts: Sequence[Parsed]) -> list[Rejecti
     return rejections
 
 
-def _reason(event_id: str) -> str:
-    return f"event_id {event_id!a} conflicts with an earlier event that has other content; this one is a dead letter"
+def conflict(parsed: Parsed) -> Rejection:
+    cause = "conflicts with an earlier event that has other content"
+    return parsed.rejected(f"event_id {parsed.event.event_id!r} {cause}; this one is a dead letter")

@@ -6,37 +6,54 @@ skipped for good. So appenders take turns: each locks the head's row, numbers it
 
 from collections import Counter
 from dataclasses import dataclass
+from time import monotonic
 
 from psycopg2.extras import Json
 
-from tasks.database import Busy, Transaction
-from tasks.service import Service
+from tasks.db.database import LOCK_SECONDS, Statements, Transaction
+from tasks.db.errors import Busy, TooSlow
+from tasks.db.prepared import Frequent
+from tasks.runtime.service import Service
 
+WAIT_SECONDS = 3 * LOCK_SECONDS
 _LOCK = """
-    SAVEPOINT waiting; SET LOCAL lock_timeout = '2s';
-    SELECT position, has_tombstones, tallies FROM projection_engine.head FOR UPDATE
+    SAVEPOINT waiting; SET LOCAL lock_timeout = '2s'; SELECT FROM projection_engine.head FOR UPDATE;
+    RELEASE waiting; SET LOCAL lock_timeout = %s;
+    SELECT position, has_tombstones, has_aliases, awaits_targets, tallies FROM projection_engine.head
 """
-_MOVE = "UPDATE projection_engine.head SET position = %s, has_tombstones = %s, tallies = %s"
+_MOVE = Frequent("""
+    UPDATE projection_engine.head
+    SET position = %s, has_tombstones = %s, has_aliases = %s, awaits_targets = %s, tallies = %s
+""")
 
 
 @dataclass
 class Head:
+    """Each flag spares the append a query until it is needed."""
+
     position: int
     has_tombstones: bool
-    tallies: Counter[str]
+    has_aliases: bool
+    awaits_targets: bool  # Some correction names an event that has not arrived.
+    counters: Counter[str]
 
     def save(self, tx: Transaction) -> None:
-        tx.run(_MOVE, [self.position, self.has_tombstones, Json(self.tallies)])
+        tx.run(_MOVE, [self.position, self.has_tombstones, self.has_aliases, self.awaits_targets, Json(self.counters)])
 
 
 def lock(service: Service, tx: Transaction) -> Head:
-    """Wait for as long as it takes, but not for a holder that is frozen."""
-    while True:
+    """Waits three times as long as for another lock, and meanwhile ends the session of a holder that is frozen."""
+    deadline = monotonic() + 3 * (usual := service.database.lock_wait)
+    while monotonic() < deadline:
         try:
-            position, has_tombstones, tallies = tx.row(_LOCK)
-        except Busy:
+            position, has_tombstones, has_aliases, awaits_targets, counters = tx.row(_LOCK, [f"{usual}s"])
+        except (Busy, TooSlow):  # The wait counts toward a statement_timeout too.
             tx.run("ROLLBACK TO waiting; RELEASE waiting")
-            service.database.cut_off_frozen()
+            service.database.cut_off_frozen(tx)
         else:
-            tx.run("RELEASE waiting; SET LOCAL lock_timeout = DEFAULT")
-            return Head(position, has_tombstones, Counter(tallies))
+            return Head(position, has_tombstones, has_aliases, awaits_targets, Counter(counters))
+    raise Busy("another session holds the append lock, so no event can be appended; `projections status` names it")
+
+
+def stored_counters(tx: Statements) -> Counter[str]:
+    return Counter(tx.value("SELECT tallies FROM projection_engine.head"))

@@ -1,24 +1,19 @@
-"""Reading on in the journal for many followers at once. Each is only a position, so none needs a buffer."""
+"""Reading the journal for many stream clients at once. Each is only a position, so none needs a buffer."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from time import monotonic
 
-from models.folding import Entry
-from tasks import arrays, entries
-from tasks.database import Statements
+from models.events.message import Entry
+from tasks.db import arrays
+from tasks.db.database import Statements
+from tasks.journal import archive, entries
+from tasks.journal.stored_text import entry_of
 
 _PAGE_EVENTS = 1000
 _WINDOW = 50_000  # Positions, for a follower of rare types.
 _ROUND_SECONDS = 0.05
-_BUSY_BEHIND = 1000  # Positions.
 
-_HEAD_AND_WHETHER_BUSY = f"""
-    SELECT position, EXISTS (
-        SELECT FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector
-        WHERE paused IS NULL GROUP BY name HAVING max(checkpoints.position) < head.position - {_BUSY_BEHIND}
-    ) FROM projection_engine.head
-"""
 _OF_KEYS = f"""
     SELECT after, {entries.COLUMNS}
     FROM unnest(%(keys)s::text[], %(after)s::bigint[]) wanted (key, after), CAST(%(through)s AS bigint) through,
@@ -34,6 +29,7 @@ class Interest:
 
     ordering_key: str | None = None
     event_types: frozenset[str] = frozenset()
+    anonymous: bool = False  # Whether updates go without the key of the event that caused them.
 
     def takes_type(self, event_type: str | None) -> bool:
         return not self.event_types or event_type in self.event_types
@@ -50,18 +46,23 @@ class Round:
     head: int
     busy: bool  # Whether the projectors have a backlog, and so a better use for the machine.
     steps: dict[Cursor, tuple[list[Entry], int]]  # What each cursor that moved passed, and its new position.
+    archived: int = 0  # A cursor before this position may have passed over events.
 
 
-def advance(tx: Statements, cursors: Iterable[Cursor]) -> Round:
+def advance(tx: Statements, cursors: Iterable[Cursor], busy: bool) -> Round:
     """Equal cursors share a read. When time is short, the first are served and the rest stay where they are."""
-    head, busy = tx.row(_HEAD_AND_WHETHER_BUSY)
+    head = entries.head(tx)
     behind = [cursor for cursor in dict.fromkeys(cursors) if cursor.position < head]
     steps = dict(_by_key(tx, [cursor for cursor in behind if cursor.interest.ordering_key], head))
     ends = monotonic() + _ROUND_SECONDS
     for cursor in behind:
         if not cursor.interest.ordering_key and monotonic() < ends:
             steps[cursor] = _by_position(tx, cursor, head)
-    return Round(head, busy, steps)
+    return Round(head, busy, steps, archive.through(tx) if steps else 0)
+
+
+def why_gone(archived: int) -> str:
+    return f"the events up to position {archived} are archived; read them with GET /api/events, and stream from there"
 
 
 def _by_position(tx: Statements, cursor: Cursor, head: int) -> tuple[list[Entry], int]:
@@ -78,14 +79,14 @@ def _by_key(tx: Statements, cursors: list[Cursor], head: int) -> Iterator[tuple[
     if not cursors:
         return
     starts = sorted({(str(cursor.interest.ordering_key), cursor.position) for cursor in cursors})
-    keys, positions = map(arrays.array, zip(*starts, strict=True))
+    keys, positions = arrays.columns(starts)
     share = max(_PAGE_EVENTS * 2 // len(starts), 1)
     found: dict[tuple[str, int], list[Entry]] = {start: [] for start in starts}
     ends = dict.fromkeys(starts, head)
     for after, *row in tx.rows(_OF_KEYS, {"keys": keys, "after": positions, "through": head, "share": share}):
         start = row[1], after
         if row[-1] is not None:
-            found[start].append(Entry(*row))
+            found[start].append(entry_of(*row))
         if row[-1] is None or len(found[start]) == share:
             ends[start] = found[start][-1].position if found[start] else after
     for cursor in cursors:

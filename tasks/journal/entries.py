@@ -2,21 +2,26 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import starmap
+from datetime import datetime
+from heapq import merge
+from itertools import chain, starmap
+from operator import attrgetter
 from typing import Any
 
-from models.folding import Entry
-from tasks import arrays
-from tasks.database import Statements
+from models.events.message import Entry
+from tasks.db import arrays
+from tasks.db.database import Statements
+from tasks.db.prepared import Frequent
+from tasks.journal import archive
+from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, Whole, entry_of
 
-PAGE_BYTES = 8 * 2**20
 PAGE_EVENTS = 10_000
 
 # An event past the byte limit comes back without its text, which marks the end of the page.
 COLUMNS = f"""
     position, ordering_key, event_type,
     CASE WHEN sum(octet_length(data)) OVER (ROWS UNBOUNDED PRECEDING) <= {PAGE_BYTES}
-         THEN convert_from(data, 'UTF8') END
+         THEN {ESCAPED} END
 """
 # The key is bounded from both sides because, given equality, the planner may walk the whole journal by position.
 OF_KEY = """
@@ -25,11 +30,17 @@ OF_KEY = """
 """
 _BOUNDED = f"SELECT {COLUMNS} FROM ({{}}) entries"
 _OF_TYPES = "(%(types)s::text[] IS NULL OR event_type = ANY(%(types)s::text[]))"
+FOR_A_LANE = f"(refolds OR {_OF_TYPES})"
 # A lane's events within a window of positions. The window bounds the work, however few events match.
-_OF_LANE = _BOUNDED.format(f"""
-    SELECT * FROM projection_engine.journal
-    WHERE position > %(after)s AND position <= %(through)s AND slot %% %(lanes)s = %(lane)s AND {_OF_TYPES}
-    ORDER BY position LIMIT %(limit)s
+# A row with no position comes first if the window starts in the archive.
+_OF_LANE = Frequent(f"""
+    SELECT NULL, NULL, NULL, NULL, NULL WHERE {archive.THROUGH} > %(after)s
+    UNION ALL
+    SELECT {COLUMNS}, refolds FROM (
+        SELECT * FROM projection_engine.journal
+        WHERE position > %(after)s AND position <= %(through)s AND slot %% %(lanes)s = %(lane)s AND {FOR_A_LANE}
+        ORDER BY position LIMIT %(limit)s
+    ) entries
 """)
 # Key after key, each in journal order: a lateral subquery with a limit can only run as a loop over the keys.
 _OF_KEYS = _BOUNDED.format(f"""
@@ -39,7 +50,16 @@ _OF_KEYS = _BOUNDED.format(f"""
         ORDER BY ordering_key, position LIMIT %(limit)s
     ) own LIMIT %(limit)s
 """)
-_HEAD = "SELECT position FROM projection_engine.head"
+_RECEIVED_SINCE = f"""
+    SELECT {COLUMNS}, received_at FROM (
+        SELECT * FROM projection_engine.journal
+        WHERE position > %(after)s AND position <= %(through)s AND received_at >= %(since)s AND {_OF_TYPES}
+        ORDER BY position
+    ) entries
+"""
+HEAD = "(SELECT position FROM projection_engine.head)"  # For other packages' queries.
+
+_Span = tuple[str, int, int]
 
 
 @dataclass(frozen=True)
@@ -49,38 +69,89 @@ class Page:
 
 
 def head(tx: Statements) -> int:
-    return int(tx.value(_HEAD))
+    return int(tx.value(HEAD))
 
 
 def _page(rows: list[tuple[Any, ...]], limit: int) -> Page:
     full = len(rows) == limit or (bool(rows) and rows[-1][3] is None)
     while rows and rows[-1][3] is None:
         rows.pop()
-    return Page(list(starmap(Entry, rows)), full)
+    return Page(list(starmap(entry_of, rows)), full)
 
 
 def of_lane(
     tx: Statements, types: Sequence[str] | None, after: int, through: int, limit: int, lane: int = 0, lanes: int = 1
 ) -> Page:
     asked = {"types": types, "after": after, "through": through, "limit": limit, "lane": lane, "lanes": lanes}
-    return _page(tx.rows(_OF_LANE, asked), limit)
+    if not (found := tx.rows(_OF_LANE, asked)) or found[0][0] is not None:
+        return _page(found, limit)
+    page, wanted = _page(found[1:], limit), types and set(types)
+    end = page.entries[-1].position if page.full else through
+    archived, reached = archive.between(
+        tx, after, end, lambda _, one: wanted is None or bool(one.refolds) or one.event_type in wanted, lane, lanes
+    )
+    both = {one.position: one.entry for one in archived} | {one.position: one for one in page.entries}
+    kept = [both[position] for position in sorted(both) if position <= reached]
+    return Page(kept[:limit], reached < through or len(kept) >= limit)
 
 
 def of_keys(tx: Statements, types: Sequence[str] | None, spans: Mapping[str, tuple[int, int]]) -> Iterator[list[Entry]]:
     """Pages of each key's events after one position and through another."""
     left = [(key, after, through) for key, (after, through) in sorted(spans.items()) if after < through]
     while left:
-        keys, after, through = map(arrays.array, zip(*left, strict=True))
+        keys, after, through = arrays.columns(left)
         asked = {"types": types, "keys": keys, "after": after, "through": through, "limit": PAGE_EVENTS}
         page = _page(tx.rows(_OF_KEYS, asked), PAGE_EVENTS)
-        yield page.entries
-        if not page.full:
-            return
-        last = page.entries[-1]
-        rest = [span for span in left if span[0] > last.ordering_key]
-        left = [(last.ordering_key, last.position, spans[last.ordering_key][1]), *rest]
+        covered, left = _split(left, page.entries[-1]) if page.full else (left, [])
+        yield from _with_archived(page.entries, archive.of_keys(tx, covered), types)
 
 
-def key_at(tx: Statements, position: int) -> str | None:
-    key: str | None = tx.value("SELECT ordering_key FROM projection_engine.journal WHERE position = %s", [position])
-    return key
+def _split(spans: list[_Span], last: Entry) -> tuple[list[_Span], list[_Span]]:
+    """Those up to an event, and those after it."""
+    at = next(number for number, span in enumerate(spans) if span[0] == last.ordering_key)
+    key, after, through = spans[at]
+    return [*spans[:at], (key, after, last.position)], [(key, last.position, through), *spans[at + 1 :]]
+
+
+def _with_archived(
+    recent: list[Entry], archived: Iterator[Whole], types: Sequence[str] | None
+) -> Iterator[list[Entry]]:
+    if (first := next(archived, None)) is None:
+        yield recent
+        return
+    known = {entry.position for entry in recent}
+    older = (
+        one
+        for one in chain([first], archived)
+        if one.position not in known and (types is None or one.event_type in types)
+    )
+    page, size = list[Entry](), 0
+    for entry in merge((one.entry for one in older), recent, key=attrgetter("ordering_key", "position")):
+        page.append(entry)
+        if (size := size + len(entry.text)) >= PAGE_BYTES or len(page) == PAGE_EVENTS:
+            yield page
+            page, size = [], 0
+    yield page
+
+
+def of_key(tx: Statements, types: Sequence[str] | None, key: str, after: int, through: int) -> Iterator[Entry]:
+    return (entry for page in of_keys(tx, types, {key: (after, through)}) for entry in page)
+
+
+def first_of_key(tx: Statements, types: Sequence[str] | None, key: str) -> int | None:
+    return next((entry.position for entry in of_key(tx, types, key, 0, head(tx))), None)
+
+
+def received_since(
+    tx: Statements, types: Sequence[str] | None, after: int, through: int, since: datetime
+) -> tuple[list[tuple[Entry, datetime]], int]:
+    """A page of events with the time at which each was received, and the position that the page reaches."""
+    found = tx.rows(_RECEIVED_SINCE, {"types": types, "after": after, "through": through, "since": since})
+    reached = next((row[0] - 1 for row in found if row[3] is None), through)
+    received = {row[0]: (entry_of(*row[:4]), row[4]) for row in found if row[3] is not None}
+    if after < reached and after < archive.through(tx):
+        archived, reached = archive.between(
+            tx, after, reached, lambda _, one: one.received_at >= since and (types is None or one.event_type in types)
+        )
+        received |= {one.position: (one.entry, one.received_at) for one in archived}
+    return [received[position] for position in sorted(received) if position <= reached], reached

@@ -1,22 +1,24 @@
 """Versions that never arrived. They are kept up to date with each append, so asking never scans the journal."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
-from models.gaps import still_missing
-from models.keys import digest_of
-from models.parsing import Parsed
-from tasks import arrays
-from tasks.database import Statements, Transaction
+from models.events.corrections import CORRECTIONS
+from models.events.gaps import still_missing
+from models.events.keys import digest_of
+from models.events.parsed import Parsed
+from tasks.db import arrays
+from tasks.db.database import Statements, Transaction
+from tasks.db.prepared import Frequent
 
 # Raises each aggregate's highest version, and returns what it was before.
-_RAISE = """
+_RAISE = Frequent("""
     INSERT INTO projection_engine.aggregates AS known (digest, highest) SELECT * FROM unnest(%s::uuid[], %s::int[])
     ON CONFLICT (digest) DO UPDATE SET previous = known.highest, highest = greatest(known.highest, excluded.highest)
     RETURNING replace(digest::text, '-', ''), previous
-"""
+""")
 # Takes out the gaps that hold any of these versions: each lies in the first gap that ends at or after it, or in none.
 _TAKE = """
     DELETE FROM projection_engine.gaps USING (
@@ -37,7 +39,7 @@ _OLDER_THAN = "FROM projection_engine.gaps WHERE noticed_at <= now() - %s * inte
 _OLDEST = f"""
     SELECT aggregate_id, missing_from, missing_to, noticed_at,
            extract(epoch FROM now() - noticed_at)::float AS age_seconds
-    {_OLDER_THAN} ORDER BY noticed_at, aggregate_id, missing_from LIMIT %s
+    {_OLDER_THAN} ORDER BY noticed_at, aggregate_id, missing_from LIMIT %s OFFSET %s
 """
 
 
@@ -50,7 +52,11 @@ def record(tx: Transaction, accepted: Sequence[Parsed], erased: Sequence[Parsed]
 def _record(tx: Transaction, events: Sequence[Parsed], *, may_open: bool) -> None:
     received: dict[str, list[int]] = defaultdict(list)
     for parsed in events:
-        if (event := parsed.event).aggregate_version and event.aggregate_id is not None:
+        if (
+            (event := parsed.event).aggregate_version
+            and event.aggregate_id is not None
+            and type(event) not in CORRECTIONS
+        ):
             received[event.aggregate_id].append(event.aggregate_version)
     if not received:
         return
@@ -64,14 +70,18 @@ def _record(tx: Transaction, events: Sequence[Parsed], *, may_open: bool) -> Non
             late += [(aggregate_id, version) for version in versions if version < previous]
             runs += [(aggregate_id, previous + 1, versions[-1], None)] if may_open else []
     if late:
-        runs += tx.rows(_TAKE, [arrays.array(column) for column in zip(*late, strict=True)])
+        runs += tx.rows(_TAKE, arrays.columns(late))
     left = [(name, *run, at) for name, first, last, at in runs for run in still_missing((first, last), received[name])]
     if left:
-        tx.run(_ADD, [arrays.array(column) for column in zip(*left, strict=True)])
+        tx.run(_ADD, arrays.columns(left))
 
 
-def oldest(tx: Statements, older_than: float, limit: int | None) -> list[dict[str, Any]]:
-    return tx.records(_OLDEST, [older_than, limit])
+def forget(tx: Transaction, aggregate_ids: Iterable[str]) -> None:
+    tx.run("DELETE FROM projection_engine.gaps WHERE aggregate_id = ANY(%s::text[])", [arrays.array(aggregate_ids)])
+
+
+def oldest(tx: Statements, older_than: float, limit: int | None, offset: int = 0) -> list[dict[str, Any]]:
+    return tx.records(_OLDEST, [older_than, limit, offset])
 
 
 def count(tx: Statements, older_than: float) -> int:

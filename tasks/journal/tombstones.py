@@ -3,17 +3,52 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from models.documents import users_named
-from models.keys import digest_of, user_key
-from models.message import Rejection
-from models.parsing import Parsed
-from tasks import arrays
-from tasks.database import Statements
+from models.events.corrections import Merged
+from models.events.keys import digest_of, user_key
+from models.events.message import Rejection
+from models.events.parsed import Parsed
+from tasks.db import arrays
+from tasks.db.database import Statements
 
+_ADD = """
+    INSERT INTO projection_engine.tombstones AS known (digest, ordering_key) VALUES (%s, %s)
+    ON CONFLICT (digest) DO UPDATE SET ordering_key = excluded.ordering_key, finished_at = NULL,
+        started_at = CASE WHEN known.ordering_key IS NULL THEN now() ELSE known.started_at END
+"""
+_ADD_FINISHED = """
+    INSERT INTO projection_engine.tombstones (digest, finished_at) SELECT unnest(%s::uuid[]), now()
+    ON CONFLICT DO NOTHING
+"""
+_UNFINISHED = "SELECT ordering_key FROM projection_engine.tombstones WHERE ordering_key IS NOT NULL"
+UNFINISHED_SINCE = "SELECT started_at FROM projection_engine.tombstones WHERE ordering_key IS NOT NULL ORDER BY 1"
+_FINISH = """
+    UPDATE projection_engine.tombstones SET ordering_key = NULL, finished_at = clock_timestamp() WHERE digest = %s
+"""
 _ERASED = """
     SELECT replace(digest::text, '-', '') FROM projection_engine.tombstones
     WHERE digest = ANY(%(digests)s::uuid[]) AND (%(since)s IS NULL OR coalesce(finished_at >= %(since)s, true))
 """
+
+
+def add(tx: Statements, ordering_key: str) -> None:
+    """The tombstone holds the key itself until `finish`, so that an interrupted erasure can be resumed."""
+    tx.run(_ADD, [digest_of(ordering_key).hex(), ordering_key])
+
+
+def finish(tx: Statements, ordering_key: str) -> None:
+    tx.run(_FINISH, [digest_of(ordering_key).hex()])
+
+
+def digests(tx: Statements) -> list[str]:
+    return tx.values("SELECT replace(digest::text, '-', '') FROM projection_engine.tombstones ORDER BY digest")
+
+
+def add_finished(tx: Statements, hex_digests: Iterable[str]) -> None:
+    tx.run(_ADD_FINISHED, [arrays.array(hex_digests)])
+
+
+def unfinished(tx: Statements) -> list[str]:
+    return tx.values(_UNFINISHED)
 
 
 def erased(tx: Statements, ordering_keys: Iterable[str], since: datetime | None = None) -> set[str]:
@@ -26,10 +61,12 @@ def sift(
     tx: Statements, valid: list[Parsed], invalid: list[Rejection]
 ) -> tuple[list[Parsed], list[Rejection], list[Parsed]]:
     """The valid and invalid messages that may be stored, and the events that may not."""
-    named = [set(map(user_key, users_named(rejection.message.data))) for rejection in invalid]
-    gone = erased(tx, {parsed.ordering_key for parsed in valid}.union(*named))
+    named = [set(map(user_key, rejection.user_ids)) for rejection in invalid]
+    into = {id(one): user_key(one.event.into_user_id) for one in valid if isinstance(one.event, Merged)}
+    gone = erased(tx, {parsed.ordering_key for parsed in valid}.union(*named, into.values()))
+    dropped = {id(one): one for one in valid if one.ordering_key in gone or into.get(id(one)) in gone} if gone else {}
     return (
-        [parsed for parsed in valid if parsed.ordering_key not in gone],
+        [parsed for parsed in valid if id(parsed) not in dropped] if dropped else valid,
         [rejection for rejection, keys in zip(invalid, named, strict=True) if keys.isdisjoint(gone)],
-        [parsed for parsed in valid if parsed.ordering_key in gone],
+        list(dropped.values()),
     )

@@ -1,23 +1,33 @@
-"""The journal's rows in COPY's binary format, the cheapest way into PostgreSQL."""
+"""Adding events to the journal, in COPY's binary format for speed, and deleting them."""
 
 import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from struct import Struct
 
-from models.keys import slot_of
-from models.parsing import Parsed
-from tasks.database import Transaction
+from models.events.keys import slot_of
+from models.events.parsed import Parsed
+from tasks.db import arrays
+from tasks.db.database import Database, Transaction
+from tasks.journal import archive, packing
 
 _COPY = """
-    COPY projection_engine.journal (position, received_at, slot, event_id, event_type, ordering_key, attributes, data)
+    COPY projection_engine.journal
+        (position, received_at, slot, event_id, event_type, ordering_key, attributes, refolds, original, data)
     FROM STDIN (FORMAT binary)
 """
+_DELETE_AT = """
+    DELETE FROM projection_engine.journal WHERE position = ANY(%(positions)s::bigint[]);
+    UPDATE projection_engine.corrections SET target = NULL WHERE target = ANY(%(positions)s::bigint[])
+"""
+_SOME_OF_KEY = "SELECT position FROM projection_engine.journal WHERE ordering_key = %s LIMIT 10000"
+_SEGMENTS_AT_ONCE = 40
 _HEADER, _TRAILER, _NULL = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff", b"\xff\xff\xff\xff"
 _POSTGRES_EPOCH, _MICROSECOND = datetime(2000, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 # The number of fields; the length and value of position, received_at and slot; the length of event_id.
 _start = Struct("!hiqiqihi").pack
 _length = Struct("!i").pack
+_TRUE = _length(1) + b"\x01"
 
 
 def attributes_text(attributes: Mapping[str, str] | None) -> str | None:
@@ -41,8 +51,30 @@ def insert(tx: Transaction, events: Sequence[Parsed], after: int, now: datetime)
         sent = _NULL
         if message.attributes and not (sent := attributes.get(items := tuple(message.attributes.items()), b"")):
             sent = attributes[items] = _field(attributes_text(message.attributes))
-        at = (message.published_at - _POSTGRES_EPOCH) // _MICROSECOND if message.published_at else received
-        start = _start(8, 8, position, 8, at, 2, middle[0], len(event_id))
-        parts += start, event_id, middle[1], sent, _length(len(message.data)), message.data
+        at = (min(message.published_at, now) - _POSTGRES_EPOCH) // _MICROSECOND if message.published_at else received
+        start = _start(10, 8, position, 8, at, 2, middle[0], len(event_id))
+        parts += start, event_id, middle[1], sent, _TRUE if parsed.refolds else _NULL
+        if parsed.rewritten:
+            parts += _length(len(message.data)), message.data, _field(parsed.text)
+        else:
+            parts += _NULL, _length(len(message.data)), message.data
     parts.append(_TRAILER)
     tx.copy(_COPY, b"".join(parts))
+
+
+def withdraw(tx: Transaction, *positions: int) -> None:
+    """Delete events. A correction that names one waits for an event of that id again."""
+    tx.run(_DELETE_AT, {"positions": arrays.array(positions)})
+
+
+def delete_key(database: Database, ordering_key: str) -> int:
+    """In many short transactions, during which nothing is archived. Returns the number of events."""
+    total = 0
+    while True:
+        with database.transaction() as tx:
+            tx.advisory_lock(packing.LOCK, wait=True)
+            archived = archive.ids_of_keys(tx, [ordering_key])[:_SEGMENTS_AT_ONCE]
+            if not (positions := [*tx.values(_SOME_OF_KEY, [ordering_key]), *packing.delete_segments(tx, archived)]):
+                return total
+            withdraw(tx, *positions)
+        total += len(positions)

@@ -1,18 +1,22 @@
 """One learner's read models, as a screen would query them: now, or as they were."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
 import msgspec
 
-from models.projectors.stats import StudyDays
-from models.row import table_of
-from tasks.database import Statements
-from tasks.errors import NotFound, Problem
-from tasks.history import Past
-from tasks.names import checked_id
-from tasks.service import Service
+from models.events.keys import user_of
+from models.learning.progress import progress
+from models.learning.stats import UserStreak
+from models.projection.row import table_of
+from tasks.admin.history import Past
+from tasks.db.database import Statements
+from tasks.db.errors import NotFound, Problem
+from tasks.journal import aliases
+from tasks.runtime.arguments import checked_id
+from tasks.runtime.service import Service
 
 _PROGRESS = "SELECT * FROM user_progress_view WHERE user_id = %(user)s"
 # The page is cut before titles are joined to it.
@@ -33,34 +37,47 @@ _VIEWS = ("review_calendar_view", "user_streak_view", "user_progress_view")  # E
 
 @dataclass(frozen=True)
 class Learner:
-    """`shadows` is a WITH clause that puts past rows in the place of the tables, so the real views compute on them."""
+    """`shadows` is a WITH clause that replaces the tables with past rows, so that the real views compute on those."""
 
     service: Service
     user_id: str
     shadows: str = ""
 
+    @classmethod
+    def of_key(cls, service: Service, key: str) -> "Learner":
+        """A merged user's key gives the user that it went into."""
+        return cls(service, user_of(aliases.resolved(service.database, key)) or "")
+
     def progress(self) -> dict[str, Any]:
-        if not (found := self._records(_PROGRESS)):
-            raise NotFound(f"there is no progress for the user {self.user_id!a}{' at that point' * bool(self.shadows)}")
+        if not (found := self._learning(_PROGRESS)):
+            raise NotFound(f"there is no progress for the user {self.user_id!r}{' at that point' * bool(self.shadows)}")
         return found[0]
 
     def due(self, limit: int, offset: int = 0) -> list[dict[str, Any]]:
         """Reviews that are due today or overdue, the oldest first."""
-        today = self._records(_TODAY)
+        today = self._learning(_TODAY)
         return today and self._records(_DUE, today=today[0]["today"], limit=limit, offset=offset)
 
     def days(self, limit: int, offset: int = 0) -> list[dict[str, Any]]:
         """Daily statistics, the newest first."""
-        return self._records(_DAYS, limit=limit, offset=offset)
+        return self._learning(_DAYS, limit=limit, offset=offset)
 
     def rows(self, name: str) -> list[dict[str, Any]]:
         """The user's rows in any projector's table, or in a built-in view."""
         tables = {one.name: one for projector in self.service.registry.with_rows() for one in projector.tables}
-        known = [*(table.name for table in tables.values() if table.owner == "user_id"), *_VIEWS]
+        known = [*(table.name for table in tables.values() if table.owner == "user_id"), *_views(self.service)]
         if name not in known:
-            raise Problem(f"{name!a} is no table of users; there are {', '.join(known)}")
+            raise Problem(f"{name!r} is not a table of users' rows; there are {', '.join(known)}")
         order = ", ".join(map(str, range(1, len(tables[name].key) + 1))) if name in tables else "1, 2"
         return self._records(f'SELECT * FROM "{name}" WHERE user_id = %(user)s ORDER BY {order}')
+
+    def _learning(self, sql: str, **more: Any) -> list[dict[str, Any]]:
+        if not _views(self.service):
+            raise NotFound(
+                "the learning models are off (LEARNING_MODELS=false); "
+                "`projections show USER --table NAME` shows a user's rows of your own projectors"
+            )
+        return self._records(sql, **more)
 
     def _records(self, sql: str, **more: Any) -> list[dict[str, Any]]:
         parameters = {"user": checked_id("the user's id", self.user_id), **more}
@@ -68,8 +85,13 @@ class Learner:
             return tx.records(self.shadows.replace("%", "%%") + sql, parameters)
 
 
+def _views(service: Service) -> tuple[str, ...]:
+    """Empty if the learning models are off."""
+    return _VIEWS if service.registry.projectors.get(progress.name) is progress else ()
+
+
 def as_of(service: Service, user_id: str, past: Past) -> Learner:
-    days = past.state.get(table_of(StudyDays), {}).get((user_id,))
+    days = past.state.get(table_of(UserStreak), {}).get((user_id,))
     zone = getattr(days, "timezone", None) or service.settings.study_timezone
     today = service.settings.calendar.study_day(past.instant, zone)
     return Learner(service, user_id, _shadows(service, service.database, past, zone, today))
@@ -83,9 +105,15 @@ def _shadows(service: Service, tx: Statements, past: Past, zone: str, today: dat
             parts.append(
                 f'"{table.name}" AS (SELECT * FROM json_populate_recordset(NULL::"{table.name}", {rows}::json))'
             )
-    parts += [f"{view} AS ({tx.value(_DEFINITION, [view])})" for view in _VIEWS]
+    parts += [f"{view} AS ({tx.value(_DEFINITION, [view])})" for view in _views(service)]
     return f"WITH {', '.join(parts)}"
 
 
 def _literal(tx: Statements, text: str) -> str:
     return f"{tx.value('SELECT quote_literal(%s)', [text])}::text"
+
+
+def past_progress(service: Service, user_id: str, past: Past) -> dict[str, Any] | None:
+    with suppress(NotFound):
+        return as_of(service, user_id, past).progress()
+    return None

@@ -1,6 +1,6 @@
-"""What health and the metrics are made from. Each service is asked on its own, so one that hangs hides no other."""
+"""The inputs to health and the metrics. Each service is asked on its own, so one that hangs hides no other."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
@@ -10,36 +10,24 @@ from typing import Any, Generic, TypeVar
 
 from redis import RedisError
 
-from tasks import bridges, gaps, registration, tallies
-from tasks.bigquery.status import status as bigquery_status
-from tasks.errors import Outage, Problem
-from tasks.service import Service
-from tasks.settings import Settings
-from tasks.status import Status, status
-from tasks.work import BIGQUERY_QUEUE, CACHE_QUEUE
+from tasks.admin import registration
+from tasks.admin.status import Status, status
+from tasks.db.errors import Outage, Problem
+from tasks.journal import append_lock, gaps
+from tasks.monitoring import locks, upkeep
+from tasks.monitoring.queues import queue_lengths
+from tasks.runtime.extension import Report
+from tasks.runtime.service import Service
 
 T = TypeVar("T")
 
-STALE_SECONDS = 5  # A busy server can be late with one reading, and the last one then stands in for it.
+# The engine's own checks that, like an extension's, add findings and samples.
+_REPORTS: tuple[Callable[[Service], Report], ...] = (upkeep.erasures, upkeep.notice_counts, upkeep.table_sizes)
+STALE_SECONDS = 5  # A busy server can be late with one reading, and the last one is then used instead.
 
 
 class ReadOnly(Outage):
-    """Everything can be read, so nothing else would show that no event gets in."""
-
-
-@dataclass(frozen=True)
-class Bridge:
-    subscription: str
-    silent_seconds: float | None  # None if no bridge has ever reported.
-    problem: str | None
-
-    @property
-    def silent(self) -> bool:
-        return self.silent_seconds is None or self.silent_seconds > bridges.SILENT_SECONDS
-
-    @property
-    def connected(self) -> bool:
-        return not self.silent and not self.problem
+    """Reads succeed on a read-only database, so only this check shows that no event can be appended."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +35,10 @@ class Stored:
     """What PostgreSQL knows."""
 
     status: Status
-    tallies: dict[str | None, Counter[str]]
+    counters: dict[str | None, Counter[str]]
     gaps: int
     old_gaps: int
-    bridges: list[Bridge]
-    bigquery: dict[str, Any]
+    reports: list[Report]
 
 
 @dataclass(frozen=True)
@@ -60,24 +47,26 @@ class Fleet:
 
     served: dict[str, bool]
     beat: bool
+    lengths: dict[str, int]
 
 
 @dataclass(frozen=True)
 class Reading:
-    """In the place of what could not be read stands the reason."""
+    """A field that could not be read holds a `Problem` instead."""
 
     database: Problem | None
     stored: Stored | Problem
     fleet: Fleet | Problem
     cache: Problem | None
+    locks: Report | Problem
 
     @property
     def redis_connected(self) -> bool:
         return isinstance(self.fleet, Fleet) and self.cache is None
 
 
-class Question(Generic[T]):
-    """Whoever asks while it is unanswered shares that answer, so a service that hangs costs one thread."""
+class SharedCheck(Generic[T]):
+    """Runs in a thread. Callers share a run that is under way, so a service that hangs costs one thread."""
 
     def __init__(self, ask: Callable[[], T]) -> None:
         self._ask = ask
@@ -85,7 +74,7 @@ class Question(Generic[T]):
         self._answer: Future[T] | None = None
         self._last: tuple[Future[T], float] | None = None
 
-    def put(self) -> Future[T]:
+    def start(self) -> Future[T]:
         with self._lock:
             if self._answer is None or self._answer.done():
                 self._answer = Future()
@@ -107,28 +96,33 @@ class Question(Generic[T]):
 class Reader:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._database = Question(lambda: _ping_database(service))
-        self._stored = Question(lambda: _stored(service, ask_redis=True))
-        self._stored_alone = Question(lambda: _stored(service, ask_redis=False))
-        self._fleet = Question(lambda: _fleet(service))
-        self._cache = Question(lambda: _ping_cache(service))
+        self._database = SharedCheck(lambda: _ping_database(service))
+        self._stored = SharedCheck(lambda: _stored(service, ask_redis=True))
+        self._stored_alone = SharedCheck(lambda: _stored(service, ask_redis=False))
+        self._fleet = SharedCheck(lambda: _fleet(service))
+        self._cache = SharedCheck(lambda: _ping_cache(service))
+        self._locks = SharedCheck(lambda: locks.report(service))
 
     def read(self, seconds: float) -> Reading:
         """Returns within about `seconds`, whatever hangs."""
         ends = monotonic() + seconds
-        database, fleet, cache = self._database.put(), self._fleet.put(), self._cache.put()
+        database, fleet, cache = self._database.start(), self._fleet.start(), self._cache.start()
+        held = self._locks.start()
         redis_answers = bool(wait([fleet], seconds / 3).done) and not fleet.exception()
-        question = self._stored if redis_answers else self._stored_alone
-        stored = question.put()
-        asked: list[Future[Any]] = [database, fleet, cache, stored]
+        check = self._stored if redis_answers else self._stored_alone
+        stored = check.start()
+        asked: list[Future[Any]] = [database, fleet, cache, stored, held]
         wait(asked, ends - monotonic())
         if not stored.done() and database.done() and not database.exception():
-            stored = question.recent() or stored
+            stored = check.recent() or stored
         reading = Reading(
             _outcome(database, f"PostgreSQL did not answer within {seconds:g} s"),
-            _outcome(stored, "PostgreSQL answers, but is too slow or too locked to say where the projectors stand"),
+            _outcome(stored, "PostgreSQL answers, but is too slow or too locked to give the projectors' state"),
             _outcome(fleet, f"Redis did not answer within {seconds:g} s"),
             _outcome(cache, f"the cache's Redis did not answer within {seconds:g} s"),
+            _outcome(
+                held if held.done() else self._locks.recent() or held, "PostgreSQL was too slow to list its locks"
+            ),
         )
         usable = isinstance(reading.stored, Stored) and not isinstance(reading.database, ReadOnly)
         return replace(reading, database=None) if usable else reading
@@ -149,7 +143,7 @@ def _ping_database(service: Service) -> None:
 
 
 def _ping_cache(service: Service) -> None:
-    if service.settings.cache_invalidation and service.cache is not service.presence.broker:
+    if service.cache is not service.heartbeats.broker:
         try:
             service.cache.ping()
         except RedisError as error:
@@ -159,25 +153,17 @@ def _ping_cache(service: Service) -> None:
 def _stored(service: Service, *, ask_redis: bool) -> Stored:
     registration.check(service)
     database = service.database
+    counters: dict[str | None, Counter[str]] = defaultdict(Counter, {None: append_lock.stored_counters(database)})
+    for projector, of_lane in database.rows("SELECT projector, tallies FROM projection_engine.checkpoints"):
+        counters[projector].update(of_lane)
     counted = gaps.count(database, 0), gaps.count(database, service.settings.gap_grace_seconds)
-    found = status(service, ask_redis=ask_redis)
-    return Stored(found, tallies.totals(database), *counted, _bridges(service), bigquery_status(service))
-
-
-def subscriptions(settings: Settings) -> list[str]:
-    """Empty if no Pub/Sub is configured."""
-    project, names = settings.pubsub_project_id, settings.pubsub_subscription
-    paths = [name if "/" in name else project and f"projects/{project}/subscriptions/{name}" for name in names]
-    return list(dict.fromkeys(filter(None, paths)))
-
-
-def _bridges(service: Service) -> list[Bridge]:
-    reports = {report["subscription"]: Bridge(**report) for report in bridges.reports(service)}
-    return [reports.get(path, Bridge(path, None, None)) for path in subscriptions(service.settings)]
+    reports = [report(service) for report in (*_REPORTS, *(one.report for one in service.registry.extensions))]
+    return Stored(status(service, ask_redis=ask_redis), counters, *counted, reports)
 
 
 def _fleet(service: Service) -> Fleet:
-    optional = {CACHE_QUEUE: service.settings.cache_invalidation, BIGQUERY_QUEUE: service.settings.bq_sync_enabled}
-    queues = [queue for queue in service.registry.queues if optional.get(queue, True)]
-    served = service.presence.served(queues)
-    return Fleet({queue: queue in served for queue in queues}, service.presence.beat_runs())
+    unneeded = {extension.queue for extension in service.registry.extensions if not extension.needs_worker}
+    queues = [queue for queue in service.registry.queues if queue not in unneeded]
+    served = service.heartbeats.served(queues)
+    lengths = queue_lengths(service.heartbeats.broker, service.registry.queues)
+    return Fleet({queue: queue in served for queue in queues}, service.heartbeats.beat_runs(), lengths)

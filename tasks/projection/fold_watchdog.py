@@ -1,50 +1,26 @@
-"""Watching over folds, so that one that hangs or kills its process can be traced to its event.
+"""The watchdog over folds, which stops one that overruns, and traces one that kills its process to its event.
 
-A crash rolls back whatever its transaction recorded. So a note is committed before the folds start and removed when
-they end, and the next holder of the lock who finds a note knows of a death. That holder is careful: it notes each
-event before folding it, so a second death names the event.
+Whoever finds a crash marker that the last holder of the lock left works in tracing mode: it writes each event's
+position to the marker before folding it, so a second crash identifies the event.
 """
 
+import ctypes
 import faulthandler
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from time import monotonic
-from types import FrameType
 
-from models.projector import Projector
-from tasks.database import Transaction
-from tasks.errors import Outage
-from tasks.service import Service
-from tasks.work import SLICE_SECONDS
+from models.projection.driver import TimedOut
+from models.projection.projector import Projector
+from tasks.db.database import Statements
+from tasks.projection.crash_markers import Crash, Marker
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import SLICE_SECONDS
 
 _GRACE_SECONDS = 3  # After the time limit, for a fold that Python cannot interrupt.
-
-# A note from before the server started tells of an outage, not of a death.
-_LAST_DEATH = """
-    SELECT events, careful, position FROM projection_engine.folds_in_progress
-    WHERE name = %s AND started_at > pg_postmaster_start_time()
-"""
-_NOTE = """
-    INSERT INTO projection_engine.folds_in_progress (name, events, careful, position) VALUES (%s, %s, %s, %s)
-    ON CONFLICT (name) DO UPDATE
-    SET events = excluded.events, careful = excluded.careful, position = excluded.position, started_at = now()
-"""
-_CLEAR = "DELETE FROM projection_engine.folds_in_progress WHERE name = %s"
-
-
-class TimedOut(BaseException):
-    """Not an `Exception`, so that a fold's own handlers let it pass."""
-
-
-@dataclass(frozen=True)
-class Death:
-    events: int
-    careful: bool
-    position: int | None
 
 
 def idle_limit(projector: Projector) -> float:
@@ -52,74 +28,85 @@ def idle_limit(projector: Projector) -> float:
     return projector.time_limit + SLICE_SECONDS + _GRACE_SECONDS + 1
 
 
-class Watch:
-    """With a name, the caller holds the lock for that name in `tx`. Without one, only time is watched."""
+class Watchdog:
+    """With a name, it keeps a crash marker, whose lock the caller holds in `held`. Otherwise it only limits time."""
 
-    def __init__(self, service: Service, projector: Projector, tx: Transaction | None = None, name: str = "") -> None:
-        self._service = service
+    def __init__(self, service: Service, projector: Projector, held: Statements | None = None, name: str = "") -> None:
         self._limit = projector.time_limit
-        # Only the main thread can be interrupted, and any other that hangs would hold up the appends behind it.
-        self._interruptible = threading.current_thread() is threading.main_thread()
-        self._may_end_process = service.expendable or not self._interruptible
-        self._held = [tx] if tx else []
-        self._name = name
+        # A system call in any other thread cannot be interrupted, and would hold up the appends behind it.
+        self._in_main_thread = threading.current_thread() is threading.main_thread()
+        self._may_end_process = service.expendable or not self._in_main_thread
+        self._held = [held] if held else []
+        self._marker = Marker(service, name, Crash) if name else None
         self._events = 0
-        self._noted: int | None = None
+        self._marked: int | None = None
         self._fold_started: float | None = None
         self._slice_ends = 0.0
         self._slice_started = False
-        found = tx.row(_LAST_DEATH, [name]) if tx and name else None
-        self.death = Death(*found) if found and not service.presence.survived(name) else None
-        self.careful = self.death is not None
-        self.suspect: int | None = None  # An event to note even when not careful.
+        self.crash = self._marker.read() if self._marker else None
+        self.tracing = self.crash is not None
+        self.suspect: int | None = None  # An event whose position goes in the marker even when not tracing.
+        self.answerable: int | None = None  # The event to blame for a crash outside any fold, as while writing rows.
+        self.digests: Mapping[int, str] = {}  # See `Crash.digests`. By position.
         self.overdue = False
+
+    @property
+    def crashed_outside_folds(self) -> bool:
+        """Whether the last crash was traced, and to no fold. That suggests a row or a batch too large for memory."""
+        return self.crash is not None and self.crash.tracing and self.crash.position is None
 
     @contextmanager
     def running(self, events: int) -> Iterator[None]:
         self._events = events
-        self._note(None)
+        self._mark(None)
+        alarm = self._signalled if self._in_main_thread else self._watched
         try:
-            with self._alarm():
+            with alarm(min(self._limit / 4, 1.0)):
                 yield
         except Exception:
             self._clear()
             raise
         finally:
-            self.rest(note=False)
+            self.pause(mark=False)
         self._clear()
 
+    def still_to_search(self, events: int) -> None:
+        """The cause of the last crash is among this many next events, so the next holder goes on halving them."""
+        if self._marker and events > 0:
+            self._marker.write(Crash(events, tracing=True))
+
     @contextmanager
-    def holding(self, tx: Transaction) -> Iterator[None]:
-        """Keep another transaction alive too. It has the connection that notes would use."""
+    def holding(self, tx: Statements) -> Iterator[None]:
+        """Keep this transaction alive."""
         self._held.append(tx)
         try:
             yield
         finally:
             self._held.pop()
 
-    def folding(self, position: int) -> None:
-        """Call before each event."""
+    def folding(self, position: int | None) -> None:
+        """Call before each event; with None, before the projector's code runs on many."""
         self._fold_started = None
-        if self.careful or self._noted is not None or position == self.suspect:
-            self._note(position if self.careful or position == self.suspect else None)
+        if self.tracing or self._marked is not None or (position and position == self.suspect):
+            self._mark(position if self.tracing or (position and position == self.suspect) else None)
         now = monotonic()
         if now >= self._slice_ends:
             self._next_slice()
             now = monotonic()
         self._fold_started = now
 
-    def rest(self, *, note: bool = True) -> None:
+    def pause(self, *, mark: bool = True) -> None:
         """Call before waiting for the database, which is no event's fault."""
         self._fold_started = None
         if self._slice_started and self._may_end_process:
             faulthandler.cancel_dump_traceback_later()
         self._slice_started, self._slice_ends = False, 0.0
-        if note and self._noted is not None:
-            self._note(None)
+        if mark and (self._marked or self.answerable):
+            self._mark(None)
 
     def keep_alive(self) -> None:
-        for tx in self._held:
-            tx.run("SELECT")
+        if self._held:
+            self._held[-1].run("SELECT")
 
     def _next_slice(self) -> None:
         if self._slice_started:
@@ -130,25 +117,27 @@ class Watch:
             seconds = SLICE_SECONDS + self._limit + _GRACE_SECONDS
             faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or sys.stderr)
 
-    def _note(self, position: int | None) -> None:
-        if self._name and len(self._held) == 1:
-            self._service.database.run(_NOTE, [self._name, self._events, self.careful, position])
-            self._noted = position
+    def _mark(self, position: int | None) -> None:
+        if self._marker:
+            digests = [self.digests[position]] if position and position in self.digests else [*self.digests.values()]
+            self._marker.write(Crash(self._events, self.tracing, position or self.answerable, digests))
+            self._marked = position
 
     def _clear(self) -> None:
-        if self._name:
-            try:
-                self._service.database.run(_CLEAR, [self._name])
-            except Outage:  # The note stays, and would pass for a death.
-                self._service.presence.announce_survival(self._name)
+        if self._marker:
+            self._marker.clear()
+
+    def _if_overrun(self, stop: Callable[[], object]) -> None:
+        if (started := self._fold_started) is not None and monotonic() - started > self._limit:
+            self._fold_started = None
+            stop()
 
     @contextmanager
-    def _alarm(self) -> Iterator[None]:
-        if not self._interruptible:
-            yield
-            return
-        tick = min(self._limit / 4, 1.0)
-        handler = signal.signal(signal.SIGALRM, self._check_time)
+    def _signalled(self, tick: float) -> Iterator[None]:
+        def stop() -> None:
+            raise TimedOut(f"the fold ran past its time limit of {self._limit:g} s")
+
+        handler = signal.signal(signal.SIGALRM, lambda *_: self._if_overrun(stop))
         timer = signal.setitimer(signal.ITIMER_REAL, tick, tick)
         try:
             yield
@@ -156,7 +145,17 @@ class Watch:
             signal.setitimer(signal.ITIMER_REAL, *timer)
             signal.signal(signal.SIGALRM, handler)
 
-    def _check_time(self, _signal: int, _frame: FrameType | None) -> None:
-        if self._fold_started is not None and monotonic() - self._fold_started > self._limit:
-            self._fold_started = None
-            raise TimedOut(f"the fold ran past its time limit of {self._limit:g} s")
+    @contextmanager
+    def _watched(self, tick: float) -> Iterator[None]:
+        """Signals reach only the main thread. Another is stopped by an exception that a third thread sets for it."""
+        ended, thread = threading.Event(), ctypes.c_ulong(threading.get_ident())
+
+        def watch() -> None:
+            while not ended.wait(tick):
+                self._if_overrun(lambda: ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TimedOut)))
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()

@@ -1,19 +1,22 @@
 """Folding ordering keys from empty, and making their stored rows equal to the result."""
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from itertools import groupby
-from operator import attrgetter
 
-from models.event import Event
-from models.folding import Change, Entry, Folding, State, differences, time_order
-from models.projector import Projector
-from tasks import arrays, effects, entries, rows
-from tasks.database import Statements, Transaction, Unwritable
-from tasks.errors import Outage
-from tasks.parking import Failure
-from tasks.service import Service
-from tasks.watch import TimedOut, Watch
+from models.events.corrections import Correction, corrected
+from models.events.message import Entry
+from models.projection.changes import Change, State, differences, owned_by
+from models.projection.driver import Decoded, Driver, time_order
+from models.projection.projector import Projector
+from tasks.db import arrays, bisection, rows
+from tasks.db.database import Statements, Transaction
+from tasks.db.errors import Outage, Unwritable
+from tasks.journal import corrections, entries, originals
+from tasks.projection import outbox
+from tasks.projection.fold_watchdog import Watchdog
+from tasks.projection.parking import Failure
+from tasks.runtime.service import Service
 
 _DISCARDS = """
     SELECT ordering_key, array_agg(position) FROM projection_engine.discards
@@ -25,112 +28,109 @@ def discards(tx: Statements, projector: Projector, keys: Collection[str]) -> dic
     return {key: set(positions) for key, positions in tx.rows(_DISCARDS, [projector.name, arrays.array(keys)])}
 
 
-class Refolding:
-    """What some keys' rows are according to the journal alone."""
+class Refold:
+    """The rows that some keys have according to the journal alone."""
 
-    def __init__(self, service: Service, projector: Projector, watch: Watch) -> None:
-        self._service = service
-        self._projector = projector
-        self._watch = watch
-        self._folding = Folding(projector, service.settings.calendar)
+    def __init__(self, service: Service, projector: Projector, watchdog: Watchdog) -> None:
+        self._service, self._projector, self._watchdog = service, projector, watchdog
+        self._driver = Driver(projector, service.settings.calendar, self._failed, watchdog.folding)
         self._through: dict[str, int] = {}
+        self._rewrites = 0
+        self._effect: dict[str, dict[int, Correction]] = {}
         self._discards: dict[str, set[int]] = {}
-        self.states: dict[str, State] = {}
-        self.latest: dict[str, str] = {}  # For time order: where the key's last event sorts.
+        self.watermarks: dict[str, str] = {}
         self.failures: dict[str, Failure] = {}
 
     def fold(self, tx: Statements, through: Mapping[str, int]) -> None:
-        """Bring each key to its position, going on from where it stands if that gives the same rows."""
-        discarded = discards(tx, self._projector, through)
-        for key, position in through.items():
-            reached = self._through.get(key, 0)
-            to_sort = reached < position and self._projector.time_order and key not in self.failures
-            if to_sort or reached > position or discarded.get(key) != self._discards.get(key):
-                self._forget(key)
-        self._discards = {key: found for key, found in self._discards.items() if key not in through} | discarded
+        """Bring each key to its position. A key that was folded before goes on from there, if that is equivalent."""
+        rewrites, effect = originals.rewrites(tx), corrections.of_keys(tx, through)
+        discarded, corrected_anew = discards(tx, self._projector, through), self._take_corrections(effect, through)
+        known = (key for key in through if key in self._through)
+        restarting = [key for key in known if key in corrected_anew or self._outdated(key, through, discarded)]
+        if rewrites != self._rewrites:
+            restarting, self._rewrites = list(self._through), rewrites
+        self._driver.forget(restarting)
+        for key in restarting:
+            for of_keys in (self._through, self._discards, self.watermarks, self.failures):
+                of_keys.pop(key, None)
+        self._discards |= discarded
         spans = {key: (self._through.get(key, 0), end) for key, end in through.items() if key not in self.failures}
-        for key, own in groupby(self._entries(tx, spans), attrgetter("ordering_key")):
-            self._fold_key(key, own)
-        self._watch.rest()
+        decoded = self._driver.in_fold_order(self._driver.decode(self._entries(tx, spans)))
+        self._driver.apply(map(self._raise_watermark, decoded) if self._projector.time_order else decoded)
+        self._watchdog.pause()
         self._through.update(through)
 
+    def _take_corrections(self, effect: Mapping[int, Correction], keys: Collection[str]) -> set[str]:
+        """Returns the keys for which they are not those of the last fold."""
+        before = {key: self._effect.pop(key) for key in keys if key in self._effect}
+        for target, correction in effect.items():
+            self._effect.setdefault(correction.ordering_key, {})[target] = correction
+        return {key for key in keys if before.get(key) != self._effect.get(key)}
+
+    def _outdated(self, key: str, through: Mapping[str, int], discarded: Mapping[str, set[int]]) -> bool:
+        to_sort = self._through[key] < through[key] and self._projector.time_order and key not in self.failures
+        return to_sort or self._through[key] > through[key] or discarded.get(key) != self._discards.get(key)
+
     def _entries(self, tx: Statements, spans: Mapping[str, tuple[int, int]]) -> Iterator[Entry]:
+        """The events as corrected, without those that were discarded."""
+        found = self._stored(tx, spans)
+        own = ((one, spans[key][0]) for key in spans.keys() & self._effect for one in self._effect[key].values())
+        if effect := {one.target: one for one, after in own if one.target > after}:
+            found = corrected(found, effect, self._projector.event_types or ())
+        return filter(self._is_kept, found) if self._discards else found
+
+    def _stored(self, tx: Statements, spans: Mapping[str, tuple[int, int]]) -> Iterator[Entry]:
         for page in entries.of_keys(tx, self._projector.event_types, spans):
-            self._watch.keep_alive()
+            self._watchdog.keep_alive()
             yield from page
-            self._watch.rest()
+            self._watchdog.pause()
 
-    def _forget(self, key: str) -> None:
-        for known in (self._through, self.states, self.latest, self.failures):
-            known.pop(key, None)
+    def _is_kept(self, entry: Entry) -> bool:
+        return entry.position not in self._discards.get(entry.ordering_key, ())
 
-    def _fold_key(self, key: str, own: Iterable[Entry]) -> None:
-        folding, watch, discarded = self._folding, self._watch, self._discards.get(key, ())
-        folding.put(self.states.pop(key, {}))
-        decoded: Iterable[tuple[int, Event]] = self._decoded(key, own, discarded)
-        if self._projector.time_order:
-            decoded = sorted(decoded, key=lambda pair: time_order(pair[1]))
-            self.latest[key] = time_order(decoded[-1][1]) if decoded else ""
-        for position, event in decoded:
-            if key in self.failures:
-                break
-            watch.folding(position)
-            try:
-                folding.apply(event)
-            except (Exception, TimedOut) as error:
-                self.failures[key] = Failure.of(key, position, error)
-        self.states[key] = folding.take()
+    def _raise_watermark(self, pair: Decoded) -> Decoded:
+        self.watermarks[pair[0].ordering_key] = time_order(pair[1])
+        return pair
 
-    def _decoded(self, key: str, own: Iterable[Entry], discarded: Collection[int]) -> Iterator[tuple[int, Event]]:
-        for entry in own:
-            if entry.position not in discarded:
-                try:
-                    event = self._folding.decode(entry)
-                except Exception as error:
-                    self.failures.setdefault(key, Failure.of(key, entry.position, error))
-                    return
-                yield entry.position, event
+    def _failed(self, entry: Entry, error: BaseException) -> None:
+        self.failures[entry.ordering_key] = Failure.of(entry.ordering_key, entry.position, error)
 
-    def differences(self, stored: Mapping[str, State], keys: Iterable[str]) -> dict[str, list[Change]]:
-        """For each key that folded well and differs from its stored rows, the changes that mend it."""
-        pairs = ((key, stored.get(key, {}), self.states.get(key, {})) for key in keys if key not in self.failures)
-        return {key: list(differences(found, folded)) for key, found, folded in pairs if found != folded}
+    def compare(self, stored: State, keys: Collection[str]) -> dict[str, list[Change]]:
+        """For each of the keys that folded well and differs from its `stored` rows, the changes that repair it."""
+        differing = defaultdict(list)
+        folded = self._driver.rows if len(keys) == len(self._through) else owned_by(self._driver.rows, keys)
+        for change in differences(stored, folded):
+            if change.ordering_key not in self.failures:
+                differing[change.ordering_key].append(change)
+        return differing
 
-    def compare(self, tx: Statements, keys: Collection[str]) -> dict[str, list[Change]]:
-        return self.differences(rows.load_owned(tx, self._projector.tables, keys), keys)
+    def differences(self, tx: Statements, keys: Collection[str]) -> dict[str, list[Change]]:
+        return self.compare(rows.load_owned(tx, self._projector.tables, keys), keys)
 
     def store(self, tx: Transaction, keys: Collection[str]) -> list[Change]:
         """Write the differences. A key whose rows cannot be written keeps its old ones and joins the failures."""
-        return self._store(tx, list(self.compare(tx, keys).items()))
+        differing = self.differences(tx, keys)
 
-    def _store(self, tx: Transaction, differing: list[tuple[str, list[Change]]]) -> list[Change]:
-        changes = [change for _, own in differing for change in own]
-        try:
-            if changes:
-                with tx.savepoint():
-                    effects.store(self._service, tx, changes)
-        except Unwritable as error:
-            if half := len(differing) // 2:
-                return self._store(tx, differing[:half]) + self._store(tx, differing[half:])
-            key = differing[0][0]
+        def write(some: Iterable[str]) -> None:
+            outbox.store(self._service, tx, [change for key in some for change in differing[key]])
+
+        for key, error in bisection.culprits(tx, list(differing), write, Unwritable):
             self.failures[key] = Failure.of(key, self._first_unwritable(tx, key, error), error)
-            return []
-        return changes
+            del differing[key]
+        return [change for own in differing.values() for change in own]
 
-    def _first_unwritable(self, tx: Transaction, key: str, error: Unwritable) -> int:
-        pages = entries.of_keys(tx, self._projector.event_types, {key: (0, self._through[key])})
-        discarded = self._discards.get(key, ())
-        positions = [entry.position for page in pages for entry in page if entry.position not in discarded]
+    def _first_unwritable(self, tx: Transaction, key: str, error: Exception) -> int:
+        positions = [entry.position for entry in self._entries(tx, {key: (0, self._through[key])})]
         if not positions:
             raise Outage(f"the rows of {key!r}, which no event explains, cannot be removed: {error}")
         return positions[bisect_left(positions[:-1], True, key=lambda last: self._unwritable(tx, key, last))]
 
     def _unwritable(self, tx: Transaction, key: str, through: int) -> bool:
-        trial = Refolding(self._service, self._projector, self._watch)
+        trial = Refold(self._service, self._projector, self._watchdog)
         trial.fold(tx, {key: through})
         tx.run("SAVEPOINT trial")
         try:
-            rows.write(tx, trial.compare(tx, [key]).get(key, []))
+            rows.write(tx, trial.differences(tx, [key]).get(key, []), self._service.settings.max_row_bytes)
         except Unwritable:
             return True
         finally:

@@ -1,79 +1,126 @@
 """A lane's step: lock its checkpoint, read its next events, apply them and move the checkpoint, in one transaction."""
 
-from models.folding import Entry
-from models.projector import Projector
-from tasks import checkpoints, control, entries, head
-from tasks.batch import Batch
-from tasks.checkpoints import Lane
-from tasks.database import Transaction
-from tasks.parking import Failure
-from tasks.service import Service
-from tasks.watch import Death, Watch, idle_limit
-from tasks.work import project_lane
+import logging
+from time import monotonic
 
-_BEHIND = """
-    SELECT head.position - checkpoints.position FROM projection_engine.head, projection_engine.checkpoints
-    WHERE projector = %s AND lane = %s %% lanes
-"""
+from models.events.message import Entry
+from models.projection.projector import Projector
+from tasks.db.database import Transaction
+from tasks.db.errors import Busy, TooSlow
+from tasks.journal import append_lock, entries, lookup
+from tasks.projection import checkpoints, following, lane_count, outbox
+from tasks.projection.batch import Batch, PastCap
+from tasks.projection.checkpoints import Lane
+from tasks.projection.fold_watchdog import Watchdog, idle_limit
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import project_lane, unless_followed
+
+log = logging.getLogger(__name__)
+
+_BUSY_SECONDS = 2  # Until a lane that met someone else's lock tries again.
+_reduced_sizes: dict[Projector, int] = {}  # In this process, after PostgreSQL cancelled a statement as too slow.
 
 
 def project(service: Service, projector: Projector, slot: int) -> None:
-    """One batch of the slot's lane. For more it queues up again, so that a busy lane starves no other."""
-    if (lane := step(service, projector, slot)) is None:
+    """One batch of the slot's lane. For more it follows the journal or queues up again, so that it starves no other."""
+    service, started = service.impatient(), monotonic()
+    if (lane := _run_batch(service, projector, slot)) is None:
         return
     if lane.position == lane.barrier:
-        control.replace_lanes(service, projector)
+        lane_count.replace_if_due(service, projector)
     # A task that found the lane locked has left, so the holder looks again once it has let go.
     elif lane.position < entries.head(service.database):
-        service.wake([project_lane(projector.name, lane.number)])
+        followed = following.follow(service, lane, monotonic() - started, _fitting_step)
+        if not followed:
+            service.wake([unless_followed(project_lane(projector.name, lane.number))])
 
 
-def step(service: Service, projector: Projector, slot: int) -> Lane | None:
-    """Returns None if the lane is someone else's or may not move."""
-    with service.database.transaction(idle=idle_limit(projector)) as tx:
-        if projector.inline and 0 < (tx.value(_BEHIND, [projector.name, slot]) or 0) <= service.batch_size(projector):
-            head.lock(service, tx)  # Hold appends for the last stretch, so that they find the lane at the head.
-        lane = checkpoints.try_lock(service, tx, projector, slot)
-        if lane is None or lane.paused:
-            return None
-        if lane.shut_out:
-            raise checkpoints.ShutOut(lane.shut_out)
-        end = lane.head if lane.barrier is None else lane.barrier
-        if lane.position < end:
-            lane.move(tx, _advance(service, tx, lane, end))
+def _run_batch(service: Service, projector: Projector, slot: int) -> Lane | None:
+    try:
+        lane = _fitting_step(service, projector, slot)
+        if (
+            lane
+            and projector.inline
+            and 0 < entries.head(service.database) - lane.position <= _size(service, projector)
+        ):
+            # Hold appends for the last stretch, so that they find the lane at the head. The step before this one has
+            # shown that the lane can move, so appends do not wait for a lane that is itself waiting.
+            lane = _fitting_step(service, projector, slot, holding_appends=True)
+    except Busy:
+        lanes = len(checkpoints.of_lanes(service.database, projector)) or 1
+        service.wake([project_lane(projector.name, slot % lanes, delay=_BUSY_SECONDS)])
+        raise
     return lane
 
 
-def watch_lane(service: Service, tx: Transaction, lane: Lane) -> Watch:
-    return Watch(service, lane.projector, tx, f"lane {lane.projector.name} {lane.number}")
+def _size(service: Service, projector: Projector) -> int:
+    return min(full := service.batch_size(projector), _reduced_sizes.get(projector, full))
+
+
+def _fitting_step(service: Service, projector: Projector, slot: int, *, holding_appends: bool = False) -> Lane | None:
+    """A step whose batch is cut until it fits within `statement_timeout` and the cap on parked keys."""
+    before = None
+    while True:
+        size = _size(service, projector)
+        try:
+            lane = step(service, projector, slot, before, holding_appends=holding_appends)
+        except PastCap as cap:
+            before = cap.position
+        except TooSlow as too_slow:
+            if size == 1:
+                raise
+            _reduced_sizes[projector] = size // 2
+            log.warning("%s: %s; trying batches of %d events", projector.name, too_slow, size // 2)
+        else:
+            _reduced_sizes[projector] = size + size // 16 + 1
+            return lane
+
+
+def step(
+    service: Service, projector: Projector, slot: int, before: int | None = None, *, holding_appends: bool = False
+) -> Lane | None:
+    """Returns None if the lane is someone else's or may not move."""
+    with service.database.transaction(idle=idle_limit(projector)) as tx:
+        if holding_appends:
+            append_lock.lock(service, tx)
+        lane = checkpoints.try_lock(service, tx, projector, slot)
+        if lane is None or lane.paused:
+            return None
+        if lane.fenced:
+            raise checkpoints.Fenced(lane.fenced)
+        end = min(bound for bound in (lane.head, lane.barrier, before and before - 1) if bound is not None)
+        if lane.position < end:
+            with outbox.as_history(tx, in_history := lane.position < lane.history_through):
+                lane.move(tx, _advance(service, tx, lane, min(end, lane.history_through) if in_history else end))
+    return lane
 
 
 def _advance(service: Service, tx: Transaction, lane: Lane, end: int) -> int:
     """Apply the next batch, and return the position that it brings the lane to."""
-    watch = watch_lane(service, tx, lane)
-    size = _size_after(watch.death, service.batch_size(lane.projector))
+    watchdog = Watchdog(service, lane.projector, tx, f"lane {lane.projector.name} {lane.number}")
+    crash, size = watchdog.crash, _size(service, lane.projector)
     end = min(end, lane.position + size * lane.lanes)
+    to_search = crash.events if crash and watchdog.crashed_outside_folds else 0
+    size = min(size, (to_search + 1) // 2 or size)
     page = entries.of_lane(tx, lane.projector.event_types, lane.position, end, size, lane.number, lane.lanes)
     if not page.entries:
         return end
-    batch = Batch(service, tx, lane, watch)
+    batch = Batch(service, tx, lane, watchdog)
     batch.end = page.entries[-1].position + 1 if page.full else batch.end
-    if watch.death and watch.death.position:
-        _blame(tx, batch, lane, page.entries, watch.death.position)
-    with watch.running(len(page.entries)):
+    if crash and crash.position:
+        _blame(tx, batch, lane, page.entries, crash.position)
+    elif crash and len(page.entries) == 1:
+        watchdog.answerable = page.entries[0].position
+    with watchdog.running(len(page.entries)):
         batch.apply(page.entries)
+    watchdog.still_to_search(to_search - len(page.entries))
     return int(min(end, batch.end - 1))
 
 
-def _size_after(death: Death | None, size: int) -> int:
-    """A careful batch that died between folds was too large."""
-    return max(1, death.events // 2) if death and death.careful and death.position is None else size
-
-
 def _blame(tx: Transaction, batch: Batch, lane: Lane, page: list[Entry], position: int) -> None:
-    """Park the key whose event was being folded when the last holder died. Its retries show if it was to blame."""
-    key = entries.key_at(tx, position)
+    """Park the key whose event was being folded when the last holder crashed. Retries show if it was the cause."""
+    key = event.ordering_key if (event := lookup.at(tx, position)) else None
     first = next((entry.position for entry in page if entry.ordering_key == key), None)
     if key is not None and first is not None and key not in lane.parked:
-        batch.fail(Failure.death(key, position, alone=False), first if lane.projector.time_order else None)
+        batch.crashed_on(key, position, first)
         batch.end = min(batch.end, max(first, position) + 1)

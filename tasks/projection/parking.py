@@ -1,16 +1,20 @@
 """Parking one key in one projector from its first failure, and releasing it. The caller holds the key's lane."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from traceback import format_exception
 
-from models.projector import Refused
-from tasks import arrays, tallies
-from tasks.checkpoints import Lane
-from tasks.database import Taken, Transaction
-from tasks.service import Service
-from tasks.work import PUBLISH_DEAD_LETTERS, retry_parked
+from models.errors import storable
+from models.projection.projector import Projector, Refused
+from tasks.db import arrays
+from tasks.db.database import Transaction
+from tasks.db.errors import UniqueViolation
+from tasks.journal import lookup
+from tasks.projection.checkpoints import Lane
+from tasks.runtime import counters
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import project_lane, retry_parked
 
 log = logging.getLogger(__name__)
 
@@ -22,15 +26,14 @@ _PARKED = """
 _NEW_LETTER = """
     INSERT INTO projection_engine.dead_letters
         (projector, ordering_key, position, event_id, event_type, data, attributes, error, traceback, attempts, state)
-    SELECT %(projector)s, ordering_key, position, event_id, event_type, data, attributes,
-           %(error)s, %(traceback)s, %(attempts)s, %(state)s
-    FROM projection_engine.journal WHERE position = %(position)s RETURNING id, event_type
+    VALUES (%(projector)s, %(ordering_key)s, %(position)s, %(event_id)s, %(event_type)s, convert_to(%(text)s, 'UTF8'),
+            %(attributes)s, %(error)s, %(traceback)s, %(attempts)s, %(state)s) RETURNING id
 """
 _FAILED_AGAIN = """
     UPDATE projection_engine.dead_letters
     SET error = %(error)s, traceback = %(traceback)s, attempts = %(attempts)s, last_failed_at = now(),
         state = CASE WHEN state = 'discarded' THEN state ELSE %(state)s END
-    WHERE id = %(id)s RETURNING id, event_type
+    WHERE id = %(id)s RETURNING id
 """
 _PARK = """
     INSERT INTO projection_engine.parked (projector, ordering_key, position, dead_letter_id, retry_at)
@@ -48,10 +51,24 @@ _RELEASE = """
     UPDATE projection_engine.dead_letters SET state = 'resolved', closed_at = now()
     WHERE id IN (SELECT id FROM released) AND state = 'dead'
 """
+_RETRY_NOW = """
+    UPDATE projection_engine.parked SET retry_at = now() WHERE projector = %s AND ordering_key = ANY(%s::text[])
+"""
 _SUPERSEDE = "UPDATE projection_engine.dead_letters SET state = 'retrying' WHERE id = %s AND state = 'dead'"
 _PAUSE_AT_CAP = """
     UPDATE projection_engine.projectors SET paused = 'cap'
     WHERE name = %s AND paused IS NULL AND (SELECT count(*) FROM projection_engine.parked WHERE projector = name) >= %s
+"""
+# Two statements, so that the count is of what was committed when the lock was granted.
+_COUNT = """
+    SELECT FROM projection_engine.projectors WHERE name = %(name)s FOR UPDATE;
+    SELECT count(*), (SELECT paused FROM projection_engine.projectors WHERE name = %(name)s)
+    FROM projection_engine.parked WHERE projector = %(name)s
+"""
+_LIFT_CAP = """
+    UPDATE projection_engine.projectors SET paused = NULL
+    WHERE name = %s AND paused = 'cap' AND (SELECT count(*) FROM projection_engine.parked WHERE projector = name) <= %s
+    RETURNING (SELECT count(*) FROM projection_engine.checkpoints WHERE projector = name)
 """
 
 
@@ -67,26 +84,39 @@ class Failure:
     @classmethod
     def of(cls, ordering_key: str, position: int, error: BaseException) -> "Failure":
         lines = format_exception(error)
-        refusal = _storable(str(error))[:1000] if isinstance(error, Refused | Taken) else None
-        summary = _storable(f"{type(error).__name__}: {error}")[:1000]
-        return cls(ordering_key, position, summary, _storable("".join(lines))[-20_000:], refusal)
+        refusal = storable(str(error))[:1000] if isinstance(error, Refused | UniqueViolation) else None
+        summary = storable(f"{type(error).__name__}: {error}")[:1000]
+        return cls(ordering_key, position, summary, storable("".join(lines))[-20_000:], refusal)
 
     @classmethod
-    def death(cls, ordering_key: str, position: int, *, alone: bool) -> "Failure":
+    def crash(cls, ordering_key: str, position: int, *, alone: bool) -> "Failure":
         error = "WorkerLost: the process died or hung while folding this event"
         return cls(ordering_key, position, error, "No traceback: see the worker's log at the time.", counts=alone)
 
 
-def _storable(text: str) -> str:
-    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+def past_cap(service: Service, tx: Transaction, lane: Lane, keys: Sequence[str]) -> Sequence[str]:
+    """The keys for which MAX_PARKED_KEYS has no room. Other lanes that park keys wait for this transaction."""
+    if not (new := [key for key in keys if key not in lane.parked]):
+        return []
+    parked, paused = tx.row(_COUNT, {"name": lane.projector.name})
+    # A projector that was resumed at its cap may park one more key, which pauses it again.
+    return new[max(service.settings.max_parked_keys - parked, 0 if paused else 1) :]
+
+
+def lift_cap(service: Service, projector: Projector) -> None:
+    """At half the cap, so that a few releases do not restart a projector that is still broken."""
+    if lanes := service.database.value(_LIFT_CAP, [projector.name, service.settings.max_parked_keys // 2]):
+        log.info("%s is running again: enough of its parked keys were released", projector.name)
+        service.wake([project_lane(projector.name, lane) for lane in range(lanes)])
 
 
 def park(service: Service, tx: Transaction, lane: Lane, failures: Iterable[tuple[Failure, int]]) -> None:
-    """Record each failure, with the position that the key's rows stand at, and schedule its retry."""
+    """Record each failure, with the position that the key's rows reflect, and schedule its retry."""
     already = len(lane.parked)
     delays = {_park(tx, lane, failure, position) for failure, position in failures}
     name = lane.projector.name
-    service.wake_after(tx, *(PUBLISH_DEAD_LETTERS if delay is None else retry_parked(name, delay) for delay in delays))
+    service.wake_after(tx, *(retry_parked(name, delay) for delay in delays if delay is not None))
+    service.wake_after(tx, *(service.registry.after_dead_letter if None in delays else ()))
     if len(lane.parked) > already and tx.run(_PAUSE_AT_CAP, [name, service.settings.max_parked_keys]).rowcount:
         log.error("%s is paused: it has reached MAX_PARKED_KEYS; see `projections dlq list`", name)
 
@@ -103,12 +133,20 @@ def _park(tx: Transaction, lane: Lane, failure: Failure, position: int) -> float
     delay = lane.projector.retry.delay(attempts)
     state = "dead" if delay is None else "retrying"
     record = vars(failure) | {"projector": name, "id": letter_id, "attempts": attempts, "state": state}
-    if letter := tx.row(_FAILED_AGAIN if letter_id else _NEW_LETTER, record):  # None if it was erased meanwhile.
-        tx.run(_PARK, [name, key, position, letter[0], delay])
+    event = lookup.at(tx, failure.position)  # None if it was erased meanwhile.
+    if event and (letter_id := tx.value(_FAILED_AGAIN if letter_id else _NEW_LETTER, event._asdict() | record)):
+        tx.run(_PARK, [name, key, position, letter_id, delay])
         lane.parked.add(key)
-        tallies.count_error(lane, letter[1])
+        counters.count_error(lane.counters, event.event_type, lane.projector.event_types or ())
         log.warning("%s failed on %r at position %d (%s): %r", name, key, failure.position, state, failure.error)
     return delay
+
+
+def retry_now(service: Service, tx: Transaction, lane: Lane, ordering_keys: Collection[str]) -> None:
+    """For the keys among these that are parked, since a correction may have removed the cause."""
+    if parked := lane.parked.intersection(ordering_keys):
+        tx.run(_RETRY_NOW, [lane.projector.name, arrays.array(parked)])
+        service.wake_after(tx, retry_parked(lane.projector.name))
 
 
 def release(tx: Transaction, lane: Lane, ordering_keys: Collection[str]) -> None:

@@ -1,28 +1,29 @@
-"""The one primitive behind rebuild, verify and replay: fold keys from empty, and compare with the stored rows.
+"""The mechanism behind rebuild and verify: fold keys from empty, and compare with the stored rows.
 
-The long part needs no lock. Only a key that differs is looked at again under its lane's lock, with the events that
-arrived meanwhile, so there are no false alarms, and readers see each key either before or after.
+The long part needs no lock. Only a key that differs is looked at again, with the events that arrived meanwhile. To
+report, that takes a snapshot, so it works on a replica. To repair, it takes the lane's lock, so readers see each key
+either before or after.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from models.folding import Change
-from models.keys import lane_of, slot_of
-from models.projector import Projector
-from tasks import arrays, checkpoints, parking, rows, time_marks, tombstones
-from tasks.checkpoints import Lane
-from tasks.database import Statements, Transaction
-from tasks.errors import Problem
-from tasks.parking import Failure
-from tasks.refolding import Refolding
-from tasks.service import Service
-from tasks.watch import Watch, idle_limit
+from models.events.keys import lane_of, slot_of
+from models.projection.changes import Change
+from models.projection.projector import Projector
+from tasks.db import arrays, rows
+from tasks.db.database import Statements, Transaction
+from tasks.journal import aliases, entries, lookup, tombstones
+from tasks.projection import checkpoints, outbox, parking, watermarks
+from tasks.projection.checkpoints import Lane
+from tasks.projection.fold_watchdog import Watchdog, idle_limit
+from tasks.projection.from_scratch import Refold
+from tasks.projection.parking import Failure
+from tasks.runtime.service import Service
 
-_CHECKPOINTS = "SELECT position FROM projection_engine.checkpoints WHERE projector = %s ORDER BY lane"
-# A key whose failing event lies within its rows' own history cannot be folded even as far as it stands.
+# NULL where a refold failed on an event that the key's rows already reflect: such a key cannot be compared at all.
 _PARKED = """
     SELECT parked.ordering_key, CASE WHEN letter.position > parked.position THEN parked.position END
     FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
@@ -36,11 +37,12 @@ class Outcome:
     changes: list[Change] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # Parked by an earlier refold; only a retry helps these.
+    past_cap: bool = False  # Some failures could not be parked.
 
 
 def lane_positions(tx: Statements, projector: Projector, keys: Collection[str]) -> dict[str, int]:
-    if not (lanes := tx.values(_CHECKPOINTS, [projector.name])):
-        raise Problem(f"the database does not know the projector {projector.name} yet; run `projections migrate`")
+    if not (lanes := checkpoints.of_lanes(tx, projector)):
+        checkpoints.check_known(tx, projector.name)
     return {key: lanes[lane_of(key, len(lanes))] for key in keys}
 
 
@@ -50,50 +52,88 @@ def positions(tx: Statements, projector: Projector, keys: Collection[str]) -> di
     return {key: position for key, position in known.items() if position is not None}
 
 
+def _settled(tx: Statements, projector: Projector, keys: Collection[str]) -> set[str]:
+    """Without the keys of a merge that the projector has not reached. It will refold those when it does."""
+    return set(keys) - aliases.still_merging(tx, positions(tx, projector, keys))
+
+
 @contextmanager
-def locked(service: Service, projector: Projector, key: str, watch: Watch) -> Iterator[tuple[Transaction, Lane]]:
-    with service.database.transaction(idle=idle_limit(projector)) as tx, watch.holding(tx):
+def locked(service: Service, projector: Projector, key: str, watchdog: Watchdog) -> Iterator[tuple[Transaction, Lane]]:
+    with service.database.transaction(idle=idle_limit(projector)) as tx, watchdog.holding(tx):
         lane = checkpoints.lock(service, tx, projector, slot_of(key))
-        if lane.shut_out:
-            raise checkpoints.ShutOut(lane.shut_out)
+        if lane.fenced:
+            raise checkpoints.Fenced(lane.fenced)
         yield tx, lane
 
 
-def refold(
-    service: Service, tx: Statements, projector: Projector, keys: Collection[str], watch: Watch, *, mend: bool
+def reconcile(
+    service: Service, projector: Projector, keys: Collection[str], watchdog: Watchdog, *, repair: bool
 ) -> Outcome:
-    """`tx` reads the journal. With `mend`, differences are written, and a key that fails keeps its rows and parks."""
+    """With `repair`, differences are written, and a key that fails keeps its rows and parks."""
     with service.database.transaction(snapshot=True) as snapshot:
         began: datetime = snapshot.value("SELECT now()")
         checkpoints.check_may_write(service, snapshot, projector)
+        keys = _settled(snapshot, projector, keys)
         through = positions(snapshot, projector, keys)
         stored = rows.load_owned(snapshot, projector.tables, through)
-    refolding = Refolding(service, projector, watch)
-    refolding.fold(tx, through)
+    refold = Refold(service, projector, watchdog)
+    refold.fold(service.database, through)
     outcome = Outcome(len(through), skipped=[key for key in keys if key not in through])
-    doubtful = {
-        key for key in through if key in refolding.failures or stored.get(key, {}) != refolding.states.get(key, {})
-    }
-    while doubtful:
-        with locked(service, projector, next(iter(doubtful)), watch) as (held, lane):
+    doubtful = {*refold.failures, *refold.compare(stored, through)}
+    if doubtful and not repair:
+        with service.database.transaction(snapshot=True, idle=idle_limit(projector)) as tx, watchdog.holding(tx):
+            keys = _settled(tx, projector, doubtful - tombstones.erased(tx, doubtful, began))
+            refold.fold(tx, through := positions(tx, projector, keys))
+            outcome.changes = [change for own in refold.differences(tx, through).values() for change in own]
+            outcome.failures = [refold.failures[key] for key in through if key in refold.failures]
+    while doubtful and repair:
+        with locked(service, projector, next(iter(doubtful)), watchdog) as (tx, lane):
             own = set(filter(lane.holds, doubtful))
             doubtful -= own
-            _settle(service, held, lane, refolding, own - tombstones.erased(held, own, began), outcome, mend)
+            _repair(service, tx, lane, refold, own - tombstones.erased(tx, own, began), outcome)
     return outcome
 
 
-def _settle(
-    service: Service, tx: Transaction, lane: Lane, refolding: Refolding, keys: set[str], outcome: Outcome, mend: bool
-) -> None:
-    through = positions(tx, lane.projector, keys)
-    refolding.fold(tx, through)
-    if mend:
-        outcome.changes += refolding.store(tx, through)
-        time_marks.forget(tx, lane.projector, through)
-    else:
-        outcome.changes += [change for own in refolding.compare(tx, through).values() for change in own]
-    failures = [refolding.failures[key] for key in through if key in refolding.failures]
-    outcome.failures += failures
-    if mend and failures:
-        parking.park(service, tx, lane, [(failure, through[failure.ordering_key]) for failure in failures])
+def _repair(service: Service, tx: Transaction, lane: Lane, refold: Refold, keys: set[str], outcome: Outcome) -> None:
+    through = positions(tx, lane.projector, _settled(tx, lane.projector, keys))
+    refold.fold(tx, through)
+    with outbox.as_history(tx):
+        outcome.changes += refold.store(tx, through)
+    watermarks.forget(tx, lane.projector, through)
+    if failed := [key for key in through if key in refold.failures]:
+        outcome.failures += [refold.failures[key] for key in failed]
+        surplus = set(parking.past_cap(service, tx, lane, failed))
+        outcome.past_cap |= bool(surplus)
+        parking.park(service, tx, lane, [(refold.failures[key], through[key]) for key in failed if key not in surplus])
         lane.move(tx, lane.position)
+
+
+def in_background(
+    service: Service, projector: Projector, name: str, groups: Iterable[list[str]], *, repair: bool
+) -> list[Outcome]:
+    """Reconcile groups of keys, and park any key that kills the process. `service` holds the lock of that name."""
+    watchdog, outcomes = Watchdog(service, projector, service.database, name), []
+    if watchdog.crash and watchdog.crash.position:
+        _blame(service, projector, watchdog, watchdog.crash.position)
+    with watchdog.running(0):
+        for keys in ([key] for group in groups for key in group) if watchdog.crashed_outside_folds else groups:
+            if watchdog.crashed_outside_folds:
+                answer_for(service.database, projector, watchdog, keys[0])
+            outcomes.append(reconcile(service, projector, keys, watchdog, repair=repair))
+    return outcomes
+
+
+def answer_for(tx: Statements, projector: Projector, watchdog: Watchdog, key: str) -> None:
+    """Until further notice the work is on this key alone, so any crash is its fault."""
+    watchdog.answerable = watchdog.suspect or entries.first_of_key(tx, projector.event_types, key)
+    watchdog.pause()
+
+
+def _blame(service: Service, projector: Projector, watchdog: Watchdog, position: int) -> None:
+    """Park the key that was being folded at the last crash. Retries show if it was the cause."""
+    if event := lookup.at(service.database, position):
+        key = event.ordering_key
+        with locked(service, projector, key, watchdog) as (tx, lane):
+            for reflected in positions(tx, projector, [key]).values():
+                parking.park(service, tx, lane, [(Failure.crash(key, position, alone=False), reflected)])
+                lane.move(tx, lane.position)

@@ -1,15 +1,18 @@
-"""For a projector that needs time order: noticing that an event is late.
+"""Watermarks, by which a lane knows whether it may fold an event onto a key's stored rows.
 
-No applied event of a key sorts after its mark. A key without a mark is refolded, so removing one is always safe.
+No applied event of a key sorts after its watermark. A key without one is refolded, so removing one is always safe.
+A projector that needs no time order uses them only while a rebuild is owed: a new version or calendar removes them all,
+so that no event is folded onto rows that the old one made.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 
-from models.event import Event
-from models.folding import Entry, time_order
-from models.projector import Projector
-from tasks import arrays
-from tasks.database import Transaction
+from models.projection.driver import Decoded, time_order
+from models.projection.projector import Projector
+from tasks.db import arrays
+from tasks.db.database import Transaction
+
+UNORDERED = "~"  # The watermark under a projector that needs no time order. It sorts after every event.
 
 _MARKS = """
     SELECT ordering_key, latest FROM projection_engine.time_marks
@@ -22,17 +25,13 @@ _RECORD = """
 _FORGET = "DELETE FROM projection_engine.time_marks WHERE projector = %s AND ordering_key = ANY(%s::text[])"
 
 
-def late_keys(tx: Transaction, projector: Projector, decoded: Sequence[tuple[Entry, Event]]) -> set[str]:
+def late_keys(tx: Transaction, projector: Projector, decoded: Sequence[Decoded]) -> set[str]:
     keys = {entry.ordering_key for entry, _ in decoded}
     marks = dict(tx.rows(_MARKS, [projector.name, arrays.array(keys)]))
-    for entry, event in decoded:
+    for entry, event in decoded if projector.time_order else ():
         if (mark := marks.pop(entry.ordering_key, None)) is not None and (order := time_order(event)) > mark:
             marks[entry.ordering_key] = order
     return keys - marks.keys()
-
-
-def advance(tx: Transaction, projector: Projector, applied: Sequence[tuple[Entry, Event]]) -> None:
-    record(tx, projector, {entry.ordering_key: time_order(event) for entry, event in applied})
 
 
 def record(tx: Transaction, projector: Projector, marks: Mapping[str, str]) -> None:

@@ -7,22 +7,24 @@ from typing import Any
 from google.api_core.exceptions import AlreadyExists, NotFound
 from google.pubsub_v1 import Subscription, Topic
 
-from tasks.errors import Problem
-from tasks.pubsub.client import PubSub, explained, patiently
+from tasks.db.errors import Problem
+from tasks.pubsub.client import PubSub, explained, retrying
 
-# What a killed bridge had pulled comes back after this long. A live bridge extends it as needed.
-ACK_DEADLINE_SECONDS = 20
+ACK_DEADLINE_SECONDS = 10  # The shortest that Pub/Sub allows. It applies until the bridge leases what it has pulled.
 RETENTION = timedelta(days=7)
 DEAD_LETTER_RETENTION = timedelta(days=30)
 MONITORING_ACK_DEADLINE_SECONDS = 300
 _ROLE = "roles/pubsub.editor"
 
-# The settings that matter, each with how to read it in words.
+# The settings that `set_up` compares, each with a function that formats its value.
 _Aspects = dict[str, Callable[[Any], str]]
 _TOPIC_ASPECTS: _Aspects = {"retention": lambda topic: _days(topic.message_retention_duration)}
+_NOT_PULLED = {"push_config": "push", "bigquery_config": "BigQuery", "cloud_storage_config": "Cloud Storage"}
 _SUBSCRIPTION_ASPECTS: _Aspects = {
     "topic": lambda it: str(it.topic),
-    "delivery": lambda it: "push" if it.push_config.push_endpoint else "pull",
+    "delivery": lambda it: next((kind for field, kind in _NOT_PULLED.items() if getattr(it, field)), "pull"),
+    "exactly-once delivery": lambda it: "on" if it.enable_exactly_once_delivery else "off",
+    "dead-letter policy": lambda it: "set" if it.dead_letter_policy.dead_letter_topic else "unset",
     "filter": lambda it: it.filter or "none",
     "ordering": lambda it: "on" if it.enable_message_ordering else "off",
     "ack deadline": lambda it: f"{it.ack_deadline_seconds} s",
@@ -30,10 +32,14 @@ _SUBSCRIPTION_ASPECTS: _Aspects = {
     "retention": lambda it: _days(it.message_retention_duration),
     "expiry": lambda it: _days(it.expiration_policy.ttl, zero="never"),
 }
+_WHY_IT_MATTERS = {
+    "exactly-once delivery": " (the journal drops duplicates anyway, and late acks will be refused)",
+    "dead-letter policy": " (a message that Pub/Sub forwards after repeated redeliveries never reaches the journal)",
+}
 
 
 def set_up(pubsub: PubSub) -> list[str]:
-    """Create what is missing and change nothing that exists. Gives a line about each topic and subscription."""
+    """Create what is missing and change nothing that exists. Returns a line about each topic and subscription."""
     project, _, name = pubsub.dead_letter_topic.partition("/topics/")
     events = {
         "topic": pubsub.topic,
@@ -61,18 +67,18 @@ def set_up(pubsub: PubSub) -> list[str]:
 
 
 def _ensure(client: Any, kind: str, wanted: Any, aspects: _Aspects) -> str:
-    """Looks first, so that what someone else owns needs no right to create."""
+    """Get before create, so that an account without permission to create can use an existing resource."""
     with explained("set up", wanted.name, _ROLE):
         try:
-            found = getattr(client, f"get_{kind}")(request={kind: wanted.name}, **patiently())
+            found = getattr(client, f"get_{kind}")(request={kind: wanted.name}, **retrying())
         except NotFound:
             try:
-                getattr(client, f"create_{kind}")(request=wanted, **patiently())
+                getattr(client, f"create_{kind}")(request=wanted, **retrying())
             except AlreadyExists:
                 return f"{wanted.name}: exists"
             return f"{wanted.name}: created"
     differences = [
-        f"{aspect} is {read(found)}, not {read(wanted)}"
+        f"{aspect} is {read(found)}, not {read(wanted)}{_WHY_IT_MATTERS.get(aspect, '')}"
         for aspect, read in aspects.items()
         if read(found) != read(wanted)
     ]
@@ -84,21 +90,21 @@ def _days(duration: timedelta | None, zero: str = "none") -> str:
 
 
 def seek(pubsub: PubSub, time: datetime) -> Iterator[str]:
-    """Have everything published since `time` delivered again. Gives a line about each subscription."""
+    """Have everything published since `time` delivered again. Returns a line about each subscription."""
     now = datetime.now(UTC)
     if time > now:
         raise Problem(f"{time.isoformat()} is in the future; seeking there would discard every waiting message")
     for path in pubsub.subscriptions:
         with explained("seek", path, _ROLE):
-            reach = _reach(pubsub.subscriber.get_subscription(request={"subscription": path}, **patiently()))
-            if not reach:
+            kept = _acked_retention(pubsub.subscriber.get_subscription(request={"subscription": path}, **retrying()))
+            if not kept:
                 raise Problem(f"{path} keeps no acked messages, nor does its topic, so a seek can bring nothing back")
-            pubsub.subscriber.seek(request={"subscription": path, "time": time}, **patiently())
-        shortfall = f", but only the last {_days(reach)} are kept" if time < now - reach else ""
+            pubsub.subscriber.seek(request={"subscription": path, "time": time}, **retrying())
+        shortfall = f", but only the last {_days(kept)} are kept" if time < now - kept else ""
         yield f"{path}: delivering again from {time.isoformat()}{shortfall}"
 
 
-def _reach(subscription: Any) -> timedelta:
+def _acked_retention(subscription: Any) -> timedelta:
     """How far back acked messages are kept."""
     own = subscription.message_retention_duration if subscription.retain_acked_messages else None
     return max(own or timedelta(), subscription.topic_message_retention_duration or timedelta())

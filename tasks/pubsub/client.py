@@ -1,5 +1,7 @@
-"""The connection to Pub/Sub: Google's clients, resource names, and its errors put into words."""
+"""The connection to Pub/Sub: Google's clients, resource names, and the translation of its errors."""
 
+import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Self
@@ -12,8 +14,8 @@ from google.pubsub_v1 import PublisherClient, SubscriberClient
 from google.pubsub_v1.services.publisher.transports import PublisherGrpcTransport
 from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransport
 
-from tasks.errors import NotFound, Outage, Problem
-from tasks.settings import Settings
+from tasks.db.errors import NotFound, Outage, Problem
+from tasks.pubsub.settings import PubSubSettings
 
 CALL_SECONDS = 30.0
 RETRY_SECONDS = 10.0
@@ -23,9 +25,9 @@ _CHANNEL_OPTIONS = [
     ("grpc.keepalive_time_ms", 30_000),
     # By default the pause between reconnections grows to two minutes, which would outlast the outage.
     ("grpc.initial_reconnect_backoff_ms", 200),
-    ("grpc.max_reconnect_backoff_ms", 2000),
+    ("grpc.max_reconnect_backoff_ms", 1000),
 ]
-_PASSING = (
+_TRANSIENT = (
     api.ServiceUnavailable,
     api.DeadlineExceeded,
     api.InternalServerError,
@@ -33,8 +35,17 @@ _PASSING = (
     api.ResourceExhausted,
     api.Aborted,
     api.Cancelled,
-    auth.TransportError,
+    api.RetryError,
 )
+# gRPC reports every failure to refresh credentials as UNAVAILABLE. These texts in it mean that Google refused them.
+_REFRESH_REFUSED = re.compile(
+    r"(invalid_(grant|scope)|(invalid|unauthorized|deleted|disabled)_client|access_denied|admin_policy_enforced"
+    r"|Reauthentication is needed|Unable to acquire impersonated credentials)[^'\"]*"
+)
+_FIX_CREDENTIALS = "replace the key in GOOGLE_APPLICATION_CREDENTIALS or log in again, and restart this process"
+
+# It would log a traceback for each failed refresh, whose cause `explained` already reports.
+logging.getLogger("grpc._plugin_wrapping").disabled = True
 
 
 class Refused(Problem):
@@ -42,9 +53,9 @@ class Refused(Problem):
 
 
 class PubSub:
-    """Both of Google's clients on one channel. Make it after a fork; it is safe to share between threads."""
+    """Both of Google's clients on one channel. Create it after any fork; it is safe to share between threads."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PubSubSettings) -> None:
         self.settings = settings
         self._channel = _open_channel(settings.pubsub_emulator_host)
         self.publisher: Any = PublisherClient(transport=PublisherGrpcTransport(channel=self._channel))
@@ -58,19 +69,19 @@ class PubSub:
 
     @property
     def topic(self) -> str:
-        return self._path("topics", self.settings.pubsub_topic)
+        return self.path_of("topics", self.settings.pubsub_topic)
 
     @property
     def dead_letter_topic(self) -> str:
-        return self._path("topics", self.settings.pubsub_dlq_topic)
+        return self.path_of("topics", self.settings.pubsub_dlq_topic)
 
     @property
     def subscriptions(self) -> list[str]:
         if not self.settings.pubsub_subscription:
             raise Problem("PUBSUB_SUBSCRIPTION names no subscription")
-        return list(dict.fromkeys(self._path("subscriptions", name) for name in self.settings.pubsub_subscription))
+        return list(dict.fromkeys(self.path_of("subscriptions", name) for name in self.settings.pubsub_subscription))
 
-    def _path(self, kind: str, name: str) -> str:
+    def path_of(self, kind: str, name: str) -> str:
         if name.startswith("projects/"):
             return name
         if self.settings.pubsub_project_id is None:
@@ -90,35 +101,46 @@ def _open_channel(emulator_host: str | None) -> Any:
         ) from None
 
 
-def patiently(timeout: float = CALL_SECONDS) -> dict[str, Any]:
-    """Options for a call that rides out a short outage. Google's defaults would hang on for minutes."""
-    retry = Retry(lambda error: isinstance(error, _PASSING), initial=0.1, maximum=2, timeout=RETRY_SECONDS)
-    return {"retry": retry, "timeout": timeout}
+def retrying(timeout: float = CALL_SECONDS) -> dict[str, Any]:
+    """Call options that retry through a short outage. Google's defaults would retry for minutes."""
+    return {"retry": Retry(_is_transient, initial=0.1, maximum=1, timeout=RETRY_SECONDS), "timeout": timeout}
+
+
+def _is_transient(error: Exception) -> bool:
+    return isinstance(error, _TRANSIENT) and not _credentials_refusal(error)
+
+
+def _credentials_refusal(error: Exception) -> str | None:
+    """Google's reason for refusing the credentials, if that is what the error means."""
+    if isinstance(error, api.ServiceUnavailable) and (found := _REFRESH_REFUSED.search(error.message)):
+        return found[0]
+    return _message(error) if isinstance(error, api.Unauthorized) else None
 
 
 @contextmanager
 def explained(action: str, path: str, role: str) -> Iterator[None]:
     """Turn Google's errors into ones that say what could not be done to `path`, and what to do about it."""
-    failed = f"cannot {action} {path}"
     try:
         yield
-    except api.NotFound:
-        raise NotFound(f"{failed}: it does not exist; check the name, or run `projections pubsub setup`") from None
-    except api.Forbidden as error:
-        raise Problem(f"{failed}: permission denied; grant this account {role} on it ({_words(error)})") from None
-    except (api.Unauthorized, auth.RefreshError) as error:
-        raise Problem(f"{failed}: Google does not accept the credentials ({_words(error)})") from None
-    except api.RetryError as error:
-        raise Outage(f"{failed}: Pub/Sub is away ({_words(error.cause)})") from None
-    except _PASSING as error:
-        raise Outage(f"{failed}: Pub/Sub is away ({_words(error)})") from None
-    except api.MethodNotImplemented:
-        raise Problem(f"{failed}: this server cannot do that; Google's emulator lacks some features") from None
-    except api.InvalidArgument as error:
-        raise Refused(f"{failed}: {_words(error)}") from None
-    except api.GoogleAPICallError as error:
-        raise Problem(f"{failed}: {_words(error)}") from None
+    except api.GoogleAPIError as error:
+        kind, cause = _diagnose(error, role)
+        raise kind(f"cannot {action} {path}: {cause}") from None
 
 
-def _words(error: Exception) -> str:
+def _diagnose(error: Exception, role: str) -> tuple[type[Problem], str]:
+    message = _message(getattr(error, "cause", error))  # A RetryError wraps the last attempt's error.
+    if refusal := _credentials_refusal(error):
+        return Problem, f"Google does not accept the credentials ({refusal}); {_FIX_CREDENTIALS}"
+    if isinstance(error, _TRANSIENT):
+        return Outage, f"Pub/Sub is not available ({message})"
+    if isinstance(error, api.NotFound):
+        return NotFound, "it does not exist; check the name, or run `projections pubsub setup`"
+    if isinstance(error, api.Forbidden):
+        return Problem, f"permission denied; grant this account {role} on it ({message})"
+    if isinstance(error, api.MethodNotImplemented):
+        return Problem, "this server does not implement the call; Google's emulator lacks some features"
+    return Refused if isinstance(error, api.InvalidArgument) else Problem, message
+
+
+def _message(error: Exception) -> str:
     return str(getattr(error, "message", error)) or type(error).__name__

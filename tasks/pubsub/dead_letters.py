@@ -1,22 +1,26 @@
 """Copy dead letters to the dead-letter topic. A letter is marked only once Pub/Sub has it, so it may go twice."""
 
+import json
 import logging
 from itertools import islice
 from time import monotonic
 from typing import Any
 
-from tasks import dead_letters
 from tasks.pubsub.client import PubSub, Refused
+from tasks.pubsub.extension import PUBLISH_DEAD_LETTERS, unpublished
 from tasks.pubsub.publishing import send
-from tasks.service import Service
-from tasks.work import PUBLISH_DEAD_LETTERS, SLICE_SECONDS
+from tasks.pubsub.settings import PubSubSettings
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import SLICE_SECONDS
 
 log = logging.getLogger(__name__)
 
 MAX_ATTRIBUTES, MAX_NAME_BYTES, MAX_VALUE_BYTES = 100, 256, 1024
 _PREFIX = "dead_letter_"
-_LETTERS_AT_A_TIME = 8  # So many of the largest events, with the most attributes, still fit one request.
-_CALL_SECONDS = 5.0  # With no retry: beat comes back, and meanwhile the worker is free to project.
+_LETTERS_AT_A_TIME = 8  # This many of the largest events, with the most attributes, fit in one request.
+_CALL_SECONDS = 5.0  # There is no retry: beat sends the task again, and the worker is free meanwhile.
+
+_PUBLISHED = "UPDATE projection_engine.dead_letters SET published = true WHERE id = ANY(%s::bigint[])"
 
 _Letter = dict[str, Any]
 
@@ -24,7 +28,7 @@ _Letter = dict[str, Any]
 def publish_dead_letters(service: Service) -> int:
     """For one slice of time, and in one process at a time, so that a Pub/Sub that hangs cannot take every worker."""
     published, slice_ends = 0, monotonic() + SLICE_SECONDS
-    with PubSub(service.settings) as pubsub:
+    with PubSub(service.settings_as(PubSubSettings)) as pubsub:
         while count := _publish_next(service, pubsub):
             published += count
             if monotonic() > slice_ends:
@@ -34,25 +38,25 @@ def publish_dead_letters(service: Service) -> int:
 
 
 def _publish_next(service: Service, pubsub: PubSub) -> int:
-    with service.database.transaction() as claim:
-        if not claim.claim("publish dead letters"):
+    with service.database.transaction() as guard:
+        if not guard.advisory_lock("publish dead letters"):
             return 0
-        if not (letters := dead_letters.unpublished(service, _LETTERS_AT_A_TIME)):
+        if not (letters := unpublished(service, _LETTERS_AT_A_TIME)):
             return 0
         try:
             _send(pubsub, [_message(letter) for letter in letters])
         except Refused:
             for letter in letters:
                 _send_alone(pubsub, letter)
-                dead_letters.mark_published(service, [letter["id"]])
-                claim.run("SELECT")
+                service.database.run(_PUBLISHED, [[letter["id"]]])
+                guard.run("SELECT")
         else:
-            dead_letters.mark_published(service, [letter["id"] for letter in letters])
+            service.database.run(_PUBLISHED, [[letter["id"] for letter in letters]])
         return len(letters)
 
 
 def _send_alone(pubsub: PubSub, letter: _Letter) -> None:
-    """If even the notice is refused, the fault is the topic's: that is raised, and the letter waits."""
+    """If the topic also refuses the short stand-in message, the topic is at fault, and the letter waits."""
     try:
         _send(pubsub, [_message(letter)])
     except Refused as refusal:
@@ -66,9 +70,11 @@ def _send(pubsub: PubSub, messages: list[dict[str, Any]]) -> None:
 
 def _message(letter: _Letter) -> dict[str, Any]:
     about = _about(letter)
-    type_first = sorted(letter["attributes"].items(), key=lambda attribute: attribute[0] != "event_type")
+    type_first = sorted(
+        json.loads(letter["attributes"] or "{}").items(), key=lambda attribute: attribute[0] != "event_type"
+    )
     original = ((name, _cut(value)) for name, value in type_first if _may_be_sent(name))
-    return {"data": letter["data"], "attributes": dict(islice(original, MAX_ATTRIBUTES - len(about))) | about}
+    return {"data": bytes(letter["data"]), "attributes": dict(islice(original, MAX_ATTRIBUTES - len(about))) | about}
 
 
 def _about(letter: _Letter) -> dict[str, str]:
@@ -77,7 +83,7 @@ def _about(letter: _Letter) -> dict[str, str]:
 
 
 def _may_be_sent(name: str) -> bool:
-    """Pub/Sub adds attributes that it does not take back, and a message may have been a dead letter before."""
+    """Pub/Sub adds attributes that a publisher may not send, and a message may have been a dead letter before."""
     return 0 < len(name.encode()) <= MAX_NAME_BYTES and not name.lower().startswith(("goog", _PREFIX))
 
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from google.pubsub_v1 import PublishRequest
 
-from models.message import Message
-from models.parsing import route
-from tasks.pubsub.client import PubSub, explained, patiently
+from models.events.message import Message
+from models.events.parsing import Parser
+from tasks.pubsub.client import PubSub, explained, retrying
 
 MAX_REQUEST_MESSAGES = 1000
 MAX_DATA_BYTES = 9_500_000  # A request holds 10 MB, which leaves room for the largest set of attributes.
@@ -19,7 +19,7 @@ _PARALLEL_KEYS = 8
 _Outgoing = dict[str, Any]  # The fields of a PubsubMessage.
 
 
-def publish(pubsub: PubSub, messages: Iterable[Message]) -> None:
+def publish(pubsub: PubSub, parser: Parser, messages: Iterable[Message]) -> None:
     """Return once Pub/Sub has them all, each ordering key's in the order given.
 
     An invalid message goes too, with no key, so that the bridge rejects and keeps it. One that is too large for
@@ -27,7 +27,7 @@ def publish(pubsub: PubSub, messages: Iterable[Message]) -> None:
     """
     by_key: defaultdict[str, list[_Outgoing]] = defaultdict(list)
     for message in messages:
-        event_type, key = route(message.data) or ("", "")
+        event_type, key = parser.route(message.data) or ("", "")
         attributes = {"event_type": event_type} if event_type else None
         by_key[key].append({"data": message.data[:MAX_DATA_BYTES], "attributes": attributes, "ordering_key": key})
 
@@ -57,4 +57,4 @@ def send(pubsub: PubSub, topic: str, messages: list[_Outgoing], options: dict[st
     """One request, built as plain protobuf, which is many times faster than through the client's wrappers."""
     request = PublishRequest.wrap(PublishRequest.pb()(topic=topic, messages=messages))
     with explained("publish to", topic, "roles/pubsub.publisher"):
-        pubsub.publisher.publish(request=request, **(options or patiently()))
+        pubsub.publisher.publish(request=request, **(options or retrying()))

@@ -1,36 +1,47 @@
 """Move one subscription's messages into the journal: pull, append, ack.
 
-Each step has a thread, so the next pulls and the last acks overlap the append. There is one of each, joined by queues,
-so the journal gets messages in the order they were pulled. Nothing is acked before its commit and nothing is ever
-nacked, because a nack uses up a delivery attempt. Whatever is let go without an ack comes back by itself.
+Pulls and acks overlap the append, and the journal gets messages in the order in which their pulls ended. Several pulls
+can be outstanding, which keeps each key's order because Pub/Sub gives out no more of a key until the last are acked.
+Another thread renews the leases (ack deadlines) of the messages in memory. A message is acked only after its commit.
+None is nacked, because a nack uses up a delivery attempt, and Pub/Sub redelivers an unacked message anyway.
 """
 
 import logging
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from queue import Empty, Queue
 from threading import Condition, Event, Thread
 
-from models.message import Message
-from tasks.errors import Outage, Problem
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
+
+from models.events.message import Message
+from tasks.db.errors import Outage, Problem
+from tasks.pubsub import pull_count
 from tasks.pubsub.subscription import Delivery, Subscription
 
 log = logging.getLogger(__name__)
 
 MAX_WAITING_BYTES = 8_000_000
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 2.0
-_LEASE_SECONDS = 20
-_RENEW_SECONDS = 3.0  # Twice this is less than the shortest ack deadline that a subscription can have.
-_BEHIND_SECONDS = 1.0  # Messages that are older when pulled are a backlog.
-_GATHER_SECONDS, _NEXT_PULL_SECONDS = 1.0, 0.1
+_BACKOFF = wait_exponential(multiplier=0.1, max=1)
+_LEASE_SECONDS = 5  # A killed bridge's messages are redelivered after this long.
+_RENEW_SECONDS = 1.5
+_MAX_HOLD_SECONDS = 600.0  # Leases then lapse, so that a bridge that can reach the database gets the messages.
+_BEHIND_SECONDS = 1.0  # Messages that are older than this when pulled count as a backlog.
+_GATHER_SECONDS, _NEXT_PULL_SECONDS = 1.0, 0.1  # How long a backlog's batch waits to fill: in all, and for each pull.
+_UNACKED_BATCHES = 8
 _STUCK_SECONDS = 30.0
-_GIVE_WAY_SECONDS = 600.0  # After this long another bridge, which may reach the database, gets its turn.
-_LAST_PULL_SECONDS = 0.5  # A pull that takes longer is idle.
+_LAST_PULL_SECONDS = 0.5  # At shutdown, a pull that takes longer is assumed to have no messages.
 _DRAIN_SECONDS = 8.0  # Docker and Cloud Run kill a process 10 s after SIGTERM.
 
+# It is given the messages, and a function to call once they are committed.
 Append = Callable[[list[Message], Callable[[], None]], object]
+
+
+class _Stopped(Exception):
+    """The relay was stopped while a step waited to retry."""
 
 
 class Relay:
@@ -38,24 +49,35 @@ class Relay:
         self.subscription = subscription
         self.ever_pulled = False
         self.crash: Exception | None = None
-        self.problems: dict[str, Problem] = {}  # By step: why it last failed, until it works again.
+        self.problems: dict[str, Problem] = {}  # The latest failure of each step, until that step succeeds.
         self._append = append
         self._batch_size = batch_size
-        self._changed = Condition()
+        self._changed = Condition()  # Guards `_waiting`, `_appending` and `_pulls_over`.
         self._waiting: deque[Delivery] = deque()
         self._appending: list[Delivery] = []
-        self._committed: Queue[list[str] | None] = Queue(maxsize=2)
+        self._committed: Queue[list[str] | None] = Queue(maxsize=_UNACKED_BATCHES)
         self._stopping = Event()
         self._stopped_at = 0.0
         self._pulls_over = False
-        self._puller, self._appender, self._acker = (
-            Thread(target=self._guarded, args=[step], daemon=True)
-            for step in (self._keep_pulling, self._keep_appending, self._keep_settling)
+        self._wanted_pulls = 1
+        self._pullers: dict[int, Thread] = {}  # By number. Those past the wanted count end after their pull.
+        self._appender, self._acker, self._leaser = map(
+            self._thread, (self._keep_appending, self._keep_acking, self._keep_leasing)
         )
 
+    def _thread(self, step: Callable[[], None]) -> Thread:
+        return Thread(target=self._record_crash, args=[step], daemon=True)
+
     def start(self) -> None:
-        for thread in (self._puller, self._appender, self._acker):
+        for thread in (self._appender, self._acker, self._leaser):
             thread.start()
+        with self._changed:
+            self._start_pullers()
+
+    def _start_pullers(self) -> None:
+        for number in set(range(self._wanted_pulls)) - self._pullers.keys():
+            self._pullers[number] = self._thread(partial(self._keep_pulling, number))
+            self._pullers[number].start()
 
     def stop(self) -> None:
         self._stopped_at = time.monotonic()
@@ -64,8 +86,11 @@ class Relay:
             self._changed.notify_all()
 
     def drain(self) -> None:
-        """After `stop`: wait until what was pulled is appended and acked, but not for ever."""
-        self._puller.join(max(0, self._stopped_at + _LAST_PULL_SECONDS - time.monotonic()))
+        """After `stop`: wait until what was pulled is appended and acked, for at most `_DRAIN_SECONDS`."""
+        with self._changed:
+            pullers = list(self._pullers.values())
+        for puller in pullers:
+            puller.join(max(0, self._stopped_at + _LAST_PULL_SECONDS - time.monotonic()))
         with self._changed:
             self._pulls_over = True
             self._changed.notify_all()
@@ -81,20 +106,22 @@ class Relay:
             return f"messages from {self.subscription.path} have waited over {_STUCK_SECONDS:g} s for the journal"
         return None
 
-    def _guarded(self, step: Callable[[], None]) -> None:
+    def _record_crash(self, step: Callable[[], None]) -> None:
         try:
             step()
+        except _Stopped:
+            pass
         except Exception as error:
             self.crash = error
 
-    def _keep_pulling(self) -> None:
-        while self._wait_for_room() and self._insist("pull", self._pull, Problem):
-            pass
-
-    def _wait_for_room(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._stopping.is_set() or self._has_room())
-        return not self._stopping.is_set()
+    def _keep_pulling(self, number: int) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._stopping.is_set() or self._has_room())
+                if self._stopping.is_set() or number >= self._wanted_pulls:
+                    del self._pullers[number]
+                    return
+            self._retry("pull", self._pull)
 
     def _has_room(self) -> bool:
         return (
@@ -104,12 +131,14 @@ class Relay:
         )
 
     def _pull(self) -> None:
-        # A pull that does not wait tells at once whether Pub/Sub is there.
+        # A pull that does not wait shows at once whether Pub/Sub is reachable.
         delivery = self.subscription.pull(wait=self.ever_pulled and "pull" not in self.problems)
         self.ever_pulled = True
-        if delivery.messages:
-            with self._changed:
+        with self._changed:
+            self._wanted_pulls = pull_count.adapted(self._wanted_pulls, delivery, self._batch_size, MAX_WAITING_BYTES)
+            if delivery.messages:
                 self._waiting.append(delivery)
+                self._start_pullers()
                 self._changed.notify_all()
 
     def _keep_appending(self) -> None:
@@ -120,13 +149,12 @@ class Relay:
                 for start in range(0, len(messages), self._batch_size):
                     batch = slice(start, start + self._batch_size)
                     on_commit = partial(self._committed.put, ack_ids[batch])
-                    if not self._insist("append", partial(self._append, messages[batch], on_commit), Outage):
-                        return
+                    self._retry("append", partial(self._append, messages[batch], on_commit))
         finally:
             self._committed.put(None)
 
     def _take_waiting(self) -> list[Delivery]:
-        """As many whole deliveries as fit a batch, or one that does not. None means that no more will come."""
+        """As many whole deliveries as fit a batch, or a single larger one. Empty once the relay has stopped."""
         with self._changed:
             self._appending = []
             self._changed.notify_all()
@@ -140,7 +168,7 @@ class Relay:
             return self._appending
 
     def _gather(self) -> None:
-        """A backlog drains sooner in large batches, so let its pulls add up while they follow closely on each other."""
+        """Large batches drain a backlog faster, so wait for more pulls as long as they arrive in quick succession."""
         ends = time.monotonic() + _GATHER_SECONDS
         while self._waiting and self._waiting[-1].age > _BEHIND_SECONDS and self._has_room():
             left = min(ends, self._waiting[-1].pulled_at + _NEXT_PULL_SECONDS) - time.monotonic()
@@ -148,49 +176,67 @@ class Relay:
                 return
             self._changed.wait(left)
 
-    def _keep_settling(self) -> None:
-        renew_at = 0.0
-        while True:
-            if time.monotonic() >= renew_at:
-                self._try(self._renew_leases)
-                renew_at = time.monotonic() + _RENEW_SECONDS
+    def _keep_acking(self) -> None:
+        """All that was committed during one request goes in the next."""
+        batches: list[list[str] | None] = []
+        while None not in batches:
             try:
-                ack_ids = self._committed.get(timeout=max(0, renew_at - time.monotonic()))
-            except Empty:
-                continue
-            if ack_ids is None:
-                return
-            self._try(partial(self.subscription.acknowledge, ack_ids))
+                batches = [self._committed.get(timeout=_STUCK_SECONDS)]
+                batches += [self._committed.get() for _ in range(self._committed.qsize())]
+                self.subscription.acknowledge([ack_id for batch in batches for ack_id in batch or ()])
+            except Empty:  # Any messages whose ack failed have gone to another bridge.
+                self._succeeded("ack")
+            except Problem as problem:
+                self._failed("ack", problem, "the messages will be redelivered and dropped as duplicates")
+            else:
+                self._succeeded("ack")
 
-    def _renew_leases(self) -> None:
-        now = time.monotonic()
-        due = [each for each in self._held() if _RENEW_SECONDS < now - each.pulled_at < _GIVE_WAY_SECONDS]
-        self.subscription.extend([ack_id for delivery in due for ack_id in delivery.ack_ids], _LEASE_SECONDS)
+    def _keep_leasing(self) -> None:
+        """Lease each pull as it arrives, which replaces the subscription's longer ack deadline, and then renew it."""
+        leased: set[Delivery] = set()
+        renew_at = 0.0
+        while self._appender.is_alive():
+            if time.monotonic() >= renew_at:
+                leased.clear()
+                renew_at = time.monotonic() + _RENEW_SECONDS
+            with self._changed:
+                self._changed.wait_for(lambda: not leased.issuperset(self._held()), renew_at - time.monotonic())
+                due = [delivery for delivery in self._held() if delivery not in leased]
+            leased.update(due)
+            ack_ids = [ack_id for delivery in filter(self._worth_holding, due) for ack_id in delivery.ack_ids]
+            with suppress(Problem):  # The messages may be acked by now. If Pub/Sub is failing, the pull reports it.
+                self.subscription.extend(ack_ids, _LEASE_SECONDS)
+
+    def _worth_holding(self, delivery: Delivery) -> bool:
+        """An outage passes. Any other failure may be this bridge's own, so another bridge should get the messages."""
+        problem = self.problems.get("append")
+        passing = problem is None or isinstance(problem, Outage)
+        return passing and time.monotonic() - delivery.pulled_at < _MAX_HOLD_SECONDS
 
     def _held(self) -> list[Delivery]:
         with self._changed:
             return [*self._appending, *self._waiting]
 
-    def _try(self, settle: Callable[[], None]) -> None:
-        try:
-            settle()
-        except Problem as problem:
-            log.warning("%s; the messages will come again and be dropped as duplicates", problem)
+    def _retry(self, step: str, work: Callable[[], object]) -> None:
+        """Repeat `work` with backoff until it succeeds or the relay is stopped."""
 
-    def _insist(self, step: str, work: Callable[[], object], passing: type[Problem]) -> bool:
-        """Repeat `work` until it succeeds. False means that the relay was stopped first."""
-        pause = _FIRST_PAUSE_SECONDS
-        while True:
-            try:
-                work()
-            except passing as problem:
-                if type(self.problems.get(step)) is not type(problem):
-                    log.warning("%s; trying again until it works", problem)
-                self.problems[step] = problem
-                if self._stopping.wait(pause):
-                    return False
-                pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            else:
-                if self.problems.pop(step, None):
-                    log.info("%s: can %s again", self.subscription.path, step)
-                return True
+        def record(attempt: RetryCallState) -> None:
+            problem = attempt.outcome and attempt.outcome.exception()
+            assert isinstance(problem, Problem)
+            self._failed(step, problem, "trying again until it works")
+
+        Retrying(self._sleep, wait=_BACKOFF, retry=retry_if_exception_type(Problem), after=record)(work)
+        self._succeeded(step)
+
+    def _failed(self, step: str, problem: Problem, consequence: str) -> None:
+        if str(self.problems.get(step)) != str(problem):
+            log.warning("%s; %s", problem, consequence)
+        self.problems[step] = problem
+
+    def _succeeded(self, step: str) -> None:
+        if self.problems.pop(step, None):
+            log.info("%s: can %s again", self.subscription.path, step)
+
+    def _sleep(self, seconds: float) -> None:
+        if self._stopping.wait(seconds):
+            raise _Stopped

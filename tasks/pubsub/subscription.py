@@ -1,30 +1,30 @@
-"""Pull from one subscription, and settle what was pulled.
+"""Pull from one subscription, ack messages, and extend their leases.
 
 Pulls are unary: with ordering on, the streaming client hands over a key's messages one by one, which defeats batching.
 """
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from google.api_core.exceptions import DeadlineExceeded
-from google.pubsub_v1 import AcknowledgeRequest, PullResponse
+from google.pubsub_v1 import AcknowledgeRequest, ModifyAckDeadlineRequest, PullResponse
 
-from models.message import Message
-from tasks.pubsub.client import PubSub, explained, patiently
+from models.events.message import Message
+from tasks.pubsub.client import PubSub, Refused, explained, retrying
 
 MAX_PULL_MESSAGES = 1000
 _MAX_ACK_IDS = 1000  # A request holds 512 KB, and an id is some 200 bytes.
 _PULL_SECONDS = 8.0
-_PROBE_SECONDS = 5.0
+_SHORT_CALL_SECONDS = 5.0
 
 
 @dataclass(frozen=True, eq=False)
 class Delivery:
-    """What one pull brought."""
+    """The messages from one pull."""
 
     messages: list[Message]
     ack_ids: list[str]
@@ -40,14 +40,14 @@ class Subscription:
         self._max_messages = min(pubsub.settings.pubsub_max_messages, MAX_PULL_MESSAGES)
 
     def pull(self, *, wait: bool = True) -> Delivery:
-        """The next messages, or none. Returning at all proves that Pub/Sub answers."""
+        """The next messages, or none if the subscription is idle. Raises `Outage` if Pub/Sub does not answer."""
         with self._explained("pull from"):
             try:
                 response = self._pull(wait)
             except DeadlineExceeded:
                 if not wait:
                     raise
-                # An idle subscription ends a pull like this, but so does a dead connection. Only the first answers.
+                # An idle subscription and a dead connection both time out. A pull that does not wait tells them apart.
                 response = self._pull(wait=False)
         received = PullResponse.pb(response).received_messages
         messages = [_unwrap(each.message) for each in received]
@@ -56,21 +56,37 @@ class Subscription:
         return Delivery(messages, [each.ack_id for each in received], size, time.monotonic(), age)
 
     def acknowledge(self, ack_ids: list[str]) -> None:
-        with self._explained("ack on"):
-            for some in _per_request(ack_ids):
-                request = AcknowledgeRequest.pb()(subscription=self.path, ack_ids=some)
-                self._client.acknowledge(request=AcknowledgeRequest.wrap(request), **patiently(_PROBE_SECONDS))
+        def ack(some: list[str]) -> None:
+            request = AcknowledgeRequest.pb()(subscription=self.path, ack_ids=some)
+            self._client.acknowledge(request=AcknowledgeRequest.wrap(request), **retrying(_SHORT_CALL_SECONDS))
+
+        self._in_requests("ack on", ack, ack_ids)
 
     def extend(self, ack_ids: list[str], seconds: int) -> None:
-        """Keep messages from being delivered again for `seconds` from now."""
-        with self._explained("extend leases on"):
-            for some in _per_request(ack_ids):
-                request = {"subscription": self.path, "ack_ids": some, "ack_deadline_seconds": seconds}
-                self._client.modify_ack_deadline(request=request, retry=None, timeout=_PROBE_SECONDS)
+        """Set the messages' leases to end `seconds` from now, whether that is sooner or later than before."""
+
+        def lease(some: list[str]) -> None:
+            request = ModifyAckDeadlineRequest.pb()(subscription=self.path, ack_ids=some, ack_deadline_seconds=seconds)
+            wrapped = ModifyAckDeadlineRequest.wrap(request)
+            self._client.modify_ack_deadline(request=wrapped, retry=None, timeout=_SHORT_CALL_SECONDS)
+
+        self._in_requests("extend leases on", lease, ack_ids)
+
+    def _in_requests(self, action: str, call: Callable[[list[str]], None], ack_ids: list[str]) -> None:
+        """With exactly-once delivery, one expired id makes its request fail. The later requests are still sent."""
+        refusal = None
+        for start in range(0, len(ack_ids), _MAX_ACK_IDS):
+            try:
+                with self._explained(action):
+                    call(ack_ids[start : start + _MAX_ACK_IDS])
+            except Refused as error:
+                refusal = error
+        if refusal:
+            raise refusal
 
     def _pull(self, wait: bool) -> Any:
         request = {"subscription": self.path, "max_messages": self._max_messages, "return_immediately": not wait}
-        return self._client.pull(request=request, retry=None, timeout=_PULL_SECONDS if wait else _PROBE_SECONDS)
+        return self._client.pull(request=request, retry=None, timeout=_PULL_SECONDS if wait else _SHORT_CALL_SECONDS)
 
     def _explained(self, action: str) -> AbstractContextManager[None]:
         return explained(action, self.path, "roles/pubsub.subscriber")
@@ -83,7 +99,3 @@ def _unwrap(raw: Any) -> Message:
         {name: attributes[name] for name in attributes} or None,
         datetime.fromtimestamp(published.seconds + published.nanos / 1e9, UTC),
     )
-
-
-def _per_request(ack_ids: list[str]) -> Iterator[list[str]]:
-    return (ack_ids[start : start + _MAX_ACK_IDS] for start in range(0, len(ack_ids), _MAX_ACK_IDS))

@@ -3,30 +3,14 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from models.keys import PREFIXES
-from models.projector import Projector
-from tasks.database import Statements
+from models.projection.projector import Projector
+from tasks.db.database import Statements
+from tasks.journal import survey
 
 Chunk = tuple[str, str]  # From the first key up to, but not including, the second.
 
 MAX_KEYS = 5000  # In one refold. Only rows that no event explains can make a chunk hold many more.
 
-# Hops along the index, `size` events at a time.
-_STARTS = """
-    WITH RECURSIVE starts (key) AS (
-        SELECT %(first)s::text COLLATE "C"
-        UNION ALL
-        SELECT (
-            SELECT ordering_key FROM projection_engine.journal WHERE ordering_key > key AND ordering_key < %(end)s
-            ORDER BY ordering_key OFFSET %(size)s LIMIT 1
-        ) FROM starts WHERE key IS NOT NULL
-    )
-    SELECT key FROM starts WHERE key IS NOT NULL LIMIT %(limit)s
-"""
-_KEYS = """
-    SELECT DISTINCT ordering_key FROM projection_engine.journal
-    WHERE ordering_key >= %s AND ordering_key < %s AND position + 0 >= %s
-"""
 _OWNERS = """
     SELECT DISTINCT "{owner}" FROM "{table}" WHERE "{owner}" >= %(first)s AND (%(end)s IS NULL OR "{owner}" < %(end)s)
 """
@@ -38,11 +22,11 @@ def of_key(ordering_key: str) -> Chunk:
 
 def _whole(projector: Projector) -> list[Chunk]:
     """A range for each kind of key that its rows belong to: `user;` follows every `user:...`."""
-    return [(prefix, f"{prefix[:-1]};") for prefix in sorted({PREFIXES[table.owner] for table in projector.tables})]
+    return [(prefix, f"{prefix[:-1]};") for prefix in sorted({table.prefix for table in projector.tables})]
 
 
 def _cut(tx: Statements, first: str, end: str, size: int, limit: int | None = None) -> list[Chunk]:
-    return list(pairwise([*tx.values(_STARTS, {"first": first, "end": end, "size": size, "limit": limit}), end]))
+    return list(pairwise([*survey.range_starts(tx, first, end, size, limit), end]))
 
 
 def plan(tx: Statements, projector: Projector, size: int) -> list[Chunk]:
@@ -59,9 +43,9 @@ def following(tx: Statements, projector: Projector, key: str, size: int) -> Chun
 def keys_in(tx: Statements, projector: Projector, chunk: Chunk, from_position: int = 0) -> Iterator[list[str]]:
     """The keys with an event at or after that position; from the start, also those that have only rows."""
     first, end = chunk
-    keys = set(tx.values(_KEYS, [first, end, from_position]))
+    keys = set(survey.keys_between(tx, first, end, from_position))
     for table in projector.tables if from_position <= 1 else ():
-        if first.startswith(prefix := PREFIXES[table.owner]):
+        if first.startswith(prefix := table.prefix):
             bounds = {"first": first[len(prefix) :], "end": end[len(prefix) :] if end.startswith(prefix) else None}
             owners = tx.values(_OWNERS.format(table=table.name, owner=table.owner), bounds)
             keys.update(prefix + owner for owner in owners)

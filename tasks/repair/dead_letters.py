@@ -3,38 +3,35 @@
 A letter is `retrying` while its policy has attempts left, then `dead`, and in the end `resolved` or `discarded`.
 """
 
-import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from models.keys import user_key
-from tasks import checkpoints
-from tasks.errors import NotFound, Problem
-from tasks.names import checked_serial
-from tasks.selection import Selection, with_message
-from tasks.service import Service
-from tasks.work import retry_parked
+from tasks.db.errors import NotFound, Problem
+from tasks.projection import checkpoints
+from tasks.repair.selection import FIRST, Paging, Selection, with_message
+from tasks.runtime.arguments import checked_serial
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import retry_parked
 
 OPEN = ("retrying", "dead")
 STATES = (*OPEN, "resolved", "discarded")
 
-_SUMMARY = """
-    id, state, projector, ordering_key, position, event_id, event_type, error, attempts,
+KINDS = ("fold", "conflict", "message")
+
+_KIND = "CASE WHEN projector IS NULL THEN 'conflict' WHEN position IS NULL THEN 'message' ELSE 'fold' END"
+_SUMMARY = f"""
+    id, {_KIND} AS kind, state, projector, ordering_key, position, event_id, event_type, error, attempts,
     first_failed_at, last_failed_at, closed_at
 """
-_LIST = f"""
-    SELECT {_SUMMARY} FROM projection_engine.dead_letters
+_CHOSEN = f"""
+    FROM projection_engine.dead_letters
     WHERE state = ANY(%(states)s) AND (%(ids)s IS NULL OR id = ANY(%(ids)s::bigint[]))
       AND (%(projector)s IS NULL OR projector = %(projector)s)
-      AND (%(user_id)s IS NULL OR ordering_key = %(prefix)s || %(user_id)s)
+      AND (%(keys)s::text[] IS NULL OR ordering_key = ANY(%(keys)s::text[]))
       AND (%(error)s IS NULL OR strpos(lower(error), lower(%(error)s)) > 0)
-    ORDER BY id LIMIT %(limit)s
+      AND (%(kind)s IS NULL OR {_KIND} = %(kind)s)
 """
 _ONE = f"SELECT {_SUMMARY}, traceback, data, attributes FROM projection_engine.dead_letters WHERE id = %s"
-_COUNTS = """
-    SELECT projector, state, count(*) FROM projection_engine.dead_letters WHERE state IN ('retrying', 'dead')
-    GROUP BY projector, state
-"""
 _DISCARD = """
     WITH letter AS (
         UPDATE projection_engine.dead_letters SET state = 'discarded', closed_at = now()
@@ -43,22 +40,30 @@ _DISCARD = """
         UPDATE projection_engine.parked SET retry_at = now() WHERE dead_letter_id IN (SELECT id FROM letter)
     )
     INSERT INTO projection_engine.discards (projector, ordering_key, position)
-    SELECT projector, ordering_key, position FROM letter WHERE projector IS NOT NULL ON CONFLICT DO NOTHING
+    SELECT projector, ordering_key, position FROM letter WHERE position IS NOT NULL ON CONFLICT DO NOTHING
 """
-_UNPUBLISHED = f"""
-    SELECT {_SUMMARY}, data, attributes FROM projection_engine.dead_letters
-    WHERE NOT published AND state <> 'retrying' ORDER BY id LIMIT %s
-"""
-_PUBLISHED = "UPDATE projection_engine.dead_letters SET published = true WHERE id = ANY(%s::bigint[])"
+
+
+def _asked(service: Service, selection: Selection, states: Sequence[str]) -> dict[str, Any]:
+    if selection.projector is not None and selection.projector not in service.registry.reactions:
+        service.registry.projector(selection.projector)
+    return selection.parameters() | {"states": list(states), "keys": selection.person(service.database)}
 
 
 def select(
-    service: Service, selection: Selection, states: Sequence[str] = ("dead",), limit: int | None = None
+    service: Service,
+    selection: Selection,
+    states: Sequence[str] = ("dead",),
+    limit: int | None = None,
+    paging: Paging = FIRST,
 ) -> list[dict[str, Any]]:
-    if selection.projector is not None:
-        service.registry.projector(selection.projector)
-    asked = selection.parameters() | {"states": list(states), "limit": limit, "prefix": user_key("")}
-    return service.database.records(_LIST, asked)
+    return service.database.records(
+        f"SELECT {_SUMMARY} {_CHOSEN} {paging.sql(limit)}", _asked(service, selection, states)
+    )
+
+
+def count(service: Service, selection: Selection, states: Sequence[str]) -> int:
+    return int(service.database.value(f"SELECT count(*) {_CHOSEN}", _asked(service, selection, states)))
 
 
 def select_open(service: Service, selection: Selection, everything: bool) -> list[dict[str, Any]]:
@@ -75,16 +80,13 @@ def show(service: Service, letter_id: int) -> dict[str, Any]:
     return with_message(found[0])
 
 
-def counts(service: Service) -> dict[tuple[str | None, str], int]:
-    """Open letters by projector and state. Conflicts are under None."""
-    return {(projector, state): count for projector, state, count in service.database.rows(_COUNTS)}
-
-
 def discard(service: Service, letter_id: int) -> dict[str, Any]:
-    """The projector does without this event from now on, through every rebuild. Its key's retry becomes due."""
+    """The projector skips this event from now on, in rebuilds too. Its key's retry becomes due."""
     letter = show(service, letter_id)
     with service.database.transaction() as tx:
-        if name := letter["projector"]:
+        for extension in service.registry.extensions:
+            extension.discard(service, tx, letter)
+        if (name := letter["projector"]) and letter["position"]:
             checkpoints.lock_all(service, tx, name)
         if name in service.registry.projectors:
             service.wake_after(tx, retry_parked(name, delay=1))
@@ -92,13 +94,3 @@ def discard(service: Service, letter_id: int) -> dict[str, Any]:
     if (letter := show(service, letter_id))["state"] != "discarded":
         raise Problem(f"dead letter {letter_id} is resolved: its event was applied, so there is nothing to discard")
     return letter
-
-
-def unpublished(service: Service, limit: int) -> list[dict[str, Any]]:
-    """With `data` as the original bytes and `attributes` as a dict."""
-    letters = service.database.records(_UNPUBLISHED, [limit])
-    return [one | {"data": bytes(one["data"]), "attributes": json.loads(one["attributes"] or "{}")} for one in letters]
-
-
-def mark_published(service: Service, ids: Collection[int]) -> None:
-    service.database.run(_PUBLISHED, [list(ids)])

@@ -4,31 +4,46 @@ import json
 from collections import Counter
 from typing import Any
 
-from models.message import Message
-from tasks import journal
-from tasks.errors import NotFound
-from tasks.names import checked_serial
-from tasks.selection import Selection, with_message
-from tasks.service import Service
+from models.events.keys import user_of
+from models.events.message import Message
+from tasks.db.errors import NotFound
+from tasks.ingest import intake, quarantine
+from tasks.repair import actions
+from tasks.repair.selection import FIRST, Paging, Selection, with_message
+from tasks.runtime.arguments import checked_serial
+from tasks.runtime.service import Service
 
 _PAGE = 50  # Messages. One may be as large as Pub/Sub allows.
 
 # An inline projector's refusal starts with its name.
-_CHOSEN = """
+_KIND = "CASE WHEN reason ~ '^[a-z0-9_]+ (refused it|could not check it)' THEN 'refused' ELSE 'invalid' END"
+_SUMMARY = f"id, {_KIND} AS kind, rejected_at, user_ids, reason, octet_length(data) AS bytes"
+_CHOSEN = f"""
     FROM projection_engine.rejected
     WHERE (%(ids)s IS NULL OR id = ANY(%(ids)s::bigint[]))
       AND (%(projector)s IS NULL OR starts_with(reason, %(projector)s || ' refused it'))
-      AND (%(user_id)s IS NULL OR %(user_id)s = ANY(user_ids))
+      AND (%(users)s::text[] IS NULL OR user_ids && %(users)s::text[])
       AND (%(error)s IS NULL OR strpos(lower(reason), lower(%(error)s)) > 0)
+      AND (%(kind)s IS NULL OR {_KIND} = %(kind)s)
 """
-_LIST = f"SELECT id, rejected_at, user_ids, reason, octet_length(data) AS bytes {_CHOSEN} ORDER BY id LIMIT %(limit)s"
-_NEXT = f"SELECT id, data, attributes {_CHOSEN} AND id > %(after)s ORDER BY id LIMIT {_PAGE}"
-_ONE = "SELECT id, rejected_at, user_ids, reason, data, attributes FROM projection_engine.rejected WHERE id = %s"
+_NEXT = f"SELECT id, data, attributes, digest {_CHOSEN} AND id > %(after)s ORDER BY id LIMIT {_PAGE}"
+_ONE = f"SELECT {_SUMMARY}, data, attributes FROM projection_engine.rejected WHERE id = %s"
 _REMOVE = "DELETE FROM projection_engine.rejected WHERE id = ANY(%s::bigint[])"
 
 
-def select(service: Service, selection: Selection, limit: int | None = None) -> list[dict[str, Any]]:
-    return service.database.records(_LIST, selection.parameters() | {"limit": limit})
+def _asked(service: Service, selection: Selection) -> dict[str, Any]:
+    keys = selection.person(service.database)
+    return selection.parameters() | {"users": [user_of(key) for key in keys] if keys else None}
+
+
+def select(
+    service: Service, selection: Selection, limit: int | None = None, paging: Paging = FIRST
+) -> list[dict[str, Any]]:
+    return service.database.records(f"SELECT {_SUMMARY} {_CHOSEN} {paging.sql(limit)}", _asked(service, selection))
+
+
+def count(service: Service, selection: Selection) -> int:
+    return int(service.database.value(f"SELECT count(*) {_CHOSEN}", _asked(service, selection)))
 
 
 def show(service: Service, message_id: int) -> dict[str, Any]:
@@ -37,17 +52,18 @@ def show(service: Service, message_id: int) -> dict[str, Any]:
     return with_message(found[0])
 
 
+@actions.recorded("retry rejected")
 def retry(service: Service, selection: Selection, everything: bool = False) -> dict[str, int]:
-    """For when the cause has gone: a clock was ahead, a zone was new, or a rule has changed."""
+    """Useful once the cause has gone: a clock was ahead, a zone was new, or a rule has changed."""
     selection.check_deliberate(everything)
     for message_id in selection.ids:
         show(service, message_id)
     counts, after = Counter({"accepted": 0, "duplicate": 0, "rejected": 0}), 0
-    while page := service.database.rows(_NEXT, selection.parameters() | {"after": after}):
-        messages = [Message(bytes(data), json.loads(sent or "{}"), line=number) for number, data, sent in page]
-        receipt = journal.append(service, messages)
-        again = {rejection.message.line for rejection in receipt.rejections}
-        service.database.run(_REMOVE, [[message.line for message in messages if message.line not in again]])
-        counts.update(accepted=receipt.accepted, duplicate=receipt.duplicate, rejected=len(again))
+    while page := service.database.rows(_NEXT, _asked(service, selection) | {"after": after}):
+        receipt = intake.append(service, [Message(bytes(data), json.loads(sent or "{}")) for _, data, sent, _ in page])
+        again = {quarantine.digest(rejection.message) for rejection in receipt.rejections}
+        service.database.run(_REMOVE, [[number for number, _, _, digest in page if bytes(digest) not in again]])
+        counts.update(accepted=receipt.accepted, duplicate=receipt.duplicate, rejected=len(receipt.rejections))
+        counts.update({"dropped": receipt.dropped} if receipt.dropped else {})
         after = page[-1][0]
     return dict(counts)

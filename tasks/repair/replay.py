@@ -1,35 +1,35 @@
-"""Replay: refold the ordering key of a user, an event or a dead letter. What is already applied counts once."""
+"""Replay: refold an ordering key, or that of an event or a dead letter. What is already applied counts once."""
 
 from dataclasses import asdict
 from typing import Any
 
-from tasks import dead_letters, retries
-from tasks.errors import NotFound, Problem
-from tasks.names import checked_id, key_of_user
-from tasks.service import Service
-
-_KEY_OF_EVENT = "SELECT ordering_key FROM projection_engine.journal WHERE event_id = %s"
-_HAS_EVENTS = "SELECT ordering_key FROM projection_engine.journal WHERE ordering_key = %s LIMIT 1"
+from tasks.db.errors import NotFound, Problem
+from tasks.journal import aliases, lookup, survey
+from tasks.repair import actions, dead_letters, retries
+from tasks.runtime.arguments import MAX_SERIAL, checked_id, named
+from tasks.runtime.service import Service
 
 
+@actions.recorded("replay")
 def replay(
-    service: Service, user_id: str | None = None, event_id: str | None = None, dead_letter_id: int | None = None
+    service: Service, key: str | None = None, event_id: str | None = None, dead_letter_id: int | None = None
 ) -> dict[str, Any]:
-    if [user_id, event_id, dead_letter_id].count(None) != 2:
-        raise Problem("name exactly one of user_id, event_id and dead_letter_id")
+    if [key, event_id, dead_letter_id].count(None) != 2:
+        raise Problem("name exactly one of user_id, ordering_key, event_id and dead_letter_id")
     if dead_letter_id is not None:
         return _replay_letter(service, dead_letters.show(service, dead_letter_id))
-    if user_id is not None:
-        key = service.database.value(_HAS_EVENTS, [key_of_user(user_id)])
-    else:
-        key = service.database.value(_KEY_OF_EVENT, [checked_id("event_id", event_id)])
     if key is None:
-        raise NotFound(f"the journal has no {f'event {event_id!a}' if user_id is None else f'user {user_id!a}'}")
-    return _replay(service, key, list(service.registry.projectors))
+        if not (event := next(lookup.with_ids(service.database, [checked_id("event_id", event_id)]), None)):
+            raise NotFound(f"the journal has no event {event_id!r}")
+        key = event.ordering_key
+    elif not survey.has_events(service.database, None, key, 0, MAX_SERIAL):
+        raise NotFound(f"the journal has no {named(key).removeprefix('the ')}")
+    return _replay(service, aliases.resolved(service.database, key), list(service.registry.projectors))
 
 
+@actions.recorded("discard")
 def discard(service: Service, dead_letter_id: int) -> dict[str, Any]:
-    """Do without the event, and apply those that were held behind it."""
+    """Skip the event for good, and apply those that were held behind it."""
     letter = dead_letters.discard(service, dead_letter_id)
     declared = [name for name in service.registry.projectors if name == letter["projector"]]
     return _replay(service, letter["ordering_key"], declared)
@@ -41,9 +41,17 @@ def _replay_letter(service: Service, letter: dict[str, Any]) -> dict[str, Any]:
             f"dead letter {letter['id']} is a conflict, and the first event with that event_id stands; "
             "send its content again under a new event_id if it is wanted, then discard it"
         )
+    if runner := service.registry.runner_of(letter["projector"]):
+        error = runner.retry(service, letter)
+        outcome = "failed" if error else "released" if letter["state"] in dead_letters.OPEN else "unchanged"
+        return _result(letter["ordering_key"], {letter["projector"]: retries.Attempt(outcome, error=error)})
     return _replay(service, letter["ordering_key"], [letter["projector"]])
 
 
 def _replay(service: Service, key: str, names: list[str]) -> dict[str, Any]:
-    attempts = {name: asdict(retries.attempt(service, service.registry.projector(name), key)) for name in names}
-    return {"ordering_key": key, "ok": not any(one["error"] for one in attempts.values()), "projectors": attempts}
+    return _result(key, {name: retries.attempt(service, service.registry.projector(name), key) for name in names})
+
+
+def _result(key: str, attempts: dict[str, retries.Attempt]) -> dict[str, Any]:
+    outcomes = {name: asdict(one) for name, one in attempts.items()}
+    return {"ordering_key": key, "ok": not any(one.error for one in attempts.values()), "projectors": outcomes}

@@ -1,20 +1,23 @@
 """Trying a key again: refold it up to its lane's checkpoint and release it. Replay is the same, parked or not."""
 
 from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
 from time import monotonic
 
-from models.keys import digest_of
-from models.projector import Projector
-from tasks import checkpoints, entries, parking, refold, time_marks, tombstones
-from tasks.checkpoints import Lane
-from tasks.database import Statements, Transaction
-from tasks.errors import Problem
-from tasks.parking import Failure
-from tasks.refolding import Refolding, discards
-from tasks.registry import Sink
-from tasks.service import Service
-from tasks.watch import Watch, idle_limit
-from tasks.work import SLICE_SECONDS, retry_parked
+from models.events.keys import digest_of
+from models.projection.projector import Projector
+from tasks.db import bisection
+from tasks.db.database import Statements, Transaction
+from tasks.journal import entries, tombstones
+from tasks.projection import checkpoints, outbox, parking, reconcile, watermarks
+from tasks.projection.checkpoints import Lane
+from tasks.projection.fold_watchdog import Watchdog, idle_limit
+from tasks.projection.from_scratch import Refold, discards
+from tasks.projection.parking import Failure
+from tasks.runtime.extension import Sink
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import SLICE_SECONDS, retry_parked
 
 # At the cap retries go on, so that a passing fault clears; an operator's pause stops them.
 _DUE = """
@@ -22,6 +25,11 @@ _DUE = """
     WHERE projector = %(projector)s AND retry_at <= clock_timestamp() AND paused IS DISTINCT FROM 'operator'
       AND (%(key)s IS NULL OR ordering_key = %(key)s)
     ORDER BY retry_at
+"""
+_FAILED_BEFORE = """
+    SELECT parked.ordering_key
+    FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
+    WHERE parked.projector = %s AND parked.ordering_key >= %s AND parked.ordering_key < %s AND last_failed_at < %s
 """
 _PARKED = """
     SELECT parked.position, letter.position
@@ -41,88 +49,92 @@ def due(tx: Statements, projector: Projector, key: str | None = None) -> list[st
     return tx.values(_DUE, {"projector": projector.name, "key": key})
 
 
+def failed_before(tx: Statements, projector: Projector, chunk: tuple[str, str], time: datetime) -> list[str]:
+    """The parked keys in this range that were last tried before that time."""
+    return tx.values(_FAILED_BEFORE, [projector.name, *chunk, time])
+
+
 def retry_due(service: Service, projector: Projector) -> None:
-    slice_ends = monotonic() + SLICE_SECONDS
+    service, slice_ends = service.impatient(), monotonic() + SLICE_SECONDS
     for key in due(service.database, projector):
         if monotonic() > slice_ends:
             return service.wake([retry_parked(projector.name)])
-        with service.database.transaction(idle=idle_limit(projector)) as tx:
-            if tx.claim(_name(projector, key)) and due(tx, projector, key):
-                _attempt(service, tx, projector, key)
+        with service.exclusively(_name(projector, key), idle=idle_limit(projector)) as alone:
+            if alone and due(alone.database, projector, key):
+                _attempt(alone, projector, key)
     return None
 
 
 def attempt(service: Service, projector: Projector, key: str) -> Attempt:
     """One attempt now, whether or not one is due."""
-    with service.database.transaction(idle=idle_limit(projector)) as tx:
-        tx.claim(_name(projector, key), wait=True)
-        return _attempt(service, tx, projector, key)
+    with service.exclusively(_name(projector, key), wait=True, idle=idle_limit(projector)) as alone:
+        assert alone
+        return _attempt(alone, projector, key)
 
 
 def _name(projector: Projector, key: str) -> str:
     return f"retry {projector.name} {digest_of(key).hex()}"
 
 
-def _attempt(service: Service, claim: Transaction, projector: Projector, key: str) -> Attempt:
-    checkpoints.check_may_write(service, claim, projector)
-    watch = Watch(service, projector, claim, _name(projector, key))
-    _, watch.suspect = claim.row(_PARKED, [projector.name, key]) or (None, None)
-    refolding = Refolding(service, projector, watch)
-    with watch.running(1):
-        failure = None
-        if watch.death and watch.death.position:
-            failure = Failure.death(key, watch.death.position, alone=True)
-        elif projector.tables:
-            refolding.fold(claim, refold.lane_positions(claim, projector, [key]))
-        with refold.locked(service, projector, key, watch) as (tx, lane):
+def _attempt(service: Service, projector: Projector, key: str) -> Attempt:
+    database = service.database
+    checkpoints.check_may_write(service, database, projector)
+    watchdog = Watchdog(service, projector, database, _name(projector, key))
+    _, watchdog.suspect = database.row(_PARKED, [projector.name, key]) or (None, None)
+    crashed_at = watchdog.crash and watchdog.crash.position
+    failure = Failure.crash(key, crashed_at, alone=True) if crashed_at else None
+    refold = Refold(service, projector, watchdog)
+    with watchdog.running(1):
+        if watchdog.tracing and not failure:
+            reconcile.answer_for(database, projector, watchdog, key)
+        if projector.tables and not failure:
+            refold.fold(database, reconcile.lane_positions(database, projector, [key]))
+        with reconcile.locked(service, projector, key, watchdog) as (tx, lane):
             if tombstones.erased(tx, [key]):
                 return Attempt("unchanged")
-            stands_at, _ = tx.row(_PARKED, [projector.name, key]) or (lane.position, None)
+            reflected, _ = tx.row(_PARKED, [projector.name, key]) or (lane.position, None)
             changed = 0
             if failure is None and isinstance(projector, Sink):
-                failure, stands_at = _resume(tx, lane, projector, key, stands_at)
+                failure, reflected = _resume(tx, lane, projector, key, reflected)
             elif failure is None:
-                failure, stands_at, changed = _mend(tx, lane, refolding, key, stands_at)
-            return _conclude(service, tx, lane, key, failure, stands_at, changed)
+                with outbox.as_history(tx, key not in lane.parked or lane.position <= lane.history_through):
+                    failure, reflected, changed = _refold(tx, lane, refold, key, reflected)
+            return _conclude(service, tx, lane, key, failure, reflected, changed)
 
 
-def _mend(
-    tx: Transaction, lane: Lane, refolding: Refolding, key: str, stands_at: int
-) -> tuple[Failure | None, int, int]:
+def _refold(tx: Transaction, lane: Lane, refold: Refold, key: str, reflected: int) -> tuple[Failure | None, int, int]:
     """Take the rows as far as they go: to the checkpoint, or to just before the event that fails."""
     through, failure = lane.position, None
-    time_marks.forget(tx, lane.projector, [key])
+    watermarks.forget(tx, lane.projector, [key])
     while True:
-        refolding.fold(tx, {key: through})
-        changed = len(refolding.store(tx, [key]))
-        if key not in refolding.failures:
+        refold.fold(tx, {key: through})
+        changed = len(refold.store(tx, [key]))
+        if key not in refold.failures:
             return failure, through, changed
-        failure = refolding.failures[key]
-        if (through := failure.position - 1) <= stands_at or lane.projector.time_order:
-            return failure, stands_at, 0
+        failure = failure or refold.failures[key]  # Further back, an event may fail that a later correction takes back.
+        if (through := refold.failures[key].position - 1) <= reflected or lane.projector.time_order:
+            return failure, reflected, 0
 
 
-def _resume(tx: Transaction, lane: Lane, sink: Sink, key: str, stands_at: int) -> tuple[Failure | None, int]:
+def _resume(tx: Transaction, lane: Lane, sink: Sink, key: str, reflected: int) -> tuple[Failure | None, int]:
+    """Hand a sink the events that it has missed, up to the first that fails."""
     discarded = discards(tx, sink, [key]).get(key, ())
-    for page in entries.of_keys(tx, None, {key: (stands_at, lane.position)}):
-        for entry in (entry for entry in page if entry.position not in discarded):
-            try:
-                with tx.savepoint():
-                    sink.feed(tx, [entry])
-            except Problem:
-                raise
-            except Exception as error:
-                return Failure.of(key, entry.position, error), entry.position - 1
+    for page in entries.of_keys(tx, None, {key: (reflected, lane.position)}):
+        kept = [entry for entry in page if entry.position not in discarded]
+        for entry, error in bisection.culprits(tx, kept, partial(sink.feed, tx), Exception):
+            return Failure.of(key, entry.position, error), entry.position - 1
     return None, lane.position
 
 
 def _conclude(
-    service: Service, tx: Transaction, lane: Lane, key: str, failure: Failure | None, stands_at: int, changed: int
+    service: Service, tx: Transaction, lane: Lane, key: str, failure: Failure | None, reflected: int, changed: int
 ) -> Attempt:
     if failure:
-        parking.park(service, tx, lane, [(failure, stands_at)])
+        parking.park(service, tx, lane, [(failure, reflected)])
         lane.move(tx, lane.position)
         return Attempt("failed", changed, failure.error)
     outcome = "released" if key in lane.parked else "mended" if changed else "unchanged"
     parking.release(tx, lane, [key])
+    if lane.paused:
+        tx.after_commit.append(lambda: parking.lift_cap(service, lane.projector))
     return Attempt(outcome, changed)

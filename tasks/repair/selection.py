@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tasks.errors import Problem
-from tasks.names import checked_id, checked_serial
+from tasks.db.database import Statements
+from tasks.db.errors import Problem
+from tasks.journal import aliases
+from tasks.runtime.arguments import checked_id, checked_serial, key_of_user
 
 
 @dataclass(frozen=True)
@@ -18,19 +20,38 @@ class Selection:
     projector: str | None = None
     user_id: str | None = None
     error: str | None = None
+    kind: str | None = None
 
     def parameters(self) -> dict[str, Any]:
         return {
             "ids": [checked_serial("an id", one) for one in self.ids] or None,
             "projector": None if self.projector is None else checked_id("the projector's name", self.projector),
             "user_id": None if self.user_id is None else checked_id("the user's id", self.user_id),
+            "kind": self.kind,
             "error": None if self.error is None else checked_id("the text to find", self.error),
         }
 
+    def person(self, tx: Statements) -> list[str] | None:
+        """The ordering keys of the user and of those who were merged with them."""
+        return None if self.user_id is None else aliases.of_person(tx, key_of_user(self.user_id))
+
     def check_deliberate(self, everything: bool) -> None:
-        """An action on all of them has to be asked for in so many words."""
+        """An action on all of them must be asked for explicitly."""
         if not everything and not any(self.parameters().values()):
             raise Problem("say which: give ids, a filter, or --all")
+
+
+@dataclass(frozen=True)
+class Paging:
+    offset: int = 0
+    newest_first: bool = False
+
+    def sql(self, limit: int | None) -> str:
+        most = "ALL" if limit is None else int(limit)
+        return f"ORDER BY id {'DESC' * self.newest_first} OFFSET {self.offset:d} LIMIT {most}"
+
+
+FIRST = Paging()
 
 
 def with_message(record: dict[str, Any]) -> dict[str, Any]:

@@ -1,24 +1,27 @@
 """Verify: refold and report. All of a projector on request, and a small rotating sample all the time."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-from models.folding import Change
-from models.projector import Projector
-from models.row import Column
-from tasks import chunks, rebuilds, refold
-from tasks.names import key_of_user
-from tasks.service import Service
-from tasks.watch import Watch
+from models.projection.changes import Change
+from models.projection.projector import Projector
+from models.projection.row import Column
+from tasks.journal import aliases
+from tasks.projection import reconcile, rollups
+from tasks.projection.fold_watchdog import Watchdog, idle_limit
+from tasks.repair import actions, chunks, rebuild_jobs
+from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
 
 SAMPLE_EVENTS = 2000
 KEPT_DIFFERENCES = 1000
 
-_SAMPLED_UP_TO = "SELECT verified_up_to FROM projection_engine.projectors WHERE name = %s"
+_SAMPLED_UP_TO = "SELECT verified_up_to FROM projection_engine.projectors WHERE name = %s AND rebuild_owed IS NULL"
 _MOVE_SAMPLE = "UPDATE projection_engine.projectors SET verified_up_to = %s WHERE name = %s"
 _RAISE_DRIFT = "UPDATE projection_engine.projectors SET drift = greatest(drift, %s) WHERE name = %s"
 _SET_DRIFT = "UPDATE projection_engine.projectors SET drift = %s WHERE name = %s"
@@ -29,6 +32,7 @@ class Job:
     projector: str
     chunk: chunks.Chunk
     repair: bool = False
+    rollup: str | None = None  # To check in place of a chunk of keys.
 
 
 @dataclass
@@ -39,70 +43,115 @@ class Report:
     differing: int = 0
     repaired: int = 0
     differences: list[dict[str, Any]] = field(default_factory=list)
+    cut: bool = False  # Whether some are left out of `differences`.
 
 
-def plan(service: Service, names: Collection[str] = (), user_id: str | None = None, repair: bool = False) -> list[Job]:
-    only = None if user_id is None else [chunks.of_key(key_of_user(user_id))]
-    return [
-        Job(projector.name, chunk, repair)
-        for projector in service.registry.with_rows(names)
-        for chunk in only or chunks.plan(service.database, projector, service.batch_size(projector))
-    ]
+def plan(service: Service, names: Collection[str] = (), key: str | None = None, repair: bool = False) -> list[Job]:
+    only = None if key is None else [chunks.of_key(aliases.resolved(service.database, key))]
+    jobs = []
+    for projector in service.registry.with_rows(names):
+        if whole := not names or projector.name in names:
+            own = only or chunks.plan(service.database, projector, service.batch_size(projector))
+            jobs += [Job(projector.name, chunk, repair) for chunk in own]
+        for rollup in service.registry.rollups_of(projector):
+            if rollup.name in names or (whole and not only):
+                jobs.append(Job(projector.name, chunks.of_key(""), repair, rollup.name))
+    return jobs
 
 
 def check(service: Service, job: Job) -> Report:
     projector, report = service.registry.projector(job.projector), Report()
-    watch = Watch(service, projector)
-    with watch.running(0):
+    if job.rollup:
+        changes = (rollups.mend if job.repair else rollups.differences)(service, service.registry.rollups[job.rollup])
+        found = [one | {"ordering_key": None} for one in described(projector, reconcile.Outcome(changes=changes))]
+        return Report(0, len(found), len(found) * job.repair, found)
+    watchdog = Watchdog(service, projector)
+    with watchdog.running(0):
         for keys in chunks.keys_in(service.database, projector, job.chunk):
-            outcome = refold.refold(service, service.database, projector, keys, watch, mend=job.repair)
+            outcome = reconcile.reconcile(service, projector, keys, watchdog, repair=job.repair)
             report.keys += len(keys)
             report.repaired += len(outcome.changes) if job.repair else 0
-            report.differences += _described(projector, outcome)
+            report.differences += described(projector, outcome)
     report.differing = len(report.differences)
     return report
 
 
 def verify(
-    service: Service, projectors: Collection[str] = (), user_id: str | None = None, repair: bool = False
+    service: Service,
+    projectors: Collection[str] = (),
+    key: str | None = None,
+    repair: bool = False,
+    on_progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> Report:
-    """In this process, keeping only the first differences."""
-    jobs, kept = plan(service, projectors, user_id, repair), list[dict[str, Any]]()
-    reports = (check(service, job) for job in jobs)
-    total = summed(service, jobs, reports, lambda one: kept.extend(one.differences[: KEPT_DIFFERENCES - len(kept)]))
-    total.differences = kept
+    """In this process, keeping only the first differences. Progress is counted in jobs."""
+    jobs, kept = plan(service, projectors, key, repair), list[dict[str, Any]]()
+
+    def reports() -> Iterator[Report]:
+        for done, job in enumerate(jobs):
+            on_progress(done, len(jobs))
+            yield check(service, job)
+
+    total = summed(
+        service, jobs, reports(), lambda one: kept.extend(one.differences[: KEPT_DIFFERENCES - len(kept)]), key
+    )
+    total.differences, total.cut = kept, len(kept) < total.differing
     return total
 
 
-def summed(service: Service, jobs: list[Job], reports: Iterable[Report], each: Callable[[Report], object]) -> Report:
-    """The counts over all jobs. What is left differing is recorded as each projector's drift."""
-    total, drift = Report(), {job.projector: 0 for job in jobs}
-    for job, report in zip(jobs, reports, strict=True):
-        each(report)
-        total.keys += report.keys
-        total.differing += report.differing
-        total.repaired += report.repaired
-        drift[job.projector] += report.differing - report.repaired
+def summed(
+    service: Service, jobs: list[Job], reports: Iterable[Report], each: Callable[[Report], object], key: str | None
+) -> Report:
+    """The counts over all jobs. What a repair leaves differing is recorded as each projector's drift."""
+    total, drift, names = Report(), Counter[str](), sorted({job.projector for job in jobs if job.repair})
+    with actions.recording(service, "repair", projectors=names, key=key) if names else nullcontext():
+        for job, report in zip(jobs, reports, strict=True):
+            each(report)
+            total.keys += report.keys
+            total.differing += report.differing
+            total.repaired += report.repaired
+            drift[job.projector] += report.differing - report.repaired
     one_key = all(job.chunk == chunks.of_key(job.chunk[0]) for job in jobs)
-    for name, rows in drift.items():
+    for name, rows in drift.items() if names else ():
         service.database.run(_RAISE_DRIFT if one_key else _SET_DRIFT, [rows, name])
     return total
 
 
 def verify_sample(service: Service, projector: Projector) -> None:
+    """One at a time for each projector, so that samples cannot pile up."""
+    with service.impatient().exclusively(name := f"sample {projector.name}", idle=idle_limit(projector)) as alone:
+        if alone and not any(one["projector"] == projector.name for one in rebuild_jobs.progress(alone.database)):
+            _verify_next_chunk(alone, projector, name)
+
+
+def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> None:
     database = service.database
-    if any(rebuild["projector"] == projector.name for rebuild in rebuilds.progress(database)):
+    if (start := database.value(_SAMPLED_UP_TO, [projector.name])) is None:
         return
-    chunk = chunks.following(database, projector, database.value(_SAMPLED_UP_TO, [projector.name]) or "", SAMPLE_EVENTS)
-    database.run(_MOVE_SAMPLE, [chunk[1], projector.name])  # First, so that a fold that dies is not met for ever.
-    if drifted := [one for one in check(service, Job(projector.name, chunk)).differences if one["kind"] != "parked"]:
+    chunk = chunks.following(database, projector, start, SAMPLE_EVENTS)
+    outcomes = reconcile.in_background(
+        service, projector, lock, chunks.keys_in(database, projector, chunk), repair=False
+    )
+    database.run(_MOVE_SAMPLE, [chunk[1], projector.name])  # Last, so that a crash is traced in the same chunk.
+    if service.registry.rollups_of(projector) and chunk == chunks.following(database, projector, "", SAMPLE_EVENTS):
+        _verify_rollups(service, projector)
+    drifted = [change.ordering_key for outcome in outcomes for change in outcome.changes]
+    drifted += [failure.ordering_key for outcome in outcomes for failure in outcome.failures]
+    if drifted:
         database.run(_RAISE_DRIFT, [len(drifted), projector.name])
-        log.error(
-            "%s differs from the journal for %r; run `projections verify`", projector.name, drifted[0]["ordering_key"]
-        )
+        log.error("%s differs from the journal for %r; run `projections verify`", projector.name, drifted[0])
 
 
-def _described(projector: Projector, outcome: refold.Outcome) -> Iterator[dict[str, Any]]:
+def _verify_rollups(service: Service, projector: Projector) -> None:
+    """Each is read whole, so this is done once in each round through the keys."""
+    unfilled = rollups.unfilled(service, service.database)
+    for rollup in service.registry.rollups_of(projector):
+        ready = rollup.name not in unfilled and rollups.is_deployed(service, rollup)
+        if ready and (drifted := rollups.differences(service, rollup)):
+            service.database.run(_RAISE_DRIFT, [len(drifted), projector.name])
+            log.error("%s differs from %s; run `projections verify %s`", rollup.name, rollup.source.name, rollup.name)
+
+
+def described(projector: Projector, outcome: reconcile.Outcome) -> Iterator[dict[str, Any]]:
     def item(kind: str, key: str, /, **more: Any) -> dict[str, Any]:
         return {"projector": projector.name, "ordering_key": key, "kind": kind, **more}
 
@@ -130,4 +179,4 @@ def _columns(change: Change) -> dict[str, dict[str, Any]]:
 
 
 def _misfit(column: Column, value: Any) -> str:
-    return f"{value!r}, which a column of {column} cannot give back; mend the fold"
+    return f"{value!r}, which a column of {column} cannot give back; correct the fold"

@@ -1,15 +1,18 @@
 """Ids as an operator gives them, checked before they reach a query."""
 
+from datetime import UTC, datetime
 from typing import Any
 
 from models.errors import Invalid
-from models.event import Id
-from models.fields import reader
-from models.keys import user_key
-from tasks.errors import Problem
+from models.events.calendar import Calendar
+from models.events.envelope import Id
+from models.events.keys import key_from_text, user_key, user_of
+from models.events.times import day_in, instant_in
+from models.events.values import converter
+from tasks.db.errors import Problem
 
 MAX_SERIAL = 2**63 - 1
-_read_id = reader(Id)
+_read_id = converter(Id)
 
 
 def checked_id(what: str, given: Any) -> str:
@@ -23,8 +26,41 @@ def key_of_user(user_id: Any) -> str:
     return user_key(checked_id("the user's id", user_id))
 
 
+def key_of(user_id: Any = None, ordering_key: Any = None) -> str | None:
+    """The ordering key that is named in one of the two ways, if any."""
+    if ordering_key is None:
+        return None if user_id is None else key_of_user(user_id)
+    if user_id is not None:
+        raise Problem("name either a user or an ordering key, not both")
+    try:
+        return key_from_text(str(ordering_key))
+    except Invalid as invalid:
+        raise Problem(str(invalid)) from None
+
+
+def one_key(user_id: Any, ordering_key: Any) -> str:
+    if (key := key_of(user_id, ordering_key)) is None:
+        raise Problem("name a user or an ordering key")
+    return key
+
+
+def named(ordering_key: str) -> str:
+    return f"the key {ordering_key!r}" if (user := user_of(ordering_key)) is None else f"the user {user!r}"
+
+
 def checked_serial(what: str, given: Any) -> int:
     text = str(given)
     if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= MAX_SERIAL):
-        raise Problem(f"{what} must be a whole number, not {text[:40]!a}")
+        raise Problem(f"{what} must be a whole number, not {text[:40]!r}")
     return int(text)
+
+
+def checked_time(calendar: Calendar, what: str, given: Any) -> datetime:
+    """A bare date is the start of that study day."""
+    try:
+        day = day_in(given)
+        if instant := (calendar.start_of(day, None).astimezone(UTC) if day else instant_in(given)):
+            return instant
+    except (Invalid, OverflowError) as invalid:
+        raise Problem(f"{what} {invalid}") from None
+    raise Problem(f"{what} must be a time such as 2026-05-04T12:00:00Z or a date, not {str(given)[:40]!r}")

@@ -1,6 +1,6 @@
-"""Running totals for the metrics. They ride on rows that each transaction writes anyway, so they cover a whole fleet.
+"""Counters for the metrics. They are stored in rows that each transaction writes anyway, so they cover a whole fleet.
 
-A tally's name is its parts joined by `|`:
+A counter's name is its parts joined by `|`:
 
     journal|TYPE|STATUS     accepted, skipped (accepted, but of an undeclared type), duplicate, rejected or erased
     events|TYPE|STATUS      a projector's success or error
@@ -11,48 +11,31 @@ A tally's name is its parts joined by `|`:
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from math import inf
 from typing import Any
 
-from tasks.checkpoints import Lane
-from tasks.database import Statements
-
-OTHER = "other"  # Stands for every undeclared type, so that publishers cannot grow the set of names.
+OTHER = "other"  # Replaces every undeclared type, so that publishers cannot grow the set of names.
 SECONDS_BOUNDS = (0.00001, 0.0001, 0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, inf)
 BATCH_BOUNDS = (1, 10, 100, 1000, 10_000, inf)
-
-_ALL = """
-    SELECT NULL, tallies FROM projection_engine.head
-    UNION ALL SELECT projector, tallies FROM projection_engine.checkpoints
-"""
 
 
 def _bound(bounds: tuple[float, ...], value: float) -> float:
     return bounds[bisect_left(bounds, value)]
 
 
-def count_batch(lane: Lane, event_types: Iterable[str], known: frozenset[str], seconds: float) -> None:
+def count_batch(counters: Any, event_types: Iterable[str], known: frozenset[str], seconds: float) -> None:
     counts = Counter(event_types)
     if not (total := counts.total()):
         return
-    tallies: Any = lane.tallies
     for event_type, count in counts.items():
         name = event_type if event_type in known else OTHER
-        tallies[f"events|{name}|success"] += count
-        tallies[f"seconds|{name}|{_bound(SECONDS_BOUNDS, seconds / total)}"] += count
-        tallies[f"seconds_sum|{name}"] += seconds * count / total
-    tallies[f"batch|{_bound(BATCH_BOUNDS, total)}"] += 1
-    tallies["batch_sum"] += total
+        counters[f"events|{name}|success"] += count
+        counters[f"seconds|{name}|{_bound(SECONDS_BOUNDS, seconds / total)}"] += count
+        counters[f"seconds_sum|{name}"] += seconds * count / total
+    counters[f"batch|{_bound(BATCH_BOUNDS, total)}"] += 1
+    counters["batch_sum"] += total
 
 
-def count_error(lane: Lane, event_type: str) -> None:
-    lane.tallies[f"events|{event_type if event_type in (lane.projector.event_types or ()) else OTHER}|error"] += 1
-
-
-def totals(tx: Statements) -> dict[str | None, Counter[str]]:
-    """By projector; the journal's own are under None."""
-    summed: dict[str | None, Counter[str]] = {}
-    for projector, tallies in tx.rows(_ALL):
-        summed.setdefault(projector, Counter()).update(tallies)
-    return summed
+def count_error(counters: Counter[str], event_type: str, known: Collection[str]) -> None:
+    counters[f"events|{event_type if event_type in known else OTHER}|error"] += 1

@@ -1,64 +1,83 @@
-"""Who is alive. Workers and beat say so in the broker, which they need anyway."""
+"""Heartbeats of the workers and beat, kept as expiring keys in the broker.
 
-from collections.abc import Iterable
+A missing heartbeat means that a process is absent only if Redis would have stored it. If not, asking raises `Outage`.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from time import monotonic
 from typing import Any
 
-from redis import Redis, RedisError
+from redis import Redis, RedisError, ResponseError
 
-from models.calendar import Calendar
-from tasks.errors import Outage
+from models.events.calendar import Calendar
+from tasks.db.errors import Outage
+from tasks.runtime.redis_errors import FULL, redis_outage
 
 ANNOUNCE_SECONDS = 2
 SILENT_SECONDS = 8
+RETURN_SECONDS = 3  # How long the workers and beat may take to announce themselves once Redis is back.
+_NEARLY_FULL = 0.98  # A server that evicts keys stays just under its limit.
+_NEVER_SET = "projections:alive:probe"
+_ANYONE = "projections:alive:anyone"
 _QUEUE = "projections:alive:queue:"
 _BEAT = "projections:alive:beat"
-_SURVIVED = "projections:survived:"
-_SURVIVAL_SECONDS = 86_400  # As long as a note of tasks.watch is kept.
 
 
-class Presence:
+class Heartbeats:
     def __init__(self, broker: Redis) -> None:
         self.broker = broker
+        self._refused_at = -math.inf
 
     def announce_queues(self, queues: Iterable[str]) -> None:
-        self._announce(_QUEUE + queue for queue in queues)
+        self._announce([_QUEUE + queue for queue in queues])
 
     def announce_beat(self) -> None:
         self._announce([_BEAT])
 
+    def check_writable(self) -> None:
+        """Raise `Outage` unless Redis takes writes. One that is full or read-only still answers reads and PING."""
+        with self._asking():
+            self.broker.set(_NEVER_SET, 1, xx=True)
+
     def served(self, queues: Iterable[str]) -> set[str]:
-        """Those of the queues that a worker consumes. Raises `Outage` if Redis is away."""
+        """Those of the queues that a worker consumes. Raises `Outage` if that cannot be known."""
         return {key.removeprefix(_QUEUE) for key in self._alive([_QUEUE + queue for queue in queues])}
 
     def beat_runs(self) -> bool:
         return bool(self._alive([_BEAT]))
 
-    def announce_survival(self, fold: str) -> None:
-        """The process that ran this fold is alive, and lost only its database."""
-        self._announce([_SURVIVED + fold], _SURVIVAL_SECONDS)
-
-    def survived(self, fold: str) -> bool:
-        """True once for each announcement."""
-        try:
-            return bool(self.broker.delete(_SURVIVED + fold))
-        except RedisError:
-            return False
-
-    def _announce(self, keys: Iterable[str], seconds: int = SILENT_SECONDS) -> None:
+    def _announce(self, keys: list[str]) -> None:
         pipeline = self.broker.pipeline(transaction=False)
-        for key in keys:
-            pipeline.set(key, 1, ex=seconds)
-        try:
+        for key in (*keys, _ANYONE):
+            pipeline.set(key, 1, ex=SILENT_SECONDS)
+        with self._asking():
             pipeline.execute()
-        except RedisError:
-            return  # Silence is the truth then.
 
     def _alive(self, keys: list[str]) -> list[str]:
-        try:
-            found: Any = self.broker.mget(keys)
-        except RedisError as error:
-            raise Outage(f"Redis is not available: {error}") from None
+        self.check_writable()
+        with self._asking():
+            found: Any = self.broker.mget([*keys, _ANYONE])
+            if not found.pop() and self._is_full():
+                raise Outage(f"Redis holds no heartbeats, and may have evicted them: {FULL}")
+        if not all(found) and monotonic() - self._refused_at < RETURN_SECONDS:
+            raise Outage("Redis has only just come back, so not all heartbeats have arrived yet")
         return [key for key, value in zip(keys, found, strict=True) if value]
+
+    def _is_full(self) -> bool:
+        with suppress(ResponseError):  # The user may not be allowed to ask.
+            memory: Any = self.broker.info("memory")
+            return bool(0 < memory.get("maxmemory", 0) * _NEARLY_FULL < memory["used_memory"])
+        return False
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except RedisError as error:
+            self._refused_at = monotonic()
+            raise redis_outage(error) from None
 
 
 def edition(projector: str, version: int, calendar: Calendar) -> str:

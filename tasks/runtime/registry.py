@@ -1,88 +1,112 @@
-"""The projectors that this process knows: the built-in ones, and those of PROJECTOR_MODULES."""
+"""What this process has loaded: projectors, rollups, reactions, event types, readers, exports and extensions."""
 
-import pkgutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from traceback import extract_tb
 from types import ModuleType
 from typing import Any
 
-import models.projectors
 from models.errors import BadDeclaration
-from models.event import Event
-from models.exports import Export
-from models.exports_built_in import EXPORTS
-from models.folding import Entry
-from models.learning import LEARNING_EVENTS
-from models.live import Live
-from models.parsing import Parser
-from models.projector import Projector
-from tasks.bigquery.changes import ANALYTICS, queue_events
-from tasks.database import Transaction
-from tasks.errors import NotFound, Problem
-from tasks.settings import Settings
-from tasks.work import BIGQUERY_QUEUE, CACHE_QUEUE, MAINTENANCE_QUEUE
-
-
-@dataclass(eq=False)
-class Sink(Projector):
-    """A projector that keeps no rows: it hands every event on, in the lane's transaction. It is never refolded."""
-
-    feed: Callable[[Transaction, Sequence[Entry]], None] = field(kw_only=True)
-
-    @property
-    def event_types(self) -> None:
-        return None
+from models.events.envelope import Event
+from models.events.parsing import Parser
+from models.events.readers import Reader
+from models.projection.exports import Export
+from models.projection.live import Live
+from models.projection.projector import Projector
+from models.projection.reactions import Mirror, Notify
+from models.projection.rollup import Rollup
+from models.projection.row import Table
+from projections_cli import name_clash
+from tasks.db.errors import NotFound, Problem
+from tasks.runtime.extension import Extension, Sink
+from tasks.runtime.settings import EngineSettings
+from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 
 
 class Registry:
-    def __init__(self, declared: Iterable[Any]) -> None:
-        self.declared = list({id(thing): thing for thing in declared}.values())
-        projectors = [thing for thing in self.declared if isinstance(thing, Projector)]
-        live = [thing for thing in self.declared if isinstance(thing, Live)]
+    def __init__(
+        self, declared: Iterable[Any], extensions: Sequence[Extension] = (), settings: EngineSettings | None = None
+    ) -> None:
+        settings = settings or EngineSettings.model_construct()
+        before, after = (chain(*(getattr(one, part) for one in extensions)) for part in ("exports", "sinks"))
+        things = {id(thing): thing for thing in chain(before, declared, after)}.values()
+        projectors = [thing for thing in things if isinstance(thing, Projector)]
+        live = [thing for thing in things if isinstance(thing, Live)]
+        exports = [thing for thing in things if isinstance(thing, Export)]
+        rollups = [thing for thing in things if isinstance(thing, Rollup)]
+        reactions = [thing for thing in things if isinstance(thing, Mirror | Notify)]
         both: list[Projector | Live[Any]] = [*projectors, *live]
         if idle := [one.name for one in both if not one.folds and not isinstance(one, Sink)]:
             raise Problem(f"the projector {idle[0]} has no fold; put its `on` decorator above a function")
-        handled = [kind for projector in both for kind in projector.folds]
-        named = [thing for thing in self.declared if isinstance(thing, type) and issubclass(thing, Event)]
-        event_classes = [kind for kind in dict.fromkeys((*LEARNING_EVENTS, *handled, *named)) if kind is not Event]
-        reserved = [MAINTENANCE_QUEUE, CACHE_QUEUE, BIGQUERY_QUEUE]
+        handled = [kind for projector in both for kind in projector.folds if kind is not Event]
+        event_classes = list(dict.fromkeys((*handled, *filter(_is_own_event_type, things))))
+        reserved = [
+            MAINTENANCE_QUEUE,
+            *(one.queue for one in extensions if one.queue),
+            *(one.name for one in reactions),
+        ]
         _check_distinct("projectors or queues", [*(projector.name for projector in both), *reserved])
-        _check_distinct("event types", [kind.__name__ for kind in event_classes])
-        _check_distinct("tables or views", [name for one in projectors for name in _relations(one)])
-        exports = [thing for thing in self.declared if isinstance(thing, Export)]
+        _check_distinct("projectors or rollups", [*(one.name for one in both), *(one.name for one in rollups)])
+        self.tables = [*(table for one in projectors for table in one.tables), *(one.table for one in rollups)]
+        views = [view for one in chain[Projector | Rollup](projectors, rollups) for view in one.views.items()]
+        _check_distinct("tables or views", [*(table.name for table in self.tables), *(name for name, _ in views)])
         _check_distinct("exports' sources", [export.source for export in exports])
         _check_distinct("tables in BigQuery", [name for one in exports for name in (one.table, one.view) if name])
+        for one in chain[Projector | Rollup](projectors, rollups):
+            _check_access(one)
+        self.extensions = extensions
         self.exports = {export.source: export for export in exports}
         self.projectors = {projector.name: projector for projector in projectors}
         self.live: dict[str, Live[Any]] = {projector.name: projector for projector in live}
-        self.event_types = frozenset(kind.__name__ for kind in event_classes)
+        self.views = dict(views)
+        self.rollups = {rollup.name: rollup for rollup in rollups}
+        self.reactions = {reaction.name: reaction for reaction in reactions}
+        for follower in chain[Rollup | Mirror | Notify](rollups, reactions):
+            self.writer(follower.source)
+        self.queues = [*self.projectors, *reserved]
+        self.after_dead_letter = [work for one in extensions for work in one.after_dead_letter]
         try:
-            self.parser = Parser(event_classes)
+            readers = [thing for thing in things if isinstance(thing, Reader)]
+            self.parser = Parser(event_classes, readers, settings.event_type_prefixes, settings.calendar)
         except BadDeclaration as error:
             raise Problem(str(error)) from None
-        self.queues = [*self.projectors, *reserved]
+        self.event_types = frozenset(self.parser.codec.classes)
 
     def projector(self, name: str) -> Projector:
         if name in self.live:
             raise Problem(f"{name} is a live projector: it has no queue, checkpoint or rows")
+        if name in self.reactions or name in self.rollups:
+            raise Problem(f"{name} is a {'rollup' if name in self.rollups else 'reaction'}, not a projector")
         if name not in self.projectors:
             raise NotFound(f"there is no projector {name!r}; there are {', '.join(self.projectors)}")
         return self.projectors[name]
 
+    def writer(self, table: Table) -> Projector:
+        for projector in self.projectors.values():
+            if table in projector.tables:
+                return projector
+        raise Problem(
+            f"a rollup or reaction is declared on {table.row.__name__}, which no loaded projector writes; "
+            "add that projector's module to PROJECTOR_MODULES, or for a built-in row set LEARNING_MODELS=true"
+        )
+
+    def rollups_of(self, projector: Projector) -> list[Rollup]:
+        return [rollup for rollup in self.rollups.values() if rollup.source in projector.tables]
+
+    def runner_of(self, name: str | None) -> Extension | None:
+        """The extension that runs the reaction of this name, if there is one."""
+        return next((one for one in self.extensions if one.runs_reactions and name in self.reactions), None)
+
     def with_rows(self, names: Iterable[str] = ()) -> list[Projector]:
-        """The named projectors, or all that can be refolded."""
-        named = [self.projector(name) for name in dict.fromkeys(names)]
+        """The named projectors, or all that can be refolded. A rollup's name stands for its projector."""
+        own = (self.writer(self.rollups[name].source).name if name in self.rollups else name for name in names)
+        named = [self.projector(name) for name in dict.fromkeys(own)]
         if sinks := [projector.name for projector in named if not projector.tables]:
             raise Problem(f"{sinks[0]} keeps no rows, so it cannot be rebuilt or verified")
         return named or [projector for projector in self.projectors.values() if projector.tables]
-
-
-def _relations(projector: Projector) -> list[str]:
-    return [*(table.name for table in projector.tables), *projector.views]
 
 
 def _check_distinct(what: str, names: list[str]) -> None:
@@ -90,18 +114,24 @@ def _check_distinct(what: str, names: list[str]) -> None:
         raise Problem(f"two {what} are named {repeated[0]}; rename one")
 
 
-def load_registry(settings: Settings) -> Registry:
-    modules = [*_built_in(), *map(_outside, settings.projector_modules)]
-    sinks = [Sink(ANALYTICS, feed=queue_events)] if settings.bq_sync_enabled else []
-    return Registry([*EXPORTS, *(thing for module in modules for thing in vars(module).values()), *sinks])
+def _check_access(declarer: Projector | Rollup) -> None:
+    own = [*declarer.views, *(table.name for table in getattr(declarer, "tables", ())), declarer.name]
+    shared = declarer.shared
+    if not (isinstance(shared, bool) or (isinstance(shared, list | tuple | set) and all(one in own for one in shared))):
+        raise Problem(f"{declarer.name}: shared must be True, or a list of its own tables and views")
+    keys = declarer.view_keys
+    if not isinstance(keys, Mapping) or any(name not in declarer.views or isinstance(keys[name], str) for name in keys):
+        raise Problem(f'{declarer.name}: write view_keys={{"one_of_its_views": ["user_id", "week"]}}')
 
 
-def _built_in() -> Iterator[ModuleType]:
-    for module in pkgutil.iter_modules(models.projectors.__path__, f"{models.projectors.__name__}."):
-        yield import_module(module.name)
+def load_registry(
+    modules: Iterable[str], extensions: Sequence[Extension], settings: EngineSettings | None = None
+) -> Registry:
+    declared = [thing for name in modules for thing in vars(_load(name)).values()]
+    return Registry(declared, extensions, settings)
 
 
-def _outside(name: str) -> ModuleType:
+def _load(name: str) -> ModuleType:
     """A module on the path or in the working directory, or a .py file."""
     path = Path(name).absolute()
     folder, module = (path.parent, path.stem) if name.endswith(".py") else (Path.cwd(), name)
@@ -110,20 +140,27 @@ def _outside(name: str) -> ModuleType:
     try:
         loaded = import_module(module)
     except Exception as error:
-        raise Problem(f"PROJECTOR_MODULES: {name} cannot be loaded: {_located(error)}") from None
+        clash = name_clash(folder=folder) if isinstance(error, ImportError | AttributeError) else None
+        hint = f". Note that {clash}" if clash else ""
+        raise Problem(f"PROJECTOR_MODULES: {name} cannot be loaded: {_located(error)}{hint}") from None
     if name.endswith(".py") and Path(loaded.__file__ or "").resolve() != path.resolve():
         raise Problem(f"PROJECTOR_MODULES: another module is already called {module}; rename {name}")
     if not any(map(_is_declaration, vars(loaded).values())):
-        raise Problem(f"PROJECTOR_MODULES: {name} has no projector, export or event type at its top level")
+        raise Problem(f"PROJECTOR_MODULES: {name} has no projector, event type or other declaration at its top level")
     return loaded
 
 
 def _is_declaration(thing: Any) -> bool:
-    return isinstance(thing, Projector | Live | Export) or (isinstance(thing, type) and issubclass(thing, Event))
+    return isinstance(thing, Projector | Live | Rollup | Mirror | Notify | Export | Reader) or _is_own_event_type(thing)
+
+
+def _is_own_event_type(thing: Any) -> bool:
+    """Importing an event type from `models` does not declare it; a fold that handles it does."""
+    return isinstance(thing, type) and issubclass(thing, Event) and not thing.__module__.startswith("models.")
 
 
 def _located(error: Exception) -> str:
-    """With the last line of a module's own text that was running, in place of a traceback."""
+    """The error with the module's line that raised it, in place of a traceback."""
     lines = [frame for frame in extract_tb(error.__traceback__) if frame.name == "<module>"]
     text = str(error) if isinstance(error, BadDeclaration) else f"{type(error).__name__}: {error}"
     return f"{text} ({Path(lines[-1].filename).name}, line {lines[-1].lineno})" if lines else text

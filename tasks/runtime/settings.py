@@ -1,22 +1,26 @@
-"""Settings: environment variables, read and validated in one place."""
+"""The engine's settings. Each integration adds its own, and `workers.settings` reads them from the environment."""
 
-import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, SecretStr, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from models.calendar import ZONE_NAMES, Calendar
-from tasks.bigquery.settings import SyncSettings
-from tasks.errors import Problem
+from models.events.calendar import IANA_ZONES, Calendar
+from tasks.db.errors import Problem
 
 DEFAULT_DATA_DIR = ".projections"
-Names = Annotated[tuple[str, ...], NoDecode]
 
 
-class Settings(BaseSettings, SyncSettings):
+def _split(names: Any) -> Any:
+    return tuple(filter(None, map(str.strip, names.split(",")))) if isinstance(names, str) else names
+
+
+Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]  # A comma-separated list.
+
+
+class EngineSettings(BaseSettings):
     model_config = SettingsConfigDict(env_ignore_empty=True, extra="ignore", frozen=True, hide_input_in_errors=True)
 
     database_url: SecretStr | None = None
@@ -25,23 +29,18 @@ class Settings(BaseSettings, SyncSettings):
     redis_pool_size: int = Field(10, ge=2)
     celery_broker_url: SecretStr | None = None
 
-    pubsub_project_id: str | None = None
-    pubsub_subscription: Names = ("progress-projection",)
-    pubsub_topic: str = "progress-events"
-    pubsub_dlq_topic: str = "progress-events-dlq"
-    pubsub_max_messages: int = Field(1000, ge=1)
-    pubsub_emulator_host: str | None = None
-
     projector_modules: Names = ()
+    event_type_prefixes: Names = ()
     batch_size: int = Field(20_000, ge=1, le=100_000)
     worker_count: int = Field(4, ge=1)
     flush_interval_seconds: float = Field(5, gt=0, allow_inf_nan=False)
     frozen_after_seconds: float = Field(15, ge=1, le=3600)
     max_parked_keys: int = Field(1000, ge=1)
+    max_row_bytes: int = Field(16 * 2**20, ge=1024)
     gap_grace_seconds: float = Field(300, ge=0, le=10**9)
     retention_days: float = Field(30, gt=0, le=36_500)
+    archive_after_days: float | None = Field(None, ge=0, le=36_500)
     verify_interval_seconds: float = Field(60, ge=0, allow_inf_nan=False)
-    cache_invalidation: bool = True
 
     study_timezone: str = "UTC"
     day_starts_at: int = Field(0, ge=0, le=23)
@@ -50,23 +49,35 @@ class Settings(BaseSettings, SyncSettings):
     metrics_port: int = Field(9092, ge=0, le=65535)
     flower_port: int = Field(5555, ge=0, le=65535)
     api_token: SecretStr | None = None
+    token_secrets: Annotated[tuple[SecretStr, ...], NoDecode, BeforeValidator(_split)] = ()
+    cors_origins: Names = ()
+    flower_url: str | None = None
     log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
     projections_data_dir: Path = Path(DEFAULT_DATA_DIR)
-
-    @field_validator("pubsub_subscription", "projector_modules", mode="before")
-    @classmethod
-    def _split(cls, names: Any) -> Any:
-        return tuple(filter(None, map(str.strip, names.split(",")))) if isinstance(names, str) else names
 
     @field_validator("log_level", mode="before")
     @classmethod
     def _lower(cls, level: str) -> str:
         return level.lower()
 
+    @field_validator("token_secrets")
+    @classmethod
+    def _long_enough(cls, secrets: tuple[SecretStr, ...]) -> tuple[SecretStr, ...]:
+        if any(len(secret.get_secret_value().encode(errors="surrogateescape")) < 32 for secret in secrets):
+            raise ValueError("each secret needs at least 32 bytes; `openssl rand -hex 32` makes one")
+        return secrets
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _origins(cls, origins: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+/?", origin, re.IGNORECASE) for origin in origins):
+            raise ValueError("each must be * or an origin with no path, such as https://app.example.com")
+        return tuple(origin.lower().rstrip("/") for origin in origins)
+
     @field_validator("study_timezone")
     @classmethod
     def _known_zone(cls, name: str) -> str:
-        if name not in ZONE_NAMES:
+        if name not in IANA_ZONES:
             raise ValueError(f"{name!r} is not an IANA zone; use a name such as Asia/Tokyo")
         return name
 
@@ -87,18 +98,14 @@ class Settings(BaseSettings, SyncSettings):
         if url is None:
             return None
         scheme, _, rest = url.get_secret_value().partition("://")
-        if scheme not in ("redis", "rediss"):
-            raise ValueError("must start with redis:// or rediss://")
+        if scheme not in ("redis", "rediss", "sentinel"):
+            raise ValueError("must start with redis:// or rediss://, or with sentinel://")
         _check_password(rest)
         return url
 
     @property
     def calendar(self) -> Calendar:
         return Calendar(self.study_timezone, self.day_starts_at)
-
-    @property
-    def uses_pubsub(self) -> bool:
-        return bool(self.pubsub_project_id) or any(name.startswith("projects/") for name in self.pubsub_subscription)
 
     @property
     def database(self) -> str:
@@ -126,20 +133,3 @@ def _check_password(address: str) -> None:
     login, at, _ = re.split(r"\?\w+=", address)[0].rpartition("@")
     if at and re.search(r"[@/?#\[\]]", login):
         raise ValueError("has one of @ / ? # [ ] in its user or password; percent-encode it, such as %40 for @")
-
-
-def load_settings(*, local_stack: bool = True) -> Settings:
-    """Read the environment. What it leaves unset comes from the running local stack's `env` file, if there is one."""
-    env_file = Path(os.environ.get("PROJECTIONS_DATA_DIR") or DEFAULT_DATA_DIR) / "env"
-    try:
-        return Settings(_env_file=env_file if local_stack else None)
-    except ValidationError as invalid:
-        raise Problem(explain(invalid)) from None
-
-
-def explain(invalid: ValidationError, prefix: str = "") -> str:
-    """Name each bad variable and its cause, but never its value, which may be a secret."""
-    return "; ".join(
-        f"{prefix}{str(error['loc'][0]).upper()}: {error['msg'].removeprefix('Value error, ')}"
-        for error in invalid.errors()
-    )

@@ -1,11 +1,10 @@
 """Wake-ups. The work itself is recorded in PostgreSQL, so any of these may be lost, late or repeated."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 MAINTENANCE_QUEUE = "maintenance"
-CACHE_QUEUE = "cache"
-BIGQUERY_QUEUE = "bigquery"
+MERGE_HEADER = "projections_merge"  # Carries `Work.merge` to the task.
 SLICE_SECONDS = 1.0  # How long a task keeps a worker before it queues up again behind the others.
 
 
@@ -16,16 +15,29 @@ class Work:
     arguments: Mapping[str, str | int] = field(default_factory=dict)
     merge: str | None = None  # While a task with this name waits in the queue, another is not sent.
     delay: float = 0
-    insist: bool = False  # Send it even so: the one that was waiting may have been lost.
+    insist: bool = False  # Send it even if one seems to be waiting, since that one may have been lost.
+    unless: str | None = None  # It is not sent while this lease is held.
 
 
 Wake = Callable[[Iterable[Work]], None]
 
-# Not a task: tells whoever follows the journal that it has grown.
+# Work without a queue is a signal to whoever listens on the channel of its name.
 APPENDED = Work("projections:appended", "")
-INVALIDATE = Work("projections.invalidate_cache", CACHE_QUEUE, merge="invalidate", delay=0.2)
-SCAN = Work("projections.scan_cache", CACHE_QUEUE, merge="scan", delay=1)
-PUBLISH_DEAD_LETTERS = Work("projections.publish_dead_letters", MAINTENANCE_QUEUE, merge="publish")
+ROWS_CHANGED = "projections:rows"
+
+
+def rows_changed(keys_by_table: str) -> Work:
+    """As JSON. The first part of a key alone stands for all of that owner's rows."""
+    return Work(ROWS_CHANGED, "", {"data": keys_by_table})
+
+
+def follower_lease(projector: str) -> str:
+    return f"projections:following:{projector}"
+
+
+def unless_followed(work: Work) -> Work:
+    """For a wake-up that only says that the journal has grown, which a projector's follower sees for itself."""
+    return replace(work, unless=follower_lease(work.queue))
 
 
 def project_key(projector: str, ordering_key: str, lane: int) -> Work:
@@ -33,9 +45,9 @@ def project_key(projector: str, ordering_key: str, lane: int) -> Work:
     return Work("projections.project", projector, arguments, merge=f"{projector} {lane}")
 
 
-def project_lane(projector: str, lane: int, *, insist: bool = False) -> Work:
+def project_lane(projector: str, lane: int, *, insist: bool = False, delay: float = 0) -> Work:
     arguments: dict[str, str | int] = {"projector": projector, "lane": lane}
-    return Work("projections.project", projector, arguments, merge=f"{projector} {lane}", insist=insist)
+    return Work("projections.project", projector, arguments, merge=f"{projector} {lane}", insist=insist, delay=delay)
 
 
 def retry_parked(projector: str, delay: float = 0) -> Work:

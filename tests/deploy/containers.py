@@ -9,11 +9,11 @@ from pathlib import Path
 
 import httpx
 
-from tasks.settings import Settings
 from tests.deploy.roles import Secret
 from tests.site import until
-from workers.stack.child import Child
-from workers.stack.ports import LOOPBACK, free_port
+from workers.local.stack.child import Child
+from workers.local.stack.ports import LOOPBACK, free_port
+from workers.settings import Settings
 
 
 def get(port, path, **options):
@@ -56,7 +56,7 @@ class Container(Child):
     def run_to_its_end(self):
         self.launch()
         until(lambda: not self.running)
-        assert self.status == 0, self.obituary()
+        assert self.status == 0, self.exit_report()
 
     def probed(self):
         """The outcome of each of its probes."""
@@ -71,7 +71,7 @@ class Container(Child):
 
     def wait_until_ready(self):
         until(lambda: not self.running or (self._has_started() and all(self.probed())))
-        assert self.running, self.obituary()
+        assert self.running, self.exit_report()
 
     def _has_started(self):
         """Cheaper to ask again and again than a probe that is a process."""

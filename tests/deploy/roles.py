@@ -19,6 +19,8 @@ CLOUD_RUN_VARIABLES = {
     "STUDY_TIMEZONE": "UTC",
     "DAY_STARTS_AT": "0",
     "BQ_SYNC_ENABLED": "false",
+    "INVOKER_IAM_DISABLED": "false",
+    "DEPLOYED_AT": "1736845200",
 }
 COMPOSE_VARIABLES = {"API_TOKEN": "a-long-token", "POSTGRES_PASSWORD": "password"}
 

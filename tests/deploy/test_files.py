@@ -9,13 +9,13 @@ import click
 import pytest
 import yaml
 
-from tasks.registry import load_registry
-from tasks.settings import Settings
 from tests.deploy.roles import Secret, alerts, cloud_run_roles, compose_roles, compose_services, container_of, manifests
 from tests.site import ROOT
+from workers.bootstrap import registry_of
 from workers.cli import main
+from workers.settings import Settings
 
-QUEUES = load_registry(Settings(bq_sync_enabled=True, bq_sync_project_id="any")).queues
+QUEUES = registry_of(Settings(bq_sync_enabled=True, bq_sync_project_id="any")).queues
 RUNBOOK = ROOT / "docs" / "runbook.md"
 both = pytest.mark.parametrize("roles", [compose_roles(), cloud_run_roles()], ids=["compose", "cloud run"])
 SERVICES = {name: manifest for name, manifest in manifests().items() if manifest["kind"] == "Service"}
@@ -136,3 +136,14 @@ def test_the_runbooks_commands_and_options_exist():
             assert command, line
         known = {option for parameter in command.params for option in parameter.opts}
         assert {word for word in words if word.startswith("--")} <= known, line
+
+
+@pytest.mark.parametrize("name", SERVICES)
+def test_each_release_makes_a_revision_and_keeps_the_invoker_setting(name):
+    text = (ROOT / "deploy" / "cloud-run" / f"{name}.yaml").read_text()
+    written = yaml.safe_load(text)
+    assert "${DEPLOYED_AT}" in written["spec"]["template"]["metadata"]["labels"].values()
+    invoker = written["metadata"]["annotations"].get("run.googleapis.com/invoker-iam-disabled")
+    assert invoker == ("${INVOKER_IAM_DISABLED}" if name in ("api", "flower") else None)
+    exported = " ".join(re.findall("^export .*", (ROOT / "docs" / "deployment.md").read_text(), re.MULTILINE))
+    assert set(re.findall(r"\$\{(\w+)", text)) <= set(re.findall(r"(\w+)=", exported))

@@ -8,17 +8,19 @@ import pytest
 
 from tests.deploy.containers import status_of
 from tests.site import PROJECTIONS, until
-from workers import probe
-from workers.stack.ports import free_port
+from workers import liveness
+from workers.local.stack.ports import free_port
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
 def clock(monkeypatch):
     """Its one element is the probe's time."""
     now = [0.0]
-    monkeypatch.setattr(probe, "monotonic", lambda: now[0])
-    monkeypatch.setattr(probe, "_turned_at", -math.inf)
-    monkeypatch.setattr(probe, "_PING_SECONDS", 0.01)
+    monkeypatch.setattr(liveness, "monotonic", lambda: now[0])
+    monkeypatch.setattr(liveness, "_heartbeat_at", -math.inf)
+    monkeypatch.setattr(liveness, "_PING_SECONDS", 0.01)
     return now
 
 
@@ -28,22 +30,22 @@ def pings(site):
 
 def test_it_passes_from_the_first_turn_until_the_loop_stands_still(site, clock):
     port = free_port()
-    with closing(probe.Probe(site.connect(METRICS_PORT=str(port), FLUSH_INTERVAL_SECONDS="100"))):
+    with closing(liveness.Probe(site.connect(METRICS_PORT=str(port), FLUSH_INTERVAL_SECONDS="100"))):
         assert status_of(port) == 503
-        probe.turn()
+        liveness.heartbeat()
         assert (status_of(port), status_of(port, "/health")) == (200, 404)
-        clock[0] = probe.STALLED_SECONDS + 99
+        clock[0] = liveness.STALLED_SECONDS + 99
         assert status_of(port) == 200
-        clock[0], before = probe.STALLED_SECONDS + 101, pings(site)
+        clock[0], before = liveness.STALLED_SECONDS + 101, pings(site)
         until(lambda: pings(site) > before + 1)
         assert status_of(port) == 503
 
 
 def test_a_loop_that_stands_still_while_redis_is_away_passes(site, clock, nobody):
     port = free_port()
-    with closing(probe.Probe(site.connect(METRICS_PORT=str(port), REDIS_URL=f"redis://{nobody}"))):
-        probe.turn()
-        clock[0] = 10 * probe.STALLED_SECONDS
+    with closing(liveness.Probe(site.connect(METRICS_PORT=str(port), REDIS_URL=f"redis://{nobody}"))):
+        liveness.heartbeat()
+        clock[0] = 10 * liveness.STALLED_SECONDS
         assert until(lambda: status_of(port) == 200)
 
 
@@ -59,7 +61,7 @@ def test_a_process_that_waits_for_postgresql_passes_and_still_stops_when_told(si
 
 
 def test_beat_goes_on_turning_after_its_start(site):
-    program = "from workers import cli, probe; probe.turn = lambda: print('turn', flush=True); cli.main()"
+    program = "from workers import cli, liveness; liveness.heartbeat = lambda: print('turn', flush=True); cli.main()"
     child = site.start("beat", sys.executable, "-c", program, "probed", "beat", METRICS_PORT=0)
     assert until(lambda: child.log.read_text().splitlines().count("turn") > 2)
 

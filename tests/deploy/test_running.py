@@ -12,7 +12,8 @@ from tests.deploy.containers import Container, get
 from tests.deploy.roles import COMPOSE_VARIABLES, Secret, alerts, cloud_run_roles, compose_roles
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.pubsub import PubSubDouble
-from tests.site import until
+from tests.site import ROOT, until
+from tests.workers.http.serving import serving
 
 pytestmark = pytest.mark.slow
 
@@ -74,8 +75,8 @@ def check_each_probe_fails_with_its_process(services):
         assert not any(container.probed()), name
 
 
-def check_the_alerts_use_real_series(exposition):
-    samples = [sample for family in text_string_to_metric_families(exposition) for sample in family.samples]
+def check_the_alerts_use_real_series(*texts):
+    samples = [sample for text in texts for family in text_string_to_metric_families(text) for sample in family.samples]
     for name, rule in alerts().items():
         grouped_by = set(re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", rule["expr"])))) - {"instance"}
         assert set(re.findall(r"\$labels\.(\w+)", rule["annotations"]["summary"])) <= grouped_by, name
@@ -90,6 +91,9 @@ def check_the_alerts_use_real_series(exposition):
 def test_the_compose_services_project_an_event_and_report_what_the_alerts_read(new_site):
     """Cloud Run's roles, but for its workers, are the very same processes, so these answer their probes too."""
     roles = compose_roles(BQ_SYNC_ENABLED="true", BQ_SYNC_PROJECT_ID="local")
+    (reacting := new_site()).load(ROOT / "examples/reminders.py")  # The Compose file deploys no reaction.
+    with serving(reacting) as api:
+        of_reactions = "\n".join(line for line in api.get("/metrics").text.splitlines() if "_reaction_" in line)
     with PubSubDouble() as pubsub, BigQueryDouble() as bigquery:
         project = roles["bridge"].environment["PUBSUB_PROJECT_ID"]
         site = new_site(migrated=False, PUBSUB_PROJECT_ID=project, PUBSUB_EMULATOR_HOST=pubsub.host)
@@ -105,7 +109,7 @@ def test_the_compose_services_project_an_event_and_report_what_the_alerts_read(n
         with running(containers) as services:
             check_an_event_goes_through(site, services)
             until(lambda: site.rows("projection_engine.bq_sync_queue", table_name="journal"))
-            check_the_alerts_use_real_series(get(services["api"].port, "/metrics").text)
+            check_the_alerts_use_real_series(get(services["api"].port, "/metrics").text, of_reactions)
             check_the_logs_are_json(services)
             check_each_probe_fails_with_its_process(services)
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from tasks.admin.migrate import migrate
 from tasks.bigquery import admin, operations
-from tasks.migrations import migrate
 from tests.doubles.bigquery import BigQueryDouble
 from tests.site import ROOT
 

@@ -30,11 +30,13 @@ class Refusal(Exception):
 
 
 class PubSubDouble:
-    def __init__(self, port=0, *, ack_deadline=None, lose_acks=0.0, idle_seconds=30.0, seed=0):
+    def __init__(self, port=0, *, ack_deadline=None, lose_acks=0.0, idle_seconds=30.0, seed=0, latency=0.0, most=1000):
         self.port = port
         self.ack_deadline = ack_deadline  # Seconds; replaces every deadline that a client asks for.
         self.lose_acks = lose_acks  # The share of ack requests that succeed without effect, so messages repeat.
         self.idle_seconds = idle_seconds  # How long a pull waits for messages.
+        self.latency = latency  # The mean seconds that a subscriber's call takes.
+        self.most = most  # Messages in a pull.
         self.frozen = False  # While set, calls get no answer.
         self.calls = Counter()
         self.topics = {}
@@ -61,7 +63,7 @@ class PubSubDouble:
         """Listen; after `stop`, on the same port and with the same messages."""
         if self._server is None:
             options = [("grpc.max_receive_message_length", -1)]
-            self._server = grpc.server(ThreadPoolExecutor(32), self._handlers(), options=options)
+            self._server = grpc.server(ThreadPoolExecutor(128), self._handlers(), options=options)
             self.port = self._server.add_insecure_port(self.host)
             self._server.start()
 
@@ -108,6 +110,8 @@ class PubSubDouble:
         ]
 
     def _serve(self, method, work, request, context):
+        delay = self.latency / 2 * (method != "Publish")
+        time.sleep(delay)
         try:
             with self._changed:
                 self.calls[method] += 1
@@ -118,6 +122,7 @@ class PubSubDouble:
                 response = work(request, context)
         except Refusal as refusal:
             context.abort(*refusal.args)
+        time.sleep(delay and self._random.uniform(0, 2 * delay))
         return response if isinstance(response, bytes) else response.SerializeToString()
 
     def _backlog(self, request):
@@ -165,7 +170,7 @@ class PubSubDouble:
                 self._expired_at[request.subscription] = now
                 backlog.expire(now)
             deadline = now + (self.ack_deadline or backlog.config.ack_deadline_seconds)
-            taken = [] if self.frozen else backlog.take(request.max_messages, deadline)
+            taken = [] if self.frozen else backlog.take(min(request.max_messages, self.most), deadline)
             if taken or now >= give_up:
                 return b"".join([_received(index, backlog.messages[index]) for index in taken])
             self._changed.wait(_TICK_SECONDS)
@@ -239,6 +244,8 @@ def main():
     parser.add_argument("--port", type=int, default=0)
     parser.add_argument("--ack-deadline", type=float, help="seconds; replaces every deadline that a client asks for")
     parser.add_argument("--lose-acks", type=float, default=0.0, help="the share of ack requests that have no effect")
+    parser.add_argument("--latency", type=float, default=0.0, help="the mean seconds that a subscriber's call takes")
+    parser.add_argument("--most", type=int, default=1000, help="the most messages of a pull")
     parser.add_argument("--seed", type=int, default=0)
     signals = {signal.SIGUSR1, signal.SIGUSR2, signal.SIGTERM, signal.SIGINT}
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)

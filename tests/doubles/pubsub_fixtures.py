@@ -7,9 +7,9 @@ import pytest
 from google.api_core.exceptions import DeadlineExceeded
 
 from tasks.pubsub.client import PubSub
-from tasks.settings import Settings
 from tests.doubles.pubsub import PubSubDouble
-from workers.emulator import find_emulator, run_emulator
+from workers.local.emulator import find_emulator, run_emulator
+from workers.settings import Settings
 
 os.environ["NO_GCE_CHECK"] = "true"
 
@@ -26,7 +26,7 @@ class Project(PubSub):
         return Settings(**{name.lower(): value for name, value in self.env.items()} | changes)
 
     def path(self, subscription):
-        return self._path("subscriptions", subscription)
+        return self.path_of("subscriptions", subscription)
 
     def receive(self, subscription, count):
         """Pull and ack until `count` messages have come."""

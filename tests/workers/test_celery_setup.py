@@ -9,6 +9,9 @@ from pytest_celery import CeleryTestNode, CeleryWorkerCluster
 from tests.events import recalled, simulated
 from tests.site import until
 from tests.trail import trails
+from workers.local.stack.stack import CELERY
+
+pytestmark = pytest.mark.slow
 
 
 class Local(CeleryTestNode):
@@ -78,3 +81,18 @@ def test_the_sweep_heals_a_wiped_redis_and_two_beats_are_harmless(celery_setup, 
 
     until(lambda: calm.tables().items() <= site.tables().items() and not site.service.cache.exists(stale))
     assert all(json.loads(line)["severity"] for line in celery_setup.worker.logs().splitlines())
+
+
+@pytest.mark.parametrize(("pool", "queues"), [("threads", "stats,cache"), ("solo", "maintenance,cache")])
+def test_a_pool_that_cannot_contain_a_fold_is_refused_for_the_queues_that_fold(site, pool, queues):
+    said = site.run("worker", "-P", pool, "-Q", queues, program=CELERY, status=1).stderr
+    assert "would end the whole worker" in said
+    assert said.endswith(f"leave out these queues: {queues.removesuffix(',cache')}\n")
+
+
+def test_any_pool_may_serve_queues_that_fold_nothing(site):
+    site.service.cache.set("user_progress:ann", 1)
+    site.append([recalled("ann")])
+    site.project()
+    site.start("worker", *CELERY, "worker", "-P", "threads", "-Q", "cache,bigquery", "--without-mingle")
+    until(lambda: not site.service.cache.exists("user_progress:ann"))

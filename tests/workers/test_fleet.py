@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import sys
 
 import psutil
 import pytest
@@ -12,8 +11,10 @@ from models import RetryPolicy
 from tests.events import recalled
 from tests.site import until
 from tests.trail import Deployment, trails
-from workers.stack.servers import Redis
-from workers.stack.stack import CELERY
+from workers.local.stack.servers import Redis
+from workers.local.stack.stack import CELERY
+
+pytestmark = pytest.mark.slow
 
 
 def flow(count, users=20):
@@ -36,7 +37,7 @@ def test_workers_consume_again_after_redis_restarts(site, tmp_path):
         redis.kill()
         until(lambda: "Connection to broker lost" in worker.log.read_text())
         redis.start()
-        until(lambda: site.service.presence.served(["trail"]))
+        until(lambda: site.service.heartbeats.served(["trail"]))
         site.append(batch := flow(30))
         events += batch
         until(lambda sent=events: trail.applied() == trails(sent))
@@ -45,7 +46,13 @@ def test_workers_consume_again_after_redis_restarts(site, tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "error"),
-    [("kill", "WorkerLost"), ("exit", "WorkerLost"), ("hang", "TimedOut"), ("hang in C", "WorkerLost")],
+    [
+        ("kill", "WorkerLost"),
+        pytest.param("exit", "WorkerLost", marks=pytest.mark.slow),
+        ("hang", "TimedOut"),
+        pytest.param("hang in C", "WorkerLost", marks=pytest.mark.slow),
+        pytest.param("kill while writing", "WorkerLost", marks=pytest.mark.slow),
+    ],
 )
 def test_an_event_that_kills_or_hangs_its_worker_parks_one_user(site, trail, fault, error):
     trail.deploy(time_limit=1, retry=RetryPolicy(0 if fault == "hang in C" else 1, 0.01, 0.01))
@@ -95,6 +102,24 @@ def test_a_rebuild_goes_on_after_an_event_kills_its_worker(site, trail):
     assert (ended["state"], ended["keys"], ended["keys_failed"]) == ("done", 20, 1)
     assert site.sql("SELECT user_id FROM trail WHERE mark = 'old'") == [("user 7",)]
     assert trail.applied() == trails(events)
+
+
+def test_the_sampled_verify_parks_a_key_whose_applied_event_starts_to_kill(site, trail):
+    trail.deploy(retry=RetryPolicy(0))
+    site.append(events := flow(100))
+    site.project()
+    trail.break_on(events[7], "kill")
+    worker = site.worker("trail")
+    site.beat(VERIFY_INTERVAL_SECONDS=0.2)
+
+    [letter] = until(trail.letters)
+    until(lambda: worker.log.read_text().count("exited with 'signal 9") >= 3)  # Celery logs a death seconds later.
+    sampled = site.service.heartbeats.broker.info("commandstats")["cmdstat_hdel"]["calls"]
+    until(lambda: site.service.heartbeats.broker.info("commandstats")["cmdstat_hdel"]["calls"] > sampled + 20)
+
+    assert letter["event_id"] == events[7]["event_id"]
+    assert worker.log.read_text().count("exited with 'signal 9") == 3  # Unexplained, traced, and tried alone.
+    assert "trail: 1 parked" in site.cli("status").stdout
 
 
 def test_the_whole_night_of_a_bad_deploy(site, trail):
@@ -166,12 +191,3 @@ def test_a_retired_projector_s_letters_can_be_discarded_and_hold_up_no_others(si
     [retried] = site.json("dlq", "retry", "--all", status=1)
     assert "no worker serves the queue trail" in retried["error"]
     assert [one["outcome"] for one in site.json("dlq", "discard", "--all")] == ["closed", "closed"]
-
-
-def test_an_inline_fold_that_hangs_in_a_thread_ends_its_process_and_is_then_left_to_the_workers(site, trail):
-    trail.deploy(inline=True, time_limit=0.1).site.take_over()
-    trail.break_on(bad := recalled(), "hang")
-    script = "import threading as t, workers.cli as c; (one := t.Thread(target=c.main)).start(); one.join()"
-    ended = site.run("ingest", "-", program=(sys.executable, "-c", script), input=json.dumps(bad), status=1)
-    assert "Timeout" in ended.stderr
-    assert site.append([bad]).accepted == 1

@@ -5,11 +5,16 @@ from datetime import date
 import httpx
 import msgspec
 import pytest
+import trustme
 
+from tests.events import recalled
 from tests.site import until
-from workers.simulation import simulate
-from workers.stack.ports import free_port
-from workers.stack.stack import CELERY, PROJECTIONS
+from workers.local.simulation import simulate
+from workers.local.stack.ports import free_port
+from workers.local.stack.programs import redis_program
+from workers.local.stack.stack import CELERY, PROJECTIONS
+
+pytestmark = pytest.mark.slow
 
 TOKEN = "a,b:c d"
 
@@ -50,6 +55,24 @@ def test_flower_demands_its_login_and_lists_workers_queues_and_a_replay_s_result
     child.stop()
     assert child.status == 0
     assert all(TOKEN not in json.loads(line)["message"] for line in child.log.read_text().splitlines())
+
+
+def test_flower_reads_the_queues_from_a_redis_whose_certificate_authority_is_in_the_url(site, tmp_path):
+    authority, port, ca, own = trustme.CA(), free_port(), tmp_path / "ca.pem", tmp_path / "server.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(own)
+    tls = ["--tls-port", str(port), "--tls-cert-file", str(own), "--tls-key-file", str(own), "--tls-auth-clients", "no"]
+    server = site.start("redis", str(redis_program()), "--bind", "127.0.0.1", "--port", "0", "--save", "", *tls)
+    until(lambda: not server.running or "Ready to accept" in server.log.read_text())
+    assert server.running, server.log.read_text()
+    site.configure(REDIS_URL=f"rediss://127.0.0.1:{port}/0?ssl_ca_certs={ca}")
+    site.append([recalled()])
+
+    _, flower = started(site, API_TOKEN=TOKEN)
+
+    lengths = flower.get("/api/queues/length", auth=("operator", TOKEN))
+    assert lengths.status_code == 200, lengths.text
+    assert {"name": "stats", "messages": 1} in lengths.json()["active_queues"]
 
 
 @pytest.mark.parametrize(

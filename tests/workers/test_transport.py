@@ -1,10 +1,12 @@
 from contextlib import suppress
 
 import pytest
-from kombu import Connection, Queue
+from kombu import Connection, Message, Queue
 from kombu.common import ignore_errors
+from redis import RedisError
 
-from workers.stack.servers import Redis
+from tests import redis_faults
+from workers.local.stack.servers import Redis
 from workers.transport import Transport
 
 
@@ -26,3 +28,18 @@ def test_a_channel_that_held_a_task_when_redis_died_raises_only_connection_error
     ignore_errors(connection, connection.close)
     with pytest.raises(connection.connection_errors):
         held[0].ack()
+
+
+def test_a_task_that_is_taken_or_ended_while_redis_is_full_runs_and_frees_its_place(redis_server):
+    held = []
+    with Connection(redis_server.url, transport=Transport) as connection:
+        for body in ("first", "second", "third"):
+            connection.Producer().publish(body, routing_key="full", declare=[Queue("full")])
+        connection.Consumer([Queue("full")], on_message=held.append, prefetch_count=1).consume()
+        with redis_faults.full(redis_server):
+            for end in (Message.ack, Message.requeue):
+                connection.drain_events(timeout=10)
+                with suppress(RedisError):
+                    end(held[-1])
+        connection.drain_events(timeout=10)
+    assert [message.body for message in held] == [b"first", b"second", b"third"]

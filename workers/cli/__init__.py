@@ -1,14 +1,18 @@
 """The `projections` command, which is also `celery -A workers projections`.
 
-Celery imports this module on every call, and `--help` should be instant, so a command's module loads only when it runs.
+A command's module loads only when the command runs, so that `--help` is instant.
 """
 
+import getpass
+import os
+import socket
 from importlib import import_module
 from typing import Any
 
 import click
 
-from tasks.errors import Problem
+from tasks.db.errors import Problem
+from tasks.runtime import actors
 
 # Heading -> command -> (its module in this package, what it is for).
 COMMANDS = {
@@ -17,9 +21,14 @@ COMMANDS = {
         "up": ("up", "Run PostgreSQL, Redis and the whole service on this machine."),
         "migrate": ("migrate", "Bring the database up to date."),
         "bridge": ("pubsub", "Move messages from Pub/Sub into the journal."),
-        "serve": ("serve", "Serve health, metrics, the API and the dashboard."),
+        "serve": ("serve", "Serve health, metrics, the API and the console."),
+        "token": ("access", "Print a token for the HTTP API."),
         "flower": ("flower", "Watch the workers, queues and tasks in Flower, behind a login."),
         "probed": ("probed", "Run a worker, beat or the bridge with a liveness port, for containers."),
+    },
+    "Develop": {
+        "new": ("new", "Write a small projector and its test into this folder."),
+        "plan": ("plan", "Say what deploying this code would do to the tables."),
     },
     "Send events": {
         "ingest": ("ingest", "Append files of events to the journal."),
@@ -28,6 +37,7 @@ COMMANDS = {
         "pubsub": ("pubsub", "Create the topics and subscriptions, or redeliver from a time."),
     },
     "Export": {
+        "export": ("export", "Write everything that is held on one person."),
         "bq": ("bq", "Set up, watch and mend the sync to BigQuery."),
     },
     "Look": {
@@ -35,17 +45,22 @@ COMMANDS = {
         "wait": ("status", "Wait until every projector has caught up."),
         "show": ("show", "Show a user's progress, streak and due reviews, now or in the past."),
         "history": ("show", "List a user's events with what each changed."),
+        "events": ("events", "List, show, export, void, restore or reread stored events."),
         "gaps": ("status", "List the events that never arrived."),
+        "reactions": ("reactions", "List mirrors and messages, show a key's, or resend a mirror."),
+        "actions": ("access", "List what operators changed."),
         "verify": ("verify", "Prove that the tables equal the journal."),
     },
     "Mend": {
         "dlq": ("dlq", "List, show, retry or discard dead letters."),
         "rejected": ("rejected", "List, show or retry rejected messages."),
         "replay": ("dlq", "Refold a user, or the user of an event or dead letter."),
-        "pause": ("control", "Stop a projector; its events wait in the journal."),
-        "resume": ("control", "Let a paused projector go on."),
+        "pause": ("control", "Stop a projector or a reaction; its work waits."),
+        "resume": ("control", "Let a paused projector or reaction go on."),
         "lanes": ("control", "Change a projector's parallelism."),
         "rebuild": ("rebuild", "Refold projectors from the journal while they run."),
+        "merge": ("correcting", "Make one user's events count as another's."),
+        "archive": ("archive", "Pack old events, and give their room back."),
         "erase": ("erase", "Remove a user for good."),
     },
 }
@@ -69,9 +84,17 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with actors.acting(actors.Actor(f"{_user()}@{socket.gethostname()}", "command")):
+                return super().invoke(ctx)
         except Problem as problem:
             raise click.ClickException(str(problem)) from None
+
+
+def _user() -> str:
+    try:
+        return os.environ.get("SUDO_USER") or getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"uid {os.getuid()}"
 
 
 @click.group("projections", cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -5,23 +5,20 @@ from typing import Any
 
 import click
 
-from tasks import registration
 from tasks.bigquery import backfill as backfilling
 from tasks.bigquery import operations
-from tasks.errors import Problem
-from tasks.service import Service
+from tasks.bigquery.settings import settings_of
+from tasks.db.errors import Problem
+from tasks.repair import actions
+from tasks.runtime.plurals import counted
 from workers import bootstrap
+from workers.cli.connected import checked_service
 from workers.cli.output import duration, json_option, print_fields, print_json, print_table, printable
-
-
-def _service() -> Service:
-    registration.check(service := bootstrap.service())
-    return service
 
 
 @click.group()
 def bq() -> None:
-    """Set up, watch and mend the sync to BigQuery."""
+    """Set up, monitor and repair the sync to BigQuery."""
 
 
 @bq.command()
@@ -43,31 +40,32 @@ def setup() -> None:
     """
     from tasks.bigquery import admin
 
-    _report(admin.set_up(_service()))
+    with actions.recording(service := checked_service(), "bq setup"):
+        _report(admin.set_up(service))
 
 
 def _report(findings: Iterable[tuple[str, str, bool]]) -> None:
     faults = 0
-    for name, words, fine in findings:
-        click.echo(printable(f"{name}: {words}"))
+    for name, finding, fine in findings:
+        click.echo(printable(f"{name}: {finding}"))
         faults += not fine
     if faults:
-        raise Problem(f"BigQuery differs from the exports in {faults} {'place' if faults == 1 else 'places'}")
+        raise Problem(f"BigQuery differs from the exports in {counted(faults, 'place')}")
 
 
 @bq.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Show the queue, and what each table is waiting for."""
-    service = _service()
+    """Show the queue, and why a table cannot be sent to."""
+    service = checked_service()
     found = operations.status(service)
     if as_json:
         return print_json(found)
     waited = found["oldestPendingSeconds"]
-    told = "on" if service.settings.bq_sync_enabled else "on in the database, though not in this command's settings"
+    on = "on" if settings_of(service).bq_sync_enabled else "on in the database, though not in this command's settings"
     print_fields(
         {
-            "sync": told if found["enabled"] else "off",
+            "sync": on if found["enabled"] else "off",
             "rows": [f"{count} {state}" for state, count in found["queueStats"].items()],
             "oldest pending": None if waited is None else duration(waited),
             "last sync": found["lastSyncAt"],
@@ -96,38 +94,38 @@ def _section(headings: tuple[str, ...], rows: list[Any]) -> None:
 def flush() -> None:
     """Send what is queued now, from this process.
 
-    A table that waits is tried once. The command fails if one still cannot be sent to.
+    A table that is backing off is tried once. The command fails if a table still cannot be sent to.
     """
-    service = _service()
+    service = checked_service()
     click.echo(f"{operations.flush(service)['flushedCount']} flushed")
     found = operations.status(service)
     if failed := found["queueStats"]["failed"]:
         click.echo(f"{failed} failed; see `projections bq status`")
     if waiting := [f"{name}: {table['problem']}" for name, table in found["tableStats"].items() if table["problem"]]:
-        raise Problem("\n".join(["some tables wait", *map(printable, waiting)]))
+        raise Problem("\n".join(["some tables cannot be sent to", *map(printable, waiting)]))
 
 
 @bq.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1, type=int)
 def retry(ids: tuple[int, ...]) -> None:
     """Queue failed rows again: these, or all of them."""
-    count = operations.retry(_service(), ids or None)["retriedCount"]
+    count = operations.retry(checked_service(), ids or None)["retriedCount"]
     click.echo(f"{count} queued again")
     if count < len(set(ids)):
         raise Problem(f"no failed row has {len(set(ids)) - count} of these ids; see `projections bq status`")
 
 
 @bq.command("clear-failed")
-@click.option("--all", "everything", is_flag=True, help="Also drop rows that only an outage failed.")
+@click.option("--all", "everything", is_flag=True, help="Also drop rows that failed only because of an outage.")
 def clear_failed(everything: bool) -> None:
     """Drop the rows that failed as invalid.
 
-    Rows that only an outage failed are kept, because they are sent once BigQuery is back.
+    Rows that failed only because of an outage are kept, because they are sent once BigQuery is back.
     """
-    service = _service()
+    service = checked_service()
     click.echo(f"{operations.clear_failed(service, everything)['clearedCount']} cleared")
     if kept := operations.status(service)["queueStats"]["failed"]:
-        click.echo(f"{kept} kept, which only an outage failed; --all drops them too")
+        click.echo(f"{kept} kept, because they failed only in an outage; --all drops them too")
 
 
 @bq.command()
@@ -137,5 +135,6 @@ def backfill(tables: tuple[str, ...]) -> None:
 
     TABLE is a table in PostgreSQL. Events need no backfill; name `journal` to send them all again.
     """
-    for table, count in backfilling.backfill(_service(), tables):
-        click.echo(f"{table}: {count} queued")
+    with actions.recording(service := checked_service(), "bq backfill", tables=tables):
+        for table, count in backfilling.backfill(service, tables):
+            click.echo(f"{table}: {count} queued")

@@ -1,11 +1,10 @@
-"""The service for a command that needs the database as this release expects it."""
+"""The service, for commands that must first check that the database matches this release."""
 
-from tasks import registration
-from tasks.service import Service
+from tasks.admin import registration
+from tasks.runtime.service import Service
 from workers import bootstrap
 
 
 def checked_service() -> Service:
-    service = bootstrap.service()
-    registration.check(service)
+    registration.check(service := bootstrap.service())
     return service

@@ -1,28 +1,26 @@
 """`projections pause`, `resume` and `lanes`."""
 
-from typing import Any
-
 import click
 
-from tasks import control
+from tasks.admin import control
 from workers.cli.connected import checked_service
-from workers.cli.output import json_option, print_json
+from workers.cli.output import json_option, print_result
 
 
 @click.command()
 @click.argument("projector")
 @json_option
 def pause(projector: str, as_json: bool) -> None:
-    """Stop a projector once its batches in flight have ended. Its events wait in the journal."""
-    _report(control.pause(checked_service(), projector), f"{projector} is paused", as_json)
+    """Stop a projector once its batches in flight have ended, or stop a reaction. Its work waits."""
+    print_result(control.pause(checked_service(), projector), f"{projector} is paused", as_json)
 
 
 @click.command()
 @click.argument("projector")
 @json_option
 def resume(projector: str, as_json: bool) -> None:
-    """Let a paused projector go on from where it stopped."""
-    _report(control.resume(checked_service(), projector), f"{projector} is running", as_json)
+    """Resume a paused projector or reaction from where it stopped."""
+    print_result(control.resume(checked_service(), projector), f"{projector} is running", as_json)
 
 
 @click.command()
@@ -35,11 +33,4 @@ def lanes(projector: str, count: int, as_json: bool) -> None:
     control.set_lanes(service, projector, count)
     changed = control.wait_for_lanes(service, projector)
     text = f"{projector} has {count} lanes" if changed else f"{projector} will have {count} lanes once it runs again"
-    _report({"projector": projector, "lanes": count, "changed": changed}, text, as_json)
-
-
-def _report(result: dict[str, Any], text: str, as_json: bool) -> None:
-    if as_json:
-        print_json(result)
-    else:
-        click.echo(text)
+    print_result({"projector": projector, "lanes": count, "changed": changed}, text, as_json)

@@ -14,25 +14,25 @@ from itertools import islice
 import click
 from tenacity import Retrying, retry_if_exception_type, wait_fixed
 
-from tasks.errors import Outage
-from tasks.learners import Learner
-from tasks.service import Service
+from tasks.db.errors import Outage
+from tasks.learning.learners import Learner
+from tasks.runtime.service import Service
 from workers.cli.output import print_fields, print_table
-from workers.cli.show import print_user
+from workers.cli.show import print_learner
 from workers.cli.status import status
 from workers.cli.up import addresses
-from workers.demo import Demo, prove, running
-from workers.simulation import Event, simulate, simulate_live
-from workers.stack.interrupts import interrupt_on_signals
+from workers.local.demo import Demo, prove, running
+from workers.local.simulation import Event, simulate, simulate_live
+from workers.local.stack.interrupts import interrupt_on_signals
 
 LEARNERS = 6
 DAYS = 28  # Long enough for SM-2 to master an item.
 SEED = 1
 LIVE_LEARNERS = range(LEARNERS + 1, LEARNERS + 13)
 LIVE_PAUSE_SECONDS = 0.5
-LIVE_MOST_EVENTS = 8
+LIVE_MAX_EVENTS = 8
 NEXT = {
-    "projections demo --live": "keep it running, and watch the dashboard",
+    "projections demo --live": "keep it running, and watch the console",
     "projections up": "a stack that keeps its data; then, in another terminal:",
     "projections simulate | projections ingest - --wait": "or ingest a file of your own events",
     "projections show usr_1": "progress, streak and due reviews",
@@ -40,7 +40,7 @@ NEXT = {
 
 
 @click.command()
-@click.option("--live", is_flag=True, help="Then keep learners studying, to watch on the dashboard, until Ctrl-C.")
+@click.option("--live", is_flag=True, help="Then keep learners studying, to watch on the console, until Ctrl-C.")
 @click.pass_context
 def demo(context: click.Context, live: bool) -> None:
     """Play simulated learners on a stack of its own, show the outcome, and prove that it is exact.
@@ -60,7 +60,7 @@ def demo(context: click.Context, live: bool) -> None:
         prove(run.stack.service, events)
         click.echo("The journal holds each event once. Folded again from empty, it gives the same rows: 0 differences.")
         if live:
-            return _go_on(run, where)
+            return _run_live(run, where)
     _heading("The demo's stack is gone. Try next")
     if shutil.which("projections") is None:  # As after `make demo`.
         click.echo(f'export PATH={shlex.quote(sysconfig.get_path("scripts"))}:"$PATH"')
@@ -87,7 +87,7 @@ def _show_learners(service: Service, events: Sequence[Event]) -> None:
     headings = ("learner", "zone", "items", "mastered", "recall", "streak", "longest", "due")
     print_table(headings, [(user, zone, *_figures(Learner(service, user))) for user, zone in sorted(zones.items())])
     _heading(f"projections show {min(zones)}")
-    print_user(service, min(zones))
+    print_learner(Learner(service, min(zones)))
 
 
 def _figures(learner: Learner) -> tuple[object, ...]:
@@ -96,13 +96,13 @@ def _figures(learner: Learner) -> tuple[object, ...]:
     return *items, f"{row['average_recall_rate']:.0%}", *streaks, row["items_due_today"] + row["items_overdue"]
 
 
-def _go_on(run: Demo, where: dict[str, str]) -> None:
+def _run_live(run: Demo, where: dict[str, str]) -> None:
     events = simulate_live(LIVE_LEARNERS, SEED, partial(datetime.now, UTC))
-    # Whoever kills a server to see the dashboard react should also see it recover.
-    patiently = Retrying(retry=retry_if_exception_type(Outage), wait=wait_fixed(1))
+    # Retry through outages, so that a user can kill a server and watch the console recover.
+    retrying = Retrying(retry=retry_if_exception_type(Outage), wait=wait_fixed(1))
     with suppress(KeyboardInterrupt):
         _heading(f"Live: usr_{LIVE_LEARNERS[0]} to usr_{LIVE_LEARNERS[-1]} are studying now. Ctrl-C stops it")
         print_fields(where | {"Commands": f"export PROJECTIONS_DATA_DIR={shlex.quote(str(run.stack.folder))}"})
         while True:
-            patiently(run.send, list(islice(events, random.randint(1, LIVE_MOST_EVENTS))))
+            retrying(run.send, list(islice(events, random.randint(1, LIVE_MAX_EVENTS))))
             time.sleep(LIVE_PAUSE_SECONDS)

@@ -4,17 +4,25 @@ from typing import Any
 
 import click
 
-from tasks import dead_letters
-from tasks.selection import Selection
-from workers import fleet
-from workers.cli.choosing import filters, targets
+from tasks.repair import dead_letters
+from tasks.repair.selection import Selection
+from workers import remote_commands
 from workers.cli.connected import checked_service
-from workers.cli.output import json_option, limit_option, print_fields, print_json, print_table, printable, say_if_cut
+from workers.cli.output import (
+    json_option,
+    limit_option,
+    print_fields,
+    print_json,
+    print_records,
+    print_table,
+    printable,
+)
+from workers.cli.selection_options import filters, key_option, targets
 
 
 @click.group()
 def dlq() -> None:
-    """Dead letters: events that a projector failed on, and events that reuse an event_id with other content."""
+    """Dead letters: events that a projector failed on or that reuse an event_id, and messages that were refused."""
 
 
 @dlq.command("list")
@@ -27,13 +35,7 @@ def list_letters(state: str, limit: int, as_json: bool, **chosen: Any) -> None:
     service, selection = checked_service(), Selection(**chosen)
     letters = dead_letters.select(service, selection, dead_letters.STATES if state == "all" else [state], limit + 1)
     columns = ("id", "state", "projector", "ordering_key", "event_id", "attempts", "last_failed_at", "error")
-    if as_json:
-        print_json(letters[:limit])
-    elif letters:
-        print_table(columns, [[letter[name] for name in columns] for letter in letters[:limit]])
-    else:
-        click.echo("no dead letters")
-    say_if_cut(letters, limit)
+    print_records(letters, "dead letters", as_json, columns, limit)
     if state == "dead" and (retrying := dead_letters.select(service, selection, ["retrying"])):
         click.echo(f"{len(retrying)} more are still being retried; see them with --state retrying", err=True)
 
@@ -55,42 +57,38 @@ def show(letter_id: int, as_json: bool) -> None:
 @targets
 @json_option
 def retry(everything: bool, as_json: bool, **chosen: Any) -> None:
-    """Apply the events, and all that is held behind them, exactly once. Exits with 1 if any fails again."""
+    """Apply the events, and their keys' later events, exactly once. Exits with 1 if any fails again."""
     checked_service()
-    _report(fleet.retry_dead_letters(Selection(**chosen), everything), as_json)
+    _report(remote_commands.retry_dead_letters(Selection(**chosen), everything), as_json)
 
 
 @dlq.command()
 @targets
 @json_option
 def discard(everything: bool, as_json: bool, **chosen: Any) -> None:
-    """Have the projector do without the events for good, and apply what is held behind them."""
+    """Make the projector skip the events permanently, and apply their keys' later events."""
     checked_service()
-    _report(fleet.discard_dead_letters(Selection(**chosen), everything), as_json)
+    _report(remote_commands.discard_dead_letters(Selection(**chosen), everything), as_json)
 
 
 def _report(outcomes: list[dict[str, Any]], as_json: bool) -> None:
-    if as_json:
-        print_json(outcomes)
-    elif outcomes:
-        print_table(list(outcomes[0]), [list(outcome.values()) for outcome in outcomes])
-    else:
-        click.echo("no dead letters")
+    print_records(outcomes, "dead letters", as_json)
     if any(outcome["error"] for outcome in outcomes):
         raise click.exceptions.Exit(1)
 
 
 @click.command()
 @click.option("--user", "user_id", metavar="USER")
+@key_option
 @click.option("--event", "event_id", metavar="EVENT_ID")
 @click.option("--dead-letter", "dead_letter_id", metavar="ID", type=int)
 @json_option
 def replay(as_json: bool, **named: Any) -> None:
-    """Refold one user from the journal and release it if it is parked. What is already applied counts once."""
+    """Refold one user or key from the journal and release it if it is parked. No event is applied twice."""
     if sum(value is not None for value in named.values()) != 1:
-        raise click.UsageError("give exactly one of --user, --event and --dead-letter")
+        raise click.UsageError("give exactly one of --user, --key, --event and --dead-letter")
     checked_service()
-    result = fleet.run_one("replay", **{name: value for name, value in named.items() if value is not None})
+    result = remote_commands.run_one("replay", **{name: value for name, value in named.items() if value is not None})
     if as_json:
         print_json(result)
     else:

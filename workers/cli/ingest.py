@@ -2,74 +2,102 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from msgspec.structs import asdict
+from rich.progress import TimeRemainingColumn
 
-from tasks import journal, registration
-from tasks.errors import Outage, Problem
+from models.events.envelope import Event
+from models.events.message import Message, Noticed, Receipt
+from models.events.parsed import Parsed
+from tasks.admin import exporting
+from tasks.db.errors import Outage, Problem
 from tasks.files import label, read_batches
-from tasks.service import Service
-from workers import bootstrap
-from workers.cli.output import printable
+from tasks.ingest import intake, notices
+from tasks.ingest.dry_run import DryRun
+from workers.bootstrap import registry_of
+from workers.cli.connected import checked_service
+from workers.cli.output import print_json, printable, progress_bars
 from workers.cli.status import wait_and_report
+from workers.settings import load_settings
+
+_Append = Callable[[Iterable[list[Message]]], Iterable[Receipt]]
 
 
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--wait", is_flag=True, help="Return only once the read models show these events.")
-def ingest(files: tuple[str, ...], wait: bool) -> None:
+@click.option("--dry-run", is_flag=True, help="Store nothing, and print each event as it is read. Needs no database.")
+def ingest(files: tuple[str, ...], wait: bool, dry_run: bool) -> None:
     """Append files of events to the journal: JSON Lines or a JSON array, gzipped or not; - is standard input.
 
-    Good events go in whatever is around them, and running it twice changes nothing. The exit status is 1 if any
-    message was rejected or any file could not be read to its end.
+    Valid events are appended even if others are rejected, and ingesting a file twice changes nothing. The exit status
+    is 1 if any message was rejected or any file could not be read to its end.
     """
-    service = bootstrap.service()
-    registration.check(service)
+    if wait and dry_run:
+        raise click.UsageError("--dry-run stores nothing, so there is nothing to --wait for")
+    settings = load_settings()
+    service = None if dry_run else checked_service()
+
+    def append(batches: Iterable[list[Message]]) -> Iterable[Receipt]:
+        batches = exporting.importing(service, batches)
+        return intake.append_each(service, batches) if service else map(dry.append, batches)
+
+    if not service:
+        dry = DryRun(registry_of(settings).parser, _print_as_read)
     counts: Counter[str] = Counter()
     try:
-        whole = [_ingest_file(service, file, counts) for file in files]
+        whole = [_ingest_file(append, file, settings.batch_size, counts) for file in files]
     finally:
-        click.echo(_summary(counts))
-    if wait:
+        click.echo(f"{'nothing was stored; ' * dry_run}{_summary(counts)}", err=dry_run)
+    if wait and service:
         wait_and_report(service)
     if counts["rejected"] or not all(whole):
         raise click.exceptions.Exit(1)
 
 
-def _ingest_file(service: Service, file: str, counts: Counter[str]) -> bool:
-    """False if it could not be read to its end."""
+def _ingest_file(append: _Append, file: str, batch_size: int, counts: Counter[str]) -> bool:
+    """False if the file could not be read to its end."""
+    noticed = list[Noticed]()
     try:
-        with _progress_bar(file, counts) as advance:
-            for receipt in journal.append_each(service, read_batches(file, service.settings.batch_size, advance)):
+        with progress_bars(TimeRemainingColumn()) as bars:
+            bar = bars.add_task(printable(label(file)), total=None, note="")
+
+            def advance(read: int, size: int | None) -> None:
+                bars.update(bar, completed=read, total=size, note=_summary(counts))
+
+            for receipt in append(read_batches(file, batch_size, advance)):
                 counts.update(accepted=receipt.accepted, duplicate=receipt.duplicate, erased=receipt.erased)
-                counts.update(rejected=len(receipt.rejections))
-                _complain([f"{label(file)}: line {each.message.line}: {each.reason}" for each in receipt.rejections])
+                counts.update(rejected=len(receipt.rejections), dropped=receipt.dropped)
+                noticed = notices.summed([*noticed, *receipt.notices])
+                _print_errors([f"{label(file)}: line {one.message.line}: {one.reason}" for one in receipt.rejections])
     except Outage as outage:
-        raise Outage(f"{outage}; run this again when it is back, and what went in is dropped as duplicate") from None
+        raise Outage(f"{outage}; run this again when it is back; stored events are dropped as duplicates") from None
     except Problem as problem:
-        _complain([str(problem)])
+        _print_errors([str(problem)])
         return False
+    finally:
+        _print_errors([_notice(file, one) for one in noticed])
     return True
 
 
+def _notice(file: str, one: Noticed) -> str:
+    return f"{label(file)}: line {one.line}: notice: {notices.described(one.event_type, one.count, one.text)}"
+
+
+def _print_as_read(parsed: Parsed) -> None:
+    """The fields that projectors would get. A type that nobody declares has only its envelope."""
+    read = {"line": parsed.message.line, "event_type": parsed.event_type, "ordering_key": parsed.ordering_key}
+    fields = {name: value for name, value in asdict(parsed.event).items() if value is not None}
+    print_json(read | {"declared": type(parsed.event) is not Event, "fields": fields}, indent=None)
+
+
 def _summary(counts: Counter[str]) -> str:
-    outcomes = ["accepted", "duplicate", "rejected", *(["erased"] if counts["erased"] else [])]
+    outcomes = ["accepted", "duplicate", "rejected", *(one for one in ("erased", "dropped") if counts[one])]
     return ", ".join(f"{counts[outcome]} {outcome}" for outcome in outcomes)
 
 
-def _complain(lines: list[str]) -> None:
+def _print_errors(lines: list[str]) -> None:
     if lines:
         click.echo("\n".join(map(printable, lines)), file=sys.stderr)  # While a bar shows, this writes above it.
-
-
-@contextmanager
-def _progress_bar(file: str, counts: Counter[str]) -> Iterator[Callable[[int, int | None], None]]:
-    name = TextColumn("{task.description}", markup=False)
-    columns = (name, BarColumn(), TaskProgressColumn(), TimeRemainingColumn(), TextColumn("{task.fields[summary]}"))
-    with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-        task = bar.add_task(printable(label(file)), total=None, summary="")
-        yield lambda read, size: bar.update(task, completed=read, total=size, summary=_summary(counts))

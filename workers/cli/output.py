@@ -1,6 +1,7 @@
-"""What commands print. Text from users is made printable, so it can neither move the cursor nor forge a line."""
+"""What commands print. Control characters in users' text are escaped, so it cannot move the cursor or forge a line."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import click
 import msgspec
 from rich.cells import cell_len
+from rich.console import Console
+from rich.progress import BarColumn, Progress, ProgressColumn, TaskProgressColumn, TextColumn
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 limit_option = click.option(
@@ -44,7 +47,7 @@ def duration(seconds: float) -> str:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Never wrapped or cut, so that an id can be copied and a line can be searched for."""
+    """Rows are never wrapped or truncated, so that an id can be copied and a line can be searched for."""
     lines = [[heading.upper() for heading in headings], *([shown(cell) for cell in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for number, line in enumerate(lines):
@@ -58,6 +61,25 @@ def print_fields(fields: dict[str, Any]) -> None:
         click.echo(f"{name:<{width}}  {shown(value)}")
 
 
-def say_if_cut(found: Sequence[Any], limit: int) -> None:
-    if len(found) > limit:
+def progress_bars(*extra: ProgressColumn) -> Progress:
+    """Bars on standard error, if that is a terminal. Each task needs a `note` field, which is shown after its bar."""
+    name, note = TextColumn("{task.description}", markup=False), TextColumn("{task.fields[note]}")
+    columns = name, BarColumn(), TaskProgressColumn(), *extra, note
+    return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
+
+
+def print_result(result: Any, text: str, as_json: bool) -> None:
+    print_json(result) if as_json else click.echo(text)
+
+
+def print_records(
+    records: Sequence[dict[str, Any]], noun: str, as_json: bool, columns: Sequence[str] = (), limit: int | None = None
+) -> None:
+    """Print up to `limit` records as JSON, or as a table of `columns` (by default all), or else "no NOUN"."""
+    if records and not as_json:
+        columns = columns or list(records[0])
+        print_table(columns, ([record[name] for name in columns] for record in records[:limit]))
+    else:
+        print_result(records[:limit], f"no {noun}", as_json)
+    if limit and len(records) > limit:
         click.echo(f"these are the first {limit}; raise --limit for more", err=True)

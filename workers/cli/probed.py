@@ -1,13 +1,12 @@
 """`projections probed`."""
 
 from contextlib import closing
-from importlib import import_module
 from secrets import token_hex
 
 import click
 
 from workers import bootstrap
-from workers.probe import Probe
+from workers.liveness import Probe
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
@@ -17,24 +16,17 @@ def probed(role: str, options: tuple[str, ...]) -> None:
     """Run a worker, beat or the bridge, and answer GET /livez on BIND_HOST:METRICS_PORT, for a container's probe.
 
     `projections probed worker -Q stats` is `celery -A workers worker -Q stats` with that port. The answer is 503 while
-    the process starts, and once its main loop has stood still for a minute and a half. Lag and outages leave it 200.
+    the process starts, and once its main loop has stalled for a minute and a half. Lag and outages leave it 200.
     """
     if role == "bridge" and options:
         raise click.UsageError("the bridge takes no options")
     with closing(Probe(bootstrap.service())):
-        _bridge() if role == "bridge" else _celery(role, options)
+        if role == "bridge":
+            from workers.bridge import run_bridge
 
+            return run_bridge()
+        from celery.bin.celery import celery
 
-def _bridge() -> None:
-    from workers.bridge import run_bridge
-
-    run_bridge()
-
-
-def _celery(role: str, options: tuple[str, ...]) -> None:
-    from celery.bin.celery import celery
-
-    import_module("celeryconfig")  # Before Celery looks for one in the working directory.
-    # Containers can share a host name, and Flower would show their workers as one. A later -n replaces this.
-    name = ("-n", f"worker-{token_hex(4)}@%h") if role == "worker" else ()
-    celery.main(["-A", "workers", "--quiet", role, *name, *options], prog_name="celery")
+        # Containers can share a host name, and Flower would show their workers as one. A later -n replaces this.
+        name = ("-n", f"worker-{token_hex(4)}@%h") if role == "worker" else ()
+        celery.main(["-A", "workers", "--quiet", role, *name, *options], prog_name="celery")

@@ -1,13 +1,14 @@
 """`projections bridge`, `publish` and `pubsub`. Google's libraries load only once a command runs."""
 
+from contextlib import AbstractContextManager, nullcontext
 from datetime import UTC, datetime
 
 import click
 
-from tasks.errors import Problem
+from tasks.db.errors import Problem
 from tasks.files import label, read_batches
-from tasks.settings import load_settings
 from workers.cli.output import printable
+from workers.settings import load_settings
 
 
 @click.command()
@@ -24,14 +25,15 @@ def publish(files: tuple[str, ...]) -> None:
     """Send files of events to PUBSUB_TOPIC. They are read as by `ingest`; - is standard input."""
     from tasks.pubsub import publishing
     from tasks.pubsub.client import PubSub
+    from workers.bootstrap import registry_of
 
     published = 0
-    with PubSub(load_settings()) as client:
-        topic = client.topic
+    with PubSub(settings := load_settings()) as client:
+        topic, parser = client.topic, registry_of(settings).parser
         try:
             for file in files:
-                for batch in read_batches(file, client.settings.batch_size):
-                    publishing.publish(client, batch)
+                for batch in read_batches(file, settings.batch_size):
+                    publishing.publish(client, parser, batch)
                     published += len(batch)
                     for line in (message.line for message in batch if len(message.data) > publishing.MAX_DATA_BYTES):
                         click.echo(printable(f"{label(file)}: line {line}: too large for Pub/Sub; cut short"), err=True)
@@ -70,9 +72,17 @@ def seek(time: str) -> None:
     from tasks.pubsub.client import PubSub
 
     since = _instant(time)
-    with PubSub(load_settings()) as client:
+    with _recording("pubsub seek", since=since), PubSub(load_settings()) as client:
         for outcome in admin.seek(client, since):
             click.echo(printable(outcome))
+
+
+def _recording(action: str, **details: object) -> AbstractContextManager[object]:
+    """The command needs no database, so it is recorded only where one is set."""
+    from tasks.repair import actions
+    from workers import bootstrap
+
+    return actions.recording(bootstrap.service(), action, **details) if load_settings().database_url else nullcontext()
 
 
 def _instant(text: str) -> datetime:

@@ -7,19 +7,17 @@ from time import monotonic, sleep
 from typing import Any
 
 import click
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from tasks import rebuild_runs, rebuilds
-from tasks.errors import Outage, Problem
-from tasks.service import Service
-from tasks.status import status
+from tasks.admin.status import status
+from tasks.db.errors import Outage, Problem
+from tasks.repair import rebuild_jobs
+from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
-from workers.cli.output import duration, json_option, print_json
+from workers.cli.output import duration, json_option, print_result, progress_bars
 
 _REPORT_SECONDS = 5
 _GIVE_UP_SECONDS = 20
-_GOES_ON = "`projections rebuild --follow` shows it, and `projections rebuild --cancel` ends it"
+_ADVICE = "`projections rebuild --follow` shows it, and `projections rebuild --cancel` ends it"
 
 
 @click.command()
@@ -35,47 +33,46 @@ _GOES_ON = "`projections rebuild --follow` shows it, and `projections rebuild --
 def rebuild(projectors: tuple[str, ...], follow: bool, cancel: bool, as_json: bool, **options: Any) -> None:
     """Refold projectors from the journal on the workers, and wait for the end. Events keep flowing meanwhile.
 
-    Readers see each user before or after, never empty. The exit status is 1 unless every key was refolded.
+    Readers see a user's old rows or new rows, never none. The exit status is 1 unless every key was refolded.
     """
     service = checked_service()
     if (follow or cancel) and (follow == cancel or any(options.values())):
-        raise click.UsageError("--follow and --cancel each stand alone")
+        raise click.UsageError("--follow and --cancel cannot be combined with each other or with a rebuild's options")
     if cancel:
-        return _report(rebuilds.cancel(service, projectors), as_json)
+        return _report(rebuild_jobs.cancel(service, projectors), as_json)
     if follow:
         names = [projector.name for projector in service.registry.with_rows(projectors)]
-        ids = [one["id"] for one in rebuilds.progress(service.database) if one["projector"] in names]
+        ids = [one["id"] for one in rebuild_jobs.progress(service.database) if one["projector"] in names]
     else:
-        ids = rebuild_runs.request(service, projectors, **options)
+        ids = rebuild_jobs.request(service, projectors, **options)
     ended = _follow(service, ids)
     _report(ended, as_json)
     raise click.exceptions.Exit(any(one["state"] != "done" or one["keys_failed"] for one in ended))
 
 
-def _follow(service: Service, ids: list[int]) -> list[dict[str, Any]]:
-    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TextColumn("{task.fields[left]}")
-    running: list[dict[str, Any]] = []
+def _follow(service: Service, ids: list[int]) -> list[rebuild_jobs.Rebuild]:
+    running: list[rebuild_jobs.Rebuild] = []
     try:
-        with Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bar:
-            bars = {number: bar.add_task("", total=None, left="") for number in ids}
+        with progress_bars() as bar:
+            bars = {number: bar.add_task("", total=None, note="") for number in ids}
             for running in _polled(service, ids):
                 for one in running:
-                    done = {"completed": one["chunks_done"], "total": one["chunks"], "left": _left(one)}
+                    done: dict[str, Any] = {"completed": one["chunks_done"], "total": one["chunks"], "note": _left(one)}
                     bar.update(bars[one["id"]], description=one["projector"], **done)
     except KeyboardInterrupt:
-        raise Problem(f"the rebuild goes on; {_GOES_ON}") from None
+        raise Problem(f"the rebuild is still running; {_ADVICE}") from None
     return running
 
 
-def _left(one: dict[str, Any]) -> str:
+def _left(one: rebuild_jobs.Rebuild) -> str:
     return "" if one["seconds_left"] is None else f"about {duration(one['seconds_left'])} left"
 
 
-def _polled(service: Service, ids: list[int]) -> Iterator[list[dict[str, Any]]]:
+def _polled(service: Service, ids: list[int]) -> Iterator[list[rebuild_jobs.Rebuild]]:
     reported_at = served_at = monotonic()
     while True:
         with suppress(Outage):
-            yield (found := rebuilds.progress(service.database, ids))
+            yield (found := rebuild_jobs.progress(service.database, ids))
             if not (running := [one for one in found if one["state"] == "running"]):
                 return
             if monotonic() - reported_at > _REPORT_SECONDS:
@@ -83,12 +80,12 @@ def _polled(service: Service, ids: list[int]) -> Iterator[list[dict[str, Any]]]:
                 if _report_progress(service, running):
                     served_at = reported_at
                 elif reported_at - served_at > _GIVE_UP_SECONDS:
-                    raise Problem(f"the rebuild waits for workers; {_GOES_ON}")
+                    raise Problem(f"the rebuild is waiting for a worker; {_ADVICE}")
         sleep(0.1)
 
 
-def _report_progress(service: Service, running: list[dict[str, Any]]) -> bool:
-    """Whether any of them has a worker."""
+def _report_progress(service: Service, running: list[rebuild_jobs.Rebuild]) -> bool:
+    """Print each rebuild's progress or obstacle. Returns whether any of them has a worker."""
     projectors, served = {one.name: one for one in status(service).projectors}, False
     for one in running:
         name, projector = one["projector"], projectors[one["projector"]]
@@ -96,21 +93,18 @@ def _report_progress(service: Service, running: list[dict[str, Any]]) -> bool:
             click.echo(f"{name}: {projector.shut_out or 'no worker serves its queue'}", err=True)
             continue
         served = True
-        service.wake(rebuilds.runners(one))  # In case beat is away.
+        service.wake(rebuild_jobs.runners(one))  # In case beat is not running.
         if not sys.stderr.isatty():
             click.echo(f"{name}: {one['chunks_done']} of {one['chunks'] or '?'} chunks {_left(one)}".rstrip(), err=True)
     return served
 
 
-def _report(ended: list[dict[str, Any]], as_json: bool) -> None:
-    if as_json:
-        return print_json(ended)
-    for one in ended:
-        failed = (
-            f"; {one['keys_failed']} kept their old rows and are parked, see `projections dlq list`"
-            if one["keys_failed"]
-            else ""
-        )
-        counts = f"{one['keys']} keys refolded, {one['rows_changed']} rows changed"
-        click.echo(f"{one['projector']}: {one['state']} after {duration(one['seconds'])}, {counts}{failed}")
-    return None if ended else click.echo("no rebuild is running")
+def _report(ended: list[rebuild_jobs.Rebuild], as_json: bool) -> None:
+    print_result(ended, "\n".join(map(_outcome, ended)) or "no rebuild is running", as_json)
+
+
+def _outcome(one: rebuild_jobs.Rebuild) -> str:
+    counts = f"{one['keys']} keys refolded, {one['rows_changed']} rows changed"
+    if one["keys_failed"]:
+        counts += f"; {one['keys_failed']} kept their old rows and are parked, see `projections dlq list`"
+    return f"{one['projector']}: {one['state']} after {duration(one['seconds'])}, {counts}"

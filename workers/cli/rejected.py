@@ -4,16 +4,16 @@ from typing import Any
 
 import click
 
-from tasks import rejected as kept
-from tasks.selection import Selection
-from workers.cli.choosing import filters, targets
+from tasks.repair import rejected as quarantined
+from tasks.repair.selection import Selection
 from workers.cli.connected import checked_service
-from workers.cli.output import json_option, limit_option, print_fields, print_json, print_table, say_if_cut
+from workers.cli.output import json_option, limit_option, print_fields, print_json, print_records, print_result
+from workers.cli.selection_options import filters, targets
 
 
 @click.group()
 def rejected() -> None:
-    """Messages that are no valid event, or that an inline projector refused."""
+    """Messages that are not valid events, or that an inline projector refused."""
 
 
 @rejected.command("list")
@@ -22,15 +22,8 @@ def rejected() -> None:
 @json_option
 def list_messages(limit: int, as_json: bool, **chosen: Any) -> None:
     """List rejected messages with their reasons, the oldest first."""
-    messages = kept.select(checked_service(), Selection(**chosen), limit + 1)
-    if as_json:
-        print_json(messages[:limit])
-    elif messages:
-        columns = ("id", "rejected_at", "user_ids", "reason")
-        print_table(columns, [[message[name] for name in columns] for message in messages[:limit]])
-    else:
-        click.echo("no rejected messages")
-    say_if_cut(messages, limit)
+    messages = quarantined.select(checked_service(), Selection(**chosen), limit + 1)
+    print_records(messages, "rejected messages", as_json, ("id", "rejected_at", "user_ids", "reason"), limit)
 
 
 @rejected.command()
@@ -38,18 +31,15 @@ def list_messages(limit: int, as_json: bool, **chosen: Any) -> None:
 @json_option
 def show(message_id: int, as_json: bool) -> None:
     """Show a rejected message with its bytes."""
-    (print_json if as_json else print_fields)(kept.show(checked_service(), message_id))
+    (print_json if as_json else print_fields)(quarantined.show(checked_service(), message_id))
 
 
 @rejected.command()
 @targets
 @json_option
 def retry(everything: bool, as_json: bool, **chosen: Any) -> None:
-    """Offer the messages to the journal again. Exits with 1 if any is still rejected."""
-    counts = kept.retry(checked_service(), Selection(**chosen), everything)
-    if as_json:
-        print_json(counts)
-    else:
-        click.echo(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
+    """Try to append the messages again. Exits with 1 if any is still rejected."""
+    counts = quarantined.retry(checked_service(), Selection(**chosen), everything)
+    print_result(counts, ", ".join(f"{count} {outcome}" for outcome, count in counts.items()), as_json)
     if counts["rejected"]:
         raise click.exceptions.Exit(1)

@@ -7,8 +7,8 @@ from workers.http.server import run_server
 
 @click.command()
 def serve() -> None:
-    """Serve health, metrics, the API and the dashboard on BIND_HOST:METRICS_PORT, until SIGTERM or Ctrl-C.
+    """Serve health, metrics, the API and the console on BIND_HOST:METRICS_PORT, until SIGTERM or Ctrl-C.
 
-    Without API_TOKEN it listens only on loopback.
+    Without API_TOKEN or TOKEN_SECRETS it listens only on loopback.
     """
     run_server()

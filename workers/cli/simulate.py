@@ -1,11 +1,13 @@
+"""`projections simulate`."""
+
 import sys
 from datetime import UTC, date, datetime
 
 import click
 import msgspec
 
-from tasks.errors import Problem
-from workers import simulation
+from tasks.db.errors import Problem
+from workers.local import simulation
 
 EARLIEST_DAY = date(1970, 1, 2)  # The vocabulary is created the day before, and events start in 1970.
 
@@ -22,7 +24,7 @@ def simulate(users: int, days: int, seed: int, until: datetime | None) -> None:
     """
     events = simulation.simulate(users, days, seed, _last_day(until, days))
     sys.stdout.buffer.writelines(msgspec.json.encode(event) + b"\n" for event in events)
-    sys.stdout.buffer.flush()  # Here, where click ends quietly if the reader has gone.
+    sys.stdout.buffer.flush()  # Inside the command, where click handles a broken pipe quietly.
 
 
 def _last_day(until: datetime | None, days: int) -> date:

@@ -1,25 +1,31 @@
 """`projections status`, `wait` and `gaps`."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 import click
 
-from tasks import gaps as missing
-from tasks.counting import counted
-from tasks.service import Service
-from tasks.status import ProjectorStatus, Status
-from tasks.status import status as read_status
-from tasks.waiting import wait_for_projectors
+from tasks.admin.read_your_writes import wait_for_projectors
+from tasks.admin.status import ProjectorStatus, Status
+from tasks.admin.status import status as read_status
+from tasks.db.errors import Busy
+from tasks.journal import gaps as missing
+from tasks.monitoring import locks
+from tasks.reactions import status as reactions
+from tasks.runtime.plurals import counted
+from tasks.runtime.service import Service
+from workers import bootstrap
 from workers.cli.connected import checked_service
-from workers.cli.output import duration, json_option, limit_option, print_json, print_table, say_if_cut
+from workers.cli.output import duration, json_option, limit_option, print_json, print_records, print_table, printable
+from workers.cli.reactions import print_reactions
 
 
-class _Seconds(click.ParamType[float]):
+class _Seconds(click.ParamType):  # type: ignore[type-arg]  # Older versions of click take no argument here.
     name = "seconds"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        if not 0 <= (seconds := click.FLOAT.convert(value, param, ctx)) <= 10**9:  # NaN too.
+        if not 0 <= (seconds := click.FLOAT.convert(value, param, ctx)) <= 10**9:  # FloatRange accepts NaN.
             self.fail("must be from 0 to 1,000,000,000", param, ctx)
         return float(seconds)
 
@@ -28,14 +34,21 @@ class _Seconds(click.ParamType[float]):
 @json_option
 def status(as_json: bool) -> None:
     """Show the journal's head and, for each projector, its pending events, its lag and what is parked."""
-    found = read_status(checked_service())
+    held = [text for _, text in locks.report(bootstrap.service()).findings]
+    try:
+        found, reacting = read_status(service := checked_service()), reactions.status(service)
+    except Busy as busy:
+        raise Busy("; ".join([str(busy), *held])) from None
     if as_json:
-        return print_json(found)
+        return print_json(asdict(found) | {"locks": held, "reactions": reacting})
     click.echo(f"journal head {found.head}\n")
     headings = ("projector", "kind", "version", "lanes", "state", "pending", "lag", "parked")
     print_table(headings, map(_row, found.projectors))
-    if notes := list(_notes(found)):
-        click.echo("\n" + "\n".join(notes))
+    if reacting:
+        click.echo()
+        print_reactions(reacting)
+    if notes := [*held, *_notes(found), *(text for one in reacting for _, text in reactions.findings(one))]:
+        click.echo("\n" + "\n".join(map(printable, notes)))
     return None
 
 
@@ -52,19 +65,25 @@ def _notes(found: Status) -> Iterator[str]:
         yield f"no worker serves: {', '.join(unserved)}"
     for one in found.projectors:
         yield from (f"{one.name}: {note}" for note in _notes_on(one))
+    yield from found.rollup_lines()
+    yield from found.troubles
+    yield from (f"notice: {line}" for line in found.notice_lines())
     if found.conflicts:
         yield f"{counted(found.conflicts, 'event')} reused an event_id with other content; see `projections dlq list`"
 
 
 def _notes_on(one: ProjectorStatus) -> Iterator[str]:
-    if one.shut_out:  # First, because the other advice fails until this is mended.
+    if one.shut_out:  # First, because the other advice fails until this is fixed.
         yield one.shut_out
     if one.parked:
         yield f"{one.parked} parked, {one.parked - one.dead_letters} of them retrying; see `projections dlq list`"
     if one.state == "paused_at_cap":
-        yield f"too many parked; mend the cause, `projections dlq retry --all`, `projections resume {one.name}`"
+        yield "too many parked; fix the cause and run `projections dlq retry --all`, and it resumes"
+    yield from one.troubles
+    if one.rebuild_owed and not any(rebuild["whole"] for rebuild in one.rebuilds):
+        yield f"a rebuild is owed, because {one.rebuild_owed}; run `projections rebuild {one.name}`"
     if one.drift:
-        yield "rows differ from the journal; see `projections verify`"
+        yield "rows differed from the journal; `projections verify` lists them, and with --repair clears this"
     for rebuild in one.rebuilds:
         left = "" if rebuild["seconds_left"] is None else f", about {duration(rebuild['seconds_left'])} left"
         yield f"rebuilding, {rebuild['chunks_done']} of {rebuild['chunks'] or '?'} chunks done{left}"
@@ -75,8 +94,8 @@ def _notes_on(one: ProjectorStatus) -> Iterator[str]:
 def wait(timeout: float | None) -> None:
     """Wait until every projector has applied all that is in the journal now.
 
-    If that takes an operator, because a user is parked, a projector is paused or no worker serves a queue, it says so
-    and exits with 1.
+    If a user is parked, a projector is paused or no worker serves a queue, waiting cannot help, so the command names
+    the cause and exits with 1.
     """
     wait_and_report(checked_service(), timeout)
 
@@ -87,19 +106,12 @@ def wait_and_report(service: Service, timeout: float | None = None) -> None:
 
 
 @click.command()
-@click.option("--older-than", type=_Seconds(), default=0, metavar="S", help="Only gaps of this age.")
+@click.option("--older-than", type=_Seconds(), default=0, metavar="S", help="Only gaps at least this old.")
 @limit_option
 @json_option
 def gaps(older_than: float, limit: int, as_json: bool) -> None:
     """List the versions of each aggregate that never arrived, the oldest gap first. A gap blocks nothing."""
     found = missing.oldest(checked_service().database, older_than, limit + 1)
-    if as_json:
-        print_json(found[:limit])
-    elif found:
-        rows = [
-            (gap["aggregate_id"], gap["missing_from"], gap["missing_to"], duration(gap["age_seconds"])) for gap in found
-        ]
-        print_table(("aggregate", "from", "to", "age"), rows[:limit])
-    else:
-        click.echo("no gaps")
-    say_if_cut(found, limit)
+    rows = [(g["aggregate_id"], g["missing_from"], g["missing_to"], duration(g["age_seconds"])) for g in found]
+    brief = [dict(zip(("aggregate", "from", "to", "age"), row, strict=True)) for row in rows]
+    print_records(found if as_json else brief, "gaps", as_json, limit=limit)

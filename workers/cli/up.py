@@ -8,18 +8,18 @@ from contextlib import suppress
 
 import click
 
-from tasks.settings import load_settings
 from workers.cli.output import print_fields
+from workers.local.stack.interrupts import interrupt_on_signals
+from workers.local.stack.stack import Stack
 from workers.logs import configure_logging
-from workers.stack.interrupts import interrupt_on_signals
-from workers.stack.stack import Stack
+from workers.settings import load_settings
 
 log = logging.getLogger(__name__)
 
 
 @click.command()
 def up() -> None:
-    """Run PostgreSQL, Redis, the workers, beat, the dashboard and Flower, and the bridge if Pub/Sub is configured.
+    """Run PostgreSQL, Redis, the workers, beat, the console and Flower, and the bridge if Pub/Sub is configured.
 
     It stays in the foreground and restarts whatever dies; Ctrl-C stops it all. The data is kept in
     PROJECTIONS_DATA_DIR, where other commands find the stack. If DATABASE_URL or REDIS_URL is set, that server is used.
@@ -37,7 +37,7 @@ def up() -> None:
 
 
 def addresses(stack: Stack, *, own_token: bool) -> dict[str, str]:
-    """Only a token that the stack made is shown, and only on a terminal."""
+    """The token is shown only if the stack generated it, and only on a terminal."""
     token = stack.settings.api_token
     shown = token.get_secret_value() if token and own_token and sys.stdout.isatty() else None
     return {

@@ -6,19 +6,22 @@ import signal
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from itertools import chain, repeat
 from multiprocessing import get_context
 from typing import Any
 
 import click
 import msgspec
 
-from tasks import rebuilds, verification
-from tasks.counting import counted
-from tasks.errors import Problem
-from tasks.verification import Job, Report
+from tasks.db.errors import Problem
+from tasks.repair import rebuild_jobs, verification
+from tasks.repair.verification import Job, Report
+from tasks.runtime.arguments import key_of, named
+from tasks.runtime.plurals import counted
 from workers import bootstrap
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, printable, shown
+from workers.cli.selection_options import key_option
 
 _KINDS = {"missing": "the row is missing", "extra": "no event explains this row"}
 
@@ -26,22 +29,34 @@ _KINDS = {"missing": "the row is missing", "extra": "no event explains this row"
 @click.command()
 @click.argument("projectors", metavar="[PROJECTOR]...", nargs=-1)
 @click.option("--user", help="Only this user.")
+@key_option
 @click.option("--repair", is_flag=True, help="Also write the right rows.")
 @json_option
-def verify(projectors: tuple[str, ...], user: str | None, repair: bool, as_json: bool) -> None:
+def verify(
+    projectors: tuple[str, ...], user: str | None, ordering_key: str | None, repair: bool, as_json: bool
+) -> None:
     """Fold the journal from empty and name each row and column that differs from it. Needs no worker.
 
-    The exit status is 1 if any differs, or with --repair if any is left differing.
+    The exit status is 1 if any differs, or with --repair if any could not be repaired.
     """
     service = checked_service()
-    for rebuild in rebuilds.progress(service.database):
+    for rebuild in rebuild_jobs.progress(service.database):
         click.echo(f"{rebuild['projector']} is being rebuilt, so rows that it has not reached may differ", err=True)
-    jobs = verification.plan(service, projectors, user, repair)
-    printer = _JsonPrinter() if as_json else _Printer()
-    total = verification.summed(service, jobs, _reports(jobs), printer.add)
-    if user is not None and not total.keys:
-        click.echo(f"the journal and the tables have nothing of the user {user!a}", err=True)
-    printer.finish(total)
+    jobs = verification.plan(service, projectors, key := key_of(user, ordering_key), repair)
+    prefixes = chain(['{"differences": ['], repeat(","))  # The JSON is written as the differences are found.
+
+    def print_differences(report: Report) -> None:
+        for one in report.differences:
+            click.echo(f"{next(prefixes)}\n{_json(one)}" if as_json else printable(_line(one)), nl=not as_json)
+
+    total = verification.summed(service, jobs, _reports(jobs), print_differences, key)
+    if key is not None and not total.keys:
+        click.echo(f"the journal and the tables have nothing of {named(key)}", err=True)
+    if as_json:
+        counts = f'"keys": {total.keys}, "differing": {total.differing}, "repaired": {total.repaired}'
+        click.echo(f"{next(prefixes).removesuffix(',')}], {counts}}}")
+    else:
+        click.echo(counted(total.differing, "difference") + (f", {total.repaired} repaired" if total.repaired else ""))
     if total.differing > total.repaired:
         raise click.exceptions.Exit(1)
 
@@ -51,8 +66,8 @@ def _check(job: Job) -> Report:
 
 
 def _reports(jobs: list[Job]) -> Iterator[Report]:
-    """On every core, a few jobs ahead of the printer, so that memory does not grow with the damage."""
-    processes = min(os.cpu_count() or 1, bootstrap.service().settings.worker_count, len(jobs))
+    """Run the jobs on every core, only a few ahead of the output, so that memory stays bounded."""
+    processes = min(os.cpu_count() or 1, bootstrap.service().settings.worker_count, len(jobs)) or 1
     pool = ProcessPoolExecutor(processes, get_context("fork"), signal.signal, (signal.SIGINT, signal.SIG_IGN))
     try:
         ahead = []
@@ -67,30 +82,8 @@ def _reports(jobs: list[Job]) -> Iterator[Report]:
         pool.shutdown(cancel_futures=True)
 
 
-class _Printer:
-    def add(self, report: Report) -> None:
-        for difference in report.differences:
-            click.echo(printable(_line(difference)))
-
-    def finish(self, total: Report) -> None:
-        repaired = f", {total.repaired} repaired" if total.repaired else ""
-        click.echo(f"{counted(total.differing, 'difference')}{repaired}")
-
-
-class _JsonPrinter(_Printer):
-    """One JSON object, written as its differences are found."""
-
-    opening = '{"differences": ['
-    before = opening
-
-    def add(self, report: Report) -> None:
-        for difference in report.differences:
-            click.echo(f"{self.before}\n{json.dumps(msgspec.json.decode(msgspec.json.encode(difference)))}", nl=False)
-            self.before = ","
-
-    def finish(self, total: Report) -> None:
-        counts = f'"keys": {total.keys}, "differing": {total.differing}, "repaired": {total.repaired}'
-        click.echo(f"{self.before if self.before == self.opening else ''}], {counts}}}")
+def _json(difference: dict[str, Any]) -> str:
+    return json.dumps(msgspec.json.decode(msgspec.json.encode(difference)))
 
 
 def _line(difference: dict[str, Any]) -> str:

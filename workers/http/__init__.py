@@ -1,1 +1,1 @@
-"""The HTTP server: health, metrics, the API and the dashboard."""
+"""The HTTP server: health, metrics, the API and the console."""

@@ -1,4 +1,4 @@
-"""The routes put together, and what runs beside them."""
+"""The FastAPI application: its routes, and the background tasks behind /api/live."""
 
 import asyncio
 import logging
@@ -9,25 +9,38 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Security
+from fastapi import APIRouter, FastAPI
 from fastapi.responses import FileResponse
-from fastapi.security import HTTPBearer
 from fastapi.staticfiles import StaticFiles
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
-from tasks.service import Service
-from workers.http.answers import REFUSED, Json, Refusal, refuse
-from workers.http.desk import Desk
+from tasks.runtime.service import Service
+from workers.http.context import ServerContext
 from workers.http.guard import Guard
-from workers.http.inputs import only_declared_parameters, only_utf8
-from workers.http.routes import bigquery, dead_letters, events, learners, live, probes, projectors
+from workers.http.responses import REFUSED, Json, Refusal, refuse
+from workers.http.routes import (
+    access,
+    bigquery,
+    dead_letters,
+    events,
+    journal,
+    learners,
+    live,
+    probes,
+    projectors,
+    push,
+    reactions,
+    tables,
+    users,
+)
 
 log = logging.getLogger(__name__)
 
 STATIC = Path(__file__).parent / "static"
 _REFUSALS: dict[int | str, dict[str, Any]] = {
     "4XX": {"model": Refusal, "description": "Refused; `detail` says why."},
-    503: {"model": Refusal, "description": "PostgreSQL or Redis is away; asking again is safe."},
+    503: {"model": Refusal, "description": "PostgreSQL or Redis is unavailable; it is safe to retry."},
 }
 
 
@@ -36,11 +49,12 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.desk = Desk(service)
-        feed = app.state.desk.feed
+        app.state.context = ServerContext(service)
+        feed, row_feed = app.state.context.feed, app.state.context.row_feed
         async with asyncio.TaskGroup() as group:
-            loops = [feed.listen(), feed.serve(), *(one.run(position) for one in feed.projectors.values())]
-            running = [group.create_task(_vital(loop)) for loop in loops]
+            loops = [feed.listen(), feed.serve(), row_feed.listen(), row_feed.serve()]
+            loops += (one.run(position) for one in feed.projectors.values())
+            running = [group.create_task(_stop_server_on_failure(loop)) for loop in loops]
             yield
             for task in running:
                 task.cancel()
@@ -57,26 +71,42 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
         lifespan=lifespan,
     )
     app.include_router(probes.open_router)
+    app.include_router(push.router)
     app.include_router(_api())
     app.get("/", include_in_schema=False)(lambda: FileResponse(STATIC / "index.html"))
     app.get("/docs", include_in_schema=False)(lambda: FileResponse(STATIC / "reference.html"))
     app.mount("/static", StaticFiles(directory=STATIC))
-    return Guard(app, service.settings)
+    app.openapi()["components"]["schemas"]["Event"] = events.EVENT
+    guarded, origins = Guard(app, service.settings), service.settings.cors_origins
+    if not origins:
+        return guarded
+    return CORSMiddleware(guarded, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["Retry-After"])
 
 
-async def _vital(loop: Awaitable[None]) -> None:
-    """A server whose streams have died would still look alive, so it stops and is started again."""
+async def _stop_server_on_failure(loop: Awaitable[None]) -> None:
+    """A server whose streams have died would still look alive, so it exits for its supervisor to restart."""
     try:
         await loop
     except Exception:
-        log.exception("the server stops, because /api/live cannot go on")
+        log.exception("stopping the server, because a task behind /api/live has failed")
         signal.raise_signal(signal.SIGTERM)
 
 
 def _api() -> APIRouter:
-    bearer = HTTPBearer(auto_error=False, description="API_TOKEN")  # For the schema; `Guard` does the checking.
-    checks = [Security(bearer), Depends(only_utf8), Depends(only_declared_parameters)]
-    api = APIRouter(prefix="/api", dependencies=checks, responses=_REFUSALS)
-    for module in (probes, events, learners, live, dead_letters, projectors, bigquery):
+    api = APIRouter(prefix="/api", responses=_REFUSALS)
+    for module in (
+        events,
+        journal,
+        learners,
+        users,
+        tables,
+        live,
+        access,
+        probes,
+        dead_letters,
+        projectors,
+        reactions,
+        bigquery,
+    ):
         api.include_router(module.router)
     return api

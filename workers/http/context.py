@@ -8,17 +8,22 @@ from typing import Annotated, ParamSpec, TypeVar
 from anyio import CapacityLimiter, move_on_after, to_thread
 from fastapi import Depends, Request
 
-from tasks.errors import Outage
-from tasks.readings import Reader, Reading
-from tasks.service import Service
+from tasks.db.errors import Outage
+from tasks.ingest import intake
+from tasks.monitoring.health_inputs import Reader, Reading
+from tasks.pubsub.push import PushTokens
+from tasks.pubsub.settings import PubSubSettings
+from tasks.runtime.service import Service
 from workers.http.feed import Feed
+from workers.http.row_feed import RowFeed
+from workers.http.shared_appends import SharedAppends
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
 class Threads:
-    """Each kind of work has its own few, so that no kind can take all the connections or keep another waiting."""
+    """A small thread pool with a timeout. Each kind of work has one, so none can starve another of connections."""
 
     def __init__(self, count: int, seconds: float) -> None:
         self._limiter = CapacityLimiter(count)
@@ -32,32 +37,38 @@ class Threads:
 
 
 class Readings:
-    """Requests that come together share one reading, so that none queues behind another."""
+    """Concurrent requests share one read of the health inputs, so that none queues behind another."""
 
     def __init__(self, service: Service) -> None:
         self._reader = Reader(service)
-        self._under_way: dict[float, asyncio.Task[Reading]] = {}
+        self._in_flight: dict[float, asyncio.Task[Reading]] = {}
 
     async def within(self, seconds: float) -> Reading:
-        if seconds not in self._under_way or self._under_way[seconds].done():
-            self._under_way[seconds] = asyncio.create_task(asyncio.to_thread(self._reader.read, seconds))
-        return await asyncio.shield(self._under_way[seconds])
+        if seconds not in self._in_flight or self._in_flight[seconds].done():
+            self._in_flight[seconds] = asyncio.create_task(asyncio.to_thread(self._reader.read, seconds))
+        return await asyncio.shield(self._in_flight[seconds])
 
 
-class Desk:
+class ServerContext:
     def __init__(self, service: Service) -> None:
         self.service = service
         self.feed = Feed(service)
+        self.row_feed = RowFeed(service)
         self.readings = Readings(service)
         self.read = Threads(max(service.settings.database_max_connections // 4, 1), 15)
+        self.tables = Threads(2, 15)
+        self.fold = Threads(1, 60)
         self.poll = Threads(2, 15)
         self.append = Threads(1, 120)
         self.command = Threads(4, 300)
+        self.tokens = Threads(2, 15)
+        self.push_tokens = PushTokens(service.settings_as(PubSubSettings))
+        self.pushes = SharedAppends(lambda messages: self.append(intake.append, service, messages))
 
 
-async def _desk(request: Request) -> Desk:
-    desk: Desk = request.app.state.desk
-    return desk
+async def _context(request: Request) -> ServerContext:
+    context: ServerContext = request.app.state.context
+    return context
 
 
-AtDesk = Annotated[Desk, Depends(_desk)]
+Context = Annotated[ServerContext, Depends(_context)]

@@ -1,32 +1,59 @@
-"""What goes over a stream of server-sent events."""
+"""Encode journal entries and live updates as server-sent events."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
 import msgspec
 
-from models.folding import Entry
-from tasks.live import Update
+from models.errors import Invalid, storable
+from models.events.documents import fields_of
+from models.events.message import Entry
+from tasks.projection.live_runner import Update
 
 JOURNAL = "journal"
 OWN_NAMES = {JOURNAL, "ready", "missed", "dropped"}
+_FRAME = re.compile(rb"(?:id: ([0-9]+)\n)?event: (.*)\ndata: (.*)\n\n")
 _encode = msgspec.json.encode
+_check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 def frame(name: str, data: Any, position: int | None = None) -> bytes:
-    """JSON has line breaks only between its tokens, where a space does as well."""
+    """The data must be one line. JSON has line breaks only between tokens, so spaces can replace them."""
     line = _encode(data).replace(b"\n", b" ").replace(b"\r", b" ")
     return b"%bevent: %b\ndata: %b\n\n" % (b"" if position is None else b"id: %d\n" % position, name.encode(), line)
 
 
+def dropped(reason: str) -> bytes:
+    return frame("dropped", {"reason": reason})
+
+
+def as_messages(chunk: bytes) -> Iterator[str]:
+    """Frames as a WebSocket's messages."""
+    for position, name, data in _FRAME.findall(chunk):
+        yield (b'{"event":"%b",%b"data":%b}' % (name, position and b'"id":%b,' % position, data)).decode()
+
+
 def of_journal(entries: Iterable[Entry]) -> bytes:
-    return b"".join(frame(JOURNAL, _about(one) | {"event": msgspec.Raw(one.text)}, one.position) for one in entries)
+    return b"".join(frame(JOURNAL, _about(one) | _event(one.text), one.position) for one in entries)
+
+
+def _event(text: str) -> dict[str, Any]:
+    """A stored event that is not JSON would make the whole frame unreadable, so the reason goes in its place."""
+    try:
+        _check_json(text)
+    except msgspec.DecodeError:
+        try:
+            fields_of(text)  # The append takes a little more than msgspec does, such as a lone surrogate's escape.
+        except Invalid as invalid:
+            return {"event": None, "unreadable": storable(str(invalid))}
+    return {"event": msgspec.Raw(text)}
 
 
 def of_updates(name: str, updates: Iterable[Update], *, with_ids: bool) -> bytes:
-    """Of one event's updates only the last has the id, or a client cut off between them would skip the rest."""
+    """Only an event's last update has the id, so that a client that disconnects midway does not skip the rest."""
     parts = []
     for position, of_event in groupby(updates, attrgetter("position")):
         *earlier, last = (_about(one) | {"update": one.value} for one in of_event)

@@ -1,25 +1,27 @@
-"""Who may ask what, how much they may send, and what a browser may do with the answer.
+"""Middleware for authentication, the limits on bodies, and security headers.
 
-There are no cookies: a browser sends those to every port of a host. The dashboard keeps the token for its own origin
+There are no cookies: a browser sends those to every port of a host. The console keeps the token for its own origin
 and tab, and sends it like any other client.
 """
 
 import re
 from contextlib import suppress
-from hmac import compare_digest
 from ipaddress import ip_address
 
 from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.websockets import WebSocketClose
 
-from tasks.settings import Settings
-from workers.http.answers import refusal
+from tasks.runtime.settings import EngineSettings
+from workers import tokens
+from workers.http.responses import refusal
+from workers.http.uploads import MAX_BODY_BYTES, TOO_LARGE, Uploads
 
-MAX_BODY_BYTES = 10 * 2**20
-_TOO_LARGE = "the body is too large; the limit is 10 MB, so send it in parts"
-_TELLING = ("/health", "/metrics")
-_POLICY = "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; object-src 'none'"
+_MONITORING_PATHS = ("/health", "/metrics")
+_POLICY = (
+    "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "object-src 'none'"
+)
 _HEADERS = [
     (b"content-security-policy", _POLICY.encode()),
     (b"cross-origin-resource-policy", b"same-origin"),
@@ -36,19 +38,22 @@ def is_loopback(host: str) -> bool:
     return host.lower() == "localhost"
 
 
-def token_of(settings: Settings) -> bytes:
-    """Empty if none is set. A secret that was read from a file often ends in a line break."""
-    return settings.api_token.get_secret_value().strip().encode(errors="surrogateescape") if settings.api_token else b""
+def bearer_of(headers: Headers) -> bytes:
+    scheme, _, token = headers.get("authorization", "").encode("latin-1").partition(b" ")
+    return token.strip() if scheme.lower() == b"bearer" else b""
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: EngineSettings) -> None:
         self._app = app
-        self._token = token_of(settings)
+        self._settings = settings
         self._on_loopback = is_loopback(settings.bind_host)
+        self._uploads = Uploads()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "websocket" and self._is_foreign(Headers(scope=scope)):
+            return await WebSocketClose()(scope, receive, send)
+        if scope["type"] != "http":  # A WebSocket's route reads its token.
             return await self._app(scope, receive, send)
 
         async def send_guarded(message: Message) -> None:
@@ -56,42 +61,36 @@ class Guard:
                 message["headers"] = [*message["headers"], *_HEADERS]
             await send(message)
 
-        refused = self._refused(scope["path"], Headers(scope=scope))
-        await (refusal(*refused) if refused else self._app)(scope, _limited(receive), send_guarded)
+        headers = Headers(scope=scope)
+        refused = self._refused(scope, headers)
+        length = None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
+        with self._uploads.limited(receive, length) as receive_limited:
+            await (refusal(*refused) if refused else self._app)(scope, receive_limited, send_guarded)
 
-    def _refused(self, path: str, headers: Headers) -> tuple[int, str] | None:
-        # Another site can point a name of its own at 127.0.0.1, but the request then carries that name.
-        renamed = self._on_loopback and not is_loopback(re.sub(r":[0-9]*\Z", "", headers.get("host", "localhost")))
-        private = path.startswith("/api") or (renamed and path.startswith(_TELLING))
-        if private and self._token and not self._has_token(headers):
-            return 401, "send `Authorization: Bearer` with the server's API_TOKEN"
-        if private and not self._token and (renamed or _from_another_site(headers)):
-            return 403, "without API_TOKEN, only requests to localhost that come from no other site are answered"
+    def _refused(self, scope: Scope, headers: Headers) -> tuple[int, str] | None:
+        path = scope["path"]
+        if path.startswith("/api") or (self._is_rebound(headers) and path.startswith(_MONITORING_PATHS)):
+            try:
+                scope["access"] = access = tokens.access_of(self._settings, bearer_of(headers))
+            except tokens.BadToken as bad:
+                return 401, str(bad)
+            if self._is_foreign(headers):
+                return 403, "without API_TOKEN, only requests to localhost that come from no other site are answered"
+            if not path.startswith("/api") and "operate" not in access.scopes:
+                return 403, "this needs the scope operate, which the token lacks"
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return 413, _TOO_LARGE
+            return 413, TOO_LARGE
         return None
 
-    def _has_token(self, headers: Headers) -> bool:
-        scheme, _, token = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        return scheme.lower() == b"bearer" and compare_digest(token.strip(), self._token)
+    def _is_rebound(self, headers: Headers) -> bool:
+        """DNS rebinding: another site can point its own name at 127.0.0.1, but the Host header then shows that name."""
+        return self._on_loopback and not is_loopback(re.sub(r":[0-9]*\Z", "", headers.get("host", "localhost")))
 
-
-def _from_another_site(headers: Headers) -> bool:
-    """Another port of this host is another site too."""
-    own = f"http://{headers.get('host')}"
-    return headers.get("origin", own) != own or headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
-
-
-def _limited(receive: Receive) -> Receive:
-    """For a chunked body, whose length nobody states."""
-    received = 0
-
-    async def receive_limited() -> Message:
-        nonlocal received
-        message = await receive()
-        received += len(message.get("body", b""))
-        if received > MAX_BODY_BYTES:
-            raise HTTPException(413, _TOO_LARGE)
-        return message
-
-    return receive_limited
+    def _is_foreign(self, headers: Headers) -> bool:
+        """Where no token is needed, other sites must be kept out. Another port of this host is another site too."""
+        if tokens.are_required(self._settings):
+            return False
+        own = f"http://{headers.get('host')}"
+        origin, site = headers.get("origin", own), headers.get("sec-fetch-site", "none")
+        invited = origin != "*" and origin in self._settings.cors_origins
+        return self._is_rebound(headers) or not (invited or (origin == own and site in ("none", "same-origin")))

@@ -1,18 +1,29 @@
-"""The kinds of value that requests carry."""
+"""Types and checks for the parameters and bodies of requests."""
 
 from collections import Counter
-from typing import Annotated
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Literal
 from urllib.parse import unquote_to_bytes
 
 from fastapi import HTTPException, Query, Request
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.requests import HTTPConnection
 
-from models.event import MAX_ID_LENGTH
-from tasks.errors import Problem
-from tasks.names import MAX_SERIAL, checked_id
+from models.events.envelope import MAX_ID_LENGTH
+from tasks.db.errors import BadRequest, Problem
+from tasks.runtime.arguments import MAX_SERIAL, checked_id
 
 MAX_PAGE = 1000
 MAX_WAIT_SECONDS = 60
+
+
+class _AnyText(PathConvertor):
+    regex = "(?s:.+)"
+
+
+register_url_convertor("text", _AnyText())
 
 
 def _storable(text: str) -> str:
@@ -24,14 +35,27 @@ def _storable(text: str) -> str:
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH), AfterValidator(_storable)]
 Serial = Annotated[int, Field(ge=0, le=MAX_SERIAL)]
-Listed = Annotated[Serial, Field(strict=True)]  # In a body, where `true` would otherwise be 1.
-Limit = Annotated[int, Query(ge=1, le=MAX_PAGE, description="The most items to give.")]
-Offset = Annotated[int, Query(ge=0, le=10**9, description="Items to pass over: the last page's `next_offset`.")]
-Timeout = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="The most seconds to wait.")]
+BodySerial = Annotated[Serial, Field(strict=True)]  # Strict, or JSON's `true` would be read as 1.
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE, description="The maximum number of items.")]
+Offset = Annotated[int, Query(ge=0, le=10**9, description="Items to skip: the last page's `next_offset`.")]
+Order = Literal["oldest", "newest"]
+Reason = Annotated[
+    str | None, Field(max_length=1000, pattern="^[^\x00]*$", description="Why; it is kept in the journal.")
+]
+Timeout = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="How long to wait, in seconds.")]
+
+
+@contextmanager
+def as_bad_request() -> Iterator[None]:
+    """Around the checks that a command's arguments get too."""
+    try:
+        yield
+    except Problem as problem:
+        raise BadRequest(str(problem)) from None
 
 
 class Strict(BaseModel):
-    """A mistyped filter must not turn into an action on everything."""
+    """Unknown fields are refused, because a mistyped filter must not turn into an action on everything."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
@@ -43,13 +67,13 @@ async def only_declared_parameters(request: Request) -> None:
     known = {one["name"]: one["schema"] for one in operation.get("parameters", ()) if one["in"] == "query"}
     for name, times in Counter(name for name, _ in request.query_params.multi_items()).items():
         if name not in known:
-            raise HTTPException(422, f"there is no parameter {name[:100]!a}; this takes {', '.join(known) or 'none'}")
+            raise HTTPException(422, f"there is no parameter {name[:100]!r}; this takes {', '.join(known) or 'none'}")
         if times > 1 and known[name].get("type") != "array":
             raise HTTPException(422, f"{name} is given {times} times; give it once")
 
 
-async def only_utf8(request: Request) -> None:
-    """Other bytes would be replaced, and the id would then be somebody else's."""
+async def only_utf8(request: HTTPConnection) -> None:
+    """Invalid UTF-8 would be decoded with replacement characters, which could give another user's id."""
     try:
         unquote_to_bytes(request.scope["raw_path"] + b"?" + request.scope["query_string"]).decode()
     except UnicodeDecodeError:

@@ -1,6 +1,6 @@
 """A live projector's own process: `python -m workers.http.live_process NAME [POSITION]`, started by the server.
 
-In a thread of the server, a fold that computes would hold the interpreter, and with it every answer.
+In a thread of the server, a CPU-bound fold would hold the GIL and delay every response.
 """
 
 import os
@@ -10,15 +10,15 @@ from threading import Thread
 
 import msgspec
 
-from tasks.live import Runner
+from tasks.projection.live_runner import Runner
 from workers import bootstrap
 from workers.logs import configure_logging
 
 _NICENESS = 10  # On a busy machine, the projectors that keep rows come first.
 
 
-class Heading(msgspec.Struct, array_like=True):
-    """A line that is followed by `size` bytes: the step's updates."""
+class StepHeader(msgspec.Struct, array_like=True):
+    """One line of JSON on the pipe to the server, followed by `size` bytes that hold the step's updates."""
 
     position: int | None
     failures: int
@@ -36,7 +36,7 @@ def main(name: str, position: str | None = None) -> None:
     os.nice(_NICENESS)
     for updates in runner.follow():
         data = msgspec.json.encode(updates) if updates else b""
-        to_server.write(msgspec.json.encode(Heading(runner.position, runner.failures, len(data))) + b"\n" + data)
+        to_server.write(msgspec.json.encode(StepHeader(runner.position, runner.failures, len(data))) + b"\n" + data)
         to_server.flush()
 
 

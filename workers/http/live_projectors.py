@@ -1,4 +1,4 @@
-"""The server's side of a live projector: keeping its process running, and its latest updates at hand."""
+"""The server's side of a live projector: it keeps the process running and buffers the latest updates."""
 
 import asyncio
 import logging
@@ -6,6 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from time import monotonic
@@ -13,12 +14,11 @@ from typing import Any
 
 import msgspec
 
-from models.live import Live
-from models.summary import Summary
-from tasks.cursors import Interest
-from tasks.live import Update
+from models.projection.live import Live, Summary
+from tasks.journal.cursors import Interest
+from tasks.projection.live_runner import Update
 from workers.http import frames
-from workers.http.live_process import Heading
+from workers.http.live_process import StepHeader
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _RESTART_SECONDS = (1, 2, 5, 15, 60)
 
 
 class Step:
-    """The updates of one step. They are decoded only if somebody asks."""
+    """The updates from one batch of events. They are decoded only when a client needs them."""
 
     def __init__(self, name: str, position: int, data: bytes) -> None:
         self.name = name
@@ -38,7 +38,7 @@ class Step:
 
     @cached_property
     def _by_key(self) -> dict[str | None, list[Update]]:
-        """All of them are under None."""
+        """The updates by ordering key. The key None holds all of them."""
         found: dict[str | None, list[Update]] = {None: msgspec.json.decode(self.data, type=list[Update])}
         for update in found[None]:
             if update.ordering_key:
@@ -50,17 +50,28 @@ class Step:
         wanted = (
             one for one in own if interest.takes_type(one.event_type) and (one.position > after or not one.event_type)
         )
+        if interest.anonymous:
+            wanted = (msgspec.structs.replace(one, ordering_key=None) for one in wanted)
         return frames.of_updates(self.name, wanted, with_ids=with_ids)
 
 
 class Missed(Step):
-    """Stands for the updates up to its position that nobody can have."""
+    """A placeholder for the updates up to its position, which are not available."""
 
     def __init__(self, name: str, position: int) -> None:
         super().__init__(name, position, b"")
 
     def frames(self, interest: Interest, after: int, *, with_ids: bool) -> bytes:
         return frames.frame("missed", {"source": self.name, "through": self.position}) if after < self.position else b""
+
+
+@dataclass
+class LiveStatus:
+    state: str  # running, idle or starting
+    position: int | None
+    failures: int
+    restarts: int
+    subscribers: int
 
 
 class LiveProjector:
@@ -72,17 +83,16 @@ class LiveProjector:
         self._on_update = on_update
         self._steps: deque[Step] = deque()
         self._bytes = 0
-        self._forgotten = 0  # Updates up to this position were made before this server started, or are no longer kept.
+        self._missed_through = 0  # Updates up to this position predate this server, or have left the buffer.
         self._wanted = asyncio.Event()
         self._wanted_until = 0.0
-        self._heading = Heading(None, 0, 0)
+        self._header = StepHeader(None, 0, 0)
         self._running = False
         self._restarts = 0
 
-    def report(self) -> dict[str, Any]:
+    def report(self) -> LiveStatus:
         state = "running" if self._running else "idle" if self.on_demand and not self.subscribers else "starting"
-        counts = {"failures": self._heading.failures, "restarts": self._restarts, "subscribers": self.subscribers}
-        return {"state": state, "position": self._heading.position, **counts}
+        return LiveStatus(state, self._header.position, self._header.failures, self._restarts, self.subscribers)
 
     def subscribe(self, after: int) -> int:
         """The number of the first step to send. A summary's subscriber starts with the latest."""
@@ -91,9 +101,9 @@ class LiveProjector:
         kept = min(len(self._steps), 1) if self.on_demand else sum(step.position > after for step in self._steps)
         return self.steps_made - kept
 
-    def forgotten(self) -> Step:
-        """What comes before the steps that are kept. A summary's latest report makes up for all before it."""
-        return Missed(self.name, 0 if self.on_demand else self._forgotten)
+    def missed(self) -> Step:
+        """The updates before the buffer. A summary misses none, because its latest report replaces the earlier ones."""
+        return Missed(self.name, 0 if self.on_demand else self._missed_through)
 
     def unsubscribe(self) -> None:
         self.subscribers -= 1
@@ -105,32 +115,32 @@ class LiveProjector:
         return None if count > len(self._steps) else list(islice(reversed(self._steps), count))[::-1]
 
     async def run(self, position: int | None) -> None:
-        """After a death it starts again at the head, since the event at which it died may kill it again."""
-        self._forgotten = position or 0
+        """After a crash the process restarts at the journal's head, because the same event could crash it again."""
+        self._missed_through = position or 0
         while True:
             while self.on_demand and not self.subscribers:
                 self._wanted.clear()
                 await self._wanted.wait()
             if (status := await self._run_process(None if self.on_demand else position)) is not None:
-                log.error("the live projector %s ended with status %d; it starts again, empty", self.name, status)
+                log.error("the live projector %s exited with status %d; restarting it empty", self.name, status)
                 await asyncio.sleep(_RESTART_SECONDS[min(self._restarts, len(_RESTART_SECONDS) - 1)])
                 self._restarts, position = self._restarts + 1, None
 
     async def _run_process(self, position: int | None) -> int | None:
-        """Its exit status, or None if it was no longer wanted."""
+        """Returns the exit status, or None if the process was stopped for lack of subscribers."""
         command = ["-P", "-m", "workers.http.live_process", self.name, *([] if position is None else [str(position)])]
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(sys.executable, *command, stdin=pipe, stdout=pipe)
         assert process.stdout
         try:
             while not self.on_demand or self.subscribers or monotonic() < self._wanted_until:
-                self._heading = msgspec.json.decode(await process.stdout.readuntil(), type=Heading)
+                self._header = msgspec.json.decode(await process.stdout.readuntil(), type=StepHeader)
                 if position is None and not self._running and not self.on_demand:
-                    self._keep(Missed(self.name, self._heading.position or 0))
+                    self._keep(Missed(self.name, self._header.position or 0))
                 self._running = True
-                if self._heading.size:
-                    data = await process.stdout.readexactly(self._heading.size)
-                    self._keep(Step(self.name, self._heading.position or 0, data))
+                if self._header.size:
+                    data = await process.stdout.readexactly(self._header.size)
+                    self._keep(Step(self.name, self._header.position or 0, data))
             self._steps, self._bytes = deque(), 0
             return None
         except asyncio.IncompleteReadError:
@@ -145,7 +155,7 @@ class LiveProjector:
         while self._steps and (self._bytes + len(step.data) > KEPT_BYTES or len(self._steps) == KEPT_STEPS):
             oldest = self._steps.popleft()
             self._bytes -= len(oldest.data)
-            self._forgotten = max(self._forgotten, oldest.position)
+            self._missed_through = max(self._missed_through, oldest.position)
         self._steps.append(step)
         self._bytes += len(step.data)
         self.steps_made += 1

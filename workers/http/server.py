@@ -1,32 +1,41 @@
 """The server process."""
 
 import logging
+import resource
 import socket
 import sys
 from contextlib import suppress
+from typing import Any
 
 import uvicorn
 
-from tasks import entries, registration
-from tasks.errors import Outage, Problem
-from tasks.service import Service
-from tasks.settings import Settings
-from workers import bootstrap
+from tasks.admin import registration
+from tasks.db.errors import Outage, Problem
+from tasks.journal import entries
+from tasks.runtime.service import Service
+from tasks.runtime.settings import EngineSettings
+from workers import bootstrap, tokens
 from workers.http.app import create_app
 from workers.http.frames import OWN_NAMES
-from workers.http.guard import is_loopback, token_of
+from workers.http.guard import is_loopback
+from workers.http.protocol import Protocol
 from workers.http.routes.live import SLOW_CLIENT_SECONDS
 from workers.logs import configure_logging
 
 log = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 3
-_KEEP_ALIVE_SECONDS = 75  # Longer than a client or a proxy keeps an idle connection, so that it is they who close it.
+_KEEP_ALIVE_SECONDS = 75  # Longer than the idle timeout of clients and proxies, so that they close first.
+WEBSOCKETS: dict[str, Any] = {"ws": "websockets-sansio", "ws_max_size": 16_384, "ws_per_message_deflate": False}
 
 
 def run_server() -> None:
     service = bootstrap.service()
     configure_logging(service.settings)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)  # For streams.
+    logging.getLogger("uvicorn.error").addFilter(
+        lambda record: '"WebSocket %s"' not in str(record.msg)
+    )  # It has the query.
     if taken := OWN_NAMES & set(service.registry.live):
         raise Problem(f"a live projector cannot be named {min(taken)}, which /api/live uses itself; rename it")
     with _listen(service.settings) as listener:
@@ -36,7 +45,8 @@ def run_server() -> None:
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            ws="none",
+            http=Protocol,
+            **WEBSOCKETS,
             lifespan="on",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
@@ -47,9 +57,9 @@ def run_server() -> None:
             uvicorn.Server(config).run([listener])
 
 
-def _listen(settings: Settings) -> socket.socket:
+def _listen(settings: EngineSettings) -> socket.socket:
     host, port = settings.bind_host.strip("[]"), settings.metrics_port
-    if not token_of(settings) and not is_loopback(host):
+    if not tokens.are_required(settings) and not is_loopback(host):
         raise Problem(f"BIND_HOST is {host}, which others can reach, but API_TOKEN is not set; set it to a long secret")
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -62,7 +72,7 @@ def _listen(settings: Settings) -> socket.socket:
 
 
 def _head(service: Service) -> int | None:
-    """A server starts without its database, to say that it is away."""
+    """None during an outage: the server starts anyway, so that /health can report it."""
     try:
         registration.check(service)
         return entries.head(service.database)

@@ -1,4 +1,4 @@
-"""What the demo runs on and what it proves: a stack that shares nothing with the user's, and a way into it."""
+"""The demo's temporary stack, which shares nothing with the user's, and the check of its results."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -9,24 +9,25 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
-from models.message import Message
-from tasks import entries, journal, verification
-from tasks.errors import Problem
-from tasks.service import Service
-from tasks.settings import Settings, load_settings
-from tasks.waiting import wait_for_projectors
-from workers.emulator import find_emulator, run_emulator
+from models.events.message import Message
+from tasks.admin.read_your_writes import wait_for_projectors
+from tasks.db.errors import Problem
+from tasks.ingest import intake
+from tasks.journal import entries, lookup
+from tasks.repair import verification
+from tasks.runtime.service import Service
+from workers.bootstrap import registry_of
+from workers.local.emulator import run_emulator
+from workers.local.simulation import Event
+from workers.local.stack.processes import eventually
+from workers.local.stack.stack import Stack
 from workers.logs import configure_logging
-from workers.simulation import Event
-from workers.stack.processes import eventually
-from workers.stack.stack import Stack
+from workers.settings import Settings, load_settings
 
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 # These say only where the pages are served. Any other setting could lead to the user's data.
 _KEPT = {"bind_host", "metrics_port", "flower_port", "api_token"}
 _LIBRARIES = ("CELERY_", "PG", "GOOGLE_")
-
-_JOURNALED_IDS = "SELECT event_id FROM projection_engine.journal"
 
 
 @dataclass(frozen=True)
@@ -38,18 +39,18 @@ class Demo:
         self.deliver([Message(msgspec.json.encode(event)) for event in events])
 
     def play(self, events: Sequence[Event]) -> None:
-        """Returns once the read models show them all."""
+        """Send the events, and wait until the read models show them all."""
         service = self.stack.service
         distinct = len({event["event_id"] for event in events})
         self.send(events)
-        if not eventually(lambda: entries.head(service.database) >= distinct, PATIENCE_SECONDS):
+        if not eventually(lambda: entries.head(service.database) >= distinct, TIMEOUT_SECONDS):
             raise Problem(f"only {entries.head(service.database):,} of {distinct:,} events reached the journal")
-        wait_for_projectors(service, PATIENCE_SECONDS)
+        wait_for_projectors(service, TIMEOUT_SECONDS)
 
 
 @contextmanager
 def running(say: Callable[[str], object]) -> Iterator[Demo]:
-    """It takes over this process's environment, so that other commands called here find the demo's stack."""
+    """Replaces this process's environment variables, so that other commands called here find the demo's stack."""
     with ExitStack() as cleanup:
         _forget_the_users_settings()
         folder = cleanup.enter_context(TemporaryDirectory(prefix="projections-demo-"))
@@ -57,7 +58,7 @@ def running(say: Callable[[str], object]) -> Iterator[Demo]:
         configure_logging(load_settings())
         publish = _through_emulator(cleanup, say)
         stack = cleanup.enter_context(Stack(load_settings(), drain_seconds=0))
-        yield Demo(stack, publish or partial(journal.append, stack.service))
+        yield Demo(stack, publish or partial(intake.append, stack.service))
 
 
 def _forget_the_users_settings() -> None:
@@ -67,9 +68,6 @@ def _forget_the_users_settings() -> None:
 
 
 def _through_emulator(cleanup: ExitStack, say: Callable[[str], object]) -> Callable[[list[Message]], None] | None:
-    if find_emulator() is None:
-        say("Events go straight to the journal: Google's Pub/Sub emulator is not installed.")
-        return None
     try:
         host = cleanup.enter_context(run_emulator())
     except Problem as problem:
@@ -81,12 +79,13 @@ def _through_emulator(cleanup: ExitStack, say: Callable[[str], object]) -> Calla
     pubsub = cleanup.enter_context(client.PubSub(load_settings()))
     admin.set_up(pubsub)
     say("Events go through Google's Pub/Sub emulator and the bridge.")
-    return partial(publishing.publish, pubsub)
+    return partial(publishing.publish, pubsub, registry_of(load_settings()).parser)
 
 
 def prove(service: Service, events: Sequence[Event]) -> verification.Report:
     """The journal holds exactly what was sent, once each, and the tables equal a fold of it from empty."""
-    sent, journaled = {event["event_id"] for event in events}, service.database.values(_JOURNALED_IDS)
+    sent = {event["event_id"] for event in events}
+    journaled = [one.event_id for one in lookup.identities(service.database, range(entries.head(service.database) + 1))]
     if sorted(journaled) != sorted(sent):
         raise Problem(f"the proof failed: the journal's {len(journaled):,} events are not the {len(sent):,} sent")
     report = verification.verify(service)

@@ -2,16 +2,15 @@
 
 import shutil
 import socket
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from tempfile import TemporaryDirectory
 
-from tasks.errors import Problem
-from workers.stack.ports import LOOPBACK, free_port
-from workers.stack.processes import eventually
+from tasks.db.errors import Problem
+from workers.local.stack.child import Child
+from workers.local.stack.ports import LOOPBACK, free_port
+from workers.local.stack.processes import eventually
 
 _JAR_IN_SDK = "platform/pubsub-emulator/lib/cloud-pubsub-emulator-*-all.jar"
 _START_SECONDS = 60
@@ -33,22 +32,16 @@ def run_emulator() -> Iterator[str]:
         raise Problem("the Pub/Sub emulator is not installed; it needs Java and the Cloud SDK's pubsub-emulator")
     port = free_port()
     command = ["java", "-XX:-UsePerfData", "-jar", str(jar), f"--host={LOOPBACK}", f"--port={port}"]
-    with (
-        tempfile.TemporaryFile() as log,
-        subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log) as process,
-    ):
+    with TemporaryDirectory() as folder:
+        emulator = Child("pubsub-emulator", Path(folder), command)
         try:
-            _wait_until_listening(process, port, log)
+            emulator.launch()
+            eventually(lambda: not emulator.running or _listens(port), _START_SECONDS)
+            if not _listens(port):
+                raise Problem(f"the Pub/Sub emulator did not start{emulator.log_tail()}")
             yield f"{LOOPBACK}:{port}"
         finally:
-            process.kill()  # It keeps nothing on disk, so there is nothing to shut down gently.
-
-
-def _wait_until_listening(process: subprocess.Popen[bytes], port: int, log: IO[bytes]) -> None:
-    eventually(lambda: process.poll() is not None or _listens(port), _START_SECONDS)
-    if not _listens(port):
-        log.seek(0)
-        raise Problem(f"the Pub/Sub emulator did not start: {log.read()[-1000:].decode(errors='replace').strip()}")
+            emulator.kill()  # It keeps nothing on disk, so it needs no graceful shutdown.
 
 
 def _listens(port: int) -> bool:

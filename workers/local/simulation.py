@@ -8,7 +8,7 @@ from itertools import count, islice
 from random import Random
 from typing import Any
 
-from models.calendar import zone_named
+from models.events.calendar import zone_named
 
 Event = dict[str, Any]
 
@@ -34,7 +34,7 @@ DECK = [(category, word) for category, words in WORDS.items() for word in words.
 DECK += [("prices", f"{yen}円") for yen in range(10, 5000, 10)]
 
 COHORT = 1000  # Learners who are simulated side by side; memory depends on this and not on their total.
-LIVE_MOMENT = 10  # In a live simulation, this many events pass for a day of lateness.
+LIVE_EVENTS_A_DAY = 10  # In a live simulation, a delay of one "day" lasts this many events.
 LATE_SHARE = 0.03
 REPEATED_SHARE = 0.02
 MOST_NEW_ITEMS_A_DAY = 6
@@ -145,31 +145,31 @@ def simulate(users: int, days: int, seed: int, last_day: date) -> Iterator[Event
     network = Random(run)
     for first in range(1, users + 1, COHORT):
         cohort = [Learner(run, number) for number in range(first, users + 1)[:COHORT]]
-        yield from _deliver((_study_day(cohort, day) for day in dates), network)
+        yield from _deliver(((event for learner in cohort for event in learner.study(day)) for day in dates), network)
 
 
 def simulate_live(numbers: Iterable[int], seed: int, now: Callable[[], datetime]) -> Iterator[Event]:
-    """The learners of those numbers study for ever, side by side. Each event occurs when it is asked for."""
+    """The learners of those numbers study for ever, side by side. An event's time is when it is generated."""
     today = now().date()
     run = f"{Random(f'live {seed} {now()}').getrandbits(40):010x}"
     network = Random(run)
-    studying = [_without_rest(Learner(run, number), today) for number in numbers]
+    studying = [_study_every_day(Learner(run, number), today) for number in numbers]
     vocabulary = _vocabulary(run, today, size=len(DECK))
 
-    def moment() -> Iterator[Event]:
+    def day() -> Iterator[Event]:
         yield from islice(vocabulary, 1)
-        for _ in range(LIVE_MOMENT):
-            yield _moved(next(network.choice(studying)), now())
+        for _ in range(LIVE_EVENTS_A_DAY):
+            yield _shifted_to(next(network.choice(studying)), now())
 
-    return _deliver((moment() for _ in count()), network)
+    return _deliver((day() for _ in count()), network)
 
 
-def _without_rest(learner: Learner, first_day: date) -> Iterator[Event]:
+def _study_every_day(learner: Learner, first_day: date) -> Iterator[Event]:
     for days in count():
         yield from learner.study(first_day + timedelta(days=days))
 
 
-def _moved(event: Event, instant: datetime) -> Event:
+def _shifted_to(event: Event, instant: datetime) -> Event:
     due = {"scheduled_for": instant + timedelta(days=event["interval_days"])} if "scheduled_for" in event else {}
     return event | {"occurred_at": instant} | due
 
@@ -191,20 +191,15 @@ def _vocabulary(run: str, first_day: date, size: int) -> Iterator[Event]:
         }
 
 
-def _study_day(cohort: list[Learner], day: date) -> Iterator[Event]:
-    for learner in cohort:
-        yield from learner.study(day)
-
-
 def _deliver(days: Iterable[Iterable[Event]], network: Random) -> Iterator[Event]:
     """Every event arrives; a few do so days late, and a few twice."""
     delayed: defaultdict[int, list[Event]] = defaultdict(list)
     for today, events in enumerate(days):
         for event in events:
-            luck = network.random()
-            if luck >= LATE_SHARE:
+            draw = network.random()
+            if draw >= LATE_SHARE:
                 yield event
-            if luck < LATE_SHARE + REPEATED_SHARE:
+            if draw < LATE_SHARE + REPEATED_SHARE:
                 delayed[today + network.randint(0, 3)].append(event)
         yield from delayed.pop(today, ())
     for events in delayed.values():

@@ -8,15 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from models import Event, ItemRecalled
-from models.documents import fields_of, same_content, users_named
 from models.errors import Invalid
-from models.message import Message
-from models.parsing import Parser, decoder_of, route
-from tests.events import completed, created, event, recalled, scheduled, started, studied
+from models.events.codec import _Decoder
+from models.events.documents import fields_of, same_content, users_named
+from models.events.message import Message
+from tests.events import PARSER, completed, created, event, recalled, scheduled, started, studied
 
 NOW = datetime(2024, 6, 1, tzinfo=UTC)
 LARGEST = 2_147_483_647
-PARSER = Parser()
 
 
 def parse(sent, attributes=None):
@@ -93,22 +92,19 @@ def test_a_spelling_is_read_as_what_it_means(make, field, sent, meant):
 
 REJECTED = [
     (recalled, "occurred_at", "2024-03-01T09:00:00", "has no UTC offset"),
-    (recalled, "occurred_at", "2024-03-01", "must be an RFC 3339 time"),
-    (recalled, "occurred_at", "2023-02-29T09:00:00Z", "must be an RFC 3339 time"),
-    (recalled, "occurred_at", 1709283600, "must be an RFC 3339 time"),
+    (recalled, "occurred_at", "2024-03-01", "has no UTC offset"),
+    (recalled, "occurred_at", "2023-02-29T09:00:00Z", "must be a time such as"),
     (recalled, "occurred_at", "1970-01-01T00:00:00+00:01", "is before 1970"),
     (recalled, "occurred_at", "0001-01-01T00:00:00+14:00", "is before 1970"),
     (recalled, "occurred_at", "2024-06-03T00:00:00.000001Z", "is more than 48 hours in the future"),
+    (recalled, "occurred_at", "2024-06-02T00:02:00-23:59", "is more than 48 hours in the future"),
     (recalled, "occurred_at", "9999-12-31T23:59:59-12:00", "is more than 48 hours in the future"),
     (completed, "ended_at", "1969-12-31T23:59:59Z", "is before 1970"),
     (completed, "ended_at", "2024-06-04T00:00:00Z", "is more than 48 hours in the future"),
     (scheduled, "scheduled_for", "9000-01-01T00:00:00Z", "is outside the years 1970 to 8999"),
     (scheduled, "scheduled_for", "1969-12-31T23:59:59Z", "is outside the years 1970 to 8999"),
     (recalled, "timezone", "Asia/Atlantis", "'Asia/Atlantis' does not exist"),
-    (recalled, "timezone", "asia/tokyo", "'asia/tokyo' does not exist"),
-    (recalled, "timezone", "+09:00", "'+09:00' does not exist"),
     (recalled, "timezone", "Asia", "'Asia' does not exist"),
-    (recalled, "timezone", "", "'' does not exist"),
     (recalled, "timezone", 9, "must be text"),
     (recalled, "recall_quality", 6, "is too large; the limit is 5"),
     (recalled, "recall_quality", -1, "is negative"),
@@ -134,7 +130,6 @@ REJECTED = [
     (recalled, "user_id", 4.5, "must be text or an integer"),
     (recalled, "user_id", True, "must be text or an integer"),
     (recalled, "session_id", {"id": 1}, "must be text or an integer, not an object"),
-    (recalled, "aggregate_id", "", "is empty"),
     (recalled, "event_id", "a\0b", "contains NUL"),
     (recalled, "item_id", "a\ud83d", "contains a lone surrogate"),
     (recalled, "event_type", "", "is empty"),
@@ -144,8 +139,6 @@ REJECTED = [
     (studied, "study_type", "\0", "contains NUL"),
     (created, "title", 7, "must be text"),
     (created, "tags", "noun", "must be a list"),
-    (created, "tags", ["noun", 1], "has an entry that must be text"),
-    (created, "tags", ["\0"], "has an entry that contains NUL"),
 ]
 
 
@@ -252,7 +245,7 @@ def test_another_type_needs_only_its_envelope():
 )
 def test_the_ordering_key_carries_its_kind(sent, key):
     assert parse(sent).ordering_key == key
-    assert route(json.dumps(sent).encode()) == (sent["event_type"], key)
+    assert PARSER.route(json.dumps(sent).encode()) == (sent["event_type"], key)
 
 
 @pytest.mark.parametrize(
@@ -297,5 +290,5 @@ def test_the_quick_reading_agrees_with_the_careful_one(make, data):
 
     event_class = type(parse(make()).event)
     changed = data.draw(st.dictionaries(st.sampled_from(event_class.__struct_fields__), VALUES, max_size=2))
-    text, decoder = json.dumps(make() | changed), decoder_of(event_class)
-    assert outcome(lambda: decoder(text)) == outcome(lambda: decoder.from_fields(fields_of(text)))
+    text, decoder = json.dumps(make() | changed), _Decoder(event_class)
+    assert outcome(lambda: decoder(text)) == outcome(lambda: decoder._field_by_field(fields_of(text)))

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from models import Calendar, Event, RetryPolicy
-from models.calendar import offset_periods
-from models.gaps import still_missing
-from models.keys import digest_of, slot_of, user_of
+from models.events.calendar import offset_periods
+from models.events.gaps import still_missing
+from models.events.keys import digest_of, slot_of, user_of
 
 EVENTS = st.builds(
     Event,

@@ -8,8 +8,8 @@ import psycopg2
 import pytest
 
 from models import Calendar
-from models.calendar import ZONE_NAMES, offset_periods
-from tasks.migrations import migrate
+from models.events.calendar import ZONE_NAMES, offset_periods
+from tasks.admin.migrate import migrate
 from tests.events import completed, created, event, recalled, scheduled, started, studied
 from tests.site import ROOT
 
@@ -207,6 +207,43 @@ def test_a_late_event_joins_two_streaks_and_a_streak_lapses_after_a_day_off(site
     assert values(site, "user_progress_view", "longest_streak", "current_streak") == [(8, 0)]
 
 
+def test_a_review_from_a_clock_that_is_ahead_hides_no_streak(site):
+    set_clock(site, at("03-06T12:00"))
+    feed(site, *(recalled(at=iso(f"03-0{day}T09:00")) for day in (1, 2, 3, 4, 5, 8)))
+    assert values(site, "user_streak_view", "latest_streak", "current_streak") == [(1, 5)]
+    assert values(site, "user_progress_view", "current_streak") == [(5,)]
+
+
+def test_show_gives_that_streak_now_and_at_a_position(site):
+    now = datetime.now(UTC)
+    zone = f"Etc/GMT{now.hour - 12:+}"  # It is noon there, so the day does not change during the test.
+    feed(site, *(recalled(at=(now + timedelta(days)).isoformat(), timezone=zone) for days in (-5, -4, -3, -2, -1, 2)))
+    for point in ([], ["--at", 6]):
+        shown = site.json("show", "ann", *point)["progress"]
+        assert (shown["current_streak"], shown["timezone"]) == (5, zone)
+
+
+def test_the_current_streak_is_the_longest_run_that_ends_yesterday_or_later(site):
+    calendars = [f"{number:07b}" for number in range(1, 2**7)]  # Every way to study in a week. Each is a user's id.
+    studied_on = [(user, day) for user in calendars for day, mark in enumerate(user, 1) if mark == "1"]
+    feed(site, *(studied(user, at=iso(f"03-0{day}T09:00")) for user, day in studied_on))
+    for today in range(1, 10):
+        set_clock(site, at(f"03-0{today}T12:00"))
+        expected = [
+            (user, max((len(run[0]) for run in re.finditer("1+", user) if run.end() >= today - 1), default=0))
+            for user in calendars
+        ]
+        assert values(site, "user_streak_view", "user_id", "current_streak") == expected
+        assert values(site, "user_progress_view", "user_id", "current_streak") == expected
+
+
+def test_a_flight_across_the_date_line_can_skip_a_study_day(site):
+    before = recalled(at="2024-03-01T22:00:00-08:00", timezone="America/Los_Angeles")
+    feed(site, before, recalled(at="2024-03-03T09:00:00+11:00", timezone="Australia/Sydney"))
+    assert values(site, "learning_stats_daily", "date") == [(date(2024, 3, 1),), (date(2024, 3, 3),)]
+    assert values(site, "user_progress_view", "longest_streak", "timezone") == [(1, "Australia/Sydney")]
+
+
 def test_user_progress(site):
     set_clock(site, at("03-03T12:00"))
     feed(
@@ -243,6 +280,7 @@ def test_user_progress(site):
         "items_due_today": 1,
         "items_overdue": 2,
         "today": date(2024, 3, 3),
+        "timezone": "UTC",
     }
     assert (bo["active_sessions"], bo["total_study_time_minutes"], bo["current_streak"]) == (0, 10, 0)
     assert cy == dict.fromkeys(ann, 0) | {
@@ -253,6 +291,7 @@ def test_user_progress(site):
         "next_review_date": None,
         "last_study_date": None,
         "today": date(2024, 3, 3),
+        "timezone": "UTC",
     }
 
 

@@ -92,3 +92,27 @@ def test_an_inline_projector_has_one_lane_whatever_it_had():
 def test_a_mistake_is_told_what_to_change(right, wrong, advice):
     with pytest.raises(BadDeclaration, match=re.escape(advice)):
         declare(GOOD.replace(right, wrong))
+
+
+@pytest.mark.parametrize(
+    ("source", "advice"),
+    [
+        ('Rollup("r", "likes")', "must be a subclass of Row"),
+        ('Rollup("r", ItemProgress, by="item_id")', "write a list of columns"),
+        ('Rollup("r", ItemProgress, by=["item"])', "ItemProgress has no column item"),
+        ('Rollup("r", ItemMapping, by=["tags"])', "tags is not a single value"),
+        ('Rollup("r", ItemProgress, where="total_reviews")', "a condition must be true or false"),
+        ('Rollup("r", ItemProgress, where="total_reviews = 0")', "is not a Python expression"),
+        ('Rollup("r", ItemProgress, sums={"s": "stability"})', "only whole numbers"),
+        ('Rollup("r", ItemProgress, sums={"count": "1"})', "two of its columns have one name"),
+        ('Rollup("r", ItemProgress, indexes=["count"])', "is no list of its columns"),
+        ('Mirror("m", ItemMapping, print, batch_size=0)', "batch_size must be a whole number above 0"),
+        ('Mirror("m", ItemMapping, lambda changes: (yield))', "must not yield"),
+        ('Notify("n", UserStreak, lambda: [], print)', "messages must take a row"),
+        ('Notify("n", UserStreak, lambda row: [], "https://example.com")', "send must be a plain function"),
+        ('Webhook(None, "secret")', "url must be text, or a Setting"),
+    ],
+)
+def test_a_mistake_in_a_rollup_or_reaction_is_told_what_to_change(source, advice):
+    with pytest.raises(BadDeclaration, match=re.escape(advice)):
+        declare(GOOD + source)

@@ -8,7 +8,7 @@ from typing import Literal
 import pytest
 
 from models import Calendar, Delete, Event, Id, ItemRecalled, Live, Projector, Refused, Row
-from models.projectors.stats import DailyStats, stats
+from models.learning.stats import DailyStats, stats
 from models.testing import check_any_order, event, given, updates
 from tests.events import recalled, simulated
 
@@ -93,7 +93,7 @@ def test_an_event_type_can_have_fields_and_rules_of_its_own():
         updates(live, [event(Rated, user_id="ann", kind="up", stars={"a": 1, "b": 2})])
 
 
-def test_a_built_in_type_cannot_be_declared_again():
+def test_a_projector_s_own_type_can_have_the_name_of_a_learning_event():
     class ItemRecalled(Event, frozen=True):
         user_id: Id
 
@@ -103,8 +103,7 @@ def test_a_built_in_type_cannot_be_declared_again():
     def fold(event: ItemRecalled, account: Account):
         account.payments += 1
 
-    with pytest.raises(TypeError, match="two event types are named ItemRecalled; rename one"):
-        given(mine, [recalled()])
+    assert given(mine, [event(ItemRecalled, user_id="ann")]).rows(Account)[0].payments == 1
 
 
 def test_the_calendar_can_be_given():

@@ -33,7 +33,7 @@ def test_show_at_gives_the_read_models_as_they_were(site):
         (["ann", "--at", "2024-03-01T09:00"], "no UTC offset"),
         (["ann", "--at", "tuesday"], "no time or position"),
         (["ann", "--at", 99], "head is at 1"),
-        (["ann", "--table", "pg_authid"], "no table of users"),
+        (["ann", "--table", "pg_authid"], "not a table of users"),
         (["\udc80"], "surrogate"),
     ],
 )

@@ -11,15 +11,15 @@ from collections import Counter
 
 import pytest
 
-from tasks import rebuild_runs
 from tasks.bigquery import operations
 from tasks.bigquery.client import BigQuery
-from tasks.erasure import erase
+from tasks.repair import rebuild_jobs
+from tasks.repair.erasure import erase
 from tests.doubles.bigquery_fixtures import CAMERA, flush, stats
 from tests.doubles.bigquery_rows import differences
 from tests.events import recalled, simulated
 from tests.site import ROOT, until
-from workers.stack.child import Child
+from workers.local.stack.child import Child
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -126,7 +126,7 @@ def test_the_views_are_right_when_changes_arrive_backwards_and_twice_and_one_is_
         site.append([recalled(item=item)])
         site.project()
     site.sql("DELETE FROM projection_engine.journal WHERE position = 4")
-    rebuild_runs.request(site.service, [], None, 0)
+    rebuild_jobs.request(site.service, [], None, 0)
     site.project()
     site.sql("""
         WITH taken AS (DELETE FROM projection_engine.bq_sync_queue RETURNING *)

@@ -12,7 +12,7 @@ from sqlalchemy.orm import Session
 
 from tasks.bigquery import enqueue, operations
 from tasks.bigquery.backfill import backfill
-from tasks.database import Unwritable
+from tasks.db.errors import Unwritable
 from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on
 from tests.site import ROOT
 

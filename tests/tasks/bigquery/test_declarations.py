@@ -4,12 +4,14 @@ import pytest
 
 from models import Export, Field
 from models.errors import BadDeclaration
-from models.exports_built_in import EXPORTS
 from tasks.bigquery.encoding import Encoder, Queued, Unsendable
-from tasks.errors import Problem
-from tasks.registry import Registry
+from tasks.db.errors import Problem
+from tasks.runtime.registry import Registry
 from tests.site import ROOT
+from workers.bootstrap import registry_of
+from workers.settings import Settings
 
+EXPORTS = list(registry_of(Settings.model_construct()).exports.values())
 FIELDS = [Field("id"), Field("at", "TIMESTAMP"), Field("tags", mode="REPEATED")]
 
 

@@ -1,8 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
+from models.events.keys import user_key
 from tasks.bigquery import operations
 from tasks.bigquery.flushing import flush_slice
-from tasks.erasure import erase
+from tasks.repair.erasure import erase
 from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on
 from tests.events import completed, recalled
 from tests.site import until
@@ -34,7 +35,7 @@ def test_erasing_clears_the_queue_at_once_and_bigquery_when_the_streaming_buffer
     study(synced)
     sent = flush(synced)
     study(synced)
-    erase(synced.service, ANN)
+    erase(synced.service, user_key(ANN))
     assert "`x`" not in str(queue(synced))
     assert stats(synced) == {"completed": sent, "pending": len(queue(synced, sync_status="pending"))}
     flush(synced)
@@ -54,7 +55,7 @@ def test_the_delete_waits_for_a_send_in_flight(synced, bigquery):
     with ThreadPoolExecutor() as pool:
         sending = pool.submit(flush, synced)
         until(bigquery.hanging.is_set)
-        erase(synced.service, ANN)
+        erase(synced.service, user_key(ANN))
         assert [row["payload"] for row in queue(synced, user_id=ANN)] == [None]
         assert flush_when_due(synced)["pending"] == 1
         bigquery.heal()
@@ -68,7 +69,7 @@ def test_an_erasure_outlasts_an_outage_and_skips_a_table_that_is_not_there(synce
     study(synced)
     flush(synced)
     del bigquery.tables["daily_stats"], bigquery.rows["daily_stats"]
-    erase(synced.connect(BQ_SYNC_ENABLED=""), ANN)
+    erase(synced.connect(BQ_SYNC_ENABLED=""), user_key(ANN))
     bigquery.fail("unavailable")
     assert "503" in flush_when_due(synced)["problem"]
     bigquery.heal()
@@ -78,15 +79,15 @@ def test_an_erasure_outlasts_an_outage_and_skips_a_table_that_is_not_there(synce
 
 def test_where_sync_was_never_on_an_erasure_keeps_no_trace_of_the_user(site):
     study(site)
-    erase(site.service, ANN)
+    erase(site.service, user_key(ANN))
     assert site.rows("projection_engine.bq_erasures") == []
 
 
 def test_a_table_that_refuses_the_delete_keeps_no_user_in_the_other_tables(synced, bigquery):
     study(synced)
     flush(synced)
-    erase(synced.service, ANN)
-    erase(synced.service, "bob")
+    erase(synced.service, user_key(ANN))
+    erase(synced.service, user_key("bob"))
     bigquery.fail("denied", table="events")
     synced.sql("UPDATE projection_engine.bq_erasures SET due_at = now()")
     flush(synced)
@@ -101,7 +102,7 @@ def test_a_user_id_that_is_a_number_in_bigquery_is_erased_too(site, bigquery, tm
     site.sql("CREATE TABLE orders (id int PRIMARY KEY, user_id int); INSERT INTO orders VALUES (1, 42), (2, 43)")
     site.sql("SELECT projection_engine.enqueue('orders', id) FROM orders")
     flush(site)
-    erase(site.service, "42")
+    erase(site.service, user_key("42"))
     assert flush_when_due(site) == {"pending": 0, "problem": None}
     assert users(bigquery) == {43}
 
@@ -112,7 +113,7 @@ def test_an_error_that_quotes_the_user_s_row_goes_with_the_user(synced, bigquery
     synced.project()
     flush(synced)
     assert "`x`" in operations.status(synced.service)["lastError"]
-    erase(synced.service, ANN)
+    erase(synced.service, user_key(ANN))
     assert "`x`" not in str(synced.rows("projection_engine.bq_tables"))
 
 
@@ -123,5 +124,5 @@ def test_a_dead_worker_s_claim_on_a_table_that_is_no_longer_exported_does_not_bl
             (table_name, record_id, operation, stamp, user_id, sync_status, claim)
         VALUES ('gone', '1', 'INSERT', 1, 'bob', 'syncing', 7)
     """)
-    erase(synced.service, "bob")
+    erase(synced.service, user_key("bob"))
     assert [flush_when_due(synced)["pending"] for _ in range(2)] == [1, 0]

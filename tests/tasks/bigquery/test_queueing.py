@@ -4,14 +4,16 @@ from itertools import pairwise
 
 import pytest
 
-from models.folding import Change
-from models.projectors.catalog import ItemMapping
-from models.row import table_of
-from tasks import checkpoints, rebuild_runs, rows
+from models.learning.catalog import ItemMapping
+from models.projection.changes import Change
+from models.projection.row import table_of
 from tasks.bigquery import operations, switch
 from tasks.bigquery.backfill import backfill
 from tasks.bigquery.flushing import flush_slice
-from tasks.errors import NotFound
+from tasks.db import rows
+from tasks.db.errors import NotFound
+from tasks.projection import checkpoints
+from tasks.repair import rebuild_jobs
 from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on, sync_variables
 from tests.doubles.bigquery_rows import differences
 from tests.events import created, recalled, simulated, studied
@@ -69,7 +71,7 @@ def test_a_rebuild_exports_only_what_it_changes_and_a_removed_row_as_a_delete(sy
     synced.append([recalled(item="cat"), recalled(item="dog")])
     assert_all_arrived(synced, bigquery)
     synced.sql("DELETE FROM projection_engine.journal WHERE position = 2")
-    rebuild_runs.request(synced.service, ["progress"], None, 0)
+    rebuild_jobs.request(synced.service, ["progress"], None, 0)
     synced.project()
     assert [(row["operation"], row["record_id"]) for row in queue(synced, sync_status="pending")] == [
         ("DELETE", '["ann","dog"]')
@@ -108,7 +110,7 @@ def test_switching_on_sees_the_rows_of_a_batch_that_began_while_sync_was_off(sit
     with ThreadPoolExecutor() as pool:
         with site.service.database.transaction() as tx:
             checkpoints.lock_all(site.service, tx, "catalog")
-            rows.write(tx, [Change(table_of(ItemMapping), ("cat",), None, ItemMapping("cat"))])
+            rows.write(tx, [Change(table_of(ItemMapping), ("cat",), None, ItemMapping("cat"))], 2**20)
             switching = pool.submit(switch.switch_on, site.service)
             until(lambda: switching.done() or site.value(WAITS_FOR_A_LOCK))
         switching.result()

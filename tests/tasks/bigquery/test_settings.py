@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from tasks.errors import Problem
-from tasks.settings import Settings, load_settings
-from workers.stack.environment import env_file_text
+from tasks.db.errors import Problem
+from workers.local.stack.environment import env_file_text
+from workers.settings import Settings, load_settings
 
 YAML = """\
 # Other programs' settings may share the file.
@@ -118,5 +118,5 @@ def test_commands_get_the_local_stack_s_sync_settings(load, tmp_path, monkeypatc
 
 
 def test_google_s_libraries_do_not_load_until_something_is_sent():
-    loaded = "import sys, tasks.declared.bigquery, workers.cli.bq; sys.exit('google.cloud.bigquery' in sys.modules)"
+    loaded = "import sys, tasks.celery_tasks.bigquery, workers.cli.bq; sys.exit('google.cloud.bigquery' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", loaded]).returncode == 0

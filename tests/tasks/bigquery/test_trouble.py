@@ -3,9 +3,12 @@
 import pytest
 
 from tasks.bigquery import operations
+from tasks.bigquery.backoff import Kind, Trouble
+from tasks.bigquery.client import explained
 from tasks.bigquery.flushing import flush_slice
 from tests.doubles.bigquery import MAX_REQUEST_BYTES, BigQueryDouble
 from tests.doubles.bigquery_fixtures import flush, queue, stats
+from tests.doubles.google_tokens import credentials_at, token_endpoint
 from tests.events import created, event
 
 WAIT = "SELECT extract(epoch FROM due_at - resized_at)::float FROM projection_engine.bq_tables WHERE table_name = %s"
@@ -57,6 +60,34 @@ def test_an_invalid_row_fails_with_its_reason_and_the_rest_go_in(synced, bigquer
     title["type"] = "STRING"
     assert operations.retry(synced.service, [failed["id"], 1, 2**70]) == {"ok": True, "retriedCount": 1}
     assert (flush(synced), stats(synced)) == (1, {"completed": 3})
+
+
+@pytest.mark.parametrize("others_are_stopped", [False, True])
+def test_rows_wait_for_a_new_column_and_use_up_no_attempt(synced, bigquery, others_are_stopped):
+    fields = bigquery.tables["item_mapping"]["schema"]["fields"]
+    fields.remove(category := next(field for field in fields if field["name"] == "category"))
+    synced.append([created("a", category="noun"), created("b", category=None), created("c", category="verb")])
+    bigquery.fail("stopped", times=int(others_are_stopped))
+    early = sum(flush(synced) for _ in range(7))
+    assert early == (0 if others_are_stopped else 1)
+    assert {(row["retry_count"], row["sync_status"] == "failed") for row in queue(synced)} == {(0, False)}
+    assert "no such field: category" in problem(synced) and "projections bq setup" in problem(synced)
+    fields.append(category)
+    assert (early + flush(synced), problem(synced), stats(synced)) == (3, None, {"completed": 3})
+
+
+def test_a_value_that_reads_like_a_missing_column_fails_only_its_row(synced, bigquery):
+    bigquery.tables["item_mapping"]["schema"]["fields"][2]["type"] = "INT64"
+    synced.append([created("a", "no such field: title."), created("b", "2")])
+    assert (flush(synced), problem(synced), stats(synced)) == (1, None, {"completed": 1, "failed": 1})
+
+
+def test_revoked_credentials_are_not_an_outage():
+    with token_endpoint("invalid_grant") as address, pytest.raises(Trouble) as raised, explained("dataset"):
+        credentials, transport = credentials_at(address)
+        credentials.refresh(transport)
+    assert raised.value.kind is Kind.BLOCKED
+    assert "does not accept the credentials (invalid_grant" in str(raised.value)
 
 
 @pytest.mark.parametrize("fault", ["unavailable", "internal", "rate_limit", "drop", "row_errors", "hang"])

@@ -1,10 +1,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tasks.bigquery.flushing import flush_slice
 from tests.doubles.bigquery_fixtures import flush, stats
 from tests.doubles.bigquery_rows import differences
 from tests.events import created, recalled, simulated
 from tests.site import until
+
+pytestmark = pytest.mark.slow
 
 
 def test_several_flushes_share_the_queue_and_send_no_row_twice(synced, bigquery):
@@ -60,7 +64,7 @@ def test_projection_goes_on_while_bigquery_hangs_and_a_killed_worker_s_rows_come
 
 
 def test_a_table_whose_request_hangs_holds_up_no_other_in_the_same_flush(synced, bigquery, monkeypatch):
-    monkeypatch.setattr("tasks.bigquery.rota.PATIENCE_SECONDS", 0.02)
+    monkeypatch.setattr("tasks.bigquery.round_robin.PATIENCE_SECONDS", 0.02)
     synced.configure(BQ_SYNC_TIMEOUT_SECONDS=600)
     worker = synced.connect(DATABASE_MAX_CONNECTIONS="2")
     synced.append([created("before")])

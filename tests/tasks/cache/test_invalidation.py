@@ -1,8 +1,14 @@
+from contextlib import closing
+from dataclasses import replace
+
 import pytest
 
-from tasks import cache
-from tasks.errors import Outage
+from tasks.cache import invalidation
+from tasks.celery_tasks import wakeups
+from tasks.db.database import Database
+from tasks.db.errors import Outage
 from tests.events import recalled
+from tests.readings import notes, reasons, run_task, scrape
 
 
 @pytest.fixture
@@ -11,8 +17,8 @@ def site(new_site, redis_server):
 
 
 def clear(service):
-    cache.invalidate(service)
-    cache.scan(service)
+    invalidation.invalidate(service)
+    invalidation.scan(service)
 
 
 def left(site):
@@ -59,7 +65,7 @@ def test_it_is_still_done_after_the_cache_was_away(site, nobody):
     site.project()
     away = site.connect(REDIS_URL=f"redis://{nobody}/0")
 
-    for step in (cache.invalidate, cache.scan):
+    for step in (invalidation.invalidate, invalidation.scan):
         with pytest.raises(Outage):
             step(away)
         step(site.service)
@@ -69,17 +75,17 @@ def test_it_is_still_done_after_the_cache_was_away(site, nobody):
 def test_a_change_during_a_pass_waits_for_the_next(site, monkeypatch):
     site.append([recalled("ann")])
     site.project()
-    one_pass = cache._pass
+    one_pass = invalidation._pass
 
     def overtaken(*arguments):
         one_pass(*arguments)
         site.service.cache.set("due_items:ann:1", "cached before the change")
         site.append([recalled("ann")])
         site.project()
-        cache.invalidate(site.service)
+        invalidation.invalidate(site.service)
 
     with monkeypatch.context() as patched:
-        patched.setattr(cache, "_pass", overtaken)
+        patched.setattr(invalidation, "_pass", overtaken)
         clear(site.service)
     clear(site.service)
     assert left(site) == set()
@@ -90,3 +96,40 @@ def test_nothing_is_recorded_when_it_is_switched_off(site):
     site.append([recalled()])
     site.project()
     assert site.rows("projection_engine.stale_users") == []
+
+
+def test_a_long_pass_needs_only_one_connection(site, monkeypatch):
+    monkeypatch.setattr(invalidation, "INVALIDATE", replace(invalidation.INVALIDATE, delay=0))
+    site.service.cache.mset({f"due_items:ann:{number}": 1 for number in range(5000)})
+    site.append([recalled("ann")])
+    site.project()
+    with closing(Database(site.service.settings.database, 1, 15)) as only_one:
+        clear(replace(site.service, database=only_one))
+    assert (left(site), site.rows("projection_engine.stale_users")) == (set(), [])
+
+
+def test_a_cache_that_answers_but_refuses_shows_in_health_until_the_keys_are_gone(site):
+    client = site.service.cache
+    client.acl_setuser("narrow", enabled=True, passwords=["+word"], commands=["+@all"], keys=["other:*"])
+    narrow = site.connect(REDIS_URL=f"redis://narrow:word@{site.service.settings.cache.partition('@')[2]}")
+    site.append([recalled("ann-7f3a")])
+    site.project()
+
+    run_task(narrow, wakeups.sweep_cache)
+    client.acl_deluser("narrow")
+
+    [note] = notes(site.service, "sweep_cache")
+    assert "permissions" in note and "ann-7f3a" not in note
+    found, waiting = scrape(site.service), len(site.rows("projection_engine.stale_users"))
+    assert (found["failing_tasks",], found["cache_pending_invalidations",]) == (1, waiting)
+    run_task(site.service, wakeups.sweep_cache)
+    assert (notes(site.service, "sweep_cache"), scrape(site.service)["cache_pending_invalidations",]) == ([], 0)
+
+
+def test_invalidations_that_nobody_tries_show_in_health_once_they_are_old(site):
+    site.append([recalled()])
+    site.project()
+    assert reasons(site.service, "invalidation") == []
+    site.sql("UPDATE projection_engine.stale_users SET created_at = now() - interval '1 hour'")
+    assert "is stalled" in reasons(site.service, "invalidation")[0]
+    assert scrape(site.service)["cache_latency_seconds",] >= 3600

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from tasks.errors import Problem
+from tasks.db.errors import Problem
 from tests.events import recalled
 
 SOURCE = """
@@ -80,7 +80,7 @@ def test_a_change_that_cannot_be_made_says_what_to_do_and_changes_nothing(site):
         ("user_id: str", "user_id: str\n    item_id: str", "counts has another key .* new table name"),
         ("AS share", "AS part", "the view best cannot be created: .* drop the view first"),
         ("FROM counts", "FROM cuonts", 'the view best cannot be created: .*"cuonts" does not exist; correct its query'),
-        ('"best"', '"user_streak_view"', "already has a table or view called user_streak_view; choose another name"),
+        ('"best"', '"event_gaps_view"', "already has a table or view called event_gaps_view; choose another name"),
         ('table = "counts"', 'table = "theirs"', "already has a table or view called theirs"),
     ]:
         with pytest.raises(Problem, match=advice):

@@ -1,16 +1,17 @@
 import io
 import json
 import tracemalloc
+from collections import Counter
 from itertools import chain, repeat
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tasks.errors import Problem
+from tasks.db.errors import Problem
 from tasks.files import read_stream
 from tasks.files.layout import split
-from tasks.files.lines import MAX_KEPT_BYTES
+from tasks.files.values import MAX_KEPT_BYTES
 
 A, B, C = b'{"id": "a"}', b'{"id": "b", "tags": ["x"]}', b'{"id": "c"}'
 
@@ -47,6 +48,18 @@ def read(text):
         pytest.param(b'[1, "a,]", %b, null]' % A, [(1, b"1"), (1, b'"a,]"'), (1, A), (1, b"null")], id="scalars"),
         pytest.param(b'{\n "id": "a"\n}\n', [(1, b'{\n "id": "a"\n}')], id="pretty event"),
         pytest.param(b'{"a": 1,\n "b": 2}\n{\n}', [(1, b'{"a": 1,\n "b": 2}'), (3, b"{\n}")], id="pretty events"),
+        pytest.param(A + B + C, [(1, A), (1, B), (1, C)], id="no separator"),
+        pytest.param(b"%b %b\t%b\n" % (A, B, C), [(1, A), (1, B), (1, C)], id="blanks as separators"),
+        pytest.param(b"%b\n%b%b\n%b" % (A, B, C, A), [(1, A), (2, B), (2, C), (3, A)], id="joined without a line end"),
+        pytest.param(b"%b\n%b\xef\xbb\xbf%b" % (A, B, C), [(1, A), (2, B), (2, C)], id="joined at a BOM"),
+        pytest.param(b'%b{\n"a": 1\n}%b' % (A, B), [(1, A), (1, b'{\n"a": 1\n}'), (3, B)], id="joined and pretty"),
+        pytest.param(b'{"a": "}{"}\n{"a": "}{"}', [(1, b'{"a": "}{"}'), (2, b'{"a": "}{"}')], id="braces in text"),
+        pytest.param(b"%b\n%b%b[\n%b" % (A, B, C, A), [(1, A), (2, B), (2, C), (2, b"["), (3, A)], id="joined and cut"),
+        pytest.param(b"%b\r\r%b\rbad\r%b\r" % (A, B, C), [(1, A), (3, B), (4, b"bad"), (5, C)], id="CR"),
+        pytest.param(b"%b\r%b\r\n%b\n%b" % (A, B, C, A), [(1, A), (2, B), (3, C), (4, A)], id="CR, then others"),
+        pytest.param(b"%b\n%b\r%b\r" % (A, B, C), [(1, A), (2, B), (2, C)], id="LF, then CR"),
+        pytest.param(b"[\r%b,\r%b\r]" % (A, B), [(2, A), (3, B)], id="array with CR"),
+        pytest.param(b'%b\n{"a":\r1}\n' % A, [(1, A), (2, b'{"a":\r1}')], id="CR as a blank in a line"),
     ],
 )
 def test_messages_keep_their_bytes_and_line(text, expected):
@@ -58,6 +71,54 @@ def test_messages_keep_their_bytes_and_line(text, expected):
 )
 def test_a_bad_line_is_one_message_wherever_it_stands(bad):
     assert read(b"\n".join([bad, A, bad, B, bad])) == list(enumerate([bad, A, bad, B, bad], 1))
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
+@pytest.mark.parametrize("bad", [b"[", b"[[", b"[1, 2,", b"[INFO] wrote {", b'[{"id": "cut', b'[{"id":', b'[{"a": [1,'])
+def test_a_first_line_that_only_seems_to_open_an_array_is_one_message(bad, end):
+    for lines in ([bad, A], [bad, A, B, b""], [bad, A, bad, B]):
+        assert read(end.join(lines)) == list(enumerate(filter(None, lines), 1))
+
+
+@pytest.mark.parametrize("lines", [[A], [A, B, C], [A, b"[INFO] next:", B, b'{"a": [', C]], ids=len)
+@pytest.mark.parametrize("chunk", [1, 1000])
+def test_a_first_line_that_is_cut_anywhere_costs_no_later_line_and_is_reported(lines, chunk):
+    first = b'[{"n": 1}, {"a": {"b": [{"c": "d"}, [2]]}, "e": "f"}]'
+    for length in range(1, len(first)):
+        text, found, reported = b"\n".join([first[:length], *lines]), [], False
+        try:
+            for piece in split(text[at : at + chunk] for at in range(0, len(text), chunk)):
+                found += [(message.line, message.data) for message in piece]
+        except Problem:
+            reported = True
+        assert [one for one in found if b'"id"' in one[1]] == [one for one in enumerate(lines, 2) if b'"id"' in one[1]]
+        assert reported or found[0] == (1, first[:length])
+
+
+def test_an_array_that_lacks_commas_is_still_an_array():
+    assert read(b"[%b\n%b\n%b]" % (A, B, C)) == [(1, A), (2, B), (3, C)]
+    assert read(b"[\n  %b\n  %b\n]" % (A, B)) == [(2, A), (3, B)]
+
+
+@pytest.mark.parametrize("before", [b"", C + b"\n"], ids=["first line", "later line"])
+@pytest.mark.parametrize("bad", [b'{"id": tru}', b'{"id": "x"', b'{"id": "x}', b'{"id": "\xff"}'])
+def test_a_bad_object_among_joined_ones_costs_only_itself(before, bad):
+    for objects in ([bad, A, B], [A, bad, B, C], [A, B, bad]):
+        assert [data for _, data in read(before + b"".join(objects))][bool(before) :] == objects
+
+
+@pytest.mark.parametrize("before", [b"", b'{"id": tru}', C + b"\n"], ids=["alone", "after a bad one", "after a line"])
+def test_joined_objects_of_any_length_are_streamed(before):
+    one = b'{"id": "%b"}' % (b"x" * 25_000)
+    tracemalloc.start()
+    try:
+        pieces = split(chain([before], repeat(one * 10, 200), [b"\n" + A]))
+        found = Counter(message.data for piece in pieces for message in piece)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (found[one], found[A], found.total()) == (2000, 1, 2001 + bool(before))
+    assert peak < 2 * MAX_KEPT_BYTES
 
 
 @pytest.mark.parametrize("separator", [b",", b", ", b",\n  "])
@@ -84,6 +145,22 @@ def test_a_bad_line_is_one_message_wherever_it_stands(bad):
 def test_a_bad_element_costs_only_itself(bad, separator):
     elements = [A, bad, B, C]
     assert [data for _, data in read(b"[" + separator.join(elements) + b"]")] == elements
+
+
+@pytest.mark.parametrize("bad", [b'{"id": tru}', b'{"id": "x"', b'{"a": tru, "b": {"c": [{"d": 1}]}}', b"oops"])
+def test_a_bad_last_element_leaves_its_array_closed(bad):
+    assert read(b"[%b, %b]\n" % (A, bad)) == [(1, A), (1, bad)]
+    assert read(b"[%b, %b]\n[%b]" % (A, bad, B)) == [(1, A), (1, bad), (2, B)]
+
+
+@pytest.mark.parametrize("odd", [b"[" * 100_000 + b"]" * 100_000, b"1" * 5000, b"-1.5e+10"], ids=len)
+def test_deep_nesting_and_long_numbers_are_one_message_each(odd):
+    assert [data for _, data in cut(b"[%b, %b, %b]" % (A, odd, B), 1 + len(odd) // 3)] == [A, odd, B]
+
+
+def test_a_bad_element_with_a_list_of_objects_costs_no_other_element():
+    found = [data for _, data in read(b'[%b, {"a": tru, "b": [{"c": 1}, {"c": 2}]}, %b, %b]' % (A, B, C))]
+    assert [data for data in found if b'"id"' in data] == [A, B, C]
 
 
 texts = st.text('ab "\\{}[],:\n\u3042', max_size=6)
@@ -129,3 +206,10 @@ def test_a_huge_message_is_cut_short_in_bounded_memory(before, filler, after, la
         tracemalloc.stop()
     assert (first.data, len(huge.data), last.data, last.line) == (A, MAX_KEPT_BYTES, B, last_line)
     assert peak < 4 * MAX_KEPT_BYTES
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 100])
+def test_the_objects_in_a_huge_elements_fields_are_not_taken_for_elements(monkeypatch, chunk):
+    monkeypatch.setattr("tasks.files.values.MAX_KEPT_BYTES", 1000)
+    huge = b"{%b}" % b", ".join(b'"%d": {"n": 1}' % number for number in range(300))
+    assert cut(b"[%b, %b,\n%b, %b]" % (A, huge, B, huge), chunk) == [(1, A), (1, huge[:1000]), (2, B), (2, huge[:1000])]

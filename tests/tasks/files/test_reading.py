@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tasks.errors import Problem
+from tasks.db.errors import Problem
 from tasks.files import read_batches
 
 LINES = [b'{"event_id": "evt_%d"}' % number for number in range(5000)]
@@ -105,3 +105,11 @@ def test_a_slow_pipes_partial_batch_does_not_wait(pipe, opening, form):
     for line in LINES[:3]:
         pipe.write(form % line)
         assert [message.data for message in next(batches)] == [line]
+
+
+@pytest.mark.timeout(10)
+def test_a_slow_pipes_joined_objects_do_not_wait_for_a_line_end(pipe):
+    batches = read_batches("-", 1000)
+    for lines in (LINES[:2], LINES[2:3]):
+        pipe.write(b"".join(lines))
+        assert [message.data for message in next(batches)] == lines

@@ -3,16 +3,15 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from models.keys import lane_of
-from models.message import Message
-from tasks import journal, lanes
+from models.events.keys import lane_of
+from models.events.message import Message
+from tasks.ingest import intake
+from tasks.journal import entries
+from tasks.projection import lanes
 from tests.events import created, event, recalled
+from tests.interleaving import WAITING_FOR_A_LOCK
 from tests.site import until
 from tests.trail import trails
-
-WAITING_FOR_A_LOCK = (
-    "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
-)
 
 
 def test_a_batch_is_sorted_into_new_duplicate_conflicting_and_invalid(site):
@@ -30,9 +29,22 @@ def test_a_batch_is_sorted_into_new_duplicate_conflicting_and_invalid(site):
     assert site.rows("projection_engine.parked") == []
 
 
+def test_the_same_body_under_another_event_type_is_a_conflict(site):
+    data = b'{"event_id": "1", "occurred_at": "2024-03-01T09:00:00Z"}'
+    receipt = intake.append(site.service, [Message(data, {"event_type": name}) for name in ("Opened", "Closed")])
+    assert (receipt.accepted, receipt.duplicate, len(receipt.rejections)) == (1, 0, 1)
+
+
+def test_a_message_is_acknowledged_only_once_other_connections_can_see_it(site):
+    heads = []
+    message = Message(json.dumps(recalled()).encode())
+    intake.append(site.service, [message], lambda: heads.append(entries.head(site.service.database)))
+    assert heads == [1]
+
+
 def test_the_original_bytes_and_attributes_are_kept(site):
     data = b' {"event_id":"1", "occurred_at":"2024-03-01 09:00:00Z","x":"\\u0000\\ud800"}'
-    journal.append(site.service, [Message(data, {"event_type": "Novel", "trace": "a\0b"})])
+    intake.append(site.service, [Message(data, {"event_type": "Novel", "trace": "a\0b"})])
 
     [row] = site.rows("projection_engine.journal")
     assert (bytes(row["data"]), row["event_type"], row["ordering_key"]) == (data, "Novel", "event:1")
@@ -49,7 +61,7 @@ def test_a_batch_sends_one_task_for_each_lane_of_each_interested_projector(site)
     sent = []
     users = [f"user {number}" for number in range(50)]
     messages = [Message(json.dumps(one).encode()) for one in [*map(recalled, users), event("Novel"), created()]]
-    journal.append(replace(site.service, wake=sent.extend), messages)
+    intake.append(replace(site.service, wake=sent.extend), messages)
 
     woken = [
         (one.queue, lane_of(one.arguments["ordering_key"], 2)) for one in sent if one.task == "projections.project"
@@ -81,7 +93,7 @@ def test_a_slow_commit_is_not_skipped_by_a_reader_who_runs_meanwhile(site, trail
 
 
 def test_concurrent_appends_of_overlapping_batches_store_each_event_once(site, monkeypatch):
-    monkeypatch.setattr(journal, "_ONE_AT_A_TIME", threading.Semaphore(4))
+    monkeypatch.setattr(intake, "_ONE_AT_A_TIME", threading.Semaphore(4))
     events = [recalled(f"user {number % 7}") for number in range(400)]
     with ThreadPoolExecutor(4) as pool:
         receipts = list(pool.map(site.append, [events[start : start + 40] for start in range(0, 400, 10)]))
@@ -112,7 +124,7 @@ def test_gaps_are_listed_with_their_age_until_they_are_filled(site):
 
 
 def test_lanes_without_events_are_woken_now_and_then(site, monkeypatch):
-    monkeypatch.setattr(journal, "_ROLL_CALL", 3)
+    monkeypatch.setattr(intake, "_WAKE_ALL_EVERY", 3)
     woken = []
     site.service = replace(site.service, wake=woken.extend)
     for lanes_woken in (1, 1, 2, 1):

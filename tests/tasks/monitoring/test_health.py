@@ -1,12 +1,14 @@
 """The verdict's rules. Workers and beat are only announced here; tests/workers/http/test_outages.py stops real ones."""
 
-from dataclasses import replace
-
 import pytest
 
-from tasks import backlog, bridges, control, presence, rebuild_runs
-from tasks.health import judge
-from tasks.readings import Reader
+from tasks.admin import backlog, control
+from tasks.bigquery import extension as bigquery
+from tasks.monitoring.health import judge
+from tasks.monitoring.health_inputs import Reader
+from tasks.pubsub.extension import record_heartbeat
+from tasks.repair import rebuild_jobs
+from tasks.runtime import heartbeats
 from tests.events import created, recalled
 from tests.trail import Deployment
 
@@ -16,9 +18,9 @@ SUBSCRIPTION = "projects/p/subscriptions/progress-projection"
 def reading(site, **versions):
     service = site.service
     projectors, calendar = service.registry.projectors.values(), service.settings.calendar
-    editions = [presence.edition(one.name, versions.get(one.name, one.version), calendar) for one in projectors]
-    service.presence.announce_queues([*service.registry.queues, *editions])
-    service.presence.announce_beat()
+    editions = [heartbeats.edition(one.name, versions.get(one.name, one.version), calendar) for one in projectors]
+    service.heartbeats.announce_queues([*service.registry.queues, *editions])
+    service.heartbeats.announce_beat()
     return Reader(service).read(30)
 
 
@@ -37,7 +39,7 @@ def age(site, seconds):
 
 def test_lag_counts_from_when_an_event_was_received_and_decides_the_verdict(site):
     assert summary(site) == ("healthy", 0, 0)
-    assert (health(site).subscription_connected, health(site).bigquery) == (None, None)
+    assert (health(site).extensions["subscription_connected"], health(site).extensions["bigquery"]) == (None, None)
     site.append([recalled(at="1999-01-01T00:00:00Z"), recalled()])
     for seconds, verdict in ((0, "healthy"), (10, "degraded"), (50, "degraded"), (60, "unhealthy")):
         age(site, seconds)
@@ -54,7 +56,7 @@ def test_a_first_catch_up_a_pause_and_a_rebuild_are_only_notes(site):
     site.project()
     Deployment(site).deploy()
     control.pause(site.service, "catalog")
-    rebuild_runs.request(site.service, ["stats"])
+    rebuild_jobs.request(site.service, ["stats"])
     age(site, 600)
     assert summary(site) == ("healthy", 0, 0)
     assert health(site).notes == [
@@ -86,7 +88,7 @@ def test_a_parked_user_degrades_without_lag_and_the_cap_is_unhealthy(site, trail
     site.project()
     assert health(site).status == "unhealthy"
     assert health(site).reasons[0].startswith("trail is paused at its cap")
-    site.service.presence.broker.flushall()
+    site.service.heartbeats.broker.flushall()
     rolled_back = health(site, trail=0).reasons
     assert "--adopt" in rolled_back[0] and "at its cap" in rolled_back[1]
 
@@ -94,26 +96,27 @@ def test_a_parked_user_degrades_without_lag_and_the_cap_is_unhealthy(site, trail
 def test_a_projector_whose_workers_all_have_another_version_is_unhealthy(site):
     found = health(site, stats=0)
     assert (found.status, found.projectors["stats"].state) == ("unhealthy", "shut_out")
-    assert found.reasons[0].startswith("stats is shut out: none of its workers has version 1")
+    assert found.reasons[0].startswith("stats is stopped: none of its workers has version 1")
 
 
 def test_a_bridge_is_connected_only_while_it_reports_no_problem(site):
     site.configure(PUBSUB_PROJECT_ID="p")
     assert health(site).reasons == [f"no bridge has pulled from {SUBSCRIPTION} yet; run `projections bridge`"]
-    bridges.report(site.service, SUBSCRIPTION, "permission denied")
-    assert health(site).subscription_connected is False
+    record_heartbeat(site.service, SUBSCRIPTION, "permission denied")
+    assert health(site).extensions["subscription_connected"] is False
     assert health(site).reasons[0].endswith("is not pulling: permission denied")
-    bridges.report(site.service, SUBSCRIPTION, None)
-    assert (health(site).subscription_connected, health(site).status) == (True, "healthy")
+    record_heartbeat(site.service, SUBSCRIPTION, None)
+    assert (health(site).extensions["subscription_connected"], health(site).status) == (True, "healthy")
 
 
-def test_bigquery_has_its_own_verdict_which_at_worst_degrades_the_whole(site):
-    calm = reading(site)
+def test_bigquery_has_its_own_verdict_which_at_worst_degrades_the_whole(site, monkeypatch):
+    calm = bigquery.status(site.service)
 
     def verdicts(failed, overdue):
         queue = {"enabled": True, "queueStats": {"pending": 9999, "failed": failed}, "overdueCount": overdue}
-        found = judge(site.service, replace(calm, stored=replace(calm.stored, bigquery=calm.stored.bigquery | queue)))
-        return found.bigquery.status, found.status
+        monkeypatch.setattr(bigquery, "status", lambda _: calm | queue)
+        found = health(site)
+        return found.extensions["bigquery"].status, found.status
 
     assert verdicts(10, 500) == ("healthy", "healthy")
     assert verdicts(10, 501) == ("degraded", "degraded")

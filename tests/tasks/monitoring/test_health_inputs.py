@@ -2,9 +2,9 @@
 
 from threading import Event
 
-from tasks import readings
-from tasks.health import judge
-from tasks.readings import Reader, Stored
+from tasks.monitoring import health_inputs
+from tasks.monitoring.health import judge
+from tasks.monitoring.health_inputs import Reader, Stored
 
 
 def test_a_database_that_takes_no_writes_is_unhealthy(new_site):
@@ -19,9 +19,9 @@ def test_a_database_that_takes_no_writes_is_unhealthy(new_site):
 def test_one_slow_reading_is_no_outage_but_a_lasting_lock_is(new_site, monkeypatch):
     reader, unlocked = Reader(new_site().service), Event()
     assert isinstance(last := reader.read(30).stored, Stored)
-    monkeypatch.setattr(readings, "_stored", lambda *_, **__: unlocked.wait())
-    monkeypatch.setattr(readings, "STALE_SECONDS", 600)
+    monkeypatch.setattr(health_inputs, "_stored", lambda *_, **__: unlocked.wait())
+    monkeypatch.setattr(health_inputs, "STALE_SECONDS", 600)
     assert reader.read(0.5).stored is last
-    monkeypatch.setattr(readings, "STALE_SECONDS", 0)
+    monkeypatch.setattr(health_inputs, "STALE_SECONDS", 0)
     assert "too slow or too locked" in str(reader.read(0.1).stored)
     unlocked.set()

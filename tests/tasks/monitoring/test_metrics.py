@@ -1,23 +1,15 @@
 import re
 
-from prometheus_client.parser import text_string_to_metric_families
-
-from tasks import backlog, control, verification
-from tasks.metrics import METRICS, exposition
-from tasks.readings import Reader
+from tasks.admin import backlog, control
+from tasks.monitoring.metrics import declared
+from tasks.repair import verification
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import created, event, recalled, studied
+from tests.readings import scrape
 from tests.site import ROOT
-
-
-def scrape(service):
-    """Each sample's value, by its name and then its labels' values in the order of their names."""
-    text = exposition(service.registry, Reader(service).read(30)).decode()
-    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return {
-        (one.name.removeprefix("projection_"), *dict(sorted(one.labels.items())).values()): one.value for one in samples
-    }
+from workers.bootstrap import registry_of
+from workers.settings import Settings
 
 
 def test_a_process_that_did_none_of_the_work_reports_all_of_it(site):
@@ -45,7 +37,7 @@ def test_every_kind_of_trouble_is_counted(site, trail):
     site.append([failing, failing | {"recall_quality": 0}, b"rejected", b"rejected too"])
     trail.exhaust_retries()
     site.sql("UPDATE item_progress_view SET total_reviews = 7")
-    verification.verify(site.service, ["progress"])
+    verification.verify_sample(site.service, site.service.registry.projector("progress"))
     found = scrape(site.service)
     assert found["events_total", "ItemRecalled", "trail", "error"] == 3
     assert found["dead_letters", "trail"] == found["parked_keys", "trail"] == found["drift_rows", "progress"] == 1
@@ -90,5 +82,17 @@ def test_what_cannot_be_read_is_left_out_rather_than_zero(site, nobody):
 def test_the_manual_lists_exactly_the_metrics_and_their_labels():
     rows = re.findall(r"^\| `projection_(\w+)` \|([^|]*)\|", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE)
     assert {name: tuple(re.findall(r"\w+", labels)) for name, labels in rows} == {
-        name: labels for name, (labels, _) in METRICS.items()
+        name: labels for name, (labels, _) in declared(registry_of(Settings.model_construct())).items()
     }
+
+
+def test_every_table_of_the_engine_and_every_queue_has_a_gauge(site):
+    site.append([recalled(), *(b"rejected %d" % number * 50 for number in range(200))])
+    site.sql("ANALYZE projection_engine.rejected")
+    with site.service.database.transaction() as tx:
+        tx.run("LOCK projection_engine.rejected")
+        found = scrape(site.service)
+    tables = {name for (name,) in site.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'projection_engine'")}
+    assert {labels[0] for name, *labels in found if name == "table_bytes"} == tables
+    assert found["table_bytes", "rejected"] > 100_000 > found["table_bytes", "discards"]
+    assert (found["queue_length", "stats"], found["queue_length", "maintenance"]) == (1, 0)

@@ -3,10 +3,13 @@
 import pytest
 
 from models import RetryPolicy
-from tasks import lanes, replay, sweep
-from tasks.errors import NotFound, Outage, Problem
+from models.events.keys import lane_of
+from tasks.db.errors import NotFound, Outage, Problem
+from tasks.projection import lanes
+from tasks.repair import replay, sweep
 from tests.conftest import administer
 from tests.events import recalled
+from tests.interleaving import deliver, during_fold
 from tests.trail import FAULTS, trails
 
 
@@ -56,6 +59,25 @@ def test_a_failing_event_parks_its_user_and_a_retry_gives_the_calm_tables(site, 
     assert (trail.parked(), len(trail.letters("resolved"))) == ({}, 1)
 
 
+def test_a_parked_user_s_later_events_wait_while_others_go_on(site, trail, events):
+    park_ann(site, trail, events)
+    deliver(trail, later := [recalled("ann"), recalled("bob")])
+    assert trail.applied() == trails(events + later) | trails(events[:1])
+
+
+def test_an_event_is_late_if_it_precedes_one_that_a_retry_applied(site, trail):
+    trail.deploy(time_order=True)
+    first, second, third = (recalled(at=f"2024-03-01T0{hour}:00:00Z") for hour in (1, 2, 3))
+    deliver(trail, [first])
+    trail.break_on(third)
+    deliver(trail, [third])
+    trail.fix()
+    assert replay.replay(site.service, "user:ann")["projectors"]["trail"]["outcome"] == "released"
+
+    deliver(trail, [second])
+    assert trail.applied() == trails([first, second, third])
+
+
 def test_a_passing_fault_leaves_no_dead_letter(site, trail, events):
     trail.deploy(retry=RetryPolicy(3, 60, 60))
     trail.break_on(events[4])
@@ -74,7 +96,7 @@ def test_a_retry_goes_as_far_as_the_next_failing_event(site, trail, events):
     trail.fix()
     trail.break_on(events[12])
 
-    assert not replay.replay(site.service, user_id="ann")["ok"]
+    assert not replay.replay(site.service, "user:ann")["ok"]
     trail.exhaust_retries()
 
     assert trail.applied()["ann"] == trails(events)["ann"][:3]
@@ -138,12 +160,45 @@ def test_a_projector_pauses_at_the_cap_on_parked_keys(site, trail):
     assert "trail is paused at its cap" in site.cli("wait", status=1).stderr
 
 
+def test_the_cap_counts_the_keys_of_all_lanes_that_fail_at_once(site, trail):
+    site.configure(MAX_PARKED_KEYS=5)
+    trail.deploy(lanes=2).break_release("")
+    site.append(events := [recalled(f"user {number}") for number in range(40)])
+    in_lane_0 = next(event for event in events if lane_of(f"user:{event['user_id']}", 2) == 0)
+
+    other_lane = during_fold(trail, in_lane_0, lambda: lanes.project(site.service, trail.projector, 1))
+    lanes.project(site.service, trail.projector, 0)
+    other_lane()
+
+    assert len(trail.parked()) == 5
+
+
+def test_the_pause_at_the_cap_lifts_when_retries_release_the_keys(site, trail):
+    site.configure(MAX_PARKED_KEYS=5)
+    trail.deploy(retry=RetryPolicy(3, 60, 60)).break_release("")
+    site.append(events := [recalled(f"user {number}") for number in range(40)])
+    site.project()
+    assert len(trail.parked()) == 5
+
+    trail.fix()
+    trail.exhaust_retries()
+    site.project()
+    assert trail.applied() == trails(events)
+
+
+def test_a_row_past_the_size_limit_parks_its_key(site, trail, events):
+    site.configure(MAX_ROW_BYTES=50_000)
+    letter = park_ann(site, trail, events, "large")
+    assert "MAX_ROW_BYTES is 50,000" in letter["error"]
+    assert trail.applied() == trails(events) | trails(events[:1])
+
+
 def test_replaying_what_is_applied_counts_nothing_twice(site, trail, events):
     site.append(events)
     site.project()
     before = site.tables()
 
-    for named in ({"user_id": "ann"}, {"event_id": events[0]["event_id"]}):
+    for named in ({"key": "user:ann"}, {"event_id": events[0]["event_id"]}):
         result = replay.replay(site.service, **named)
         assert {one["outcome"] for one in result["projectors"].values()} == {"unchanged"}
     assert site.tables() == before
@@ -153,9 +208,8 @@ def test_replaying_what_is_applied_counts_nothing_twice(site, trail, events):
     ("named", "error", "words"),
     [
         ({}, Problem, "exactly one"),
-        ({"user_id": "ann", "event_id": "e"}, Problem, "exactly one"),
-        ({"user_id": "nobody"}, NotFound, "no user 'nobody'"),
-        ({"user_id": "a\0"}, Problem, "NUL"),
+        ({"key": "user:ann", "event_id": "e"}, Problem, "exactly one"),
+        ({"key": "user:nobody"}, NotFound, "no user 'nobody'"),
         ({"event_id": ["e"]}, Problem, "event_id"),
         ({"dead_letter_id": "seven"}, Problem, "whole number"),
         ({"dead_letter_id": 7}, NotFound, "no dead letter 7"),

@@ -1,10 +1,17 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
-from tasks import backlog, checkpoints, control, lanes
-from tasks.waiting import holdups_of_key
+from models.events.keys import lane_of
+from tasks.admin import backlog, control
+from tasks.admin.read_your_writes import holdups_of_key
+from tasks.journal import entries
+from tasks.projection import checkpoints, lanes
 from tests.events import created, event, recalled
+from tests.interleaving import WAITING_FOR_A_LOCK, deliver, during_fold
+from tests.site import until
 from tests.trail import Deployment, trails
 
 
@@ -22,6 +29,20 @@ def test_a_task_that_finds_its_lane_locked_leaves_at_once(site, trail):
         checkpoints.lock_all(site.service, tx, "trail")
         lanes.project(site.service, trail.projector, 0)
     assert trail.applied() == {}
+
+
+def test_a_lane_s_holder_sees_to_an_event_whose_task_found_the_lane_locked(site, trail):
+    site.append([first := recalled()])
+    delivered = during_fold(trail, first, lambda: deliver(trail, [second]))
+    second, woken = recalled(), []
+    holder, lane = replace(site.service, wake=woken.extend), lane_of("user:ann", 2)
+
+    lanes.project(holder, trail.projector, lane)
+    delivered()
+    for work in [work for work in woken if work.queue == "trail"]:
+        lanes.project(site.service, trail.projector, work.arguments["lane"])
+
+    assert trail.applied() == trails([first, second])
 
 
 def test_rows_and_checkpoint_are_one_transaction(site, trail):
@@ -92,6 +113,16 @@ def test_time_order_gives_the_same_rows_in_any_arrival_order(site, trail):
     site.cli("verify")
 
 
+@pytest.mark.parametrize("batches", [[[1], [4], [3]], [[2], [1, 4], [3]]], ids=["in order", "with a late event"])
+def test_an_event_is_late_if_it_precedes_the_newest_of_the_last_batch(site, trail, batches):
+    trail.deploy(time_order=True)
+    at = {hour: recalled(at=f"2024-03-01T0{hour}:00:00Z") for batch in batches for hour in batch}
+    for batch in batches:
+        deliver(trail, [at[hour] for hour in batch])
+
+    assert trail.applied() == trails(at[hour] for hour in sorted(at))
+
+
 def test_a_new_projector_starts_from_the_beginning_and_is_reported_apart(site):
     site.append(events := flow(20))
     site.project()
@@ -128,6 +159,18 @@ def test_pending_counts_only_what_a_projector_handles_and_lag_is_time_waited(sit
     assert (site.json("status")["pending_events"], site.json("status")["lag_seconds"]) == (0, 0)
 
 
+def test_lag_shows_one_stalled_lane_while_the_other_keeps_up(site):
+    site.append([recalled("ann")])
+    site.project()
+    site.append([recalled("ann")])
+    site.sql("UPDATE projection_engine.journal SET received_at = now() - interval '2 hours'")
+
+    lanes.project(site.service, site.service.registry.projector("stats"), 1 - lane_of("user:ann", 2))
+
+    stats = status_of(site, "stats")
+    assert (stats["pending_events"], stats["lag_seconds"] // 3600) == (1, 2)
+
+
 def test_a_backlog_beyond_the_window_is_estimated(site, monkeypatch):
     monkeypatch.setattr(backlog, "WINDOW", 10)
     site.append(one for _ in range(50) for one in (recalled(), event("Novel")))
@@ -158,3 +201,29 @@ def test_large_events_are_read_in_pages_bounded_by_bytes(site, trail):
     site.project()
     assert trail.applied() == trails(events)
     site.cli("verify", "trail")
+
+
+def test_an_append_sends_no_task_to_a_paused_projector_and_resuming_does(site, trail):
+    woken = []
+    service = site.service = replace(site.service, wake=woken.extend)
+    control.pause(service, "trail")
+    woken.clear()
+
+    site.append(flow(20))
+    assert {"progress", "trail"} & {work.queue for work in woken} == {"progress"}
+
+    control.resume(service, "trail")
+    assert {work.merge for work in woken} >= {"trail 0", "trail 1"}
+
+
+def test_resuming_wakes_the_lanes_for_an_append_that_saw_the_projector_paused(site, trail):
+    control.pause(site.service, "trail")
+    heads = []
+    service = replace(site.service, wake=lambda work: heads.extend(entries.head(site.service.database) for _ in work))
+
+    with ThreadPoolExecutor(1) as pool, site.service.database.transaction() as append:
+        append.run("UPDATE projection_engine.head SET position = 1")
+        resumed = pool.submit(control.resume, service, "trail")
+        until(lambda: resumed.done() or site.value(WAITING_FOR_A_LOCK))
+
+    assert heads[-1] == 1

@@ -4,9 +4,9 @@ import json
 from datetime import UTC, datetime, timedelta
 
 from models import Event, ItemRecalled, Live
-from models.projectors.activity import activity
-from tasks import entries
-from tasks.live import Runner
+from models.learning.activity import activity
+from tasks.journal import entries
+from tasks.projection.live_runner import Runner
 from tests.events import completed, event, recalled, studied
 
 
@@ -59,13 +59,26 @@ def test_large_events_of_any_type_come_over_several_steps_and_none_is_lost(site)
     assert second and first + second == [one["event_id"] for one in events]
 
 
-def test_activity_starts_from_the_last_minutes_and_names_only_who_still_studies(site):
+def test_activity_starts_from_the_last_minutes_and_names_everyone_with_an_event_in_them(site):
     def ago(minutes):
         return (datetime.now(UTC) - timedelta(minutes=minutes)).isoformat()
 
     site.append([studied("long gone", at=ago(6)), studied("earlier", at=ago(4)), studied("now", at=ago(0))])
-    site.append([completed("done", at=ago(1)), studied("done", at=ago(2))])
+    site.append([completed("done", at=ago(1)), studied("done", at=ago(2)), studied("ahead", at=ago(-50))])
     site.sql("UPDATE projection_engine.journal SET received_at = now() - interval '1 minute' WHERE position = 1")
     [report] = values(Runner(site.service, activity, None).step())
-    assert [one["user_id"] for one in report["learners"]] == ["now", "earlier"]
-    assert (report["studying_now"], report["events_per_second"]) == (2, 0.4)
+    assert [one["user_id"] for one in report["learners"]] == ["now", "done", "earlier"]
+    assert (report["studying_now"], report["events_per_second"]) == (3, 0.5)
+
+
+def test_a_live_projector_sees_a_type_that_states_its_name(site):
+    (module := site.folder / "live_orders.py").write_text(
+        "from models import Event, Live\n"
+        "class Placed(Event, frozen=True, tag='com.acme.placed'): ...\n"
+        "orders = Live('orders', state=list)\n"
+        "@orders.on\n"
+        "def placed(event: Placed, state: list, now): return 1\n"
+    )
+    site.load(module)
+    site.append([event("com.acme.placed")])
+    assert len(Runner(site.service, site.service.registry.live["orders"], 0).step()) == 1

@@ -7,7 +7,7 @@ from textwrap import dedent
 import pytest
 
 from models.testing import given
-from tasks.errors import Problem
+from tasks.db.errors import Problem
 from tests.events import event, recalled
 
 OPENING = """

@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 import grpc
 import pytest
 
-from tasks.errors import NotFound, Outage, Problem
+from tasks.db.errors import NotFound, Outage, Problem
 from tasks.pubsub import client
 from tasks.pubsub.admin import seek, set_up
 from tasks.pubsub.client import PubSub
@@ -45,6 +45,22 @@ def test_setup_says_where_someone_elses_subscription_differs(any_pubsub):
     assert not described(any_pubsub, "progress-projection").enable_message_ordering
 
 
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ({"enable_exactly_once_delivery": True}, "exactly-once delivery is on, not off (the journal drops duplicates"),
+        ({"dead_letter_policy": {"dead_letter_topic": "t"}}, "dead-letter policy is set, not unset (a message that"),
+        ({"bigquery_config": {"table": "t"}}, "delivery is BigQuery, not pull"),
+        ({"cloud_storage_config": {"bucket": "b"}}, "delivery is Cloud Storage, not pull"),
+        ({"push_config": {"push_endpoint": "e"}}, "delivery is push, not pull"),
+    ],
+)
+def test_setup_names_a_setting_that_does_not_suit_the_bridge(pubsub, setting, words):
+    pubsub.publisher.create_topic(name=pubsub.topic)
+    pubsub.subscriber.create_subscription(request={"name": pubsub.subscriptions[0], "topic": pubsub.topic} | setting)
+    assert words in set_up(pubsub)[1]
+
+
 def test_setup_rides_out_a_short_outage(pubsub):
     pubsub.double.fail("CreateSubscription", grpc.StatusCode.UNAVAILABLE, times=2)
     set_up(pubsub)
@@ -54,7 +70,7 @@ def test_setup_rides_out_a_short_outage(pubsub):
 def test_a_long_outage_is_named(pubsub, monkeypatch):
     monkeypatch.setattr(client, "RETRY_SECONDS", 0.1)
     pubsub.double.stop()
-    with pytest.raises(Outage, match=r"cannot set up .*/progress-events: Pub/Sub is away"):
+    with pytest.raises(Outage, match=r"cannot set up .*/progress-events: Pub/Sub is not available"):
         set_up(pubsub)
 
 

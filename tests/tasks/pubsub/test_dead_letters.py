@@ -6,11 +6,12 @@ from dataclasses import replace
 import grpc
 import pytest
 
-from models.message import Message
-from tasks import journal, sweep
-from tasks.errors import Outage, Problem
+from models.events.message import Message
+from tasks.db.errors import Outage, Problem
+from tasks.ingest import intake
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.dead_letters import publish_dead_letters
+from tasks.repair import sweep
 from tests.events import recalled
 
 MONITORING = "progress-events-dlq-monitoring"
@@ -25,7 +26,7 @@ def conflict(site, attributes=None, **fields):
     first = recalled(quality=1)
     second = json.dumps(first | {"recall_quality": 2} | fields).encode()
     site.append([first])
-    journal.append(site.service, [Message(second, attributes)])
+    intake.append(site.service, [Message(second, attributes)])
     return second
 
 
@@ -82,7 +83,7 @@ def test_a_letter_that_pubsub_refuses_goes_as_a_notice_and_blocks_no_other(site,
 @pytest.mark.parametrize(
     ("code", "error", "words"),
     [
-        (grpc.StatusCode.UNAVAILABLE, Outage, "Pub/Sub is away"),
+        (grpc.StatusCode.UNAVAILABLE, Outage, "Pub/Sub is not available"),
         (grpc.StatusCode.NOT_FOUND, Problem, "run `projections pubsub setup`"),
         (grpc.StatusCode.INVALID_ARGUMENT, Problem, "cannot publish to"),
     ],
@@ -102,7 +103,7 @@ def test_only_one_process_waits_for_the_topic(site, pubsub):
     join(site, pubsub)
     conflict(site)
     with site.connect().database.transaction() as other:
-        other.claim("publish dead letters")
+        other.advisory_lock("publish dead letters")
         assert publish_dead_letters(site.service) == 0
     assert publish_dead_letters(site.service) == 1
 

@@ -2,10 +2,11 @@ import json
 
 import pytest
 
-from models.message import Message
-from tasks.errors import NotFound
+from models.events.message import Message
+from tasks.db.errors import NotFound
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.publishing import MAX_DATA_BYTES, publish
+from tests.events import PARSER
 
 
 def event(event_type="ItemStudied", **fields):
@@ -15,7 +16,7 @@ def event(event_type="ItemStudied", **fields):
 def test_events_carry_their_type_and_ordering_key_and_invalid_lines_go_too(any_pubsub):
     set_up(any_pubsub)
     by_user, by_item = event(user_id="42"), event("VocabularyItemCreated", item_id="42")
-    publish(any_pubsub, [by_user, Message(b"\xff not JSON"), by_item])
+    publish(any_pubsub, PARSER, [by_user, Message(b"\xff not JSON"), by_item])
     got = {message.data: message for message in any_pubsub.receive("progress-projection", 3)}
     assert got[by_user.data].attributes == {"event_type": "ItemStudied"}
     assert got[by_item.data].attributes == {"event_type": "VocabularyItemCreated"}
@@ -25,7 +26,7 @@ def test_events_carry_their_type_and_ordering_key_and_invalid_lines_go_too(any_p
 
 def test_a_keys_order_holds_across_requests(pubsub):
     set_up(pubsub)
-    publish(pubsub, [event(user_id=f"u{number % 2}", n=number) for number in range(2400)])
+    publish(pubsub, PARSER, [event(user_id=f"u{number % 2}", n=number) for number in range(2400)])
     numbers = [json.loads(message.data)["n"] for message in pubsub.receive("progress-projection", 2400)]
     assert [number for number in numbers if number % 2] == list(range(1, 2400, 2))
 
@@ -34,7 +35,9 @@ def test_nothing_is_too_large_to_send(any_pubsub):
     set_up(any_pubsub)
     longest = event("\U0001f600" * 200, user_id="\U0001f600" * 200)
     publish(
-        any_pubsub, [Message(b"x" * 10_000_000), Message(b"y" * 6_000_000), longest, event("t" * 2000, user_id="u")]
+        any_pubsub,
+        PARSER,
+        [Message(b"x" * 10_000_000), Message(b"y" * 6_000_000), longest, event("t" * 2000, user_id="u")],
     )
     sizes = sorted(len(message.data) for message in any_pubsub.receive("progress-projection", 4))
     assert sizes[1:] == [len(longest.data), 6_000_000, MAX_DATA_BYTES]
@@ -42,4 +45,4 @@ def test_nothing_is_too_large_to_send(any_pubsub):
 
 def test_a_missing_topic_is_named(any_pubsub):
     with pytest.raises(NotFound, match=r"topics/progress-events: it does not exist.*projections pubsub setup"):
-        publish(any_pubsub, [event(user_id="u")])
+        publish(any_pubsub, PARSER, [event(user_id="u")])

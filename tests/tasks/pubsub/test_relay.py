@@ -1,12 +1,14 @@
 """The relay's flow, with an append that the test can hold or fail. tests/workers/bridge has the real journal."""
 
+import time
 from datetime import UTC, datetime
 from threading import Event
 
 import grpc
 import pytest
 
-from tasks.errors import Outage
+from tasks.db.errors import Busy, Outage, Problem, TooSlow
+from tasks.ingest.inline import Unchecked
 from tasks.pubsub import relay as relays
 from tasks.pubsub import subscription as subscriptions
 from tasks.pubsub.admin import set_up
@@ -93,19 +95,33 @@ def test_each_keys_order_holds_across_pulls_and_batches(any_pubsub, journal, sta
     assert max(map(len, journal.batches)) == 7
 
 
-def test_pulls_overlap_an_append_up_to_one_batch_and_acks_wait_for_the_commit(pubsub, backlog, journal, start):
+def test_pulls_overlap_an_append_within_a_bound_and_acks_wait_for_the_commit(pubsub, backlog, journal, start):
     journal.open.clear()
     publish(pubsub, range(10))
     relay = start(pubsub, batch_size=30, pull_size=10)
     until(lambda: journal.attempts)
     publish(pubsub, range(10, 500))
-    until(lambda: len(backlog.leases) >= 40)
+    until(lambda: sum(len(one.messages) for one in relay._held()) >= 40)  # Leased ones may still be on their way.
     assert backlog.acked == 0
     relay.stop()
     journal.open.set()
     relay.drain()
-    assert [len(batch) for batch in journal.batches] == [10, 30]
-    assert (journal.numbers, backlog.acked, backlog.leases) == (list(range(40)), 40, {})
+    assert [len(batch) for batch in journal.batches[:2]] == [10, 30]
+    pulled = len(journal.numbers)
+    assert pulled <= 10 + 2 * 30  # The batch that waits, and the pulls that were outstanding when it filled.
+    assert (sorted(journal.numbers), backlog.acked, backlog.leases) == (list(range(pulled)), pulled, {})
+
+
+def test_small_slow_pulls_overlap_and_keep_each_keys_order(pubsub, backlog, journal, start, monkeypatch):
+    for key in range(40):
+        publish(pubsub, range(key, 1200, 40), f"user {key}")
+    monkeypatch.setattr(pubsub.double, "latency", 0.02)
+    monkeypatch.setattr(pubsub.double, "most", 10)
+    relay, pulls = start(pubsub), []
+    until(lambda: pulls.append(len(relay._pullers)) or len(journal.numbers) >= 1200)
+    assert 1 < max(pulls) <= 100 / 10
+    for key in range(40):
+        assert [number for number in journal.numbers if number % 40 == key] == list(range(key, 1200, 40))
 
 
 def test_a_backlogs_pulls_add_up_to_whole_batches(pubsub, backlog, journal, start, monkeypatch):
@@ -146,6 +162,7 @@ def test_while_the_database_is_away_it_stops_pulling_and_keeps_its_leases(pubsub
     publish(pubsub, [0])
     relay = start(pubsub, pull_size=1)
     until(lambda: relay.problem == "PostgreSQL is away")
+    until(lambda: pubsub.double.calls["ModifyAckDeadline"] >= 2)
     first_deadline = backlog.leases[0]
     publish(pubsub, range(1, 20))
     until(lambda: journal.attempts >= 3 and backlog.leases[0] > first_deadline)
@@ -153,6 +170,42 @@ def test_while_the_database_is_away_it_stops_pulling_and_keeps_its_leases(pubsub
     journal.error = None
     until(lambda: backlog.acked == 20)
     assert (journal.numbers, backlog.nacked, backlog.redelivered, relay.problem) == (list(range(20)), 0, 0, None)
+
+
+def test_a_pull_gets_a_short_lease_at_once_whatever_the_ack_deadline(pubsub, backlog, journal, start, monkeypatch):
+    monkeypatch.setattr(relays, "_RENEW_SECONDS", 600)
+    backlog.config.ack_deadline_seconds = 600
+    journal.open.clear()
+    start(pubsub)
+    publish(pubsub, [0])
+    until(lambda: pubsub.double.calls["ModifyAckDeadline"])
+    assert pubsub.double.unacked(pubsub.subscriptions[0]) == 1
+    assert backlog.leases[0] <= time.monotonic() + 5
+
+
+@pytest.mark.parametrize("kind", [Problem, Busy, TooSlow, Unchecked])
+def test_an_append_that_fails_is_reported_and_tried_again(pubsub, backlog, journal, start, kind, caplog):
+    journal.error = kind("one cause")
+    publish(pubsub, [0])
+    relay = start(pubsub)
+    until(lambda: relay.problem == "one cause" or relay.crash)
+    journal.error = kind("another cause")
+    until(lambda: relay.problem == "another cause" or relay.crash)
+    assert (relay.crash, backlog.acked) == (None, 0)
+    journal.error = None
+    until(lambda: backlog.acked == 1 and not relay.problem)
+    assert [line.split(";")[0] for line in caplog.messages if "cause" in line] == ["one cause", "another cause"]
+
+
+def test_a_misconfigured_bridge_leaves_its_messages_to_another(pubsub, backlog, journal, start, monkeypatch):
+    monkeypatch.setattr(relays, "_RENEW_SECONDS", 0.02)
+    pubsub.double.ack_deadline, journal.error = 0.5, Problem("this process has the wrong calendar")
+    relay = start(pubsub)
+    publish(pubsub, [0])
+    until(lambda: relay.problem)
+    other = Subscription(pubsub, pubsub.subscriptions[0])
+    until(lambda: other.pull(wait=False).messages)
+    assert backlog.nacked == 0
 
 
 def test_stopping_while_the_database_is_away_leaves_the_messages_unacked(pubsub, backlog, journal, start):
@@ -169,7 +222,7 @@ def test_it_goes_on_after_pubsub_was_away(pubsub, backlog, journal, start):
     publish(pubsub, [1])
     pubsub.double.stop()
     relay = start(pubsub)
-    until(lambda: "Pub/Sub is away" in (relay.problem or ""))
+    until(lambda: "Pub/Sub is not available" in (relay.problem or ""))
     pubsub.double.start()
     until(lambda: backlog.acked == 1)
     assert (journal.numbers, relay.problem) == ([1], None)
@@ -180,9 +233,9 @@ def test_an_idle_subscription_is_fine_but_a_silent_server_is_not(pubsub, backlog
     relay = start(pubsub)
     until(lambda: pubsub.double.calls["Pull"] >= 6)
     assert (relay.problem, caplog.messages) == (None, [])
-    monkeypatch.setattr(subscriptions, "_PROBE_SECONDS", 0.05)
+    monkeypatch.setattr(subscriptions, "_SHORT_CALL_SECONDS", 0.05)
     pubsub.double.frozen = True
-    until(lambda: "Pub/Sub is away" in (relay.problem or ""))
+    until(lambda: "Pub/Sub is not available" in (relay.problem or ""))
 
 
 def test_a_failed_ack_costs_only_a_redelivery(pubsub, backlog, journal, start):
@@ -192,6 +245,26 @@ def test_a_failed_ack_costs_only_a_redelivery(pubsub, backlog, journal, start):
     start(pubsub)
     until(lambda: backlog.acked == 2)
     assert journal.numbers[:4] == [1, 2, 1, 2]
+
+
+def test_a_refused_ack_request_does_not_hold_back_the_others(pubsub, backlog, monkeypatch):
+    monkeypatch.setattr(subscriptions, "_MAX_ACK_IDS", 2)
+    publish(pubsub, range(6))
+    subscription = Subscription(pubsub, pubsub.subscriptions[0])
+    pubsub.double.fail("Acknowledge", grpc.StatusCode.INVALID_ARGUMENT)
+    with pytest.raises(Problem, match="cannot ack on"):
+        subscription.acknowledge(subscription.pull().ack_ids)
+    assert backlog.acked == 4
+
+
+def test_failing_acks_are_reported_until_one_succeeds(pubsub, backlog, start):
+    pubsub.double.ack_deadline = 0.2
+    pubsub.double.fail("Acknowledge", grpc.StatusCode.PERMISSION_DENIED, times=10_000)
+    publish(pubsub, [1])
+    relay = start(pubsub)
+    until(lambda: "cannot ack on" in (relay.problem or ""))
+    pubsub.double.fail("Acknowledge", grpc.StatusCode.PERMISSION_DENIED, times=0)
+    until(lambda: backlog.acked == 1 and not relay.problem)
 
 
 def test_an_unexpected_error_is_surfaced_and_nothing_is_acked(pubsub, backlog, journal, start):

@@ -1,7 +1,12 @@
 import json
 
-from tasks import cache, erasure, sweep
+from tasks.cache import invalidation
+from tasks.celery_tasks import wakeups
+from tasks.journal import tombstones
+from tasks.repair import erasure, sweep
 from tests.events import recalled, started
+from tests.interleaving import deliver, during_fold
+from tests.readings import notes, reasons, run_task, scrape
 
 USER = "ann-7f3a"
 
@@ -34,8 +39,8 @@ def test_erase_leaves_no_trace_and_touches_nobody_else(site, trail):
     site.cli("erase", USER, input="n\n", status=1)
     assert site.rows("user_progress_view", user_id=USER)
     removed = site.json("erase", USER, "--yes")
-    cache.invalidate(site.service)
-    cache.scan(site.service)
+    invalidation.invalidate(site.service)
+    invalidation.scan(site.service)
 
     assert removed == {"events": 3, "rows": 7, "dead_letters": 2, "rejected": 1}
     assert (traces(site), site.tables()) == (set(), others)
@@ -58,7 +63,7 @@ def test_later_and_redelivered_messages_are_dropped_and_open_no_gap(site, trail)
 
 def test_an_erasure_cut_short_is_finished_by_beat_even_for_a_projector_that_is_gone(site, trail):
     populate(site, trail)
-    erasure.leave_tombstone(site.service, USER)
+    erasure.leave_tombstone(site.service, f"user:{USER}")
 
     sweep.maintain(site.connect(PROJECTOR_MODULES=""))
 
@@ -69,3 +74,50 @@ def test_a_user_s_gaps_go_with_them(site):
     site.append([recalled(user, aggregate_id=f"{user}-cat", aggregate_version=3) for user in ("ann", "bo")])
     site.cli("erase", "ann", "--yes")
     assert [gap["aggregate_id"] for gap in site.rows("event_gaps_view")] == ["bo-cat"]
+
+
+def test_an_erasure_waits_for_a_lane_that_has_already_read_the_user_s_events(site, trail):
+    erased = during_fold(trail, event := recalled(USER), lambda: erasure.erase(site.service, f"user:{USER}"))
+    deliver(trail, [event])
+
+    assert erased()["events"] == 1
+    assert traces(site) == {"projection_engine.stale_users"}
+
+
+def test_an_erasure_that_fails_holds_up_no_other_and_health_says_why_without_the_id(site):
+    site.append([recalled(USER), recalled("bob")])
+    site.project()
+    site.sql("CREATE TABLE badges (user_id text REFERENCES user_item_totals); INSERT INTO badges VALUES (%s)", [USER])
+    refused = site.cli("erase", USER, "--yes", status=1).stderr
+    assert "badges" in refused and "the workers will finish" in refused
+    erasure.leave_tombstone(site.service, "user:bob")
+    assert scrape(site.service)["unfinished_erasures",] == 2
+
+    run_task(site.service, wakeups.maintain)
+
+    assert tombstones.unfinished(site.service.database) == [f"user:{USER}"]
+    [note] = notes(site.service, "erasure")
+    assert "badges" in note and USER not in note
+    assert reasons(site.service, "erasure") == []
+    site.sql("UPDATE projection_engine.tombstones SET started_at = now() - interval '1 hour'")
+    site.cli("erase", USER, "--yes", status=1)
+    assert "with 1 waiting for up to 3,6" in reasons(site.service, "erasure")[0]
+
+    site.sql("DROP TABLE badges")
+    run_task(site.service, wakeups.maintain)
+    assert reasons(site.service, "erasure") == notes(site.service, "erasure") == []
+    assert (traces(site), scrape(site.service)["unfinished_erasures",]) == ({"projection_engine.stale_users"}, 0)
+
+
+def test_erasing_an_id_that_was_never_seen_says_so_and_asks(site):
+    site.append([recalled("ann"), recalled("rex", quality=9)])
+    for known in ("ann", "rex"):
+        assert "never" not in site.cli("erase", known, input="n\n", status=1).stderr
+
+    assert "has never seen" in site.cli("erase", "anne", input="n\n", status=1).stderr
+    assert site.append([recalled("anne")]).accepted == 1
+
+    assert "has never seen" in site.cli("erase", "bo", "--yes").stdout
+    assert "has never seen" in site.json("erase", "cy", "--yes")["warnings"][0]
+    assert "erased before" in erasure.erase(site.service, "user:cy")["warnings"][0]
+    assert site.append([recalled("bo"), recalled("cy")]).erased == 2

@@ -1,9 +1,11 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
-from tasks import rebuild_runs, rebuilds, verification
-from tests.events import created, recalled, simulated
+from models.events.keys import slot_of
+from tasks.db.errors import Problem
+from tasks.projection import lanes
+from tasks.repair import rebuild_jobs, rebuild_worker, verification
+from tests.events import created, recalled
+from tests.interleaving import deliver, during_fold
 from tests.trail import trails
 
 DAMAGE = """
@@ -22,9 +24,9 @@ def calm(site):
 
 
 def rebuild(site, *projectors, **options):
-    ids = rebuild_runs.request(site.service, projectors, **options)
+    ids = rebuild_jobs.request(site.service, projectors, **options)
     site.project()
-    return rebuilds.progress(site.service.database, ids)
+    return rebuild_jobs.progress(site.service.database, ids)
 
 
 def test_verify_names_each_row_and_column_that_differs(site, calm):
@@ -41,11 +43,19 @@ def test_verify_names_each_row_and_column_that_differs(site, calm):
     ]
     [difference] = site.json("verify", "--user", "ann", status=1)["differences"]
     assert difference["columns"] == {"total_reviews": {"stored": 99, "expected": 1}}
-    assert "progress: rows differ from the journal" in site.cli("status").stdout
+    assert "differ" not in site.cli("status").stdout
+    verification.verify_sample(site.service, site.service.registry.projector("progress"))
+    assert "progress: rows differed from the journal" in site.cli("status").stdout
 
     assert site.json("verify", "--repair")["repaired"] == 5
     assert site.tables() == calm
     assert "differ" not in site.cli("status").stdout
+
+
+def test_verify_without_repair_needs_only_a_read_only_database(site, calm):
+    site.sql(DAMAGE)
+    site.sql(f"ALTER DATABASE {site.value('SELECT current_database()')} SET default_transaction_read_only = on")
+    assert "5 differences" in site.cli("verify", status=1).stdout
 
 
 def test_a_rebuild_mends_damage_and_writes_nothing_else(site, calm):
@@ -77,10 +87,10 @@ def test_a_rebuild_can_be_limited_to_a_user_or_to_keys_with_recent_events(site, 
 
 def test_a_cancelled_rebuild_stops(site, calm):
     site.sql(DAMAGE)
-    [rebuild_id] = rebuild_runs.request(site.service, ["progress"])
+    [rebuild_id] = rebuild_jobs.request(site.service, ["progress"])
     assert "progress: cancelled" in site.cli("rebuild", "--cancel").stdout
 
-    rebuild_runs.run(site.service, site.service.registry.projector("progress"), rebuild_id, 0)
+    rebuild_worker.run(site.service, site.service.registry.projector("progress"), rebuild_id, 0)
     assert site.rows("item_progress_view")[0]["total_reviews"] == 99
 
 
@@ -116,27 +126,51 @@ def test_an_older_version_stops_writing(site, trail):
     site.take_over()
     site.append([recalled()])
 
-    with pytest.raises(Exception, match="it has version 1 of trail, and the tables are at version 2"):
+    with pytest.raises(Exception, match="trail is at version 2 in the database, but this process has version 1"):
         site.project(old)
     assert trail.applied() == {}
 
 
-def test_verify_raises_no_false_alarm_under_load(site):
-    events = simulated()
+def test_an_older_version_does_not_fold_inline(site, trail):
+    trail.deploy(inline=True).site.take_over()
+    old = site.service
+    trail.deploy(mark="new", version=2, inline=True).site.take_over()
+
+    site.service, new = old, site.service
+    site.append(events := [recalled()])
+    assert trail.applied() == {}
+
+    site.project(new)
+    assert trail.applied() == trails(events)
+
+
+def test_a_process_with_the_previous_calendar_stops_writing(site, trail):
+    old = site.service
+    site.configure(DAY_STARTS_AT=4)
+    site.cli("migrate", "--adopt-calendar")
+    site.append([recalled()])
+
+    with pytest.raises(Problem):
+        lanes.project(old, old.registry.projector("trail"), slot_of("user:ann"))
+    assert trail.applied() == {}
+
+
+def test_verify_raises_no_false_alarm_while_events_flow(site, trail):
+    deliver(trail, events := [recalled(user) for user in ("damaged", "healed", "moving", "waiting")])
+    site.sql("UPDATE trail SET mark = 'wrong' WHERE user_id IN ('damaged', 'healed')")
+    site.append([recalled("waiting")])
 
     def flow():
-        for start in range(0, len(events), 60):
-            site.append(events[start : start + 60])
-            site.project()
+        deliver(trail, [recalled("healed"), recalled("moving"), recalled("new")])  # Each fold resets the mark.
+        site.append([recalled("damaged"), recalled("healed"), recalled("waiting")])
 
-    with ThreadPoolExecutor() as pool:
-        flowing, reports = pool.submit(flow), []
-        while not flowing.done():
-            reports.append(verification.verify(site.service))
-        flowing.result()
+    flowed = during_fold(trail, events[0], flow)
+    report = verification.verify(site.service, ["trail"])
+    flowed()
 
-    assert [report.differences for report in reports if report.differing] == []
-    assert len({report.keys for report in reports}) > 1
+    assert [(one["ordering_key"], one["columns"]) for one in report.differences] == [
+        ("user:damaged", {"mark": {"stored": "wrong", "expected": ""}})
+    ]
 
 
 def test_the_rotating_sample_comes_round_to_every_key(site, trail, monkeypatch):

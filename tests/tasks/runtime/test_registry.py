@@ -4,7 +4,7 @@ import pytest
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("x = 1", "has no projector, export or event type"),
+        ("x = 1", "has no projector, event type or other declaration"),
         ("from models import Projector\nidle = Projector('idle')", "the projector idle has no fold"),
         ("from models import Projector\nProjector('a', view={})", "argument 'view' (MODULE.py, line 2)"),
         ("from models import Projector\n@Projector('a')\ndef fold(): ...", "not callable (MODULE.py, line 2)"),

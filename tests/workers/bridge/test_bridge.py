@@ -10,11 +10,15 @@ import grpc
 import msgspec
 import pytest
 
-from tasks import bridges, entries
+from tasks.journal import entries
+from tasks.pubsub.extension import PubSubExtension
 from tasks.pubsub.publishing import send
 from tests.events import recalled, simulated
 from tests.site import until
-from workers.stack.stack import PROJECTIONS
+from tests.workers.http.serving import answer, serving
+from workers.local.stack.stack import PROJECTIONS
+
+pytestmark = pytest.mark.slow
 
 EVENTS = simulated(users=6, days=4)
 FIRST, REST = EVENTS[: len(EVENTS) // 2], EVENTS[len(EVENTS) // 2 :]
@@ -93,7 +97,7 @@ def test_events_reach_the_tables_a_bad_message_is_kept_and_a_conflict_reaches_th
     site.worker()
     publish(site, EVENTS, after=b"not json")
     arrived(site, EVENTS)
-    conflict = msgspec.json.encode(EVENTS[-1] | {"note": "other content"})
+    conflict = msgspec.json.encode(EVENTS[-1] | {"occurred_at": "2020-01-01T00:00:00Z"})
     send(any_pubsub, any_pubsub.topic, [{"data": conflict, "attributes": {"trace": "t1"}}])
     [letter] = any_pubsub.receive("progress-events-dlq-monitoring", 1)
     assert (letter.data, letter.attributes["trace"]) == (conflict, "t1")
@@ -147,11 +151,25 @@ def test_it_outlasts_each_of_its_services(site, pubsub, calm, postgres_server, r
         publish(site, EVENTS[third : 2 * third])
         arrived(site, EVENTS[: 2 * third])
     with away(pubsub.double):
-        says(bridge, "Pub/Sub is away")
+        says(bridge, "Pub/Sub is not available")
     publish(site, EVENTS[2 * third :])
     assert projected(site) == calm
     assert pubsub.double.subscriptions[pubsub.subscriptions[0]].nacked == 0
     assert "Traceback" not in bridge.log.read_text()
+
+
+def test_an_append_that_is_refused_shows_in_status_and_health_and_loses_nothing(site, pubsub):
+    join(site, pubsub)
+    bridge = start_bridge(site)
+    says(bridge, "pulling from")
+    site.sql("ALTER TABLE projection_engine.head RENAME tallies TO renamed")
+    send(pubsub, pubsub.topic, [{"data": json.dumps(recalled()).encode()}])
+    until(lambda: 'column "tallies" does not exist' in site.cli("status").stdout)
+    [(verdict, reason)] = site.service.extension(PubSubExtension).report(site.service).findings
+    assert verdict == "degraded" and 'column "tallies" does not exist' in reason
+    site.sql("ALTER TABLE projection_engine.head RENAME renamed TO tallies")
+    until(lambda: entries.head(site.service.database) == 1 and "tallies" not in site.cli("status").stdout)
+    assert bridge.running
 
 
 def test_a_missing_subscription_ends_it_with_the_remedy(site, any_pubsub):
@@ -172,8 +190,8 @@ def test_one_missing_subscription_is_reported_and_the_other_goes_on(site, pubsub
     start_bridge(site, PUBSUB_SUBSCRIPTION="gone,progress-projection")
     publish(site, FIRST)
     arrived(site, FIRST)
-    until(lambda: len(bridges.reports(site.service)) == 2)
-    problems = {report["subscription"]: report["problem"] for report in bridges.reports(site.service)}
+    until(lambda: len(site.rows("projection_engine.bridges")) == 2)
+    problems = {report["subscription"]: report["problem"] for report in site.rows("projection_engine.bridges")}
     assert problems[pubsub.subscriptions[0]] is None
     assert "does not exist" in problems[pubsub.path("gone")]
 
@@ -221,3 +239,16 @@ def test_a_seek_brings_back_what_a_restored_backup_lacks(site, new_site, pubsub,
     assert "delivering again" in restored.cli("pubsub", "seek", began.isoformat()).stdout
     start_bridge(restored)
     assert projected(restored) == calm
+
+
+def test_a_rejection_that_came_through_pub_sub_is_listed_with_its_bytes_and_attributes_and_can_be_retried(site, pubsub):
+    join(site, pubsub)
+    data = json.dumps({name: value for name, value in recalled(quality=9).items() if name != "event_type"}).encode()
+    send(pubsub, pubsub.topic, [{"data": data, "attributes": {"event_type": "ItemRecalled"}}, {"data": b"\xff"}])
+    site.start("bridge", *PROJECTIONS, "bridge")
+    with serving(site) as api:
+        until(lambda: answer(api.get("/api/rejected"))["total"] == 2)
+        [listed] = answer(api.get("/api/rejected?user_id=ann&error=recall_quality"))["items"]
+        shown = answer(api.get(f"/api/rejected/{listed['id']}"))
+        assert (shown["data"].encode(), shown["attributes"]) == (data, {"event_type": "ItemRecalled"})
+        assert answer(api.post("/api/rejected/retry", json={"all": True}))["rejected"] == 2

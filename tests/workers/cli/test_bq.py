@@ -57,6 +57,16 @@ def test_check_names_each_difference_and_setup_only_adds_to_change_logs(camera, 
     assert differences("check") == lasting
 
 
+def test_setup_updates_an_earlier_release_s_view_of_events_so_that_it_can_be_pruned_by_user(synced, bigquery):
+    view = bigquery.tables["events_latest"]
+    query = view["view"]["query"]
+    assert "PARTITION BY `user_id`, `event_id` ORDER" in query
+    view["view"]["query"] = query.replace("`user_id`, ", "")
+    assert "events_latest: is out of date; run `projections bq setup`" in synced.cli("bq", "check", status=1).output
+    assert "events_latest: updated" in synced.cli("bq", "setup").output
+    assert bigquery.tables["events_latest"] is view and view["view"]["query"] == query
+
+
 def test_failed_rows_are_shown_retried_and_cleared(synced, bigquery):
     fields(bigquery, "item_mapping")[2]["type"] = "INT64"
     synced.append([created("bad", "\x1b[2J\nforged")])

@@ -6,10 +6,10 @@ from codecs import BOM_UTF8
 
 import pytest
 
-from tasks import entries
+from tasks.journal import entries
 from tests.events import created, recalled, scheduled
 from tests.site import until
-from workers.stack.stack import PROJECTIONS
+from workers.local.stack.stack import PROJECTIONS
 
 EVENTS = [created(), recalled(quality=5), recalled(quality=1), scheduled()]
 LINES = "".join(json.dumps(event, ensure_ascii=False) + "\n" for event in EVENTS).encode()
@@ -86,6 +86,7 @@ def test_a_file_that_cannot_be_read_fails_the_command_but_not_the_other_files(si
     assert result.stdout == "4 accepted, 0 duplicate, 0 rejected\n"
 
 
+@pytest.mark.slow
 def test_an_ingest_frozen_in_mid_copy_does_not_block_others_for_ever(site):
     site.configure(FROZEN_AFTER_SECONDS=1)
     path = saved(site, "frozen.jsonl", LINES)

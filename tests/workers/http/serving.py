@@ -3,17 +3,23 @@
 import json
 import os
 import socket
+import time
 from contextlib import contextmanager
 from threading import Thread
 from unittest import mock
 
 import httpx
+import jwt
 import uvicorn
+from websockets.sync.client import connect
 
-from tasks import entries
+from tasks.journal import entries
 from tests.site import PATIENCE_SECONDS, until
+from tests.workers.http.conformance import conforming
 from workers import bootstrap
 from workers.http.app import create_app
+from workers.http.protocol import Protocol
+from workers.http.server import WEBSOCKETS
 
 TOKEN = "open sesame"
 HOSTILE_IDS = [
@@ -28,6 +34,13 @@ HOSTILE_IDS = [
     "__proto__",
     "x" * 200,
 ]
+SECRETS = ["the first secret which signs: " + "1" * 8, "an older secret that is still valid: " + "2" * 8]
+
+
+def bearing(scope, secret=SECRETS[0], **claims):
+    """Headers with a token, as an app's backend would mint it."""
+    token = jwt.encode({"exp": time.time() + 600, "scope": scope} | claims, secret, "HS256")
+    return {"Authorization": f"Bearer {token}"}
 
 
 def client(url, token=TOKEN):
@@ -36,20 +49,22 @@ def client(url, token=TOKEN):
 
 
 @contextmanager
-def serving(site, token=TOKEN, **variables):
+def serving(site, token=TOKEN, keep_alive=75, **variables):
     """Gives a client that has the token. Commands for workers go through `bootstrap`, so one server runs at a time."""
-    environment = site.environment(API_TOKEN=token, **variables)
+    environment = site.environment(**{"API_TOKEN": token, "TOKEN_SECRETS": ",".join(SECRETS) * bool(token)} | variables)
     with mock.patch.dict(os.environ, environment), socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         bootstrap.forget()
         service = bootstrap.service()
         app = create_app(service, entries.head(service.database))
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_graceful_shutdown=1))
+        timeouts = {"timeout_graceful_shutdown": 1, "timeout_keep_alive": keep_alive}
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, http=Protocol, **WEBSOCKETS | timeouts))
         thread = Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         try:
             until(lambda: server.started)
             with client(f"http://127.0.0.1:{listener.getsockname()[1]}", token) as api:
+                api.event_hooks["response"] = [conforming(api.get("/openapi.json").json())]
                 yield api
         finally:
             server.should_exit = True
@@ -72,12 +87,20 @@ def listening(api, headers=None, **query):
     """The frames of `/api/live` after `ready`, each a dict of its fields."""
     with api.stream("GET", "/api/live", params=query, headers=headers) as response:
         assert response.status_code == 200, response.read()
-        frames = _frames(response)
+        frames = frames_of(response)
         assert next(frames)["event"] == "ready"
         yield frames
 
 
-def _frames(response):
+@contextmanager
+def socket_to(api, query, token=TOKEN):
+    """As a browser would connect. Gives the connection, and its messages."""
+    with connect(f"{api.base_url}/api/live/ws?{query}".replace("http", "ws", 1), proxy=None, max_size=None) as link:
+        link.send(json.dumps({"token": token}))
+        yield link, iter(lambda: json.loads(link.recv(PATIENCE_SECONDS)), None)
+
+
+def frames_of(response):
     rest = b""
     for chunk in response.iter_bytes():
         *blocks, rest = (rest + chunk).split(b"\n\n")

@@ -5,6 +5,7 @@ import pytest
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import created
+from tests.site import until
 from tests.workers.http.serving import answer, refusal, serving
 
 
@@ -54,3 +55,33 @@ def test_rows_are_flushed_and_failed_ones_retried_or_cleared(site, api, bigquery
 )
 def test_a_choice_that_is_not_understood_does_not_become_all_rows(api, method, path, body, cause):
     assert cause in refusal(api.request(method, f"/api/bq-sync/{path}", json=body), 422)
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        *{
+            "unavailable": "503",
+            "internal": "500",
+            "rate_limit": "rateLimitExceeded",
+            "quota": "quota is used up",
+        }.items(),
+        *{
+            "denied": "is denied",
+            "unauthorized": "credentials",
+            "not_found": "bq setup",
+            "drop": "cannot be reached",
+        }.items(),
+        *{"lost_reply": "cannot be reached", "row_errors": "backendError", "hang": "has not answered"}.items(),
+        *{"too_large": "too large", "too_large_413": "too large"}.items(),
+    ],
+)
+def test_a_flush_that_meets_any_kind_of_error_says_so_and_loses_nothing(site, api, bigquery, fault, cause):
+    site.append([created(fault)])
+    bigquery.fail(fault)
+    flushed = answer(api.post("/api/bq-sync/flush", params={"timeout": 0.5 if fault == "hang" else 30}))
+    told = flushed.get("problems") or [row["error"] for row in answer(api.get("/api/bq-sync/failed"))["items"]]
+    bigquery.heal()
+    assert flushed["flushedCount"] == 0 and cause in told[0]
+    api.post("/api/bq-sync/retry")
+    until(lambda: api.post("/api/bq-sync/flush") and fault in [row["item_id"] for row in bigquery.rows["item_mapping"]])

@@ -1,12 +1,15 @@
 """Dead letters, rebuild and verify, done by a real worker."""
 
 import signal
+from uuid import uuid4
 
 import pytest
 
+from tasks.repair import verification
 from tests.events import recalled
 from tests.site import until
-from tests.workers.http.serving import answer, refusal, serving
+from tests.workers.http.serving import answer, bearing, refusal, serving
+from workers import bootstrap
 
 
 @pytest.fixture(scope="module")
@@ -91,4 +94,24 @@ def test_work_that_is_not_done_yet_can_be_followed_or_cancelled(site, api):
     finally:
         site.children[0].signal_group(signal.SIGCONT)
     assert [(one["id"], one["state"]) for one in cancelled] == [(started["id"], "cancelled")]
+    assert unfinished["progress"]["state"] == "queued"
     assert answer(api.get(f"/api/verify/{unfinished['id']}?timeout=60"))["finished"]
+    assert answer(api.get(f"/api/verify/{uuid4()}"), 202)["progress"]["state"] == "unknown"
+
+
+def test_a_replay_that_still_fails_is_a_failed_task_and_is_recorded_once_under_its_caller(site, api, trail):
+    letter, _ = dead_letter(api, trail, "flo")
+    task = bootstrap.broker().app.send_task("projections.replay", kwargs={"user_id": "flo"}, queue="maintenance")
+    assert "trail still fails: ValueError" in str(task.get(60, propagate=False)) and task.state == "FAILURE"
+    api.post("/api/dead-letters/retry", json={"ids": [letter["id"]]}, headers=bearing("operate", name="kim"))
+    by_route, by_task = answer(api.get("/api/actions?limit=2"))["items"]
+    assert (by_route["who"], by_route["outcome"], by_task["via"]) == ("token kim", "failed", "task")
+
+
+def test_a_verify_reports_its_progress_and_says_when_its_list_is_cut(site, api, monkeypatch):
+    projected(api, recalled("walt"), recalled("walt", "dog"))
+    site.sql("UPDATE item_progress_view SET total_reviews = 7 WHERE user_id = 'walt'")
+    monkeypatch.setattr(verification, "KEPT_DIFFERENCES", 1)
+    steps = []
+    report = verification.verify(site.service, ["progress", "stats"], None, True, lambda *step: steps.append(step))
+    assert (report.differing, len(report.differences), report.cut, steps) == (2, 1, True, [(0, 2), (1, 2)])

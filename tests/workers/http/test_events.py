@@ -2,10 +2,13 @@
 
 import gzip
 import json
+from datetime import UTC, datetime
 
 import pytest
+from cloudevents.core.bindings.http import to_binary_event, to_structured_event
+from cloudevents.core.v1.event import CloudEvent
 
-from tasks import entries
+from tasks.journal import entries
 from tests.events import recalled
 from tests.workers.http.serving import answer, refusal
 
@@ -28,6 +31,7 @@ def lines(events):
 def test_each_layout_is_appended_and_sending_it_again_changes_nothing(site, api, count, encode):
     body, position = encode([recalled() for _ in range(count)]), head(site) + count
     nothing = {"position": position, "accepted": 0, "duplicate": 0, "erased": 0, "rejected": 0, "rejections": []}
+    nothing |= {"dropped": 0, "notices": []}
     assert answer(api.post("/api/events", content=body)) == nothing | {"accepted": count}
     assert answer(api.post("/api/events", content=body)) == nothing | {"duplicate": count}
     assert head(site) == position
@@ -79,3 +83,18 @@ def test_a_body_that_is_refused_leaves_nothing_behind(site, api, body, status, c
     before = head(site), site.rows("projection_engine.rejected")
     assert cause in refusal(api.post("/api/events", content=body), status)
     assert (head(site), site.rows("projection_engine.rejected")) == before
+
+
+@pytest.mark.parametrize("encode", [to_binary_event, to_structured_event])
+def test_a_cloudevent_is_read_in_either_mode(site, api, encode):
+    context = {
+        "type": "ItemRecalled",
+        "id": f"zoë {encode.__name__}",
+        "source": "/app",
+        "time": datetime(2024, 3, 1, tzinfo=UTC),
+    }
+    data = {"userId": "ann", "itemId": "cat", "progressId": "p", "recallQuality": 4, "sessionId": ""}
+    message = encode(CloudEvent(context | {"datacontenttype": "application/json"}, data))
+    receipt = answer(api.post("/api/events", content=message.body, headers=message.headers))
+    assert receipt["notices"] == ["1 event of the type 'ItemRecalled': session_id is empty, so it counts as not sent"]
+    assert len(site.rows("projection_engine.journal", event_id=context["id"])) == 1

@@ -74,7 +74,7 @@ def test_any_id_can_be_read_by_path_and_by_query(site, api):
         ("/api/users/ann/due?limit=1001", "limit"),
         ("/api/users/ann/due?offset=-1", "offset"),
         ("/api/users/ann/progress?user_id=bob", "`-`"),
-        ("/api/users/ann/progress?min_postion=1", "no parameter 'min_postion'; this takes user_id, min_position"),
+        ("/api/users/ann/progress?min_postion=1", "no parameter 'min_postion'; this takes min_position"),
         ("/api/users/ann/progress?min_position=9&min_position=0", "min_position is given 2 times"),
         ("/api/users/%E9/progress", "UTF-8"),
         ("/api/users/-/progress?user_id=%E9", "UTF-8"),
@@ -144,3 +144,11 @@ def test_a_parked_user_is_refused_only_from_the_failed_event_on(api, trail):
     assert answer(api.get("/api/users/pat/progress", params={"min_position": before}))["user_id"] == "pat"
     assert answer(api.get("/api/users/free/progress", params={"min_position": after}))["user_id"] == "free"
     assert answer(api.get("/api/wait", params={"position": before})) == {"position": before}
+
+
+def test_with_the_learning_models_off_their_routes_say_so_and_the_others_work(site, trail):
+    with serving(site, LEARNING_MODELS="false") as api:
+        for page in ("progress", "due", "stats"):
+            assert "the learning models are off" in refusal(api.get(f"/api/users/ann/{page}"), 404)
+        assert "no source 'activity'" in refusal(api.get("/api/live?source=activity"), 404)
+        assert answer(api.get("/api/wait?position=0")) == {"position": 0}

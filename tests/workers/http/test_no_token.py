@@ -7,7 +7,7 @@ import pytest
 from tests.events import recalled
 from tests.site import PROJECTIONS, until
 from tests.workers.http.serving import answer, client, refusal, serving
-from workers.stack.ports import free_port
+from workers.local.stack.ports import free_port
 
 
 @pytest.fixture(scope="module")

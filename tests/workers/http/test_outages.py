@@ -9,12 +9,14 @@ from time import sleep
 import psutil
 import pytest
 
-from tasks import presence
-from tasks.settings import Settings
+from tasks.runtime import heartbeats
 from tests.events import recalled
 from tests.site import ROOT, until
 from tests.workers.http.serving import TOKEN, answer, client, listening, refusal
-from workers.stack.stack import Stack, worker_command
+from workers.local.stack.stack import Stack, worker_command
+from workers.settings import Settings
+
+pytestmark = pytest.mark.slow
 
 OTHER_QUEUES = ("catalog", "progress", "sessions", "maintenance")
 PUBSUB = """
@@ -100,10 +102,10 @@ def frozen(stack, name):
 
 def skip_the_silence(stack, *keys):
     """Move a dead process's last word back by as long as it counts. One that lived would speak again."""
-    broker = stack.service.presence.broker
+    broker = stack.service.heartbeats.broker
     for key in (f"projections:alive:{key}" for key in keys):
         assert broker.ttl(key) != -1, "it would never expire"
-        broker.expire(key, broker.ttl(key) - presence.SILENT_SECONDS)
+        broker.expire(key, broker.ttl(key) - heartbeats.SILENT_SECONDS)
 
 
 def test_one_queue_s_worker_and_then_all_workers(stack, api):

@@ -1,12 +1,26 @@
 """Generated requests, valid and not, against every operation of the OpenAPI document."""
 
+import importlib
+import os
+import subprocess
+import sys
+from datetime import date
+from pathlib import Path
+
 import hypothesis
 import pytest
 import schemathesis
 from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi.checks import (
+    content_type_conformance,
+    response_schema_conformance,
+    status_code_conformance,
+)
 
 from tests.events import recalled, scheduled
 from tests.workers.http.serving import TOKEN, answer
+
+CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +32,8 @@ def document(site, api):
     return schemathesis.openapi.from_dict(answer(api.get("/openapi.json")), config=config)
 
 
-def test_no_request_gets_a_server_error(api, document):
+@pytest.mark.slow
+def test_every_answer_is_as_the_schema_says(api, document):
     operations, statuses = [one.ok() for one in document.get_all_operations()], set()
     for operation in operations:
         for mode in schemathesis.GenerationMode:
@@ -42,8 +57,26 @@ def try_out(api, operation, mode):
                 assert response.status_code < 500
             return
         response = case.call(base_url=str(api.base_url), headers={"Authorization": f"Bearer {TOKEN}"})
-        case.validate_response(response, checks=[not_a_server_error])
+        case.validate_response(response, checks=CHECKS)
         statuses.add(response.status_code)
 
     request()
     return statuses
+
+
+@pytest.mark.slow
+def test_a_generated_client_sends_an_event_and_reads_typed_progress(site, api, tmp_path, monkeypatch):
+    (schema := tmp_path / "openapi.json").write_bytes(api.get("/openapi.json").content)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    options = ["--path", schema, "--meta", "none", "--output-path", tmp_path / "generated", "--fail-on-warning"]
+    subprocess.run(["openapi-python-client", "generate", *options], check=True)
+    monkeypatch.syspath_prepend(tmp_path)
+    generated, models, append, progress = (
+        importlib.import_module(f"generated{name}")
+        for name in ("", ".models", ".api.events.append_events", ".api.users.progress")
+    )
+    with generated.AuthenticatedClient(str(api.base_url), TOKEN, httpx_args={"trust_env": False}) as client:
+        receipt = append.sync(client=client, body=models.Event.from_dict(recalled("typed")))
+        site.project()
+        found = progress.sync("typed", client=client, min_position=receipt.position)
+    assert (receipt.accepted, found.total_reviews, found.last_study_date) == (1, 1, date(2024, 3, 1))

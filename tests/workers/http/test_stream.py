@@ -121,6 +121,7 @@ def test_activity_runs_only_once_somebody_listens_and_knows_the_last_minutes(sit
         assert [one["user_id"] for one in next(frames)["data"]["update"]["learners"]] == ["now"]
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_is_dropped_and_delays_no_other(site, api, monkeypatch):
     monkeypatch.setattr("workers.http.routes.live.SLOW_CLIENT_SECONDS", 0.5)
     until(lambda: echo(api)["subscribers"] == 0)

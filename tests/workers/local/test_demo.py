@@ -12,12 +12,12 @@ import msgspec
 import psycopg2
 import pytest
 
-from tasks.errors import Problem
+from tasks.db.errors import Problem
 from tests.site import until
-from tests.workers.stack.foreground import Foreground, crowded, read_env
-from workers.demo import prove
-from workers.emulator import find_emulator
-from workers.simulation import simulate
+from tests.workers.local.stack.foreground import Foreground, crowded, read_env
+from workers.local.demo import prove
+from workers.local.emulator import find_emulator
+from workers.local.simulation import simulate
 
 PROVED = "0 differences"
 
@@ -56,6 +56,7 @@ def test_the_demo_proves_its_outcome_and_touches_nothing_of_the_user_s(tmp_path,
     assert not (tmp_path / ".projections").exists()
 
 
+@pytest.mark.slow
 def test_the_live_demo_goes_on_until_ctrl_c_and_needs_no_emulator(tmp_path, temporary):
     path = [folder for folder in os.get_exec_path() if not shutil.which("gcloud", path=folder)]
     with Foreground(tmp_path, "demo", "--live", TMPDIR=str(temporary), PATH=os.pathsep.join(path)) as demo:

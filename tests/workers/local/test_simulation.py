@@ -7,9 +7,9 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
-from workers import simulation
 from workers.cli import main
-from workers.simulation import Card, simulate, simulate_live
+from workers.local import simulation
+from workers.local.simulation import Card, simulate, simulate_live
 
 DAY = date(2025, 3, 31)
 

@@ -1,56 +1,153 @@
 """The sync to BigQuery."""
 
+from dataclasses import dataclass
+from datetime import datetime
 from typing import Annotated
 
+from anyio import move_on_after
 from fastapi import APIRouter, Body, HTTPException, Query, Request
 from pydantic import Field
 
 from tasks.bigquery import operations
-from workers.http.answers import Json
-from workers.http.desk import AtDesk
-from workers.http.inputs import Limit, Listed, Strict
+from workers.http.access import needs
+from workers.http.context import Context
+from workers.http.inputs import MAX_PAGE, BodySerial, Limit, Name, Offset, Strict, Timeout
+from workers.http.responses import Json
 
 _FLUSH_SECONDS = 20
 
-router = APIRouter(prefix="/bq-sync", tags=["BigQuery"])
+router = APIRouter(prefix="/bq-sync", tags=["BigQuery"], dependencies=needs("operate"))
+
+
+class Tables(Strict):
+    tables: list[Name] = Field([], min_length=1, max_length=MAX_PAGE)
 
 
 class Rows(Strict):
-    ids: list[Listed] | None = Field(None, description="Default: every failed row.", examples=[[1]])
+    ids: list[BodySerial] | None = Field(None, description="Default: every failed row.", examples=[[1]])
 
 
-@router.get("/status")
-async def sync_status(desk: AtDesk) -> Json:
+@dataclass
+class QueueStats:
+    pending: int
+    syncing: int
+    completed: int
+    failed: int
+
+
+@dataclass
+class TableStats:
+    pending: int
+    synced: int
+    failed: int
+    problem: str | None
+    retryAt: datetime | None
+    needsBackfill: bool
+
+
+@dataclass
+class WaitingErasures:
+    pending: int
+    problem: str | None
+
+
+@dataclass
+class SyncStatus:
+    enabled: bool
+    queueStats: QueueStats
+    lastSyncAt: datetime | None
+    lastErrorAt: datetime | None
+    lastError: str | None
+    tableStats: dict[str, TableStats]
+    overdueCount: int
+    oldestPendingSeconds: float | None
+    erasures: WaitingErasures
+
+
+@dataclass
+class FailedRow:
+    id: int
+    table: str
+    recordId: str
+    invalid: bool
+    error: str | None
+
+
+@dataclass
+class FailedRows:
+    items: list[FailedRow]
+    more: bool
+    next_offset: int | None
+
+
+@dataclass
+class Flushed:
+    ok: bool
+    flushedCount: int
+    problems: list[str] | None = None  # Only if it is not ok.
+
+
+@dataclass
+class Backfilled:
+    queued: dict[str, int]
+
+
+@dataclass
+class RetriedRows:
+    ok: bool
+    retriedCount: int
+
+
+@dataclass
+class Cleared:
+    ok: bool
+    clearedCount: int
+
+
+@router.get("/status", response_model=SyncStatus)
+async def sync_status(context: Context) -> Json:
     """The queue's counts, in all and by table, with the last success and the last error."""
-    return Json(await desk.read(operations.status, desk.service))
+    return Json(await context.read(operations.status, context.service))
 
 
-@router.post("/retry")
-async def retry_rows(desk: AtDesk, rows: Annotated[Rows | None, Body()] = None) -> Json:
+@router.post("/retry", response_model=RetriedRows)
+async def retry_rows(context: Context, rows: Annotated[Rows | None, Body()] = None) -> Json:
     """Make failed rows pending again."""
-    return Json(await desk.command(operations.retry, desk.service, rows.ids if rows else None))
+    return Json(await context.command(operations.retry, context.service, rows.ids if rows else None))
 
 
-@router.post("/flush")
-async def flush(desk: AtDesk) -> Json:
-    """Send what is queued now, for about 20 s at most."""
-    return Json(await desk.command(operations.flush, desk.service, _FLUSH_SECONDS))
+@router.post("/flush", response_model=Flushed)
+async def flush(context: Context, timeout: Timeout = _FLUSH_SECONDS + 5) -> Json:
+    """Send what is queued now, for about 20 s at most. After `timeout` it answers, whatever BigQuery is doing."""
+    sent: list[int] = []
+    with move_on_after(timeout):
+        seconds = min(_FLUSH_SECONDS, timeout / 2)
+        return Json(await context.command(operations.flush, context.service, seconds, sent.append))
+    silence = f"BigQuery has not answered within {timeout:g} s; the flush goes on, and the status will show its outcome"
+    return Json(Flushed(False, sum(sent), [silence]))
 
 
-@router.get("/failed")
-async def list_failed_rows(desk: AtDesk, limit: Limit = 100) -> Json:
+@router.post("/backfill", response_model=Backfilled)
+async def backfill(context: Context, asked: Tables) -> Json:
+    """Queue every row of these tables, or of those that have rows from before the sync."""
+    return Json(Backfilled(await context.command(operations.backfill, context.service, asked.tables)))
+
+
+@router.get("/failed", response_model=FailedRows)
+async def list_failed_rows(context: Context, limit: Limit = 100, offset: Offset = 0) -> Json:
     """Failed rows, with their ids and errors."""
-    found = await desk.read(operations.failed_rows, desk.service, limit + 1)
-    return Json({"items": found[:limit], "more": len(found) > limit})
+    found = await context.read(operations.failed_rows, context.service, limit + 1, offset)
+    more = len(found) > limit
+    return Json({"items": found[:limit], "more": more, "next_offset": offset + limit if more else None})
 
 
-@router.delete("/failed")
+@router.delete("/failed", response_model=Cleared)
 async def clear_failed_rows(
     request: Request,
-    desk: AtDesk,
-    everything: Annotated[bool, Query(alias="all", description="Also those that only an outage failed.")] = False,
+    context: Context,
+    everything: Annotated[bool, Query(alias="all", description="Also those that failed in an outage.")] = False,
 ) -> Json:
     """Drop the rows that BigQuery found invalid."""
     if (await request.body()).strip() not in (b"", b"{}"):
         raise HTTPException(422, "this takes no body: it drops every invalid row, and cannot choose among them")
-    return Json(await desk.command(operations.clear_failed, desk.service, everything))
+    return Json(await context.command(operations.clear_failed, context.service, everything))

@@ -1,90 +1,110 @@
 """Dead letters and rejected messages."""
 
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter, Depends, Path, Query
 from pydantic import Field, model_validator
 
-from tasks import dead_letters, rejected
-from tasks.selection import Selection
-from workers import fleet
-from workers.http.answers import Json
-from workers.http.desk import AtDesk
-from workers.http.inputs import MAX_PAGE, Limit, Listed, Name, Serial, Strict
+from tasks.repair import dead_letters, rejected
+from tasks.repair.selection import Paging, Selection
+from workers import remote_commands
+from workers.http import answers
+from workers.http.access import needs
+from workers.http.context import Context
+from workers.http.inputs import MAX_PAGE, BodySerial, Limit, Name, Offset, Order, Serial, Strict
+from workers.http.responses import Json
 
-router = APIRouter(tags=["Dead letters"])
+router = APIRouter(tags=["Dead letters"], dependencies=needs("operate"))
 State = Literal["retrying", "dead", "resolved", "discarded"]
+LetterKind = Literal["fold", "conflict", "message"]
+RejectedKind = Literal["invalid", "refused"]
 Number = Annotated[Serial, Path(alias="id")]
 
 
 class Choice(Strict):
-    """Every part that is given must match. An empty `ids` is refused, since it would be taken for no condition."""
+    """Every field that is given must match. An empty `ids` is refused, since it would be taken for no condition."""
 
-    ids: list[Listed] = Field([], min_length=1, max_length=MAX_PAGE, examples=[[1]])
+    ids: list[BodySerial] = Field([], min_length=1, max_length=MAX_PAGE, examples=[[1]])
     projector: Name | None = None
     user_id: Name | None = None
     error: Name | None = Field(None, description="Text to find in the error, in any letter case.")
+    kind: LetterKind | RejectedKind | None = None
     all: bool = Field(False, description="Needed to choose every one.")
 
     @model_validator(mode="after")
-    def _deliberate(self) -> Self:
-        if not (self.ids or self.projector or self.user_id or self.error or self.all):
+    def _require_a_condition(self) -> Self:
+        if not (self.ids or self.projector or self.user_id or self.error or self.kind or self.all):
             raise ValueError('say which: give ids, a filter, or "all": true')
         return self
 
     @property
     def selection(self) -> Selection:
-        return Selection(self.ids, self.projector, self.user_id, self.error)
+        return Selection(self.ids, self.projector, self.user_id, self.error, self.kind)
 
 
 async def _filter(projector: Name | None = None, user_id: Name | None = None, error: Name | None = None) -> Selection:
     return Selection((), projector, user_id, error)
 
 
+async def _paging(offset: Offset = 0, order: Order = "oldest") -> Paging:
+    return Paging(offset, order == "newest")
+
+
 Filter = Annotated[Selection, Depends(_filter)]
+Paged = Annotated[Paging, Depends(_paging)]
 
 
-@router.get("/dead-letters")
+@router.get("/dead-letters", response_model=answers.Listing[answers.DeadLetter])
 async def list_dead_letters(
-    desk: AtDesk, chosen: Filter, state: Annotated[tuple[State, ...], Query()] = ("dead",), limit: Limit = 100
+    context: Context,
+    chosen: Filter,
+    paging: Paged,
+    kind: LetterKind | None = None,
+    state: Annotated[tuple[State, ...], Query()] = ("dead",),
+    limit: Limit = 100,
 ) -> Json:
-    """Dead letters, the oldest first. `more` tells whether `limit` cut the list."""
-    found = await desk.read(dead_letters.select, desk.service, chosen, state, limit + 1)
-    return Json({"items": found[:limit], "more": len(found) > limit})
+    """Dead letters: events that a fold failed on, conflicts on an event_id, and messages that were refused."""
+    asked = context.service, replace(chosen, kind=kind), state
+    found = await context.read(dead_letters.select, *asked, limit, paging)
+    return Json(answers.listing(found, paging.offset, await context.read(dead_letters.count, *asked)))
 
 
-@router.post("/dead-letters/retry")
-async def retry_dead_letters(desk: AtDesk, choice: Choice) -> Json:
+@router.post("/dead-letters/retry", response_model=answers.Items[answers.Attempt])
+async def retry_dead_letters(context: Context, choice: Choice) -> Json:
     """Have the workers refold each letter's key, and give each outcome."""
-    return Json({"items": await desk.command(fleet.retry_dead_letters, choice.selection, choice.all)})
+    return Json({"items": await context.command(remote_commands.retry_dead_letters, choice.selection, choice.all)})
 
 
-@router.post("/dead-letters/discard")
-async def discard_dead_letters(desk: AtDesk, choice: Choice) -> Json:
-    """The projector does without these events for good, and their keys go on."""
-    return Json({"items": await desk.command(fleet.discard_dead_letters, choice.selection, choice.all)})
+@router.post("/dead-letters/discard", response_model=answers.Items[answers.Attempt])
+async def discard_dead_letters(context: Context, choice: Choice) -> Json:
+    """Make the projector skip these events permanently, and apply their keys' later events."""
+    return Json({"items": await context.command(remote_commands.discard_dead_letters, choice.selection, choice.all)})
 
 
-@router.get("/dead-letters/{id}")
-async def show_dead_letter(desk: AtDesk, number: Number) -> Json:
+@router.get("/dead-letters/{id}", response_model=answers.WholeDeadLetter)
+async def show_dead_letter(context: Context, number: Number) -> Json:
     """One letter, with its event and its traceback."""
-    return Json(await desk.read(dead_letters.show, desk.service, number))
+    return Json(await context.read(dead_letters.show, context.service, number))
 
 
-@router.get("/rejected")
-async def list_rejected(desk: AtDesk, chosen: Filter, limit: Limit = 100) -> Json:
-    """Messages that the journal refused, the oldest first."""
-    found = await desk.read(rejected.select, desk.service, chosen, limit + 1)
-    return Json({"items": found[:limit], "more": len(found) > limit})
+@router.get("/rejected", response_model=answers.Listing[answers.Rejected])
+async def list_rejected(
+    context: Context, chosen: Filter, paging: Paged, kind: RejectedKind | None = None, limit: Limit = 100
+) -> Json:
+    """Messages that were invalid, or that an inline projector refused."""
+    asked = context.service, replace(chosen, kind=kind)
+    found = await context.read(rejected.select, *asked, limit, paging)
+    return Json(answers.listing(found, paging.offset, await context.read(rejected.count, *asked)))
 
 
-@router.post("/rejected/retry")
-async def retry_rejected(desk: AtDesk, choice: Choice) -> Json:
-    """Offer rejected messages to the journal again."""
-    return Json(await desk.command(rejected.retry, desk.service, choice.selection, choice.all))
+@router.post("/rejected/retry", response_model=answers.Retried)
+async def retry_rejected(context: Context, choice: Choice) -> Json:
+    """Try to append rejected messages again."""
+    return Json(await context.command(rejected.retry, context.service, choice.selection, choice.all))
 
 
-@router.get("/rejected/{id}")
-async def show_rejected(desk: AtDesk, number: Number) -> Json:
+@router.get("/rejected/{id}", response_model=answers.WholeRejected)
+async def show_rejected(context: Context, number: Number) -> Json:
     """One rejected message, with its bytes."""
-    return Json(await desk.read(rejected.show, desk.service, number))
+    return Json(await context.read(rejected.show, context.service, number))

@@ -1,19 +1,31 @@
 """Sending events."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import reduce
 from io import BytesIO
+from itertools import chain
+from urllib.parse import unquote
 
 from fastapi import APIRouter, HTTPException, Request
 
-from models.message import Message
-from tasks import journal
-from tasks.errors import Problem
+from models.events.corrections import Merged
+from models.events.keys import user_key
+from models.events.message import Message
+from models.events.message import Receipt as AppendReceipt
+from models.events.message import Rejection as InvalidMessage
+from models.events.parsed import ParsedBatch
+from tasks.db.errors import Problem
 from tasks.files import read_stream
-from tasks.service import Service
-from workers.http.answers import Json
-from workers.http.desk import AtDesk
+from tasks.ingest import intake, notices
+from tasks.journal import aliases
+from tasks.runtime import tracing
+from tasks.runtime.service import Service
+from workers.http.access import Caller, needs
+from workers.http.context import Context
+from workers.http.responses import Json
 
-MAX_MESSAGES = 200_000  # More than 10 MB can hold of valid events; each one that is not costs a stored reason.
+MAX_MESSAGES = 200_000  # 10 MB holds fewer valid events. This bounds the rejections that one body can store.
 _GZIP_MAGIC = b"\x1f\x8b"
 _EXAMPLE = {
     "event_type": "ItemRecalled",
@@ -24,12 +36,26 @@ _EXAMPLE = {
     "progress_id": "p-1",
     "recall_quality": 4,
 }
-_BODY = {
-    "application/json": {"schema": {"type": ["object", "array"]}, "example": _EXAMPLE},
-    "application/x-ndjson": {"schema": {"type": "string"}},
+_ENVELOPE = {
+    "event_type": {"type": "string"},
+    "event_id": {"type": "string"},
+    "occurred_at": {"type": "string", "format": "date-time"},
+    "user_id": {"type": "string"},
+    "timezone": {"type": "string"},
+    "aggregate_id": {"type": "string"},
+    "aggregate_version": {"type": "integer"},
 }
+EVENT = {
+    "description": "The plain form: the envelope, and beside it the fields of the type.",
+    "type": "object",
+    "properties": _ENVELOPE,
+    "required": ["event_type", "event_id", "occurred_at"],
+    "additionalProperties": True,
+}
+_EVENT = {"$ref": "#/components/schemas/Event"}
+_BODY = {"application/json": {"schema": {"oneOf": [_EVENT, {"type": "array", "items": _EVENT}]}, "example": _EXAMPLE}}
 
-router = APIRouter(tags=["Events"])
+router = APIRouter(tags=["Events"], dependencies=needs("write"))
 
 
 @dataclass
@@ -41,43 +67,78 @@ class Rejection:
 
 @dataclass
 class Receipt:
-    position: int = 0
-    accepted: int = 0
-    duplicate: int = 0
-    erased: int = 0
-    rejected: int = 0
-    rejections: list[Rejection] = field(default_factory=list)
+    position: int
+    accepted: int
+    duplicate: int
+    erased: int
+    rejected: int
+    rejections: list[Rejection]
+    dropped: int
+    notices: list[str]
 
 
 @router.post("/events", response_model=Receipt, openapi_extra={"requestBody": {"required": True, "content": _BODY}})
-async def append_events(request: Request, desk: AtDesk) -> Json:
-    """Append one event, an array or JSON Lines, up to 10 MB. Good events go in whatever is around them.
+async def append_events(request: Request, context: Context, caller: Caller) -> Json:
+    """Append one event, an array or JSON Lines, up to 10 MB. Valid events are stored even if others are rejected.
 
     Give `position` to a read as `min_position` to see these events in it. Sending a body again changes nothing.
     """
     body = await request.body()
     if request.headers.get("content-encoding", "identity") != "identity" or body.startswith(_GZIP_MAGIC):
         raise HTTPException(415, "send the body uncompressed, without Content-Encoding")
-    return Json(await desk.append(_append, desk.service, body))
+    traceparent = tracing.tracer() and request.headers.get("traceparent")
+    attributes = _attributes(request.headers)
+    return Json(await context.append(_append, context.service, body, attributes, traceparent, caller.user_id))
 
 
-def _append(service: Service, body: bytes) -> Receipt:
-    total, batches = Receipt(), _batches(body, service.settings.batch_size)
-    indexes = {id(message): index for index, message in enumerate(one for batch in batches for one in batch)}
+def _attributes(headers: Mapping[str, str]) -> dict[str, str]:
+    """Those of a body that is one message, which its headers describe. Empty for any other body."""
+    found = {name: unquote(value) for name, value in headers.items() if name.startswith("ce-")}
+    content_type = headers.get("content-type", "")
+    return found | {"content-type": content_type} if "ce-specversion" in found or "protobuf" in content_type else {}
+
+
+def _append(
+    service: Service, body: bytes, attributes: Mapping[str, str], traceparent: str | None, user_id: str | None
+) -> Receipt:
+    batches = [[Message(body, attributes, line=1)]] if attributes else _batches(body, service.settings.batch_size)
+    for index, message in enumerate(chain.from_iterable(batches)):
+        message.index = index
+        if traceparent:
+            message.attributes = {**(message.attributes or {}), "traceparent": traceparent[:100]}
+    parsed: Iterable[ParsedBatch] = (intake.parse(service, batch) for batch in batches)
+    total = AppendReceipt()
+    if user_id is not None:
+        total.rejections = _only_of(service, user_id, parsed := list(parsed))
+    total = reduce(lambda so_far, batch: so_far.then(intake.commit(service, batch)), parsed, total)
+    rejections = [Rejection(one.message.line, one.message.index, one.reason) for one in total.rejections]
+    rejections.sort(key=lambda rejection: rejection.index)
+    noticed = [notices.described(one.event_type, one.count, one.text) for one in notices.summed(total.notices)]
+    counts = total.accepted, total.duplicate, total.erased, len(rejections)
+    return Receipt(total.position, *counts, rejections, total.dropped, noticed)
+
+
+def _only_of(service: Service, user_id: str, batches: list[ParsedBatch]) -> list[InvalidMessage]:
+    """Refuses the body unless every event is the user's. Takes out the invalid messages and returns them.
+
+    Those are not kept, since an operator's retry could later accept one that is another user's.
+    """
+    events, own = [one for batch in batches for one in batch.valid], user_key(user_id)
+    merged = aliases.of_keys(service.database, {own, *(one.ordering_key for one in events)})
+    for one in events:
+        if isinstance(one.event, Merged) or merged.resolved(one.ordering_key) != merged.resolved(own):
+            what = "a merge" if isinstance(one.event, Merged) else "not that user's"
+            raise HTTPException(
+                403, f"the token is for one user, and line {one.message.line} is {what}. Nothing was stored"
+            )
+    invalid = [one for batch in batches for one in batch.invalid]
     for batch in batches:
-        receipt = journal.append(service, batch)
-        total.position = receipt.position
-        total.accepted += receipt.accepted
-        total.duplicate += receipt.duplicate
-        total.erased += receipt.erased
-        total.rejections += [Rejection(r.message.line, indexes[id(r.message)], r.reason) for r in receipt.rejections]
-    total.rejected = len(total.rejections)
-    total.rejections.sort(key=lambda rejection: rejection.index)
-    return total
+        batch.invalid = []
+    return invalid
 
 
 def _batches(body: bytes, size: int) -> list[list[Message]]:
-    """The whole body is cut up first, so that one that is refused leaves nothing behind."""
+    """Split the whole body before any append, so that a refused body stores nothing."""
     if not body.strip():
         raise HTTPException(400, "the body is empty; send an event, an array of them, or JSON Lines")
     batches, count = [], 0

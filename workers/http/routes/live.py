@@ -1,54 +1,101 @@
-"""Server-sent events."""
+"""Streams, as server-sent events or over a WebSocket."""
 
-from contextlib import suppress
-from typing import Annotated
+import asyncio
+from contextlib import aclosing, suppress
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query
+import msgspec
+from fastapi import APIRouter, Header, HTTPException, Query, Response, WebSocket, WebSocketDisconnect
+from pydantic import ValidationError
 from sse_starlette import EventSourceResponse
 from sse_starlette.sse import SendTimeoutError
 from starlette.types import Receive, Scope, Send
 
-from tasks import entries
-from tasks.cursors import Cursor, Interest
-from tasks.errors import NotFound, Problem
-from tasks.names import key_of_user
-from workers.http.desk import AtDesk
-from workers.http.frames import JOURNAL
-from workers.http.inputs import Name, Serial
+from tasks.db.errors import Problem
+from workers import tokens
+from workers.http import frames
+from workers.http.access import Caller, needs, require
+from workers.http.context import Context, ServerContext
+from workers.http.guard import bearer_of
+from workers.http.inputs import Serial, only_utf8
+from workers.http.responses import status_and_cause
+from workers.http.subscriptions import Stream, Subscription, open_stream
 
 SLOW_CLIENT_SECONDS = 10
+_LOGIN_SECONDS = 5
+_REPEATABLE = ("source", "table", "event_type")
+_STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}}
 
-router = APIRouter(tags=["Events"])
+router = APIRouter(tags=["Streams"])
 
 
 class EventStream(EventSourceResponse):
     media_type = "text/event-stream"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with suppress(SendTimeoutError):
-            await super().__call__(scope, receive, send)
+        stream: Any = self.body_iterator
+        async with aclosing(stream):
+            with suppress(SendTimeoutError):
+                await super().__call__(scope, receive, send)
 
 
-@router.get("/live", response_class=EventStream, status_code=200)
+@router.get("/live", response_class=Response, responses=_STREAM, dependencies=needs("read"))
 async def live(
-    desk: AtDesk,
-    source: Annotated[tuple[Name, ...], Query(description="`journal`, or a live projector. Default: all.")] = (),
-    user_id: Annotated[Name | None, Query(description="Only this user's events, and their updates.")] = None,
-    event_type: Annotated[tuple[Name, ...], Query(description="Only events of these types, and their updates.")] = (),
-    after: Annotated[Serial | None, Query(description="Start after this position. Default: the head.")] = None,
+    context: Context,
+    caller: Caller,
+    asked: Annotated[Subscription, Query()],
     last_event_id: Annotated[Serial | None, Header(description="Resume after this position.")] = None,
 ) -> EventStream:
-    """The journal's events and the live projectors' updates, as they happen. A client that stops reading is dropped."""
-    interest, projectors = Interest(user_id and key_of_user(user_id), frozenset(event_type)), desk.feed.projectors
-    if unknown := set(source) - {JOURNAL, *projectors}:
-        raise NotFound(f"there is no source {min(unknown)!a}; there are {', '.join([JOURNAL, *projectors])}")
-    # A summary is of everyone, so a filter leaves nothing of it.
-    useful = {JOURNAL, *(name for name, one in projectors.items() if not one.on_demand or interest == Interest())}
-    if useless := set(source) - useful:
-        raise Problem(f"{min(useless)} sums up all events, so it cannot be filtered by user or type")
-    head = await desk.read(entries.head, desk.service.database)
-    position = next(one for one in (last_event_id, after, head) if one is not None)
-    if position > head:
-        raise Problem(f"there is no position {position}; the journal's head is at {head}")
-    stream = desk.feed.stream(Cursor(interest, position), source or useful)
+    """Events, live projectors' updates, or one key's rows, as they happen. `/api/live/ws` is its WebSocket."""
+    stream = await open_stream(context, caller, asked, last_event_id)
     return EventStream(stream, sep="\n", send_timeout=SLOW_CLIENT_SECONDS)
+
+
+@router.websocket("/live/ws")
+async def live_socket(socket: WebSocket) -> None:
+    """A refusal closes it with 4000 plus the status that HTTP would give."""
+    await socket.accept()
+    with suppress(WebSocketDisconnect, TimeoutError):
+        try:
+            stream = await _opened(socket, socket.app.state.context)
+        except (HTTPException, Problem, ValidationError) as error:
+            status, cause = status_and_cause(error)
+            await socket.send_json({"event": "refused", "data": {"status": status, "detail": cause}})
+            return await socket.close(4000 + status)
+        both = asyncio.create_task(_send_all(socket, stream)), asyncio.create_task(_until_closed(socket))
+        try:
+            done, _ = await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in both:
+                task.cancel()
+        done.pop().result()
+
+
+async def _opened(socket: WebSocket, context: ServerContext) -> Stream:
+    """A browser cannot set a header, and a URL gets logged, so the token may come as the first message."""
+    settings, query = context.service.settings, socket.query_params
+    if not (token := bearer_of(socket.headers)) and tokens.are_required(settings):
+        try:
+            first = await asyncio.wait_for(socket.receive(), _LOGIN_SECONDS)
+            token = msgspec.json.decode(first.get("text") or "", type=dict[str, str])["token"].encode()
+        except (TimeoutError, msgspec.MsgspecError, KeyError):
+            raise tokens.BadToken('send {"token": "..."} as the first message, or an Authorization header') from None
+    require(access := tokens.access_of(settings, token), "read")
+    await only_utf8(socket)
+    given = {name: query.getlist(name) for name in query}
+    asked = {name: values if name in _REPEATABLE or len(values) > 1 else values[0] for name, values in given.items()}
+    return await open_stream(context, access, Subscription.model_validate(asked))
+
+
+async def _send_all(socket: WebSocket, stream: Stream) -> None:
+    async with aclosing(stream):
+        async for chunk in stream:
+            async with asyncio.timeout(SLOW_CLIENT_SECONDS):
+                for message in frames.as_messages(chunk):
+                    await socket.send_text(message)
+    await socket.close()
+
+
+async def _until_closed(socket: WebSocket) -> None:
+    while (await socket.receive())["type"] != "websocket.disconnect":
+        pass

@@ -1,92 +1,158 @@
 """Pause and resume, rebuild and verify."""
 
 import asyncio
+from dataclasses import dataclass
 from time import monotonic
-from typing import Annotated
+from typing import Annotated, Any
 from uuid import UUID
 
 from fastapi import APIRouter, Body, Path, Query
 from pydantic import Field
 
-from tasks import control, rebuild_runs, rebuilds
-from tasks.errors import Problem
-from tasks.work import MAINTENANCE_QUEUE, Work
-from workers import bootstrap
-from workers.http.answers import Json
-from workers.http.desk import AtDesk
+from models.events.keys import SLOTS
+from tasks.admin import control
+from tasks.db.errors import Problem
+from tasks.repair import rebuild_jobs
+from tasks.runtime.arguments import key_of, one_key
+from tasks.runtime.progress import TaskProgress
+from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
+from workers import bootstrap, remote_commands
+from workers.http import answers
+from workers.http.access import needs
+from workers.http.context import Context
 from workers.http.inputs import MAX_PAGE, Name, Serial, Strict, Timeout
+from workers.http.responses import Json
 
 _VERIFY_SECONDS = 20
 
-router = APIRouter(tags=["Projectors"])
+router = APIRouter(tags=["Projectors"], dependencies=needs("operate"))
 
 
 class Projectors(Strict):
     projectors: list[Name] = Field([], min_length=1, max_length=MAX_PAGE, description="Default: all that keep rows.")
 
 
-class Rebuild(Projectors):
+class RebuildRequest(Projectors):
     user_id: Name | None = None
     from_position: Serial = Field(0, description="Only keys with an event at or after it.")
-    batch_size: int | None = Field(None, ge=1, le=rebuild_runs.MAX_BATCH_SIZE)
-    parallelism: int | None = Field(None, ge=1, le=rebuild_runs.MAX_PARALLELISM)
+    batch_size: int | None = Field(None, ge=1, le=rebuild_jobs.MAX_BATCH_SIZE)
+    parallelism: int | None = Field(None, ge=1, le=rebuild_jobs.MAX_PARALLELISM)
     adopt: bool = Field(False, description="First accept this server's version, even an older one.")
 
 
-class Verify(Strict):
-    projector: Name | None = None
+class Cancellation(Projectors):
+    id: Serial | None = Field(None, description="Only this rebuild, and not one that has replaced it.")
+
+
+class Key(Strict):
     user_id: Name | None = None
+    ordering_key: str | None = Field(None, max_length=300, description="In place of a user, such as `item:cat`.")
+
+
+class Verify(Key):
+    projector: Name | None = None
     repair: bool = False
 
 
-@router.post("/projectors/{name}/pause")
-async def pause(desk: AtDesk, name: Name) -> Json:
+class Lanes(Strict):
+    lanes: int = Field(ge=1, le=SLOTS)
+
+
+@dataclass
+class Refolded:
+    outcome: str
+    rows_changed: int
+    error: str | None
+
+
+@dataclass
+class Replayed:
+    ordering_key: str
+    ok: bool
+    projectors: dict[str, Refolded]
+
+
+@dataclass
+class Verification:
+    id: UUID
+    finished: bool
+    report: answers.VerifyReport | None
+    progress: TaskProgress | None  # Until it has finished.
+
+
+Rebuilds = answers.Items[rebuild_jobs.Rebuild]
+_UNFINISHED: dict[int | str, Any] = {202: {"model": Verification, "description": "Not finished; see `progress`."}}
+
+
+@router.post("/projectors/{name}/pause", response_model=answers.Paused)
+async def pause(context: Context, name: Name) -> Json:
     """Stop a projector once its batches in flight have ended. Its events wait in the journal."""
-    return Json(await desk.command(control.pause, desk.service, name))
+    return Json(await context.command(control.pause, context.service, name))
 
 
-@router.post("/projectors/{name}/resume")
-async def resume(desk: AtDesk, name: Name) -> Json:
-    """Let a paused projector go on."""
-    return Json(await desk.command(control.resume, desk.service, name))
+@router.post("/projectors/{name}/resume", response_model=answers.Paused)
+async def resume(context: Context, name: Name) -> Json:
+    """Resume a paused projector."""
+    return Json(await context.command(control.resume, context.service, name))
 
 
-@router.post("/rebuilds", status_code=202)
-async def start_rebuilds(desk: AtDesk, asked: Rebuild) -> Json:
+@router.post("/projectors/{name}/lanes", status_code=202, response_model=Lanes)
+async def set_lanes(context: Context, name: Name, asked: Lanes) -> Json:
+    """Change how many workers can fold a projector at once. Its workers make the change while events flow."""
+    await context.command(control.set_lanes, context.service, name, asked.lanes)
+    return Json(asked.model_dump(), 202)
+
+
+@router.post("/replay", response_model=Replayed)
+async def replay(context: Context, asked: Key) -> Json:
+    """Have a worker refold one user or key in every projector, and release it if it is parked."""
+    key = one_key(asked.user_id, asked.ordering_key)
+    return Json(await context.command(remote_commands.run_one, "replay", ordering_key=key))
+
+
+@router.post("/rebuilds", status_code=202, response_model=Rebuilds)
+async def start_rebuilds(context: Context, asked: RebuildRequest) -> Json:
     """Start a rebuild of each projector on the workers. Follow them with `GET /api/rebuilds`."""
-    ids = await desk.command(rebuild_runs.request, desk.service, **asked.model_dump())
-    return Json({"items": await desk.read(rebuilds.progress, desk.service.database, ids)}, 202)
+    ids = await context.command(rebuild_jobs.request, context.service, **asked.model_dump())
+    return Json({"items": await context.read(rebuild_jobs.progress, context.service.database, ids)}, 202)
 
 
-@router.get("/rebuilds")
-async def list_rebuilds(desk: AtDesk, ids: Annotated[tuple[Serial, ...], Query(alias="id")] = ()) -> Json:
-    """The progress of these rebuilds, or of all that are running."""
-    return Json({"items": await desk.read(rebuilds.progress, desk.service.database, ids or None)})
+@router.get("/rebuilds", response_model=Rebuilds)
+async def list_rebuilds(
+    context: Context, ids: Annotated[tuple[Serial, ...], Query(alias="id")] = (), latest: bool = False
+) -> Json:
+    """The progress of these rebuilds, or of all that are running; with `latest`, of each projector's last one."""
+    if latest:
+        ids += tuple(await context.read(rebuild_jobs.latest_ids, context.service.database)) or (0,)
+    return Json({"items": await context.read(rebuild_jobs.progress, context.service.database, ids or None)})
 
 
-@router.post("/rebuilds/cancel")
-async def cancel_rebuilds(desk: AtDesk, asked: Projectors) -> Json:
-    """End running rebuilds. The keys that were mended stay mended."""
-    return Json({"items": await desk.command(rebuilds.cancel, desk.service, asked.projectors)})
+@router.post("/rebuilds/cancel", response_model=Rebuilds)
+async def cancel_rebuilds(context: Context, asked: Cancellation) -> Json:
+    """End running rebuilds. Keys that were already refolded keep their new rows."""
+    return Json({"items": await context.command(rebuild_jobs.cancel, context.service, asked.projectors, asked.id)})
 
 
-@router.post("/verify", responses={202: {"description": "Not finished; ask `GET /api/verify/{id}`."}})
+@router.post("/verify", response_model=Verification, responses=_UNFINISHED)
 async def verify(
-    desk: AtDesk, asked: Annotated[Verify | None, Body()] = None, timeout: Timeout = _VERIFY_SECONDS
+    context: Context, asked: Annotated[Verify | None, Body()] = None, timeout: Timeout = _VERIFY_SECONDS
 ) -> Json:
     """Have a worker compare the tables with the journal, and give the first 1,000 differences."""
     asked = asked or Verify()
-    desk.service.registry.with_rows([asked.projector] if asked.projector else [])
+    context.service.registry.with_rows([asked.projector] if asked.projector else [])
+    key_of(asked.user_id, asked.ordering_key)
     work = Work("projections.verify", MAINTENANCE_QUEUE, asked.model_dump(exclude_none=True))
-    return await verify_outcome(desk, UUID(await desk.command(bootstrap.broker().submit, work)), timeout)
+    return await verify_outcome(context, UUID(await context.command(bootstrap.broker().submit, work)), timeout)
 
 
-@router.get("/verify/{id}", responses={202: {"description": "Not finished, or not known."}})
-async def verify_outcome(desk: AtDesk, task: Annotated[UUID, Path(alias="id")], timeout: Timeout = 0) -> Json:
+@router.get("/verify/{id}", response_model=Verification, responses=_UNFINISHED)
+async def verify_outcome(context: Context, task: Annotated[UUID, Path(alias="id")], timeout: Timeout = 0) -> Json:
     """The report of a verify that took longer than its request. It is kept for a day."""
     ends = monotonic() + timeout
-    while (report := await desk.poll(bootstrap.broker().result, str(task))) is None and monotonic() < ends:
+    while (report := await context.poll(bootstrap.broker().result, str(task))) is None and monotonic() < ends:
         await asyncio.sleep(0.1)
     if isinstance(report, Problem):
         raise report
-    return Json({"id": task, "finished": report is not None, "report": report}, 202 if report is None else 200)
+    if report is not None:
+        return Json(Verification(task, True, report, None))
+    return Json(Verification(task, False, None, await context.poll(bootstrap.broker().progress_of, str(task))), 202)

@@ -1,4 +1,4 @@
-"""A child process that can be started again and again, and that never outlives its parent."""
+"""A child process that can be restarted, and that never outlives its parent."""
 
 import json
 import os
@@ -13,11 +13,11 @@ from typing import IO, Any
 
 import psutil
 
-from tasks.errors import Problem
-from workers.stack.processes import eventually, find, identify, kill_tree
-from workers.stack.relay import relay
+from tasks.db.errors import Problem
+from workers.local.stack.log_relay import copy_to_log
+from workers.local.stack.processes import eventually, find, identify, kill_tree
 
-START_SECONDS = 300  # Recovery from a crash may have much to replay.
+START_SECONDS = 300  # PostgreSQL's crash recovery may have much WAL to replay.
 STOP_SECONDS = 15
 
 # The guard leads the child's process group and reads a pipe that only the parent holds. However the parent ends, the
@@ -54,7 +54,7 @@ class Child:
 
     @property
     def pid(self) -> int:
-        """Of the latest run."""
+        """The pid of the latest run."""
         if self._process is None:
             raise Problem(f"{self.name} has not been started")
         return self._process.pid
@@ -65,7 +65,7 @@ class Child:
 
     @property
     def status(self) -> int | None:
-        """How the latest run ended."""
+        """The exit status of the latest run."""
         return self._process.poll() if self._process else None
 
     def ready(self) -> bool:
@@ -92,12 +92,12 @@ class Child:
 
     def wait_until_ready(self) -> None:
         if not eventually(lambda: not self.running or self.ready(), START_SECONDS):
-            raise Problem(f"{self.name} was not ready after {START_SECONDS} s{self._last_words()}")
+            raise Problem(f"{self.name} was not ready after {START_SECONDS} s{self.log_tail()}")
         if not self.running:
-            raise Problem(self.obituary())
+            raise Problem(self.exit_report())
 
     def ask_to_stop(self) -> None:
-        """Once for each run: a second signal tells some programs to drop their work."""
+        """Send the stop signal, once per run: a second one makes some programs abandon their work."""
         with self._lock:
             if self._process and self.running and not self._asked_to_stop:
                 self._asked_to_stop = True
@@ -124,10 +124,10 @@ class Child:
             self._guard.communicate()
             self._guard = None
             if self._relay:
-                self._relay.join(timeout=1)  # For its last words.
+                self._relay.join(timeout=1)  # So that its last lines reach the log.
             self._record.unlink(missing_ok=True)
 
-    def clear_remains(self) -> None:
+    def clean_up_if_dead(self) -> None:
         with self._lock:
             if not self.running:
                 self.kill()
@@ -136,21 +136,21 @@ class Child:
         """Signal it together with its pool processes, for instance to freeze it."""
         with self._lock, suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
             if self._guard:
-                os.killpg(self._guard.pid, number)  # Until the guard is waited for, nobody else can get its id.
+                os.killpg(self._guard.pid, number)  # Until the guard is waited for, its id cannot be reused.
 
     def kill_orphan(self) -> None:
-        """An earlier run survives its parent only if its guard was killed too."""
+        """Kill an earlier run that outlived its parent, which happens only if its guard was killed too."""
         with suppress(FileNotFoundError, ValueError):
             parent, child = json.loads(self._record.read_bytes())
             if not find(*parent) and (orphan := find(*child)):
                 kill_tree(orphan)
 
-    def obituary(self) -> str:
+    def exit_report(self) -> str:
         status = self.status
         cause = f"was killed by signal {-status}" if status and status < 0 else f"exited with status {status}"
-        return f"{self.name} {cause}{self._last_words()}"
+        return f"{self.name} {cause}{self.log_tail()}"
 
-    def _last_words(self) -> str:
+    def log_tail(self) -> str:
         if self.log is None or not self.log.exists():
             return ""
         with self.log.open("rb") as log:
@@ -161,15 +161,15 @@ class Child:
     def _launch(self) -> None:
         self._spawn(self.command, cwd=self.folder, env=self.environment)
 
-    def _run(self, command: Sequence[str], **options: Any) -> None:
-        """Run a step that must succeed before the child itself can start."""
+    def run(self, command: Sequence[str], timeout: float = START_SECONDS, **options: Any) -> None:
+        """Run a one-off command, such as initdb, in this child's place. Raises Problem unless it succeeds in time."""
         try:
             self._spawn(command, **options)
-            eventually(lambda: not self.running, START_SECONDS)
+            eventually(lambda: not self.running, timeout)
         finally:
             self.kill()
         if self.status != 0:
-            raise Problem(self.obituary())
+            raise Problem(self.exit_report())
 
     def _spawn(self, command: Sequence[str], stdin: IO[bytes] | int = subprocess.DEVNULL, **options: Any) -> None:
         script = GUARD.format(signal=self.orphan_signal.name.removeprefix("SIG"))
@@ -180,6 +180,8 @@ class Child:
             self._process = subprocess.Popen(
                 command, stdin=stdin, stdout=log, stderr=errors, process_group=self._guard.pid, **options
             )
-        self._relay = relay(self.name, self._process.stdout) if self._process.stdout else None
+        if self._process.stdout:
+            self._relay = Thread(target=copy_to_log, args=[self.name, self._process.stdout], daemon=True)
+            self._relay.start()
         with suppress(psutil.NoSuchProcess):
             self._record.write_text(json.dumps([identify(os.getpid()), identify(self.pid)]))

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from tasks.settings import Settings
+from workers.settings import Settings
 
 CELERY = (sys.executable, "-m", "celery", "-A", "workers")
 PROJECTIONS = (sys.executable, "-m", "workers")
@@ -30,7 +30,7 @@ def worker_command(*queues: str, name: str = "", concurrency: int | None = None)
 
 
 def queues_of(command: Sequence[str], declared: Sequence[str]) -> set[str]:
-    """What a command consumes: nothing, unless it is a worker."""
+    """The queues that a command consumes: none, unless it starts a worker."""
     if tuple(command[: len(_WORKER)]) != _WORKER:
         return set()
     return set(command[command.index("-Q") + 1].split(",") if "-Q" in command else declared)

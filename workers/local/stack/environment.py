@@ -9,11 +9,13 @@ from urllib.parse import quote
 
 from pydantic import SecretStr
 
-from tasks.errors import Problem
-from tasks.settings import Settings
+from tasks.db.errors import Problem
+from workers.settings import Settings
 
 # What every command must agree with the stack on. The calendar is shared even when it is the default.
-SHARED = re.compile(r"\w+_URL|API_TOKEN|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_MODULES|PUBSUB_\w+|BQ_SYNC_\w+")
+SHARED = re.compile(
+    r"\w+_URL|API_TOKEN|TOKEN_SECRETS|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_MODULES|LEARNING_MODELS|PUBSUB_\w+|BQ_SYNC_\w+"
+)
 ALWAYS = {"study_timezone", "day_starts_at"}
 # A shell and a dotenv reader agree on quoted text only if it has none of these.
 UNQUOTABLE = re.compile(r"['\\\r\n]|\$(?=\{)")
@@ -42,7 +44,7 @@ def child_environment(settings: Settings, inherited: Mapping[str, str]) -> dict[
         environment[name] = os.pathsep.join(str(Path(path).absolute()) for path in environment[name].split(os.pathsep))
     if any(map(_in_working_directory, settings.projector_modules)):
         # After this package's own folder, so that the user's `models` or `tasks` does not hide it.
-        folders = environment.get("PYTHONPATH"), str(Path(__file__).parents[2]), str(Path.cwd())
+        folders = environment.get("PYTHONPATH"), str(Path(__file__).parents[3]), str(Path.cwd())
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     return environment | variables_of(settings)
 
@@ -77,5 +79,5 @@ def _text(value: object) -> str:
         case Path():
             return str(value.absolute())
         case tuple():
-            return ",".join(value)
+            return ",".join(map(_text, value))
     return str(value)

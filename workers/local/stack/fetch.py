@@ -16,7 +16,7 @@ async def fetch(spec: str, prefix: Path) -> None:
 
 
 if __name__ == "__main__":
-    os.umask(0o022)  # What root fetches, `nobody` runs.
+    os.umask(0o022)  # When root fetches PostgreSQL, the user `nobody` must be able to run it.
     try:
         asyncio.run(fetch(sys.argv[1], Path(sys.argv[2])))
     except Exception as error:  # Rattler's errors share no narrower class.

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tasks.errors import Problem
-from workers.stack.child import Child
-from workers.stack.files import try_lock
+from tasks.db.errors import Problem
+from workers.local.stack.child import Child
+from workers.local.stack.files import try_lock
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Also clears away what a stack that was killed has left."""
+def locked(folder: Path) -> Iterator[None]:
+    """Lock the folder, and remove the `env` file and the processes that a killed stack left behind."""
     with ExitStack() as cleanup:
         try:
             _prepare(folder)

@@ -2,8 +2,7 @@
 
 import signal
 from collections.abc import Callable
-from concurrent.futures import Future
-from threading import Thread
+from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -18,14 +17,6 @@ def interrupt_on_signals() -> None:
 
 
 def interruptibly(work: Callable[[], T]) -> T:
-    """Python handles no signal while its main thread waits inside libpq, so such work is done in another."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    Thread(target=run, daemon=True).start()
-    return outcome.result()
+    """Python handles no signal while its main thread waits inside libpq, so such work runs in another thread."""
+    with ThreadPool(1) as pool:  # Unlike ThreadPoolExecutor's, its threads do not delay the exit.
+        return pool.apply(work)

@@ -1,4 +1,4 @@
-"""Naming and killing processes without ever hitting a stranger that was given the same pid."""
+"""Identify and kill processes by pid and start time, so that a reused pid is never mistaken for ours."""
 
 import time
 from collections.abc import Callable
@@ -35,14 +35,14 @@ def is_alive(process: psutil.Process) -> bool:
 
 def kill_tree(root: psutil.Process) -> None:
     """kill -9 a process and its descendants, also those that left its process group, as PostgreSQL's all do."""
-    doomed = [root]
+    tree = [root]
     with suppress(psutil.NoSuchProcess):
         root.suspend()  # So that it forks nothing between the listing and the killing.
-        doomed += root.children(recursive=True)
-    for process in doomed:
+        tree += root.children(recursive=True)
+    for process in tree:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    eventually(lambda: not any(map(is_alive, doomed)), timeout=10)
+    eventually(lambda: not any(map(is_alive, tree)), timeout=10)
 
 
 def eventually(condition: Callable[[], object], timeout: float) -> bool:

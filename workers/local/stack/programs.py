@@ -16,9 +16,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tasks.errors import Problem
-from workers.stack.child import Child
-from workers.stack.processes import eventually
+from tasks.db.errors import Problem
+from workers.local.stack.child import Child
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +81,7 @@ def _major(program: Path, **account: Any) -> int:
 
 
 def fetched(package: str, major: int | None = None) -> Path:
-    """The `bin` folder of a conda-forge package, which the first process to ask for it fetches for all."""
+    """The `bin` folder of a conda-forge package, which is fetched into a shared cache on first use."""
     prefix = cache_folder() / (f"{package}-{major}" if major else package)
     complete = prefix / ".complete"
     with (prefix.parent / "lock").open("a") as lock:
@@ -95,23 +94,19 @@ def fetched(package: str, major: int | None = None) -> Path:
 
 
 def _fetch(spec: str, prefix: Path) -> None:
-    """In a process of its own, which Ctrl-C can end and whose threads and memory do not stay with the stack."""
+    """Fetch in a separate process, which Ctrl-C can end and whose threads and memory are freed afterwards."""
     logger.info("Fetching %s from conda-forge into %s; this happens once", spec, prefix)
     shutil.rmtree(prefix, ignore_errors=True)
-    fetch = Child(
-        "fetch", prefix.parent, [sys.executable, "-P", str(Path(__file__).with_name("fetch.py")), spec, str(prefix)]
-    )
+    fetch, script = Child("fetch", prefix.parent), Path(__file__).with_name("fetch.py")
+    fetch.kill_orphan()
     (prefix.parent / "fetch.log").unlink(missing_ok=True)
     try:
-        fetch.launch()
-        eventually(lambda: not fetch.running, FETCH_SECONDS)
-    finally:
-        fetch.kill()
-    if fetch.status != 0:
+        fetch.run([sys.executable, "-P", str(script), spec, str(prefix)], FETCH_SECONDS, cwd=prefix.parent)
+    except Problem as problem:
         raise Problem(
             f"{spec} is not installed and could not be fetched from conda-forge; install it, or set DATABASE_URL and "
-            f"REDIS_URL to servers of your own. The {fetch.obituary()}"
-        )
+            f"REDIS_URL to servers of your own. The {problem}"
+        ) from None
 
 
 def cache_folder() -> Path:
@@ -128,7 +123,7 @@ def cache_folder() -> Path:
 
 
 def cache_candidates() -> list[Path]:
-    """Root's must be one that `nobody` can read. The second is for a user with no home to write in."""
+    """Root's cache must be readable by the user `nobody`. The fallback is for a user with no writable home."""
     usual = (os.environ.get("XDG_CACHE_HOME") or "~/.cache") if os.geteuid() else "/var/cache"
     home = Path(os.path.expanduser(usual))  # noqa: PTH111 - Path.expanduser raises for a user who has no home
     spare = Path(tempfile.gettempdir(), f"{CACHE_NAME}-{os.geteuid()}")

@@ -16,12 +16,12 @@ import psycopg2
 import redis
 from pydantic import SecretStr
 
-from tasks.errors import Problem
-from workers.stack.child import Child
-from workers.stack.files import try_lock, write_private
-from workers.stack.ports import LOOPBACK, free_port
-from workers.stack.processes import eventually, find
-from workers.stack.programs import postgres_account, postgres_programs, redis_program
+from tasks.db.errors import Problem
+from workers.local.stack.child import Child
+from workers.local.stack.files import try_lock, write_private
+from workers.local.stack.ports import LOOPBACK, free_port
+from workers.local.stack.processes import eventually, find
+from workers.local.stack.programs import postgres_account, postgres_programs, redis_program
 
 POSTGRES_USER = "projections"
 POSTGRES_SETTINGS = {
@@ -46,22 +46,22 @@ class Server(Child):
 
     @cached_property
     def password(self) -> str:
-        return self._kept("password") or self._keep("password", secrets.token_hex(24))
+        return self._load("password") or self._save("password", secrets.token_hex(24))
 
     @cached_property
     def port(self) -> int:
-        return int(self._keep("port", str(free_port(int(self._kept("port") or 0)))))
+        return int(self._save("port", str(free_port(int(self._load("port") or 0)))))
 
-    def stands_for(self, url: SecretStr | None) -> bool:
-        """No URL, or its own, as in a shell that read the `env` file of an earlier run."""
-        password = self._kept("password")
+    def is_needed_for(self, url: SecretStr | None) -> bool:
+        """True if no URL is set, or if it is this server's own, as after sourcing the `env` file of an earlier run."""
+        password = self._load("password")
         return url is None or (bool(password) and f":{password}@{LOOPBACK}:" in url.get_secret_value())
 
-    def _kept(self, name: str) -> str:
+    def _load(self, name: str) -> str:
         path = self.folder / name
         return path.read_text(encoding="ascii") if path.exists() else ""
 
-    def _keep(self, name: str, value: str) -> str:
+    def _save(self, name: str, value: str) -> str:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_private(self.folder / name, value)
         return value
@@ -83,7 +83,7 @@ class Redis(Server):
         return False
 
     def _launch(self) -> None:
-        self._keep("redis.conf", f'bind {LOOPBACK}\nport {self.port}\nrequirepass {self.password}\nsave ""\n')
+        self._save("redis.conf", f'bind {LOOPBACK}\nport {self.port}\nrequirepass {self.password}\nsave ""\n')
         self._spawn([str(redis_program()), "./redis.conf"], cwd=self.folder, env={"LC_ALL": "C"})
 
 
@@ -118,28 +118,28 @@ class Postgres(Server):
         if not self.data.exists():
             self._initialise()
         settings = [f"--{name}={value}" for name, value in {**POSTGRES_SETTINGS, "port": self.port}.items()]
-        with _entered(self.data) as (path, options):
-            self._forget_dead_postmaster()
+        with _locked(self.data) as (path, options):
+            self._remove_stale_pid_file()
             self._spawn([str(self.programs / "postgres"), "-D", path, *settings], **options)
 
     def _initialise(self) -> None:
-        """Under another name until it is complete, so that a start cut short leaves nothing half made."""
+        """Run initdb in a temporary folder and rename that, so that an interrupted start leaves no partial cluster."""
         draft = self.folder / "data.new"
         if draft.exists():
-            with _entered(draft):
+            with _locked(draft):
                 shutil.rmtree(draft)
         draft.mkdir(mode=0o700)
         initdb = [str(self.programs / "initdb"), f"--username={POSTGRES_USER}", "--auth=scram-sha-256"]
-        with _entered(draft) as (path, options), tempfile.TemporaryFile(buffering=0) as password:
+        with _locked(draft) as (path, options), tempfile.TemporaryFile(buffering=0) as password:
             password.write(self.password.encode())
             password.seek(0)
             os.fchown(password.fileno(), options.get("user", -1), -1)
             command = [*initdb, "--encoding=UTF8", "--locale=C", "--pwfile=/dev/stdin", "-D", path]
-            self._run(command, stdin=password, **options)
+            self.run(command, stdin=password, **options)
         draft.rename(self.data)
 
-    def _forget_dead_postmaster(self) -> None:
-        """PostgreSQL would take a zombie, or a stranger with the old pid, for a server that still runs."""
+    def _remove_stale_pid_file(self) -> None:
+        """PostgreSQL would take a zombie, or an unrelated process with the old pid, for a running server."""
         pid_file = self.data / "postmaster.pid"
         with suppress(FileNotFoundError, ValueError):
             pid, _, started_at, *_ = pid_file.read_bytes().splitlines()
@@ -149,11 +149,11 @@ class Postgres(Server):
 
 
 @contextmanager
-def _entered(data: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Lock a data folder, and give the path and the `subprocess` options with which PostgreSQL gets into it.
+def _locked(data: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Lock a data folder, and give the path and the `subprocess` options with which PostgreSQL can open it.
 
     Every process of the server inherits the descriptor, so the lock is free only when the last of them has gone. The
-    descriptor also lets `nobody` in when a folder further up, such as /root, would not.
+    descriptor also gives the user `nobody` access when a parent folder, such as /root, denies it.
     """
     account = postgres_account()
     descriptor = os.open(data, os.O_RDONLY)
@@ -163,7 +163,7 @@ def _entered(data: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         if account and data.stat().st_uid == 0:  # New, or copied by root.
             for path in (*data.rglob("*"), data):
                 os.chown(path, account["user"], account["group"], follow_symlinks=False)
-        way_in = f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else str(data)
-        yield way_in, {"cwd": "/", "env": {"LC_ALL": "C"}, "pass_fds": [descriptor], **account}
+        location = f"/proc/self/fd/{descriptor}" if sys.platform == "linux" else str(data)
+        yield location, {"cwd": "/", "env": {"LC_ALL": "C"}, "pass_fds": [descriptor], **account}
     finally:
         os.close(descriptor)

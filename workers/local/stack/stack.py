@@ -8,26 +8,26 @@ from typing import Self
 
 from pydantic import SecretStr
 
-from tasks.errors import Problem
-from tasks.migrations import migrate
-from tasks.settings import Settings
+from tasks.admin.migrate import migrate
+from tasks.db.errors import Problem
 from workers.bootstrap import connect
-from workers.stack.child import STOP_SECONDS, Child
-from workers.stack.commands import CELERY, PROJECTIONS, commands, queues_of, worker_command
-from workers.stack.environment import child_environment, env_file_text
-from workers.stack.files import write_private
-from workers.stack.folder import claimed
-from workers.stack.interrupts import interruptibly
-from workers.stack.processes import eventually
-from workers.stack.servers import Postgres, Redis
-from workers.stack.supervisor import Supervisor
-from workers.stack.web import PORT_SETTINGS, WebServer
+from workers.local.stack.child import STOP_SECONDS, Child
+from workers.local.stack.commands import CELERY, PROJECTIONS, commands, queues_of, worker_command
+from workers.local.stack.environment import child_environment, env_file_text
+from workers.local.stack.files import write_private
+from workers.local.stack.folder import locked
+from workers.local.stack.interrupts import interruptibly
+from workers.local.stack.processes import eventually
+from workers.local.stack.servers import Postgres, Redis
+from workers.local.stack.supervisor import Supervisor
+from workers.local.stack.web import PORT_SETTINGS, WebServer
+from workers.settings import Settings
 
 __all__ = ["CELERY", "PROJECTIONS", "WEB", "Stack", "worker_command"]
 
 READY_SECONDS = 120
 WEB = tuple(PORT_SETTINGS)
-_NEED_NO_DATABASE = ("beat", "flower")  # So they load while it is made and migrated.
+_NEED_NO_DATABASE = ("beat", "flower")  # These start while the database is created and migrated.
 
 
 class Stack:
@@ -65,11 +65,13 @@ class Stack:
         self._supervisor = Supervisor(self.children)
 
     def __enter__(self) -> Self:
-        self._set(api_token=_trimmed(self.settings.api_token))
-        env_file_text(self.settings)  # What it cannot carry is refused before anything starts.
+        if token := self.settings.api_token:  # A secret that was read from a file often ends in a line break.
+            self._set(api_token=SecretStr(token.get_secret_value().strip()))
+        env_file_text(self.settings)  # Fail before anything starts if a value cannot go in the `env` file.
         with ExitStack() as cleanup:
-            cleanup.enter_context(claimed(self.folder))
-            self._set(api_token=self.settings.api_token or self._kept_token())
+            cleanup.enter_context(locked(self.folder))
+            self._set(api_token=self.settings.api_token or self._saved("api-token"))
+            self._set(token_secrets=self.settings.token_secrets or (self._saved("token-secret"),))
             servers = self._own_servers()
             self.service = connect(self.settings)
             self.environment = child_environment(self.settings, self._inherited)
@@ -93,8 +95,8 @@ class Stack:
     def _set(self, **changes: object) -> None:
         self.settings = self.settings.model_copy(update=changes)
 
-    def _kept_token(self) -> SecretStr:
-        path = self.folder / "api-token"
+    def _saved(self, name: str) -> SecretStr:
+        path = self.folder / name
         if not (path.exists() and path.read_text().strip()):
             write_private(path, secrets.token_hex(24))
         return SecretStr(path.read_text().strip())
@@ -104,12 +106,15 @@ class Stack:
             "redis_url": Redis(self.folder / "redis"),
             "database_url": Postgres(self.folder / "postgres"),
         }
-        needed = {name: server for name, server in own.items() if server.stands_for(getattr(self.settings, name))}
+        needed = {name: server for name, server in own.items() if server.is_needed_for(getattr(self.settings, name))}
         self._set(**{name: SecretStr(server.url) for name, server in needed.items()})
         return {server.name: server for server in needed.values()}
 
     def _start(self, servers: Mapping[str, Child], cleanup: ExitStack) -> None:
         children = [self._child(name, command) for name, command in self._commands.items()]
+        web = {child.name: child for child in children if isinstance(child, WebServer)}
+        if web.keys() == set(WEB):  # For the console's link.
+            web["api"].environment = {**self.environment, "FLOWER_URL": web["flower"].url}
         self._start_server(servers.get("redis"), cleanup)
         self._launch([child for child in children if child.name in _NEED_NO_DATABASE], cleanup)
         self._start_server(servers.get("postgres"), cleanup)
@@ -139,22 +144,17 @@ class Stack:
     def _wait_until_consuming(self, child: Child) -> None:
         if not (queues := queues_of(child.command, self.service.registry.queues)):
             return
-        served = self.service.presence.served
+        served = self.service.heartbeats.served
         if not interruptibly(lambda: eventually(lambda: not child.running or served(queues) >= queues, READY_SECONDS)):
             raise Problem(f"{child.name} was not consuming its queues after {READY_SECONDS} s")
         if not child.running:
-            raise Problem(child.obituary())
+            raise Problem(child.exit_report())
 
     def _launch(self, children: Sequence[Child], cleanup: ExitStack) -> None:
-        """They start side by side, and stop side by side, before those that were launched earlier."""
+        """Start the children in parallel. They also stop in parallel, before any that were launched earlier."""
         for child in children:
             cleanup.callback(child.stop, self._drain_seconds)
         for child in children:
             cleanup.callback(child.ask_to_stop)
             self.children[child.name] = child
             child.launch()
-
-
-def _trimmed(token: SecretStr | None) -> SecretStr | None:
-    """A secret that was read from a file often ends in a line break."""
-    return SecretStr(token.get_secret_value().strip()) if token else None

@@ -1,4 +1,4 @@
-"""Starts again the children that die."""
+"""Restart the children that die, with backoff."""
 
 import logging
 import time
@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Event, Lock, Thread
 
-from tasks.errors import Problem
-from workers.stack.child import Child
+from tasks.db.errors import Problem
+from workers.local.stack.child import Child
 
 logger = logging.getLogger(__name__)
 
@@ -58,19 +58,19 @@ class Supervisor:
             for name, child in self._children.items():
                 if self._holds[name].acquire(blocking=False):
                     try:
-                        self._tend(child, self._back_offs[name])
+                        self._restart_if_dead(child, self._back_offs[name])
                     except (Problem, OSError) as error:
                         logger.error("%s could not be restarted: %s", name, error)
                     finally:
                         self._holds[name].release()
 
-    def _tend(self, child: Child, back_off: BackOff) -> None:
+    def _restart_if_dead(self, child: Child, back_off: BackOff) -> None:
         if child.running:
             back_off.waiting = False
             return
         if not back_off.waiting:
-            child.clear_remains()
-            logger.warning("Restarting in %g s: %s", back_off.died(time.monotonic()), child.obituary())
+            child.clean_up_if_dead()
+            logger.warning("Restarting in %g s: %s", back_off.died(time.monotonic()), child.exit_report())
         if time.monotonic() >= back_off.restart_at:
             back_off.waiting = False
             child.launch()

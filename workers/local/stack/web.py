@@ -6,9 +6,9 @@ from pathlib import Path
 
 import psutil
 
-from tasks.errors import Problem
-from workers.stack.child import Child
-from workers.stack.ports import LOOPBACK, free_port
+from tasks.db.errors import Problem
+from workers.local.stack.child import Child
+from workers.local.stack.ports import LOOPBACK, free_port
 
 PORT_SETTINGS = {"api": "metrics_port", "flower": "flower_port"}
 _EVERYWHERE = {"0.0.0.0": LOOPBACK, "::": "::1"}
@@ -35,14 +35,14 @@ class WebServer(Child):
         return f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
 
     def ready(self) -> bool:
-        """A request could be answered by a stranger who took the port first."""
+        """Check the process's own sockets, because a request could reach another process that took the port first."""
         with suppress(psutil.Error):
             sockets = psutil.Process(self.pid).net_connections("tcp")
             return any(one.status == psutil.CONN_LISTEN and one.laddr[1:] == (self.port,) for one in sockets)
         return False
 
     def wait_until_ready(self) -> None:
-        """Two stacks that start together both find the usual port free. The one that loses it moves."""
+        """Two stacks that start together both find the usual port free. The one that fails to bind it picks another."""
         try:
             super().wait_until_ready()
         except Problem:

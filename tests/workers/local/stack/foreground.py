@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from tests.site import until
-from workers.stack.processes import is_alive
+from workers.local.stack.processes import is_alive
 
 COMMAND = str(Path(sys.executable).with_name("projections"))
 

@@ -7,15 +7,15 @@ import sys
 import psutil
 import pytest
 
-from tasks.errors import Problem
-from workers.stack.child import Child
-from workers.stack.processes import eventually, identify, is_alive
-from workers.stack.supervisor import BackOff, Supervisor
+from tasks.db.errors import Problem
+from workers.local.stack.child import Child
+from workers.local.stack.processes import eventually, identify, is_alive
+from workers.local.stack.supervisor import BackOff, Supervisor
 
 POOL = ["/bin/sh", "-c", "sleep 600 & sleep 600 & wait"]
 PARENT = f"""
 import pathlib, sys
-from workers.stack.child import Child
+from workers.local.stack.child import Child
 child = Child("pool", pathlib.Path(sys.argv[1]), {POOL!r})
 child.start()
 print(child.pid, flush=True)

@@ -3,9 +3,9 @@ from urllib.parse import unquote
 
 import pytest
 
-from tasks.errors import Problem
-from tasks.settings import Settings
-from workers.stack.environment import child_environment, env_file_text
+from tasks.db.errors import Problem
+from workers.local.stack.environment import child_environment, env_file_text
+from workers.settings import Settings
 
 URL = "postgresql://me:it's`id`$HOME${HOME}\\@127.0.0.1/db?sslmode=disable&application_name=a b"
 

@@ -8,10 +8,10 @@ import psycopg2
 import pytest
 import redis
 
-from tasks.errors import Problem
-from workers.stack import programs
-from workers.stack.processes import is_alive
-from workers.stack.servers import Postgres, Redis
+from tasks.db.errors import Problem
+from workers.local.stack import programs
+from workers.local.stack.processes import is_alive
+from workers.local.stack.servers import Postgres, Redis
 
 
 def query(url, statement):
@@ -85,7 +85,7 @@ def test_postgres_starts_although_a_stranger_has_its_old_pid(server):
 
 def test_data_is_opened_by_the_major_version_that_made_it(tmp_path, monkeypatch):
     monkeypatch.setattr(programs, "fetched", lambda package, major: Path(f"/{package}-{major}"))
-    monkeypatch.setattr("workers.stack.servers.postgres_programs", programs.postgres_programs.__wrapped__)
+    monkeypatch.setattr("workers.local.stack.servers.postgres_programs", programs.postgres_programs.__wrapped__)
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "PG_VERSION").write_text("99\n")
     assert Postgres(tmp_path).programs == Path("/postgresql-99")

@@ -6,13 +6,13 @@ import sys
 import pytest
 from pydantic import SecretStr
 
-from tasks.errors import Problem
-from tasks.settings import Settings
-from tests.workers.stack.foreground import read_env
-from workers.stack.child import Child
-from workers.stack.commands import commands
-from workers.stack.stack import WEB, Stack, worker_command
-from workers.stack.web import WebServer
+from tasks.db.errors import Problem
+from tests.workers.local.stack.foreground import read_env
+from workers.local.stack.child import Child
+from workers.local.stack.commands import commands
+from workers.local.stack.stack import WEB, Stack, worker_command
+from workers.local.stack.web import WebServer
+from workers.settings import Settings
 
 LISTEN = (
     "import os, socket, time; s = socket.create_server(('127.0.0.1', int(os.environ['METRICS_PORT']))); time.sleep(99)"
@@ -24,7 +24,7 @@ def test_it_runs_the_chosen_processes_and_waits_for_their_queues(site):
     extra = {"stats": worker_command("stats", concurrency=1)}
     with Stack(site.service.settings, without=NOTHING, extra=extra, drain_seconds=0) as stack:
         assert list(stack.children) == ["stats"]
-        assert stack.service.presence.served(stack.service.registry.queues) == {"stats"}
+        assert stack.service.heartbeats.served(stack.service.registry.queues) == {"stats"}
         assert "API_URL" not in read_env(stack.env_file)
     assert not stack.children["stats"].running
 

@@ -11,12 +11,14 @@ import pytest
 from tasks.pubsub.admin import set_up
 from tests.doubles.pubsub_fixtures import pubsub  # noqa: F401
 from tests.site import until
-from tests.workers.stack.foreground import Foreground, crowded
-from workers.stack.processes import is_alive
+from tests.workers.local.stack.foreground import Foreground, crowded
+from workers.local.stack.processes import is_alive
+
+pytestmark = pytest.mark.slow
 
 PROJECTOR = """
 from models import Projector, Row
-from models.learning import ItemRecalled
+from models.learning.events import ItemRecalled
 
 {name} = Projector("{name}")
 

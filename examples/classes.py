@@ -1,0 +1,39 @@
+"""Weekly points per class. A week counts for the class that the learner was in at their last recall in it."""
+
+from datetime import date
+
+from models import Event, Id, ItemRecalled, Projector, Rollup, Row
+
+
+class ClassJoined(Event, frozen=True):
+    user_id: Id
+    class_id: Id
+
+
+class Membership(Row):
+    table = "memberships"
+    user_id: str
+    class_id: str = ""
+
+
+class MemberWeek(Row):
+    table = "member_weeks"
+    week_of = staticmethod(lambda event, calendar: calendar.study_week(event.occurred_at, event.timezone))
+    user_id: str
+    week: date
+    class_id: str | None = None
+    points: int = 0
+
+
+classes = Projector("classes", time_order=True)
+class_weeks = Rollup("class_weeks", MemberWeek, by=["class_id", "week"], count="learners", sums={"points": "points"})
+
+
+@classes.on
+def joined(event: ClassJoined, member: Membership) -> None:
+    member.class_id = event.class_id
+
+
+@classes.on
+def recalled(event: ItemRecalled, week: MemberWeek, member: Membership | None) -> None:
+    week.class_id, week.points = member.class_id if member else None, week.points + event.recall_quality

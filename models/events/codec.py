@@ -1,0 +1,160 @@
+"""Decoding an event's JSON text. The append and every reader of the journal use this, so they cannot disagree."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from inspect import signature
+from typing import Any
+
+import msgspec
+from msgspec.inspect import type_info
+
+from models.errors import BadDeclaration, Invalid, storable
+from models.events.documents import fields_of
+from models.events.envelope import DueTime, Event, Instant, by_type_name
+from models.events.keys import key_fields
+from models.events.nested import field_converter, holds_instants, takes
+from models.events.values import located, missing
+
+Upcaster = Callable[[dict[str, Any]], Any]
+
+_MANY_DECIMALS = re.compile(r"\.[0-9]{7}")
+_TIME_PAST_MICROSECONDS = re.compile(r":[0-9]{2}\.[0-9]{7}")
+
+
+class _Decoder:
+    """Reads one event type. The usual spelling takes one msgspec call; any other is read field by field."""
+
+    def __init__(self, event_class: type[Event], stored: bool = True) -> None:
+        key_fields(event_class)  # A class that cannot be keyed is refused at load, not at its first event.
+        fields = msgspec.structs.fields(event_class)
+        times = [field for field in fields if field.type in (Instant, Instant | None, DueTime, DueTime | None)]
+        self._class = event_class
+        try:
+            self._usual = msgspec.json.Decoder(event_class).decode
+        except TypeError as error:
+            raise BadDeclaration(f"the event type {event_class.__name__} cannot be read from JSON: {error}") from None
+        self._converters = [(field, field_converter(field.type, stored=stored)) for field in fields]
+        self._may_be_null = [one.encode_name for one in fields if one.required and takes(type_info(one.type), None)]
+        self._nests_times = any(holds_instants(field.type) for field in fields if field not in times)
+        names = "|".join(re.escape(field.encode_name) for field in times)
+        self._past_microseconds = re.compile(rf'("(?:{names})"\s*:\s*"[^"]{{19}}\.[0-9]{{6}})[0-9]+')
+
+    def __call__(self, text: str) -> Event:
+        # An escape can hide a NUL, or a time from the pattern that stops msgspec from rounding nanoseconds up.
+        if "\\" not in text or not re.search(r"\\u00[0-7]", text):
+            try:
+                if not _MANY_DECIMALS.search(text):
+                    return self._usual(text)
+                cut = self._past_microseconds.sub(r"\1", text)
+                if not (self._nests_times and _TIME_PAST_MICROSECONDS.search(cut)):
+                    return self._usual(cut)
+            except Exception:  # Reading it field by field finds the reason.
+                pass
+        sent = fields_of(text)
+        return self._field_by_field(self._nulls(text) | sent)
+
+    def _nulls(self, text: str) -> dict[str, Any]:
+        """A required field that may be None has to be sent, so there alone null is not the same as absent."""
+        names = json.loads(text, parse_int=str) if self._may_be_null else ()
+        return {name: None for name in self._may_be_null if name in names}
+
+    def _field_by_field(self, sent: Mapping[str, Any]) -> Event:
+        values = {}
+        for field, read in self._converters:
+            if field.encode_name in sent:
+                try:
+                    values[field.name] = read(sent[field.encode_name])
+                except Invalid as invalid:
+                    raise located(field.encode_name, invalid) from None
+            elif field.required:
+                raise located(field.encode_name, missing(type_info(field.type)))
+        try:
+            return self._class(**values)
+        except Exception as error:  # From the class's own __post_init__.
+            raise as_invalid(self._class, error) from None
+
+
+class _UpcastingDecoder(_Decoder):
+    """Gives the fields to the class's `upcast` first. The envelope stays as sent, since it is also read alone."""
+
+    def __init__(self, event_class: type[Event], stored: bool, upcast: Upcaster) -> None:
+        super().__init__(event_class, stored)
+        self._upcast, self._name = upcast, f"{event_class.__name__}.upcast"
+        self._envelope = envelope_names(event_class).values()
+        try:
+            signature(upcast).bind({})
+        except TypeError:
+            raise BadDeclaration(
+                f"{self._name} must be a static method that takes the fields and returns them"
+            ) from None
+
+    def __call__(self, text: str) -> Event:
+        sent = fields_of(text)
+        sent.pop("event_type", None)  # It may have come as an attribute, so no upcaster may rely on it.
+        envelope = {name: sent[name] for name in self._envelope if name in sent}
+        today = self._upcasted(sent)
+        if changed := [name for name in self._envelope if name in today and today[name] != envelope.get(name)]:
+            raise Invalid(f"{self._name} changed {changed[0]}, but it must leave the envelope as it was sent")
+        return self._field_by_field(self._nulls(text) | today | envelope)
+
+    def _upcasted(self, sent: dict[str, Any]) -> dict[str, Any]:
+        try:
+            today = json.loads(json.dumps(self._upcast(sent), default=msgspec.to_builtins))
+        except Exception as error:
+            raise Invalid(storable(f"{self._name} raised {error!r}"[:1000])) from error
+        if not isinstance(today, dict):
+            raise Invalid(f"{self._name} must return the fields, as a dict")
+        return {name: value for name, value in today.items() if value is not None or name in self._may_be_null}
+
+
+def as_invalid(event_class: type[Event], error: Exception) -> Invalid:
+    """The rejection for an error that an event class's own code raised."""
+    reason = str(error) if isinstance(error, TypeError | ValueError) else f"{event_class.__name__} raised {error!r}"
+    return Invalid(storable(reason[:1000]))
+
+
+@cache
+def envelope_names(event_class: type[Event]) -> dict[str, str]:
+    """The name that each field of the envelope has in the class's messages. It can declare them again, renamed."""
+    names = zip(event_class.__struct_fields__, event_class.__struct_encode_fields__, strict=True)
+    return {name: sent_as for name, sent_as in names if name in Event.__struct_fields__}
+
+
+def upcaster_of(event_class: type[Event]) -> Upcaster | None:
+    return None if "upcast" in event_class.__struct_fields__ else getattr(event_class, "upcast", None)
+
+
+@cache
+def _decoder_of(event_class: type[Event], stored: bool) -> _Decoder:
+    upcast = upcaster_of(event_class)
+    return _Decoder(event_class, stored) if upcast is None else _UpcastingDecoder(event_class, stored, upcast)
+
+
+decode_envelope = _decoder_of(Event, True)
+
+
+class Codec:
+    """Decodes the given event types in full, and only the envelope of any other type."""
+
+    def __init__(self, event_classes: Iterable[type[Event]]) -> None:
+        self.classes = by_type_name(event_classes)
+        self._of_stored = {name: _decoder_of(event_class, True) for name, event_class in self.classes.items()}
+        self._of_new = {name: _decoder_of(event_class, False) for name, event_class in self.classes.items()}
+
+    def decode(self, event_type: str, text: str) -> Event:
+        """An event in the journal."""
+        return self._of_stored.get(event_type, decode_envelope)(text)
+
+    def decode_new(self, event_type: str, text: str) -> Event:
+        """An event that is being appended. It gives what `decode` does, but refuses more: see `field_converter`."""
+        return self._of_new.get(event_type, decode_envelope)(text)
+
+    def envelope(self, event_type: str, text: str) -> Event:
+        """Only the envelope of an event in the journal. It runs none of the class's code, and needs no other field."""
+        names = envelope_names(self.classes.get(event_type, Event))
+        if all(name == sent_as for name, sent_as in names.items()):
+            return decode_envelope(text)
+        sent = fields_of(text)
+        return decode_envelope(json.dumps({name: sent.get(sent_as, sent.get(name)) for name, sent_as in names.items()}))

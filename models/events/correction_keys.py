@@ -1,0 +1,41 @@
+"""The ordering key that a void or an amendment names."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from models.errors import Invalid
+from models.events.corrections import Amended, Voided
+from models.events.envelope import Event, Id, stated_key
+from models.events.keys import PREFIXES, key_fields, key_from_text, prefix_of
+from models.events.names import folded
+from models.events.values import converter
+
+_read_id = converter(Id)
+
+
+def of_void(void: Voided, fields: Mapping[str, Any], classes: Iterable[type[Event]]) -> str:
+    """With none named, the target is an event that has no other key than its own id."""
+    return next(_named(void, fields, classes), PREFIXES["event_id"] + void.voided_event_id)
+
+
+def check_amendment(amendment: Amended, fields: Mapping[str, Any], classes: Iterable[type[Event]], key: str) -> None:
+    """Its own `aggregate_id` may be that of the stream that it was sent in."""
+    named = list(_named(amendment, fields, classes))
+    if key not in named and any(not one.startswith(PREFIXES["aggregate_id"]) for one in named):
+        raise Invalid("event has another ordering key than the amendment names; void it, and send a new event")
+
+
+def _named(event: Voided | Amended, fields: Mapping[str, Any], classes: Iterable[type[Event]]) -> Iterator[str]:
+    """In order of preference. The classes' own keys come after a user and an item."""
+    if event.ordering_key is not None:
+        yield key_from_text(event.ordering_key)
+        return
+    yield from (PREFIXES[name] + sent for name in ("user_id", "item_id") if (sent := getattr(event, name)))
+    stated = [key_fields(one)[0] for one in classes if stated_key(one)]
+    own = {folded(field.encode_name): field.name for field in stated if field.name not in PREFIXES}
+    for name in fields if own else ():
+        with suppress(Invalid, KeyError):
+            yield prefix_of(own[folded(name)]) + _read_id(fields[name])
+    if event.aggregate_id is not None:
+        yield PREFIXES["aggregate_id"] + event.aggregate_id

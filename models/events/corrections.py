@@ -1,0 +1,123 @@
+"""Corrections: the events that take others back, and the pure functions that apply them."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from heapq import merge
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+
+from models.errors import Invalid
+from models.events.envelope import RESERVED, Event, Id
+from models.events.keys import user_of
+from models.events.message import Entry
+
+VOIDED, AMENDED, MERGED = (f"{RESERVED}{name}" for name in ("Voided", "Amended", "Merged"))
+MOVED = f"{RESERVED}Moved"  # The append adds one under the user that a merge moves events to.
+
+
+class _OfAnEvent(Event, frozen=True, kw_only=True):
+    """It names its target's key by the usual fields, or whole in `ordering_key`."""
+
+    user_id: Id | None = None
+    item_id: Id | None = None
+    ordering_key: str | None = None
+    reason: str | None = None
+
+
+class Voided(_OfAnEvent, frozen=True, kw_only=True, tag=VOIDED):
+    voided_event_id: Id
+
+
+class Amended(_OfAnEvent, frozen=True, kw_only=True, tag=AMENDED):
+    event: dict[str, Any]
+
+
+class Merged(Event, frozen=True, tag=MERGED):
+    keyed_by = "user_id"
+    user_id: Id
+    into_user_id: Id
+    reason: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.user_id == self.into_user_id:
+            raise ValueError("into_user_id is the same as user_id")
+
+
+CORRECTIONS: frozenset[type[Event]] = frozenset({Voided, Amended, Merged})
+
+
+class _Amendment(msgspec.Struct):
+    event: msgspec.Raw
+
+
+class Correction(msgspec.Struct):
+    """A void or an amendment, joined to the event that it names. Both are under `ordering_key`."""
+
+    ordering_key: str
+    target: int  # A position.
+    stamp: str  # Its `time_stamp`.
+    event_type: str | None  # That of the event in the target's place. None for a void.
+    text: str  # The amendment's own.
+
+    @property
+    def event_id(self) -> str:
+        return self.stamp.split(" ", 1)[1]
+
+    @property
+    def replacement(self) -> Entry | None:
+        if self.event_type is None:
+            return None
+        try:
+            text = bytes(msgspec.json.decode(self.text, type=_Amendment).event).decode()
+        except msgspec.DecodeError:  # It is damaged, and must fail in the fold like any other such event.
+            text = self.text
+        return Entry(self.target, self.ordering_key, self.event_type, text)
+
+
+def in_effect(corrections: Iterable[Correction]) -> dict[int, Correction]:
+    """For each target, the one that counts."""
+    return {one.target: one for one in sorted(corrections, key=attrgetter("stamp"))}
+
+
+def corrected(entries: Iterable[Entry], effect: Mapping[int, Correction], types: Collection[str]) -> Iterator[Entry]:
+    """The events of these types, as if they had been sent right. `entries` must be sorted by key and position."""
+    order = attrgetter("ordering_key", "position")
+    replacements = [entry for one in effect.values() if one.event_type in types and (entry := one.replacement)]
+    kept = (entry for entry in entries if entry.position not in effect and entry.event_type in types)
+    return merge(kept, sorted(replacements, key=order), key=order) if replacements else kept
+
+
+def as_merged(event: Event, ordering_key: str) -> Event:
+    """A merge moves an event to another user's key and leaves its text as it was sent."""
+    user_id = user_of(ordering_key)
+    if user_id is None or getattr(event, "user_id", user_id) == user_id:
+        return event
+    return msgspec.structs.replace(event, user_id=user_id)
+
+
+class Aliases:
+    """Which key each merged one went into."""
+
+    def __init__(self, known: Iterable[tuple[str, str]] = ()) -> None:
+        self._into = dict(known)
+
+    def resolved(self, key: str) -> str:
+        chain = []
+        while key in self._into:
+            chain.append(key)
+            key = self._into[key]
+        self._into.update(dict.fromkeys(chain, key))  # So that a long chain is walked only once.
+        return key
+
+    def merge(self, old: str, into: str) -> bool:
+        """False if it has been done already."""
+        final = self.resolved(into)
+        if old in self._into:
+            if self.resolved(old) != final:
+                raise Invalid("user_id is already merged into another user, and the first merge stands")
+            return False
+        if final == old:
+            raise Invalid("into_user_id is already merged into user_id, so this merge would close a circle")
+        self._into[old] = final
+        return True

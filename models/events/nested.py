@@ -1,0 +1,171 @@
+"""Reading a field that holds structs, lists, dicts or unions, so that each value in it follows its kind's rules.
+
+The converters here only convert the values that they know. msgspec then builds the field, and checks all the rest.
+"""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from models.errors import Invalid
+from models.events.values import Converter, bare, converted, each, missing, plain_converter, shown, within
+
+Record = inspect.StructType | inspect.DataclassType | inspect.TypedDictType | inspect.NamedTupleType
+
+
+def field_converter(annotation: Any, *, stored: bool) -> Converter:
+    """For a field of any type. A `stored` one may also hold what only msgspec has checked, such as NUL in a list."""
+    kind = inspect.type_info(annotation)
+    if plain := plain_converter(kind):
+        return plain
+    convert = _Converters().of(kind)
+
+    def read(value: Any) -> Any:
+        try:
+            return converted(annotation, convert(value))
+        except Invalid:
+            if stored:
+                with suppress(Invalid):
+                    return converted(annotation, value)
+            raise
+
+    return read
+
+
+def holds_instants(annotation: Any) -> bool:
+    converters = _Converters()
+    converters.of(inspect.type_info(annotation))
+    return converters.met_instant
+
+
+def takes(kind: inspect.Type, value: Any) -> bool:
+    """Whether msgspec would choose this member of a union for the JSON value."""
+    match kind:
+        case inspect.Metadata():
+            return takes(kind.type, value)
+        case inspect.UnionType():
+            return any(takes(member, value) for member in kind.types)
+        case inspect.LiteralType():
+            return value in kind.values
+        case inspect.EnumType():
+            return any(value == member.value for member in kind.cls)
+        case inspect.StructType(array_like=True):
+            return isinstance(value, list) and (kind.tag is None or value[:1] == [kind.tag])
+        case inspect.StructType(tag_field=str(tag_field)):
+            return isinstance(value, dict) and value.get(tag_field, kind.tag) == kind.tag
+    return type(value) in next((sent for kinds, sent in _SENT_AS if isinstance(kind, kinds)), (str,))
+
+
+_SENT_AS: Sequence[tuple[Any, tuple[type, ...]]] = (
+    (inspect.AnyType | inspect.RawType, (type(None), bool, int, float, str, list, dict)),
+    (inspect.NoneType, (type(None),)),
+    (inspect.BoolType, (bool,)),
+    (inspect.IntType, (int,)),
+    (inspect.FloatType, (int, float)),
+    (inspect.DecimalType, (int, float, str)),
+    (inspect.CollectionType | inspect.TupleType | inspect.NamedTupleType, (list,)),
+    (inspect.DictType | Record, (dict,)),
+)
+
+
+class _Converters:
+    """Remembers each record type's converters, because a type can contain itself."""
+
+    def __init__(self) -> None:
+        self._of_record: dict[int, list[Converter]] = {}
+        self.met_instant = False
+
+    def of(self, kind: inspect.Type) -> Converter:
+        match inner := bare(kind):
+            case inspect.UnionType():
+                members = sorted(inner.types, key=lambda member: not isinstance(bare(member), inspect.IntType))
+                return partial(_one_of, [(member, self.of(member)) for member in members])
+            case inspect.CollectionType():
+                return partial(each, self.of(inner.item_type))
+            case inspect.TupleType():
+                return partial(_by_position, list(map(self.of, inner.item_types)))
+            case inspect.DictType():
+                return partial(_entries, self.of(inner.key_type), self.of(inner.value_type))
+            case inspect.RawType():
+                return lambda value: msgspec.Raw(json.dumps(value))
+        if isinstance(inner, Record):
+            return self._record(inner)
+        self.met_instant |= inner == inspect.DateTimeType(tz=True)
+        return plain_converter(kind, partly=True) or _unchanged
+
+    def _record(self, kind: Record) -> Converter:
+        if (converters := self._of_record.get(id(kind))) is None:
+            converters = self._of_record[id(kind)] = []
+            if isinstance(kind, inspect.StructType) and kind.array_like and kind.tag is not None:
+                converters.append(_unchanged)
+            converters.extend([self.of(field.type) for field in kind.fields])
+        return (
+            partial(_by_position, converters)
+            if takes(kind, [getattr(kind, "tag", None)])
+            else partial(_by_name, kind, converters)
+        )
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _one_of(members: list[tuple[inspect.Type, Converter]], value: Any) -> Any:
+    """A member that takes the value as it was sent wins, so `"7"` stays text in an `Id | Count`."""
+    for member, read in members:
+        if takes(member, value):
+            return read(value)
+    reasons = []
+    for read in (read for _, read in members if read is not _unchanged and not isinstance(value, dict | list)):
+        try:
+            return read(value)
+        except Invalid as invalid:
+            reasons.append(invalid)
+    if len(reasons) == 1 and len(members) - any(takes(member, None) for member, _ in members) == 1:
+        raise reasons[0]
+    return value  # msgspec says which kinds it expected.
+
+
+def _by_position(converters: list[Converter], value: Any) -> list[Any]:
+    items = each(_unchanged, value)
+    read = [within(index, *pair) for index, pair in enumerate(zip(converters, items, strict=False))]
+    return [*read, *items[len(converters) :]]
+
+
+def _entries(read_key: Converter, read_value: Converter, value: Any) -> dict[Any, Any]:
+    return {_key(read_key, key): within([key], read_value, item) for key, item in _object(value).items()}
+
+
+def _key(read: Converter, key: str) -> Any:
+    try:
+        return read(key)
+    except Invalid as invalid:
+        raise Invalid(f"has the key {shown(key)}, which {invalid}") from None
+
+
+def _by_name(kind: Record, converters: list[Converter], value: Any) -> dict[str, Any]:
+    sent = dict(_object(value))
+    for field, read in zip(kind.fields, converters, strict=True):
+        name = field.encode_name
+        if sent.get(name) is not None or (name in sent and takes(field.type, None)):
+            sent[name] = within(name, read, sent[name])
+        elif field.required:
+            within(name, _missing, field.type)
+        else:
+            sent.pop(name, None)
+    return sent
+
+
+def _missing(kind: inspect.Type) -> None:
+    raise missing(kind)
+
+
+def _object(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise Invalid(f"must be an object, not {shown(value)}")
+    return value

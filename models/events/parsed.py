@@ -1,0 +1,38 @@
+"""What the parser makes of messages, and the attributes by which the service marks messages of its own."""
+
+from datetime import datetime
+
+import msgspec
+
+from models.events.envelope import Event
+from models.events.message import Message, Rejection
+from models.events.notices import Notice
+
+ALREADY_READ = "projections_already_read"  # A reader's output, which no reader may read again.
+VERBATIM = (
+    "verbatim"  # As its value: not even other forms are looked for, as in an export of the first release's events.
+)
+DISCARDED_BY = "projections_discarded_by"  # In an export: the projectors that skip the event, with commas between.
+
+
+class Parsed(msgspec.Struct, gc=False):
+    message: Message
+    text: str  # The plain form.
+    event_type: str
+    ordering_key: str
+    event: Event
+    notices: tuple[Notice, ...] = ()
+    rewritten: bool = False  # Whether the text differs from the message's data.
+    target_id: str | None = None  # The event that a void or an amendment names.
+    amended_type: str | None = None
+    refolds: bool | None = None  # See `Entry`. The append sets it.
+
+    def rejected(self, reason: str) -> Rejection:
+        return Rejection(self.message, reason, self.text.encode() if self.rewritten else b"")
+
+
+class ParsedBatch(msgspec.Struct):
+    received_at: datetime
+    valid: list[Parsed] = []
+    invalid: list[Rejection] = []
+    dropped: int = 0  # Messages in which a reader found no event.

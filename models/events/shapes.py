@@ -1,0 +1,63 @@
+"""What follows from a message's type and the names of its fields alone, worked out once for each such shape."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from msgspec import inspect
+
+from models.errors import Invalid
+from models.events import notices
+from models.events.codec import upcaster_of
+from models.events.names import Types
+from models.events.nested import Record
+from models.events.notices import Notice
+from models.events.spelling import extra_of
+from models.events.values import bare
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    plain: bool  # Whether a message that decodes needs no rewriting, apart from the values of `named`.
+    named: tuple[tuple[str, tuple[str, ...]], ...] = ()  # Its text fields that have known names, with those.
+    notices: tuple[Notice, ...] = ()
+    optional_times: bool = False  # Whether it has a time that would count as left out if it were in year 1.
+
+
+def shape_of(types: Types, event_type: str, *sent: str) -> Shape:
+    try:
+        if types.meant_by(event_type) != event_type:
+            return Shape(plain=False)
+    except Invalid:
+        return Shape(plain=False)
+    declared = types.fields(event_type)
+    kinds = {name: declared.kinds[name] for name in sent if name in declared.kinds}
+    named = {name: names for name, kind in kinds.items() if (names := known_names_of(kind))}
+    # A nested record decodes even if an optional field of it is spelled another way.
+    nests = any(name not in named and any(map(_hides_other_forms, _parts(kind))) for name, kind in kinds.items())
+    plain = not nests and all(declared.meant_by(name) == name for name in sent)
+    if (event_class := types.classes.get(event_type)) is None:
+        return Shape(plain, notices=tuple(notices.of_unhandled_type(event_type, types.classes)))
+    found = tuple(notices.of_ignored_fields(sent, declared))
+    plain = plain and not (found and upcaster_of(event_class))  # Only running it shows whether it uses the field.
+    optional = (part for name in kinds.keys() - declared.required for part in _parts(kinds[name]))
+    times = any(isinstance(bare(part), inspect.DateTimeType) for part in optional)
+    return Shape(plain, tuple(named.items()), found, times)
+
+
+def known_names_of(kind: inspect.Type) -> tuple[str, ...]:
+    members = union.types if isinstance(union := bare(kind), inspect.UnionType) else [kind]
+    texts = [one for one in members if isinstance(bare(one), inspect.StrType)]
+    return next((names for one in texts if (names := extra_of(one).get("names") or extra_of(kind).get("names"))), ())
+
+
+def _hides_other_forms(kind: inspect.Type) -> bool:
+    return isinstance(bare(kind), Record) or bool(known_names_of(kind))
+
+
+def _parts(kind: inspect.Type) -> Iterator[inspect.Type]:
+    yield kind
+    match bare(kind):
+        case inspect.UnionType(types=inner) | inspect.TupleType(item_types=inner):
+            yield from (part for one in inner for part in _parts(one))
+        case inspect.CollectionType(item_type=item) | inspect.DictType(value_type=item):
+            yield from _parts(item)

@@ -1,0 +1,1 @@
+"""Declaring projectors and their rows, and the driver that folds events onto rows."""

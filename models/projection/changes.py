@@ -1,0 +1,44 @@
+"""Sets of rows, and the differences between two of them."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from models.projection.row import Key, Row, Table
+
+State = Mapping[Table, dict[Key, Row]]
+
+
+class Change(Struct, gc=False):
+    """A row before and after; None where it does not exist."""
+
+    table: Table
+    key: Key
+    before: Row | None
+    after: Row | None
+
+    @property
+    def ordering_key(self) -> str:
+        return self.table.ordering_key(self.key)
+
+    def columns(self) -> list[tuple[str, Any, Any]]:
+        """Each column that differs, with its value before and after. A row that does not exist has its defaults."""
+        before, after = (astuple(row or self.table.row(*self.key)) for row in (self.before, self.after))
+        names = self.table.row.__struct_fields__
+        return [(name, old, new) for name, old, new in zip(names, before, after, strict=True) if old != new]
+
+
+def differences(stored: State, folded: State) -> Iterator[Change]:
+    """The changes that would turn one state into the other."""
+    for table in {**stored, **folded}:
+        before, after = stored.get(table, {}), folded.get(table, {})
+        yield from (Change(table, key, before.get(key), row) for key, row in after.items() if before.get(key) != row)
+        yield from (Change(table, key, row, None) for key, row in before.items() if key not in after)
+
+
+def owned_by(state: State, ordering_keys: Collection[str]) -> State:
+    """The part of the state that belongs to these ordering keys."""
+    owners = {table: table.owners_in(ordering_keys) for table in state}
+    return {table: {key: row for key, row in rows.items() if key[0] in owners[table]} for table, rows in state.items()}

@@ -1,0 +1,173 @@
+"""The fold driver. Lanes, inline folds, refolds, history and the test helpers all apply events through it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby
+from math import inf
+from shlex import quote
+from typing import Any
+
+from models.events.calendar import Calendar
+from models.events.codec import Codec
+from models.events.corrections import as_merged
+from models.events.envelope import Event
+from models.events.keys import user_of
+from models.events.message import Entry
+from models.projection.binding import BoundFold, Rows
+from models.projection.changes import Change
+from models.projection.projector import Projector
+from models.projection.row import Key, Table
+
+Decoded = tuple[Entry, Event]
+
+
+class TimedOut(BaseException):
+    """Raised into a fold that overruns. It is not an `Exception`, so that the fold's own handlers let it pass."""
+
+    def __str__(self) -> str:
+        return super().__str__() or "the fold ran past its time limit"
+
+
+class StoredUnderAnotherKey(Exception):
+    """The event was stored before its class had this key. Its rows cannot be written: another lane may hold them."""
+
+    def __init__(self, entry: Entry, key: str) -> None:
+        super().__init__(
+            f"the event is stored under {entry.ordering_key!a}, but its class now keys it by {key!a}; "
+            f"run `projections events reread --type {quote(entry.event_type)}` to move it"
+        )
+
+
+def _raise(_entry: Entry, error: BaseException) -> None:
+    raise error
+
+
+class Driver:
+    """Folds events onto `rows`, in memory. When an event fails, its key's later events are skipped.
+
+    `on_failure` is told of that event. `before_each` is told the position of each event before the projector's code
+    runs on it, or None before that code runs on many events at once.
+    """
+
+    def __init__(
+        self,
+        projector: Projector,
+        calendar: Calendar,
+        on_failure: Callable[[Entry, BaseException], object] = _raise,
+        before_each: Callable[[int | None], object] = lambda _: None,
+    ) -> None:
+        self.rows = {table: Rows(table) for table in projector.tables}
+        self._on_failure, self._before_each = on_failure, before_each
+        self._time_order = projector.time_order
+        self._codec = Codec(projector.folds)
+        firsts = {kind: folds[0].tables[0] for kind, folds in projector.folds.items()}
+        self._owners = {kind: (table.owner, table.prefix) for kind, table in firsts.items()}
+        self._folds = {
+            kind: [BoundFold(fold, kind, self.rows, calendar) for fold in folds]
+            for kind, folds in projector.folds.items()
+        }
+        self._failed_at: dict[str, int] = {}
+
+    def decode(self, entries: Iterable[Entry]) -> Iterator[Decoded]:
+        decode, owners = self._codec.decode, self._owners
+        for entry in entries:
+            try:
+                event = decode(entry.event_type, entry.text)
+                field, prefix = owners[type(event)]
+                if (owner := getattr(event, field)) is not None and prefix + owner != entry.ordering_key:
+                    if field != "user_id" or user_of(entry.ordering_key) is None:
+                        raise StoredUnderAnotherKey(entry, prefix + owner)
+                    event = as_merged(event, entry.ordering_key)
+            except Exception as error:
+                self._fail(entry, error)
+            else:
+                yield entry, event
+
+    def in_fold_order(self, decoded: Iterable[Decoded]) -> Iterable[Decoded]:
+        """Sorts each key's events, which must come together, if the projector asks for time order."""
+        if not self._time_order:
+            return decoded
+        by_key = groupby(decoded, lambda pair: pair[0].ordering_key)
+        return (pair for _, own in by_key for pair in sorted(own, key=lambda pair: time_order(pair[1])))
+
+    def keys(self, decoded: Sequence[Decoded], *, singly: bool = False) -> dict[Table, set[Key]]:
+        """The rows that these events touch. A row's key can come from the projector's code, so this too can fail."""
+        if not singly:
+            self._before_each(None)
+            with suppress(Exception, TimedOut):
+                return self._keys([event for _, event in decoded])
+        for entry, event in filter(self._is_open, decoded):
+            self._before_each(entry.position)
+            try:
+                self._keys([event])
+            except (Exception, TimedOut) as error:
+                self._fail(entry, error)
+        self._before_each(None)
+        return self._keys([event for _, event in filter(self._is_open, decoded)])
+
+    def apply(self, decoded: Iterable[Decoded]) -> set[str]:
+        """Returns the keys whose fold failed. It may have half changed their rows, so those are dropped."""
+        folds, before_each, failed_at, broken = self._folds, self._before_each, self._failed_at, set[str]()
+        for entry, event in decoded:
+            if failed_at and (entry.ordering_key in broken or not self._is_open((entry, event))):
+                continue
+            before_each(entry.position)
+            try:
+                for fold in folds[type(event)]:
+                    fold.run(event)
+            except (Exception, TimedOut) as error:
+                broken.add(entry.ordering_key)
+                self._fail(entry, error)
+        self._drop_rows(broken)
+        return broken
+
+    def changes(self) -> Iterator[Change]:
+        """How the rows that were touched differ from the stored ones."""
+        for table, rows in self.rows.items():
+            for key, row in rows.items():
+                if (before := rows.stored.get(key)) != row:
+                    yield Change(table, key, before, row)
+            for key in rows.deleted.intersection(rows.stored).difference(rows):
+                yield Change(table, key, rows.stored[key], None)
+
+    def forget(self, ordering_keys: Collection[str]) -> None:
+        """Undo everything that was folded for these keys, and their failures."""
+        self._drop_rows(ordering_keys)
+        for key in ordering_keys:
+            self._failed_at.pop(key, None)
+
+    def _drop_rows(self, ordering_keys: Collection[str]) -> None:
+        for table, rows in self.rows.items() if ordering_keys else ():
+            owners = table.owners_in(ordering_keys)
+            for key in [key for key in (*rows, *rows.deleted) if key[0] in owners]:
+                rows.pop(key, None)
+                rows.deleted.discard(key)
+
+    def _keys(self, events: Iterable[Event]) -> dict[Table, set[Key]]:
+        by_class: dict[type[Event], list[Event]] = defaultdict(list)
+        for event in events:
+            by_class[type(event)].append(event)
+        keys: dict[Table, set[Key]] = {table: set() for table in self.rows}
+        for event_class, alike in by_class.items():
+            for fold in self._folds[event_class]:
+                for rows, key_of in fold.sources:
+                    found: list[Any] = list(map(key_of, filter(fold.applies, alike) if fold.optional_parts else alike))
+                    if list in set(map(type, found)):
+                        found = [key for one in found for key in (one if type(one) is list else [one])]
+                    keys[rows.table].update(found)
+        return keys
+
+    def _is_open(self, pair: Decoded) -> bool:
+        return pair[0].position < self._failed_at.get(pair[0].ordering_key, inf)
+
+    def _fail(self, entry: Entry, error: BaseException) -> None:
+        if entry.position < self._failed_at.get(entry.ordering_key, inf):
+            self._failed_at[entry.ordering_key] = entry.position
+            self._on_failure(entry, error)
+
+
+def time_order(event: Event) -> str:
+    """The sort key for a projector that asks for time order: time, then version, then id."""
+    instant, event_id = event.time_stamp.split(" ", 1)
+    return f"{instant} {event.aggregate_version or 0:010} {event_id}"

@@ -1,0 +1,141 @@
+"""Formulas over a row's columns. They are written as Python expressions, and give the same value in Python and in SQL.
+
+A comparison with NULL is false, except that NULL equals None. Arithmetic on NULL gives NULL.
+"""
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+from models.errors import BadDeclaration
+from models.projection.row import SQL_TYPES, Row, Table
+
+_Operators = dict[type[ast.AST], tuple[str, Callable[[Any, Any], Any]]]
+_ARITHMETIC: _Operators = {ast.Add: ("+", operator.add), ast.Sub: ("-", operator.sub), ast.Mult: ("*", operator.mul)}
+_ORDERINGS: _Operators = {
+    ast.Lt: ("<", operator.lt),
+    ast.LtE: ("<=", operator.le),
+    ast.Gt: (">", operator.gt),
+    ast.GtE: (">=", operator.ge),
+}
+_NUMBERS = {"bigint", "double precision"}
+_ALLOWED = "use columns, numbers, text in quotes, None, + - * //, comparisons, `in (...)`, `and`, `or` and `not`"
+
+
+@dataclass(frozen=True)
+class Formula:
+    sql_type: str | None  # None for the literal None.
+    sql: str
+    of: Callable[[Row], Any]
+
+
+def formula(table: Table, text: str) -> Formula:
+    if not isinstance(text, str):
+        raise BadDeclaration(f'write it as text, such as "total_reviews > 0", not as a {type(text).__name__}')
+    try:
+        return _compiled(table, ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, ValueError):
+        raise BadDeclaration(f"{text!r} is not a Python expression; {_ALLOWED}") from None
+
+
+def condition(part: Formula) -> Formula:
+    if part.sql_type != "boolean":
+        raise BadDeclaration("a condition must be true or false; compare the value, as in `total_reviews > 0`")
+    return Formula("boolean", f"({part.sql} IS TRUE)", lambda row: part.of(row) is True)
+
+
+def whole_number(part: Formula) -> Formula:
+    """A condition is 1 where it holds."""
+    if part.sql_type == "boolean":
+        return Formula("bigint", f"({part.sql} IS TRUE)::int::bigint", lambda row: int(part.of(row) is True))
+    if part.sql_type != "bigint":
+        raise BadDeclaration(
+            f"only whole numbers can be summed or computed with, not {part.sql_type}: a sum of floats depends on order"
+        )
+    return part
+
+
+def _compiled(table: Table, node: ast.expr) -> Formula:
+    match node:
+        case ast.Name(id=name):
+            return _column(table, name)
+        case ast.Constant(value=value):
+            return _literal(value)
+        case ast.UnaryOp(op=ast.USub(), operand=ast.Constant(value=int() | float() as number)):
+            return _literal(-number)
+        case ast.UnaryOp(op=ast.Not()):
+            return _negated(condition(_compiled(table, node.operand)))
+        case ast.BoolOp():
+            return _joined(
+                [condition(_compiled(table, one)) for one in node.values], every=isinstance(node.op, ast.And)
+            )
+        case ast.BinOp(op=ast.FloorDiv(), right=ast.Constant(value=int() as divisor)) if divisor > 0:
+            left = whole_number(_compiled(table, node.left))
+            sql = f"(({left.sql} - ({left.sql} % {divisor:d} + {divisor:d}) % {divisor:d}) / {divisor:d})"
+            return Formula("bigint", sql, _unless_null(operator.floordiv, left, _literal(divisor), None))
+        case ast.BinOp() if type(node.op) in _ARITHMETIC:
+            left, right = (whole_number(_compiled(table, side)) for side in (node.left, node.right))
+            sign, function = _ARITHMETIC[type(node.op)]
+            return Formula("bigint", f"({left.sql} {sign} {right.sql})", _unless_null(function, left, right, None))
+        case ast.Compare():
+            steps = zip(node.ops, pairwise([node.left, *node.comparators]), strict=True)
+            return _joined([_comparison(table, op, *sides) for op, sides in steps], every=True)
+    raise BadDeclaration(f"`{ast.unparse(node)}` cannot be used; {_ALLOWED}")
+
+
+def _column(table: Table, name: str) -> Formula:
+    for column in table.columns:
+        if column.name == name:
+            return Formula(column.sql_type, f'"{name}"', operator.attrgetter(name))
+    if isinstance(named := getattr(table.row, "formulas", None), Mapping) and name in named:
+        return formula(table, named[name])
+    raise BadDeclaration(f"{table.row.__name__} has no column {name}; it has {', '.join(table.row.__struct_fields__)}")
+
+
+def _literal(value: Any) -> Formula:
+    if value is None:
+        return Formula(None, "NULL", lambda _: None)
+    if type(value) not in SQL_TYPES or "\0" in str(value) or (type(value) is float and not math.isfinite(value)):
+        raise BadDeclaration(f"{value!r} cannot be used; {_ALLOWED}")
+    escaped = str(value).replace("\\", "\\\\").replace("'", "''")
+    return Formula(SQL_TYPES[type(value)], f"E'{escaped}'::{SQL_TYPES[type(value)]}", lambda _: value)
+
+
+def _comparison(table: Table, op: ast.cmpop, one: ast.expr, other: ast.expr) -> Formula:
+    if isinstance(op, ast.In | ast.NotIn):
+        if not (isinstance(other, ast.Tuple | ast.List | ast.Set) and other.elts):
+            raise BadDeclaration(f"`in` needs a list of values, not `{ast.unparse(other)}`")
+        among = _joined([_comparison(table, ast.Eq(), one, value) for value in other.elts], every=False)
+        return among if isinstance(op, ast.In) else _negated(among)
+    left, right = _compiled(table, one), _compiled(table, other)
+    types = {left.sql_type, right.sql_type}
+    if type(op) in _ORDERINGS and (types <= _NUMBERS or types in ({"date"}, {"timestamptz"})):
+        sign, function = _ORDERINGS[type(op)]
+        return Formula(
+            "boolean", f"(({left.sql} {sign} {right.sql}) IS TRUE)", _unless_null(function, left, right, False)
+        )
+    if type(op) in _ORDERINGS or not (types <= _NUMBERS or len(types - {None}) == 1):
+        raise BadDeclaration(f"`{ast.unparse(one)}` and `{ast.unparse(other)}` cannot be compared in this way")
+    same = Formula(
+        "boolean", f"({left.sql} IS NOT DISTINCT FROM {right.sql})", lambda row: left.of(row) == right.of(row)
+    )
+    return same if isinstance(op, ast.Eq | ast.Is) else _negated(same)
+
+
+def _unless_null(
+    function: Callable[[Any, Any], Any], left: Formula, right: Formula, instead: Any
+) -> Callable[[Row], Any]:
+    return lambda row: instead if None in (sides := (left.of(row), right.of(row))) else function(*sides)
+
+
+def _negated(part: Formula) -> Formula:
+    return Formula("boolean", f"(NOT {part.sql})", lambda row: not part.of(row))
+
+
+def _joined(parts: list[Formula], *, every: bool) -> Formula:
+    sql = (" AND " if every else " OR ").join(part.sql for part in parts)
+    return Formula("boolean", f"({sql})", lambda row: (all if every else any)(part.of(row) for part in parts))

@@ -1,0 +1,168 @@
+"""Declaring reactions to a table's rows: a mirror keeps an outside copy of them, and a notify sends messages."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
+from datetime import datetime
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction, signature
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from models.errors import BadDeclaration
+from models.events.calendar import Calendar
+from models.events.envelope import MAX_ID_LENGTH
+from models.events.keys import digest_of
+from models.projection.projector import check_name
+from models.projection.row import Key, Row, source_of
+from models.projection.senders import Sender
+
+MAX_MESSAGES_PER_ROW = 1000
+MAX_BODY_BYTES = 1_000_000
+_LIMITS = {"version": 2**31 - 1, "time_limit": 3600, "first_delay": 86_400, "last_delay": 86_400}
+_COUNTS = {"concurrency": 64, "batch_size": 10_000}
+
+
+class RetryAfter(Exception):
+    """Raised by a sender when the receiver asks for a pause. The whole reaction waits that many seconds."""
+
+    def __init__(self, seconds: float, reason: str = "the receiver asked for a pause") -> None:
+        super().__init__(reason)
+        self.seconds = float(seconds)
+
+
+@dataclass(frozen=True)
+class Message:
+    """Each name is sent once for each ordering key: not before `at`, and not after `until`."""
+
+    name: str
+    body: Any = None
+    _: KW_ONLY
+    at: datetime | None = None
+    until: datetime | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and 0 < len(self.name) <= MAX_ID_LENGTH and "\0" not in self.name):
+            raise ValueError(f"a message's name must be text of 1 to {MAX_ID_LENGTH} characters")
+        self.name.encode()  # It raises for a lone surrogate.
+        for instant in (self.at, self.until):
+            if instant is not None and not (
+                isinstance(instant, datetime) and instant.tzinfo and 1 < instant.year < 9999
+            ):
+                raise ValueError(
+                    f"message {self.name!a}: at and until must be datetimes with a zone, before the year 9999"
+                )
+
+    @property
+    def json(self) -> str:
+        if len(data := msgspec.json.encode(self.body)) > MAX_BODY_BYTES:
+            raise ValueError(f"message {self.name!a}: its body is over the limit of {MAX_BODY_BYTES:,} bytes")
+        return data.decode()
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A message as its sender gets it. `id` is the same at every attempt, and `body` is made of JSON values."""
+
+    id: str
+    ordering_key: str
+    name: str
+    body: Any
+    traceparent: str | None = None
+
+    @property
+    def trace_headers(self) -> dict[str, str]:
+        return {"traceparent": self.traceparent} if self.traceparent else {}
+
+
+@dataclass(frozen=True)
+class RowChange:
+    """A row's present state, or None if it was deleted. A later change of the same row has a greater `version`."""
+
+    key: Key
+    row: Any
+    version: int
+
+
+@dataclass(eq=False)
+class Reaction:
+    """docs/reactions.md explains each option."""
+
+    name: str
+    of: type[Row]
+    _: KW_ONLY
+    version: int = 1
+    time_limit: float = 10.0
+    first_delay: float = 1.0
+    last_delay: float = 60.0
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        self.source = source_of(f"reaction {self.name}", self.of)
+        for option, most in (_LIMITS | _COUNTS).items():
+            whole = option == "version" or option in _COUNTS
+            if (
+                not isinstance(value := getattr(self, option, 1), int if whole else int | float)
+                or not 0 < value <= most
+            ):
+                wanted = "a whole number" if whole else "seconds"
+                raise BadDeclaration(f"reaction {self.name}: {option} must be {wanted} above 0, up to {most:,}")
+
+    @property
+    def kind(self) -> str:
+        return "mirror" if isinstance(self, Mirror) else "notify"
+
+    def delay(self, failures: int) -> float:
+        return min(self.first_delay * (1 << min(failures - 1, 40)), self.last_delay)
+
+    def id_of(self, ordering_key: str, name: str) -> str:
+        """Receivers deduplicate by it, so this can never change."""
+        return f"msg_{digest_of(chr(0).join((self.name, ordering_key, name))).hex()}"
+
+    def _check_function(self, function: Any, what: str, *, may_yield: bool = False) -> None:
+        if not callable(function) or iscoroutinefunction(function) or isasyncgenfunction(function):
+            raise BadDeclaration(f"reaction {self.name}: {what} must be a plain function, with no async")
+        if isgeneratorfunction(function) and not may_yield:
+            raise BadDeclaration(f"reaction {self.name}: {what} must not yield, or it would never run")
+
+
+@dataclass(eq=False)
+class Mirror(Reaction):
+    send: Callable[[list[RowChange]], object]
+    _: KW_ONLY
+    batch_size: int = 500
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_function(self.send, "send")
+
+
+@dataclass(eq=False)
+class Notify(Reaction):
+    """`messages` takes a row, and optionally the calendar, and gives the messages that the row's state calls for."""
+
+    messages: Callable[..., Iterable[Message] | None]
+    send: Sender | Callable[[Delivery], object]
+    _: KW_ONLY
+    concurrency: int = 8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_function(self.messages, "messages", may_yield=True)
+        if not isinstance(self.send, Sender):
+            self._check_function(self.send, "send")
+        self._arguments = len(signature(self.messages).parameters)
+        if self._arguments not in (1, 2):
+            raise BadDeclaration(f"reaction {self.name}: messages must take a row, and optionally a Calendar")
+
+    def called_for(self, row: Row, calendar: Calendar) -> dict[str, Message]:
+        """By name, in the order given."""
+        given: Any = self.messages(*(row, calendar)[: self._arguments])
+        found = [given] if isinstance(given, Message) else list(islice(given or (), MAX_MESSAGES_PER_ROW + 1))
+        if len(found) > MAX_MESSAGES_PER_ROW:
+            raise ValueError(f"a row calls for more than {MAX_MESSAGES_PER_ROW:,} messages, which is the limit")
+        if not all(isinstance(message, Message) for message in found):
+            raise TypeError(f"the messages of {self.name} must each be a Message")
+        if len(by_name := {message.name: message for message in found}) < len(found):
+            raise ValueError("a row calls for two messages of one name")
+        return by_name

@@ -1,1 +1,0 @@
-"""The built-in projectors. Their folds commute: sums, minima, maxima, sets, and "latest" kept with its stamp."""

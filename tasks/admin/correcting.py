@@ -1,0 +1,167 @@
+"""An operator's voids, restores and merges. Each only appends corrections, as any publisher could."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from typing import Any
+from uuid import uuid4
+
+from models.errors import Invalid
+from models.events.corrections import AMENDED, MERGED, VOIDED
+from models.events.documents import encoded, exact_value_of
+from models.events.envelope import EPOCH, RESERVED
+from models.events.keys import user_of
+from models.events.message import Message, Receipt
+from models.events.parsed import ALREADY_READ
+from tasks.admin import stored_events
+from tasks.admin.stored_events import Filter, Found
+from tasks.db import clock
+from tasks.db.errors import NotFound, Problem
+from tasks.ingest import intake
+from tasks.journal import aliases, browsing, entries, tombstones
+from tasks.repair import actions
+from tasks.runtime.arguments import key_of_user, named
+from tasks.runtime.service import Service
+
+_SAMPLE = 5
+_MAX_REASON = 1000
+
+
+@dataclass
+class Forecast:
+    events: int = 0
+    sample: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class Outcome:
+    corrected: int
+    rejected: int  # As by an inline rule. They are kept with the other rejected messages.
+    reasons: list[str]  # The first few.
+    position: int
+
+
+def pinned(service: Service, chosen: Filter) -> Filter:
+    """The filter without the events that arrive from now on, so that what was shown is what is corrected."""
+    if chosen.is_everything:
+        raise Problem("say which events: give their ids, or a filter")
+    head = entries.head(service.database)
+    return replace(chosen, to_position=head if chosen.to_position is None else min(head, chosen.to_position))
+
+
+def forecast(service: Service, chosen: Filter, *, restore: bool) -> Forecast:
+    found = Forecast()
+    for page in _open(service, chosen, restore):
+        found.events += len(page)
+        found.sample += [stored_events.summary(service, one) for one in page[: _SAMPLE - len(found.sample)]]
+    return found
+
+
+def correct(service: Service, chosen: Filter, reason: str | None, *, restore: bool) -> Outcome:
+    """Void the events, or restore them to what was first sent. Repeating it corrects only those that are left."""
+    with actions.recording(service, "restore" if restore else "void", chosen=chosen, reason=reason) as entry:
+        outcome = _correct(service, chosen, reason, restore)
+        entry["ok"] = not outcome.rejected
+    return outcome
+
+
+def _correct(service: Service, chosen: Filter, reason: str | None, restore: bool) -> Outcome:
+    outcome = Outcome(0, 0, [], entries.head(service.database))
+    for page in _open(service, pinned(service, chosen), restore):
+        now = clock.now(service.database)
+        ordered = page if restore else reversed(page)  # Under an inline rule, later events can depend on earlier ones.
+        receipt = _append(service, [_correction(found, now, restore) for found in ordered], reason)
+        outcome.corrected += receipt.accepted
+        outcome.rejected += len(receipt.rejections)
+        outcome.reasons += [one.reason for one in receipt.rejections[: _SAMPLE - len(outcome.reasons)]]
+        outcome.position = receipt.position
+    return outcome
+
+
+def _open(service: Service, chosen: Filter, restore: bool) -> Iterator[list[Found]]:
+    def would_change(found: Found) -> bool:
+        event, correction = found
+        if event.event_type.startswith(RESERVED):
+            if chosen.event_ids:
+                raise Problem(f"{event.event_id!r} is a correction, which cannot be corrected; name the event itself")
+            return False
+        if not restore:
+            return correction is None or correction.event_type is not None
+        return correction is not None and not (correction.replacement and _same(correction.replacement.text, found))
+
+    pages = stored_events.pages(service, service.database, chosen)
+    return filter(None, (list(filter(would_change, page)) for page in pages))
+
+
+def _as_first_sent(found: Found) -> Any:
+    try:
+        return exact_value_of(found[0].text) | {"event_type": found[0].event_type}
+    except (Invalid, TypeError):
+        raise Problem(f"the event at position {found[0].position} is damaged, so it cannot be restored") from None
+
+
+def _same(text: str, found: Found) -> bool:
+    return bool(exact_value_of(text) == _as_first_sent(found))
+
+
+def _correction(found: Found, now: datetime, restore: bool) -> dict[str, Any]:
+    """It must be later than the one in effect, whose sender's clock may have been ahead."""
+    event, earlier = found
+    at = max(now, EPOCH + timedelta(microseconds=int(earlier.stamp.split()[0]) + 1)) if earlier else now
+    if restore:
+        return {"event_type": AMENDED, "occurred_at": at, "event": _as_first_sent(found)}
+    return {
+        "event_type": VOIDED,
+        "occurred_at": at,
+        "voided_event_id": event.event_id,
+        "ordering_key": event.ordering_key,
+    }
+
+
+def _append(service: Service, events: list[dict[str, Any]], reason: str | None) -> Receipt:
+    if reason is not None and not (isinstance(reason, str) and len(reason) <= _MAX_REASON):
+        raise Problem(f"the reason must be text of at most {_MAX_REASON:,} characters")
+    whole = (event | {"event_id": str(uuid4()), "reason": reason} for event in events)
+    return intake.append(service, [Message(encoded(event), {ALREADY_READ: "true"}) for event in whole])
+
+
+def merge_forecast(service: Service, user_id: str, into_user_id: str) -> dict[str, Any]:
+    """Raises `Problem` if the merge cannot be done."""
+    database, old, into = service.database, key_of_user(user_id), key_of_user(into_user_id)
+    known = aliases.of_keys(database, [old, into])
+    if old == into:
+        raise Problem("name two different users")
+    if gone := tombstones.erased(database, [old, into]):
+        raise Problem(f"{named(min(gone))} was erased")
+    try:
+        is_new = known.merge(old, into)
+    except Invalid as invalid:
+        raise Problem(f"{named(old)} cannot be merged into {named(into)}: {invalid}") from None
+    final, head = known.resolved(into), entries.head(database)
+    moving, present = (len(browsing.positions_of(database, [key], 0, head)) for key in (old, final))
+    if not moving and not present:
+        raise NotFound(f"the journal has no events of {named(old)} or of {named(final)}; check the ids")
+    return {"into_user_id": user_of(final), "events": moving * is_new, "events_there": present, "done": not is_new}
+
+
+def erasure_forecast(service: Service, key: str) -> dict[str, Any]:
+    keys = aliases.of_person(service.database, key)
+    positions = browsing.positions_of(service.database, keys[:1], 0, entries.head(service.database))
+    return {"user_ids": list(map(user_of, keys)), "events": len(positions)}
+
+
+@actions.recorded("merge")
+def merge(service: Service, user_id: str, into_user_id: str, reason: str | None = None) -> dict[str, Any]:
+    if (found := merge_forecast(service, user_id, into_user_id))["done"]:
+        return found | {"position": entries.head(service.database)}
+    sent = {
+        "event_type": MERGED,
+        "occurred_at": clock.now(service.database),
+        "user_id": user_id,
+        "into_user_id": into_user_id,
+    }
+    if not (receipt := _append(service, [sent], reason)).accepted:
+        raise Problem(
+            f"nothing was merged: {receipt.rejections[0].reason if receipt.rejections else 'a user was erased'}"
+        )
+    return found | {"done": True, "position": receipt.position}

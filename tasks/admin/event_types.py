@@ -1,0 +1,36 @@
+"""Every event type that the journal holds, with what handles it and its notices."""
+
+from typing import Any
+
+from models.events.envelope import RESERVED, Event
+from tasks.ingest import notices
+from tasks.journal import lookup, survey
+from tasks.runtime.service import Service
+
+
+def noticed(service: Service) -> list[dict[str, Any]]:
+    """The notices, the latest first, each with the id of its latest event unless that was erased."""
+    found = notices.latest(service.database)
+    examples = {
+        one.position: one.event_id for one in lookup.identities(service.database, [one["position"] for one in found])
+    }
+    return [one | {"event_id": examples.get(one["position"])} for one in found]
+
+
+def received(service: Service) -> list[dict[str, Any]]:
+    by_type: dict[str, list[dict[str, Any]]] = {}
+    for one in noticed(service):
+        by_type.setdefault(one["event_type"], []).append(one)
+    return [
+        row | {"handled_by": _handlers(service, row["event_type"]), "notices": by_type.get(row["event_type"], [])}
+        for row in survey.types(service.database)
+    ]
+
+
+def _handlers(service: Service, event_type: str) -> list[str]:
+    registry = service.registry
+    if event_type.startswith(RESERVED):
+        return [one.name for one in registry.with_rows()]
+    event_class = registry.parser.codec.classes.get(event_type)
+    lasting = [name for name, one in registry.projectors.items() if event_class in one.folds]
+    return lasting + [name for name, one in registry.live.items() if event_class in one.folds or Event in one.folds]

@@ -1,0 +1,116 @@
+"""Exporting the journal as JSON Lines that `ingest` takes, and everything that is held on one person."""
+
+import re
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from models.errors import Invalid
+from models.events.anonymous import Anonymiser
+from models.events.corrections import MOVED, VOIDED
+from models.events.documents import as_object, encoded, exact_value_of
+from models.events.keys import user_of
+from models.events.message import Message
+from models.events.parsed import ALREADY_READ, DISCARDED_BY, VERBATIM
+from models.events.parsing import Parser
+from tasks.admin import stored_events
+from tasks.admin.stored_events import Filter
+from tasks.db.database import Statements
+from tasks.db.errors import NotFound
+from tasks.journal import aliases, append_lock, tombstones
+from tasks.repair import erasure
+from tasks.repair.selection import with_message
+from tasks.runtime.arguments import named
+from tasks.runtime.service import Service
+
+_ERASED = re.compile(rb'\{"projections_erased":"([0-9a-f]{32})"\}')
+_READER_SECONDS = 3600  # How long whoever reads the export may pause.
+_DISCARDS = "SELECT position, projector FROM projection_engine.discards ORDER BY projector"
+_LETTERS = "SELECT * FROM projection_engine.dead_letters WHERE ordering_key = ANY(%s::text[]) ORDER BY id"
+_REJECTED = "SELECT * FROM projection_engine.rejected WHERE user_ids && %s::text[] ORDER BY id"
+
+
+def lines(
+    service: Service, chosen: Filter, on_damaged: Callable[[int, str], object], *, anonymise: bool
+) -> Iterator[bytes]:
+    """From one snapshot. A full export starts with the digests of the erased keys, unless it is anonymised."""
+    parser = service.registry.parser
+    disguised = Anonymiser(parser.types, secrets.token_bytes(32)).event if anonymise else dict
+    with service.database.transaction(snapshot=True, idle=_READER_SECONDS) as tx:
+        for digest in tombstones.digests(tx) if chosen.is_everything and not anonymise else ():
+            yield encoded({"projections_erased": digest})
+        discarded = defaultdict(list)
+        for position, projector in tx.rows(_DISCARDS):
+            discarded[position].append(projector)
+        for event, _ in (found for page in stored_events.pages(service, tx, chosen) for found in page):
+            if event.event_type != MOVED:
+                try:
+                    plain = as_object(exact_value_of(event.text)) | {"event_type": event.event_type}
+                    if anonymise and event.event_type == VOIDED and plain.get("user_id") is None:
+                        plain["ordering_key"] = event.ordering_key  # It may be in a field that is about to be dropped.
+                except Invalid as invalid:
+                    on_damaged(event.position, str(invalid))
+                else:
+                    yield _line(parser, disguised(plain), discarded.get(event.position, []))
+
+
+def _line(parser: Parser, plain: dict[str, Any], discarded_by: list[str]) -> bytes:
+    """The event alone, or in a carrier if it needs attributes to mean in the copy what it means here."""
+    data, attributes = encoded(plain), {DISCARDED_BY: ",".join(discarded_by)} if discarded_by else {}
+    with suppress(Invalid):
+        if not parser.parse(Message(data)).rewritten:
+            return encoded({"data": msgspec.Raw(data), "attributes": attributes}) if attributes else data
+    return encoded({"data": msgspec.Raw(data), "attributes": attributes | {ALREADY_READ: VERBATIM}})
+
+
+def importing(service: Service | None, batches: Iterable[list[Message]]) -> Iterator[list[Message]]:
+    """The batches without an export's lines for erased keys, which are stored here if there is a service."""
+    for batch in batches:
+        for message in batch:
+            message.imported = True
+        if batch and _ERASED.fullmatch(batch[0].data):  # They come first.
+            digests = [found[1].decode() for message in batch if (found := _ERASED.fullmatch(message.data))]
+            batch[:] = [message for message in batch if not _ERASED.fullmatch(message.data)]
+            if service:
+                with service.database.transaction() as tx:
+                    locked = append_lock.lock(service, tx)
+                    tombstones.add_finished(tx, digests)
+                    locked.has_tombstones = True
+                    locked.save(tx)
+        yield batch
+
+
+def of_person(service: Service, key: str) -> dict[str, Any]:
+    with service.database.transaction(snapshot=True, idle=_READER_SECONDS) as tx:
+        keys = aliases.of_person(tx, key)
+        users = [user_of(one) for one in keys]
+        pages = stored_events.pages(service, tx, Filter(ordering_key=key))
+        held: dict[str, Any] = {
+            "events": [
+                stored_events.summary(service, one) | stored_events.as_sent(one[0]) for page in pages for one in page
+            ],
+            "rows": _rows(tx, keys),
+            "dead_letters": [_without_digest(one) for one in tx.records(_LETTERS, [keys])],
+            "rejected": [_without_digest(one) for one in tx.records(_REJECTED, [users])],
+        }
+        for extension in service.registry.extensions:
+            held |= extension.held_on(tx, keys)
+    if not any(held.values()):
+        raise NotFound(f"the service holds nothing on {named(key)}")
+    return {"user_ids": users, **held}
+
+
+def _rows(tx: Statements, keys: list[str]) -> dict[str, list[dict[str, Any]]]:
+    ids, tables = [user_of(key) for key in keys], [one for _, own in erasure.tables_of(tx, keys[0]) for one in own]
+    found = {
+        name: tx.records(f'SELECT * FROM "{name}" WHERE "{column}" = ANY(%s::text[])', [ids]) for name, column in tables
+    }
+    return {name: rows for name, rows in sorted(found.items()) if rows}
+
+
+def _without_digest(record: dict[str, Any]) -> dict[str, Any]:
+    return with_message({name: value for name, value in record.items() if name != "digest"})

@@ -1,0 +1,85 @@
+"""Bringing a database up to date: a step of its own, which keeps no reader waiting for long."""
+
+from datetime import UTC, datetime
+from functools import partial
+
+import sqlalchemy as sa
+import tzdata
+
+from models.events.calendar import ZONE_NAMES, offset_periods
+from tasks.admin import registration
+from tasks.db import arrays, migrations, row_tables, schema_changes
+from tasks.db.errors import Problem
+from tasks.db.schema_changes import connected as connected
+from tasks.db.triggers import Step
+from tasks.projection import rollups
+from tasks.runtime.service import Service
+
+ZONE_YEARS = 12
+
+_SET_CALENDAR = """
+    INSERT INTO projection_engine.calendar (study_timezone, day_starts_at) VALUES (%s, %s) ON CONFLICT DO NOTHING
+"""
+_ZONES_VERSION = "SELECT zones_version FROM projection_engine.calendar"
+_NEW_ZONES = "UPDATE projection_engine.calendar SET zones_version = %(version)s WHERE zones_version <> %(version)s"
+_SET_OFFSETS = """
+    DELETE FROM projection_engine.zone_offsets;
+    INSERT INTO projection_engine.zone_offsets
+    SELECT zone, coalesce(since, '-infinity'), seconds * interval '1 second'
+    FROM unnest(%s::text[], %s::timestamptz[], %s::float[]) AS sent (zone, since, seconds)
+"""
+
+
+def migrate(
+    service: Service, *, adopt_calendar: bool = False, lock_wait: float = schema_changes.DEADLINE_SECONDS
+) -> None:
+    """`lock_wait` is how many seconds each step may keep trying for its locks."""
+    database, failure = service.database, "the migration failed and changed nothing"
+    for index in schema_changes.apply(database, partial(_change_schema, service), lock_wait, failure):
+        # On its own, a build blocks only writers. After an ALTER TABLE, readers would wait for it too.
+        failure = f"the migration made its other changes to the schema, but not the index {index.name}"
+        schema_changes.apply(database, partial(index.create, checkfirst=True), lock_wait, failure)
+    _record_calendar(service)
+    registration.register(service)
+    if adopt_calendar:
+        registration.adopt_calendar(service)
+    registration.check(service)
+    for name in rollups.unfilled(service, database):
+        rollups.mend(service, service.registry.rollups[name])
+
+
+def _change_schema(service: Service, connection: sa.Connection) -> list[sa.Index]:
+    tx = schema_changes.statements_on(connection)
+    if (encoding := tx.value("SHOW server_encoding")) != "UTF8":
+        raise Problem(f"the database's encoding is {encoding}, and events can hold any text; create it as UTF8")
+    if not migrations.up_to_date(tx):
+        migrations.upgrade(connection)
+    steps = trigger_steps(service, connection)
+    indexes = row_tables.create_missing(connection, service.registry.tables, service.registry.views)
+    for _, apply in steps:
+        apply()
+    return indexes
+
+
+def trigger_steps(service: Service, connection: sa.Connection) -> list[Step]:
+    of_extensions = (step for one in service.registry.extensions for step in one.schema_steps(service, connection))
+    return [*rollups.schema_steps(service, connection), *of_extensions]
+
+
+def _record_calendar(service: Service) -> None:
+    """The offsets take a while to work out, so that is done before any lock is taken."""
+    calendar, year = service.settings.calendar, datetime.now(UTC).year
+    if service.database.value(_ZONES_VERSION) == (
+        version := f"{tzdata.IANA_VERSION}, {len(ZONE_NAMES)} zones, from {year}"
+    ):
+        return
+    start, end = datetime(year - 1, 12, 1, tzinfo=UTC), datetime(year + ZONE_YEARS, 1, 1, tzinfo=UTC)
+    periods = [
+        (name, since, offset.total_seconds())
+        for name in ZONE_NAMES
+        for since, offset in offset_periods(name, start, end)
+    ]
+    with service.database.transaction(by_key=False) as tx:
+        tx.run(_SET_CALENDAR, [calendar.timezone, calendar.day_starts_at])
+        if tx.run(_NEW_ZONES, {"version": version}).rowcount:
+            tx.run(_SET_OFFSETS, arrays.columns(periods))

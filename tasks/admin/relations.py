@@ -1,0 +1,68 @@
+"""The declared tables, views and rollups, which are all that the API may read of a database that can be shared."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from models.projection.projector import Projector
+from models.projection.rollup import Rollup
+from models.projection.row import Column, Table
+from tasks.db.errors import NotFound, Problem
+from tasks.runtime.service import Service
+
+_COLUMNS = """
+    SELECT attname, replace(format_type(atttypid, NULL), 'timestamp with time zone', 'timestamptz'), true
+    FROM pg_attribute WHERE attrelid = to_regclass(quote_ident(%s)) AND attnum > 0 ORDER BY attnum
+"""
+
+
+@dataclass
+class Relation:
+    name: str
+    kind: Literal["table", "view", "rollup"]
+    columns: list[Column]
+    key: list[str]  # Empty for a view that declares none.
+    owner: str | None  # The column that says whose row it is. For a view or a rollup that is `user_id`, if it has one.
+    shared: bool  # Whether a token that is for one user may read all its rows.
+
+    def column(self, name: str) -> Column | None:
+        return next((one for one in self.columns if one.name == name), None)
+
+
+def _declared(service: Service) -> Iterator[tuple[str, Projector | Rollup, Table | None]]:
+    for one in (*service.registry.with_rows(), *service.registry.rollups.values()):
+        assert isinstance(one, Projector | Rollup)
+        yield from ((table.name, one, table) for table in (one.tables if isinstance(one, Projector) else [one.table]))
+        yield from ((view, one, None) for view in one.views)
+
+
+def every(service: Service) -> list[Relation]:
+    return sorted((_relation(service, *one) for one in _declared(service)), key=lambda one: one.name)
+
+
+def named(service: Service, name: str) -> Relation:
+    if not (found := next((one for one in _declared(service) if one[0] == name), None)):
+        raise NotFound(f"no table, view or rollup called {name!r} is declared; see GET /api/tables")
+    return _relation(service, *found)
+
+
+def _relation(service: Service, name: str, declarer: Projector | Rollup, table: Table | None) -> Relation:
+    shared = declarer.shared is True or name in (declarer.shared or ())
+    if table and isinstance(declarer, Projector):
+        return Relation(name, "table", list(table.columns), list(table.key), table.owner, shared)
+    columns = list(table.columns) if table else [Column(*row) for row in service.database.rows(_COLUMNS, [name])]
+    if not columns:
+        raise Problem(f"the view {name} does not exist yet; run `projections migrate`")
+    owner = "user_id" if any((one.name, one.sql_type) == ("user_id", "text") for one in columns) else None
+    key = list(table.key if table else declarer.view_keys.get(name, ()))
+    if unknown := set(key).difference(one.name for one in columns):
+        raise Problem(
+            f"view_keys names {min(unknown)}, which {name} does not have; correct it, or run `projections migrate`"
+        )
+    columns = [replace(one, nullable=False) if one.name in key else one for one in columns]
+    return Relation(name, "rollup" if table else "view", columns, key, owner, shared)
+
+
+def quoted(name: str) -> str:
+    """For a statement that takes parameters. A view's column can have any name."""
+    return '"' + name.replace('"', '""').replace("%", "%%") + '"'

@@ -1,0 +1,128 @@
+"""Following some ordering keys' rows: read them again, and compare them with what each follower was last given."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+
+from models.events.keys import digest_of, prefix_of
+from models.projection.row import Key, Table
+from tasks.admin.relations import Relation, quoted
+from tasks.db import arrays, rows
+from tasks.db.database import Statements
+from tasks.db.errors import Outage, Problem, Unwritable
+from tasks.journal import aliases
+from tasks.runtime.service import Service
+
+MAX_ROWS = 50_000  # Of one key, in one table.
+TIMEOUT_SECONDS = 2
+_encode = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
+
+_Rows = dict[str, bytes]  # Each row as JSON, by its id.
+
+
+@dataclass(eq=False)
+class Watch:
+    """One follower's view of one key in one relation."""
+
+    relation: Relation
+    ordering_key: str
+    known: dict[str, int] | None = None  # A hash of each row that it has, by the row's id.
+    changed: set[Key] | None = field(default=None)  # The rows to read again. None stands for all.
+
+    @property
+    def prefix(self) -> str:
+        return prefix_of(str(self.relation.owner))
+
+    @property
+    def owner(self) -> str:
+        return self.ordering_key.removeprefix(self.prefix)
+
+
+@dataclass
+class Update:
+    table: str
+    reset: bool  # Whether `rows` is all of them.
+    rows: dict[str, msgspec.Raw]
+    deleted: list[str]
+
+
+Asked = tuple[Watch, set[Key] | None]
+
+
+def updates(service: Service, asked: Sequence[Asked]) -> Iterator[tuple[Watch, Update | Problem]]:
+    """A watch whose rows are as they were is left out. A relation that cannot be read fails only its own watches."""
+    by_relation = defaultdict[str, list[Asked]](list)
+    for one in asked:
+        by_relation[one[0].relation.name].append(one)
+    for name, own in by_relation.items():
+        try:
+            found = list(_read(service, own))
+        except (Problem, Unwritable) as error:
+            kind = Outage if isinstance(error, Outage) else Problem
+            yield from ((watch, kind(f"{name} cannot be read: {error}")) for watch, _ in own)
+        else:
+            yield from ((watch, update) for watch, now, ids in found if (update := _compared(watch, now, ids)))
+
+
+def _read(service: Service, asked: list[Asked]) -> Iterator[tuple[Watch, _Rows, list[str] | None]]:
+    """Each watch, its rows that were found, and the ids that were looked for if that was not all of them."""
+    relation, whole = asked[0][0].relation, [watch for watch, keys in asked if keys is None]
+    with service.database.transaction(snapshot=True, by_key=relation.kind == "table") as tx:
+        tx.run(f"SET LOCAL statement_timeout = {TIMEOUT_SECONDS * 1000}")
+        if whole:
+            merged = aliases.of_keys(tx, {watch.ordering_key for watch in whole})
+            for watch in whole:
+                watch.ordering_key = merged.resolved(watch.ordering_key)
+            owned = _owned(tx, relation, {watch.owner for watch in whole})
+            yield from ((watch, owned.get(watch.owner, {}), None) for watch in whole)
+        if some := [(watch, keys) for watch, keys in asked if keys]:
+            found = rows.load(tx, table_named(service, relation.name), {key for _, keys in some for key in keys})
+            for watch, keys in some:
+                yield watch, {_id(key): _json(found[key]) for key in keys if key in found}, list(map(_id, keys))
+
+
+def table_named(service: Service, name: str) -> Table:
+    return next(table for table in service.registry.tables if table.name == name)
+
+
+def _json(row: msgspec.Struct) -> bytes:
+    return _encode(msgspec.structs.asdict(row))
+
+
+def _id(key: Iterable[Any]) -> str:
+    return _encode([part.astimezone(UTC) if isinstance(part, datetime) else part for part in key]).decode()
+
+
+def _owned(tx: Statements, relation: Relation, owners: set[str]) -> dict[str, _Rows]:
+    """Without a key, a row's id is a digest of the row, with a number in case the view has it twice."""
+    columns = ", ".join(quoted(one.name) for one in relation.columns)
+    own = f'SELECT {columns} FROM "{relation.name}" WHERE "{relation.owner}" = "Owner" LIMIT {MAX_ROWS + 1}'
+    found, seen = defaultdict[str, _Rows](dict), Counter[bytes]()
+    for row in tx.records(f'SELECT own.* FROM unnest(%s::text[]) "Owner", LATERAL ({own}) own', [arrays.array(owners)]):
+        data = _encode(row)
+        if relation.key:
+            row_id = _id(row[name] for name in relation.key)
+        else:
+            seen[data] += 1
+            row_id = f"{digest_of(data.decode())[:8].hex()}-{seen[data]}"
+        found[row[str(relation.owner)]][row_id] = data
+    return found
+
+
+def _compared(watch: Watch, found: _Rows, looked_for: list[str] | None) -> Update | Problem | None:
+    reset, known = watch.known is None, watch.known or {}
+    changed = {row_id: data for row_id, data in found.items() if known.get(row_id) != hash(data)}
+    deleted = [one for one in (known if looked_for is None else looked_for) if one in known and one not in found]
+    known.update((row_id, hash(data)) for row_id, data in changed.items())
+    for row_id in deleted:
+        del known[row_id]
+    watch.known = known
+    if len(known) > MAX_ROWS:
+        return Problem(f"the key has over {MAX_ROWS:,} rows in {watch.relation.name}; read them in pages")
+    if reset or changed or deleted:
+        return Update(watch.relation.name, reset, {name: msgspec.Raw(data) for name, data in changed.items()}, deleted)
+    return None

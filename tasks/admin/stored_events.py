@@ -1,0 +1,174 @@
+"""Finding stored events, and saying what became of one."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass
+from datetime import datetime
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from models.errors import Invalid
+from models.events.calendar import Calendar
+from models.events.codec import Codec
+from models.events.corrections import Correction
+from models.events.documents import fields_of
+from models.events.envelope import RESERVED
+from models.events.message import Entry
+from models.projection.projector import Projector
+from tasks.db.database import Statements
+from tasks.db.errors import NotFound, Problem
+from tasks.journal import aliases, browsing, corrections, entries, lookup
+from tasks.journal.stored_text import Whole
+from tasks.projection import checkpoints, reconcile
+from tasks.projection.from_scratch import discards
+from tasks.runtime.arguments import checked_id, checked_serial, checked_time, key_of
+from tasks.runtime.service import Service
+
+_SEARCH_SECONDS = 2
+
+Found = tuple[Whole, Correction | None]  # An event, and the correction that is in effect for it.
+
+
+@dataclass(frozen=True)
+class Filter:
+    """Every part that is given must match the event as it was sent. A range of times excludes its end."""
+
+    event_ids: Sequence[str] = ()
+    ordering_key: str | None = None
+    event_type: str | None = None
+    item_id: str | None = None
+    from_position: int | None = None
+    to_position: int | None = None
+    since: datetime | None = None
+    until: datetime | None = None
+    received_since: datetime | None = None
+    received_until: datetime | None = None
+
+    @classmethod
+    def of(cls, calendar: Calendar, user_id: Any = None, ordering_key: Any = None, **parts: Any) -> "Filter":
+        """From what an operator gave, with times as text."""
+        if unknown := parts.keys() - cls.__dataclass_fields__.keys():
+            raise Problem(f"there is no filter {min(unknown)!r}")
+        if not isinstance(ids := parts.pop("event_ids", ()), list | tuple):
+            raise Problem("event_ids must be a list")
+        checks: dict[str, Callable[[str, Any], Any]] = {
+            "type": checked_id,
+            "id": checked_id,
+            "position": checked_serial,
+        }
+        given = {name: value for name, value in parts.items() if value is not None}
+        checked = {
+            name: checks.get(name.split("_")[-1], partial(checked_time, calendar))(name, given[name]) for name in given
+        }
+        return cls(tuple(checked_id("an event_id", one) for one in ids), key_of(user_id, ordering_key), **checked)
+
+    @property
+    def is_everything(self) -> bool:
+        return all(part in (None, ()) for part in astuple(self))
+
+    def matches_content(self, codec: Codec, event: Entry | Whole) -> bool:
+        """An event that cannot be read matches no item or time."""
+        try:
+            if self.item_id is not None and str(fields_of(event.text).get("item_id")) != self.item_id:
+                return False
+            if self.since is None and self.until is None:
+                return True
+            at = codec.envelope(event.event_type, event.text).occurred_at
+        except Invalid:
+            return False
+        return (self.since is None or at >= self.since) and (self.until is None or at < self.until)
+
+
+def pages(service: Service, tx: Statements, chosen: Filter) -> Iterator[list[Found]]:
+    yield from _pages_at(service, tx, chosen, _positions(tx, chosen))
+
+
+def _pages_at(service: Service, tx: Statements, chosen: Filter, positions: Sequence[int]) -> Iterator[list[Found]]:
+    codec, received = service.registry.parser.codec, (chosen.received_since, chosen.received_until)
+    for page in browsing.pages(tx, positions, chosen.event_type, received):
+        if page := [event for event in page if chosen.matches_content(codec, event)]:
+            effect = corrections.of_events(tx, [event.position for event in page])
+            yield [(event, effect.get(event.position)) for event in page]
+
+
+def stretch(
+    service: Service, chosen: Filter, limit: int, newest_first: bool
+) -> tuple[list[dict[str, Any]], int | None]:
+    """A page of summaries, and the position that the next starts at. A long search ends early, with what it has."""
+    positions, found = _positions(service.database, chosen)[:: -1 if newest_first else 1], list[Found]()
+    start, size, ends = 0, limit + 1, monotonic() + _SEARCH_SECONDS
+    while start < len(positions) and len(found) <= limit and monotonic() < ends:
+        part = sorted(positions[start : start + size])
+        own = [one for page in _pages_at(service, service.database, chosen, part) for one in page]
+        found += reversed(own) if newest_first else own
+        start, size = start + size, min(2 * size, 2000)
+    following = found[limit][0].position if found[limit:] else positions[start] if start < len(positions) else None
+    return [summary(service, one) for one in found[:limit]], following
+
+
+def _positions(tx: Statements, chosen: Filter) -> Sequence[int]:
+    head = entries.head(tx)
+    after, through = max((chosen.from_position or 1) - 1, 0), head if chosen.to_position is None else chosen.to_position
+    found: Sequence[int] = range(after + 1, min(through, head) + 1)
+    if chosen.ordering_key is not None:
+        found = browsing.positions_of(tx, aliases.of_person(tx, chosen.ordering_key), after, through)
+    if chosen.event_ids:
+        named = {one.event_id: one.position for one in lookup.identities_of(tx, chosen.event_ids)}
+        if unknown := [one for one in chosen.event_ids if one not in named]:
+            raise NotFound(f"the journal has no event {unknown[0]!r}; see `projections rejected list`")
+        return sorted(position for position in named.values() if position in found)
+    return found
+
+
+def summary(service: Service, found: Found) -> dict[str, Any]:
+    event, correction = found
+    names = ("position", "event_id", "event_type", "ordering_key")
+    times = {"occurred_at": occurred_at(service, event), "received_at": event.received_at}
+    return {name: getattr(event, name) for name in names} | times | {"corrected": state_of(correction)}
+
+
+def state_of(correction: Correction | None) -> str | None:
+    return None if correction is None else "voided" if correction.event_type is None else "amended"
+
+
+def occurred_at(service: Service, event: Entry | Whole) -> datetime | None:
+    with suppress(Invalid):
+        return service.registry.parser.codec.envelope(event.event_type, event.text).occurred_at
+    return None
+
+
+def as_sent(event: Whole) -> dict[str, Any]:
+    original = event.text if event.original is None else bytes(event.original).decode(errors="backslashreplace")
+    return {"plain": event.text, "original": original, "attributes": json.loads(event.attributes or "{}")}
+
+
+def show(service: Service, event_id: str) -> dict[str, Any]:
+    with service.database.transaction(snapshot=True) as tx:
+        [[(event, correction)]] = pages(service, tx, Filter([checked_id("the event_id", event_id)]))
+        naming = [one for page in browsing.pages(tx, sorted(corrections.naming(tx, event.position))) for one in page]
+        in_effect = correction and correction.event_id
+        listed = [
+            summary(service, (one, None)) | {"in_effect": one.event_id == in_effect, "plain": one.text}
+            for one in naming
+        ]
+        outcomes = {one.name: _outcome(tx, one, event, correction) for one in service.registry.with_rows()}
+    return summary(service, (event, correction)) | as_sent(event) | {"corrections": listed, "projectors": outcomes}
+
+
+def _outcome(tx: Statements, projector: Projector, event: Whole, correction: Correction | None) -> str:
+    key, types = event.ordering_key, projector.event_types or ()
+    is_correction = event.event_type.startswith(RESERVED) and projector.owns(key)
+    if not (is_correction or event.event_type in types or (correction and correction.event_type in types)):
+        return "skipped: it has no fold for the type"
+    if event.position in discards(tx, projector, [key]).get(key, ()):
+        return "skipped: discarded"
+    through = reconcile.positions(tx, projector, [key]).get(key, 0)
+    if event.position > through:
+        return "held: its key is parked" if key in checkpoints.parked_keys(tx, projector) else "waiting"
+    applied = corrections.of_keys(tx, {key: through}).get(event.position)
+    pending = "" if applied == correction else "; a correction is waiting"
+    if applied is None:
+        return f"applied{pending}"
+    return f"{'applied: as' if applied.event_type in types else 'skipped:'} {state_of(applied)}{pending}"

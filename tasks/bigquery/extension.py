@@ -1,0 +1,83 @@
+"""What the BigQuery sync adds to the engine."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from sqlalchemy import Connection
+
+from models.events.keys import user_of
+from models.projection.changes import Change
+from tasks.bigquery import erasure, rollups, switch
+from tasks.bigquery.changes import queue_rows
+from tasks.bigquery.journal_export import ANALYTICS, EVENTS, queue_entries, queue_rewritten
+from tasks.bigquery.settings import BIGQUERY_QUEUE, SyncSettings
+from tasks.bigquery.status import status
+from tasks.db.database import Transaction
+from tasks.db.triggers import Step
+from tasks.runtime.extension import Extension, Finding, Report, Sink, Verdict
+from tasks.runtime.plurals import counted
+from tasks.runtime.service import Service
+
+MOST_FAILED, MOST_OVERDUE = 10, 500
+_METRICS = {
+    "bq_pending_rows": ((), "Rows waiting for BigQuery."),
+    "bq_overdue_rows": ((), "Rows that have waited for BigQuery for longer than two flush intervals."),
+    "bq_failed_rows": ((), "Rows that BigQuery refused, or that ran out of retries."),
+    "bq_latency_seconds": ((), "How long the oldest pending row has waited for BigQuery."),
+    "bq_pending_erasures": ((), "Erased users whose rows are not yet deleted from BigQuery."),
+}
+
+
+@dataclass
+class BigQueryHealth:
+    status: Verdict
+    reasons: list[str]
+    pending: int
+    overdue: int
+    failed: int
+    latency_seconds: float
+    last_sync_at: str | None
+
+
+class BigQuerySync(Extension):
+    def __init__(self, settings: SyncSettings) -> None:
+        self._enabled = bool(settings.bq_sync_enabled)
+        super().__init__(BIGQUERY_QUEUE, self._enabled, "projections.bq_*", metrics=_METRICS, exports=[EVENTS])
+        self.periodic = {"bq_flush": settings.bq_sync_interval_seconds}
+        self.sinks = [Sink(ANALYTICS, feed=queue_entries)] if self._enabled else []
+        self.default_fields = {"bigquery": None}
+
+    def schema_steps(self, service: Service, connection: Connection) -> Iterable[Step]:
+        return rollups.schema_steps(service, connection)
+
+    def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
+        queue_rows(tx, changes, service.registry.exports if self._enabled else ())
+
+    def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
+        if (user_id := user_of(ordering_key)) is not None:
+            erasure.erase_user(service, tx, user_id)
+
+    def on_rewrite(self, service: Service, tx: Transaction, before: Mapping[int, tuple[str, str]]) -> None:
+        queue_rewritten(tx, before, self._enabled)
+
+    def on_worker_start(self, service: Service, queues: Collection[str]) -> None:
+        switch.worker_starts(service, queues)
+
+    def report(self, service: Service) -> Report:
+        if not (found := status(service))["enabled"]:
+            return Report()
+        pending, overdue, failed = found["queueStats"]["pending"], found["overdueCount"], found["queueStats"]["failed"]
+        figures = pending, overdue, failed, found["oldestPendingSeconds"] or 0.0
+        reasons, erasures = [], found["erasures"]
+        if failed > MOST_FAILED:
+            reasons.append(f"{failed:,} rows failed to reach BigQuery; see `projections bq status`")
+        if overdue > MOST_OVERDUE:
+            reasons.append(f"{overdue:,} rows have waited for BigQuery for over two flush intervals")
+        verdict: Verdict = "unhealthy" if failed > MOST_FAILED else "degraded" if reasons else "healthy"
+        note = f"{counted(erasures['pending'], 'erasure')} waiting for BigQuery; `projections bq status` says why"
+        notes: list[Finding] = [("healthy", note)] if erasures["pending"] else []
+        return Report(
+            [("degraded", reason) for reason in reasons] + notes,  # The read models are unaffected.
+            {"bigquery": BigQueryHealth(verdict, reasons, *figures, found["lastSyncAt"])},
+            [(name, (), figure) for name, figure in zip(_METRICS, [*figures, erasures["pending"]], strict=True)],
+        )

@@ -1,0 +1,38 @@
+"""Queueing the changes of an exported rollup. A trigger writes its rows, so another trigger queues them."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from sqlalchemy import Connection
+
+from models.projection.row import Table
+from tasks.db.schema_changes import statements_on
+from tasks.db.triggers import Step, Trigger
+from tasks.runtime.service import Service
+
+_IS_ON = "(SELECT enabled FROM projection_engine.bq_tables WHERE table_name = '{}')"
+_QUEUE = """
+    INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, payload, stamp)
+    SELECT '{name}', json_build_array({key})::text, '{operation}', {user}, {payload}::text,
+           (SELECT projection_engine.bq_stamp())
+    FROM {relation} written;
+"""
+
+
+def schema_steps(service: Service, connection: Connection) -> Iterator[Step]:
+    for name, rollup in service.registry.rollups.items():
+        if name in service.registry.exports:
+            trigger = Trigger(f"export_{name}", name, partial(_queue, rollup.table), _IS_ON.format(name))
+            yield from trigger.steps(connection, statements_on(connection), f"queue the changes of {name} for BigQuery")
+
+
+def _queue(table: Table, before: str | None, after: str | None) -> str:
+    only_key = ", ".join(f"'{name}', \"{name}\"" for name in table.key)
+    return _QUEUE.format(
+        name=table.name,
+        key=", ".join(f'"{name}"' for name in table.key),
+        operation="DELETE" if after is None else "INSERT" if before is None else "UPDATE",
+        user="user_id::text" if "user_id" in table.key else "NULL",
+        payload="to_json(written.*)" if after else f"json_build_object({only_key})",
+        relation=after or before,
+    )

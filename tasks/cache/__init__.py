@@ -1,0 +1,1 @@
+"""Invalidating an application's Redis cache when a user's rows change."""

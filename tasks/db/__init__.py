@@ -1,0 +1,1 @@
+"""PostgreSQL: connections, transactions, error classes, bulk writes and migrations."""

@@ -1,0 +1,230 @@
+"""The deadline on every wait for PostgreSQL.
+
+A proxy can keep a socket open and forward nothing, which neither TCP keepalives nor the server's timeouts notice. A
+fixed timeout would also end index builds and large scans. So when a statement has waited in silence for a while, a
+thread asks over a new connection whether the server is working on it, and drops the connection if it is not.
+
+Each statement starts with a comment that names its connection, because PgBouncer hides the backend's pid.
+"""
+
+import os
+import secrets
+import selectors
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from threading import Lock, Thread
+from time import monotonic, sleep
+from typing import Any
+from weakref import WeakSet
+
+import psycopg2
+import psycopg2.extensions
+
+from tasks.db.prepared import Plans
+
+TICK_SECONDS = 0.5
+QUIET_SECONDS = 2  # Silence after which the server is asked.
+CONFIRM_SECONDS = 1  # It is asked twice, since the result may have been on its way the first time.
+PROBE_SECONDS = 5
+UNREACHABLE_SECONDS = 15  # Silence that is allowed while new connections hang too.
+UNCOUNTED_SECONDS = 15  # In place of QUIET_SECONDS where the system counts no bytes, so a transfer looks like silence.
+UNKNOWN_SECONDS = 120  # Silence that is allowed while the server cannot be asked, as when PgBouncer's pool is full.
+
+_TCP_INFO_BYTES = slice(120, 136)  # tcpi_bytes_acked and tcpi_bytes_received in Linux's struct tcp_info.
+_WORKING = """
+    SELECT tag FROM pg_stat_activity, unnest(%s::text[]) tag
+    WHERE starts_with(query, tag) AND state = 'active' AND coalesce(wait_event, '') NOT IN ('ClientRead', 'ClientWrite')
+"""
+# An idle session holds no lock, and under PgBouncer it is about to serve another client.
+_END_SESSIONS = """
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity, unnest(%s::text[]) tag
+    WHERE starts_with(query, tag) AND state <> 'idle'
+"""
+
+
+def _new_tag() -> str:
+    return f"/* {secrets.token_hex(8)} */ "
+
+
+class _Cursor(psycopg2.extensions.cursor):
+    def execute(self, sql: Any, parameters: Any = None) -> None:
+        self._monitored(super().execute, sql, parameters)
+
+    def executemany(self, sql: Any, parameters: Any) -> None:
+        self._monitored(super().executemany, sql, parameters)
+
+    def copy_expert(self, sql: Any, file: Any, size: int = 8192) -> None:
+        self._monitored(super().copy_expert, sql, file, size)
+
+    def _monitored(self, send: Callable[..., None], sql: str, *arguments: Any) -> None:
+        connection: Any = self.connection
+        connection.waiting_since = monotonic()
+        try:
+            send(connection.tag + sql, *arguments)
+        except psycopg2.Error:
+            if connection.why_dropped:
+                raise psycopg2.OperationalError(connection.why_dropped) from None
+            raise
+        finally:
+            connection.waiting_since = None
+
+
+class MonitoredConnection(psycopg2.extensions.connection):
+    """It is in autocommit, so that BEGIN and COMMIT are statements like any other."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.autocommit, self.cursor_factory = True, _Cursor
+        self.tag = _new_tag()
+        self.plans = Plans()
+        self.opened_at = monotonic()
+        self.unknown_seconds: float = UNKNOWN_SECONDS
+        self.waiting_since: float | None = None
+        self.why_dropped: str | None = None
+
+
+@dataclass
+class _Wait:
+    """One statement's wait, as the monitor sees it."""
+
+    connection: MonitoredConnection
+    since: float
+    alive_at: float  # The last sign of progress.
+    byte_counts: bytes = b""
+    missed_at: float | None = None  # When the server first said that it is not working on it.
+
+    @property
+    def silence(self) -> float:
+        return monotonic() - self.alive_at
+
+    def progressed(self) -> None:
+        self.alive_at, self.missed_at = monotonic(), None
+
+    def is_suspect(self) -> bool:
+        counts = b""
+        with suppress(OSError, psycopg2.Error, AttributeError), self._socket() as shared:  # Only Linux has TCP_INFO.
+            counts = shared.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO_BYTES.stop)[_TCP_INFO_BYTES]
+        if self.byte_counts and counts != self.byte_counts:
+            self.progressed()
+        self.byte_counts = counts
+        return self.silence >= (QUIET_SECONDS if any(counts) else UNCOUNTED_SECONDS)
+
+    def is_lost(self, working: bool) -> bool:
+        if working:
+            self.progressed()
+            return False
+        self.missed_at = self.missed_at or monotonic()
+        return monotonic() - self.missed_at >= CONFIRM_SECONDS and self.goes_on()
+
+    def goes_on(self) -> bool:
+        return self.connection.waiting_since == self.since
+
+    def interrupt(self, why: str) -> None:
+        """Shutting the socket down wakes the thread that waits on it."""
+        with suppress(OSError, psycopg2.Error), self._socket() as shared:
+            if self.goes_on():
+                self.connection.why_dropped = f"a connection was dropped after {self.silence:.0f} s of silence; {why}"
+                shared.shutdown(socket.SHUT_RDWR)
+
+    def _socket(self) -> socket.socket:
+        return socket.socket(fileno=os.dup(self.connection.fileno()))
+
+
+class ConnectionMonitor:
+    """Its thread runs while it has open connections. A forked child has no thread, and leaves its parent's alone."""
+
+    def __init__(self, connect: Callable[..., Any]) -> None:
+        self._connect = connect
+        self._connections: WeakSet[MonitoredConnection] = WeakSet()
+        self._lock = Lock()
+        self._running = False
+        self._lost_at = float("-inf")
+
+    def connect(self) -> MonitoredConnection:
+        connection: MonitoredConnection = self._connect(connection_factory=MonitoredConnection)
+        with self._lock:
+            self._connections.add(connection)
+            if not self._running:
+                Thread(target=self._run, name="connection monitor", daemon=True).start()
+                self._running = True
+        return connection
+
+    def distrusts(self, connection: MonitoredConnection) -> bool:
+        """Whatever lost one connection has probably lost all that were open then."""
+        return connection.opened_at < self._lost_at
+
+    def _run(self) -> None:
+        waits: dict[tuple[str, float], _Wait] = {}
+        while (current := self._current_waits()) is not None:
+            waits = {key: waits.get(key, wait) for key, wait in current.items()}
+            if suspects := [wait for wait in waits.values() if wait.is_suspect()]:
+                self._examine(suspects)
+            sleep(TICK_SECONDS)
+
+    def _current_waits(self) -> dict[tuple[str, float], _Wait] | None:
+        """None once every connection is closed."""
+        with self._lock:
+            connections = [one for one in self._connections if not one.closed]
+            self._running = bool(connections)
+        waits = {(one.tag, since): _Wait(one, since, since) for one in connections if (since := one.waiting_since)}
+        return waits if connections else None
+
+    def _examine(self, suspects: Sequence[_Wait]) -> None:
+        try:
+            with _probe(self._connect) as ask:
+                self._drop_the_lost(suspects, ask)
+        except _Unreachable:
+            for wait in suspects:
+                if wait.is_suspect() and wait.silence >= UNREACHABLE_SECONDS:
+                    self._drop(wait, "new connections get no answer either")
+        except (psycopg2.Error, OSError):
+            for wait in suspects:
+                if wait.is_suspect() and wait.silence >= wait.connection.unknown_seconds:
+                    self._drop(wait, "the server could not be asked whether it is working on the statement")
+
+    def _drop_the_lost(self, suspects: Sequence[_Wait], ask: Callable[[str, list[str]], list[str]]) -> None:
+        own = _new_tag()
+        working = ask(own + _WORKING, [own, *(wait.connection.tag for wait in suspects)])
+        if own not in working:  # As with track_activities off, or a proxy that strips comments.
+            raise psycopg2.NotSupportedError
+        if lost := [wait for wait in suspects if wait.is_suspect() and wait.is_lost(wait.connection.tag in working)]:
+            try:
+                ask(_END_SESSIONS, [wait.connection.tag for wait in lost])  # First, as the process may exit at once.
+            finally:
+                for wait in lost:
+                    self._drop(wait, "the server is not working on its statement, so a proxy or the network lost it")
+
+    def _drop(self, wait: _Wait, why: str) -> None:
+        self._lost_at = monotonic()
+        wait.interrupt(why)
+
+
+class _Unreachable(Exception):
+    """A new connection was neither accepted nor refused."""
+
+
+@contextmanager
+def _probe(connect: Callable[..., Any]) -> Iterator[Callable[[str, list[str]], list[str]]]:
+    """A function that runs a query on a new connection. That is asynchronous, so that its own waits have a deadline."""
+
+    def ask(sql: str, tags: list[str]) -> list[str]:
+        cursor = connection.cursor()
+        cursor.execute(sql, [tags])
+        _finish(connection, TimeoutError)
+        return [row[0] for row in cursor]
+
+    with closing(connect(async_=True)) as connection:
+        _finish(connection, _Unreachable)
+        yield ask
+
+
+def _finish(connection: Any, timed_out: type[Exception]) -> None:
+    deadline = monotonic() + PROBE_SECONDS
+    while (state := connection.poll()) != psycopg2.extensions.POLL_OK:
+        with selectors.PollSelector() as selector:
+            reading = state == psycopg2.extensions.POLL_READ
+            selector.register(connection, selectors.EVENT_READ if reading else selectors.EVENT_WRITE)
+            if not selector.select(deadline - monotonic()):
+                raise timed_out

@@ -1,0 +1,73 @@
+"""Error classes, and which of them each of PostgreSQL's errors is. A `Problem` is reported without a traceback."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import psycopg2
+
+
+class Problem(Exception):
+    """Something the operator can put right. The message says what happened, to what, and what to do."""
+
+
+class NotFound(Problem):
+    """The thing that was named does not exist."""
+
+
+class Gone(Problem):
+    """It was there, and can no longer be had in this way."""
+
+
+class BadRequest(Problem):
+    """What was asked for is wrong in itself, whatever the state of the service."""
+
+
+class StillFailing(Problem):
+    """A task did its work, and found that the trouble remains. Its arguments are the cause and its whole result."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Outage(Problem):
+    """A service is unavailable or overloaded. Nothing is wrong with the work, so it is simply done again later."""
+
+
+class Busy(Outage):
+    """A lock did not come free in time."""
+
+
+class TooSlow(Outage):
+    """PostgreSQL cancelled a statement, usually at `statement_timeout`. A smaller one may succeed."""
+
+
+class Unwritable(Exception):
+    """These values cannot be stored, and trying again will not help."""
+
+
+class UniqueViolation(Unwritable):
+    """A unique index already holds the value."""
+
+
+# SQLSTATEs that are no fault of the work: connections, read-only or timed-out sessions, logins, deadlocks, full disks,
+# shutdowns and I/O.
+_OUTAGES = ("08", "25006", "25P03", "25P04", "28", "3D", "40", "53", "57", "58", "XX")
+_SCHEMA_MISSING = ("3F000", "42P01", "42703")
+_DEPLOYMENT_FAULTS = ("42", "0A", "55000")  # Such as a missing function, or a table that a publication cannot update.
+
+
+def translated(error: "psycopg2.Error") -> Exception:
+    code, text = error.pgcode, error.diag.message_primary or " ".join(str(error).split())
+    if code == "55P03":
+        return Busy(f"another session holds a lock in PostgreSQL: {text}")
+    if code == "57014":
+        return TooSlow(f"PostgreSQL cancelled a statement: {text}")
+    if code is None or code.startswith(_OUTAGES):
+        return Outage(f"PostgreSQL is not available: {text}")
+    if code in _SCHEMA_MISSING:
+        return Problem(f"the database is not up to date ({text}); run `projections migrate`")
+    if code == "42501":
+        return Problem(f"the role in DATABASE_URL lacks a privilege: {text}")
+    if code.startswith(_DEPLOYMENT_FAULTS):
+        return Problem(f"the database does not fit this deployment: {text}; check the table's triggers and columns")
+    return (UniqueViolation if code == "23505" else Unwritable)(f"{text}. {error.diag.message_detail or ''}".strip())

@@ -1,0 +1,33 @@
+"""The engine's Alembic migrations: which the database has, and running the rest."""
+
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tasks.db.database import Statements
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
+
+# A wheel carries the migrations inside `tasks`; a checkout has them beside it.
+_PACKAGE = Path(__file__).parents[1]
+MIGRATIONS = _PACKAGE / "alembic" if (_PACKAGE / "alembic").is_dir() else _PACKAGE.parent / "alembic"
+
+
+def up_to_date(tx: Statements) -> bool:
+    """Revisions are numbered, so this check needs no Alembic, and accepts a database that a later release migrated."""
+    migrated = tx.value("SELECT to_regclass('projection_engine.alembic_version')")
+    return bool(migrated and (tx.value("SELECT version_num FROM projection_engine.alembic_version") or "") >= _latest())
+
+
+@cache
+def _latest() -> str:
+    return max(path.name[:4] for path in (MIGRATIONS / "versions").glob("[0-9]*.py"))
+
+
+def upgrade(connection: "Connection") -> None:
+    from alembic import command, config  # Slow to load, and only this needs it.
+
+    settings = config.Config(attributes={"connection": connection})
+    settings.set_main_option("script_location", str(MIGRATIONS).replace("%", "%%"))
+    command.upgrade(settings, "head")

@@ -1,0 +1,1 @@
+"""The append: validation, duplicates, inline folds and the quarantine of rejected messages."""

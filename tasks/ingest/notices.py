@@ -1,0 +1,84 @@
+"""Counting the notices of accepted events, by kind and event type."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+from msgspec.structs import replace
+
+from models.events.message import Noticed
+from models.events.notices import in_both_cases, in_other_case
+from models.events.parsed import Parsed
+from tasks.db import arrays
+from tasks.db.database import Statements, Transaction
+from tasks.journal import lookup
+from tasks.runtime.plurals import counted
+
+MAX_KEPT = 200
+_MAX_CHECKED_KEYS = 200_000
+
+_COUNT = f"""
+    INSERT INTO projection_engine.notices AS known (event_type, kind, count, text, position)
+    SELECT * FROM unnest(%s::text[], %s::text[], %s::bigint[], %s::text[], %s::bigint[])
+    ON CONFLICT (event_type, kind) DO UPDATE
+    SET count = known.count + excluded.count, text = excluded.text, position = excluded.position, noticed_at = now();
+    DELETE FROM projection_engine.notices WHERE (event_type, kind) IN (
+        SELECT event_type, kind FROM projection_engine.notices ORDER BY position DESC OFFSET {MAX_KEPT}
+    )
+"""
+_LATEST = """
+    SELECT event_type, kind, count, text, position, noticed_at FROM projection_engine.notices
+    WHERE %(hours)s IS NULL OR noticed_at > now() - %(hours)s * interval '1 hour' ORDER BY position DESC, kind
+"""
+
+
+class Cases:
+    """Finds UUID ids that arrive in both letter cases. It asks about each key once, unless it finds the other."""
+
+    def __init__(self) -> None:
+        self._alone: set[str] = set()
+
+    def mark(self, events: Sequence[Parsed], known: Callable[[Collection[str]], set[str]]) -> None:
+        """`known` gives those of some keys that have events, these included."""
+        unchecked = {parsed.ordering_key for parsed in events} - self._alone
+        others = {other: key for key in unchecked if (other := in_other_case(key))}
+        doubled = {others[other] for other in known(others)}
+        if len(self._alone) > _MAX_CHECKED_KEYS:
+            self._alone.clear()
+        self._alone |= unchecked - doubled
+        for parsed in events if doubled else ():
+            if parsed.ordering_key in doubled:
+                parsed.notices += (in_both_cases(parsed.ordering_key),)
+
+
+def of_events(events: Iterable[Parsed]) -> list[Noticed]:
+    return summed(
+        Noticed(notice.kind, parsed.event_type, 1, notice.text, parsed.event.event_id, parsed.message.line)
+        for parsed in events
+        if parsed.notices
+        for notice in {notice.kind: notice for notice in parsed.notices}.values()
+    )
+
+
+def summed(found: Iterable[Noticed]) -> list[Noticed]:
+    """One for each kind and type, of which only the latest are kept."""
+    totals: dict[tuple[str, str], Noticed] = {}
+    for one in found:
+        earlier = totals.pop((one.kind, one.event_type), None)
+        totals[one.kind, one.event_type] = replace(one, count=one.count + earlier.count) if earlier else one
+    return list(totals.values())[-MAX_KEPT:]
+
+
+def record(tx: Transaction, found: Sequence[Noticed]) -> None:
+    """The example is kept as a position, so that erasing its event leaves nothing here."""
+    if found:
+        positions = {one.event_id: one.position for one in lookup.identities_of(tx, {one.event_id for one in found})}
+        rows = [(one.event_type, one.kind, one.count, one.text, positions.get(one.event_id, 0)) for one in found]
+        tx.run(_COUNT, arrays.columns(rows))
+
+
+def latest(tx: Statements, hours: float | None = None) -> list[dict[str, Any]]:
+    return tx.records(_LATEST, {"hours": hours})
+
+
+def described(event_type: str, count: int, text: str) -> str:
+    return f"{counted(count, 'event')} of the type {event_type!r}: {text}"

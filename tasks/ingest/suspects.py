@@ -1,0 +1,40 @@
+"""Tracing a crash in an inline fold. The append is rolled back, so its events are recognised by id when they return.
+
+The events of a first crash become suspects, and an append that holds one is traced. Whatever a traced crash names is a
+culprit, which no append folds again. Other appends, in between, change neither list.
+"""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from models.events.keys import digest_of
+from models.projection.projector import Projector
+from tasks.db.database import Transaction
+from tasks.projection.crash_markers import Marker
+from tasks.projection.fold_watchdog import Watchdog
+from tasks.runtime.service import Service
+
+_MOST = 50_000  # In each list. The oldest are forgotten.
+
+
+class _Known(Struct):
+    suspects: list[str] = []
+    culprits: list[str] = []
+
+
+def watch(
+    service: Service, tx: Transaction, projector: Projector, event_ids: Mapping[int, str]
+) -> tuple[Watchdog, list[int]]:
+    """A watchdog for folding the events with these positions and ids, and the positions of the culprits among them."""
+    watchdog = Watchdog(service, projector, tx, f"append {projector.name}")
+    marker = Marker(service, f"suspects {projector.name}", _Known)
+    known = marker.read() or _Known()
+    if crash := watchdog.crash:
+        listed = known.culprits if crash.tracing else known.suspects
+        listed[:] = [*listed, *crash.digests][-_MOST:]
+        marker.write(known)
+    watchdog.digests = {position: digest_of(event_id)[:8].hex() for position, event_id in event_ids.items()}
+    watchdog.tracing = not set(known.suspects).isdisjoint(watchdog.digests.values())
+    culprits = set(known.culprits)
+    return watchdog, [position for position, digest in watchdog.digests.items() if digest in culprits]

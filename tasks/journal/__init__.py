@@ -1,0 +1,1 @@
+"""The journal of accepted events. No other package names its tables."""

@@ -1,0 +1,124 @@
+"""Reading archived events, for this package's readers.
+
+Each of them reads the journal's table first and the archive second, and drops repeats. Events move from the first to
+the second, so one that is archived meanwhile is never missed. Only `reread` moves events back. It keeps lanes, refolds
+and appends away meanwhile, and other readers take a snapshot.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from heapq import heappop, heappush
+from operator import attrgetter
+
+from models.events.keys import lane_of
+from tasks.db import arrays
+from tasks.db.database import Database, Statements
+from tasks.journal import segments
+from tasks.journal.segments import DIGEST, WINDOW, Packed
+from tasks.journal.stored_text import PAGE_BYTES, Whole
+
+THROUGH = "(SELECT archived_through FROM projection_engine.head)"  # No later position is in the archive.
+_AT_ONCE = 64  # Segments.
+
+_READ = "SELECT id, ordering_key, first, offsets, data FROM projection_engine.segments WHERE id = ANY(%s::bigint[])"
+_OF_KEYS = """
+    SELECT own.id FROM unnest(%s::text[], %s::bigint[], %s::bigint[]) wanted (key, after, through), LATERAL (
+        SELECT id, first FROM projection_engine.segments
+        WHERE ordering_key = key AND first + 0 <= through AND last > after OFFSET 0
+    ) own ORDER BY key COLLATE "C", first
+"""
+_BETWEEN = f"""
+    SELECT id FROM projection_engine.segments
+    WHERE %(after)s < {THROUGH} AND first > %(after)s - {WINDOW} AND first <= %(through)s AND last > %(after)s
+      AND slot %% %(lanes)s = %(lane)s
+      AND EXISTS (SELECT FROM unnest(offsets) at WHERE first + at > %(after)s AND first + at <= %(through)s)
+"""
+_WITH_IDS = f"""
+    SELECT DISTINCT segment FROM projection_engine.archived_ids
+    WHERE {THROUGH} > 0 AND digest = ANY(ARRAY(SELECT {DIGEST.format("id")} FROM unnest(%s::text[]) id))
+"""
+
+
+def snapshot(tx: Statements) -> AbstractContextManager[Statements]:
+    """A transaction of its own, unless the caller has one."""
+    return tx.transaction(snapshot=True) if isinstance(tx, Database) else nullcontext(tx)
+
+
+def through(tx: Statements) -> int:
+    return int(tx.value(THROUGH))
+
+
+def read(tx: Statements, ids: Sequence[int], lock: str = "") -> Iterator[tuple[int, str, dict[int, Packed]]]:
+    """Each segment's id, key and events, in the order given. One that was erased meanwhile is left out."""
+    for start in range(0, len(ids), _AT_ONCE):
+        some = ids[start : start + _AT_ONCE]
+        found = {row[0]: row for row in tx.rows(f"{_READ} {lock}", [arrays.array(some)])}
+        for number, key, *stored in (found[one] for one in some if one in found):
+            yield number, key, segments.unpacked(number, *stored)
+
+
+def of_keys(tx: Statements, spans: Sequence[tuple[str, int, int]]) -> Iterator[Whole]:
+    """Key after key, each one's events after one position and through another. After a merge, segments overlap."""
+    bounds, waiting = {key: range(after + 1, end + 1) for key, after, end in spans}, list[tuple[str, int, Packed]]()
+    for _, key, events in read(tx, tx.values(_OF_KEYS, arrays.columns(spans))):
+        while waiting and waiting[0][:2] < (key, min(events)):
+            yield _next(waiting)
+        for position in filter(bounds.get(key, ()).__contains__, events):
+            heappush(waiting, (key, position, events[position]))
+    while waiting:
+        yield _next(waiting)
+
+
+def _next(waiting: list[tuple[str, int, Packed]]) -> Whole:
+    key, position, event = heappop(waiting)
+    return segments.whole(position, key, event)
+
+
+def ids_between(tx: Statements, after: int, end: int, lane: int = 0, lanes: int = 1) -> list[int]:
+    return tx.values(_BETWEEN, {"after": after, "through": end, "lane": lane, "lanes": lanes})
+
+
+def between(
+    tx: Statements, after: int, end: int, wanted: Callable[[int, Packed], bool], *lane: int, lock: str = ""
+) -> tuple[list[Whole], int]:
+    """The wanted events in order, and the position that they reach, which is before `end` if they fill a page."""
+    found, size = list[Whole](), 0
+    for _, key, events in read(tx, ids_between(tx, after, end, *lane), lock):
+        if lane and lane_of(key, lane[1]) != lane[0]:  # A merge has just moved it.
+            continue
+        own = [segments.whole(at, key, one) for at, one in events.items() if after < at <= end and wanted(at, one)]
+        found += own
+        size += sum(map(_size, own))
+        if size > 2 * PAGE_BYTES:
+            found.sort(key=attrgetter("position"))
+            while size > PAGE_BYTES and len(found) > 1:
+                end, size = found[-1].position - 1, size - _size(found.pop())
+    return sorted(found, key=attrgetter("position")), end
+
+
+def _size(event: Whole) -> int:
+    return len(event.text) + len(event.original or b"")
+
+
+def spans_of(positions: Iterable[int]) -> Iterator[tuple[int, int]]:
+    """Ranges that cover them, as `after` and `end`. Those that are close together share one."""
+    runs: dict[int, list[int]] = {}
+    for position in positions:
+        runs.setdefault(position // 2**15, []).append(position)
+    return ((min(run) - 1, max(run)) for run in runs.values())
+
+
+def at(tx: Statements, positions: Collection[int]) -> Iterator[Whole]:
+    ids = {one for span in spans_of(positions) for one in ids_between(tx, *span)}
+    for _, key, events in read(tx, sorted(ids)):
+        yield from (segments.whole(position, key, events[position]) for position in events.keys() & positions)
+
+
+def with_ids(tx: Statements, event_ids: Collection[str]) -> Iterator[Whole]:
+    wanted = set(event_ids)
+    for _, key, events in read(tx, tx.values(_WITH_IDS, [arrays.array(wanted)]) if wanted else ()):
+        yield from (segments.whole(at, key, one) for at, one in events.items() if one.event_id in wanted)
+
+
+def ids_of_keys(tx: Statements, keys: Collection[str]) -> list[int]:
+    return tx.values(_OF_KEYS, arrays.columns((key, 0, 2**63 - 1) for key in keys))

@@ -1,0 +1,78 @@
+"""Reading stored events whole, in the journal's order and in bounded memory, for people and for exports."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from tasks.db import arrays
+from tasks.db.database import Statements
+from tasks.journal import archive
+from tasks.journal.segments import Packed
+from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, Whole, whole_of
+
+_AT_ONCE = 10_000
+_OF_KEYS = """
+    SELECT position FROM (
+        SELECT position + 0 FROM projection_engine.journal WHERE ordering_key = ANY(%(keys)s::text[])
+        UNION ALL
+        SELECT first + unnest(offsets) FROM projection_engine.segments WHERE ordering_key = ANY(%(keys)s::text[])
+    ) own (position) WHERE position > %(after)s AND position <= %(through)s ORDER BY position
+"""
+_PAGE = f"""
+    SELECT position, ordering_key, event_type, {ESCAPED}, event_id, received_at, attributes, original FROM (
+        SELECT *, sum(octet_length(data) + coalesce(octet_length(original), 0)) OVER (ORDER BY position) AS bytes
+        FROM projection_engine.journal
+        WHERE position = ANY(%(positions)s::bigint[]) AND (%(type)s IS NULL OR event_type = %(type)s)
+          AND received_at >= coalesce(%(since)s::timestamptz, '-infinity')
+          AND received_at < coalesce(%(until)s::timestamptz, 'infinity')
+    ) sized WHERE bytes <= {PAGE_BYTES} ORDER BY position
+"""
+
+
+def positions_of(tx: Statements, keys: Sequence[str], after: int, through: int) -> list[int]:
+    return tx.values(_OF_KEYS, {"keys": arrays.array(keys), "after": after, "through": through})
+
+
+def pages(
+    tx: Statements,
+    positions: Sequence[int],
+    event_type: str | None = None,
+    received: tuple[datetime | None, datetime | None] = (None, None),
+) -> Iterator[list[Whole]]:
+    """`positions` must rise."""
+    asked = {"type": event_type, "since": received[0], "until": received[1]}
+    since, until = received
+
+    def matches(event: Packed) -> bool:
+        at = event.received_at
+        return event_type in (None, event.event_type) and not (since and at < since) and not (until and at >= until)
+
+    for start in range(0, len(positions), _AT_ONCE):
+        left = list(positions[start : start + _AT_ONCE])
+        while left:
+            with archive.snapshot(tx) as view:
+                page, end = _page(view, left, asked, matches)
+            if events := [page[position] for position in sorted(page) if position <= end]:
+                yield events
+            left = left[bisect_right(left, end) :]
+
+
+def _page(
+    tx: Statements, left: list[int], asked: dict[str, Any], matches: Callable[[Packed], bool]
+) -> tuple[dict[int, Whole], int]:
+    """The first of these events, by position, and the position that they reach."""
+    page = {row[0]: whole_of(row) for row in tx.rows(_PAGE, asked | {"positions": arrays.array(left)})}
+    end = max(page, default=left[-1])
+    missing = set(left[: bisect_right(left, end)]).difference(page)
+    for span in archive.spans_of(sorted(missing)) if missing and min(missing) <= archive.through(tx) else ():
+        found, reached = archive.between(tx, *span, partial(_is_wanted, missing, matches))
+        page |= {one.position: one for one in found}
+        if reached < span[1] or sum(len(one.text) for one in page.values()) > 2 * PAGE_BYTES:
+            return page, reached
+    return page, end
+
+
+def _is_wanted(positions: set[int], matches: Callable[[Packed], bool], position: int, event: Packed) -> bool:
+    return position in positions and matches(event)

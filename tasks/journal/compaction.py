@@ -1,0 +1,85 @@
+"""Giving the room that archived events have left back to the operating system, while appends go on.
+
+VACUUM shortens a table only at its end, where the newest events are. So those are first moved to the free room in
+front, by an UPDATE that changes nothing, and the indexes are then built anew, concurrently.
+"""
+
+from contextlib import closing
+from time import sleep
+
+from tasks.db.database import Database, Statements, Transaction
+from tasks.journal import packing
+
+_TABLE = "projection_engine.journal"
+_PAGES_AT_ONCE = 200
+_MOST_TRIES = 50
+_PAUSES = (0.1, 0.5, 2)  # Seconds. VACUUM keeps a moved event's old version while any transaction can see it.
+
+# Left to itself, VACUUM skips the indexes if few rows are dead, and then cannot shorten the table.
+_VACUUM = f"VACUUM (INDEX_CLEANUP ON) {_TABLE}"
+_SIZE = f"""
+    SELECT sum(pg_total_relation_size(name::regclass))::bigint
+    FROM unnest(ARRAY['{_TABLE}', 'projection_engine.segments', 'projection_engine.archived_ids']) name
+"""
+# The table's pages, and about how many its events would fill.
+_PAGES = f"""
+    SELECT relpages, ceil(1.1 * reltuples * (
+        SELECT coalesce(avg(pg_column_size(sample.*)), 0) + 8
+        FROM (SELECT * FROM {_TABLE} ORDER BY position DESC LIMIT 1000) sample
+    ) / current_setting('block_size')::int)::int FROM pg_class WHERE oid = '{_TABLE}'::regclass
+"""
+_MOVE = f"""
+    UPDATE {_TABLE} SET slot = slot WHERE ctid = ANY(ARRAY(
+        SELECT ctid FROM {_TABLE} WHERE ctid >= %(from)s::tid AND ctid < %(to)s::tid FOR NO KEY UPDATE SKIP LOCKED
+    )) RETURNING (ctid::text::point)[0]::int
+"""
+_LEFT_BY_A_KILL = f"""
+    SELECT indexrelid::regclass::text FROM pg_index
+    WHERE indrelid IN (SELECT unnest(ARRAY[oid, reltoastrelid]) FROM pg_class WHERE oid = '{_TABLE}'::regclass)
+      AND NOT indisvalid AND indexrelid::regclass::text ~ '_cc(new|old)[0-9]*$'
+"""
+_BUILDING = (
+    f"SELECT FROM pg_stat_progress_create_index WHERE relid = '{_TABLE}'::regclass AND datname = current_database()"
+)
+_INDEX_BYTES_PER_EVENT = (
+    f"SELECT pg_indexes_size(oid) / (reltuples + 500) FROM pg_class WHERE oid = '{_TABLE}'::regclass"
+)
+_BLOATED_INDEX_BYTES = 400  # Several times what usual ids and keys take.
+
+
+def size(tx: Statements) -> int:
+    """The bytes of the journal and the archive, with their indexes."""
+    return int(tx.value(_SIZE))
+
+
+def compact(database: Database) -> None:
+    """It does nothing unless most of the room is free. Otherwise new events will use it."""
+    with closing(database.connect()) as connection:
+        connection.autocommit, alone = True, Transaction(connection)
+        if alone.row(_BUILDING) is not None:
+            return
+        for index in alone.values(_LEFT_BY_A_KILL):
+            alone.run(f"DROP INDEX CONCURRENTLY IF EXISTS {index}")
+        alone.run(_VACUUM)
+        for pause in _PAUSES:
+            pages, needed = alone.row(_PAGES)
+            if pages <= 2 * needed + _PAGES_AT_ONCE // 4:
+                break
+            _move_forward(alone, pages, needed)
+            sleep(pause)
+            alone.run(_VACUUM)
+        if alone.value(_INDEX_BYTES_PER_EVENT) > _BLOATED_INDEX_BYTES:
+            alone.run(f"REINDEX TABLE CONCURRENTLY {_TABLE}")
+
+
+def _move_forward(alone: Transaction, pages: int, needed: int) -> None:
+    """From the end. A new version goes to its own page while that has room, so the update is repeated."""
+    for end in range(pages + _PAGES_AT_ONCE, needed, -_PAGES_AT_ONCE):
+        start = max(end - _PAGES_AT_ONCE, needed)
+        alone.run("BEGIN")
+        alone.advisory_lock(packing.LOCK, wait=True)  # A backfill would take a locked event for an erased one.
+        for _ in range(_MOST_TRIES):
+            landed = alone.values(_MOVE, {"from": f"({start},0)", "to": f"({end},0)"})
+            if not any(start <= page < end for page in landed):
+                break
+        alone.run("COMMIT")

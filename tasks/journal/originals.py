@@ -1,0 +1,66 @@
+"""Stored events as the messages that they came in, and replacing them with what those are read as today."""
+
+import json
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+from models.events.corrections import MOVED
+from models.events.keys import slot_of
+from models.events.message import Message
+from models.events.parsed import ALREADY_READ, VERBATIM, Parsed
+from tasks.db import arrays
+from tasks.db.database import Statements, Transaction
+from tasks.journal import browsing, lookup, packing, writing
+from tasks.journal.stored_text import Whole
+
+_VERBATIM = (ALREADY_READ, VERBATIM)
+_REPLACE = """
+    UPDATE projection_engine.journal stored
+    SET original = nullif(coalesce(original, data), convert_to(text, 'UTF8')), data = convert_to(text, 'UTF8'),
+        event_type = read.event_type, ordering_key = read.ordering_key, slot = read.slot
+    FROM unnest(%s::bigint[], %s::text[], %s::text[], %s::text[], %s::int[])
+        read (position, text, event_type, ordering_key, slot)
+    WHERE stored.position = read.position RETURNING stored.position
+"""
+_REWRITES = "SELECT rewrites FROM projection_engine.head"
+_COUNT_REWRITE = "UPDATE projection_engine.head SET rewrites = rewrites + 1"
+
+
+class Original(NamedTuple):
+    position: int
+    event_id: str
+    event_type: str
+    ordering_key: str
+    data: bytes  # The plain form, as it is stored.
+    message: Message
+
+
+def _original(event: Whole) -> Original:
+    sent = {name: value for name, value in json.loads(event.attributes or "{}").items() if (name, value) != _VERBATIM}
+    data = event.text.encode()
+    message = Message(data if event.original is None else bytes(event.original), sent or None)
+    return Original(event.position, event.event_id, event.event_type, event.ordering_key, data, message)
+
+
+def with_id(tx: Statements, event_id: str) -> Original | None:
+    pages = browsing.pages(tx, [one.position for one in lookup.identities_of(tx, [event_id])])
+    return next((_original(one) for page in pages for one in page), None)
+
+
+def up_to(tx: Statements, head: int, event_type: str | None) -> Iterator[Original]:
+    pages = browsing.pages(tx, range(1, head + 1), event_type)
+    return (_original(one) for page in pages for one in page if one.event_type != MOVED)
+
+
+def replace(tx: Transaction, events: Mapping[int, Parsed], deleted: Collection[int]) -> list[int]:
+    """By position, under the append lock. Returns those that were replaced, which an erased one is not."""
+    rows = [(at, one.text, one.event_type, one.ordering_key, slot_of(one.ordering_key)) for at, one in events.items()]
+    tx.run(_COUNT_REWRITE)
+    packing.unpack(tx, [*events, *deleted])
+    writing.withdraw(tx, *deleted)
+    return tx.values(_REPLACE, arrays.columns(rows)) if rows else []
+
+
+def rewrites(tx: Statements) -> int:
+    """Whatever was folded from the journal before this number last changed may be out of date."""
+    return int(tx.value(_REWRITES))

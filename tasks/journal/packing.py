@@ -1,0 +1,151 @@
+"""Moving events into the archive, and taking them out again. Each step is one transaction, so a kill loses nothing.
+
+Corrections and merges are few, and other tables refer to them, so they stay in the journal's table.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from datetime import timedelta
+
+from msgspec.structs import astuple
+
+from models.events.envelope import RESERVED
+from models.events.keys import slot_of
+from tasks.db import arrays
+from tasks.db.database import Database, Transaction
+from tasks.journal import archive, segments
+from tasks.journal.segments import DIGEST, WINDOW, Packed
+from tasks.journal.stored_text import PAGE_BYTES
+
+LOCK = "archive step"  # Held while events move.
+_STEP_EVENTS = 5000
+_COLUMNS = ", ".join(Packed.__struct_fields__)
+_MOVABLE = f"NOT starts_with(event_type, '{RESERVED}')"
+
+_BOUND = f"""
+    SELECT coalesce((
+        SELECT position - 1 FROM projection_engine.journal
+        WHERE position > {archive.THROUGH} AND received_at > now() - %s ORDER BY position LIMIT 1
+    ), (SELECT position FROM projection_engine.head))
+"""
+_RAISE = "UPDATE projection_engine.head SET archived_through = %(bound)s WHERE archived_through < %(bound)s"
+_FIRST = f"""
+    SELECT position FROM projection_engine.journal
+    WHERE position > %s AND position <= %s AND {_MOVABLE} ORDER BY position LIMIT 1
+"""
+_IN_WINDOW = f"""
+    SELECT array_agg(position ORDER BY position),
+           array_agg(octet_length(data) + coalesce(octet_length(original), 0) ORDER BY position)
+    FROM projection_engine.journal WHERE position >= %s AND position <= %s AND {_MOVABLE} GROUP BY ordering_key || ''
+"""
+# An event that is being erased, merged or reread is left for the next run.
+_TAKE = f"""
+    DELETE FROM projection_engine.journal WHERE position = ANY(ARRAY(
+        SELECT position FROM projection_engine.journal WHERE position = ANY(%s::bigint[]) AND {_MOVABLE}
+        FOR UPDATE SKIP LOCKED
+    )) RETURNING position, ordering_key, {_COLUMNS}
+"""
+_STORE = f"""
+    WITH stored AS (
+        INSERT INTO projection_engine.segments (first, last, slot, ordering_key, offsets, data)
+        SELECT first, last, slot, key, offsets::int[], decode(data, 'hex')
+        FROM unnest(%s::bigint[], %s::bigint[], %s::int[], %s::text[], %s::text[], %s::text[])
+            sent (first, last, slot, key, offsets, data)
+        RETURNING id, first
+    )
+    INSERT INTO projection_engine.archived_ids SELECT {DIGEST.format("event_id")}, id
+    FROM unnest(%s::text[], %s::bigint[]) events (event_id, first) JOIN stored USING (first) ORDER BY 1
+"""
+_DROP = f"""
+    DELETE FROM projection_engine.segments WHERE id = %(id)s;
+    DELETE FROM projection_engine.archived_ids WHERE segment = %(id)s
+        AND digest = ANY(ARRAY(SELECT {DIGEST.format("id")} FROM unnest(%(event_ids)s::text[]) id))
+"""
+_PUT_BACK = f"INSERT INTO projection_engine.journal (position, slot, ordering_key, {_COLUMNS}) VALUES "
+_REKEY = """
+    UPDATE projection_engine.segments SET ordering_key = new, slot = moves.slot
+    FROM unnest(%s::text[], %s::text[], %s::int[]) moves (old, new, slot) WHERE ordering_key = old
+"""
+
+
+def open_up_to(database: Database, age: timedelta) -> int:
+    """Let events be archived up to the first that is younger. Returns the position that the archive may now reach."""
+    database.run(_RAISE, {"bound": database.value(_BOUND, [age])})
+    return archive.through(database)
+
+
+def pack(database: Database, through: int) -> Iterator[int]:
+    """Gives the number of events that each step moved."""
+    after = 0
+    while (first := database.value(_FIRST, [after, through])) is not None:
+        after, step, events, size = min(first + WINDOW - 1, through), list[list[int]](), 0, 0
+        for positions, its_size in _cut(database.rows(_IN_WINDOW, [first, after])):
+            step.append(positions)
+            events, size = events + len(positions), size + its_size
+            if events >= _STEP_EVENTS or size >= PAGE_BYTES:
+                yield _move(database, step)
+                step, events, size = [], 0, 0
+        yield _move(database, step)
+
+
+def _cut(by_key: Sequence[tuple[list[int], list[int]]]) -> Iterator[tuple[list[int], int]]:
+    """Each segment's positions and size."""
+    for positions, sizes in by_key:
+        start, size = 0, 0
+        for end, one in enumerate(sizes, 1):
+            size += one
+            if end == len(sizes) or end - start == segments.MOST_EVENTS or size >= segments.MOST_BYTES:
+                yield positions[start:end], size
+                start, size = end, 0
+
+
+def _move(database: Database, step: list[list[int]]) -> int:
+    planned = {position: number for number, own in enumerate(step) for position in own}
+    with database.transaction() as tx:
+        tx.advisory_lock(LOCK, wait=True)
+        groups = defaultdict[tuple[int, str], dict[int, Packed]](dict)
+        for position, key, *columns in (taken := sorted(tx.rows(_TAKE, [arrays.array(planned)]))):
+            groups[planned[position], key][position] = Packed(*columns)
+        if groups:
+            stored = [_as_stored(key, events) for (_, key), events in groups.items()]
+            ids = [(one.event_id, next(iter(events))) for events in groups.values() for one in events.values()]
+            tx.run("SET LOCAL enable_hashjoin = on")
+            tx.run(_STORE, [*arrays.columns(stored), *arrays.columns(ids)])
+    return len(taken)
+
+
+def _as_stored(key: str, events: Mapping[int, Packed]) -> tuple[int, int, int, str, str, str]:
+    first, data = min(events), segments.packed(list(events.values()))
+    return first, max(events), slot_of(key), key, arrays.array(at - first for at in events), data.hex()
+
+
+def _take_out(tx: Transaction, ids: Sequence[int]) -> Iterator[tuple[str, dict[int, Packed]]]:
+    for number, key, events in archive.read(tx, ids, "FOR UPDATE"):
+        tx.run(_DROP, {"id": number, "event_ids": arrays.array(one.event_id for one in events.values())})
+        yield key, events
+
+
+def unpack(tx: Transaction, positions: Collection[int]) -> None:
+    """Put the segments that hold these events back in the journal's table. The caller keeps refolds away meanwhile."""
+    tx.advisory_lock(LOCK, wait=True)
+    ids = sorted({one for span in archive.spans_of(positions) for one in archive.ids_between(tx, *span)})
+    wanted = set(positions)
+    holding = [number for number, _, events in archive.read(tx, ids) if not wanted.isdisjoint(events)]
+    for key, events in _take_out(tx, holding):
+        rows = [(position, slot_of(key), key, *astuple(one)) for position, one in events.items()]
+        tx.run(_PUT_BACK + ", ".join(["%s"] * len(rows)), rows)
+
+
+def delete_segments(tx: Transaction, ids: Sequence[int]) -> list[int]:
+    """Returns the positions of their events."""
+    return [position for _, events in _take_out(tx, ids) for position in events]
+
+
+def rekey(tx: Transaction, moves: Mapping[str, str]) -> dict[int, tuple[str, str]]:
+    """For a merge, once the journal's table is done. Returns each moved event's id and old key, by its position."""
+    if not (ids := archive.ids_of_keys(tx, moves)):
+        return {}
+    found = archive.read(tx, ids, "FOR UPDATE")
+    moved = {position: (one.event_id, key) for _, key, events in found for position, one in events.items()}
+    tx.run(_REKEY, arrays.columns((old, new, slot_of(new)) for old, new in moves.items()))
+    return moved

@@ -1,0 +1,115 @@
+"""The journal's tables."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    SmallInteger,
+    Table,
+    Text,
+    Uuid,
+    func,
+)
+from sqlalchemy.dialects.postgresql import ARRAY, JSONB
+
+from tasks.db.schema import ID, TIME, key, metadata, only_row, required, serial
+
+# Accepted events. `data` is the plain form, and `original` the message's bytes if they differ from it.
+# `attributes` is JSON as text, because jsonb refuses NUL.
+Table(
+    "journal",
+    metadata,
+    key("position", BigInteger),
+    required("received_at", TIME),
+    required("slot", SmallInteger),
+    Column("event_id", ID, nullable=False, unique=True),
+    required("event_type", ID),
+    required("ordering_key", ID),
+    Column("attributes", Text),
+    required("data", LargeBinary),
+    Column("original", LargeBinary),
+    Column("refolds", Boolean),  # See `Entry`.
+    Index("journal_by_key", "ordering_key", "position"),
+)
+# The archive. `offsets` are the events' positions, counted from `first`. See `tasks.journal.segments`.
+Table(
+    "segments",
+    metadata,
+    serial(),
+    required("first", BigInteger),
+    required("last", BigInteger),
+    required("slot", SmallInteger),
+    required("ordering_key", ID),
+    required("offsets", ARRAY(Integer)),
+    required("data", LargeBinary),
+    Index("segments_by_key", "ordering_key", "first"),
+    Index("segments_by_position", "first"),
+)
+Table(
+    "archived_ids",
+    metadata,
+    required("digest", BigInteger),
+    required("segment", BigInteger),
+    Index("archived_ids_by_digest", "digest"),
+)
+# The last position. Locking this row is the append lock. `rewrites` rises whenever stored events change.
+Table(
+    "head",
+    metadata,
+    *only_row(),
+    required("position", BigInteger, "0"),
+    required("has_tombstones", Boolean, "false"),
+    required("tallies", JSONB, "{}"),
+    required("rewrites", BigInteger, "0"),
+    required("has_aliases", Boolean, "false"),
+    required("awaits_targets", Boolean, "false"),
+    required("archived_through", BigInteger, "0"),
+)
+# Voids and amendments. `target` is NULL until that event arrives, and `event_type` is that of its replacement.
+Table(
+    "corrections",
+    metadata,
+    Column("position", ForeignKey("journal.position", ondelete="CASCADE"), primary_key=True),
+    required("ordering_key", ID),
+    required("target_id", ID),
+    Column("target", BigInteger),
+    required("stamp", ID),
+    Column("event_type", ID),
+    Index("corrections_by_key", "ordering_key"),
+    Index("corrections_by_target", "target"),
+    Index("corrections_waiting", "target_id", postgresql_where="target IS NULL"),
+)
+# Merged users. `into_key` is the end of the chain, and `position` that of the last entry of the key's own merge.
+Table(
+    "aliases",
+    metadata,
+    key("ordering_key", ID),
+    required("into_key", ID),
+    required("position", BigInteger),
+    Index("aliases_by_user", "into_key"),
+)
+# The highest version received of each aggregate, by the digest of its id, which may hold a user's id.
+Table("aggregates", metadata, key("digest", Uuid), required("highest", Integer), required("previous", Integer, "0"))
+Table(
+    "gaps",
+    metadata,
+    key("aggregate_id", ID),
+    key("missing_to", Integer),
+    required("missing_from", Integer),
+    required("noticed_at", TIME, func.now()),
+    Index("gaps_by_age", "noticed_at"),
+)
+# Erased users. The key itself stays only until the erasure has finished.
+Table(
+    "tombstones",
+    metadata,
+    key("digest", Uuid),
+    Column("ordering_key", ID),
+    Column("finished_at", TIME),
+    required("started_at", TIME, func.now()),
+    Index("tombstones_unfinished", "ordering_key", postgresql_where="ordering_key IS NOT NULL"),
+)

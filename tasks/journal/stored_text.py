@@ -1,0 +1,58 @@
+"""A stored event's bytes as text.
+
+PostgreSQL's `convert_from` would fail a whole page of events over one that is not UTF-8, so the bytes come escaped.
+"""
+
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from models.events.message import Entry
+
+ESCAPED = "encode(data, 'escape')"
+PAGE_BYTES = 8 * 2**20
+_NOT_TEXT = "(not UTF-8 text) "
+
+
+class Whole(NamedTuple):
+    """All that is stored of an event."""
+
+    position: int
+    ordering_key: str
+    event_type: str
+    text: str
+    event_id: str
+    received_at: datetime
+    attributes: str | None  # As JSON.
+    original: bytes | memoryview | None = None
+    refolds: bool | None = None
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.position, self.ordering_key, self.event_type, self.text, self.refolds)
+
+
+def whole_of(row: tuple[Any, ...]) -> Whole:
+    """From its columns, with the text escaped."""
+    return Whole(row[0], row[1], row[2], unescaped(row[3]), *row[4:])
+
+
+def text_of(data: bytes) -> str:
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in data:
+            return data.decode()
+    return _NOT_TEXT + ascii(data)
+
+
+def unescaped(escaped: str) -> str:
+    """Bytes that are not text stay escaped, behind a label that is not JSON, so only their event fails to decode."""
+    if "\\" not in escaped:
+        return escaped
+    with suppress(UnicodeDecodeError):
+        if "\0" not in (text := escaped.encode().decode("unicode_escape").encode("latin-1").decode()):
+            return text
+    return _NOT_TEXT + escaped
+
+
+def entry_of(position: int, ordering_key: str, event_type: str, escaped: str, refolds: bool | None = None) -> Entry:
+    return Entry(position, ordering_key, event_type, unescaped(escaped) if "\\" in escaped else escaped, refolds)

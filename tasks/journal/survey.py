@@ -1,0 +1,114 @@
+"""Questions about the journal that need no event's content: which keys it has, and how many events are waiting."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from tasks.db import arrays
+from tasks.db.database import Database, Statements
+from tasks.journal import archive
+from tasks.journal.entries import FOR_A_LANE
+from tasks.journal.segments import WINDOW
+
+_USUAL_SEGMENT = 100  # Events.
+
+# Hops along the index, `size` events at a time.
+_STARTS = """
+    WITH RECURSIVE starts (key) AS (
+        SELECT %(first)s::text COLLATE "C"
+        UNION ALL
+        SELECT (
+            SELECT ordering_key FROM projection_engine.{table} WHERE ordering_key > key AND ordering_key < %(end)s
+            ORDER BY ordering_key OFFSET %(size)s LIMIT 1
+        ) FROM starts WHERE key IS NOT NULL
+    )
+    SELECT key FROM starts WHERE key IS NOT NULL LIMIT %(limit)s
+"""
+_KEYS = """
+    SELECT DISTINCT ordering_key FROM projection_engine.journal
+    WHERE ordering_key >= %(first)s AND ordering_key < %(end)s AND position + 0 >= %(from)s
+    UNION SELECT ordering_key FROM projection_engine.segments
+    WHERE ordering_key >= %(first)s AND ordering_key < %(end)s AND last >= %(from)s
+"""
+_KNOWN_KEYS = """
+    SELECT key FROM unnest(%s::text[]) key, LATERAL (
+        SELECT FROM projection_engine.journal WHERE ordering_key = key
+        UNION ALL SELECT FROM projection_engine.segments WHERE ordering_key = key LIMIT 1
+    ) found
+"""
+_TYPES = """
+    SELECT event_type, count(*) AS events, max(received_at) AS last_received_at
+    FROM projection_engine.journal GROUP BY event_type ORDER BY event_type
+"""
+_STARTING = "SELECT id FROM projection_engine.segments WHERE first > %s AND first <= %s"
+# An archived event counts whatever its type.
+_HAS_EVENTS = f"""
+    SELECT EXISTS (
+        SELECT FROM projection_engine.journal
+        WHERE ordering_key = %(key)s AND position > %(after)s AND position <= %(through)s
+          AND {FOR_A_LANE}
+    ) OR EXISTS (
+        SELECT FROM projection_engine.segments
+        WHERE ordering_key = %(key)s AND last > %(after)s AND first + 0 <= %(through)s
+    )
+"""
+_WAITING = f"""
+    SELECT event_type, count(*), count(*) FILTER (WHERE waits),
+           extract(epoch FROM clock_timestamp() - min(received_at) FILTER (WHERE waits))::float
+    FROM (
+        SELECT event_type, received_at, position > (%(positions)s::bigint[])[slot %% %(lanes)s + 1] AS waits
+        FROM projection_engine.journal
+        WHERE position > %(after)s AND position <= %(through)s AND ordering_key <> ALL(%(except)s::text[])
+          AND {FOR_A_LANE}
+    ) events GROUP BY event_type
+"""
+_AGE_OF_NEXT = """
+    SELECT extract(epoch FROM clock_timestamp() - received_at)::float FROM projection_engine.journal
+    WHERE position > %s ORDER BY position LIMIT 1
+"""
+
+
+def range_starts(tx: Statements, first: str, end: str, size: int, limit: int | None) -> list[str]:
+    """The keys that cut those from `first` up to `end` into ranges of about `size` events."""
+    asked, sizes = {"first": first, "end": end, "limit": limit}, {"journal": size, "segments": size // _USUAL_SEGMENT}
+    starts = {key for table in sizes for key in tx.values(_STARTS.format(table=table), asked | {"size": sizes[table]})}
+    return sorted(starts)[:limit]
+
+
+def keys_between(tx: Statements, first: str, end: str, from_position: int) -> list[str]:
+    return tx.values(_KEYS, {"first": first, "end": end, "from": from_position})
+
+
+def known_keys(tx: Statements, keys: Collection[str]) -> set[str]:
+    return set(tx.values(_KNOWN_KEYS, [arrays.array(keys)])) if keys else set()
+
+
+def types(database: Database) -> list[dict[str, Any]]:
+    """It reads the whole journal and the archive."""
+    with database.transaction(snapshot=True, by_key=False) as tx:
+        found = {row["event_type"]: row for row in tx.records(_TYPES)}
+        for after in range(0, archive.through(tx), WINDOW):
+            for *_, events in archive.read(tx, tx.values(_STARTING, [after, after + WINDOW])):
+                for one in events.values():
+                    empty = {"event_type": one.event_type, "events": 0, "last_received_at": one.received_at}
+                    row = found.setdefault(one.event_type, empty)
+                    row |= {
+                        "events": row["events"] + 1,
+                        "last_received_at": max(row["last_received_at"], one.received_at),
+                    }
+    return [found[name] for name in sorted(found)]
+
+
+def has_events(tx: Statements, types: Sequence[str] | None, key: str, after: int, through: int) -> bool:
+    return bool(tx.value(_HAS_EVENTS, {"types": types, "key": key, "after": after, "through": through}))
+
+
+def waiting_by_type(
+    tx: Statements, types: Sequence[str] | None, checkpoints: list[int], through: int, except_keys: Collection[str]
+) -> list[tuple[str, int, int, float | None]]:
+    """After the lowest checkpoint: each type, its events, those past their own lane's, and the oldest one's age."""
+    lanes = {"positions": checkpoints, "lanes": len(checkpoints), "after": min(checkpoints)}
+    return tx.rows(_WAITING, lanes | {"types": types, "through": through, "except": arrays.array(except_keys)})
+
+
+def age_of_next(tx: Statements, position: int) -> float:
+    return max(float(tx.value(_AGE_OF_NEXT, [position]) or 0), 0.0)

@@ -1,0 +1,120 @@
+"""The locks that hold up the service's work, and the sessions that hold them.
+
+The service waits for a lock only briefly, so its waiters are seldom seen. This looks at the holders instead.
+A row lock is not listed anywhere, but its holder has a transaction id and a weak lock on the row's table.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from time import monotonic, sleep
+
+from tasks.db import held_locks
+from tasks.db.database import Database
+from tasks.db.errors import Busy
+from tasks.db.held_locks import BLOCKING_WRITES, MODES, ROW_MODES, Lock
+from tasks.journal.entries import HEAD
+from tasks.runtime.extension import Finding, Report
+from tasks.runtime.service import Service
+
+HELD_SECONDS = 3
+WATCH_SECONDS = 1  # A transaction whose age is hidden counts once it has been watched for this long.
+# The service's own sessions hold these rows as part of their work. A lane's may wait for a slow fold.
+OWN_SECONDS = {"head": 10, "checkpoints": 60}
+MOST_NAMED = 5
+
+_CHECKPOINTS = f"""
+    SELECT projector, lane, checkpoints.xmax::text,
+           position < {HEAD} AND paused IS NULL AND updated_at < now() - %s * interval '1 second'
+    FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector ORDER BY projector, lane
+"""
+_Checkpoint = tuple[str, int, str, bool]  # The projector, the lane, the xid that last locked it, and if it is stalled.
+
+
+def report(service: Service) -> Report:
+    """It answers even if every table is locked and every connection of the pool is waiting."""
+    database = service.database.spare
+    owners = {
+        name: projector.name
+        for projector in service.registry.projectors.values()
+        for name in (
+            *(table.name for table in projector.tables),
+            *projector.views,
+            *(one.name for one in service.registry.rollups_of(projector)),
+        )
+    }
+    found = held_locks.on_tables(database, owners)
+    if not (lasting := _lasting(database, [lock for lock in found if _may_block(lock, found)], list(owners))):
+        return Report()
+    checkpoints = _checkpoints(database)
+    findings: dict[str, list[Finding]] = {}
+    for lock in _strongest(lasting):
+        findings.setdefault(lock.holder.transaction, []).append(_finding(lock, found, checkpoints, owners))
+    return Report(list(_briefly(findings)))
+
+
+def _may_block(lock: Lock, found: list[Lock]) -> bool:
+    if lock.holder.is_autovacuum:  # It gives way to whoever waits.
+        return False
+    if lock.mode in BLOCKING_WRITES:
+        return True
+    if not (lock.mode in ROW_MODES and lock.granted and lock.xids):
+        return False
+    if lock.holder.is_ours:
+        limit = OWN_SECONDS.get(lock.table) if lock.of_engine else None
+        return limit is not None and not lock.waits_for and (lock.seconds or 0) >= limit
+    return not lock.of_engine or lock.table in OWN_SECONDS or _is_waited_for(lock, found)
+
+
+def _is_waited_for(lock: Lock, found: list[Lock]) -> bool:
+    return any(one.holder.is_ours and lock.holder.pid in one.waits_for and one.table == lock.table for one in found)
+
+
+def _lasting(database: Database, locks: list[Lock], names: list[str]) -> list[Lock]:
+    hidden, ends = [lock for lock in locks if lock.seconds is None], monotonic() + WATCH_SECONDS
+    while hidden and monotonic() < ends:
+        sleep(WATCH_SECONDS / 10)
+        still = {(lock.holder.transaction, lock.table, lock.mode) for lock in held_locks.on_tables(database, names)}
+        hidden = [lock for lock in hidden if (lock.holder.transaction, lock.table, lock.mode) in still]
+    return [lock for lock in locks if lock.seconds is not None and lock.seconds >= HELD_SECONDS] + hidden
+
+
+def _strongest(locks: list[Lock]) -> list[Lock]:
+    """One for each transaction and table."""
+    weakest_first = sorted(locks, key=lambda lock: MODES.index(lock.mode))
+    return list({(lock.holder.transaction, lock.qualified): lock for lock in weakest_first}.values())[::-1]
+
+
+def _checkpoints(database: Database) -> list[_Checkpoint]:
+    with suppress(Busy), database.transaction(by_key=False, lock_wait=0.05) as tx:
+        return tx.rows(_CHECKPOINTS, [HELD_SECONDS])
+    return []
+
+
+def _finding(lock: Lock, found: list[Lock], checkpoints: list[_Checkpoint], owners: dict[str, str]) -> Finding:
+    if lock.mode in BLOCKING_WRITES:
+        blocked = "reads and writes" if lock.mode == MODES[-1] else "writes"
+        ahead = {str(one.holder) for one in found if not lock.granted and one.holder.pid in lock.waits_for}
+        return "degraded", f"{lock.describe()}, which blocks {blocked}" + "".join(f"; ahead is {one}" for one in ahead)
+    rows = f"row locks in {lock.qualified}"
+    if lock.of_engine and lock.table == "head":
+        return "degraded", f"{lock.describe(f'the append lock, the row of {lock.qualified}')}, so no event gets in"
+    if lock.of_engine:
+        lanes = [f"{name} lane {lane}" for name, lane, xid, _ in checkpoints if xid in lock.xids]
+        return "degraded", lock.describe(
+            f"{rows} ({', '.join(lanes)})" if lanes and lock.table == "checkpoints" else rows
+        )
+    owner, text = owners[lock.table], lock.describe(f"{rows}, as its {lock.mode} lock on the table suggests")
+    if _is_waited_for(lock, found):
+        return "degraded", f"{text}, and {owner} is waiting for it"
+    if any(name == owner and stalled for name, _, _, stalled in checkpoints):
+        return "degraded", f"{text}, and a lane of {owner} is not moving"
+    return "healthy", f"{text}; {owner} will wait if it needs one of those rows"
+
+
+def _briefly(by_transaction: dict[str, list[Finding]]) -> Iterator[Finding]:
+    """One session may have locked every table."""
+    for findings in by_transaction.values():
+        findings.sort(key=lambda finding: finding[0] == "healthy")
+        yield from findings[:MOST_NAMED]
+        if more := findings[MOST_NAMED:]:
+            yield more[0][0], f"the same session has locks on {len(more)} more of the service's tables and views"

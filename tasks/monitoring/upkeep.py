@@ -1,0 +1,38 @@
+"""Checks on the engine's upkeep: erasures that have not finished, notices, and the size of each of its tables."""
+
+from collections import Counter
+
+from tasks.ingest import notices
+from tasks.journal import tombstones
+from tasks.runtime.counters import OTHER
+from tasks.runtime.extension import Report
+from tasks.runtime.service import Service
+from tasks.runtime.waiting import Waiting
+from tasks.runtime.wakeups import MAINTENANCE_QUEUE
+
+# From the statistics, because the functions that measure a table wait for locks on it.
+_TABLE_BYTES = """
+    SELECT own.relname, sum(part.relpages) * current_setting('block_size')::bigint
+    FROM pg_class own JOIN pg_class part ON part.oid = ANY(
+        ARRAY[own.oid, own.reltoastrelid] || ARRAY(SELECT indexrelid FROM pg_index WHERE indrelid = own.oid)
+    ) WHERE own.relnamespace = 'projection_engine'::regnamespace AND own.relkind = 'r' GROUP BY 1 ORDER BY 1
+"""
+
+
+def erasures(service: Service) -> Report:
+    waiting = Waiting.read(service.database, tombstones.UNFINISHED_SINCE)
+    findings = waiting.findings("the erasure of users", MAINTENANCE_QUEUE)
+    return Report(findings, samples=[("unfinished_erasures", (), waiting.count)])
+
+
+def notice_counts(service: Service) -> Report:
+    counts = Counter[tuple[str, str]]()
+    for one in notices.latest(service.database):
+        counts[one["event_type"] if one["event_type"] in service.registry.event_types else OTHER, one["kind"]] += one[
+            "count"
+        ]
+    return Report(samples=[("noticed_events", labels, count) for labels, count in sorted(counts.items())])
+
+
+def table_sizes(service: Service) -> Report:
+    return Report(samples=[("table_bytes", (table,), size) for table, size in service.database.rows(_TABLE_BYTES)])

@@ -1,0 +1,1 @@
+"""Keeping rows up to date: checkpoints, lanes, parking, refold and the outbox."""

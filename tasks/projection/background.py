@@ -1,0 +1,46 @@
+"""Reporting the failure of background work, which has no caller to tell: in `status`, health and the log."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+from models.errors import storable
+from tasks.db.errors import Problem
+from tasks.projection.checkpoints import Fenced
+from tasks.runtime import troubles
+from tasks.runtime.service import Service
+
+log = logging.getLogger(__name__)
+
+_REPEAT_SECONDS = 30
+_last_logged: dict[str, float] = {}
+
+
+@contextmanager
+def reported(service: Service, name: str, task: str, projector: str | None) -> Iterator[None]:
+    """A `Problem` ends here. The trouble shows until work of the same name succeeds."""
+    broker = service.heartbeats.broker
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, Fenced):  # `status` shows that already, and it is normal during a rolling deploy.
+            trouble = troubles.Trouble(task, projector, _cause(error))
+            troubles.record(broker, name, trouble, 15 + 3 * service.settings.flush_interval_seconds)
+        if not isinstance(error, Problem):
+            raise
+        _log_once_a_while(f"projections.{task} will be tried again: {error}")
+    else:
+        troubles.clear(broker, name)
+
+
+def _cause(error: Exception) -> str:
+    return storable(str(error)) if isinstance(error, Problem) else f"{type(error).__name__}; see the worker's log"
+
+
+def _log_once_a_while(text: str) -> None:
+    now = monotonic()
+    for old in [line for line, at in list(_last_logged.items()) if now - at > _REPEAT_SECONDS]:
+        _last_logged.pop(old, None)
+    if _last_logged.setdefault(text, now) == now:
+        log.warning("%s", text)

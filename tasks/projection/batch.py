@@ -1,0 +1,167 @@
+"""Applying a batch of a lane's events in its transaction, and narrowing any failure down to one event."""
+
+from collections.abc import Iterator, Sequence
+from math import inf
+from time import monotonic
+
+from models.events.corrections import MERGED, MOVED
+from models.events.message import Entry
+from models.projection.driver import Decoded, Driver, TimedOut, time_order
+from tasks.db import bisection, rows
+from tasks.db.database import Transaction
+from tasks.db.errors import Unwritable
+from tasks.projection import outbox, parking, traces, watermarks
+from tasks.projection.checkpoints import Lane
+from tasks.projection.fold_watchdog import Watchdog
+from tasks.projection.from_scratch import Refold
+from tasks.projection.parking import Failure
+from tasks.runtime import counters
+from tasks.runtime.extension import Sink
+from tasks.runtime.service import Service
+
+
+class Refusal(Exception):
+    """An inline projector refuses one of the events that are being appended."""
+
+
+class PastCap(Exception):
+    """The batch would park more keys than MAX_PARKED_KEYS allows. Only its events before `position` fit."""
+
+    def __init__(self, position: int) -> None:
+        super().__init__("too many keys would be parked")
+        self.position = position
+
+
+class Batch:
+    """While `appending`, the events can still be refused, and none may be left for a later batch."""
+
+    def __init__(
+        self, service: Service, tx: Transaction, lane: Lane, watchdog: Watchdog, *, appending: bool = False
+    ) -> None:
+        self._service, self._tx, self._lane, self._watchdog = service, tx, lane, watchdog
+        self._appending = appending
+        self._held_from: dict[str, int] = dict.fromkeys(lane.parked, 0)  # The key's events from there on must wait.
+        self._late: set[str] = set()  # The keys that are refolded instead.
+        self._corrected: set[str] = set()
+        self._merged: set[str] = set()
+        self._folded_up_to = 0
+        self.failures: dict[str, Failure] = {}
+        self.end: float = inf  # Events from this position on are left for the next batch.
+
+    def apply(self, entries: Sequence[Entry]) -> None:
+        with traces.folding(self._tx, self._lane.projector.name, entries):
+            self._apply(entries)
+
+    def _apply(self, entries: Sequence[Entry]) -> None:
+        started, blame = monotonic(), Exception if isinstance(self._lane.projector, Sink) else Unwritable
+        entries = self._note_corrections(entries)
+        ordinary = [entry for entry in entries if entry.ordering_key not in self._late] if self._late else entries
+        for entry, error in bisection.culprits(self._tx, self._open(ordinary), self._store, blame):
+            self._failed(entry, error)
+        self._refold_late(entries)
+        parking.retry_now(self._service, self._tx, self._lane, self._corrected)
+        if failed := [key for key, failure in self.failures.items() if failure.position < self.end]:
+            self._park(sorted(failed, key=self._held_from.__getitem__))
+        applied = (entry.event_type for entry in self._open(entries))
+        counters.count_batch(self._lane.counters, applied, self._service.registry.event_types, monotonic() - started)
+
+    def fail(self, failure: Failure, held_from: int | None = None) -> None:
+        projector = self._lane.projector
+        refusable = self._appending and failure.ordering_key not in self._merged  # A merge has moved events already.
+        is_new = failure.position > self._lane.position or failure.ordering_key in self._corrected
+        if refusable and failure.refusal is not None and is_new:
+            raise Refusal(f"{projector.name} refused it: {failure.refusal}")
+        if refusable and projector.strict:
+            raise Refusal(f"{projector.name} could not check it: {failure.error}")
+        self.failures[failure.ordering_key] = failure
+        self._held_from[failure.ordering_key] = held_from or failure.position
+
+    def crashed_on(self, key: str, position: int, first: int) -> None:
+        """A process died folding this event. `first` is the position of the key's first event in this batch."""
+        held_from = first if self._lane.projector.time_order else max(first, position)
+        self.fail(Failure.crash(key, position, alone=False), held_from)
+
+    def _note_corrections(self, entries: Sequence[Entry]) -> Sequence[Entry]:
+        """Returns the entries without the corrections of keys that this projector has no rows for."""
+        projector = self._lane.projector
+        if not projector.tables or not (marked := [entry for entry in entries if entry.refolds]):
+            return entries
+        self._corrected = set(filter(projector.owns, {entry.ordering_key for entry in marked}))
+        self._merged = {entry.ordering_key for entry in marked if entry.event_type in (MERGED, MOVED)}
+        self._late |= self._corrected
+        types = set(projector.event_types or ())
+        return [entry for entry in entries if entry.ordering_key in self._corrected or entry.event_type in types]
+
+    def _park(self, keys: Sequence[str]) -> None:
+        if surplus := parking.past_cap(self._service, self._tx, self._lane, keys):
+            raise PastCap(self._held_from[surplus[0]])
+        failures = [(self.failures[key], self._held_from[key] - 1) for key in keys]
+        parking.park(self._service, self._tx, self._lane, failures)
+
+    def _failed(self, entry: Entry, error: BaseException) -> None:
+        self.fail(Failure.of(entry.ordering_key, entry.position, error))
+        at_cap = len(self._held_from) >= self._service.settings.max_parked_keys
+        if not self._appending and (at_cap or isinstance(error, TimedOut)):
+            self.end = min(self.end, max(entry.position, self._folded_up_to) + 1)
+
+    def _is_open(self, entry: Entry) -> bool:
+        return entry.position < min(self.end, self._held_from.get(entry.ordering_key, inf))
+
+    def _open(self, entries: Sequence[Entry]) -> Sequence[Entry]:
+        all_open = not self._held_from and (not entries or entries[-1].position < self.end)
+        return entries if all_open else list(filter(self._is_open, entries))
+
+    def _store(self, entries: Sequence[Entry]) -> None:
+        projector, watchdog = self._lane.projector, self._watchdog
+        if isinstance(projector, Sink):
+            return projector.feed(self._tx, self._open(entries))
+        self._folded_up_to = 0
+        driver = Driver(projector, self._service.settings.calendar, self._failed, watchdog.folding)
+        decoded = list(driver.decode(self._open(entries)))
+        if projector.time_order or self._lane.rebuild_owed:
+            self._late |= watermarks.late_keys(self._tx, projector, decoded)
+            decoded = [pair for pair in decoded if pair[0].ordering_key not in self._late]
+        touched = driver.keys(decoded, singly=watchdog.tracing)
+        watchdog.pause()
+        for table, keys in touched.items():
+            driver.rows[table].stored = rows.load(self._tx, table, keys)
+        failed = driver.apply(self._until_overdue(decoded))
+        while failed:  # Their earlier events are decoded again too, because a row can share a list with its event.
+            failed = driver.apply(driver.decode(one for one in self._open(entries) if one.ordering_key in failed))
+        watchdog.pause()
+        outbox.store(self._service, self._tx, list(driver.changes()))
+        if projector.time_order:
+            latest = {entry.ordering_key: time_order(event) for entry, event in decoded if self._is_open(entry)}
+            watermarks.record(self._tx, projector, latest)
+
+    def _until_overdue(self, decoded: list[Decoded]) -> Iterator[Decoded]:
+        """Slow folds end the batch after one time slice, so that their work is committed."""
+        watchdog = self._watchdog
+        watchdog.overdue = False
+        for pair in decoded:
+            if (position := pair[0].position) >= self.end or (watchdog.overdue and not self._appending):
+                self.end = min(self.end, position)
+                return
+            self._folded_up_to = position
+            yield pair
+
+    def _refold_late(self, entries: Sequence[Entry]) -> None:
+        """Fold from empty the keys that have a correction, a late event, or rows of an older version."""
+        late = [entry for entry in self._open(entries) if entry.ordering_key in self._late] if self._late else []
+        if not late:
+            return
+        through = {entry.ordering_key: entry.position for entry in late}
+        first = {entry.ordering_key: entry.position for entry in reversed(late)}
+        refold = Refold(self._service, self._lane.projector, self._watchdog)
+        if self._lane.rebuild_owed and self._lane.position >= self._lane.history_through:
+            # What the new version makes of a key's earlier events is part of the rebuild. Only the rest is news.
+            refold.fold(self._tx, earlier := {key: at - 1 for key, at in first.items() if key not in self._corrected})
+            with outbox.as_history(self._tx):
+                refold.store(self._tx, earlier)
+        refold.fold(self._tx, through)
+        refold.store(self._tx, through)
+        for key, failure in refold.failures.items():
+            self.fail(failure, held_from=first[key])
+        if self._lane.projector.time_order or self._lane.rebuild_owed:
+            folded = {key: refold.watermarks.get(key, watermarks.UNORDERED) for key in through.keys() - refold.failures}
+            watermarks.record(self._tx, self._lane.projector, folded)

@@ -1,0 +1,156 @@
+"""Rollups. A trigger adds what each statement wrote, after minus before, to the groups in the same transaction.
+
+So a rollup's difference from its GROUP BY never changes by itself. Filling and repairing therefore read that difference
+in one snapshot, and add it later, while the lanes go on.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+import sqlalchemy as sa
+
+from models.projection.changes import Change
+from models.projection.projector import Projector
+from models.projection.rollup import Rollup
+from tasks.db import arrays
+from tasks.db.database import Statements
+from tasks.db.errors import Problem
+from tasks.db.schema_changes import statements_on
+from tasks.db.triggers import Step, Trigger
+from tasks.runtime.service import Service
+
+_GROUPS_AT_A_TIME = 5000  # The projector's lanes wait while these are written.
+
+_UNFILLED = "SELECT name FROM projection_engine.rollups WHERE NOT filled AND name = ANY(%s::text[])"
+_SET_FILLED = """
+    INSERT INTO projection_engine.rollups VALUES (%s, %s) ON CONFLICT (name) DO UPDATE SET filled = excluded.filled
+"""
+
+
+class _Sql:
+    def __init__(self, rollup: Rollup, projector: Projector) -> None:
+        self._rollup = rollup
+        self.table = f'"{rollup.name}"'
+        self.groups = ", ".join(f'"{name}"' for name in rollup.groups)
+        self.sums = [f'"{name}"' for name in rollup.sums]
+        self.columns = ", ".join([self.groups, *self.sums])
+        # Writers take turns, because a transaction writes groups in several statements, and so not in one order.
+        self.turn = f"projection_engine.take_turn('rollups of {projector.name}')"
+
+    def shares(self, relation: str, sign: int) -> str:
+        """What each of these rows adds to its group."""
+        rollup = self._rollup
+        groups = [one.sql for one in rollup.groups.values()]
+        sums = [f"{sign} * coalesce({one.sql}, 0)" for one in rollup.sums.values()]
+        counted = " AND ".join([rollup.where.sql, *(f"{group} IS NOT NULL" for group in groups)])
+        return f"SELECT {', '.join([*groups, *sums])} FROM {relation} WHERE {counted}"
+
+    def add(self, shares: str) -> str:
+        """Gives the places of the groups that are left empty."""
+        totals = ", ".join(f"sum({name})" for name in self.sums)
+        return f"""
+            WITH written AS (
+                INSERT INTO {self.table} AS stored ({self.columns})
+                SELECT {self.groups}, {totals} FROM ({shares}) shares ({self.columns}) GROUP BY {self.groups}
+                HAVING {" OR ".join(f"sum({name}) <> 0" for name in self.sums)} ORDER BY {self.groups}
+                ON CONFLICT ({self.groups})
+                DO UPDATE SET {", ".join(f"{name} = stored.{name} + excluded.{name}" for name in self.sums)}
+                RETURNING ctid AS place, {self.is_empty} AS empty
+            ) SELECT array_agg(place) FROM written WHERE empty
+        """
+
+    @property
+    def is_empty(self) -> str:
+        return " AND ".join(f"{name} = 0" for name in self.sums)
+
+    def on_write(self, before: str | None, after: str | None) -> str:
+        shares = (self.shares(relation, sign) for relation, sign in ((before, -1), (after, 1)) if relation)
+        return f"""
+            DECLARE "Emptied" tid[]; BEGIN
+                PERFORM {self.turn};
+                {self.add(" UNION ALL ".join(shares))} INTO "Emptied";
+                IF "Emptied" IS NOT NULL THEN DELETE FROM {self.table} WHERE ctid = ANY("Emptied"); END IF;
+            END;
+        """
+
+    def differences(self) -> str:
+        """Each group that differs: its key, its stored sums and its right ones. A side that lacks it has NULLs."""
+        source = self.shares(f'"{self._rollup.source.name}"', 1)
+        totals = ", ".join(f"sum({name})::bigint AS {name}" for name in self.sums)
+        stored, right = (", ".join(f"{side}.{name}" for name in self.sums) for side in ("stored", "wanted"))
+        return f"""
+            SET LOCAL statement_timeout = 0;
+            SELECT {self.groups}, {stored}, {right} FROM {self.table} stored FULL JOIN (
+                SELECT {self.groups}, {totals} FROM ({source}) shares ({self.columns}) GROUP BY {self.groups}
+            ) wanted USING ({self.groups}) WHERE ({stored}) IS DISTINCT FROM ({right}) ORDER BY {self.groups}
+        """
+
+
+def _sql(service: Service, rollup: Rollup) -> _Sql:
+    return _Sql(rollup, service.registry.writer(rollup.source))
+
+
+def _trigger(service: Service, rollup: Rollup) -> Trigger:
+    exists = f"""to_regclass('"{rollup.name}"') IS NOT NULL"""
+    return Trigger(f"rollup_{rollup.name}", rollup.source.name, _sql(service, rollup).on_write, exists)
+
+
+def schema_steps(service: Service, connection: sa.Connection) -> Iterator[Step]:
+    """Call it before the tables are created, and apply the steps after that."""
+    tx = statements_on(connection)
+    for rollup in service.registry.rollups.values():
+        words = f"keep {rollup.name} by a trigger on {rollup.source.name}"
+        yield from (steps := list(_trigger(service, rollup).steps(connection, tx, words)))
+        if steps or not sa.inspect(connection).has_table(rollup.name):
+            yield f"fill {rollup.name} while events flow", partial(tx.run, _SET_FILLED, [rollup.name, False])
+
+
+def unfilled(service: Service, tx: Statements) -> list[str]:
+    return tx.values(_UNFILLED, [list(service.registry.rollups)]) if service.registry.rollups else []
+
+
+def is_deployed(service: Service, rollup: Rollup) -> bool:
+    """Whether the database keeps it as this process declares it."""
+    return _trigger(service, rollup).is_installed(service.database)
+
+
+def differences(service: Service, rollup: Rollup) -> list[Change]:
+    """From one snapshot, so it works on a replica."""
+    if not is_deployed(service, rollup):
+        raise Problem(f"the database does not keep {rollup.name} as this code declares it; run `projections migrate`")
+    with service.database.transaction(snapshot=True, by_key=False) as tx:
+        found = tx.rows(_sql(service, rollup).differences())
+    table, parts, width = rollup.table, len(rollup.groups), len(rollup.sums)
+    changes = []
+    for record in found:
+        key, sides = record[:parts], (record[parts:-width], record[-width:])
+        changes.append(Change(table, key, *(None if sums[0] is None else table.row(*key, *sums) for sums in sides)))
+    return changes
+
+
+def mend(service: Service, rollup: Rollup) -> list[Change]:
+    """In one process at a time, since two would each add the difference."""
+    with service.exclusively(f"mend {rollup.name}", wait=True) as alone:
+        assert alone
+        changes = differences(alone, rollup)
+        for start in range(0, len(changes), _GROUPS_AT_A_TIME):
+            _add(alone, rollup, changes[start : start + _GROUPS_AT_A_TIME])
+        alone.database.run(_SET_FILLED, [rollup.name, True])
+    return changes
+
+
+def _add(service: Service, rollup: Rollup, changes: list[Change]) -> None:
+    sql, columns = _sql(service, rollup), rollup.table.columns
+    records = [
+        (*one.key, *(getattr(one.after, name, 0) - getattr(one.before, name, 0) for name in rollup.sums))
+        for one in changes
+    ]
+    sent = [
+        arrays.column(values, one.sql_type) for values, one in zip(zip(*records, strict=True), columns, strict=True)
+    ]
+    unnested = [f"%s::{column.sql_type}[]" for column in columns]
+    with service.database.transaction() as tx:
+        tx.run(f"SELECT {sql.turn}")
+        tx.run(sql.add(f"SELECT * FROM unnest({', '.join(unnested)})"), sent)
+        of_these = f"({sql.groups}) IN (SELECT * FROM unnest({', '.join(unnested[: len(rollup.groups)])}))"
+        tx.run(f"DELETE FROM {sql.table} WHERE {of_these} AND {sql.is_empty}", sent[: len(rollup.groups)])

@@ -1,0 +1,78 @@
+"""Calling a sender from threads, with a time limit. Python cannot stop a call, so one that is late is left behind."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from threading import Thread
+from time import monotonic
+from typing import Generic, TypeVar
+from weakref import WeakKeyDictionary
+
+from models.projection.projector import Refused
+from models.projection.reactions import Reaction, RetryAfter
+from tasks.db.errors import Outage
+from tasks.runtime.wakeups import SLICE_SECONDS
+
+Item = TypeVar("Item")
+
+MOST_LEFT_BEHIND = 256
+_left_behind = WeakKeyDictionary[Reaction, list[Thread]]()
+
+
+class Calls(Generic[Item]):
+    """Each line's items are called in order, until one fails. New calls start for one slice of time."""
+
+    def __init__(self, reaction: Reaction, call: Callable[[Item], object], lines: Sequence[Sequence[Item]]) -> None:
+        self._reaction, self._call, self._lines = reaction, call, deque(lines)
+        self._under_way: dict[int, tuple[Item, float]] = {}  # Whoever pops a thread's entry records its outcome.
+        self._outcomes: list[tuple[Item, BaseException | None]] = []
+        self._slice_ends, self._answered = monotonic() + SLICE_SECONDS, False
+
+    def run(self, concurrency: int) -> list[tuple[Item, BaseException | None]]:
+        """The items that were called, each with its error or None."""
+        hung = _left_behind[self._reaction] = [one for one in _left_behind.get(self._reaction, ()) if one.is_alive()]
+        if len(hung) >= MOST_LEFT_BEHIND:
+            error = Outage(f"{len(hung)} earlier calls have not returned; give the sender a timeout, and restart")
+            return [(self._lines[0][0], error)]
+        numbers = range(min(concurrency, len(self._lines)))
+        threads = [Thread(target=self._work, args=[number, concurrency], daemon=True) for number in numbers]
+        for thread in threads:
+            thread.start()
+        hung += [thread for number, thread in enumerate(threads) if not self._ended(number, thread)]
+        return self._outcomes
+
+    def _ended(self, number: int, thread: Thread) -> bool:
+        limit = self._reaction.time_limit
+        while thread.is_alive():
+            call = self._under_way.get(number)
+            if (left := call[1] + limit - monotonic() if call else limit) > 0:
+                thread.join(left)
+            elif late := self._under_way.pop(number, None):
+                self._slice_ends = 0
+                self._outcomes.append((late[0], Outage(f"the receiver did not answer within {limit:g} s")))
+                return False
+        return True
+
+    def _work(self, number: int, concurrency: int) -> None:
+        with suppress(IndexError):  # The lines have run out.
+            while self._answered or len(self._outcomes) < concurrency:  # Otherwise the receiver seems to be down.
+                for item in self._lines.popleft():
+                    if self._outcomes and monotonic() > self._slice_ends:
+                        return
+                    self._under_way[number] = item, monotonic()
+                    error = self._error_of(item)
+                    if self._under_way.pop(number, None) is None:
+                        return
+                    self._outcomes.append((item, error))
+                    if error is not None and not isinstance(error, Refused):
+                        break
+                    self._answered = True
+
+    def _error_of(self, item: Item) -> BaseException | None:
+        try:
+            self._call(item)
+        except BaseException as error:
+            if isinstance(error, RetryAfter):
+                self._slice_ends = 0
+            return error
+        return None

@@ -1,0 +1,128 @@
+"""Deploying a reaction, and what an operator can do to one: pause it, have it send everything again, retire it."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import sqlalchemy as sa
+
+from models.projection.reactions import Mirror
+from tasks.db import schema_changes, triggers
+from tasks.db.database import Statements
+from tasks.db.errors import NotFound, Problem
+from tasks.db.triggers import Step, Trigger
+from tasks.reactions.outbox import Declared, locked, wake_up, why_fenced
+from tasks.reactions.sending import RETRY_NOW
+from tasks.repair import actions
+from tasks.runtime.service import Service
+
+_STORED = "SELECT * FROM projection_engine.reactions WHERE name = %s"
+_DEPLOY = """
+    INSERT INTO projection_engine.reactions (name, kind, source, version, backfill_after) VALUES (%s, %s, %s, %s, '')
+    ON CONFLICT (name) DO UPDATE
+    SET kind = excluded.kind, source = excluded.source, version = excluded.version, backfill_after = ''
+"""
+_EMPTY = """
+    SELECT FROM projection_engine.reactions WHERE name = %(name)s FOR UPDATE;
+    DELETE FROM projection_engine.row_states WHERE reaction = %(name)s;
+    UPDATE projection_engine.dead_letters SET state = 'discarded', closed_at = now()
+    WHERE projector = %(name)s AND position IS NULL AND state = 'dead';
+    DELETE FROM projection_engine.planned WHERE reaction = %(name)s
+"""
+_FORGET = """
+    DELETE FROM projection_engine.settled WHERE reaction = %(name)s;
+    DELETE FROM projection_engine.reactions WHERE name = %(name)s
+"""
+_TRACES = "(SELECT nullif(current_setting('projections.traces', true), '')::jsonb)"
+_IS_HISTORY = "coalesce(current_setting('projections.history', true), '') = 'on'"
+
+
+def declared(service: Service, name: str) -> Declared:
+    if name not in service.registry.reactions:
+        raise NotFound(f"there is no reaction {name!r}; there are {', '.join(service.registry.reactions) or 'none'}")
+    return service.registry.reactions[name]
+
+
+def trigger(reaction: Declared) -> Trigger:
+    """A mirror needs only the keys of changed rows. A notify needs each row as it was and as it is."""
+    table = reaction.source
+    pairs = ", ".join(f"""'{name}', "{name}\"""" for name in table.key)
+    key = f"jsonb_build_object({pairs})"
+
+    def record(relation: str, state: str, *, deleted: bool = False, quiet: str = "false", where: str = "true") -> str:
+        return f"""
+            INSERT INTO projection_engine.row_states (reaction, ordering_key, state, deleted, quiet, trace)
+            SELECT '{reaction.name}', '{table.prefix}' || "{table.owner}", {state}, {deleted}, {quiet},
+                   {_TRACES} ->> ('{table.prefix}' || "{table.owner}")
+            FROM {relation} "Row" WHERE {where};
+        """
+
+    def action(before: str | None, after: str | None) -> str:
+        if after is None:
+            return record(str(before), key, deleted=True)
+        names = ", ".join(f'"{name}"' for name in table.key)
+        # An UPDATE by hand can change a row's key.
+        moved = (
+            record(before, key, deleted=True, where=f"({names}) NOT IN (SELECT {names} FROM {after})") if before else ""
+        )
+        if isinstance(reaction, Mirror):
+            return moved + record(after, key)
+        whole = 'to_jsonb("Row")'
+        return (record(before, whole, quiet="true") if before else "") + moved + record(after, whole, quiet=_IS_HISTORY)
+
+    return Trigger(f"reaction_{reaction.name}", table.name, action)
+
+
+def schema_steps(service: Service, connection: sa.Connection) -> Iterator[Step]:
+    tx = schema_changes.statements_on(connection)
+    for reaction in service.registry.reactions.values():
+        name, source, stored = reaction.name, reaction.source.name, stored_of(tx, reaction.name)
+        steps = list(trigger(reaction).steps(connection, tx, f"feed {name} by a trigger on {source}"))
+        yield from steps
+        if stored and (stored["kind"], stored["source"]) != (reaction.kind, source):
+            yield f"drop what {name} has yet to send from {stored['source']}", partial(tx.run, _EMPTY, {"name": name})
+        if steps or why_fenced(reaction, stored):
+            words = "send every row" if isinstance(reaction, Mirror) else "pass over what is already due for the rows"
+            yield (
+                f"have {name} {words} of {source}",
+                partial(tx.run, _DEPLOY, [name, reaction.kind, source, reaction.version]),
+            )
+
+
+def stored_of(tx: Statements, name: str) -> dict[str, object] | None:
+    return next(iter(tx.records(_STORED, [name])), None)
+
+
+def set_paused(service: Service, name: str, paused: bool) -> None:
+    """A round that is under way still ends. Resuming also ends every wait for a retry."""
+    with locked(service, declared(service, name)) as outbox:
+        outbox.state["paused"] = paused
+        if not paused:
+            outbox.state["retry_at"] = None
+            outbox.tx.run(RETRY_NOW, [name])
+            service.wake_after(outbox.tx, wake_up(name))
+
+
+@actions.recorded("resend")
+def resend(service: Service, name: str) -> dict[str, object]:
+    if not isinstance(reaction := declared(service, name), Mirror):
+        raise Problem(f"{name} sends messages, each once for good; only a mirror can send everything again")
+    with locked(service, reaction) as outbox:
+        outbox.state["backfill_after"] = ""
+        service.wake_after(outbox.tx, wake_up(name))
+    return {"reaction": name, "resending": True}
+
+
+@actions.recorded("retire")
+def retire(service: Service, name: str) -> dict[str, object]:
+    """Remove a reaction that is no longer declared, with what it has yet to send and its record of what it sent."""
+    if name in service.registry.reactions:
+        raise Problem(f"{name} is still declared; remove it from the code and deploy that first")
+    if not stored_of(service.database, name):
+        raise NotFound(f"there is no reaction {name!r}; see `projections reactions`")
+
+    def remove(connection: sa.Connection) -> None:
+        connection.exec_driver_sql(triggers.drop(f"reaction_{name}"))
+        schema_changes.statements_on(connection).run(f"{_EMPTY}; {_FORGET}", {"name": name})
+
+    schema_changes.apply(service.database, remove, schema_changes.DEADLINE_SECONDS, f"{name} was not retired")
+    return {"reaction": name, "retired": True}

@@ -1,0 +1,69 @@
+"""What reactions add to the engine. It is always loaded, since an erasure must also reach those that are not."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+
+from models.projection.changes import Change
+from models.projection.senders import Sender
+from tasks.db.database import Statements, Transaction
+from tasks.db.triggers import Step
+from tasks.reactions import deployment, running, status
+from tasks.reactions.outbox import Outbox, wake_up
+from tasks.reactions.senders import Factory, Senders
+from tasks.runtime.extension import Extension, Report
+from tasks.runtime.service import Service
+
+# What a mirror has yet to send stays, since that is how it learns of the deletions.
+_ERASE = """
+    SELECT FROM projection_engine.reactions ORDER BY name FOR UPDATE;
+    DELETE FROM projection_engine.row_states WHERE ordering_key = %(key)s
+        AND reaction = ANY(ARRAY(SELECT name FROM projection_engine.reactions WHERE kind = 'notify'));
+    DELETE FROM projection_engine.planned WHERE ordering_key = %(key)s
+        AND reaction IN (SELECT name FROM projection_engine.reactions WHERE kind = 'notify');
+    UPDATE projection_engine.planned SET due_at = coalesce(due_at, now()), dead_letter_id = NULL, error = NULL
+    WHERE ordering_key = %(key)s;
+    DELETE FROM projection_engine.settled WHERE ordering_key = %(key)s
+"""
+
+
+class Reactions(Extension):
+    def __init__(self, factories: Mapping[type[Sender], Factory]) -> None:
+        super().__init__(metrics=status.METRICS, runs_reactions=True, default_fields={"reactions": None})
+        self._senders = Senders(factories)
+
+    def react(self, service: Service, name: str) -> None:
+        running.react(service, deployment.declared(service, name), self._senders.send)
+
+    def schema_steps(self, service: Service, connection: sa.Connection) -> Iterable[Step]:
+        return deployment.schema_steps(service, connection)
+
+    def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
+        if reactions := service.registry.reactions:
+            tables = {change.table for change in changes}
+            service.wake_after(tx, *(wake_up(name) for name, one in reactions.items() if one.source in tables))
+
+    def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
+        tx.run(_ERASE, {"key": ordering_key})
+        service.wake_after(tx, *map(wake_up, service.registry.reactions))
+
+    def held_on(self, tx: Statements, ordering_keys: Sequence[str]) -> Mapping[str, Any]:
+        return {"messages": list(map(vars, status.of_keys(tx, ordering_keys)))}
+
+    def set_paused(self, service: Service, name: str, paused: bool) -> None:
+        deployment.set_paused(service, name, paused)
+
+    def retry(self, service: Service, letter: Mapping[str, Any]) -> str | None:
+        reaction = deployment.declared(service, letter["projector"])
+        return running.retry(service, reaction, letter["id"], letter["ordering_key"], self._senders.send)
+
+    def discard(self, service: Service, tx: Transaction, letter: Mapping[str, Any]) -> None:
+        if letter["projector"] and letter["position"] is None:
+            outbox = Outbox(service, tx, deployment.declared(service, letter["projector"]))
+            dead = outbox.select("ordering_key = %(ordering_key)s AND dead_letter_id = %(id)s", **letter)
+            outbox.end(dead, "discarded")
+            outbox.save()
+
+    def report(self, service: Service) -> Report:
+        return status.report(service)

@@ -1,0 +1,164 @@
+"""One reaction's part of the outbox, locked for a transaction: what is planned, and the ways in which that ends."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from datetime import datetime
+from itertools import starmap
+from typing import Any
+
+import msgspec
+
+from models.projection.reactions import Mirror, Notify
+from models.projection.row import PYTHON_TYPES, Key, Row
+from tasks.db import arrays
+from tasks.db.database import Transaction
+from tasks.db.errors import Problem
+from tasks.journal import tombstones
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import Work
+
+Declared = Mirror | Notify
+THE_ROW = ""  # The name of what is planned for a row itself.
+
+
+@dataclass
+class Planned:
+    id: int
+    ordering_key: str
+    row_digest: str
+    name: str
+    body: str
+    at: datetime | None
+    until: datetime | None
+    attempts: int
+    error: str | None
+    dead_letter_id: int | None
+    trace: str | None
+
+
+PLANNED = ", ".join(field.name for field in fields(Planned))
+
+_LOCK = "SELECT *, clock_timestamp() AS now FROM projection_engine.reactions WHERE name = %s FOR UPDATE"
+_REMOVE = """
+    WITH removed AS (DELETE FROM projection_engine.planned WHERE id = ANY(%(ids)s::bigint[]) RETURNING *),
+    closed AS (
+        UPDATE projection_engine.dead_letters
+        SET state = CASE %(outcome)s WHEN 'discarded' THEN 'discarded' ELSE 'resolved' END, closed_at = now()
+        WHERE id = ANY(ARRAY(SELECT dead_letter_id FROM removed WHERE dead_letter_id IS NOT NULL)) AND state = 'dead'
+    )
+    INSERT INTO projection_engine.settled (ordering_key, reaction, name, outcome)
+    SELECT ordering_key, reaction, name, %(outcome)s FROM removed WHERE name <> '' AND %(outcome)s IS NOT NULL
+    ON CONFLICT DO NOTHING
+"""
+_FORGET = "DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])"
+_MAKE_DEAD = """
+    WITH again AS (
+        UPDATE projection_engine.dead_letters
+        SET error = %(error)s, traceback = %(traceback)s, attempts = attempts + 1, last_failed_at = now()
+        WHERE id = %(dead_letter_id)s RETURNING id
+    ), anew AS (
+        INSERT INTO projection_engine.dead_letters
+            (projector, ordering_key, event_id, event_type, data, error, traceback, attempts, state)
+        SELECT reaction, ordering_key, %(message_id)s, name, convert_to(body, 'UTF8'), %(error)s, %(traceback)s,
+               attempts + 1, 'dead'
+        FROM projection_engine.planned WHERE id = %(id)s AND NOT EXISTS (SELECT FROM again) RETURNING id
+    )
+    UPDATE projection_engine.planned
+    SET due_at = NULL, retry_at = NULL, attempts = attempts + 1, error = %(error)s,
+        dead_letter_id = (TABLE again UNION ALL TABLE anew)
+    WHERE id = %(id)s
+"""
+
+
+def wake_up(name: str, delay: float = 0, second: str = "") -> Work:
+    return Work("projections.react", name, {"reaction": name}, merge=f"react {name} {second}", delay=delay)
+
+
+def row_of(reaction: Declared, state: str) -> Row:
+    return msgspec.json.decode(state, type=reaction.source.row)
+
+
+def key_of(reaction: Declared, state: str) -> Key:
+    """The rest of the state may no longer fit the row class, but a table's key never changes."""
+    table, values = reaction.source, msgspec.json.decode(state)
+    return tuple(
+        msgspec.convert(values[one.name], PYTHON_TYPES[one.sql_type]) for one in table.columns[: len(table.key)]
+    )
+
+
+def why_fenced(reaction: Declared, stored: dict[str, Any] | None) -> str | None:
+    """Only the code that `migrate` deployed may plan and send."""
+    if stored is None:
+        return f"the reaction {reaction.name} is not deployed; run `projections migrate`"
+    deployed, declared = (
+        f"version {version} of a {kind} on {source}"
+        for version, kind, source in (
+            (stored["version"], stored["kind"], stored["source"]),
+            (reaction.version, reaction.kind, reaction.source.name),
+        )
+    )
+    advice = "deploy the newer code, or run `projections migrate` with it"
+    return None if deployed == declared else f"{reaction.name} is {deployed}, but this code has {declared}; {advice}"
+
+
+class Outbox:
+    """`state` is the reaction's row. What is changed in it and in `counts` is stored at the end of the transaction."""
+
+    def __init__(self, service: Service, tx: Transaction, reaction: Declared) -> None:
+        self.service, self.tx, self.reaction = service, tx, reaction
+        found = tx.records(_LOCK, [reaction.name])
+        if cause := why_fenced(reaction, found[0] if found else None):
+            raise Problem(cause)
+        self.now: datetime = found[0].pop("now")
+        self.state, self._stored, self.counts = found[0], dict(found[0]), Counter[str]()
+
+    def save(self) -> None:
+        changed = {name: value for name, value in self.state.items() if value != self._stored[name]}
+        if self.counts.total():
+            changed["counters"] = msgspec.json.encode(self.counts + Counter(self.state["counters"])).decode()
+        if changed:
+            assignments = ", ".join(f"{name} = %({name})s" for name in changed)
+            self.tx.run(
+                f"UPDATE projection_engine.reactions SET {assignments} WHERE name = %(name)s", self.state | changed
+            )
+
+    def select(self, rest: str, **parameters: Any) -> list[Planned]:
+        """`rest` continues the WHERE clause."""
+        sql = f"SELECT {PLANNED} FROM projection_engine.planned WHERE reaction = %(reaction)s AND {rest}"
+        return list(starmap(Planned, self.tx.rows(sql, {"reaction": self.reaction.name, "now": self.now} | parameters)))
+
+    def settled(self, names: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
+        """Those of these pairs of an ordering key and a name that have had their outcome."""
+        sql = """
+            SELECT key, wanted FROM unnest(%s::text[], %s::text[]) pairs (key, wanted), LATERAL (
+                SELECT FROM projection_engine.settled WHERE (ordering_key, reaction, name) = (key, %s, wanted) LIMIT 1
+            ) found
+        """
+        return set(self.tx.rows(sql, [*arrays.columns(names), self.reaction.name])) if names else set()
+
+    def end(self, planned: Collection[Planned], outcome: str) -> None:
+        """A withdrawn message leaves no record, so that its row can call for it again."""
+        if ids := [one.id for one in planned]:
+            self.tx.run(_REMOVE, {"ids": arrays.array(ids), "outcome": None if outcome == "withdrawn" else outcome})
+            self.counts[outcome] += len(ids)
+        letters = {one.dead_letter_id: one.ordering_key for one in planned if one.dead_letter_id}
+        if letters and (erased := tombstones.erased(self.tx, letters.values())):
+            self.tx.run(_FORGET, [[number for number, key in letters.items() if key in erased]])
+
+    def make_dead_letter(self, planned: Planned, error: str, traceback: str) -> None:
+        if tombstones.erased(self.tx, [planned.ordering_key]):  # The error may quote the row as it was.
+            error, traceback = "the receiver refused a change of an erased key", ""
+        message_id = self.reaction.id_of(planned.ordering_key, planned.name or planned.row_digest)
+        self.tx.run(_MAKE_DEAD, vars(planned) | {"error": error, "traceback": traceback, "message_id": message_id})
+        self.counts["refused"] += 1
+        if self.counts["refused"] == 1:
+            self.service.wake_after(self.tx, *self.service.registry.after_dead_letter)
+
+
+@contextmanager
+def locked(service: Service, reaction: Declared) -> Iterator[Outbox]:
+    with service.database.transaction() as tx:
+        yield (outbox := Outbox(service, tx, reaction))
+        outbox.save()

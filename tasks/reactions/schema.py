@@ -1,0 +1,73 @@
+"""The reactions' tables."""
+
+import sqlalchemy as sa
+from sqlalchemy import BigInteger, Boolean, CheckConstraint, Column, Index, Integer, Table, Text, func
+from sqlalchemy.dialects.postgresql import JSONB
+
+from tasks.db.schema import ID, TIME, key, metadata, required, serial
+
+# Whoever writes a reaction's `planned` or `settled` locks its row here first.
+Table(
+    "reactions",
+    metadata,
+    key("name", ID),
+    required("kind", Text),
+    required("source", ID),
+    required("version", Integer),
+    required("paused", Boolean, "false"),
+    Column("backfill_after", Text),  # While the table's rows are being read: '', and then the last one's key.
+    required("stamp", BigInteger, "0"),  # The last version that a mirror gave.
+    Column(
+        "sending", sa.ARRAY(BigInteger)
+    ),  # Each key's first that is being sent. It stays behind if the process dies.
+    required("failures", Integer, "0"),  # Rounds in a row in which nothing was taken.
+    Column("retry_at", TIME),
+    Column("last_error", Text),  # Health shows it, so it names no user.
+    required("counters", JSONB, "{}"),
+)
+# A quiet state is no news: the row as it was before a change, or as a rebuild wrote it.
+Table(
+    "row_states",
+    metadata,
+    key("reaction", ID),
+    Column("id", BigInteger, sa.Identity(always=True), primary_key=True),
+    required("ordering_key", ID),
+    required("state", Text),
+    required("deleted", Boolean),
+    required("quiet", Boolean),
+    required("changed_at", TIME, func.now()),
+    Column("trace", Text),
+)
+# With an empty name it stands for the row itself: one that a mirror must send, or on which `messages` failed.
+# A dead letter has no `due_at`.
+Table(
+    "planned",
+    metadata,
+    serial(),
+    required("reaction", ID),
+    required("ordering_key", ID),
+    required("row_digest", sa.Uuid),
+    required("name", ID),
+    required("body", Text),
+    Column("at", TIME),
+    Column("until", TIME),
+    Column("due_at", TIME),
+    required("attempts", Integer, "0"),
+    Column("retry_at", TIME),
+    Column("error", Text),
+    Column("dead_letter_id", BigInteger),
+    Column("trace", Text),
+    Index("planned_by_row", "ordering_key", "row_digest", "reaction", "name", unique=True),
+    Index("planned_by_time", "reaction", "due_at", "id"),
+    Index("planned_failing", "reaction", "retry_at", postgresql_where=sa.text("retry_at IS NOT NULL")),
+)
+Table(
+    "settled",
+    metadata,
+    key("ordering_key", ID),
+    key("reaction", ID),
+    key("name", ID),
+    required("outcome", Text),
+    CheckConstraint("outcome IN ('sent', 'passed', 'expired', 'discarded')"),
+    required("settled_at", TIME, func.now()),
+)

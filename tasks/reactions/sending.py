@@ -1,0 +1,193 @@
+"""A round of sending: take what is due, call the sender outside any transaction, and record what became of each."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from time import monotonic
+
+import msgspec
+
+from models.projection.projector import Refused
+from models.projection.reactions import Delivery, Mirror, Notify, RetryAfter, RowChange
+from tasks.db import arrays, rows
+from tasks.db.errors import Outage, Problem
+from tasks.journal import aliases
+from tasks.projection.parking import Failure
+from tasks.reactions.calls import Calls
+from tasks.reactions.outbox import Outbox, Planned, key_of
+from tasks.runtime import tracing
+
+MESSAGES_AT_A_TIME = 400
+PROBE_SECONDS = 5  # The longest wait before a receiver that took nothing is tried with other messages.
+MAX_PAUSE_SECONDS = 3600
+_ROUNDS_OF_AN_OUTAGE = 3
+_KEYS_OF_AN_OUTAGE = 4  # Fewer that fail are taken for those keys' own trouble.
+_SHRINK = 8  # Rows that failed in a batch go in one that is this many times smaller, and in the end alone.
+DIED = Outage("the process ended while it was sending")
+
+Outcomes = list[tuple[list[Planned], BaseException | None]]
+Round = Callable[[], Outcomes]
+Send = Callable[[Notify, Delivery], object]
+
+# A message that is failing holds back the later ones of its key.
+_FRESH = """
+    due_at <= %(now)s AND retry_at IS NULL AND (at IS NULL OR at <= %(horizon)s) AND NOT EXISTS (
+        SELECT FROM projection_engine.planned failing WHERE failing.ordering_key = planned.ordering_key
+            AND failing.reaction || '' = planned.reaction AND failing.retry_at > %(now)s
+    ) ORDER BY due_at, id LIMIT %(limit)s
+"""
+_RETRIES = "retry_at <= %(now)s ORDER BY retry_at LIMIT %(limit)s"
+_FAILED = """
+    UPDATE projection_engine.planned
+    SET attempts = attempts + 1, error = sent.error, retry_at = least(now() + delay * interval '1 second', until)
+    FROM unnest(%s::bigint[], %s::text[], %s::float[]) sent (id, error, delay) WHERE planned.id = sent.id
+"""
+RETRY_NOW = "UPDATE projection_engine.planned SET retry_at = now() WHERE reaction = %s AND retry_at > now()"
+
+
+class _Expired(Refused):
+    """A message's `until` passed while it waited for its turn in the round."""
+
+
+def due(outbox: Outbox, horizon: datetime) -> list[Planned]:
+    """Timers count as due only up to `horizon`. Rows of a mirror that have failed alike go together."""
+    reaction = outbox.reaction
+    limit = reaction.batch_size if isinstance(reaction, Mirror) else MESSAGES_AT_A_TIME
+    retries = outbox.select(_RETRIES, limit=limit)
+    fresh = outbox.select(_FRESH, limit=limit, horizon=horizon)
+    if len(retries) == limit:  # Those of a key may have been cut off, so its later ones must wait.
+        fresh = fresh if isinstance(reaction, Mirror) else _of_keys_without_retry(outbox, fresh)
+    return [*retries, *fresh]
+
+
+def _of_keys_without_retry(outbox: Outbox, fresh: list[Planned]) -> list[Planned]:
+    keys = arrays.array({one.ordering_key for one in fresh})
+    failing = outbox.select("ordering_key = ANY(%(keys)s::text[]) AND attempts > 0 AND due_at IS NOT NULL", keys=keys)
+    held = {one.ordering_key for one in failing}
+    return [one for one in fresh if one.ordering_key not in held]
+
+
+def prepare(outbox: Outbox, planned: list[Planned], send: Send) -> Round:
+    """What it returns is called once this transaction has ended."""
+    reaction = outbox.reaction
+    if isinstance(reaction, Mirror):
+        return _of_rows(outbox, reaction, planned)
+    return _of_messages(outbox, reaction, _unsettled(outbox, planned), send)
+
+
+def _begin(outbox: Outbox, lines: list[list[list[Planned]]]) -> list[list[list[Planned]]]:
+    """After a failed round the order is random, so that a few bad ones cannot stand in front of all others."""
+    if outbox.state["failures"]:
+        random.shuffle(lines)
+    if lines and lines[0][0][0].error == _text(DIED):  # Alone, so that it is known which of them ends the process.
+        lines = [lines[0][:1]]
+    outbox.state["sending"] = [one.id for line in lines for one in line[0]] or None
+    return lines
+
+
+def _of_rows(outbox: Outbox, mirror: Mirror, planned: list[Planned]) -> Round:
+    table, batches = mirror.source, defaultdict[int, list[list[Planned]]](lambda: [[]])
+    for one in planned:
+        if len((own := batches[one.attempts])[-1]) >= max(1, mirror.batch_size // _SHRINK ** min(one.attempts, 5)):
+            own.append([])
+        own[-1].append(one)
+    lines = _begin(outbox, [[batch] for own in batches.values() for batch in own])
+    keys = {one.id: key_of(mirror, one.body) for one in planned}
+    current = rows.load(outbox.tx, table, keys.values())
+    version = outbox.state["stamp"] = max(outbox.state["stamp"] + 1, int(outbox.now.timestamp() * 1e6))
+
+    def call(batch: list[Planned]) -> None:
+        mirror.send([RowChange(keys[one.id], current.get(keys[one.id]), version) for one in batch])
+
+    return lambda: Calls(mirror, call, lines).run(1)
+
+
+def _unsettled(outbox: Outbox, planned: list[Planned]) -> list[Planned]:
+    """Ends what may no longer be sent: after a merge, what either user was sent counts as sent."""
+    keys = {one.ordering_key for one in planned}
+    merged, gone = aliases.merged_into(outbox.tx, keys), aliases.of_keys(outbox.tx, keys)
+    former = defaultdict[str, list[str]](list)
+    for old, into in merged.items():
+        former[into].append(old)
+    pairs = {(key, one.name) for one in planned for key in (one.ordering_key, *former[one.ordering_key])}
+    settled = {(merged.get(key, key), name) for key, name in outbox.settled(pairs)}
+    fates, seen = defaultdict[str, list[Planned]](list), set[tuple[str, str]]()
+    for one in planned:
+        if gone.resolved(one.ordering_key) != one.ordering_key:
+            fates["withdrawn"].append(one)
+        elif (pair := (one.ordering_key, one.name)) in settled:
+            fates["passed"].append(one)
+        elif one.until and one.until <= outbox.now:
+            fates["expired"].append(one)
+        elif pair not in seen:  # Two rows of a key may call for one name.
+            seen.add(pair)
+            fates["send"].append(one)
+    for outcome in ("withdrawn", "passed", "expired"):
+        outbox.end(fates[outcome], outcome)
+    return fates["send"]
+
+
+def _of_messages(outbox: Outbox, notify: Notify, planned: list[Planned], send: Send) -> Round:
+    by_key, now, started = defaultdict[str, list[list[Planned]]](list), outbox.now, monotonic()
+    for one in planned:
+        by_key[one.ordering_key].append([one])
+    lines = _begin(outbox, list(by_key.values()))
+
+    def call(alone: list[Planned]) -> None:
+        (one,) = alone
+        if one.until and one.until < now + timedelta(seconds=monotonic() - started):
+            raise _Expired
+        message_id, body = notify.id_of(one.ordering_key, one.name), msgspec.json.decode(one.body)
+        parents: list[tracing.Parent] = [(one.trace, {"message_id": message_id})] if one.trace else []
+        with tracing.spans(f"send {notify.name}", parents) as traceparents:
+            send(notify, Delivery(message_id, one.ordering_key, one.name, body, *traceparents))
+
+    return lambda: Calls(notify, call, lines).run(notify.concurrency)
+
+
+def record(outbox: Outbox, outcomes: Outcomes) -> None:
+    reaction, failed = outbox.reaction, list[tuple[Planned, BaseException]]()
+    outbox.state["sending"] = None
+    outbox.end([one for group, error in outcomes if error is None for one in group], "sent")
+    for group, error in outcomes:
+        if isinstance(error, _Expired):
+            outbox.end(group, "expired")
+        elif error and len(group) == 1 and (isinstance(error, Refused) or group[0].dead_letter_id):
+            outbox.make_dead_letter(group[0], _text(error), Failure.of("", 0, error).traceback)
+        elif error:
+            failed += ((one, error) for one in group)
+    if failed:
+        delays = [(one.id, _text(error), _delay(outbox, one.attempts + 1, error)) for one, error in failed]
+        outbox.tx.run(_FAILED, arrays.columns(delays))
+        outbox.counts["failed"] += len(failed)
+        cause = failed[-1][1]
+        outbox.state["last_error"] = (
+            str(cause)[:500] if isinstance(cause, Problem | RetryAfter) else type(cause).__name__
+        )
+    if any(error is None or isinstance(error, Refused) for _, error in outcomes):
+        if outbox.state["failures"] >= _ROUNDS_OF_AN_OUTAGE:
+            outbox.tx.run(RETRY_NOW, [reaction.name])
+        outbox.state["failures"] = 0
+    elif outcomes:
+        outbox.state["failures"] += 1
+    _pause(outbox, failed)
+
+
+def _pause(outbox: Outbox, failed: list[tuple[Planned, BaseException]]) -> None:
+    """The whole reaction waits if the receiver asks for that, or seems to be down. No wait is cut short."""
+    pauses = [min(error.seconds, MAX_PAUSE_SECONDS) for _, error in failed if isinstance(error, RetryAfter)]
+    if outbox.state["failures"] and len({one.ordering_key for one, _ in failed}) >= _KEYS_OF_AN_OUTAGE:
+        pauses.append(min(outbox.reaction.delay(outbox.state["failures"]), PROBE_SECONDS))
+    ends = [outbox.now + timedelta(seconds=pause) for pause in pauses if pause > 0]
+    outbox.state["retry_at"] = max(filter(None, [outbox.state["retry_at"], *ends]), default=None)
+
+
+def _delay(outbox: Outbox, attempts: int, error: BaseException) -> float:
+    """A refused batch is split at once, and after a pause that the receiver asked for, the same ones go first."""
+    asked = isinstance(error, RetryAfter) and error.seconds > 0
+    return 0 if asked or isinstance(error, Refused) else outbox.reaction.delay(attempts)
+
+
+def _text(error: BaseException) -> str:
+    return Failure.of("", 0, error).error.removeprefix("Outage: ").removeprefix("Problem: ")

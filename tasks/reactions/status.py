@@ -1,0 +1,148 @@
+"""How each reaction stands, and what was sent or is planned for a key."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from tasks.db.database import Statements
+from tasks.journal import aliases
+from tasks.monitoring.health import DEGRADED_LAG_SECONDS
+from tasks.reactions import deployment
+from tasks.reactions.outbox import why_fenced
+from tasks.runtime.extension import Finding, Report
+from tasks.runtime.plurals import counted
+from tasks.runtime.service import Service
+from tasks.runtime.waiting import MOST_COUNTED, Waiting
+
+OUTCOMES = ("sent", "failed", "refused", "expired", "withdrawn", "passed", "discarded")
+METRICS = {
+    "reaction_waiting": (("reaction",), "Changes and due messages that a reaction has yet to send."),
+    "reaction_oldest_seconds": (("reaction",), "How long the oldest of those has waited."),
+    "reaction_failing": (("reaction",), "Those of them whose last attempt failed."),
+    "reaction_dead_letters": (("reaction",), "Those that were refused for good."),
+    "reaction_paused": (("reaction",), "1 if an operator has paused the reaction."),
+    "reaction_deliveries_total": (("reaction", "outcome"), "Messages or rows, by what became of an attempt."),
+}
+_PLANNED = "FROM projection_engine.planned WHERE reaction = reactions.name"
+_STORED = f"""
+    SELECT *,
+        (SELECT count(*) FROM (SELECT {_PLANNED} AND retry_at IS NOT NULL LIMIT {MOST_COUNTED}) some_of) AS failing,
+        (SELECT count(*) {_PLANNED} AND due_at IS NULL) AS dead_letters,
+        (SELECT min(due_at) {_PLANNED} AND due_at > now()) AS next_at
+    FROM projection_engine.reactions
+"""
+_DUE = "SELECT due_at FROM projection_engine.planned WHERE reaction = %s AND due_at <= now() ORDER BY due_at"
+_CHANGED = "SELECT changed_at FROM projection_engine.row_states WHERE reaction = %s ORDER BY id"
+_OF_KEYS = """
+    SELECT reaction, ordering_key, name, outcome AS state, settled_at AS at, NULL AS until, NULL AS body, NULL AS error
+    FROM projection_engine.settled WHERE ordering_key = ANY(%(keys)s)
+    UNION ALL
+    SELECT reaction, ordering_key, name, CASE
+        WHEN due_at IS NULL THEN 'dead' WHEN retry_at IS NOT NULL THEN 'failing'
+        WHEN due_at > now() THEN 'planned' ELSE 'due'
+    END, due_at, CASE WHEN name <> '' THEN until END, body, error
+    FROM projection_engine.planned WHERE ordering_key = ANY(%(keys)s)
+    ORDER BY reaction, at, name
+"""
+
+
+@dataclass
+class ReactionStatus:
+    name: str
+    kind: str  # mirror or notify
+    source: str
+    state: str  # running, backfilling, failing, paused, not_deployed or not_declared
+    waiting: int = 0  # It counts no further than 100,000 changes and as many messages.
+    oldest_seconds: float = 0
+    failing: int = 0
+    dead_letters: int = 0
+    next_at: datetime | None = None  # The first timer that is not due yet.
+    cause: str | None = None  # Why it fails or is not deployed.
+    totals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
+
+
+@dataclass
+class MessageRecord:
+    reaction: str
+    ordering_key: str
+    name: str  # Empty for a row that a mirror has yet to send.
+    state: str  # planned, due, failing, dead, sent, passed, expired or discarded
+    at: datetime | None
+    until: datetime | None
+    body: Any
+    error: str | None
+
+
+def status(service: Service) -> list[ReactionStatus]:
+    with service.database.transaction(snapshot=True) as tx:
+        stored = {record["name"]: record for record in tx.records(_STORED)}
+        return [_of(service, tx, name, stored.get(name)) for name in sorted({*stored, *service.registry.reactions})]
+
+
+def _of(service: Service, tx: Statements, name: str, stored: dict[str, Any] | None) -> ReactionStatus:
+    reaction, fenced = service.registry.reactions.get(name), None
+    if reaction and not (fenced := why_fenced(reaction, stored)) and not deployment.trigger(reaction).is_installed(tx):
+        fenced = f"the trigger that feeds {name} is missing or disabled; run `projections migrate`"
+    if stored is None:
+        assert reaction
+        return ReactionStatus(name, reaction.kind, reaction.source.name, "not_deployed", cause=fenced)
+    states = {
+        "not_declared": reaction is None,
+        "not_deployed": fenced,
+        "paused": stored["paused"],
+        "failing": stored["failing"],
+        "backfilling": stored["backfill_after"] is not None,
+    }
+    waits = [Waiting.read(tx, query, [name]) for query in (_DUE, _CHANGED)]
+    return ReactionStatus(
+        **{part: stored[part] for part in ("name", "kind", "source", "failing", "dead_letters", "next_at")},
+        state=next((state for state, holds in states.items() if holds), "running"),
+        waiting=sum(one.count for one in waits),
+        oldest_seconds=round(max(one.seconds for one in waits), 3),
+        cause=fenced or (stored["last_error"] if stored["failing"] else None),
+        totals={outcome: stored["counters"].get(outcome, 0) for outcome in OUTCOMES},
+    )
+
+
+def findings(one: ReactionStatus) -> Iterator[Finding]:
+    """Never worse than degraded: restarting this service does not bring a receiver back."""
+    name, late = f"the reaction {one.name}", one.oldest_seconds >= DEGRADED_LAG_SECONDS
+    waiting = f"{one.waiting:,} waiting for up to {one.oldest_seconds:,.0f} s"
+    if one.state == "not_deployed":
+        yield "degraded", str(one.cause)
+    elif one.state == "not_declared":
+        advice = f"add its module to PROJECTOR_MODULES, or run `projections reactions retire {one.name}`"
+        yield "degraded" if late else "healthy", f"{name} is not declared here, and has {waiting}; {advice}"
+    elif one.state == "failing":
+        yield "degraded", f"{name} is failing, with {waiting}: {one.cause}"
+    elif one.state != "running":
+        yield "healthy", f"{name} is {one.state}, with {waiting}"
+    elif late:
+        yield "degraded", f"{name} has {waiting}; check its queue's workers, and that {one.source} is up to date"
+    if one.dead_letters:
+        advice = f"see `projections dlq list --projector {one.name}`"
+        yield "degraded", f"{name} has {counted(one.dead_letters, 'dead letter')}; {advice}"
+
+
+def report(service: Service) -> Report:
+    found = status(service)
+    result = Report([finding for one in found for finding in findings(one)])
+    result.fields = {"reactions": {one.name: one for one in found}}
+    for one in found:
+        figures = one.waiting, one.oldest_seconds, one.failing, one.dead_letters, one.state == "paused"
+        result.samples += ((metric, (one.name,), figure) for metric, figure in zip(METRICS, figures, strict=False))
+        result.samples += (("reaction_deliveries_total", (one.name, outcome), n) for outcome, n in one.totals.items())
+    return result
+
+
+def of_person(service: Service, key: str) -> list[MessageRecord]:
+    """With those of the users who were merged with this one."""
+    return of_keys(service.database, aliases.of_person(service.database, key))
+
+
+def of_keys(tx: Statements, keys: Sequence[str]) -> list[MessageRecord]:
+    records = tx.records(_OF_KEYS, {"keys": list(keys)})
+    return [MessageRecord(**one | {"body": one["body"] and msgspec.json.decode(one["body"])}) for one in records]

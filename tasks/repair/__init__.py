@@ -1,0 +1,1 @@
+"""Putting things right: verify, rebuild, retry, replay and erase."""

@@ -1,0 +1,203 @@
+"""Erasing a user, or any other key. The tombstone is committed first, so that beat can finish after a crash."""
+
+import json
+import logging
+import random
+import re
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from models.errors import Invalid
+from models.events.keys import user_of
+from models.projection.changes import differences
+from tasks.db import rows
+from tasks.db.database import Statements, Transaction
+from tasks.db.errors import Busy, Problem, Unwritable
+from tasks.journal import aliases, append_lock, entries, gaps, survey, tombstones, writing
+from tasks.projection import checkpoints, outbox
+from tasks.repair import actions
+from tasks.runtime.arguments import checked_id, named
+from tasks.runtime.plurals import counted
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import SLICE_SECONDS, rows_changed
+
+log = logging.getLogger(__name__)
+
+_TABLE_LOCK_SECONDS = 2  # Short, because all of the projector's lanes wait meanwhile.
+_AGGREGATE_ID = re.compile(r'"aggregate_id"\s*:\s*("(?:[^"\\]|\\.)*+"|-?[0-9]+)')
+
+# Each table that has this kind of key, with its column. That includes projectors that this process does not load.
+_TABLES = """
+    SELECT name, ARRAY(
+        SELECT ARRAY[key, value] FROM jsonb_each_text(owners)
+        WHERE regexp_replace(value, '_id$', '') = %s AND to_regclass(quote_ident(key)) IS NOT NULL
+    ) FROM projection_engine.projectors ORDER BY name
+"""
+_BOOKKEEPING = """
+    DELETE FROM projection_engine.parked WHERE projector = %(projector)s AND ordering_key = %(key)s;
+    DELETE FROM projection_engine.discards WHERE projector = %(projector)s AND ordering_key = %(key)s;
+    DELETE FROM projection_engine.time_marks WHERE projector = %(projector)s AND ordering_key = %(key)s
+"""
+_DEAD_LETTERS = "DELETE FROM projection_engine.dead_letters WHERE ordering_key = %s"
+_REJECTED = "DELETE FROM projection_engine.rejected WHERE %s = ANY(user_ids)"
+_QUARANTINED = """
+    SELECT EXISTS (SELECT FROM projection_engine.dead_letters WHERE ordering_key = %s)
+        OR EXISTS (SELECT FROM projection_engine.rejected WHERE %s = ANY(user_ids))
+"""
+_FINISH = """
+    DELETE FROM projection_engine.rebuilds WHERE ordering_key = %(key)s;
+    DELETE FROM projection_engine.rebuild_chunks
+    WHERE rebuild_id IN (SELECT id FROM projection_engine.rebuilds WHERE state <> 'running');
+    UPDATE projection_engine.projectors SET verified_up_to = '' WHERE verified_up_to = %(key)s
+"""
+
+
+@actions.recorded("erase")
+def erase(service: Service, key: str) -> dict[str, Any]:
+    """The counts of what was removed, and `warnings` if there are any."""
+    unknown = why_unknown(service.database, key)
+    keys, removed = leave_tombstone(service, key), dict[str, Any]()
+    try:
+        for of_one in [finish(service, one) for one in keys]:
+            removed |= {what: removed[what] + found if what in removed else found for what, found in of_one.items()}
+    except (Problem, Unwritable) as error:
+        kind = type(error) if isinstance(error, Problem) else Problem
+        raise kind(f"the erasure has begun, and the workers will finish it once this is put right: {error}") from None
+    if unknown:
+        removed.setdefault("warnings", []).append(f"{unknown}; later events with this id are dropped")
+    return removed
+
+
+def why_unknown(tx: Statements, key: str) -> str | None:
+    """None if the service holds a message of the key's. A mistyped id would be banned for good, so callers ask."""
+    if survey.has_events(tx, None, key, 0, entries.head(tx)) or tx.value(_QUARANTINED, [key, user_of(key)]):
+        return None
+    if tombstones.erased(tx, [key]):
+        return f"{named(key)} was erased before"
+    return f"the service has never seen {named(key)}"
+
+
+def leave_tombstone(service: Service, key: str) -> list[str]:
+    """Under the append lock, so that every message of the key is either stored before it or dropped.
+
+    Returns all the keys of the person, each of which gets one.
+    """
+    with service.database.transaction() as tx:
+        locked = append_lock.lock(service, tx)
+        for one in (keys := aliases.of_person(tx, key)):
+            tombstones.add(tx, one)
+        aliases.forget(tx, keys[0])
+        locked.has_tombstones = True
+        locked.save(tx)
+    return keys
+
+
+def finish_all(service: Service) -> None:
+    """In one process at a time, so that erasures that hang cannot take every worker."""
+    if tombstones.unfinished(service.database):
+        with service.exclusively("finish erasures") as alone:
+            if alone and (causes := _finish_each(alone)):
+                raise Problem(f"{counted(len(causes), 'erasure')} could not be finished: {causes[-1]}")
+
+
+def _finish_each(service: Service) -> list[str]:
+    """The causes of the failures. Those get one slice of time, so the order is random to give every erasure a turn."""
+    keys, causes, slice_ends = tombstones.unfinished(service.database), [], monotonic() + SLICE_SECONDS
+    for key in random.sample(keys, len(keys)):
+        try:
+            finish(service, key)
+        except Exception as error:
+            causes.append(_without_the_user(key, error))
+            if monotonic() > slice_ends:
+                break
+    return causes
+
+
+def finish(service: Service, key: str) -> dict[str, Any]:
+    """The events go before the rows: a lane that has read some still holds its lock, and later ones find none."""
+    unreadable = _forget_gaps(service, key)
+    events = writing.delete_key(service.database, key)
+    deleted = sum(_forget_rows(service, key, *projector) for projector in tables_of(service.database, key))
+    removed: dict[str, Any] = {"events": events, "rows": deleted, **_forget_the_rest(service, key)}
+    return removed | {"warnings": [_warning(unreadable)]} if unreadable else removed
+
+
+def tables_of(tx: Statements, key: str) -> list[tuple[Any, ...]]:
+    """Each projector's name, with the name and owner column of its tables that have this kind of key."""
+    return tx.rows(_TABLES, [key.partition(":")[0]])
+
+
+def _without_the_user(key: str, error: Exception) -> str:
+    """For health, which needs no token. PostgreSQL's detail quotes rows, and a trigger's message may quote the id."""
+    text = str(error).partition(". ")[0] if isinstance(error, Unwritable) else str(error)
+    return re.sub(rf"(?<!\w){re.escape(key.partition(':')[2])}(?!\w)", "(the user)", text)
+
+
+def _forget_gaps(service: Service, key: str) -> list[int]:
+    """An aggregate's id can name its user, and only the events tell which aggregates are the user's.
+
+    Returns the positions of the events that cannot be decoded.
+    """
+    unreadable = []
+    for page in entries.of_keys(service.database, None, {key: (0, entries.head(service.database))}):
+        aggregates = set()
+        for entry in page:
+            try:
+                aggregates.add(service.registry.parser.codec.envelope(entry.event_type, entry.text).aggregate_id)
+            except Invalid:
+                aggregates.add(_salvaged_aggregate(entry.text))
+                unreadable.append(entry.position)
+        with service.database.transaction() as tx:
+            append_lock.lock(service, tx)
+            gaps.forget(tx, filter(None, aggregates))
+    if unreadable:
+        log.warning("erasing a user: %s", _warning(unreadable))
+    return unreadable
+
+
+def _salvaged_aggregate(text: str) -> str | None:
+    with suppress(ValueError, Problem):
+        return checked_id("it", json.loads(found[1])) if (found := _AGGREGATE_ID.search(text)) else None
+    return None
+
+
+def _warning(unreadable: list[int]) -> str:
+    return (
+        f"{counted(len(unreadable), 'event')} could not be read before being erased, the first at position "
+        f"{unreadable[0]}; `projections gaps` may still list a gap of this user's"
+    )
+
+
+def _forget_rows(service: Service, key: str, projector: str, tables: list[list[str]]) -> int:
+    with service.database.transaction() as tx:
+        checkpoints.lock_all(service, tx, projector)
+        tx.limit_lock_waits(_TABLE_LOCK_SECONDS)
+        tx.run(_BOOKKEEPING, {"projector": projector, "key": key})
+        return sum(_delete_rows(service, tx, key, table, column) for table, column in tables)
+
+
+def _forget_the_rest(service: Service, key: str) -> dict[str, int]:
+    with service.database.transaction() as tx:
+        for extension in service.registry.extensions:
+            extension.on_erasure(service, tx, key)
+        removed = {"dead_letters": tx.run(_DEAD_LETTERS, [key]).rowcount}
+        removed["rejected"] = tx.run(_REJECTED, [user_of(key)]).rowcount
+        tx.run(_FINISH, {"key": key})
+        actions.forget(tx, key)
+        tombstones.finish(tx, key)
+    return removed
+
+
+def _delete_rows(service: Service, tx: Transaction, key: str, name: str, column: str) -> int:
+    """Extensions erase a user by id. Of any other key they are told only which rows were deleted."""
+    known = [table for one in service.registry.with_rows() for table in one.tables if table.name == name]
+    try:
+        stored = rows.load_owned(tx, known if user_of(key) is None else (), [key])
+        outbox.store(service, tx, deleted := list(differences(stored, {})))
+        service.wake_after(tx, rows_changed(json.dumps({name: [[key.partition(":")[2]]]})))
+        return len(deleted) + int(
+            tx.run(f'DELETE FROM "{name}" WHERE "{column}" = %s', [key.partition(":")[2]]).rowcount
+        )
+    except Busy:
+        raise Busy(f"another session holds a lock on {name}") from None

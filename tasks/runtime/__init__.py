@@ -1,0 +1,1 @@
+"""What every process has: settings, the registry, extensions, wake-ups, heartbeats and counters."""

@@ -1,0 +1,56 @@
+"""Everything that the engine's functions are handed. `workers.bootstrap` makes it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from redis import Redis
+
+from models.projection.projector import Projector
+from tasks.db.database import BRIEF_LOCK_SECONDS, Database, Transaction
+from tasks.runtime.heartbeats import Heartbeats
+from tasks.runtime.registry import Registry
+from tasks.runtime.settings import EngineSettings
+from tasks.runtime.wakeups import Wake, Work
+
+Part = TypeVar("Part")
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: EngineSettings
+    registry: Registry
+    database: Database
+    wake: Wake
+    heartbeats: Heartbeats
+    cache: Redis
+    expendable: bool = False  # True in a worker's pool process, which is replaced if it is ended to stop a fold.
+    follower_queues: tuple[str, ...] = ()  # The worker's queues, if a task may follow the journal in this process.
+
+    def settings_as(self, kind: type[Part]) -> Part:
+        """An integration's view of the settings, which the bootstrap has combined with the engine's."""
+        assert isinstance(self.settings, kind)
+        return self.settings
+
+    def extension(self, kind: type[Part]) -> Part:
+        return next(one for one in self.registry.extensions if isinstance(one, kind))
+
+    @contextmanager
+    def exclusively(self, name: str, *, wait: bool = False, idle: float = 0) -> Iterator["Service | None"]:
+        """This service on one connection that holds a named lock. See `Database.exclusively`."""
+        with self.database.exclusively(name, wait=wait, idle=idle) as session:
+            yield replace(self, database=session) if session else None
+
+    def impatient(self, lock_wait: float = BRIEF_LOCK_SECONDS) -> "Service":
+        """For background work, which is started again later: it gives up a worker rather than wait for a lock."""
+        return replace(self, database=self.database.impatient(lock_wait))
+
+    def batch_size(self, projector: Projector) -> int:
+        return projector.batch_size or self.settings.batch_size
+
+    def wake_after(self, tx: Transaction, *work: Work) -> None:
+        """All of a transaction's wake-ups are sent together."""
+        if work and not tx.wake_ups:
+            tx.after_commit.append(lambda: self.wake(tx.wake_ups))
+        tx.wake_ups += work

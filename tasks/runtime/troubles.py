@@ -1,0 +1,40 @@
+"""Why each background task last failed, for `status` and health. It is in Redis, since PostgreSQL may be the cause."""
+
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct, json
+from redis import Redis, RedisError
+
+_KEY = "projections:troubles"
+
+
+class Trouble(Struct):
+    task: str
+    projector: str | None
+    cause: str
+    until: float = 0  # By Redis's clock.
+
+
+def record(broker: Redis, name: str, trouble: Trouble, seconds: float) -> None:
+    """It shows until the task of that name succeeds, or has not failed for that many seconds."""
+    with suppress(RedisError):
+        clock: Any = broker.time()
+        trouble.until = clock[0] + seconds
+        commands: Any = broker.pipeline(transaction=False)
+        commands.hset(_KEY, name, json.encode(trouble)).expire(_KEY, int(seconds)).execute()
+
+
+def clear(broker: Redis, name: str) -> None:
+    with suppress(RedisError):
+        broker.hdel(_KEY, name)
+
+
+def current(broker: Redis) -> list[Trouble]:
+    """Empty if Redis is unavailable, which is reported on its own."""
+    commands: Any = broker.pipeline(transaction=False)
+    try:
+        (now, _), recorded = commands.time().hvals(_KEY).execute()
+    except RedisError:
+        return []
+    return [trouble for text in sorted(recorded) if (trouble := json.decode(text, type=Trouble)).until > now]

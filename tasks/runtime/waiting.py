@@ -1,0 +1,32 @@
+"""What health and the metrics say of the records that some background work has yet to clear."""
+
+from dataclasses import dataclass
+
+from tasks.db.database import Parameters, Statements
+from tasks.runtime.extension import Finding
+
+STALLED_SECONDS = 300
+MOST_COUNTED = 100_000  # Health must stay quick however much is waiting.
+
+_WAITING = f"""
+    SELECT count(*), coalesce(extract(epoch FROM clock_timestamp() - min(since))::float, 0)
+    FROM ({{}} LIMIT {MOST_COUNTED}) waiting (since)
+"""
+
+
+@dataclass(frozen=True)
+class Waiting:
+    count: int
+    seconds: float
+
+    @classmethod
+    def read(cls, tx: Statements, query: str, parameters: Parameters = None) -> "Waiting":
+        """`query` selects the time since which each record has waited, the oldest first."""
+        return cls(*tx.row(_WAITING.format(query), parameters))
+
+    def findings(self, work: str, queue: str) -> list[Finding]:
+        if self.seconds < STALLED_SECONDS:
+            return []
+        count = f"{'at least ' * (self.count == MOST_COUNTED)}{self.count:,}"
+        advice = f"the notes name any task that fails; otherwise check the workers of the queue {queue}"
+        return [("degraded", f"{work} is stalled, with {count} waiting for up to {self.seconds:,.0f} s; {advice}")]

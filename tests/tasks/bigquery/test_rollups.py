@@ -1,0 +1,28 @@
+"""A rollup's change log."""
+
+from tests.doubles.bigquery_fixtures import flush, switch_on
+from tests.events import recalled, voided
+
+MODULE = """
+from examples.difficulty import difficulty
+from models import Export
+
+hardest = Export.of(difficulty, "item_difficulty")
+"""
+
+
+def test_a_rollups_fill_changes_and_deletions_reach_bigquery(site, bigquery):
+    site.append([recalled(), dog := recalled(item="dog")])
+    site.project()
+    (module := site.folder / "exported_rollup.py").write_text(MODULE)
+    switch_on(site, bigquery, PROJECTOR_MODULES=module)
+    site.cli("bq", "backfill")
+    site.append([recalled("bo", quality=0), voided(dog)])
+    site.project()
+    flush(site)
+    latest = {
+        row["item_id"]: row
+        for row in sorted(bigquery.rows["item_difficulty"], key=lambda row: int(row["change_stamp"]))
+    }
+    assert (int(latest["cat"]["learners"]), int(latest["cat"]["misses"])) == (2, 1)
+    assert latest["dog"]["change_operation"] == "DELETE"

@@ -1,0 +1,72 @@
+"""A connection that a proxy has lost in silence is dropped, and one that is only slow is not."""
+
+from contextlib import closing
+
+import pytest
+
+from tasks.db import connection_monitor
+from tasks.db.errors import Outage
+from tests.doubles.proxy import Proxy
+from tests.events import recalled
+from tests.site import until
+from tests.trail import trails
+
+
+@pytest.fixture
+def proxy(site):
+    with closing(Proxy(site.variables["DATABASE_URL"])) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def database(site, proxy, monkeypatch):
+    """Behind the proxy, with a monitor that is quick to ask."""
+    for name in ("TICK", "QUIET", "CONFIRM", "UNCOUNTED"):
+        monkeypatch.setattr(connection_monitor, f"{name}_SECONDS", 0.1)
+    return site.connect(DATABASE_URL=proxy.url).database
+
+
+def test_a_lost_transaction_ends_with_the_cause_and_frees_its_locks(database, proxy):
+    with pytest.raises(Outage, match="a proxy or the network lost it"), database.transaction() as tx:
+        assert tx.advisory_lock("ours")
+        proxy.lose_connections()
+        tx.run("SELECT")
+
+    with database.transaction(lock_wait=5) as tx:  # Shorter than the server's own timeout for an idle transaction.
+        assert tx.advisory_lock("ours", wait=True)
+
+
+def test_one_lost_connection_retires_the_others_of_its_time(database, proxy):
+    with database.transaction(), database.transaction():
+        pass
+    proxy.lose_connections()
+    with pytest.raises(Outage):
+        database.run("SELECT")
+    assert database.value("SELECT 1") == 1
+
+
+def test_a_statement_that_the_server_is_working_on_is_left_alone(database, proxy):
+    assert database.value("SELECT 1 FROM pg_sleep(1.5)") == 1
+    assert proxy.accepted > 2, "the monitor never asked"
+
+
+def test_a_wait_ends_even_if_new_connections_are_lost_too(database, proxy, monkeypatch):
+    monkeypatch.setattr(connection_monitor, "PROBE_SECONDS", 0.2)
+    monkeypatch.setattr(connection_monitor, "UNREACHABLE_SECONDS", 0.5)
+    database.run("SELECT")
+    proxy.losing_new = True
+    proxy.lose_connections()
+    with pytest.raises(Outage, match="new connections get no answer either"):
+        database.run("SELECT")
+
+
+@pytest.mark.slow
+def test_workers_go_on_after_losing_their_connections_in_the_middle_of_a_batch(site, trail, proxy):
+    site.worker("trail", DATABASE_URL=proxy.url)
+    site.beat()
+    proxy.lose_connections_at(b'INSERT INTO "trail"')
+    site.append(events := [recalled(f"user {number % 8}") for number in range(40)])
+
+    until(lambda: trail.applied() == trails(events))
+    assert "a connection was dropped" in site.children[0].log.read_text()
+    assert trail.letters() == []

@@ -1,0 +1,87 @@
+"""What happens between the two statements of a reader that looks in the journal's table and in the archive."""
+
+import pytest
+
+from models.events.envelope import EPOCH
+from models.events.keys import lane_of
+from tasks.bigquery import backfill
+from tasks.db.database import Transaction
+from tasks.db.errors import Busy
+from tasks.journal import archive, compaction, entries
+from tasks.projection import lanes
+from tasks.repair import archiving, reread
+from tests.doubles.bigquery import BigQueryDouble
+from tests.doubles.bigquery_fixtures import flush, switch_on
+from tests.events import merged, recalled
+
+
+def once_before(monkeypatch, name, action):
+    real, waiting = getattr(archive, name), [action]
+    monkeypatch.setattr(archive, name, lambda *given: (waiting and waiting.pop()(), real(*given))[1])
+    return waiting
+
+
+def test_a_lane_leaves_a_segment_that_a_merge_has_just_moved(site, monkeypatch):
+    new = next(user for user in "bcdefghij" if lane_of(f"user:{user}", 2) != lane_of("user:a", 2))
+    site.append(recalled("a") for _ in range(5))
+    archiving.archive(site.service, 0)
+    other, progress = site.connect(), site.service.registry.projector("progress")
+
+    def merge():
+        site.append([merged("a", new)])
+        lanes.step(other, progress, lane_of(f"user:{new}", 2))
+
+    waiting = once_before(monkeypatch, "read", merge)
+    lanes.step(site.connect(), progress, lane_of("user:a", 2))
+    site.project()
+    assert not waiting and site.value("SELECT sum(total_reviews) FROM user_item_totals") == 5
+
+
+@pytest.fixture
+def misread(site):
+    """User x has events that a reread will change, around five of another user."""
+    first, last = (recalled("x") | {"event_type": "acme.ItemRecalled"} for _ in range(2))
+    site.append([first, *(recalled("bystander") for _ in range(5)), last])
+    archiving.archive(site.service, 0)
+    site.configure(EVENT_TYPE_PREFIXES="acme.")
+    other = site.connect()
+    return lambda: reread.reread(other, apply=True)
+
+
+def test_a_reread_unpacks_only_its_own_segments_and_a_list_meanwhile_is_whole(site, misread, monkeypatch):
+    waiting = once_before(monkeypatch, "between", misread)
+    assert len(site.json("events", "list")) == 7 and not waiting
+    assert site.sql("SELECT ordering_key FROM projection_engine.segments") == [("user:bystander",)]
+
+
+def test_bigquery_gets_the_events_that_a_reread_unpacks_meanwhile(site, misread, monkeypatch):
+    with BigQueryDouble() as bigquery:
+        switch_on(site, bigquery).cli("bq", "backfill", "journal")
+        waiting = once_before(monkeypatch, "with_ids", misread)
+        flush(site)
+        assert not waiting and len({row["event_id"] for row in bigquery.rows["events"]}) == 7
+
+
+def test_live_projectors_read_archived_events(site, misread):
+    found, reached = entries.received_since(site.service.database, ["ItemRecalled"], 2, 7, EPOCH)
+    assert ([entry.position for entry, _ in found], reached) == ([3, 4, 5, 6], 7)
+
+
+def test_a_backfill_waits_for_the_events_that_compaction_is_moving(site, monkeypatch):
+    site.append(recalled(f"u{number % 20}", padding=str(number) * 100) for number in range(3000))
+    site.sql("UPDATE projection_engine.journal SET received_at = now() - interval '3 days' WHERE position <= 2900")
+    site.sql("CLUSTER projection_engine.journal USING journal_pkey")
+    real, tried = Transaction.values, []
+
+    def values(self, sql, *parameters):
+        if (found := real(self, sql, *parameters)) and sql == compaction._MOVE and not tried:
+            with pytest.raises(Busy):
+                tried.append(True)
+                backfill._queue_events(other)
+        return found
+
+    with BigQueryDouble() as bigquery:
+        other = switch_on(site, bigquery).connect().impatient()
+        monkeypatch.setattr(Transaction, "values", values)
+        archiving.archive(site.service, 2)
+    assert tried

@@ -1,0 +1,134 @@
+"""Stored events keep their meaning until they are reread. An upcaster, in contrast, applies on every read."""
+
+import json
+import uuid
+
+from tasks.repair import reread, verification
+from tests.doubles.bigquery_fixtures import bigquery as bigquery
+from tests.doubles.bigquery_fixtures import flush, switch_on
+from tests.events import event, recalled, studied
+from tests.interleaving import during_fold
+from tests.trail import trails
+
+GOALS = """
+from models import Count, Event, Id, Projector, Row
+
+goals = Projector("goals")
+
+class GoalSet(Event, frozen=True):
+    user_id: Id
+    {field}: Count
+    {upcaster}
+
+class Goal(Row):
+    table = "goal"
+    user_id: str
+    minutes: int = 0
+
+@goals.on
+def set_goal(event: GoalSet, goal: Goal) -> None:
+    goal.minutes = event.{field}
+"""
+UPCASTER = 'upcast = staticmethod(lambda sent: {"daily_minutes": sent.get("minutes")} | sent)'
+
+
+def prefixed(sent):
+    return sent | {"event_type": f"progress.{sent['event_type']}"}
+
+
+def store_as_the_first_release_did(site, sent, **columns):
+    """It kept the bytes, and ignored the fields that it did not know."""
+    position = site.append([sent]).position
+    assignments = "".join(f", {name} = %({name})s" for name in columns)
+    sql = f"UPDATE projection_engine.journal SET data = %(data)s, original = NULL{assignments} WHERE position = %(at)s"
+    site.sql(sql, {"data": json.dumps(sent).encode(), "at": position} | columns)
+
+
+def recalls(site):
+    site.project()
+    return dict(site.sql("SELECT user_id, total_reviews FROM item_progress_view"))
+
+
+def test_a_reread_shows_what_will_change_asks_and_refolds(site):
+    site.append([prefixed(recalled()), prefixed(recalled(quality=9)), recalled(), event("Other")])
+    site.configure(EVENT_TYPE_PREFIXES="progress.")
+    assert recalls(site) == {"ann": 1}
+
+    declined = site.cli("events", "reread", input="n", status=1).stdout
+    assert "1 of 4 events will change" in declined and "position 2: recall_quality is too large" in declined
+    assert site.json("events", "reread", "--type", "Other")["changed"] == {}
+    assert recalls(site) == {"ann": 1}
+
+    assert site.json("events", "reread", "--yes")["changed"] == {"ItemRecalled": 1}
+    assert recalls(site) == {"ann": 2}
+    assert "0 of 4 events will change" in site.cli("events", "reread").stdout
+    site.cli("verify")
+
+    site.configure(EVENT_TYPE_PREFIXES="")
+    site.cli("events", "reread", "--yes")
+    assert recalls(site) == {"ann": 1}
+    assert [row["original"] for row in site.rows("projection_engine.journal")] == [None] * 4
+
+
+def test_the_first_release_s_events_keep_their_meaning_until_then(site):
+    def days():
+        site.project()
+        return [(str(row["date"]), row["new_items"]) for row in site.rows("learning_stats_daily")]
+
+    sent = studied(at="2024-03-01T20:00:00Z", study_type="STUDY_TYPE_FIRST_TIME", time_zone="Asia/Tokyo")
+    store_as_the_first_release_did(site, sent)
+    assert (days(), site.append([sent]).duplicate) == ([("2024-03-01", 0)], 1)
+    site.cli("verify")
+    site.cli("events", "reread", "--yes")
+    assert days() == [("2024-03-02", 1)]
+
+
+def test_an_event_moves_to_its_user_also_in_bigquery_unless_that_user_was_erased(site, bigquery):
+    switch_on(site, bigquery)
+    for user in ("ann", "bob"):
+        store_as_the_first_release_did(site, event("Other", event_id=user, userId=user), ordering_key=f"event:{user}")
+    site.cli("erase", "bob", "--yes")
+    site.project()
+    flush(site)
+
+    assert site.json("events", "reread", "--yes")["erased"] == 1
+    flush(site)
+    assert site.sql("SELECT event_id, ordering_key FROM projection_engine.journal") == [("ann", "user:ann")]
+    copies = sorted(bigquery.rows["events"], key=lambda row: int(row["change_stamp"]))
+    latest = {(row.get("user_id"), row["event_id"]): row["change_operation"] for row in copies}
+    assert latest == {(None, "ann"): "DELETE", (None, "bob"): "DELETE", ("ann", "ann"): "INSERT"}
+
+
+def test_a_repair_that_began_before_a_reread_does_not_write_what_it_folded_then(site, trail):
+    def reread_and_refold():
+        reread.reread(site.service, apply=True)
+        site.project()
+
+    events = [recalled(), recalled()]
+    site.append([events[0], prefixed(events[1])])
+    site.project()
+    site.sql("UPDATE trail SET mark = 'damaged'")
+    site.configure(EVENT_TYPE_PREFIXES="progress.")
+    done = during_fold(trail, events[0], reread_and_refold)
+
+    verification.verify(site.service, ["trail"], repair=True)
+    done()
+    assert trail.applied() == trails(events)
+
+
+def test_an_upcaster_lets_old_events_fold_under_the_new_class(site):
+    def deploy(field, upcaster=""):
+        (module := site.folder / f"goals_{uuid.uuid4().hex}.py").write_text(
+            GOALS.format(field=field, upcaster=upcaster)
+        )
+        site.load(module)
+
+    deploy("minutes")
+    site.append([event("GoalSet", user_id="old", minutes=10)])
+    deploy("daily_minutes", UPCASTER)
+    site.append([event("GoalSet", user_id="new", daily_minutes=20), event("GoalSet", user_id="late", minutes=30)])
+    site.project()
+
+    assert dict(site.sql("SELECT * FROM goal")) == {"old": 10, "new": 20, "late": 30}
+    assert "minutes 10" in site.cli("history", "old").stdout
+    site.cli("verify")

@@ -1,0 +1,80 @@
+"""`projections plan`, on a connection that cannot write."""
+
+import uuid
+
+import pytest
+
+from tests.events import recalled
+
+FIRST = """
+from models import Delete, ItemRecalled, Projector, Row
+
+class Tally(Row):
+    table = "tally"
+    user_id: str
+    points: int = 0
+
+tally = Projector("tally", views={"tally_view": "SELECT user_id, points FROM tally"})
+
+@tally.on
+def recalled(event: ItemRecalled, row: Tally):
+    if event.user_id == "new":
+        return Delete(row)
+    row.points += 1
+"""
+QUALITIES = {"same": 4, "other": 2, "new": 4, "gone": 4, "bad": 0}
+SECOND = (
+    FIRST.replace("points: int = 0", "points: int = 0\n    note: str = \"100% it's\"\n    indexes = (('points',),)")
+    .replace('"tally", views', '"tally", version=2, views')
+    .replace("points FROM", "points * 2 AS points FROM")
+    .replace('"new"', '"gone"')
+    .replace("+= 1", "+= 4 // event.recall_quality")
+)
+
+
+def module(site, source):
+    (path := site.folder / f"tally_{uuid.uuid4().hex}.py").write_text(source)
+    return path
+
+
+@pytest.fixture
+def plan(site):
+    site.load(module(site, FIRST))
+    site.append([recalled(user, quality=quality) for user, quality in QUALITIES.items()])
+    site.project()
+    site.variables["DATABASE_URL"] += "?options=-cdefault_transaction_read_only%3Don"
+
+    def run(source, *options, status=0):
+        site.variables["PROJECTOR_MODULES"] = str(module(site, source))
+        return site.cli("plan", *options, status=status).stdout
+
+    return run
+
+
+def test_the_deployed_code_changes_nothing(plan):
+    said = plan(FIRST)
+    assert said.startswith("schema: no change\n") and said.count("no row differs") == 5
+
+
+def test_a_new_version_lists_its_schema_changes_its_rows_and_its_failures(plan):
+    said = plan(SECOND, "--all", status=1)
+    for words in (
+        "add the column tally.note",
+        "build the index tally_points_idx",
+        "replace the view tally_view",
+        "tally: a rebuild starts, as its version goes from 1 to 2; folded all 5 keys",
+        "tally: 1 appear, 1 change, 1 go",
+        "other: points 1 -> 2",
+        "1 key would be parked",
+        "ZeroDivisionError",
+    ):
+        assert words in said
+
+
+def test_a_new_projector_an_unraised_version_and_a_refused_migration_are_told_apart(plan):
+    new = plan(FIRST.replace('"tally', '"other').replace("FROM tally", "FROM other"))
+    assert "create the table other" in new and "other: 4 appear, 0 change, 0 go" in new
+    assert "raise its version" in plan(FIRST.replace("+= 1", "+= 2"))
+    assert "`migrate` will refuse: tally.points has another type" in plan(
+        FIRST.replace("int = 0", "float = 0"), status=1
+    )

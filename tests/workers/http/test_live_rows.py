@@ -1,0 +1,142 @@
+"""Following one key's rows, over server-sent events and over a WebSocket."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+from websockets.exceptions import ConnectionClosed
+
+from tasks.repair import rebuild_jobs
+from tests.events import event, merged, recalled, voided
+from tests.workers.http.serving import bearing, frames_of, serving, socket_to
+from workers.http import row_feed
+
+
+@pytest.fixture(scope="module")
+def api(site):
+    site.load("tests.workers.http.shelf")
+    with serving(site) as api:
+        yield api
+
+
+@contextmanager
+def following(api, query, transport="socket"):
+    """Gives a function that applies updates until a table's rows, as a set of some of their columns, are as wanted."""
+
+    def wait_for(table, columns, wanted):
+        while table not in tables or {tuple(row[name] for name in columns) for row in tables[table].values()} != wanted:
+            update = next(frames)["data"]
+            rows = tables[update["table"]] = ({} if update["reset"] else tables[update["table"]]) | update["rows"]
+            for row_id in update["deleted"]:
+                del rows[row_id]
+
+    tables = {}
+    if transport == "socket":
+        with socket_to(api, query) as (_, frames):
+            yield wait_for
+    else:
+        with api.stream("GET", f"/api/live?{query}") as response:
+            frames = frames_of(response)
+            yield wait_for
+
+
+def shelve(site, user, title, size):
+    site.append([sent := event("Shelved", user_id=user, title=title, size=size)])
+    site.project()
+    return sent
+
+
+@pytest.mark.parametrize("user", ["socket", "events"])
+def test_the_rows_come_and_then_every_change_by_its_signal(site, api, user, monkeypatch):
+    monkeypatch.setattr(row_feed, "RECHECK_SECONDS", 3600)
+    first, columns = shelve(site, user, "a", 1), ("title", "size")
+    with following(api, f"table=books&table=twice&table=learning_stats_daily&user_id={user}", user) as wait_for:
+        wait_for("books", columns, {("a", 1)})
+        shelve(site, "other", "x", 9)
+        shelve(site, user, "b", 2)
+        wait_for("books", columns, {("a", 1), ("b", 2)})
+        site.append([voided(first), recalled(user)])
+        site.project()
+        wait_for("books", columns, {("b", 2)})
+        wait_for("twice", ["limit"], {(2,)})
+        wait_for("learning_stats_daily", ["date"], {("2024-03-01",)})
+        site.sql("INSERT INTO books VALUES (%s, 'stray', 7)", [user])
+        shelve(site, user, "b", 3)
+        wait_for("twice", ["limit"], {(3,), (7,)})
+        rebuild_jobs.request(site.service, ["shelf"], user)
+        site.project()
+        wait_for("twice", ["limit"], {(3,)})
+        site.cli("erase", user, "--yes")
+        wait_for("books", columns, set())
+
+
+def test_a_lost_signal_a_change_of_another_key_and_a_merge_all_arrive(site, api, monkeypatch):
+    monkeypatch.setattr(row_feed, "RECHECK_SECONDS", 0.1)
+    shelve(site, "guest", "a", 100)
+    with following(api, "table=books&table=ranks&user_id=guest") as wait_for:
+        wait_for("ranks", ["rank"], {(1,)})
+        site.append(
+            [event("Shelved", user_id=user, title=user, size=size) for user, size in (("guest", 1), ("bo", 500))]
+        )
+        site.project(replace(site.service, wake=lambda _: None))
+        wait_for("books", ["title"], {("a",), ("guest",)})
+        wait_for("ranks", ["rank"], {(2,)})
+        site.append([merged("guest", "bo")])
+        site.project()
+        wait_for("books", ["user_id", "title"], {("bo", "a"), ("bo", "guest"), ("bo", "bo")})
+
+
+def test_a_view_that_fails_ends_only_its_own_streams_with_the_cause(site, api):
+    shelve(site, "di", "a", 1)
+    with (
+        following(api, "table=books&user_id=di") as wait_for,
+        socket_to(api, "table=failing&user_id=di") as (_, frames),
+    ):
+        assert "failing cannot be read: division by zero" in next(frames)["data"]["reason"]
+        wait_for("books", ["size"], {(1,)})
+
+
+def test_the_journal_and_live_projectors_come_over_the_socket_and_a_shared_one_names_no_other_user(site, api):
+    token = bearing("read", sub="eve")["Authorization"].split()[1]
+    with socket_to(api, "source=journal", token) as (_, own), socket_to(api, "source=sizes", token) as (_, shared):
+        assert next(own)["event"] == next(shared)["event"] == "ready"
+        position = site.append(event("Shelved", user_id=user, title="a", size=4) for user in ("fay", "eve")).position
+        assert ((frame := next(own))["id"], frame["data"]["event"]["user_id"]) == (position, "eve")
+        assert next(shared)["data"] == {
+            "position": position - 1,
+            "ordering_key": None,
+            "event_type": "Shelved",
+            "update": 4,
+        }
+
+
+@pytest.mark.parametrize(
+    ("query", "token", "status"),
+    [
+        ("source=journal", "wrong", 401),
+        ("source=journal", bearing("write"), 403),
+        ("table=books&user_id=bo", bearing("read", sub="ann"), 403),
+        ("table=salaries&user_id=bo", bearing("read"), 404),
+        ("table=books", bearing("read"), 422),
+        ("table=per_title&user_id=bo", bearing("read"), 422),
+        ("token=in-the-url", bearing("read"), 422),
+    ],
+    ids=range(7),
+)
+def test_a_socket_that_is_refused_is_told_why_and_closed(api, query, token, status):
+    with socket_to(api, query, token if isinstance(token, str) else token["Authorization"].split()[1]) as (
+        link,
+        frames,
+    ):
+        assert next(frames)["data"]["status"] == status
+        with pytest.raises(ConnectionClosed):
+            next(frames)
+        assert link.close_code == 4000 + status
+
+
+def test_a_subscriber_whose_rows_do_not_fit_is_dropped(site, api, monkeypatch):
+    monkeypatch.setattr(row_feed, "MAX_ROWS_HELD", 1)
+    for title in "ab":
+        shelve(site, "gil", title, 1)
+    with socket_to(api, "table=books&user_id=gil") as (_, frames):
+        assert "run more servers" in next(frames)["data"]["reason"]

@@ -1,0 +1,95 @@
+"""Clients that send slowly, or stop."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from tests.events import recalled
+from tests.site import PATIENCE_SECONDS, until
+from tests.workers.http.serving import TOKEN, answer, listening, refusal, serving
+from workers.http import uploads
+
+LARGE = 2**20
+
+
+def head(length=LARGE, token=TOKEN):
+    framing = f"Content-Length: {length}" if length else "Transfer-Encoding: chunked"
+    return (
+        f"POST /api/events HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {token}\r\n{framing}\r\n\r\n".encode()
+    )
+
+
+@contextmanager
+def sending(api, data):
+    with socket.create_connection(("127.0.0.1", api.base_url.port), PATIENCE_SECONDS) as client:
+        client.sendall(data)
+        yield client
+
+
+def until_closed(client):
+    return b"".join(iter(lambda: client.recv(2**16), b""))
+
+
+def post_large(api):
+    return api.post("/api/events", content=json.dumps(recalled()).ljust(LARGE))
+
+
+@pytest.mark.parametrize(
+    ("sent", "start"),
+    [
+        (b"", b""),
+        (head()[:30], b""),
+        (head() + b"{", b"HTTP/1.1 408"),
+        (head(None) + b"1\r\n{\r\n", b"HTTP/1.1 408"),
+    ],
+    ids=["nothing", "half the headers", "part of a body", "part of a chunked body"],
+)
+@pytest.mark.slow
+def test_a_client_that_stops_sending_is_disconnected(site, monkeypatch, sent, start):
+    monkeypatch.setattr(uploads, "SILENT_SECONDS", 0.2)
+    with serving(site, keep_alive=0.4) as api, sending(api, sent) as client:
+        assert until_closed(client)[:12] == start
+
+
+@pytest.mark.parametrize(
+    ("limit", "token", "status"), [("BODY_SECONDS", TOKEN, b"408"), ("SILENT_SECONDS", "", b"401")]
+)
+def test_a_body_that_trickles_in_is_cut_off_even_if_it_was_refused(site, monkeypatch, limit, token, status):
+    monkeypatch.setattr(uploads, limit, 0.3)
+    received = bytearray()
+
+    def cut_off(client):
+        with suppress(BlockingIOError):
+            received.extend(client.recv(2**16))
+        client.send(b" ")
+
+    with serving(site) as api, sending(api, head(token=token)) as client, pytest.raises(ConnectionError):
+        client.setblocking(False)
+        until(lambda: cut_off(client))
+    assert received[9:12] == status
+
+
+def test_a_stream_outlives_the_deadlines(site, monkeypatch):
+    monkeypatch.setattr(uploads, "SILENT_SECONDS", 0.1)
+    with serving(site, keep_alive=0.4) as api, listening(api, source="journal") as frames:
+        with sending(api, b"") as idle:
+            until_closed(idle)
+        site.append([event := recalled()])
+        assert next(frames)["data"]["event"] == event
+
+
+def test_large_bodies_take_turns_and_small_ones_pass_them(site, monkeypatch):
+    monkeypatch.setattr(uploads, "MAX_BYTES_IN_FLIGHT", LARGE)
+    monkeypatch.setattr(uploads, "SILENT_SECONDS", PATIENCE_SECONDS)
+    monkeypatch.setattr(uploads, "QUEUE_SECONDS", 0.2)
+    with serving(site) as api, ThreadPoolExecutor(4) as pool:
+        with sending(api, head() + b" " * (LARGE - 1)):
+            refused = until(lambda: (response := post_large(api)).is_error and response)
+            assert "no room" in refusal(refused, 503) and refused.headers["retry-after"]
+            assert answer(api.post("/api/events", json=recalled()))["accepted"] == 1
+            monkeypatch.setattr(uploads, "QUEUE_SECONDS", PATIENCE_SECONDS)
+            waiting = pool.map(post_large, [api] * 4)
+        assert [answer(response)["accepted"] for response in waiting] == [1] * 4

@@ -1,0 +1,39 @@
+"""`projections token` and `actions`."""
+
+import json
+import re
+
+import click
+
+from tasks.repair import actions as record
+from workers import tokens
+from workers.cli.connected import checked_service
+from workers.cli.output import json_option, limit_option, print_records
+from workers.settings import load_settings
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+@click.command()
+@click.option("--scope", "scopes", multiple=True, required=True, help="read, write, operate or erase. May be repeated.")
+@click.option("--user", "user_id", metavar="USER", help="Limit read, write and erase to this user.")
+@click.option("--name", metavar="NAME", help="Who holds it, for the record of actions.")
+@click.option("--expires", default="1h", show_default=True, metavar="TIME", help="Such as 90s, 15m, 1h or 30d.")
+def token(scopes: tuple[str, ...], user_id: str | None, name: str | None, expires: str) -> None:
+    """Print a token for the HTTP API, signed with the first of TOKEN_SECRETS."""
+    if not (lifetime := re.fullmatch(r"([1-9][0-9]{0,8})([smhd]?)", expires.strip().lower())):
+        raise click.BadParameter("write a number and s, m, h or d, such as 1h", param_hint="--expires")
+    seconds = int(lifetime[1]) * _UNITS[lifetime[2] or "s"]
+    click.echo(tokens.mint(load_settings(), re.split(r"[\s,]+", " ".join(scopes).strip()), seconds, user_id, name))
+
+
+@click.command()
+@limit_option
+@json_option
+def actions(limit: int, as_json: bool) -> None:
+    """List what operators changed, by route, command or task, the latest first."""
+    found = record.latest(checked_service(), limit + 1)
+    brief = [one | {"details": json.dumps(one["details"], ensure_ascii=False)} for one in found]
+    print_records(
+        found if as_json else brief, "actions", as_json, ("at", "who", "via", "action", "outcome", "details"), limit
+    )

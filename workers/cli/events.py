@@ -1,0 +1,128 @@
+"""`projections events`."""
+
+import sys
+from collections.abc import Iterator
+from itertools import chain, islice
+
+import click
+
+from tasks.admin import event_types, exporting, stored_events
+from tasks.admin.stored_events import Filter
+from tasks.db.errors import NotFound
+from tasks.ingest.notices import described
+from tasks.repair import actions
+from tasks.repair import reread as rereading
+from tasks.runtime.arguments import checked_id
+from tasks.runtime.plurals import counted
+from workers.cli import correcting
+from workers.cli.connected import checked_service
+from workers.cli.event_filters import event_filters
+from workers.cli.output import (
+    json_option,
+    limit_option,
+    print_fields,
+    print_json,
+    print_records,
+    print_table,
+    printable,
+)
+
+
+@click.group()
+def events() -> None:
+    """The events in the journal."""
+
+
+events.add_command(correcting.void)
+events.add_command(correcting.restore)
+
+
+@events.command("list")
+@event_filters
+@limit_option
+@json_option
+def list_events(chosen: Filter, limit: int, as_json: bool) -> None:
+    """List events in the journal's order. For the next page, give --from-position."""
+    service = checked_service()
+    found = list(islice(chain.from_iterable(stored_events.pages(service, service.database, chosen)), limit + 1))
+    print_records([stored_events.summary(service, one) for one in found[:limit]], "events", as_json)
+    if found[limit:]:
+        click.echo(f"there are more; add --from-position {found[limit][0].position}", err=True)
+
+
+@events.command()
+@click.argument("event_id")
+@json_option
+def show(event_id: str, as_json: bool) -> None:
+    """Show an event as it was sent and as it was read, its corrections, and what each projector did with it."""
+    found = stored_events.show(checked_service(), event_id)
+    if as_json:
+        return print_json(found)
+    corrections, projectors = found.pop("corrections"), found.pop("projectors")
+    print_fields(found | {"original": "the same" if found["original"] == found["plain"] else found["original"]})
+    click.echo()
+    print_table(("projector", "outcome"), projectors.items())
+    click.echo()
+    return print_records(corrections, "corrections", False, ("position", "event_type", "in_effect", "plain"))
+
+
+@events.command()
+@event_filters
+@click.option("--anonymise", is_flag=True, help="Replace ids consistently, and drop free text and undeclared fields.")
+@click.option("--json", "as_json", is_flag=True, help="The output is JSON Lines in any case.")
+def export(chosen: Filter, anonymise: bool, as_json: bool) -> None:
+    """Write events as JSON Lines that `ingest` takes, from one snapshot. Exits with 1 if any is damaged."""
+    damaged = []
+
+    def leave_out(position: int, reason: str) -> None:
+        damaged.append(position)
+        click.echo(printable(f"the event at position {position} cannot be read and is left out: {reason}"), err=True)
+
+    lines = exporting.lines(checked_service(), chosen, leave_out, anonymise=anonymise)
+    sys.stdout.buffer.writelines(line + b"\n" for line in lines)
+    raise click.exceptions.Exit(bool(damaged))
+
+
+@events.command()
+@json_option
+def types(as_json: bool) -> None:
+    """List every type that was received, with its count, what handles it, and its notices."""
+    found = event_types.received(checked_service())
+    print_records(found, "events", as_json, ("event_type", "events", "last_received_at", "handled_by"))
+    for row in found if not as_json else ():
+        for one in row["notices"]:
+            latest = f"; the latest is {one['event_id']!r}" if one["event_id"] else ""
+            click.echo(f"notice: {described(row['event_type'], one['count'], one['text'])}{latest}")
+
+
+@events.command()
+@click.option("--type", "event_type", metavar="TYPE", help="Only the events that are stored as this type.")
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+@json_option
+def reread(event_type: str | None, yes: bool, as_json: bool) -> None:
+    """Apply today's readers and settings to the stored events, and refold the projectors of those that change."""
+    service = checked_service()
+    event_type = event_type and checked_id("the type", event_type)
+    report = rereading.reread(service, event_type, apply=False)
+    if event_type is not None and not report.events:
+        raise NotFound(f"the journal has no event of the type {event_type!r}; see `projections events types`")
+    click.echo("\n".join(map(printable, _forecast(report))), err=as_json)
+    if report.changed or report.erased:
+        if not yes:
+            click.confirm("Change them?", abort=True, err=True)
+        with actions.recording(service, "reread", event_type=event_type):
+            report = rereading.reread(service, event_type, apply=True)
+        follow = f"; {', '.join(report.projectors)} will be refolded, which `projections rebuild --follow` shows"
+        click.echo(f"changed {counted(report.changed.total(), 'event')}{follow * bool(report.projectors)}", err=as_json)
+    if as_json:
+        print_json(vars(report) | {"changed": dict(report.changed)})
+
+
+def _forecast(report: rereading.Report) -> Iterator[str]:
+    yield f"{report.changed.total():,} of {counted(report.events, 'event')} will change"
+    yield from (f"  {count:,} read as {event_type}" for event_type, count in report.changed.most_common(20))
+    if report.erased:
+        yield f"{counted(report.erased, 'event')} will be deleted, being of an erased user or key"
+    if report.unreadable:
+        yield f"{counted(report.unreadable, 'event')} would be rejected today, and will stay unchanged"
+        yield from (f"  position {position}: {reason}" for position, reason in report.reasons.items())

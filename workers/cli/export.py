@@ -1,0 +1,16 @@
+"""`projections export`."""
+
+import click
+
+from tasks.admin import exporting
+from tasks.runtime.arguments import key_of_user
+from workers.cli.connected import checked_service
+from workers.cli.output import print_json
+
+
+@click.command()
+@click.argument("user")
+@click.option("--json", "as_json", is_flag=True, help="The output is JSON in any case.")
+def export(user: str, as_json: bool) -> None:
+    """Write one JSON document with a person's events, rows, dead letters and rejected messages."""
+    print_json(exporting.of_person(checked_service(), key_of_user(user)))

@@ -1,0 +1,52 @@
+"""`projections plan`."""
+
+from collections.abc import Iterator
+
+import click
+
+from tasks.admin.plan import Plan, ProjectorPlan
+from tasks.admin.plan import plan as make_plan
+from tasks.runtime.plurals import counted
+from workers import bootstrap
+from workers.cli.output import json_option, print_result, printable, shown
+
+
+@click.command()
+@click.option("--all", "everything", is_flag=True, help="Fold every key, not a sample.")
+@json_option
+def plan(everything: bool, as_json: bool) -> None:
+    """Say what deploying this code would do: schema changes, rebuilds, and the rows that would differ.
+
+    It writes nothing. The exit status is 1 if the deploy would be refused or an event would fail.
+    """
+    found = make_plan(bootstrap.service(), everything=everything)
+    print_result(found, "\n".join(map(printable, _lines(found))), as_json)
+    raise click.exceptions.Exit(bool(found.obstacles or any(one.failing_keys for one in found.projectors.values())))
+
+
+def _lines(found: Plan) -> Iterator[str]:
+    yield "schema:" if found.schema else "schema: no change"
+    yield from (f"  {change}" for change in found.schema)
+    for name, one in found.projectors.items():
+        folded = f"{'all' if one.whole else 'a sample of'} {counted(one.keys, 'key')}"
+        rows = list(_of_projector(one))
+        yield f"{name}: {f'a rebuild starts, as {one.rebuild}' if one.rebuild else 'no rebuild'}; folded {folded}"
+        yield from rows or ["  no row differs"]
+        if rows and not one.rebuild:
+            yield "  the stored rows will stay as they are; raise its version to have them rebuilt"
+    yield from (f"obstacle: {obstacle}" for obstacle in found.obstacles)
+
+
+def _of_projector(one: ProjectorPlan) -> Iterator[str]:
+    for name, table in one.tables.items():
+        if table.examples:
+            yield f"  {name}: {table.appear:,} appear, {table.change:,} change, {table.go:,} go"
+        for example in table.examples:
+            columns = [
+                f"{column} {shown(it['stored'])} -> {shown(it['expected'])}"
+                for column, it in example["columns"].items()
+            ]
+            yield f"    {shown(list(example['key'].values()))}: {'; '.join(columns) or example['kind']}"
+    if one.failing_keys:
+        yield f"  {counted(one.failing_keys, 'key')} would be parked"
+    yield from (f"    {it['ordering_key']}, event {it['event_id']}: {it['error']}" for it in one.failures)

@@ -1,0 +1,88 @@
+"""A worker's connection to Redis: its heartbeat, and what it does from losing Redis until it consumes again."""
+
+import logging
+from collections.abc import Callable
+from time import sleep
+from typing import Any
+
+from celery import bootsteps
+from celery.worker import consumer, state
+from redis import ConnectionError as RedisConnectionError
+
+from tasks.db.errors import Outage
+from tasks.runtime import heartbeats
+from workers import bootstrap, liveness
+from workers.stand_in import StandIn, sweeps
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 0.25
+
+
+def wait_for_redis(meanwhile: Callable[[], object] = lambda: None) -> None:
+    """Return once Redis takes writes. Celery's own pauses grow to 30 s, and it takes a full Redis for a working one."""
+    reported = None
+    while True:
+        try:
+            bootstrap.service().heartbeats.check_writable()
+            break
+        except Outage as outage:
+            if str(outage) != reported:
+                log.warning("%s. Waiting for it", reported := str(outage))
+        liveness.heartbeat()
+        meanwhile()
+        sleep(RETRY_SECONDS)
+    if reported:
+        log.info("Redis is back")
+
+
+class Consumer(consumer.Consumer):
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self.stand_in = StandIn(self.app, self.hostname)
+
+    @property
+    def projectors(self) -> list[str]:
+        return [name for name in bootstrap.service().registry.projectors if name in self.app.amqp.queues.consume_from]
+
+    def ensure_connected(self, conn: Any) -> Any:
+        """If Redis fails again just now, Celery restarts the consumer, which comes back here."""
+        wait_for_redis(self._without_redis)
+        return conn.ensure_connection(max_retries=0, reraise_as_library_errors=False)
+
+    def _without_redis(self) -> None:
+        state.maybe_shutdown()
+        self.stand_in.redis_refused(self.projectors)
+
+    def shutdown(self) -> None:
+        self.stand_in.close()
+        super().shutdown()
+
+
+class Heartbeat(bootsteps.StartStopStep):
+    """On the consumer's own loop, so that a worker that has stopped consuming sends no heartbeat."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+    _timer: Any = None
+
+    def start(self, parent: Any) -> None:
+        self._timer = parent.timer.call_repeatedly(heartbeats.ANNOUNCE_SECONDS, self._announce, (parent,))
+        self._announce(parent)
+        bootstrap.service().wake(sweeps(parent.projectors))  # Wake-ups were lost with the last connection or worker.
+
+    def stop(self, parent: Any) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+    def _announce(self, consumer: Any) -> None:
+        liveness.heartbeat()
+        service = bootstrap.service()
+        queues = [queue.name for queue in consumer.task_consumer.queues] if consumer.task_consumer else []
+        served = [projector for projector in service.registry.projectors.values() if projector.name in queues]
+        editions = [heartbeats.edition(one.name, one.version, service.settings.calendar) for one in served]
+        try:
+            service.heartbeats.announce_queues([*queues, *editions])
+        except Outage as outage:
+            # An idle consumer would not notice a Redis that is full or silent. This makes it drop its connections.
+            raise RedisConnectionError(str(outage)) from None
+        consumer.stand_in.redis_works()

@@ -1,0 +1,38 @@
+"""What the caller's token allows, and the record of what operators did."""
+
+from dataclasses import dataclass
+from math import inf
+
+from fastapi import APIRouter
+
+from tasks.repair import actions
+from workers.http import answers
+from workers.http.access import Caller, needs
+from workers.http.context import Context
+from workers.http.inputs import Limit, Offset
+from workers.http.responses import Json
+
+router = APIRouter(tags=["Access"])
+
+
+@dataclass
+class Grant:
+    who: str
+    scopes: list[str]
+    user_id: str | None
+    exp: float | None
+
+
+@router.get("/token", response_model=Grant, dependencies=needs())
+async def show_token(caller: Caller) -> Json:
+    """What the token allows. Any valid token may ask."""
+    return Json(
+        Grant(caller.who, sorted(caller.scopes), caller.user_id, caller.expires if caller.expires < inf else None)
+    )
+
+
+@router.get("/actions", response_model=answers.Listing[answers.Action], dependencies=needs("operate"))
+async def list_actions(context: Context, limit: Limit = 100, offset: Offset = 0) -> Json:
+    """What operators changed, by route, command or task, the latest first."""
+    found = await context.read(actions.latest, context.service, limit, offset)
+    return Json(answers.listing(found, offset, await context.read(actions.count, context.service)))

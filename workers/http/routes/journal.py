@@ -1,0 +1,154 @@
+"""Looking into the journal, waiting for it to be applied, and taking events back."""
+
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+from fastapi import APIRouter, HTTPException, Path, Query, Request
+from pydantic import Field
+
+from tasks.admin import correcting, event_types, history, stored_events
+from tasks.admin.read_your_writes import Write
+from tasks.admin.stored_events import Filter
+from tasks.journal import gaps
+from tasks.runtime.arguments import key_of_user
+from workers.http import answers
+from workers.http.access import Caller, needs, own_key
+from workers.http.context import Context, ServerContext
+from workers.http.inputs import MAX_PAGE, Limit, Name, Offset, Order, Reason, Serial, Strict, Timeout, as_bad_request
+from workers.http.responses import Json
+from workers.http.waiting import WAIT_SECONDS, wait_for_write
+
+router = APIRouter(tags=["Events"])
+
+
+class Conditions(Strict):
+    """Every one that is given must match. A time is RFC 3339 or a date, and a range of times excludes its end."""
+
+    user_id: Name | None = None
+    ordering_key: str | None = Field(None, max_length=300, description="In place of a user, such as `item:cat`.")
+    event_type: Name | None = None
+    item_id: Name | None = None
+    from_position: Serial | None = None
+    to_position: Serial | None = None
+    since: Name | None = None
+    until: Name | None = None
+    received_since: Name | None = None
+    received_until: Name | None = None
+
+    def chosen(self, context: ServerContext, **more: Any) -> Filter:
+        with as_bad_request():
+            return Filter.of(
+                context.service.settings.calendar, **self.model_dump(include={*Conditions.model_fields}), **more
+            )
+
+
+class Search(Conditions):
+    order: Order = "oldest"
+    limit: int = Field(100, ge=1, le=MAX_PAGE)
+
+
+class Correcting(Conditions):
+    event_ids: list[Name] = Field([], min_length=1, max_length=MAX_PAGE)
+    reason: Reason = None
+    dry_run: bool = Field(False, description="Only say which events it would correct.")
+
+
+@dataclass
+class Reached:
+    position: int
+
+
+@router.get("/events", response_model=answers.Stretch[answers.EventSummary], dependencies=needs("read"))
+async def list_events(context: Context, caller: Caller, asked: Annotated[Search, Query()]) -> Json:
+    """Stored events. For the next page give `next_position` as `from_position`, or as `to_position` if newest first."""
+    chosen = asked.chosen(context)
+    chosen = replace(chosen, ordering_key=await own_key(context, caller, chosen.ordering_key))
+    found = await context.tables(stored_events.stretch, context.service, chosen, asked.limit, asked.order == "newest")
+    return Json(dict(zip(("items", "next_position"), found, strict=True)))
+
+
+@router.post("/events/void", response_model=correcting.Outcome | answers.Forecast, dependencies=needs("operate"))
+async def void_events(context: Context, asked: Correcting) -> Json:
+    """Make the read models as if these events had never been sent. They stay in the journal."""
+    return await _correct(context, asked, restore=False)
+
+
+@router.post("/events/restore", response_model=correcting.Outcome | answers.Forecast, dependencies=needs("operate"))
+async def restore_events(context: Context, asked: Correcting) -> Json:
+    """Make voided or amended events count again as they were first sent."""
+    return await _correct(context, asked, restore=True)
+
+
+async def _correct(context: ServerContext, asked: Correcting, *, restore: bool) -> Json:
+    if (chosen := asked.chosen(context, event_ids=asked.event_ids)).is_everything:
+        raise HTTPException(422, "say which events: give event_ids, or a filter")
+    if not asked.dry_run:
+        return Json(await context.command(correcting.correct, context.service, chosen, asked.reason, restore=restore))
+    chosen = await context.read(correcting.pinned, context.service, chosen)
+    forecast = await context.command(correcting.forecast, context.service, chosen, restore=restore)
+    return Json(vars(forecast) | {"to_position": chosen.to_position})
+
+
+@router.get("/events/{id:text}", response_model=answers.StoredEvent, dependencies=needs("read"))
+async def show_event(
+    context: Context,
+    caller: Caller,
+    path_id: Annotated[Name, Path(alias="id")],
+    event_id: Annotated[
+        Name | None, Query(description="For an id that a path cannot hold. Put `-` in the path.")
+    ] = None,
+) -> Json:
+    """An event as it was sent and as it was read, its corrections, and what each projector did with it."""
+    found = await context.read(stored_events.show, context.service, event_id or path_id)
+    await own_key(context, caller, found["ordering_key"])
+    return Json(found)
+
+
+@router.get("/changes/{position}", response_model=answers.Step, dependencies=needs("read"))
+async def event_changes(context: Context, caller: Caller, position: Serial) -> Json:
+    """The rows and columns that the event at a position changed."""
+    key = await context.read(history.key_at, context.service, position)
+    await own_key(context, caller, key)
+    return Json(await context.fold(history.step_at, context.service, key, position))
+
+
+@router.get("/wait", response_model=Reached, dependencies=needs("read"))
+async def wait(
+    request: Request,
+    context: Context,
+    caller: Caller,
+    position: Annotated[Serial | None, Query(description="Wait for every event up to here.")] = None,
+    user_id: Annotated[Name | None, Query(description="With `position`: only for this user's events.")] = None,
+    event_id: Annotated[Name | None, Query(description="Wait for this event, which need not have arrived.")] = None,
+    timeout: Timeout = WAIT_SECONDS,
+) -> Json:
+    """Answer once the tables reflect a position or an event. 409, with the cause, if they do not in time."""
+    if (position is None) == (event_id is None) or (user_id and event_id):
+        raise HTTPException(422, "give either position, with user_id if you like, or event_id")
+    write = Write(position or 0, await own_key(context, caller, user_id and key_of_user(user_id)), event_id)
+    return Json(Reached(await wait_for_write(context, request, write, timeout)))
+
+
+@router.get("/event-types", response_model=answers.Items[answers.EventType], dependencies=needs("operate"))
+async def list_event_types(context: Context) -> Json:
+    """Every type that was received, with its count, what handles it, and its notices. It reads the whole journal."""
+    return Json({"items": await context.command(event_types.received, context.service)})
+
+
+@router.get("/notices", response_model=answers.Listing[answers.Notice], dependencies=needs("operate"))
+async def list_notices(context: Context, limit: Limit = 100, offset: Offset = 0) -> Json:
+    """Accepted events that were probably not meant as they were read, by kind and type, the latest first."""
+    found = await context.read(event_types.noticed, context.service)
+    return Json(answers.listing(found[offset : offset + limit], offset, len(found)))
+
+
+@router.get("/gaps", response_model=answers.Listing[answers.Gap], dependencies=needs("operate"))
+async def list_gaps(
+    context: Context,
+    older_than: Annotated[float, Query(ge=0, le=10**9, description="Only gaps at least this many seconds old.")] = 0,
+    limit: Limit = 100,
+    offset: Offset = 0,
+) -> Json:
+    """The versions of each aggregate that never arrived, the oldest gap first."""
+    found = await context.read(gaps.oldest, context.service.database, older_than, limit, offset)
+    return Json(answers.listing(found, offset, await context.read(gaps.count, context.service.database, older_than)))

@@ -1,0 +1,151 @@
+"""One user through time, and what can be done to them. None of it needs the learning models."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request
+from pydantic import BaseModel, Field
+
+from models.events.keys import user_of
+from tasks.admin import correcting, exporting, history, read_your_writes
+from tasks.admin.read_your_writes import Write
+from tasks.admin.stored_events import Filter
+from tasks.journal import aliases
+from tasks.learning import learners
+from tasks.reactions import status
+from tasks.repair import erasure
+from tasks.runtime.arguments import key_of_user
+from workers.http import answers
+from workers.http.access import Caller, needs, own_key
+from workers.http.context import Context
+from workers.http.inputs import Limit, Name, Reason, Serial, Strict, Timeout, as_bad_request
+from workers.http.responses import Json
+from workers.http.waiting import WAIT_SECONDS, wait_for_write
+
+_BY_QUERY = "The user's id, for ids such as `.` and `..` that a path cannot hold. Put `-` in the path."
+
+
+router = APIRouter(prefix="/users/{id:text}", tags=["Users"])
+
+
+async def _named(
+    path_id: Annotated[Name, Path(alias="id", description="The user's id, percent-encoded.")],
+    user_id: Annotated[Name | None, Query(description=_BY_QUERY)] = None,
+) -> str:
+    if user_id is not None and path_id != "-":
+        raise HTTPException(422, "user_id needs `-` in the place of the path's id")
+    return key_of_user(user_id or path_id)
+
+
+Named = Annotated[str, Depends(_named)]
+
+
+async def _readable(
+    request: Request,
+    context: Context,
+    caller: Caller,
+    key: Named,
+    min_position: Annotated[Serial | None, Query(description="First wait for the user's events up to here.")] = None,
+    timeout: Timeout = WAIT_SECONDS,
+) -> str:
+    await own_key(context, caller, key)
+    if min_position is not None:
+        await wait_for_write(context, request, Write(min_position, key), timeout)
+    return await context.read(aliases.resolved, context.service.database, key)
+
+
+Readable = Annotated[str, Depends(_readable)]  # The key of a user whom the token may read, after any merge.
+
+
+class Export(BaseModel):
+    user_ids: list[str]
+    events: list[answers.SentEvent]
+    rows: dict[str, list[answers.Values]]
+    messages: list[status.MessageRecord]
+    dead_letters: list[answers.Values] | None = Field(description="Null for a token that is for one user.")
+    rejected: list[answers.Values] | None = Field(description="The same, since such a message can name others too.")
+
+
+class Erasable(BaseModel):
+    user_ids: list[str] = Field(description="All the ids that are merged with this one.")
+    events: int
+
+
+class Merging(Strict):
+    into_user_id: Name
+    reason: Reason = None
+    dry_run: bool = Field(False, description="Only say what would move.")
+
+
+@router.get("/freshness", response_model=answers.Freshness, dependencies=needs("read"))
+async def freshness(context: Context, key: Readable) -> Json:
+    """Why the user's rows lack some of their events, if they do."""
+    reasons = await context.read(read_your_writes.why_stale, context.service, key)
+    return Json(answers.Freshness(str(user_of(key)), reasons))
+
+
+@router.get("/history", response_model=answers.Stretch[answers.Step], dependencies=needs("read"))
+async def user_history(
+    context: Context,
+    key: Readable,
+    item_id: Name | None = None,
+    table: Name | None = None,
+    since: Name | None = None,
+    until: Name | None = None,
+    from_position: Serial = 0,
+    limit: Limit = 100,
+) -> Json:
+    """The user's events in the journal's order, each with the rows and columns that it changed."""
+    with as_bad_request():
+        parts: dict[str, Any] = {"item_id": item_id, "since": since, "until": until, "from_position": from_position}
+        chosen = Filter.of(context.service.settings.calendar, **parts)
+    found = await context.fold(history.described, context.service, key, chosen, table, limit + 1)
+    return Json({"items": found[:limit], "next_position": found[limit]["position"] if found[limit:] else None})
+
+
+@router.get("/state", response_model=answers.PastState, dependencies=needs("read"))
+async def past_state(
+    context: Context, key: Readable, at: Annotated[Name, Query(description="A time, a day's end, or a position.")]
+) -> Json:
+    """The user's rows as they were. Nothing is written."""
+    with as_bad_request():
+        point = history.point(context.service, "at", at)
+    then = await context.fold(history.past, context.service, key, point)
+    progress = await context.read(learners.past_progress, context.service, str(user_of(key)), then)
+    notes = {"left_out": then.left_out, "unreadable": then.unreadable}
+    return Json({"at": then.instant, "progress": progress, "rows": history.by_table(then.state)} | notes)
+
+
+@router.get("/export", response_model=Export, dependencies=needs("read"))
+async def export_user(context: Context, caller: Caller, key: Readable) -> Json:
+    """Everything that is held on one person."""
+    held = await context.fold(exporting.of_person, context.service, key)
+    return Json(held if caller.user_id is None else held | {"dead_letters": None, "rejected": None})
+
+
+@router.get("/messages", response_model=answers.Items[status.MessageRecord], dependencies=needs("operate"))
+async def user_messages(context: Context, key: Named) -> Json:
+    """What the reactions have sent for the user, and what is planned or failing."""
+    return Json({"items": await context.read(status.of_person, context.service, key)})
+
+
+@router.post("/merge", response_model=answers.Merge, dependencies=needs("operate"))
+async def merge_user(context: Context, key: Named, asked: Merging) -> Json:
+    """Make every event of this user, earlier or later, count as another's. It cannot be undone."""
+    users = str(user_of(key)), asked.into_user_id
+    if asked.dry_run:
+        return Json(await context.read(correcting.merge_forecast, context.service, *users))
+    return Json(await context.command(correcting.merge, context.service, *users, asked.reason))
+
+
+@router.get("/erasure", response_model=Erasable, dependencies=needs("erase"))
+async def erasure_forecast(context: Context, caller: Caller, key: Named) -> Json:
+    """Whom and how many events an erasure would remove now."""
+    await own_key(context, caller, key)
+    return Json(await context.read(correcting.erasure_forecast, context.service, key))
+
+
+@router.post("/erase", response_model=answers.Erasure, dependencies=needs("erase"))
+async def erase_user(context: Context, caller: Caller, key: Named) -> Json:
+    """Remove the user for good, and drop their later events. A token that is for one user may erase only them."""
+    await own_key(context, caller, key)
+    return Json(await context.command(erasure.erase, context.service, key))

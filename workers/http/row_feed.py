@@ -1,0 +1,184 @@
+"""One loop that serves every subscriber to rows.
+
+A commit's signal says which rows to read again. It may be lost, and a view can change with other keys or with the date,
+so spare time goes to reading whole subscriptions again, in turn. A subscriber is served only once it has taken its last
+chunk; meanwhile its changes merge, so it costs no more memory however slow it is.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import msgspec
+from anyio import CapacityLimiter, to_thread
+
+from models.projection.row import PYTHON_TYPES
+from tasks.admin import row_watches
+from tasks.admin.row_watches import Asked, Update, Watch
+from tasks.db.errors import Outage, Problem
+from tasks.journal.append_signal import Tail
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import ROWS_CHANGED
+from workers.http import frames
+
+MAX_SUBSCRIBERS = 10_000
+MAX_ROWS_HELD = 2_000_000
+MAX_OF_A_USER = 100
+_FULL = "this server has as many subscribers to rows as it can hold; run more servers"
+RECHECK_SECONDS = 2  # At the soonest.
+_RECHECK_SHARE = 0.1  # Of the loop's time.
+_ROUND_ROWS = 2000  # Whole subscriptions are read until about this many rows, so that signals do not wait for long.
+_UNKNOWN_ROWS = 50
+_PAUSE_SECONDS = 0.01  # Between rounds, so that each has several changes.
+
+
+@dataclass(eq=False)
+class _Subscriber:
+    watches: Sequence[Watch]
+    keys: set[str]  # Those under which it is indexed.
+    chunk: asyncio.Future[bytes] | None = None  # While it is ready for one.
+    rows: int = 0
+    dropped: bool = False
+
+
+class RowFeed:
+    def __init__(self, service: Service) -> None:
+        self._service, self._threads = service, CapacityLimiter(2)
+        self._checked: dict[_Subscriber, float] = {}  # When each was last read whole, the longest ago first.
+        self._by_key = defaultdict[str, set[_Subscriber]](set)
+        self._stale: dict[_Subscriber, None] = {}
+        self._wakeup, self._has_subscribers, self._recheck_at = asyncio.Event(), asyncio.Event(), 0.0
+        self._tables = {table.name: table for table in service.registry.tables}
+        self._rows_held = 0
+
+    def check_room(self, limited_key: str | None) -> None:
+        if limited_key and len(self._by_key.get(limited_key, ())) >= MAX_OF_A_USER:
+            raise Problem(f"this user has {MAX_OF_A_USER} subscriptions on this server already; close some")
+        if len(self._checked) >= MAX_SUBSCRIBERS or self._rows_held >= MAX_ROWS_HELD:
+            raise Outage(_FULL)
+
+    async def stream(self, watches: Sequence[Watch]) -> AsyncGenerator[bytes, None]:
+        subscriber = _Subscriber(watches, set())
+        self._index(subscriber)
+        self._checked[subscriber], self._stale[subscriber] = monotonic(), None
+        self._has_subscribers.set()
+        try:
+            while not subscriber.dropped:
+                subscriber.chunk = asyncio.get_running_loop().create_future()
+                if subscriber in self._stale:
+                    self._wakeup.set()
+                yield await subscriber.chunk
+        finally:
+            subscriber.watches = ()
+            self._index(subscriber)
+            self._stale.pop(subscriber, None)
+            del self._checked[subscriber]
+
+    def _index(self, subscriber: _Subscriber) -> None:
+        """A merge gives a watch another key."""
+        rows = sum(len(watch.known or ()) for watch in subscriber.watches)
+        self._rows_held, subscriber.rows = self._rows_held + rows - subscriber.rows, rows
+        keys = {watch.ordering_key for watch in subscriber.watches}
+        for key in subscriber.keys - keys:
+            self._by_key[key].discard(subscriber)
+            if not self._by_key[key]:
+                del self._by_key[key]
+        for key in keys - subscriber.keys:
+            self._by_key[key].add(subscriber)
+        subscriber.keys = keys
+
+    async def listen(self) -> None:
+        while await self._has_subscribers.wait():
+            with closing(Tail(self._service.heartbeats.broker, ROWS_CHANGED)) as tail:
+                while self._checked:
+                    for signal in await to_thread.run_sync(tail.wait, 0.25, limiter=self._threads):
+                        with suppress(msgspec.MsgspecError, KeyError):  # It may be from a release with other tables.
+                            self._note(msgspec.json.decode(signal, type=dict[str, list[list[Any]]]))
+                    self._wakeup.set()
+            self._has_subscribers.clear()
+
+    def _note(self, changed: dict[str, list[list[Any]]]) -> None:
+        for name, keys in changed.items():
+            table = self._tables[name]
+            types = [PYTHON_TYPES[column.sql_type] for column in table.columns]
+            for key in keys:
+                for subscriber in self._by_key.get(table.prefix + key[0], ()):
+                    for watch in subscriber.watches:
+                        if watch.relation.kind != "table" or len(key) < len(table.key):
+                            watch.changed = None
+                        elif watch.relation.name == name and watch.changed is not None:
+                            watch.changed.add(tuple(map(msgspec.convert, key, types)))
+                            watch.changed = watch.changed if len(watch.changed) < _ROUND_ROWS else None
+                        else:
+                            continue
+                        self._stale[subscriber] = None
+
+    async def serve(self) -> None:
+        while await self._wakeup.wait():
+            self._wakeup.clear()
+            if ready := self._next_round():
+                await self._serve(ready)
+                await asyncio.sleep(_PAUSE_SECONDS)
+                self._wakeup.set()
+            if (started := monotonic()) >= self._recheck_at and (ready := list(self._rechecks())):
+                await self._serve(ready)
+                self._recheck_at = started + (monotonic() - started) / _RECHECK_SHARE
+
+    def _next_round(self) -> list[_Subscriber]:
+        ready, room = [], _ROUND_ROWS
+        for subscriber in filter(_is_ready, self._stale):
+            if not (rows := sum(_size(watch) for watch in subscriber.watches if watch.changed is None)) or room > 0:
+                ready.append(subscriber)
+                room -= rows
+        return ready
+
+    def _rechecks(self) -> Iterator[_Subscriber]:
+        room, before = _ROUND_ROWS, monotonic() - RECHECK_SECONDS
+        for subscriber, checked in self._checked.items():
+            if room <= 0 or checked > before:
+                return
+            if _is_ready(subscriber):
+                for watch in subscriber.watches:
+                    watch.changed, room = None, room - _size(watch)
+                yield subscriber
+
+    async def _serve(self, ready: list[_Subscriber]) -> None:
+        asked: list[Asked] = []
+        for subscriber in ready:
+            self._stale.pop(subscriber, None)
+            if all(watch.changed is None for watch in subscriber.watches):
+                del self._checked[subscriber]
+                self._checked[subscriber] = monotonic()
+            for watch in subscriber.watches:
+                asked += [(watch, watch.changed)] if watch.changed != set() else []
+                watch.changed = set()
+        found = await to_thread.run_sync(lambda: dict(row_watches.updates(self._service, asked)), limiter=self._threads)
+        for subscriber in ready:
+            held = subscriber.rows
+            self._index(subscriber)
+            if subscriber.rows > held and self._rows_held > MAX_ROWS_HELD:
+                found |= dict.fromkeys(subscriber.watches, Problem(_FULL))
+            if (
+                subscriber.chunk
+                and _is_ready(subscriber)
+                and (own := [found[one] for one in subscriber.watches if one in found])
+            ):
+                subscriber.dropped = not all(isinstance(one, Update) for one in own)
+                subscriber.chunk.set_result(b"".join(map(_frame, own)))
+
+
+def _is_ready(subscriber: _Subscriber) -> bool:
+    return subscriber.chunk is not None and not subscriber.chunk.done()
+
+
+def _size(watch: Watch) -> int:
+    """What reading it whole costs, in rows. Each read of a view counts as many."""
+    return _UNKNOWN_ROWS if watch.known is None else len(watch.known) + (2 if watch.relation.kind == "table" else 20)
+
+
+def _frame(update: Update | Problem) -> bytes:
+    return frames.frame("rows", update) if isinstance(update, Update) else frames.dropped(str(update))

@@ -1,0 +1,76 @@
+// The one paged list. Its page is a parameter of the address.
+
+import { get } from "./api.js";
+import { Loaded, useLoad } from "./load.js";
+import { change, place } from "./place.js";
+import { html, useEffect, useRef } from "./preact.js";
+import { columnsOf, Empty, Table } from "./widgets.js";
+import { number } from "./words.js";
+
+const slice = (items, offset, size) => ({
+  items: items.slice(offset, offset + size),
+  total: items.length,
+  next_offset: offset + size < items.length ? offset + size : null,
+});
+
+/**
+ * The rows come from `path`, unless they are given as `items`. A list that has a `start` goes on from where the
+ * answer says, which it sends as that parameter. Any other is paged by offset, and its answer or its caller
+ * gives the `total`. `actions` and `columns` can be left out.
+ */
+export function PagedList({ path, items, query = {}, name = "page", size = 20, start, seconds, ...shown }) {
+  const page = place().query[name];
+  const offset = start ? 0 : (Math.max(Number.parseInt(page, 10) || 1, 1) - 1) * size;
+  const asked = { ...query, limit: size, ...(start ? { [start]: page } : { offset }) };
+  const state = useLoad(
+    [path, asked],
+    async () => (items ? slice(items, offset, size) : get(path, asked, 20)),
+    seconds,
+  );
+  // The last page stays, marked as busy, until the next has come. That keeps the focus and the scroll position.
+  const [kept, list] = [useRef({}), JSON.stringify([path, query])];
+  const turning = !state.id && kept.current.list === list;
+  if (state.id) kept.current = { list, state, offset };
+  const total = shown.total ?? (turning ? kept.current.state : state).data?.total;
+  const last = Math.max(Math.ceil(total / size), 1);
+  const pastTheEnd = offset > 0 && state.data?.items.length === 0;
+  useEffect(() => {
+    if (pastTheEnd) change({ [name]: Math.min(last, offset / size) }, { replace: true });
+  }, [pastTheEnd, offset]);
+
+  const turn = (label, to) => html`
+    <button type="button" key=${label} aria-label="${label} page of ${shown.noun}" aria-disabled=${to === undefined}
+      onClick=${() => to === undefined || change({ [name]: to })}>${label}</button>
+  `;
+
+  function pager({ items, ...answer }) {
+    if (start) {
+      const next = answer.next_position ?? answer.next_cursor ?? undefined;
+      return (page || next) && [turn("First", page ? null : undefined), turn("Next", next)];
+    }
+    const { offset } = kept.current;
+    const [current, more] = [offset / size + 1, answer.next_offset !== null];
+    return [
+      items.length > 0 &&
+        html`<span class="muted">${number(offset + 1)}–${number(offset + items.length)} of ${number(total)}</span>`,
+      (offset > 0 || more) && [
+        turn("Previous", offset ? current - 1 : undefined),
+        turn("Next", more ? current + 1 : undefined),
+      ],
+    ];
+  }
+
+  function rows({ items, next_position }) {
+    const { columns = items.length && columnsOf(items[0]), identity, empty } = shown;
+    if (items.length) return html`<${Table} columns=${columns} rows=${items} identity=${identity} />`;
+    if (next_position) return html`<${Empty}>None in this stretch of the journal. Next searches on.<//>`;
+    return html`<${Empty}>${pastTheEnd ? "Loading…" : page && start ? "There are no more." : empty}<//>`;
+  }
+
+  return html`
+    <${Loaded} state=${turning ? kept.current.state : state}>${(answer) => html`
+      <div class="pager" aria-busy=${turning}><div class="actions">${answer.items.length > 0 && shown.actions?.(answer)}</div>${pager(answer)}</div>
+      ${rows(answer)}
+    `}<//>
+  `;
+}

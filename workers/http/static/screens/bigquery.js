@@ -1,0 +1,113 @@
+// The queue of rows for BigQuery.
+
+import { Action, ask, done, notDone } from "../parts/action.js";
+import { get, post, request } from "../parts/api.js";
+import { PagedList } from "../parts/list.js";
+import { Loaded, useLoad } from "../parts/load.js";
+import { html } from "../parts/preact.js";
+import { Card, Empty, Figure, Pill, Sentence, Table, Text, Title } from "../parts/widgets.js";
+import { count, number, time } from "../parts/words.js";
+
+const FLUSH_SECONDS = 4;
+
+export function syncTroubles({ enabled, queueStats, tableStats, erasures }) {
+  const tables = (has) =>
+    Object.keys(tableStats)
+      .filter((name) => has(tableStats[name]))
+      .join(", ");
+  const [stuck, partial] = [tables((one) => one.problem), tables((one) => one.needsBackfill)];
+  const found = [
+    queueStats.failed && `${count(queueStats.failed, "row")} failed`,
+    stuck && `nothing can be sent to ${stuck}`,
+    partial && `a backfill is needed for ${partial}`,
+    erasures.problem && `an erasure waits: ${erasures.problem}`,
+  ];
+  return enabled ? found.filter(Boolean) : [];
+}
+
+async function flush() {
+  const { flushedCount, problems = [] } = await post("bq-sync/flush", {}, { timeout: FLUSH_SECONDS });
+  const { failed, pending } = (await get("bq-sync/status")).queueStats;
+  const troubles = [...problems, ...(failed ? [`${count(failed, "row")} failed`] : [])];
+  return (troubles.length ? notDone : done)(
+    [`${count(flushedCount, "row")} sent, ${number(pending)} pending`, ...troubles].join("; "),
+  );
+}
+
+async function retry(ids) {
+  const { retriedCount } = await post("bq-sync/retry", { ids });
+  return retriedCount
+    ? done(`${count(retriedCount, "row")} pending again.`)
+    : notDone("Nothing was retried: no such row has failed any more.");
+}
+
+async function clear() {
+  if (
+    !(await ask(
+      "Clear the invalid rows?",
+      html`<p>The rows that BigQuery found invalid will never be sent.</p>`,
+      "Clear",
+    ))
+  )
+    return;
+  const { clearedCount } = await request("DELETE", "bq-sync/failed");
+  return clearedCount
+    ? done(`${count(clearedCount, "row")} cleared.`)
+    : notDone("Nothing was cleared: no failed row is invalid.");
+}
+
+async function backfill(table) {
+  if (!(await ask(`Backfill ${table}?`, html`<p>Every row that it has now is queued for BigQuery.</p>`, "Backfill")))
+    return;
+  const { queued } = await post("bq-sync/backfill", { tables: [table] });
+  return done(`${count(queued[table] ?? 0, "row")} of ${table} queued.`);
+}
+
+const TABLE = {
+  Table: ({ name, problem }) =>
+    html`<b>${name}</b>${problem && html`<p class="bad text"><${Sentence}>${problem}<//></p>`}`,
+  "#Pending": (one) => number(one.pending),
+  "#Synced": (one) => number(one.synced),
+  "#Failed": (one) => number(one.failed),
+  Actions: ({ name, needsBackfill }) =>
+    needsBackfill &&
+    html`
+      <div class="actions"><${Pill} tone="warn">needs a backfill<//><${Action} label="Backfill" about=${name} run=${() => backfill(name)} /></div>
+    `,
+};
+
+const FAILED = {
+  Row: (one) => html`<b>${one.table}</b><small class="text">${one.recordId}</small>`,
+  Error: (one) => html`<${Text}>${one.error}<//> ${one.invalid && html`<${Pill} tone="bad">invalid<//>`}`,
+  Actions: ({ id }) => html`<${Action} label="Retry" about="row ${id}" run=${() => retry([id])} />`,
+};
+
+function Queue({ enabled, queueStats, tableStats, lastSyncAt, lastError, lastErrorAt, erasures }) {
+  if (!enabled) return html`<div class="card"><${Empty}>${"The sync is off. `BQ_SYNC_ENABLED` turns it on."}<//></div>`;
+  const figure = ([state, rows]) =>
+    html`<${Figure} label=${state[0].toUpperCase() + state.slice(1)} tone=${state === "failed" && rows ? "bad" : ""}>${number(rows)}<//>`;
+  const tables = Object.entries(tableStats).map(([name, one]) => ({ name, ...one }));
+  const actions = () => html`
+    <${Action} label="Retry all" about="failed rows" run=${() => retry(null)} /><${Action} label="Clear" about="invalid rows" run=${clear} />
+  `;
+  return html`
+    <div class="page">
+      <dl class="figures wide">${Object.entries(queueStats).map(figure)}</dl>
+      ${erasures.problem && html`<p class="warning wide text">An erasure waits: ${erasures.problem}</p>`}
+      <${Card} title="Tables" about=${lastSyncAt ? `last synced ${time(lastSyncAt)}` : "not synced yet"}
+        actions=${html`<${Action} label="Flush" about="the BigQuery queue" run=${flush} />`}>
+        ${lastError && html`<p class="muted text">Last error, at ${time(lastErrorAt)}: ${lastError}</p>`}
+        <${Table} columns=${TABLE} rows=${tables} identity=${(one) => one.name} />
+      <//>
+      <${Card} title="Failed rows">
+        <${PagedList} path="bq-sync/failed" total=${queueStats.failed} noun="failed rows" columns=${FAILED}
+          identity=${(one) => one.id} actions=${actions} empty="None." />
+      <//>
+    </div>
+  `;
+}
+
+export function BigQuery() {
+  const state = useLoad([], () => get("bq-sync/status"));
+  return html`<${Title}>BigQuery<//><div class="wide"><${Loaded} state=${state}>${(status) => html`<${Queue} ...${status} />`}<//></div>`;
+}

@@ -1,0 +1,48 @@
+// The screens that are one list: gaps, notices, and what operators did.
+
+import { PagedList } from "../parts/list.js";
+import { html } from "../parts/preact.js";
+import { EventLink, Pill, Sentence, Text, Title } from "../parts/widgets.js";
+import { duration, number, pairs, time } from "../parts/words.js";
+
+const screen = (title, about, path, columns) => () =>
+  html`
+  <${Title} about=${about}>${title}<//>
+  <div class="card wide"><${PagedList} path=${path} noun=${path} columns=${columns} empty="None." /></div>
+`;
+
+export const Gaps = screen(
+  "Gaps",
+  "Versions that never arrived, the oldest first. A gap blocks nothing, and closes when its source sends the events.",
+  "gaps",
+  {
+    Aggregate: (one) => html`<${Text}>${one.aggregate_id}<//>`,
+    "Missing versions": (one) => [...new Set([one.missing_from, one.missing_to])].join(" to "),
+    "#Open for": (one) => duration(one.age_seconds),
+  },
+);
+
+export const Notices = screen(
+  "Notices",
+  "Events that were accepted, but probably not meant as they were read.",
+  "notices",
+  {
+    Type: (one) => html`<${Text}>${one.event_type}<//>`,
+    Cause: (one) => html`<span class="text"><${Sentence}>${one.text}<//></span>`,
+    "#Events": (one) => number(one.count),
+    Latest: (one) =>
+      html`${one.event_id && html`<${EventLink} id=${one.event_id} />`}<small>${time(one.noticed_at)}</small>`,
+  },
+);
+
+export const OperatorActions = screen(
+  "Actions",
+  "What operators changed, by route, command or task, the latest first.",
+  "actions",
+  {
+    When: (one) => html`<time>${time(one.at)}</time>`,
+    Who: (one) => html`<${Text}>${one.who}<//><small>by ${one.via}</small>`,
+    Action: (one) => html`<b>${one.action}</b><small class="text">${pairs(one.details)}</small>`,
+    Outcome: (one) => html`<${Pill} tone=${{ done: "good", failed: "bad" }[one.outcome] ?? "muted"}>${one.outcome}<//>`,
+  },
+);

@@ -1,0 +1,116 @@
+// Each projector with its rebuilds, and what can be done to it.
+
+import { Action, ask, done, notDone } from "../parts/action.js";
+import { get, post } from "../parts/api.js";
+import { link } from "../parts/place.js";
+import { series } from "../parts/plot.js";
+import { html } from "../parts/preact.js";
+import { Card, Empty, Pill, Table, TONES } from "../parts/widgets.js";
+import { count, duration, number, time } from "../parts/words.js";
+
+export const endedBadly = ({ state, keys_failed }) => state !== "running" && (state !== "done" || keys_failed > 0);
+
+export function outcomeOf({ state, chunks, chunks_done, keys, keys_failed, rows_changed }) {
+  const ended = { done: "finished", failed: "failed", cancelled: "was cancelled" }[state];
+  const left =
+    chunks === null
+      ? " before it began"
+      : chunks > chunks_done
+        ? ` with ${chunks - chunks_done} of ${count(chunks, "chunk")} undone`
+        : "";
+  return `${ended}${left}: ${count(keys, "key")}, ${number(keys_failed)} failed, ${count(rows_changed, "row")} changed`;
+}
+
+const runningRebuild = async (name) => (await get("rebuilds")).items.find((one) => one.projector === name);
+
+async function rebuild(name) {
+  const running = await runningRebuild(name);
+  const words = running
+    ? `It has done ${running.chunks_done} of ${running.chunks ?? "its"} chunks. A new one cancels it and starts from the beginning.`
+    : "Every key is refolded from the journal. Readers keep their rows, and new events keep flowing.";
+  const title = running ? `A rebuild of ${name} is running. Start again?` : `Rebuild ${name}?`;
+  if (!(await ask(title, html`<p>${words}</p>`, running ? "Start again" : "Rebuild"))) return;
+  const now = await runningRebuild(name);
+  if (now && now.id !== running?.id) return rebuild(name); // Someone started it while the question was open.
+  await post("rebuilds", { projectors: [name] });
+  return done(`A rebuild of ${name} is requested. Its outcome will stay in the list of projectors.`);
+}
+
+async function cancel({ id, projector }) {
+  if ((await post("rebuilds/cancel", { projectors: [projector], id })).items.length)
+    return done(`The rebuild of ${projector} is cancelled.`);
+  const [ended] = (await get("rebuilds", { id })).items;
+  return notDone(`Nothing was cancelled: the rebuild of ${projector} had ended. It ${outcomeOf(ended)}.`);
+}
+
+/** For a projector or a reaction. */
+export function Pause({ path, name, state }) {
+  const [label, verb] = state.startsWith("paused") ? ["Resume", "resume"] : ["Pause", "pause"];
+  const run = async () =>
+    done(`${name} is ${(await post(`${path}/${name}/${verb}`)).paused ? "paused" : "no longer paused"}.`);
+  return html`<${Action} label=${label} about=${name} run=${run} />`;
+}
+
+const Lanes = ({ name, lanes }) => {
+  async function run() {
+    const field = html`<label>Lanes<input name="lanes" type="number" min="1" max="1024" defaultValue=${lanes} required /></label>`;
+    const asked = await ask(`How many workers may fold ${name} at once?`, field, "Change");
+    if (!asked) return;
+    await post(`projectors/${name}/lanes`, { lanes: Number(asked.lanes) });
+    return done(`${name} will have ${count(Number(asked.lanes), "lane")} once its workers have made the change.`);
+  }
+  return html`<${Action} label="Lanes" about="of ${name}" run=${run} />`;
+};
+
+function Rebuilding({ of }) {
+  const { projector, chunks, chunks_done, seconds_left } = of;
+  const left = seconds_left === null ? "" : `, about ${duration(seconds_left)} left`;
+  return html`
+    <div class="detail">
+      <progress max=${chunks || 1} value=${chunks_done} aria-label="Rebuild of ${projector}" />
+      ${chunks ? `${chunks_done} of ${count(chunks, "chunk")}${left}` : "waiting for a worker to plan it"}
+      <${Action} label="Cancel" about="the rebuild of ${projector}" run=${() => cancel(of)} />
+    </div>
+  `;
+}
+
+function State({ of }) {
+  if (of.state === "running" && of.served === false) return html`<${Pill} tone="bad">no worker<//>`;
+  const tone = { paused: "muted", catching_up: "accent" }[of.state] ?? TONES[of.status];
+  return html`<${Pill} tone=${tone}>${of.state.replaceAll("_", " ")}<//>`;
+}
+
+export function Projectors({ status, rates, rebuilds }) {
+  const rows = Object.values(status.projectors);
+  function lastRebuild(one) {
+    if (one.rebuilds.length)
+      return one.rebuilds.map((running) => html`<${Rebuilding} key=${running.id} of=${running} />`);
+    const last = rebuilds.find(({ projector, state }) => projector === one.name && state !== "running");
+    return (
+      last &&
+      html`<span class=${endedBadly(last) ? "bad" : ""}>${outcomeOf(last)}</span><small>began ${time(last.started_at)}</small>`
+    );
+  }
+  const columns = {
+    Projector: (one) => html`
+      <b class="name ${series(rows.indexOf(one))}"><i class="dot" />${one.name}</b>
+      <small>v${one.version} · ${one.kind === "inline" ? "inline" : count(one.lanes, "lane")}</small>
+    `,
+    State: (one) => html`<${State} of=${one} />`,
+    "#Events/s": (one) => number(rates[one.name]),
+    "#Pending": (one) => (one.pending_exact ? "" : "~") + number(one.pending_events),
+    "#Lag": (one) => duration(one.lag_seconds),
+    "#Parked": (one) =>
+      one.parked ? html`<a href=${link("dead-letters", "", { projector: one.name })}>${number(one.parked)}</a>` : 0,
+    "Last rebuild": lastRebuild,
+    Actions: (one) => html`
+      <div class="actions">
+        ${one.kind !== "inline" && html`<${Lanes} ...${one} />`}
+        ${one.keeps_rows && html`<${Action} label="Rebuild" about=${one.name} run=${() => rebuild(one.name)} />`}
+        <${Pause} path="projectors" ...${one} />
+      </div>
+    `,
+  };
+  const table = html`<${Table} columns=${columns} rows=${rows} identity=${(one) => one.name} />`;
+  return html`<${Card} title="Projectors">${status.position === null ? html`<${Empty}>Unknown while the database cannot be read.<//>` : table}<//>`;
+}

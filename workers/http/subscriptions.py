@@ -1,0 +1,102 @@
+"""From what a client asks to follow, and its token, to a stream of frames. Both kinds of connection use this."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from time import time
+
+from fastapi import HTTPException
+from pydantic import Field
+
+from tasks.admin import relations
+from tasks.admin.row_watches import Watch
+from tasks.db.errors import Gone, NotFound, Problem
+from tasks.journal import aliases, archive, cursors, entries
+from tasks.journal.cursors import Cursor, Interest
+from tasks.runtime.arguments import key_of
+from workers.http import frames
+from workers.http.access import check_may_read, own_key
+from workers.http.context import ServerContext
+from workers.http.inputs import Name, Serial, Strict, as_bad_request
+from workers.tokens import Access
+
+Stream = AsyncGenerator[bytes, None]
+MAX_TABLES = 20
+
+
+class Subscription(Strict):
+    source: list[Name] = Field([], description="`journal`, or a live projector. Default: all, unless `table` is given.")
+    table: list[Name] = Field([], max_length=MAX_TABLES, description="Follow one key's rows in these tables or views.")
+    user_id: Name | None = Field(None, description="Only this user's. Default: the token's user, if it has one.")
+    ordering_key: str | None = Field(None, max_length=300, description="In place of a user, such as `item:cat`.")
+    event_type: list[Name] = Field([], description="Only events of these types, and their updates.")
+    after: Serial | None = Field(None, description="Start after this position. Default: the head.")
+
+
+async def open_stream(
+    context: ServerContext, access: Access, asked: Subscription, resumed: int | None = None
+) -> Stream:
+    """Raises whatever refuses it. The stream ends when the token does."""
+    with as_bad_request():
+        key = key_of(asked.user_id, asked.ordering_key)
+    opening = _of_rows(context, access, asked, key) if asked.table else _of_events(context, access, asked, key, resumed)
+    return _until(await opening, access.expires)
+
+
+async def _of_rows(context: ServerContext, access: Access, asked: Subscription, key: str | None) -> Stream:
+    if asked.source or asked.event_type or asked.after is not None:
+        raise HTTPException(422, "table cannot be combined with source, event_type or after; open a stream for each")
+    watches = []
+    for name in dict.fromkeys(asked.table):
+        check_may_read(access, relation := await context.read(relations.named, context.service, name))
+        if (own := key if relation.shared and key else await own_key(context, access, key)) is None:
+            raise HTTPException(422, "say whose rows: give user_id or ordering_key")
+        if relation.owner is None or not own.startswith((watch := Watch(relation, own)).prefix):
+            whose = f"belong to a {relation.owner}" if relation.owner else "have no user_id"
+            raise HTTPException(422, f"the rows of {name} {whose}, so that key has none")
+        watches.append(watch)
+    context.row_feed.check_room(access.user_id and watches[0].ordering_key)
+    return context.row_feed.stream(watches)
+
+
+async def _of_events(
+    context: ServerContext, access: Access, asked: Subscription, key: str | None, resumed: int | None
+) -> Stream:
+    lives, sources = context.service.registry.live, set(asked.source)
+    if unknown := sources - {frames.JOURNAL, *lives}:
+        raise NotFound(f"there is no source {min(unknown)!r}; there are {', '.join([frames.JOURNAL, *lives])}")
+    everyones = key is None and bool(sources) and all(name in lives and lives[name].shared for name in sources)
+    key = None if everyones else await own_key(context, access, key)
+    key = key and await context.read(aliases.resolved, context.service.database, key)
+    interest = Interest(key, frozenset(asked.event_type), anonymous=everyones and access.user_id is not None)
+    filtered = bool(key or asked.event_type)  # A summary covers all events, so it cannot be filtered.
+    available = {
+        frames.JOURNAL,
+        *(name for name, one in context.feed.projectors.items() if not (one.on_demand and filtered)),
+    }
+    if unfilterable := sorted(sources - available):
+        if access.user_id is not None and not lives[unfilterable[0]].shared:
+            raise HTTPException(403, f"the token is for one user, and {unfilterable[0]} is not declared as shared")
+        raise Problem(f"{unfilterable[0]} sums up all events, so it cannot be filtered by user or type")
+    head = await context.read(entries.head, database := context.service.database)
+    if (position := next(one for one in (resumed, asked.after, head) if one is not None)) > head:
+        raise Problem(f"there is no position {position}; the journal's head is at {head}")
+    if frames.JOURNAL in (sources or available) and position < (
+        archived := await context.read(archive.through, database)
+    ):
+        raise Gone(cursors.why_gone(archived))
+    return context.feed.stream(Cursor(interest, position), sources or available)
+
+
+async def _until(stream: Stream, expires: float) -> Stream:
+    async with aclosing(stream):
+        while (left := expires - time()) > 0:
+            try:
+                async with asyncio.timeout(left if left < 10**9 else None):
+                    chunk = await anext(stream)
+            except StopAsyncIteration:
+                return
+            except TimeoutError:
+                break
+            yield chunk
+    yield frames.dropped("the token has expired")

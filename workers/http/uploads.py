@@ -1,0 +1,75 @@
+"""Limits on request bodies: their size, the time that they may take, and the memory that all of them may hold."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from anyio import move_on_after
+from starlette.exceptions import HTTPException
+from starlette.types import Message, Receive
+
+MAX_BODY_BYTES = 10 * 2**20
+TOO_LARGE = "the body is too large; the limit is 10 MB, so send it in parts"
+MAX_BYTES_IN_FLIGHT = 64 * 2**20
+SMALL_BYTES = 64 * 2**10  # Uvicorn buffers this much for any connection, so a smaller body needs no room.
+SILENT_SECONDS = 10
+BODY_SECONDS = 120
+QUEUE_SECONDS = 30
+
+
+class Uploads:
+    """A large body is not read on until there is room for all of it, so half-read ones cannot block each other."""
+
+    def __init__(self) -> None:
+        self._free = MAX_BYTES_IN_FLIGHT
+        self._freed = asyncio.Event()
+
+    @contextmanager
+    def limited(self, receive: Receive, length: int | None) -> Iterator[Receive]:
+        """The body keeps its room until the request has been answered. A chunked body has no `length`."""
+        body = _Body(self, receive, length or MAX_BODY_BYTES)
+        try:
+            yield body.receive
+        finally:
+            if body.reserved:
+                self._free += body.reserved
+                self._freed.set()
+                self._freed = asyncio.Event()
+
+    async def reserve(self, size: int) -> int:
+        with move_on_after(QUEUE_SECONDS):
+            while size > self._free:
+                await self._freed.wait()
+            self._free -= size
+            return size
+        raise HTTPException(503, f"other large uploads left no room for {QUEUE_SECONDS} s; send the body again")
+
+
+class _Body:
+    def __init__(self, uploads: Uploads, receive: Receive, most_bytes: int) -> None:
+        self._uploads, self._receive, self._most_bytes = uploads, receive, most_bytes
+        self._received, self._complete = 0, False
+        self._seconds_left: float = BODY_SECONDS
+        self.reserved = 0
+
+    async def receive(self) -> Message:
+        if self._complete:  # A stream now waits for its client to leave, which has no deadline.
+            return await self._receive()
+        message = await self._next_in_time()
+        self._received += len(message.get("body", b""))
+        self._complete = not message.get("more_body")
+        if self._received > MAX_BODY_BYTES:
+            raise HTTPException(413, TOO_LARGE)
+        if self._received > SMALL_BYTES and not self.reserved:
+            self.reserved = await self._uploads.reserve(self._most_bytes)
+        return message
+
+    async def _next_in_time(self) -> Message:
+        now = asyncio.get_running_loop().time
+        started = now()
+        with move_on_after(min(SILENT_SECONDS, self._seconds_left)):
+            message = await self._receive()
+            self._seconds_left -= now() - started
+            return message
+        limits = f"it may pause for {SILENT_SECONDS} s, and take {BODY_SECONDS} s in all"
+        raise HTTPException(408, f"the body came too slowly: {limits}. Nothing was stored", {"Connection": "close"})

@@ -1,0 +1,25 @@
+"""Waiting until the tables show a write. Between polls, a request holds no thread and no connection."""
+
+import asyncio
+from time import monotonic
+
+from fastapi import Request
+
+from tasks.admin import read_your_writes
+from tasks.admin.read_your_writes import Write
+from tasks.db.errors import Problem
+from workers.http.context import ServerContext
+
+WAIT_SECONDS = 5
+
+
+async def wait_for_write(context: ServerContext, request: Request, write: Write, timeout: float) -> int:
+    started = monotonic()
+    while True:
+        late = (waited := monotonic() - started) >= timeout
+        position, holdups = await context.poll(read_your_writes.look, context.service, write, explain=late)
+        if position is not None and not holdups:
+            return position
+        if late or any(one.stuck for one in holdups) or await request.is_disconnected():
+            raise Problem(f"the wait ran out after {timeout:g} s: " * late + "; ".join(one.reason for one in holdups))
+        await asyncio.sleep(min(0.01 + waited / 5, 0.5, timeout - waited))

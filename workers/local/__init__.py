@@ -1,0 +1,1 @@
+"""Running everything on one machine: the stack, the demo and the simulated learners."""

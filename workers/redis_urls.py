@@ -1,0 +1,74 @@
+"""From a Redis URL to a client, and to Celery's settings. `sentinel://` names Sentinels, which know the primary."""
+
+from typing import Any, NamedTuple
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from redis import BlockingConnectionPool, Redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+from redis.sentinel import Sentinel
+
+from tasks.db.errors import Problem
+
+_SECONDS = 1.5
+_UNREADABLE = (
+    "a Redis URL cannot be read; write redis://:PASSWORD@HOST:PORT/0, rediss:// for TLS, "
+    "or sentinel://:PASSWORD@HOST:PORT,HOST:PORT/0?master=NAME"
+)
+
+
+class _Sentinels(NamedTuple):
+    login: str
+    addresses: list[str]
+    database: int
+    master: str
+    own_login: dict[str, str]  # For the Sentinels themselves.
+
+
+def _sentinels(url: str) -> _Sentinels:
+    try:
+        parts = urlsplit(url)
+        (login, at, addresses), options = parts.netloc.rpartition("@"), parse_qs(parts.query.replace("+", "%2B"))
+        own = {"password": options["sentinel_password"][0]} if "sentinel_password" in options else {}
+        return _Sentinels(login + at, addresses.split(","), int(parts.path.strip("/") or 0), options["master"][0], own)
+    except (ValueError, KeyError):
+        raise Problem(_UNREADABLE) from None
+
+
+def client(url: str, pool_size: int) -> Redis:
+    options: dict[str, Any] = {
+        "socket_timeout": _SECONDS,
+        "socket_connect_timeout": _SECONDS,
+        "retry": Retry(NoBackoff(), 0),
+    }
+    try:
+        if url.startswith("sentinel:"):
+            return _through_sentinels(_sentinels(url), options)
+        pool = BlockingConnectionPool.from_url(url, max_connections=pool_size, timeout=_SECONDS, **options)
+        pool.connection_class(**pool.connection_kwargs)  # It does not connect, but refuses options it does not know.
+    except (ValueError, TypeError):  # Its text may quote the URL.
+        raise Problem(_UNREADABLE) from None
+    return Redis(connection_pool=pool)
+
+
+def _through_sentinels(found: _Sentinels, options: dict[str, Any]) -> Redis:
+    addresses = [(host.strip("[]"), int(port)) for host, _, port in (one.rpartition(":") for one in found.addresses)]
+    user, _, password = (unquote(part) or None for part in found.login.removesuffix("@").partition(":"))
+    sentinel: Any = Sentinel
+    watching = sentinel(addresses, sentinel_kwargs=options | found.own_login, **options)
+    primary: Redis = watching.master_for(found.master, db=found.database, username=user, password=password)
+    return primary
+
+
+def for_celery(url: str) -> tuple[str, dict[str, Any]]:
+    """The URL, and the transport's options."""
+    if url.startswith("sentinel:"):
+        found = _sentinels(url)
+        urls = (f"sentinel://{found.login}{address}/{found.database}" for address in found.addresses)
+        return ";".join(urls), {
+            "master_name": found.master,
+            "sentinel_kwargs": found.own_login | {"socket_timeout": _SECONDS},
+        }
+    if url.startswith("rediss:") and "ssl_cert_reqs" not in url:
+        url += f"{'&' if '?' in url else '?'}ssl_cert_reqs=required"
+    return url, {}

@@ -1,0 +1,83 @@
+"""Tokens: API_TOKEN, which may do everything, and JWTs that carry scopes, an expiry and optionally one user."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from hashlib import sha256
+from hmac import compare_digest
+from math import inf
+from time import time
+from typing import Any
+
+import jwt
+
+from models.errors import storable
+from tasks.db.errors import Problem
+from tasks.runtime.arguments import checked_id
+from tasks.runtime.settings import EngineSettings
+
+SCOPES = ("read", "write", "operate", "erase")
+# The server's clock may be behind the signer's, so `iat` is not checked. An id may be a number, as in an event.
+_CHECKS: Any = {"require": ["exp"], "verify_iat": False, "verify_sub": False}
+
+
+class BadToken(Problem):
+    """It is missing, wrong or expired. The text never quotes it."""
+
+
+@dataclass(frozen=True)
+class Access:
+    who: str
+    scopes: frozenset[str] = frozenset(SCOPES)
+    user_id: str | None = None
+    expires: float = inf  # Seconds since 1970.
+
+
+def api_token(settings: EngineSettings) -> bytes:
+    """Empty if none is set. A secret that was read from a file often ends in a line break."""
+    return settings.api_token.get_secret_value().strip().encode(errors="surrogateescape") if settings.api_token else b""
+
+
+def are_required(settings: EngineSettings) -> bool:
+    return bool(api_token(settings) or settings.token_secrets)
+
+
+def _secrets(settings: EngineSettings) -> list[bytes]:
+    return [secret.get_secret_value().encode(errors="surrogateescape") for secret in settings.token_secrets]
+
+
+def mint(settings: EngineSettings, scopes: Collection[str], seconds: int, user_id: str | None, name: str | None) -> str:
+    if not settings.token_secrets:
+        raise Problem("TOKEN_SECRETS is not set; set it to a secret of at least 32 bytes, here and for the server")
+    if unknown := set(scopes).difference(SCOPES):
+        raise Problem(f"there is no scope {min(unknown)!r}; there are {', '.join(SCOPES)}")
+    claims: dict[str, Any] = {"exp": int(time()) + seconds, "scope": " ".join(dict.fromkeys(scopes))}
+    claims |= {} if user_id is None else {"sub": checked_id("the user's id", user_id)}
+    claims |= {} if name is None else {"name": checked_id("the name", name)}
+    return jwt.encode(claims, _secrets(settings)[0], "HS256")
+
+
+def access_of(settings: EngineSettings, token: bytes) -> Access:
+    if not are_required(settings):
+        return Access("anonymous")
+    if token and compare_digest(token, api_token(settings)):
+        return Access("API_TOKEN")
+    for secret in _secrets(settings) if token.count(b".") == 2 else ():
+        try:
+            return _granted(jwt.decode(token, secret, ["HS256"], _CHECKS), token)
+        except (jwt.InvalidSignatureError, RecursionError):
+            continue
+        except jwt.ExpiredSignatureError:
+            raise BadToken("the token has expired") from None
+        except (jwt.InvalidTokenError, Problem, TypeError, OverflowError) as error:
+            raise BadToken(f"the token is not valid: {error}") from None
+    raise BadToken("send `Authorization: Bearer` with the server's API_TOKEN, or a token signed with its TOKEN_SECRETS")
+
+
+def _granted(claims: dict[str, Any], token: bytes) -> Access:
+    """A `sub` that is empty or null is refused, since a backend's mistake must not give a token for all users."""
+    if not isinstance(scope := claims.get("scope", ""), str):
+        raise Problem("scope must be text, with spaces between the scopes")
+    user_id = checked_id("sub", claims["sub"]) if "sub" in claims else None
+    name = claims.get("name") if isinstance(claims.get("name"), str) else None
+    who = f"user {user_id}" if user_id and name in (None, user_id) else f"token {name or sha256(token).hexdigest()[:8]}"
+    return Access(storable(who[:300]), frozenset(scope.split()).intersection(SCOPES), user_id, float(claims["exp"]))
