@@ -1,5 +1,5 @@
-"""`make chaos`: break the running service at random, and prove that it loses, doubles and holds up nothing."""
+"""`make chaos`: inject random faults into the service, and check that no event is lost, applied twice or stuck."""
 
 
 class Failed(Exception):
-    """The service broke a promise."""
+    """The service violated one of its guarantees."""

@@ -10,7 +10,7 @@ from chaos import Failed
 from chaos.faults import KINDS
 from chaos.rig import running
 from chaos.storm import Plan, Storm
-from tasks.errors import Problem
+from tasks.db.errors import Problem
 
 _COUNT = click.IntRange(min=1)
 
@@ -24,7 +24,7 @@ _COUNT = click.IntRange(min=1)
     "--only", type=click.Choice(list(KINDS)), multiple=True, metavar="KIND", help="Only this kind; repeatable."
 )
 def main(seed: int, faults: int, events: int, size: int, only: tuple[str, ...]) -> None:
-    """Break a service of its own at random while events flow, and compare its tables with a calm run's."""
+    """Start a service, inject random faults while events flow, and compare its tables with a fault-free run's."""
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     try:
         with running(folder) as rig:

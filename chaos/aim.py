@@ -1,7 +1,7 @@
-"""Catching a process at its worst moment. Most of the time it is idle, and killing it then proves little.
+"""Suspending a process just before or after a commit. It is mostly idle, and killing it while idle proves little.
 
-A trigger puts a gate before the last write of a lane and of an append, when all else is written but not committed. The
-gate is an advisory lock, and stands open except while a fault takes aim.
+A trigger makes each lane and append transaction take an advisory lock, the "gate", at its last write before the commit.
+The lock is free except while a fault holds it to catch a process there.
 """
 
 import signal
@@ -14,7 +14,7 @@ from time import monotonic, sleep
 import psutil
 
 from chaos.rig import Rig
-from workers.stack.child import Child
+from workers.local.stack.child import Child
 
 AIM_SECONDS = 20  # A process may have to start first.
 _STEP_SECONDS = 0.0001
@@ -46,7 +46,7 @@ _IS_OPEN = "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE backend_xid::text 
 
 @dataclass(frozen=True)
 class Caught:
-    """A stopped process, which is `child` or one of its pool."""
+    """A suspended process: `child` itself, or one of its pool processes."""
 
     child: Child
     process: psutil.Process
@@ -59,12 +59,12 @@ def build_gates(rig: Rig) -> None:
 
 
 def catch(rig: Rig, children: Collection[Child], gate: Gate) -> Caught | None:
-    """Stop the first of their processes that comes to the gate. None if none did for a while."""
+    """Suspend the first process of `children` that blocks at the gate. Return None if none does in `AIM_SECONDS`."""
     database, deadline = rig.service.database, monotonic() + AIM_SECONDS
     with database.transaction(idle=2 * AIM_SECONDS) as keeper:
         keeper.run(_CLOSE, [int(gate)])
         while monotonic() < deadline:
-            waiting = dict(database.rows(_AT_THE_GATE, [int(gate)]))
+            waiting = _at_the_gate(rig, gate)
             for child, process, port, _ in _connections(children) if waiting else ():
                 if port in waiting:
                     process.suspend()
@@ -73,12 +73,19 @@ def catch(rig: Rig, children: Collection[Child], gate: Gate) -> Caught | None:
     return None
 
 
+def _at_the_gate(rig: Rig, gate: Gate) -> dict[int | None, str]:
+    """The transactions that wait there, by their client's port."""
+    rows = rig.service.database.rows(_AT_THE_GATE, [int(gate)])
+    ports = rig.proxies["postgres"].client_ports() if rows else {}
+    return {ports.get(port): transaction for port, transaction in rows}
+
+
 def let_commit(rig: Rig, caught: Caught) -> None:
-    """Let it run in tiny steps, so that it is stopped again just after its transaction has ended."""
+    """Resume the process in tiny steps, so that it is suspended again just after its transaction has ended."""
     while rig.service.database.value(_IS_OPEN, [caught.transaction]):
         caught.process.send_signal(signal.SIGCONT)
         step_ends = monotonic() + _STEP_SECONDS
-        while monotonic() < step_ends:  # A sleep would hand this process to another thread for far longer.
+        while monotonic() < step_ends:  # A sleep would yield to another thread for far longer.
             pass
         caught.process.send_signal(signal.SIGSTOP)
 
@@ -88,7 +95,7 @@ def talking_to(port: int | None, children: Collection[Child]) -> set[Child]:
 
 
 def _connections(children: Collection[Child]) -> list[tuple[Child, psutil.Process, int, int]]:
-    """Each with its process, and its local and remote port."""
+    """The children's TCP connections, each as (child, process, local port, remote port)."""
     found = []
     for child in children:
         with suppress(psutil.Error):

@@ -1,23 +1,25 @@
-"""The same events with no fault, in a database of their own: one process, with no Celery and no Pub/Sub."""
+"""The fault-free reference run: one process folds the same events in another database, without Celery or Pub/Sub."""
 
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain
 
 from pydantic import SecretStr
 
 from chaos.feed import Feed
 from chaos.rig import Rig
-from tasks import entries, journal, lanes
+from tasks.admin.migrate import migrate
 from tasks.files import read_batches
-from tasks.migrations import migrate
-from tasks.service import Service
+from tasks.ingest import intake
+from tasks.journal import browsing, entries
+from tasks.journal.stored_text import Whole
+from tasks.projection import lanes
+from tasks.runtime.service import Service
 from workers.bootstrap import connect
 
 _ROWS = "SELECT it::text FROM {} it"
 _GAPS = "(SELECT aggregate_id, missing_from, missing_to FROM event_gaps_view)"
-_JOURNAL = """(
-    SELECT count(*), sum(hashtextextended(event_id || convert_from(data, 'UTF8'), 0)) FROM projection_engine.journal
-)"""
 
 
 def calm_run(rig: Rig, feed: Feed) -> Service:
@@ -25,11 +27,13 @@ def calm_run(rig: Rig, feed: Feed) -> Service:
         connection.autocommit = True
         connection.cursor().execute("CREATE DATABASE calm")
     url = SecretStr(f"{rig.postgres.url.rpartition('/')[0]}/calm")
-    settings = rig.service.settings.model_copy(update={"database_url": url, "bq_sync_enabled": False})
+    settings = rig.service.settings.model_copy(
+        update={"database_url": url, "bq_sync_enabled": False, "projector_modules": ()}
+    )
     calm = replace(connect(settings), wake=lambda work: None)
     migrate(calm)
     for batch in read_batches(feed.file, settings.batch_size):
-        journal.append(calm, batch)
+        intake.append(calm, batch)
     head = entries.head(calm.database)
     for projector in calm.registry.with_rows():
         for number in range(projector.lanes):
@@ -39,12 +43,11 @@ def calm_run(rig: Rig, feed: Feed) -> Service:
 
 
 def compare(stormy: Service, calm: Service) -> tuple[int, list[str]]:
-    """How many rows the calm run has, and a line for each table that differs."""
+    """Return the number of rows in the reference run, and a line for each table that differs."""
     tables = [table.name for projector in calm.registry.with_rows() for table in projector.tables]
-    total, differences = 0, []
-    for name, relation in (
-        {"the journal": _JOURNAL, "event_gaps_view": _GAPS} | {name: name for name in tables}
-    ).items():
+    journals = {sum(hash((one.event_id, one.text)) for one in stored_events(service)) for service in (stormy, calm)}
+    total, differences = 0, ["the journal differs from the calm run's"] * (len(journals) - 1)
+    for name, relation in ({"event_gaps_view": _GAPS} | {name: name for name in tables}).items():
         found, expected = _rows(stormy, relation), _rows(calm, relation)
         total += len(expected) if name in tables else 0
         if found != expected:
@@ -54,6 +57,11 @@ def compare(stormy: Service, calm: Service) -> tuple[int, list[str]]:
                 f"    found    {min(wrong, default='')}\n    expected {min(missing, default='')}"
             )
     return total, differences
+
+
+def stored_events(service: Service) -> Iterator[Whole]:
+    """Also those in the archive."""
+    return chain.from_iterable(browsing.pages(service.database, range(1, entries.head(service.database) + 1)))
 
 
 def _rows(service: Service, relation: str) -> set[str]:

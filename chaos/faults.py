@@ -1,8 +1,9 @@
-"""The faults. Each is over when its method returns, except a freeze, and returns what it hit."""
+"""The faults. Each method returns what it hit. Every fault but a freeze is over when its method returns."""
 
 import signal
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from random import Random
 from time import sleep
@@ -12,18 +13,29 @@ from urllib.parse import urlsplit
 from chaos import aim
 from chaos.feed import USERS, Feed
 from chaos.rig import Rig
-from tasks import control, rebuild_runs
-from workers.stack.child import Child
+from tasks.admin import control
+from tasks.db.errors import Busy, Outage
+from tasks.journal import archive
+from tasks.repair import archiving, rebuild_jobs
+from tests import redis_faults
+from workers.local.stack.child import Child
+from workers.local.stack.processes import eventually
+from workers.local.stack.stack import PROJECTIONS
 
 _DOWN_SECONDS = (0.0, 1.5)
+_OBSTRUCTED_SECONDS = (1.0, 3.0)  # Longer than a lane waits for a lock, and often long enough to start a stand-in.
+_SILENT_SECONDS = 0.5  # So that the recovery covers events that were sent into the black hole.
+_LOCK_MODES = ("SHARE", "ACCESS EXCLUSIVE")  # What CREATE INDEX and ALTER TABLE take.
+_ENGINE_TABLES = ("journal", "checkpoints", "stale_users")
 _LANES = (1, 2, 3, 4, 7)
 _BIGQUERY_ERRORS = (
     *("unavailable", "internal", "rate_limit", "quota", "denied", "not_found"),
     *("drop", "lost_reply", "row_errors"),
 )
+_ARCHIVE_SECONDS = 5
 _MISSED = "not caught at work"
 
-# A column that the reader does not watch. It is a running total, so no later event puts it right.
+# A column that the reader does not watch. It is a running total, so no later event corrects it.
 _DAMAGE = """
     UPDATE item_progress_view SET total_response_time_ms = total_response_time_ms + 1 WHERE (user_id, item_id) = (
         SELECT user_id, item_id FROM item_progress_view WHERE user_id = %s LIMIT 1 FOR UPDATE SKIP LOCKED
@@ -41,7 +53,7 @@ def fault(method: Callable[["Faults", Random], str]) -> Callable[["Faults", Rand
 class Faults:
     def __init__(self, rig: Rig, feed: Feed) -> None:
         self.damaged_rows = 0
-        self.requests: list[Future[Any]] = []  # In the background, since they may have to wait for a frozen worker.
+        self.requests: list[Future[Any]] = []  # Run in the background: a frozen worker may block them.
         self._rig = rig
         self._feed = feed
         self._frozen: Child | None = None
@@ -74,7 +86,7 @@ class Faults:
 
     @fault
     def freeze_worker(self, chance: Random) -> str:
-        """Until the service has recovered without it. Then it wakes with a transaction that is long gone."""
+        """Suspend a worker until the service has recovered without it. It resumes to find its transaction aborted."""
         self.thaw()
         caught = self._in_a_lane()
         self._frozen = caught.child if caught else self._workers()[0]
@@ -108,6 +120,34 @@ class Faults:
         return _crash(self._rig.postgres, chance)
 
     @fault
+    def fill_redis(self, chance: Random) -> str:
+        with redis_faults.full(self._rig.redis):
+            sleep(seconds := chance.uniform(*_OBSTRUCTED_SECONDS))
+        return f"at maxmemory for {seconds:.1f} s"
+
+    @fault
+    def black_hole_redis(self, chance: Random) -> str:
+        return self._black_hole("redis")
+
+    @fault
+    def black_hole_postgres(self, chance: Random) -> str:
+        return self._black_hole("postgres")
+
+    @fault
+    def lock_table(self, chance: Random) -> str:
+        service = self._rig.service
+        tables = [table.name for projector in service.registry.with_rows() for table in projector.tables]
+        table = chance.choice([*tables, *(f"projection_engine.{name}" for name in _ENGINE_TABLES)])
+        mode, seconds = chance.choice(_LOCK_MODES), chance.uniform(*_OBSTRUCTED_SECONDS)
+        try:
+            with service.database.transaction(lock_wait=seconds) as tx:
+                tx.run(f"SET LOCAL application_name = 'someone else'; LOCK {table} IN {mode} MODE")
+                sleep(seconds)
+        except Busy:  # A frozen worker has the table. The request that queued behind it blocked the others as well.
+            return f"{table}, {mode} awaited for {seconds:.1f} s"
+        return f"{table}, {mode} for {seconds:.1f} s"
+
+    @fault
     def stop_pubsub(self, chance: Random) -> str:
         self._rig.pubsub.stop()
         sleep(seconds := chance.uniform(*_DOWN_SECONDS))
@@ -129,15 +169,29 @@ class Faults:
     @fault
     def rebuild(self, chance: Random) -> str:
         name = chance.choice(self._rig.service.registry.with_rows()).name
-        self._request(partial(rebuild_runs.request, self._rig.service, [name]))
+        self._request(partial(rebuild_jobs.request, self._rig.service, [name]))
         return name
 
     @fault
+    def archive(self, chance: Random) -> str:
+        """All events so far are packed, whatever the lanes have reached, and the process is killed while it works."""
+        environment = self._rig.processes["beat"].environment
+        child = Child("archive", self._rig.folder / "run", (*PROJECTIONS, "archive", "--days", "0"), environment)
+        before, share = self._packed(), chance.random()
+        child.launch()
+        eventually(lambda: not child.running or self._packed() > before, _ARCHIVE_SECONDS)
+        sleep(share / 5)
+        outcome = "killed at work" if child.running else "ended by itself"
+        child.kill()
+        self._request(partial(archiving.archive, self._rig.service, 0))
+        return f"{outcome}, and run again"
+
+    @fault
     def damage_and_rebuild(self, chance: Random) -> str:
-        """So that a rebuild has something to write."""
+        """Corrupt a row and rebuild its user, so that a rebuild has something to write."""
         user, service = f"usr_{chance.randint(1, USERS)}", self._rig.service
         self._rig.insist(partial(self._damage, user))
-        self._request(partial(rebuild_runs.request, service, ["progress"], user))
+        self._request(partial(rebuild_jobs.request, service, ["progress"], user))
         return user
 
     @fault
@@ -168,11 +222,21 @@ class Faults:
         names = " and ".join(sorted(worker.name for worker in senders))
         return f"{names}, waiting for BigQuery" if hanging and senders else _MISSED
 
+    def _black_hole(self, server: str) -> str:
+        self._rig.proxies[server].lose_connections()
+        sleep(_SILENT_SECONDS)
+        return "every open connection is silent from now on"
+
     def _workers(self) -> list[Child]:
         return [one for name, one in self._rig.processes.items() if name.startswith("worker") and one != self._frozen]
 
     def _in_a_lane(self) -> aim.Caught | None:
         return aim.catch(self._rig, self._workers(), aim.Gate.LANE)
+
+    def _packed(self) -> int:
+        with suppress(Outage):
+            return archive.through(self._rig.service.database)
+        return 0
 
     def _damage(self, user: str) -> None:
         self.damaged_rows += self._rig.service.database.run(_DAMAGE, [user]).rowcount

@@ -10,28 +10,25 @@ from typing import Any
 
 import msgspec
 
+from chaos.corrections import with_corrections
 from chaos.rig import Rig
-from models.message import Message
-from tasks import arrays
+from models.events.message import Message
+from tasks.journal import lookup
 from tasks.pubsub.client import PubSub
 from tasks.pubsub.publishing import publish
-from workers.simulation import simulate
+from workers.local.simulation import simulate
 
 USERS, DAYS_A_TERM = 200, 20
 _TICK_SECONDS = 0.1
 _REPEATED = 2000
 
-_NOT_IN_THE_JOURNAL = """
-    SELECT id FROM unnest(%s::text[]) id WHERE NOT EXISTS (SELECT FROM projection_engine.journal WHERE event_id = id)
-"""
-
 
 class Feed:
     def __init__(self, rig: Rig, seed: int, rate: float) -> None:
-        self.file = rig.folder / "events.jsonl"  # All that was sent, for the calm run.
-        self.events = 0  # Distinct ones.
+        self.file = rig.folder / "events.jsonl"  # Every event sent, for the fault-free reference run.
+        self.events = 0  # The number of distinct events sent.
         self._rig = rig
-        self._source = _terms(seed)
+        self._source = with_corrections(_terms(seed), seed)
         self._per_tick = max(1, round(rate * _TICK_SECONDS))
         self._seen: set[int] = set()
         self._unconfirmed: list[str] = []
@@ -44,13 +41,13 @@ class Feed:
         self._repeat = True
 
     def take_sent(self) -> list[str]:
-        """The ids of the events sent since the last call, with those that are still on their way to Pub/Sub."""
+        """The ids of the events sent since the last call, including those that are still on their way to Pub/Sub."""
         sent = self._unconfirmed[:]
         del self._unconfirmed[: len(sent)]
         return sent
 
     def missing(self, ids: list[str]) -> list[str]:
-        return self._rig.service.database.values(_NOT_IN_THE_JOURNAL, [arrays.array(ids)])
+        return list(set(ids).difference(one.event_id for one in lookup.identities_of(self._rig.service.database, ids)))
 
     def finish(self, at_least: int) -> None:
         self._enough = at_least
@@ -65,7 +62,7 @@ class Feed:
                 self._recent += messages
                 if self._repeat:
                     self._repeat, messages = False, [*messages, *self._recent]
-                self._rig.insist(partial(publish, client, messages))
+                self._rig.insist(partial(publish, client, self._rig.service.registry.parser, messages))
                 due += _TICK_SECONDS
                 sleep(max(0, due - monotonic()))
 
@@ -79,6 +76,6 @@ class Feed:
 
 
 def _terms(seed: int) -> Iterator[dict[str, Any]]:
-    """The same learners, term after term, so that their rows go on changing."""
+    """Simulate the same learners over one period after another, so that their rows go on changing."""
     for term in count():
         yield from simulate(USERS, DAYS_A_TERM, seed, date(2001, 1, 1) + timedelta(days=term * DAYS_A_TERM))

@@ -1,11 +1,12 @@
-"""A client of the read models, who must never see a user vanish or their reviews fall."""
+"""A client that polls the read models. Without a correction, no user may disappear and no review count fall."""
 
 from contextlib import suppress
 from time import sleep
 
 from chaos import Failed
+from chaos.corrections import is_corrected
 from chaos.rig import Rig
-from tasks.errors import Outage
+from tasks.db.errors import Outage
 
 _PAUSE_SECONDS = 0.1
 
@@ -14,7 +15,7 @@ _USERS = """
     FROM user_progress_view LEFT JOIN item_progress_view item USING (user_id) GROUP BY user_id
 """
 
-Totals = dict[str, tuple[int, int]]  # By user: items and reviews.
+Totals = dict[str, tuple[int, int]]  # Each user's item and review counts.
 
 
 class Reader:
@@ -28,7 +29,7 @@ class Reader:
         while not self._rig.over:
             with suppress(Outage):
                 with self._rig.service.database.transaction(snapshot=True, by_key=False) as tx:
-                    now = {user: (items, reviews) for user, items, reviews in tx.rows(_USERS)}
+                    now = {user: (items, reviews) for user, items, reviews in tx.rows(_USERS) if not is_corrected(user)}
                 check_nothing_fell(before, now)
                 before, self.reads = now, self.reads + 1
             sleep(_PAUSE_SECONDS)

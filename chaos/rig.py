@@ -1,6 +1,6 @@
 """The service as in production, with two workers, and doubles for Google's services. All of it is on loopback.
 
-Nothing supervises the processes: a fault starts again what it killed, and any other exit fails the run.
+Nothing supervises the processes: each fault restarts the processes that it killed, and any other exit fails the run.
 """
 
 import os
@@ -12,21 +12,24 @@ from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
 
-from chaos import Failed
+from pydantic import SecretStr
+
+from chaos import Failed, reactions
+from chaos.proxy import ROOT, Proxy
+from tasks.admin.migrate import migrate
 from tasks.bigquery import admin
-from tasks.errors import Outage
-from tasks.migrations import migrate
+from tasks.db.errors import Outage
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.client import PubSub
-from tasks.service import Service
-from tasks.settings import Settings
+from tasks.runtime.service import Service
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.pubsub import PubSubDouble
 from workers.bootstrap import connect
-from workers.stack.child import Child
-from workers.stack.environment import child_environment
-from workers.stack.servers import Postgres, Redis
-from workers.stack.stack import CELERY, PROJECTIONS
+from workers.local.stack.child import Child
+from workers.local.stack.environment import child_environment
+from workers.local.stack.servers import Postgres, Redis
+from workers.local.stack.stack import CELERY, PROJECTIONS
+from workers.settings import Settings
 
 STUCK_SECONDS = 120
 _WORKER = (*CELERY, "worker", "--concurrency=2", "--without-gossip", "--without-mingle")
@@ -51,8 +54,10 @@ class Rig:
     folder: Path
     postgres: Postgres
     redis: Redis
+    proxies: dict[str, Proxy]  # By server. The run's own `service` connects directly.
     pubsub: PubSubDouble
     bigquery: BigQueryDouble
+    receiver: reactions.FlakyReceiver
     service: Service
     processes: dict[str, Child]
     threads: ThreadPoolExecutor
@@ -60,7 +65,7 @@ class Rig:
     jobs: list[Future[Any]] = field(default_factory=list)
 
     def in_background(self, job: Callable[[], object]) -> Future[Any]:
-        """A job must end once `over` is set. If it raises, the next `check` does."""
+        """Run a job in a thread. It must end once `over` is set. If it raises, the next `check` raises its error."""
         self.jobs.append(self.threads.submit(job))
         return self.jobs[-1]
 
@@ -68,12 +73,12 @@ class Rig:
         for job in self.jobs:
             if job.done():
                 job.result()
-        for child in (self.postgres, self.redis, *self.processes.values()):
+        for child in (self.postgres, self.redis, *self.proxies.values(), *self.processes.values()):
             if not child.running:
-                raise Failed(child.obituary())
+                raise Failed(child.exit_report())
 
     def wait_out(self, obstacle: Callable[[], str | None], seconds: float = STUCK_SECONDS) -> None:
-        """Until `obstacle` names none."""
+        """Wait until `obstacle()` returns nothing. After `seconds`, fail with the obstacle that it last returned."""
         deadline = monotonic() + seconds
         while True:
             self.check()
@@ -88,7 +93,7 @@ class Rig:
             sleep(0.2)
 
     def insist(self, request: Callable[[], object]) -> None:
-        """As any client would through an outage."""
+        """Retry the request through an outage, as a client would."""
         while not self.over:
             with suppress(Outage):
                 request()
@@ -99,12 +104,13 @@ class Rig:
 @contextmanager
 def running(folder: Path) -> Iterator[Rig]:
     for name in [name for name in os.environ if name.lower() in Settings.model_fields or name.startswith("CELERY_")]:
-        del os.environ[name]  # It might point at something real.
+        del os.environ[name]  # The caller's setting might name a real server.
     os.environ |= {"NO_GCE_CHECK": "true", "GRPC_VERBOSITY": "ERROR"}
     with ExitStack() as cleanup:
         threads = cleanup.enter_context(ThreadPoolExecutor(16))
         postgres, redis = Postgres(folder / "postgres"), Redis(folder / "redis")
-        for server in (postgres, redis):
+        proxies = {server.name: Proxy(server) for server in (postgres, redis)}
+        for server in (postgres, redis, *proxies.values()):
             cleanup.callback(server.stop)
             server.start()
         pubsub, bigquery = cleanup.enter_context(PubSubDouble()), cleanup.enter_context(BigQueryDouble())
@@ -114,16 +120,18 @@ def running(folder: Path) -> Iterator[Rig]:
             "pubsub_emulator_host": pubsub.host,
             "bq_sync_api_endpoint": bigquery.url,
         }
-        service = connect(Settings(**servers | google | _BIGQUERY))
+        os.environ[reactions.URL] = (receiver := cleanup.enter_context(reactions.FlakyReceiver())).url
+        service = connect(Settings(**servers | google | _BIGQUERY, projector_modules=[reactions.__name__]))
         _set_up(service)
+        proxied = {"database_url": SecretStr(proxies["postgres"].url), "redis_url": SecretStr(proxies["redis"].url)}
         environment = child_environment(
-            service.settings, os.environ | {"PYTHONPATH": str(Path(__file__).parent.parent)}
+            service.settings.model_copy(update=proxied), os.environ | {"PYTHONPATH": str(ROOT)}
         )
         processes = {name: Child(name, folder / "run", line, environment) for name, line in _COMMANDS.items()}
         for child in processes.values():
             cleanup.callback(child.kill)
             child.launch()
-        rig = Rig(folder, postgres, redis, pubsub, bigquery, service, processes, threads)
+        rig = Rig(folder, postgres, redis, proxies, pubsub, bigquery, receiver, service, processes, threads)
         cleanup.callback(setattr, rig, "over", True)
         yield rig
 

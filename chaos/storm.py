@@ -1,9 +1,10 @@
-"""A run: rounds of faults, each followed by a recovery that is timed, and then the verdict."""
+"""A chaos run: rounds of faults, each followed by a timed recovery, and then the final checks."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from random import Random
+from statistics import median
 from time import monotonic, sleep
 
 from chaos import Failed
@@ -11,15 +12,15 @@ from chaos.calm import calm_run, compare
 from chaos.faults import KINDS, Faults
 from chaos.feed import USERS, Feed
 from chaos.reader import Reader
+from chaos.recoveries import Recoveries
 from chaos.rig import STUCK_SECONDS, Rig
 from chaos.warehouse import Warehouse
-from tasks import entries, waiting
 from tasks.pubsub.client import PubSub
 
-TARGET_SECONDS = 30
-_PLANNED_SECONDS_A_FAULT = 2.7  # With its share of a recovery. It only sets the rate of events.
+_TARGETS = (("median", median, 10), ("longest", max, 30))  # Seconds.
+_PLANNED_SECONDS_A_FAULT = 2.7  # Includes the fault's share of a recovery. Used only to set the event rate.
 _GAP_SECONDS = (0.0, 0.5)
-_SLOWEST_EVENTS_A_SECOND = 1000  # Of rebuilds and of the BigQuery sync, before they count as stuck.
+_SLOWEST_EVENTS_A_SECOND = 1000  # A rebuild or BigQuery sync that is slower than this counts as stuck.
 
 _UNFINISHED = """
     SELECT 'a rebuild of ' || projector || ' is running' FROM projection_engine.rebuilds WHERE state = 'running'
@@ -43,7 +44,7 @@ class Plan:
     kinds: Sequence[str]
 
     def rounds(self) -> Iterator[list[tuple[str, Random]]]:
-        """Dealt from shuffled decks, so every kind comes once before any comes twice."""
+        """Draw from repeated shuffles of all kinds, so every kind comes once before any comes twice."""
         chance, kinds = Random(self.seed), list[str]()
         while len(kinds) < self.faults:
             kinds += chance.sample(self.kinds, len(self.kinds))
@@ -57,6 +58,7 @@ class Storm:
         self._rig, self._plan, self._started = rig, plan, monotonic()
         self._feed = Feed(rig, plan.seed, plan.events / (plan.faults * _PLANNED_SECONDS_A_FAULT))
         self._reader, self._warehouse, self._faults = Reader(rig), Warehouse(rig), Faults(rig, self._feed)
+        self._recoveries = Recoveries(rig, self._feed)
 
     def run(self) -> None:
         self._rig.wait_out(lambda: None if self._feed.events else "nothing is published")
@@ -69,8 +71,11 @@ class Storm:
         print(f"\n{self._plan.faults} faults, {self._feed.events:,} events of {USERS} users, seed {self._plan.seed}")
         print(f"{rows:,} rows equal the calm run's; no dead letters; nothing fell in {self._reader.reads:,} reads")
         print(f"all {len(self._warehouse.changes):,} changes reached BigQuery")
-        verdict = "under" if max(recoveries) < TARGET_SECONDS else "OVER"
-        print(f"longest recovery: {max(recoveries):.1f} s, {verdict} the target of {TARGET_SECONDS} s")
+        print(self._rig.receiver.summary())
+        print("", *self._recoveries.by_kind(), "", sep="\n")
+        for name, figure, target in _TARGETS:
+            verdict = "under" if (seconds := figure(recoveries)) < target else "OVER"
+            print(f"{name} recovery from a round: {seconds:.1f} s, {verdict} the target of {target} s")
         print(f"longest round, from its first fault to its recovery: {max(spans):.1f} s")
 
     def _round(self, faults: list[tuple[str, Random]]) -> tuple[float, float]:
@@ -79,27 +84,15 @@ class Storm:
             sleep(chance.uniform(*_GAP_SECONDS))
             self._rig.check()
             self._say(f"{kind}: {KINDS[kind](self._faults, chance)}")
-        ended = monotonic()
-        self._catch_up()
-        recovered = monotonic()
+            last = self._recoveries.begin(kind)
+        self._recoveries.wait()
         self._faults.thaw()
-        self._say(f"recovered in {recovered - ended:.1f} s; {self._feed.events:,} events so far")
-        return recovered - ended, recovered - began
+        self._say(f"recovered in {last.seconds:.1f} s; {self._feed.events:,} events so far; last: {last.obstacle}")
+        return last.seconds, last.began + last.seconds - began
 
     def _catch_up(self) -> None:
-        """Until every projector has applied every event that was sent before now. It only looks, and wakes nobody."""
-        service, sent = self._rig.service, self._feed.take_sent()
-        head: list[int] = []
-
-        def obstacle() -> str | None:
-            if not head:
-                sent[:] = self._feed.missing(sent)
-                if sent:
-                    return f"{len(sent)} events are not in the journal, such as {sent[0]}"
-                head.append(entries.head(service.database))
-            return "; ".join(holdup.reason for holdup in waiting.holdups(service, head[0]))
-
-        self._rig.wait_out(obstacle)
+        self._recoveries.begin()
+        self._recoveries.wait()
 
     def _judge(self) -> int:
         rig, database = self._rig, self._rig.service.database
@@ -108,9 +101,10 @@ class Storm:
         rig.wait_out(lambda: None if all(one.done() for one in self._faults.requests) else "a request has no answer")
         rig.wait_out(lambda: database.value(_UNFINISHED), patience)
         rig.wait_out(self._warehouse.unsent, patience)
+        rig.wait_out(lambda: rig.receiver.unsent(rig.service), patience)
         rows, wrongs = compare(rig.service, calm)
-        wrongs += [*database.values(_WRONGS), *self._warehouse.differences()]
-        # A rebuild puts wrong rows right, and so would hide them from the comparison.
+        wrongs += [*database.values(_WRONGS), *self._warehouse.differences(), *rig.receiver.differences(rig.service)]
+        # A rebuild repairs wrong rows, and so would hide them from the comparison.
         if (mended := database.value(_MENDED)) > self._faults.damaged_rows:
             wrongs.append(
                 f"rebuilds mended {mended} rows, but only {self._faults.damaged_rows} were damaged on purpose"

@@ -1,4 +1,4 @@
-"""What reached BigQuery. Rows are taken out of the double as they come, and only what the checks need is kept."""
+"""The rows that reached the BigQuery double. They are drained as they arrive, keeping only what the checks need."""
 
 import json
 from collections import defaultdict
@@ -7,10 +7,11 @@ from threading import Lock
 from time import sleep
 from typing import Any
 
+from chaos.calm import stored_events
 from chaos.rig import Rig
-from models.exports import Export
-from models.exports_built_in import EVENTS
+from models.projection.exports import Export
 from tasks.bigquery.encoding import Queued, encoder_of
+from tasks.bigquery.journal_export import EVENTS
 from tasks.bigquery.status import status
 
 _PAGE = 50_000
@@ -18,7 +19,6 @@ _PAGE = 50_000
 _QUEUED = """
     SELECT id, table_name, record_id, stamp FROM projection_engine.bq_sync_queue WHERE id > %s ORDER BY id LIMIT %s
 """
-_EVENT_IDS = "SELECT position, event_id FROM projection_engine.journal WHERE position > %s ORDER BY position LIMIT %s"
 _ROWS = "SELECT to_json(it)::text FROM {} it"
 
 _Key = tuple[Any, ...]
@@ -39,7 +39,7 @@ class Warehouse:
 
     def differences(self) -> Iterator[str]:
         self._collect()
-        if lost := sum(hash(event_id) not in self._events for _, event_id in self._paged(_EVENT_IDS)):
+        if lost := sum(hash(event.event_id) not in self._events for event in stored_events(self._rig.service)):
             yield f"BigQuery lacks {lost} of the journal's events"
         queued = (hash((source, _key(source, record), stamp)) for _, source, record, stamp in self._paged(_QUEUED))
         if lost := sum(change not in self.changes for change in queued):

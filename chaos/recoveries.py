@@ -1,0 +1,79 @@
+"""Timing recoveries: from the end of a fault until every projector has applied every event sent by then."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import median
+from time import monotonic, sleep
+
+from chaos.feed import Feed
+from chaos.rig import Rig
+from tasks.admin import read_your_writes
+from tasks.db.errors import Outage
+from tasks.journal import entries
+
+_POLL_SECONDS = 0.2
+
+
+@dataclass
+class Recovery:
+    kind: str
+    sent: list[str]  # The events sent since the recovery before it began, while they are not in the journal.
+    began: float = field(default_factory=monotonic)
+    head: int | None = None
+    obstacle: str = "nothing"  # What it waits for, or last waited for.
+    ended: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        return (self.ended or monotonic()) - self.began
+
+
+class Recoveries:
+    """One thread times them all, while later faults are injected. It only polls, and wakes no worker."""
+
+    def __init__(self, rig: Rig, feed: Feed) -> None:
+        self._rig, self._feed = rig, feed
+        self._all: list[Recovery] = []
+        rig.in_background(self._watch)
+
+    def begin(self, kind: str = "") -> Recovery:
+        self._all.append(Recovery(kind, self._feed.take_sent()))
+        return self._all[-1]
+
+    def wait(self) -> None:
+        self._rig.wait_out(lambda: next((one.obstacle for one in self._all if not one.ended), None))
+
+    def by_kind(self) -> Iterator[str]:
+        """The lines of a table, with the slowest kind first."""
+        times = defaultdict(list)
+        for one in filter(lambda one: one.kind, self._all):
+            times[one.kind].append(one.seconds)
+        yield f"{'recovery after':20} faults  median  longest"
+        for kind, seconds in sorted(times.items(), key=lambda item: -median(item[1])):
+            yield f"{kind:20} {len(seconds):6} {median(seconds):5.1f} s {max(seconds):6.1f} s"
+
+    def _watch(self) -> None:
+        """Each covers the events of those before it, so they end in order."""
+        while not self._rig.over:
+            if oldest := next((one for one in self._all if not one.ended), None):
+                if not (obstacle := self._obstacle(oldest)):
+                    oldest.ended = monotonic()
+                    continue
+                for one in self._all:
+                    one.obstacle = one.obstacle if one.ended else obstacle
+            sleep(_POLL_SECONDS)
+
+    def _obstacle(self, recovery: Recovery) -> str:
+        service = self._rig.service
+        try:
+            for one in [one for one in self._all if one.head is None]:
+                one.sent = self._feed.missing(one.sent)
+                if one.sent:
+                    break
+                one.head = entries.head(service.database)
+            if recovery.head is None:
+                return f"{len(recovery.sent)} events are not in the journal, such as {recovery.sent[0]}"
+            return "; ".join(holdup.reason for holdup in read_your_writes.holdups(service, recovery.head))
+        except Outage as outage:
+            return str(outage)
