@@ -6,16 +6,37 @@ from collections.abc import Callable
 
 import click
 
-from benchmarks import appends, cache, commands, fleet, latency, pubsub, scale, soak, throughput, tuning
+from benchmarks import (
+    appends,
+    archive,
+    cache,
+    commands,
+    corrections,
+    fleet,
+    latency,
+    live_rows,
+    pubsub,
+    reactions,
+    rollups,
+    scale,
+    soak,
+    throughput,
+    tuning,
+)
 from benchmarks.ground import Ground, ground
 from benchmarks.workloads import DEEP, WIDE
 
-# Each part is given the ground, the number of events and the number of rounds.
+# Each part is called with the servers (a `Ground`), the number of events and the number of rounds.
 PARTS: dict[str, Callable[[Ground, int, int], object]] = {
     "throughput": throughput.run,
     "pubsub": lambda on, events, rounds: [pubsub.run(on, load, events // 4, rounds) for load in (DEEP, WIDE)],
     "latency": lambda on, events, _: latency.run(on, events, events / 20_000),
     "commands": lambda on, events, rounds: commands.run(on, events // 4, max(5, events * 60 / 400_000), rounds),
+    "corrections": lambda on, events, _: corrections.run(on, events),
+    "rollups": rollups.run,
+    "reactions": lambda on, events, _: reactions.run(on, events // 20, events * 5 // 2),
+    "live-rows": lambda on, events, _: live_rows.run(on, events // 200, events / 10_000),
+    "archive": lambda on, events, _: archive.run(on, events),
     "tuning": lambda on, events, rounds: tuning.run(on, events // 2, rounds),
     "appends": lambda on, events, rounds: appends.run(on, events // 2, rounds),
     "cache": lambda on, events, rounds: cache.run(on, events * 5 // 2, events // 2, rounds),
@@ -30,7 +51,7 @@ PARTS: dict[str, Callable[[Ground, int, int], object]] = {
 @click.option("--events", type=click.IntRange(20_000), default=400_000, help="Every size and duration follows this.")
 @click.option("--rounds", type=click.IntRange(1), default=3)
 def main(parts: tuple[str, ...], events: int, rounds: int) -> None:
-    """Measure on servers of its own. Figures are medians with their range; every run ends by checking its tables."""
+    """Run benchmarks on temporary servers. Figures are medians with their range; every run checks its tables."""
     with ground() as on:
         version = (on.postgres.data / "PG_VERSION").read_text().strip()
         print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, PostgreSQL {version}")

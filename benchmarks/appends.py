@@ -1,4 +1,4 @@
-"""The journal alone, with the projectors paused: how much can pass the append lock."""
+"""Append throughput with the projectors paused: how many events a second can pass the append lock."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -8,12 +8,12 @@ from pathlib import Path
 from benchmarks.checking import check
 from benchmarks.figures import heading, line, spread, timed
 from benchmarks.ground import Ground, command
+from benchmarks.parser import PARSER
 from benchmarks.peers import floor
 from benchmarks.workloads import DEEP, WIDE, Workload, write_lines
-from models.keys import lane_of
-from models.parsing import route
+from models.events.keys import lane_of
 
-_WRITERS = 2  # One parses while the other holds the lock.
+_WRITERS = 2  # One process parses while the other holds the lock.
 
 
 def run(ground: Ground, events: int, rounds: int) -> None:
@@ -37,5 +37,5 @@ def run(ground: Ground, events: int, rounds: int) -> None:
 
 
 def _share(ground: Ground, workload: Workload, events: int, writer: int) -> Path:
-    own = (one for one in islice(workload.lines(), events) if lane_of(route(one)[1], _WRITERS) == writer)
+    own = (one for one in islice(workload.lines(), events) if lane_of(PARSER.route(one)[1], _WRITERS) == writer)
     return write_lines(ground.folder / f"writer-{writer}.jsonl", own)

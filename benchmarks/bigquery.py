@@ -20,10 +20,11 @@ from benchmarks.ground import Ground, command, ground
 from benchmarks.workloads import DEEP
 from tasks.bigquery import admin, operations
 from tasks.bigquery.flushing import TASK
-from tasks.work import BIGQUERY_QUEUE, Work
+from tasks.bigquery.settings import BIGQUERY_QUEUE
+from tasks.runtime.wakeups import Work
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_rows import differences
-from workers.stack.stack import Stack
+from workers.local.stack.stack import Stack
 
 NEVER = 86_400
 STALL_SECONDS = 120
@@ -43,7 +44,7 @@ _FILL = """
 
 
 class Arrivals:
-    """Stands in for the double's lists of rows, which would not fit in memory: it keeps stamps and times."""
+    """Replaces the double's lists of rows, which would not fit in memory. It keeps only stamps and times."""
 
     def __init__(self) -> None:
         self.stamps: set[int] = set()
@@ -55,7 +56,7 @@ class Arrivals:
         return self
 
     def rate(self, rows: int) -> float:
-        """From the first request until that many rows are in."""
+        """Rows per second, from the first request until `rows` rows have arrived."""
         started, before = self.progress[0]
         ended, count = next(point for point in self.progress[1:] if point[1] >= rows)
         return (count - before) / (ended - started)

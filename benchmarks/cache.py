@@ -1,4 +1,4 @@
-"""What a large cache costs projection, and how soon a changed user's keys leave it."""
+"""How much a large cache slows projection, and how soon a changed user's cache keys are deleted."""
 
 from itertools import islice
 from statistics import median
@@ -12,9 +12,9 @@ from benchmarks.figures import heading, line, spread, timed
 from benchmarks.ground import Ground, command
 from benchmarks.peers import floor
 from benchmarks.workloads import WIDE, Workload
-from models.message import Message
-from tasks import journal
-from workers.stack.stack import Stack
+from models.events.message import Message
+from tasks.ingest import intake
+from workers.local.stack.stack import Stack
 
 _FILL = (
     "for n = ARGV[1], ARGV[2] do redis.call('SET', (n % 2 == 0 and 'due_items:other_' or 'other:') .. n .. ':x', 1) end"
@@ -50,13 +50,13 @@ def _fill(cache: Redis, keys: int) -> None:
 
 
 def _probe(stack: Stack, unrelated: int) -> tuple[list[float], list[float]]:
-    """Other users' events flow meanwhile, so a probe can just miss a pass and have to wait for the next."""
+    """Time the invalidations. Other users' events flow too, so a probe can just miss a SCAN and wait for the next."""
     service, background, waits = stack.service, Workload("background", users=1000).reviews_only(), ([], [])
     for line_of_probe in islice(Workload("probe", users=1).reviews_only(), 1, 3 * _PROBES, 3):
         left = dict(zip(("user_progress:probe_0", "due_items:probe_0:today"), waits, strict=True))
         service.cache.mset(dict.fromkeys(left, 1))
         started = perf_counter()
-        journal.append(service, [Message(line_of_probe)])
+        intake.append(service, [Message(line_of_probe)])
         for _ in traffic.steady(service, background, 1000, lambda gone, left=left: not left or gone > _GIVE_UP_SECONDS):
             for key in [key for key in left if not service.cache.exists(key)]:
                 left.pop(key).append(perf_counter() - started)

@@ -1,8 +1,8 @@
-"""A fingerprint of the read models, so that every contender is held to the floor's tables."""
+"""A fingerprint of the read models, to check every implementation's tables against the set-based SQL baseline."""
 
 from benchmarks.ground import command
-from tasks.service import Service
-from workers.stack.stack import Stack
+from tasks.runtime.service import Service
+from workers.local.stack.stack import Stack
 
 _COLUMNS = {
     "item_progress_view": """user_id, item_id, progress_id, total_reviews, successful_reviews, average_response_time_ms,
@@ -13,7 +13,7 @@ _COLUMNS = {
     "learning_stats_daily": "learning_stats_daily.*",
     "user_item_totals": "user_item_totals.*",
     "user_session_totals": "user_session_totals.*",
-    "user_study_days": "user_id, last_study_date, longest_streak, latest_streak, timezone",
+    "user_study_days": "user_id, last_study_date, longest_streak, latest_streak, runs, timezone",
     "item_mapping": "item_id, entry_id, title, category, tags",
 }
 
@@ -35,6 +35,6 @@ def check(service: Service, expected: Fingerprint) -> None:
 
 
 def verify(stack: Stack) -> None:
-    """For runs that the floor cannot repeat: every row must equal a refold of the journal, and nobody be parked."""
+    """For runs with no SQL baseline: every row must equal a refold of the journal, and no key may be parked."""
     command(stack, "wait")
     command(stack, "verify")

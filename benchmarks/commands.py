@@ -1,4 +1,4 @@
-"""How soon the commands answer, and what the service costs while nothing happens."""
+"""How long the commands take to start, and how much CPU the idle service uses."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ from benchmarks.figures import heading, line, spread, timed
 from benchmarks.ground import Ground, command
 from benchmarks.pubsub import bridged
 from benchmarks.workloads import WIDE
-from workers.stack.stack import PROJECTIONS
+from workers.local.stack.stack import PROJECTIONS
 
 
 def run(ground: Ground, events: int, idle_seconds: float, rounds: int) -> None:
@@ -24,7 +24,7 @@ def run(ground: Ground, events: int, idle_seconds: float, rounds: int) -> None:
         command(stack, "ingest", WIDE.write(ground.folder, events), "--wait")
         pids = {name: child.pid for name, child in stack.children.items()}
         pids |= {"PostgreSQL": ground.postgres.pid, "Redis": ground.redis.pid}
-        sleep(idle_seconds)  # Autovacuum comes by once a minute.
+        sleep(idle_seconds)  # Autovacuum runs once a minute.
         before = usage.cpu_seconds(pids)
         sleep(idle_seconds)
         used = usage.cpu_seconds(pids) - before
@@ -33,7 +33,7 @@ def run(ground: Ground, events: int, idle_seconds: float, rounds: int) -> None:
 
 
 def _up(ground: Ground, name: str) -> float:
-    """It is ready when it has written its `env` file."""
+    """The stack is ready when it has written its `env` file."""
     folder, started = ground.folder / name, perf_counter()
     environment = os.environ | {"PROJECTIONS_DATA_DIR": str(folder)}
     with subprocess.Popen(

@@ -1,4 +1,4 @@
-"""Scaling by queue: workers that know only the two URLs join one long backlog, and then leave it."""
+"""Horizontal scaling: workers that share only the database and broker are added during a backlog, then removed."""
 
 import os
 from contextlib import ExitStack
@@ -8,13 +8,14 @@ from benchmarks.figures import heading, line
 from benchmarks.ground import ROOT, Ground
 from benchmarks.slow_projector import WAIT_SECONDS
 from benchmarks.workloads import Workload
-from models.message import Message
-from tasks import journal, sweep
-from tasks.service import Service
-from tasks.waiting import wait_for_projectors
-from workers.stack.child import Child
-from workers.stack.processes import eventually
-from workers.stack.stack import worker_command
+from models.events.message import Message
+from tasks.admin.read_your_writes import wait_for_projectors
+from tasks.ingest import intake
+from tasks.projection import checkpoints
+from tasks.runtime.service import Service
+from workers.local.stack.child import Child
+from workers.local.stack.processes import eventually
+from workers.local.stack.stack import worker_command
 
 _MODULE = "benchmarks.slow_projector"
 _SIZES = (1, 2, 4, 8, 16, 8)
@@ -29,7 +30,7 @@ def run(ground: Ground, seconds: float) -> None:
         sent, rates = 0, []
         for size in _SIZES:
             wanted = service.database.value(_APPLIED) + round(max(size, len(workers)) * (seconds + 25) / WAIT_SECONDS)
-            sent += journal.append(service, [Message(next(recalls)) for _ in range(wanted - sent)]).accepted
+            sent += intake.append(service, [Message(next(recalls)) for _ in range(wanted - sent)]).accepted
             _resize(ground, service, workers, size, cleanup)
             rates.append(_rate(service, seconds))
             line(f"{size} workers", f"{rates[-1]:,.0f} events/s, {rates[-1] / rates[0] / size:.0%} of linear")
@@ -37,7 +38,7 @@ def run(ground: Ground, seconds: float) -> None:
 
 
 def _resize(ground: Ground, service: Service, workers: list[Child], size: int, cleanup: ExitStack) -> None:
-    """Half of those who leave are asked to, and half are killed."""
+    """Start or stop workers until there are `size`. Half of the surplus stop gracefully, and half are killed."""
     shared = {"DATABASE_URL": service.settings.database, "REDIS_URL": service.settings.broker}
     environment = os.environ | shared | {"PROJECTOR_MODULES": _MODULE, "PYTHONPATH": str(ROOT)}
     while len(workers) > size:
@@ -50,7 +51,7 @@ def _resize(ground: Ground, service: Service, workers: list[Child], size: int, c
     logs = [worker.folder / f"{worker.name}.log" for worker in workers]
     if not eventually(lambda: all("ready." in log.read_text() for log in logs), 120):
         raise SystemExit("the workers did not start")
-    sweep.wake_lanes(service, service.registry.projector("slow"))  # Beat's part.
+    checkpoints.wake_behind(service, service.registry.projector("slow"))  # Beat would normally do this.
 
 
 def _rate(service: Service, seconds: float) -> float:
@@ -61,7 +62,7 @@ def _rate(service: Service, seconds: float) -> float:
 
 
 def _finish(service: Service, sent: int) -> None:
-    service.registry.projectors = {"slow": service.registry.projector("slow")}  # Nobody serves the others.
+    service.registry.projectors = {"slow": service.registry.projector("slow")}  # The others have no worker.
     wait_for_projectors(service)
     if (applied := service.database.value(_APPLIED)) != sent:
         raise SystemExit(f"{sent:,} events were sent, but {applied:,} counted")

@@ -1,4 +1,4 @@
-"""What benchmarks run on: PostgreSQL and Redis as `projections up` sets them, and a new database for each run."""
+"""The benchmarks' servers: PostgreSQL and Redis as `projections up` configures them, with a new database per run."""
 
 import os
 import subprocess
@@ -11,12 +11,12 @@ from typing import Any
 
 import psycopg2
 
-from tasks.migrations import migrate
-from tasks.service import Service
-from tasks.settings import Settings
+from tasks.admin.migrate import migrate
+from tasks.runtime.service import Service
 from workers.bootstrap import connect
-from workers.stack.servers import Postgres, Redis
-from workers.stack.stack import PROJECTIONS, WEB, Stack
+from workers.local.stack.servers import Postgres, Redis
+from workers.local.stack.stack import PROJECTIONS, WEB, Stack
+from workers.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 
@@ -35,7 +35,7 @@ class Ground:
 
     @contextmanager
     def empty(self, template: str = "template1", **changes: Any) -> Iterator[Service]:
-        """Migrated tables, and no process of the service."""
+        """A migrated database, with none of the service's processes running."""
         self._administer(
             "DROP DATABASE IF EXISTS measured WITH (FORCE)", f"CREATE DATABASE measured TEMPLATE {template}"
         )
@@ -48,13 +48,13 @@ class Ground:
 
     @contextmanager
     def running(self, without: tuple[str, ...] = WEB, **changes: Any) -> Iterator[Stack]:
-        """The service on empty tables. Unless told otherwise: default settings, and neither API nor Flower."""
+        """Run the service on empty tables. By default it has the default settings, and neither the API nor Flower."""
         inherited = os.environ | {"PYTHONPATH": str(ROOT)}
         with self.empty(**changes), Stack(self.settings(**changes), without=without, inherited=inherited) as stack:
             yield stack
 
     def preload(self, file: Path) -> None:
-        """Keep the file's read models for `preloaded`."""
+        """Ingest the file, and keep the resulting database as the template for `preloaded`."""
         with self.running() as stack:
             command(stack, "ingest", file, "--wait")
         self._administer("DROP DATABASE IF EXISTS preloaded", "ALTER DATABASE measured RENAME TO preloaded")
@@ -84,7 +84,7 @@ def ground() -> Iterator[Ground]:
 
 
 def command(stack: Stack, *arguments: object) -> None:
-    """`projections ...` as a user would run it, its start included. It must succeed."""
+    """Run `projections ...` as a user would, including its startup. The command must succeed."""
     line = [*PROJECTIONS, *map(str, arguments)]
     done = subprocess.run(line, env=stack.environment, capture_output=True, text=True)
     if done.returncode:

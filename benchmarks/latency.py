@@ -1,4 +1,4 @@
-"""From append to visible in every read model: calm, during a rebuild, and beside one very busy user."""
+"""Latency from append to visible in every read model: in steady traffic, in a rebuild, and with one very busy user."""
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ from benchmarks.checking import verify
 from benchmarks.figures import heading, line, percentiles
 from benchmarks.ground import Ground, command
 from benchmarks.workloads import WIDE, Workload
-from workers.stack.stack import Stack
+from workers.local.stack.stack import Stack
 
 RATE = 1000
 _BUSY = Workload("busy", users=1, items=20_000)
@@ -20,7 +20,7 @@ def run(ground: Ground, events: int, seconds: float) -> None:
     with ground.running(("flower",), metrics_port=0) as stack, ThreadPoolExecutor(1) as background:
         command(stack, "ingest", WIDE.write(ground.folder, events), "--wait")
         lines = islice(WIDE.lines(), events, None)
-        lines = chain([next(lines)], lines)  # Skipping takes a while, so it is done before the clock starts.
+        lines = chain([next(lines)], lines)  # Skip the ingested lines now, before timing starts: it is slow.
         line(f"{RATE:,} events/s", _measure(stack, lines, RATE, lambda gone: gone > seconds))
         stack.service.database.run("UPDATE item_progress_view SET total_reviews = 1000 WHERE item_id = 'itm_0'")
         rebuild = background.submit(command, stack, "rebuild")

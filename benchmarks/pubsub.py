@@ -1,54 +1,58 @@
-"""Through Pub/Sub, against a loop that only pulls and acks from the same server."""
+"""Throughput through Pub/Sub, against the same events from a file."""
 
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from statistics import median
 from time import perf_counter, sleep
 
-from google.pubsub_v1 import PullResponse
-
 from benchmarks import usage
 from benchmarks.checking import Fingerprint, check
-from benchmarks.figures import heading, line, spread
-from benchmarks.ground import ROOT, Ground
+from benchmarks.figures import heading, line, spread, timed
+from benchmarks.ground import ROOT, Ground, command
+from benchmarks.parser import PARSER
 from benchmarks.peers import floor
 from benchmarks.workloads import Workload
-from models.parsing import route
-from tasks import entries
+from tasks.admin.read_your_writes import wait_for_projectors
+from tasks.journal import entries
+from tasks.pubsub.admin import set_up
 from tasks.pubsub.client import PubSub
 from tasks.pubsub.publishing import MAX_REQUEST_MESSAGES, send
-from tasks.service import Service
-from tasks.waiting import wait_for_projectors
-from workers.emulator import find_emulator, run_emulator
-from workers.stack.child import Child
-from workers.stack.stack import PROJECTIONS, WEB, Stack
+from tasks.runtime.service import Service
+from workers.local.stack.child import Child
+from workers.local.stack.stack import PROJECTIONS, WEB, Stack
+
+_SERVERS = {"20 messages a pull, 50 ms a call": ("--most=20", "--latency=0.05"), "1,000 a pull, no delay": ()}
 
 
 def run(ground: Ground, workload: Workload, events: int, rounds: int) -> None:
-    server = "Google's emulator" if find_emulator() else "the tests' double, since Google's emulator is not installed"
-    heading(f"through Pub/Sub: {workload.name}, an unordered backlog of {events:,} events on {server}")
+    heading(f"through Pub/Sub: {workload.name}, an ordered backlog of {events:,} events")
     file = workload.write(ground.folder, events)
     _, expected = floor.run(ground, file)
-    with run_emulator() if find_emulator() else double() as host:
-        _bare(ground, host, "warm-up", file, events)
-        bare, ours, shares = [], [], []
-        for number in range(rounds):
-            bare.append(_bare(ground, host, f"bare-{number}", file, events))
-            rate, share = _service(ground, host, f"service-{number}", file, events, expected)
-            ours.append(rate)
-            shares.append(share)
-    line("a bare pull-and-ack loop", spread(bare, "events/s"))
-    line("this service, to all read models", f"{spread(ours, 'events/s')}, {median(ours) / median(bare):.0%} of that")
-    line("the server's share of the CPU meanwhile", spread([100 * share for share in shares], "%"))
+    from_file = [events / _from_file(ground, file) for _ in range(rounds)]
+    line("from a file", spread(from_file, "events/s"))
+    for label, options in _SERVERS.items():
+        with double(*options) as host:
+            rates, shares = zip(
+                *(_service(ground, host, f"run-{n}", file, events, expected) for n in range(rounds)), strict=True
+            )
+        compared = f"{median(rates) / median(from_file):.0%} of that; the double took {median(shares):.0%} of the CPU"
+        line(label, f"{spread(rates, 'events/s')}, {compared}" if all(rates) else "most fit one batch; raise --events")
+
+
+def _from_file(ground: Ground, file: Path) -> float:
+    with ground.running() as stack:
+        return timed(lambda: command(stack, "ingest", file, "--wait"))
 
 
 @contextmanager
-def double() -> Iterator[str]:
-    with subprocess.Popen([sys.executable, "-m", "tests.doubles.pubsub"], stdout=subprocess.PIPE, cwd=ROOT) as server:
+def double(*options: str) -> Iterator[str]:
+    with subprocess.Popen(
+        [sys.executable, "-m", "tests.doubles.pubsub", *options], stdout=subprocess.PIPE, cwd=ROOT
+    ) as server:
         try:
             yield server.stdout.readline().decode().split()[-1]
         finally:
@@ -57,7 +61,7 @@ def double() -> Iterator[str]:
 
 @contextmanager
 def bridged(ground: Ground) -> Iterator[tuple[Stack, PubSub]]:
-    """The whole service but Flower, with its bridge on the tests' double."""
+    """Run the whole service except Flower, with its bridge connected to the tests' Pub/Sub double."""
     with double() as host:
         names = {"pubsub_project_id": "bridged", "pubsub_emulator_host": host}
         with PubSub(ground.settings(**names)) as pubsub:
@@ -69,32 +73,23 @@ def bridged(ground: Ground) -> Iterator[tuple[Stack, PubSub]]:
 
 @contextmanager
 def _backlog(ground: Ground, host: str, name: str, file: Path) -> Iterator[tuple[PubSub, dict[str, str]]]:
-    """Unordered, because the emulator takes minutes to accept an ordered backlog."""
-    names = {"pubsub_project_id": name, "pubsub_emulator_host": host}
-    with PubSub(ground.settings(**names)) as pubsub, file.open("rb") as lines:
-        pubsub.publisher.create_topic(name=pubsub.topic)
-        pubsub.subscriber.create_subscription(name=pubsub.subscriptions[0], topic=pubsub.topic, ack_deadline_seconds=60)
-        while some := list(islice(lines, MAX_REQUEST_MESSAGES)):
-            send(pubsub, pubsub.topic, [{"data": data, "attributes": {"event_type": route(data)[0]}} for data in some])
+    names, by_key = {"pubsub_project_id": name, "pubsub_emulator_host": host}, defaultdict(list)
+    for data in file.read_bytes().splitlines():
+        event_type, key = PARSER.route(data)
+        by_key[key].append({"data": data, "attributes": {"event_type": event_type}, "ordering_key": key})
+    with PubSub(ground.settings(**names)) as pubsub:
+        set_up(pubsub)
+        for own in by_key.values():
+            for start in range(0, len(own), MAX_REQUEST_MESSAGES):
+                send(pubsub, pubsub.topic, own[start : start + MAX_REQUEST_MESSAGES])
         yield pubsub, names
         pubsub.subscriber.delete_subscription(subscription=pubsub.subscriptions[0])
-
-
-def _bare(ground: Ground, host: str, name: str, file: Path, events: int) -> float:
-    with _backlog(ground, host, name, file) as (pubsub, _):
-        [path], left, started = pubsub.subscriptions, events, perf_counter()
-        while left > 0:
-            pulled = PullResponse.pb(pubsub.subscriber.pull(subscription=path, max_messages=1000)).received_messages
-            if pulled:
-                pubsub.subscriber.acknowledge(subscription=path, ack_ids=[each.ack_id for each in pulled])
-            left -= len(pulled)
-        return events / (perf_counter() - started)
 
 
 def _service(
     ground: Ground, host: str, name: str, file: Path, events: int, expected: Fingerprint
 ) -> tuple[float, float]:
-    """Timed from the bridge's first append, since the bare loop's start is not counted either."""
+    """Timed from the bridge's first append. The rate is 0 if that append leaves too few events to time."""
     with _backlog(ground, host, name, file) as (_, names), ground.running((*WEB, "bridge"), **names) as stack:
         bridge = Child("bridge", ground.folder / "bridge", (*PROJECTIONS, "bridge"), stack.environment)
         bridge.start()
@@ -107,7 +102,7 @@ def _service(
         finally:
             bridge.stop()
         check(stack.service, expected)
-    return (events - first) / seconds, (after[0] - cpu[0]) / (after[1] - cpu[1])
+    return (events - first) / seconds if first <= events / 2 else 0, (after[0] - cpu[0]) / (after[1] - cpu[1])
 
 
 def journal_reaches(service: Service, position: int, pause: float = 0.05) -> int:

@@ -21,8 +21,8 @@ from benchmarks.figures import heading, line, spread, timed
 from benchmarks.ground import Ground, command, ground
 from benchmarks.peers import floor
 from benchmarks.workloads import DEEP, Event, Workload
-from workers.stack.processes import eventually
-from workers.stack.stack import Stack
+from workers.local.stack.processes import eventually
+from workers.local.stack.stack import Stack
 
 USERS, ITEMS, EVENTS, CLIENTS = 10_000, 20_000, 300_000, 200
 _EVENTS_PER_USER = 30
@@ -62,7 +62,7 @@ def reads(servers: Ground, users: int, items: int) -> None:
 
 
 def _heavy_user(items: int) -> Iterator[Event]:
-    """Over two years, and with no review in the future, so that every item is counted as due."""
+    """The events span two years and schedule no review in the future, so that every item is counted as due."""
     for number in range(items):
         at = datetime(2022, 1, 1, tzinfo=UTC) + timedelta(days=730 * number / items)
         item = {"item_id": f"heavy_{number}", "occurred_at": at}
@@ -83,7 +83,7 @@ def _get(api: httpx.Client, path: str) -> httpx.Response:
 
 
 def live(servers: Ground, events: int, rounds: int) -> None:
-    """The server slows its streams while the projectors have a backlog, so what the clients got is shown too."""
+    """The server slows its streams while the projectors have a backlog, so also report what the clients received."""
     heading(f"from a file to all read models, with live clients: {events:,} events, {rounds} rounds")
     _, expected = floor.run(servers, file := DEEP.write(servers.folder, events))
     seconds, received = defaultdict(list), defaultdict(list)

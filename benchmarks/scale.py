@@ -9,7 +9,7 @@ from benchmarks.checking import verify
 from benchmarks.figures import heading, line, spread, timed
 from benchmarks.ground import Ground, command
 from benchmarks.workloads import DEEP, Workload, write_lines
-from workers.stack.stack import Stack
+from workers.local.stack.stack import Stack
 
 _ITEMS = 50_000
 
@@ -30,7 +30,7 @@ def run(ground: Ground, stored: int, events: int, rounds: int) -> None:
 
 
 def _compare(ground: Ground, workload: Workload, stored: int, events: int, rounds: int, label: str) -> None:
-    """The small case is timed after a tenth of the large one, when users have most of their items already."""
+    """The small case is timed after a tenth of the large case's events, when users have most of their items."""
     with ground.running() as stack:
         lines = workload.lines()
         _ingest(ground, stack, lines, stored // 10)
@@ -39,7 +39,10 @@ def _compare(ground: Ground, workload: Workload, stored: int, events: int, round
         _ingest(ground, stack, lines, stored - stored // 10 - events * rounds)
         large = _report(label, ground, stack, lines, events, rounds)
         _refolds(stack)
-    line("large against small", f"{large / small:.0%}")
+        command(stack, "archive", "--days", 0)
+        archived = _report("the same, archived", ground, stack, lines, events, rounds)
+        verify(stack)
+    line("large against small", f"{large / small:.0%}; archived, {archived / small:.0%}")
 
 
 def _ingest(ground: Ground, stack: Stack, lines: Iterator[bytes], events: int) -> float:

@@ -1,4 +1,4 @@
-"""A projector that waits on I/O for each event, so that workers, not cores, are what it lacks."""
+"""A projector that waits on I/O for each event, so that the number of workers limits it, not the CPU."""
 
 from time import sleep
 

@@ -7,12 +7,12 @@ from benchmarks import usage
 from benchmarks.checking import verify
 from benchmarks.figures import heading, line
 from benchmarks.ground import Ground
+from benchmarks.parser import PARSER
 from benchmarks.pubsub import bridged, journal_reaches
 from benchmarks.workloads import Workload
-from models.parsing import route
 from tasks.pubsub.client import PubSub
 from tasks.pubsub.publishing import send
-from workers.stack.stack import Stack
+from workers.local.stack.stack import Stack
 
 RATE = 1000
 _TICK_SECONDS = 0.05
@@ -22,9 +22,7 @@ _STEADY = Workload("soak", users=500, items=40, novelty=1)
 _WATCHED = {
     "items": ("item_progress_view", "projection_engine.aggregates"),
     "totals": ("user_item_totals", "user_session_totals", "user_study_days"),
-    "engine": tuple(
-        f"projection_engine.{name}" for name in ("head", "checkpoints", "stale_users", "folds_in_progress")
-    ),
+    "engine": tuple(f"projection_engine.{name}" for name in ("head", "checkpoints", "stale_users")),
 }
 _SIZE = "SELECT sum(pg_total_relation_size(name))::bigint FROM unnest(%s::regclass[]) name"
 
@@ -44,7 +42,7 @@ def _publish(stack: Stack, pubsub: PubSub, seconds: float) -> int:
                 send(
                     pubsub,
                     pubsub.topic,
-                    [{"data": data, "attributes": {"event_type": route(data)[0]}} for data in some],
+                    [{"data": data, "attributes": {"event_type": PARSER.route(data)[0]}} for data in some],
                 )
             sent += len(some)
             sleep(_TICK_SECONDS)

@@ -1,7 +1,8 @@
-"""From a file to all read models, side by side with the peers; then rebuild and verify on the same tables."""
+"""Throughput from a file to all read models, against the alternatives; then rebuild and verify on those tables."""
 
 import os
 from collections import defaultdict
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from statistics import median
@@ -14,6 +15,7 @@ from benchmarks.peers import eventsourcing_runner, floor, task_per_event
 from benchmarks.workloads import DEEP, WIDE, Workload, write_lines
 
 SERVICE, FLOOR = "this service, from a file", "the floor: COPY and set-based SQL"
+BYTEWAX = "Bytewax, in memory"
 PEERS = {"Celery, a task per event and projector": task_per_event, "eventsourcing": eventsourcing_runner}
 _SIZE = "SELECT pg_database_size(current_database())"
 _EMPTY_TABLES = "TRUNCATE item_progress_view, user_item_totals, learning_session_view, user_session_totals,"
@@ -28,7 +30,7 @@ def run(ground: Ground, events: int, rounds: int) -> None:
 
 
 def _compare(ground: Ground, workload: Workload, events: int, rounds: int) -> None:
-    """The peers are too slow for the whole file, so they are timed on its last hundredth, on the tables of the rest."""
+    """The alternatives are too slow for the whole file, so they are timed on its last 1%, with the rest preloaded."""
     file, few = workload.write(ground.folder, events), events // 100
     with file.open("rb") as lines:
         ground.preload(write_lines(ground.folder / "most.jsonl", islice(map(bytes.rstrip, lines), events - few)))
@@ -40,16 +42,27 @@ def _compare(ground: Ground, workload: Workload, events: int, rounds: int) -> No
         took, expected = floor.run(ground, file)
         seconds[FLOOR].append(took)
         _service(ground, file, expected, seconds, costs)
+        if find_spec("bytewax"):  # It has no build for the latest versions of Python.
+            seconds[BYTEWAX].append(_bytewax(ground, file, expected))
         for name, peer in PEERS.items():
             seconds[name].append(peer.run(ground, last, expected) * events / few)
     for name, taken in seconds.items():
         ratio = median(taken) / median(seconds[SERVICE])
-        compared = f"; the service runs at {ratio:.2f} times that" if name in (FLOOR, *PEERS) else ""
+        compared = f"; the service runs at {ratio:.2f} times that" if name in (FLOOR, BYTEWAX, *PEERS) else ""
         compared += f"; timed on the last {few:,}" if name in PEERS else ""
         line(name, spread([events / one for one in taken], "events/s") + compared)
     for name, values in costs.items():
         per_million = name.startswith(("CPU", "disk"))
         line(name, spread([value * (1e6 / events if per_million else 1) for value in values], "", 1))
+
+
+def _bytewax(ground: Ground, file: Path, expected: Fingerprint) -> float:
+    from benchmarks.peers import bytewax_flow
+
+    with ground.empty() as service:
+        took = timed(lambda: bytewax_flow.run(service.settings.database, file))
+        check(service, expected)
+    return took
 
 
 def _service(ground: Ground, file: Path, expected: Fingerprint, seconds: Figures, costs: Figures) -> None:

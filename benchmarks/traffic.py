@@ -9,18 +9,18 @@ from itertools import islice
 from threading import Event, Thread
 from time import perf_counter, sleep
 
-from models.keys import lane_of
-from models.message import Message
-from models.parsing import route
-from tasks import journal
-from tasks.service import Service
-from tasks.waiting import wait_for_projectors
+from benchmarks.parser import PARSER
+from models.events.keys import lane_of
+from models.events.message import Message
+from tasks.admin.read_your_writes import wait_for_projectors
+from tasks.ingest import intake
+from tasks.runtime.service import Service
 
 _TICK_SECONDS = 0.01
 _LOOK_SECONDS = 0.004
 _CHECKPOINTS = "SELECT projector, lane, position FROM projection_engine.checkpoints"
 
-# For each projector and lane: the positions that it was seen at, and when first.
+# For each projector and lane: each checkpoint position that was observed, and when it was first observed.
 Sightings = dict[tuple[str, int], list[tuple[int, float]]]
 
 
@@ -28,15 +28,15 @@ Sightings = dict[tuple[str, int], list[tuple[int, float]]]
 class Append:
     started: float
     lines: list[bytes]
-    position: int  # Of the last line.
+    position: int  # The journal position of the last line.
 
 
 def steady(service: Service, lines: Iterator[bytes], rate: float, until: Callable[[float], bool]) -> Iterator[Append]:
-    """Like a bridge: each append takes all that has come due since the last. `until` gets the seconds gone by."""
+    """Append at `rate`, batching the lines that are due as a bridge would, until `until(elapsed seconds)` is true."""
     began, sent = perf_counter(), 0
     while not until((started := perf_counter()) - began):
         if batch := list(islice(lines, int((started - began) * rate) - sent)):
-            receipt = journal.append(service, [Message(line) for line in batch])
+            receipt = intake.append(service, [Message(line) for line in batch])
             if receipt.accepted != len(batch):
                 raise SystemExit(f"only {receipt.accepted} of {len(batch)} events were accepted")
             sent += len(batch)
@@ -46,7 +46,7 @@ def steady(service: Service, lines: Iterator[bytes], rate: float, until: Callabl
 
 @contextmanager
 def watching(service: Service) -> Iterator[Sightings]:
-    """A checkpoint moves in the transaction that writes the rows, so to see it is to see them."""
+    """A checkpoint moves in the transaction that writes the rows, so once it is visible, the rows are too."""
     seen: Sightings = defaultdict(lambda: [(0, 0.0)])
     stop = Event()
 
@@ -76,6 +76,6 @@ def delays(service: Service, appends: Iterable[Append], seen: Sightings) -> Iter
     projectors = service.registry.with_rows()
     for append in appends:
         for position, line in enumerate(append.lines, append.position - len(append.lines) + 1):
-            event_type, key = route(line) or ("", "")
+            event_type, key = PARSER.route(line) or ("", "")
             lanes = [seen[one.name, lane_of(key, one.lanes)] for one in projectors if event_type in one.event_types]
             yield key, max(lane[bisect_left(lane, (position,))][1] for lane in lanes) - append.started

@@ -1,4 +1,4 @@
-"""From a file to all read models, with other batch sizes and numbers of lanes."""
+"""Throughput from a file to all read models, with other batch sizes and numbers of lanes."""
 
 from collections import defaultdict
 from functools import partial

@@ -15,7 +15,7 @@ def family(pid: int) -> list[psutil.Process]:
 
 
 def cpu_seconds(pids: Mapping[str, int]) -> Counter[str]:
-    """Of each process with its children, those that have ended included."""
+    """The CPU seconds of each process and its children, including children that have exited."""
     used = Counter[str]()
     for name, pid in pids.items():
         for process in family(pid):

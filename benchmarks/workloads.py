@@ -20,13 +20,13 @@ _TITLED_ITEMS = 200
 
 @dataclass(frozen=True)
 class Workload:
-    """Users take turns, a review at a time. Each has a deck of `items`, and meets a new one in `novelty` of reviews."""
+    """Users take turns, one review each. A user has a deck of `items`; `novelty` is the share of new-item reviews."""
 
     name: str
     users: int
     items: int = 1200
     novelty: float = 0.1
-    session: int = 40  # Reviews.
+    session: int = 40  # Reviews per session.
 
     def events(self) -> Iterator[Event]:
         chance = Random(self.name)

@@ -1,1 +1,1 @@
-"""What a team would run instead, on the same events and into the same tables."""
+"""Alternatives to this service, run on the same events and into the same tables."""

@@ -22,13 +22,12 @@ from eventsourcing.projection import Projection, ProjectionRunner
 
 from benchmarks.checking import Fingerprint, check
 from benchmarks.ground import Ground
+from benchmarks.parser import PARSER
 from benchmarks.peers import one_event
-from models.event import Event
-from models.message import Message
-from models.parsing import Parser
+from models.events.envelope import Event
+from models.events.message import Message
 
 _SAVED_AT_A_TIME = 1000
-_parser = Parser()
 
 
 class Received(DomainEvent):
@@ -53,7 +52,7 @@ class Projecting(Projection[ReadModels]):
     name = "projecting"
 
     def process_event(self, domain_event: Any, tracking: Tracking) -> None:
-        self.view.apply(_parser.decode(domain_event.event_type, domain_event.text), tracking)
+        self.view.apply(PARSER.codec.decode(domain_event.event_type, domain_event.text), tracking)
 
 
 def run(ground: Ground, file: Path, expected: Fingerprint) -> float:
@@ -93,7 +92,7 @@ def _save(env: dict[str, str], file: Path, ready: Any) -> None:
     for start in range(0, len(lines), _SAVED_AT_A_TIME):
         events = []
         for line in lines[start : start + _SAVED_AT_A_TIME]:
-            parsed = _parser.parse(Message(line), now)
+            parsed = PARSER.parse(Message(line), now)
             versions[key := parsed.ordering_key] += 1
             stream = {"originator_id": uuid5(NAMESPACE_URL, key), "originator_version": versions[key]}
             events.append(Received(**stream, timestamp=now, event_type=parsed.event_type, text=parsed.text))

@@ -1,4 +1,4 @@
-"""The floor: COPY the events into an indexed table, and compute the tables once with set-based SQL."""
+"""The baseline ("floor"): COPY the events into an indexed table, and compute the tables once with set-based SQL."""
 
 from contextlib import closing
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.checking import Fingerprint, fingerprint
 from benchmarks.figures import timed
 from benchmarks.ground import Ground
-from tasks.service import Service
+from tasks.runtime.service import Service
 
 # Indexed as any journal must be: by position, by event_id, and by user.
 _EVENTS = """

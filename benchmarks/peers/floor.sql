@@ -79,11 +79,12 @@ FROM (
 ) hours GROUP BY user_id, date;
 
 INSERT INTO user_study_days
-SELECT user_id, last, longest, latest, '{}', timezone, ''
+SELECT user_id, last, longest, latest, ARRAY(SELECT unnest(bounds)), timezone, ''
 FROM (
-    SELECT user_id, max(last) AS last, max(days) AS longest, (array_agg(days ORDER BY last DESC))[1] AS latest
+    SELECT user_id, max(last) AS last, max(days) AS longest, (array_agg(days ORDER BY last DESC))[1] AS latest,
+           array_agg(ARRAY[after - days, after] ORDER BY last) AS bounds
     FROM (
-        SELECT user_id, max(date) AS last, count(*) AS days FROM (
+        SELECT user_id, max(date) AS last, max(date) - date '0001-01-01' + 2 AS after, count(*) AS days FROM (
             SELECT user_id, date, date - (row_number() OVER (PARTITION BY user_id ORDER BY date))::int AS run
             FROM learning_stats_daily
         ) dated GROUP BY user_id, run

@@ -6,15 +6,16 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from models.calendar import Calendar
-from models.event import Event
-from models.folding import Folding
-from models.projector import Projector
-from models.projectors.catalog import catalog
-from models.projectors.progress import progress
-from models.projectors.sessions import sessions
-from models.projectors.stats import stats
-from models.row import Table
+from models.events.calendar import Calendar
+from models.events.envelope import Event
+from models.events.message import Entry
+from models.learning.catalog import catalog
+from models.learning.progress import progress
+from models.learning.sessions import sessions
+from models.learning.stats import stats
+from models.projection.driver import Driver
+from models.projection.projector import Projector
+from models.projection.row import Table
 
 PROJECTORS = {projector.name: projector for projector in (progress, sessions, stats, catalog)}
 
@@ -32,20 +33,20 @@ def _statements(table: Table) -> tuple[str, str]:
 
 
 @cache
-def _folding(projector: Projector) -> Folding:
-    return Folding(projector, Calendar())
+def _driver(projector: Projector) -> Driver:
+    return Driver(projector, Calendar())
 
 
 def apply(cursor: Any, projector: Projector, event: Event) -> None:
-    folding = _folding(projector)
-    folding.reset()
-    for table, keys in folding.keys([event]).items():
-        stored = folding.rows[table].stored = {}
+    driver, decoded = _driver(projector), [(Entry(0, "", "", ""), event)]
+    for table, keys in driver.keys(decoded).items():
+        driver.rows[table].clear()
+        stored = driver.rows[table].stored = {}
         for key in keys:
             cursor.execute(_statements(table)[0], key)
             if found := cursor.fetchone():
                 stored[key] = table.row(*(found.values() if isinstance(found, dict) else found))
-    folding.apply(event)
-    for change in folding.changes():
+    driver.apply(decoded)
+    for change in driver.changes():
         values = [json.dumps(value) if isinstance(value, dict) else value for value in astuple(change.after)]
         cursor.execute(_statements(change.table)[1], values)

@@ -13,13 +13,12 @@ from celery import Celery
 
 from benchmarks.checking import Fingerprint, check
 from benchmarks.ground import ROOT, Ground
+from benchmarks.parser import PARSER
 from benchmarks.peers import one_event
-from models.message import Message
-from models.parsing import Parser
-from workers.stack.child import Child
+from models.events.message import Message
+from workers.local.stack.child import Child
 
 app = Celery("task_per_event", broker=os.environ.get("REDIS_URL"), changes={"task_acks_late": True})
-_parser = Parser()
 
 
 @cache
@@ -29,7 +28,7 @@ def _connection() -> Any:
 
 @app.task(name="handle", ignore_result=True)
 def handle(projector: str, event_type: str, key: str, text: str) -> None:
-    event = _parser.decode(event_type, text)
+    event = PARSER.codec.decode(event_type, text)
     with _connection() as connection, connection.cursor() as cursor:
         cursor.execute(
             "SELECT pg_advisory_xact_lock(hashtext(%s)); INSERT INTO handled VALUES (%s, %s) ON CONFLICT DO NOTHING",
@@ -79,7 +78,7 @@ def _send(sender: Celery, file: Path) -> int:
     sent, now = 0, datetime.now(UTC)
     with sender.producer_or_acquire() as producer:
         for line in file.read_bytes().splitlines():
-            parsed = _parser.parse(Message(line), now)
+            parsed = PARSER.parse(Message(line), now)
             for name, projector in one_event.PROJECTORS.items():
                 if type(parsed.event) in projector.folds:
                     arguments = [name, parsed.event_type, parsed.ordering_key, parsed.text]
