@@ -11,7 +11,7 @@ x-settings: &settings
   BQ_SYNC_ENABLED: ${BQ_SYNC_ENABLED:-false}
   BQ_SYNC_PROJECT_ID: ${BQ_SYNC_PROJECT_ID:-}
 
-# These listen on the container's own network. Only `ports` opens anything to the host, and only to its loopback.
+# These services listen on the container's own network. Only `ports` opens anything to the host, and only to its loopback.
 x-web-settings: &web-settings
   <<: *settings
   BIND_HOST: 0.0.0.0
@@ -61,7 +61,7 @@ services:
     volumes: ["postgres:/var/lib/postgresql/data"]
     healthcheck:
       <<: *timing
-      # Over TCP, since the image first runs a server on a Unix socket alone, to create the database.
+      # Check over TCP: while the image creates the database, it runs a temporary server on a Unix socket only.
       test: [CMD, pg_isready, --host, 127.0.0.1, --port, "5432", --username, projections]
 
   redis:
@@ -84,7 +84,7 @@ services:
 
   migrate:
     build: .
-    command: projections migrate
+    command: projections migrate --connect-wait 180
     environment: *settings
     depends_on:
       postgres: {condition: service_healthy}

@@ -1,13 +1,16 @@
-# Serves health, metrics, the API and the dashboard.
+# Serves health, metrics, the API and the console.
 apiVersion: serving.knative.dev/v1
 kind: Service
 metadata:
   name: projections-api
   annotations:
     run.googleapis.com/ingress: internal
+    run.googleapis.com/invoker-iam-disabled: "${INVOKER_IAM_DISABLED}"
 spec:
   template:
     metadata:
+      labels:
+        deployed-at: "${DEPLOYED_AT}"  # Makes a new revision, which reads the secrets again.
       annotations:
         autoscaling.knative.dev/minScale: "1"
         autoscaling.knative.dev/maxScale: "2"
@@ -18,7 +21,7 @@ spec:
     spec:
       serviceAccountName: projections-web@${PROJECT_ID}.iam.gserviceaccount.com
       containerConcurrency: 250
-      timeoutSeconds: 3600  # For /api/live, whose clients then resume where they were.
+      timeoutSeconds: 3600  # For the streams of /api/live. After a timeout, clients reconnect and resume.
       containers:
         - image: ${IMAGE}
           command: [projections]

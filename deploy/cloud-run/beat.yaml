@@ -1,4 +1,4 @@
-# Sends the periodic rounds. A second one, as during a deploy, is harmless.
+# Schedules the periodic tasks. A second instance, as during a deploy, is harmless.
 apiVersion: serving.knative.dev/v1
 kind: Service
 metadata:
@@ -8,6 +8,8 @@ metadata:
 spec:
   template:
     metadata:
+      labels:
+        deployed-at: "${DEPLOYED_AT}"  # Makes a new revision, which reads the secrets again.
       annotations:
         autoscaling.knative.dev/minScale: "1"
         autoscaling.knative.dev/maxScale: "1"

@@ -1,13 +1,16 @@
-# Shows the workers, queues and tasks. It keeps them in memory, so there is only one.
+# Shows the workers, queues and tasks. Flower keeps its state in memory, so run only one instance.
 apiVersion: serving.knative.dev/v1
 kind: Service
 metadata:
   name: projections-flower
   annotations:
     run.googleapis.com/ingress: internal
+    run.googleapis.com/invoker-iam-disabled: "${INVOKER_IAM_DISABLED}"
 spec:
   template:
     metadata:
+      labels:
+        deployed-at: "${DEPLOYED_AT}"  # Makes a new revision, which reads the secrets again.
       annotations:
         autoscaling.knative.dev/minScale: "1"
         autoscaling.knative.dev/maxScale: "1"

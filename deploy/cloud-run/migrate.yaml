@@ -1,4 +1,4 @@
-# Brings the database up to date. Run it to its end before the services of a release are replaced.
+# Migrates the database. Let this job finish before you deploy a release's services.
 apiVersion: run.googleapis.com/v1
 kind: Job
 metadata:
@@ -15,12 +15,12 @@ spec:
       template:
         spec:
           serviceAccountName: projections-service@${PROJECT_ID}.iam.gserviceaccount.com
-          maxRetries: 0
+          maxRetries: 0  # It also runs operators' commands, which should not be repeated unasked.
           timeoutSeconds: "3600"
           containers:
             - image: ${IMAGE}
               command: [projections]
-              args: [migrate]
+              args: [migrate, --connect-wait, "180"]  # A new instance's route into the VPC can take over a minute.
               resources:
                 limits: {cpu: "1", memory: 1Gi}
               env:

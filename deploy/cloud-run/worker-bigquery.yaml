@@ -1,4 +1,4 @@
-# Queues events for BigQuery and sends the queue. It idles unless BQ_SYNC_ENABLED is true.
+# Queues events for BigQuery and sends the queued rows. It idles unless BQ_SYNC_ENABLED is true.
 apiVersion: serving.knative.dev/v1
 kind: Service
 metadata:
@@ -8,6 +8,8 @@ metadata:
 spec:
   template:
     metadata:
+      labels:
+        deployed-at: "${DEPLOYED_AT}"  # Makes a new revision, which reads the secrets again.
       annotations:
         autoscaling.knative.dev/minScale: "1"
         autoscaling.knative.dev/maxScale: "1"

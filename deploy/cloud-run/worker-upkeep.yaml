@@ -8,6 +8,8 @@ metadata:
 spec:
   template:
     metadata:
+      labels:
+        deployed-at: "${DEPLOYED_AT}"  # Makes a new revision, which reads the secrets again.
       annotations:
         autoscaling.knative.dev/minScale: "1"
         autoscaling.knative.dev/maxScale: "1"

@@ -1,4 +1,4 @@
-# For `promtool test rules`. Each case stays just short of its alert for 20 minutes, and then just past it.
+# For `promtool test rules`. Each case stays just short of its alert's threshold for 20 minutes, then crosses it.
 rule_files: [rules.yml]
 evaluation_interval: 1m
 
@@ -118,7 +118,7 @@ tests:
         exp_alerts:
           - exp_labels: {projector: stats, severity: critical}
             exp_annotations:
-              summary: No worker of stats has the version and calendar of its tables
+              summary: All workers of stats are fenced, because their version or calendar differs from the database's
               runbook: docs/runbook.md#a-projector-is-shut-out
 
   - name: one row of drift is enough
@@ -314,7 +314,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: PostgreSQL answers but its metrics cannot be read, so most alerts are blind
+              summary: PostgreSQL answers but its metrics cannot be read, so most alerts cannot fire
               runbook: docs/runbook.md#there-are-no-metrics
 
   - name: a scrape that fails is noticed
@@ -329,7 +329,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: No API server is being scraped, so every other alert is blind
+              summary: No API server is being scraped, so no other alert can fire
               runbook: docs/runbook.md#there-are-no-metrics
 
   - name: only overdue rows are a backlog for BigQuery
@@ -378,3 +378,123 @@ tests:
             exp_annotations:
               summary: BigQuery is over 5 minutes behind
               runbook: docs/runbook.md#bigquery
+
+  - name: ProjectionBlockedByLock waits for 2 minutes
+    interval: 1m
+    input_series:
+      - series: projection_blocking_locks
+        values: 0x19 1x20
+    alert_rule_test:
+      - {eval_time: 21m, alertname: ProjectionBlockedByLock}
+      - eval_time: 35m
+        alertname: ProjectionBlockedByLock
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Another session's lock holds up the service
+              runbook: docs/runbook.md#a-lock-holds-up-work
+
+  - name: ProjectionCannotWork waits for 2 minutes
+    interval: 1m
+    input_series:
+      - series: projection_troubles{projector="stats"}
+        values: 0x19 1x20
+    alert_rule_test:
+      - {eval_time: 21m, alertname: ProjectionCannotWork}
+      - eval_time: 35m
+        alertname: ProjectionCannotWork
+        exp_alerts:
+          - exp_labels: {projector: stats, severity: warning}
+            exp_annotations:
+              summary: stats keeps failing, through no fault of an event
+              runbook: docs/runbook.md#a-projector-cannot-work
+
+  - name: ProjectionRebuildOwed waits for 5 minutes
+    interval: 1m
+    input_series:
+      - series: projection_rebuild_owed{projector="stats"}
+        values: 0x19 1x20
+    alert_rule_test:
+      - {eval_time: 24m, alertname: ProjectionRebuildOwed}
+      - eval_time: 35m
+        alertname: ProjectionRebuildOwed
+        exp_alerts:
+          - exp_labels: {projector: stats, severity: warning}
+            exp_annotations:
+              summary: stats has outdated rows and is not being rebuilt
+              runbook: docs/runbook.md#a-rebuild-is-owed
+
+  - name: ProjectionTaskFailing waits for 10 minutes
+    interval: 1m
+    input_series:
+      - series: projection_failing_tasks
+        values: 0x19 1x20
+    alert_rule_test:
+      - {eval_time: 29m, alertname: ProjectionTaskFailing}
+      - eval_time: 35m
+        alertname: ProjectionTaskFailing
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A background task keeps failing
+              runbook: docs/runbook.md#background-work-is-stalled
+
+  - name: ProjectionErasureUnfinished waits for 10 minutes
+    interval: 1m
+    input_series:
+      - series: projection_unfinished_erasures
+        values: 0x19 1x20
+    alert_rule_test:
+      - {eval_time: 29m, alertname: ProjectionErasureUnfinished}
+      - eval_time: 35m
+        alertname: ProjectionErasureUnfinished
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: An erasure has not finished
+              runbook: docs/runbook.md#an-erasure-does-not-finish
+
+  - name: ProjectionReactionLate names the reaction
+    interval: 1m
+    input_series:
+      - series: projection_reaction_oldest_seconds{reaction="milestones"}
+        values: 0x19 400x20
+    alert_rule_test:
+      - {eval_time: 20m, alertname: ProjectionReactionLate}
+      - eval_time: 35m
+        alertname: ProjectionReactionLate
+        exp_alerts:
+          - exp_labels: {reaction: milestones, severity: warning}
+            exp_annotations:
+              summary: milestones has had something to send for over 5 minutes
+              runbook: docs/runbook.md#a-reaction-fails
+
+  - name: ProjectionReactionFailing names the reaction
+    interval: 1m
+    input_series:
+      - series: projection_reaction_failing{reaction="milestones"}
+        values: 0x19 1x20
+    alert_rule_test:
+      - {eval_time: 29m, alertname: ProjectionReactionFailing}
+      - eval_time: 35m
+        alertname: ProjectionReactionFailing
+        exp_alerts:
+          - exp_labels: {reaction: milestones, severity: warning}
+            exp_annotations:
+              summary: milestones has kept failing for 10 minutes
+              runbook: docs/runbook.md#a-reaction-fails
+
+  - name: ProjectionReactionRefused names the reaction
+    interval: 1m
+    input_series:
+      - series: projection_reaction_dead_letters{reaction="milestones"}
+        values: 0x19 1x20
+    alert_rule_test:
+      - {eval_time: 20m, alertname: ProjectionReactionRefused}
+      - eval_time: 35m
+        alertname: ProjectionReactionRefused
+        exp_alerts:
+          - exp_labels: {reaction: milestones, severity: warning}
+            exp_annotations:
+              summary: milestones has dead letters
+              runbook: docs/runbook.md#a-reaction-fails

@@ -54,7 +54,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "No worker of {{ $labels.projector }} has the version and calendar of its tables"
+          summary: "All workers of {{ $labels.projector }} are fenced, because their version or calendar differs from the database's"
           runbook: docs/runbook.md#a-projector-is-shut-out
 
       - alert: ProjectionDrift
@@ -116,6 +116,46 @@ groups:
           summary: "No worker serves the queue {{ $labels.queue }}"
           runbook: docs/runbook.md#no-worker-serves-a-queue
 
+      - alert: ProjectionBlockedByLock
+        expr: max(projection_blocking_locks) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "Another session's lock holds up the service"
+          runbook: docs/runbook.md#a-lock-holds-up-work
+
+      - alert: ProjectionCannotWork
+        expr: max by (projector) (projection_troubles) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.projector }} keeps failing, through no fault of an event"
+          runbook: docs/runbook.md#a-projector-cannot-work
+
+      - alert: ProjectionRebuildOwed
+        expr: max by (projector) (projection_rebuild_owed) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.projector }} has outdated rows and is not being rebuilt"
+          runbook: docs/runbook.md#a-rebuild-is-owed
+
+      - alert: ProjectionTaskFailing
+        expr: max(projection_failing_tasks) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A background task keeps failing"
+          runbook: docs/runbook.md#background-work-is-stalled
+
+      - alert: ProjectionErasureUnfinished
+        expr: max(projection_unfinished_erasures) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "An erasure has not finished"
+          runbook: docs/runbook.md#an-erasure-does-not-finish
+
       - alert: ProjectionBeatStopped
         expr: max(projection_beat_running) == 0
         for: 2m
@@ -145,7 +185,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "PostgreSQL answers but its metrics cannot be read, so most alerts are blind"
+          summary: "PostgreSQL answers but its metrics cannot be read, so most alerts cannot fire"
           runbook: docs/runbook.md#there-are-no-metrics
 
       - alert: ProjectionMetricsAbsent
@@ -153,8 +193,34 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "No API server is being scraped, so every other alert is blind"
+          summary: "No API server is being scraped, so no other alert can fire"
           runbook: docs/runbook.md#there-are-no-metrics
+
+  - name: projections-reactions
+    rules:
+      - alert: ProjectionReactionLate
+        expr: max by (reaction) (projection_reaction_oldest_seconds) > 300 unless max by (reaction) (projection_reaction_paused) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.reaction }} has had something to send for over 5 minutes"
+          runbook: docs/runbook.md#a-reaction-fails
+
+      - alert: ProjectionReactionFailing
+        expr: max by (reaction) (projection_reaction_failing) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.reaction }} has kept failing for 10 minutes"
+          runbook: docs/runbook.md#a-reaction-fails
+
+      - alert: ProjectionReactionRefused
+        expr: max by (reaction) (projection_reaction_dead_letters) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.reaction }} has dead letters"
+          runbook: docs/runbook.md#a-reaction-fails
 
   - name: projections-bigquery
     rules:
