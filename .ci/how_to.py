@@ -1,4 +1,4 @@
-"""Runs the commands of docs/projectors.md in the working directory, with Python standing in for psql and curl."""
+"""Runs the commands of the given pages in the working directory, with Python standing in for psql and curl."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import psycopg2
 
 import models
 
-PAGE = Path(sys.argv[1]).read_text()
+PAGE = "".join(Path(name).read_text() for name in sys.argv[1:])
 PATIENCE_SECONDS = 300
 ENV_FILE = Path(".projections/env")
 TAKEN = {"event_type": "HandleClaimed", "event_id": "taken", "occurred_at": "2025-01-14T09:00:00Z"}

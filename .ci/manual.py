@@ -12,14 +12,14 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from tasks.settings import Settings
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.pubsub import PubSubDouble
-from workers.stack.programs import postgres_programs
+from workers.local.stack.programs import postgres_programs
+from workers.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 PAGES = ("README.md", "docs/commands.md", "docs/local-stack.md", "docs/api.md", "docs/pubsub.md", "docs/bigquery.md")
-PAGES += ("examples/camera/README.md",)
+PAGES += ("docs/recipes.md", "examples/camera/README.md")
 # What stays in the foreground of another terminal goes to the background here.
 OPENING = """
 set -euo pipefail

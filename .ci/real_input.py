@@ -8,16 +8,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import chain, product, zip_longest
 from pathlib import Path
 
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.client import PubSub
-from tasks.settings import Settings
 from tests.doubles.pubsub import PubSubDouble
-from workers.stack.processes import eventually
-from workers.stack.stack import PROJECTIONS, Stack
+from workers.local.stack.processes import eventually
+from workers.local.stack.stack import PROJECTIONS, Stack
+from workers.settings import Settings
 
 SHARED = Path(sys.argv[1]).resolve()
 ACCEPTED = SHARED / "cases/accepted.jsonl"
@@ -60,9 +60,9 @@ def run(stack, *command, status=0):
     return done
 
 
-def compare(stack, log, status=0):
+def compare(stack, *files, status=0):
     """The reference's last line. It exits with 1 if anything differs."""
-    done = run(stack, sys.executable, SHARED / "tools/check-read-models", log, ACCEPTED, status=status)
+    done = run(stack, sys.executable, SHARED / "tools/check-read-models", *files, ACCEPTED, status=status)
     require(done.stdout, done.stderr)
     return done.stdout.splitlines()[-1]
 
@@ -103,8 +103,8 @@ def damage_and_mend(stack, log):
     print(f"rebuilt: {compare(stack, log)}")
 
 
-def one_run(log, cases, day_starts_at, through_pubsub, then_damage):
-    started = time.monotonic()
+@contextmanager
+def running(day_starts_at, through_pubsub):
     with tempfile.TemporaryDirectory() as folder, PubSubDouble() if through_pubsub else nullcontext() as double:
         pubsub = {"pubsub_project_id": "real-input", "pubsub_emulator_host": double.host} if double else {}
         settings = Settings(projections_data_dir=folder, day_starts_at=day_starts_at, metrics_port=0, **pubsub)
@@ -112,16 +112,37 @@ def one_run(log, cases, day_starts_at, through_pubsub, then_damage):
             with PubSub(settings) as client:
                 set_up(client)
         with Stack(settings) as stack:
-            if double:
-                send_through_pubsub(stack, log, cases, double)
-            else:
-                send_by_file(stack, log, cases)
-            check_rejected(stack)
-            name = f"{log.stem}, DAY_STARTS_AT={day_starts_at}, {'through Pub/Sub' if double else 'by file'}"
-            outcome = f"{compare(stack, log)}, {len(BAD_LINES)} rejected"
-            print(f"{name}: {outcome} ({time.monotonic() - started:.0f} s)", flush=True)
-            if then_damage:
-                damage_and_mend(stack, log)
+            yield stack, double
+
+
+def one_run(log, cases, day_starts_at, through_pubsub, then_damage):
+    started = time.monotonic()
+    with running(day_starts_at, through_pubsub) as (stack, double):
+        if double:
+            send_through_pubsub(stack, log, cases, double)
+        else:
+            send_by_file(stack, log, cases)
+        check_rejected(stack)
+        name = f"{log.stem}, DAY_STARTS_AT={day_starts_at}, {'through Pub/Sub' if double else 'by file'}"
+        outcome = f"{compare(stack, log)}, {len(BAD_LINES)} rejected"
+        print(f"{name}: {outcome} ({time.monotonic() - started:.0f} s)", flush=True)
+        if then_damage:
+            damage_and_mend(stack, log)
+
+
+def other_forms(through_pubsub):
+    """shapes.jsonl must give the rows of shapes.plain.jsonl, and corrections.jsonl the checker's."""
+    shapes, plain = SHARED / "cases/shapes.jsonl", SHARED / "cases/shapes.plain.jsonl"
+    corrections = SHARED / "cases/corrections.jsonl"
+    with running(0, through_pubsub) as (stack, double):
+        if double:
+            run(stack, *PROJECTIONS, "publish", corrections)
+            send_through_pubsub(stack, shapes, ACCEPTED, double)
+        else:
+            run(stack, *PROJECTIONS, "ingest", shapes, corrections, ACCEPTED, "--wait")
+        require(not stack.service.database.rows("SELECT FROM projection_engine.rejected"), "a shape was rejected")
+        entrance = "through Pub/Sub" if double else "by file"
+        print(f"shapes and corrections, {entrance}: {compare(stack, plain, corrections)}", flush=True)
 
 
 def main():
@@ -135,6 +156,8 @@ def main():
             log.write_bytes(subprocess.check_output([*to_events, *options]))
         for number, (log, day_starts_at, through_pubsub) in enumerate(product(logs, (0, 4), (False, True))):
             one_run(log, cases, day_starts_at, through_pubsub, then_damage=not number)
+    for through_pubsub in (False, True):
+        other_forms(through_pubsub)
 
 
 if __name__ == "__main__":
