@@ -149,9 +149,9 @@ def test_a_page_of_reviews_is_in_the_address_and_outlasts_a_slow_poll_and_a_shri
     held[0].continue_()
     press(page, "Next page of reviews")
     expect(reviews.locator("tbody tr").last).to_contain_text(MARKUP)
-    page.mouse.wheel(0, 150)
-    page.wait_for_timeout(600)
-    height, address = page.evaluate("scrollY"), page.url
+    page.mouse.wheel(0, (height := 300) - page.evaluate("scrollY"))
+    page.wait_for_url(re.compile(rf"\by={height}\b"))
+    address = page.url
     with signed_in(browser, api.base_url) as other:
         for tab, move in (
             (page, page.reload),
@@ -160,9 +160,45 @@ def test_a_page_of_reviews_is_in_the_address_and_outlasts_a_slow_poll_and_a_shri
         ):
             move()
             expect(region(tab, "Reviews due")).to_contain_text("21\N{EN DASH}25 of 25")
-            until(lambda tab=tab: tab.evaluate("scrollY") == height > 0, 10)
+            until(lambda tab=tab: tab.evaluate("scrollY") == height)
     site.append(map(voided, due[12:]))
     expect(reviews).to_contain_text("11\N{EN DASH}12 of 12")
+
+
+def scrolled_to(page, height):
+    page.goto(f"/#/learners/eve?y={height}")
+    expect(region(page, "Reviews due")).to_contain_text("1 of 1")
+    until(lambda: page.evaluate("scrollY") == height)
+
+
+def test_a_warning_that_comes_late_moves_neither_a_restored_position_nor_what_the_user_scrolled_to(page):
+    shift = """() => {
+        const before = scrollY;
+        const warning = Object.assign(document.createElement("p"), { textContent: "late", className: "warning wide" });
+        document.querySelector("main nav").before(warning);
+        return scrollY - before;
+    }"""
+    scrolled_to(page, 500)
+    assert page.evaluate(shift) == 0
+    page.mouse.wheel(0, 100)
+    page.wait_for_url(re.compile(r"y=(?!500)"))
+    assert page.evaluate(shift) > 0
+
+
+def test_going_back_at_once_on_a_busy_machine_keeps_the_position(page):
+    scrolled_to(page, 500)
+    page.evaluate("""() => new Promise((resolve) => {
+        addEventListener("scroll", function goBack() {
+            if (scrollY > 0) return;
+            removeEventListener("scroll", goBack);
+            addEventListener("hashchange", ({ newURL }) => newURL.includes("eve") && resolve());
+            history.back();
+            for (const start = Date.now(); Date.now() < start + 300; );
+        });
+        location.hash = "#/gaps";
+    })""")
+    assert page.evaluate("location.hash") == "#/learners/eve?y=500"
+    until(lambda: page.evaluate("scrollY") == 500)
 
 
 def test_a_learner_whose_rows_are_stale_says_why(site, page):

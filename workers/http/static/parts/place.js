@@ -34,28 +34,31 @@ export function change(parameters, { replace = false } = {}) {
 /** A page grows as its data comes, so the position is sought until it is reached or the user takes over. */
 export function keepScrollInAddress() {
   let [sought, timer] = [];
+  // Scroll anchoring moves the page when a warning comes in above, which would look like the user taking over.
+  const aimAt = (height) => {
+    sought = height;
+    document.documentElement.style.overflowAnchor = height === undefined ? "" : "none";
+  };
+  const giveUp = () => aimAt(undefined);
   const seek = () => {
     if (sought === undefined) return;
     scrollTo(0, sought);
-    if (sought === 0) sought = undefined;
+    if (sought === 0) giveUp();
   };
   const arrive = () => {
     clearTimeout(timer);
-    sought = Number(place().query[SCROLL]) || 0;
+    aimAt(Number(place().query[SCROLL]) || 0);
     seek();
   };
   const note = () => change({ [SCROLL]: Math.round(scrollY) || null }, { replace: true });
   history.scrollRestoration = "manual";
   new ResizeObserver(seek).observe(document.body);
-  addEventListener("hashchange", arrive);
-  for (const name of ["wheel", "touchstart", "keydown", "pointerdown"]) {
-    addEventListener(name, () => {
-      sought = undefined;
-    });
-  }
+  // `hashchange` alone comes too late: the timer could write the last screen's position into the new address.
+  for (const name of ["popstate", "hashchange"]) addEventListener(name, arrive);
+  for (const name of ["wheel", "touchstart", "keydown", "pointerdown"]) addEventListener(name, giveUp);
   addEventListener("scroll", () => {
     clearTimeout(timer);
-    if (scrollY > sought + 1) sought = undefined;
+    if (scrollY > sought + 1) giveUp();
     if (sought === undefined) timer = setTimeout(note, 150);
   });
   arrive();
