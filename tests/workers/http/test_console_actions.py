@@ -48,6 +48,12 @@ def page(browser, api):
         yield page
 
 
+def answer(page, text):
+    """Type into the dialog's field, once that has the focus. A dialog may first ask the server what to say."""
+    expect(page.get_by_role("dialog").get_by_role("textbox")).to_be_focused()
+    page.keyboard.type(f"{text}\n")
+
+
 def park(site, trail, users):
     for event in (events := [recalled(user) for user in users]):
         trail.break_on(event)
@@ -181,21 +187,17 @@ def test_a_learner_is_looked_into_exported_merged_and_erased(site, page):
         ("messages", "planned"),
     ):
         page.goto(f"/#/learners/guest?tab={tab}")
-        until(
-            lambda words=words: (
-                page.reload() and not page.wait_for_timeout(500) and words in page.locator("main").inner_text()
-            )
-        )
+        expect(page.locator("main")).to_contain_text(words)
     with page.expect_download() as download:
         click(page, "Export guest")
     assert len(json.loads(download.value.path().read_text())["events"]) == 2
     click(page, "Merge guest")
-    page.keyboard.type("host\n")
+    answer(page, "host")
     expect(page.get_by_role("dialog")).to_contain_text("2 events and all later ones move to host, who has 1")
     click(page, "Merge")
     page.locator(".warning").get_by_role("link", name="host").click()
     click(page, "Erase host")
-    page.keyboard.type("erase\n")
+    answer(page, "erase")
     told(page, "good", "Erased events")
     expect(page.locator("main")).to_contain_text("there is no progress")
 
