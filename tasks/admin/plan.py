@@ -110,20 +110,25 @@ def _plan_schema(
 ) -> dict[str, str] | None:
     """Returns the queries that stand in for its tables, or None if `migrate` will refuse."""
     try:
-        found.schema += _schema_changes(connection, tables, queries)
+        stored = row_tables.reflect(connection, tables, queries)
+        found.schema += _schema_changes(connection, tables, queries, stored)
     except Problem as refusal:
         found.obstacles.append(f"`migrate` will refuse: {refusal}")
         return None
-    return {one.name: query for one in tables if (query := row_tables.as_migrated(connection, one))}
+    return {
+        one.name: query for one in tables if (query := row_tables.as_migrated(connection, one, stored.get(one.name)))
+    }
 
 
-def _schema_changes(connection: sa.Connection, tables: list[Table], queries: Mapping[str, str]) -> Iterator[str]:
+def _schema_changes(
+    connection: sa.Connection, tables: list[Table], queries: Mapping[str, str], stored: Mapping[str, row_tables.Stored]
+) -> Iterator[str]:
     for table in tables:
-        yield from (words for words, _ in row_tables.steps(connection, table))
-        for index in row_tables.missing_indexes(connection, table):
+        yield from (words for words, _ in row_tables.steps(connection, table, stored.get(table.name)))
+        for index in row_tables.missing_indexes(table, stored.get(table.name)):
             yield f"build the index {index.name}, which blocks writes to {table.name} meanwhile"
     for name, query in queries.items():
-        if not row_tables.exists_as_ours(connection, name):
+        if name not in stored:
             yield f"create the view {name}"
         elif not views.seems_unchanged(connection, name, query):
             yield f"replace the view {name}"

@@ -1,6 +1,7 @@
 """Creating and extending the tables and views that projectors declare."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from zlib import crc32
@@ -10,6 +11,8 @@ import sqlalchemy as sa
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
 from sqlalchemy.dialects.postgresql import ARRAY, DOUBLE_PRECISION, JSONB
+from sqlalchemy.engine import ObjectKind, ObjectScope
+from sqlalchemy.engine.interfaces import ReflectedColumn
 
 from models.projection.row import Table
 from tasks.db import arrays, views
@@ -58,43 +61,75 @@ def _index_name(table: Table, names: tuple[str, ...], unique: bool) -> str:
     return name if len(name) <= 63 else f"{name[:54]}_{crc32(name.encode()):08x}"
 
 
+@dataclass(frozen=True)
+class Stored:
+    """A table or view as the database has it."""
+
+    columns: dict[str, ReflectedColumn]
+    key: tuple[str, ...]
+    indexes: set[str | None]
+
+
+def reflect(connection: sa.Connection, tables: Sequence[Table], view_names: Iterable[str] = ()) -> dict[str, Stored]:
+    """Those of the tables and views that exist, by name. Raises `Problem` if one is not a projector's.
+
+    The database may be shared, and a rebuild would empty a table that only happens to have the same name.
+    """
+    if not (names := [*(table.name for table in tables), *view_names]):
+        return {}  # SQLAlchemy would take no names to mean all.
+    inspector = sa.inspect(connection)
+    named: dict[str, Any] = {"filter_names": names, "kind": ObjectKind.ANY, "scope": ObjectScope.ANY}
+    for (_, name), comment in inspector.get_multi_table_comment(**named).items():
+        if not (comment["text"] or "").startswith(_MARK):
+            raise Problem(
+                f"the database already has a table or view called {name}; choose another name, "
+                f"or hand it over to the projector by giving it the comment '{_MARK}'"
+            )
+    keys, indexes = inspector.get_multi_pk_constraint(**named), inspector.get_multi_indexes(**named)
+    return {
+        name: Stored(
+            {column["name"]: column for column in columns},
+            tuple(keys[schema, name]["constrained_columns"]),
+            {index["name"] for index in indexes[schema, name]},
+        )
+        for (schema, name), columns in inspector.get_multi_columns(**named).items()
+    }
+
+
 def create_missing(connection: sa.Connection, tables: Sequence[Table], queries: Mapping[str, str]) -> list[sa.Index]:
     """Add missing tables and columns, and replace views. Nothing is ever dropped or narrowed.
 
     Returns the indexes that existing tables still lack.
     """
+    stored = reflect(connection, tables, queries)
     for table in tables:
-        for _, apply in steps(connection, table):
+        for _, apply in steps(connection, table, stored.get(table.name)):
             apply()
     for name, query in queries.items():
-        if exists_as_ours(connection, name):
+        if name in stored:
             views.replace(connection, name, query)
         else:
             views.create(connection, name, query)
             connection.exec_driver_sql(f"""COMMENT ON VIEW "{name}" IS '{_MARK}'""")
-    return [index for table in tables for index in missing_indexes(connection, table)]
+    return [index for table in tables for index in missing_indexes(table, stored.get(table.name))]
 
 
-def steps(connection: sa.Connection, table: Table) -> list[Step]:
+def steps(connection: sa.Connection, table: Table, stored: Stored | None) -> list[Step]:
     """What the table needs, in words and as a function. Raises `Problem` if it cannot be made to fit."""
     declared = declare(table, sa.MetaData())
-    if exists_as_ours(connection, table.name):
-        return list(_extensions(connection, table, declared))
+    if stored:
+        return list(_extensions(connection, table, declared, stored))
     return [(f"create the table {table.name}", partial(_create, connection, table, declared))]
 
 
-def missing_indexes(connection: sa.Connection, table: Table) -> list[sa.Index]:
-    inspector = sa.inspect(connection)
-    if not inspector.has_table(table.name):
-        return []
-    found = {index["name"] for index in inspector.get_indexes(table.name)}
-    return [index for index in declare(table, sa.MetaData()).indexes if index.name not in found]
+def missing_indexes(table: Table, stored: Stored | None) -> list[sa.Index]:
+    """A new table lacks none, since it is created with them."""
+    return [index for index in declare(table, sa.MetaData()).indexes if stored and index.name not in stored.indexes]
 
 
-def as_migrated(connection: sa.Connection, table: Table) -> str | None:
+def as_migrated(connection: sa.Connection, table: Table, stored: Stored | None) -> str | None:
     """A query for what the table will hold after its `steps`. None if it has every column already."""
-    inspector = sa.inspect(connection)
-    found = {one["name"] for one in inspector.get_columns(table.name)} if inspector.has_table(table.name) else set()
+    found = stored.columns if stored else {}
     if not (new := [column for column in table.columns if column.name not in found]):
         return None
     defaults = (sa.literal(_default(table, column.name) if found else None, sa.Text) for column in new)
@@ -103,19 +138,6 @@ def as_migrated(connection: sa.Connection, table: Table) -> str | None:
         f'{text}::{column.sql_type} AS "{column.name}"' for text, column in zip(texts, new, strict=True)
     )
     return f'SELECT *, {columns} FROM "{table.name}"' if found else f"SELECT {columns} WHERE false"
-
-
-def exists_as_ours(connection: sa.Connection, name: str) -> bool:
-    """The database may be shared, and a rebuild would empty a table that only happens to have the same name."""
-    inspector = sa.inspect(connection)
-    if not inspector.has_table(name):
-        return False
-    if not (inspector.get_table_comment(name)["text"] or "").startswith(_MARK):
-        raise Problem(
-            f"the database already has a table or view called {name}; choose another name, "
-            f"or hand it over to the projector by giving it the comment '{_MARK}'"
-        )
-    return True
 
 
 def _create(connection: sa.Connection, table: Table, declared: sa.Table) -> None:
@@ -128,11 +150,10 @@ def _create(connection: sa.Connection, table: Table, declared: sa.Table) -> None
     connection.exec_driver_sql(f'ALTER TABLE "{table.name}" SET (fillfactor = {fillfactor})')
 
 
-def _extensions(connection: sa.Connection, table: Table, declared: sa.Table) -> Iterator[Step]:
-    inspector = sa.inspect(connection)
-    found = {column["name"]: column for column in inspector.get_columns(table.name)}
+def _extensions(connection: sa.Connection, table: Table, declared: sa.Table, stored: Stored) -> Iterator[Step]:
+    found = stored.columns
     advice = "give it a new table name, and if it is a projector's, raise the version to fill it"
-    if tuple(inspector.get_pk_constraint(table.name)["constrained_columns"]) != table.key:
+    if stored.key != table.key:
         raise Problem(f"the table {table.name} has another key than {table.row.__name__}; {advice}")
     operations = Operations(MigrationContext.configure(connection))
     for column in declared.columns:
@@ -143,9 +164,9 @@ def _extensions(connection: sa.Connection, table: Table, declared: sa.Table) -> 
             yield f"add the column {name}", partial(operations.add_column, table.name, added)
         elif _type_name(connection, found[column.name]["type"]) != _type_name(connection, column.type):
             raise Problem(f"{name} has another type than in {table.row.__name__}; {advice}")
-    for name, stored in found.items():
-        optional = declared.columns[name].nullable if name in declared.columns else stored["default"] is None
-        if optional and not stored["nullable"]:
+    for name, existing in found.items():
+        optional = declared.columns[name].nullable if name in declared.columns else existing["default"] is None
+        if optional and not existing["nullable"]:
             yield f"let {table.name}.{name} be NULL", partial(operations.alter_column, table.name, name, nullable=True)
 
 
