@@ -1,5 +1,6 @@
 """Real PostgreSQL and Redis for the whole run, and for each test a `site`, with a database of its own."""
 
+import gc
 import os
 import socket
 import uuid
@@ -24,6 +25,7 @@ for name in [
 ]:
     del os.environ[name]
 os.environ |= {"NO_GCE_CHECK": "true", "GRPC_ENABLE_FORK_SUPPORT": "false"}
+gc.set_threshold(50_000, 20, 100)  # At the default, scanning the many imported modules takes seconds in each process.
 
 
 def started(server):

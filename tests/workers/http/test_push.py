@@ -86,23 +86,20 @@ def test_an_unwrapped_payload_keeps_its_envelope_s_headers_and_never_the_token(s
     }
 
 
-@pytest.mark.parametrize(
-    ("bearer", "status", "words"),
-    [
-        (lambda: TOKEN, 401, "malformed"),
-        (lambda: token(exp=1), 401, "has expired"),
-        (lambda: token("second", key_id="first"), 401, "not signed by Google"),
-        (lambda: token("second"), 401, "one of Google's keys"),
-        (lambda: token(iss="someone"), 401, "not issued by Google"),
-        (lambda: token(aud="other"), 403, "PUBSUB_PUSH_AUDIENCE"),
-        (lambda: token(email="other@example.com"), 403, "PUBSUB_PUSH_SERVICE_ACCOUNT"),
-        (lambda: token(email_verified=False), 403, "PUBSUB_PUSH_SERVICE_ACCOUNT"),
-    ],
-)
-def test_any_other_token_stores_nothing(site, api, bearer, status, words):
-    assert words in refusal(post(api, sent := recalled(), bearer()), status)
-    assert stored(site, sent) == []
-    assert status == 401 or notes(site.service, words)
+def test_any_other_token_stores_nothing(site, api):
+    for bearer, status, words in [
+        (TOKEN, 401, "malformed"),
+        (token(exp=1), 401, "has expired"),
+        (token("second", key_id="first"), 401, "not signed by Google"),
+        (token("second"), 401, "one of Google's keys"),
+        (token(iss="someone"), 401, "not issued by Google"),
+        (token(aud="other"), 403, "PUBSUB_PUSH_AUDIENCE"),
+        (token(email="other@example.com"), 403, "PUBSUB_PUSH_SERVICE_ACCOUNT"),
+        (token(email_verified=False), 403, "PUBSUB_PUSH_SERVICE_ACCOUNT"),
+    ]:
+        assert words in refusal(post(api, sent := recalled(), bearer), status)
+        assert stored(site, sent) == [], words
+        assert status == 401 or notes(site.service, words), words
 
 
 def test_a_new_key_is_fetched_and_known_ones_serve_while_fetching_fails(api, google, monkeypatch):
