@@ -110,7 +110,7 @@ def _plan_schema(
 ) -> dict[str, str] | None:
     """Returns the queries that stand in for its tables, or None if `migrate` will refuse."""
     try:
-        stored = row_tables.reflect(connection, tables, queries)
+        stored = row_tables.reflect(connection, tables)
         found.schema += _schema_changes(connection, tables, queries, stored)
     except Problem as refusal:
         found.obstacles.append(f"`migrate` will refuse: {refusal}")
@@ -127,8 +127,9 @@ def _schema_changes(
         yield from (words for words, _ in row_tables.steps(connection, table, stored.get(table.name)))
         for index in row_tables.missing_indexes(table, stored.get(table.name)):
             yield f"build the index {index.name}, which blocks writes to {table.name} meanwhile"
+    stored_views = row_tables.existing(connection, queries)
     for name, query in queries.items():
-        if name not in stored:
+        if name not in stored_views:
             yield f"create the view {name}"
         elif not views.seems_unchanged(connection, name, query):
             yield f"replace the view {name}"

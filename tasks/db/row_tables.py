@@ -1,9 +1,9 @@
 """Creating and extending the tables and views that projectors declare."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from zlib import crc32
 
 import msgspec
@@ -19,6 +19,8 @@ from tasks.db import arrays, views
 from tasks.db.errors import Problem
 from tasks.db.schema import ID, TIME
 from tasks.db.triggers import Step
+
+T = TypeVar("T")
 
 # Room in each page, so that an update usually stays there. A table with one row for each key is updated most often.
 FILLFACTOR, BUSY_FILLFACTOR = 70, 50
@@ -63,37 +65,51 @@ def _index_name(table: Table, names: tuple[str, ...], unique: bool) -> str:
 
 @dataclass(frozen=True)
 class Stored:
-    """A table or view as the database has it."""
+    """A table as the database has it."""
 
     columns: dict[str, ReflectedColumn]
     key: tuple[str, ...]
     indexes: set[str | None]
 
 
-def reflect(connection: sa.Connection, tables: Sequence[Table], view_names: Iterable[str] = ()) -> dict[str, Stored]:
-    """Those of the tables and views that exist, by name. Raises `Problem` if one is not a projector's.
+def existing(connection: sa.Connection, names: Iterable[str]) -> list[str]:
+    """Those of the tables or views that exist. Raises `Problem` if one is not a projector's.
 
     The database may be shared, and a rebuild would empty a table that only happens to have the same name.
     """
-    if not (names := [*(table.name for table in tables), *view_names]):
-        return {}  # SQLAlchemy would take no names to mean all.
-    inspector = sa.inspect(connection)
-    named: dict[str, Any] = {"filter_names": names, "kind": ObjectKind.ANY, "scope": ObjectScope.ANY}
-    for (_, name), comment in inspector.get_multi_table_comment(**named).items():
-        if not (comment["text"] or "").startswith(_MARK):
+    names = list(names)
+    comments = _read(sa.inspect(connection).get_multi_table_comment, names)
+    found = [name for name in names if name in comments]
+    for name in found:
+        if not (comments[name]["text"] or "").startswith(_MARK):
             raise Problem(
                 f"the database already has a table or view called {name}; choose another name, "
                 f"or hand it over to the projector by giving it the comment '{_MARK}'"
             )
-    keys, indexes = inspector.get_multi_pk_constraint(**named), inspector.get_multi_indexes(**named)
+    return found
+
+
+def reflect(connection: sa.Connection, tables: Sequence[Table]) -> dict[str, Stored]:
+    """The `existing` tables by name, in a few queries however many they are."""
+    inspector, names = sa.inspect(connection), existing(connection, (table.name for table in tables))
+    columns = _read(inspector.get_multi_columns, names)
+    keys = _read(inspector.get_multi_pk_constraint, names)
+    indexes = _read(inspector.get_multi_indexes, names)
     return {
         name: Stored(
-            {column["name"]: column for column in columns},
-            tuple(keys[schema, name]["constrained_columns"]),
-            {index["name"] for index in indexes[schema, name]},
+            {column["name"]: column for column in columns[name]},
+            tuple(keys[name]["constrained_columns"]),
+            {index["name"] for index in indexes[name]},
         )
-        for (schema, name), columns in inspector.get_multi_columns(**named).items()
+        for name in names
     }
+
+
+def _read(get_multi: Callable[..., Mapping[Any, T]], names: list[str]) -> dict[str, T]:
+    if not names:
+        return {}  # SQLAlchemy would take no names to mean all.
+    found = get_multi(filter_names=names, kind=ObjectKind.ANY, scope=ObjectScope.ANY)
+    return {name: value for (_, name), value in found.items()}
 
 
 def create_missing(connection: sa.Connection, tables: Sequence[Table], queries: Mapping[str, str]) -> list[sa.Index]:
@@ -101,12 +117,12 @@ def create_missing(connection: sa.Connection, tables: Sequence[Table], queries: 
 
     Returns the indexes that existing tables still lack.
     """
-    stored = reflect(connection, tables, queries)
+    stored, stored_views = reflect(connection, tables), existing(connection, queries)
     for table in tables:
         for _, apply in steps(connection, table, stored.get(table.name)):
             apply()
     for name, query in queries.items():
-        if name in stored:
+        if name in stored_views:
             views.replace(connection, name, query)
         else:
             views.create(connection, name, query)
@@ -164,9 +180,9 @@ def _extensions(connection: sa.Connection, table: Table, declared: sa.Table, sto
             yield f"add the column {name}", partial(operations.add_column, table.name, added)
         elif _type_name(connection, found[column.name]["type"]) != _type_name(connection, column.type):
             raise Problem(f"{name} has another type than in {table.row.__name__}; {advice}")
-    for name, existing in found.items():
-        optional = declared.columns[name].nullable if name in declared.columns else existing["default"] is None
-        if optional and not existing["nullable"]:
+    for name, reflected in found.items():
+        optional = declared.columns[name].nullable if name in declared.columns else reflected["default"] is None
+        if optional and not reflected["nullable"]:
             yield f"let {table.name}.{name} be NULL", partial(operations.alter_column, table.name, name, nullable=True)
 
 

@@ -104,3 +104,10 @@ def test_a_new_table_takes_a_default_of_every_type(site):
     site.sql("INSERT INTO counts (user_id, recalls) VALUES ('bo', 1)")
     ann, bo = site.rows("counts")
     assert ann | {"user_id": "bo"} == bo
+
+
+@pytest.mark.filterwarnings("error::sqlalchemy.exc.SAWarning")
+def test_a_view_may_have_a_type_that_sqlalchemy_does_not_know(site):
+    for _ in range(2):
+        deploy(site, "'100%' AS share", "point(1, 2) AS share")
+    assert site.value("SELECT pg_typeof((NULL::best).share)::text") == "point"
