@@ -149,9 +149,9 @@ def test_a_page_of_reviews_is_in_the_address_and_outlasts_a_slow_poll_and_a_shri
     held[0].continue_()
     press(page, "Next page of reviews")
     expect(reviews.locator("tbody tr").last).to_contain_text(MARKUP)
-    page.mouse.wheel(0, (height := 300) - page.evaluate("scrollY"))
-    page.wait_for_url(re.compile(rf"\by={height}\b"))
-    address = page.url
+    height = 300
+    noted = "y => (scrollTo(0, y), location.hash.includes(`y=${y}`) && location.href)"
+    address = until(lambda: page.evaluate(noted, height))
     with signed_in(browser, api.base_url) as other:
         for tab, move in (
             (page, page.reload),

@@ -87,14 +87,15 @@ def test_an_unwrapped_payload_keeps_its_envelope_s_headers_and_never_the_token(s
 
 
 def test_any_other_token_stores_nothing(site, api):
+    """Each 403 replaces the note of the one before, so neighbours must expect different words."""
     for bearer, status, words in [
         (TOKEN, 401, "malformed"),
         (token(exp=1), 401, "has expired"),
         (token("second", key_id="first"), 401, "not signed by Google"),
         (token("second"), 401, "one of Google's keys"),
         (token(iss="someone"), 401, "not issued by Google"),
-        (token(aud="other"), 403, "PUBSUB_PUSH_AUDIENCE"),
         (token(email="other@example.com"), 403, "PUBSUB_PUSH_SERVICE_ACCOUNT"),
+        (token(aud="other"), 403, "PUBSUB_PUSH_AUDIENCE"),
         (token(email_verified=False), 403, "PUBSUB_PUSH_SERVICE_ACCOUNT"),
     ]:
         assert words in refusal(post(api, sent := recalled(), bearer), status)
