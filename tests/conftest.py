@@ -4,6 +4,7 @@ import gc
 import os
 import socket
 import uuid
+from unittest import mock
 
 import psycopg2
 import pytest
@@ -19,6 +20,9 @@ from workers.settings import Settings
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
+# Hypothesis also draws on the literals of the project's modules that are loaded, and those depend on which tests the
+# process ran before. It has no setting for this, and a seed alone would not give the same examples.
+mock.patch("hypothesis.internal.conjecture.providers.is_local_module_file", lambda _path: False).start()
 
 for name in [
     name for name in os.environ if name.lower() in Settings.model_fields or name.startswith(("BQ_", "CELERY_"))

@@ -56,6 +56,8 @@ def try_out(api, operation, mode):
             with api.stream("GET", operation.path, params=case.query) as response:
                 assert response.status_code < 500
             return
+        declared = {one.name.lower() for one in operation.headers}  # One that is made up could break HTTP itself.
+        case.headers = {name: value for name, value in (case.headers or {}).items() if name.lower() in declared}
         response = case.call(base_url=str(api.base_url), headers={"Authorization": f"Bearer {TOKEN}"})
         case.validate_response(response, checks=CHECKS)
         statuses.add(response.status_code)
