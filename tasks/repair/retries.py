@@ -60,8 +60,10 @@ def retry_due(service: Service, projector: Projector) -> None:
         if monotonic() > slice_ends:
             return service.wake([retry_parked(projector.name)])
         with service.exclusively(_name(projector, key), idle=idle_limit(projector)) as alone:
-            if alone and due(alone.database, projector, key):
-                _attempt(alone, projector, key)
+            if not (alone and due(alone.database, projector, key)):
+                continue
+            tried = _attempt(alone, projector, key)
+        _wake_if_due_again(service, projector, key, tried)
     return None
 
 
@@ -69,7 +71,15 @@ def attempt(service: Service, projector: Projector, key: str) -> Attempt:
     """One attempt now, whether or not one is due."""
     with service.exclusively(_name(projector, key), wait=True, idle=idle_limit(projector)) as alone:
         assert alone
-        return _attempt(alone, projector, key)
+        tried = _attempt(alone, projector, key)
+    _wake_if_due_again(service, projector, key, tried)
+    return tried
+
+
+def _wake_if_due_again(service: Service, projector: Projector, key: str, tried: Attempt) -> None:
+    """The next retry's wake-up was dropped if it came while this attempt still held the key's lock."""
+    if tried.outcome == "failed" and due(service.database, projector, key):
+        service.wake([retry_parked(projector.name)])
 
 
 def _name(projector: Projector, key: str) -> str:
