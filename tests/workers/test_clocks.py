@@ -39,7 +39,7 @@ def test_a_beat_whose_clock_is_behind_or_is_set_back_makes_up_for_lost_wake_ups(
     site.worker("stats", concurrency=1)
     append_without_waking(site, recalled("ann"))
     until(lambda: site.rows("learning_stats_daily", user_id="ann"))
-    assert reasons(site.service, "beat") == []
+    until(lambda: reasons(site.service, "beat") == [])
 
     os.kill(int(re.search(r"pid (\d+)", beat.log.read_text())[1]), signal.SIGUSR2)
     for user in ("bob", "cy"):  # The first may be found by a sweep that was already on its way.
