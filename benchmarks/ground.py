@@ -16,7 +16,7 @@ from tasks.runtime.service import Service
 from workers.bootstrap import connect
 from workers.local.stack.servers import Postgres, Redis
 from workers.local.stack.stack import PROJECTIONS, WEB, Stack
-from workers.settings import Settings
+from workers.settings import Settings, is_setting
 
 ROOT = Path(__file__).parent.parent
 
@@ -71,7 +71,7 @@ class Ground:
 
 @contextmanager
 def ground() -> Iterator[Ground]:
-    for name in [name for name in os.environ if name.lower() in Settings.model_fields or name.startswith("BQ_SYNC")]:
+    for name in [name for name in os.environ if is_setting(name) or name.startswith("BQ_SYNC")]:
         del os.environ[name]
     os.environ["NO_GCE_CHECK"] = "true"
     with ExitStack() as cleanup:

@@ -29,7 +29,7 @@ from workers.local.stack.child import Child
 from workers.local.stack.environment import child_environment
 from workers.local.stack.servers import Postgres, Redis
 from workers.local.stack.stack import CELERY, PROJECTIONS
-from workers.settings import Settings
+from workers.settings import Settings, is_setting
 
 STUCK_SECONDS = 120
 _WORKER = (*CELERY, "worker", "--concurrency=2", "--without-gossip", "--without-mingle")
@@ -103,7 +103,7 @@ class Rig:
 
 @contextmanager
 def running(folder: Path) -> Iterator[Rig]:
-    for name in [name for name in os.environ if name.lower() in Settings.model_fields or name.startswith("CELERY_")]:
+    for name in [name for name in os.environ if is_setting(name) or name.startswith("CELERY_")]:
         del os.environ[name]  # The caller's setting might name a real server.
     os.environ |= {"NO_GCE_CHECK": "true", "GRPC_VERBOSITY": "ERROR"}
     with ExitStack() as cleanup:

@@ -16,7 +16,7 @@ from tests.site import Site
 from tests.trail import Deployment
 from workers import bootstrap
 from workers.local.stack.servers import Postgres, Redis
-from workers.settings import Settings
+from workers.settings import Settings, is_setting
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -24,9 +24,7 @@ hypothesis_settings.load_profile("seeded")
 # process ran before. It has no setting for this, and a seed alone would not give the same examples.
 mock.patch("hypothesis.internal.conjecture.providers.is_local_module_file", lambda _path: False).start()
 
-for name in [
-    name for name in os.environ if name.lower() in Settings.model_fields or name.startswith(("BQ_", "CELERY_"))
-]:
+for name in [name for name in os.environ if is_setting(name) or name.startswith(("BQ_", "CELERY_"))]:
     del os.environ[name]
 os.environ |= {"NO_GCE_CHECK": "true", "GRPC_ENABLE_FORK_SUPPORT": "false"}
 gc.set_threshold(50_000, 20, 100)  # At the default, scanning the many imported modules takes seconds in each process.

@@ -6,6 +6,7 @@ import click
 import pytest
 
 from tasks.celery_tasks import bigquery, commands
+from tasks.runtime.timing import Timing
 from tests.site import ROOT
 from workers.cli import main
 from workers.settings import Settings
@@ -50,8 +51,18 @@ def test_every_source_file_that_is_named_exists(page):
 
 
 def test_every_setting_is_documented():
-    spellings = {name: (name.upper(), name.removeprefix("bq_sync_")) for name in Settings.model_fields}
+    spellings = {
+        name: (name.upper(), name.removeprefix("bq_sync_")) for name in Settings.model_fields.keys() - {"timing"}
+    }
     assert [name for name, ways in spellings.items() if not any(f"`{way}`" in MANUAL for way in ways)] == []
+
+
+def test_the_timing_is_documented_with_its_defaults():
+    rows = re.findall(
+        r"^\| `([A-Z_]+)` \| ([\d.]+) \|", (ROOT / "docs/settings.md").read_text().split("## Timing")[1], re.M
+    )
+    assert {f"TIMING__{name}": float(default) for name, default in rows} == Timing().by_variable()
+    assert set(re.findall(r"TIMING__[A-Z_]*[A-Z]", MANUAL)) <= Timing().by_variable().keys()
 
 
 def test_every_task_that_gives_a_result_is_documented():

@@ -38,15 +38,18 @@ def _invalidates(settings: Settings) -> bool:
 def connect(settings: Settings) -> Service:
     """Connections are made when they are first needed."""
     tracing.tracer()  # So that a wrong setting stops the process now.
-    database = Database(settings.database, settings.database_max_connections, settings.frozen_after_seconds)
-    redis = redis_urls.client(settings.broker, settings.redis_pool_size)
+    timing = settings.timing
+    database = Database(
+        settings.database, settings.database_max_connections, settings.frozen_after_seconds, timing.database
+    )
+    redis = redis_urls.client(settings.broker, settings.redis_pool_size, timing.redis_timeout)
     return Service(
         settings=settings,
         registry=registry_of(settings),
         database=database,
         wake=Broker(settings, redis).wake,
-        heartbeats=Heartbeats(redis),
-        cache=redis_urls.client(settings.cache, settings.redis_pool_size)
+        heartbeats=Heartbeats(redis, timing),
+        cache=redis_urls.client(settings.cache, settings.redis_pool_size, timing.redis_timeout)
         if _invalidates(settings) and settings.cache != settings.broker
         else redis,
     )

@@ -13,7 +13,7 @@ from tasks.admin import registration
 from tasks.db.errors import Outage, Problem
 from tasks.ingest import intake
 from tasks.pubsub.client import PubSub
-from tasks.pubsub.extension import SILENT_SECONDS, record_heartbeat
+from tasks.pubsub.extension import record_heartbeat
 from tasks.pubsub.relay import Relay
 from tasks.pubsub.subscription import Subscription
 from tasks.runtime import troubles
@@ -26,7 +26,6 @@ from workers.settings import Settings
 log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.2
-_REPORT_SECONDS = 3.0
 
 
 def run_bridge() -> None:
@@ -36,7 +35,8 @@ def run_bridge() -> None:
     with PubSub(service.settings_as(Settings)) as pubsub:
         append = partial(intake.append, service)
         relays = [
-            Relay(Subscription(pubsub, path), append, service.settings.batch_size) for path in pubsub.subscriptions
+            Relay(Subscription(pubsub, path), append, service.settings.batch_size, service.timing)
+            for path in pubsub.subscriptions
         ]
         _wait_for_database(service, stopping)
         if not stopping():
@@ -100,7 +100,7 @@ def _keep_reporting(service: Service, relay: Relay, stopping: Callable[[], bool]
         problem = relay.problem
         if (relay.ever_pulled or problem) and (problem != reported or time.monotonic() >= due):
             _report(service, relay.subscription.path, problem, recovered=bool(reported and not problem))
-            reported, due = problem, time.monotonic() + _REPORT_SECONDS
+            reported, due = problem, time.monotonic() + service.timing.bridge_report
         time.sleep(_TICK_SECONDS)
 
 
@@ -108,7 +108,7 @@ def _report(service: Service, subscription: str, problem: str | None, *, recover
     """Health reads the heartbeat in PostgreSQL. A problem also goes to Redis, since PostgreSQL may be its cause."""
     broker, name = service.heartbeats.broker, f"bridge {subscription}"
     if problem:
-        troubles.record(broker, name, Trouble("bridge", None, problem), SILENT_SECONDS)
+        troubles.record(broker, name, Trouble("bridge", None, problem), service.timing.bridge_silence)
     elif recovered:
         troubles.clear(broker, name)
     try:
@@ -116,4 +116,4 @@ def _report(service: Service, subscription: str, problem: str | None, *, recover
     except Problem as failure:
         if not problem:
             cause = f"cannot record its heartbeat: {failure}"
-            troubles.record(broker, name, Trouble("bridge", None, cause), 2 * _REPORT_SECONDS)
+            troubles.record(broker, name, Trouble("bridge", None, cause), 2 * service.timing.bridge_report)

@@ -37,16 +37,15 @@ from workers import redis_urls
 log = logging.getLogger(__name__)
 
 RESULT_SECONDS = 86_400
-SOCKET_SECONDS = 2  # Longer than the second for which a worker's BRPOP blocks.
 _WAITING = "projections:waiting:"
 _WAITING_SECONDS = 30
 _IN_TRANSIT_SECONDS = 1  # From setting a wake-up's flag to queueing it, or from taking it to starting it.
-_QUIET_SECONDS = 2  # Wake-ups pause this long after a failure, so that a Redis outage does not slow every append.
 
 
 def connection_config(settings: EngineSettings) -> dict[str, Any]:
-    sockets = {"socket_timeout": SOCKET_SECONDS, "socket_connect_timeout": SOCKET_SECONDS, "socket_keepalive": True}
-    url, options = redis_urls.for_celery(settings.broker)
+    timeout = settings.timing.celery_timeout
+    sockets = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "socket_keepalive": True}
+    url, options = redis_urls.for_celery(settings.broker, settings.timing.redis_timeout)
     return {
         **dict.fromkeys(("broker_url", "broker_read_url", "broker_write_url", "result_backend"), url),
         "broker_pool_limit": settings.redis_pool_size,
@@ -92,7 +91,7 @@ class Broker:
                 for one in self._not_waiting(self._not_leased(work)):
                     self._send(one, ignore_result=True, countdown=one.delay or None, headers={MERGE_HEADER: one.merge})
             except Outage as outage:
-                self._quiet_until = monotonic() + _QUIET_SECONDS
+                self._quiet_until = monotonic() + self._settings.timing.wake_up_pause
                 log.warning("%s. The workers will find this work on their next sweep", outage)
 
     def _not_leased(self, work: Sequence[Work]) -> Sequence[Work]:
@@ -136,7 +135,7 @@ class Broker:
 
     def submit(self, work: Work) -> str:
         """Send a command, and return the id under which `result` will have its outcome."""
-        if not Heartbeats(self._redis).served([work.queue]):
+        if not Heartbeats(self._redis, self._settings.timing).served([work.queue]):
             raise Problem(
                 f"no worker serves the queue {work.queue}; "
                 f"run `projections up` or `celery -A workers worker -Q {work.queue}`"

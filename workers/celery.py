@@ -18,7 +18,6 @@ from celery.utils.log import current_process_index  # type: ignore[attr-defined]
 from projections_cli import exit_on_name_clash
 from tasks.admin import registration
 from tasks.db.errors import Outage, Problem
-from tasks.runtime import heartbeats
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, MERGE_HEADER
 from workers import bootstrap, liveness
@@ -121,4 +120,4 @@ def _announce_beat() -> None:
         except Outage:
             sleep(RETRY_SECONDS)
         else:
-            sleep(heartbeats.ANNOUNCE_SECONDS)
+            sleep(bootstrap.service().timing.heartbeat_interval)

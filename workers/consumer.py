@@ -39,7 +39,7 @@ def wait_for_redis(meanwhile: Callable[[], object] = lambda: None) -> None:
 class Consumer(consumer.Consumer):
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
-        self.stand_in = StandIn(self.app, self.hostname)
+        self.stand_in = StandIn(self.app, self.hostname, bootstrap.service().timing)
 
     @property
     def projectors(self) -> list[str]:
@@ -66,9 +66,10 @@ class Heartbeat(bootsteps.StartStopStep):
     _timer: Any = None
 
     def start(self, parent: Any) -> None:
-        self._timer = parent.timer.call_repeatedly(heartbeats.ANNOUNCE_SECONDS, self._announce, (parent,))
+        service = bootstrap.service()
+        self._timer = parent.timer.call_repeatedly(service.timing.heartbeat_interval, self._announce, (parent,))
         self._announce(parent)
-        bootstrap.service().wake(sweeps(parent.projectors))  # Wake-ups were lost with the last connection or worker.
+        service.wake(sweeps(parent.projectors))  # Wake-ups were lost with the last connection or worker.
 
     def stop(self, parent: Any) -> None:
         if self._timer:

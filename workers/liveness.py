@@ -17,9 +17,6 @@ from redis import RedisError
 from tasks.db.errors import Problem
 from tasks.runtime.service import Service
 
-STALLED_SECONDS = 90
-_PING_SECONDS = 1
-
 _heartbeat_at = -math.inf
 
 
@@ -50,7 +47,8 @@ class Probe(ThreadingTCPServer):
 
     def alive(self) -> bool:
         """Celery beat sends a heartbeat only when a periodic task is due, so its interval is added to the limit."""
-        return monotonic() - _heartbeat_at < STALLED_SECONDS + self._service.settings.flush_interval_seconds
+        limit = self._service.timing.loop_stall + self._service.settings.flush_interval_seconds
+        return monotonic() - _heartbeat_at < limit
 
     def close(self) -> None:
         self._closed.set()
@@ -62,7 +60,7 @@ class Probe(ThreadingTCPServer):
 
     def _heartbeat_during_outages(self) -> None:
         """Celery suspends its loop while the broker is down, without a signal, and that must not count as a stall."""
-        while not self._closed.wait(_PING_SECONDS):
+        while not self._closed.wait(self._service.timing.loop_ping):
             try:
                 self._service.heartbeats.broker.ping()
             except RedisError:

@@ -10,7 +10,6 @@ from redis.sentinel import Sentinel
 
 from tasks.db.errors import Problem
 
-_SECONDS = 1.5
 _UNREADABLE = (
     "a Redis URL cannot be read; write redis://:PASSWORD@HOST:PORT/0, rediss:// for TLS, "
     "or sentinel://:PASSWORD@HOST:PORT,HOST:PORT/0?master=NAME"
@@ -35,16 +34,16 @@ def _sentinels(url: str) -> _Sentinels:
         raise Problem(_UNREADABLE) from None
 
 
-def client(url: str, pool_size: int) -> Redis:
+def client(url: str, pool_size: int, timeout: float) -> Redis:
     options: dict[str, Any] = {
-        "socket_timeout": _SECONDS,
-        "socket_connect_timeout": _SECONDS,
+        "socket_timeout": timeout,
+        "socket_connect_timeout": timeout,
         "retry": Retry(NoBackoff(), 0),
     }
     try:
         if url.startswith("sentinel:"):
             return _through_sentinels(_sentinels(url), options)
-        pool = BlockingConnectionPool.from_url(url, max_connections=pool_size, timeout=_SECONDS, **options)
+        pool = BlockingConnectionPool.from_url(url, max_connections=pool_size, timeout=timeout, **options)
         pool.connection_class(**pool.connection_kwargs)  # It does not connect, but refuses options it does not know.
     except (ValueError, TypeError):  # Its text may quote the URL.
         raise Problem(_UNREADABLE) from None
@@ -60,14 +59,14 @@ def _through_sentinels(found: _Sentinels, options: dict[str, Any]) -> Redis:
     return primary
 
 
-def for_celery(url: str) -> tuple[str, dict[str, Any]]:
+def for_celery(url: str, timeout: float) -> tuple[str, dict[str, Any]]:
     """The URL, and the transport's options."""
     if url.startswith("sentinel:"):
         found = _sentinels(url)
         urls = (f"sentinel://{found.login}{address}/{found.database}" for address in found.addresses)
         return ";".join(urls), {
             "master_name": found.master,
-            "sentinel_kwargs": found.own_login | {"socket_timeout": _SECONDS},
+            "sentinel_kwargs": found.own_login | {"socket_timeout": timeout},
         }
     if url.startswith("rediss:") and "ssl_cert_reqs" not in url:
         url += f"{'&' if '?' in url else '?'}ssl_cert_reqs=required"

@@ -11,8 +11,6 @@ from tasks.repair.selection import Selection
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
 from workers import bootstrap
 
-_TIMEOUT_SECONDS = 120
-
 
 def run(work: Sequence[Work]) -> list[Any]:
     """Each command's result, or the `Problem` that it raised."""
@@ -35,11 +33,12 @@ def run_one(task: str, **arguments: Any) -> Any:
 
 def _result(task_id: str) -> Any:
     unfinished = retry_if_result(lambda result: result is None)
-    poll = Retrying(retry=unfinished, wait=wait_fixed(0.02), stop=stop_after_delay(_TIMEOUT_SECONDS))
+    seconds = bootstrap.service().timing.command_result
+    poll = Retrying(retry=unfinished, wait=wait_fixed(0.02), stop=stop_after_delay(seconds))
     try:
         return poll(bootstrap.broker().result, task_id)
     except RetryError:
-        raise Problem(f"task {task_id} has not answered in {_TIMEOUT_SECONDS} s; running this again is safe") from None
+        raise Problem(f"task {task_id} has not answered in {seconds:g} s; running this again is safe") from None
 
 
 def retry_dead_letters(selection: Selection, everything: bool = False) -> list[dict[str, Any]]:

@@ -1,7 +1,9 @@
 """All settings, the engine's and the integrations', read from the environment."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -22,5 +24,17 @@ def load_settings(*, local_stack: bool = True) -> Settings:
     try:
         return Settings(_env_file=env_file if local_stack else None)
     except ValidationError as invalid:  # Its own text quotes the value, which may be a secret.
-        causes = (f"{str(one['loc'][0]).upper()}: {one['msg']}" for one in invalid.errors())
-        raise Problem("; ".join(causes).replace("Value error, ", "")) from None
+        raise Problem("; ".join(map(_cause, invalid.errors()))) from None
+
+
+def is_setting(variable: str) -> bool:
+    return variable.lower().partition("__")[0] in Settings.model_fields
+
+
+def _cause(error: Mapping[str, Any]) -> str:
+    variable = "__".join(part for part in error["loc"] if isinstance(part, str)).upper()
+    causes = {
+        "unexpected_keyword_argument": "there is no such setting; docs/settings.md lists them",
+        "dataclass_type": f"this names a group of settings; set each as {variable}__NAME",
+    }
+    return f"{variable}: {causes.get(error['type'], error['msg'].removeprefix('Value error, '))}"

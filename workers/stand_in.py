@@ -18,14 +18,11 @@ from typing import Any
 from billiard.context import Process
 from celery.concurrency.prefork import process_initializer
 
+from tasks.runtime.timing import Timing
 from tasks.runtime.wakeups import Work
 
 log = logging.getLogger(__name__)
 
-_START_AFTER_SECONDS = 2  # A shorter outage is not worth a process.
-_STOP_AFTER_SECONDS = 3  # A Redis at its memory limit takes a write now and then.
-_RESTART_SECONDS = 1
-_SWEEP_SECONDS = 1
 _IDLE_SECONDS = 0.1
 _DRAIN_SECONDS = 5
 
@@ -37,23 +34,23 @@ def sweeps(projectors: Iterable[str]) -> list[Work]:
 class StandIn:
     """The worker's side, which is told again and again how Redis is."""
 
-    def __init__(self, app: Any, hostname: str) -> None:
-        self._app, self._hostname = app, hostname
+    def __init__(self, app: Any, hostname: str, timing: Timing) -> None:
+        self._app, self._hostname, self._timing = app, hostname, timing
         self._process: Any = None
         self._start_at = math.inf
         self._refused_at = -math.inf
 
     def redis_refused(self, projectors: Collection[str]) -> None:
         self._refused_at = now = monotonic()
-        self._start_at = min(self._start_at, now + _START_AFTER_SECONDS)
+        self._start_at = min(self._start_at, now + self._timing.stand_in_start)
         if projectors and now >= self._start_at and not self._running():
             log.warning("Until Redis is back, one process projects %s without it", ", ".join(projectors))
-            self._start_at = now + _RESTART_SECONDS
+            self._start_at = now + self._timing.stand_in_sweep
             self._process = Process(target=_run, args=(self._app, self._hostname, projectors, os.getpid()), daemon=True)
             self._process.start()
 
     def redis_works(self) -> None:
-        if monotonic() - self._refused_at > _STOP_AFTER_SECONDS:
+        if monotonic() - self._refused_at > self._timing.stand_in_stop:
             self._start_at = math.inf
             if self._running():
                 self._process.terminate()
@@ -93,7 +90,7 @@ def _run(app: Any, hostname: str, projectors: Collection[str], worker_pid: int) 
     app.service = lambda: service
     while not stopping.is_set() and os.getppid() == worker_pid:
         if monotonic() >= sweep_at:
-            sweep_at = monotonic() + _SWEEP_SECONDS
+            sweep_at = monotonic() + service.timing.stand_in_sweep
             queue.add(sweeps(projectors))
         if work := queue.take():
             app.tasks[work.task].apply(kwargs=work.arguments)

@@ -29,6 +29,7 @@ from models.projection.changes import Change
 from models.projection.driver import Driver
 from tasks.db import rows
 from tasks.db.database import Database
+from tasks.db.timing import DatabaseTiming
 
 BATCH = 40_000  # Lines, of which each process keeps its share.
 _USER = re.compile(r'"user_id":"([^"]*)"')
@@ -63,7 +64,11 @@ class Folds:
 
 class Tables(DynamicSink, StatelessSinkPartition):
     def __init__(self, url: str) -> None:
-        self._database, self._thread, self._writing = Database(url, 1, 60), ThreadPoolExecutor(1), None
+        self._database, self._thread, self._writing = (
+            Database(url, 1, 60, DatabaseTiming()),
+            ThreadPoolExecutor(1),
+            None,
+        )
 
     def build(self, *_: object) -> "Tables":
         return self

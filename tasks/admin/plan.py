@@ -146,7 +146,7 @@ def _fold(
         for chunk in every[::step]:
             for keys in chunks.keys_in(_AsMigrated(service.database, shadows), projector, chunk):
                 with (
-                    service.database.transaction(snapshot=True, idle=idle_limit(projector)) as tx,
+                    service.database.transaction(snapshot=True, idle=idle_limit(service, projector)) as tx,
                     watchdog.holding(tx),
                 ):
                     _compare(_AsMigrated(tx, shadows), Refold(service, projector, watchdog), projector, keys, found)

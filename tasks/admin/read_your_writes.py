@@ -15,9 +15,6 @@ from tasks.projection import checkpoints
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 
-_NOTIFY_SECONDS = 2
-_GIVE_UP_SECONDS = 20  # Without a timeout: how long workers or the database get to come back.
-
 _KEY_STATE = """
     SELECT coalesce(parked.position, checkpoints.position), parked.position IS NOT NULL, retry_at IS NOT NULL, paused
     FROM projection_engine.projectors
@@ -135,10 +132,10 @@ def wait_for_projectors(
         now = monotonic()
         if not all(one.unserved or one.stuck for one in left):
             served_at = now
-        late = now - started >= timeout if timeout is not None else now - served_at >= _GIVE_UP_SECONDS
+        late = now - started >= timeout if timeout is not None else now - served_at >= service.timing.command_give_up
         if late or all(one.stuck for one in left):
             raise Problem("\n".join(one.reason for one in left))
-        if now - woken_at >= _NOTIFY_SECONDS:
+        if now - woken_at >= service.timing.wait_report:
             woken_at = now
             _attend(service, left, said, notify)
         sleep(min(0.02 + (now - started) / 20, 0.25))

@@ -18,7 +18,6 @@ from tasks.journal import aliases
 from tasks.runtime.service import Service
 
 MAX_ROWS = 50_000  # Of one key, in one table.
-TIMEOUT_SECONDS = 2
 _encode = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
 
 _Rows = dict[str, bytes]  # Each row as JSON, by its id.
@@ -72,7 +71,7 @@ def _read(service: Service, asked: list[Asked]) -> Iterator[tuple[Watch, _Rows, 
     """Each watch, its rows that were found, and the ids that were looked for if that was not all of them."""
     relation, whole = asked[0][0].relation, [watch for watch, keys in asked if keys is None]
     with service.database.transaction(snapshot=True, by_key=relation.kind == "table") as tx:
-        tx.run(f"SET LOCAL statement_timeout = {TIMEOUT_SECONDS * 1000}")
+        tx.run(f"SET LOCAL statement_timeout = {service.timing.row_read * 1000:.0f}")
         if whole:
             merged = aliases.of_keys(tx, {watch.ordering_key for watch in whole})
             for watch in whole:

@@ -26,8 +26,6 @@ from tasks.projection.from_scratch import discards
 from tasks.runtime.arguments import checked_id, checked_serial, checked_time, key_of
 from tasks.runtime.service import Service
 
-_SEARCH_SECONDS = 2
-
 Found = tuple[Whole, Correction | None]  # An event, and the correction that is in effect for it.
 
 
@@ -98,7 +96,7 @@ def stretch(
 ) -> tuple[list[dict[str, Any]], int | None]:
     """A page of summaries, and the position that the next starts at. A long search ends early, with what it has."""
     positions, found = _positions(service.database, chosen)[:: -1 if newest_first else 1], list[Found]()
-    start, size, ends = 0, limit + 1, monotonic() + _SEARCH_SECONDS
+    start, size, ends = 0, limit + 1, monotonic() + service.timing.event_search
     while start < len(positions) and len(found) <= limit and monotonic() < ends:
         part = sorted(positions[start : start + size])
         own = [one for page in _pages_at(service, service.database, chosen, part) for one in page]

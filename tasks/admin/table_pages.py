@@ -14,7 +14,6 @@ from tasks.db.database import Statements
 from tasks.db.errors import BadRequest, Problem, TooSlow, Unwritable
 from tasks.runtime.service import Service
 
-TIMEOUT_SECONDS = 5
 PAGE_BYTES = 8 * 2**20
 COMPARISONS = {"eq": "IN", "gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "null": "IS"}
 _VIEW_ORDER_COLUMNS = 3
@@ -165,7 +164,7 @@ def _fetch(
     found: list[tuple[Any, ...]] = []
     try:
         with service.database.transaction(snapshot=True, by_key=False) as tx:
-            tx.run(f"SET LOCAL statement_timeout = {TIMEOUT_SECONDS * 1000:.0f}")
+            tx.run(f"SET LOCAL statement_timeout = {service.timing.table_read * 1000:.0f}")
             for bounds in _ranges(terms, place):
                 where = " AND ".join(sql for sql, _ in (*conditions, *bounds)) or "true"
                 values = [one for _, own in (*conditions, *bounds) for one in own]
@@ -178,7 +177,7 @@ def _fetch(
                     break
     except TooSlow:
         raise Problem(
-            f"reading {relation.name} took over {TIMEOUT_SECONDS} s; filter and order by indexed columns"
+            f"reading {relation.name} took over {service.timing.table_read:g} s; filter and order by indexed columns"
         ) from None
     except Unwritable as error:
         raise Problem(f"{relation.name} cannot be read: {error}") from None

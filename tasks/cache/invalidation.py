@@ -22,8 +22,6 @@ from tasks.runtime.waiting import Waiting
 from tasks.runtime.wakeups import Work
 
 QUEUE = "cache"
-INVALIDATE = Work("projections.invalidate_cache", QUEUE, merge="invalidate", delay=0.2)
-SCAN = Work("projections.scan_cache", QUEUE, merge="scan", delay=1)
 _KEYS_PER_CALL = 2000
 _SHARE = 0.25  # The share of the cache's time that a scan may take.
 _RECORDS_AT_A_TIME = 200
@@ -71,12 +69,20 @@ class Cache(Extension):
         waiting = Waiting.read(service.database, _SINCE)
         figures = zip(_METRICS, (waiting.count, waiting.seconds), strict=True)
         samples: list[Sample] = [(name, (), figure) for name, figure in figures]
-        return Report(waiting.findings("cache invalidation", QUEUE), samples=samples)
+        return Report(waiting.findings(service.timing, "cache invalidation", QUEUE), samples=samples)
 
     def _mark_stale(self, service: Service, tx: Transaction, user_ids: Collection[str]) -> None:
         if user_ids and self._enabled:
             tx.run(_MARK_STALE, [arrays.array(user_ids)])
-            service.wake_after(tx, INVALIDATE)
+            service.wake_after(tx, _invalidate_soon(service))
+
+
+def _invalidate_soon(service: Service) -> Work:
+    return Work("projections.invalidate_cache", QUEUE, merge="invalidate", delay=service.timing.cache_delay)
+
+
+def _scan_soon(service: Service) -> Work:
+    return Work("projections.scan_cache", QUEUE, merge="scan", delay=service.timing.cache_scan_delay)
 
 
 @contextmanager
@@ -99,7 +105,9 @@ def invalidate(service: Service) -> None:
         for start in range(0, len(user_ids), _KEYS_PER_CALL):
             service.cache.unlink(*(prefix + user_id for user_id in user_ids[start : start + _KEYS_PER_CALL]))
         if records:
-            service.wake_after(tx, SCAN, *([INVALIDATE] if records == _RECORDS_AT_A_TIME else []))
+            service.wake_after(
+                tx, _scan_soon(service), *([_invalidate_soon(service)] if records == _RECORDS_AT_A_TIME else [])
+            )
 
 
 def scan(service: Service) -> None:
@@ -112,7 +120,7 @@ def scan(service: Service) -> None:
             _pass(alone, {user_id.encode() for user_id in user_ids})
             alone.database.run(_CLEAR, [ids])
     if service.database.value(_WAITING):
-        service.wake([SCAN])
+        service.wake([_scan_soon(service)])
 
 
 def _pass(service: Service, users: Collection[bytes]) -> None:
@@ -125,8 +133,8 @@ def _pass(service: Service, users: Collection[bytes]) -> None:
         if not cursor:
             return
         sleep(max(0, started + min(took / _SHARE, 0.1) - monotonic()))
-        if monotonic() - attended > INVALIDATE.delay:  # This may be the queue's only worker. It also keeps the lock.
-            invalidate(service)
+        if monotonic() - attended > service.timing.cache_delay:
+            invalidate(service)  # This may be the queue's only worker. It also keeps the lock.
             attended = monotonic()
 
 

@@ -14,6 +14,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from threading import Lock, Thread
 from time import monotonic, sleep
 from typing import Any
@@ -23,14 +24,7 @@ import psycopg2
 import psycopg2.extensions
 
 from tasks.db.prepared import Plans
-
-TICK_SECONDS = 0.5
-QUIET_SECONDS = 2  # Silence after which the server is asked.
-CONFIRM_SECONDS = 1  # It is asked twice, since the result may have been on its way the first time.
-PROBE_SECONDS = 5
-UNREACHABLE_SECONDS = 15  # Silence that is allowed while new connections hang too.
-UNCOUNTED_SECONDS = 15  # In place of QUIET_SECONDS where the system counts no bytes, so a transfer looks like silence.
-UNKNOWN_SECONDS = 120  # Silence that is allowed while the server cannot be asked, as when PgBouncer's pool is full.
+from tasks.db.timing import DatabaseTiming
 
 _TCP_INFO_BYTES = slice(120, 136)  # tcpi_bytes_acked and tcpi_bytes_received in Linux's struct tcp_info.
 _WORKING = """
@@ -74,13 +68,13 @@ class _Cursor(psycopg2.extensions.cursor):
 class MonitoredConnection(psycopg2.extensions.connection):
     """It is in autocommit, so that BEGIN and COMMIT are statements like any other."""
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, timing: DatabaseTiming, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.autocommit, self.cursor_factory = True, _Cursor
         self.tag = _new_tag()
-        self.plans = Plans()
+        self.plans = Plans(timing.plan_lifetime)
         self.opened_at = monotonic()
-        self.unknown_seconds: float = UNKNOWN_SECONDS
+        self.unknown_seconds = timing.monitor_unknown
         self.waiting_since: float | None = None
         self.why_dropped: str | None = None
 
@@ -89,6 +83,7 @@ class MonitoredConnection(psycopg2.extensions.connection):
 class _Wait:
     """One statement's wait, as the monitor sees it."""
 
+    timing: DatabaseTiming
     connection: MonitoredConnection
     since: float
     alive_at: float  # The last sign of progress.
@@ -109,14 +104,14 @@ class _Wait:
         if self.byte_counts and counts != self.byte_counts:
             self.progressed()
         self.byte_counts = counts
-        return self.silence >= (QUIET_SECONDS if any(counts) else UNCOUNTED_SECONDS)
+        return self.silence >= (self.timing.monitor_quiet if any(counts) else self.timing.monitor_uncounted)
 
     def is_lost(self, working: bool) -> bool:
         if working:
             self.progressed()
             return False
         self.missed_at = self.missed_at or monotonic()
-        return monotonic() - self.missed_at >= CONFIRM_SECONDS and self.goes_on()
+        return monotonic() - self.missed_at >= self.timing.monitor_confirm and self.goes_on()
 
     def goes_on(self) -> bool:
         return self.connection.waiting_since == self.since
@@ -135,15 +130,15 @@ class _Wait:
 class ConnectionMonitor:
     """Its thread runs while it has open connections. A forked child has no thread, and leaves its parent's alone."""
 
-    def __init__(self, connect: Callable[..., Any]) -> None:
-        self._connect = connect
+    def __init__(self, connect: Callable[..., Any], timing: DatabaseTiming) -> None:
+        self._connect, self._timing = connect, timing
         self._connections: WeakSet[MonitoredConnection] = WeakSet()
         self._lock = Lock()
         self._running = False
         self._lost_at = float("-inf")
 
     def connect(self) -> MonitoredConnection:
-        connection: MonitoredConnection = self._connect(connection_factory=MonitoredConnection)
+        connection: MonitoredConnection = self._connect(connection_factory=partial(MonitoredConnection, self._timing))
         with self._lock:
             self._connections.add(connection)
             if not self._running:
@@ -161,23 +156,27 @@ class ConnectionMonitor:
             waits = {key: waits.get(key, wait) for key, wait in current.items()}
             if suspects := [wait for wait in waits.values() if wait.is_suspect()]:
                 self._examine(suspects)
-            sleep(TICK_SECONDS)
+            sleep(self._timing.monitor_tick)
 
     def _current_waits(self) -> dict[tuple[str, float], _Wait] | None:
         """None once every connection is closed."""
         with self._lock:
             connections = [one for one in self._connections if not one.closed]
             self._running = bool(connections)
-        waits = {(one.tag, since): _Wait(one, since, since) for one in connections if (since := one.waiting_since)}
+        waits = {
+            (one.tag, since): _Wait(self._timing, one, since, since)
+            for one in connections
+            if (since := one.waiting_since)
+        }
         return waits if connections else None
 
     def _examine(self, suspects: Sequence[_Wait]) -> None:
         try:
-            with _probe(self._connect) as ask:
+            with _probe(self._connect, self._timing.monitor_probe) as ask:
                 self._drop_the_lost(suspects, ask)
         except _Unreachable:
             for wait in suspects:
-                if wait.is_suspect() and wait.silence >= UNREACHABLE_SECONDS:
+                if wait.is_suspect() and wait.silence >= self._timing.monitor_unreachable:
                     self._drop(wait, "new connections get no answer either")
         except (psycopg2.Error, OSError):
             for wait in suspects:
@@ -206,22 +205,22 @@ class _Unreachable(Exception):
 
 
 @contextmanager
-def _probe(connect: Callable[..., Any]) -> Iterator[Callable[[str, list[str]], list[str]]]:
+def _probe(connect: Callable[..., Any], seconds: float) -> Iterator[Callable[[str, list[str]], list[str]]]:
     """A function that runs a query on a new connection. That is asynchronous, so that its own waits have a deadline."""
 
     def ask(sql: str, tags: list[str]) -> list[str]:
         cursor = connection.cursor()
         cursor.execute(sql, [tags])
-        _finish(connection, TimeoutError)
+        _finish(connection, seconds, TimeoutError)
         return [row[0] for row in cursor]
 
     with closing(connect(async_=True)) as connection:
-        _finish(connection, _Unreachable)
+        _finish(connection, seconds, _Unreachable)
         yield ask
 
 
-def _finish(connection: Any, timed_out: type[Exception]) -> None:
-    deadline = monotonic() + PROBE_SECONDS
+def _finish(connection: Any, seconds: float, timed_out: type[Exception]) -> None:
+    deadline = monotonic() + seconds
     while (state := connection.poll()) != psycopg2.extensions.POLL_OK:
         with selectors.PollSelector() as selector:
             reading = state == psycopg2.extensions.POLL_READ

@@ -23,12 +23,11 @@ from sqlalchemy.pool import QueuePool
 from tasks.db.connection_monitor import ConnectionMonitor, MonitoredConnection
 from tasks.db.errors import Outage, Problem, Unwritable, translated
 from tasks.db.prepared import Frequent
+from tasks.db.timing import DatabaseTiming
 
 Parameters = Mapping[str, Any] | Sequence[Any] | None
 
 APPLICATION_NAME = "progress-projection-service"
-LOCK_SECONDS = 10  # The longest wait for any lock.
-BRIEF_LOCK_SECONDS = 0.5  # For work that beat starts again, and that must not keep its process from other work.
 _SETTINGS = "SET LOCAL jit = off; SET LOCAL timezone = 'UTC'; SET LOCAL extra_float_digits = 1;"
 # The engine reads and writes by key. A table can outgrow its statistics in a second, so the planner gets no choice.
 _BY_KEY = """
@@ -137,21 +136,21 @@ def _lock_timeout(seconds: float) -> str:
 class Database(Statements):
     """A statement run on it directly is a transaction of its own."""
 
-    lock_wait: float = LOCK_SECONDS
-
-    def __init__(self, url: str, max_connections: int, frozen_after: float) -> None:
+    def __init__(self, url: str, max_connections: int, frozen_after: float, timing: DatabaseTiming) -> None:
         self._url = url
-        self._monitor = ConnectionMonitor(partial(_open, url))
+        self._monitor = ConnectionMonitor(partial(_open, url), timing)
         self._pool = QueuePool(
             self._connect, pool_size=max_connections, max_overflow=0, timeout=30, reset_on_return=None, use_lifo=True
         )
         self._spare: Database | None = None
+        self._timing = timing
+        self.lock_wait = timing.lock_wait
         self.frozen_after = frozen_after
 
-    def impatient(self, lock_wait: float = BRIEF_LOCK_SECONDS) -> "Database":
+    def impatient(self, lock_wait: float = 0) -> "Database":
         """The same connections, with brief lock waits."""
         twin = copy(self)
-        twin.lock_wait = lock_wait
+        twin.lock_wait = lock_wait or self._timing.brief_lock_wait
         return twin
 
     def connect(self) -> Any:
@@ -172,7 +171,7 @@ class Database(Statements):
     @property
     def spare(self) -> "Database":
         """One more connection, for asking why all those of the pool are stuck."""
-        self._spare = self._spare or Database(self._url, 1, self.frozen_after)
+        self._spare = self._spare or Database(self._url, 1, self.frozen_after, self._timing)
         return self._spare
 
     @contextmanager

@@ -1,7 +1,7 @@
 """Prepared statements for steady traffic, where planning a small statement takes longer than running it.
 
-A plan that was made for a small table can be very slow on a large one. So a connection keeps its plans for only a
-second, and a statement that carries many rows is always planned afresh. Behind a pooler, which changes the session
+A plan that was made for a small table can be very slow on a large one. So a connection keeps its plans only
+briefly, and a statement that carries many rows is always planned afresh. Behind a pooler, which changes the session
 between transactions, nothing is prepared.
 """
 
@@ -11,8 +11,7 @@ from functools import lru_cache
 from time import monotonic
 from typing import Any
 
-KEPT_SECONDS = 1.0
-PREPARED_AFTER = 4  # Runs within that time.
+PREPARED_AFTER = 4  # Runs within a plan's lifetime.
 _MOST_CHARACTERS = 20_000  # In a statement's parameters.
 _PLACEHOLDER = re.compile(r"%%|%s|%\((\w+)\)s")
 
@@ -24,7 +23,8 @@ class Frequent(str):
 class Plans:
     """Those of one connection."""
 
-    def __init__(self) -> None:
+    def __init__(self, lifetime: float) -> None:
+        self._lifetime = lifetime
         self._is_direct: bool | None = None
         self._expire_at = 0.0
         self._runs = Counter[str]()
@@ -49,7 +49,7 @@ class Plans:
         if monotonic() >= self._expire_at:
             if self._names:
                 cursor.execute("DEALLOCATE ALL; DISCARD PLANS")  # The second is for the plans of triggers.
-            self._expire_at, self._runs, self._names = monotonic() + KEPT_SECONDS, Counter(), {}
+            self._expire_at, self._runs, self._names = monotonic() + self._lifetime, Counter(), {}
         self._runs[sql] += 1
         return self._is_direct and self._runs[sql] > PREPARED_AFTER
 

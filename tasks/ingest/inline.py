@@ -25,7 +25,6 @@ from tasks.projection.checkpoints import Lane
 from tasks.runtime.service import Service
 
 _OF_A_MERGE = (MERGED, MOVED)
-_LOCK_SECONDS = 1  # All other appends wait meanwhile.
 _LOOK_BACK = 100_000  # Positions. A lane that is further behind counts as catching up, even if none of them is its own.
 
 
@@ -41,7 +40,10 @@ class _NotReady(Problem):
 
 def idle_limit(service: Service) -> float:
     """How long an append's transaction may have to wait for a fold."""
-    return max((fold_watchdog.idle_limit(one) for one in service.registry.projectors.values() if one.inline), default=0)
+    return max(
+        (fold_watchdog.idle_limit(service, one) for one in service.registry.projectors.values() if one.inline),
+        default=0,
+    )
 
 
 def apply(
@@ -108,7 +110,7 @@ class _Folding:
         """Returns the lanes of those that were ready. One that is not undoes the work, which is redone without it."""
         if not projectors:
             return []
-        self._tx.run(f"SAVEPOINT inline; SET LOCAL lock_timeout = '{_LOCK_SECONDS}s'")
+        self._tx.run(f"SAVEPOINT inline; SET LOCAL lock_timeout = '{self._service.timing.inline_lock_wait}s'")
         try:
             held = self._sift([self._hold(projector) for projector in projectors])
         except _NotReady as not_ready:

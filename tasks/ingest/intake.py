@@ -57,7 +57,7 @@ def commit(service: Service, batch: ParsedBatch, on_commit: Callable[[], object]
     try:
         with (
             tracing.spans("append", _traced(valid)),
-            _turn(),
+            _turn(append_lock.longest_wait(service)),
             service.database.transaction(idle=inline.idle_limit(service)) as tx,
         ):
             receipt = _append(service, tx, batch)
@@ -80,9 +80,9 @@ def _traced(events: list[Parsed]) -> list[tracing.Parent]:
 
 
 @contextmanager
-def _turn() -> Iterator[None]:
-    if not _ONE_AT_A_TIME.acquire(timeout=append_lock.WAIT_SECONDS):
-        raise Busy(f"this process's earlier appends have not ended within {append_lock.WAIT_SECONDS} s")
+def _turn(seconds: float) -> Iterator[None]:
+    if not _ONE_AT_A_TIME.acquire(timeout=seconds):
+        raise Busy(f"this process's earlier appends have not ended within {seconds:g} s")
     try:
         yield
     finally:

@@ -10,14 +10,14 @@ from time import monotonic
 
 from psycopg2.extras import Json
 
-from tasks.db.database import LOCK_SECONDS, Statements, Transaction
+from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Busy, TooSlow
 from tasks.db.prepared import Frequent
 from tasks.runtime.service import Service
 
-WAIT_SECONDS = 3 * LOCK_SECONDS
+_ATTEMPT_SECONDS = 2
 _LOCK = """
-    SAVEPOINT waiting; SET LOCAL lock_timeout = '2s'; SELECT FROM projection_engine.head FOR UPDATE;
+    SAVEPOINT waiting; SET LOCAL lock_timeout = %s; SELECT FROM projection_engine.head FOR UPDATE;
     RELEASE waiting; SET LOCAL lock_timeout = %s;
     SELECT position, has_tombstones, has_aliases, awaits_targets, tallies FROM projection_engine.head
 """
@@ -41,12 +41,17 @@ class Head:
         tx.run(_MOVE, [self.position, self.has_tombstones, self.has_aliases, self.awaits_targets, Json(self.counters)])
 
 
+def longest_wait(service: Service) -> float:
+    return 3 * service.database.lock_wait
+
+
 def lock(service: Service, tx: Transaction) -> Head:
     """Waits three times as long as for another lock, and meanwhile ends the session of a holder that is frozen."""
-    deadline = monotonic() + 3 * (usual := service.database.lock_wait)
+    deadline, usual = monotonic() + longest_wait(service), service.database.lock_wait
+    waits = [f"{min(usual, _ATTEMPT_SECONDS)}s", f"{usual}s"]
     while monotonic() < deadline:
         try:
-            position, has_tombstones, has_aliases, awaits_targets, counters = tx.row(_LOCK, [f"{usual}s"])
+            position, has_tombstones, has_aliases, awaits_targets, counters = tx.row(_LOCK, waits)
         except (Busy, TooSlow):  # The wait counts toward a statement_timeout too.
             tx.run("ROLLBACK TO waiting; RELEASE waiting")
             service.database.cut_off_frozen(tx)

@@ -10,9 +10,7 @@ from tasks.monitoring.health_inputs import Fleet, Reading, Stored
 from tasks.runtime.extension import Finding, Report, Verdict
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
-
-DEGRADED_LAG_SECONDS = 10
-UNHEALTHY_LAG_SECONDS = 60
+from tasks.runtime.timing import Timing
 
 _WORST_FIRST: tuple[Verdict, ...] = ("unhealthy", "degraded", "healthy")
 
@@ -42,7 +40,7 @@ class Health:
 
 def judge(service: Service, reading: Reading) -> Health:
     stored = reading.stored if isinstance(reading.stored, Stored) else None
-    findings = [*_of_connections(reading), *_of_locks(reading), *(_of_stored(stored) if stored else ())]
+    findings = [*_of_connections(reading), *_of_locks(reading), *(_of_stored(service.timing, stored) if stored else ())]
     fields = [one.fields for one in (stored.reports if stored else ())]
     findings.sort(key=lambda finding: _WORST_FIRST.index(finding[0]))
     return Health(
@@ -66,7 +64,7 @@ def _worst(findings: list[Finding]) -> Verdict:
 def _detail(service: Service, one: ProjectorStatus, stored: Stored) -> ProjectorHealth:
     applied = stored.counters[one.name]["batch_sum"]
     keeps_rows = bool(service.registry.projectors[one.name].tables)
-    findings = [*_of_projector(one), *(_of_queues([one.name]) if one.served is False else ())]
+    findings = [*_of_projector(service.timing, one), *(_of_queues([one.name]) if one.served is False else ())]
     return ProjectorHealth(**vars(one), status=_worst(findings), events_applied=applied, keeps_rows=keeps_rows)
 
 
@@ -98,9 +96,9 @@ def _of_queues(unserved: list[str]) -> Iterator[Finding]:
         yield "degraded", f"no worker serves the queue {queue}; run `celery -A workers worker -Q {queue}`"
 
 
-def _of_stored(stored: Stored) -> Iterator[Finding]:
+def _of_stored(timing: Timing, stored: Stored) -> Iterator[Finding]:
     for one in stored.status.projectors:
-        yield from _of_projector(one)
+        yield from _of_projector(timing, one)
     for report in stored.reports:
         yield from report.findings
     for line in stored.status.rollup_lines():
@@ -115,7 +113,7 @@ def _of_stored(stored: Stored) -> Iterator[Finding]:
         yield "healthy", f"{counted(stored.old_gaps, 'old gap')} in the sources' versions; see `projections gaps`"
 
 
-def _of_projector(one: ProjectorStatus) -> Iterator[Finding]:
+def _of_projector(timing: Timing, one: ProjectorStatus) -> Iterator[Finding]:
     name, waiting = one.name, f"{'' if one.pending_exact else 'about '}{counted(one.pending_events, 'event')} waiting"
     if one.shut_out:  # Before the cap's advice, which fails until this is fixed.
         stopped = one.state in ("shut_out", "paused_at_cap")
@@ -125,8 +123,8 @@ def _of_projector(one: ProjectorStatus) -> Iterator[Finding]:
         yield "unhealthy", f"{name} is paused at its cap on parked keys; {advice}"
     if one.state in EXPECTED_BACKLOG:
         yield "healthy", f"{name} is {one.state.replace('_', ' ')}, with {waiting}"
-    elif one.lag_seconds >= DEGRADED_LAG_SECONDS:
-        verdict: Verdict = "unhealthy" if one.lag_seconds >= UNHEALTHY_LAG_SECONDS else "degraded"
+    elif one.lag_seconds >= timing.lag_degraded:
+        verdict: Verdict = "unhealthy" if one.lag_seconds >= timing.lag_unhealthy else "degraded"
         yield verdict, f"{name} lags by {int(one.lag_seconds):,} s, with {waiting}"
     for trouble in one.troubles:
         yield "degraded", f"{name} {trouble}"

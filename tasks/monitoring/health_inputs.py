@@ -23,7 +23,6 @@ T = TypeVar("T")
 
 # The engine's own checks that, like an extension's, add findings and samples.
 _REPORTS: tuple[Callable[[Service], Report], ...] = (upkeep.erasures, upkeep.notice_counts, upkeep.table_sizes)
-STALE_SECONDS = 5  # A busy server can be late with one reading, and the last one is then used instead.
 
 
 class ReadOnly(Outage):
@@ -81,9 +80,9 @@ class SharedCheck(Generic[T]):
                 Thread(target=self._run, args=[self._answer], daemon=True).start()
             return self._answer
 
-    def recent(self) -> Future[T] | None:
-        """The last answer, unless it is stale."""
-        return self._last[0] if self._last and monotonic() - self._last[1] < STALE_SECONDS else None
+    def recent(self, seconds: float) -> Future[T] | None:
+        """The last answer, if it came within that many seconds."""
+        return self._last[0] if self._last and monotonic() - self._last[1] < seconds else None
 
     def _run(self, answer: Future[T]) -> None:
         try:
@@ -105,7 +104,7 @@ class Reader:
 
     def read(self, seconds: float) -> Reading:
         """Returns within about `seconds`, whatever hangs."""
-        ends = monotonic() + seconds
+        ends, stale_after = monotonic() + seconds, self._service.timing.health_stale
         database, fleet, cache = self._database.start(), self._fleet.start(), self._cache.start()
         held = self._locks.start()
         redis_answers = bool(wait([fleet], seconds / 3).done) and not fleet.exception()
@@ -114,14 +113,15 @@ class Reader:
         asked: list[Future[Any]] = [database, fleet, cache, stored, held]
         wait(asked, ends - monotonic())
         if not stored.done() and database.done() and not database.exception():
-            stored = check.recent() or stored
+            stored = check.recent(stale_after) or stored
         reading = Reading(
             _outcome(database, f"PostgreSQL did not answer within {seconds:g} s"),
             _outcome(stored, "PostgreSQL answers, but is too slow or too locked to give the projectors' state"),
             _outcome(fleet, f"Redis did not answer within {seconds:g} s"),
             _outcome(cache, f"the cache's Redis did not answer within {seconds:g} s"),
             _outcome(
-                held if held.done() else self._locks.recent() or held, "PostgreSQL was too slow to list its locks"
+                held if held.done() else self._locks.recent(stale_after) or held,
+                "PostgreSQL was too slow to list its locks",
             ),
         )
         usable = isinstance(reading.stored, Stored) and not isinstance(reading.database, ReadOnly)

@@ -16,7 +16,6 @@ from tasks.journal.entries import HEAD
 from tasks.runtime.extension import Finding, Report
 from tasks.runtime.service import Service
 
-HELD_SECONDS = 3
 WATCH_SECONDS = 1  # A transaction whose age is hidden counts once it has been watched for this long.
 # The service's own sessions hold these rows as part of their work. A lane's may wait for a slow fold.
 OWN_SECONDS = {"head": 10, "checkpoints": 60}
@@ -32,7 +31,7 @@ _Checkpoint = tuple[str, int, str, bool]  # The projector, the lane, the xid tha
 
 def report(service: Service) -> Report:
     """It answers even if every table is locked and every connection of the pool is waiting."""
-    database = service.database.spare
+    database, least_age = service.database.spare, service.timing.lock_held
     owners = {
         name: projector.name
         for projector in service.registry.projectors.values()
@@ -43,9 +42,10 @@ def report(service: Service) -> Report:
         )
     }
     found = held_locks.on_tables(database, owners)
-    if not (lasting := _lasting(database, [lock for lock in found if _may_block(lock, found)], list(owners))):
+    blocking = [lock for lock in found if _may_block(lock, found)]
+    if not (lasting := _lasting(database, blocking, list(owners), least_age)):
         return Report()
-    checkpoints = _checkpoints(database)
+    checkpoints = _checkpoints(database, least_age)
     findings: dict[str, list[Finding]] = {}
     for lock in _strongest(lasting):
         findings.setdefault(lock.holder.transaction, []).append(_finding(lock, found, checkpoints, owners))
@@ -69,13 +69,13 @@ def _is_waited_for(lock: Lock, found: list[Lock]) -> bool:
     return any(one.holder.is_ours and lock.holder.pid in one.waits_for and one.table == lock.table for one in found)
 
 
-def _lasting(database: Database, locks: list[Lock], names: list[str]) -> list[Lock]:
+def _lasting(database: Database, locks: list[Lock], names: list[str], least_age: float) -> list[Lock]:
     hidden, ends = [lock for lock in locks if lock.seconds is None], monotonic() + WATCH_SECONDS
     while hidden and monotonic() < ends:
         sleep(WATCH_SECONDS / 10)
         still = {(lock.holder.transaction, lock.table, lock.mode) for lock in held_locks.on_tables(database, names)}
         hidden = [lock for lock in hidden if (lock.holder.transaction, lock.table, lock.mode) in still]
-    return [lock for lock in locks if lock.seconds is not None and lock.seconds >= HELD_SECONDS] + hidden
+    return [lock for lock in locks if lock.seconds is not None and lock.seconds >= least_age] + hidden
 
 
 def _strongest(locks: list[Lock]) -> list[Lock]:
@@ -84,9 +84,9 @@ def _strongest(locks: list[Lock]) -> list[Lock]:
     return list({(lock.holder.transaction, lock.qualified): lock for lock in weakest_first}.values())[::-1]
 
 
-def _checkpoints(database: Database) -> list[_Checkpoint]:
+def _checkpoints(database: Database, stalled_after: float) -> list[_Checkpoint]:
     with suppress(Busy), database.transaction(by_key=False, lock_wait=0.05) as tx:
-        return tx.rows(_CHECKPOINTS, [HELD_SECONDS])
+        return tx.rows(_CHECKPOINTS, [stalled_after])
     return []
 
 

@@ -21,7 +21,7 @@ _TABLE_BYTES = """
 
 def erasures(service: Service) -> Report:
     waiting = Waiting.read(service.database, tombstones.UNFINISHED_SINCE)
-    findings = waiting.findings("the erasure of users", MAINTENANCE_QUEUE)
+    findings = waiting.findings(service.timing, "the erasure of users", MAINTENANCE_QUEUE)
     return Report(findings, samples=[("unfinished_erasures", (), waiting.count)])
 
 

@@ -16,7 +16,6 @@ from tasks.runtime.service import Service
 Clue = TypeVar("Clue")
 
 _KEPT_SECONDS = 86_400
-_QUIET_SECONDS = 5  # After a failure, so that a Redis that hangs does not slow every batch.
 
 
 class Crash(Struct, frozen=True):
@@ -33,7 +32,7 @@ class Marker(Generic[Clue]):
 
     def __init__(self, service: Service, name: str, kind: type[Clue]) -> None:
         self._redis, self._key, self._kind = service.heartbeats.broker, f"projections:folding:{name}", kind
-        self._exists = False
+        self._pause, self._exists = service.timing.crash_marker_pause, False
 
     def read(self) -> Clue | None:
         stored = self._ask(lambda: self._redis.get(self._key))
@@ -55,5 +54,5 @@ class Marker(Generic[Clue]):
         try:
             return command() if insist or monotonic() >= Marker._quiet_until else None
         except RedisError:
-            Marker._quiet_until = monotonic() + _QUIET_SECONDS
+            Marker._quiet_until = monotonic() + self._pause
             return None

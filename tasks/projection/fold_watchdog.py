@@ -18,21 +18,18 @@ from models.projection.projector import Projector
 from tasks.db.database import Statements
 from tasks.projection.crash_markers import Crash, Marker
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import SLICE_SECONDS
-
-_GRACE_SECONDS = 3  # After the time limit, for a fold that Python cannot interrupt.
 
 
-def idle_limit(projector: Projector) -> float:
+def idle_limit(service: Service, projector: Projector) -> float:
     """How long a transaction may have to wait for one of the projector's folds."""
-    return projector.time_limit + SLICE_SECONDS + _GRACE_SECONDS + 1
+    return projector.time_limit + service.timing.task_slice + service.timing.fold_grace + 1
 
 
 class Watchdog:
     """With a name, it keeps a crash marker, whose lock the caller holds in `held`. Otherwise it only limits time."""
 
     def __init__(self, service: Service, projector: Projector, held: Statements | None = None, name: str = "") -> None:
-        self._limit = projector.time_limit
+        self._limit, self._timing = projector.time_limit, service.timing
         # A system call in any other thread cannot be interrupted, and would hold up the appends behind it.
         self._in_main_thread = threading.current_thread() is threading.main_thread()
         self._may_end_process = service.expendable or not self._in_main_thread
@@ -112,9 +109,9 @@ class Watchdog:
         if self._slice_started:
             self.overdue = True
             self.keep_alive()
-        self._slice_started, self._slice_ends = True, monotonic() + SLICE_SECONDS
+        self._slice_started, self._slice_ends = True, monotonic() + self._timing.task_slice
         if self._may_end_process:
-            seconds = SLICE_SECONDS + self._limit + _GRACE_SECONDS
+            seconds = self._timing.task_slice + self._limit + self._timing.fold_grace
             faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or sys.stderr)
 
     def _mark(self, position: int | None) -> None:

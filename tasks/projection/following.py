@@ -20,26 +20,19 @@ from tasks.projection.checkpoints import Lane
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import follower_lease
 
-ROUND_SECONDS = 0.1  # Lanes that take longer than this, one after another, are better off in tasks of their own.
-IDLE_SECONDS = 0.05
-YIELD_SECONDS = 0.15  # How long other tasks may wait for a process before the follower gives up its own.
-STAY_SECONDS = 2
-LEASE_SECONDS = 1
-TURN_SECONDS = 5
-
 Step = Callable[[Service, Projector, int], Lane | None]
 
 
 def follow(service: Service, lane: Lane, step_seconds: float, step: Step) -> bool:
     """Call it after a step of that lane. True if this task has followed, and has woken the lanes left behind."""
-    projector, broker = lane.projector, service.heartbeats.broker
-    pays = not projector.inline and _keeps_up(lane, lane.lanes) and step_seconds * lane.lanes < ROUND_SECONDS
+    projector, broker, timing = lane.projector, service.heartbeats.broker, service.timing
+    pays = not projector.inline and _keeps_up(lane, lane.lanes) and step_seconds * lane.lanes < timing.follower_round
     if not (service.follower_queues and pays and _take_turn(service, projector)):
         return False
     try:
         with suppress(Problem, RedisError):  # The lane's own task will meet the problem too, and report it.
-            broker.set(follower_lease(projector.name), 1, ex=LEASE_SECONDS)
-            if _stay(service.impatient(ROUND_SECONDS), projector, lane.lanes, step):
+            broker.set(follower_lease(projector.name), 1, px=round(timing.follower_lease * 1000))
+            if _stay(service.impatient(timing.follower_round), projector, lane.lanes, step):
                 broker.delete(_turn_key(projector))
     finally:
         hand_back(service, projector)
@@ -60,7 +53,8 @@ def _turn_key(projector: Projector) -> str:
 
 def _take_turn(service: Service, projector: Projector) -> bool:
     with suppress(RedisError):
-        return bool(service.heartbeats.broker.set(_turn_key(projector), 1, nx=True, ex=TURN_SECONDS))
+        milliseconds = round(service.timing.follower_turn * 1000)
+        return bool(service.heartbeats.broker.set(_turn_key(projector), 1, nx=True, px=milliseconds))
     return False
 
 
@@ -71,20 +65,21 @@ def _keeps_up(lane: Lane, lanes: int) -> bool:
 
 def _stay(service: Service, projector: Projector, lanes: int, step: Step) -> bool:
     """Step each lane now and after each append. False if it leaves because that took too long."""
-    broker = service.heartbeats.broker
+    broker, timing = service.heartbeats.broker, service.timing
+    lease, lease_ms = follower_lease(projector.name), round(timing.follower_lease * 1000)
     with closing(Tail(broker)) as tail:
-        tail.wait(IDLE_SECONDS)  # This subscribes.
+        tail.wait(timing.follower_idle)  # This subscribes.
         started = queues_empty_at = monotonic()
         while True:
-            round_ends = monotonic() + ROUND_SECONDS
+            round_ends = monotonic() + timing.follower_round
             for number in range(lanes):
                 lane = step(service, projector, number)
                 if (too_slow := monotonic() > round_ends) or (lane and not _keeps_up(lane, lanes)):
                     return not too_slow
-            asked: Any = broker.pipeline(transaction=False).expire(follower_lease(projector.name), LEASE_SECONDS)
+            asked: Any = broker.pipeline(transaction=False).pexpire(lease, lease_ms)
             held, queued = asked.exists(*service.follower_queues).execute()  # An empty queue has no key.
             now = monotonic()
             queues_empty_at = queues_empty_at if queued else now
-            must_leave = not held or now - started > STAY_SECONDS or now - queues_empty_at > YIELD_SECONDS
-            if must_leave or not tail.wait(IDLE_SECONDS):
+            must_leave = now - started > timing.follower_stay or now - queues_empty_at > timing.follower_yield
+            if not held or must_leave or not tail.wait(timing.follower_idle):
                 return True

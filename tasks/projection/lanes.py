@@ -17,7 +17,6 @@ from tasks.runtime.wakeups import project_lane, unless_followed
 
 log = logging.getLogger(__name__)
 
-_BUSY_SECONDS = 2  # Until a lane that met someone else's lock tries again.
 _reduced_sizes: dict[Projector, int] = {}  # In this process, after PostgreSQL cancelled a statement as too slow.
 
 
@@ -48,7 +47,7 @@ def _run_batch(service: Service, projector: Projector, slot: int) -> Lane | None
             lane = _fitting_step(service, projector, slot, holding_appends=True)
     except Busy:
         lanes = len(checkpoints.of_lanes(service.database, projector)) or 1
-        service.wake([project_lane(projector.name, slot % lanes, delay=_BUSY_SECONDS)])
+        service.wake([project_lane(projector.name, slot % lanes, delay=service.timing.lane_retry)])
         raise
     return lane
 
@@ -80,7 +79,7 @@ def step(
     service: Service, projector: Projector, slot: int, before: int | None = None, *, holding_appends: bool = False
 ) -> Lane | None:
     """Returns None if the lane is someone else's or may not move."""
-    with service.database.transaction(idle=idle_limit(projector)) as tx:
+    with service.database.transaction(idle=idle_limit(service, projector)) as tx:
         if holding_appends:
             append_lock.lock(service, tx)
         lane = checkpoints.try_lock(service, tx, projector, slot)

@@ -59,7 +59,7 @@ def _settled(tx: Statements, projector: Projector, keys: Collection[str]) -> set
 
 @contextmanager
 def locked(service: Service, projector: Projector, key: str, watchdog: Watchdog) -> Iterator[tuple[Transaction, Lane]]:
-    with service.database.transaction(idle=idle_limit(projector)) as tx, watchdog.holding(tx):
+    with service.database.transaction(idle=idle_limit(service, projector)) as tx, watchdog.holding(tx):
         lane = checkpoints.lock(service, tx, projector, slot_of(key))
         if lane.fenced:
             raise checkpoints.Fenced(lane.fenced)
@@ -81,7 +81,10 @@ def reconcile(
     outcome = Outcome(len(through), skipped=[key for key in keys if key not in through])
     doubtful = {*refold.failures, *refold.compare(stored, through)}
     if doubtful and not repair:
-        with service.database.transaction(snapshot=True, idle=idle_limit(projector)) as tx, watchdog.holding(tx):
+        with (
+            service.database.transaction(snapshot=True, idle=idle_limit(service, projector)) as tx,
+            watchdog.holding(tx),
+        ):
             keys = _settled(tx, projector, doubtful - tombstones.erased(tx, doubtful, began))
             refold.fold(tx, through := positions(tx, projector, keys))
             outcome.changes = [change for own in refold.differences(tx, through).values() for change in own]

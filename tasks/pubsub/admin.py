@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any
 
 from google.api_core.exceptions import AlreadyExists, NotFound
@@ -58,22 +59,23 @@ def set_up(pubsub: PubSub) -> list[str]:
     )
     subscriptions = [Subscription(name=path, **events) for path in pubsub.subscriptions]
     dead_letters = Topic(name=pubsub.dead_letter_topic, message_retention_duration=DEAD_LETTER_RETENTION)
+    ensure = partial(_ensure, retrying(pubsub.timing))
     return [
-        _ensure(pubsub.publisher, "topic", Topic(name=pubsub.topic), {}),
-        *(_ensure(pubsub.subscriber, "subscription", wanted, _SUBSCRIPTION_ASPECTS) for wanted in subscriptions),
-        _ensure(pubsub.publisher, "topic", dead_letters, _TOPIC_ASPECTS),
-        _ensure(pubsub.subscriber, "subscription", monitoring, _SUBSCRIPTION_ASPECTS),
+        ensure(pubsub.publisher, "topic", Topic(name=pubsub.topic), {}),
+        *(ensure(pubsub.subscriber, "subscription", wanted, _SUBSCRIPTION_ASPECTS) for wanted in subscriptions),
+        ensure(pubsub.publisher, "topic", dead_letters, _TOPIC_ASPECTS),
+        ensure(pubsub.subscriber, "subscription", monitoring, _SUBSCRIPTION_ASPECTS),
     ]
 
 
-def _ensure(client: Any, kind: str, wanted: Any, aspects: _Aspects) -> str:
+def _ensure(options: dict[str, Any], client: Any, kind: str, wanted: Any, aspects: _Aspects) -> str:
     """Get before create, so that an account without permission to create can use an existing resource."""
     with explained("set up", wanted.name, _ROLE):
         try:
-            found = getattr(client, f"get_{kind}")(request={kind: wanted.name}, **retrying())
+            found = getattr(client, f"get_{kind}")(request={kind: wanted.name}, **options)
         except NotFound:
             try:
-                getattr(client, f"create_{kind}")(request=wanted, **retrying())
+                getattr(client, f"create_{kind}")(request=wanted, **options)
             except AlreadyExists:
                 return f"{wanted.name}: exists"
             return f"{wanted.name}: created"
@@ -91,15 +93,15 @@ def _days(duration: timedelta | None, zero: str = "none") -> str:
 
 def seek(pubsub: PubSub, time: datetime) -> Iterator[str]:
     """Have everything published since `time` delivered again. Returns a line about each subscription."""
-    now = datetime.now(UTC)
+    now, options = datetime.now(UTC), retrying(pubsub.timing)
     if time > now:
         raise Problem(f"{time.isoformat()} is in the future; seeking there would discard every waiting message")
     for path in pubsub.subscriptions:
         with explained("seek", path, _ROLE):
-            kept = _acked_retention(pubsub.subscriber.get_subscription(request={"subscription": path}, **retrying()))
+            kept = _acked_retention(pubsub.subscriber.get_subscription(request={"subscription": path}, **options))
             if not kept:
                 raise Problem(f"{path} keeps no acked messages, nor does its topic, so a seek can bring nothing back")
-            pubsub.subscriber.seek(request={"subscription": path, "time": time}, **retrying())
+            pubsub.subscriber.seek(request={"subscription": path, "time": time}, **options)
         shortfall = f", but only the last {_days(kept)} are kept" if time < now - kept else ""
         yield f"{path}: delivering again from {time.isoformat()}{shortfall}"
 

@@ -16,9 +16,9 @@ from google.pubsub_v1.services.subscriber.transports import SubscriberGrpcTransp
 
 from tasks.db.errors import NotFound, Outage, Problem
 from tasks.pubsub.settings import PubSubSettings
+from tasks.runtime.timing import Timing
 
 CALL_SECONDS = 30.0
-RETRY_SECONDS = 10.0
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),  # A pull holds up to 10 MB; gRPC's default stops at 4.
     ("grpc.max_metadata_size", 4 * 1024 * 1024),
@@ -68,6 +68,10 @@ class PubSub:
         self._channel.close()
 
     @property
+    def timing(self) -> Timing:
+        return self.settings.timing
+
+    @property
     def topic(self) -> str:
         return self.path_of("topics", self.settings.pubsub_topic)
 
@@ -101,9 +105,9 @@ def _open_channel(emulator_host: str | None) -> Any:
         ) from None
 
 
-def retrying(timeout: float = CALL_SECONDS) -> dict[str, Any]:
+def retrying(timing: Timing, timeout: float = CALL_SECONDS) -> dict[str, Any]:
     """Call options that retry through a short outage. Google's defaults would retry for minutes."""
-    return {"retry": Retry(_is_transient, initial=0.1, maximum=1, timeout=RETRY_SECONDS), "timeout": timeout}
+    return {"retry": Retry(_is_transient, initial=0.1, maximum=1, timeout=timing.pubsub_retry), "timeout": timeout}
 
 
 def _is_transient(error: Exception) -> bool:

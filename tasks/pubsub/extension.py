@@ -7,11 +7,11 @@ from typing import Any
 from tasks.pubsub.settings import PubSubSettings
 from tasks.runtime.extension import Extension, Report
 from tasks.runtime.service import Service
+from tasks.runtime.timing import Timing
 from tasks.runtime.waiting import Waiting
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
 
 PUBLISH_DEAD_LETTERS = Work("projections.publish_dead_letters", MAINTENANCE_QUEUE, merge="publish")
-SILENT_SECONDS = 20
 _METRICS = {
     "subscription_connected": (("subscription",), "1 if a bridge pulls from the subscription."),
     "bridge_silent_seconds": (("subscription",), "Time since a bridge last reported; +Inf if none ever has."),
@@ -52,7 +52,7 @@ class PubSubExtension(Extension):
         report = _report_unpublished(service) if self._settings.uses_pubsub else Report()
         for path in self._settings.subscriptions:
             problem, silent = service.database.row(_LATEST, [path]) or (None, inf)
-            fault = _fault(path, problem, silent)
+            fault = _fault(service.timing, path, problem, silent)
             report.findings += [("degraded", fault)] if fault else []
             report.samples += ("subscription_connected", (path,), not fault), ("bridge_silent_seconds", (path,), silent)
             report.fields["subscription_connected"] = not fault and report.fields.get("subscription_connected", True)
@@ -61,14 +61,14 @@ class PubSubExtension(Extension):
 
 def _report_unpublished(service: Service) -> Report:
     waiting = Waiting.read(service.database, _UNPUBLISHED_SINCE)
-    findings = waiting.findings("the publishing of dead letters", MAINTENANCE_QUEUE)
+    findings = waiting.findings(service.timing, "the publishing of dead letters", MAINTENANCE_QUEUE)
     return Report(findings, samples=[("unpublished_dead_letters", (), waiting.count)])
 
 
-def _fault(subscription: str, problem: str | None, silent_seconds: float) -> str | None:
+def _fault(timing: Timing, subscription: str, problem: str | None, silent_seconds: float) -> str | None:
     if silent_seconds == inf:
         return f"no bridge has pulled from {subscription} yet; run `projections bridge`"
-    if silent_seconds > SILENT_SECONDS:
+    if silent_seconds > timing.bridge_silence:
         return f"the bridge for {subscription} has been silent for {silent_seconds:.0f} s"
     return problem and f"the bridge for {subscription} is not pulling: {problem}"
 

@@ -57,4 +57,4 @@ def send(pubsub: PubSub, topic: str, messages: list[_Outgoing], options: dict[st
     """One request, built as plain protobuf, which is many times faster than through the client's wrappers."""
     request = PublishRequest.wrap(PublishRequest.pb()(topic=topic, messages=messages))
     with explained("publish to", topic, "roles/pubsub.publisher"):
-        pubsub.publisher.publish(request=request, **(options or retrying()))
+        pubsub.publisher.publish(request=request, **(options or retrying(pubsub.timing)))

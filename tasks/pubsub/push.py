@@ -23,7 +23,6 @@ from tasks.pubsub.settings import PubSubSettings
 _ISSUERS = ("accounts.google.com", "https://accounts.google.com")
 _ENVELOPE = {folded(name) for name in ("event_type", "content-type", *Event.__struct_fields__)}
 _FRESH_SECONDS = 3600
-_RETRY_SECONDS = 10  # Between fetches, so that tokens with made-up key ids cannot cause many.
 _FETCH_SECONDS = 5
 _CLOCK_SKEW_SECONDS = 60
 
@@ -64,7 +63,7 @@ class PushTokens:
         """Google rotates its keys, so an unknown one causes a fetch. Known ones serve while fetching fails."""
         with self._lock:
             outdated = key_id not in self._certificates or monotonic() - self._fetched_at > _FRESH_SECONDS
-            if outdated and monotonic() - self._tried_at > _RETRY_SECONDS:
+            if outdated and monotonic() - self._tried_at > self._settings.timing.push_keys_retry:
                 self._fetch()
             if key_id not in self._certificates and self._failure:
                 raise Outage(f"Google's signing keys cannot be fetched from PUBSUB_PUSH_CERTS_URL: {self._failure}")

@@ -21,20 +21,15 @@ from models.events.message import Message
 from tasks.db.errors import Outage, Problem
 from tasks.pubsub import pull_count
 from tasks.pubsub.subscription import Delivery, Subscription
+from tasks.runtime.timing import Timing
 
 log = logging.getLogger(__name__)
 
 MAX_WAITING_BYTES = 8_000_000
 _BACKOFF = wait_exponential(multiplier=0.1, max=1)
-_LEASE_SECONDS = 5  # A killed bridge's messages are redelivered after this long.
-_RENEW_SECONDS = 1.5
 _MAX_HOLD_SECONDS = 600.0  # Leases then lapse, so that a bridge that can reach the database gets the messages.
-_BEHIND_SECONDS = 1.0  # Messages that are older than this when pulled count as a backlog.
-_GATHER_SECONDS, _NEXT_PULL_SECONDS = 1.0, 0.1  # How long a backlog's batch waits to fill: in all, and for each pull.
 _UNACKED_BATCHES = 8
 _STUCK_SECONDS = 30.0
-_LAST_PULL_SECONDS = 0.5  # At shutdown, a pull that takes longer is assumed to have no messages.
-_DRAIN_SECONDS = 8.0  # Docker and Cloud Run kill a process 10 s after SIGTERM.
 
 # It is given the messages, and a function to call once they are committed.
 Append = Callable[[list[Message], Callable[[], None]], object]
@@ -45,13 +40,14 @@ class _Stopped(Exception):
 
 
 class Relay:
-    def __init__(self, subscription: Subscription, append: Append, batch_size: int) -> None:
+    def __init__(self, subscription: Subscription, append: Append, batch_size: int, timing: Timing) -> None:
         self.subscription = subscription
         self.ever_pulled = False
         self.crash: Exception | None = None
         self.problems: dict[str, Problem] = {}  # The latest failure of each step, until that step succeeds.
         self._append = append
         self._batch_size = batch_size
+        self._timing = timing
         self._changed = Condition()  # Guards `_waiting`, `_appending` and `_pulls_over`.
         self._waiting: deque[Delivery] = deque()
         self._appending: list[Delivery] = []
@@ -86,16 +82,16 @@ class Relay:
             self._changed.notify_all()
 
     def drain(self) -> None:
-        """After `stop`: wait until what was pulled is appended and acked, for at most `_DRAIN_SECONDS`."""
+        """After `stop`: wait until what was pulled is appended and acked, or the time for that has run out."""
         with self._changed:
             pullers = list(self._pullers.values())
         for puller in pullers:
-            puller.join(max(0, self._stopped_at + _LAST_PULL_SECONDS - time.monotonic()))
+            puller.join(max(0, self._stopped_at + self._timing.bridge_last_pull - time.monotonic()))
         with self._changed:
             self._pulls_over = True
             self._changed.notify_all()
         for thread in (self._appender, self._acker):
-            thread.join(max(0, self._stopped_at + _DRAIN_SECONDS - time.monotonic()))
+            thread.join(max(0, self._stopped_at + self._timing.bridge_drain - time.monotonic()))
 
     @property
     def problem(self) -> str | None:
@@ -169,9 +165,9 @@ class Relay:
 
     def _gather(self) -> None:
         """Large batches drain a backlog faster, so wait for more pulls as long as they arrive in quick succession."""
-        ends = time.monotonic() + _GATHER_SECONDS
-        while self._waiting and self._waiting[-1].age > _BEHIND_SECONDS and self._has_room():
-            left = min(ends, self._waiting[-1].pulled_at + _NEXT_PULL_SECONDS) - time.monotonic()
+        ends = time.monotonic() + self._timing.bridge_gather
+        while self._waiting and self._waiting[-1].age >= self._timing.bridge_behind and self._has_room():
+            left = min(ends, self._waiting[-1].pulled_at + self._timing.bridge_next_pull) - time.monotonic()
             if left <= 0 or self._stopping.is_set():
                 return
             self._changed.wait(left)
@@ -198,14 +194,14 @@ class Relay:
         while self._appender.is_alive():
             if time.monotonic() >= renew_at:
                 leased.clear()
-                renew_at = time.monotonic() + _RENEW_SECONDS
+                renew_at = time.monotonic() + self._timing.bridge_renewal
             with self._changed:
                 self._changed.wait_for(lambda: not leased.issuperset(self._held()), renew_at - time.monotonic())
                 due = [delivery for delivery in self._held() if delivery not in leased]
             leased.update(due)
             ack_ids = [ack_id for delivery in filter(self._worth_holding, due) for ack_id in delivery.ack_ids]
             with suppress(Problem):  # The messages may be acked by now. If Pub/Sub is failing, the pull reports it.
-                self.subscription.extend(ack_ids, _LEASE_SECONDS)
+                self.subscription.extend(ack_ids, self._timing.bridge_lease)
 
     def _worth_holding(self, delivery: Delivery) -> bool:
         """An outage passes. Any other failure may be this bridge's own, so another bridge should get the messages."""

@@ -1,11 +1,11 @@
 """The PUBSUB_* settings."""
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from tasks.runtime.settings import Names
+from tasks.runtime.settings import Names, TimingSettings
 
 
-class PubSubSettings(BaseModel):
+class PubSubSettings(TimingSettings):
     pubsub_project_id: str | None = None
     pubsub_subscription: Names = ("progress-projection",)
     pubsub_topic: str = "progress-events"

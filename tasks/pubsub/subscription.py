@@ -18,8 +18,6 @@ from tasks.pubsub.client import PubSub, Refused, explained, retrying
 
 MAX_PULL_MESSAGES = 1000
 _MAX_ACK_IDS = 1000  # A request holds 512 KB, and an id is some 200 bytes.
-_PULL_SECONDS = 8.0
-_SHORT_CALL_SECONDS = 5.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +34,7 @@ class Delivery:
 class Subscription:
     def __init__(self, pubsub: PubSub, path: str) -> None:
         self.path = path
-        self._client = pubsub.subscriber
+        self._client, self._timing = pubsub.subscriber, pubsub.timing
         self._max_messages = min(pubsub.settings.pubsub_max_messages, MAX_PULL_MESSAGES)
 
     def pull(self, *, wait: bool = True) -> Delivery:
@@ -58,7 +56,8 @@ class Subscription:
     def acknowledge(self, ack_ids: list[str]) -> None:
         def ack(some: list[str]) -> None:
             request = AcknowledgeRequest.pb()(subscription=self.path, ack_ids=some)
-            self._client.acknowledge(request=AcknowledgeRequest.wrap(request), **retrying(_SHORT_CALL_SECONDS))
+            options = retrying(self._timing, self._timing.pubsub_call)
+            self._client.acknowledge(request=AcknowledgeRequest.wrap(request), **options)
 
         self._in_requests("ack on", ack, ack_ids)
 
@@ -68,7 +67,7 @@ class Subscription:
         def lease(some: list[str]) -> None:
             request = ModifyAckDeadlineRequest.pb()(subscription=self.path, ack_ids=some, ack_deadline_seconds=seconds)
             wrapped = ModifyAckDeadlineRequest.wrap(request)
-            self._client.modify_ack_deadline(request=wrapped, retry=None, timeout=_SHORT_CALL_SECONDS)
+            self._client.modify_ack_deadline(request=wrapped, retry=None, timeout=self._timing.pubsub_call)
 
         self._in_requests("extend leases on", lease, ack_ids)
 
@@ -86,7 +85,8 @@ class Subscription:
 
     def _pull(self, wait: bool) -> Any:
         request = {"subscription": self.path, "max_messages": self._max_messages, "return_immediately": not wait}
-        return self._client.pull(request=request, retry=None, timeout=_PULL_SECONDS if wait else _SHORT_CALL_SECONDS)
+        timeout = self._timing.pubsub_pull if wait else self._timing.pubsub_call
+        return self._client.pull(request=request, retry=None, timeout=timeout)
 
     def _explained(self, action: str) -> AbstractContextManager[None]:
         return explained(action, self.path, "roles/pubsub.subscriber")

@@ -11,7 +11,6 @@ from weakref import WeakKeyDictionary
 from models.projection.projector import Refused
 from models.projection.reactions import Reaction, RetryAfter
 from tasks.db.errors import Outage
-from tasks.runtime.wakeups import SLICE_SECONDS
 
 Item = TypeVar("Item")
 
@@ -20,13 +19,15 @@ _left_behind = WeakKeyDictionary[Reaction, list[Thread]]()
 
 
 class Calls(Generic[Item]):
-    """Each line's items are called in order, until one fails. New calls start for one slice of time."""
+    """Each line's items are called in order, until one fails. New calls start for `seconds`."""
 
-    def __init__(self, reaction: Reaction, call: Callable[[Item], object], lines: Sequence[Sequence[Item]]) -> None:
+    def __init__(
+        self, reaction: Reaction, call: Callable[[Item], object], lines: Sequence[Sequence[Item]], seconds: float
+    ) -> None:
         self._reaction, self._call, self._lines = reaction, call, deque(lines)
         self._under_way: dict[int, tuple[Item, float]] = {}  # Whoever pops a thread's entry records its outcome.
         self._outcomes: list[tuple[Item, BaseException | None]] = []
-        self._slice_ends, self._answered = monotonic() + SLICE_SECONDS, False
+        self._slice_ends, self._answered = monotonic() + seconds, False
 
     def run(self, concurrency: int) -> list[tuple[Item, BaseException | None]]:
         """The items that were called, each with its error or None."""

@@ -100,7 +100,7 @@ def _of_rows(outbox: Outbox, mirror: Mirror, planned: list[Planned]) -> Round:
     def call(batch: list[Planned]) -> None:
         mirror.send([RowChange(keys[one.id], current.get(keys[one.id]), version) for one in batch])
 
-    return lambda: Calls(mirror, call, lines).run(1)
+    return lambda: Calls(mirror, call, lines, outbox.service.timing.task_slice).run(1)
 
 
 def _unsettled(outbox: Outbox, planned: list[Planned]) -> list[Planned]:
@@ -143,7 +143,7 @@ def _of_messages(outbox: Outbox, notify: Notify, planned: list[Planned], send: S
         with tracing.spans(f"send {notify.name}", parents) as traceparents:
             send(notify, Delivery(message_id, one.ordering_key, one.name, body, *traceparents))
 
-    return lambda: Calls(notify, call, lines).run(notify.concurrency)
+    return lambda: Calls(notify, call, lines, outbox.service.timing.task_slice).run(notify.concurrency)
 
 
 def record(outbox: Outbox, outcomes: Outcomes) -> None:

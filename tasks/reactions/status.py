@@ -9,12 +9,12 @@ import msgspec
 
 from tasks.db.database import Statements
 from tasks.journal import aliases
-from tasks.monitoring.health import DEGRADED_LAG_SECONDS
 from tasks.reactions import deployment
 from tasks.reactions.outbox import why_fenced
 from tasks.runtime.extension import Finding, Report
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
+from tasks.runtime.timing import Timing
 from tasks.runtime.waiting import MOST_COUNTED, Waiting
 
 OUTCOMES = ("sent", "failed", "refused", "expired", "withdrawn", "passed", "discarded")
@@ -107,9 +107,9 @@ def _of(service: Service, tx: Statements, name: str, stored: dict[str, Any] | No
     )
 
 
-def findings(one: ReactionStatus) -> Iterator[Finding]:
+def findings(timing: Timing, one: ReactionStatus) -> Iterator[Finding]:
     """Never worse than degraded: restarting this service does not bring a receiver back."""
-    name, late = f"the reaction {one.name}", one.oldest_seconds >= DEGRADED_LAG_SECONDS
+    name, late = f"the reaction {one.name}", one.oldest_seconds >= timing.lag_degraded
     waiting = f"{one.waiting:,} waiting for up to {one.oldest_seconds:,.0f} s"
     if one.state == "not_deployed":
         yield "degraded", str(one.cause)
@@ -129,7 +129,7 @@ def findings(one: ReactionStatus) -> Iterator[Finding]:
 
 def report(service: Service) -> Report:
     found = status(service)
-    result = Report([finding for one in found for finding in findings(one)])
+    result = Report([finding for one in found for finding in findings(service.timing, one)])
     result.fields = {"reactions": {one.name: one for one in found}}
     for one in found:
         figures = one.waiting, one.oldest_seconds, one.failing, one.dead_letters, one.state == "paused"

@@ -20,11 +20,10 @@ from tasks.repair import actions
 from tasks.runtime.arguments import checked_id, named
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import SLICE_SECONDS, rows_changed
+from tasks.runtime.wakeups import rows_changed
 
 log = logging.getLogger(__name__)
 
-_TABLE_LOCK_SECONDS = 2  # Short, because all of the projector's lanes wait meanwhile.
 _AGGREGATE_ID = re.compile(r'"aggregate_id"\s*:\s*("(?:[^"\\]|\\.)*+"|-?[0-9]+)')
 
 # Each table that has this kind of key, with its column. That includes projectors that this process does not load.
@@ -103,7 +102,7 @@ def finish_all(service: Service) -> None:
 
 def _finish_each(service: Service) -> list[str]:
     """The causes of the failures. Those get one slice of time, so the order is random to give every erasure a turn."""
-    keys, causes, slice_ends = tombstones.unfinished(service.database), [], monotonic() + SLICE_SECONDS
+    keys, causes, slice_ends = tombstones.unfinished(service.database), [], monotonic() + service.timing.task_slice
     for key in random.sample(keys, len(keys)):
         try:
             finish(service, key)
@@ -172,7 +171,7 @@ def _warning(unreadable: list[int]) -> str:
 def _forget_rows(service: Service, key: str, projector: str, tables: list[list[str]]) -> int:
     with service.database.transaction() as tx:
         checkpoints.lock_all(service, tx, projector)
-        tx.limit_lock_waits(_TABLE_LOCK_SECONDS)
+        tx.limit_lock_waits(service.timing.erasure_lock_wait)
         tx.run(_BOOKKEEPING, {"projector": projector, "key": key})
         return sum(_delete_rows(service, tx, key, table, column) for table, column in tables)
 

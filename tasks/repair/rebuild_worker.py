@@ -6,7 +6,6 @@ from time import monotonic
 
 from models.projection.projector import Projector
 from tasks.db import arrays
-from tasks.db.database import LOCK_SECONDS
 from tasks.projection import checkpoints, reconcile, rollups
 from tasks.projection.fold_watchdog import idle_limit
 from tasks.repair import chunks, rebuild_jobs, retries
@@ -60,7 +59,9 @@ class _Rebuild:
 def run(service: Service, projector: Projector, rebuild_id: int, runner: int) -> None:
     """A runner is a chain of tasks. Two with one number soon meet at its lock, and one of them ends there."""
     slice_ends = monotonic() + _SLICE_SECONDS
-    with service.impatient().exclusively(f"rebuild {rebuild_id} {runner}", idle=idle_limit(projector)) as alone:
+    with service.impatient().exclusively(
+        f"rebuild {rebuild_id} {runner}", idle=idle_limit(service, projector)
+    ) as alone:
         while (more := alone and _step(alone, projector, rebuild_id, runner)) and monotonic() < slice_ends:
             pass
     if more:
@@ -116,6 +117,6 @@ def _refold_chunk(
 
 
 def _finish(service: Service, projector: Projector, chunk_done: dict[str, int]) -> None:
-    with service.database.transaction(lock_wait=LOCK_SECONDS) as tx:
+    with service.database.transaction(lock_wait=service.timing.database.lock_wait) as tx:
         if tx.value(_DONE, chunk_done):
             rebuild_jobs.settle(tx, projector)

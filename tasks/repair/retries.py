@@ -17,7 +17,7 @@ from tasks.projection.from_scratch import Refold, discards
 from tasks.projection.parking import Failure
 from tasks.runtime.extension import Sink
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import SLICE_SECONDS, retry_parked
+from tasks.runtime.wakeups import retry_parked
 
 # At the cap retries go on, so that a passing fault clears; an operator's pause stops them.
 _DUE = """
@@ -55,11 +55,11 @@ def failed_before(tx: Statements, projector: Projector, chunk: tuple[str, str], 
 
 
 def retry_due(service: Service, projector: Projector) -> None:
-    service, slice_ends = service.impatient(), monotonic() + SLICE_SECONDS
+    service, slice_ends = service.impatient(), monotonic() + service.timing.task_slice
     for key in due(service.database, projector):
         if monotonic() > slice_ends:
             return service.wake([retry_parked(projector.name)])
-        with service.exclusively(_name(projector, key), idle=idle_limit(projector)) as alone:
+        with service.exclusively(_name(projector, key), idle=idle_limit(service, projector)) as alone:
             if not (alone and due(alone.database, projector, key)):
                 continue
             tried = _attempt(alone, projector, key)
@@ -69,7 +69,7 @@ def retry_due(service: Service, projector: Projector) -> None:
 
 def attempt(service: Service, projector: Projector, key: str) -> Attempt:
     """One attempt now, whether or not one is due."""
-    with service.exclusively(_name(projector, key), wait=True, idle=idle_limit(projector)) as alone:
+    with service.exclusively(_name(projector, key), wait=True, idle=idle_limit(service, projector)) as alone:
         assert alone
         tried = _attempt(alone, projector, key)
     _wake_if_due_again(service, projector, key, tried)

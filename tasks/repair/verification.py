@@ -118,7 +118,9 @@ def summed(
 
 def verify_sample(service: Service, projector: Projector) -> None:
     """One at a time for each projector, so that samples cannot pile up."""
-    with service.impatient().exclusively(name := f"sample {projector.name}", idle=idle_limit(projector)) as alone:
+    with service.impatient().exclusively(
+        name := f"sample {projector.name}", idle=idle_limit(service, projector)
+    ) as alone:
         if alone and not any(one["projector"] == projector.name for one in rebuild_jobs.progress(alone.database)):
             _verify_next_chunk(alone, projector, name)
 

@@ -14,10 +14,8 @@ from redis import Redis, RedisError, ResponseError
 from models.events.calendar import Calendar
 from tasks.db.errors import Outage
 from tasks.runtime.redis_errors import FULL, redis_outage
+from tasks.runtime.timing import Timing
 
-ANNOUNCE_SECONDS = 2
-SILENT_SECONDS = 8
-RETURN_SECONDS = 3  # How long the workers and beat may take to announce themselves once Redis is back.
 _NEARLY_FULL = 0.98  # A server that evicts keys stays just under its limit.
 _NEVER_SET = "projections:alive:probe"
 _ANYONE = "projections:alive:anyone"
@@ -26,7 +24,8 @@ _BEAT = "projections:alive:beat"
 
 
 class Heartbeats:
-    def __init__(self, broker: Redis) -> None:
+    def __init__(self, broker: Redis, timing: Timing) -> None:
+        self._timing = timing
         self.broker = broker
         self._refused_at = -math.inf
 
@@ -51,7 +50,7 @@ class Heartbeats:
     def _announce(self, keys: list[str]) -> None:
         pipeline = self.broker.pipeline(transaction=False)
         for key in (*keys, _ANYONE):
-            pipeline.set(key, 1, ex=SILENT_SECONDS)
+            pipeline.set(key, 1, px=round(self._timing.heartbeat_silence * 1000))
         with self._asking():
             pipeline.execute()
 
@@ -61,7 +60,7 @@ class Heartbeats:
             found: Any = self.broker.mget([*keys, _ANYONE])
             if not found.pop() and self._is_full():
                 raise Outage(f"Redis holds no heartbeats, and may have evicted them: {FULL}")
-        if not all(found) and monotonic() - self._refused_at < RETURN_SECONDS:
+        if not all(found) and monotonic() - self._refused_at < self._timing.heartbeat_return:
             raise Outage("Redis has only just come back, so not all heartbeats have arrived yet")
         return [key for key, value in zip(keys, found, strict=True) if value]
 

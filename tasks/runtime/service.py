@@ -8,10 +8,11 @@ from typing import TypeVar
 from redis import Redis
 
 from models.projection.projector import Projector
-from tasks.db.database import BRIEF_LOCK_SECONDS, Database, Transaction
+from tasks.db.database import Database, Transaction
 from tasks.runtime.heartbeats import Heartbeats
 from tasks.runtime.registry import Registry
 from tasks.runtime.settings import EngineSettings
+from tasks.runtime.timing import Timing
 from tasks.runtime.wakeups import Wake, Work
 
 Part = TypeVar("Part")
@@ -28,6 +29,10 @@ class Service:
     expendable: bool = False  # True in a worker's pool process, which is replaced if it is ended to stop a fold.
     follower_queues: tuple[str, ...] = ()  # The worker's queues, if a task may follow the journal in this process.
 
+    @property
+    def timing(self) -> Timing:
+        return self.settings.timing
+
     def settings_as(self, kind: type[Part]) -> Part:
         """An integration's view of the settings, which the bootstrap has combined with the engine's."""
         assert isinstance(self.settings, kind)
@@ -42,7 +47,7 @@ class Service:
         with self.database.exclusively(name, wait=wait, idle=idle) as session:
             yield replace(self, database=session) if session else None
 
-    def impatient(self, lock_wait: float = BRIEF_LOCK_SECONDS) -> "Service":
+    def impatient(self, lock_wait: float = 0) -> "Service":
         """For background work, which is started again later: it gives up a worker rather than wait for a lock."""
         return replace(self, database=self.database.impatient(lock_wait))
 

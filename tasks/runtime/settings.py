@@ -4,11 +4,12 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, SecretStr, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, SecretStr, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from models.events.calendar import IANA_ZONES, Calendar
 from tasks.db.errors import Problem
+from tasks.runtime.timing import Timing
 
 DEFAULT_DATA_DIR = ".projections"
 
@@ -20,8 +21,14 @@ def _split(names: Any) -> Any:
 Names = Annotated[tuple[str, ...], NoDecode, BeforeValidator(_split)]  # A comma-separated list.
 
 
-class EngineSettings(BaseSettings):
-    model_config = SettingsConfigDict(env_ignore_empty=True, extra="ignore", frozen=True, hide_input_in_errors=True)
+class TimingSettings(BaseModel):
+    timing: Annotated[Timing, NoDecode] = Timing()
+
+
+class EngineSettings(BaseSettings, TimingSettings):
+    model_config = SettingsConfigDict(
+        env_ignore_empty=True, env_nested_delimiter="__", extra="ignore", frozen=True, hide_input_in_errors=True
+    )
 
     database_url: SecretStr | None = None
     database_max_connections: int = Field(20, ge=2)

@@ -7,6 +7,7 @@ from msgspec import Struct, json
 from redis import Redis, RedisError
 
 _KEY = "projections:troubles"
+_KEPT_SECONDS = 3600  # At least. All troubles share the key, so a brief one must not make the others expire.
 
 
 class Trouble(Struct):
@@ -22,7 +23,7 @@ def record(broker: Redis, name: str, trouble: Trouble, seconds: float) -> None:
         clock: Any = broker.time()
         trouble.until = clock[0] + seconds
         commands: Any = broker.pipeline(transaction=False)
-        commands.hset(_KEY, name, json.encode(trouble)).expire(_KEY, int(seconds)).execute()
+        commands.hset(_KEY, name, json.encode(trouble)).expire(_KEY, round(max(seconds, _KEPT_SECONDS))).execute()
 
 
 def clear(broker: Redis, name: str) -> None:

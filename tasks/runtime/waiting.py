@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tasks.db.database import Parameters, Statements
 from tasks.runtime.extension import Finding
+from tasks.runtime.timing import Timing
 
-STALLED_SECONDS = 300
 MOST_COUNTED = 100_000  # Health must stay quick however much is waiting.
 
 _WAITING = f"""
@@ -24,8 +24,8 @@ class Waiting:
         """`query` selects the time since which each record has waited, the oldest first."""
         return cls(*tx.row(_WAITING.format(query), parameters))
 
-    def findings(self, work: str, queue: str) -> list[Finding]:
-        if self.seconds < STALLED_SECONDS:
+    def findings(self, timing: Timing, work: str, queue: str) -> list[Finding]:
+        if self.seconds < timing.work_stalled:
             return []
         count = f"{'at least ' * (self.count == MOST_COUNTED)}{self.count:,}"
         advice = f"the notes name any task that fails; otherwise check the workers of the queue {queue}"

@@ -15,12 +15,12 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
-def clock(monkeypatch):
+def clock(site, monkeypatch):
     """Its one element is the probe's time."""
     now = [0.0]
+    site.configure(TIMING__LOOP_PING=0.01)
     monkeypatch.setattr(liveness, "monotonic", lambda: now[0])
     monkeypatch.setattr(liveness, "_heartbeat_at", -math.inf)
-    monkeypatch.setattr(liveness, "_PING_SECONDS", 0.01)
     return now
 
 
@@ -34,9 +34,9 @@ def test_it_passes_from_the_first_turn_until_the_loop_stands_still(site, clock):
         assert status_of(port) == 503
         liveness.heartbeat()
         assert (status_of(port), status_of(port, "/health")) == (200, 404)
-        clock[0] = liveness.STALLED_SECONDS + 99
+        clock[0] = site.service.timing.loop_stall + 99
         assert status_of(port) == 200
-        clock[0], before = liveness.STALLED_SECONDS + 101, pings(site)
+        clock[0], before = site.service.timing.loop_stall + 101, pings(site)
         until(lambda: pings(site) > before + 1)
         assert status_of(port) == 503
 
@@ -45,7 +45,7 @@ def test_a_loop_that_stands_still_while_redis_is_away_passes(site, clock, nobody
     port = free_port()
     with closing(liveness.Probe(site.connect(METRICS_PORT=str(port), REDIS_URL=f"redis://{nobody}"))):
         liveness.heartbeat()
-        clock[0] = 10 * liveness.STALLED_SECONDS
+        clock[0] = 10 * site.service.timing.loop_stall
         assert until(lambda: status_of(port) == 200)
 
 

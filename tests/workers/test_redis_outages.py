@@ -73,7 +73,7 @@ def test_missing_heartbeats_count_only_once_they_have_had_time_to_return(site, r
     assert beats.served(["stats"]) == {"stats"}
     with pytest.raises(Outage, match="only just come back"):
         beats.beat_runs()
-    now += heartbeats.RETURN_SECONDS
+    now += site.service.timing.heartbeat_return
     assert not beats.beat_runs()
 
 

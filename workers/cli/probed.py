@@ -16,7 +16,7 @@ def probed(role: str, options: tuple[str, ...]) -> None:
     """Run a worker, beat or the bridge, and answer GET /livez on BIND_HOST:METRICS_PORT, for a container's probe.
 
     `projections probed worker -Q stats` is `celery -A workers worker -Q stats` with that port. The answer is 503 while
-    the process starts, and once its main loop has stalled for a minute and a half. Lag and outages leave it 200.
+    the process starts, and once its main loop has stalled for TIMING__LOOP_STALL. Lag and outages leave it 200.
     """
     if role == "bridge" and options:
         raise click.UsageError("the bridge takes no options")

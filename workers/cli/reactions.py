@@ -24,11 +24,11 @@ def reactions(context: click.Context, as_json: bool) -> None:
 @json_option
 def list_reactions(as_json: bool) -> None:
     """List the reactions, with what waits and what fails."""
-    if not (found := status.status(checked_service())) or as_json:
+    if not (found := status.status(service := checked_service())) or as_json:
         return print_result(found, "no reactions", as_json)
     print_reactions(found)
     for one in found:
-        for _, text in status.findings(one):
+        for _, text in status.findings(service.timing, one):
             click.echo(printable(text))
 
 

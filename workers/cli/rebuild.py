@@ -15,8 +15,6 @@ from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
 from workers.cli.output import duration, json_option, print_result, progress_bars
 
-_REPORT_SECONDS = 5
-_GIVE_UP_SECONDS = 20
 _ADVICE = "`projections rebuild --follow` shows it, and `projections rebuild --cancel` ends it"
 
 
@@ -75,11 +73,11 @@ def _polled(service: Service, ids: list[int]) -> Iterator[list[rebuild_jobs.Rebu
             yield (found := rebuild_jobs.progress(service.database, ids))
             if not (running := [one for one in found if one["state"] == "running"]):
                 return
-            if monotonic() - reported_at > _REPORT_SECONDS:
+            if monotonic() - reported_at > service.timing.rebuild_report:
                 reported_at = monotonic()
                 if _report_progress(service, running):
                     served_at = reported_at
-                elif reported_at - served_at > _GIVE_UP_SECONDS:
+                elif reported_at - served_at > service.timing.command_give_up:
                     raise Problem(f"the rebuild is waiting for a worker; {_ADVICE}")
         sleep(0.1)
 

@@ -47,7 +47,8 @@ def status(as_json: bool) -> None:
     if reacting:
         click.echo()
         print_reactions(reacting)
-    if notes := [*held, *_notes(found), *(text for one in reacting for _, text in reactions.findings(one))]:
+    of_reactions = [text for one in reacting for _, text in reactions.findings(service.timing, one)]
+    if notes := [*held, *_notes(found), *of_reactions]:
         click.echo("\n" + "\n".join(map(printable, notes)))
     return None
 

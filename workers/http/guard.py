@@ -48,7 +48,7 @@ class Guard:
         self._app = app
         self._settings = settings
         self._on_loopback = is_loopback(settings.bind_host)
-        self._uploads = Uploads()
+        self._uploads = Uploads(settings.timing)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket" and self._is_foreign(Headers(scope=scope)):

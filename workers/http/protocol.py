@@ -5,15 +5,20 @@ sending nothing, half of its headers, or part of a body that was refused.
 """
 
 import asyncio
+from typing import Any
 
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from workers.http import uploads
+from tasks.runtime.timing import Timing
 
 
 class Protocol(H11Protocol):
     _timer: asyncio.TimerHandle
+
+    def __init__(self, timing: Timing, **named: Any) -> None:
+        super().__init__(**named)
+        self._timing = timing
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -21,7 +26,7 @@ class Protocol(H11Protocol):
 
     def on_response_complete(self) -> None:
         refused_early = self.conn.their_state is h11.SEND_BODY  # Many clients read no answer until they have sent all.
-        seconds = uploads.SILENT_SECONDS if refused_early else self.timeout_keep_alive
+        seconds = self._timing.upload_silence if refused_early else self.timeout_keep_alive
         self._timer.cancel()
         self._timer = self.loop.call_later(seconds, self._close_unless_answering)
         super().on_response_complete()

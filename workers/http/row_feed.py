@@ -29,7 +29,6 @@ MAX_SUBSCRIBERS = 10_000
 MAX_ROWS_HELD = 2_000_000
 MAX_OF_A_USER = 100
 _FULL = "this server has as many subscribers to rows as it can hold; run more servers"
-RECHECK_SECONDS = 2  # At the soonest.
 _RECHECK_SHARE = 0.1  # Of the loop's time.
 _ROUND_ROWS = 2000  # Whole subscriptions are read until about this many rows, so that signals do not wait for long.
 _UNKNOWN_ROWS = 50
@@ -137,7 +136,7 @@ class RowFeed:
         return ready
 
     def _rechecks(self) -> Iterator[_Subscriber]:
-        room, before = _ROUND_ROWS, monotonic() - RECHECK_SECONDS
+        room, before = _ROUND_ROWS, monotonic() - self._service.timing.row_recheck
         for subscriber, checked in self._checked.items():
             if room <= 0 or checked > before:
                 return

@@ -5,6 +5,7 @@ import resource
 import socket
 import sys
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import uvicorn
@@ -14,19 +15,17 @@ from tasks.db.errors import Outage, Problem
 from tasks.journal import entries
 from tasks.runtime.service import Service
 from tasks.runtime.settings import EngineSettings
+from tasks.runtime.timing import Timing
 from workers import bootstrap, tokens
 from workers.http.app import create_app
 from workers.http.frames import OWN_NAMES
 from workers.http.guard import is_loopback
 from workers.http.protocol import Protocol
-from workers.http.routes.live import SLOW_CLIENT_SECONDS
 from workers.logs import configure_logging
 
 log = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 3
-_KEEP_ALIVE_SECONDS = 75  # Longer than the idle timeout of clients and proxies, so that they close first.
-WEBSOCKETS: dict[str, Any] = {"ws": "websockets-sansio", "ws_max_size": 16_384, "ws_per_message_deflate": False}
 
 
 def run_server() -> None:
@@ -45,16 +44,19 @@ def run_server() -> None:
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            http=Protocol,
-            **WEBSOCKETS,
+            **connection_options(service.timing),
             lifespan="on",
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         host, port = listener.getsockname()[:2]
         log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
         with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
+
+
+def connection_options(timing: Timing) -> dict[str, Any]:
+    websockets = {"ws": "websockets-sansio", "ws_max_size": 16_384, "ws_per_message_deflate": False}
+    return {"http": partial(Protocol, timing), "timeout_keep_alive": timing.http_keep_alive, **websockets}
 
 
 def _listen(settings: EngineSettings) -> socket.socket:
@@ -67,7 +69,7 @@ def _listen(settings: EngineSettings) -> socket.socket:
         raise Problem(f"cannot listen on {host}:{port} ({error.strerror}); set BIND_HOST or METRICS_PORT") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if sys.platform == "linux":  # Closing waits for unsent bytes, which a client that has stopped reading never takes.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 3 * SLOW_CLIENT_SECONDS * 1000)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(3 * settings.timing.slow_client * 1000))
     return listener
 
 

@@ -8,19 +8,19 @@ from anyio import move_on_after
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive
 
+from tasks.runtime.timing import Timing
+
 MAX_BODY_BYTES = 10 * 2**20
 TOO_LARGE = "the body is too large; the limit is 10 MB, so send it in parts"
 MAX_BYTES_IN_FLIGHT = 64 * 2**20
 SMALL_BYTES = 64 * 2**10  # Uvicorn buffers this much for any connection, so a smaller body needs no room.
-SILENT_SECONDS = 10
-BODY_SECONDS = 120
-QUEUE_SECONDS = 30
 
 
 class Uploads:
     """A large body is not read on until there is room for all of it, so half-read ones cannot block each other."""
 
-    def __init__(self) -> None:
+    def __init__(self, timing: Timing) -> None:
+        self.timing = timing
         self._free = MAX_BYTES_IN_FLIGHT
         self._freed = asyncio.Event()
 
@@ -37,19 +37,19 @@ class Uploads:
                 self._freed = asyncio.Event()
 
     async def reserve(self, size: int) -> int:
-        with move_on_after(QUEUE_SECONDS):
+        with move_on_after(seconds := self.timing.upload_queue):
             while size > self._free:
                 await self._freed.wait()
             self._free -= size
             return size
-        raise HTTPException(503, f"other large uploads left no room for {QUEUE_SECONDS} s; send the body again")
+        raise HTTPException(503, f"other large uploads left no room for {seconds:g} s; send the body again")
 
 
 class _Body:
     def __init__(self, uploads: Uploads, receive: Receive, most_bytes: int) -> None:
         self._uploads, self._receive, self._most_bytes = uploads, receive, most_bytes
         self._received, self._complete = 0, False
-        self._seconds_left: float = BODY_SECONDS
+        self._seconds_left = uploads.timing.upload_total
         self.reserved = 0
 
     async def receive(self) -> Message:
@@ -66,10 +66,10 @@ class _Body:
 
     async def _next_in_time(self) -> Message:
         now = asyncio.get_running_loop().time
-        started = now()
-        with move_on_after(min(SILENT_SECONDS, self._seconds_left)):
+        started, timing = now(), self._uploads.timing
+        with move_on_after(min(timing.upload_silence, self._seconds_left)):
             message = await self._receive()
             self._seconds_left -= now() - started
             return message
-        limits = f"it may pause for {SILENT_SECONDS} s, and take {BODY_SECONDS} s in all"
+        limits = f"it may pause for {timing.upload_silence:g} s, and take {timing.upload_total:g} s in all"
         raise HTTPException(408, f"the body came too slowly: {limits}. Nothing was stored", {"Connection": "close"})

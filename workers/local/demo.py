@@ -22,7 +22,7 @@ from workers.local.simulation import Event
 from workers.local.stack.processes import eventually
 from workers.local.stack.stack import Stack
 from workers.logs import configure_logging
-from workers.settings import Settings, load_settings
+from workers.settings import is_setting, load_settings
 
 TIMEOUT_SECONDS = 120
 # These say only where the pages are served. Any other setting could lead to the user's data.
@@ -63,7 +63,7 @@ def running(say: Callable[[str], object]) -> Iterator[Demo]:
 
 def _forget_the_users_settings() -> None:
     for name in list(os.environ):
-        if name.lower() in Settings.model_fields.keys() - _KEPT or name.startswith(_LIBRARIES):
+        if (is_setting(name) and name.lower() not in _KEPT) or name.startswith(_LIBRARIES):
             del os.environ[name]
 
 

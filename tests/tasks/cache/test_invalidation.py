@@ -98,12 +98,12 @@ def test_nothing_is_recorded_when_it_is_switched_off(site):
     assert site.rows("projection_engine.stale_users") == []
 
 
-def test_a_long_pass_needs_only_one_connection(site, monkeypatch):
-    monkeypatch.setattr(invalidation, "INVALIDATE", replace(invalidation.INVALIDATE, delay=0))
+def test_a_long_pass_needs_only_one_connection(site):
+    site.configure(TIMING__CACHE_DELAY=0)
     site.service.cache.mset({f"due_items:ann:{number}": 1 for number in range(5000)})
     site.append([recalled("ann")])
     site.project()
-    with closing(Database(site.service.settings.database, 1, 15)) as only_one:
+    with closing(Database(site.service.settings.database, 1, 15, site.service.timing.database)) as only_one:
         clear(replace(site.service, database=only_one))
     assert (left(site), site.rows("projection_engine.stale_users")) == (set(), [])
 

@@ -4,12 +4,13 @@ from contextlib import closing
 
 import pytest
 
-from tasks.db import connection_monitor
 from tasks.db.errors import Outage
 from tests.doubles.proxy import Proxy
 from tests.events import recalled
 from tests.site import until
 from tests.trail import trails
+
+QUICK_TO_ASK = {f"TIMING__DATABASE__MONITOR_{name}": "0.1" for name in ("TICK", "QUIET", "CONFIRM", "UNCOUNTED")}
 
 
 @pytest.fixture
@@ -19,11 +20,9 @@ def proxy(site):
 
 
 @pytest.fixture
-def database(site, proxy, monkeypatch):
+def database(site, proxy):
     """Behind the proxy, with a monitor that is quick to ask."""
-    for name in ("TICK", "QUIET", "CONFIRM", "UNCOUNTED"):
-        monkeypatch.setattr(connection_monitor, f"{name}_SECONDS", 0.1)
-    return site.connect(DATABASE_URL=proxy.url).database
+    return site.connect(DATABASE_URL=proxy.url, **QUICK_TO_ASK).database
 
 
 def test_a_lost_transaction_ends_with_the_cause_and_frees_its_locks(database, proxy):
@@ -50,9 +49,9 @@ def test_a_statement_that_the_server_is_working_on_is_left_alone(database, proxy
     assert proxy.accepted > 2, "the monitor never asked"
 
 
-def test_a_wait_ends_even_if_new_connections_are_lost_too(database, proxy, monkeypatch):
-    monkeypatch.setattr(connection_monitor, "PROBE_SECONDS", 0.2)
-    monkeypatch.setattr(connection_monitor, "UNREACHABLE_SECONDS", 0.5)
+def test_a_wait_ends_even_if_new_connections_are_lost_too(site, proxy):
+    limits = {"TIMING__DATABASE__MONITOR_PROBE": "0.2", "TIMING__DATABASE__MONITOR_UNREACHABLE": "0.5"}
+    database = site.connect(DATABASE_URL=proxy.url, **QUICK_TO_ASK, **limits).database
     database.run("SELECT")
     proxy.losing_new = True
     proxy.lose_connections()
@@ -62,7 +61,7 @@ def test_a_wait_ends_even_if_new_connections_are_lost_too(database, proxy, monke
 
 @pytest.mark.slow
 def test_workers_go_on_after_losing_their_connections_in_the_middle_of_a_batch(site, trail, proxy):
-    site.worker("trail", DATABASE_URL=proxy.url)
+    site.worker("trail", DATABASE_URL=proxy.url, **QUICK_TO_ASK)
     site.beat()
     proxy.lose_connections_at(b'INSERT INTO "trail"')
     site.append(events := [recalled(f"user {number % 8}") for number in range(40)])

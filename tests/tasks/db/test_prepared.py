@@ -9,8 +9,8 @@ OFTEN = range(prepared.PREPARED_AFTER + 2)
 
 
 @pytest.fixture(autouse=True)
-def plans_last(monkeypatch):
-    monkeypatch.setattr(prepared, "KEPT_SECONDS", 600)
+def plans_last(site):
+    site.configure(TIMING__DATABASE__PLAN_LIFETIME=600)
 
 
 def run(site, sql, parameters=None):

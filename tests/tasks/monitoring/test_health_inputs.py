@@ -5,6 +5,7 @@ from threading import Event
 from tasks.monitoring import health_inputs
 from tasks.monitoring.health import judge
 from tasks.monitoring.health_inputs import Reader, Stored
+from tests.site import until
 
 
 def test_a_database_that_takes_no_writes_is_unhealthy(new_site):
@@ -17,11 +18,11 @@ def test_a_database_that_takes_no_writes_is_unhealthy(new_site):
 
 
 def test_one_slow_reading_is_no_outage_but_a_lasting_lock_is(new_site, monkeypatch):
-    reader, unlocked = Reader(new_site().service), Event()
-    assert isinstance(last := reader.read(30).stored, Stored)
+    site, unlocked = new_site(), Event()
+    recent, stale = (Reader(site.connect(TIMING__HEALTH_STALE=seconds)) for seconds in ("600", "0"))
+    last = recent.read(30).stored
+    assert isinstance(last, Stored) and isinstance(stale.read(30).stored, Stored)
     monkeypatch.setattr(health_inputs, "_stored", lambda *_, **__: unlocked.wait())
-    monkeypatch.setattr(health_inputs, "STALE_SECONDS", 600)
-    assert reader.read(0.5).stored is last
-    monkeypatch.setattr(health_inputs, "STALE_SECONDS", 0)
-    assert "too slow or too locked" in str(reader.read(0.1).stored)
+    until(lambda: recent.read(0.1).stored is last)  # Once PostgreSQL itself has answered in time.
+    assert "too slow or too locked" in str(stale.read(0.1).stored)
     unlocked.set()

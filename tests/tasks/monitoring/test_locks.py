@@ -5,8 +5,6 @@ from contextlib import closing, contextmanager
 import psycopg2
 import pytest
 
-from tasks.db.database import Database
-from tasks.monitoring import locks
 from tasks.monitoring.health import judge
 from tasks.monitoring.health_inputs import Reader
 from tests.events import recalled
@@ -15,8 +13,8 @@ from tests.site import until
 
 
 @pytest.fixture(autouse=True)
-def at_once(monkeypatch):
-    monkeypatch.setattr(locks, "HELD_SECONDS", 0)
+def at_once(site):
+    site.configure(TIMING__LOCK_HELD=0)
 
 
 @contextmanager
@@ -56,14 +54,14 @@ def test_a_reader_is_no_finding_and_a_row_lock_that_holds_up_nothing_is_a_note(s
         assert "progress will wait if it needs one of those rows" in notes(site.service, session)[0]
 
 
-def test_a_brief_lock_is_no_finding(site, monkeypatch):
-    monkeypatch.setattr(locks, "HELD_SECONDS", 3600)
+def test_a_brief_lock_is_no_finding(site):
+    site.configure(TIMING__LOCK_HELD=3600)
     with psql(site, "LOCK item_mapping") as session:
         assert reasons(site.service, session) == []
 
 
-def test_a_lock_that_hides_the_projectors_state_is_still_named(site, monkeypatch):
-    monkeypatch.setattr(Database, "lock_wait", 0.2)
+def test_a_lock_that_hides_the_projectors_state_is_still_named(site):
+    site.configure(TIMING__DATABASE__LOCK_WAIT=0.2)
     with psql(site, "LOCK projection_engine.checkpoints") as session:
         health = judge(site.service, Reader(site.service).read(30))
         assert health.status == "unhealthy"

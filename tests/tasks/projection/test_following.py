@@ -21,9 +21,9 @@ LEASE = follower_lease("trail")
 
 
 @pytest.fixture(autouse=True)
-def no_hurry(monkeypatch):
-    for name in ("ROUND_SECONDS", "STAY_SECONDS", "YIELD_SECONDS", "LEASE_SECONDS", "TURN_SECONDS"):
-        monkeypatch.setattr(following, name, 60)
+def no_hurry(site):
+    limits = {"ROUND": 60, "STAY": 60, "YIELD": 60, "LEASE": 90, "TURN": 90}
+    site.configure(**{f"TIMING__FOLLOWER_{name}": seconds for name, seconds in limits.items()})
 
 
 @pytest.fixture
@@ -75,8 +75,8 @@ def test_one_task_applies_all_lanes_events_as_they_come_and_appends_send_no_othe
     assert redis.llen("trail") == 1
 
 
-def test_a_follower_wakes_the_lanes_that_it_leaves_behind(site, trail, on_fold, start, monkeypatch):
-    monkeypatch.setattr(following, "STAY_SECONDS", 0)
+def test_a_follower_wakes_the_lanes_that_it_leaves_behind(site, trail, on_fold, start):
+    site.configure(TIMING__FOLLOWER_STAY=0)
     last_in_the_round = "ann" if OWN_LANE else OTHER
 
     sent, woken = start(on_fold(recalled(last_in_the_round), lambda: site.append([recalled()])))
@@ -86,8 +86,8 @@ def test_a_follower_wakes_the_lanes_that_it_leaves_behind(site, trail, on_fold, 
 
 
 @pytest.mark.parametrize("cause", ["a task waits", "the lease has expired"])
-def test_a_follower_gives_its_process_up(site, trail, on_fold, start, redis, monkeypatch, cause):
-    monkeypatch.setattr(following, "YIELD_SECONDS", 0)
+def test_a_follower_gives_its_process_up(site, trail, on_fold, start, redis, cause):
+    site.configure(TIMING__FOLLOWER_YIELD=0)
 
     def meanwhile():
         redis.lpush("stats", "a task") if cause == "a task waits" else redis.delete(LEASE)
@@ -99,8 +99,8 @@ def test_a_follower_gives_its_process_up(site, trail, on_fold, start, redis, mon
     assert sorted(woken) == [0, 1]
 
 
-def test_after_one_lane_s_lock_the_others_have_tasks_of_their_own(site, trail, start, redis, monkeypatch):
-    monkeypatch.setattr(following, "ROUND_SECONDS", 1)
+def test_after_one_lane_s_lock_the_others_have_tasks_of_their_own(site, trail, start, redis):
+    site.configure(TIMING__FOLLOWER_ROUND=1)
     site.append([recalled(OTHER)])
     site.project()
 
@@ -158,7 +158,7 @@ def test_a_sweep_wakes_lanes_whatever_the_lease_says(site, trail, redis):
 @pytest.fixture
 def followed(site, trail, redis):
     """A function that appends until a real worker follows. No beat runs, so no sweep makes up for a lost wake-up."""
-    site.worker("trail", concurrency=3)
+    site.worker("trail", concurrency=3, TIMING__FOLLOWER_IDLE=1)  # So that a slow append does not end the following.
     sent = []
 
     def append_until_followed():

@@ -4,8 +4,6 @@ import re
 
 import pytest
 
-from tasks.db import database
-from tasks.db.database import Database
 from tasks.db.errors import Busy, Problem, TooSlow
 from tasks.projection import lanes
 from tasks.repair import sweep, verification
@@ -107,9 +105,8 @@ def test_a_fault_of_the_deployment_parks_nobody(site, trail, statement, words):
     assert trail.applied() == trails(events)
 
 
-def test_a_sweep_does_not_queue_behind_a_held_lane(site, trail, monkeypatch):
-    monkeypatch.setattr(Database, "lock_wait", 600)
-    monkeypatch.setattr(database, "BRIEF_LOCK_SECONDS", 0.02)
+def test_a_sweep_does_not_queue_behind_a_held_lane(site, trail):
+    site.configure(TIMING__DATABASE__LOCK_WAIT=600, TIMING__DATABASE__BRIEF_LOCK_WAIT=0.02)
     site.sql("UPDATE projection_engine.projectors SET wanted_lanes = 3, barrier = 0 WHERE name = 'trail'")
     with locking(site, "SELECT FROM projection_engine.checkpoints FOR UPDATE"), pytest.raises(Busy):
         sweep.sweep(site.service, trail.projector)

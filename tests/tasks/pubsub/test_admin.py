@@ -4,7 +4,6 @@ import grpc
 import pytest
 
 from tasks.db.errors import NotFound, Outage, Problem
-from tasks.pubsub import client
 from tasks.pubsub.admin import seek, set_up
 from tasks.pubsub.client import PubSub
 from tasks.pubsub.publishing import send
@@ -67,8 +66,8 @@ def test_setup_rides_out_a_short_outage(pubsub):
     assert len(pubsub.double.subscriptions) == 2
 
 
-def test_a_long_outage_is_named(pubsub, monkeypatch):
-    monkeypatch.setattr(client, "RETRY_SECONDS", 0.1)
+def test_a_long_outage_is_named(pubsub):
+    pubsub.settings = pubsub.settings_with(timing={"pubsub_retry": 0.1})
     pubsub.double.stop()
     with pytest.raises(Outage, match=r"cannot set up .*/progress-events: Pub/Sub is not available"):
         set_up(pubsub)

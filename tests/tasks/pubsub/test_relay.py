@@ -1,6 +1,7 @@
 """The relay's flow, with an append that the test can hold or fail. tests/workers/bridge has the real journal."""
 
 import time
+from dataclasses import replace
 from datetime import UTC, datetime
 from threading import Event
 
@@ -47,13 +48,13 @@ def journal():
 
 
 @pytest.fixture
-def start(journal, monkeypatch):
-    monkeypatch.setattr(relays, "_BEHIND_SECONDS", 600)  # However slow the machine, messages are fresh.
+def start(journal):
     started = []
 
-    def start(pubsub, batch_size=100, pull_size=1000):
-        pubsub.settings = pubsub.settings_with(pubsub_max_messages=pull_size)
-        started.append(Relay(Subscription(pubsub, pubsub.subscriptions[0]), journal.append, batch_size))
+    def start(pubsub, batch_size=100, pull_size=1000, **seconds):
+        timing = replace(pubsub.timing, **{"bridge_behind": 600} | seconds)  # However slow the machine, they are fresh.
+        pubsub.settings = pubsub.settings_with(pubsub_max_messages=pull_size, timing=timing)
+        started.append(Relay(Subscription(pubsub, pubsub.subscriptions[0]), journal.append, batch_size, timing))
         started[-1].start()
         return started[-1]
 
@@ -124,43 +125,37 @@ def test_small_slow_pulls_overlap_and_keep_each_keys_order(pubsub, backlog, jour
         assert [number for number in journal.numbers if number % 40 == key] == list(range(key, 1200, 40))
 
 
-def test_a_backlogs_pulls_add_up_to_whole_batches(pubsub, backlog, journal, start, monkeypatch):
-    for name, seconds in {"_BEHIND_SECONDS": -1, "_GATHER_SECONDS": 600, "_NEXT_PULL_SECONDS": 600}.items():
-        monkeypatch.setattr(relays, name, seconds)
+def test_a_backlogs_pulls_add_up_to_whole_batches(pubsub, backlog, journal, start):
     publish(pubsub, range(70))
-    relay = start(pubsub, batch_size=30, pull_size=10)
+    relay = start(pubsub, batch_size=30, pull_size=10, bridge_behind=0, bridge_gather=600, bridge_next_pull=600)
     until(lambda: backlog.acked == 60 and len(backlog.leases) == 10)
     relay.stop()
     relay.drain()
     assert [len(batch) for batch in journal.batches] == [30, 30, 10]
 
 
-@pytest.mark.parametrize("waits", [{"_BEHIND_SECONDS": 600, "_NEXT_PULL_SECONDS": 600}, {"_BEHIND_SECONDS": -1}])
-def test_fresh_messages_and_a_backlogs_last_wait_for_no_others(pubsub, backlog, journal, start, monkeypatch, waits):
-    for name, seconds in (waits | {"_GATHER_SECONDS": 600}).items():
-        monkeypatch.setattr(relays, name, seconds)
+@pytest.mark.parametrize("waits", [{"bridge_behind": 600, "bridge_next_pull": 600}, {"bridge_behind": 0}])
+def test_fresh_messages_and_a_backlogs_last_wait_for_no_others(pubsub, backlog, journal, start, waits):
     publish(pubsub, range(3))
-    start(pubsub)
+    start(pubsub, bridge_gather=600, **waits)
     until(lambda: journal.numbers == [0, 1, 2])
 
 
 def test_large_messages_fill_the_buffer_by_their_bytes(pubsub, backlog, journal, start, monkeypatch):
     monkeypatch.setattr(relays, "MAX_WAITING_BYTES", 8)
-    monkeypatch.setattr(relays, "_RENEW_SECONDS", 0.05)
     journal.open.clear()
     publish(pubsub, [1000])
-    start(pubsub, pull_size=1)
+    start(pubsub, pull_size=1, bridge_renewal=0.05)
     until(lambda: journal.attempts)
     publish(pubsub, range(1001, 1050))
     until(lambda: len(backlog.leases) >= 3 and pubsub.double.calls["ModifyAckDeadline"] >= 3)
     assert len(backlog.leases) == 3
 
 
-def test_while_the_database_is_away_it_stops_pulling_and_keeps_its_leases(pubsub, backlog, journal, start, monkeypatch):
-    monkeypatch.setattr(relays, "_RENEW_SECONDS", 0.05)
+def test_while_the_database_is_away_it_stops_pulling_and_keeps_its_leases(pubsub, backlog, journal, start):
     journal.error = Outage("PostgreSQL is away")
     publish(pubsub, [0])
-    relay = start(pubsub, pull_size=1)
+    relay = start(pubsub, pull_size=1, bridge_renewal=0.05)
     until(lambda: relay.problem == "PostgreSQL is away")
     until(lambda: pubsub.double.calls["ModifyAckDeadline"] >= 2)
     first_deadline = backlog.leases[0]
@@ -172,15 +167,14 @@ def test_while_the_database_is_away_it_stops_pulling_and_keeps_its_leases(pubsub
     assert (journal.numbers, backlog.nacked, backlog.redelivered, relay.problem) == (list(range(20)), 0, 0, None)
 
 
-def test_a_pull_gets_a_short_lease_at_once_whatever_the_ack_deadline(pubsub, backlog, journal, start, monkeypatch):
-    monkeypatch.setattr(relays, "_RENEW_SECONDS", 600)
+def test_a_pull_gets_a_short_lease_at_once_whatever_the_ack_deadline(pubsub, backlog, journal, start):
     backlog.config.ack_deadline_seconds = 600
     journal.open.clear()
-    start(pubsub)
+    start(pubsub, bridge_lease=300, bridge_renewal=299)
     publish(pubsub, [0])
     until(lambda: pubsub.double.calls["ModifyAckDeadline"])
     assert pubsub.double.unacked(pubsub.subscriptions[0]) == 1
-    assert backlog.leases[0] <= time.monotonic() + 5
+    assert backlog.leases[0] <= time.monotonic() + 300
 
 
 @pytest.mark.parametrize("kind", [Problem, Busy, TooSlow, Unchecked])
@@ -197,10 +191,9 @@ def test_an_append_that_fails_is_reported_and_tried_again(pubsub, backlog, journ
     assert [line.split(";")[0] for line in caplog.messages if "cause" in line] == ["one cause", "another cause"]
 
 
-def test_a_misconfigured_bridge_leaves_its_messages_to_another(pubsub, backlog, journal, start, monkeypatch):
-    monkeypatch.setattr(relays, "_RENEW_SECONDS", 0.02)
+def test_a_misconfigured_bridge_leaves_its_messages_to_another(pubsub, backlog, journal, start):
     pubsub.double.ack_deadline, journal.error = 0.5, Problem("this process has the wrong calendar")
-    relay = start(pubsub)
+    relay = start(pubsub, bridge_renewal=0.02)
     publish(pubsub, [0])
     until(lambda: relay.problem)
     other = Subscription(pubsub, pubsub.subscriptions[0])
@@ -228,12 +221,15 @@ def test_it_goes_on_after_pubsub_was_away(pubsub, backlog, journal, start):
     assert (journal.numbers, relay.problem) == ([1], None)
 
 
-def test_an_idle_subscription_is_fine_but_a_silent_server_is_not(pubsub, backlog, start, monkeypatch, caplog):
-    monkeypatch.setattr(subscriptions, "_PULL_SECONDS", 0.05)
-    relay = start(pubsub)
+def test_an_idle_subscription_is_fine(pubsub, backlog, start, caplog):
+    relay = start(pubsub, pubsub_pull=0.05)
     until(lambda: pubsub.double.calls["Pull"] >= 6)
     assert (relay.problem, caplog.messages) == (None, [])
-    monkeypatch.setattr(subscriptions, "_SHORT_CALL_SECONDS", 0.05)
+
+
+def test_a_server_that_goes_silent_is_reported(pubsub, backlog, start):
+    relay = start(pubsub, pubsub_pull=0.05, pubsub_call=0.2)
+    until(lambda: relay.ever_pulled and not relay.problem)
     pubsub.double.frozen = True
     until(lambda: "Pub/Sub is not available" in (relay.problem or ""))
 

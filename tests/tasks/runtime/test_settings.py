@@ -16,6 +16,18 @@ SECRET = "hunter2"
         ({"BATCH_SIZE": "many"}, "BATCH_SIZE: Input should be a valid integer"),
         ({"STUDY_TIMEZONE": "Tokyo"}, "such as Asia/Tokyo"),
         ({"PROJECTOR_MODULES": "nowhere"}, "nowhere cannot be loaded"),
+        ({"TIMING__HEARTBEAT_SILENSE": SECRET}, "TIMING__HEARTBEAT_SILENSE: there is no such setting"),
+        ({"TIMING__DATABASE__LOCK": "1"}, "TIMING__DATABASE__LOCK: there is no such setting"),
+        ({"TIMING__DATABASE": SECRET}, "set each as TIMING__DATABASE__NAME"),
+        ({"TIMING": SECRET}, "set each as TIMING__NAME"),
+        ({"TIMING__ROW_READ": SECRET}, "TIMING__ROW_READ: Input should be a valid number"),
+        ({"TIMING__TASK_SLICE": "-1"}, "TIMING__TASK_SLICE: Input should be greater than or equal to 0"),
+        ({"TIMING__DATABASE__LOCK_WAIT": "0"}, "TIMING__DATABASE__LOCK_WAIT: Input should be greater"),
+        ({"TIMING__LOCK_HELD": "nan"}, "TIMING__LOCK_HELD: Input should be a finite number"),
+        ({"TIMING__HTTP_READ": "inf"}, "TIMING__HTTP_READ: Input should be a finite number"),
+        ({"TIMING__CELERY_TIMEOUT": "1"}, "TIMING__CELERY_TIMEOUT: Input should be greater than 1"),
+        ({"TIMING__HEARTBEAT_INTERVAL": "999"}, "HEARTBEAT_SILENCE must be longer than TIMING__HEARTBEAT_INTERVAL"),
+        ({"TIMING__BRIDGE_RENEWAL": "999"}, "TIMING__BRIDGE_LEASE must be longer than TIMING__BRIDGE_RENEWAL"),
     ],
 )
 def test_a_bad_setting_is_named_without_its_secret(site, nobody, variables, words):

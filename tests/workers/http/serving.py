@@ -18,8 +18,7 @@ from tests.site import PATIENCE_SECONDS, until
 from tests.workers.http.conformance import conforming
 from workers import bootstrap
 from workers.http.app import create_app
-from workers.http.protocol import Protocol
-from workers.http.server import WEBSOCKETS
+from workers.http.server import connection_options
 
 TOKEN = "open sesame"
 HOSTILE_IDS = [
@@ -49,7 +48,7 @@ def client(url, token=TOKEN):
 
 
 @contextmanager
-def serving(site, token=TOKEN, keep_alive=75, **variables):
+def serving(site, token=TOKEN, **variables):
     """Gives a client that has the token. Commands for workers go through `bootstrap`, so one server runs at a time."""
     environment = site.environment(**{"API_TOKEN": token, "TOKEN_SECRETS": ",".join(SECRETS) * bool(token)} | variables)
     with mock.patch.dict(os.environ, environment), socket.create_server(("127.0.0.1", 0)) as listener:
@@ -57,8 +56,8 @@ def serving(site, token=TOKEN, keep_alive=75, **variables):
         bootstrap.forget()
         service = bootstrap.service()
         app = create_app(service, entries.head(service.database))
-        timeouts = {"timeout_graceful_shutdown": 1, "timeout_keep_alive": keep_alive}
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, http=Protocol, **WEBSOCKETS | timeouts))
+        options = connection_options(service.timing)
+        server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1, **options))
         thread = Thread(target=server.run, args=[[listener]], daemon=True)
         thread.start()
         try:

@@ -15,7 +15,7 @@ from workers.http import row_feed
 @pytest.fixture(scope="module")
 def api(site):
     site.load("tests.workers.http.shelf")
-    with serving(site) as api:
+    with serving(site, TIMING__ROW_RECHECK=3600) as api:  # So that only a signal can bring a change.
         yield api
 
 
@@ -47,8 +47,7 @@ def shelve(site, user, title, size):
 
 
 @pytest.mark.parametrize("user", ["socket", "events"])
-def test_the_rows_come_and_then_every_change_by_its_signal(site, api, user, monkeypatch):
-    monkeypatch.setattr(row_feed, "RECHECK_SECONDS", 3600)
+def test_the_rows_come_and_then_every_change_by_its_signal(site, api, user):
     first, columns = shelve(site, user, "a", 1), ("title", "size")
     with following(api, f"table=books&table=twice&table=learning_stats_daily&user_id={user}", user) as wait_for:
         wait_for("books", columns, {("a", 1)})
@@ -70,10 +69,10 @@ def test_the_rows_come_and_then_every_change_by_its_signal(site, api, user, monk
         wait_for("books", columns, set())
 
 
-def test_a_lost_signal_a_change_of_another_key_and_a_merge_all_arrive(site, api, monkeypatch):
-    monkeypatch.setattr(row_feed, "RECHECK_SECONDS", 0.1)
+def test_a_lost_signal_a_change_of_another_key_and_a_merge_all_arrive(site, api):
     shelve(site, "guest", "a", 100)
-    with following(api, "table=books&table=ranks&user_id=guest") as wait_for:
+    query = "table=books&table=ranks&user_id=guest"
+    with serving(site, TIMING__ROW_RECHECK=0.1) as rechecking, following(rechecking, query) as wait_for:
         wait_for("ranks", ["rank"], {(1,)})
         site.append(
             [event("Shelved", user_id=user, title=user, size=size) for user, size in (("guest", 1), ("bo", 500))]

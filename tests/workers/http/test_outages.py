@@ -9,7 +9,6 @@ from time import sleep
 import psutil
 import pytest
 
-from tasks.runtime import heartbeats
 from tests.events import recalled
 from tests.site import ROOT, until
 from tests.workers.http.serving import TOKEN, answer, client, listening, refusal
@@ -105,7 +104,7 @@ def skip_the_silence(stack, *keys):
     broker = stack.service.heartbeats.broker
     for key in (f"projections:alive:{key}" for key in keys):
         assert broker.ttl(key) != -1, "it would never expire"
-        broker.expire(key, broker.ttl(key) - heartbeats.SILENT_SECONDS)
+        broker.pexpire(key, broker.pttl(key) - round(stack.service.timing.heartbeat_silence * 1000))
 
 
 def test_one_queue_s_worker_and_then_all_workers(stack, api):

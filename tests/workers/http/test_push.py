@@ -12,7 +12,6 @@ import trustme
 from google.auth import crypt, jwt
 
 from tasks.ingest import intake
-from tasks.pubsub import push
 from tests.events import recalled
 from tests.interleaving import WAITING_FOR_A_LOCK, locking
 from tests.readings import notes
@@ -46,10 +45,11 @@ def google():
 
 
 @pytest.fixture
-def api(site, google):
+def api(site, google, request):
     google.published = ["first"]
     settings = {"AUDIENCE": AUDIENCE, "SERVICE_ACCOUNT": ACCOUNT, "CERTS_URL": f"http://127.0.0.1:{google.server_port}"}
-    with serving(site, **{f"PUBSUB_PUSH_{name}": value for name, value in settings.items()}) as api:
+    variables = {f"PUBSUB_PUSH_{name}": value for name, value in settings.items()} | getattr(request, "param", {})
+    with serving(site, **variables) as api:
         yield api
 
 
@@ -103,8 +103,8 @@ def test_any_other_token_stores_nothing(site, api):
         assert status == 401 or notes(site.service, words), words
 
 
-def test_a_new_key_is_fetched_and_known_ones_serve_while_fetching_fails(api, google, monkeypatch):
-    monkeypatch.setattr(push, "_RETRY_SECONDS", 0)
+@pytest.mark.parametrize("api", [{"TIMING__PUSH_KEYS_RETRY": 0}], indirect=True, ids=["no pause"])
+def test_a_new_key_is_fetched_and_known_ones_serve_while_fetching_fails(api, google):
     assert post(api, recalled()).status_code == 204
     google.published = []
     assert "signing keys cannot be fetched" in refusal(post(api, recalled(), token("second")), 503)

@@ -34,8 +34,13 @@ def twice(event: ItemStudied, seen: list, now: datetime) -> str | None:
 
 
 @pytest.fixture(scope="module")
-def api(site):
-    (module := site.folder / "echo.py").write_text(ECHO)
+def module(site):
+    (path := site.folder / "echo.py").write_text(ECHO)
+    return path
+
+
+@pytest.fixture(scope="module")
+def api(site, module):
     with serving(site, PROJECTOR_MODULES=module) as api:
         yield api
 
@@ -122,16 +127,13 @@ def test_activity_runs_only_once_somebody_listens_and_knows_the_last_minutes(sit
 
 
 @pytest.mark.slow
-def test_a_client_that_stops_reading_is_dropped_and_delays_no_other(site, api, monkeypatch):
-    monkeypatch.setattr("workers.http.routes.live.SLOW_CLIENT_SECONDS", 0.5)
-    until(lambda: echo(api)["subscribers"] == 0)
-    with socket.socket() as slow:
+def test_a_client_that_stops_reading_is_dropped_and_delays_no_other(site, module):
+    with serving(site, PROJECTOR_MODULES=module, TIMING__SLOW_CLIENT=0.5) as api, socket.socket() as slow:
         slow.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         slow.connect((api.base_url.host, api.base_url.port))
         request = "GET /api/live?source=journal&source=echo HTTP/1.1\r\nHost: localhost\r\n"
         slow.sendall(f"{request}Authorization: Bearer {TOKEN}\r\n\r\n".encode())
         until(lambda: echo(api)["subscribers"] == 1)
-        monkeypatch.undo()
         with listening(api, source="journal", user_id="quick") as frames:
 
             def dropped():

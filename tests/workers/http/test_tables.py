@@ -124,10 +124,10 @@ def test_a_bad_request_is_told_why(api, query, cause):
     assert cause in refusal(api.get(f"/api/tables/books?{query}"), 422)
 
 
-def test_a_slow_read_is_ended_and_a_failing_view_is_no_fault_of_the_request(api, monkeypatch):
+def test_a_slow_read_is_ended_and_a_failing_view_is_no_fault_of_the_request(site, api):
     assert "division by zero" in refusal(api.get("/api/tables/failing"), 409)
-    monkeypatch.setattr(table_pages, "TIMEOUT_SECONDS", 0.05)
-    assert "took over" in refusal(api.get("/api/tables/slow"), 409)
+    with serving(site, TIMING__TABLE_READ=0.05) as hurried:
+        assert "took over 0.05 s" in refusal(hurried.get("/api/tables/slow"), 409)
 
 
 def test_a_users_token_reads_all_of_what_is_shared(api):

@@ -48,17 +48,16 @@ def post_large(api):
     ids=["nothing", "half the headers", "part of a body", "part of a chunked body"],
 )
 @pytest.mark.slow
-def test_a_client_that_stops_sending_is_disconnected(site, monkeypatch, sent, start):
-    monkeypatch.setattr(uploads, "SILENT_SECONDS", 0.2)
-    with serving(site, keep_alive=0.4) as api, sending(api, sent) as client:
+def test_a_client_that_stops_sending_is_disconnected(site, sent, start):
+    limit = "TIMING__UPLOAD_SILENCE" if start else "TIMING__HTTP_KEEP_ALIVE"
+    with serving(site, **{limit: 0.4}) as api, sending(api, sent) as client:
         assert until_closed(client)[:12] == start
 
 
 @pytest.mark.parametrize(
-    ("limit", "token", "status"), [("BODY_SECONDS", TOKEN, b"408"), ("SILENT_SECONDS", "", b"401")]
+    ("limit", "token", "status"), [("TIMING__UPLOAD_TOTAL", TOKEN, b"408"), ("TIMING__UPLOAD_SILENCE", "", b"401")]
 )
-def test_a_body_that_trickles_in_is_cut_off_even_if_it_was_refused(site, monkeypatch, limit, token, status):
-    monkeypatch.setattr(uploads, limit, 0.3)
+def test_a_body_that_trickles_in_is_cut_off_even_if_it_was_refused(site, limit, token, status):
     received = bytearray()
 
     def cut_off(client):
@@ -66,30 +65,44 @@ def test_a_body_that_trickles_in_is_cut_off_even_if_it_was_refused(site, monkeyp
             received.extend(client.recv(2**16))
         client.send(b" ")
 
-    with serving(site) as api, sending(api, head(token=token)) as client, pytest.raises(ConnectionError):
+    with (
+        serving(site, **{limit: 0.3}) as api,
+        sending(api, head(token=token)) as client,
+        pytest.raises(ConnectionError),
+    ):
         client.setblocking(False)
         until(lambda: cut_off(client))
     assert received[9:12] == status
 
 
-def test_a_stream_outlives_the_deadlines(site, monkeypatch):
-    monkeypatch.setattr(uploads, "SILENT_SECONDS", 0.1)
-    with serving(site, keep_alive=0.4) as api, listening(api, source="journal") as frames:
+def test_a_stream_outlives_the_deadlines(site):
+    limits = {"TIMING__UPLOAD_SILENCE": 0.1, "TIMING__HTTP_KEEP_ALIVE": 0.4}
+    with serving(site, **limits) as api, listening(api, source="journal") as frames:
         with sending(api, b"") as idle:
             until_closed(idle)
         site.append([event := recalled()])
         assert next(frames)["data"]["event"] == event
 
 
-def test_large_bodies_take_turns_and_small_ones_pass_them(site, monkeypatch):
+@pytest.fixture
+def room_for_one(monkeypatch):
     monkeypatch.setattr(uploads, "MAX_BYTES_IN_FLIGHT", LARGE)
-    monkeypatch.setattr(uploads, "SILENT_SECONDS", PATIENCE_SECONDS)
-    monkeypatch.setattr(uploads, "QUEUE_SECONDS", 0.2)
+
+
+def test_a_large_body_that_finds_no_room_is_refused_and_small_ones_pass_it(site, room_for_one):
+    with serving(site, TIMING__UPLOAD_QUEUE=0.2) as api, sending(api, head() + b" " * (LARGE - 1)):
+        refused = until(lambda: (response := post_large(api)).is_error and response)
+        assert "no room for 0.2 s" in refusal(refused, 503) and refused.headers["retry-after"]
+        assert answer(api.post("/api/events", json=recalled()))["accepted"] == 1
+
+
+def test_large_bodies_take_turns(site, room_for_one, monkeypatch):
+    asked, reserve = [], uploads.Uploads.reserve
+    monkeypatch.setattr(uploads.Uploads, "reserve", lambda self, size: asked.append(size) or reserve(self, size))
     with serving(site) as api, ThreadPoolExecutor(4) as pool:
         with sending(api, head() + b" " * (LARGE - 1)):
-            refused = until(lambda: (response := post_large(api)).is_error and response)
-            assert "no room" in refusal(refused, 503) and refused.headers["retry-after"]
-            assert answer(api.post("/api/events", json=recalled()))["accepted"] == 1
-            monkeypatch.setattr(uploads, "QUEUE_SECONDS", PATIENCE_SECONDS)
-            waiting = pool.map(post_large, [api] * 4)
-        assert [answer(response)["accepted"] for response in waiting] == [1] * 4
+            until(lambda: asked)
+            waiting = [pool.submit(post_large, api) for _ in range(4)]
+            until(lambda: len(asked) == 5)
+            assert not any(one.done() for one in waiting)
+        assert [answer(one.result())["accepted"] for one in waiting] == [1] * 4

@@ -21,8 +21,6 @@ from workers.http.inputs import Serial, only_utf8
 from workers.http.responses import status_and_cause
 from workers.http.subscriptions import Stream, Subscription, open_stream
 
-SLOW_CLIENT_SECONDS = 10
-_LOGIN_SECONDS = 5
 _REPEATABLE = ("source", "table", "event_type")
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}}
 
@@ -48,21 +46,23 @@ async def live(
 ) -> EventStream:
     """Events, live projectors' updates, or one key's rows, as they happen. `/api/live/ws` is its WebSocket."""
     stream = await open_stream(context, caller, asked, last_event_id)
-    return EventStream(stream, sep="\n", send_timeout=SLOW_CLIENT_SECONDS)
+    return EventStream(stream, sep="\n", send_timeout=context.service.timing.slow_client)
 
 
 @router.websocket("/live/ws")
 async def live_socket(socket: WebSocket) -> None:
     """A refusal closes it with 4000 plus the status that HTTP would give."""
     await socket.accept()
+    context: ServerContext = socket.app.state.context
     with suppress(WebSocketDisconnect, TimeoutError):
         try:
-            stream = await _opened(socket, socket.app.state.context)
+            stream = await _opened(socket, context)
         except (HTTPException, Problem, ValidationError) as error:
             status, cause = status_and_cause(error)
             await socket.send_json({"event": "refused", "data": {"status": status, "detail": cause}})
             return await socket.close(4000 + status)
-        both = asyncio.create_task(_send_all(socket, stream)), asyncio.create_task(_until_closed(socket))
+        sending = _send_all(socket, stream, context.service.timing.slow_client)
+        both = asyncio.create_task(sending), asyncio.create_task(_until_closed(socket))
         try:
             done, _ = await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -76,7 +76,7 @@ async def _opened(socket: WebSocket, context: ServerContext) -> Stream:
     settings, query = context.service.settings, socket.query_params
     if not (token := bearer_of(socket.headers)) and tokens.are_required(settings):
         try:
-            first = await asyncio.wait_for(socket.receive(), _LOGIN_SECONDS)
+            first = await asyncio.wait_for(socket.receive(), settings.timing.socket_login)
             token = msgspec.json.decode(first.get("text") or "", type=dict[str, str])["token"].encode()
         except (TimeoutError, msgspec.MsgspecError, KeyError):
             raise tokens.BadToken('send {"token": "..."} as the first message, or an Authorization header') from None
@@ -87,10 +87,10 @@ async def _opened(socket: WebSocket, context: ServerContext) -> Stream:
     return await open_stream(context, access, Subscription.model_validate(asked))
 
 
-async def _send_all(socket: WebSocket, stream: Stream) -> None:
+async def _send_all(socket: WebSocket, stream: Stream, seconds: float) -> None:
     async with aclosing(stream):
         async for chunk in stream:
-            async with asyncio.timeout(SLOW_CLIENT_SECONDS):
+            async with asyncio.timeout(seconds):
                 for message in frames.as_messages(chunk):
                     await socket.send_text(message)
     await socket.close()

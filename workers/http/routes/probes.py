@@ -17,9 +17,6 @@ from workers.http.context import Context
 from workers.http.live_projectors import LiveStatus
 from workers.http.responses import Json
 
-_HEALTH_SECONDS = 1.6  # It must answer within 2.
-_PATIENT_SECONDS = 4.5
-
 # For the schema: the engine's fields, and those that the extensions add.
 _FIELDS = {field.name: (field.type, ...) for field in fields(Health) if field.name != "extensions"}
 _ADDED = {
@@ -43,7 +40,7 @@ def _flat(found: Health) -> dict[str, Any]:
 @open_router.get("/health", response_model=Answer, responses={503: {"model": Answer, "description": "Unhealthy."}})
 async def health(context: Context) -> Json:
     """The verdict and its reasons, within 2 s even when a service hangs. 503 if unhealthy."""
-    found = judge(context.service, await context.readings.within(_HEALTH_SECONDS))
+    found = judge(context.service, await context.readings.within(context.service.timing.health_answer))
     return Json(_flat(found), 503 if found.status == "unhealthy" else 200)
 
 
@@ -57,13 +54,13 @@ async def liveness() -> Json:
 @open_router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(context: Context) -> Response:
     """The whole fleet's metrics, in Prometheus' text format."""
-    reading = await context.readings.within(_PATIENT_SECONDS)
+    reading = await context.readings.within(context.service.timing.metrics_answer)
     return Response(exposition(context.service.registry, reading), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/status", response_model=Status)
 async def status(context: Context) -> Json:
     """What `/health` gives, always with 200, and under `live` the state of this server's live projectors."""
-    found = judge(context.service, await context.readings.within(_HEALTH_SECONDS))
+    found = judge(context.service, await context.readings.within(context.service.timing.health_answer))
     live = {name: one.report() for name, one in context.feed.projectors.items()}
     return Json(_flat(found) | {"live": live, "flower_url": context.service.settings.flower_url})

@@ -10,11 +10,12 @@ from urllib.parse import quote
 from pydantic import SecretStr
 
 from tasks.db.errors import Problem
-from workers.settings import Settings
+from workers.settings import Settings, is_setting
 
 # What every command must agree with the stack on. The calendar is shared even when it is the default.
 SHARED = re.compile(
-    r"\w+_URL|API_TOKEN|TOKEN_SECRETS|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_MODULES|LEARNING_MODELS|PUBSUB_\w+|BQ_SYNC_\w+"
+    r"\w+_URL|API_TOKEN|TOKEN_SECRETS|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_MODULES|LEARNING_MODELS"
+    r"|PUBSUB_\w+|BQ_SYNC_\w+|TIMING__\w+"
 )
 ALWAYS = {"study_timezone", "day_starts_at"}
 # A shell and a dotenv reader agree on quoted text only if it has none of these.
@@ -32,14 +33,15 @@ PATH_VARIABLES = (
 
 
 def variables_of(settings: Settings) -> dict[str, str]:
-    given = settings.model_fields_set | ALWAYS
+    given = (settings.model_fields_set | ALWAYS) - {"timing"}
     modules = tuple(str(Path(name).absolute()) if name.endswith(".py") else name for name in settings.projector_modules)
     values = dict(settings) | {"projector_modules": modules}
-    return {name.upper(): _text(value) for name, value in values.items() if name in given and value is not None}
+    plain = {name.upper(): _text(value) for name, value in values.items() if name in given and value is not None}
+    return plain | settings.timing.variables()
 
 
 def child_environment(settings: Settings, inherited: Mapping[str, str]) -> dict[str, str]:
-    environment = {name: value for name, value in inherited.items() if name.lower() not in Settings.model_fields}
+    environment = {name: value for name, value in inherited.items() if not is_setting(name)}
     for name in filter(environment.get, PATH_VARIABLES):
         environment[name] = os.pathsep.join(str(Path(path).absolute()) for path in environment[name].split(os.pathsep))
     if any(map(_in_working_directory, settings.projector_modules)):

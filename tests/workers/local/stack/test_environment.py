@@ -1,4 +1,7 @@
+import os
 import subprocess
+from dataclasses import replace
+from unittest import mock
 from urllib.parse import unquote
 
 import pytest
@@ -29,6 +32,16 @@ def test_a_shell_and_the_commands_read_the_same_from_the_env_file(tmp_path):
 
 def test_the_env_file_always_has_the_calendar_and_never_a_process_s_own_settings():
     assert env_file_text(Settings(worker_count=2)) == "STUDY_TIMEZONE=UTC\nDAY_STARTS_AT=0\n"
+
+
+def test_the_timing_reaches_children_and_commands_and_a_commands_own_comes_first(tmp_path, monkeypatch):
+    settings = Settings(timing={"heartbeat_silence": 30, "bridge_lease": 9, "database": {"lock_wait": 0.25}})
+    (tmp_path / "env").write_text(env_file_text(settings))
+    assert Settings(_env_file=tmp_path / "env").timing == settings.timing
+    with mock.patch.dict(os.environ, child_environment(settings, {"timing__lock_held": "7"})):
+        assert Settings().timing == settings.timing
+    monkeypatch.setenv("TIMING__HEARTBEAT_SILENCE", "40")
+    assert Settings(_env_file=tmp_path / "env").timing == replace(settings.timing, heartbeat_silence=40)
 
 
 def test_a_value_that_would_add_a_line_is_refused():

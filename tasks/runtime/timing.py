@@ -1,0 +1,120 @@
+"""The deadlines and intervals that an operator or a test may need to change. `TIMING__NAME` sets one."""
+
+from dataclasses import field
+from typing import Annotated
+
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
+from pydantic_settings import NoDecode
+
+from tasks.db.timing import DatabaseTiming, Seconds, SecondsOrZero
+
+# The first of each pair must be the longer, or something would expire while all is well.
+_LONGER = (
+    ("heartbeat_silence", "heartbeat_interval"),
+    ("heartbeat_return", "heartbeat_interval"),
+    ("loop_stall", "heartbeat_interval"),
+    ("loop_stall", "loop_ping"),
+    ("follower_lease", "follower_idle"),
+    ("follower_lease", "follower_round"),
+    ("follower_turn", "follower_stay"),
+    ("lag_unhealthy", "lag_degraded"),
+    ("bridge_lease", "bridge_renewal"),
+    ("bridge_silence", "bridge_report"),
+    ("bridge_drain", "bridge_last_pull"),
+)
+
+
+@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
+class Timing:
+    """In seconds."""
+
+    database: Annotated[DatabaseTiming, NoDecode] = field(default_factory=DatabaseTiming)
+
+    # Workers, beat and Redis
+    heartbeat_interval: Seconds = 2  # Between the heartbeats of a worker or of beat.
+    heartbeat_silence: Seconds = 8  # A process counts as absent this long after its last heartbeat.
+    heartbeat_return: Seconds = 3  # How long the processes get to announce themselves once Redis is back.
+    loop_stall: Seconds = 90  # A main loop that stands still for this long fails its liveness probe.
+    loop_ping: Seconds = 1  # Between the probe's checks of Redis, since an outage also stops the loop.
+    redis_timeout: Seconds = 1.5  # For a connection to Redis, and for an answer.
+    celery_timeout: Annotated[Seconds, Field(gt=1)] = 2  # The same for Celery, whose BRPOP blocks for a second.
+    wake_up_pause: SecondsOrZero = 2  # After a failed wake-up, so that a Redis outage does not slow every append.
+    crash_marker_pause: SecondsOrZero = 5  # After a failed crash marker, so that it does not slow every batch.
+    stand_in_start: SecondsOrZero = 2  # A shorter Redis outage is not worth a process.
+    stand_in_stop: SecondsOrZero = 3  # A Redis at its memory limit takes a write now and then.
+    stand_in_sweep: Seconds = 1  # Between the stand-in's looks for work, and before one that died is replaced.
+
+    # Tasks
+    task_slice: SecondsOrZero = 1  # How long a task keeps a worker before it queues up again behind the others.
+    fold_grace: Seconds = 3  # After its time limit, before a fold that Python cannot interrupt loses its process.
+    lane_retry: Seconds = 2  # Until a lane that met someone else's lock tries again.
+    inline_lock_wait: Seconds = 1  # For an inline projector's tables. All other appends wait meanwhile.
+    erasure_lock_wait: Seconds = 2  # For a table in an erasure. All of the projector's lanes wait meanwhile.
+    cache_delay: SecondsOrZero = 0.2  # Before cache keys are deleted, so that one task serves many changes.
+    cache_scan_delay: SecondsOrZero = 1  # The same for the scan of the cache.
+
+    # The follower
+    follower_round: Seconds = 0.1  # Lanes that take longer, one after another, are better off in tasks of their own.
+    follower_idle: Seconds = 0.05  # It leaves when no append comes for this long.
+    follower_yield: SecondsOrZero = 0.15  # How long other tasks may wait for a process before it gives up its own.
+    follower_stay: SecondsOrZero = 2  # It leaves after this long in any case.
+    follower_lease: Seconds = 1  # Appends send tasks again this long after its last round.
+    follower_turn: Seconds = 5  # After one that met trouble, no task follows until this long after it began.
+
+    # Health
+    health_answer: Seconds = 1.6  # How long /health waits for its inputs, so that it answers within 2 s.
+    metrics_answer: Seconds = 4.5  # The same for /metrics.
+    health_stale: SecondsOrZero = 5  # A busy server can be late with one reading, and one this recent is used instead.
+    lag_degraded: Seconds = 10  # The lag at which a projector or a reaction is degraded.
+    lag_unhealthy: Seconds = 60  # The lag at which a projector is unhealthy.
+    lock_held: SecondsOrZero = 3  # A lock is reported once it has been held for this long.
+    work_stalled: Seconds = 300  # Background work is reported once it has waited for this long.
+
+    # Commands
+    command_give_up: Seconds = 20  # How long a command that waits gives the workers or the database to come back.
+    command_result: Seconds = 120  # How long a worker may take to answer a command.
+    wait_report: Seconds = 2  # Between the checks for missing workers in a wait for the projectors.
+    rebuild_report: Seconds = 5  # Between the reports of `projections rebuild`.
+
+    # HTTP
+    http_keep_alive: Seconds = 75  # Longer than the idle timeout of clients and proxies, so that they close first.
+    http_read: Seconds = 15  # How long a request that only reads may take.
+    upload_silence: Seconds = 10  # How long a request's body may pause.
+    upload_total: Seconds = 120  # How long it may take in all.
+    upload_queue: Seconds = 30  # How long a large body waits for room among the others.
+    slow_client: Seconds = 10  # A stream's client that takes nothing for this long is dropped.
+    socket_login: Seconds = 5  # How long a WebSocket's client may take to send its token.
+    table_read: Seconds = 5  # The statement timeout for a page of a table.
+    row_read: Seconds = 2  # The same for followed rows, whose other subscribers wait meanwhile.
+    row_recheck: Seconds = 2  # The least time between whole reads of followed rows, which make up for lost signals.
+    event_search: Seconds = 2  # A search of the journal then returns what it has, and where to go on.
+
+    # Pub/Sub
+    pubsub_retry: Seconds = 10  # How long a call is retried through an outage.
+    pubsub_pull: Seconds = 8  # How long a pull waits for messages.
+    pubsub_call: Seconds = 5  # The timeout of an ack, a lease, or a pull that does not wait.
+    push_keys_retry: SecondsOrZero = 10  # Between fetches of Google's keys, so that made-up key ids cannot cause many.
+    bridge_lease: Annotated[int, Field(ge=1, le=600)] = 5  # A killed bridge's messages are redelivered after this long.
+    bridge_renewal: Seconds = 1.5  # Between renewals of the leases.
+    bridge_behind: SecondsOrZero = 1  # Messages that are at least this old when pulled count as a backlog.
+    bridge_gather: SecondsOrZero = 1  # How long a backlog's batch waits to fill.
+    bridge_next_pull: SecondsOrZero = 0.1  # How long it waits for each further pull.
+    bridge_report: Seconds = 3  # Between a bridge's heartbeats.
+    bridge_silence: Seconds = 20  # A bridge counts as absent this long after its last heartbeat.
+    bridge_last_pull: Seconds = 0.5  # At shutdown, a pull that takes longer is assumed to have no messages.
+    bridge_drain: Seconds = 8  # The time for a shutdown. Docker and Cloud Run kill a process 10 s after SIGTERM.
+
+    def __post_init__(self) -> None:
+        for longer, shorter in _LONGER:
+            if getattr(self, longer) <= getattr(self, shorter):
+                raise ValueError(f"TIMING__{longer.upper()} must be longer than TIMING__{shorter.upper()}")
+
+    def variables(self) -> dict[str, str]:
+        """The environment variables that give this timing: one for each value that is not the default."""
+        defaults = Timing().by_variable()
+        return {name: str(value) for name, value in self.by_variable().items() if value != defaults[name]}
+
+    def by_variable(self) -> dict[str, float]:
+        values = {f"database__{name}": value for name, value in vars(self.database).items()} | vars(self)
+        return {f"TIMING__{name.upper()}": value for name, value in values.items() if name != "database"}
