@@ -10,7 +10,6 @@ from models.events.calendar import ZONE_NAMES, offset_periods
 from tasks.admin import registration
 from tasks.db import arrays, migrations, row_tables, schema_changes
 from tasks.db.errors import Problem
-from tasks.db.schema_changes import connected as connected
 from tasks.db.triggers import Step
 from tasks.projection import rollups
 from tasks.runtime.service import Service

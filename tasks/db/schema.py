@@ -89,17 +89,6 @@ Table(
 )
 # Watermarks, for a projector that needs time order: no applied event of the key sorts after `latest`.
 Table("time_marks", metadata, _projector(), key("ordering_key", ID), required("latest", ID))
-# Unused, but the first release's workers write their crash markers here, during a rolling deploy or after a rollback.
-Table(
-    "folds_in_progress",
-    metadata,
-    key("name", ID),
-    required("events", Integer),
-    required("careful", Boolean),
-    Column("position", BigInteger),
-    required("started_at", TIME, func.now()),
-    prefixes=["UNLOGGED"],
-)
 # A conflict on an event_id has no projector and no position, and a digest so that it is kept once.
 Table(
     "dead_letters",
