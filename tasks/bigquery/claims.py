@@ -7,7 +7,7 @@ from models.errors import storable
 from tasks.bigquery.encoding import Queued
 from tasks.bigquery.journal_export import EVENTS, payloads
 from tasks.db import arrays
-from tasks.db.database import Database, Statements, Transaction
+from tasks.db.database import Database, Statements
 
 CLAIM_BYTES = 16 * 2**20
 
@@ -42,8 +42,8 @@ _SYNCING = """
 """
 
 
-def hold(tx: Transaction, claim: int) -> bool:
-    return tx.advisory_lock(f"bigquery claim {claim}")
+def lock_name(claim: int) -> str:
+    return f"bigquery claim {claim}"
 
 
 def take(database: Database, table: str, claim: int, limit: int) -> list[Queued]:
@@ -80,5 +80,5 @@ def recover(database: Database) -> None:
     """Make the rows that a crashed flush had claimed pending again."""
     for claim, ids in database.rows(_SYNCING):
         with database.transaction() as tx:
-            if hold(tx, claim):
+            if tx.advisory_lock(lock_name(claim)):
                 give_back(tx, claim, dict.fromkeys(ids, "the worker that was sending it died"), use_retry=True)

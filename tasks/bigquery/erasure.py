@@ -1,13 +1,12 @@
 """Erasing a user: from the queue at once, and from BigQuery once no request with their rows can still arrive."""
 
 import logging
-from collections.abc import Callable
 
 from models.errors import storable
 from models.projection.exports import Export
 from tasks.bigquery.backoff import LONGEST_WAIT, Kind, Trouble
 from tasks.bigquery.settings import settings_of
-from tasks.db.database import Statements, Transaction
+from tasks.db.database import Statements
 from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
@@ -57,26 +56,33 @@ def _record(service: Service, tx: Statements, user_id: str) -> None:
     tx.run(_RECORD, [user_id, 2 * settings_of(service).bq_sync_timeout_seconds])
 
 
-def delete_next(service: Service, guard: Transaction, check_claim: Callable[[], object]) -> bool:
-    """Go on with one erasure that is due. Returns whether there was one."""
-    database = service.database
-    if (user_id := database.value(_DUE)) is None or not guard.advisory_lock("bigquery erasures"):
+def delete_next(service: Service) -> bool:
+    """Go on with one erasure that is due, in one process at a time. Returns whether there was one."""
+    if service.database.value(_DUE) is None:
         return False
+    with service.exclusively("bigquery erasures") as alone:
+        if not alone or (user_id := alone.database.value(_DUE)) is None:
+            return False
+        _go_on(alone, user_id)
+    return True
+
+
+def _go_on(service: Service, user_id: str) -> None:
+    database = service.database
     with database.transaction(by_key=False) as tx:
         if _clear(tx, user_id):
             _record(service, tx, user_id)
-            return True
-    trouble, holds_up_all = _delete(service, user_id, check_claim)
+            return
+    trouble, holds_up_all = _delete(service, user_id)
     if trouble:
         log.info("an erased user's rows cannot be deleted from BigQuery yet: %r", str(trouble))
         wait = LONGEST_WAIT * settings_of(service).bq_sync_retry_seconds
         database.run(_PUT_OFF, [wait, storable(str(trouble)), user_id, holds_up_all])
     else:
         database.run(_DONE, [user_id])
-    return True
 
 
-def _delete(service: Service, user_id: str, check_claim: Callable[[], object]) -> tuple[Trouble | None, bool]:
+def _delete(service: Service, user_id: str) -> tuple[Trouble | None, bool]:
     """Returns the failure, if any, and whether it affects all users. One table's failure does not stop the others."""
     from tasks.bigquery.client import BigQuery
 
@@ -84,7 +90,7 @@ def _delete(service: Service, user_id: str, check_claim: Callable[[], object]) -
     blocked: list[Trouble] = []
     buffered = None
     for export in exports:
-        check_claim()
+        service.database.keep_alive()
         try:
             if bigquery.exists(export.table):
                 bigquery.delete_user(export, user_id)

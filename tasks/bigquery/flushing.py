@@ -1,7 +1,8 @@
 """The flush: the tables take turns until nothing is due."""
 
 import secrets
-from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 
 from models.projection.exports import Export
@@ -9,7 +10,6 @@ from tasks.bigquery import claims, erasure, maintenance, switch, synced_flags, t
 from tasks.bigquery.journal_export import ANALYTICS
 from tasks.bigquery.round_robin import Flushed, go_round
 from tasks.bigquery.settings import BIGQUERY_QUEUE, settings_of
-from tasks.db.database import Transaction
 from tasks.journal.entries import HEAD
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import SLICE_SECONDS, Work, project_lane
@@ -41,26 +41,25 @@ def flush_in_worker(service: Service, worker: str) -> int:
 
 
 def flush_slice(service: Service, worker: str | None = None) -> Flushed | None:
-    """None if this worker is already flushing. The guard transaction only holds locks, and times out if frozen."""
+    """None if this worker is already flushing. Its threads share the one connection that holds its locks."""
     claim = secrets.randbits(63)
-    idle = (
+    pause = (
         service.settings.frozen_after_seconds + _TIMEOUTS_BETWEEN_CHECKS * settings_of(service).bq_sync_timeout_seconds
     )
-    with service.database.transaction(idle=idle) as guard:
-        if worker is not None and not guard.advisory_lock(f"bigquery worker {worker}"):
-            return None
-        claims.hold(guard, claim)
-        switch.switch_on(service, only_new=True)
-        claims.recover(service.database)
-        return _flush(service, guard, claim)
+    with service.database.exclusively(claims.lock_name(claim), pause=pause) as session:
+        assert session, "no other flush has this random claim"
+        alone = replace(service, database=session)
+        with nullcontext(alone) if worker is None else alone.exclusively(f"bigquery worker {worker}") as free:
+            return _flush(alone, claim) if free else None
 
 
-def _flush(service: Service, guard: Transaction, claim: int) -> Flushed:
-    check_claim = partial(guard.run, "SELECT")
-    tables = [partial(_table_turn, service, one, claim, check_claim) for one in service.registry.exports.values()]
+def _flush(service: Service, claim: int) -> Flushed:
+    switch.switch_on(service, only_new=True)
+    claims.recover(service.database)
+    tables = [partial(_table_turn, service, one, claim) for one in service.registry.exports.values()]
 
     def erasures() -> int | None:
-        return 0 if erasure.delete_next(service, guard, check_claim) else None
+        return 0 if erasure.delete_next(service) else None
 
     longest = SLICE_SECONDS + _TIMEOUTS_IN_A_SLICE * settings_of(service).bq_sync_timeout_seconds
     flushed = go_round([*tables, erasures], SLICE_SECONDS, longest)
@@ -68,6 +67,6 @@ def _flush(service: Service, guard: Transaction, claim: int) -> Flushed:
     return flushed
 
 
-def _table_turn(service: Service, export: Export, claim: int, check_claim: Callable[[], object]) -> int | None:
-    rows = table_turn.take_turn(service, export, claim, check_claim)
+def _table_turn(service: Service, export: Export, claim: int) -> int | None:
+    rows = table_turn.take_turn(service, export, claim)
     return (rows or 0) if synced_flags.set_flags(service.database, export) else rows

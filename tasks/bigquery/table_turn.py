@@ -1,7 +1,6 @@
 """One table's turn in a flush: claim a batch, send it, and record the rows' outcomes and the table's backoff."""
 
 import logging
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from models.errors import storable
@@ -40,7 +39,7 @@ _SYNCED = "UPDATE projection_engine.bq_tables SET last_sync_at = now() WHERE tab
 _ERRED = "UPDATE projection_engine.bq_tables SET last_error = %s, last_error_at = now() WHERE table_name = %s"
 
 
-def take_turn(service: Service, export: Export, claim: int, check_claim: Callable[[], object]) -> int | None:
+def take_turn(service: Service, export: Export, claim: int) -> int | None:
     """Returns the number of rows inserted, or None if none was due."""
     database, settings, table = service.database, settings_of(service), export.source
     if not (due := database.row(_PACE, [settings.bq_sync_interval_seconds, table])):
@@ -54,7 +53,7 @@ def take_turn(service: Service, export: Export, claim: int, check_claim: Callabl
         _set_pace(database, table, pace, pace.succeeded(settings, may_grow=may_grow))
         return None
     sending = _start(service, export)
-    sending.send(rows, size, check_claim)
+    sending.send(rows, size, database.keep_alive)
     with database.transaction() as tx:
         completed = _settle(tx, claim, [row.id for row in rows], sending)
         if trouble := sending.trouble:

@@ -229,18 +229,25 @@ class Database(Statements):
         return f"SET LOCAL idle_in_transaction_session_timeout = {round(max(seconds, self.frozen_after) * 1000)};"
 
     @contextmanager
-    def exclusively(self, name: str, *, wait: bool = False, idle: float = 0) -> Iterator["Database | None"]:
+    def exclusively(
+        self, name: str, *, wait: bool = False, idle: float = 0, pause: float = 0
+    ) -> Iterator["Database | None"]:
         """Hold a named lock through many transactions, which must all use the database that this gives.
 
         It gives None if the lock is held and `wait` is not set. The lock ends with the process, and also when the
-        process runs no statement for `idle` seconds.
+        process runs no statement for `idle` seconds. `pause` allows longer between its transactions, where it has
+        locked no row, as for a call to another service.
         """
         with self._started(f"BEGIN; {self._idle_timeout(idle)} SELECT pg_backend_pid()") as (tx, cursor):
-            session = _Session(self, tx._connection, cursor.fetchone()[0], idle)
+            session = _Session(self, tx._connection, cursor.fetchone()[0], idle, pause)
             try:
                 yield session if session.lock(name, wait) else None
             finally:
                 session.end()
+
+    def keep_alive(self) -> None:
+        """For the database that `exclusively` gave: raise if its lock is lost, and else restart its idle time."""
+        self.run("SELECT")
 
     def cut_off_frozen(self, tx: Statements | None = None) -> None:
         (tx or self).run(_CUT_OFF_FROZEN, {"name": APPLICATION_NAME, "seconds": self.frozen_after})
@@ -258,9 +265,9 @@ class _Session(Database):
     it neither gives it to another client nor keeps it, with its lock, if this client dies.
     """
 
-    def __init__(self, database: Database, connection: Any, pid: int, idle: float) -> None:
+    def __init__(self, database: Database, connection: Any, pid: int, idle: float, pause: float) -> None:
         vars(self).update(vars(database))
-        self._connection, self._pid, self._idle = connection, pid, idle
+        self._connection, self._pid, self._idle, self._pause = connection, pid, idle, pause
         self._turn, self._in_use, self._ended = RLock(), False, False
         self._held: set[str] = set()
 
@@ -276,7 +283,7 @@ class _Session(Database):
         with self._turn:
             assert not self._in_use, "a transaction is open on this connection; run the statement in it"
             assert not self._ended, "the lock has been released, and its connection is back in the pool"
-            tx, between, self._in_use = Transaction(self._connection), f"BEGIN; {self._idle_timeout(0)}", True
+            tx, between, self._in_use = Transaction(self._connection), f"BEGIN; {self._idle_timeout(self._pause)}", True
             try:
                 tx.run(f"ROLLBACK; {begin}")
                 yield tx
@@ -298,8 +305,10 @@ class _Session(Database):
         self._connection.close()
 
     @contextmanager
-    def exclusively(self, name: str, *, wait: bool = False, idle: float = 0) -> Iterator["Database | None"]:
-        self._idle = max(self._idle, idle)
+    def exclusively(
+        self, name: str, *, wait: bool = False, idle: float = 0, pause: float = 0
+    ) -> Iterator["Database | None"]:
+        self._idle, self._pause = max(self._idle, idle), max(self._pause, pause)
         if not self.lock(name, wait):
             yield None
             return

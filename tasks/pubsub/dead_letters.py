@@ -38,20 +38,17 @@ def publish_dead_letters(service: Service) -> int:
 
 
 def _publish_next(service: Service, pubsub: PubSub) -> int:
-    with service.database.transaction() as guard:
-        if not guard.advisory_lock("publish dead letters"):
-            return 0
-        if not (letters := unpublished(service, _LETTERS_AT_A_TIME)):
+    with service.exclusively("publish dead letters") as alone:
+        if not alone or not (letters := unpublished(alone, _LETTERS_AT_A_TIME)):
             return 0
         try:
             _send(pubsub, [_message(letter) for letter in letters])
         except Refused:
             for letter in letters:
                 _send_alone(pubsub, letter)
-                service.database.run(_PUBLISHED, [[letter["id"]]])
-                guard.run("SELECT")
+                alone.database.run(_PUBLISHED, [[letter["id"]]])
         else:
-            service.database.run(_PUBLISHED, [[letter["id"] for letter in letters]])
+            alone.database.run(_PUBLISHED, [[letter["id"] for letter in letters]])
         return len(letters)
 
 
