@@ -60,10 +60,11 @@ def retry_due(service: Service, projector: Projector) -> None:
         if monotonic() > slice_ends:
             return service.wake([retry_parked(projector.name)])
         with service.exclusively(_name(projector, key), idle=idle_limit(service, projector)) as alone:
-            if not (alone and due(alone.database, projector, key)):
+            if not alone:
                 continue
-            tried = _attempt(alone, projector, key)
-        _wake_if_due_again(service, projector, key, tried)
+            if due(alone.database, projector, key):
+                _attempt(alone, projector, key)
+        _wake_if_due_again(service, projector, key)
     return None
 
 
@@ -72,13 +73,13 @@ def attempt(service: Service, projector: Projector, key: str) -> Attempt:
     with service.exclusively(_name(projector, key), wait=True, idle=idle_limit(service, projector)) as alone:
         assert alone
         tried = _attempt(alone, projector, key)
-    _wake_if_due_again(service, projector, key, tried)
+    _wake_if_due_again(service, projector, key)
     return tried
 
 
-def _wake_if_due_again(service: Service, projector: Projector, key: str, tried: Attempt) -> None:
-    """The next retry's wake-up was dropped if it came while this attempt still held the key's lock."""
-    if tried.outcome == "failed" and due(service.database, projector, key):
+def _wake_if_due_again(service: Service, projector: Projector, key: str) -> None:
+    """A task that found the key's lock held has left, so the holder looks again once it has let go."""
+    if due(service.database, projector, key) and not tombstones.erased(service.database, [key]):
         service.wake([retry_parked(projector.name)])
 
 

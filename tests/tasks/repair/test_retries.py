@@ -22,8 +22,32 @@ def test_a_retry_that_falls_due_while_the_last_attempt_holds_its_lock_is_woken_a
             take_wake_up()
 
     def take_wake_up():
-        until(lambda: retries.due(site.service.database, trail.projector), 10)
+        until(lambda: retries.due(site.service.database, trail.projector))
         retries.retry_due(replace(site.service, wake=at_once), trail.projector)
 
     take_wake_up()
     assert [one["event_id"] for one in trail.letters()] == [broken["event_id"]]
+
+
+def test_a_retry_that_falls_due_while_a_task_with_nothing_to_do_holds_its_lock_is_woken_again(site, trail, monkeypatch):
+    trail.deploy(retry=RetryPolicy(3, 600, 600))
+    trail.break_on(broken := recalled())
+    site.append([broken])
+    site.project()
+    # The task finds the key due. Another has tried it by the time this one has the lock, and then it is due again.
+    offsets, due, woken = iter([0, 600, 0]), retries.due, []
+
+    def retry_in(seconds):
+        site.sql("UPDATE projection_engine.parked SET retry_at = now() + %s * interval '1 s'", [seconds])
+
+    def then_time_passes(*asked):
+        found = due(*asked)
+        retry_in(next(offsets, 0))
+        return found
+
+    retry_in(next(offsets))
+    monkeypatch.setattr(retries, "due", then_time_passes)
+    retries.retry_due(replace(site.service, wake=woken.extend), trail.projector)
+
+    assert [one["attempts"] for one in trail.letters("retrying")] == [1]
+    assert [one.task for one in woken] == ["projections.retry_parked"]
