@@ -17,6 +17,7 @@ from tasks.journal import entries
 from tasks.projection import lanes
 from tasks.reactions.extension import Reactions
 from tasks.repair import rebuild_jobs, rebuild_worker, retries
+from tests import timing
 from workers import bootstrap
 from workers.cli import main
 from workers.local.stack.child import Child
@@ -40,7 +41,7 @@ class Site:
     def __init__(self, folder, **variables):
         self.folder = folder
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.variables = {"PROJECTIONS_DATA_DIR": str(folder), "FLUSH_INTERVAL_SECONDS": "0.5"}
+        self.variables = {"PROJECTIONS_DATA_DIR": str(folder)} | timing.VARIABLES
         self.children = []
         self._services = []
         self.configure(**variables)

@@ -21,7 +21,7 @@ from tasks.db.errors import Outage, Problem
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, MERGE_HEADER
 from workers import bootstrap, liveness
-from workers.consumer import RETRY_SECONDS, Heartbeat, wait_for_redis
+from workers.consumer import RETRY_SECONDS, Heartbeat, LostTasks, wait_for_redis
 from workers.logs import configure_logging
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ app = App(
     changes={"worker_consumer": "workers.consumer:Consumer"},
 )
 app.config_from_object("celeryconfig")
-app.steps["consumer"].add(Heartbeat)
+app.steps["consumer"].update([Heartbeat, LostTasks])
 
 
 @signals.celeryd_init.connect

@@ -59,6 +59,21 @@ class Consumer(consumer.Consumer):
         super().shutdown()
 
 
+class LostTasks(bootsteps.StartStopStep):
+    """Celery looks for a task whose process has died only every 5 s, and its lane stands still meanwhile."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+    _timer: Any = None
+
+    def start(self, parent: Any) -> None:
+        seconds = bootstrap.service().timing.lost_task_check
+        self._timer = parent.timer.call_repeatedly(seconds, parent.pool.maintain_pool)
+
+    def stop(self, parent: Any) -> None:
+        if self._timer:
+            self._timer.cancel()
+
+
 class Heartbeat(bootsteps.StartStopStep):
     """On the consumer's own loop, so that a worker that has stopped consuming sends no heartbeat."""
 

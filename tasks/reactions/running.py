@@ -15,7 +15,6 @@ from tasks.reactions.sending import Send
 from tasks.runtime.service import Service
 
 _HOLD_SECONDS = 0.2  # How long the task keeps its pool process from other tasks.
-_RUN_SECONDS = 3
 _POLL_SECONDS = 0.5  # While something is due but held back.
 
 
@@ -52,7 +51,7 @@ def run(service: Service, reaction: Declared, send: Send) -> None:
         with service.exclusively(_lock_name(reaction), idle=_idle(reaction)) as alone:
             if not alone:
                 return
-            ends = monotonic() + _RUN_SECONDS
+            ends = monotonic() + service.timing.reaction_run
             while (busy := _round(alone, reaction, send)) and monotonic() < ends:
                 pass
         # A task that found the lock held has left, so the holder looks again once it has let go.

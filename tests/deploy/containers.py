@@ -10,20 +10,21 @@ from pathlib import Path
 import httpx
 
 from tests.deploy.roles import Secret
-from tests.site import until
+from tests.site import PATIENCE_SECONDS, until
 from workers.local.stack.child import Child
 from workers.local.stack.ports import LOOPBACK, free_port
 from workers.settings import Settings
 
 
 def get(port, path, **options):
-    with httpx.Client(trust_env=False, verify=False, timeout=30) as client:  # Plain HTTP, so no certificates to load.
+    """Over plain HTTP, so there are no certificates to load."""
+    with httpx.Client(trust_env=False, verify=False, timeout=PATIENCE_SECONDS) as client:
         return client.get(f"http://{LOOPBACK}:{port}{path}", **options)
 
 
 def status_of(port, path="/livez"):
     """None if nothing answers."""
-    with suppress(OSError), closing(HTTPConnection(LOOPBACK, port, timeout=30)) as server:
+    with suppress(OSError), closing(HTTPConnection(LOOPBACK, port, timeout=PATIENCE_SECONDS)) as server:
         server.request("GET", path)
         return server.getresponse().status
 
@@ -67,7 +68,9 @@ class Container(Child):
             return probe["port"] == self._declared_port and status_of(self.port, probe["path"]) == 200
         assert str(self._declared_port) in probe
         command = [str(self.port) if word == str(self._declared_port) else word for word in probe]
-        return subprocess.run(command, env=self.environment, capture_output=True, timeout=30).returncode == 0
+        return (
+            subprocess.run(command, env=self.environment, capture_output=True, timeout=PATIENCE_SECONDS).returncode == 0
+        )
 
     def wait_until_ready(self):
         until(lambda: not self.running or (self._has_started() and all(self.probed())))

@@ -8,6 +8,8 @@ from google.api_core.exceptions import DeadlineExceeded
 
 from tasks.pubsub.client import PubSub
 from tests.doubles.pubsub import PubSubDouble
+from tests.site import PATIENCE_SECONDS
+from tests.timing import TIMING
 from workers.local.emulator import find_emulator, run_emulator
 from workers.settings import Settings
 
@@ -23,7 +25,7 @@ class Project(PubSub):
         super().__init__(self.settings_with())
 
     def settings_with(self, **changes):
-        return Settings(**{name.lower(): value for name, value in self.env.items()} | changes)
+        return Settings(**{name.lower(): value for name, value in self.env.items()} | {"timing": TIMING} | changes)
 
     def path(self, subscription):
         return self.path_of("subscriptions", subscription)
@@ -33,7 +35,7 @@ class Project(PubSub):
         request, messages = {"subscription": self.path(subscription), "max_messages": 1000}, []
         while len(messages) < count:
             try:
-                received = self.subscriber.pull(request=request, retry=None, timeout=10).received_messages
+                received = self.subscriber.pull(request=request, retry=None, timeout=PATIENCE_SECONDS).received_messages
             except DeadlineExceeded:
                 pytest.fail(f"only {len(messages)} of {count} messages came")
             if received:

@@ -10,6 +10,7 @@ import pytest
 from models import RetryPolicy
 from tests.events import recalled
 from tests.site import until
+from tests.timing import SOON_AFTER_THE_TIME_LIMIT
 from tests.trail import Deployment, trails
 from workers.local.stack.servers import Redis
 from workers.local.stack.stack import CELERY
@@ -31,11 +32,11 @@ def test_workers_consume_again_after_redis_restarts(site, tmp_path):
     redis.start()
     site.configure(REDIS_URL=redis.url)
     trail = Deployment(site).deploy()
-    worker, events = site.worker("trail"), []
+    worker, events = site.worker("trail", TIMING__STAND_IN_START=600), []
 
-    for _ in range(2):
+    for losses in (1, 2):
         redis.kill()
-        until(lambda: "Connection to broker lost" in worker.log.read_text())
+        until(lambda losses=losses: worker.log.read_text().count("Connection to broker lost") >= losses)
         redis.start()
         until(lambda: site.service.heartbeats.served(["trail"]))
         site.append(batch := flow(30))
@@ -55,7 +56,11 @@ def test_workers_consume_again_after_redis_restarts(site, tmp_path):
     ],
 )
 def test_an_event_that_kills_or_hangs_its_worker_parks_one_user(site, trail, fault, error):
-    trail.deploy(time_limit=1, retry=RetryPolicy(0 if fault == "hang in C" else 1, 0.01, 0.01))
+    if "hang" in fault:
+        site.configure(**SOON_AFTER_THE_TIME_LIMIT)
+    trail.deploy(
+        time_limit=1 if "hang" in fault else 60, retry=RetryPolicy(0 if fault == "hang in C" else 1, 0.01, 0.01)
+    )
     events = flow(200)
     trail.break_on(events[105], fault)
     site.worker("trail")
@@ -72,11 +77,10 @@ def test_an_event_that_kills_or_hangs_its_worker_parks_one_user(site, trail, fau
 
 
 def test_a_frozen_worker_is_cut_off_and_counts_nothing_when_it_thaws(site, trail):
-    site.configure(FROZEN_AFTER_SECONDS=1)
-    trail.deploy(time_limit=0.5, lanes=1)
+    trail.deploy(time_limit=1, lanes=1)
     events = flow(40)
     trail.break_on(events[10], "freeze")
-    worker = site.worker("trail")
+    worker = site.worker("trail", FROZEN_AFTER_SECONDS=1, **SOON_AFTER_THE_TIME_LIMIT)
     site.append(events)
     [frozen] = until(lambda: [one for one in pool_of(worker) if one.status() == psutil.STATUS_STOPPED])
     trail.fix()
@@ -113,7 +117,7 @@ def test_the_sampled_verify_parks_a_key_whose_applied_event_starts_to_kill(site,
     site.beat(VERIFY_INTERVAL_SECONDS=0.2)
 
     [letter] = until(trail.letters)
-    until(lambda: worker.log.read_text().count("exited with 'signal 9") >= 3)  # Celery logs a death seconds later.
+    until(lambda: worker.log.read_text().count("exited with 'signal 9") >= 3)
     sampled = site.service.heartbeats.broker.info("commandstats")["cmdstat_hdel"]["calls"]
     until(lambda: site.service.heartbeats.broker.info("commandstats")["cmdstat_hdel"]["calls"] > sampled + 20)
 
@@ -135,7 +139,7 @@ def test_the_whole_night_of_a_bad_deploy(site, trail):
 
     trail.deploy(mark="bad", version=2)
     trail.break_release("bad")
-    bad = site.worker("trail")
+    bad = site.worker("trail", TIMING__HEARTBEAT_SILENCE=2)
     until(lambda: state()["state"] == "paused_at_cap" and state()["shut_out"])
     site.append(meanwhile := flow(40, users=30))
 

@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from tests.events import recalled
-from tests.site import until
+from tests.site import PATIENCE_SECONDS, until
 from workers.local.simulation import simulate
 from workers.local.stack.ports import free_port
 from workers.local.stack.programs import redis_program
@@ -24,7 +24,7 @@ def started(site, **variables):
     child = site.start("flower", *PROJECTIONS, "flower", FLOWER_PORT=port, **variables)
     until(lambda: not child.running or "Connected to" in child.log.read_text())
     assert child.running, child.log.read_text()
-    return child, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30)
+    return child, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE_SECONDS)
 
 
 def test_flower_demands_its_login_and_lists_workers_queues_and_a_replay_s_result(site):

@@ -6,6 +6,7 @@ from kombu.common import ignore_errors
 from redis import RedisError
 
 from tests import redis_faults
+from tests.site import PATIENCE_SECONDS
 from workers.local.stack.servers import Redis
 from workers.transport import Transport
 
@@ -18,7 +19,7 @@ def test_a_channel_that_held_a_task_when_redis_died_raises_only_connection_error
         connection.Producer(connection.default_channel).publish("task", routing_key="q", declare=[Queue("q")])
         connection.Consumer([Queue("q")], connection.default_channel, on_message=held.append).consume()
         connection.Consumer([Queue("control")], connection.channel(), on_message=held.append).consume()
-        connection.drain_events(timeout=30)
+        connection.drain_events(timeout=PATIENCE_SECONDS)
         with suppress(TimeoutError):
             connection.drain_events(timeout=0.01)
     finally:
@@ -38,8 +39,8 @@ def test_a_task_that_is_taken_or_ended_while_redis_is_full_runs_and_frees_its_pl
         connection.Consumer([Queue("full")], on_message=held.append, prefetch_count=1).consume()
         with redis_faults.full(redis_server):
             for end in (Message.ack, Message.requeue):
-                connection.drain_events(timeout=10)
+                connection.drain_events(timeout=PATIENCE_SECONDS)
                 with suppress(RedisError):
                     end(held[-1])
-        connection.drain_events(timeout=10)
+        connection.drain_events(timeout=PATIENCE_SECONDS)
     assert [message.body for message in held] == [b"first", b"second", b"third"]

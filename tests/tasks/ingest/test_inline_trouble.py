@@ -11,6 +11,7 @@ from tasks.ingest import intake
 from tests.events import created, recalled
 from tests.interleaving import locking
 from tests.site import PATIENCE_SECONDS
+from tests.timing import SOON_AFTER_THE_TIME_LIMIT
 from tests.trail import trails
 
 INGEST_IN_A_THREAD = "import threading as t, workers.cli as c; (one := t.Thread(target=c.main)).start(); one.join()"
@@ -18,7 +19,8 @@ INGEST_IN_A_THREAD = "import threading as t, workers.cli as c; (one := t.Thread(
 
 @pytest.fixture
 def inline(trail):
-    trail.deploy(inline=True, time_limit=0.1).site.take_over()
+    trail.deploy(inline=True, time_limit=1).site.take_over()
+    trail.site.configure(**SOON_AFTER_THE_TIME_LIMIT)
     return trail
 
 
@@ -56,6 +58,7 @@ def test_a_fold_that_loops_in_a_server_s_thread_parks_its_key_and_ends_no_proces
     ],
 )
 def test_a_lock_on_an_inline_projector_leaves_its_events_to_the_workers(site, lock):
+    site.configure(TIMING__INLINE_LOCK_WAIT=0.05)
     with locking(site, lock):
         assert site.append([recalled()]).accepted == 1
         assert site.append([created("cat"), recalled()]).accepted == 2

@@ -54,7 +54,12 @@ def catching_up(site):
     site.project()
 
 
-hindered = pytest.mark.parametrize("hindrance", [paused, catching_up, lambda site: locking(site, "LOCK stock")])
+def locked(site):
+    site.configure(TIMING__INLINE_LOCK_WAIT=0.05)
+    return locking(site, "LOCK stock")
+
+
+hindered = pytest.mark.parametrize("hindrance", [paused, catching_up, locked])
 
 
 @hindered

@@ -81,7 +81,7 @@ def test_a_backfill_waits_for_the_events_that_compaction_is_moving(site, monkeyp
         return found
 
     with BigQueryDouble() as bigquery:
-        other = switch_on(site, bigquery).connect().impatient()
+        other = switch_on(site, bigquery).connect().impatient(0.02)
         monkeypatch.setattr(Transaction, "values", values)
         archiving.archive(site.service, 2)
     assert tried

@@ -38,14 +38,15 @@ def age(site, seconds):
 
 
 def test_lag_counts_from_when_an_event_was_received_and_decides_the_verdict(site):
+    site.configure(TIMING__LAG_DEGRADED=100, TIMING__LAG_UNHEALTHY=600)
     assert summary(site) == ("healthy", 0, 0)
     assert (health(site).extensions["subscription_connected"], health(site).extensions["bigquery"]) == (None, None)
     site.append([recalled(at="1999-01-01T00:00:00Z"), recalled()])
-    for seconds, verdict in ((0, "healthy"), (10, "degraded"), (50, "degraded"), (60, "unhealthy")):
+    for seconds, verdict in ((0, "healthy"), (100, "degraded"), (500, "degraded"), (600, "unhealthy")):
         age(site, seconds)
         status, lag, pending = summary(site)
         assert (status, pending) == (verdict, 2)
-        assert seconds < lag < seconds + 10
+        assert seconds < lag < seconds + 100
     assert "stats lags by 6" in " ".join(health(site).reasons)
     site.project()
     assert summary(site) == ("healthy", 0, 0)

@@ -53,6 +53,7 @@ def test_an_append_that_times_out_is_halved_and_keeps_its_order(site, trail):
 
 
 def test_background_work_gives_up_its_process_at_a_locked_table(site):
+    site.configure(TIMING__DATABASE__LOCK_WAIT=600, TIMING__DATABASE__BRIEF_LOCK_WAIT=0.02)
     sessions = site.service.registry.projector("sessions")
     site.append([started()])
     site.project()
@@ -71,7 +72,7 @@ def test_a_locked_table_holds_up_one_projector_and_status_says_why(site, trail):
     site.append([started()])
     site.project()
     with locking(site, "LOCK learning_session_view"):
-        site.worker(concurrency=1)
+        site.worker(concurrency=1, TIMING__DATABASE__BRIEF_LOCK_WAIT=0.1)
         site.beat(VERIFY_INTERVAL_SECONDS=0.2)
         site.append([started(session="s2")])
         until(lambda: "sessions: cannot apply its events: another session holds a lock" in site.cli("status").stdout)
@@ -79,7 +80,7 @@ def test_a_locked_table_holds_up_one_projector_and_status_says_why(site, trail):
         until(lambda: trail.applied() == trails(events))
 
     until(lambda: len(site.rows("learning_session_view")) == 2)
-    assert "cannot apply" not in site.cli("status").stdout
+    until(lambda: "cannot apply" not in site.cli("status").stdout)  # The task clears its trouble after its commit.
 
 
 @pytest.mark.parametrize(

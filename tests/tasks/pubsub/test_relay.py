@@ -52,7 +52,8 @@ def start(journal):
     started = []
 
     def start(pubsub, batch_size=100, pull_size=1000, **seconds):
-        timing = replace(pubsub.timing, **{"bridge_behind": 600} | seconds)  # However slow the machine, they are fresh.
+        unhurried = {"bridge_behind": 600, "bridge_lease": 120, "bridge_last_pull": 30}  # However slow the machine.
+        timing = replace(pubsub.timing, **unhurried | seconds)
         pubsub.settings = pubsub.settings_with(pubsub_max_messages=pull_size, timing=timing)
         started.append(Relay(Subscription(pubsub, pubsub.subscriptions[0]), journal.append, batch_size, timing))
         started[-1].start()
@@ -127,7 +128,8 @@ def test_small_slow_pulls_overlap_and_keep_each_keys_order(pubsub, backlog, jour
 
 def test_a_backlogs_pulls_add_up_to_whole_batches(pubsub, backlog, journal, start):
     publish(pubsub, range(70))
-    relay = start(pubsub, batch_size=30, pull_size=10, bridge_behind=0, bridge_gather=600, bridge_next_pull=600)
+    waits = {"bridge_behind": 0, "bridge_gather": 600, "bridge_next_pull": 600, "bridge_last_pull": 0.01}
+    relay = start(pubsub, batch_size=30, pull_size=10, **waits)
     until(lambda: backlog.acked == 60 and len(backlog.leases) == 10)
     relay.stop()
     relay.drain()
@@ -204,7 +206,7 @@ def test_a_misconfigured_bridge_leaves_its_messages_to_another(pubsub, backlog, 
 def test_stopping_while_the_database_is_away_leaves_the_messages_unacked(pubsub, backlog, journal, start):
     journal.error = Outage("PostgreSQL is away")
     publish(pubsub, range(5))
-    relay = start(pubsub)
+    relay = start(pubsub, bridge_last_pull=0.01)
     until(lambda: relay.problem)
     relay.stop()
     relay.drain()

@@ -112,7 +112,7 @@ def test_kill_9_loses_and_doubles_nothing_on_someone_elses_subscription(site, an
     join(site, any_pubsub, enable_message_ordering=ordered, ack_deadline_seconds=1)  # Neither server insists on 10.
     publish(site, FIRST)
     with append_held_up(site) as holds_messages:
-        bridge = start_bridge(site)
+        bridge = start_bridge(site, TIMING__BRIDGE_LEASE=1, TIMING__BRIDGE_RENEWAL=0.3)
         holds_messages()
         bridge.kill()
     publish(site, REST)

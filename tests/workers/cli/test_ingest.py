@@ -8,7 +8,7 @@ import pytest
 
 from tasks.journal import entries
 from tests.events import created, recalled, scheduled
-from tests.site import until
+from tests.site import PATIENCE_SECONDS, until
 from workers.local.stack.stack import PROJECTIONS
 
 EVENTS = [created(), recalled(quality=5), recalled(quality=1), scheduled()]
@@ -64,7 +64,7 @@ def test_a_silent_pipe_holds_up_neither_its_last_events_nor_ctrl_c(site):
             ingest.stdin.flush()
             until(lambda head=head: entries.head(site.service.database) == head)
         ingest.send_signal(signal.SIGINT)
-        assert ingest.wait(30) == 1
+        assert ingest.wait(PATIENCE_SECONDS) == 1
         assert ingest.stderr.read().strip() == b"Aborted!"
 
 

@@ -7,6 +7,7 @@ from urllib.parse import quote
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from tests.site import PATIENCE_SECONDS
 from tests.workers.http.serving import TOKEN
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -15,7 +16,7 @@ IN_CHROMIUM = [
     pytest.mark.slow,
     pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH; .ci/browser installs Debian's"),
 ]
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=PATIENCE_SECONDS * 1000)
 
 
 @contextmanager
@@ -33,6 +34,7 @@ def signed_in(browser, url, token=TOKEN):
         browser.new_page(viewport={"width": 800, "height": 400}, base_url=str(url)),
         [],
     )  # Painting is costly.
+    page.set_default_timeout(PATIENCE_SECONDS * 1000)
     page.on("pageerror", lambda error: faults.append(error))
     page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
     page.on("request", lambda request: request.url.startswith((str(url), "data:")) or faults.append(request.url))

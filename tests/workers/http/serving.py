@@ -63,7 +63,8 @@ def serving(site, token=TOKEN, **variables):
         try:
             until(lambda: server.started)
             with client(f"http://127.0.0.1:{listener.getsockname()[1]}", token) as api:
-                api.event_hooks["response"] = [conforming(api.get("/openapi.json").json())]
+                schema = api.get("/openapi.json", headers={"Connection": "close"})  # Or a short keep-alive races.
+                api.event_hooks["response"] = [conforming(schema.json())]
                 yield api
         finally:
             server.should_exit = True

@@ -235,7 +235,7 @@ def test_controls_that_the_token_does_not_allow_are_not_offered(browser, api):
         expect(page.get_by_role("navigation", name="Screens")).to_have_text("Events")
         for screen, offered in (("learners/eve", ["Export"]), ("events/shown", [])):
             settled(page, screen)
-            assert page.locator("main .actions button").all_text_contents() == offered
+            expect(page.locator("main .actions button")).to_have_text(offered)
 
 
 @pytest.mark.parametrize(("scheme", "width"), [("light", 1200), ("dark", 360)])

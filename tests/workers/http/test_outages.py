@@ -3,15 +3,15 @@
 import json
 import subprocess
 import sys
-from contextlib import contextmanager
-from time import sleep
+from contextlib import closing, contextmanager
 
 import psutil
 import pytest
 
 from tests.events import recalled
-from tests.site import ROOT, until
-from tests.workers.http.serving import TOKEN, answer, client, listening, refusal
+from tests.site import ROOT, Site, until
+from tests.timing import TIMING
+from tests.workers.http.serving import TOKEN, answer, client, listening, refusal, serving
 from workers.local.stack.stack import Stack, worker_command
 from workers.settings import Settings
 
@@ -43,7 +43,9 @@ def pubsub():
 def stack(tmp_path_factory, pubsub):
     workers = {"worker": worker_command(*OTHER_QUEUES), "stats": worker_command("stats")}
     own = {"projections_data_dir": tmp_path_factory.mktemp("stack"), "metrics_port": 0, "api_token": TOKEN}
-    settings = Settings(**pubsub, **own, worker_count=1, flush_interval_seconds=1, cache_invalidation=False)
+    settings = Settings(
+        **pubsub, **own, worker_count=1, flush_interval_seconds=1, cache_invalidation=False, timing=TIMING
+    )
     with Stack(settings, without=["flower"], extra=workers, drain_seconds=0) as stack:
         yield stack
 
@@ -62,8 +64,7 @@ def health(api):
 
 
 def health_once(api, condition):
-    """It asks seldom, since asking without a pause takes a core from the process that is waited for."""
-    return until(lambda: (condition(found := health(api)) and found) or sleep(0.25))
+    return until(lambda: condition(found := health(api)) and found)
 
 
 def naming(api, cause):
@@ -120,7 +121,7 @@ def test_one_queue_s_worker_and_then_all_workers(stack, api):
         with killed(stack, "worker"):
             skip_the_silence(stack, *(f"queue:{queue}" for queue in OTHER_QUEUES))
             naming(api, "no worker is running")
-            stack.service.database.run("UPDATE projection_engine.journal SET received_at = now() - interval '1 min'")
+            stack.service.database.run("UPDATE projection_engine.journal SET received_at = now() - interval '1 hour'")
             assert naming(api, "stats lags by")["status"] == "unhealthy"
             assert api.get("/livez").status_code == 200
     recovers(api)
@@ -128,7 +129,7 @@ def test_one_queue_s_worker_and_then_all_workers(stack, api):
 
 def test_the_bridge(stack, api):
     with killed(stack, "bridge"):
-        stack.service.database.run("UPDATE projection_engine.bridges SET reported_at = now() - interval '21 s'")
+        stack.service.database.run("UPDATE projection_engine.bridges SET reported_at = now() - interval '1 hour'")
         found = naming(api, "progress-projection has been silent")
         assert (found["status"], found["subscription_connected"]) == ("degraded", False)
     recovers(api)
@@ -163,12 +164,17 @@ def test_postgresql(stack, api):
         assert next(frames)["data"]["position"] == health(api)["position"]
 
 
-def test_health_answers_while_postgresql_and_redis_hang(stack, api):
-    with frozen(stack, "postgres"), frozen(stack, "redis"):
-        found = health(api)
+def test_health_answers_while_postgresql_and_redis_hang(stack, api, tmp_path):
+    urls = {"DATABASE_URL": stack.service.settings.database, "REDIS_URL": stack.service.settings.broker}
+    with (
+        closing(Site(tmp_path, **urls)) as site,
+        serving(site, TIMING__HEALTH_ANSWER=0.3) as hurried,
+        frozen(stack, "postgres"),
+        frozen(stack, "redis"),
+    ):
+        found = health(hurried)
     assert (found["status"], found["database_connected"], found["redis_connected"]) == ("unhealthy", False, False)
-    assert found["reasons"][0].startswith("PostgreSQL did not answer")
-    assert found["reasons"][1].startswith("Redis ")
+    assert found["reasons"] == ["PostgreSQL did not answer within 0.3 s", "Redis did not answer within 0.3 s"]
     recovers(api)
 
 

@@ -50,7 +50,7 @@ def post_large(api):
 @pytest.mark.slow
 def test_a_client_that_stops_sending_is_disconnected(site, sent, start):
     limit = "TIMING__UPLOAD_SILENCE" if start else "TIMING__HTTP_KEEP_ALIVE"
-    with serving(site, **{limit: 0.4}) as api, sending(api, sent) as client:
+    with serving(site, **{limit: 0.4 if start else 1}) as api, sending(api, sent) as client:
         assert until_closed(client)[:12] == start
 
 
@@ -76,7 +76,7 @@ def test_a_body_that_trickles_in_is_cut_off_even_if_it_was_refused(site, limit, 
 
 
 def test_a_stream_outlives_the_deadlines(site):
-    limits = {"TIMING__UPLOAD_SILENCE": 0.1, "TIMING__HTTP_KEEP_ALIVE": 0.4}
+    limits = {"TIMING__UPLOAD_SILENCE": 0.1, "TIMING__HTTP_KEEP_ALIVE": 1}
     with serving(site, **limits) as api, listening(api, source="journal") as frames:
         with sending(api, b"") as idle:
             until_closed(idle)

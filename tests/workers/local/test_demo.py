@@ -13,7 +13,7 @@ import psycopg2
 import pytest
 
 from tasks.db.errors import Problem
-from tests.site import until
+from tests.site import PATIENCE_SECONDS, until
 from tests.workers.local.stack.foreground import Foreground, crowded, read_env
 from workers.local.demo import prove
 from workers.local.emulator import find_emulator
@@ -65,8 +65,8 @@ def test_the_live_demo_goes_on_until_ctrl_c_and_needs_no_emulator(tmp_path, temp
         env = read_env(folder / "env")
         assert env["API_URL"] in demo.output
         assert env["API_TOKEN"] not in demo.output
-        assert httpx.get(f"{env['API_URL']}/livez").is_success
-        assert httpx.get(env["API_URL"]).is_success
+        assert httpx.get(f"{env['API_URL']}/livez", timeout=PATIENCE_SECONDS).is_success
+        assert httpx.get(env["API_URL"], timeout=PATIENCE_SECONDS).is_success
         with closing(psycopg2.connect(env["DATABASE_URL"])) as connection, connection.cursor() as cursor:
             newcomers = "SELECT FROM user_progress_view WHERE user_id NOT BETWEEN 'usr_1' AND 'usr_6'"
             until(

@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from tasks.pubsub.admin import set_up
+from tests.deploy.containers import status_of
 from tests.doubles.pubsub_fixtures import pubsub  # noqa: F401
-from tests.site import until
+from tests.site import PATIENCE_SECONDS, until
 from tests.workers.local.stack.foreground import Foreground, crowded
 from workers.local.stack.processes import is_alive
 
@@ -68,8 +69,9 @@ def test_other_commands_find_it_and_its_workers_run_the_user_s_projectors(up):
 def test_the_env_file_is_private_and_leads_to_pages_on_free_ports(up, taken):
     env = up.env
     assert stat.S_IMODE(up.env_file.stat().st_mode) == 0o600
-    assert httpx.get(f"{env['API_URL']}/livez").status_code == 200
-    assert httpx.get(env["FLOWER_URL"], auth=("operator", env["API_TOKEN"])).status_code == 200
+    assert httpx.get(f"{env['API_URL']}/livez", timeout=PATIENCE_SECONDS).status_code == 200
+    login = "operator", env["API_TOKEN"]
+    assert httpx.get(env["FLOWER_URL"], auth=login, timeout=PATIENCE_SECONDS).status_code == 200
     assert all(env[name] in up.output and not env[name].endswith(taken) for name in ("API_URL", "FLOWER_URL"))
 
 
@@ -101,7 +103,7 @@ def test_children_that_die_come_back_and_the_log_stays_json_without_secrets(up):
     until(lambda: up.output.count(" ready.") == 2)
     up.run("ingest", "-", "--wait", input=recall("bob"))
     assert reviews(up, "bob") == 1
-    assert httpx.Client(transport=httpx.HTTPTransport(retries=7)).get(f"{up.env['API_URL']}/livez").is_success
+    until(lambda: status_of(httpx.URL(up.env["API_URL"]).port) == 200)
     messages = [json.loads(line)["message"] for line in up.output.splitlines()]
     assert all(any(f"{name.split('/')[1]} was killed by signal 9" in one for one in messages) for name in names)
     assert not any(secret in up.output for secret in secrets_of(up.env))
