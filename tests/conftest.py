@@ -3,19 +3,19 @@
 import gc
 import os
 import socket
-import uuid
+from contextlib import ExitStack, closing
 from unittest import mock
 
-import psycopg2
 import pytest
 import redis
 from hypothesis import settings as hypothesis_settings
 
 from tasks.admin.migrate import migrate
+from tests.databases import administer, copy_of, disposable_postgres, url_of
 from tests.site import Site
 from tests.trail import Deployment
 from workers import bootstrap
-from workers.local.stack.servers import Postgres, Redis
+from workers.local.stack.servers import Redis
 from workers.settings import Settings, is_setting
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -30,31 +30,18 @@ os.environ |= {"NO_GCE_CHECK": "true", "GRPC_ENABLE_FORK_SUPPORT": "false"}
 gc.set_threshold(50_000, 20, 100)  # At the default, scanning the many imported modules takes seconds in each process.
 
 
-def started(server):
-    server.start()
-    yield server
-    server.stop()
-
-
 @pytest.fixture(scope="session")
-def postgres_server(tmp_path_factory):
-    yield from started(Postgres(tmp_path_factory.mktemp("postgres")))
+def postgres_server():
+    with disposable_postgres() as server:
+        yield server
 
 
 @pytest.fixture(scope="session")
 def redis_server(tmp_path_factory):
-    yield from started(Redis(tmp_path_factory.mktemp("redis")))
-
-
-def administer(server, sql):
-    connection = psycopg2.connect(server.url)
-    connection.autocommit = True
-    connection.cursor().execute(sql)
-    connection.close()
-
-
-def url_of(server, database):
-    return f"{server.url.rpartition('/')[0]}/{database}"
+    server = Redis(tmp_path_factory.mktemp("redis"))
+    server.start()
+    yield server
+    server.stop()
 
 
 @pytest.fixture(scope="session")
@@ -69,21 +56,16 @@ def template(postgres_server, redis_server):
 @pytest.fixture
 def new_site(postgres_server, redis_server, template, tmp_path):
     """Makes sites: `new_site(migrated=True, **variables)`. They share Redis, so only one should have workers."""
-    sites = {}
 
     def make(migrated=True, **variables):
-        name = f"test_{uuid.uuid4().hex}"
-        administer(postgres_server, f"CREATE DATABASE {name} TEMPLATE {template if migrated else 'template0'}")
-        urls = {"DATABASE_URL": url_of(postgres_server, name), "REDIS_URL": redis_server.url}
-        sites[name] = Site(tmp_path / name, **urls | variables)
-        return sites[name]
+        url = cleanup.enter_context(copy_of(postgres_server, template if migrated else "template0"))
+        urls = {"DATABASE_URL": url, "REDIS_URL": redis_server.url}
+        return cleanup.enter_context(closing(Site(tmp_path / url.rpartition("/")[2], **urls | variables)))
 
     with redis.Redis.from_url(redis_server.url) as client:
         client.flushall()
-    yield make
-    for name, site in sites.items():
-        site.close()
-        administer(postgres_server, f"DROP DATABASE {name} WITH (FORCE)")
+    with ExitStack() as cleanup:
+        yield make
 
 
 @pytest.fixture

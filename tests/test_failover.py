@@ -10,7 +10,7 @@ import redis
 
 from tasks.admin.migrate import migrate
 from tasks.db.errors import Outage
-from tests.conftest import administer
+from tests.databases import administer
 from tests.events import recalled
 from tests.site import Site, until
 from workers.local.stack.ports import free_port

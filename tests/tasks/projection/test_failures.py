@@ -7,7 +7,7 @@ from models.events.keys import lane_of
 from tasks.db.errors import NotFound, Outage, Problem
 from tasks.projection import lanes
 from tasks.repair import replay, sweep
-from tests.conftest import administer
+from tests.databases import administer
 from tests.events import recalled
 from tests.interleaving import deliver, during_fold
 from tests.trail import FAULTS, trails

@@ -1,12 +1,11 @@
 """A module's tests share one site and one server, and keep apart by using users of their own."""
 
-import uuid
 from contextlib import closing
 
 import pytest
 
 from models import RetryPolicy
-from tests.conftest import administer, url_of
+from tests.databases import copy_of
 from tests.site import Site
 from tests.trail import Deployment
 from tests.workers.http.serving import serving
@@ -14,13 +13,12 @@ from tests.workers.http.serving import serving
 
 @pytest.fixture(scope="module")
 def site(postgres_server, redis_server, template, tmp_path_factory):
-    name = f"test_{uuid.uuid4().hex}"
-    administer(postgres_server, f"CREATE DATABASE {name} TEMPLATE {template}")
-    urls = {"DATABASE_URL": url_of(postgres_server, name), "REDIS_URL": redis_server.url}
-    with closing(Site(tmp_path_factory.mktemp("site"), **urls)) as site:
+    with (
+        copy_of(postgres_server, template) as url,
+        closing(Site(tmp_path_factory.mktemp("site"), DATABASE_URL=url, REDIS_URL=redis_server.url)) as site,
+    ):
         site.service.cache.flushall()
         yield site
-    administer(postgres_server, f"DROP DATABASE {name} WITH (FORCE)")
 
 
 @pytest.fixture(scope="module")

@@ -91,9 +91,10 @@ class Postgres(Server):
     stop_signal = signal.SIGINT  # Fast shutdown: it does not wait for clients to leave.
     orphan_signal = signal.SIGQUIT  # Immediate shutdown, which also ends the backends.
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, **settings: str) -> None:
         super().__init__("postgres", folder)
         self.data = self.folder / "data"
+        self.settings = POSTGRES_SETTINGS | settings
 
     @property
     def url(self) -> str:
@@ -117,7 +118,7 @@ class Postgres(Server):
     def _launch(self) -> None:
         if not self.data.exists():
             self._initialise()
-        settings = [f"--{name}={value}" for name, value in {**POSTGRES_SETTINGS, "port": self.port}.items()]
+        settings = [f"--{name}={value}" for name, value in {**self.settings, "port": self.port}.items()]
         with _locked(self.data) as (path, options):
             self._remove_stale_pid_file()
             self._spawn([str(self.programs / "postgres"), "-D", path, *settings], **options)
@@ -135,6 +136,8 @@ class Postgres(Server):
             password.seek(0)
             os.fchown(password.fileno(), options.get("user", -1), -1)
             command = [*initdb, "--encoding=UTF8", "--locale=C", "--pwfile=/dev/stdin", "-D", path]
+            if self.settings["fsync"] == "off":
+                command.append("--no-sync")
             self.run(command, stdin=password, **options)
         draft.rename(self.data)
 
