@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import time
 from pathlib import Path
 from unittest import mock
 
@@ -18,6 +17,8 @@ from tasks.projection import lanes
 from tasks.reactions.extension import Reactions
 from tasks.repair import rebuild_jobs, rebuild_worker, retries
 from tests import timing
+from tests.waiting import PATIENCE_SECONDS as PATIENCE_SECONDS
+from tests.waiting import until
 from workers import bootstrap
 from workers.cli import main
 from workers.local.stack.child import Child
@@ -25,16 +26,6 @@ from workers.local.stack.stack import CELERY, PROJECTIONS
 from workers.settings import Settings
 
 ROOT = Path(__file__).parent.parent
-PATIENCE_SECONDS = 90
-
-
-def until(condition, seconds=PATIENCE_SECONDS):
-    """Wait for a condition, and return its value."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition did not come true in time"
-        time.sleep(0.03)
-    return value
 
 
 class Site:
