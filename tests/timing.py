@@ -29,6 +29,8 @@ TIMING = Timing(
     pubsub_call=30,
     bridge_silence=60,
     bridge_drain=60,
+    bigquery_turn=20,
+    bigquery_stuck=30,
     # Intervals that a test only waits through.
     heartbeat_interval=0.5,
     heartbeat_return=1,

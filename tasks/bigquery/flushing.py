@@ -12,7 +12,7 @@ from tasks.bigquery.round_robin import Flushed, go_round
 from tasks.bigquery.settings import BIGQUERY_QUEUE, settings_of
 from tasks.journal.entries import HEAD
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import SLICE_SECONDS, Work, project_lane
+from tasks.runtime.wakeups import Work, project_lane
 
 TASK = "projections.bq_flush"
 _TIMEOUTS_BETWEEN_CHECKS = 6
@@ -61,8 +61,9 @@ def _flush(service: Service, claim: int) -> Flushed:
     def erasures() -> int | None:
         return 0 if erasure.delete_next(service) else None
 
-    longest = SLICE_SECONDS + _TIMEOUTS_IN_A_SLICE * settings_of(service).bq_sync_timeout_seconds
-    flushed = go_round([*tables, erasures], SLICE_SECONDS, longest)
+    timing = service.timing
+    longest = timing.task_slice + _TIMEOUTS_IN_A_SLICE * settings_of(service).bq_sync_timeout_seconds
+    flushed = go_round([*tables, erasures], timing.task_slice, longest, timing.bigquery_stuck)
     flushed.more |= maintenance.tidy(service)
     return flushed
 

@@ -5,8 +5,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from time import monotonic
 
-PATIENCE_SECONDS = 3.0  # Longer than a turn takes when BigQuery answers.
-
 Turn = Callable[[], int | None]  # Returns the number of rows inserted, or None if none was due.
 
 
@@ -16,7 +14,7 @@ class Flushed:
     more: bool = False
 
 
-def go_round(turns: Sequence[Turn], seconds: float, longest: float) -> Flushed:
+def go_round(turns: Sequence[Turn], seconds: float, longest: float, stuck_after: float) -> Flushed:
     """Until nothing is due or `seconds` have passed; while a turn is stuck, for up to `longest`."""
     started, rows, due = monotonic(), 0, list(turns)
     busy = dict.fromkeys(turns, True)
@@ -25,7 +23,7 @@ def go_round(turns: Sequence[Turn], seconds: float, longest: float) -> Flushed:
         while due or out:
             for turn in due:
                 out[turn] = pool.submit(turn)
-                wait([out[turn]], PATIENCE_SECONDS)
+                wait([out[turn]], stuck_after)
             for turn in [turn for turn in out if out[turn].done()]:
                 sent = out.pop(turn).result()
                 rows, busy[turn] = rows + (sent or 0), sent is not None
@@ -33,6 +31,6 @@ def go_round(turns: Sequence[Turn], seconds: float, longest: float) -> Flushed:
             free = [turn for turn in turns if in_time and turn not in out]
             due = [turn for turn in free if busy[turn]]
             if out and not due:  # Only this flush can send the rows that are queued while a table is stuck.
-                wait(out.values(), PATIENCE_SECONDS, FIRST_COMPLETED)
+                wait(out.values(), stuck_after, FIRST_COMPLETED)
                 due = free
     return Flushed(rows, any(busy.values()))

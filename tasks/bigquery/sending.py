@@ -10,7 +10,6 @@ from tasks.bigquery.backoff import Kind, Trouble
 from tasks.bigquery.client import BigQuery, reason_of
 from tasks.bigquery.encoding import Encoded, Queued, Unsendable, batches, encoder_of
 
-TURN_SECONDS = 2.0  # After this long no further request starts, so that a slow table delays no other.
 _UNKNOWN_COLUMN = (
     "{} does not accept a column yet ({}); a new column takes BigQuery some minutes. "
     "If it has not been added, run `projections bq setup`"
@@ -23,6 +22,7 @@ class Sending:
 
     bigquery: BigQuery
     export: Export
+    seconds: float  # After this long no further request starts.
     completed: list[int] = field(default_factory=list)
     invalid: dict[int, str] = field(default_factory=dict)
     unlucky: dict[int, str] = field(default_factory=dict)
@@ -31,7 +31,7 @@ class Sending:
     trouble_rows: int = 0
 
     def send(self, rows: Sequence[Queued], size: int, check_claim: Callable[[], object]) -> None:
-        left, ends = deque(batches(self._encoded(rows), size)), monotonic() + TURN_SECONDS
+        left, ends = deque(batches(self._encoded(rows), size)), monotonic() + self.seconds
         while left and monotonic() < ends:
             batch = left.popleft()
             check_claim()

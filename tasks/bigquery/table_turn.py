@@ -69,7 +69,7 @@ def _start(service: Service, export: Export) -> "Sending":
     from tasks.bigquery.client import BigQuery
     from tasks.bigquery.sending import Sending
 
-    return Sending(BigQuery(settings_of(service)), export)
+    return Sending(BigQuery(settings_of(service)), export, service.timing.bigquery_turn)
 
 
 def _settle(tx: Statements, claim: int, ids: list[int], sending: "Sending") -> int:

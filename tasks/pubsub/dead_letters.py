@@ -11,7 +11,6 @@ from tasks.pubsub.extension import PUBLISH_DEAD_LETTERS, unpublished
 from tasks.pubsub.publishing import send
 from tasks.pubsub.settings import PubSubSettings
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import SLICE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ _Letter = dict[str, Any]
 
 def publish_dead_letters(service: Service) -> int:
     """For one slice of time, and in one process at a time, so that a Pub/Sub that hangs cannot take every worker."""
-    published, slice_ends = 0, monotonic() + SLICE_SECONDS
+    published, slice_ends = 0, monotonic() + service.timing.task_slice
     with PubSub(service.settings_as(PubSubSettings)) as pubsub:
         while count := _publish_next(service, pubsub):
             published += count

@@ -107,6 +107,10 @@ class Timing:
     bridge_last_pull: Seconds = 0.5  # At shutdown, a pull that takes longer is assumed to have no messages.
     bridge_drain: Seconds = 8  # The time for a shutdown. Docker and Cloud Run kill a process 10 s after SIGTERM.
 
+    # BigQuery
+    bigquery_turn: Seconds = 2  # After this long a table starts no further request, so that it delays no other.
+    bigquery_stuck: Seconds = 3  # A turn that takes longer counts as stuck, and the other tables go on beside it.
+
     def __post_init__(self) -> None:
         for longer, shorter in _LONGER:
             if getattr(self, longer) <= getattr(self, shorter):

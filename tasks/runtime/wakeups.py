@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 
 MAINTENANCE_QUEUE = "maintenance"
 MERGE_HEADER = "projections_merge"  # Carries `Work.merge` to the task.
-SLICE_SECONDS = 1.0  # How long a task keeps a worker before it queues up again behind the others.
 
 
 @dataclass(frozen=True)

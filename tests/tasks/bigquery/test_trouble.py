@@ -236,7 +236,7 @@ def test_an_event_with_nul_and_a_huge_number_arrives_as_it_was_sent(synced, bigq
     assert '"note": "a\\u0000b", "big": 1180591620717411303424' in bigquery.rows["events"][0]["data"]
 
 
-def test_a_row_that_an_outage_failed_arrives_although_newer_rows_never_run_out(synced, bigquery, monkeypatch):
+def test_a_row_that_an_outage_failed_arrives_although_newer_rows_never_run_out(synced, bigquery):
     synced.append([created("unlucky")])
     bigquery.fail("unavailable", times=5)
     for _ in range(5):
@@ -244,8 +244,7 @@ def test_a_row_that_an_outage_failed_arrives_although_newer_rows_never_run_out(s
     assert stats(synced) == {"failed": 1}
     queue_items(synced, 100)
     synced.sql("UPDATE projection_engine.bq_tables SET due_at = now()")
-    synced.configure(BQ_SYNC_RETRY_SECONDS=0.000001, BQ_SYNC_BATCH_SIZE=1)
-    monkeypatch.setattr("tasks.bigquery.flushing.SLICE_SECONDS", 0)
+    synced.configure(BQ_SYNC_RETRY_SECONDS=0.000001, BQ_SYNC_BATCH_SIZE=1, TIMING__TASK_SLICE=0)
     assert [flush_slice(synced.service).more for _ in range(2)] == [True, True]
     assert ("unlucky",) in bigquery.latest("item_mapping", "item_id")
     assert stats(synced)["pending"]

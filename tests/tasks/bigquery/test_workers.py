@@ -63,9 +63,8 @@ def test_projection_goes_on_while_bigquery_hangs_and_a_killed_worker_s_rows_come
         assert differences(synced.service.database, export, bigquery.latest(export.table, *export.key).values()) == []
 
 
-def test_a_table_whose_request_hangs_holds_up_no_other_in_the_same_flush(synced, bigquery, monkeypatch):
-    monkeypatch.setattr("tasks.bigquery.round_robin.PATIENCE_SECONDS", 0.02)
-    synced.configure(BQ_SYNC_TIMEOUT_SECONDS=600)
+def test_a_table_whose_request_hangs_holds_up_no_other_in_the_same_flush(synced, bigquery):
+    synced.configure(BQ_SYNC_TIMEOUT_SECONDS=600, TIMING__BIGQUERY_STUCK=0.02)
     worker = synced.connect(DATABASE_MAX_CONNECTIONS="2")
     synced.append([created("before")])
     synced.project()
@@ -73,9 +72,9 @@ def test_a_table_whose_request_hangs_holds_up_no_other_in_the_same_flush(synced,
     with ThreadPoolExecutor() as pool:
         flushing = pool.submit(flush_slice, worker)
         try:
-            until(lambda: stats(synced) == {"syncing": 1, "completed": 1}, 20)
+            until(lambda: stats(synced) == {"syncing": 1, "completed": 1})
             synced.append([created("meanwhile")])
-            until(lambda: stats(synced) == {"syncing": 1, "completed": 2}, 20)
+            until(lambda: stats(synced) == {"syncing": 1, "completed": 2})
         finally:
             bigquery.heal()
     assert (flushing.result().rows, stats(synced)) == (3, {"completed": 3})
