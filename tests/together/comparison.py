@@ -1,0 +1,103 @@
+"""Comparing the service with the model. Each function gives its differences in words."""
+
+from tests.together.declared import outside
+from tests.together.journal import is_correction
+from tests.together.messages import Call
+from tests.together.model import PROJECTORS
+from tests.together.tables import ROLLUPS, TABLES
+
+# BigQuery's table, and the columns of PostgreSQL's that are compared in it.
+_EXPORTS = {
+    "tallies": ("tallies", ("user_id", "item_id"), ("recalls", "points")),
+    "item_progress": ("item_progress_view", ("user_id", "item_id"), ("total_reviews", "repetition_number")),
+    "item_tallies": ("item_tallies", ("item_id",), ("learners", "points")),
+    "item_mapping": ("item_mapping", ("item_id",), ("title",)),
+}
+
+
+def _differences(what, found, expected):
+    """Only the columns that the model has are compared."""
+    for key in sorted(found.keys() | expected.keys(), key=str):
+        if key not in found:
+            yield f"{what} lacks {key}: {expected[key]}"
+        elif key not in expected:
+            yield f"{what} should not have {key}"
+        else:
+            wrong = (name for name, value in expected[key].items() if found[key][name] != value)
+            yield from (f"{what} {key}: {name} is {found[key][name]}, not {expected[key][name]}" for name in wrong)
+
+
+def stored(live, table, key):
+    return {tuple(row[name] for name in key): row for row in live.site.rows(table)}
+
+
+def attempts(model):
+    """Check what the receivers got since the last call, and record it in the model."""
+    for reaction, delivery, answered in outside.attempts:
+        notify, sent = model.notifies[reaction], Call(delivery.ordering_key[5:], delivery.name, delivery.body)
+        if fault := notify.fault_in(sent, delivery.id, model.journal, model.hour):
+            yield f"{reaction} sent {sent.name} ({sent.body}) to {sent.user}, but {fault}"
+        notify.ids[sent.user, sent.name] = delivery.id
+        if answered:
+            notify.answered.add((sent.user, sent.name))
+    outside.attempts.clear()
+
+
+def caught_up(live, model):
+    """Once the workers have nothing left to do."""
+    letters = live.letters()
+    parked = {name: {one["ordering_key"][5:] for one in letters if one["projector"] == name} for name in PROJECTORS}
+    yield from _parked(model, parked)
+    expected = {}
+    for name, table in TABLES.items():
+        # What an operator or a failure holds back may be in any earlier state, but all that follows from it is checked.
+        found = stored(live, name, table.key)
+        held = {key for key in found if table.projector in model.paused or key[0] in parked[table.projector]}
+        rows = {} if table.projector in model.paused else model.rows(name)
+        expected[name] = {key: row for key, row in rows.items() if key[0] not in parked[table.projector]}
+        expected[name] |= {key: found[key] for key in held}
+        yield from _differences(name, found, expected[name])
+    for name, rollup in ROLLUPS.items():
+        expected[name] = rollup.of(expected[rollup.source])
+        yield from _differences(name, stored(live, name, [rollup.by]), expected[name])
+    gaps = stored(live, "event_gaps_view", ["aggregate_id", "missing_from"])
+    yield from _differences("event_gaps_view", gaps, model.journal.gaps())
+    if "mirror" in model.deployed - model.paused:
+        yield from _differences("the mirror", outside.copy, _only(expected["tallies"], ["recalls", "points"]))
+    yield from _unsent(model, parked)
+    yield from _bigquery(live, model, expected)
+    for one in live.verify():
+        if one["kind"] != "parked" or one["ordering_key"][5:] not in parked[one["projector"]]:
+            yield f"verify reports {one}"
+
+
+def _only(rows, columns):
+    return {key: {name: row[name] for name in columns} for key, row in rows.items()}
+
+
+def _parked(model, parked):
+    for name in set(PROJECTORS) - model.paused:
+        yield from (f"{name} has not parked {user}" for user in model.holders(name, model.failing) - parked[name])
+        yield from (f"{name} has not released {user}" for user in parked[name] - model.may_be_parked(name))
+
+
+def _unsent(model, parked):
+    for name, notify in model.notifies.items():
+        if name in model.deployed and model.paused.isdisjoint({name, notify.projector}):
+            for call in notify.owed(model.journal, model.events(notify.projector), model.hour):
+                if call.user not in parked[notify.projector]:
+                    yield f"{name} has not sent {call.name} to {call.user}"
+
+
+def _bigquery(live, model, expected):
+    for table, (source, key, columns) in _EXPORTS.items():
+        found = live.bigquery.latest(table, *key)
+        yield from _differences(f"BigQuery's {table}", found, _only(expected[source], columns))
+    copies = sorted(live.bigquery.rows["events"], key=lambda row: int(row["change_stamp"]))
+    latest = {(row.get("user_id"), row["event_id"]): row for row in copies}
+    found = {key: row for key, row in latest.items() if row["change_operation"] != "DELETE" and not is_correction(row)}
+    events = {
+        (None if model.journal.key_of(one) != one["user_id"] else one["user_id"], one["event_id"]): one
+        for one in model.journal.effective()
+    }
+    yield from _differences("BigQuery's events", found, _only(events, ["event_type"]))

@@ -1,0 +1,162 @@
+"""The test's own projectors, rollups and reactions, and the world outside the service that they act on."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+from models import (
+    Count,
+    Event,
+    Export,
+    Id,
+    ItemProgress,
+    ItemRecalled,
+    Message,
+    Mirror,
+    Notify,
+    Projector,
+    RetryPolicy,
+    Rollup,
+    Row,
+)
+
+LONG_SECONDS = 1800  # No retry falls due unless the test moves time.
+
+
+@dataclass
+class Outside:
+    start: datetime = field(default_factory=lambda: datetime.now(UTC))  # Hour 0. Moving time puts it earlier.
+    failing: set = field(default_factory=set)  # Pairs of a projector and the id of an event that its fold fails on.
+    down: bool = False  # Receivers take what they are sent, but their answers are lost.
+    attempts: list = field(
+        default_factory=list
+    )  # Each call of a sender: the reaction, the delivery, and if it answered.
+    copy: dict = field(default_factory=dict)  # The mirror's rows, by key.
+
+
+outside = Outside()
+
+
+class AlarmSet(Event, frozen=True):
+    user_id: Id
+    item_id: Id
+    hour: Count  # 0 cancels it.
+
+
+class Tally(Row):
+    table = "tallies"
+    user_id: str
+    item_id: str
+    recalls: int = 0
+    points: int = 0
+
+
+class Trail(Row):
+    table = "trails"
+    user_id: str
+    event_ids: list[str] = []
+
+
+class Score(Row):
+    table = "scores"
+    user_id: str
+    points: int = 0
+
+
+class Alarm(Row):
+    table = "alarms"
+    user_id: str
+    item_id: str
+    hour: int = 0
+    stamp: str = ""
+
+
+_OPTIONS = {"batch_size": 3, "retry": RetryPolicy(1, LONG_SECONDS, LONG_SECONDS)}
+tally = Projector("tally", lanes=2, **_OPTIONS)
+trail = Projector("trail", lanes=2, time_order=True, **_OPTIONS)
+score = Projector("score", inline=True, strict=False, **_OPTIONS)
+alarm = Projector("alarm", lanes=2, **_OPTIONS)
+
+item_tallies = Rollup("item_tallies", Tally, by=["item_id"], count="learners", sums={"points": "points"})
+score_counts = Rollup("score_counts", Score, by=["points"], count="learners")
+item_reviews = Rollup(
+    "item_reviews",
+    ItemProgress,
+    by=["item_id"],
+    where="total_reviews > 0",
+    count="learners",
+    sums={"recalls": "total_reviews"},
+)
+exported_tallies = Export.of(Tally, "tallies")
+exported_rollup = Export.of(item_tallies, "item_tallies")
+
+
+def _fail_if_told(projector, event):
+    if (projector.name, event.event_id) in outside.failing:
+        raise ValueError(f"cannot fold this event of {event.user_id}")
+
+
+@tally.on
+def add_to_tally(event: ItemRecalled, row: Tally) -> None:
+    _fail_if_told(tally, event)
+    row.recalls += 1
+    row.points += event.recall_quality
+
+
+@trail.on
+def add_to_trail(event: ItemRecalled, row: Trail) -> None:
+    _fail_if_told(trail, event)
+    row.event_ids.append(event.event_id)
+
+
+@score.on
+def add_to_score(event: ItemRecalled, row: Score) -> None:
+    _fail_if_told(score, event)
+    row.points += event.recall_quality
+
+
+@alarm.on
+def set_alarm(event: AlarmSet, row: Alarm) -> None:
+    _fail_if_told(alarm, event)
+    if event.stamp > row.stamp:
+        row.hour, row.stamp = event.hour, event.stamp
+
+
+def _milestones(row):
+    return [Message(f"{row.item_id}-{count}", count) for count in range(1, row.recalls + 1)]
+
+
+def _timers(row):
+    """Due from its hour on, for two hours. Half an hour early, so that the run's real seconds never matter."""
+    at = outside.start + timedelta(hours=row.hour, minutes=-30)
+    return [Message(row.item_id, row.hour, at=at, until=at + timedelta(hours=2))] if row.hour else []
+
+
+def _answer():
+    if outside.down:
+        raise ConnectionError("the answer was lost")
+
+
+def _sender(reaction):
+    def send(delivery):
+        outside.attempts.append((reaction, delivery, not outside.down))
+        _answer()
+
+    return send
+
+
+def _copy(changes):
+    for change in changes:
+        if change.row:
+            outside.copy[change.key] = {"recalls": change.row.recalls, "points": change.row.points}
+        else:
+            outside.copy.pop(change.key, None)
+    _answer()
+
+
+_DELAYS = {"first_delay": LONG_SECONDS, "last_delay": LONG_SECONDS}
+# In a dict, so that loading this module deploys none of them.
+REACTIONS = {
+    "milestones": Notify("milestones", Tally, _milestones, _sender("milestones"), **_DELAYS),
+    "timers": Notify("timers", Alarm, _timers, _sender("timers"), **_DELAYS),
+    "mirror": Mirror("mirror", Tally, _copy, batch_size=2, **_DELAYS),
+}

@@ -1,0 +1,128 @@
+"""The model's journal: which of the events that were sent count, and for whom. It imports nothing of the service."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+VOIDED, AMENDED, MERGED = "projections.Voided", "projections.Amended", "projections.Merged"
+PREFIX = "old."  # A type with it is unknown to the service, unless EVENT_TYPE_PREFIXES lists it.
+
+
+def by_time(event):
+    return event["occurred_at"], event["event_id"]
+
+
+def is_correction(event):
+    return event["event_type"].startswith("projections.")
+
+
+def target_of(event):
+    return event.get("voided_event_id") or event.get("event", {}).get("event_id")
+
+
+def final(merged, user):
+    while user in merged:
+        user = merged[user]
+    return user
+
+
+def merged_by(merges):
+    """Whom each user went into, when the merges are taken in this order."""
+    merged = {}
+    for merge in merges:
+        if merge["user_id"] not in merged and final(merged, merge["into_user_id"]) != merge["user_id"]:
+            merged[merge["user_id"]] = merge["into_user_id"]
+    return {user: final(merged, user) for user in merged}
+
+
+@dataclass
+class Journal:
+    """A key is a user's id or an item's, which never coincide in this test."""
+
+    events: list = field(default_factory=list)  # In the order of arrival. An erased one is None.
+    merged: dict = field(default_factory=dict)
+    erased: set = field(default_factory=set)
+    reads_prefix: bool = False
+    versions: dict = field(default_factory=lambda: defaultdict(set))  # Those received, by aggregate.
+
+    def kept(self, through=None):
+        return [event for event in self.events[:through] if event]
+
+    def owner(self, user):
+        return self.merged.get(user, user)
+
+    def ids_of(self, user):
+        return {self.owner(user)} | {old for old, new in self.merged.items() if new == self.owner(user)}
+
+    def type_of(self, event):
+        return event["event_type"].removeprefix(PREFIX if self.reads_prefix else "")
+
+    def key_of(self, event):
+        event = event.get("follows", event)
+        by_item = self.type_of(event) == "VocabularyItemCreated" or "user_id" not in event
+        return event["item_id"] if by_item else self.owner(event["user_id"])
+
+    def identity(self, event):
+        return self.key_of(event), event["event_id"]
+
+    def merges(self):
+        """Those that are not voided, in the order of arrival."""
+        voided = {(one.get("user_id"), target_of(one)) for one in self.kept() if one["event_type"] == VOIDED}
+        merges = (one for one in self.kept() if one["event_type"] == MERGED)
+        return [one for one in merges if (one["user_id"], one["event_id"]) not in voided]
+
+    def receive(self, event):
+        if self.identity(event) in map(self.identity, self.kept()):
+            return
+        if "aggregate_id" in event:
+            self.versions[event["aggregate_id"]].add(event["aggregate_version"])
+        self.events.append(event)
+        self.merged = merged_by(sorted(self.merges(), key=by_time))
+        self._drop_erased()
+
+    def erase(self, user):
+        self.erased |= self.ids_of(user)
+        self._drop_erased()
+
+    def reread(self):
+        """Switch the prefix on or off. A correction follows its target to another key."""
+        before = {self.identity(one): one for one in self.kept()}
+        targets = [one and before.get((self.key_of(one), target_of(one))) for one in self.events]
+        self.reads_prefix = not self.reads_prefix
+        self.events = [
+            one | {"follows": target} if target else one for one, target in zip(self.events, targets, strict=True)
+        ]
+        self._drop_erased()
+
+    def _drop_erased(self):
+        self.merged = {old: new for old, new in self.merged.items() if old not in self.erased}
+        self.erased |= {old for old, new in self.merged.items() if new in self.erased}
+        self.events = [one if one and self.key_of(one) not in self.erased else None for one in self.events]
+        self.merged = {old: new for old, new in self.merged.items() if old not in self.erased}
+
+    def corrections(self, through=None):
+        """The one that counts, by the identity of its target."""
+        ordered = sorted(filter(target_of, self.kept(through)), key=by_time)
+        return {(self.key_of(one), target_of(one)): one for one in ordered}
+
+    def effective(self, through=None):
+        """The events as the read models must see them: corrected, merged, and with today's types."""
+        corrections, found = self.corrections(through), {}
+        for event in self.kept(through):
+            if not is_correction(event):
+                correction = corrections.get(self.identity(event))
+                found.setdefault(self.identity(event), correction.get("event") if correction else event)
+        return [
+            one | {"event_type": self.type_of(one), "user_id": self.owner(one.get("user_id"))}
+            for one in found.values()
+            if one
+        ]
+
+    def gaps(self):
+        """An aggregate of which only erased events were received has none."""
+        found = {}
+        for aggregate in {one.get("aggregate_id") for one in self.kept()} - {None}:
+            received = sorted(self.versions[aggregate])
+            for before, after in zip([0, *received], received, strict=False):
+                if after > before + 1:
+                    found[aggregate, before + 1] = {"missing_to": after - 1}
+        return found

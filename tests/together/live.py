@@ -1,0 +1,93 @@
+"""The real service of one run. Only this file and the search know more of it than its commands and public tables."""
+
+from datetime import timedelta
+
+from tasks.bigquery import operations as bigquery_operations
+from tasks.cache import invalidation
+from tasks.projection import lanes
+from tasks.repair import dead_letters, rebuild_jobs, replay, verification
+from tasks.repair.selection import Selection
+from tasks.runtime import actors
+from tests.together import declared
+from tests.together.declared import outside
+from tests.together.journal import PREFIX
+
+_TIMES = """
+    SELECT attrelid::regclass::text, string_agg(format('%1$I = %1$I - %%(by)s', attname), ', ')
+    FROM pg_attribute JOIN pg_class ON pg_class.oid = attrelid
+    WHERE relnamespace = 'projection_engine'::regnamespace AND relkind = 'r' AND relname <> 'zone_offsets'
+      AND atttypid = 'timestamptz'::regtype GROUP BY 1
+"""
+
+
+class Live:
+    def __init__(self, site, bigquery):
+        vars(outside).update(vars(declared.Outside()))
+        self.site, self.bigquery, self.batch = site, bigquery, []
+        self._modules, self._has_failed = [declared.__name__], False
+
+    def append(self):
+        """Send the events that wait in `batch`."""
+        batch, self.batch = self.batch, []
+        return batch and self.site.append(batch)
+
+    def deploy(self, reaction):
+        """A notify's worker starts with the deployment. A mirror's has yet to."""
+        module = self.site.folder.parent / f"{self.site.folder.name}_{reaction}.py"
+        module.write_text(f"from {declared.__name__} import REACTIONS\nreaction = REACTIONS[{reaction!r}]\n")
+        self._modules.append(module)
+        self.site.load(*self._modules)
+        if reaction != "mirror":
+            self.site.react()
+
+    def reread(self, with_prefix):
+        self.site.configure(EVENT_TYPE_PREFIXES=PREFIX if with_prefix else "")
+        return self.site.json("events", "reread", "--yes")["changed"]
+
+    def move_time(self, by: timedelta):
+        """PostgreSQL's clock cannot be set, so every time that the engine has stored is put back instead."""
+        updates = (f"UPDATE {table} SET {columns}" for table, columns in self.site.sql(_TIMES))
+        self.site.sql("; ".join(updates), {"by": by})
+        outside.start -= by
+
+    def step(self, projector, lane):
+        lanes.project(self.site.service, self.site.service.registry.projector(projector), lane)
+
+    def deliver(self, model, *, lost=False, retry=False):
+        """With `retry`, whatever failed before is sent now, as `resume` has it."""
+        if retry and self._has_failed:
+            for reaction in model.deployed - model.paused:
+                self.site.cli("resume", reaction)
+        self._has_failed = lost or (self._has_failed and not retry)
+        outside.down = lost
+        self.site.react()
+        outside.down = False
+
+    def side_effects(self):
+        """All but the reactions."""
+        invalidation.invalidate(self.site.service)
+        invalidation.scan(self.site.service)
+        return bigquery_operations.flush(self.site.service)["flushedCount"]
+
+    def letters(self):
+        """The failures of folds that are not yet resolved or discarded."""
+        found = dead_letters.select(self.site.service, Selection(), dead_letters.OPEN)
+        return [letter for letter in found if letter["kind"] == "fold"]
+
+    def verify(self):
+        return verification.verify(self.site.service).differences
+
+    # The commands for these send a task to the workers, which calls the same function.
+
+    def replay(self, **named):
+        return self._as_operator(replay.replay, **named)
+
+    def discard(self, letter):
+        return self._as_operator(replay.discard, dead_letter_id=letter["id"])
+
+    def rebuild(self, projector, user):
+        return self._as_operator(rebuild_jobs.request, projectors=[projector], user_id=user)
+
+    def _as_operator(self, function, **arguments):
+        with actors.acting(actors.Actor("operator", "task")):
+            return function(self.site.service, **arguments)

@@ -1,0 +1,71 @@
+"""The model of a reaction that sends messages: what it may have sent, and what it must have.
+
+While its projector is behind, the rows may be in any state since it was last level, so the model keeps what each of
+those called for. Once it is level, only one state is left and the two bounds meet.
+"""
+
+from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
+
+from tests.together.tables import TABLES
+
+
+class Call(NamedTuple):
+    """A message that a row calls for. Times are hours since the start."""
+
+    user: str
+    name: str
+    body: int
+    at: float = 0
+    until: float = inf
+
+
+def milestones(events):
+    rows = TABLES["tallies"].of(events)
+    return {Call(user, f"{item}-{n}", n) for (user, item), row in rows.items() for n in range(1, row["recalls"] + 1)}
+
+
+def timers(events):
+    hours = {key: row["hour"] for key, row in TABLES["alarms"].of(events).items() if row["hour"]}
+    return {Call(user, item, hour, at=hour, until=hour + 2) for (user, item), hour in hours.items()}
+
+
+@dataclass
+class Notify:
+    """The sets hold pairs of a user, as they were called at the time, and a message's name."""
+
+    projector: str
+    calls: object
+    possible: dict = field(default_factory=dict)  # Each call, with the last hour at which the journal made it.
+    passed: set = field(default_factory=set)  # History, which must never be sent.
+    optional: set = field(default_factory=set)  # May have expired, or been passed by a rebuild.
+    ids: dict = field(default_factory=dict)  # Of each that a receiver got.
+    answered: set = field(default_factory=set)
+
+    def note(self, events, hour):
+        for call in self.calls(events):
+            self.possible[call] = max(hour, self.possible.get(call, 0))
+
+    def fault_in(self, sent, message_id, journal, hour):
+        """Why a receiver should not have got this message, if so."""
+        names = {(user, sent.name) for user in journal.ids_of(sent.user)}
+        if names & self.answered:
+            return "it had been sent already"
+        if names & self.passed:
+            return "it is history"
+        if {self.ids[name] for name in names & self.ids.keys()} - {message_id}:
+            return "it had been sent under another id"
+        if any(known == message_id and name not in names for name, known in self.ids.items()):
+            return "another message has its id"
+        alike = [call for call in self.possible if (call.user, call.name) in names and call.body == sent.body]
+        if not any(call.at <= self.possible[call] and hour < call.until for call in alike):
+            return "no row calls for it now"
+
+    def owed(self, journal, events, hour):
+        done = {(journal.owner(user), name) for user, name in self.answered | self.passed | self.optional}
+        return {call for call in self.calls(events) if call.at <= hour and (call.user, call.name) not in done}
+
+
+def notifies():
+    return {"milestones": Notify("tally", milestones), "timers": Notify("alarm", timers)}

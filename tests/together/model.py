@@ -1,0 +1,82 @@
+"""The plain model: what the service must hold after some operations, by the docs alone."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tests.together import messages
+from tests.together.journal import Journal
+from tests.together.tables import TABLES
+
+PROJECTORS = sorted({table.projector for table in TABLES.values()})
+REACTIONS = [*messages.notifies(), "mirror"]
+
+
+@dataclass
+class Model:
+    journal: Journal = field(default_factory=Journal)
+    sent: dict = field(default_factory=dict)  # The first event that was sent with each id, even if it was erased.
+    hour: int = 0
+    arrivals: list = field(default_factory=list)  # The hour at which each of the journal's events arrived.
+    archived: int = 0  # How many of them are archived.
+    level: dict = field(default_factory=lambda: defaultdict(int))  # How many each projector has surely applied.
+    paused: set = field(default_factory=set)
+    deployed: set = field(default_factory=set)
+    notifies: dict = field(default_factory=messages.notifies)
+    # Pairs of a projector and an event's id. `suspect` also has those that no longer fail, until they are retried.
+    failing: set = field(default_factory=set)
+    suspect: set = field(default_factory=set)
+    discarded: set = field(default_factory=set)
+    reread: dict = field(default_factory=lambda: defaultdict(set))  # The users whom each projector has to rebuild.
+    moved: set = field(default_factory=set)  # The ids of the events whose key a reread has changed.
+    replayed: set = field(default_factory=set)  # The ids of those that an operator has named.
+
+    def events(self, projector, through=None):
+        return [one for one in self.journal.effective(through) if (projector, one["event_id"]) not in self.discarded]
+
+    def rows(self, name):
+        return TABLES[name].of(self.events(TABLES[name].projector))
+
+    def holders(self, projector, among):
+        """The users who have one of these events, of a type that the projector folds."""
+        types = {name for table in TABLES.values() if table.projector == projector for name in table.types}
+        own = (one for one in self.events(projector) if one["event_type"] in types)
+        return {one["user_id"] for one in own if (projector, one["event_id"]) in among}
+
+    def may_be_parked(self, projector):
+        return self.holders(projector, self.suspect)
+
+    def waiting(self, projector):
+        """The events that the projector may not have applied."""
+        return [event for event in self.journal.events[self.level[projector] :] if event]
+
+    def receive(self, event):
+        self.sent.setdefault(event["event_id"], event)
+        merged = self.journal.merged
+        self.journal.receive(event)
+        self.arrivals += [self.hour] * (len(self.journal.events) - len(self.arrivals))
+        self.note_states(anew=merged != self.journal.merged)
+
+    def note_states(self, anew=False):
+        """`anew` is for a change of what earlier events mean, which a projector that is behind sees in them too."""
+        head = len(self.arrivals)
+        for notify in self.notifies.values():
+            for through in range(self.level[notify.projector] if anew else head, head + 1):
+                notify.note(self.events(notify.projector, through), [*self.arrivals, self.hour][through])
+            rebuilt = set(map(self.journal.owner, self.reread[notify.projector]))
+            notify.optional |= {
+                (call.user, call.name)
+                for call in notify.possible
+                if call.until <= self.hour or self.journal.owner(call.user) in rebuilt
+            }
+
+    def catch_up(self):
+        for projector in set(PROJECTORS) - self.paused:
+            parked = self.may_be_parked(projector)
+            self.reread[projector] = {user for user in self.reread[projector] if self.journal.owner(user) in parked}
+            if not parked:
+                self.level[projector] = len(self.arrivals)
+            for notify in self.notifies.values():
+                if notify.projector == projector:
+                    possible = notify.possible.items()
+                    notify.possible = {call: hour for call, hour in possible if self.journal.owner(call.user) in parked}
+        self.note_states()

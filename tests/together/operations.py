@@ -1,0 +1,434 @@
+"""The operations. Each says what it does to the model and to the service, and can be run in any state."""
+
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, fields
+from datetime import UTC, datetime, timedelta
+
+from tasks.db.errors import NotFound
+from tests.together import comparison, traces
+from tests.together.declared import outside
+from tests.together.journal import AMENDED, MERGED, PREFIX, VOIDED
+from tests.together.model import PROJECTORS
+from tests.together.tables import ALARM, COMPLETED, CREATED, RECALLED, SCHEDULED, STARTED, STUDIED, TABLES
+
+OPERATIONS = {}
+ITEMS = ("cat", "dog")
+_FIRST_DAY = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=10)
+
+
+def _instant(hours):
+    return (_FIRST_DAY + timedelta(hours=hours)).isoformat()
+
+
+def event_id(number):
+    return f"evt-{number:04}"
+
+
+# Each kind of event: its type, and its fields given an item and a small number.
+KINDS = {
+    "recall": (RECALLED, lambda item, value: {"item_id": item, "progress_id": item, "recall_quality": value % 6}),
+    "study": (STUDIED, lambda item, value: {"item_id": item, "progress_id": item}),
+    "schedule": (
+        SCHEDULED,
+        lambda item, value: (
+            {"item_id": item, "progress_id": item, "scheduled_for": _instant(24 * value)}
+            | {"interval_days": 10 * value, "easiness_factor": 2.5, "repetition_number": value}
+        ),
+    ),
+    "start": (STARTED, lambda item, value: {"planned_items": value}),
+    "complete": (COMPLETED, lambda item, value: {"duration_seconds": 50 * value}),
+    "create": (CREATED, lambda item, value: {"item_id": item, "title": f"title {value}"}),
+    "alarm": (ALARM, lambda item, value: {"item_id": item, "hour": value}),
+    "unknown": ("Unknown", lambda item, value: {"value": value}),
+}
+
+
+class Operation:
+    def __init_subclass__(cls):
+        dataclass(cls, frozen=True, repr=False)
+        if not cls.__name__.startswith("_"):
+            OPERATIONS[cls.__name__] = cls
+
+    def __repr__(self):
+        """As Python, without the fields that have their defaults."""
+        given = [(one, getattr(self, one.name)) for one in fields(self)]
+        shown = (f"{one.name}=" * (one.default is not MISSING) + repr(v) for one, v in given if v != one.default)
+        return f"{type(self).__name__}({', '.join(shown)})".replace("'", '"')
+
+    def is_possible(self, live, model):
+        return True
+
+    def expect(self, model):
+        """Change the model."""
+
+    def perform(self, live, before, after):
+        """Do it to the service, given the model before and after. Returns whether it had an effect."""
+
+    def differences(self, live, model):
+        return ()
+
+
+class _Send(Operation):
+    """An event. With `batched`, it goes in one append with the next."""
+
+    def event(self, model): ...
+
+    def expect(self, model):
+        model.receive(self.event(model))
+
+    def perform(self, live, before, after):
+        live.batch.append(self.event(before))
+        if not self.batched:
+            live.append()
+        return before.journal.effective() != after.journal.effective()
+
+
+class Append(_Send):
+    number: int
+    user: str
+    kind: str = "recall"
+    item: str = "cat"
+    value: int = 1
+    at: int = 0
+    zone: str = ""
+    aggregate: str = ""
+    version: int = 1
+    prefixed: bool = False
+    batched: bool = False
+
+    def event(self, model):
+        event_type, own = KINDS[self.kind]
+        return (
+            {"event_type": PREFIX * self.prefixed + event_type, "event_id": event_id(self.number)}
+            | {"occurred_at": _instant(self.at), "user_id": self.user, "session_id": f"session-{self.item}"}
+            | own(self.item, self.value)
+            | ({"timezone": self.zone} if self.zone else {})
+            | ({"aggregate_id": self.aggregate, "aggregate_version": self.version} if self.aggregate else {})
+        )
+
+
+class Duplicate(_Send):
+    """Send an event again: as it was, for another user, or with other content."""
+
+    number: int
+    user: str = ""
+    changed: bool = False
+    batched: bool = False
+
+    def is_possible(self, live, model):
+        return event_id(self.number) in model.sent
+
+    def event(self, model):
+        first = model.sent[event_id(self.number)]
+        return (
+            first
+            | ({"user_id": self.user} if self.user and not first["event_type"].startswith("projections.") else {})
+            | ({"occurred_at": _instant(1)} if self.changed else {})
+        )
+
+    def perform(self, live, before, after):
+        super().perform(live, before, after)
+        return self.event(before) in before.journal.kept()
+
+
+def _correction(event_type, number, key, at):
+    field = "item_id" if key in ITEMS else "user_id"
+    return {"event_type": event_type, "event_id": event_id(number), "occurred_at": _instant(at), field: key}
+
+
+class Void(_Send):
+    number: int
+    key: str
+    target: int
+    at: int = 0
+    batched: bool = False
+
+    def event(self, model):
+        return _correction(VOIDED, self.number, self.key, self.at) | {"voided_event_id": event_id(self.target)}
+
+
+class Amend(_Send):
+    number: int
+    by: Append
+    at: int = 0
+    batched: bool = False
+
+    def event(self, model):
+        key = self.by.item if self.by.kind == "create" else self.by.user
+        return _correction(AMENDED, self.number, key, self.at) | {"event": self.by.event(model)}
+
+
+class Merge(_Send):
+    number: int
+    user: str
+    into: str
+    at: int = 0
+    batched: bool = False
+
+    def event(self, model):
+        return _correction(MERGED, self.number, self.user, self.at) | {"into_user_id": self.into}
+
+
+class Park(_Send):
+    """Send an event that one projector fails on, until `Mend`."""
+
+    projector: str
+    append: Append
+    batched: bool = False
+
+    def is_possible(self, live, model):
+        return event_id(self.append.number) not in model.sent
+
+    def event(self, model):
+        return self.append.event(model)
+
+    def expect(self, model):
+        for pairs in (model.failing, model.suspect):
+            pairs.add((self.projector, event_id(self.append.number)))
+        super().expect(model)
+
+    def perform(self, live, before, after):
+        outside.failing = set(after.failing)
+        super().perform(live, before, after)
+        return after.holders(self.projector, after.failing)
+
+
+class Mend(Operation):
+    """Deploy the fix for every fold that fails. Their keys stay parked until they are tried again."""
+
+    def expect(self, model):
+        model.failing.clear()
+
+    def perform(self, live, before, after):
+        outside.failing = set()
+        return live.letters()
+
+
+class Retry(Operation):
+    """`dlq retry --all`"""
+
+    def expect(self, model):
+        model.suspect = set(model.failing)
+
+    def perform(self, live, before, after):
+        return sum(live.replay(dead_letter_id=letter["id"])["ok"] for letter in live.letters())
+
+
+class Discard(Operation):
+    projector: str
+    number: int
+
+    def _letters(self, live):
+        wanted = self.projector, event_id(self.number)
+        return [one for one in live.letters() if (one["projector"], one["event_id"]) == wanted]
+
+    def is_possible(self, live, model):
+        return bool(self._letters(live))
+
+    def expect(self, model):
+        model.discarded.add((self.projector, event_id(self.number)))
+        model.note_states(anew=True)
+
+    def perform(self, live, before, after):
+        return [live.discard(letter) for letter in self._letters(live)]
+
+
+def _damage(live, model, user=None):
+    """So that a refold has something to mend. A key that cannot be folded would keep the damage."""
+    sql = "UPDATE trails SET event_ids = '{damaged}' WHERE user_id = coalesce(%s, user_id) RETURNING 1"
+    return all(projector != "trail" for projector, _ in model.suspect) and live.site.sql(sql, [user])
+
+
+class Replay(Operation):
+    """Of the user who has this event."""
+
+    number: int
+
+    def key(self, model):
+        found = (one for one in model.journal.kept() if one["event_id"] == event_id(self.number))
+        return next((model.journal.key_of(one) for one in found if one["event_type"] != MERGED), None)
+
+    def is_possible(self, live, model):
+        return self.key(model) is not None
+
+    def expect(self, model):
+        model.replayed.add(event_id(self.number))
+
+    def perform(self, live, before, after):
+        _damage(live, before, self.key(before))
+        outcomes = live.replay(event_id=event_id(self.number))["projectors"]
+        return outcomes["trail"]["outcome"] == "mended"
+
+
+class Rebuild(Operation):
+    """It is only started, and runs at the next `CatchUp`."""
+
+    projector: str
+    user: str | None = None
+
+    def perform(self, live, before, after):
+        if self.user in before.journal.erased:
+            with suppress(NotFound):
+                live.rebuild(self.projector, self.user)
+            return False
+        damaged = self.projector == "trail" and _damage(live, before, self.user)
+        return live.rebuild(self.projector, self.user) and damaged
+
+
+class Erase(Operation):
+    """It waits for the side effects, but lets no projector catch up."""
+
+    user: str
+
+    def expect(self, model):
+        model.journal.erase(self.user)
+        for notify in model.notifies.values():
+            notify.possible = {
+                call: at for call, at in notify.possible.items() if call.user not in model.journal.erased
+            }
+
+    def perform(self, live, before, after):
+        removed = live.site.json("erase", self.user, "--yes")
+        live.move_time(timedelta(minutes=1))  # BigQuery's delete waits for inserts that may be in flight.
+        live.side_effects()
+        live.deliver(after, retry=True)
+        return removed["events"] and removed["rows"]
+
+    def differences(self, live, model):
+        return traces.of_the_erased(live, model)
+
+
+class Archive(Operation):
+    def expect(self, model):
+        model.archived = len(model.arrivals)
+
+    def perform(self, live, before, after):
+        return live.site.json("archive", "--days", 0)["events"]
+
+
+class Reread(Operation):
+    """Switch the setting that makes prefixed types known, on or off, and apply that to the stored events."""
+
+    def expect(self, model):
+        for projector in PROJECTORS:
+            model.reread[projector] |= {one["user_id"] for one in model.journal.kept() if PREFIX in one["event_type"]}
+        model.moved |= {one["event_id"] for one in model.journal.kept() if one["event_type"] == PREFIX + CREATED}
+        model.journal.reread()
+        model.note_states(anew=True)
+
+    def perform(self, live, before, after):
+        return live.reread(after.journal.reads_prefix)
+
+
+class Pause(Operation):
+    name: str
+
+    def is_possible(self, live, model):
+        return self.name in {*PROJECTORS, *model.deployed} - model.paused
+
+    def expect(self, model):
+        model.paused.add(self.name)
+
+    def perform(self, live, before, after):
+        return live.site.json("pause", self.name)["paused"]
+
+
+class Resume(Operation):
+    name: str
+
+    def is_possible(self, live, model):
+        return self.name in model.paused
+
+    def expect(self, model):
+        model.paused.remove(self.name)
+
+    def perform(self, live, before, after):
+        return not live.site.json("resume", self.name)["paused"]
+
+
+class Lanes(Operation):
+    projector: str
+    count: int
+
+    def perform(self, live, before, after):
+        return live.site.json("lanes", self.projector, self.count)["changed"]
+
+
+class Deploy(Operation):
+    reaction: str
+
+    def is_possible(self, live, model):
+        return self.reaction not in model.deployed
+
+    def expect(self, model):
+        model.deployed.add(self.reaction)
+        if notify := model.notifies.get(self.reaction):
+            calls = notify.calls(model.events(notify.projector))
+            notify.passed = {(call.user, call.name) for call in calls if call.at <= model.hour < call.until}
+
+    def perform(self, live, before, after):
+        live.deploy(self.reaction)
+        return before.rows("tallies")
+
+
+class MoveTime(Operation):
+    hours: int = 1
+
+    def expect(self, model):
+        model.hour += self.hours
+        model.note_states()
+
+    def perform(self, live, before, after):
+        live.move_time(timedelta(hours=self.hours))
+        calls = after.notifies["timers"].possible
+        return "timers" in after.deployed and any(before.hour < call.at <= after.hour for call in calls)
+
+
+class Step(Operation):
+    """One batch of one lane, which leaves the others behind."""
+
+    projector: str
+    lane: int = 0
+
+    def perform(self, live, before, after):
+        name = next(name for name, table in TABLES.items() if table.projector == self.projector)
+        rows = live.site.rows(name)
+        live.step(self.projector, self.lane)
+        moved = live.site.rows(name) != rows
+        assert not (moved and self.projector in before.paused), f"{self.projector} worked while it was paused"
+        return moved
+
+
+class Deliver(Operation):
+    """The reactions work, however far behind their projectors are. With `lost`, no receiver's answer comes back."""
+
+    lost: bool = False
+
+    def perform(self, live, before, after):
+        live.deliver(after, lost=self.lost)
+        return outside.attempts
+
+
+class Flush(Operation):
+    """The queue goes to BigQuery, however far behind the projectors are."""
+
+    def perform(self, live, before, after):
+        live.step("analytics", 0)
+        return live.side_effects()
+
+
+class CatchUp(Operation):
+    """The workers do all that they can, and everything is compared."""
+
+    def expect(self, model):
+        model.catch_up()
+
+    def perform(self, live, before, after):
+        live.site.project()
+        live.deliver(after, retry=True)
+        live.side_effects()
+        return after.journal.kept()
+
+    def differences(self, live, model):
+        yield from comparison.caught_up(live, model)
+        yield from traces.of_the_erased(live, model) if model.journal.erased else ()

@@ -1,0 +1,54 @@
+"""Running a sequence on a new service and on the model, until they differ."""
+
+import traceback
+from collections import Counter
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+
+from tests.together import comparison
+from tests.together.model import Model
+from tests.together.operations import CatchUp, Mend, Resume, Retry
+
+
+@dataclass
+class Outcome:
+    performed: list = field(default_factory=list)  # Without the operations that were left out.
+    differences: list = field(default_factory=list)
+    raised: bool = False  # Whether the difference is an exception.
+    effects: Counter = field(default_factory=Counter)  # How often each operation had one.
+    left_out: Counter = field(default_factory=Counter)  # By known fault.
+
+
+def run(new_service, operations, known_faults=()):
+    """In the end whatever is paused or parked is released, and everything is compared."""
+    model, outcome = Model(), Outcome()
+    with new_service() as live:
+        for operation in operations:
+            model = _apply(operation, live, model, outcome, known_faults)
+        ending = Outcome(differences=outcome.differences, raised=outcome.raised)
+        for operation in [*map(Resume, sorted(model.paused)), Mend(), Retry(), CatchUp()]:
+            model = _apply(operation, live, model, ending)
+    return replace(outcome, raised=ending.raised)
+
+
+def _apply(operation, live, before, outcome, known_faults=()):
+    """Returns the model after it."""
+    if outcome.differences:
+        return before
+    try:
+        if not hasattr(operation, "batched"):
+            live.append()
+        if not operation.is_possible(live, before):
+            return before
+        operation.expect(after := deepcopy(before))
+        if faults := [fault.__name__ for fault in known_faults if fault(operation, before, after)]:
+            outcome.left_out.update(faults)
+            return before
+        outcome.performed.append(operation)
+        outcome.effects[type(operation).__name__] += bool(operation.perform(live, before, after))
+        outcome.differences += [*comparison.attempts(after), *operation.differences(live, after)]
+    except Exception as error:
+        outcome.differences.append(f"{type(error).__name__} was raised in {operation}:\n{traceback.format_exc()}")
+        outcome.raised = True
+        return before
+    return after

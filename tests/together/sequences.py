@@ -1,0 +1,222 @@
+"""Drawing a random sequence of operations from a seed. The pools are small, so that features meet."""
+
+import random
+from dataclasses import replace
+from itertools import count
+
+from tests.together.model import REACTIONS
+from tests.together.operations import (
+    ITEMS,
+    KINDS,
+    Amend,
+    Append,
+    Archive,
+    CatchUp,
+    Deliver,
+    Deploy,
+    Discard,
+    Duplicate,
+    Erase,
+    Flush,
+    Lanes,
+    Mend,
+    Merge,
+    MoveTime,
+    Park,
+    Pause,
+    Rebuild,
+    Replay,
+    Reread,
+    Resume,
+    Retry,
+    Step,
+    Void,
+)
+
+USERS = ("annika", "bobby", "gustav", "kimiko", "lizzy")  # None is part of another word that the service stores.
+LENGTH = 70
+_OWN = ("tally", "trail", "alarm")
+_DRAWS = {}
+
+
+def drawn(weight):
+    """Register a function that gives a few operations. Each seed also has its own bias, for or against it."""
+    return lambda function: _DRAWS.setdefault(function, weight)
+
+
+class Dice(random.Random):
+    """With what later operations refer to."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.numbers, self.hour = count(1), 0
+        self.appends, self.delayed, self.merges, self.parks, self.paused = [], [], [], [], []
+        self.users = self.sample(USERS, self.randint(3, len(USERS)))
+
+    def chance(self, probability):
+        return self.random() < probability
+
+    def user(self):
+        return self.choice(self.users)
+
+    def envelope(self):
+        """Few times, so that some tie."""
+        return {"at": 10 * self.randrange(8), "batched": self.chance(0.3)}
+
+    def event(self, kind=None):
+        kind = kind or self.choice([*KINDS, *["recall"] * 7, *["alarm"] * 4])
+        user, value = self.user(), self.choice([0, *range(self.hour, self.hour + 4)])
+        event = Append(next(self.numbers), user, kind, self.choice(ITEMS), value, **self.envelope())
+        if self.chance(0.3):
+            event = replace(
+                event, aggregate="shared" if self.chance(0.25) else f"stream-{user}", version=self.randint(1, 5)
+            )
+        return replace(event, zone=self.choice(["", "", "Asia/Tokyo"]), prefixed=self.chance(0.15))
+
+    def target(self):
+        """Usually a recent event; sometimes one that has yet to arrive."""
+        if self.appends and self.chance(0.8):
+            return self.choice(self.appends[-8:] if self.chance(0.5) else self.appends)
+        self.delayed.append(self.event())
+        return self.delayed[-1]
+
+    def user_for(self, target):
+        return target.user if self.chance(0.8) else self.user()
+
+
+@drawn(26)
+def append(dice):
+    dice.appends.append(dice.delayed.pop(0) if dice.delayed and dice.chance(0.4) else dice.event())
+    yield dice.appends[-1]
+
+
+@drawn(4)
+def duplicate(dice):
+    number = dice.randint(1, next(dice.numbers))
+    yield Duplicate(number, dice.user() if dice.chance(0.3) else "", dice.chance(0.3), dice.chance(0.3))
+
+
+@drawn(5)
+def void(dice):
+    target = dice.choice(dice.merges) if dice.merges and dice.chance(0.05) else dice.target()
+    by_item = getattr(target, "kind", None) == "create" and dice.chance(0.7)
+    yield Void(next(dice.numbers), target.item if by_item else dice.user_for(target), target.number, **dice.envelope())
+
+
+@drawn(4)
+def amend(dice):
+    target = dice.target()
+    event = dice.event(target.kind if dice.chance(0.7) else None)
+    user = dice.user_for(target)
+    event = replace(event, number=target.number, user=user, aggregate="shared", prefixed=False, batched=False)
+    yield Amend(next(dice.numbers), event, **dice.envelope())
+
+
+@drawn(3)
+def merge(dice):
+    dice.merges.append(Merge(next(dice.numbers), *dice.sample(dice.users, 2), **dice.envelope()))
+    yield dice.merges[-1]
+
+
+@drawn(1.5)
+def erase(dice):
+    """Someone new joins, if anyone is left, so that most later events still count."""
+    yield Erase(dice.user())
+    dice.users += [one for one in USERS if one not in dice.users][:1]
+
+
+@drawn(3)
+def park(dice):
+    projector = dice.choice([*_OWN, "score"])
+    dice.appends.append(replace(dice.event("alarm" if projector == "alarm" else "recall"), batched=False))
+    dice.parks.append(Park(projector, dice.appends[-1]))
+    yield dice.parks[-1]
+    yield from [Step(projector, lane) for lane in range(2)] * dice.randrange(3)
+
+
+@drawn(2)
+def mend(dice):
+    yield from dice.choice([[Mend()], [Retry()], [Mend(), Retry()]])
+
+
+@drawn(2)
+def discard(dice):
+    if dice.parks:
+        parked = dice.choice(dice.parks[-2:])
+        yield from [CatchUp()] * dice.chance(0.3)
+        yield Discard(parked.projector, parked.append.number)
+
+
+@drawn(2.5)
+def replay(dice):
+    yield Replay(dice.target().number)
+
+
+@drawn(2)
+def rebuild(dice):
+    yield Rebuild(dice.choice([*_OWN, "trail", "score", "progress"]), dice.user() if dice.chance(0.3) else None)
+
+
+@drawn(2)
+def archive(dice):
+    yield Archive()
+
+
+@drawn(1.5)
+def reread(dice):
+    yield Reread()
+
+
+@drawn(4)
+def pause_or_resume(dice):
+    if dice.paused and dice.chance(0.6):
+        yield Resume(dice.paused.pop(0))
+    else:
+        dice.paused.append(dice.choice([*_OWN, *REACTIONS, "score", "stats"]))
+        yield Pause(dice.paused[-1])
+
+
+@drawn(2)
+def lanes(dice):
+    yield Lanes(dice.choice([*_OWN, "progress"]), dice.randint(1, 3))
+
+
+@drawn(2)
+def deploy(dice):
+    yield from [CatchUp()] * dice.chance(0.3)
+    yield Deploy(dice.choice(REACTIONS))
+
+
+@drawn(3)
+def move_time(dice):
+    dice.hour += (hours := dice.randint(1, 2))
+    yield MoveTime(hours)
+
+
+@drawn(10)
+def step(dice):
+    yield Step(dice.choice([*_OWN, *_OWN, "score", "progress", "stats"]), dice.randrange(3))
+
+
+@drawn(5)
+def deliver(dice):
+    yield Deliver(lost=dice.chance(0.25))
+
+
+@drawn(2)
+def flush(dice):
+    yield Flush()
+
+
+@drawn(4)
+def catch_up(dice):
+    yield CatchUp()
+
+
+def sequence(seed):
+    dice = Dice(seed)
+    weights = [weight * dice.choice([0.5, 1, 1, 2]) for weight in _DRAWS.values()]
+    operations = [Deploy(reaction) for reaction in REACTIONS if dice.chance(0.6)]
+    while len(operations) < LENGTH:
+        operations += dice.choices(list(_DRAWS), weights)[0](dice)
+    return operations

@@ -1,0 +1,150 @@
+"""The model's tables, each a plain function of the events that count. A table maps a row's key to its columns."""
+
+from collections import Counter, defaultdict
+from datetime import datetime, timedelta
+from itertools import count
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
+
+RECALLED, STUDIED, SCHEDULED = "ItemRecalled", "ItemStudied", "ReviewScheduled"
+STARTED, COMPLETED, CREATED = "LearningSessionStarted", "LearningSessionCompleted", "VocabularyItemCreated"
+ALARM = "AlarmSet"
+
+
+def _of(events, *types):
+    return [event for event in events if event["event_type"] in types]
+
+
+def _time(event):
+    return datetime.fromisoformat(event["occurred_at"])
+
+
+def _local(event):
+    return _time(event).astimezone(ZoneInfo(event.get("timezone", "UTC")))
+
+
+def _latest(events):
+    return max(events, key=lambda one: (one.get("aggregate_version", 0), _time(one), one["event_id"]), default={})
+
+
+def _total(events, name):
+    return sum(event[name] for event in events)
+
+
+def tally(events):
+    return {"recalls": len(events), "points": _total(events, "recall_quality")}
+
+
+def trail(events):
+    ordered = sorted(events, key=lambda one: (_time(one), one.get("aggregate_version", 0), one["event_id"]))
+    return {"event_ids": [event["event_id"] for event in ordered]}
+
+
+def score(events):
+    return {"points": _total(events, "recall_quality")}
+
+
+def alarm(events):
+    return {"hour": _latest(events)["hour"]}
+
+
+def item_progress(events):
+    recalls, schedule = _of(events, RECALLED), _latest(_of(events, SCHEDULED))
+    return {
+        "total_reviews": len(recalls),
+        "successful_reviews": sum(one["recall_quality"] >= 3 for one in recalls),
+        "last_reviewed": max(map(_time, recalls), default=None),
+        "repetition_number": schedule.get("repetition_number", 0),
+        "interval_days": schedule.get("interval_days", 0),
+        "created_at": min(map(_time, events)),
+        "updated_at": max(map(_time, events)),
+    }
+
+
+def calendar(events):
+    return {"scheduled_for": datetime.fromisoformat(_latest(events)["scheduled_for"])}
+
+
+def session(events):
+    completion = _latest(_of(events, COMPLETED))
+    return {
+        "planned_items": _latest(_of(events, STARTED)).get("planned_items"),
+        "actual_items": len(_of(events, RECALLED)),
+        "duration_minutes": completion["duration_seconds"] // 60 if completion else None,
+        "status": "completed" if completion else "active",
+    }
+
+
+def day(events):
+    recalls, completions = _of(events, RECALLED), _of(events, COMPLETED)
+    qualities = Counter(one["recall_quality"] for one in recalls)
+    return {f"recall_quality_{quality}": qualities[quality] for quality in range(6)} | {
+        "hour_distribution": dict(Counter(str(_local(one).hour) for one in recalls)),
+        "review_items": len(_of(events, STUDIED)),
+        "study_sessions": len(completions),
+        "total_study_time_minutes": _total(completions, "duration_seconds") // 60,
+    }
+
+
+def streak(events):
+    days = {_local(event).date() for event in events}
+    runs = {last: next(back for back in count() if last - timedelta(back) not in days) for last in days}
+    return {"last_study_date": max(days), "longest_streak": max(runs.values()), "latest_streak": runs[max(days)]}
+
+
+def item(events):
+    return {"title": _latest(events)["title"]}
+
+
+class Table(NamedTuple):
+    projector: str
+    key: tuple
+    types: tuple
+    row: object
+
+    def of(self, events):
+        groups = defaultdict(list)
+        for event in _of(events, *self.types):
+            groups[tuple(_local(event).date() if name == "date" else event[name] for name in self.key)].append(event)
+        return {key: self.row(own) for key, own in groups.items()}
+
+
+_USER, _ITEM = ("user_id",), ("user_id", "item_id")
+TABLES = {
+    "tallies": Table("tally", _ITEM, (RECALLED,), tally),
+    "trails": Table("trail", _USER, (RECALLED,), trail),
+    "scores": Table("score", _USER, (RECALLED,), score),
+    "alarms": Table("alarm", _ITEM, (ALARM,), alarm),
+    "item_progress_view": Table("progress", _ITEM, (RECALLED, STUDIED, SCHEDULED), item_progress),
+    "review_calendar_view": Table("progress", _ITEM, (SCHEDULED,), calendar),
+    "learning_session_view": Table("sessions", ("user_id", "session_id"), (STARTED, RECALLED, COMPLETED), session),
+    "learning_stats_daily": Table("stats", ("user_id", "date"), (STUDIED, RECALLED, COMPLETED), day),
+    "user_streak_view": Table("stats", _USER, (STUDIED, RECALLED, COMPLETED), streak),
+    "item_mapping": Table("catalog", ("item_id",), (CREATED,), item),
+}
+
+
+class Rollup(NamedTuple):
+    source: str
+    by: str
+    sums: dict
+    where: object = bool
+
+    def of(self, rows):
+        groups = defaultdict(list)
+        for key, row in rows.items():
+            if self.where(row):
+                groups[(row | dict(zip(TABLES[self.source].key, key, strict=True)))[self.by],].append(row)
+        return {
+            key: {"learners": len(own)} | {name: _total(own, column) for name, column in self.sums.items()}
+            for key, own in groups.items()
+        }
+
+
+ROLLUPS = {
+    "item_tallies": Rollup("tallies", "item_id", {"points": "points"}),
+    "score_counts": Rollup("scores", "points", {}),
+    "item_reviews": Rollup(
+        "item_progress_view", "item_id", {"recalls": "total_reviews"}, where=lambda row: row["total_reviews"] > 0
+    ),
+}

@@ -1,0 +1,29 @@
+"""Short sequences that must always pass. One that the random test prints is pasted in here."""
+
+import pytest
+
+from tests.together.operations import *  # noqa: F403
+from tests.together.running import run
+
+# ruff: noqa: F405
+SEQUENCES = {
+    "an archived guest who was corrected and merged is erased": [
+        Deploy("mirror"),
+        Deploy("milestones"),
+        Void(3, "gustav", 2),
+        Append(1, "gustav", aggregate="stream-gustav", version=2),
+        Append(2, "gustav"),
+        Append(4, "bobby"),
+        CatchUp(),
+        Archive(),
+        Merge(5, "gustav", "annika"),
+        Erase("annika"),
+    ],
+    "a rebuild of an erased user does not store their id again": [Erase("bobby"), Rebuild("tally", user="bobby")],
+}
+
+
+@pytest.mark.parametrize("name", SEQUENCES)
+def test_the_service_agrees_with_the_model(new_service, name):
+    outcome = run(new_service, SEQUENCES[name])
+    assert (outcome.differences, outcome.performed) == ([], SEQUENCES[name])

@@ -1,0 +1,68 @@
+"""Random sequences of every operation, on a real service and on a plain model. See docs/testing.md."""
+
+import os
+from collections import Counter
+from itertools import count
+
+import pytest
+
+from tests.together.known_faults import KNOWN_FAULTS
+from tests.together.operations import OPERATIONS
+from tests.together.running import run
+from tests.together.sequences import sequence
+from tests.together.shrinking import shrink
+
+pytestmark = pytest.mark.slow
+
+USUAL_SEEDS = range(1, 21)
+SHRINKING_RUNS = 200
+
+
+def chosen_seeds():
+    """MODEL_SEEDS is one seed, or a range such as 100-299."""
+    first, _, last = os.environ.get("MODEL_SEEDS", "").partition("-")
+    return range(int(first), int(last or first) + 1) if first else USUAL_SEEDS
+
+
+def report(seed, outcome):
+    operations = "".join(f"        {operation},\n" for operation in outcome.performed)
+    differences = "".join(f"  {difference}\n" for difference in outcome.differences[:10])
+    return (
+        f"With MODEL_SEEDS={seed}, the service and the model differ:\n{differences}\n"
+        f'For SEQUENCES in tests/together/test_regressions.py:\n    "seed {seed}": [\n{operations}    ],'
+    )
+
+
+def shortest(new_service, outcome):
+    runs, failures = count(), [outcome]
+
+    def fails(operations):
+        if next(runs) < SHRINKING_RUNS and (tried := run(new_service, operations, KNOWN_FAULTS)).differences:
+            failures.append(tried)
+            return True
+        return False
+
+    shrink(outcome.performed, fails)
+    return failures[-1]
+
+
+@pytest.mark.timeout(1200 + 30 * len(chosen_seeds()))
+def test_the_service_agrees_with_the_model(new_service):
+    seeds, effects = chosen_seeds(), Counter()
+    for seed in seeds:
+        outcome = run(new_service, sequence(seed), KNOWN_FAULTS)
+        print(f"seed {seed}: {len(outcome.performed)} operations; left out: {dict(outcome.left_out)}", flush=True)
+        if outcome.differences:
+            print(f"{outcome.differences[0]}\nShrinking the sequence", flush=True)
+            pytest.fail(report(seed, shortest(new_service, outcome)), pytrace=False)
+        effects += outcome.effects
+    print(f"Times that each had an effect: {dict(effects)}")
+    if len(seeds) >= len(USUAL_SEEDS):
+        assert not OPERATIONS.keys() - effects.keys(), "these operations never had an effect"
+
+
+@pytest.mark.parametrize("fault", KNOWN_FAULTS, ids=lambda fault: fault.__name__)
+def test_a_combination_that_is_left_out_still_fails(new_service, fault):
+    outcome = run(new_service, KNOWN_FAULTS[fault])
+    assert outcome.differences, "it is fixed: move its sequence to test_regressions.py, and delete its function"
+    assert not outcome.raised, outcome.differences

@@ -1,0 +1,38 @@
+"""Searching everything that the service stores for what is left of erased people."""
+
+import msgspec
+import zstandard
+
+from tests.together.declared import outside
+
+_TABLES = """
+    SELECT oid::regclass::text FROM pg_class
+    WHERE relkind IN ('r', 'm') AND relnamespace::regnamespace::text !~ '^(pg_|information_schema)'
+"""
+
+
+def _texts(row):
+    """A row's text, and that of each event if it is a segment of the archive."""
+    plain = [bytes(value) if isinstance(value, memoryview) else value for value in row]
+    packed = [value for value in plain if isinstance(value, bytes) and value.startswith(zstandard.FRAME_HEADER)]
+    yield str([value for value in plain if value not in packed])
+    for segment in packed:
+        yield from map(str, msgspec.msgpack.decode(zstandard.decompress(segment)))
+
+
+def _everything(live):
+    for (table,) in live.site.sql(_TABLES):
+        yield from ((table, text) for row in live.site.sql(f"SELECT * FROM {table}") for text in _texts(row))
+    for table, rows in live.bigquery.rows.items():
+        yield from ((f"BigQuery's {table}", str(row)) for row in rows)
+    yield from (("the mirror", str(key)) for key in outside.copy)
+
+
+def of_the_erased(live, model):
+    """Their ids, and those of their events. An event under someone else's key stays, whomever it names."""
+    kept = model.journal.kept()
+    words = model.journal.erased | (model.sent.keys() - {event["event_id"] for event in kept})
+    excuses = {word: [event["event_id"] for event in kept if word in str(event)] for word in words}
+    for place, text in _everything(live):
+        if found := [word for word in sorted(words) if word in text and not any(one in text for one in excuses[word])]:
+            yield f"{place} still holds {', '.join(found)}: {text[:300]}"
