@@ -60,7 +60,7 @@ def build_gates(rig: Rig) -> None:
 
 def catch(rig: Rig, children: Collection[Child], gate: Gate) -> Caught | None:
     """Suspend the first process of `children` that blocks at the gate. Return None if none does in `AIM_SECONDS`."""
-    database, deadline = rig.service.database, monotonic() + AIM_SECONDS
+    database, deadline = rig.service.database.spare, monotonic() + AIM_SECONDS
     with database.transaction(idle=2 * AIM_SECONDS) as keeper:
         keeper.run(_CLOSE, [int(gate)])
         while monotonic() < deadline:

@@ -12,12 +12,19 @@ WAITING_FOR_A_LOCK = (
 )
 
 
+def elsewhere(action, *arguments):
+    """Play another process, and give its result. The calling thread holds a connection, so it would get no other."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(action, *arguments).result()
+
+
 def during_fold(trail, event, action):
     """The next fold of `event` in this process pauses until `action`, in a thread, has ended or waits for a lock.
 
     Returns a function that waits for the action's result, and fails if the event was never folded.
     """
     fault, started = f"pause {event['event_id']}", []
+    onlooker = trail.site.connect().database  # The folding thread holds a connection of the site's.
 
     def pause(_row):
         (trail.faults / event["event_id"]).unlink()
@@ -25,7 +32,7 @@ def during_fold(trail, event, action):
         pool = ThreadPoolExecutor(1)
         started.append(pool.submit(action))
         pool.shutdown(wait=False)
-        until(lambda: started[0].done() or trail.site.value(WAITING_FOR_A_LOCK))
+        until(lambda: started[0].done() or onlooker.value(WAITING_FOR_A_LOCK))
 
     def result():
         assert started, f"{event['event_id']} was not folded"

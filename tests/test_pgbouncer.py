@@ -1,5 +1,6 @@
 """The whole service behind a real PgBouncer in transaction mode, whose pool has a single connection."""
 
+import json
 import os
 import shutil
 from urllib.parse import urlsplit
@@ -7,11 +8,18 @@ from urllib.parse import urlsplit
 import pytest
 
 from models import RetryPolicy
+from tasks.db.database import SecondConnection
 from tasks.db.prepared import Frequent
+from tests.doubles.bigquery_fixtures import bigquery, stats, sync_variables  # noqa: F401
+from tests.doubles.bigquery_rows import differences
+from tests.doubles.pubsub_fixtures import pubsub  # noqa: F401
+from tests.doubles.receiver import SECRET, Receiver
 from tests.events import created, recalled
 from tests.site import until
 from tests.trail import trails
+from tests.workers.http.serving import answer, listening, serving
 from workers.local.stack.ports import free_port
+from workers.local.stack.stack import PROJECTIONS
 
 PGBOUNCER = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
 CONFIG = """
@@ -24,6 +32,14 @@ unix_socket_dir =
 auth_type = any
 pool_mode = transaction
 default_pool_size = 1
+query_wait_timeout = 60
+"""
+MODULE = """
+from examples.difficulty import difficulty
+from models import Export, Message, Notify, UserStreak, Webhook
+
+hardest = Export.of(difficulty, "item_difficulty")
+hello = Notify("hello", UserStreak, lambda row: [Message("hello", row.user_id)], Webhook({!r}, {!r}), first_delay=0.1)
 """
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PGBOUNCER, reason="`.ci/pgbouncer` installs PgBouncer")]
@@ -40,27 +56,82 @@ def pooled(site):
     return lambda: site.variables.update(DATABASE_URL=url.replace(f":{server.port}/", f":{port}/"))
 
 
-def test_lanes_retries_rebuilds_and_commands_need_only_one_connection(site, trail, pooled):
-    trail.deploy(retry=RetryPolicy(1, 0.01, 0.01))
-    pooled()
-    events = [recalled(f"user {number % 20}") for number in range(200)]
-    trail.break_on(events[105], "kill")
-    site.cli("migrate")
-    site.worker(concurrency=4)
-    site.beat(VERIFY_INTERVAL_SECONDS=1)
-    site.append([created(), *events])
+@pytest.fixture
+def receiver():
+    with Receiver() as server:
+        yield server
 
-    until(trail.letters)
+
+@pytest.fixture
+def api(site, trail, pooled, bigquery, pubsub, receiver):  # noqa: F811
+    """Every role and integration, with a row from before the sync. No timeout ends a session that waits for itself."""
+    site.append([created()])
+    trail.deploy(retry=RetryPolicy(1, 0.01, 0.01))
+    (module := site.folder / "pooled_extras.py").write_text(MODULE.format(receiver.url, SECRET))
+    patient = {"FROZEN_AFTER_SECONDS": 3600, "BQ_SYNC_TIMEOUT_SECONDS": 600, "BQ_SYNC_INTERVAL_SECONDS": 0.5}
+    modules = f"{site.variables['PROJECTOR_MODULES']},{module}"
+    site.configure(PROJECTOR_MODULES=modules, **sync_variables(bigquery), **pubsub.env, **patient)
+    pooled()
+    for command in ("migrate", "bq setup", "pubsub setup"):
+        site.cli(*command.split())
+    site.beat(VERIFY_INTERVAL_SECONDS=1)
+    site.start("bridge", *PROJECTIONS, "bridge")
+    site.worker(concurrency=4)
+    with serving(site) as api:
+        yield api
+
+
+def is_synced(site, double):
+    exports, database = site.service.registry.exports.values(), site.service.database
+    return list(stats(site)) == ["completed"] and not any(
+        differences(database, one, double.latest(one.table, *one.key).values()) for one in exports
+    )
+
+
+def erased_in_bigquery(site):
+    """Without the wait for requests that may still arrive."""
+    return not site.sql("UPDATE projection_engine.bq_erasures SET due_at = now() RETURNING 1")
+
+
+def test_the_whole_service_needs_only_one_connection(site, trail, api, bigquery, pubsub, receiver):  # noqa: F811
+    users = [f"user {number}" for number in range(20)]
+    events = [recalled(user) for user in users * 10]
+    trail.break_on(events[105], "kill")
+    site.service.cache.mset(cached := {"user_progress:user 1": "stale", "due_items:user 1:today": "stale"})
+    (file := site.folder / "events.json").write_text(json.dumps(events[:-1]))
+    site.cli("publish", file)
+
+    until(lambda: site.rows("projection_engine.dead_letters", published=True))
+    [letter] = pubsub.receive("progress-events-dlq-monitoring", 1)
+    assert json.loads(letter.data)["event_id"] == events[105]["event_id"]
     trail.fix()
     assert [one["outcome"] for one in site.json("dlq", "retry", "--all")] == ["released"]
-    site.cli("rebuild", "trail")
-    site.cli("lanes", "trail", 3)
+    until(lambda: trail.applied() == trails(events[:-1]))
+    with listening(api, source="journal") as frames:
+        assert answer(api.post("/api/events", json=events[-1]))["accepted"] == 1
+        assert next(frames)["data"]["event"]["event_id"] == events[-1]["event_id"]
+    site.cli("wait")
+    assert answer(api.get("/api/tables/item_difficulty"))["items"][0]["learners"] == len(users)
+    until(lambda: set(receiver.bodies) == set(users))
+    until(lambda: not site.service.cache.exists(*cached))
+
+    assert answer(api.post("/api/bq-sync/backfill", json={}))["queued"]["item_mapping"] == 1
+    site.cli("bq", "flush")
+    until(lambda: is_synced(site, bigquery))
+
+    for command in ("rebuild trail", "lanes trail 3", "archive --days 0", "events export"):
+        site.cli(*command.split())
     site.cli("erase", "user 0", "--yes")
+    until(lambda: erased_in_bigquery(site))
+    assert {row.get("user_id") for rows in bigquery.rows.values() for row in rows} == {None, *users[1:]}
     site.cli("wait")
     site.cli("verify")
+    until(lambda: api.get("/health").json()["status"] == "healthy")
 
     assert trail.applied() == trails(event for event in events if event["user_id"] != "user 0")
     assert site.sql("SELECT * FROM pg_locks WHERE locktype = 'advisory' AND NOT granted") == []
+    for child in site.children:
+        assert SecondConnection.__name__ not in (log := child.log.read_text()) and "query_wait_timeout" not in log
 
 
 def test_no_statement_is_prepared_in_a_session_that_clients_share(site, pooled):

@@ -2,6 +2,8 @@
 
 PgBouncer may sit in between, with a pool of any size. So settings are made with SET LOCAL, and no code may ask for a
 connection while it holds one: work that needs several transactions under one lock uses `Database.exclusively`.
+`Database` refuses a thread that does. It cannot see a holder that waits for another thread, so give that thread the
+holder's connection.
 """
 
 import io
@@ -10,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from functools import partial
-from threading import RLock
+from threading import RLock, get_ident
 from typing import Any
 
 import msgspec
@@ -44,6 +46,10 @@ _CUT_OFF_FROZEN = """
       AND state_change < clock_timestamp() - %(seconds)s * interval '1 second'
 """
 _END_HOLDER = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE pid = %s AND locktype = 'advisory' LIMIT 1"
+
+
+class SecondConnection(RuntimeError):
+    """A mistake in the code, which would wait for ever behind a pooler that has no other connection free."""
 
 
 class Statements:
@@ -143,6 +149,7 @@ class Database(Statements):
             self._connect, pool_size=max_connections, max_overflow=0, timeout=30, reset_on_return=None, use_lifo=True
         )
         self._spare: Database | None = None
+        self._holders: set[int] = set()  # The threads that have a connection of the pool. Copies share it.
         self._timing = timing
         self.lock_wait = timing.lock_wait
         self.frozen_after = frozen_after
@@ -155,13 +162,22 @@ class Database(Statements):
 
     def connect(self) -> Any:
         """A plain connection outside the pool, whose waits have no deadline."""
+        self._refuse_a_holder()
         with _translating():
             return _open(self._url)
 
     def connect_monitored(self) -> MonitoredConnection:
         """A connection outside the pool. Its user sends BEGIN and COMMIT as statements."""
+        self._refuse_a_holder()
         with _translating():
             return self._monitor.connect()
+
+    def _refuse_a_holder(self) -> None:
+        if get_ident() in self._holders:
+            raise SecondConnection(
+                "this thread asked for a database connection while it holds one; "
+                "use its open transaction, or the database that `exclusively` gave"
+            )
 
     def _connect(self) -> Any:
         connection = self.connect_monitored()
@@ -171,12 +187,15 @@ class Database(Statements):
     @property
     def spare(self) -> "Database":
         """One more connection, for asking why all those of the pool are stuck."""
+        self._refuse_a_holder()
         self._spare = self._spare or Database(self._url, 1, self.frozen_after, self._timing)
         return self._spare
 
     @contextmanager
     def _started(self, sql: str, parameters: Parameters = None) -> Iterator[tuple[Transaction, Any]]:
         """Run a first statement on a connection that is still alive: a server restart leaves dead ones in the pool."""
+        self._refuse_a_holder()
+        thread = get_ident()  # A generator may be closed by another.
         while True:
             try:
                 pooled = self._pool.connect()
@@ -184,6 +203,7 @@ class Database(Statements):
                 raise Outage("no database connection came free; raise DATABASE_MAX_CONNECTIONS") from None
             connection: Any = pooled.dbapi_connection
             try:
+                self._holders.add(thread)
                 if pooled.info.setdefault("used", False) and (
                     self._monitor.distrusts(connection) or _hung_up(connection)
                 ):
@@ -194,6 +214,7 @@ class Database(Statements):
                 yield tx, tx.run(sql, parameters)
                 return
             finally:
+                self._holders.discard(thread)
                 if not connection.closed and connection.info.transaction_status:
                     with suppress(psycopg2.Error):
                         connection.cursor().execute("ROLLBACK")

@@ -139,7 +139,7 @@ def test_the_flush_does_not_wait_for_a_locked_row_and_sets_its_flag_later(camera
     camera.configure(BQ_SYNC_RETENTION_HOURS=0)
     number = detect(camera)
     detect(camera)
-    with camera.service.database.transaction() as tx:
+    with camera.connect().database.transaction() as tx:
         tx.run("SELECT FROM detection_logs WHERE id = %s FOR UPDATE", [number])
         if queues_a_change:
             change(tx, number, "severity = 3")

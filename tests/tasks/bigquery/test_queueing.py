@@ -108,7 +108,7 @@ def test_what_changes_while_sync_is_switched_off_is_reported_and_backfilled(sync
 def test_switching_on_sees_the_rows_of_a_batch_that_began_while_sync_was_off(site, bigquery):
     site.configure(**sync_variables(bigquery))
     with ThreadPoolExecutor() as pool:
-        with site.service.database.transaction() as tx:
+        with site.connect().database.transaction() as tx:
             checkpoints.lock_all(site.service, tx, "catalog")
             rows.write(tx, [Change(table_of(ItemMapping), ("cat",), None, ItemMapping("cat"))], 2**20)
             switching = pool.submit(switch.switch_on, site.service)
@@ -136,7 +136,7 @@ def test_backfill_exports_what_was_there_before(site, bigquery, monkeypatch):
 def test_backfill_waits_for_a_row_that_is_being_changed_and_holds_no_other_meanwhile(synced):
     synced.append([created("a", "old"), created("b", "old"), created("c", "old")])
     with ThreadPoolExecutor() as pool:
-        with synced.service.database.transaction() as tx:
+        with synced.connect().database.transaction() as tx:
             tx.run("UPDATE item_mapping SET title = 'new' WHERE item_id = 'b'")
             running = pool.submit(lambda: list(backfill(synced.service, ["item_mapping"])))
             until(lambda: synced.value(WAITS_FOR_A_LOCK))

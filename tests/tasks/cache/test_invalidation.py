@@ -8,6 +8,7 @@ from tasks.celery_tasks import wakeups
 from tasks.db.database import Database
 from tasks.db.errors import Outage
 from tests.events import recalled
+from tests.interleaving import elsewhere
 from tests.readings import notes, reasons, run_task, scrape
 
 
@@ -77,15 +78,14 @@ def test_a_change_during_a_pass_waits_for_the_next(site, monkeypatch):
     site.project()
     one_pass = invalidation._pass
 
-    def overtaken(*arguments):
-        one_pass(*arguments)
+    def change():
         site.service.cache.set("due_items:ann:1", "cached before the change")
         site.append([recalled("ann")])
         site.project()
         invalidation.invalidate(site.service)
 
     with monkeypatch.context() as patched:
-        patched.setattr(invalidation, "_pass", overtaken)
+        patched.setattr(invalidation, "_pass", lambda *arguments: (one_pass(*arguments), elsewhere(change)))
         clear(site.service)
     clear(site.service)
     assert left(site) == set()

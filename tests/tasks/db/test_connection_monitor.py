@@ -1,5 +1,6 @@
 """A connection that a proxy has lost in silence is dropped, and one that is only slow is not."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -36,8 +37,8 @@ def test_a_lost_transaction_ends_with_the_cause_and_frees_its_locks(database, pr
 
 
 def test_one_lost_connection_retires_the_others_of_its_time(database, proxy):
-    with database.transaction(), database.transaction():
-        pass
+    with database.transaction(), ThreadPoolExecutor() as pool:
+        pool.submit(database.run, "SELECT").result()
     proxy.lose_connections()
     with pytest.raises(Outage):
         database.run("SELECT")

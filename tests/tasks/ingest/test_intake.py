@@ -79,7 +79,7 @@ def test_a_slow_commit_is_not_skipped_by_a_reader_who_runs_meanwhile(site, trail
     """)
     file = site.folder / "quick.jsonl"
     file.write_text(json.dumps(quick))
-    with ThreadPoolExecutor() as pool, site.service.database.transaction(idle=120) as gate:
+    with ThreadPoolExecutor() as pool, site.connect().database.transaction(idle=120) as gate:
         gate.run("SELECT pg_advisory_xact_lock(7)")
         pool.submit(site.append, [slow])
         until(lambda: site.value(WAITING_FOR_A_LOCK) == 1)

@@ -117,9 +117,9 @@ def test_an_event_that_is_archived_while_it_is_being_read_comes_once(site, small
 
 def test_a_run_that_dies_loses_nothing_and_the_next_goes_on(site, small, monkeypatch):
     site.append(EVENTS)
-    before, real = exported(site), segments.packed
+    before, real, other = exported(site), segments.packed, site.connect().database
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(segments, "packed", lambda events: real(events) if site.value(HOT) == len(EVENTS) else 1 / 0)
+        patch.setattr(segments, "packed", lambda events: real(events) if other.value(HOT) == len(EVENTS) else 1 / 0)
         archiving.archive(site.service, 0)
     assert 0 < site.value(HOT) < len(EVENTS) and exported(site) == before
     site.configure(ARCHIVE_AFTER_DAYS=0)

@@ -11,7 +11,7 @@ from tasks.projection import checkpoints, following, lanes
 from tasks.repair import sweep
 from tasks.runtime.wakeups import follower_lease
 from tests.events import recalled
-from tests.interleaving import locking
+from tests.interleaving import elsewhere, locking
 from tests.site import until
 from tests.trail import FAULTS, trails
 
@@ -31,7 +31,7 @@ def on_fold(trail, monkeypatch):
     """`on_fold(event, action)` runs the action inside that event's fold, and returns the event."""
 
     def arrange(event, action):
-        monkeypatch.setitem(FAULTS, event["event_id"], lambda _row: action())
+        monkeypatch.setitem(FAULTS, event["event_id"], lambda _row: elsewhere(action))
         trail.break_on(event, event["event_id"])
         return event
 

@@ -25,7 +25,7 @@ def status_of(site, name):
 
 def test_a_task_that_finds_its_lane_locked_leaves_at_once(site, trail):
     site.append(flow(20))
-    with site.service.database.transaction() as tx:
+    with site.connect().database.transaction() as tx:
         checkpoints.lock_all(site.service, tx, "trail")
         lanes.project(site.service, trail.projector, 0)
     assert trail.applied() == {}
@@ -221,7 +221,7 @@ def test_resuming_wakes_the_lanes_for_an_append_that_saw_the_projector_paused(si
     heads = []
     service = replace(site.service, wake=lambda work: heads.extend(entries.head(site.service.database) for _ in work))
 
-    with ThreadPoolExecutor(1) as pool, site.service.database.transaction() as append:
+    with ThreadPoolExecutor(1) as pool, site.connect().database.transaction() as append:
         append.run("UPDATE projection_engine.head SET position = 1")
         resumed = pool.submit(control.resume, service, "trail")
         until(lambda: resumed.done() or site.value(WAITING_FOR_A_LOCK))

@@ -7,6 +7,7 @@ from models.events.keys import slot_of
 from tasks.projection import lanes
 from tasks.repair import retries
 from tests.events import recalled
+from tests.interleaving import elsewhere
 from tests.site import until
 
 
@@ -19,7 +20,7 @@ def test_a_retry_that_falls_due_while_the_last_attempt_holds_its_lock_is_woken_a
     def at_once(work):
         """Another process takes the wake-up before the sender has gone on."""
         if any(one.task == "projections.retry_parked" for one in work):
-            take_wake_up()
+            elsewhere(take_wake_up)
 
     def take_wake_up():
         until(lambda: retries.due(site.service.database, trail.projector))
@@ -42,7 +43,7 @@ def test_a_retry_that_falls_due_while_a_task_with_nothing_to_do_holds_its_lock_i
 
     def then_time_passes(*asked):
         found = due(*asked)
-        retry_in(next(offsets, 0))
+        elsewhere(retry_in, next(offsets, 0))
         return found
 
     retry_in(next(offsets))
