@@ -29,7 +29,7 @@ def test_a_thread_that_holds_a_connection_gets_no_other_until_it_lets_go(site):
 
 def test_a_pause_is_allowed_only_between_a_holders_transactions(site):
     limit = "SHOW idle_in_transaction_session_timeout"
-    with site.service.database.exclusively("ours", pause=600) as session:
+    with site.connect(FROZEN_AFTER_SECONDS="15").database.exclusively("ours", pause=600) as session:
         assert session.value(limit) == "15s"
         (between := session._connection.cursor()).execute(limit)
         assert between.fetchone() == ("10min",)

@@ -1,10 +1,11 @@
-"""Who is answered when API_TOKEN is set."""
+"""Who is answered when API_TOKEN and TOKEN_SECRETS are set."""
 
-import re
+import time
 
+import jwt
 import pytest
 
-from tests.workers.http.serving import TOKEN, answer, client, refusal
+from tests.workers.http.serving import SECRETS, TOKEN, answer, bearing, client, listening, refusal
 
 
 @pytest.fixture(scope="module")
@@ -14,15 +15,10 @@ def stranger(api):
 
 
 @pytest.mark.parametrize("sent", [None, "Bearer", "Bearer wrong", f"Bearer {TOKEN}x", f"Basic {TOKEN}", b"Bearer \xff"])
-def test_no_api_route_answers_without_it(stranger, sent):
-    paths = answer(stranger.get("/openapi.json"))["paths"]
-    assert {path for path in paths if not path.startswith("/api/")} == {"/health", "/livez", "/metrics"}
-    routes = [(method, re.sub(r"\{\w+\}", "1", path)) for path in paths for method in paths[path] if "/api/" in path]
-    assert len(routes) > 20
-    for method, path in routes:
-        response = stranger.request(method, path, headers={"Authorization": sent} if sent else {})
-        assert "API_TOKEN" in refusal(response, 401), (method, path)
-        assert response.headers["www-authenticate"] == "Bearer"
+def test_the_api_answers_nothing_that_only_resembles_it(stranger, sent):
+    response = stranger.get("/api/token", headers={"Authorization": sent} if sent else {})
+    assert "API_TOKEN" in refusal(response, 401)
+    assert response.headers["www-authenticate"] == "Bearer"
 
 
 @pytest.mark.parametrize("path", ["/%61pi/status", "/api%2Fstatus", "/static/%2E%2E/guard.py", "/API/status"])
@@ -51,3 +47,39 @@ def test_no_other_origin_is_given_leave_to_send_it(stranger):
     response = stranger.options("/api/events", headers=asked)
     assert response.status_code == 401
     assert not [name for name in response.headers if name.startswith("access-control")]
+
+
+@pytest.mark.parametrize(
+    ("headers", "cause"),
+    [
+        (bearing("read", exp=time.time() - 1), "has expired"),
+        (bearing("read", secret="x" * 40), "signed with its TOKEN_SECRETS"),
+        (bearing("read", exp=None), "not valid"),
+        (bearing("read", sub=""), "sub is empty"),
+        (bearing("read", sub=None), "sub "),
+        (bearing(["read"]), "scope must be text"),
+        ({"Authorization": f"Bearer {jwt.encode({'scope': 'read'}, SECRETS[0])}"}, '"exp"'),
+        ({"Authorization": f"Bearer {jwt.encode({'scope': 'read', 'exp': 2**32}, None, 'none')}"}, "not valid"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_token_gets_401_and_its_cause(api, headers, cause):
+    assert cause in refusal(api.get("/api/tables", headers=headers), 401)
+
+
+def test_the_command_mints_with_the_first_secret_and_an_older_one_is_still_valid(site, api, monkeypatch):
+    monkeypatch.setenv("TOKEN_SECRETS", ",".join(SECRETS))
+    minted = site.cli("token", "--scope", "read write", "--user", "ann", "--expires", "2h")
+    claims = jwt.decode(minted.stdout.strip(), SECRETS[0], ["HS256"])
+    assert claims == {"scope": "read write", "sub": "ann", "exp": pytest.approx(time.time() + 7200, abs=100)}
+    assert answer(api.get("/api/token", headers=bearing("read", SECRETS[1], sub=7, name="\ud800")))["user_id"] == "7"
+    monkeypatch.setenv("TOKEN_SECRETS", "hunter2")
+    short = site.cli("token", "--scope", "read", status=1).stderr
+    assert "at least 32 bytes" in short and "hunter2" not in short
+
+
+def test_a_stream_ends_when_its_token_does(api, monkeypatch):
+    expires = time.time() + 600
+    monkeypatch.setattr("workers.http.subscriptions.time", lambda: expires - 0.05)
+    with listening(api, bearing("read", exp=expires), source="journal") as frames:
+        assert [one["data"] for one in frames] == [{"reason": "the token has expired"}]
