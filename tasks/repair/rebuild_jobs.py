@@ -8,7 +8,7 @@ from typing_extensions import TypedDict
 
 from models.projection.projector import Projector
 from tasks.db.database import Statements, Transaction
-from tasks.db.errors import NotFound, Problem
+from tasks.db.errors import Problem
 from tasks.journal import aliases, entries, tombstones
 from tasks.projection import checkpoints, watermarks
 from tasks.repair import actions
@@ -93,8 +93,8 @@ def request(
     if not 0 <= from_position <= (head := entries.head(service.database)):
         raise Problem(f"there is no position {from_position}; the journal's head is at {head}")
     key, ids = None if user_id is None else aliases.resolved(service.database, key_of_user(user_id)), []
-    if key is not None and tombstones.erased(service.database, [key]):  # The rebuild's record would keep the id.
-        raise NotFound("that user was erased, so there is nothing to rebuild")
+    if key is not None and tombstones.erased(service.database, [key]):
+        return []  # There is nothing to rebuild, and the rebuild's record would keep the erased id.
     for projector in service.registry.with_rows(projectors):
         with service.database.transaction() as tx:
             if adopt:

@@ -1,10 +1,8 @@
 """The operations. Each says what it does to the model and to the service, and can be run in any state."""
 
-from contextlib import suppress
 from dataclasses import MISSING, dataclass, fields
 from datetime import UTC, datetime, timedelta
 
-from tasks.db.errors import NotFound
 from tests.together import comparison, traces
 from tests.together.declared import outside
 from tests.together.journal import AMENDED, MERGED, PREFIX, VOIDED
@@ -267,10 +265,6 @@ class Rebuild(Operation):
     user: str | None = None
 
     def perform(self, live, before, after):
-        if self.user in before.journal.erased:
-            with suppress(NotFound):
-                live.rebuild(self.projector, self.user)
-            return False
         damaged = self.projector == "trail" and _damage(live, before, self.user)
         return live.rebuild(self.projector, self.user) and damaged
 
