@@ -17,7 +17,7 @@ from tasks.pubsub.client import PubSub
 from tests.doubles.pubsub import PubSubDouble
 from workers.local.stack.processes import eventually
 from workers.local.stack.stack import PROJECTIONS, Stack
-from workers.settings import Settings
+from workers.settings import Settings, is_setting
 
 SHARED = Path(sys.argv[1]).resolve()
 ACCEPTED = SHARED / "cases/accepted.jsonl"
@@ -146,7 +146,7 @@ def other_forms(through_pubsub):
 
 
 def main():
-    for name in [name for name in os.environ if name.lower() in Settings.model_fields]:
+    for name in [name for name in os.environ if is_setting(name)]:
         del os.environ[name]
     with tempfile.TemporaryDirectory() as scratch:
         cases, logs = Path(scratch, "cases.jsonl"), [Path(scratch, "in order.jsonl"), Path(scratch, "scrambled.jsonl")]

@@ -97,7 +97,7 @@ def stretch(
     """A page of summaries, and the position that the next starts at. A long search ends early, with what it has."""
     positions, found = _positions(service.database, chosen)[:: -1 if newest_first else 1], list[Found]()
     start, size, ends = 0, limit + 1, monotonic() + service.timing.event_search
-    while start < len(positions) and len(found) <= limit and monotonic() < ends:
+    while start < len(positions) and len(found) <= limit and (not start or monotonic() < ends):
         part = sorted(positions[start : start + size])
         own = [one for page in _pages_at(service, service.database, chosen, part) for one in page]
         found += reversed(own) if newest_first else own

@@ -90,7 +90,7 @@ class Timing:
     table_read: Seconds = 5  # The statement timeout for a page of a table.
     row_read: Seconds = 2  # The same for followed rows, whose other subscribers wait meanwhile.
     row_recheck: Seconds = 2  # The least time between whole reads of followed rows, which make up for lost signals.
-    event_search: Seconds = 2  # A search of the journal then returns what it has, and where to go on.
+    event_search: SecondsOrZero = 2  # A search of the journal then returns what it has, and where to go on.
 
     # Pub/Sub
     pubsub_retry: Seconds = 10  # How long a call is retried through an outage.

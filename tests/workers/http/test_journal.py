@@ -2,9 +2,8 @@
 
 import pytest
 
-from tasks.admin import stored_events
 from tests.events import event, recalled
-from tests.workers.http.serving import answer, refusal
+from tests.workers.http.serving import answer, refusal, serving
 
 
 def get(api, path, **query):
@@ -12,16 +11,16 @@ def get(api, path, **query):
 
 
 @pytest.mark.parametrize(("order", "bound"), [("oldest", "from_position"), ("newest", "to_position")])
-def test_events_are_found_page_by_page_even_when_a_search_ends_early(site, api, order, bound, monkeypatch):
+def test_events_are_found_page_by_page_even_when_a_search_ends_early(site, order, bound):
     sent = [recalled(order, "cat" if number % 5 == 0 else "dog") for number in range(22)]
     site.append(sent)
-    ticks = iter(range(10**6))
-    monkeypatch.setattr(stored_events, "monotonic", lambda: next(ticks))
-    found, start = [], {}
-    while start != {bound: None}:
-        page = get(api, "events", user_id=order, item_id="cat", order=order, limit=2, **start)
-        found += [one["event_id"] for one in page["items"]]
-        start = {bound: page["next_position"]}
+    pages, start = [], {}
+    with serving(site, TIMING__EVENT_SEARCH=0) as hurried:
+        while start != {bound: None}:
+            pages.append(get(hurried, "events", user_id=order, item_id="cat", order=order, limit=2, **start))
+            start = {bound: pages[-1]["next_position"]}
+    assert min(len(page["items"]) for page in pages[:-1]) < 2
+    found = [one["event_id"] for page in pages for one in page["items"]]
     assert found == [one["event_id"] for one in sent[::5]][:: 1 if order == "oldest" else -1]
 
 
