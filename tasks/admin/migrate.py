@@ -1,7 +1,7 @@
 """Bringing a database up to date: a step of its own, which keeps no reader waiting for long."""
 
 from datetime import UTC, datetime
-from functools import partial
+from functools import cache, partial
 
 import sqlalchemy as sa
 import tzdata
@@ -72,13 +72,18 @@ def _record_calendar(service: Service) -> None:
         version := f"{tzdata.IANA_VERSION}, {len(ZONE_NAMES)} zones, from {year}"
     ):
         return
-    start, end = datetime(year - 1, 12, 1, tzinfo=UTC), datetime(year + ZONE_YEARS, 1, 1, tzinfo=UTC)
-    periods = [
-        (name, since, offset.total_seconds())
-        for name in ZONE_NAMES
-        for since, offset in offset_periods(name, start, end)
-    ]
+    periods = _offset_periods(year)
     with service.database.transaction(by_key=False) as tx:
         tx.run(_SET_CALENDAR, [calendar.timezone, calendar.day_starts_at])
         if tx.run(_NEW_ZONES, {"version": version}).rowcount:
             tx.run(_SET_OFFSETS, arrays.columns(periods))
+
+
+@cache
+def _offset_periods(year: int) -> list[tuple[str, datetime | None, float]]:
+    start, end = datetime(year - 1, 12, 1, tzinfo=UTC), datetime(year + ZONE_YEARS, 1, 1, tzinfo=UTC)
+    return [
+        (name, since, offset.total_seconds())
+        for name in ZONE_NAMES
+        for since, offset in offset_periods(name, start, end)
+    ]

@@ -10,9 +10,10 @@ from models.events.calendar import Calendar
 from models.projection.projector import Projector
 from models.projection.row import Table
 from tasks.admin.migrate import trigger_steps
-from tasks.db import migrations, row_tables, rows, schema_changes, views
+from tasks.db import catalog, migrations, row_tables, rows, schema_changes, views
 from tasks.db.database import Parameters, Statements
 from tasks.db.errors import Problem
+from tasks.db.schema_changes import statements_on
 from tasks.journal import aliases, entries, lookup
 from tasks.projection import checkpoints, reconcile
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
@@ -110,7 +111,7 @@ def _plan_schema(
 ) -> dict[str, str] | None:
     """Returns the queries that stand in for its tables, or None if `migrate` will refuse."""
     try:
-        stored = row_tables.reflect(connection, tables)
+        stored = catalog.read(statements_on(connection), (table.name for table in tables))
         found.schema += _schema_changes(connection, tables, queries, stored)
     except Problem as refusal:
         found.obstacles.append(f"`migrate` will refuse: {refusal}")
@@ -121,13 +122,13 @@ def _plan_schema(
 
 
 def _schema_changes(
-    connection: sa.Connection, tables: list[Table], queries: Mapping[str, str], stored: Mapping[str, row_tables.Stored]
+    connection: sa.Connection, tables: list[Table], queries: Mapping[str, str], stored: Mapping[str, catalog.Stored]
 ) -> Iterator[str]:
     for table in tables:
         yield from (words for words, _ in row_tables.steps(connection, table, stored.get(table.name)))
         for index in row_tables.missing_indexes(table, stored.get(table.name)):
             yield f"build the index {index.name}, which blocks writes to {table.name} meanwhile"
-    stored_views = row_tables.existing(connection, queries)
+    stored_views = catalog.read(statements_on(connection), queries)
     for name, query in queries.items():
         if name not in stored_views:
             yield f"create the view {name}"
