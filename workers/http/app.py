@@ -5,6 +5,7 @@ import logging
 import signal
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from fastapi import APIRouter, FastAPI
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.middleware.cors import CORSMiddleware
+from starlette.routing import Router
 from starlette.types import ASGIApp
 
 from tasks.runtime.service import Service
@@ -48,17 +50,27 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
     """Live projectors see the events after `position`."""
 
     @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        app.state.context = ServerContext(service)
-        feed, row_feed = app.state.context.feed, app.state.context.row_feed
+    async def lifespan(_: object) -> AsyncIterator[dict[str, ServerContext]]:
+        context = ServerContext(service)
+        feed, row_feed = context.feed, context.row_feed
         async with asyncio.TaskGroup() as group:
             loops = [feed.listen(), feed.serve(), row_feed.listen(), row_feed.serve()]
             loops += (one.run(position) for one in feed.projectors.values())
             running = [group.create_task(_stop_server_on_failure(loop)) for loop in loops]
-            yield
+            yield {"context": context}
             for task in running:
                 task.cancel()
 
+    app = Router(default=_routes(), lifespan=lifespan, redirect_slashes=False)
+    guarded, origins = Guard(app, service.settings), service.settings.cors_origins
+    if not origins:
+        return guarded
+    return CORSMiddleware(guarded, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["Retry-After"])
+
+
+@cache
+def _routes() -> FastAPI:
+    """They take half a second to build, and are the same for every service."""
     app = FastAPI(
         title="Progress projection service",
         version=version("progress-projection-service"),
@@ -68,7 +80,6 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
         default_response_class=Json,
         exception_handlers=dict.fromkeys(REFUSED, refuse),
         generate_unique_id_function=lambda route: route.name,
-        lifespan=lifespan,
     )
     app.include_router(probes.open_router)
     app.include_router(push.router)
@@ -77,10 +88,7 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
     app.get("/docs", include_in_schema=False)(lambda: FileResponse(STATIC / "reference.html"))
     app.mount("/static", StaticFiles(directory=STATIC))
     app.openapi()["components"]["schemas"]["Event"] = events.EVENT
-    guarded, origins = Guard(app, service.settings), service.settings.cors_origins
-    if not origins:
-        return guarded
-    return CORSMiddleware(guarded, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["Retry-After"])
+    return app
 
 
 async def _stop_server_on_failure(loop: Awaitable[None]) -> None:

@@ -67,7 +67,7 @@ class ServerContext:
 
 
 async def _context(request: Request) -> ServerContext:
-    context: ServerContext = request.app.state.context
+    context: ServerContext = request.state.context
     return context
 
 

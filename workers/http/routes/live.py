@@ -53,7 +53,7 @@ async def live(
 async def live_socket(socket: WebSocket) -> None:
     """A refusal closes it with 4000 plus the status that HTTP would give."""
     await socket.accept()
-    context: ServerContext = socket.app.state.context
+    context: ServerContext = socket.state.context
     with suppress(WebSocketDisconnect, TimeoutError):
         try:
             stream = await _opened(socket, context)
