@@ -1,6 +1,5 @@
 """The one place where the service is wired together."""
 
-import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,7 +57,6 @@ def connect(settings: Settings) -> Service:
 @cache
 def service() -> Service:
     """This process's service, from the environment."""
-    gc.set_threshold(50_000, 20, 100)  # A batch allocates many objects and hardly any cycles.
     return connect(load_settings())
 
 
