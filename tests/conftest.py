@@ -1,7 +1,7 @@
 """Real PostgreSQL and Redis for the whole run, and for each test a `site`, with a database of its own."""
 
-import gc
 import os
+import re
 import socket
 from contextlib import ExitStack, closing
 from unittest import mock
@@ -27,7 +27,23 @@ mock.patch("hypothesis.internal.conjecture.providers.is_local_module_file", lamb
 for name in [name for name in os.environ if is_setting(name) or name.startswith(("BQ_", "CELERY_"))]:
     del os.environ[name]
 os.environ |= {"NO_GCE_CHECK": "true", "GRPC_ENABLE_FORK_SUPPORT": "false"}
-gc.set_threshold(50_000, 20, 100)  # At the default, scanning the many imported modules takes seconds in each process.
+
+
+def pytest_ignore_collect(collection_path, config):
+    """The modules that have only slow tests take seconds to import."""
+    if config.option.markexpr == "not slow" and collection_path.suffix == ".py":
+        return bool(re.search(r"^pytestmark = .*(slow|IN_CHROMIUM)", collection_path.read_text(), re.MULTILINE)) or None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A failure shows the end of the log of each process that the test's site started."""
+    report = yield
+    sites = {one for one in getattr(item, "funcargs", {}).values() if isinstance(one, Site)} if report.failed else ()
+    for child in (child for site in sites for child in site.children if child.log.exists()):
+        state = "running" if child.running else f"exit status {child.status}"
+        report.sections.append((f"Log of {child.name} ({state})", child.log.read_text(errors="replace")[-4000:]))
+    return report
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,11 @@
 """The tests' PostgreSQL, which is tuned to make and drop a database for each test."""
 
+import hashlib
+import hmac
 import shutil
 import tempfile
 import uuid
+from base64 import b64encode
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -29,9 +32,19 @@ def disposable_postgres():
         server = Postgres(Path(folder), **SETTINGS)
         server.start()
         try:
+            administer(server, f"ALTER ROLE CURRENT_USER PASSWORD '{_quick_verifier(server.password)}'")
             yield server
         finally:
             server.kill()
+
+
+def _quick_verifier(password):
+    """The password as SCRAM stores it (RFC 5802), with one round of hashing. The usual 4,096 double a login's cost."""
+    salt = b"salt"
+    salted = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, 1)
+    client_key, server_key = (hmac.digest(salted, name, "sha256") for name in (b"Client Key", b"Server Key"))
+    parts = (b64encode(part).decode() for part in (salt, hashlib.sha256(client_key).digest(), server_key))
+    return "SCRAM-SHA-256$1:{}${}:{}".format(*parts)
 
 
 def administer(server, sql):

@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from functools import cached_property
 from pathlib import Path
 from unittest import mock
 
@@ -33,17 +34,26 @@ class Site:
         self.folder = folder
         self.folder.mkdir(parents=True, exist_ok=True)
         self.variables = {"PROJECTIONS_DATA_DIR": str(folder)} | timing.VARIABLES
+        self.variables |= {name: str(value) for name, value in variables.items()}
+        self._first_variables = dict(self.variables)
         self.children = []
         self._services = []
-        self.configure(**variables)
 
     def configure(self, **variables):
         """Change the settings of `service`, of commands, and of processes that start from now on."""
         self.variables |= {name: str(value) for name, value in variables.items()}
         self.service = self.connect()
 
+    @cached_property
+    def service(self):
+        """Made when first used, since many tests configure another before that."""
+        return self._connect(self._first_variables)
+
     def connect(self, **variables):
-        with mock.patch.dict(os.environ, self.variables | variables):
+        return self._connect(self.variables | variables)
+
+    def _connect(self, variables):
+        with mock.patch.dict(os.environ, variables):
             self._services.append(bootstrap.connect(Settings()))
         return self._services[-1]
 

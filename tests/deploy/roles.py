@@ -48,7 +48,7 @@ def _filled(path, variables):
         name, default = found.groups()
         return variables[name] if default is None else variables.get(name, default)
 
-    return yaml.safe_load(re.sub(r"\$\{(\w+)(?::-([^}]*)|:\?[^}]*)?\}", value, path.read_text()))
+    return yaml.load(re.sub(r"\$\{(\w+)(?::-([^}]*)|:\?[^}]*)?\}", value, path.read_text()), yaml.CSafeLoader)
 
 
 def compose_services(**variables):
@@ -96,5 +96,5 @@ def _role_of(container):
 
 
 def alerts():
-    groups = yaml.safe_load((ROOT / "deploy" / "prometheus" / "rules.yml").read_text())["groups"]
+    groups = yaml.load((ROOT / "deploy" / "prometheus" / "rules.yml").read_text(), yaml.CSafeLoader)["groups"]
     return {rule["alert"]: rule for group in groups for rule in group["rules"]}

@@ -11,6 +11,7 @@ from tests.site import until
 from tests.trail import trails
 from workers.local.stack.stack import CELERY
 
+pytest_plugins = ["pytest_celery.plugin", "pytest_docker_tools.plugin"]
 pytestmark = pytest.mark.slow
 
 

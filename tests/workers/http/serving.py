@@ -38,7 +38,7 @@ SECRETS = ["the first secret which signs: " + "1" * 8, "an older secret that is 
 
 def bearing(scope, secret=SECRETS[0], **claims):
     """Headers with a token, as an app's backend would mint it."""
-    token = jwt.encode({"exp": time.time() + 600, "scope": scope} | claims, secret, "HS256")
+    token = jwt.encode({"exp": time.time() + 86_400, "scope": scope} | claims, secret, "HS256")
     return {"Authorization": f"Bearer {token}"}
 
 

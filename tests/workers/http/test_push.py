@@ -4,6 +4,7 @@ import json
 import time
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
@@ -53,8 +54,13 @@ def api(site, google, request):
         yield api
 
 
+@cache
+def signer_of(key, key_id):
+    return crypt.RSASigner.from_string(KEYS[key].private_key_pem.bytes(), key_id)
+
+
 def token(key="first", key_id=None, **claims):
-    now, signer = int(time.time()), crypt.RSASigner.from_string(KEYS[key].private_key_pem.bytes(), key_id or key)
+    now, signer = int(time.time()), signer_of(key, key_id or key)
     usual = {"iss": "https://accounts.google.com", "aud": AUDIENCE, "email": ACCOUNT, "email_verified": True}
     return jwt.encode(signer, usual | {"iat": now, "exp": now + 3600} | claims).decode()
 

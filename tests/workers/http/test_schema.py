@@ -20,6 +20,7 @@ from schemathesis.specs.openapi.checks import (
 from tests.events import recalled, scheduled
 from tests.workers.http.serving import TOKEN, answer
 
+pytestmark = pytest.mark.slow
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
 
 
@@ -32,7 +33,6 @@ def document(site, api):
     return schemathesis.openapi.from_dict(answer(api.get("/openapi.json")), config=config)
 
 
-@pytest.mark.slow
 def test_every_answer_is_as_the_schema_says(api, document):
     operations, statuses = [one.ok() for one in document.get_all_operations()], set()
     for operation in operations:
@@ -66,7 +66,6 @@ def try_out(api, operation, mode):
     return statuses
 
 
-@pytest.mark.slow
 def test_a_generated_client_sends_an_event_and_reads_typed_progress(site, api, tmp_path, monkeypatch):
     (schema := tmp_path / "openapi.json").write_bytes(api.get("/openapi.json").content)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
