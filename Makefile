@@ -4,7 +4,8 @@ UV := $(BIN)/uv
 UV_VERSION := 0.13.15
 export NO_GCE_CHECK := true
 
-.PHONY: install demo test test-slow test-bigquery chaos chaos-long bench bench-long lint lock
+.PHONY: install demo test test-slow test-bigquery check check-all upgrade manual examples real-input
+.PHONY: chaos chaos-long bench bench-long lint lock
 
 install: .venv/installed
 
@@ -22,10 +23,28 @@ demo: install
 	$(BIN)/projections demo
 
 test: install
-	$(BIN)/pytest -q --numprocesses 3 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m "not slow"
 
 test-slow: install
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m slow
+
+# What .ci/run runs after `demo` and `test`. The longest come first, since they run side by side.
+check: test-slow real-input manual upgrade lint examples
+
+# These seldom find anything, so a change need not wait for them.
+check-all: install
+	.ci/run
+	.ci/packaging
+	.ci/lowest
+	.ci/deploy
+	$(BIN)/python -m chaos
+	$(BIN)/python -m benchmarks throughput latency pubsub --events 20000 --rounds 1
+
+upgrade examples real-input: install
+	.ci/$@
+
+manual: install
+	PYTHONPATH=. $(BIN)/python .ci/manual.py
 
 # The emulator is large and has dependencies of its own. It would download DuckDB's spatial extension if it lacked it.
 EMULATOR := build/bqemulator
