@@ -89,7 +89,7 @@ def erasure_while_a_mirror_is_paused(operation, before, after):
     return "mirror" in before.paused and any(one["user_id"] in _newly_erased(before, after) for one in recalls)
 
 
-@shown_by(Append(1, "annika"), Replay(1), Erase("annika"))
+@shown_by(Append(1, "annika"), Replay(1, by_event=True), Erase("annika"))
 def erasure_of_a_replayed_event(operation, before, after):
     """The record of actions keeps the ids of an erased user's events."""
     return after.replayed - {one["event_id"] for one in after.journal.kept()}

@@ -11,6 +11,7 @@ from tests.together.tables import ALARM, COMPLETED, CREATED, RECALLED, SCHEDULED
 
 OPERATIONS = {}
 ITEMS = ("cat", "dog")
+MOST_LANES = 3
 _FIRST_DAY = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=10)
 
 
@@ -238,23 +239,26 @@ def _damage(live, model, user=None):
 
 
 class Replay(Operation):
-    """Of the user who has this event."""
+    """Of the user who has this event, named by the user's id or by the event's."""
 
     number: int
+    by_event: bool = False
 
     def key(self, model):
         found = (one for one in model.journal.kept() if one["event_id"] == event_id(self.number))
         return next((model.journal.key_of(one) for one in found if one["event_type"] != MERGED), None)
 
     def is_possible(self, live, model):
-        return self.key(model) is not None
+        return self.key(model) not in (None, *ITEMS)
 
     def expect(self, model):
-        model.replayed.add(event_id(self.number))
+        if self.by_event:
+            model.replayed.add(event_id(self.number))
 
     def perform(self, live, before, after):
         _damage(live, before, self.key(before))
-        outcomes = live.replay(event_id=event_id(self.number))["projectors"]
+        named = {"event_id": event_id(self.number)} if self.by_event else {"key": f"user:{self.key(before)}"}
+        outcomes = live.replay(**named)["projectors"]
         return outcomes["trail"]["outcome"] == "mended"
 
 
@@ -379,15 +383,16 @@ class MoveTime(Operation):
 
 
 class Step(Operation):
-    """One batch of one lane, which leaves the others behind."""
+    """One batch of one lane, or with no lane a few of each. Everything else stays behind."""
 
     projector: str
-    lane: int = 0
+    lane: int | None = None
 
     def perform(self, live, before, after):
         name = next(name for name, table in TABLES.items() if table.projector == self.projector)
         rows = live.site.rows(name)
-        live.step(self.projector, self.lane)
+        for lane in [*range(MOST_LANES)] * 3 if self.lane is None else [self.lane]:
+            live.step(self.projector, lane)
         moved = live.site.rows(name) != rows
         assert not (moved and self.projector in before.paused), f"{self.projector} worked while it was paused"
         return moved
@@ -400,14 +405,15 @@ class Deliver(Operation):
 
     def perform(self, live, before, after):
         live.deliver(after, lost=self.lost)
-        return outside.attempts
+        return bool(outside.attempts)
 
 
 class Flush(Operation):
     """The queue goes to BigQuery, however far behind the projectors are."""
 
     def perform(self, live, before, after):
-        live.step("analytics", 0)
+        for lane in range(MOST_LANES):
+            live.step("analytics", lane)
         return live.side_effects()
 
 

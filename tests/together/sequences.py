@@ -8,6 +8,7 @@ from tests.together.model import REACTIONS
 from tests.together.operations import (
     ITEMS,
     KINDS,
+    MOST_LANES,
     Amend,
     Append,
     Archive,
@@ -34,7 +35,7 @@ from tests.together.operations import (
 )
 
 USERS = ("annika", "bobby", "gustav", "kimiko", "lizzy")  # None is part of another word that the service stores.
-LENGTH = 70
+LENGTH = 90
 _OWN = ("tally", "trail", "alarm")
 _DRAWS = {}
 
@@ -51,10 +52,14 @@ class Dice(random.Random):
         super().__init__(seed)
         self.numbers, self.hour = count(1), 0
         self.appends, self.delayed, self.merges, self.parks, self.paused = [], [], [], [], []
-        self.users = self.sample(USERS, self.randint(3, len(USERS)))
+        self.users = self.sample(USERS, 3)
 
     def chance(self, probability):
         return self.random() < probability
+
+    def some(self, *operations):
+        """Each by the toss of a coin. They set the scene for an operation that would seldom have an effect."""
+        return [one for one in operations if self.chance(0.5)]
 
     def user(self):
         return self.choice(self.users)
@@ -84,7 +89,7 @@ class Dice(random.Random):
         return target.user if self.chance(0.8) else self.user()
 
 
-@drawn(26)
+@drawn(32)
 def append(dice):
     dice.appends.append(dice.delayed.pop(0) if dice.delayed and dice.chance(0.4) else dice.event())
     yield dice.appends[-1]
@@ -112,17 +117,19 @@ def amend(dice):
     yield Amend(next(dice.numbers), event, **dice.envelope())
 
 
-@drawn(3)
+@drawn(3.5)
 def merge(dice):
+    yield from dice.choice([[], [Step("tally"), Deliver()]])
     dice.merges.append(Merge(next(dice.numbers), *dice.sample(dice.users, 2), **dice.envelope()))
     yield dice.merges[-1]
 
 
-@drawn(1.5)
+@drawn(2)
 def erase(dice):
     """Someone new joins, if anyone is left, so that most later events still count."""
-    yield Erase(dice.user())
-    dice.users += [one for one in USERS if one not in dice.users][:1]
+    yield from dice.some(Step("tally"), Step("stats"), Flush(), Archive())
+    yield Erase(dice.target().user)
+    dice.users += [one for one in USERS if one not in dice.users][:1] * 2
 
 
 @drawn(3)
@@ -131,7 +138,9 @@ def park(dice):
     dice.appends.append(replace(dice.event("alarm" if projector == "alarm" else "recall"), batched=False))
     dice.parks.append(Park(projector, dice.appends[-1]))
     yield dice.parks[-1]
-    yield from [Step(projector, lane) for lane in range(2)] * dice.randrange(3)
+    yield from dice.some(Step(projector))
+    if dice.chance(0.4):
+        yield from dice.choice([[Mend(), Retry()], [Step(projector), Discard(projector, dice.appends[-1].number)]])
 
 
 @drawn(2)
@@ -143,18 +152,20 @@ def mend(dice):
 def discard(dice):
     if dice.parks:
         parked = dice.choice(dice.parks[-2:])
-        yield from [CatchUp()] * dice.chance(0.3)
         yield Discard(parked.projector, parked.append.number)
 
 
 @drawn(2.5)
 def replay(dice):
-    yield Replay(dice.target().number)
+    yield from dice.some(Step("trail"))
+    yield Replay(dice.target().number, by_event=dice.chance(0.15))
 
 
 @drawn(2)
 def rebuild(dice):
-    yield Rebuild(dice.choice([*_OWN, "trail", "score", "progress"]), dice.user() if dice.chance(0.3) else None)
+    projector = dice.choice([*_OWN, "trail", "trail", "score", "progress"])
+    yield from dice.some(Step(projector))
+    yield Rebuild(projector, dice.user() if dice.chance(0.3) else None)
 
 
 @drawn(2)
@@ -178,7 +189,7 @@ def pause_or_resume(dice):
 
 @drawn(2)
 def lanes(dice):
-    yield Lanes(dice.choice([*_OWN, "progress"]), dice.randint(1, 3))
+    yield Lanes(dice.choice([*_OWN, "progress"]), dice.randint(1, MOST_LANES))
 
 
 @drawn(2)
@@ -187,19 +198,30 @@ def deploy(dice):
     yield Deploy(dice.choice(REACTIONS))
 
 
-@drawn(3)
+@drawn(2)
 def move_time(dice):
     dice.hour += (hours := dice.randint(1, 2))
     yield MoveTime(hours)
 
 
-@drawn(10)
+@drawn(3)
+def timer(dice):
+    """It is set, perhaps moved or cancelled, and then its time comes."""
+    first = replace(dice.event("alarm"), value=dice.hour + 1, prefixed=False)
+    second = replace(first, number=next(dice.numbers), value=dice.choice([0, dice.hour + 2]))
+    dice.appends.append(first)
+    dice.hour += 1
+    yield from [first, Step("alarm"), *dice.some(second), MoveTime(), Deliver()]
+
+
+@drawn(7)
 def step(dice):
-    yield Step(dice.choice([*_OWN, *_OWN, "score", "progress", "stats"]), dice.randrange(3))
+    yield Step(dice.choice([*_OWN, *_OWN, "score", "progress", "stats"]), dice.choice([None, *range(MOST_LANES)]))
 
 
-@drawn(5)
+@drawn(4)
 def deliver(dice):
+    yield from dice.some(Step("tally"))
     yield Deliver(lost=dice.chance(0.25))
 
 
@@ -216,7 +238,7 @@ def catch_up(dice):
 def sequence(seed):
     dice = Dice(seed)
     weights = [weight * dice.choice([0.5, 1, 1, 2]) for weight in _DRAWS.values()]
-    operations = [Deploy(reaction) for reaction in REACTIONS if dice.chance(0.6)]
+    operations = [Deploy(reaction) for reaction in REACTIONS if dice.chance(0.7)]
     while len(operations) < LENGTH:
         operations += dice.choices(list(_DRAWS), weights)[0](dice)
     return operations

@@ -1,5 +1,6 @@
 """Random sequences of every operation, on a real service and on a plain model. See docs/testing.md."""
 
+import logging
 import os
 from collections import Counter
 from itertools import count
@@ -14,7 +15,7 @@ from tests.together.shrinking import shrink
 
 pytestmark = pytest.mark.slow
 
-USUAL_SEEDS = range(1, 21)
+USUAL_SEEDS = range(1, 17)
 SHRINKING_RUNS = 200
 
 
@@ -47,7 +48,8 @@ def shortest(new_service, outcome):
 
 
 @pytest.mark.timeout(1200 + 30 * len(chosen_seeds()))
-def test_the_service_agrees_with_the_model(new_service):
+def test_the_service_agrees_with_the_model(new_service, caplog):
+    caplog.set_level(logging.ERROR)  # Otherwise the warnings of folds that fail on purpose would bury the report.
     seeds, effects = chosen_seeds(), Counter()
     for seed in seeds:
         outcome = run(new_service, sequence(seed), KNOWN_FAULTS)
