@@ -4,7 +4,7 @@ UV := $(BIN)/uv
 UV_VERSION := 0.13.15
 export NO_GCE_CHECK := true
 
-.PHONY: install demo test test-slow test-bigquery check check-all upgrade manual examples real-input
+.PHONY: install demo test test-slow test-model test-bigquery check check-all upgrade manual examples real-input
 .PHONY: chaos chaos-long bench bench-long lint lock
 
 install: .venv/installed
@@ -45,6 +45,11 @@ upgrade examples real-input: install
 
 manual: install
 	PYTHONPATH=. $(BIN)/python .ci/manual.py
+
+MODEL_SEEDS ?= 1-300
+
+test-model: install
+	MODEL_SEEDS=$(MODEL_SEEDS) $(BIN)/pytest -q -s tests/together/test_together.py
 
 # The emulator is large and has dependencies of its own. It would download DuckDB's spatial extension if it lacked it.
 EMULATOR := build/bqemulator
