@@ -35,6 +35,14 @@ def _new_event(operation, before):
     return operation.event(before) if hasattr(operation, "event") else {}
 
 
+def _gone(before, after):
+    return [old for old, new in zip(before.journal.events, after.journal.events, strict=False) if old and not new]
+
+
+def _aggregates(events):
+    return {event["aggregate_id"] for event in events if "aggregate_id" in event}
+
+
 def _newly_erased(before, after):
     return after.journal.erased - before.journal.erased
 
@@ -72,8 +80,7 @@ def reread_moves_a_corrected_event(operation, before, after):
 @shown_by(Reread(), Append(1, "annika", "create", prefixed=True), CatchUp(), Reread(), Erase("annika"))
 def erasure_of_a_moved_event(operation, before, after):
     """BigQuery keeps the earlier copy of an event that a reread has moved to a user who is or gets erased."""
-    gone = (one for one in before.journal.kept() if one not in after.journal.kept())
-    return any(one["event_id"] in after.moved for one in gone)
+    return any(one["event_id"] in after.moved for one in _gone(before, after))
 
 
 @shown_by(Append(1, "gustav"), Erase("annika"), Merge(2, "gustav", "annika"))
@@ -98,13 +105,12 @@ def erasure_of_a_replayed_event(operation, before, after):
 @shown_by(Append(1, "annika", aggregate="shared"), Append(2, "bobby", aggregate="shared", version=3), Erase("annika"))
 def erasure_in_a_shared_aggregate(operation, before, after):
     """Erasing a user deletes the gaps of an aggregate that others share, and their dropped events hide new ones."""
-    if isinstance(operation, Erase):
-        gone = (one for one in before.journal.kept() if one not in after.journal.kept())
-        received = before.journal.versions["shared"]
-        return any(one.get("aggregate_id") == "shared" for one in gone) and len(received) < max(received)
-    event = _new_event(operation, before)
-    dropped = event.get("aggregate_id") == "shared" and event not in after.journal.kept()
-    return dropped and event["aggregate_version"] > max(before.journal.versions["shared"], default=0) + 1
+    event, versions = _new_event(operation, before), before.journal.versions
+    shared = _aggregates(after.journal.kept()) | {"shared"}  # Others use it, or will.
+    if (aggregate := event.get("aggregate_id")) and after.journal.key_of(event) in after.journal.erased:
+        skips = event["aggregate_version"] > max(versions.get(aggregate, [0])) + 1
+        return skips and aggregate in shared
+    return any(len(versions[one]) < max(versions[one]) for one in _aggregates(_gone(before, after)) & shared)
 
 
 @shown_by(Append(1, "annika"), Deploy("milestones"))

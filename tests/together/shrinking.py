@@ -15,13 +15,21 @@ def _plainer(operation):
 
 def shrink(operations, fails):
     """The simplest sequence that it finds for which `fails` holds."""
-    size = max(len(operations) // 2, 1)
+    operations = _with_fewer(operations, fails, max(len(operations) // 2, 1))
+    return _with_fewer(_with_plainer(operations, fails), fails, 1)
+
+
+def _with_fewer(operations, fails, size):
     while size:
         before = len(operations)
         for end in range(before, 0, -size):
             if fails(fewer := operations[: max(end - size, 0)] + operations[end:]):
                 operations = fewer
         size = size // 2 or int(len(operations) < before)
+    return operations
+
+
+def _with_plainer(operations, fails):
     for at in range(len(operations)):
         while True:
             candidates = ([*operations[:at], one, *operations[at + 1 :]] for one in _plainer(operations[at]))

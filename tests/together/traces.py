@@ -29,10 +29,14 @@ def _everything(live):
 
 
 def of_the_erased(live, model):
-    """Their ids, and those of their events. An event under someone else's key stays, whomever it names."""
+    """Their ids, and those of their events. An event under someone else's key stays, whomever it names, and
+    so do the gaps of its aggregate."""
     kept = model.journal.kept()
     words = model.journal.erased | (model.sent.keys() - {event["event_id"] for event in kept})
     excuses = {word: [event["event_id"] for event in kept if word in str(event)] for word in words}
+    aggregates = {event["aggregate_id"] for event in kept if "aggregate_id" in event}
     for place, text in _everything(live):
+        if place == "projection_engine.gaps" and any(one in text for one in aggregates):
+            continue
         if found := [word for word in sorted(words) if word in text and not any(one in text for one in excuses[word])]:
             yield f"{place} still holds {', '.join(found)}: {text[:300]}"
