@@ -19,6 +19,12 @@ SEQUENCES = {
         Merge(5, "gustav", "annika"),
         Erase("annika"),
     ],
+    "a guest's discarded event stays discarded after the merge": [
+        Park("tally", Append(1, "gustav")),
+        Step("tally"),
+        Discard("tally", 1),
+        Merge(2, "gustav", "annika"),
+    ],
     "a rebuild of an erased user does not store their id again": [Erase("bobby"), Rebuild("tally", user="bobby")],
 }
 

@@ -68,3 +68,5 @@ def test_a_combination_that_is_left_out_still_fails(new_service, fault):
     outcome = run(new_service, KNOWN_FAULTS[fault])
     assert outcome.differences, "it is fixed: move its sequence to test_regressions.py, and delete its function"
     assert not outcome.raised, outcome.differences
+    without = run(new_service, KNOWN_FAULTS[fault], [fault])
+    assert without.left_out and not without.differences, "its function does not recognise its sequence"
