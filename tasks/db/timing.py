@@ -1,16 +1,17 @@
 """The database's part of the service's timing. `tasks.runtime.timing` has the rest."""
 
+from dataclasses import dataclass
 from typing import Annotated
 
-from pydantic import ConfigDict, Field
-from pydantic.dataclasses import dataclass
+from pydantic import ConfigDict, Field, with_config
 
 # PostgreSQL and Redis count in milliseconds, and a timeout of 0 would turn PostgreSQL's limit off.
 Seconds = Annotated[float, Field(ge=0.001, le=86_400, allow_inf_nan=False)]
 SecondsOrZero = Annotated[float, Field(ge=0, le=86_400, allow_inf_nan=False)]
 
 
-@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True, kw_only=True)
 class DatabaseTiming:
     """In seconds."""
 

@@ -1,10 +1,9 @@
 """The deadlines and intervals that an operator or a test may need to change. `TIMING__NAME` sets one."""
 
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Annotated
 
-from pydantic import ConfigDict, Field
-from pydantic.dataclasses import dataclass
+from pydantic import ConfigDict, Field, with_config
 from pydantic_settings import NoDecode
 
 from tasks.db.timing import DatabaseTiming, Seconds, SecondsOrZero
@@ -25,7 +24,8 @@ _LONGER = (
 )
 
 
-@dataclass(frozen=True, kw_only=True, config=ConfigDict(extra="forbid"))
+@with_config(ConfigDict(extra="forbid"))
+@dataclass(frozen=True, kw_only=True)
 class Timing:
     """In seconds."""
 
