@@ -69,11 +69,20 @@ def template(postgres_server, redis_server):
     return "migrated"
 
 
+@pytest.fixture(scope="session")
+def template_with_trail(postgres_server, redis_server, template, tmp_path_factory):
+    administer(postgres_server, f"CREATE DATABASE with_trail TEMPLATE {template}")
+    urls = {"DATABASE_URL": url_of(postgres_server, "with_trail"), "REDIS_URL": redis_server.url}
+    with closing(Site(tmp_path_factory.mktemp("trail"), **urls)) as site:
+        Deployment(site).deploy()
+    return "with_trail"
+
+
 @pytest.fixture
 def new_site(postgres_server, redis_server, template, tmp_path):
     """Makes sites: `new_site(migrated=True, **variables)`. They share Redis, so only one should have workers."""
 
-    def make(migrated=True, **variables):
+    def make(migrated=True, template=template, **variables):
         url = cleanup.enter_context(copy_of(postgres_server, template if migrated else "template0"))
         urls = {"DATABASE_URL": url, "REDIS_URL": redis_server.url}
         return cleanup.enter_context(closing(Site(tmp_path / url.rpartition("/")[2], **urls | variables)))
@@ -85,8 +94,10 @@ def new_site(postgres_server, redis_server, template, tmp_path):
 
 
 @pytest.fixture
-def site(new_site):
-    return new_site()
+def site(new_site, request):
+    """A test that uses `trail` gets a database that has its table already, which is quicker than migrating."""
+    name = "template_with_trail" if "trail" in request.fixturenames else "template"
+    return new_site(template=request.getfixturevalue(name))
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import shutil
 import tempfile
 import uuid
 from base64 import b64encode
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 
 import psycopg2
@@ -48,9 +49,15 @@ def _quick_verifier(password):
 
 
 def administer(server, sql):
-    with closing(psycopg2.connect(server.url)) as connection:
-        connection.autocommit = True
-        connection.cursor().execute(sql)
+    _connection_to(server.url, server.pid).cursor().execute(sql)
+
+
+@lru_cache(maxsize=1)
+def _connection_to(url, _pid):
+    """A server that was restarted has another pid, and so gets a new connection."""
+    connection = psycopg2.connect(url)
+    connection.autocommit = True
+    return connection
 
 
 def url_of(server, database):

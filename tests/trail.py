@@ -80,7 +80,9 @@ class Deployment:
         module = self.site.folder / f"trail_{uuid.uuid4().hex}.py"
         arguments = f"{str(self.faults)!r}, {mark!r}, **{options!r}"
         module.write_text(f"from models import *\nfrom tests.trail import declare\ntrail = declare({arguments})\n")
-        self.site.load(module)
+        self.site.configure(PROJECTOR_MODULES=module)
+        if not self.site.value("SELECT to_regclass('trail')"):  # No option changes the schema.
+            self.site.load(module)
         return self
 
     @property

@@ -122,20 +122,27 @@ def _extensions(connection: sa.Connection, table: Table, stored: Stored) -> Iter
     advice = "give it a new table name, and if it is a projector's, raise the version to fill it"
     if stored.key != table.key:
         raise Problem(f"the table {table.name} has another key than {table.row.__name__}; {advice}")
-    operations = Operations(MigrationContext.configure(connection))
     declared = {column.name: column for column in table.columns}
     for column in table.columns:
         name = f"{table.name}.{column.name}"
         if column.name not in found:
             kind, default = declare(table, sa.MetaData()).columns[column.name].type, _default(table, column.name)
             added = sa.Column(column.name, kind, nullable=column.nullable, server_default=default)
-            yield f"add the column {name}", partial(operations.add_column, table.name, added)
+            yield f"add the column {name}", partial(_add_column, connection, table, added)
         elif found[column.name].sql_type != _TYPES[column.sql_type].compile(connection.dialect).lower():
             raise Problem(f"{name} has another type than in {table.row.__name__}; {advice}")
     for name, reflected in found.items():
         optional = declared[name].nullable if name in declared else not reflected.has_default
         if optional and reflected.not_null:
-            yield f"let {table.name}.{name} be NULL", partial(operations.alter_column, table.name, name, nullable=True)
+            yield f"let {table.name}.{name} be NULL", partial(_allow_null, connection, table, name)
+
+
+def _add_column(connection: sa.Connection, table: Table, column: sa.Column[Any]) -> None:
+    Operations(MigrationContext.configure(connection)).add_column(table.name, column)
+
+
+def _allow_null(connection: sa.Connection, table: Table, name: str) -> None:
+    Operations(MigrationContext.configure(connection)).alter_column(table.name, name, nullable=True)
 
 
 def _default(table: Table, name: str) -> str | None:

@@ -3,6 +3,7 @@
 import pytest
 
 from tasks.admin.migrate import migrate
+from tasks.admin.registration import register
 from tasks.bigquery import admin, operations
 from tests.doubles.bigquery import BigQueryDouble
 from tests.site import ROOT
@@ -16,7 +17,10 @@ def sync_variables(double):
 
 def switch_on(site, double, **variables):
     site.configure(**sync_variables(double) | variables)
-    migrate(site.service)
+    if site.service.settings.projector_modules:
+        migrate(site.service)
+    else:  # The template's schema has all that is needed.
+        register(site.service)
     assert all(finding.fine for finding in list(admin.set_up(site.service)))
     return site
 
