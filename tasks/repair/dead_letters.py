@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tasks.db.errors import NotFound, Problem
+from tasks.journal import lookup
 from tasks.projection import checkpoints
 from tasks.repair.selection import FIRST, Paging, Selection, with_message
 from tasks.runtime.arguments import checked_serial
@@ -35,12 +36,12 @@ _ONE = f"SELECT {_SUMMARY}, traceback, data, attributes FROM projection_engine.d
 _DISCARD = """
     WITH letter AS (
         UPDATE projection_engine.dead_letters SET state = 'discarded', closed_at = now()
-        WHERE id = %s AND state IN ('retrying', 'dead') RETURNING id, projector, ordering_key, position
+        WHERE id = %(id)s AND state IN ('retrying', 'dead') RETURNING id, projector, position
     ), due AS (
         UPDATE projection_engine.parked SET retry_at = now() WHERE dead_letter_id IN (SELECT id FROM letter)
     )
     INSERT INTO projection_engine.discards (projector, ordering_key, position)
-    SELECT projector, ordering_key, position FROM letter WHERE position IS NOT NULL ON CONFLICT DO NOTHING
+    SELECT projector, %(key)s, position FROM letter WHERE position IS NOT NULL ON CONFLICT DO NOTHING
 """
 
 
@@ -90,7 +91,9 @@ def discard(service: Service, letter_id: int) -> dict[str, Any]:
             checkpoints.lock_all(service, tx, name)
         if name in service.registry.projectors:
             service.wake_after(tx, retry_parked(name, delay=1))
-        tx.run(_DISCARD, [letter["id"]])
+        # A merge or a reread may have moved the event to another key since it failed.
+        event = lookup.at(tx, letter["position"]) if letter["position"] else None
+        tx.run(_DISCARD, {"id": letter["id"], "key": event.ordering_key if event else letter["ordering_key"]})
     if (letter := show(service, letter_id))["state"] != "discarded":
         raise Problem(f"dead letter {letter_id} is resolved: its event was applied, so there is nothing to discard")
     return letter

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from tests.together import comparison, traces
 from tests.together.declared import outside
-from tests.together.journal import AMENDED, MERGED, PREFIX, VOIDED
+from tests.together.journal import AMENDED, MERGED, PREFIX, VOIDED, is_correction
 from tests.together.model import PROJECTORS
 from tests.together.tables import ALARM, COMPLETED, CREATED, RECALLED, SCHEDULED, STARTED, STUDIED, TABLES
 
@@ -121,7 +121,7 @@ class Duplicate(_Send):
         first = model.sent[event_id(self.number)]
         return (
             first
-            | ({"user_id": self.user} if self.user and not first["event_type"].startswith("projections.") else {})
+            | ({"user_id": self.user} if self.user and not is_correction(first) and "title" not in first else {})
             | ({"occurred_at": _instant(1)} if self.changed else {})
         )
 

@@ -74,7 +74,9 @@ class Dice(random.Random):
         event = Append(next(self.numbers), user, kind, self.choice(ITEMS), value, **self.envelope())
         if self.chance(0.3):
             event = replace(
-                event, aggregate="shared" if self.chance(0.25) else f"stream-{user}", version=self.randint(1, 5)
+                event,
+                aggregate="shared" if self.chance(0.25) or kind == "create" else f"stream-{user}",
+                version=self.randint(1, 5),
             )
         return replace(event, zone=self.choice(["", "", "Asia/Tokyo"]), prefixed=self.chance(0.15))
 

@@ -25,6 +25,12 @@ SEQUENCES = {
         Discard("tally", 1),
         Merge(2, "gustav", "annika"),
     ],
+    "a guest's dead letter is discarded before the merge is applied": [
+        Park("trail", Append(1, "gustav")),
+        Step("trail"),
+        Merge(2, "gustav", "annika"),
+        Discard("trail", 1),
+    ],
     "a rebuild of an erased user does not store their id again": [Erase("bobby"), Rebuild("tally", user="bobby")],
 }
 
