@@ -15,8 +15,8 @@ from pathlib import Path
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.client import PubSub
 from tests.doubles.pubsub import PubSubDouble
-from workers.local.stack.processes import eventually
-from workers.local.stack.stack import PROJECTIONS, Stack
+from tests.waiting import until
+from workers.local.stack.stack import PROJECTIONS, WEB, Stack
 from workers.settings import Settings, is_setting
 
 SHARED = Path(sys.argv[1]).resolve()
@@ -76,8 +76,7 @@ def send_by_file(stack, log, cases):
 
 def send_through_pubsub(stack, log, cases, double):
     run(stack, *PROJECTIONS, "publish", log, cases)
-    acked = eventually(lambda: not any(map(double.unacked, double.subscriptions)), PATIENCE_SECONDS)
-    require(acked, "the bridge did not ack everything")
+    until(lambda: not any(map(double.unacked, double.subscriptions)), PATIENCE_SECONDS)
     run(stack, *PROJECTIONS, "wait")
 
 
@@ -111,7 +110,7 @@ def running(day_starts_at, through_pubsub):
         if double:
             with PubSub(settings) as client:
                 set_up(client)
-        with Stack(settings) as stack:
+        with Stack(settings, without=WEB) as stack:
             yield stack, double
 
 

@@ -49,10 +49,10 @@ def test_workers_consume_again_after_redis_restarts(site, tmp_path):
     ("fault", "error"),
     [
         ("kill", "WorkerLost"),
-        pytest.param("exit", "WorkerLost", marks=pytest.mark.slow),
+        ("exit", "WorkerLost"),
         ("hang", "TimedOut"),
-        pytest.param("hang in C", "WorkerLost", marks=pytest.mark.slow),
-        pytest.param("kill while writing", "WorkerLost", marks=pytest.mark.slow),
+        ("hang in C", "WorkerLost"),
+        ("kill while writing", "WorkerLost"),
     ],
 )
 def test_an_event_that_kills_or_hangs_its_worker_parks_one_user(site, trail, fault, error):

@@ -106,7 +106,7 @@ def test_a_wake_up_is_merged_while_its_task_waits_and_sent_again_once_that_is_lo
 
 @pytest.mark.parametrize(
     "refusal",
-    [pytest.param(one, marks=[] if one is redis_faults.full else pytest.mark.slow) for one in REFUSALS],
+    REFUSALS,
 )
 def test_a_worker_projects_through_a_refusal_and_then_consumes_again(site, redis, trail, refusal):
     worker = site.worker("trail", concurrency=1)

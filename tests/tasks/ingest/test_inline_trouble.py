@@ -24,7 +24,7 @@ def inline(trail):
     return trail
 
 
-@pytest.mark.parametrize("fault", ["kill", pytest.param("hang", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fault", ["kill", "hang"])
 @pytest.mark.slow
 def test_a_deadly_event_costs_two_processes_and_one_key_while_other_events_arrive(site, inline, fault):
     pull, between = [recalled(f"user {number}") for number in range(50)], []

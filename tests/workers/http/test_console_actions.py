@@ -148,6 +148,8 @@ def test_a_flush_answers_with_its_failure_and_failed_rows_and_a_backfill_are_sho
     page.goto("/#/bigquery")
     click(page, "Backfill item_mapping", "Backfill")
     told(page, "good", "1 row of item_mapping queued")
+    # The first flush gets longer than the console's 4 s, which a slow machine could use up.
+    page.route("**/flush?*", lambda route: route.continue_(url=route.request.url.replace("=4", "=40")), times=1)
     for fault, words in (("denied", "is denied"), ("hang", "has not answered within 4 s")):
         bigquery.heal()
         bigquery.fail(fault)

@@ -8,13 +8,15 @@ import psutil
 import pytest
 
 from tasks.db.errors import Problem
+from tests.waiting import until
 from workers.local.stack.child import Child
-from workers.local.stack.processes import eventually, identify, is_alive
+from workers.local.stack.processes import identify, is_alive
 from workers.local.stack.supervisor import BackOff, Supervisor
 
 POOL = ["/bin/sh", "-c", "sleep 600 & sleep 600 & wait"]
 PARENT = f"""
 import pathlib, sys
+from tests.waiting import until
 from workers.local.stack.child import Child
 child = Child("pool", pathlib.Path(sys.argv[1]), {POOL!r})
 child.start()
@@ -25,12 +27,12 @@ sys.stdin.read()
 
 def family_of(pid):
     process = psutil.Process(pid)
-    assert eventually(lambda: len(process.children()) == 2, 10)
+    until(lambda: len(process.children()) == 2)
     return [process, *process.children()]
 
 
 def all_die(processes):
-    return eventually(lambda: not any(map(is_alive, processes)), 10)
+    return until(lambda: not any(map(is_alive, processes)))
 
 
 @pytest.fixture
@@ -103,7 +105,7 @@ def test_a_killed_child_is_restarted_and_its_pool_removed(pool):
     family = family_of(pool.pid)
     with Supervisor({"pool": pool}):
         family[0].kill()
-        assert eventually(lambda: pool.pid != family[0].pid and pool.running, 10)
+        until(lambda: pool.pid != family[0].pid and pool.running)
     assert all_die(family)
 
 
@@ -115,9 +117,9 @@ def test_a_held_child_stays_down_while_others_are_restarted(pool, tmp_path):
         with supervisor.held("pool"):
             pool.kill()
             other.kill()
-            assert eventually(lambda: other.running, 10)
+            until(lambda: other.running)
             assert not pool.running
-        assert eventually(lambda: pool.running, 10)
+        until(lambda: pool.running)
     other.kill()
 
 
