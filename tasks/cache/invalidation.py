@@ -112,7 +112,8 @@ def invalidate(service: Service) -> None:
 
 def scan(service: Service) -> None:
     """One pass over the cache for all the users who were waiting when it began."""
-    with _reaching_the_cache(service), service.exclusively("scan the cache") as alone:
+    idle = service.timing.cache_delay + service.settings.frozen_after_seconds
+    with _reaching_the_cache(service), service.exclusively("scan the cache", idle=idle) as alone:
         if not alone:
             return
         ids, user_ids = alone.database.row(_READ_FOR_SCAN)

@@ -89,7 +89,7 @@ def _attempt(
         if isinstance(cause := translated(error.orig), Busy) or error.orig.pgcode == _DEADLOCK:
             raise _Blocked(error.statement or "") from None
         raise (type(cause) if isinstance(cause, Problem) else Problem)(f"{failure}: {cause}") from None
-    except Busy:  # From the one query that does not go through SQLAlchemy.
+    except Busy:  # From the one query that takes a lock and does not go through SQLAlchemy.
         raise _Blocked("SELECT version_num FROM projection_engine.alembic_version") from None
 
 

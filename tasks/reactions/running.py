@@ -48,7 +48,7 @@ def _run_and_report(service: Service, reaction: Declared, send: Send) -> None:
 def run(service: Service, reaction: Declared, send: Send) -> None:
     wait, now = service.database.row(_NEXT, [reaction.name]) or (0, 0)
     if wait is not None and wait <= 0:
-        with service.exclusively(_lock_name(reaction), idle=_idle(reaction)) as alone:
+        with service.exclusively(_lock_name(reaction), idle=_idle(service, reaction)) as alone:
             if not alone:
                 return
             ends = monotonic() + service.timing.reaction_run
@@ -67,8 +67,9 @@ def _lock_name(reaction: Declared) -> str:
     return f"reaction {reaction.name}"
 
 
-def _idle(reaction: Declared) -> float:
-    return reaction.time_limit + 5
+def _idle(service: Service, reaction: Declared) -> float:
+    """No statement runs while calls are made, and the last call may start at the end of the slice."""
+    return service.timing.task_slice + reaction.time_limit + 4
 
 
 def _round(service: Service, reaction: Declared, send: Send) -> bool:
@@ -107,7 +108,7 @@ def _horizon(outbox: Outbox) -> datetime:
 def retry(service: Service, reaction: Declared, letter_id: int, key: str, send: Send) -> str | None:
     """Try a dead letter now, even during a pause. Returns the error if it is still one."""
     of_letter = "ordering_key = %(key)s AND dead_letter_id = %(id)s"
-    with service.exclusively(_lock_name(reaction), wait=True, idle=_idle(reaction)) as alone:
+    with service.exclusively(_lock_name(reaction), wait=True, idle=_idle(service, reaction)) as alone:
         assert alone
         drained = False
         while not drained:

@@ -93,9 +93,10 @@ def request(
     if not 0 <= from_position <= (head := entries.head(service.database)):
         raise Problem(f"there is no position {from_position}; the journal's head is at {head}")
     key, ids = None if user_id is None else aliases.resolved(service.database, key_of_user(user_id)), []
+    chosen = service.registry.with_rows(projectors)
     if key is not None and tombstones.erased(service.database, [key]):
         return []  # There is nothing to rebuild, and the rebuild's record would keep the erased id.
-    for projector in service.registry.with_rows(projectors):
+    for projector in chosen:
         with service.database.transaction() as tx:
             if adopt:
                 adopt_version(service, tx, projector)

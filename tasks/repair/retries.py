@@ -56,8 +56,8 @@ def failed_before(tx: Statements, projector: Projector, chunk: tuple[str, str], 
 
 def retry_due(service: Service, projector: Projector) -> None:
     service, slice_ends = service.impatient(), monotonic() + service.timing.task_slice
-    for key in due(service.database, projector):
-        if monotonic() > slice_ends:
+    for tried, key in enumerate(due(service.database, projector)):
+        if tried and monotonic() > slice_ends:
             return service.wake([retry_parked(projector.name)])
         with service.exclusively(_name(projector, key), idle=idle_limit(service, projector)) as alone:
             if not alone:

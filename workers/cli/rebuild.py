@@ -43,6 +43,8 @@ def rebuild(projectors: tuple[str, ...], follow: bool, cancel: bool, as_json: bo
         ids = [one["id"] for one in rebuild_jobs.progress(service.database) if one["projector"] in names]
     else:
         ids = rebuild_jobs.request(service, projectors, **options)
+        if not ids and service.registry.with_rows(projectors):
+            return print_result([], "that user was erased, so there is nothing to rebuild", as_json)
     ended = _follow(service, ids)
     _report(ended, as_json)
     raise click.exceptions.Exit(any(one["state"] != "done" or one["keys_failed"] for one in ended))

@@ -1,5 +1,7 @@
 """What a notify sends, when, and in which order."""
 
+import re
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from threading import Event
 
@@ -277,3 +279,23 @@ def test_retrying_a_dead_letter_does_not_end_a_pause_that_the_receiver_asked_for
     replay.replay(site.service, dead_letter_id=site.json("dlq", "list")[0]["id"])
     site.react()
     assert outside.sent == ["ann a"]
+
+
+def test_the_lock_outlasts_a_whole_slice_of_calls(site):
+    alarms.deploy(site, "notify", time_limit=30)
+    site.configure(TIMING__TASK_SLICE=600, FROZEN_AFTER_SECONDS=1)
+    allowed, holder = [], "SELECT query FROM pg_stat_activity JOIN pg_locks USING (pid) WHERE locktype = 'advisory'"
+    outside.check = lambda _: allowed.extend(re.findall(r"session_timeout = (\d+)", site.value(holder)))
+    happen(site, alarm())
+    [milliseconds] = allowed
+    assert int(milliseconds) > (600 + 30) * 1000
+
+
+def test_with_the_shortest_slice_and_run_each_task_sends_something_and_asks_for_another(site):
+    site.configure(TIMING__TASK_SLICE=0, TIMING__REACTION_RUN=0.001)
+    site.append([alarm(name=name) for name in "abc"])
+    site.project()
+    for sent in (1, 2, 3):
+        woken = []
+        site.react(replace(site.service, wake=woken.extend))
+        assert (len(outside.sent), "projections.react" in [one.task for one in woken]) == (sent, True)

@@ -121,3 +121,11 @@ def test_erasing_an_id_that_was_never_seen_says_so_and_asks(site):
     assert "has never seen" in site.json("erase", "cy", "--yes")["warnings"][0]
     assert "erased before" in erasure.erase(site.service, "user:cy")["warnings"][0]
     assert site.append([recalled("bo"), recalled("cy")]).erased == 2
+
+
+def test_a_rebuild_of_an_erased_user_starts_nothing_and_says_why(site):
+    site.append([recalled("ann")])
+    site.cli("erase", "ann", "--yes")
+    assert "was erased" in site.cli("rebuild", "--user", "ann").output
+    assert "there is no projector 'stat'" in site.cli("rebuild", "stat", "--user", "ann", status=1).output
+    assert site.rows("projection_engine.rebuilds") == []

@@ -52,3 +52,19 @@ def test_a_retry_that_falls_due_while_a_task_with_nothing_to_do_holds_its_lock_i
 
     assert [one["attempts"] for one in trail.letters("retrying")] == [1]
     assert [one.task for one in woken] == ["projections.retry_parked"]
+
+
+def test_however_short_its_slice_a_task_retries_one_key_before_it_queues_up_again(site, trail):
+    trail.deploy(retry=RetryPolicy(3, 600, 600))
+    for event in (broken := [recalled("ann"), recalled("bob")]):
+        trail.break_on(event)
+    site.append(broken)
+    site.project()
+    trail.fix()
+    site.sql("UPDATE projection_engine.parked SET retry_at = now()")
+    woken = []
+
+    retries.retry_due(replace(site.connect(TIMING__TASK_SLICE="0"), wake=woken.extend), trail.projector)
+
+    assert len(trail.parked()) == 1
+    assert "projections.retry_parked" in [one.task for one in woken]
