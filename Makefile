@@ -29,7 +29,7 @@ test-slow: install
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m slow
 
 # What .ci/run runs after `demo` and `test`. The longest come first, since they run side by side.
-check: test-slow real-input manual upgrade lint examples
+check: test-slow real-input upgrade manual examples lint
 
 # These seldom find anything, so a change need not wait for them.
 check-all: install

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.pubsub import PubSubDouble
+from tests.timing import PATIENT
 from workers.local.stack.programs import postgres_programs
 from workers.settings import Settings
 
@@ -59,6 +60,7 @@ def main():
     environment = {name: value for name, value in os.environ.items() if not name.lower().startswith(ours)}
     path = os.pathsep.join(map(str, (Path(sys.executable).parent, postgres_programs(), os.environ["PATH"])))
     environment |= {"PATH": path, "NO_GCE_CHECK": "true", "METRICS_PORT": "0", "FLOWER_PORT": "0"}
+    environment |= PATIENT.variables()
     for page in sys.argv[1:] or PAGES:
         with PubSubDouble() as pubsub, BigQueryDouble() as bigquery, tempfile.TemporaryDirectory() as folder:
             google = {"PUBSUB_EMULATOR_HOST": pubsub.host, "BQ_SYNC_API_ENDPOINT": bigquery.url}

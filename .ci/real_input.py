@@ -15,6 +15,7 @@ from pathlib import Path
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.client import PubSub
 from tests.doubles.pubsub import PubSubDouble
+from tests.timing import PATIENT
 from tests.waiting import until
 from workers.local.stack.stack import PROJECTIONS, WEB, Stack
 from workers.settings import Settings, is_setting
@@ -106,7 +107,7 @@ def damage_and_mend(stack, log):
 def running(day_starts_at, through_pubsub):
     with tempfile.TemporaryDirectory() as folder, PubSubDouble() if through_pubsub else nullcontext() as double:
         pubsub = {"pubsub_project_id": "real-input", "pubsub_emulator_host": double.host} if double else {}
-        settings = Settings(projections_data_dir=folder, day_starts_at=day_starts_at, metrics_port=0, **pubsub)
+        settings = Settings(projections_data_dir=folder, day_starts_at=day_starts_at, timing=PATIENT, **pubsub)
         if double:
             with PubSub(settings) as client:
                 set_up(client)

@@ -21,7 +21,7 @@ def test_it_gives_the_first_value_that_is_true():
 def test_a_failed_wait_shows_the_condition_and_the_value_of_each_part():
     worker, rows = SimpleNamespace(running=True), [{"total": 2}]
     assert complaint(lambda wanted=3: not worker.running or len(rows) == wanted) == [
-        "waited 0 s for `not worker.running or len(rows) == wanted`, and last saw:",
+        "waited 0 s for `not worker.running or len(rows) == wanted`, and a last look gave:",
         "  worker.running = True",
         "  rows = [{'total': 2}]",
         "  wanted = 3",

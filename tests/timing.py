@@ -1,15 +1,12 @@
 """The timing of the service under test. A test that is about a deadline sets that one itself."""
 
+from dataclasses import replace
+
 from tasks.db.timing import DatabaseTiming
 from tasks.runtime.timing import Timing
 
-TIMING = Timing(
-    # Deadlines that only a slow machine would reach.
-    database=DatabaseTiming(lock_wait=30, brief_lock_wait=20),
-    inline_lock_wait=20,
-    erasure_lock_wait=20,
-    task_slice=20,
-    reaction_run=20,
+# For checks of the service as users run it. It works as by default, but takes no slow process for a dead one.
+PATIENT = Timing(
     heartbeat_silence=60,
     redis_timeout=30,
     celery_timeout=30,
@@ -20,14 +17,23 @@ TIMING = Timing(
     lock_held=60,
     command_give_up=60,
     http_read=60,
-    upload_silence=60,
-    slow_client=60,
-    socket_login=60,
     table_read=60,
     row_read=60,
     event_search=60,
     pubsub_call=30,
     bridge_silence=60,
+)
+TIMING = replace(
+    PATIENT,
+    # More deadlines that only a slow machine would reach.
+    database=DatabaseTiming(lock_wait=30, brief_lock_wait=20),
+    inline_lock_wait=20,
+    erasure_lock_wait=20,
+    task_slice=20,
+    reaction_run=20,
+    upload_silence=60,
+    slow_client=60,
+    socket_login=60,
     bridge_drain=60,
     bigquery_turn=20,
     bigquery_stuck=30,

@@ -27,7 +27,7 @@ def _explain(condition, value):
     names = condition.__globals__ | inspect.getclosurevars(condition).nonlocals
     names |= {name: parameter.default for name, parameter in parameters.items()}
     seen = (f"  {ast.unparse(part)} = {_evaluate(part, names)}" for part in _parts(body))
-    return "\n".join([f"`{ast.unparse(body)}`, and last saw:", *seen])
+    return "\n".join([f"`{ast.unparse(body)}`, and a last look gave:", *seen])
 
 
 def _body_of_lambda(function):

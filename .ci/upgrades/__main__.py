@@ -30,6 +30,7 @@ from versions import Version, query
 
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.receiver import SECRET, Receiver
+from tests.timing import PATIENT
 
 RELEASE = Path(sys.argv[1])
 IS_FIRST = RELEASE.name == "a8baeaa"
@@ -55,6 +56,7 @@ def environment(modules, doubles):
     return {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)} | {
         "PROJECTOR_MODULES": ",".join(modules),
         "WORKER_COUNT": "2",
+        **PATIENT.variables(),
         "METRICS_PORT": "0",
         "FLOWER_PORT": "0",
         "NO_GCE_CHECK": "true",

@@ -11,6 +11,7 @@ import httpx
 
 from tests.deploy.roles import Secret
 from tests.site import PATIENCE_SECONDS, until
+from tests.timing import PATIENT
 from workers.local.stack.child import Child
 from workers.local.stack.ports import LOOPBACK, free_port
 from workers.settings import Settings
@@ -45,7 +46,7 @@ class Container(Child):
         self._declared_port = int(environment.get(setting.upper(), Settings.model_fields[setting].default))
         self.port = free_port()
         environment |= {"BIND_HOST": LOOPBACK, setting.upper(): str(self.port), "NO_GCE_CHECK": "true"}
-        environment |= {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"}
+        environment |= PATIENT.variables() | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"}
         super().__init__(name, folder, role.command, environment)
 
     def stand_in_for(self, twin):

@@ -105,7 +105,7 @@ def test_the_compose_services_project_an_event_and_report_what_the_alerts_read(n
             if not twin.role.queues:
                 containers[name].stand_in_for(twin)
         for container in containers.values():
-            container.environment |= {"BQ_SYNC_API_ENDPOINT": bigquery.url, "TIMING__METRICS_ANSWER": "60"}
+            container.environment |= {"BQ_SYNC_API_ENDPOINT": bigquery.url}
         with running(containers) as services:
             check_an_event_goes_through(site, services)
             until(lambda: site.rows("projection_engine.bq_sync_queue", table_name="journal"))

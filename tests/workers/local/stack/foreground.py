@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 
 from tests.site import until
+from tests.timing import PATIENT
 from workers.local.stack.processes import is_alive
 
 COMMAND = str(Path(sys.executable).with_name("projections"))
@@ -31,7 +32,8 @@ def read_env(path):
 class Foreground:
     def __init__(self, folder, *arguments, terminal=False, **variables):
         self.folder, self.env_file = folder, folder / ".projections" / "env"
-        self.environment = os.environ | {"METRICS_PORT": "0", "FLOWER_PORT": "0", "WORKER_COUNT": "1"} | variables
+        usual = {"METRICS_PORT": "0", "FLOWER_PORT": "0", "WORKER_COUNT": "1"}
+        self.environment = os.environ | PATIENT.variables() | usual | variables
         self._seen, self._screen = b"", None
         if terminal:
             self._screen, output = pty.openpty()
