@@ -23,7 +23,7 @@ demo: install
 	$(BIN)/projections demo
 
 test: install
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q --numprocesses 3 --dist loadfile -m "not slow"
 
 test-slow: install
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m slow

@@ -21,6 +21,7 @@ from tests import timing
 from tests.waiting import PATIENCE_SECONDS as PATIENCE_SECONDS
 from tests.waiting import until
 from workers import bootstrap
+from workers.bootstrap import connect
 from workers.cli import main
 from workers.local.stack.child import Child
 from workers.local.stack.stack import CELERY, PROJECTIONS
@@ -38,6 +39,7 @@ class Site:
         self._first_variables = dict(self.variables)
         self.children = []
         self._services = []
+        self._last_command = None, None
 
     def configure(self, **variables):
         """Change the settings of `service`, of commands, and of processes that start from now on."""
@@ -54,7 +56,7 @@ class Site:
 
     def _connect(self, variables):
         with mock.patch.dict(os.environ, variables):
-            self._services.append(bootstrap.connect(Settings()))
+            self._services.append(connect(Settings()))
         return self._services[-1]
 
     def load(self, *modules, **variables):
@@ -115,18 +117,23 @@ class Site:
 
     def cli(self, *arguments, status=0, input=None):
         """Run `projections` in this process, which is quick. `status=None` accepts any exit status."""
-        with mock.patch.dict(os.environ, self.variables):
+        with mock.patch.dict(os.environ, self.variables), mock.patch.object(bootstrap, "connect", self._for_commands):
             bootstrap.forget()
             try:
                 result = click.testing.CliRunner().invoke(
                     main, list(map(str, arguments)), input, catch_exceptions=False
                 )
             finally:
-                if bootstrap.service.cache_info().currsize:
-                    bootstrap.service().database.close()
                 bootstrap.forget()
         assert status in (None, result.exit_code), result.output
         return result
+
+    def _for_commands(self, settings):
+        """Commands share a service while nothing changes, since connecting is half the cost of most."""
+        if (circumstances := (os.getpid(), settings, dict(os.environ))) != self._last_command[0]:
+            self._services.append(connect(settings))
+            self._last_command = circumstances, self._services[-1]
+        return self._last_command[1]
 
     def json(self, *arguments, status=0):
         return json.loads(self.cli(*arguments, "--json", status=status).stdout)
