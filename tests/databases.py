@@ -36,7 +36,7 @@ def disposable_postgres():
             administer(server, f"ALTER ROLE CURRENT_USER PASSWORD '{_quick_verifier(server.password)}'")
             yield server
         finally:
-            server.kill()
+            server.stop()  # A server that is killed leaves its shared memory behind.
 
 
 def _quick_verifier(password):
