@@ -37,7 +37,7 @@ check-all: install
 	.ci/packaging
 	.ci/lowest
 	.ci/deploy
-	$(BIN)/python -m chaos
+	$(MAKE) chaos
 	$(BIN)/python -m benchmarks throughput latency pubsub --events 20000 --rounds 1
 
 upgrade examples real-input: install

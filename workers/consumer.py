@@ -59,36 +59,33 @@ class Consumer(consumer.Consumer):
         super().shutdown()
 
 
-class LostTasks(bootsteps.StartStopStep):
-    """Celery looks for a task whose process has died only every 5 s, and its lane stands still meanwhile."""
+class _Repeated(bootsteps.StartStopStep):
+    """A step whose `start` sets a timer, which runs for as long as the worker consumes."""
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
     _timer: Any = None
-
-    def start(self, parent: Any) -> None:
-        seconds = bootstrap.service().timing.lost_task_check
-        self._timer = parent.timer.call_repeatedly(seconds, parent.pool.maintain_pool)
 
     def stop(self, parent: Any) -> None:
         if self._timer:
             self._timer.cancel()
 
 
-class Heartbeat(bootsteps.StartStopStep):
-    """On the consumer's own loop, so that a worker that has stopped consuming sends no heartbeat."""
+class LostTasks(_Repeated):
+    """Celery looks for a task whose process has died only every 5 s, and its lane stands still meanwhile."""
 
-    requires = ("celery.worker.consumer.tasks:Tasks",)
-    _timer: Any = None
+    def start(self, parent: Any) -> None:
+        seconds = bootstrap.service().timing.lost_task_check
+        self._timer = parent.timer.call_repeatedly(seconds, parent.pool.maintain_pool)
+
+
+class Heartbeat(_Repeated):
+    """On the consumer's own loop, so that a worker that has stopped consuming sends no heartbeat."""
 
     def start(self, parent: Any) -> None:
         service = bootstrap.service()
         self._timer = parent.timer.call_repeatedly(service.timing.heartbeat_interval, self._announce, (parent,))
         self._announce(parent)
         service.wake(sweeps(parent.projectors))  # Wake-ups were lost with the last connection or worker.
-
-    def stop(self, parent: Any) -> None:
-        if self._timer:
-            self._timer.cancel()
 
     def _announce(self, consumer: Any) -> None:
         liveness.heartbeat()

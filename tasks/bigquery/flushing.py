@@ -2,7 +2,6 @@
 
 import secrets
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 
 from models.projection.exports import Export
@@ -46,9 +45,8 @@ def flush_slice(service: Service, worker: str | None = None) -> Flushed | None:
     pause = (
         service.settings.frozen_after_seconds + _TIMEOUTS_BETWEEN_CHECKS * settings_of(service).bq_sync_timeout_seconds
     )
-    with service.database.exclusively(claims.lock_name(claim), pause=pause) as session:
-        assert session, "no other flush has this random claim"
-        alone = replace(service, database=session)
+    with service.exclusively(claims.lock_name(claim), pause=pause) as alone:
+        assert alone, "no other flush has this random claim"
         with nullcontext(alone) if worker is None else alone.exclusively(f"bigquery worker {worker}") as free:
             return _flush(alone, claim) if free else None
 

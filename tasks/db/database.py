@@ -82,6 +82,10 @@ class Statements:
         names = [column.name for column in cursor.description]
         return [dict(zip(names, row, strict=True)) for row in cursor]
 
+    def keep_alive(self) -> None:
+        """For a holder of locks: raise if they are lost, and otherwise restart its idle time."""
+        self.run("SELECT")
+
 
 class Transaction(Statements):
     def __init__(self, connection: Any) -> None:
@@ -265,10 +269,6 @@ class Database(Statements):
                 yield session if session.lock(name, wait) else None
             finally:
                 session.end()
-
-    def keep_alive(self) -> None:
-        """For the database that `exclusively` gave: raise if its lock is lost, and else restart its idle time."""
-        self.run("SELECT")
 
     def cut_off_frozen(self, tx: Statements | None = None) -> None:
         (tx or self).run(_CUT_OFF_FROZEN, {"name": APPLICATION_NAME, "seconds": self.frozen_after})

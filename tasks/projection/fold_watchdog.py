@@ -103,7 +103,7 @@ class Watchdog:
 
     def keep_alive(self) -> None:
         if self._held:
-            self._held[-1].run("SELECT")
+            self._held[-1].keep_alive()
 
     def _next_slice(self) -> None:
         if self._slice_started:

@@ -42,9 +42,11 @@ class Service:
         return next(one for one in self.registry.extensions if isinstance(one, kind))
 
     @contextmanager
-    def exclusively(self, name: str, *, wait: bool = False, idle: float = 0) -> Iterator["Service | None"]:
+    def exclusively(
+        self, name: str, *, wait: bool = False, idle: float = 0, pause: float = 0
+    ) -> Iterator["Service | None"]:
         """This service on one connection that holds a named lock. See `Database.exclusively`."""
-        with self.database.exclusively(name, wait=wait, idle=idle) as session:
+        with self.database.exclusively(name, wait=wait, idle=idle, pause=pause) as session:
             yield replace(self, database=session) if session else None
 
     def impatient(self, lock_wait: float = 0) -> "Service":
