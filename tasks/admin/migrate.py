@@ -2,13 +2,15 @@
 
 from datetime import UTC, datetime
 from functools import cache, partial
+from operator import methodcaller
 
 import sqlalchemy as sa
 import tzdata
 
 from models.events.calendar import ZONE_NAMES, offset_periods
 from tasks.admin import registration
-from tasks.db import arrays, migrations, row_tables, schema_changes
+from tasks.db import arrays, formats, migrations, row_tables, schema_changes
+from tasks.db.database import Statements
 from tasks.db.errors import Problem
 from tasks.db.triggers import Step
 from tasks.projection import rollups
@@ -38,6 +40,7 @@ def migrate(
         # On its own, a build blocks only writers. After an ALTER TABLE, readers would wait for it too.
         failure = f"the migration made its other changes to the schema, but not the index {index.name}"
         schema_changes.apply(database, partial(index.create, checkfirst=True), lock_wait, failure)
+    _add_fences(service, lock_wait)
     _record_calendar(service)
     registration.register(service)
     if adopt_calendar:
@@ -53,11 +56,26 @@ def _change_schema(service: Service, connection: sa.Connection) -> list[sa.Index
         raise Problem(f"the database's encoding is {encoding}, and events can hold any text; create it as UTF8")
     if not migrations.up_to_date(tx):
         migrations.upgrade(connection)
+    formats.check(tx)
     steps = trigger_steps(service, connection)
     indexes = row_tables.create_missing(connection, service.registry.tables, service.registry.views)
     for _, apply in steps:
         apply()
+    for statement, is_locked in _missing_fences(service, tx).items():
+        if is_locked:
+            tx.run(statement)
     return indexes
+
+
+def _missing_fences(service: Service, tx: Statements) -> dict[str, bool]:
+    return formats.missing_fences(tx, (table.name for table in service.registry.tables))
+
+
+def _add_fences(service: Service, lock_wait: float) -> None:
+    """One table at a time: a transaction that locked them all would deadlock with the traffic."""
+    failure = "the migration made its other changes to the schema, but older processes are not fenced off yet"
+    for statement in _missing_fences(service, service.database):
+        schema_changes.apply(service.database, methodcaller("exec_driver_sql", statement), lock_wait, failure)
 
 
 def trigger_steps(service: Service, connection: sa.Connection) -> list[Step]:

@@ -62,6 +62,8 @@ def translated(error: "psycopg2.Error") -> Exception:
         return Busy(f"another session holds a lock in PostgreSQL: {text}")
     if code == "57014":
         return TooSlow(f"PostgreSQL cancelled a statement: {text}")
+    if code == "25006" and error.diag.constraint_name == "fence":
+        return Outage(text)  # A newer process will do the work.
     if code is None or code.startswith(_OUTAGES):
         return Outage(f"PostgreSQL is not available: {text}")
     if code in _SCHEMA_MISSING:

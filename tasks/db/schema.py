@@ -192,4 +192,13 @@ Table(
     required("details", JSONB),
     required("outcome", Text, "started"),
 )
+# A process must understand the highest of these. Rows are only added, so raising it waits for nobody.
+Table(
+    "formats",
+    metadata,
+    serial(),
+    required("format", Integer),
+    required("cause", Text),
+    required("since", TIME, func.now()),
+)
 Table("bridges", metadata, key("subscription", Text), Column("problem", Text), required("reported_at", TIME))

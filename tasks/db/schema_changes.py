@@ -16,7 +16,7 @@ import psycopg2
 import sqlalchemy as sa
 
 from tasks.db import held_locks
-from tasks.db.database import Database, Transaction
+from tasks.db.database import DECLARE_FORMAT, Database, Transaction
 from tasks.db.errors import Busy, Problem, translated
 from tasks.db.held_locks import BLOCKING_WRITES, MODES, Lock
 
@@ -29,8 +29,8 @@ DEADLINE_SECONDS = 60
 _LOCK_WAITS = (0.25, 0.5, 1.0, 2.0)
 _POLL_SECONDS = 0.25
 _UNKNOWN_SECONDS = 6 * 3600  # An index build can take hours, and may leave PgBouncer no connection to ask on.
-_BEGIN = """
-    BEGIN ISOLATION LEVEL READ COMMITTED;
+_BEGIN = f"""
+    BEGIN ISOLATION LEVEL READ COMMITTED; {DECLARE_FORMAT}
     SET LOCAL statement_timeout = 0; SET LOCAL idle_in_transaction_session_timeout = '60s'
 """
 _DEADLOCK = "40P01"

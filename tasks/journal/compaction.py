@@ -7,7 +7,7 @@ front, by an UPDATE that changes nothing, and the indexes are then built anew, c
 from contextlib import closing
 from time import sleep
 
-from tasks.db.database import Database, Statements, Transaction
+from tasks.db.database import DECLARE_FORMAT, Database, Statements, Transaction
 from tasks.journal import packing
 
 _TABLE = "projection_engine.journal"
@@ -76,7 +76,7 @@ def _move_forward(alone: Transaction, pages: int, needed: int) -> None:
     """From the end. A new version goes to its own page while that has room, so the update is repeated."""
     for end in range(pages + _PAGES_AT_ONCE, needed, -_PAGES_AT_ONCE):
         start = max(end - _PAGES_AT_ONCE, needed)
-        alone.run("BEGIN")
+        alone.run(f"BEGIN; {DECLARE_FORMAT}")
         alone.advisory_lock(packing.LOCK, wait=True)  # A backfill would take a locked event for an erased one.
         for _ in range(_MOST_TRIES):
             landed = alone.values(_MOVE, {"from": f"({start},0)", "to": f"({end},0)"})

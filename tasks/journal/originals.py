@@ -8,7 +8,7 @@ from models.events.corrections import MOVED
 from models.events.keys import slot_of
 from models.events.message import Message
 from models.events.parsed import ALREADY_READ, VERBATIM, Parsed
-from tasks.db import arrays
+from tasks.db import arrays, formats
 from tasks.db.database import Statements, Transaction
 from tasks.journal import browsing, lookup, packing, writing
 from tasks.journal.stored_text import Whole
@@ -55,6 +55,7 @@ def up_to(tx: Statements, head: int, event_type: str | None) -> Iterator[Origina
 def replace(tx: Transaction, events: Mapping[int, Parsed], deleted: Collection[int]) -> list[int]:
     """By position, under the append lock. Returns those that were replaced, which an erased one is not."""
     rows = [(at, one.text, one.event_type, one.ordering_key, slot_of(one.ordering_key)) for at, one in events.items()]
+    formats.require(tx, "stored events were reread")
     tx.run(_COUNT_REWRITE)
     packing.unpack(tx, [*events, *deleted])
     writing.withdraw(tx, *deleted)

@@ -11,7 +11,7 @@ from msgspec.structs import astuple
 
 from models.events.envelope import RESERVED
 from models.events.keys import slot_of
-from tasks.db import arrays
+from tasks.db import arrays, formats
 from tasks.db.database import Database, Transaction
 from tasks.journal import archive, segments
 from tasks.journal.segments import DIGEST, WINDOW, Packed
@@ -107,6 +107,7 @@ def _move(database: Database, step: list[list[int]]) -> int:
         for position, key, *columns in (taken := sorted(tx.rows(_TAKE, [arrays.array(planned)]))):
             groups[planned[position], key][position] = Packed(*columns)
         if groups:
+            formats.require(tx, "events were archived")
             stored = [_as_stored(key, events) for (_, key), events in groups.items()]
             ids = [(one.event_id, next(iter(events))) for events in groups.values() for one in events.values()]
             tx.run("SET LOCAL enable_hashjoin = on")

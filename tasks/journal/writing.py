@@ -7,7 +7,7 @@ from struct import Struct
 
 from models.events.keys import slot_of
 from models.events.parsed import Parsed
-from tasks.db import arrays
+from tasks.db import arrays, formats
 from tasks.db.database import Database, Transaction
 from tasks.journal import archive, packing
 
@@ -41,6 +41,8 @@ def _field(text: str | None) -> bytes:
 def insert(tx: Transaction, events: Sequence[Parsed], after: int, now: datetime) -> None:
     if not events:
         return
+    if any(parsed.refolds for parsed in events):
+        formats.require(tx, "events were corrected or users merged")
     parts, received = [_HEADER], (now - _POSTGRES_EPOCH) // _MICROSECOND
     middles: dict[tuple[str, str], tuple[int, bytes]] = {}
     attributes: dict[tuple[tuple[str, str], ...], bytes] = {}
