@@ -11,7 +11,7 @@ from tasks.db.database import Statements
 from tasks.db.errors import Outage
 from tasks.ingest import notices
 from tasks.journal import entries
-from tasks.projection import rollups
+from tasks.projection import parking, rollups
 from tasks.repair import rebuild_jobs
 from tasks.runtime import heartbeats, troubles
 from tasks.runtime.counters import OTHER
@@ -55,6 +55,7 @@ class ProjectorStatus:
     lag_seconds: float
     lag_by_type: dict[str, float]
     parked: int
+    parked_causes: list[str]
     dead_letters: int
     drift: int
     served: bool | None  # Whether a worker consumes its queue; None while Redis is unavailable.
@@ -136,6 +137,7 @@ def _of(
         rebuilds=[rebuild for rebuild in running if rebuild["projector"] == projector.name],
         rebuild_owed=row.get("rebuild_owed"),
         troubles=[],
+        parked_causes=parking.causes(tx, projector) if row["parked"] else [],
         **{name: row[name] for name in ("version", "lanes", "parked", "dead_letters", "drift")},
     )
 

@@ -54,6 +54,7 @@ class UniqueViolation(Unwritable):
 _OUTAGES = ("08", "25006", "25P03", "25P04", "28", "3D", "40", "53", "57", "58", "XX")
 _SCHEMA_MISSING = ("3F000", "42P01", "42703")
 _DEPLOYMENT_FAULTS = ("42", "0A", "55000")  # Such as a missing function, or a table that a publication cannot update.
+_ABOUT_ONE_ROW = ("exec_stmt_raise", "ExecWithCheckOptions")  # A trigger's RAISE, whatever its code; a row's policy.
 
 
 def translated(error: "psycopg2.Error") -> Exception:
@@ -66,6 +67,8 @@ def translated(error: "psycopg2.Error") -> Exception:
         return Outage(text)  # A newer process will do the work.
     if code is None or code.startswith(_OUTAGES):
         return Outage(f"PostgreSQL is not available: {text}")
+    if error.diag.source_function in _ABOUT_ONE_ROW:
+        code = code if code == "23505" else ""
     if code in _SCHEMA_MISSING:
         return Problem(f"the database is not up to date ({text}); run `projections migrate`")
     if code == "42501":

@@ -107,6 +107,9 @@ def write(tx: Statements, changes: Iterable[Change], max_bytes: int) -> None:
                 parameters += _parameters(table, records)
     if statements:
         tx.run(_together(statements, in_order=any(table.unique for table in by_table)), parameters)
+    for table, (deleted, _, _) in by_table.items():
+        if load(tx, table, deleted):
+            raise Unwritable(f"a row of {table.name} was not deleted, because a trigger, rule or policy skipped it")
 
 
 def _together(statements: Sequence[str], *, in_order: bool) -> str:

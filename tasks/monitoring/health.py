@@ -131,7 +131,8 @@ def _of_projector(timing: Timing, one: ProjectorStatus) -> Iterator[Finding]:
     if one.rebuild_owed and not any(rebuild["whole"] for rebuild in one.rebuilds):
         yield "degraded", f"{name} has outdated rows, because {one.rebuild_owed}; run `projections rebuild {name}`"
     if one.parked:
-        yield "degraded", f"{name} has {counted(one.parked, 'parked key')}; see `projections dlq list`"
+        causes = " | ".join(one.parked_causes)
+        yield "degraded", f"{name} has {counted(one.parked, 'parked key')} ({causes}); see `projections dlq list`"
     if one.rebuilds:
         yield "healthy", f"{name} is being rebuilt"
     if one.drift:

@@ -159,7 +159,7 @@ class Batch:
             with outbox.as_history(self._tx):
                 refold.store(self._tx, earlier)
         refold.fold(self._tx, through)
-        refold.store(self._tx, through)
+        refold.store(self._tx, {key: at - 1 for key, at in first.items()})
         for key, failure in refold.failures.items():
             self.fail(failure, held_from=first[key])
         if self._lane.projector.time_order or self._lane.rebuild_owed:

@@ -5,17 +5,18 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from models.events.corrections import Correction, corrected
+from models.events.envelope import RESERVED
 from models.events.message import Entry
 from models.projection.changes import Change, State, differences, owned_by
 from models.projection.driver import Decoded, Driver, time_order
 from models.projection.projector import Projector
 from tasks.db import arrays, bisection, rows
 from tasks.db.database import Statements, Transaction
-from tasks.db.errors import Outage, Unwritable
+from tasks.db.errors import Unwritable
 from tasks.journal import corrections, entries, originals
 from tasks.projection import outbox
 from tasks.projection.fold_watchdog import Watchdog
-from tasks.projection.parking import Failure
+from tasks.projection.parking import NO_EVENT, Failure
 from tasks.runtime.service import Service
 
 _DISCARDS = """
@@ -107,30 +108,41 @@ class Refold:
     def differences(self, tx: Statements, keys: Collection[str]) -> dict[str, list[Change]]:
         return self.compare(rows.load_owned(tx, self._projector.tables, keys), keys)
 
-    def store(self, tx: Transaction, keys: Collection[str]) -> list[Change]:
-        """Write the differences. A key whose rows cannot be written keeps its old ones and joins the failures."""
-        differing = self.differences(tx, keys)
+    def store(self, tx: Transaction, reflected: Mapping[str, int]) -> list[Change]:
+        """Write the differences of these keys, given the position that each one's stored rows reflect.
+
+        A key whose rows cannot be written keeps its old ones and joins the failures.
+        """
+        differing = self.differences(tx, reflected)
 
         def write(some: Iterable[str]) -> None:
             outbox.store(self._service, tx, [change for key in some for change in differing[key]])
 
         for key, error in bisection.culprits(tx, list(differing), write, Unwritable):
-            self.failures[key] = Failure.of(key, self._first_unwritable(tx, key, error), error)
+            self.failures[key] = Failure.of(key, self._first_unwritable(tx, key, reflected[key]), error)
             del differing[key]
         return [change for own in differing.values() for change in own]
 
-    def _first_unwritable(self, tx: Transaction, key: str, error: Exception) -> int:
-        positions = [entry.position for entry in self._entries(tx, {key: (0, self._through[key])})]
-        if not positions:
-            raise Outage(f"the rows of {key!r}, which no event explains, cannot be removed: {error}")
-        return positions[bisect_left(positions[:-1], True, key=lambda last: self._unwritable(tx, key, last))]
+    def _first_unwritable(self, tx: Transaction, key: str, reflected: int) -> int:
+        """The position of the event or correction that makes the rows unwritable, or NO_EVENT."""
+        through = self._through[key]
+        events = [entry.position for entry in self._entries(tx, {key: (0, through)})]
+        unapplied = (entry for page in entries.of_keys(tx, None, {key: (reflected, through)}) for entry in page)
+        marks = [entry.position for entry in unapplied if entry.event_type.startswith(RESERVED)]
+        if deleting := not self._unwritable(tx, key, reflected, deleting=True):
+            suspects = sorted(position for position in (*events, *marks) if position > reflected)
+        else:  # A merge or new code has changed the past. A part of the past lacks later rows, so none is deleted.
+            suspects = events if self._unwritable(tx, key, through, deleting=False) else marks[:1]
+        first = bisect_left(suspects[:-1], True, key=lambda last: self._unwritable(tx, key, last, deleting=deleting))
+        return suspects[first] if suspects else NO_EVENT
 
-    def _unwritable(self, tx: Transaction, key: str, through: int) -> bool:
+    def _unwritable(self, tx: Transaction, key: str, through: int, *, deleting: bool) -> bool:
         trial = Refold(self._service, self._projector, self._watchdog)
         trial.fold(tx, {key: through})
+        changes = [one for one in trial.differences(tx, [key]).get(key, []) if deleting or one.after is not None]
         tx.run("SAVEPOINT trial")
         try:
-            rows.write(tx, trial.differences(tx, [key]).get(key, []), self._service.settings.max_row_bytes)
+            rows.write(tx, changes, self._service.settings.max_row_bytes)
         except Unwritable:
             return True
         finally:

@@ -1,14 +1,16 @@
 """Parking one key in one projector from its first failure, and releasing it. The caller holds the key's lane."""
 
 import logging
+import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from traceback import format_exception
+from typing import Any
 
 from models.errors import storable
 from models.projection.projector import Projector, Refused
 from tasks.db import arrays
-from tasks.db.database import Transaction
+from tasks.db.database import Statements, Transaction
 from tasks.db.errors import UniqueViolation
 from tasks.journal import lookup
 from tasks.projection.checkpoints import Lane
@@ -17,6 +19,11 @@ from tasks.runtime.service import Service
 from tasks.runtime.wakeups import project_lane, retry_parked
 
 log = logging.getLogger(__name__)
+
+NO_EVENT = 0  # The position of a failure that no event causes, as when a stray row cannot be deleted.
+_NO_EVENT = {"event_id": "", "event_type": "", "text": "", "attributes": None}
+_OF_THE_ENGINE = ("Unwritable", "UniqueViolation")
+_CAUSES_SHOWN = 3
 
 _PARKED = """
     SELECT letter.id, letter.position, letter.attempts
@@ -69,6 +76,11 @@ _LIFT_CAP = """
     UPDATE projection_engine.projectors SET paused = NULL
     WHERE name = %s AND paused = 'cap' AND (SELECT count(*) FROM projection_engine.parked WHERE projector = name) <= %s
     RETURNING (SELECT count(*) FROM projection_engine.checkpoints WHERE projector = name)
+"""
+_ERRORS = """
+    SELECT parked.ordering_key, error
+    FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
+    WHERE parked.projector = %s ORDER BY letter.id DESC LIMIT 1000
 """
 
 
@@ -132,14 +144,28 @@ def _park(tx: Transaction, lane: Lane, failure: Failure, position: int) -> float
     attempts += failure.counts
     delay = lane.projector.retry.delay(attempts)
     state = "dead" if delay is None else "retrying"
-    record = vars(failure) | {"projector": name, "id": letter_id, "attempts": attempts, "state": state}
     event = lookup.at(tx, failure.position)  # None if it was erased meanwhile.
-    if event and (letter_id := tx.value(_FAILED_AGAIN if letter_id else _NEW_LETTER, event._asdict() | record)):
+    record: dict[str, Any] = (event._asdict() if event else _NO_EVENT) | vars(failure)
+    record |= {"projector": name, "id": letter_id, "attempts": attempts, "state": state}
+    is_stored = event or failure.position == NO_EVENT
+    if is_stored and (letter_id := tx.value(_FAILED_AGAIN if letter_id else _NEW_LETTER, record)):
         tx.run(_PARK, [name, key, position, letter_id, delay])
         lane.parked.add(key)
-        counters.count_error(lane.counters, event.event_type, lane.projector.event_types or ())
+        counters.count_error(lane.counters, record["event_type"], lane.projector.event_types or ())
         log.warning("%s failed on %r at position %d (%s): %r", name, key, failure.position, state, failure.error)
     return delay
+
+
+def causes(tx: Statements, projector: Projector) -> list[str]:
+    """Why its keys are parked, the latest first."""
+    return list(dict.fromkeys(_public(*one) for one in tx.rows(_ERRORS, [projector.name])))[:_CAUSES_SHOWN]
+
+
+def _public(key: str, error: str) -> str:
+    """Health needs no token. A fold's message and PostgreSQL's detail may quote rows, and a trigger may name the id."""
+    kind, text, *_ = [*re.split(r"[:.](?: |$)", error), ""]
+    own_id = re.escape(key.partition(":")[2])
+    return re.sub(rf"(?<!\w){own_id}(?!\w)", "(the key)", text) if kind in _OF_THE_ENGINE else kind
 
 
 def retry_now(service: Service, tx: Transaction, lane: Lane, ordering_keys: Collection[str]) -> None:

@@ -6,9 +6,10 @@ A letter is `retrying` while its policy has attempts left, then `dead`, and in t
 from collections.abc import Sequence
 from typing import Any
 
+from models.events.envelope import RESERVED
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import lookup
-from tasks.projection import checkpoints
+from tasks.projection import checkpoints, parking
 from tasks.repair.selection import FIRST, Paging, Selection, with_message
 from tasks.runtime.arguments import checked_serial
 from tasks.runtime.service import Service
@@ -81,9 +82,21 @@ def show(service: Service, letter_id: int) -> dict[str, Any]:
     return with_message(found[0])
 
 
+def _can_be_skipped(service: Service, letter: dict[str, Any]) -> bool:
+    """A refold applies every correction, whatever is discarded."""
+    projector = service.registry.projectors.get(letter["projector"])
+    of_no_event = letter["position"] == parking.NO_EVENT or letter["event_type"].startswith(RESERVED)
+    return not (projector and projector.tables and of_no_event)
+
+
 def discard(service: Service, letter_id: int) -> dict[str, Any]:
     """The projector skips this event from now on, in rebuilds too. Its key's retry becomes due."""
     letter = show(service, letter_id)
+    if letter["state"] in OPEN and not _can_be_skipped(service, letter):
+        raise Problem(
+            f"dead letter {letter_id} is no event's fault, so discarding it would not help; "
+            f"remove the cause and run `projections dlq retry {letter_id}`: {letter['error']}"
+        )
     with service.database.transaction() as tx:
         for extension in service.registry.extensions:
             extension.discard(service, tx, letter)

@@ -119,7 +119,7 @@ def _refold(tx: Transaction, lane: Lane, refold: Refold, key: str, reflected: in
     watermarks.forget(tx, lane.projector, [key])
     while True:
         refold.fold(tx, {key: through})
-        changed = len(refold.store(tx, [key]))
+        changed = len(refold.store(tx, {key: reflected}))
         if key not in refold.failures:
             return failure, through, changed
         failure = failure or refold.failures[key]  # Further back, an event may fail that a later correction takes back.

@@ -78,6 +78,7 @@ def _notes_on(one: ProjectorStatus) -> Iterator[str]:
         yield one.shut_out
     if one.parked:
         yield f"{one.parked} parked, {one.parked - one.dead_letters} of them retrying; see `projections dlq list`"
+        yield from (f"parked by: {cause}" for cause in one.parked_causes)
     if one.state == "paused_at_cap":
         yield "too many parked; fix the cause and run `projections dlq retry --all`, and it resumes"
     yield from one.troubles
