@@ -56,7 +56,6 @@ def _change_schema(service: Service, connection: sa.Connection) -> list[sa.Index
         raise Problem(f"the database's encoding is {encoding}, and events can hold any text; create it as UTF8")
     if not migrations.up_to_date(tx):
         migrations.upgrade(connection)
-    formats.check(tx)
     steps = trigger_steps(service, connection)
     indexes = row_tables.create_missing(connection, service.registry.tables, service.registry.views)
     for _, apply in steps:

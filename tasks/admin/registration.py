@@ -6,7 +6,7 @@ import msgspec
 
 from models.events.calendar import Calendar
 from models.projection.projector import Projector
-from tasks.db import formats, migrations
+from tasks.db import migrations
 from tasks.db.database import Transaction
 from tasks.db.errors import Problem
 from tasks.journal.entries import HEAD
@@ -40,7 +40,6 @@ def check(service: Service) -> None:
     calendar = migrations.up_to_date(service.database) and service.database.row(_CALENDAR)
     if not calendar:
         raise Problem("the database is not up to date; run `projections migrate`")
-    formats.check(service.database)
     if (recorded := Calendar(*calendar)) != service.settings.calendar:
         raise Problem(
             f"this process has {service.settings.calendar}, but the tables were built with {recorded}. "

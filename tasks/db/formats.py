@@ -1,6 +1,7 @@
 """Stored formats, and the fence by which PostgreSQL refuses the writes of a process that would misread the data.
 
-Every transaction of the service declares `FORMAT`. A trigger on each table compares that with the recorded formats.
+Every transaction of the service declares `FORMAT`. A trigger on each table compares that with the recorded formats,
+and so does the view `alembic_version`, which a process reads when it starts and before it migrates.
 Sessions with another application name, such as an operator's or an app's, are not checked.
 
 Raising the format needs no lock. A process can misread new data only after its commit, and the trigger of any write
@@ -11,14 +12,12 @@ from collections.abc import Iterable
 
 from tasks.db import arrays
 from tasks.db.database import FORMAT, Statements, Transaction
-from tasks.db.errors import Problem
 from tasks.db.schema import SCHEMA
 
 _REQUIRE = """
     INSERT INTO projection_engine.formats (format, cause) SELECT %(format)s, %(cause)s
     WHERE NOT EXISTS (SELECT FROM projection_engine.formats WHERE format >= %(format)s)
 """
-_HIGHER = "SELECT format, cause FROM projection_engine.formats WHERE format > %s ORDER BY id LIMIT 1"
 # The engine's tables, the named ones, and those of every projector that was ever registered.
 _UNFENCED = f"""
     SELECT oid::regclass::text, oid IN (
@@ -40,15 +39,6 @@ _FENCE = """
 def require(tx: Transaction, cause: str) -> None:
     """Call this in the transaction that stores what a release would misread. `cause` follows the word "because"."""
     tx.run(_REQUIRE, {"format": FORMAT, "cause": cause})
-
-
-def check(tx: Statements) -> None:
-    """Raise `Problem` if a later release has stored what this process would misread."""
-    if higher := tx.row(_HIGHER, [FORMAT]):
-        raise Problem(
-            f"this process is too old for this database, which needs stored format {higher[0]} "
-            f"because {higher[1]}; run a newer release"
-        )
 
 
 def missing_fences(tx: Statements, row_tables: Iterable[str]) -> dict[str, bool]:

@@ -201,4 +201,5 @@ Table(
     required("cause", Text),
     required("since", TIME, func.now()),
 )
+Table("revision", metadata, key("version_num", sa.String(32)))  # Alembic's, behind the view `alembic_version`.
 Table("bridges", metadata, key("subscription", Text), Column("problem", Text), required("reported_at", TIME))

@@ -1,4 +1,4 @@
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import psycopg2
 import pytest
@@ -12,6 +12,12 @@ ALL_TABLES = """
     SELECT oid::regclass::text FROM pg_class
     WHERE relkind = 'r' AND relnamespace IN ('projection_engine'::regnamespace, 'public'::regnamespace)
 """
+USES = {
+    "none": ("status",),
+    "archive": ("archive", "--days", 0),
+    "void": ("events", "void", "one", "--yes"),
+    "merge": ("merge", "ann", "member", "--yes"),
+}
 
 
 @pytest.fixture
@@ -40,7 +46,41 @@ def test_once_the_format_is_raised_an_older_process_can_write_to_no_table(site, 
     for table in tables:
         with pytest.raises(psycopg2.errors.ReadOnlySqlTransaction, match=r"too old .* because of a test"):
             older.execute(f"DELETE FROM {table} WHERE false")
+    with pytest.raises(psycopg2.errors.ReadOnlySqlTransaction):  # So it cannot start or migrate either.
+        older.execute("SELECT version_num FROM projection_engine.alembic_version")
     assert site.append([recalled()]).accepted == 1
+
+
+@pytest.mark.parametrize("feature", USES)
+def test_the_first_use_of_a_feature_raises_the_format(site, older, feature):
+    site.append([recalled(event_id="one")])
+    site.project()
+    site.cli("migrate")
+    older.execute("DELETE FROM projection_engine.gaps")
+
+    site.cli(*USES[feature])
+
+    with nullcontext() if feature == "none" else pytest.raises(psycopg2.errors.ReadOnlySqlTransaction):
+        older.execute("DELETE FROM projection_engine.gaps")
+
+
+def test_the_first_release_alone_is_refused_what_the_second_has_stored(site, older):
+    first_release = "SET LOCAL enable_seqscan = off; SET LOCAL lock_timeout = 0; DELETE FROM projection_engine.gaps"
+    site.append([recalled()])
+    older.execute(first_release)
+    site.cli(*USES["archive"])
+    site.sql("DELETE FROM projection_engine.formats")  # The second release records none.
+
+    older.execute("SET LOCAL enable_seqscan = off; DELETE FROM projection_engine.gaps")
+    with pytest.raises(psycopg2.errors.ReadOnlySqlTransaction, match="stored format 2"):
+        older.execute(first_release)
+
+
+def test_a_process_that_does_not_know_corrections_cannot_store_the_first(site, older):
+    with pytest.raises(psycopg2.errors.ReadOnlySqlTransaction, match="would store a correction"):
+        older.execute(
+            "INSERT INTO projection_engine.journal VALUES (1, now(), 0, 'v', 'projections.Voided', 'k', '', '')"
+        )
 
 
 def test_a_transaction_that_began_before_the_format_rose_is_refused_too(site, older):
@@ -71,4 +111,4 @@ def test_this_code_refuses_a_format_that_it_does_not_understand(site):
     with pytest.raises(Outage, match=r"^this process is too old .* because of later data"):
         site.append([recalled()])
     for command in ("status", "migrate"):
-        assert f"needs stored format {FORMAT + 1} because of later data" in site.cli(command, status=1).stderr
+        assert f"because of later data (stored format {FORMAT + 1})" in site.cli(command, status=1).stderr
