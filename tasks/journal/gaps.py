@@ -1,24 +1,54 @@
-"""Versions that never arrived. They are kept up to date with each append, so asking never scans the journal."""
+"""Versions that never arrived. They are kept up to date with each append, so asking never scans the journal.
+
+An aggregate's `erased` has the versions whose events were erased or dropped, as the ends of runs: first, last, first...
+They still count as received. While it has no other version, `listed` is false and its gaps are not stored, because
+its id may name the person. `listed` is NULL if a release began the aggregate, and so may have erased versions without
+recording them.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
 from models.events.corrections import CORRECTIONS
-from models.events.gaps import still_missing
+from models.events.envelope import Event
+from models.events.gaps import Run, joined, outside, still_missing
 from models.events.keys import digest_of
 from models.events.parsed import Parsed
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.db.prepared import Frequent
 
+Version = tuple[str, int]  # An aggregate's id, and a version of it.
+
 # Raises each aggregate's highest version, and returns what it was before.
 _RAISE = Frequent("""
-    INSERT INTO projection_engine.aggregates AS known (digest, highest) SELECT * FROM unnest(%s::uuid[], %s::int[])
+    INSERT INTO projection_engine.aggregates AS known (digest, highest, listed)
+    SELECT *, %s::boolean FROM unnest(%s::uuid[], %s::int[])
     ON CONFLICT (digest) DO UPDATE SET previous = known.highest, highest = greatest(known.highest, excluded.highest)
-    RETURNING replace(digest::text, '-', ''), previous
+    RETURNING replace(digest::text, '-', ''), previous, listed, erased IS NOT NULL
 """)
+_ERASED = """
+    SELECT replace(digest::text, '-', ''), erased FROM projection_engine.aggregates
+    WHERE digest = ANY(%s::uuid[]) AND erased IS NOT NULL
+"""
+_SET_ERASED = """
+    UPDATE projection_engine.aggregates
+    SET erased = ends::int[], listed = CASE WHEN %s AND NOT listed THEN true ELSE listed END
+    FROM unnest(%s::uuid[], %s::text[]) sent (digest, ends) WHERE aggregates.digest = sent.digest
+"""
+# Takes out the gaps of the aggregates in which every version is either erased or missing.
+_UNLIST = """
+    WITH unlisted AS (
+        UPDATE projection_engine.aggregates SET listed = false
+        FROM unnest(%s::uuid[], %s::text[], %s::bigint[]) sent (digest, id, erased)
+        WHERE aggregates.digest = sent.digest AND highest <= sent.erased + (
+            SELECT coalesce(sum(missing_to - missing_from + 1), 0) FROM projection_engine.gaps WHERE aggregate_id = id
+        ) RETURNING id
+    ) DELETE FROM projection_engine.gaps WHERE aggregate_id = ANY(ARRAY(TABLE unlisted))
+"""
+_CLEAR = "DELETE FROM projection_engine.gaps WHERE aggregate_id = ANY(%s::text[])"
 # Takes out the gaps that hold any of these versions: each lies in the first gap that ends at or after it, or in none.
 _TAKE = """
     DELETE FROM projection_engine.gaps USING (
@@ -43,41 +73,84 @@ _OLDEST = f"""
 """
 
 
+def versions_of(events: Iterable[Event]) -> Iterator[Version]:
+    for event in events:
+        if event.aggregate_version and event.aggregate_id is not None and type(event) not in CORRECTIONS:
+            yield event.aggregate_id, event.aggregate_version
+
+
+def _by_aggregate(versions: Iterable[Version]) -> dict[str, list[int]]:
+    found = defaultdict[str, list[int]](list)
+    for aggregate_id, version in versions:
+        found[aggregate_id].append(version)
+    return found
+
+
+def _by_digest(aggregate_ids: Iterable[str]) -> dict[str, str]:
+    return {digest_of(aggregate_id).hex(): aggregate_id for aggregate_id in aggregate_ids}
+
+
 def record(tx: Transaction, accepted: Sequence[Parsed], erased: Sequence[Parsed]) -> None:
-    """An erased user's dropped events count as received, and open no gap."""
-    _record(tx, accepted, may_open=True)
-    _record(tx, erased, may_open=False)
+    """An erased user's dropped events count as received."""
+    _receive(tx, _by_aggregate(versions_of(one.event for one in accepted)), stored=True)
+    if dropped := _by_aggregate(versions_of(one.event for one in erased)):
+        _receive(tx, dropped, stored=False)
+        _add_erased(tx, dropped)
 
 
-def _record(tx: Transaction, events: Sequence[Parsed], *, may_open: bool) -> None:
-    received: dict[str, list[int]] = defaultdict(list)
-    for parsed in events:
-        if (
-            (event := parsed.event).aggregate_version
-            and event.aggregate_id is not None
-            and type(event) not in CORRECTIONS
-        ):
-            received[event.aggregate_id].append(event.aggregate_version)
+def _receive(tx: Transaction, received: Mapping[str, list[int]], *, stored: bool) -> None:
     if not received:
         return
-    ids = {digest_of(aggregate_id).hex(): aggregate_id for aggregate_id in received}
+    ids = _by_digest(received)
     runs: list[tuple[str, int, int, datetime | None]] = []
-    late: list[tuple[str, int]] = []
-    for digest, previous in tx.rows(_RAISE, [arrays.array(ids), arrays.array(map(max, received.values()))]):
+    late, reused, unlisted = list[Version](), list[str](), dict[str, int]()
+    raised = tx.rows(_RAISE, [stored, arrays.array(ids), arrays.array(map(max, received.values()))])
+    for digest, previous, listed, has_erased in raised:
         versions = received[aggregate_id := ids[digest]]
-        if versions != list(range(previous + 1, previous + 1 + len(versions))):
+        if stored and listed is False:
+            versions.sort()
+            unlisted[aggregate_id] = max(previous, versions[-1])
+        elif versions != list(range(previous + 1, previous + 1 + len(versions))):
             versions.sort()
             late += [(aggregate_id, version) for version in versions if version < previous]
-            runs += [(aggregate_id, previous + 1, versions[-1], None)] if may_open else []
+            runs += [(aggregate_id, previous + 1, versions[-1], None)] if stored or listed else []
+            reused += [aggregate_id] if stored and has_erased and versions[0] <= previous else []
     if late:
         runs += tx.rows(_TAKE, arrays.columns(late))
+    if reused or unlisted:
+        erased = erased_versions(tx, [*reused, *unlisted])
+        runs += [(name, *run, None) for name, top in unlisted.items() for run in outside(erased.get(name, []), top)]
+        rest = {name: [part for run in erased[name] for part in still_missing(run, received[name])] for name in erased}
+        _set_erased(tx, rest, list_again=True)
+        tx.run(_CLEAR, [arrays.array(unlisted)])  # An older process may have stored some.
     left = [(name, *run, at) for name, first, last, at in runs for run in still_missing((first, last), received[name])]
     if left:
         tx.run(_ADD, arrays.columns(left))
 
 
-def forget(tx: Transaction, aggregate_ids: Iterable[str]) -> None:
-    tx.run("DELETE FROM projection_engine.gaps WHERE aggregate_id = ANY(%s::text[])", [arrays.array(aggregate_ids)])
+def erase(tx: Transaction, versions: Iterable[Version]) -> None:
+    """For stored events that are about to be deleted, under the append lock. It is safe to repeat."""
+    if erased := _add_erased(tx, _by_aggregate(versions)):
+        counts = (sum(last - first + 1 for first, last in runs) for runs in erased.values())
+        tx.run(_UNLIST, [arrays.array(_by_digest(erased)), arrays.array(erased), arrays.array(counts)])
+
+
+def erased_versions(tx: Statements, aggregate_ids: Iterable[str]) -> dict[str, list[Run]]:
+    """For those of the aggregates that have any."""
+    found = tx.rows(_ERASED, [arrays.array(ids := _by_digest(aggregate_ids))])
+    return {ids[digest]: list(zip(ends[::2], ends[1::2], strict=True)) for digest, ends in found}
+
+
+def _add_erased(tx: Transaction, versions: Mapping[str, list[int]]) -> dict[str, list[Run]]:
+    known = erased_versions(tx, versions)
+    erased = {name: joined([*known.get(name, ()), *zip(own, own, strict=True)]) for name, own in versions.items()}
+    _set_erased(tx, erased, list_again=False)
+    return erased
+
+
+def _set_erased(tx: Transaction, erased: Mapping[str, list[Run]], *, list_again: bool) -> None:
+    ends = (arrays.array(end for run in runs for end in run) for runs in erased.values())
+    tx.run(_SET_ERASED, [list_again, arrays.array(_by_digest(erased)), arrays.array(ends)])
 
 
 def oldest(tx: Statements, older_than: float, limit: int | None, offset: int = 0) -> list[dict[str, Any]]:

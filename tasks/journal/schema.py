@@ -68,6 +68,7 @@ Table(
     required("has_aliases", Boolean, "false"),
     required("awaits_targets", Boolean, "false"),
     required("archived_through", BigInteger, "0"),
+    required("erasures", BigInteger, "0"),  # Rises when one has deleted its events.
 )
 # Voids and amendments. `target` is NULL until that event arrives, and `event_type` is that of its replacement.
 Table(
@@ -93,7 +94,16 @@ Table(
     Index("aliases_by_user", "into_key"),
 )
 # The highest version received of each aggregate, by the digest of its id, which may hold a user's id.
-Table("aggregates", metadata, key("digest", Uuid), required("highest", Integer), required("previous", Integer, "0"))
+# `erased` and `listed` are explained in `tasks.journal.gaps`.
+Table(
+    "aggregates",
+    metadata,
+    key("digest", Uuid),
+    required("highest", Integer),
+    required("previous", Integer, "0"),
+    Column("erased", ARRAY(Integer)),
+    Column("listed", Boolean),
+)
 Table(
     "gaps",
     metadata,
@@ -103,7 +113,8 @@ Table(
     required("noticed_at", TIME, func.now()),
     Index("gaps_by_age", "noticed_at"),
 )
-# Erased users. The key itself stays only until the erasure has finished.
+# Erased users. The key itself stays only while something else holds it too. `person` is the digest of the key that
+# this one was merged into, or its own. It is NULL if a release made the tombstone.
 Table(
     "tombstones",
     metadata,
@@ -111,5 +122,7 @@ Table(
     Column("ordering_key", ID),
     Column("finished_at", TIME),
     required("started_at", TIME, func.now()),
+    Column("person", Uuid),
+    Column("readmitted_at", TIME),
     Index("tombstones_unfinished", "ordering_key", postgresql_where="ordering_key IS NOT NULL"),
 )

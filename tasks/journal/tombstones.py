@@ -11,14 +11,16 @@ from tasks.db import arrays
 from tasks.db.database import Statements
 
 _ADD = """
-    INSERT INTO projection_engine.tombstones AS known (digest, ordering_key) VALUES (%s, %s)
+    INSERT INTO projection_engine.tombstones AS known (digest, ordering_key, person) VALUES (%s, %s, %s)
     ON CONFLICT (digest) DO UPDATE SET ordering_key = excluded.ordering_key, finished_at = NULL,
-        started_at = CASE WHEN known.ordering_key IS NULL THEN now() ELSE known.started_at END
+        started_at = CASE WHEN known.ordering_key IS NULL THEN now() ELSE known.started_at END,
+        person = CASE WHEN known.person IS NOT NULL THEN excluded.person END
 """
 _ADD_FINISHED = """
-    INSERT INTO projection_engine.tombstones (digest, finished_at) SELECT unnest(%s::uuid[]), now()
-    ON CONFLICT DO NOTHING
+    INSERT INTO projection_engine.tombstones (digest, person, finished_at)
+    SELECT digest, digest, now() FROM unnest(%s::uuid[]) digest ON CONFLICT DO NOTHING
 """
+_BY_A_RELEASE = "SELECT EXISTS (SELECT FROM projection_engine.tombstones WHERE person IS NULL)"
 _UNFINISHED = "SELECT ordering_key FROM projection_engine.tombstones WHERE ordering_key IS NOT NULL"
 UNFINISHED_SINCE = "SELECT started_at FROM projection_engine.tombstones WHERE ordering_key IS NOT NULL ORDER BY 1"
 _FINISH = """
@@ -30,9 +32,17 @@ _ERASED = """
 """
 
 
-def add(tx: Statements, ordering_key: str) -> None:
-    """The tombstone holds the key itself until `finish`, so that an interrupted erasure can be resumed."""
-    tx.run(_ADD, [digest_of(ordering_key).hex(), ordering_key])
+def add(tx: Statements, ordering_key: str, person_key: str | None = None) -> None:
+    """The tombstone holds the key itself for now, so that an interrupted erasure can be resumed.
+
+    `person_key` is the key that this one was merged into.
+    """
+    tx.run(_ADD, [digest_of(ordering_key).hex(), ordering_key, digest_of(person_key or ordering_key).hex()])
+
+
+def any_by_a_release(tx: Statements) -> bool:
+    """Such an erasure did not record which versions it removed."""
+    return bool(tx.value(_BY_A_RELEASE))
 
 
 def finish(tx: Statements, ordering_key: str) -> None:

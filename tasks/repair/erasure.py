@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from models.errors import Invalid
+from models.events.envelope import RESERVED
 from models.events.keys import user_of
 from models.projection.changes import differences
 from tasks.db import rows
@@ -25,6 +26,7 @@ from tasks.runtime.wakeups import rows_changed
 log = logging.getLogger(__name__)
 
 _AGGREGATE_ID = re.compile(r'"aggregate_id"\s*:\s*("(?:[^"\\]|\\.)*+"|-?[0-9]+)')
+_AGGREGATE_VERSION = re.compile(r'"aggregate_version"\s*:\s*"?([1-9][0-9]{0,8})\b')
 
 # Each table that has this kind of key, with its column. That includes projectors that this process does not load.
 _TABLES = """
@@ -85,7 +87,7 @@ def leave_tombstone(service: Service, key: str) -> list[str]:
     with service.database.transaction() as tx:
         locked = append_lock.lock(service, tx)
         for one in (keys := aliases.of_person(tx, key)):
-            tombstones.add(tx, one)
+            tombstones.add(tx, one, keys[0])
         aliases.forget(tx, keys[0])
         locked.has_tombstones = True
         locked.save(tx)
@@ -140,25 +142,26 @@ def _forget_gaps(service: Service, key: str) -> list[int]:
     """
     unreadable = []
     for page in entries.of_keys(service.database, None, {key: (0, entries.head(service.database))}):
-        aggregates = set()
-        for entry in page:
+        versions = list[gaps.Version]()
+        for entry in (one for one in page if not one.event_type.startswith(RESERVED)):
             try:
-                aggregates.add(service.registry.parser.codec.envelope(entry.event_type, entry.text).aggregate_id)
+                versions += gaps.versions_of([service.registry.parser.codec.envelope(entry.event_type, entry.text)])
             except Invalid:
-                aggregates.add(_salvaged_aggregate(entry.text))
+                versions += _salvaged_version(entry.text)
                 unreadable.append(entry.position)
         with service.database.transaction() as tx:
             append_lock.lock(service, tx)
-            gaps.forget(tx, filter(None, aggregates))
+            gaps.erase(tx, versions)
     if unreadable:
         log.warning("erasing a user: %s", _warning(unreadable))
     return unreadable
 
 
-def _salvaged_aggregate(text: str) -> str | None:
+def _salvaged_version(text: str) -> list[gaps.Version]:
     with suppress(ValueError, Problem):
-        return checked_id("it", json.loads(found[1])) if (found := _AGGREGATE_ID.search(text)) else None
-    return None
+        if (aggregate := _AGGREGATE_ID.search(text)) and (version := _AGGREGATE_VERSION.search(text)):
+            return [(checked_id("it", json.loads(aggregate[1])), int(version[1]))]
+    return []
 
 
 def _warning(unreadable: list[int]) -> str:

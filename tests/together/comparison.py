@@ -61,7 +61,9 @@ def caught_up(live, model):
         expected[name] = rollup.of(expected[rollup.source])
         yield from _differences(name, stored(live, name, [rollup.by]), expected[name])
     gaps = stored(live, "event_gaps_view", ["aggregate_id", "missing_from"])
-    yield from _differences("event_gaps_view", gaps, model.journal.gaps())
+    doubtful = model.journal.doubtful_aggregates(model.all_sent) - {aggregate for aggregate, _ in gaps}
+    expected_gaps = {key: gap for key, gap in model.journal.gaps().items() if key[0] not in doubtful}
+    yield from _differences("event_gaps_view", gaps, expected_gaps)
     if "mirror" in model.deployed - model.paused:
         yield from _differences("the mirror", outside.copy, _only(expected["tallies"], ["recalls", "points"]))
     yield from _unsent(model, parked)

@@ -126,3 +126,11 @@ class Journal:
                 if after > before + 1:
                     found[aggregate, before + 1] = {"missing_to": after - 1}
         return found
+
+    def doubtful_aggregates(self, sent):
+        """Each stored version of these was also sent in an erased event, so their gaps may not be listed."""
+        kept, erased = (
+            {(one.get("aggregate_id"), one.get("aggregate_version")) for one in events}
+            for events in (self.kept(), [one for one in sent if one not in self.kept()])
+        )
+        return {aggregate for aggregate, _ in kept} - {aggregate for aggregate, _ in kept - erased}

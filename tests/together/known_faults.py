@@ -39,10 +39,6 @@ def _gone(before, after):
     return [old for old, new in zip(before.journal.events, after.journal.events, strict=False) if old and not new]
 
 
-def _aggregates(events):
-    return {event["aggregate_id"] for event in events if "aggregate_id" in event}
-
-
 def _newly_erased(before, after):
     return after.journal.erased - before.journal.erased
 
@@ -100,17 +96,6 @@ def erasure_while_a_mirror_is_paused(operation, before, after):
 def erasure_of_a_replayed_event(operation, before, after):
     """The record of actions keeps the ids of an erased user's events."""
     return after.replayed - {one["event_id"] for one in after.journal.kept()}
-
-
-@shown_by(Append(1, "annika", aggregate="shared"), Append(2, "bobby", aggregate="shared", version=3), Erase("annika"))
-def erasure_in_a_shared_aggregate(operation, before, after):
-    """Erasing a user deletes the gaps of an aggregate that others share, and their dropped events hide new ones."""
-    event, versions = _new_event(operation, before), before.journal.versions
-    shared = _aggregates(after.journal.kept()) | {"shared"}  # Others use it, or will.
-    if (aggregate := event.get("aggregate_id")) and after.journal.key_of(event) in after.journal.erased:
-        skips = event["aggregate_version"] > max(versions.get(aggregate, [0])) + 1
-        return skips and aggregate in shared
-    return any(len(versions[one]) < max(versions[one]) for one in _aggregates(_gone(before, after)) & shared)
 
 
 @shown_by(Append(1, "annika"), Deploy("milestones"))

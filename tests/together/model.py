@@ -15,6 +15,7 @@ REACTIONS = [*messages.notifies(), "mirror"]
 class Model:
     journal: Journal = field(default_factory=Journal)
     sent: dict = field(default_factory=dict)  # The first event that was sent with each id, even if it was erased.
+    all_sent: list = field(default_factory=list)
     hour: int = 0
     arrivals: list = field(default_factory=list)  # The hour at which each of the journal's events arrived.
     archived: int = 0  # How many of them are archived.
@@ -50,6 +51,7 @@ class Model:
         return [event for event in self.journal.events[self.level[projector] :] if event]
 
     def receive(self, event):
+        self.all_sent.append(event)
         self.sent.setdefault(event["event_id"], event)
         merged = self.journal.merged
         self.journal.receive(event)

@@ -31,6 +31,13 @@ SEQUENCES = {
         Merge(2, "gustav", "annika"),
         Discard("trail", 1),
     ],
+    "an erasure keeps the gaps of a shared aggregate, and its dropped events open more": [
+        Append(1, "annika", aggregate="shared"),
+        Append(2, "bobby", aggregate="shared", version=3),
+        Erase("annika"),
+        CatchUp(),
+        Append(3, "annika", aggregate="shared", version=5),
+    ],
     "a rebuild of an erased user does not store their id again": [Erase("bobby"), Rebuild("tally", user="bobby")],
 }
 

@@ -76,6 +76,20 @@ def test_a_user_s_gaps_go_with_them(site):
     assert [gap["aggregate_id"] for gap in site.rows("event_gaps_view")] == ["bo-cat"]
 
 
+def test_an_erasure_opens_and_closes_no_gap_in_an_aggregate_that_others_share(site):
+    def gaps_after(*sent):
+        site.append([recalled(user, aggregate_id="class", aggregate_version=version) for user, version in sent])
+        return [(gap["missing_from"], gap["missing_to"]) for gap in site.rows("event_gaps_view")]
+
+    assert gaps_after(("ann", 1), ("bo", 3), ("ann", 6)) == [(2, 2), (4, 5)]
+    site.cli("erase", "ann", "--yes")
+    assert gaps_after() == [(2, 2), (4, 5)]
+    assert gaps_after(("ann", 4), ("ann", 8)) == [(2, 2), (5, 5), (7, 7)]
+    site.cli("erase", "bo", "--yes")
+    assert gaps_after(("bo", 10)) == []
+    assert gaps_after(("cy", 5)) == [(2, 2), (7, 7), (9, 9)]
+
+
 def test_an_erasure_waits_for_a_lane_that_has_already_read_the_user_s_events(site, trail):
     erased = during_fold(trail, event := recalled(USER), lambda: erasure.erase(site.service, f"user:{USER}"))
     deliver(trail, [event])
