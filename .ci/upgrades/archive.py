@@ -20,7 +20,8 @@ def story(old, new, doubles):
     yield ()
 
     exported = map(json.loads, new.run("events export --user ida").splitlines())
-    expect("the export of archived events", list(exported), list(map(json.loads, (archived + recent).splitlines())))
+    sent = [json.loads(line) | {"projections_history": True} for line in (archived + recent).splitlines()]
+    expect("the export of archived events", list(exported), sent)
     new.store(void("archived-2", "ida"))
     expect("the points after a void of an archived event", query(POINTS), [(1 + 3 + 4,)])
     expect("an archived id with other content", new.send(recall("archived-1", "ida", 5)), {"rejected": 1})

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from datetime import datetime
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from models.events.documents import users_named
+
+HISTORY = "projections_history"  # As a field of an export's line, or an attribute: the event sends no messages.
 
 
 class Message(Struct, gc=False):
@@ -17,12 +20,17 @@ class Message(Struct, gc=False):
     line: int = 0  # Where it starts, if it came from a file or an HTTP body.
     index: int = 0  # Its number in an HTTP body.
     imported: bool = False  # From `ingest`, which alone may say that an event was discarded.
+    history: bool = False  # From an export or `ingest --history`.
 
 
 class Rejection(Struct):
     message: Message
     reason: str
     as_read: bytes = b""  # What a reader made of it, which may show users that its own bytes do not.
+
+    def __post_init__(self) -> None:
+        if self.message.history:  # Attributes are kept with it, so it is still history when it is retried.
+            self.message = replace(self.message, attributes={**(self.message.attributes or {}), HISTORY: "true"})
 
     @property
     def user_ids(self) -> list[str]:
@@ -66,3 +74,4 @@ class Entry(Struct, gc=False):
     event_type: str
     text: str
     refolds: bool | None = None  # It changes what earlier events of its key mean, or is itself corrected.
+    history: bool | None = None  # What it calls for is not sent.

@@ -26,6 +26,7 @@ class Parsed(msgspec.Struct, gc=False):
     target_id: str | None = None  # The event that a void or an amendment names.
     amended_type: str | None = None
     refolds: bool | None = None  # See `Entry`. The append sets it.
+    history: bool | None = None  # The same.
 
     def rejected(self, reason: str) -> Rejection:
         return Rejection(self.message, reason, self.text.encode() if self.rewritten else b"")

@@ -13,6 +13,7 @@ from models.errors import Invalid
 from models.events.anonymous import Anonymiser
 from models.events.corrections import MOVED, VOIDED
 from models.events.documents import as_object, encoded, exact_value_of
+from models.events.history import as_exported
 from models.events.keys import user_of
 from models.events.message import Message
 from models.events.parsed import ALREADY_READ, DISCARDED_BY, VERBATIM
@@ -55,7 +56,7 @@ def lines(
                 except Invalid as invalid:
                     on_damaged(event.position, str(invalid))
                 else:
-                    yield _line(parser, disguised(plain), discarded.get(event.position, []))
+                    yield as_exported(_line(parser, disguised(plain), discarded.get(event.position, [])))
 
 
 def _line(parser: Parser, plain: dict[str, Any], discarded_by: list[str]) -> bytes:
@@ -67,11 +68,13 @@ def _line(parser: Parser, plain: dict[str, Any], discarded_by: list[str]) -> byt
     return encoded({"data": msgspec.Raw(data), "attributes": attributes | {ALREADY_READ: VERBATIM}})
 
 
-def importing(service: Service | None, batches: Iterable[list[Message]]) -> Iterator[list[Message]]:
+def importing(
+    service: Service | None, batches: Iterable[list[Message]], history: bool = False
+) -> Iterator[list[Message]]:
     """The batches without an export's lines for erased keys, which are stored here if there is a service."""
     for batch in batches:
         for message in batch:
-            message.imported = True
+            message.imported, message.history = True, history
         if batch and _ERASED.fullmatch(batch[0].data):  # They come first.
             digests = [found[1].decode() for message in batch if (found := _ERASED.fullmatch(message.data))]
             batch[:] = [message for message in batch if not _ERASED.fullmatch(message.data)]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime
 
+from models.events import history
 from models.events.message import Message, Receipt
 from models.events.parsed import Parsed
 from models.events.parsing import Parser
@@ -18,7 +19,7 @@ class DryRun:
         self._cases = notices.Cases()
 
     def append(self, messages: Iterable[Message]) -> Receipt:
-        batch, accepted = self._parser.parse_all(messages, datetime.now(UTC)), list[Parsed]()
+        batch, accepted = self._parser.parse_all(history.without_marks(messages), datetime.now(UTC)), list[Parsed]()
         receipt = Receipt(rejections=batch.invalid, dropped=batch.dropped)
         for parsed in batch.valid:
             if (first := self._journal.get(event_id := parsed.event.event_id)) is None:

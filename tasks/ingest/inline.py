@@ -132,7 +132,7 @@ class _Folding:
     def _entries(self, projectors: Sequence[Projector]) -> list[Entry]:
         concerns = _concerning(projectors)
         return [
-            Entry(position, parsed.ordering_key, parsed.event_type, parsed.text, parsed.refolds)
+            Entry(position, parsed.ordering_key, parsed.event_type, parsed.text, parsed.refolds, parsed.history)
             for position, parsed in self._events.items()
             if concerns(parsed) and position not in self.refused
         ]

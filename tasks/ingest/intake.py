@@ -10,6 +10,7 @@ from multiprocessing.pool import ThreadPool
 from operator import attrgetter
 from weakref import WeakKeyDictionary
 
+from models.events import history
 from models.events.keys import lane_of
 from models.events.message import Message, Receipt, Rejection
 from models.events.parsed import Parsed, ParsedBatch
@@ -90,7 +91,7 @@ def _turn(seconds: float) -> Iterator[None]:
 
 
 def parse(service: Service, messages: Iterable[Message]) -> ParsedBatch:
-    return service.registry.parser.parse_all(messages, clock.now(service.database))
+    return service.registry.parser.parse_all(history.without_marks(messages), clock.now(service.database))
 
 
 def _append(service: Service, tx: Transaction, batch: ParsedBatch) -> Receipt:
@@ -150,6 +151,7 @@ def _insert(
     known = tx.rows(_LANES)
     lanes = {name: (count, position) for name, count, position, _ in known}
     marked = marking.mark(tx, locked, new)
+    history.mark(new, now, service.settings.history_after_days)
     writing.insert(tx, new, locked.position, now)
     if marked:
         marking.record(tx, marked)

@@ -28,15 +28,15 @@ OF_KEY = """
     (ordering_key, position) > (key, after) AND (ordering_key, position) <= (key, through)
     AND ordering_key >= key AND ordering_key <= key
 """
-_BOUNDED = f"SELECT {COLUMNS} FROM ({{}}) entries"
+_BOUNDED = f"SELECT {COLUMNS}, refolds, history FROM ({{}}) entries"
 _OF_TYPES = "(%(types)s::text[] IS NULL OR event_type = ANY(%(types)s::text[]))"
 FOR_A_LANE = f"(refolds OR {_OF_TYPES})"
 # A lane's events within a window of positions. The window bounds the work, however few events match.
 # A row with no position comes first if the window starts in the archive.
 _OF_LANE = Frequent(f"""
-    SELECT NULL, NULL, NULL, NULL, NULL WHERE {archive.THROUGH} > %(after)s
+    SELECT NULL, NULL, NULL, NULL, NULL, NULL WHERE {archive.THROUGH} > %(after)s
     UNION ALL
-    SELECT {COLUMNS}, refolds FROM (
+    SELECT {COLUMNS}, refolds, history FROM (
         SELECT * FROM projection_engine.journal
         WHERE position > %(after)s AND position <= %(through)s AND slot %% %(lanes)s = %(lane)s AND {FOR_A_LANE}
         ORDER BY position LIMIT %(limit)s

@@ -33,6 +33,7 @@ Table(
     required("data", LargeBinary),
     Column("original", LargeBinary),
     Column("refolds", Boolean),  # See `Entry`.
+    Column("history", Boolean),  # The same.
     Index("journal_by_key", "ordering_key", "position"),
 )
 # The archive. `offsets` are the events' positions, counted from `first`. See `tasks.journal.segments`.

@@ -1,7 +1,7 @@
 """The archive's format. A segment is some of one key's events, in order, as MessagePack compressed with Zstandard.
 
 Its row holds the key and the positions, so that a merge or a search needs no decompression. Segments are stored, so
-this can never change.
+this can only gain fields at the end, which older code ignores.
 """
 
 from collections.abc import Sequence
@@ -28,6 +28,7 @@ class Packed(msgspec.Struct, array_like=True, gc=False):
     refolds: bool | None
     original: bytes | None
     data: bytes
+    history: bool | None = None  # Older segments end before it.
 
 
 _decode = msgspec.msgpack.Decoder(list[Packed]).decode
@@ -46,5 +47,5 @@ def unpacked(segment_id: int, first: int, offsets: Sequence[int], data: memoryvi
 
 
 def whole(position: int, key: str, one: Packed) -> Whole:
-    rest = one.event_id, one.received_at, one.attributes, one.original, one.refolds
+    rest = one.event_id, one.received_at, one.attributes, one.original, one.refolds, one.history
     return Whole(position, key, one.event_type, text_of(one.data), *rest)

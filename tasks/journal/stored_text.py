@@ -26,10 +26,11 @@ class Whole(NamedTuple):
     attributes: str | None  # As JSON.
     original: bytes | memoryview | None = None
     refolds: bool | None = None
+    history: bool | None = None
 
     @property
     def entry(self) -> Entry:
-        return Entry(self.position, self.ordering_key, self.event_type, self.text, self.refolds)
+        return Entry(self.position, self.ordering_key, self.event_type, self.text, self.refolds, self.history)
 
 
 def whole_of(row: tuple[Any, ...]) -> Whole:
@@ -54,5 +55,5 @@ def unescaped(escaped: str) -> str:
     return _NOT_TEXT + escaped
 
 
-def entry_of(position: int, ordering_key: str, event_type: str, escaped: str, refolds: bool | None = None) -> Entry:
-    return Entry(position, ordering_key, event_type, unescaped(escaped) if "\\" in escaped else escaped, refolds)
+def entry_of(position: int, ordering_key: str, event_type: str, escaped: str, *marks: bool | None) -> Entry:
+    return Entry(position, ordering_key, event_type, unescaped(escaped) if "\\" in escaped else escaped, *marks)

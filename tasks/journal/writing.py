@@ -13,7 +13,7 @@ from tasks.journal import archive, packing
 
 _COPY = """
     COPY projection_engine.journal
-        (position, received_at, slot, event_id, event_type, ordering_key, attributes, refolds, original, data)
+        (position, received_at, slot, event_id, event_type, ordering_key, attributes, refolds, history, original, data)
     FROM STDIN (FORMAT binary)
 """
 _DELETE_AT = """
@@ -54,8 +54,9 @@ def insert(tx: Transaction, events: Sequence[Parsed], after: int, now: datetime)
         if message.attributes and not (sent := attributes.get(items := tuple(message.attributes.items()), b"")):
             sent = attributes[items] = _field(attributes_text(message.attributes))
         at = (min(message.published_at, now) - _POSTGRES_EPOCH) // _MICROSECOND if message.published_at else received
-        start = _start(10, 8, position, 8, at, 2, middle[0], len(event_id))
+        start = _start(11, 8, position, 8, at, 2, middle[0], len(event_id))
         parts += start, event_id, middle[1], sent, _TRUE if parsed.refolds else _NULL
+        parts.append(_TRUE if parsed.history else _NULL)
         if parsed.rewritten:
             parts += _length(len(message.data)), message.data, _field(parsed.text)
         else:

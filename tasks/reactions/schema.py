@@ -6,6 +6,8 @@ from sqlalchemy.dialects.postgresql import JSONB
 
 from tasks.db.schema import ID, TIME, key, metadata, required, serial
 
+_POSITION = sa.text("(NULLIF(current_setting('projections.position'::text, true), ''::text))::bigint")
+
 # Whoever writes a reaction's `planned` or `settled` locks its row here first.
 Table(
     "reactions",
@@ -24,6 +26,7 @@ Table(
     Column("retry_at", TIME),
     Column("last_error", Text),  # Health shows it, so it names no user.
     required("counters", JSONB, "{}"),
+    required("history_through", BigInteger, "0"),  # The journal's head when it was first deployed.
 )
 # A quiet state is no news: the row as it was before a change, or as a rebuild wrote it.
 Table(
@@ -37,6 +40,8 @@ Table(
     required("quiet", Boolean),
     required("changed_at", TIME, func.now()),
     Column("trace", Text),
+    Column("steps", Text),  # States that the row goes through in the next write, as JSON pairs of `position` and state.
+    Column("position", BigInteger, server_default=_POSITION),  # Of the last event in the write that is not history.
 )
 # With an empty name it stands for the row itself: one that a mirror must send, or on which `messages` failed.
 # A dead letter has no `due_at`.
@@ -70,4 +75,13 @@ Table(
     required("outcome", Text),
     CheckConstraint("outcome IN ('sent', 'passed', 'expired', 'discarded')"),
     required("settled_at", TIME, func.now()),
+)
+# The messages that a receiver may have seen under this key's id, and that have no outcome yet.
+Table(
+    "attempted",
+    metadata,
+    key("ordering_key", ID),
+    key("reaction", ID),
+    key("name", ID),
+    required("attempted_at", TIME, func.now()),
 )

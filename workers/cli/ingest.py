@@ -28,8 +28,9 @@ _Append = Callable[[Iterable[list[Message]]], Iterable[Receipt]]
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @click.option("--wait", is_flag=True, help="Return only once the read models show these events.")
+@click.option("--history", is_flag=True, help="Send no messages for these events, however recent they are.")
 @click.option("--dry-run", is_flag=True, help="Store nothing, and print each event as it is read. Needs no database.")
-def ingest(files: tuple[str, ...], wait: bool, dry_run: bool) -> None:
+def ingest(files: tuple[str, ...], wait: bool, history: bool, dry_run: bool) -> None:
     """Append files of events to the journal: JSON Lines or a JSON array, gzipped or not; - is standard input.
 
     Valid events are appended even if others are rejected, and ingesting a file twice changes nothing. The exit status
@@ -41,7 +42,7 @@ def ingest(files: tuple[str, ...], wait: bool, dry_run: bool) -> None:
     service = None if dry_run else checked_service()
 
     def append(batches: Iterable[list[Message]]) -> Iterable[Receipt]:
-        batches = exporting.importing(service, batches)
+        batches = exporting.importing(service, batches, history)
         return intake.append_each(service, batches) if service else map(dry.append, batches)
 
     if not service:
