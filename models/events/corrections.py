@@ -1,6 +1,7 @@
 """Corrections: the events that take others back, and the pure functions that apply them."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from datetime import datetime
 from heapq import merge
 from operator import attrgetter
 from typing import Any
@@ -9,11 +10,12 @@ import msgspec
 
 from models.errors import Invalid
 from models.events.envelope import RESERVED, Event, Id
-from models.events.keys import user_of
+from models.events.keys import is_placeholder, user_of
 from models.events.message import Entry
 
 VOIDED, AMENDED, MERGED = (f"{RESERVED}{name}" for name in ("Voided", "Amended", "Merged"))
-MOVED = f"{RESERVED}Moved"  # The append adds one under the user that a merge moves events to.
+MOVED = f"{RESERVED}Moved"  # The append adds one under each user who gains or loses events by a merge or its void.
+ERASED = f"{RESERVED}erased"  # In a stored merge, it stands for an `into_user_id` that has been erased.
 
 
 class _OfAnEvent(Event, frozen=True, kw_only=True):
@@ -43,6 +45,12 @@ class Merged(Event, frozen=True, tag=MERGED):
         if self.user_id == self.into_user_id:
             raise ValueError("into_user_id is the same as user_id")
 
+    def check(self, received_at: datetime) -> None:
+        super().check(received_at)
+        for name in ("user_id", "into_user_id"):
+            if is_placeholder(sent := getattr(self, name)):
+                raise Invalid(f"{name} is the placeholder {sent!a}, so the merge would join strangers; send a real id")
+
 
 CORRECTIONS: frozenset[type[Event]] = frozenset({Voided, Amended, Merged})
 
@@ -59,6 +67,7 @@ class Correction(msgspec.Struct):
     stamp: str  # Its `time_stamp`.
     event_type: str | None  # That of the event in the target's place. None for a void.
     text: str  # The amendment's own.
+    position: int = 0
 
     @property
     def event_id(self) -> str:
@@ -77,7 +86,7 @@ class Correction(msgspec.Struct):
 
 def in_effect(corrections: Iterable[Correction]) -> dict[int, Correction]:
     """For each target, the one that counts."""
-    return {one.target: one for one in sorted(corrections, key=attrgetter("stamp"))}
+    return {one.target: one for one in sorted(corrections, key=attrgetter("stamp", "text"))}
 
 
 def corrected(entries: Iterable[Entry], effect: Mapping[int, Correction], types: Collection[str]) -> Iterator[Entry]:
@@ -94,30 +103,3 @@ def as_merged(event: Event, ordering_key: str) -> Event:
     if user_id is None or getattr(event, "user_id", user_id) == user_id:
         return event
     return msgspec.structs.replace(event, user_id=user_id)
-
-
-class Aliases:
-    """Which key each merged one went into."""
-
-    def __init__(self, known: Iterable[tuple[str, str]] = ()) -> None:
-        self._into = dict(known)
-
-    def resolved(self, key: str) -> str:
-        chain = []
-        while key in self._into:
-            chain.append(key)
-            key = self._into[key]
-        self._into.update(dict.fromkeys(chain, key))  # So that a long chain is walked only once.
-        return key
-
-    def merge(self, old: str, into: str) -> bool:
-        """False if it has been done already."""
-        final = self.resolved(into)
-        if old in self._into:
-            if self.resolved(old) != final:
-                raise Invalid("user_id is already merged into another user, and the first merge stands")
-            return False
-        if final == old:
-            raise Invalid("into_user_id is already merged into user_id, so this merge would close a circle")
-        self._into[old] = final
-        return True

@@ -6,6 +6,7 @@ from functools import cache
 from hashlib import blake2b
 from operator import attrgetter
 from typing import Any
+from uuid import UUID
 from zlib import crc32
 
 import msgspec
@@ -17,6 +18,8 @@ from models.events.values import converter
 
 SLOTS = 1024
 _read_id = converter(Id)
+# What programs send when they have no user id.
+_PLACEHOLDERS = {"", "undefined", "null", "none", "nil", "nan", "anonymous", "[object object]", str(UUID(int=0))}
 
 
 def prefix_of(field: str) -> str:
@@ -35,6 +38,10 @@ def user_key(user_id: str) -> str:
 def user_of(ordering_key: str) -> str | None:
     prefix = PREFIXES["user_id"]
     return ordering_key[len(prefix) :] if ordering_key.startswith(prefix) else None
+
+
+def is_placeholder(user_id: str) -> bool:
+    return user_id.strip().lower() in _PLACEHOLDERS
 
 
 @cache

@@ -44,7 +44,7 @@ class Noticed(Struct):
     event_type: str
     count: int
     text: str
-    event_id: str
+    position: int
     line: int
 
 

@@ -20,6 +20,23 @@ class Notice(Struct, frozen=True):
 
 
 AHEAD = Notice("time_ahead", "occurred_at is over an hour ahead; a device's clock or offset may be wrong")
+PLACEHOLDER = Notice("placeholder_user", "user_id is a placeholder such as 'undefined', which several people may share")
+SHARED_ID = Notice("shared_id", "an event of another key or source has the same event_id; both are kept")
+
+MERGED_BEFORE = Notice("merged_before", "the merge has no effect, because an earlier one has merged its user_id")
+MERGE_OVERTAKES = Notice("merge_overtakes", "a later merge of the same user_id has no effect, because this one counts")
+MERGE_CIRCLE = Notice("merge_circle", "the merge has no effect, because it would close a circle")
+
+# Why a void or an amendment has no effect.
+TARGET_MISSING = Notice("target_missing", "the correction has no effect, because the event it names has not arrived")
+TARGET_ELSEWHERE = Notice(
+    "target_elsewhere", "the correction has no effect, because the event it names has another ordering key"
+)
+TARGET_UNCORRECTABLE = Notice(
+    "target_uncorrectable",
+    "the correction has no effect, because it names a correction; only a merge can be voided, under its own user_id",
+)
+NO_KEY = Notice("no_key", "the void has no effect, because it lacks its target's ordering key, such as user_id")
 
 
 def of_unhandled_type(event_type: str, declared: Collection[str]) -> Iterator[Notice]:

@@ -25,8 +25,22 @@ class Parsed(msgspec.Struct, gc=False):
     rewritten: bool = False  # Whether the text differs from the message's data.
     target_id: str | None = None  # The event that a void or an amendment names.
     amended_type: str | None = None
-    refolds: bool | None = None  # See `Entry`. The append sets it.
+    # The append sets the rest.
+    refolds: bool | None = None  # See `Entry`.
     history: bool | None = None  # The same.
+    merged_key: str | None = None  # The key that it was sent with, if a merge has given it another.
+    of_a_merge: bool = False  # Whether it is a merge, or a void of one.
+    position: int = 0
+
+    @property
+    def named_key(self) -> str:
+        """The ordering key as it was sent."""
+        return self.merged_key or self.ordering_key
+
+    @property
+    def identity(self) -> tuple[str, str]:
+        """With its source, this identifies the event."""
+        return self.named_key, self.event.event_id
 
     def rejected(self, reason: str) -> Rejection:
         return Rejection(self.message, reason, self.text.encode() if self.rewritten else b"")

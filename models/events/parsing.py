@@ -13,7 +13,7 @@ from models.errors import Invalid
 from models.events import correction_keys, notices
 from models.events.calendar import Calendar
 from models.events.codec import Codec, as_invalid, upcaster_of
-from models.events.corrections import CORRECTIONS, Amended, Voided
+from models.events.corrections import CORRECTIONS, ERASED, Amended, Merged, Voided
 from models.events.documents import (
     MAX_MESSAGE_BYTES,
     TOO_LARGE,
@@ -24,7 +24,7 @@ from models.events.documents import (
     text_of,
 )
 from models.events.envelope import RESERVED, Event
-from models.events.keys import ordering_key_in, ordering_key_of
+from models.events.keys import is_placeholder, ordering_key_in, ordering_key_of, user_of
 from models.events.message import Message, Rejection
 from models.events.names import Types, type_in
 from models.events.notices import Notice
@@ -62,6 +62,10 @@ class Parser:
         soon = received_at + _NOTICED_AHEAD
         for parsed in [parsed for parsed in batch.valid if parsed.event.occurred_at > soon]:
             parsed.notices += (notices.AHEAD,)
+        keys = {parsed.ordering_key for parsed in batch.valid}
+        if vague := {key for key in keys if (user_id := user_of(key)) and is_placeholder(user_id)}:
+            for parsed in [parsed for parsed in batch.valid if parsed.ordering_key in vague]:
+                parsed.notices += (notices.PLACEHOLDER,)
         return batch
 
     def parse(self, message: Message, received_at: datetime = NO_CLOCK) -> Parsed:
@@ -72,6 +76,21 @@ class Parser:
         if len(batch.valid) != 1:
             raise Invalid(f"the message holds {len(batch.valid)} events")
         return batch.valid[0]
+
+    def named_key(self, event_type: str, text: str) -> str | None:
+        """The key that a stored event was sent with, whatever has been merged since. None if it cannot be read."""
+        with suppress(Invalid):
+            event = self.codec.decode(event_type, text)
+            if isinstance(event, Voided):
+                return correction_keys.of_void(event, fields_of(text), self.codec.classes.values())
+            if isinstance(event, Amended):
+                inner = encoded(exact_value_of(text)["event"]).decode()
+                return self.named_key(type_in(event.event.get("event_type")), inner)
+            return ordering_key_in(fields_of(text)) if type(event) is Event else ordering_key_of(event)
+        with suppress(Invalid):  # Today's class refuses it, but its key may still be plain to see.
+            if not event_type.startswith(RESERVED):
+                return ordering_key_in(fields_of(text), self.codec.classes.get(event_type))
+        return None
 
     def route(self, data: bytes) -> tuple[str, str] | None:
         """The type and ordering key to publish a message with, if it has them. The rest of it may be invalid."""
@@ -201,6 +220,8 @@ class Parser:
             event.check(received_at)
         except Exception as error:
             raise as_invalid(type(event), error) from None
+        if event.event_id.startswith(RESERVED):
+            raise Invalid(f"event_id starts with {RESERVED}, which is reserved for the service's own entries")
         if type(event) is Event:
             if event_type.startswith(RESERVED):
                 raise Invalid(f"event_type starts with {RESERVED}, which is reserved for Voided, Amended and Merged")
@@ -211,7 +232,11 @@ class Parser:
     def _as_correction(self, parsed: Parsed, fields: Mapping[str, Any], received_at: datetime) -> Parsed:
         if parsed.message.attributes == _AMENDING:
             raise Invalid("it is a correction, and corrections cannot be corrected")
-        if isinstance(event := parsed.event, Voided):
+        if isinstance(event := parsed.event, Merged):
+            exported = event.into_user_id == ERASED and parsed.message.imported
+            if event.user_id.startswith(RESERVED) or (event.into_user_id.startswith(RESERVED) and not exported):
+                raise Invalid(f"a user id in the merge starts with {RESERVED}, which is reserved")
+        elif isinstance(event, Voided):
             parsed.target_id = event.voided_event_id
             parsed.ordering_key = correction_keys.of_void(event, fields, self.codec.classes.values())
         elif isinstance(event, Amended):

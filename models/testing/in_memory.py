@@ -16,7 +16,7 @@ from models.events.message import Entry, Message
 from models.events.parsed import Parsed
 from models.events.parsing import NO_CLOCK, Parser
 from models.events.readers import Reader
-from models.events.sameness import is_duplicate
+from models.events.sameness import Arrivals
 from models.learning import events as learning
 from models.projection.changes import Change, State
 from models.projection.driver import time_order
@@ -39,18 +39,17 @@ def journaled(events: Iterable[Sent], parser: Parser) -> list[Parsed]:
     """The events without their duplicates. One that the journal would reject is a mistake in the test."""
     if isinstance(events, Mapping | str | bytes | Event):
         raise TypeError("pass a list of events, even if there is only one")
-    journal = dict[str, Parsed]()
+    journal, arrivals = list[Parsed](), Arrivals(parser.codec)
     for number, sent in enumerate(events, 1):
         batch = parser.parse_all([Message(as_bytes(sent))], NO_CLOCK)
         if batch.invalid:
             raise Invalid(f"event {number} would be rejected: {batch.invalid[0].reason}")
-        for parsed in batch.valid:
-            first = journal.setdefault(parsed.event.event_id, parsed)
-            if not is_duplicate(parser.codec, parsed, first.event_type, first.text):
-                raise Invalid(
-                    f"event {number} conflicts with an earlier one that has other content; give it its own event_id"
-                )
-    return list(journal.values())
+        if (found := arrivals.sort_out(batch.valid)).conflicts:
+            raise Invalid(
+                f"event {number} conflicts with an earlier one that has other content; give it its own event_id"
+            )
+        journal += found.new
+    return journal
 
 
 def as_bytes(sent: Sent) -> bytes:
@@ -63,16 +62,15 @@ class Tables:
     def __init__(self, projector: Projector, arrivals: Sequence[Parsed], calendar: Calendar) -> None:
         self._projector, self._calendar = projector, calendar
         self._stepper = Stepper(projector, calendar)
-        self._types = projector.event_types or ()
-        self._accepted: dict[str, Parsed] = {}
-        self.refused: dict[str, str] = {}
+        self._accepted: dict[int, Parsed] = {}  # By `id`, since a shuffle repeats the same objects.
+        self.refused: dict[int, str] = {}
         self.corrects = has_corrections(arrivals)
         if projector.inline:
             for parsed in arrivals:
-                if parsed.event.event_id not in self._accepted:
+                if id(parsed) not in self._accepted:
                     self.arrive(parsed)
         else:  # It refuses nothing, so every refold can be done beforehand.
-            self._fold(settled(list({one.event.event_id: one for one in arrivals}.values()), self._types))
+            self._fold(settled(list({id(one): one for one in arrivals}.values()), projector))
 
     @property
     def state(self) -> State:
@@ -83,16 +81,16 @@ class Tables:
         return fold_all(self._projector, self._calendar, chain.from_iterable(self._stepper.applied.values()))
 
     def arrive(self, parsed: Parsed) -> None:
-        event_id, before = parsed.event.event_id, self._stepper
+        before = self._stepper
         try:
             if self.corrects:
                 self._stepper = Stepper(self._projector, self._calendar)
-            self._fold(settled([*(self._accepted.values() if self.corrects else ()), parsed], self._types))
+            self._fold(settled([*(self._accepted.values() if self.corrects else ()), parsed], self._projector))
         except Refused as refusal:
-            self._stepper, self.refused[event_id] = before, str(refusal)
+            self._stepper, self.refused[id(parsed)] = before, str(refusal)
         else:
-            self._accepted[event_id] = parsed
-            self.refused.pop(event_id, None)
+            self._accepted[id(parsed)] = parsed
+            self.refused.pop(id(parsed), None)
 
     def _fold(self, entries: list[Entry]) -> None:
         if self._projector.time_order and not self._projector.inline:

@@ -1,35 +1,38 @@
 """Applying the corrections among some events, as the journal and a refold do between them."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 
-from models.events.corrections import CORRECTIONS, Aliases, Correction, Merged, corrected, in_effect
-from models.events.keys import user_key
+from models.events.codec import Codec
+from models.events.corrections import CORRECTIONS, Correction, Merged, Voided, corrected, in_effect
+from models.events.merges import Merge, People
 from models.events.message import Entry
 from models.events.parsed import Parsed
+from models.events.sameness import once_each
+from models.projection.projector import Projector
 
 
 def has_corrections(journal: Sequence[Parsed]) -> bool:
     return any(type(parsed.event) in CORRECTIONS for parsed in journal)
 
 
-def settled(journal: Sequence[Parsed], types: Collection[str]) -> list[Entry]:
-    """The events of these types that count, in the journal's order. A merge that it would reject raises `Invalid`."""
-    aliases = Aliases()
-    for parsed in journal:
-        if isinstance(parsed.event, Merged):
-            aliases.merge(parsed.ordering_key, user_key(parsed.event.into_user_id))
-    entries = [
-        Entry(at, aliases.resolved(one.ordering_key), one.event_type, one.text) for at, one in enumerate(journal)
-    ]
-    targets = {
-        (entry.ordering_key, one.event.event_id): entry.position
-        for one, entry in zip(journal, entries, strict=True)
-        if type(one.event) not in CORRECTIONS
-    }
+def people_of(journal: Sequence[Parsed]) -> People:
+    voided = {(one.ordering_key, one.event.voided_event_id) for one in journal if isinstance(one.event, Voided)}
+    return People((Merge.of(one.event) for one in journal if isinstance(one.event, Merged)), voided)
+
+
+def settled(journal: Sequence[Parsed], projector: Projector) -> list[Entry]:
+    """The projector's events that count, in the journal's order."""
+    people, targets = people_of(journal), defaultdict(list)
+    entries = [Entry(at, people.resolved(one.ordering_key), one.event_type, one.text) for at, one in enumerate(journal)]
+    for one, entry in zip(journal, entries, strict=True):
+        if type(one.event) not in CORRECTIONS:
+            targets[entry.ordering_key, one.event.event_id].append(entry.position)
     effect = in_effect(
         Correction(entry.ordering_key, target, one.event.time_stamp, one.amended_type, one.text)
         for one, entry in zip(journal, entries, strict=True)
-        if (target := targets.get((entry.ordering_key, one.target_id or ""))) is not None
+        for target in targets.get((entry.ordering_key, one.target_id or ""), ())
     )
-    by_key = sorted(entries, key=lambda entry: entry.ordering_key)
-    return sorted(corrected(by_key, effect, types), key=lambda entry: entry.position)
+    found = corrected(sorted(entries, key=lambda entry: entry.ordering_key), effect, projector.event_types or ())
+    keys = {key for (key, _), positions in targets.items() if len(positions) > 1}
+    return sorted(once_each(Codec(projector.folds), found, keys), key=lambda entry: entry.position)

@@ -1,4 +1,4 @@
-"""An operator's voids, restores and merges. Each only appends corrections, as any publisher could."""
+"""An operator's voids and restores. Each only appends corrections, as any publisher could."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -16,11 +16,11 @@ from models.events.parsed import ALREADY_READ
 from tasks.admin import stored_events
 from tasks.admin.stored_events import Filter, Found
 from tasks.db import clock
-from tasks.db.errors import NotFound, Problem
+from tasks.db.errors import Problem
 from tasks.ingest import intake
-from tasks.journal import aliases, browsing, entries, tombstones
+from tasks.journal import aliases, browsing, entries
+from tasks.journal.stored_text import Whole
 from tasks.repair import actions
-from tasks.runtime.arguments import key_of_user, named
 from tasks.runtime.service import Service
 
 _SAMPLE = 5
@@ -70,7 +70,8 @@ def _correct(service: Service, chosen: Filter, reason: str | None, restore: bool
     for page in _open(service, pinned(service, chosen), restore):
         now = clock.now(service.database)
         ordered = page if restore else reversed(page)  # Under an inline rule, later events can depend on earlier ones.
-        receipt = _append(service, [_correction(found, now, restore) for found in ordered], reason)
+        keys = _keys_as_sent(service, [event for event, _ in page])
+        receipt = append(service, [_correction(one, keys[one[0].position], now, restore) for one in ordered], reason)
         outcome.corrected += receipt.accepted
         outcome.rejected += len(receipt.rejections)
         outcome.reasons += [one.reason for one in receipt.rejections[: _SAMPLE - len(outcome.reasons)]]
@@ -82,6 +83,8 @@ def _open(service: Service, chosen: Filter, restore: bool) -> Iterator[list[Foun
     def would_change(found: Found) -> bool:
         event, correction = found
         if event.event_type.startswith(RESERVED):
+            if chosen.event_ids and event.event_type == MERGED:
+                raise Problem(f"{event.event_id!r} is a merge; undo it with `projections unmerge`")
             if chosen.event_ids:
                 raise Problem(f"{event.event_id!r} is a correction, which cannot be corrected; name the event itself")
             return False
@@ -104,7 +107,14 @@ def _same(text: str, found: Found) -> bool:
     return bool(exact_value_of(text) == _as_first_sent(found))
 
 
-def _correction(found: Found, now: datetime, restore: bool) -> dict[str, Any]:
+def _keys_as_sent(service: Service, events: list[Whole]) -> dict[int, str]:
+    """By position. A void that names the key that its event was sent with stays with it through an unmerge."""
+    sent = [(one, service.registry.parser.named_key(one.event_type, one.text) or one.ordering_key) for one in events]
+    known = aliases.of_keys(service.database, {key for _, key in sent})
+    return {one.position: key if known.resolved(key) == one.ordering_key else one.ordering_key for one, key in sent}
+
+
+def _correction(found: Found, key: str, now: datetime, restore: bool) -> dict[str, Any]:
     """It must be later than the one in effect, whose sender's clock may have been ahead."""
     event, earlier = found
     at = max(now, EPOCH + timedelta(microseconds=int(earlier.stamp.split()[0]) + 1)) if earlier else now
@@ -114,54 +124,18 @@ def _correction(found: Found, now: datetime, restore: bool) -> dict[str, Any]:
         "event_type": VOIDED,
         "occurred_at": at,
         "voided_event_id": event.event_id,
-        "ordering_key": event.ordering_key,
+        "ordering_key": key,
     }
 
 
-def _append(service: Service, events: list[dict[str, Any]], reason: str | None) -> Receipt:
+def append(service: Service, events: list[dict[str, Any]], reason: str | None) -> Receipt:
     if reason is not None and not (isinstance(reason, str) and len(reason) <= _MAX_REASON):
         raise Problem(f"the reason must be text of at most {_MAX_REASON:,} characters")
     whole = (event | {"event_id": str(uuid4()), "reason": reason} for event in events)
     return intake.append(service, [Message(encoded(event), {ALREADY_READ: "true"}) for event in whole])
 
 
-def merge_forecast(service: Service, user_id: str, into_user_id: str) -> dict[str, Any]:
-    """Raises `Problem` if the merge cannot be done."""
-    database, old, into = service.database, key_of_user(user_id), key_of_user(into_user_id)
-    known = aliases.of_keys(database, [old, into])
-    if old == into:
-        raise Problem("name two different users")
-    if gone := tombstones.erased(database, [old, into]):
-        raise Problem(f"{named(min(gone))} was erased")
-    try:
-        is_new = known.merge(old, into)
-    except Invalid as invalid:
-        raise Problem(f"{named(old)} cannot be merged into {named(into)}: {invalid}") from None
-    final, head = known.resolved(into), entries.head(database)
-    moving, present = (len(browsing.positions_of(database, [key], 0, head)) for key in (old, final))
-    if not moving and not present:
-        raise NotFound(f"the journal has no events of {named(old)} or of {named(final)}; check the ids")
-    return {"into_user_id": user_of(final), "events": moving * is_new, "events_there": present, "done": not is_new}
-
-
 def erasure_forecast(service: Service, key: str) -> dict[str, Any]:
     keys = aliases.of_person(service.database, key)
     positions = browsing.positions_of(service.database, keys[:1], 0, entries.head(service.database))
     return {"user_ids": list(map(user_of, keys)), "events": len(positions)}
-
-
-@actions.recorded("merge")
-def merge(service: Service, user_id: str, into_user_id: str, reason: str | None = None) -> dict[str, Any]:
-    if (found := merge_forecast(service, user_id, into_user_id))["done"]:
-        return found | {"position": entries.head(service.database)}
-    sent = {
-        "event_type": MERGED,
-        "occurred_at": clock.now(service.database),
-        "user_id": user_id,
-        "into_user_id": into_user_id,
-    }
-    if not (receipt := _append(service, [sent], reason)).accepted:
-        raise Problem(
-            f"nothing was merged: {receipt.rejections[0].reason if receipt.rejections else 'a user was erased'}"
-        )
-    return found | {"done": True, "position": receipt.position}

@@ -11,9 +11,11 @@ from typing import Any
 from msgspec.structs import asdict
 
 from models.errors import Invalid
+from models.events.codec import Codec
 from models.events.corrections import Correction
 from models.events.documents import fields_of
 from models.events.message import Entry
+from models.events.sameness import once_each
 from models.projection.changes import Change, State
 from models.projection.projector import Projector
 from models.projection.row import Key, Row, Table
@@ -23,7 +25,7 @@ from tasks.db import rows
 from tasks.db.errors import NotFound, Outage, Problem
 from tasks.journal import corrections, entries, lookup
 from tasks.projection import checkpoints, reconcile
-from tasks.projection.from_scratch import discards
+from tasks.projection.from_scratch import discards, may_repeat
 from tasks.runtime.arguments import checked_serial
 from tasks.runtime.service import Service
 
@@ -51,7 +53,7 @@ class Step:
 class _Fold:
     """A projector's rows for the key, event by event, as far as the projector itself has got."""
 
-    def __init__(self, service: Service, projector: Projector, key: str, limit: int | None) -> None:
+    def __init__(self, service: Service, projector: Projector, key: str, limit: int | None, every: list[Entry]) -> None:
         self.projector = projector
         self.error: str | None = None
         with self.noting_errors():
@@ -61,6 +63,11 @@ class _Fold:
         self._effect = corrections.of_keys(service.database, {key: min(self._through, limit or self._through)})
         self._types = set(projector.event_types or ())
         self._discarded = discards(service.database, projector, [key]).get(key, set())
+        self._repeats = set[int]()  # The positions of the events that count as an earlier one.
+        if keys := may_repeat(service.database, [key], self._effect):
+            own = list(filter(None, map(self.as_corrected, every)))
+            counted = once_each(Codec(projector.folds), own, keys)
+            self._repeats = {one.position for one in own} - {one.position for one in counted}
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:
@@ -75,7 +82,7 @@ class _Fold:
     def as_corrected(self, entry: Entry) -> Entry | None:
         """None if the projector has nothing to fold in its place."""
         meant = self._effect[entry.position].replacement if entry.position in self._effect else entry
-        return meant if meant and meant.event_type in self._types else None
+        return meant if meant and meant.event_type in self._types and entry.position not in self._repeats else None
 
     def reason_to_leave_out(self, entry: Entry) -> str | None:
         if entry.position in self._discarded:
@@ -129,7 +136,7 @@ def past(service: Service, key: str, at: datetime | int) -> Past:
         raise Problem(f"there is no position {at}; the journal's head is at {head}")
     through, state, unreadable = at if isinstance(at, int) else head, dict[Table, dict[Key, Row]](), dict[int, str]()
     every = _events(service, key, through)
-    for fold in (folds := [_Fold(service, projector, key, through) for projector in service.registry.with_rows()]):
+    for fold in (folds := [_Fold(service, one, key, through, every) for one in service.registry.with_rows()]):
         own = [one for one in fold.kept(every) if isinstance(at, int) or (occurred_at(service, one) or at) <= at]
         unreadable |= {entry.position: why for entry in own if (why := _why_unreadable(service, entry))}
         with fold.noting_errors():
@@ -144,12 +151,13 @@ def steps(service: Service, key: str, chosen: Filter | None = None, table: str |
     projectors = [one for one in service.registry.with_rows() if table is None or table in (t.name for t in one.tables)]
     if table is not None and not projectors:
         raise NotFound(f"no projector has a table called {table!r}")
+    every = _events(service, key, head)
     folds, effect = (
-        [_Fold(service, one, key, head) for one in projectors],
+        [_Fold(service, one, key, head, every) for one in projectors],
         corrections.of_keys(service.database, {key: head}),
     )
     passed = list[Entry]()
-    for entry in _events(service, key, head):
+    for entry in every:
         if chosen and (
             entry.position < (chosen.from_position or 0)
             or (not chosen.matches_content(codec, entry) and _fields(entry))

@@ -14,7 +14,7 @@ from tasks.db import catalog, migrations, row_tables, rows, schema_changes, view
 from tasks.db.database import Parameters, Statements
 from tasks.db.errors import Problem
 from tasks.db.schema_changes import statements_on
-from tasks.journal import aliases, entries, lookup
+from tasks.journal import entries, lookup, merges
 from tasks.projection import checkpoints, reconcile
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.projection.from_scratch import Refold
@@ -156,7 +156,7 @@ def _fold(
 def _compare(tx: Statements, refold: Refold, projector: Projector, keys: list[str], found: ProjectorPlan) -> None:
     known = checkpoints.of_lanes(tx, projector)
     through = reconcile.lane_positions(tx, projector, keys) if known else dict.fromkeys(keys, entries.head(tx))
-    for key in aliases.still_merging(tx, through):
+    for key in merges.still_merging(tx, through):
         del through[key]
     refold.fold(tx, through)
     changes = [

@@ -19,6 +19,7 @@ from models.events.message import Entry
 from models.projection.projector import Projector
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
+from tasks.ingest import unapplied
 from tasks.journal import aliases, browsing, corrections, entries, lookup
 from tasks.journal.stored_text import Whole
 from tasks.projection import checkpoints, reconcile
@@ -146,12 +147,13 @@ def show(service: Service, event_id: str) -> dict[str, Any]:
     with service.database.transaction(snapshot=True) as tx:
         [[(event, correction)]] = pages(service, tx, Filter([checked_id("the event_id", event_id)]))
         naming = [one for page in browsing.pages(tx, sorted(corrections.naming(tx, event.position))) for one in page]
-        in_effect = correction and correction.event_id
+        in_effect = correction and correction.position
         listed = [
-            summary(service, (one, None)) | {"in_effect": one.event_id == in_effect, "plain": one.text}
+            summary(service, (one, None)) | {"in_effect": one.position == in_effect, "plain": one.text}
             for one in naming
         ]
-        outcomes = {one.name: _outcome(tx, one, event, correction) for one in service.registry.with_rows()}
+        idle = unapplied.why(tx, service.registry.parser, event)
+        outcomes = {one.name: idle or _outcome(tx, one, event, correction) for one in service.registry.with_rows()}
     return summary(service, (event, correction)) | as_sent(event) | {"corrections": listed, "projectors": outcomes}
 
 

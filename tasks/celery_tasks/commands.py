@@ -6,7 +6,7 @@ from typing import Any
 
 from celery import current_task
 
-from tasks.admin import control, correcting
+from tasks.admin import control, correcting, merging
 from tasks.admin.stored_events import Filter
 from tasks.celery_tasks.decorators import command
 from tasks.db.errors import StillFailing
@@ -117,7 +117,12 @@ def events_restore(service: Service, reason: str | None = None, **chosen: Any) -
 
 @command
 def merge(service: Service, user_id: str, into_user_id: str, reason: str | None = None) -> Any:
-    return correcting.merge(service, user_id, into_user_id, reason)
+    return merging.merge(service, user_id, into_user_id, reason)
+
+
+@command
+def unmerge(service: Service, user_id: str, reason: str | None = None) -> Any:
+    return merging.unmerge(service, user_id, reason)
 
 
 @command

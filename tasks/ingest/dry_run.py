@@ -7,30 +7,25 @@ from models.events import history
 from models.events.message import Message, Receipt
 from models.events.parsed import Parsed
 from models.events.parsing import Parser
-from models.events.sameness import is_duplicate
+from models.events.sameness import Arrivals
 from tasks.ingest import notices, quarantine
 
 
 class DryRun:
     def __init__(self, parser: Parser, on_accepted: Callable[[Parsed], object]) -> None:
         self._parser, self._on_accepted = parser, on_accepted
-        self._journal: dict[str, tuple[str, str]] = {}  # Each event's type and text, by its id.
+        self._arrivals = Arrivals(parser.codec)
         self._keys: set[str] = set()
         self._cases = notices.Cases()
 
     def append(self, messages: Iterable[Message]) -> Receipt:
-        batch, accepted = self._parser.parse_all(history.without_marks(messages), datetime.now(UTC)), list[Parsed]()
-        receipt = Receipt(rejections=batch.invalid, dropped=batch.dropped)
-        for parsed in batch.valid:
-            if (first := self._journal.get(event_id := parsed.event.event_id)) is None:
-                self._journal[event_id] = parsed.event_type, parsed.text
-                self._keys.add(parsed.ordering_key)
-                self._on_accepted(parsed)
-                accepted.append(parsed)
-            elif is_duplicate(self._parser.codec, parsed, *first):
-                receipt.duplicate += 1
-            else:
-                receipt.rejections.append(quarantine.conflict(parsed))
+        batch = self._parser.parse_all(history.without_marks(messages), datetime.now(UTC))
+        accepted = (found := self._arrivals.sort_out(batch.valid)).new
+        rejections = batch.invalid + [quarantine.conflict(parsed) for parsed, _ in found.conflicts]
+        receipt = Receipt(duplicate=len(found.duplicates), rejections=rejections, dropped=batch.dropped)
+        for parsed in accepted:
+            self._keys.add(parsed.ordering_key)
+            self._on_accepted(parsed)
         self._cases.mark(accepted, self._keys.intersection)
         receipt.rejections.sort(key=lambda one: one.message.line)
         receipt.accepted, receipt.notices = len(accepted), notices.of_events(accepted)

@@ -177,7 +177,8 @@ class _Folding:
     def _reject_amendment_of(self, entry: Entry, reason: str, refused: dict[int, str]) -> bool:
         """One that came before its target could not be checked then, and has had no effect. False if there is none."""
         correction = corrections.of_keys(self._tx, {entry.ordering_key: entry.position}).get(entry.position)
-        if not (correction and correction.event_type and (stored := originals.with_id(self._tx, correction.event_id))):
+        amendments = [correction.position] if correction and correction.event_type else []
+        if not (stored := next(originals.at(self._tx, amendments), None)):
             return False
         if stored.position in self._events:
             refused[stored.position] = reason

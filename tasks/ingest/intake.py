@@ -2,8 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import datetime
 from functools import partial
 from multiprocessing.pool import ThreadPool
@@ -18,7 +18,7 @@ from tasks.db import clock
 from tasks.db.database import Database, Transaction
 from tasks.db.errors import Busy, TooSlow
 from tasks.db.prepared import Frequent
-from tasks.ingest import duplicates, inline, marking, merges, notices, quarantine
+from tasks.ingest import duplicates, inline, marking, merges, notices, quarantine, unapplied
 from tasks.journal import append_lock, corrections, gaps, survey, tombstones, writing
 from tasks.runtime import tracing
 from tasks.runtime.counters import OTHER
@@ -28,6 +28,7 @@ from tasks.runtime.wakeups import APPENDED, Work, project_key, project_lane, unl
 # Threads queue here rather than at the append lock, where each would hold a connection that the first one needs.
 _ONE_AT_A_TIME = threading.Lock()
 
+_MOVE_TRIES = 4
 _WAKE_ALL_EVERY = 10_000  # Positions. A lane with no events of its own must also move its checkpoint now and then.
 
 _LANES = Frequent("""
@@ -56,13 +57,8 @@ def append_each(service: Service, batches: Iterable[Iterable[Message]]) -> Itera
 def commit(service: Service, batch: ParsedBatch, on_commit: Callable[[], object] | None = None) -> Receipt:
     valid, invalid, now = batch.valid, batch.invalid, batch.received_at
     try:
-        with (
-            tracing.spans("append", _traced(valid)),
-            _turn(append_lock.longest_wait(service)),
-            service.database.transaction(idle=inline.idle_limit(service)) as tx,
-        ):
-            receipt = _append(service, tx, batch)
-            actions, tx.after_commit = tx.after_commit, []  # They talk to other services, so they run after the turn.
+        with tracing.spans("append", _traced(valid)):
+            receipt, actions = _transact(service, batch)
     except TooSlow:
         if len(valid) + len(invalid) <= 1:
             raise
@@ -72,6 +68,35 @@ def commit(service: Service, batch: ParsedBatch, on_commit: Callable[[], object]
     for action in [on_commit, *actions] if on_commit else actions:
         action()
     return receipt
+
+
+def mend_merges(service: Service, keys: Collection[str]) -> None:
+    """Bring these users' aliases, and the keys of their events, in line with the journal's merges."""
+    for action in _transact(service, ParsedBatch(clock.now(service.database)), keys)[1]:
+        action()
+
+
+def _transact(
+    service: Service, batch: ParsedBatch, suspects: Collection[str] = ()
+) -> tuple[Receipt, list[Callable[[], object]]]:
+    """Also returns what must follow the commit. That talks to other services, so it runs after the turn."""
+    merging = merges.Merging(service, suspects)
+    for tries_left in reversed(range(_MOVE_TRIES)):
+        try:
+            with (
+                nullcontext() if merging.ahead else _turn(append_lock.longest_wait(service)),
+                service.database.transaction(idle=inline.idle_limit(service)) as tx,
+            ):
+                merging.before_the_lock(tx)
+                receipt = _append(service, tx, batch, merging)
+                merging.before_the_commit()
+                actions, tx.after_commit = tx.after_commit, []
+            break
+        except merges.LongMove as move:
+            if len(batch.valid) > 1 or not tries_left:  # The batch is halved until the merge is alone.
+                raise
+            merging = merges.Merging(service, suspects, move.plan)
+    return receipt, actions
 
 
 def _traced(events: list[Parsed]) -> list[tracing.Parent]:
@@ -94,24 +119,26 @@ def parse(service: Service, messages: Iterable[Message]) -> ParsedBatch:
     return service.registry.parser.parse_all(history.without_marks(messages), clock.now(service.database))
 
 
-def _append(service: Service, tx: Transaction, batch: ParsedBatch) -> Receipt:
+def _append(service: Service, tx: Transaction, batch: ParsedBatch, merging: merges.Merging) -> Receipt:
     locked = append_lock.lock(service, tx)
     valid, invalid, erased = batch.valid, batch.invalid, list[Parsed]()
     if locked.has_aliases:
         merges.rekey(tx, valid)
     if locked.has_tombstones:
         valid, invalid, erased = tombstones.sift(tx, valid, invalid)
+        merges.hide_the_erased(service, tx, valid)
     gone = len(erased) + len(batch.invalid) - len(invalid)
-    accepted, repeated, conflicts, refused = _admit(service, tx, locked, valid, batch.received_at)
+    accepted, repeated, conflicts, refused = _admit(service, tx, locked, merging, valid, batch.received_at)
     gaps.record(tx, accepted, erased)
     _cases.setdefault(service.database, notices.Cases()).mark(accepted, partial(survey.known_keys, tx))
-    notices.record(tx, noticed := notices.of_events(accepted))
+    useless = unapplied.among(tx, service.registry.parser, accepted) if locked.awaits_targets else []
+    notices.record(tx, noticed := notices.summed([*notices.of_events(accepted), *useless]))
     quarantine.keep_rejected(tx, invalid := invalid + refused)
     rejections = sorted(invalid + quarantine.keep_conflicts(tx, conflicts), key=attrgetter("message.line"))
     receipt = Receipt(locked.position, len(accepted), len(repeated), gone, rejections, batch.dropped, noticed)
     locked.counters += _counted(service, accepted, repeated, receipt)
     locked.save(tx)
-    if accepted:
+    if accepted or merging.suspects:
         service.wake_after(tx, APPENDED)
     if conflicts:
         service.wake_after(tx, *service.registry.after_dead_letter)
@@ -119,27 +146,31 @@ def _append(service: Service, tx: Transaction, batch: ParsedBatch) -> Receipt:
 
 
 def _admit(
-    service: Service, tx: Transaction, locked: append_lock.Head, valid: list[Parsed], now: datetime
+    service: Service,
+    tx: Transaction,
+    locked: append_lock.Head,
+    merging: merges.Merging,
+    valid: list[Parsed],
+    now: datetime,
 ) -> tuple[list[Parsed], list[Parsed], list[Parsed], list[Rejection]]:
     """The accepted events, duplicates, conflicts and refusals. A refused event leaves its id free for the next."""
     accepted, repeated, conflicts, refusals = list[Parsed](), list[Parsed](), list[Parsed](), list[Rejection]()
+    if merging.suspects:
+        _insert(service, tx, locked, merging.carry_out(tx, locked, [], now), now)
     while valid:
-        new, same, other = duplicates.sort_out(tx, service.registry.parser, valid)
-        refused = dict[str, Rejection]()
-        for part, segment in enumerate(merges.segments(service, new)):
+        found = duplicates.sort_out(tx, service.registry.parser, valid)
+        refused = dict[int, str]()  # The reasons, by the `id` of the event.
+        for part, segment in enumerate(merges.segments(service, tx, found.new)):
             if part:
                 merges.rekey(tx, segment)
-            entries, unmerged = merges.carry_out(service, tx, locked, segment)
-            refused |= unmerged
-            for number, reason in _insert(service, tx, locked, entries, now).items():
-                refused[entries[number].event.event_id] = entries[number].rejected(reason)
-        accepted += [parsed for parsed in new if parsed.event.event_id not in refused] if refused else new
-        refusals += refused.values()
-        freed = {event_id: rejection.reason for event_id, rejection in refused.items()}
-        refusals += [one.rejected(freed[one.event.event_id]) for one in same if one.event.event_id in freed]
-        repeated += [parsed for parsed in same if parsed.event.event_id not in freed]
-        conflicts += [parsed for parsed in other if parsed.event.event_id not in freed]
-        if (valid := [parsed for parsed in other if parsed.event.event_id in freed]) and locked.has_aliases:
+            entries = merging.carry_out(tx, locked, segment, now)
+            refused |= {id(entries[at]): why for at, why in _insert(service, tx, locked, entries, now).items()}
+        accepted += [one for one in found.new if id(one) not in refused] if refused else found.new
+        with_firsts = [*zip(found.new, found.new, strict=True), *found.duplicates] if refused else []
+        refusals += [one.rejected(refused[id(first)]) for one, first in with_firsts if id(first) in refused]
+        repeated += [one for one, first in found.duplicates if id(first) not in refused]
+        conflicts += [one for one, first in found.conflicts if id(first) not in refused]
+        if (valid := [one for one, first in found.conflicts if id(first) in refused]) and locked.has_aliases:
             merges.rekey(tx, valid)
     return accepted, repeated, conflicts, refusals
 
@@ -150,11 +181,15 @@ def _insert(
     """Give the events their positions. Returns the reason for each that an inline projector refused, by its index."""
     known = tx.rows(_LANES)
     lanes = {name: (count, position) for name, count, position, _ in known}
+    for position, parsed in enumerate(new, locked.position + 1):
+        parsed.position = position
     marked = marking.mark(tx, locked, new)
     history.mark(new, now, service.settings.history_after_days)
     writing.insert(tx, new, locked.position, now)
     if marked:
         marking.record(tx, marked)
+    for void in (one for one in marked.values() if one.of_a_merge and one.target_id):
+        void.refolds = None  # Its events have moved, so no inline rule may refuse it. A Moved entry refolds its key.
     applied, refused = inline.apply(service, tx, new, locked.position, lanes)
     if marked:
         locked.awaits_targets = corrections.any_waiting(tx)

@@ -1,13 +1,15 @@
 """Marking the new events at which a lane must refold their key, instead of folding them onto its rows."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from models.events.corrections import AMENDED, MERGED, MOVED, VOIDED
+from models.events.notices import SHARED_ID
 from models.events.parsed import DISCARDED_BY, Parsed
 from models.projection.row import NAME
 from tasks.db import arrays
 from tasks.db.database import Transaction
-from tasks.journal import corrections
+from tasks.journal import corrections, lookup
 from tasks.journal.append_lock import Head
 
 _MARKED_TYPES = frozenset({VOIDED, AMENDED, MERGED, MOVED})
@@ -18,20 +20,31 @@ _DISCARD = """
 
 
 def mark(tx: Transaction, locked: Head, new: Sequence[Parsed]) -> dict[int, Parsed]:
-    """Corrections, the events that they name, and those that an export says were discarded. By their positions."""
+    """By position: corrections, their targets, events that may repeat another, and those discarded in an export."""
     named = {parsed.target_id for parsed in new if parsed.target_id}
     if locked.awaits_targets:
         named |= corrections.awaited(tx, [parsed.event.event_id for parsed in new])
+    repeated = _repeated(tx, new)
     marked = {
         position: parsed
         for position, parsed in enumerate(new, locked.position + 1)
         if parsed.event_type in _MARKED_TYPES
         or (named and parsed.event.event_id in named)
+        or (repeated and (parsed.ordering_key, parsed.event.event_id) in repeated)
         or (parsed.message.attributes and _discarded_by(parsed))
     }
     for parsed in marked.values():
         parsed.refolds = True
     return marked
+
+
+def _repeated(tx: Transaction, new: Sequence[Parsed]) -> set[tuple[str, str]]:
+    """The keys and ids that more than one event has."""
+    if not (shared := {(one.ordering_key, one.event.event_id) for one in new if SHARED_ID in one.notices}):
+        return shared
+    counts = Counter((one.ordering_key, one.event.event_id) for one in new)
+    counts.update((one.ordering_key, one.event_id) for one in lookup.identities_under(tx, shared))
+    return {pair for pair in shared if counts[pair] > 1}
 
 
 def record(tx: Transaction, marked: Mapping[int, Parsed]) -> None:

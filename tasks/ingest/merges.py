@@ -1,74 +1,188 @@
-"""Merges at the append, which holds the lock: moving the old user's events, and rekeying those that name them."""
+"""Merges and their voids at the append: bringing the aliases in line with them, and moving the events.
 
-from collections.abc import Sequence
+A long history would hold the append lock for too long. So the append is rolled back and begun again: it first moves
+the events, and then takes the lock and checks that the same move is still called for.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import pairwise
 
 import msgspec
 
-from models.errors import Invalid
-from models.events.corrections import MERGED, MOVED, Merged
+from models.events import notices
+from models.events.corrections import MOVED, Merged, Voided
 from models.events.documents import encoded
 from models.events.envelope import Event
-from models.events.keys import digest_of, user_key
-from models.events.message import Rejection
+from models.events.keys import user_key
+from models.events.merges import Merge
+from models.events.message import Message
 from models.events.parsed import Parsed
 from tasks.db import arrays
 from tasks.db.database import Transaction
-from tasks.journal import aliases
+from tasks.db.errors import TooSlow
+from tasks.journal import aliases, browsing, corrections, entries, lookup, merges, moves, originals, tombstones
 from tasks.journal.append_lock import Head
+from tasks.journal.merges import Plan
 from tasks.runtime.service import Service
+from tasks.runtime.wakeups import MAINTAIN
 
+MOST_UNDER_THE_LOCK = 5000  # Events.
+
+_DISCARDED = "SELECT position FROM projection_engine.discards WHERE ordering_key = ANY(%s::text[])"
 _MOVE_DISCARDS = """
-    UPDATE projection_engine.discards SET ordering_key = new FROM unnest(%s::text[], %s::text[]) moves (old, new)
-    WHERE ordering_key = old
+    UPDATE projection_engine.discards SET ordering_key = moved.key
+    FROM unnest(%s::bigint[], %s::text[]) moved (position, key)
+    WHERE ordering_key = ANY(%s::text[]) AND discards.position = moved.position
 """
 
 
+class LongMove(TooSlow):
+    """The append must begin again, with this plan's events moved first."""
+
+    def __init__(self, plan: Plan | None) -> None:
+        super().__init__("a merge must move a long history, and other merges of the same users kept changing the move")
+        self.plan = plan
+
+
 def rekey(tx: Transaction, events: Sequence[Parsed]) -> None:
-    known = aliases.of_keys(tx, {parsed.ordering_key for parsed in events})
+    known = aliases.of_keys(tx, {parsed.named_key for parsed in events})
     for parsed in events:
         if not isinstance(parsed.event, Merged):
-            parsed.ordering_key = known.resolved(parsed.ordering_key)
+            named = parsed.named_key
+            parsed.ordering_key = known.resolved(named)
+            parsed.merged_key = None if named == parsed.ordering_key else named
 
 
-def segments(service: Service, new: list[Parsed]) -> list[list[Parsed]]:
+def hide_the_erased(service: Service, tx: Transaction, events: Sequence[Parsed]) -> None:
+    """A merge into an erased user is kept, without that user's id."""
+    if found := [(one, one.event) for one in events if isinstance(one.event, Merged)]:
+        gone = tombstones.erased(tx, {user_key(merge.into_user_id) for _, merge in found})
+        for parsed, merge in found:
+            if user_key(merge.into_user_id) in gone:
+                data = merges.into_the_erased(merge)
+                parsed.message = msgspec.structs.replace(parsed.message, data=data, attributes=None)
+                parsed.text, parsed.rewritten = data.decode(), False
+                parsed.event = service.registry.parser.codec.decode(parsed.event_type, parsed.text)
+
+
+def segments(service: Service, tx: Transaction, new: list[Parsed]) -> list[list[Parsed]]:
     """`carry_out` puts merges first. Where an inline rule could tell, the events before a merge go in on their own."""
-    if not any(one.inline and one.owns(user_key("")) for one in service.registry.projectors.values()):
+    own = [one for one in new if type(one.event) in (Merged, Voided)]
+    ids = {one.identity for one in own if type(one.event) is Merged}
+    ids |= merges.ids_under(tx, {one.named_key for one in own if type(one.event) is Voided})
+    for parsed in own:
+        parsed.of_a_merge = (parsed.named_key, parsed.target_id or parsed.event.event_id) in ids
+    if not (ids and any(one.inline and one.owns(user_key("")) for one in service.registry.projectors.values())):
         return [new]
-    starts = [at for at in range(1, len(new)) if new[at].event_type == MERGED != new[at - 1].event_type]
+    starts = [at for at in range(1, len(new)) if new[at].of_a_merge and not new[at - 1].of_a_merge]
     return [new[start:end] for start, end in pairwise([0, *starts, len(new)])]
 
 
-def carry_out(
-    service: Service, tx: Transaction, locked: Head, new: list[Parsed]
-) -> tuple[list[Parsed], dict[str, Rejection]]:
-    """The entries to insert, and the rejected merges by their ids.
+@dataclass
+class Merging:
+    """The merges of one append's transaction."""
 
-    The merges come first, each with an entry under the user that it moves events to.
-    """
-    if not (merges := [(one, user_key(one.event.into_user_id)) for one in new if type(one.event) is Merged]):
-        return new, {}
-    known = aliases.of_keys(tx, [key for parsed, into in merges for key in (parsed.ordering_key, into)])
-    done, repeated, rejected = list[Parsed](), list[Parsed](), dict[str, Rejection]()
-    for parsed, into in merges:
-        try:
-            (done if known.merge(parsed.ordering_key, into) else repeated).append(parsed)
-        except Invalid as reason:
-            rejected[parsed.event.event_id] = parsed.rejected(str(reason))
-    first = [*done, *repeated, *(_moved(parsed, known.resolved(parsed.ordering_key)) for parsed in done)]
-    others = [parsed for parsed in new if not isinstance(parsed.event, Merged)]
-    if done:
-        locked.has_aliases, last = True, locked.position + len(first)
-        moves = {parsed.ordering_key: (known.resolved(parsed.ordering_key), last) for parsed in done}
-        before = aliases.move(tx, moves)
-        tx.run(_MOVE_DISCARDS, arrays.columns((old, into) for old, (into, _) in moves.items()))
-        for extension in service.registry.extensions:
-            extension.on_rewrite(service, tx, before)
-        rekey(tx, others)
-    return first + others, rejected
+    service: Service
+    suspects: Collection[str] = ()  # Keys whose aliases or events may be wrong, and are to be put right.
+    ahead: Plan | None = None  # Its events move before the lock is taken.
+    _seen: int = 0  # The journal's head at that time.
+    _changed: set[str] = field(default_factory=set)  # The keys that have gained or lost events.
+
+    def before_the_lock(self, tx: Transaction) -> None:
+        if self.ahead:
+            self._seen = entries.head(tx)
+            self._move(tx, self._move_of(self.ahead), 0)
+
+    def before_the_commit(self) -> None:
+        if self.ahead:  # Meanwhile another append stored the merge, or its user was erased.
+            raise LongMove(None)
+
+    def carry_out(self, tx: Transaction, locked: Head, new: list[Parsed], now: datetime) -> list[Parsed]:
+        """The entries to insert. The merges come first, and then one under each key that gains or loses events."""
+        if not (own := [one for one in new if one.of_a_merge]) and not self.suspects:
+            return new
+        plan = merges.plan(tx, self.service.registry.parser, self.suspects, own)
+        self._apply(tx, locked, plan)
+        rekey(tx, new)
+        self._erase(tx, locked, plan)
+        first = [one for one in own if isinstance(one.event, Merged)]
+        _notice_those_without_effect(first, plan)
+        keys = self._changed - {one.ordering_key for one in first}
+        keys |= {one.ordering_key for one in own if isinstance(one.event, Voided)}
+        cause, self._changed = own[-1] if own else None, set()
+        first += [_moved(key, at, cause, now) for at, key in enumerate(sorted(keys), locked.position + len(first) + 1)]
+        return first + [one for one in new if not isinstance(one.event, Merged)]
+
+    def _move_of(self, plan: Plan) -> moves.Move:
+        return moves.Move(self.service.registry.parser, plan, suspect=bool(self.suspects))
+
+    def _apply(self, tx: Transaction, locked: Head, plan: Plan) -> None:
+        move, changed = self._move_of(plan), plan.changed
+        if (self.ahead != plan) if self.ahead else move.is_longer_than(tx, MOST_UNDER_THE_LOCK):
+            raise LongMove(plan)
+        self._move(tx, move, self._seen)
+        self._changed |= {*changed.values(), *(plan.before[key] for key in changed)}
+        if self.ahead:
+            _link_recent(tx, self._changed, self._seen, locked.position)
+        self.ahead, self._seen = None, 0
+        if self._changed:
+            locked.has_aliases = True
+            aliases.store(tx, changed, locked.position)
+            originals.count_rewrite(tx)
+            _move_discards(tx, move.keys)
+
+    def _move(self, tx: Transaction, move: moves.Move, seen: int) -> None:
+        for moved in move.run(tx, seen):
+            self._changed.update(key for _, *keys in moved.values() for key in keys)
+            before = {position: (event_id, old) for position, (event_id, old, _) in moved.items()}
+            for extension in self.service.registry.extensions:
+                extension.on_rewrite(self.service, tx, before)
+
+    def _erase(self, tx: Transaction, locked: Head, plan: Plan) -> None:
+        """As the erasure would have done, had the merge arrived before it. The workers finish it."""
+        for owner in plan.people.to_erase:
+            for key in aliases.of_person(tx, owner):
+                tombstones.add(tx, key)
+            aliases.forget(tx, owner)
+            locked.has_tombstones = True
+            self.service.wake_after(tx, MAINTAIN)
 
 
-def _moved(merge: Parsed, key: str) -> Parsed:
-    event = Event(event_id=f"{MOVED}:{digest_of(merge.event.event_id).hex()}", occurred_at=merge.event.occurred_at)
+def _notice_those_without_effect(new: list[Parsed], plan: Plan) -> None:
+    """A merge that repeats what another has done is no mistake, and neither is one that its void has reached first."""
+    people, standing = plan.people, set(plan.people.standing)
+    overtaken = {one.old for one in standing if not people.is_as_asked(one)}
+    for parsed in new:
+        assert isinstance(parsed.event, Merged)
+        if (merge := Merge.of(parsed.event)) not in standing:
+            continue
+        if people.in_effect.get(merge.old) == merge:
+            if merge.old in overtaken:
+                parsed.notices += (notices.MERGE_OVERTAKES,)
+        elif people.closes_a_circle(merge):
+            parsed.notices += (notices.MERGE_CIRCLE,)
+        elif not people.is_as_asked(merge):
+            parsed.notices += (notices.MERGED_BEFORE,)
+
+
+def _link_recent(tx: Transaction, keys: Collection[str], after: int, through: int) -> None:
+    """The entries that others appended during the move were linked as if it had not happened."""
+    positions = browsing.positions_of(tx, list(keys), after, through)
+    pairs = {(one.ordering_key, one.event_id) for one in lookup.identities(tx, positions)}
+    corrections.link(tx, pairs := pairs | corrections.named_by(tx, positions))
+    moves.mark(tx, pairs)
+
+
+def _move_discards(tx: Transaction, keys: Collection[str]) -> None:
+    events = lookup.identities(tx, tx.values(_DISCARDED, [arrays.array(keys)]))
+    if found := [(one.position, one.ordering_key) for one in events]:
+        tx.run(_MOVE_DISCARDS, [*arrays.columns(found), arrays.array(keys)])
+
+
+def _moved(key: str, position: int, cause: Parsed | None, now: datetime) -> Parsed:
+    event = Event(event_id=f"{MOVED}:{position}", occurred_at=cause.event.occurred_at if cause else now)
     data = encoded({"event_type": MOVED, "event_id": event.event_id, "occurred_at": event.occurred_at})
-    return Parsed(msgspec.structs.replace(merge.message, data=data, attributes=None), data.decode(), MOVED, key, event)
+    message = msgspec.structs.replace(cause.message, data=data, attributes=None) if cause else Message(data)
+    return Parsed(message, data.decode(), MOVED, key, event)

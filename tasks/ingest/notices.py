@@ -10,7 +10,6 @@ from models.events.notices import in_both_cases, in_other_case
 from models.events.parsed import Parsed
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
-from tasks.journal import lookup
 from tasks.runtime.plurals import counted
 
 MAX_KEPT = 200
@@ -52,7 +51,7 @@ class Cases:
 
 def of_events(events: Iterable[Parsed]) -> list[Noticed]:
     return summed(
-        Noticed(notice.kind, parsed.event_type, 1, notice.text, parsed.event.event_id, parsed.message.line)
+        Noticed(notice.kind, parsed.event_type, 1, notice.text, parsed.position, parsed.message.line)
         for parsed in events
         if parsed.notices
         for notice in {notice.kind: notice for notice in parsed.notices}.values()
@@ -71,8 +70,7 @@ def summed(found: Iterable[Noticed]) -> list[Noticed]:
 def record(tx: Transaction, found: Sequence[Noticed]) -> None:
     """The example is kept as a position, so that erasing its event leaves nothing here."""
     if found:
-        positions = {one.event_id: one.position for one in lookup.identities_of(tx, {one.event_id for one in found})}
-        rows = [(one.event_type, one.kind, one.count, one.text, positions.get(one.event_id, 0)) for one in found]
+        rows = [(one.event_type, one.kind, one.count, one.text, one.position) for one in found]
         tx.run(_COUNT, arrays.columns(rows))
 
 

@@ -51,7 +51,7 @@ def keep_rejected(tx: Transaction, rejections: Sequence[Rejection]) -> None:
 def keep_conflicts(tx: Transaction, conflicts: Sequence[Parsed]) -> list[Rejection]:
     rejections = list(map(conflict, conflicts))
     rows = [
-        (*_kept(one.message), one.ordering_key, one.event.event_id, one.event_type, f"Conflict: {rejection.reason}")
+        (*_kept(one.message), one.named_key, one.event.event_id, one.event_type, f"Conflict: {rejection.reason}")
         for one, rejection in zip(conflicts, rejections, strict=True)
     ]
     _insert(tx, _KEEP_CONFLICTS, rows)

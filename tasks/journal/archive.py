@@ -5,7 +5,7 @@ the second, so one that is archived meanwhile is never missed. Only `reread` mov
 and appends away meanwhile, and other readers take a snapshot.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from heapq import heappop, heappush
 from operator import attrgetter
@@ -19,6 +19,7 @@ from tasks.journal.stored_text import PAGE_BYTES, Whole
 
 THROUGH = "(SELECT archived_through FROM projection_engine.head)"  # No later position is in the archive.
 _AT_ONCE = 64  # Segments.
+_MANY = 16
 
 _READ = "SELECT id, ordering_key, first, offsets, data FROM projection_engine.segments WHERE id = ANY(%s::bigint[])"
 _OF_KEYS = """
@@ -34,8 +35,25 @@ _BETWEEN = f"""
       AND EXISTS (SELECT FROM unnest(offsets) at WHERE first + at > %(after)s AND first + at <= %(through)s)
 """
 _WITH_IDS = f"""
-    SELECT DISTINCT segment FROM projection_engine.archived_ids
-    WHERE {THROUGH} > 0 AND digest = ANY(ARRAY(SELECT {DIGEST.format("id")} FROM unnest(%s::text[]) id))
+    SELECT DISTINCT segment FROM unnest(%s::text[]) id, LATERAL (
+        SELECT segment FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("id")} LIMIT %s
+    ) found WHERE {THROUGH} > 0
+"""
+# Few segments have an id, and then those are looked at. If many keys share it, the key's own segments are.
+_UNDER_KEYS = f"""
+    SELECT DISTINCT own.id FROM unnest(%s::text[], %s::text[]) wanted (key, id), LATERAL (
+        SELECT ARRAY(
+            SELECT segment FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("wanted.id")} LIMIT {_MANY}
+        ) OFFSET 0
+    ) found (few), LATERAL (
+        SELECT id FROM projection_engine.segments
+        WHERE cardinality(few) < {_MANY} AND id = ANY(few) AND ordering_key || '' = key
+        UNION ALL
+        SELECT id FROM projection_engine.segments WHERE cardinality(few) = {_MANY} AND ordering_key = key AND EXISTS (
+            SELECT FROM projection_engine.archived_ids
+            WHERE digest = {DIGEST.format("wanted.id")} AND segment = segments.id OFFSET 0
+        )
+    ) own WHERE {THROUGH} > 0
 """
 
 
@@ -114,11 +132,19 @@ def at(tx: Statements, positions: Collection[int]) -> Iterator[Whole]:
         yield from (segments.whole(position, key, events[position]) for position in events.keys() & positions)
 
 
-def with_ids(tx: Statements, event_ids: Collection[str]) -> Iterator[Whole]:
+def with_ids(tx: Statements, event_ids: Collection[str], most: int | None = None) -> Iterator[Whole]:
+    """From at most so many segments for each id."""
     wanted = set(event_ids)
-    for _, key, events in read(tx, tx.values(_WITH_IDS, [arrays.array(wanted)]) if wanted else ()):
+    for _, key, events in read(tx, tx.values(_WITH_IDS, [arrays.array(wanted), most]) if wanted else ()):
         yield from (segments.whole(at, key, one) for at, one in events.items() if one.event_id in wanted)
 
 
-def ids_of_keys(tx: Statements, keys: Collection[str]) -> list[int]:
-    return tx.values(_OF_KEYS, arrays.columns((key, 0, 2**63 - 1) for key in keys))
+def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> Iterator[Whole]:
+    """The events with these keys and ids. No other key's segment is read."""
+    for _, key, events in read(tx, tx.values(_UNDER_KEYS, arrays.columns(pairs)) if pairs else ()):
+        yield from (segments.whole(at, key, one) for at, one in events.items() if (key, one.event_id) in pairs)
+
+
+def ids_after(tx: Statements, spans: Mapping[str, int]) -> list[int]:
+    """The segments of these keys that reach past their positions."""
+    return tx.values(_OF_KEYS, arrays.columns((key, after, 2**63 - 1) for key, after in spans.items())) if spans else []

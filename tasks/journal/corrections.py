@@ -1,8 +1,10 @@
 """The voids and amendments in the journal, each joined to the event that it names."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from models.events.corrections import Correction, in_effect
+from models.events.corrections import AMENDED, VOIDED, Correction, in_effect
 from models.events.envelope import RESERVED
 from models.events.parsed import Parsed
 from tasks.db import arrays
@@ -10,20 +12,49 @@ from tasks.db.database import Statements, Transaction
 from tasks.journal import lookup
 from tasks.journal.stored_text import ESCAPED, unescaped
 
-_AWAITED = "SELECT target_id FROM projection_engine.corrections WHERE target IS NULL AND target_id = ANY(%s::text[])"
-_ANY_WAITING = "SELECT EXISTS (SELECT FROM projection_engine.corrections WHERE target IS NULL)"
+_WAITS = "target IS NULL AND number = 0"
+_AWAITED = f"SELECT target_id FROM projection_engine.corrections WHERE {_WAITS} AND target_id = ANY(%s::text[])"
+_ANY_WAITING = f"SELECT EXISTS (SELECT FROM projection_engine.corrections WHERE {_WAITS})"
+_WAITING = f"""
+    SELECT position, ordering_key, target_id, CASE WHEN event_type IS NULL THEN '{VOIDED}' ELSE '{AMENDED}' END
+    FROM projection_engine.corrections own WHERE {_WAITS} AND
+"""
+_OVERDUE = f"""{_WAITING} NOT noticed AND now() - %s * interval '1 second' >= (
+    SELECT received_at FROM projection_engine.journal WHERE position = own.position
+) LIMIT %s
+"""
+_SET_NOTICED = "UPDATE projection_engine.corrections SET noticed = true WHERE position = ANY(%s::bigint[])"
 _ADD = """
-    INSERT INTO projection_engine.corrections (position, ordering_key, target_id, stamp, event_type, target)
-    SELECT * FROM unnest(%s::bigint[], %s::text[], %s::text[], %s::text[], %s::text[], %s::bigint[])
+    INSERT INTO projection_engine.corrections (position, ordering_key, target_id, stamp, event_type)
+    SELECT * FROM unnest(%s::bigint[], %s::text[], %s::text[], %s::text[], %s::text[])
 """
-_ARRIVED = """
-    UPDATE projection_engine.corrections SET target = arrived.at
-    FROM unnest(%s::bigint[], %s::text[]) arrived (at, id) WHERE target IS NULL AND target_id = arrived.id
+_UNDER_KEYS = """
+    FROM unnest(%s::text[], %s::text[]) wanted (key, id), LATERAL (
+        SELECT * FROM projection_engine.corrections WHERE ordering_key = key AND target_id = id OFFSET 0
+    ) own
 """
+_LINKS = f"SELECT position, key, id, target {_UNDER_KEYS} ORDER BY position, number"
+_VOIDS = f"""
+    SELECT id, (SELECT {ESCAPED} FROM projection_engine.journal WHERE position = own.position)
+    {_UNDER_KEYS} WHERE event_type IS NULL AND number = 0
+"""
+_RELINK = """
+    DELETE FROM projection_engine.corrections WHERE position = ANY(%(positions)s::bigint[]) AND number > 0;
+    INSERT INTO projection_engine.corrections (position, number, target, ordering_key, target_id, stamp, event_type)
+    SELECT at, links.number, links.target, ordering_key, target_id, stamp, event_type
+    FROM unnest(%(positions)s::bigint[], %(numbers)s::int[], %(targets)s::bigint[]) links (at, number, target)
+    JOIN projection_engine.corrections ON position = at
+    ON CONFLICT (position, number) DO UPDATE SET target = excluded.target, noticed = false
+"""
+_REKEY = """
+    UPDATE projection_engine.corrections SET ordering_key = new
+    FROM unnest(%s::bigint[], %s::text[]) moves (at, new) WHERE position = at RETURNING new, target_id
+"""
+_NAMED_BY = "SELECT ordering_key, target_id FROM projection_engine.corrections WHERE position = ANY(%s::bigint[])"
 _FORGET = "DELETE FROM projection_engine.corrections WHERE position = ANY(%s::bigint[])"
 # One applies only to an event of its own key that is no correction.
 _APPLYING = f"""
-    SELECT own.ordering_key, target, stamp, own.event_type,
+    SELECT own.position, own.ordering_key, target, stamp, own.event_type,
            CASE WHEN own.event_type IS NULL THEN ''
                 ELSE (SELECT {ESCAPED} FROM projection_engine.journal WHERE position = own.position) END
     FROM {{}} own WHERE coalesce((
@@ -45,6 +76,15 @@ _TARGETS = "SELECT target FROM projection_engine.corrections WHERE position = AN
 _NAMING = "SELECT position FROM projection_engine.corrections WHERE target = %s ORDER BY stamp"
 
 
+class Waiting(NamedTuple):
+    """A correction that is linked to no event."""
+
+    position: int
+    ordering_key: str
+    target_id: str
+    event_type: str  # Its own.
+
+
 def awaited(tx: Statements, event_ids: Collection[str]) -> set[str]:
     """Those of the events that an earlier correction names."""
     return set(tx.values(_AWAITED, [arrays.array(event_ids)]))
@@ -54,13 +94,59 @@ def any_waiting(tx: Statements) -> bool:
     return bool(tx.value(_ANY_WAITING))
 
 
+def waiting_at(tx: Statements, positions: Collection[int]) -> list[Waiting]:
+    return list(map(Waiting._make, tx.rows(f"{_WAITING} position = ANY(%s::bigint[])", [arrays.array(positions)])))
+
+
+def unnoticed(tx: Statements, target_ids: Collection[str]) -> list[Waiting]:
+    sql = f"{_WAITING} NOT noticed AND target_id = ANY(%s::text[]) ORDER BY position"
+    return list(map(Waiting._make, tx.rows(sql, [arrays.array(target_ids)])))
+
+
+def overdue(tx: Statements, seconds: float, limit: int) -> list[Waiting]:
+    """Those that have waited so long, and have had no notice."""
+    return list(map(Waiting._make, tx.rows(_OVERDUE, [seconds, limit])))
+
+
+def set_noticed(tx: Transaction, positions: Collection[int]) -> None:
+    if positions:
+        tx.run(_SET_NOTICED, [arrays.array(positions)])
+
+
 def record(tx: Transaction, events: Mapping[int, Parsed]) -> None:
-    """By position, once they are in the journal: the corrections among them, and the events that others wait for."""
-    tx.run(_ARRIVED, [arrays.array(events), arrays.array(one.event.event_id for one in events.values())])
+    """By position, once they are in the journal: the corrections among them, and the events that others name."""
     own = [(at, one.ordering_key, one.target_id, one.event.time_stamp, one.amended_type) for at, one in events.items()]
     if own := [row for row in own if row[2] is not None]:
-        targets = {one.event_id: one.position for one in lookup.identities_of(tx, {str(row[2]) for row in own})}
-        tx.run(_ADD, arrays.columns((*row, targets.get(str(row[2]))) for row in own))
+        tx.run(_ADD, arrays.columns(own))
+    link(tx, {(one.ordering_key, one.target_id or one.event.event_id) for one in events.values()})
+
+
+def link(tx: Transaction, pairs: Collection[tuple[str, str]]) -> None:
+    """Join the corrections that name these keys and ids to the events that have them now."""
+    linked, targets = defaultdict(list), defaultdict[tuple[str, str], list[int | None]](list)
+    for position, key, target_id, target in tx.rows(_LINKS, arrays.columns(pairs)) if pairs else ():
+        linked[position, (key, target_id)].append(target)
+    for event in sorted(lookup.identities_under(tx, {pair for _, pair in linked})):
+        if not event.event_type.startswith(RESERVED):
+            targets[event.ordering_key, event.event_id].append(event.position)
+    wrong = [(at, right) for (at, pair), found in linked.items() if found != (right := targets[pair] or [None])]
+    if rows := [(at, number, target) for at, right in wrong for number, target in enumerate(right)]:
+        tx.run(_RELINK, dict(zip(("positions", "numbers", "targets"), arrays.columns(rows), strict=True)))
+
+
+def rekey(tx: Transaction, keys: Mapping[int, str]) -> set[tuple[str, str]]:
+    """The entries at these positions have moved. Returns the key and id that each correction among them now names."""
+    return set(tx.rows(_REKEY, [arrays.array(keys), arrays.array(keys.values())]))
+
+
+def named_by(tx: Statements, positions: Collection[int]) -> set[tuple[str, str]]:
+    return set(tx.rows(_NAMED_BY, [arrays.array(positions)]))
+
+
+def voids_naming(tx: Statements, pairs: Collection[tuple[str, str]]) -> list[tuple[str, str]]:
+    """The target's id and the void's own text, for each void that names one of these keys and ids."""
+    found = tx.rows(_VOIDS, arrays.columns(pairs)) if pairs else ()
+    return [(target_id, unescaped(text)) for target_id, text in found]
 
 
 def forget(tx: Transaction, positions: Collection[int]) -> None:
@@ -78,7 +164,7 @@ def of_events(tx: Statements, positions: Collection[int]) -> dict[int, Correctio
 
 def _in_effect(tx: Statements, sql: str, parameters: list[str]) -> dict[int, Correction]:
     found = tx.rows(sql, parameters)
-    return in_effect(Correction(key, at, stamp, kind, unescaped(text)) for key, at, stamp, kind, text in found)
+    return in_effect(Correction(key, to, stamp, kind, unescaped(text), at) for at, key, to, stamp, kind, text in found)
 
 
 def targets_of(tx: Statements, positions: Collection[int]) -> list[int]:
@@ -86,5 +172,5 @@ def targets_of(tx: Statements, positions: Collection[int]) -> list[int]:
 
 
 def naming(tx: Statements, position: int) -> list[int]:
-    """The positions of all that name this event, whether or not they apply, the earliest first."""
+    """The positions of all that name this event, the earliest first."""
     return tx.values(_NAMING, [position])

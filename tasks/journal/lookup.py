@@ -1,7 +1,7 @@
 """Finding events in the journal by their id or position."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from itertools import chain
 from math import inf
@@ -10,7 +10,8 @@ from typing import NamedTuple
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.db.prepared import Frequent
-from tasks.journal import archive, packing
+from tasks.journal import archive, browsing, packing
+from tasks.journal.segments import DIGEST
 from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, Whole, whole_of
 
 _STORED = f"""
@@ -21,7 +22,23 @@ _SIZES = Frequent("""
     SELECT event_id, octet_length(data) FROM projection_engine.journal WHERE event_id = ANY(%s::text[])
     UNION ALL SELECT NULL, 1 FROM projection_engine.head WHERE archived_through > 0
 """)
-_IDS = "SELECT position, ordering_key, event_id FROM projection_engine.journal"
+_IDS = "SELECT position, ordering_key, event_id, event_type FROM projection_engine.journal"
+# For a query that has `key` and `id`. It is spelled so that only the index of ids fits, however long the key's history.
+UNDER_KEY = """
+    event_id = id AND hashtextextended(ordering_key, 0) = hashtextextended(key, 0) AND ordering_key || '' = key
+"""
+_UNDER_KEYS = f"""
+    SELECT own.* FROM unnest(%s::text[], %s::text[]) wanted (key, id), LATERAL ({_IDS} WHERE {UNDER_KEY} OFFSET 0) own
+"""
+_WITH_IDS = f"SELECT own.* FROM unnest(%s::text[]) id, LATERAL ({_IDS} WHERE event_id = id LIMIT %s) own"
+_KNOWN = Frequent(f"""
+    SELECT id FROM unnest(%s::text[]) id, LATERAL (
+        SELECT FROM projection_engine.journal WHERE event_id = id
+        UNION ALL
+        SELECT FROM projection_engine.archived_ids WHERE {archive.THROUGH} > 0 AND digest = {DIGEST.format("id")}
+        LIMIT 1
+    ) found
+""")
 _RECEIVED_AT = """
     SELECT position, received_at FROM projection_engine.journal WHERE position <= %s ORDER BY position DESC LIMIT 1
 """
@@ -32,6 +49,7 @@ class Identity(NamedTuple):
     position: int
     ordering_key: str
     event_id: str
+    event_type: str
 
 
 def at(tx: Statements, position: int) -> Whole | None:
@@ -52,13 +70,36 @@ def pages_of_ids(tx: Statements, event_ids: Collection[str]) -> list[list[str]]:
     return list(pages.values())
 
 
-def with_ids(tx: Statements, event_ids: Collection[str]) -> Iterator[Whole]:
-    found = list(map(whole_of, tx.rows(f"{_STORED} WHERE event_id = ANY(%s::text[])", [arrays.array(event_ids)])))
-    return chain(found, archive.with_ids(tx, set(event_ids).difference(one.event_id for one in found)))
+def known_ids(tx: Statements, event_ids: Collection[str]) -> set[str]:
+    """Those that some stored event has, under any key. It reads no segment, so two ids with one digest pass as one."""
+    return set(tx.values(_KNOWN, [arrays.array(event_ids)]))
+
+
+def with_ids(tx: Statements, event_ids: Collection[str], most: int | None = None) -> Iterator[Whole]:
+    """Any number of events can have an id. With `most`, it gives only about so many for each."""
+    recent = tx.values(_WITH_IDS, [arrays.array(event_ids), most]) if event_ids else []
+    return _whole(tx, recent, archive.with_ids(tx, event_ids, most))
+
+
+def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> Iterator[Whole]:
+    """The events with these keys, after merges, and ids."""
+    recent = tx.values(_UNDER_KEYS, arrays.columns(pairs)) if pairs else []
+    return _whole(tx, recent, archive.under_keys(tx, pairs))
+
+
+def _whole(tx: Statements, recent: list[int], archived: Iterable[Whole]) -> Iterator[Whole]:
+    for page in browsing.pages(tx, sorted(known := set(recent))):
+        yield from page
+    yield from (one for one in archived if one.position not in known)
+
+
+def identities_under(tx: Statements, pairs: Collection[tuple[str, str]]) -> set[Identity]:
+    found = set(map(Identity._make, tx.rows(_UNDER_KEYS, arrays.columns(pairs)))) if pairs else set()
+    return found.union(map(_identity, archive.under_keys(tx, pairs)))
 
 
 def _identity(event: Whole) -> Identity:
-    return Identity(event.position, event.ordering_key, event.event_id)
+    return Identity(event.position, event.ordering_key, event.event_id, event.event_type)
 
 
 def identities(tx: Statements, positions: Collection[int]) -> Iterator[Identity]:
@@ -66,9 +107,9 @@ def identities(tx: Statements, positions: Collection[int]) -> Iterator[Identity]
     return chain(found, map(_identity, archive.at(tx, set(positions).difference(one.position for one in found))))
 
 
-def identities_of(tx: Statements, event_ids: Collection[str]) -> Iterator[Identity]:
-    found = list(map(Identity._make, tx.rows(f"{_IDS} WHERE event_id = ANY(%s::text[])", [arrays.array(event_ids)])))
-    return chain(found, map(_identity, archive.with_ids(tx, set(event_ids).difference(one.event_id for one in found))))
+def identities_of(tx: Statements, event_ids: Collection[str]) -> set[Identity]:
+    found = set(map(Identity._make, tx.rows(_WITH_IDS, [arrays.array(event_ids), None])))
+    return found.union(map(_identity, archive.with_ids(tx, event_ids)))
 
 
 def identities_after(tx: Transaction, position: int, limit: int) -> list[Identity]:

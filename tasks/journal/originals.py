@@ -10,7 +10,7 @@ from models.events.message import Message
 from models.events.parsed import ALREADY_READ, VERBATIM, Parsed
 from tasks.db import arrays, formats
 from tasks.db.database import Statements, Transaction
-from tasks.journal import browsing, lookup, packing, writing
+from tasks.journal import browsing, packing, writing
 from tasks.journal.stored_text import Whole
 
 _VERBATIM = (ALREADY_READ, VERBATIM)
@@ -35,31 +35,35 @@ class Original(NamedTuple):
     message: Message
 
 
-def _original(event: Whole) -> Original:
+def of(event: Whole) -> Original:
     sent = {name: value for name, value in json.loads(event.attributes or "{}").items() if (name, value) != _VERBATIM}
     data = event.text.encode()
     message = Message(data if event.original is None else bytes(event.original), sent or None)
     return Original(event.position, event.event_id, event.event_type, event.ordering_key, data, message)
 
 
-def with_id(tx: Statements, event_id: str) -> Original | None:
-    pages = browsing.pages(tx, [one.position for one in lookup.identities_of(tx, [event_id])])
-    return next((_original(one) for page in pages for one in page), None)
+def at(tx: Statements, positions: Collection[int]) -> Iterator[Original]:
+    return (of(one) for page in browsing.pages(tx, sorted(positions)) for one in page)
 
 
 def up_to(tx: Statements, head: int, event_type: str | None) -> Iterator[Original]:
     pages = browsing.pages(tx, range(1, head + 1), event_type)
-    return (_original(one) for page in pages for one in page if one.event_type != MOVED)
+    return (of(one) for page in pages for one in page if one.event_type != MOVED)
 
 
 def replace(tx: Transaction, events: Mapping[int, Parsed], deleted: Collection[int]) -> list[int]:
     """By position, under the append lock. Returns those that were replaced, which an erased one is not."""
     rows = [(at, one.text, one.event_type, one.ordering_key, slot_of(one.ordering_key)) for at, one in events.items()]
     formats.require(tx, "stored events were reread")
-    tx.run(_COUNT_REWRITE)
+    count_rewrite(tx)
     packing.unpack(tx, [*events, *deleted])
     writing.withdraw(tx, *deleted)
     return tx.values(_REPLACE, arrays.columns(rows)) if rows else []
+
+
+def count_rewrite(tx: Transaction) -> None:
+    """Under the append lock."""
+    tx.run(_COUNT_REWRITE)
 
 
 def rewrites(tx: Statements) -> int:

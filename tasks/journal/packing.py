@@ -4,7 +4,7 @@ Corrections and merges are few, and other tables refer to them, so they stay in 
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import timedelta
 
 from msgspec.structs import astuple
@@ -15,7 +15,7 @@ from tasks.db import arrays, formats
 from tasks.db.database import Database, Transaction
 from tasks.journal import archive, segments
 from tasks.journal.segments import DIGEST, WINDOW, Packed
-from tasks.journal.stored_text import PAGE_BYTES
+from tasks.journal.stored_text import PAGE_BYTES, text_of
 
 LOCK = "archive step"  # Held while events move.
 _STEP_EVENTS = 5000
@@ -64,8 +64,15 @@ _DROP = f"""
 _PUT_BACK = f"INSERT INTO projection_engine.journal (position, slot, ordering_key, {_COLUMNS}) VALUES "
 _REKEY = """
     UPDATE projection_engine.segments SET ordering_key = new, slot = moves.slot
-    FROM unnest(%s::text[], %s::text[], %s::int[]) moves (old, new, slot) WHERE ordering_key = old
+    FROM unnest(%s::bigint[], %s::text[], %s::int[]) moves (id, new, slot) WHERE segments.id = moves.id
 """
+_SHRINK = f"""
+    UPDATE projection_engine.segments SET (first, last, slot, ordering_key, offsets, data)
+        = (%s, %s, %s, %s, %s::int[], decode(%s, 'hex')) WHERE id = %s;
+    DELETE FROM projection_engine.archived_ids WHERE segment = %s
+        AND digest = ANY(ARRAY(SELECT {DIGEST.format("id")} FROM unnest(%s::text[]) id))
+"""
+_REKEYED_AT_ONCE = 40  # Segments.
 
 
 def open_up_to(database: Database, age: timedelta) -> int:
@@ -108,11 +115,15 @@ def _move(database: Database, step: list[list[int]]) -> int:
             groups[planned[position], key][position] = Packed(*columns)
         if groups:
             formats.require(tx, "events were archived")
-            stored = [_as_stored(key, events) for (_, key), events in groups.items()]
-            ids = [(one.event_id, next(iter(events))) for events in groups.values() for one in events.values()]
             tx.run("SET LOCAL enable_hashjoin = on")
-            tx.run(_STORE, [*arrays.columns(stored), *arrays.columns(ids)])
+            _store(tx, [(key, events) for (_, key), events in groups.items()])
     return len(taken)
+
+
+def _store(tx: Transaction, groups: Sequence[tuple[str, Mapping[int, Packed]]]) -> None:
+    stored = [_as_stored(key, events) for key, events in groups]
+    ids = [(one.event_id, next(iter(events))) for _, events in groups for one in events.values()]
+    tx.run(_STORE, [*arrays.columns(stored), *arrays.columns(ids)])
 
 
 def _as_stored(key: str, events: Mapping[int, Packed]) -> tuple[int, int, int, str, str, str]:
@@ -142,11 +153,37 @@ def delete_segments(tx: Transaction, ids: Sequence[int]) -> list[int]:
     return [position for _, events in _take_out(tx, ids) for position in events]
 
 
-def rekey(tx: Transaction, moves: Mapping[str, str]) -> dict[int, tuple[str, str]]:
-    """For a merge, once the journal's table is done. Returns each moved event's id and old key, by its position."""
-    if not (ids := archive.ids_of_keys(tx, moves)):
-        return {}
-    found = archive.read(tx, ids, "FOR UPDATE")
-    moved = {position: (one.event_id, key) for _, key, events in found for position, one in events.items()}
-    tx.run(_REKEY, arrays.columns((old, new, slot_of(new)) for old, new in moves.items()))
-    return moved
+def rekey(
+    tx: Transaction, spans: Mapping[str, int], owner: Callable[[str, str, str], str]
+) -> Iterator[dict[int, tuple[str, str, str]]]:
+    """Move these keys' events, after their positions, to whomever `owner` makes of their key, type and text.
+
+    It gives each part once that has moved: each event's id, old key and new key, by its position.
+    """
+    ids = archive.ids_after(tx, spans)
+    for start in range(0, len(ids), _REKEYED_AT_ONCE):
+        moved, whole = dict[int, tuple[str, str, str]](), list[tuple[int, str, int]]()
+        for number, key, events in archive.read(tx, ids[start : start + _REKEYED_AT_ONCE], "FOR UPDATE"):
+            if key not in spans:  # Another merge has just moved it.
+                continue
+            groups = defaultdict[str, dict[int, Packed]](dict)
+            for position, one in events.items():
+                groups[new := owner(key, one.event_type, text_of(one.data))][position] = one
+                moved |= {position: (one.event_id, key, new)} if new != key else {}
+            if len(groups) > 1:
+                _split(tx, number, key if key in groups else new, groups)
+            elif new != key:
+                whole.append((number, new, slot_of(new)))
+        if whole:
+            tx.run(_REKEY, arrays.columns(whole))
+        if moved:
+            yield moved
+
+
+def _split(tx: Transaction, number: int, key: str, groups: dict[str, dict[int, Packed]]) -> None:
+    """The events of `key` keep the segment's row, so that a reader who has listed it still finds them."""
+    kept = groups.pop(key)
+    gone = {one.event_id for events in groups.values() for one in events.values()}
+    gone -= {one.event_id for one in kept.values()}
+    tx.run(_SHRINK, [*_as_stored(key, kept), number, number, arrays.array(gone)])
+    _store(tx, list(groups.items()))

@@ -12,6 +12,7 @@ from sqlalchemy import (
     Table,
     Text,
     Uuid,
+    column,
     func,
 )
 from sqlalchemy.dialects.postgresql import ARRAY, JSONB
@@ -26,7 +27,7 @@ Table(
     key("position", BigInteger),
     required("received_at", TIME),
     required("slot", SmallInteger),
-    Column("event_id", ID, nullable=False, unique=True),
+    required("event_id", ID),
     required("event_type", ID),
     required("ordering_key", ID),
     Column("attributes", Text),
@@ -35,6 +36,14 @@ Table(
     Column("refolds", Boolean),  # See `Entry`.
     Column("history", Boolean),  # The same.
     Index("journal_by_key", "ordering_key", "position"),
+    # Not unique: other keys and sources may use the same id.
+    Index("journal_by_id", "event_id", func.hashtextextended(column("ordering_key"), 0)),
+    Index(
+        "journal_merges",
+        "ordering_key",
+        "position",
+        postgresql_where="event_type IN ('projections.Merged', 'projections.Moved')",
+    ),
 )
 # The archive. `offsets` are the events' positions, counted from `first`. See `tasks.journal.segments`.
 Table(
@@ -55,7 +64,7 @@ Table(
     metadata,
     required("digest", BigInteger),
     required("segment", BigInteger),
-    Index("archived_ids_by_digest", "digest"),
+    Index("archived_ids_by_digest", "digest", "segment"),
 )
 # The last position. Locking this row is the append lock. `rewrites` rises whenever stored events change.
 Table(
@@ -72,20 +81,23 @@ Table(
     required("erasures", BigInteger, "0"),  # Rises when one has deleted its events.
 )
 # Voids and amendments. `target` is NULL until that event arrives, and `event_type` is that of its replacement.
+# If several events of the key have the id, the correction has a row for each, counted by `number` from 0.
 Table(
     "corrections",
     metadata,
     Column("position", ForeignKey("journal.position", ondelete="CASCADE"), primary_key=True),
+    Column("number", Integer, primary_key=True, server_default="0"),
     required("ordering_key", ID),
     required("target_id", ID),
     Column("target", BigInteger),
     required("stamp", ID),
     Column("event_type", ID),
-    Index("corrections_by_key", "ordering_key"),
+    required("noticed", Boolean, "false"),  # Whether a notice has said that it has no effect.
+    Index("corrections_by_key", "ordering_key", "target_id"),
     Index("corrections_by_target", "target"),
     Index("corrections_waiting", "target_id", postgresql_where="target IS NULL"),
 )
-# Merged users. `into_key` is the end of the chain, and `position` that of the last entry of the key's own merge.
+# Merged users. `into_key` is the end of the chain, and `position` the journal's head once it was merged.
 Table(
     "aliases",
     metadata,

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from models.events.corrections import Merged
 from models.events.keys import digest_of, user_key
 from models.events.message import Rejection
 from models.events.parsed import Parsed
@@ -72,9 +71,8 @@ def sift(
 ) -> tuple[list[Parsed], list[Rejection], list[Parsed]]:
     """The valid and invalid messages that may be stored, and the events that may not."""
     named = [set(map(user_key, rejection.user_ids)) for rejection in invalid]
-    into = {id(one): user_key(one.event.into_user_id) for one in valid if isinstance(one.event, Merged)}
-    gone = erased(tx, {parsed.ordering_key for parsed in valid}.union(*named, into.values()))
-    dropped = {id(one): one for one in valid if one.ordering_key in gone or into.get(id(one)) in gone} if gone else {}
+    gone = erased(tx, {parsed.ordering_key for parsed in valid}.union(*named))
+    dropped = {id(one): one for one in valid if one.ordering_key in gone} if gone else {}
     return (
         [parsed for parsed in valid if id(parsed) not in dropped] if dropped else valid,
         [rejection for rejection, keys in zip(invalid, named, strict=True) if keys.isdisjoint(gone)],

@@ -76,7 +76,7 @@ def delete_key(database: Database, ordering_key: str) -> int:
     while True:
         with database.transaction() as tx:
             tx.advisory_lock(packing.LOCK, wait=True)
-            archived = archive.ids_of_keys(tx, [ordering_key])[:_SEGMENTS_AT_ONCE]
+            archived = archive.ids_after(tx, {ordering_key: 0})[:_SEGMENTS_AT_ONCE]
             if not (positions := [*tx.values(_SOME_OF_KEY, [ordering_key]), *packing.delete_segments(tx, archived)]):
                 return total
             withdraw(tx, *positions)

@@ -1,19 +1,21 @@
 """Folding ordering keys from empty, and making their stored rows equal to the result."""
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+from models.events.codec import Codec
 from models.events.corrections import Correction, corrected
 from models.events.envelope import RESERVED
 from models.events.message import Entry
+from models.events.sameness import once_each
 from models.projection.changes import Change, State, differences, owned_by
 from models.projection.driver import Decoded, Driver, time_order
 from models.projection.projector import Projector
 from tasks.db import arrays, bisection, rows
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Unwritable
-from tasks.journal import corrections, entries, originals
+from tasks.journal import aliases, corrections, entries, originals
 from tasks.projection import outbox
 from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.parking import NO_EVENT, Failure
@@ -29,6 +31,12 @@ def discards(tx: Statements, projector: Projector, keys: Collection[str]) -> dic
     return {key: set(positions) for key, positions in tx.rows(_DISCARDS, [projector.name, arrays.array(keys)])}
 
 
+def may_repeat(tx: Statements, keys: Collection[str], effect: Mapping[int, Correction]) -> set[str]:
+    """The keys whose events a merge may have made equal, or an amendment that applies to several."""
+    amended = Counter((one.ordering_key, one.position) for one in effect.values() if one.event_type)
+    return {*aliases.merged_into(tx, keys).values(), *(key for (key, _), targets in amended.items() if targets > 1)}
+
+
 class Refold:
     """The rows that some keys have according to the journal alone."""
 
@@ -39,6 +47,7 @@ class Refold:
         self._rewrites = 0
         self._effect: dict[str, dict[int, Correction]] = {}
         self._discards: dict[str, set[int]] = {}
+        self._may_repeat: set[str] = set()
         self.watermarks: dict[str, str] = {}
         self.failures: dict[str, Failure] = {}
 
@@ -46,6 +55,7 @@ class Refold:
         """Bring each key to its position. A key that was folded before goes on from there, if that is equivalent."""
         rewrites, effect = originals.rewrites(tx), corrections.of_keys(tx, through)
         discarded, corrected_anew = discards(tx, self._projector, through), self._take_corrections(effect, through)
+        self._may_repeat |= may_repeat(tx, through, effect)
         known = (key for key in through if key in self._through)
         restarting = [key for key in known if key in corrected_anew or self._outdated(key, through, discarded)]
         if rewrites != self._rewrites:
@@ -69,15 +79,18 @@ class Refold:
         return {key for key in keys if before.get(key) != self._effect.get(key)}
 
     def _outdated(self, key: str, through: Mapping[str, int], discarded: Mapping[str, set[int]]) -> bool:
-        to_sort = self._through[key] < through[key] and self._projector.time_order and key not in self.failures
-        return to_sort or self._through[key] > through[key] or discarded.get(key) != self._discards.get(key)
+        needs_all = self._projector.time_order or key in self._may_repeat  # To sort them, or to find repeats.
+        anew = needs_all and self._through[key] < through[key] and key not in self.failures
+        return anew or self._through[key] > through[key] or discarded.get(key) != self._discards.get(key)
 
     def _entries(self, tx: Statements, spans: Mapping[str, tuple[int, int]]) -> Iterator[Entry]:
-        """The events as corrected, without those that were discarded."""
+        """The events as corrected and without repeats, less those that were discarded."""
         found = self._stored(tx, spans)
         own = ((one, spans[key][0]) for key in spans.keys() & self._effect for one in self._effect[key].values())
         if effect := {one.target: one for one, after in own if one.target > after}:
             found = corrected(found, effect, self._projector.event_types or ())
+        if self._may_repeat:
+            found = once_each(Codec(self._projector.folds), found, self._may_repeat)
         return filter(self._is_kept, found) if self._discards else found
 
     def _stored(self, tx: Statements, spans: Mapping[str, tuple[int, int]]) -> Iterator[Entry]:

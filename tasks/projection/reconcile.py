@@ -15,7 +15,7 @@ from models.projection.changes import Change
 from models.projection.projector import Projector
 from tasks.db import arrays, rows
 from tasks.db.database import Statements, Transaction
-from tasks.journal import aliases, entries, lookup, tombstones
+from tasks.journal import entries, lookup, merges, tombstones
 from tasks.projection import checkpoints, outbox, parking, watermarks
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
@@ -54,7 +54,7 @@ def positions(tx: Statements, projector: Projector, keys: Collection[str]) -> di
 
 def _settled(tx: Statements, projector: Projector, keys: Collection[str]) -> set[str]:
     """Without the keys of a merge that the projector has not reached. It will refold those when it does."""
-    return set(keys) - aliases.still_merging(tx, positions(tx, projector, keys))
+    return set(keys) - merges.still_merging(tx, positions(tx, projector, keys))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 from models.events.envelope import RESERVED
 from tasks.db.errors import NotFound, Problem
-from tasks.journal import lookup
+from tasks.journal import append_lock, lookup
 from tasks.projection import checkpoints, parking
 from tasks.repair.selection import FIRST, Paging, Selection, with_message
 from tasks.runtime.arguments import checked_serial
@@ -98,6 +98,7 @@ def discard(service: Service, letter_id: int) -> dict[str, Any]:
             f"remove the cause and run `projections dlq retry {letter_id}`: {letter['error']}"
         )
     with service.database.transaction() as tx:
+        append_lock.lock(service, tx)  # So that no merge moves the event before its discard is stored.
         for extension in service.registry.extensions:
             extension.discard(service, tx, letter)
         if (name := letter["projector"]) and letter["position"]:

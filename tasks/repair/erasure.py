@@ -15,7 +15,7 @@ from models.projection.changes import differences
 from tasks.db import rows
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Busy, Problem, Unwritable
-from tasks.journal import aliases, append_lock, entries, gaps, survey, tombstones, writing
+from tasks.journal import aliases, append_lock, entries, gaps, merges, survey, tombstones, writing
 from tasks.projection import checkpoints, outbox
 from tasks.repair import actions
 from tasks.runtime.arguments import checked_id, named
@@ -187,6 +187,7 @@ def _forget_the_rest(service: Service, key: str) -> dict[str, int]:
         removed["rejected"] = tx.run(_REJECTED, [user_of(key)]).rowcount
         tx.run(_FINISH, {"key": key})
         actions.forget(tx, key)
+        merges.forget_into(tx, service.registry.parser, key)
         tombstones.finish(tx, key)
     return removed
 

@@ -1,6 +1,7 @@
 """Beat's periodic tasks: find the work that PostgreSQL says is waiting, in case its wake-up was lost."""
 
 from models.projection.projector import Projector
+from tasks.ingest import unapplied
 from tasks.projection import checkpoints, lane_count, parking
 from tasks.repair import erasure, rebuild_jobs, retries
 from tasks.runtime.service import Service
@@ -42,6 +43,7 @@ def sweep(service: Service, projector: Projector) -> None:
 def maintain(service: Service) -> None:
     for extension in service.registry.extensions:
         extension.on_maintenance(service)
+    unapplied.notice_the_overdue(service)
     erasure.finish_all(service)
 
 

@@ -72,6 +72,7 @@ class Timing:
     lag_unhealthy: Seconds = 60  # The lag at which a projector is unhealthy.
     lock_held: SecondsOrZero = 3  # A lock is reported once it has been held for this long.
     work_stalled: Seconds = 300  # Background work is reported once it has waited for this long.
+    correction_wait: SecondsOrZero = 86400  # A correction gets a notice once it has waited this long for its target.
 
     # Commands
     command_give_up: Seconds = 20  # How long a command that waits gives the workers or the database to come back.

@@ -23,6 +23,7 @@ Wake = Callable[[Iterable[Work]], None]
 # Work without a queue is a signal to whoever listens on the channel of its name.
 APPENDED = Work("projections:appended", "")
 ROWS_CHANGED = "projections:rows"
+MAINTAIN = Work("projections.maintain", MAINTENANCE_QUEUE, merge="maintain")
 
 
 def rows_changed(keys_by_table: str) -> Work:

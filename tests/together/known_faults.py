@@ -5,7 +5,7 @@ before and after. Once a fault is fixed, its sequence passes, which fails a test
 `test_regressions.py` and delete the function.
 """
 
-from tests.together.journal import MERGED, merged_by, target_of
+from tests.together.journal import MERGED, target_of
 from tests.together.operations import (
     Append,
     Archive,
@@ -43,19 +43,6 @@ def _newly_erased(before, after):
     return after.journal.erased - before.journal.erased
 
 
-@shown_by(Append(1, "gustav"), Merge(2, "gustav", "annika", at=20), Merge(3, "gustav", "bobby", at=10))
-def merges_in_another_order(operation, before, after):
-    """Of merges that conflict, the first to arrive stands, and not the first to occur."""
-    return merged_by(after.journal.merges()) != after.journal.merged
-
-
-@shown_by(Append(1, "gustav"), Merge(2, "gustav", "annika"), Void(3, "gustav", 2))
-def void_of_a_merge(operation, before, after):
-    """A void of a merge does not undo it."""
-    merges = [one for one in after.journal.kept() if one["event_type"] == MERGED]
-    return merges != after.journal.merges()
-
-
 @shown_by(Append(1, "annika"), Duplicate(1, user="bobby"))
 def id_of_another_user(operation, before, after):
     """One user's event keeps out another user's that has the same id."""
@@ -77,12 +64,6 @@ def reread_moves_a_corrected_event(operation, before, after):
 def erasure_of_a_moved_event(operation, before, after):
     """BigQuery keeps the earlier copy of an event that a reread has moved to a user who is or gets erased."""
     return any(one["event_id"] in after.moved for one in _gone(before, after))
-
-
-@shown_by(Append(1, "gustav"), Erase("annika"), Merge(2, "gustav", "annika"))
-def merge_into_an_erased_user(operation, before, after):
-    """A merge into an erased user is dropped, so the data of the id that it merges stays."""
-    return not isinstance(operation, Erase) and _newly_erased(before, after)
 
 
 @shown_by(Deploy("mirror"), Pause("mirror"), Append(1, "annika"), CatchUp(), Erase("annika"))

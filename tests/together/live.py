@@ -4,8 +4,9 @@ from datetime import timedelta
 
 from tasks.bigquery import operations as bigquery_operations
 from tasks.cache import invalidation
+from tasks.journal import tombstones
 from tasks.projection import lanes
-from tasks.repair import dead_letters, rebuild_jobs, replay, verification
+from tasks.repair import dead_letters, rebuild_jobs, replay, sweep, verification
 from tasks.repair.selection import Selection
 from tasks.runtime import actors
 from tests.together import declared
@@ -27,9 +28,13 @@ class Live:
         self._modules, self._has_failed = [declared.__name__], False
 
     def append(self):
-        """Send the events that wait in `batch`."""
+        """Send the events that wait in `batch`. If a merge among them begins an erasure, the workers finish it."""
         batch, self.batch = self.batch, []
-        return batch and self.site.append(batch)
+        receipt = batch and self.site.append(batch)
+        if batch and tombstones.unfinished(self.site.service.database):
+            sweep.maintain(self.site.service)
+            self.move_time(timedelta(minutes=1))  # BigQuery's delete waits for inserts that may be in flight.
+        return receipt
 
     def deploy(self, reaction):
         """A notify's worker starts with the deployment. A mirror's has yet to."""

@@ -7,6 +7,21 @@ from tests.together.running import run
 
 # ruff: noqa: F405
 SEQUENCES = {
+    "the merge that occurred first counts, though it arrives last": [
+        Append(1, "gustav"),
+        Merge(2, "gustav", "annika", at=20),
+        Append(4, "annika"),
+        CatchUp(),
+        Archive(),
+        Merge(3, "gustav", "bobby", at=10),
+    ],
+    "a void undoes a merge": [Append(1, "gustav"), Merge(2, "gustav", "annika"), CatchUp(), Void(3, "gustav", 2)],
+    "a merge into an erased user erases the guest": [
+        Append(1, "gustav"),
+        CatchUp(),
+        Erase("annika"),
+        Merge(2, "gustav", "annika"),
+    ],
     "an archived guest who was corrected and merged is erased": [
         Deploy("mirror"),
         Deploy("milestones"),

@@ -60,6 +60,7 @@ COMMANDS = {
         "lanes": ("control", "Change a projector's parallelism."),
         "rebuild": ("rebuild", "Refold projectors from the journal while they run."),
         "merge": ("correcting", "Make one user's events count as another's."),
+        "unmerge": ("correcting", "Undo the merge of a user."),
         "archive": ("archive", "Pack old events, and give their room back."),
         "erase": ("erase", "Remove a user for good."),
     },

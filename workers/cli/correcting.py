@@ -1,10 +1,10 @@
-"""`projections events void`, `events restore` and `merge`."""
+"""`projections events void`, `events restore`, `merge` and `unmerge`."""
 
 from collections.abc import Callable
 
 import click
 
-from tasks.admin import correcting
+from tasks.admin import correcting, merging
 from tasks.admin.stored_events import Filter
 from tasks.runtime.plurals import counted
 from workers.cli.connected import checked_service
@@ -57,13 +57,31 @@ def _correct(chosen: Filter, reason: str | None, yes: bool, as_json: bool, *, re
 @_yes
 @json_option
 def merge(old: str, new: str, reason: str | None, yes: bool, as_json: bool) -> None:
-    """Make every event of the user OLD, earlier or later, count as the user NEW's. It cannot be undone."""
+    """Make every event of the user OLD, earlier or later, count as the user NEW's. `unmerge` undoes it."""
     service = checked_service()
-    forecast = correcting.merge_forecast(service, old, new)
+    forecast = merging.merge_forecast(service, old, new)
     into = repr(forecast["into_user_id"])
     if not yes and not forecast["done"]:
         moving = f"{counted(forecast['events'], 'event')} of {old!r}, and all their later ones"
         there = f"{into}, who has {forecast['events_there']:,}"
-        click.confirm(f"Move {moving}, to {there}? This cannot be undone", abort=True, err=True)
-    done = correcting.merge(service, old, new, reason)
+        click.confirm(f"Move {moving}, to {there}?", abort=True, err=True)
+    done = merging.merge(service, old, new, reason)
     print_result(done, f"{old!r} is merged into {into}; {counted(done['events'], 'event')} moved", as_json)
+
+
+@click.command()
+@click.argument("user")
+@_reason
+@_yes
+@json_option
+def unmerge(user: str, reason: str | None, yes: bool, as_json: bool) -> None:
+    """Void the merges of USER, so that their events count as their own again."""
+    service = checked_service()
+    if not yes:
+        forecast = merging.unmerge_forecast(service, user)
+        merges, owner = counted(forecast["merges"], "merge"), forecast["from_user_id"]
+        voiding = f"voiding {merges} into {', '.join(map(repr, forecast['into_user_ids']))}"
+        click.confirm(f"Take the events of {user!r} back from {owner!r}, by {voiding}?", abort=True, err=True)
+    done = merging.unmerge(service, user, reason)
+    voided = counted(done["merges"], "merge")
+    print_result(done, f"{user!r} is no longer merged into {done['from_user_id']!r}; voided {voided}", as_json)

@@ -156,6 +156,15 @@ class Merge:
 
 
 @dataclass
+class Unmerge:
+    from_user_id: str  # Whom the user's events counted for.
+    merges: int
+    into_user_ids: list[str]  # Whom those merges name.
+    done: bool
+    position: int | None = None
+
+
+@dataclass
 class Erasure:
     events: int
     rows: int

@@ -213,8 +213,11 @@ def test_a_merge_hands_a_unique_value_over_in_the_append(site):
         (amended(recalled(), user_id="bob"), "another ordering key"),
         (amended(voided(recalled())), "corrections cannot be corrected"),
         (merged("ann", "ann"), "the same as user_id"),
-        (merged("a", "x"), "the first merge stands"),
-        (merged("c", "a"), "close a circle"),
+        (merged("a", " Undefined"), "into_user_id is the placeholder ' Undefined'"),
+        (merged("00000000-0000-0000-0000-000000000000", "a"), "user_id is the placeholder"),
+        (merged("a", "  "), "placeholder"),
+        (merged("a", "projections.erased"), "reserved"),
+        (recalled() | {"event_id": "projections.Moved:3"}, "event_id starts with projections., which is reserved"),
         (event("projections.Moved"), "reserved"),
     ],
 )
@@ -241,7 +244,7 @@ def test_erasing_any_id_erases_the_whole_person(site, named):
     site.append([event("projections.Voided", ordering_key="user:a")])
     site.cli("erase", named, "--yes")
 
-    assert site.append([*map(recalled, "abc"), merged("d", "a")]).erased == 4
+    assert site.append([*map(recalled, "abc"), merged("a", "d")]).erased == 4
     for table in ("journal", "corrections", "aliases", "rejected"):
         assert site.rows(f"projection_engine.{table}") == []
     assert not any(site.tables().values())

@@ -102,7 +102,7 @@ def test_a_filtered_history_gives_the_same_steps_as_the_whole(site):
 
 def test_merge_says_what_will_move_and_the_old_id_then_answers_for_the_new(studied):
     asked = studied.cli("merge", "ann", "bob", input="y").output
-    assert "Move 3 events of 'ann'" in asked and "cannot be undone" in asked
+    assert "Move 3 events of 'ann'" in asked
     assert "close a circle" in studied.cli("merge", "bob", "ann", "--yes", status=1).stderr
     assert reviews(studied) == {"bob": 4}
 

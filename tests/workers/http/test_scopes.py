@@ -347,6 +347,12 @@ def test_route_merge_user(site, call):
     assert site.rows("projection_engine.journal", event_id=sent["event_id"])[0]["ordering_key"] == f"user:{user}"
 
 
+def test_route_unmerge_user(site, call):
+    site.append([sent := recalled(guest := newcomer()), merged(guest, user := newcomer())])
+    has(call(f"users/{guest}/unmerge", {}), from_user_id=user, merges=1, done=True)
+    assert site.rows("projection_engine.journal", event_id=sent["event_id"])[0]["ordering_key"] == f"user:{guest}"
+
+
 def test_route_list_event_types(call):
     [typo] = [one for one in call("event-types")["items"] if one["event_type"] == "ItemRecaled"]
     assert (typo["events"], len(typo["notices"])) == (2, 1)

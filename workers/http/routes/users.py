@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request
 from pydantic import BaseModel, Field
 
 from models.events.keys import user_of
-from tasks.admin import correcting, exporting, history, read_your_writes
+from tasks.admin import correcting, exporting, history, merging, read_your_writes
 from tasks.admin.read_your_writes import Write
 from tasks.admin.stored_events import Filter
 from tasks.journal import aliases
@@ -70,10 +70,13 @@ class Erasable(BaseModel):
     events: int
 
 
-class Merging(Strict):
-    into_user_id: Name
+class Unmerging(Strict):
     reason: Reason = None
-    dry_run: bool = Field(False, description="Only say what would move.")
+    dry_run: bool = Field(False, description="Only say what would happen.")
+
+
+class Merging(Unmerging):
+    into_user_id: Name
 
 
 @router.get("/freshness", response_model=answers.Freshness, dependencies=needs("read"))
@@ -130,11 +133,19 @@ async def user_messages(context: Context, key: Named) -> Json:
 
 @router.post("/merge", response_model=answers.Merge, dependencies=needs("operate"))
 async def merge_user(context: Context, key: Named, asked: Merging) -> Json:
-    """Make every event of this user, earlier or later, count as another's. It cannot be undone."""
+    """Make every event of this user, earlier or later, count as another's."""
     users = str(user_of(key)), asked.into_user_id
     if asked.dry_run:
-        return Json(await context.read(correcting.merge_forecast, context.service, *users))
-    return Json(await context.command(correcting.merge, context.service, *users, asked.reason))
+        return Json(await context.read(merging.merge_forecast, context.service, *users))
+    return Json(await context.command(merging.merge, context.service, *users, asked.reason))
+
+
+@router.post("/unmerge", response_model=answers.Unmerge, dependencies=needs("operate"))
+async def unmerge_user(context: Context, key: Named, asked: Unmerging) -> Json:
+    """Void this user's merges, so that their events count as their own again."""
+    if asked.dry_run:
+        return Json(await context.read(merging.unmerge_forecast, context.service, str(user_of(key))))
+    return Json(await context.command(merging.unmerge, context.service, str(user_of(key)), asked.reason))
 
 
 @router.get("/erasure", response_model=Erasable, dependencies=needs("erase"))

@@ -47,7 +47,7 @@ async function merge(id) {
   const moving = `${count(forecast.events, "event")} and all later ones move to ${forecast.into_user_id}, who has ${forecast.events_there}.`;
   const asked = await ask(
     `Merge ${id} into ${forecast.into_user_id}?`,
-    html`<p class="text">${moving} It cannot be undone.</p>${REASON}`,
+    html`<p class="text">${moving}</p>${REASON}`,
     "Merge",
   );
   if (!asked) return;

@@ -1,0 +1,66 @@
+"""Which merges take effect, and whom each user then belongs to. The order of their arrival plays no part."""
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from models.events.corrections import ERASED, Merged
+from models.events.keys import user_key
+
+ERASED_KEY = user_key(ERASED)
+
+
+class Merge(NamedTuple):
+    stamp: str  # Its `time_stamp`.
+    old: str  # An ordering key, as is `into`.
+    into: str
+    event_id: str
+
+    @classmethod
+    def of(cls, event: Merged) -> "Merge":
+        return cls(event.time_stamp, user_key(event.user_id), user_key(event.into_user_id), event.event_id)
+
+
+class Aliases:
+    """Which key each merged one went into."""
+
+    def __init__(self, known: Iterable[tuple[str, str]] = ()) -> None:
+        self._into = dict(known)
+
+    def resolved(self, key: str) -> str:
+        chain = []
+        while key in self._into:
+            chain.append(key)
+            key = self._into[key]
+        self._into.update(dict.fromkeys(chain, key))  # So that a long chain is walked only once.
+        return key
+
+
+class People(Aliases):
+    """The result of some merges, taken in time order.
+
+    `voided` has the key that each void was sent with, and the id that it names. A user who is merged into one of the
+    `erased` keys remains a key of their own, and is listed in `to_erase`.
+    """
+
+    def __init__(
+        self, merges: Iterable[Merge], voided: Collection[tuple[str, str]] = (), erased: Collection[str] = ()
+    ) -> None:
+        super().__init__()
+        self.standing = sorted(one for one in merges if (one.old, one.event_id) not in voided)
+        self.in_effect: dict[str, Merge] = {}  # By the key that it merges.
+        self.to_erase: set[str] = set()
+        for merge in self.standing:
+            if merge.old not in self.in_effect and self.resolved(merge.into) != merge.old:
+                self.in_effect[merge.old] = merge
+                if merge.into == ERASED_KEY or merge.into in erased:
+                    self.to_erase.add(merge.old)
+                else:
+                    self._into[merge.old] = merge.into
+
+    def is_as_asked(self, merge: Merge) -> bool:
+        """Whether its two users are one, by this merge or by others."""
+        return merge.old in self.to_erase or self.resolved(merge.old) == self.resolved(merge.into)
+
+    def closes_a_circle(self, merge: Merge) -> bool:
+        """For a standing merge that has no effect. The only other cause is an earlier merge of the same user."""
+        return merge.old not in self.in_effect or self.in_effect[merge.old] > merge

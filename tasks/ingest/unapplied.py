@@ -1,0 +1,93 @@
+"""Voids and amendments that have no effect: why, and the one notice that each gets."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from models.events import notices as kinds
+from models.events.corrections import MERGED, VOIDED
+from models.events.envelope import RESERVED
+from models.events.keys import PREFIXES
+from models.events.message import Noticed
+from models.events.notices import Notice
+from models.events.parsed import Parsed
+from models.events.parsing import Parser
+from tasks.db.database import Statements, Transaction
+from tasks.ingest import notices
+from tasks.journal import append_lock, browsing, corrections, lookup, merges
+from tasks.journal.corrections import Waiting
+from tasks.journal.stored_text import Whole
+from tasks.runtime.service import Service
+
+_SAMPLE = 3  # Events with the target's id, among which the cause is looked for.
+_AT_ONCE = 1000
+
+
+def causes(tx: Statements, parser: Parser, waiting: Collection[Waiting]) -> dict[int, Notice]:
+    """By position, for corrections that are linked to no event. A void of a merge has its effect, and is left out."""
+    voids = sorted(one.position for one in waiting if one.event_type == VOIDED)
+    pages = browsing.pages(tx, voids)
+    named = {one.position: parser.named_key(VOIDED, one.text) or "" for page in pages for one in page}
+    of_merges, types = merges.ids_under(tx, set(named.values())), defaultdict(list)
+    for event in lookup.with_ids(tx, {one.target_id for one in waiting}, _SAMPLE):
+        types[event.event_id].append(event.event_type)
+    left = (one for one in waiting if (named.get(one.position), one.target_id) not in of_merges)
+    return {one.position: _cause(one, types[one.target_id]) for one in left}
+
+
+def _cause(correction: Waiting, types_with_the_id: list[str]) -> Notice:
+    if not types_with_the_id:
+        return kinds.TARGET_MISSING
+    if all(event_type.startswith(RESERVED) for event_type in types_with_the_id):
+        return kinds.TARGET_UNCORRECTABLE
+    keyless = correction.ordering_key == PREFIXES["event_id"] + correction.target_id
+    return kinds.NO_KEY if keyless else kinds.TARGET_ELSEWHERE
+
+
+def why(tx: Statements, parser: Parser, entry: Whole) -> str | None:
+    """Why this entry has no effect, if it is a correction that has none."""
+    if entry.event_type == MERGED:
+        people = merges.plan(tx, parser, [entry.ordering_key]).people
+        own = [one for one in people.standing if (one.old, one.event_id) == (entry.ordering_key, entry.event_id)]
+        if people.in_effect.get(entry.ordering_key) in own:
+            return None
+        if not own:
+            return "skipped: voided"
+        return f"skipped: {(kinds.MERGE_CIRCLE if people.closes_a_circle(own[0]) else kinds.MERGED_BEFORE).text}"
+    if cause := causes(tx, parser, corrections.waiting_at(tx, [entry.position])).get(entry.position):
+        return f"{'waiting' if cause == kinds.TARGET_MISSING else 'skipped'}: {cause.text}"
+    effect = corrections.of_events(tx, corrections.targets_of(tx, [entry.position]))
+    overruled = effect and all(one.position != entry.position for one in effect.values())
+    return "skipped: a later correction of the same event counts" if overruled else None
+
+
+def among(tx: Transaction, parser: Parser, accepted: Sequence[Parsed]) -> list[Noticed]:
+    """For the new corrections, and for earlier ones that name a new event. One whose target is missing may wait."""
+    if not (marked := [parsed for parsed in accepted if parsed.refolds or parsed.of_a_merge]):
+        return []
+    by_id = {one.event.event_id: one.message.line for one in marked}
+    lines = {one.position: one.message.line for one in marked if one.target_id}
+    waiting = corrections.unnoticed(tx, {*by_id, *(one.target_id for one in marked if one.target_id)})
+    found = causes(tx, parser, waiting)
+    return _noticed(
+        tx,
+        [(one, lines.get(one.position, by_id.get(one.target_id, 0))) for one in waiting],
+        {position: cause for position, cause in found.items() if cause != kinds.TARGET_MISSING},
+    )
+
+
+def notice_the_overdue(service: Service) -> None:
+    """Beat's look for corrections that have waited too long, or that an unmerge has parted from their target."""
+    if not corrections.overdue(service.database, service.timing.correction_wait, 1):
+        return
+    with service.database.transaction() as tx:
+        append_lock.lock(service, tx)
+        waiting = corrections.overdue(tx, service.timing.correction_wait, _AT_ONCE)
+        found = causes(tx, service.registry.parser, waiting)
+        notices.record(tx, notices.summed(_noticed(tx, [(one, 0) for one in waiting], found)))
+        corrections.set_noticed(tx, [one.position for one in waiting])
+
+
+def _noticed(tx: Transaction, waiting: list[tuple[Waiting, int]], found: dict[int, Notice]) -> list[Noticed]:
+    corrections.set_noticed(tx, found)
+    own = [(one, line, found[one.position]) for one, line in waiting if one.position in found]
+    return [Noticed(cause.kind, one.event_type, 1, cause.text, one.position, line) for one, line, cause in own]

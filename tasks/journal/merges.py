@@ -1,0 +1,109 @@
+"""The journal's merges and their voids, and what they make of the users that they connect.
+
+A merge lies under its own `user_id` for good. Its void, like any event, lies under whomever that user belongs to.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from models.errors import Invalid
+from models.events.corrections import ERASED, MERGED, MOVED, VOIDED, Merged, Voided
+from models.events.documents import encoded
+from models.events.keys import user_key
+from models.events.merges import ERASED_KEY, Merge, People
+from models.events.parsed import Parsed
+from models.events.parsing import Parser
+from tasks.db import arrays
+from tasks.db.database import Statements, Transaction
+from tasks.journal import aliases, corrections, tombstones
+from tasks.journal.stored_text import ESCAPED, unescaped
+
+OF_A_MERGE = f"event_type IN ('{MERGED}', '{MOVED}')"  # These entries have an index of their own, and never move.
+
+_OF_KEYS = f"""
+    SELECT key, event_id, {ESCAPED} FROM unnest(%s::text[]) key, LATERAL (
+        SELECT * FROM projection_engine.journal WHERE ordering_key = key AND {OF_A_MERGE} OFFSET 0
+    ) own WHERE event_type = '{MERGED}'
+"""
+_UNAPPLIED = f"""
+    SELECT key FROM unnest(%s::text[], %s::bigint[]) wanted (key, through), LATERAL (
+        SELECT FROM projection_engine.journal WHERE ordering_key = key AND position > through AND {OF_A_MERGE} LIMIT 1
+    ) later
+"""
+_MAY_NAME = f"""
+    SELECT position, {ESCAPED} FROM projection_engine.journal
+    WHERE {OF_A_MERGE} AND event_type = '{MERGED}' AND (position(%s IN data) > 0 OR position('\\x5c' IN data) > 0)
+"""
+_REPLACE = "UPDATE projection_engine.journal SET data = %s, original = NULL, attributes = NULL WHERE position = %s"
+
+
+@dataclass
+class Plan:
+    """Whom some keys belong to by the stored aliases, and whom they must belong to."""
+
+    before: dict[str, str]
+    after: dict[str, str]
+    people: People = field(compare=False)
+
+    @property
+    def changed(self) -> dict[str, str]:
+        return {key: owner for key, owner in self.after.items() if owner != self.before[key]}
+
+
+def plan(tx: Statements, parser: Parser, keys: Iterable[str], new: Collection[Parsed] = ()) -> Plan:
+    """For these keys, and once the new merges and voids are stored.
+
+    It covers every user whom their merges lead to, with all who are merged with those. Nobody else can be affected.
+    """
+    merges, before = [Merge.of(one.event) for one in new if isinstance(one.event, Merged)], dict[str, str]()
+    reached = {*keys, *(one.named_key for one in new), *(one.into for one in merges)}
+    while reached := reached - before.keys() - {ERASED_KEY}:
+        known = aliases.of_keys(tx, reached)
+        owners = {key: known.resolved(key) for key in reached}
+        members = {key: key for key in owners.values()} | aliases.merged_into(tx, set(owners.values())) | owners
+        found = list(_stored(tx, parser, {key: members[key] for key in members.keys() - before.keys()}))
+        before, reached = before | members, {one.into for one in found}
+        merges += found
+    voided = {(one.named_key, one.event.voided_event_id) for one in new if isinstance(one.event, Voided)}
+    for target_id, text in corrections.voids_naming(tx, {(before[one.old], one.event_id) for one in merges}):
+        voided.add((parser.named_key(VOIDED, text) or "", target_id))
+    people = People(merges, voided, tombstones.erased(tx, {one.into for one in merges}))
+    return Plan(before, {key: people.resolved(key) for key in before}, people)
+
+
+def _stored(tx: Statements, parser: Parser, owners: Mapping[str, str]) -> Iterator[Merge]:
+    for key, event_id, text in tx.rows(_OF_KEYS, [arrays.array(owners)]):
+        if event := _decoded(parser, text):
+            yield Merge.of(event)
+        else:  # It is damaged, so the user stays where they are.
+            yield Merge("", key, owners[key], event_id)
+
+
+def _decoded(parser: Parser, escaped: str) -> Merged | None:
+    with suppress(Invalid):
+        return event if isinstance(event := parser.codec.decode(MERGED, unescaped(escaped)), Merged) else None
+    return None
+
+
+def ids_under(tx: Statements, keys: Collection[str]) -> set[tuple[str, str]]:
+    """The key and id of each merge of these keys."""
+    return {(key, event_id) for key, event_id, _ in tx.rows(_OF_KEYS, [arrays.array(keys)])} if keys else set()
+
+
+def still_merging(tx: Statements, through: Mapping[str, int]) -> set[str]:
+    """The keys that have gained or lost events by an entry that comes after their position."""
+    return set(tx.values(_UNAPPLIED, [arrays.array(through), arrays.array(through.values())]))
+
+
+def into_the_erased(merge: Merged) -> bytes:
+    """The merge without the id of the erased user that it goes into, and without any text that may describe them."""
+    kept = {"event_id": merge.event_id, "occurred_at": merge.occurred_at, "user_id": merge.user_id}
+    return encoded({"event_type": MERGED, **kept, "into_user_id": ERASED})
+
+
+def forget_into(tx: Transaction, parser: Parser, erased_key: str) -> None:
+    """Another user's merge into this one stays, since it takes effect if an earlier one is voided."""
+    for position, text in tx.rows(_MAY_NAME, [erased_key.partition(":")[2].encode()]):
+        if (merge := _decoded(parser, text)) and user_key(merge.into_user_id) == erased_key:
+            tx.run(_REPLACE, [into_the_erased(merge), position])
