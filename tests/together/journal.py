@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 VOIDED, AMENDED, MERGED = "projections.Voided", "projections.Amended", "projections.Merged"
 PREFIX = "old."  # A type with it is unknown to the service, unless EVENT_TYPE_PREFIXES lists it.
+PLACEHOLDER = "undefined"
 
 
 def by_time(event):
@@ -17,6 +18,10 @@ def is_correction(event):
 
 def target_of(event):
     return event.get("voided_event_id") or event.get("event", {}).get("event_id")
+
+
+def _content(event):
+    return {name: value for name, value in event.items() if name not in ("source", "follows")}
 
 
 def final(merged, user):
@@ -56,12 +61,16 @@ class Journal:
     def type_of(self, event):
         return event["event_type"].removeprefix(PREFIX if self.reads_prefix else "")
 
-    def key_of(self, event):
+    def key_as_sent(self, event):
         event = event.get("follows", event)
         by_item = self.type_of(event) == "VocabularyItemCreated" or "user_id" not in event
-        return event["item_id"] if by_item else self.owner(event["user_id"])
+        return event["item_id" if by_item else "user_id"]
+
+    def key_of(self, event):
+        return self.owner(self.key_as_sent(event))
 
     def identity(self, event):
+        """What a correction names. After a merge, or from two sources, several events can have it."""
         return self.key_of(event), event["event_id"]
 
     def merges(self):
@@ -71,13 +80,18 @@ class Journal:
         return [one for one in merges if (one["user_id"], one["event_id"]) not in voided]
 
     def receive(self, event):
-        if self.identity(event) in map(self.identity, self.kept()):
+        if event.get("into_user_id") == PLACEHOLDER or any(self._repeats(event, one) for one in self.kept()):
             return
         if "aggregate_id" in event:
             self.versions[event["aggregate_id"]].add(event["aggregate_version"])
         self.events.append(event)
         self.merged = merged_by(sorted(self.merges(), key=by_time))
         self._drop_erased()
+
+    def _repeats(self, event, earlier):
+        """As a duplicate or as a conflict."""
+        alike = event["event_id"] == earlier["event_id"] and self.key_as_sent(event) == self.key_as_sent(earlier)
+        return alike and (event.get("source") == earlier.get("source") or _content(event) == _content(earlier))
 
     def erase(self, user):
         self.erased |= self.ids_of(user)
@@ -106,16 +120,13 @@ class Journal:
 
     def effective(self, through=None):
         """The events as the read models must see them: corrected, merged, and with today's types."""
-        corrections, found = self.corrections(through), {}
-        for event in self.kept(through):
-            if not is_correction(event):
-                correction = corrections.get(self.identity(event))
-                found.setdefault(self.identity(event), correction.get("event") if correction else event)
-        return [
-            one | {"event_type": self.type_of(one), "user_id": self.owner(one.get("user_id"))}
-            for one in found.values()
-            if one
-        ]
+        corrections, found = self.corrections(through), []
+        for event in (one for one in self.kept(through) if not is_correction(one)):
+            correction = corrections.get(self.identity(event))
+            if one := correction.get("event") if correction else event:
+                one = _content(one) | {"event_type": self.type_of(one), "user_id": self.owner(one.get("user_id"))}
+                found += [one] if one not in found else []
+        return found
 
     def gaps(self):
         """An aggregate of which only erased events were received has none."""

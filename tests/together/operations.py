@@ -76,7 +76,9 @@ class _Send(Operation):
         model.receive(self.event(model))
 
     def perform(self, live, before, after):
-        live.batch.append(self.event(before))
+        sent = dict(self.event(before))
+        source = sent.pop("source", None)
+        live.batch.append({"specversion": "1.0", "source": source, "data": sent} if source else sent)
         if not self.batched:
             live.append()
         return before.journal.effective() != after.journal.effective()
@@ -107,15 +109,18 @@ class Append(_Send):
 
 
 class Duplicate(_Send):
-    """Send an event again: as it was, for another user, or with other content."""
+    """Send an event again: as it was, for another user, with other content, or as a CloudEvent of some source."""
 
     number: int
     user: str = ""
     changed: bool = False
     batched: bool = False
+    source: str = ""
 
     def is_possible(self, live, model):
-        return event_id(self.number) in model.sent
+        """The model knows an event that fails by its id alone, so no other event may take that id."""
+        failed = {one for _, one in model.suspect | model.discarded}
+        return event_id(self.number) in model.sent.keys() - (failed if self.user or self.source else set())
 
     def event(self, model):
         first = model.sent[event_id(self.number)]
@@ -123,6 +128,7 @@ class Duplicate(_Send):
             first
             | ({"user_id": self.user} if self.user and not is_correction(first) and "title" not in first else {})
             | ({"occurred_at": _instant(1)} if self.changed else {})
+            | ({"source": self.source} if self.source and not is_correction(first) else {})
         )
 
     def perform(self, live, before, after):
@@ -166,6 +172,22 @@ class Merge(_Send):
 
     def event(self, model):
         return _correction(MERGED, self.number, self.user, self.at) | {"into_user_id": self.into}
+
+
+class Unmerge(Operation):
+    user: str
+
+    def is_possible(self, live, model):
+        return self.user in model.journal.merged
+
+    def expect(self, model):
+        for merge in [one for one in model.journal.merges() if one["user_id"] == self.user]:
+            void = _correction(VOIDED, 0, self.user, 1000) | {"voided_event_id": merge["event_id"]}
+            model.receive(void | {"event_id": f"void-of-{merge['event_id']}"})
+
+    def perform(self, live, before, after):
+        live.site.json("unmerge", self.user, "--yes")
+        return before.journal.effective() != after.journal.effective()
 
 
 class Park(_Send):

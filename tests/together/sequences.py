@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 from itertools import count
 
+from tests.together.journal import PLACEHOLDER
 from tests.together.model import REACTIONS
 from tests.together.operations import (
     ITEMS,
@@ -31,6 +32,7 @@ from tests.together.operations import (
     Resume,
     Retry,
     Step,
+    Unmerge,
     Void,
 )
 
@@ -100,12 +102,13 @@ def append(dice):
 @drawn(4)
 def duplicate(dice):
     number = dice.randint(1, next(dice.numbers))
-    yield Duplicate(number, dice.user() if dice.chance(0.3) else "", dice.chance(0.3), dice.chance(0.3))
+    user, source = dice.user() if dice.chance(0.4) else "", dice.choice(["", "", "", "/phone", "/tablet"])
+    yield Duplicate(number, user, dice.chance(0.4), dice.chance(0.3), source)
 
 
 @drawn(5)
 def void(dice):
-    target = dice.choice(dice.merges) if dice.merges and dice.chance(0.05) else dice.target()
+    target = dice.choice(dice.merges) if dice.merges and dice.chance(0.15) else dice.target()
     by_item = getattr(target, "kind", None) == "create" and dice.chance(0.7)
     yield Void(next(dice.numbers), target.item if by_item else dice.user_for(target), target.number, **dice.envelope())
 
@@ -123,7 +126,14 @@ def amend(dice):
 def merge(dice):
     yield from dice.choice([[], [Step("tally"), Deliver()]])
     dice.merges.append(Merge(next(dice.numbers), *dice.sample(dice.users, 2), **dice.envelope()))
-    yield dice.merges[-1]
+    yield replace(dice.merges[-1], into=PLACEHOLDER) if dice.chance(0.05) else dice.merges[-1]
+
+
+@drawn(1.5)
+def unmerge(dice):
+    if dice.merges:
+        yield from dice.some(Step("tally"), Archive())
+        yield Unmerge(dice.choice(dice.merges).user)
 
 
 @drawn(2)

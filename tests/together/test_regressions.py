@@ -7,6 +7,20 @@ from tests.together.running import run
 
 # ruff: noqa: F405
 SEQUENCES = {
+    "an unmerge parts an archived history, with its voids and discards": [
+        Park("trail", Append(1, "gustav")),
+        Merge(2, "gustav", "annika"),
+        Append(3, "gustav"),
+        Append(4, "annika"),
+        Append(5, "gustav", item="dog"),
+        Void(6, "annika", 3),
+        Void(7, "gustav", 5),
+        CatchUp(),
+        Discard("trail", 1),
+        Archive(),
+        Unmerge("gustav"),
+    ],
+    "a merge into a placeholder joins nobody": [Append(1, "gustav"), Merge(2, "gustav", "undefined")],
     "the merge that occurred first counts, though it arrives last": [
         Append(1, "gustav"),
         Merge(2, "gustav", "annika", at=20),
