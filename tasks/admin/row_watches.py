@@ -29,6 +29,7 @@ class Watch:
 
     relation: Relation
     ordering_key: str
+    merged_into: str | None = None  # The key whose rows it shows instead, as of the last read.
     known: dict[str, int] | None = None  # A hash of each row that it has, by the row's id.
     changed: set[Key] | None = field(default=None)  # The rows to read again. None stands for all.
 
@@ -38,7 +39,7 @@ class Watch:
 
     @property
     def owner(self) -> str:
-        return self.ordering_key.removeprefix(self.prefix)
+        return (self.merged_into or self.ordering_key).removeprefix(self.prefix)
 
 
 @dataclass
@@ -69,19 +70,25 @@ def updates(service: Service, asked: Sequence[Asked]) -> Iterator[tuple[Watch, U
 
 def _read(service: Service, asked: list[Asked]) -> Iterator[tuple[Watch, _Rows, list[str] | None]]:
     """Each watch, its rows that were found, and the ids that were looked for if that was not all of them."""
-    relation, whole = asked[0][0].relation, [watch for watch, keys in asked if keys is None]
+    relation = asked[0][0].relation
     with service.database.transaction(snapshot=True, by_key=relation.kind == "table") as tx:
         tx.run(f"SET LOCAL statement_timeout = {service.timing.row_read * 1000:.0f}")
-        if whole:
-            merged = aliases.of_keys(tx, {watch.ordering_key for watch in whole})
-            for watch in whole:
-                watch.ordering_key = merged.resolved(watch.ordering_key)
+        merged = aliases.of_keys(tx, {watch.ordering_key for watch, _ in asked})
+        asked = [(watch, _follow(watch, merged.resolved(watch.ordering_key), keys)) for watch, keys in asked]
+        if whole := [watch for watch, keys in asked if keys is None]:
             owned = _owned(tx, relation, {watch.owner for watch in whole})
             yield from ((watch, owned.get(watch.owner, {}), None) for watch in whole)
         if some := [(watch, keys) for watch, keys in asked if keys]:
             found = rows.load(tx, table_named(service, relation.name), {key for _, keys in some for key in keys})
             for watch, keys in some:
                 yield watch, {_id(key): _json(found[key]) for key in keys if key in found}, list(map(_id, keys))
+
+
+def _follow(watch: Watch, owner: str, changed: set[Key] | None) -> set[Key] | None:
+    """Returns the rows to read, which are all of them if a merge or its void has changed whose they are."""
+    before, watch.merged_into = watch.merged_into, None if owner == watch.ordering_key else owner
+    is_partial = changed is not None and before == watch.merged_into
+    return {key for key in changed or () if key[0] == watch.owner} if is_partial else None
 
 
 def table_named(service: Service, name: str) -> Table:

@@ -1,13 +1,15 @@
 """Reading the journal for many stream clients at once. Each is only a position, so none needs a buffer."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from heapq import merge
+from operator import attrgetter
 from time import monotonic
 
 from models.events.message import Entry
 from tasks.db import arrays
 from tasks.db.database import Statements
-from tasks.journal import archive, entries
+from tasks.journal import aliases, archive, entries
 from tasks.journal.stored_text import entry_of
 
 _PAGE_EVENTS = 1000
@@ -25,7 +27,7 @@ _OF_KEYS = f"""
 
 @dataclass(frozen=True)
 class Interest:
-    """One ordering key or all; some event types or all."""
+    """One ordering key, with whoever it is merged with at the time, or all; some event types or all."""
 
     ordering_key: str | None = None
     event_types: frozenset[str] = frozenset()
@@ -47,18 +49,37 @@ class Round:
     busy: bool  # Whether the projectors have a backlog, and so a better use for the machine.
     steps: dict[Cursor, tuple[list[Entry], int]]  # What each cursor that moved passed, and its new position.
     archived: int = 0  # A cursor before this position may have passed over events.
+    people: dict[str, frozenset[str]] = field(default_factory=dict)  # All the keys that are merged with each key.
 
 
-def advance(tx: Statements, cursors: Iterable[Cursor], busy: bool) -> Round:
-    """Equal cursors share a read. When time is short, the first are served and the rest stay where they are."""
-    head = entries.head(tx)
-    behind = [cursor for cursor in dict.fromkeys(cursors) if cursor.position < head]
-    steps = dict(_by_key(tx, [cursor for cursor in behind if cursor.interest.ordering_key], head))
-    ends = monotonic() + _ROUND_SECONDS
-    for cursor in behind:
-        if not cursor.interest.ordering_key and monotonic() < ends:
-            steps[cursor] = _by_position(tx, cursor, head)
-    return Round(head, busy, steps, archive.through(tx) if steps else 0)
+def advance(database: Statements, cursors: Iterable[Cursor], busy: bool, other_keys: Collection[str] = ()) -> Round:
+    """Equal cursors share a read. When time is short, the first are served and the rest stay where they are.
+
+    It reads one snapshot, so that no merge moves events between finding their key and reading them.
+    """
+    with archive.snapshot(database) as tx:
+        head = entries.head(tx)
+        behind = [cursor for cursor in dict.fromkeys(cursors) if cursor.position < head]
+        keyed = [cursor for cursor in behind if cursor.interest.ordering_key]
+        owners, people = _people(tx, {*other_keys, *(str(cursor.interest.ordering_key) for cursor in keyed)})
+        steps = dict(_by_key(tx, keyed, owners, head))
+        ends = monotonic() + _ROUND_SECONDS
+        for cursor in behind:
+            if not cursor.interest.ordering_key and monotonic() < ends:
+                steps[cursor] = _by_position(tx, cursor, head)
+        return Round(head, busy, steps, archive.through(tx) if steps else 0, people)
+
+
+def _people(tx: Statements, keys: Collection[str]) -> tuple[dict[str, str], dict[str, frozenset[str]]]:
+    """For each key, the one that has its events now, and all the keys of that person."""
+    if not keys:
+        return {}, {}
+    merged = aliases.of_keys(tx, keys)
+    owners = {key: merged.resolved(key) for key in keys}
+    members = {owner: {owner} for owner in owners.values()}
+    for key, owner in aliases.merged_into(tx, members).items():
+        members[owner].add(key)
+    return owners, {key: frozenset(members[owner]) for key, owner in owners.items()}
 
 
 def why_gone(archived: int) -> str:
@@ -74,11 +95,16 @@ def _by_position(tx: Statements, cursor: Cursor, head: int) -> tuple[list[Entry]
     return page.entries, page.entries[-1].position if page.full else through
 
 
-def _by_key(tx: Statements, cursors: list[Cursor], head: int) -> Iterator[tuple[Cursor, tuple[list[Entry], int]]]:
+def _by_key(
+    tx: Statements, cursors: list[Cursor], owners: Mapping[str, str], head: int
+) -> Iterator[tuple[Cursor, tuple[list[Entry], int]]]:
     """One query for all the keys. Each gets a share of a page, so that a long history holds up no other."""
     if not cursors:
         return
-    starts = sorted({(str(cursor.interest.ordering_key), cursor.position) for cursor in cursors})
+    # A merge stays under its own user, whose other events have moved.
+    named = {cursor: str(cursor.interest.ordering_key) for cursor in cursors}
+    reads = {cursor: {(key, cursor.position), (owners[key], cursor.position)} for cursor, key in named.items()}
+    starts = sorted({start for own in reads.values() for start in own})
     keys, positions = arrays.columns(starts)
     share = max(_PAGE_EVENTS * 2 // len(starts), 1)
     found: dict[tuple[str, int], list[Entry]] = {start: [] for start in starts}
@@ -89,6 +115,9 @@ def _by_key(tx: Statements, cursors: list[Cursor], head: int) -> Iterator[tuple[
             found[start].append(entry_of(*row))
         if row[-1] is None or len(found[start]) == share:
             ends[start] = found[start][-1].position if found[start] else after
-    for cursor in cursors:
-        start = str(cursor.interest.ordering_key), cursor.position
-        yield cursor, ([one for one in found[start] if cursor.interest.takes_type(one.event_type)], ends[start])
+    for cursor, own in reads.items():
+        end, passed = min(map(ends.__getitem__, own)), merge(*map(found.__getitem__, own), key=attrgetter("position"))
+        yield (
+            cursor,
+            ([one for one in passed if one.position <= end and cursor.interest.takes_type(one.event_type)], end),
+        )

@@ -34,6 +34,7 @@ class Update(msgspec.Struct, array_like=True, gc=False):
     ordering_key: str | None
     event_type: str | None
     value: msgspec.Raw
+    named_key: str | None = None  # The key that the event was sent with.
 
 
 class Runner:
@@ -79,7 +80,8 @@ class Runner:
             event = self._service.registry.parser.codec.decode(event_type, entry.text)
             event = as_merged(event, key)
             values = self._live.apply(event, self._state, received_at)
-            return values and [Update(position, key, event_type, _json(value)) for value in values]
+            named = self._service.registry.parser.named_key(event_type, entry.text) if values else None
+            return [Update(position, key, event_type, _json(value), named or key) for value in values]
         except Exception:
             self.failures += 1
             if monotonic() >= self._log_at:

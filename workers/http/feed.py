@@ -4,7 +4,7 @@ A client gets its next chunk only when the last one has been sent, so the server
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -34,6 +34,9 @@ class _Client:
     started_after: int
     next_steps: dict[LiveProjector, int]
 
+    def is_behind(self, made: Mapping[LiveProjector, int]) -> bool:
+        return any(number < made[projector] for projector, number in self.next_steps.items())
+
 
 class Feed:
     def __init__(self, service: Service) -> None:
@@ -52,7 +55,9 @@ class Feed:
         self._has_followers.set()
         try:
             chunk = b"retry: 1000\n" + frames.frame("ready", {"position": cursor.position}, cursor.position)
-            chunk += b"".join(one.missed().frames(cursor.interest, cursor.position, with_ids=False) for one in steps)
+            chunk += b"".join(
+                one.missed().frames(cursor.interest, cursor.position, None, with_ids=False) for one in steps
+            )
             while not chunk.startswith(b"event: dropped"):
                 yield chunk
                 self._waiting[client] = asyncio.get_running_loop().create_future()
@@ -79,26 +84,29 @@ class Feed:
             self._wakeup.clear()
             if self._waiting:
                 started = monotonic()
-                found, chunks = await self._read([one.cursor for one in self._waiting if one.follows_journal])
+                # Only the steps made before the read are sent, since it tells whose their updates are.
+                made = {projector: projector.steps_made for projector in self.projectors.values()}
+                keys = {one.cursor.interest.ordering_key or "" for one in self._waiting if one.is_behind(made)} - {""}
+                found, chunks = await self._read([one.cursor for one in self._waiting if one.follows_journal], keys)
                 read, working = monotonic() - started, thread_time()
-                self._hand_out(found, chunks)
+                self._hand_out(found, chunks, made)
                 await asyncio.sleep(0.002)  # The chunks are written now, which is part of the round's cost.
                 pause = (read + thread_time() - working) * (_SLEEP_WHEN_BUSY if found.busy else _SLEEP_WHEN_IDLE)
                 await asyncio.sleep(min(pause, _MAX_SLEEP_SECONDS))
 
-    async def _read(self, behind: list[Cursor]) -> tuple[Round, dict[Cursor, bytes]]:
+    async def _read(self, behind: list[Cursor], keys: Collection[str]) -> tuple[Round, dict[Cursor, bytes]]:
         def read() -> tuple[Round, dict[Cursor, bytes]]:
-            found = cursors.advance(self._service.database, behind, backlog.is_large(self._service.database))
+            found = cursors.advance(self._service.database, behind, backlog.is_large(self._service.database), keys)
             return found, {cursor: frames.of_journal(passed) for cursor, (passed, _) in found.steps.items()}
 
         with suppress(Problem):  # The clients stay connected, and continue when PostgreSQL is back.
             return await to_thread.run_sync(read, abandon_on_cancel=True, limiter=self._threads)
         return Round(0, True, {}), {}
 
-    def _hand_out(self, found: Round, chunks: dict[Cursor, bytes]) -> None:
+    def _hand_out(self, found: Round, chunks: dict[Cursor, bytes], made: Mapping[LiveProjector, int]) -> None:
         @cache
         def framed(step: Step, interest: Interest, after: int, with_ids: bool) -> bytes:
-            return step.frames(interest, after, with_ids=with_ids)
+            return step.frames(interest, after, found.people.get(interest.ordering_key or ""), with_ids=with_ids)
 
         for client, next_chunk in list(self._waiting.items()):
             chunk = b""
@@ -110,18 +118,24 @@ class Feed:
                 self._waiting[client] = self._waiting.pop(client)
             if client.follows_journal and client.cursor.position < found.head:
                 self._wakeup.set()
-            updates = _updates(client, framed)
+            is_placed = (key := client.cursor.interest.ordering_key) is None or key in found.people
+            updates = _updates(client, made, framed) if is_placed else b""
+            if client.is_behind(made):
+                self._wakeup.set()
             if (chunk or updates != b"") and not next_chunk.done():
                 del self._waiting[client]
                 next_chunk.set_result(_FELL_BEHIND if updates is None else chunk + updates)
 
 
-def _updates(client: _Client, framed: Callable[[Step, Interest, int, bool], bytes]) -> bytes | None:
+def _updates(
+    client: _Client, made: Mapping[LiveProjector, int], framed: Callable[[Step, Interest, int, bool], bytes]
+) -> bytes | None:
     """None if the client is too far behind. A stream resumes from one id, so only a lone source's updates carry ids."""
     parts, alone = [], len(client.next_steps) == 1 and not client.follows_journal
     for projector, number in client.next_steps.items():
         if (steps := projector.steps_from(number)) is None:
             return None
-        client.next_steps[projector] = projector.steps_made
+        steps = steps[: max(made[projector] - number, 0)]
+        client.next_steps[projector] += len(steps)
         parts += [framed(step, client.cursor.interest, client.started_after, alone) for step in steps]
     return b"".join(parts)

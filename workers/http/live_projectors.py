@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
+from operator import attrgetter
 from time import monotonic
 from typing import Any
 
@@ -45,8 +46,14 @@ class Step:
                 found.setdefault(update.ordering_key, []).append(update)
         return found
 
-    def frames(self, interest: Interest, after: int, *, with_ids: bool) -> bytes:
-        own = self._by_key.get(interest.ordering_key, ())
+    def _of_person(self, keys: frozenset[str]) -> list[Update]:
+        """One that was made from two people's events, under a merge that is now void, is neither's."""
+        found = (one for key in keys for one in self._by_key.get(key, ()) if one.named_key in keys)
+        return sorted(found, key=attrgetter("position"))
+
+    def frames(self, interest: Interest, after: int, person: frozenset[str] | None, *, with_ids: bool) -> bytes:
+        """`person` has the keys that are merged with that of the interest, if it names one."""
+        own = self._of_person(person or frozenset()) if interest.ordering_key else self._by_key[None]
         wanted = (
             one for one in own if interest.takes_type(one.event_type) and (one.position > after or not one.event_type)
         )
@@ -61,7 +68,7 @@ class Missed(Step):
     def __init__(self, name: str, position: int) -> None:
         super().__init__(name, position, b"")
 
-    def frames(self, interest: Interest, after: int, *, with_ids: bool) -> bytes:
+    def frames(self, interest: Interest, after: int, person: frozenset[str] | None, *, with_ids: bool) -> bytes:
         return frames.frame("missed", {"source": self.name, "through": self.position}) if after < self.position else b""
 
 

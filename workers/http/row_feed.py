@@ -78,10 +78,10 @@ class RowFeed:
             del self._checked[subscriber]
 
     def _index(self, subscriber: _Subscriber) -> None:
-        """A merge gives a watch another key."""
+        """A merge gives a watch a second key."""
         rows = sum(len(watch.known or ()) for watch in subscriber.watches)
         self._rows_held, subscriber.rows = self._rows_held + rows - subscriber.rows, rows
-        keys = {watch.ordering_key for watch in subscriber.watches}
+        keys = {key for watch in subscriber.watches for key in (watch.ordering_key, watch.merged_into) if key}
         for key in subscriber.keys - keys:
             self._by_key[key].discard(subscriber)
             if not self._by_key[key]:

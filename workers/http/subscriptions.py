@@ -11,7 +11,7 @@ from pydantic import Field
 from tasks.admin import relations
 from tasks.admin.row_watches import Watch
 from tasks.db.errors import Gone, NotFound, Problem
-from tasks.journal import aliases, archive, cursors, entries
+from tasks.journal import archive, cursors, entries
 from tasks.journal.cursors import Cursor, Interest
 from tasks.runtime.arguments import key_of
 from workers.http import frames
@@ -43,13 +43,19 @@ async def open_stream(
     return _until(await opening, access.expires)
 
 
+async def _followed(context: ServerContext, access: Access, key: str | None) -> str | None:
+    """A user's token follows its own user, because a merge that lets it name another can be voided."""
+    await own_key(context, access, key)
+    return await own_key(context, access, None) or key
+
+
 async def _of_rows(context: ServerContext, access: Access, asked: Subscription, key: str | None) -> Stream:
     if asked.source or asked.event_type or asked.after is not None:
         raise HTTPException(422, "table cannot be combined with source, event_type or after; open a stream for each")
     watches = []
     for name in dict.fromkeys(asked.table):
         check_may_read(access, relation := await context.read(relations.named, context.service, name))
-        if (own := key if relation.shared and key else await own_key(context, access, key)) is None:
+        if (own := key if relation.shared and key else await _followed(context, access, key)) is None:
             raise HTTPException(422, "say whose rows: give user_id or ordering_key")
         if relation.owner is None or not own.startswith((watch := Watch(relation, own)).prefix):
             whose = f"belong to a {relation.owner}" if relation.owner else "have no user_id"
@@ -66,8 +72,7 @@ async def _of_events(
     if unknown := sources - {frames.JOURNAL, *lives}:
         raise NotFound(f"there is no source {min(unknown)!r}; there are {', '.join([frames.JOURNAL, *lives])}")
     everyones = key is None and bool(sources) and all(name in lives and lives[name].shared for name in sources)
-    key = None if everyones else await own_key(context, access, key)
-    key = key and await context.read(aliases.resolved, context.service.database, key)
+    key = None if everyones else await _followed(context, access, key)
     interest = Interest(key, frozenset(asked.event_type), anonymous=everyones and access.user_id is not None)
     filtered = bool(key or asked.event_type)  # A summary covers all events, so it cannot be filtered.
     available = {
