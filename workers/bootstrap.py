@@ -3,16 +3,17 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 from tasks import learning
 from tasks.bigquery.extension import BigQuerySync
 from tasks.cache.invalidation import Cache
+from tasks.db import search_path
 from tasks.db.database import Database
 from tasks.db.errors import Problem
 from tasks.pubsub.extension import PubSubExtension
 from tasks.reactions.extension import Reactions
-from tasks.runtime import tracing
+from tasks.runtime import full_disk, tracing
 from tasks.runtime.heartbeats import Heartbeats
 from tasks.runtime.registry import Registry, load_registry
 from tasks.runtime.service import Service
@@ -42,9 +43,12 @@ def connect(settings: Settings) -> Service:
         settings.database, settings.database_max_connections, settings.frozen_after_seconds, timing.database
     )
     redis = redis_urls.client(settings.broker, settings.redis_pool_size, timing.redis_timeout)
+    registry = registry_of(settings)
+    database.on_connect = partial(search_path.check, declared=registry.relations)
+    database.on_full_disk = partial(full_disk.record, redis, timing.disk_full)
     return Service(
         settings=settings,
-        registry=registry_of(settings),
+        registry=registry,
         database=database,
         wake=Broker(settings, redis).wake,
         heartbeats=Heartbeats(redis, timing),

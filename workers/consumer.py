@@ -92,7 +92,7 @@ class Heartbeat(_Repeated):
         service = bootstrap.service()
         queues = [queue.name for queue in consumer.task_consumer.queues] if consumer.task_consumer else []
         served = [projector for projector in service.registry.projectors.values() if projector.name in queues]
-        editions = [heartbeats.edition(one.name, one.version, service.settings.calendar) for one in served]
+        editions = [key for one in served for key in heartbeats.editions(one, service.settings.calendar)]
         try:
             service.heartbeats.announce_queues([*queues, *editions])
         except Outage as outage:

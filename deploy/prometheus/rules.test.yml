@@ -299,6 +299,21 @@ tests:
               summary: PostgreSQL does not answer
               runbook: docs/runbook.md#postgresql-is-away
 
+  - name: ProjectionDiskFull waits for a minute
+    interval: 1m
+    input_series:
+      - series: projection_disk_full
+        values: 0x19 1x20
+    alert_rule_test:
+      - {eval_time: 20m, alertname: ProjectionDiskFull}
+      - eval_time: 30m
+        alertname: ProjectionDiskFull
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: PostgreSQL's disk is full
+              runbook: docs/runbook.md#the-disk-is-full
+
   - name: PostgreSQL answers but cannot be read
     interval: 1m
     input_series:

@@ -180,6 +180,14 @@ groups:
           summary: "PostgreSQL does not answer"
           runbook: docs/runbook.md#postgresql-is-away
 
+      - alert: ProjectionDiskFull
+        expr: max(projection_disk_full) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "PostgreSQL's disk is full"
+          runbook: docs/runbook.md#the-disk-is-full
+
       - alert: ProjectionStateUnreadable
         expr: max(projection_state_readable) == 0 and max(projection_database_connected) == 1
         for: 2m

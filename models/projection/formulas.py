@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from hashlib import sha256
 from itertools import pairwise
 from typing import Any
 
@@ -57,6 +58,20 @@ def whole_number(part: Formula) -> Formula:
             f"only whole numbers can be summed or computed with, not {part.sql_type}: a sum of floats depends on order"
         )
     return part
+
+
+def shortened(part: Formula, most_bytes: int) -> Formula:
+    """Text of more bytes becomes its beginning, `...` and its SHA-256, so that different values stay different."""
+    kept = (most_bytes - 67) // 4  # Characters.
+
+    def of(row: Row) -> str | None:
+        text: str | None = part.of(row)
+        if text is None or len(data := text.encode()) <= most_bytes:
+            return text
+        return f"{text[:kept]}...{sha256(data).hexdigest()}"
+
+    short = f"left({part.sql}, {kept}) || '...' || encode(sha256(convert_to({part.sql}, 'UTF8')), 'hex')"
+    return Formula("text", f"(CASE WHEN octet_length({part.sql}) > {most_bytes} THEN {short} ELSE {part.sql} END)", of)
 
 
 def _compiled(table: Table, node: ast.expr) -> Formula:

@@ -104,6 +104,11 @@ class Projector:
         """The types it handles; None means all."""
         return list(by_type_name(self.folds))
 
+    @property
+    def columns(self) -> frozenset[str]:
+        """Each as `table.column`."""
+        return frozenset(f"{table.name}.{column.name}" for table in self.tables for column in table.columns)
+
     def owns(self, ordering_key: str) -> bool:
         """Whether it can have rows of this kind of key."""
         return any(ordering_key.startswith(table.prefix) for table in self.tables)

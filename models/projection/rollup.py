@@ -7,11 +7,12 @@ from typing import Any
 import msgspec
 
 from models.errors import BadDeclaration
-from models.projection.formulas import Formula, condition, formula, whole_number
+from models.projection.formulas import Formula, condition, formula, shortened, whole_number
 from models.projection.projector import check_name
 from models.projection.row import PYTHON_TYPES, Column, Key, Row, Table, getter, source_of
 
 _ONLY_ROW = "only_row"  # The key of a rollup that has one group.
+_KEY_BYTES = 2400  # For all the text in a group's key. An index entry holds 2,704, with the sums that may be in it.
 
 
 class Rollup:
@@ -37,6 +38,8 @@ class Rollup:
             if isinstance(by, str) or not all(str(column).isidentifier() for column in by):
                 raise BadDeclaration('write a list of columns, such as by=["item_id"]')
             self.groups = {column: self._grouping(column) for column in by} or {_ONLY_ROW: self._grouping("True")}
+        texts = {column: one for column, one in self.groups.items() if one.sql_type == "text"}
+        self.groups |= {column: shortened(one, _KEY_BYTES // len(texts)) for column, one in texts.items()}
         with self._checking("where"):
             self.where = condition(formula(self.source, where))
         self.sums = {count: formula(self.source, "1")}
@@ -75,6 +78,11 @@ class Rollup:
         row: Any = msgspec.defstruct(self.name, fields, bases=(Row,))
         key = tuple(self.groups)
         return Table(row, self.name, columns, key, getter(key), (), tuple(map(tuple, indexes)))
+
+    @property
+    def counted(self) -> str:
+        """The SQL condition for the rows that count."""
+        return " AND ".join([self.where.sql, *(f"{one.sql} IS NOT NULL" for one in self.groups.values())])
 
     def totals(self, rows: Iterable[Row]) -> dict[Key, dict[str, int]]:
         """What the database computes with GROUP BY. A row with NULL in a grouping column is left out."""

@@ -8,12 +8,12 @@ import sqlalchemy as sa
 import tzdata
 
 from models.events.calendar import ZONE_NAMES, offset_periods
-from tasks.admin import registration
-from tasks.db import arrays, formats, migrations, row_tables, schema_changes
+from tasks.admin import misfits, registration
+from tasks.db import arrays, formats, migrations, row_tables, schema_changes, search_path, triggers
 from tasks.db.database import Statements
-from tasks.db.errors import Problem
+from tasks.db.errors import Outage, Problem, Unwritable
 from tasks.db.triggers import Step
-from tasks.projection import rollups
+from tasks.projection import columns, rollups
 from tasks.runtime.service import Service
 
 ZONE_YEARS = 12
@@ -37,33 +37,59 @@ def migrate(
     """`lock_wait` is how many seconds each step may keep trying for its locks."""
     database, failure = service.database, "the migration failed and changed nothing"
     for index in schema_changes.apply(database, partial(_change_schema, service), lock_wait, failure):
-        # On its own, a build blocks only writers. After an ALTER TABLE, readers would wait for it too.
-        failure = f"the migration made its other changes to the schema, but not the index {index.name}"
-        schema_changes.apply(database, partial(index.create, checkfirst=True), lock_wait, failure)
+        _build_index(service, index, lock_wait)
     _add_fences(service, lock_wait)
     _record_calendar(service)
     registration.register(service)
     if adopt_calendar:
         registration.adopt_calendar(service)
     registration.check(service)
-    for name in rollups.unfilled(service, database):
-        rollups.mend(service, service.registry.rollups[name])
+    _fill_rollups(service, lock_wait)
 
 
 def _change_schema(service: Service, connection: sa.Connection) -> list[sa.Index]:
     tx = schema_changes.statements_on(connection)
     if (encoding := tx.value("SHOW server_encoding")) != "UTF8":
         raise Problem(f"the database's encoding is {encoding}, and events can hold any text; create it as UTF8")
+    search_path.check_for_migration(tx)
     if not migrations.up_to_date(tx):
         migrations.upgrade(connection)
-    steps = trigger_steps(service, connection)
+    steps, created = trigger_steps(service, connection), columns.missing(tx, service.registry.with_rows())
     indexes = row_tables.create_missing(connection, service.registry.tables, service.registry.views)
     for _, apply in steps:
         apply()
+    triggers.seal(tx)
+    columns.record_migration(tx, created)
     for statement, is_locked in _missing_fences(service, tx).items():
         if is_locked:
             tx.run(statement)
     return indexes
+
+
+def _build_index(service: Service, index: sa.Index, lock_wait: float) -> None:
+    """On its own, a build blocks only writers. After an ALTER TABLE, readers would wait for it too."""
+    failure = f"the migration made its other changes to the schema, but not the index {index.name}"
+    try:
+        schema_changes.apply(service.database, partial(index.create, checkfirst=True), lock_wait, failure)
+    except Problem as error:
+        table = next(one for one in service.registry.tables if index.table is not None and one.name == index.table.name)
+        if isinstance(error, Outage) or not (misfit := misfits.of_index(service, table, index)):
+            raise
+        raise Problem(f"the migration made its other changes to the schema, but {misfit}") from None
+
+
+def _fill_rollups(service: Service, lock_wait: float) -> None:
+    """One that cannot hold a stored row loses its trigger, which would fail every change of that row too."""
+    causes = []
+    for rollup in map(service.registry.rollups.__getitem__, rollups.unfilled(service, service.database)):
+        try:
+            rollups.mend(service, rollup)
+        except Unwritable as error:
+            failure = f"the rollup {rollup.name} cannot be filled ({error})"
+            schema_changes.apply(service.database, partial(rollups.remove_trigger, service, rollup), lock_wait, failure)
+            causes.append(misfits.of_rollup(service, rollup) or failure)
+    if causes:
+        raise Problem(f"the migration did everything else, but {'. Also, '.join(causes)}. Then migrate again")
 
 
 def _missing_fences(service: Service, tx: Statements) -> dict[str, bool]:

@@ -9,22 +9,27 @@ import sqlalchemy as sa
 from models.events.calendar import Calendar
 from models.projection.projector import Projector
 from models.projection.row import Table
+from tasks.admin import misfits
 from tasks.admin.migrate import trigger_steps
-from tasks.db import catalog, migrations, row_tables, rows, schema_changes, views
+from tasks.db import catalog, migrations, row_tables, rows, schema_changes, search_path, views
 from tasks.db.database import Parameters, Statements
 from tasks.db.errors import Problem
 from tasks.db.schema_changes import statements_on
 from tasks.journal import entries, lookup, merges
-from tasks.projection import checkpoints, reconcile
+from tasks.projection import checkpoints, columns, reconcile, rollups
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.projection.from_scratch import Refold
-from tasks.repair import chunks, verification
+from tasks.repair import chunks, rebuild_jobs, verification
 from tasks.runtime.service import Service
 
 SAMPLED_CHUNKS, CHUNK_EVENTS = 10, 2000
 _EXAMPLES, _FAILURES = 3, 10
 
 _VERSIONS = "SELECT name, version FROM projection_engine.projectors"
+_TABLES = """
+    SELECT own FROM projection_engine.projectors, jsonb_object_keys(owners) own
+    WHERE name = %s AND to_regclass(quote_ident(own)) IS NOT NULL
+"""
 _CALENDAR = "SELECT study_timezone, day_starts_at FROM projection_engine.calendar"
 
 
@@ -45,10 +50,15 @@ class ProjectorPlan:
     failing_keys: int = 0
     failures: list[dict[str, Any]] = field(default_factory=list)  # The first few.
 
+    @property
+    def leaves_wrong_rows(self) -> bool:
+        return not self.rebuild and any(table.examples for table in self.tables.values())
+
 
 @dataclass
 class Plan:
     schema: list[str] = field(default_factory=list)
+    left_behind: list[str] = field(default_factory=list)  # Tables and columns that nothing will keep up to date.
     obstacles: list[str] = field(default_factory=list)  # What will stop the deploy, or kept this plan from folding.
     projectors: dict[str, ProjectorPlan] = field(default_factory=dict)
 
@@ -77,11 +87,13 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
             one.name: _plan_schema(connection, one.tables, one.views, found) for one in service.registry.with_rows()
         }
         for rollup in service.registry.rollups.values():
-            _plan_schema(connection, [rollup.table], rollup.views, found)
+            shadows[rollup.name] = _plan_schema(connection, [rollup.table], rollup.views, found)
         try:
+            search_path.check_for_migration(statements_on(connection))
             found.schema += [words for words, _ in trigger_steps(service, connection)] if current else []
         except Problem as refusal:
             found.obstacles.append(f"`migrate` will refuse: {refusal}")
+    found.obstacles += (f"`migrate` will fail: {cause}" for cause in _misfits(service, shadows, current) if cause)
     if not current:
         return found
     versions, calendar = dict(database.rows(_VERSIONS)), Calendar(*database.row(_CALENDAR))
@@ -92,10 +104,34 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
             found.obstacles.append(
                 f"{projector.name} is at version {version}, so it needs `projections rebuild --adopt`"
             )
+        declared = {table.name for table in projector.tables}
+        found.left_behind += set(database.values(_TABLES, [projector.name])) - declared
         if (own := shadows[projector.name]) is not None:
             found.projectors[projector.name] = ProjectorPlan(_why_rebuilt(service, projector, version, calendar))
             _fold(service, projector, own, found.projectors[projector.name], everything)
+    for name in {one["projector"] for one in rebuild_jobs.progress(database)} & found.projectors.keys():
+        if found.projectors[name].leaves_wrong_rows:
+            found.obstacles.append(f"{name} is being rebuilt, which may explain its differences; plan again afterwards")
+    found.left_behind.sort()
     return found
+
+
+def _misfits(service: Service, shadows: Mapping[str, dict[str, str] | None], current: bool) -> Iterator[str | None]:
+    """For each index that will be built and each rollup that will be filled, why that will fail."""
+    database, registry = service.database, service.registry
+    tables = {one.name: one.tables for one in registry.with_rows()}
+    tables |= {name: [one.table] for name, one in registry.rollups.items()}
+    to_fill = (
+        {*rollups.unkept(service, database), *rollups.unfilled(service, database)} if current else registry.rollups
+    )
+    for name, own in shadows.items():
+        for table in tables[name] if own is not None else ():
+            query = (own or {}).get(table.name)
+            for index in row_tables.missing_indexes(table, catalog.read(database, [table.name]).get(table.name)):
+                yield misfits.of_index(service, table, index, query)
+            for rollup in registry.rollups.values():
+                if rollup.source is table and rollup.name in to_fill:
+                    yield misfits.of_rollup(service, rollup, query)
 
 
 def _why_rebuilt(service: Service, projector: Projector, version: int | None, calendar: Calendar) -> str | None:
@@ -103,7 +139,12 @@ def _why_rebuilt(service: Service, projector: Projector, version: int | None, ca
         return "it is new, and will fold the whole journal"
     if version != projector.version:
         return f"its version goes from {version} to {projector.version}"
-    return "the calendar changes" if calendar != service.settings.calendar else None
+    if calendar != service.settings.calendar:
+        return "the calendar changes"
+    kept, missing = columns.recorded(service.database, projector).kept, columns.missing(service.database, [projector])
+    if new := (projector.columns - kept) | missing[projector]:
+        return f"it has the new column{'s' * (len(new) > 1)} {columns.listed(new)}"
+    return None
 
 
 def _plan_schema(
@@ -116,6 +157,9 @@ def _plan_schema(
     except Problem as refusal:
         found.obstacles.append(f"`migrate` will refuse: {refusal}")
         return None
+    for table in (one for one in tables if one.name in stored):
+        unknown = stored[table.name].columns.keys() - {column.name for column in table.columns}
+        found.left_behind += (f"{table.name}.{name}" for name in unknown)
     return {
         one.name: query for one in tables if (query := row_tables.as_migrated(connection, one, stored.get(one.name)))
     }
@@ -159,9 +203,11 @@ def _compare(tx: Statements, refold: Refold, projector: Projector, keys: list[st
     for key in merges.still_merging(tx, through):
         del through[key]
     refold.fold(tx, through)
+    parked = set() if found.rebuild else set(checkpoints.parked_keys(tx, projector))  # A retry brings these up to date.
     changes = [
         change
-        for own in refold.compare(rows.load_owned(tx, projector.tables, through), through).values()
+        for key, own in refold.compare(rows.load_owned(tx, projector.tables, through), through).items()
+        if key not in parked
         for change in own
     ]
     found.keys += len(through)

@@ -6,7 +6,7 @@ import msgspec
 
 from models.events.calendar import Calendar
 from models.projection.projector import Projector
-from tasks.db import migrations
+from tasks.db import migrations, search_path
 from tasks.db.database import Transaction
 from tasks.db.errors import Problem
 from tasks.journal.entries import HEAD
@@ -16,8 +16,10 @@ from tasks.runtime.service import Service
 
 _ADD = f"""
     WITH added AS (
-        INSERT INTO projection_engine.projectors (name, version, declared_lanes, history_through)
-        VALUES (%(name)s, %(version)s, %(lanes)s, {HEAD}) ON CONFLICT DO NOTHING RETURNING name
+        INSERT INTO projection_engine.projectors
+            (name, version, declared_lanes, history_through, columns, migrated_columns)
+        VALUES (%(name)s, %(version)s, %(lanes)s, {HEAD}, %(columns)s::text[], %(columns)s::text[])
+        ON CONFLICT DO NOTHING RETURNING name
     )
     INSERT INTO projection_engine.checkpoints (projector, lane, lanes, position, caught_up)
     SELECT name, lane, %(lanes)s, 0, {HEAD} = 0
@@ -40,6 +42,7 @@ def check(service: Service) -> None:
     calendar = migrations.up_to_date(service.database) and service.database.row(_CALENDAR)
     if not calendar:
         raise Problem("the database is not up to date; run `projections migrate`")
+    search_path.check(service.database, service.registry.relations)
     if (recorded := Calendar(*calendar)) != service.settings.calendar:
         raise Problem(
             f"this process has {service.settings.calendar}, but the tables were built with {recorded}. "
@@ -66,11 +69,11 @@ def register(service: Service) -> None:
                 )
         owners = msgspec.json.encode({table.name: table.owner for table in projector.tables}).decode()
         declared = {"name": projector.name, "version": projector.version, "lanes": projector.lanes, "owners": owners}
-        service.database.run(_ADD, declared)
+        service.database.run(_ADD, declared | {"columns": sorted(projector.columns)})
 
 
 def take_over(service: Service, queues: Collection[str]) -> None:
-    """A worker starts on these queues: a higher version, or other lanes, take effect now that they can be served."""
+    """A worker starts on these queues: a higher version, other columns or other lanes take effect now."""
     check(service)
     register(service)
     for projector in service.registry.projectors.values():
@@ -86,6 +89,7 @@ def _take_over(service: Service, tx: Transaction, projector: Projector) -> None:
         rebuild_jobs.adopt_version(service, tx, projector)
         if projector.tables:
             rebuild_jobs.start(service, tx, projector)
+    rebuild_jobs.adopt_columns(service, tx, projector)
     if projector.version >= version and projector.lanes != (lanes if projector.inline else declared_lanes):
         lane_count.request(service, tx, projector, projector.lanes)
         tx.run(_SET_DECLARED_LANES, [projector.lanes, projector.name])

@@ -1,7 +1,8 @@
 """The state and backlog of every projector. The CLI, health and metrics all read this."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from models.events.calendar import Calendar
@@ -11,9 +12,9 @@ from tasks.db.database import Statements
 from tasks.db.errors import Outage
 from tasks.ingest import notices
 from tasks.journal import entries
-from tasks.projection import parking, rollups
+from tasks.projection import columns, parking, rollups
 from tasks.repair import rebuild_jobs
-from tasks.runtime import heartbeats, troubles
+from tasks.runtime import full_disk, heartbeats, troubles
 from tasks.runtime.counters import OTHER
 from tasks.runtime.service import Service
 
@@ -62,6 +63,7 @@ class ProjectorStatus:
     shut_out: str | None  # Why some or all of its workers may not write.
     rebuilds: list[rebuild_jobs.Rebuild]
     rebuild_owed: str | None  # Why some rows may be an older version's, until a whole rebuild is done.
+    unfilled: str | None  # Which of its columns are new, and what will fill them.
     troubles: list[str]  # Why its lanes, retries or rebuilds have just failed.
 
 
@@ -76,10 +78,15 @@ class Status:
     troubles: list[str] = field(default_factory=list)  # The same for the other background tasks.
     notices: list[dict[str, Any]] = field(default_factory=list)  # Those given in the last day, the latest first.
     unfilled_rollups: list[str] = field(default_factory=list)
+    unkept_rollups: dict[str, str] = field(default_factory=dict)  # Why the database does not keep each as declared.
+    disk_full: str | None = None
 
     def rollup_lines(self) -> Iterator[str]:
-        for name in self.unfilled_rollups:
-            yield f"the rollup {name} is not filled yet; unless `projections migrate` is still running, run it again"
+        for name, cause in self.unkept_rollups.items():
+            yield f"the rollup {name} may be wrong: {cause}; run `projections migrate`"
+        for name in sorted(set(self.unfilled_rollups) - self.unkept_rollups.keys()):
+            advice = "unless `projections migrate` is still running, run it"
+            yield f"the rollup {name} is not filled yet, or was found to differ from its table; {advice}"
 
     def notice_lines(self) -> Iterator[str]:
         for one in self.notices[:_NOTICES_SHOWN]:
@@ -97,13 +104,17 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
         timezone, day_starts_at, conflicts = tx.row(_JOURNAL)
         noticed, unfilled = notices.latest(tx, _NOTICED_HOURS), rollups.unfilled(service, tx)
         running, end = rebuild_jobs.progress(tx), head if through is None else min(head, through)
+        kept, unkept = {one.name: columns.recorded(tx, one) for one in _declared(service)}, rollups.unkept(service, tx)
         found = [_of(service, tx, one, recorded.get(one.name, _UNKNOWN), running, end) for one in _declared(service)]
-    redis_problem = _add_workers(service, found, Calendar(timezone, day_starts_at)) if ask_redis else None
+    for one in found:
+        one.unfilled = kept[one.name].why_unfilled(service.registry.projectors[one.name])
+    redis_problem = _add_workers(service, found, kept, Calendar(timezone, day_starts_at)) if ask_redis else None
     counted = [one for one in found if one.state not in EXPECTED_BACKLOG]
     pending = max((one.pending_events for one in counted), default=0)
     others = _add_troubles(service, found) if ask_redis and not redis_problem else []
+    full = full_disk.problem(service.heartbeats.broker, service.database) if ask_redis and not redis_problem else None
     lag = max((one.lag_seconds for one in counted), default=0.0)
-    return Status(head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled)
+    return Status(head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled, unkept, full)
 
 
 def _declared(service: Service) -> list[Projector]:
@@ -136,27 +147,39 @@ def _of(
         shut_out=row.get("shut_out") and f"a worker may not write: {row['shut_out']}",
         rebuilds=[rebuild for rebuild in running if rebuild["projector"] == projector.name],
         rebuild_owed=row.get("rebuild_owed"),
+        unfilled=None,
         troubles=[],
         parked_causes=parking.causes(tx, projector) if row["parked"] else [],
         **{name: row[name] for name in ("version", "lanes", "parked", "dead_letters", "drift")},
     )
 
 
-def _add_workers(service: Service, found: list[ProjectorStatus], calendar: Calendar) -> str | None:
+def _add_workers(
+    service: Service, found: list[ProjectorStatus], kept: Mapping[str, columns.Recorded], calendar: Calendar
+) -> str | None:
     """Fills in `served` and `shut_out` from the heartbeats. Returns the error if Redis is unavailable."""
     editions = {one.name: heartbeats.edition(one.name, one.version, calendar) for one in found}
+    shapes = {name: heartbeats.with_columns(name, one.kept) for name, one in kept.items()}
     try:
-        served = service.heartbeats.served([*editions, *editions.values()])
+        served = service.heartbeats.served([*editions, *editions.values(), *chain(*shapes.values())])
     except Outage as outage:
         return str(outage)
     for one in found:
         one.served = one.name in served
+        any_columns, right_columns = (key in served for key in shapes[one.name])
         if one.served and editions[one.name] not in served:
-            one.state = "shut_out" if one.state in ("running", "catching_up") else one.state
             one.shut_out = (
                 f"none of its workers has version {one.version} and {calendar}, as the tables do; "
                 f"deploy that, or if their version is older, accept it with `projections rebuild {one.name} --adopt`"
             )
+        elif one.served and any_columns and not right_columns:
+            one.shut_out = (
+                "none of its workers has the columns that the database has recorded; "
+                "deploy the newer code, or run `projections migrate` with theirs"
+            )
+        else:
+            continue
+        one.state = "shut_out" if one.state in ("running", "catching_up") else one.state
     return None
 
 

@@ -68,7 +68,7 @@ class BigQuerySync(Extension):
             return Report()
         pending, overdue, failed = found["queueStats"]["pending"], found["overdueCount"], found["queueStats"]["failed"]
         figures = pending, overdue, failed, found["oldestPendingSeconds"] or 0.0
-        reasons, erasures = [], found["erasures"]
+        reasons, erasures = list(rollups.faults(service)), found["erasures"]
         if failed > MOST_FAILED:
             reasons.append(f"{failed:,} rows failed to reach BigQuery; see `projections bq status`")
         if overdue > MOST_OVERDUE:

@@ -19,11 +19,25 @@ _QUEUE = """
 """
 
 
-def schema_steps(service: Service, connection: Connection) -> Iterator[Step]:
+def _triggers(service: Service) -> Iterator[Trigger]:
     for name, rollup in service.registry.rollups.items():
         if name in service.registry.exports:
-            trigger = Trigger(f"export_{name}", name, partial(_queue, rollup.table), _IS_ON.format(name))
-            yield from trigger.steps(connection, statements_on(connection), f"queue the changes of {name} for BigQuery")
+            yield Trigger(f"export_{name}", name, partial(_queue, rollup.table), _IS_ON.format(name))
+
+
+def schema_steps(service: Service, connection: Connection) -> Iterator[Step]:
+    tx = statements_on(connection)
+    for trigger in _triggers(service):
+        name = trigger.table
+        yield from (steps := list(trigger.steps(connection, tx, f"queue the changes of {name} for BigQuery")))
+        if steps and tx.value(f"SELECT {_IS_ON.format(name)}"):
+            yield f"queue every group of {name} again", partial(tx.run, trigger.action(None, f'"{name}"'))
+
+
+def faults(service: Service) -> Iterator[str]:
+    for trigger in _triggers(service):
+        if fault := trigger.fault(service.database):
+            yield f"the trigger that queues {trigger.table} for BigQuery {fault}; run `projections migrate`"
 
 
 def _queue(table: Table, before: str | None, after: str | None) -> str:

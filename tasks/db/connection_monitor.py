@@ -23,6 +23,7 @@ from weakref import WeakSet
 import psycopg2
 import psycopg2.extensions
 
+from tasks.db.errors import DISK_FULL
 from tasks.db.prepared import Plans
 from tasks.db.timing import DatabaseTiming
 
@@ -57,7 +58,9 @@ class _Cursor(psycopg2.extensions.cursor):
         connection.waiting_since = monotonic()
         try:
             send(connection.tag + sql, *arguments)
-        except psycopg2.Error:
+        except psycopg2.Error as error:
+            if error.pgcode == DISK_FULL:
+                connection.on_full_disk(error.diag.message_primary)
             if connection.why_dropped:
                 raise psycopg2.OperationalError(connection.why_dropped) from None
             raise
@@ -77,6 +80,7 @@ class MonitoredConnection(psycopg2.extensions.connection):
         self.unknown_seconds = timing.monitor_unknown
         self.waiting_since: float | None = None
         self.why_dropped: str | None = None
+        self.on_full_disk: Callable[[str], None] = lambda error: None
 
 
 @dataclass

@@ -159,6 +159,8 @@ class Database(Statements):
         self._timing = timing
         self.lock_wait = timing.lock_wait
         self.frozen_after = frozen_after
+        self.on_connect: Callable[[Statements], None] = lambda tx: None  # It may refuse a connection of the pool.
+        self.on_full_disk: Callable[[str], None] = lambda error: None
 
     def impatient(self, lock_wait: float = 0) -> "Database":
         """The same connections, with brief lock waits."""
@@ -176,7 +178,9 @@ class Database(Statements):
         """A connection outside the pool. Its user sends BEGIN and COMMIT as statements."""
         self._refuse_a_holder()
         with _translating():
-            return self._monitor.connect()
+            connection = self._monitor.connect()
+        connection.on_full_disk = self.on_full_disk
+        return connection
 
     def _refuse_a_holder(self) -> None:
         if get_ident() in self._holders:
@@ -188,6 +192,11 @@ class Database(Statements):
     def _connect(self) -> Any:
         connection = self.connect_monitored()
         psycopg2.extras.register_default_jsonb(connection, loads=msgspec.json.decode)
+        try:
+            self.on_connect(Transaction(connection))
+        except BaseException:
+            connection.close()
+            raise
         return connection
 
     @property

@@ -41,6 +41,10 @@ class TooSlow(Outage):
     """PostgreSQL cancelled a statement, usually at `statement_timeout`. A smaller one may succeed."""
 
 
+class DiskFull(Outage):
+    """PostgreSQL has no room for a write."""
+
+
 class Unwritable(Exception):
     """These values cannot be stored, and trying again will not help."""
 
@@ -52,6 +56,7 @@ class UniqueViolation(Unwritable):
 # SQLSTATEs that are no fault of the work: connections, read-only or timed-out sessions, logins, deadlocks, full disks,
 # shutdowns and I/O.
 _OUTAGES = ("08", "25006", "25P03", "25P04", "28", "3D", "40", "53", "57", "58", "XX")
+DISK_FULL = "53100"
 _SCHEMA_MISSING = ("3F000", "42P01", "42703")
 _DEPLOYMENT_FAULTS = ("42", "0A", "55000")  # Such as a missing function, or a table that a publication cannot update.
 _ABOUT_ONE_ROW = ("exec_stmt_raise", "ExecWithCheckOptions")  # A trigger's RAISE, whatever its code; a row's policy.
@@ -66,7 +71,7 @@ def translated(error: "psycopg2.Error") -> Exception:
     if code == "25006" and error.diag.constraint_name == "fence":
         return Outage(text)  # A newer process will do the work.
     if code is None or code.startswith(_OUTAGES):
-        return Outage(f"PostgreSQL is not available: {text}")
+        return (DiskFull if code == DISK_FULL else Outage)(f"PostgreSQL is not available: {text}")
     if error.diag.source_function in _ABOUT_ONE_ROW:
         code = code if code == "23505" else ""
     if code in _SCHEMA_MISSING:

@@ -119,7 +119,7 @@ def _create(connection: sa.Connection, table: Table) -> None:
 
 def _extensions(connection: sa.Connection, table: Table, stored: Stored) -> Iterator[Step]:
     found = stored.columns
-    advice = "give it a new table name, and if it is a projector's, raise the version to fill it"
+    advice = "give it a new table name"
     if stored.key != table.key:
         raise Problem(f"the table {table.name} has another key than {table.row.__name__}; {advice}")
     declared = {column.name: column for column in table.columns}

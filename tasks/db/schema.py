@@ -74,6 +74,7 @@ Table(
     required("drift", BigInteger, "0"),
     Column("rebuild_owed", Text),  # Why the rows may differ from what the deployed folds make of the journal.
     required("history_through", BigInteger, "0"),  # The journal's head when the projector was first deployed.
+    *(Column(name, sa.ARRAY(Text)) for name in ("columns", "migrated_columns", "unfilled_columns")),
 )
 Table("rollups", metadata, key("name", ID), required("filled", Boolean))
 Table(

@@ -5,10 +5,12 @@ They are in the database so that every writer obeys them, also a process that wa
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import sqlalchemy as sa
 
 from tasks.db.database import Statements
+from tasks.db.prepared import Frequent
 from tasks.db.schema import SCHEMA
 
 Step = tuple[str, Callable[[], object]]  # A change to the schema, in words and as a function.
@@ -21,10 +23,30 @@ _EVENTS = {
     "DELETE": ("AFTER", "REFERENCING OLD TABLE AS old_rows"),
     "TRUNCATE": ("BEFORE", ""),
 }
-_INSTALLED = f"""
-    SELECT prosrc, count(*) FILTER (WHERE tgrelid = to_regclass(quote_ident(%s)) AND tgenabled <> 'D'), count(tgname)
+_PREAMBLE = "#variable_conflict use_column"
+# A function's comment is its seal: its oid, and the schema and row version of each of its triggers. Switching a trigger
+# off and on again changes that version. A restore changes the oid too, and leaves no seal until the next migration.
+_FUNCTIONS = f"""
+    SELECT pg_proc.oid, proname, prosrc, obj_description(pg_proc.oid, 'pg_proc') AS seal,
+           array_agg(tgrelid) FILTER (WHERE tgenabled IN ('O', 'A') AND tgqual IS NULL) AS firing,
+           array_agg(tgrelid) FILTER (WHERE tgrelid IS NOT NULL) AS tables,
+           pg_proc.oid || ' ' || string_agg(
+               (pg_identify_object('pg_class'::regclass, tgrelid, 0)).schema || ' ' || pg_trigger.xmin,
+               ' ' ORDER BY tgname
+           ) AS present
     FROM pg_proc LEFT JOIN pg_trigger ON tgfoid = pg_proc.oid
-    WHERE pronamespace = to_regnamespace('{SCHEMA}') AND proname = %s GROUP BY prosrc
+    WHERE pronamespace = to_regnamespace('{SCHEMA}') AND {{}} GROUP BY 1, 2, 3
+"""
+_SEALED = "coalesce(starts_with(seal, functions.oid || ' '), false)"
+_INSTALLED = Frequent(f"""
+    SELECT prosrc, cardinality(array_positions(firing, source::oid)),
+           source IS NULL OR source::oid <> ANY(tables), {_SEALED} AND seal <> present
+    FROM ({_FUNCTIONS.format("proname = %(name)s")}) functions, to_regclass(quote_ident(%(table)s)) source
+""")
+_UNSEALED = f"""
+    SELECT proname, present FROM ({_FUNCTIONS.format(f"starts_with(prosrc, '{_PREAMBLE}')")}) functions
+    WHERE NOT {_SEALED} AND present IS NOT NULL
+      AND (SELECT pg_has_role(proowner, 'USAGE') FROM pg_proc WHERE oid = functions.oid)
 """
 _DEFINE = """
     CREATE OR REPLACE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql
@@ -36,7 +58,7 @@ class Trigger:
     """`needs` is an SQL condition. Where it fails, as after its target was dropped, the trigger does nothing."""
 
     def __init__(self, name: str, table: str, action: Action, needs: str = "true") -> None:
-        self.name, self.table = name, table
+        self.name, self.table, self.action = name, table, action
         sides = {
             "INSERT": (None, "new_rows"),
             "UPDATE": ("old_rows", "new_rows"),
@@ -45,10 +67,27 @@ class Trigger:
         }
         cases = "".join(f"WHEN '{event}' THEN {action(*own)}\n" for event, own in sides.items())
         chosen = f"IF {needs} THEN CASE TG_OP\n{cases}END CASE; END IF;"
-        self.body = f"#variable_conflict use_column\nBEGIN {chosen} RETURN NULL; END"
+        self.body = f"{_PREAMBLE}\nBEGIN {chosen} RETURN NULL; END"
 
     def is_installed(self, tx: Statements) -> bool:
-        return bool(tx.row(_INSTALLED, [self.table, self.name]) == (self.body, len(_EVENTS), len(_EVENTS)))
+        return self.fault(tx) is None
+
+    def fault(self, tx: Statements) -> str | None:
+        """Why it may not have followed every write as this process declares it. The words follow "the trigger"."""
+        body, firing, elsewhere, was_changed = self._stored(tx)
+        faults = {
+            "is missing or disabled": firing != len(_EVENTS) or elsewhere,
+            "differs from what this code declares": body != self.body,
+            "was disabled or changed after the last migration": was_changed,
+        }
+        return next((words for words, holds in faults.items() if holds), None)
+
+    def fires(self, tx: Statements) -> bool:
+        """Whether it follows writes now, whatever it may have missed before."""
+        return self._stored(tx)[:2] == (self.body, len(_EVENTS))
+
+    def _stored(self, tx: Statements) -> tuple[Any, ...]:
+        return tx.row(_INSTALLED, {"table": self.table, "name": self.name}) or (None,) * 4
 
     def steps(self, connection: sa.Connection, tx: Statements, words: str) -> Iterator[Step]:
         if not self.is_installed(tx):
@@ -57,14 +96,21 @@ class Trigger:
     def _install(self, connection: sa.Connection, tx: Statements) -> None:
         """It waits for the table's writers, so each of their transactions is wholly before or wholly after it."""
         function = f'{SCHEMA}."{self.name}"'
-        if (found := tx.row(_INSTALLED, [self.table, self.name])) and found[1] < found[2]:  # It is on another table.
+        if self._stored(tx)[2]:  # It is on another table.
             connection.exec_driver_sql(drop(self.name))
         connection.exec_driver_sql(_DEFINE.format(function=function), (self.body,))
+        connection.exec_driver_sql(f"COMMENT ON FUNCTION {function} IS NULL")
         for event, (when, relations) in _EVENTS.items():
             connection.exec_driver_sql(
                 f'CREATE OR REPLACE TRIGGER "{self.name}_{event[0].lower()}" {when} {event} ON "{self.table}" '
                 f"{relations} FOR EACH STATEMENT EXECUTE FUNCTION {function}()"
             )
+
+
+def seal(tx: Statements) -> None:
+    """Note the present state of the triggers that were just installed, or that have no seal for another reason."""
+    for name, state in tx.rows(_UNSEALED):
+        tx.run(f'COMMENT ON FUNCTION {SCHEMA}."{name}" IS %s', [state])
 
 
 def drop(name: str) -> str:

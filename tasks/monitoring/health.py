@@ -97,6 +97,8 @@ def _of_queues(unserved: list[str]) -> Iterator[Finding]:
 
 
 def _of_stored(timing: Timing, stored: Stored) -> Iterator[Finding]:
+    if stored.status.disk_full:
+        yield "unhealthy", stored.status.disk_full
     for one in stored.status.projectors:
         yield from _of_projector(timing, one)
     for report in stored.reports:
@@ -128,6 +130,8 @@ def _of_projector(timing: Timing, one: ProjectorStatus) -> Iterator[Finding]:
         yield verdict, f"{name} lags by {int(one.lag_seconds):,} s, with {waiting}"
     for trouble in one.troubles:
         yield "degraded", f"{name} {trouble}"
+    if one.unfilled:
+        yield "degraded", f"{name} {one.unfilled}"
     if one.rebuild_owed and not any(rebuild["whole"] for rebuild in one.rebuilds):
         yield "degraded", f"{name} has outdated rows, because {one.rebuild_owed}; run `projections rebuild {name}`"
     if one.parked:

@@ -27,6 +27,7 @@ METRICS: dict[str, tuple[tuple[str, ...], str]] = {
     "beat_running": ((), "1 if beat has been heard lately."),
     "queue_served": (("queue",), "1 if a worker consumes the queue."),
     "queue_length": (("queue",), "Tasks waiting in the broker."),
+    "disk_full": ((), "1 if a write has met a full disk in PostgreSQL, and no room has been found since."),
     "journal_position": ((), "The journal's head."),
     "journal_events_total": (("event_type", "status"), "Messages offered to the journal, by what became of them."),
     "rejected_total": ((), "Messages that were rejected, conflicts included."),
@@ -101,6 +102,7 @@ def _samples(registry: Registry, reading: Reading) -> Iterator[Sample]:
 
 def _of_journal(stored: Stored) -> Iterator[Sample]:
     counters = stored.counters[None]
+    yield "disk_full", (), bool(stored.status.disk_full)
     yield "journal_position", (), stored.status.head
     yield from (("journal_events_total", tuple(name.split("|")[1:]), counters[name]) for name in sorted(counters))
     yield "rejected_total", (), counters[f"journal|{OTHER}|rejected"]

@@ -17,6 +17,7 @@ from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Problem
 from tasks.db.prepared import Frequent
 from tasks.journal.entries import HEAD
+from tasks.projection import columns
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import project_lane
 
@@ -27,7 +28,8 @@ _LOCK = Frequent("""
 _TRY_LOCK = Frequent(f"{_LOCK} SKIP LOCKED")
 # A statement of its own, so that it sees all that was committed before the lock was granted.
 _SURROUNDINGS = Frequent(f"""
-    SELECT {HEAD}, barrier, paused, rebuild_owed IS NOT NULL, history_through, version, study_timezone, day_starts_at,
+    SELECT {HEAD}, barrier, paused, rebuild_owed IS NOT NULL, history_through,
+           version, columns, study_timezone, day_starts_at,
            ARRAY(SELECT ordering_key FROM projection_engine.parked WHERE projector = name)
     FROM projection_engine.projectors, projection_engine.calendar WHERE name = %s
 """)
@@ -40,8 +42,8 @@ _LOCK_ALL = """
     WHERE projector = %s ORDER BY lane FOR UPDATE
 """
 _EDITION = """
-    SELECT version, study_timezone, day_starts_at FROM projection_engine.projectors, projection_engine.calendar
-    WHERE name = %s
+    SELECT version, columns, study_timezone, day_starts_at
+    FROM projection_engine.projectors, projection_engine.calendar WHERE name = %s
 """
 _BEHIND = f"""
     SELECT lane FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector
@@ -52,7 +54,7 @@ _PARKED = "SELECT ordering_key FROM projection_engine.parked WHERE projector = %
 
 
 class Fenced(Problem):
-    """This process may not write: it has another version of the projector, or another calendar, than the database."""
+    """This process may not write: its projector's version or columns, or its calendar, are not the database's."""
 
 
 @dataclass
@@ -86,8 +88,8 @@ def try_lock(service: Service, tx: Transaction, projector: Projector, slot: int,
     if locked is None:
         return None
     number, lanes, position, counters = locked
-    *state, version, timezone, day_starts_at, parked = tx.row(_SURROUNDINGS, [projector.name])
-    fenced = _why_fenced(service, projector, version, Calendar(timezone, day_starts_at))
+    *state, version, kept, timezone, day_starts_at, parked = tx.row(_SURROUNDINGS, [projector.name])
+    fenced = _why_fenced(service, projector, version, kept, Calendar(timezone, day_starts_at))
     head, barrier, paused, owed, history = state
     return Lane(
         projector, number, lanes, position, Counter(counters), head, barrier, paused, owed, history, fenced, set(parked)
@@ -139,8 +141,8 @@ def parked_keys(tx: Statements, projector: Projector) -> list[str]:
 def check_may_write(service: Service, tx: Statements, projector: Projector) -> None:
     """An early check that saves useless work. The binding one is made when the lane is locked."""
     check_known(tx, projector.name)
-    version, *calendar = tx.row(_EDITION, [projector.name])
-    if reason := _why_fenced(service, projector, version, Calendar(*calendar)):
+    version, kept, *calendar = tx.row(_EDITION, [projector.name])
+    if reason := _why_fenced(service, projector, version, kept, Calendar(*calendar)):
         raise Fenced(reason)
 
 
@@ -149,7 +151,9 @@ def check_known(tx: Statements, name: str) -> None:
         raise Problem(f"the database does not know the projector {name} yet; run `projections migrate`")
 
 
-def _why_fenced(service: Service, projector: Projector, version: int, calendar: Calendar) -> str | None:
+def _why_fenced(
+    service: Service, projector: Projector, version: int, kept: list[str] | None, calendar: Calendar
+) -> str | None:
     name, own = projector.name, service.settings.calendar
     if projector.version != version:
         versions = f"{name} is at version {version} in the database, but this process has version {projector.version}"
@@ -158,4 +162,4 @@ def _why_fenced(service: Service, projector: Projector, version: int, calendar: 
         return f"{versions}; deploy the newer code, or run `projections rebuild {name} --adopt`"
     if own != calendar:
         return f"the database has {calendar}, but this process has {own}; restart it with the database's values"
-    return None
+    return columns.why_fenced(projector, kept)

@@ -12,7 +12,7 @@ import sqlalchemy as sa
 from models.projection.changes import Change
 from models.projection.projector import Projector
 from models.projection.rollup import Rollup
-from tasks.db import arrays
+from tasks.db import arrays, triggers
 from tasks.db.database import Statements
 from tasks.db.errors import Problem
 from tasks.db.schema_changes import statements_on
@@ -22,6 +22,8 @@ from tasks.runtime.service import Service
 _GROUPS_AT_A_TIME = 5000  # The projector's lanes wait while these are written.
 
 _UNFILLED = "SELECT name FROM projection_engine.rollups WHERE NOT filled AND name = ANY(%s::text[])"
+_LOCK = "SELECT FROM projection_engine.rollups WHERE name = %s FOR UPDATE"
+_EXISTS = "SELECT to_regclass(quote_ident(%s)) IS NOT NULL"
 _SET_FILLED = """
     INSERT INTO projection_engine.rollups VALUES (%s, %s) ON CONFLICT (name) DO UPDATE SET filled = excluded.filled
 """
@@ -42,8 +44,7 @@ class _Sql:
         rollup = self._rollup
         groups = [one.sql for one in rollup.groups.values()]
         sums = [f"{sign} * coalesce({one.sql}, 0)" for one in rollup.sums.values()]
-        counted = " AND ".join([rollup.where.sql, *(f"{group} IS NOT NULL" for group in groups)])
-        return f"SELECT {', '.join([*groups, *sums])} FROM {relation} WHERE {counted}"
+        return f"SELECT {', '.join([*groups, *sums])} FROM {relation} WHERE {rollup.counted}"
 
     def add(self, shares: str) -> str:
         """Gives the places of the groups that are left empty."""
@@ -73,16 +74,19 @@ class _Sql:
             END;
         """
 
+    def totals(self, relation: str) -> str:
+        totals = ", ".join(f"sum({name})::bigint AS {name}" for name in self.sums)
+        shares = f"({self.shares(relation, 1)}) shares ({self.columns})"
+        return f"SELECT {self.groups}, {totals} FROM {shares} GROUP BY {self.groups}"
+
     def differences(self) -> str:
         """Each group that differs: its key, its stored sums and its right ones. A side that lacks it has NULLs."""
-        source = self.shares(f'"{self._rollup.source.name}"', 1)
-        totals = ", ".join(f"sum({name})::bigint AS {name}" for name in self.sums)
+        totals = self.totals(f'"{self._rollup.source.name}"')
         stored, right = (", ".join(f"{side}.{name}" for name in self.sums) for side in ("stored", "wanted"))
         return f"""
             SET LOCAL statement_timeout = 0;
-            SELECT {self.groups}, {stored}, {right} FROM {self.table} stored FULL JOIN (
-                SELECT {self.groups}, {totals} FROM ({source}) shares ({self.columns}) GROUP BY {self.groups}
-            ) wanted USING ({self.groups}) WHERE ({stored}) IS DISTINCT FROM ({right}) ORDER BY {self.groups}
+            SELECT {self.groups}, {stored}, {right} FROM {self.table} stored FULL JOIN ({totals}) wanted
+            USING ({self.groups}) WHERE ({stored}) IS DISTINCT FROM ({right}) ORDER BY {self.groups}
         """
 
 
@@ -95,28 +99,51 @@ def _trigger(service: Service, rollup: Rollup) -> Trigger:
     return Trigger(f"rollup_{rollup.name}", rollup.source.name, _sql(service, rollup).on_write, exists)
 
 
+def totals(service: Service, rollup: Rollup, relation: str) -> str:
+    """The query for its groups over these rows."""
+    return _sql(service, rollup).totals(relation)
+
+
 def schema_steps(service: Service, connection: sa.Connection) -> Iterator[Step]:
     """Call it before the tables are created, and apply the steps after that."""
     tx = statements_on(connection)
     for rollup in service.registry.rollups.values():
         words = f"keep {rollup.name} by a trigger on {rollup.source.name}"
-        yield from (steps := list(_trigger(service, rollup).steps(connection, tx, words)))
-        if steps or not sa.inspect(connection).has_table(rollup.name):
-            yield f"fill {rollup.name} while events flow", partial(tx.run, _SET_FILLED, [rollup.name, False])
+        yield from _trigger(service, rollup).steps(connection, tx, words)
+        if not is_deployed(service, tx, rollup):
+            yield f"fill {rollup.name} while events flow", partial(mark_unfilled, tx, rollup)
+
+
+def remove_trigger(service: Service, rollup: Rollup, connection: sa.Connection) -> None:
+    connection.exec_driver_sql(triggers.drop(_trigger(service, rollup).name))
+
+
+def mark_unfilled(tx: Statements, rollup: Rollup) -> None:
+    tx.run(_SET_FILLED, [rollup.name, False])
 
 
 def unfilled(service: Service, tx: Statements) -> list[str]:
     return tx.values(_UNFILLED, [list(service.registry.rollups)]) if service.registry.rollups else []
 
 
-def is_deployed(service: Service, rollup: Rollup) -> bool:
-    """Whether the database keeps it as this process declares it."""
-    return _trigger(service, rollup).is_installed(service.database)
+def unkept(service: Service, tx: Statements) -> dict[str, str]:
+    """Those that the database does not keep as this process declares them, each with the cause."""
+    return {name: cause for name, one in service.registry.rollups.items() if (cause := _fault(service, tx, one))}
+
+
+def is_deployed(service: Service, tx: Statements, rollup: Rollup) -> bool:
+    return _fault(service, tx, rollup) is None
+
+
+def _fault(service: Service, tx: Statements, rollup: Rollup) -> str | None:
+    if not tx.value(_EXISTS, [rollup.name]):
+        return "its table is missing"
+    return (fault := _trigger(service, rollup).fault(tx)) and f"its trigger on {rollup.source.name} {fault}"
 
 
 def differences(service: Service, rollup: Rollup) -> list[Change]:
     """From one snapshot, so it works on a replica."""
-    if not is_deployed(service, rollup):
+    if not is_deployed(service, service.database, rollup):
         raise Problem(f"the database does not keep {rollup.name} as this code declares it; run `projections migrate`")
     with service.database.transaction(snapshot=True, by_key=False) as tx:
         found = tx.rows(_sql(service, rollup).differences())
@@ -135,14 +162,25 @@ def mend(service: Service, rollup: Rollup) -> list[Change]:
         changes = differences(alone, rollup)
         for start in range(0, len(changes), _GROUPS_AT_A_TIME):
             _add(alone, rollup, changes[start : start + _GROUPS_AT_A_TIME])
-        alone.database.run(_SET_FILLED, [rollup.name, True])
+        with alone.database.transaction() as tx:
+            tx.run(_LOCK, [rollup.name])  # A migration may be changing its formula.
+            if is_deployed(alone, tx, rollup):
+                tx.run(_SET_FILLED, [rollup.name, True])
     return changes
+
+
+def _sendable(value: object) -> object:
+    """As text, a float may also be NaN or infinite."""
+    return str(value) if isinstance(value, float) else value
 
 
 def _add(service: Service, rollup: Rollup, changes: list[Change]) -> None:
     sql, columns = _sql(service, rollup), rollup.table.columns
     records = [
-        (*one.key, *(getattr(one.after, name, 0) - getattr(one.before, name, 0) for name in rollup.sums))
+        (
+            *map(_sendable, one.key),
+            *(getattr(one.after, name, 0) - getattr(one.before, name, 0) for name in rollup.sums),
+        )
         for one in changes
     ]
     sent = [

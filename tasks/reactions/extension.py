@@ -9,7 +9,7 @@ from models.projection.changes import Change
 from models.projection.senders import Sender
 from tasks.db.database import Statements, Transaction
 from tasks.db.triggers import Step
-from tasks.reactions import deployment, running, status
+from tasks.reactions import deployment, missed, running, status
 from tasks.reactions.outbox import Outbox, wake_up
 from tasks.reactions.senders import Factory, Senders
 from tasks.runtime.extension import Extension, Report
@@ -41,8 +41,12 @@ class Reactions(Extension):
 
     def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
         if reactions := service.registry.reactions:
+            missed.record_changes(service, tx, changes)
             tables = {change.table for change in changes}
             service.wake_after(tx, *(wake_up(name) for name, one in reactions.items() if one.source in tables))
+
+    def before_rows_erased(self, service: Service, tx: Transaction, table: str, column: str, owner: str) -> None:
+        missed.record_erasure(service, tx, table, column, owner)
 
     def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
         tx.run(_ERASE, {"key": ordering_key})

@@ -84,8 +84,8 @@ def status(service: Service) -> list[ReactionStatus]:
 
 def _of(service: Service, tx: Statements, name: str, stored: dict[str, Any] | None) -> ReactionStatus:
     reaction, fenced = service.registry.reactions.get(name), None
-    if reaction and not (fenced := why_fenced(reaction, stored)) and not deployment.trigger(reaction).is_installed(tx):
-        fenced = f"the trigger that feeds {name} is missing or disabled; run `projections migrate`"
+    if reaction and not (fenced := why_fenced(reaction, stored)) and (fault := deployment.trigger(reaction).fault(tx)):
+        fenced = f"the trigger that feeds {name} {fault}; run `projections migrate`"
     if stored is None:
         assert reaction
         return ReactionStatus(name, reaction.kind, reaction.source.name, "not_deployed", cause=fenced)

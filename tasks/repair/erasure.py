@@ -199,6 +199,8 @@ def _delete_rows(service: Service, tx: Transaction, key: str, name: str, column:
         stored = rows.load_owned(tx, known if user_of(key) is None else (), [key])
         outbox.store(service, tx, deleted := list(differences(stored, {})))
         service.wake_after(tx, rows_changed(json.dumps({name: [[key.partition(":")[2]]]})))
+        for extension in service.registry.extensions:
+            extension.before_rows_erased(service, tx, name, column, key.partition(":")[2])
         return len(deleted) + int(
             tx.run(f'DELETE FROM "{name}" WHERE "{column}" = %s', [key.partition(":")[2]]).rowcount
         )

@@ -10,7 +10,7 @@ from models.projection.projector import Projector
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Problem
 from tasks.journal import aliases, entries, tombstones
-from tasks.projection import checkpoints, watermarks
+from tasks.projection import checkpoints, columns, watermarks
 from tasks.repair import actions
 from tasks.runtime.arguments import key_of_user
 from tasks.runtime.service import Service
@@ -107,9 +107,19 @@ def request(
 def adopt_version(service: Service, tx: Transaction, projector: Projector) -> None:
     """With every lane locked, so that no other version's write lands after this one's rebuild has looked."""
     checkpoints.lock_all(service, tx, projector.name)
+    columns.adopt(tx, projector)
     tx.run(_SET_VERSION, {"name": projector.name, "version": projector.version})
     if projector.tables:
         owe(tx, projector, f"its version changed to {projector.version}")
+
+
+def adopt_columns(service: Service, tx: Transaction, projector: Projector) -> None:
+    """If they are those that `migrate` deployed, and no worker has adopted them yet. A new one starts a rebuild."""
+    if columns.recorded(tx, projector).are_due(projector):
+        checkpoints.lock_all(service, tx, projector.name)
+        if columns.recorded(tx, projector, lock=True).are_due(projector) and (new := columns.adopt(tx, projector)):
+            owe(tx, projector, f"it got {columns.listed(new)}")
+            start(service, tx, projector)
 
 
 def owe(tx: Transaction, projector: Projector, reason: str) -> None:
@@ -120,6 +130,7 @@ def owe(tx: Transaction, projector: Projector, reason: str) -> None:
 def settle(tx: Transaction, projector: Projector) -> None:
     """A whole rebuild is done."""
     tx.run(_SETTLE, {"name": projector.name, "unordered": watermarks.UNORDERED})
+    columns.mark_filled(tx, projector)
 
 
 def start(

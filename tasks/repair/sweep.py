@@ -24,6 +24,8 @@ _PRUNE = """
 def sweep(service: Service, projector: Projector) -> None:
     """Runs on the projector's own queue, so a worker that serves only that queue heals it too."""
     service = service.impatient()
+    with service.database.transaction() as tx:  # This worker may have started before `migrate` ran.
+        rebuild_jobs.adopt_columns(service, tx, projector)
     try:
         checkpoints.check_may_write(service, service.database, projector)
     except checkpoints.Fenced as fenced:

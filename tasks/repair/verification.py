@@ -147,9 +147,9 @@ def _verify_rollups(service: Service, projector: Projector) -> None:
     """Each is read whole, so this is done once in each round through the keys."""
     unfilled = rollups.unfilled(service, service.database)
     for rollup in service.registry.rollups_of(projector):
-        ready = rollup.name not in unfilled and rollups.is_deployed(service, rollup)
-        if ready and (drifted := rollups.differences(service, rollup)):
-            service.database.run(_RAISE_DRIFT, [len(drifted), projector.name])
+        ready = rollup.name not in unfilled and rollups.is_deployed(service, service.database, rollup)
+        if ready and rollups.differences(service, rollup):
+            rollups.mark_unfilled(service.database, rollup)
             log.error("%s differs from %s; run `projections verify %s`", rollup.name, rollup.source.name, rollup.name)
 
 

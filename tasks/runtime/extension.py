@@ -62,6 +62,9 @@ class Extension:
     def on_change(self, service: "Service", tx: Transaction, changes: Sequence[Change]) -> None:
         """Record what must follow from these rows, in the transaction that has just written them."""
 
+    def before_rows_erased(self, service: "Service", tx: Transaction, table: str, column: str, owner: str) -> None:
+        """An erasure is about to delete the rows that have this value in this column, with no `on_change`."""
+
     def on_erasure(self, service: "Service", tx: Transaction, ordering_key: str) -> None:
         """The key's events and rows are gone. After a crash this is called again."""
 

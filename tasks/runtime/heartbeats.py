@@ -8,10 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any
+from zlib import crc32
 
 from redis import Redis, RedisError, ResponseError
 
 from models.events.calendar import Calendar
+from models.projection.projector import Projector
 from tasks.db.errors import Outage
 from tasks.runtime.redis_errors import FULL, redis_outage
 from tasks.runtime.timing import Timing
@@ -82,3 +84,12 @@ class Heartbeats:
 def edition(projector: str, version: int, calendar: Calendar) -> str:
     """Announced beside a projector's queue, to tell whether any of its workers may write its tables."""
     return f"{projector} {version} {calendar}"
+
+
+def with_columns(projector: str, columns: Iterable[str]) -> tuple[str, str]:
+    """The same for its columns. Workers of a release announce neither of the two, and others the first in any case."""
+    return f"{projector} columns", f"{projector} columns {crc32(' '.join(sorted(columns)).encode()):08x}"
+
+
+def editions(projector: Projector, calendar: Calendar) -> list[str]:
+    return [edition(projector.name, projector.version, calendar), *with_columns(projector.name, projector.columns)]

@@ -62,6 +62,7 @@ class Registry:
         self.projectors = {projector.name: projector for projector in projectors}
         self.live: dict[str, Live[Any]] = {projector.name: projector for projector in live}
         self.views = dict(views)
+        self.relations = {*(table.name for table in self.tables), *self.views}
         self.rollups = {rollup.name: rollup for rollup in rollups}
         self.reactions = {reaction.name: reaction for reaction in reactions}
         for follower in chain[Rollup | Mirror | Notify](rollups, reactions):

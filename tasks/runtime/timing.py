@@ -73,6 +73,7 @@ class Timing:
     lock_held: SecondsOrZero = 3  # A lock is reported once it has been held for this long.
     work_stalled: Seconds = 300  # Background work is reported once it has waited for this long.
     correction_wait: SecondsOrZero = 86400  # A correction gets a notice once it has waited this long for its target.
+    disk_full: Seconds = 30  # A full disk is reported for this long after each error, before a probe looks for room.
 
     # Commands
     command_give_up: Seconds = 20  # How long a command that waits gives the workers or the database to come back.

@@ -17,22 +17,27 @@ from workers.cli.output import json_option, print_result, printable, shown
 def plan(everything: bool, as_json: bool) -> None:
     """Say what deploying this code would do: schema changes, rebuilds, and the rows that would differ.
 
-    It writes nothing. The exit status is 1 if the deploy would be refused or an event would fail.
+    It writes nothing. The exit status is 1 if the deploy would be refused, if an event would fail, or if rows would
+    differ and no rebuild would start.
     """
     found = make_plan(bootstrap.service(), everything=everything)
     print_result(found, "\n".join(map(printable, _lines(found))), as_json)
-    raise click.exceptions.Exit(bool(found.obstacles or any(one.failing_keys for one in found.projectors.values())))
+    wrong = any(one.failing_keys or one.leaves_wrong_rows for one in found.projectors.values())
+    raise click.exceptions.Exit(bool(found.obstacles or wrong))
 
 
 def _lines(found: Plan) -> Iterator[str]:
     yield "schema:" if found.schema else "schema: no change"
     yield from (f"  {change}" for change in found.schema)
+    if found.left_behind:
+        yield "left behind:"
+        yield from (f"  {name}" for name in found.left_behind)
     for name, one in found.projectors.items():
         folded = f"{'all' if one.whole else 'a sample of'} {counted(one.keys, 'key')}"
         rows = list(_of_projector(one))
         yield f"{name}: {f'a rebuild starts, as {one.rebuild}' if one.rebuild else 'no rebuild'}; folded {folded}"
         yield from rows or ["  no row differs"]
-        if rows and not one.rebuild:
+        if one.leaves_wrong_rows:
             yield "  the stored rows will stay as they are; raise its version to have them rebuilt"
     yield from (f"obstacle: {obstacle}" for obstacle in found.obstacles)
 

@@ -60,6 +60,8 @@ def _row(one: ProjectorStatus) -> tuple[Any, ...]:
 
 
 def _notes(found: Status) -> Iterator[str]:
+    if found.disk_full:
+        yield found.disk_full
     if found.redis_problem:
         yield f"no worker can be woken: {found.redis_problem}"
     if unserved := [one.name for one in found.projectors if one.served is False]:
@@ -82,6 +84,8 @@ def _notes_on(one: ProjectorStatus) -> Iterator[str]:
     if one.state == "paused_at_cap":
         yield "too many parked; fix the cause and run `projections dlq retry --all`, and it resumes"
     yield from one.troubles
+    if one.unfilled:
+        yield one.unfilled
     if one.rebuild_owed and not any(rebuild["whole"] for rebuild in one.rebuilds):
         yield f"a rebuild is owed, because {one.rebuild_owed}; run `projections rebuild {one.name}`"
     if one.drift:

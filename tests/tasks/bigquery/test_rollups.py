@@ -2,6 +2,7 @@
 
 from tests.doubles.bigquery_fixtures import flush, switch_on
 from tests.events import recalled, voided
+from tests.readings import reasons
 
 MODULE = """
 from examples.difficulty import difficulty
@@ -26,3 +27,11 @@ def test_a_rollups_fill_changes_and_deletions_reach_bigquery(site, bigquery):
     }
     assert (int(latest["cat"]["learners"]), int(latest["cat"]["misses"])) == (2, 1)
     assert latest["dog"]["change_operation"] == "DELETE"
+
+    site.sql("ALTER TABLE item_difficulty DISABLE TRIGGER export_item_difficulty_u")
+    site.append([recalled("cy")])
+    site.project()
+    assert reasons(site.service, "queues item_difficulty for BigQuery is missing or disabled")
+    site.cli("migrate")
+    flush(site)
+    assert int(max(bigquery.rows["item_difficulty"], key=lambda row: int(row["change_stamp"]))["learners"]) == 3

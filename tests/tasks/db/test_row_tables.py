@@ -51,9 +51,11 @@ def test_a_new_field_gets_its_default_and_both_releases_can_write(site):
     site.append([recalled("ann")])
     site.project()
     deploy(site, "    extra: int = 0", NEW_FIELDS)
-    for user, service in (("bo", old), ("cy", site.service)):
-        site.append([recalled(user)])
-        site.project(service)
+    site.append([recalled("bo")])
+    site.project(old)
+    site.take_over()
+    site.append([recalled("cy")])
+    site.project()
     added = {"order": "it's 100% :a \\", "ratio": 0.5, "flag": True, "day": date(2024, 3, 1), "never": None}
     added |= {"at": datetime(2024, 3, 1, tzinfo=UTC), "words": [], "numbers": [], "more": {}}
     assert site.rows("counts") == [{"user_id": user, "recalls": 1, "extra": 0, **added} for user in ("ann", "bo", "cy")]
@@ -64,9 +66,11 @@ def test_a_new_field_gets_its_default_and_both_releases_can_write(site):
 def test_a_rollback_works_after_a_field_was_removed(site):
     deploy(site)
     deploy(site, "    extra: int = 0", "")
+    site.take_over()
     site.append([recalled()])
     site.project()
     deploy(site)
+    site.take_over()
     site.append([recalled()])
     site.project()
     assert site.rows("counts") == [{"user_id": "ann", "recalls": 2, "extra": 0}]

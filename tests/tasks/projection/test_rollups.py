@@ -1,6 +1,8 @@
 """Rollups equal their GROUP BY, whatever writes the rows."""
 
+import random
 import runpy
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,8 +15,8 @@ from models.projection.row import table_of
 from models.testing import totals
 from tasks.db import rows
 from tasks.projection import lanes, rollups
-from tasks.repair import rebuild_jobs
-from tests.events import amended, merged, recalled, simulated, studied, voided
+from tasks.repair import rebuild_jobs, verification
+from tests.events import amended, completed, merged, recalled, simulated, started, studied, voided
 from tests.readings import reasons
 from tests.site import ROOT
 
@@ -96,11 +98,108 @@ def test_a_changed_declaration_is_refilled_and_an_unfilled_one_shows(site, tmp_p
     (changed := tmp_path / "difficulty_of_all.py").write_text(DIFFICULTY.read_text().replace("> 0", ">= 0"))
     site.configure(PROJECTOR_MODULES=changed)
     assert "run `projections migrate`" in site.cli("verify", status=None).output
+    assert reasons(site.service, "the rollup item_difficulty")
     assert "fill item_difficulty" in site.cli("plan").output
     site.cli("migrate")
     assert site.value("SELECT learners FROM item_difficulty") == 2
     site.sql("UPDATE projection_engine.rollups SET filled = false")
-    assert reasons(site.service, "item_difficulty is not filled")
+    assert reasons(site.service, "the rollup item_difficulty")
+
+
+TRIGGER = "rollup_item_difficulty"
+OFF = f"ALTER TABLE item_progress_view DISABLE TRIGGER {TRIGGER}_i"
+DAMAGE = {
+    "off": (OFF, "SELECT"),
+    "off for a while": (OFF, OFF.replace("DISABLE", "ENABLE")),
+    "only for replicas": (OFF.replace("DISABLE", "ENABLE REPLICA"), "SELECT"),
+    "missing": (f"DROP TRIGGER {TRIGGER}_i ON item_progress_view", "SELECT"),
+    "replaced": (
+        f"CREATE OR REPLACE FUNCTION projection_engine.{TRIGGER}() RETURNS trigger LANGUAGE plpgsql "
+        "AS 'BEGIN RETURN NULL; END'",
+        "SELECT",
+    ),
+    "without its table": ("DROP TABLE item_difficulty CASCADE", "SELECT"),
+}
+
+
+def test_a_rollup_that_is_not_kept_is_named_until_a_migration_mends_it(site):
+    site.load(DIFFICULTY)
+    for number, (name, (before, after)) in enumerate(DAMAGE.items(), 1):
+        site.sql(before)
+        site.append([recalled(name)])
+        site.project()
+        site.sql(after)
+        assert reasons(site.service, "the rollup item_difficulty"), name
+        assert "the rollup item_difficulty" in site.cli("status").stdout
+        site.cli("migrate")
+        assert stored(site) == [("cat", number, number, 0)] and not reasons(site.service, "rollup")
+
+
+def test_a_difference_that_the_sampled_verify_finds_is_named_and_mended_too(site):
+    site.load(DIFFICULTY)
+    site.append([recalled()])
+    site.project()
+    site.sql("SET LOCAL session_replication_role = replica; UPDATE item_difficulty SET misses = 7")
+    verification.verify_sample(site.service, site.service.registry.projector("progress"))
+    assert reasons(site.service, "the rollup item_difficulty")
+    site.cli("migrate")
+    assert stored(site) and not reasons(site.service, "rollup")
+
+
+def declare(site, source):
+    (module := site.folder / f"rollup_{uuid.uuid4().hex}.py").write_text(f"from models import *\n{source}")
+    site.configure(PROJECTOR_MODULES=module)
+
+
+def test_a_value_that_is_too_long_for_an_index_has_a_group_like_any_other(site):
+    long = "猫" + random.Random(1).randbytes(2000).hex()
+    events = [started(user, session_type=long + end) for user, end in (("ann", ""), ("bo", ""), ("cy", "2"))]
+    events += [completed("ann", completion_reason=long), completed("bo", completion_reason=long)]
+    site.append(events[1:])
+    site.project()
+    declare(site, "a = Rollup('a', LearningSession, by=['session_type'], indexes=[['count', 'session_type']])\n"
+                  "b = Rollup('b', LearningSession, by=['session_type', 'completion_reason'])")  # fmt: skip
+    site.cli("plan")
+    site.cli("migrate")
+    site.append(events[:1])
+    site.project()
+    for name, rollup in site.service.registry.rollups.items():
+        assert site.rows(name) == totals(rollup, events)
+    assert sorted(row["count"] for row in site.rows("a") if row["session_type"].startswith(long[:400])) == [1, 2]
+    site.append([voided(events[0])])
+    site.project()
+    site.cli("erase", "cy", "--yes")
+    assert [row["count"] for row in site.rows("a")] == [1]
+    site.cli("verify")
+
+
+@pytest.mark.parametrize("formula", ["planned_items * planned_items * 9", "planned_items * planned_items * 2"])
+def test_a_sum_that_overflows_is_refused_with_its_key_and_holds_up_nobody(site, formula):
+    """In one row, or only in the total."""
+    site.append([started("ann", planned_items=2**31 - 2), huge := started("bo", planned_items=2**31 - 1)])
+    site.append([started("cy", planned_items=1)])
+    site.project()
+    declare(site, f"a = Rollup('a', LearningSession, sums={{'big': {formula!r}}})\nb = Rollup('b', LearningSession)")
+    for command in ("plan", "migrate"):
+        said = site.cli(command, status=1).output
+        assert "the rollup a cannot hold its sum big" in said and "'user:bo'" in said
+    assert site.value("SELECT count FROM b") == 3
+    assert [text.split()[2] for text in reasons(site.service, "the rollup")] == ["a"]
+    site.append([voided(huge)])
+    site.project()
+    site.cli("erase", "ann", "--yes")
+    site.cli("migrate")
+    assert site.value("SELECT count FROM a") == 1
+
+
+def test_a_number_that_is_not_finite_has_a_group(site):
+    site.append([recalled("ann"), recalled("bo")])
+    site.project()
+    site.sql("UPDATE item_progress_view SET easiness_factor = CASE user_id WHEN 'ann' THEN 'NaN'::float ELSE 'inf' END")
+    declare(site, "a = Rollup('a', ItemProgress, by=['easiness_factor'])")
+    site.cli("migrate")
+    site.cli("erase", "bo", "--yes")
+    assert site.sql("SELECT easiness_factor::text, count FROM a") == [("NaN", 1)]
 
 
 NUMBERS = st.recursive(

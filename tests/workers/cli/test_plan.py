@@ -30,6 +30,8 @@ SECOND = (
     .replace('"new"', '"gone"')
     .replace("+= 1", "+= 4 // event.recall_quality")
 )
+# The first is longer, but PostgreSQL compresses it.
+NOTES = "import random\nNOTES = {'same': 'a' * 9000, 'other': random.Random(1).randbytes(1400).hex()}"
 
 
 def module(site, source):
@@ -74,7 +76,24 @@ def test_a_new_version_lists_its_schema_changes_its_rows_and_its_failures(plan):
 def test_a_new_projector_an_unraised_version_and_a_refused_migration_are_told_apart(plan):
     new = plan(FIRST.replace('"tally', '"other').replace("FROM tally", "FROM other"))
     assert "create the table other" in new and "other: 4 appear, 0 change, 0 go" in new
-    assert "raise its version" in plan(FIRST.replace("+= 1", "+= 2"))
+    assert "raise its version" in plan(FIRST.replace("+= 1", "+= 2"), status=1)
     assert "`migrate` will refuse: tally.points has another type" in plan(
         FIRST.replace("int = 0", "float = 0"), status=1
     )
+
+
+@pytest.mark.parametrize(
+    ("index", "cause"), [("indexes = (('note',),)", "'user:other' is too large"), ("unique = (('points',),)", "share")]
+)
+def test_an_index_that_cannot_hold_a_stored_row_is_an_obstacle(site, index, cause):
+    noted = FIRST.replace("points: int = 0", "points: int = 0\n    note: str = ''\n    # index")
+    noted = noted.replace("row.points += 1", "row.points, row.note = 1, NOTES[event.user_id]") + NOTES
+    site.load(module(site, noted))
+    site.append([recalled("same"), recalled("other")])
+    site.project()
+    site.configure(PROJECTOR_MODULES=module(site, noted.replace("# index", index)))
+    for command in ("plan", "migrate"):
+        assert cause in site.cli(command, status=1).output
+    site.cli("erase", "other", "--yes")
+    site.cli("plan")
+    site.cli("migrate")

@@ -1,0 +1,73 @@
+"""Stored rows that a new rollup or index cannot hold. `plan` looks for them, and `migrate` names them when it fails.
+
+`rows` is a query for the table's rows, for one that lacks columns until it is migrated.
+"""
+
+import sqlalchemy as sa
+
+from models.projection.rollup import Rollup
+from models.projection.row import Table
+from tasks.db.errors import Unwritable
+from tasks.projection import rollups
+from tasks.runtime.service import Service
+
+_MOST_INDEX_BYTES = 2696  # Of a B-tree's entry, after compression and without its header.
+_UNLIMITED = "SET LOCAL statement_timeout = 0;"
+
+
+def of_rollup(service: Service, rollup: Rollup, rows: str | None = None) -> str | None:
+    relation = _relation(rollup.source, rows)
+    with service.database.transaction(snapshot=True, by_key=False) as tx:
+        tx.run(_UNLIMITED)
+        try:
+            with tx.savepoint():
+                tx.run(f'SELECT count("Totals") FROM ({rollups.totals(service, rollup, relation)}) "Totals"')
+        except Unwritable as error:
+            for name in rollup.sums:
+                if (owner := tx.value(_largest_share(rollup, name, relation))) is not None:
+                    return (
+                        f"the rollup {rollup.name} cannot hold its sum {name}, which is beyond 64 bits; the largest "
+                        f"share is from {rollup.source.ordering_key((owner,))!r}, so correct that key's events, "
+                        "or leave its rows out with `where`"
+                    )
+            return f"the rollup {rollup.name} cannot be computed: {error} Change its formulas"
+    return None
+
+
+def _largest_share(rollup: Rollup, name: str, relation: str) -> str:
+    """The owner of the row that adds most to a group that overflows. With `numeric`, the formulas themselves cannot."""
+    table, share = rollup.source, rollup.sums[name].sql
+    wide = ", ".join(f'"{one.name}"' + "::numeric" * (one.sql_type == "bigint") for one in table.columns)
+    groups = ", ".join(one.sql for one in rollup.groups.values())
+    return f"""
+        SELECT owner FROM (
+            SELECT "{table.owner}", {share}, sum({share}) OVER (PARTITION BY {groups})
+            FROM (SELECT {wide} FROM {relation}) "Wide" WHERE {rollup.counted}
+        ) shares (owner, share, total)
+        WHERE greatest(abs(share), abs(total)) >= {2**63} ORDER BY abs(share) DESC NULLS LAST LIMIT 1
+    """
+
+
+def of_index(service: Service, table: Table, index: sa.Index, rows: str | None = None) -> str | None:
+    names, relation = [f'"{column.name}"' for column in index.columns], _relation(table, rows)
+    size = " + ".join(f"coalesce(pg_column_size({name}) + 4, 0)" for name in names)
+    large = f'SELECT "{table.owner}" FROM {relation} WHERE {size} > {_MOST_INDEX_BYTES} LIMIT 1'
+    repeated = f"""
+        SELECT min("{table.owner}"), max("{table.owner}") FROM {relation} WHERE ({", ".join(names)}) IS NOT NULL
+        GROUP BY {", ".join(names)} HAVING count(*) > 1 LIMIT 1
+    """
+    with service.database.transaction(snapshot=True, by_key=False) as tx:
+        tx.run(_UNLIMITED)
+        if owner := tx.row(large):
+            cause = f"a row of {table.ordering_key(owner)!r} is too large for it"
+        elif owners := index.unique and tx.row(repeated):
+            cause = (
+                f"rows of {' and '.join(sorted({repr(table.ordering_key((one,))) for one in owners}))} share a value"
+            )
+        else:
+            return None
+    return f"the index {index.name} cannot be built: {cause}; correct the events behind that, or leave the index out"
+
+
+def _relation(table: Table, rows: str | None) -> str:
+    return f'({rows.replace("%%", "%")}) "Rows"' if rows else f'"{table.name}"'
