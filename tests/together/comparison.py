@@ -60,6 +60,10 @@ def caught_up(live, model):
     for name, rollup in ROLLUPS.items():
         expected[name] = rollup.of(expected[rollup.source])
         yield from _differences(name, stored(live, name, [rollup.by]), expected[name])
+    if column := model.wallet_column:
+        scores = TABLES["scores"].of(model.events("wallet"))
+        wallets = {key: {column: row["points"]} for key, row in scores.items()}
+        yield from _differences("wallets", stored(live, "wallets", ["user_id"]), wallets)
     gaps = stored(live, "event_gaps_view", ["aggregate_id", "missing_from"])
     doubtful = model.journal.doubtful_aggregates(model.all_sent) - {aggregate for aggregate, _ in gaps}
     expected_gaps = {key: gap for key, gap in model.journal.gaps().items() if key[0] not in doubtful}

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
+from msgspec import defstruct
+
 from models import (
     Count,
     Event,
@@ -10,6 +12,7 @@ from models import (
     Id,
     ItemProgress,
     ItemRecalled,
+    LearningSession,
     Message,
     Mirror,
     Notify,
@@ -86,6 +89,7 @@ item_reviews = Rollup(
     count="learners",
     sums={"recalls": "total_reviews"},
 )
+session_types = Rollup("session_types", LearningSession, by=["session_type"], count="learners")
 exported_tallies = Export.of(Tally, "tallies")
 exported_rollup = Export.of(item_tallies, "item_tallies")
 
@@ -119,6 +123,19 @@ def set_alarm(event: AlarmSet, row: Alarm) -> None:
     _fail_if_told(alarm, event)
     if event.stamp > row.stamp:
         row.hour, row.stamp = event.hour, event.stamp
+
+
+def wallet_with(column):
+    """A release of a projector whose one column has this name."""
+    fields = [("user_id", str), (column, int, 0)]
+    row_class = defstruct("Wallet", fields, bases=(Row,), namespace={"table": "wallets"})
+    wallet = Projector("wallet", lanes=2, **_OPTIONS)
+
+    @wallet.on
+    def add_to_wallet(event: ItemRecalled, row: row_class) -> None:
+        setattr(row, column, getattr(row, column) + event.recall_quality)
+
+    return wallet
 
 
 def _milestones(row):

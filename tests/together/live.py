@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from tasks.admin import migrate
 from tasks.bigquery import operations as bigquery_operations
 from tasks.cache import invalidation
 from tasks.journal import tombstones
@@ -9,6 +10,7 @@ from tasks.projection import lanes
 from tasks.repair import dead_letters, rebuild_jobs, replay, sweep, verification
 from tasks.repair.selection import Selection
 from tasks.runtime import actors
+from tests.readings import reasons
 from tests.together import declared
 from tests.together.declared import outside
 from tests.together.journal import PREFIX
@@ -26,6 +28,7 @@ class Live:
         vars(outside).update(vars(declared.Outside()))
         self.site, self.bigquery, self.batch = site, bigquery, []
         self._modules, self._has_failed = [declared.__name__], False
+        self._switched_off = set()
 
     def append(self):
         """Send the events that wait in `batch`. If a merge among them begins an erasure, the workers finish it."""
@@ -41,9 +44,36 @@ class Live:
         module = self.site.folder.parent / f"{self.site.folder.name}_{reaction}.py"
         module.write_text(f"from {declared.__name__} import REACTIONS\nreaction = REACTIONS[{reaction!r}]\n")
         self._modules.append(module)
-        self.site.load(*self._modules)
+        self._load()
         if reaction != "mirror":
             self.site.react()
+
+    def release_wallet(self, column):
+        """The previous release's workers fold a batch between the migration and the start of the new ones."""
+        module, old = self.site.folder.parent / f"{self.site.folder.name}_wallet_{column}.py", self.site.service
+        module.write_text(f"from {declared.__name__} import wallet_with\nwallet = wallet_with({column!r})\n")
+        self._modules = [*(one for one in self._modules if "_wallet_" not in str(one)), module]
+        self._load()
+        if wallet := old.registry.projectors.get("wallet"):
+            lanes.project(old, wallet, 0)
+        with self.site.service.database.transaction() as tx:  # A worker's start would also reset the lanes.
+            rebuild_jobs.adopt_columns(self.site.service, tx, self.site.service.registry.projector("wallet"))
+
+    def _load(self):
+        self.site.load(*self._modules)
+        self._switched_off.clear()
+
+    def switch_off(self, table, follower):
+        self.site.sql(f"ALTER TABLE {table} DISABLE TRIGGER USER")
+        self._switched_off.add(follower)
+
+    def mend_triggers(self):
+        """As an operator does, whom health must have told."""
+        if self._switched_off:
+            said = str(reasons(self.site.service, "is missing or disabled"))
+            assert all(name in said for name in self._switched_off), f"health does not name {self._switched_off}"
+            migrate.migrate(self.site.service)
+            self._switched_off.clear()
 
     def reread(self, with_prefix):
         self.site.configure(EVENT_TYPE_PREFIXES=PREFIX if with_prefix else "")

@@ -22,6 +22,7 @@ class Model:
     level: dict = field(default_factory=lambda: defaultdict(int))  # How many each projector has surely applied.
     paused: set = field(default_factory=set)
     deployed: set = field(default_factory=set)
+    wallet_column: str = ""  # Empty until that projector is deployed.
     notifies: dict = field(default_factory=messages.notifies)
     # Pairs of a projector and an event's id. `suspect` also has those that no longer fail, until they are retried.
     failing: set = field(default_factory=set)

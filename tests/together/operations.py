@@ -2,16 +2,18 @@
 
 from dataclasses import MISSING, dataclass, fields
 from datetime import UTC, datetime, timedelta
+from random import Random
 
 from tests.together import comparison, traces
 from tests.together.declared import outside
 from tests.together.journal import AMENDED, MERGED, PREFIX, VOIDED, is_correction
 from tests.together.model import PROJECTORS
-from tests.together.tables import ALARM, COMPLETED, CREATED, RECALLED, SCHEDULED, STARTED, STUDIED, TABLES
+from tests.together.tables import ALARM, COMPLETED, CREATED, RECALLED, ROLLUPS, SCHEDULED, STARTED, STUDIED, TABLES
 
 OPERATIONS = {}
 ITEMS = ("cat", "dog")
 MOST_LANES = 3
+_TOO_LONG_FOR_AN_INDEX = Random(0).randbytes(1600).hex()
 _FIRST_DAY = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=10)
 
 
@@ -34,7 +36,10 @@ KINDS = {
             | {"interval_days": 10 * value, "easiness_factor": 2.5, "repetition_number": value}
         ),
     ),
-    "start": (STARTED, lambda item, value: {"planned_items": value}),
+    "start": (
+        STARTED,
+        lambda item, value: {"planned_items": value, "session_type": _TOO_LONG_FOR_AN_INDEX * (value % 2) + item},
+    ),
     "complete": (COMPLETED, lambda item, value: {"duration_seconds": 50 * value}),
     "create": (CREATED, lambda item, value: {"item_id": item, "title": f"title {value}"}),
     "alarm": (ALARM, lambda item, value: {"item_id": item, "hour": value}),
@@ -391,6 +396,32 @@ class Deploy(Operation):
         return before.rows("tallies")
 
 
+class Release(Operation):
+    """Deploy a projector's column under this name, with no new version. An earlier name may come back."""
+
+    column: str
+
+    def is_possible(self, live, model):
+        return self.column != model.wallet_column
+
+    def expect(self, model):
+        model.wallet_column = self.column
+
+    def perform(self, live, before, after):
+        live.release_wallet(self.column)
+        return before.wallet_column and live.site.rows("wallets")
+
+
+class SwitchOff(Operation):
+    """The triggers on a table, for its rollups and reactions. They stay off until the next migration or `CatchUp`."""
+
+    table: str
+
+    def perform(self, live, before, after):
+        live.switch_off(self.table, next(name for name, rollup in ROLLUPS.items() if rollup.source == self.table))
+        return before.waiting(TABLES[self.table].projector)
+
+
 class MoveTime(Operation):
     hours: int = 1
 
@@ -447,6 +478,7 @@ class CatchUp(Operation):
 
     def perform(self, live, before, after):
         live.site.project()
+        live.mend_triggers()
         live.deliver(after, retry=True)
         live.side_effects()
         return after.journal.kept()

@@ -27,11 +27,13 @@ from tests.together.operations import (
     Park,
     Pause,
     Rebuild,
+    Release,
     Replay,
     Reread,
     Resume,
     Retry,
     Step,
+    SwitchOff,
     Unmerge,
     Void,
 )
@@ -208,6 +210,18 @@ def lanes(dice):
 def deploy(dice):
     yield from [CatchUp()] * dice.chance(0.3)
     yield Deploy(dice.choice(REACTIONS))
+
+
+@drawn(1)
+def release(dice):
+    for column in dice.sample(["amount", "balance", "credit"], 2):
+        dice.appends.append(dice.event("recall"))
+        yield from [Release(column), dice.appends[-1], *dice.some(CatchUp())]
+
+
+@drawn(1)
+def switch_off(dice):
+    yield SwitchOff(dice.choice(["tallies", "tallies", "scores", "learning_session_view"]))
 
 
 @drawn(2)

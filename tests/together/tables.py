@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from datetime import datetime, timedelta
+from hashlib import sha256
 from itertools import count
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
@@ -69,6 +70,7 @@ def session(events):
     completion = _latest(_of(events, COMPLETED))
     return {
         "planned_items": _latest(_of(events, STARTED)).get("planned_items"),
+        "session_type": _latest(_of(events, STARTED)).get("session_type"),
         "actual_items": len(_of(events, RECALLED)),
         "duration_minutes": completion["duration_seconds"] // 60 if completion else None,
         "status": "completed" if completion else "active",
@@ -124,6 +126,11 @@ TABLES = {
 }
 
 
+def _group(value):
+    is_long = isinstance(value, str) and len(value) > 2400
+    return f"{value[:583]}...{sha256(value.encode()).hexdigest()}" if is_long else value
+
+
 class Rollup(NamedTuple):
     source: str
     by: str
@@ -134,7 +141,7 @@ class Rollup(NamedTuple):
         groups = defaultdict(list)
         for key, row in rows.items():
             if self.where(row):
-                groups[(row | dict(zip(TABLES[self.source].key, key, strict=True)))[self.by],].append(row)
+                groups[_group((row | dict(zip(TABLES[self.source].key, key, strict=True)))[self.by]),].append(row)
         return {
             key: {"learners": len(own)} | {name: _total(own, column) for name, column in self.sums.items()}
             for key, own in groups.items()
@@ -144,6 +151,7 @@ class Rollup(NamedTuple):
 ROLLUPS = {
     "item_tallies": Rollup("tallies", "item_id", {"points": "points"}),
     "score_counts": Rollup("scores", "points", {}),
+    "session_types": Rollup("learning_session_view", "session_type", {}, where=lambda row: row["session_type"]),
     "item_reviews": Rollup(
         "item_progress_view", "item_id", {"recalls": "total_reviews"}, where=lambda row: row["total_reviews"] > 0
     ),
