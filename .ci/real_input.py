@@ -3,6 +3,7 @@
 Each run has an empty data folder, and sends the edge cases too: lines that must be rejected, between good ones.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -11,7 +12,10 @@ import time
 from contextlib import contextmanager, nullcontext
 from itertools import chain, product, zip_longest
 from pathlib import Path
+from random import Random
 
+from models.events.message import Message
+from tasks.ingest import intake
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.client import PubSub
 from tests.doubles.pubsub import PubSubDouble
@@ -26,6 +30,7 @@ BAD_LINES = (SHARED / "cases/rejected.jsonl").read_bytes().splitlines()
 REASON_WORDS = dict(zip(BAD_LINES, (SHARED / "cases/rejected.reasons").read_text().splitlines(), strict=True))
 CASES = [line for line in chain(*zip_longest(ACCEPTED.read_bytes().splitlines(), BAD_LINES)) if line]
 PATIENCE_SECONDS = 300
+ORDERS = 100
 
 # Each statement returns the rows that it damaged; then how `verify` must name each of them.
 _ONE_ITEM = "(user_id, item_id) = (SELECT user_id, item_id FROM item_progress_view ORDER BY 1 {0}, 2 {0} LIMIT 1)"
@@ -131,18 +136,36 @@ def one_run(log, cases, day_starts_at, through_pubsub, then_damage):
 
 
 def other_forms(through_pubsub):
-    """shapes.jsonl must give the rows of shapes.plain.jsonl, and corrections.jsonl the checker's."""
+    """shapes.jsonl must give the rows of shapes.plain.jsonl, and the corrections and identities the checker's."""
     shapes, plain = SHARED / "cases/shapes.jsonl", SHARED / "cases/shapes.plain.jsonl"
-    corrections = SHARED / "cases/corrections.jsonl"
+    corrections = [SHARED / "cases/corrections.jsonl", SHARED / "cases/identities.jsonl"]
     with running(0, through_pubsub) as (stack, double):
         if double:
-            run(stack, *PROJECTIONS, "publish", corrections)
+            run(stack, *PROJECTIONS, "publish", *corrections)
             send_through_pubsub(stack, shapes, ACCEPTED, double)
         else:
-            run(stack, *PROJECTIONS, "ingest", shapes, corrections, ACCEPTED, "--wait")
+            run(stack, *PROJECTIONS, "ingest", shapes, *corrections, ACCEPTED, "--wait")
         require(not stack.service.database.rows("SELECT FROM projection_engine.rejected"), "a shape was rejected")
         entrance = "through Pub/Sub" if double else "by file"
-        print(f"shapes and corrections, {entrance}: {compare(stack, plain, corrections)}", flush=True)
+        print(f"shapes, corrections and identities, {entrance}: {compare(stack, plain, *corrections)}", flush=True)
+
+
+def identities_in_any_order(scratch):
+    """Each order has users of its own, and arrives an event at a time, so one service can take them all."""
+    events = list(map(json.loads, (SHARED / "cases/identities.jsonl").read_text().splitlines()))
+    orders = [events[::-1], *(Random(seed).sample(events, len(events)) for seed in range(ORDERS - 1))]
+    renamed = [
+        [one | {name: f"{one[name]}-{number}" for name in one if name.endswith("user_id")} for one in order]
+        for number, order in enumerate(orders)
+    ]
+    rounds = [[json.dumps(one).encode() for one in turn] for turn in zip(*renamed, strict=True)]
+    (log := Path(scratch, "identities.jsonl")).write_bytes(b"\n".join(chain(*rounds)))
+    with running(0, through_pubsub=False) as (stack, _):
+        for lines in rounds:
+            require(not intake.append(stack.service, map(Message, lines)).rejections, "an identity was rejected")
+        run(stack, *PROJECTIONS, "ingest", ACCEPTED, "--wait")
+        run(stack, *PROJECTIONS, "verify")
+        print(f"identities in {ORDERS} orders: {compare(stack, log)}", flush=True)
 
 
 def main():
@@ -156,6 +179,7 @@ def main():
             log.write_bytes(subprocess.check_output([*to_events, *options]))
         for number, (log, day_starts_at, through_pubsub) in enumerate(product(logs, (0, 4), (False, True))):
             one_run(log, cases, day_starts_at, through_pubsub, then_damage=not number)
+        identities_in_any_order(scratch)
     for through_pubsub in (False, True):
         other_forms(through_pubsub)
 

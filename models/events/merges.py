@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from models.events.corrections import ERASED, Merged
 from models.events.keys import user_key
+from models.events.notices import MERGE_CIRCLE, MERGED_BEFORE, Notice
 
 ERASED_KEY = user_key(ERASED)
 
@@ -57,10 +58,6 @@ class People(Aliases):
                 else:
                     self._into[merge.old] = merge.into
 
-    def is_as_asked(self, merge: Merge) -> bool:
-        """Whether its two users are one, by this merge or by others."""
-        return merge.old in self.to_erase or self.resolved(merge.old) == self.resolved(merge.into)
-
-    def closes_a_circle(self, merge: Merge) -> bool:
-        """For a standing merge that has no effect. The only other cause is an earlier merge of the same user."""
-        return merge.old not in self.in_effect or self.in_effect[merge.old] > merge
+    def why_idle(self, merge: Merge) -> Notice:
+        """For a standing merge that has no effect."""
+        return MERGED_BEFORE if self.in_effect.get(merge.old, merge) < merge else MERGE_CIRCLE

@@ -24,7 +24,7 @@ PLACEHOLDER = Notice("placeholder_user", "user_id is a placeholder such as 'unde
 SHARED_ID = Notice("shared_id", "an event of another key or source has the same event_id; both are kept")
 
 MERGED_BEFORE = Notice("merged_before", "the merge has no effect, because an earlier one has merged its user_id")
-MERGE_OVERTAKES = Notice("merge_overtakes", "a later merge of the same user_id has no effect, because this one counts")
+MERGE_OVERTAKES = Notice("merge_overtakes", "a stored merge of the same user has no effect, as this one occurred first")
 MERGE_CIRCLE = Notice("merge_circle", "the merge has no effect, because it would close a circle")
 
 # Why a void or an amendment has no effect.

@@ -122,7 +122,7 @@ def parse(service: Service, messages: Iterable[Message]) -> ParsedBatch:
 def _append(service: Service, tx: Transaction, batch: ParsedBatch, merging: merges.Merging) -> Receipt:
     locked = append_lock.lock(service, tx)
     valid, invalid, erased = batch.valid, batch.invalid, list[Parsed]()
-    if locked.has_aliases:
+    if locked.has_aliases or any(one.merged_key for one in valid):  # As by an attempt that was rolled back.
         merges.rekey(tx, valid)
     if locked.has_tombstones:
         valid, invalid, erased = tombstones.sift(tx, valid, invalid)

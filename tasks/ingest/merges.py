@@ -16,7 +16,7 @@ from models.events.corrections import MOVED, Merged, Voided
 from models.events.documents import encoded
 from models.events.envelope import Event
 from models.events.keys import user_key
-from models.events.merges import Merge
+from models.events.merges import Merge, People
 from models.events.message import Message
 from models.events.parsed import Parsed
 from tasks.db import arrays
@@ -103,12 +103,12 @@ class Merging:
         """The entries to insert. The merges come first, and then one under each key that gains or loses events."""
         if not (own := [one for one in new if one.of_a_merge]) and not self.suspects:
             return new
-        plan = merges.plan(tx, self.service.registry.parser, self.suspects, own)
+        plan = merges.plan(tx, self.service.registry.parser, self.suspects, own, self.ahead)
         self._apply(tx, locked, plan)
         rekey(tx, new)
         self._erase(tx, locked, plan)
         first = [one for one in own if isinstance(one.event, Merged)]
-        _notice_those_without_effect(first, plan)
+        _notice_those_without_effect(first, plan.people)
         keys = self._changed - {one.ordering_key for one in first}
         keys |= {one.ordering_key for one in own if isinstance(one.event, Voided)}
         cause, self._changed = own[-1] if own else None, set()
@@ -150,21 +150,17 @@ class Merging:
             self.service.wake_after(tx, MAINTAIN)
 
 
-def _notice_those_without_effect(new: list[Parsed], plan: Plan) -> None:
-    """A merge that repeats what another has done is no mistake, and neither is one that its void has reached first."""
-    people, standing = plan.people, set(plan.people.standing)
-    overtaken = {one.old for one in standing if not people.is_as_asked(one)}
-    for parsed in new:
-        assert isinstance(parsed.event, Merged)
-        if (merge := Merge.of(parsed.event)) not in standing:
-            continue
-        if people.in_effect.get(merge.old) == merge:
-            if merge.old in overtaken:
-                parsed.notices += (notices.MERGE_OVERTAKES,)
-        elif people.closes_a_circle(merge):
-            parsed.notices += (notices.MERGE_CIRCLE,)
-        elif not people.is_as_asked(merge):
-            parsed.notices += (notices.MERGED_BEFORE,)
+def _notice_those_without_effect(new: list[Parsed], people: People) -> None:
+    """A stored merge that loses its effect is reported with the new one that overtakes it."""
+    arrived = [(one, Merge.of(one.event)) for one in new if isinstance(one.event, Merged)]
+    idle = set(people.standing) - set(people.in_effect.values())
+    stored = idle - {merge for _, merge in arrived}
+    latest = {key: one for one in sorted(stored) for key in (one.old, one.into)}
+    for parsed, merge in arrived:
+        if merge in idle:
+            parsed.notices += (people.why_idle(merge),)
+        elif people.in_effect.get(merge.old) == merge and latest.get(merge.old, merge) > merge:
+            parsed.notices += (notices.MERGE_OVERTAKES,)
 
 
 def _link_recent(tx: Transaction, keys: Collection[str], after: int, through: int) -> None:

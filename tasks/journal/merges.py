@@ -51,10 +51,13 @@ class Plan:
         return {key: owner for key, owner in self.after.items() if owner != self.before[key]}
 
 
-def plan(tx: Statements, parser: Parser, keys: Iterable[str], new: Collection[Parsed] = ()) -> Plan:
+def plan(
+    tx: Statements, parser: Parser, keys: Iterable[str], new: Collection[Parsed] = (), begun: Plan | None = None
+) -> Plan:
     """For these keys, and once the new merges and voids are stored.
 
     It covers every user whom their merges lead to, with all who are merged with those. Nobody else can be affected.
+    `begun` is a plan whose events, voids among them, this transaction has already moved.
     """
     merges, before = [Merge.of(one.event) for one in new if isinstance(one.event, Merged)], dict[str, str]()
     reached = {*keys, *(one.named_key for one in new), *(one.into for one in merges)}
@@ -66,7 +69,9 @@ def plan(tx: Statements, parser: Parser, keys: Iterable[str], new: Collection[Pa
         before, reached = before | members, {one.into for one in found}
         merges += found
     voided = {(one.named_key, one.event.voided_event_id) for one in new if isinstance(one.event, Voided)}
-    for target_id, text in corrections.voids_naming(tx, {(before[one.old], one.event_id) for one in merges}):
+    places = (before | begun.after if begun else before, before)
+    naming = {(owners[one.old], one.event_id) for one in merges for owners in places}
+    for target_id, text in corrections.voids_naming(tx, naming):
         voided.add((parser.named_key(VOIDED, text) or "", target_id))
     people = People(merges, voided, tombstones.erased(tx, {one.into for one in merges}))
     return Plan(before, {key: people.resolved(key) for key in before}, people)
