@@ -80,7 +80,7 @@ class Driver:
                         raise StoredUnderAnotherKey(entry, prefix + owner)
                     event = as_merged(event, entry.ordering_key)
             except Exception as error:
-                self._fail(entry, error)
+                self.fail(entry, error)
             else:
                 yield entry, event
 
@@ -102,7 +102,7 @@ class Driver:
             try:
                 self._keys([event])
             except (Exception, TimedOut) as error:
-                self._fail(entry, error)
+                self.fail(entry, error)
         self._before_each(None)
         return self._keys([event for _, event in filter(self._is_open, decoded)])
 
@@ -118,7 +118,7 @@ class Driver:
                     fold.run(event)
             except (Exception, TimedOut) as error:
                 broken.add(entry.ordering_key)
-                self._fail(entry, error)
+                self.fail(entry, error)
         self._drop_rows(broken)
         return broken
 
@@ -161,7 +161,7 @@ class Driver:
     def _is_open(self, pair: Decoded) -> bool:
         return pair[0].position < self._failed_at.get(pair[0].ordering_key, inf)
 
-    def _fail(self, entry: Entry, error: BaseException) -> None:
+    def fail(self, entry: Entry, error: BaseException) -> None:
         if entry.position < self._failed_at.get(entry.ordering_key, inf):
             self._failed_at[entry.ordering_key] = entry.position
             self._on_failure(entry, error)

@@ -5,16 +5,16 @@ from typing import Any
 from models.events.envelope import RESERVED, Event
 from tasks.ingest import notices
 from tasks.journal import lookup, survey
+from tasks.journal.segments import DAMAGED
 from tasks.runtime.service import Service
 
 
 def noticed(service: Service) -> list[dict[str, Any]]:
-    """The notices, the latest first, each with the id of its latest event unless that was erased."""
+    """The notices, the latest first, each with the id of its latest event unless that is erased or damaged."""
     found = notices.latest(service.database)
-    examples = {
-        one.position: one.event_id for one in lookup.identities(service.database, [one["position"] for one in found])
-    }
-    return [one | {"event_id": examples.get(one["position"])} for one in found]
+    events = lookup.identities(service.database, [one["position"] for one in found], placeholders=True)
+    examples = {one.position: one.event_id for one in events}
+    return [one | {"event_id": examples.get(one["position"]) or None} for one in found]
 
 
 def received(service: Service) -> list[dict[str, Any]]:
@@ -29,6 +29,8 @@ def received(service: Service) -> list[dict[str, Any]]:
 
 def _handlers(service: Service, event_type: str) -> list[str]:
     registry = service.registry
+    if event_type == DAMAGED:
+        return []
     if event_type.startswith(RESERVED):
         return [one.name for one in registry.with_rows()]
     event_class = registry.parser.codec.classes.get(event_type)

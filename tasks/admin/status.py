@@ -11,7 +11,7 @@ from tasks.admin.backlog import backlog
 from tasks.db.database import Statements
 from tasks.db.errors import Outage
 from tasks.ingest import notices
-from tasks.journal import entries
+from tasks.journal import damage, entries
 from tasks.projection import columns, parking, rollups
 from tasks.repair import rebuild_jobs
 from tasks.runtime import full_disk, heartbeats, troubles
@@ -80,6 +80,7 @@ class Status:
     unfilled_rollups: list[str] = field(default_factory=list)
     unkept_rollups: dict[str, str] = field(default_factory=dict)  # Why the database does not keep each as declared.
     disk_full: str | None = None
+    damage: list[str] = field(default_factory=list)  # The archive's damaged segments, in words.
 
     def rollup_lines(self) -> Iterator[str]:
         for name, cause in self.unkept_rollups.items():
@@ -114,7 +115,8 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
     others = _add_troubles(service, found) if ask_redis and not redis_problem else []
     full = full_disk.problem(service.heartbeats.broker, service.database) if ask_redis and not redis_problem else None
     lag = max((one.lag_seconds for one in counted), default=0.0)
-    return Status(head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled, unkept, full)
+    damaged = damage.lines(service) if ask_redis and not redis_problem else []
+    return Status(head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled, unkept, full, damaged)
 
 
 def _declared(service: Service) -> list[Projector]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from tasks.db.database import Transaction
-from tasks.db.errors import Problem
+from tasks.db.errors import ends_the_transaction
 
 Item = TypeVar("Item")
 
@@ -22,9 +22,9 @@ def culprits(
             with tx.savepoint():
                 write(run)
             start, size = start + len(run), 2 * len(run)
-        except Problem:
-            raise
         except blame as error:
+            if ends_the_transaction(error):
+                raise
             if not (size := len(run) // 2):
                 yield run[0], error
                 start, size = start + 1, 1

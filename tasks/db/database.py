@@ -23,7 +23,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 from sqlalchemy.pool import QueuePool
 
 from tasks.db.connection_monitor import ConnectionMonitor, MonitoredConnection
-from tasks.db.errors import Outage, Problem, Unwritable, translated
+from tasks.db.errors import Outage, Problem, Unwritable, ends_the_transaction, translated
 from tasks.db.prepared import Frequent
 from tasks.db.timing import DatabaseTiming
 
@@ -117,10 +117,9 @@ class Transaction(Statements):
         self.run("SAVEPOINT attempt")
         try:
             yield
-        except Problem:
-            raise
-        except Exception:
-            self.run("ROLLBACK TO attempt; RELEASE attempt")
+        except Exception as error:
+            if not ends_the_transaction(error):
+                self.run("ROLLBACK TO attempt; RELEASE attempt")
             raise
         self.run("RELEASE attempt")
 

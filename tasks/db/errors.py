@@ -29,6 +29,10 @@ class StillFailing(Problem):
         return str(self.args[0])
 
 
+class Damaged(Problem):
+    """Stored data that is needed cannot be read. Only the work that needs it fails."""
+
+
 class Outage(Problem):
     """A service is unavailable or overloaded. Nothing is wrong with the work, so it is simply done again later."""
 
@@ -60,6 +64,11 @@ DISK_FULL = "53100"
 _SCHEMA_MISSING = ("3F000", "42P01", "42703")
 _DEPLOYMENT_FAULTS = ("42", "0A", "55000")  # Such as a missing function, or a table that a publication cannot update.
 _ABOUT_ONE_ROW = ("exec_stmt_raise", "ExecWithCheckOptions")  # A trigger's RAISE, whatever its code; a row's policy.
+
+
+def ends_the_transaction(error: Exception) -> bool:
+    """Whether it is the fault of no item in a batch, so that trying fewer cannot help."""
+    return isinstance(error, Problem) and not isinstance(error, Damaged)
 
 
 def translated(error: "psycopg2.Error") -> Exception:

@@ -16,10 +16,10 @@ from models.events.message import Message, Receipt, Rejection
 from models.events.parsed import Parsed, ParsedBatch
 from tasks.db import clock
 from tasks.db.database import Database, Transaction
-from tasks.db.errors import Busy, TooSlow
+from tasks.db.errors import Busy, Damaged, TooSlow
 from tasks.db.prepared import Frequent
 from tasks.ingest import duplicates, inline, marking, merges, notices, quarantine, unapplied
-from tasks.journal import append_lock, corrections, gaps, survey, tombstones, writing
+from tasks.journal import append_lock, corrections, damage, gaps, survey, tombstones, writing
 from tasks.runtime import tracing
 from tasks.runtime.counters import OTHER
 from tasks.runtime.service import Service
@@ -59,7 +59,11 @@ def commit(service: Service, batch: ParsedBatch, on_commit: Callable[[], object]
     try:
         with tracing.spans("append", _traced(valid)):
             receipt, actions = _transact(service, batch)
-    except TooSlow:
+    except (TooSlow, Damaged) as error:
+        if isinstance(error, Damaged) and len(valid) == 1:
+            damage.note(service, str(error))
+            rejection = valid[0].rejected(f"it needs events that cannot be read: {error}")
+            return commit(service, ParsedBatch(now, [], [*invalid, rejection], batch.dropped), on_commit)
         if len(valid) + len(invalid) <= 1:
             raise
         half, rest = len(valid) // 2, (len(invalid) + 1) // 2

@@ -3,9 +3,12 @@
 Each of them reads the journal's table first and the archive second, and drops repeats. Events move from the first to
 the second, so one that is archived meanwhile is never missed. Only `reread` moves events back. It keeps lanes, refolds
 and appends away meanwhile, and other readers take a snapshot.
+
+A reader raises `Damaged` only if an event that it may want is in a damaged segment. With `placeholders`, it gives an
+event of the type `segments.DAMAGED` for each of those instead.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 from heapq import heappop, heappush
 from operator import attrgetter
@@ -14,7 +17,7 @@ from models.events.keys import lane_of
 from tasks.db import arrays
 from tasks.db.database import Database, Statements
 from tasks.journal import segments
-from tasks.journal.segments import DIGEST, WINDOW, Packed
+from tasks.journal.segments import DAMAGED, DIGEST, WINDOW, Packed
 from tasks.journal.stored_text import PAGE_BYTES, Whole
 
 THROUGH = "(SELECT archived_through FROM projection_engine.head)"  # No later position is in the archive.
@@ -22,6 +25,7 @@ _AT_ONCE = 64  # Segments.
 _MANY = 16
 
 _READ = "SELECT id, ordering_key, first, offsets, data FROM projection_engine.segments WHERE id = ANY(%s::bigint[])"
+_FROM = "SELECT id FROM projection_engine.segments WHERE id >= %s ORDER BY id LIMIT %s"
 _OF_KEYS = """
     SELECT own.id FROM unnest(%s::text[], %s::bigint[], %s::bigint[]) wanted (key, after, through), LATERAL (
         SELECT id, first FROM projection_engine.segments
@@ -29,7 +33,7 @@ _OF_KEYS = """
     ) own ORDER BY key COLLATE "C", first
 """
 _BETWEEN = f"""
-    SELECT id FROM projection_engine.segments
+    SELECT id, first, offsets FROM projection_engine.segments
     WHERE %(after)s < {THROUGH} AND first > %(after)s - {WINDOW} AND first <= %(through)s AND last > %(after)s
       AND slot %% %(lanes)s = %(lane)s
       AND EXISTS (SELECT FROM unnest(offsets) at WHERE first + at > %(after)s AND first + at <= %(through)s)
@@ -75,36 +79,43 @@ def read(tx: Statements, ids: Sequence[int], lock: str = "") -> Iterator[tuple[i
             yield number, key, segments.unpacked(number, *stored)
 
 
-def of_keys(tx: Statements, spans: Sequence[tuple[str, int, int]]) -> Iterator[Whole]:
+def of_keys(tx: Statements, spans: Sequence[tuple[str, int, int]], placeholders: bool = False) -> Iterator[Whole]:
     """Key after key, each one's events after one position and through another. After a merge, segments overlap."""
     bounds, waiting = {key: range(after + 1, end + 1) for key, after, end in spans}, list[tuple[str, int, Packed]]()
     for _, key, events in read(tx, tx.values(_OF_KEYS, arrays.columns(spans))):
         while waiting and waiting[0][:2] < (key, min(events)):
-            yield _next(waiting)
+            yield _next(waiting, placeholders)
         for position in filter(bounds.get(key, ()).__contains__, events):
             heappush(waiting, (key, position, events[position]))
     while waiting:
-        yield _next(waiting)
+        yield _next(waiting, placeholders)
 
 
-def _next(waiting: list[tuple[str, int, Packed]]) -> Whole:
+def _next(waiting: list[tuple[str, int, Packed]], placeholders: bool) -> Whole:
     key, position, event = heappop(waiting)
-    return segments.whole(position, key, event)
-
-
-def ids_between(tx: Statements, after: int, end: int, lane: int = 0, lanes: int = 1) -> list[int]:
-    return tx.values(_BETWEEN, {"after": after, "through": end, "lane": lane, "lanes": lanes})
+    return segments.whole(position, key, event, placeholders=placeholders)
 
 
 def between(
-    tx: Statements, after: int, end: int, wanted: Callable[[int, Packed], bool], *lane: int, lock: str = ""
+    tx: Statements,
+    after: int,
+    end: int,
+    wanted: Callable[[Packed], bool],
+    *lane: int,
+    among: Set[int] | None = None,
+    lock: str = "",
+    placeholders: bool = False,
 ) -> tuple[list[Whole], int]:
     """The wanted events in order, and the position that they reach, which is before `end` if they fill a page."""
     found, size = list[Whole](), 0
-    for _, key, events in read(tx, ids_between(tx, after, end, *lane), lock):
+    for _, key, events in read(tx, _ids_between(tx, after, end, among, *lane), lock):
         if lane and lane_of(key, lane[1]) != lane[0]:  # A merge has just moved it.
             continue
-        own = [segments.whole(at, key, one) for at, one in events.items() if after < at <= end and wanted(at, one)]
+        own = [
+            segments.whole(at, key, one, placeholders=placeholders)
+            for at, one in events.items()
+            if after < at <= end and (among is None or at in among) and (one.event_type == DAMAGED or wanted(one))
+        ]
         found += own
         size += sum(map(_size, own))
         if size > 2 * PAGE_BYTES:
@@ -126,23 +137,44 @@ def spans_of(positions: Iterable[int]) -> Iterator[tuple[int, int]]:
     return ((min(run) - 1, max(run)) for run in runs.values())
 
 
-def at(tx: Statements, positions: Collection[int]) -> Iterator[Whole]:
-    ids = {one for span in spans_of(positions) for one in ids_between(tx, *span)}
-    for _, key, events in read(tx, sorted(ids)):
-        yield from (segments.whole(position, key, events[position]) for position in events.keys() & positions)
+def _ids_between(
+    tx: Statements, after: int, end: int, among: Set[int] | None, lane: int = 0, lanes: int = 1
+) -> list[int]:
+    found = tx.rows(_BETWEEN, {"after": after, "through": end, "lane": lane, "lanes": lanes})
+    return [one for one, first, offsets in found if among is None or any(first + at in among for at in offsets)]
+
+
+def ids_at(tx: Statements, positions: Set[int]) -> list[int]:
+    """The segments that hold these events."""
+    return sorted({one for span in spans_of(positions) for one in _ids_between(tx, *span, positions)})
+
+
+def at(tx: Statements, positions: Set[int], placeholders: bool = False) -> Iterator[Whole]:
+    for _, key, events in read(tx, ids_at(tx, positions)):
+        yield from (segments.whole(at, key, events[at], placeholders=placeholders) for at in events.keys() & positions)
 
 
 def with_ids(tx: Statements, event_ids: Collection[str], most: int | None = None) -> Iterator[Whole]:
-    """From at most so many segments for each id."""
+    """With `most` it gives a sample, from at most so many segments for each id, and passes over a damaged one."""
     wanted = set(event_ids)
     for _, key, events in read(tx, tx.values(_WITH_IDS, [arrays.array(wanted), most]) if wanted else ()):
-        yield from (segments.whole(at, key, one) for at, one in events.items() if one.event_id in wanted)
+        readable = events if most else segments.intact(events)
+        yield from (segments.whole(at, key, one) for at, one in readable.items() if one.event_id in wanted)
 
 
 def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> Iterator[Whole]:
     """The events with these keys and ids. No other key's segment is read."""
     for _, key, events in read(tx, tx.values(_UNDER_KEYS, arrays.columns(pairs)) if pairs else ()):
-        yield from (segments.whole(at, key, one) for at, one in events.items() if (key, one.event_id) in pairs)
+        own = segments.intact(events).items()
+        yield from (segments.whole(at, key, one) for at, one in own if (key, one.event_id) in pairs)
+
+
+def ids_from(tx: Statements, first: int, limit: int) -> list[int]:
+    return tx.values(_FROM, [first, limit])
+
+
+def damaged_among(tx: Statements, ids: Sequence[int]) -> list[int]:
+    return [number for number, _, events in read(tx, ids) if segments.is_damaged(events)]
 
 
 def ids_after(tx: Statements, spans: Mapping[str, int]) -> list[int]:

@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
-from functools import partial
 from typing import Any
 
 from tasks.db import arrays
@@ -40,8 +39,10 @@ def pages(
     positions: Sequence[int],
     event_type: str | None = None,
     received: tuple[datetime | None, datetime | None] = (None, None),
+    *,
+    placeholders: bool = False,
 ) -> Iterator[list[Whole]]:
-    """`positions` must rise."""
+    """`positions` must rise. A placeholder for a damaged event passes the filters."""
     asked = {"type": event_type, "since": received[0], "until": received[1]}
     since, until = received
 
@@ -53,26 +54,22 @@ def pages(
         left = list(positions[start : start + _AT_ONCE])
         while left:
             with archive.snapshot(tx) as view:
-                page, end = _page(view, left, asked, matches)
+                page, end = _page(view, left, asked, matches, placeholders)
             if events := [page[position] for position in sorted(page) if position <= end]:
                 yield events
             left = left[bisect_right(left, end) :]
 
 
 def _page(
-    tx: Statements, left: list[int], asked: dict[str, Any], matches: Callable[[Packed], bool]
+    tx: Statements, left: list[int], asked: dict[str, Any], matches: Callable[[Packed], bool], placeholders: bool
 ) -> tuple[dict[int, Whole], int]:
     """The first of these events, by position, and the position that they reach."""
     page = {row[0]: whole_of(row) for row in tx.rows(_PAGE, asked | {"positions": arrays.array(left)})}
     end = max(page, default=left[-1])
     missing = set(left[: bisect_right(left, end)]).difference(page)
     for span in archive.spans_of(sorted(missing)) if missing and min(missing) <= archive.through(tx) else ():
-        found, reached = archive.between(tx, *span, partial(_is_wanted, missing, matches))
+        found, reached = archive.between(tx, *span, matches, among=missing, placeholders=placeholders)
         page |= {one.position: one for one in found}
         if reached < span[1] or sum(len(one.text) for one in page.values()) > 2 * PAGE_BYTES:
             return page, reached
     return page, end
-
-
-def _is_wanted(positions: set[int], matches: Callable[[Packed], bool], position: int, event: Packed) -> bool:
-    return position in positions and matches(event)

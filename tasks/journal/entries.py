@@ -13,6 +13,7 @@ from tasks.db import arrays
 from tasks.db.database import Statements
 from tasks.db.prepared import Frequent
 from tasks.journal import archive
+from tasks.journal.segments import DAMAGED, Packed
 from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, Whole, entry_of
 
 PAGE_EVENTS = 10_000
@@ -82,20 +83,25 @@ def _page(rows: list[tuple[Any, ...]], limit: int) -> Page:
 def of_lane(
     tx: Statements, types: Sequence[str] | None, after: int, through: int, limit: int, lane: int = 0, lanes: int = 1
 ) -> Page:
+    """An event in a damaged segment comes as a marked placeholder, whatever the types."""
     asked = {"types": types, "after": after, "through": through, "limit": limit, "lane": lane, "lanes": lanes}
     if not (found := tx.rows(_OF_LANE, asked)) or found[0][0] is not None:
         return _page(found, limit)
     page, wanted = _page(found[1:], limit), types and set(types)
     end = page.entries[-1].position if page.full else through
-    archived, reached = archive.between(
-        tx, after, end, lambda _, one: wanted is None or bool(one.refolds) or one.event_type in wanted, lane, lanes
-    )
+
+    def is_wanted(one: Packed) -> bool:
+        return wanted is None or bool(one.refolds) or one.event_type in wanted
+
+    archived, reached = archive.between(tx, after, end, is_wanted, lane, lanes, placeholders=True)
     both = {one.position: one.entry for one in archived} | {one.position: one for one in page.entries}
     kept = [both[position] for position in sorted(both) if position <= reached]
     return Page(kept[:limit], reached < through or len(kept) >= limit)
 
 
-def of_keys(tx: Statements, types: Sequence[str] | None, spans: Mapping[str, tuple[int, int]]) -> Iterator[list[Entry]]:
+def of_keys(
+    tx: Statements, types: Sequence[str] | None, spans: Mapping[str, tuple[int, int]], *, placeholders: bool = False
+) -> Iterator[list[Entry]]:
     """Pages of each key's events after one position and through another."""
     left = [(key, after, through) for key, (after, through) in sorted(spans.items()) if after < through]
     while left:
@@ -103,7 +109,7 @@ def of_keys(tx: Statements, types: Sequence[str] | None, spans: Mapping[str, tup
         asked = {"types": types, "keys": keys, "after": after, "through": through, "limit": PAGE_EVENTS}
         page = _page(tx.rows(_OF_KEYS, asked), PAGE_EVENTS)
         covered, left = _split(left, page.entries[-1]) if page.full else (left, [])
-        yield from _with_archived(page.entries, archive.of_keys(tx, covered), types)
+        yield from _with_archived(page.entries, archive.of_keys(tx, covered, placeholders), types)
 
 
 def _split(spans: list[_Span], last: Entry) -> tuple[list[_Span], list[_Span]]:
@@ -123,7 +129,7 @@ def _with_archived(
     older = (
         one
         for one in chain([first], archived)
-        if one.position not in known and (types is None or one.event_type in types)
+        if one.position not in known and (types is None or one.event_type in types or one.event_type == DAMAGED)
     )
     page, size = list[Entry](), 0
     for entry in merge((one.entry for one in older), recent, key=attrgetter("ordering_key", "position")):
@@ -139,7 +145,8 @@ def of_key(tx: Statements, types: Sequence[str] | None, key: str, after: int, th
 
 
 def first_of_key(tx: Statements, types: Sequence[str] | None, key: str) -> int | None:
-    return next((entry.position for entry in of_key(tx, types, key, 0, head(tx))), None)
+    pages = of_keys(tx, types, {key: (0, head(tx))}, placeholders=True)
+    return next((entry.position for page in pages for entry in page), None)
 
 
 def received_since(
@@ -151,7 +158,11 @@ def received_since(
     received = {row[0]: (entry_of(*row[:4]), row[4]) for row in found if row[3] is not None}
     if after < reached and after < archive.through(tx):
         archived, reached = archive.between(
-            tx, after, reached, lambda _, one: one.received_at >= since and (types is None or one.event_type in types)
+            tx,
+            after,
+            reached,
+            lambda one: one.received_at >= since and (types is None or one.event_type in types),
+            placeholders=True,
         )
         received |= {one.position: (one.entry, one.received_at) for one in archived}
     return [received[position] for position in sorted(received) if position <= reached], reached

@@ -11,7 +11,7 @@ from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.db.prepared import Frequent
 from tasks.journal import archive, browsing, packing
-from tasks.journal.segments import DIGEST
+from tasks.journal.segments import DAMAGED, DIGEST
 from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, Whole, whole_of
 
 _STORED = f"""
@@ -53,9 +53,9 @@ class Identity(NamedTuple):
 
 
 def at(tx: Statements, position: int) -> Whole | None:
-    """None if the event was erased or refused."""
+    """None if the event was erased or refused, and a placeholder if its segment is damaged."""
     recent = map(whole_of, tx.rows(f"{_STORED} WHERE position = %s", [position]))
-    return next(chain(recent, archive.at(tx, {position})), None)
+    return next(chain(recent, archive.at(tx, {position}, placeholders=True)), None)
 
 
 def pages_of_ids(tx: Statements, event_ids: Collection[str]) -> list[list[str]]:
@@ -102,9 +102,10 @@ def _identity(event: Whole) -> Identity:
     return Identity(event.position, event.ordering_key, event.event_id, event.event_type)
 
 
-def identities(tx: Statements, positions: Collection[int]) -> Iterator[Identity]:
+def identities(tx: Statements, positions: Collection[int], *, placeholders: bool = False) -> Iterator[Identity]:
     found = list(map(Identity._make, tx.rows(f"{_IDS} WHERE position = ANY(%s::bigint[])", [arrays.array(positions)])))
-    return chain(found, map(_identity, archive.at(tx, set(positions).difference(one.position for one in found))))
+    archived = archive.at(tx, set(positions).difference(one.position for one in found), placeholders)
+    return chain(found, map(_identity, archived))
 
 
 def identities_of(tx: Statements, event_ids: Collection[str]) -> set[Identity]:
@@ -120,7 +121,7 @@ def identities_after(tx: Transaction, position: int, limit: int) -> list[Identit
     end = min(archive.through(tx), recent[-1].position if len(recent) == limit else inf)
     for after in range(position, int(end), _ARCHIVED_AT_ONCE):
         found, reached = archive.between(
-            tx, after, int(min(after + _ARCHIVED_AT_ONCE, end)), lambda *_: True, lock="FOR SHARE SKIP LOCKED"
+            tx, after, int(min(after + _ARCHIVED_AT_ONCE, end)), lambda _: True, lock="FOR SHARE SKIP LOCKED"
         )
         if found:
             return sorted([*map(_identity, found), *(one for one in recent if one.position <= reached)])
@@ -136,6 +137,9 @@ def attributes_at(tx: Statements, positions: Collection[int]) -> dict[int, str]:
 def received_by(tx: Statements, position: int) -> datetime | None:
     """When the last event up to this position was received."""
     recent = tx.row(_RECEIVED_AT, [position]) or (0, None)
-    archived = archive.at(tx, range(max(recent[0], position - _ARCHIVED_AT_ONCE) + 1, position + 1))
+    archived = archive.at(
+        tx, {*range(max(recent[0], position - _ARCHIVED_AT_ONCE) + 1, position + 1)}, placeholders=True
+    )
+    archived = (one for one in archived if one.event_type != DAMAGED)
     received_at: datetime | None = max([recent, *((one.position, one.received_at) for one in archived)])[1]
     return received_at

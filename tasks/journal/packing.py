@@ -61,6 +61,7 @@ _DROP = f"""
     DELETE FROM projection_engine.archived_ids WHERE segment = %(id)s
         AND digest = ANY(ARRAY(SELECT {DIGEST.format("id")} FROM unnest(%(event_ids)s::text[]) id))
 """
+_DROP_UNKNOWN_IDS = "DELETE FROM projection_engine.archived_ids WHERE segment = %s"  # It reads the whole table.
 _PUT_BACK = f"INSERT INTO projection_engine.journal (position, slot, ordering_key, {_COLUMNS}) VALUES "
 _REKEY = """
     UPDATE projection_engine.segments SET ordering_key = new, slot = moves.slot
@@ -134,17 +135,16 @@ def _as_stored(key: str, events: Mapping[int, Packed]) -> tuple[int, int, int, s
 def _take_out(tx: Transaction, ids: Sequence[int]) -> Iterator[tuple[str, dict[int, Packed]]]:
     for number, key, events in archive.read(tx, ids, "FOR UPDATE"):
         tx.run(_DROP, {"id": number, "event_ids": arrays.array(one.event_id for one in events.values())})
+        if segments.is_damaged(events):
+            tx.run(_DROP_UNKNOWN_IDS, [number])
         yield key, events
 
 
 def unpack(tx: Transaction, positions: Collection[int]) -> None:
     """Put the segments that hold these events back in the journal's table. The caller keeps refolds away meanwhile."""
     tx.advisory_lock(LOCK, wait=True)
-    ids = sorted({one for span in archive.spans_of(positions) for one in archive.ids_between(tx, *span)})
-    wanted = set(positions)
-    holding = [number for number, _, events in archive.read(tx, ids) if not wanted.isdisjoint(events)]
-    for key, events in _take_out(tx, holding):
-        rows = [(position, slot_of(key), key, *astuple(one)) for position, one in events.items()]
+    for key, events in _take_out(tx, archive.ids_at(tx, set(positions))):
+        rows = [(position, slot_of(key), key, *astuple(one)) for position, one in segments.intact(events).items()]
         tx.run(_PUT_BACK + ", ".join(["%s"] * len(rows)), rows)
 
 
@@ -167,7 +167,7 @@ def rekey(
             if key not in spans:  # Another merge has just moved it.
                 continue
             groups = defaultdict[str, dict[int, Packed]](dict)
-            for position, one in events.items():
+            for position, one in segments.intact(events).items():
                 groups[new := owner(key, one.event_type, text_of(one.data))][position] = one
                 moved |= {position: (one.event_id, key, new)} if new != key else {}
             if len(groups) > 1:

@@ -4,18 +4,21 @@ Its row holds the key and the positions, so that a merge or a search needs no de
 this can only gain fields at the end, which older code ignores.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 import msgspec
 import zstandard
 
-from tasks.db.errors import Problem
+from models.events.envelope import EPOCH, RESERVED
+from tasks.db.errors import Damaged
 from tasks.journal.stored_text import Whole, text_of
 
 WINDOW = 2**19  # No segment spans this many positions, which bounds the search for those that hold a position.
 MOST_EVENTS, MOST_BYTES = 256, 2**20
 DIGEST = "hashtextextended({}, 0)"  # Of an event's id. It only finds segments to look in, so a collision does no harm.
+DAMAGED = f"{RESERVED}Damaged"  # The type of a placeholder for an event in a damaged segment. Its text is the cause.
 
 
 class Packed(msgspec.Struct, array_like=True, gc=False):
@@ -39,13 +42,37 @@ def packed(events: Sequence[Packed]) -> bytes:
 
 
 def unpacked(segment_id: int, first: int, offsets: Sequence[int], data: memoryview) -> dict[int, Packed]:
-    """By position."""
+    """By position. A damaged segment gives placeholders, so that it stops only those who need one of its events."""
     try:
         return {first + at: one for at, one in zip(offsets, _decode(zstandard.decompress(data)), strict=True)}
-    except (zstandard.ZstdError, msgspec.MsgspecError, ValueError):
-        raise Problem(f"segment {segment_id} of the archive is damaged; restore its row from a backup") from None
+    except (zstandard.ZstdError, msgspec.MsgspecError, ValueError, MemoryError):  # Its header may claim any size.
+        placeholder = Packed(DAMAGED, "", EPOCH, None, True, None, why_damaged(segment_id).encode())
+        return dict.fromkeys((first + at for at in offsets or [0]), placeholder)
 
 
-def whole(position: int, key: str, one: Packed) -> Whole:
+def why_damaged(segment_id: int) -> str:
+    return f"segment {segment_id} of the archive is damaged; restore its `data` from a backup"
+
+
+def named_in(error: str) -> int | None:
+    """The damaged segment that this error is about, if it is about one."""
+    found = re.match(r"(?:Damaged: )?segment ([0-9]{1,18}) of the archive is damaged", error)
+    return int(found[1]) if found else None
+
+
+def is_damaged(events: Mapping[int, Packed]) -> bool:
+    return next(iter(events.values())).event_type == DAMAGED
+
+
+def intact(events: dict[int, Packed]) -> dict[int, Packed]:
+    """A segment's events, for a caller that needs them all."""
+    if is_damaged(events):
+        raise Damaged(next(iter(events.values())).data.decode())
+    return events
+
+
+def whole(position: int, key: str, one: Packed, *, placeholders: bool = False) -> Whole:
+    if one.event_type == DAMAGED and not placeholders:
+        raise Damaged(one.data.decode())
     rest = one.event_id, one.received_at, one.attributes, one.original, one.refolds, one.history
     return Whole(position, key, one.event_type, text_of(one.data), *rest)

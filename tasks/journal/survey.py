@@ -7,7 +7,7 @@ from tasks.db import arrays
 from tasks.db.database import Database, Statements
 from tasks.journal import archive
 from tasks.journal.entries import FOR_A_LANE
-from tasks.journal.segments import WINDOW
+from tasks.journal.segments import DAMAGED, WINDOW
 
 _USUAL_SEGMENT = 100  # Events.
 
@@ -83,7 +83,7 @@ def known_keys(tx: Statements, keys: Collection[str]) -> set[str]:
 
 
 def types(database: Database) -> list[dict[str, Any]]:
-    """It reads the whole journal and the archive."""
+    """It reads the whole journal and the archive. Events in damaged segments have the type `DAMAGED`, and no time."""
     with database.transaction(snapshot=True, by_key=False) as tx:
         found = {row["event_type"]: row for row in tx.records(_TYPES)}
         for after in range(0, archive.through(tx), WINDOW):
@@ -95,7 +95,7 @@ def types(database: Database) -> list[dict[str, Any]]:
                         "events": row["events"] + 1,
                         "last_received_at": max(row["last_received_at"], one.received_at),
                     }
-    return [found[name] for name in sorted(found)]
+    return [found[name] | ({"last_received_at": None} if name == DAMAGED else {}) for name in sorted(found)]
 
 
 def has_events(tx: Statements, types: Sequence[str] | None, key: str, after: int, through: int) -> bool:

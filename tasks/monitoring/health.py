@@ -103,7 +103,7 @@ def _of_stored(timing: Timing, stored: Stored) -> Iterator[Finding]:
         yield from _of_projector(timing, one)
     for report in stored.reports:
         yield from report.findings
-    for line in stored.status.rollup_lines():
+    for line in (*stored.status.rollup_lines(), *stored.status.damage):
         yield "degraded", line
     for trouble in stored.status.troubles:
         yield "healthy", trouble

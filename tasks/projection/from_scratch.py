@@ -14,8 +14,9 @@ from models.projection.driver import Decoded, Driver, time_order
 from models.projection.projector import Projector
 from tasks.db import arrays, bisection, rows
 from tasks.db.database import Statements, Transaction
-from tasks.db.errors import Unwritable
-from tasks.journal import aliases, corrections, entries, originals
+from tasks.db.errors import Damaged, Unwritable
+from tasks.journal import aliases, corrections, damage, entries, originals
+from tasks.journal.segments import DAMAGED
 from tasks.projection import outbox
 from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.parking import NO_EVENT, Failure
@@ -94,10 +95,20 @@ class Refold:
         return filter(self._is_kept, found) if self._discards else found
 
     def _stored(self, tx: Statements, spans: Mapping[str, tuple[int, int]]) -> Iterator[Entry]:
-        for page in entries.of_keys(tx, self._projector.event_types, spans):
+        for page in entries.of_keys(tx, self._projector.event_types, spans, placeholders=True):
             self._watchdog.keep_alive()
-            yield from page
+            for entry in page:
+                if entry.event_type == DAMAGED:
+                    self._damaged(entry)
+                else:
+                    yield entry
             self._watchdog.pause()
+
+    def _damaged(self, placeholder: Entry) -> None:
+        """Its key fails there, since nothing tells what the event was."""
+        if placeholder.ordering_key not in self.failures:
+            damage.note(self._service, placeholder.text)
+        self._driver.fail(placeholder, Damaged(placeholder.text))
 
     def _is_kept(self, entry: Entry) -> bool:
         return entry.position not in self._discards.get(entry.ordering_key, ())

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from models.errors import Invalid
 from models.events.corrections import as_merged
 from models.events.envelope import EPOCH, Event, by_type_name
 from models.events.message import Entry
@@ -17,6 +18,7 @@ from tasks.db import clock
 from tasks.db.errors import Outage
 from tasks.journal import entries
 from tasks.journal.append_signal import Tail
+from tasks.journal.segments import DAMAGED
 from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
@@ -77,6 +79,8 @@ class Runner:
     def _fold(self, entry: Entry, received_at: datetime) -> list[Update]:
         position, key, event_type = entry.position, entry.ordering_key, entry.event_type
         try:
+            if event_type == DAMAGED:
+                raise Invalid(entry.text)
             event = self._service.registry.parser.codec.decode(event_type, entry.text)
             event = as_merged(event, key)
             values = self._live.apply(event, self._state, received_at)

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 NO_EVENT = 0  # The position of a failure that no event causes, as when a stray row cannot be deleted.
 _NO_EVENT = {"event_id": "", "event_type": "", "text": "", "attributes": None}
-_OF_THE_ENGINE = ("Unwritable", "UniqueViolation")
+_OF_THE_ENGINE = ("Unwritable", "UniqueViolation", "Damaged")
 _CAUSES_SHOWN = 3
 
 _PARKED = """
@@ -60,6 +60,10 @@ _RELEASE = """
 """
 _RETRY_NOW = """
     UPDATE projection_engine.parked SET retry_at = now() WHERE projector = %s AND ordering_key = ANY(%s::text[])
+"""
+_RETRY_FAILING = """
+    UPDATE projection_engine.parked SET retry_at = now() FROM projection_engine.dead_letters letter
+    WHERE letter.id = dead_letter_id AND strpos(error, %s) > 0
 """
 _SUPERSEDE = "UPDATE projection_engine.dead_letters SET state = 'retrying' WHERE id = %s AND state = 'dead'"
 _PAUSE_AT_CAP = """
@@ -173,6 +177,11 @@ def retry_now(service: Service, tx: Transaction, lane: Lane, ordering_keys: Coll
     if parked := lane.parked.intersection(ordering_keys):
         tx.run(_RETRY_NOW, [lane.projector.name, arrays.array(parked)])
         service.wake_after(tx, retry_parked(lane.projector.name))
+
+
+def retry_those_failing(tx: Statements, error: str) -> None:
+    """The sweep finds them due."""
+    tx.run(_RETRY_FAILING, [error])
 
 
 def release(tx: Transaction, lane: Lane, ordering_keys: Collection[str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from models.events.envelope import RESERVED
 from tasks.db.errors import NotFound, Problem
-from tasks.journal import append_lock, lookup
+from tasks.journal import append_lock, lookup, segments
 from tasks.projection import checkpoints, parking
 from tasks.repair.selection import FIRST, Paging, Selection, with_message
 from tasks.runtime.arguments import checked_serial
@@ -83,10 +83,10 @@ def show(service: Service, letter_id: int) -> dict[str, Any]:
 
 
 def _can_be_skipped(service: Service, letter: dict[str, Any]) -> bool:
-    """A refold applies every correction, whatever is discarded."""
+    """A refold applies every correction, whatever is discarded, and a damaged segment is not one event."""
     projector = service.registry.projectors.get(letter["projector"])
     of_no_event = letter["position"] == parking.NO_EVENT or letter["event_type"].startswith(RESERVED)
-    return not (projector and projector.tables and of_no_event)
+    return not (projector and ((projector.tables and of_no_event) or segments.named_in(letter["error"])))
 
 
 def discard(service: Service, letter_id: int) -> dict[str, Any]:

@@ -130,7 +130,7 @@ def _refold(tx: Transaction, lane: Lane, refold: Refold, key: str, reflected: in
 def _resume(tx: Transaction, lane: Lane, sink: Sink, key: str, reflected: int) -> tuple[Failure | None, int]:
     """Hand a sink the events that it has missed, up to the first that fails."""
     discarded = discards(tx, sink, [key]).get(key, ())
-    for page in entries.of_keys(tx, None, {key: (reflected, lane.position)}):
+    for page in entries.of_keys(tx, None, {key: (reflected, lane.position)}, placeholders=True):
         kept = [entry for entry in page if entry.position not in discarded]
         for entry, error in bisection.culprits(tx, kept, partial(sink.feed, tx), Exception):
             return Failure.of(key, entry.position, error), entry.position - 1

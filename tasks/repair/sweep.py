@@ -2,8 +2,10 @@
 
 from models.projection.projector import Projector
 from tasks.ingest import unapplied
+from tasks.journal import damage, segments
 from tasks.projection import checkpoints, lane_count, parking
-from tasks.repair import erasure, rebuild_jobs, retries
+from tasks.repair import erasure, rebuild_jobs, rejected, retries
+from tasks.repair.selection import Selection
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
 
@@ -46,7 +48,17 @@ def maintain(service: Service) -> None:
     for extension in service.registry.extensions:
         extension.on_maintenance(service)
     unapplied.notice_the_overdue(service)
+    _watch_the_archive(service)
     erasure.finish_all(service)
+
+
+def _watch_the_archive(service: Service) -> None:
+    """Once a damaged segment is mended, whatever it held up is tried again."""
+    damage.search(service)
+    for number in damage.mended(service):
+        parking.retry_those_failing(service.database, cause := segments.why_damaged(number))
+        rejected.retry(service, Selection(error=cause))
+        damage.forget(service, number)
 
 
 def prune(service: Service) -> None:

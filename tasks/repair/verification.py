@@ -10,7 +10,7 @@ from typing import Any
 from models.projection.changes import Change
 from models.projection.projector import Projector
 from models.projection.row import Column
-from tasks.journal import aliases
+from tasks.journal import aliases, segments
 from tasks.projection import reconcile, rollups
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.repair import actions, chunks, rebuild_jobs
@@ -137,7 +137,8 @@ def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> Non
     if service.registry.rollups_of(projector) and chunk == chunks.following(database, projector, "", SAMPLE_EVENTS):
         _verify_rollups(service, projector)
     drifted = [change.ordering_key for outcome in outcomes for change in outcome.changes]
-    drifted += [failure.ordering_key for outcome in outcomes for failure in outcome.failures]
+    failures = [failure for outcome in outcomes for failure in outcome.failures]
+    drifted += [one.ordering_key for one in failures if not segments.named_in(one.error)]  # Health names those.
     if drifted:
         database.run(_RAISE_DRIFT, [len(drifted), projector.name])
         log.error("%s differs from the journal for %r; run `projections verify`", projector.name, drifted[0])

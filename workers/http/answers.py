@@ -188,7 +188,7 @@ class Notice:
 class EventType:
     event_type: str
     events: int
-    last_received_at: datetime
+    last_received_at: datetime | None
     handled_by: list[str]
     notices: list[Notice]
 

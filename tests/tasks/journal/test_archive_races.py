@@ -17,7 +17,7 @@ from tests.events import merged, recalled
 
 def once_before(monkeypatch, name, action):
     real, waiting = getattr(archive, name), [action]
-    monkeypatch.setattr(archive, name, lambda *given: (waiting and waiting.pop()(), real(*given))[1])
+    monkeypatch.setattr(archive, name, lambda *args, **more: (waiting and waiting.pop()(), real(*args, **more))[1])
     return waiting
 
 

@@ -1,0 +1,112 @@
+"""A damaged segment costs only its key, everything says so, and all is right again once it is mended."""
+
+import pytest
+
+from models import Event, Live
+from tasks.db.errors import Problem
+from tasks.projection.live_runner import Runner
+from tasks.repair import rebuild_jobs, replay, sweep, verification
+from tests.events import merged, recalled, voided
+from tests.readings import reasons
+from tests.trail import trails
+
+CAUSE = "of the archive is damaged"
+FLIP = """
+    UPDATE projection_engine.segments SET data = set_byte(data, 30, get_byte(data, 30) # 1) WHERE ordering_key = %s
+"""
+
+
+def flip(site):
+    """Damage Ann's segment, or mend it."""
+    site.sql(FLIP, ["user:ann"])
+
+
+def mend(site):
+    """Beat does the rest."""
+    flip(site)
+    assert site.json("status")["damage"] == []
+    sweep.maintain(site.service)
+    site.project()
+    assert (reasons(site.service, CAUSE), site.json("verify")["differing"]) == ([], 0)
+
+
+@pytest.fixture
+def events(site):
+    site.append(sent := [recalled(user) for user in ("bob", "ann", "bob", "ann", "bob")])
+    site.cli("archive", "--days", 0)
+    return sent
+
+
+@pytest.mark.parametrize("options", [{"lanes": 1}, {"inline": True, "strict": False}], ids=["lane", "inline"])
+def test_a_lane_parks_the_key_and_goes_on(site, trail, events, options):
+    trail.deploy(**options)
+    site.take_over()
+    flip(site)
+    site.append(later := [recalled("ann"), recalled("bob")])
+    trail.exhaust_retries()
+
+    assert trail.applied() == {"bob": trails(events + later)["bob"]}
+    assert list(trail.parked()) == ["user:ann"] and CAUSE in reasons(site.service, "trail has 1 parked key")[0]
+    assert "catalog" not in {letter["projector"] for letter in trail.letters()}
+    with pytest.raises(Problem, match="would not help"):
+        replay.discard(site.service, trail.letters()[0]["id"])
+    mend(site)
+    assert trail.applied() == trails(events + later)
+
+
+def test_no_refold_takes_the_events_for_absent(site, trail, events):
+    site.append([voided(events[1])])
+    site.project()
+    right = trail.applied()
+    flip(site)
+    verification.verify_sample(site.service, trail.projector)
+    assert len(reasons(site.service, CAUSE)) == 1 and not site.value(
+        "SELECT sum(drift) FROM projection_engine.projectors"
+    )
+    assert {one["ordering_key"] for one in site.json("verify", status=1)["differences"]} == {"user:ann"}
+    assert site.json("verify", "--user", "bob")["differing"] == 0 and CAUSE in site.cli("status").stdout
+    for command in (("history", "ann"), ("show", "ann", "--at", 5), ("export", "ann")):
+        assert CAUSE in site.cli(*command, status=1).stderr
+        site.cli(*(part.replace("ann", "bob") for part in map(str, command)))
+
+    site.sql("UPDATE trail SET event_ids = '{}' WHERE user_id = 'bob'")
+    assert CAUSE in site.cli("verify", "stats", "--repair", status=1).stdout
+    rebuild_jobs.request(site.service, ["trail"])
+    trail.exhaust_retries()
+    assert trail.applied() == right and list(trail.parked()) == ["user:ann"]
+    mend(site)
+    assert (trail.applied(), trail.parked()) == (right, {})
+
+
+def test_only_the_messages_that_need_the_segment_are_rejected_and_they_get_in_later(site, trail, events):
+    site.project()
+    flip(site)
+    needing = [events[1], voided(events[3]), merged("ann", "cy")]
+    fine = [events[0], recalled("ann"), recalled("di", event_id=events[1]["event_id"]), voided(events[2])]
+    receipt = site.append([*fine[:2], *needing, *fine[2:], merged("di", "bob")])
+    assert (receipt.accepted, receipt.duplicate) == (4, 1)
+    assert [(one.message.line, CAUSE in one.reason) for one in receipt.rejections] == [(3, True), (4, True), (5, True)]
+    assert reasons(site.service, CAUSE)
+    mend(site)
+    assert trail.applied()["cy"] == [events[1]["event_id"], fine[1]["event_id"]]
+    assert site.json("rejected", "list") == []
+
+
+def test_beat_finds_damage_that_nothing_has_read(site, events, monkeypatch):
+    monkeypatch.setattr("tasks.journal.damage._AT_ONCE", 1)
+    flip(site)
+    for _ in range(2):
+        sweep.maintain(site.service)
+    assert len(reasons(site.service, CAUSE)) == 1
+
+
+def test_a_live_projector_skips_the_events_and_says_why(site, events, caplog):
+    live = Live("all", state=list)
+
+    @live.on
+    def seen(event: Event, _: list, now: object) -> str:
+        return event.event_id
+
+    flip(site)
+    assert [update.position for update in Runner(site.service, live, 0).step()] == [1, 3, 5]
+    assert CAUSE in caplog.text
