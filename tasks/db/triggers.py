@@ -5,7 +5,6 @@ They are in the database so that every writer obeys them, also a process that wa
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import sqlalchemy as sa
 
@@ -27,27 +26,28 @@ _PREAMBLE = "#variable_conflict use_column"
 # A function's comment is its seal: its oid, and the schema and row version of each of its triggers. Switching a trigger
 # off and on again changes that version. A restore changes the oid too, and leaves no seal until the next migration.
 _FUNCTIONS = f"""
-    SELECT pg_proc.oid, proname, prosrc, obj_description(pg_proc.oid, 'pg_proc') AS seal,
-           array_agg(tgrelid) FILTER (WHERE tgenabled IN ('O', 'A') AND tgqual IS NULL) AS firing,
-           array_agg(tgrelid) FILTER (WHERE tgrelid IS NOT NULL) AS tables,
+    SELECT pg_proc.oid, proname, prosrc, obj_description(pg_proc.oid, 'pg_proc') AS seal, array_agg(tgrelid) AS tables,
            pg_proc.oid || ' ' || string_agg(
-               (pg_identify_object('pg_class'::regclass, tgrelid, 0)).schema || ' ' || pg_trigger.xmin,
+               (SELECT relnamespace::regnamespace FROM pg_class WHERE oid = tgrelid) || ' ' || pg_trigger.xmin,
                ' ' ORDER BY tgname
            ) AS present
-    FROM pg_proc LEFT JOIN pg_trigger ON tgfoid = pg_proc.oid
+    FROM pg_proc JOIN pg_trigger ON tgfoid = pg_proc.oid
     WHERE pronamespace = to_regnamespace('{SCHEMA}') AND {{}} GROUP BY 1, 2, 3
 """
 _SEALED = "coalesce(starts_with(seal, functions.oid || ' '), false)"
-_INSTALLED = Frequent(f"""
-    SELECT prosrc, cardinality(array_positions(firing, source::oid)),
-           source IS NULL OR source::oid <> ANY(tables), {_SEALED} AND seal <> present
+_STORED = f"""
+    SELECT prosrc, source IS NULL OR source::oid <> ANY(tables), {_SEALED} AND seal <> present
     FROM ({_FUNCTIONS.format("proname = %(name)s")}) functions, to_regclass(quote_ident(%(table)s)) source
-""")
+"""
 _UNSEALED = f"""
     SELECT proname, present FROM ({_FUNCTIONS.format(f"starts_with(prosrc, '{_PREAMBLE}')")}) functions
-    WHERE NOT {_SEALED} AND present IS NOT NULL
-      AND (SELECT pg_has_role(proowner, 'USAGE') FROM pg_proc WHERE oid = functions.oid)
+    WHERE NOT {_SEALED} AND (SELECT pg_has_role(proowner, 'USAGE') FROM pg_proc WHERE oid = functions.oid)
 """
+_FIRES = Frequent(f"""
+    SELECT count(*) = {len(_EVENTS)} FROM pg_trigger
+    WHERE tgrelid = to_regclass(quote_ident(%s)) AND tgenabled IN ('O', 'A') AND tgqual IS NULL
+      AND tgfoid = (SELECT oid FROM pg_proc WHERE oid = to_regproc('{SCHEMA}.' || quote_ident(%s)) AND prosrc = %s)
+""")
 _DEFINE = """
     CREATE OR REPLACE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql
     SET search_path FROM CURRENT SET timezone = 'UTC' SET extra_float_digits = 1 AS %s
@@ -74,20 +74,19 @@ class Trigger:
 
     def fault(self, tx: Statements) -> str | None:
         """Why it may not have followed every write as this process declares it. The words follow "the trigger"."""
-        body, firing, elsewhere, was_changed = self._stored(tx)
-        faults = {
-            "is missing or disabled": firing != len(_EVENTS) or elsewhere,
-            "differs from what this code declares": body != self.body,
-            "was disabled or changed after the last migration": was_changed,
-        }
-        return next((words for words, holds in faults.items() if holds), None)
+        body, elsewhere, was_changed = self._stored(tx)
+        if body not in (None, self.body):
+            return "differs from what this code declares"
+        if elsewhere or not self.fires(tx):
+            return "is missing or disabled"
+        return "was disabled or changed after the last migration" if was_changed else None
 
     def fires(self, tx: Statements) -> bool:
         """Whether it follows writes now, whatever it may have missed before."""
-        return self._stored(tx)[:2] == (self.body, len(_EVENTS))
+        return bool(tx.value(_FIRES, [self.table, self.name, self.body]))
 
-    def _stored(self, tx: Statements) -> tuple[Any, ...]:
-        return tx.row(_INSTALLED, {"table": self.table, "name": self.name}) or (None,) * 4
+    def _stored(self, tx: Statements) -> tuple[str | None, bool, bool]:
+        return tx.row(_STORED, {"table": self.table, "name": self.name}) or (None, False, False)
 
     def steps(self, connection: sa.Connection, tx: Statements, words: str) -> Iterator[Step]:
         if not self.is_installed(tx):
@@ -96,7 +95,7 @@ class Trigger:
     def _install(self, connection: sa.Connection, tx: Statements) -> None:
         """It waits for the table's writers, so each of their transactions is wholly before or wholly after it."""
         function = f'{SCHEMA}."{self.name}"'
-        if self._stored(tx)[2]:  # It is on another table.
+        if self._stored(tx)[1]:  # It is on another table.
             connection.exec_driver_sql(drop(self.name))
         connection.exec_driver_sql(_DEFINE.format(function=function), (self.body,))
         connection.exec_driver_sql(f"COMMENT ON FUNCTION {function} IS NULL")

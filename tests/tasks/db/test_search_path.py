@@ -65,3 +65,15 @@ def test_tables_that_a_release_has_split_are_named_with_the_cure(site):
     site.cli("status", status=1)
     site.sql("DROP SCHEMA other CASCADE")
     site.cli("migrate")
+
+
+def test_a_rollup_whose_trigger_looks_in_a_renamed_schema_is_named_and_mended(site):
+    site.load("examples.difficulty")
+    site.sql("ALTER SCHEMA public RENAME TO other")
+    use_path(site, "other")
+    site.configure()
+    site.append([recalled()])
+    site.project()
+    assert "the rollup item_difficulty may be wrong" in site.cli("status").stdout
+    site.cli("migrate")
+    assert site.value("SELECT learners FROM item_difficulty") == 1
