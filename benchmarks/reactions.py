@@ -44,7 +44,7 @@ def run(ground: Ground, webhooks: int, timers: int) -> None:
 
 
 def _wish(stack: Stack, users: Iterable[str], at: datetime | None) -> None:
-    same = {"event_type": "Wished", "occurred_at": "2025-01-01T00:00:00Z", "at": at and at.isoformat()}
+    same = {"event_type": "Wished", "occurred_at": datetime.now(UTC).isoformat(), "at": at and at.isoformat()}
     lines = (json.dumps(same | {"event_id": user, "user_id": user}).encode() for user in users)
     command(stack, "ingest", write_lines(stack.service.settings.projections_data_dir / "wishes.jsonl", lines), "--wait")
 

@@ -121,7 +121,8 @@ def running(folder: Path) -> Iterator[Rig]:
             "bq_sync_api_endpoint": bigquery.url,
         }
         os.environ[reactions.URL] = (receiver := cleanup.enter_context(reactions.FlakyReceiver())).url
-        service = connect(Settings(**servers | google | _BIGQUERY, projector_modules=[reactions.__name__]))
+        own = {"projector_modules": [reactions.__name__], "history_after_days": 36_500}  # The feed starts in 2001.
+        service = connect(Settings(**servers | google | _BIGQUERY | own))
         _set_up(service)
         proxied = {"database_url": SecretStr(proxies["postgres"].url), "redis_url": SecretStr(proxies["redis"].url)}
         environment = child_environment(

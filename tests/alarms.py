@@ -1,6 +1,6 @@
 """A projector whose rows are alarms, with a notify and a mirror whose receivers a test controls."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from types import SimpleNamespace
 
 from models import Delete, Event, Id, Instant, Message, Mirror, Notify, Projector, Row
@@ -60,7 +60,7 @@ def declared(kind, **options):
 
 
 def alarm(user="ann", name="a", **fields):
-    return event("AlarmSet", user_id=user, name=name, **fields)
+    return event("AlarmSet", user_id=user, name=name, **{"at": datetime.now(UTC).isoformat()} | fields)
 
 
 def deploy(site, kind, **options):

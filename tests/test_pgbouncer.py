@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
 import pytest
@@ -95,7 +96,7 @@ def erased_in_bigquery(site):
 
 def test_the_whole_service_needs_only_one_connection(site, trail, api, bigquery, pubsub, receiver):  # noqa: F811
     users = [f"user {number}" for number in range(20)]
-    events = [recalled(user) for user in users * 10]
+    events = [recalled(user, at=datetime.now(UTC).isoformat()) for user in users * 10]
     trail.break_on(events[105], "kill")
     site.service.cache.mset(cached := {"user_progress:user 1": "stale", "due_items:user 1:today": "stale"})
     (file := site.folder / "events.json").write_text(json.dumps(events[:-1]))

@@ -15,6 +15,7 @@ PATIENT = Timing(
     lag_degraded=120,
     lag_unhealthy=240,
     lock_held=60,
+    messages_call=30,
     command_give_up=60,
     http_read=60,
     table_read=60,

@@ -30,6 +30,15 @@ class Change(Struct, gc=False):
         return [(name, old, new) for name, old, new in zip(names, before, after, strict=True) if old != new]
 
 
+class Steps(Struct):
+    """States that a row goes through within one write, as JSON. Each has its cause: a position, or 0 for history."""
+
+    table: Table
+    key: Key
+    before: Row | None
+    states: list[tuple[int, str]]
+
+
 def differences(stored: State, folded: State) -> Iterator[Change]:
     """The changes that would turn one state into the other."""
     for table in {**stored, **folded}:

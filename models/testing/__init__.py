@@ -114,12 +114,22 @@ def totals(rollup: Rollup, events: Iterable[Sent], *, calendar: Calendar = _DEFA
 
 
 def messages(
-    notify: Notify, events: Iterable[Sent], by: datetime | str | None = None, *, calendar: Calendar = _DEFAULT_CALENDAR
+    notify: Notify,
+    events: Iterable[Sent],
+    by: datetime | str | None = None,
+    *,
+    history: Iterable[Sent] = (),
+    calendar: Calendar = _DEFAULT_CALENDAR,
 ) -> list[Delivery]:
-    """What is sent by that time, if each event arrives the moment it occurs. The default time is the last event's."""
+    """What is sent by that time, if each event arrives the moment it occurs. The default time is the last event's.
+
+    `history` is imported before those events, as by `ingest --history`.
+    """
     if (until := datetime.fromisoformat(by) if isinstance(by, str) else by) and until.tzinfo is None:
         raise ValueError("`by` has no UTC offset; add Z or +09:00")
-    return list(sent(notify, _journal(writer_of(notify.source), events, calendar), until, calendar))
+    imported = _journal(projector := writer_of(notify.source), history := list(history), calendar)
+    news = _journal(projector, [*history, *events], calendar)[len(imported) :]
+    return list(sent(notify, imported, news, until, calendar))
 
 
 def check_any_order(

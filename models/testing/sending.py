@@ -8,6 +8,7 @@ import msgspec
 from models.events.calendar import Calendar
 from models.events.corrections import CORRECTIONS
 from models.events.parsed import Parsed
+from models.events.parsing import NO_CLOCK
 from models.projection.changes import owned_by
 from models.projection.projector import writer_of
 from models.projection.reactions import Delivery, Message, Notify
@@ -15,15 +16,21 @@ from models.testing.in_memory import Tables
 from models.testing.settling import has_corrections, people_of
 
 
-def sent(notify: Notify, journal: Sequence[Parsed], by: datetime | None, calendar: Calendar) -> Iterator[Delivery]:
-    """Each event arrives the moment it occurs, and the receiver takes each message the moment it is due."""
+def sent(
+    notify: Notify, history: Sequence[Parsed], news: Sequence[Parsed], by: datetime | None, calendar: Calendar
+) -> Iterator[Delivery]:
+    """Each event arrives the moment it occurs, and the receiver takes each message the moment it is due.
+
+    The history is imported just before the first of the news, or without any, when its own last event occurred.
+    """
     tables, people = Tables(writer_of(notify.source), [], calendar), people_of([])
-    arrivals = sorted(journal, key=lambda parsed: parsed.event.occurred_at)
-    arrivals = [parsed for parsed in arrivals if by is None or parsed.event.occurred_at <= by]
+    news = sorted((one for one in news if by is None or one.event.occurred_at <= by), key=_time_of)
+    imported_at = _time_of(news[0]) if news else max(map(_time_of, history), default=NO_CLOCK)
+    arrivals, times = [*history, *news], [*[imported_at] * len(history), *map(_time_of, news)]
     tables.corrects = has_corrections(arrivals)
     planned: dict[str, list[Message]] = {}
     done: set[tuple[str, str]] = set()
-    for count, (parsed, following) in enumerate(zip(arrivals, [*arrivals[1:], None], strict=False), 1):
+    for count, (parsed, now, following) in enumerate(zip(arrivals, times, [*times[1:], None], strict=False), 1):
         tables.arrive(parsed)
         changed = {people.resolved(parsed.ordering_key)}
         if type(parsed.event) in CORRECTIONS:
@@ -33,10 +40,17 @@ def sent(notify: Notify, journal: Sequence[Parsed], by: datetime | None, calenda
         for key in changed:
             rows = owned_by(tables.state, [key])[notify.source].values()
             planned[key] = [message for row in rows for message in notify.called_for(row, calendar).values()]
-        now = parsed.event.occurred_at
         due = [(max(message.at or now, now), key, message) for key, own in planned.items() for message in own]
         for at, key, message in sorted(due, key=lambda one: one[0]):
-            in_time = at < following.event.occurred_at if following else at <= (by or now)
-            if in_time and (key, message.name) not in done and at <= (message.until or at):
+            if (key, message.name) in done or at > (message.until or at):
+                continue
+            if count <= len(history) and at == now:
                 done.add((key, message.name))
+            elif at < following if following else at <= (by or now):
+                merged = (one.ordering_key for one in arrivals[:count] if people.resolved(one.ordering_key) == key)
+                done |= {(one, message.name) for one in (key, *merged)}
                 yield Delivery(notify.id_of(key, message.name), key, message.name, msgspec.json.decode(message.json))
+
+
+def _time_of(parsed: Parsed) -> datetime:
+    return parsed.event.occurred_at

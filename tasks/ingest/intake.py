@@ -120,7 +120,9 @@ def _turn(seconds: float) -> Iterator[None]:
 
 
 def parse(service: Service, messages: Iterable[Message]) -> ParsedBatch:
-    return service.registry.parser.parse_all(history.without_marks(messages), clock.now(service.database))
+    batch = service.registry.parser.parse_all(history.without_marks(messages), clock.now(service.database))
+    history.mark(batch.valid, batch.received_at, service.settings.history_after_days)
+    return batch
 
 
 def _append(service: Service, tx: Transaction, batch: ParsedBatch, merging: merges.Merging) -> Receipt:
@@ -188,7 +190,6 @@ def _insert(
     for position, parsed in enumerate(new, locked.position + 1):
         parsed.position = position
     marked = marking.mark(tx, locked, new)
-    history.mark(new, now, service.settings.history_after_days)
     writing.insert(tx, new, locked.position, now)
     if marked:
         marking.record(tx, marked)

@@ -111,7 +111,7 @@ class Merging:
         _notice_those_without_effect(first, plan.people)
         keys = self._changed - {one.ordering_key for one in first}
         keys |= {one.ordering_key for one in own if isinstance(one.event, Voided)}
-        cause, self._changed = own[-1] if own else None, set()
+        cause, self._changed = min(reversed(own), key=lambda one: bool(one.history), default=None), set()
         first += [_moved(key, at, cause, now) for at, key in enumerate(sorted(keys), locked.position + len(first) + 1)]
         return first + [one for one in new if not isinstance(one.event, Merged)]
 
@@ -181,4 +181,4 @@ def _moved(key: str, position: int, cause: Parsed | None, now: datetime) -> Pars
     event = Event(event_id=f"{MOVED}:{position}", occurred_at=cause.event.occurred_at if cause else now)
     data = encoded({"event_type": MOVED, "event_id": event.event_id, "occurred_at": event.occurred_at})
     message = msgspec.structs.replace(cause.message, data=data, attributes=None) if cause else Message(data)
-    return Parsed(message, data.decode(), MOVED, key, event)
+    return Parsed(message, data.decode(), MOVED, key, event, history=cause.history if cause else None)

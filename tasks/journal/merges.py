@@ -12,6 +12,7 @@ from models.events.corrections import ERASED, MERGED, MOVED, VOIDED, Merged, Voi
 from models.events.documents import encoded
 from models.events.keys import user_key
 from models.events.merges import ERASED_KEY, Merge, People
+from models.events.message import Entry
 from models.events.parsed import Parsed
 from models.events.parsing import Parser
 from tasks.db import arrays
@@ -30,6 +31,12 @@ _UNAPPLIED = f"""
     SELECT key FROM unnest(%s::text[], %s::bigint[]) wanted (key, through), LATERAL (
         SELECT FROM projection_engine.journal WHERE ordering_key = key AND position > through AND {OF_A_MERGE} LIMIT 1
     ) later
+"""
+_ENTRIES_AFTER = f"""
+    SELECT position, key, event_type, '', refolds, history
+    FROM unnest(%s::text[], %s::bigint[]) wanted (key, through), LATERAL (
+        SELECT * FROM projection_engine.journal WHERE ordering_key = key AND position > through AND {OF_A_MERGE} OFFSET 0
+    ) later ORDER BY position
 """
 _MAY_NAME = f"""
     SELECT position, {ESCAPED} FROM projection_engine.journal
@@ -99,6 +106,11 @@ def ids_under(tx: Statements, keys: Collection[str]) -> set[tuple[str, str]]:
 def still_merging(tx: Statements, through: Mapping[str, int]) -> set[str]:
     """The keys that have gained or lost events by an entry that comes after their position."""
     return set(tx.values(_UNAPPLIED, [arrays.array(through), arrays.array(through.values())]))
+
+
+def unapplied(tx: Statements, through: Mapping[str, int]) -> list[Entry]:
+    """The entries that `still_merging` finds, without their text."""
+    return [Entry(*row) for row in tx.rows(_ENTRIES_AFTER, [arrays.array(through), arrays.array(through.values())])]
 
 
 def into_the_erased(merge: Merged) -> bytes:

@@ -1,10 +1,12 @@
 """Questions about the journal that need no event's content: which keys it has, and how many events are waiting."""
 
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any
 
 from tasks.db import arrays
 from tasks.db.database import Database, Statements
+from tasks.db.errors import Problem
 from tasks.journal import archive
 from tasks.journal.entries import FOR_A_LANE
 from tasks.journal.segments import DAMAGED, WINDOW
@@ -65,6 +67,13 @@ _AGE_OF_NEXT = """
     SELECT extract(epoch FROM clock_timestamp() - received_at)::float FROM projection_engine.journal
     WHERE position > %s ORDER BY position LIMIT 1
 """
+# The segment with the next archived event.
+_NEXT_SEGMENT = f"""
+    SELECT id, extract(epoch FROM clock_timestamp())::float FROM projection_engine.segments
+    WHERE %(after)s < {archive.THROUGH} AND first > %(after)s - {WINDOW} AND last > %(after)s AND first <= coalesce(
+        (SELECT min(first) FROM projection_engine.segments WHERE first > %(after)s), %(after)s
+    ) ORDER BY (SELECT min(first + at) FROM unnest(offsets) at WHERE first + at > %(after)s) LIMIT 1
+"""
 
 
 def range_starts(tx: Statements, first: str, end: str, size: int, limit: int | None) -> list[str]:
@@ -106,9 +115,34 @@ def waiting_by_type(
     tx: Statements, types: Sequence[str] | None, checkpoints: list[int], through: int, except_keys: Collection[str]
 ) -> list[tuple[str, int, int, float | None]]:
     """After the lowest checkpoint: each type, its events, those past their own lane's, and the oldest one's age."""
-    lanes = {"positions": checkpoints, "lanes": len(checkpoints), "after": min(checkpoints)}
-    return tx.rows(_WAITING, lanes | {"types": types, "through": through, "except": arrays.array(except_keys)})
+    asked = {"through": through, "except": arrays.array(except_keys)}
+    return tx.rows(_WAITING, unapplied_by(types, checkpoints) | asked)
 
 
 def age_of_next(tx: Statements, position: int) -> float:
-    return max(float(tx.value(_AGE_OF_NEXT, [position]) or 0), 0.0)
+    ages = [0.0, *tx.values(_AGE_OF_NEXT, [position])]
+    for segment, now in tx.rows(_NEXT_SEGMENT, {"after": position}):
+        later = (one for *_, events in archive.read(tx, [segment]) for at, one in events.items() if at > position)
+        ages += (now - one.received_at.timestamp() for one in later if one.event_type != DAMAGED)
+    return float(max(ages))
+
+
+def is_merged(key: str) -> str:
+    """An SQL condition for another package's query, on a key that is given as SQL."""
+    return f"EXISTS (SELECT FROM projection_engine.aliases WHERE ordering_key = {key} OFFSET 0)"
+
+
+def has_unapplied(key: str, received_by: str) -> str:
+    """The same, with the parameters of `unapplied_by`. An archived event counts whatever its type and time."""
+    checkpoint = "(%(positions)s::bigint[])[slot %% %(lanes)s + 1]"
+    return f"""(EXISTS (
+        SELECT FROM projection_engine.journal
+        WHERE (ordering_key, position) > ({key}, %(after)s) AND ordering_key >= {key} AND ordering_key <= {key}
+          AND position > {checkpoint} AND received_at <= {received_by} AND {FOR_A_LANE} OFFSET 0
+    ) OR %(after)s < {archive.THROUGH} AND EXISTS (
+        SELECT FROM projection_engine.segments WHERE ordering_key = {key} AND last > {checkpoint} OFFSET 0
+    ))"""
+
+
+def unapplied_by(types: Sequence[str] | None, checkpoints: list[int]) -> dict[str, Any]:
+    return {"types": types, "positions": checkpoints, "lanes": len(checkpoints), "after": min(checkpoints)}

@@ -14,6 +14,7 @@ from tasks.projection import outbox, parking, traces, watermarks
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.from_scratch import Refold
+from tasks.projection.history import Causes
 from tasks.projection.parking import Failure
 from tasks.runtime import counters
 from tasks.runtime.extension import Sink
@@ -129,10 +130,16 @@ class Batch:
         while failed:  # Their earlier events are decoded again too, because a row can share a list with its event.
             failed = driver.apply(driver.decode(one for one in self._open(entries) if one.ordering_key in failed))
         watchdog.pause()
-        outbox.store(self._service, self._tx, list(driver.changes()))
+        if changes := list(driver.changes()):
+            stored = {table: own.stored for table, own in driver.rows.items()}
+            self._causes().of_fold(self._open([entry for entry, _ in decoded]), stored)
+        outbox.store(self._service, self._tx, changes)
         if projector.time_order:
             latest = {entry.ordering_key: time_order(event) for entry, event in decoded if self._is_open(entry)}
             watermarks.record(self._tx, projector, latest)
+
+    def _causes(self) -> Causes:
+        return Causes(self._service, self._tx, self._lane, self._watchdog)
 
     def _until_overdue(self, decoded: list[Decoded]) -> Iterator[Decoded]:
         """Slow folds end the batch after one time slice, so that their work is committed."""
@@ -153,12 +160,10 @@ class Batch:
         through = {entry.ordering_key: entry.position for entry in late}
         first = {entry.ordering_key: entry.position for entry in reversed(late)}
         refold = Refold(self._service, self._lane.projector, self._watchdog)
-        if self._lane.rebuild_owed and self._lane.position >= self._lane.history_through:
-            # What the new version makes of a key's earlier events is part of the rebuild. Only the rest is news.
-            refold.fold(self._tx, earlier := {key: at - 1 for key, at in first.items() if key not in self._corrected})
-            with outbox.as_history(self._tx):
-                refold.store(self._tx, earlier)
         refold.fold(self._tx, through)
+        self._causes().of_refold(
+            {key: (first[key] - 1, through[key]) for key in through.keys() - refold.failures}, late
+        )
         refold.store(self._tx, {key: at - 1 for key, at in first.items()})
         for key, failure in refold.failures.items():
             self.fail(failure, held_from=first[key])

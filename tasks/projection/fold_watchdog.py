@@ -15,6 +15,7 @@ from time import monotonic
 
 from models.projection.driver import TimedOut
 from models.projection.projector import Projector
+from models.projection.reactions import Notify
 from tasks.db.database import Statements
 from tasks.projection.crash_markers import Crash, Marker
 from tasks.runtime.service import Service
@@ -25,11 +26,18 @@ def idle_limit(service: Service, projector: Projector) -> float:
     return projector.time_limit + service.timing.task_slice + service.timing.fold_grace + 1
 
 
+def interrupt(thread: int | None) -> None:
+    """Raise TimedOut in another thread, as soon as that runs Python code."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread or 0), ctypes.py_object(TimedOut))
+
+
 class Watchdog:
     """With a name, it keeps a crash marker, whose lock the caller holds in `held`. Otherwise it only limits time."""
 
-    def __init__(self, service: Service, projector: Projector, held: Statements | None = None, name: str = "") -> None:
-        self._limit, self._timing = projector.time_limit, service.timing
+    def __init__(
+        self, service: Service, of: Projector | Notify, held: Statements | None = None, name: str = ""
+    ) -> None:
+        self._limit, self._timing = of.time_limit, service.timing
         # A system call in any other thread cannot be interrupted, and would hold up the appends behind it.
         self._in_main_thread = threading.current_thread() is threading.main_thread()
         self._may_end_process = service.expendable or not self._in_main_thread
@@ -54,12 +62,17 @@ class Watchdog:
 
     @contextmanager
     def running(self, events: int) -> Iterator[None]:
+        alarm = self._signalled if self._in_main_thread else self._watched
+        with self.marking(events), alarm(min(self._limit / 4, 1.0)):
+            yield
+
+    @contextmanager
+    def marking(self, events: int) -> Iterator[None]:
+        """Like `running`, for a caller that interrupts overruns itself."""
         self._events = events
         self._mark(None)
-        alarm = self._signalled if self._in_main_thread else self._watched
         try:
-            with alarm(min(self._limit / 4, 1.0)):
-                yield
+            yield
         except Exception:
             self._clear()
             raise
@@ -145,11 +158,11 @@ class Watchdog:
     @contextmanager
     def _watched(self, tick: float) -> Iterator[None]:
         """Signals reach only the main thread. Another is stopped by an exception that a third thread sets for it."""
-        ended, thread = threading.Event(), ctypes.c_ulong(threading.get_ident())
+        ended, thread = threading.Event(), threading.get_ident()
 
         def watch() -> None:
             while not ended.wait(tick):
-                self._if_overrun(lambda: ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TimedOut)))
+                self._if_overrun(lambda: interrupt(thread))
 
         threading.Thread(target=watch, daemon=True).start()
         try:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 from models.events.codec import Codec
 from models.events.corrections import Correction, corrected
@@ -39,11 +39,14 @@ def may_repeat(tx: Statements, keys: Collection[str], effect: Mapping[int, Corre
 
 
 class Refold:
-    """The rows that some keys have according to the journal alone."""
+    """The rows that some keys have according to the journal alone, or to those of its events that `takes` picks."""
 
-    def __init__(self, service: Service, projector: Projector, watchdog: Watchdog) -> None:
+    def __init__(
+        self, service: Service, projector: Projector, watchdog: Watchdog, takes: Callable[[Entry], bool] | None = None
+    ) -> None:
         self._service, self._projector, self._watchdog = service, projector, watchdog
         self._driver = Driver(projector, service.settings.calendar, self._failed, watchdog.folding)
+        self.rows, self._takes = self._driver.rows, takes
         self._through: dict[str, int] = {}
         self._rewrites = 0
         self._effect: dict[str, dict[int, Correction]] = {}
@@ -97,7 +100,7 @@ class Refold:
     def _stored(self, tx: Statements, spans: Mapping[str, tuple[int, int]]) -> Iterator[Entry]:
         for page in entries.of_keys(tx, self._projector.event_types, spans, placeholders=True):
             self._watchdog.keep_alive()
-            for entry in page:
+            for entry in filter(self._takes, page) if self._takes else page:
                 if entry.event_type == DAMAGED:
                     self._damaged(entry)
                 else:

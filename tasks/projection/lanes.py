@@ -8,7 +8,7 @@ from models.projection.projector import Projector
 from tasks.db.database import Transaction
 from tasks.db.errors import Busy, TooSlow
 from tasks.journal import append_lock, entries, lookup
-from tasks.projection import checkpoints, following, lane_count, outbox
+from tasks.projection import checkpoints, following, lane_count
 from tasks.projection.batch import Batch, PastCap
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
@@ -89,8 +89,7 @@ def step(
             raise checkpoints.Fenced(lane.fenced)
         end = min(bound for bound in (lane.head, lane.barrier, before and before - 1) if bound is not None)
         if lane.position < end:
-            with outbox.as_history(tx, in_history := lane.position < lane.history_through):
-                lane.move(tx, _advance(service, tx, lane, min(end, lane.history_through) if in_history else end))
+            lane.move(tx, _advance(service, tx, lane, end))
     return lane
 
 

@@ -1,8 +1,7 @@
 """Storing changed rows together with each extension's record of what must follow from them."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import msgspec
 
@@ -12,15 +11,13 @@ from tasks.db.database import Transaction
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import rows_changed
 
+HISTORY = 0  # The cause of a change that is no news, as in a rebuild.
 
-@contextmanager
-def as_history(tx: Transaction, is_history: bool = True) -> Iterator[None]:
-    """What is written meanwhile is no news, as in a rebuild. The triggers of reactions read this setting."""
-    if is_history:
-        tx.run("SET LOCAL projections.history = 'on'")
-    yield
-    if is_history:
-        tx.run("SET LOCAL projections.history = 'off'")
+
+def caused_by(tx: Transaction, position: int) -> None:
+    """Call it before each write of rows. The triggers of reactions record this with each row's state."""
+    history = "on" if position == HISTORY else "off"
+    tx.run(f"SET LOCAL projections.history = '{history}'; SET LOCAL projections.position = {position:d}")
 
 
 def store(service: Service, tx: Transaction, changes: Sequence[Change]) -> None:

@@ -100,8 +100,9 @@ def reconcile(
 def _repair(service: Service, tx: Transaction, lane: Lane, refold: Refold, keys: set[str], outcome: Outcome) -> None:
     through = positions(tx, lane.projector, _settled(tx, lane.projector, keys))
     refold.fold(tx, through)
-    with outbox.as_history(tx):
-        outcome.changes += refold.store(tx, through)
+    through = {key: through[key] for key in _settled(tx, lane.projector, through)}  # A merge may have come meanwhile.
+    outbox.caused_by(tx, outbox.HISTORY)
+    outcome.changes += refold.store(tx, through)
     watermarks.forget(tx, lane.projector, through)
     if failed := [key for key in through if key in refold.failures]:
         outcome.failures += [refold.failures[key] for key in failed]

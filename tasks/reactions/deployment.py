@@ -10,16 +10,20 @@ from tasks.db import schema_changes, triggers
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.db.triggers import Step, Trigger
+from tasks.journal.entries import HEAD
 from tasks.reactions.outbox import Declared, locked, wake_up, why_fenced
 from tasks.reactions.sending import RETRY_NOW
 from tasks.repair import actions
 from tasks.runtime.service import Service
 
 _STORED = "SELECT * FROM projection_engine.reactions WHERE name = %s"
-_DEPLOY = """
-    INSERT INTO projection_engine.reactions (name, kind, source, version, backfill_after) VALUES (%s, %s, %s, %s, '')
-    ON CONFLICT (name) DO UPDATE
-    SET kind = excluded.kind, source = excluded.source, version = excluded.version, backfill_after = ''
+# A new version is no new reaction: the events that wait are still news to it.
+_DEPLOY = f"""
+    INSERT INTO projection_engine.reactions AS stored (name, kind, source, version, backfill_after, history_through)
+    VALUES (%s, %s, %s, %s, '', {HEAD}) ON CONFLICT (name) DO UPDATE
+    SET kind = excluded.kind, source = excluded.source, version = excluded.version, backfill_after = '',
+        history_through = CASE WHEN (stored.kind, stored.source) = (excluded.kind, excluded.source)
+                               THEN stored.history_through ELSE excluded.history_through END
 """
 _EMPTY = """
     SELECT FROM projection_engine.reactions WHERE name = %(name)s FOR UPDATE;
@@ -30,6 +34,7 @@ _EMPTY = """
 """
 _FORGET = """
     DELETE FROM projection_engine.settled WHERE reaction = %(name)s;
+    DELETE FROM projection_engine.attempted WHERE reaction = %(name)s;
     DELETE FROM projection_engine.reactions WHERE name = %(name)s
 """
 _TRACES = "(SELECT nullif(current_setting('projections.traces', true), '')::jsonb)"

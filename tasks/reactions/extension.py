@@ -5,11 +5,12 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from models.projection.changes import Change
+from models.projection.changes import Change, Steps
+from models.projection.row import Table
 from models.projection.senders import Sender
 from tasks.db.database import Statements, Transaction
 from tasks.db.triggers import Step
-from tasks.reactions import deployment, missed, running, status
+from tasks.reactions import deployment, missed, running, status, steps
 from tasks.reactions.outbox import Outbox, wake_up
 from tasks.reactions.senders import Factory, Senders
 from tasks.runtime.extension import Extension, Report
@@ -24,6 +25,7 @@ _ERASE = """
         AND reaction IN (SELECT name FROM projection_engine.reactions WHERE kind = 'notify');
     UPDATE projection_engine.planned SET due_at = coalesce(due_at, now()), dead_letter_id = NULL, error = NULL
     WHERE ordering_key = %(key)s;
+    DELETE FROM projection_engine.attempted WHERE ordering_key = %(key)s;
     DELETE FROM projection_engine.settled WHERE ordering_key = %(key)s
 """
 
@@ -47,6 +49,12 @@ class Reactions(Extension):
 
     def before_rows_erased(self, service: Service, tx: Transaction, table: str, column: str, owner: str) -> None:
         missed.record_erasure(service, tx, table, column, owner)
+
+    def news_after(self, tx: Statements, tables: Sequence[Table]) -> Mapping[Table, list[int]]:
+        return steps.news_after(tx, tables)
+
+    def on_steps(self, tx: Transaction, of_rows: Sequence[Steps]) -> None:
+        steps.record(tx, of_rows)
 
     def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
         tx.run(_ERASE, {"key": ordering_key})

@@ -37,6 +37,10 @@ class Planned:
     dead_letter_id: int | None
     trace: str | None
 
+    @property
+    def pair(self) -> tuple[str, str]:
+        return self.ordering_key, self.name
+
 
 PLANNED = ", ".join(field.name for field in fields(Planned))
 
@@ -47,10 +51,17 @@ _REMOVE = """
         UPDATE projection_engine.dead_letters
         SET state = CASE %(outcome)s WHEN 'discarded' THEN 'discarded' ELSE 'resolved' END, closed_at = now()
         WHERE id = ANY(ARRAY(SELECT dead_letter_id FROM removed WHERE dead_letter_id IS NOT NULL)) AND state = 'dead'
+    ), forgotten AS (
+        DELETE FROM projection_engine.attempted WHERE %(outcome)s IS NOT NULL
+            AND (ordering_key, reaction, name) IN (SELECT ordering_key, reaction, name FROM removed)
     )
     INSERT INTO projection_engine.settled (ordering_key, reaction, name, outcome)
     SELECT ordering_key, reaction, name, %(outcome)s FROM removed WHERE name <> '' AND %(outcome)s IS NOT NULL
     ON CONFLICT DO NOTHING
+"""
+_PASS = """
+    INSERT INTO projection_engine.settled (reaction, ordering_key, name, outcome)
+    SELECT %s, *, 'passed' FROM unnest(%s::text[], %s::text[]) ON CONFLICT DO NOTHING
 """
 _FORGET = "DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])"
 _MAKE_DEAD = """
@@ -138,6 +149,10 @@ class Outbox:
         """
         return set(self.tx.rows(sql, [*arrays.columns(names), self.reaction.name])) if names else set()
 
+    def record_passed(self, names: Collection[tuple[str, str]]) -> None:
+        if names:
+            self.tx.run(_PASS, [self.reaction.name, *arrays.columns(names)])
+
     def end(self, planned: Collection[Planned], outcome: str) -> None:
         """A withdrawn message leaves no record, so that its row can call for it again."""
         if ids := [one.id for one in planned]:
@@ -147,10 +162,10 @@ class Outbox:
         if letters and (erased := tombstones.erased(self.tx, letters.values())):
             self.tx.run(_FORGET, [[number for number, key in letters.items() if key in erased]])
 
-    def make_dead_letter(self, planned: Planned, error: str, traceback: str) -> None:
+    def make_dead_letter(self, planned: Planned, error: str, traceback: str, message_id: str | None = None) -> None:
         if tombstones.erased(self.tx, [planned.ordering_key]):  # The error may quote the row as it was.
             error, traceback = "the receiver refused a change of an erased key", ""
-        message_id = self.reaction.id_of(planned.ordering_key, planned.name or planned.row_digest)
+        message_id = message_id or self.reaction.id_of(planned.ordering_key, planned.name or planned.row_digest)
         self.tx.run(_MAKE_DEAD, vars(planned) | {"error": error, "traceback": traceback, "message_id": message_id})
         self.counts["refused"] += 1
         if self.counts["refused"] == 1:

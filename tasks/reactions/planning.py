@@ -1,32 +1,31 @@
 """From the recorded states of rows to what must be sent. It needs no receiver, so it goes on through any outage."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import starmap, takewhile
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import UUID
 
 import msgspec
 
-from models.events.calendar import Calendar
 from models.events.keys import digest_of
 from models.projection.reactions import Mirror, Notify
 from tasks.db import arrays, rows
 from tasks.projection.parking import Failure
+from tasks.reactions import asking
 from tasks.reactions.outbox import THE_ROW, Outbox, Planned, key_of, row_of
 
 STATES_AT_A_TIME = 2000
 
-_TAKE = f"""
-    WITH taken AS (
-        DELETE FROM projection_engine.row_states WHERE ctid = ANY(ARRAY(
-            SELECT ctid FROM projection_engine.row_states WHERE reaction = %s ORDER BY id LIMIT {STATES_AT_A_TIME}
-        )) RETURNING *
-    ) SELECT state, deleted, quiet, changed_at, trace, id FROM taken ORDER BY id
+_NEXT = f"""
+    SELECT state, deleted, quiet OR coalesce(position <= %s, false), changed_at, trace, id, steps
+    FROM projection_engine.row_states WHERE reaction = %s ORDER BY id LIMIT {STATES_AT_A_TIME}
 """
+_DONE = "DELETE FROM projection_engine.row_states WHERE reaction = %s AND id = ANY(%s::bigint[])"
+_FORGIVE = "UPDATE projection_engine.planned SET error = NULL WHERE id = %s"
 _OF_ROWS = """
     id = ANY(ARRAY(
         SELECT id FROM unnest(%(keys)s::text[], %(digests)s::uuid[]) wanted (key, digest), LATERAL (
@@ -48,10 +47,6 @@ _PLAN = """
                   ELSE stored.due_at END,
     retry_at = CASE WHEN stored.at IS NOT DISTINCT FROM excluded.at THEN stored.retry_at END
 """
-_PASS = """
-    INSERT INTO projection_engine.settled (reaction, ordering_key, name, outcome)
-    SELECT %s, *, 'passed' FROM unnest(%s::text[], %s::text[])
-"""
 
 
 class State(NamedTuple):
@@ -61,6 +56,7 @@ class State(NamedTuple):
     changed_at: datetime
     trace: str | None = None
     number: int = 0
+    is_step: bool = False  # The row went through it within one write, and was never stored so.
 
 
 class _Wanted(NamedTuple):
@@ -82,6 +78,15 @@ class _History:
     failure: Failure | None = None  # Of the last state.
     planned: dict[str, Planned] = field(default_factory=dict)
 
+    def take(self, answers: Iterator[_Called | BaseException]) -> None:
+        """A state on which `messages` failed calls for what the stored one before it did."""
+        last = {name: _Wanted(one.body, one.at, one.until) for name, one in self.planned.items() if name != THE_ROW}
+        for state in self.states:
+            answer = {} if state.deleted else next(answers)
+            self.failure = Failure.of("", 0, answer) if isinstance(answer, BaseException) else None
+            self.called.append(last if isinstance(answer, BaseException) else answer)
+            last = last if state.is_step else self.called[-1]
+
     def since(self, name: str, wanted: _Wanted) -> int:
         """The number of the state from which on the message was called for as it is now."""
         latest_first = zip(reversed(self.states), reversed(self.called), strict=True)
@@ -94,18 +99,29 @@ def plan(outbox: Outbox, *, backfill: bool) -> bool:
     """One step. Returns False if recorded states are left, which could still withdraw a message."""
     # The page is read first. So if a change shows in it, the states that are taken next have that change.
     page, page_end = _page(outbox) if backfill else ([], outbox.state["backfill_after"])
-    taken = list(starmap(State, outbox.tx.rows(_TAKE, [outbox.reaction.name])))
-    histories = _by_row(outbox, taken)
+    taken = outbox.tx.rows(_NEXT, [outbox.state["history_through"], outbox.reaction.name])
+    histories = _by_row(outbox, [state for record in taken for state in _states_in(outbox, *record)])
     if drained := len(taken) < STATES_AT_A_TIME:
         histories |= {place: one for place, one in _by_row(outbox, page).items() if place not in histories}
+    done = _plan(outbox, histories)
+    if numbers := {state.number for one in done for state in one.states}:
+        outbox.tx.run(_DONE, [outbox.reaction.name, arrays.array(numbers)])
+    if drained := drained and len(done) == len(histories):
         outbox.state["backfill_after"] = page_end
-    _plan(outbox, histories)
     return drained
 
 
 def plan_again(outbox: Outbox, failed: Planned) -> None:
-    """For a row on which `messages` failed."""
+    """For a row on which `messages` failed. It gets the whole time limit again."""
+    outbox.tx.run(_FORGIVE, [failed.id])
     _plan(outbox, _by_row(outbox, [State(failed.body, False, True, failed.until or outbox.now)]))
+
+
+def _states_in(outbox: Outbox, *record: Any) -> Iterator[State]:
+    state, steps = State(*record[:-1]), record[-1]
+    for cause, text in msgspec.json.decode(steps) if steps else ():
+        yield state._replace(text=text, deleted=False, quiet=cause <= outbox.state["history_through"], is_step=True)
+    yield state
 
 
 def _page(outbox: Outbox) -> tuple[list[State], str | None]:
@@ -128,15 +144,17 @@ def _by_row(outbox: Outbox, states: Sequence[State]) -> dict[_Place, _History]:
     return histories
 
 
-def _plan(outbox: Outbox, histories: dict[_Place, _History]) -> None:
+def _plan(outbox: Outbox, histories: dict[_Place, _History]) -> list[_History]:
+    """Returns those that it has dealt with."""
     if not histories:
-        return
+        return []
     for one in _planned_for(outbox, list(histories)):
         histories[one.ordering_key, one.row_digest].planned[one.name] = one
     if isinstance(outbox.reaction, Mirror):
         _plan_rows(outbox, histories)
     else:
-        _plan_messages(outbox, outbox.reaction, histories)
+        _plan_messages(outbox, histories := _asked(outbox, outbox.reaction, histories))
+    return list(histories.values())
 
 
 def _plan_rows(outbox: Outbox, histories: dict[_Place, _History]) -> None:
@@ -163,9 +181,7 @@ def _planned_for(outbox: Outbox, places: Sequence[_Place]) -> list[Planned]:
     return outbox.select(_OF_ROWS, keys=keys, digests=digests)
 
 
-def _plan_messages(outbox: Outbox, notify: Notify, histories: dict[_Place, _History]) -> None:
-    for history in histories.values():
-        _ask(notify, history, outbox.service.settings.calendar)
+def _plan_messages(outbox: Outbox, histories: dict[_Place, _History]) -> None:
     settled = outbox.settled({(key, name) for (key, _), one in histories.items() for own in one.called for name in own})
     before, changed, withdrawn = set(settled), [], list[Planned]()
     for place, history in histories.items():
@@ -177,9 +193,8 @@ def _plan_messages(outbox: Outbox, notify: Notify, histories: dict[_Place, _Hist
         changed += [(history.since(name, one), (*place, name, *one, trace)) for name, one in new.items()]
     outbox.end(withdrawn, "withdrawn")
     _store(outbox, [record for _, record in sorted(changed, key=itemgetter(0))])
-    if passed := settled - before:
-        outbox.tx.run(_PASS, [notify.name, *arrays.columns(passed)])
-        outbox.counts["passed"] += len(passed)
+    outbox.record_passed(passed := settled - before)
+    outbox.counts["passed"] += len(passed)
     failures = {place: one.failure for place, one in histories.items() if one.failure}
     for one in _planned_for(outbox, list(failures)) if failures else ():
         if one.name == THE_ROW:
@@ -187,17 +202,26 @@ def _plan_messages(outbox: Outbox, notify: Notify, histories: dict[_Place, _Hist
             outbox.make_dead_letter(one, failure.error, failure.traceback)
 
 
-def _ask(notify: Notify, history: _History, calendar: Calendar) -> None:
-    """A state on which `messages` fails calls for what the one before it did."""
-    called = {name: _Wanted(one.body, one.at, one.until) for name, one in history.planned.items() if name != THE_ROW}
-    for state in history.states:
-        try:
-            messages = {} if state.deleted else notify.called_for(row_of(notify, state.text), calendar)
-            called = {name: _Wanted(one.json, one.at, one.until) for name, one in messages.items()}
-            history.failure = None
-        except Exception as error:
-            history.failure = Failure.of("", 0, error)
-        history.called.append(called)
+def _asked(outbox: Outbox, notify: Notify, histories: dict[_Place, _History]) -> dict[_Place, _History]:
+    """Fills in what each state calls for. Returns the rows that there was time for."""
+
+    def call(text: str) -> _Called:
+        messages = notify.called_for(row_of(notify, text), outbox.service.settings.calendar)
+        return {name: _Wanted(one.json, one.at, one.until) for name, one in messages.items()}
+
+    questions = {
+        place: asking.Question[_Called](
+            int(place[1][:8], 16) + 1,
+            [state.text for state in one.states if not state.deleted],
+            (one.planned[THE_ROW].error or "") if THE_ROW in one.planned else "",
+        )
+        for place, one in histories.items()
+    }
+    asking.ask(outbox, notify, call, questions.values())
+    answered = {place: one.answers for place, one in questions.items() if not one.open}
+    for place, answers in answered.items():
+        histories[place].take(iter(answers))
+    return {place: histories[place] for place in answered}
 
 
 def _wanted(key: str, history: _History, settled: set[tuple[str, str]]) -> _Called:
@@ -207,17 +231,18 @@ def _wanted(key: str, history: _History, settled: set[tuple[str, str]]) -> _Call
     every later state then is too, and its `until` is when it changed.
     """
     failed_news = THE_ROW in history.planned and history.planned[THE_ROW].at is not None
-    wanted, live = _Called(), set(history.planned)
+    wanted, live = _Called(), {name: one.at for name, one in history.planned.items()}
     for state, called in zip(history.states, history.called, strict=True):
-        wanted = {}
+        wanted, now = {}, state.changed_at
         for name, one in called.items():
-            if (key, name) in settled or (name not in live and one.until and one.until < state.changed_at):
+            if (key, name) in settled or (name not in live and one.until and one.until < now):
                 continue
-            if name in live or failed_news or not state.quiet or (one.at and one.at > state.changed_at):
+            was_due = name in live and (live[name] or now) <= now
+            if was_due or failed_news or not state.quiet or (one.at and one.at > now):
                 wanted[name] = one
             else:
                 settled.add((key, name))
-        live = set(wanted)
+        live = (live if state.is_step else {}) | {name: one.at for name, one in wanted.items()}
     if history.failure:
         last, news = history.states[-1], failed_news or not all(state.quiet for state in history.states)
         wanted[THE_ROW] = _Wanted(last.text, last.changed_at if news else None, last.changed_at)

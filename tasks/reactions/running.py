@@ -1,15 +1,12 @@
 """A reaction's task: plan and send in rounds, in one process at a time, and say when to look again."""
 
 import math
-from datetime import datetime, timedelta
 from threading import Thread
 from time import monotonic
 
 from models.projection.reactions import Mirror
-from tasks.admin.backlog import backlog
-from tasks.journal import entries
 from tasks.projection.background import reported
-from tasks.reactions import planning, sending
+from tasks.reactions import holding, planning, sending
 from tasks.reactions.outbox import THE_ROW, Declared, Outbox, locked, wake_up
 from tasks.reactions.sending import Send
 from tasks.runtime.service import Service
@@ -78,10 +75,10 @@ def _round(service: Service, reaction: Declared, send: Send) -> bool:
         _blame(outbox)
         state, is_mirror = outbox.state, isinstance(reaction, Mirror)
         may_send = not state["paused"] and (state["retry_at"] is None or state["retry_at"] <= outbox.now)
-        horizon = outbox.now if is_mirror else _horizon(outbox)
+        progress = holding.progress(service, outbox.tx, reaction)
         backfill = not is_mirror or (may_send and not state["failures"])
         drained = planning.plan(outbox, backfill=backfill)
-        due = sending.due(outbox, horizon) if may_send and (drained or is_mirror) else []
+        due = sending.due(outbox, progress) if may_send and (drained or is_mirror) else []
         if not due:
             if is_mirror and may_send and not backfill:
                 state["failures"] = 0  # Nothing is due, so the next page is what tries the receiver.
@@ -96,13 +93,6 @@ def _round(service: Service, reaction: Declared, send: Send) -> bool:
 def _blame(outbox: Outbox) -> None:
     if ids := outbox.state["sending"]:
         sending.record(outbox, [(outbox.select("id = ANY(%(ids)s::bigint[])", ids=ids), sending.DIED)])
-
-
-def _horizon(outbox: Outbox) -> datetime:
-    """A timer waits for the events that came before its time and are not applied yet, since one may withdraw it."""
-    projector = outbox.service.registry.writer(outbox.reaction.source)
-    lags = backlog(outbox.tx, projector, entries.head(outbox.tx)).lags
-    return outbox.now - timedelta(seconds=max(lags.values(), default=0))
 
 
 def retry(service: Service, reaction: Declared, letter_id: int, key: str, send: Send) -> str | None:

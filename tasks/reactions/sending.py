@@ -3,8 +3,9 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import timedelta
 from time import monotonic
+from typing import Any
 
 import msgspec
 
@@ -14,6 +15,7 @@ from tasks.db import arrays, rows
 from tasks.db.errors import Outage, Problem
 from tasks.journal import aliases
 from tasks.projection.parking import Failure
+from tasks.reactions import holding, identity
 from tasks.reactions.calls import Calls
 from tasks.reactions.outbox import Outbox, Planned, key_of
 from tasks.runtime import tracing
@@ -31,13 +33,13 @@ Round = Callable[[], Outcomes]
 Send = Callable[[Notify, Delivery], object]
 
 # A message that is failing holds back the later ones of its key.
-_FRESH = """
-    due_at <= %(now)s AND retry_at IS NULL AND (at IS NULL OR at <= %(horizon)s) AND NOT EXISTS (
+_FRESH = f"""
+    due_at <= %(now)s AND retry_at IS NULL AND {holding.WHY} IS NULL AND NOT EXISTS (
         SELECT FROM projection_engine.planned failing WHERE failing.ordering_key = planned.ordering_key
             AND failing.reaction || '' = planned.reaction AND failing.retry_at > %(now)s
     ) ORDER BY due_at, id LIMIT %(limit)s
 """
-_RETRIES = "retry_at <= %(now)s ORDER BY retry_at LIMIT %(limit)s"
+_RETRIES = f"retry_at <= %(now)s AND {holding.WHY} IS NULL ORDER BY retry_at LIMIT %(limit)s"
 _FAILED = """
     UPDATE projection_engine.planned
     SET attempts = attempts + 1, error = sent.error, retry_at = least(now() + delay * interval '1 second', until)
@@ -50,12 +52,12 @@ class _Expired(Refused):
     """A message's `until` passed while it waited for its turn in the round."""
 
 
-def due(outbox: Outbox, horizon: datetime) -> list[Planned]:
-    """Timers count as due only up to `horizon`. Rows of a mirror that have failed alike go together."""
+def due(outbox: Outbox, progress: dict[str, Any]) -> list[Planned]:
+    """`progress` is the projector's, from `holding`."""
     reaction = outbox.reaction
     limit = reaction.batch_size if isinstance(reaction, Mirror) else MESSAGES_AT_A_TIME
-    retries = outbox.select(_RETRIES, limit=limit)
-    fresh = outbox.select(_FRESH, limit=limit, horizon=horizon)
+    retries = outbox.select(_RETRIES, limit=limit, **progress)
+    fresh = outbox.select(_FRESH, limit=limit, **progress)
     if len(retries) == limit:  # Those of a key may have been cut off, so its later ones must wait.
         fresh = fresh if isinstance(reaction, Mirror) else _of_keys_without_retry(outbox, fresh)
     return [*retries, *fresh]
@@ -104,26 +106,19 @@ def _of_rows(outbox: Outbox, mirror: Mirror, planned: list[Planned]) -> Round:
 
 
 def _unsettled(outbox: Outbox, planned: list[Planned]) -> list[Planned]:
-    """Ends what may no longer be sent: after a merge, what either user was sent counts as sent."""
-    keys = {one.ordering_key for one in planned}
-    merged, gone = aliases.merged_into(outbox.tx, keys), aliases.of_keys(outbox.tx, keys)
-    former = defaultdict[str, list[str]](list)
-    for old, into in merged.items():
-        former[into].append(old)
-    pairs = {(key, one.name) for one in planned for key in (one.ordering_key, *former[one.ordering_key])}
-    settled = {(merged.get(key, key), name) for key, name in outbox.settled(pairs)}
+    """Ends what may no longer be sent, and leaves out the messages of users who have just been merged."""
+    settled = identity.settled(outbox, planned)
+    merged = aliases.of_keys(outbox.tx, {one.ordering_key for one in planned})
     fates, seen = defaultdict[str, list[Planned]](list), set[tuple[str, str]]()
     for one in planned:
-        if gone.resolved(one.ordering_key) != one.ordering_key:
-            fates["withdrawn"].append(one)
-        elif (pair := (one.ordering_key, one.name)) in settled:
+        if one.pair in settled:
             fates["passed"].append(one)
         elif one.until and one.until <= outbox.now:
             fates["expired"].append(one)
-        elif pair not in seen:  # Two rows of a key may call for one name.
-            seen.add(pair)
+        elif one.pair not in seen and merged.resolved(one.ordering_key) == one.ordering_key:
+            seen.add(one.pair)  # Two rows of a key may call for one name.
             fates["send"].append(one)
-    for outcome in ("withdrawn", "passed", "expired"):
+    for outcome in ("passed", "expired"):
         outbox.end(fates[outcome], outcome)
     return fates["send"]
 
@@ -132,13 +127,13 @@ def _of_messages(outbox: Outbox, notify: Notify, planned: list[Planned], send: S
     by_key, now, started = defaultdict[str, list[list[Planned]]](list), outbox.now, monotonic()
     for one in planned:
         by_key[one.ordering_key].append([one])
-    lines = _begin(outbox, list(by_key.values()))
+    lines, ids = _begin(outbox, list(by_key.values())), identity.attempt(outbox, planned)
 
     def call(alone: list[Planned]) -> None:
         (one,) = alone
         if one.until and one.until < now + timedelta(seconds=monotonic() - started):
             raise _Expired
-        message_id, body = notify.id_of(one.ordering_key, one.name), msgspec.json.decode(one.body)
+        message_id, body = ids[one.pair], msgspec.json.decode(one.body)
         parents: list[tracing.Parent] = [(one.trace, {"message_id": message_id})] if one.trace else []
         with tracing.spans(f"send {notify.name}", parents) as traceparents:
             send(notify, Delivery(message_id, one.ordering_key, one.name, body, *traceparents))
@@ -149,12 +144,14 @@ def _of_messages(outbox: Outbox, notify: Notify, planned: list[Planned], send: S
 def record(outbox: Outbox, outcomes: Outcomes) -> None:
     reaction, failed = outbox.reaction, list[tuple[Planned, BaseException]]()
     outbox.state["sending"] = None
-    outbox.end([one for group, error in outcomes if error is None for one in group], "sent")
+    outbox.end(sent := [one for group, error in outcomes if error is None for one in group], "sent")
+    identity.share(outbox, sent if isinstance(reaction, Notify) else ())
     for group, error in outcomes:
         if isinstance(error, _Expired):
             outbox.end(group, "expired")
         elif error and len(group) == 1 and (isinstance(error, Refused) or group[0].dead_letter_id):
-            outbox.make_dead_letter(group[0], _text(error), Failure.of("", 0, error).traceback)
+            message_id = reaction.id_of(*identity.first_tried(outbox, group)[group[0].pair]) if group[0].name else None
+            outbox.make_dead_letter(group[0], _text(error), Failure.of("", 0, error).traceback, message_id)
         elif error:
             failed += ((one, error) for one in group)
     if failed:

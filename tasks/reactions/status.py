@@ -1,5 +1,6 @@
 """How each reaction stands, and what was sent or is planned for a key."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -9,8 +10,8 @@ import msgspec
 
 from tasks.db.database import Statements
 from tasks.journal import aliases
-from tasks.reactions import deployment
-from tasks.reactions.outbox import why_fenced
+from tasks.reactions import asking, deployment, holding
+from tasks.reactions.outbox import Declared, why_fenced
 from tasks.runtime.extension import Finding, Report
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
@@ -26,15 +27,24 @@ METRICS = {
     "reaction_paused": (("reaction",), "1 if an operator has paused the reaction."),
     "reaction_deliveries_total": (("reaction", "outcome"), "Messages or rows, by what became of an attempt."),
 }
+_MOST_HELD = 10_000  # Only this many of the oldest due messages are looked at.
 _PLANNED = "FROM projection_engine.planned WHERE reaction = reactions.name"
 _STORED = f"""
     SELECT *,
         (SELECT count(*) FROM (SELECT {_PLANNED} AND retry_at IS NOT NULL LIMIT {MOST_COUNTED}) some_of) AS failing,
         (SELECT count(*) {_PLANNED} AND due_at IS NULL) AS dead_letters,
+        (SELECT min(error) {_PLANNED} AND due_at IS NULL AND name = '' AND kind = 'notify') AS row_error,
         (SELECT min(due_at) {_PLANNED} AND due_at > now()) AS next_at
     FROM projection_engine.reactions
 """
 _DUE = "SELECT due_at FROM projection_engine.planned WHERE reaction = %s AND due_at <= now() ORDER BY due_at"
+_HELD = f"""
+    SELECT ordering_key, name, why FROM (
+        SELECT ordering_key, name, {holding.WHY} AS why FROM projection_engine.planned
+        WHERE reaction = %(reaction)s AND due_at <= now() AND (%(keys)s::text[] IS NULL OR ordering_key = ANY(%(keys)s))
+        ORDER BY due_at LIMIT {_MOST_HELD}
+    ) due WHERE why IS NOT NULL
+"""
 _CHANGED = "SELECT changed_at FROM projection_engine.row_states WHERE reaction = %s ORDER BY id"
 _OF_KEYS = """
     SELECT reaction, ordering_key, name, outcome AS state, settled_at AS at, NULL AS until, NULL AS body, NULL AS error
@@ -62,6 +72,8 @@ class ReactionStatus:
     next_at: datetime | None = None  # The first timer that is not due yet.
     cause: str | None = None  # Why it fails or is not deployed.
     totals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
+    held: dict[str, int] = field(default_factory=dict)  # Those of the waiting that an event may withdraw, by cause.
+    row_error: str | None = None  # Why `messages` failed on a row that is a dead letter.
 
 
 @dataclass
@@ -69,7 +81,7 @@ class MessageRecord:
     reaction: str
     ordering_key: str
     name: str  # Empty for a row that a mirror has yet to send.
-    state: str  # planned, due, failing, dead, sent, passed, expired or discarded
+    state: str  # planned, due, held, failing, dead, sent, passed, expired or discarded
     at: datetime | None
     until: datetime | None
     body: Any
@@ -104,7 +116,18 @@ def _of(service: Service, tx: Statements, name: str, stored: dict[str, Any] | No
         oldest_seconds=round(max(one.seconds for one in waits), 3),
         cause=fenced or (stored["last_error"] if stored["failing"] else None),
         totals={outcome: stored["counters"].get(outcome, 0) for outcome in OUTCOMES},
+        held=dict(Counter(_held(service, tx, reaction).values())) if reaction and waits[0].count else {},
+        row_error=stored["row_error"] and asking.without_details(stored["row_error"]),
     )
+
+
+def _held(
+    service: Service, tx: Statements, reaction: Declared, keys: list[str] | None = None
+) -> dict[tuple[str, str], str]:
+    """What each held message waits for, by its ordering key and name."""
+    asked = holding.progress(service, tx, reaction) | {"reaction": reaction.name, "keys": keys}
+    projector = service.registry.writer(reaction.source).name
+    return {(key, name): holding.CAUSES[why].format(projector) for key, name, why in tx.rows(_HELD, asked)}
 
 
 def findings(timing: Timing, one: ReactionStatus) -> Iterator[Finding]:
@@ -120,11 +143,14 @@ def findings(timing: Timing, one: ReactionStatus) -> Iterator[Finding]:
         yield "degraded", f"{name} is failing, with {waiting}: {one.cause}"
     elif one.state != "running":
         yield "healthy", f"{name} is {one.state}, with {waiting}"
-    elif late:
+    elif late and one.waiting > sum(one.held.values()):
         yield "degraded", f"{name} has {waiting}; check its queue's workers, and that {one.source} is up to date"
+    for cause, count in one.held.items():
+        yield "degraded" if late else "healthy", f"{name} holds back {counted(count, 'message')} for {cause}"
     if one.dead_letters:
+        of_a_row = f", as a row failed with {one.row_error}" if one.row_error else ""
         advice = f"see `projections dlq list --projector {one.name}`"
-        yield "degraded", f"{name} has {counted(one.dead_letters, 'dead letter')}; {advice}"
+        yield "degraded", f"{name} has {counted(one.dead_letters, 'dead letter')}{of_a_row}; {advice}"
 
 
 def report(service: Service) -> Report:
@@ -140,7 +166,13 @@ def report(service: Service) -> Report:
 
 def of_person(service: Service, key: str) -> list[MessageRecord]:
     """With those of the users who were merged with this one."""
-    return of_keys(service.database, aliases.of_person(service.database, key))
+    records = of_keys(tx := service.database, keys := aliases.of_person(tx, key))
+    due = {one.reaction for one in records if one.state == "due"} & service.registry.reactions.keys()
+    held = {name: _held(service, tx, service.registry.reactions[name], keys) for name in due}
+    for one in records:
+        if one.state == "due" and (cause := held.get(one.reaction, {}).get((one.ordering_key, one.name))):
+            one.state, one.error = "held", f"it waits for {cause}"
+    return records
 
 
 def of_keys(tx: Statements, keys: Sequence[str]) -> list[MessageRecord]:

@@ -1,5 +1,6 @@
 """Trying a key again: refold it up to its lane's checkpoint and release it. Replay is the same, parked or not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -10,10 +11,11 @@ from models.projection.projector import Projector
 from tasks.db import bisection
 from tasks.db.database import Statements, Transaction
 from tasks.journal import entries, tombstones
-from tasks.projection import checkpoints, outbox, parking, reconcile, watermarks
+from tasks.projection import checkpoints, parking, reconcile, watermarks
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.projection.from_scratch import Refold, discards
+from tasks.projection.history import Causes
 from tasks.projection.parking import Failure
 from tasks.runtime.extension import Sink
 from tasks.runtime.service import Service
@@ -108,17 +110,25 @@ def _attempt(service: Service, projector: Projector, key: str) -> Attempt:
             if failure is None and isinstance(projector, Sink):
                 failure, reflected = _resume(tx, lane, projector, key, reflected)
             elif failure is None:
-                with outbox.as_history(tx, key not in lane.parked or lane.position <= lane.history_through):
-                    failure, reflected, changed = _refold(tx, lane, refold, key, reflected)
+                causes = partial(Causes, service, tx, lane, watchdog)
+                failure, reflected, changed = _refold(tx, lane, refold, causes, key, reflected)
             return _conclude(service, tx, lane, key, failure, reflected, changed)
 
 
-def _refold(tx: Transaction, lane: Lane, refold: Refold, key: str, reflected: int) -> tuple[Failure | None, int, int]:
+def _refold(
+    tx: Transaction, lane: Lane, refold: Refold, causes: Callable[[], Causes], key: str, reflected: int
+) -> tuple[Failure | None, int, int]:
     """Take the rows as far as they go: to the checkpoint, or to just before the event that fails."""
     through, failure = lane.position, None
     watermarks.forget(tx, lane.projector, [key])
     while True:
         refold.fold(tx, {key: through})
+        if key not in refold.failures:
+            held = entries.of_key(tx, None, key, reflected, through)
+            types = lane.projector.event_types or ()
+            causes().of_refold(
+                {key: (reflected, through)}, (one for one in held if one.refolds or one.event_type in types)
+            )
         changed = len(refold.store(tx, {key: reflected}))
         if key not in refold.failures:
             return failure, through, changed

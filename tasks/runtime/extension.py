@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from models.events.message import Entry
-from models.projection.changes import Change
+from models.projection.changes import Change, Steps
 from models.projection.exports import Export
 from models.projection.projector import Projector
+from models.projection.row import Table
 from tasks.db.database import Statements, Transaction
 from tasks.runtime.wakeups import Work
 
@@ -64,6 +65,13 @@ class Extension:
 
     def before_rows_erased(self, service: "Service", tx: Transaction, table: str, column: str, owner: str) -> None:
         """An erasure is about to delete the rows that have this value in this column, with no `on_change`."""
+
+    def news_after(self, tx: Statements, tables: Sequence[Table]) -> Mapping[Table, list[int]]:
+        """For those of the tables whose history it tells from news: the positions up to which all is history to it."""
+        return {}
+
+    def on_steps(self, tx: Transaction, of_rows: Sequence[Steps]) -> None:
+        """Rows of those tables are about to be written with history and news at once."""
 
     def on_erasure(self, service: "Service", tx: Transaction, ordering_key: str) -> None:
         """The key's events and rows are gone. After a crash this is called again."""

@@ -50,6 +50,7 @@ class Timing:
     fold_grace: Seconds = 3  # After its time limit, before a fold that Python cannot interrupt loses its process.
     lost_task_check: Seconds = 1  # Between a worker's checks for a task whose process has died.
     reaction_run: Seconds = 3  # How long a reaction's task goes on sending before it queues up again.
+    messages_call: Seconds = 2  # The most for one call of a notify's `messages`. Its other rows wait meanwhile.
     lane_retry: Seconds = 2  # Until a lane that met someone else's lock tries again.
     inline_lock_wait: Seconds = 1  # For an inline projector's tables. All other appends wait meanwhile.
     erasure_lock_wait: Seconds = 2  # For a table in an erasure. All of the projector's lanes wait meanwhile.

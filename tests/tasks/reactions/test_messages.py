@@ -102,7 +102,7 @@ def test_a_timer_waits_for_an_earlier_event_that_is_not_applied_yet(site):
     site.append([alarm(text="off")])
     site.sql("UPDATE projection_engine.planned SET at = now(), due_at = now()")
     site.react()
-    assert states(site) == {"a": "due"}
+    assert states(site) == {"a": "held"}
     happen(site)
     assert (outside.sent, states(site)) == ([], {})
 

@@ -31,7 +31,7 @@ def send(sender, settings=None, delivery=DELIVERY):
 
 
 def streak(user, days):
-    return [studied(user, at=f"2024-03-{day:02}T09:00:00Z") for day in range(1, days + 1)]
+    return [studied(user, at=(datetime.now(UTC) - timedelta(days=3 + day)).isoformat()) for day in range(days)]
 
 
 def test_a_webhook_is_signed_and_carries_the_id(receiver):
@@ -125,7 +125,7 @@ def test_a_sender_that_ends_its_process_holds_up_only_its_own_key(site):
         "def send(one):\n    one.ordering_key == 'user:u3' and os._exit(1)\n"
         "fatal = Notify('fatal', UserStreak, lambda row: [Message('hi')], send, first_delay=0.2)\n"
     )
-    site.load(module)
+    site.load(module, HISTORY_AFTER_DAYS=36_500)
     site.append([studied(f"u{number}") for number in range(6)])
     site.project()
     site.worker()

@@ -39,6 +39,7 @@ def test_a_traceparent_in_a_header_a_field_or_an_attribute_links_the_append_the_
     with ThreadingHTTPServer(("127.0.0.1", 0), Collector) as collector:
         collector.spans, collector.hooks, url = [], [], f"http://127.0.0.1:{collector.server_port}"
         Thread(target=collector.serve_forever, daemon=True).start()
+        site.configure(HISTORY_AFTER_DAYS=36_500)
         site.load(ROOT / "examples/milestones.py", MILESTONES_URL=f"{url}/hook", MILESTONES_SECRET=SECRET)
         otel = {"OTEL_EXPORTER_OTLP_ENDPOINT": url, "OTEL_BSP_SCHEDULE_DELAY": 50, "NO_PROXY": "127.0.0.1"}
         server = site.start("api", *PROJECTIONS, "serve", METRICS_PORT=(port := free_port()), **otel)

@@ -78,7 +78,7 @@ def run_here(broker, work):
 
 @pytest.fixture(scope="module")
 def api(site, bigquery):
-    switch_on(site, bigquery, PROJECTOR_MODULES=notes.__name__)
+    switch_on(site, bigquery, PROJECTOR_MODULES=notes.__name__, HISTORY_AFTER_DAYS=36_500)
     site.react()
     with serving(site, CORS_ORIGINS=f"{ORIGIN}/") as api:
         populate(site)

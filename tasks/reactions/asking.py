@@ -1,0 +1,121 @@
+"""Asking a notify's `messages` function about rows, so that one on which it hangs or crashes costs only that row.
+
+It runs in a thread, which is interrupted and left behind when a call overruns. A call that ends the process, or that
+keeps every other thread from running, is traced to its row by the watchdog over folds.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import Generic, TypeVar
+
+from models.projection.driver import TimedOut
+from models.projection.reactions import Notify
+from tasks.db.errors import Problem
+from tasks.projection.fold_watchdog import Watchdog, interrupt
+from tasks.reactions import calls
+from tasks.reactions.outbox import Outbox
+
+Answer = TypeVar("Answer")
+
+_SECOND_CHANCE_SECONDS = 0.1  # For a row that has hung before, since every other row waits meanwhile.
+
+
+class Hung(Exception):
+    """`messages` did not return in time."""
+
+
+class Fatal(Exception):
+    """`messages` cost a process."""
+
+
+@dataclass
+class Question(Generic[Answer]):
+    """One row's states. `error` is that of its dead letter, if it has one."""
+
+    number: int  # It identifies the row after a crash.
+    states: list[str]
+    error: str = ""
+    answers: list[Answer | BaseException] = field(default_factory=list)
+
+    def had(self, kind: type[Exception]) -> bool:
+        return self.error.startswith(f"{kind.__name__}: ")
+
+    @property
+    def open(self) -> int:
+        return len(self.states) - len(self.answers)
+
+    def fail(self, error: BaseException, leaving: int = 0) -> None:
+        self.answers += [error] * (self.open - leaving)
+
+
+def without_details(error: str) -> str:
+    """For health, which names no user: the text of any other error may quote the row."""
+    kind = error.partition(":")[0]
+    return error if kind in (Hung.__name__, Fatal.__name__) else f"{kind} in its messages function"
+
+
+def ask(outbox: Outbox, notify: Notify, call: Callable[[str], Answer], questions: Iterable[Question[Answer]]) -> None:
+    """Gives each its answers. Once a new row hangs, the later ones are left without any, for the next step."""
+    service, name = outbox.service, f"messages of {notify.name}"
+    limit, waiting = min(notify.time_limit, service.timing.messages_call), deque(questions)
+    hung = Hung(f"its messages function did not return within {limit:g} s")
+    while waiting:
+        if (left_behind := sum(one.name == name for one in threading.enumerate())) >= calls.MOST_LEFT_BEHIND:
+            raise Problem(f"{left_behind} calls of its messages function have not returned; fix it, and restart")
+        watchdog = Watchdog(service, notify, name=name)
+        for one in waiting:
+            if one.had(Fatal) or (watchdog.crash and watchdog.crash.position == one.number):
+                one.fail(Fatal("its messages function ended or froze the process"))
+            elif one.had(Hung):  # Its last state may be another matter, unless such tries have taken up many threads.
+                one.fail(hung, leaving=int(left_behind < calls.MOST_LEFT_BEHIND // 2))
+        if late := _Asker(name, call, waiting, watchdog, limit).until_late(outbox.tx.keep_alive):
+            late.answers.append(hung)
+            if not late.had(Hung):
+                late.error, waiting = f"{Hung.__name__}: {hung}", deque([late])
+
+
+class _Asker(threading.Thread, Generic[Answer]):
+    def __init__(
+        self, name: str, call: Callable[[str], Answer], waiting: deque[Question[Answer]], dog: Watchdog, limit: float
+    ) -> None:
+        super().__init__(name=name, daemon=True)
+        self._call, self._waiting, self._watchdog, self._limit = call, waiting, dog, limit
+        self._under_way: dict[float, Question[Answer]] = {}  # By its deadline. Whoever pops it records the outcome.
+
+    def until_late(self, keep_alive: Callable[[], object]) -> Question[Answer] | None:
+        """Returns the question that was being asked when a call overran."""
+        self.start()
+        while self.is_alive():
+            for deadline in list(self._under_way):
+                if monotonic() > deadline and (late := self._under_way.pop(deadline, None)):
+                    interrupt(self.ident)
+                    self._watchdog.pause()
+                    return late
+            self.join(_SECOND_CHANCE_SECONDS)
+            if self.is_alive():
+                keep_alive()
+        return None
+
+    def run(self) -> None:
+        with suppress(TimedOut), self._watchdog.marking(len(self._waiting)):
+            while self._waiting and self._answer(self._waiting.popleft()):
+                pass
+
+    def _answer(self, question: Question[Answer]) -> bool:
+        """False if this thread was left behind."""
+        limit = min(self._limit, _SECOND_CHANCE_SECONDS) if question.had(Hung) else self._limit
+        for state in question.states[len(question.answers) :]:
+            self._watchdog.folding(question.number)
+            self._under_way[deadline := monotonic() + limit] = question
+            try:
+                answer: Answer | BaseException = self._call(state)
+            except BaseException as error:
+                answer = error
+            if self._under_way.pop(deadline, None) is None:
+                return False
+            question.answers.append(answer)
+        return True

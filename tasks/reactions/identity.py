@@ -1,0 +1,60 @@
+"""A message across merges: what counts as sent, and the id that it keeps.
+
+Records stay under the key that they were made for, and are joined by today's aliases. So an unmerge needs no code.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from tasks.db import arrays
+from tasks.journal import aliases
+from tasks.reactions.outbox import Outbox, Planned
+
+_ATTEMPTED = """
+    SELECT key, wanted FROM unnest(%s::text[], %s::text[]) pairs (key, wanted), LATERAL (
+        SELECT attempted_at FROM projection_engine.attempted
+        WHERE (ordering_key, reaction, name) = (key, %s, wanted) LIMIT 1
+    ) found ORDER BY attempted_at DESC, key
+"""
+_ATTEMPT = """
+    INSERT INTO projection_engine.attempted (reaction, ordering_key, name)
+    SELECT %s, * FROM unnest(%s::text[], %s::text[]) ON CONFLICT DO NOTHING
+"""
+
+_Pair = tuple[str, str]  # An ordering key and a message's name.
+
+
+def _of_former_keys(outbox: Outbox, planned: Collection[Planned]) -> dict[_Pair, _Pair]:
+    """The same messages under each key that was merged into theirs, with the pair that each stands for."""
+    former = defaultdict[str, list[str]](list)
+    for old, into in aliases.merged_into(outbox.tx, {one.ordering_key for one in planned}).items() if planned else ():
+        former[into].append(old)
+    return {(old, one.name): one.pair for one in planned for old in former[one.ordering_key]}
+
+
+def settled(outbox: Outbox, planned: Collection[Planned]) -> set[_Pair]:
+    """After a merge, what either user was sent counts as sent."""
+    pairs = {one.pair: one.pair for one in planned} | _of_former_keys(outbox, planned)
+    return {pairs[pair] for pair in outbox.settled(pairs)}
+
+
+def share(outbox: Outbox, sent: Collection[Planned]) -> None:
+    """What merged users are sent counts for each of them, also once the merge is undone."""
+    outbox.record_passed(_of_former_keys(outbox, sent))
+
+
+def first_tried(outbox: Outbox, planned: Collection[Planned]) -> dict[_Pair, _Pair]:
+    """The pair that gives each message its id: that of the key under which it was first tried, or its own."""
+    own = {one.pair: one.pair for one in planned}
+    if not (former := _of_former_keys(outbox, planned)):
+        return own
+    pairs = own | former
+    tried = outbox.tx.rows(_ATTEMPTED, [*arrays.columns(pairs), outbox.reaction.name])
+    return own | {pairs[pair]: pair for pair in sorted(tried, key=own.__contains__)}  # The last one counts.
+
+
+def attempt(outbox: Outbox, planned: Collection[Planned]) -> dict[_Pair, str]:
+    """Their ids. The attempt is recorded before it is made, since a crash would leave no trace of it."""
+    if pairs := first_tried(outbox, planned):
+        outbox.tx.run(_ATTEMPT, [outbox.reaction.name, *arrays.columns(pairs.values())])
+    return {pair: outbox.reaction.id_of(*first) for pair, first in pairs.items()}
