@@ -37,9 +37,7 @@ def attempts(model):
         notify, sent = model.notifies[reaction], Call(delivery.ordering_key[5:], delivery.name, delivery.body)
         if fault := notify.fault_in(sent, delivery.id, model.journal, model.hour):
             yield f"{reaction} sent {sent.name} ({sent.body}) to {sent.user}, but {fault}"
-        notify.ids[sent.user, sent.name] = delivery.id
-        if answered:
-            notify.answered.add((sent.user, sent.name))
+        notify.note_sent(sent, delivery.id, answered, model.journal)
     outside.attempts.clear()
 
 

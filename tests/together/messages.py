@@ -20,6 +20,10 @@ class Call(NamedTuple):
     at: float = 0
     until: float = inf
 
+    @property
+    def pair(self):
+        return self.user, self.name
+
 
 def milestones(events):
     rows = TABLES["tallies"].of(events)
@@ -40,12 +44,31 @@ class Notify:
     possible: dict = field(default_factory=dict)  # Each call, with the last hour at which the journal made it.
     passed: set = field(default_factory=set)  # History, which must never be sent.
     optional: set = field(default_factory=set)  # May have expired, or been passed by a rebuild.
-    ids: dict = field(default_factory=dict)  # Of each that a receiver got.
+    unapplied: set = field(default_factory=set)  # The calls of history that the projector may not have reached.
+    deployed_after: float = inf  # How many of the journal's events were there before the reaction.
+    ids: dict = field(default_factory=dict)  # Each id that a receiver got, with the pair that it first came for.
     answered: set = field(default_factory=set)
 
     def note(self, events, hour):
         for call in self.calls(events):
             self.possible[call] = max(hour, self.possible.get(call, 0))
+
+    def note_history(self, calls, journal, hour):
+        """History has made these calls. One that the journal had made before may be on its way already."""
+        known = {(journal.owner(call.user), call.name) for call in self.possible}
+        self.passed |= {call.pair for call in calls if call.at <= hour < call.until} - known
+        self.unapplied |= calls
+
+    def doubt(self, is_doubtful):
+        """This history may call for something else by the time it is applied."""
+        pairs = {call.pair for call in self.unapplied if is_doubtful(call)}
+        self.passed -= pairs
+        self.optional |= pairs
+
+    def note_sent(self, sent, message_id, answered, journal):
+        self.ids.setdefault(message_id, sent.pair)
+        if answered:
+            self.answered |= {(user, sent.name) for user in journal.ids_of(sent.user)}
 
     def fault_in(self, sent, message_id, journal, hour):
         """Why a receiver should not have got this message, if so."""
@@ -54,9 +77,9 @@ class Notify:
             return "it had been sent already"
         if names & self.passed:
             return "it is history"
-        if {self.ids[name] for name in names & self.ids.keys()} - {message_id}:
+        if (earlier := {known for known, name in self.ids.items() if name in names}) and message_id not in earlier:
             return "it had been sent under another id"
-        if any(known == message_id and name not in names for name, known in self.ids.items()):
+        if self.ids.get(message_id, sent.pair) not in names:
             return "another message has its id"
         alike = [call for call in self.possible if (call.user, call.name) in names and call.body == sent.body]
         if not any(call.at <= self.possible[call] and hour < call.until for call in alike):

@@ -18,7 +18,7 @@ class Model:
     all_sent: list = field(default_factory=list)
     hour: int = 0
     arrivals: list = field(default_factory=list)  # The hour at which each of the journal's events arrived.
-    archived: int = 0  # How many of them are archived.
+    history: set = field(default_factory=set)  # The indexes of those that are old or were imported.
     level: dict = field(default_factory=lambda: defaultdict(int))  # How many each projector has surely applied.
     paused: set = field(default_factory=set)
     deployed: set = field(default_factory=set)
@@ -51,20 +51,52 @@ class Model:
         """The events that the projector may not have applied."""
         return [event for event in self.journal.events[self.level[projector] :] if event]
 
-    def receive(self, event):
+    def receive(self, event, history=False):
         self.all_sent.append(event)
         self.sent.setdefault(event["event_id"], event)
-        merged = self.journal.merged
+        merged, index = self.journal.merged, len(self.arrivals)
         self.journal.receive(event)
         self.arrivals += [self.hour] * (len(self.journal.events) - len(self.arrivals))
-        self.note_states(anew=merged != self.journal.merged)
+        if history and index < len(self.arrivals):
+            self.history.add(index)
+        if merged != self.journal.merged:
+            self._note_move({user for pair in merged.items() ^ self.journal.merged.items() for user in pair}, index)
+        elif index in self.history:
+            for notify in self.notifies.values():
+                before, after = (notify.calls(self.events(notify.projector, through)) for through in (index, None))
+                notify.note_history(after - before, self.journal, self.hour)
+        self.note_states(anew=merged != self.journal.merged, moved=True)
 
-    def note_states(self, anew=False):
+    def _note_move(self, users, index):
+        """Their history is folded anew, with other events around it. If they have no news, it passes as before."""
+        journal, people = self.journal, set(map(self.journal.owner, users))
+        own = [at for at, one in enumerate(journal.events[:index]) if one and journal.key_of(one) in people]
+        for notify in self.notifies.values():
+            old = [at for at in [*own, index] if at in self.history or at < notify.deployed_after]
+            if set(own) - set(old) or users - journal.merged.keys() - {*journal.merged.values()}:
+                notify.doubt(lambda call: journal.owner(call.user) in people)
+            self._may_pass(notify, old, people)
+
+    def _may_pass(self, notify, indexes, people):
+        for index in indexes:
+            events = self.events(notify.projector, index + 1)
+            calls = notify.calls(events).union(*(notify.calls([one]) for one in events))
+            notify.optional |= {call.pair for call in calls if people is None or call.user in people}
+
+    def note_states(self, anew=False, moved=False):
         """`anew` is for a change of what earlier events mean, which a projector that is behind sees in them too."""
         head = len(self.arrivals)
         for notify in self.notifies.values():
             for through in range(self.level[notify.projector] if anew else head, head + 1):
                 notify.note(self.events(notify.projector, through), [*self.arrivals, self.hour][through])
+            if anew and not moved:
+                notify.doubt(lambda _: True)
+                waiting = range(self.level[notify.projector], head)
+                self._may_pass(notify, (at for at in waiting if at in self.history or at < notify.deployed_after), None)
+            notify.doubt(lambda call: call.until <= self.hour)
+            notify.optional |= {call.pair for call in notify.unapplied if call.at <= self.hour}
+            done = notify.answered | notify.passed | notify.optional
+            notify.optional |= {(self.journal.owner(user), name) for user, name in done}
             rebuilt = set(map(self.journal.owner, self.reread[notify.projector]))
             notify.optional |= {
                 (call.user, call.name)
@@ -82,4 +114,5 @@ class Model:
                 if notify.projector == projector:
                     possible = notify.possible.items()
                     notify.possible = {call: hour for call, hour in possible if self.journal.owner(call.user) in parked}
+                    notify.unapplied = {call for call in notify.unapplied if self.journal.owner(call.user) in parked}
         self.note_states()

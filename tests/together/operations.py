@@ -14,6 +14,7 @@ OPERATIONS = {}
 ITEMS = ("cat", "dog")
 MOST_LANES = 3
 _TOO_LONG_FOR_AN_INDEX = Random(0).randbytes(1600).hex()
+LONG_AGO = -1000  # Hours. An event that occurred this early is history.
 _FIRST_DAY = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=10)
 
 
@@ -73,17 +74,21 @@ class Operation:
 
 
 class _Send(Operation):
-    """An event. With `batched`, it goes in one append with the next."""
+    """An event. With `batched`, it goes in one append with the next. With `imported`, it is a line of an export."""
+
+    imported = False
 
     def event(self, model): ...
 
     def expect(self, model):
-        model.receive(self.event(model))
+        event = self.event(model)
+        model.receive(event, history=self.imported or event["occurred_at"] < _instant(LONG_AGO / 2))
 
     def perform(self, live, before, after):
         sent = dict(self.event(before))
         source = sent.pop("source", None)
-        live.batch.append({"specversion": "1.0", "source": source, "data": sent} if source else sent)
+        sent = {"specversion": "1.0", "source": source, "data": sent} if source else sent
+        live.batch.append(sent | {"projections_history": True} if self.imported else sent)
         if not self.batched:
             live.append()
         return before.journal.effective() != after.journal.effective()
@@ -101,6 +106,7 @@ class Append(_Send):
     version: int = 1
     prefixed: bool = False
     batched: bool = False
+    imported: bool = False
 
     def event(self, model):
         event_type, own = KINDS[self.kind]
@@ -174,6 +180,7 @@ class Merge(_Send):
     into: str
     at: int = 0
     batched: bool = False
+    imported: bool = False
 
     def event(self, model):
         return _correction(MERGED, self.number, self.user, self.at) | {"into_user_id": self.into}
@@ -324,9 +331,6 @@ class Erase(Operation):
 
 
 class Archive(Operation):
-    def expect(self, model):
-        model.archived = len(model.arrivals)
-
     def perform(self, live, before, after):
         return live.site.json("archive", "--days", 0)["events"]
 
@@ -389,7 +393,10 @@ class Deploy(Operation):
         model.deployed.add(self.reaction)
         if notify := model.notifies.get(self.reaction):
             calls = notify.calls(model.events(notify.projector))
-            notify.passed = {(call.user, call.name) for call in calls if call.at <= model.hour < call.until}
+            notify.passed = {call.pair for call in calls if call.at <= model.hour < call.until}
+            notify.deployed_after, notify.optional = len(model.arrivals), set()
+            notify.unapplied = set(notify.possible) if model.waiting(notify.projector) else set()
+            model.note_states()
 
     def perform(self, live, before, after):
         live.deploy(self.reaction)

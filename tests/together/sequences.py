@@ -9,6 +9,7 @@ from tests.together.model import REACTIONS
 from tests.together.operations import (
     ITEMS,
     KINDS,
+    LONG_AGO,
     MOST_LANES,
     Amend,
     Append,
@@ -70,7 +71,7 @@ class Dice(random.Random):
 
     def envelope(self):
         """Few times, so that some tie."""
-        return {"at": 10 * self.randrange(8), "batched": self.chance(0.3)}
+        return {"at": 10 * self.randrange(8) + LONG_AGO * self.chance(0.08), "batched": self.chance(0.3)}
 
     def event(self, kind=None):
         kind = kind or self.choice([*KINDS, *["recall"] * 7, *["alarm"] * 4])
@@ -82,7 +83,9 @@ class Dice(random.Random):
                 aggregate="shared" if self.chance(0.25) or kind == "create" else f"stream-{user}",
                 version=self.randint(1, 5),
             )
-        return replace(event, zone=self.choice(["", "", "Asia/Tokyo"]), prefixed=self.chance(0.15))
+        return replace(
+            event, zone=self.choice(["", "", "Asia/Tokyo"]), prefixed=self.chance(0.15), imported=self.chance(0.08)
+        )
 
     def target(self):
         """Usually a recent event; sometimes one that has yet to arrive."""
@@ -99,6 +102,15 @@ class Dice(random.Random):
 def append(dice):
     dice.appends.append(dice.delayed.pop(0) if dice.delayed and dice.chance(0.4) else dice.event())
     yield dice.appends[-1]
+
+
+@drawn(2)
+def mixed_batch(dice):
+    """History and news of one user, in one append."""
+    user = dice.user()
+    for last in (False, False, True):
+        dice.appends.append(replace(dice.event("recall"), user=user, imported=dice.chance(0.5), batched=not last))
+        yield dice.appends[-1]
 
 
 @drawn(4)
@@ -127,7 +139,9 @@ def amend(dice):
 @drawn(3.5)
 def merge(dice):
     yield from dice.choice([[], [Step("tally"), Deliver()]])
-    dice.merges.append(Merge(next(dice.numbers), *dice.sample(dice.users, 2), **dice.envelope()))
+    dice.merges.append(
+        Merge(next(dice.numbers), *dice.sample(dice.users, 2), **dice.envelope(), imported=dice.chance(0.08))
+    )
     yield replace(dice.merges[-1], into=PLACEHOLDER) if dice.chance(0.05) else dice.merges[-1]
 
 

@@ -6,7 +6,40 @@ from tests.together.operations import *  # noqa: F403
 from tests.together.running import run
 
 # ruff: noqa: F405
+_TIMER = Deploy("timers"), Append(1, "annika", "alarm"), CatchUp()
+_CANCEL = Append(2, "annika", "alarm", value=0)
 SEQUENCES = {
+    "a backlog is history to a new reaction": [Append(1, "annika"), Deploy("milestones")],
+    "old and imported events send nothing, and the news between them does": [
+        Deploy("milestones"),
+        Append(1, "annika", at=LONG_AGO, batched=True),
+        Append(2, "annika", batched=True),
+        Append(3, "annika", imported=True),
+    ],
+    "a replay does not swallow a merge that is not applied": [
+        Deploy("milestones"),
+        Append(1, "annika"),
+        Append(2, "gustav"),
+        CatchUp(),
+        Merge(3, "gustav", "annika"),
+        Replay(1),
+    ],
+    "a timer waits behind a dead letter": [*_TIMER, Park("alarm", _CANCEL), MoveTime(), CatchUp()],
+    "a timer waits behind the archive": [*_TIMER, _CANCEL, Archive(), MoveTime(), Deliver()],
+    "a message that failed keeps its id through a merge": [
+        Deploy("milestones"),
+        Append(1, "gustav"),
+        Step("tally"),
+        Deliver(lost=True),
+        Merge(2, "gustav", "annika"),
+    ],
+    "an unmerge sends nothing again": [
+        Deploy("milestones"),
+        Merge(1, "gustav", "annika"),
+        Append(2, "gustav"),
+        CatchUp(),
+        Unmerge("gustav"),
+    ],
     "an unmerge parts an archived history, with its voids and discards": [
         Park("trail", Append(1, "gustav")),
         Merge(2, "gustav", "annika"),
