@@ -35,7 +35,8 @@ _UNAPPLIED = f"""
 _ENTRIES_AFTER = f"""
     SELECT position, key, event_type, '', refolds, history
     FROM unnest(%s::text[], %s::bigint[]) wanted (key, through), LATERAL (
-        SELECT * FROM projection_engine.journal WHERE ordering_key = key AND position > through AND {OF_A_MERGE} OFFSET 0
+        SELECT * FROM projection_engine.journal
+        WHERE ordering_key = key AND position > through AND {OF_A_MERGE} OFFSET 0
     ) later ORDER BY position
 """
 _MAY_NAME = f"""

@@ -1,12 +1,10 @@
 """Questions about the journal that need no event's content: which keys it has, and how many events are waiting."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from typing import Any
 
 from tasks.db import arrays
 from tasks.db.database import Database, Statements
-from tasks.db.errors import Problem
 from tasks.journal import archive
 from tasks.journal.entries import FOR_A_LANE
 from tasks.journal.segments import DAMAGED, WINDOW

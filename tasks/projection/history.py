@@ -15,7 +15,6 @@ from typing import NamedTuple
 
 import msgspec
 
-from models.events.corrections import MERGED, MOVED
 from models.events.message import Entry
 from models.projection.changes import State, Steps
 from models.projection.driver import Driver
