@@ -1,8 +1,8 @@
-"""Strict: stock that never goes below zero, however many buyers reserve at once."""
+"""Inline: stock that never goes below zero, however many buyers reserve at once."""
 
 from models import Count, Event, Id, Projector, Refused, Row
 
-inventory = Projector("inventory", inline=True, strict=True)
+inventory = Projector("inventory", inline=True)
 
 
 class StockReceived(Event, frozen=True, tag="com.acme.stock.received"):

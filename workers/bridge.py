@@ -4,7 +4,6 @@ import logging
 import signal
 import time
 from collections.abc import Callable
-from functools import partial
 from threading import Thread
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_fixed
@@ -33,9 +32,8 @@ def run_bridge() -> None:
     service = bootstrap.service()
     configure_logging(service.settings)
     with PubSub(service.settings_as(Settings)) as pubsub:
-        append = partial(intake.append, service)
         relays = [
-            Relay(Subscription(pubsub, path), append, service.settings.batch_size, service.timing)
+            Relay(Subscription(pubsub, path), intake.Appender(service), service.settings.batch_size, service.timing)
             for path in pubsub.subscriptions
         ]
         _wait_for_database(service, stopping)
@@ -100,6 +98,9 @@ def _keep_reporting(service: Service, relay: Relay, stopping: Callable[[], bool]
         problem = relay.problem
         if (relay.ever_pulled or problem) and (problem != reported or time.monotonic() >= due):
             _report(service, relay.subscription.path, problem, recovered=bool(reported and not problem))
+            if unchecked := relay.unchecked:
+                trouble, seconds = Trouble(troubles.WAITING, None, unchecked), 2 * service.timing.bridge_report
+                troubles.record(service.heartbeats.broker, f"waiting {relay.subscription.path}", trouble, seconds)
             reported, due = problem, time.monotonic() + service.timing.bridge_report
         time.sleep(_TICK_SECONDS)
 

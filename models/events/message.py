@@ -18,7 +18,7 @@ class Message(Struct, gc=False):
     attributes: Mapping[str, str] | None = None
     published_at: datetime | None = None
     line: int = 0  # Where it starts, if it came from a file or an HTTP body.
-    index: int = 0  # Its number in an HTTP body.
+    index: int = 0  # Its number in an HTTP body, or any other by which its sender knows it.
     imported: bool = False  # From `ingest`, which alone may say that an event was discarded.
     history: bool = False  # From an export or `ingest --history`.
 
@@ -58,12 +58,14 @@ class Receipt(Struct):
     rejections: list[Rejection] = []
     dropped: int = 0  # Messages in which a reader found no event.
     notices: list[Noticed] = []
+    waiting: list[Rejection] = []  # For a strict projector. These are stored nowhere, so they must be sent again.
 
     def then(self, later: "Receipt") -> "Receipt":
         """The receipt for this batch and the next together."""
         counts = self.accepted + later.accepted, self.duplicate + later.duplicate, self.erased + later.erased
         rejections = sorted(self.rejections + later.rejections, key=lambda one: one.message.line)
-        return Receipt(later.position, *counts, rejections, self.dropped + later.dropped, self.notices + later.notices)
+        others = self.dropped + later.dropped, self.notices + later.notices, self.waiting + later.waiting
+        return Receipt(max(self.position, later.position), *counts, rejections, *others)
 
 
 class Entry(Struct, gc=False):

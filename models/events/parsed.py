@@ -31,6 +31,8 @@ class Parsed(msgspec.Struct, gc=False):
     merged_key: str | None = None  # The key that it was sent with, if a merge has given it another.
     of_a_merge: bool = False  # Whether it is a merge, or a void of one.
     position: int = 0
+    waits_for: str | None = None  # A strict projector that was found unable to check it.
+    starts_slice: bool = False  # It shares no transaction with the events before it.
 
     @property
     def named_key(self) -> str:

@@ -3,7 +3,7 @@
 from models import Projector, Row
 from models.learning.events import VocabularyItemCreated
 
-catalog = Projector("catalog", inline=True)
+catalog = Projector("catalog", inline=True, strict=False)  # It refuses nothing, so no event need wait for it.
 
 
 class ItemMapping(Row):

@@ -69,7 +69,7 @@ class Projector:
     _: KW_ONLY
     version: int = 1
     inline: bool = False
-    strict: bool | Literal["reject"] = False
+    strict: bool | Literal["reject"] | None = None  # By default the same as `inline`.
     time_order: bool = False
     lanes: int = 2
     batch_size: int | None = None
@@ -94,6 +94,8 @@ class Projector:
                 raise BadDeclaration(f"projector {self.name}: {option} must be {wanted} above 0, not {value!r}")
         if self.lanes > SLOTS:
             raise BadDeclaration(f"projector {self.name}: lanes can be {SLOTS} at most")
+        if self.strict is None:
+            self.strict = bool(self.inline)
         if self.strict not in (False, True, "reject") or (self.strict and not self.inline):
             raise BadDeclaration(f'projector {self.name}: strict can be True or "reject", and needs inline=True')
         if self.inline:

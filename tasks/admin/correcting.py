@@ -39,6 +39,7 @@ class Outcome:
     rejected: int  # As by an inline rule. They are kept with the other rejected messages.
     reasons: list[str]  # The first few.
     position: int
+    waiting: int = 0  # A strict projector cannot check these now. Nothing is stored, so repeat the command later.
 
 
 def pinned(service: Service, chosen: Filter) -> Filter:
@@ -61,20 +62,24 @@ def correct(service: Service, chosen: Filter, reason: str | None, *, restore: bo
     """Void the events, or restore them to what was first sent. Repeating it corrects only those that are left."""
     with actions.recording(service, "restore" if restore else "void", chosen=chosen, reason=reason) as entry:
         outcome = _correct(service, chosen, reason, restore)
-        entry["ok"] = not outcome.rejected
+        entry["ok"] = not (outcome.rejected or outcome.waiting)
     return outcome
 
 
 def _correct(service: Service, chosen: Filter, reason: str | None, restore: bool) -> Outcome:
-    outcome = Outcome(0, 0, [], entries.head(service.database))
+    outcome, appender = Outcome(0, 0, [], entries.head(service.database)), intake.Appender(service)
     for page in _open(service, pinned(service, chosen), restore):
         now = clock.now(service.database)
         ordered = page if restore else reversed(page)  # Under an inline rule, later events can depend on earlier ones.
         keys = _keys_as_sent(service, [event for event, _ in page])
-        receipt = append(service, [_correction(one, keys[one[0].position], now, restore) for one in ordered], reason)
+        messages = _messages([_correction(one, keys[one[0].position], now, restore) for one in ordered], reason)
+        receipt = appender.append(messages).then(appender.give_up())
         outcome.corrected += receipt.accepted
         outcome.rejected += len(receipt.rejections)
-        outcome.reasons += [one.reason for one in receipt.rejections[: _SAMPLE - len(outcome.reasons)]]
+        outcome.waiting += len(receipt.waiting)
+        outcome.reasons += [one.reason for one in receipt.rejections + receipt.waiting][
+            : _SAMPLE - len(outcome.reasons)
+        ]
         outcome.position = receipt.position
     return outcome
 
@@ -129,10 +134,14 @@ def _correction(found: Found, key: str, now: datetime, restore: bool) -> dict[st
 
 
 def append(service: Service, events: list[dict[str, Any]], reason: str | None) -> Receipt:
+    return intake.append(service, _messages(events, reason))
+
+
+def _messages(events: list[dict[str, Any]], reason: str | None) -> list[Message]:
     if reason is not None and not (isinstance(reason, str) and len(reason) <= _MAX_REASON):
         raise Problem(f"the reason must be text of at most {_MAX_REASON:,} characters")
     whole = (event | {"event_id": str(uuid4()), "reason": reason} for event in events)
-    return intake.append(service, [Message(encoded(event), {ALREADY_READ: "true"}) for event in whole])
+    return [Message(encoded(event), {ALREADY_READ: "true"}) for event in whole]
 
 
 def erasure_forecast(service: Service, key: str) -> dict[str, Any]:

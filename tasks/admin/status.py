@@ -13,9 +13,10 @@ from tasks.db.errors import Outage
 from tasks.ingest import notices
 from tasks.journal import damage, entries
 from tasks.projection import columns, parking, rollups
-from tasks.repair import rebuild_jobs
+from tasks.repair import rebuild_jobs, rejected
 from tasks.runtime import full_disk, heartbeats, troubles
 from tasks.runtime.counters import OTHER
+from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 
 _PROJECTORS = """
@@ -37,6 +38,7 @@ _PROJECTORS_TASKS = {
     "project": "cannot apply its events",
     "retry_parked": "cannot retry its parked keys",
     "rebuild_chunks": "cannot go on with its rebuild",
+    troubles.WAITING: "cannot check new events, so they must wait",
 }
 _NOTICED_HOURS = 24
 _NOTICES_SHOWN = 10
@@ -64,7 +66,7 @@ class ProjectorStatus:
     rebuilds: list[rebuild_jobs.Rebuild]
     rebuild_owed: str | None  # Why some rows may be an older version's, until a whole rebuild is done.
     unfilled: str | None  # Which of its columns are new, and what will fill them.
-    troubles: list[str]  # Why its lanes, retries or rebuilds have just failed.
+    troubles: list[str]  # Why its lanes, retries or rebuilds have just failed, or why its events are not accepted.
 
 
 @dataclass
@@ -107,14 +109,15 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
         running, end = rebuild_jobs.progress(tx), head if through is None else min(head, through)
         kept, unkept = {one.name: columns.recorded(tx, one) for one in _declared(service)}, rollups.unkept(service, tx)
         found = [_of(service, tx, one, recorded.get(one.name, _UNKNOWN), running, end) for one in _declared(service)]
+        _add_unchecked(service, tx, found)
     for one in found:
         one.unfilled = kept[one.name].why_unfilled(service.registry.projectors[one.name])
     redis_problem = _add_workers(service, found, kept, Calendar(timezone, day_starts_at)) if ask_redis else None
-    counted = [one for one in found if one.state not in EXPECTED_BACKLOG]
-    pending = max((one.pending_events for one in counted), default=0)
+    current = [one for one in found if one.state not in EXPECTED_BACKLOG]
+    pending = max((one.pending_events for one in current), default=0)
     others = _add_troubles(service, found) if ask_redis and not redis_problem else []
     full = full_disk.problem(service.heartbeats.broker, service.database) if ask_redis and not redis_problem else None
-    lag = max((one.lag_seconds for one in counted), default=0.0)
+    lag = max((one.lag_seconds for one in current), default=0.0)
     damaged = damage.lines(service) if ask_redis and not redis_problem else []
     return Status(head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled, unkept, full, damaged)
 
@@ -156,6 +159,21 @@ def _of(
     )
 
 
+def _add_unchecked(service: Service, tx: Statements, found: list[ProjectorStatus]) -> None:
+    """Says which strict projectors keep new events out, and why."""
+    strict = [one for one in found if service.registry.projectors[one.name].strict]
+    counts = rejected.unchecked(tx) if strict else {}
+    for one in strict:
+        fate = "must wait" if service.registry.projectors[one.name].strict is True else "are rejected"
+        if one.state.startswith("paused"):
+            one.troubles.append(f"is strict and paused, so its new events {fate} until it resumes")
+        elif one.pending_events:
+            one.troubles.append(f"is strict and behind, so its new events {fate} until a worker has caught it up")
+        if count := counts.get(one.name):
+            cure = f"see `projections rejected list --projector {one.name}`, and retry them"
+            one.troubles.append(f"rejected {counted(count, 'event')} that it could not check in the last day; {cure}")
+
+
 def _add_workers(
     service: Service, found: list[ProjectorStatus], kept: Mapping[str, columns.Recorded], calendar: Calendar
 ) -> str | None:
@@ -189,7 +207,9 @@ def _add_troubles(service: Service, found: list[ProjectorStatus]) -> list[str]:
     """Fills in each projector's, and returns those that hold up no projector."""
     by_name, others = {one.name: one for one in found}, list[str]()
     for trouble in troubles.current(service.heartbeats.broker):
-        if (one := by_name.get(trouble.projector or "")) is None or trouble.task not in _PROJECTORS_TASKS:
+        if trouble.task == troubles.WAITING and not trouble.projector:
+            others.append(trouble.cause)
+        elif (one := by_name.get(trouble.projector or "")) is None or trouble.task not in _PROJECTORS_TASKS:
             whose = f" for {trouble.projector}" if trouble.projector else ""
             others.append(f"the task {trouble.task} failed{whose}: {trouble.cause}")
         elif (one.pending_events or trouble.task != "project") and (

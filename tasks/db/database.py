@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from functools import partial
+from math import inf
 from threading import RLock, get_ident
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -23,7 +25,7 @@ from sqlalchemy.exc import TimeoutError as PoolTimeout
 from sqlalchemy.pool import QueuePool
 
 from tasks.db.connection_monitor import ConnectionMonitor, MonitoredConnection
-from tasks.db.errors import Outage, Problem, Unwritable, ends_the_transaction, translated
+from tasks.db.errors import Outage, Overrun, Problem, Unwritable, ends_the_transaction, translated
 from tasks.db.prepared import Frequent
 from tasks.db.timing import DatabaseTiming
 
@@ -56,6 +58,8 @@ class SecondConnection(RuntimeError):
 
 class Statements:
     """The ways to run a statement and take its result."""
+
+    deadline = inf  # By the monotonic clock. A transaction starts no statement after it.
 
     def run(self, sql: str, parameters: Parameters = None) -> Any:
         """Returns the cursor, which holds the whole result."""
@@ -96,6 +100,8 @@ class Transaction(Statements):
         self.wake_ups: list[Any] = []
 
     def run(self, sql: str, parameters: Parameters = None) -> Any:
+        if monotonic() > self.deadline:
+            raise Overrun("the transaction has used up its slice of time")
         try:
             cursor = self._connection.cursor()
             if isinstance(sql, Frequent):

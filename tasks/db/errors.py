@@ -49,6 +49,10 @@ class DiskFull(Outage):
     """PostgreSQL has no room for a write."""
 
 
+class Overrun(Outage):
+    """A transaction has passed its `deadline`, and must be done again in smaller parts."""
+
+
 class Unwritable(Exception):
     """These values cannot be stored, and trying again will not help."""
 

@@ -1,41 +1,67 @@
 """Inline projectors: the append runs their step itself, if they have applied everything before it.
 
-One that cannot run now, as when it is paused or its table is locked, is left to the workers, and the append goes on. A
-strict one instead makes the append wait, or has its events rejected.
+When one cannot run, as when it is paused or its table is locked, its events must wait, or are rejected. If it is not
+strict, they are left to the workers. Each event gets the verdict that it would get if it were appended alone.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 
-from models.events.corrections import MERGED, MOVED
+from models.events.corrections import MERGED, MOVED, in_effect
 from models.events.envelope import RESERVED
 from models.events.message import Entry, Rejection
 from models.events.parsed import Parsed
 from models.projection.projector import Projector
+from models.projection.uniqueness import NotTogether
 from tasks.db import bisection
 from tasks.db.database import Transaction
-from tasks.db.errors import Busy, Outage, Problem, TooSlow
+from tasks.db.errors import Busy, Damaged, Outage, Problem, TooSlow
 from tasks.ingest import quarantine, suspects
 from tasks.journal import corrections, entries, originals, writing
+from tasks.journal.segments import DAMAGED
 from tasks.projection import checkpoints, fold_watchdog
 from tasks.projection.batch import Batch, PastCap, Refusal
 from tasks.projection.checkpoints import Lane
+from tasks.projection.fold_watchdog import Watchdog
+from tasks.projection.from_scratch import Refold
+from tasks.projection.incremental_refold import IncrementalRefold, Memory
+from tasks.runtime import troubles
 from tasks.runtime.service import Service
 
+PAUSED = "it is paused"
+_BEHIND = "it has earlier events to apply; see `projections status`"
 _OF_A_MERGE = (MERGED, MOVED)
+_MAY_CONCERN_ANY = {*_OF_A_MERGE, DAMAGED}
 _LOOK_BACK = 100_000  # Positions. A lane that is further behind counts as catching up, even if none of them is its own.
+_LOOKED_AT = 1000  # The same for corrections.
+_SHOWN_SECONDS = 60
 
 
-class Unchecked(Outage):
-    """A strict projector cannot check these events now, so none of the batch is appended."""
+class NotReady(Problem):
+    """It leaves the append only for a strict projector, with the events that must wait for it."""
 
-
-class _NotReady(Problem):
     def __init__(self, projector: Projector, reason: str) -> None:
         super().__init__(reason)
         self.projector = projector
+        self.events: list[Parsed] = []
+
+    def report(self, service: Service) -> None:
+        """`status` sees a pause and a backlog for itself."""
+        if str(self) not in (PAUSED, _BEHIND):
+            name = self.projector.name
+            trouble = troubles.Trouble(troubles.WAITING, name, str(self))
+            troubles.record(service.heartbeats.broker, f"waiting {name}", trouble, _SHOWN_SECONDS)
+
+
+@dataclass
+class Progress:
+    """What lasts from one slice of a batch to the next. A rollback must discard it."""
+
+    memories: dict[Projector, Memory] = field(default_factory=dict)
+    last: Parsed | None = None  # The event that was last folded.
 
 
 def idle_limit(service: Service) -> float:
@@ -47,14 +73,17 @@ def idle_limit(service: Service) -> float:
 
 
 def apply(
-    service: Service, tx: Transaction, new: Sequence[Parsed], after: int, lanes: Mapping[str, tuple[int, int]]
+    service: Service,
+    tx: Transaction,
+    new: Sequence[Parsed],
+    after: int,
+    lanes: Mapping[str, tuple[int, int]],
+    progress: Progress,
 ) -> tuple[set[str], dict[int, str]]:
     """The projectors that have applied the events, and the reason for each refused one, by its index in `new`."""
     inline = [one for one in service.registry.projectors.values() if one.inline and new]
-    types = {parsed.event_type for parsed in new} if inline else set()
-    corrected = {parsed.ordering_key for parsed in new if parsed.refolds} if inline else set()
-    involved = [one for one in inline if not types.isdisjoint(one.event_types or ()) or any(map(one.owns, corrected))]
-    folding = _Folding(service, tx, dict(enumerate(new, after + 1)) if involved else {}, after, lanes)
+    involved = {projector: own for projector, own in _concerning(tx, inline, new).items() if own}
+    folding = _Folding(service, tx, dict(enumerate(new, after + 1)) if involved else {}, after, lanes, progress)
     held = folding.run(involved)
     for projector in inline:
         if projector not in involved and lanes.get(projector.name) == (1, after):
@@ -65,25 +94,39 @@ def apply(
     return {lane.projector.name for lane in held}, {at - after - 1: why for at, why in folding.refused.items()}
 
 
-def _concerning(projectors: Sequence[Projector]) -> Callable[[Entry | Parsed], bool]:
-    types = {event_type for projector in projectors for event_type in projector.event_types or ()}
-    return lambda one: (
-        one.event_type in types or bool(one.refolds and any(p.owns(one.ordering_key) for p in projectors))
-    )
+def _concerning(
+    tx: Transaction, projectors: Sequence[Projector], events: Sequence[Entry | Parsed]
+) -> dict[Projector, set[int]]:
+    """The positions of the events that can change each one's rows. A correction of another type's event cannot."""
+    marked = [one for one in events if one.refolds and any(p.owns(one.ordering_key) for p in projectors)]
+    touched = corrections.types_touched(tx, [one.position for one in marked]) if marked else {}
+    found = {}
+    for projector in projectors:
+        types = set(projector.event_types or ())
+        found[projector] = {one.position for one in events if one.event_type in types} | {
+            one.position
+            for one in marked
+            if projector.owns(one.ordering_key)
+            and not (types | _MAY_CONCERN_ANY).isdisjoint([one.event_type, *touched.get(one.position, ())])
+        }
+    return found
 
 
 def _obstacle(lane: Lane) -> str | None:
     if lane.paused:
-        return "it is paused"
+        return PAUSED
     return lane.fenced or (None if (lane.lanes, lane.barrier) == (1, None) else "its lanes are being merged into one")
 
 
-def _runs(own: Sequence[Entry]) -> Iterator[list[Entry]]:
+def _runs(own: Sequence[Entry], *, unique: bool) -> Iterator[list[Entry]]:
     """A refold checks only where it ends, so a correction shares no run with another event of its key.
 
+    Refolds are written after the rest of a run, so under a unique index they share one only with each other.
     The entries of merges share one, so that a unique value leaves the old user before it reaches the new.
     """
-    for of_merges, alike in groupby(own, lambda entry: entry.event_type in _OF_A_MERGE):
+    for (of_merges, _), alike in groupby(
+        own, lambda one: (one.event_type in _OF_A_MERGE, unique and bool(one.refolds))
+    ):
         run, refolded = list[Entry](), dict[str, bool | None]()
         for entry in alike:
             if not of_merges and entry.ordering_key in refolded and (entry.refolds or refolded[entry.ordering_key]):
@@ -102,53 +145,74 @@ class _Folding:
         events: Mapping[int, Parsed],
         after: int,
         lanes: Mapping[str, tuple[int, int]],
+        progress: Progress,
     ) -> None:
         self._service, self._tx, self._events, self._after, self._lanes = service, tx, events, after, lanes
+        self._progress = progress
+        self._own: Mapping[Projector, set[int]] = {}
         self.refused: dict[int, str] = {}
 
-    def run(self, projectors: list[Projector]) -> list[Lane]:
+    def run(self, own: Mapping[Projector, set[int]]) -> list[Lane]:
         """Returns the lanes of those that were ready. One that is not undoes the work, which is redone without it."""
-        if not projectors:
+        if not own:
             return []
-        self._tx.run(f"SAVEPOINT inline; SET LOCAL lock_timeout = '{self._service.timing.inline_lock_wait}s'")
+        self._own, service, memories = own, self._service, self._progress.memories
+        for projector in [one for one, memory in memories.items() if not memory.is_current(self._tx)]:
+            del memories[projector]
+        # Senders try again and again, and the other appends must not wait long each time.
+        hindered = service.hindered.intersection(one.name for one in own)
+        wait = max(service.timing.inline_lock_wait / (20 if hindered else 1), 0.001)
+        self._tx.run(f"SAVEPOINT inline; SET LOCAL lock_timeout = '{wait}s'")
         try:
-            held = self._sift([self._hold(projector) for projector in projectors])
-        except _NotReady as not_ready:
-            self._tx.run("ROLLBACK TO inline; RELEASE inline")
-            self._do_without(not_ready.projector, str(not_ready))
-            return self.run([one for one in projectors if one is not not_ready.projector])
-        self._tx.run(f"RELEASE inline; SET LOCAL lock_timeout = '{self._service.database.lock_wait}s'")
+            held = self._sift([self._hold(projector) for projector in own])
+        except NotReady as not_ready:
+            self._do_without(not_ready, wait)
+            return self.run({one: own[one] for one in own if one is not not_ready.projector})
+        self._tx.run(f"RELEASE inline; SET LOCAL lock_timeout = '{service.database.lock_wait}s'")
+        service.hindered.difference_update(hindered)
+        for name in hindered:
+            self._tx.after_commit.append(partial(troubles.clear, service.heartbeats.broker, f"waiting {name}"))
         return held
 
-    def _do_without(self, projector: Projector, reason: str) -> None:
-        if projector.strict == "reject":
-            advice = "`projections rejected retry` tries it again"
-            for entry in (entry for entry in self._entries([projector]) if entry.event_type not in _OF_A_MERGE):
-                self.refused[entry.position] = f"{projector.name} could not check it: {reason}; {advice}"
-                writing.withdraw(self._tx, entry.position)
-        elif projector.strict:
-            raise Unchecked(f"{projector.name} must check these events, and cannot now: {reason}")
+    def _do_without(self, not_ready: NotReady, waited: float) -> None:
+        """No rule can refuse a merge, so none waits."""
+        projector = not_ready.projector
+        unchecked = [entry.position for entry in self._entries([projector]) if entry.event_type not in _OF_A_MERGE]
+        if projector.strict and str(not_ready) not in (PAUSED, _BEHIND):
+            self._service.hindered.add(projector.name)
+        if projector.strict is True and unchecked:
+            not_ready.events = [self._events[position] for position in unchecked]
+            raise not_ready
+        self._tx.deadline += waited
+        self._tx.run("ROLLBACK TO inline; RELEASE inline")
+        self._progress.memories.clear()
+        if projector.strict and unchecked:
+            reason = f"{projector.name} could not check it: {not_ready}; `projections rejected retry` tries it again"
+            self.refused |= dict.fromkeys(unchecked, reason)
+            writing.withdraw(self._tx, *unchecked)
 
     def _entries(self, projectors: Sequence[Projector]) -> list[Entry]:
-        concerns = _concerning(projectors)
+        positions = set[int]().union(*(self._own[projector] for projector in projectors)).difference(self.refused)
+        found = (self._events[position] for position in sorted(positions))
         return [
-            Entry(position, parsed.ordering_key, parsed.event_type, parsed.text, parsed.refolds, parsed.history)
-            for position, parsed in self._events.items()
-            if concerns(parsed) and position not in self.refused
+            Entry(one.position, one.ordering_key, one.event_type, one.text, one.refolds, one.history) for one in found
         ]
+
+    def _is_behind(self, projector: Projector) -> bool:
+        if not 0 < (distance := self._after - self._lanes[projector.name][1]) <= _LOOK_BACK:
+            return distance > 0
+        page = entries.of_lane(self._tx, projector.event_types, self._after - distance, self._after, _LOOKED_AT)
+        return page.full or bool(_concerning(self._tx, [projector], page.entries)[projector])
 
     def _hold(self, projector: Projector) -> Lane:
         if projector.name not in self._lanes:
-            raise _NotReady(projector, "the database does not know it; run `projections migrate`")
-        if (position := self._lanes[projector.name][1]) < self._after and (
-            self._after - position > _LOOK_BACK
-            or entries.of_lane(self._tx, projector.event_types, position, self._after, 1).entries
-        ):
-            raise _NotReady(projector, "it has earlier events to apply; see `projections status`")
+            raise NotReady(projector, "the database does not know it; run `projections migrate`")
+        if self._is_behind(projector):
+            raise NotReady(projector, _BEHIND)
         with _own_trouble(projector, alone=True):
             lane = checkpoints.try_lock(self._service, self._tx, projector, 0, wait=True)
         if lane is None or (obstacle := _obstacle(lane)):
-            raise _NotReady(projector, obstacle if lane and obstacle else "its lanes were just replaced")
+            raise NotReady(projector, obstacle if lane and obstacle else "its lanes were just replaced")
         return lane
 
     def _sift(self, held: list[Lane]) -> list[Lane]:
@@ -161,8 +225,8 @@ class _Folding:
         # A refold writes a run key by key, which would let a later event take a unique value first.
         refolding = (lane.projector for lane in held if lane.projector.time_order or lane.rebuild_owed)
         singly = any(table.unique for projector in refolding for table in projector.tables)
-        own = self._entries(projectors)
-        for run in ([entry] for entry in own) if singly else _runs(own):
+        own, unique = self._entries(projectors), any(table.unique for one in projectors for table in one.tables)
+        for run in ([entry] for entry in own) if singly else _runs(own, unique=unique):
             for entry, refusal in bisection.culprits(self._tx, run, apply_run, Refusal):
                 while entry.refolds and self._reject_amendment_of(entry, str(refusal), refused):
                     if not (again := list(bisection.culprits(self._tx, [entry], apply_run, Refusal))):
@@ -176,7 +240,8 @@ class _Folding:
 
     def _reject_amendment_of(self, entry: Entry, reason: str, refused: dict[int, str]) -> bool:
         """One that came before its target could not be checked then, and has had no effect. False if there is none."""
-        correction = corrections.of_keys(self._tx, {entry.ordering_key: entry.position}).get(entry.position)
+        earlier = (one for one in corrections.joined_at(self._tx, [entry.position]) if one.position < entry.position)
+        correction = in_effect(earlier).get(entry.position)
         amendments = [correction.position] if correction and correction.event_type else []
         if not (stored := next(originals.at(self._tx, amendments), None)):
             return False
@@ -191,22 +256,35 @@ class _Folding:
         """Returns a copy of the lane, since another projector may yet refuse the run."""
         lane = replace(lane, position=run[0].position - 1, counters=lane.counters.copy(), parked=lane.parked.copy())
         projector = lane.projector
-        if not (own := list(filter(_concerning([projector]), run))):
+        if not (own := [entry for entry in run if entry.position in self._own[projector]]):
             return lane
         if projector.strict and any(
             one.ordering_key in lane.parked and not one.event_type.startswith(RESERVED) for one in own
         ):
             raise Refusal(f"{projector.name} could not check it: its key is parked; see `projections dlq list`")
-        event_ids = {entry.position: self._events[entry.position].event.event_id for entry in own}
-        watchdog, culprits = suspects.watch(self._service, self._tx, projector, event_ids)
-        batch = Batch(self._service, self._tx, lane, watchdog, appending=True)
+        identities = {entry.position: self._events[entry.position].identity for entry in own}
+        watchdog, culprits = suspects.watch(self._service, self._tx, projector, identities)
+        batch = Batch(self._service, self._tx, lane, watchdog, appending=True, refold=self._refold(lane, own))
         first = {entry.ordering_key: entry.position for entry in reversed(own)} if culprits else {}
-        with _own_trouble(projector, alone=len(own) == 1), watchdog.running(len(own)):
-            for position in reversed(culprits):
-                if (key := self._events[position].ordering_key) not in lane.parked:
-                    batch.crashed_on(key, position, first[key])
-            batch.apply(own)
+        try:
+            with _own_trouble(projector, alone=len(own) == 1), watchdog.running(len(own)):
+                for position in reversed(culprits):
+                    if (key := self._events[position].ordering_key) not in lane.parked:
+                        batch.crashed_on(key, position, first[key])
+                batch.apply(own)
+        except NotTogether:
+            raise Refusal from None
+        finally:
+            self._progress.last = self._events[max(watchdog.last or 0, own[0].position)]
         return lane
+
+    def _refold(self, lane: Lane, own: Sequence[Entry]) -> Callable[[Service, Projector, Watchdog], Refold]:
+        projector, memories = lane.projector, self._progress.memories
+        if own[0].event_type in _OF_A_MERGE or not (projector.time_order or any(one.refolds for one in own)):
+            return Refold
+        if projector not in memories:
+            memories[projector] = Memory(self._service, projector, originals.rewrites(self._tx))
+        return partial(IncrementalRefold, memory=memories[projector], settled=lane.position)
 
 
 @contextmanager
@@ -215,6 +293,8 @@ def _own_trouble(projector: Projector, *, alone: bool) -> Iterator[None]:
     try:
         yield
     except (Problem, PastCap) as trouble:
+        if isinstance(trouble, Damaged) and projector.strict:  # It is one key's, so no other's events must wait.
+            raise
         if isinstance(trouble, Outage) and not (isinstance(trouble, Busy) or (isinstance(trouble, TooSlow) and alone)):
             raise
-        raise _NotReady(projector, str(trouble)) from None
+        raise NotReady(projector, str(trouble)) from None

@@ -1,4 +1,4 @@
-"""Tracing a crash in an inline fold. The append is rolled back, so its events are recognised by id when they return.
+"""Tracing a crash in an inline fold. The append is rolled back, so its events are recognised when they return.
 
 The events of a first crash become suspects, and an append that holds one is traced. Whatever a traced crash names is a
 culprit, which no append folds again. Other appends, in between, change neither list.
@@ -24,17 +24,28 @@ class _Known(Struct):
 
 
 def watch(
-    service: Service, tx: Transaction, projector: Projector, event_ids: Mapping[int, str]
+    service: Service, tx: Transaction, projector: Projector, identities: Mapping[int, tuple[str, str]]
 ) -> tuple[Watchdog, list[int]]:
-    """A watchdog for folding the events with these positions and ids, and the positions of the culprits among them."""
+    """A watchdog for folding the events with these positions, keys and ids, and the positions of the culprits."""
     watchdog = Watchdog(service, projector, tx, f"append {projector.name}")
-    marker = Marker(service, f"suspects {projector.name}", _Known)
+    marker = _marker(service, projector)
     known = marker.read() or _Known()
     if crash := watchdog.crash:
         listed = known.culprits if crash.tracing else known.suspects
         listed[:] = [*listed, *crash.digests][-_MOST:]
         marker.write(known)
-    watchdog.digests = {position: digest_of(event_id)[:8].hex() for position, event_id in event_ids.items()}
+    watchdog.digests = {position: digest_of(" ".join(one))[:8].hex() for position, one in identities.items()}
     watchdog.tracing = not set(known.suspects).isdisjoint(watchdog.digests.values())
     culprits = set(known.culprits)
     return watchdog, [position for position, digest in watchdog.digests.items() if digest in culprits]
+
+
+def forget(service: Service) -> None:
+    """A strict projector rejects its culprits, and an operator's retry must fold them again."""
+    for marker in (_marker(service, one) for one in service.registry.projectors.values() if one.strict):
+        if marker.read():
+            marker.clear()
+
+
+def _marker(service: Service, projector: Projector) -> Marker[_Known]:
+    return Marker(service, f"suspects {projector.name}", _Known)

@@ -72,6 +72,15 @@ _OF_KEYS = _APPLYING.format("""(
     ) found
 )""")
 _OF_TARGETS = _APPLYING.format("(SELECT * FROM projection_engine.corrections WHERE target = ANY(%s::bigint[]))")
+_JOINED_AT = _APPLYING.format("""(
+    SELECT * FROM projection_engine.corrections WHERE position = ANY(%s::bigint[])
+    UNION SELECT * FROM projection_engine.corrections WHERE target = ANY(%s::bigint[])
+)""")
+_JOINS = "SELECT position, target FROM projection_engine.corrections WHERE position = ANY(%s::bigint[])"
+_AMENDED_TYPES = """
+    SELECT DISTINCT target, event_type FROM projection_engine.corrections
+    WHERE target = ANY(%s::bigint[]) AND event_type IS NOT NULL
+"""
 _TARGETS = "SELECT target FROM projection_engine.corrections WHERE position = ANY(%s::bigint[]) AND target IS NOT NULL"
 _NAMING = "SELECT position FROM projection_engine.corrections WHERE target = %s ORDER BY stamp"
 
@@ -162,9 +171,31 @@ def of_events(tx: Statements, positions: Collection[int]) -> dict[int, Correctio
     return _in_effect(tx, _OF_TARGETS, [arrays.array(positions)])
 
 
+def joined_at(tx: Statements, positions: Collection[int]) -> list[Correction]:
+    """Those that are at these positions or apply to an event there, whether or not a later one overrules them."""
+    return _read(tx, _JOINED_AT, [arrays.array(positions)] * 2)
+
+
 def _in_effect(tx: Statements, sql: str, parameters: list[str]) -> dict[int, Correction]:
+    return in_effect(_read(tx, sql, parameters))
+
+
+def _read(tx: Statements, sql: str, parameters: list[str]) -> list[Correction]:
     found = tx.rows(sql, parameters)
-    return in_effect(Correction(key, to, stamp, kind, unescaped(text), at) for at, key, to, stamp, kind, text in found)
+    return [Correction(key, to, stamp, kind, unescaped(text), at) for at, key, to, stamp, kind, text in found]
+
+
+def types_touched(tx: Statements, positions: Collection[int]) -> dict[int, set[str]]:
+    """For each entry, the types that its target, or else the entry itself, was sent with or amended to."""
+    joins = tx.rows(_JOINS, [arrays.array(positions)])
+    targets, types = {target for _, target in joins if target}, defaultdict(set)
+    for event in lookup.identities(tx, targets, placeholders=True):
+        types[event.position].add(event.event_type)
+    for target, event_type in tx.rows(_AMENDED_TYPES, [arrays.array(targets.union(positions))]):
+        types[target].add(event_type)
+    for position, target in joins:
+        types[position] |= types[target]
+    return types
 
 
 def targets_of(tx: Statements, positions: Collection[int]) -> list[int]:

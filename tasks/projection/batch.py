@@ -1,12 +1,14 @@
 """Applying a batch of a lane's events in its transaction, and narrowing any failure down to one event."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import inf
 from time import monotonic
 
 from models.events.corrections import MERGED, MOVED
 from models.events.message import Entry
+from models.projection import uniqueness
 from models.projection.driver import Decoded, Driver, TimedOut, time_order
+from models.projection.projector import Projector
 from tasks.db import bisection, rows
 from tasks.db.database import Transaction
 from tasks.db.errors import Unwritable
@@ -34,13 +36,23 @@ class PastCap(Exception):
 
 
 class Batch:
-    """While `appending`, the events can still be refused, and none may be left for a later batch."""
+    """While `appending`, the events can still be refused, and none may be left for a later batch.
+
+    It then raises `NotTogether` if an event might pass here that would be refused if each were applied alone.
+    """
 
     def __init__(
-        self, service: Service, tx: Transaction, lane: Lane, watchdog: Watchdog, *, appending: bool = False
+        self,
+        service: Service,
+        tx: Transaction,
+        lane: Lane,
+        watchdog: Watchdog,
+        *,
+        appending: bool = False,
+        refold: Callable[[Service, Projector, Watchdog], Refold] = Refold,
     ) -> None:
         self._service, self._tx, self._lane, self._watchdog = service, tx, lane, watchdog
-        self._appending = appending
+        self._appending, self._new_refold = appending, refold
         self._held_from: dict[str, int] = dict.fromkeys(lane.parked, 0)  # The key's events from there on must wait.
         self._late: set[str] = set()  # The keys that are refolded instead.
         self._corrected: set[str] = set()
@@ -126,7 +138,8 @@ class Batch:
         watchdog.pause()
         for table, keys in touched.items():
             driver.rows[table].stored = rows.load(self._tx, table, keys)
-        failed = driver.apply(self._until_overdue(decoded))
+        pairs, has_unique = self._until_overdue(decoded), any(table.unique for table in projector.tables)
+        failed = driver.apply(uniqueness.in_turn(driver, pairs) if self._appending and has_unique else pairs)
         while failed:  # Their earlier events are decoded again too, because a row can share a list with its event.
             failed = driver.apply(driver.decode(one for one in self._open(entries) if one.ordering_key in failed))
         watchdog.pause()
@@ -159,12 +172,17 @@ class Batch:
             return
         through = {entry.ordering_key: entry.position for entry in late}
         first = {entry.ordering_key: entry.position for entry in reversed(late)}
-        refold = Refold(self._service, self._lane.projector, self._watchdog)
+        projector, one_by_one = self._lane.projector, self._appending and not self._merged
+        if one_by_one and projector.strict and projector.time_order and len(late) > len(through):
+            raise uniqueness.NotTogether  # A later arrival may sort first, and so excuse an earlier one.
+        refold = self._new_refold(self._service, projector, self._watchdog)
         refold.fold(self._tx, through)
         self._causes().of_refold(
             {key: (first[key] - 1, through[key]) for key in through.keys() - refold.failures}, late
         )
-        refold.store(self._tx, {key: at - 1 for key, at in first.items()})
+        changes = refold.store(self._tx, {key: at - 1 for key, at in first.items()})
+        if one_by_one and len(through) > 1 and uniqueness.hands_over(changes):
+            raise uniqueness.NotTogether
         for key, failure in refold.failures.items():
             self.fail(failure, held_from=first[key])
         if self._lane.projector.time_order or self._lane.rebuild_owed:

@@ -54,6 +54,7 @@ class Watchdog:
         self.answerable: int | None = None  # The event to blame for a crash outside any fold, as while writing rows.
         self.digests: Mapping[int, str] = {}  # See `Crash.digests`. By position.
         self.overdue = False
+        self.last: int | None = None  # The position of the last event whose fold was begun.
 
     @property
     def crashed_outside_folds(self) -> bool:
@@ -103,7 +104,7 @@ class Watchdog:
         if now >= self._slice_ends:
             self._next_slice()
             now = monotonic()
-        self._fold_started = now
+        self._fold_started, self.last = now, position or self.last
 
     def pause(self, *, mark: bool = True) -> None:
         """Call before waiting for the database, which is no event's fault."""
@@ -122,7 +123,8 @@ class Watchdog:
         if self._slice_started:
             self.overdue = True
             self.keep_alive()
-        self._slice_started, self._slice_ends = True, monotonic() + self._timing.task_slice
+        self._slice_started = True
+        self._slice_ends = min([monotonic() + self._timing.task_slice, *(tx.deadline for tx in self._held)])
         if self._may_end_process:
             seconds = self._timing.task_slice + self._limit + self._timing.fold_grace
             faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__ or sys.stderr)

@@ -4,6 +4,7 @@ Pulls and acks overlap the append, and the journal gets messages in the order in
 can be outstanding, which keeps each key's order because Pub/Sub gives out no more of a key until the last are acked.
 Another thread renews the leases (ack deadlines) of the messages in memory. A message is acked only after its commit.
 None is nacked, because a nack uses up a delivery attempt, and Pub/Sub redelivers an unacked message anyway.
+A message that waits for a strict projector stays leased and unacked, while the others go on.
 """
 
 import logging
@@ -12,15 +13,19 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from queue import Empty, Queue
 from threading import Condition, Event, Thread
+from typing import Protocol
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
 
 from models.events.message import Message
 from tasks.db.errors import Outage, Problem
+from tasks.ingest.waiting import Line
 from tasks.pubsub import pull_count
 from tasks.pubsub.subscription import Delivery, Subscription
+from tasks.runtime.plurals import counted
 from tasks.runtime.timing import Timing
 
 log = logging.getLogger(__name__)
@@ -31,8 +36,13 @@ _MAX_HOLD_SECONDS = 600.0  # Leases then lapse, so that a bridge that can reach 
 _UNACKED_BATCHES = 8
 _STUCK_SECONDS = 30.0
 
-# It is given the messages, and a function to call once they are committed.
-Append = Callable[[list[Message], Callable[[], None]], object]
+
+class Journal(Protocol):
+    """See `intake.Appender`."""
+
+    line: Line
+
+    def append(self, messages: list[Message], on_commit: Callable[[], None]) -> object: ...
 
 
 class _Stopped(Exception):
@@ -40,17 +50,20 @@ class _Stopped(Exception):
 
 
 class Relay:
-    def __init__(self, subscription: Subscription, append: Append, batch_size: int, timing: Timing) -> None:
+    def __init__(self, subscription: Subscription, journal: Journal, batch_size: int, timing: Timing) -> None:
         self.subscription = subscription
         self.ever_pulled = False
         self.crash: Exception | None = None
         self.problems: dict[str, Problem] = {}  # The latest failure of each step, until that step succeeds.
-        self._append = append
+        self._journal = journal
         self._batch_size = batch_size
         self._timing = timing
         self._changed = Condition()  # Guards `_waiting`, `_appending` and `_pulls_over`.
         self._waiting: deque[Delivery] = deque()
         self._appending: list[Delivery] = []
+        self._numbers = count()
+        self._unchecked: dict[int, str] = {}  # The ack ids of the messages in the journal's line, by their numbers.
+        self._line_is_full = False
         self._committed: Queue[list[str] | None] = Queue(maxsize=_UNACKED_BATCHES)
         self._stopping = Event()
         self._stopped_at = 0.0
@@ -100,6 +113,14 @@ class Relay:
             return "; ".join(map(str, problems))
         if any(time.monotonic() - delivery.pulled_at > _STUCK_SECONDS for delivery in self._held()):
             return f"messages from {self.subscription.path} have waited over {_STUCK_SECONDS:g} s for the journal"
+        return self.unchecked if self._line_is_full else None
+
+    @property
+    def unchecked(self) -> str | None:
+        """Which messages wait for a strict projector, if any do."""
+        if waiting := self._journal.line.waiting:
+            held = counted(len(self._unchecked), "message")
+            return f"{held} from {self.subscription.path} must wait, the first because {waiting[0][1]}"
         return None
 
     def _record_crash(self, step: Callable[[], None]) -> None:
@@ -122,6 +143,7 @@ class Relay:
     def _has_room(self) -> bool:
         return (
             "append" not in self.problems
+            and not self._line_is_full
             and sum(len(delivery.messages) for delivery in self._waiting) < self._batch_size
             and sum(delivery.size for delivery in self._waiting) < MAX_WAITING_BYTES
         )
@@ -139,22 +161,33 @@ class Relay:
 
     def _keep_appending(self) -> None:
         try:
-            while deliveries := self._take_waiting():
+            while (deliveries := self._take_waiting()) or not self._pulls_over or self._waiting:
                 messages = [message for delivery in deliveries for message in delivery.messages]
                 ack_ids = [ack_id for delivery in deliveries for ack_id in delivery.ack_ids]
-                for start in range(0, len(messages), self._batch_size):
+                for message in messages:  # The events that a message holds keep its number.
+                    message.index = next(self._numbers)
+                for start in range(0, len(messages) or 1, self._batch_size):  # With none, the line is tried again.
                     batch = slice(start, start + self._batch_size)
-                    on_commit = partial(self._committed.put, ack_ids[batch])
-                    self._retry("append", partial(self._append, messages[batch], on_commit))
+                    on_commit = partial(self._ack_committed, messages[batch], ack_ids[batch])
+                    self._retry("append", partial(self._journal.append, messages[batch], on_commit))
         finally:
             self._committed.put(None)
 
+    def _ack_committed(self, messages: list[Message], ack_ids: list[str]) -> None:
+        unacked = self._unchecked | {message.index: ack_id for message, ack_id in zip(messages, ack_ids, strict=True)}
+        waiting = {parsed.message.index for parsed, _ in self._journal.line.waiting}
+        self._unchecked = {number: unacked.pop(number) for number in waiting}
+        self._line_is_full = self._journal.line.is_full
+        if unacked:
+            self._committed.put(list(unacked.values()))
+
     def _take_waiting(self) -> list[Delivery]:
-        """As many whole deliveries as fit a batch, or a single larger one. Empty once the relay has stopped."""
+        """As many whole deliveries as fit a batch, or a single larger one. Empty if none comes in time."""
         with self._changed:
             self._appending = []
             self._changed.notify_all()
-            self._changed.wait_for(lambda: self._waiting or self._pulls_over)
+            retry = self._timing.waiting_retry if self._unchecked else None
+            self._changed.wait_for(lambda: self._waiting or self._pulls_over, retry)
             self._gather()
             room = self._batch_size
             while self._waiting and (not self._appending or len(self._waiting[0].messages) <= room):
@@ -195,13 +228,16 @@ class Relay:
             if time.monotonic() >= renew_at:
                 leased.clear()
                 renew_at = time.monotonic() + self._timing.bridge_renewal
+                self._lease(list(self._unchecked.values()))  # With no limit: no other bridge could append them.
             with self._changed:
                 self._changed.wait_for(lambda: not leased.issuperset(self._held()), renew_at - time.monotonic())
                 due = [delivery for delivery in self._held() if delivery not in leased]
             leased.update(due)
-            ack_ids = [ack_id for delivery in filter(self._worth_holding, due) for ack_id in delivery.ack_ids]
-            with suppress(Problem):  # The messages may be acked by now. If Pub/Sub is failing, the pull reports it.
-                self.subscription.extend(ack_ids, self._timing.bridge_lease)
+            self._lease([ack_id for delivery in filter(self._worth_holding, due) for ack_id in delivery.ack_ids])
+
+    def _lease(self, ack_ids: list[str]) -> None:
+        with suppress(Problem):  # The messages may be acked by now. If Pub/Sub is failing, the pull reports it.
+            self.subscription.extend(ack_ids, self._timing.bridge_lease)
 
     def _worth_holding(self, delivery: Delivery) -> bool:
         """An outage passes. Any other failure may be this bridge's own, so another bridge should get the messages."""

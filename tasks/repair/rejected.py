@@ -6,8 +6,9 @@ from typing import Any
 
 from models.events.keys import user_of
 from models.events.message import Message
+from tasks.db.database import Statements
 from tasks.db.errors import NotFound
-from tasks.ingest import intake, quarantine
+from tasks.ingest import intake, quarantine, suspects
 from tasks.repair import actions
 from tasks.repair.selection import FIRST, Paging, Selection, with_message
 from tasks.runtime.arguments import checked_serial
@@ -21,13 +22,20 @@ _SUMMARY = f"id, {_KIND} AS kind, rejected_at, user_ids, reason, octet_length(da
 _CHOSEN = f"""
     FROM projection_engine.rejected
     WHERE (%(ids)s IS NULL OR id = ANY(%(ids)s::bigint[]))
-      AND (%(projector)s IS NULL OR starts_with(reason, %(projector)s || ' refused it'))
+      AND (%(projector)s IS NULL OR starts_with(reason, %(projector)s || ' refused it')
+           OR starts_with(reason, %(projector)s || ' could not check it'))
       AND (%(users)s::text[] IS NULL OR user_ids && %(users)s::text[])
       AND (%(error)s IS NULL OR strpos(lower(reason), lower(%(error)s)) > 0)
       AND (%(kind)s IS NULL OR {_KIND} = %(kind)s)
 """
 _NEXT = f"SELECT id, data, attributes, digest {_CHOSEN} AND id > %(after)s ORDER BY id LIMIT {_PAGE}"
 _ONE = f"SELECT {_SUMMARY}, data, attributes FROM projection_engine.rejected WHERE id = %s"
+_UNCHECKED = """
+    SELECT split_part(reason, ' ', 1), count(*) FROM (
+        SELECT reason FROM projection_engine.rejected
+        WHERE rejected_at > now() - interval '1 day' ORDER BY rejected_at DESC LIMIT 10000
+    ) recent WHERE starts_with(reason, split_part(reason, ' ', 1) || ' could not check it') GROUP BY 1
+"""
 _REMOVE = "DELETE FROM projection_engine.rejected WHERE id = ANY(%s::bigint[])"
 
 
@@ -46,6 +54,11 @@ def count(service: Service, selection: Selection) -> int:
     return int(service.database.value(f"SELECT count(*) {_CHOSEN}", _asked(service, selection)))
 
 
+def unchecked(tx: Statements) -> dict[str, int]:
+    """How many of the last day's messages each strict projector rejected because it could not check them."""
+    return dict(tx.rows(_UNCHECKED))
+
+
 def show(service: Service, message_id: int) -> dict[str, Any]:
     if not (found := service.database.records(_ONE, [checked_serial("a rejected message's id", message_id)])):
         raise NotFound(f"there is no rejected message {message_id}; see `projections rejected list`")
@@ -59,11 +72,17 @@ def retry(service: Service, selection: Selection, everything: bool = False) -> d
     for message_id in selection.ids:
         show(service, message_id)
     counts, after = Counter({"accepted": 0, "duplicate": 0, "rejected": 0}), 0
+    appender = intake.Appender(service)
+    suspects.forget(service)
     while page := service.database.rows(_NEXT, _asked(service, selection) | {"after": after}):
-        receipt = intake.append(service, [Message(bytes(data), json.loads(sent or "{}")) for _, data, sent, _ in page])
+        messages = [Message(bytes(data), json.loads(sent or "{}"), index=number) for number, data, sent, _ in page]
+        receipt = appender.append(messages).then(appender.give_up())
+        waiting = {one.message.index for one in receipt.waiting}
         again = {quarantine.digest(rejection.message) for rejection in receipt.rejections}
-        service.database.run(_REMOVE, [[number for number, _, _, digest in page if bytes(digest) not in again]])
+        done = [number for number, _, _, digest in page if bytes(digest) not in again and number not in waiting]
+        service.database.run(_REMOVE, [done])
         counts.update(accepted=receipt.accepted, duplicate=receipt.duplicate, rejected=len(receipt.rejections))
         counts.update({"dropped": receipt.dropped} if receipt.dropped else {})
+        counts.update({"waiting": len(waiting)} if waiting else {})
         after = page[-1][0]
     return dict(counts)

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from redis import Redis
 
 from models.projection.projector import Projector
 from tasks.db.database import Database, Transaction
+from tasks.runtime.fair_lock import FairLock
 from tasks.runtime.heartbeats import Heartbeats
 from tasks.runtime.registry import Registry
 from tasks.runtime.settings import EngineSettings
@@ -28,6 +29,9 @@ class Service:
     cache: Redis
     expendable: bool = False  # True in a worker's pool process, which is replaced if it is ended to stop a fold.
     follower_queues: tuple[str, ...] = ()  # The worker's queues, if a task may follow the journal in this process.
+    # Threads queue here rather than at the append lock, where each would hold a connection that the first one needs.
+    append_turn: FairLock = field(default_factory=FairLock)
+    hindered: set[str] = field(default_factory=set)  # The inline projectors whose last step in an append could not run.
 
     @property
     def timing(self) -> Timing:

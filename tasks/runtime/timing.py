@@ -53,6 +53,8 @@ class Timing:
     messages_call: Seconds = 2  # The most for one call of a notify's `messages`. Its other rows wait meanwhile.
     lane_retry: Seconds = 2  # Until a lane that met someone else's lock tries again.
     inline_lock_wait: Seconds = 1  # For an inline projector's tables. All other appends wait meanwhile.
+    append_slice: SecondsOrZero = 1  # An append that has held the lock for this long goes on in smaller transactions.
+    waiting_retry: Seconds = 1  # Between the tries of events that wait for a strict projector.
     erasure_lock_wait: Seconds = 2  # For a table in an erasure. All of the projector's lanes wait meanwhile.
     cache_delay: SecondsOrZero = 0.2  # Before cache keys are deleted, so that one task serves many changes.
     cache_scan_delay: SecondsOrZero = 1  # The same for the scan of the cache.
@@ -99,6 +101,7 @@ class Timing:
     pubsub_retry: Seconds = 10  # How long a call is retried through an outage.
     pubsub_pull: Seconds = 8  # How long a pull waits for messages.
     pubsub_call: Seconds = 5  # The timeout of an ack, a lease, or a pull that does not wait.
+    push_hold: SecondsOrZero = 6  # How long a push waits for a strict projector. Keep it below the ack deadline.
     push_keys_retry: SecondsOrZero = 10  # Between fetches of Google's keys, so that made-up key ids cannot cause many.
     bridge_lease: Annotated[int, Field(ge=1, le=600)] = 5  # A killed bridge's messages are redelivered after this long.
     bridge_renewal: Seconds = 1.5  # Between renewals of the leases.

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct, json
 from redis import Redis, RedisError
 
+WAITING = "waiting"  # In place of a task: events wait for a strict projector.
 _KEY = "projections:troubles"
 _KEPT_SECONDS = 3600  # At least. All troubles share the key, so a brief one must not make the others expire.
 

@@ -45,9 +45,10 @@ def _correct(chosen: Filter, reason: str | None, yes: bool, as_json: bool, *, re
         click.confirm(f"{verb.capitalize()} {counted(forecast.events, 'event')}{more}?", abort=True, err=True)
     outcome = correcting.correct(service, chosen, reason, restore=restore)
     lines = [f"{'restored' if restore else 'voided'} {counted(outcome.corrected, 'event')}"]
-    lines += [f"{outcome.rejected:,} rejected:", *outcome.reasons] if outcome.rejected else []
+    left = {"rejected": outcome.rejected, "must wait, so run this again later": outcome.waiting}
+    lines += [f"{count:,} {fate}:" for fate, count in left.items() if count] + outcome.reasons
     print_result(outcome, "\n".join(map(printable, lines)), as_json)
-    raise click.exceptions.Exit(bool(outcome.rejected))
+    raise click.exceptions.Exit(any(left.values()))
 
 
 @click.command()

@@ -34,16 +34,17 @@ def ingest(files: tuple[str, ...], wait: bool, history: bool, dry_run: bool) -> 
     """Append files of events to the journal: JSON Lines or a JSON array, gzipped or not; - is standard input.
 
     Valid events are appended even if others are rejected, and ingesting a file twice changes nothing. The exit status
-    is 1 if any message was rejected or any file could not be read to its end.
+    is 1 if any message was rejected or must wait for a strict projector, or any file could not be read to its end.
     """
     if wait and dry_run:
         raise click.UsageError("--dry-run stores nothing, so there is nothing to --wait for")
     settings = load_settings()
     service = None if dry_run else checked_service()
+    appender = service and intake.Appender(service)  # One for all files, so that a key keeps its order across them.
 
     def append(batches: Iterable[list[Message]]) -> Iterable[Receipt]:
         batches = exporting.importing(service, batches, history)
-        return intake.append_each(service, batches) if service else map(dry.append, batches)
+        return appender.append_each(batches) if appender else map(dry.append, batches)
 
     if not service:
         dry = DryRun(registry_of(settings).parser, _print_as_read)
@@ -52,6 +53,8 @@ def ingest(files: tuple[str, ...], wait: bool, history: bool, dry_run: bool) -> 
         whole = [_ingest_file(append, file, settings.batch_size, counts) for file in files]
     finally:
         click.echo(f"{'nothing was stored; ' * dry_run}{_summary(counts)}", err=dry_run)
+    if counts["waiting"]:
+        raise Outage("the waiting events are not stored; run this again once their projector can check them")
     if wait and service:
         wait_and_report(service)
     if counts["rejected"] or not all(whole):
@@ -70,9 +73,10 @@ def _ingest_file(append: _Append, file: str, batch_size: int, counts: Counter[st
 
             for receipt in append(read_batches(file, batch_size, advance)):
                 counts.update(accepted=receipt.accepted, duplicate=receipt.duplicate, erased=receipt.erased)
-                counts.update(rejected=len(receipt.rejections), dropped=receipt.dropped)
+                counts.update(rejected=len(receipt.rejections), dropped=receipt.dropped, waiting=len(receipt.waiting))
                 noticed = notices.summed([*noticed, *receipt.notices])
                 _print_errors([f"{label(file)}: line {one.message.line}: {one.reason}" for one in receipt.rejections])
+                _print_errors([f"{label(file)}: line {w.message.line}: waiting: {w.reason}" for w in receipt.waiting])
     except Outage as outage:
         raise Outage(f"{outage}; run this again when it is back; stored events are dropped as duplicates") from None
     except Problem as problem:
@@ -95,7 +99,7 @@ def _print_as_read(parsed: Parsed) -> None:
 
 
 def _summary(counts: Counter[str]) -> str:
-    outcomes = ["accepted", "duplicate", "rejected", *(one for one in ("erased", "dropped") if counts[one])]
+    outcomes = ["accepted", "duplicate", "rejected", *(one for one in ("erased", "dropped", "waiting") if counts[one])]
     return ", ".join(f"{counts[outcome]} {outcome}" for outcome in outcomes)
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from tasks.db.errors import Outage
 from tasks.repair import rejected as quarantined
 from tasks.repair.selection import Selection
 from workers.cli.connected import checked_service
@@ -38,8 +39,10 @@ def show(message_id: int, as_json: bool) -> None:
 @targets
 @json_option
 def retry(everything: bool, as_json: bool, **chosen: Any) -> None:
-    """Try to append the messages again. Exits with 1 if any is still rejected."""
+    """Try to append the messages again. Exits with 1 if any is still rejected, or must wait."""
     counts = quarantined.retry(checked_service(), Selection(**chosen), everything)
     print_result(counts, ", ".join(f"{count} {outcome}" for outcome, count in counts.items()), as_json)
+    if "waiting" in counts:
+        raise Outage("a strict projector cannot check the waiting ones now, so they stay; see `projections status`")
     if counts["rejected"]:
         raise click.exceptions.Exit(1)

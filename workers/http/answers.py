@@ -274,6 +274,7 @@ class Retried:
     duplicate: int
     rejected: int
     dropped: int = 0
+    waiting: int = 0
 
 
 @dataclass

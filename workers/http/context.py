@@ -1,13 +1,15 @@
 """What the routes share: the service, and threads for its blocking functions."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from time import monotonic
 from typing import Annotated, ParamSpec, TypeVar
 
 from anyio import CapacityLimiter, move_on_after, to_thread
 from fastapi import Depends, Request
 
+from models.events.message import Message, Receipt
 from tasks.db.errors import Outage
 from tasks.ingest import intake
 from tasks.monitoring.health_inputs import Reader, Reading
@@ -20,6 +22,8 @@ from workers.http.shared_appends import SharedAppends
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_STEPS_SECONDS = 0.05  # How long work in steps keeps its thread.
 
 
 class Threads:
@@ -34,6 +38,25 @@ class Threads:
             call = partial(function, *arguments, **named)
             return await to_thread.run_sync(call, abandon_on_cancel=True, limiter=self._limiter)
         raise Outage(f"there was no answer within {self._seconds:g} s; /health may say why, and asking again is safe")
+
+    async def in_steps(self, steps: Iterator[T | None]) -> T:
+        """The first result that is not None. Between steps the work queues up again, so it starves no other."""
+        result: T | None = None
+        while result is None:
+            result = await self(lambda: _some_of(steps))
+        return result
+
+
+def _some_of(steps: Iterator[T | None]) -> T | None:
+    ends = monotonic() + _STEPS_SECONDS
+    return next(result for result in steps if result is not None or monotonic() > ends)
+
+
+def _appended(service: Service, messages: list[Message]) -> Iterator[Receipt | None]:
+    appender = intake.Appender(service)
+    for _ in appender.slices(intake.parse(service, messages)):
+        yield None
+    yield appender.give_up()
 
 
 class Readings:
@@ -59,11 +82,11 @@ class ServerContext:
         self.tables = Threads(2, service.timing.http_read)
         self.fold = Threads(1, 60)
         self.poll = Threads(2, service.timing.http_read)
-        self.append = Threads(1, 120)
+        self.append = Threads(3, 120)
         self.command = Threads(4, 300)
         self.tokens = Threads(2, service.timing.http_read)
         self.push_tokens = PushTokens(service.settings_as(PubSubSettings))
-        self.pushes = SharedAppends(lambda messages: self.append(intake.append, service, messages))
+        self.pushes = SharedAppends(lambda messages: self.append.in_steps(_appended(service, messages)))
 
 
 async def _context(request: Request) -> ServerContext:

@@ -19,7 +19,7 @@ INGEST_IN_A_THREAD = "import threading as t, workers.cli as c; (one := t.Thread(
 
 @pytest.fixture
 def inline(trail):
-    trail.deploy(inline=True, time_limit=1).site.take_over()
+    trail.deploy(inline=True, strict=False, time_limit=1).site.take_over()
     trail.site.configure(**SOON_AFTER_THE_TIME_LIMIT)
     return trail
 

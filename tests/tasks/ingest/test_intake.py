@@ -1,11 +1,11 @@
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
 from models.events.keys import lane_of
 from models.events.message import Message
-from tasks.ingest import intake
+from tasks.ingest import admission, intake
 from tasks.journal import entries
 from tasks.projection import lanes
 from tests.events import created, event, recalled
@@ -93,7 +93,7 @@ def test_a_slow_commit_is_not_skipped_by_a_reader_who_runs_meanwhile(site, trail
 
 
 def test_concurrent_appends_of_overlapping_batches_store_each_event_once(site, monkeypatch):
-    monkeypatch.setattr(intake, "_ONE_AT_A_TIME", threading.Semaphore(4))
+    monkeypatch.setattr(admission, "_turn", nullcontext)
     events = [recalled(f"user {number % 7}") for number in range(400)]
     with ThreadPoolExecutor(4) as pool:
         receipts = list(pool.map(site.append, [events[start : start + 40] for start in range(0, 400, 10)]))
@@ -124,7 +124,7 @@ def test_gaps_are_listed_with_their_age_until_they_are_filled(site):
 
 
 def test_lanes_without_events_are_woken_now_and_then(site, monkeypatch):
-    monkeypatch.setattr(intake, "_WAKE_ALL_EVERY", 3)
+    monkeypatch.setattr(admission, "_WAKE_ALL_EVERY", 3)
     woken = []
     site.service = replace(site.service, wake=woken.extend)
     for lanes_woken in (1, 1, 2, 1):

@@ -7,16 +7,21 @@ from contextlib import contextmanager
 
 import pytest
 
-from tasks.ingest.inline import Unchecked
-from tests.events import event, recalled
+from tasks.ingest import waiting
+from tasks.ingest.intake import Unchecked
+from tests import readings
+from tests.events import amended, event, merged, recalled, voided
 from tests.interleaving import locking
-from tests.site import ROOT
+from tests.site import ROOT, until
+from tests.workers.http.serving import answer, serving
 
 INVENTORY = (ROOT / "examples/inventory.py").read_text()
 
 
-def shop(site, strict=True):
-    (module := site.folder / f"shop_{uuid.uuid4().hex}.py").write_text(INVENTORY.replace("strict=True", f"{strict=}"))
+def shop(site, strict=None):
+    (module := site.folder / f"shop_{uuid.uuid4().hex}.py").write_text(
+        INVENTORY.replace("inline=True", f"inline=True, {strict=}")
+    )
     site.load(module)
     site.append([event("com.acme.stock.received", sku="tea", quantity=10)])
     return site
@@ -62,13 +67,130 @@ def locked(site):
 hindered = pytest.mark.parametrize("hindrance", [paused, catching_up, locked])
 
 
-@hindered
-def test_its_events_wait_while_it_cannot_run_and_others_do_not(site, hindrance):
+def reasons(site):
+    """Those of health's that name the rule."""
+    return readings.reasons(site.service, "inventory ")
+
+
+@pytest.mark.parametrize(("hindrance", "cause"), [(paused, "paused"), (catching_up, "behind"), (locked, "lock")])
+def test_its_events_wait_while_it_cannot_run_and_others_do_not(site, hindrance, cause):
     with hindrance(shop(site)):
-        with pytest.raises(Unchecked, match="inventory must check these events"):
-            site.append(batch := [reserve(11), reserve(4)])
-        assert site.append([recalled()]).accepted == 1
-    assert (site.append(batch).accepted, available(site)) == (1, 6)
+        with pytest.raises(Unchecked, match=r"2 events must wait, .* inventory must check it") as raised:
+            site.append(batch := [reserve(11), recalled(), reserve(4)])
+        receipt = raised.value.receipt
+        assert (receipt.accepted, [one.message.line for one in receipt.waiting]) == (1, [1, 3])
+        [reason] = reasons(site)
+        assert cause in reason and "must wait" in reason
+        assert reason.removeprefix("inventory ") in site.cli("status").stdout
+    assert (site.append(batch).accepted, available(site), reasons(site)) == (1, 6, [])
+
+
+def claim(user, handle="neko"):
+    return event("HandleClaimed", user_id=user, handle=handle)
+
+
+@pytest.fixture
+def handles(site):
+    site.load(ROOT / "examples/handles.py")
+    return site
+
+
+def waiting_lines(site, events):
+    with pytest.raises(Unchecked) as raised:
+        site.append(events)
+    return [one.message.line for one in raised.value.receipt.waiting]
+
+
+@pytest.mark.parametrize("seconds", [0, 60])
+def test_a_key_s_later_events_wait_too_under_any_of_its_ids(handles, seconds):
+    handles.append([merged("guest", "ann")])
+    handles.cli("pause", "handles")
+    handles.configure(TIMING__APPEND_SLICE=seconds)
+    sent = [recalled("ann"), claim("guest"), recalled("bo"), recalled("ann"), merged("cy", "ann"), recalled("cy")]
+    assert waiting_lines(handles, sent) == [2, 4, 5, 6]
+
+
+def test_only_corrections_that_could_change_its_rows_wait(handles):
+    handles.append(first := [claim("ann"), recalled("bo"), recalled("cy"), recalled("dee")])
+    handles.cli("archive", "--days", 0)
+    handles.cli("pause", "handles")
+    into_a_claim = amended(first[2], event_type="HandleClaimed", handle="neko")
+    assert waiting_lines(handles, [voided(first[0]), voided(first[1]), into_a_claim, merged("dee", "eve")]) == [1, 3]
+
+
+def test_a_new_rule_waits_only_for_a_journal_that_has_something_for_it(site):
+    site.append([first := recalled(), voided(first), claim("ann")])
+    site.load(ROOT / "examples/handles.py", ROOT / "examples/inventory.py")
+    assert waiting_lines(site, [event("com.acme.stock.received", sku="tea", quantity=1), claim("bo")]) == [2]
+    site.project()
+    assert (available(site), len(site.append([claim("bo")]).rejections)) == (1, 1)
+
+
+def test_a_rule_holds_during_its_rebuild(site):
+    shop(site)
+    (module := site.folder / "second_shop.py").write_text(INVENTORY.replace("inline=True", "inline=True, version=2"))
+    site.load(module)
+    assert waiting_lines(site, [reserve()]) == [1]
+    assert "start a worker of the new version" in reasons(site)[0]
+    site.take_over()
+    receipt = site.append([reserve(11), reserve(4)])
+    assert (receipt.accepted, len(receipt.rejections), available(site), reasons(site)) == (1, 1, 6, [])
+
+
+def test_http_says_which_events_wait(handles):
+    handles.cli("pause", "handles")
+    sent = [claim("ann"), recalled("bo"), recalled("ann"), {}]
+    with serving(handles, BATCH_SIZE=2) as api:
+        said = answer(response := api.post("/api/events", json=sent), 503)
+        assert (said["accepted"], said["rejected"], [one["index"] for one in said["waiting"]]) == (1, 1, [0, 2])
+        assert "it is paused" in said["detail"] and response.headers["retry-after"]
+        handles.cli("resume", "handles")
+        said = answer(api.post("/api/events", json=sent))
+    assert (said["accepted"], said["duplicate"]) == (2, 1)
+
+
+def lines(*events):
+    return "".join(f"{json.dumps(one)}\n" for one in events)
+
+
+@pytest.mark.parametrize("most", [1, 100])
+def test_ingest_goes_on_and_names_the_lines_that_wait(handles, most, monkeypatch):
+    monkeypatch.setattr(waiting, "MAX_EVENTS", most)
+    handles.cli("pause", "handles")
+    handles.configure(BATCH_SIZE=1)
+    (file := handles.folder / "events.jsonl").write_text(lines(claim("ann"), recalled("bo"), recalled("ann")))
+    said = handles.cli("ingest", file, status=1)
+    assert said.stdout == "1 accepted, 0 duplicate, 0 rejected, 2 waiting\n"
+    assert "line 1: waiting: handles must check it" in said.stderr and "line 3: waiting: it is behind" in said.stderr
+    handles.cli("resume", "handles")
+    assert handles.cli("ingest", file).stdout == "2 accepted, 1 duplicate, 0 rejected\n"
+
+
+def test_ingest_waits_for_a_rule_that_is_catching_up(site):
+    (file := site.folder / "events.jsonl").write_text(lines(reserve(), recalled()))
+    with ThreadPoolExecutor(1) as pool, catching_up(shop(site)):
+        said = pool.submit(site.cli, "ingest", file)
+        until(lambda: said.done() or site.value("SELECT position FROM projection_engine.head") == 2)
+    assert (said.result().stdout, available(site)) == ("2 accepted, 0 duplicate, 0 rejected\n", 9)
+
+
+def test_a_retry_keeps_the_rejected_messages_that_must_wait(site):
+    shop(site).append([reserve(11)])
+    site.append([event("com.acme.stock.received", sku="tea", quantity=1)])
+    with paused(site):
+        counts = site.json("rejected", "retry", "--all", status=1)
+    assert counts == {"accepted": 0, "duplicate": 0, "rejected": 0, "waiting": 1}
+    assert site.json("rejected", "retry", "--all")["accepted"] == 1
+
+
+def test_an_operator_is_told_which_voids_must_wait(handles):
+    handles.append([recalled("bo"), claim("ann")])
+    handles.cli("pause", "handles")
+    outcome = handles.json("events", "void", "--from-position", 1, "--yes", status=1)
+    assert (outcome["corrected"], outcome["waiting"]) == (1, 1) and "it is paused" in outcome["reasons"][0]
+    handles.cli("resume", "handles")
+    assert handles.json("events", "void", "--from-position", 1, "--yes")["corrected"] == 1
+    assert handles.rows("user_handles") == []
 
 
 @hindered
@@ -88,6 +210,8 @@ def test_a_parked_key_s_events_are_rejected(site):
     shop_again.write_text(INVENTORY)
     site.load(shop_again)
     assert "its key is parked" in site.append([reserve()]).rejections[0].reason
+    assert any("rejected 1 event that it could not check" in one for one in reasons(site))
+    assert len(site.json("rejected", "list", "--projector", "inventory")) == 1
 
 
 def test_the_commands_take_any_key(site):

@@ -27,7 +27,7 @@ def park_ann(site, trail, events, fault="raise"):
     return letter
 
 
-@pytest.mark.parametrize("options", [{}, {"inline": True}, {"time_order": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"inline": True, "strict": False}, {"time_order": True}], ids=str)
 @pytest.mark.parametrize(
     ("fault", "error"),
     [

@@ -88,7 +88,7 @@ def test_changing_between_inline_and_async_counts_nothing_twice(site, trail):
     for inline in (False, True, False, True):
         previous = site.service
         site.append(behind := flow(10))
-        trail.deploy(inline=inline)
+        trail.deploy(inline=inline, strict=False)
         site.take_over()
         site.append(new := flow(10))
         site.service, current = previous, site.service

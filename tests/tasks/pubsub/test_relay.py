@@ -1,5 +1,6 @@
 """The relay's flow, with an append that the test can hold or fail. tests/workers/bridge has the real journal."""
 
+import json
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -9,14 +10,17 @@ import grpc
 import pytest
 
 from tasks.db.errors import Busy, Outage, Problem, TooSlow
-from tasks.ingest.inline import Unchecked
+from tasks.ingest import waiting
+from tasks.ingest.intake import Appender
+from tasks.ingest.waiting import Line
 from tasks.pubsub import relay as relays
 from tasks.pubsub import subscription as subscriptions
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.publishing import send
 from tasks.pubsub.relay import Relay
 from tasks.pubsub.subscription import Subscription
-from tests.site import until
+from tests.events import event, recalled
+from tests.site import ROOT, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:The return_immediately flag")
 
@@ -24,6 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The return_immediately flag")
 class Recorder:
     def __init__(self):
         self.batches = []
+        self.line = Line()
         self.attempts = 0
         self.error = None
         self.open = Event()
@@ -51,11 +56,11 @@ def journal():
 def start(journal):
     started = []
 
-    def start(pubsub, batch_size=100, pull_size=1000, **seconds):
+    def start(pubsub, batch_size=100, pull_size=1000, into=journal, **seconds):
         unhurried = {"bridge_behind": 600, "bridge_lease": 120, "bridge_last_pull": 30}  # However slow the machine.
         timing = replace(pubsub.timing, **unhurried | seconds)
         pubsub.settings = pubsub.settings_with(pubsub_max_messages=pull_size, timing=timing)
-        started.append(Relay(Subscription(pubsub, pubsub.subscriptions[0]), journal.append, batch_size, timing))
+        started.append(Relay(Subscription(pubsub, pubsub.subscriptions[0]), into, batch_size, timing))
         started[-1].start()
         return started[-1]
 
@@ -179,7 +184,7 @@ def test_a_pull_gets_a_short_lease_at_once_whatever_the_ack_deadline(pubsub, bac
     assert backlog.leases[0] <= time.monotonic() + 300
 
 
-@pytest.mark.parametrize("kind", [Problem, Busy, TooSlow, Unchecked])
+@pytest.mark.parametrize("kind", [Problem, Busy, TooSlow])
 def test_an_append_that_fails_is_reported_and_tried_again(pubsub, backlog, journal, start, kind, caplog):
     journal.error = kind("one cause")
     publish(pubsub, [0])
@@ -191,6 +196,50 @@ def test_an_append_that_fails_is_reported_and_tried_again(pubsub, backlog, journ
     journal.error = None
     until(lambda: backlog.acked == 1 and not relay.problem)
     assert [line.split(";")[0] for line in caplog.messages if "cause" in line] == ["one cause", "another cause"]
+
+
+def publish_events(pubsub, *events):
+    send(pubsub, pubsub.topic, [{"data": json.dumps(one).encode()} for one in events])
+
+
+@pytest.fixture
+def paused_rule(site):
+    site.load(ROOT / "examples/handles.py")
+    site.cli("pause", "handles")
+    return Appender(site.service)
+
+
+def test_only_what_waits_for_a_strict_rule_is_left_unacked_and_stays_leased(
+    site, pubsub, backlog, start, paused_rule, monkeypatch
+):
+    monkeypatch.setattr(relays, "_MAX_HOLD_SECONDS", 0)
+    relay = start(pubsub, into=paused_rule, bridge_renewal=0.05)
+    sent = [event("HandleClaimed", user_id="ann", handle="neko"), recalled("bo"), recalled("ann"), recalled("cy")]
+    for acked, pull in enumerate((sent[:2], sent[2:]), 1):
+        publish_events(pubsub, *pull)
+        until(lambda acked=acked: backlog.acked == acked)
+    deadline = backlog.leases[2]
+    until(lambda: backlog.leases[2] > deadline)
+    assert (sorted(backlog.leases), relay.problem) == ([0, 2], None)
+    assert "2 messages" in relay.unchecked and "handles must check it, and cannot now: it is paused" in relay.unchecked
+
+    site.cli("resume", "handles")
+    until(lambda: backlog.acked == 4)
+    stored = site.sql("SELECT event_id FROM projection_engine.journal ORDER BY position")
+    assert stored == [(sent[number]["event_id"],) for number in (1, 3, 0, 2)]
+    assert (backlog.nacked, backlog.redelivered, relay.unchecked) == (0, 0, None)
+
+
+def test_pulling_stops_while_too_many_wait(site, pubsub, backlog, start, paused_rule, monkeypatch):
+    monkeypatch.setattr(waiting, "MAX_EVENTS", 2)
+    publish_events(pubsub, *(event("HandleClaimed", user_id=f"user {n}", handle=f"h{n}") for n in range(12)))
+    relay = start(pubsub, batch_size=1, pull_size=1, into=paused_rule, bridge_renewal=0.05)
+    until(lambda: "it is paused" in (relay.problem or ""))
+    renewals = pubsub.double.calls["ModifyAckDeadline"]
+    until(lambda: pubsub.double.calls["ModifyAckDeadline"] > renewals + 5)
+    assert len(backlog.leases) <= 4  # One more may have waited for the append, and one been on its way.
+    site.cli("resume", "handles")
+    until(lambda: backlog.acked == 12)
 
 
 def test_a_misconfigured_bridge_leaves_its_messages_to_another(pubsub, backlog, journal, start):

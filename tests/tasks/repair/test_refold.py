@@ -132,9 +132,9 @@ def test_an_older_version_stops_writing(site, trail):
 
 
 def test_an_older_version_does_not_fold_inline(site, trail):
-    trail.deploy(inline=True).site.take_over()
+    trail.deploy(inline=True, strict=False).site.take_over()
     old = site.service
-    trail.deploy(mark="new", version=2, inline=True).site.take_over()
+    trail.deploy(mark="new", version=2, inline=True, strict=False).site.take_over()
 
     site.service, new = old, site.service
     site.append(events := [recalled()])

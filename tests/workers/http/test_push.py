@@ -13,10 +13,10 @@ import trustme
 from google.auth import crypt, jwt
 
 from tasks.ingest import intake
-from tests.events import recalled
+from tests.events import event, recalled
 from tests.interleaving import WAITING_FOR_A_LOCK, locking
 from tests.readings import notes
-from tests.site import until
+from tests.site import ROOT, until
 from tests.workers.http.serving import TOKEN, refusal, serving
 from workers.http.shared_appends import SharedAppends
 
@@ -120,8 +120,8 @@ def test_a_new_key_is_fetched_and_known_ones_serve_while_fetching_fails(api, goo
 
 
 def test_concurrent_pushes_share_an_append_and_none_is_acked_before_its_commit(site, api, monkeypatch):
-    sizes, arrived, append, join = [], [], intake.append, SharedAppends.append
-    monkeypatch.setattr(intake, "append", lambda service, batch: sizes.append(len(batch)) or append(service, batch))
+    sizes, arrived, parse, join = [], [], intake.parse, SharedAppends.append
+    monkeypatch.setattr(intake, "parse", lambda service, batch: sizes.append(len(batch)) or parse(service, batch))
     monkeypatch.setattr(SharedAppends, "append", lambda self, message: arrived.append(1) or join(self, message))
     with ThreadPoolExecutor(9) as pool:
         with locking(site, "SELECT FROM projection_engine.head FOR UPDATE"):
@@ -132,6 +132,36 @@ def test_concurrent_pushes_share_an_append_and_none_is_acked_before_its_commit(s
             assert not any(one.done() for one in answers)
         assert [one.result().status_code for one in answers] == [204] * 9
     assert sizes == [1, 8]
+
+
+@pytest.fixture
+def paused_rule(site):
+    site.load(ROOT / "examples/handles.py")
+    site.cli("pause", "handles")
+
+
+@pytest.mark.parametrize("api", [{"TIMING__PUSH_HOLD": 0}], indirect=True, ids=["no hold"])
+def test_of_a_shared_append_only_the_push_that_must_wait_is_refused(site, paused_rule, api, monkeypatch):
+    arrived, join = [], SharedAppends.append
+    monkeypatch.setattr(SharedAppends, "append", lambda self, message: arrived.append(1) or join(self, message))
+    with ThreadPoolExecutor(3) as pool, locking(site, "SELECT FROM projection_engine.head FOR UPDATE"):
+        pool.submit(post, api, recalled())
+        until(lambda: site.value(WAITING_FOR_A_LOCK))
+        answers = pool.map(lambda one: post(api, one), [event("HandleClaimed", user_id="bo", handle="x"), recalled()])
+        until(lambda: len(arrived) == 3)
+    assert "handles must check it" in refusal(next(answers), 503)
+    assert next(answers).status_code == 204
+
+
+@pytest.mark.parametrize("api", [{"TIMING__PUSH_HOLD": 60}], indirect=True, ids=["long hold"])
+def test_a_push_waits_out_a_brief_trouble_of_a_strict_rule(site, paused_rule, api, monkeypatch):
+    tries, join = [], SharedAppends.append
+    monkeypatch.setattr(SharedAppends, "append", lambda self, message: tries.append(1) or join(self, message))
+    with ThreadPoolExecutor(1) as pool:
+        pushed = pool.submit(post, api, event("HandleClaimed", user_id="bo", handle="x"))
+        until(lambda: len(tries) > 1)
+        site.cli("resume", "handles")
+    assert (pushed.result().status_code, site.value("SELECT handle FROM user_handles")) == (204, "x")
 
 
 def test_push_is_off_until_it_is_configured(site):

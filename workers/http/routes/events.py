@@ -1,8 +1,7 @@
 """Sending events."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from io import BytesIO
 from itertools import chain
 from urllib.parse import unquote
@@ -18,14 +17,16 @@ from models.events.parsed import ParsedBatch
 from tasks.db.errors import Problem
 from tasks.files import read_stream
 from tasks.ingest import intake, notices
+from tasks.ingest.waiting import described
 from tasks.journal import aliases
 from tasks.runtime import tracing
 from tasks.runtime.service import Service
 from workers.http.access import Caller, needs
 from workers.http.context import Context
-from workers.http.responses import Json
+from workers.http.responses import Json, Refusal
 
 MAX_MESSAGES = 200_000  # 10 MB holds fewer valid events. This bounds the rejections that one body can store.
+_PARSED_AT_ONCE = 500
 _GZIP_MAGIC = b"\x1f\x8b"
 _EXAMPLE = {
     "event_type": "ItemRecalled",
@@ -77,7 +78,22 @@ class Receipt:
     notices: list[str]
 
 
-@router.post("/events", response_model=Receipt, openapi_extra={"requestBody": {"required": True, "content": _BODY}})
+@dataclass
+class Unfinished(Receipt):
+    """A strict projector cannot check the events in `waiting` now. They are not stored; the others are."""
+
+    detail: str
+    waiting: list[Rejection]
+
+
+@router.post(
+    "/events",
+    response_model=Receipt,
+    responses={
+        503: {"model": Unfinished | Refusal, "description": "Some or all were not stored; send the body again."}
+    },
+    openapi_extra={"requestBody": {"required": True, "content": _BODY}},
+)
 async def append_events(request: Request, context: Context, caller: Caller) -> Json:
     """Append one event, an array or JSON Lines, up to 10 MB. Valid events are stored even if others are rejected.
 
@@ -88,7 +104,8 @@ async def append_events(request: Request, context: Context, caller: Caller) -> J
         raise HTTPException(415, "send the body uncompressed, without Content-Encoding")
     traceparent = tracing.tracer() and request.headers.get("traceparent")
     attributes = _attributes(request.headers)
-    return Json(await context.append(_append, context.service, body, attributes, traceparent, caller.user_id))
+    receipt = await context.append.in_steps(_append(context.service, body, attributes, traceparent, caller.user_id))
+    return Json(receipt, 503, {"Retry-After": "1"}) if isinstance(receipt, Unfinished) else Json(receipt)
 
 
 def _attributes(headers: Mapping[str, str]) -> dict[str, str]:
@@ -100,22 +117,48 @@ def _attributes(headers: Mapping[str, str]) -> dict[str, str]:
 
 def _append(
     service: Service, body: bytes, attributes: Mapping[str, str], traceparent: str | None, user_id: str | None
-) -> Receipt:
+) -> Iterator[Receipt | None]:
     batches = [[Message(body, attributes, line=1)]] if attributes else _batches(body, service.settings.batch_size)
     for index, message in enumerate(chain.from_iterable(batches)):
         message.index = index
         if traceparent:
             message.attributes = {**(message.attributes or {}), "traceparent": traceparent[:100]}
-    parsed: Iterable[ParsedBatch] = (intake.parse(service, batch) for batch in batches)
-    total = AppendReceipt()
+    total, appender, parsed = AppendReceipt(), intake.Appender(service), list[ParsedBatch]()
     if user_id is not None:
-        total.rejections = _only_of(service, user_id, parsed := list(parsed))
-    total = reduce(lambda so_far, batch: so_far.then(intake.commit(service, batch)), parsed, total)
-    rejections = [Rejection(one.message.line, one.message.index, one.reason) for one in total.rejections]
-    rejections.sort(key=lambda rejection: rejection.index)
+        for messages in batches:
+            parsed.append((yield from _parse(service, messages)))
+        total.rejections = _only_of(service, user_id, parsed)
+    for messages in batches:
+        for receipt in appender.slices(parsed.pop(0) if parsed else (yield from _parse(service, messages))):
+            total = total.then(receipt)
+            yield None
+        total = total.then(appender.give_up())
+    yield _answer(total)
+
+
+def _parse(service: Service, messages: list[Message]) -> Generator[None, None, ParsedBatch]:
+    batch = intake.parse(service, messages[:_PARSED_AT_ONCE])
+    for start in range(_PARSED_AT_ONCE, len(messages), _PARSED_AT_ONCE):
+        yield
+        more = intake.parse(service, messages[start : start + _PARSED_AT_ONCE])
+        batch.valid += more.valid
+        batch.invalid += more.invalid
+        batch.dropped += more.dropped
+    return batch
+
+
+def _answer(total: AppendReceipt) -> Receipt:
+    rejections, waiting = _listed(total.rejections), _listed(total.waiting)
     noticed = [notices.described(one.event_type, one.count, one.text) for one in notices.summed(total.notices)]
-    counts = total.accepted, total.duplicate, total.erased, len(rejections)
-    return Receipt(total.position, *counts, rejections, total.dropped, noticed)
+    fields = total.position, total.accepted, total.duplicate, total.erased, len(rejections), rejections, total.dropped
+    if not waiting:
+        return Receipt(*fields, noticed)
+    return Unfinished(*fields, noticed, f"{described(total.waiting)}; send the body again", waiting)
+
+
+def _listed(messages: list[InvalidMessage]) -> list[Rejection]:
+    found = (Rejection(one.message.line, one.message.index, one.reason) for one in messages)
+    return sorted(found, key=lambda rejection: rejection.index)
 
 
 def _only_of(service: Service, user_id: str, batches: list[ParsedBatch]) -> list[InvalidMessage]:

@@ -1,6 +1,8 @@
 """Pub/Sub's push deliveries. They carry Google's token in place of API_TOKEN, so the route is outside /api."""
 
+import asyncio
 import logging
+from time import monotonic
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
@@ -27,7 +29,12 @@ async def push(request: Request, context: Context) -> Response:
     if scheme.lower() != "bearer":
         raise HTTPException(401, "send an OIDC token; turn on authentication for the push subscription")
     await context.tokens(_authenticate, context, token.strip())
-    await context.pushes.append(message_of(await request.body(), dict(request.headers)))
+    message, timing = message_of(await request.body(), dict(request.headers)), context.service.timing
+    ends = monotonic() + timing.push_hold  # A refusal uses up a delivery attempt, so a brief trouble is waited out.
+    while reason := await context.pushes.append(message):
+        if monotonic() + timing.waiting_retry > ends:
+            raise Outage(f"the message must wait, because {reason}")
+        await asyncio.sleep(timing.waiting_retry)
     return Response(status_code=204)
 
 

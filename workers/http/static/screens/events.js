@@ -49,13 +49,14 @@ async function correct(verb, choice) {
   const body = html`<ul>${named}${events > sample.length && html`<li>and ${events - sample.length} more</li>`}</ul><p>${consequence}</p>${REASON}`;
   const asked = await ask(`${label} ${count(events, "event")}?`, body, label);
   if (!asked) return;
-  const { corrected, rejected, reasons } = await post(`events/${verb}`, {
+  const { corrected, rejected, waiting, reasons } = await post(`events/${verb}`, {
     ...choice,
     to_position,
     reason: asked.reason || null,
   });
-  const text = `${count(corrected, "event")} ${past}${rejected ? `; ${rejected} rejected: ${reasons[0]}` : ""}.`;
-  return (corrected && !rejected ? done : notDone)(text);
+  const left = [rejected && `${rejected} rejected`, waiting && `${waiting} must wait`].filter(Boolean).join(", ");
+  const text = `${count(corrected, "event")} ${past}${left ? `; ${left}: ${reasons[0]}` : ""}.`;
+  return (corrected && !left ? done : notDone)(text);
 }
 
 const Correct = ({ verb, label = VERBS[verb][0], about, choice }) =>

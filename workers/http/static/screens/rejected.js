@@ -14,12 +14,13 @@ const FIELDS = {
 };
 
 async function retry(choice) {
-  const { accepted, duplicate, rejected, dropped = 0 } = await post("rejected/retry", choice);
+  const { accepted, duplicate, rejected, dropped = 0, waiting = 0 } = await post("rejected/retry", choice);
   const counts = { accepted, "already stored": duplicate, "dropped by a reader": dropped, "rejected again": rejected };
+  counts["waiting for a strict projector"] = waiting;
   const parts = Object.entries(counts).flatMap(([what, times]) => (times ? `${count(times, "message")} ${what}` : []));
   if (!parts.length)
     return notDone("Nothing was stored: no rejected message matches any more, or its user was erased.");
-  return (rejected ? notDone : done)(`${parts.join("; ")}.`);
+  return (rejected || waiting ? notDone : done)(`${parts.join("; ")}.`);
 }
 
 async function show(id) {

@@ -1,0 +1,177 @@
+"""One transaction of an append: under the lock, each message of a slice gets its verdict."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf
+from operator import attrgetter
+from time import monotonic
+from weakref import WeakKeyDictionary
+
+from models.events.keys import lane_of
+from models.events.message import Receipt, Rejection
+from models.events.parsed import Parsed, ParsedBatch
+from tasks.db.database import Database, Transaction
+from tasks.db.errors import Busy
+from tasks.db.prepared import Frequent
+from tasks.ingest import duplicates, inline, marking, merges, notices, quarantine, unapplied
+from tasks.journal import append_lock, corrections, gaps, survey, tombstones, writing
+from tasks.runtime.counters import OTHER
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import APPENDED, Work, project_key, project_lane, unless_followed
+
+_MOVE_TRIES = 4
+_WAKE_ALL_EVERY = 10_000  # Positions. A lane with no events of its own must also move its checkpoint now and then.
+
+_LANES = Frequent("""
+    SELECT projector, lanes, position, paused = 'operator'
+    FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector WHERE lane = 0
+""")
+
+_cases = WeakKeyDictionary[Database, notices.Cases]()
+
+
+class Repeated(Exception):
+    """These events have the id of one that was just refused. Each must be judged in its turn, so it begins a slice."""
+
+    def __init__(self, events: list[Parsed]) -> None:
+        self.events = events
+
+
+@dataclass
+class Admission:
+    """It changes the batch's events, even if it is rolled back."""
+
+    service: Service
+    batch: ParsedBatch
+    progress: inline.Progress = field(default_factory=inline.Progress)
+    limit: float = inf  # After so many seconds under the lock, it raises `Overrun`.
+    seconds: float = 0  # How long it held the lock.
+    # What must follow the commit. That talks to other services, so the caller runs it, after the turn.
+    actions: list[Callable[[], object]] = field(default_factory=list)
+
+    def commit(self, suspects: Collection[str] = ()) -> Receipt:
+        service, merging = self.service, merges.Merging(self.service, suspects)
+        for tries_left in reversed(range(_MOVE_TRIES)):
+            try:
+                with (
+                    nullcontext() if merging.ahead else _turn(service),
+                    service.database.transaction(idle=inline.idle_limit(service)) as tx,
+                ):
+                    merging.before_the_lock(tx)
+                    locked, started = append_lock.lock(service, tx), monotonic()
+                    tx.deadline = started + self.limit
+                    receipt = self._append(tx, locked, merging)
+                    merging.before_the_commit()
+                    self.actions, tx.after_commit, self.seconds = tx.after_commit, [], monotonic() - started
+                break
+            except merges.LongMove as move:
+                if len(self.batch.valid) > 1 or not tries_left:  # The batch is cut until the merge is alone.
+                    raise
+                merging = merges.Merging(service, suspects, move.plan)
+        return receipt
+
+    def _append(self, tx: Transaction, locked: append_lock.Head, merging: merges.Merging) -> Receipt:
+        service, batch = self.service, self.batch
+        valid, invalid, erased = batch.valid, batch.invalid, list[Parsed]()
+        if locked.has_aliases:
+            merges.rekey(tx, valid)
+        if locked.has_tombstones:
+            valid, invalid, erased = tombstones.sift(tx, valid, invalid)
+            merges.hide_the_erased(service, tx, valid)
+        gone = len(erased) + len(batch.invalid) - len(invalid)
+        accepted, repeated, conflicts, refused = self._admit(tx, locked, merging, valid)
+        gaps.record(tx, accepted, erased)
+        useless = unapplied.among(tx, service.registry.parser, accepted) if locked.awaits_targets else []
+        tx.deadline = inf  # What is left takes less time than starting again.
+        _cases.setdefault(service.database, notices.Cases()).mark(accepted, partial(survey.known_keys, tx))
+        notices.record(tx, noticed := notices.summed([*notices.of_events(accepted), *useless]))
+        quarantine.keep_rejected(tx, invalid := invalid + refused)
+        rejections = sorted(invalid + quarantine.keep_conflicts(tx, conflicts), key=attrgetter("message.line"))
+        receipt = Receipt(locked.position, len(accepted), len(repeated), gone, rejections, batch.dropped, noticed)
+        locked.counters += _counted(service, accepted, repeated, receipt)
+        locked.save(tx)
+        if accepted or merging.suspects:
+            service.wake_after(tx, APPENDED)
+        if conflicts:
+            service.wake_after(tx, *service.registry.after_dead_letter)
+        return receipt
+
+    def _admit(
+        self, tx: Transaction, locked: append_lock.Head, merging: merges.Merging, valid: list[Parsed]
+    ) -> tuple[list[Parsed], list[Parsed], list[Parsed], list[Rejection]]:
+        """The accepted events, duplicates, conflicts and refusals."""
+        service, now = self.service, self.batch.received_at
+        if merging.suspects:
+            self._insert(tx, locked, merging.carry_out(tx, locked, [], now))
+        if not valid:
+            return [], [], [], []
+        found = duplicates.sort_out(tx, service.registry.parser, valid)
+        refused = dict[int, Rejection]()  # By the `id` of the event.
+        for part, segment in enumerate(merges.segments(service, tx, found.new)):
+            if part:
+                merges.rekey(tx, segment)
+            entries = merging.carry_out(tx, locked, segment, now)
+            for at, reason in self._insert(tx, locked, entries).items():
+                refused[id(entries[at])] = entries[at].rejected(reason)
+        if again := [one for one, first in (*found.duplicates, *found.conflicts) if id(first) in refused]:
+            raise Repeated(again)
+        accepted = [one for one in found.new if id(one) not in refused] if refused else found.new
+        return accepted, [one for one, _ in found.duplicates], [one for one, _ in found.conflicts], [*refused.values()]
+
+    def _insert(self, tx: Transaction, locked: append_lock.Head, new: list[Parsed]) -> dict[int, str]:
+        """Give the events their positions. Returns the reason for each that an inline projector refused, by index."""
+        service, now = self.service, self.batch.received_at
+        known = tx.rows(_LANES)
+        lanes = {name: (count, position) for name, count, position, _ in known}
+        for position, parsed in enumerate(new, locked.position + 1):
+            parsed.position = position
+        marked = marking.mark(tx, locked, new)
+        writing.insert(tx, new, locked.position, now)
+        if marked:
+            marking.record(tx, marked)
+        for void in (one for one in marked.values() if one.of_a_merge and one.target_id):
+            void.refolds = None  # Its events have moved, so no rule may refuse it. A Moved entry refolds its key.
+        applied, refused = inline.apply(service, tx, new, locked.position, lanes, self.progress)
+        if marked:
+            locked.awaits_targets = corrections.any_waiting(tx)
+        locked.position += len(new)
+        to_wake = service.registry.projectors.keys() - applied
+        behind = {name: count for name, count, _, paused in known if name in to_wake and not paused}
+        if locked.position % _WAKE_ALL_EVERY < len(new):
+            service.wake_after(tx, *(project_lane(name, lane) for name in behind for lane in range(behind[name])))
+        else:
+            service.wake_after(tx, *map(unless_followed, _wake_ups(service, new, behind)))
+        return refused
+
+
+@contextmanager
+def _turn(service: Service) -> Iterator[None]:
+    with service.append_turn.held(seconds := append_lock.longest_wait(service)) as granted:
+        if not granted:
+            raise Busy(f"this process's earlier appends have not ended within {seconds:g} s")
+        yield
+
+
+def _counted(service: Service, accepted: list[Parsed], repeated: list[Parsed], receipt: Receipt) -> Counter[str]:
+    unread = {"rejected": len(receipt.rejections), "erased": receipt.erased, "dropped": receipt.dropped}
+    counts = Counter({f"journal|{OTHER}|{outcome}": count for outcome, count in unread.items()})
+    for group, known, unknown in ((accepted, "accepted", "skipped"), (repeated, "duplicate", "duplicate")):
+        for event_type, count in Counter(map(attrgetter("event_type"), group)).items():
+            declared = event_type in service.registry.event_types
+            counts[f"journal|{event_type}|{known}" if declared else f"journal|{OTHER}|{unknown}"] += count
+    return counts
+
+
+def _wake_ups(service: Service, events: Sequence[Parsed], lanes: dict[str, int]) -> Iterator[Work]:
+    """A task per event and interested projector, merged into one for each lane."""
+    for name, count in lanes.items():
+        types, woken = service.registry.projectors[name].event_types, dict[int, str]()
+        for parsed in events:
+            if types is None or parsed.event_type in types or parsed.refolds:
+                woken.setdefault(lane_of(parsed.ordering_key, count), parsed.ordering_key)
+                if len(woken) == count:
+                    break
+        yield from (project_key(name, key, lane) for lane, key in woken.items())

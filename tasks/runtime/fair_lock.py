@@ -1,0 +1,26 @@
+"""A lock that threads get in the order in which they asked, so that one that asks again at once lets the others in."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from threading import Condition
+
+
+class FairLock:
+    def __init__(self) -> None:
+        self._changed = Condition()
+        self.queue: deque[object] = deque()  # The holder comes first.
+
+    @contextmanager
+    def held(self, timeout: float) -> Iterator[bool]:
+        """Gives False if the time ran out."""
+        ticket = object()
+        try:
+            with self._changed:
+                self.queue.append(ticket)
+                granted = self._changed.wait_for(lambda: self.queue[0] is ticket, timeout)
+            yield granted
+        finally:
+            with self._changed:
+                self.queue.remove(ticket)
+                self._changed.notify_all()
