@@ -137,15 +137,8 @@ def _exact(literal: str) -> tuple[Decimal | str]:
         return (literal,)
 
 
-def same_content(one: str, other: str) -> bool:
-    """Whether two valid events are equal as JSON values, apart from their type and `occurred_at`."""
-    try:
-        return one == other or _content(one) == _content(other)
-    except (ValueError, AttributeError):  # A stored event that was damaged is no JSON object, and equals nothing.
-        return False
-
-
-def _content(text: str) -> dict[str, Any]:
+def content_in(text: str) -> dict[str, Any]:
+    """An event as a JSON value, apart from its type and `occurred_at`."""
     fields = json.loads(text, parse_int=_exact, parse_float=_exact)
     return {
         name: value for name, value in fields.items() if value is not None and name not in ("event_type", "occurred_at")

@@ -1,18 +1,18 @@
 """What an event is that comes with a known `event_id`: a duplicate, a conflict, or another event."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
+from datetime import datetime
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
-from msgspec import inspect
+from msgspec import Struct, inspect, to_builtins
 from msgspec.structs import astuple
 
-from models.errors import Invalid
 from models.events.codec import Codec
 from models.events.corrections import as_merged
-from models.events.documents import same_content
+from models.events.documents import content_in
 from models.events.envelope import Event
 from models.events.message import Entry
 from models.events.names import folded
@@ -20,6 +20,8 @@ from models.events.notices import SHARED_ID
 from models.events.parsed import Parsed
 from models.events.shapes import known_names_of
 from models.events.sources import source_of
+
+_PLAIN = frozenset({str, int, float, datetime, type(None)})
 
 Repeat = tuple[Parsed, Parsed | None]  # With the new event that it repeats, or None if that one is stored already.
 
@@ -34,10 +36,11 @@ class Sorted:
 class Arrivals:
     """Sorts out events among themselves, in memory."""
 
-    def __init__(self, codec: Codec) -> None:
-        self._codec = codec
-        self._first: dict[str, Parsed] = {}  # By id. Nearly every id is only here.
-        self._alike: dict[tuple[str, str], dict[str | None, Parsed]] = {}  # By key and id, and then by source.
+    def __init__(self) -> None:
+        self._first: dict[str, Parsed] = {}  # By id. Nearly every event is only here.
+        self._repeated: set[str] = set()  # The ids whose events are also in the next two.
+        self._by_content: dict[Hashable, Parsed] = {}
+        self._by_identity: dict[Hashable, Parsed] = {}
 
     def sort_out(self, events: Iterable[Parsed]) -> Sorted:
         found = Sorted()
@@ -51,69 +54,82 @@ class Arrivals:
         return found
 
     def _sort_out_repeat(self, parsed: Parsed, first: Parsed, found: Sorted) -> None:
-        if first.identity not in self._alike:
-            self._alike[first.identity] = {source_of(first.message): first}
-        alike, at = self._alike.setdefault(parsed.identity, {}), parsed.event.occurred_at
-        at_that_time = (one for one in alike.values() if one.event.occurred_at == at)
-        if same := next((one for one in at_that_time if _is_same(parsed, one.event_type, one.text, one.event)), None):
+        if first.event.event_id not in self._repeated:
+            self._repeated.add(first.event.event_id)
+            self._by_content[content_of(first)] = self._by_identity[identity_of(first)] = first
+        if same := self._by_content.get(content := content_of(parsed)):
             found.duplicates.append((parsed, same))
-        elif (earlier := alike.setdefault(source_of(parsed.message), parsed)) is not parsed:
+        elif (earlier := self._by_identity.setdefault(identity_of(parsed), parsed)) is not parsed:
             found.conflicts.append((parsed, earlier))
         else:
+            self._by_content[content] = parsed
             parsed.notices += (SHARED_ID,)
             found.new.append(parsed)
 
 
-def duplicates_of(codec: Codec, event_type: str, text: str, events: Iterable[Parsed]) -> Iterator[Parsed]:
-    """Those of the events that have this one's content. A stored event that cannot be read equals only its own text."""
-    first: Event | None = None
-    for parsed in events:
-        if (event_type, text) == (parsed.event_type, parsed.text):
-            yield parsed
-            continue
-        with suppress(Invalid):
-            if _is_same(parsed, event_type, text, first := first or codec.decode(event_type, text)):
-                yield parsed
+def identity_of(parsed: Parsed) -> tuple[str, str, str | None]:
+    return *parsed.identity, source_of(parsed.message)
 
 
-def _is_same(parsed: Parsed, event_type: str, text: str, first: Event) -> bool:
-    """A declared type is compared by its declared fields, and any other as a JSON value."""
-    if first.occurred_at != parsed.event.occurred_at:
-        return False
-    if type(first) is not Event:
-        return _equal(first, parsed.event)
-    return event_type == parsed.event_type and same_content(text, parsed.text)
+def content_of(parsed: Parsed) -> Hashable:
+    """Equal for duplicates. A declared type is compared by its declared fields, and any other as a JSON value."""
+    return _content(parsed.event_type, parsed.text, parsed.event)
+
+
+def stored_content(codec: Codec, event_type: str, text: str) -> Hashable:
+    """None if the event cannot be read."""
+    with suppress(ValueError):
+        return _content(event_type, text, codec.decode(event_type, text))
+    return None
 
 
 def once_each(codec: Codec, entries: Iterable[Entry], keys: Container[str]) -> Iterator[Entry]:
     """Of events that a merge or an amendment has made equal, only the first counts. Only these keys have any.
 
-    The entries must be of declared types, and each key's must come together. One that cannot be decoded is kept.
+    Each key's entries must come together. One that cannot be decoded is kept, so that its fold reports the cause.
     """
-    key, seen = None, dict[str, list[Event]]()
+    key, first, repeated = None, dict[str, Entry](), set[Hashable]()
     for entry in entries:
         if entry.ordering_key != key:
-            key, seen = entry.ordering_key, {}
-        if key not in keys or _is_first(codec, entry, seen):
-            yield entry
+            key, first, repeated = entry.ordering_key, {}, set()
+        if key in keys:
+            with suppress(Exception):
+                earlier = first.setdefault(codec.decode(entry.event_type, entry.text).event_id, entry)
+                if earlier is not entry:
+                    repeated.add(_merged_content(codec, earlier))
+                    if (content := _merged_content(codec, entry)) in repeated:
+                        continue
+                    repeated.add(content)
+        yield entry
 
 
-def _is_first(codec: Codec, entry: Entry, seen: dict[str, list[Event]]) -> bool:
-    with suppress(Exception):  # The fold decodes it again, and reports the cause.
-        event = as_merged(codec.decode(entry.event_type, entry.text), entry.ordering_key)
-        if any(_equal(event, earlier) for earlier in seen.setdefault(event.event_id, [])):
-            return False
-        seen[event.event_id].append(event)
-    return True
+def _merged_content(codec: Codec, entry: Entry) -> Hashable:
+    event = as_merged(codec.decode(entry.event_type, entry.text), entry.ordering_key)
+    return _content(entry.event_type, entry.text, event)
 
 
-def _equal(one: Event, other: Event) -> bool:
-    return type(one) is type(other) and _content(one) == _content(other)
-
-
-def _content(event: Event) -> list[Any]:
+def _content(event_type: str, text: str, event: Event) -> Hashable:
+    if type(event) is Event:
+        return event_type, event.occurred_at, _frozen(content_in(text))
     values = zip(astuple(event), _known_names(type(event)), strict=True)
-    return [folded(value) if names and value and folded(value) in names else value for value, names in values]
+    return type(event), *(
+        folded(one) if names and one and folded(one) in names else _frozen(one) for one, names in values
+    )
+
+
+def _frozen(value: Any) -> Hashable:
+    if type(value) in _PLAIN:
+        return cast(Hashable, value)
+    match value:
+        case Struct():
+            return type(value), *map(_frozen, astuple(value))
+        case dict():
+            return frozenset((name, _frozen(one)) for name, one in value.items())
+        case list() | tuple():
+            return type(value), *map(_frozen, value)
+        case set():
+            return frozenset(value)
+    return value if isinstance(value, Hashable) and not is_dataclass(value) else _frozen(to_builtins(value))
 
 
 @cache

@@ -39,7 +39,7 @@ def journaled(events: Iterable[Sent], parser: Parser) -> list[Parsed]:
     """The events without their duplicates. One that the journal would reject is a mistake in the test."""
     if isinstance(events, Mapping | str | bytes | Event):
         raise TypeError("pass a list of events, even if there is only one")
-    journal, arrivals = list[Parsed](), Arrivals(parser.codec)
+    journal, arrivals = list[Parsed](), Arrivals()
     for number, sent in enumerate(events, 1):
         batch = parser.parse_all([Message(as_bytes(sent))], NO_CLOCK)
         if batch.invalid:

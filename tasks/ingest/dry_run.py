@@ -14,7 +14,7 @@ from tasks.ingest import notices, quarantine
 class DryRun:
     def __init__(self, parser: Parser, on_accepted: Callable[[Parsed], object]) -> None:
         self._parser, self._on_accepted = parser, on_accepted
-        self._arrivals = Arrivals(parser.codec)
+        self._arrivals = Arrivals()
         self._keys: set[str] = set()
         self._cases = notices.Cases()
 

@@ -1,7 +1,7 @@
 """Telling new events from duplicates and conflicts of stored ones. The caller holds the append lock."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 
 from models.errors import Invalid
@@ -9,7 +9,7 @@ from models.events.corrections import Merged
 from models.events.notices import SHARED_ID
 from models.events.parsed import Parsed
 from models.events.parsing import Parser
-from models.events.sameness import Arrivals, Sorted, duplicates_of
+from models.events.sameness import Arrivals, Sorted, content_of, identity_of, stored_content
 from models.events.sources import source_of
 from tasks.db import formats
 from tasks.db.database import Transaction
@@ -25,7 +25,7 @@ def sort_out(tx: Transaction, parser: Parser, valid: list[Parsed]) -> Sorted:
     known = [parsed for parsed in valid if parsed.event.event_id in ids] if ids else []
     same, other = _against_the_stored(tx, parser, known) if known else (set(), set())
     repeats = same | other
-    found = Arrivals(parser.codec).sort_out([one for one in valid if id(one) not in repeats] if repeats else valid)
+    found = Arrivals().sort_out([one for one in valid if id(one) not in repeats] if repeats else valid)
     for parsed in known:
         if id(parsed) in repeats:
             (found.duplicates if id(parsed) in same else found.conflicts).append((parsed, None))
@@ -39,20 +39,38 @@ def sort_out(tx: Transaction, parser: Parser, valid: list[Parsed]) -> Sorted:
 def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -> tuple[set[int], set[int]]:
     """The `id` of each duplicate, and of each event that has the key, id and source of a stored one."""
     same, other, places = set[int](), set[int](), _places(tx, events)
-    for stored in lookup.under_keys(tx, places):
-        alike = [one for one in places[stored.ordering_key, stored.event_id] if id(one) not in same]
-        same.update(map(id, duplicates_of(parser.codec, stored.event_type, stored.text, alike)))
-        if alike := [one for one in alike if id(one) not in same]:
-            same.update(map(id, _duplicates_as_read_today(parser, stored, alike)))
-            other.update(map(id, _with_the_identity_of(parser, stored, alike)))
-    left = defaultdict(list)
-    for parsed in (one for one in events if id(one) not in same):
-        left[parsed.event.event_id, parsed.message.data].append(parsed)
+    by_text = _Index(lambda one: (one.event_type, one.text), events)
+    by_content, by_identity = _Index(content_of), _Index(identity_of)  # Only of events that are no exact copies.
+    for stored in lookup.under_keys(tx, set(places)):
+        same.update(by_text.take((stored.event_type, stored.text)))
+        left = [one for one in places.pop((stored.ordering_key, stored.event_id), ()) if id(one) not in same]
+        by_content.add(left)
+        by_identity.add(left)
+        if stored.event_id in by_content.event_ids:
+            same.update(by_content.take(stored_content(parser.codec, stored.event_type, stored.text)))
+            same.update(by_content.take(_as_read_today(parser, stored)))
+            key = parser.named_key(stored.event_type, stored.text) or stored.ordering_key
+            other.update(by_identity.take((key, stored.event_id, source_of(originals.of(stored).message))))
     # The same message may lie under another key, if it was read with other classes, readers or settings.
-    for stored in lookup.with_ids(tx, {event_id for event_id, _ in left}, _ELSEWHERE):
-        if alike := left.get((stored.event_id, originals.of(stored).message.data), []):
-            same.update(map(id, _duplicates_as_read_today(parser, stored, alike)))
+    by_bytes = _Index(lambda one: one.message.data, (one for one in events if id(one) not in same))
+    for stored in lookup.with_ids(tx, by_bytes.event_ids, _ELSEWHERE):
+        if alike := by_bytes.events.get(originals.of(stored).message.data):
+            same.update(_Index(content_of, alike).take(_as_read_today(parser, stored)))
     return same, other
+
+
+class _Index:
+    def __init__(self, key: Callable[[Parsed], Hashable], events: Iterable[Parsed] = ()) -> None:
+        self._key, self.events, self.event_ids = key, defaultdict[Hashable, list[Parsed]](list), set[str]()
+        self.add(events)
+
+    def add(self, events: Iterable[Parsed]) -> None:
+        for parsed in events:
+            self.events[self._key(parsed)].append(parsed)
+            self.event_ids.add(parsed.event.event_id)
+
+    def take(self, key: Hashable) -> list[int]:
+        return list(map(id, self.events.pop(key, ())))
 
 
 def _places(tx: Transaction, events: list[Parsed]) -> dict[tuple[str, str], list[Parsed]]:
@@ -65,13 +83,8 @@ def _places(tx: Transaction, events: list[Parsed]) -> dict[tuple[str, str], list
     return places
 
 
-def _duplicates_as_read_today(parser: Parser, stored: Whole, events: Iterable[Parsed]) -> Iterator[Parsed]:
-    """The stored event may have been read with other readers or settings, and a redelivery is no conflict."""
+def _as_read_today(parser: Parser, stored: Whole) -> Hashable:
+    """Its content. It may have been read with other readers or settings, and a redelivery is no conflict."""
     with suppress(Invalid):
-        today = parser.parse(originals.of(stored).message)
-        yield from duplicates_of(parser.codec, today.event_type, today.text, events)
-
-
-def _with_the_identity_of(parser: Parser, stored: Whole, events: Iterable[Parsed]) -> Iterator[Parsed]:
-    key, source = parser.named_key(stored.event_type, stored.text), source_of(originals.of(stored).message)
-    return (one for one in events if key in (None, one.named_key) and source_of(one.message) == source)
+        return content_of(parser.parse(originals.of(stored).message))
+    return None

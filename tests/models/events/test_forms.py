@@ -14,7 +14,7 @@ from models import Calendar, Event
 from models.events.message import Message
 from models.events.notices import PLACEHOLDER
 from models.events.parsing import NO_CLOCK, UNEXPECTED, Parser
-from models.events.sameness import duplicates_of
+from models.events.sameness import content_of
 from tests.events import PARSER, completed, created, event, recalled, scheduled, started, studied
 from tests.models.events import forms
 from tests.models.events.test_parsing import parse, reason, short, utc
@@ -46,7 +46,7 @@ def test_forms_combine(plain, form):
     assert (read.event, read.event_type, read.ordering_key) == (meant.event, meant.event_type, meant.ordering_key)
     assert (set(read.notices) - {PLACEHOLDER}, meant.rewritten) == (set(), False)
     assert PARSER.codec.decode(read.event_type, read.text) == meant.event
-    assert list(duplicates_of(PARSER.codec, meant.event_type, meant.text, [read])) == [read]
+    assert content_of(read) == content_of(meant)
     assert not parse(read.text.encode(), {"event_type": read.event_type}).rewritten
 
 
@@ -200,7 +200,7 @@ def test_a_cloudevent_s_own_names_outrank_attributes_and_outer_wrappers():
 def test_an_undeclared_type_s_time_in_another_form_makes_no_conflict():
     first = parse(sent := event("Other", user_id="ann"))
     again, later = (parse(sent | {"occurred_at": seconds}) for seconds in (1709283600, 1709283601))
-    assert list(duplicates_of(PARSER.codec, "Other", first.text, [again, later])) == [again]
+    assert content_of(again) == content_of(first) != content_of(later)
 
 
 def test_an_offset_never_stands_in_for_the_zone():

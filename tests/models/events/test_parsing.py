@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from models import Event, ItemRecalled
 from models.errors import Invalid
 from models.events.codec import _Decoder
-from models.events.documents import fields_of, same_content, users_named
+from models.events.documents import content_in, fields_of, users_named
 from models.events.message import Message
 from tests.events import PARSER, completed, created, event, recalled, scheduled, started, studied
 
@@ -264,7 +264,7 @@ def test_the_ordering_key_carries_its_kind(sent, key):
     ],
 )
 def test_duplicates_are_compared_as_json_values(one, other, same):
-    assert same_content(one, other) is same
+    assert (content_in(one) == content_in(other)) is same
 
 
 def test_the_users_of_a_broken_message_are_made_out():
