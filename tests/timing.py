@@ -30,6 +30,7 @@ TIMING = replace(
     database=DatabaseTiming(lock_wait=30, brief_lock_wait=20),
     inline_lock_wait=20,
     erasure_lock_wait=20,
+    erasure_wait=60,
     task_slice=20,
     append_slice=60,
     reaction_run=20,

@@ -30,13 +30,13 @@ from tasks.db.errors import Outage, Problem, StillFailing
 from tasks.runtime import actors, progress
 from tasks.runtime.heartbeats import Heartbeats
 from tasks.runtime.redis_errors import redis_outage
+from tasks.runtime.results import RESULT_SECONDS
 from tasks.runtime.settings import EngineSettings
 from tasks.runtime.wakeups import MERGE_HEADER, Work
 from workers import redis_urls
 
 log = logging.getLogger(__name__)
 
-RESULT_SECONDS = 86_400
 _WAITING = "projections:waiting:"
 _WAITING_SECONDS = 30
 _IN_TRANSIT_SECONDS = 1  # From setting a wake-up's flag to queueing it, or from taking it to starting it.

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal, InvalidOperation
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -20,7 +21,7 @@ MAX_DEPTH = 64
 _NEEDS_A_READER = "a binary format such as protobuf needs a reader in PROJECTOR_MODULES"
 _CONTROL = re.compile("[\0-\x08\x0e-\x1f]")
 _NOT_A_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
-_USER_ID = re.compile(rb'"(?:into[_-]?)?user[_-]?id"\s*+:\s*+("(?:[^"\\]|\\.){1,1200}+"|-?[0-9]{1,200})', re.IGNORECASE)
+_ID_FIELD = rb'"(?:%s)"\s*+:\s*+("(?:[^"\\]|\\.){1,1200}+"|-?[0-9]{1,200})'
 _USER_KEY = re.compile(rb'"ordering[_-]?key"\s*+:\s*+"user:', re.IGNORECASE)
 _ESCAPE = re.compile(rb'\\(["\\])')
 _read_id = converter(Id)
@@ -118,15 +119,24 @@ def _holds_constant(value: Any) -> bool:
     return isinstance(value, _Constant)
 
 
-def users_named(data: bytes) -> list[str]:
-    """Every `user_id` that can be made out in a message, however broken the rest of it is."""
-    users = set()
+def users_named(data: bytes, spellings: Iterable[str] = ()) -> list[str]:
+    """Every `user_id` that can be made out in a message, however broken the rest of it is.
+
+    `spellings` are other names of that field, without `_` and `-`.
+    """
+    users, field = set(), _user_field(*spellings)
     in_strings = _ESCAPE.sub(rb"\1", data) if b'\\"' in data else b""
     texts = (_USER_KEY.sub(b'"user_id":"', one) for one in (data, in_strings))
-    for literal in (literal for text in texts for literal in _USER_ID.findall(text)):
+    for literal in (literal for text in texts for literal in field.findall(text)):
         with suppress(ValueError):
             users.add(_read_id(json.loads(literal)))
     return sorted(users)
+
+
+@cache
+def _user_field(*spellings: str) -> re.Pattern[bytes]:
+    names = ("[_-]?".join(map(re.escape, name)) for name in ("userid", "intouserid", *spellings))
+    return re.compile(_ID_FIELD % "|".join(names).encode(), re.IGNORECASE)
 
 
 def _exact(literal: str) -> tuple[Decimal | str]:

@@ -1,6 +1,6 @@
 """A message as it arrives, the append's answer, and the entry that the journal keeps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 
 from msgspec import Struct
@@ -27,6 +27,7 @@ class Rejection(Struct):
     message: Message
     reason: str
     as_read: bytes = b""  # What a reader made of it, which may show users that its own bytes do not.
+    other_users: Sequence[str] = ()  # Those that it names other than as `user_id`.
 
     def __post_init__(self) -> None:
         if self.message.history:  # Attributes are kept with it, so it is still history when it is retried.
@@ -34,7 +35,7 @@ class Rejection(Struct):
 
     @property
     def user_ids(self) -> list[str]:
-        return sorted({*users_named(self.message.data), *users_named(self.as_read)})
+        return sorted({*users_named(self.message.data), *users_named(self.as_read), *self.other_users})
 
 
 class Noticed(Struct):

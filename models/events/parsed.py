@@ -45,7 +45,9 @@ class Parsed(msgspec.Struct, gc=False):
         return self.named_key, self.event.event_id
 
     def rejected(self, reason: str) -> Rejection:
-        return Rejection(self.message, reason, self.text.encode() if self.rewritten else b"")
+        user_id = getattr(self.event, "user_id", None)  # Its class may have renamed the field.
+        as_read = self.text.encode() if self.rewritten else b""
+        return Rejection(self.message, reason, as_read, [user_id] if isinstance(user_id, str) else ())
 
 
 class ParsedBatch(msgspec.Struct):

@@ -28,6 +28,7 @@ from models.events.keys import is_placeholder, ordering_key_in, ordering_key_of,
 from models.events.message import Message, Rejection
 from models.events.names import Types, type_in
 from models.events.notices import Notice
+from models.events.owners import FALLBACK_PREFIXES, Owners
 from models.events.parsed import ALREADY_READ, VERBATIM, Parsed, ParsedBatch
 from models.events.readers import Reader, carried_by
 from models.events.shapes import shape_of
@@ -52,6 +53,7 @@ class Parser:
     ) -> None:
         self.codec = Codec({*event_classes, *CORRECTIONS})
         self.types = Types(self.codec.classes, prefixes)
+        self.owners = Owners(self.types)
         self._readers, self._calendar = readers, calendar or Calendar()
         self._shape = lru_cache(maxsize=1024)(partial(shape_of, self.types))
 
@@ -59,6 +61,8 @@ class Parser:
         batch = ParsedBatch(received_at)
         for message in messages:
             self._add(batch, message)
+        for rejection in batch.invalid:
+            rejection.other_users = self.owners.of_invalid(rejection.message)
         soon = received_at + _NOTICED_AHEAD
         for parsed in [parsed for parsed in batch.valid if parsed.event.occurred_at > soon]:
             parsed.notices += (notices.AHEAD,)
@@ -91,6 +95,12 @@ class Parser:
             if not event_type.startswith(RESERVED):
                 return ordering_key_in(fields_of(text), self.codec.classes.get(event_type))
         return None
+
+    def stray_user(self, parsed: Parsed) -> str | None:
+        """The user of an event that is not keyed by them, because its type is undeclared and has no `user_id`."""
+        if not parsed.ordering_key.startswith(FALLBACK_PREFIXES):
+            return None
+        return self.owners.of_event(parsed.event_type, parsed.text, parsed.message.attributes)
 
     def route(self, data: bytes) -> tuple[str, str] | None:
         """The type and ordering key to publish a message with, if it has them. The rest of it may be invalid."""

@@ -5,12 +5,14 @@ import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 import msgspec
 
 from models.errors import Invalid
 from models.events.anonymous import Anonymiser
+from models.events.calendar import Calendar
 from models.events.corrections import MOVED, VOIDED
 from models.events.documents import as_object, encoded, exact_value_of
 from models.events.history import as_exported
@@ -20,15 +22,16 @@ from models.events.parsed import ALREADY_READ, DISCARDED_BY, VERBATIM
 from models.events.parsing import Parser
 from tasks.admin import stored_events
 from tasks.admin.stored_events import Filter
+from tasks.db import formats
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound
 from tasks.journal import aliases, append_lock, tombstones
 from tasks.repair import erasure
 from tasks.repair.selection import with_message
-from tasks.runtime.arguments import named
+from tasks.runtime.arguments import checked_time, named
 from tasks.runtime.service import Service
 
-_ERASED = re.compile(rb'\{"projections_erased":"([0-9a-f]{32})"\}')
+_ERASED = re.compile(rb'\{"projections_erased":"([0-9a-f]{32})"(?:,"readmitted_at":"([0-9TZ:.+-]{20,32})")?\}')
 _READER_SECONDS = 3600  # How long whoever reads the export may pause.
 _DISCARDS = "SELECT position, projector FROM projection_engine.discards ORDER BY projector"
 _LETTERS = "SELECT * FROM projection_engine.dead_letters WHERE ordering_key = ANY(%s::text[]) ORDER BY id"
@@ -42,8 +45,8 @@ def lines(
     parser = service.registry.parser
     disguised = Anonymiser(parser.types, secrets.token_bytes(32)).event if anonymise else dict
     with service.database.transaction(snapshot=True, idle=_READER_SECONDS) as tx:
-        for digest in tombstones.digests(tx) if chosen.is_everything and not anonymise else ():
-            yield encoded({"projections_erased": digest})
+        for digest, since in tombstones.digests(tx).items() if chosen.is_everything and not anonymise else ():
+            yield encoded({"projections_erased": digest} | ({"readmitted_at": since} if since else {}))
         discarded = defaultdict(list)
         for position, projector in tx.rows(_DISCARDS):
             discarded[position].append(projector)
@@ -76,15 +79,22 @@ def importing(
         for message in batch:
             message.imported, message.history = True, history
         if batch and _ERASED.fullmatch(batch[0].data):  # They come first.
-            digests = [found[1].decode() for message in batch if (found := _ERASED.fullmatch(message.data))]
+            digests = dict(_tombstone(found) for message in batch if (found := _ERASED.fullmatch(message.data)))
             batch[:] = [message for message in batch if not _ERASED.fullmatch(message.data)]
             if service:
                 with service.database.transaction() as tx:
                     locked = append_lock.lock(service, tx)
                     tombstones.add_finished(tx, digests)
+                    if any(digests.values()):
+                        formats.require(tx, "an erased user was readmitted")
                     locked.has_tombstones = True
                     locked.save(tx)
         yield batch
+
+
+def _tombstone(line: re.Match[bytes]) -> tuple[str, datetime | None]:
+    since = checked_time(Calendar(), "readmitted_at", line[2].decode()) if line[2] else None
+    return line[1].decode(), since
 
 
 def of_person(service: Service, key: str) -> dict[str, Any]:

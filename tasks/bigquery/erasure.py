@@ -1,16 +1,21 @@
 """Erasing a user: from the queue at once, and from BigQuery once no request with their rows can still arrive."""
 
 import logging
+from collections.abc import Collection, Iterator
 
 from models.errors import storable
+from models.events.keys import user_of
 from models.projection.exports import Export
 from tasks.bigquery.backoff import LONGEST_WAIT, Kind, Trouble
 from tasks.bigquery.settings import settings_of
+from tasks.db import arrays
 from tasks.db.database import Statements
+from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
 
+_BUFFERED = "streaming buffer"
 _EVER_ON = "SELECT %s OR EXISTS (SELECT FROM projection_engine.bq_tables)"
 # A row that is being sent stays, without its payload, to show that the send has not ended. A claim can land between
 # the two statements, which is why the payloads go first. The queue has no index by user, to keep queueing cheap.
@@ -34,6 +39,9 @@ _PUT_OFF = """
     UPDATE projection_engine.bq_erasures SET due_at = now() + %s * interval '1 second', problem = %s
     WHERE user_id = %s OR (%s AND due_at <= now())
 """
+_WAITING = """
+    SELECT problem, array_agg(user_id) FROM projection_engine.bq_erasures WHERE user_id = ANY(%s::text[]) GROUP BY 1
+"""
 _DONE = "DELETE FROM projection_engine.bq_erasures WHERE user_id = %s AND due_at <= now()"
 
 
@@ -54,6 +62,19 @@ def _record(service: Service, tx: Statements, user_id: str) -> None:
     """BigQuery may still carry out an insert that timed out, so the delete waits for twice the timeout."""
     tx.run(_FORGET_ERRORS)
     tx.run(_RECORD, [user_id, 2 * settings_of(service).bq_sync_timeout_seconds])
+
+
+def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
+    keys = {user_id: key for key in ordering_keys if (user_id := user_of(key)) is not None}
+    for problem, users in service.database.rows(_WAITING, [arrays.array(keys)]):
+        usual = problem is None or _BUFFERED in problem
+        if not settings_of(service).bq_sync_enabled:
+            usual, why = False, "the sync is off; set BQ_SYNC_ENABLED until the delete is done"
+        elif problem is None:
+            why = "the delete waits for inserts that may be in flight, and then for a flush"
+        else:
+            why = "it refuses to delete rows that were streamed in the last half hour or so" if usual else problem
+        yield Holder([keys[one] for one in users], f"BigQuery still has the rows: {why}", by_itself=usual)
 
 
 def delete_next(service: Service) -> bool:
@@ -97,7 +118,7 @@ def _delete(service: Service, user_id: str) -> tuple[Trouble | None, bool]:
         except Trouble as trouble:
             if trouble.kind is Kind.BLOCKED:
                 blocked.append(trouble)
-            elif "streaming buffer" in str(trouble):
+            elif _BUFFERED in str(trouble):
                 buffered = trouble
             else:
                 return trouble, True

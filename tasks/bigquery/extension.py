@@ -14,7 +14,7 @@ from tasks.bigquery.settings import BIGQUERY_QUEUE, SyncSettings
 from tasks.bigquery.status import status
 from tasks.db.database import Transaction
 from tasks.db.triggers import Step
-from tasks.runtime.extension import Extension, Finding, Report, Sink, Verdict
+from tasks.runtime.extension import Extension, Finding, Holder, Report, Sink, Verdict
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 
@@ -56,6 +56,9 @@ class BigQuerySync(Extension):
     def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
         if (user_id := user_of(ordering_key)) is not None:
             erasure.erase_user(service, tx, user_id)
+
+    def holding(self, service: Service, ordering_keys: Collection[str]) -> Iterable[Holder]:
+        return erasure.holding(service, ordering_keys)
 
     def on_rewrite(self, service: Service, tx: Transaction, before: Mapping[int, tuple[str, str]]) -> None:
         queue_rewritten(tx, before, self._enabled)

@@ -56,7 +56,7 @@ def set_flags(database: Database, export: Export) -> bool:
     except Outage:
         raise
     except (Problem, Unwritable) as error:
-        note_error(database, export.source, f"synced_to_bq cannot be set: {error}")
+        note_error(database, export.source, f"synced_to_bq cannot be set: {error}", "synced_to_bq cannot be set")
         return False
 
 

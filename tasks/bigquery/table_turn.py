@@ -81,7 +81,7 @@ def _settle(tx: Statements, claim: int, ids: list[int], sending: "Sending") -> i
     if completed:
         tx.run(_SYNCED, [table])
     if error := sending.trouble or next(iter(sending.invalid.values()), None):
-        note_error(tx, table, str(error))
+        note_error(tx, table, str(error), str(sending.trouble or "a row is invalid"))
     return completed
 
 
@@ -90,6 +90,7 @@ def _set_pace(tx: Statements, table: str, old: Pace, new: Pace, wait: float = 0,
         tx.run(_SET_PACE, vars(new) | {"table": table, "wait": wait, "problem": problem})
 
 
-def note_error(tx: Statements, table: str, error: str) -> None:
-    log.warning("BigQuery sync of %s: %r", table, error[:1000])
+def note_error(tx: Statements, table: str, error: str, logged: str) -> None:
+    """`logged` must not quote a row, because no erasure reaches a log."""
+    log.warning("BigQuery sync of %s: %r; see `projections bq status`", table, logged[:1000])
     tx.run(_ERRED, [storable(error[:1000]), table])

@@ -10,13 +10,13 @@ from typing import Any
 
 from redis import RedisError
 
-from models.events.keys import user_of
+from models.events.keys import user_key, user_of
 from models.projection.changes import Change
 from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.db.errors import Outage
 from tasks.db.prepared import Frequent
-from tasks.runtime.extension import Extension, Report, Sample
+from tasks.runtime.extension import Extension, Holder, Report, Sample
 from tasks.runtime.service import Service
 from tasks.runtime.waiting import Waiting
 from tasks.runtime.wakeups import Work
@@ -46,6 +46,11 @@ _READ_FOR_SCAN = """
 """
 _CLEAR = "DELETE FROM projection_engine.stale_users WHERE id = ANY(%s::bigint[])"
 _WAITING = "SELECT EXISTS (SELECT FROM projection_engine.stale_users WHERE exact_done)"
+_EXACT_LEFT = "SELECT count(*) FROM projection_engine.stale_users WHERE NOT exact_done"
+_STALE_AMONG = """
+    SELECT unnest(%(users)s::text[])
+    INTERSECT SELECT unnest(user_ids) FROM projection_engine.stale_users WHERE user_ids && %(users)s::text[]
+"""
 _SINCE = "SELECT created_at FROM projection_engine.stale_users ORDER BY id"
 
 
@@ -62,6 +67,17 @@ class Cache(Extension):
     def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
         if (user_id := user_of(ordering_key)) is not None:
             self._mark_stale(service, tx, [user_id])
+
+    def after_erasure(self, service: Service) -> None:
+        if self._enabled:
+            for _ in range(0, service.database.value(_EXACT_LEFT), _RECORDS_AT_A_TIME):
+                invalidate(service)
+            scan(service)
+
+    def holding(self, service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
+        users = arrays.array(filter(None, map(user_of, ordering_keys)))
+        if self._enabled and (stale := service.database.values(_STALE_AMONG, {"users": users})):
+            yield Holder(list(map(user_key, stale)), "the cache's keys are not deleted yet", QUEUE, by_itself=True)
 
     def report(self, service: Service) -> Report:
         if not self._enabled:

@@ -102,7 +102,10 @@ def verify(
 
 @command
 def erase(service: Service, user_id: str | None = None, ordering_key: str | None = None) -> Any:
-    return erasure.erase(service, one_key(user_id, ordering_key))
+    result = erasure.erase(service, one_key(user_id, ordering_key))
+    if "pending" in result:
+        raise StillFailing(f"the erasure is not complete: {'; '.join(result['pending'])}", result)
+    return result
 
 
 @command

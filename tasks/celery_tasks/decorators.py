@@ -9,7 +9,7 @@ from celery import shared_task
 
 from tasks.db.errors import Problem
 from tasks.projection.background import reported
-from tasks.runtime import actors
+from tasks.runtime import actors, results
 from tasks.runtime.wakeups import MERGE_HEADER
 
 
@@ -33,6 +33,7 @@ def command(function: Callable[..., object], **options: Any) -> Any:
             signature(function).bind(None, *arguments, **named)
         except TypeError as error:
             raise Problem(f"{task.name}: {error}") from None
+        results.note(task.app.service().heartbeats.broker, task.request.id)
         with actors.acting(actors.Actor(*task.request.get(actors.HEADER) or (str(task.request.origin), "task"))):
             return msgspec.to_builtins(function(task.app.service(), *arguments, **named))
 

@@ -16,8 +16,8 @@ from models.events.parsed import Parsed, ParsedBatch
 from tasks.db.database import Database, Transaction
 from tasks.db.errors import Busy
 from tasks.db.prepared import Frequent
-from tasks.ingest import duplicates, inline, marking, merges, notices, quarantine, unapplied
-from tasks.journal import append_lock, corrections, gaps, survey, tombstones, writing
+from tasks.ingest import duplicates, inline, marking, merges, notices, quarantine, sifting, unapplied
+from tasks.journal import append_lock, corrections, gaps, survey, writing
 from tasks.runtime.counters import OTHER
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import APPENDED, Work, project_key, project_lane, unless_followed
@@ -79,7 +79,7 @@ class Admission:
         if locked.has_aliases:
             merges.rekey(tx, valid)
         if locked.has_tombstones:
-            valid, invalid, erased = tombstones.sift(tx, valid, invalid)
+            valid, invalid, erased = sifting.sift(tx, service.registry.parser, valid, invalid)
             merges.hide_the_erased(service, tx, valid)
         gone = len(erased) + len(batch.invalid) - len(invalid)
         accepted, repeated, conflicts, refused = self._admit(tx, locked, merging, valid)

@@ -22,6 +22,7 @@ from models.events.parsed import Parsed
 from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.db.errors import TooSlow
+from tasks.ingest import sifting
 from tasks.journal import aliases, browsing, corrections, entries, lookup, merges, moves, originals, tombstones
 from tasks.journal.append_lock import Head
 from tasks.journal.merges import Plan
@@ -58,9 +59,10 @@ def rekey(tx: Transaction, events: Sequence[Parsed]) -> None:
 def hide_the_erased(service: Service, tx: Transaction, events: Sequence[Parsed]) -> None:
     """A merge into an erased user is kept, without that user's id."""
     if found := [(one, one.event) for one in events if isinstance(one.event, Merged)]:
-        gone = tombstones.erased(tx, {user_key(merge.into_user_id) for _, merge in found})
+        known = tombstones.readmissions(tx, {user_key(merge.into_user_id) for _, merge in found})
         for parsed, merge in found:
-            if user_key(merge.into_user_id) in gone:
+            times = sifting.times_of(service.registry.parser, parsed)
+            if sifting.is_barred(known, user_key(merge.into_user_id), times):
                 data = merges.into_the_erased(merge)
                 parsed.message = msgspec.structs.replace(parsed.message, data=data, attributes=None)
                 parsed.text, parsed.rewritten = data.decode(), False
@@ -144,7 +146,7 @@ class Merging:
         """As the erasure would have done, had the merge arrived before it. The workers finish it."""
         for owner in plan.people.to_erase:
             for key in aliases.of_person(tx, owner):
-                tombstones.add(tx, key)
+                tombstones.add(tx, key, owner)
             aliases.forget(tx, owner)
             locked.has_tombstones = True
             self.service.wake_after(tx, MAINTAIN)

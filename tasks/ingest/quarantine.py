@@ -1,12 +1,16 @@
 """The quarantine: rejected messages and conflicts, which do not enter the journal. Each is kept only once."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 
+from models.events.keys import user_of
 from models.events.message import Message, Rejection
-from models.events.parsed import Parsed
+from models.events.owners import literal_part
+from models.events.parsed import Parsed, ParsedBatch
+from models.events.parsing import NO_CLOCK, Parser
 from tasks.db import arrays
-from tasks.db.database import Transaction
+from tasks.db.database import Statements, Transaction
 from tasks.journal.writing import attributes_text
 
 _KEEP_REJECTED = """
@@ -24,6 +28,16 @@ _KEEP_CONFLICTS = """
         sent (digest, data, attributes, ordering_key, event_id, event_type, error)
     ON CONFLICT (digest) DO NOTHING
 """
+_PAGE = 50  # Messages. One may be as large as Pub/Sub allows.
+_MENTIONS = "position(convert_to(%(text)s, 'UTF8') IN data) > 0 OR strpos(attributes, %(text)s) > 0"
+_NEXT = f"SELECT id, data, attributes FROM projection_engine.{{}} AND id > %(after)s ORDER BY id LIMIT {_PAGE}"
+# `user_ids` has those that were made out when the message came, perhaps by a release or before its type was declared.
+_DOUBTFUL_REJECTED = _NEXT.format(f"rejected WHERE (user_ids = '{{}}' OR {_MENTIONS})")
+_DOUBTFUL_CONFLICTS = _NEXT.format(
+    f"dead_letters WHERE projector IS NULL AND (NOT starts_with(ordering_key, 'user:') OR {_MENTIONS})"
+)
+_FORGET_REJECTED = "DELETE FROM projection_engine.rejected WHERE %s = ANY(user_ids) OR id = ANY(%s::bigint[])"
+_FORGET_CONFLICTS = "DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])"
 
 
 def digest(message: Message) -> bytes:
@@ -61,3 +75,32 @@ def keep_conflicts(tx: Transaction, conflicts: Sequence[Parsed]) -> list[Rejecti
 def conflict(parsed: Parsed) -> Rejection:
     cause = "conflicts with an earlier event that has other content"
     return parsed.rejected(f"event_id {parsed.event.event_id!r} {cause}; this one is a dead letter")
+
+
+def forget_rejected(tx: Statements, parser: Parser, user_id: str) -> int:
+    """Delete the messages that name the user, as they are read today. Returns their number."""
+    named = [
+        number
+        for number, batch in _read_again(tx, parser, _DOUBTFUL_REJECTED, user_id)
+        if any(user_id in one.user_ids for one in [*batch.invalid, *(one.rejected("") for one in batch.valid)])
+        or user_id in _owners(parser, batch)
+    ]
+    return int(tx.run(_FORGET_REJECTED, [user_id, arrays.array(named)]).rowcount)
+
+
+def forget_stray_conflicts(tx: Statements, parser: Parser, user_id: str) -> int:
+    """Delete the user's conflicts that are under another key, as after an unmerge. Returns their number."""
+    found = _read_again(tx, parser, _DOUBTFUL_CONFLICTS, user_id)
+    own = [number for number, batch in found if user_id in _owners(parser, batch)]
+    return int(tx.run(_FORGET_CONFLICTS, [arrays.array(own)]).rowcount)
+
+
+def _owners(parser: Parser, batch: ParsedBatch) -> list[str | None]:
+    return [parser.stray_user(one) or user_of(one.ordering_key) for one in batch.valid]
+
+
+def _read_again(tx: Statements, parser: Parser, query: str, user_id: str) -> Iterator[tuple[int, ParsedBatch]]:
+    after = 0
+    while page := tx.rows(query, {"text": literal_part(user_id), "after": after}):
+        for after, data, attributes in page:
+            yield after, parser.parse_all([Message(bytes(data), json.loads(attributes or "{}"))], NO_CLOCK)

@@ -1,33 +1,59 @@
-"""Tombstones: the digests of erased users, whose messages are dropped before anything is stored."""
+"""Tombstones: the digests of erased users, whose messages are dropped before anything is stored.
 
-from collections.abc import Iterable
+One is unfinished while the engine deletes its key's data, then pending while anything else holds the key, and then
+released. Only a released one can be readmitted.
+"""
+
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 
-from models.events.keys import digest_of, user_key
-from models.events.message import Rejection
-from models.events.parsed import Parsed
+from models.events.keys import digest_of
 from tasks.db import arrays
 from tasks.db.database import Statements
 
 _ADD = """
     INSERT INTO projection_engine.tombstones AS known (digest, ordering_key, person) VALUES (%s, %s, %s)
-    ON CONFLICT (digest) DO UPDATE SET ordering_key = excluded.ordering_key, finished_at = NULL,
+    ON CONFLICT (digest) DO UPDATE SET ordering_key = excluded.ordering_key, finished_at = NULL, readmitted_at = NULL,
         started_at = CASE WHEN known.ordering_key IS NULL THEN now() ELSE known.started_at END,
         person = CASE WHEN known.person IS NOT NULL THEN excluded.person END
 """
 _ADD_FINISHED = """
-    INSERT INTO projection_engine.tombstones (digest, person, finished_at)
-    SELECT digest, digest, now() FROM unnest(%s::uuid[]) digest ON CONFLICT DO NOTHING
+    INSERT INTO projection_engine.tombstones (digest, person, finished_at, readmitted_at)
+    SELECT digest, digest, now(), since FROM unnest(%s::uuid[], %s::timestamptz[]) sent (digest, since)
+    ON CONFLICT DO NOTHING
 """
 _BY_A_RELEASE = "SELECT EXISTS (SELECT FROM projection_engine.tombstones WHERE person IS NULL)"
-_UNFINISHED = "SELECT ordering_key FROM projection_engine.tombstones WHERE ordering_key IS NOT NULL"
-UNFINISHED_SINCE = "SELECT started_at FROM projection_engine.tombstones WHERE ordering_key IS NOT NULL ORDER BY 1"
-_FINISH = """
-    UPDATE projection_engine.tombstones SET ordering_key = NULL, finished_at = clock_timestamp() WHERE digest = %s
+_NAMED = "FROM projection_engine.tombstones WHERE ordering_key IS NOT NULL"
+_UNFINISHED = f"SELECT ordering_key {_NAMED} AND finished_at IS NULL"
+_PENDING = f"SELECT ordering_key, extract(epoch FROM now() - started_at)::float {_NAMED} AND finished_at IS NOT NULL"
+UNFINISHED_SINCE = f"SELECT started_at {_NAMED} AND finished_at IS NULL ORDER BY 1"
+_OF_PERSON = f"""
+    SELECT ordering_key {_NAMED} AND coalesce(person, digest) = (
+        SELECT coalesce(person, digest) FROM projection_engine.tombstones WHERE digest = %s
+    ) ORDER BY 1
 """
-_ERASED = """
-    SELECT replace(digest::text, '-', '') FROM projection_engine.tombstones
-    WHERE digest = ANY(%(digests)s::uuid[]) AND (%(since)s IS NULL OR coalesce(finished_at >= %(since)s, true))
+_IS_FINISHED = """
+    SELECT EXISTS (
+        SELECT FROM projection_engine.tombstones WHERE digest = %s AND finished_at IS NOT NULL AND readmitted_at IS NULL
+    )
+"""
+_FINISH = "UPDATE projection_engine.tombstones SET ordering_key = %s, finished_at = clock_timestamp() WHERE digest = %s"
+_RELEASE = """
+    UPDATE projection_engine.tombstones SET ordering_key = NULL
+    WHERE ordering_key = ANY(%s::text[]) AND finished_at IS NOT NULL
+"""
+_COUNT = "UPDATE projection_engine.head SET erasures = erasures + 1"
+_REOPEN = "UPDATE projection_engine.tombstones SET ordering_key = %s, finished_at = NULL WHERE digest = %s"
+_HEX = "replace(digest::text, '-', '')"
+_ERASED = f"""
+    SELECT {_HEX} FROM projection_engine.tombstones WHERE digest = ANY(%(digests)s::uuid[])
+        AND CASE WHEN %(since)s IS NULL THEN readmitted_at IS NULL ELSE coalesce(finished_at >= %(since)s, true) END
+"""
+_READMISSIONS = f"SELECT {_HEX}, readmitted_at FROM projection_engine.tombstones WHERE digest = ANY(%s::uuid[])"
+_ALL = f"SELECT {_HEX}, readmitted_at FROM projection_engine.tombstones ORDER BY readmitted_at NULLS FIRST, digest"
+_READMIT = """
+    UPDATE projection_engine.tombstones SET readmitted_at = coalesce(readmitted_at, %s, clock_timestamp())
+    WHERE digest = %s AND ordering_key IS NULL RETURNING readmitted_at
 """
 
 
@@ -45,15 +71,52 @@ def any_by_a_release(tx: Statements) -> bool:
 
 
 def finish(tx: Statements, ordering_key: str) -> None:
-    tx.run(_FINISH, [digest_of(ordering_key).hex()])
+    """The engine has deleted all that it had of the key. A mirror or another copy may not have yet."""
+    tx.run(_FINISH, [ordering_key, digest_of(ordering_key).hex()])
 
 
-def digests(tx: Statements) -> list[str]:
-    return tx.values("SELECT replace(digest::text, '-', '') FROM projection_engine.tombstones ORDER BY digest")
+def reopen(tx: Statements, ordering_key: str) -> None:
+    """There is more to delete."""
+    tx.run(_REOPEN, [ordering_key, digest_of(ordering_key).hex()])
 
 
-def add_finished(tx: Statements, hex_digests: Iterable[str]) -> None:
-    tx.run(_ADD_FINISHED, [arrays.array(hex_digests)])
+def is_finished(tx: Statements, ordering_key: str) -> bool:
+    return bool(tx.value(_IS_FINISHED, [digest_of(ordering_key).hex()]))
+
+
+def pending(tx: Statements) -> dict[str, float]:
+    """The keys that are finished and not yet released, with the seconds since their erasure began."""
+    return dict(tx.rows(_PENDING))
+
+
+def release(tx: Statements, ordering_keys: Iterable[str]) -> None:
+    """Nothing holds these keys any more, so only their digests stay."""
+    tx.run(_RELEASE, [arrays.array(ordering_keys)])
+
+
+def of_person(tx: Statements, ordering_key: str) -> list[str]:
+    """This key, and those that were erased as the same person and are not yet released."""
+    return list(dict.fromkeys([ordering_key, *tx.values(_OF_PERSON, [digest_of(ordering_key).hex()])]))
+
+
+def count_erasure(tx: Statements) -> None:
+    """Under the append lock, once its events are deleted."""
+    tx.run(_COUNT)
+
+
+def erasures(tx: Statements) -> int:
+    """Whatever was read from the journal before this number last changed may be of someone who is erased."""
+    return int(tx.value("SELECT erasures FROM projection_engine.head"))
+
+
+def digests(tx: Statements) -> dict[str, datetime | None]:
+    """Every tombstone's, with the time of its readmission. Those that have none come first."""
+    return dict(tx.rows(_ALL))
+
+
+def add_finished(tx: Statements, found: Mapping[str, datetime | None]) -> None:
+    """Another service's `digests`. A tombstone that is here already stays as it is."""
+    tx.run(_ADD_FINISHED, [arrays.array(found), arrays.array(found.values())])
 
 
 def unfinished(tx: Statements) -> list[str]:
@@ -61,20 +124,22 @@ def unfinished(tx: Statements) -> list[str]:
 
 
 def erased(tx: Statements, ordering_keys: Iterable[str], since: datetime | None = None) -> set[str]:
-    """Those of the keys that have a tombstone; with `since`, only if the erasure had not finished by then."""
-    keys = {digest_of(key).hex(): key for key in set(ordering_keys)}
+    """Those of the keys that are erased and not readmitted; with `since`, those whose erasure had not finished then."""
+    keys = _by_digest(ordering_keys)
     return {keys[digest] for digest in tx.values(_ERASED, {"digests": arrays.array(keys), "since": since})}
 
 
-def sift(
-    tx: Statements, valid: list[Parsed], invalid: list[Rejection]
-) -> tuple[list[Parsed], list[Rejection], list[Parsed]]:
-    """The valid and invalid messages that may be stored, and the events that may not."""
-    named = [set(map(user_key, rejection.user_ids)) for rejection in invalid]
-    gone = erased(tx, {parsed.ordering_key for parsed in valid}.union(*named))
-    dropped = {id(one): one for one in valid if one.ordering_key in gone} if gone else {}
-    return (
-        [parsed for parsed in valid if id(parsed) not in dropped] if dropped else valid,
-        [rejection for rejection, keys in zip(invalid, named, strict=True) if keys.isdisjoint(gone)],
-        list(dropped.values()),
-    )
+def readmissions(tx: Statements, ordering_keys: Iterable[str]) -> dict[str, datetime | None]:
+    """Each of the keys that has a tombstone, with the time from which it is readmitted, if it is."""
+    keys = _by_digest(ordering_keys)
+    return {keys[digest]: since for digest, since in tx.rows(_READMISSIONS, [arrays.array(keys)])}
+
+
+def readmit(tx: Statements, ordering_key: str, since: datetime | None) -> datetime | None:
+    """Under the append lock. Returns the time from which it counts, or None if the erasure is not complete."""
+    found: datetime | None = tx.value(_READMIT, [since, digest_of(ordering_key).hex()])
+    return found
+
+
+def _by_digest(ordering_keys: Iterable[str]) -> dict[str, str]:
+    return {digest_of(key).hex(): key for key in set(ordering_keys)}

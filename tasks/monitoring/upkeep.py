@@ -4,8 +4,10 @@ from collections import Counter
 
 from tasks.ingest import notices
 from tasks.journal import tombstones
+from tasks.repair import pending_erasures
 from tasks.runtime.counters import OTHER
-from tasks.runtime.extension import Report
+from tasks.runtime.extension import Holder, Report
+from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 from tasks.runtime.waiting import Waiting
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
@@ -20,9 +22,23 @@ _TABLE_BYTES = """
 
 
 def erasures(service: Service) -> Report:
-    waiting = Waiting.read(service.database, tombstones.UNFINISHED_SINCE)
-    findings = waiting.findings(service.timing, "the erasure of users", MAINTENANCE_QUEUE)
-    return Report(findings, samples=[("unfinished_erasures", (), waiting.count)])
+    unfinished, pending = (
+        Waiting.read(service.database, tombstones.UNFINISHED_SINCE),
+        tombstones.pending(service.database),
+    )
+    findings, held_up = unfinished.findings(service.timing, "the erasure of users", MAINTENANCE_QUEUE), set[str]()
+    if unfinished.count and not findings:
+        findings.append(("healthy", f"{counted(unfinished.count, 'erasure')} not complete: events or rows are left"))
+    holders = pending_erasures.holders(service, pending)
+    if last := pending.keys() - {key for one in holders for key in one.keys}:
+        cause = f"only the last step is left, which needs Redis, beat and a worker of the queue {MAINTENANCE_QUEUE}"
+        holders.append(Holder(last, cause, by_itself=True))
+    for one in holders:
+        held_up.update(() if one.by_itself else one.keys)
+        is_stalled = not one.by_itself and max(map(pending.__getitem__, one.keys)) >= service.timing.work_stalled
+        text = f"{counted(len(one.keys), 'erasure')} not complete: {one.cause}"
+        findings.append(("degraded" if is_stalled else "healthy", text))
+    return Report(findings, samples=[("unfinished_erasures", (), unfinished.count + len(held_up))])
 
 
 def notice_counts(service: Service) -> Report:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from datetime import datetime
 from time import monotonic
+from traceback import extract_tb
 from typing import Any
 
 import msgspec
@@ -16,14 +17,14 @@ from models.events.message import Entry
 from models.projection.live import Live, Summary
 from tasks.db import clock
 from tasks.db.errors import Outage
-from tasks.journal import entries
+from tasks.journal import entries, tombstones
 from tasks.journal.append_signal import Tail
 from tasks.journal.segments import DAMAGED
 from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
 
-SUMMARY_LOOKS_BACK = 20_000  # Positions, at most.
+LOOKS_BACK = 20_000  # The most positions from which a state is made, at a summary's start and after an erasure.
 _WINDOW = 2000  # Positions per read.
 _REPORT_SECONDS = 1.0
 _LOG_SECONDS = 30
@@ -49,8 +50,11 @@ class Runner:
         self._types = None if Event in live.folds else list(by_type_name(live.folds))
         self._report_at = self._log_at = 0.0
         self._started_at = self._head = 0
+        self._first = position or 0  # The state is of events after this position.
+        self._sent_through = 0  # The updates up to here were given before the state was made again.
         self.position = position
         self.failures = 0
+        self.erasures: int | None = None  # How many the state takes into account.
 
     def follow(self) -> Iterator[list[Update]]:
         """Yields the updates of each step, and never ends."""
@@ -65,16 +69,26 @@ class Runner:
 
     def step(self) -> list[Update]:
         database, summary = self._service.database, self._live if isinstance(self._live, Summary) else None
-        self._head, now = entries.head(database), clock.now(database)
+        erasures, self._head, now = tombstones.erasures(database), entries.head(database), clock.now(database)
         if self.position is None or self.position > self._head:
-            self._started_at = self._head
-            self.position = max(self._head - SUMMARY_LOOKS_BACK, 0) if summary else self._head
+            self._started_at, self._sent_through = self._head, 0
+            self._first = self.position = max(self._head - LOOKS_BACK, 0) if summary else self._head
+        if self.erasures not in (None, erasures):
+            self._start_again(self.position)
+        self.erasures = erasures
         since = now - summary.window if summary else EPOCH
         end = min(self._head, self.position + _WINDOW)
         received, through = entries.received_since(database, self._types, self.position, end, since)
         updates = [update for entry, received_at in received for update in self._fold(entry, received_at)]
+        updates = [one for one in updates if one.position > self._sent_through]
         self.position = through
         return updates + self._report(summary, through, now) if summary else updates
+
+    def _start_again(self, position: int) -> None:
+        """The state may hold someone who is erased, so it is made again from the latest of the events that are left."""
+        self._state, self._report_at = self._live.state(), 0
+        self._started_at = self._sent_through = max(position, self._sent_through)
+        self.position = max(self._first, self._sent_through - LOOKS_BACK)
 
     def _fold(self, entry: Entry, received_at: datetime) -> list[Update]:
         position, key, event_type = entry.position, entry.ordering_key, entry.event_type
@@ -86,11 +100,12 @@ class Runner:
             values = self._live.apply(event, self._state, received_at)
             named = self._service.registry.parser.named_key(event_type, entry.text) if values else None
             return [Update(position, key, event_type, _json(value), named or key) for value in values]
-        except Exception:
-            self.failures += 1
-            if monotonic() >= self._log_at:
+        except Exception as error:
+            self.failures += position > self._sent_through
+            if position > self._sent_through and monotonic() >= self._log_at:
                 self._log_at = monotonic() + _LOG_SECONDS
-                log.exception("%s skips position %d; %d so far", self._live.name, position, self.failures)
+                cause = str(error) if isinstance(error, Invalid) else _without_its_text(error)
+                log.error("%s skips position %d; %d so far: %s", self._live.name, position, self.failures, cause)
             return []
 
     def _report(self, summary: Summary[Any], position: int, now: datetime) -> list[Update]:
@@ -103,3 +118,9 @@ class Runner:
 def _json(value: Any) -> msgspec.Raw:
     """Encoded at once, because the value may be part of the state, which the next fold changes."""
     return msgspec.Raw(msgspec.json.encode(value))
+
+
+def _without_its_text(error: Exception) -> str:
+    """The text may name the user, and no erasure reaches a log."""
+    place = extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {place.name} ({place.filename}, line {place.lineno})"

@@ -156,7 +156,9 @@ def _park(tx: Transaction, lane: Lane, failure: Failure, position: int) -> float
         tx.run(_PARK, [name, key, position, letter_id, delay])
         lane.parked.add(key)
         counters.count_error(lane.counters, record["event_type"], lane.projector.event_types or ())
-        log.warning("%s failed on %r at position %d (%s): %r", name, key, failure.position, state, failure.error)
+        kind = failure.error.partition(":")[0]  # The rest may name the user, and no erasure reaches a log.
+        where = f"at position {failure.position} ({state})"
+        log.warning("%s failed %s with %r; see `projections dlq show %d`", name, where, kind, letter_id)
     return delay
 
 

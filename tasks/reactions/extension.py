@@ -1,6 +1,6 @@
 """What reactions add to the engine. It is always loaded, since an erasure must also reach those that are not."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,10 +10,10 @@ from models.projection.row import Table
 from models.projection.senders import Sender
 from tasks.db.database import Statements, Transaction
 from tasks.db.triggers import Step
-from tasks.reactions import deployment, missed, running, status, steps
+from tasks.reactions import deployment, erasure, missed, running, status, steps
 from tasks.reactions.outbox import Outbox, wake_up
 from tasks.reactions.senders import Factory, Senders
-from tasks.runtime.extension import Extension, Report
+from tasks.runtime.extension import Extension, Holder, Report
 from tasks.runtime.service import Service
 
 # What a mirror has yet to send stays, since that is how it learns of the deletions.
@@ -58,7 +58,11 @@ class Reactions(Extension):
 
     def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
         tx.run(_ERASE, {"key": ordering_key})
+        erasure.restart_backfills(tx, ordering_key)
         service.wake_after(tx, *map(wake_up, service.registry.reactions))
+
+    def holding(self, service: Service, ordering_keys: Collection[str]) -> Iterable[Holder]:
+        return erasure.holding(service, ordering_keys)
 
     def held_on(self, tx: Statements, ordering_keys: Sequence[str]) -> Mapping[str, Any]:
         return {"messages": list(map(vars, status.of_keys(tx, ordering_keys)))}

@@ -1,7 +1,7 @@
 """The record of what operators changed: who, what and when. An action is recorded before it starts."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
 from functools import wraps
@@ -11,10 +11,11 @@ from typing import Any, ParamSpec, TypeVar
 import msgspec
 
 from models.errors import storable
-from models.events.keys import user_key
-from tasks.db.database import Statements
+from models.events.keys import PREFIXES, user_key
+from tasks.db import arrays
+from tasks.db.database import Database, Statements
 from tasks.db.errors import NotFound, Problem
-from tasks.journal import tombstones
+from tasks.journal import lookup, tombstones
 from tasks.runtime import actors
 from tasks.runtime.service import Service
 
@@ -22,15 +23,25 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 ERASED = "(erased)"
-_FREE_TEXT = ("reason", "error", "event_id", "event_ids")
+_FREE_TEXT, _EVENT_FIELDS = ("reason", "error"), ("event_id", "event_ids")
+# An id that is long, or mixes letters and digits, is taken for that id wherever it stands alone in a text.
+_DISTINCTIVE = re.compile(r".{8,}|(?=.*[0-9])(?=.*[^\W\d_]).{4,}", re.DOTALL)
 _LONGEST_TEXT = 1000
+_EVENTS_AT_ONCE = 10_000
 _START = "INSERT INTO projection_engine.actions (who, via, action, details) VALUES (%s, %s, %s, %s) RETURNING id"
 _END = "UPDATE projection_engine.actions SET outcome = %s WHERE id = %s"
 _DROP = "DELETE FROM projection_engine.actions WHERE id = %s"
-_NAMING = """
-    SELECT id, who, details FROM projection_engine.actions
-    WHERE who = 'user ' || %(id)s OR strpos(details::text, left(substr(to_jsonb(%(id)s::text)::text, 2), -1)) > 0
-    FOR UPDATE
+_WHERE = "SELECT id, who, details FROM projection_engine.actions WHERE {} ORDER BY id FOR UPDATE"
+_NAMING = _WHERE.format(
+    "who = 'user ' || %(id)s OR strpos(details::text, left(substr(to_jsonb(%(id)s::text)::text, 2), -1)) > 0"
+)
+_NAMING_EVENTS = _WHERE.format(
+    "details ->> 'event_id' = ANY(%(ids)s::text[]) OR details -> 'event_ids' ?| %(ids)s::text[]"
+)
+_EVENT_IDS = """
+    SELECT details ->> 'event_id' FROM projection_engine.actions WHERE details ? 'event_id'
+    UNION SELECT jsonb_array_elements_text(details -> 'event_ids') FROM projection_engine.actions
+    WHERE jsonb_typeof(details -> 'event_ids') = 'array'
 """
 _REWRITE = "UPDATE projection_engine.actions SET who = %s, details = %s WHERE id = %s"
 _LATEST = "SELECT * FROM projection_engine.actions ORDER BY id DESC OFFSET %s LIMIT %s"
@@ -72,7 +83,7 @@ def recording(service: Service, action: str, /, **given: Any) -> Iterator[dict[s
         raise
     finally:
         with suppress(Problem), service.database.transaction() as tx:  # Otherwise it stays `started`, which is true.
-            tx.run(_END, ["done" if entry["ok"] else "failed", number])
+            tx.run(_END, ["failed" if not entry["ok"] else "pending" if entry.get("pending") else "done", number])
             for key in tombstones.erased(tx, _keys_in(details, actor.who)):
                 forget(tx, key)
 
@@ -88,9 +99,18 @@ def _details(given: Mapping[str, Any]) -> Any:
 
 def _keys_in(details: dict[str, Any], who: str) -> Iterator[str]:
     yield from [user_key(who.removeprefix("user "))] * who.startswith("user ")
-    for name, value in details.items():
-        if name.endswith(("user_id", "key")):
-            yield str(value) if name.endswith("key") else user_key(str(value))
+    yield from _subjects(details).values()
+
+
+def _subjects(details: dict[str, Any]) -> dict[str, str]:
+    """The ordering key that each field names, for those that name one."""
+    prefixes = {"user_id": PREFIXES["user_id"], "item_id": PREFIXES["item_id"], "key": ""}
+    return {
+        name: f"{prefix}{value}"
+        for name, value in details.items()
+        for ending, prefix in prefixes.items()
+        if name.endswith(ending) and value != ERASED
+    }
 
 
 def _each_text(value: Any, change: Callable[[str], str]) -> Any:
@@ -106,16 +126,48 @@ def _json(details: Any) -> str:
 
 
 def forget(tx: Statements, ordering_key: str) -> None:
-    """Take an erased id out of the record: where it names the user, or is a word of a reason or an event's id."""
-    erased_id = ordering_key.partition(":")[2]
-    word = re.compile(rf"(?<![A-Za-z0-9]){re.escape(erased_id)}(?![A-Za-z0-9])")
+    """Take an erased key out of the record. In an entry about someone else, a short id may be any number or word."""
+    kind, _, erased_id = ordering_key.partition(":")
     for number, who, details in tx.rows(_NAMING, {"id": erased_id}):
-        for name, value in details.items():
-            if name in _FREE_TEXT:
-                details[name] = _each_text(value, lambda text: word.sub(ERASED, text))
-            elif name.endswith(("_id", "key")) and value in (erased_id, ordering_key):
-                details[name] = ERASED
-        tx.run(_REWRITE, [f"user {ERASED}" if who == f"user {erased_id}" else who, _json(details), number])
+        own = [name for name, key in _subjects(details).items() if key == ordering_key]
+        acted = kind == "user" and who == f"user {erased_id}"
+        after_its_kind = rf"(?<=\b{re.escape(kind)}[ :])"
+        _blank_word(details, erased_id, "" if own or acted or _DISTINCTIVE.fullmatch(erased_id) else after_its_kind)
+        if own and kind == "user":
+            _blank_events(details, _event_ids(details))
+        details |= dict.fromkeys(own, ERASED)
+        tx.run(_REWRITE, [f"user {ERASED}" if acted else who, _json(details), number])
+
+
+def forget_events(database: Database, ordering_key: str, positions: Sequence[int]) -> None:
+    """Take out the ids of the key's events, while those are still stored. An id that others have too is also theirs."""
+    named, own = set(database.values(_EVENT_IDS)), set[str]()
+    for start in range(0, len(positions) if named else 0, _EVENTS_AT_ONCE):
+        own |= named & {one.event_id for one in lookup.identities(database, positions[start : start + _EVENTS_AT_ONCE])}
+    if own:
+        own -= {one.event_id for one in lookup.identities_of(database, own) if one.ordering_key != ordering_key}
+        with database.transaction() as tx:
+            for number, who, details in tx.rows(_NAMING_EVENTS, {"ids": arrays.array(own)}):
+                _blank_word(details, ordering_key.partition(":")[2])
+                _blank_events(details, own)
+                tx.run(_REWRITE, [who, _json(details), number])
+
+
+def _event_ids(details: dict[str, Any]) -> set[str]:
+    return {*details.get("event_ids", ()), *([details["event_id"]] if "event_id" in details else ())}
+
+
+def _blank_events(details: dict[str, Any], event_ids: set[str]) -> None:
+    for event_id in event_ids & _event_ids(details) - {ERASED}:
+        _blank_word(details, str(event_id))
+    for name in details.keys() & _EVENT_FIELDS:
+        details[name] = _each_text(details[name], lambda text: ERASED if text in event_ids else text)
+
+
+def _blank_word(details: dict[str, Any], word: str, lookbehind: str = "") -> None:
+    alone = re.compile(rf"{lookbehind}(?<![\w-]){re.escape(word)}(?![\w-])")
+    for name in details.keys() & _FREE_TEXT:
+        details[name] = _each_text(details[name], lambda text: alone.sub(ERASED, text))
 
 
 def latest(service: Service, limit: int, offset: int = 0) -> list[dict[str, Any]]:

@@ -12,19 +12,22 @@ from models.errors import Invalid
 from models.events.envelope import RESERVED
 from models.events.keys import user_of
 from models.projection.changes import differences
-from tasks.db import rows
+from tasks.db import arrays, rows
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Busy, Problem, Unwritable
-from tasks.journal import aliases, append_lock, entries, gaps, merges, survey, tombstones, writing
+from tasks.ingest import quarantine
+from tasks.journal import aliases, append_lock, browsing, entries, gaps, merges, strays, survey, tombstones, writing
 from tasks.projection import checkpoints, outbox
-from tasks.repair import actions
-from tasks.runtime.arguments import checked_id, named
+from tasks.repair import actions, pending_erasures
+from tasks.runtime.arguments import checked_id
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import rows_changed
+from tasks.runtime.wakeups import APPENDED, rows_changed
 
 log = logging.getLogger(__name__)
 
+WORKERS_LOCK = "finish erasures"
+_BEGUN = "the erasure has begun, and the workers will finish it once this is put right"
 _AGGREGATE_ID = re.compile(r'"aggregate_id"\s*:\s*("(?:[^"\\]|\\.)*+"|-?[0-9]+)')
 _AGGREGATE_VERSION = re.compile(r'"aggregate_version"\s*:\s*"?([1-9][0-9]{0,8})\b')
 
@@ -41,7 +44,18 @@ _BOOKKEEPING = """
     DELETE FROM projection_engine.time_marks WHERE projector = %(projector)s AND ordering_key = %(key)s
 """
 _DEAD_LETTERS = "DELETE FROM projection_engine.dead_letters WHERE ordering_key = %s"
-_REJECTED = "DELETE FROM projection_engine.rejected WHERE %s = ANY(user_ids)"
+# Of events that have left the letter's key. A key that is still parked on one is retried, which removes its letter.
+_LETTERS_ELSEWHERE = """
+    WITH letters AS (
+        UPDATE projection_engine.dead_letters SET state = 'retrying', event_id = '', data = '', attributes = NULL,
+            error = 'the event was erased', traceback = ''
+        WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> %(key)s RETURNING id
+    ) UPDATE projection_engine.parked SET retry_at = now() WHERE dead_letter_id IN (TABLE letters);
+    DELETE FROM projection_engine.dead_letters
+    WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> %(key)s
+      AND id NOT IN (SELECT dead_letter_id FROM projection_engine.parked);
+    DELETE FROM projection_engine.discards WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> %(key)s
+"""
 _QUARANTINED = """
     SELECT EXISTS (SELECT FROM projection_engine.dead_letters WHERE ordering_key = %s)
         OR EXISTS (SELECT FROM projection_engine.rejected WHERE %s = ANY(user_ids))
@@ -54,29 +68,41 @@ _FINISH = """
 """
 
 
-@actions.recorded("erase")
 def erase(service: Service, key: str) -> dict[str, Any]:
-    """The counts of what was removed, and `warnings` if there are any."""
-    unknown = why_unknown(service.database, key)
-    keys, removed = leave_tombstone(service, key), dict[str, Any]()
-    try:
-        for of_one in [finish(service, one) for one in keys]:
-            removed |= {what: removed[what] + found if what in removed else found for what, found in of_one.items()}
-    except (Problem, Unwritable) as error:
-        kind = type(error) if isinstance(error, Problem) else Problem
-        raise kind(f"the erasure has begun, and the workers will finish it once this is put right: {error}") from None
-    if unknown:
-        removed.setdefault("warnings", []).append(f"{unknown}; later events with this id are dropped")
+    """The counts of what was removed, and any `warnings`. Until the person is gone, `pending` says what holds them.
+
+    Nothing in the result names them, because Celery keeps it.
+    """
+    with actions.recording(service, "erase", key=key) as entry:
+        unknown = why_unknown(service.database, key)
+        if not tombstones.is_finished(service.database, key):
+            leave_tombstone(service, key)
+        result = _finish_now(service, keys := tombstones.of_person(service.database, key))
+        if unknown and not any(result.values()):
+            result["warnings"] = [f"{unknown}; later events with it are dropped"]
+        if pending := pending_erasures.wait_for(service, keys):
+            result["pending"], entry["pending"] = pending, True
+    return result
+
+
+def _finish_now(service: Service, keys: list[str]) -> dict[str, Any]:
+    removed = dict[str, Any]()
+    for key in keys:
+        try:
+            of_one = finish(service, key)
+        except (Problem, Unwritable) as error:
+            kind = type(error) if isinstance(error, Problem) else Problem
+            raise kind(f"{_BEGUN}: {_without_the_user(key, error)}") from None
+        removed |= {what: removed[what] + found if what in removed else found for what, found in of_one.items()}
     return removed
 
 
 def why_unknown(tx: Statements, key: str) -> str | None:
-    """None if the service holds a message of the key's. A mistyped id would be banned for good, so callers ask."""
-    if survey.has_events(tx, None, key, 0, entries.head(tx)) or tx.value(_QUARANTINED, [key, user_of(key)]):
+    """None if the service holds a message of the key's. A mistyped id would be banned, so callers ask."""
+    own = aliases.resolved(tx, key)
+    if survey.has_events(tx, None, own, 0, entries.head(tx)) or tx.value(_QUARANTINED, [key, user_of(key)]):
         return None
-    if tombstones.erased(tx, [key]):
-        return f"{named(key)} was erased before"
-    return f"the service has never seen {named(key)}"
+    return "this id was erased before" if tombstones.erased(tx, [key]) else "the service has never seen this id"
 
 
 def leave_tombstone(service: Service, key: str) -> list[str]:
@@ -96,10 +122,13 @@ def leave_tombstone(service: Service, key: str) -> list[str]:
 
 def finish_all(service: Service) -> None:
     """In one process at a time, so that erasures that hang cannot take every worker."""
-    if tombstones.unfinished(service.database):
-        with service.exclusively("finish erasures") as alone:
-            if alone and (causes := _finish_each(alone)):
-                raise Problem(f"{counted(len(causes), 'erasure')} could not be finished: {causes[-1]}")
+    if tombstones.unfinished(service.database) or tombstones.pending(service.database):
+        with service.exclusively(WORKERS_LOCK) as alone:
+            if alone:
+                causes = _finish_each(alone)
+                pending_erasures.release(alone, tombstones.pending(alone.database))
+                if causes:
+                    raise Problem(f"{counted(len(causes), 'erasure')} could not be finished: {causes[-1]}")
 
 
 def _finish_each(service: Service) -> list[str]:
@@ -117,11 +146,28 @@ def _finish_each(service: Service) -> list[str]:
 
 def finish(service: Service, key: str) -> dict[str, Any]:
     """The events go before the rows: a lane that has read some still holds its lock, and later ones find none."""
+    _claim_strays(service, key)
     unreadable = _forget_gaps(service, key)
+    if positions := browsing.positions_of(service.database, [key], 0, entries.head(service.database)):
+        actions.forget_events(service.database, key, positions)
+        service.database.run(_LETTERS_ELSEWHERE, {"key": key, "at": arrays.array(positions)})
     events = writing.delete_key(service.database, key)
     deleted = sum(_forget_rows(service, key, *projector) for projector in tables_of(service.database, key))
-    removed: dict[str, Any] = {"events": events, "rows": deleted, **_forget_the_rest(service, key)}
+    removed: dict[str, Any] = {"events": events, "rows": deleted, **_forget_messages(service, key)}
+    # A repeat that finds nothing must not start the copies' waits again, or it could never report success.
+    if any(removed.values()) or not tombstones.is_finished(service.database, key):
+        _forget_the_rest(service, key)
     return removed | {"warnings": [_warning(unreadable)]} if unreadable else removed
+
+
+def _claim_strays(service: Service, key: str) -> None:
+    """Move the user's events that are under other keys to theirs."""
+    user_id = user_of(key)
+    if user_id is not None and (found := strays.of_user(service.database, service.registry.parser.owners, user_id)):
+        with service.database.transaction() as tx:
+            append_lock.lock(service, tx)
+            tombstones.reopen(tx, key)
+            strays.move(tx, found, key)
 
 
 def tables_of(tx: Statements, key: str) -> list[tuple[Any, ...]]:
@@ -179,17 +225,28 @@ def _forget_rows(service: Service, key: str, projector: str, tables: list[list[s
         return sum(_delete_rows(service, tx, key, table, column) for table, column in tables)
 
 
-def _forget_the_rest(service: Service, key: str) -> dict[str, int]:
+def _forget_messages(service: Service, key: str) -> dict[str, int]:
+    database, parser, user_id = service.database, service.registry.parser, user_of(key)
+    letters = database.run(_DEAD_LETTERS, [key]).rowcount
+    if user_id is None:
+        return {"dead_letters": letters, "rejected": 0}
+    letters += quarantine.forget_stray_conflicts(database, parser, user_id)
+    return {"dead_letters": letters, "rejected": quarantine.forget_rejected(database, parser, user_id)}
+
+
+def _forget_the_rest(service: Service, key: str) -> None:
+    with service.database.transaction() as tx:
+        append_lock.lock(service, tx)
+        tombstones.count_erasure(tx)
+        service.wake_after(tx, APPENDED)  # For live projectors.
     with service.database.transaction() as tx:
         for extension in service.registry.extensions:
             extension.on_erasure(service, tx, key)
-        removed = {"dead_letters": tx.run(_DEAD_LETTERS, [key]).rowcount}
-        removed["rejected"] = tx.run(_REJECTED, [user_of(key)]).rowcount
+        tx.run(_DEAD_LETTERS, [key])  # A reaction may have made one meanwhile.
         tx.run(_FINISH, {"key": key})
         actions.forget(tx, key)
         merges.forget_into(tx, service.registry.parser, key)
         tombstones.finish(tx, key)
-    return removed
 
 
 def _delete_rows(service: Service, tx: Transaction, key: str, name: str, column: str) -> int:
@@ -201,8 +258,10 @@ def _delete_rows(service: Service, tx: Transaction, key: str, name: str, column:
         service.wake_after(tx, rows_changed(json.dumps({name: [[key.partition(":")[2]]]})))
         for extension in service.registry.extensions:
             extension.before_rows_erased(service, tx, name, column, key.partition(":")[2])
-        return len(deleted) + int(
-            tx.run(f'DELETE FROM "{name}" WHERE "{column}" = %s', [key.partition(":")[2]]).rowcount
-        )
+        owned, owner = f'FROM "{name}" WHERE "{column}" = %s', [key.partition(":")[2]]
+        count = len(deleted) + int(tx.run(f"DELETE {owned}", owner).rowcount)
+        if tx.value(f"SELECT EXISTS (SELECT {owned})", owner):
+            raise Problem(f"a trigger or a policy on {name} keeps the rows from being deleted")
+        return count
     except Busy:
         raise Busy(f"another session holds a lock on {name}") from None

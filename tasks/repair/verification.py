@@ -141,7 +141,7 @@ def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> Non
     drifted += [one.ordering_key for one in failures if not segments.named_in(one.error)]  # Health names those.
     if drifted:
         database.run(_RAISE_DRIFT, [len(drifted), projector.name])
-        log.error("%s differs from the journal for %r; run `projections verify`", projector.name, drifted[0])
+        log.error("%s differs from the journal; run `projections verify %s`", projector.name, projector.name)
 
 
 def _verify_rollups(service: Service, projector: Projector) -> None:

@@ -42,6 +42,16 @@ class Report:
 
 
 @dataclass
+class Holder:
+    """Something that still holds data of erased keys."""
+
+    keys: Collection[str]
+    cause: str  # What it is and why. Health shows it, so it names no user.
+    queue: str | None = None  # Set if a worker of this queue should be done with it in a moment.
+    by_itself: bool = False  # It needs no operator, however long it takes; or else health says so already.
+
+
+@dataclass
 class Extension:
     """Every part is optional."""
 
@@ -75,6 +85,13 @@ class Extension:
 
     def on_erasure(self, service: "Service", tx: Transaction, ordering_key: str) -> None:
         """The key's events and rows are gone. After a crash this is called again."""
+
+    def after_erasure(self, service: "Service") -> None:
+        """An operator waits for an erasure. Do now what would otherwise be left to the workers."""
+
+    def holding(self, service: "Service", ordering_keys: Collection[str]) -> Iterable[Holder]:
+        """What it still has of these erased keys. It may read only PostgreSQL."""
+        return ()
 
     def on_rewrite(self, service: "Service", tx: Transaction, before: Mapping[int, tuple[str, str]]) -> None:
         """The events at these positions were changed or deleted. Each had this `event_id` and ordering key."""

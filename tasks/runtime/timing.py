@@ -56,6 +56,7 @@ class Timing:
     append_slice: SecondsOrZero = 1  # An append that has held the lock for this long goes on in smaller transactions.
     waiting_retry: Seconds = 1  # Between the tries of events that wait for a strict projector.
     erasure_lock_wait: Seconds = 2  # For a table in an erasure. All of the projector's lanes wait meanwhile.
+    erasure_wait: SecondsOrZero = 10  # For the workers' part of an erasure, before it is reported as pending.
     cache_delay: SecondsOrZero = 0.2  # Before cache keys are deleted, so that one task serves many changes.
     cache_scan_delay: SecondsOrZero = 1  # The same for the scan of the cache.
 

@@ -9,11 +9,8 @@ from tests.together.journal import target_of
 from tests.together.operations import (
     Append,
     CatchUp,
-    Deploy,
     Duplicate,
     Erase,
-    Pause,
-    Replay,
     Reread,
     Void,
 )
@@ -58,16 +55,3 @@ def reread_moves_a_corrected_event(operation, before, after):
 def erasure_of_a_moved_event(operation, before, after):
     """BigQuery keeps the earlier copy of an event that a reread has moved to a user who is or gets erased."""
     return any(one["event_id"] in after.moved for one in _gone(before, after))
-
-
-@shown_by(Deploy("mirror"), Pause("mirror"), Append(1, "annika"), CatchUp(), Erase("annika"))
-def erasure_while_a_mirror_is_paused(operation, before, after):
-    """An erasure succeeds while a paused mirror's entries still name the user."""
-    recalls = (one for one in before.sent.values() if "recall_quality" in one.get("event", one))
-    return "mirror" in before.paused and any(one["user_id"] in _newly_erased(before, after) for one in recalls)
-
-
-@shown_by(Append(1, "annika"), Replay(1, by_event=True), Erase("annika"))
-def erasure_of_a_replayed_event(operation, before, after):
-    """The record of actions keeps the ids of an erased user's events."""
-    return after.replayed - {one["event_id"] for one in after.journal.kept()}

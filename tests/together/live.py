@@ -6,6 +6,7 @@ from tasks.admin import migrate
 from tasks.bigquery import operations as bigquery_operations
 from tasks.cache import invalidation
 from tasks.journal import tombstones
+from tasks.monitoring import upkeep
 from tasks.projection import lanes
 from tasks.repair import dead_letters, rebuild_jobs, replay, sweep, verification
 from tasks.repair.selection import Selection
@@ -103,6 +104,10 @@ class Live:
         invalidation.invalidate(self.site.service)
         invalidation.scan(self.site.service)
         return bigquery_operations.flush(self.site.service)["flushedCount"]
+
+    def pending_erasures(self):
+        sweep.maintain(self.site.service)
+        return [text for _, text in upkeep.erasures(self.site.service).findings]
 
     def letters(self):
         """The failures of folds that are not yet resolved or discarded."""

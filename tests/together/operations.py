@@ -285,10 +285,6 @@ class Replay(Operation):
     def is_possible(self, live, model):
         return self.key(model) not in (None, *ITEMS)
 
-    def expect(self, model):
-        if self.by_event:
-            model.replayed.add(event_id(self.number))
-
     def perform(self, live, before, after):
         _damage(live, before, self.key(before))
         named = {"event_id": event_id(self.number)} if self.by_event else {"key": f"user:{self.key(before)}"}
@@ -320,10 +316,12 @@ class Erase(Operation):
             }
 
     def perform(self, live, before, after):
-        removed = live.site.json("erase", self.user, "--yes")
+        removed = live.site.json("erase", self.user, "--yes", status=None)
         live.move_time(timedelta(minutes=1))  # BigQuery's delete waits for inserts that may be in flight.
         live.side_effects()
         live.deliver(after, retry=True)
+        pending = live.site.json("erase", self.user, "--yes", status=None).get("pending", [])
+        assert all("it is paused" in cause for cause in pending), pending
         return removed["events"] and removed["rows"]
 
     def differences(self, live, model):

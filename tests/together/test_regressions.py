@@ -129,6 +129,18 @@ SEQUENCES = {
         CatchUp(),
         Append(3, "annika", aggregate="shared", version=5),
     ],
+    "an erasure is pending while a mirror is paused": [
+        Deploy("mirror"),
+        Append(1, "annika"),
+        CatchUp(),
+        Pause("mirror"),
+        Erase("annika"),
+    ],
+    "an erasure takes a replayed event's id out of the record": [
+        Append(1, "annika"),
+        Replay(1, by_event=True),
+        Erase("annika"),
+    ],
     "a rebuild of an erased user does not store their id again": [Erase("bobby"), Rebuild("tally", user="bobby")],
 }
 

@@ -9,6 +9,10 @@ _TABLES = """
     SELECT oid::regclass::text FROM pg_class
     WHERE relkind IN ('r', 'm') AND relnamespace::regnamespace::text !~ '^(pg_|information_schema)'
 """
+_WHILE_A_MIRROR_IS_PAUSED = {
+    "the mirror",
+    *(f"projection_engine.{table}" for table in ("planned", "row_states", "tombstones")),
+}
 
 
 def _texts(row):
@@ -35,7 +39,13 @@ def of_the_erased(live, model):
     words = model.journal.erased | (model.sent.keys() - {event["event_id"] for event in kept})
     excuses = {word: [event["event_id"] for event in kept if word in str(event)] for word in words}
     aggregates = {event["aggregate_id"] for event in kept if "aggregate_id" in event}
+    pending = live.pending_erasures()
+    yield from (
+        f"an erasure is pending: {one}" for one in pending if "mirror" not in model.paused or "paused" not in one
+    )
     for place, text in _everything(live):
+        if pending and place in _WHILE_A_MIRROR_IS_PAUSED:
+            continue
         if place == "projection_engine.gaps" and any(one in text for one in aggregates):
             continue
         if found := [word for word in sorted(words) if word in text and not any(one in text for one in excuses[word])]:

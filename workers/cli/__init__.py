@@ -63,6 +63,7 @@ COMMANDS = {
         "unmerge": ("correcting", "Undo the merge of a user."),
         "archive": ("archive", "Pack old events, and give their room back."),
         "erase": ("erase", "Remove a user for good."),
+        "readmit": ("erase", "Accept an erased user's new events."),
     },
 }
 _MODULES = {name: module for group in COMMANDS.values() for name, (module, _) in group.items()}

@@ -11,7 +11,7 @@ from tasks.admin.status import ProjectorStatus, Status
 from tasks.admin.status import status as read_status
 from tasks.db.errors import Busy
 from tasks.journal import gaps as missing
-from tasks.monitoring import locks
+from tasks.monitoring import locks, upkeep
 from tasks.reactions import status as reactions
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
@@ -37,10 +37,11 @@ def status(as_json: bool) -> None:
     held = [text for _, text in locks.report(bootstrap.service()).findings]
     try:
         found, reacting = read_status(service := checked_service()), reactions.status(service)
+        erasures = [text for _, text in upkeep.erasures(service).findings]
     except Busy as busy:
         raise Busy("; ".join([str(busy), *held])) from None
     if as_json:
-        return print_json(asdict(found) | {"locks": held, "reactions": reacting})
+        return print_json(asdict(found) | {"locks": held, "reactions": reacting, "erasures": erasures})
     click.echo(f"journal head {found.head}\n")
     headings = ("projector", "kind", "version", "lanes", "state", "pending", "lag", "parked")
     print_table(headings, map(_row, found.projectors))
@@ -48,7 +49,7 @@ def status(as_json: bool) -> None:
         click.echo()
         print_reactions(reacting)
     of_reactions = [text for one in reacting for _, text in reactions.findings(service.timing, one)]
-    if notes := [*held, *_notes(found), *of_reactions]:
+    if notes := [*held, *_notes(found), *of_reactions, *erasures]:
         click.echo("\n" + "\n".join(map(printable, notes)))
     return None
 

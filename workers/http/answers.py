@@ -171,6 +171,7 @@ class Erasure:
     dead_letters: int
     rejected: int
     warnings: list[str] | None = None
+    pending: list[str] | None = None
 
 
 @dataclass

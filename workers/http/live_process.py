@@ -23,6 +23,7 @@ class StepHeader(msgspec.Struct, array_like=True):
     position: int | None
     failures: int
     size: int
+    erasures: int = 0  # How many the updates take into account.
 
 
 def main(name: str, position: str | None = None) -> None:
@@ -36,7 +37,8 @@ def main(name: str, position: str | None = None) -> None:
     os.nice(_NICENESS)
     for updates in runner.follow():
         data = msgspec.json.encode(updates) if updates else b""
-        to_server.write(msgspec.json.encode(StepHeader(runner.position, runner.failures, len(data))) + b"\n" + data)
+        header = StepHeader(runner.position, runner.failures, len(data), runner.erasures or 0)
+        to_server.write(msgspec.json.encode(header) + b"\n" + data)
         to_server.flush()
 
 

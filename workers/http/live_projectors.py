@@ -96,6 +96,7 @@ class LiveProjector:
         self._header = StepHeader(None, 0, 0)
         self._running = False
         self._restarts = 0
+        self._erasures = 0
 
     def report(self) -> LiveStatus:
         state = "running" if self._running else "idle" if self.on_demand and not self.subscribers else "starting"
@@ -107,6 +108,12 @@ class LiveProjector:
         self._wanted.set()
         kept = min(len(self._steps), 1) if self.on_demand else sum(step.position > after for step in self._steps)
         return self.steps_made - kept
+
+    def note_erasures(self, count: int) -> None:
+        """After a new one the buffer is emptied, because any update in it may tell of the person."""
+        if count > self._erasures:
+            self._missed_through = max([self._missed_through, *(step.position for step in self._steps)])
+            self._erasures, self._steps, self._bytes = count, deque(), 0
 
     def missed(self) -> Step:
         """The updates before the buffer. A summary misses none, because its latest report replaces the earlier ones."""
@@ -142,12 +149,16 @@ class LiveProjector:
         try:
             while not self.on_demand or self.subscribers or monotonic() < self._wanted_until:
                 self._header = msgspec.json.decode(await process.stdout.readuntil(), type=StepHeader)
+                self.note_erasures(self._header.erasures)
                 if position is None and not self._running and not self.on_demand:
                     self._keep(Missed(self.name, self._header.position or 0))
                 self._running = True
                 if self._header.size:
                     data = await process.stdout.readexactly(self._header.size)
-                    self._keep(Step(self.name, self._header.position or 0, data))
+                    if self._header.erasures == self._erasures:
+                        self._keep(Step(self.name, self._header.position or 0, data))
+                    elif not self.on_demand:
+                        self._keep(Missed(self.name, self._header.position or 0))
             self._steps, self._bytes = deque(), 0
             return None
         except asyncio.IncompleteReadError:

@@ -11,7 +11,7 @@ from pydantic import Field
 from tasks.admin import relations
 from tasks.admin.row_watches import Watch
 from tasks.db.errors import Gone, NotFound, Problem
-from tasks.journal import archive, cursors, entries
+from tasks.journal import archive, cursors, entries, tombstones
 from tasks.journal.cursors import Cursor, Interest
 from tasks.runtime.arguments import key_of
 from workers.http import frames
@@ -90,6 +90,9 @@ async def _of_events(
         archived := await context.read(archive.through, database)
     ):
         raise Gone(cursors.why_gone(archived))
+    erasures = await context.read(tombstones.erasures, database)  # A live projector's process may not have seen it yet.
+    for projector in context.feed.projectors.values():
+        projector.note_erasures(erasures)
     return context.feed.stream(Cursor(interest, position), sources or available)
 
 

@@ -126,3 +126,20 @@ def test_a_dead_worker_s_claim_on_a_table_that_is_no_longer_exported_does_not_bl
     """)
     erase(synced.service, user_key("bob"))
     assert [flush_when_due(synced)["pending"] for _ in range(2)] == [1, 0]
+
+
+def test_an_erasure_succeeds_only_once_bigquery_has_deleted_the_rows(synced, bigquery):
+    def pending():
+        return str(erase(synced.service, user_key(ANN)).get("pending"))
+
+    study(synced)
+    flush(synced)
+    assert "in flight" in pending()
+    bigquery.streaming_buffer_seconds = 1800
+    flush_when_due(synced)
+    assert "streamed in the last half hour" in pending()
+    assert "BigQuery still has the rows" in synced.cli("readmit", ANN, status=1).stderr
+    assert "the sync is off" in str(erase(synced.connect(BQ_SYNC_ENABLED="false"), user_key(ANN)))
+    bigquery.streaming_buffer_seconds = 0
+    flush_when_due(synced)
+    assert (pending(), users(bigquery)) == ("None", {"bob"})

@@ -43,7 +43,8 @@ def test_a_fold_that_raises_costs_only_that_event_and_one_log_line(site, caplog)
     runner = Runner(site.service, counter(), 0)
     assert values(runner.step())[-1] == ["a", "b"]
     assert runner.failures == 2
-    assert caplog.messages == ["counter skips position 2; 1 so far"]
+    [line] = caplog.messages
+    assert line.startswith("counter skips position 2; 1 so far: ValueError in count (") and "luck" not in caplog.text
 
 
 def test_large_events_of_any_type_come_over_several_steps_and_none_is_lost(site):
@@ -82,3 +83,19 @@ def test_a_live_projector_sees_a_type_that_states_its_name(site):
     site.load(module)
     site.append([event("com.acme.placed")])
     assert len(Runner(site.service, site.service.registry.live["orders"], 0).step()) == 1
+
+
+def test_an_erasure_takes_the_person_out_of_the_state_and_no_update_comes_twice(site):
+    now = datetime.now(UTC).isoformat()
+    site.append([recalled("bob", "earlier")])
+    live, summary = Runner(site.service, counter(), None), Runner(site.service, activity, None)
+    live.step()
+    site.append([recalled("ann", "a", at=now), recalled("bob", "b", at=now)])
+    assert values(live.step())[-1] == ["a", "b"]
+    assert values(summary.step())[0]["studying_now"] == 2
+
+    site.cli("erase", "ann", "--yes")
+    site.append([recalled("bob", "c")])
+
+    assert values(live.step()) == [["b", "c"]]
+    assert [one["user_id"] for one in values(summary.step())[0]["learners"]] == ["bob"]

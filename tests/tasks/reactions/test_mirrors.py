@@ -3,10 +3,13 @@
 import pytest
 
 from models import Refused
+from tasks.celery_tasks import commands
+from tasks.db.errors import StillFailing
 from tasks.repair import rebuild_jobs, replay
 from tests import alarms
 from tests.alarms import alarm, outside
 from tests.events import merged, voided
+from tests.readings import notes, reasons, run_task, scrape
 
 
 @pytest.fixture
@@ -48,7 +51,7 @@ def test_it_backfills_in_batches_and_again_when_asked(site):
 def test_it_follows_corrections_erasures_and_rebuilds(site):
     happen(site, wrong := alarm("u00", text="wrong"), alarm("u01", text="off"), alarm("u02", "b"))
     assert copy()["u00", "a"] == "wrong"
-    site.cli("erase", "u03", "--yes")
+    site.cli("erase", "u03", "--yes", status=1)
     site.sql("UPDATE alarms SET name = 'damaged' WHERE user_id = 'u05'")
     happen(site, voided(wrong), merged("u02", "u04"))
     assert copy() == table(site)
@@ -107,10 +110,42 @@ def test_an_erased_users_deletion_that_was_refused_leaves_nothing_once_it_is_tak
         raise Refused("it had private text")
 
     outside.check = refuse
-    site.cli("erase", "u00", "--yes")
+    assert "no worker serves the queue copy" in site.cli("erase", "u00", "--yes", status=1).output
     site.react()
+    assert "dlq retry --projector copy" in site.cli("status").output
     [letter] = site.rows("projection_engine.dead_letters")
     assert "private" not in str(letter)
     outside.check = lambda _: None
     assert replay.replay(site.service, dead_letter_id=letter["id"])["ok"]
     assert site.rows("projection_engine.dead_letters") == []
+
+
+def test_an_erasure_is_pending_while_a_mirror_is_paused_and_everything_says_why(site):
+    why = "the mirror copy has yet to delete the rows: it is paused; run `projections resume copy`"
+    happen(site, alarm("u01", "b"))
+    site.append([merged("u01", "u00")])
+    site.cli("pause", "copy")
+    for _ in range(2):
+        assert site.json("erase", "u00", "--yes", status=1)["pending"] == [why]
+    assert site.json("status")["erasures"] == notes(site.service, "erasure") == [f"2 erasures not complete: {why}"]
+    assert why in site.cli("readmit", "u01", status=1).stderr
+    with pytest.raises(StillFailing, match="it is paused"):
+        run_task(site.service, commands.erase, user_id="u00")
+    site.sql("UPDATE projection_engine.tombstones SET started_at = now() - interval '1 hour'")
+    assert reasons(site.service, why) and scrape(site.service)["unfinished_erasures",] == 2
+
+    site.cli("resume", "copy")
+    site.react()
+
+    assert site.cli("erase", "u00", "--yes").output.startswith("erased: ")
+    assert (copy(), site.json("status")["erasures"]) == (table(site), [])
+    assert site.value("SELECT count(ordering_key) FROM projection_engine.tombstones") == 0
+    outcomes = [one["outcome"] for one in site.json("actions") if one["action"] == "erase"]
+    assert outcomes == ["done", "pending", "pending", "pending"]
+
+
+def test_a_backfill_that_stopped_at_an_erased_user_s_row_starts_again(site):
+    site.sql("""UPDATE projection_engine.reactions SET backfill_after = '{"user_id": "u07", "name": "u08"}'""")
+    for user, left in (("u08", True), ("u07", False)):
+        site.cli("erase", user, "--yes", status=1)
+        assert bool(site.value("SELECT backfill_after FROM projection_engine.reactions")) == left

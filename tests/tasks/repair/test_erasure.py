@@ -1,12 +1,18 @@
 import json
 
+import pytest
+
+from models.events.message import Message
 from tasks.cache import invalidation
-from tasks.celery_tasks import wakeups
+from tasks.celery_tasks import commands, wakeups
+from tasks.ingest import intake
 from tasks.journal import tombstones
-from tasks.repair import erasure, sweep
-from tests.events import recalled, started
+from tasks.repair import erasure, sweep, verification
+from tests.events import created, event, merged, recalled, started, voided
 from tests.interleaving import deliver, during_fold
 from tests.readings import notes, reasons, run_task, scrape
+from tests.trail import trails
+from workers.broker import Broker
 
 USER = "ann-7f3a"
 
@@ -16,6 +22,11 @@ def traces(site):
     tables = site.sql("SELECT schemaname || '.' || tablename FROM pg_tables WHERE schemaname !~ '^(pg_|information)'")
     asked = "SELECT EXISTS (SELECT FROM {} one WHERE strpos(one::text, %s) > 0 OR strpos(one::text, %s) > 0)"
     return {table for (table,) in tables if site.value(asked.format(table), [USER, USER.encode().hex()])}
+
+
+def clear_the_cache(site):
+    invalidation.invalidate(site.service)
+    invalidation.scan(site.service)
 
 
 def populate(site, trail):
@@ -39,8 +50,6 @@ def test_erase_leaves_no_trace_and_touches_nobody_else(site, trail):
     site.cli("erase", USER, input="n\n", status=1)
     assert site.rows("user_progress_view", user_id=USER)
     removed = site.json("erase", USER, "--yes")
-    invalidation.invalidate(site.service)
-    invalidation.scan(site.service)
 
     assert removed == {"events": 3, "rows": 7, "dead_letters": 2, "rejected": 1}
     assert (traces(site), site.tables()) == (set(), others)
@@ -58,16 +67,19 @@ def test_later_and_redelivered_messages_are_dropped_and_open_no_gap(site, trail)
     site.project()
 
     assert (receipt.erased, receipt.duplicate, receipt.accepted, receipt.rejections) == (4, 2, 0, [])
-    assert (traces(site) - {"projection_engine.stale_users"}, site.rows("event_gaps_view")) == (set(), [])
+    assert (traces(site), site.rows("event_gaps_view")) == (set(), [])
 
 
 def test_an_erasure_cut_short_is_finished_by_beat_even_for_a_projector_that_is_gone(site, trail):
     populate(site, trail)
     erasure.leave_tombstone(site.service, f"user:{USER}")
 
-    sweep.maintain(site.connect(PROJECTOR_MODULES=""))
+    sweep.maintain(without := site.connect(PROJECTOR_MODULES=""))
+    assert notes(site.service, "erasure") == ["1 erasure not complete: the cache's keys are not deleted yet"]
+    clear_the_cache(site)
+    sweep.maintain(without)
 
-    assert traces(site) == {"projection_engine.stale_users"}
+    assert traces(site) == set()
 
 
 def test_a_user_s_gaps_go_with_them(site):
@@ -95,7 +107,7 @@ def test_an_erasure_waits_for_a_lane_that_has_already_read_the_user_s_events(sit
     deliver(trail, [event])
 
     assert erased()["events"] == 1
-    assert traces(site) == {"projection_engine.stale_users"}
+    assert traces(site) == set()
 
 
 def test_an_erasure_that_fails_holds_up_no_other_and_health_says_why_without_the_id(site):
@@ -110,7 +122,7 @@ def test_an_erasure_that_fails_holds_up_no_other_and_health_says_why_without_the
     run_task(site.service, wakeups.maintain)
 
     assert tombstones.unfinished(site.service.database) == [f"user:{USER}"]
-    [note] = notes(site.service, "erasure")
+    [note] = notes(site.service, "could not be finished")
     assert "badges" in note and USER not in note
     assert reasons(site.service, "erasure") == []
     site.sql("UPDATE projection_engine.tombstones SET started_at = now() - interval '1 hour'")
@@ -119,8 +131,10 @@ def test_an_erasure_that_fails_holds_up_no_other_and_health_says_why_without_the
 
     site.sql("DROP TABLE badges")
     run_task(site.service, wakeups.maintain)
+    clear_the_cache(site)
+    run_task(site.service, wakeups.maintain)
     assert reasons(site.service, "erasure") == notes(site.service, "erasure") == []
-    assert (traces(site), scrape(site.service)["unfinished_erasures",]) == ({"projection_engine.stale_users"}, 0)
+    assert (traces(site), scrape(site.service)["unfinished_erasures",]) == (set(), 0)
 
 
 def test_erasing_an_id_that_was_never_seen_says_so_and_asks(site):
@@ -143,3 +157,140 @@ def test_a_rebuild_of_an_erased_user_starts_nothing_and_says_why(site):
     assert "was erased" in site.cli("rebuild", "--user", "ann").output
     assert "there is no projector 'stat'" in site.cli("rebuild", "stat", "--user", "ann", status=1).output
     assert site.rows("projection_engine.rebuilds") == []
+
+
+def test_a_trigger_that_keeps_the_rows_is_no_success(site):
+    site.append([recalled(USER)])
+    site.project()
+    site.sql("""
+        CREATE FUNCTION keep() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+        CREATE TRIGGER keep BEFORE DELETE ON user_item_totals FOR EACH ROW EXECUTE FUNCTION keep()
+    """)
+    assert "user_item_totals keeps the rows" in site.cli("erase", USER, "--yes", status=1).stderr
+
+
+def test_no_log_line_names_a_user_whose_fold_failed_or_whose_rows_drifted(site, trail, caplog):
+    populate(site, trail)
+    site.sql("UPDATE user_item_totals SET total_reviews = 99 WHERE user_id = %s", [USER])
+    verification.verify_sample(site.service, site.service.registry.projector("progress"))
+    assert "dlq show" in caplog.text and "differs from the journal" in caplog.text
+    assert USER not in caplog.text
+
+
+@pytest.fixture
+def renaming(site):
+    """A module that is not loaded yet, whose types do not send their user as `user_id`."""
+    (module := site.folder / f"renamed_{site.folder.name}.py").write_text(
+        "import msgspec\n"
+        "from models import Event, Id\n"
+        "class Enrolled(Event, frozen=True):\n"
+        "    user_id: Id = msgspec.field(name='learner')\n"
+        "    seats: int\n"
+        "class Paid(Event, frozen=True):\n"
+        "    user_id: Id\n"
+        "    seats: int\n"
+        "    @staticmethod\n"
+        "    def upcast(fields): return {'user_id': fields.get('payer')} | fields\n"
+    )
+    return module
+
+
+def send(site, *messages):
+    """Each is its data, and its attributes."""
+    encoded = ((data if isinstance(data, bytes) else json.dumps(data).encode(), own) for data, own in messages)
+    return intake.append(site.service, [Message(*one) for one in encoded])
+
+
+def unkeyed(user):
+    """Valid events of undeclared types, which no `user_id` keys."""
+    return [
+        (event("Viewed", metadata={"userId": user}, aggregate_id=f"page-{user}", aggregate_version=2), None),
+        (event("Viewed", item_id="cat"), {"user_id": user}),
+        (event("Viewed", learner=user), None),
+        (event("Enrolled", learner=user, seats=1), None),
+    ]
+
+
+def invalid(user):
+    return [
+        (event("Viewed", at="never", metadata={"user_id": user}), None),
+        (b"\x08\x01 " + str(len(user)).encode(), {"userId": user}),
+        (event("Enrolled", at="never", learner=user), None),
+        (json.dumps(event("Enrolled", learner=user)).encode()[:-1], None),
+        (event("Paid", at="never", payer=user), None),
+    ]
+
+
+@pytest.mark.parametrize("archived", [False, True])
+def test_messages_that_name_the_user_in_metadata_an_attribute_or_a_renamed_field_go_too(site, renaming, archived):
+    own, others = unkeyed(USER), [*unkeyed("bo"), *unkeyed(f"x-{USER[:-1]}")]
+    conflict = own[0][0] | {"page": 2}, None
+    void = event("projections.Voided", ordering_key="item:cat", voided_event_id=own[1][0]["event_id"]), None
+    send(site, *own, conflict, void, *invalid(USER), *others, *invalid("bo"), (created(), None))
+    site.sql("UPDATE projection_engine.rejected SET user_ids = '{}'")  # As a release has them.
+    site.load(renaming)
+    if archived:
+        site.cli("archive", "--days", 0)
+
+    removed = site.json("erase", USER, "--yes")
+    again = send(site, *own, *invalid(USER))
+
+    assert (removed, again.erased) == ({"events": 5, "rows": 0, "dead_letters": 1, "rejected": 5}, 9)
+    assert traces(site) == set()
+    assert (len(site.json("events", "list")), len(site.json("rejected", "list"))) == (9, 5)
+
+
+def test_other_people_s_messages_stay_whatever_else_in_them_equals_the_id(site, renaming):
+    site.load(renaming)
+    send(
+        site,
+        (recalled("3"), None),
+        (event("Viewed", user_id="bo", metadata={"user_id": "3"}), {"user_id": "3"}),
+        (event("Viewed", item_id="3", friend={"user_id": "3"}, metadata={"user_id": "33"}), {"tenant": "3"}),
+        (created("3", metadata={"user_id": "3"}), None),
+        (recalled("bo", "3", quality=9, learner="3"), {"user_id": "3"}),
+        (event("Enrolled", learner="bo", seats="many", payer="3"), None),
+    )
+    assert site.json("erase", "3", "--yes") == {"events": 1, "rows": 0, "dead_letters": 0, "rejected": 0}
+    assert [one["user_ids"] for one in site.json("rejected", "list")] == [["bo"], ["bo"]]
+
+
+def test_celery_s_results_that_name_the_user_are_withdrawn(site, trail):
+    populate(site, trail)
+    broker = Broker(site.service.settings, redis := site.service.heartbeats.broker)
+    broker.app.service = lambda: site.service
+
+    def result_of(task, **arguments):
+        done = broker.app.tasks[task.name].apply(kwargs=arguments)
+        broker.app.backend.store_result(done.id, done.result, done.state)
+        return done.id
+
+    own = [
+        result_of(commands.dlq_list),
+        result_of(commands.rejected_show, rejected_id=site.json("rejected", "list", "--user", USER)[0]["id"]),
+        result_of(commands.merge, user_id="ghost", into_user_id=USER),
+    ]
+    other = result_of(commands.replay, user_id="bob")
+    broker.app.backend.store_result("the app's own", USER, "SUCCESS")
+
+    site.cli("erase", USER, "--yes")
+    result_of(commands.erase, user_id=USER)
+
+    assert [key for key in redis.keys("celery-task-meta-*") if USER.encode() in redis.get(key)] == [
+        b"celery-task-meta-the app's own"
+    ]
+    assert all("now erased" in str(broker.result(one)) for one in own)
+    assert broker.result(other)["ordering_key"] == "user:bob"
+
+
+def test_a_guest_s_dead_letter_goes_with_them_after_an_unmerge_and_releases_the_account(site, trail):
+    trail.break_on(bad := recalled(USER))
+    site.append([merge := merged(USER, "bob"), bad, good := recalled("bob")])
+    trail.exhaust_retries()
+    site.append([bad | {"recall_quality": 0}, voided(merge)])
+
+    site.cli("erase", USER, "--yes")
+
+    assert traces(site) == set()
+    site.project()
+    assert (trail.applied(), site.json("dlq", "list")) == (trails([good]), [])

@@ -3,6 +3,8 @@
 import json
 import uuid
 
+from models.events.keys import digest_of
+from tasks.journal import tombstones
 from tasks.repair import reread, verification
 from tests.doubles.bigquery_fixtures import bigquery as bigquery
 from tests.doubles.bigquery_fixtures import flush, switch_on
@@ -87,7 +89,7 @@ def test_an_event_moves_to_its_user_also_in_bigquery_unless_that_user_was_erased
     switch_on(site, bigquery)
     for user in ("ann", "bob"):
         store_as_the_first_release_did(site, event("Other", event_id=user, userId=user), ordering_key=f"event:{user}")
-    site.cli("erase", "bob", "--yes")
+    tombstones.add_finished(site.service.database, {digest_of("user:bob").hex(): None})  # As a release's erasure ended.
     site.project()
     flush(site)
 

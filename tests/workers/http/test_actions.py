@@ -33,3 +33,23 @@ def test_changes_by_route_command_and_task_are_recorded_and_an_erased_id_leaves_
         answer(api.post(f"/api/users/{user}/erase", headers=bearing("erase", sub=user)))
     assert answer(api.get("/api/actions"))["items"][::-1][: len(listed)] == listed
     assert "cy-9" not in json.dumps(listed) and "guest-9" not in json.dumps(listed)
+
+
+def test_erasing_a_short_id_takes_out_its_events_ids_and_leaves_other_people_s_entries(site):
+    own, other = recalled("3", event_id="first-of-theirs"), recalled("bo", "3", event_id="evt_9-3-771")
+    site.append([own, other, recalled("bo", "3")])
+    site.cli("events", "void", other["event_id"], "--reason", "ticket 3", "--yes")
+    site.cli("events", "void", "--user", "bo", "--item", "3", "--reason", "mixed up with user 3", "--yes")
+    site.cli("events", "restore", other["event_id"], "--yes")
+    site.cli("events", "void", own["event_id"], other["event_id"], "--reason", "3 sent first-of-theirs", "--yes")
+
+    site.cli("erase", "3", "--yes")
+
+    details = [one["details"] for one in site.json("actions")][4::-1]
+    assert [{name: one[name] for name in one.keys() - {"to_position"}} for one in details] == [
+        {"event_ids": ["evt_9-3-771"], "reason": "ticket 3"},
+        {"ordering_key": "user:bo", "item_id": "3", "reason": "mixed up with user (erased)"},
+        {"event_ids": ["evt_9-3-771"]},
+        {"event_ids": ["(erased)", "evt_9-3-771"], "reason": "(erased) sent (erased)"},
+        {"key": "(erased)"},
+    ]

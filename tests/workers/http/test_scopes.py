@@ -5,6 +5,7 @@ Each route has a test, `test_route_` and its name, which sends one valid request
 
 import json
 import re
+from datetime import datetime
 from functools import partial
 from importlib import import_module
 from itertools import islice
@@ -15,7 +16,9 @@ import pytest
 from fastapi import APIRouter
 from websockets.exceptions import ConnectionClosed
 
+from models.events.keys import digest_of
 from tasks.celery_tasks import commands
+from tasks.journal import tombstones
 from tasks.repair import rebuild_jobs
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import queue, switch_on
@@ -214,7 +217,9 @@ def test_route_erasure_forecast(call):
 
 def test_route_erase_user(site, call):
     fold_notes(site, noted(user := newcomer(), "note"))
-    has(call(f"users/{user}/erase", user=user), events=1, rows=1)
+    found = call(f"users/{user}/erase", user=user, status=202)
+    has(found, events=1, rows=1)
+    assert "BigQuery still has the rows" in str(found["pending"])
     assert site.rows("notes", user_id=user) == []
 
 
@@ -339,6 +344,14 @@ def test_route_restore_events(api, site, call):
     site.append([sent := recalled(newcomer()), voided(sent)])
     has(call("events/restore", {"event_ids": [sent["event_id"]]}), corrected=1, rejected=0)
     assert answer(api.get(f"/api/events/{sent['event_id']}"))["corrected"] == "amended"
+
+
+def test_route_readmit_user(site, call):
+    tombstones.add_finished(site.service.database, {digest_of(f"user:{(user := newcomer())}").hex(): None})
+    has(found := call(f"users/{user}/readmit"), changed=True)
+    assert tombstones.readmissions(site.service.database, [f"user:{user}"]) == {
+        f"user:{user}": datetime.fromisoformat(found["since"])
+    }
 
 
 def test_route_merge_user(site, call):

@@ -167,3 +167,15 @@ def test_a_live_projector_that_dies_starts_again_empty(site, api):
         site.append([event := recalled()])
         assert next(frames)["data"] == {"source": "echo", "through": deadly}
         assert next(frames)["data"]["update"] == {"event_id": event["event_id"], "seen": 1}
+
+
+def test_the_updates_that_the_server_kept_go_with_an_erasure(site, api):
+    until(lambda: echo(api)["state"] == "running")
+    with listening(api, source="echo") as frames:
+        position = site.append([own := recalled("leaver")]).position
+        until(lambda: own["event_id"] in str(next(frames)))
+    site.cli("erase", "leaver", "--yes")
+    with listening(api, source="echo", after=position - 1) as frames:
+        assert next(frames)["event"] == "missed"
+        site.append([later := recalled("stayer")])
+        assert next(frames)["data"]["update"]["event_id"] == later["event_id"]

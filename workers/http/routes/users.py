@@ -1,5 +1,6 @@
 """One user through time, and what can be done to them. None of it needs the learning models."""
 
+from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request
@@ -12,7 +13,7 @@ from tasks.admin.stored_events import Filter
 from tasks.journal import aliases
 from tasks.learning import learners
 from tasks.reactions import status
-from tasks.repair import erasure
+from tasks.repair import erasure, readmission
 from tasks.runtime.arguments import key_of_user
 from workers.http import answers
 from workers.http.access import Caller, needs, own_key
@@ -54,6 +55,11 @@ async def _readable(
 
 
 Readable = Annotated[str, Depends(_readable)]  # The key of a user whom the token may read, after any merge.
+
+
+class Readmission(BaseModel):
+    since: datetime
+    changed: bool
 
 
 class Export(BaseModel):
@@ -155,8 +161,20 @@ async def erasure_forecast(context: Context, caller: Caller, key: Named) -> Json
     return Json(await context.read(correcting.erasure_forecast, context.service, key))
 
 
-@router.post("/erase", response_model=answers.Erasure, dependencies=needs("erase"))
+_PENDING: dict[int | str, dict[str, Any]] = {
+    202: {"model": answers.Erasure, "description": "Not complete: `pending` says why. Ask again to see if it is."}
+}
+
+
+@router.post("/erase", response_model=answers.Erasure, responses=_PENDING, dependencies=needs("erase"))
 async def erase_user(context: Context, caller: Caller, key: Named) -> Json:
     """Remove the user for good, and drop their later events. A token that is for one user may erase only them."""
     await own_key(context, caller, key)
-    return Json(await context.command(erasure.erase, context.service, key))
+    result = await context.command(erasure.erase, context.service, key)
+    return Json(result, 202 if "pending" in result else 200)
+
+
+@router.post("/readmit", response_model=Readmission, dependencies=needs("operate"))
+async def readmit_user(context: Context, key: Named) -> Json:
+    """Accept the erased user's events that occur from now on. Earlier ones are still dropped."""
+    return Json(await context.command(readmission.readmit, context.service, key))

@@ -64,10 +64,10 @@ async function erase(id) {
     <label>Type erase to confirm<input name="word" pattern="erase" required autocomplete="off" /></label>
   `;
   if (!(await ask(`Erase ${id}?`, body, "Erase"))) return;
-  const { warnings, ...removed } = await send("erase", id);
-  return (warnings ? notDone : done)(
-    [`Erased ${pairs(removed).replaceAll("_", " ")}`, ...(warnings ?? [])].join(". Note: "),
-  );
+  const { warnings = [], pending, ...removed } = await send("erase", id);
+  const counts = pairs(removed).replaceAll("_", " ");
+  const outcome = pending ? `Not erased yet: ${pending.join("; ")}. Removed so far: ${counts}` : `Erased ${counts}`;
+  return (pending || warnings.length ? notDone : done)([outcome, ...warnings].join(". Note: "));
 }
 
 async function replay(user_id) {

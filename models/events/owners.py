@@ -1,0 +1,99 @@
+"""Whose a message is, when its ordering key does not say. An erasure must find those too."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from models.errors import Invalid
+from models.events.codec import upcaster_of
+from models.events.corrections import AMENDED
+from models.events.documents import as_object, exact_value_of, text_of, users_named
+from models.events.envelope import RESERVED, Event, Id
+from models.events.keys import PREFIXES, key_fields
+from models.events.message import Message
+from models.events.names import Types, folded
+from models.events.unwrapping import Unwrapped
+from models.events.values import converter
+
+# The keys that an event of an undeclared type gets when it has no `user_id`.
+FALLBACK_PREFIXES = tuple(prefix for field, prefix in PREFIXES.items() if field != "user_id")
+_read_id = converter(Id)
+
+
+def literal_part(user_id: str) -> str:
+    """The longest part of an id that no JSON writer escapes, to search stored bytes for. It may be empty."""
+    return str(max(re.findall(r"[A-Za-z0-9_.-]*", user_id), key=len))
+
+
+class Owners:
+    def __init__(self, types: Types) -> None:
+        self._types = types
+        self._field_of = {name: field for name, one in types.classes.items() if (field := _user_field(one))}
+        # In a type that nobody declares, any name that a declared type gives the field counts. `id` is the event's.
+        self._spellings = sorted({*map(folded, self._field_of.values())} - {"userid", "id"})
+        self._upcasts = any(upcaster_of(types.classes[name]) for name in self._field_of)
+        self._renames = self._upcasts or {*self._field_of.values()} != {"user_id"}
+
+    def of_event(self, event_type: str, text: str, attributes: Mapping[str, str] | None) -> str | None:
+        """For an event under one of the fallback keys. A declared type that is not keyed by its user has none."""
+        with suppress(Invalid):
+            if event_type == AMENDED:
+                inner = as_object(as_object(exact_value_of(text)).get("event"))
+                return self._of_document(inner, {})
+            if not event_type.startswith(RESERVED) and self._may_name_one(text, attributes):
+                return self._of_document(as_object(exact_value_of(text)) | {"event_type": event_type}, attributes or {})
+        return None
+
+    def _may_name_one(self, text: str, attributes: Mapping[str, str] | None) -> bool:
+        names = folded("".join([text, *(attributes or ())]))
+        return self._upcasts or any(name in names for name in ("userid", *self._spellings))
+
+    def _of_document(self, document: dict[str, Any], attributes: Mapping[str, str]) -> str | None:
+        sent = Unwrapped(document, attributes, self._types)
+        if event_class := self._types.classes.get(sent.event_type or ""):
+            return self._declared_user(sent) if key_fields(event_class)[0].name == "user_id" else None
+        metadata = [one for name, one in sent.fields.items() if folded(name) == "metadata" and isinstance(one, dict)]
+        return _first_user([sent.fields, *metadata, attributes], self._spellings)
+
+    def _declared_user(self, sent: Unwrapped) -> str | None:
+        fields, name = sent.fields, self._field_of[str(sent.event_type)]
+        if fields.get(name) is None and (upcast := upcaster_of(self._types.classes[str(sent.event_type)])):
+            with suppress(Exception):  # The fields may be anything.
+                fields = dict(upcast(json.loads(json.dumps(fields, default=float))))
+        return _as_id(fields.get(name))
+
+    def of_invalid(self, message: Message) -> list[str]:
+        """The users that a rejected message names other than as `user_id`. Attributes count if its data names none."""
+        found, spellings, attributes = list[str](), self._spellings, message.attributes or {}
+        if self._renames:
+            typed = {"event_type": attributes["event_type"]} if "event_type" in attributes else {}
+            with suppress(Exception):  # Reading it has failed once, perhaps unexpectedly.
+                sent = Unwrapped(as_object(exact_value_of(text_of(message.data))) | typed, attributes, self._types)
+                if sent.event_type in self._types.classes:
+                    own = self._field_of.get(sent.event_type or "")
+                    spellings = [folded(own)] if own else []
+                    found = [user] if own and (user := self._declared_user(sent)) else []
+            found = found or users_named(message.data, spellings)
+        if not found and (user := _first_user([attributes], spellings)) and not users_named(message.data):
+            return [user]
+        return found
+
+
+def _user_field(event_class: type[Event]) -> str | None:
+    """The name that `user_id` has in the class's messages."""
+    return dict(zip(event_class.__struct_fields__, event_class.__struct_encode_fields__, strict=True)).get("user_id")
+
+
+def _first_user(places: Iterable[Mapping[str, Any]], spellings: Iterable[str]) -> str | None:
+    """An attribute may have the prefix of a CloudEvents extension."""
+    wanted = "userid", "ceuserid", *spellings
+    found = (_as_id(value) for one in places for it in wanted for name, value in one.items() if folded(name) == it)
+    return next(filter(None, found), None)
+
+
+def _as_id(value: Any) -> str | None:
+    with suppress(Invalid):
+        return None if value is None else str(_read_id(value))
+    return None

@@ -1,0 +1,47 @@
+"""What is left of an erased key in the reactions: the deletions that mirrors have yet to take."""
+
+from collections.abc import Collection, Iterator
+
+from tasks.db import arrays
+from tasks.db.database import Transaction
+from tasks.runtime.extension import Holder
+from tasks.runtime.service import Service
+
+_RESTART_BACKFILLS = """
+    UPDATE projection_engine.reactions SET backfill_after = ''
+    WHERE EXISTS (SELECT FROM json_each_text(nullif(backfill_after, '')::json) WHERE (key, value) IN (
+        SELECT owners ->> source, %(id)s FROM projection_engine.projectors
+        WHERE regexp_replace(owners ->> source, '_id$', '') = %(kind)s
+    ))
+"""
+_UNSENT = """
+    SELECT name, paused, last_error, state, array_agg(DISTINCT ordering_key) FROM (
+        SELECT reaction, ordering_key, CASE WHEN due_at IS NULL THEN 'dead' WHEN attempts > 0 THEN 'failing' END
+        FROM projection_engine.planned WHERE ordering_key = ANY(%(keys)s::text[])
+        UNION ALL
+        SELECT reaction, ordering_key, NULL FROM projection_engine.row_states WHERE ordering_key = ANY(%(keys)s::text[])
+    ) unsent (name, ordering_key, state) JOIN projection_engine.reactions USING (name)
+    GROUP BY 1, 2, 3, 4 ORDER BY 1, 4
+"""
+
+
+def restart_backfills(tx: Transaction, ordering_key: str) -> None:
+    """Those that have stopped at one of the key's rows, and so hold its id."""
+    kind, _, own_id = ordering_key.partition(":")
+    tx.run(_RESTART_BACKFILLS, {"kind": kind, "id": own_id})
+
+
+def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
+    unsent = service.database.rows(_UNSENT, {"keys": arrays.array(ordering_keys)})
+    for name, paused, error, state, keys in unsent:
+        start = f"the mirror {name} has yet to delete the rows"
+        if state == "dead":
+            yield Holder(keys, f"{start}: its receiver refused that; run `projections dlq retry --projector {name}`")
+        elif paused:
+            yield Holder(keys, f"{start}: it is paused; run `projections resume {name}`")
+        elif state == "failing":
+            yield Holder(keys, f"{start}: it is failing: {error}")
+        elif name not in service.registry.reactions:
+            yield Holder(keys, f"{start}: it is not declared here; deploy it, or `projections reactions retire` it")
+        else:
+            yield Holder(keys, start, queue=name)

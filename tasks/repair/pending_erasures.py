@@ -1,0 +1,80 @@
+"""What still holds a key after its events and rows are deleted. Its tombstone names the key until nothing does."""
+
+from collections.abc import Collection
+from contextlib import suppress
+
+from redis import RedisError
+from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
+
+from tasks.db import arrays
+from tasks.db.errors import Outage, Problem
+from tasks.journal import tombstones
+from tasks.runtime import results
+from tasks.runtime.extension import Holder
+from tasks.runtime.service import Service
+
+_IN_REBUILDS = """
+    SELECT projector, array_agg(DISTINCT key) FROM projection_engine.rebuilds
+    JOIN projection_engine.rebuild_chunks ON rebuild_id = id, unnest(ARRAY[first_key, end_key]) key
+    WHERE key = ANY(%s::text[]) AND state = 'running' GROUP BY 1
+"""
+
+
+def holders(service: Service, keys: Collection[str]) -> list[Holder]:
+    """It reads only PostgreSQL."""
+    if not keys:
+        return []
+    return [
+        *(one for extension in service.registry.extensions for one in extension.holding(service, keys)),
+        *(
+            Holder(held, f"the rebuild of {name} has the id as the edge of a chunk, until it ends", by_itself=True)
+            for name, held in service.database.rows(_IN_REBUILDS, [arrays.array(keys)])
+        ),
+    ]
+
+
+def release(service: Service, keys: Collection[str]) -> list[Holder]:
+    """End the erasure of those keys that nothing holds. Returns what holds the others."""
+    found = holders(service, keys)
+    if free := set(keys).difference(*(one.keys for one in found)):
+        if not (in_redis := _forget_results(service, free)):
+            tombstones.release(service.database, free)
+        found += in_redis
+    return found
+
+
+def _forget_results(service: Service, keys: Collection[str]) -> list[Holder]:
+    try:
+        results.forget(service.heartbeats.broker, keys)
+    except RedisError:
+        return [Holder(keys, "Celery's results cannot be cleared, because Redis is not available")]
+    return []
+
+
+def wait_for(service: Service, keys: Collection[str]) -> list[str]:
+    """Do what this process can, and give the workers a moment for the rest. Returns what is pending, and why."""
+    _forget_results(service, keys)
+    for extension in service.registry.extensions:
+        with suppress(Problem):  # What it could not do is pending.
+            extension.after_erasure(service)
+    causes, _ = Retrying(
+        retry=retry_if_result(lambda state: state[1]),
+        wait=wait_fixed(0.1),
+        stop=stop_after_delay(service.timing.erasure_wait),
+        retry_error_callback=lambda last: last.outcome and last.outcome.result(),
+    )(_state, service, keys)
+    return causes
+
+
+def _state(service: Service, keys: Collection[str]) -> tuple[list[str], bool]:
+    """The causes, and whether a worker may remove one of them at any moment."""
+    found = release(service, keys)
+    queues, unserved = {one.queue for one in found if one.queue}, set[str]()
+    try:
+        unserved = queues.difference(service.heartbeats.served(list(queues))) if queues else unserved
+    except Outage:
+        queues = set()
+    causes = [
+        f"{one.cause}; no worker serves the queue {one.queue}" if one.queue in unserved else one.cause for one in found
+    ]
+    return causes, bool(queues - unserved)

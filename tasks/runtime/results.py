@@ -1,0 +1,58 @@
+"""The results that Celery keeps of operators' commands. They are listed, since an app's may share the Redis."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+from redis import Redis, RedisError
+
+from models.events.keys import user_key
+from tasks.db.errors import Problem
+
+RESULT_SECONDS = 86_400
+_LISTED = "projections:results"  # The commands' task ids, each scored with the time at which it started.
+_OF_TASK = "celery-task-meta-"
+_WITHDRAWN = {
+    "status": "FAILURE",
+    "traceback": None,
+    "result": {
+        "exc_type": Problem.__name__,
+        "exc_module": Problem.__module__,
+        "exc_message": ["the task has ended, but its result was removed because it named someone who is now erased"],
+    },
+}
+
+
+def note(broker: Redis, task_id: str) -> None:
+    with suppress(RedisError):  # Then the result cannot be stored either.
+        clock: Any = broker.time()
+        commands: Any = broker.pipeline(transaction=False)
+        commands.zadd(_LISTED, {task_id: clock[0]}).zremrangebyscore(_LISTED, 0, clock[0] - 2 * RESULT_SECONDS)
+        commands.expire(_LISTED, 2 * RESULT_SECONDS).execute()
+
+
+def forget(broker: Redis, ordering_keys: Collection[str]) -> None:
+    """Withdraw every result that names one of the keys."""
+    keys = set(ordering_keys)
+    quoted = {quote(name) for key in keys for name in (key, key.partition(":")[2]) for quote in (repr, json.dumps)}
+    for task_id, _ in broker.zscan_iter(_LISTED):
+        stored: Any = broker.get(name := _OF_TASK.encode() + task_id)
+        meta = json.loads(stored or "{}")
+        if any(
+            text in keys
+            or (user_key(text) in keys and field.endswith(("user_id", "user_ids")))
+            or any(one in text for one in quoted)
+            for field, text in _texts("", meta.get("result"))
+        ):
+            broker.set(name, json.dumps(meta | _WITHDRAWN), xx=True, keepttl=True)
+
+
+def _texts(field: str, value: Any) -> Iterator[tuple[str, str]]:
+    """Each text in a JSON value, with the name of its field."""
+    if isinstance(value, str):
+        yield field, value
+    elif isinstance(value, dict):
+        yield from (found for name, one in value.items() for found in _texts(name, one))
+    elif isinstance(value, list):
+        yield from (found for one in value for found in _texts(field, one))
