@@ -11,7 +11,7 @@ from tasks.admin.backlog import backlog
 from tasks.db.database import Statements
 from tasks.db.errors import Outage
 from tasks.ingest import notices
-from tasks.journal import damage, entries
+from tasks.journal import audit, damage, entries
 from tasks.projection import columns, parking, rollups
 from tasks.repair import rebuild_jobs, rejected
 from tasks.runtime import full_disk, heartbeats, troubles
@@ -83,6 +83,12 @@ class Status:
     unkept_rollups: dict[str, str] = field(default_factory=dict)  # Why the database does not keep each as declared.
     disk_full: str | None = None
     damage: list[str] = field(default_factory=list)  # The archive's damaged segments, in words.
+    drift: int = 0  # The engine's own records that verify found wrong.
+
+    def drift_lines(self) -> Iterator[str]:
+        if self.drift:
+            advice = "`projections verify` lists them, and with --repair clears this"
+            yield f"the engine's records differ from the journal's events in {counted(self.drift, 'place')}; {advice}"
 
     def rollup_lines(self) -> Iterator[str]:
         for name, cause in self.unkept_rollups.items():
@@ -102,7 +108,7 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
     """`through` counts only the events up to that position as pending."""
     rounds = max([service.settings.flush_interval_seconds, *(one.poll_interval or 0 for one in _declared(service))])
     with service.database.transaction(snapshot=True) as tx:
-        head = entries.head(tx)
+        head, drift = entries.head(tx), audit.drift(tx)
         recorded = {record["name"]: record for record in tx.records(_PROJECTORS, [3 * rounds])}
         timezone, day_starts_at, conflicts = tx.row(_JOURNAL)
         noticed, unfilled = notices.latest(tx, _NOTICED_HOURS), rollups.unfilled(service, tx)
@@ -119,7 +125,9 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
     full = full_disk.problem(service.heartbeats.broker, service.database) if ask_redis and not redis_problem else None
     lag = max((one.lag_seconds for one in current), default=0.0)
     damaged = damage.lines(service) if ask_redis and not redis_problem else []
-    return Status(head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled, unkept, full, damaged)
+    return Status(
+        head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled, unkept, full, damaged, drift
+    )
 
 
 def _declared(service: Service) -> list[Projector]:

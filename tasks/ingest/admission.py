@@ -73,6 +73,13 @@ class Admission:
                 merging = merges.Merging(service, suspects, move.plan)
         return receipt
 
+    def refold(self, tx: Transaction, locked: append_lock.Head, keys: Collection[str]) -> None:
+        """In the caller's transaction, leave a marked entry under each key, at which every projector refolds it."""
+        numbered = enumerate(sorted(keys), locked.position + 1)
+        self._insert(tx, locked, [merges.moved(key, at, None, self.batch.received_at) for at, key in numbered])
+        locked.save(tx)
+        self.service.wake_after(tx, APPENDED)
+
     def _append(self, tx: Transaction, locked: append_lock.Head, merging: merges.Merging) -> Receipt:
         service, batch = self.service, self.batch
         valid, invalid, erased = batch.valid, batch.invalid, list[Parsed]()

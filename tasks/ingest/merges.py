@@ -114,7 +114,7 @@ class Merging:
         keys = self._changed - {one.ordering_key for one in first}
         keys |= {one.ordering_key for one in own if isinstance(one.event, Voided)}
         cause, self._changed = min(reversed(own), key=lambda one: bool(one.history), default=None), set()
-        first += [_moved(key, at, cause, now) for at, key in enumerate(sorted(keys), locked.position + len(first) + 1)]
+        first += [moved(key, at, cause, now) for at, key in enumerate(sorted(keys), locked.position + len(first) + 1)]
         return first + [one for one in new if not isinstance(one.event, Merged)]
 
     def _move_of(self, plan: Plan) -> moves.Move:
@@ -179,8 +179,9 @@ def _move_discards(tx: Transaction, keys: Collection[str]) -> None:
         tx.run(_MOVE_DISCARDS, [*arrays.columns(found), arrays.array(keys)])
 
 
-def _moved(key: str, position: int, cause: Parsed | None, now: datetime) -> Parsed:
+def moved(key: str, position: int, cause: Parsed | None, now: datetime) -> Parsed:
+    """With no cause it is a repair's, which sends no messages."""
     event = Event(event_id=f"{MOVED}:{position}", occurred_at=cause.event.occurred_at if cause else now)
     data = encoded({"event_type": MOVED, "event_id": event.event_id, "occurred_at": event.occurred_at})
     message = msgspec.structs.replace(cause.message, data=data, attributes=None) if cause else Message(data)
-    return Parsed(message, data.decode(), MOVED, key, event, history=cause.history if cause else None)
+    return Parsed(message, data.decode(), MOVED, key, event, history=cause.history if cause else True)

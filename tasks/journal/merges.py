@@ -78,7 +78,7 @@ def plan(
         merges += found
     voided = {(one.named_key, one.event.voided_event_id) for one in new if isinstance(one.event, Voided)}
     places = (before | begun.after if begun else before, before)
-    naming = {(owners[one.old], one.event_id) for one in merges for owners in places}
+    naming = {(owners.get(one.old, one.old), one.event_id) for one in merges for owners in places}
     for target_id, text in corrections.voids_naming(tx, naming):
         voided.add((parser.named_key(VOIDED, text) or "", target_id))
     people = People(merges, voided, tombstones.erased(tx, {one.into for one in merges}))

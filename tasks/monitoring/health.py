@@ -107,7 +107,7 @@ def _of_stored(timing: Timing, stored: Stored) -> Iterator[Finding]:
         yield "degraded", line
     for trouble in stored.status.troubles:
         yield "healthy", trouble
-    for line in stored.status.notice_lines():
+    for line in [*stored.status.drift_lines(), *stored.status.notice_lines()]:
         yield "healthy", line
     if conflicts := stored.status.conflicts:
         yield "healthy", f"{counted(conflicts, 'event')} reused an event_id; see `projections dlq list`"

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.utils import floatToGoString
 
 from tasks.admin.status import EXPECTED_BACKLOG, ProjectorStatus
+from tasks.journal import audit
 from tasks.monitoring.health_inputs import Fleet, Reading, Stored
 from tasks.runtime.counters import BATCH_BOUNDS, OTHER, SECONDS_BOUNDS
 from tasks.runtime.extension import Report, Sample
@@ -108,6 +109,7 @@ def _of_journal(stored: Stored) -> Iterator[Sample]:
     yield "rejected_total", (), counters[f"journal|{OTHER}|rejected"]
     yield "conflicts", (), stored.status.conflicts
     yield "failing_tasks", (), len(stored.status.troubles)
+    yield "drift_rows", (audit.NAME,), stored.status.drift
     yield "gaps", (), stored.gaps
     yield "old_gaps", (), stored.old_gaps
 

@@ -1,8 +1,10 @@
 """A lane's step: lock its checkpoint, read its next events, apply them and move the checkpoint, in one transaction."""
 
 import logging
+from collections.abc import Collection
 from time import monotonic
 
+from models.events.keys import lane_of
 from models.events.message import Entry
 from models.projection.projector import Projector
 from tasks.db.database import Transaction
@@ -32,6 +34,15 @@ def project(service: Service, projector: Projector, slot: int) -> None:
         followed = following.follow(service, lane, monotonic() - started, _fitting_step)
         if not followed:
             service.wake([unless_followed(project_lane(projector.name, lane.number))])
+
+
+def catch_up(service: Service, projector: Projector, keys: Collection[str], position: int) -> None:
+    """Bring the keys' lanes to a position in this process. One that is paused, or that a worker holds, is left."""
+    lanes = len(checkpoints.of_lanes(service.database, projector)) or 1
+    for slot in {lane_of(key, lanes) for key in keys}:
+        reached = -1
+        while (lane := _fitting_step(service, projector, slot)) and reached < lane.position < position:
+            reached = lane.position
 
 
 def _run_batch(service: Service, projector: Projector, slot: int) -> Lane | None:

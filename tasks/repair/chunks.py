@@ -9,6 +9,7 @@ from tasks.journal import survey
 
 Chunk = tuple[str, str]  # From the first key up to, but not including, the second.
 
+ALL_KEYS = "", "\U0010ffff"
 MAX_KEYS = 5000  # In one refold. Only rows that no event explains can make a chunk hold many more.
 
 _OWNERS = """
@@ -31,6 +32,10 @@ def _cut(tx: Statements, first: str, end: str, size: int, limit: int | None = No
 
 def plan(tx: Statements, projector: Projector, size: int) -> list[Chunk]:
     return [chunk for first, end in _whole(projector) for chunk in _cut(tx, first, end, size)]
+
+
+def of_journal(tx: Statements, size: int) -> list[Chunk]:
+    return _cut(tx, *ALL_KEYS, size)
 
 
 def following(tx: Statements, projector: Projector, key: str, size: int) -> Chunk:

@@ -1,4 +1,4 @@
-"""Verify: refold and report. All of a projector on request, and a small rotating sample all the time."""
+"""Verify: check the engine's records, refold, and report. All on request, and a small rotating sample all the time."""
 
 import logging
 from collections import Counter
@@ -10,21 +10,25 @@ from typing import Any
 from models.projection.changes import Change
 from models.projection.projector import Projector
 from models.projection.row import Column
-from tasks.journal import aliases, segments
+from tasks.journal import aliases, audit, entries, segments
 from tasks.projection import reconcile, rollups
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
-from tasks.repair import actions, chunks, rebuild_jobs
+from tasks.repair import actions, chunks, key_records, rebuild_jobs, whole_records
 from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
 
 SAMPLE_EVENTS = 2000
+_CHUNK = 5000  # Events whose records one job checks.
+SAMPLED_WHOLE_UP_TO = 100_000  # Events. The sample checks the gaps only of a journal that is quick to read whole.
 KEPT_DIFFERENCES = 1000
 
 _SAMPLED_UP_TO = "SELECT verified_up_to FROM projection_engine.projectors WHERE name = %s AND rebuild_owed IS NULL"
 _MOVE_SAMPLE = "UPDATE projection_engine.projectors SET verified_up_to = %s WHERE name = %s"
 _RAISE_DRIFT = "UPDATE projection_engine.projectors SET drift = greatest(drift, %s) WHERE name = %s"
 _SET_DRIFT = "UPDATE projection_engine.projectors SET drift = %s WHERE name = %s"
+
+_WHOLE_RECORDS, _KEY_RECORDS, _ROWS = range(3)
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,12 @@ class Job:
     chunk: chunks.Chunk
     repair: bool = False
     rollup: str | None = None  # To check in place of a chunk of keys.
+    stage: int = _ROWS  # A repair must finish each before the next, which relies on it.
 
 
 @dataclass
 class Report:
-    """`differences` has an item for each row that differs and for each key that cannot be folded."""
+    """`differences` has an item for each row or record that differs and for each key that cannot be folded."""
 
     keys: int = 0
     differing: int = 0
@@ -48,7 +53,7 @@ class Report:
 
 def plan(service: Service, names: Collection[str] = (), key: str | None = None, repair: bool = False) -> list[Job]:
     only = None if key is None else [chunks.of_key(aliases.resolved(service.database, key))]
-    jobs = []
+    jobs = [] if names else _plan_records(service, key, repair)
     for projector in service.registry.with_rows(names):
         if whole := not names or projector.name in names:
             own = only or chunks.plan(service.database, projector, service.batch_size(projector))
@@ -59,7 +64,33 @@ def plan(service: Service, names: Collection[str] = (), key: str | None = None, 
     return jobs
 
 
+def _plan_records(service: Service, key: str | None, repair: bool) -> list[Job]:
+    if key is not None:
+        keys = aliases.of_person(service.database, key)
+        return [Job(audit.NAME, chunks.of_key(one), repair, stage=_KEY_RECORDS) for one in keys]
+    own = (Job(audit.NAME, one, repair, stage=_KEY_RECORDS) for one in chunks.of_journal(service.database, _CHUNK))
+    return [Job(audit.NAME, chunks.ALL_KEYS, repair, stage=_WHOLE_RECORDS), *own]
+
+
+def _check_records(service: Service, job: Job) -> Report:
+    report, whole = Report(), job.stage == _WHOLE_RECORDS
+    for fault in (
+        whole_records.check(service, repair=job.repair)
+        if whole
+        else key_records.check(service, audit.keys_between(service.database, *job.chunk), repair=job.repair)
+    ):
+        report.differing += 1
+        report.repaired += fault.mended
+        if not (whole and report.differing > KEPT_DIFFERENCES):
+            item = {"projector": audit.NAME, "ordering_key": fault.key, "kind": "record", "error": fault.text}
+            report.differences.append(item)
+    report.cut = len(report.differences) < report.differing
+    return report
+
+
 def check(service: Service, job: Job) -> Report:
+    if job.stage != _ROWS:
+        return _check_records(service, job)
     projector, report = service.registry.projector(job.projector), Report()
     if job.rollup:
         changes = (rollups.mend if job.repair else rollups.differences)(service, service.registry.rollups[job.rollup])
@@ -103,16 +134,21 @@ def summed(
 ) -> Report:
     """The counts over all jobs. What a repair leaves differing is recorded as each projector's drift."""
     total, drift, names = Report(), Counter[str](), sorted({job.projector for job in jobs if job.repair})
-    with actions.recording(service, "repair", projectors=names, key=key) if names else nullcontext():
+    projectors = [name for name in names if name != audit.NAME]
+    with actions.recording(service, "repair", projectors=projectors, key=key) if names else nullcontext():
         for job, report in zip(jobs, reports, strict=True):
             each(report)
             total.keys += report.keys
             total.differing += report.differing
             total.repaired += report.repaired
+            total.cut |= report.cut
             drift[job.projector] += report.differing - report.repaired
     one_key = all(job.chunk == chunks.of_key(job.chunk[0]) for job in jobs)
     for name, rows in drift.items() if names else ():
-        service.database.run(_RAISE_DRIFT if one_key else _SET_DRIFT, [rows, name])
+        if name == audit.NAME:
+            audit.set_drift(service.database, rows, at_least=one_key)
+        else:
+            service.database.run(_RAISE_DRIFT if one_key else _SET_DRIFT, [rows, name])
     return total
 
 
@@ -134,14 +170,28 @@ def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> Non
         service, projector, lock, chunks.keys_in(database, projector, chunk), repair=False
     )
     database.run(_MOVE_SAMPLE, [chunk[1], projector.name])  # Last, so that a crash is traced in the same chunk.
-    if service.registry.rollups_of(projector) and chunk == chunks.following(database, projector, "", SAMPLE_EVENTS):
+    if starts_a_round := chunk == chunks.following(database, projector, "", SAMPLE_EVENTS):
         _verify_rollups(service, projector)
+    _verify_records(service, projector, chunk, starts_a_round)
     drifted = [change.ordering_key for outcome in outcomes for change in outcome.changes]
     failures = [failure for outcome in outcomes for failure in outcome.failures]
     drifted += [one.ordering_key for one in failures if not segments.named_in(one.error)]  # Health names those.
     if drifted:
         database.run(_RAISE_DRIFT, [len(drifted), projector.name])
         log.error("%s differs from the journal; run `projections verify %s`", projector.name, projector.name)
+
+
+def _verify_records(service: Service, projector: Projector, chunk: chunks.Chunk, starts_a_round: bool) -> None:
+    """Those of a kind of key are checked along with the first projector that has rows for it."""
+    with_rows, jobs = service.registry.with_rows(), []
+    if projector is next(one for one in with_rows if one.owns(chunk[0])):
+        jobs.append(Job(audit.NAME, chunk, stage=_KEY_RECORDS))
+    if starts_a_round and projector is with_rows[0] and entries.head(service.database) <= SAMPLED_WHOLE_UP_TO:
+        jobs.append(Job(audit.NAME, chunks.ALL_KEYS, stage=_WHOLE_RECORDS))
+    found = (one for job in jobs for one in _check_records(service, job).differences)
+    if wrong := sum(not segments.named_in(one["error"]) for one in found):
+        audit.set_drift(service.database, wrong, at_least=True)
+        log.error("the engine's records differ from the journal's events; run `projections verify`")
 
 
 def _verify_rollups(service: Service, projector: Projector) -> None:

@@ -4,6 +4,7 @@ from dataclasses import MISSING, dataclass, fields
 from datetime import UTC, datetime, timedelta
 from random import Random
 
+from tests import damage
 from tests.together import comparison, traces
 from tests.together.declared import outside
 from tests.together.journal import AMENDED, MERGED, PREFIX, VOIDED, is_correction
@@ -13,6 +14,15 @@ from tests.together.tables import ALARM, COMPLETED, CREATED, RECALLED, ROLLUPS, 
 OPERATIONS = {}
 ITEMS = ("cat", "dog")
 MOST_LANES = 3
+TAMPERING = {
+    "gaps": "DELETE FROM gaps",
+    "archived ids": "DELETE FROM archived_ids",
+    "marks": "UPDATE journal SET refolds = NULL WHERE starts_with(event_type, 'projections.')",
+    "corrections": "DELETE FROM corrections",
+    "links": "UPDATE corrections SET target = 1",
+    "aliases": "DELETE FROM aliases",
+    "slots": "UPDATE journal SET slot = 0; UPDATE segments SET slot = 0",
+}
 _TOO_LONG_FOR_AN_INDEX = Random(0).randbytes(1600).hex()
 LONG_AGO = -1000  # Hours. An event that occurred this early is history.
 _FIRST_DAY = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=10)
@@ -345,6 +355,40 @@ class Reread(Operation):
 
     def perform(self, live, before, after):
         return live.reread(after.journal.reads_prefix)
+
+
+def _repair_records(live):
+    reports = damage.check_records(live.site, repair=True)
+    assert all(one.repaired == one.differing for one in reports), reports
+    assert not (left := [one.differences for one in damage.check_records(live.site) if one.differing]), left
+    return any(one.differing for one in reports)
+
+
+class Tamper(Operation):
+    """Damage one kind of the engine's records, and repair them."""
+
+    records: str
+
+    def perform(self, live, before, after):
+        live.site.sql(f"SET LOCAL search_path = projection_engine; {TAMPERING[self.records]}")
+        return _repair_records(live)
+
+
+class StoreAgain(Operation):
+    """The first release stores an event that the journal has, under the user that it names. Then that is repaired."""
+
+    number: int
+
+    def _event(self, model):
+        found = (one for one in model.journal.kept() if one["event_id"] == event_id(self.number))
+        return next((one for one in found if one["event_type"] == RECALLED and "source" not in one), None)
+
+    def is_possible(self, live, model):
+        return self._event(model)
+
+    def perform(self, live, before, after):
+        damage.store_blindly(live.site, self._event(before))
+        return _repair_records(live)
 
 
 class Pause(Operation):

@@ -11,6 +11,7 @@ from tests.together.operations import (
     KINDS,
     LONG_AGO,
     MOST_LANES,
+    TAMPERING,
     Amend,
     Append,
     Archive,
@@ -34,7 +35,9 @@ from tests.together.operations import (
     Resume,
     Retry,
     Step,
+    StoreAgain,
     SwitchOff,
+    Tamper,
     Unmerge,
     Void,
 )
@@ -199,6 +202,11 @@ def rebuild(dice):
 @drawn(2)
 def archive(dice):
     yield Archive()
+
+
+@drawn(2)
+def damage_and_repair(dice):
+    yield Tamper(dice.choice([*TAMPERING])) if dice.chance(0.7) else StoreAgain(dice.target().number)
 
 
 @drawn(1.5)

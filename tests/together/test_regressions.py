@@ -141,6 +141,16 @@ SEQUENCES = {
         Replay(1, by_event=True),
         Erase("annika"),
     ],
+    "the engine's records are repaired around a void, a merge and the archive": [
+        Append(1, "gustav", aggregate="shared", version=3),
+        Append(2, "gustav"),
+        Void(3, "gustav", 2),
+        Merge(4, "gustav", "annika"),
+        CatchUp(),
+        Archive(),
+        StoreAgain(1),
+        *map(Tamper, ["gaps", "corrections", "aliases"]),
+    ],
     "a rebuild of an erased user does not store their id again": [Erase("bobby"), Rebuild("tally", user="bobby")],
 }
 

@@ -71,6 +71,7 @@ def _notes(found: Status) -> Iterator[str]:
         yield from (f"{one.name}: {note}" for note in _notes_on(one))
     yield from found.rollup_lines()
     yield from found.damage
+    yield from found.drift_lines()
     yield from found.troubles
     yield from (f"notice: {line}" for line in found.notice_lines())
     if found.conflicts:

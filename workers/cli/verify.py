@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from itertools import chain, repeat
+from itertools import chain, groupby, repeat
 from multiprocessing import get_context
 from typing import Any
 
@@ -30,12 +30,14 @@ _KINDS = {"missing": "the row is missing", "extra": "no event explains this row"
 @click.argument("projectors", metavar="[PROJECTOR]...", nargs=-1)
 @click.option("--user", help="Only this user.")
 @key_option
-@click.option("--repair", is_flag=True, help="Also write the right rows.")
+@click.option("--repair", is_flag=True, help="Also write the right rows and records.")
 @json_option
 def verify(
     projectors: tuple[str, ...], user: str | None, ordering_key: str | None, repair: bool, as_json: bool
 ) -> None:
     """Fold the journal from empty and name each row and column that differs from it. Needs no worker.
+
+    With no PROJECTOR, it first checks the engine's own records, such as corrections, merges and gaps.
 
     The exit status is 1 if any differs, or with --repair if any could not be repaired.
     """
@@ -52,6 +54,8 @@ def verify(
     total = verification.summed(service, jobs, _reports(jobs), print_differences, key)
     if key is not None and not total.keys:
         click.echo(f"the journal and the tables have nothing of {named(key)}", err=True)
+    if total.cut:
+        click.echo("not all of the differences are listed", err=True)
     if as_json:
         counts = f'"keys": {total.keys}, "differing": {total.differing}, "repaired": {total.repaired}'
         click.echo(f"{next(prefixes).removesuffix(',')}], {counts}}}")
@@ -70,12 +74,13 @@ def _reports(jobs: list[Job]) -> Iterator[Report]:
     processes = min(os.cpu_count() or 1, bootstrap.service().settings.worker_count, len(jobs)) or 1
     pool = ProcessPoolExecutor(processes, get_context("fork"), signal.signal, (signal.SIGINT, signal.SIG_IGN))
     try:
-        ahead = []
-        for job in jobs:
-            ahead.append(pool.submit(_check, job))
-            if len(ahead) > 4 * processes:
-                yield ahead.pop(0).result()
-        yield from (future.result() for future in ahead)
+        for _, stage in groupby(jobs, lambda job: job.repair and job.stage):
+            ahead = []
+            for job in stage:
+                ahead.append(pool.submit(_check, job))
+                if len(ahead) > 4 * processes:
+                    yield ahead.pop(0).result()
+            yield from (future.result() for future in ahead)
     except BrokenProcessPool:
         raise Problem("a fold killed its process; `projections rebuild` finds the event and parks it") from None
     finally:
@@ -87,6 +92,8 @@ def _json(difference: dict[str, Any]) -> str:
 
 
 def _line(difference: dict[str, Any]) -> str:
+    if difference["kind"] == "record":
+        return f"{difference['ordering_key'] or 'the journal'}: {difference['error']}"
     if "error" in difference:
         return f"{difference['projector']} cannot fold {difference['ordering_key']}: {difference['error']}"
     key = ", ".join(f"{name}={shown(value)}" for name, value in difference["key"].items())

@@ -294,7 +294,7 @@ class ColumnDifference:
 class Difference:
     projector: str
     ordering_key: str | None
-    kind: Literal["missing", "extra", "changed", "failed", "parked"]
+    kind: Literal["missing", "extra", "changed", "failed", "parked", "record"]
     table: str | None = None
     key: Values | None = None
     columns: dict[str, ColumnDifference] | None = None

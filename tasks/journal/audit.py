@@ -1,0 +1,175 @@
+"""What `verify` reads and mends of the journal's tables. Readers need a snapshot, and writers the append lock."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from models.events.keys import slot_of
+from tasks.db import arrays
+from tasks.db.database import Statements, Transaction
+from tasks.journal import archive, browsing, packing, segments, survey
+from tasks.journal.segments import DIGEST
+from tasks.journal.stored_text import Whole
+
+NAME = "(journal)"  # In place of a projector's, in reports and metrics.
+
+_OF_KEYS = "ordering_key = ANY(%(keys)s::text[])"
+
+_RECORDED_KEYS = """
+    SELECT ordering_key FROM projection_engine.aliases WHERE ordering_key >= %(first)s AND ordering_key < %(end)s
+    UNION SELECT ordering_key FROM projection_engine.corrections
+    WHERE ordering_key >= %(first)s AND ordering_key < %(end)s
+"""
+_POSITIONS = f"SELECT position, refolds FROM projection_engine.journal WHERE {_OF_KEYS} ORDER BY position + 0"
+_POSITIONS_AFTER = "SELECT position FROM projection_engine.journal WHERE position > %s ORDER BY position LIMIT 10000"
+_SEGMENTS_AFTER = "SELECT id FROM projection_engine.segments WHERE id > %s AND last > %s ORDER BY id LIMIT 1000"
+_SLOTS = f"""
+    SELECT ordering_key, slot FROM projection_engine.journal WHERE {_OF_KEYS}
+    UNION SELECT ordering_key, slot FROM projection_engine.segments WHERE {_OF_KEYS}
+"""
+_SET_SLOTS = """
+    UPDATE projection_engine.{} stored SET slot = own.slot FROM unnest(%s::text[], %s::int[]) own (key, slot)
+    WHERE ordering_key = key AND stored.slot <> own.slot
+"""
+_SET_KEYS = """
+    UPDATE projection_engine.journal SET ordering_key = key, slot = own.slot
+    FROM unnest(%s::bigint[], %s::text[], %s::int[]) own (at, key, slot) WHERE position = at
+"""
+_MARK = "UPDATE projection_engine.journal SET refolds = true WHERE position = ANY(%s::bigint[])"
+_LINKS = f"""
+    SELECT position, ordering_key, target_id, stamp, event_type IS NULL,
+           array_remove(array_agg(target ORDER BY target), NULL)
+    FROM projection_engine.corrections WHERE {_OF_KEYS} GROUP BY 1, 2, 3, 4, 5
+"""
+_LACKS_IDS = f"""
+    SELECT DISTINCT own.segment FROM unnest(%s::bigint[], %s::text[]) own (segment, id) WHERE NOT EXISTS (
+        SELECT FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("id")} AND segment = own.segment
+    )
+"""
+_SURPLUS_IDS = """
+    SELECT segment FROM (SELECT segment, count(*) FROM projection_engine.archived_ids GROUP BY segment) ids
+    LEFT JOIN projection_engine.segments ON id = segment WHERE count > coalesce(cardinality(offsets), 0)
+"""
+_DROP_IDS = "DELETE FROM projection_engine.archived_ids WHERE segment = ANY(%s::bigint[])"
+_ADD_IDS = f"""
+    INSERT INTO projection_engine.archived_ids SELECT {DIGEST.format("id")}, %s FROM unnest(%s::text[]) id
+"""
+# The least that each column of the head may hold. Appends and readers skip work on its word.
+_HEAD = {
+    "has_tombstones": "EXISTS (SELECT FROM projection_engine.tombstones)",
+    "has_aliases": "EXISTS (SELECT FROM projection_engine.aliases)",
+    "awaits_targets": "EXISTS (SELECT FROM projection_engine.corrections WHERE target IS NULL AND number = 0)",
+    "archived_through": "(SELECT max(last) FROM projection_engine.segments)",
+}
+_DRIFT = "SELECT coalesce((SELECT records FROM projection_engine.journal_drift), 0)"
+_SET_DRIFT = """
+    INSERT INTO projection_engine.journal_drift AS known (records) VALUES (%s)
+    ON CONFLICT (only_row) DO UPDATE SET records = greatest(excluded.records, CASE WHEN %s THEN known.records END)
+"""
+
+
+class Link(NamedTuple):
+    """The record of a void or an amendment."""
+
+    ordering_key: str
+    target_id: str
+    stamp: str
+    is_void: bool
+    targets: list[int]
+
+
+def keys_between(tx: Statements, first: str, end: str) -> list[str]:
+    """Also those that have a record and no event."""
+    return sorted({*survey.keys_between(tx, first, end, 0), *tx.values(_RECORDED_KEYS, {"first": first, "end": end})})
+
+
+def events_of(tx: Statements, keys: Collection[str]) -> Iterator[Whole]:
+    """In no order."""
+    marks = dict(tx.rows(_POSITIONS, {"keys": arrays.array(keys)}))
+    for page in browsing.pages(tx, list(marks)):
+        yield from (one._replace(refolds=True) if marks[one.position] else one for one in page)
+    for _, events in _segments(tx, archive.ids_after(tx, dict.fromkeys(keys, 0))):
+        yield from events or ()
+
+
+def with_damage(tx: Statements, keys: Collection[str]) -> set[str]:
+    """The keys that have a damaged segment."""
+    found = archive.read(tx, archive.ids_after(tx, dict.fromkeys(keys, 0)))
+    return {key for _, key, events in found if segments.is_damaged(events)}
+
+
+def recent_after(tx: Statements, after: int) -> Iterator[list[Whole]]:
+    """Pages of the events that are not archived."""
+    while positions := tx.values(_POSITIONS_AFTER, [after]):
+        yield from browsing.pages(tx, positions)
+        after = positions[-1]
+
+
+def archived_after(tx: Statements, after: int) -> Iterator[tuple[int, list[Whole] | None]]:
+    """Each segment that has a later event, by its id. A damaged one gives None."""
+    last = 0
+    while ids := tx.values(_SEGMENTS_AFTER, [last, after]) if after < archive.through(tx) or not after else []:
+        yield from _segments(tx, ids)
+        last = ids[-1]
+
+
+def _segments(tx: Statements, ids: Sequence[int]) -> Iterator[tuple[int, list[Whole] | None]]:
+    for number, key, events in archive.read(tx, ids):
+        intact = not segments.is_damaged(events)
+        yield number, [segments.whole(position, key, one) for position, one in events.items()] if intact else None
+
+
+def wrong_slots(tx: Statements, keys: Collection[str]) -> set[str]:
+    return {key for key, slot in tx.rows(_SLOTS, {"keys": arrays.array(keys)}) if slot != slot_of(key)}
+
+
+def set_slots(tx: Transaction, keys: Collection[str]) -> None:
+    for table in ("journal", "segments") if keys else ():
+        tx.run(_SET_SLOTS.format(table), arrays.columns((key, slot_of(key)) for key in keys))
+
+
+def set_keys(tx: Transaction, keys: Mapping[int, str]) -> None:
+    """For entries that are never archived."""
+    if keys:
+        tx.run(_SET_KEYS, arrays.columns((position, key, slot_of(key)) for position, key in keys.items()))
+
+
+def mark(tx: Transaction, positions: Collection[int]) -> None:
+    tx.run(_MARK, [arrays.array(positions)])
+
+
+def links(tx: Statements, keys: Collection[str]) -> dict[int, Link]:
+    return {row[0]: Link(*row[1:]) for row in tx.rows(_LINKS, {"keys": arrays.array(keys)})}
+
+
+def lacking_ids(tx: Statements, ids: Collection[tuple[int, str]]) -> list[int]:
+    """Of these segments and event ids, the segments that cannot be found by the id."""
+    return tx.values(_LACKS_IDS, arrays.columns(ids)) if ids else []
+
+
+def with_surplus_ids(tx: Statements) -> list[int]:
+    return tx.values(_SURPLUS_IDS)
+
+
+def index_again(tx: Transaction, ids: Sequence[int]) -> None:
+    tx.advisory_lock(packing.LOCK, wait=True)
+    tx.run(_DROP_IDS, [arrays.array(ids)])
+    for number, _, events in archive.read(tx, ids):
+        tx.run(_ADD_IDS, [number, arrays.array(one.event_id for one in events.values())])
+
+
+def too_low_in_head(tx: Statements) -> list[str]:
+    return [name for name, least in _HEAD.items() if tx.value(f"SELECT {name} < {least} FROM projection_engine.head")]
+
+
+def raise_in_head(tx: Transaction, names: Collection[str]) -> None:
+    for name in names:
+        tx.run(f"UPDATE projection_engine.head SET {name} = greatest({name}, {_HEAD[name]})")
+
+
+def drift(tx: Statements) -> int:
+    """How many records a check has found wrong since the last whole repair."""
+    return int(tx.value(_DRIFT))
+
+
+def set_drift(tx: Statements, records: int, *, at_least: bool) -> None:
+    tx.run(_SET_DRIFT, [records, at_least])

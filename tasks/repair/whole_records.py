@@ -1,0 +1,81 @@
+"""Checking the engine's records that belong to no one key: the gaps, the archive's index of ids, and the head."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+
+from models.errors import Invalid
+from models.events.envelope import RESERVED
+from tasks.db.database import Statements
+from tasks.journal import append_lock, audit, entries, gap_audit, gaps, segments
+from tasks.journal.gap_audit import Received
+from tasks.journal.stored_text import Whole
+from tasks.repair.key_records import Fault
+from tasks.runtime.service import Service
+
+_IDS_AT_ONCE = 10_000
+_MENDED_AT_ONCE = 200  # Aggregates, under the append lock.
+
+
+def check(service: Service, *, repair: bool) -> Iterator[Fault]:
+    """It reads the whole journal in one snapshot."""
+    with closing(Received()) as received, closing(Received()) as wrong:
+        with service.database.transaction(snapshot=True, by_key=False) as tx:
+            surplus, too_low = audit.with_surplus_ids(tx), audit.too_low_in_head(tx)
+        with service.database.transaction(snapshot=True) as tx:
+            head, (lacking, damaged) = entries.head(tx), _read(service, tx, 0, received)
+            received.add_those_with_gaps(tx)
+            for group in received.groups():
+                for aggregate, text in gap_audit.faults(tx, group, received.is_whole):
+                    wrong.add([(aggregate.id, 0)])
+                    yield Fault(None, text, repair)
+        unindexed = sorted({*surplus, *lacking} - {*damaged})
+        if repair and (unindexed or too_low):
+            with service.database.transaction() as tx:
+                append_lock.lock(service, tx)
+                audit.raise_in_head(tx, too_low)
+                audit.index_again(tx, unindexed)
+        if repair:
+            _mend_gaps(service, (name for group in wrong.groups() for name in group), received, head)
+    yield from (Fault(None, f"{name} in the journal's head is too low", repair) for name in too_low)
+    yield from (Fault(None, f"the archived ids differ from the events of segment {one}", repair) for one in unindexed)
+    yield from (Fault(None, segments.why_damaged(one)) for one in damaged)
+
+
+def _read(service: Service, tx: Statements, after: int, received: Received) -> tuple[list[int], list[int]]:
+    """Note the versions of the later events. Returns the segments whose ids are not indexed, and the damaged ones."""
+    for page in audit.recent_after(tx, after):
+        received.add(_versions(service, page, received))
+    lacking, damaged, ids = list[int](), list[int](), list[tuple[int, str]]()
+    for number, events in audit.archived_after(tx, after):
+        if events is None:
+            damaged.append(number)
+            received.is_whole = False
+        received.add(_versions(service, events or (), received))
+        ids += [(number, one.event_id) for one in events or ()]
+        if len(ids) >= _IDS_AT_ONCE:
+            lacking, ids = lacking + audit.lacking_ids(tx, ids), []
+    return lacking + audit.lacking_ids(tx, ids), damaged
+
+
+def _versions(service: Service, events: Iterable[Whole], received: Received) -> Iterator[gaps.Version]:
+    envelopes = []
+    for one in (one for one in events if not one.event_type.startswith(RESERVED)):
+        try:
+            envelopes.append(service.registry.parser.codec.envelope(one.event_type, one.text))
+        except Invalid:
+            received.is_whole = False
+    return gaps.versions_of(envelopes)
+
+
+def _mend_gaps(service: Service, aggregate_ids: Iterator[str], received: Received, head: int) -> None:
+    """`received` reaches `head`. It is brought up to date first, and once more under the lock."""
+    while some := list(islice(aggregate_ids, _MENDED_AT_ONCE)):
+        with service.database.transaction(snapshot=True) as tx:
+            _read(service, tx, head, received)
+            head = entries.head(tx)
+        with service.database.transaction() as tx:
+            append_lock.lock(service, tx)
+            _read(service, tx, head, received)
+            for aggregate, _ in gap_audit.faults(tx, received.of(some), received.is_whole):
+                aggregate.mend(tx)
