@@ -75,7 +75,8 @@ def erase(service: Service, key: str) -> dict[str, Any]:
     """
     with actions.recording(service, "erase", key=key) as entry:
         unknown = why_unknown(service.database, key)
-        if not tombstones.is_finished(service.database, key):
+        # A tombstone that came with an export may be of someone who has merges here.
+        if not tombstones.is_finished(service.database, key) or aliases.of_person(service.database, key) != [key]:
             leave_tombstone(service, key)
         result = _finish_now(service, keys := tombstones.of_person(service.database, key))
         if unknown and not any(result.values()):

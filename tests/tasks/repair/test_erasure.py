@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from models.events.keys import digest_of
 from models.events.message import Message
 from tasks.cache import invalidation
 from tasks.celery_tasks import commands, wakeups
@@ -294,3 +295,10 @@ def test_a_guest_s_dead_letter_goes_with_them_after_an_unmerge_and_releases_the_
     assert traces(site) == set()
     site.project()
     assert (trail.applied(), site.json("dlq", "list")) == (trails([good]), [])
+
+
+def test_a_person_whose_tombstone_came_with_an_export_is_erased_whole(site):
+    site.append([recalled(USER), recalled("bob"), merged("bob", USER)])
+    tombstones.add_finished(site.service.database, {digest_of("user:bob").hex(): None})
+    site.cli("erase", "bob", "--yes")
+    assert traces(site) == set()

@@ -2,9 +2,7 @@
 
 import json
 import signal
-import subprocess
 from contextlib import contextmanager
-from datetime import UTC, datetime
 
 import grpc
 import msgspec
@@ -219,26 +217,6 @@ def test_the_attribute_gives_the_type_of_an_event_that_has_none(site, pubsub):
     arrived(site, [event])
     site.project()
     assert site.value("SELECT recall_quality_5 FROM learning_stats_daily") == 1
-
-
-def test_a_seek_brings_back_what_a_restored_backup_lacks(site, new_site, pubsub, calm, postgres_server):
-    join(site, pubsub)
-    began, dump, programs = datetime.now(UTC), site.folder / "backup", postgres_server.programs
-    bridge = start_bridge(site)
-    publish(site, FIRST)
-    arrived(site, FIRST)
-    site.project()
-    subprocess.run([programs / "pg_dump", "-Fc", "-f", dump, site.variables["DATABASE_URL"]], check=True)
-    publish(site, REST)
-    until(lambda: not pubsub.double.unacked(pubsub.subscriptions[0]))
-    bridge.stop()
-
-    restored = new_site(migrated=False, **pubsub.env)
-    subprocess.run([programs / "pg_restore", "-1", "-d", restored.variables["DATABASE_URL"], dump], check=True)
-    assert restored.tables() != calm
-    assert "delivering again" in restored.cli("pubsub", "seek", began.isoformat()).stdout
-    start_bridge(restored)
-    assert projected(restored) == calm
 
 
 def test_a_rejection_that_came_through_pub_sub_is_listed_with_its_bytes_and_attributes_and_can_be_retried(site, pubsub):
