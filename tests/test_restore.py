@@ -26,8 +26,6 @@ from tests.alarms import Alarm, _copy, alarms
 
 search = Mirror("search", Alarm, _copy)
 """
-    "from models import Mirror\nfrom tests.alarms import Alarm, _copy, alarms\nm = Mirror('search', Alarm, _copy)\n"
-)
 
 
 def steps():
