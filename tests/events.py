@@ -58,5 +58,9 @@ def amended(target, at="2024-04-01T00:00:00Z", **changes):
     return event("projections.Amended", at, event=target | changes, **key)
 
 
+def from_source(source, sent):
+    return {"specversion": "1.0", "source": source, "data": sent}
+
+
 def merged(user, into):
     return event("projections.Merged", user_id=user, into_user_id=into)

@@ -9,6 +9,7 @@ from google.cloud import bigquery
 from models.projection.exports import Export, Field
 from tasks.bigquery import switch
 from tasks.bigquery.client import BigQuery, explained
+from tasks.bigquery.journal_export import EVENTS, earlier_views
 from tasks.bigquery.settings import settings_of
 from tasks.runtime.service import Service
 
@@ -117,7 +118,7 @@ def _view(connection: BigQuery, export: Export, create: bool) -> list[Finding]:
     withheld = found and found.table_type == "VIEW" and not found.view_query  # As bqemulator does.
     if not found or withheld or (words := (found.view_query or "").split()) == view.view_query.split():
         return [_presence(view.table_id, found, create)]
-    if words != Export.view_query(export, connection.dataset).split():  # The view that earlier releases created.
+    if export is not EVENTS or words not in map(str.split, earlier_views(connection.dataset)):
         return [Finding(view.table_id, "is not the export's view; delete it and run `projections bq setup`")]
     if create:
         connection.client.update_table(view, ["view_query"], **connection.once)

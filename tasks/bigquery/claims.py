@@ -1,27 +1,33 @@
 """Claiming queued rows, and settling them. A claim lasts as long as its flush holds the lock of that name."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from models.errors import storable
+from tasks.bigquery import event_copies
 from tasks.bigquery.encoding import Queued
-from tasks.bigquery.journal_export import EVENTS, payloads
+from tasks.bigquery.journal_export import EVENTS
 from tasks.db import arrays
 from tasks.db.database import Database, Statements
+from tasks.runtime.service import Service
 
 CLAIM_BYTES = 16 * 2**20
 
 # The status is bounded from both sides because, given equality, the planner may walk the whole queue by id.
 _PENDING = "sync_status BETWEEN 'pending' AND 'pending' ORDER BY sync_status, id"
 _GIVEN_UP = "sync_status = 'failed' AND NOT invalid ORDER BY attempted_at"
+# An event is read after its claim, so that is when it gets its stamp: a lane can queue it under its former user after a
+# merge that is not yet committed has queued the delete.
 _CLAIM = f"""
     WITH due AS MATERIALIZED (
         SELECT id, coalesce(octet_length(payload), 0) AS size FROM projection_engine.bq_sync_queue
         WHERE table_name = %(table)s AND {{which}} LIMIT %(limit)s FOR UPDATE SKIP LOCKED
     ), sized AS (SELECT id, sum(size) OVER (ORDER BY id) - size AS ahead FROM due)
-    UPDATE projection_engine.bq_sync_queue SET sync_status = 'syncing', claim = %(claim)s, attempted_at = now()
+    UPDATE projection_engine.bq_sync_queue
+    SET sync_status = 'syncing', claim = %(claim)s, attempted_at = now(), stamp = CASE
+        WHEN position IS NOT NULL AND attempted_at IS NULL THEN (SELECT projection_engine.bq_stamp()) ELSE stamp
+    END
     WHERE id = ANY(ARRAY(SELECT id FROM sized WHERE ahead < {CLAIM_BYTES}))
-    RETURNING id, stamp, operation, payload, record_id
+    RETURNING id, stamp, operation, payload, record_id, user_id, position
 """
 _COMPLETE = """
     UPDATE projection_engine.bq_sync_queue
@@ -46,19 +52,19 @@ def lock_name(claim: int) -> str:
     return f"bigquery claim {claim}"
 
 
-def take(database: Database, table: str, claim: int, limit: int) -> list[Queued]:
+def take(service: Service, table: str, claim: int, limit: int) -> list[Queued]:
     """Claim pending rows. If there are none, claim one that failed in an outage, alone in case it was the cause."""
     for which, most in ((_PENDING, limit), (_GIVEN_UP, 1)):
-        if rows := sorted(database.rows(_CLAIM.format(which=which), {"table": table, "claim": claim, "limit": most})):
-            return _with_events(database, claim, rows) if table == EVENTS.source else [Queued(*row[:4]) for row in rows]
+        asked = {"table": table, "claim": claim, "limit": most}
+        if rows := sorted(map(event_copies.Claimed._make, service.database.rows(_CLAIM.format(which=which), asked))):
+            return _with_events(service, claim, rows) if table == EVENTS.source else [Queued(*row[:4]) for row in rows]
     return []
 
 
-def _with_events(database: Database, claim: int, rows: list[tuple[Any, ...]]) -> list[Queued]:
-    with database.transaction(snapshot=True) as tx:
-        found = payloads(tx, [event_id for *_, event_id in rows])
-    give_back(database, claim, {row[0]: None for row in rows if row[4] not in found})
-    return [Queued(*row[:4]) if row[3] else Queued(row[0], row[1], *found[row[4]]) for row in rows if row[4] in found]
+def _with_events(service: Service, claim: int, rows: list[event_copies.Claimed]) -> list[Queued]:
+    found = event_copies.read(service.database, service.registry.parser, rows)
+    give_back(service.database, claim, dict.fromkeys({row.id for row in rows} - {one.id for one in found}))
+    return found
 
 
 def complete(tx: Statements, claim: int, ids: Collection[int]) -> int:

@@ -1,6 +1,6 @@
 """Google's client, and its errors sorted by what to do about them. Import it late: the library is large."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
@@ -21,6 +21,12 @@ from tasks.bigquery.settings import SyncFields
 _TOO_LARGE = ("too large", "size exceeds", "too many rows")
 _FIX_CREDENTIALS = "set BQ_SYNC_CREDENTIALS_PATH to a valid key file of a service account"
 _DELETE_USER = "DELETE FROM `{}` WHERE {} = @user_id"
+# Positions are reused after a restore, so the id must match too. A release's deletes have no position, and belong to
+# the one event with their id that has copies without an origin.
+_IS_NAMED = "CAST(`position` AS STRING) || ' ' || event_id IN UNNEST(@events)"
+_DELETE_EVENTS = f"""DELETE FROM `{{0}}` WHERE {_IS_NAMED} OR (
+    `position` IS NULL AND event_id IN (SELECT event_id FROM `{{0}}` WHERE origin IS NULL AND {_IS_NAMED})
+)"""
 
 
 class BigQuery:
@@ -54,10 +60,18 @@ class BigQuery:
     def delete_user(self, export: Export, user_id: str) -> None:
         """Only a column that is not text is cast, since a cast keeps BigQuery from using the clustering."""
         is_text = any((field.name, field.type) == ("user_id", "STRING") for field in export.fields)
-        config = bigquery.QueryJobConfig(query_parameters=[bigquery.ScalarQueryParameter("user_id", "STRING", user_id)])
         path = f"{self.dataset}.{export.table}"
+        query = _DELETE_USER.format(path, "user_id" if is_text else "CAST(user_id AS STRING)")
+        self._run(path, query, bigquery.ScalarQueryParameter("user_id", "STRING", user_id))
+
+    def delete_events(self, table: str, events: Iterable[tuple[int, str]]) -> None:
+        """Every copy of the events with these positions and ids, under whichever user."""
+        path, named = f"{self.dataset}.{table}", [f"{position} {event_id}" for position, event_id in events]
+        self._run(path, _DELETE_EVENTS.format(path), bigquery.ArrayQueryParameter("events", "STRING", named))
+
+    def _run(self, path: str, query: str, parameter: Any) -> None:
+        config = bigquery.QueryJobConfig(query_parameters=[parameter])
         with explained(path, "roles/bigquery.dataEditor and roles/bigquery.jobUser"):
-            query = _DELETE_USER.format(path, "user_id" if is_text else "CAST(user_id AS STRING)")
             job = self.client.query(query, config, api_method="QUERY", job_retry=None, **self.once)
             job.result(job_retry=None, **self.once)
 

@@ -12,7 +12,7 @@ import msgspec
 
 from models.events.envelope import EPOCH
 from models.projection.exports import Export, Field
-from tasks.bigquery.journal_export import EVENTS
+from tasks.bigquery.journal_export import EVENTS, IDENTIFYING
 
 MAX_REQUEST_BYTES = 10_000_000
 ROW_BUDGET = MAX_REQUEST_BYTES - 1000
@@ -121,7 +121,7 @@ class Encoder:
         try:
             row = self._decode(payload)
             if queued.operation == "DELETE":
-                row = {name: row[name] for name in export.key} | _owner(export, row)
+                row = {name: row.get(name) for name in IDENTIFYING} if export is EVENTS else _key(export, row)
             made = dict(export.payload(row)) if export.payload and queued.operation != "DELETE" else {}
         except Exception as error:
             raise Unsendable(f"the row cannot be made into a payload: {type(error).__name__}: {error}") from None
@@ -134,8 +134,8 @@ class Encoder:
         return row
 
 
-def _owner(export: Export, row: dict[str, Any]) -> dict[str, Any]:
-    return {"user_id": row["user_id"]} if export is EVENTS else {}
+def _key(export: Export, row: dict[str, Any]) -> dict[str, Any]:
+    return {name: row[name] for name in export.key}
 
 
 encoder_of = cache(Encoder)

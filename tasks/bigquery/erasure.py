@@ -1,19 +1,24 @@
 """Erasing a user: from the queue at once, and from BigQuery once no request with their rows can still arrive."""
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
+from uuid import uuid4
 
 from models.errors import storable
-from models.events.keys import user_of
+from models.events.keys import digest_of, user_of
 from models.projection.exports import Export
 from tasks.bigquery.backoff import LONGEST_WAIT, Kind, Trouble
+from tasks.bigquery.journal_export import EVENTS, queue
 from tasks.bigquery.settings import settings_of
 from tasks.db import arrays
 from tasks.db.database import Statements
+from tasks.journal import browsing, entries, lookup, merges
 from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
+
+EVENTS_AT_ONCE = 20_000  # With the longest ids, they still fit in a request.
 
 _BUFFERED = "streaming buffer"
 _EVER_ON = "SELECT %s OR EXISTS (SELECT FROM projection_engine.bq_tables)"
@@ -21,7 +26,11 @@ _EVER_ON = "SELECT %s OR EXISTS (SELECT FROM projection_engine.bq_tables)"
 # the two statements, which is why the payloads go first. The queue has no index by user, to keep queueing cheap.
 _CLEAR_PAYLOADS = """
     UPDATE projection_engine.bq_sync_queue SET payload = NULL, record_id = '', last_error = NULL, flag_in = NULL
-    WHERE user_id = %s RETURNING id
+    WHERE user_id = %(user)s
+       OR position IN (SELECT position FROM projection_engine.bq_erased_events WHERE user_id = %(user)s)
+       OR (position IS NULL AND table_name = 'journal' AND sync_status = 'completed'
+           AND record_id IN (SELECT event_id FROM projection_engine.bq_erased_events WHERE user_id = %(user)s))
+    RETURNING id
 """
 _DROP = "DELETE FROM projection_engine.bq_sync_queue WHERE id = ANY(%s::bigint[]) AND claim IS NULL"
 # A table's last error can quote a row of any user, so it is cleared. Its `problem` quotes no row, and stays.
@@ -43,17 +52,59 @@ _WAITING = """
     SELECT problem, array_agg(user_id) FROM projection_engine.bq_erasures WHERE user_id = ANY(%s::text[]) GROUP BY 1
 """
 _DONE = "DELETE FROM projection_engine.bq_erasures WHERE user_id = %s AND due_at <= now()"
+_NOTE_EVENTS = """
+    INSERT INTO projection_engine.bq_erased_events (user_id, position, event_id)
+    SELECT %s, * FROM unnest(%s::bigint[], %s::text[]) ON CONFLICT DO NOTHING
+"""
+_EVENTS = "SELECT position, event_id FROM projection_engine.bq_erased_events WHERE user_id = %s ORDER BY 1 LIMIT %s"
+_FORGET_EVENTS = "DELETE FROM projection_engine.bq_erased_events WHERE user_id = %s AND position = ANY(%s::bigint[])"
+# A worker of a release finishes an erasure without deleting its events.
+_RESUME = """
+    INSERT INTO projection_engine.bq_erasures (user_id, due_at)
+    SELECT user_id, now() FROM projection_engine.bq_erased_events
+    WHERE NOT EXISTS (SELECT FROM projection_engine.bq_erasures) LIMIT 1 ON CONFLICT DO NOTHING
+"""
+
+
+def note_events(service: Service, ordering_key: str) -> None:
+    """Call it before the key's events are deleted. A merge or a reread may have left copies under any user.
+
+    Other users' merges into this one are included. They are sent again once they no longer name the user.
+    """
+    if was_ever_on(service, database := service.database):
+        positions = browsing.positions_of(database, [ordering_key], 0, entries.head(database))
+        positions += [position for position, _ in merges.stored_into(database, service.registry.parser, ordering_key)]
+        for start in range(0, len(positions), EVENTS_AT_ONCE):
+            with database.transaction() as tx:
+                found = lookup.identities(tx, positions[start : start + EVENTS_AT_ONCE])
+                erase_events(service, tx, {one.position: one.event_id for one in found}, _name_of(ordering_key))
+
+
+def erase_events(service: Service, tx: Statements, events: Mapping[int, str], user_id: str | None = None) -> None:
+    """Have every copy of these events deleted, given their ids by position. With no user, a random id stands in."""
+    if events:
+        tx.run(_NOTE_EVENTS, [user_id := user_id or str(uuid4()), *arrays.columns(events.items())])
+        _record(service, tx, user_id)
+
+
+def _name_of(ordering_key: str) -> str:
+    """A key that is no user has a stand-in for the id."""
+    return user_of(ordering_key) or digest_of(ordering_key).hex()
+
+
+def was_ever_on(service: Service, tx: Statements) -> bool:
+    return bool(tx.value(_EVER_ON, [bool(settings_of(service).bq_sync_enabled)]))
 
 
 def erase_user(service: Service, tx: Statements, user_id: str) -> None:
     """Call it once the user's events and rows are gone. It is safe to repeat."""
-    if tx.value(_EVER_ON, [bool(settings_of(service).bq_sync_enabled)]):
+    if was_ever_on(service, tx):
         _clear(tx, user_id)
         _record(service, tx, user_id)
 
 
 def _clear(tx: Statements, user_id: str) -> bool:
-    if ids := tx.values(_CLEAR_PAYLOADS, [user_id]):
+    if ids := tx.values(_CLEAR_PAYLOADS, {"user": user_id}):
         tx.run(_DROP, [ids])
     return bool(ids)
 
@@ -65,7 +116,7 @@ def _record(service: Service, tx: Statements, user_id: str) -> None:
 
 
 def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
-    keys = {user_id: key for key in ordering_keys if (user_id := user_of(key)) is not None}
+    keys = {_name_of(key): key for key in ordering_keys}
     for problem, users in service.database.rows(_WAITING, [arrays.array(keys)]):
         usual = problem is None or _BUFFERED in problem
         if not settings_of(service).bq_sync_enabled:
@@ -79,6 +130,7 @@ def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder
 
 def delete_next(service: Service) -> bool:
     """Go on with one erasure that is due, in one process at a time. Returns whether there was one."""
+    service.database.run(_RESUME)
     if service.database.value(_DUE) is None:
         return False
     with service.exclusively("bigquery erasures") as alone:
@@ -113,8 +165,12 @@ def _delete(service: Service, user_id: str) -> tuple[Trouble | None, bool]:
     for export in exports:
         service.database.keep_alive()
         try:
-            if bigquery.exists(export.table):
+            if exists := bigquery.exists(export.table):
                 bigquery.delete_user(export, user_id)
+            while export is EVENTS and (events := service.database.rows(_EVENTS, [user_id, EVENTS_AT_ONCE])):
+                if exists:
+                    bigquery.delete_events(export.table, events)
+                _forget_events(service, user_id, [position for position, _ in events])
         except Trouble as trouble:
             if trouble.kind is Kind.BLOCKED:
                 blocked.append(trouble)
@@ -123,6 +179,12 @@ def _delete(service: Service, user_id: str) -> tuple[Trouble | None, bool]:
             else:
                 return trouble, True
     return next(iter(blocked), buffered), len(blocked) == len(exports)
+
+
+def _forget_events(service: Service, user_id: str, positions: list[int]) -> None:
+    with service.database.transaction() as tx:
+        tx.run(_FORGET_EVENTS, [user_id, arrays.array(positions)])
+        queue(tx, (one for one in lookup.identities(tx, positions) if user_of(one.ordering_key) != user_id))
 
 
 def _has_users(export: Export) -> bool:

@@ -14,6 +14,7 @@ from tasks.bigquery.settings import BIGQUERY_QUEUE, SyncSettings
 from tasks.bigquery.status import status
 from tasks.db.database import Transaction
 from tasks.db.triggers import Step
+from tasks.journal import lookup
 from tasks.runtime.extension import Extension, Finding, Holder, Report, Sink, Verdict
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
@@ -53,6 +54,9 @@ class BigQuerySync(Extension):
     def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
         queue_rows(tx, changes, service.registry.exports if self._enabled else ())
 
+    def before_erasure(self, service: Service, ordering_key: str) -> None:
+        erasure.note_events(service, ordering_key)
+
     def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
         if (user_id := user_of(ordering_key)) is not None:
             erasure.erase_user(service, tx, user_id)
@@ -61,7 +65,10 @@ class BigQuerySync(Extension):
         return erasure.holding(service, ordering_keys)
 
     def on_rewrite(self, service: Service, tx: Transaction, before: Mapping[int, tuple[str, str]]) -> None:
-        queue_rewritten(tx, before, self._enabled)
+        if erasure.was_ever_on(service, tx):
+            queue_rewritten(tx, before, now := list(lookup.identities(tx, before)), self._enabled)
+            deleted = before.keys() - {one.position for one in now}
+            erasure.erase_events(service, tx, {position: before[position][0] for position in deleted})
 
     def on_worker_start(self, service: Service, queues: Collection[str]) -> None:
         switch.worker_starts(service, queues)

@@ -1,4 +1,4 @@
-"""The export of the journal's events. A queued event has no payload: the flush reads it from the journal."""
+"""The export of the journal's events. A queue entry names a position and a user, and the flush reads the journal."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -12,20 +12,30 @@ from models.projection.exports import Export, Field
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.journal import corrections, lookup
+from tasks.journal.stored_text import Whole
 
 ANALYTICS = "analytics"  # The projector that queues the events.
+IDENTIFYING = ("user_id", "event_id", "position", "origin")  # What a delete carries.
 
 _QUEUE = """
-    INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, stamp)
-    SELECT 'journal', event_id, 'INSERT', user_id, (SELECT projection_engine.bq_stamp())
-    FROM unnest(%s::text[], %s::text[]) queued (event_id, user_id)
+    INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, position, stamp)
+    SELECT 'journal', event_id, %s, user_id, position, (SELECT projection_engine.bq_stamp())
+    FROM unnest(%s::text[], %s::text[], %s::bigint[]) queued (event_id, user_id, position)
 """
 _IS_ON = "SELECT enabled FROM projection_engine.bq_tables WHERE table_name = 'journal'"
-_QUEUE_DELETES = """
-    INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, payload, stamp)
-    SELECT 'journal', event_id, 'DELETE', user_id, row_to_json(queued)::text, (SELECT projection_engine.bq_stamp())
-    FROM unnest(%s::text[], %s::text[]) queued (event_id, user_id)
-"""
+# A copy is superseded by a later one of its position; of its origin, since an event that is sent again after a restore
+# gets another position; and by a delete with no position, which a release that had unique ids sent.
+# Every window has `user_id`, because BigQuery applies a filter first only if they all partition by that column.
+_VIEW = """\
+SELECT * EXCEPT (change_rank, last_of_position, last_of_id) FROM (
+  SELECT *,
+    ROW_NUMBER() OVER (PARTITION BY `user_id`, `event_id`, `origin` ORDER BY change_stamp DESC) AS change_rank,
+    MAX(change_stamp) OVER (PARTITION BY `user_id`, `event_id`, `position`) AS last_of_position,
+    MAX(CASE WHEN `position` IS NULL THEN change_stamp ELSE 0 END)
+      OVER (PARTITION BY `user_id`, `event_id`) AS last_of_id
+  FROM `{}.events`
+) WHERE change_rank = 1 AND change_stamp = last_of_position AND change_stamp > last_of_id
+  AND change_operation != 'DELETE'"""
 
 
 def _with_envelope(row: dict[str, Any]) -> dict[str, Any]:
@@ -36,11 +46,7 @@ def _with_envelope(row: dict[str, Any]) -> dict[str, Any]:
 
 class _EventsExport(Export):
     def view_query(self, dataset: str) -> str:
-        """BigQuery applies a filter before a window function only if the window partitions by that column.
-
-        An event's copies have one user, or the others are deleted, so adding `user_id` to the window changes no result.
-        """
-        return Export(self.source, self.table, self.fields, key=["user_id", *self.key]).view_query(dataset)
+        return _VIEW.format(dataset)
 
 
 EVENTS = _EventsExport(
@@ -56,6 +62,7 @@ EVENTS = _EventsExport(
         Field("aggregate_id"),
         Field("aggregate_version", "INT64"),
         Field("data", "JSON"),
+        Field("origin"),
     ],
     key=["event_id"],
     cluster_by=["user_id", "event_type"],
@@ -63,36 +70,33 @@ EVENTS = _EventsExport(
 )
 
 
+def earlier_views(dataset: str) -> list[str]:
+    """The queries that releases gave `events_latest`."""
+    keys = (["event_id"], ["user_id", "event_id"])
+    return [Export(EVENTS.source, EVENTS.table, EVENTS.fields, key=key).view_query(dataset) for key in keys]
+
+
 def queue_entries(tx: Transaction, entries: Sequence[Entry]) -> None:
-    """A correction sends its target again, since a flush sends each event as it is corrected at that time."""
+    """A correction sends its targets again, since a flush sends each event as it is corrected at that time."""
     targets = corrections.targets_of(tx, [entry.position for entry in entries if entry.refolds])
     queue(tx, lookup.identities(tx, [*(entry.position for entry in entries), *targets]))
 
 
-def queue_rewritten(tx: Transaction, before: Mapping[int, tuple[str, str]], on_here: bool) -> None:
+def queue_rewritten(
+    tx: Transaction, before: Mapping[int, tuple[str, str]], now: Sequence[lookup.Identity], on_here: bool
+) -> None:
     """`events_latest` ranks an event's copies within each user, so a copy under its former user needs a delete."""
-    if not (on_here or tx.value(_IS_ON)):
-        return
-    queue(tx, now := list(lookup.identities(tx, [*before, *corrections.targets_of(tx, before)])))
-    kept = {(one.event_id, user_of(one.ordering_key)) for one in now}
-    if left := {(event_id, user_of(key)) for event_id, key in before.values()} - kept:
-        tx.run(_QUEUE_DELETES, arrays.columns(left))
+    if on_here or tx.value(_IS_ON):
+        kept = {(one.position, user_of(one.ordering_key)) for one in now}
+        former = ((event_id, user_of(key), position) for position, (event_id, key) in before.items())
+        _queue(tx, [(event_id, user, at) for event_id, user, at in former if (at, user) not in kept], "DELETE")
+        queue(tx, [*now, *lookup.identities(tx, set(corrections.targets_of(tx, before)) - before.keys())], "UPDATE")
 
 
-def queue(tx: Transaction, events: Iterable[lookup.Identity]) -> None:
-    if queued := [(one.event_id, user_of(one.ordering_key)) for one in events]:
-        tx.run(_QUEUE, arrays.columns(queued))
+def queue(tx: Statements, events: Iterable[lookup.Identity | Whole], operation: str = "INSERT") -> None:
+    _queue(tx, [(one.event_id, user_of(one.ordering_key), one.position) for one in events], operation)
 
 
-def payloads(tx: Statements, event_ids: Sequence[str]) -> dict[str, tuple[str, str | None]]:
-    """The operation and payload of as many of the events as fit in one page. One that was erased has no payload."""
-    pages = lookup.pages_of_ids(tx, event_ids)
-    found: dict[str, tuple[str, str | None]] = dict.fromkeys(set(event_ids).difference(*pages[1:]), ("INSERT", None))
-    stored = list(lookup.with_ids(tx, pages[0])) if pages else []
-    effect = corrections.of_events(tx, [one.position for one in stored])
-    for one in stored:
-        sent = effect[one.position].replacement if one.position in effect else one
-        row = one._asdict() | {"user_id": user_of(one.ordering_key), "text": None}
-        row |= {"event_type": sent.event_type, "data": sent.text} if sent else {}
-        found[one.event_id] = "INSERT" if sent else "DELETE", msgspec.json.encode(row).decode()
-    return found
+def _queue(tx: Statements, queued: Sequence[tuple[str, str | None, int]], operation: str) -> None:
+    if queued:
+        tx.run(_QUEUE, [operation, *arrays.columns(queued)])

@@ -6,6 +6,7 @@ from tasks.db.schema import ID, TIME, key, metadata, required, serial
 
 # `payload` is the source row as JSON until it is sent; an event's stays in the journal. It is text because jsonb
 # refuses NUL, and because the size of text is known without reading it. `claim` names the flush that sends the row.
+# `position` is a queued event's.
 # `invalid` tells a row that was refused from one that only an outage failed. `flag_in` repeats the table's name while
 # its `synced_to_bq` is yet to be set: a search by it can use only its own index, however stale the statistics are.
 Table(
@@ -34,6 +35,7 @@ Table(
     Column("attempted_at", TIME),
     required("invalid", Boolean, "false"),
     Column("flag_in", ID),
+    Column("position", BigInteger),
     Index("bq_sync_queue_by_status", "table_name", "sync_status", "id"),
     Index(
         "bq_sync_queue_given_up",
@@ -72,3 +74,5 @@ Table(
 )
 # Erased users whose rows are still to be deleted from BigQuery.
 Table("bq_erasures", metadata, key("user_id", ID), required("due_at", TIME), Column("problem", Text))
+# The events of each of those erasures, which may have copies under any user.
+Table("bq_erased_events", metadata, key("user_id", ID), key("position", BigInteger), required("event_id", ID))

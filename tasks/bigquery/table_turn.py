@@ -49,7 +49,7 @@ def take_turn(service: Service, export: Export, claim: int) -> int | None:
         return None
     size = pace.batch_size(settings)
     limit = 1 if pace.trouble else size * max(1, min(BATCHES_A_CLAIM, ROWS_A_CLAIM // size))
-    if not (rows := claims.take(database, table, claim, limit)):
+    if not (rows := claims.take(service, table, claim, limit)):
         _set_pace(database, table, pace, pace.succeeded(settings, may_grow=may_grow))
         return None
     sending = _start(service, export)

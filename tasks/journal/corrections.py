@@ -152,6 +152,12 @@ def named_by(tx: Statements, positions: Collection[int]) -> set[tuple[str, str]]
     return set(tx.rows(_NAMED_BY, [arrays.array(positions)]))
 
 
+def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> dict[int, tuple[str, str]]:
+    """The key and id that each names, by its position, for the corrections that name one of these."""
+    found = tx.rows(_LINKS, arrays.columns(pairs)) if pairs else ()
+    return {position: (key, target_id) for position, key, target_id, _ in found}
+
+
 def voids_naming(tx: Statements, pairs: Collection[tuple[str, str]]) -> list[tuple[str, str]]:
     """The target's id and the void's own text, for each void that names one of these keys and ids."""
     found = tx.rows(_VOIDS, arrays.columns(pairs)) if pairs else ()

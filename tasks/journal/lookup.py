@@ -1,6 +1,5 @@
 """Finding events in the journal by their id or position."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from itertools import chain
@@ -12,16 +11,12 @@ from tasks.db.database import Statements, Transaction
 from tasks.db.prepared import Frequent
 from tasks.journal import archive, browsing, packing
 from tasks.journal.segments import DAMAGED, DIGEST
-from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, Whole, whole_of
+from tasks.journal.stored_text import ESCAPED, Whole, whole_of
 
 _STORED = f"""
     SELECT position, ordering_key, event_type, {ESCAPED}, event_id, received_at, attributes
     FROM projection_engine.journal
 """
-_SIZES = Frequent("""
-    SELECT event_id, octet_length(data) FROM projection_engine.journal WHERE event_id = ANY(%s::text[])
-    UNION ALL SELECT NULL, 1 FROM projection_engine.head WHERE archived_through > 0
-""")
 _IDS = "SELECT position, ordering_key, event_id, event_type FROM projection_engine.journal"
 # For a query that has `key` and `id`. It is spelled so that only the index of ids fits, however long the key's history.
 UNDER_KEY = """
@@ -56,18 +51,6 @@ def at(tx: Statements, position: int) -> Whole | None:
     """None if the event was erased or refused, and a placeholder if its segment is damaged."""
     recent = map(whole_of, tx.rows(f"{_STORED} WHERE position = %s", [position]))
     return next(chain(recent, archive.at(tx, {position}, placeholders=True)), None)
-
-
-def pages_of_ids(tx: Statements, event_ids: Collection[str]) -> list[list[str]]:
-    """Those of the ids that are stored, in groups that `with_ids` can read in bounded memory."""
-    sizes = dict(tx.rows(_SIZES, [arrays.array(event_ids)]))
-    if sizes.pop(None, None):
-        sizes |= {one.event_id: len(one.text) for one in archive.with_ids(tx, set(event_ids) - sizes.keys())}
-    pages: dict[int, list[str]] = defaultdict(list)
-    total = 0
-    for event_id, size in sizes.items():
-        pages[(total := total + size) // PAGE_BYTES].append(event_id)
-    return list(pages.values())
 
 
 def known_ids(tx: Statements, event_ids: Collection[str]) -> set[str]:

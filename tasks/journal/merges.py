@@ -17,7 +17,7 @@ from models.events.parsed import Parsed
 from models.events.parsing import Parser
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
-from tasks.journal import aliases, corrections, tombstones
+from tasks.journal import aliases, corrections, lookup, tombstones
 from tasks.journal.stored_text import ESCAPED, unescaped
 
 OF_A_MERGE = f"event_type IN ('{MERGED}', '{MOVED}')"  # These entries have an index of their own, and never move.
@@ -122,6 +122,22 @@ def into_the_erased(merge: Merged) -> bytes:
 
 def forget_into(tx: Transaction, parser: Parser, erased_key: str) -> None:
     """Another user's merge into this one stays, since it takes effect if an earlier one is voided."""
-    for position, text in tx.rows(_MAY_NAME, [erased_key.partition(":")[2].encode()]):
-        if (merge := _decoded(parser, text)) and user_key(merge.into_user_id) == erased_key:
-            tx.run(_REPLACE, [into_the_erased(merge), position])
+    for position, merge in stored_into(tx, parser, erased_key):
+        tx.run(_REPLACE, [into_the_erased(merge), position])
+
+
+def stored_into(tx: Statements, parser: Parser, key: str) -> Iterator[tuple[int, Merged]]:
+    """The merges that name this key as `into_user_id`, with their positions."""
+    for position, text in tx.rows(_MAY_NAME, [key.partition(":")[2].encode()]):
+        if (merge := _decoded(parser, text)) and user_key(merge.into_user_id) == key:
+            yield position, merge
+
+
+def behind(tx: Statements, keys: Collection[str]) -> list[int]:
+    """The positions of the merges of these keys and of all who are merged with them, and of those merges' voids."""
+    known = aliases.of_keys(tx, keys)
+    owners = {key: known.resolved(key) for key in keys}
+    owners |= aliases.merged_into(tx, set(owners.values())) | {key: key for key in owners.values()}
+    ids = ids_under(tx, owners)
+    found = [one.position for one in lookup.identities_under(tx, ids) if one.event_type == MERGED]
+    return found + list(corrections.under_keys(tx, {(owners[key], event_id) for key, event_id in ids}))

@@ -5,19 +5,22 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 from models.events.corrections import MOVED
+from models.events.envelope import RESERVED
 from models.events.keys import slot_of
 from models.events.message import Message
 from models.events.parsed import ALREADY_READ, VERBATIM, Parsed
+from models.events.sources import source_of
 from tasks.db import arrays, formats
 from tasks.db.database import Statements, Transaction
 from tasks.journal import browsing, packing, writing
 from tasks.journal.stored_text import Whole
 
 _VERBATIM = (ALREADY_READ, VERBATIM)
-_REPLACE = """
+_REPLACE = f"""
     UPDATE projection_engine.journal stored
     SET original = nullif(coalesce(original, data), convert_to(text, 'UTF8')), data = convert_to(text, 'UTF8'),
-        event_type = read.event_type, ordering_key = read.ordering_key, slot = read.slot
+        event_type = read.event_type, ordering_key = read.ordering_key, slot = read.slot,
+        refolds = CASE WHEN starts_with(read.event_type, '{RESERVED}') THEN true ELSE refolds END
     FROM unnest(%s::bigint[], %s::text[], %s::text[], %s::text[], %s::int[])
         read (position, text, event_type, ordering_key, slot)
     WHERE stored.position = read.position RETURNING stored.position
@@ -40,6 +43,12 @@ def of(event: Whole) -> Original:
     data = event.text.encode()
     message = Message(data if event.original is None else bytes(event.original), sent or None)
     return Original(event.position, event.event_id, event.event_type, event.ordering_key, data, message)
+
+
+def source(event: Whole) -> str | None:
+    """The CloudEvents source. Few events have one, so the others are not read."""
+    sent = (event.text, event.attributes or "", bytes(event.original or b"").decode(errors="replace"))
+    return source_of(of(event).message) if any("source" in one.lower() for one in sent) else None
 
 
 def at(tx: Statements, positions: Collection[int]) -> Iterator[Original]:

@@ -148,6 +148,8 @@ def _finish_each(service: Service) -> list[str]:
 def finish(service: Service, key: str) -> dict[str, Any]:
     """The events go before the rows: a lane that has read some still holds its lock, and later ones find none."""
     _claim_strays(service, key)
+    for extension in service.registry.extensions:
+        extension.before_erasure(service, key)
     unreadable = _forget_gaps(service, key)
     if positions := browsing.positions_of(service.database, [key], 0, entries.head(service.database)):
         actions.forget_events(service.database, key, positions)

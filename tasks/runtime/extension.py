@@ -83,6 +83,9 @@ class Extension:
     def on_steps(self, tx: Transaction, of_rows: Sequence[Steps]) -> None:
         """Rows of those tables are about to be written with history and news at once."""
 
+    def before_erasure(self, service: "Service", ordering_key: str) -> None:
+        """The key has its tombstone, and its events are about to be deleted. After a crash this is called again."""
+
     def on_erasure(self, service: "Service", tx: Transaction, ordering_key: str) -> None:
         """The key's events and rows are gone. After a crash this is called again."""
 

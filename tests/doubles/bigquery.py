@@ -2,7 +2,7 @@
 
 with BigQueryDouble() as bigquery:        # BQ_SYNC_API_ENDPOINT=bigquery.url, then `projections bq setup`
     bigquery.fail("unavailable", times=3)  # or "hang", "drop", ...: see FAULTS; `times=None` lasts until `heal()`
-    bigquery.rows["events"], bigquery.latest("item_progress", "user_id", "item_id")
+    bigquery.rows["events"], bigquery.view("events_latest"), bigquery.latest("item_progress", "user_id", "item_id")
 """
 
 import re
@@ -16,6 +16,7 @@ from time import monotonic
 import msgspec
 
 from tests.doubles.bigquery_rows import Schema
+from tests.doubles.bigquery_sql import TABLE, numbers_selected
 
 MAX_REQUEST_BYTES = 10 * 2**20
 MAX_ROWS = 50_000
@@ -35,7 +36,6 @@ ERRORS = {
 # `row_errors` answers 200 with a backendError for every row. `stopped` ignores skipInvalidRows.
 FAULTS = (*ERRORS, "drop", "lost_reply", "hang", "row_errors", "stopped")
 _PATH = re.compile(r"/bigquery/v2/projects/([^/]+)/(\w+)(?:/([^/]+))?(?:/tables(?:/([^/]+))?)?(/insertAll)?")
-_DELETE = re.compile(r"DELETE FROM `[^`]+\.(\w+)` WHERE (CAST\()?(\w+)(?: AS STRING\))? = @\w+")
 
 
 class Refusal(Exception):
@@ -108,6 +108,12 @@ class BigQueryDouble:
         last = {tuple(row[name] for name in key): row for row in changes}
         return {found: row for found, row in last.items() if row["change_operation"] != "DELETE"}
 
+    def view(self, name):
+        """The rows of a view, by its own query."""
+        query = self.tables[name]["view"]["query"]
+        rows = self.rows[table := TABLE.search(query)[1]]
+        return [rows[number] for number in numbers_selected(query, self.tables[table], rows)]
+
     def answer(self, method, path, data):
         project, kind, dataset, table, insert = _PATH.fullmatch(path).groups()
         try:
@@ -174,12 +180,13 @@ class BigQueryDouble:
         return job | {"jobComplete": True, "status": {"state": "DONE"}, "totalRows": "0"}
 
     def _delete(self, body):
-        table, cast, column = _DELETE.fullmatch(body["query"]).groups()
-        fields = _found(self.tables, table, "Table")["schema"]["fields"]
-        if not cast and (kind := next(one["type"] for one in fields if one["name"] == column)) != "STRING":
-            raise Refusal(400, "invalidQuery", f"No matching signature for operator = for types: {kind}, STRING")
-        value = body["queryParameters"][0]["parameterValue"]["value"]
-        kept = [row for row in self.rows[table] if row.get(column) is None or str(row[column]) != value]
+        query = body["query"]
+        rows = self.rows[table := TABLE.search(query)[1]]
+        try:
+            doomed = set(numbers_selected(query, _found(self.tables, table, "Table"), rows, body["queryParameters"]))
+        except ValueError as error:
+            raise Refusal(400, "invalidQuery", str(error)) from None
+        kept = [row for number, row in enumerate(rows) if number not in doomed]
         if len(kept) < len(self.rows[table]) and monotonic() < self._streamed_at[table] + self.streaming_buffer_seconds:
             words = f"UPDATE or DELETE statement over table {table} would affect rows in the streaming buffer"
             raise Refusal(400, "invalidQuery", f"{words}, which is not supported")

@@ -91,7 +91,8 @@ def differences(database, export, latest):
 
 
 def _by_key(export, rows):
-    read = ({field.name: _read(field, row.get(field.name)) for field in export.fields} for row in rows)
+    fields = [field for field in export.fields if (export.source, field.name) != ("journal", "origin")]
+    read = ({field.name: _read(field, row.get(field.name)) for field in fields} for row in rows)
     return {tuple(row[name] for name in export.key): row for row in read}
 
 

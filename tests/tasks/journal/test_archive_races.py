@@ -57,7 +57,7 @@ def test_a_reread_unpacks_only_its_own_segments_and_a_list_meanwhile_is_whole(si
 def test_bigquery_gets_the_events_that_a_reread_unpacks_meanwhile(site, misread, monkeypatch):
     with BigQueryDouble() as bigquery:
         switch_on(site, bigquery).cli("bq", "backfill", "journal")
-        waiting = once_before(monkeypatch, "with_ids", misread)
+        waiting = once_before(monkeypatch, "between", misread)
         flush(site)
         assert not waiting and len({row["event_id"] for row in bigquery.rows["events"]}) == 7
 

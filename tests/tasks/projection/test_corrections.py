@@ -260,8 +260,7 @@ def test_bigquery_and_the_cache_follow(site, bigquery):
     site.project()
     flush(site)
 
-    copies = sorted(bigquery.rows["events"], key=lambda row: int(row["change_stamp"]))
-    latest = {(row["user_id"], row["event_id"]): row for row in copies}
+    latest = {(row["user_id"], row["event_id"]): row for row in bigquery.view("events_latest")}
     recalls = {
         key: json.loads(row["data"])["recall_quality"]
         for key, row in latest.items()

@@ -1,4 +1,6 @@
 # ruff: noqa: F811
+import pytest
+
 from tests.doubles.bigquery_fixtures import bigquery, camera, flush, stats, sync_variables, synced  # noqa: F401
 from tests.events import created
 
@@ -57,11 +59,14 @@ def test_check_names_each_difference_and_setup_only_adds_to_change_logs(camera, 
     assert differences("check") == lasting
 
 
-def test_setup_updates_an_earlier_release_s_view_of_events_so_that_it_can_be_pruned_by_user(synced, bigquery):
+@pytest.mark.parametrize("key", ["`event_id`", "`user_id`, `event_id`"])
+def test_setup_updates_an_earlier_release_s_view_of_events(synced, bigquery, key):
     view = bigquery.tables["events_latest"]
     query = view["view"]["query"]
-    assert "PARTITION BY `user_id`, `event_id` ORDER" in query
-    view["view"]["query"] = query.replace("`user_id`, ", "")
+    assert query.count("PARTITION BY") == query.count("PARTITION BY `user_id`")  # So that it is pruned by user.
+    view["view"]["query"] = f"""SELECT * EXCEPT (change_rank) FROM (
+        SELECT *, ROW_NUMBER() OVER (PARTITION BY {key} ORDER BY change_stamp DESC) AS change_rank
+        FROM `test.learning_progress.events` ) WHERE change_rank = 1 AND change_operation != 'DELETE'"""
     assert "events_latest: is out of date; run `projections bq setup`" in synced.cli("bq", "check", status=1).output
     assert "events_latest: updated" in synced.cli("bq", "setup").output
     assert bigquery.tables["events_latest"] is view and view["view"]["query"] == query
