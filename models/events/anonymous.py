@@ -39,18 +39,18 @@ class Anonymiser:
         kept = {name: sent[name] for name in numbers if isinstance(sent[name], int | Decimal)}
         kept |= {name: sent[name] for name in ("event_type", declared.envelope["timezone"]) if name in sent}
         if event_type.startswith(RESERVED):
-            kept |= {name: self._pseudonym(sent[name]) for name in self._ids & sent.keys()}
+            kept |= {name: self.pseudonym(sent[name]) for name in self._ids & sent.keys()}
             kind, _, key_id = (sent.get("ordering_key") or "").partition(":")
-            kept |= {"ordering_key": f"{kind}:{self._pseudonym(key_id)}"} if kind else {}
+            kept |= {"ordering_key": f"{kind}:{self.pseudonym(key_id)}"} if kind else {}
             kept |= {"event": self.event(sent["event"])} if event_type == AMENDED else {}
         return self._record(declared, sent) | kept
 
-    def _pseudonym(self, sent: Any) -> str | None:
+    def pseudonym(self, sent: Any) -> str | None:
         return None if sent is None else hmac.digest(self._secret, ascii(str(sent)).encode(), "sha256")[:16].hex()
 
     def _record(self, declared: Fields, sent: Mapping[str, Any]) -> dict[str, Any]:
         values = {
-            name: self._pseudonym(sent[name]) if name in self._ids else self._value(kind, sent[name])
+            name: self.pseudonym(sent[name]) if name in self._ids else self._value(kind, sent[name])
             for name, kind in declared.kinds.items()
             if name in sent
         }
@@ -63,9 +63,9 @@ class Anonymiser:
             case _, None:
                 return None
             case inspect.StrType(), _ if "id" in extra_of(kind):
-                return self._pseudonym(value)
+                return self.pseudonym(value)
             case inspect.UUIDType(), _:
-                return self._pseudonym(value)
+                return self.pseudonym(value)
             case inspect.StrType(), _:
                 return value if folded(str(value)) in map(folded, extra_of(kind).get("names", ())) else _DROPPED
             case inspect.CollectionType(item_type=item), list():
@@ -75,7 +75,7 @@ class Anonymiser:
             case inspect.DictType(key_type=keys, value_type=item), dict():
                 is_text = isinstance(bare(keys), inspect.StrType | inspect.AnyType)
                 pairs = (
-                    (self._pseudonym(key) if is_text else key, self._value(item, one)) for key, one in value.items()
+                    (self.pseudonym(key) if is_text else key, self._value(item, one)) for key, one in value.items()
                 )
                 return {key: one for key, one in pairs if one is not _DROPPED}
             case _, dict() if isinstance(inner, Record):
