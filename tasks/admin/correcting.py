@@ -1,5 +1,6 @@
 """An operator's voids and restores. Each only appends corrections, as any publisher could."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
@@ -13,12 +14,13 @@ from models.events.envelope import EPOCH, RESERVED
 from models.events.keys import user_of
 from models.events.message import Message, Receipt
 from models.events.parsed import ALREADY_READ
+from models.events.sameness import once_each
 from tasks.admin import stored_events
 from tasks.admin.stored_events import Filter, Found
 from tasks.db import clock
 from tasks.db.errors import Problem
 from tasks.ingest import intake
-from tasks.journal import aliases, browsing, entries
+from tasks.journal import aliases, browsing, entries, lookup
 from tasks.journal.stored_text import Whole
 from tasks.repair import actions
 from tasks.runtime.service import Service
@@ -52,6 +54,7 @@ def pinned(service: Service, chosen: Filter) -> Filter:
 
 def forecast(service: Service, chosen: Filter, *, restore: bool) -> Forecast:
     found = Forecast()
+    _check_namesakes(service, chosen, restore)
     for page in _open(service, chosen, restore):
         found.events += len(page)
         found.sample += [stored_events.summary(service, one) for one in page[: _SAMPLE - len(found.sample)]]
@@ -68,7 +71,8 @@ def correct(service: Service, chosen: Filter, reason: str | None, *, restore: bo
 
 def _correct(service: Service, chosen: Filter, reason: str | None, restore: bool) -> Outcome:
     outcome, appender = Outcome(0, 0, [], entries.head(service.database)), intake.Appender(service)
-    for page in _open(service, pinned(service, chosen), restore):
+    _check_namesakes(service, chosen := pinned(service, chosen), restore)
+    for page in _open(service, chosen, restore):
         now = clock.now(service.database)
         ordered = page if restore else reversed(page)  # Under an inline rule, later events can depend on earlier ones.
         keys = _keys_as_sent(service, [event for event, _ in page])
@@ -99,6 +103,28 @@ def _open(service: Service, chosen: Filter, restore: bool) -> Iterator[list[Foun
 
     pages = stored_events.pages(service, service.database, chosen)
     return filter(None, (list(filter(would_change, page)) for page in pages))
+
+
+def _check_namesakes(service: Service, chosen: Filter, restore: bool) -> None:
+    """A correction applies to every event of its key with that id, so all of those must be meant."""
+    database, parser = service.database, service.registry.parser
+    for page in _open(service, chosen, restore):
+        alike = defaultdict[tuple[str, str], list[int]](list)
+        for one in sorted(lookup.identities_under(database, {(one.ordering_key, one.event_id) for one, _ in page})):
+            alike[one.ordering_key, one.event_id] += [] if one.event_type.startswith(RESERVED) else [one.position]
+        for (key, event_id), positions in (item for item in alike.items() if len(item[1]) > 1):
+            events = [one.entry for found in browsing.pages(database, positions) for one in found]
+            if restore and len(list(once_each(parser.codec, events, [key]))) > 1:
+                raise Problem(
+                    f"{key!r} has different events {event_id!r}, which cannot be restored, because an amendment would "
+                    "replace them all with one; send them again with new ids"
+                )
+            meant = stored_events.pages(service, database, replace(chosen, event_ids=[event_id], ordering_key=key))
+            if others := set(positions).difference(one.position for found in meant for one, _ in found):
+                raise Problem(
+                    f"the event at position {min(others)} was not chosen, but would be corrected too, since it also "
+                    f"has the key {key!r} and the id {event_id!r}; choose both by that id and key, or leave both out"
+                )
 
 
 def _as_first_sent(found: Found) -> Any:

@@ -10,7 +10,7 @@ from models.projection.projector import Projector
 from tasks.admin.status import ProjectorStatus, status
 from tasks.db.database import Statements
 from tasks.db.errors import Outage, Problem
-from tasks.journal import aliases, entries, lookup, survey
+from tasks.journal import aliases, entries, named_events, survey
 from tasks.projection import checkpoints
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
@@ -41,7 +41,7 @@ class Holdup:
 
 @dataclass(frozen=True)
 class Write:
-    """A position, for one ordering key or for all; or an event, which must be that key's if one is given."""
+    """A position, for one ordering key or for all; or the events with an id, which are that key's if one is given."""
 
     position: int
     ordering_key: str | None = None
@@ -52,10 +52,9 @@ def look(service: Service, write: Write, *, explain: bool = False) -> tuple[int 
     """The write's position, if it is in the journal, and what holds it up. `explain` also checks for workers."""
     position, key = write.position, write.ordering_key
     if write.event_id is not None:
-        found = next(lookup.with_ids(service.database, [write.event_id]), None)
-        if found is None or (key and found.ordering_key not in aliases.of_person(service.database, key)):
+        if not (found := named_events.find(service.database, [write.event_id], key)):
             return None, [Holdup("", f"the event {write.event_id!r} has not arrived, or it was rejected")]
-        position, key = found.position, found.ordering_key
+        position, key = found[-1].position, found[-1].ordering_key
     elif position > (head := entries.head(service.database)):
         return None, [Holdup("", f"there is no position {position} yet; the journal's head is at {head}")]
     if key is None:

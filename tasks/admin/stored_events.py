@@ -20,7 +20,7 @@ from models.projection.projector import Projector
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.ingest import unapplied
-from tasks.journal import aliases, browsing, corrections, entries, lookup
+from tasks.journal import aliases, browsing, corrections, entries, lookup, named_events
 from tasks.journal.stored_text import Whole
 from tasks.projection import checkpoints, reconcile
 from tasks.projection.from_scratch import discards
@@ -111,14 +111,27 @@ def _positions(tx: Statements, chosen: Filter) -> Sequence[int]:
     head = entries.head(tx)
     after, through = max((chosen.from_position or 1) - 1, 0), head if chosen.to_position is None else chosen.to_position
     found: Sequence[int] = range(after + 1, min(through, head) + 1)
-    if chosen.ordering_key is not None:
-        found = browsing.positions_of(tx, aliases.of_person(tx, chosen.ordering_key), after, through)
     if chosen.event_ids:
-        named = {one.event_id: one.position for one in lookup.identities_of(tx, chosen.event_ids)}
-        if unknown := [one for one in chosen.event_ids if one not in named]:
-            raise NotFound(f"the journal has no event {unknown[0]!r}; see `projections rejected list`")
-        return sorted(position for position in named.values() if position in found)
+        named = named_events.require(tx, chosen.event_ids, chosen.ordering_key)
+        return [one.position for one in named if one.position in found]
+    if chosen.ordering_key is not None:
+        return browsing.positions_of(tx, aliases.of_person(tx, chosen.ordering_key), after, through)
     return found
+
+
+def _position_of(tx: Statements, event_id: str, key: str | None, position: int | None) -> int:
+    if key is None and position is not None:
+        key = next((one.ordering_key for one in lookup.identities(tx, [position]) if one.event_id == event_id), None)
+    named = named_events.require(tx, [event_id], key) if key or position is None else []
+    if not (found := [one.position for one in named if position in (None, one.position)]):
+        raise NotFound(f"the journal has no event {event_id!r} at position {position}")
+    if len(found) > 1:
+        positions = named_events.listed(list(map(str, found)))
+        raise Problem(
+            f"{named[0].ordering_key!r} has several events {event_id!r}, from different sources or merged users, at "
+            f"the positions {positions}; choose one with --position, or with position in a request"
+        )
+    return found[0]
 
 
 def summary(service: Service, found: Found) -> dict[str, Any]:
@@ -143,9 +156,10 @@ def as_sent(event: Whole) -> dict[str, Any]:
     return {"plain": event.text, "original": original, "attributes": json.loads(event.attributes or "{}")}
 
 
-def show(service: Service, event_id: str) -> dict[str, Any]:
+def show(service: Service, event_id: str, key: str | None = None, position: int | None = None) -> dict[str, Any]:
     with service.database.transaction(snapshot=True) as tx:
-        [[(event, correction)]] = pages(service, tx, Filter([checked_id("the event_id", event_id)]))
+        position = _position_of(tx, checked_id("the event_id", event_id), key, position)
+        [[(event, correction)]] = _pages_at(service, tx, Filter(), [position])
         naming = [one for page in browsing.pages(tx, sorted(corrections.naming(tx, event.position))) for one in page]
         in_effect = correction and correction.position
         listed = [

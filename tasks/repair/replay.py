@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tasks.db.errors import NotFound, Problem
-from tasks.journal import aliases, lookup, survey
+from tasks.journal import aliases, named_events, survey
 from tasks.repair import actions, dead_letters, retries
 from tasks.runtime.arguments import MAX_SERIAL, checked_id, named
 from tasks.runtime.service import Service
@@ -14,14 +14,14 @@ from tasks.runtime.service import Service
 def replay(
     service: Service, key: str | None = None, event_id: str | None = None, dead_letter_id: int | None = None
 ) -> dict[str, Any]:
-    if [key, event_id, dead_letter_id].count(None) != 2:
-        raise Problem("name exactly one of user_id, ordering_key, event_id and dead_letter_id")
+    if (key is None and event_id is None) == (dead_letter_id is None):
+        raise Problem(
+            "name exactly one of user_id, ordering_key, event_id and dead_letter_id, or an event with its key"
+        )
     if dead_letter_id is not None:
         return _replay_letter(service, dead_letters.show(service, dead_letter_id))
-    if key is None:
-        if not (event := next(lookup.with_ids(service.database, [checked_id("event_id", event_id)]), None)):
-            raise NotFound(f"the journal has no event {event_id!r}")
-        key = event.ordering_key
+    if key is None or event_id is not None:
+        key = named_events.require(service.database, [checked_id("event_id", event_id)], key)[0].ordering_key
     elif not survey.has_events(service.database, None, key, 0, MAX_SERIAL):
         raise NotFound(f"the journal has no {named(key).removeprefix('the ')}")
     return _replay(service, aliases.resolved(service.database, key), list(service.registry.projectors))

@@ -85,10 +85,11 @@ def _report(outcomes: list[dict[str, Any]], as_json: bool) -> None:
 @json_option
 def replay(as_json: bool, **named: Any) -> None:
     """Refold one user or key from the journal and release it if it is parked. No event is applied twice."""
-    if sum(value is not None for value in named.values()) != 1:
-        raise click.UsageError("give exactly one of --user, --key, --event and --dead-letter")
+    given = {name: value for name, value in named.items() if value is not None}
+    if len(given) != 1 and given.keys() not in ({"event_id", "user_id"}, {"event_id", "ordering_key"}):
+        raise click.UsageError("give exactly one of --user, --key, --event and --dead-letter, or --event with its key")
     checked_service()
-    result = remote_commands.run_one("replay", **{name: value for name, value in named.items() if value is not None})
+    result = remote_commands.run_one("replay", **given)
     if as_json:
         print_json(result)
     else:

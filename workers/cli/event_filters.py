@@ -11,7 +11,7 @@ from tasks.runtime.arguments import MAX_SERIAL
 from workers import bootstrap
 from workers.cli.selection_options import key_option
 
-_POSITION = click.IntRange(0, MAX_SERIAL)
+POSITION = click.IntRange(0, MAX_SERIAL)
 _TIME = "A time with an offset, or a date, which means the start of that study day"
 since_option = click.option("--since", metavar="TIME", help=f"Occurred at or after. {_TIME}.")
 until_option = click.option("--until", metavar="TIME", help="Occurred before.")
@@ -21,8 +21,8 @@ _OPTIONS = (
     key_option,
     click.option("--type", "event_type", metavar="TYPE"),
     item_option,
-    click.option("--from-position", type=_POSITION, metavar="N", help="At or after this position."),
-    click.option("--to-position", type=_POSITION, metavar="N", help="At or before this position."),
+    click.option("--from-position", type=POSITION, metavar="N", help="At or after this position."),
+    click.option("--to-position", type=POSITION, metavar="N", help="At or before this position."),
     since_option,
     until_option,
     click.option("--received-since", metavar="TIME"),

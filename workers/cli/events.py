@@ -12,11 +12,11 @@ from tasks.db.errors import NotFound
 from tasks.ingest.notices import described
 from tasks.repair import actions
 from tasks.repair import reread as rereading
-from tasks.runtime.arguments import checked_id
+from tasks.runtime.arguments import checked_id, key_of
 from tasks.runtime.plurals import counted
 from workers.cli import correcting
 from workers.cli.connected import checked_service
-from workers.cli.event_filters import event_filters
+from workers.cli.event_filters import POSITION, event_filters
 from workers.cli.output import (
     json_option,
     limit_option,
@@ -26,6 +26,7 @@ from workers.cli.output import (
     print_table,
     printable,
 )
+from workers.cli.selection_options import key_option
 
 
 @click.group()
@@ -52,10 +53,13 @@ def list_events(chosen: Filter, limit: int, as_json: bool) -> None:
 
 @events.command()
 @click.argument("event_id")
+@click.option("--user", "user_id", metavar="USER", help="Whose event it is, if several have the id.")
+@key_option
+@click.option("--position", type=POSITION, metavar="N", help="Its position, if several have the id.")
 @json_option
-def show(event_id: str, as_json: bool) -> None:
+def show(event_id: str, user_id: str | None, ordering_key: str | None, position: int | None, as_json: bool) -> None:
     """Show an event as it was sent and as it was read, its corrections, and what each projector did with it."""
-    found = stored_events.show(checked_service(), event_id)
+    found = stored_events.show(checked_service(), event_id, key_of(user_id, ordering_key), position)
     if as_json:
         return print_json(found)
     corrections, projectors = found.pop("corrections"), found.pop("projectors")
@@ -91,7 +95,7 @@ def types(as_json: bool) -> None:
     print_records(found, "events", as_json, ("event_type", "events", "last_received_at", "handled_by"))
     for row in found if not as_json else ():
         for one in row["notices"]:
-            latest = f"; the latest is {one['event_id']!r}" if one["event_id"] else ""
+            latest = f"; the latest is {one['event_id']!r}, at position {one['position']}" if one["event_id"] else ""
             click.echo(f"notice: {described(row['event_type'], one['count'], one['text'])}{latest}")
 
 
@@ -107,7 +111,7 @@ def reread(event_type: str | None, yes: bool, as_json: bool) -> None:
     if event_type is not None and not report.events:
         raise NotFound(f"the journal has no event of the type {event_type!r}; see `projections events types`")
     click.echo("\n".join(map(printable, _forecast(report))), err=as_json)
-    if report.changed or report.erased:
+    if report.changed or report.erased or report.duplicates:
         if not yes:
             click.confirm("Change them?", abort=True, err=True)
         with actions.recording(service, "reread", event_type=event_type):
@@ -123,6 +127,8 @@ def _forecast(report: rereading.Report) -> Iterator[str]:
     yield from (f"  {count:,} read as {event_type}" for event_type, count in report.changed.most_common(20))
     if report.erased:
         yield f"{counted(report.erased, 'event')} will be deleted, being of an erased user or key"
+    if report.duplicates:
+        yield f"{counted(report.duplicates, 'event')} will be deleted, being equal to another that is stored"
     if report.unreadable:
-        yield f"{counted(report.unreadable, 'event')} would be rejected today, and will stay unchanged"
+        yield f"{counted(report.unreadable, 'event')} would be rejected today or cannot move, and will stay unchanged"
         yield from (f"  position {position}: {reason}" for position, reason in report.reasons.items())

@@ -603,7 +603,7 @@ def test_route_clear_failed_rows(site, call):
     "path",
     [
         *("users/-/progress?user_id=bruno", "users/bruno-guest/progress", "events?ordering_key=user:bruno"),
-        *("events?ordering_key=item:bruno-item", "events/-?event_id=bruno-note", "changes/1"),
+        *("events?ordering_key=item:bruno-item", "events/bruno-note?user_id=bruno", "changes/1"),
         *("tables/notes?user_id=alice&user_id=bruno", "tables/notes?user_id.eq=bruno", "tables/item_mapping"),
         *("tables/texts", "tables/notes_per_text", "live?source=activity", "live?source=echo&user_id=bruno"),
         *("live?table=notes&user_id=bruno", "live?table=item_mapping&ordering_key=item:bruno-item"),
@@ -634,6 +634,17 @@ def test_a_users_token_gets_no_further_by_a_filter_or_by_anothers_cursor(api):
     assert BRUNO not in api.get("/api/tables/notes", params={"cursor": cursor}, headers=AS_ALICE).text
     assert answer(api.get("/api/events?item_id=bruno-item", headers=AS_ALICE))["items"] == []
     assert "has not arrived" in refusal(api.get("/api/wait?event_id=bruno-note&timeout=0", headers=AS_ALICE), 409)
+
+
+def test_a_users_token_finds_its_own_event_among_others_with_the_id(site, api):
+    own = newcomer()
+    fold_notes(site, *(noted(user, "note") | {"event_id": "shared"} for user in (newcomer(), own)))
+    headers = bearing("read", sub=own)
+    found = answer(api.get("/api/events/shared", headers=headers))
+    assert found["ordering_key"] == f"user:{own}"
+    assert answer(api.get("/api/wait?event_id=shared", headers=headers))["position"] == found["position"]
+    for path in ("shared", f"shared?position={found['position']}"):
+        assert own not in refusal(api.get(f"/api/events/{path}", headers=AS_ALICE), 404)
 
 
 def test_a_users_token_is_limited_to_that_user_where_it_names_nobody(site, api):

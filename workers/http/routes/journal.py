@@ -10,7 +10,7 @@ from tasks.admin import correcting, event_types, history, stored_events
 from tasks.admin.read_your_writes import Write
 from tasks.admin.stored_events import Filter
 from tasks.journal import gaps
-from tasks.runtime.arguments import key_of_user
+from tasks.runtime.arguments import key_of
 from workers.http import answers
 from workers.http.access import Caller, needs, own_key
 from workers.http.context import Context, ServerContext
@@ -19,6 +19,9 @@ from workers.http.responses import Json
 from workers.http.waiting import WAIT_SECONDS, wait_for_write
 
 router = APIRouter(tags=["Events"])
+
+Whose = Annotated[Name | None, Query(description="Only this user's events. Other users may have the same event_id.")]
+OtherKey = Annotated[str | None, Query(max_length=300, description="In place of a user, such as `item:cat`.")]
 
 
 class Conditions(Strict):
@@ -97,11 +100,18 @@ async def show_event(
     event_id: Annotated[
         Name | None, Query(description="For an id that a path cannot hold. Put `-` in the path.")
     ] = None,
+    user_id: Whose = None,
+    ordering_key: OtherKey = None,
+    position: Annotated[Serial | None, Query(description="Its position, if several events have the id.")] = None,
 ) -> Json:
     """An event as it was sent and as it was read, its corrections, and what each projector did with it."""
-    found = await context.read(stored_events.show, context.service, event_id or path_id)
-    await own_key(context, caller, found["ordering_key"])
-    return Json(found)
+    key = await own_key(context, caller, _key_of(user_id, ordering_key))
+    return Json(await context.read(stored_events.show, context.service, event_id or path_id, key, position))
+
+
+def _key_of(user_id: str | None, ordering_key: str | None) -> str | None:
+    with as_bad_request():
+        return key_of(user_id, ordering_key)
 
 
 @router.get("/changes/{position}", response_model=answers.Step, dependencies=needs("read"))
@@ -118,14 +128,15 @@ async def wait(
     context: Context,
     caller: Caller,
     position: Annotated[Serial | None, Query(description="Wait for every event up to here.")] = None,
-    user_id: Annotated[Name | None, Query(description="With `position`: only for this user's events.")] = None,
+    user_id: Whose = None,
+    ordering_key: OtherKey = None,
     event_id: Annotated[Name | None, Query(description="Wait for this event, which need not have arrived.")] = None,
     timeout: Timeout = WAIT_SECONDS,
 ) -> Json:
     """Answer once the tables reflect a position or an event. 409, with the cause, if they do not in time."""
-    if (position is None) == (event_id is None) or (user_id and event_id):
-        raise HTTPException(422, "give either position, with user_id if you like, or event_id")
-    write = Write(position or 0, await own_key(context, caller, user_id and key_of_user(user_id)), event_id)
+    if (position is None) == (event_id is None):
+        raise HTTPException(422, "give either position or event_id, with user_id or ordering_key if you like")
+    write = Write(position or 0, await own_key(context, caller, _key_of(user_id, ordering_key)), event_id)
     return Json(Reached(await wait_for_write(context, request, write, timeout)))
 
 

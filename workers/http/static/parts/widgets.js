@@ -44,7 +44,8 @@ export const Facts = ({ of }) => html`
 `;
 
 export const LearnerLink = ({ id }) => html`<a class="text" href=${link("learners", id)}><bdi>${id}</bdi></a>`;
-export const EventLink = ({ id }) => html`<a class="text" href=${link("events", id)}><bdi>${id}</bdi></a>`;
+export const EventLink = ({ id, position }) =>
+  html`<a class="text" href=${link("events", id, { position })}><bdi>${id}</bdi></a>`;
 
 export function KeyLink({ of }) {
   if (of?.startsWith(USER)) return html`<${LearnerLink} id=${of.slice(USER.length)} />`;

@@ -4,7 +4,7 @@ import { Action, ask, done, notDone } from "../parts/action.js";
 import { get, post } from "../parts/api.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
-import { link } from "../parts/place.js";
+import { link, place } from "../parts/place.js";
 import { html } from "../parts/preact.js";
 import {
   Card,
@@ -66,7 +66,8 @@ const Corrected = ({ as }) => as && html` <${Pill} tone="warn">${as}<//>`;
 
 const COLUMNS = {
   "#Position": (one) => one.position,
-  Event: (one) => html`<${EventLink} id=${one.event_id} /><${Corrected} as=${one.corrected} />`,
+  Event: (one) =>
+    html`<${EventLink} id=${one.event_id} position=${one.position} /><${Corrected} as=${one.corrected} />`,
   Type: (one) => html`<${Text}>${one.event_type}<//>`,
   Key: (one) => html`<${KeyLink} of=${one.ordering_key} />`,
   Occurred: (one) => html`<time>${time(one.occurred_at)}</time>`,
@@ -101,8 +102,8 @@ function WhatItChanged({ event }) {
 }
 
 function Details({ event }) {
-  const { event_id, original, plain, corrected, corrections } = event;
-  const [about, choice] = [`event ${event_id}`, { event_ids: [event_id] }];
+  const { event_id, ordering_key, original, plain, corrected, corrections } = event;
+  const [about, choice] = [`event ${event_id}`, { event_ids: [event_id], ordering_key }];
   const actions = !event.event_type.startsWith("projections.") && [
     corrected !== "voided" && html`<${Correct} verb="void" about=${about} choice=${choice} />`,
     corrected && html`<${Correct} verb="restore" about=${about} choice=${choice} />`,
@@ -135,7 +136,9 @@ function Details({ event }) {
 }
 
 function OneEvent({ id }) {
-  const state = useLoad(id, () => get("events/-", { event_id: id }));
+  const { user_id, ordering_key, position } = place().query;
+  const which = { event_id: id, user_id, ordering_key, position };
+  const state = useLoad(which, () => get("events/-", which));
   return html`<${Title}>${id}<//><div class="wide"><${Loaded} state=${state}>${(event) => html`<${Details} event=${event} />`}<//></div>`;
 }
 
@@ -143,7 +146,8 @@ function Search() {
   const filters = chosen(FIELDS);
   function open(event) {
     event.preventDefault();
-    location.hash = link("events", new FormData(event.currentTarget).get("id"));
+    const { user_id, ordering_key } = filters;
+    location.hash = link("events", new FormData(event.currentTarget).get("id"), { user_id, ordering_key });
   }
   const actions = () =>
     Object.keys(filters).length > 0 &&

@@ -92,7 +92,7 @@ const STEP = {
   "#Position": (step) => step.position,
   Event: (step) => html`
     <${Text}>${step.event_type}<//> ${step.corrected && html`<${Pill} tone="warn">${step.corrected.as}<//>`}
-    <small>${step.event.event_id !== undefined && html`<${EventLink} id=${String(step.event.event_id)} />`}</small>
+    <small>${step.event.event_id !== undefined && html`<${EventLink} id=${String(step.event.event_id)} position=${step.position} />`}</small>
     <small><time>${time(step.occurred_at)}</time></small>
   `,
   Changed: (step) => html`<${Changes} step=${step} />`,

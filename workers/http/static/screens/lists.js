@@ -31,7 +31,7 @@ export const Notices = screen(
     Cause: (one) => html`<span class="text"><${Sentence}>${one.text}<//></span>`,
     "#Events": (one) => number(one.count),
     Latest: (one) =>
-      html`${one.event_id && html`<${EventLink} id=${one.event_id} />`}<small>${time(one.noticed_at)}</small>`,
+      html`${one.event_id && html`<${EventLink} id=${one.event_id} position=${one.position} />`}<small>${time(one.noticed_at)}</small>`,
   },
 );
 

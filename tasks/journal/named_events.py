@@ -1,0 +1,58 @@
+"""Finding the events that a person names by id. Any number of keys may have an id, so only a few are looked at."""
+
+from collections.abc import Collection
+
+from tasks.db import arrays
+from tasks.db.database import Statements
+from tasks.db.errors import NotFound, Problem
+from tasks.journal import aliases, lookup
+from tasks.journal.lookup import Identity
+from tasks.journal.segments import DIGEST
+from tasks.runtime.arguments import named
+
+_MOST_LISTED = 10
+_HOLDERS = f"""(
+    SELECT ordering_key FROM projection_engine.journal WHERE event_id = wanted
+    UNION ALL
+    SELECT (SELECT ordering_key FROM projection_engine.segments WHERE id = segment)
+    FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("wanted")}
+) holders (key)"""
+# The first key that has each id, and some others.
+_KEYS = f"""
+    SELECT wanted, first || ARRAY(SELECT key FROM {_HOLDERS} WHERE key <> first LIMIT {10 * _MOST_LISTED})
+    FROM unnest(%s::text[]) wanted, LATERAL (SELECT key FROM {_HOLDERS} LIMIT 1) found (first)
+"""
+
+
+def find(tx: Statements, event_ids: Collection[str], key: str | None) -> list[Identity]:
+    """The person's events with these ids, in order. With no key, raises `Problem` for an id that several keys have."""
+    pairs = _sole_keys(tx, event_ids) if key is None else _of_person(tx, event_ids, key)
+    return sorted(lookup.identities_under(tx, set(pairs)))
+
+
+def require(tx: Statements, event_ids: Collection[str], key: str | None) -> list[Identity]:
+    """As `find`, but every id must be found."""
+    found = find(tx, event_ids, key)
+    if unknown := set(event_ids).difference(one.event_id for one in found):
+        whose = f" of {named(key)}" if key else ""
+        raise NotFound(f"the journal has no event {min(unknown)!r}{whose}; see `projections rejected list`")
+    return found
+
+
+def _of_person(tx: Statements, event_ids: Collection[str], key: str) -> list[tuple[str, str]]:
+    return [(one, event_id) for one in aliases.of_person(tx, key) for event_id in set(event_ids)]
+
+
+def _sole_keys(tx: Statements, event_ids: Collection[str]) -> list[tuple[str, str]]:
+    keys = dict(tx.rows(_KEYS, [arrays.array(set(event_ids))]))
+    for event_id, own in keys.items():
+        if len(own) > 1:
+            raise Problem(
+                f"several keys have an event {event_id!r}: {listed(list(map(repr, sorted(set(own)))))}; "
+                "choose one with --user or --key, or with user_id or ordering_key in a request or a task"
+            )
+    return [(key, event_id) for event_id, (key,) in keys.items()]
+
+
+def listed(choices: list[str]) -> str:
+    return ", ".join(choices[:_MOST_LISTED]) + (" and more" if choices[_MOST_LISTED:] else "")
