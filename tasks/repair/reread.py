@@ -6,15 +6,13 @@ from dataclasses import dataclass, field
 
 from models.errors import Invalid
 from models.events.corrections import AMENDED, MERGED, VOIDED
-from models.events.parsed import Parsed
 from tasks.db import arrays
 from tasks.db.database import Transaction
-from tasks.ingest import merges
-from tasks.journal import aliases, append_lock, corrections, entries, gaps, originals, tombstones
-from tasks.journal.originals import Original
+from tasks.journal import aliases, append_lock, corrections, entries, gaps, moves, originals
 from tasks.journal.stored_text import PAGE_BYTES
 from tasks.projection import checkpoints
-from tasks.repair import rebuild_jobs
+from tasks.repair import rebuild_jobs, reread_moves
+from tasks.repair.reread_moves import Change, Plan
 from tasks.runtime.service import Service
 
 _KEPT_REASONS = 10
@@ -23,44 +21,51 @@ _MOVE_DISCARDS = """
     FROM unnest(%s::bigint[], %s::text[]) moved (position, key) WHERE discards.position = moved.position
 """
 
-_Changed = list[tuple[Original, Parsed]]
-
 
 @dataclass
 class Report:
     events: int = 0
     changed: Counter[str] = field(default_factory=Counter)  # By the type that they have afterwards.
     erased: int = 0  # They turn out to belong to an erased key, and so are deleted.
-    unreadable: int = 0  # They would be rejected today, and so stay as they are.
+    duplicates: int = 0  # They turn out to repeat a stored event, and so are deleted.
+    unreadable: int = 0  # They would be rejected today, or cannot move, and so stay as they are.
     reasons: dict[int, str] = field(default_factory=dict)  # Why, for the first of those, by position.
     projectors: list[str] = field(default_factory=list)  # Those that must be refolded.
+
+    def add(self, plan: Plan, projectors: list[str]) -> None:
+        self.changed.update(new.event_type for _, new in plan.replaced.values())
+        self.erased += len(plan.erased)
+        self.duplicates += len(plan.duplicates)
+        self.projectors = sorted({*self.projectors, *projectors})
+        for position, reason in plan.staying.items():
+            self.leave(position, reason)
+
+    def leave(self, position: int, reason: str) -> None:
+        self.unreadable += 1
+        if self.unreadable <= _KEPT_REASONS:
+            self.reasons[position] = reason
 
 
 def reread(service: Service, event_type: str | None = None, *, apply: bool) -> Report:
     """Without `apply` it writes nothing. If it is interrupted, what it has changed is still refolded."""
     report = Report()
     for page in _changed(service, event_type, report):
-        types = {name for old, new in page for name in (old.event_type, new.event_type)}
-        affected = [
-            one.name for one in service.registry.with_rows() if types & {*(one.event_types or ()), VOIDED, AMENDED}
-        ]
-        report.projectors = sorted({*report.projectors, *affected})
         with service.database.transaction(snapshot=not apply) as tx:
-            if apply:
-                locked = append_lock.lock(service, tx)
-                merges.rekey(tx, [new for _, new in page])
-            gone = tombstones.erased(tx, (new.ordering_key for _, new in page))
-            report.erased += sum(new.ordering_key in gone for _, new in page)
-            report.changed.update(new.event_type for _, new in page if new.ordering_key not in gone)
-            if apply:
-                _store(service, tx, page, gone, affected)
+            locked = append_lock.lock(service, tx) if apply else None
+            plan = reread_moves.plan(tx, service.registry.parser, page)
+            types = {name for old, new in plan.changes for name in (old.event_type, new.event_type)}
+            with_rows = service.registry.with_rows()
+            affected = [one.name for one in with_rows if types & {*(one.event_types or ()), VOIDED, AMENDED}]
+            if locked and plan.changes:
+                _store(service, tx, plan, affected)
                 locked.awaits_targets = corrections.any_waiting(tx)
                 locked.save(tx)
+        report.add(plan, affected)
     return report
 
 
-def _changed(service: Service, event_type: str | None, report: Report) -> Iterator[_Changed]:
-    page, size = _Changed(), 0
+def _changed(service: Service, event_type: str | None, report: Report) -> Iterator[list[Change]]:
+    page, size = list[Change](), 0
     for old in originals.up_to(service.database, entries.head(service.database), event_type):
         report.events += 1
         try:
@@ -70,12 +75,11 @@ def _changed(service: Service, event_type: str | None, report: Report) -> Iterat
             if MERGED in (old.event_type, new.event_type) and new.text.encode() != old.data:
                 raise Invalid("it would become or change a merge; send that as a new event")
         except Invalid as reason:
-            report.unreadable += 1
-            report.reasons |= {old.position: str(reason)} if report.unreadable <= _KEPT_REASONS else {}
+            report.leave(old.position, str(reason))
             continue
-        if new.ordering_key != old.ordering_key:
-            new.ordering_key = aliases.resolved(service.database, new.ordering_key)
-        if (new.event_type, new.ordering_key, new.text.encode()) != (old.event_type, old.ordering_key, old.data):
+        if (key := new.ordering_key) != old.ordering_key:
+            key = aliases.resolved(service.database, key)
+        if (new.event_type, key, new.text.encode()) != (old.event_type, old.ordering_key, old.data):
             page.append((old, new))
             if (size := size + len(old.message.data) + len(new.text)) >= PAGE_BYTES:
                 yield page
@@ -84,17 +88,20 @@ def _changed(service: Service, event_type: str | None, report: Report) -> Iterat
         yield page
 
 
-def _store(service: Service, tx: Transaction, page: _Changed, gone: set[str], affected: list[str]) -> None:
+def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -> None:
     """Every lane is held, so that none is in the middle of an event that changes or moves to another lane."""
     for projector in sorted(service.registry.projectors.values(), key=lambda one: not one.inline):
         checkpoints.lock_all(service, tx, projector.name)
-    kept = {old.position: new for old, new in page if new.ordering_key not in gone}
-    replaced = originals.replace(tx, kept, [old.position for old, _ in page if old.position not in kept])
+    kept = {position: new for position, (_, new) in plan.replaced.items()}
+    gaps.erase(tx, gaps.versions_of(new.event for _, new in plan.erased.values()))
+    replaced = originals.replace(tx, kept, [*plan.erased, *plan.duplicates])
     corrections.forget(tx, replaced)
     corrections.record(tx, {position: kept[position] for position in replaced})
+    corrections.link(tx, {(old.ordering_key, old.event_id) for old, _ in plan.changes})
+    moves.mark(tx, {(new.ordering_key, new.target_id or new.event.event_id) for _, new in plan.changes})
     gaps.record(tx, [kept[position] for position in replaced], ())
     tx.run(_MOVE_DISCARDS, [arrays.array(kept), arrays.array(new.ordering_key for new in kept.values())])
-    before = {old.position: (old.event_id, old.ordering_key) for old, _ in page}
+    before = {old.position: (old.event_id, old.ordering_key) for old, _ in plan.changes}
     for extension in service.registry.extensions:
         extension.on_rewrite(service, tx, before)
     for projector in map(service.registry.projector, affected):

@@ -3,13 +3,16 @@
 import json
 import uuid
 
+import pytest
+
 from models.events.keys import digest_of
 from tasks.journal import tombstones
 from tasks.repair import reread, verification
 from tests.doubles.bigquery_fixtures import bigquery as bigquery
 from tests.doubles.bigquery_fixtures import flush, switch_on
-from tests.events import event, recalled, studied
+from tests.events import amended, created, event, from_source, merged, recalled, studied, voided
 from tests.interleaving import during_fold
+from tests.site import ROOT
 from tests.trail import trails
 
 GOALS = """
@@ -134,3 +137,80 @@ def test_an_upcaster_lets_old_events_fold_under_the_new_class(site):
     assert dict(site.sql("SELECT * FROM goal")) == {"old": 10, "new": 20, "late": 30}
     assert "minutes 10" in site.cli("history", "old").stdout
     site.cli("verify")
+
+
+def reread_with(site, prefixes):
+    site.configure(EVENT_TYPE_PREFIXES=prefixes)
+    return site.json("events", "reread", "--yes")
+
+
+def titles(site):
+    site.project()
+    site.cli("verify")
+    return dict(site.sql("SELECT item_id, title FROM item_mapping"))
+
+
+def of_user(user, item="cat", **fields):
+    """It is the user's until its prefix is known, and then the item's."""
+    return prefixed(created(item, user_id=user, **fields))
+
+
+@pytest.mark.parametrize("page_bytes", [1, 2**20])
+def test_corrections_follow_their_target_there_and_back_and_into_an_export(site, new_site, monkeypatch, page_bytes):
+    monkeypatch.setattr(reread, "PAGE_BYTES", page_bytes)
+    cat, dog = of_user("guest"), of_user("guest", "dog")
+    site.append(sent := [voided(cat), cat, dog, amended(dog, title="new"), merged("guest", "ann")])
+    site.cli("archive", "--days", 0)
+    for _ in range(2):
+        assert reread_with(site, "progress.")["changed"]["VocabularyItemCreated"] == 2
+        assert (site.append(sent).accepted, reread_with(site, "progress.")["changed"]) == (0, {})
+        assert titles(site) == {"dog": "new"}
+        (exported := site.folder / "export.jsonl").write_text(site.cli("events", "export").stdout)
+        reread_with(site, "")
+        assert [one["corrected"] for one in site.json("events", "list", "--type", cat["event_type"])] == [
+            *("voided", "amended")
+        ]
+    site.cli("unmerge", "guest", "--yes")
+    assert site.json("events", "show", cat["event_id"], "--user", "guest")["corrected"] == "voided"
+    assert titles(site) == {}
+    (copy := new_site()).cli("ingest", exported)
+    assert titles(copy) == {"dog": "new"}
+
+
+def test_a_void_that_followed_to_a_merged_user_stays_with_its_target_after_the_unmerge(site):
+    site.configure(EVENT_TYPE_PREFIXES="progress.")
+    site.append([cat := of_user("guest"), recalled("guest"), merged("guest", "ann")])
+    site.cli("events", "void", cat["event_id"], "--yes")
+    reread_with(site, "")
+    site.cli("unmerge", "guest", "--yes")
+    assert site.json("events", "show", cat["event_id"], "--user", "guest")["corrected"] == "voided"
+
+
+def test_an_event_stays_if_its_corrections_cannot_follow(site):
+    turned, split = of_user("ann"), [of_user("ann", item, event_id="split") for item in ("dog", "fox")]
+    site.append([turned, amended(turned, **recalled(event_id=turned["event_id"]))])
+    site.append([*map(from_source, "ab", split), voided(split[0])])
+    report = reread_with(site, "progress.")
+    assert (report["changed"], titles(site), recalls(site)) == ({}, {}, {"ann": 1})
+    assert "its amendment" in report["reasons"]["1"] and "shares its corrections" in report["reasons"]["4"]
+
+
+def test_events_that_come_under_one_key_and_id_are_sorted_out_as_at_the_append(site):
+    first, other_source = (
+        of_user("ann", event_id="1"),
+        of_user("di", event_id="1", at="2024-03-02T09:00:00Z", title="d"),
+    )
+    site.append([first, of_user("bob", event_id="1", title="conflict"), from_source("/d", other_source)])
+    site.append([repeat := of_user("cy", event_id="1")])
+    report = reread_with(site, "progress.")
+    assert (report["changed"], report["duplicates"]) == ({"VocabularyItemCreated": 2}, 1)
+    assert "an event with other content" in report["reasons"]["2"] and titles(site) == {"cat": "d"}
+    assert site.append([first, repeat]).duplicate == 2
+
+
+def test_a_reread_neither_undoes_a_merge_nor_brings_a_voided_event_back_as_a_void(site):
+    merge, review = merged("guest", "ann"), recalled("guest")
+    undos = [event("ReviewUndone", user_id="guest", undone_event_id=one["event_id"]) for one in (merge, review)]
+    site.append([merge, review, *undos, voided(undos[1])])
+    site.load(ROOT / "examples/undo.py")
+    assert (reread_with(site, "")["unreadable"], recalls(site)) == (2, {"ann": 1})
