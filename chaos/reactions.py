@@ -1,7 +1,7 @@
 """A rollup, a mirror and a notify for the run, the flaky receiver of both reactions, and the checks on all three."""
 
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cache
 from random import Random
@@ -76,11 +76,15 @@ class FlakyReceiver(Receiver):
         arrived = {(merged.get(user, user), reviews) for user, reviews in self._arrived}
         if lost := {(one.user_id, message.body["reviews"]) for one in totals for message in _reached(one)} - arrived:
             yield f"{len(lost)} messages never arrived, such as {min(lost)}"
-        ids = defaultdict[tuple[str, int], set[str]](set)
+        ids, owners = defaultdict[tuple[str, int], set[str]](set), defaultdict[str, set[tuple[str, int]]](set)
         for message_id, body in self.attempts:
             if isinstance(body, dict):
                 ids[body["user_id"], body["reviews"]].add(message_id)
-        if len(ids) != len(set().union(*ids.values())) or any(len(own) > 1 for own in ids.values()):
+                owners[message_id].add((merged.get(body["user_id"], body["user_id"]), body["reviews"]))
+        guests = Counter(merged.values())  # A message keeps its id through a merge, so each guest may bring one.
+        if any(len(own) > max(guests[user], 1) for (user, _), own in ids.items()) or any(
+            len(own) > 1 for own in owners.values()
+        ):
             yield "a message came under two ids, or two came under one"
 
     def summary(self) -> str:

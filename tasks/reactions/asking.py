@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from time import monotonic
+from math import ceil
 from typing import Generic, TypeVar
 
 from models.projection.driver import TimedOut
@@ -21,7 +21,8 @@ from tasks.reactions.outbox import Outbox
 
 Answer = TypeVar("Answer")
 
-_SECOND_CHANCE_SECONDS = 0.1  # For a row that has hung before, since every other row waits meanwhile.
+# Time is counted in the ticks that this process sees, so that a pause of the whole process is no row's fault.
+_TICK_SECONDS = 0.1
 
 
 class Hung(Exception):
@@ -83,19 +84,21 @@ class _Asker(threading.Thread, Generic[Answer]):
         self, name: str, call: Callable[[str], Answer], waiting: deque[Question[Answer]], dog: Watchdog, limit: float
     ) -> None:
         super().__init__(name=name, daemon=True)
-        self._call, self._waiting, self._watchdog, self._limit = call, waiting, dog, limit
-        self._under_way: dict[float, Question[Answer]] = {}  # By its deadline. Whoever pops it records the outcome.
+        self._call, self._waiting, self._watchdog = call, waiting, dog
+        self._ticks, self._limit = 0, ceil(limit / _TICK_SECONDS)
+        self._under_way: dict[int, Question[Answer]] = {}  # By its last tick. Whoever pops it records the outcome.
 
     def until_late(self, keep_alive: Callable[[], object]) -> Question[Answer] | None:
         """Returns the question that was being asked when a call overran."""
         self.start()
         while self.is_alive():
             for deadline in list(self._under_way):
-                if monotonic() > deadline and (late := self._under_way.pop(deadline, None)):
+                if self._ticks > deadline and (late := self._under_way.pop(deadline, None)):
                     interrupt(self.ident)
                     self._watchdog.pause()
                     return late
-            self.join(_SECOND_CHANCE_SECONDS)
+            self.join(_TICK_SECONDS)
+            self._ticks += 1
             if self.is_alive():
                 keep_alive()
         return None
@@ -107,10 +110,10 @@ class _Asker(threading.Thread, Generic[Answer]):
 
     def _answer(self, question: Question[Answer]) -> bool:
         """False if this thread was left behind."""
-        limit = min(self._limit, _SECOND_CHANCE_SECONDS) if question.had(Hung) else self._limit
+        limit = 1 if question.had(Hung) else self._limit  # It gets little time again, since other rows wait meanwhile.
         for state in question.states[len(question.answers) :]:
             self._watchdog.folding(question.number)
-            self._under_way[deadline := monotonic() + limit] = question
+            self._under_way[deadline := self._ticks + limit] = question
             try:
                 answer: Answer | BaseException = self._call(state)
             except BaseException as error:

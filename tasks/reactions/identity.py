@@ -35,12 +35,13 @@ def _of_former_keys(outbox: Outbox, planned: Collection[Planned]) -> dict[_Pair,
 def settled(outbox: Outbox, planned: Collection[Planned]) -> set[_Pair]:
     """After a merge, what either user was sent counts as sent."""
     pairs = {one.pair: one.pair for one in planned} | _of_former_keys(outbox, planned)
-    return {pairs[pair] for pair in outbox.settled(pairs)}
+    found, times = outbox.settled(pairs), {one.pair: one.at for one in planned}
+    return {pairs[pair] for pair in found if found.covers(pair, times[pairs[pair]])}
 
 
 def share(outbox: Outbox, sent: Collection[Planned]) -> None:
     """What merged users are sent counts for each of them, also once the merge is undone."""
-    outbox.record_passed(_of_former_keys(outbox, sent))
+    outbox.settle(_of_former_keys(outbox, sent), "sent")
 
 
 def first_tried(outbox: Outbox, planned: Collection[Planned]) -> dict[_Pair, _Pair]:

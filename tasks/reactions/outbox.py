@@ -42,10 +42,22 @@ class Planned:
         return self.ordering_key, self.name
 
 
+class Settled(dict[tuple[str, str], datetime | None]):
+    """By ordering key and name: when a message was passed, or None if it had another outcome."""
+
+    def covers(self, pair: tuple[str, str], at: datetime | None) -> bool:
+        """A timer that was passed, and is then set for a later time, is still to come."""
+        return pair in self and not (at and (passed_at := self[pair]) and at > passed_at)
+
+
 PLANNED = ", ".join(field.name for field in fields(Planned))
 
 _LOCK = "SELECT *, clock_timestamp() AS now FROM projection_engine.reactions WHERE name = %s FOR UPDATE"
-_REMOVE = """
+_REPLACE_PASSED = """
+    ON CONFLICT (ordering_key, reaction, name) DO UPDATE SET outcome = excluded.outcome, settled_at = now()
+    WHERE settled.outcome = 'passed'
+"""
+_REMOVE = f"""
     WITH removed AS (DELETE FROM projection_engine.planned WHERE id = ANY(%(ids)s::bigint[]) RETURNING *),
     closed AS (
         UPDATE projection_engine.dead_letters
@@ -56,12 +68,12 @@ _REMOVE = """
             AND (ordering_key, reaction, name) IN (SELECT ordering_key, reaction, name FROM removed)
     )
     INSERT INTO projection_engine.settled (ordering_key, reaction, name, outcome)
-    SELECT ordering_key, reaction, name, %(outcome)s FROM removed WHERE name <> '' AND %(outcome)s IS NOT NULL
-    ON CONFLICT DO NOTHING
+    SELECT DISTINCT ordering_key, reaction, name, %(outcome)s FROM removed WHERE name <> '' AND %(outcome)s IS NOT NULL
+    {_REPLACE_PASSED}
 """
-_PASS = """
+_SETTLE = f"""
     INSERT INTO projection_engine.settled (reaction, ordering_key, name, outcome)
-    SELECT %s, *, 'passed' FROM unnest(%s::text[], %s::text[]) ON CONFLICT DO NOTHING
+    SELECT %s, *, %s FROM unnest(%s::text[], %s::text[]) {_REPLACE_PASSED}
 """
 _FORGET = "DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])"
 _MAKE_DEAD = """
@@ -140,18 +152,21 @@ class Outbox:
         sql = f"SELECT {PLANNED} FROM projection_engine.planned WHERE reaction = %(reaction)s AND {rest}"
         return list(starmap(Planned, self.tx.rows(sql, {"reaction": self.reaction.name, "now": self.now} | parameters)))
 
-    def settled(self, names: Collection[tuple[str, str]]) -> set[tuple[str, str]]:
+    def settled(self, names: Collection[tuple[str, str]]) -> Settled:
         """Those of these pairs of an ordering key and a name that have had their outcome."""
         sql = """
-            SELECT key, wanted FROM unnest(%s::text[], %s::text[]) pairs (key, wanted), LATERAL (
-                SELECT FROM projection_engine.settled WHERE (ordering_key, reaction, name) = (key, %s, wanted) LIMIT 1
+            SELECT key, wanted, passed_at FROM unnest(%s::text[], %s::text[]) pairs (key, wanted), LATERAL (
+                SELECT CASE WHEN outcome = 'passed' THEN settled_at END AS passed_at FROM projection_engine.settled
+                WHERE (ordering_key, reaction, name) = (key, %s, wanted) LIMIT 1
             ) found
         """
-        return set(self.tx.rows(sql, [*arrays.columns(names), self.reaction.name])) if names else set()
+        found = self.tx.rows(sql, [*arrays.columns(names), self.reaction.name]) if names else []
+        return Settled({(key, name): passed_at for key, name, passed_at in found})
 
-    def record_passed(self, names: Collection[tuple[str, str]]) -> None:
+    def settle(self, names: Collection[tuple[str, str]], outcome: str) -> None:
+        """For messages that were never planned under these keys."""
         if names:
-            self.tx.run(_PASS, [self.reaction.name, *arrays.columns(names)])
+            self.tx.run(_SETTLE, [self.reaction.name, outcome, *arrays.columns(names)])
 
     def end(self, planned: Collection[Planned], outcome: str) -> None:
         """A withdrawn message leaves no record, so that its row can call for it again."""

@@ -16,7 +16,7 @@ from models.projection.reactions import Mirror, Notify
 from tasks.db import arrays, rows
 from tasks.projection.parking import Failure
 from tasks.reactions import asking
-from tasks.reactions.outbox import THE_ROW, Outbox, Planned, key_of, row_of
+from tasks.reactions.outbox import THE_ROW, Outbox, Planned, Settled, key_of, row_of
 
 STATES_AT_A_TIME = 2000
 
@@ -183,7 +183,7 @@ def _planned_for(outbox: Outbox, places: Sequence[_Place]) -> list[Planned]:
 
 def _plan_messages(outbox: Outbox, histories: dict[_Place, _History]) -> None:
     settled = outbox.settled({(key, name) for (key, _), one in histories.items() for own in one.called for name in own})
-    before, changed, withdrawn = set(settled), [], list[Planned]()
+    before, changed, withdrawn = dict(settled), [], list[Planned]()
     for place, history in histories.items():
         wanted, planned = _wanted(place[0], history, settled), history.planned
         withdrawn += (one for name, one in planned.items() if name not in wanted)
@@ -193,7 +193,7 @@ def _plan_messages(outbox: Outbox, histories: dict[_Place, _History]) -> None:
         changed += [(history.since(name, one), (*place, name, *one, trace)) for name, one in new.items()]
     outbox.end(withdrawn, "withdrawn")
     _store(outbox, [record for _, record in sorted(changed, key=itemgetter(0))])
-    outbox.record_passed(passed := settled - before)
+    outbox.settle(passed := [pair for pair, _ in settled.items() - before.items()], "passed")
     outbox.counts["passed"] += len(passed)
     failures = {place: one.failure for place, one in histories.items() if one.failure}
     for one in _planned_for(outbox, list(failures)) if failures else ():
@@ -224,7 +224,7 @@ def _asked(outbox: Outbox, notify: Notify, histories: dict[_Place, _History]) ->
     return {place: histories[place] for place in answered}
 
 
-def _wanted(key: str, history: _History, settled: set[tuple[str, str]]) -> _Called:
+def _wanted(key: str, history: _History, settled: Settled) -> _Called:
     """What must be planned after the row's last state. Adds to `settled` what has passed.
 
     A row on which `messages` failed is kept as its own entry. Its `at` is set if a state that failed was news, which
@@ -235,13 +235,13 @@ def _wanted(key: str, history: _History, settled: set[tuple[str, str]]) -> _Call
     for state, called in zip(history.states, history.called, strict=True):
         wanted, now = {}, state.changed_at
         for name, one in called.items():
-            if (key, name) in settled or (name not in live and one.until and one.until < now):
+            if settled.covers((key, name), one.at) or (name not in live and one.until and one.until < now):
                 continue
             was_due = name in live and (live[name] or now) <= now
             if was_due or failed_news or not state.quiet or (one.at and one.at > now):
                 wanted[name] = one
             else:
-                settled.add((key, name))
+                settled[key, name] = now
         live = (live if state.is_step else {}) | {name: one.at for name, one in wanted.items()}
     if history.failure:
         last, news = history.states[-1], failed_news or not all(state.quiet for state in history.states)

@@ -176,10 +176,10 @@ def of_person(service: Service, key: str) -> list[MessageRecord]:
 
 
 def of_keys(tx: Statements, keys: Sequence[str]) -> list[MessageRecord]:
-    """The keys of one person. What was passed for one id, because the others were sent it, is shown once."""
+    """The keys of one person. What they were sent while merged is recorded under each, and shown once."""
     records = tx.records(_OF_KEYS, {"keys": list(keys)})
     sent = {
         (one["reaction"], one["name"]) for one in records if (one["ordering_key"], one["state"]) == (keys[0], "sent")
     }
-    records = [one for one in records if one["state"] != "passed" or (one["reaction"], one["name"]) not in sent]
+    records = [one for one in records if one["ordering_key"] == keys[0] or (one["reaction"], one["name"]) not in sent]
     return [MessageRecord(**one | {"body": one["body"] and msgspec.json.decode(one["body"])}) for one in records]

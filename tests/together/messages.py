@@ -37,12 +37,12 @@ def timers(events):
 
 @dataclass
 class Notify:
-    """The sets hold pairs of a user, as they were called at the time, and a message's name."""
+    """Most sets hold pairs of a user, as they were called at the time, and a message's name."""
 
     projector: str
     calls: object
     possible: dict = field(default_factory=dict)  # Each call, with the last hour at which the journal made it.
-    passed: set = field(default_factory=set)  # History, which must never be sent.
+    passed: set = field(default_factory=set)  # The calls of history, which must never be sent.
     optional: set = field(default_factory=set)  # May have expired, or been passed by a rebuild.
     unapplied: set = field(default_factory=set)  # The calls of history that the projector may not have reached.
     deployed_after: float = inf  # How many of the journal's events were there before the reaction.
@@ -56,13 +56,13 @@ class Notify:
     def note_history(self, calls, journal, hour):
         """History has made these calls. One that the journal had made before may be on its way already."""
         known = {(journal.owner(call.user), call.name) for call in self.possible}
-        self.passed |= {call.pair for call in calls if call.at <= hour < call.until} - known
+        self.passed |= {call for call in calls if call.at <= hour < call.until and call.pair not in known}
         self.unapplied |= calls
 
     def doubt(self, is_doubtful):
         """This history may call for something else by the time it is applied."""
         pairs = {call.pair for call in self.unapplied if is_doubtful(call)}
-        self.passed -= pairs
+        self.passed = {call for call in self.passed if call.pair not in pairs}
         self.optional |= pairs
 
     def note_sent(self, sent, message_id, answered, journal):
@@ -75,7 +75,7 @@ class Notify:
         names = {(user, sent.name) for user in journal.ids_of(sent.user)}
         if names & self.answered:
             return "it had been sent already"
-        if names & self.passed:
+        if any(call.pair in names and call.body == sent.body for call in self.passed):
             return "it is history"
         if (earlier := {known for known, name in self.ids.items() if name in names}) and message_id not in earlier:
             return "it had been sent under another id"
@@ -85,8 +85,13 @@ class Notify:
         if not any(call.at <= self.possible[call] and hour < call.until for call in alike):
             return "no row calls for it now"
 
+    def done(self, journal):
+        """What need not be sent."""
+        pairs = self.answered | self.optional | {call.pair for call in self.passed}
+        return {(journal.owner(user), name) for user, name in pairs}
+
     def owed(self, journal, events, hour):
-        done = {(journal.owner(user), name) for user, name in self.answered | self.passed | self.optional}
+        done = self.done(journal)
         return {call for call in self.calls(events) if call.at <= hour and (call.user, call.name) not in done}
 
 

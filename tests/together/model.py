@@ -94,8 +94,7 @@ class Model:
                 self._may_pass(notify, (at for at in waiting if at in self.history or at < notify.deployed_after), None)
             notify.doubt(lambda call: call.until <= self.hour)
             notify.optional |= {call.pair for call in notify.unapplied if call.at <= self.hour}
-            done = notify.answered | notify.passed | notify.optional
-            notify.optional |= {(self.journal.owner(user), name) for user, name in done}
+            notify.optional |= notify.done(self.journal)  # It stays so if a merge is undone.
             rebuilt = set(map(self.journal.owner, self.reread[notify.projector]))
             notify.optional |= {
                 (call.user, call.name)

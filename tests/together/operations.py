@@ -435,7 +435,7 @@ class Deploy(Operation):
         model.deployed.add(self.reaction)
         if notify := model.notifies.get(self.reaction):
             calls = notify.calls(model.events(notify.projector))
-            notify.passed = {call.pair for call in calls if call.at <= model.hour < call.until}
+            notify.passed = {call for call in calls if call.at <= model.hour < call.until}
             notify.deployed_after, notify.optional = len(model.arrivals), set()
             notify.unapplied = set(notify.possible) if model.waiting(notify.projector) else set()
             model.note_states()

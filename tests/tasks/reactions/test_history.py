@@ -215,6 +215,16 @@ def test_history_keeps_a_timer_that_is_to_come_and_passes_one_that_it_moves_into
     }
 
 
+def test_a_timer_that_history_sets_again_for_a_time_to_come_is_kept_and_sent_once(site):
+    alarms.reset()
+    alarms.deploy(site, "notify")
+    for rings in (ago(days=1), ago(days=-1), ago(days=-2)):
+        happen(site, alarm(rings=rings, at=OLD))
+        site.sql("UPDATE projection_engine.planned SET at = now(), due_at = now()")
+        site.react()
+    assert (outside.sent, [one["state"] for one in site.json("reactions", "show", "ann")]) == (["ann a"], ["sent"])
+
+
 def test_a_mirror_gets_history(site):
     alarms.reset()
     alarms.deploy(site, "mirror")
