@@ -17,6 +17,7 @@ import archive
 import corrections
 import entrances
 import failures
+import fence
 import journal
 import messages
 import mirrors
@@ -107,15 +108,26 @@ def upgrade(old, new, doubles):
     return len(snapshot)
 
 
+def outlive(variables):
+    """The release is still running when the format rises. It has a stack of its own, with the learning models alone."""
+    plain = variables | {"PROJECTOR_MODULES": "", "BQ_SYNC_ENABLED": "false", "WORKER_COUNT": "1"}
+    Path("fence").mkdir()
+    with chdir("fence"):
+        fence.check(Version(RELEASE / "venv", plain), Version(sys.prefix, plain), is_first=IS_FIRST)
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder, chdir(folder), BigQueryDouble() as bigquery, Receiver() as receiver:
         doubles = SimpleNamespace(bigquery=bigquery, receiver=receiver)
         variables = environment(write_modules(), doubles)
         try:
             rows = upgrade(Version(RELEASE / "venv", variables), Version(sys.prefix, variables), doubles)
+            outlive(variables)
         except Mismatch as mismatch:
             sys.exit(f"upgrade from {RELEASE.name} failed: {mismatch}")
-    print(f"upgrade from {RELEASE.name} passed: {rows} rows; {', '.join(story.__name__ for story in STORIES)}")
+    print(
+        f"upgrade from {RELEASE.name} passed: {rows} rows; {', '.join(story.__name__ for story in [*STORIES, fence])}"
+    )
 
 
 main()

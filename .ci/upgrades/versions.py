@@ -38,11 +38,17 @@ class Version:
         self.has_stopped = False
 
     def run(self, command, lines="", status=0, program="projections", **variables):
+        return self._run(command, lines, status, program, variables).stdout
+
+    def error_of(self, command):
+        return self._run(command, "", 1, "projections", {}).stderr
+
+    def _run(self, command, lines, status, program, variables):
         options = {"timeout": PATIENCE_SECONDS, "capture_output": True, "text": True, "input": lines}
         path = self.programs / program
         done = subprocess.run([path, *command.split()], env=self.environment | variables, **options)
         expect(f"the status of {path} {command}\n{done.stdout}{done.stderr}", done.returncode, status)
-        return done.stdout
+        return done
 
     def ingest(self, lines, status=0):
         """Append with the command, and return the counts that are not 0."""
