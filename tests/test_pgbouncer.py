@@ -3,10 +3,12 @@
 import json
 import os
 import shutil
+from contextlib import closing
 from datetime import UTC, datetime
 from urllib.parse import urlsplit
 
 import pytest
+from psycopg2.errors import ReadOnlySqlTransaction
 
 from models import RetryPolicy
 from tasks.db.database import SecondConnection
@@ -141,3 +143,11 @@ def test_no_statement_is_prepared_in_a_session_that_clients_share(site, pooled):
         with client.database.transaction() as tx:
             assert [tx.value(Frequent("SELECT %s::int"), [number]) for number in range(20)] == list(range(20))
             assert tx.value("SELECT count(*) FROM pg_prepared_statements") == 0
+
+
+def test_the_fence_works_through_the_pooler_and_no_client_inherits_a_declared_format(site, pooled):
+    site.append([recalled()])
+    pooled()
+    site.cli("archive", "--days", 0)
+    with closing(site.connect().database.connect()) as older, pytest.raises(ReadOnlySqlTransaction, match="too old"):
+        older.cursor().execute("DELETE FROM item_progress_view")

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary
 from models.events.keys import lane_of
 from models.events.message import Receipt, Rejection
 from models.events.parsed import Parsed, ParsedBatch
+from tasks.db import formats
 from tasks.db.database import Database, Transaction
 from tasks.db.errors import Busy
 from tasks.db.prepared import Frequent
@@ -136,6 +137,8 @@ class Admission:
         for position, parsed in enumerate(new, locked.position + 1):
             parsed.position = position
         marked = marking.mark(tx, locked, new)
+        if service.registry.reactions and any(parsed.history for parsed in new):
+            formats.require(tx, "events were marked as history, which must send no messages")
         writing.insert(tx, new, locked.position, now)
         if marked:
             marking.record(tx, marked)

@@ -1,4 +1,5 @@
 from contextlib import closing, nullcontext
+from datetime import UTC, datetime
 
 import psycopg2
 import pytest
@@ -61,6 +62,16 @@ def test_the_first_use_of_a_feature_raises_the_format(site, older, feature):
     site.cli(*USES[feature])
 
     with nullcontext() if feature == "none" else pytest.raises(psycopg2.errors.ReadOnlySqlTransaction):
+        older.execute("DELETE FROM projection_engine.gaps")
+
+
+def test_history_raises_the_format_once_a_reaction_could_send_messages_for_it(site, older, monkeypatch):
+    monkeypatch.setenv("SEARCH_DB", str(site.folder / "search.db"))
+    site.load("examples/search.py")
+    site.append([recalled(at=datetime.now(UTC))])
+    older.execute("DELETE FROM projection_engine.gaps")
+    site.append([recalled(at="2019-06-01T09:00:00Z")])
+    with pytest.raises(psycopg2.errors.ReadOnlySqlTransaction, match="history"):
         older.execute("DELETE FROM projection_engine.gaps")
 
 

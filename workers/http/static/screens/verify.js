@@ -17,7 +17,7 @@ const SILENT_SECONDS = 10;
 const scope = () => pairs(chosen(FIELDS)) || (place().query.all ? "all tables" : null);
 
 async function start(asked, repair) {
-  const body = html`<p class="text">It covers ${scope()}. The rows that differ are replaced by what the journal gives. Readers keep working.</p>`;
+  const body = html`<p class="text">It covers ${scope()}. The rows and records that differ are replaced by what the journal gives. Readers keep working.</p>`;
   if (repair && !(await ask("Repair the rows?", body, "Repair"))) return;
   const { id } = await post("verify", { ...asked, repair }, { timeout: 0 });
   change({ projector: null, user_id: null, ...asked, all: pairs(asked) ? null : 1, run: id, page: null });
