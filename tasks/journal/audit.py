@@ -6,9 +6,9 @@ from typing import NamedTuple
 from models.events.keys import slot_of
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
-from tasks.journal import archive, browsing, packing, segments, survey
+from tasks.journal import archive, entries, packing, segments, survey
 from tasks.journal.segments import DIGEST
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import text_of, unescaped
 
 NAME = "(journal)"  # In place of a projector's, in reports and metrics.
 
@@ -19,8 +19,11 @@ _RECORDED_KEYS = """
     UNION SELECT ordering_key FROM projection_engine.corrections
     WHERE ordering_key >= %(first)s AND ordering_key < %(end)s
 """
-_POSITIONS = f"SELECT position, refolds FROM projection_engine.journal WHERE {_OF_KEYS} ORDER BY position + 0"
-_POSITIONS_AFTER = "SELECT position FROM projection_engine.journal WHERE position > %s ORDER BY position LIMIT 10000"
+_POSITIONS = f"SELECT position FROM projection_engine.journal WHERE {_OF_KEYS} ORDER BY position + 0"
+_PAGE = f"""
+    SELECT {entries.COLUMNS}, event_id, refolds
+    FROM (SELECT * FROM projection_engine.journal WHERE {{}} ORDER BY position LIMIT {entries.PAGE_EVENTS}) page
+"""
 _SEGMENTS_AFTER = "SELECT id FROM projection_engine.segments WHERE id > %s AND last > %s ORDER BY id LIMIT 1000"
 _SLOTS = f"""
     SELECT ordering_key, slot FROM projection_engine.journal WHERE {_OF_KEYS}
@@ -67,6 +70,17 @@ _SET_DRIFT = """
 """
 
 
+class Stored(NamedTuple):
+    """As much of an event as a check needs. Reading all of it would take twice as long."""
+
+    position: int
+    ordering_key: str
+    event_type: str
+    text: str
+    event_id: str
+    refolds: bool | None
+
+
 class Link(NamedTuple):
     """The record of a void or an amendment."""
 
@@ -82,13 +96,19 @@ def keys_between(tx: Statements, first: str, end: str) -> list[str]:
     return sorted({*survey.keys_between(tx, first, end, 0), *tx.values(_RECORDED_KEYS, {"first": first, "end": end})})
 
 
-def events_of(tx: Statements, keys: Collection[str]) -> Iterator[Whole]:
+def events_of(tx: Statements, keys: Collection[str]) -> Iterator[Stored]:
     """In no order."""
-    marks = dict(tx.rows(_POSITIONS, {"keys": arrays.array(keys)}))
-    for page in browsing.pages(tx, list(marks)):
-        yield from (one._replace(refolds=True) if marks[one.position] else one for one in page)
+    positions, done = tx.values(_POSITIONS, {"keys": arrays.array(keys)}), 0
+    while some := positions[done : done + entries.PAGE_EVENTS]:
+        yield from (page := _page(tx, "position = ANY(%s::bigint[])", arrays.array(some)))
+        done += len(page) or len(some)
     for _, events in _segments(tx, archive.ids_after(tx, dict.fromkeys(keys, 0))):
         yield from events or ()
+
+
+def _page(tx: Statements, condition: str, value: object) -> list[Stored]:
+    rows = tx.rows(_PAGE.format(condition), [value])
+    return [Stored(at, key, kind, unescaped(text), *rest) for at, key, kind, text, *rest in rows if text is not None]
 
 
 def with_damage(tx: Statements, keys: Collection[str]) -> set[str]:
@@ -97,14 +117,14 @@ def with_damage(tx: Statements, keys: Collection[str]) -> set[str]:
     return {key for _, key, events in found if segments.is_damaged(events)}
 
 
-def recent_after(tx: Statements, after: int) -> Iterator[list[Whole]]:
+def recent_after(tx: Statements, after: int) -> Iterator[list[Stored]]:
     """Pages of the events that are not archived."""
-    while positions := tx.values(_POSITIONS_AFTER, [after]):
-        yield from browsing.pages(tx, positions)
-        after = positions[-1]
+    while page := _page(tx, "position > %s", after):
+        yield page
+        after = page[-1].position
 
 
-def archived_after(tx: Statements, after: int) -> Iterator[tuple[int, list[Whole] | None]]:
+def archived_after(tx: Statements, after: int) -> Iterator[tuple[int, list[Stored] | None]]:
     """Each segment that has a later event, by its id. A damaged one gives None."""
     last = 0
     while ids := tx.values(_SEGMENTS_AFTER, [last, after]) if after < archive.through(tx) or not after else []:
@@ -112,10 +132,12 @@ def archived_after(tx: Statements, after: int) -> Iterator[tuple[int, list[Whole
         last = ids[-1]
 
 
-def _segments(tx: Statements, ids: Sequence[int]) -> Iterator[tuple[int, list[Whole] | None]]:
+def _segments(tx: Statements, ids: Sequence[int]) -> Iterator[tuple[int, list[Stored] | None]]:
     for number, key, events in archive.read(tx, ids):
-        intact = not segments.is_damaged(events)
-        yield number, [segments.whole(position, key, one) for position, one in events.items()] if intact else None
+        own = (
+            Stored(at, key, one.event_type, text_of(one.data), one.event_id, one.refolds) for at, one in events.items()
+        )
+        yield number, None if segments.is_damaged(events) else list(own)
 
 
 def wrong_slots(tx: Statements, keys: Collection[str]) -> set[str]:

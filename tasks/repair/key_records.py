@@ -24,6 +24,7 @@ from tasks.journal import (
     aliases,
     append_lock,
     audit,
+    browsing,
     corrections,
     entries,
     gaps,
@@ -70,7 +71,7 @@ class Audit:
 
         self._positions = defaultdict[tuple[str, str], list[int]](list)  # By key and id.
         self._named = Counter[tuple[str, str]]()  # Events, by their key and the one that they were sent with.
-        self._reserved: dict[int, Whole] = {}
+        self._reserved: dict[int, audit.Stored] = {}
         self._last_mark: dict[str, int] = {}
         keys = self._not_erased(keys) - audit.with_damage(tx, keys)  # The check of the archive names the segment.
         for event in audit.events_of(tx, keys):
@@ -99,7 +100,7 @@ class Audit:
                 self._found_erased(key, "it was erased, but its events are still stored")
         return set(keys) - erased
 
-    def _note(self, event: Whole) -> None:
+    def _note(self, event: audit.Stored) -> None:
         key = event.ordering_key
         if event.refolds:
             self._last_mark[key] = max(event.position, self._last_mark.get(key, 0))
@@ -159,7 +160,7 @@ class Audit:
             self._to_record[position] = None
             self._recounted.update(link.targets)
 
-    def _as_correction(self, event: Whole) -> Parsed | None:
+    def _as_correction(self, event: audit.Stored) -> Parsed | None:
         with suppress(Invalid):
             attributes = {"event_type": event.event_type, ALREADY_READ: VERBATIM}
             parsed = self._parser.parse(Message(event.text.encode(), attributes, imported=True))
@@ -179,8 +180,9 @@ class Audit:
     def _check_repeats(self) -> None:
         """The first of them stands. A later one that the append would have kept out is a repeat."""
         alike = {pair: list[Whole]() for pair, positions in self._positions.items() if len(positions) > 1}
-        for event in audit.events_of(self._tx, {key for key, _ in alike}) if alike else ():
-            alike.get((event.ordering_key, event.event_id), []).append(event)
+        for page in browsing.pages(self._tx, sorted(at for pair in alike for at in self._positions[pair])):
+            for event in page:
+                alike[event.ordering_key, event.event_id].append(event)
         for (key, event_id), events in alike.items():
             found = Arrivals().sort_out(self._as_sent(events))
             self._conflicts += [parsed for parsed, _ in found.conflicts]

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from models.errors import Invalid
 from models.events.corrections import AMENDED, MERGED, VOIDED
+from models.events.envelope import RESERVED
 from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.journal import aliases, append_lock, corrections, entries, gaps, moves, originals
@@ -88,12 +90,20 @@ def _changed(service: Service, event_type: str | None, report: Report) -> Iterat
         yield page
 
 
+def _old_versions(service: Service, plan: Plan) -> Iterator[gaps.Version]:
+    """They were received, even if no stored event has them afterwards."""
+    for old, _ in plan.changes:
+        with suppress(Invalid):
+            if not old.event_type.startswith(RESERVED):
+                yield from gaps.versions_of([service.registry.parser.codec.envelope(old.event_type, old.data.decode())])
+
+
 def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -> None:
     """Every lane is held, so that none is in the middle of an event that changes or moves to another lane."""
     for projector in sorted(service.registry.projectors.values(), key=lambda one: not one.inline):
         checkpoints.lock_all(service, tx, projector.name)
     kept = {position: new for position, (_, new) in plan.replaced.items()}
-    gaps.erase(tx, gaps.versions_of(new.event for _, new in plan.erased.values()))
+    gaps.erase(tx, {*_old_versions(service, plan)} - {*gaps.versions_of(new.event for new in kept.values())})
     replaced = originals.replace(tx, kept, [*plan.erased, *plan.duplicates])
     corrections.forget(tx, replaced)
     corrections.record(tx, {position: kept[position] for position in replaced})

@@ -9,7 +9,6 @@ from models.events.envelope import RESERVED
 from tasks.db.database import Statements
 from tasks.journal import append_lock, audit, entries, gap_audit, gaps, segments
 from tasks.journal.gap_audit import Received
-from tasks.journal.stored_text import Whole
 from tasks.repair.key_records import Fault
 from tasks.runtime.service import Service
 
@@ -58,7 +57,7 @@ def _read(service: Service, tx: Statements, after: int, received: Received) -> t
     return lacking + audit.lacking_ids(tx, ids), damaged
 
 
-def _versions(service: Service, events: Iterable[Whole], received: Received) -> Iterator[gaps.Version]:
+def _versions(service: Service, events: Iterable[audit.Stored], received: Received) -> Iterator[gaps.Version]:
     envelopes = []
     for one in (one for one in events if not one.event_type.startswith(RESERVED)):
         try:

@@ -5,7 +5,7 @@ import pytest
 from tasks.journal import gap_audit
 from tasks.repair import erasure, verification
 from tests.damage import check_records, erase_blindly, store_blindly
-from tests.events import amended, merged, recalled, voided
+from tests.events import amended, event, merged, recalled, voided
 from tests.interleaving import elsewhere
 from tests.readings import notes, scrape
 
@@ -172,3 +172,12 @@ def test_the_sample_shows_drift_until_the_command_repairs_it(stored):
     assert "is not recorded" in stored.cli("verify", "--user", "guest", status=1).stdout
     assert stored.cli("verify", "--repair").stdout.endswith("2 differences, 2 repaired\n")
     assert notes(stored.service, "differ") == []
+
+
+def test_a_reread_that_makes_an_event_a_void_leaves_the_records_right(site):
+    undo = event("ReviewUndone", user_id="ann", undone_event_id=FIRST["event_id"])
+    site.append([FIRST, undo | {"aggregate_id": "ann", "aggregate_version": 2}, THIRD])
+    site.load("examples/undo.py")
+    site.cli("events", "reread", "--yes")
+    site.project()
+    assert (faults(site), reviews(site), gaps(site)) == ([], {"ann": 1}, [("ann", 3, 4)])
