@@ -21,6 +21,7 @@ from tasks.db import clock
 from tasks.db.errors import Problem
 from tasks.ingest import intake
 from tasks.journal import aliases, browsing, entries, lookup
+from tasks.journal.segments import OnDamaged
 from tasks.journal.stored_text import Whole
 from tasks.repair import actions
 from tasks.runtime.service import Service
@@ -72,7 +73,8 @@ def correct(service: Service, chosen: Filter, reason: str | None, *, restore: bo
 def _correct(service: Service, chosen: Filter, reason: str | None, restore: bool) -> Outcome:
     outcome, appender = Outcome(0, 0, [], entries.head(service.database)), intake.Appender(service)
     _check_namesakes(service, chosen := pinned(service, chosen), restore)
-    for page in _open(service, chosen, restore):
+    damaged = dict[int, str]()
+    for page in _open(service, chosen, restore, damaged.__setitem__):
         now = clock.now(service.database)
         ordered = page if restore else reversed(page)  # Under an inline rule, later events can depend on earlier ones.
         keys = _keys_as_sent(service, [event for event, _ in page])
@@ -85,10 +87,16 @@ def _correct(service: Service, chosen: Filter, reason: str | None, restore: bool
             : _SAMPLE - len(outcome.reasons)
         ]
         outcome.position = receipt.position
+    outcome.waiting += len(damaged)
+    outcome.reasons += sorted(set(damaged.values()))[:_SAMPLE]
     return outcome
 
 
-def _open(service: Service, chosen: Filter, restore: bool) -> Iterator[list[Found]]:
+def _open(
+    service: Service, chosen: Filter, restore: bool, on_damaged: OnDamaged = lambda *_: None
+) -> Iterator[list[Found]]:
+    """Only the pass that corrects them reports the events in damaged segments."""
+
     def would_change(found: Found) -> bool:
         event, correction = found
         if event.event_type.startswith(RESERVED):
@@ -101,7 +109,7 @@ def _open(service: Service, chosen: Filter, restore: bool) -> Iterator[list[Foun
             return correction is None or correction.event_type is not None
         return correction is not None and not (correction.replacement and _same(correction.replacement.text, found))
 
-    pages = stored_events.pages(service, service.database, chosen)
+    pages = stored_events.pages(service, service.database, chosen, on_damaged)
     return filter(None, (list(filter(would_change, page)) for page in pages))
 
 

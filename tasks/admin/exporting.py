@@ -3,7 +3,7 @@
 import re
 import secrets
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from typing import Any
@@ -27,6 +27,7 @@ from tasks.db import formats
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound
 from tasks.journal import aliases, append_lock, browsing, entries, merges, originals, tombstones
+from tasks.journal.segments import OnDamaged
 from tasks.journal.stored_text import Whole
 from tasks.repair import erasure
 from tasks.repair.selection import with_message
@@ -41,9 +42,7 @@ _LETTERS = "SELECT * FROM projection_engine.dead_letters WHERE ordering_key = AN
 _REJECTED = "SELECT * FROM projection_engine.rejected WHERE user_ids && %s::text[] ORDER BY id"
 
 
-def lines(
-    service: Service, chosen: Filter, on_damaged: Callable[[int, str], object], *, anonymise: bool
-) -> Iterator[bytes]:
+def lines(service: Service, chosen: Filter, on_damaged: OnDamaged, *, anonymise: bool) -> Iterator[bytes]:
     """From one snapshot. A full export starts with the digests of the erased keys, unless it is anonymised."""
     parser = service.registry.parser
     anonymiser = Anonymiser(parser.types, secrets.token_bytes(32)) if anonymise else None
@@ -53,7 +52,8 @@ def lines(
         discarded = defaultdict(list)
         for position, projector in tx.rows(_DISCARDS):
             discarded[position].append(projector)
-        for event in (one for page in browsing.pages(tx, _positions(service, tx, chosen)) for one in page):
+        pages = browsing.pages(tx, _positions(service, tx, chosen, on_damaged), on_damaged=on_damaged)
+        for event in (one for page in pages for one in page):
             if event.event_type != MOVED:
                 try:
                     plain, source = _contents(parser, event, anonymiser)
@@ -64,12 +64,12 @@ def lines(
                     yield as_exported(_line(parser, plain, {name: text for name, text in attributes.items() if text}))
 
 
-def _positions(service: Service, tx: Statements, chosen: Filter) -> Sequence[int]:
+def _positions(service: Service, tx: Statements, chosen: Filter, on_damaged: OnDamaged) -> Sequence[int]:
     """The chosen events, the correction that counts for each, and the merges of their users."""
     if chosen.is_everything:
         return range(1, entries.head(tx) + 1)
     found = set[int]()
-    for page in stored_events.pages(service, tx, chosen):
+    for page in stored_events.pages(service, tx, chosen, on_damaged):
         found.update(one.position for pair in page for one in pair if one)
         found.update(merges.behind(tx, {event.ordering_key for event, _ in page}))
     return sorted(found)

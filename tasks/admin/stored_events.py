@@ -21,6 +21,7 @@ from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.ingest import unapplied
 from tasks.journal import aliases, browsing, corrections, entries, lookup, named_events
+from tasks.journal.segments import OnDamaged
 from tasks.journal.stored_text import Whole
 from tasks.projection import checkpoints, reconcile
 from tasks.projection.from_scratch import discards
@@ -80,13 +81,18 @@ class Filter:
         return (self.since is None or at >= self.since) and (self.until is None or at < self.until)
 
 
-def pages(service: Service, tx: Statements, chosen: Filter) -> Iterator[list[Found]]:
-    yield from _pages_at(service, tx, chosen, _positions(tx, chosen))
+def pages(
+    service: Service, tx: Statements, chosen: Filter, on_damaged: OnDamaged | None = None
+) -> Iterator[list[Found]]:
+    """Without `on_damaged`, a damaged segment that may hold a chosen event raises `Damaged`."""
+    yield from _pages_at(service, tx, chosen, _positions(tx, chosen), on_damaged)
 
 
-def _pages_at(service: Service, tx: Statements, chosen: Filter, positions: Sequence[int]) -> Iterator[list[Found]]:
+def _pages_at(
+    service: Service, tx: Statements, chosen: Filter, positions: Sequence[int], on_damaged: OnDamaged | None = None
+) -> Iterator[list[Found]]:
     codec, received = service.registry.parser.codec, (chosen.received_since, chosen.received_until)
-    for page in browsing.pages(tx, positions, chosen.event_type, received):
+    for page in browsing.pages(tx, positions, chosen.event_type, received, on_damaged=on_damaged):
         if page := [event for event in page if chosen.matches_content(codec, event)]:
             effect = corrections.of_events(tx, [event.position for event in page])
             yield [(event, effect.get(event.position)) for event in page]
@@ -94,17 +100,18 @@ def _pages_at(service: Service, tx: Statements, chosen: Filter, positions: Seque
 
 def stretch(
     service: Service, chosen: Filter, limit: int, newest_first: bool
-) -> tuple[list[dict[str, Any]], int | None]:
-    """A page of summaries, and the position that the next starts at. A long search ends early, with what it has."""
+) -> tuple[list[dict[str, Any]], int | None, list[str]]:
+    """A page of summaries, where the next starts, and why events are left out. A long search ends early."""
+    damaged = dict[int, str]()
     positions, found = _positions(service.database, chosen)[:: -1 if newest_first else 1], list[Found]()
     start, size, ends = 0, limit + 1, monotonic() + service.timing.event_search
     while start < len(positions) and len(found) <= limit and (not start or monotonic() < ends):
         part = sorted(positions[start : start + size])
-        own = [one for page in _pages_at(service, service.database, chosen, part) for one in page]
+        own = [one for page in _pages_at(service, service.database, chosen, part, damaged.__setitem__) for one in page]
         found += reversed(own) if newest_first else own
         start, size = start + size, min(2 * size, 2000)
     following = found[limit][0].position if found[limit:] else positions[start] if start < len(positions) else None
-    return [summary(service, one) for one in found[:limit]], following
+    return [summary(service, one) for one in found[:limit]], following, sorted(set(damaged.values()))
 
 
 def _positions(tx: Statements, chosen: Filter) -> Sequence[int]:

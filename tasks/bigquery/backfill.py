@@ -9,6 +9,7 @@ from tasks.bigquery.journal_export import EVENTS
 from tasks.bigquery.source_tables import Source
 from tasks.db.errors import Busy, NotFound, Problem
 from tasks.journal import lookup
+from tasks.journal.segments import OnDamaged
 from tasks.runtime.service import Service
 
 ROWS_AT_ONCE = 1000
@@ -45,25 +46,25 @@ def backfill(service: Service, names: Collection[str] = ()) -> Iterator[tuple[st
         raise NotFound(f"no export has the source table {unknown[0]!r}; there are {', '.join(exports)}")
     switch.switch_on(service)
     needed = {*names, *service.database.values(_NEEDED)}
-    unfit = []
+    unfit, damaged = [], dict[int, str]()
     for export in [exports[name] for name in dict.fromkeys(names or exports)]:
         if export is EVENTS:
-            yield from [(export.source, _queue_events(service))] if export.source in names else ()
+            yield from [(export.source, _queue_events(service, damaged.__setitem__))] if export.source in names else ()
         elif (source := source_tables.describe(service.database, export)) is None or not source.key:
             unfit.append(f"{export.source} {'has no primary key' if source else 'is not in this database'}")
         elif export.source in needed or export.key or source.has_flag:
             queued = _queue_all(service, export, source)
             service.database.run(_DONE, [export.source])
             yield export.source, queued
-    if unfit:
+    if unfit := unfit + [f"some events are left out, because {cause}" for cause in sorted(set(damaged.values()))]:
         raise Problem(f"some tables cannot be backfilled: {'; '.join(unfit)}")
 
 
-def _queue_events(service: Service) -> int:
+def _queue_events(service: Service, on_damaged: OnDamaged) -> int:
     total, position = 0, 0
     while True:
         with service.database.transaction() as tx:
-            journal_export.queue(tx, page := lookup.identities_after(tx, position, ROWS_AT_ONCE))
+            journal_export.queue(tx, page := lookup.identities_after(tx, position, ROWS_AT_ONCE, on_damaged))
         if not page:
             return total
         total, position = total + len(page), page[-1].position

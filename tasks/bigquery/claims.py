@@ -8,6 +8,7 @@ from tasks.bigquery.encoding import Queued
 from tasks.bigquery.journal_export import EVENTS
 from tasks.db import arrays
 from tasks.db.database import Database, Statements
+from tasks.db.errors import Damaged
 from tasks.runtime.service import Service
 
 CLAIM_BYTES = 16 * 2**20
@@ -62,7 +63,14 @@ def take(service: Service, table: str, claim: int, limit: int) -> list[Queued]:
 
 
 def _with_events(service: Service, claim: int, rows: list[event_copies.Claimed]) -> list[Queued]:
-    found = event_copies.read(service.database, service.registry.parser, rows)
+    """A row that needs a damaged segment fails as in an outage, so it is tried again whenever the queue is idle."""
+    try:
+        found = event_copies.read(service.database, service.registry.parser, rows)
+    except Damaged as damaged:
+        if half := len(rows) // 2:
+            return _with_events(service, claim, rows[:half]) + _with_events(service, claim, rows[half:])
+        give_back(service.database, claim, {rows[0].id: str(damaged)}, use_retry=True)
+        return []
     give_back(service.database, claim, dict.fromkeys({row.id for row in rows} - {one.id for one in found}))
     return found
 

@@ -76,7 +76,7 @@ def note_events(service: Service, ordering_key: str) -> None:
         positions += [position for position, _ in merges.stored_into(database, service.registry.parser, ordering_key)]
         for start in range(0, len(positions), EVENTS_AT_ONCE):
             with database.transaction() as tx:
-                found = lookup.identities(tx, positions[start : start + EVENTS_AT_ONCE])
+                found = lookup.identities(tx, positions[start : start + EVENTS_AT_ONCE], placeholders=True)
                 erase_events(service, tx, {one.position: one.event_id for one in found}, _name_of(ordering_key))
 
 
@@ -184,7 +184,8 @@ def _delete(service: Service, user_id: str) -> tuple[Trouble | None, bool]:
 def _forget_events(service: Service, user_id: str, positions: list[int]) -> None:
     with service.database.transaction() as tx:
         tx.run(_FORGET_EVENTS, [user_id, arrays.array(positions)])
-        queue(tx, (one for one in lookup.identities(tx, positions) if user_of(one.ordering_key) != user_id))
+        stored = lookup.identities(tx, positions, placeholders=True)
+        queue(tx, (one for one in stored if one.event_id and user_of(one.ordering_key) != user_id))
 
 
 def _has_users(export: Export) -> bool:

@@ -174,6 +174,7 @@ def with_surplus_ids(tx: Statements) -> list[int]:
 
 def index_again(tx: Transaction, ids: Sequence[int]) -> None:
     tx.advisory_lock(packing.LOCK, wait=True)
+    ids = sorted(set(ids).difference(archive.damaged_among(tx, ids)))  # Their ids are all that is known of them.
     tx.run(_DROP_IDS, [arrays.array(ids)])
     for number, _, events in archive.read(tx, ids):
         tx.run(_ADD_IDS, [number, arrays.array(one.event_id for one in events.values())])

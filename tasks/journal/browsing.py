@@ -7,8 +7,8 @@ from typing import Any
 
 from tasks.db import arrays
 from tasks.db.database import Statements
-from tasks.journal import archive
-from tasks.journal.segments import Packed
+from tasks.journal import archive, segments
+from tasks.journal.segments import OnDamaged, Packed
 from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, Whole, whole_of
 
 _AT_ONCE = 10_000
@@ -40,9 +40,9 @@ def pages(
     event_type: str | None = None,
     received: tuple[datetime | None, datetime | None] = (None, None),
     *,
-    placeholders: bool = False,
+    on_damaged: OnDamaged | None = None,
 ) -> Iterator[list[Whole]]:
-    """`positions` must rise. A placeholder for a damaged event passes the filters."""
+    """`positions` must rise. With `on_damaged`, an event in a damaged segment is told to that, and left out."""
     asked = {"type": event_type, "since": received[0], "until": received[1]}
     since, until = received
 
@@ -54,8 +54,11 @@ def pages(
         left = list(positions[start : start + _AT_ONCE])
         while left:
             with archive.snapshot(tx) as view:
-                page, end = _page(view, left, asked, matches, placeholders)
-            if events := [page[position] for position in sorted(page) if position <= end]:
+                page, end = _page(view, left, asked, matches, on_damaged is not None)
+            events = [page[position] for position in sorted(page) if position <= end]
+            if on_damaged:
+                events = segments.without_damaged(events, on_damaged)
+            if events:
                 yield events
             left = left[bisect_right(left, end) :]
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.db.prepared import Frequent
-from tasks.journal import archive, browsing, packing
-from tasks.journal.segments import DAMAGED, DIGEST
+from tasks.journal import archive, browsing, packing, segments
+from tasks.journal.segments import DAMAGED, DIGEST, OnDamaged
 from tasks.journal.stored_text import ESCAPED, Whole, whole_of
 
 _STORED = f"""
@@ -34,6 +34,15 @@ _KNOWN = Frequent(f"""
         LIMIT 1
     ) found
 """)
+_HAS_ID = f"""EXISTS (
+    SELECT FROM projection_engine.journal WHERE event_id = wanted AND ordering_key || '' {{0}} %(key)s
+    UNION ALL
+    SELECT FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("wanted")}
+      AND (SELECT ordering_key FROM projection_engine.segments WHERE id = segment) {{0}} %(key)s
+)"""
+_ONLY_OF = (
+    f"SELECT wanted FROM unnest(%(ids)s::text[]) wanted WHERE {_HAS_ID.format('=')} AND NOT {_HAS_ID.format('<>')}"
+)
 _RECEIVED_AT = """
     SELECT position, received_at FROM projection_engine.journal WHERE position <= %s ORDER BY position DESC LIMIT 1
 """
@@ -56,6 +65,11 @@ def at(tx: Statements, position: int) -> Whole | None:
 def known_ids(tx: Statements, event_ids: Collection[str]) -> set[str]:
     """Those that some stored event has, under any key. It reads no segment, so two ids with one digest pass as one."""
     return set(tx.values(_KNOWN, [arrays.array(event_ids)]))
+
+
+def ids_only_of(tx: Statements, ordering_key: str, event_ids: Collection[str]) -> set[str]:
+    """Those that this key's events have, and no other's. It reads no segment."""
+    return set(tx.values(_ONLY_OF, {"key": ordering_key, "ids": arrays.array(event_ids)})) if event_ids else set()
 
 
 def with_ids(tx: Statements, event_ids: Collection[str], most: int | None = None) -> Iterator[Whole]:
@@ -96,18 +110,19 @@ def identities_of(tx: Statements, event_ids: Collection[str]) -> set[Identity]:
     return found.union(map(_identity, archive.with_ids(tx, event_ids)))
 
 
-def identities_after(tx: Transaction, position: int, limit: int) -> list[Identity]:
+def identities_after(tx: Transaction, position: int, limit: int, on_damaged: OnDamaged) -> list[Identity]:
     """An erasure of these events waits for the transaction. Events that are being erased are left out."""
     tx.advisory_lock(packing.LOCK, wait=True)  # Or those that are being archived would be left out too.
     page = f"{_IDS} WHERE position > %s ORDER BY position LIMIT %s FOR SHARE SKIP LOCKED"
     recent = list(map(Identity._make, tx.rows(page, [position, limit])))
     end = min(archive.through(tx), recent[-1].position if len(recent) == limit else inf)
-    for after in range(position, int(end), _ARCHIVED_AT_ONCE):
-        found, reached = archive.between(
-            tx, after, int(min(after + _ARCHIVED_AT_ONCE, end)), lambda _: True, lock="FOR SHARE SKIP LOCKED"
+    while position < end:
+        through = int(min(position + _ARCHIVED_AT_ONCE, end))
+        found, position = archive.between(
+            tx, position, through, lambda _: True, lock="FOR SHARE SKIP LOCKED", placeholders=True
         )
-        if found:
-            return sorted([*map(_identity, found), *(one for one in recent if one.position <= reached)])
+        if found := segments.without_damaged(found, on_damaged):
+            return sorted([*map(_identity, found), *(one for one in recent if one.position <= position)])
     return recent
 
 

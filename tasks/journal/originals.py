@@ -13,6 +13,7 @@ from models.events.sources import source_of
 from tasks.db import arrays, formats
 from tasks.db.database import Statements, Transaction
 from tasks.journal import browsing, packing, writing
+from tasks.journal.segments import OnDamaged
 from tasks.journal.stored_text import Whole
 
 _VERBATIM = (ALREADY_READ, VERBATIM)
@@ -55,8 +56,8 @@ def at(tx: Statements, positions: Collection[int]) -> Iterator[Original]:
     return (of(one) for page in browsing.pages(tx, sorted(positions)) for one in page)
 
 
-def up_to(tx: Statements, head: int, event_type: str | None) -> Iterator[Original]:
-    pages = browsing.pages(tx, range(1, head + 1), event_type)
+def up_to(tx: Statements, head: int, event_type: str | None, on_damaged: OnDamaged) -> Iterator[Original]:
+    pages = browsing.pages(tx, range(1, head + 1), event_type, on_damaged=on_damaged)
     return (of(one) for page in pages for one in page if one.event_type != MOVED)
 
 

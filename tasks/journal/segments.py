@@ -5,7 +5,7 @@ this can only gain fields at the end, which older code ignores.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 
 import msgspec
@@ -19,6 +19,8 @@ WINDOW = 2**19  # No segment spans this many positions, which bounds the search 
 MOST_EVENTS, MOST_BYTES = 256, 2**20
 DIGEST = "hashtextextended({}, 0)"  # Of an event's id. It only finds segments to look in, so a collision does no harm.
 DAMAGED = f"{RESERVED}Damaged"  # The type of a placeholder for an event in a damaged segment. Its text is the cause.
+
+OnDamaged = Callable[[int, str], object]  # Is told the position of an event that cannot be read, and the cause.
 
 
 class Packed(msgspec.Struct, array_like=True, gc=False):
@@ -69,6 +71,13 @@ def intact(events: dict[int, Packed]) -> dict[int, Packed]:
     if is_damaged(events):
         raise Damaged(next(iter(events.values())).data.decode())
     return events
+
+
+def without_damaged(events: Sequence[Whole], on_damaged: OnDamaged) -> list[Whole]:
+    for one in events:
+        if one.event_type == DAMAGED:
+            on_damaged(one.position, one.text)
+    return [one for one in events if one.event_type != DAMAGED]
 
 
 def whole(position: int, key: str, one: Packed, *, placeholders: bool = False) -> Whole:

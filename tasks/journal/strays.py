@@ -12,6 +12,7 @@ from models.events.owners import FALLBACK_PREFIXES, Owners, literal_part
 from tasks.db import arrays
 from tasks.db.database import Database, Statements, Transaction
 from tasks.journal import archive, browsing, entries, packing
+from tasks.journal.segments import OnDamaged, is_damaged
 from tasks.journal.stored_text import Whole
 
 _UNDER_PREFIX = "ordering_key >= %(prefix)s AND ordering_key < left(%(prefix)s, -1) || ';'"
@@ -26,14 +27,14 @@ _MOVE = """
 """
 
 
-def of_user(database: Database, owners: Owners, user_id: str) -> list[int]:
+def of_user(database: Database, owners: Owners, user_id: str, on_damaged: OnDamaged) -> list[int]:
     """Their positions, with those of their voids. It searches every event that is under a fallback key."""
     positions, ids = list[int](), dict[str, set[str]]()
-    for event in _read(database, _mentioning(database, literal_part(user_id))):
+    for event in _read(database, _mentioning(database, literal_part(user_id)), on_damaged):
         if owners.of_event(event.event_type, event.text, json.loads(event.attributes or "{}")) == user_id:
             positions.append(event.position)
             ids.setdefault(event.ordering_key, set()).add(event.event_id)
-    for page in entries.of_keys(database, [VOIDED], dict.fromkeys(ids, (0, entries.head(database)))):
+    for page in entries.of_keys(database, [VOIDED], dict.fromkeys(ids, (0, entries.head(database))), placeholders=True):
         for void in page:
             with suppress(Invalid):
                 if str(fields_of(void.text).get("voided_event_id")) in ids[void.ordering_key]:
@@ -41,8 +42,8 @@ def of_user(database: Database, owners: Owners, user_id: str) -> list[int]:
     return positions
 
 
-def _read(database: Database, positions: set[int]) -> Iterator[Whole]:
-    return (event for page in browsing.pages(database, sorted(positions)) for event in page)
+def _read(database: Database, positions: set[int], on_damaged: OnDamaged) -> Iterator[Whole]:
+    return (event for page in browsing.pages(database, sorted(positions), on_damaged=on_damaged) for event in page)
 
 
 def _mentioning(tx: Statements, text: str) -> set[int]:
@@ -50,8 +51,8 @@ def _mentioning(tx: Statements, text: str) -> set[int]:
     for prefix in FALLBACK_PREFIXES:
         found.update(tx.values(_MENTIONING, {"prefix": prefix, "text": text}))
         for *_, events in archive.read(tx, tx.values(_SEGMENTS, {"prefix": prefix})):
-            own = {at: one for at, one in events.items() if one.event_id}  # A damaged segment's have no id.
-            found.update(at for at, one in own.items() if data in one.data or text in (one.attributes or ""))
+            own = (at for at, one in events.items() if data in one.data or text in (one.attributes or ""))
+            found.update(events if is_damaged(events) else own)
     return found
 
 

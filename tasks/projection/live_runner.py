@@ -17,14 +17,14 @@ from models.events.message import Entry
 from models.projection.live import Live, Summary
 from tasks.db import clock
 from tasks.db.errors import Outage
-from tasks.journal import entries, tombstones
+from tasks.journal import aliases, entries, originals, tombstones
 from tasks.journal.append_signal import Tail
 from tasks.journal.segments import DAMAGED
 from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
 
-LOOKS_BACK = 20_000  # The most positions from which a state is made, at a summary's start and after an erasure.
+LOOKS_BACK = 20_000  # The most positions from which a state is made, at a summary's start or when it is made again.
 _WINDOW = 2000  # Positions per read.
 _REPORT_SECONDS = 1.0
 _LOG_SECONDS = 30
@@ -52,6 +52,8 @@ class Runner:
         self._started_at = self._head = 0
         self._first = position or 0  # The state is of events after this position.
         self._sent_through = 0  # The updates up to here were given before the state was made again.
+        self._borrowed: dict[str, str] = {}  # For each merged key, the one under which the state has its events.
+        self._rewrites: int | None = None  # When those were last checked.
         self.position = position
         self.failures = 0
         self.erasures: int | None = None  # How many the state takes into account.
@@ -79,13 +81,25 @@ class Runner:
         since = now - summary.window if summary else EPOCH
         end = min(self._head, self.position + _WINDOW)
         received, through = entries.received_since(database, self._types, self.position, end, since)
+        if self._has_voided_merge():
+            self._start_again(self.position)
+            return []
         updates = [update for entry, received_at in received for update in self._fold(entry, received_at)]
         updates = [one for one in updates if one.position > self._sent_through]
         self.position = through
         return updates + self._report(summary, through, now) if summary else updates
 
+    def _has_voided_merge(self) -> bool:
+        """Whether the state mixes two people. It is asked after the events are read, so none of them escapes it."""
+        if not self._borrowed or (rewrites := originals.rewrites(self._service.database)) == self._rewrites:
+            return False
+        now = aliases.of_keys(self._service.database, {*self._borrowed, *self._borrowed.values()})
+        self._rewrites = rewrites
+        return any(now.resolved(named) != now.resolved(key) for named, key in self._borrowed.items())
+
     def _start_again(self, position: int) -> None:
-        """The state may hold someone who is erased, so it is made again from the latest of the events that are left."""
+        """After an erasure or an unmerge, the state is made again from the latest of the events as they are now."""
+        self._borrowed.clear()
         self._state, self._report_at = self._live.state(), 0
         self._started_at = self._sent_through = max(position, self._sent_through)
         self.position = max(self._first, self._sent_through - LOOKS_BACK)
@@ -96,10 +110,13 @@ class Runner:
             if event_type == DAMAGED:
                 raise Invalid(entry.text)
             event = self._service.registry.parser.codec.decode(event_type, entry.text)
-            event = as_merged(event, key)
-            values = self._live.apply(event, self._state, received_at)
-            named = self._service.registry.parser.named_key(event_type, entry.text) if values else None
-            return [Update(position, key, event_type, _json(value), named or key) for value in values]
+            values = self._live.apply(merged := as_merged(event, key), self._state, received_at)
+            if not values and merged is event:
+                return []
+            named = self._service.registry.parser.named_key(event_type, entry.text) or key
+            if named != key and self._borrowed.get(named) != key:
+                self._borrowed[named], self._rewrites = key, None
+            return [Update(position, key, event_type, _json(value), named) for value in values]
         except Exception as error:
             self.failures += position > self._sent_through
             if position > self._sent_through and monotonic() >= self._log_at:

@@ -1,7 +1,7 @@
 """The record of what operators changed: who, what and when. An action is recorded before it starts."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
 from functools import wraps
@@ -27,7 +27,6 @@ _FREE_TEXT, _EVENT_FIELDS = ("reason", "error"), ("event_id", "event_ids")
 # An id that is long, or mixes letters and digits, is taken for that id wherever it stands alone in a text.
 _DISTINCTIVE = re.compile(r".{8,}|(?=.*[0-9])(?=.*[^\W\d_]).{4,}", re.DOTALL)
 _LONGEST_TEXT = 1000
-_EVENTS_AT_ONCE = 10_000
 _START = "INSERT INTO projection_engine.actions (who, via, action, details) VALUES (%s, %s, %s, %s) RETURNING id"
 _END = "UPDATE projection_engine.actions SET outcome = %s WHERE id = %s"
 _DROP = "DELETE FROM projection_engine.actions WHERE id = %s"
@@ -139,13 +138,9 @@ def forget(tx: Statements, ordering_key: str) -> None:
         tx.run(_REWRITE, [f"user {ERASED}" if acted else who, _json(details), number])
 
 
-def forget_events(database: Database, ordering_key: str, positions: Sequence[int]) -> None:
+def forget_events(database: Database, ordering_key: str) -> None:
     """Take out the ids of the key's events, while those are still stored. An id that others have too is also theirs."""
-    named, own = set(database.values(_EVENT_IDS)), set[str]()
-    for start in range(0, len(positions) if named else 0, _EVENTS_AT_ONCE):
-        own |= named & {one.event_id for one in lookup.identities(database, positions[start : start + _EVENTS_AT_ONCE])}
-    if own:
-        own -= {one.event_id for one in lookup.identities_of(database, own) if one.ordering_key != ordering_key}
+    if own := lookup.ids_only_of(database, ordering_key, set(database.values(_EVENT_IDS))):
         with database.transaction() as tx:
             for number, who, details in tx.rows(_NAMING_EVENTS, {"ids": arrays.array(own)}):
                 _blank_word(details, ordering_key.partition(":")[2])

@@ -17,6 +17,7 @@ from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Busy, Problem, Unwritable
 from tasks.ingest import quarantine
 from tasks.journal import aliases, append_lock, browsing, entries, gaps, merges, strays, survey, tombstones, writing
+from tasks.journal.segments import DAMAGED
 from tasks.projection import checkpoints, outbox
 from tasks.repair import actions, pending_erasures
 from tasks.runtime.arguments import checked_id
@@ -147,12 +148,12 @@ def _finish_each(service: Service) -> list[str]:
 
 def finish(service: Service, key: str) -> dict[str, Any]:
     """The events go before the rows: a lane that has read some still holds its lock, and later ones find none."""
-    _claim_strays(service, key)
+    unsearched = _claim_strays(service, key)
     for extension in service.registry.extensions:
         extension.before_erasure(service, key)
     unreadable = _forget_gaps(service, key)
     if positions := browsing.positions_of(service.database, [key], 0, entries.head(service.database)):
-        actions.forget_events(service.database, key, positions)
+        actions.forget_events(service.database, key)
         service.database.run(_LETTERS_ELSEWHERE, {"key": key, "at": arrays.array(positions)})
     events = writing.delete_key(service.database, key)
     deleted = sum(_forget_rows(service, key, *projector) for projector in tables_of(service.database, key))
@@ -160,17 +161,20 @@ def finish(service: Service, key: str) -> dict[str, Any]:
     # A repeat that finds nothing must not start the copies' waits again, or it could never report success.
     if any(removed.values()) or not tombstones.is_finished(service.database, key):
         _forget_the_rest(service, key)
-    return removed | {"warnings": [_warning(unreadable)]} if unreadable else removed
+    warnings = [_warning(unreadable)] if unreadable else []
+    warnings += [f"another key's events could not be searched; erase again when they can: {one}" for one in unsearched]
+    return removed | {"warnings": warnings} if warnings else removed
 
 
-def _claim_strays(service: Service, key: str) -> None:
-    """Move the user's events that are under other keys to theirs."""
-    user_id = user_of(key)
-    if user_id is not None and (found := strays.of_user(service.database, service.registry.parser.owners, user_id)):
+def _claim_strays(service: Service, key: str) -> list[str]:
+    """Move the user's events that are under other keys to theirs. Returns why any could not be searched."""
+    user_id, owners, damaged = user_of(key), service.registry.parser.owners, dict[int, str]()
+    if user_id is not None and (found := strays.of_user(service.database, owners, user_id, damaged.__setitem__)):
         with service.database.transaction() as tx:
             append_lock.lock(service, tx)
             tombstones.reopen(tx, key)
             strays.move(tx, found, key)
+    return sorted(set(damaged.values()))
 
 
 def tables_of(tx: Statements, key: str) -> list[tuple[Any, ...]]:
@@ -190,8 +194,9 @@ def _forget_gaps(service: Service, key: str) -> list[int]:
     Returns the positions of the events that cannot be decoded.
     """
     unreadable = []
-    for page in entries.of_keys(service.database, None, {key: (0, entries.head(service.database))}):
+    for page in entries.of_keys(service.database, None, {key: (0, entries.head(service.database))}, placeholders=True):
         versions = list[gaps.Version]()
+        unreadable += [one.position for one in page if one.event_type == DAMAGED]
         for entry in (one for one in page if not one.event_type.startswith(RESERVED)):
             try:
                 versions += gaps.versions_of([service.registry.parser.codec.envelope(entry.event_type, entry.text)])
@@ -216,7 +221,8 @@ def _salvaged_version(text: str) -> list[gaps.Version]:
 def _warning(unreadable: list[int]) -> str:
     return (
         f"{counted(len(unreadable), 'event')} could not be read before being erased, the first at position "
-        f"{unreadable[0]}; `projections gaps` may still list a gap of this user's"
+        f"{unreadable[0]}; `projections gaps` may still list a gap of this user's, and BigQuery keep a copy "
+        "that it got under another key"
     )
 
 

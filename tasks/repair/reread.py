@@ -32,6 +32,7 @@ class Report:
     duplicates: int = 0  # They turn out to repeat a stored event, and so are deleted.
     unreadable: int = 0  # They would be rejected today, or cannot move, and so stay as they are.
     reasons: dict[int, str] = field(default_factory=dict)  # Why, for the first of those, by position.
+    damaged: Counter[str] = field(default_factory=Counter)  # Those in damaged segments, by the cause.
     projectors: list[str] = field(default_factory=list)  # Those that must be refolded.
 
     def add(self, plan: Plan, projectors: list[str]) -> None:
@@ -68,7 +69,8 @@ def reread(service: Service, event_type: str | None = None, *, apply: bool) -> R
 
 def _changed(service: Service, event_type: str | None, report: Report) -> Iterator[list[Change]]:
     page, size = list[Change](), 0
-    for old in originals.up_to(service.database, entries.head(service.database), event_type):
+    head = entries.head(service.database)
+    for old in originals.up_to(service.database, head, event_type, lambda _, cause: report.damaged.update([cause])):
         report.events += 1
         try:
             new = service.registry.parser.parse(old.message)

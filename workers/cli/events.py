@@ -1,6 +1,7 @@
 """`projections events`."""
 
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 
@@ -44,11 +45,20 @@ events.add_command(correcting.restore)
 @json_option
 def list_events(chosen: Filter, limit: int, as_json: bool) -> None:
     """List events in the journal's order. For the next page, give --from-position."""
-    service = checked_service()
-    found = list(islice(chain.from_iterable(stored_events.pages(service, service.database, chosen)), limit + 1))
+    service, damaged = checked_service(), dict[int, str]()
+    pages = stored_events.pages(service, service.database, chosen, damaged.__setitem__)
+    found = list(islice(chain.from_iterable(pages), limit + 1))
     print_records([stored_events.summary(service, one) for one in found[:limit]], "events", as_json)
     if found[limit:]:
         click.echo(f"there are more; add --from-position {found[limit][0].position}", err=True)
+    _exit_if_damaged(Counter(damaged.values()))
+
+
+def _exit_if_damaged(counts: Counter[str]) -> None:
+    for cause, count in counts.items():
+        click.echo(f"left out {counted(count, 'event')}: {cause}", err=True)
+    if counts:
+        raise click.exceptions.Exit(1)
 
 
 @events.command()
@@ -108,7 +118,7 @@ def reread(event_type: str | None, yes: bool, as_json: bool) -> None:
     service = checked_service()
     event_type = event_type and checked_id("the type", event_type)
     report = rereading.reread(service, event_type, apply=False)
-    if event_type is not None and not report.events:
+    if event_type is not None and not (report.events or report.damaged):
         raise NotFound(f"the journal has no event of the type {event_type!r}; see `projections events types`")
     click.echo("\n".join(map(printable, _forecast(report))), err=as_json)
     if report.changed or report.erased or report.duplicates:
@@ -119,7 +129,8 @@ def reread(event_type: str | None, yes: bool, as_json: bool) -> None:
         follow = f"; {', '.join(report.projectors)} will be refolded, which `projections rebuild --follow` shows"
         click.echo(f"changed {counted(report.changed.total(), 'event')}{follow * bool(report.projectors)}", err=as_json)
     if as_json:
-        print_json(vars(report) | {"changed": dict(report.changed)})
+        print_json(vars(report) | {"changed": dict(report.changed), "damaged": dict(report.damaged)})
+    _exit_if_damaged(report.damaged)
 
 
 def _forecast(report: rereading.Report) -> Iterator[str]:

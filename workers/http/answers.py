@@ -29,6 +29,7 @@ class Listing(Page[Item], Generic[Item]):
 
 class Stretch(Items[Item], Generic[Item]):
     next_position: int | None = Field(description="Where the next page starts. It can follow a page that is empty.")
+    unreadable: list[str] = Field([], description="Why events that may belong in this page are left out.")
 
 
 def listing(items: list[Any], offset: int, total: int) -> dict[str, Any]:

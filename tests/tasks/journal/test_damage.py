@@ -1,16 +1,22 @@
 """A damaged segment costs only its key, everything says so, and all is right again once it is mended."""
 
+import json
+
 import pytest
 
 from models import Event, Live
 from tasks.db.errors import Problem
 from tasks.projection.live_runner import Runner
 from tasks.repair import rebuild_jobs, replay, sweep, verification
-from tests.events import merged, recalled, voided
+from tests.doubles.bigquery import BigQueryDouble
+from tests.doubles.bigquery_fixtures import flush, queue, switch_on
+from tests.events import event, merged, recalled, voided
 from tests.readings import reasons
 from tests.trail import trails
+from tests.workers.http.serving import answer, serving
 
 CAUSE = "of the archive is damaged"
+DECLARED = "tests.together.declared"
 FLIP = """
     UPDATE projection_engine.segments SET data = set_byte(data, 30, get_byte(data, 30) # 1) WHERE ordering_key = %s
 """
@@ -110,3 +116,81 @@ def test_a_live_projector_skips_the_events_and_says_why(site, events, caplog):
     flip(site)
     assert [update.position for update in Runner(site.service, live, 0).step()] == [1, 3, 5]
     assert CAUSE in caplog.text
+
+
+def test_commands_over_the_whole_journal_go_on_and_say_what_they_left_out(site, events):
+    site.append([recalled("cy") | {"event_type": "acme.ItemRecalled"}])
+    site.configure(EVENT_TYPE_PREFIXES="acme.")
+    flip(site)
+
+    def partly(*command):
+        done = site.cli("events", *command, status=1)
+        assert CAUSE in done.output
+        return done.stdout
+
+    assert [one["position"] for one in json.loads(partly("list", "--item", "cat", "--json"))] == [1, 3, 5, 6]
+    assert len(site.json("events", "list", "--user", "bob")) == 3
+    assert (len(partly("export").splitlines()), len(partly("export", "--type", "ItemRecalled").splitlines())) == (4, 3)
+    counts = {one["event_type"]: one["events"] for one in site.json("events", "types")}
+    assert counts == {"ItemRecalled": 3, "acme.ItemRecalled": 1, "projections.Damaged": 2}
+    assert CAUSE in site.cli("events", "show", events[1]["event_id"], status=1).stderr
+    with serving(site) as api:
+        listed = answer(api.get("/api/events"))
+    assert len(listed["items"]) == 4 and CAUSE in listed["unreadable"][0]
+    assert "changed 1 event" in partly("reread", "--yes")
+    assert "voided 4 events" in partly("void", "--type", "ItemRecalled", "--yes")
+    assert site.json("archive", "--days", 0)["events"] == 1
+
+
+def test_bigquery_gets_the_other_events_and_later_the_rest(site, events):
+    def sent():
+        for _ in range(4):
+            flush(site)
+        return sorted(int(row["position"]) for row in bigquery.view("events_latest"))
+
+    with BigQueryDouble() as bigquery:
+        switch_on(site, bigquery).cli("bq", "backfill", "journal")
+        flip(site)
+        assert sent() == [1, 3, 5]
+        assert {CAUSE in row["last_error"] for row in queue(site, sync_status="failed")} == {True}
+        assert "3" in (again := site.cli("bq", "backfill", "journal", status=1)).stdout and CAUSE in again.stderr
+        site.project()
+        assert CAUSE in reasons(site.service, "analytics has 1 parked key")[0]
+        mend(site)
+        assert sent() == [1, 2, 3, 4, 5] and queue(site, sync_status="failed") == []
+
+
+def test_the_user_is_erased_with_the_ids_of_their_events(site, events):
+    site.append([event("Odd", metadata={"user_id": "bob"})])
+    site.project()
+    site.cli("events", "void", events[1]["event_id"], "--yes")
+    site.cli("archive", "--days", 0)
+    flip(site)
+    site.project()
+    removed = site.json("erase", "ann", "--yes")
+    assert removed["events"] == 3 and "2 events could not be read" in removed["warnings"][0]
+    assert site.value("SELECT count(*) FROM projection_engine.archived_ids") == 4
+    assert events[1]["event_id"] not in str(site.rows("projection_engine.actions"))
+    assert (reasons(site.service, CAUSE), site.json("verify")["differing"]) == ([], 0)
+
+
+def test_an_erasure_says_that_it_could_not_search_a_segment(site):
+    site.append([recalled("bob"), event("Odd", item_id="cat", metadata={"user_id": "bob"})])
+    site.sql("UPDATE projection_engine.journal SET ordering_key = 'item:cat' WHERE position = 2")
+    site.cli("archive", "--days", 0)
+    site.sql(FLIP, ["item:cat"])
+    assert CAUSE in site.json("erase", "bob", "--yes")["warnings"][0]
+
+
+def test_a_guest_can_join_an_account_that_has_a_damaged_segment(site, events):
+    module = site.folder / "milestones.py"
+    module.write_text(f"from {DECLARED} import REACTIONS\nnotify = REACTIONS['milestones']")
+    site.load(DECLARED, module)
+    site.append([recalled("guest")])
+    site.project()
+    flip(site)
+    assert site.append([merged("guest", "ann"), recalled("bob")]).accepted == 2
+    site.project()
+    assert {row["user_id"]: row["recalls"] for row in site.rows("tallies")} == {"ann": 2, "bob": 4}
+    mend(site)
+    assert site.rows("tallies", user_id="ann")[0]["recalls"] == 3

@@ -7,7 +7,7 @@ from models import Event, ItemRecalled, Live
 from models.learning.activity import activity
 from tasks.journal import entries
 from tasks.projection.live_runner import Runner
-from tests.events import completed, event, recalled, studied
+from tests.events import completed, event, merged, recalled, studied, voided
 
 
 def counter():
@@ -99,3 +99,18 @@ def test_an_erasure_takes_the_person_out_of_the_state_and_no_update_comes_twice(
 
     assert values(live.step()) == [["b", "c"]]
     assert [one["user_id"] for one in values(summary.step())[0]["learners"]] == ["bob"]
+
+
+def test_an_unmerge_takes_the_other_person_out_of_a_user_s_state(site):
+    items = Live("items", state=dict)
+
+    @items.on
+    def seen(event: ItemRecalled, state: dict, now: datetime) -> list:
+        state.setdefault(event.user_id, []).append(event.item_id)
+        return state[event.user_id]
+
+    live = Runner(site.service, items, 0)
+    site.append([merge := merged("guest", "ann"), recalled("ann", "a"), recalled("guest", "b")])
+    assert values(live.step())[-1] == ["a", "b"]
+    site.append([voided(merge), recalled("guest", "c"), recalled("ann", "d")])
+    assert values(live.step() + live.step()) == [["b", "c"], ["a", "d"]]

@@ -88,7 +88,7 @@ def test_a_locked_table_holds_up_one_projector_and_status_says_why(site, trail):
     [
         ("PERFORM no_such_function()", "does not fit this deployment: function no_such_function() does not exist"),
         ("PERFORM no_such_column", 'column "no_such_column" does not exist'),
-        ("RAISE insufficient_privilege", "the role in DATABASE_URL lacks a privilege"),
+        ("SET LOCAL ROLE pg_monitor; PERFORM FROM pg_authid", "the role in DATABASE_URL lacks a privilege"),
     ],
 )
 def test_a_fault_of_the_deployment_parks_nobody(site, trail, statement, words):

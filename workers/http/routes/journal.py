@@ -67,7 +67,7 @@ async def list_events(context: Context, caller: Caller, asked: Annotated[Search,
     chosen = asked.chosen(context)
     chosen = replace(chosen, ordering_key=await own_key(context, caller, chosen.ordering_key))
     found = await context.tables(stored_events.stretch, context.service, chosen, asked.limit, asked.order == "newest")
-    return Json(dict(zip(("items", "next_position"), found, strict=True)))
+    return Json(dict(zip(("items", "next_position", "unreadable"), found, strict=True)))
 
 
 @router.post("/events/void", response_model=correcting.Outcome | answers.Forecast, dependencies=needs("operate"))

@@ -70,6 +70,7 @@ export function PagedList({ path, items, query = {}, name = "page", size = 20, s
   return html`
     <${Loaded} state=${turning ? kept.current.state : state}>${(answer) => html`
       <div class="pager" aria-busy=${turning}><div class="actions">${answer.items.length > 0 && shown.actions?.(answer)}</div>${pager(answer)}</div>
+      ${answer.unreadable?.map((cause) => html`<p role="status">Some events are left out: ${cause}.</p>`)}
       ${rows(answer)}
     `}<//>
   `;
