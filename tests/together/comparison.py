@@ -1,11 +1,17 @@
 """Comparing the service with the model. Each function gives its differences in words."""
 
+import json
+from collections import Counter
+from dataclasses import replace
+from datetime import datetime
+
 from tests.together.declared import outside
-from tests.together.journal import is_correction
+from tests.together.journal import Journal, is_correction
 from tests.together.messages import Call
 from tests.together.model import PROJECTORS
-from tests.together.tables import ROLLUPS, TABLES
+from tests.together.tables import CREATED, ROLLUPS, TABLES
 
+_OF_AN_EVENT = ("user_id", "event_id", "event_type", "item_id", "recall_quality", "title")
 # BigQuery's table, and the columns of PostgreSQL's that are compared in it.
 _EXPORTS = {
     "tallies": ("tallies", ("user_id", "item_id"), ("recalls", "points")),
@@ -97,11 +103,26 @@ def _bigquery(live, model, expected):
     for table, (source, key, columns) in _EXPORTS.items():
         found = live.bigquery.latest(table, *key)
         yield from _differences(f"BigQuery's {table}", found, _only(expected[source], columns))
-    copies = sorted(live.bigquery.rows["events"], key=lambda row: int(row["change_stamp"]))
-    latest = {(row.get("user_id"), row["event_id"]): row for row in copies}
-    found = {key: row for key, row in latest.items() if row["change_operation"] != "DELETE" and not is_correction(row)}
-    events = {
-        (None if model.journal.key_of(one) != one["user_id"] else one["user_id"], one["event_id"]): one
-        for one in model.journal.effective()
-    }
-    yield from _differences("BigQuery's events", found, _only(events, ["event_type"]))
+    rows = (row for row in live.bigquery.view("events_latest") if not is_correction(row))
+    found = [json.loads(row["data"]) | {"event_type": row["event_type"], "user_id": row.get("user_id")} for row in rows]
+    events = [one | {"user_id": None} if one["event_type"] == CREATED else one for one in model.journal.effective()]
+    yield from _events("BigQuery's events_latest", found, events)
+
+
+def _events(what, found, expected):
+    def counted(events):
+        return Counter((*map(one.get, _OF_AN_EVENT), datetime.fromisoformat(one["occurred_at"])) for one in events)
+
+    yield from (f"{what} lacks {one}" for one in counted(expected) - counted(found))
+    yield from (f"{what} should not have {one}" for one in counted(found) - counted(expected))
+
+
+def export(live, model, event_type):
+    """The lines go into an empty journal of the model's, where the events of that type must count as they do here."""
+    copy, journal = Journal(), model.journal
+    for line in map(json.loads, live.site.cli("events", "export", "--type", event_type).stdout.splitlines()):
+        event = line.get("data", line) | {"source": line.get("attributes", {}).get("ce-source")}
+        kind, _, key = event.pop("ordering_key", "").partition(":")
+        copy.receive(event | ({f"{kind}_id": key} if kind else {}))
+    chosen = [one for one in journal.kept() if is_correction(one) or journal.type_of(one) == event_type]
+    yield from _events(f"an export of {event_type}", copy.effective(), replace(journal, events=chosen).effective())

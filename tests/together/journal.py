@@ -1,7 +1,7 @@
 """The model's journal: which of the events that were sent count, and for whom. It imports nothing of the service."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 VOIDED, AMENDED, MERGED = "projections.Voided", "projections.Amended", "projections.Merged"
 PREFIX = "old."  # A type with it is unknown to the service, unless EVENT_TYPE_PREFIXES lists it.
@@ -20,8 +20,12 @@ def target_of(event):
     return event.get("voided_event_id") or event.get("event", {}).get("event_id")
 
 
+def _without(event, *names):
+    return {name: value for name, value in event.items() if name not in names}
+
+
 def _content(event):
-    return {name: value for name, value in event.items() if name not in ("source", "follows")}
+    return _without(event, "source", "follows", "stays")
 
 
 def final(merged, user):
@@ -59,12 +63,11 @@ class Journal:
         return {self.owner(user)} | {old for old, new in self.merged.items() if new == self.owner(user)}
 
     def type_of(self, event):
-        return event["event_type"].removeprefix(PREFIX if self.reads_prefix else "")
+        return event["event_type"].removeprefix(PREFIX if event.get("stays", self.reads_prefix) else "")
 
     def key_as_sent(self, event):
-        event = event.get("follows", event)
         by_item = self.type_of(event) == "VocabularyItemCreated" or "user_id" not in event
-        return event["item_id" if by_item else "user_id"]
+        return event.get("follows") or event["item_id" if by_item else "user_id"]
 
     def key_of(self, event):
         return self.owner(self.key_as_sent(event))
@@ -89,23 +92,49 @@ class Journal:
         self._drop_erased()
 
     def _repeats(self, event, earlier):
-        """As a duplicate or as a conflict."""
-        alike = event["event_id"] == earlier["event_id"] and self.key_as_sent(event) == self.key_as_sent(earlier)
-        return alike and (event.get("source") == earlier.get("source") or _content(event) == _content(earlier))
+        """As a duplicate or as a conflict. The very same message is a duplicate, wherever a reread has left it."""
+        same = event == _without(earlier, "follows", "stays")
+        return (
+            same or self._alike(event, earlier, _content) or self._alike(event, earlier, lambda one: one.get("source"))
+        )
+
+    def _alike(self, event, other, part):
+        same_id = event["event_id"] == other["event_id"]
+        return same_id and (self.key_as_sent(event), part(event)) == (self.key_as_sent(other), part(other))
 
     def erase(self, user):
         self.erased |= self.ids_of(user)
         self._drop_erased()
 
     def reread(self):
-        """Switch the prefix on or off. A correction follows its target to another key."""
-        before = {self.identity(one): one for one in self.kept()}
-        targets = [one and before.get((self.key_of(one), target_of(one))) for one in self.events]
+        """Switch the prefix on or off. An event goes to another key with its corrections, or `stays` as it was read."""
+        before, groups = replace(self, events=list(self.events)), defaultdict(list)
         self.reads_prefix = not self.reads_prefix
-        self.events = [
-            one | {"follows": target} if target else one for one, target in zip(self.events, targets, strict=True)
-        ]
+        self.events = [one and _without(one, "stays") for one in self.events]
+        for at, one in enumerate(before.events):
+            if one and one["event_type"] != MERGED:
+                groups[before.key_of(one), target_of(one) or one["event_id"]].append(at)
+        for at, old in enumerate(before.events):
+            if old and before.key_as_sent(old) != self.key_as_sent(_without(old, "stays")):
+                group = groups[before.identity(old)]
+                is_corrected = any(target_of(before.events[one]) for one in group)
+                if not self._move(before, group if is_corrected else [at], self.key_as_sent(_without(old, "stays"))):
+                    self.events[at] = old | {"stays": old.get("stays", before.reads_prefix)}
         self._drop_erased()
+
+    def _move(self, before, group, key):
+        """False if they cannot all go there."""
+        moved = {at: _without(before.events[at], "stays") for at in group}
+        moved |= {at: one | {"follows": key} for at, one in moved.items() if target_of(one)}
+        able = {at for at, one in moved.items() if self.key_as_sent(one.get("event", one)) == key}
+        others = [one for at, one in enumerate(self.events) if one and at not in moved]
+        equal = {at for at in able for one in others if self._alike(moved[at], one, _content)}
+        conflicts = {at for at in able - equal for one in others if self._repeats(moved[at], one)}
+        if self.owner(key) not in self.erased and (conflicts or able != moved.keys()):
+            return False
+        for at in able:
+            self.events[at] = None if at in equal else moved[at]
+        return True
 
     def _drop_erased(self):
         self.merged = {old: new for old, new in self.merged.items() if old not in self.erased}

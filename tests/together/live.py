@@ -78,7 +78,11 @@ class Live:
 
     def reread(self, with_prefix):
         self.site.configure(EVENT_TYPE_PREFIXES=PREFIX if with_prefix else "")
-        return self.site.json("events", "reread", "--yes")["changed"]
+        report = self.site.json("events", "reread", "--yes")
+        for _ in range(2 if report["erased"] or report["duplicates"] else 0):
+            self.side_effects()
+            self.move_time(timedelta(minutes=1))  # BigQuery's delete waits for inserts that may be in flight.
+        return report["changed"]
 
     def move_time(self, by: timedelta):
         """PostgreSQL's clock cannot be set, so every time that the engine has stored is put back instead."""

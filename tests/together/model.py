@@ -29,7 +29,6 @@ class Model:
     suspect: set = field(default_factory=set)
     discarded: set = field(default_factory=set)
     reread: dict = field(default_factory=lambda: defaultdict(set))  # The users whom each projector has to rebuild.
-    moved: set = field(default_factory=set)  # The ids of the events whose key a reread has changed.
 
     def events(self, projector, through=None):
         return [one for one in self.journal.effective(through) if (projector, one["event_id"]) not in self.discarded]

@@ -297,7 +297,9 @@ class Replay(Operation):
 
     def perform(self, live, before, after):
         _damage(live, before, self.key(before))
-        named = {"event_id": event_id(self.number)} if self.by_event else {"key": f"user:{self.key(before)}"}
+        keys = {before.journal.key_of(one) for one in before.journal.kept() if one["event_id"] == event_id(self.number)}
+        named = {"event_id": event_id(self.number)} if self.by_event else {}
+        named |= {"key": f"user:{self.key(before)}"} if len(keys) > 1 or not named else {}
         outcomes = live.replay(**named)["projectors"]
         return outcomes["trail"]["outcome"] == "mended"
 
@@ -349,12 +351,23 @@ class Reread(Operation):
     def expect(self, model):
         for projector in PROJECTORS:
             model.reread[projector] |= {one["user_id"] for one in model.journal.kept() if PREFIX in one["event_type"]}
-        model.moved |= {one["event_id"] for one in model.journal.kept() if one["event_type"] == PREFIX + CREATED}
         model.journal.reread()
         model.note_states(anew=True)
 
     def perform(self, live, before, after):
         return live.reread(after.journal.reads_prefix)
+
+
+class Export(Operation):
+    """`events export --type`"""
+
+    kind: str = "recall"
+
+    def perform(self, live, before, after):
+        return before.journal.merged or before.journal.corrections()
+
+    def differences(self, live, model):
+        return comparison.export(live, model, KINDS[self.kind][0])
 
 
 def _repair_records(live):

@@ -21,6 +21,7 @@ from tests.together.operations import (
     Discard,
     Duplicate,
     Erase,
+    Export,
     Flush,
     Lanes,
     Mend,
@@ -211,7 +212,16 @@ def damage_and_repair(dice):
 
 @drawn(1.5)
 def reread(dice):
+    """Often with an event that it moves to another key, and a correction of that."""
+    dice.appends.append(moving := replace(dice.event("create"), prefixed=True))
+    voids = (Void(next(dice.numbers), key, moving.number) for key in (moving.user, moving.item))
+    yield from dice.some(moving, *voids, Flush())
     yield Reread()
+
+
+@drawn(1.5)
+def export(dice):
+    yield Export(dice.choice(["recall", "recall", "create", "alarm"]))
 
 
 @drawn(4)

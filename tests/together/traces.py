@@ -46,6 +46,8 @@ def of_the_erased(live, model):
     for place, text in _everything(live):
         if pending and place in _WHILE_A_MIRROR_IS_PAUSED:
             continue
+        if place == "item_mapping" and model.reread["catalog"]:  # Its rebuild drops the rows of events that have left.
+            continue
         if place == "projection_engine.gaps" and any(one in text for one in aggregates):
             continue
         if found := [word for word in sorted(words) if word in text and not any(one in text for one in excuses[word])]:
