@@ -13,6 +13,7 @@ from models import (
     ItemProgress,
     ItemRecalled,
     LearningSession,
+    LearningSessionStarted,
     Message,
     Mirror,
     Notify,
@@ -65,6 +66,12 @@ class Score(Row):
     points: int = 0
 
 
+class Starts(Row):
+    table = "starts"
+    user_id: str
+    started: int = 0
+
+
 class Alarm(Row):
     table = "alarms"
     user_id: str
@@ -77,6 +84,7 @@ _OPTIONS = {"batch_size": 3, "retry": RetryPolicy(1, LONG_SECONDS, LONG_SECONDS)
 tally = Projector("tally", lanes=2, **_OPTIONS)
 trail = Projector("trail", lanes=2, time_order=True, **_OPTIONS)
 score = Projector("score", inline=True, strict=False, **_OPTIONS)
+gate = Projector("gate", inline=True, **_OPTIONS)
 alarm = Projector("alarm", lanes=2, **_OPTIONS)
 
 item_tallies = Rollup("item_tallies", Tally, by=["item_id"], count="learners", sums={"points": "points"})
@@ -116,6 +124,11 @@ def add_to_trail(event: ItemRecalled, row: Trail) -> None:
 def add_to_score(event: ItemRecalled, row: Score) -> None:
     _fail_if_told(score, event)
     row.points += event.recall_quality
+
+
+@gate.on
+def add_start(event: LearningSessionStarted, row: Starts) -> None:
+    row.started += 1
 
 
 @alarm.on

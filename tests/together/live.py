@@ -1,16 +1,21 @@
 """The real service of one run. Only this file and the search know more of it than its commands and public tables."""
 
+import json
+from contextlib import ExitStack
 from datetime import timedelta
 
+from models.events.message import Message
 from tasks.admin import migrate
 from tasks.bigquery import operations as bigquery_operations
 from tasks.cache import invalidation
+from tasks.ingest import intake
 from tasks.journal import tombstones
 from tasks.monitoring import upkeep
 from tasks.projection import lanes
 from tasks.repair import dead_letters, rebuild_jobs, replay, sweep, verification
 from tasks.repair.selection import Selection
 from tasks.runtime import actors
+from tests.interleaving import locking
 from tests.readings import reasons
 from tests.together import declared
 from tests.together.declared import outside
@@ -39,6 +44,22 @@ class Live:
             sweep.maintain(self.site.service)
             self.move_time(timedelta(minutes=1))  # BigQuery's delete waits for inserts that may be in flight.
         return receipt
+
+    def append_while_hindered(self, events, locked):
+        """The indexes of those that must wait, while the strict projector is paused or its table is locked."""
+        service = self.site.connect(TIMING__INLINE_LOCK_WAIT="0.05") if locked else self.site.service
+        with ExitStack() as hindrance:
+            if locked:
+                hindrance.enter_context(locking(self.site, "LOCK starts"))
+            else:
+                self.site.cli("pause", "gate")
+                hindrance.callback(self.site.cli, "resume", "gate")
+            try:
+                intake.append(service, [Message(json.dumps(one).encode(), index=at) for at, one in enumerate(events)])
+            except intake.Unchecked as unchecked:
+                assert reasons(service, "must wait"), "health does not say that events wait"
+                return [one.message.index for one in unchecked.receipt.waiting]
+        return []
 
     def deploy(self, reaction):
         """A notify's worker starts with the deployment. A mirror's has yet to."""

@@ -1,5 +1,6 @@
 """The operations. Each says what it does to the model and to the service, and can be run in any state."""
 
+from copy import deepcopy
 from dataclasses import MISSING, dataclass, fields
 from datetime import UTC, datetime, timedelta
 from random import Random
@@ -234,6 +235,40 @@ class Park(_Send):
         outside.failing = set(after.failing)
         super().perform(live, before, after)
         return after.holders(self.projector, after.failing)
+
+
+class Hindered(Operation):
+    """Send one batch while the strict projector cannot run, and then again what had to wait."""
+
+    appends: tuple
+    locked: bool = False
+
+    def is_possible(self, live, model):
+        return model.sent.keys().isdisjoint(event_id(one.number) for one in self.appends)
+
+    def _waiting(self, model):
+        journal, keys = model.journal, set()
+        for at, event in enumerate(one.event(model) for one in self.appends):
+            if (key := journal.key_of(event)) in keys or (journal.type_of(event) == STARTED and _is_kept(event, model)):
+                keys.add(key)
+                yield at
+
+    def expect(self, model):
+        waiting = list(self._waiting(model))
+        for at in sorted(range(len(self.appends)), key=waiting.__contains__):
+            self.appends[at].expect(model)
+
+    def perform(self, live, before, after):
+        events = [one.event(before) for one in self.appends]
+        waiting = live.append_while_hindered(events, self.locked)
+        assert waiting == list(self._waiting(before)), f"those that waited are {waiting}"
+        assert not waiting or live.site.append([events[at] for at in waiting]).accepted == len(waiting)
+        return 0 < len(waiting) < len(events)
+
+
+def _is_kept(event, model):
+    (journal := deepcopy(model.journal)).receive(event)
+    return event in journal.kept()
 
 
 class Mend(Operation):

@@ -23,6 +23,7 @@ from tests.together.operations import (
     Erase,
     Export,
     Flush,
+    Hindered,
     Lanes,
     Mend,
     Merge,
@@ -173,6 +174,13 @@ def park(dice):
     yield from dice.some(Step(projector))
     if dice.chance(0.4):
         yield from dice.choice([[Mend(), Retry()], [Step(projector), Discard(projector, dice.appends[-1].number)]])
+
+
+@drawn(1.5)
+def hindered(dice):
+    appends = [replace(dice.event(kind), batched=False, imported=False) for kind in (None, "start", None, None)]
+    dice.appends += appends
+    yield Hindered(tuple(appends), locked=dice.chance(0.3))
 
 
 @drawn(2)

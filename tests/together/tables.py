@@ -116,6 +116,7 @@ TABLES = {
     "tallies": Table("tally", _ITEM, (RECALLED,), tally),
     "trails": Table("trail", _USER, (RECALLED,), trail),
     "scores": Table("score", _USER, (RECALLED,), score),
+    "starts": Table("gate", _USER, (STARTED,), lambda events: {"started": len(events)}),
     "alarms": Table("alarm", _ITEM, (ALARM,), alarm),
     "item_progress_view": Table("progress", _ITEM, (RECALLED, STUDIED, SCHEDULED), item_progress),
     "review_calendar_view": Table("progress", _ITEM, (SCHEDULED,), calendar),

@@ -9,6 +9,13 @@ from tests.together.running import run
 _TIMER = Deploy("timers"), Append(1, "annika", "alarm"), CatchUp()
 _CANCEL = Append(2, "annika", "alarm", value=0)
 SEQUENCES = {
+    "only a strict rule's events wait, and their person's later ones": [
+        Merge(1, "gustav", "annika"),
+        Hindered((Append(2, "annika"), Append(3, "gustav", "start"), Append(4, "bobby"), Append(5, "annika"))),
+        Archive(),
+        Void(6, "annika", 3),
+        Hindered((Append(7, "bobby", "start"), Append(8, "annika")), locked=True),
+    ],
     "a backlog is history to a new reaction": [Append(1, "annika"), Deploy("milestones")],
     "old and imported events send nothing, and the news between them does": [
         Deploy("milestones"),
