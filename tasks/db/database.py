@@ -49,6 +49,11 @@ _CUT_OFF_FROZEN = """
       AND state IN ('active', 'idle in transaction (aborted)') AND wait_event IN ('ClientRead', 'ClientWrite')
       AND state_change < clock_timestamp() - %(seconds)s * interval '1 second'
 """
+_LIMIT_STATEMENTS = """
+    SELECT set_config('statement_timeout', ceil(1000 * least(
+        nullif(extract(epoch FROM current_setting('statement_timeout')::interval), 0), %s
+    ))::text, true)
+"""
 _END_HOLDER = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE pid = %s AND locktype = 'advisory' LIMIT 1"
 
 
@@ -133,6 +138,10 @@ class Transaction(Statements):
         """Take a named lock until this transaction ends. Returns False if it is held and `wait` is not set."""
         function = "pg_advisory_xact_lock" if wait else "pg_try_advisory_xact_lock"
         return _advisory(self, function, name)
+
+    def limit_statements(self, seconds: float) -> None:
+        """A shorter `statement_timeout` stays."""
+        self.run(_LIMIT_STATEMENTS, [seconds])
 
     def limit_lock_waits(self, seconds: float) -> None:
         self.run(_lock_timeout(seconds))

@@ -63,7 +63,9 @@ class Admission:
                 ):
                     merging.before_the_lock(tx)
                     locked, started = append_lock.lock(service, tx), monotonic()
-                    tx.deadline = started + self.limit
+                    if self.limit < inf:
+                        tx.limit_statements(self.limit + service.timing.inline_lock_wait)
+                        tx.deadline = started + self.limit
                     receipt = self._append(tx, locked, merging)
                     merging.before_the_commit()
                     self.actions, tx.after_commit, self.seconds = tx.after_commit, [], monotonic() - started

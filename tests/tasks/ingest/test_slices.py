@@ -174,6 +174,17 @@ def test_one_very_slow_fold_is_tried_twice_at_most(site, clock):
     assert (site.append(sent).accepted, rules.folded.count(slow)) == (40, 2)
 
 
+def test_a_statement_that_is_slow_for_many_events_is_cancelled_and_the_batch_cut(site):
+    site.configure(TIMING__APPEND_SLICE=0.2, TIMING__INLINE_LOCK_WAIT=0.2)
+    site.sql("""
+        CREATE FUNCTION dawdle() RETURNS trigger LANGUAGE plpgsql AS
+        'BEGIN PERFORM pg_sleep(600) FROM added HAVING count(*) > 3; RETURN NULL; END';
+        CREATE TRIGGER dawdle AFTER INSERT ON projection_engine.journal REFERENCING NEW TABLE AS added
+        EXECUTE FUNCTION dawdle()
+    """)
+    assert site.append([recalled() for _ in range(4)]).accepted == 4
+
+
 @pytest.mark.parametrize("sender", ["thread", "process", "http"])
 def test_another_sender_gets_in_after_the_slice_that_it_waited_for(site, sender):
     rules, other, answers = load(site, TIMING__APPEND_SLICE=0), recalled("bo"), []
