@@ -74,7 +74,7 @@ bench: install
 	$(BIN)/python -m benchmarks throughput pubsub latency commands
 
 bench-long: install
-	$(BIN)/python -m benchmarks corrections rollups reactions live-rows archive tuning appends cache fleet scale soak
+	$(BIN)/python -m benchmarks corrections fairness rollups reactions live-rows archive tuning appends cache fleet scale soak
 	$(BIN)/python -m benchmarks.reads
 	$(BIN)/python -m benchmarks.bigquery
 

@@ -4,45 +4,54 @@ The index sees only where a write ends. So it misses a clash over a value that o
 """
 
 from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 from models.projection.changes import Change
 from models.projection.driver import Decoded, Driver
-from models.projection.row import Row, Table
+from models.projection.row import Key, Row, Table
 
 
 class NotTogether(Exception):
     """These events must be applied in smaller runs. It is never raised for one event."""
 
 
-def in_turn(driver: Driver, decoded: Iterable[Decoded]) -> Iterator[Decoded]:
-    """For `driver.apply`. It watches the unique values as each event is folded."""
-    taken = set[Hashable]()
+class Unique(NamedTuple):
+    """An entry of a unique index."""
+
+    table: Table
+    names: tuple[str, ...]
+    values: tuple[Hashable, ...]
+    exact: bool  # False if a list or a document is given by its `repr`.
+
+
+def in_turn(driver: Driver, decoded: Iterable[Decoded], passing: set[Unique]) -> Iterator[Decoded]:
+    """For `driver.apply`. `passing` gains what a row takes and then gives up, which no stored row may have."""
+    takers: dict[Unique, Key] = {}
     for pair in decoded:
         keys = [(table, key) for table, own in driver.keys([pair]).items() if table.unique for key in own]
-        before = _values((table, driver.rows[table].existing(key)) for table, key in keys)
+        before = {(one, key) for table, key in keys for one in _entries(table, driver.rows[table].existing(key))}
         yield pair
-        after = _values((table, driver.rows[table].existing(key)) for table, key in keys)
-        if not taken.isdisjoint(before - after):
+        after = {(one, key) for table, key in keys for one in _entries(table, driver.rows[table].existing(key))}
+        if any(one in takers and (takers[one] != key or not one.exact) for one, key in before ^ after):
             raise NotTogether
-        taken |= after - before
+        passing.update(one for one, _ in before - after if one in takers)
+        takers.update(after - before)
 
 
 def hands_over(changes: Iterable[Change]) -> bool:
     """Whether one of the rows takes a value that another gives up."""
-    taken, freed = set[Hashable](), set[Hashable]()
+    taken, freed = set[Unique](), set[Unique]()
     for change in changes:
-        before, after = (_values([(change.table, row)]) for row in (change.before, change.after))
+        before, after = _entries(change.table, change.before), _entries(change.table, change.after)
         taken |= after - before
         freed |= before - after
     return not taken.isdisjoint(freed)
 
 
-def _values(rows: Iterable[tuple[Table, Row | None]]) -> set[Hashable]:
-    found = (
-        (table, names, [getattr(row, name) for name in names]) for table, row in rows if row for names in table.unique
-    )
-    return {
-        (table, names, *(value if isinstance(value, Hashable) else repr(value) for value in values))
-        for table, names, values in found
-        if None not in values
-    }
+def _entries(table: Table, row: Row | None) -> set[Unique]:
+    found = set[Unique]()
+    for names in table.unique if row else ():
+        if None not in (values := [getattr(row, name) for name in names]):
+            plain = tuple(value if isinstance(value, Hashable) else repr(value) for value in values)
+            found.add(Unique(table, names, plain, list(plain) == values))
+    return found

@@ -11,6 +11,7 @@ from msgspec.structs import astuple
 
 from models.projection.changes import Change, State
 from models.projection.row import Column, Key, Row, Table
+from models.projection.uniqueness import Unique
 from tasks.db import arrays
 from tasks.db.database import Statements
 from tasks.db.errors import Problem, Unwritable
@@ -50,8 +51,8 @@ class _Sql:
 _sql = cache(_Sql)
 
 
-def _parameters(table: Table, records: Iterable[Sequence[object]]) -> list[str]:
-    columns = list(zip(zip(*records, strict=True), table.columns, strict=False))
+def _parameters(table: Table, records: Iterable[Sequence[object]], of: Sequence[Column] = ()) -> list[str]:
+    columns = list(zip(zip(*records, strict=True), of or table.columns, strict=False))
     try:
         return [arrays.column(values, column.sql_type) for values, column in columns]
     except (TypeError, ValueError, AttributeError, OverflowError, Unwritable) as error:
@@ -71,6 +72,22 @@ def load_owned(tx: Statements, tables: Iterable[Table], ordering_keys: Collectio
         except Unwritable as error:
             raise Problem(f"{table.name}: {error}; delete that row, and rebuild") from None
     return state
+
+
+def has_any(tx: Statements, entries: Iterable[Unique]) -> bool:
+    """Whether a stored row has one of these entries of a unique index."""
+    by_index = defaultdict(list)
+    for entry in entries:
+        by_index[entry.table, entry.names].append(entry.values)
+    for (table, names), records in by_index.items():
+        columns = [next(column for column in table.columns if column.name == name) for name in names]
+        same = f"({_names(columns, 'stored.')}) = ({', '.join(_cast(columns))})"
+        sql = (
+            f'SELECT FROM {_unnested(columns)}, LATERAL (SELECT FROM "{table.name}" stored WHERE {same} LIMIT 1) found'
+        )
+        if tx.rows(f"{sql} LIMIT 1", _parameters(table, records, columns)):
+            return True
+    return False
 
 
 def load_after(tx: Statements, table: Table, key: Key | None, limit: int) -> dict[Key, Row]:

@@ -139,10 +139,13 @@ class Batch:
         for table, keys in touched.items():
             driver.rows[table].stored = rows.load(self._tx, table, keys)
         pairs, has_unique = self._until_overdue(decoded), any(table.unique for table in projector.tables)
-        failed = driver.apply(uniqueness.in_turn(driver, pairs) if self._appending and has_unique else pairs)
+        passing = set[uniqueness.Unique]()
+        failed = driver.apply(uniqueness.in_turn(driver, pairs, passing) if self._appending and has_unique else pairs)
         while failed:  # Their earlier events are decoded again too, because a row can share a list with its event.
             failed = driver.apply(driver.decode(one for one in self._open(entries) if one.ordering_key in failed))
         watchdog.pause()
+        if passing and rows.has_any(self._tx, passing):
+            raise uniqueness.NotTogether
         if changes := list(driver.changes()):
             stored = {table: own.stored for table, own in driver.rows.items()}
             self._causes().of_fold(self._open([entry for entry, _ in decoded]), stored)

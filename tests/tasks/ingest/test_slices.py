@@ -9,11 +9,13 @@ from random import Random
 
 import pytest
 
+from models.events.keys import digest_of
 from models.events.message import Message
 from models.projection import incremental
 from tasks.db import database
 from tasks.ingest import admission, intake
 from tasks.projection import fold_watchdog, incremental_refold
+from tasks.projection.crash_markers import Crash, Marker
 from tests.events import amended, event, merged, recalled, voided
 from tests.interleaving import WAITING_FOR_A_LOCK
 from tests.site import PATIENCE_SECONDS, until
@@ -123,7 +125,7 @@ def mixture(chance):
 @pytest.mark.parametrize("seed", range(3))
 def test_verdicts_and_rows_are_those_of_plain_refolds_one_event_at_a_time(new_site, seed, monkeypatch):
     def outcome(site, batches):
-        load(site, time_order=seed == 2)
+        load(site, time_order=seed % 3 == 2, TIMING__APPEND_SLICE=0 if seed % 3 == 1 else 60)
         for batch in batches:
             site.append(batch)
         assert site.json("verify", "names")["differing"] == 0
@@ -152,10 +154,26 @@ def test_a_value_that_is_given_up_later_in_the_batch_is_not_yet_free(site, void)
     assert [one.message.line for one in site.append(sent).rejections] == [1]
 
 
+def test_a_value_that_a_row_has_only_for_a_while_is_checked_with_no_fold_repeated(site):
+    rules = load(site)
+    assert site.append([named("bo", "neko"), *(named(name=f"name {n}") for n in range(20))]).accepted == 21
+    assert len(rules.folded) == 21
+    assert [one.message.line for one in site.append([named(name="neko"), named(name="tora")]).rejections] == [1]
+
+
 def test_a_refused_event_that_comes_again_in_the_batch_is_judged_again(site):
     load(site)
     receipt = site.append([dear := named(spend=4), named(spend=-1), dear, dear])
     assert (receipt.accepted, receipt.duplicate, [one.message.line for one in receipt.rejections]) == (2, 1, [1])
+
+
+def test_a_strict_rule_rejects_a_deadly_event_until_an_operator_retries_it(site):
+    rules, deadly = load(site), named()
+    digest = digest_of(f"user:ann {deadly['event_id']}")[:8].hex()
+    Marker(site.service, "append names", Crash).write(Crash(1, tracing=True, digests=[digest]))
+    [rejection] = site.append([deadly, deadly | {"user_id": "bo"}]).rejections
+    assert (rejection.message.line, len(rules.folded)) == (1, 1) and "WorkerLost" in rejection.reason
+    assert site.json("rejected", "retry", "--all")["accepted"] == 1
 
 
 def test_slow_folds_are_committed_in_slices(site, clock):
