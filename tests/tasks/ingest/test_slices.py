@@ -150,7 +150,7 @@ def test_a_history_too_large_to_keep_is_refolded_from_empty(site, monkeypatch):
 def test_a_value_that_is_given_up_later_in_the_batch_is_not_yet_free(site, void):
     load(site)
     site.append([named("bo", "neko"), bo := named("bo", "inu"), ann := named("ann", "neko")])
-    sent = [voided(bo), voided(ann)] if void else [named("bo", "neko"), named("ann", "tora")]
+    sent = [voided(bo), voided(ann)] if void else [named("cy", "neko"), named("ann", "tora")]
     assert [one.message.line for one in site.append(sent).rejections] == [1]
 
 
