@@ -43,7 +43,7 @@ _RELINK = """
     INSERT INTO projection_engine.corrections (position, number, target, ordering_key, target_id, stamp, event_type)
     SELECT at, links.number, links.target, ordering_key, target_id, stamp, event_type
     FROM unnest(%(positions)s::bigint[], %(numbers)s::int[], %(targets)s::bigint[]) links (at, number, target)
-    JOIN projection_engine.corrections ON position = at
+    JOIN projection_engine.corrections own ON (position, own.number) = (at, 0)
     ON CONFLICT (position, number) DO UPDATE SET target = excluded.target, noticed = false
 """
 _REKEY = """
