@@ -17,7 +17,7 @@ from tasks.repair import rebuild_jobs
 from tasks.repair.erasure import erase
 from tests.doubles.bigquery_fixtures import CAMERA, flush, stats
 from tests.doubles.bigquery_rows import differences
-from tests.events import recalled, simulated
+from tests.events import from_source, merged, recalled, simulated, voided
 from tests.site import ROOT, until
 from workers.local.stack.child import Child
 
@@ -153,8 +153,31 @@ def test_the_camera_example_s_rows_can_be_queried(site):
 def test_an_erased_user_leaves_every_table(site):
     site.append(simulated(users=2, days=3))
     drain(site)
-    erase(site.service, "usr_1")
+    erase(site.service, "user:usr_1")
     site.sql("UPDATE projection_engine.bq_erasures SET due_at = now()")
     flush(site)
     assert operations.status(site.service)["erasures"] == {"pending": 0, "problem": None}
     assert_views_equal_postgresql(site)
+
+
+@pytest.mark.skipif(bool(REAL_PROJECT), reason="the streaming buffer holds a delete up for half an hour or more")
+def test_events_that_share_an_id_are_shown_apart_and_erased_apart(site):
+    def events(table):
+        drain(site)
+        rows = query(site, f"SELECT user_id FROM learning_progress.{table} WHERE event_type = 'ItemRecalled'")
+        return Counter(row["user_id"] for row in rows)
+
+    sent = [recalled(user, event_id="1") for user in ("guest", "ann", "bob")]
+    site.append([*sent, from_source("/tablet", recalled("guest", "dog", event_id="1"))])
+    assert events("events_latest") == {"guest": 2, "ann": 1, "bob": 1}
+    site.append([merged("guest", "ann"), voided(sent[2])])
+    assert events("events_latest") == {"ann": 2}
+    site.cli("unmerge", "guest", "--yes")
+    assert events("events_latest") == {"guest": 2, "ann": 1}
+    erase(site.service, "user:guest")
+    for _ in range(2):
+        site.sql("UPDATE projection_engine.bq_erasures SET due_at = now()")
+        flush(site)
+    assert operations.status(site.service)["erasures"] == {"pending": 0, "problem": None}
+    assert query(site, "SELECT * FROM learning_progress.events WHERE position IN (1, 4)") == []
+    assert events("events_latest") == {"ann": 1}
