@@ -171,6 +171,13 @@ SEQUENCES = {
         CatchUp(),
         Erase("bobby"),
     ],
+    "an overtaken merge parts two equal events": [
+        Merge(1, "annika", "gustav", at=70),
+        Append(2, "annika"),
+        Duplicate(2, user="gustav"),
+        Flush(),
+        Merge(3, "annika", "kimiko"),
+    ],
     "a void follows its event through rereads, and an amendment holds one back": [
         Append(1, "annika", "create", prefixed=True),
         Void(2, "annika", 1),

@@ -166,6 +166,7 @@ def test_a_flush_answers_with_its_failure_and_failed_rows_and_a_backfill_are_sho
 
 def test_an_event_is_found_voided_and_restored(site, page):
     site.append([{"data": recalled("val", event_id=MARKUP), "attributes": {"origin": "app"}}])
+    site.append([recalled("namesake", event_id=MARKUP)])
     page.goto("/#/events?user_id=val")
     page.get_by_role("link", name=MARKUP).click()
     expect(region(page, "What it changed")).to_contain_text("total_reviews 1")

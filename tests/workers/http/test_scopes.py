@@ -236,7 +236,7 @@ def test_route_list_events(call):
 
 
 def test_route_show_event(call):
-    found = call("events/alice-mistake")
+    found = call("events/alice-mistake?user_id=alice")
     assert (found["corrected"], [one["event_id"] for one in found["corrections"]]) == ("voided", ["alice-void"])
 
 
