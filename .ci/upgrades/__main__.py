@@ -93,8 +93,8 @@ def upgrade(old, new, doubles):
     with old.up():
         snapshot = Snapshot([table for story in stories for table in next(story)])
         migrate_beside(old, new)
+        new.run("bq setup")
     failures.write_module(fixed=True)
-    new.run("bq setup")
     with new.up():
         snapshot.check("after the upgrade")
         eventually("the event that came during the deploy", folded_during_the_deploy, [(12,)])
