@@ -36,7 +36,8 @@ def check(old, new, *, is_first):
         query(_CRASH_MARKERS)
         new.run("archive --days 0")
         new.run("merge guest member --yes")
-        _check_refusals(old)
+        # In 577a331, the sweep that would find the rebuild is itself refused.
+        _check_refusals(old, "projections.rebuild_chunks" if is_first else "projections.project")
         if is_first:
             _let_it_damage(old)
             new.run("verify", status=1)
@@ -45,7 +46,7 @@ def check(old, new, *, is_first):
             new.run("verify")
 
 
-def _check_refusals(old):
+def _check_refusals(old, task):
     before = _reviews()
     for what, lines in MISREAD.items():
         answer = old.http.post("events", content=lines)
@@ -53,7 +54,7 @@ def _check_refusals(old):
     for command in ("erase gone --yes", "migrate"):
         expect(f"the cause that the release's {command} gives", TOO_OLD in old.error_of(command), True)
     query(_REBUILD)
-    eventually("the release's worker to be refused a rebuild", lambda: _refused(old, "rebuild"), True)
+    eventually(f"the release's worker to be refused {task}", lambda: _refused(old, task), True)
     query("DELETE FROM projection_engine.rebuilds")
     expect("the reviews, dead letters and rejected messages", (_reviews(), query(_TROUBLE)), (before, []))
 
