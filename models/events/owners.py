@@ -51,11 +51,14 @@ class Owners:
         return self._upcasts or any(name in names for name in ("userid", *self._spellings))
 
     def _of_document(self, document: dict[str, Any], attributes: Mapping[str, str]) -> str | None:
-        sent = Unwrapped(document, attributes, self._types)
-        if event_class := self._types.classes.get(sent.event_type or ""):
-            return self._declared_user(sent) if key_fields(event_class)[0].name == "user_id" else None
-        metadata = [one for name, one in sent.fields.items() if folded(name) == "metadata" and isinstance(one, dict)]
-        return _first_user([sent.fields, *metadata, attributes], self._spellings)
+        fields, event_type = document, self._types.meant_by(document.get("event_type"))
+        may_be_wrapped = any(folded(name) in ("data", "payload", folded(event_type)) for name in document)
+        if may_be_wrapped or event_type in self._types.classes:  # Unwrapping is slow, and the append lock may be held.
+            fields = (sent := Unwrapped(document, attributes, self._types)).fields
+            if event_class := self._types.classes.get(event_type):
+                return self._declared_user(sent) if key_fields(event_class)[0].name == "user_id" else None
+        metadata = [one for name, one in fields.items() if folded(name) == "metadata" and isinstance(one, dict)]
+        return _first_user([fields, *metadata, attributes], self._spellings)
 
     def _declared_user(self, sent: Unwrapped) -> str | None:
         fields, name = sent.fields, self._field_of[str(sent.event_type)]
@@ -88,8 +91,8 @@ def _user_field(event_class: type[Event]) -> str | None:
 
 def _first_user(places: Iterable[Mapping[str, Any]], spellings: Iterable[str]) -> str | None:
     """An attribute may have the prefix of a CloudEvents extension."""
-    wanted = "userid", "ceuserid", *spellings
-    found = (_as_id(value) for one in places for it in wanted for name, value in one.items() if folded(name) == it)
+    wanted, spelled = ("userid", "ceuserid", *spellings), ({folded(name): one[name] for name in one} for one in places)
+    found = (_as_id(one[name]) for one in spelled for name in wanted if name in one)
     return next(filter(None, found), None)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 VOIDED, AMENDED, MERGED = "projections.Voided", "projections.Amended", "projections.Merged"
 PREFIX = "old."  # A type with it is unknown to the service, unless EVENT_TYPE_PREFIXES lists it.
 PLACEHOLDER = "undefined"
+_SOMEONE_ERASED = "someone-erased"  # Whom a merge into an erased user names once that user is readmitted.
 
 
 def by_time(event):
@@ -50,6 +51,7 @@ class Journal:
     events: list = field(default_factory=list)  # In the order of arrival. An erased one is None.
     merged: dict = field(default_factory=dict)
     erased: set = field(default_factory=set)
+    readmitted: dict = field(default_factory=dict)  # The time from which each counts.
     reads_prefix: bool = False
     versions: dict = field(default_factory=lambda: defaultdict(set))  # Those received, by aggregate.
 
@@ -87,7 +89,12 @@ class Journal:
             return
         if "aggregate_id" in event:
             self.versions[event["aggregate_id"]].add(event["aggregate_version"])
-        self.events.append(event)
+        if (
+            event.get("into_user_id") in self.readmitted
+            and event["occurred_at"] < self.readmitted[event["into_user_id"]]
+        ):
+            event = event | {"into_user_id": _SOMEONE_ERASED}
+        self.events.append(None if self._is_before_readmission(event) else event)
         self.merged = merged_by(sorted(self.merges(), key=by_time))
         self._drop_erased()
 
@@ -105,6 +112,18 @@ class Journal:
     def erase(self, user):
         self.erased |= self.ids_of(user)
         self._drop_erased()
+
+    def readmit(self, user, since):
+        self.erased = self.erased - {user} | {_SOMEONE_ERASED}
+        self.readmitted[user] = since
+        self.events = [
+            one | {"into_user_id": _SOMEONE_ERASED} if one and one.get("into_user_id") == user else one
+            for one in self.events
+        ]
+
+    def _is_before_readmission(self, event):
+        occurred_at = min(one["occurred_at"] for one in (event, event.get("event", event)))
+        return occurred_at < self.readmitted.get(self.key_as_sent(event), "")
 
     def reread(self):
         """Switch the prefix on or off. An event goes to another key with its corrections, or `stays` as it was read."""
@@ -140,6 +159,7 @@ class Journal:
         self.merged = {old: new for old, new in self.merged.items() if old not in self.erased}
         self.erased |= {old for old, new in self.merged.items() if new in self.erased}
         self.events = [one if one and self.key_of(one) not in self.erased else None for one in self.events]
+        self.events = [one if one and not self._is_before_readmission(one) else None for one in self.events]
         self.merged = {old: new for old, new in self.merged.items() if old not in self.erased}
 
     def corrections(self, through=None):

@@ -65,6 +65,14 @@ class Notify:
         self.passed = {call for call in self.passed if call.pair not in pairs}
         self.optional |= pairs
 
+    def forget(self, user):
+        """A readmitted user is someone new."""
+        for pairs in (self.passed, self.optional, self.answered):
+            pairs -= {pair for pair in pairs if pair[0] == user}
+        self.ids = {message_id: pair for message_id, pair in self.ids.items() if pair[0] != user}
+        self.unapplied = {call for call in self.unapplied if call.user != user}
+        self.possible = {call: hour for call, hour in self.possible.items() if call.user != user}
+
     def note_sent(self, sent, message_id, answered, journal):
         self.ids.setdefault(message_id, sent.pair)
         if answered:

@@ -1,10 +1,13 @@
 """The operations. Each says what it does to the model and to the service, and can be run in any state."""
 
+import json
 from copy import deepcopy
 from dataclasses import MISSING, dataclass, fields
 from datetime import UTC, datetime, timedelta
 from random import Random
 
+from models.events.message import Message
+from tasks.ingest import intake
 from tests import damage
 from tests.together import comparison, traces
 from tests.together.declared import outside
@@ -373,6 +376,44 @@ class Erase(Operation):
 
     def differences(self, live, model):
         return traces.of_the_erased(live, model)
+
+
+class Readmit(Operation):
+    """From the middle of the times that events have, so that about half of the user's later events count."""
+
+    user: str
+
+    def is_possible(self, live, model):
+        return self.user in model.journal.erased and "mirror" not in model.paused
+
+    def expect(self, model):
+        model.journal.readmit(self.user, _instant(35))
+        kept = {one["event_id"] for one in model.journal.kept()}
+        model.discarded = {pair for pair in model.discarded if pair[1] in kept}
+        for notify in model.notifies.values():
+            notify.forget(self.user)
+
+    def perform(self, live, before, after):
+        live.side_effects()
+        live.deliver(after, retry=True)
+        return live.site.json("readmit", self.user, "--since", _instant(35))["changed"]
+
+
+class Reject(Operation):
+    """An invalid message, which names the user in its `metadata` or in an attribute."""
+
+    user: str
+    in_attribute: bool = False
+
+    def perform(self, live, before, after):
+        named = {"userId": self.user}
+        data = {"event_type": "Unknown", "nonce": len(before.all_sent)} | (
+            {} if self.in_attribute else {"metadata": named}
+        )
+        message = Message(json.dumps(data).encode(), named if self.in_attribute else None)
+        is_kept = bool(intake.append(live.site.service, [message]).rejections)
+        assert is_kept == (self.user not in before.journal.erased)
+        return is_kept
 
 
 class Archive(Operation):

@@ -30,7 +30,9 @@ from tests.together.operations import (
     MoveTime,
     Park,
     Pause,
+    Readmit,
     Rebuild,
+    Reject,
     Release,
     Replay,
     Reread,
@@ -62,6 +64,7 @@ class Dice(random.Random):
         super().__init__(seed)
         self.numbers, self.hour = count(1), 0
         self.appends, self.delayed, self.merges, self.parks, self.paused = [], [], [], [], []
+        self.erased = []
         self.users = self.sample(USERS, 3)
 
     def chance(self, probability):
@@ -161,8 +164,21 @@ def unmerge(dice):
 def erase(dice):
     """Someone new joins, if anyone is left, so that most later events still count."""
     yield from dice.some(Step("tally"), Step("stats"), Flush(), Archive())
-    yield Erase(dice.target().user)
+    yield Erase(user := dice.target().user)
+    dice.erased.append(user)
+    yield from [Readmit(user)] * dice.chance(0.25)
     dice.users += [one for one in USERS if one not in dice.users][:1] * 2
+
+
+@drawn(1.5)
+def readmit(dice):
+    if dice.erased:
+        yield Readmit(dice.choice(dice.erased))
+
+
+@drawn(1.5)
+def reject(dice):
+    yield Reject(dice.user(), dice.chance(0.5))
 
 
 @drawn(3)

@@ -199,6 +199,20 @@ SEQUENCES = {
         Reread(),
         Erase("annika"),
     ],
+    "a readmitted user starts anew, and is erased again with their rejected messages": [
+        Deploy("milestones"),
+        Append(1, "annika"),
+        CatchUp(),
+        Erase("annika"),
+        Readmit("annika"),
+        Duplicate(1),
+        Append(2, "annika", at=40),
+        Append(3, "gustav"),
+        Merge(4, "gustav", "annika", at=10),
+        Reject("annika", in_attribute=True),
+        CatchUp(),
+        Erase("annika"),
+    ],
     "a rebuild of an erased user does not store their id again": [Erase("bobby"), Rebuild("tally", user="bobby")],
 }
 

@@ -10,6 +10,7 @@ from tests import alarms
 from tests.alarms import alarm, outside
 from tests.events import merged, voided
 from tests.readings import notes, reasons, run_task, scrape
+from tests.site import until
 
 
 @pytest.fixture
@@ -149,3 +150,14 @@ def test_a_backfill_that_stopped_at_an_erased_user_s_row_starts_again(site):
     for user, left in (("u08", True), ("u07", False)):
         site.cli("erase", user, "--yes", status=1)
         assert bool(site.value("SELECT backfill_after FROM projection_engine.reactions")) == left
+
+
+@pytest.mark.slow
+def test_an_erasure_waits_for_a_mirror_s_worker(site):
+    (module := site.folder / f"{site.folder.name}_worker.py").write_text(
+        "from tests.alarms import alarms, declared, reset\nreset()\nreaction = declared('mirror')\n"
+    )
+    site.worker("copy", PROJECTOR_MODULES=module)
+    until(lambda: site.service.heartbeats.served(["copy"]))
+    assert site.json("erase", "u00", "--yes") == {"events": 1, "rows": 1, "dead_letters": 0, "rejected": 0}
+    assert site.rows("projection_engine.planned") == site.rows("projection_engine.row_states") == []

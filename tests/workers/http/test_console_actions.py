@@ -201,7 +201,7 @@ def test_a_learner_is_looked_into_exported_merged_and_erased(site, page):
     page.locator(".warning").get_by_role("link", name="host").click()
     click(page, "Erase host")
     answer(page, "erase")
-    told(page, "good", "Erased events")
+    told(page, "bad", "Not erased yet: BigQuery still has the rows")
     expect(page.locator("main")).to_contain_text("there is no progress")
 
 
