@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 
 from models.errors import Invalid
-from models.events.corrections import Merged
+from models.events.corrections import ERASED, Merged
 from models.events.notices import SHARED_ID
 from models.events.parsed import Parsed
 from models.events.parsing import Parser
@@ -51,6 +51,8 @@ def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -
             same.update(by_content.take(_as_read_today(parser, stored)))
             key = parser.named_key(stored.event_type, stored.text) or stored.ordering_key
             other.update(by_identity.take((key, stored.event_id, source_of(originals.of(stored).message))))
+    # An export has a merge into an erased user without that user's id, which a restored backup still has.
+    same |= other & {id(one) for one in events if isinstance(one.event, Merged) and one.event.into_user_id == ERASED}
     # The same message may lie under another key, if it was read with other classes, readers or settings.
     by_bytes = _Index(lambda one: one.message.data, (one for one in events if id(one) not in same))
     for stored in lookup.with_ids(tx, by_bytes.event_ids, _ELSEWHERE):

@@ -5,7 +5,7 @@ from tasks.bigquery import operations
 from tasks.bigquery.flushing import flush_slice
 from tasks.repair.erasure import erase
 from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on
-from tests.events import completed, recalled
+from tests.events import completed, event, recalled
 from tests.site import until
 
 ANN = "ann's `x` \\"
@@ -17,7 +17,7 @@ orders = Export("orders", "orders", [Field("id", "INT64"), Field("user_id", "INT
 
 
 def study(site):
-    site.append([event for user in (ANN, "bob") for event in (recalled(user), completed(user))])
+    site.append([one for user in (ANN, "bob") for one in (recalled(user), completed(user))])
     site.project()
 
 
@@ -143,3 +143,12 @@ def test_an_erasure_succeeds_only_once_bigquery_has_deleted_the_rows(synced, big
     bigquery.streaming_buffer_seconds = 0
     flush_when_due(synced)
     assert (pending(), users(bigquery)) == ("None", {"bob"})
+
+
+def test_an_undeclared_event_whose_user_is_in_its_metadata_leaves_bigquery_too(synced, bigquery):
+    synced.append([event("Viewed", event_id=f"of {user}", metadata={"user_id": user}) for user in (ANN, "bob")])
+    synced.project()
+    flush(synced)
+    erase(synced.service, user_key(ANN))
+    flush_when_due(synced)
+    assert [row["event_id"] for row in bigquery.rows["events"]] == ["of bob"]
