@@ -302,3 +302,11 @@ def test_a_person_whose_tombstone_came_with_an_export_is_erased_whole(site):
     tombstones.add_finished(site.service.database, {digest_of("user:bob").hex(): None})
     site.cli("erase", "bob", "--yes")
     assert traces(site) == set()
+
+
+def test_a_damaged_segment_of_an_item_does_not_stop_the_search_for_a_user_s_events(site):
+    site.append([created("cat")])
+    site.cli("archive", "--days", 0)
+    site.sql("UPDATE projection_engine.segments SET data = 'lost'")
+    site.append([event("Viewed", item_id="cat", metadata={"user_id": USER})])
+    assert site.json("erase", USER, "--yes")["events"] == 1
