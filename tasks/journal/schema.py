@@ -139,5 +139,6 @@ Table(
     required("started_at", TIME, func.now()),
     Column("person", Uuid),
     Column("readmitted_at", TIME),
+    Column("former_keys", ARRAY(Text)),  # Those that may have had its events, until the tombstone is released.
     Index("tombstones_unfinished", "ordering_key", postgresql_where="ordering_key IS NOT NULL"),
 )

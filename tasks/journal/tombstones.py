@@ -39,9 +39,18 @@ _IS_FINISHED = """
 """
 _FINISH = "UPDATE projection_engine.tombstones SET ordering_key = %s, finished_at = clock_timestamp() WHERE digest = %s"
 _RELEASE = """
-    UPDATE projection_engine.tombstones SET ordering_key = NULL
+    UPDATE projection_engine.tombstones SET ordering_key = NULL, former_keys = NULL
     WHERE ordering_key = ANY(%s::text[]) AND finished_at IS NOT NULL
 """
+_ADD_FORMER = """
+    UPDATE projection_engine.tombstones SET former_keys = ARRAY(SELECT DISTINCT unnest(former_keys || %s::text[]))
+    WHERE digest = %s
+"""
+_FORGET_FORMER = """
+    UPDATE projection_engine.tombstones SET former_keys = array_remove(former_keys, %(key)s)
+    WHERE ordering_key IS NOT NULL AND %(key)s = ANY(former_keys)
+"""
+_FORMER = f"SELECT ordering_key, former_keys {_NAMED} AND ordering_key = ANY(%s::text[]) AND former_keys <> '{{}}'"
 _COUNT = "UPDATE projection_engine.head SET erasures = erasures + 1"
 _REOPEN = "UPDATE projection_engine.tombstones SET ordering_key = %s, finished_at = NULL WHERE digest = %s"
 _HEX = "replace(digest::text, '-', '')"
@@ -73,6 +82,7 @@ def any_by_a_release(tx: Statements) -> bool:
 def finish(tx: Statements, ordering_key: str) -> None:
     """The engine has deleted all that it had of the key. A mirror or another copy may not have yet."""
     tx.run(_FINISH, [ordering_key, digest_of(ordering_key).hex()])
+    tx.run(_FORGET_FORMER, {"key": ordering_key})
 
 
 def reopen(tx: Statements, ordering_key: str) -> None:
@@ -92,6 +102,15 @@ def pending(tx: Statements) -> dict[str, float]:
 def release(tx: Statements, ordering_keys: Iterable[str]) -> None:
     """Nothing holds these keys any more, so only their digests stay."""
     tx.run(_RELEASE, [arrays.array(ordering_keys)])
+
+
+def add_former_keys(tx: Statements, ordering_key: str, others: Iterable[str]) -> None:
+    tx.run(_ADD_FORMER, [arrays.array(others), digest_of(ordering_key).hex()])
+
+
+def former_keys(tx: Statements, ordering_keys: Iterable[str]) -> dict[str, list[str]]:
+    """For those of the keys that have any, the users that their events may once have been merged into."""
+    return dict(tx.rows(_FORMER, [arrays.array(ordering_keys)]))
 
 
 def of_person(tx: Statements, ordering_key: str) -> list[str]:

@@ -149,6 +149,7 @@ def _finish_each(service: Service) -> list[str]:
 def finish(service: Service, key: str) -> dict[str, Any]:
     """The events go before the rows: a lane that has read some still holds its lock, and later ones find none."""
     unsearched = _claim_strays(service, key)
+    _note_former_keys(service, key)
     for extension in service.registry.extensions:
         extension.before_erasure(service, key)
     unreadable = _forget_gaps(service, key)
@@ -175,6 +176,12 @@ def _claim_strays(service: Service, key: str) -> list[str]:
             tombstones.reopen(tx, key)
             strays.move(tx, found, key)
     return sorted(set(damaged.values()))
+
+
+def _note_former_keys(service: Service, key: str) -> None:
+    """After an unmerge, the other user's rows reflect this one's events until each projector has refolded them."""
+    if others := merges.plan(service.database, service.registry.parser, [key]).before.keys() - {key}:
+        tombstones.add_former_keys(service.database, key, others - tombstones.erased(service.database, others))
 
 
 def tables_of(tx: Statements, key: str) -> list[tuple[Any, ...]]:

@@ -1,6 +1,6 @@
 """What still holds a key after its events and rows are deleted. Its tombstone names the key until nothing does."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from redis import RedisError
@@ -8,7 +8,8 @@ from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from tasks.db import arrays
 from tasks.db.errors import Outage, Problem
-from tasks.journal import tombstones
+from tasks.journal import merges, tombstones
+from tasks.projection import reconcile
 from tasks.runtime import results
 from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
@@ -26,11 +27,23 @@ def holders(service: Service, keys: Collection[str]) -> list[Holder]:
         return []
     return [
         *(one for extension in service.registry.extensions for one in extension.holding(service, keys)),
+        *_behind_an_unmerge(service, keys),
         *(
             Holder(held, f"the rebuild of {name} has the id as the edge of a chunk, until it ends", by_itself=True)
             for name, held in service.database.rows(_IN_REBUILDS, [arrays.array(keys)])
         ),
     ]
+
+
+def _behind_an_unmerge(service: Service, keys: Collection[str]) -> Iterator[Holder]:
+    former = tombstones.former_keys(service.database, keys)
+    others = {other for own in former.values() for other in own}
+    for projector in service.registry.with_rows() if others else ():
+        owned = dict.fromkeys(filter(projector.owns, others), 0)
+        behind = merges.still_merging(service.database, owned | reconcile.positions(service.database, projector, owned))
+        if held := [key for key, own in former.items() if not behind.isdisjoint(own)]:
+            cause = f"the projector {projector.name} has yet to refold a user whom they were once merged into"
+            yield Holder(held, cause, queue=projector.name)
 
 
 def release(service: Service, keys: Collection[str]) -> list[Holder]:

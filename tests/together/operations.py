@@ -371,7 +371,7 @@ class Erase(Operation):
         live.side_effects()
         live.deliver(after, retry=True)
         pending = live.site.json("erase", self.user, "--yes", status=None).get("pending", [])
-        assert all("it is paused" in cause for cause in pending), pending
+        assert all("it is paused" in cause or traces.UNMERGED in cause for cause in pending), pending
         return removed["events"] and removed["rows"]
 
     def differences(self, live, model):
@@ -384,7 +384,8 @@ class Readmit(Operation):
     user: str
 
     def is_possible(self, live, model):
-        return self.user in model.journal.erased and "mirror" not in model.paused
+        may_be_complete = self.user in model.journal.erased and "mirror" not in model.paused
+        return may_be_complete and traces.UNMERGED not in str(live.pending_erasures())
 
     def expect(self, model):
         model.journal.readmit(self.user, _instant(35))

@@ -213,6 +213,13 @@ SEQUENCES = {
         CatchUp(),
         Erase("annika"),
     ],
+    "an erasure is pending while an unmerged account's rows still show the guest": [
+        Append(1, "gustav"),
+        Merge(2, "gustav", "annika"),
+        CatchUp(),
+        Unmerge("gustav"),
+        Erase("gustav"),
+    ],
     "a rebuild of an erased user does not store their id again": [Erase("bobby"), Rebuild("tally", user="bobby")],
 }
 

@@ -4,7 +4,9 @@ import msgspec
 import zstandard
 
 from tests.together.declared import outside
+from tests.together.model import PROJECTORS
 
+UNMERGED = "has yet to refold a user"
 _TABLES = """
     SELECT oid::regclass::text FROM pg_class
     WHERE relkind IN ('r', 'm') AND relnamespace::regnamespace::text !~ '^(pg_|information_schema)'
@@ -40,6 +42,8 @@ def of_the_erased(live, model):
     excuses = {word: [event["event_id"] for event in kept if word in str(event)] for word in words}
     aggregates = {event["aggregate_id"] for event in kept if "aggregate_id" in event}
     pending = live.pending_erasures()
+    if UNMERGED in str(pending) and any(model.level[name] < len(model.arrivals) for name in PROJECTORS):
+        return  # Another user's rows, and all that follows from them, may still show the person.
     yield from (
         f"an erasure is pending: {one}" for one in pending if "mirror" not in model.paused or "paused" not in one
     )

@@ -290,10 +290,12 @@ def test_a_guest_s_dead_letter_goes_with_them_after_an_unmerge_and_releases_the_
     trail.exhaust_retries()
     site.append([bad | {"recall_quality": 0}, voided(merge)])
 
-    site.cli("erase", USER, "--yes")
+    assert "trail has yet to refold" in site.cli("erase", USER, "--yes", status=1).stdout
 
-    assert traces(site) == set()
+    assert traces(site) == {"projection_engine.tombstones"}
     site.project()
+    site.cli("erase", USER, "--yes")
+    assert traces(site) == set()
     assert (trail.applied(), site.json("dlq", "list")) == (trails([good]), [])
 
 
