@@ -1,7 +1,7 @@
 """Checking the engine's records that belong to no one key: the gaps, the archive's index of ids, and the head."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import islice
 
 from models.errors import Invalid
@@ -58,11 +58,13 @@ def _read(service: Service, tx: Statements, after: int, received: Received) -> t
 
 
 def _versions(service: Service, events: Iterable[audit.Stored], received: Received) -> Iterator[gaps.Version]:
-    envelopes = []
+    codec, envelopes = service.registry.parser.codec, []
     for one in (one for one in events if not one.event_type.startswith(RESERVED)):
-        try:
-            envelopes.append(service.registry.parser.codec.envelope(one.event_type, one.text))
-        except Invalid:
+        for read in (codec.decode, codec.envelope):  # The first is quicker, and the second needs less to be valid.
+            with suppress(Invalid):
+                envelopes.append(read(one.event_type, one.text))
+                break
+        else:
             received.is_whole = False
     return gaps.versions_of(envelopes)
 
