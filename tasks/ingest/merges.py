@@ -181,7 +181,8 @@ def _move_discards(tx: Transaction, keys: Collection[str]) -> None:
 
 def moved(key: str, position: int, cause: Parsed | None, now: datetime) -> Parsed:
     """With no cause it is a repair's, which sends no messages."""
-    event = Event(event_id=f"{MOVED}:{position}", occurred_at=cause.event.occurred_at if cause else now)
+    prefix, occurred_at = (MOVED, cause.event.occurred_at) if cause else (merges.REPAIR, now)
+    event = Event(event_id=f"{prefix}:{position}", occurred_at=occurred_at)
     data = encoded({"event_type": MOVED, "event_id": event.event_id, "occurred_at": event.occurred_at})
     message = msgspec.structs.replace(cause.message, data=data, attributes=None) if cause else Message(data)
     return Parsed(message, data.decode(), MOVED, key, event, history=cause.history if cause else True)

@@ -21,6 +21,7 @@ from tasks.journal import aliases, corrections, lookup, tombstones
 from tasks.journal.stored_text import ESCAPED, unescaped
 
 OF_A_MERGE = f"event_type IN ('{MERGED}', '{MOVED}')"  # These entries have an index of their own, and never move.
+REPAIR = f"{MOVED}:repair"  # How the id of a repair's entry starts.
 
 _OF_KEYS = f"""
     SELECT key, event_id, {ESCAPED} FROM unnest(%s::text[]) key, LATERAL (
@@ -36,7 +37,8 @@ _ENTRIES_AFTER = f"""
     SELECT position, key, event_type, '', refolds, history
     FROM unnest(%s::text[], %s::bigint[]) wanted (key, through), LATERAL (
         SELECT * FROM projection_engine.journal
-        WHERE ordering_key = key AND position > through AND {OF_A_MERGE} OFFSET 0
+        WHERE ordering_key = key AND position > through AND {OF_A_MERGE} AND NOT starts_with(event_id, '{REPAIR}')
+        OFFSET 0
     ) later ORDER BY position
 """
 _MAY_NAME = f"""
@@ -110,7 +112,7 @@ def still_merging(tx: Statements, through: Mapping[str, int]) -> set[str]:
 
 
 def unapplied(tx: Statements, through: Mapping[str, int]) -> list[Entry]:
-    """The entries that `still_merging` finds, without their text."""
+    """The entries that `still_merging` finds, without their text. A repair's are left out, since they merge nobody."""
     return [Entry(*row) for row in tx.rows(_ENTRIES_AFTER, [arrays.array(through), arrays.array(through.values())])]
 
 

@@ -220,6 +220,15 @@ SEQUENCES = {
         Unmerge("gustav"),
         Erase("gustav"),
     ],
+    "a repair of the records costs a merged user no message that is still to be sent": [
+        Deploy("milestones"),
+        Append(1, "gustav"),
+        Append(2, "annika"),
+        Merge(3, "gustav", "annika"),
+        CatchUp(),
+        Append(4, "annika"),
+        Tamper("slots"),
+    ],
     "a rebuild of an erased user does not store their id again": [Erase("bobby"), Rebuild("tally", user="bobby")],
 }
 
