@@ -122,15 +122,27 @@ class Aggregate:
         tx.run(_REPLACE, own | {"firsts": firsts, "lasts": lasts, "times": arrays.array(times)})
 
 
-def faults(tx: Statements, received: dict[str, list[Run]], is_whole: bool) -> Iterator[tuple[Aggregate, str]]:
+def _stored(tx: Statements, received: dict[str, list[Run]]) -> dict[str, Aggregate]:
     ids = arrays.array(received)
     found = {name: Aggregate(name) for name in received}
     for name, highest, listed in tx.rows(_AGGREGATES, [ids, arrays.array(digest_of(one).hex() for one in received)]):
         found[name] = Aggregate(name, highest, listed)
     for name, first, last, noticed_at in tx.rows(_GAPS, [ids]):
         found[name].gaps[first, last] = noticed_at
+    return found
+
+
+def unaccounted(tx: Statements, received: dict[str, list[Run]]) -> Iterator[tuple[str, Run]]:
+    """The versions that are in no gap, and yet are neither among these nor erased."""
+    erased = gaps.erased_versions(tx, received)
+    for name, one in _stored(tx, received).items():
+        known = joined([*received[name], *erased.get(name, ()), *one.gaps])
+        yield from ((name, run) for run in outside(known, one.highest) if one.listed is not False)
+
+
+def faults(tx: Statements, received: dict[str, list[Run]], is_whole: bool) -> Iterator[tuple[Aggregate, str]]:
     erased, by_a_release = gaps.erased_versions(tx, received), tombstones.any_by_a_release(tx)
-    for name, one in found.items():
+    for name, one in _stored(tx, received).items():
         may_hide = not is_whole or (one.listed is None and by_a_release)
         if fault := one.fault(received[name], erased.get(name, []), may_hide=may_hide):
             yield one, fault

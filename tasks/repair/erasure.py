@@ -19,7 +19,7 @@ from tasks.ingest import quarantine
 from tasks.journal import aliases, append_lock, browsing, entries, gaps, merges, strays, survey, tombstones, writing
 from tasks.journal.segments import DAMAGED
 from tasks.projection import checkpoints, outbox
-from tasks.repair import actions, pending_erasures
+from tasks.repair import actions, pending_erasures, whole_records
 from tasks.runtime.arguments import checked_id
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
@@ -210,12 +210,17 @@ def _forget_gaps(service: Service, key: str) -> list[int]:
             except Invalid:
                 versions += _salvaged_version(entry.text)
                 unreadable.append(entry.position)
-        with service.database.transaction() as tx:
-            append_lock.lock(service, tx)
-            gaps.erase(tx, versions)
+        _erase_versions(service, versions)
     if unreadable:
+        _erase_versions(service, whole_records.unreadable_versions(service, len(unreadable)))
         log.warning("erasing a user: %s", _warning(unreadable))
     return unreadable
+
+
+def _erase_versions(service: Service, versions: list[gaps.Version]) -> None:
+    with service.database.transaction() as tx:
+        append_lock.lock(service, tx)
+        gaps.erase(tx, versions)
 
 
 def _salvaged_version(text: str) -> list[gaps.Version]:
@@ -228,8 +233,7 @@ def _salvaged_version(text: str) -> list[gaps.Version]:
 def _warning(unreadable: list[int]) -> str:
     return (
         f"{counted(len(unreadable), 'event')} could not be read before being erased, the first at position "
-        f"{unreadable[0]}; `projections gaps` may still list a gap of this user's, and BigQuery keep a copy "
-        "that it got under another key"
+        f"{unreadable[0]}; if a reread or an unmerge had moved one, BigQuery may keep its earlier copy"
     )
 
 

@@ -6,7 +6,6 @@ A repair leaves a marked entry under each key that it changes, so every projecto
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from operator import attrgetter
 
 from models.errors import Invalid
@@ -38,17 +37,11 @@ from tasks.journal import (
 from tasks.journal.stored_text import Whole
 from tasks.projection import lanes
 from tasks.repair import erasure
+from tasks.repair.faults import Fault
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 
 _ROUNDS = 5  # One repair can show the next fault, as when an event moves to a key that has it already.
-
-
-@dataclass
-class Fault:
-    key: str | None
-    text: str
-    mended: bool = False
 
 
 class Audit:

@@ -9,7 +9,7 @@ from models.events.envelope import RESERVED
 from tasks.db.database import Statements
 from tasks.journal import append_lock, audit, entries, gap_audit, gaps, segments
 from tasks.journal.gap_audit import Received
-from tasks.repair.key_records import Fault
+from tasks.repair.faults import Fault
 from tasks.runtime.service import Service
 
 _IDS_AT_ONCE = 10_000
@@ -39,6 +39,15 @@ def check(service: Service, *, repair: bool) -> Iterator[Fault]:
     yield from (Fault(None, f"{name} in the journal's head is too low", repair) for name in too_low)
     yield from (Fault(None, f"the archived ids differ from the events of segment {one}", repair) for one in unindexed)
     yield from (Fault(None, segments.why_damaged(one)) for one in damaged)
+
+
+def unreadable_versions(service: Service, events: int) -> list[gaps.Version]:
+    """The versions that so many unreadable events may have. It reads the whole journal, to rule out the others."""
+    with closing(Received()) as received, service.database.transaction(snapshot=True) as tx:
+        _read(service, tx, 0, received)
+        received.add_those_with_gaps(tx)
+        runs = [found for group in received.groups() for found in gap_audit.unaccounted(tx, group)]
+    return [(name, at) for name, (first, last) in runs if last - first < events for at in range(first, last + 1)]
 
 
 def _read(service: Service, tx: Statements, after: int, received: Received) -> tuple[list[int], list[int]]:

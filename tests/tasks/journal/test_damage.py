@@ -174,6 +174,16 @@ def test_the_user_is_erased_with_the_ids_of_their_events(site, events):
     assert (reasons(site.service, CAUSE), site.json("verify")["differing"]) == ([], 0)
 
 
+def test_the_gaps_are_right_after_erasing_events_that_cannot_be_read(site):
+    versions = [("ann", "of-ann", 3), ("ann", "shared", 1), ("bob", "shared", 3), ("bob", "of-bob", 2)]
+    site.append(recalled(user, aggregate_id=name, aggregate_version=version) for user, name, version in versions)
+    site.cli("archive", "--days", 0)
+    flip(site)
+    site.cli("erase", "ann", "--yes")
+    assert [tuple(gap.values())[:3] for gap in site.rows("event_gaps_view")] == [("of-bob", 1, 1), ("shared", 2, 2)]
+    assert site.json("verify")["differing"] == 0
+
+
 def test_an_erasure_says_that_it_could_not_search_a_segment(site):
     site.append([recalled("bob"), event("Odd", item_id="cat", metadata={"user_id": "bob"})])
     site.sql("UPDATE projection_engine.journal SET ordering_key = 'item:cat' WHERE position = 2")

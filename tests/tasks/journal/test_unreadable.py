@@ -82,8 +82,8 @@ def test_a_lane_parks_only_the_key_of_an_event_that_is_not_text(site, trail):
     assert {cause in letter["error"] for letter in trail.letters()} == {True}
 
 
-def test_an_erasure_says_when_it_could_not_tell_whose_a_gap_is(site):
+def test_an_erasure_says_what_it_could_not_read_and_still_takes_the_gap(site):
     site.append([recalled(aggregate_id="a", aggregate_version=2)])
     site.sql("UPDATE projection_engine.journal SET data = 'lost'")
     [warning] = site.json("erase", "ann", "--yes")["warnings"]
-    assert "1 event" in warning and "position 1" in warning and "projections gaps" in warning
+    assert "1 event" in warning and "position 1" in warning and site.rows("event_gaps_view") == []
