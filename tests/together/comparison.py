@@ -67,7 +67,12 @@ def caught_up(live, model):
     if column := model.wallet_column:
         scores = TABLES["scores"].of(model.events("wallet"))
         wallets = {key: {column: row["points"]} for key, row in scores.items()}
-        yield from _differences("wallets", stored(live, "wallets", ["user_id"]), wallets)
+        found = stored(live, "wallets", ["user_id"])
+        if any(one["projector"] == "wallet" for one in letters):
+            found, wallets = (
+                {key: row for key, row in rows.items() if key != (model.corrupt,)} for rows in (found, wallets)
+            )
+        yield from _differences("wallets", found, wallets)
     gaps = stored(live, "event_gaps_view", ["aggregate_id", "missing_from"])
     doubtful = model.journal.doubtful_aggregates(model.all_sent) - {aggregate for aggregate, _ in gaps}
     expected_gaps = {key: gap for key, gap in model.journal.gaps().items() if key[0] not in doubtful}
@@ -77,8 +82,14 @@ def caught_up(live, model):
     yield from _unsent(model, parked)
     yield from _bigquery(live, model, expected)
     for one in live.verify():
-        if one["kind"] != "parked" or one["ordering_key"][5:] not in parked[one["projector"]]:
+        if model.corrupt and "of the archive is damaged" in one.get("error", ""):
+            continue
+        if one["kind"] != "parked" or not any(_is_about(letter, one) for letter in letters):
             yield f"verify reports {one}"
+
+
+def _is_about(letter, difference):
+    return all(letter[name] == difference[name] for name in ("projector", "ordering_key"))
 
 
 def _only(rows, columns):
@@ -106,6 +117,7 @@ def _bigquery(live, model, expected):
     rows = (row for row in live.bigquery.view("events_latest") if not is_correction(row))
     found = [json.loads(row["data"]) | {"event_type": row["event_type"], "user_id": row.get("user_id")} for row in rows]
     events = [one | {"user_id": None} if one["event_type"] == CREATED else one for one in model.journal.effective()]
+    found, events = ([one for one in some if one["user_id"] != (model.corrupt or "")] for some in (found, events))
     yield from _events("BigQuery's events_latest", found, events)
 
 

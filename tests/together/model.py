@@ -29,6 +29,11 @@ class Model:
     suspect: set = field(default_factory=set)
     discarded: set = field(default_factory=set)
     reread: dict = field(default_factory=lambda: defaultdict(set))  # The users whom each projector has to rebuild.
+    referred: set = field(default_factory=set)  # Pairs of a table and a user whose rows the app refers to.
+    corrupt: str | None = None  # The user whose segments are damaged.
+    unreadable: set = field(default_factory=set)  # The key and id of each event in them.
+    rejected: list = field(default_factory=list)  # The operations whose events wait for those to be mended.
+    stalled: set = field(default_factory=set)  # Pairs of a projector and a user whom those troubles may have parked.
 
     def events(self, projector, through=None):
         return [one for one in self.journal.effective(through) if (projector, one["event_id"]) not in self.discarded]
@@ -43,7 +48,7 @@ class Model:
         return {one["user_id"] for one in own if (projector, one["event_id"]) in among}
 
     def may_be_parked(self, projector):
-        return self.holders(projector, self.suspect)
+        return self.holders(projector, self.suspect) | {user for name, user in self.stalled if name == projector}
 
     def waiting(self, projector):
         """The events that the projector may not have applied."""

@@ -290,6 +290,8 @@ class Retry(Operation):
 
     def expect(self, model):
         model.suspect = set(model.failing)
+        troubled = {model.corrupt, *(user for _, user in model.referred)}
+        model.stalled = {pair for pair in model.stalled if pair[1] in troubled}
 
     def perform(self, live, before, after):
         return sum(live.replay(dead_letter_id=letter["id"])["ok"] for letter in live.letters())
@@ -317,7 +319,7 @@ class Discard(Operation):
 def _damage(live, model, user=None):
     """So that a refold has something to mend. A key that cannot be folded would keep the damage."""
     sql = "UPDATE trails SET event_ids = '{damaged}' WHERE user_id = coalesce(%s, user_id) RETURNING 1"
-    return all(projector != "trail" for projector, _ in model.suspect) and live.site.sql(sql, [user])
+    return all(projector != "trail" for projector, _ in model.suspect | model.stalled) and live.site.sql(sql, [user])
 
 
 class Replay(Operation):

@@ -5,7 +5,7 @@ from collections import Counter
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
-from tests.together import comparison
+from tests.together import comparison, troubles
 from tests.together.model import Model
 from tests.together.operations import CatchUp, Mend, Resume, Retry
 
@@ -26,7 +26,7 @@ def run(new_service, operations, known_faults=()):
         for operation in operations:
             model = _apply(operation, live, model, outcome, known_faults)
         ending = Outcome(differences=outcome.differences, raised=outcome.raised)
-        for operation in [*map(Resume, sorted(model.paused)), Mend(), Retry(), CatchUp()]:
+        for operation in [*map(Resume, sorted(model.paused)), troubles.Restore(), Mend(), Retry(), CatchUp()]:
             model = _apply(operation, live, model, ending)
     return replace(outcome, raised=ending.raised)
 
@@ -41,10 +41,15 @@ def _apply(operation, live, before, outcome, known_faults=()):
         if not operation.is_possible(live, before):
             return before
         operation.expect(after := deepcopy(before))
+        if troubles.is_left_out(operation, before, after):
+            return before
+        if troubles.is_rejected(operation, before):
+            after = replace(deepcopy(before), rejected=[*before.rejected, operation])
         if faults := [fault.__name__ for fault in known_faults if fault(operation, before, after)]:
             outcome.left_out.update(faults)
             return before
         outcome.performed.append(operation)
+        troubles.before_erasures(live, after)
         outcome.effects[type(operation).__name__] += bool(operation.perform(live, before, after))
         outcome.differences += [*comparison.attempts(after), *operation.differences(live, after)]
     except Exception as error:

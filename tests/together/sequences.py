@@ -45,6 +45,8 @@ from tests.together.operations import (
     Unmerge,
     Void,
 )
+from tests.together.tables import TABLES
+from tests.together.troubles import REFERABLE, Corrupt, Refer, Restore
 
 USERS = ("annika", "bobby", "gustav", "kimiko", "lizzy")  # None is part of another word that the service stores.
 LENGTH = 90
@@ -294,6 +296,29 @@ def timer(dice):
     dice.appends.append(first)
     dice.hour += 1
     yield from [first, Step("alarm"), *dice.some(second), MoveTime(), Deliver()]
+
+
+@drawn(1.5)
+def refer(dice):
+    """A void or a merge then needs one of the rows to go."""
+    table, event = dice.choice(REFERABLE), replace(dice.event("recall"), prefixed=False)
+    dice.appends.append(event)
+    yield from [event, Step(TABLES[table].projector), Refer(table, event.user)]
+    into = dice.choice([user for user in dice.users if user != event.user])
+    yield dice.choice([Void(number := next(dice.numbers), event.user, event.number), Merge(number, event.user, into)])
+    yield from dice.some(CatchUp())
+
+
+@drawn(1)
+def corrupt(dice):
+    target = dice.target()
+    yield Corrupt(target.user)
+    yield from dice.some(Duplicate(target.number), Void(next(dice.numbers), target.user, target.number), CatchUp())
+
+
+@drawn(2.5)
+def restore(dice):
+    yield from [Restore(), *dice.some(Retry())]
 
 
 @drawn(7)

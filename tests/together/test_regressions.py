@@ -4,6 +4,7 @@ import pytest
 
 from tests.together.operations import *  # noqa: F403
 from tests.together.running import run
+from tests.together.troubles import Corrupt, Refer, Restore
 
 # ruff: noqa: F405
 _TIMER = Deploy("timers"), Append(1, "annika", "alarm"), CatchUp()
@@ -228,6 +229,38 @@ SEQUENCES = {
         CatchUp(),
         Append(4, "annika"),
         Tamper("slots"),
+    ],
+    "a foreign key holds rows that a merge and a void remove": [
+        Deploy("mirror"),
+        Append(1, "gustav"),
+        Append(2, "bobby"),
+        CatchUp(),
+        Refer("tallies", "gustav"),
+        Refer("scores", "bobby"),
+        Merge(3, "gustav", "annika"),
+        Void(4, "bobby", 2),
+        Append(5, "kimiko"),
+        CatchUp(),
+    ],
+    "a damaged segment meets a lane, a duplicate and a void, and is mended": [
+        Append(1, "gustav"),
+        Append(2, "gustav"),
+        Append(3, "bobby"),
+        Corrupt("gustav"),
+        Duplicate(1),
+        Void(4, "gustav", 2),
+        Append(5, "gustav"),
+        CatchUp(),
+        Restore(),
+    ],
+    "the user of a damaged segment is erased": [
+        Append(1, "gustav", aggregate="stream-gustav", version=3),
+        Append(2, "bobby"),
+        Flush(),
+        Corrupt("gustav"),
+        Duplicate(1),
+        CatchUp(),
+        Erase("gustav"),
     ],
     "a rebuild of an erased user does not store their id again": [Erase("bobby"), Rebuild("tally", user="bobby")],
 }

@@ -4,6 +4,7 @@ import msgspec
 import zstandard
 
 from tests.together.declared import outside
+from tests.together.journal import PLACEHOLDER
 from tests.together.model import PROJECTORS
 
 UNMERGED = "has yet to refold a user"
@@ -38,7 +39,9 @@ def of_the_erased(live, model):
     """Their ids, and those of their events. An event under someone else's key stays, whomever it names, and
     so do the gaps of its aggregate."""
     kept = model.journal.kept()
-    words = model.journal.erased | (model.sent.keys() - {event["event_id"] for event in kept})
+    rejected = (one for one in model.sent.values() if one.get("into_user_id") == PLACEHOLDER)
+    staying = [*kept, *(one for one in rejected if one["user_id"] not in model.journal.erased)]
+    words = model.journal.erased | (model.sent.keys() - {event["event_id"] for event in staying})
     excuses = {word: [event["event_id"] for event in kept if word in str(event)] for word in words}
     aggregates = {event["aggregate_id"] for event in kept if "aggregate_id" in event}
     pending = live.pending_erasures()
