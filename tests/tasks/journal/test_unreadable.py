@@ -5,7 +5,7 @@ import json
 import pytest
 
 from models import Event, Live
-from tasks.bigquery import journal_export
+from tasks.bigquery import event_copies
 from tasks.journal import cursors
 from tasks.journal.cursors import Cursor, Interest
 from tasks.projection.live_runner import Runner
@@ -62,7 +62,10 @@ def test_every_reader_goes_on_and_names_it(site, kind, caplog):
     assert [update.position for update in Runner(site.service, live, 0).step()] == [1, 3, 4]
     assert "skips position 2" in caplog.text and cause in caplog.text
 
-    assert len(journal_export.payloads(database, [event["event_id"] for event in events])) == 3
+    claimed = [
+        event_copies.Claimed(at, at, "INSERT", None, one["event_id"], "ann", at) for at, one in enumerate(events, 1)
+    ]
+    assert len(event_copies.read(database, site.service.registry.parser, claimed)) == 3
     assert cause in site.cli("verify", status=1).output
 
     again = site.append([events[1], recalled("bob")])
