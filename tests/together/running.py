@@ -16,22 +16,21 @@ class Outcome:
     differences: list = field(default_factory=list)
     raised: bool = False  # Whether the difference is an exception.
     effects: Counter = field(default_factory=Counter)  # How often each operation had one.
-    left_out: Counter = field(default_factory=Counter)  # By known fault.
 
 
-def run(new_service, operations, known_faults=()):
+def run(new_service, operations):
     """In the end whatever is paused or parked is released, and everything is compared."""
     model, outcome = Model(), Outcome()
     with new_service() as live:
         for operation in operations:
-            model = _apply(operation, live, model, outcome, known_faults)
+            model = _apply(operation, live, model, outcome)
         ending = Outcome(differences=outcome.differences, raised=outcome.raised)
         for operation in [*map(Resume, sorted(model.paused)), troubles.Restore(), Mend(), Retry(), CatchUp()]:
             model = _apply(operation, live, model, ending)
     return replace(outcome, raised=ending.raised)
 
 
-def _apply(operation, live, before, outcome, known_faults=()):
+def _apply(operation, live, before, outcome):
     """Returns the model after it."""
     if outcome.differences:
         return before
@@ -45,9 +44,6 @@ def _apply(operation, live, before, outcome, known_faults=()):
             return before
         if troubles.is_rejected(operation, before):
             after = replace(deepcopy(before), rejected=[*before.rejected, operation])
-        if faults := [fault.__name__ for fault in known_faults if fault(operation, before, after)]:
-            outcome.left_out.update(faults)
-            return before
         outcome.performed.append(operation)
         troubles.before_erasures(live, after)
         outcome.effects[type(operation).__name__] += bool(operation.perform(live, before, after))

@@ -7,7 +7,6 @@ from itertools import count
 
 import pytest
 
-from tests.together.known_faults import KNOWN_FAULTS
 from tests.together.operations import OPERATIONS
 from tests.together.running import run
 from tests.together.sequences import sequence
@@ -38,7 +37,7 @@ def shortest(new_service, outcome):
     runs, failures = count(), [outcome]
 
     def fails(operations):
-        if next(runs) < SHRINKING_RUNS and (tried := run(new_service, operations, KNOWN_FAULTS)).differences:
+        if next(runs) < SHRINKING_RUNS and (tried := run(new_service, operations)).differences:
             failures.append(tried)
             return True
         return False
@@ -52,8 +51,8 @@ def test_the_service_agrees_with_the_model(new_service, caplog):
     caplog.set_level(logging.ERROR)  # Otherwise the warnings of folds that fail on purpose would bury the report.
     seeds, effects = chosen_seeds(), Counter()
     for seed in seeds:
-        outcome = run(new_service, sequence(seed), KNOWN_FAULTS)
-        print(f"seed {seed}: {len(outcome.performed)} operations; left out: {dict(outcome.left_out)}", flush=True)
+        outcome = run(new_service, sequence(seed))
+        print(f"seed {seed}: {len(outcome.performed)} operations", flush=True)
         if outcome.differences:
             print(f"{outcome.differences[0]}\nShrinking the sequence", flush=True)
             pytest.fail(report(seed, shortest(new_service, outcome)), pytrace=False)
@@ -61,12 +60,3 @@ def test_the_service_agrees_with_the_model(new_service, caplog):
     print(f"Times that each had an effect: {dict(effects)}")
     if len(seeds) >= len(USUAL_SEEDS):
         assert not OPERATIONS.keys() - effects.keys(), "these operations never had an effect"
-
-
-@pytest.mark.parametrize("fault", KNOWN_FAULTS, ids=lambda fault: fault.__name__)
-def test_a_combination_that_is_left_out_still_fails(new_service, fault):
-    outcome = run(new_service, KNOWN_FAULTS[fault])
-    assert outcome.differences, "it is fixed: move its sequence to test_regressions.py, and delete its function"
-    assert not outcome.raised, outcome.differences
-    without = run(new_service, KNOWN_FAULTS[fault], [fault])
-    assert without.left_out and not without.differences, "its function does not recognise its sequence"

@@ -212,7 +212,7 @@ class Action:
     via: Literal["route", "command", "task"]
     action: str
     details: Values
-    outcome: Literal["started", "done", "failed"]
+    outcome: Literal["started", "done", "pending", "failed"]
 
 
 @dataclass(kw_only=True)

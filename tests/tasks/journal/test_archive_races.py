@@ -77,7 +77,7 @@ def test_a_backfill_waits_for_the_events_that_compaction_is_moving(site, monkeyp
         if (found := real(self, sql, *parameters)) and sql == compaction._MOVE and not tried:
             with pytest.raises(Busy):
                 tried.append(True)
-                backfill._queue_events(other)
+                backfill._queue_events(other, pytest.fail)
         return found
 
     with BigQueryDouble() as bigquery:

@@ -193,7 +193,7 @@ def test_an_erasure_says_that_it_could_not_search_a_segment(site):
 
 
 def test_a_guest_can_join_an_account_that_has_a_damaged_segment(site, events):
-    module = site.folder / "milestones.py"
+    module = site.folder / "milestones_of_a_damaged_account.py"
     module.write_text(f"from {DECLARED} import REACTIONS\nnotify = REACTIONS['milestones']")
     site.load(DECLARED, module)
     site.append([recalled("guest")])

@@ -208,7 +208,7 @@ def test_replaying_what_is_applied_counts_nothing_twice(site, trail, events):
     ("named", "error", "words"),
     [
         ({}, Problem, "exactly one"),
-        ({"key": "user:ann", "event_id": "e"}, Problem, "exactly one"),
+        ({"key": "user:ann", "dead_letter_id": 1}, Problem, "exactly one"),
         ({"key": "user:nobody"}, NotFound, "no user 'nobody'"),
         ({"event_id": ["e"]}, Problem, "event_id"),
         ({"dead_letter_id": "seven"}, Problem, "whole number"),
