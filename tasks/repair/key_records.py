@@ -10,11 +10,13 @@ from operator import attrgetter
 
 from models.errors import Invalid
 from models.events.corrections import AMENDED, MERGED, MOVED, VOIDED
+from models.events.documents import content_in, fields_of
 from models.events.envelope import RESERVED
+from models.events.keys import ordering_key_in
 from models.events.message import Message
 from models.events.parsed import ALREADY_READ, VERBATIM, Parsed, ParsedBatch
 from models.events.parsing import Parser
-from models.events.sameness import Arrivals
+from models.events.sameness import Arrivals, identity_of
 from tasks.db import clock, formats
 from tasks.db.database import Statements, Transaction
 from tasks.ingest import inline, intake, quarantine
@@ -104,10 +106,18 @@ class Audit:
         self._positions[key, event.event_id].append(event.position)
         named = self._parser.named_key(event.event_type, event.text) or key
         if event.event_type != MERGED:
-            self._named[key, named] += 1
+            self._named[key, named if named != key and self._is_certain(event, named) else key] += 1
         elif named != key:
             self._found(key, f"it has the merge of {named}, at position {event.position}")
             self._misplaced_merges[event.position] = named
+
+    def _is_certain(self, event: audit.Stored, named: str) -> bool:
+        """Otherwise the event may have been keyed by another class than this process has, which is for `reread`."""
+        is_same_kind = named.partition(":")[0] == event.ordering_key.partition(":")[0]
+        with suppress(Invalid):
+            if is_same_kind and event.event_type in self._parser.codec.classes:
+                return named == ordering_key_in(fields_of(event.text))
+        return False
 
     def _check_merges(self, keys: Collection[str]) -> None:
         known = aliases.of_keys(self._tx, keys)
@@ -121,10 +131,8 @@ class Audit:
                 self.suspects.add(key)
 
     def _check_keys(self) -> None:
-        """A key of another kind comes from an event's class, which this process may lack. `reread` changes those."""
         known = aliases.of_keys(self._tx, {key for pair in self._named for key in pair})
-        for (key, named), events in self._named.items():
-            sender = named if named.partition(":")[0] == key.partition(":")[0] else key
+        for (key, sender), events in self._named.items():
             if key != (owner := known.resolved(sender)):
                 self.faults.append(Fault(key, f"it has {counted(events, 'event')} of {owner}"))
                 self.suspects |= {key, sender, owner}
@@ -181,6 +189,8 @@ class Audit:
             self._conflicts += [parsed for parsed, _ in found.conflicts]
             for parsed, first in [*found.duplicates, *found.conflicts]:
                 assert first
+                if identity_of(parsed) != identity_of(first) and content_in(parsed.text) != content_in(first.text):
+                    continue  # They differ in a field that today's class lacks, but that counted when they arrived.
                 self._found(key, f"the event at position {parsed.position} repeats the one at {first.position}")
                 self._repeats.append(parsed.position)
                 self._to_link.add((key, event_id))

@@ -5,7 +5,7 @@ import pytest
 from tasks.journal import gap_audit
 from tasks.repair import erasure, verification
 from tests.damage import check_records, erase_blindly, store_blindly
-from tests.events import amended, event, merged, recalled, voided
+from tests.events import amended, event, from_source, merged, recalled, voided
 from tests.interleaving import elsewhere
 from tests.readings import notes, scrape
 
@@ -16,6 +16,24 @@ OF_GUEST, OF_BOB, MERGE = (
     merged("guest", "ann"),
 )
 ENGINE = "SET LOCAL search_path = projection_engine; "
+GRADES = """
+import msgspec
+from models import Event, Id, Projector, Row
+
+grades = Projector("grades")
+
+class Graded(Event, frozen=True):
+    user_id: Id = msgspec.field(name="pupil")
+
+class Grades(Row):
+    table = "grades"
+    user_id: str
+    count: int = 0
+
+@grades.on
+def count(event: Graded, row: Grades) -> None:
+    row.count += 1
+"""
 
 
 @pytest.fixture
@@ -121,6 +139,18 @@ def test_events_that_only_share_an_id_are_no_repeats(site):
     sourced = [cloud | {"source": source, "data": one | {"item_id": source}} for source in "ab"]
     assert site.append([one, one | {"user_id": "guest"}, *sourced, merged("guest", "ann")]).accepted == 5
     assert faults(site) == []
+
+
+def test_a_class_that_comes_or_goes_makes_no_event_misplaced_or_a_repeat(site):
+    (module := site.folder / "grades_by_pupil.py").write_text(GRADES)
+    twin = event("Graded", user_id="ann", pupil="ann")
+    undeclared = [from_source(source, twin | {"subject": source}) for source in "ab"]
+    assert site.append([*undeclared, event("Graded", user_id="teacher", pupil="ann")]).accepted == 3
+    site.load(module)
+    assert faults(site) == []
+    site.append([declared := event("Graded", user_id="teacher", pupil="bob"), amended(declared) | {"user_id": "bob"}])
+    site.load()
+    assert (site.value("SELECT position FROM projection_engine.head"), faults(site)) == (5, [])
 
 
 def test_an_erasure_under_way_is_no_fault(stored):
