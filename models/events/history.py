@@ -39,11 +39,10 @@ def _unmarked(data: bytes) -> bytes | None:
 def mark(events: Iterable[Parsed], now: datetime, days: float) -> None:
     """An event from Pub/Sub arrived when it was published, however long it then waited."""
     age = timedelta(days=days)
-    oldest = now - age
     for parsed in events:
         message = parsed.message
         parsed.history = (
             message.history
-            or parsed.event.occurred_at < (min(message.published_at - age, oldest) if message.published_at else oldest)
+            or (min(message.published_at, now) if message.published_at else now) - parsed.event.occurred_at > age
             or (message.attributes is not None and message.attributes.get(HISTORY) == "true")
         )

@@ -242,3 +242,8 @@ def test_the_test_helper_agrees_with_the_service(site):
     expected = messages(site.service.registry.reactions["n"], news, history=imported)
     assert outside.sent == [f"{one.ordering_key[5:]} {one.name}" for one in expected]
     assert outside.sent == ["ann 3", "guest 2", "ann 4", "ann 5", "ann 6", "ann 7", "guest 3"]
+
+
+def test_a_publish_time_in_year_one_fails_no_append(site):
+    sent = Sent(json.dumps(recalled()).encode(), published_at=datetime(1, 1, 1, tzinfo=UTC))
+    assert intake.append(site.service, [sent]).accepted == 1
