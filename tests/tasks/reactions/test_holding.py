@@ -71,7 +71,7 @@ def test_a_timer_that_failed_is_not_tried_again_while_it_may_be_cancelled(site):
 
 def test_events_that_arrive_once_a_timer_is_due_do_not_hold_it(site):
     happen(site, alarm(rings=LATER))
-    site.sql(FALL_DUE)
+    site.sql(FALL_DUE.replace("now()", "'2020-01-01T00:00:00Z'"))
     site.append([alarm(name="b")])
     site.react()
     assert outside.sent == ["ann a"]
