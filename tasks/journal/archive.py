@@ -103,12 +103,11 @@ def between(
     wanted: Callable[[Packed], bool],
     *lane: int,
     among: Set[int] | None = None,
-    lock: str = "",
     placeholders: bool = False,
 ) -> tuple[list[Whole], int]:
     """The wanted events in order, and the position that they reach, which is before `end` if they fill a page."""
     found, size = list[Whole](), 0
-    for _, key, events in read(tx, _ids_between(tx, after, end, among, *lane), lock):
+    for _, key, events in read(tx, _ids_between(tx, after, end, among, *lane)):
         if lane and lane_of(key, lane[1]) != lane[0]:  # A merge has just moved it.
             continue
         own = [

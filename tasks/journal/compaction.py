@@ -8,7 +8,6 @@ from contextlib import closing
 from time import sleep
 
 from tasks.db.database import DECLARE_FORMAT, Database, Statements, Transaction
-from tasks.journal import packing
 
 _TABLE = "projection_engine.journal"
 _PAGES_AT_ONCE = 200
@@ -77,7 +76,6 @@ def _move_forward(alone: Transaction, pages: int, needed: int) -> None:
     for end in range(pages + _PAGES_AT_ONCE, needed, -_PAGES_AT_ONCE):
         start = max(end - _PAGES_AT_ONCE, needed)
         alone.run(f"BEGIN; {DECLARE_FORMAT}")
-        alone.advisory_lock(packing.LOCK, wait=True)  # A backfill would take a locked event for an erased one.
         for _ in range(_MOST_TRIES):
             landed = alone.values(_MOVE, {"from": f"({start},0)", "to": f"({end},0)"})
             if not any(start <= page < end for page in landed):

@@ -111,16 +111,14 @@ def identities_of(tx: Statements, event_ids: Collection[str]) -> set[Identity]:
 
 
 def identities_after(tx: Transaction, position: int, limit: int, on_damaged: OnDamaged) -> list[Identity]:
-    """An erasure of these events waits for the transaction. Events that are being erased are left out."""
-    tx.advisory_lock(packing.LOCK, wait=True)  # Or those that are being archived would be left out too.
-    page = f"{_IDS} WHERE position > %s ORDER BY position LIMIT %s FOR SHARE SKIP LOCKED"
+    """An erasure waits for the transaction, and so does the archive, since both take the same lock."""
+    tx.advisory_lock(packing.LOCK, wait=True)
+    page = f"{_IDS} WHERE position > %s ORDER BY position LIMIT %s"
     recent = list(map(Identity._make, tx.rows(page, [position, limit])))
     end = min(archive.through(tx), recent[-1].position if len(recent) == limit else inf)
     while position < end:
         through = int(min(position + _ARCHIVED_AT_ONCE, end))
-        found, position = archive.between(
-            tx, position, through, lambda _: True, lock="FOR SHARE SKIP LOCKED", placeholders=True
-        )
+        found, position = archive.between(tx, position, through, lambda _: True, placeholders=True)
         if found := segments.without_damaged(found, on_damaged):
             return sorted([*map(_identity, found), *(one for one in recent if one.position <= position)])
     return recent

@@ -7,6 +7,7 @@ import pytest
 from models.learning.progress import ItemProgress, progress
 from models.testing import check_any_order, given
 from tasks.ingest import merges
+from tasks.journal import lookup
 from tasks.repair import sweep
 from tests.events import event, merged, recalled, voided
 from tests.interleaving import elsewhere
@@ -157,3 +158,25 @@ def test_a_long_move_starts_again_if_another_merge_has_changed_where_it_leads(si
 
     assert (waiting, reviews(site)) == ([], {"b": 7})
     site.cli("verify")
+
+
+def test_a_backfill_misses_no_event_that_is_locked_by_a_move(site, monkeypatch):
+    site.append([*history("ag"), merge := merged("g", "a")])
+    site.cli("archive", "--days", 0)
+    site.append([recalled("g")])
+    monkeypatch.setattr(merges, "MOST_UNDER_THE_LOCK", 0)
+    move_ahead, found = merges.Merging.before_the_lock, []
+
+    def recalls():
+        with site.service.database.transaction() as tx:
+            archived = lookup.identities_after(tx, 0, 99, pytest.fail)
+            recent = lookup.identities_after(tx, archived[-1].position, 99, pytest.fail)
+        return [one for one in archived + recent if one.event_type == "ItemRecalled"]
+
+    def and_then_look(self, tx):
+        move_ahead(self, tx)
+        found.extend(elsewhere(recalls) if self.ahead else ())
+
+    monkeypatch.setattr(merges.Merging, "before_the_lock", and_then_look)
+    site.append([voided(merge)])
+    assert len(found) == 4

@@ -4,10 +4,7 @@ import pytest
 
 from models.events.envelope import EPOCH
 from models.events.keys import lane_of
-from tasks.bigquery import backfill
-from tasks.db.database import Transaction
-from tasks.db.errors import Busy
-from tasks.journal import archive, compaction, entries
+from tasks.journal import archive, entries
 from tasks.projection import lanes
 from tasks.repair import archiving, reread
 from tests.doubles.bigquery import BigQueryDouble
@@ -65,23 +62,3 @@ def test_bigquery_gets_the_events_that_a_reread_unpacks_meanwhile(site, misread,
 def test_live_projectors_read_archived_events(site, misread):
     found, reached = entries.received_since(site.service.database, ["ItemRecalled"], 2, 7, EPOCH)
     assert ([entry.position for entry, _ in found], reached) == ([3, 4, 5, 6], 7)
-
-
-def test_a_backfill_waits_for_the_events_that_compaction_is_moving(site, monkeypatch):
-    site.append(recalled(f"u{number % 20}", padding=str(number) * 100) for number in range(3000))
-    site.sql("UPDATE projection_engine.journal SET received_at = now() - interval '3 days' WHERE position <= 2900")
-    site.sql("CLUSTER projection_engine.journal USING journal_pkey")
-    real, tried = Transaction.values, []
-
-    def values(self, sql, *parameters):
-        if (found := real(self, sql, *parameters)) and sql == compaction._MOVE and not tried:
-            with pytest.raises(Busy):
-                tried.append(True)
-                backfill._queue_events(other, pytest.fail)
-        return found
-
-    with BigQueryDouble() as bigquery:
-        other = switch_on(site, bigquery).connect().impatient(0.02)
-        monkeypatch.setattr(Transaction, "values", values)
-        archiving.archive(site.service, 2)
-    assert tried
