@@ -678,6 +678,7 @@ def test_a_users_token_follows_only_that_users_changes_of_rows(site, api):
         created(),
         merged(ALICE, BRUNO),
         merged(BRUNO, ALICE),
+        voided({"user_id": f"{ALICE}-guest", "event_id": f"{ALICE}-merge"}),
         voided(recalled(BRUNO)),
         amended(recalled(BRUNO)),
     ],

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from fastapi import APIRouter, HTTPException, Request
 
-from models.events.corrections import Merged
+from models.events.corrections import Merged, Voided
 from models.events.keys import user_key
 from models.events.message import Message
 from models.events.message import Receipt as AppendReceipt
@@ -18,7 +18,7 @@ from tasks.db.errors import Problem
 from tasks.files import read_stream
 from tasks.ingest import intake, notices
 from tasks.ingest.waiting import described
-from tasks.journal import aliases
+from tasks.journal import aliases, merges
 from tasks.runtime import tracing
 from tasks.runtime.service import Service
 from workers.http.access import Caller, needs
@@ -168,9 +168,11 @@ def _only_of(service: Service, user_id: str, batches: list[ParsedBatch]) -> list
     """
     events, own = [one for batch in batches for one in batch.valid], user_key(user_id)
     merged = aliases.of_keys(service.database, {own, *(one.ordering_key for one in events)})
+    stored = merges.ids_under(service.database, {one.ordering_key for one in events if isinstance(one.event, Voided)})
     for one in events:
-        if isinstance(one.event, Merged) or merged.resolved(one.ordering_key) != merged.resolved(own):
-            what = "a merge" if isinstance(one.event, Merged) else "not that user's"
+        of_a_merge = isinstance(one.event, Merged) or (one.ordering_key, one.target_id) in stored
+        if of_a_merge or merged.resolved(one.ordering_key) != merged.resolved(own):
+            what = "a merge, or its void" if of_a_merge else "not that user's"
             raise HTTPException(
                 403, f"the token is for one user, and line {one.message.line} is {what}. Nothing was stored"
             )
