@@ -62,6 +62,7 @@ class Progress:
 
     memories: dict[Projector, Memory] = field(default_factory=dict)
     last: Parsed | None = None  # The event that was last folded.
+    withdrawn: dict[int, str] = field(default_factory=dict)  # Stored amendments that were refused: why, by position.
 
 
 def idle_limit(service: Service) -> float:
@@ -91,7 +92,9 @@ def apply(
             held += [lane] if lane and not _obstacle(lane) else []
     for lane in held:
         lane.move(tx, after + len(new))
-    return {lane.projector.name for lane in held}, {at - after - 1: why for at, why in folding.refused.items()}
+    progress.withdrawn |= {at: why for at, why in folding.refused.items() if at <= after}
+    refused = {at - after - 1: why for at, why in folding.refused.items() if at > after}
+    return {lane.projector.name for lane in held}, refused
 
 
 def _concerning(
@@ -245,9 +248,8 @@ class _Folding:
         amendments = [correction.position] if correction and correction.event_type else []
         if not (stored := next(originals.at(self._tx, amendments), None)):
             return False
-        if stored.position in self._events:
-            refused[stored.position] = reason
-        else:
+        refused[stored.position] = reason
+        if stored.position not in self._events:
             quarantine.keep_rejected(self._tx, [Rejection(stored.message, reason, stored.data)])
         writing.withdraw(self._tx, stored.position)
         return True

@@ -121,6 +121,7 @@ class _Appending:
         self._before.claim(self._events)
         self.line, free = self._before.joined_by(service, self._events)
         self._rest = ParsedBatch(batch.received_at, [*free], [*batch.invalid], batch.dropped)
+        self._amendments: dict[int, Parsed] = {}  # Those that it has stored, by position.
         self.is_done = False
 
     def try_slice(self) -> tuple[Receipt, list[Callable[[], object]]] | None:
@@ -154,8 +155,15 @@ class _Appending:
             self._slices.took(size, admission.seconds)
             del rest.valid[: len(some)], rest.invalid[: len(invalid)]
             self._progress, rest.dropped, self.is_done = progress, 0, not (rest.valid or rest.invalid)
-            return receipt, admission.actions
+            return receipt.then(self._refused_later(tried, progress)), admission.actions
         return None
+
+    def _refused_later(self, stored: ParsedBatch, progress: inline.Progress) -> Receipt:
+        """An amendment is checked when its target arrives, which may be in a later slice."""
+        own = self._amendments
+        own |= {one.position: one for one in stored.valid if one.amended_type}
+        refused = [own.pop(at).rejected(reason) for at, reason in progress.withdrawn.items() if at in own]
+        return Receipt(accepted=-len(refused), rejections=refused)
 
     def _hold_back(self, not_ready: inline.NotReady, unchecked: list[Parsed], untried: list[Parsed]) -> None:
         """The line is formed anew, since these events may come before some that are in it."""

@@ -42,8 +42,8 @@ _RELINK = """
     DELETE FROM projection_engine.corrections WHERE position = ANY(%(positions)s::bigint[]) AND number > 0;
     INSERT INTO projection_engine.corrections (position, number, target, ordering_key, target_id, stamp, event_type)
     SELECT at, links.number, links.target, ordering_key, target_id, stamp, event_type
-    FROM unnest(%(positions)s::bigint[], %(numbers)s::int[], %(targets)s::bigint[]) links (at, number, target)
-    JOIN projection_engine.corrections own ON (position, own.number) = (at, 0)
+    FROM unnest(%(positions)s::bigint[], %(numbers)s::int[], %(targets)s::bigint[]) links (at, number, target),
+        LATERAL (SELECT * FROM projection_engine.corrections WHERE position = at AND number = 0 OFFSET 0) own
     ON CONFLICT (position, number) DO UPDATE SET target = excluded.target, noticed = false
 """
 _REKEY = """

@@ -14,6 +14,7 @@ from models.events.message import Message
 from models.projection import incremental
 from tasks.db import database
 from tasks.ingest import admission, intake
+from tasks.journal import corrections
 from tasks.projection import fold_watchdog, incremental_refold
 from tasks.projection.crash_markers import Crash, Marker
 from tests.events import amended, event, merged, recalled, voided
@@ -87,6 +88,15 @@ def test_voids_of_other_types_cost_a_rule_nothing(site):
     rules = load(site)
     site.append([named(name="neko"), *(recalls := [recalled() for _ in range(50)])])
     assert (site.append(map(voided, recalls)).accepted, len(rules.folded)) == (50, 1)
+
+
+def test_linking_voids_to_their_targets_compares_no_void_with_every_other(site):
+    site.append(recalls := [recalled() for _ in range(200)])
+    site.append(map(voided, recalls))
+    links = {"positions": [*range(201, 401)], "numbers": [0] * 200, "targets": [*range(1, 201)]}
+    with site.service.database.transaction() as tx:
+        plan = tx.values(f"EXPLAIN ANALYZE {corrections._RELINK.split(';')[1]}", links)
+    assert "Removed by Join Filter" not in "\n".join(plan)
 
 
 @pytest.mark.parametrize(("users", "order"), [(1, list), (1, reversed), (3, list), (60, list)])
@@ -165,6 +175,14 @@ def test_a_refused_event_that_comes_again_in_the_batch_is_judged_again(site):
     load(site)
     receipt = site.append([dear := named(spend=4), named(spend=-1), dear, dear])
     assert (receipt.accepted, receipt.duplicate, [one.message.line for one in receipt.rejections]) == (2, 1, [1])
+
+
+@pytest.mark.parametrize("seconds", [0, 60])
+def test_an_early_amendment_that_is_refused_is_reported_however_the_batch_is_cut(site, seconds):
+    load(site, TIMING__APPEND_SLICE=seconds)
+    receipt = site.append([amended(claim := named(), spend=9), claim])
+    assert (receipt.accepted, [one.message.line for one in receipt.rejections]) == (1, [1])
+    assert len(site.rows("projection_engine.rejected")) == 1
 
 
 def test_a_strict_rule_rejects_a_deadly_event_until_an_operator_retries_it(site):
