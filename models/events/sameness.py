@@ -1,13 +1,16 @@
 """What an event is that comes with a known `event_id`: a duplicate, a conflict, or another event."""
 
+from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, is_dataclass
 from datetime import datetime
 from functools import cache
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, cast
 
-from msgspec import Struct, inspect, to_builtins
+from msgspec import Struct, inspect, msgpack, to_builtins
 from msgspec.structs import astuple
 
 from models.events.codec import Codec
@@ -83,29 +86,39 @@ def stored_content(codec: Codec, event_type: str, text: str) -> Hashable:
     return None
 
 
-def once_each(codec: Codec, entries: Iterable[Entry], keys: Container[str]) -> Iterator[Entry]:
-    """Of events that a merge or an amendment has made equal, only the first counts. Only these keys have any.
+def once_each(
+    codec: Codec, entries: Iterable[Entry], keys: Container[str], *, break_ties: bool = False
+) -> Iterator[Entry]:
+    """Of events that a merge or an amendment has made equal, only the first counts. Only these keys are looked at.
 
+    With `break_ties`, events with one id and time change places, so that their content decides which comes first.
     Each key's entries must come together. One that cannot be decoded is kept, so that its fold reports the cause.
     """
-    key, first, repeated = None, dict[str, Entry](), set[Hashable]()
-    for entry in entries:
-        if entry.ordering_key != key:
-            key, first, repeated = entry.ordering_key, {}, set()
-        if key in keys:
+    for key, own in groupby(entries, attrgetter("ordering_key")):
+        if key not in keys:
+            yield from own
+            continue
+        kept, by_stamp = dict[int, Entry](), defaultdict[str, list[int]](list)
+        for at, entry in enumerate(own):
+            kept[at] = entry
             with suppress(Exception):
-                earlier = first.setdefault(codec.decode(entry.event_type, entry.text).event_id, entry)
-                if earlier is not entry:
-                    repeated.add(_merged_content(codec, earlier))
-                    if (content := _merged_content(codec, entry)) in repeated:
-                        continue
-                    repeated.add(content)
-        yield entry
+                by_stamp[codec.decode(entry.event_type, entry.text).time_stamp].append(at)
+        for tied in (places for places in by_stamp.values() if len(places) > 1):
+            with suppress(Exception):
+                _settle(codec, kept, tied, break_ties)
+        yield from kept.values()
 
 
-def _merged_content(codec: Codec, entry: Entry) -> Hashable:
-    event = as_merged(codec.decode(entry.event_type, entry.text), entry.ordering_key)
-    return _content(entry.event_type, entry.text, event)
+def _settle(codec: Codec, kept: dict[int, Entry], tied: list[int], break_ties: bool) -> None:
+    firsts = dict[Hashable, tuple[int, Event]]()
+    for at in tied:
+        entry = kept[at]
+        event = as_merged(codec.decode(entry.event_type, entry.text), entry.ordering_key)
+        if firsts.setdefault(_content(entry.event_type, entry.text, event), (at, event))[0] != at:
+            del kept[at]
+    if break_ties:  # MessagePack writes a time without its offset, so the form of a message plays no part.
+        ordered = sorted(firsts.values(), key=lambda one: msgpack.encode(one[1], order="deterministic"))
+        kept |= {place: kept[at] for (place, _), (at, _) in zip(firsts.values(), ordered, strict=True)}
 
 
 def _content(event_type: str, text: str, event: Event) -> Hashable:

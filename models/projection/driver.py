@@ -1,7 +1,7 @@
 """The fold driver. Lanes, inline folds, refolds, history and the test helpers all apply events through it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 from math import inf
@@ -14,6 +14,7 @@ from models.events.corrections import as_merged
 from models.events.envelope import Event
 from models.events.keys import user_of
 from models.events.message import Entry
+from models.events.sameness import once_each
 from models.projection.binding import BoundFold, Rows
 from models.projection.changes import Change
 from models.projection.projector import Projector
@@ -165,6 +166,12 @@ class Driver:
         if entry.position < self._failed_at.get(entry.ordering_key, inf):
             self._failed_at[entry.ordering_key] = entry.position
             self._on_failure(entry, error)
+
+
+def counted(projector: Projector, entries: Iterable[Entry], keys: Container[str]) -> Iterator[Entry]:
+    """The entries without repeats, for keys whose events may share an id. A strict rule takes ties as they arrived."""
+    break_ties = projector.time_order or not projector.strict
+    return once_each(Codec(projector.folds), entries, keys, break_ties=break_ties)
 
 
 def time_order(event: Event) -> str:

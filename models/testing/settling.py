@@ -3,12 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from models.events.codec import Codec
 from models.events.corrections import CORRECTIONS, Correction, Merged, Voided, corrected, in_effect
 from models.events.merges import Merge, People
 from models.events.message import Entry
 from models.events.parsed import Parsed
-from models.events.sameness import once_each
+from models.projection.driver import counted
 from models.projection.projector import Projector
 
 
@@ -35,4 +34,6 @@ def settled(journal: Sequence[Parsed], projector: Projector) -> list[Entry]:
     )
     found = corrected(sorted(entries, key=lambda entry: entry.ordering_key), effect, projector.event_types or ())
     keys = {key for (key, _), positions in targets.items() if len(positions) > 1}
-    return sorted(once_each(Codec(projector.folds), found, keys), key=lambda entry: entry.position)
+    kept = list(counted(projector, found, keys))
+    places = sorted((one.ordering_key, one.position) for one in kept)  # Tied events may have changed places.
+    return [one for _, one in sorted(zip(places, kept, strict=True), key=lambda pair: pair[0][1])]

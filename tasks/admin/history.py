@@ -11,12 +11,11 @@ from typing import Any
 from msgspec.structs import asdict
 
 from models.errors import Invalid
-from models.events.codec import Codec
 from models.events.corrections import Correction
 from models.events.documents import fields_of
 from models.events.message import Entry
-from models.events.sameness import once_each
 from models.projection.changes import Change, State
+from models.projection.driver import counted
 from models.projection.projector import Projector
 from models.projection.row import Key, Row, Table
 from models.projection.stepping import Stepper, fold_all
@@ -64,10 +63,11 @@ class _Fold:
         self._types = set(projector.event_types or ())
         self._discarded = discards(service.database, projector, [key]).get(key, set())
         self._repeats = set[int]()  # The positions of the events that count as an earlier one.
-        if keys := may_repeat(service.database, [key], self._effect):
+        self._places = dict[int, int]()  # By position: where a refold takes the event.
+        if may_repeat(service.database, [key], self._effect) or any(one.refolds for one in every):
             own = list(filter(None, map(self.as_corrected, every)))
-            counted = once_each(Codec(projector.folds), own, keys)
-            self._repeats = {one.position for one in own} - {one.position for one in counted}
+            self._places = {one.position: place for place, one in enumerate(counted(projector, own, [key]))}
+            self._repeats = {one.position for one in own} - self._places.keys()
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:
@@ -90,7 +90,8 @@ class _Fold:
         return "waiting" if entry.position > self._through else self.error
 
     def kept(self, own: Iterable[Entry]) -> list[Entry]:
-        return [entry for entry in map(self.as_corrected, own) if entry and not self.reason_to_leave_out(entry)]
+        found = (entry for entry in map(self.as_corrected, own) if entry and not self.reason_to_leave_out(entry))
+        return sorted(found, key=lambda entry: self._places.get(entry.position, 0))
 
     def pass_over(self, own: list[Entry], unreadable: Callable[[Entry], object]) -> None:
         """Apply events whose changes nobody asked for, which is much quicker in one step."""

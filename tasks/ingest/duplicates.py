@@ -48,9 +48,10 @@ def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -
         by_identity.add(left)
         if stored.event_id in by_content.event_ids:
             same.update(by_content.take(stored_content(parser.codec, stored.event_type, stored.text)))
-            same.update(by_content.take(_as_read_today(parser, stored)))
             key = parser.named_key(stored.event_type, stored.text) or stored.ordering_key
-            other.update(by_identity.take((key, stored.event_id, source_of(originals.of(stored).message))))
+            if (identity := (key, stored.event_id, source_of(originals.of(stored).message))) in by_identity.events:
+                same.update(by_content.take(_as_read_today(parser, stored)))
+                other.update(by_identity.take(identity))
     # An export has a merge into an erased user without that user's id, which a restored backup still has.
     same |= other & {id(one) for one in events if isinstance(one.event, Merged) and one.event.into_user_id == ERASED}
     # The same message may lie under another key, if it was read with other classes, readers or settings.

@@ -4,13 +4,11 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
-from models.events.codec import Codec
 from models.events.corrections import Correction, corrected
 from models.events.envelope import RESERVED
 from models.events.message import Entry
-from models.events.sameness import once_each
 from models.projection.changes import Change, State, differences, owned_by
-from models.projection.driver import Decoded, Driver, time_order
+from models.projection.driver import Decoded, Driver, counted, time_order
 from models.projection.projector import Projector
 from tasks.db import arrays, bisection, rows
 from tasks.db.database import Statements, Transaction
@@ -52,11 +50,19 @@ class Refold:
         self._effect: dict[str, dict[int, Correction]] = {}
         self._discards: dict[str, set[int]] = {}
         self._may_repeat: set[str] = set()
+        self._marked: set[str] = set()  # Keys with a marked event that is not corrected, and so may share its id.
         self.watermarks: dict[str, str] = {}
         self.failures: dict[str, Failure] = {}
 
     def fold(self, tx: Statements, through: Mapping[str, int]) -> None:
         """Bring each key to its position. A key that was folded before goes on from there, if that is equivalent."""
+        self._fold(tx, through)
+        if again := self._marked.intersection(through) - self._may_repeat:
+            self._may_repeat |= again
+            self._forget(again)
+            self._fold(tx, {key: through[key] for key in again})
+
+    def _fold(self, tx: Statements, through: Mapping[str, int]) -> None:
         rewrites, effect = originals.rewrites(tx), corrections.of_keys(tx, through)
         discarded, corrected_anew = discards(tx, self._projector, through), self._take_corrections(effect, through)
         self._may_repeat |= may_repeat(tx, through, effect)
@@ -64,16 +70,19 @@ class Refold:
         restarting = [key for key in known if key in corrected_anew or self._outdated(key, through, discarded)]
         if rewrites != self._rewrites:
             restarting, self._rewrites = list(self._through), rewrites
-        self._driver.forget(restarting)
-        for key in restarting:
-            for of_keys in (self._through, self._discards, self.watermarks, self.failures):
-                of_keys.pop(key, None)
+        self._forget(restarting)
         self._discards |= discarded
         spans = {key: (self._through.get(key, 0), end) for key, end in through.items() if key not in self.failures}
         decoded = self._driver.in_fold_order(self._driver.decode(self._entries(tx, spans)))
         self._driver.apply(map(self._raise_watermark, decoded) if self._projector.time_order else decoded)
         self._watchdog.pause()
         self._through.update(through)
+
+    def _forget(self, keys: Collection[str]) -> None:
+        self._driver.forget(keys)
+        for key in keys:
+            for of_keys in (self._through, self._discards, self.watermarks, self.failures):
+                of_keys.pop(key, None)
 
     def _take_corrections(self, effect: Mapping[int, Correction], keys: Collection[str]) -> set[str]:
         """Returns the keys for which they are not those of the last fold."""
@@ -94,7 +103,7 @@ class Refold:
         if effect := {one.target: one for one, after in own if one.target > after}:
             found = corrected(found, effect, self._projector.event_types or ())
         if self._may_repeat:
-            found = once_each(Codec(self._projector.folds), found, self._may_repeat)
+            found = counted(self._projector, found, self._may_repeat)
         return filter(self._is_kept, found) if self._discards else found
 
     def _stored(self, tx: Statements, spans: Mapping[str, tuple[int, int]]) -> Iterator[Entry]:
@@ -103,8 +112,10 @@ class Refold:
             for entry in filter(self._takes, page) if self._takes else page:
                 if entry.event_type == DAMAGED:
                     self._damaged(entry)
-                else:
-                    yield entry
+                    continue
+                if entry.refolds and entry.position not in self._effect.get(entry.ordering_key, ()):
+                    self._marked.add(entry.ordering_key)
+                yield entry
             self._watchdog.pause()
 
     def _damaged(self, placeholder: Entry) -> None:

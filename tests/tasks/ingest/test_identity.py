@@ -6,9 +6,11 @@ from itertools import permutations
 import pytest
 
 from models.events.message import Message
-from tasks.ingest import intake
+from models.learning.progress import progress
+from models.testing import check_any_order
+from tasks.ingest import duplicates, intake
 from tasks.repair import sweep
-from tests.events import amended, event, merged, recalled, voided
+from tests.events import amended, event, from_source, merged, recalled, scheduled, voided
 
 
 def reviews(site):
@@ -59,6 +61,36 @@ def test_another_source_makes_another_event_unless_the_content_is_equal(site, to
     assert reviews(site) == {"ann": 1}
     site.append([voided(first, at="2024-05-01T00:00:00Z")])
     assert reviews(site) == {}
+
+
+@pytest.mark.parametrize("apart_by", ["source", "user"])
+def test_which_of_two_events_with_one_id_and_time_is_the_latest_does_not_depend_on_arrival(site, apart_by):
+    def pair(user, at):
+        one, other = scheduled(user, event_id="1", at=at, interval_days=3), scheduled(user, event_id="1")
+        if apart_by == "source":
+            return [from_source("/phone", one), from_source("/tablet", other)]
+        return [one | {"user_id": f"{user}-guest"}, other]
+
+    first, second = pair("a", "2024-03-01T09:00:00Z"), pair("b", "2024-03-01T18:00:00+09:00")
+    joining = [merged(f"{user}-guest", user) for user in "ab"] if apart_by == "user" else []
+    site.append([first[0], second[1]])
+    site.project()
+    site.cli("archive", "--days", 0)
+    site.append([first[1], second[0], *joining])
+    site.project()
+
+    assert site.sql("SELECT interval_days FROM item_progress_view") == [(3,), (3,)]
+    assert site.json("show", "b", "--at", "2025-01-01", "--table", "item_progress_view")[0]["interval_days"] == 3
+    site.cli("verify")
+    check_any_order(progress, [*first, *joining], shuffles=5)
+
+
+def test_events_of_other_sources_with_the_id_are_not_parsed_again(site, monkeypatch):
+    sent = [from_source(f"/{number}", recalled(event_id="1", item=f"item {number}")) for number in range(20)]
+    site.append(sent[1:])
+    real, read = duplicates._as_read_today, []
+    monkeypatch.setattr(duplicates, "_as_read_today", lambda *stored: (read.append(stored), real(*stored))[1])
+    assert (site.append(sent[:1]).accepted, read) == (1, [])
 
 
 def test_a_message_that_today_has_another_key_is_still_a_duplicate(site):
