@@ -173,7 +173,8 @@ class Journal:
         for event in (one for one in self.kept(through) if not is_correction(one)):
             correction = corrections.get(self.identity(event))
             if one := correction.get("event") if correction else event:
-                one = _content(one) | {"event_type": self.type_of(one), "user_id": self.owner(one.get("user_id"))}
+                user = self.key_of(one) if self.key_as_sent(one) == one.get("user_id") else one.get("user_id")
+                one = _content(one) | {"event_type": self.type_of(one), "user_id": user}
                 found += [one] if one not in found else []
         return found
 
