@@ -11,10 +11,12 @@ import tasks.reactions.schema  # noqa: F401
 from tasks.db.database import Database
 from tasks.db.schema import SCHEMA, metadata
 from tasks.db.schema_changes import connected
+from tasks.db.timing import DatabaseTiming
 from workers.settings import load_settings
 
 handed = context.config.attributes.get("connection")
-with nullcontext(handed) if handed else connected(Database(load_settings().database, 1, 60)) as connection:
+own = None if handed else Database(load_settings().database, 1, 60, DatabaseTiming())
+with connected(own) if own else nullcontext(handed) as connection:
     if not sa.inspect(connection).has_schema(SCHEMA):
         connection.execute(sa.schema.CreateSchema(SCHEMA))
     context.configure(
