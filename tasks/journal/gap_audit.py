@@ -41,7 +41,8 @@ _REPLACE = """
     FROM unnest(%(firsts)s::int[], %(lasts)s::int[], %(times)s::timestamptz[]) sent (first, last, noticed_at);
     INSERT INTO projection_engine.aggregates AS known (digest, highest, listed)
     SELECT %(digest)s, %(highest)s, true WHERE %(highest)s > 0
-    ON CONFLICT (digest) DO UPDATE SET highest = excluded.highest, listed = known.listed = known.listed
+    ON CONFLICT (digest) DO UPDATE
+    SET highest = excluded.highest, listed = CASE WHEN known.listed IS NOT NULL THEN true END
 """
 
 

@@ -2,8 +2,8 @@
 
 An aggregate's `erased` has the versions whose events were erased or dropped, as the ends of runs: first, last, first...
 They still count as received. While it has no other version, `listed` is false and its gaps are not stored, because
-its id may name the person. `listed` is NULL if a release began the aggregate, and so may have erased versions without
-recording them.
+its id may name the person. `listed` is NULL if a release began the aggregate or has erased anyone since it began, because
+releases do not record the versions that they erase.
 """
 
 from collections import defaultdict
@@ -19,6 +19,7 @@ from models.events.parsed import Parsed
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.db.prepared import Frequent
+from tasks.journal import tombstones
 
 Version = tuple[str, int]  # An aggregate's id, and a version of it.
 
@@ -105,6 +106,8 @@ def _receive(tx: Transaction, received: Mapping[str, list[int]], *, stored: bool
     runs: list[tuple[str, int, int, datetime | None]] = []
     late, reused, unlisted = list[Version](), list[str](), dict[str, int]()
     raised = tx.rows(_RAISE, [stored, arrays.array(ids), arrays.array(map(max, received.values()))])
+    # Unless a release has erased someone, an aggregate that one began is like any other.
+    is_recorded = not stored and any(row[2] is None for row in raised) and not tombstones.any_by_a_release(tx)
     for digest, previous, listed, has_erased in raised:
         versions = received[aggregate_id := ids[digest]]
         if stored and listed is False:
@@ -113,7 +116,8 @@ def _receive(tx: Transaction, received: Mapping[str, list[int]], *, stored: bool
         elif versions != list(range(previous + 1, previous + 1 + len(versions))):
             versions.sort()
             late += [(aggregate_id, version) for version in versions if version < previous]
-            runs += [(aggregate_id, previous + 1, versions[-1], None)] if stored or listed else []
+            if stored or listed or (listed is None and is_recorded):
+                runs.append((aggregate_id, previous + 1, versions[-1], None))
             reused += [aggregate_id] if stored and has_erased and versions[0] <= previous else []
     if late:
         runs += tx.rows(_TAKE, arrays.columns(late))

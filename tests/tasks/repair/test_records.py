@@ -169,9 +169,16 @@ def test_a_damaged_segment_is_named_and_nothing_is_concluded_from_its_missing_ev
 
 def test_the_versions_that_a_release_erased_are_no_gaps(stored):
     stored.append([recalled("cy", aggregate_id="ann", aggregate_version=3)])
-    stored.sql(ENGINE + "UPDATE aggregates SET listed = NULL")
     erase_blindly(stored, "cy")
     assert faults(stored) == []
+
+
+def test_a_dropped_event_shows_the_gap_before_it_in_an_aggregate_that_a_release_began(site):
+    site.append([FIRST, recalled("cy", aggregate_id="ann", aggregate_version=2)])
+    site.sql(ENGINE + "UPDATE aggregates SET listed = NULL")
+    site.cli("erase", "cy", "--yes")
+    site.append([recalled("cy", aggregate_id="ann", aggregate_version=5)])
+    assert (gaps(site), faults(site)) == ([("ann", 3, 4)], [])
 
 
 def test_a_version_that_arrives_during_the_check_is_not_made_a_gap_by_the_repair(stored, monkeypatch):
