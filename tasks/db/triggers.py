@@ -69,9 +69,6 @@ class Trigger:
         chosen = f"IF {needs} THEN CASE TG_OP\n{cases}END CASE; END IF;"
         self.body = f"{_PREAMBLE}\nBEGIN {chosen} RETURN NULL; END"
 
-    def is_installed(self, tx: Statements) -> bool:
-        return self.fault(tx) is None
-
     def fault(self, tx: Statements) -> str | None:
         """Why it may not have followed every write as this process declares it. The words follow "the trigger"."""
         body, elsewhere, was_changed = self._stored(tx)
@@ -89,7 +86,7 @@ class Trigger:
         return tx.row(_STORED, {"table": self.table, "name": self.name}) or (None, False, False)
 
     def steps(self, connection: sa.Connection, tx: Statements, words: str) -> Iterator[Step]:
-        if not self.is_installed(tx):
+        if self.fault(tx):
             yield words, partial(self._install, connection, tx)
 
     def _install(self, connection: sa.Connection, tx: Statements) -> None:

@@ -152,8 +152,8 @@ class Causes:
         """All keys' first folds together, then their second ones, and so on."""
         keys = [key for key in folds if folds[key]]
         stored = rows.load_owned(self._tx, self._watched, keys) if keys else {}
-        for turn in zip_longest(*(folds[key] for key in keys)):
-            own = {key: fold for key, fold in zip(keys, turn, strict=True) if fold}
+        for nth_folds in zip_longest(*(folds[key] for key in keys)):
+            own = {key: fold for key, fold in zip(keys, nth_folds, strict=True) if fold}
             refold = Refold(self._service, self._lane.projector, self._watchdog, partial(_is_taken, own))
             refold.fold(self._tx, {key: fold.through for key, fold in own.items()})
             for table in self._watched:
