@@ -2,8 +2,8 @@
 
 An aggregate's `erased` has the versions whose events were erased or dropped, as the ends of runs: first, last, first...
 They still count as received. While it has no other version, `listed` is false and its gaps are not stored, because
-its id may name the person. `listed` is NULL if a release began the aggregate or has erased anyone since it began, because
-releases do not record the versions that they erase.
+its id may name the person. `listed` is NULL if a release began the aggregate or has erased anyone since it began,
+because releases do not record the versions that they erase.
 """
 
 from collections import defaultdict
