@@ -133,7 +133,7 @@ class Merging:
             locked.has_aliases = True
             aliases.store(tx, changed, locked.position)
             originals.count_rewrite(tx)
-            _move_discards(tx, move.keys)
+            move_discards(tx, move.keys)
 
     def _move(self, tx: Transaction, move: moves.Move, seen: int) -> None:
         for moved in move.run(tx, seen):
@@ -173,7 +173,8 @@ def _link_recent(tx: Transaction, keys: Collection[str], after: int, through: in
     moves.mark(tx, pairs)
 
 
-def _move_discards(tx: Transaction, keys: Collection[str]) -> None:
+def move_discards(tx: Transaction, keys: Collection[str]) -> None:
+    """Those of these keys follow their events, which may have moved."""
     events = lookup.identities(tx, tx.values(_DISCARDED, [arrays.array(keys)]))
     if found := [(one.position, one.ordering_key) for one in events]:
         tx.run(_MOVE_DISCARDS, [*arrays.columns(found), arrays.array(keys)])

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from models.errors import Invalid
 from models.events.corrections import AMENDED, MERGED, VOIDED
 from models.events.envelope import RESERVED
-from tasks.db import arrays
 from tasks.db.database import Transaction
+from tasks.ingest.merges import move_discards
 from tasks.journal import aliases, append_lock, corrections, entries, gaps, moves, originals
 from tasks.journal.stored_text import PAGE_BYTES
 from tasks.projection import checkpoints
@@ -18,10 +18,6 @@ from tasks.repair.reread_moves import Change, Plan
 from tasks.runtime.service import Service
 
 _KEPT_REASONS = 10
-_MOVE_DISCARDS = """
-    UPDATE projection_engine.discards SET ordering_key = moved.key
-    FROM unnest(%s::bigint[], %s::text[]) moved (position, key) WHERE discards.position = moved.position
-"""
 
 
 @dataclass
@@ -112,7 +108,7 @@ def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -
     corrections.link(tx, {(old.ordering_key, old.event_id) for old, _ in plan.changes})
     moves.mark(tx, {(new.ordering_key, new.target_id or new.event.event_id) for _, new in plan.changes})
     gaps.record(tx, [kept[position] for position in replaced], ())
-    tx.run(_MOVE_DISCARDS, [arrays.array(kept), arrays.array(new.ordering_key for new in kept.values())])
+    move_discards(tx, {old.ordering_key for old, _ in plan.changes})
     before = {old.position: (old.event_id, old.ordering_key) for old, _ in plan.changes}
     for extension in service.registry.extensions:
         extension.on_rewrite(service, tx, before)

@@ -214,3 +214,14 @@ def test_a_reread_neither_undoes_a_merge_nor_brings_a_voided_event_back_as_a_voi
     site.append([merge, review, *undos, voided(undos[1])])
     site.load(ROOT / "examples/undo.py")
     assert (reread_with(site, "")["unreadable"], recalls(site)) == (2, {"ann": 1})
+
+
+def test_a_discard_follows_its_event_to_another_key(site):
+    site.append([prefixed(created(user_id="ann"))])
+    columns = "projector, ordering_key, position"
+    site.sql(f"INSERT INTO projection_engine.discards ({columns}) VALUES ('catalog', 'user:ann', 1)")
+    site.configure(EVENT_TYPE_PREFIXES="progress.")
+    site.cli("events", "reread", "--yes")
+    site.project()
+    assert site.sql("SELECT ordering_key FROM projection_engine.discards") == [("item:cat",)]
+    assert site.rows("item_mapping") == []
