@@ -143,6 +143,7 @@ class Admission:
             formats.require(tx, "events were marked as history, which must send no messages")
         writing.insert(tx, new, locked.position, now)
         if marked:
+            tx.limit_lock_waits(service.timing.inline_lock_wait)  # A long move may hold a correction's row.
             marking.record(tx, marked)
         for void in (one for one in marked.values() if one.of_a_merge and one.target_id):
             void.refolds = None  # Its events have moved, so no rule may refuse it. A Moved entry refolds its key.

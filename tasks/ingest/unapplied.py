@@ -79,6 +79,7 @@ def notice_the_overdue(service: Service) -> None:
         return
     with service.database.transaction() as tx:
         append_lock.lock(service, tx)
+        tx.limit_lock_waits(service.timing.inline_lock_wait)  # A long move may hold a correction's row.
         waiting = corrections.overdue(tx, service.timing.correction_wait, _AT_ONCE)
         found = causes(tx, service.registry.parser, waiting)
         notices.record(tx, notices.summed(_noticed(tx, [(one, 0) for one in waiting], found)))

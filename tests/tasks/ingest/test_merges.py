@@ -1,12 +1,14 @@
 """Who is merged with whom depends only on the set of merges and their voids."""
 
+from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations
 
 import pytest
 
 from models.learning.progress import ItemProgress, progress
 from models.testing import check_any_order, given
-from tasks.ingest import merges
+from tasks.db.errors import Busy
+from tasks.ingest import merges, unapplied
 from tasks.journal import lookup
 from tasks.repair import sweep
 from tests.events import event, merged, recalled, voided
@@ -158,6 +160,26 @@ def test_a_long_move_starts_again_if_another_merge_has_changed_where_it_leads(si
 
     assert (waiting, reviews(site)) == ([], {"b": 7})
     site.cli("verify")
+
+
+@pytest.mark.parametrize("needs_it", ["its target", "its notice"])
+def test_whoever_needs_a_void_that_is_moving_gives_up_the_append_lock_soon(site, monkeypatch, needs_it):
+    site.append([voided(late := recalled("g"))])
+    site.configure(TIMING__INLINE_LOCK_WAIT=0.05, TIMING__CORRECTION_WAIT=0.001)
+    monkeypatch.setattr(merges, "MOST_UNDER_THE_LOCK", 0)
+    move_ahead, waited = merges.Merging.before_the_lock, []
+    action = (site.append, [late]) if needs_it == "its target" else (unapplied.notice_the_overdue, site.service)
+
+    def and_then_try(self, tx):
+        move_ahead(self, tx)
+        if self.ahead:
+            (attempt := pool.submit(*action)).exception(10)  # The usual wait for a lock is longer.
+            waited.append(type(attempt.exception()))
+
+    monkeypatch.setattr(merges.Merging, "before_the_lock", and_then_try)
+    with ThreadPoolExecutor(1) as pool:
+        site.append([merged("g", "a")])
+    assert (waited, site.append([late]).accepted, reviews(site)) == ([Busy], 1, {})
 
 
 def test_a_backfill_misses_no_event_that_is_locked_by_a_move(site, monkeypatch):

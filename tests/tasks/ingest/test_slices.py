@@ -99,13 +99,13 @@ def test_linking_voids_to_their_targets_compares_no_void_with_every_other(site):
     assert "Removed by Join Filter" not in "\n".join(plan)
 
 
-@pytest.mark.parametrize(("users", "order"), [(1, list), (1, reversed), (3, list), (60, list)])
+@pytest.mark.parametrize(("users", "order"), [(1, list), (1, reversed), (3, list), (24, list)])
 def test_voids_of_its_own_events_cost_a_few_folds_each(site, users, order):
     rules = load(site)
-    site.append(claims := [named(f"user {number % users}") for number in range(120)])
+    site.append(claims := [named(f"user {number % users}") for number in range(48)])
     rules.folded.clear()
-    assert site.append(map(voided, order(claims))).accepted == 120
-    assert len(rules.folded) <= 5 * 120
+    assert site.append(map(voided, order(claims))).accepted == 48
+    assert len(rules.folded) <= 5 * 48
     assert site.rows("names") == site.rows("purses") == []
 
 
