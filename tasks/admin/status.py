@@ -124,7 +124,7 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
     others = _add_troubles(service, found) if ask_redis and not redis_problem else []
     full = full_disk.problem(service.heartbeats.broker, service.database) if ask_redis and not redis_problem else None
     lag = max((one.lag_seconds for one in current), default=0.0)
-    damaged = damage.lines(service) if ask_redis and not redis_problem else []
+    damaged = damage.lines(service.database)
     return Status(
         head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled, unkept, full, damaged, drift
     )

@@ -44,6 +44,7 @@ Table(
     required("reason", Text),
     required("rejected_at", TIME, func.now()),
     Index("rejected_by_time", "rejected_at"),
+    Index("rejected_for_damage", "id", postgresql_where="starts_with(reason, 'it needs events that cannot be read: ')"),
 )
 Table(
     "calendar",

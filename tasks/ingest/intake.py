@@ -13,7 +13,7 @@ from models.events.message import Message, Receipt
 from models.events.parsed import Parsed, ParsedBatch
 from tasks.db import clock
 from tasks.db.errors import Damaged, Outage, Overrun, Problem, TooSlow
-from tasks.ingest import inline
+from tasks.ingest import inline, quarantine
 from tasks.ingest.admission import Admission, Repeated
 from tasks.ingest.merges import LongMove
 from tasks.ingest.slices import Slices, cut_before
@@ -144,8 +144,8 @@ class _Appending:
             if len(some) > 1:
                 cut_before([some[len(some) // 2]])
             else:
-                damage.note(service, str(damaged))
-                rest.invalid.append(rest.valid.pop(0).rejected(f"it needs events that cannot be read: {damaged}"))
+                damage.note(service.database, [str(damaged)])
+                rest.invalid.append(rest.valid.pop(0).rejected(f"{quarantine.NEEDS_A_SEGMENT}{damaged}"))
         except (Overrun, TooSlow) as error:
             if size <= 1:
                 raise

@@ -13,6 +13,9 @@ from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.journal.writing import attributes_text
 
+# How the reason starts when only a damaged segment keeps a message out. An index has this text, so it cannot change.
+NEEDS_A_SEGMENT = "it needs events that cannot be read: "
+
 _KEEP_REJECTED = """
     INSERT INTO projection_engine.rejected (digest, data, attributes, user_ids, reason)
     SELECT decode(digest, 'hex'), decode(data, 'hex'), attributes, user_ids::text[], reason
@@ -37,6 +40,9 @@ _DOUBTFUL_CONFLICTS = _NEXT.format(
     f"dead_letters WHERE projector IS NULL AND (NOT starts_with(ordering_key, 'user:') OR {_MENTIONS})"
 )
 _FORGET_REJECTED = "DELETE FROM projection_engine.rejected WHERE %s = ANY(user_ids) OR id = ANY(%s::bigint[])"
+_WAITS = f"starts_with(reason, '{NEEDS_A_SEGMENT}')"
+_AWAITED = f"SELECT DISTINCT reason FROM projection_engine.rejected WHERE {_WAITS}"
+_PRUNE = f"DELETE FROM projection_engine.rejected WHERE rejected_at < now() - %s * interval '1 day' AND NOT {_WAITS}"
 _FORGET_CONFLICTS = "DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])"
 
 
@@ -75,6 +81,16 @@ def keep_conflicts(tx: Transaction, conflicts: Sequence[Parsed]) -> list[Rejecti
 def conflict(parsed: Parsed) -> Rejection:
     cause = "conflicts with an earlier event that has other content"
     return parsed.rejected(f"event_id {parsed.event.event_id!r} {cause}; this one is a dead letter")
+
+
+def awaited_segments(tx: Statements) -> list[str]:
+    """The errors of the damaged segments that rejected messages wait for."""
+    return [reason.removeprefix(NEEDS_A_SEGMENT) for reason in tx.values(_AWAITED)]
+
+
+def prune(tx: Statements, days: float) -> None:
+    """A message that waits for a damaged segment stays, because it is valid and its sender will not repeat it."""
+    tx.run(_PRUNE, [days])
 
 
 def forget_rejected(tx: Statements, parser: Parser, user_id: str) -> int:

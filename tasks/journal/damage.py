@@ -1,26 +1,29 @@
-"""Finding the archive's damaged segments, and noticing when one is mended.
+"""The list of the archive's damaged segments: finding them, and noticing when one is mended."""
 
-Redis holds the list, because most readers that meet one cannot write to PostgreSQL. If it is lost, the search makes it
-again.
-"""
-
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
 from redis import RedisError
 
+from tasks.db import arrays
+from tasks.db.database import Statements
 from tasks.journal import archive, segments
 from tasks.runtime.service import Service
 
-_KNOWN, _SEARCHED = "projections:damaged-segments", "projections:segments-searched"
+_SEARCHED = "projections:segments-searched"  # In Redis, the last id. If it is lost, the search only begins again.
 _AT_ONCE = 100  # Segments.
 _SHOWN = 10
 
+_ADD = "INSERT INTO projection_engine.damaged_segments SELECT unnest(%s::bigint[]) ORDER BY 1 ON CONFLICT DO NOTHING"
+_SOME = "SELECT id FROM projection_engine.damaged_segments ORDER BY random() LIMIT %s"
+_FORGET = "DELETE FROM projection_engine.damaged_segments WHERE id = %s"
 
-def note(service: Service, cause: str) -> None:
-    with suppress(RedisError):
-        if (number := segments.named_in(cause)) is not None:
-            service.heartbeats.broker.sadd(_KNOWN, number)
+
+def note(tx: Statements, errors: Iterable[str]) -> None:
+    """List the segments that any of these errors is about."""
+    if numbers := set(filter(None, map(segments.named_in, errors))):
+        tx.run(_ADD, [arrays.array(numbers)])
 
 
 def search(service: Service) -> None:
@@ -28,33 +31,26 @@ def search(service: Service) -> None:
     broker: Any = service.heartbeats.broker
     with suppress(RedisError):
         ids = archive.ids_from(service.database, int(broker.get(_SEARCHED) or 0) + 1, _AT_ONCE)
-        if damaged := archive.damaged_among(service.database, ids):
-            broker.sadd(_KNOWN, *damaged)
+        note(service.database, map(segments.why_damaged, archive.damaged_among(service.database, ids)))
         broker.set(_SEARCHED, ids[-1] if len(ids) == _AT_ONCE else 0)
 
 
-def _checked_again(service: Service) -> tuple[list[int], list[int]]:
-    """Some of the known ones: those that are still damaged, and those that are mended or gone."""
-    broker: Any = service.heartbeats.broker
-    try:
-        known = sorted(map(int, broker.srandmember(_KNOWN, _AT_ONCE)))
-    except RedisError:
-        return [], []
-    damaged = archive.damaged_among(service.database, known)
-    return damaged, [number for number in known if number not in damaged]
+def _some_listed(tx: Statements) -> list[int]:
+    return sorted(tx.values(_SOME, [_AT_ONCE]))
 
 
-def lines(service: Service) -> list[str]:
+def lines(tx: Statements) -> list[str]:
     """For `status` and health."""
-    damaged = _checked_again(service)[0]
+    damaged = archive.damaged_among(tx, _some_listed(tx))
     more = [f"at least {len(damaged) - _SHOWN} more segments are damaged"] if damaged[_SHOWN:] else []
     return [*map(segments.why_damaged, damaged[:_SHOWN]), *more]
 
 
-def mended(service: Service) -> list[int]:
-    return _checked_again(service)[1]
+def mended(tx: Statements) -> set[int]:
+    """Some of the listed segments that can be read again, or are gone."""
+    listed = _some_listed(tx)
+    return set(listed).difference(archive.damaged_among(tx, listed))
 
 
-def forget(service: Service, number: int) -> None:
-    with suppress(RedisError):
-        service.heartbeats.broker.srem(_KNOWN, number)
+def forget(tx: Statements, number: int) -> None:
+    tx.run(_FORGET, [number])

@@ -66,6 +66,8 @@ Table(
     required("segment", BigInteger),
     Index("archived_ids_by_digest", "digest", "segment"),
 )
+# No foreign key, since whatever waited for a segment must also be tried again when that is deleted.
+Table("damaged_segments", metadata, key("id", BigInteger))
 # The last position. Locking this row is the append lock. `rewrites` rises whenever stored events change.
 Table(
     "head",

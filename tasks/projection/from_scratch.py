@@ -13,7 +13,7 @@ from models.projection.projector import Projector
 from tasks.db import arrays, bisection, rows
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Damaged, Unwritable
-from tasks.journal import aliases, corrections, damage, entries, originals
+from tasks.journal import aliases, corrections, entries, originals
 from tasks.journal.segments import DAMAGED
 from tasks.projection import outbox
 from tasks.projection.fold_watchdog import Watchdog
@@ -120,8 +120,6 @@ class Refold:
 
     def _damaged(self, placeholder: Entry) -> None:
         """Its key fails there, since nothing tells what the event was."""
-        if placeholder.ordering_key not in self.failures:
-            damage.note(self._service, placeholder.text)
         self._driver.fail(placeholder, Damaged(placeholder.text))
 
     def _is_kept(self, entry: Entry) -> bool:

@@ -65,6 +65,11 @@ _RETRY_FAILING = """
     UPDATE projection_engine.parked SET retry_at = now() FROM projection_engine.dead_letters letter
     WHERE letter.id = dead_letter_id AND strpos(error, %s) > 0
 """
+_AWAITED = """
+    SELECT DISTINCT error FROM projection_engine.parked, LATERAL (
+        SELECT error FROM projection_engine.dead_letters WHERE id = dead_letter_id OFFSET 0
+    ) letter WHERE starts_with(error, 'Damaged: ')
+"""
 _SUPERSEDE = "UPDATE projection_engine.dead_letters SET state = 'retrying' WHERE id = %s AND state = 'dead'"
 _PAUSE_AT_CAP = """
     UPDATE projection_engine.projectors SET paused = 'cap'
@@ -179,6 +184,11 @@ def retry_now(service: Service, tx: Transaction, lane: Lane, ordering_keys: Coll
     if parked := lane.parked.intersection(ordering_keys):
         tx.run(_RETRY_NOW, [lane.projector.name, arrays.array(parked)])
         service.wake_after(tx, retry_parked(lane.projector.name))
+
+
+def awaited_segments(tx: Statements) -> list[str]:
+    """The errors of the damaged segments that parked keys wait for."""
+    return tx.values(_AWAITED)
 
 
 def retry_those_failing(tx: Statements, error: str) -> None:

@@ -1,7 +1,7 @@
 """Beat's periodic tasks: find the work that PostgreSQL says is waiting, in case its wake-up was lost."""
 
 from models.projection.projector import Projector
-from tasks.ingest import unapplied
+from tasks.ingest import quarantine, unapplied
 from tasks.journal import damage, segments
 from tasks.projection import checkpoints, lane_count, parking
 from tasks.repair import erasure, rebuild_jobs, rejected, retries
@@ -11,7 +11,6 @@ from tasks.runtime.wakeups import retry_parked
 
 _SHUT_OUT = "UPDATE projection_engine.projectors SET shut_out = %s, shut_out_at = now() WHERE name = %s"
 _PRUNE = """
-    DELETE FROM projection_engine.rejected WHERE rejected_at < now() - %(days)s * interval '1 day';
     DELETE FROM projection_engine.dead_letters
     WHERE state IN ('resolved', 'discarded') AND closed_at < now() - %(days)s * interval '1 day'
       AND id NOT IN (SELECT dead_letter_id FROM projection_engine.parked);
@@ -45,21 +44,26 @@ def sweep(service: Service, projector: Projector) -> None:
 
 
 def maintain(service: Service) -> None:
-    for extension in service.registry.extensions:
-        extension.on_maintenance(service)
-    unapplied.notice_the_overdue(service)
-    _watch_the_archive(service)
-    erasure.finish_all(service)
+    try:
+        for extension in service.registry.extensions:
+            extension.on_maintenance(service)
+        unapplied.notice_the_overdue(service)
+        _watch_the_archive(service)
+    finally:
+        erasure.finish_all(service)
 
 
 def _watch_the_archive(service: Service) -> None:
-    """Once a damaged segment is mended, whatever it held up is tried again."""
+    """Once a damaged segment is mended, whatever waits for it is tried again, in each round until nothing does."""
+    database = service.database
     damage.search(service)
-    for number in damage.mended(service):
-        parking.retry_those_failing(service.database, cause := segments.why_damaged(number))
+    damage.note(database, [*parking.awaited_segments(database), *quarantine.awaited_segments(database)])
+    for number in damage.mended(database):
+        parking.retry_those_failing(database, cause := segments.why_damaged(number))
         rejected.retry(service, Selection(error=cause))
-        damage.forget(service, number)
+        damage.forget(database, number)
 
 
 def prune(service: Service) -> None:
+    quarantine.prune(service.database, service.settings.retention_days)
     service.database.run(_PRUNE, {"days": service.settings.retention_days})

@@ -4,13 +4,13 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from models.projection.changes import Change
 from models.projection.projector import Projector
 from models.projection.row import Column
-from tasks.journal import aliases, audit, entries, segments
+from tasks.journal import aliases, audit, damage, entries, segments
 from tasks.projection import reconcile, rollups
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.repair import actions, chunks, key_records, rebuild_jobs, whole_records
@@ -22,6 +22,7 @@ SAMPLE_EVENTS = 2000
 _CHUNK = 5000  # Events whose records one job checks.
 SAMPLED_WHOLE_UP_TO = 100_000  # Events. The sample checks the gaps only of a journal that is quick to read whole.
 KEPT_DIFFERENCES = 1000
+_NOT_REPAIRED = "not repaired: it still differs after the write, as when a trigger or a policy skips or changes that"
 
 _SAMPLED_UP_TO = "SELECT verified_up_to FROM projection_engine.projectors WHERE name = %s AND rebuild_owed IS NULL"
 _MOVE_SAMPLE = "UPDATE projection_engine.projectors SET verified_up_to = %s WHERE name = %s"
@@ -91,6 +92,20 @@ def _check_records(service: Service, job: Job) -> Report:
 def check(service: Service, job: Job) -> Report:
     if job.stage != _ROWS:
         return _check_records(service, job)
+    if (report := _check_rows(service, job)).repaired:  # PostgreSQL does not say when a trigger undoes a write.
+        left = set(map(_row_of, _check_rows(service, replace(job, repair=False)).differences))
+        for one in report.differences:
+            if "table" in one and _row_of(one) in left:
+                one["error"] = _NOT_REPAIRED
+                report.repaired -= 1
+    return report
+
+
+def _row_of(difference: dict[str, Any]) -> tuple[Any, ...]:
+    return difference.get("table"), *difference.get("key", {}).values()
+
+
+def _check_rows(service: Service, job: Job) -> Report:
     projector, report = service.registry.projector(job.projector), Report()
     if job.rollup:
         changes = (rollups.mend if job.repair else rollups.differences)(service, service.registry.rollups[job.rollup])
@@ -175,6 +190,7 @@ def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> Non
     _verify_records(service, projector, chunk, starts_a_round)
     drifted = [change.ordering_key for outcome in outcomes for change in outcome.changes]
     failures = [failure for outcome in outcomes for failure in outcome.failures]
+    damage.note(database, (one.error for one in failures))
     drifted += [one.ordering_key for one in failures if not segments.named_in(one.error)]  # Health names those.
     if drifted:
         database.run(_RAISE_DRIFT, [len(drifted), projector.name])

@@ -204,3 +204,32 @@ def test_a_guest_can_join_an_account_that_has_a_damaged_segment(site, events):
     assert {row["user_id"]: row["recalls"] for row in site.rows("tallies")} == {"ann": 2, "bob": 4}
     mend(site)
     assert site.rows("tallies", user_id="ann")[0]["recalls"] == 3
+
+
+def test_what_waits_for_a_segment_outlasts_the_retention_and_the_loss_of_redis(site, trail, events):
+    trail.deploy(lanes=1)
+    site.take_over()
+    flip(site)
+    site.append([voided(events[3]), b"invalid"])
+    trail.exhaust_retries()
+    site.sql("UPDATE projection_engine.rejected SET rejected_at = now() - interval '1 year'")
+    sweep.prune(site.service)
+    site.service.heartbeats.broker.flushdb()
+    assert len(site.json("rejected", "list")) == len(site.json("status")["damage"]) == 1
+    mend(site)
+    assert (trail.applied()["ann"], site.json("rejected", "list")) == ([events[1]["event_id"]], [])
+
+
+def test_a_message_that_must_wait_when_the_segment_is_mended_gets_in_later(site, trail, events):
+    trail.deploy(inline=True)
+    site.take_over()
+    site.project()
+    flip(site)
+    site.append([voided(events[3])])
+    site.cli("pause", "trail")
+    flip(site)
+    sweep.maintain(site.service)
+    assert len(site.json("rejected", "list")) == 1
+    site.cli("resume", "trail")
+    sweep.maintain(site.service)
+    assert (trail.applied()["ann"], site.json("rejected", "list")) == ([events[1]["event_id"]], [])
