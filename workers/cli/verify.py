@@ -94,8 +94,9 @@ def _json(difference: dict[str, Any]) -> str:
 def _line(difference: dict[str, Any]) -> str:
     if difference["kind"] == "record":
         return f"{difference['ordering_key'] or 'the journal'}: {difference['error']}"
-    if "error" in difference:
+    if "table" not in difference:
         return f"{difference['projector']} cannot fold {difference['ordering_key']}: {difference['error']}"
     key = ", ".join(f"{name}={shown(value)}" for name, value in difference["key"].items())
     columns = [f"{name} is {one['stored']}, should be {one['expected']}" for name, one in difference["columns"].items()]
-    return f"{difference['table']} ({key}): {_KINDS.get(difference['kind']) or '; '.join(columns)}"
+    parts = filter(None, [_KINDS.get(difference["kind"]), *columns, difference.get("error")])
+    return f"{difference['table']} ({key}): {'; '.join(parts)}"

@@ -5,7 +5,7 @@ import pytest
 from tasks.db.errors import Problem
 from tasks.repair import rebuild_jobs, replay
 from tests.events import amended, merged, recalled, voided
-from tests.readings import reasons
+from tests.readings import notes, reasons
 
 _TRIGGER = """
     CREATE TABLE badges AS SELECT 'ann' AS user_id;
@@ -96,3 +96,13 @@ def test_a_strict_rule_rejects_a_void_of_a_held_row_and_takes_the_rest(site, tra
     site.sql(_KEY.format(""))
     receipt = site.append([voided(first), recalled("bob")])
     assert receipt.accepted == 1 and "badges_user_id_fkey" in receipt.rejections[0].reason
+
+
+def test_a_repair_that_a_trigger_skips_does_not_count(site, trail):
+    site.append([recalled("ann"), recalled("bob")])
+    site.project()
+    site.sql("UPDATE trail SET event_ids = '{}'")
+    site.sql(_TRIGGER.format("RETURN NULL", "UPDATE"))
+    *lines, total = site.cli("verify", "trail", "--repair", status=1).stdout.splitlines()
+    assert total == "2 differences, 1 repaired" and notes(site.service, "trail differs")
+    assert [line.split(":")[0] for line in lines if "not repaired" in line] == ["trail (user_id=ann)"]

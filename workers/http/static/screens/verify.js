@@ -26,7 +26,8 @@ async function start(asked, repair) {
 function difference({ kind, error, columns }) {
   const column = ([name, { stored, expected }]) =>
     html`<p class="text">${name} is ${value(stored)}, should be ${value(expected)}</p>`;
-  return kind === "changed" ? Object.entries(columns).map(column) : html`<${Text}>${error ?? KINDS[kind]}<//>`;
+  const notes = [KINDS[kind], error].filter(Boolean).map((note) => html`<${Text}>${note}<//>`);
+  return [...Object.entries(columns ?? {}).map(column), ...notes];
 }
 
 const COLUMNS = {
