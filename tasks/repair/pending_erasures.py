@@ -10,6 +10,7 @@ from tasks.db import arrays
 from tasks.db.errors import Outage, Problem
 from tasks.journal import merges, tombstones
 from tasks.projection import reconcile
+from tasks.repair import rebuild_jobs
 from tasks.runtime import results
 from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
@@ -28,6 +29,7 @@ def holders(service: Service, keys: Collection[str]) -> list[Holder]:
     return [
         *(one for extension in service.registry.extensions for one in extension.holding(service, keys)),
         *_behind_an_unmerge(service, keys),
+        *_behind_a_reread(service, keys),
         *(
             Holder(held, f"the rebuild of {name} has the id as the edge of a chunk, until it ends", by_itself=True)
             for name, held in service.database.rows(_IN_REBUILDS, [arrays.array(keys)])
@@ -44,6 +46,15 @@ def _behind_an_unmerge(service: Service, keys: Collection[str]) -> Iterator[Hold
         if held := [key for key, own in former.items() if not behind.isdisjoint(own)]:
             cause = f"the projector {projector.name} has yet to refold a user whom they were once merged into"
             yield Holder(held, cause, queue=projector.name)
+
+
+def _behind_a_reread(service: Service, keys: Collection[str]) -> Iterator[Holder]:
+    """An event's former key keeps its data in its rows until the rebuild. Nothing records whose, so all keys wait."""
+    for name in rebuild_jobs.owing(service.database, rebuild_jobs.EVENTS_MOVED):
+        if name in service.registry.projectors:
+            running = any(one["projector"] == name and one["whole"] for one in rebuild_jobs.progress(service.database))
+            step = "its rebuild is running" if running else f"run `projections rebuild {name}`"
+            yield Holder(keys, f"the rows of {name} still show events that a reread moved; {step}", by_itself=running)
 
 
 def release(service: Service, keys: Collection[str]) -> list[Holder]:

@@ -19,15 +19,18 @@ from tasks.runtime.wakeups import Work, rebuild_chunks
 CHUNK_EVENTS = 2000  # Few, because new events wait for the same workers.
 MAX_BATCH_SIZE = 1_000_000
 MAX_PARALLELISM = 256
+EVENTS_MOVED = "a reread took events away from their keys"  # Erasures wait for this one, so no other replaces it.
 
 _SET_VERSION = """
     UPDATE projection_engine.projectors SET version = %(version)s, shut_out = NULL, shut_out_at = NULL
     WHERE name = %(name)s
 """
-_OWE = """
-    UPDATE projection_engine.projectors SET rebuild_owed = %(reason)s WHERE name = %(name)s;
+_OWE = f"""
+    UPDATE projection_engine.projectors SET rebuild_owed = %(reason)s
+    WHERE name = %(name)s AND rebuild_owed IS DISTINCT FROM '{EVENTS_MOVED}';
     DELETE FROM projection_engine.time_marks WHERE projector = %(name)s
 """
+_OWING = "SELECT name FROM projection_engine.projectors WHERE rebuild_owed = %s ORDER BY name"
 _SETTLE = """
     UPDATE projection_engine.projectors SET rebuild_owed = NULL, drift = 0 WHERE name = %(name)s;
     DELETE FROM projection_engine.time_marks WHERE projector = %(name)s AND latest = %(unordered)s
@@ -125,6 +128,10 @@ def adopt_columns(service: Service, tx: Transaction, projector: Projector) -> No
 def owe(tx: Transaction, projector: Projector, reason: str) -> None:
     """Until a whole rebuild is done, lanes refold each key before they add to its rows. The caller holds them all."""
     tx.run(_OWE, {"name": projector.name, "reason": reason})
+
+
+def owing(tx: Statements, reason: str) -> list[str]:
+    return tx.values(_OWING, [reason])
 
 
 def settle(tx: Transaction, projector: Projector) -> None:

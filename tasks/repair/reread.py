@@ -112,6 +112,9 @@ def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -
     before = {old.position: (old.event_id, old.ordering_key) for old, _ in plan.changes}
     for extension in service.registry.extensions:
         extension.on_rewrite(service, tx, before)
+    staying = {old.position for old, new in plan.replaced.values() if new.ordering_key == old.ordering_key}
+    leaving = {old.event_type for old, _ in plan.changes if old.position not in staying}
     for projector in map(service.registry.projector, affected):
-        rebuild_jobs.owe(tx, projector, "stored events were reread")
+        loses_events = leaving & {*(projector.event_types or ()), AMENDED}
+        rebuild_jobs.owe(tx, projector, rebuild_jobs.EVENTS_MOVED if loses_events else "stored events were reread")
         rebuild_jobs.start(service, tx, projector)

@@ -373,7 +373,8 @@ class Erase(Operation):
         live.side_effects()
         live.deliver(after, retry=True)
         pending = live.site.json("erase", self.user, "--yes", status=None).get("pending", [])
-        assert all("it is paused" in cause or traces.UNMERGED in cause for cause in pending), pending
+        expected = ("it is paused", traces.UNMERGED, traces.REREAD)
+        assert all(any(one in cause for one in expected) for cause in pending), pending
         return removed["events"] and removed["rows"]
 
     def differences(self, live, model):
@@ -387,7 +388,9 @@ class Readmit(Operation):
 
     def is_possible(self, live, model):
         may_be_complete = self.user in model.journal.erased and "mirror" not in model.paused
-        return may_be_complete and traces.UNMERGED not in str(live.pending_erasures())
+        return may_be_complete and not any(
+            cause in str(live.pending_erasures()) for cause in (traces.UNMERGED, traces.REREAD)
+        )
 
     def expect(self, model):
         model.journal.readmit(self.user, _instant(35))

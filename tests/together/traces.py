@@ -8,6 +8,7 @@ from tests.together.journal import PLACEHOLDER
 from tests.together.model import PROJECTORS
 
 UNMERGED = "has yet to refold a user"
+REREAD = "events that a reread moved"
 _TABLES = """
     SELECT oid::regclass::text FROM pg_class
     WHERE relkind IN ('r', 'm') AND relnamespace::regnamespace::text !~ '^(pg_|information_schema)'
@@ -47,11 +48,15 @@ def of_the_erased(live, model):
     pending = live.pending_erasures()
     if UNMERGED in str(pending) and any(model.level[name] < len(model.arrivals) for name in PROJECTORS):
         return  # Another user's rows, and all that follows from them, may still show the person.
+    rebuilding = [one for one in pending if REREAD in one and any(model.reread.values())]
+    pending = [one for one in pending if one not in rebuilding]
     yield from (
         f"an erasure is pending: {one}" for one in pending if "mirror" not in model.paused or "paused" not in one
     )
     for place, text in _everything(live):
         if pending and place in _WHILE_A_MIRROR_IS_PAUSED:
+            continue
+        if rebuilding and place == "projection_engine.tombstones":
             continue
         if place == "item_mapping" and model.reread["catalog"]:  # Its rebuild drops the rows of events that have left.
             continue
