@@ -85,7 +85,7 @@ def test_the_runbook_s_restore_loses_only_what_it_says(site, new_site, pubsub, p
     bridge = site.start("bridge", *PROJECTIONS, "bridge")
     mistake = alarm("usr_1", "mistake", event_id="evt_17")
     site.append([mistake, taken_back := alarm("usr_1", "taken back"), merged("guest_3", "usr_5")])
-    site.append(alarm(user, f"of {user}") for user in ("guest_2", "guest_3", "guest_5", "usr_5"))
+    site.append(alarm(user, f"of {user}") for user in ("guest_2", "guest_3", "guest_5", "guest_6", "usr_5"))
     work(site)
     operator.times["2026-05-04T11:00:00Z"] = datetime.now(UTC).isoformat()
     operator.run(site, 'pg_dump -Fc -f backup.dump "$DATABASE_URL"')
@@ -96,8 +96,9 @@ def test_the_runbook_s_restore_loses_only_what_it_says(site, new_site, pubsub, p
     operator.run(site, step[6][0], status=1)
     work(site)
     operator.times["2026-05-04T15:00:00Z"] = site.json("readmit", "usr_5")["since"]
-    publish(alarm("usr_5", "new"))
+    publish(alarm("usr_5", "new"), merged("guest_6", "usr_5") | {"occurred_at": datetime.now(UTC).isoformat()})
     expected = {("usr_1", "published"), ("usr_2", "of guest_2"), ("guest_3", "of guest_3"), ("usr_5", "new")}
+    expected.add(("usr_5", "of guest_6"))
     assert table(site) == mirrored() == expected | {("usr_1", "posted")}
 
     assert list(step) == list(range(1, 10)), "this test must follow the runbook's steps"
@@ -110,6 +111,7 @@ def test_the_runbook_s_restore_loses_only_what_it_says(site, new_site, pubsub, p
     restored.start("bridge", *PROJECTIONS, "bridge")
     drained()
     operator.run(restored, step[5][0 if readable else 1])
+    operator.run(restored, step[5][2])
     operator.run(restored, step[6][0], status=1)
     outside.batches.clear()
     operator.run(restored, step[7][0])
@@ -119,6 +121,9 @@ def test_the_runbook_s_restore_loses_only_what_it_says(site, new_site, pubsub, p
     operator.run(restored, step[9][0])
     operator.run(restored, step[3][0])
     drained()
+    if readable:
+        operator.run(restored, step[5][0])
+    operator.run(restored, step[9][1])
     work(restored)
 
     assert table(restored) == mirrored() == expected | ({("usr_1", "posted")} if readable else set())

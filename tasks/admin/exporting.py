@@ -13,7 +13,7 @@ import msgspec
 from models.errors import Invalid
 from models.events.anonymous import Anonymiser
 from models.events.calendar import Calendar
-from models.events.corrections import MERGED, MOVED, VOIDED
+from models.events.corrections import ERASED, MERGED, MOVED, VOIDED
 from models.events.documents import as_object, encoded, exact_value_of, users_named
 from models.events.history import as_exported
 from models.events.keys import user_of
@@ -43,8 +43,11 @@ _REJECTED = "SELECT * FROM projection_engine.rejected WHERE user_ids && %s::text
 
 
 def lines(service: Service, chosen: Filter, on_damaged: OnDamaged, *, anonymise: bool) -> Iterator[bytes]:
-    """From one snapshot. A full export starts with the digests of the erased keys, unless it is anonymised."""
-    parser = service.registry.parser
+    """From one snapshot. A full export starts with the digests of the erased keys, unless it is anonymised.
+
+    Merges into erased users come last. Ahead of the void or merge that overrules it, one would erase its user.
+    """
+    parser, last = service.registry.parser, list[bytes]()
     anonymiser = Anonymiser(parser.types, secrets.token_bytes(32)) if anonymise else None
     with service.database.transaction(snapshot=True, idle=_READER_SECONDS) as tx:
         for digest, since in tombstones.digests(tx).items() if chosen.is_everything and not anonymise else ():
@@ -61,7 +64,12 @@ def lines(service: Service, chosen: Filter, on_damaged: OnDamaged, *, anonymise:
                     on_damaged(event.position, str(invalid))
                 else:
                     attributes = {DISCARDED_BY: ",".join(discarded.get(event.position, ())), SOURCE_ATTRIBUTE: source}
-                    yield as_exported(_line(parser, plain, {name: text for name, text in attributes.items() if text}))
+                    line = as_exported(_line(parser, plain, {name: text for name, text in attributes.items() if text}))
+                    if event.event_type == MERGED and plain.get("into_user_id") == ERASED:
+                        last.append(line)
+                    else:
+                        yield line
+    yield from last
 
 
 def _positions(service: Service, tx: Statements, chosen: Filter, on_damaged: OnDamaged) -> Sequence[int]:

@@ -51,15 +51,23 @@ def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -
             key = parser.named_key(stored.event_type, stored.text) or stored.ordering_key
             if (identity := (key, stored.event_id, source_of(originals.of(stored).message))) in by_identity.events:
                 same.update(by_content.take(_as_read_today(parser, stored)))
+                same.update(id(one) for one in by_identity.events[identity] if _is_same_merge(parser, stored, one))
                 other.update(by_identity.take(identity))
-    # An export has a merge into an erased user without that user's id, which a restored backup still has.
-    same |= other & {id(one) for one in events if isinstance(one.event, Merged) and one.event.into_user_id == ERASED}
     # The same message may lie under another key, if it was read with other classes, readers or settings.
     by_bytes = _Index(lambda one: one.message.data, (one for one in events if id(one) not in same))
     for stored in lookup.with_ids(tx, by_bytes.event_ids, _ELSEWHERE):
         if alike := by_bytes.events.get(originals.of(stored).message.data):
             same.update(_Index(content_of, alike).take(_as_read_today(parser, stored)))
     return same, other
+
+
+def _is_same_merge(parser: Parser, stored: Whole, sent: Parsed) -> bool:
+    """A merge into an erased user loses that user's id. After a restore, either of its two copies may still have it."""
+    with suppress(Invalid):
+        if isinstance(sent.event, Merged) and stored.event_type == sent.event_type:
+            kept = parser.codec.decode(stored.event_type, stored.text)
+            return isinstance(kept, Merged) and ERASED in (kept.into_user_id, sent.event.into_user_id)
+    return False
 
 
 class _Index:

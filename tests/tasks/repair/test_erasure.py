@@ -8,7 +8,7 @@ from tasks.cache import invalidation
 from tasks.celery_tasks import commands, wakeups
 from tasks.ingest import intake
 from tasks.journal import tombstones
-from tasks.repair import erasure, sweep, verification
+from tasks.repair import erasure, rebuild_jobs, sweep, verification
 from tests.events import created, event, merged, recalled, started, voided
 from tests.interleaving import deliver, during_fold
 from tests.readings import notes, reasons, run_task, scrape
@@ -312,3 +312,45 @@ def test_a_damaged_segment_of_an_item_does_not_stop_the_search_for_a_user_s_even
     site.sql("UPDATE projection_engine.segments SET data = 'lost'")
     site.append([event("Viewed", item_id="cat", metadata={"user_id": USER})])
     assert site.json("erase", USER, "--yes")["events"] == 1
+
+
+def test_an_erasure_waits_for_the_rebuild_after_a_reread_that_moved_an_event(site):
+    site.configure(EVENT_TYPE_PREFIXES="acme.")
+    site.append([created("cat", user_id=USER, title=f"by {USER}") | {"event_type": "acme.VocabularyItemCreated"}])
+    site.project()
+    site.configure(EVENT_TYPE_PREFIXES="")
+    site.cli("events", "reread", "--yes")
+    rebuild_jobs.request(site.service, ["catalog"], adopt=True)  # It is owed for a second reason.
+    site.cli("rebuild", "--cancel")
+
+    [pending] = site.json("erase", USER, "--yes", status=1)["pending"]
+
+    assert "public.item_mapping" in traces(site) and "run `projections rebuild catalog`" in pending
+    rebuild_jobs.request(site.service, ["catalog"])
+    site.project()
+    site.cli("erase", USER, "--yes")
+    assert traces(site) == set()
+
+
+def test_a_failure_in_beat_s_other_upkeep_holds_up_no_erasure(site, monkeypatch):
+    site.append([recalled(USER)])
+    erasure.leave_tombstone(site.service, f"user:{USER}")
+    monkeypatch.setattr("tasks.journal.damage.search", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sweep.maintain(site.service)
+    assert site.json("events", "list") == []
+
+
+@pytest.mark.parametrize(
+    ("undo", "filters"), [("void", ()), ("earlier merge", ("--from-position", 1, "--to-position", 3))]
+)
+def test_an_export_erases_nobody_who_was_once_merged_into_an_erased_user(site, new_site, filters, undo):
+    site.append([recalled("bob"), merge := merged("bob", USER)])
+    site.append([voided(merge) if undo == "void" else merged("bob", "cy") | {"occurred_at": "2020-01-01T00:00:00Z"}])
+    site.project()
+    site.cli("erase", USER, "--yes")
+    copy = new_site()
+    for line in site.cli("events", "export", *filters).stdout.splitlines():  # As if each fell into another batch.
+        (batch := copy.folder / "batch.jsonl").write_text(line)
+        copy.cli("ingest", batch)
+    assert copy.append([recalled("bob")]).accepted == 1
