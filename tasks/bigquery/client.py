@@ -23,7 +23,9 @@ _FIX_CREDENTIALS = "set BQ_SYNC_CREDENTIALS_PATH to a valid key file of a servic
 _DELETE_USER = "DELETE FROM `{}` WHERE {} = @user_id"
 # Positions are reused after a restore, so the id must match too. A release's deletes have no position, and belong to
 # the one event with their id that has copies without an origin.
-_IS_NAMED = "CAST(`position` AS STRING) || ' ' || event_id IN UNNEST(@events)"
+# An event in a damaged segment has no known id, and is named by its position alone.
+_AT = "CAST(`position` AS STRING) || ' '"
+_IS_NAMED = f"({_AT} || event_id IN UNNEST(@events) OR {_AT} IN UNNEST(@events))"
 _DELETE_EVENTS = f"""DELETE FROM `{{0}}` WHERE {_IS_NAMED} OR (
     `position` IS NULL AND event_id IN (SELECT event_id FROM `{{0}}` WHERE origin IS NULL AND {_IS_NAMED})
 )"""

@@ -21,7 +21,7 @@ from models.projection.driver import Driver
 from models.projection.row import Key, Row, Table
 from tasks.db import rows
 from tasks.db.database import Transaction
-from tasks.journal import entries, merges
+from tasks.journal import corrections, entries, merges
 from tasks.projection import outbox
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog
@@ -129,7 +129,7 @@ class Causes:
         if moves:
             # The users were apart until the merge, and their history may never have been applied under their own keys.
             last = moves[-1].position
-            earlier = list(entries.of_key(self._tx, self._lane.projector.event_types, key, 0, min(last, through)))
+            earlier = self._before_a_move(key, min(last, through))
             own = {entry.position for entry in earlier if is_own(entry)}
             for part in (own, {entry.position for entry in earlier} - own):
                 folds += self._in_runs([entry for entry in earlier if entry.position in part], part)
@@ -139,6 +139,12 @@ class Causes:
         while folds and self._rank(folds[-1].cause) == top:  # The write itself stands for these.
             folds.pop()
         return folds
+
+    def _before_a_move(self, key: str, through: int) -> _Run:
+        """Without the news that was voided. Folded again, it would call for messages that were withdrawn."""
+        voided = {at for at, one in corrections.of_keys(self._tx, {key: through}).items() if one.event_type is None}
+        found = entries.of_key(self._tx, self._lane.projector.event_types, key, 0, through)
+        return [entry for entry in found if entry.position not in voided or self._cause(entry) == HISTORY]
 
     def _in_runs(self, events: _Run, among: set[int] | None = None) -> Iterator[_Fold]:
         runs, through = self._runs(events), 0

@@ -231,10 +231,8 @@ def _salvaged_version(text: str) -> list[gaps.Version]:
 
 
 def _warning(unreadable: list[int]) -> str:
-    return (
-        f"{counted(len(unreadable), 'event')} could not be read before being erased, the first at position "
-        f"{unreadable[0]}; if a reread or an unmerge had moved one, BigQuery may keep its earlier copy"
-    )
+    events = counted(len(unreadable), "event")
+    return f"{events} could not be read before being erased, the first at position {unreadable[0]}"
 
 
 def _forget_rows(service: Service, key: str, projector: str, tables: list[list[str]]) -> int:

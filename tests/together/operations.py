@@ -11,7 +11,7 @@ from tasks.ingest import intake
 from tests import damage
 from tests.together import comparison, traces
 from tests.together.declared import outside
-from tests.together.journal import AMENDED, MERGED, PREFIX, VOIDED, is_correction
+from tests.together.journal import AMENDED, MERGED, PREFIX, VOIDED, by_time, is_correction
 from tests.together.model import PROJECTORS
 from tests.together.tables import ALARM, COMPLETED, CREATED, RECALLED, ROLLUPS, SCHEDULED, STARTED, STUDIED, TABLES
 
@@ -207,7 +207,8 @@ class Unmerge(Operation):
         return self.user in model.journal.merged
 
     def expect(self, model):
-        for merge in [one for one in model.journal.merges() if one["user_id"] == self.user]:
+        own = (one for one in model.journal.merges() if one["user_id"] == self.user)
+        for merge in sorted(own, key=by_time, reverse=True):  # So that no later one takes effect meanwhile.
             void = _correction(VOIDED, 0, self.user, 1000) | {"voided_event_id": merge["event_id"]}
             model.receive(void | {"event_id": f"void-of-{merge['event_id']}"})
 

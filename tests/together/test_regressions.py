@@ -10,6 +10,22 @@ from tests.together.troubles import Corrupt, Refer, Restore
 _TIMER = Deploy("timers"), Append(1, "annika", "alarm"), CatchUp()
 _CANCEL = Append(2, "annika", "alarm", value=0)
 SEQUENCES = {
+    "a guest's voided event does not make the account's history send a message": [
+        Deploy("milestones"),
+        Append(1, "gustav"),
+        Void(2, "gustav", 1),
+        CatchUp(),
+        Merge(3, "gustav", "annika"),
+        Append(4, "annika", imported=True),
+    ],
+    "BigQuery loses the earlier copy of an erased event that can no longer be read": [
+        Reread(),
+        Append(1, "annika", kind="create", prefixed=True),
+        Flush(),
+        Reread(),
+        Corrupt("annika"),
+        Erase("annika"),
+    ],
     "only a strict rule's events wait, and their person's later ones": [
         Merge(1, "gustav", "annika"),
         Hindered((Append(2, "annika"), Append(3, "gustav", "start"), Append(4, "bobby"), Append(5, "annika"))),
