@@ -6,6 +6,8 @@ from tests.together.operations import *  # noqa: F403
 from tests.together.running import run
 from tests.together.troubles import Corrupt, Refer, Restore
 
+pytestmark = pytest.mark.slow
+
 # ruff: noqa: F405
 _TIMER = Deploy("timers"), Append(1, "annika", "alarm"), CatchUp()
 _CANCEL = Append(2, "annika", "alarm", value=0)
