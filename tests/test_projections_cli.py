@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 APP = "from celery import Celery\napp = Celery('theirs', broker='memory://')\n"
 
 

@@ -65,6 +65,6 @@ def emulated_pubsub(emulator_host):
         yield project
 
 
-@pytest.fixture(params=["pubsub", "emulated_pubsub"], ids=["double", "emulator"])
+@pytest.fixture(params=["pubsub", pytest.param("emulated_pubsub", marks=pytest.mark.slow)], ids=["double", "emulator"])
 def any_pubsub(request):
     return request.getfixturevalue(request.param)

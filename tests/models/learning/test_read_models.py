@@ -447,7 +447,7 @@ def everything(site):
     return tables | {"event_gaps_view": values(site, "event_gaps_view", "aggregate_id", "missing_from", "missing_to")}
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_any_order_duplication_and_batching_gives_equal_rows(new_site, seed):
     random, zone, day_starts_at = Random(seed), ("UTC", "America/Santiago")[seed % 2], seed // 2 * 4
     events = generated(random)

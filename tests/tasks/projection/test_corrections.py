@@ -68,7 +68,7 @@ def mixture(chance):
     return sent, [one | {"user_id": final(one["user_id"])} if "user_id" in one else one for one in meant]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
 def test_any_mixture_in_any_order_and_batching_gives_the_tables_of_the_corrected_events(site, seed):
     site.load(EXAMPLES[0])
     sent, meant = mixture(chance := Random(seed))
