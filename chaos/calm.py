@@ -9,6 +9,7 @@ from pydantic import SecretStr
 
 from chaos.feed import Feed
 from chaos.rig import Rig
+from models.events.corrections import MOVED
 from tasks.admin.migrate import migrate
 from tasks.files import read_batches
 from tasks.ingest import intake
@@ -60,8 +61,9 @@ def compare(stormy: Service, calm: Service) -> tuple[int, list[str]]:
 
 
 def stored_events(service: Service) -> Iterator[Whole]:
-    """Also those in the archive."""
-    return chain.from_iterable(browsing.pages(service.database, range(1, entries.head(service.database) + 1)))
+    """Also those in the archive, but not the service's own entries, whose number depends on the batches."""
+    pages = browsing.pages(service.database, range(1, entries.head(service.database) + 1))
+    return (one for one in chain.from_iterable(pages) if one.event_type != MOVED)
 
 
 def _rows(service: Service, relation: str) -> set[str]:

@@ -124,7 +124,7 @@ def test_the_whole_service_needs_only_one_connection(site, trail, api, bigquery,
 
     for command in ("rebuild trail", "lanes trail 3", "archive --days 0", "events export"):
         site.cli(*command.split())
-    site.cli("erase", "user 0", "--yes")
+    assert "BigQuery still has the rows" in site.cli("erase", "user 0", "--yes", status=1).output
     until(lambda: erased_in_bigquery(site))
     assert {row.get("user_id") for rows in bigquery.rows.values() for row in rows} == {None, *users[1:]}
     site.cli("wait")

@@ -57,10 +57,10 @@ class Refold:
     def fold(self, tx: Statements, through: Mapping[str, int]) -> None:
         """Bring each key to its position. A key that was folded before goes on from there, if that is equivalent."""
         self._fold(tx, through)
-        if again := self._marked.intersection(through) - self._may_repeat:
+        while again := self._marked.intersection(through) - self._may_repeat:
             self._may_repeat |= again
             self._forget(again)
-            self._fold(tx, {key: through[key] for key in again})
+            self._fold(tx, through)  # All the keys, since a merge in between makes each of them start again.
 
     def _fold(self, tx: Statements, through: Mapping[str, int]) -> None:
         rewrites, effect = originals.rewrites(tx), corrections.of_keys(tx, through)

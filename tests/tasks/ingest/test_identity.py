@@ -1,7 +1,7 @@
 """An event is identified by its key, its source and its id, and a correction that finds no such event says so."""
 
 import json
-from itertools import permutations
+from itertools import count, permutations
 
 import pytest
 
@@ -9,6 +9,7 @@ from models.events.message import Message
 from models.learning.progress import progress
 from models.testing import check_any_order
 from tasks.ingest import duplicates, intake
+from tasks.journal import originals
 from tasks.repair import sweep
 from tests.events import amended, event, from_source, merged, recalled, scheduled, voided
 
@@ -168,3 +169,13 @@ def test_a_correction_gets_a_notice_once_it_has_waited_too_long(site):
     assert [one.split(":")[0] for one in shown] == ["waiting", "skipped", "applied"]
     site.append([late])
     assert reviews(site) == {}
+
+
+def test_a_merge_elsewhere_during_the_search_for_repeats_loses_no_other_key_s_rows(site, monkeypatch):
+    users = [f"u{number}" for number in range(6)]
+    site.append([*map(recalled, users), *(voided(recalled(user)) for user in users)])
+    site.append(cloudevent(source, recalled(item=source) | {"event_id": "1"}) for source in "ab")
+    numbers = count()
+    monkeypatch.setattr(originals, "rewrites", lambda _: next(numbers))
+
+    assert reviews(site) == dict.fromkeys(users, 1) | {"ann": 2}
