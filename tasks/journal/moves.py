@@ -80,12 +80,17 @@ class Move:
 
 
 def _settled(tx: Transaction, moved: Moved) -> Moved:
-    """Corrections now meet other events than before, and so do events that share an id."""
+    """Corrections now meet other events than before, and so do events that share an id.
+
+    The result also has the events that a correction has left behind, since they count otherwise from now on.
+    """
+    left = lookup.identities(tx, set(corrections.targets_of(tx, moved)) - moved.keys())
+    unmoved = {one.position: (one.event_id, one.ordering_key, one.ordering_key) for one in left}
     named = corrections.rekey(tx, {position: new for position, (_, _, new) in moved.items()})
     arrived = {(new, event_id) for event_id, _, new in moved.values()} | named
     corrections.link(tx, arrived | {(old, event_id) for event_id, old, _ in moved.values()})
     mark(tx, arrived)
-    return moved
+    return moved | unmoved
 
 
 def mark(tx: Transaction, pairs: Collection[tuple[str, str]]) -> None:

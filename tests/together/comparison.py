@@ -117,7 +117,8 @@ def _bigquery(live, model, expected):
     rows = (row for row in live.bigquery.view("events_latest") if not is_correction(row))
     found = [json.loads(row["data"]) | {"event_type": row["event_type"], "user_id": row.get("user_id")} for row in rows]
     events = [one | {"user_id": None} if one["event_type"] == CREATED else one for one in model.journal.effective()]
-    found, events = ([one for one in some if one["user_id"] != (model.corrupt or "")] for some in (found, events))
+    unreadable = model.journal.ids_of(model.corrupt) if model.corrupt else ()
+    found, events = ([one for one in some if one["user_id"] not in unreadable] for some in (found, events))
     yield from _events("BigQuery's events_latest", found, events)
 
 

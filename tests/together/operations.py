@@ -266,7 +266,8 @@ class Hindered(Operation):
         events = [one.event(before) for one in self.appends]
         waiting = live.append_while_hindered(events, self.locked)
         assert waiting == list(self._waiting(before)), f"those that waited are {waiting}"
-        assert not waiting or live.site.append([events[at] for at in waiting]).accepted == len(waiting)
+        receipt = live.site.append([events[at] for at in waiting])
+        assert receipt.accepted + receipt.erased == len(waiting)
         return 0 < len(waiting) < len(events)
 
 
@@ -389,6 +390,7 @@ class Readmit(Operation):
 
     def is_possible(self, live, model):
         may_be_complete = self.user in model.journal.erased and "mirror" not in model.paused
+        may_be_complete &= not any(model.reread.values())
         return may_be_complete and not any(
             cause in str(live.pending_erasures()) for cause in (traces.UNMERGED, traces.REREAD)
         )

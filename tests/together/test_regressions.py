@@ -12,6 +12,13 @@ pytestmark = pytest.mark.slow
 _TIMER = Deploy("timers"), Append(1, "annika", "alarm"), CatchUp()
 _CANCEL = Append(2, "annika", "alarm", value=0)
 SEQUENCES = {
+    "BigQuery gets an event back when its void moves to another user": [
+        Merge(1, "gustav", "annika", at=60),
+        Append(2, "annika"),
+        Void(3, "gustav", 2),
+        CatchUp(),
+        Merge(4, "gustav", "bobby"),
+    ],
     "a guest's voided event does not make the account's history send a message": [
         Deploy("milestones"),
         Append(1, "gustav"),

@@ -4,7 +4,7 @@ import msgspec
 import zstandard
 
 from tests.together.declared import outside
-from tests.together.journal import PLACEHOLDER
+from tests.together.journal import PLACEHOLDER, target_of
 from tests.together.model import PROJECTORS
 
 UNMERGED = "has yet to refold a user"
@@ -36,6 +36,11 @@ def _everything(live):
     yield from (("the mirror", str(key)) for key in outside.copy)
 
 
+def _ids_in(event):
+    """BigQuery has an amendment's content under its target's id."""
+    return [event["event_id"], *[target_of(event)] * ("event" in event)]
+
+
 def of_the_erased(live, model):
     """Their ids, and those of their events. An event under someone else's key stays, whomever it names, and
     so do the gaps of its aggregate."""
@@ -43,7 +48,7 @@ def of_the_erased(live, model):
     rejected = (one for one in model.sent.values() if one.get("into_user_id") == PLACEHOLDER)
     staying = [*kept, *(one for one in rejected if one["user_id"] not in model.journal.erased)]
     words = model.journal.erased | (model.sent.keys() - {event["event_id"] for event in staying})
-    excuses = {word: [event["event_id"] for event in kept if word in str(event)] for word in words}
+    excuses = {word: [own for event in kept if word in str(event) for own in _ids_in(event)] for word in words}
     aggregates = {event["aggregate_id"] for event in kept if "aggregate_id" in event}
     pending = live.pending_erasures()
     if UNMERGED in str(pending) and any(model.level[name] < len(model.arrivals) for name in PROJECTORS):

@@ -4,7 +4,7 @@ from tasks.repair import sweep
 from tests.readings import reasons
 from tests.together.journal import is_correction, target_of
 from tests.together.model import PROJECTORS
-from tests.together.operations import Erase, Export, Operation, Reread, StoreAgain, Tamper
+from tests.together.operations import Erase, Export, Operation, Replay, Reread, StoreAgain, Tamper
 from tests.together.tables import TABLES
 
 REFERABLE = ("tallies", "trails", "scores")
@@ -99,6 +99,8 @@ def is_left_out(operation, before, after):
     if isinstance(operation, Reread | Export | Tamper | StoreAgain) or getattr(operation, "by_event", False):
         return True
     journal, ids = before.journal, before.journal.ids_of(before.corrupt)
+    if isinstance(operation, Replay) and operation.key(before) in ids:
+        return True
     if hasattr(operation, "event") and not is_rejected(operation, before):
         event, known = operation.event(before), {*map(journal.identity, journal.kept()), *journal.corrections()}
         is_theirs = not ids.isdisjoint({journal.key_of(event), event.get("into_user_id")})
