@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from contextlib import suppress
 from time import monotonic
 
 from models.events.keys import lane_of
@@ -37,12 +38,23 @@ def project(service: Service, projector: Projector, slot: int) -> None:
 
 
 def catch_up(service: Service, projector: Projector, keys: Collection[str], position: int) -> None:
-    """Bring the keys' lanes to a position in this process. One that is paused, or that a worker holds, is left."""
+    """Bring the keys' lanes to a position in this process. One that is paused, or held for long, is left."""
     lanes = len(checkpoints.of_lanes(service.database, projector)) or 1
     for slot in {lane_of(key, lanes) for key in keys}:
         reached = -1
-        while (lane := _fitting_step(service, projector, slot)) and reached < lane.position < position:
-            reached = lane.position
+        with suppress(Busy):
+            while (lane := _step_in_turn(service, projector, slot, position)) and reached < lane.position < position:
+                reached = lane.position
+
+
+def _step_in_turn(service: Service, projector: Projector, slot: int, position: int) -> Lane | None:
+    """It waits for whoever holds the lane, since that may be a worker that is fenced and gets nowhere."""
+    ends = monotonic() + service.database.lock_wait
+    while (lane := _fitting_step(service, projector, slot)) is None and monotonic() < ends:
+        with service.database.transaction() as tx:
+            if (held := checkpoints.lock(service, tx, projector, slot)).paused or held.position >= position:
+                break
+    return lane
 
 
 def _run_batch(service: Service, projector: Projector, slot: int) -> Lane | None:

@@ -10,7 +10,7 @@ from tasks.admin.read_your_writes import holdups_of_key
 from tasks.journal import entries
 from tasks.projection import checkpoints, lanes
 from tests.events import created, event, recalled
-from tests.interleaving import WAITING_FOR_A_LOCK, deliver, during_fold
+from tests.interleaving import WAITING_FOR_A_LOCK, deliver, during_fold, locking
 from tests.site import until
 from tests.trail import Deployment, trails
 
@@ -227,3 +227,16 @@ def test_resuming_wakes_the_lanes_for_an_append_that_saw_the_projector_paused(si
         until(lambda: resumed.done() or site.value(WAITING_FOR_A_LOCK))
 
     assert heads[-1] == 1
+
+
+def test_catching_up_waits_for_a_holder_of_the_lane_who_gets_nowhere(site):
+    site.append([recalled("ann")])
+    progress, onlooker = site.service.registry.projector("progress"), site.connect().database
+
+    with ThreadPoolExecutor(1) as pool:
+        with locking(site, "SELECT FROM projection_engine.checkpoints FOR UPDATE"):
+            done = pool.submit(lanes.catch_up, site.service, progress, ["user:ann"], 1)
+            until(lambda: done.done() or onlooker.value(WAITING_FOR_A_LOCK))
+        done.result()
+
+    assert len(site.rows("item_progress_view")) == 1
