@@ -4,7 +4,7 @@ from tasks.repair import sweep
 from tests.readings import reasons
 from tests.together.journal import is_correction, target_of
 from tests.together.model import PROJECTORS
-from tests.together.operations import Erase, Export, Operation, Replay, Reread, StoreAgain, Tamper
+from tests.together.operations import Erase, Export, Hindered, Operation, Replay, Reread, StoreAgain, Tamper
 from tests.together.tables import TABLES
 
 REFERABLE = ("tallies", "trails", "scores")
@@ -96,7 +96,7 @@ def is_left_out(operation, before, after):
     """
     if not before.corrupt or isinstance(operation, Erase):
         return False
-    if isinstance(operation, Reread | Export | Tamper | StoreAgain) or getattr(operation, "by_event", False):
+    if isinstance(operation, Reread | Export | Tamper | StoreAgain | Hindered) or getattr(operation, "by_event", False):
         return True
     journal, ids = before.journal, before.journal.ids_of(before.corrupt)
     if isinstance(operation, Replay) and operation.key(before) in ids:
