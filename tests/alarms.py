@@ -63,6 +63,12 @@ def alarm(user="ann", name="a", **fields):
     return event("AlarmSet", user_id=user, name=name, **{"at": datetime.now(UTC).isoformat()} | fields)
 
 
+def happen(site, *events):
+    site.append(events)
+    site.project()
+    site.react()
+
+
 def deploy(site, kind, **options):
     """Each call is a new deployment of the projector with one reaction."""
     module = site.folder / f"{site.folder.name}_{len(list(site.folder.glob('*.py')))}.py"

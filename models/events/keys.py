@@ -94,6 +94,11 @@ def digest_of(text: str) -> bytes:
     return blake2b(text.encode(), digest_size=16).digest()
 
 
+def by_digest(texts: Iterable[str]) -> dict[str, str]:
+    """Each text by its digest in hexadecimal, in their order."""
+    return {digest_of(text).hex(): text for text in texts}
+
+
 def slot_of(ordering_key: str) -> int:
     """Slots are stored in the journal, so this hash can never change."""
     return crc32(ordering_key.encode()) % SLOTS

@@ -14,7 +14,7 @@ from models.events.envelope import RESERVED, Event, Id
 from models.events.keys import PREFIXES, key_fields
 from models.events.message import Message
 from models.events.names import Types, folded
-from models.events.unwrapping import Unwrapped
+from models.events.unwrapping import CONTAINERS, Unwrapped
 from models.events.values import converter
 
 # The keys that an event of an undeclared type gets when it has no `user_id`.
@@ -52,7 +52,7 @@ class Owners:
 
     def _of_document(self, document: dict[str, Any], attributes: Mapping[str, str]) -> str | None:
         fields, event_type = document, self._types.meant_by(document.get("event_type"))
-        may_be_wrapped = any(folded(name) in ("data", "payload", folded(event_type)) for name in document)
+        may_be_wrapped = any(folded(name) in (*CONTAINERS, folded(event_type)) for name in document)
         if may_be_wrapped or event_type in self._types.classes:  # Unwrapping is slow, and the append lock may be held.
             fields = (sent := Unwrapped(document, attributes, self._types)).fields
             if event_class := self._types.classes.get(event_type):

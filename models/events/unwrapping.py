@@ -8,7 +8,7 @@ from models.events.documents import value_in_string
 from models.events.names import Types, folded
 
 MAX_WRAPPERS = 4
-_CONTAINERS = ("data", "payload")
+CONTAINERS = ("data", "payload")
 _SHORT_NAMES = {"event_type": "type", "event_id": "id", "occurred_at": "time"}
 # What CloudEvents and Kafka Connect say about the message. Inside the wrapper, the same names are the event's own.
 _OF_THE_WRAPPER = {
@@ -95,7 +95,7 @@ class Unwrapped:
     def _is_container(self, name: str) -> bool:
         """A field of that name that the type declares is one only if the type's other fields are missing."""
         own = folded(name) in self._declared.by_spelling and self._lacking() <= {*self._declared.envelope.values()}
-        return folded(name) in _CONTAINERS and not own
+        return folded(name) in CONTAINERS and not own
 
     def _is_tag(self, name: str, layer: dict[str, Any]) -> bool:
         """As in `{"ItemRecalled": {...}}`."""
@@ -104,7 +104,7 @@ class Unwrapped:
         meant = self._types.meant_by(name)
         if self.event_type is not None:
             return meant == self.event_type and folded(name) not in self._declared.by_spelling
-        return meant in self._types.classes or (len(layer) == 1 and folded(name) not in (*_CONTAINERS, "metadata"))
+        return meant in self._types.classes or (len(layer) == 1 and folded(name) not in (*CONTAINERS, "metadata"))
 
     def _object_in(self, name: str, value: Any) -> dict[str, Any] | None:
         try:

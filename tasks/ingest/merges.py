@@ -145,10 +145,7 @@ class Merging:
     def _erase(self, tx: Transaction, locked: Head, plan: Plan) -> None:
         """As the erasure would have done, had the merge arrived before it. The workers finish it."""
         for owner in plan.people.to_erase:
-            for key in aliases.of_person(tx, owner):
-                tombstones.add(tx, key, owner)
-            aliases.forget(tx, owner)
-            locked.has_tombstones = True
+            tombstones.add(tx, locked, owner)
             self.service.wake_after(tx, MAINTAIN)
 
 

@@ -37,6 +37,13 @@ def merged_into(tx: Statements, keys: Collection[str]) -> dict[str, str]:
     return dict(tx.rows(_ALL_MERGED_INTO, [arrays.array(keys)]))
 
 
+def of_people(tx: Statements, keys: Collection[str]) -> dict[str, str]:
+    """These keys and all that are merged with them, each with the key that has its events now."""
+    known = of_keys(tx, keys)
+    owners = {key: known.resolved(key) for key in keys}
+    return {owner: owner for owner in owners.values()} | merged_into(tx, set(owners.values())) | owners
+
+
 def forget(tx: Transaction, final_key: str) -> None:
     tx.run(_FORGET, [final_key])
 

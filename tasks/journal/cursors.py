@@ -1,5 +1,6 @@
 """Reading the journal for many stream clients at once. Each is only a position, so none needs a buffer."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from heapq import merge
@@ -74,12 +75,10 @@ def _people(tx: Statements, keys: Collection[str]) -> tuple[dict[str, str], dict
     """For each key, the one that has its events now, and all the keys of that person."""
     if not keys:
         return {}, {}
-    merged = aliases.of_keys(tx, keys)
-    owners = {key: merged.resolved(key) for key in keys}
-    members = {owner: {owner} for owner in owners.values()}
-    for key, owner in aliases.merged_into(tx, members).items():
+    owners, members = aliases.of_people(tx, keys), defaultdict(set)
+    for key, owner in owners.items():
         members[owner].add(key)
-    return owners, {key: frozenset(members[owner]) for key, owner in owners.items()}
+    return owners, {key: frozenset(members[owners[key]]) for key in keys}
 
 
 def why_gone(archived: int) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 from models.events.corrections import CORRECTIONS
 from models.events.envelope import Event
 from models.events.gaps import Run, joined, outside, still_missing
-from models.events.keys import digest_of
+from models.events.keys import by_digest
 from models.events.parsed import Parsed
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
@@ -87,10 +87,6 @@ def _by_aggregate(versions: Iterable[Version]) -> dict[str, list[int]]:
     return found
 
 
-def _by_digest(aggregate_ids: Iterable[str]) -> dict[str, str]:
-    return {digest_of(aggregate_id).hex(): aggregate_id for aggregate_id in aggregate_ids}
-
-
 def record(tx: Transaction, accepted: Sequence[Parsed], erased: Sequence[Parsed]) -> None:
     """An erased user's dropped events count as received."""
     _receive(tx, _by_aggregate(versions_of(one.event for one in accepted)), stored=True)
@@ -102,7 +98,7 @@ def record(tx: Transaction, accepted: Sequence[Parsed], erased: Sequence[Parsed]
 def _receive(tx: Transaction, received: Mapping[str, list[int]], *, stored: bool) -> None:
     if not received:
         return
-    ids = _by_digest(received)
+    ids = by_digest(received)
     runs: list[tuple[str, int, int, datetime | None]] = []
     late, reused, unlisted = list[Version](), list[str](), dict[str, int]()
     raised = tx.rows(_RAISE, [stored, arrays.array(ids), arrays.array(map(max, received.values()))])
@@ -136,12 +132,12 @@ def erase(tx: Transaction, versions: Iterable[Version]) -> None:
     """For stored events that are about to be deleted, under the append lock. It is safe to repeat."""
     if erased := _add_erased(tx, _by_aggregate(versions)):
         counts = (sum(last - first + 1 for first, last in runs) for runs in erased.values())
-        tx.run(_UNLIST, [arrays.array(_by_digest(erased)), arrays.array(erased), arrays.array(counts)])
+        tx.run(_UNLIST, [arrays.array(by_digest(erased)), arrays.array(erased), arrays.array(counts)])
 
 
 def erased_versions(tx: Statements, aggregate_ids: Iterable[str]) -> dict[str, list[Run]]:
     """For those of the aggregates that have any."""
-    found = tx.rows(_ERASED, [arrays.array(ids := _by_digest(aggregate_ids))])
+    found = tx.rows(_ERASED, [arrays.array(ids := by_digest(aggregate_ids))])
     return {ids[digest]: list(zip(ends[::2], ends[1::2], strict=True)) for digest, ends in found}
 
 
@@ -154,7 +150,7 @@ def _add_erased(tx: Transaction, versions: Mapping[str, list[int]]) -> dict[str,
 
 def _set_erased(tx: Transaction, erased: Mapping[str, list[Run]], *, list_again: bool) -> None:
     ends = (arrays.array(end for run in runs for end in run) for runs in erased.values())
-    tx.run(_SET_ERASED, [list_again, arrays.array(_by_digest(erased)), arrays.array(ends)])
+    tx.run(_SET_ERASED, [list_again, arrays.array(by_digest(erased)), arrays.array(ends)])
 
 
 def oldest(tx: Statements, older_than: float, limit: int | None, offset: int = 0) -> list[dict[str, Any]]:

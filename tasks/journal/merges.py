@@ -72,9 +72,7 @@ def plan(
     merges, before = [Merge.of(one.event) for one in new if isinstance(one.event, Merged)], dict[str, str]()
     reached = {*keys, *(one.named_key for one in new), *(one.into for one in merges)}
     while reached := reached - before.keys() - {ERASED_KEY}:
-        known = aliases.of_keys(tx, reached)
-        owners = {key: known.resolved(key) for key in reached}
-        members = {key: key for key in owners.values()} | aliases.merged_into(tx, set(owners.values())) | owners
+        members = aliases.of_people(tx, reached)
         found = list(_stored(tx, parser, {key: members[key] for key in members.keys() - before.keys()}))
         before, reached = before | members, {one.into for one in found}
         merges += found
@@ -137,9 +135,7 @@ def stored_into(tx: Statements, parser: Parser, key: str) -> Iterator[tuple[int,
 
 def behind(tx: Statements, keys: Collection[str]) -> list[int]:
     """The positions of the merges of these keys and of all who are merged with them, and of those merges' voids."""
-    known = aliases.of_keys(tx, keys)
-    owners = {key: known.resolved(key) for key in keys}
-    owners |= aliases.merged_into(tx, set(owners.values())) | {key: key for key in owners.values()}
+    owners = aliases.of_people(tx, keys)
     ids = ids_under(tx, owners)
     found = [one.position for one in lookup.identities_under(tx, ids) if one.event_type == MERGED]
     return found + list(corrections.under_keys(tx, {(owners[key], event_id) for key, event_id in ids}))

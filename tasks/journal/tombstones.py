@@ -7,9 +7,11 @@ released. Only a released one can be readmitted.
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 
-from models.events.keys import digest_of
+from models.events.keys import by_digest, digest_of
 from tasks.db import arrays
-from tasks.db.database import Statements
+from tasks.db.database import Statements, Transaction
+from tasks.journal import aliases
+from tasks.journal.append_lock import Head
 
 _ADD = """
     INSERT INTO projection_engine.tombstones AS known (digest, ordering_key, person) VALUES (%s, %s, %s)
@@ -66,12 +68,16 @@ _READMIT = """
 """
 
 
-def add(tx: Statements, ordering_key: str, person_key: str | None = None) -> None:
-    """The tombstone holds the key itself for now, so that an interrupted erasure can be resumed.
+def add(tx: Transaction, locked: Head, ordering_key: str) -> list[str]:
+    """For all the keys of this person, which it returns. The caller saves `locked`.
 
-    `person_key` is the key that this one was merged into.
+    Each tombstone holds its key itself for now, so that an interrupted erasure can be resumed.
     """
-    tx.run(_ADD, [digest_of(ordering_key).hex(), ordering_key, digest_of(person_key or ordering_key).hex()])
+    for key in (keys := aliases.of_person(tx, ordering_key)):
+        tx.run(_ADD, [digest_of(key).hex(), key, digest_of(keys[0]).hex()])
+    aliases.forget(tx, keys[0])
+    locked.has_tombstones = True
+    return keys
 
 
 def any_by_a_release(tx: Statements) -> bool:
@@ -144,13 +150,13 @@ def unfinished(tx: Statements) -> list[str]:
 
 def erased(tx: Statements, ordering_keys: Iterable[str], since: datetime | None = None) -> set[str]:
     """Those of the keys that are erased and not readmitted; with `since`, those whose erasure had not finished then."""
-    keys = _by_digest(ordering_keys)
+    keys = by_digest(set(ordering_keys))
     return {keys[digest] for digest in tx.values(_ERASED, {"digests": arrays.array(keys), "since": since})}
 
 
 def readmissions(tx: Statements, ordering_keys: Iterable[str]) -> dict[str, datetime | None]:
     """Each of the keys that has a tombstone, with the time from which it is readmitted, if it is."""
-    keys = _by_digest(ordering_keys)
+    keys = by_digest(set(ordering_keys))
     return {keys[digest]: since for digest, since in tx.rows(_READMISSIONS, [arrays.array(keys)])}
 
 
@@ -158,7 +164,3 @@ def readmit(tx: Statements, ordering_key: str, since: datetime | None) -> dateti
     """Under the append lock. Returns the time from which it counts, or None if the erasure is not complete."""
     found: datetime | None = tx.value(_READMIT, [since, digest_of(ordering_key).hex()])
     return found
-
-
-def _by_digest(ordering_keys: Iterable[str]) -> dict[str, str]:
-    return {digest_of(key).hex(): key for key in set(ordering_keys)}

@@ -114,10 +114,7 @@ def leave_tombstone(service: Service, key: str) -> list[str]:
     """
     with service.database.transaction() as tx:
         locked = append_lock.lock(service, tx)
-        for one in (keys := aliases.of_person(tx, key)):
-            tombstones.add(tx, one, keys[0])
-        aliases.forget(tx, keys[0])
-        locked.has_tombstones = True
+        keys = tombstones.add(tx, locked, key)
         locked.save(tx)
     return keys
 

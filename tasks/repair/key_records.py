@@ -248,15 +248,11 @@ def _repair(service: Service, keys: set[str]) -> set[str | None]:
                 Admission(service, ParsedBatch(now)).refold(tx, locked, found.to_refold)
         for key in [one for own in found.to_erase for one in erasure.leave_tombstone(service, own)]:
             erasure.finish(service, key)
-        keys |= found.to_refold | _with_their_people(service, found.suspects)
+        keys |= found.to_refold | aliases.of_people(service.database, found.suspects).keys()
         if suspects := found.suspects - tombstones.erased(service.database, found.suspects):
             intake.mend_merges(service, suspects)
-            keys |= _with_their_people(service, suspects)
+            keys |= aliases.of_people(service.database, suspects).keys()
     head = entries.head(service.database)
     for projector in service.registry.with_rows():
         lanes.catch_up(service, projector, keys, head)
     return {fault.key for fault in found.faults}
-
-
-def _with_their_people(service: Service, keys: Collection[str]) -> set[str]:
-    return {one for key in keys for one in aliases.of_person(service.database, key)}

@@ -8,7 +8,7 @@ import pytest
 from tasks.reactions import calls
 from tasks.repair import replay
 from tests import alarms
-from tests.alarms import alarm, outside
+from tests.alarms import alarm, happen, outside
 from tests.events import studied
 from tests.readings import reasons
 from tests.site import until
@@ -30,12 +30,6 @@ def hanging(site, hang):
     alarms.reset()
     alarms.deploy(site, "notify", time_limit=0.5)
     outside.broken = lambda row: row.text == "bad" and hang()
-
-
-def happen(site, *events):
-    site.append(events)
-    site.project()
-    site.react()
 
 
 def spin():

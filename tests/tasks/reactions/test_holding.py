@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tests import alarms
-from tests.alarms import alarm, outside
+from tests.alarms import alarm, happen, outside
 from tests.events import merged, voided
 from tests.readings import reasons
 
@@ -19,12 +19,6 @@ def site(site):
     site.configure(TIMING__LAG_DEGRADED=0.001)
     alarms.deploy(site, "notify", first_delay=60)
     return site
-
-
-def happen(site, *events):
-    site.append(events)
-    site.project()
-    site.react()
 
 
 def merge_and_void():

@@ -12,7 +12,7 @@ from tasks.db.errors import Problem
 from tasks.reactions import calls, planning, sending
 from tasks.repair import rebuild_jobs, replay
 from tests import alarms
-from tests.alarms import alarm, outside
+from tests.alarms import alarm, happen, outside
 from tests.events import merged, voided
 from tests.readings import reasons
 from tests.site import until
@@ -35,12 +35,6 @@ def site(site):
     alarms.reset()
     alarms.deploy(site, "notify", first_delay=60)
     return site
-
-
-def happen(site, *events):
-    site.append(events)
-    site.project()
-    site.react()
 
 
 def states(site, user="ann"):

@@ -7,7 +7,7 @@ from tasks.celery_tasks import commands
 from tasks.db.errors import StillFailing
 from tasks.repair import rebuild_jobs, replay
 from tests import alarms
-from tests.alarms import alarm, outside
+from tests.alarms import alarm, happen, outside
 from tests.events import merged, voided
 from tests.readings import notes, reasons, run_task, scrape
 from tests.site import until
@@ -21,12 +21,6 @@ def site(site):
     site.project()
     alarms.deploy(site, "mirror", batch_size=8, first_delay=60)
     return site
-
-
-def happen(site, *events):
-    site.append(events)
-    site.project()
-    site.react()
 
 
 def copy():

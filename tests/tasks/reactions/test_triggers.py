@@ -3,7 +3,7 @@
 import pytest
 
 from tests import alarms
-from tests.alarms import alarm, outside
+from tests.alarms import alarm, happen, outside
 from tests.readings import reasons
 
 OFF = "ALTER TABLE alarms DISABLE TRIGGER USER"
@@ -14,12 +14,6 @@ def site(site):
     alarms.reset()
     site.load("tests.alarms")
     return site
-
-
-def happen(site, *events):
-    site.append(events)
-    site.project()
-    site.react()
 
 
 def test_a_message_is_sent_once_and_a_cancelled_timer_never(site):
