@@ -57,7 +57,7 @@ class PubSub:
 
     def __init__(self, settings: PubSubSettings) -> None:
         self.settings = settings
-        self._channel = _open_channel(settings.pubsub_emulator_host)
+        self._channel = _open_channel(settings)
         self.publisher: Any = PublisherClient(transport=PublisherGrpcTransport(channel=self._channel))
         self.subscriber: Any = SubscriberClient(transport=SubscriberGrpcTransport(channel=self._channel))
 
@@ -93,11 +93,11 @@ class PubSub:
         return f"projects/{self.settings.pubsub_project_id}/{kind}/{name}"
 
 
-def _open_channel(emulator_host: str | None) -> Any:
-    if emulator_host:
+def _open_channel(settings: PubSubSettings) -> Any:
+    if emulator_host := settings.pubsub_emulator_host:
         return grpc.insecure_channel(emulator_host, options=[*_CHANNEL_OPTIONS, ("grpc.enable_http_proxy", 0)])
     try:
-        return SubscriberGrpcTransport.create_channel("pubsub.googleapis.com:443", options=_CHANNEL_OPTIONS)
+        return SubscriberGrpcTransport.create_channel(settings.pubsub_endpoint, options=_CHANNEL_OPTIONS)
     except auth.DefaultCredentialsError as error:
         raise Problem(
             "there are no usable Google credentials; set GOOGLE_APPLICATION_CREDENTIALS to a key file, "
