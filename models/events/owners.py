@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from models.errors import Invalid
+from models.events.attributes import values_of
 from models.events.codec import upcaster_of
 from models.events.corrections import AMENDED
 from models.events.documents import as_object, exact_value_of, text_of, users_named
@@ -58,7 +59,7 @@ class Owners:
             if event_class := self._types.classes.get(event_type):
                 return self._declared_user(sent) if key_fields(event_class)[0].name == "user_id" else None
         metadata = [one for name, one in fields.items() if folded(name) == "metadata" and isinstance(one, dict)]
-        return _first_user([fields, *metadata, attributes], self._spellings)
+        return _first_user([fields, *metadata, values_of(attributes)], self._spellings)
 
     def _declared_user(self, sent: Unwrapped) -> str | None:
         fields, name = sent.fields, self._field_of[str(sent.event_type)]
@@ -70,8 +71,9 @@ class Owners:
     def of_invalid(self, message: Message) -> list[str]:
         """The users that a rejected message names other than as `user_id`. Attributes count if its data names none."""
         found, spellings, attributes = list[str](), self._spellings, message.attributes or {}
+        values = values_of(attributes)
         if self._renames:
-            typed = {"event_type": attributes["event_type"]} if "event_type" in attributes else {}
+            typed = {"event_type": values["event_type"]} if "event_type" in values else {}
             with suppress(Exception):  # Reading it has failed once, perhaps unexpectedly.
                 sent = Unwrapped(as_object(exact_value_of(text_of(message.data))) | typed, attributes, self._types)
                 if sent.event_type in self._types.classes:
@@ -79,7 +81,7 @@ class Owners:
                     spellings = [folded(own)] if own else []
                     found = [user] if own and (user := self._declared_user(sent)) else []
             found = found or users_named(message.data, spellings)
-        if not found and (user := _first_user([attributes], spellings)) and not users_named(message.data):
+        if not found and (user := _first_user([values], spellings)) and not users_named(message.data):
             return [user]
         return found
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from models.errors import Invalid
 from models.events import correction_keys, notices
+from models.events.attributes import checked, context_in, values_of
 from models.events.calendar import Calendar
 from models.events.codec import Codec, as_invalid, upcaster_of
 from models.events.corrections import CORRECTIONS, ERASED, Amended, Merged, Voided
@@ -123,14 +124,19 @@ class Parser:
                 return batch.valid.append(self._verbatim(message, text, batch.received_at))
             if parsed := self._plain(message, text, attribute, batch.received_at):
                 return batch.valid.append(parsed)
-            document = exact_value_of(text)
+            values = values_of(attributes) if attributes else {}
+            if not text and "specversion" in (context := context_in(values)):  # A CloudEvent's data is optional.
+                document = {name: checked(name, context[name]) for name in sorted(context)}
+            else:
+                document = exact_value_of(text)
             if depth < MAX_WRAPPERS and (carried := carried_by(document)):
                 for data, own in carried:
                     self._add(
                         batch, replace(message, data=data, attributes=attributes if own is None else own), depth + 1
                     )
                 return
-            document = as_object(document) | ({} if attribute is None else {"event_type": attribute})
+            sent_type = attribute and checked("event_type", values["event_type"])
+            document = as_object(document) | ({} if sent_type is None else {"event_type": sent_type})
             batch.valid.append(self._in_any_form(message, text, document, batch.received_at))
         except Invalid as reason:
             batch.invalid.append(Rejection(message, str(reason)))
@@ -193,7 +199,7 @@ class Parser:
         def respelled(names: Collection[str]) -> Parsed:
             spelling = Respelling(self._calendar)
             plain = spelling.event(declared, sent.fields, names)
-            plain_text = text if plain == document else text_of(encoded(plain))
+            plain_text = text if text and plain == document else text_of(encoded(plain))
             parsed = self._checked(message, plain_text, event_type, plain, (), received_at)
             found = self._notices(event_type, sent.fields)
             if found and upcast:

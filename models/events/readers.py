@@ -7,6 +7,7 @@ from inspect import iscoroutinefunction, signature
 from typing import Any, Generic, TypeVar
 
 from models.errors import BadDeclaration, Invalid, storable
+from models.events.attributes import as_attribute
 from models.events.documents import encoded, value_in_string
 from models.events.envelope import Event
 from models.events.names import folded
@@ -77,7 +78,7 @@ def _cloudevent_of_bytes(document: Any) -> list[Carried] | None:
     match document:
         case {"specversion": _, "data_base64": str(data), **context}:
             names = {name: "content-type" if name == "datacontenttype" else f"ce-{name}" for name in context}
-            attributes = {names[name]: str(value) for name, value in context.items() if value is not None}
+            attributes = {names[name]: as_attribute(str(value)) for name, value in context.items() if value is not None}
             return [(_from_base64("data_base64", data), attributes | {"ce-specversion": str(document["specversion"])})]
     return None
 
@@ -93,8 +94,8 @@ def _pubsub_delivery(document: Any) -> list[Carried] | None:
 
 
 def _pubsub_message(document: Any) -> list[Carried] | None:
-    """Alone, or as the row that a BigQuery subscription writes."""
-    if not isinstance(document, dict) or "data" not in document or "type" in document:
+    """Alone, or as the row that a BigQuery subscription writes. Pub/Sub leaves out `data` if it is empty."""
+    if not isinstance(document, dict) or not ("data" in document or "attributes" in document) or "type" in document:
         return None
     names = set(map(folded, document))
     is_message = names == {"data", "attributes"} or {"messageid", "publishtime"} <= names

@@ -7,6 +7,7 @@ from msgspec import inspect
 
 from models.errors import Invalid
 from models.events import notices
+from models.events.attributes import JSON_STARTS
 from models.events.codec import upcaster_of
 from models.events.names import Types
 from models.events.nested import Record
@@ -25,7 +26,7 @@ class Shape:
 
 def shape_of(types: Types, event_type: str, *sent: str) -> Shape:
     try:
-        if types.meant_by(event_type) != event_type:
+        if types.meant_by(event_type) != event_type or event_type.startswith(JSON_STARTS):
             return Shape(plain=False)
     except Invalid:
         return Shape(plain=False)

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from models.errors import Invalid
+from models.events.attributes import values_of
 from models.events.documents import exact_value_of, text_of, value_in_string
 from models.events.message import Message
 from models.events.unwrapping import MAX_WRAPPERS
@@ -17,7 +18,7 @@ def source_of(message: Message) -> str | None:
     with suppress(Invalid):
         if source := _in_document(exact_value_of(text_of(message.data))):
             return source
-    return _in_attributes(message.attributes or {})
+    return _in_attributes(values_of(message.attributes or {}))
 
 
 def _in_document(document: Any) -> str | None:
@@ -34,6 +35,6 @@ def _in_document(document: Any) -> str | None:
     return source
 
 
-def _in_attributes(attributes: Mapping[str, str]) -> str | None:
+def _in_attributes(attributes: Mapping[str, Any]) -> str | None:
     found = (value for name, value in attributes.items() if name.lower().replace("_", "-") == SOURCE_ATTRIBUTE)
-    return next(found, "").strip('"') or None
+    return str(next(found, None) or "").strip('"') or None

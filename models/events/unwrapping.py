@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from models.errors import Invalid
+from models.events.attributes import checked, context_in, values_of
 from models.events.documents import value_in_string
 from models.events.names import Types, folded
 
@@ -27,8 +28,8 @@ class Unwrapped:
 
     def __init__(self, document: dict[str, Any], attributes: Mapping[str, str], types: Types) -> None:
         self._types, self._layers = types, [document]  # The outermost first.
-        self._attributes = attributes
-        self._context = {name[3:]: value for name, value in attributes.items() if name.lower()[:3] in ("ce-", "ce_")}
+        self._attributes = values_of(attributes) if attributes else {}
+        self._context = context_in(self._attributes)
         self._tag: str | None = None
         self._gather(top_level_only=True)
         if self._lacking():
@@ -45,7 +46,7 @@ class Unwrapped:
         sent_type = (
             sent.get("event_type") if top_level_only else _first(sent.get("event_type"), *self._aside("event_type"))
         )
-        self.event_type = None if sent_type is None else self._types.meant_by(sent_type)
+        self.event_type = None if sent_type is None else self._types.meant_by(checked("event_type", sent_type))
         self._declared = declared = self._types.fields(self.event_type)
         *wrappers, innermost = self._layers
         dropped = _OF_THE_WRAPPER | ({"metadata"} & declared.by_spelling.keys())
@@ -60,7 +61,7 @@ class Unwrapped:
         short = _SHORT_NAMES.get(name)
         if (value := _first(*self._aside(name, self._declared.by_spelling))) is None:
             return
-        self.fields[plain] = value
+        self.fields[plain] = checked(plain, value)
         for sent_as, sent in _only(short, self._layers[0]).items():
             if sent is value and "specversion" not in self._layers[0]:
                 if any(other != value for other in _only(short, self._attributes).values()):

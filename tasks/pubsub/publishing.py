@@ -7,6 +7,7 @@ from typing import Any
 
 from google.pubsub_v1 import PublishRequest
 
+from models.events.attributes import JSON_STARTS
 from models.events.message import Message
 from models.events.parsing import Parser
 from tasks.pubsub.client import PubSub, explained, retrying
@@ -28,7 +29,7 @@ def publish(pubsub: PubSub, parser: Parser, messages: Iterable[Message]) -> None
     by_key: defaultdict[str, list[_Outgoing]] = defaultdict(list)
     for message in messages:
         event_type, key = parser.route(message.data) or ("", "")
-        attributes = {"event_type": event_type} if event_type else None
+        attributes = {"event_type": event_type} if event_type and not event_type.startswith(JSON_STARTS) else None
         by_key[key].append({"data": message.data[:MAX_DATA_BYTES], "attributes": attributes, "ordering_key": key})
 
     # All messages of a request must share their ordering key, so only different keys can go side by side.

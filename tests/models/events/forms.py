@@ -70,8 +70,13 @@ def _binary(envelope, fields):
 
 
 def _in_attributes(envelope, fields):
-    texts = {name: value for name, value in envelope.items() if isinstance(value, str)}
+    texts = {name: value for name, value in envelope.items() if isinstance(value, str) and value[0] != '"'}
     return {name: value for name, value in envelope.items() if name not in texts} | fields, texts
+
+
+def _debezium(envelope, fields):
+    data, attributes = _in_attributes(envelope, fields)
+    return data, {name: json.dumps(value) for name, value in attributes.items()}
 
 
 # From the envelope, whose first two fields are the type and the id, and the other fields, to data and attributes.
@@ -84,6 +89,7 @@ ENVELOPES = {
     "tag": lambda envelope, fields: ({_split_type(envelope)[0]: _split_type(envelope)[1] | fields}, {}),
     "kafka connect": lambda envelope, fields: ({"schema": {"type": "struct"}, "payload": envelope | fields}, {}),
     "attributes": _in_attributes,
+    "debezium": _debezium,
     "structured cloudevent": lambda *parts: (json.loads(to_structured_event(_cloudevent(*parts)).body), {}),
     "binary cloudevent": _binary,
 }

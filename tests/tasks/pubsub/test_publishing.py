@@ -46,3 +46,10 @@ def test_nothing_is_too_large_to_send(any_pubsub):
 def test_a_missing_topic_is_named(any_pubsub):
     with pytest.raises(NotFound, match=r"topics/progress-events: it does not exist.*projections pubsub setup"):
         publish(any_pubsub, PARSER, [event(user_id="u")])
+
+
+def test_a_type_that_has_quotes_of_its_own_keeps_them(pubsub):
+    set_up(pubsub)
+    publish(pubsub, PARSER, [event('"Odd"', event_id="e", occurred_at="2024-03-01T09:00:00Z", user_id="ann")])
+    [got] = pubsub.receive("progress-projection", 1)
+    assert PARSER.parse(Message(got.data, dict(got.attributes))).event_type == '"Odd"'

@@ -98,3 +98,26 @@ def test_a_cloudevent_is_read_in_either_mode(site, api, encode):
     receipt = answer(api.post("/api/events", content=message.body, headers=message.headers))
     assert receipt["notices"] == ["1 event of the type 'ItemRecalled': session_id is empty, so it counts as not sent"]
     assert len(site.rows("projection_engine.journal", event_id=context["id"])) == 1
+
+
+CONTEXT = {"ce-specversion": "1.0", "ce-type": "LoggedOut", "ce-source": "/app", "ce-time": "2024-03-01T09:00:00Z"}
+
+
+@pytest.mark.parametrize(
+    ("sent", "meant"),
+    [(r'"a \"b\" \n"', 'a "b" n'), ("%22c%22", '"c"'), ('"%22d%2520%C3%A9"', '"d%20é'), (r'"e%5C\""', 'e\\"')],
+)
+def test_a_ce_header_is_unquoted_and_then_percent_decoded_once_and_data_is_optional(site, api, sent, meant):
+    headers = {name: f'"{value}"' for name, value in CONTEXT.items()} | {"ce-id": sent, "ce-userid": "quoter"}
+    assert answer(api.post("/api/events", headers=headers))["accepted"] == 1
+    [row] = site.rows("projection_engine.journal", event_id=meant)
+    assert (row["event_type"], row["ordering_key"], bytes(row["original"])) == ("LoggedOut", "user:quoter", b"")
+    assert site.cli("events", "reread", "--type", "LoggedOut", "--yes").output.startswith("0 of ")
+
+
+@pytest.mark.parametrize(
+    ("ids", "cause"), [(['"a'], "starts with a quote"), (["%C0%A0"], "is not UTF-8"), (["a", "b"], "is sent twice")]
+)
+def test_an_ambiguous_ce_header_is_refused(api, ids, cause):
+    headers = [*CONTEXT.items(), *(("ce-id", one) for one in ids)]
+    assert f"the header ce-id {cause}" in refusal(api.post("/api/events", headers=headers, content="{}"), 400)

@@ -4,7 +4,6 @@ from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 from io import BytesIO
 from itertools import chain
-from urllib.parse import unquote
 
 from fastapi import APIRouter, HTTPException, Request
 
@@ -21,6 +20,7 @@ from tasks.ingest.waiting import described
 from tasks.journal import aliases, merges
 from tasks.runtime import tracing
 from tasks.runtime.service import Service
+from workers.http import cloudevents
 from workers.http.access import Caller, needs
 from workers.http.context import Context
 from workers.http.responses import Json, Refusal
@@ -110,9 +110,9 @@ async def append_events(request: Request, context: Context, caller: Caller) -> J
 
 def _attributes(headers: Mapping[str, str]) -> dict[str, str]:
     """Those of a body that is one message, which its headers describe. Empty for any other body."""
-    found = {name: unquote(value) for name, value in headers.items() if name.startswith("ce-")}
     content_type = headers.get("content-type", "")
-    return found | {"content-type": content_type} if "ce-specversion" in found or "protobuf" in content_type else {}
+    is_one = "ce-specversion" in headers or "protobuf" in content_type
+    return cloudevents.attributes_in(headers) | {"content-type": content_type} if is_one else {}
 
 
 def _append(
