@@ -16,13 +16,18 @@ from tasks.projection.live_runner import Update
 JOURNAL = "journal"
 OWN_NAMES = {JOURNAL, "ready", "missed", "dropped"}
 _FRAME = re.compile(rb"(?:id: ([0-9]+)\n)?event: (.*)\ndata: (.*)\n\n")
+# JSON has the first two only between tokens, and the others only in strings. It escapes every other line break itself.
+_LINE_BREAKS = {b"\n": b" ", b"\r": b" "} | {char.encode(): b"\\u%04x" % ord(char) for char in "\x85\u2028\u2029"}
 _encode = msgspec.json.encode
 _check_json = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 def frame(name: str, data: Any, position: int | None = None) -> bytes:
-    """The data must be one line. JSON has line breaks only between tokens, so spaces can replace them."""
-    line = _encode(data).replace(b"\n", b" ").replace(b"\r", b" ")
+    """The data must be one line, also for clients that split lines wherever Unicode allows."""
+    line = _encode(data)
+    for line_break, replacement in _LINE_BREAKS.items():
+        if line_break[0] in line:  # The search for one byte is much the quicker.
+            line = line.replace(line_break, replacement)
     return b"%bevent: %b\ndata: %b\n\n" % (b"" if position is None else b"id: %d\n" % position, name.encode(), line)
 
 

@@ -63,6 +63,23 @@ def test_events_come_as_they_were_sent_from_the_head_on(site, api):
     assert [int(frame["id"]) for frame in found] == list(range(before + 1, before + 1 + len(events)))
 
 
+def test_a_client_that_splits_lines_as_python_does_gets_whole_events_updates_and_rows(site, api):
+    odd = "a" + "".join(char for char in map(chr, range(0x3000)) if len(f"a{char}b".splitlines()) > 1) + "b"
+    event = recalled(odd, odd) | {"event_id": odd}
+    start = site.append([json.dumps(event, ensure_ascii=False).encode()]).position - 1
+    site.project()
+
+    def first(name, **query):
+        with api.stream("GET", "/api/live", params={"user_id": odd} | query) as response:
+            lines = response.iter_lines()
+            assert f"event: {name}" in lines
+            return json.loads(next(lines).removeprefix("data: "))
+
+    assert first("journal", source="journal", after=start)["event"] == event
+    assert first("echo", source="echo", after=start)["update"]["event_id"] == odd
+    assert [row["item_id"] for row in first("rows", table="item_progress_view")["rows"].values()] == [odd]
+
+
 @pytest.mark.parametrize(
     ("query", "wanted"),
     [
