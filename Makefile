@@ -94,4 +94,4 @@ LOCK := $(UV) pip compile --quiet --universal --python-version 3.11 --generate-h
 
 lock: | $(UV)
 	$(LOCK) --group dev --output-file requirements/dev.lock
-	$(LOCK) --constraint requirements/dev.lock --no-annotate --output-file requirements/runtime.lock
+	$(LOCK) --extra otel --constraint requirements/dev.lock --no-annotate --output-file requirements/runtime.lock

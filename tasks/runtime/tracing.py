@@ -28,9 +28,9 @@ def tracer() -> Any:
         protocol = _setting("EXPORTER_OTLP_TRACES_PROTOCOL") or _setting("EXPORTER_OTLP_PROTOCOL")
         exporter = "otlp_proto_grpc" if protocol == "grpc" else "otlp_proto_http"
     if not (found := entry_points(group="opentelemetry_traces_exporter", name=exporter)):
-        raise Problem(
-            f"the OTEL_ settings ask for the exporter {exporter}, which is not installed; add the extra `otel`"
-        )
+        package = f"opentelemetry-exporter-{exporter.replace('_', '-')}"
+        cure = f"run `pip install {package}`" if exporter.startswith("otlp_") else "install its package"
+        raise Problem(f"the OTEL_ settings ask for the exporter {exporter}, which is not installed; {cure}")
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.sdk.trace.export import BatchSpanProcessor
 

@@ -104,6 +104,12 @@ def test_the_image_installs_the_lock_file_by_its_hashes_and_does_not_run_as_root
     assert int(re.findall(r"^USER (.*)", dockerfile.rpartition("\nFROM ")[2], re.MULTILINE)[-1]) > 0
 
 
+def test_the_image_has_the_packages_for_tracing():
+    extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["otel"]
+    locked = re.findall(r"^([\w-]+)==", (ROOT / "requirements/runtime.lock").read_text(), re.MULTILINE)
+    assert {requirement.partition(">")[0] for requirement in extra} <= set(locked)
+
+
 def test_the_build_context_is_what_the_wheel_needs_and_nothing_else():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     wheel = project["tool"]["hatch"]["build"]["targets"]["wheel"]

@@ -8,6 +8,8 @@ from threading import Thread
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from tasks.db.errors import Problem
+from tasks.runtime import tracing
 from tests.doubles.receiver import SECRET
 from tests.events import studied
 from tests.site import PROJECTIONS, ROOT, until
@@ -71,3 +73,12 @@ def test_a_traceparent_in_a_header_a_field_or_an_attribute_links_the_append_the_
 def test_with_tracing_off_its_libraries_are_not_loaded(site):
     code = "import sys; import workers.bootstrap as b; b.service(); print('opentelemetry.sdk.trace' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], env=site.environment(), text=True) == "False\n"
+
+
+@pytest.mark.parametrize(("protocol", "package"), [("http/protobuf", "otlp-proto-http"), ("grpc", "otlp-proto-grpc")])
+def test_without_the_exporter_the_error_says_what_to_install(monkeypatch, protocol, package):
+    monkeypatch.setattr(tracing, "entry_points", lambda **_: ())
+    monkeypatch.setenv("OTEL_TRACES_EXPORTER", "otlp")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+    with pytest.raises(Problem, match=f"`pip install opentelemetry-exporter-{package}`"):
+        tracing.tracer.__wrapped__()
