@@ -34,6 +34,7 @@ TIMING = replace(
     task_slice=20,
     append_slice=60,
     reaction_run=20,
+    http_headers=60,
     upload_silence=60,
     slow_client=60,
     socket_login=60,

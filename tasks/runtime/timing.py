@@ -86,7 +86,8 @@ class Timing:
     rebuild_report: Seconds = 5  # Between the reports of `projections rebuild`.
 
     # HTTP
-    http_keep_alive: Seconds = 75  # Longer than the idle timeout of clients and proxies, so that they close first.
+    http_keep_alive: Seconds = 620  # Proxies must close first, and Google's load balancer does so after 600 s.
+    http_headers: Seconds = 10  # For a request's headers, from their first byte or from the start of the connection.
     http_read: Seconds = 15  # How long a request that only reads may take.
     upload_silence: Seconds = 10  # How long a request's body may pause.
     upload_total: Seconds = 120  # How long it may take in all.

@@ -56,7 +56,7 @@ def run_server() -> None:
 
 def connection_options(timing: Timing) -> dict[str, Any]:
     websockets = {"ws": "websockets-sansio", "ws_max_size": 16_384, "ws_per_message_deflate": False}
-    return {"http": partial(Protocol, timing), "timeout_keep_alive": timing.http_keep_alive, **websockets}
+    return {"http": partial(Protocol, timing, {}), "timeout_keep_alive": timing.http_keep_alive, **websockets}
 
 
 def _listen(settings: EngineSettings) -> socket.socket:

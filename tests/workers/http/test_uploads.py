@@ -3,16 +3,18 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from http.client import HTTPResponse
 
 import pytest
 
 from tests.events import recalled
 from tests.site import PATIENCE_SECONDS, until
 from tests.workers.http.serving import TOKEN, answer, listening, refusal, serving
-from workers.http import uploads
+from workers.http import protocol, uploads
 
 LARGE = 2**20
+LIVEZ = b"GET /livez HTTP/1.1\r\nHost: localhost\r\n\r\n"
 
 
 def head(length=LARGE, token=TOKEN):
@@ -49,7 +51,7 @@ def post_large(api):
 )
 @pytest.mark.slow
 def test_a_client_that_stops_sending_is_disconnected(site, sent, start):
-    limit = "TIMING__UPLOAD_SILENCE" if start else "TIMING__HTTP_KEEP_ALIVE"
+    limit = "TIMING__UPLOAD_SILENCE" if start else "TIMING__HTTP_HEADERS"
     with serving(site, **{limit: 0.4 if start else 1}) as api, sending(api, sent) as client:
         assert until_closed(client)[:12] == start
 
@@ -76,10 +78,42 @@ def test_a_body_that_trickles_in_is_cut_off_even_if_it_was_refused(site, limit, 
 
 
 def test_a_stream_outlives_the_deadlines(site):
-    limits = {"TIMING__UPLOAD_SILENCE": 0.1, "TIMING__HTTP_KEEP_ALIVE": 1}
+    limits = {"TIMING__UPLOAD_SILENCE": 0.1, "TIMING__HTTP_KEEP_ALIVE": 1, "TIMING__HTTP_HEADERS": 1}
     with serving(site, **limits) as api, listening(api, source="journal") as frames:
         with sending(api, b"") as idle:
             until_closed(idle)
+        site.append([event := recalled()])
+        assert next(frames)["data"]["event"] == event
+
+
+def answered(client, request=LIVEZ):
+    client.sendall(request)
+    (response := HTTPResponse(client)).begin()
+    response.read()
+    return response.status
+
+
+@pytest.mark.slow
+def test_only_a_connection_between_two_requests_gets_the_keep_alive_which_outlasts_googles_load_balancer(site):
+    assert site.service.timing.http_keep_alive > 600
+    with serving(site, TIMING__HTTP_HEADERS=1, TIMING__UPLOAD_SILENCE=1) as api, ExitStack() as cleanup:
+        idle, refused, pipelined, trickling = (cleanup.enter_context(sending(api, b"")) for _ in range(4))
+        assert answered(refused, head(2, "wrong") + b"{") == 401
+        refused.sendall(b"}")
+        assert answered(idle) == answered(pipelined, LIVEZ + LIVEZ[:9]) == answered(trickling) == 200
+        with pytest.raises(ConnectionError):
+            until(lambda: trickling.sendall(b"G"))
+        assert until_closed(pipelined) == b""
+        assert answered(idle) == answered(refused) == 200
+
+
+def test_the_connection_that_has_been_idle_for_longest_makes_room_for_a_new_one(site, monkeypatch):
+    monkeypatch.setattr(protocol, "MAX_IDLE", 2)
+    with serving(site) as api, listening(api, source="journal") as frames, sending(api, b"") as oldest:
+        assert answered(oldest) == 200
+        with sending(api, b"") as second, sending(api, b"") as third:
+            assert until_closed(oldest) == b""
+            assert answered(second) == answered(third) == 200
         site.append([event := recalled()])
         assert next(frames)["data"]["event"] == event
 
