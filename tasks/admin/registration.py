@@ -41,14 +41,14 @@ def check(service: Service) -> None:
     """Raise `Problem` if this process cannot work with the database."""
     calendar = migrations.up_to_date(service.database) and service.database.row(_CALENDAR)
     if not calendar:
-        raise Problem("the database is not up to date; run `projections migrate`")
+        raise Problem("the database is not up to date; run `projections migrate`").public()
     search_path.check(service.database, service.registry.relations)
     if (recorded := Calendar(*calendar)) != service.settings.calendar:
         raise Problem(
             f"this process has {service.settings.calendar}, but the tables were built with {recorded}. "
             "Start it with those. Changing them takes a rebuild: "
             "while the database runs, run `projections migrate --adopt-calendar` with the new values"
-        )
+        ).public()
 
 
 def check_queues(service: Service, queues: Collection[str]) -> None:

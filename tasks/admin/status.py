@@ -1,6 +1,6 @@
 """The state and backlog of every projector. The CLI, health and metrics all read this."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -16,6 +16,7 @@ from tasks.projection import columns, parking, rollups
 from tasks.repair import rebuild_jobs, rejected
 from tasks.runtime import full_disk, heartbeats, troubles
 from tasks.runtime.counters import OTHER
+from tasks.runtime.extension import Finding, Verdict
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 
@@ -97,11 +98,13 @@ class Status:
             advice = "unless `projections migrate` is still running, run it"
             yield f"the rollup {name} is not filled yet, or was found to differ from its table; {advice}"
 
-    def notice_lines(self) -> Iterator[str]:
+    def noticed(self, declared_types: Collection[str]) -> Iterator[Finding]:
         for one in self.notices[:_NOTICES_SHOWN]:
-            yield notices.described(one["event_type"], one["count"], one["text"])
+            named = f"the type {one['event_type']}" if one["event_type"] in declared_types else "an undeclared type"
+            words = f"{counted(one['count'], 'event')} of {named} got the notice {one['kind']}"
+            yield Finding("healthy", words, notices.described(one["event_type"], one["count"], one["text"]))
         if more := len(self.notices[_NOTICES_SHOWN:]):
-            yield f"there are {more} more notices; see `projections events types`"
+            yield Finding("healthy", f"there are {more} more notices; see `projections events types`")
 
 
 def status(service: Service, through: int | None = None, *, ask_redis: bool = True) -> Status:
@@ -211,15 +214,21 @@ def _add_workers(
     return None
 
 
+def trouble_finding(verdict: Verdict, trouble: str) -> Finding:
+    words, _, cause = trouble.partition(": ")
+    return Finding.because(verdict, words, cause)
+
+
 def _add_troubles(service: Service, found: list[ProjectorStatus]) -> list[str]:
-    """Fills in each projector's, and returns those that hold up no projector."""
+    """Fills in each projector's, and returns those that hold up no projector. Each starts with our own words."""
     by_name, others = {one.name: one for one in found}, list[str]()
     for trouble in troubles.current(service.heartbeats.broker):
         if trouble.task == troubles.WAITING and not trouble.projector:
-            others.append(trouble.cause)
+            others.append(f"a bridge holds events back: {trouble.cause}")
         elif (one := by_name.get(trouble.projector or "")) is None or trouble.task not in _PROJECTORS_TASKS:
             whose = f" for {trouble.projector}" if trouble.projector else ""
-            others.append(f"the task {trouble.task} failed{whose}: {trouble.cause}")
+            own, sent = (whose, "") if trouble.projector in service.registry.queues else ("", whose)
+            others.append(f"the task {trouble.task} failed{own}: {trouble.cause}" + (sent and f" (it was sent{sent})"))
         elif (one.pending_events or trouble.task != "project") and (
             text := f"{_PROJECTORS_TASKS[trouble.task]}: {trouble.cause}"
         ) not in one.troubles:

@@ -118,14 +118,16 @@ def _record(service: Service, tx: Statements, user_id: str) -> None:
 def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
     keys = {_name_of(key): key for key in ordering_keys}
     for problem, users in service.database.rows(_WAITING, [arrays.array(keys)]):
-        usual = problem is None or _BUFFERED in problem
+        usual, error = problem is None or _BUFFERED in problem, None
         if not settings_of(service).bq_sync_enabled:
             usual, why = False, "the sync is off; set BQ_SYNC_ENABLED until the delete is done"
         elif problem is None:
             why = "the delete waits for inserts that may be in flight, and then for a flush"
+        elif usual:
+            why = "it refuses to delete rows that were streamed in the last half hour or so"
         else:
-            why = "it refuses to delete rows that were streamed in the last half hour or so" if usual else problem
-        yield Holder([keys[one] for one in users], f"BigQuery still has the rows: {why}", by_itself=usual)
+            why, error = "the delete failed", problem
+        yield Holder([keys[one] for one in users], f"BigQuery still has the rows: {why}", by_itself=usual, error=error)
 
 
 def delete_next(service: Service) -> bool:

@@ -85,9 +85,9 @@ class BigQuerySync(Extension):
             reasons.append(f"{overdue:,} rows have waited for BigQuery for over two flush intervals")
         verdict: Verdict = "unhealthy" if failed > MOST_FAILED else "degraded" if reasons else "healthy"
         note = f"{counted(erasures['pending'], 'erasure')} waiting for BigQuery; `projections bq status` says why"
-        notes: list[Finding] = [("healthy", note)] if erasures["pending"] else []
+        notes = [Finding("healthy", note)] if erasures["pending"] else []
         return Report(
-            [("degraded", reason) for reason in reasons] + notes,  # The read models are unaffected.
+            [Finding("degraded", reason) for reason in reasons] + notes,  # The read models are unaffected.
             {"bigquery": BigQueryHealth(verdict, reasons, *figures, found["lastSyncAt"])},
             [(name, (), figure) for name, figure in zip(_METRICS, [*figures, erasures["pending"]], strict=True)],
         )

@@ -1,6 +1,6 @@
 """Error classes, and which of them each of PostgreSQL's errors is. A `Problem` is reported without a traceback."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 if TYPE_CHECKING:
     import psycopg2
@@ -8,6 +8,13 @@ if TYPE_CHECKING:
 
 class Problem(Exception):
     """Something the operator can put right. The message says what happened, to what, and what to do."""
+
+    is_public = False
+
+    def public(self) -> Self:
+        """Mark it as quoting nothing that others chose, so that health may show it to a caller with no token."""
+        self.is_public = True
+        return self
 
 
 class NotFound(Problem):

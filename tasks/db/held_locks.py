@@ -87,13 +87,13 @@ class Lock:
     def qualified(self) -> str:
         return f"{SCHEMA}.{self.table}" if self.of_engine else self.table
 
-    def describe(self, what: str = "") -> str:
-        what = what or f"a lock on {self.qualified} in {self.mode} mode"
+    def describe(self, what: str = "", holder: str = "") -> str:
+        what, holder = what or f"a lock on {self.qualified} in {self.mode} mode", holder or str(self.holder)
         if not self.granted:
             ahead = f" behind session {', '.join(map(str, self.waits_for))}" if self.waits_for else ""
-            return f"{self.holder} has queued for {self.seconds or 0:,.0f} s{ahead} for {what}"
+            return f"{holder} has queued for {self.seconds or 0:,.0f} s{ahead} for {what}"
         age = "" if self.seconds is None else f", in a transaction that is {self.seconds:,.0f} s old"
-        return f"{self.holder} holds {what}{age}"
+        return f"{holder} holds {what}{age}"
 
 
 def on_tables(tx: Statements, names: Collection[str]) -> list[Lock]:

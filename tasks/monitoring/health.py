@@ -5,14 +5,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tasks.admin.status import EXPECTED_BACKLOG, ProjectorStatus
+from tasks.admin.status import EXPECTED_BACKLOG, ProjectorStatus, trouble_finding
+from tasks.db.errors import Busy, Outage, Problem, TooSlow
 from tasks.monitoring.health_inputs import Fleet, Reading, Stored
+from tasks.monitoring.open_answer import only_own_words
+from tasks.projection import parking
 from tasks.runtime.extension import Finding, Report, Verdict
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 from tasks.runtime.timing import Timing
 
 _WORST_FIRST: tuple[Verdict, ...] = ("unhealthy", "degraded", "healthy")
+_STATES = {
+    Busy: "cannot be read, because another session holds a lock",
+    TooSlow: "cancelled a statement",
+    Outage: "is not available",
+    Problem: "does not fit this process's code, settings or privileges",
+}
 
 
 @dataclass
@@ -38,15 +47,16 @@ class Health:
     extensions: dict[str, Any]  # /health shows these beside the fields above.
 
 
-def judge(service: Service, reading: Reading) -> Health:
+def judge(service: Service, reading: Reading, *, own_words: bool = False) -> Health:
     stored = reading.stored if isinstance(reading.stored, Stored) else None
-    findings = [*_of_connections(reading), *_of_locks(reading), *(_of_stored(service.timing, stored) if stored else ())]
+    findings = [*_of_connections(reading), *_of_locks(reading), *(_of_stored(service, stored) if stored else ())]
     fields = [one.fields for one in (stored.reports if stored else ())]
-    findings.sort(key=lambda finding: _WORST_FIRST.index(finding[0]))
+    findings.sort(key=lambda finding: _WORST_FIRST.index(finding.verdict))
+    texts = [(one.verdict, _in_own_words(one) if own_words else one.text) for one in findings]
     return Health(
         status=_worst(findings),
-        reasons=[text for verdict, text in findings if verdict != "healthy"],
-        notes=[text for verdict, text in findings if verdict == "healthy"],
+        reasons=[text for verdict, text in texts if verdict != "healthy"],
+        notes=[text for verdict, text in texts if verdict == "healthy"],
         database_connected=reading.database is None,
         redis_connected=reading.redis_connected,
         lag_seconds=stored.status.lag_seconds if stored else None,
@@ -57,8 +67,19 @@ def judge(service: Service, reading: Reading) -> Health:
     )
 
 
+def answer(service: Service, reading: Reading, *, for_operator: bool) -> dict[str, Any]:
+    """The body of /health."""
+    fields = vars(judge(service, reading, own_words=not for_operator))
+    fields |= fields.pop("extensions")
+    return fields if for_operator else only_own_words(fields)
+
+
+def _in_own_words(finding: Finding) -> str:
+    return f"{finding.words}; an operate token shows more" if finding.quoting else finding.words
+
+
 def _worst(findings: list[Finding]) -> Verdict:
-    return min((verdict for verdict, _ in findings), key=_WORST_FIRST.index, default="healthy")
+    return min((one.verdict for one in findings), key=_WORST_FIRST.index, default="healthy")
 
 
 def _detail(service: Service, one: ProjectorStatus, stored: Stored) -> ProjectorHealth:
@@ -68,81 +89,96 @@ def _detail(service: Service, one: ProjectorStatus, stored: Stored) -> Projector
     return ProjectorHealth(**vars(one), status=_worst(findings), events_applied=applied, keeps_rows=keeps_rows)
 
 
+def _of_problem(verdict: Verdict, server: str, problem: Problem) -> Finding:
+    if problem.is_public:
+        return Finding(verdict, str(problem))
+    state = next(words for kind, words in _STATES.items() if isinstance(problem, kind))
+    return Finding(verdict, f"{server} {state}", str(problem))
+
+
 def _of_connections(reading: Reading) -> Iterator[Finding]:
-    if reading.database or not isinstance(reading.stored, Stored):  # Not knowing the lag is no better than too much.
-        yield "unhealthy", str(reading.database or reading.stored)
+    if isinstance(problem := reading.database or reading.stored, Problem):  # An unknown lag is as bad as too much.
+        yield _of_problem("unhealthy", "PostgreSQL", problem)
     if reading.cache:
-        yield "degraded", str(reading.cache)
+        yield _of_problem("degraded", "the cache's Redis", reading.cache)
     if not isinstance(fleet := reading.fleet, Fleet):
-        yield "degraded", str(fleet)
+        yield _of_problem("degraded", "Redis", fleet)
         return
     if not any(fleet.served.values()):
-        yield "degraded", "no worker is running; start one with `celery -A workers worker`"
+        yield Finding("degraded", "no worker is running; start one with `celery -A workers worker`")
     else:
         yield from _of_queues([queue for queue, served in fleet.served.items() if not served])
     if not fleet.beat:
-        yield "degraded", "beat is not running, so lost wake-ups are not sent again; run `celery -A workers beat`"
+        advice = "run `celery -A workers beat`"
+        yield Finding("degraded", f"beat is not running, so lost wake-ups are not sent again; {advice}")
 
 
 def _of_locks(reading: Reading) -> Iterator[Finding]:
     if isinstance(reading.locks, Report):
         yield from reading.locks.findings
     elif reading.database is None:
-        yield "healthy", f"locks were not checked: {reading.locks}"
+        yield Finding.because("healthy", "locks were not checked", str(reading.locks))
 
 
 def _of_queues(unserved: list[str]) -> Iterator[Finding]:
     for queue in unserved:
-        yield "degraded", f"no worker serves the queue {queue}; run `celery -A workers worker -Q {queue}`"
+        yield Finding("degraded", f"no worker serves the queue {queue}; run `celery -A workers worker -Q {queue}`")
 
 
-def _of_stored(timing: Timing, stored: Stored) -> Iterator[Finding]:
+def _of_stored(service: Service, stored: Stored) -> Iterator[Finding]:
     if stored.status.disk_full:
-        yield "unhealthy", stored.status.disk_full
+        yield Finding("unhealthy", "PostgreSQL's disk is full", stored.status.disk_full)
     for one in stored.status.projectors:
-        yield from _of_projector(timing, one)
+        yield from _of_projector(service.timing, one)
     for report in stored.reports:
         yield from report.findings
     for line in (*stored.status.rollup_lines(), *stored.status.damage):
-        yield "degraded", line
+        yield Finding("degraded", line)
     for trouble in stored.status.troubles:
-        yield "healthy", trouble
-    for line in [*stored.status.drift_lines(), *stored.status.notice_lines()]:
-        yield "healthy", line
+        yield trouble_finding("healthy", trouble)
+    for line in stored.status.drift_lines():
+        yield Finding("healthy", line)
+    yield from stored.status.noticed(service.registry.event_types)
     if conflicts := stored.status.conflicts:
-        yield "healthy", f"{counted(conflicts, 'event')} reused an event_id; see `projections dlq list`"
+        yield Finding("healthy", f"{counted(conflicts, 'event')} reused an event_id; see `projections dlq list`")
     if stored.old_gaps:
-        yield "healthy", f"{counted(stored.old_gaps, 'old gap')} in the sources' versions; see `projections gaps`"
+        gaps = counted(stored.old_gaps, "old gap")
+        yield Finding("healthy", f"{gaps} in the sources' versions; see `projections gaps`")
 
 
 def _of_projector(timing: Timing, one: ProjectorStatus) -> Iterator[Finding]:
     name, waiting = one.name, f"{'' if one.pending_exact else 'about '}{counted(one.pending_events, 'event')} waiting"
     if one.shut_out:  # Before the cap's advice, which fails until this is fixed.
         stopped = one.state in ("shut_out", "paused_at_cap")
-        yield ("unhealthy", f"{name} is stopped: {one.shut_out}") if stopped else _note(one)
+        yield Finding("unhealthy", f"{name} is stopped: {one.shut_out}") if stopped else _note(one)
     if one.state == "paused_at_cap":
         advice = f"fix the cause and run `projections dlq retry --all --projector {name}`, and it resumes"
-        yield "unhealthy", f"{name} is paused at its cap on parked keys; {advice}"
+        yield Finding("unhealthy", f"{name} is paused at its cap on parked keys; {advice}")
     if one.state in EXPECTED_BACKLOG:
-        yield "healthy", f"{name} is {one.state.replace('_', ' ')}, with {waiting}"
+        yield Finding("healthy", f"{name} is {one.state.replace('_', ' ')}, with {waiting}")
     elif one.lag_seconds >= timing.lag_degraded:
         verdict: Verdict = "unhealthy" if one.lag_seconds >= timing.lag_unhealthy else "degraded"
-        yield verdict, f"{name} lags by {int(one.lag_seconds):,} s, with {waiting}"
+        yield Finding(verdict, f"{name} lags by {int(one.lag_seconds):,} s, with {waiting}")
     for trouble in one.troubles:
-        yield "degraded", f"{name} {trouble}"
+        yield trouble_finding("degraded", f"{name} {trouble}")
     if one.unfilled:
-        yield "degraded", f"{name} {one.unfilled}"
+        yield Finding("degraded", f"{name} {one.unfilled}")
     if one.rebuild_owed and not any(rebuild["whole"] for rebuild in one.rebuilds):
-        yield "degraded", f"{name} has outdated rows, because {one.rebuild_owed}; run `projections rebuild {name}`"
+        advice = f"run `projections rebuild {name}`"
+        yield Finding("degraded", f"{name} has outdated rows, because {one.rebuild_owed}; {advice}")
     if one.parked:
-        causes = " | ".join(one.parked_causes)
-        yield "degraded", f"{name} has {counted(one.parked, 'parked key')} ({causes}); see `projections dlq list`"
+        words, quoting = (
+            f"{name} has {counted(one.parked, 'parked key')} ({' | '.join(causes)}); see `projections dlq list`"
+            for causes in (parking.in_own_words(one.parked_causes), one.parked_causes)
+        )
+        yield Finding("degraded", words, quoting)
     if one.rebuilds:
-        yield "healthy", f"{name} is being rebuilt"
+        yield Finding("healthy", f"{name} is being rebuilt")
     if one.drift:
-        yield "healthy", f"{name} differs from the journal in {counted(one.drift, 'row')}; run `projections verify`"
+        rows = counted(one.drift, "row")
+        yield Finding("healthy", f"{name} differs from the journal in {rows}; run `projections verify`")
 
 
 def _note(one: ProjectorStatus) -> Finding:
     """Some of its workers may still write, as in a rolling deploy."""
-    return "healthy", f"{one.name}: {one.shut_out}"
+    return Finding("healthy", f"{one.name}: {one.shut_out}")

@@ -130,7 +130,7 @@ class Reader:
 
 def _outcome(answer: Future[T], silence: str) -> T | Problem:
     try:
-        return answer.result() if answer.done() else Outage(silence)
+        return answer.result() if answer.done() else Outage(silence).public()
     except Problem as problem:
         return problem
 
@@ -139,7 +139,7 @@ def _ping_database(service: Service) -> None:
     if service.database.value("SHOW transaction_read_only") == "on":
         raise ReadOnly(
             "PostgreSQL is read-only, so no event gets in; DATABASE_URL must name a primary that takes writes"
-        )
+        ).public()
 
 
 def _ping_cache(service: Service) -> None:

@@ -13,7 +13,7 @@ from tasks.db.database import Database
 from tasks.db.errors import Busy
 from tasks.db.held_locks import BLOCKING_WRITES, MODES, ROW_MODES, Lock
 from tasks.journal.entries import HEAD
-from tasks.runtime.extension import Finding, Report
+from tasks.runtime.extension import Finding, Report, Verdict
 from tasks.runtime.service import Service
 
 WATCH_SECONDS = 1  # A transaction whose age is hidden counts once it has been watched for this long.
@@ -91,30 +91,38 @@ def _checkpoints(database: Database, stalled_after: float) -> list[_Checkpoint]:
 
 
 def _finding(lock: Lock, found: list[Lock], checkpoints: list[_Checkpoint], owners: dict[str, str]) -> Finding:
+    """A session's user and application name are for operators only."""
+    verdict, what, effect = _effect(lock, found, checkpoints, owners)
+    ahead = {f"; ahead is {one.holder}" for one in found if not lock.granted and one.holder.pid in lock.waits_for}
+    words = lock.describe(what, "another session") + effect
+    return Finding(verdict, words, lock.describe(what) + effect + "".join(ahead))
+
+
+def _effect(
+    lock: Lock, found: list[Lock], checkpoints: list[_Checkpoint], owners: dict[str, str]
+) -> tuple[Verdict, str, str]:
+    """The verdict, what is locked unless that is the whole table, and what follows from it."""
     if lock.mode in BLOCKING_WRITES:
-        blocked = "reads and writes" if lock.mode == MODES[-1] else "writes"
-        ahead = {str(one.holder) for one in found if not lock.granted and one.holder.pid in lock.waits_for}
-        return "degraded", f"{lock.describe()}, which blocks {blocked}" + "".join(f"; ahead is {one}" for one in ahead)
+        return "degraded", "", f", which blocks {'reads and writes' if lock.mode == MODES[-1] else 'writes'}"
     rows = f"row locks in {lock.qualified}"
     if lock.of_engine and lock.table == "head":
-        return "degraded", f"{lock.describe(f'the append lock, the row of {lock.qualified}')}, so no event gets in"
+        return "degraded", f"the append lock, the row of {lock.qualified}", ", so no event gets in"
     if lock.of_engine:
         lanes = [f"{name} lane {lane}" for name, lane, xid, _ in checkpoints if xid in lock.xids]
-        return "degraded", lock.describe(
-            f"{rows} ({', '.join(lanes)})" if lanes and lock.table == "checkpoints" else rows
-        )
-    owner, text = owners[lock.table], lock.describe(f"{rows}, as its {lock.mode} lock on the table suggests")
+        return "degraded", f"{rows} ({', '.join(lanes)})" if lanes and lock.table == "checkpoints" else rows, ""
+    owner, rows = owners[lock.table], f"{rows}, as its {lock.mode} lock on the table suggests"
     if _is_waited_for(lock, found):
-        return "degraded", f"{text}, and {owner} is waiting for it"
+        return "degraded", rows, f", and {owner} is waiting for it"
     if any(name == owner and stalled for name, _, _, stalled in checkpoints):
-        return "degraded", f"{text}, and a lane of {owner} is not moving"
-    return "healthy", f"{text}; {owner} will wait if it needs one of those rows"
+        return "degraded", rows, f", and a lane of {owner} is not moving"
+    return "healthy", rows, f"; {owner} will wait if it needs one of those rows"
 
 
 def _briefly(by_transaction: dict[str, list[Finding]]) -> Iterator[Finding]:
     """One session may have locked every table."""
     for findings in by_transaction.values():
-        findings.sort(key=lambda finding: finding[0] == "healthy")
+        findings.sort(key=lambda finding: finding.verdict == "healthy")
         yield from findings[:MOST_NAMED]
         if more := findings[MOST_NAMED:]:
-            yield more[0][0], f"the same session has locks on {len(more)} more of the service's tables and views"
+            words = f"the same session has locks on {len(more)} more of the service's tables and views"
+            yield Finding(more[0].verdict, words)

@@ -87,7 +87,7 @@ def _samples(registry: Registry, reading: Reading) -> Iterator[Sample]:
     yield "redis_connected", (), reading.redis_connected
     yield "state_readable", (), isinstance(reading.stored, Stored)
     if isinstance(reading.locks, Report):
-        yield "blocking_locks", (), sum(verdict != "healthy" for verdict, _ in reading.locks.findings)
+        yield "blocking_locks", (), sum(one.verdict != "healthy" for one in reading.locks.findings)
     if isinstance(fleet := reading.fleet, Fleet):
         yield "beat_running", (), fleet.beat
         yield from (("queue_served", (queue,), served) for queue, served in fleet.served.items())

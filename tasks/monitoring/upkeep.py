@@ -6,7 +6,7 @@ from tasks.ingest import notices
 from tasks.journal import tombstones
 from tasks.repair import pending_erasures
 from tasks.runtime.counters import OTHER
-from tasks.runtime.extension import Holder, Report
+from tasks.runtime.extension import Finding, Holder, Report
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 from tasks.runtime.waiting import Waiting
@@ -28,7 +28,8 @@ def erasures(service: Service) -> Report:
     )
     findings, held_up = unfinished.findings(service.timing, "the erasure of users", MAINTENANCE_QUEUE), set[str]()
     if unfinished.count and not findings:
-        findings.append(("healthy", f"{counted(unfinished.count, 'erasure')} not complete: events or rows are left"))
+        left = f"{counted(unfinished.count, 'erasure')} not complete: events or rows are left"
+        findings.append(Finding("healthy", left))
     holders = pending_erasures.holders(service, pending)
     if last := pending.keys() - {key for one in holders for key in one.keys}:
         cause = f"only the last step is left, which needs Redis, beat and a worker of the queue {MAINTENANCE_QUEUE}"
@@ -37,7 +38,7 @@ def erasures(service: Service) -> Report:
         held_up.update(() if one.by_itself else one.keys)
         is_stalled = not one.by_itself and max(map(pending.__getitem__, one.keys)) >= service.timing.work_stalled
         text = f"{counted(len(one.keys), 'erasure')} not complete: {one.cause}"
-        findings.append(("degraded" if is_stalled else "healthy", text))
+        findings.append(Finding.because("degraded" if is_stalled else "healthy", text, one.error))
     return Report(findings, samples=[("unfinished_erasures", (), unfinished.count + len(held_up))])
 
 

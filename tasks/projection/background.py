@@ -17,6 +17,13 @@ _REPEAT_SECONDS = 30
 _last_logged: dict[str, float] = {}
 
 
+class TaskFailed(Exception):
+    """Replaces an unexpected error in the log and in Flower, because its text may name a user."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}; `projections status` has its text"
+
+
 @contextmanager
 def reported(service: Service, name: str, task: str, projector: str | None) -> Iterator[None]:
     """A `Problem` ends here. The trouble shows until work of the same name succeeds."""
@@ -28,14 +35,16 @@ def reported(service: Service, name: str, task: str, projector: str | None) -> I
             trouble = troubles.Trouble(task, projector, _cause(error))
             troubles.record(broker, name, trouble, 15 + 3 * service.settings.flush_interval_seconds)
         if not isinstance(error, Problem):
-            raise
+            raise TaskFailed(type(error).__name__).with_traceback(error.__traceback__) from None
         _log_once_a_while(f"projections.{task} will be tried again: {error}")
     else:
         troubles.clear(broker, name)
 
 
 def _cause(error: Exception) -> str:
-    return storable(str(error)) if isinstance(error, Problem) else f"{type(error).__name__}; see the worker's log"
+    if isinstance(error, Problem | TaskFailed):
+        return storable(str(error))
+    return storable(f"{type(error).__name__}: {error}")[:1000] + "; see the worker's log"
 
 
 def _log_once_a_while(text: str) -> None:

@@ -1,7 +1,6 @@
 """Parking one key in one projector from its first failure, and releasing it. The caller holds the key's lane."""
 
 import logging
-import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from traceback import format_exception
@@ -22,7 +21,12 @@ log = logging.getLogger(__name__)
 
 NO_EVENT = 0  # The position of a failure that no event causes, as when a stray row cannot be deleted.
 _NO_EVENT = {"event_id": "", "event_type": "", "text": "", "attributes": None}
-_OF_THE_ENGINE = ("Unwritable", "UniqueViolation", "Damaged")
+_OWN_WORDS = {
+    "Unwritable": "PostgreSQL refuses a row",
+    "UniqueViolation": "a unique value is taken",
+    "Damaged": "stored events cannot be read",
+    "WorkerLost": "a fold ended its process",
+}
 _CAUSES_SHOWN = 3
 
 _PARKED = """
@@ -87,8 +91,7 @@ _LIFT_CAP = """
     RETURNING (SELECT count(*) FROM projection_engine.checkpoints WHERE projector = name)
 """
 _ERRORS = """
-    SELECT parked.ordering_key, error
-    FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
+    SELECT error FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
     WHERE parked.projector = %s ORDER BY letter.id DESC LIMIT 1000
 """
 
@@ -168,15 +171,16 @@ def _park(tx: Transaction, lane: Lane, failure: Failure, position: int) -> float
 
 
 def causes(tx: Statements, projector: Projector) -> list[str]:
-    """Why its keys are parked, the latest first."""
-    return list(dict.fromkeys(_public(*one) for one in tx.rows(_ERRORS, [projector.name])))[:_CAUSES_SHOWN]
+    """Why its keys are parked: the latest error of each class, and then the other recent ones."""
+    errors, by_class = tx.values(_ERRORS, [projector.name]), dict[str, str]()
+    for error in errors:
+        by_class.setdefault(error.partition(":")[0], error)
+    return list(dict.fromkeys([*by_class.values(), *errors]))[:_CAUSES_SHOWN]
 
 
-def _public(key: str, error: str) -> str:
-    """Health needs no token. A fold's message and PostgreSQL's detail may quote rows, and a trigger may name the id."""
-    kind, text, *_ = [*re.split(r"[:.](?: |$)", error), ""]
-    own_id = re.escape(key.partition(":")[2])
-    return re.sub(rf"(?<!\w){own_id}(?!\w)", "(the key)", text) if kind in _OF_THE_ENGINE else kind
+def in_own_words(errors: Iterable[str]) -> list[str]:
+    """A fold chooses the class of its error too."""
+    return list(dict.fromkeys(_OWN_WORDS.get(error.partition(":")[0], "a fold failed") for error in errors))
 
 
 def retry_now(service: Service, tx: Transaction, lane: Lane, ordering_keys: Collection[str]) -> None:

@@ -5,7 +5,7 @@ from math import inf
 from typing import Any
 
 from tasks.pubsub.settings import PubSubSettings
-from tasks.runtime.extension import Extension, Report
+from tasks.runtime.extension import Extension, Finding, Report
 from tasks.runtime.service import Service
 from tasks.runtime.timing import Timing
 from tasks.runtime.waiting import Waiting
@@ -53,7 +53,7 @@ class PubSubExtension(Extension):
         for path in self._settings.subscriptions:
             problem, silent = service.database.row(_LATEST, [path]) or (None, inf)
             fault = _fault(service.timing, path, problem, silent)
-            report.findings += [("degraded", fault)] if fault else []
+            report.findings += [fault] if fault else []
             report.samples += ("subscription_connected", (path,), not fault), ("bridge_silent_seconds", (path,), silent)
             report.fields["subscription_connected"] = not fault and report.fields.get("subscription_connected", True)
         return report
@@ -65,12 +65,12 @@ def _report_unpublished(service: Service) -> Report:
     return Report(findings, samples=[("unpublished_dead_letters", (), waiting.count)])
 
 
-def _fault(timing: Timing, subscription: str, problem: str | None, silent_seconds: float) -> str | None:
+def _fault(timing: Timing, subscription: str, problem: str | None, silent_seconds: float) -> Finding | None:
     if silent_seconds == inf:
-        return f"no bridge has pulled from {subscription} yet; run `projections bridge`"
+        return Finding("degraded", f"no bridge has pulled from {subscription} yet; run `projections bridge`")
     if silent_seconds > timing.bridge_silence:
-        return f"the bridge for {subscription} has been silent for {silent_seconds:.0f} s"
-    return problem and f"the bridge for {subscription} is not pulling: {problem}"
+        return Finding("degraded", f"the bridge for {subscription} has been silent for {silent_seconds:.0f} s")
+    return Finding.because("degraded", f"the bridge for {subscription} is not pulling", problem) if problem else None
 
 
 def record_heartbeat(service: Service, subscription: str, problem: str | None) -> None:

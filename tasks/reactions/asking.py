@@ -53,12 +53,6 @@ class Question(Generic[Answer]):
         self.answers += [error] * (self.open - leaving)
 
 
-def without_details(error: str) -> str:
-    """For health, which names no user: the text of any other error may quote the row."""
-    kind = error.partition(":")[0]
-    return error if kind in (Hung.__name__, Fatal.__name__) else f"{kind} in its messages function"
-
-
 def ask(outbox: Outbox, notify: Notify, call: Callable[[str], Answer], questions: Iterable[Question[Answer]]) -> None:
     """Gives each its answers. Once a new row hangs, the later ones are left without any, for the next step."""
     service, name = outbox.service, f"messages of {notify.name}"

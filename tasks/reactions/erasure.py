@@ -40,7 +40,7 @@ def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder
         elif paused:
             yield Holder(keys, f"{start}: it is paused; run `projections resume {name}`")
         elif state == "failing":
-            yield Holder(keys, f"{start}: it is failing: {error}")
+            yield Holder(keys, f"{start}: it is failing", error=error)
         elif name not in service.registry.reactions:
             yield Holder(keys, f"{start}: it is not declared here; deploy it, or `projections reactions retire` it")
         else:

@@ -24,7 +24,7 @@ Table(
     ),  # Each key's first that is being sent. It stays behind if the process dies.
     required("failures", Integer, "0"),  # Rounds in a row in which nothing was taken.
     Column("retry_at", TIME),
-    Column("last_error", Text),  # Health shows it, so it names no user.
+    Column("last_error", Text),  # No erasure reaches it, so it names no user.
     required("counters", JSONB, "{}"),
     required("history_through", BigInteger, "0"),  # The journal's head when it was first deployed.
 )

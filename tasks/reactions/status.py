@@ -10,9 +10,9 @@ import msgspec
 
 from tasks.db.database import Statements
 from tasks.journal import aliases
-from tasks.reactions import asking, deployment, holding
+from tasks.reactions import deployment, holding
 from tasks.reactions.outbox import Declared, why_fenced
-from tasks.runtime.extension import Finding, Report
+from tasks.runtime.extension import Finding, Report, Verdict
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 from tasks.runtime.timing import Timing
@@ -117,7 +117,7 @@ def _of(service: Service, tx: Statements, name: str, stored: dict[str, Any] | No
         cause=fenced or (stored["last_error"] if stored["failing"] else None),
         totals={outcome: stored["counters"].get(outcome, 0) for outcome in OUTCOMES},
         held=dict(Counter(_held(service, tx, reaction).values())) if reaction and waits[0].count else {},
-        row_error=stored["row_error"] and asking.without_details(stored["row_error"]),
+        row_error=stored["row_error"],
     )
 
 
@@ -134,23 +134,26 @@ def findings(timing: Timing, one: ReactionStatus) -> Iterator[Finding]:
     """Never worse than degraded: restarting this service does not bring a receiver back."""
     name, late = f"the reaction {one.name}", one.oldest_seconds >= timing.lag_degraded
     waiting = f"{one.waiting:,} waiting for up to {one.oldest_seconds:,.0f} s"
+    verdict: Verdict = "degraded" if late else "healthy"
     if one.state == "not_deployed":
-        yield "degraded", str(one.cause)
+        yield Finding("degraded", str(one.cause))
     elif one.state == "not_declared":
         advice = f"add its module to PROJECTOR_MODULES, or run `projections reactions retire {one.name}`"
-        yield "degraded" if late else "healthy", f"{name} is not declared here, and has {waiting}; {advice}"
+        yield Finding(verdict, f"{name} is not declared here, and has {waiting}; {advice}")
     elif one.state == "failing":
-        yield "degraded", f"{name} is failing, with {waiting}: {one.cause}"
+        yield Finding.because("degraded", f"{name} is failing, with {waiting}", one.cause)
     elif one.state != "running":
-        yield "healthy", f"{name} is {one.state}, with {waiting}"
+        yield Finding("healthy", f"{name} is {one.state}, with {waiting}")
     elif late and one.waiting > sum(one.held.values()):
-        yield "degraded", f"{name} has {waiting}; check its queue's workers, and that {one.source} is up to date"
+        advice = f"check its queue's workers, and that {one.source} is up to date"
+        yield Finding("degraded", f"{name} has {waiting}; {advice}")
     for cause, count in one.held.items():
-        yield "degraded" if late else "healthy", f"{name} holds back {counted(count, 'message')} for {cause}"
+        yield Finding(verdict, f"{name} holds back {counted(count, 'message')} for {cause}")
     if one.dead_letters:
-        of_a_row = f", as a row failed with {one.row_error}" if one.row_error else ""
+        dead = f"{name} has {counted(one.dead_letters, 'dead letter')}"
         advice = f"see `projections dlq list --projector {one.name}`"
-        yield "degraded", f"{name} has {counted(one.dead_letters, 'dead letter')}{of_a_row}; {advice}"
+        quoting = one.row_error and f"{dead}, as a row failed with {one.row_error}; {advice}"
+        yield Finding("degraded", f"{dead}; {advice}", quoting)
 
 
 def report(service: Service) -> Report:

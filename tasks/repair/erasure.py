@@ -187,7 +187,7 @@ def tables_of(tx: Statements, key: str) -> list[tuple[Any, ...]]:
 
 
 def _without_the_user(key: str, error: Exception) -> str:
-    """For health, which needs no token. PostgreSQL's detail quotes rows, and a trigger's message may quote the id."""
+    """For logs and Celery's results, which outlast the erasure. PostgreSQL and triggers may quote the id."""
     text = str(error).partition(". ")[0] if isinstance(error, Unwritable) else str(error)
     return re.sub(rf"(?<!\w){re.escape(key.partition(':')[2])}(?!\w)", "(the user)", text)
 

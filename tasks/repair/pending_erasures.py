@@ -99,6 +99,6 @@ def _state(service: Service, keys: Collection[str]) -> tuple[list[str], bool]:
     except Outage:
         queues = set()
     causes = [
-        f"{one.cause}; no worker serves the queue {one.queue}" if one.queue in unserved else one.cause for one in found
+        f"{one.text}; no worker serves the queue {one.queue}" if one.queue in unserved else one.text for one in found
     ]
     return causes, bool(queues - unserved)

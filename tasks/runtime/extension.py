@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from tasks.runtime.service import Service
 
 Verdict = Literal["healthy", "degraded", "unhealthy"]
-Finding = tuple[Verdict, str]  # One that leaves the service healthy is a note.
 Sample = tuple[str, tuple[str, ...], Any]  # A metric's name, labels and value. A histogram's is its buckets and sum.
 
 
@@ -34,10 +33,27 @@ class Sink(Projector):
         return None
 
 
+@dataclass(frozen=True)
+class Finding:
+    """One that leaves the service healthy is a note."""
+
+    verdict: Verdict
+    words: str  # Anyone can read these, so they hold only the service's own words, numbers and declared names.
+    quoting: str | None = None  # What an operator reads instead, if that quotes an error, an id or other foreign text.
+
+    @property
+    def text(self) -> str:
+        return self.quoting or self.words
+
+    @classmethod
+    def because(cls, verdict: Verdict, words: str, cause: str | None) -> "Finding":
+        return cls(verdict, words, cause and f"{words}: {cause}")
+
+
 @dataclass
 class Report:
     findings: list[Finding] = field(default_factory=list)
-    fields: dict[str, Any] = field(default_factory=dict)  # Added to the answer of /health.
+    fields: dict[str, Any] = field(default_factory=dict)  # Added to /health. See `tasks.monitoring.open_answer`.
     samples: list[Sample] = field(default_factory=list)
 
 
@@ -46,9 +62,14 @@ class Holder:
     """Something that still holds data of erased keys."""
 
     keys: Collection[str]
-    cause: str  # What it is and why. Health shows it, so it names no user.
+    cause: str  # What it is and why. Anyone can read it, as they can a finding's words.
     queue: str | None = None  # Set if a worker of this queue should be done with it in a moment.
     by_itself: bool = False  # It needs no operator, however long it takes; or else health says so already.
+    error: str | None = None  # What the other service said.
+
+    @property
+    def text(self) -> str:
+        return f"{self.cause}: {self.error}" if self.error else self.cause
 
 
 @dataclass

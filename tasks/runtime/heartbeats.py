@@ -61,9 +61,9 @@ class Heartbeats:
         with self._asking():
             found: Any = self.broker.mget([*keys, _ANYONE])
             if not found.pop() and self._is_full():
-                raise Outage(f"Redis holds no heartbeats, and may have evicted them: {FULL}")
+                raise Outage(f"Redis holds no heartbeats, and may have evicted them: {FULL}").public()
         if not all(found) and monotonic() - self._refused_at < self._timing.heartbeat_return:
-            raise Outage("Redis has only just come back, so not all heartbeats have arrived yet")
+            raise Outage("Redis has only just come back, so not all heartbeats have arrived yet").public()
         return [key for key, value in zip(keys, found, strict=True) if value]
 
     def _is_full(self) -> bool:

@@ -14,5 +14,6 @@ _CANNOT_SAVE = "it refuses writes because it cannot save to its disk (MISCONF); 
 
 
 def redis_outage(error: Exception) -> Outage:
-    cause = _CANNOT_SAVE if "MISCONF" in str(error) else _CAUSES.get(type(error), error)
-    return Outage(f"Redis is not available: {cause}")
+    cause = _CANNOT_SAVE if "MISCONF" in str(error) else _CAUSES.get(type(error))
+    outage = Outage(f"Redis is not available: {cause or error}")
+    return outage.public() if cause else outage

@@ -29,4 +29,5 @@ class Waiting:
             return []
         count = f"{'at least ' * (self.count == MOST_COUNTED)}{self.count:,}"
         advice = f"the notes name any task that fails; otherwise check the workers of the queue {queue}"
-        return [("degraded", f"{work} is stalled, with {count} waiting for up to {self.seconds:,.0f} s; {advice}")]
+        waiting = f"{count} waiting for up to {self.seconds:,.0f} s"
+        return [Finding("degraded", f"{work} is stalled, with {waiting}; {advice}")]

@@ -132,7 +132,7 @@ class Live:
 
     def pending_erasures(self):
         sweep.maintain(self.site.service)
-        return [text for _, text in upkeep.erasures(self.site.service).findings]
+        return [one.text for one in upkeep.erasures(self.site.service).findings]
 
     def letters(self):
         """The failures of folds that are not yet resolved or discarded."""

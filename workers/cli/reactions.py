@@ -28,8 +28,8 @@ def list_reactions(as_json: bool) -> None:
         return print_result(found, "no reactions", as_json)
     print_reactions(found)
     for one in found:
-        for _, text in status.findings(service.timing, one):
-            click.echo(printable(text))
+        for finding in status.findings(service.timing, one):
+            click.echo(printable(finding.text))
 
 
 def print_reactions(found: Sequence[status.ReactionStatus]) -> None:

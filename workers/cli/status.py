@@ -34,10 +34,10 @@ class _Seconds(click.ParamType):  # type: ignore[type-arg]  # Older versions of 
 @json_option
 def status(as_json: bool) -> None:
     """Show the journal's head and, for each projector, its pending events, its lag and what is parked."""
-    held = [text for _, text in locks.report(bootstrap.service()).findings]
+    held = [one.text for one in locks.report(bootstrap.service()).findings]
     try:
         found, reacting = read_status(service := checked_service()), reactions.status(service)
-        erasures = [text for _, text in upkeep.erasures(service).findings]
+        erasures = [one.text for one in upkeep.erasures(service).findings]
     except Busy as busy:
         raise Busy("; ".join([str(busy), *held])) from None
     if as_json:
@@ -48,8 +48,8 @@ def status(as_json: bool) -> None:
     if reacting:
         click.echo()
         print_reactions(reacting)
-    of_reactions = [text for one in reacting for _, text in reactions.findings(service.timing, one)]
-    if notes := [*held, *_notes(found), *of_reactions, *erasures]:
+    of_reactions = [finding.text for one in reacting for finding in reactions.findings(service.timing, one)]
+    if notes := [*held, *_notes(service, found), *of_reactions, *erasures]:
         click.echo("\n" + "\n".join(map(printable, notes)))
     return None
 
@@ -60,7 +60,7 @@ def _row(one: ProjectorStatus) -> tuple[Any, ...]:
     return one.name, one.kind, one.version, one.lanes, state, pending, duration(one.lag_seconds), one.parked
 
 
-def _notes(found: Status) -> Iterator[str]:
+def _notes(service: Service, found: Status) -> Iterator[str]:
     if found.disk_full:
         yield found.disk_full
     if found.redis_problem:
@@ -73,7 +73,7 @@ def _notes(found: Status) -> Iterator[str]:
     yield from found.damage
     yield from found.drift_lines()
     yield from found.troubles
-    yield from (f"notice: {line}" for line in found.notice_lines())
+    yield from (f"notice: {one.text}" for one in found.noticed(service.registry.event_types))
     if found.conflicts:
         yield f"{counted(found.conflicts, 'event')} reused an event_id with other content; see `projections dlq list`"
 

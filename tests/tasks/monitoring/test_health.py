@@ -84,7 +84,7 @@ def test_a_parked_user_degrades_without_lag_and_the_cap_is_unhealthy(site, trail
     trail.exhaust_retries()
     age(site, 600)
     assert summary(site) == ("degraded", 0, 0)
-    assert health(site).reasons == ["trail has 1 parked key (ValueError); see `projections dlq list`"]
+    assert health(site).reasons == ["trail has 1 parked key (ValueError: no such luck); see `projections dlq list`"]
     site.append([recalled("bob"), recalled("cy")])
     site.project()
     assert health(site).status == "unhealthy"

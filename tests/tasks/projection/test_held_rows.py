@@ -54,7 +54,7 @@ def test_a_correction_that_removes_a_held_row_parks_only_its_key(site, trail, ho
     assert (trail.applied()["bob"], list(trail.parked())) == ([other["event_id"]], ["user:ann"])
     [letter], [reason] = trail.letters(), reasons(site.service, "trail has")
     assert letter["event_id"] == correction["event_id"]
-    assert HOLDS[hold][1] in reason and "ann" not in reason and HOLDS[hold][1] in site.cli("status").stdout
+    assert HOLDS[hold][1] in reason and HOLDS[hold][1] in site.cli("status").stdout
     with pytest.raises(Problem, match="discarding it would not help"):
         replay.discard(site.service, letter["id"])
     release(site, trail)

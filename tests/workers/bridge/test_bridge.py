@@ -163,8 +163,8 @@ def test_an_append_that_is_refused_shows_in_status_and_health_and_loses_nothing(
     site.sql("ALTER TABLE projection_engine.head RENAME tallies TO renamed")
     send(pubsub, pubsub.topic, [{"data": json.dumps(recalled()).encode()}])
     until(lambda: 'column "tallies" does not exist' in site.cli("status").stdout)
-    [(verdict, reason)] = site.service.extension(PubSubExtension).report(site.service).findings
-    assert verdict == "degraded" and 'column "tallies" does not exist' in reason
+    [finding] = site.service.extension(PubSubExtension).report(site.service).findings
+    assert finding.verdict == "degraded" and 'column "tallies" does not exist' in finding.text
     site.sql("ALTER TABLE projection_engine.head RENAME renamed TO tallies")
     until(lambda: entries.head(site.service.database) == 1 and "tallies" not in site.cli("status").stdout)
     assert bridge.running

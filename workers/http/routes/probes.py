@@ -1,19 +1,23 @@
 """Health and metrics."""
 
+from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import create_model
 
 from tasks.bigquery.extension import BigQueryHealth
-from tasks.monitoring.health import Health, judge
+from tasks.monitoring.health import Health, answer
 from tasks.monitoring.metrics import exposition
 from tasks.reactions.status import ReactionStatus
+from tasks.runtime.settings import EngineSettings
+from workers import tokens
 from workers.http.access import needs
-from workers.http.context import Context
+from workers.http.context import Context, ServerContext
+from workers.http.guard import bearer_of
 from workers.http.live_projectors import LiveStatus
 from workers.http.responses import Json
 
@@ -32,16 +36,28 @@ open_router = APIRouter(tags=["Health"])
 router = APIRouter(tags=["Health"], dependencies=needs("operate"))
 
 
-def _flat(found: Health) -> dict[str, Any]:
-    return {name: value for name, value in vars(found).items() if name != "extensions"} | found.extensions
+def _is_operator(settings: EngineSettings, request: Request) -> bool:
+    """A bad token counts as none, so that one that has expired breaks no probe."""
+    with suppress(tokens.BadToken):
+        access = tokens.access_of(settings, bearer_of(request.headers))
+        return tokens.are_required(settings) and "operate" in access.scopes and access.user_id is None
+    return False
+
+
+async def _answer(context: ServerContext, *, for_operator: bool) -> dict[str, Any]:
+    reading = await context.readings.within(context.service.timing.health_answer)
+    return answer(context.service, reading, for_operator=for_operator)
 
 
 @open_router.head("/health", include_in_schema=False)
 @open_router.get("/health", response_model=Answer, responses={503: {"model": Answer, "description": "Unhealthy."}})
-async def health(context: Context) -> Json:
-    """The verdict and its reasons, within 2 s even when a service hangs. 503 if unhealthy."""
-    found = judge(context.service, await context.readings.within(context.service.timing.health_answer))
-    return Json(_flat(found), 503 if found.status == "unhealthy" else 200)
+async def health(context: Context, request: Request) -> Json:
+    """The verdict and its reasons, within 2 s even when a service hangs. 503 if unhealthy.
+
+    It quotes errors, ids and other text from outside the service only to a token with the scope `operate`.
+    """
+    found = await _answer(context, for_operator=_is_operator(context.service.settings, request))
+    return Json(found, 503 if found["status"] == "unhealthy" else 200)
 
 
 @open_router.head("/livez", include_in_schema=False)
@@ -60,7 +76,7 @@ async def metrics(context: Context) -> Response:
 
 @router.get("/status", response_model=Status)
 async def status(context: Context) -> Json:
-    """What `/health` gives, always with 200, and under `live` the state of this server's live projectors."""
-    found = judge(context.service, await context.readings.within(context.service.timing.health_answer))
+    """What `/health` gives an operator, always with 200, and under `live` this server's live projectors."""
+    found = await _answer(context, for_operator=True)
     live = {name: one.report() for name, one in context.feed.projectors.items()}
-    return Json(_flat(found) | {"live": live, "flower_url": context.service.settings.flower_url})
+    return Json(found | {"live": live, "flower_url": context.service.settings.flower_url})
