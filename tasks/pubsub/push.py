@@ -1,5 +1,6 @@
 """Pub/Sub push: checking the OIDC token that Google signs, and opening the request's body."""
 
+import re
 from contextlib import suppress
 from datetime import datetime
 from math import inf
@@ -11,17 +12,18 @@ import requests
 from google.auth import exceptions, jwt
 
 from models.errors import Invalid
-from models.events.documents import exact_value_of
-from models.events.envelope import Event
 from models.events.message import Message
-from models.events.names import folded
-from models.events.readers import pubsub_message
 from models.events.times import instant_in
 from tasks.db.errors import Outage, Problem
 from tasks.pubsub.settings import PubSubSettings
 
 _ISSUERS = ("accounts.google.com", "https://accounts.google.com")
-_ENVELOPE = {folded(name) for name in ("event_type", "content-type", *Event.__struct_fields__)}
+_PUBLISH_TIME = "x-goog-pubsub-publish-time"
+# The headers that HTTP and proxies add, and those that may hold a credential.
+_NO_ATTRIBUTE = re.compile(
+    r"host|from|via|te|expect|forwarded|connection|keep-alive|upgrade|user-agent|content-length|transfer-encoding"
+    r"|accept(-.*)?|(x|cf|cdn|proxy)-.*|(?!ce-).*(authorization|cookie|token|secret|password|jwt|api.?key).*"
+)
 _FRESH_SECONDS = 3600
 _FETCH_SECONDS = 5
 _CLOCK_SKEW_SECONDS = 60
@@ -83,21 +85,37 @@ class PushTokens:
         self._tried_at = monotonic()
 
 
+class _Pushed(msgspec.Struct, rename="camel"):
+    data: bytes = b""
+    attributes: dict[str, str] | None = None
+    publish_time: str | None = None
+
+
+class _Wrapped(msgspec.Struct):
+    """Decoding skips all other fields, so a large body that is no wrapper takes no more memory."""
+
+    message: _Pushed
+    subscription: str
+
+
 def message_of(body: bytes, headers: dict[str, str]) -> Message:
-    """Under payload unwrapping the body is the message itself, and the attributes come as headers."""
-    with suppress(ValueError, RecursionError):
-        match exact_value_of(body.decode()):
-            case {"message": dict(message), "subscription": _}:
-                return Message(*pubsub_message(message), _published_at(message.get("publishTime")))
-    return Message(body, {name: value for name, value in headers.items() if _is_attribute(name)} or None)
+    """Under payload unwrapping the body is the message itself, and its attributes and metadata come as headers."""
+    if _PUBLISH_TIME not in headers:
+        with suppress(ValueError, RecursionError):
+            pushed = msgspec.json.decode(body, type=_Wrapped).message
+            return Message(pushed.data, pushed.attributes or None, _published_at(pushed.publish_time))
+    attributes = {name: _as_utf8(value) for name, value in headers.items() if not _NO_ATTRIBUTE.fullmatch(name)}
+    return Message(body, attributes or None, _published_at(headers.get(_PUBLISH_TIME)))
 
 
-def _published_at(sent: object) -> datetime | None:
+def _published_at(sent: str | None) -> datetime | None:
     with suppress(Invalid):
         return instant_in(sent)
     return None
 
 
-def _is_attribute(header: str) -> bool:
-    """Only those that can hold the envelope or the format, since the others include the token."""
-    return header.startswith("ce-") or folded(header) in _ENVELOPE
+def _as_utf8(header: str) -> str:
+    """The server reads a header's bytes as Latin-1."""
+    with suppress(UnicodeError):
+        return header.encode("latin-1").decode()
+    return header

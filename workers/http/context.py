@@ -85,6 +85,7 @@ class ServerContext:
         self.append = Threads(3, 120)
         self.command = Threads(4, 300)
         self.tokens = Threads(2, service.timing.http_read)
+        self.push_refusals = Threads(1, 1)
         self.push_tokens = PushTokens(service.settings_as(PubSubSettings))
         self.pushes = SharedAppends(lambda messages: self.append.in_steps(_appended(service, messages)))
 

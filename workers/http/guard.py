@@ -15,7 +15,7 @@ from starlette.websockets import WebSocketClose
 from tasks.runtime.settings import EngineSettings
 from workers import tokens
 from workers.http.responses import refusal
-from workers.http.uploads import MAX_BODY_BYTES, TOO_LARGE, Uploads
+from workers.http.uploads import Uploads
 
 _MONITORING_PATHS = ("/health", "/metrics")
 _POLICY = (
@@ -64,7 +64,7 @@ class Guard:
         headers = Headers(scope=scope)
         refused = self._refused(scope, headers)
         length = None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
-        with self._uploads.limited(receive, length) as receive_limited:
+        with self._uploads.limited(receive, length, scope["path"]) as receive_limited:
             await (refusal(*refused) if refused else self._app)(scope, receive_limited, send_guarded)
 
     def _refused(self, scope: Scope, headers: Headers) -> tuple[int, str] | None:
@@ -78,8 +78,6 @@ class Guard:
                 return 403, "without API_TOKEN, only requests to localhost that come from no other site are answered"
             if not path.startswith("/api") and "operate" not in access.scopes:
                 return 403, "this needs the scope operate, which the token lacks"
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            return 413, TOO_LARGE
         return None
 
     def _is_rebound(self, headers: Headers) -> bool:

@@ -26,6 +26,7 @@ from workers.logs import configure_logging
 log = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 3
+_MAX_HEADER_BYTES = 160 * 2**10  # An unwrapped push has up to 100 attributes of 1,280 bytes.
 
 
 def run_server() -> None:
@@ -56,7 +57,8 @@ def run_server() -> None:
 
 def connection_options(timing: Timing) -> dict[str, Any]:
     websockets = {"ws": "websockets-sansio", "ws_max_size": 16_384, "ws_per_message_deflate": False}
-    return {"http": partial(Protocol, timing, {}), "timeout_keep_alive": timing.http_keep_alive, **websockets}
+    http = {"http": partial(Protocol, timing, {}), "h11_max_incomplete_event_size": _MAX_HEADER_BYTES}
+    return {**http, "timeout_keep_alive": timing.http_keep_alive, **websockets}
 
 
 def _listen(settings: EngineSettings) -> socket.socket:

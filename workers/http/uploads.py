@@ -11,7 +11,8 @@ from starlette.types import Message, Receive
 from tasks.runtime.timing import Timing
 
 MAX_BODY_BYTES = 10 * 2**20
-TOO_LARGE = "the body is too large; the limit is 10 MB, so send it in parts"
+MAX_PUSH_BYTES = 15 * 2**20  # Pub/Sub's largest message, 10 MB, in base64 and with the most attributes.
+PUSH_PATH = "/pubsub/push"
 MAX_BYTES_IN_FLIGHT = 64 * 2**20
 SMALL_BYTES = 64 * 2**10  # Uvicorn buffers this much for any connection, so a smaller body needs no room.
 
@@ -25,9 +26,9 @@ class Uploads:
         self._freed = asyncio.Event()
 
     @contextmanager
-    def limited(self, receive: Receive, length: int | None) -> Iterator[Receive]:
+    def limited(self, receive: Receive, length: int | None, path: str) -> Iterator[Receive]:
         """The body keeps its room until the request has been answered. A chunked body has no `length`."""
-        body = _Body(self, receive, length or MAX_BODY_BYTES)
+        body = _Body(self, receive, length, MAX_PUSH_BYTES if path == PUSH_PATH else MAX_BODY_BYTES)
         try:
             yield body.receive
         finally:
@@ -46,8 +47,8 @@ class Uploads:
 
 
 class _Body:
-    def __init__(self, uploads: Uploads, receive: Receive, most_bytes: int) -> None:
-        self._uploads, self._receive, self._most_bytes = uploads, receive, most_bytes
+    def __init__(self, uploads: Uploads, receive: Receive, length: int | None, limit: int) -> None:
+        self._uploads, self._receive, self._most_bytes, self._limit = uploads, receive, length or limit, limit
         self._received, self._complete = 0, False
         self._seconds_left = uploads.timing.upload_total
         self.reserved = 0
@@ -55,14 +56,18 @@ class _Body:
     async def receive(self) -> Message:
         if self._complete:  # A stream now waits for its client to leave, which has no deadline.
             return await self._receive()
+        self._check_size(self._most_bytes)
         message = await self._next_in_time()
         self._received += len(message.get("body", b""))
         self._complete = not message.get("more_body")
-        if self._received > MAX_BODY_BYTES:
-            raise HTTPException(413, TOO_LARGE)
+        self._check_size(self._received)
         if self._received > SMALL_BYTES and not self.reserved:
             self.reserved = await self._uploads.reserve(self._most_bytes)
         return message
+
+    def _check_size(self, size: int) -> None:
+        if size > self._limit:
+            raise HTTPException(413, f"the body is too large; the limit is {self._limit >> 20} MB, so send it in parts")
 
     async def _next_in_time(self) -> Message:
         now = asyncio.get_running_loop().time

@@ -4,6 +4,7 @@ import json
 import time
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime
 from functools import cache
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
@@ -12,12 +13,14 @@ import pytest
 import trustme
 from google.auth import crypt, jwt
 
+from models.events.message import Message
 from tasks.ingest import intake
 from tests.events import event, recalled
 from tests.interleaving import WAITING_FOR_A_LOCK, locking
 from tests.readings import notes
 from tests.site import ROOT, until
 from tests.workers.http.serving import TOKEN, refusal, serving
+from tests.workers.http.test_uploads import sending
 from workers.http.shared_appends import SharedAppends
 
 AUDIENCE, ACCOUNT = "https://projections.example/pubsub/push", "pusher@example.iam.gserviceaccount.com"
@@ -71,6 +74,20 @@ def post(api, sent, bearer=None):
     return api.post("/pubsub/push", json={"message": message, "subscription": "s"}, headers=headers)
 
 
+def pushed(api, data, attributes, *, wrapped):
+    """With the headers that Google and its proxies add."""
+    published, bearer = "2024-03-01T09:00:01.5Z", f"Bearer {token()}"
+    headers = {"Authorization": bearer, "X-Serverless-Authorization": bearer, "From": "noreply@google.com"}
+    headers |= {"Forwarded": "for=10.0.0.1", "Cookie": "a=b", "Cf-Access-Jwt-Assertion": "secret"}
+    if wrapped:
+        message = {"data": b64encode(data).decode(), "attributes": attributes, "publishTime": published}
+        data = json.dumps({"message": message, "subscription": "s"})
+    else:
+        headers |= {name: value.encode() for name, value in attributes.items()}
+        headers |= {"X-Goog-Pubsub-Publish-Time": published, "X-Goog-Pubsub-Message-Id": "7"}
+    return api.post("/pubsub/push", content=data, headers=headers)
+
+
 def stored(site, sent):
     return site.rows("projection_engine.journal", event_id=sent["event_id"])
 
@@ -92,8 +109,79 @@ def test_an_unwrapped_payload_keeps_its_envelope_s_headers_and_never_the_token(s
     }
 
 
+def test_a_push_is_stored_as_the_bridge_stores_it_whether_wrapped_or_not(site, api):
+    attributes = {"type": '"LoggedOut"', "id": "zoë %41", "time": "2024-03-01T09:00:00Z", "author": "猫"}
+    attributes |= {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01", "projections_history": "true"}
+    data, rows = b'{"user_id": "ann"}', []
+    for send in (
+        lambda: intake.append(site.service, [Message(data, attributes, datetime(2024, 3, 1, 9, 0, 1, 500_000, UTC))]),
+        lambda: pushed(api, data, attributes, wrapped=True),
+        lambda: pushed(api, data, attributes, wrapped=False),
+    ):
+        send()
+        rows += site.sql("""
+            DELETE FROM projection_engine.journal WHERE event_id LIKE 'zo%'
+            RETURNING event_id, event_type, received_at, attributes, history, original::text, data::text
+        """)
+    assert rows == rows[:1] * 3 and rows[0][:2] == ("zoë %41", "LoggedOut")
+
+
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_a_cloudevent_with_no_data_is_pushed(site, api, wrapped):
+    context = {"ce-specversion": "1.0", "ce-type": "LoggedOut", "ce-id": "e", "ce-time": "2024-03-01T09:00:00Z"}
+    assert pushed(api, b"", context, wrapped=wrapped).status_code == 204
+    assert len(stored(site, {"event_id": "e"})) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_the_largest_message_is_acked_and_kept_as_rejected(site, api, wrapped):
+    data, attributes = b"x" * 10 * 2**20, {f"{number:a>256}": "é" * 512 for number in range(100)}
+    assert pushed(api, data, attributes, wrapped=wrapped).status_code == 204
+    [(kept, as_sent, reason)] = site.sql(
+        "DELETE FROM projection_engine.rejected WHERE length(data) > 9e6 RETURNING data, attributes, reason"
+    )
+    assert bytes(kept) == data and json.loads(as_sent) == attributes and "too large" in reason
+
+
+def request_head(length, bearer, more=""):
+    headers = f"Host: localhost\r\nAuthorization: Bearer {bearer}\r\nContent-Length: {length}\r\n{more}"
+    return f"POST /pubsub/push HTTP/1.1\r\n{headers}\r\n".encode()
+
+
+def test_the_most_attributes_fit_in_headers_that_arrive_in_parts(site, api):
+    head = request_head(0, token(), "".join(f"{number:a>256}: {'v' * 1024}\r\n" for number in range(100)))
+    with sending(api, head[:-2]) as client:
+        for _ in range(3):  # Each takes the server's loop round, so it has read the part by then.
+            api.get("/docs")
+        client.sendall(head[-2:])
+        assert client.recv(12) == b"HTTP/1.1 204"
+
+
+@pytest.mark.parametrize("api", [{"TIMING__UPLOAD_SILENCE": 0.1}], indirect=True, ids=["impatient"])
+def test_no_body_is_asked_for_before_the_token_is_checked_and_a_refused_body_shows_in_health(site, api):
+    def status(length, bearer, more="Expect: 100-continue\r\n"):
+        with sending(api, request_head(length, bearer, more)) as client:
+            return int(client.recv(12)[9:])
+
+    assert [status(length, "wrong") for length in (14_000_000, 2**30)] == [401, 401]
+    assert not notes(site.service, "too large")
+    assert (status(2**30, token()), status(9, token(), "")) == (413, 408)
+    assert all(notes(site.service, words) for words in ("malformed", "too large", "too slowly"))
+    assert status(14_000_000, token()) == 100
+
+
+def test_a_push_without_authentication_and_one_that_cannot_be_stored_show_in_health(site, api):
+    assert api.post("/pubsub/push", json={}, headers={"Authorization": ""}).status_code == 401
+    site.sql("ALTER TABLE projection_engine.rejected RENAME digest TO other")
+    refused = post(api, {})
+    site.sql("ALTER TABLE projection_engine.rejected RENAME other TO digest")
+    assert refused.is_error
+    assert notes(site.service, "turn on authentication") and notes(site.service, "digest")
+
+
 def test_any_other_token_stores_nothing(site, api):
-    """Each 403 replaces the note of the one before, so neighbours must expect different words."""
+    """Each refusal replaces the last note of its status, so neighbours must expect different words."""
     for bearer, status, words in [
         (TOKEN, 401, "malformed"),
         (token(exp=1), 401, "has expired"),
@@ -106,7 +194,7 @@ def test_any_other_token_stores_nothing(site, api):
     ]:
         assert words in refusal(post(api, sent := recalled(), bearer), status)
         assert stored(site, sent) == [], words
-        assert status == 401 or notes(site.service, words), words
+        assert notes(site.service, words), words
 
 
 @pytest.mark.parametrize("api", [{"TIMING__PUSH_KEYS_RETRY": 0}], indirect=True, ids=["no pause"])
@@ -167,3 +255,4 @@ def test_a_push_waits_out_a_brief_trouble_of_a_strict_rule(site, paused_rule, ap
 def test_push_is_off_until_it_is_configured(site):
     with serving(site) as api:
         assert "set PUBSUB_PUSH_AUDIENCE" in refusal(post(api, recalled()), 404)
+    assert notes(site.service, "push is off")

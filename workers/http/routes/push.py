@@ -2,15 +2,19 @@
 
 import asyncio
 import logging
+from contextlib import suppress
 from time import monotonic
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from models.events.message import Message
 from tasks.db.errors import Outage
 from tasks.pubsub.push import Unauthenticated, WrongCaller, message_of
 from tasks.pubsub.settings import PubSubSettings
 from tasks.runtime import troubles
 from workers.http.context import Context, ServerContext
+from workers.http.responses import REFUSED, status_and_cause
+from workers.http.uploads import PUSH_PATH
 
 log = logging.getLogger(__name__)
 
@@ -19,33 +23,43 @@ _SHOWN_SECONDS = 300
 router = APIRouter()
 
 
-@router.post("/pubsub/push", include_in_schema=False)
+@router.post(PUSH_PATH, include_in_schema=False)
 async def push(request: Request, context: Context) -> Response:
     """204 acks the message, and is sent only once it is in the journal, is a duplicate, or is kept as rejected."""
+    try:
+        await _authenticate(request, context)
+        await _append(context, message_of(await request.body(), dict(request.headers)))
+    except Exception as error:
+        await _show(context, *status_and_cause(error) if isinstance(error, REFUSED) else (500, type(error).__name__))
+        raise
+    return Response(status_code=204)
+
+
+async def _authenticate(request: Request, context: ServerContext) -> None:
     settings = context.service.settings_as(PubSubSettings)
     if not (settings.pubsub_push_audience and settings.pubsub_push_service_account):
         raise HTTPException(404, "push is off; set PUBSUB_PUSH_AUDIENCE and PUBSUB_PUSH_SERVICE_ACCOUNT")
     scheme, _, token = request.headers.get("authorization", "").partition(" ")
     if scheme.lower() != "bearer":
         raise HTTPException(401, "send an OIDC token; turn on authentication for the push subscription")
-    await context.tokens(_authenticate, context, token.strip())
-    message, timing = message_of(await request.body(), dict(request.headers)), context.service.timing
+    try:
+        await context.tokens(context.push_tokens.check, token.strip())
+    except (Unauthenticated, WrongCaller) as refusal:
+        raise HTTPException(403 if isinstance(refusal, WrongCaller) else 401, str(refusal)) from None
+
+
+async def _append(context: ServerContext, message: Message) -> None:
+    timing = context.service.timing
     ends = monotonic() + timing.push_hold  # A refusal uses up a delivery attempt, so a brief trouble is waited out.
     while reason := await context.pushes.append(message):
         if monotonic() + timing.waiting_retry > ends:
             raise Outage(f"the message must wait, because {reason}")
         await asyncio.sleep(timing.waiting_retry)
-    return Response(status_code=204)
 
 
-def _authenticate(context: ServerContext, token: str) -> None:
-    """Pub/Sub reads no answer, so a refusal that suggests a wrong setting also shows in `status` and health."""
-    try:
-        context.push_tokens.check(token)
-    except Unauthenticated as refusal:
-        raise HTTPException(401, str(refusal)) from None
-    except (WrongCaller, Outage) as refusal:
-        log.warning("a push was refused: %s", refusal)
-        trouble = troubles.Trouble("push", None, str(refusal))
-        troubles.record(context.service.heartbeats.broker, "push", trouble, _SHOWN_SECONDS)
-        raise refusal if isinstance(refusal, Outage) else HTTPException(403, str(refusal)) from None
+async def _show(context: ServerContext, status: int, cause: str) -> None:
+    """Pub/Sub reads no answer, so a refusal shows in `status` and health. A stranger's 401 hides no other status."""
+    log.warning("a push was refused with %d: %r", status, cause)
+    trouble, broker = troubles.Trouble("push", None, cause), context.service.heartbeats.broker
+    with suppress(Outage):
+        await context.push_refusals(troubles.record, broker, f"push {status}", trouble, _SHOWN_SECONDS)
