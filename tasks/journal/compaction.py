@@ -32,11 +32,10 @@ _MOVE = f"""
         SELECT ctid FROM {_TABLE} WHERE ctid >= %(from)s::tid AND ctid < %(to)s::tid FOR NO KEY UPDATE SKIP LOCKED
     )) RETURNING (ctid::text::point)[0]::int
 """
-_LEFT_BY_A_KILL = f"""
-    SELECT indexrelid::regclass::text FROM pg_index
-    WHERE indrelid IN (SELECT unnest(ARRAY[oid, reltoastrelid]) FROM pg_class WHERE oid = '{_TABLE}'::regclass)
-      AND NOT indisvalid AND indexrelid::regclass::text ~ '_cc(new|old)[0-9]*$'
-"""
+# REINDEX TABLE would include the TOAST table's index, and only a superuser can drop what a kill leaves in pg_toast.
+_INDEXES = f"SELECT indexrelid::regclass::text FROM pg_index WHERE indrelid = '{_TABLE}'::regclass"
+_VALID = f"{_INDEXES} AND indisvalid ORDER BY pg_relation_size(indexrelid)"
+_LEFT_BY_A_KILL = f"{_INDEXES} AND NOT indisvalid AND indexrelid::regclass::text ~ '_cc(new|old)[0-9]*$'"
 _BUILDING = (
     f"SELECT FROM pg_stat_progress_create_index WHERE relid = '{_TABLE}'::regclass AND datname = current_database()"
 )
@@ -68,7 +67,8 @@ def compact(database: Database) -> None:
             sleep(pause)
             alone.run(_VACUUM)
         if alone.value(_INDEX_BYTES_PER_EVENT) > _BLOATED_INDEX_BYTES:
-            alone.run(f"REINDEX TABLE CONCURRENTLY {_TABLE}")
+            for index in alone.values(_VALID):  # The largest last, so that the run after a kill still sees the bloat.
+                alone.run(f"REINDEX INDEX CONCURRENTLY {index}")
 
 
 def _move_forward(alone: Transaction, pages: int, needed: int) -> None:

@@ -59,6 +59,7 @@ Table(
     Index("segments_by_key", "ordering_key", "first"),
     Index("segments_by_position", "first"),
 )
+# Rows may repeat, so it has no primary key. Its replica identity is the whole row.
 Table(
     "archived_ids",
     metadata,

@@ -77,3 +77,12 @@ def test_migrate_can_wait_for_its_first_connection(site):
         until(lambda: proxy.accepted)
         proxy.losing_new = False
         assert "up to date" in migrating.result().stdout
+
+
+def test_every_table_can_be_changed_under_a_publication_of_all_tables(site):
+    """PostgreSQL refuses the statement itself, even if it would change no row."""
+    site.load("tests.together.declared")
+    site.sql("CREATE PUBLICATION everything FOR ALL TABLES")
+    tables = [name for (name,) in site.sql("SELECT format('%I.%I', schemaname, tablename) FROM pg_publication_tables")]
+    assert {"projection_engine.archived_ids", "public.tallies", "public.item_tallies"} <= set(tables)
+    site.sql("; ".join(f"DELETE FROM {table} WHERE false" for table in tables))
