@@ -17,6 +17,7 @@ from tasks.runtime.service import Service
 
 @wake_up
 def project(service: Service, projector: str, ordering_key: str | None = None, lane: int = 0) -> None:
+    """Only processes of earlier releases send `ordering_key`, as they do during a rolling deploy."""
     slot = lane if ordering_key is None else slot_of(ordering_key)  # A lane's number is its first slot.
     if (current_task.request.delivery_info or {}).get("redelivered"):  # Its process may have died as a follower.
         following.hand_back(service, service.registry.projector(projector))

@@ -21,7 +21,7 @@ from tasks.ingest import duplicates, inline, marking, merges, notices, quarantin
 from tasks.journal import append_lock, corrections, gaps, survey, writing
 from tasks.runtime.counters import OTHER
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import APPENDED, Work, project_key, project_lane, unless_followed
+from tasks.runtime.wakeups import APPENDED, Work, project_lane, unless_followed
 
 _MOVE_TRIES = 4
 _WAKE_ALL_EVERY = 10_000  # Positions. A lane with no events of its own must also move its checkpoint now and then.
@@ -181,10 +181,10 @@ def _counted(service: Service, accepted: list[Parsed], repeated: list[Parsed], r
 def _wake_ups(service: Service, events: Sequence[Parsed], lanes: dict[str, int]) -> Iterator[Work]:
     """A task per event and interested projector, merged into one for each lane."""
     for name, count in lanes.items():
-        types, woken = service.registry.projectors[name].event_types, dict[int, str]()
+        types, woken = service.registry.projectors[name].event_types, set[int]()
         for parsed in events:
             if types is None or parsed.event_type in types or parsed.refolds:
-                woken.setdefault(lane_of(parsed.ordering_key, count), parsed.ordering_key)
+                woken.add(lane_of(parsed.ordering_key, count))
                 if len(woken) == count:
                     break
-        yield from (project_key(name, key, lane) for lane, key in woken.items())
+        yield from (project_lane(name, lane) for lane in woken)

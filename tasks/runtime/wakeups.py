@@ -1,4 +1,7 @@
-"""Wake-ups. The work itself is recorded in PostgreSQL, so any of these may be lost, late or repeated."""
+"""Wake-ups. The work itself is recorded in PostgreSQL, so any of these may be lost, late or repeated.
+
+A task names no user or other key, because no erasure reaches the broker's queues or Flower.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -38,11 +41,6 @@ def follower_lease(projector: str) -> str:
 def unless_followed(work: Work) -> Work:
     """For a wake-up that only says that the journal has grown, which a projector's follower sees for itself."""
     return replace(work, unless=follower_lease(work.queue))
-
-
-def project_key(projector: str, ordering_key: str, lane: int) -> Work:
-    arguments = {"projector": projector, "ordering_key": ordering_key}
-    return Work("projections.project", projector, arguments, merge=f"{projector} {lane}")
 
 
 def project_lane(projector: str, lane: int, *, insist: bool = False, delay: float = 0) -> Work:

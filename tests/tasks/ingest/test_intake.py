@@ -3,7 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import replace
 
-from models.events.keys import lane_of
 from models.events.message import Message
 from tasks.ingest import admission, intake
 from tasks.journal import entries
@@ -63,9 +62,7 @@ def test_a_batch_sends_one_task_for_each_lane_of_each_interested_projector(site)
     messages = [Message(json.dumps(one).encode()) for one in [*map(recalled, users), event("Novel"), created()]]
     intake.append(replace(site.service, wake=sent.extend), messages)
 
-    woken = [
-        (one.queue, lane_of(one.arguments["ordering_key"], 2)) for one in sent if one.task == "projections.project"
-    ]
+    woken = [(one.queue, one.arguments["lane"]) for one in sent if one.task == "projections.project"]
     assert sorted(woken) == [(name, lane) for name in ("progress", "sessions", "stats") for lane in (0, 1)]
 
 
