@@ -79,5 +79,5 @@ def _granted(claims: dict[str, Any], token: bytes) -> Access:
         raise Problem("scope must be text, with spaces between the scopes")
     user_id = checked_id("sub", claims["sub"]) if "sub" in claims else None
     name = claims.get("name") if isinstance(claims.get("name"), str) else None
-    who = f"user {user_id}" if user_id and name in (None, user_id) else f"token {name or sha256(token).hexdigest()[:8]}"
+    who = f"user {user_id}" if user_id else f"token {name or sha256(token).hexdigest()[:8]}"
     return Access(storable(who[:300]), frozenset(scope.split()).intersection(SCOPES), user_id, float(claims["exp"]))

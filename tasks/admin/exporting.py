@@ -29,7 +29,7 @@ from tasks.db.errors import NotFound
 from tasks.journal import aliases, append_lock, browsing, entries, merges, originals, tombstones
 from tasks.journal.segments import OnDamaged
 from tasks.journal.stored_text import Whole
-from tasks.repair import erasure
+from tasks.repair import actions, erasure
 from tasks.repair.selection import with_message
 from tasks.runtime.arguments import checked_time, named
 from tasks.runtime.service import Service
@@ -143,6 +143,7 @@ def of_person(service: Service, key: str) -> dict[str, Any]:
             held |= extension.held_on(tx, keys)
     if not any(held.values()):
         raise NotFound(f"the service holds nothing on {named(key)}")
+    actions.record_export(service, ordering_key=key)
     return {"user_ids": users, **held}
 
 

@@ -193,6 +193,7 @@ Table(
     required("action", Text),
     required("details", JSONB),
     required("outcome", Text, "started"),
+    Index("actions_exports", "who", postgresql_where="action = 'export'"),
 )
 # A process must understand the highest of these. Rows are only added, so raising it waits for nobody.
 Table(

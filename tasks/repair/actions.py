@@ -1,4 +1,4 @@
-"""The record of what operators changed: who, what and when. An action is recorded before it starts."""
+"""The record of operators' changes and of exports: who, what and when. An action is recorded before it starts."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -28,6 +28,19 @@ _FREE_TEXT, _EVENT_FIELDS = ("reason", "error"), ("event_id", "event_ids")
 _DISTINCTIVE = re.compile(r".{8,}|(?=.*[0-9])(?=.*[^\W\d_]).{4,}", re.DOTALL)
 _LONGEST_TEXT = 1000
 _START = "INSERT INTO projection_engine.actions (who, via, action, details) VALUES (%s, %s, %s, %s) RETURNING id"
+# A user's own export replaces their earlier one, so that their token cannot grow the record.
+_EXPORTED = """
+    WITH earlier AS (
+        DELETE FROM projection_engine.actions WHERE action = 'export' AND who = %(who)s AND starts_with(who, 'user ')
+            AND details -> 'ordering_key' = %(details)s::jsonb -> 'ordering_key'
+        RETURNING coalesce(details ->> 'times', '1')::bigint AS times,
+                  coalesce((details ->> 'first_at')::timestamptz, at) AS first_at
+    )
+    INSERT INTO projection_engine.actions (who, via, action, details, outcome)
+    SELECT %(who)s, %(via)s, 'export', %(details)s::jsonb || jsonb_strip_nulls(
+        jsonb_build_object('times', sum(times) + 1, 'first_at', min(first_at))
+    ), 'done' FROM earlier
+"""
 _END = "UPDATE projection_engine.actions SET outcome = %s WHERE id = %s"
 _DROP = "DELETE FROM projection_engine.actions WHERE id = %s"
 _WHERE = "SELECT id, who, details FROM projection_engine.actions WHERE {} ORDER BY id FOR UPDATE"
@@ -67,7 +80,7 @@ def recorded(action: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 def recording(service: Service, action: str, /, **given: Any) -> Iterator[dict[str, bool]]:
     """Its steps are not recorded again. An action on something that does not exist changed nothing, and is left out."""
     entry, actor = {"ok": True}, actors.current.get()
-    if actor is None:
+    if actor is None or tombstones.erased(service.database, _keys_in({}, actor.who)):  # They only ask if it is done.
         yield entry
         return
     details = _details(given)
@@ -83,8 +96,26 @@ def recording(service: Service, action: str, /, **given: Any) -> Iterator[dict[s
     finally:
         with suppress(Problem), service.database.transaction() as tx:  # Otherwise it stays `started`, which is true.
             tx.run(_END, ["failed" if not entry["ok"] else "pending" if entry.get("pending") else "done", number])
-            for key in tombstones.erased(tx, _keys_in(details, actor.who)):
-                forget(tx, key)
+            _forget_erased(tx, details, actor.who)
+
+
+def record_export(service: Service, **chosen: Any) -> None:
+    """Call this before any of the data is handed over. An id that is erased is not stored again."""
+    if actor := actors.current.get():
+        who, details = storable(actor.who), _details(chosen)
+        try:
+            for key in tombstones.erased(service.database, _keys_in(details, who)):
+                who = _blank_key(details, who, key)
+            service.database.run(_EXPORTED, {"who": who, "via": actor.via, "details": _json(details)})
+            with service.database.transaction() as tx:  # An erasure may have ended in between.
+                _forget_erased(tx, details, who)
+        except Problem as problem:
+            raise type(problem)(f"the export cannot be recorded among the actions: {problem}") from None
+
+
+def _forget_erased(tx: Statements, details: dict[str, Any], who: str) -> None:
+    for key in tombstones.erased(tx, _keys_in(details, who)):
+        forget(tx, key)
 
 
 def _details(given: Mapping[str, Any]) -> Any:
@@ -125,17 +156,24 @@ def _json(details: Any) -> str:
 
 
 def forget(tx: Statements, ordering_key: str) -> None:
-    """Take an erased key out of the record. In an entry about someone else, a short id may be any number or word."""
+    """Take an erased key out of the record."""
+    for number, who, details in tx.rows(_NAMING, {"id": ordering_key.partition(":")[2]}):
+        before = [who, _json(details)]
+        if (after := [_blank_key(details, who, ordering_key), _json(details)]) != before:
+            tx.run(_REWRITE, [*after, number])
+
+
+def _blank_key(details: dict[str, Any], who: str, ordering_key: str) -> str:
+    """Returns `who` without it. In an entry about someone else, a short id may be any number or word."""
     kind, _, erased_id = ordering_key.partition(":")
-    for number, who, details in tx.rows(_NAMING, {"id": erased_id}):
-        own = [name for name, key in _subjects(details).items() if key == ordering_key]
-        acted = kind == "user" and who == f"user {erased_id}"
-        after_its_kind = rf"(?<=\b{re.escape(kind)}[ :])"
-        _blank_word(details, erased_id, "" if own or acted or _DISTINCTIVE.fullmatch(erased_id) else after_its_kind)
-        if own and kind == "user":
-            _blank_events(details, _event_ids(details))
-        details |= dict.fromkeys(own, ERASED)
-        tx.run(_REWRITE, [f"user {ERASED}" if acted else who, _json(details), number])
+    own = [name for name, key in _subjects(details).items() if key == ordering_key]
+    acted = kind == "user" and who == f"user {erased_id}"
+    after_its_kind = rf"(?<=\b{re.escape(kind)}[ :])"
+    _blank_word(details, erased_id, "" if own or acted or _DISTINCTIVE.fullmatch(erased_id) else after_its_kind)
+    if own and kind == "user":
+        _blank_events(details, _event_ids(details))
+    details |= dict.fromkeys(own, ERASED)
+    return f"user {ERASED}" if acted else who
 
 
 def forget_events(database: Database, ordering_key: str) -> None:

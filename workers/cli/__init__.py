@@ -48,7 +48,7 @@ COMMANDS = {
         "events": ("events", "List, show, export, void, restore or reread stored events."),
         "gaps": ("status", "List the events that never arrived."),
         "reactions": ("reactions", "List mirrors and messages, show a key's, or resend a mirror."),
-        "actions": ("access", "List what operators changed."),
+        "actions": ("access", "List operators' changes and every export."),
         "verify": ("verify", "Prove that the tables equal the journal."),
     },
     "Mend": {

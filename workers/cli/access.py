@@ -31,7 +31,7 @@ def token(scopes: tuple[str, ...], user_id: str | None, name: str | None, expire
 @limit_option
 @json_option
 def actions(limit: int, as_json: bool) -> None:
-    """List what operators changed, by route, command or task, the latest first."""
+    """List operators' changes and every export, by route, command or task, the latest first."""
     found = record.latest(checked_service(), limit + 1)
     brief = [one | {"details": json.dumps(one["details"], ensure_ascii=False)} for one in found]
     print_records(

@@ -9,7 +9,7 @@ import click
 
 from tasks.admin import event_types, exporting, stored_events
 from tasks.admin.stored_events import Filter
-from tasks.db.errors import NotFound
+from tasks.db.errors import NotFound, Problem
 from tasks.ingest.notices import described
 from tasks.repair import actions
 from tasks.repair import reread as rereading
@@ -92,7 +92,14 @@ def export(chosen: Filter, anonymise: bool, as_json: bool) -> None:
         damaged.append(position)
         click.echo(printable(f"the event at position {position} cannot be read and is left out: {reason}"), err=True)
 
-    lines = exporting.lines(checked_service(), chosen, leave_out, anonymise=anonymise)
+    service = checked_service()
+    try:
+        actions.record_export(service, chosen=chosen, anonymise=anonymise)
+    except Problem as problem:
+        if chosen.ordering_key:
+            raise
+        click.echo(printable(f"warning: {problem}"), err=True)  # This is how a read-only or full database is rescued.
+    lines = exporting.lines(service, chosen, leave_out, anonymise=anonymise)
     sys.stdout.buffer.writelines(line + b"\n" for line in lines)
     raise click.exceptions.Exit(bool(damaged))
 

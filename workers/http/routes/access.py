@@ -33,6 +33,6 @@ async def show_token(caller: Caller) -> Json:
 
 @router.get("/actions", response_model=answers.Listing[answers.Action], dependencies=needs("operate"))
 async def list_actions(context: Context, limit: Limit = 100, offset: Offset = 0) -> Json:
-    """What operators changed, by route, command or task, the latest first."""
+    """Operators' changes and every export, by route, command or task, the latest first."""
     found = await context.read(actions.latest, context.service, limit, offset)
     return Json(answers.listing(found, offset, await context.read(actions.count, context.service)))

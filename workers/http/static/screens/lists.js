@@ -37,7 +37,7 @@ export const Notices = screen(
 
 export const OperatorActions = screen(
   "Actions",
-  "What operators changed, by route, command or task, the latest first.",
+  "Operators' changes and every export, by route, command or task, the latest first.",
   "actions",
   {
     When: (one) => html`<time>${time(one.at)}</time>`,
