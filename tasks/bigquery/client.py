@@ -1,5 +1,6 @@
 """Google's client, and its errors sorted by what to do about them. Import it late: the library is large."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
@@ -18,9 +19,10 @@ from tasks.bigquery.backoff import Kind, Trouble
 from tasks.bigquery.encoding import Encoded
 from tasks.bigquery.settings import SyncFields
 
+MAX_PARAMETER_BYTES = 8_000_000  # A query's request holds 10 MB.
 _TOO_LARGE = ("too large", "size exceeds", "too many rows")
 _FIX_CREDENTIALS = "set BQ_SYNC_CREDENTIALS_PATH to a valid key file of a service account"
-_DELETE_USER = "DELETE FROM `{}` WHERE {} = @user_id"
+_DELETE_USERS = "DELETE FROM `{}` WHERE {} IN UNNEST(@users)"
 # Positions are reused after a restore, so the id must match too. A release's deletes have no position, and belong to
 # the one event with their id that has copies without an origin.
 # An event in a damaged segment has no known id, and is named by its position alone.
@@ -59,19 +61,23 @@ class BigQuery:
                 return False
         return True
 
-    def delete_user(self, export: Export, user_id: str) -> None:
+    def delete_users(self, export: Export, users: Sequence[str]) -> None:
         """Only a column that is not text is cast, since a cast keeps BigQuery from using the clustering."""
         is_text = any((field.name, field.type) == ("user_id", "STRING") for field in export.fields)
         path = f"{self.dataset}.{export.table}"
-        query = _DELETE_USER.format(path, "user_id" if is_text else "CAST(user_id AS STRING)")
-        self._run(path, query, bigquery.ScalarQueryParameter("user_id", "STRING", user_id))
+        query = _DELETE_USERS.format(path, "user_id" if is_text else "CAST(user_id AS STRING)")
+        self._run(path, query, "users", users)
 
     def delete_events(self, table: str, events: Iterable[tuple[int, str]]) -> None:
         """Every copy of the events with these positions and ids, under whichever user."""
         path, named = f"{self.dataset}.{table}", [f"{position} {event_id}" for position, event_id in events]
-        self._run(path, _DELETE_EVENTS.format(path), bigquery.ArrayQueryParameter("events", "STRING", named))
+        self._run(path, _DELETE_EVENTS.format(path), "events", named)
 
-    def _run(self, path: str, query: str, parameter: Any) -> None:
+    def _run(self, path: str, query: str, name: str, values: Sequence[str]) -> None:
+        parameter = bigquery.ArrayQueryParameter(name, "STRING", values)
+        if (half := len(values) // 2) and len(json.dumps(parameter.to_api_repr())) > MAX_PARAMETER_BYTES:
+            self._run(path, query, name, values[:half])
+            return self._run(path, query, name, values[half:])
         config = bigquery.QueryJobConfig(query_parameters=[parameter])
         with explained(path, "roles/bigquery.dataEditor and roles/bigquery.jobUser"):
             job = self.client.query(query, config, api_method="QUERY", job_retry=None, **self.once)

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from functools import partial
 
 from models.projection.exports import Export
-from tasks.bigquery import claims, erasure, maintenance, switch, synced_flags, table_turn
+from tasks.bigquery import claims, deleting, maintenance, switch, synced_flags, table_turn
 from tasks.bigquery.journal_export import ANALYTICS
 from tasks.bigquery.round_robin import Flushed, go_round
 from tasks.bigquery.settings import BIGQUERY_QUEUE, settings_of
@@ -57,7 +57,7 @@ def _flush(service: Service, claim: int) -> Flushed:
     tables = [partial(_table_turn, service, one, claim) for one in service.registry.exports.values()]
 
     def erasures() -> int | None:
-        return 0 if erasure.delete_next(service) else None
+        return 0 if deleting.delete_due(service) else None
 
     timing = service.timing
     longest = timing.task_slice + _TIMEOUTS_IN_A_SLICE * settings_of(service).bq_sync_timeout_seconds

@@ -6,14 +6,16 @@ from tasks.runtime.service import Service
 
 PRUNED_AT_ONCE = 10_000
 
-# Looks only at the oldest rows, so that it costs little however many are kept.
+# Looks only at the oldest rows, so that it costs little however many are kept. A row of a user who is being erased
+# stays, to tell the erasure that its table must be deleted from again.
 _PRUNE = """
     DELETE FROM projection_engine.bq_sync_queue WHERE id = ANY(ARRAY(
         SELECT id FROM (
-            SELECT id, synced_at, flag_in FROM projection_engine.bq_sync_queue
+            SELECT id, synced_at, flag_in, user_id FROM projection_engine.bq_sync_queue
             WHERE table_name = %(table)s AND sync_status BETWEEN 'completed' AND 'completed'
             ORDER BY sync_status, id LIMIT %(limit)s
         ) oldest WHERE flag_in IS NULL AND synced_at <= now() - %(hours)s * interval '1 hour'
+          AND NOT EXISTS (SELECT FROM projection_engine.bq_erasures WHERE user_id = oldest.user_id)
     ))
 """
 # A flush retries rows that failed in an outage only when nothing is pending, which on a busy table may be never. So

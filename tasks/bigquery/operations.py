@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from tasks.bigquery import backfill as backfilling
-from tasks.bigquery import flushing, switch
+from tasks.bigquery import deleting, flushing, switch
 from tasks.bigquery.settings import BIGQUERY_QUEUE
 from tasks.bigquery.status import status
 from tasks.bigquery.synced_flags import changes_of
@@ -24,10 +24,7 @@ _RETRY = """
     UPDATE projection_engine.bq_sync_queue SET sync_status = 'pending', retry_count = 0, invalid = false
     WHERE sync_status = 'failed' AND {}
 """
-_END_WAITS = """
-    UPDATE projection_engine.bq_tables SET due_at = now() WHERE due_at > now();
-    UPDATE projection_engine.bq_erasures SET due_at = now(), problem = NULL WHERE problem IS NOT NULL
-"""
+_END_WAITS = f"UPDATE projection_engine.bq_tables SET due_at = now() WHERE due_at > now(); {deleting.END_WAITS}"
 # An earlier change that arrives after the last one was cleared must not set `synced_to_bq`.
 _CLEAR = f"""
     WITH cleared AS (

@@ -1,6 +1,6 @@
 """The sync's tables. Its functions and triggers are in the migration that makes them."""
 
-from sqlalchemy import BigInteger, Boolean, CheckConstraint, Column, Index, Integer, Table, Text, func, text
+from sqlalchemy import ARRAY, BigInteger, Boolean, CheckConstraint, Column, Index, Integer, Table, Text, func, text
 
 from tasks.db.schema import ID, TIME, key, metadata, required, serial
 
@@ -72,7 +72,17 @@ Table(
     Column("last_error", Text),
     Column("last_error_at", TIME),
 )
-# Erased users whose rows are still to be deleted from BigQuery.
-Table("bq_erasures", metadata, key("user_id", ID), required("due_at", TIME), Column("problem", Text))
+# Erased users whose rows are still to be deleted from BigQuery. `done` lists the tables that have none left. It holds
+# only while `done_for` equals `due_at`, so it lapses when any process, a release's too, records the erasure again.
+Table(
+    "bq_erasures",
+    metadata,
+    key("user_id", ID),
+    required("due_at", TIME),
+    Column("problem", Text),
+    Column("streamed_at", TIME),
+    Column("done", ARRAY(Text)),
+    Column("done_for", TIME),
+)
 # The events of each of those erasures, which may have copies under any user.
 Table("bq_erased_events", metadata, key("user_id", ID), key("position", BigInteger), required("event_id", ID))

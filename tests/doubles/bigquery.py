@@ -66,6 +66,9 @@ class BigQueryDouble:
         self.requests = []  # Of insertAll.
         self.max_request_bytes, self.oversize_fault = MAX_REQUEST_BYTES, "too_large"
         self.streaming_buffer_seconds = 0
+        self.buffered_users = set()  # Their rows are in the streaming buffer, whatever the time.
+        self.deletes = []  # The table of each DELETE statement, also of one that fails.
+        self.refuses_deletes = {}  # The name of an error, by table.
         self.hanging = threading.Event()
         self._streamed_at = {}
         self._faults = []
@@ -131,6 +134,8 @@ class BigQueryDouble:
             healed.wait()
         with self._lock:
             if kind != "datasets":
+                if len(data) > self.max_request_bytes:
+                    raise Refusal(*ERRORS["too_large"])
                 reply = self._job(project, body)
             elif insert:
                 reply = self._insert(table, body, fault)
@@ -182,12 +187,16 @@ class BigQueryDouble:
     def _delete(self, body):
         query = body["query"]
         rows = self.rows[table := TABLE.search(query)[1]]
+        self.deletes.append(table)
+        if table in self.refuses_deletes:
+            raise Refusal(*ERRORS[self.refuses_deletes[table]])
         try:
             doomed = set(numbers_selected(query, _found(self.tables, table, "Table"), rows, body["queryParameters"]))
         except ValueError as error:
             raise Refusal(400, "invalidQuery", str(error)) from None
         kept = [row for number, row in enumerate(rows) if number not in doomed]
-        if len(kept) < len(self.rows[table]) and monotonic() < self._streamed_at[table] + self.streaming_buffer_seconds:
+        recent = doomed and monotonic() < self._streamed_at[table] + self.streaming_buffer_seconds
+        if recent or any(rows[number].get("user_id") in self.buffered_users for number in doomed):
             words = f"UPDATE or DELETE statement over table {table} would affect rows in the streaming buffer"
             raise Refusal(400, "invalidQuery", f"{words}, which is not supported")
         self.rows[table] = kept

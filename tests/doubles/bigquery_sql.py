@@ -18,9 +18,9 @@ _DIALECT = {
 def numbers_selected(query, table, rows, parameters=()):
     """The indexes of the rows that a view shows or a delete removes. Raises `ValueError` for an invalid query."""
     kinds = {field["name"]: field["type"] for field in table["schema"]["fields"] if field["mode"] != "REPEATED"}
-    for column in re.findall(r"(\w+) = @", query):
+    for column in re.findall(r"(\w+) IN UNNEST\(@", query):
         if kinds[column] != "STRING":
-            raise ValueError(f"No matching signature for operator = for types: {kinds[column]}, STRING")
+            raise ValueError(f"No matching signature for operator IN for types: {kinds[column]}, STRING")
     for pattern, replacement in _DIALECT.items():
         query = re.sub(pattern, replacement, query)
     columns = {name: _TYPES[kind] for name, kind in kinds.items() if kind in _TYPES}

@@ -117,7 +117,8 @@ def test_erasing_the_account_leaves_the_unmerged_guest_and_no_merge_that_names_i
 
 
 def test_an_erasure_removes_the_copies_that_a_release_s_reread_left(synced, bigquery, monkeypatch):
-    monkeypatch.setattr("tasks.bigquery.erasure.EVENTS_AT_ONCE", 1)
+    for module in ("erasure", "deleting"):
+        monkeypatch.setattr(f"tasks.bigquery.{module}.EVENTS_AT_ONCE", 1)
     synced.configure(EVENT_TYPE_PREFIXES="old.")
     moving = [
         created(event_id=f"secret {n}", user_id="ann") | {"event_type": "old.VocabularyItemCreated"} for n in "12"

@@ -1,0 +1,159 @@
+"""Deleting erased users from BigQuery. All that are due share each statement, since BigQuery bills for every one."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from datetime import datetime
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from models.errors import storable
+from models.events.keys import user_of
+from models.projection.exports import Export
+from tasks.bigquery.backoff import LONGEST_WAIT, Trouble
+from tasks.bigquery.erasure import BUFFERED, EVENTS_AT_ONCE, NOTED, clear, record
+from tasks.bigquery.journal_export import EVENTS, queue
+from tasks.bigquery.settings import settings_of
+from tasks.db import arrays
+from tasks.journal import lookup
+from tasks.runtime.service import Service
+
+if TYPE_CHECKING:
+    from tasks.bigquery.client import BigQuery
+
+log = logging.getLogger(__name__)
+
+USERS_AT_ONCE = 10_000
+
+# A worker of a release finishes an erasure without deleting its events.
+_RESUME = """
+    INSERT INTO projection_engine.bq_erasures (user_id, due_at)
+    SELECT DISTINCT user_id, now() FROM projection_engine.bq_erased_events
+    WHERE NOT EXISTS (SELECT FROM projection_engine.bq_erasures) ON CONFLICT DO NOTHING
+"""
+_ANY_DUE = "SELECT EXISTS (SELECT FROM projection_engine.bq_erasures WHERE due_at <= now())"
+_DONE_TABLES = "CASE WHEN done_for = due_at THEN done ELSE '{}' END"
+# Those that wait after a failure go along, so that they do not stay in as many groups as they came in.
+_ROUND = f"""
+    SELECT user_id, due_at, {_DONE_TABLES} FROM (
+        SELECT * FROM projection_engine.bq_erasures
+        WHERE due_at <= now() OR problem IS NOT NULL ORDER BY due_at LIMIT %s
+    ) due ORDER BY streamed_at NULLS FIRST
+"""
+# An erasure that was recorded again during the round has another `due_at`, and the round leaves it alone.
+_THESE = "(user_id, due_at) IN (SELECT * FROM unnest(%s::text[], %s::timestamptz[]))"
+_TABLE_DONE = f"""
+    UPDATE projection_engine.bq_erasures SET done = {_DONE_TABLES} || %s::text, done_for = due_at WHERE {_THESE}
+"""
+_MOVE = "UPDATE projection_engine.bq_erasures SET due_at = {0}, done_for = CASE WHEN done_for = due_at THEN {0} END"
+_PUT_OFF = _MOVE.format("now() + make_interval(secs => %s)") + f", problem = %s WHERE {_THESE}"
+END_WAITS = _MOVE.format("now()") + " WHERE problem IS NOT NULL AND due_at > now()"
+_FINISH = f"DELETE FROM projection_engine.bq_erasures WHERE {_THESE}"
+_WITH_EVENTS = f"SELECT DISTINCT user_id {NOTED}"
+_EVENTS = f"SELECT user_id, position, event_id {NOTED} ORDER BY 1, 2 LIMIT %(limit)s"
+_FORGET_EVENTS = """
+    DELETE FROM projection_engine.bq_erased_events
+    WHERE (user_id, position) IN (SELECT * FROM unnest(%s::text[], %s::bigint[]))
+"""
+
+
+class _Erasure(NamedTuple):
+    user_id: str
+    due_at: datetime
+    done: list[str]
+
+
+def delete_due(service: Service) -> bool:
+    """One round over the tables, in one process at a time. Returns whether any erasure was due."""
+    service.database.run(_RESUME)
+    if not service.database.value(_ANY_DUE):
+        return False
+    with service.exclusively("bigquery erasures") as alone:
+        if not alone or not alone.database.value(_ANY_DUE):
+            return False
+        with alone.database.transaction(by_key=False) as tx:
+            due = [_Erasure(*row) for row in tx.rows(_ROUND, [USERS_AT_ONCE])]
+            if queued := clear(tx, {one.user_id for one in due}):
+                record(alone, tx, queued)
+        if ready := [one for one in due if one.user_id not in queued]:
+            _settle(alone, ready, _delete(alone, ready))
+    return True
+
+
+def _settle(service: Service, erasures: Sequence[_Erasure], troubles: dict[str, Trouble]) -> None:
+    by_trouble, wait = defaultdict(list), LONGEST_WAIT * settings_of(service).bq_sync_retry_seconds
+    for one in erasures:
+        by_trouble[troubles.get(one.user_id)].append(one)
+    for trouble, alike in by_trouble.items():
+        if trouble:
+            log.info("erased users' rows cannot be deleted from BigQuery yet: %r", str(trouble))
+            service.database.run(_PUT_OFF, [wait, wait, storable(str(trouble)), *_these(alike)])
+        else:
+            service.database.run(_FINISH, _these(alike))
+
+
+def _these(erasures: Sequence[_Erasure]) -> list[str]:
+    return arrays.columns(one[:2] for one in erasures)
+
+
+def _delete(service: Service, erasures: Sequence[_Erasure]) -> dict[str, Trouble]:
+    """Returns the trouble of each user who is left. Any other outranks the streaming buffer, which passes by itself."""
+    from tasks.bigquery.client import BigQuery
+
+    bigquery, troubles = BigQuery(settings_of(service)), dict[str, Trouble]()
+    for export in filter(_has_users, service.registry.exports.values()):
+        path = f"{bigquery.dataset}.{export.table}"
+        left = [one for one in erasures if path not in one.done]
+        failed = _for_most(partial(_delete_users, service, bigquery, export, path), left)
+        if export is EVENTS:
+            users = {*service.database.values(_WITH_EVENTS, {"users": arrays.array(one.user_id for one in erasures)})}
+            left = [one for one in erasures if one.user_id in users and one.user_id not in failed]
+            failed |= _for_most(partial(_delete_events, service, bigquery), left)
+        troubles = troubles | failed | {user: one for user, one in troubles.items() if BUFFERED not in str(one)}
+    return troubles
+
+
+def _for_most(delete: Callable[[Sequence[_Erasure]], None], erasures: Sequence[_Erasure]) -> dict[str, Trouble]:
+    """Returns the trouble of those that are left.
+
+    One row in the streaming buffer fails the whole statement, so under steady erasures none might ever succeed. The
+    users come in the order in which their rows were streamed, and a binary search finds the first that is buffered.
+    """
+    done, end, failing, troubles = 0, len(erasures), len(erasures), list[Trouble]()
+    while end > done:
+        try:
+            delete(erasures[done:end])
+            done = end
+        except Trouble as trouble:
+            troubles.append(trouble)
+            failing = end if BUFFERED in str(trouble) else done
+        end = (done + failing) // 2
+    return {one.user_id: troubles[-1] for one in erasures[done:]}
+
+
+def _delete_users(
+    service: Service, bigquery: "BigQuery", export: Export, path: str, erasures: Sequence[_Erasure]
+) -> None:
+    service.database.keep_alive()
+    if bigquery.exists(export.table):
+        bigquery.delete_users(export, [one.user_id for one in erasures])
+        service.database.run(_TABLE_DONE, [path, *_these(erasures)])
+
+
+def _delete_events(service: Service, bigquery: "BigQuery", erasures: Sequence[_Erasure]) -> None:
+    """An event that is still stored, and is another user's, is sent again."""
+    users, exists = arrays.array(one.user_id for one in erasures), bigquery.exists(EVENTS.table)
+    while events := service.database.rows(_EVENTS, {"users": users, "limit": EVENTS_AT_ONCE}):
+        service.database.keep_alive()
+        if exists:
+            bigquery.delete_events(EVENTS.table, [event[1:] for event in events])
+        with service.database.transaction() as tx:
+            tx.run(_FORGET_EVENTS, arrays.columns(noted := {event[:2] for event in events}))
+            stored = lookup.identities(tx, {position for _, position in noted}, placeholders=True)
+            queue(
+                tx, (one for one in stored if one.event_id and (user_of(one.ordering_key), one.position) not in noted)
+            )
+
+
+def _has_users(export: Export) -> bool:
+    return any(field.name == "user_id" and field.mode != "REPEATED" for field in export.fields)
