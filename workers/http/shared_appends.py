@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
+from models.events.documents import MAX_MESSAGE_BYTES
 from models.events.message import Message, Receipt
 from workers.http.uploads import SMALL_BYTES
 
@@ -18,12 +20,14 @@ class SharedAppends:
     def __init__(self, append: Callable[[list[Message]], Awaitable[Receipt]]) -> None:
         self._append = append
         self._turn = asyncio.Lock()
+        self._oversized = asyncio.Lock()  # Storing such a message takes over ten times its size in memory.
         self._open: _Group | None = None
 
     async def append(self, message: Message) -> str | None:
         """Returns None once the message is committed, or else why it must wait. Raises what its append raised."""
         if len(message.data) > SMALL_BYTES:  # It may hold many events, which would hold up every later group.
-            receipt = await self._append([message])
+            async with self._oversized if len(message.data) > MAX_MESSAGE_BYTES else nullcontext():
+                receipt = await self._append([message])
         else:
             if (group := self._open) is None:
                 group = self._open = _Group()

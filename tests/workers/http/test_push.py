@@ -1,5 +1,6 @@
 """POST /pubsub/push, with tokens signed by keys of the test's own."""
 
+import asyncio
 import json
 import time
 from base64 import b64encode
@@ -13,7 +14,7 @@ import pytest
 import trustme
 from google.auth import crypt, jwt
 
-from models.events.message import Message
+from models.events.message import Message, Receipt
 from tasks.ingest import intake
 from tests.events import event, recalled
 from tests.interleaving import WAITING_FOR_A_LOCK, locking
@@ -142,6 +143,24 @@ def test_the_largest_message_is_acked_and_kept_as_rejected(site, api, wrapped):
         "DELETE FROM projection_engine.rejected WHERE length(data) > 9e6 RETURNING data, attributes, reason"
     )
     assert bytes(kept) == data and json.loads(as_sent) == attributes and "too large" in reason
+
+
+def test_oversized_messages_are_stored_one_at_a_time_and_hold_up_no_other():
+    sizes, running, large, oversized = [], [], 2**20, 2**20 + 1
+
+    async def append(messages):
+        running.append(size := len(messages[0].data))
+        sizes.append(list(running))
+        await asyncio.sleep(0)
+        running.remove(size)
+        return Receipt()
+
+    async def push_all():
+        appends = SharedAppends(append)
+        await asyncio.gather(*(appends.append(Message(bytes(size))) for size in (oversized, oversized, large)))
+
+    asyncio.run(push_all())
+    assert [oversized, large] in sizes and max(one.count(oversized) for one in sizes) == 1
 
 
 def request_head(length, bearer, more=""):
