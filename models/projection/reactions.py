@@ -92,7 +92,7 @@ class Reaction:
     of: type[Row]
     _: KW_ONLY
     version: int = 1
-    time_limit: float = 10.0
+    time_limit: float = 15.0  # Standard Webhooks advises 15 to 30 s.
     first_delay: float = 1.0
     last_delay: float = 60.0
 

@@ -18,21 +18,41 @@ MOST_LEFT_BEHIND = 256
 _left_behind = WeakKeyDictionary[Reaction, list[Thread]]()
 
 
+class Expired(Exception):
+    """A message's `until` passed while it waited for its turn, so the receiver was not called."""
+
+
+class Gone(RetryAfter):
+    """The receiver wants no more, so the reaction is paused."""
+
+
 class Calls(Generic[Item]):
-    """Each line's items are called in order, until one fails. New calls start for `seconds`."""
+    """Each line's items are called in order, until one fails. New calls start for `seconds`.
+
+    A line goes on past up to `overtake` refusals, and then ends with the next call.
+    """
 
     def __init__(
-        self, reaction: Reaction, call: Callable[[Item], object], lines: Sequence[Sequence[Item]], seconds: float
+        self,
+        reaction: Reaction,
+        call: Callable[[Item], object],
+        lines: Sequence[Sequence[Item]],
+        seconds: float,
+        overtake: int = 0,
+        *,
+        answered: bool = False,
     ) -> None:
-        self._reaction, self._call, self._lines = reaction, call, deque(lines)
+        self._reaction, self._call, self._lines, self._overtake = reaction, call, deque(lines), overtake
         self._under_way: dict[int, tuple[Item, float]] = {}  # Whoever pops a thread's entry records its outcome.
         self._outcomes: list[tuple[Item, BaseException | None]] = []
-        self._slice_ends, self._answered = monotonic() + seconds, False
+        self._slice_ends, self._answered = monotonic() + seconds, answered
+        self.stopped = False  # A call overran, or the receiver asked for a pause.
+        self.before_last_taken = 0  # How many outcomes there were when the last call that was taken began.
 
     def run(self, concurrency: int) -> list[tuple[Item, BaseException | None]]:
         """The items that were called, each with its error or None."""
         hung = _left_behind[self._reaction] = [one for one in _left_behind.get(self._reaction, ()) if one.is_alive()]
-        if len(hung) >= MOST_LEFT_BEHIND:
+        if self._lines and len(hung) >= MOST_LEFT_BEHIND:
             error = Outage(f"{len(hung)} earlier calls have not returned; give the sender a timeout, and restart")
             return [(self._lines[0][0], error)]
         numbers = range(min(concurrency, len(self._lines)))
@@ -49,7 +69,7 @@ class Calls(Generic[Item]):
             if (left := call[1] + limit - monotonic() if call else limit) > 0:
                 thread.join(left)
             elif late := self._under_way.pop(number, None):
-                self._slice_ends = 0
+                self.stopped = True
                 self._outcomes.append((late[0], Outage(f"the receiver did not answer within {limit:g} s")))
                 return False
         return True
@@ -57,23 +77,27 @@ class Calls(Generic[Item]):
     def _work(self, number: int, concurrency: int) -> None:
         with suppress(IndexError):  # The lines have run out.
             while self._answered or len(self._outcomes) < concurrency:  # Otherwise the receiver seems to be down.
+                refusals = 0
                 for item in self._lines.popleft():
-                    if self._outcomes and monotonic() > self._slice_ends:
+                    if (before := len(self._outcomes)) and (self.stopped or monotonic() > self._slice_ends):
                         return
                     self._under_way[number] = item, monotonic()
                     error = self._error_of(item)
                     if self._under_way.pop(number, None) is None:
                         return
                     self._outcomes.append((item, error))
-                    if error is not None and not isinstance(error, Refused):
+                    if error is None:
+                        self._answered, self.before_last_taken = True, max(self.before_last_taken, before)
+                    if isinstance(error, Refused) and refusals < self._overtake:
+                        refusals += 1
+                    elif (error is not None or refusals) and not isinstance(error, Expired):
                         break
-                    self._answered = True
 
     def _error_of(self, item: Item) -> BaseException | None:
         try:
             self._call(item)
         except BaseException as error:
             if isinstance(error, RetryAfter):
-                self._slice_ends = 0
+                self.stopped = True
             return error
         return None

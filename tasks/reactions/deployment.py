@@ -12,7 +12,7 @@ from tasks.db.errors import NotFound, Problem
 from tasks.db.triggers import Step, Trigger
 from tasks.journal.entries import HEAD
 from tasks.reactions.outbox import Declared, locked, wake_up, why_fenced
-from tasks.reactions.sending import RETRY_NOW
+from tasks.reactions.sending import RETRY_NOW, WANTS_NO_MORE
 from tasks.repair import actions
 from tasks.runtime.service import Service
 
@@ -102,7 +102,8 @@ def set_paused(service: Service, name: str, paused: bool) -> None:
     with locked(service, declared(service, name)) as outbox:
         outbox.state["paused"] = paused
         if not paused:
-            outbox.state["retry_at"] = None
+            error = outbox.state["last_error"]
+            outbox.state |= {"retry_at": None, "last_error": error and error.removesuffix(WANTS_NO_MORE)}
             outbox.tx.run(RETRY_NOW, [name])
             service.wake_after(outbox.tx, wake_up(name))
 

@@ -36,6 +36,7 @@ class Planned:
     error: str | None
     dead_letter_id: int | None
     trace: str | None
+    retry_at: datetime | None
 
     @property
     def pair(self) -> tuple[str, str]:

@@ -8,7 +8,10 @@ from models.projection.reactions import Mirror
 from tasks.projection.background import reported
 from tasks.reactions import holding, planning, sending
 from tasks.reactions.outbox import THE_ROW, Declared, Outbox, locked, wake_up
+from tasks.reactions.refusals import Outcomes
 from tasks.reactions.sending import Send
+from tasks.repair import actions
+from tasks.runtime import actors
 from tasks.runtime.service import Service
 
 _HOLD_SECONDS = 0.2  # How long the task keeps its pool process from other tasks.
@@ -65,8 +68,8 @@ def _lock_name(reaction: Declared) -> str:
 
 
 def _idle(service: Service, reaction: Declared) -> float:
-    """No statement runs while calls are made, and the last call may start at the end of the slice."""
-    return service.timing.task_slice + reaction.time_limit + 4
+    """No statement runs while calls are made, for up to two slices. The last call of each may start at its end."""
+    return 2 * (service.timing.task_slice + reaction.time_limit) + 4
 
 
 def _round(service: Service, reaction: Declared, send: Send) -> bool:
@@ -84,10 +87,19 @@ def _round(service: Service, reaction: Declared, send: Send) -> bool:
                 state["failures"] = 0  # Nothing is due, so the next page is what tries the receiver.
             return not drained or (backfill and state["backfill_after"] is not None)
         call = sending.prepare(outbox, due, send)
-    outcomes = call()
-    with locked(service, reaction) as outbox:
-        sending.record(outbox, outcomes)
+    _record(service, reaction, call())
     return True
+
+
+def _record(service: Service, reaction: Declared, outcomes: Outcomes) -> None:
+    """A pause at the receiver's wish is recorded among the actions. With no actor, nothing is."""
+    gone = sending.gone_in(outcomes)
+    with (
+        actors.acting(actors.Actor("the receiver", "task") if gone else None),
+        actions.recording(service, "pause", name=reaction.name, reason=str(gone)),
+        locked(service, reaction) as outbox,
+    ):
+        sending.record(outbox, outcomes)
 
 
 def _blame(outbox: Outbox) -> None:
@@ -110,9 +122,8 @@ def retry(service: Service, reaction: Declared, letter_id: int, key: str, send: 
             if dead and dead[0].name == THE_ROW and not isinstance(reaction, Mirror):
                 planning.plan_again(outbox, dead.pop())
             call = sending.prepare(outbox, dead, send)
-        outcomes = call()
+        _record(alone, reaction, call())
         with locked(alone, reaction) as outbox:
-            sending.record(outbox, outcomes)
             still = outbox.select(of_letter, key=key, id=letter_id)
     service.wake([wake_up(reaction.name)])
     return still[0].error if still else None

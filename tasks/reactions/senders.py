@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Mapping
+from ssl import SSLCertVerificationError
 from threading import Lock
+from typing import Any
 
 from models.projection.reactions import Delivery, Notify
 from models.projection.senders import Sender, Setting
@@ -28,9 +30,23 @@ class Senders:
         self._made[notify.name](delivery)
 
 
-def _read(value: str | Setting | None) -> str | None:
+def _read(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _read(one) for name, one in value.items()}
     if not isinstance(value, Setting):
         return value
     if not (text := os.environ.get(value.name, "").strip()):
         raise Problem(f"{value.name} is not set in the worker's environment")
     return text
+
+
+def cause_of(error: BaseException) -> str:
+    """Why a client library failed, without its text, which may quote an address."""
+    inner: BaseException | None = error
+    while inner:
+        if isinstance(inner, SSLCertVerificationError):
+            return f"its certificate is not accepted: {inner.verify_message.partition(',')[0]}"
+        if isinstance(inner, OSError) and inner.strerror:
+            return inner.strerror
+        inner = inner.__cause__ or inner.__context__
+    return type(error.__cause__ or error).__name__

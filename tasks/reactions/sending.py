@@ -15,20 +15,21 @@ from tasks.db import arrays, rows
 from tasks.db.errors import Outage, Problem
 from tasks.journal import aliases
 from tasks.projection.parking import Failure
-from tasks.reactions import holding, identity
-from tasks.reactions.calls import Calls
+from tasks.reactions import holding, identity, refusals
+from tasks.reactions.calls import Expired, Gone
 from tasks.reactions.outbox import Outbox, Planned, key_of
+from tasks.reactions.refusals import Declined, Outcomes, Suspected
 from tasks.runtime import tracing
 
 MESSAGES_AT_A_TIME = 400
 PROBE_SECONDS = 5  # The longest wait before a receiver that took nothing is tried with other messages.
 MAX_PAUSE_SECONDS = 3600
 _ROUNDS_OF_AN_OUTAGE = 3
-_KEYS_OF_AN_OUTAGE = 4  # Fewer that fail are taken for those keys' own trouble.
 _SHRINK = 8  # Rows that failed in a batch go in one that is this many times smaller, and in the end alone.
 DIED = Outage("the process ended while it was sending")
+NOTHING_TAKEN = ", and nothing has been taken since; check the secret and the address, or the message if it is alone"
+WANTS_NO_MORE = " and wants no more"  # It ends `last_error` while the reaction is paused at the receiver's wish.
 
-Outcomes = list[tuple[list[Planned], BaseException | None]]
 Round = Callable[[], Outcomes]
 Send = Callable[[Notify, Delivery], object]
 
@@ -40,6 +41,10 @@ _FRESH = f"""
     ) ORDER BY due_at, id LIMIT %(limit)s
 """
 _RETRIES = f"retry_at <= %(now)s AND {holding.WHY} IS NULL ORDER BY retry_at LIMIT %(limit)s"
+_SUSPECTS = f"""
+    retry_at > %(now)s AND starts_with(error, '{refusals.SUSPECT}') AND {holding.WHY} IS NULL
+    ORDER BY retry_at LIMIT %(limit)s
+"""
 _FAILED = """
     UPDATE projection_engine.planned
     SET attempts = attempts + 1, error = sent.error, retry_at = least(now() + delay * interval '1 second', until)
@@ -48,19 +53,15 @@ _FAILED = """
 RETRY_NOW = "UPDATE projection_engine.planned SET retry_at = now() WHERE reaction = %s AND retry_at > now()"
 
 
-class _Expired(Refused):
-    """A message's `until` passed while it waited for its turn in the round."""
-
-
 def due(outbox: Outbox, progress: dict[str, Any]) -> list[Planned]:
-    """`progress` is the projector's, from `holding`."""
+    """`progress` is the projector's, from `holding`. Suspects come along, to be tried if anything else is taken."""
     reaction = outbox.reaction
     limit = reaction.batch_size if isinstance(reaction, Mirror) else MESSAGES_AT_A_TIME
     retries = outbox.select(_RETRIES, limit=limit, **progress)
     fresh = outbox.select(_FRESH, limit=limit, **progress)
     if len(retries) == limit:  # Those of a key may have been cut off, so its later ones must wait.
         fresh = fresh if isinstance(reaction, Mirror) else _of_keys_without_retry(outbox, fresh)
-    return [*retries, *fresh]
+    return [*retries, *fresh, *outbox.select(_SUSPECTS, limit=limit, **progress)] if retries or fresh else []
 
 
 def _of_keys_without_retry(outbox: Outbox, fresh: list[Planned]) -> list[Planned]:
@@ -91,7 +92,8 @@ def _begin(outbox: Outbox, lines: list[list[list[Planned]]]) -> list[list[list[P
 def _of_rows(outbox: Outbox, mirror: Mirror, planned: list[Planned]) -> Round:
     table, batches = mirror.source, defaultdict[int, list[list[Planned]]](lambda: [[]])
     for one in planned:
-        if len((own := batches[one.attempts])[-1]) >= max(1, mirror.batch_size // _SHRINK ** min(one.attempts, 5)):
+        splits = 5 if refusals.is_suspect(one) else min(one.attempts, 5)
+        if len((own := batches[splits])[-1]) >= max(1, mirror.batch_size // _SHRINK**splits):
             own.append([])
         own[-1].append(one)
     lines = _begin(outbox, [[batch] for own in batches.values() for batch in own])
@@ -102,7 +104,7 @@ def _of_rows(outbox: Outbox, mirror: Mirror, planned: list[Planned]) -> Round:
     def call(batch: list[Planned]) -> None:
         mirror.send([RowChange(keys[one.id], current.get(keys[one.id]), version) for one in batch])
 
-    return lambda: Calls(mirror, call, lines, outbox.service.timing.task_slice).run(1)
+    return lambda: refusals.run(outbox, call, lines, 1)
 
 
 def _unsettled(outbox: Outbox, planned: list[Planned]) -> list[Planned]:
@@ -132,59 +134,82 @@ def _of_messages(outbox: Outbox, notify: Notify, planned: list[Planned], send: S
     def call(alone: list[Planned]) -> None:
         (one,) = alone
         if one.until and one.until < now + timedelta(seconds=monotonic() - started):
-            raise _Expired
+            raise Expired
         message_id, body = ids[one.pair], msgspec.json.decode(one.body)
         parents: list[tracing.Parent] = [(one.trace, {"message_id": message_id})] if one.trace else []
         with tracing.spans(f"send {notify.name}", parents) as traceparents:
             send(notify, Delivery(message_id, one.ordering_key, one.name, body, *traceparents))
 
-    return lambda: Calls(notify, call, lines, outbox.service.timing.task_slice).run(notify.concurrency)
+    return lambda: refusals.run(outbox, call, lines, notify.concurrency)
 
 
 def record(outbox: Outbox, outcomes: Outcomes) -> None:
-    reaction, failed = outbox.reaction, list[tuple[Planned, BaseException]]()
-    outbox.state["sending"] = None
+    reaction, failed = outbox.reaction, list[tuple[list[Planned], BaseException]]()
+    offered, outbox.state["sending"] = len(outbox.state["sending"] or ()), None
     outbox.end(sent := [one for group, error in outcomes if error is None for one in group], "sent")
     identity.share(outbox, sent if isinstance(reaction, Notify) else ())
     for group, error in outcomes:
-        if isinstance(error, _Expired):
+        if isinstance(error, Expired):
             outbox.end(group, "expired")
         elif error and len(group) == 1 and (isinstance(error, Refused) or group[0].dead_letter_id):
             message_id = reaction.id_of(*identity.first_tried(outbox, group)[group[0].pair]) if group[0].name else None
             outbox.make_dead_letter(group[0], _text(error), Failure.of("", 0, error).traceback, message_id)
         elif error:
-            failed += ((one, error) for one in group)
-    if failed:
-        delays = [(one.id, _text(error), _delay(outbox, one.attempts + 1, error)) for one, error in failed]
-        outbox.tx.run(_FAILED, arrays.columns(delays))
-        outbox.counts["failed"] += len(failed)
-        cause = failed[-1][1]
-        outbox.state["last_error"] = (
-            str(cause)[:500] if isinstance(cause, Problem | RetryAfter) else type(cause).__name__
-        )
+            failed.append((group, error))
     if any(error is None or isinstance(error, Refused) for _, error in outcomes):
         if outbox.state["failures"] >= _ROUNDS_OF_AN_OUTAGE:
             outbox.tx.run(RETRY_NOW, [reaction.name])
         outbox.state["failures"] = 0
-    elif outcomes:
+    elif failed:
         outbox.state["failures"] += 1
-    _pause(outbox, failed)
+    if failed:
+        retries = [retry for group, error in failed for retry in _retries(outbox, group, error)]
+        outbox.tx.run(_FAILED, arrays.columns(retries))
+        outbox.counts["failed"] += len(retries)
+        outbox.state["last_error"] = _cause(failed[-1][1], is_down=outbox.state["failures"] > 0)
+        _pause(outbox, failed, offered)
+    if gone := gone_in(outcomes):
+        outbox.state |= {"paused": True, "last_error": f"{gone}{WANTS_NO_MORE}"}
 
 
-def _pause(outbox: Outbox, failed: list[tuple[Planned, BaseException]]) -> None:
+def gone_in(outcomes: Outcomes) -> Gone | None:
+    return next((error for _, error in outcomes if isinstance(error, Gone)), None)
+
+
+def _pause(outbox: Outbox, failed: list[tuple[list[Planned], BaseException]], offered: int) -> None:
     """The whole reaction waits if the receiver asks for that, or seems to be down. No wait is cut short."""
     pauses = [min(error.seconds, MAX_PAUSE_SECONDS) for _, error in failed if isinstance(error, RetryAfter)]
-    if outbox.state["failures"] and len({one.ordering_key for one, _ in failed}) >= _KEYS_OF_AN_OUTAGE:
-        pauses.append(min(outbox.reaction.delay(outbox.state["failures"]), PROBE_SECONDS))
+    keys = len({one.ordering_key for group, _ in failed for one in group})
+    if outbox.state["failures"] >= _ROUNDS_OF_AN_OUTAGE:  # A round of a mirror that is down tries only one batch.
+        keys = max(keys, offered)
+    if outbox.state["failures"] and keys >= refusals.KEYS_OF_AN_OUTAGE:
+        pauses.append(_with_jitter(min(outbox.reaction.delay(outbox.state["failures"]), PROBE_SECONDS)))
     ends = [outbox.now + timedelta(seconds=pause) for pause in pauses if pause > 0]
     outbox.state["retry_at"] = max(filter(None, [outbox.state["retry_at"], *ends]), default=None)
 
 
-def _delay(outbox: Outbox, attempts: int, error: BaseException) -> float:
+def _retries(outbox: Outbox, group: list[Planned], error: BaseException) -> list[tuple[int, str, float]]:
     """A refused batch is split at once, and after a pause that the receiver asked for, the same ones go first."""
-    asked = isinstance(error, RetryAfter) and error.seconds > 0
-    return 0 if asked or isinstance(error, Refused) else outbox.reaction.delay(attempts)
+    at_once = isinstance(error, RetryAfter) and error.seconds > 0
+    if isinstance(error, Suspected) and len(group) > 1:
+        at_once, error = True, error.refusal
+    delay, text = 0 if at_once else _with_jitter(outbox.reaction.delay(group[0].attempts + 1)), _text(error)
+    return [(one.id, text, delay) for one in group]
+
+
+def _with_jitter(seconds: float) -> float:
+    return seconds * random.uniform(0.5, 1)
+
+
+def _cause(error: BaseException, *, is_down: bool = False) -> str:
+    """For health, so without the text of a sender's own error."""
+    if isinstance(error, Suspected):
+        return _cause(error.refusal) + (NOTHING_TAKEN if is_down else "")
+    return str(error)[:500] if isinstance(error, Problem | RetryAfter) else type(error).__name__
 
 
 def _text(error: BaseException) -> str:
-    return Failure.of("", 0, error).error.removeprefix("Outage: ").removeprefix("Problem: ")
+    if isinstance(error, Suspected):
+        return f"{error}: {_text(error.refusal).removeprefix('Refused: ')}"
+    text = f"Refused: {error}" if isinstance(error, Declined) else Failure.of("", 0, error).error
+    return text.removeprefix("Outage: ").removeprefix("Problem: ")

@@ -1,5 +1,6 @@
 """How each reaction stands, and what was sent or is planned for a key."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from tasks.db.database import Statements
 from tasks.journal import aliases
 from tasks.reactions import deployment, holding
 from tasks.reactions.outbox import Declared, why_fenced
+from tasks.reactions.sending import NOTHING_TAKEN, WANTS_NO_MORE
 from tasks.runtime.extension import Finding, Report, Verdict
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
@@ -24,9 +26,10 @@ METRICS = {
     "reaction_oldest_seconds": (("reaction",), "How long the oldest of those has waited."),
     "reaction_failing": (("reaction",), "Those of them whose last attempt failed."),
     "reaction_dead_letters": (("reaction",), "Those that were refused for good."),
-    "reaction_paused": (("reaction",), "1 if an operator has paused the reaction."),
+    "reaction_paused": (("reaction",), "1 if an operator or the receiver has paused the reaction."),
     "reaction_deliveries_total": (("reaction", "outcome"), "Messages or rows, by what became of an attempt."),
 }
+_OWN_WORDS = re.compile(rf"(the receiver answered \d+|Refused)({NOTHING_TAKEN})?")  # These causes need no token.
 _MOST_HELD = 10_000  # Only this many of the oldest due messages are looked at.
 _PLANNED = "FROM projection_engine.planned WHERE reaction = reactions.name"
 _STORED = f"""
@@ -70,7 +73,7 @@ class ReactionStatus:
     failing: int = 0
     dead_letters: int = 0
     next_at: datetime | None = None  # The first timer that is not due yet.
-    cause: str | None = None  # Why it fails or is not deployed.
+    cause: str | None = None  # Why it fails, is not deployed, or was paused by the receiver.
     totals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
     held: dict[str, int] = field(default_factory=dict)  # Those of the waiting that an event may withdraw, by cause.
     row_error: str | None = None  # Why `messages` failed on a row that is a dead letter.
@@ -109,12 +112,13 @@ def _of(service: Service, tx: Statements, name: str, stored: dict[str, Any] | No
         "backfilling": stored["backfill_after"] is not None,
     }
     waits = [Waiting.read(tx, query, [name]) for query in (_DUE, _CHANGED)]
+    error = stored["last_error"] or ""
     return ReactionStatus(
         **{part: stored[part] for part in ("name", "kind", "source", "failing", "dead_letters", "next_at")},
         state=next((state for state, holds in states.items() if holds), "running"),
         waiting=sum(one.count for one in waits),
         oldest_seconds=round(max(one.seconds for one in waits), 3),
-        cause=fenced or (stored["last_error"] if stored["failing"] else None),
+        cause=fenced or (error if stored["failing"] or error.endswith(WANTS_NO_MORE) else "") or None,
         totals={outcome: stored["counters"].get(outcome, 0) for outcome in OUTCOMES},
         held=dict(Counter(_held(service, tx, reaction).values())) if reaction and waits[0].count else {},
         row_error=stored["row_error"],
@@ -141,7 +145,15 @@ def findings(timing: Timing, one: ReactionStatus) -> Iterator[Finding]:
         advice = f"add its module to PROJECTOR_MODULES, or run `projections reactions retire {one.name}`"
         yield Finding(verdict, f"{name} is not declared here, and has {waiting}; {advice}")
     elif one.state == "failing":
-        yield Finding.because("degraded", f"{name} is failing, with {waiting}", one.cause)
+        failing, is_own = f"{name} is failing, with {waiting}", _OWN_WORDS.fullmatch(one.cause or "")
+        yield (
+            Finding("degraded", f"{failing}: {one.cause}")
+            if is_own
+            else Finding.because("degraded", failing, one.cause)
+        )
+    elif one.state == "paused" and (one.cause or "").endswith(WANTS_NO_MORE):
+        advice = f"run `projections resume {one.name}` once it does"
+        yield Finding("degraded", f"{name} is paused, with {waiting}: {one.cause}; {advice}")
     elif one.state != "running":
         yield Finding("healthy", f"{name} is {one.state}, with {waiting}")
     elif late and one.waiting > sum(one.held.values()):

@@ -4,13 +4,16 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from threading import Thread
 
-from standardwebhooks import Webhook
+from standardwebhooks import Webhook, WebhookVerificationError
 
 SECRET = "whsec_dGhlIHNlY3JldCBvZiB0aGUgdGVzdHMgYWxvbmU="
 
 
 class Receiver(ThreadingHTTPServer):
-    """`answer` takes a body, and gives a status, or a status and headers. `taken` has what was answered with 2xx."""
+    """`answer` takes a body, and gives a status, a status and headers, or the bytes of a reply that never ends.
+
+    A request that is not signed with `secret` gets 400. `taken` has what was answered with 2xx.
+    """
 
     request_queue_size = 128
 
@@ -18,6 +21,7 @@ class Receiver(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/hook?key=hidden"
         self.answer, self.attempts, self.taken = lambda body: 204, [], []
+        self.secret, self.last_request = SECRET, None
         Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def __exit__(self, *_):
@@ -33,9 +37,17 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_POST(self):
-        body = Webhook(SECRET).verify(self.rfile.read(int(self.headers["content-length"])), dict(self.headers))
+        data, self.server.last_request = self.rfile.read(int(self.headers["content-length"])), self
+        try:
+            body = Webhook(self.server.secret).verify(data, dict(self.headers))
+        except WebhookVerificationError:
+            body, answer = None, lambda _: 400
+        else:
+            answer = self.server.answer
         self.server.attempts.append(attempt := (self.headers["webhook-id"], body))
-        answer = self.server.answer(body)
+        if isinstance(answer := answer(body), bytes):
+            self.wfile.write(answer)
+            return
         status, headers = answer if isinstance(answer, tuple) else (answer, {})
         if status < 300:
             self.server.taken.append(attempt)

@@ -111,6 +111,8 @@ def test_a_mistake_is_told_what_to_change(right, wrong, advice):
         ('Notify("n", UserStreak, lambda: [], print)', "messages must take a row"),
         ('Notify("n", UserStreak, lambda row: [], "https://example.com")', "send must be a plain function"),
         ('Webhook(None, "secret")', "url must be text, or a Setting"),
+        ('CeleryTask("app.greet", "mail")', 'name the broker of the app that runs the task, as in broker=Setting("'),
+        ('CeleryTask("app.greet", broker="redis://", transport_options="a")', "transport_options must be a dict"),
     ],
 )
 def test_a_mistake_in_a_rollup_or_reaction_is_told_what_to_change(source, advice):

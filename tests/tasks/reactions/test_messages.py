@@ -160,6 +160,9 @@ def test_a_call_that_hangs_is_given_up_and_their_number_is_bounded(site, monkeyp
 def test_a_refused_message_is_a_dead_letter_to_retry_or_discard(site):
     outside.check = raising(Refused("no such user"), lambda one: one.name != "c")
     happen(site, *(alarm(name=name, text=name) for name in "abc"))
+    for _ in range(3):
+        site.cli("resume", "ring")
+        site.react()
     first, second = site.json("dlq", "list", "--projector", "ring")
     assert (outside.sent, first["error"]) == (["ann c"], "Refused: no such user")
     assert site.json("dlq", "show", first["id"])["data"] == '"a"'
@@ -197,6 +200,8 @@ def test_after_a_merge_what_either_user_was_sent_counts_as_sent(site):
 def test_an_export_has_the_messages_and_an_erasure_leaves_none_even_where_the_notify_is_not_loaded(site):
     outside.check = raising(Refused("no"), lambda one: one.name == "c")
     happen(site, alarm(), alarm(name="b", rings=after(600)), alarm(name="c"), alarm("bo", rings=after(600)))
+    happen(site, alarm("cy"))
+    assert states(site)["c"] == "dead"
     site.append([alarm(name="d")])
     site.project()
     assert '"planned"' in site.cli("export", "ann").output
@@ -266,13 +271,13 @@ def test_one_key_that_keeps_failing_is_no_outage(site):
 
 
 def test_retrying_a_dead_letter_does_not_end_a_pause_that_the_receiver_asked_for(site):
-    for user, error in (("ann", Refused("no")), ("bo", RetryAfter(600))):
-        outside.check = raising(error)
+    for user, error in (("ann", Refused("no")), ("cy", Refused("no")), ("bo", RetryAfter(600))):
+        outside.check = raising(error, lambda one: one.ordering_key != "user:cy")
         happen(site, alarm(user))
     outside.check = lambda _: None
     replay.replay(site.service, dead_letter_id=site.json("dlq", "list")[0]["id"])
     site.react()
-    assert outside.sent == ["ann a"]
+    assert outside.sent == ["cy a", "ann a"]
 
 
 def test_the_lock_outlasts_a_whole_slice_of_calls(site):

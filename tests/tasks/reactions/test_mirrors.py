@@ -77,8 +77,9 @@ def test_one_bad_row_is_found_and_holds_up_no_other(site, error):
 
     outside.check = check
     happen(site, *(alarm(f"u{number:02}", text="bad" if number == 3 else "new") for number in range(8)))
-    site.cli("resume", "copy")
-    site.react()
+    for _ in range(3):
+        site.cli("resume", "copy")
+        site.react()
     assert copy() == table(site) | {("u03", "a"): ""}
     assert [one["state"] for one in site.json("reactions", "show", "u03")] == [
         "dead" if error is Refused else "failing"
@@ -89,24 +90,28 @@ def test_one_bad_row_is_found_and_holds_up_no_other(site, error):
     assert (copy(), site.json("dlq", "list")) == (table(site), [])
 
 
-def test_a_refused_row_can_be_retried(site):
-    def refuse(_):
-        raise Refused("full")
+def refusing(user, reason):
+    def check(changes):
+        if any(change.key[0] == user for change in changes):
+            raise Refused(reason)
 
-    outside.check = refuse
+    return check
+
+
+def test_a_refused_row_can_be_retried(site):
+    outside.check = refusing("ann", "full")
     happen(site, alarm())
+    happen(site, alarm("bo"))
     outside.check = lambda _: None
     assert replay.replay(site.service, dead_letter_id=site.json("dlq", "list")[0]["id"])["ok"]
     assert copy() == table(site)
 
 
 def test_an_erased_users_deletion_that_was_refused_leaves_nothing_once_it_is_taken(site):
-    def refuse(_):
-        raise Refused("it had private text")
-
-    outside.check = refuse
+    outside.check = refusing("u00", "it had private text")
     assert "no worker serves the queue copy" in site.cli("erase", "u00", "--yes", status=1).output
     site.react()
+    happen(site, alarm("bo"))
     assert "dlq retry --projector copy" in site.cli("status").output
     [letter] = site.rows("projection_engine.dead_letters")
     assert "private" not in str(letter)
