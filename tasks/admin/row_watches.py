@@ -18,6 +18,8 @@ from tasks.journal import aliases
 from tasks.runtime.service import Service
 
 MAX_ROWS = 50_000  # Of one key, in one table.
+MAX_BYTES = 32 * 2**20  # The same, as PostgreSQL writes them in text.
+_GROWTH = 16
 _encode = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
 
 _Rows = dict[str, bytes]  # Each row as JSON, by its id.
@@ -32,6 +34,7 @@ class Watch:
     merged_into: str | None = None  # The key whose rows it shows instead, as of the last read.
     known: dict[str, int] | None = None  # A hash of each row that it has, by the row's id.
     changed: set[Key] | None = field(default=None)  # The rows to read again. None stands for all.
+    allowance: int = MAX_BYTES // _GROWTH**2  # The bytes that a whole read may take. It grows when they do not fit.
 
     @property
     def prefix(self) -> str:
@@ -53,8 +56,11 @@ class Update:
 Asked = tuple[Watch, set[Key] | None]
 
 
-def updates(service: Service, asked: Sequence[Asked]) -> Iterator[tuple[Watch, Update | Problem]]:
-    """A watch whose rows are as they were is left out. A relation that cannot be read fails only its own watches."""
+def updates(service: Service, asked: Sequence[Asked]) -> Iterator[tuple[Watch, Update | Problem | None]]:
+    """A watch whose rows are as they were is left out. A relation that cannot be read fails only its own watches.
+
+    None means that its allowance has grown, and that it must be read whole again.
+    """
     by_relation = defaultdict[str, list[Asked]](list)
     for one in asked:
         by_relation[one[0].relation.name].append(one)
@@ -65,23 +71,37 @@ def updates(service: Service, asked: Sequence[Asked]) -> Iterator[tuple[Watch, U
             kind = Outage if isinstance(error, Outage) else Problem
             yield from ((watch, kind(f"{name} cannot be read: {error}")) for watch, _ in own)
         else:
-            yield from ((watch, update) for watch, now, ids in found if (update := _compared(watch, now, ids)))
+            for watch, now, ids in found:
+                if now is None:
+                    yield watch, _outgrown(watch)
+                elif update := _compared(watch, now, ids):
+                    yield watch, update
 
 
-def _read(service: Service, asked: list[Asked]) -> Iterator[tuple[Watch, _Rows, list[str] | None]]:
-    """Each watch, its rows that were found, and the ids that were looked for if that was not all of them."""
+def _outgrown(watch: Watch) -> Problem | None:
+    if watch.allowance >= MAX_BYTES:
+        return Problem(f"the key has over {MAX_BYTES >> 20} MB of rows in {watch.relation.name}; read them in pages")
+    watch.allowance *= _GROWTH
+    return None
+
+
+def _read(service: Service, asked: list[Asked]) -> Iterator[tuple[Watch, _Rows | None, list[str] | None]]:
+    """Each watch, its rows unless they exceed its allowance, and the ids that were looked for if not all of them."""
     relation = asked[0][0].relation
     with service.database.transaction(snapshot=True, by_key=relation.kind == "table") as tx:
         tx.run(f"SET LOCAL statement_timeout = {service.timing.row_read * 1000:.0f}")
         merged = aliases.of_keys(tx, {watch.ordering_key for watch, _ in asked})
         asked = [(watch, _follow(watch, merged.resolved(watch.ordering_key), keys)) for watch, keys in asked]
         if whole := [watch for watch, keys in asked if keys is None]:
-            owned = _owned(tx, relation, {watch.owner for watch in whole})
-            yield from ((watch, owned.get(watch.owner, {}), None) for watch in whole)
+            fitting = _fitting(tx, relation, {(watch.owner, watch.allowance) for watch in whole})
+            owned = _owned(tx, relation, {owner for owner, _ in fitting})
+            for watch in whole:
+                yield watch, owned.get(watch.owner, {}) if (watch.owner, watch.allowance) in fitting else None, None
         if some := [(watch, keys) for watch, keys in asked if keys]:
             found = rows.load(tx, table_named(service, relation.name), {key for _, keys in some for key in keys})
+            encoded = {key: _json(row) for key, row in found.items()}
             for watch, keys in some:
-                yield watch, {_id(key): _json(found[key]) for key in keys if key in found}, list(map(_id, keys))
+                yield watch, {_id(key): encoded[key] for key in keys if key in found}, list(map(_id, keys))
 
 
 def _follow(watch: Watch, owner: str, changed: set[Key] | None) -> set[Key] | None:
@@ -101,6 +121,19 @@ def _json(row: msgspec.Struct) -> bytes:
 
 def _id(key: Iterable[Any]) -> str:
     return _encode([part.astimezone(UTC) if isinstance(part, datetime) else part for part in key]).decode()
+
+
+def _fitting(tx: Statements, relation: Relation, allowances: set[tuple[str, int]]) -> set[tuple[str, int]]:
+    """The owners whose rows fit, each with its allowance. PostgreSQL stops at the first row that does not."""
+    sql = f"""
+        SELECT * FROM unnest(%s::text[], %s::bigint[]) wanted ("Owner", "Allowance") WHERE (
+            SELECT true FROM (
+                SELECT sum(octet_length(("Row".*)::text)) OVER (ROWS UNBOUNDED PRECEDING) AS bytes
+                FROM "{relation.name}" "Row" WHERE "{relation.owner}" = "Owner" LIMIT {MAX_ROWS + 1}
+            ) sums WHERE bytes > "Allowance" LIMIT 1
+        ) IS NULL
+    """
+    return set(tx.rows(sql, arrays.columns(allowances)))
 
 
 def _owned(tx: Statements, relation: Relation, owners: set[str]) -> dict[str, _Rows]:

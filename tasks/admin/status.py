@@ -225,6 +225,8 @@ def _add_troubles(service: Service, found: list[ProjectorStatus]) -> list[str]:
     for trouble in troubles.current(service.heartbeats.broker):
         if trouble.task == troubles.WAITING and not trouble.projector:
             others.append(f"a bridge holds events back: {trouble.cause}")
+        elif trouble.task == troubles.SERVER_FULL:
+            others.append(f"a server has just reached its limit of {trouble.cause}; run more servers")
         elif (one := by_name.get(trouble.projector or "")) is None or trouble.task not in _PROJECTORS_TASKS:
             whose = f" for {trouble.projector}" if trouble.projector else ""
             own, sent = (whose, "") if trouble.projector in service.registry.queues else ("", whose)

@@ -16,12 +16,19 @@ from tasks.journal.stored_text import entry_of
 _PAGE_EVENTS = 1000
 _WINDOW = 50_000  # Positions, for a follower of rare types.
 _ROUND_SECONDS = 0.05
+# One person's reads in a round, and the bytes after which each ends. Together they leave part of a page to others.
+_READS_OF_A_PERSON, _READ_BYTES = 4, 2**19
 
 _OF_KEYS = f"""
     SELECT after, {entries.COLUMNS}
     FROM unnest(%(keys)s::text[], %(after)s::bigint[]) wanted (key, after), CAST(%(through)s AS bigint) through,
     LATERAL (
-        SELECT * FROM projection_engine.journal WHERE {entries.OF_KEY} ORDER BY ordering_key, position LIMIT %(share)s
+        SELECT position, ordering_key, event_type, CASE
+            WHEN sum(octet_length(data)) OVER (ROWS UNBOUNDED PRECEDING) - octet_length(data) < {_READ_BYTES} THEN data
+        END AS data FROM (
+            SELECT * FROM projection_engine.journal WHERE {entries.OF_KEY}
+            ORDER BY ordering_key, position LIMIT %(share)s
+        ) page
     ) own
 """
 
@@ -63,7 +70,7 @@ def advance(database: Statements, cursors: Iterable[Cursor], busy: bool, other_k
         behind = [cursor for cursor in dict.fromkeys(cursors) if cursor.position < head]
         keyed = [cursor for cursor in behind if cursor.interest.ordering_key]
         owners, people = _people(tx, {*other_keys, *(str(cursor.interest.ordering_key) for cursor in keyed)})
-        steps = dict(_by_key(tx, keyed, owners, head))
+        steps = dict(_by_key(tx, list(_few_of_each(keyed, owners)), owners, head))
         ends = monotonic() + _ROUND_SECONDS
         for cursor in behind:
             if not cursor.interest.ordering_key and monotonic() < ends:
@@ -79,6 +86,15 @@ def _people(tx: Statements, keys: Collection[str]) -> tuple[dict[str, str], dict
     for key, owner in owners.items():
         members[owner].add(key)
     return owners, {key: frozenset(members[owners[key]]) for key in keys}
+
+
+def _few_of_each(cursors: list[Cursor], owners: Mapping[str, str]) -> Iterator[Cursor]:
+    positions = defaultdict[str, set[int]](set)
+    for cursor in cursors:
+        own = positions[owners[str(cursor.interest.ordering_key)]]
+        if cursor.position in own or len(own) < _READS_OF_A_PERSON:
+            own.add(cursor.position)
+            yield cursor
 
 
 def why_gone(archived: int) -> str:
@@ -103,7 +119,7 @@ def _by_key(
     # A merge stays under its own user, whose other events have moved.
     named = {cursor: str(cursor.interest.ordering_key) for cursor in cursors}
     reads = {cursor: {(key, cursor.position), (owners[key], cursor.position)} for cursor, key in named.items()}
-    starts = sorted({start for own in reads.values() for start in own})
+    starts = list(dict.fromkeys(start for own in reads.values() for start in own))
     keys, positions = arrays.columns(starts)
     share = max(_PAGE_EVENTS * 2 // len(starts), 1)
     found: dict[tuple[str, int], list[Entry]] = {start: [] for start in starts}

@@ -59,6 +59,8 @@ class EngineSettings(BaseSettings, TimingSettings):
     api_token: SecretStr | None = None
     token_secrets: Annotated[tuple[SecretStr, ...], NoDecode, BeforeValidator(_split)] = ()
     cors_origins: Names = ()
+    max_streams: int = Field(10_000, ge=0)
+    max_waits: int = Field(1000, ge=1)
     flower_url: str | None = None
     log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
     projections_data_dir: Path = Path(DEFAULT_DATA_DIR)

@@ -1,7 +1,8 @@
 """What the routes share: the service, and threads for its blocking functions."""
 
 import asyncio
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, closing
 from functools import partial
 from time import monotonic
 from typing import Annotated, ParamSpec, TypeVar
@@ -9,16 +10,20 @@ from typing import Annotated, ParamSpec, TypeVar
 from anyio import CapacityLimiter, move_on_after, to_thread
 from fastapi import Depends, Request
 
+from models.events.keys import user_key
 from models.events.message import Message, Receipt
 from tasks.db.errors import Outage
 from tasks.ingest import intake
+from tasks.journal import aliases
 from tasks.monitoring.health_inputs import Reader, Reading
 from tasks.pubsub.push import PushTokens
 from tasks.pubsub.settings import PubSubSettings
 from tasks.runtime.service import Service
 from workers.http.feed import Feed
+from workers.http.quotas import Quota, Quotas, Share
 from workers.http.row_feed import RowFeed
 from workers.http.shared_appends import SharedAppends
+from workers.tokens import Access
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -77,6 +82,7 @@ class ServerContext:
         self.service = service
         self.feed = Feed(service)
         self.row_feed = RowFeed(service)
+        self.quotas = Quotas(service, [self.feed.wakeup.set, self.row_feed.wakeup.set])
         self.readings = Readings(service)
         self.read = Threads(max(service.settings.database_max_connections // 4, 1), service.timing.http_read)
         self.tables = Threads(2, service.timing.http_read)
@@ -88,6 +94,18 @@ class ServerContext:
         self.push_refusals = Threads(1, 1)
         self.push_tokens = PushTokens(service.settings_as(PubSubSettings))
         self.pushes = SharedAppends(lambda messages: self.append.in_steps(_appended(service, messages)))
+
+    @asynccontextmanager
+    async def admitted(self, access: Access, quota: Quota) -> AsyncIterator[Share]:
+        """Count one more stream or wait, or raise the refusal. Merged users count as one."""
+        person: list[str] = []
+        if access.user_id is not None:
+            merged = await self.read(aliases.of_person, self.service.database, own := user_key(access.user_id))
+            person = list(dict.fromkeys([own, *merged]))
+        with closing(Share(self.quotas, access, person)) as share:
+            share.check(quota)
+            share.hold(quota, 1)
+            yield share
 
 
 async def _context(request: Request) -> ServerContext:

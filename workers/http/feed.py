@@ -1,6 +1,6 @@
 """One loop that serves every /api/live client in rounds, and sleeps between them to limit its share of the CPU.
 
-A client gets its next chunk only when the last one has been sent, so the server holds one chunk for it at most.
+A client gets its next chunk only when the last one has been sent, and while its quota has room.
 """
 
 import asyncio
@@ -20,6 +20,7 @@ from tasks.journal.cursors import Cursor, Interest, Round
 from tasks.runtime.service import Service
 from workers.http import frames
 from workers.http.live_projectors import LiveProjector, Step
+from workers.http.quotas import Share
 
 # Seconds of sleep for each second of work: while the projectors have a backlog, and while they have none.
 _SLEEP_WHEN_BUSY, _SLEEP_WHEN_IDLE = 49, 2
@@ -29,6 +30,7 @@ _FELL_BEHIND = frames.dropped("the client fell too far behind a live projector's
 
 @dataclass(eq=False)
 class _Client:
+    share: Share
     cursor: Cursor
     follows_journal: bool
     started_after: int
@@ -41,16 +43,16 @@ class _Client:
 class Feed:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._wakeup = asyncio.Event()
+        self.wakeup = asyncio.Event()
         self._has_followers = asyncio.Event()
         self._followers = 0
         self._waiting: dict[_Client, asyncio.Future[bytes]] = {}  # Clients ready for a chunk, oldest first.
         self._threads = CapacityLimiter(2)
-        self.projectors = {name: LiveProjector(live, self._wakeup.set) for name, live in service.registry.live.items()}
+        self.projectors = {name: LiveProjector(live, self.wakeup.set) for name, live in service.registry.live.items()}
 
-    async def stream(self, cursor: Cursor, sources: Collection[str]) -> AsyncGenerator[bytes, None]:
+    async def stream(self, share: Share, cursor: Cursor, sources: Collection[str]) -> AsyncGenerator[bytes, None]:
         steps = {one: one.subscribe(cursor.position) for name, one in self.projectors.items() if name in sources}
-        client = _Client(cursor, frames.JOURNAL in sources, cursor.position, steps)
+        client = _Client(share, cursor, frames.JOURNAL in sources, cursor.position, steps)
         self._followers += client.follows_journal
         self._has_followers.set()
         try:
@@ -60,8 +62,9 @@ class Feed:
             )
             while not chunk.startswith(b"event: dropped"):
                 yield chunk
+                del chunk  # Or an idle client would keep it in memory.
                 self._waiting[client] = asyncio.get_running_loop().create_future()
-                self._wakeup.set()
+                self.wakeup.set()
                 chunk = await self._waiting[client]
             yield chunk
         finally:
@@ -76,55 +79,63 @@ class Feed:
             with closing(Tail(self._service.heartbeats.broker)) as tail:
                 while self._followers:
                     await to_thread.run_sync(tail.wait, limiter=self._threads)
-                    self._wakeup.set()
+                    self.wakeup.set()
             self._has_followers.clear()
 
     async def serve(self) -> None:
-        while await self._wakeup.wait():
-            self._wakeup.clear()
-            if self._waiting:
+        while await self.wakeup.wait():
+            self.wakeup.clear()
+            if ready := [one for one in self._waiting if one.share.has_room]:
                 started = monotonic()
                 # Only the steps made before the read are sent, since it tells whose their updates are.
                 made = {projector: projector.steps_made for projector in self.projectors.values()}
-                keys = {one.cursor.interest.ordering_key or "" for one in self._waiting if one.is_behind(made)} - {""}
-                found, chunks = await self._read([one.cursor for one in self._waiting if one.follows_journal], keys)
+                keys = {one.cursor.interest.ordering_key or "" for one in ready if one.is_behind(made)} - {""}
+                found = await self._read([one.cursor for one in ready if one.follows_journal], keys)
                 read, working = monotonic() - started, thread_time()
-                self._hand_out(found, chunks, made)
+                self._hand_out(found, made)
                 await asyncio.sleep(0.002)  # The chunks are written now, which is part of the round's cost.
                 pause = (read + thread_time() - working) * (_SLEEP_WHEN_BUSY if found.busy else _SLEEP_WHEN_IDLE)
                 await asyncio.sleep(min(pause, _MAX_SLEEP_SECONDS))
 
-    async def _read(self, behind: list[Cursor], keys: Collection[str]) -> tuple[Round, dict[Cursor, bytes]]:
-        def read() -> tuple[Round, dict[Cursor, bytes]]:
-            found = cursors.advance(self._service.database, behind, backlog.is_large(self._service.database), keys)
-            return found, {cursor: frames.of_journal(passed) for cursor, (passed, _) in found.steps.items()}
+    async def _read(self, behind: list[Cursor], keys: Collection[str]) -> Round:
+        def read() -> Round:
+            return cursors.advance(self._service.database, behind, backlog.is_large(self._service.database), keys)
 
         with suppress(Problem):  # The clients stay connected, and continue when PostgreSQL is back.
             return await to_thread.run_sync(read, abandon_on_cancel=True, limiter=self._threads)
-        return Round(0, True, {}), {}
+        return Round(0, True, {})
 
-    def _hand_out(self, found: Round, chunks: dict[Cursor, bytes], made: Mapping[LiveProjector, int]) -> None:
+    def _hand_out(self, found: Round, made: Mapping[LiveProjector, int]) -> None:
+        """A chunk is made only for a client that has room. The others stay where they are, and keep their turn."""
+
+        @cache
+        def passed(cursor: Cursor) -> bytes:
+            return frames.of_journal(found.steps[cursor][0])
+
         @cache
         def framed(step: Step, interest: Interest, after: int, with_ids: bool) -> bytes:
             return step.frames(interest, after, found.people.get(interest.ordering_key or ""), with_ids=with_ids)
 
         for client, next_chunk in list(self._waiting.items()):
+            if not client.share.has_room:
+                continue
             chunk = b""
             if client.follows_journal and client.cursor.position < found.archived and not next_chunk.done():
                 next_chunk.set_result(frames.dropped(cursors.why_gone(found.archived)))
                 continue
-            if client.follows_journal and (step := found.steps.get(client.cursor)):
-                chunk, client.cursor = chunks[client.cursor], replace(client.cursor, position=step[1])
+            if client.follows_journal and (step := found.steps.get(client.cursor)) and step[1] > client.cursor.position:
+                chunk, client.cursor = passed(client.cursor), replace(client.cursor, position=step[1])
                 self._waiting[client] = self._waiting.pop(client)
             if client.follows_journal and client.cursor.position < found.head:
-                self._wakeup.set()
+                self.wakeup.set()
             is_placed = (key := client.cursor.interest.ordering_key) is None or key in found.people
             updates = _updates(client, made, framed) if is_placed else b""
             if client.is_behind(made):
-                self._wakeup.set()
+                self.wakeup.set()
             if (chunk or updates != b"") and not next_chunk.done():
                 del self._waiting[client]
-                next_chunk.set_result(_FELL_BEHIND if updates is None else chunk + updates)
+                next_chunk.set_result(chunk := _FELL_BEHIND if updates is None else chunk + updates)
+                client.share.buffer(len(chunk))
 
 
 def _updates(

@@ -37,7 +37,8 @@ def dropped(reason: str) -> bytes:
 
 def as_messages(chunk: bytes) -> Iterator[str]:
     """Frames as a WebSocket's messages."""
-    for position, name, data in _FRAME.findall(chunk):
+    for found in _FRAME.finditer(chunk):
+        position, name, data = found.groups(b"")
         yield (b'{"event":"%b",%b"data":%b}' % (name, position and b'"id":%b,' % position, data)).decode()
 
 

@@ -1,18 +1,58 @@
-"""Uvicorn's HTTP protocol, with a deadline for the time in which the application is not answering a request.
+"""Uvicorn's protocols, with limits on clients that stop sending or stop reading.
 
 Uvicorn's own timer starts only after a response, and any byte stops it. So a client could hold a connection for ever by
 sending nothing, half of its headers, or part of a body that was refused.
 """
 
 import asyncio
+from time import monotonic
 from typing import Any
 
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from tasks.runtime.timing import Timing
 
 MAX_IDLE = 5000  # The keep-alive is long, and anyone who can reach /livez gets it.
+_MAX_UNSENT_PONGS = 100
+
+
+class Client:
+    """A request's `state.client`. ASGI does not tell when the bytes that were sent have left the server's memory."""
+
+    def __init__(self, transport: asyncio.Transport, patience: float) -> None:
+        self.transport, self._patience = transport, patience
+
+    async def has_taken_all(self) -> bool:
+        """Wait for that. False if the client has left, or has been cut off for taking nothing."""
+        started = moved_at = monotonic()
+        while unsent := self.transport.get_write_buffer_size():
+            await asyncio.sleep(min(0.001 + (monotonic() - started) / 4, 0.5))
+            if self.transport.get_write_buffer_size() < unsent:
+                moved_at = monotonic()
+            elif monotonic() > moved_at + self._patience:
+                self.close()
+        return not self.transport.is_closing()
+
+    def close(self) -> None:
+        """Cut it off if bytes are unsent, since an orderly close would keep them."""
+        if self.transport.get_write_buffer_size():
+            self.transport.abort()
+
+
+class SocketProtocol(WebSocketsSansIOProtocol):
+    def __init__(self, **named: Any) -> None:
+        super().__init__(**named)
+        self._unsent_pongs = 0
+        self.close_timeout = 1  # A socket that was refused counts against no quota, so it must not linger.
+
+    def handle_ping(self) -> None:
+        """Uvicorn buffers a pong for each, whether or not the client reads."""
+        super().handle_ping()
+        self._unsent_pongs = self._unsent_pongs + 1 if self.transport.get_write_buffer_size() else 0
+        if self._unsent_pongs > _MAX_UNSENT_PONGS:
+            self.transport.abort()
 
 
 class Protocol(H11Protocol):
@@ -24,6 +64,7 @@ class Protocol(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.app_state = self.app_state | {"client": Client(transport, self._timing.slow_client)}
         self._set_deadline()
 
     def data_received(self, data: bytes) -> None:

@@ -15,28 +15,29 @@ from typing import Any
 
 import msgspec
 from anyio import CapacityLimiter, to_thread
+from fastapi import HTTPException
 
 from models.projection.row import PYTHON_TYPES
 from tasks.admin import row_watches
 from tasks.admin.row_watches import Asked, Update, Watch
-from tasks.db.errors import Outage, Problem
+from tasks.db.errors import Problem
 from tasks.journal.append_signal import Tail
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import ROWS_CHANGED
 from workers.http import frames
+from workers.http.quotas import Share
 
-MAX_SUBSCRIBERS = 10_000
-MAX_ROWS_HELD = 2_000_000
-MAX_OF_A_USER = 100
-_FULL = "this server has as many subscribers to rows as it can hold; run more servers"
 _RECHECK_SHARE = 0.1  # Of the loop's time.
 _ROUND_ROWS = 2000  # Whole subscriptions are read until about this many rows, so that signals do not wait for long.
 _UNKNOWN_ROWS = 50
+_BYTES_AS_A_ROW = 2**14  # So that a round of large rows is bounded too.
+_BACKLOG_ROWS = 20  # With more changes than this, a slow subscriber is read whole, which is bounded in bytes.
 _PAUSE_SECONDS = 0.01  # Between rounds, so that each has several changes.
 
 
 @dataclass(eq=False)
 class _Subscriber:
+    share: Share
     watches: Sequence[Watch]
     keys: set[str]  # Those under which it is indexed.
     chunk: asyncio.Future[bytes] | None = None  # While it is ready for one.
@@ -50,18 +51,11 @@ class RowFeed:
         self._checked: dict[_Subscriber, float] = {}  # When each was last read whole, the longest ago first.
         self._by_key = defaultdict[str, set[_Subscriber]](set)
         self._stale: dict[_Subscriber, None] = {}
-        self._wakeup, self._has_subscribers, self._recheck_at = asyncio.Event(), asyncio.Event(), 0.0
+        self.wakeup, self._has_subscribers, self._recheck_at = asyncio.Event(), asyncio.Event(), 0.0
         self._tables = {table.name: table for table in service.registry.tables}
-        self._rows_held = 0
 
-    def check_room(self, limited_key: str | None) -> None:
-        if limited_key and len(self._by_key.get(limited_key, ())) >= MAX_OF_A_USER:
-            raise Problem(f"this user has {MAX_OF_A_USER} subscriptions on this server already; close some")
-        if len(self._checked) >= MAX_SUBSCRIBERS or self._rows_held >= MAX_ROWS_HELD:
-            raise Outage(_FULL)
-
-    async def stream(self, watches: Sequence[Watch]) -> AsyncGenerator[bytes, None]:
-        subscriber = _Subscriber(watches, set())
+    async def stream(self, share: Share, watches: Sequence[Watch]) -> AsyncGenerator[bytes, None]:
+        subscriber = _Subscriber(share, watches, set())
         self._index(subscriber)
         self._checked[subscriber], self._stale[subscriber] = monotonic(), None
         self._has_subscribers.set()
@@ -69,7 +63,7 @@ class RowFeed:
             while not subscriber.dropped:
                 subscriber.chunk = asyncio.get_running_loop().create_future()
                 if subscriber in self._stale:
-                    self._wakeup.set()
+                    self.wakeup.set()
                 yield await subscriber.chunk
         finally:
             subscriber.watches = ()
@@ -79,8 +73,8 @@ class RowFeed:
 
     def _index(self, subscriber: _Subscriber) -> None:
         """A merge gives a watch a second key."""
-        rows = sum(len(watch.known or ()) for watch in subscriber.watches)
-        self._rows_held, subscriber.rows = self._rows_held + rows - subscriber.rows, rows
+        subscriber.rows = sum(len(watch.known or ()) for watch in subscriber.watches)
+        subscriber.share.hold(subscriber.share.quotas.rows, subscriber.rows)
         keys = {key for watch in subscriber.watches for key in (watch.ordering_key, watch.merged_into) if key}
         for key in subscriber.keys - keys:
             self._by_key[key].discard(subscriber)
@@ -97,7 +91,7 @@ class RowFeed:
                     for signal in await to_thread.run_sync(tail.wait, 0.25, limiter=self._threads):
                         with suppress(msgspec.MsgspecError, KeyError):  # It may be from a release with other tables.
                             self._note(msgspec.json.decode(signal, type=dict[str, list[list[Any]]]))
-                    self._wakeup.set()
+                    self.wakeup.set()
             self._has_subscribers.clear()
 
     def _note(self, changed: dict[str, list[list[Any]]]) -> None:
@@ -111,18 +105,19 @@ class RowFeed:
                             watch.changed = None
                         elif watch.relation.name == name and watch.changed is not None:
                             watch.changed.add(tuple(map(msgspec.convert, key, types)))
-                            watch.changed = watch.changed if len(watch.changed) < _ROUND_ROWS else None
+                            most = _ROUND_ROWS if _is_ready(subscriber) else _BACKLOG_ROWS
+                            watch.changed = watch.changed if len(watch.changed) < most else None
                         else:
                             continue
                         self._stale[subscriber] = None
 
     async def serve(self) -> None:
-        while await self._wakeup.wait():
-            self._wakeup.clear()
+        while await self.wakeup.wait():
+            self.wakeup.clear()
             if ready := self._next_round():
                 await self._serve(ready)
                 await asyncio.sleep(_PAUSE_SECONDS)
-                self._wakeup.set()
+                self.wakeup.set()
             if (started := monotonic()) >= self._recheck_at and (ready := list(self._rechecks())):
                 await self._serve(ready)
                 self._recheck_at = started + (monotonic() - started) / _RECHECK_SHARE
@@ -157,26 +152,35 @@ class RowFeed:
                 watch.changed = set()
         found = await to_thread.run_sync(lambda: dict(row_watches.updates(self._service, asked)), limiter=self._threads)
         for subscriber in ready:
-            held = subscriber.rows
-            self._index(subscriber)
-            if subscriber.rows > held and self._rows_held > MAX_ROWS_HELD:
-                found |= dict.fromkeys(subscriber.watches, Problem(_FULL))
-            if (
-                subscriber.chunk
-                and _is_ready(subscriber)
-                and (own := [found[one] for one in subscriber.watches if one in found])
-            ):
-                subscriber.dropped = not all(isinstance(one, Update) for one in own)
-                subscriber.chunk.set_result(b"".join(map(_frame, own)))
+            self._hand_out(subscriber, {watch: found[watch] for watch in subscriber.watches if watch in found})
+
+    def _hand_out(self, subscriber: _Subscriber, found: dict[Watch, Update | Problem | None]) -> None:
+        held, share, own = subscriber.rows, subscriber.share, list[Update | Problem]()
+        for watch, update in found.items():
+            if update and _is_ready(subscriber):
+                own.append(update)
+            else:  # If others have taken the room since the round began, the update is lost, so a reset must follow.
+                watch.changed, watch.known, self._stale[subscriber] = None, None if update else watch.known, None
+        self._index(subscriber)
+        try:
+            if subscriber.rows > held:
+                share.check(share.quotas.rows)
+        except HTTPException as refusal:
+            own = [Problem(refusal.detail)]
+        if own and subscriber.chunk and not subscriber.chunk.done():
+            subscriber.dropped = not all(isinstance(one, Update) for one in own)
+            subscriber.chunk.set_result(chunk := b"".join(map(_frame, own)))
+            share.buffer(len(chunk))
 
 
 def _is_ready(subscriber: _Subscriber) -> bool:
-    return subscriber.chunk is not None and not subscriber.chunk.done()
+    return subscriber.chunk is not None and not subscriber.chunk.done() and subscriber.share.has_room
 
 
 def _size(watch: Watch) -> int:
     """What reading it whole costs, in rows. Each read of a view counts as many."""
-    return _UNKNOWN_ROWS if watch.known is None else len(watch.known) + (2 if watch.relation.kind == "table" else 20)
+    rows = _UNKNOWN_ROWS if watch.known is None else len(watch.known) + (2 if watch.relation.kind == "table" else 20)
+    return max(rows, watch.allowance // _BYTES_AS_A_ROW)
 
 
 def _frame(update: Update | Problem) -> bytes:

@@ -20,13 +20,14 @@ from workers import bootstrap, tokens
 from workers.http.app import create_app
 from workers.http.frames import OWN_NAMES
 from workers.http.guard import is_loopback
-from workers.http.protocol import Protocol
+from workers.http.protocol import Protocol, SocketProtocol
 from workers.logs import configure_logging
 
 log = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 3
 _MAX_HEADER_BYTES = 160 * 2**10  # An unwrapped push has up to 100 attributes of 1,280 bytes.
+_UNSENT_BYTES = 2**15  # In the kernel, which would take megabytes for each client that does not read.
 
 
 def run_server() -> None:
@@ -56,7 +57,7 @@ def run_server() -> None:
 
 
 def connection_options(timing: Timing) -> dict[str, Any]:
-    websockets = {"ws": "websockets-sansio", "ws_max_size": 16_384, "ws_per_message_deflate": False}
+    websockets = {"ws": SocketProtocol, "ws_max_size": 16_384, "ws_per_message_deflate": False}
     http = {"http": partial(Protocol, timing, {}), "h11_max_incomplete_event_size": _MAX_HEADER_BYTES}
     return {**http, "timeout_keep_alive": timing.http_keep_alive, **websockets}
 
@@ -69,10 +70,15 @@ def _listen(settings: EngineSettings) -> socket.socket:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise Problem(f"cannot listen on {host}:{port} ({error.strerror}); set BIND_HOST or METRICS_PORT") from None
+    set_socket_options(listener, settings.timing)
+    return listener
+
+
+def set_socket_options(listener: socket.socket, timing: Timing) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     if sys.platform == "linux":  # Closing waits for unsent bytes, which a client that has stopped reading never takes.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(3 * settings.timing.slow_client * 1000))
-    return listener
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(3 * timing.slow_client * 1000))
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
 def _head(service: Service) -> int | None:

@@ -1,8 +1,8 @@
 """From what a client asks to follow, and its token, to a stream of frames. Both kinds of connection use this."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, closing
 from time import time
 
 from fastapi import HTTPException
@@ -18,10 +18,13 @@ from workers.http import frames
 from workers.http.access import check_may_read, own_key
 from workers.http.context import ServerContext
 from workers.http.inputs import Name, Serial, Strict, as_bad_request
+from workers.http.protocol import Client
+from workers.http.quotas import Share
 from workers.tokens import Access
 
 Stream = AsyncGenerator[bytes, None]
 MAX_TABLES = 20
+_SMALL_BYTES = 4096
 
 
 class Subscription(Strict):
@@ -33,14 +36,21 @@ class Subscription(Strict):
     after: Serial | None = Field(None, description="Start after this position. Default: the head.")
 
 
+@asynccontextmanager
 async def open_stream(
-    context: ServerContext, access: Access, asked: Subscription, resumed: int | None = None
-) -> Stream:
+    context: ServerContext, access: Access, client: Client, asked: Subscription, resumed: int | None = None
+) -> AsyncIterator[Stream]:
     """Raises whatever refuses it. The stream ends when the token does."""
     with as_bad_request():
         key = key_of(asked.user_id, asked.ordering_key)
-    opening = _of_rows(context, access, asked, key) if asked.table else _of_events(context, access, asked, key, resumed)
-    return _until(await opening, access.expires)
+    async with context.admitted(access, context.quotas.streams) as share:
+        if asked.table:
+            share.check(context.quotas.rows)
+            stream = context.row_feed.stream(share, await _watches(context, access, asked, key))
+        else:
+            stream = context.feed.stream(share, *await _of_events(context, access, asked, key, resumed))
+        with closing(client):
+            yield _paced(stream, share, client, access.expires)
 
 
 async def _followed(context: ServerContext, access: Access, key: str | None) -> str | None:
@@ -49,7 +59,7 @@ async def _followed(context: ServerContext, access: Access, key: str | None) -> 
     return await own_key(context, access, None) or key
 
 
-async def _of_rows(context: ServerContext, access: Access, asked: Subscription, key: str | None) -> Stream:
+async def _watches(context: ServerContext, access: Access, asked: Subscription, key: str | None) -> list[Watch]:
     if asked.source or asked.event_type or asked.after is not None:
         raise HTTPException(422, "table cannot be combined with source, event_type or after; open a stream for each")
     watches = []
@@ -61,13 +71,12 @@ async def _of_rows(context: ServerContext, access: Access, asked: Subscription, 
             whose = f"belong to a {relation.owner}" if relation.owner else "have no user_id"
             raise HTTPException(422, f"the rows of {name} {whose}, so that key has none")
         watches.append(watch)
-    context.row_feed.check_room(access.user_id and watches[0].ordering_key)
-    return context.row_feed.stream(watches)
+    return watches
 
 
 async def _of_events(
     context: ServerContext, access: Access, asked: Subscription, key: str | None, resumed: int | None
-) -> Stream:
+) -> tuple[Cursor, set[str]]:
     lives, sources = context.service.registry.live, set(asked.source)
     if unknown := sources - {frames.JOURNAL, *lives}:
         raise NotFound(f"there is no source {min(unknown)!r}; there are {', '.join([frames.JOURNAL, *lives])}")
@@ -93,10 +102,11 @@ async def _of_events(
     erasures = await context.read(tombstones.erasures, database)  # A live projector's process may not have seen it yet.
     for projector in context.feed.projectors.values():
         projector.note_erasures(erasures)
-    return context.feed.stream(Cursor(interest, position), sources or available)
+    return Cursor(interest, position), sources or available
 
 
-async def _until(stream: Stream, expires: float) -> Stream:
+async def _paced(stream: Stream, share: Share, client: Client, expires: float) -> Stream:
+    """Each chunk counts against the quota until the client has taken it."""
     async with aclosing(stream):
         while (left := expires - time()) > 0:
             try:
@@ -107,4 +117,10 @@ async def _until(stream: Stream, expires: float) -> Stream:
             except TimeoutError:
                 break
             yield chunk
+            if not await client.has_taken_all():
+                return
+            is_large, chunk = len(chunk) > _SMALL_BYTES, b""
+            share.buffer(0)
+            if is_large:
+                yield chunk  # Whoever sends the chunks keeps the last one in memory, however long the stream is idle.
     yield frames.dropped("the token has expired")

@@ -18,7 +18,7 @@ from tests.site import PATIENCE_SECONDS, until
 from tests.workers.http.conformance import conforming
 from workers import bootstrap
 from workers.http.app import create_app
-from workers.http.server import connection_options
+from workers.http.server import connection_options, set_socket_options
 
 TOKEN = "open sesame"
 HOSTILE_IDS = [
@@ -52,9 +52,9 @@ def serving(site, token=TOKEN, **variables):
     """Gives a client that has the token. Commands for workers go through `bootstrap`, so one server runs at a time."""
     environment = site.environment(**{"API_TOKEN": token, "TOKEN_SECRETS": ",".join(SECRETS) * bool(token)} | variables)
     with mock.patch.dict(os.environ, environment), socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         bootstrap.forget()
         service = bootstrap.service()
+        set_socket_options(listener, service.timing)
         app = create_app(service, entries.head(service.database))
         options = connection_options(service.timing)
         server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1, **options))

@@ -9,7 +9,6 @@ from websockets.exceptions import ConnectionClosed
 from tasks.repair import rebuild_jobs
 from tests.events import event, merged, recalled, voided
 from tests.workers.http.serving import bearing, frames_of, serving, socket_to
-from workers.http import row_feed
 
 
 @pytest.fixture(scope="module")
@@ -131,11 +130,3 @@ def test_a_socket_that_is_refused_is_told_why_and_closed(api, query, token, stat
         with pytest.raises(ConnectionClosed):
             next(frames)
         assert link.close_code == 4000 + status
-
-
-def test_a_subscriber_whose_rows_do_not_fit_is_dropped(site, api, monkeypatch):
-    monkeypatch.setattr(row_feed, "MAX_ROWS_HELD", 1)
-    for title in "ab":
-        shelve(site, "gil", title, 1)
-    with socket_to(api, "table=books&user_id=gil") as (_, frames):
-        assert "run more servers" in next(frames)["data"]["reason"]

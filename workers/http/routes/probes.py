@@ -29,7 +29,13 @@ _ADDED = {
     "reactions": (dict[str, ReactionStatus] | None, ...),
 }
 Answer = create_model("Health", **(_FIELDS | _ADDED))  # type: ignore[call-overload]
-Status = create_model("Status", __base__=Answer, live=(dict[str, LiveStatus], ...), flower_url=(str | None, ...))
+Status = create_model(
+    "Status",
+    __base__=Answer,
+    live=(dict[str, LiveStatus], ...),
+    quotas=(dict[str, dict[str, int]], ...),
+    flower_url=(str | None, ...),
+)
 Alive = create_model("Alive", status=(str, ...))
 
 open_router = APIRouter(tags=["Health"])
@@ -76,7 +82,9 @@ async def metrics(context: Context) -> Response:
 
 @router.get("/status", response_model=Status)
 async def status(context: Context) -> Json:
-    """What `/health` gives an operator, always with 200, and under `live` this server's live projectors."""
+    """What `/health` gives an operator, always with 200, and this server's own `live` projectors and `quotas`."""
     found = await _answer(context, for_operator=True)
     live = {name: one.report() for name, one in context.feed.projectors.items()}
-    return Json(found | {"live": live, "flower_url": context.service.settings.flower_url})
+    return Json(
+        found | {"live": live, "quotas": context.quotas.report(), "flower_url": context.service.settings.flower_url}
+    )
