@@ -655,13 +655,13 @@ def test_a_users_token_is_limited_to_that_user_where_it_names_nobody(site, api):
 
 
 @pytest.mark.parametrize("source", ["journal", "echo"])
-def test_a_users_token_follows_only_that_users_events_and_updates(api, source):
-    seen = {}
-    for who, headers in (("anyone", None), (ALICE, AS_ALICE)):
-        with listening(api, headers, source=source, after=0) as frames:
-            seen[who] = through("alice-failure", frames)
-    assert "bruno-note" in str(seen["anyone"])
-    assert "alice-note" in str(seen[ALICE]) and BRUNO not in str(seen[ALICE])
+def test_a_users_token_follows_only_that_users_events_and_updates(site, api, source):
+    user, other = newcomer(), newcomer()  # An earlier test's erasure may have emptied the live projector's buffer.
+    fold_notes(site, noted(other, "note"), noted(user, "note"))
+    with listening(api, source=source, after=0) as frames:
+        assert f"{other}-note" in str(through(f"{user}-note", frames))
+    with listening(api, bearing("read", sub=user), source=source, after=0) as frames:
+        assert f"{other}-note" not in str(through(f"{user}-note", frames))
 
 
 def test_a_users_token_follows_only_that_users_changes_of_rows(site, api):
