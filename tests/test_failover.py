@@ -97,5 +97,5 @@ def test_no_event_is_lost_and_celery_goes_on_when_sentinel_promotes_a_replica(si
         servers[0].kill()
         until(lambda: "+switch-master" in servers[2].log.read_text())
     with redis.Redis("127.0.0.1", second, password="pw") as promoted:
-        until(lambda: promoted.exists("projections:alive:queue:maintenance", "projections:alive:beat") == 2)
+        until(lambda: promoted.exists("projections:heartbeat:queue:maintenance", "projections:heartbeat:beat") == 2)
     assert site.json("replay", "--user", "u1")["ok"]

@@ -1,18 +1,4 @@
-"""Sending to the fleet: wake-ups, which may be lost, and commands, whose results are awaited.
-
-Besides Celery's own, these keys are in the broker, and all of them expire:
-
-    projections:waiting:NAME        a wake-up of that name is queued, so another need not be sent
-    projections:alive:queue:NAME    a worker consumes that queue; `NAME VERSION CALENDAR` adds the code that it runs
-    projections:alive:beat          beat runs
-    projections:alive:anyone        a worker or beat runs, so Redis keeps heartbeats
-    projections:following:NAME      a task follows the journal for that projector, so appends need not wake it
-    projections:turn:NAME           no other task may start to follow for that projector
-    projections:folding:NAME        a crash marker
-    projections:troubles            why each background task last failed
-
-Each append publishes to the channel `projections:appended`, and each change of rows to `projections:rows`.
-"""
+"""Sending to the fleet: wake-ups, which may be lost, and commands, whose results are awaited."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,6 +16,7 @@ from tasks.db.errors import Outage, Problem, StillFailing
 from tasks.runtime import actors, progress
 from tasks.runtime.heartbeats import Heartbeats
 from tasks.runtime.redis_errors import redis_outage
+from tasks.runtime.redis_names import CELERY_PREFIX, channel, queue_key
 from tasks.runtime.results import RESULT_SECONDS
 from tasks.runtime.settings import EngineSettings
 from tasks.runtime.wakeups import MERGE_HEADER, Work
@@ -37,7 +24,7 @@ from workers import redis_urls
 
 log = logging.getLogger(__name__)
 
-_WAITING = "projections:waiting:"
+_WAITING = "projections:queued:"
 _WAITING_SECONDS = 30
 _IN_TRANSIT_SECONDS = 1  # From setting a wake-up's flag to queueing it, or from taking it to starting it.
 
@@ -46,6 +33,7 @@ def connection_config(settings: EngineSettings) -> dict[str, Any]:
     timeout = settings.timing.celery_timeout
     sockets = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "socket_keepalive": True}
     url, options = redis_urls.for_celery(settings.broker, settings.timing.redis_timeout)
+    options |= {"global_keyprefix": CELERY_PREFIX}
     return {
         **dict.fromkeys(("broker_url", "broker_read_url", "broker_write_url", "result_backend"), url),
         "broker_pool_limit": settings.redis_pool_size,
@@ -109,9 +97,9 @@ class Broker:
             flag = f"{_WAITING}{one.merge}"
             pipeline.set(flag, 1, ex=_WAITING_SECONDS, nx=not one.insist)
             pipeline.pttl(flag)
-            pipeline.exists(one.queue)
+            pipeline.exists(queue_key(one.queue))
         for signal in (one for one in work if not one.queue):
-            pipeline.publish(signal.task, signal.arguments.get("data", ""))
+            pipeline.publish(channel(self._redis, signal.task), signal.arguments.get("data", ""))
         with _reaching_redis():
             answers = iter(pipeline.execute())
         fresh, lost = [one for one in work if one.queue and not one.merge], []
@@ -135,11 +123,9 @@ class Broker:
 
     def submit(self, work: Work) -> str:
         """Send a command, and return the id under which `result` will have its outcome."""
-        if not Heartbeats(self._redis, self._settings.timing).served([work.queue]):
-            raise Problem(
-                f"no worker serves the queue {work.queue}; "
-                f"run `projections up` or `celery -A workers worker -Q {work.queue}`"
-            )
+        heartbeats = Heartbeats(self._redis, self._settings.timing)
+        if not heartbeats.served([work.queue]):
+            raise Problem(f"no worker serves the queue {work.queue}; {heartbeats.advice(work.queue)}")
         task_id = str(uuid4())
         with _reaching_redis():
             self.app.backend.store_result(task_id, progress.noted(self._redis, "queued"), progress.STATE)

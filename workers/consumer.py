@@ -7,11 +7,12 @@ from typing import Any
 
 from celery import bootsteps
 from celery.worker import consumer, state
+from kombu.exceptions import OperationalError
 from redis import ConnectionError as RedisConnectionError
 
 from tasks.db.errors import Outage
 from tasks.runtime import heartbeats
-from workers import bootstrap, liveness
+from workers import bootstrap, faults, liveness
 from workers.stand_in import StandIn, sweeps
 
 log = logging.getLogger(__name__)
@@ -37,13 +38,49 @@ def wait_for_redis(meanwhile: Callable[[], object] = lambda: None) -> None:
 
 
 class Consumer(consumer.Consumer):
+    connection_errors: tuple[type[Exception], ...]
+
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
         self.stand_in = StandIn(self.app, self.hostname, bootstrap.service().timing)
+        self.connection_errors += (OperationalError,)  # Redis's errors, as kombu wraps them when it publishes.
+        self.refusal: str | None = None  # Why it could not consume, until it does again.
+
+    @property
+    def queues(self) -> list[str]:
+        return list(self.app.amqp.queues.consume_from)
 
     @property
     def projectors(self) -> list[str]:
-        return [name for name in bootstrap.service().registry.projectors if name in self.app.amqp.queues.consume_from]
+        return [name for name in bootstrap.service().registry.projectors if name in self.queues]
+
+    def start(self) -> None:
+        try:
+            super().start()
+        except Exception as error:
+            cause = f"it stopped on {type(error).__name__}; see its log, and start it again"
+            bootstrap.service().heartbeats.announce_fault(self.queues, cause)
+            raise
+
+    def on_connection_error_before_connected(self, exc: Exception) -> None:
+        super().on_connection_error_before_connected(exc)
+        self._pause_if_refused(exc)
+
+    def on_connection_error_after_connected(self, exc: Exception) -> None:
+        super().on_connection_error_after_connected(exc)
+        self._pause_if_refused(exc)
+
+    def _pause_if_refused(self, error: Exception) -> None:
+        """Celery takes a refused command for a lost connection, and tries again at once and for ever."""
+        service = bootstrap.service()
+        if cause := faults.refusal(service.heartbeats, self.queues, error):
+            if cause != self.refusal:
+                log.error("This worker cannot take tasks: %s", cause)
+            self.refusal = cause
+            service.heartbeats.announce_fault(self.queues, cause)
+            liveness.heartbeat()
+            self._without_redis()
+            sleep(service.timing.heartbeat_interval)
 
     def ensure_connected(self, conn: Any) -> Any:
         """If Redis fails again just now, Celery restarts the consumer, which comes back here."""
@@ -84,8 +121,9 @@ class Heartbeat(_Repeated):
     def start(self, parent: Any) -> None:
         service = bootstrap.service()
         self._timer = parent.timer.call_repeatedly(service.timing.heartbeat_interval, self._announce, (parent,))
-        self._announce(parent)
-        service.wake(sweeps(parent.projectors))  # Wake-ups were lost with the last connection or worker.
+        self._swept = False
+        if not parent.refusal:  # After one, it must first have consumed for a while.
+            self._announce(parent)
 
     def _announce(self, consumer: Any) -> None:
         liveness.heartbeat()
@@ -98,4 +136,8 @@ class Heartbeat(_Repeated):
         except Outage as outage:
             # An idle consumer would not notice a Redis that is full or silent. This makes it drop its connections.
             raise RedisConnectionError(str(outage)) from None
+        consumer.refusal = None
         consumer.stand_in.redis_works()
+        if not self._swept:
+            self._swept = True
+            service.wake(sweeps(consumer.projectors))  # Wake-ups were lost with the last connection or worker.

@@ -45,6 +45,10 @@ class Channel(redis.Channel):
             raise RedisConnectionError("the connection to the broker was lost")
         return super()._connparams(*arguments, **named)  # type: ignore[misc]
 
+    def _has_queue(self, queue: str, **_: Any) -> bool:
+        """kombu asks with EXISTS, which it does not prefix, and so would look at another app's key."""
+        return bool(self._size(queue))
+
 
 class Transport(redis.Transport):
     Channel = Channel

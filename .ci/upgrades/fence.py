@@ -36,7 +36,9 @@ def check(old, new, *, is_first):
         query(_CRASH_MARKERS)
         new.run("archive --days 0")
         new.run("merge guest member --yes")
-        # In 577a331, the sweep that would find the rebuild is itself refused.
+        # In 577a331, the sweep that would find the rebuild is itself refused. This code's wake-ups do not reach it.
+        if not is_first:
+            old.run('-A workers call projections.project --kwargs {"projector":"progress"}', program="celery")
         _check_refusals(old, "projections.rebuild_chunks" if is_first else "projections.project")
         if is_first:
             _let_it_damage(old)

@@ -96,7 +96,7 @@ def _of_key(tx: Statements, projector: Projector, key: str, through: int) -> Hol
 def holdups(service: Service, position: int) -> list[Holdup]:
     """Empty once every projector has applied all events up to the position. Does not wait."""
     projectors = {one.name: one for one in status(service, position).projectors}
-    found = [_behind(one) for one in projectors.values() if one.pending_events or not one.pending_exact]
+    found = [_behind(service, one) for one in projectors.values() if one.pending_events or not one.pending_exact]
     for name, count, retrying in service.database.rows(_PARKED_BEFORE, [position]):
         if one := projectors.get(name):
             reason = f"{name} has {count:,} parked, whose later events are held; see `projections dlq list`"
@@ -104,7 +104,7 @@ def holdups(service: Service, position: int) -> list[Holdup]:
     return found
 
 
-def _behind(one: ProjectorStatus) -> Holdup:
+def _behind(service: Service, one: ProjectorStatus) -> Holdup:
     name, pending = one.name, f"{counted(one.pending_events, 'event')} pending"
     if one.state == "paused":
         return Holdup(name, f"{name} is paused, with {pending}; run `projections resume {name}`", stuck=True)
@@ -116,7 +116,7 @@ def _behind(one: ProjectorStatus) -> Holdup:
     if one.served is None:
         return Holdup(name, f"{name} has {pending}, and Redis is not available", unserved=True)
     if not one.served:
-        advice = f"run `projections up` or `celery -A workers worker -Q {name}`"
+        advice = service.heartbeats.advice(name)
         return Holdup(name, f"no worker serves the queue {name}, which has {pending}; {advice}", unserved=True)
     return Holdup(name, ", and ".join([f"{name} has {pending}", *one.troubles]))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from redis import Redis, RedisError
 
+from tasks.runtime.redis_names import channel
 from tasks.runtime.wakeups import APPENDED
 
 LOOK_ANYWAY_SECONDS = 1.0
@@ -14,7 +15,7 @@ _WITHOUT_REDIS_SECONDS = 0.25
 class Tail:
     def __init__(self, broker: Redis, name: str = APPENDED.task) -> None:
         self._subscribe: Any = broker.pubsub
-        self._name = name
+        self._name = channel(broker, name)
         self._channel: Any = None
 
     def wait(self, seconds: float = LOOK_ANYWAY_SECONDS) -> list[bytes]:

@@ -104,10 +104,13 @@ def _of_connections(reading: Reading) -> Iterator[Finding]:
     if not isinstance(fleet := reading.fleet, Fleet):
         yield _of_problem("degraded", "Redis", fleet)
         return
-    if not any(fleet.served.values()):
+    yield from fleet.findings
+    if not any(fleet.served.values()) and not fleet.faults:
         yield Finding("degraded", "no worker is running; start one with `celery -A workers worker`")
     else:
-        yield from _of_queues([queue for queue, served in fleet.served.items() if not served])
+        yield from _of_queues(
+            [queue for queue, served in fleet.served.items() if not (served or queue in fleet.faults)]
+        )
     if not fleet.beat:
         advice = "run `celery -A workers beat`"
         yield Finding("degraded", f"beat is not running, so lost wake-ups are not sent again; {advice}")

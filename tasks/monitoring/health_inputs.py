@@ -15,8 +15,8 @@ from tasks.admin.status import Status, status
 from tasks.db.errors import Outage, Problem
 from tasks.journal import append_lock, gaps
 from tasks.monitoring import locks, upkeep
-from tasks.monitoring.queues import queue_lengths
-from tasks.runtime.extension import Report
+from tasks.monitoring.queues import queue_findings, queue_lengths
+from tasks.runtime.extension import Finding, Report
 from tasks.runtime.service import Service
 
 T = TypeVar("T")
@@ -47,6 +47,8 @@ class Fleet:
     served: dict[str, bool]
     beat: bool
     lengths: dict[str, int]
+    faults: dict[str, str]
+    findings: list[Finding]
 
 
 @dataclass(frozen=True)
@@ -166,4 +168,6 @@ def _fleet(service: Service) -> Fleet:
     queues = [queue for queue in service.registry.queues if queue not in unneeded]
     served = service.heartbeats.served(queues)
     lengths = queue_lengths(service.heartbeats.broker, service.registry.queues)
-    return Fleet({queue: queue in served for queue in queues}, service.heartbeats.beat_runs(), lengths)
+    faults = service.heartbeats.faults([queue for queue in queues if queue not in served])
+    found = list(queue_findings(service.heartbeats.broker, faults))
+    return Fleet({queue: queue in served for queue in queues}, service.heartbeats.beat_runs(), lengths, faults, found)

@@ -1,26 +1,65 @@
-"""What waits in the broker. Celery keeps each queue as a list of JSON messages under the queue's name, newest first."""
+"""What waits in the broker. Celery keeps each queue as a list of JSON messages, newest first."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from redis import Redis, RedisError
 
+from tasks.db.errors import Outage
+from tasks.runtime.extension import Finding
 from tasks.runtime.redis_errors import redis_outage
+from tasks.runtime.redis_names import CELERY_PREFIX, queue_key
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 
 _MOST_SEARCHED = 500
+_NEWEST = 20
+_COMMAND_QUEUES = (MAINTENANCE_QUEUE, "bigquery")
+_WAKE_UP = re.compile(rb'"projections_(merge|periodic)":')  # Their headers. Nobody waits for these.
 
 
 def queue_lengths(broker: Redis, queues: Sequence[str]) -> dict[str, int]:
     pipeline = broker.pipeline(transaction=False)
     for queue in queues:
-        pipeline.llen(queue)
+        pipeline.llen(queue_key(queue))
     try:
-        return dict(zip(queues, pipeline.execute(), strict=True))
+        lengths = pipeline.execute(raise_on_error=False)  # A key that is no list shows as its worker's fault.
     except RedisError as error:
         raise redis_outage(error) from None
+    return {queue: length for queue, length in zip(queues, lengths, strict=True) if isinstance(length, int)}
 
 
 def is_queued(broker: Redis, queue: str, header_value: str) -> bool:
     """Whether one of the queue's newest messages has a header with this value."""
-    messages: Any = broker.lrange(queue, 0, _MOST_SEARCHED - 1)
+    messages: Any = broker.lrange(queue_key(queue), 0, _MOST_SEARCHED - 1)
     return any(f': "{header_value}"'.encode() in message for message in messages)
+
+
+def status_lines(service: Service) -> list[str]:
+    """Empty if Redis is unavailable, which is reported on its own."""
+    heartbeats, queues = service.heartbeats, service.registry.queues
+    with suppress(Outage):
+        served = heartbeats.served(queues)
+        faults = heartbeats.faults([queue for queue in queues if queue not in served])
+        return [one.text for one in queue_findings(heartbeats.broker, faults)]
+    return []
+
+
+def queue_findings(broker: Redis, faults: Mapping[str, str]) -> Iterator[Finding]:
+    for cause in sorted(set(faults.values())):
+        queues = ", ".join(queue for queue in faults if faults[queue] == cause)
+        yield Finding.because("degraded", f"the worker of {queues} could not take tasks", cause)
+    for queue in _COMMAND_QUEUES:
+        if _has_unprefixed_command(broker, queue):
+            advice = f"give the client that sent them the global_keyprefix {CELERY_PREFIX} and send them again"
+            yield Finding("healthy", f"commands wait in the Redis key {queue}, which no worker reads; {advice}")
+
+
+def _has_unprefixed_command(broker: Redis, queue: str) -> bool:
+    """A client that lacks the prefix gets no error, and what it sends, perhaps an erasure, never runs."""
+    with suppress(RedisError):  # The key may be the app's, of any type.
+        messages: Any = broker.lrange(queue, 0, _NEWEST - 1)
+        return any(b'"task": "projections.' in one and not _WAKE_UP.search(one) for one in messages)
+    return False

@@ -17,6 +17,7 @@ from tasks.db.errors import Problem
 from tasks.journal.append_signal import Tail
 from tasks.projection import checkpoints, lane_count
 from tasks.projection.checkpoints import Lane
+from tasks.runtime.redis_names import queue_key
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import follower_lease
 
@@ -67,6 +68,7 @@ def _stay(service: Service, projector: Projector, lanes: int, step: Step) -> boo
     """Step each lane now and after each append. False if it leaves because that took too long."""
     broker, timing = service.heartbeats.broker, service.timing
     lease, lease_ms = follower_lease(projector.name), round(timing.follower_lease * 1000)
+    queues = list(map(queue_key, service.follower_queues))
     with closing(Tail(broker)) as tail:
         tail.wait(timing.follower_idle)  # This subscribes.
         started = queues_empty_at = monotonic()
@@ -77,7 +79,7 @@ def _stay(service: Service, projector: Projector, lanes: int, step: Step) -> boo
                 if (too_slow := monotonic() > round_ends) or (lane and not _keeps_up(lane, lanes)):
                     return not too_slow
             asked: Any = broker.pipeline(transaction=False).pexpire(lease, lease_ms)
-            held, queued = asked.exists(*service.follower_queues).execute()  # An empty queue has no key.
+            held, queued = asked.exists(*queues).execute()  # An empty queue has no key.
             now = monotonic()
             queues_empty_at = queues_empty_at if queued else now
             must_leave = now - started > timing.follower_stay or now - queues_empty_at > timing.follower_yield

@@ -4,7 +4,7 @@ A missing heartbeat means that a process is absent only if Redis would have stor
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any
@@ -19,10 +19,12 @@ from tasks.runtime.redis_errors import FULL, redis_outage
 from tasks.runtime.timing import Timing
 
 _NEARLY_FULL = 0.98  # A server that evicts keys stays just under its limit.
-_NEVER_SET = "projections:alive:probe"
-_ANYONE = "projections:alive:anyone"
-_QUEUE = "projections:alive:queue:"
-_BEAT = "projections:alive:beat"
+_NEVER_SET = "projections:heartbeat:probe"
+_ANYONE = "projections:heartbeat:anyone"
+_QUEUE = "projections:heartbeat:queue:"
+_BEAT = "projections:heartbeat:beat"
+_FAULT = "projections:heartbeat:fault:"
+_FAULT_SECONDS = 86_400  # It outlasts a worker that the fault has stopped.
 
 
 class Heartbeats:
@@ -31,8 +33,14 @@ class Heartbeats:
         self.broker = broker
         self._refused_at = -math.inf
 
-    def announce_queues(self, queues: Iterable[str]) -> None:
-        self._announce([_QUEUE + queue for queue in queues])
+    def announce_queues(self, queues: Collection[str]) -> None:
+        self._announce([_QUEUE + queue for queue in queues], ended=[_FAULT + queue for queue in queues])
+
+    def announce_fault(self, queues: Iterable[str], cause: str) -> None:
+        """In place of a worker's heartbeat. The next heartbeat of each queue ends it."""
+        with suppress(RedisError):
+            for queue in queues:
+                self.broker.set(_FAULT + queue, cause, ex=_FAULT_SECONDS)
 
     def announce_beat(self) -> None:
         self._announce([_BEAT])
@@ -49,8 +57,22 @@ class Heartbeats:
     def beat_runs(self) -> bool:
         return bool(self._alive([_BEAT]))
 
-    def _announce(self, keys: list[str]) -> None:
+    def faults(self, unserved: Collection[str]) -> dict[str, str]:
+        """For each of the queues whose last worker could not consume it, why."""
+        with self._asking():
+            causes: Any = self.broker.mget([_FAULT + queue for queue in unserved]) if unserved else []
+        return {queue: cause.decode() for queue, cause in zip(unserved, causes, strict=True) if cause}
+
+    def advice(self, unserved: str) -> str:
+        """Any token can read this, so it does not quote Redis."""
+        if self.faults([unserved]):
+            return "its worker could not take tasks, and `projections status` says why"
+        return f"run `projections up` or `celery -A workers worker -Q {unserved}`"
+
+    def _announce(self, keys: list[str], ended: Collection[str] = ()) -> None:
         pipeline = self.broker.pipeline(transaction=False)
+        if ended:
+            pipeline.delete(*ended)
         for key in (*keys, _ANYONE):
             pipeline.set(key, 1, px=round(self._timing.heartbeat_silence * 1000))
         with self._asking():

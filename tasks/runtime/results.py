@@ -1,4 +1,4 @@
-"""The results that Celery keeps of operators' commands. They are listed, since an app's may share the Redis."""
+"""The results that Celery keeps of operators' commands. They are listed, so that erasure scans no keys."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -9,10 +9,11 @@ from redis import Redis, RedisError
 
 from models.events.keys import user_key
 from tasks.db.errors import Problem
+from tasks.runtime.redis_names import CELERY_PREFIX
 
 RESULT_SECONDS = 86_400
 _LISTED = "projections:results"  # The commands' task ids, each scored with the time at which it started.
-_OF_TASK = "celery-task-meta-"
+_OF_TASK = f"{CELERY_PREFIX}celery-task-meta-"
 _WITHDRAWN = {
     "status": "FAILURE",
     "traceback": None,

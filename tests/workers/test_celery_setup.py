@@ -7,6 +7,7 @@ import pytest
 from pytest_celery import CeleryTestNode, CeleryWorkerCluster
 
 from tests.events import recalled, simulated
+from tests.redis_names import client_as_documented
 from tests.site import until
 from tests.trail import trails
 from workers.local.stack.stack import CELERY
@@ -60,8 +61,9 @@ def test_several_workers_keep_each_users_order_through_kills(celery_setup, site,
     until(lambda: sum(map(len, trail.applied().values())) >= len(events))
     assert (trail.applied(), trail.letters()) == (trails(events), [])
     until(lambda: site.value("SELECT sum(total_reviews) FROM item_progress_view") == len(events))
-    result = celery_setup.app.send_task("projections.replay", kwargs={"user_id": "user 3"}, queue="maintenance")
-    assert {one["outcome"] for one in result.get(timeout=60)["projectors"].values()} == {"unchanged"}
+    with client_as_documented(site.variables["REDIS_URL"]) as client:
+        result = client.send_task("projections.replay", kwargs={"user_id": "user 3"}, queue="maintenance")
+        assert {one["outcome"] for one in result.get(timeout=60)["projectors"].values()} == {"unchanged"}
 
 
 def test_the_sweep_heals_a_wiped_redis_and_two_beats_are_harmless(celery_setup, site, new_site, nobody):

@@ -12,6 +12,7 @@ import time_machine
 
 from tasks.admin.status import status
 from tasks.monitoring.queues import queue_lengths
+from tasks.runtime.redis_names import queue_key
 from tests.events import recalled
 from tests.readings import reasons
 from tests.site import until
@@ -52,8 +53,8 @@ def test_periodic_tasks_do_not_pile_up_in_a_queue_that_has_no_worker(site):
     broker = site.service.heartbeats.broker
     site.beat(FLUSH_INTERVAL_SECONDS=0.1, VERIFY_INTERVAL_SECONDS=0.1)
     for _ in range(4):  # Each round is at least one of beat's.
-        broker.delete("maintenance")
-        until(lambda: broker.llen("maintenance"))
+        broker.delete(queue_key("maintenance"))
+        until(lambda: broker.llen(queue_key("maintenance")))
     assert queue_lengths(broker, ["stats", "cache"]) == {"stats": 2, "cache": 1}
 
 

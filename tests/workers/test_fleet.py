@@ -166,7 +166,7 @@ def test_the_celery_command_line_replays_and_runs_every_operator_command(site, t
 
     task_id = site.run("call", "projections.replay", "--kwargs", '{"user_id": "user 0"}', program=CELERY).stdout.strip()
     assert "'outcome': 'released'" in site.run("result", task_id, program=CELERY).stdout
-    assert 0 < site.service.cache.ttl(f"celery-task-meta-{task_id}") <= 86_400
+    assert 0 < site.service.cache.ttl(f"projections:celery:celery-task-meta-{task_id}") <= 86_400
     conflict, letter = json.loads(site.run("projections", "dlq", "list", "--json", program=CELERY).stdout)
 
     assert "is a conflict" in site.cli("dlq", "retry", conflict["id"], status=1).stdout

@@ -6,7 +6,6 @@ import signal
 
 import psutil
 import pytest
-from celery import Celery
 
 from models import RetryPolicy
 from tasks.db.errors import Outage
@@ -14,13 +13,17 @@ from tasks.monitoring.health import judge
 from tasks.monitoring.health_inputs import Reader
 from tasks.repair import rebuild_jobs
 from tasks.runtime import heartbeats
+from tasks.runtime.redis_names import queue_key
 from tasks.runtime.wakeups import project_lane
 from tests import redis_faults
 from tests.events import recalled
+from tests.readings import reasons
 from tests.redis_faults import REFUSALS
+from tests.redis_names import client_as_documented
 from tests.site import PATIENCE_SECONDS, until
 from tests.trail import trails
 from workers.local.stack.servers import Redis
+from workers.local.stack.stack import CELERY
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +51,7 @@ def children(worker):
 
 def until_it_consumes(redis):
     """A result shows that the task came through Redis, and was not run by the stand-in."""
-    with Celery(set_as_current=False, broker=redis.url, backend=redis.url) as app:
+    with client_as_documented(redis.url) as app:
         sent = app.send_task("projections.dlq_list", queue="trail")
         assert sent.get(timeout=PATIENCE_SECONDS) == []
 
@@ -81,25 +84,25 @@ def test_a_redis_that_may_have_evicted_the_heartbeats_blames_no_process(site, re
     cache, beats = site.service.cache, site.service.heartbeats
     with redis_faults.configured(redis, **{"maxmemory": "8mb", "maxmemory-policy": "volatile-ttl"}):
         beats.announce_beat()
-        while cache.exists("projections:alive:anyone"):
+        while cache.exists("projections:heartbeat:anyone"):
             cache.set(os.urandom(8), bytes(4000), ex=3600)
         with pytest.raises(Outage, match=r"may have evicted them: it is full"):
             beats.beat_runs()
 
 
 def test_a_wake_up_is_merged_while_its_task_waits_and_sent_again_once_that_is_lost(site):
-    broker, flag = site.service.heartbeats.broker, "projections:waiting:stats 0"
+    broker, flag = site.service.heartbeats.broker, "projections:queued:stats 0"
 
     def queued_after_wake():
         site.service.wake([project_lane("stats", 0)])
-        return broker.llen("stats")
+        return broker.llen(queue_key("stats"))
 
     assert queued_after_wake() == 1
     broker.expire(flag, 20)
     assert queued_after_wake() == 1
-    broker.delete("stats")
+    broker.delete(queue_key("stats"))
     assert queued_after_wake() == 1
-    broker.delete("stats")
+    broker.delete(queue_key("stats"))
     broker.expire(flag, 60)  # Taken only just now, however slowly this test runs.
     assert queued_after_wake() == 0
 
@@ -151,6 +154,38 @@ def test_the_stand_in_is_replaced_when_it_dies_and_ends_with_its_worker(site, re
         [second] = children(worker) - pool
         os.kill(worker.pid, ending)
         until(lambda: not worker.running and not alive([second]))
+
+
+def test_a_worker_that_cannot_consume_says_why_projects_meanwhile_and_recovers(site, redis, trail):
+    broker = site.service.heartbeats.broker
+
+    def until_status_says(cause):
+        until(lambda: f"the worker of trail could not take tasks: {cause}" in site.cli("status").stdout)
+
+    def allow(*rules):
+        broker.execute_command("ACL", "SETUSER", "worker", "on", ">secret", "~projections:*", "+@all", *rules)
+
+    allow("resetchannels")
+    url = f"redis://worker:secret@127.0.0.1:{redis.port}/0"
+    worker = site.start(
+        "worker", *CELERY, "worker", "-c", "1", "-Q", "trail", REDIS_URL=url, TIMING__HEARTBEAT_SILENCE=1
+    )
+    until_status_says("Redis refuses a command: ")
+    broker.hset(queue_key("trail"), "not", "a list")
+    allow("allchannels")
+    until_status_says(cause := "another program has written projections:celery:trail in Redis")
+    until(lambda: reasons(site.service, "could not take tasks"))
+    site.append(events := flow())
+    until(lambda: trail.applied() == trails(events))
+    assert cause in worker.log.read_text()
+
+    broker.delete(queue_key("trail"))
+    until_it_consumes(redis)
+    until(lambda: not site.service.heartbeats.faults(["trail"]))
+
+    broker.lpush(queue_key("trail"), "no JSON")
+    until(lambda: not worker.running)
+    until_status_says("it stopped on JSONDecodeError")
 
 
 def test_a_worker_that_starts_finds_the_work_that_nobody_woke_it_for(site, trail):

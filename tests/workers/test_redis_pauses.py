@@ -3,6 +3,7 @@
 import pytest
 
 from tasks.projection.crash_markers import Crash, Marker
+from tasks.runtime.redis_names import queue_key
 from tasks.runtime.wakeups import project_lane
 from tests import redis_faults
 
@@ -13,7 +14,7 @@ def test_a_wake_up_is_not_sent_during_the_pause(new_site, redis_server, pause, q
     with redis_faults.full(redis_server):
         service.wake([project_lane("stats", 0)])
     service.wake([project_lane("stats", 0)])
-    assert service.cache.llen("stats") == queued
+    assert service.cache.llen(queue_key("stats")) == queued
 
 
 @pytest.mark.parametrize(("pause", "kept"), [(0, 1), (600, 0)])

@@ -3,8 +3,10 @@ from contextlib import suppress
 import pytest
 from kombu import Connection, Message, Queue
 from kombu.common import ignore_errors
+from kombu.exceptions import ChannelError
 from redis import RedisError
 
+from tasks.runtime.redis_names import CELERY_PREFIX
 from tests import redis_faults
 from tests.site import PATIENCE_SECONDS
 from workers.local.stack.servers import Redis
@@ -29,6 +31,16 @@ def test_a_channel_that_held_a_task_when_redis_died_raises_only_connection_error
     ignore_errors(connection, connection.close)
     with pytest.raises(connection.connection_errors):
         held[0].ack()
+
+
+def test_another_app_s_key_is_not_taken_for_a_queue(site):
+    site.service.cache.set("sessions", "the app's own")
+    options = {"global_keyprefix": CELERY_PREFIX}
+    with Connection(site.variables["REDIS_URL"], transport=Transport, transport_options=options) as connection:
+        with pytest.raises(ChannelError, match="NOT_FOUND"):
+            connection.default_channel.queue_declare("sessions", passive=True)
+        connection.Producer().publish("task", routing_key="stats")
+        assert connection.default_channel.queue_declare("stats", passive=True).message_count == 1
 
 
 def test_a_task_that_is_taken_or_ended_while_redis_is_full_runs_and_frees_its_place(redis_server):

@@ -11,7 +11,7 @@ from tasks.admin.status import ProjectorStatus, Status
 from tasks.admin.status import status as read_status
 from tasks.db.errors import Busy
 from tasks.journal import gaps as missing
-from tasks.monitoring import locks, upkeep
+from tasks.monitoring import locks, queues, upkeep
 from tasks.reactions import status as reactions
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
@@ -40,8 +40,9 @@ def status(as_json: bool) -> None:
         erasures = [one.text for one in upkeep.erasures(service).findings]
     except Busy as busy:
         raise Busy("; ".join([str(busy), *held])) from None
+    stuck = [] if found.redis_problem else queues.status_lines(service)
     if as_json:
-        return print_json(asdict(found) | {"locks": held, "reactions": reacting, "erasures": erasures})
+        return print_json(asdict(found) | {"locks": held, "reactions": reacting, "erasures": erasures, "queues": stuck})
     click.echo(f"journal head {found.head}\n")
     headings = ("projector", "kind", "version", "lanes", "state", "pending", "lag", "parked")
     print_table(headings, map(_row, found.projectors))
@@ -49,7 +50,7 @@ def status(as_json: bool) -> None:
         click.echo()
         print_reactions(reacting)
     of_reactions = [finding.text for one in reacting for finding in reactions.findings(service.timing, one)]
-    if notes := [*held, *_notes(service, found), *of_reactions, *erasures]:
+    if notes := [*held, *stuck, *_notes(service, found), *of_reactions, *erasures]:
         click.echo("\n" + "\n".join(map(printable, notes)))
     return None
 

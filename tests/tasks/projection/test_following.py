@@ -9,6 +9,7 @@ from tasks.admin import control
 from tasks.journal.entries import HEAD
 from tasks.projection import checkpoints, following, lanes
 from tasks.repair import sweep
+from tasks.runtime.redis_names import queue_key
 from tasks.runtime.wakeups import follower_lease
 from tests.events import recalled
 from tests.interleaving import elsewhere, locking
@@ -50,7 +51,7 @@ def start(site, trail, on_fold, redis):
     def run(*later, woken=None, follower_queues=("stats",)):
         def arrive():
             site.append(later)
-            redis.delete(*redis.keys("projections:waiting:*"), *site.service.registry.queues)
+            redis.delete(*redis.keys("projections:queued:*"), *map(queue_key, site.service.registry.queues))
 
         woken = [] if woken is None else woken
         site.append([first := on_fold(recalled(), arrive)])
@@ -70,9 +71,9 @@ def test_one_task_applies_all_lanes_events_as_they_come_and_appends_send_no_othe
     sent, woken = start(on_fold(recalled(OTHER), lambda: site.append(last)))
 
     assert trail.applied() == trails(sent + last)
-    assert (woken, redis.llen("trail"), redis.exists(LEASE)) == ([], 0, 0)
+    assert (woken, redis.llen(queue_key("trail")), redis.exists(LEASE)) == ([], 0, 0)
     site.append([recalled()])
-    assert redis.llen("trail") == 1
+    assert redis.llen(queue_key("trail")) == 1
 
 
 def test_a_follower_wakes_the_lanes_that_it_leaves_behind(site, trail, on_fold, start):
@@ -90,7 +91,7 @@ def test_a_follower_gives_its_process_up(site, trail, on_fold, start, redis, cau
     site.configure(TIMING__FOLLOWER_YIELD=0)
 
     def meanwhile():
-        redis.lpush("stats", "a task") if cause == "a task waits" else redis.delete(LEASE)
+        redis.lpush(queue_key("stats"), "a task") if cause == "a task waits" else redis.delete(LEASE)
         site.append([recalled()])
 
     sent, woken = start(on_fold(recalled("ann" if OWN_LANE else OTHER), meanwhile))
@@ -149,10 +150,10 @@ def test_a_task_queues_up_again_where_it_may_not_follow(trail, start):
 def test_a_sweep_wakes_lanes_whatever_the_lease_says(site, trail, redis):
     redis.set(LEASE, 1)
     site.append([recalled()])
-    assert redis.llen("trail") == 0
+    assert redis.llen(queue_key("trail")) == 0
 
     sweep.sweep(site.service, trail.projector)
-    assert redis.llen("trail") == 2
+    assert redis.llen(queue_key("trail")) == 2
 
 
 @pytest.fixture

@@ -272,13 +272,13 @@ def test_celery_s_results_that_name_the_user_are_withdrawn(site, trail):
         result_of(commands.merge, user_id="ghost", into_user_id=USER),
     ]
     other = result_of(commands.replay, user_id="bob")
-    broker.app.backend.store_result("the app's own", USER, "SUCCESS")
+    redis.set(f"celery-task-meta-{own[0]}", json.dumps({"result": USER}))  # Another app's.
 
     site.cli("erase", USER, "--yes")
     result_of(commands.erase, user_id=USER)
 
-    assert [key for key in redis.keys("celery-task-meta-*") if USER.encode() in redis.get(key)] == [
-        b"celery-task-meta-the app's own"
+    assert [key for key in redis.keys("*celery-task-meta-*") if USER.encode() in redis.get(key)] == [
+        f"celery-task-meta-{own[0]}".encode()
     ]
     assert all("now erased" in str(broker.result(one)) for one in own)
     assert broker.result(other)["ordering_key"] == "user:bob"

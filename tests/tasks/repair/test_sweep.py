@@ -8,6 +8,7 @@ import psycopg2
 
 from models import RetryPolicy
 from tasks.repair import rebuild_jobs, sweep
+from tasks.runtime.redis_names import queue_key
 from tests.events import recalled
 from tests.interleaving import deliver
 from tests.site import until
@@ -31,11 +32,11 @@ def test_the_sweep_wakes_each_lane_that_is_behind_and_no_other(site, trail):
 def test_the_sweep_replaces_a_lost_task_that_redis_still_records_as_waiting(site, trail):
     trail.deploy(lanes=1).site.take_over()
     site.append([recalled()])
-    assert site.service.cache.delete("trail") == 1  # The queue.
+    assert site.service.cache.delete(queue_key("trail")) == 1  # The queue.
 
     sweep.sweep(site.service, trail.projector)
 
-    assert site.service.cache.llen("trail") == 1
+    assert site.service.cache.llen(queue_key("trail")) == 1
 
 
 def test_the_sweep_wakes_a_retry_once_it_is_due(site, trail):

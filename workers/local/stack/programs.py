@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Any
 
 from tasks.db.errors import Problem
+from tasks.runtime.redis_errors import OLDEST_REDIS
 from workers.local.stack.child import Child
 
 logger = logging.getLogger(__name__)
 
 OLDEST_POSTGRES = 14
 FETCHED_POSTGRES = 17
-OLDEST_REDIS = 6
 FETCH_SECONDS = 1800
 CACHE_NAME = "progress-projection-service"
 # Debian, Red Hat, Alpine, Homebrew and Postgres.app keep the server off PATH.
@@ -48,7 +48,7 @@ def postgres_account() -> dict[str, Any]:
 @cache
 def postgres_programs(major: int | None = None) -> Path:
     """The folder of `postgres` and `initdb`. Existing data can only be read by the `major` version that made it."""
-    installed = {_major(folder / "postgres", **postgres_account()): folder for folder in _postgres_folders()}
+    installed = {_version(folder / "postgres", **postgres_account())[0]: folder for folder in _postgres_folders()}
     wanted = major or max(installed, default=0)
     if wanted >= OLDEST_POSTGRES and wanted in installed:
         return installed[wanted]
@@ -57,9 +57,12 @@ def postgres_programs(major: int | None = None) -> Path:
 
 @cache
 def redis_program() -> Path:
-    for program in filter(None, map(shutil.which, ("redis-server", "valkey-server"))):
-        if _major(Path(program)) >= OLDEST_REDIS:
-            return Path(program).absolute()
+    found = (shutil.which(name, path=one) for name in ("redis-server", "valkey-server") for one in os.get_exec_path())
+    for program in dict.fromkeys(Path(one).absolute() for one in found if one):
+        if (version := _version(program)) >= OLDEST_REDIS:
+            return program
+        cause = "is version {}.{}".format(*version) if any(version) else "does not tell its version"
+        logger.warning("Passing over %s, which %s; Redis %d.%d or later is needed", program, cause, *OLDEST_REDIS)
     return fetched("redis-server") / "redis-server"
 
 
@@ -70,14 +73,14 @@ def _postgres_folders() -> Iterator[Path]:
     return (folder for folder in folders if (folder / "initdb").exists())
 
 
-def _major(program: Path, **account: Any) -> int:
-    """0 if the account cannot run the program, as when it lies in root's home."""
+def _version(program: Path, **account: Any) -> tuple[int, int]:
+    """Major and minor. Zeros if the account cannot run the program, as when it lies in root's home."""
     try:
         banner = subprocess.run([program.absolute(), "--version"], capture_output=True, text=True, cwd="/", **account)
     except OSError:
-        return 0
-    version = re.search(r"\d+", banner.stdout)
-    return int(version[0]) if version else 0
+        return 0, 0
+    version = re.search(r"(\d+)(?:\.(\d+))?", banner.stdout)
+    return (int(version[1]), int(version[2] or 0)) if version else (0, 0)
 
 
 def fetched(package: str, major: int | None = None) -> Path:

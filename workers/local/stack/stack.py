@@ -146,7 +146,8 @@ class Stack:
             return
         served = self.service.heartbeats.served
         if not interruptibly(lambda: eventually(lambda: not child.running or served(queues) >= queues, READY_SECONDS)):
-            raise Problem(f"{child.name} was not consuming its queues after {READY_SECONDS} s")
+            causes = "".join(f": {cause}" for cause in set(self.service.heartbeats.faults(queues).values()))
+            raise Problem(f"{child.name} was not consuming its queues after {READY_SECONDS} s{causes}")
         if not child.running:
             raise Problem(child.exit_report())
 

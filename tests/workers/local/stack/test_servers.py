@@ -91,6 +91,27 @@ def test_data_is_opened_by_the_major_version_that_made_it(tmp_path, monkeypatch)
     assert Postgres(tmp_path).programs == Path("/postgresql-99")
 
 
+@pytest.mark.parametrize(
+    ("installed", "chosen"),
+    [
+        ({"a/redis-server": "6.0.16"}, "fetched/redis-server"),
+        ({"a/redis-server": "6.0.16", "b/redis-server": "6.2.0"}, "b/redis-server"),
+        ({"a/redis-server": "6.0.16", "a/valkey-server": "10.0.1"}, "a/valkey-server"),
+    ],
+)
+def test_a_redis_older_than_6_2_is_passed_over(tmp_path, monkeypatch, caplog, installed, chosen):
+    for name, version in installed.items():
+        (program := tmp_path / name).parent.mkdir(exist_ok=True)
+        program.write_text(f"#!/bin/sh\necho Redis server v={version} sha=00000000:0 malloc=jemalloc-5.2.1\n")
+        program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/a:{tmp_path}/b")
+    monkeypatch.setattr(programs, "fetched", lambda package: tmp_path / "fetched")
+    assert programs.redis_program.__wrapped__() == tmp_path / chosen
+    assert caplog.messages == [
+        f"Passing over {tmp_path}/a/redis-server, which is version 6.0; Redis 6.2 or later is needed"
+    ]
+
+
 def test_redis_needs_its_password_and_keeps_its_url_across_a_crash(awkward):
     server = Redis(awkward.with_name("redis"))
     server.start()

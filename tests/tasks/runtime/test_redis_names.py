@@ -1,0 +1,67 @@
+import re
+from contextlib import closing
+from dataclasses import replace
+
+from redis import ResponseError
+
+from tasks.journal.append_signal import Tail
+from tasks.runtime.redis_names import queue_key
+from tasks.runtime.wakeups import APPENDED, MERGE_HEADER
+from tests import other_app, redis_faults
+from tests.events import recalled
+from tests.readings import notes, reasons
+from tests.redis_names import NAMES
+from tests.site import ROOT, until
+from workers import faults
+
+
+def test_every_name_in_the_source_is_documented():
+    source = "".join(path.read_text() for folder in ("tasks", "workers") for path in (ROOT / folder).rglob("*.py"))
+    stems = set(re.findall(r'"(projections:[\w:-]+)', source))
+    assert "projections:troubles" in stems
+    assert [stem for stem in stems if not any(name.startswith(stem) for name in NAMES)] == []
+
+
+def test_a_deployment_on_another_database_of_the_server_hears_no_signal(site):
+    other = site.connect(CELERY_BROKER_URL=site.variables["REDIS_URL"].removesuffix("0") + "1")
+    with closing(Tail(other.heartbeats.broker)) as tail:
+        tail.wait()
+        site.append([recalled()])
+        other.wake([replace(APPENDED, arguments={"data": "its own"})])
+        assert until(tail.wait) == [b"its own"]
+
+
+def test_a_command_that_was_sent_without_the_prefix_is_reported(site):
+    site.service.cache.set("bigquery", "the app's own")
+    with other_app.connect(site.variables["REDIS_URL"]) as client:
+        client.send_task("theirs.long", queue="maintenance", ignore_result=True)
+        client.send_task("projections.maintain", queue="maintenance", ignore_result=True, headers={MERGE_HEADER: None})
+        assert site.json("status")["queues"] == []
+        client.send_task("projections.erase", kwargs={"user_id": "ann"}, queue="maintenance", ignore_result=True)
+    [note] = notes(site.service, "commands wait in the Redis key maintenance")
+    assert note in site.cli("status").stdout
+    assert site.service.cache.llen("maintenance") == 3
+
+
+def test_a_worker_s_fault_replaces_the_advice_to_start_one_until_a_worker_consumes(site):
+    heartbeats, queues = site.service.heartbeats, site.service.registry.queues
+    site.append([recalled("ann")])
+    heartbeats.broker.set(queue_key("cache"), "no list")
+    heartbeats.announce_fault(queues, "the cause")
+    [reason] = reasons(site.service, "the worker of")
+    assert all("could not take tasks: the cause" in said for said in (reason, site.cli("status").stdout))
+    assert not reasons(site.service, "celery -A workers worker")
+    for command in (["wait", "--timeout", 0], ["replay", "--user", "ann"]):
+        assert "could not take tasks, and `projections status` says why" in site.cli(*command, status=1).stderr
+    heartbeats.announce_queues(queues)
+    assert heartbeats.faults(queues) == {}
+
+
+def test_a_refusal_names_an_old_redis_and_quotes_no_task(site, redis_server, monkeypatch):
+    heartbeats = site.service.heartbeats
+    error = ResponseError("Command # 2 (HSET unacked ann) of pipeline caused error: syntax error")
+    assert faults.refusal(heartbeats, [], error) == "Redis refuses a command: syntax error"
+    with redis_faults.full(redis_server):
+        assert faults.refusal(heartbeats, [], error) is None
+    monkeypatch.setattr(heartbeats.broker, "info", lambda _: {"redis_version": "6.0.16"})
+    assert faults.refusal(heartbeats, [], error) == "Redis is version 6.0.16, and 6.2 or later is needed"

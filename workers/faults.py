@@ -1,0 +1,31 @@
+"""Why a worker cannot take tasks from a Redis that otherwise works, in words for `status`."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from redis import RedisError, ResponseError
+
+from tasks.db.errors import Outage
+from tasks.runtime.heartbeats import Heartbeats
+from tasks.runtime.redis_errors import OLDEST_REDIS
+from tasks.runtime.redis_names import CELERY_PREFIX, queue_key
+
+
+def refusal(heartbeats: Heartbeats, queues: Iterable[str], error: BaseException) -> str | None:
+    """None for an outage, such as a lost connection or a full Redis, which every process sees for itself."""
+    if not isinstance(answer := error.__cause__ or error, ResponseError):
+        return None
+    try:
+        heartbeats.check_writable()
+    except Outage:
+        return None
+    said = str(answer).rpartition("caused error: ")[2]  # Before this, a pipeline's error quotes the task.
+    with suppress(RedisError):
+        if said.startswith("WRONGTYPE"):
+            keys = [key for key in map(queue_key, queues) if heartbeats.broker.type(key) not in (b"list", b"none")]
+            return f"another program has written {', '.join(keys) or f'under {CELERY_PREFIX}'} in Redis; remove that"
+        server: Any = heartbeats.broker.info("server")
+        if tuple(map(int, str(server["redis_version"]).split(".")[:2])) < OLDEST_REDIS:
+            return "Redis is version {}, and {}.{} or later is needed".format(server["redis_version"], *OLDEST_REDIS)
+    return f"Redis refuses a command: {said}"
