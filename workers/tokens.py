@@ -17,7 +17,9 @@ from tasks.runtime.settings import EngineSettings
 
 SCOPES = ("read", "write", "operate", "erase")
 # The server's clock may be behind the signer's, so `iat` is not checked. An id may be a number, as in an event.
-_CHECKS: Any = {"require": ["exp"], "verify_iat": False, "verify_sub": False}
+_CHECKS: Any = {"require": ["exp"], "verify_iat": False, "verify_sub": False, "verify_aud": False}
+_LEEWAY_SECONDS = 60  # For `nbf`, which libraries set to the signer's present time.
+_LATEST_EXPIRY = 10**11  # The year 5138 in seconds, and 1973 in milliseconds.
 
 
 class BadToken(Problem):
@@ -51,6 +53,10 @@ def mint(settings: EngineSettings, scopes: Collection[str], seconds: int, user_i
     if unknown := set(scopes).difference(SCOPES):
         raise Problem(f"there is no scope {min(unknown)!r}; there are {', '.join(SCOPES)}")
     claims: dict[str, Any] = {"exp": int(time()) + seconds, "scope": " ".join(dict.fromkeys(scopes))}
+    if claims["exp"] >= _LATEST_EXPIRY:
+        raise Problem("the token would expire after the year 5000; give a shorter lifetime")
+    _check_limit(scopes, user_id)
+    claims |= {"aud": settings.token_audience} if settings.token_audience else {}
     claims |= {} if user_id is None else {"sub": checked_id("the user's id", user_id)}
     claims |= {} if name is None else {"name": checked_id("the name", name)}
     return jwt.encode(claims, _secrets(settings)[0], "HS256")
@@ -63,7 +69,9 @@ def access_of(settings: EngineSettings, token: bytes) -> Access:
         return Access("API_TOKEN")
     for secret in _secrets(settings) if token.count(b".") == 2 else ():
         try:
-            return _granted(jwt.decode(token, secret, ["HS256"], _CHECKS), token)
+            claims = jwt.decode(token, secret, ["HS256"], _CHECKS, leeway=_LEEWAY_SECONDS)
+            _check_audience(claims.get("aud"), settings.token_audience)
+            return _granted(claims, token)
         except (jwt.InvalidSignatureError, RecursionError):
             continue
         except jwt.ExpiredSignatureError:
@@ -77,7 +85,24 @@ def _granted(claims: dict[str, Any], token: bytes) -> Access:
     """A `sub` that is empty or null is refused, since a backend's mistake must not give a token for all users."""
     if not isinstance(scope := claims.get("scope", ""), str):
         raise Problem("scope must be text, with spaces between the scopes")
+    if (expires := float(claims["exp"])) <= time():  # The library gives it the leeway too.
+        raise jwt.ExpiredSignatureError
+    if expires >= _LATEST_EXPIRY:
+        raise Problem("exp must be in seconds since 1970, not in milliseconds")
     user_id = checked_id("sub", claims["sub"]) if "sub" in claims else None
+    _check_limit(scope.split(), user_id)
     name = claims.get("name") if isinstance(claims.get("name"), str) else None
     who = f"user {user_id}" if user_id else f"token {name or sha256(token).hexdigest()[:8]}"
-    return Access(storable(who[:300]), frozenset(scope.split()).intersection(SCOPES), user_id, float(claims["exp"]))
+    return Access(storable(who[:300]), frozenset(scope.split()).intersection(SCOPES), user_id, expires)
+
+
+def _check_audience(claimed: Any, own: str | None) -> None:
+    if own is None and claimed:
+        raise Problem("it has an aud, which needs TOKEN_AUDIENCE to be set on the server")
+    if own is not None and own not in (claimed if isinstance(claimed, list) else [claimed]):
+        raise Problem("its aud must be the server's TOKEN_AUDIENCE")
+
+
+def _check_limit(scopes: Collection[str], user_id: str | None) -> None:
+    if user_id is not None and "operate" in scopes:
+        raise Problem("operate acts on everyone, so it cannot be for one user (sub); say who holds it with name")

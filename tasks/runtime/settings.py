@@ -58,6 +58,7 @@ class EngineSettings(BaseSettings, TimingSettings):
     flower_port: int = Field(5555, ge=0, le=65535)
     api_token: SecretStr | None = None
     token_secrets: Annotated[tuple[SecretStr, ...], NoDecode, BeforeValidator(_split)] = ()
+    token_audience: str | None = None
     cors_origins: Names = ()
     max_streams: int = Field(10_000, ge=0)
     max_waits: int = Field(1000, ge=1)

@@ -121,7 +121,8 @@ def refused_tokens(scope, user, *, limited):
     yield bearing(scope, secret="x" * 40), 401, "send `Authorization: Bearer`"
     if scope:
         others = " ".join(["admin", *(one for one in SCOPES if one != scope)])
-        for headers in (bearing(""), bearing(others), bearing(others, sub=user)):
+        yield bearing(f"{scope} operate", sub=user), 401, "the token is not valid: operate acts on everyone"
+        for headers in (bearing(""), bearing(others), bearing(others.replace("operate", ""), sub=user)):
             yield headers, 403, f"this needs the scope {scope},"
     if limited:
         yield bearing(scope, sub=BRUNO), 403, "the token is for"

@@ -6,6 +6,7 @@ import jwt
 import pytest
 
 from tests.workers.http.serving import SECRETS, TOKEN, answer, bearing, client, listening, refusal
+from workers import tokens
 
 
 @pytest.fixture(scope="module")
@@ -57,14 +58,34 @@ def test_no_other_origin_is_given_leave_to_send_it(stranger):
         (bearing("read", exp=None), "not valid"),
         (bearing("read", sub=""), "sub is empty"),
         (bearing("read", sub=None), "sub "),
+        (bearing("read operate", sub="ann"), "operate acts on everyone"),
+        (bearing("read", exp=int(time.time() * 1000)), "not in milliseconds"),
+        (bearing("read", nbf=time.time() + 86_000), "not yet valid"),
+        (bearing("read", aud="billing"), "needs TOKEN_AUDIENCE"),
         (bearing(["read"]), "scope must be text"),
         ({"Authorization": f"Bearer {jwt.encode({'scope': 'read'}, SECRETS[0])}"}, '"exp"'),
         ({"Authorization": f"Bearer {jwt.encode({'scope': 'read', 'exp': 2**32}, None, 'none')}"}, "not valid"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_bad_token_gets_401_and_its_cause(api, headers, cause):
     assert cause in refusal(api.get("/api/tables", headers=headers), 401)
+
+
+def test_a_signers_clock_may_be_ahead_but_an_expiry_gets_no_leeway(api):
+    assert api.get("/api/token", headers=bearing("read", nbf=time.time() + 55)).status_code == 200
+    assert "has expired" in refusal(api.get("/api/token", headers=bearing("read", exp=time.time() - 1)), 401)
+
+
+def test_with_an_audience_only_tokens_for_it_are_valid(site):
+    settings = site.connect(TOKEN_SECRETS=SECRETS[0], TOKEN_AUDIENCE="progress", API_TOKEN=TOKEN).settings
+    minted = tokens.mint(settings, ["read"], 60, "ann", None)
+    others = {str(aud): bearing("read", aud=aud)["Authorization"][7:] for aud in (None, "billing", ["a", "progress"])}
+    for valid in (minted, TOKEN, others.pop("['a', 'progress']")):
+        assert "read" in tokens.access_of(settings, valid.encode()).scopes
+    for token in others.values():
+        with pytest.raises(tokens.BadToken, match=r"aud.*TOKEN_AUDIENCE"):
+            tokens.access_of(settings, token.encode())
 
 
 def test_the_command_mints_with_the_first_secret_and_an_older_one_is_still_valid(site, api, monkeypatch):
@@ -73,6 +94,7 @@ def test_the_command_mints_with_the_first_secret_and_an_older_one_is_still_valid
     claims = jwt.decode(minted.stdout.strip(), SECRETS[0], ["HS256"])
     assert claims == {"scope": "read write", "sub": "ann", "exp": pytest.approx(time.time() + 7200, abs=100)}
     assert answer(api.get("/api/token", headers=bearing("read", SECRETS[1], sub=7, name="\ud800")))["user_id"] == "7"
+    assert "acts on everyone" in site.cli("token", "--scope", "operate", "--user", "ann", status=1).stderr
     monkeypatch.setenv("TOKEN_SECRETS", "hunter2")
     short = site.cli("token", "--scope", "read", status=1).stderr
     assert "at least 32 bytes" in short and "hunter2" not in short
