@@ -67,6 +67,7 @@ class Correction(msgspec.Struct):
     stamp: str  # Its `time_stamp`.
     event_type: str | None  # That of the event in the target's place. None for a void.
     text: str  # The amendment's own.
+    from_device: bool
     position: int = 0
 
     @property
@@ -85,8 +86,8 @@ class Correction(msgspec.Struct):
 
 
 def in_effect(corrections: Iterable[Correction]) -> dict[int, Correction]:
-    """For each target, the one that counts."""
-    return {one.target: one for one in sorted(corrections, key=attrgetter("stamp", "text"))}
+    """For each target, the one that counts: the latest, but a device's yields to any other."""
+    return {one.target: one for one in sorted(corrections, key=lambda one: (not one.from_device, one.stamp, one.text))}
 
 
 def corrected(entries: Iterable[Entry], effect: Mapping[int, Correction], types: Collection[str]) -> Iterator[Entry]:

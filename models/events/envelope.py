@@ -36,7 +36,10 @@ def known_names(*names: str) -> Meta:
 
 
 class Event(Struct, frozen=True, kw_only=True, gc=False, tag_field="event_type", tag=lambda name: name.split(".")[-1]):
-    """Subclass it to declare an event type. The `event_type` is the class's name, or what it states with `tag=`."""
+    """Subclass it to declare an event type. The `event_type` is the class's name, or what it states with `tag=`.
+
+    A class that says `from_devices = True` may be sent with a user's own token.
+    """
 
     event_id: Id
     occurred_at: Instant
@@ -79,6 +82,8 @@ def by_type_name(event_classes: Iterable[type[Event]]) -> dict[str, type[Event]]
         reserved = type_name(event_class).startswith(RESERVED)
         if reserved and not event_class.__module__.startswith("models."):
             raise BadDeclaration(f"{event_class.__name__}: names that start with {RESERVED} are reserved")
+        if "from_devices" in event_class.__struct_fields__:
+            raise BadDeclaration(f"{event_class.__name__}: write `from_devices = True`; an annotation makes it a field")
         for name in (type_name(event_class), *([] if reserved else [event_class.__name__])):
             if not 0 < len(name) <= MAX_ID_LENGTH or not name.isprintable() or "|" in name:
                 raise BadDeclaration(

@@ -2,8 +2,38 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 Run = tuple[int, int]  # The first and last version, inclusive.
+
+
+@dataclass(slots=True)
+class Senders:
+    """Who sent an aggregate's versions."""
+
+    key: str | None  # None if its events name several keys.
+    trusted: int = 0  # The highest version that came from no device.
+    has_device: bool = False
+
+    def add(self, key: str, version: int, from_device: bool) -> None:
+        if key != self.key:
+            self.key = None
+        if from_device:
+            self.has_device = True
+        elif version > self.trusted:
+            self.trusted = version
+
+    def hides(self, gap: Run) -> bool:
+        """A device's version opens a gap only in an aggregate that is its user's alone."""
+        return self.key is None and self.has_device and gap[1] > self.trusted
+
+
+def senders_of(sent: Iterable[tuple[str, str, int, bool]]) -> dict[str, Senders]:
+    """By aggregate. Each event is its aggregate's id, its key as sent, its version, and whether a device sent it."""
+    found = dict[str, Senders]()
+    for aggregate_id, key, version, from_device in sent:
+        (found.get(aggregate_id) or found.setdefault(aggregate_id, Senders(key))).add(key, version, from_device)
+    return found
 
 
 def still_missing(run: Run, received: Sequence[int]) -> Iterator[Run]:

@@ -36,6 +36,9 @@ TARGET_UNCORRECTABLE = Notice(
     "target_uncorrectable",
     "the correction has no effect, because it names a correction; only a merge can be voided, under its own user_id",
 )
+TARGET_CLOSED = Notice(
+    "target_closed", "the correction has no effect, because a user's token sent it, and may not send its target's type"
+)
 NO_KEY = Notice("no_key", "the void has no effect, because it lacks its target's ordering key, such as user_id")
 
 

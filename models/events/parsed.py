@@ -4,6 +4,7 @@ from datetime import datetime
 
 import msgspec
 
+from models.events.devices import Origin, mark_in
 from models.events.envelope import Event
 from models.events.message import Message, Rejection
 from models.events.notices import Notice
@@ -43,6 +44,14 @@ class Parsed(msgspec.Struct, gc=False):
     def identity(self) -> tuple[str, str]:
         """With its source, this identifies the event."""
         return self.named_key, self.event.event_id
+
+    @property
+    def device_mark(self) -> str | None:
+        return mark_in(self.message.attributes)
+
+    @property
+    def origin(self) -> Origin:
+        return self.event_type, self.device_mark is not None
 
     def rejected(self, reason: str) -> Rejection:
         user_id = getattr(self.event, "user_id", None)  # Its class may have renamed the field.

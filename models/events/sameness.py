@@ -15,8 +15,9 @@ from msgspec.structs import astuple
 
 from models.events.codec import Codec
 from models.events.corrections import as_merged
+from models.events.devices import Origin, can_repeat
 from models.events.documents import content_in
-from models.events.envelope import Event
+from models.events.envelope import RESERVED, Event
 from models.events.message import Entry
 from models.events.names import folded
 from models.events.notices import SHARED_ID
@@ -43,14 +44,14 @@ class Arrivals:
         self._first: dict[str, Parsed] = {}  # By id. Nearly every event is only here.
         self._repeated: set[str] = set()  # The ids whose events are also in the next two.
         self._by_content: dict[Hashable, Parsed] = {}
-        self._by_identity: dict[Hashable, Parsed] = {}
+        self._by_identity = defaultdict[Hashable, list[Parsed]](list)
 
     def sort_out(self, events: Iterable[Parsed]) -> Sorted:
         found = Sorted()
         for parsed in events:
             if (first := self._first.setdefault(parsed.event.event_id, parsed)) is parsed:
                 found.new.append(parsed)
-            elif (first.event_type, first.text) == (parsed.event_type, parsed.text):
+            elif first.text == parsed.text and first.origin == parsed.origin:
                 found.duplicates.append((parsed, first))
             else:
                 self._sort_out_repeat(parsed, first, found)
@@ -59,12 +60,14 @@ class Arrivals:
     def _sort_out_repeat(self, parsed: Parsed, first: Parsed, found: Sorted) -> None:
         if first.event.event_id not in self._repeated:
             self._repeated.add(first.event.event_id)
-            self._by_content[content_of(first)] = self._by_identity[identity_of(first)] = first
+            self._by_content[content_of(first)], self._by_identity[identity_of(first)] = first, [first]
+        namesakes = self._by_identity[identity_of(parsed)]
         if same := self._by_content.get(content := content_of(parsed)):
             found.duplicates.append((parsed, same))
-        elif (earlier := self._by_identity.setdefault(identity_of(parsed), parsed)) is not parsed:
-            found.conflicts.append((parsed, earlier))
+        elif earlier := [one for one in namesakes if can_repeat(one.origin, parsed.origin)]:
+            found.conflicts.append((parsed, earlier[0]))
         else:
+            namesakes.append(parsed)
             self._by_content[content] = parsed
             parsed.notices += (SHARED_ID,)
             found.new.append(parsed)
@@ -76,14 +79,19 @@ def identity_of(parsed: Parsed) -> tuple[str, str, str | None]:
 
 def content_of(parsed: Parsed) -> Hashable:
     """Equal for duplicates. A declared type is compared by its declared fields, and any other as a JSON value."""
-    return _content(parsed.event_type, parsed.text, parsed.event)
+    return _ranked(parsed.origin), _content(parsed.event_type, parsed.text, parsed.event)
 
 
-def stored_content(codec: Codec, event_type: str, text: str) -> Hashable:
+def stored_content(codec: Codec, origin: Origin, text: str) -> Hashable:
     """None if the event cannot be read."""
     with suppress(ValueError):
-        return _content(event_type, text, codec.decode(event_type, text))
+        return _ranked(origin), _content(origin[0], text, codec.decode(origin[0], text))
     return None
+
+
+def _ranked(origin: Origin) -> bool:
+    """A device's correction has less effect than the same one from elsewhere."""
+    return origin[1] and origin[0].startswith(RESERVED)
 
 
 def once_each(

@@ -11,6 +11,7 @@ _YEAR_1970, _YEAR_9000 = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, 
 
 class LearningSessionStarted(Event, frozen=True):
     keyed_by = "user_id"
+    from_devices = True
     user_id: Id
     session_id: Id
     session_type: str | None = None
@@ -19,6 +20,7 @@ class LearningSessionStarted(Event, frozen=True):
 
 class ItemStudied(Event, frozen=True):
     keyed_by = "user_id"
+    from_devices = True
     user_id: Id
     item_id: Id
     progress_id: Id
@@ -32,6 +34,7 @@ class ItemStudied(Event, frozen=True):
 
 class ItemRecalled(Event, frozen=True):
     keyed_by = "user_id"
+    from_devices = True
     user_id: Id
     item_id: Id
     progress_id: Id
@@ -46,6 +49,7 @@ class ItemRecalled(Event, frozen=True):
 
 class ReviewScheduled(Event, frozen=True):
     keyed_by = "user_id"
+    from_devices = True
     user_id: Id
     item_id: Id
     progress_id: Id
@@ -62,6 +66,7 @@ class ReviewScheduled(Event, frozen=True):
 
 class LearningSessionCompleted(Event, frozen=True):
     keyed_by = "user_id"
+    from_devices = True
     user_id: Id
     session_id: Id
     duration_seconds: Count | None = None

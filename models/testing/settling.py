@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from models.events.corrections import CORRECTIONS, Correction, Merged, Voided, corrected, in_effect
+from models.events.devices import may_correct
 from models.events.merges import Merge, People
 from models.events.message import Entry
 from models.events.parsed import Parsed
@@ -16,7 +17,8 @@ def has_corrections(journal: Sequence[Parsed]) -> bool:
 
 
 def people_of(journal: Sequence[Parsed]) -> People:
-    voided = {(one.ordering_key, one.event.voided_event_id) for one in journal if isinstance(one.event, Voided)}
+    trusted = (one for one in journal if one.device_mark is None)
+    voided = {(one.ordering_key, one.event.voided_event_id) for one in trusted if isinstance(one.event, Voided)}
     return People((Merge.of(one.event) for one in journal if isinstance(one.event, Merged)), voided)
 
 
@@ -28,9 +30,12 @@ def settled(journal: Sequence[Parsed], projector: Projector) -> list[Entry]:
         if type(one.event) not in CORRECTIONS:
             targets[entry.ordering_key, one.event.event_id].append(entry.position)
     effect = in_effect(
-        Correction(entry.ordering_key, target, one.event.time_stamp, one.amended_type, one.text)
+        Correction(
+            entry.ordering_key, target, one.event.time_stamp, one.amended_type, one.text, one.device_mark is not None
+        )
         for one, entry in zip(journal, entries, strict=True)
         for target in targets.get((entry.ordering_key, one.target_id or ""), ())
+        if may_correct(one.device_mark, journal[target].event_type)
     )
     found = corrected(sorted(entries, key=lambda entry: entry.ordering_key), effect, projector.event_types or ())
     keys = {key for (key, _), positions in targets.items() if len(positions) > 1}

@@ -105,6 +105,8 @@ def _open(
             if chosen.event_ids:
                 raise Problem(f"{event.event_id!r} is a correction, which cannot be corrected; name the event itself")
             return False
+        if correction and correction.from_device:  # Even if it has the same effect, the user could take it back.
+            return True
         if not restore:
             return correction is None or correction.event_type is not None
         return correction is not None and not (correction.replacement and _same(correction.replacement.text, found))
@@ -156,7 +158,8 @@ def _keys_as_sent(service: Service, events: list[Whole]) -> dict[int, str]:
 def _correction(found: Found, key: str, now: datetime, restore: bool) -> dict[str, Any]:
     """It must be later than the one in effect, whose sender's clock may have been ahead."""
     event, earlier = found
-    at = max(now, EPOCH + timedelta(microseconds=int(earlier.stamp.split()[0]) + 1)) if earlier else now
+    after = int(earlier.stamp.split()[0]) if earlier and not earlier.from_device else 0
+    at = max(now, EPOCH + timedelta(microseconds=after + 1))
     if restore:
         return {"event_type": AMENDED, "occurred_at": at, "event": _as_first_sent(found)}
     return {

@@ -14,6 +14,7 @@ from models.errors import Invalid
 from models.events.anonymous import Anonymiser
 from models.events.calendar import Calendar
 from models.events.corrections import ERASED, MERGED, MOVED, VOIDED
+from models.events.devices import FROM_DEVICE
 from models.events.documents import as_object, encoded, exact_value_of, users_named
 from models.events.history import as_exported
 from models.events.keys import user_of
@@ -28,7 +29,7 @@ from tasks.db.database import Statements
 from tasks.db.errors import NotFound
 from tasks.journal import aliases, append_lock, browsing, entries, merges, originals, tombstones
 from tasks.journal.segments import OnDamaged
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import Whole, device_mark
 from tasks.repair import actions, erasure
 from tasks.repair.selection import with_message
 from tasks.runtime.arguments import checked_time, named
@@ -64,6 +65,7 @@ def lines(service: Service, chosen: Filter, on_damaged: OnDamaged, *, anonymise:
                     on_damaged(event.position, str(invalid))
                 else:
                     attributes = {DISCARDED_BY: ",".join(discarded.get(event.position, ())), SOURCE_ATTRIBUTE: source}
+                    attributes[FROM_DEVICE] = device_mark(event.attributes)
                     line = as_exported(_line(parser, plain, {name: text for name, text in attributes.items() if text}))
                     if event.event_type == MERGED and plain.get("into_user_id") == ERASED:
                         last.append(line)

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from models.errors import Invalid
 from models.events.corrections import ERASED, Merged
+from models.events.devices import can_repeat
 from models.events.notices import SHARED_ID
 from models.events.parsed import Parsed
 from models.events.parsing import Parser
@@ -39,20 +40,21 @@ def sort_out(tx: Transaction, parser: Parser, valid: list[Parsed]) -> Sorted:
 def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -> tuple[set[int], set[int]]:
     """The `id` of each duplicate, and of each event that has the key, id and source of a stored one."""
     same, other, places = set[int](), set[int](), _places(tx, events)
-    by_text = _Index(lambda one: (one.event_type, one.text), events)
+    by_text = _Index(lambda one: (one.origin, one.text), events)
     by_content, by_identity = _Index(content_of), _Index(identity_of)  # Only of events that are no exact copies.
     for stored in lookup.under_keys(tx, set(places)):
-        same.update(by_text.take((stored.event_type, stored.text)))
+        same.update(by_text.take((stored.origin, stored.text)))
         left = [one for one in places.pop((stored.ordering_key, stored.event_id), ()) if id(one) not in same]
         by_content.add(left)
         by_identity.add(left)
         if stored.event_id in by_content.event_ids:
-            same.update(by_content.take(stored_content(parser.codec, stored.event_type, stored.text)))
+            same.update(by_content.take(stored_content(parser.codec, stored.origin, stored.text)))
             key = parser.named_key(stored.event_type, stored.text) or stored.ordering_key
             if (identity := (key, stored.event_id, source_of(originals.of(stored).message))) in by_identity.events:
                 same.update(by_content.take(_as_read_today(parser, stored)))
-                same.update(id(one) for one in by_identity.events[identity] if _is_same_merge(parser, stored, one))
-                other.update(by_identity.take(identity))
+                rivals = [one for one in by_identity.events[identity] if can_repeat(stored.origin, one.origin)]
+                same.update(id(one) for one in rivals if _is_same_merge(parser, stored, one))
+                other.update(map(id, rivals))
     # The same message may lie under another key, if it was read with other classes, readers or settings.
     by_bytes = _Index(lambda one: one.message.data, (one for one in events if id(one) not in same))
     for stored in lookup.with_ids(tx, by_bytes.event_ids, _ELSEWHERE):

@@ -71,7 +71,7 @@ def hide_the_erased(service: Service, tx: Transaction, events: Sequence[Parsed])
 
 def segments(service: Service, tx: Transaction, new: list[Parsed]) -> list[list[Parsed]]:
     """`carry_out` puts merges first. Where an inline rule could tell, the events before a merge go in on their own."""
-    own = [one for one in new if type(one.event) in (Merged, Voided)]
+    own = [one for one in new if type(one.event) is Merged or (type(one.event) is Voided and one.device_mark is None)]
     ids = {one.identity for one in own if type(one.event) is Merged}
     ids |= merges.ids_under(tx, {one.named_key for one in own if type(one.event) is Voided})
     for parsed in own:

@@ -24,19 +24,23 @@ _AT_ONCE = 1000
 
 def causes(tx: Statements, parser: Parser, waiting: Collection[Waiting]) -> dict[int, Notice]:
     """By position, for corrections that are linked to no event. A void of a merge has its effect, and is left out."""
-    voids = sorted(one.position for one in waiting if one.event_type == VOIDED)
+    voids = sorted(one.position for one in waiting if one.event_type == VOIDED and one.device_mark is None)
     pages = browsing.pages(tx, voids)
     named = {one.position: parser.named_key(VOIDED, one.text) or "" for page in pages for one in page}
     of_merges, types = merges.ids_under(tx, set(named.values())), defaultdict(list)
     for event in lookup.with_ids(tx, {one.target_id for one in waiting}, _SAMPLE):
         types[event.event_id].append(event.event_type)
     left = (one for one in waiting if (named.get(one.position), one.target_id) not in of_merges)
-    return {one.position: _cause(one, types[one.target_id]) for one in left}
+    of_devices = {(one.ordering_key, one.target_id) for one in waiting if one.device_mark is not None}
+    met = {(one.ordering_key, one.event_id) for one in lookup.identities_under(tx, of_devices)}
+    return {one.position: _cause(one, types[one.target_id], (one.ordering_key, one.target_id) in met) for one in left}
 
 
-def _cause(correction: Waiting, types_with_the_id: list[str]) -> Notice:
+def _cause(correction: Waiting, types_with_the_id: list[str], has_met_target: bool) -> Notice:
     if not types_with_the_id:
         return kinds.TARGET_MISSING
+    if correction.device_mark and (has_met_target or MERGED in types_with_the_id):
+        return kinds.TARGET_CLOSED
     if all(event_type.startswith(RESERVED) for event_type in types_with_the_id):
         return kinds.TARGET_UNCORRECTABLE
     keyless = correction.ordering_key == PREFIXES["event_id"] + correction.target_id
@@ -54,8 +58,11 @@ def why(tx: Statements, parser: Parser, entry: Whole) -> str | None:
     if cause := causes(tx, parser, corrections.waiting_at(tx, [entry.position])).get(entry.position):
         return f"{'waiting' if cause == kinds.TARGET_MISSING else 'skipped'}: {cause.text}"
     effect = corrections.of_events(tx, corrections.targets_of(tx, [entry.position]))
-    overruled = effect and all(one.position != entry.position for one in effect.values())
-    return "skipped: a later correction of the same event counts" if overruled else None
+    if not effect or any(one.position == entry.position for one in effect.values()):
+        return None
+    if entry.origin[1] and not all(one.from_device for one in effect.values()):
+        return "skipped: a user's token sent it, so it yields to another correction of the same event"
+    return "skipped: a later correction of the same event counts"
 
 
 def among(tx: Transaction, parser: Parser, accepted: Sequence[Parsed]) -> list[Noticed]:

@@ -21,7 +21,7 @@ _RECORDED_KEYS = """
 """
 _POSITIONS = f"SELECT position FROM projection_engine.journal WHERE {_OF_KEYS} ORDER BY position + 0"
 _PAGE = f"""
-    SELECT {entries.COLUMNS}, event_id, refolds
+    SELECT {entries.COLUMNS}, event_id, refolds, attributes
     FROM (SELECT * FROM projection_engine.journal WHERE {{}} ORDER BY position LIMIT {entries.PAGE_EVENTS}) page
 """
 _SEGMENTS_AFTER = "SELECT id FROM projection_engine.segments WHERE id > %s AND last > %s ORDER BY id LIMIT 1000"
@@ -39,9 +39,9 @@ _SET_KEYS = """
 """
 _MARK = "UPDATE projection_engine.journal SET refolds = true WHERE position = ANY(%s::bigint[])"
 _LINKS = f"""
-    SELECT position, ordering_key, target_id, stamp, event_type IS NULL,
+    SELECT position, ordering_key, target_id, stamp, event_type IS NULL, device_mark,
            array_remove(array_agg(target ORDER BY target), NULL)
-    FROM projection_engine.corrections WHERE {_OF_KEYS} GROUP BY 1, 2, 3, 4, 5
+    FROM projection_engine.corrections WHERE {_OF_KEYS} GROUP BY 1, 2, 3, 4, 5, 6
 """
 _LACKS_IDS = f"""
     SELECT DISTINCT own.segment FROM unnest(%s::bigint[], %s::text[]) own (segment, id) WHERE NOT EXISTS (
@@ -79,6 +79,7 @@ class Stored(NamedTuple):
     text: str
     event_id: str
     refolds: bool | None
+    attributes: str | None
 
 
 class Link(NamedTuple):
@@ -88,6 +89,7 @@ class Link(NamedTuple):
     target_id: str
     stamp: str
     is_void: bool
+    device_mark: str | None
     targets: list[int]
 
 
@@ -135,7 +137,8 @@ def archived_after(tx: Statements, after: int) -> Iterator[tuple[int, list[Store
 def _segments(tx: Statements, ids: Sequence[int]) -> Iterator[tuple[int, list[Stored] | None]]:
     for number, key, events in archive.read(tx, ids):
         own = (
-            Stored(at, key, one.event_type, text_of(one.data), one.event_id, one.refolds) for at, one in events.items()
+            Stored(at, key, one.event_type, text_of(one.data), one.event_id, one.refolds, one.attributes)
+            for at, one in events.items()
         )
         yield number, None if segments.is_damaged(events) else list(own)
 

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from models.events.corrections import AMENDED, VOIDED, Correction, in_effect
+from models.events.devices import may_correct
 from models.events.envelope import RESERVED
 from models.events.parsed import Parsed
 from tasks.db import arrays
@@ -16,7 +17,8 @@ _WAITS = "target IS NULL AND number = 0"
 _AWAITED = f"SELECT target_id FROM projection_engine.corrections WHERE {_WAITS} AND target_id = ANY(%s::text[])"
 _ANY_WAITING = f"SELECT EXISTS (SELECT FROM projection_engine.corrections WHERE {_WAITS})"
 _WAITING = f"""
-    SELECT position, ordering_key, target_id, CASE WHEN event_type IS NULL THEN '{VOIDED}' ELSE '{AMENDED}' END
+    SELECT position, ordering_key, target_id, CASE WHEN event_type IS NULL THEN '{VOIDED}' ELSE '{AMENDED}' END,
+           device_mark
     FROM projection_engine.corrections own WHERE {_WAITS} AND
 """
 _OVERDUE = f"""{_WAITING} NOT noticed AND now() - %s * interval '1 second' >= (
@@ -25,23 +27,24 @@ _OVERDUE = f"""{_WAITING} NOT noticed AND now() - %s * interval '1 second' >= (
 """
 _SET_NOTICED = "UPDATE projection_engine.corrections SET noticed = true WHERE position = ANY(%s::bigint[])"
 _ADD = """
-    INSERT INTO projection_engine.corrections (position, ordering_key, target_id, stamp, event_type)
-    SELECT * FROM unnest(%s::bigint[], %s::text[], %s::text[], %s::text[], %s::text[])
+    INSERT INTO projection_engine.corrections (position, ordering_key, target_id, stamp, event_type, device_mark)
+    SELECT * FROM unnest(%s::bigint[], %s::text[], %s::text[], %s::text[], %s::text[], %s::text[])
 """
 _UNDER_KEYS = """
     FROM unnest(%s::text[], %s::text[]) wanted (key, id), LATERAL (
         SELECT * FROM projection_engine.corrections WHERE ordering_key = key AND target_id = id OFFSET 0
     ) own
 """
-_LINKS = f"SELECT position, key, id, target {_UNDER_KEYS} ORDER BY position, number"
+_LINKS = f"SELECT position, key, id, device_mark, target {_UNDER_KEYS} ORDER BY position, number"
 _VOIDS = f"""
     SELECT id, (SELECT {ESCAPED} FROM projection_engine.journal WHERE position = own.position)
-    {_UNDER_KEYS} WHERE event_type IS NULL AND number = 0
+    {_UNDER_KEYS} WHERE event_type IS NULL AND number = 0 AND device_mark IS NULL
 """
 _RELINK = """
     DELETE FROM projection_engine.corrections WHERE position = ANY(%(positions)s::bigint[]) AND number > 0;
-    INSERT INTO projection_engine.corrections (position, number, target, ordering_key, target_id, stamp, event_type)
-    SELECT at, links.number, links.target, ordering_key, target_id, stamp, event_type
+    INSERT INTO projection_engine.corrections
+        (position, number, target, ordering_key, target_id, stamp, event_type, device_mark)
+    SELECT at, links.number, links.target, ordering_key, target_id, stamp, event_type, device_mark
     FROM unnest(%(positions)s::bigint[], %(numbers)s::int[], %(targets)s::bigint[]) links (at, number, target),
         LATERAL (SELECT * FROM projection_engine.corrections WHERE position = at AND number = 0 OFFSET 0) own
     ON CONFLICT (position, number) DO UPDATE SET target = excluded.target, noticed = false
@@ -54,7 +57,7 @@ _NAMED_BY = "SELECT ordering_key, target_id FROM projection_engine.corrections W
 _FORGET = "DELETE FROM projection_engine.corrections WHERE position = ANY(%s::bigint[])"
 # One applies only to an event of its own key that is no correction.
 _APPLYING = f"""
-    SELECT own.position, own.ordering_key, target, stamp, own.event_type,
+    SELECT own.position, own.ordering_key, target, stamp, own.event_type, device_mark IS NOT NULL,
            CASE WHEN own.event_type IS NULL THEN ''
                 ELSE (SELECT {ESCAPED} FROM projection_engine.journal WHERE position = own.position) END
     FROM {{}} own WHERE coalesce((
@@ -92,6 +95,7 @@ class Waiting(NamedTuple):
     ordering_key: str
     target_id: str
     event_type: str  # Its own.
+    device_mark: str | None
 
 
 def awaited(tx: Statements, event_ids: Collection[str]) -> set[str]:
@@ -124,21 +128,27 @@ def set_noticed(tx: Transaction, positions: Collection[int]) -> None:
 
 def record(tx: Transaction, events: Mapping[int, Parsed]) -> None:
     """By position, once they are in the journal: the corrections among them, and the events that others name."""
-    own = [(at, one.ordering_key, one.target_id, one.event.time_stamp, one.amended_type) for at, one in events.items()]
-    if own := [row for row in own if row[2] is not None]:
+    if own := [
+        (at, one.ordering_key, one.target_id, one.event.time_stamp, one.amended_type, one.device_mark)
+        for at, one in events.items()
+        if one.target_id is not None
+    ]:
         tx.run(_ADD, arrays.columns(own))
     link(tx, {(one.ordering_key, one.target_id or one.event.event_id) for one in events.values()})
 
 
 def link(tx: Transaction, pairs: Collection[tuple[str, str]]) -> None:
     """Join the corrections that name these keys and ids to the events that have them now."""
-    linked, targets = defaultdict(list), defaultdict[tuple[str, str], list[int | None]](list)
-    for position, key, target_id, target in tx.rows(_LINKS, arrays.columns(pairs)) if pairs else ():
-        linked[position, (key, target_id)].append(target)
-    for event in sorted(lookup.identities_under(tx, {pair for _, pair in linked})):
+    linked, named, wrong = defaultdict(list), defaultdict(list), list[tuple[int, list[int | None]]]()
+    for position, key, target_id, mark, target in tx.rows(_LINKS, arrays.columns(pairs)) if pairs else ():
+        linked[position, mark, (key, target_id)].append(target)
+    for event in sorted(lookup.identities_under(tx, {pair for *_, pair in linked})):
         if not event.event_type.startswith(RESERVED):
-            targets[event.ordering_key, event.event_id].append(event.position)
-    wrong = [(at, right) for (at, pair), found in linked.items() if found != (right := targets[pair] or [None])]
+            named[event.ordering_key, event.event_id].append(event)
+    for (position, mark, pair), found in linked.items():
+        targets: list[int | None] = [one.position for one in named[pair] if may_correct(mark, one.event_type)]
+        if found != (targets or [None]):
+            wrong.append((position, targets or [None]))
     if rows := [(at, number, target) for at, right in wrong for number, target in enumerate(right)]:
         tx.run(_RELINK, dict(zip(("positions", "numbers", "targets"), arrays.columns(rows), strict=True)))
 
@@ -155,11 +165,11 @@ def named_by(tx: Statements, positions: Collection[int]) -> set[tuple[str, str]]
 def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> dict[int, tuple[str, str]]:
     """The key and id that each names, by its position, for the corrections that name one of these."""
     found = tx.rows(_LINKS, arrays.columns(pairs)) if pairs else ()
-    return {position: (key, target_id) for position, key, target_id, _ in found}
+    return {position: (key, target_id) for position, key, target_id, *_ in found}
 
 
 def voids_naming(tx: Statements, pairs: Collection[tuple[str, str]]) -> list[tuple[str, str]]:
-    """The target's id and the void's own text, for each void that names one of these keys and ids."""
+    """The target's id and own text of each void that names one of these keys and ids, and is not a device's."""
     found = tx.rows(_VOIDS, arrays.columns(pairs)) if pairs else ()
     return [(target_id, unescaped(text)) for target_id, text in found]
 
@@ -188,7 +198,7 @@ def _in_effect(tx: Statements, sql: str, parameters: list[str]) -> dict[int, Cor
 
 def _read(tx: Statements, sql: str, parameters: list[str]) -> list[Correction]:
     found = tx.rows(sql, parameters)
-    return [Correction(key, to, stamp, kind, unescaped(text), at) for at, key, to, stamp, kind, text in found]
+    return [Correction(key, to, stamp, kind, unescaped(text), own, at) for at, key, to, stamp, kind, own, text in found]
 
 
 def types_touched(tx: Statements, positions: Collection[int]) -> dict[int, set[str]]:

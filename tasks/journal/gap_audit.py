@@ -6,13 +6,13 @@ keeps memory bounded and needs no write to PostgreSQL.
 
 import sqlite3
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import groupby, islice
 from operator import itemgetter
 
-from models.events.gaps import Run, joined, outside
+from models.events.gaps import Run, Senders, joined, outside
 from models.events.keys import digest_of
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
@@ -31,18 +31,25 @@ _AGGREGATES = """
     JOIN projection_engine.aggregates USING (digest)
 """
 _GAPS = """
-    SELECT aggregate_id, missing_from, missing_to, noticed_at FROM projection_engine.gaps
-    WHERE aggregate_id = ANY(%s::text[])
+    SELECT aggregate_id, missing_from, missing_to, noticed_at, NOT EXISTS (
+        SELECT FROM projection_engine.shown_gaps WHERE (aggregate_id, missing_to) = (gaps.aggregate_id, gaps.missing_to)
+    ) FROM projection_engine.gaps WHERE aggregate_id = ANY(%s::text[])
 """
 _REPLACE = """
     DELETE FROM projection_engine.gaps WHERE aggregate_id = %(id)s;
-    INSERT INTO projection_engine.gaps (aggregate_id, missing_from, missing_to, noticed_at)
-    SELECT %(id)s, first, last, coalesce(noticed_at, now())
+    INSERT INTO projection_engine.gaps (aggregate_id, missing_from, missing_to, noticed_at, digest)
+    SELECT %(id)s, first, last, coalesce(noticed_at, now()), %(digest)s
     FROM unnest(%(firsts)s::int[], %(lasts)s::int[], %(times)s::timestamptz[]) sent (first, last, noticed_at);
     INSERT INTO projection_engine.aggregates AS known (digest, highest, listed)
     SELECT %(digest)s, %(highest)s, true WHERE %(highest)s > 0
     ON CONFLICT (digest) DO UPDATE
     SET highest = excluded.highest, listed = CASE WHEN known.listed IS NOT NULL THEN true END
+"""
+_SET_SENDERS = "UPDATE projection_engine.aggregates SET sender = %s, trusted = %s WHERE digest = %s"
+_ADD_SENDERS = """
+    INSERT INTO senders VALUES (?, ?, ?, ?) ON CONFLICT (id) DO UPDATE
+    SET key = CASE WHEN key = excluded.key THEN key END, trusted = max(trusted, excluded.trusted),
+        has_device = has_device OR excluded.has_device
 """
 
 
@@ -53,12 +60,21 @@ class Received:
         self.is_whole = True  # False once an event could not be read, whose version may be any.
         self._file = sqlite3.connect("")
         self._file.execute("CREATE TABLE runs (id TEXT, first, last, PRIMARY KEY (id, first, last)) WITHOUT ROWID")
+        self._file.execute("CREATE TABLE senders (id TEXT PRIMARY KEY, key TEXT, trusted, has_device) WITHOUT ROWID")
 
     def add(self, versions: Iterable[Version]) -> None:
         runs = defaultdict[str, list[Run]](list)
         for aggregate_id, version in versions:
             runs[aggregate_id].append((version, version))
         self._store((name, *run) for name, own in runs.items() for run in joined(own))
+
+    def add_senders(self, found: Mapping[str, Senders]) -> None:
+        rows = ((name, one.key, one.trusted, one.has_device) for name, one in found.items())
+        self._file.executemany(_ADD_SENDERS, rows)
+
+    def senders_of(self, aggregate_id: str) -> Senders | None:
+        row = self._file.execute("SELECT * FROM senders WHERE id = ?", [aggregate_id]).fetchone()
+        return Senders(*row[1:]) if row else None
 
     def add_those_with_gaps(self, tx: Statements) -> None:
         """So that an aggregate with no event is checked too."""
@@ -91,6 +107,8 @@ class Aggregate:
     highest: int = 0
     listed: bool | None = True
     gaps: dict[Run, datetime] = field(default_factory=dict)
+    hidden: list[Run] = field(default_factory=list)  # Those of the gaps that are not shown.
+    right_senders: Senders | None = None  # None if its events cannot tell.
     right_highest: int = 0  # 0 if it has no event of its own.
     right_gaps: list[Run] = field(default_factory=list)
 
@@ -110,6 +128,8 @@ class Aggregate:
             return f"the highest version of the aggregate {self.id!r} is {self.highest}, should be {highest}"
         if self.right_highest and self.listed is False:
             return f"the aggregate {self.id!r} counts as erased, but has events"
+        if self.right_senders and (hidden := list(filter(self.right_senders.hides, stored))) != joined(self.hidden):
+            return f"the aggregate {self.id!r} hides the gaps {_shown(joined(self.hidden))}, not {_shown(hidden)}"
         return None
 
     def mend(self, tx: Transaction) -> None:
@@ -121,6 +141,8 @@ class Aggregate:
         firsts, lasts = (arrays.array(run[end] for run in self.right_gaps) for end in (0, 1))
         own = {"id": self.id, "digest": digest_of(self.id).hex(), "highest": self.right_highest}
         tx.run(_REPLACE, own | {"firsts": firsts, "lasts": lasts, "times": arrays.array(times)})
+        if self.right_senders:
+            tx.run(_SET_SENDERS, [*gaps.columns_of(self.right_senders), own["digest"]])
 
 
 def _stored(tx: Statements, received: dict[str, list[Run]]) -> dict[str, Aggregate]:
@@ -128,8 +150,9 @@ def _stored(tx: Statements, received: dict[str, list[Run]]) -> dict[str, Aggrega
     found = {name: Aggregate(name) for name in received}
     for name, highest, listed in tx.rows(_AGGREGATES, [ids, arrays.array(digest_of(one).hex() for one in received)]):
         found[name] = Aggregate(name, highest, listed)
-    for name, first, last, noticed_at in tx.rows(_GAPS, [ids]):
+    for name, first, last, noticed_at, is_hidden in tx.rows(_GAPS, [ids]):
         found[name].gaps[first, last] = noticed_at
+        found[name].hidden += [(first, last)] if is_hidden else []
     return found
 
 
@@ -141,10 +164,11 @@ def unaccounted(tx: Statements, received: dict[str, list[Run]]) -> Iterator[tupl
         yield from ((name, run) for run in outside(known, one.highest) if one.listed is not False)
 
 
-def faults(tx: Statements, received: dict[str, list[Run]], is_whole: bool) -> Iterator[tuple[Aggregate, str]]:
+def faults(tx: Statements, received: dict[str, list[Run]], journal: Received) -> Iterator[tuple[Aggregate, str]]:
     erased, by_a_release = gaps.erased_versions(tx, received), tombstones.any_by_a_release(tx)
     for name, one in _stored(tx, received).items():
-        may_hide = not is_whole or (one.listed is None and by_a_release)
+        may_hide = not journal.is_whole or (one.listed is None and by_a_release)
+        one.right_senders = None if may_hide or name in erased else journal.senders_of(name)
         if fault := one.fault(received[name], erased.get(name, []), may_hide=may_hide):
             yield one, fault
 

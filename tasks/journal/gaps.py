@@ -4,6 +4,10 @@ An aggregate's `erased` has the versions whose events were erased or dropped, as
 They still count as received. While it has no other version, `listed` is false and its gaps are not stored, because
 its id may name the person. `listed` is NULL if a release began the aggregate or has erased anyone since it began,
 because releases do not record the versions that they erase.
+
+Once a device has sent a version, `trusted` is the highest that came from elsewhere. `sender` is the digest of the one
+key that all the events name, or NULL. The gaps that `Senders.hides` are stored too, since a later version can confirm
+them, and the view `shown_gaps` leaves them out.
 """
 
 from collections import defaultdict
@@ -13,8 +17,8 @@ from typing import Any
 
 from models.events.corrections import CORRECTIONS
 from models.events.envelope import Event
-from models.events.gaps import Run, joined, outside, still_missing
-from models.events.keys import by_digest
+from models.events.gaps import Run, Senders, joined, outside, senders_of, still_missing
+from models.events.keys import by_digest, digest_of
 from models.events.parsed import Parsed
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
@@ -25,10 +29,13 @@ Version = tuple[str, int]  # An aggregate's id, and a version of it.
 
 # Raises each aggregate's highest version, and returns what it was before.
 _RAISE = Frequent("""
-    INSERT INTO projection_engine.aggregates AS known (digest, highest, listed)
-    SELECT *, %s::boolean FROM unnest(%s::uuid[], %s::int[])
-    ON CONFLICT (digest) DO UPDATE SET previous = known.highest, highest = greatest(known.highest, excluded.highest)
-    RETURNING replace(digest::text, '-', ''), previous, listed, erased IS NOT NULL
+    INSERT INTO projection_engine.aggregates AS known (digest, highest, sender, trusted, listed)
+    SELECT *, %s::boolean FROM unnest(%s::uuid[], %s::int[], %s::uuid[], %s::int[])
+    ON CONFLICT (digest) DO UPDATE SET previous = known.highest, highest = greatest(known.highest, excluded.highest),
+        sender = CASE WHEN known.sender = excluded.sender THEN known.sender END,
+        trusted = CASE WHEN coalesce(known.trusted, excluded.trusted) IS NOT NULL
+            THEN greatest(coalesce(known.trusted, known.highest), coalesce(excluded.trusted, excluded.highest)) END
+    RETURNING replace(digest::text, '-', ''), previous, listed, erased IS NOT NULL, trusted IS NOT NULL
 """)
 _ERASED = """
     SELECT replace(digest::text, '-', ''), erased FROM projection_engine.aggregates
@@ -62,11 +69,11 @@ _TAKE = """
     RETURNING gaps.aggregate_id, gaps.missing_from, gaps.missing_to, noticed_at
 """
 _ADD = """
-    INSERT INTO projection_engine.gaps (aggregate_id, missing_from, missing_to, noticed_at)
-    SELECT id, first, last, coalesce(noticed_at, now())
-    FROM unnest(%s::text[], %s::int[], %s::int[], %s::timestamptz[]) sent (id, first, last, noticed_at)
+    INSERT INTO projection_engine.gaps (aggregate_id, missing_from, missing_to, noticed_at, digest)
+    SELECT id, first, last, coalesce(at, now()), digest
+    FROM unnest(%s::text[], %s::int[], %s::int[], %s::timestamptz[], %s::uuid[]) sent (id, first, last, at, digest)
 """
-_OLDER_THAN = "FROM projection_engine.gaps WHERE noticed_at <= now() - %s * interval '1 second'"
+_OLDER_THAN = "FROM projection_engine.shown_gaps WHERE noticed_at <= now() - %s * interval '1 second'"
 _OLDEST = f"""
     SELECT aggregate_id, missing_from, missing_to, noticed_at,
            extract(epoch FROM now() - noticed_at)::float AS age_seconds
@@ -74,10 +81,19 @@ _OLDEST = f"""
 """
 
 
+def version_of(event: Event) -> Version | None:
+    if event.aggregate_version and event.aggregate_id is not None and type(event) not in CORRECTIONS:
+        return event.aggregate_id, event.aggregate_version
+    return None
+
+
 def versions_of(events: Iterable[Event]) -> Iterator[Version]:
-    for event in events:
-        if event.aggregate_version and event.aggregate_id is not None and type(event) not in CORRECTIONS:
-            yield event.aggregate_id, event.aggregate_version
+    return filter(None, map(version_of, events))
+
+
+def columns_of(senders: Senders) -> tuple[str | None, int | None]:
+    """Its `sender` and `trusted`."""
+    return senders.key and digest_of(senders.key).hex(), senders.trusted if senders.has_device else None
 
 
 def _by_aggregate(versions: Iterable[Version]) -> dict[str, list[int]]:
@@ -89,22 +105,24 @@ def _by_aggregate(versions: Iterable[Version]) -> dict[str, list[int]]:
 
 def record(tx: Transaction, accepted: Sequence[Parsed], erased: Sequence[Parsed]) -> None:
     """An erased user's dropped events count as received."""
-    _receive(tx, _by_aggregate(versions_of(one.event for one in accepted)), stored=True)
+    _receive(tx, accepted, stored=True)
     if dropped := _by_aggregate(versions_of(one.event for one in erased)):
-        _receive(tx, dropped, stored=False)
+        _receive(tx, erased, stored=False)
         _add_erased(tx, dropped)
 
 
-def _receive(tx: Transaction, received: Mapping[str, list[int]], *, stored: bool) -> None:
-    if not received:
+def _receive(tx: Transaction, events: Sequence[Parsed], *, stored: bool) -> None:
+    if not (sent := [(version, one) for one in events if (version := version_of(one.event))]):
         return
-    ids = by_digest(received)
+    ids = by_digest(received := _by_aggregate(version for version, _ in sent))
+    senders = senders_of((name, one.named_key, at, one.device_mark is not None) for (name, at), one in sent)
     runs: list[tuple[str, int, int, datetime | None]] = []
     late, reused, unlisted = list[Version](), list[str](), dict[str, int]()
-    raised = tx.rows(_RAISE, [stored, arrays.array(ids), arrays.array(map(max, received.values()))])
+    highest, own = arrays.array(map(max, received.values())), arrays.columns(map(columns_of, senders.values()))
+    raised = tx.rows(_RAISE, [stored, arrays.array(ids), highest, *own])
     # Unless a release has erased someone, an aggregate that one began is like any other.
     is_recorded = not stored and any(row[2] is None for row in raised) and not tombstones.any_by_a_release(tx)
-    for digest, previous, listed, has_erased in raised:
+    for digest, previous, listed, has_erased, _ in raised:
         versions = received[aggregate_id := ids[digest]]
         if stored and listed is False:
             versions.sort()
@@ -125,7 +143,8 @@ def _receive(tx: Transaction, received: Mapping[str, list[int]], *, stored: bool
         tx.run(_CLEAR, [arrays.array(unlisted)])  # An older process may have stored some.
     left = [(name, *run, at) for name, first, last, at in runs for run in still_missing((first, last), received[name])]
     if left:
-        tx.run(_ADD, arrays.columns(left))
+        of_devices = {ids[row[0]]: row[0] for row in raised if row[4]}
+        tx.run(_ADD, arrays.columns((*gap, of_devices.get(gap[0])) for gap in left))
 
 
 def erase(tx: Transaction, versions: Iterable[Version]) -> None:

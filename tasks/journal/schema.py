@@ -96,6 +96,7 @@ Table(
     required("stamp", ID),
     Column("event_type", ID),
     required("noticed", Boolean, "false"),  # Whether a notice has said that it has no effect.
+    Column("device_mark", Text),  # See `models.events.devices`.
     Index("corrections_by_key", "ordering_key", "target_id"),
     Index("corrections_by_target", "target"),
     Index("corrections_waiting", "target_id", postgresql_where="target IS NULL"),
@@ -110,7 +111,7 @@ Table(
     Index("aliases_by_user", "into_key"),
 )
 # The highest version received of each aggregate, by the digest of its id, which may hold a user's id.
-# `erased` and `listed` are explained in `tasks.journal.gaps`.
+# The columns from `erased` on are explained in `tasks.journal.gaps`.
 Table(
     "aggregates",
     metadata,
@@ -119,6 +120,8 @@ Table(
     required("previous", Integer, "0"),
     Column("erased", ARRAY(Integer)),
     Column("listed", Boolean),
+    Column("sender", Uuid),
+    Column("trusted", Integer),
 )
 Table(
     "gaps",
@@ -127,6 +130,7 @@ Table(
     key("missing_to", Integer),
     required("missing_from", Integer),
     required("noticed_at", TIME, func.now()),
+    Column("digest", Uuid),  # Its aggregate's, once that has an event from a device.
     Index("gaps_by_age", "noticed_at"),
 )
 # How many of these records `verify` has found wrong. It has no row until then.

@@ -3,10 +3,12 @@
 PostgreSQL's `convert_from` would fail a whole page of events over one that is not UTF-8, so the bytes come escaped.
 """
 
+import json
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from models.events.devices import FROM_DEVICE, Origin, mark_in
 from models.events.message import Entry
 
 ESCAPED = "encode(data, 'escape')"
@@ -31,6 +33,14 @@ class Whole(NamedTuple):
     @property
     def entry(self) -> Entry:
         return Entry(self.position, self.ordering_key, self.event_type, self.text, self.refolds, self.history)
+
+    @property
+    def origin(self) -> Origin:
+        return self.event_type, device_mark(self.attributes) is not None
+
+
+def device_mark(attributes: str | None) -> str | None:
+    return mark_in(json.loads(attributes)) if attributes and FROM_DEVICE in attributes else None
 
 
 def whole_of(row: tuple[Any, ...]) -> Whole:

@@ -7,9 +7,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from operator import attrgetter
+from sys import intern
 
 from models.errors import Invalid
 from models.events.corrections import AMENDED, MERGED, MOVED, VOIDED
+from models.events.devices import FROM_DEVICE, may_correct
 from models.events.documents import content_in, fields_of
 from models.events.envelope import RESERVED
 from models.events.keys import ordering_key_in
@@ -36,7 +38,7 @@ from tasks.journal import (
     survey,
     tombstones,
 )
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import Whole, device_mark
 from tasks.projection import lanes
 from tasks.repair import erasure
 from tasks.repair.faults import Fault
@@ -66,6 +68,7 @@ class Audit:
 
         self._positions = defaultdict[tuple[str, str], list[int]](list)  # By key and id.
         self._named = Counter[tuple[str, str]]()  # Events, by their key and the one that they were sent with.
+        self._types: dict[int, str] = {}
         self._reserved: dict[int, audit.Stored] = {}
         self._last_mark: dict[str, int] = {}
         keys = self._not_erased(keys) - audit.with_damage(tx, keys)  # The check of the archive names the segment.
@@ -104,6 +107,7 @@ class Audit:
         if event.event_type == MOVED:
             return
         self._positions[key, event.event_id].append(event.position)
+        self._types[event.position] = intern(event.event_type)
         named = self._parser.named_key(event.event_type, event.text) or key
         if event.event_type != MERGED:
             self._named[key, named if named != key and self._is_certain(event, named) else key] += 1
@@ -149,8 +153,9 @@ class Audit:
                 self._unmarked.append(position)
             if event.event_type in (VOIDED, AMENDED):
                 links.pop(position, None)
-                right = parsed and (key, parsed.target_id or "", parsed.event.time_stamp, event.event_type == VOIDED)
-                if right and (not link or link[:4] != right):
+                kind = event.event_type == VOIDED, device_mark(event.attributes)
+                right = parsed and (key, parsed.target_id or "", parsed.event.time_stamp, *kind)
+                if right and (not link or link[:5] != right):
                     self._found(key, f"{what} is {'recorded wrongly' if link else 'not recorded'}")
                     self._to_record[position] = parsed
                     self._recounted.update(self._positions.get(right[:2], ()), link.targets if link else ())
@@ -164,6 +169,7 @@ class Audit:
     def _as_correction(self, event: audit.Stored) -> Parsed | None:
         with suppress(Invalid):
             attributes = {"event_type": event.event_type, ALREADY_READ: VERBATIM}
+            attributes[FROM_DEVICE] = device_mark(event.attributes) or ""
             parsed = self._parser.parse(Message(event.text.encode(), attributes, imported=True))
             parsed.ordering_key = event.ordering_key
             return parsed
@@ -171,7 +177,8 @@ class Audit:
 
     def _check_targets(self, what: str, position: int, link: audit.Link) -> None:
         key, named = link.ordering_key, self._positions.get(link[:2], ())
-        if (right := sorted(one for one in named if one not in self._reserved)) != link.targets:
+        allowed = (one for one in named if may_correct(link.device_mark, self._types[one]))
+        if (right := sorted(one for one in allowed if one not in self._reserved)) != link.targets:
             self._found(key, f"{what} is linked to the positions {link.targets}, should be {right}")
             self._to_link.add(link[:2])
             self._recounted.update(right, link.targets)

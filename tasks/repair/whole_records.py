@@ -5,10 +5,13 @@ from contextlib import closing, suppress
 from itertools import islice
 
 from models.errors import Invalid
-from models.events.envelope import RESERVED
+from models.events.envelope import RESERVED, Event
+from models.events.gaps import senders_of
+from models.events.keys import ordering_key_of
 from tasks.db.database import Statements
 from tasks.journal import append_lock, audit, entries, gap_audit, gaps, segments
 from tasks.journal.gap_audit import Received
+from tasks.journal.stored_text import device_mark
 from tasks.repair.faults import Fault
 from tasks.runtime.service import Service
 
@@ -25,7 +28,7 @@ def check(service: Service, *, repair: bool) -> Iterator[Fault]:
             head, (lacking, damaged) = entries.head(tx), _read(service, tx, 0, received)
             received.add_those_with_gaps(tx)
             for group in received.groups():
-                for aggregate, text in gap_audit.faults(tx, group, received.is_whole):
+                for aggregate, text in gap_audit.faults(tx, group, received):
                     wrong.add([(aggregate.id, 0)])
                     yield Fault(None, text, repair)
         unindexed = sorted({*surplus, *lacking} - {*damaged})
@@ -53,29 +56,37 @@ def unreadable_versions(service: Service, events: int) -> list[gaps.Version]:
 def _read(service: Service, tx: Statements, after: int, received: Received) -> tuple[list[int], list[int]]:
     """Note the versions of the later events. Returns the segments whose ids are not indexed, and the damaged ones."""
     for page in audit.recent_after(tx, after):
-        received.add(_versions(service, page, received))
+        _note(service, page, received)
     lacking, damaged, ids = list[int](), list[int](), list[tuple[int, str]]()
     for number, events in audit.archived_after(tx, after):
         if events is None:
             damaged.append(number)
             received.is_whole = False
-        received.add(_versions(service, events or (), received))
+        _note(service, events or (), received)
         ids += [(number, one.event_id) for one in events or ()]
         if len(ids) >= _IDS_AT_ONCE:
             lacking, ids = lacking + audit.lacking_ids(tx, ids), []
     return lacking + audit.lacking_ids(tx, ids), damaged
 
 
-def _versions(service: Service, events: Iterable[audit.Stored], received: Received) -> Iterator[gaps.Version]:
-    codec, envelopes = service.registry.parser.codec, []
+def _note(service: Service, events: Iterable[audit.Stored], received: Received) -> None:
+    parser, sent = service.registry.parser, list[tuple[str, str, int, bool]]()
     for one in (one for one in events if not one.event_type.startswith(RESERVED)):
-        for read in (codec.decode, codec.envelope):  # The first is quicker, and the second needs less to be valid.
-            with suppress(Invalid):
-                envelopes.append(read(one.event_type, one.text))
-                break
-        else:
+        if (event := _envelope(service, one)) is None:
             received.is_whole = False
-    return gaps.versions_of(envelopes)
+        elif version := gaps.version_of(event):
+            key = parser.named_key(one.event_type, one.text) if type(event) is Event else ordering_key_of(event)
+            sent.append((version[0], key or one.ordering_key, version[1], device_mark(one.attributes) is not None))
+    received.add((aggregate_id, version) for aggregate_id, _, version, _ in sent)
+    received.add_senders(senders_of(sent))
+
+
+def _envelope(service: Service, event: audit.Stored) -> Event | None:
+    codec = service.registry.parser.codec
+    for read in (codec.decode, codec.envelope):  # The first is quicker, and the second needs less to be valid.
+        with suppress(Invalid):
+            return read(event.event_type, event.text)
+    return None
 
 
 def _mend_gaps(service: Service, aggregate_ids: Iterator[str], received: Received, head: int) -> None:
@@ -87,5 +98,5 @@ def _mend_gaps(service: Service, aggregate_ids: Iterator[str], received: Receive
         with service.database.transaction() as tx:
             append_lock.lock(service, tx)
             _read(service, tx, head, received)
-            for aggregate, _ in gap_audit.faults(tx, received.of(some), received.is_whole):
+            for aggregate, _ in gap_audit.faults(tx, received.of(some), received):
                 aggregate.mend(tx)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 VOIDED, AMENDED, MERGED = "projections.Voided", "projections.Amended", "projections.Merged"
 PREFIX = "old."  # A type with it is unknown to the service, unless EVENT_TYPE_PREFIXES lists it.
 PLACEHOLDER = "undefined"
+OPEN_TYPES = ("ItemRecalled", "ItemStudied", "ReviewScheduled", "LearningSessionStarted", "LearningSessionCompleted")
 _SOMEONE_ERASED = "someone-erased"  # Whom a merge into an erased user names once that user is readmitted.
 
 
@@ -26,7 +27,7 @@ def _without(event, *names):
 
 
 def _content(event):
-    return _without(event, "source", "follows", "stays")
+    return _without(event, "source", "device", "follows", "stays")
 
 
 def final(merged, user):
@@ -54,6 +55,8 @@ class Journal:
     readmitted: dict = field(default_factory=dict)  # The time from which each counts.
     reads_prefix: bool = False
     versions: dict = field(default_factory=lambda: defaultdict(set))  # Those received, by aggregate.
+    senders: dict = field(default_factory=lambda: defaultdict(set))  # The keys that they named.
+    trusted: dict = field(default_factory=lambda: defaultdict(int))  # The highest that no device sent.
 
     def kept(self, through=None):
         return [event for event in self.events[:through] if event]
@@ -80,7 +83,8 @@ class Journal:
 
     def merges(self):
         """Those that are not voided, in the order of arrival."""
-        voided = {(one.get("user_id"), target_of(one)) for one in self.kept() if one["event_type"] == VOIDED}
+        voids = (one for one in self.kept() if one["event_type"] == VOIDED and not one.get("device"))
+        voided = {(one.get("user_id"), target_of(one)) for one in voids}
         merges = (one for one in self.kept() if one["event_type"] == MERGED)
         return [one for one in merges if (one["user_id"], one["event_id"]) not in voided]
 
@@ -88,7 +92,9 @@ class Journal:
         if event.get("into_user_id") == PLACEHOLDER or any(self._repeats(event, one) for one in self.kept()):
             return
         if "aggregate_id" in event:
-            self.versions[event["aggregate_id"]].add(event["aggregate_version"])
+            self.versions[name := event["aggregate_id"]].add(version := event["aggregate_version"])
+            self.senders[name].add(self.key_as_sent(event))
+            self.trusted[name] = max(self.trusted[name], 0 if event.get("device") else version)
         if (
             event.get("into_user_id") in self.readmitted
             and event["occurred_at"] < self.readmitted[event["into_user_id"]]
@@ -100,6 +106,10 @@ class Journal:
 
     def _repeats(self, event, earlier):
         """As a duplicate or as a conflict. The very same message is a duplicate, wherever a reread has left it."""
+        if event.get("device") != earlier.get("device") and (
+            is_correction(event) or self.type_of(event) != self.type_of(earlier)
+        ):
+            return False
         same = event == _without(earlier, "follows", "stays")
         return (
             same or self._alike(event, earlier, _content) or self._alike(event, earlier, lambda one: one.get("source"))
@@ -164,7 +174,7 @@ class Journal:
 
     def corrections(self, through=None):
         """The one that counts, by the identity of its target."""
-        ordered = sorted(filter(target_of, self.kept(through)), key=by_time)
+        ordered = sorted(filter(target_of, self.kept(through)), key=lambda one: (not one.get("device"), by_time(one)))
         return {(self.key_of(one), target_of(one)): one for one in ordered}
 
     def effective(self, through=None):
@@ -172,6 +182,8 @@ class Journal:
         corrections, found = self.corrections(through), []
         for event in (one for one in self.kept(through) if not is_correction(one)):
             correction = corrections.get(self.identity(event))
+            if correction and correction.get("device") and self.type_of(event) not in OPEN_TYPES:
+                correction = None
             if one := correction.get("event") if correction else event:
                 user = self.key_of(one) if self.key_as_sent(one) == one.get("user_id") else one.get("user_id")
                 one = _content(one) | {"event_type": self.type_of(one), "user_id": user}
@@ -184,7 +196,7 @@ class Journal:
         for aggregate in {one.get("aggregate_id") for one in self.kept()} - {None}:
             received = sorted(self.versions[aggregate])
             for before, after in zip([0, *received], received, strict=False):
-                if after > before + 1:
+                if after > before + 1 and (len(self.senders[aggregate]) == 1 or after <= self.trusted[aggregate]):
                     found[aggregate, before + 1] = {"missing_to": after - 1}
         return found
 

@@ -11,7 +11,7 @@ from tasks.ingest import intake
 from tests import damage
 from tests.together import comparison, traces
 from tests.together.declared import outside
-from tests.together.journal import AMENDED, MERGED, PREFIX, VOIDED, by_time, is_correction
+from tests.together.journal import AMENDED, MERGED, OPEN_TYPES, PREFIX, VOIDED, by_time, is_correction
 from tests.together.model import PROJECTORS
 from tests.together.tables import ALARM, COMPLETED, CREATED, RECALLED, ROLLUPS, SCHEDULED, STARTED, STUDIED, TABLES
 
@@ -23,6 +23,7 @@ TAMPERING = {
     "archived ids": "DELETE FROM archived_ids",
     "marks": "UPDATE journal SET refolds = NULL WHERE starts_with(event_type, 'projections.')",
     "corrections": "DELETE FROM corrections",
+    "device marks": "UPDATE corrections SET device_mark = NULL",
     "links": "UPDATE corrections SET target = 1",
     "aliases": "DELETE FROM aliases",
     "slots": "UPDATE journal SET slot = 0; UPDATE segments SET slot = 0",
@@ -88,9 +89,12 @@ class Operation:
 
 
 class _Send(Operation):
-    """An event. With `batched`, it goes in one append with the next. With `imported`, it is a line of an export."""
+    """An event. With `batched`, it goes in one append with the next. With `imported`, it is a line of an export.
 
-    imported = False
+    With `device`, it has the mark that a user's token gives it.
+    """
+
+    imported = device = False
 
     def event(self, model): ...
 
@@ -100,8 +104,10 @@ class _Send(Operation):
 
     def perform(self, live, before, after):
         sent = dict(self.event(before))
-        source = sent.pop("source", None)
+        source, device = sent.pop("source", None), sent.pop("device", None)
+        mark = "|".join(OPEN_TYPES) if is_correction(sent) else "true"
         sent = {"specversion": "1.0", "source": source, "data": sent} if source else sent
+        sent = {"data": sent, "attributes": {"projections_device": mark}} if device else sent
         live.batch.append(sent | {"projections_history": True} if self.imported else sent)
         if not self.batched:
             live.append()
@@ -121,6 +127,7 @@ class Append(_Send):
     prefixed: bool = False
     batched: bool = False
     imported: bool = False
+    device: bool = False
 
     def event(self, model):
         event_type, own = KINDS[self.kind]
@@ -130,6 +137,7 @@ class Append(_Send):
             | own(self.item, self.value)
             | ({"timezone": self.zone} if self.zone else {})
             | ({"aggregate_id": self.aggregate, "aggregate_version": self.version} if self.aggregate else {})
+            | ({"device": True} if self.device else {})
         )
 
 
@@ -161,9 +169,10 @@ class Duplicate(_Send):
         return self.event(before) in before.journal.kept()
 
 
-def _correction(event_type, number, key, at):
+def _correction(event_type, number, key, at, device=False):
     field = "item_id" if key in ITEMS else "user_id"
-    return {"event_type": event_type, "event_id": event_id(number), "occurred_at": _instant(at), field: key}
+    envelope = {"event_type": event_type, "event_id": event_id(number), "occurred_at": _instant(at)}
+    return envelope | {field: key} | ({"device": True} if device else {})
 
 
 class Void(_Send):
@@ -172,9 +181,12 @@ class Void(_Send):
     target: int
     at: int = 0
     batched: bool = False
+    device: bool = False
 
     def event(self, model):
-        return _correction(VOIDED, self.number, self.key, self.at) | {"voided_event_id": event_id(self.target)}
+        return _correction(VOIDED, self.number, self.key, self.at, self.device) | {
+            "voided_event_id": event_id(self.target)
+        }
 
 
 class Amend(_Send):
@@ -182,10 +194,11 @@ class Amend(_Send):
     by: Append
     at: int = 0
     batched: bool = False
+    device: bool = False
 
     def event(self, model):
         key = self.by.item if self.by.kind == "create" else self.by.user
-        return _correction(AMENDED, self.number, key, self.at) | {"event": self.by.event(model)}
+        return _correction(AMENDED, self.number, key, self.at, self.device) | {"event": self.by.event(model)}
 
 
 class Merge(_Send):
@@ -479,7 +492,7 @@ class StoreAgain(Operation):
 
     def _event(self, model):
         found = (one for one in model.journal.kept() if one["event_id"] == event_id(self.number))
-        return next((one for one in found if one["event_type"] == RECALLED and "source" not in one), None)
+        return next((one for one in found if one["event_type"] == RECALLED and not {"source", "device"} & {*one}), None)
 
     def is_possible(self, live, model):
         return self._event(model)

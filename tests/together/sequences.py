@@ -146,6 +146,21 @@ def amend(dice):
     yield Amend(next(dice.numbers), event, **dice.envelope())
 
 
+@drawn(5)
+def from_a_device(dice):
+    """An event, perhaps in another user's aggregate; or a correction, often of an event that has another."""
+    event = replace(dice.event("recall"), prefixed=False, imported=False)
+    target = dice.choice(dice.merges) if dice.merges and dice.chance(0.15) else dice.target()
+    if dice.chance(0.4):
+        dice.appends.append(replace(event, aggregate=f"stream-{dice.user()}", version=dice.randint(1, 7), device=True))
+        yield dice.appends[-1]
+    elif getattr(target, "kind", None) != "create" and not getattr(target, "prefixed", False):
+        for device in dice.sample([True, True, False], dice.randint(1, 3)):
+            void = Void(number := next(dice.numbers), target.user, target.number, **dice.envelope(), device=device)
+            by = replace(event, number=target.number, user=target.user, batched=False)
+            yield dice.choice([void, Amend(number, by, **dice.envelope(), device=device)])
+
+
 @drawn(3.5)
 def merge(dice):
     yield from dice.choice([[], [Step("tally"), Deliver()]])

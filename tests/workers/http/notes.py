@@ -10,6 +10,7 @@ echo = Live("echo", state=list)
 
 
 class Noted(Event, frozen=True):
+    from_devices = True
     user_id: Id
     text: str
 

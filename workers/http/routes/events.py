@@ -7,8 +7,6 @@ from itertools import chain
 
 from fastapi import APIRouter, HTTPException, Request
 
-from models.events.corrections import Merged, Voided
-from models.events.keys import user_key
 from models.events.message import Message
 from models.events.message import Receipt as AppendReceipt
 from models.events.message import Rejection as InvalidMessage
@@ -17,10 +15,9 @@ from tasks.db.errors import Problem
 from tasks.files import read_stream
 from tasks.ingest import intake, notices
 from tasks.ingest.waiting import described
-from tasks.journal import aliases, merges
 from tasks.runtime import tracing
 from tasks.runtime.service import Service
-from workers.http import cloudevents
+from workers.http import cloudevents, devices
 from workers.http.access import Caller, needs
 from workers.http.context import Context
 from workers.http.responses import Json, Refusal
@@ -127,7 +124,9 @@ def _append(
     if user_id is not None:
         for messages in batches:
             parsed.append((yield from _parse(service, messages)))
-        total.rejections = _only_of(service, user_id, parsed)
+        devices.admit(service, user_id, [one for batch in parsed for one in batch.valid])
+        for batch in parsed:  # These are not kept, since a retry could accept one that the token may not send.
+            total.rejections, batch.invalid = total.rejections + batch.invalid, []
     for messages in batches:
         for receipt in appender.slices(parsed.pop(0) if parsed else (yield from _parse(service, messages))):
             total = total.then(receipt)
@@ -159,27 +158,6 @@ def _answer(total: AppendReceipt) -> Receipt:
 def _listed(messages: list[InvalidMessage]) -> list[Rejection]:
     found = (Rejection(one.message.line, one.message.index, one.reason) for one in messages)
     return sorted(found, key=lambda rejection: rejection.index)
-
-
-def _only_of(service: Service, user_id: str, batches: list[ParsedBatch]) -> list[InvalidMessage]:
-    """Refuses the body unless every event is the user's. Takes out the invalid messages and returns them.
-
-    Those are not kept, since an operator's retry could later accept one that is another user's.
-    """
-    events, own = [one for batch in batches for one in batch.valid], user_key(user_id)
-    merged = aliases.of_keys(service.database, {own, *(one.ordering_key for one in events)})
-    stored = merges.ids_under(service.database, {one.ordering_key for one in events if isinstance(one.event, Voided)})
-    for one in events:
-        of_a_merge = isinstance(one.event, Merged) or (one.ordering_key, one.target_id) in stored
-        if of_a_merge or merged.resolved(one.ordering_key) != merged.resolved(own):
-            what = "a merge, or its void" if of_a_merge else "not that user's"
-            raise HTTPException(
-                403, f"the token is for one user, and line {one.message.line} is {what}. Nothing was stored"
-            )
-    invalid = [one for batch in batches for one in batch.invalid]
-    for batch in batches:
-        batch.invalid = []
-    return invalid
 
 
 def _batches(body: bytes, size: int) -> list[list[Message]]:

@@ -1,0 +1,39 @@
+"""Events that came with a user's own token, and so from a device that the user controls.
+
+An attribute marks them, so the mark follows an event into the archive, the quarantine and exports. On a correction
+it lists the types that were open to devices then, so that a later declaration does not change what it applies to.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from models.errors import storable
+from models.events.envelope import RESERVED, Event
+
+FROM_DEVICE = "projections_device"
+
+Origin = tuple[str, bool]  # An event's type, and whether it came from a device.
+
+
+def open_types(classes: Mapping[str, type[Event]]) -> list[str]:
+    """`from_devices` is not inherited, so that borrowing an open type's fields opens nothing."""
+    return sorted(name for name, event_class in classes.items() if vars(event_class).get("from_devices") is True)
+
+
+def marked(attributes: Mapping[str, str] | None, correctable: Iterable[str] = ()) -> dict[str, str]:
+    return {**(attributes or {}), FROM_DEVICE: "|".join(correctable) or "true"}
+
+
+def mark_in(attributes: Mapping[str, str] | None) -> str | None:
+    return storable(attributes[FROM_DEVICE]) if attributes and attributes.get(FROM_DEVICE) else None
+
+
+def may_correct(mark: str | None, event_type: str) -> bool:
+    return mark is None or event_type in mark.split("|")
+
+
+def can_repeat(one: Origin, other: Origin) -> bool:
+    """Whether two events with one key and id can be duplicates or conflict.
+
+    Otherwise a device could keep out an event that it may not send, or a correction that outranks it, by taking its id.
+    """
+    return one[1] == other[1] or (one[0] == other[0] and not one[0].startswith(RESERVED))

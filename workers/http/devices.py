@@ -1,0 +1,66 @@
+"""What a token that is for one user may append."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from fastapi import HTTPException
+from msgspec.structs import replace
+
+from models.events import devices
+from models.events.corrections import MERGED
+from models.events.envelope import RESERVED
+from models.events.keys import user_key
+from models.events.merges import Aliases
+from models.events.parsed import Parsed
+from tasks.db.errors import Damaged
+from tasks.journal import aliases, lookup
+from tasks.runtime.service import Service
+
+
+def admit(service: Service, user_id: str, events: Sequence[Parsed]) -> None:
+    """Refuses the body unless the user may send every event, and marks them as a device's.
+
+    The mark keeps a correction from applying to an event of a closed type that arrives later.
+    """
+    own, open_types = user_key(user_id), devices.open_types(service.registry.parser.codec.classes)
+    merged = aliases.of_keys(service.database, {own, *(one.ordering_key for one in events)})
+    targets = _types_of_targets(service, merged, own, events)
+    for one in events:
+        theirs = merged.resolved(one.ordering_key) == merged.resolved(own)
+        for fault in _faults(one, open_types, targets) if theirs else ["is not that user's"]:
+            raise HTTPException(
+                403, f"the token is for one user, and line {one.message.line} {fault}. Nothing was stored"
+            )
+        attributes = devices.marked(one.message.attributes, open_types if one.target_id else ())
+        one.message = replace(one.message, attributes=attributes)
+
+
+def _types_of_targets(service: Service, merged: Aliases, own: str, events: Sequence[Parsed]) -> dict[str, set[str]]:
+    """Of the user's stored events that corrections name, by their id. A merge lies under the key that it names."""
+    owner, found = merged.resolved(own), defaultdict[str, set[str]](set)
+    mine = (one for one in events if merged.resolved(one.ordering_key) == owner)
+    pairs = {(key, one.target_id) for one in mine if one.target_id for key in (owner, one.ordering_key)}
+    with suppress(Damaged):  # The append reports it.
+        for target in lookup.identities_under(service.database, pairs):
+            found[target.event_id].add(target.event_type)
+    return found
+
+
+def _faults(event: Parsed, open_types: Collection[str], targets: Mapping[str, set[str]]) -> Iterator[str]:
+    if event.event_type == MERGED:
+        yield "is a merge"
+    sent = event.amended_type if event.target_id else event.event_type
+    if sent is not None and sent not in open_types:
+        yield f"{'has an event' if event.target_id else 'is'} {_closed(sent)}"
+    if (types := targets.get(event.target_id or "")) and types.isdisjoint(open_types):
+        yield f"corrects an event {_closed(min(types))}"
+
+
+def _closed(event_type: str) -> str:
+    cure = (
+        ""
+        if event_type.startswith(RESERVED)
+        else "; a device may send only types whose class says `from_devices = True`"
+    )
+    return f"of the type {event_type!r}{cure}"
