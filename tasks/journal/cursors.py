@@ -39,7 +39,7 @@ class Interest:
 
     ordering_key: str | None = None
     event_types: frozenset[str] = frozenset()
-    anonymous: bool = False  # Whether updates go without the key of the event that caused them.
+    limited: bool = False  # Whether the follower has a user's token.
 
     def takes_type(self, event_type: str | None) -> bool:
         return not self.event_types or event_type in self.event_types

@@ -9,8 +9,9 @@ from models.events.keys import user_key
 from tasks.admin.relations import Relation
 from tasks.journal import aliases
 from tasks.runtime import actors
-from workers.http.context import ServerContext
+from workers.http.context import Context, ServerContext
 from workers.http.inputs import only_declared_parameters, only_utf8
+from workers.http.visibility import Viewer
 from workers.tokens import Access
 
 _BEARER = HTTPBearer(auto_error=False, description="API_TOKEN, or a token from `projections token`.")
@@ -22,6 +23,15 @@ async def _access(request: Request) -> Access:
 
 
 Caller = Annotated[Access, Depends(_access)]
+
+
+async def _viewer(context: Context, access: Caller) -> Viewer:
+    if access.user_id is None:
+        return Viewer.of(access)
+    return Viewer.of(access, await context.read(aliases.of_person, context.service.database, user_key(access.user_id)))
+
+
+Viewing = Annotated[Viewer, Depends(_viewer)]
 
 
 def require(access: Access, scope: str) -> None:

@@ -21,6 +21,7 @@ from tasks.runtime.service import Service
 from workers.http import frames
 from workers.http.live_projectors import LiveProjector, Step
 from workers.http.quotas import Share
+from workers.http.visibility import Viewer, seen
 
 # Seconds of sleep for each second of work: while the projectors have a backlog, and while they have none.
 _SLEEP_WHEN_BUSY, _SLEEP_WHEN_IDLE = 49, 2
@@ -110,7 +111,8 @@ class Feed:
 
         @cache
         def passed(cursor: Cursor) -> bytes:
-            return frames.of_journal(found.steps[cursor][0])
+            viewer = Viewer(keys=found.people[str(cursor.interest.ordering_key)] if cursor.interest.limited else None)
+            return frames.of_journal(seen(viewer, "entry", one) for one in found.steps[cursor][0])
 
         @cache
         def framed(step: Step, interest: Interest, after: int, with_ids: bool) -> bytes:

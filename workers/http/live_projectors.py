@@ -57,7 +57,7 @@ class Step:
         wanted = (
             one for one in own if interest.takes_type(one.event_type) and (one.position > after or not one.event_type)
         )
-        if interest.anonymous:
+        if interest.limited and not interest.ordering_key:  # The updates are shared, but not whose events caused them.
             wanted = (msgspec.structs.replace(one, ordering_key=None) for one in wanted)
         return frames.of_updates(self.name, wanted, with_ids=with_ids)
 

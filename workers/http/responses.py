@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from tasks.db.errors import BadRequest, Gone, NotFound, Outage, Problem
+from workers.http.visibility import Viewer, seen
 from workers.tokens import BadToken
 
 _encode = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
@@ -33,7 +34,7 @@ def refusal(status: int, cause: str, headers: Mapping[str, str] | None = None) -
     return Json({"detail": cause.encode(errors="backslashreplace").decode()}, status, {**advice, **(headers or {})})
 
 
-def status_and_cause(error: Exception) -> tuple[int, str]:
+def status_and_cause(error: Exception, viewer: Viewer) -> tuple[int, str]:
     match error:
         case HTTPException():
             return error.status_code, error.detail
@@ -41,11 +42,13 @@ def status_and_cause(error: Exception) -> tuple[int, str]:
             return 422, "; ".join(map(_fault, error.errors()[:_MAX_REPORTED_FAULTS]))
         case ClientDisconnect():
             return 400, "the body was cut short"
-    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 409), str(error)
+    status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 409)
+    may_quote = status in (409, 503) and error.__context__  # It stands for another error, such as PostgreSQL's.
+    return status, seen(viewer, "cause", str(error)) if may_quote else str(error)
 
 
-async def refuse(_: Request, error: Exception) -> Json:
-    return refusal(*status_and_cause(error), getattr(error, "headers", None))
+async def refuse(request: Request, error: Exception) -> Json:
+    return refusal(*status_and_cause(error, Viewer.of(request.scope.get("access"))), getattr(error, "headers", None))
 
 
 REFUSED = (HTTPException, RequestValidationError, ClientDisconnect, Problem)

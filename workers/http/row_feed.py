@@ -26,6 +26,7 @@ from tasks.runtime.service import Service
 from tasks.runtime.wakeups import ROWS_CHANGED
 from workers.http import frames
 from workers.http.quotas import Share
+from workers.http.visibility import Viewer, seen
 
 _RECHECK_SHARE = 0.1  # Of the loop's time.
 _ROUND_ROWS = 2000  # Whole subscriptions are read until about this many rows, so that signals do not wait for long.
@@ -38,6 +39,7 @@ _PAUSE_SECONDS = 0.01  # Between rounds, so that each has several changes.
 @dataclass(eq=False)
 class _Subscriber:
     share: Share
+    viewer: Viewer
     watches: Sequence[Watch]
     keys: set[str]  # Those under which it is indexed.
     chunk: asyncio.Future[bytes] | None = None  # While it is ready for one.
@@ -54,8 +56,8 @@ class RowFeed:
         self.wakeup, self._has_subscribers, self._recheck_at = asyncio.Event(), asyncio.Event(), 0.0
         self._tables = {table.name: table for table in service.registry.tables}
 
-    async def stream(self, share: Share, watches: Sequence[Watch]) -> AsyncGenerator[bytes, None]:
-        subscriber = _Subscriber(share, watches, set())
+    async def stream(self, share: Share, viewer: Viewer, watches: Sequence[Watch]) -> AsyncGenerator[bytes, None]:
+        subscriber = _Subscriber(share, viewer, watches, set())
         self._index(subscriber)
         self._checked[subscriber], self._stale[subscriber] = monotonic(), None
         self._has_subscribers.set()
@@ -169,7 +171,7 @@ class RowFeed:
             own = [Problem(refusal.detail)]
         if own and subscriber.chunk and not subscriber.chunk.done():
             subscriber.dropped = not all(isinstance(one, Update) for one in own)
-            subscriber.chunk.set_result(chunk := b"".join(map(_frame, own)))
+            subscriber.chunk.set_result(chunk := b"".join(_frame(subscriber.viewer, one) for one in own))
             share.buffer(len(chunk))
 
 
@@ -183,5 +185,7 @@ def _size(watch: Watch) -> int:
     return max(rows, watch.allowance // _BYTES_AS_A_ROW)
 
 
-def _frame(update: Update | Problem) -> bytes:
-    return frames.frame("rows", update) if isinstance(update, Update) else frames.dropped(str(update))
+def _frame(viewer: Viewer, update: Update | Problem) -> bytes:
+    if isinstance(update, Update):
+        return frames.frame("rows", update)
+    return frames.dropped(seen(viewer, "cause", str(update)))

@@ -20,6 +20,7 @@ from workers.http.context import ServerContext
 from workers.http.inputs import Name, Serial, Strict, as_bad_request
 from workers.http.protocol import Client
 from workers.http.quotas import Share
+from workers.http.visibility import Viewer
 from workers.tokens import Access
 
 Stream = AsyncGenerator[bytes, None]
@@ -46,7 +47,7 @@ async def open_stream(
     async with context.admitted(access, context.quotas.streams) as share:
         if asked.table:
             share.check(context.quotas.rows)
-            stream = context.row_feed.stream(share, await _watches(context, access, asked, key))
+            stream = context.row_feed.stream(share, Viewer.of(access), await _watches(context, access, asked, key))
         else:
             stream = context.feed.stream(share, *await _of_events(context, access, asked, key, resumed))
         with closing(client):
@@ -82,7 +83,7 @@ async def _of_events(
         raise NotFound(f"there is no source {min(unknown)!r}; there are {', '.join([frames.JOURNAL, *lives])}")
     everyones = key is None and bool(sources) and all(name in lives and lives[name].shared for name in sources)
     key = None if everyones else await _followed(context, access, key)
-    interest = Interest(key, frozenset(asked.event_type), anonymous=everyones and access.user_id is not None)
+    interest = Interest(key, frozenset(asked.event_type), limited=access.user_id is not None)
     filtered = bool(key or asked.event_type)  # A summary covers all events, so it cannot be filtered.
     available = {
         frames.JOURNAL,

@@ -10,6 +10,7 @@ from tasks.admin import read_your_writes
 from tasks.admin.read_your_writes import Write
 from tasks.db.errors import Problem
 from workers.http.context import ServerContext
+from workers.http.visibility import Viewer, seen
 
 WAIT_SECONDS = 5
 
@@ -24,7 +25,10 @@ async def wait_for_write(context: ServerContext, request: Request, write: Write,
             if position is not None and not holdups:
                 return position
             if late or any(one.stuck for one in holdups) or await request.is_disconnected():
-                reasons = "; ".join(one.reason for one in holdups)
+                viewer = Viewer.of(access)
+                reasons = "; ".join(
+                    seen(viewer, "cause", one.reason) if one.projector else one.reason for one in holdups
+                )
                 raise Problem(f"the wait ran out after {timeout:g} s: " * late + reasons)
             if share is None:
                 share = await cleanup.enter_async_context(context.admitted(access, context.quotas.waits))

@@ -12,7 +12,8 @@ def test_changes_by_route_command_and_task_are_recorded_and_an_erased_id_leaves_
     site.append([recalled("cy-9"), recalled("guest-9")])
     kim = bearing("operate erase", name="kim")
     answer(api.post("/api/events/void", json={"user_id": "cy-9", "reason": "cy-9 asked"}, headers=kim))
-    answer(api.post("/api/users/guest-9/merge", json={"into_user_id": "cy-9"}, headers=bearing("operate", sub="cy-9")))
+    answer(api.post("/api/users/guest-9/merge", json={"into_user_id": "cy-9"}, headers=kim))
+    answer(api.get("/api/users/cy-9/export", headers=bearing("read", sub="cy-9")))
     site.cli("pause", "stats")
     run_task(site.service, commands.resume, projector="stats")
     refusal(api.post("/api/projectors/nothing/pause"), 404)
@@ -23,8 +24,8 @@ def test_changes_by_route_command_and_task_are_recorded_and_an_erased_id_leaves_
     assert [(one["via"], one["action"], one["outcome"]) for one in listed] == [
         (via, action, "done")
         for via, action in zip(
-            ("route", "route", "command", "task", "route", "route"),
-            ("void", "merge", "pause", "resume", "erase", "rebuild"),
+            ("route", "route", "route", "command", "task", "route", "route"),
+            ("void", "merge", "export", "pause", "resume", "erase", "rebuild"),
             strict=True,
         )
     ]

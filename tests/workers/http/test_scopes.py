@@ -283,7 +283,7 @@ def test_route_export_user(call):
     assert found["rows"]["notes"] == [{"user_id": ALICE, "text": "alice-note"}]
     assert [(one["name"], one["state"]) for one in found["messages"]] == [("alice-note", "sent")]
     kept = [found[name] and len(found[name]) for name in ("dead_letters", "rejected")]
-    assert kept == ([None, None] if call.token == "user" else [2, 1])
+    assert kept == ([2, 1] if call.token == "API_TOKEN" else [None, None])
 
 
 def test_route_list_tables(call):

@@ -21,6 +21,8 @@ from workers.http import cloudevents, devices
 from workers.http.access import Caller, needs
 from workers.http.context import Context
 from workers.http.responses import Json, Refusal
+from workers.http.visibility import Viewer, seen
+from workers.tokens import Access
 
 MAX_MESSAGES = 200_000  # 10 MB holds fewer valid events. This bounds the rejections that one body can store.
 _PARSED_AT_ONCE = 500
@@ -101,7 +103,7 @@ async def append_events(request: Request, context: Context, caller: Caller) -> J
         raise HTTPException(415, "send the body uncompressed, without Content-Encoding")
     traceparent = tracing.tracer() and request.headers.get("traceparent")
     attributes = _attributes(request.headers)
-    receipt = await context.append.in_steps(_append(context.service, body, attributes, traceparent, caller.user_id))
+    receipt = await context.append.in_steps(_append(context.service, body, attributes, traceparent, caller))
     return Json(receipt, 503, {"Retry-After": "1"}) if isinstance(receipt, Unfinished) else Json(receipt)
 
 
@@ -113,7 +115,7 @@ def _attributes(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def _append(
-    service: Service, body: bytes, attributes: Mapping[str, str], traceparent: str | None, user_id: str | None
+    service: Service, body: bytes, attributes: Mapping[str, str], traceparent: str | None, caller: Access
 ) -> Iterator[Receipt | None]:
     batches = [[Message(body, attributes, line=1)]] if attributes else _batches(body, service.settings.batch_size)
     for index, message in enumerate(chain.from_iterable(batches)):
@@ -121,10 +123,10 @@ def _append(
         if traceparent:
             message.attributes = {**(message.attributes or {}), "traceparent": traceparent[:100]}
     total, appender, parsed = AppendReceipt(), intake.Appender(service), list[ParsedBatch]()
-    if user_id is not None:
+    if caller.user_id is not None:
         for messages in batches:
             parsed.append((yield from _parse(service, messages)))
-        devices.admit(service, user_id, [one for batch in parsed for one in batch.valid])
+        devices.admit(service, caller.user_id, [one for batch in parsed for one in batch.valid])
         for batch in parsed:  # These are not kept, since a retry could accept one that the token may not send.
             total.rejections, batch.invalid = total.rejections + batch.invalid, []
     for messages in batches:
@@ -132,6 +134,8 @@ def _append(
             total = total.then(receipt)
             yield None
         total = total.then(appender.give_up())
+    for one in (*total.rejections, *total.waiting):
+        one.reason = seen(Viewer.of(caller), "rejection", one.reason)
     yield _answer(total)
 
 

@@ -12,10 +12,11 @@ from tasks.admin.stored_events import Filter
 from tasks.journal import gaps
 from tasks.runtime.arguments import key_of
 from workers.http import answers
-from workers.http.access import Caller, needs, own_key
+from workers.http.access import Caller, Viewing, needs, own_key
 from workers.http.context import Context, ServerContext
 from workers.http.inputs import MAX_PAGE, Limit, Name, Offset, Order, Reason, Serial, Strict, Timeout, as_bad_request
 from workers.http.responses import Json
+from workers.http.visibility import seen
 from workers.http.waiting import WAIT_SECONDS, wait_for_write
 
 router = APIRouter(tags=["Events"])
@@ -96,6 +97,7 @@ async def _correct(context: ServerContext, asked: Correcting, *, restore: bool) 
 async def show_event(
     context: Context,
     caller: Caller,
+    viewer: Viewing,
     path_id: Annotated[Name, Path(alias="id")],
     event_id: Annotated[
         Name | None, Query(description="For an id that a path cannot hold. Put `-` in the path.")
@@ -106,7 +108,8 @@ async def show_event(
 ) -> Json:
     """An event as it was sent and as it was read, its corrections, and what each projector did with it."""
     key = await own_key(context, caller, _key_of(user_id, ordering_key))
-    return Json(await context.read(stored_events.show, context.service, event_id or path_id, key, position))
+    found = await context.read(stored_events.show, context.service, event_id or path_id, key, position)
+    return Json(seen(viewer, "event", found))
 
 
 def _key_of(user_id: str | None, ordering_key: str | None) -> str | None:
@@ -115,11 +118,11 @@ def _key_of(user_id: str | None, ordering_key: str | None) -> str | None:
 
 
 @router.get("/changes/{position}", response_model=answers.Step, dependencies=needs("read"))
-async def event_changes(context: Context, caller: Caller, position: Serial) -> Json:
+async def event_changes(context: Context, caller: Caller, viewer: Viewing, position: Serial) -> Json:
     """The rows and columns that the event at a position changed."""
     key = await context.read(history.key_at, context.service, position)
     await own_key(context, caller, key)
-    return Json(await context.fold(history.step_at, context.service, key, position))
+    return Json(seen(viewer, "step", await context.fold(history.step_at, context.service, key, position)))
 
 
 @router.get("/wait", response_model=Reached, dependencies=needs("read"))

@@ -22,6 +22,7 @@ from workers.http.protocol import Client
 from workers.http.quotas import RETRY_SECONDS
 from workers.http.responses import status_and_cause
 from workers.http.subscriptions import Stream, Subscription, open_stream
+from workers.http.visibility import Viewer
 
 _REPEATABLE = ("source", "table", "event_type")
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}}
@@ -60,14 +61,14 @@ async def live(
 async def live_socket(socket: WebSocket) -> None:
     """A refusal closes it with 4000 plus the status that HTTP would give."""
     await socket.accept()
-    context, client = socket.state.context, socket.state.client
+    context, client, access = socket.state.context, socket.state.client, None
     with suppress(WebSocketDisconnect):
         try:
             access, asked = await _asked(socket, context)
             async with open_stream(context, access, client, asked) as stream:
                 await _serve(socket, client, stream)
         except (HTTPException, Problem, ValidationError) as error:
-            status, cause = status_and_cause(error)
+            status, cause = status_and_cause(error, Viewer.of(access))
             advice = {"retry_after": RETRY_SECONDS} if status in (429, 503) else {}
             refused = {"event": "refused", "data": {"status": status, "detail": cause} | advice}
             await socket.send_text(json.dumps(refused))  # Unlike `send_json`, this escapes U+2028.

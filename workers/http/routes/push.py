@@ -15,6 +15,7 @@ from tasks.runtime import troubles
 from workers.http.context import Context, ServerContext
 from workers.http.responses import REFUSED, status_and_cause
 from workers.http.uploads import PUSH_PATH
+from workers.http.visibility import Viewer
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,10 @@ async def push(request: Request, context: Context) -> Response:
         await _authenticate(request, context)
         await _append(context, message_of(await request.body(), dict(request.headers)))
     except Exception as error:
-        await _show(context, *status_and_cause(error) if isinstance(error, REFUSED) else (500, type(error).__name__))
+        refused = isinstance(error, REFUSED)
+        await _show(
+            context, *status_and_cause(error, Viewer(operates=True)) if refused else (500, type(error).__name__)
+        )
         raise
     return Response(status_code=204)
 

@@ -67,7 +67,7 @@ async def read_table(
         owners = filters.get(str(relation.owner), [])
         key = prefix_of(str(relation.owner)) + owners[0] if len(owners) == 1 else None
         await wait_for_write(
-            context, request, Write(min_position, key or await own_key(context, caller, None)), timeout
+            context, request, Write(min_position, await own_key(context, caller, None) or key), timeout
         )
     return Json(await context.tables(table_pages.read, context.service, relation, filters, order, limit, cursor))
 

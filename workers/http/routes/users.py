@@ -16,10 +16,11 @@ from tasks.reactions import status
 from tasks.repair import erasure, readmission
 from tasks.runtime.arguments import key_of_user
 from workers.http import answers
-from workers.http.access import Caller, needs, own_key
+from workers.http.access import Caller, Viewing, needs, own_key
 from workers.http.context import Context
 from workers.http.inputs import Limit, Name, Reason, Serial, Strict, Timeout, as_bad_request
 from workers.http.responses import Json
+from workers.http.visibility import Viewer, seen
 from workers.http.waiting import WAIT_SECONDS, wait_for_write
 
 _BY_QUERY = "The user's id, for ids such as `.` and `..` that a path cannot hold. Put `-` in the path."
@@ -66,9 +67,9 @@ class Export(BaseModel):
     user_ids: list[str]
     events: list[answers.SentEvent]
     rows: dict[str, list[answers.Values]]
-    messages: list[status.MessageRecord]
-    dead_letters: list[answers.Values] | None = Field(description="Null for a token that is for one user.")
-    rejected: list[answers.Values] | None = Field(description="The same, since such a message can name others too.")
+    messages: list[status.MessageRecord] = Field(description="Without `operate`, only those that were sent.")
+    dead_letters: list[answers.Values] | None = Field(description="Null without `operate`.")
+    rejected: list[answers.Values] | None = Field(description="Null without `operate`.")
 
 
 class Erasable(BaseModel):
@@ -95,6 +96,7 @@ async def freshness(context: Context, key: Readable) -> Json:
 @router.get("/history", response_model=answers.Stretch[answers.Step], dependencies=needs("read"))
 async def user_history(
     context: Context,
+    viewer: Viewing,
     key: Readable,
     item_id: Name | None = None,
     table: Name | None = None,
@@ -108,27 +110,30 @@ async def user_history(
         parts: dict[str, Any] = {"item_id": item_id, "since": since, "until": until, "from_position": from_position}
         chosen = Filter.of(context.service.settings.calendar, **parts)
     found = await context.fold(history.described, context.service, key, chosen, table, limit + 1)
-    return Json({"items": found[:limit], "next_position": found[limit]["position"] if found[limit:] else None})
+    steps = [seen(viewer, "step", one) for one in found[:limit]]
+    return Json({"items": steps, "next_position": found[limit]["position"] if found[limit:] else None})
 
 
 @router.get("/state", response_model=answers.PastState, dependencies=needs("read"))
 async def past_state(
-    context: Context, key: Readable, at: Annotated[Name, Query(description="A time, a day's end, or a position.")]
+    context: Context,
+    viewer: Viewing,
+    key: Readable,
+    at: Annotated[Name, Query(description="A time, a day's end, or a position.")],
 ) -> Json:
     """The user's rows as they were. Nothing is written."""
     with as_bad_request():
         point = history.point(context.service, "at", at)
     then = await context.fold(history.past, context.service, key, point)
     progress = await context.read(learners.past_progress, context.service, str(user_of(key)), then)
-    notes = {"left_out": then.left_out, "unreadable": then.unreadable}
+    notes = seen(viewer, "past", {"left_out": then.left_out, "unreadable": then.unreadable})
     return Json({"at": then.instant, "progress": progress, "rows": history.by_table(then.state)} | notes)
 
 
 @router.get("/export", response_model=Export, dependencies=needs("read"))
-async def export_user(context: Context, caller: Caller, key: Readable) -> Json:
-    """Everything that is held on one person."""
-    held = await context.fold(exporting.of_person, context.service, key)
-    return Json(held if caller.user_id is None else held | {"dead_letters": None, "rejected": None})
+async def export_user(context: Context, viewer: Viewing, key: Readable) -> Json:
+    """What is held on one person. It is complete only for a token that also has `operate`."""
+    return Json(seen(viewer, "export", await context.fold(exporting.of_person, context.service, key)))
 
 
 @router.get("/messages", response_model=answers.Items[status.MessageRecord], dependencies=needs("operate"))
@@ -171,7 +176,7 @@ async def erase_user(context: Context, caller: Caller, key: Named) -> Json:
     """Remove the user for good, and drop their later events. A token that is for one user may erase only them."""
     await own_key(context, caller, key)
     result = await context.command(erasure.erase, context.service, key)
-    return Json(result, 202 if "pending" in result else 200)
+    return Json(seen(Viewer.of(caller), "erasure", result), 202 if "pending" in result else 200)
 
 
 @router.post("/readmit", response_model=Readmission, dependencies=needs("operate"))

@@ -32,7 +32,10 @@ async function download(user_id) {
   const href = URL.createObjectURL(new Blob([JSON.stringify(held, null, 2)], { type: "application/json" }));
   Object.assign(document.createElement("a"), { href, download: `${user_id}.json` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 10_000);
-  return done(`The export has ${count(held.events.length, "event")}.`);
+  const lacks = held.dead_letters
+    ? ""
+    : " It lacks dead letters, rejected and unsent messages, which need the scope operate.";
+  return done(`The export has ${count(held.events.length, "event")}.${lacks}`);
 }
 
 async function merge(id) {

@@ -1,0 +1,122 @@
+"""What a token sees of a record that it may read. `workers.http.access` decides which records those are.
+
+Only an operator sees dead letters, unsent messages, and errors, whose text can quote a secret or any user's data.
+A user also does not see what others wrote about a correction, or the id of someone whom they are not merged with.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from models.errors import Invalid
+from models.events.corrections import AMENDED, MERGED, VOIDED
+from models.events.devices import mark_in
+from models.events.documents import as_object, encoded, exact_value_of
+from models.events.keys import user_key
+from models.events.message import Entry
+from tasks.monitoring.open_answer import WITHHELD
+from workers.tokens import Access
+
+Kind = Literal["event", "entry", "step", "past", "export", "erasure", "rejection", "cause"]
+Record = dict[str, Any]
+
+_CORRECTIONS = (VOIDED, AMENDED, MERGED)
+# A correction's other fields, such as its reason, are notes of whoever sent it.
+_OF_A_CORRECTION = {"event_type", "event_id", "occurred_at", "user_id", "ordering_key", "voided_event_id", "event"}
+_WHY_UNCHECKED = re.compile(r"(could not check it|and cannot now): .*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Viewer:
+    operates: bool = False
+    keys: Collection[str] | None = None  # For a user's token, those of all who are merged with its user.
+
+    @classmethod
+    def of(cls, access: Access | None, keys: Collection[str] = ()) -> "Viewer":
+        return cls("operate" in access.scopes, None if access.user_id is None else keys) if access else cls(keys=())
+
+
+def seen(viewer: Viewer, kind: Kind, record: Any) -> Any:
+    return record if viewer.operates else _RULES[kind](viewer, record)
+
+
+def _correction(keys: Collection[str], fields: Record) -> Record:
+    is_own = user_key(str(fields.get("into_user_id"))) in keys
+    return {
+        name: value for name, value in fields.items() if name in _OF_A_CORRECTION or (is_own and name == "into_user_id")
+    }
+
+
+def _correction_text(keys: Collection[str], text: str) -> str:
+    with suppress(Invalid):
+        return encoded(_correction(keys, as_object(exact_value_of(text)))).decode()
+    return "{}"
+
+
+def _event(viewer: Viewer, event: Record) -> Record:
+    if "corrections" in event:
+        event = event | {"corrections": [_event(viewer, one) for one in event["corrections"]]}
+    if viewer.keys is None or event["event_type"] not in _CORRECTIONS or mark_in(event.get("attributes")):
+        return event
+    text = _correction_text(viewer.keys, event["plain"])
+    return event | {"plain": text} | ({"original": text, "attributes": {}} if "original" in event else {})
+
+
+def _entry(viewer: Viewer, entry: Entry) -> Entry:
+    if viewer.keys is None or entry.event_type not in _CORRECTIONS:
+        return entry
+    return msgspec.structs.replace(entry, text=_correction_text(viewer.keys, entry.text))
+
+
+def _step(viewer: Viewer, step: Record) -> Record:
+    if viewer.keys is not None and step["event_type"] in _CORRECTIONS:
+        step = step | {"event": _correction(viewer.keys, step["event"])}
+    return _past(viewer, step)
+
+
+def _past(_: Viewer, past: Record) -> Record:
+    causes = {
+        name: why if why in ("discarded", "waiting") else f"it fails: {WITHHELD}"
+        for name, why in past["left_out"].items()
+    }
+    return past | {"left_out": causes}
+
+
+def _export(viewer: Viewer, held: Record) -> Record:
+    events = [_event(viewer, one) for one in held["events"]]
+    sent = [one for one in held["messages"] if one["state"] == "sent"]  # Their bodies are not kept.
+    own = {"user_ids": held["user_ids"], "events": events, "rows": held["rows"], "messages": sent}
+    return dict.fromkeys(held) | own
+
+
+def _erasure(viewer: Viewer, result: Record) -> Record:
+    return result | {
+        name: [_cause(viewer, one) for one in result[name]] for name in ("pending", "warnings") if name in result
+    }
+
+
+def _rejection(viewer: Viewer, reason: str) -> str:
+    """The reason for which a rule refuses an event is meant for its sender. That for which it cannot run is not."""
+    return reason if viewer.keys is None else _WHY_UNCHECKED.sub(rf"\1: {WITHHELD}", reason)
+
+
+def _cause(_: Viewer, text: str) -> str:
+    """The service's own words come before the first colon, and any error that it quotes after it."""
+    words, colon, _quoted = text.partition(": ")
+    return f"{words}: {WITHHELD}" if colon else text
+
+
+_RULES: dict[Kind, Callable[[Viewer, Any], Any]] = {
+    "event": _event,
+    "entry": _entry,
+    "step": _step,
+    "past": _past,
+    "export": _export,
+    "erasure": _erasure,
+    "rejection": _rejection,
+    "cause": _cause,
+}
