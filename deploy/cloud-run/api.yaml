@@ -1,10 +1,10 @@
-# Serves health, metrics, the API and the console.
+# Serves health, metrics, the API, Pub/Sub's pushes and the console. Streams go to projections-streams.
 apiVersion: serving.knative.dev/v1
 kind: Service
 metadata:
   name: projections-api
   annotations:
-    run.googleapis.com/ingress: internal
+    run.googleapis.com/ingress: ${INGRESS}
     run.googleapis.com/invoker-iam-disabled: "${INVOKER_IAM_DISABLED}"
 spec:
   template:
@@ -20,8 +20,8 @@ spec:
         run.googleapis.com/vpc-access-egress: private-ranges-only
     spec:
       serviceAccountName: projections-web@${PROJECT_ID}.iam.gserviceaccount.com
-      containerConcurrency: 250
-      timeoutSeconds: 3600  # For the streams of /api/live. After a timeout, clients reconnect and resume.
+      containerConcurrency: 1000
+      timeoutSeconds: 3600
       containers:
         - image: ${IMAGE}
           command: [projections]
@@ -36,8 +36,19 @@ spec:
               valueFrom: {secretKeyRef: {name: projections-redis-url, key: latest}}
             - name: API_TOKEN
               valueFrom: {secretKeyRef: {name: projections-api-token, key: latest}}
+            - name: TOKEN_SECRETS
+              valueFrom: {secretKeyRef: {name: projections-token-secrets, key: latest}}
+            - {name: TOKEN_AUDIENCE, value: "${TOKEN_AUDIENCE}"}
+            - {name: CORS_ORIGINS, value: "${CORS_ORIGINS}"}
+            - {name: PUBSUB_PUSH_AUDIENCE, value: "${PUBSUB_PUSH_AUDIENCE}"}
+            - {name: PUBSUB_PUSH_SERVICE_ACCOUNT, value: "${PUBSUB_PUSH_SERVICE_ACCOUNT}"}
+            # A stream or a wait counts as a request for its whole life. These leave most places to events and reads.
+            - {name: MAX_STREAMS, value: "0"}
+            - {name: MAX_WAITS, value: "300"}
             - {name: BIND_HOST, value: "0.0.0.0"}
             - {name: PUBSUB_PROJECT_ID, value: "${PROJECT_ID}"}
+            - {name: PUBSUB_SUBSCRIPTION, value: "${PUBSUB_SUBSCRIPTION}"}
+            - {name: PUBSUB_ENDPOINT, value: "${PUBSUB_ENDPOINT}"}
             - {name: STUDY_TIMEZONE, value: "${STUDY_TIMEZONE}"}
             - {name: DAY_STARTS_AT, value: "${DAY_STARTS_AT}"}
             - {name: BQ_SYNC_ENABLED, value: "${BQ_SYNC_ENABLED}"}

@@ -33,6 +33,8 @@ spec:
               valueFrom: {secretKeyRef: {name: projections-redis-url, key: latest}}
             - {name: BIND_HOST, value: "0.0.0.0"}
             - {name: PUBSUB_PROJECT_ID, value: "${PROJECT_ID}"}
+            - {name: PUBSUB_SUBSCRIPTION, value: "${PUBSUB_SUBSCRIPTION}"}
+            - {name: PUBSUB_ENDPOINT, value: "${PUBSUB_ENDPOINT}"}
             - {name: STUDY_TIMEZONE, value: "${STUDY_TIMEZONE}"}
             - {name: DAY_STARTS_AT, value: "${DAY_STARTS_AT}"}
             - {name: BQ_SYNC_ENABLED, value: "${BQ_SYNC_ENABLED}"}

@@ -1,4 +1,5 @@
 # Runs operators' commands, invalidates the cache and publishes dead letters.
+# Add the queue of each reaction that sends to a Topic, since this account may publish.
 apiVersion: serving.knative.dev/v1
 kind: Service
 metadata:
@@ -33,6 +34,8 @@ spec:
               valueFrom: {secretKeyRef: {name: projections-redis-url, key: latest}}
             - {name: BIND_HOST, value: "0.0.0.0"}
             - {name: PUBSUB_PROJECT_ID, value: "${PROJECT_ID}"}
+            - {name: PUBSUB_SUBSCRIPTION, value: "${PUBSUB_SUBSCRIPTION}"}
+            - {name: PUBSUB_ENDPOINT, value: "${PUBSUB_ENDPOINT}"}
             - {name: STUDY_TIMEZONE, value: "${STUDY_TIMEZONE}"}
             - {name: DAY_STARTS_AT, value: "${DAY_STARTS_AT}"}
             - {name: BQ_SYNC_ENABLED, value: "${BQ_SYNC_ENABLED}"}

@@ -28,8 +28,8 @@ class PubSubSettings(TimingSettings):
 
     @property
     def subscriptions(self) -> list[str]:
-        """Their full paths. Empty if Pub/Sub is not configured."""
-        project, names = self.pubsub_project_id, self.pubsub_subscription
+        """Their full paths. Empty if Pub/Sub is not configured, or only pushes."""
+        project, names = self.pubsub_project_id, [name for name in self.pubsub_subscription if name != "none"]
         paths = [name if "/" in name else project and f"projects/{project}/subscriptions/{name}" for name in names]
         return list(dict.fromkeys(filter(None, paths)))
 

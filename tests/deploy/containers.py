@@ -52,7 +52,8 @@ class Container(Child):
     def stand_in_for(self, twin):
         """Take on the probes of a role that would be the same process."""
         assert (twin.command, twin._declared_port) == (self.command, self._declared_port)
-        assert twin.environment | {self._setting.upper(): str(self.port)} == self.environment
+        differing = (twin.environment | {self._setting.upper(): str(self.port)}).items() ^ self.environment.items()
+        assert differing == {("PUBSUB_SUBSCRIPTION", "progress-projection"), ("PUBSUB_ENDPOINT", "")}  # The defaults.
         self.probes += twin.probes
 
     def run_to_its_end(self):

@@ -20,6 +20,13 @@ CLOUD_RUN_VARIABLES = {
     "DAY_STARTS_AT": "0",
     "BQ_SYNC_ENABLED": "false",
     "INVOKER_IAM_DISABLED": "false",
+    "INGRESS": "internal",
+    "TOKEN_AUDIENCE": "projections",
+    "CORS_ORIGINS": "",
+    "PUBSUB_SUBSCRIPTION": "progress-projection",
+    "PUBSUB_ENDPOINT": "",
+    "PUBSUB_PUSH_AUDIENCE": "",
+    "PUBSUB_PUSH_SERVICE_ACCOUNT": "",
     "DEPLOYED_AT": "1736845200",
 }
 COMPOSE_VARIABLES = {"API_TOKEN": "a-long-token", "POSTGRES_PASSWORD": "password"}

@@ -13,10 +13,13 @@ from tests.deploy.roles import Secret, alerts, cloud_run_roles, compose_roles, c
 from tests.site import ROOT
 from workers.bootstrap import registry_of
 from workers.cli import main
+from workers.http import quotas
 from workers.settings import Settings
 
 QUEUES = registry_of(Settings(bq_sync_enabled=True, bq_sync_project_id="any")).queues
 RUNBOOK = ROOT / "docs" / "runbook.md"
+FOR_TOKENS = ("TOKEN_SECRETS", "TOKEN_AUDIENCE", "CORS_ORIGINS")
+FOR_PUSH = ("PUBSUB_PUSH_AUDIENCE", "PUBSUB_PUSH_SERVICE_ACCOUNT")
 both = pytest.mark.parametrize("roles", [compose_roles(), cloud_run_roles()], ids=["compose", "cloud run"])
 SERVICES = {name: manifest for name, manifest in manifests().items() if manifest["kind"] == "Service"}
 
@@ -36,9 +39,32 @@ def test_every_variable_is_a_setting(roles):
 
 @both
 def test_all_roles_agree_on_what_they_share(roles):
-    own = ("API_TOKEN", "BIND_HOST")
+    own = ("API_TOKEN", "BIND_HOST", *FOR_TOKENS, *FOR_PUSH, "MAX_STREAMS", "MAX_WAITS", "DATABASE_MAX_CONNECTIONS")
     shared = [{name: value for name, value in role.environment.items() if name not in own} for role in roles.values()]
     assert shared == [roles["migrate"].environment] * len(roles)
+
+
+def test_both_servers_take_the_same_tokens_and_no_other_role_has_their_secrets():
+    roles = cloud_run_roles()
+    assert all(roles["api"].environment[name] == roles["streams"].environment[name] for name in FOR_TOKENS)
+    assert {name for name, role in roles.items() if "TOKEN_SECRETS" in role.environment} == {"api", "streams"}
+
+
+@pytest.mark.parametrize(("name", "kept_free"), [("api", 400), ("streams", 50)])
+def test_streams_and_waits_cannot_take_all_of_an_instance_s_requests(name, kept_free):
+    environment = cloud_run_roles()[name].environment
+    streams = int(environment["MAX_STREAMS"])
+    most = streams + quotas.STREAMS_OF_A_USER + streams // 10 + quotas.SPARE_LOGINS
+    most += int(environment["MAX_WAITS"]) + quotas.WAITS_OF_A_USER if name == "api" else 0
+    assert most + kept_free <= SERVICES[name]["spec"]["template"]["spec"]["containerConcurrency"] <= 1000
+
+
+def test_the_release_steps_name_every_service_and_secret():
+    manual = (ROOT / "docs" / "deployment.md").read_text()
+    assert sorted(re.search("for role in (.*); do", manual)[1].split()) == sorted(SERVICES)
+    values = {value for role in cloud_run_roles().values() for value in role.environment.values()}
+    granted = "".join(re.findall(r"secretAccessor` \| (.*)", manual))
+    assert all(f"`{value.name}`" in granted for value in values if isinstance(value, Secret))
 
 
 @pytest.mark.parametrize("name", manifests())
@@ -150,6 +176,6 @@ def test_each_release_makes_a_revision_and_keeps_the_invoker_setting(name):
     written = yaml.safe_load(text)
     assert "${DEPLOYED_AT}" in written["spec"]["template"]["metadata"]["labels"].values()
     invoker = written["metadata"]["annotations"].get("run.googleapis.com/invoker-iam-disabled")
-    assert invoker == ("${INVOKER_IAM_DISABLED}" if name in ("api", "flower") else None)
+    assert invoker == ("${INVOKER_IAM_DISABLED}" if name in ("api", "streams", "flower") else None)
     exported = " ".join(re.findall("^export .*", (ROOT / "docs" / "deployment.md").read_text(), re.MULTILINE))
     assert set(re.findall(r"\$\{(\w+)", text)) <= set(re.findall(r"(\w+)=", exported))

@@ -13,11 +13,12 @@ from tests.deploy.roles import COMPOSE_VARIABLES, Secret, alerts, cloud_run_role
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.pubsub import PubSubDouble
 from tests.site import ROOT, until
-from tests.workers.http.serving import serving
+from tests.workers.http.serving import SECRETS, answer, bearing, client, listening, refusal, serving
 
 pytestmark = pytest.mark.slow
 
 TOKEN = COMPOSE_VARIABLES["API_TOKEN"]
+SERVERS = ("api", "streams")
 TABLES = ("item_progress_view", "learning_session_view", "learning_stats_daily")
 
 
@@ -26,6 +27,7 @@ def secrets_of(site):
         Secret("projections-database-url"): site.variables["DATABASE_URL"],
         Secret("projections-redis-url"): site.variables["REDIS_URL"],
         Secret("projections-api-token"): TOKEN,
+        Secret("projections-token-secrets"): SECRETS[0],
     }
 
 
@@ -89,7 +91,7 @@ def check_the_alerts_use_real_series(*texts):
 
 
 def test_the_compose_services_project_an_event_and_report_what_the_alerts_read(new_site):
-    """Cloud Run's roles, but for its workers, are the very same processes, so these answer their probes too."""
+    """Cloud Run's roles, but for its workers and servers, are the same processes, so these answer their probes too."""
     roles = compose_roles(BQ_SYNC_ENABLED="true", BQ_SYNC_PROJECT_ID="local")
     (reacting := new_site()).load(ROOT / "examples/reminders.py")  # The Compose file deploys no reaction.
     with serving(reacting) as api:
@@ -102,7 +104,7 @@ def test_the_compose_services_project_an_event_and_report_what_the_alerts_read(n
         on_cloud_run = cloud_run_roles(PROJECT_ID=project, BQ_SYNC_ENABLED="true")
         for name, twin in containers_of(on_cloud_run, site, secrets_of(site)).items():
             twin.environment["PUBSUB_EMULATOR_HOST"] = pubsub.host
-            if not twin.role.queues:
+            if not twin.role.queues and name not in SERVERS:
                 containers[name].stand_in_for(twin)
         for container in containers.values():
             container.environment |= {"BQ_SYNC_API_ENDPOINT": bigquery.url}
@@ -119,5 +121,22 @@ def test_cloud_run_s_workers_project_an_event_with_bigquery_off(site):
     with running(containers_of(workers, site, secrets_of(site))) as services:
         site.append([events.recalled("ann", session_id="s1")])
         until(lambda: all(map(site.rows, TABLES)))
+        check_the_logs_are_json(services)
+        check_each_probe_fails_with_its_process(services)
+
+
+def test_cloud_run_s_api_takes_a_device_s_event_and_only_the_other_server_streams_it(site):
+    push = {"PUBSUB_PUSH_AUDIENCE": "https://api.example", "PUBSUB_PUSH_SERVICE_ACCOUNT": "push@example.com"}
+    roles = cloud_run_roles(PUBSUB_SUBSCRIPTION="none", **push)
+    with running(containers_of({name: roles[name] for name in SERVERS}, site, secrets_of(site))) as services:
+        urls = {name: f"http://127.0.0.1:{services[name].port}" for name in SERVERS}
+        device = bearing("read write", sub="ann", aud="projections")
+        with client(urls["api"], TOKEN) as api, client(urls["streams"], TOKEN) as streams:
+            assert "use the one that serves streams" in refusal(api.get("/api/live", headers=device), 404)
+            with listening(streams, device) as frames, listening(api, source="journal") as operators:
+                answer(api.post("/api/events", json=(sent := events.recalled("ann")), headers=device))
+                assert next(frames)["data"]["event"] == next(operators)["data"]["event"] == sent
+            assert "OIDC" in refusal(api.post("/pubsub/push", headers={"Authorization": ""}), 401)
+            assert answer(api.get("/api/status"))["subscription_connected"] is None
         check_the_logs_are_json(services)
         check_each_probe_fails_with_its_process(services)

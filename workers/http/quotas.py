@@ -18,7 +18,7 @@ STREAMS_OF_A_USER, WAITS_OF_A_USER = 100, 50
 MAX_ROWS, ROWS_OF_A_USER = 2_000_000, 200_000
 MAX_BYTES, BYTES_OF_A_USER = 128 * 2**20, 4 * 2**20
 RETRY_SECONDS = 5
-_SPARE_LOGINS = 20
+SPARE_LOGINS = 20
 _SHOWN_SECONDS = 60
 _OPERATORS = "operators"  # They count as one holder.
 
@@ -68,7 +68,7 @@ class Quotas:
         """
         with move_on_after(self._service.timing.socket_login) as scope:
             self._logins[scope] = None
-            if len(self._logins) > (limit := self.streams.limit // 10 + _SPARE_LOGINS):
+            if len(self._logins) > (limit := self.streams.limit // 10 + SPARE_LOGINS):
                 del self._logins[oldest := next(iter(self._logins))]
                 oldest.cancel()
             try:

@@ -26,7 +26,7 @@ UPGRADE |= {"Sec-WebSocket-Key": "A" * 22 + "=="}
 @pytest.fixture(scope="module")
 def api(site):
     """A user may have 2 streams, 1 wait, 3 rows and one large chunk. All together may have four times as much."""
-    limits = {"STREAMS_OF_A_USER": 2, "MAX_ROWS": 12, "MAX_BYTES": 4 * LARGE, "_SPARE_LOGINS": 2}
+    limits = {"STREAMS_OF_A_USER": 2, "MAX_ROWS": 12, "MAX_BYTES": 4 * LARGE, "SPARE_LOGINS": 2}
     with pytest.MonkeyPatch.context() as patch:
         for name, value in limits.items():
             patch.setattr(quotas, name, value)

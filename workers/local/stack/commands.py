@@ -17,7 +17,7 @@ def commands(settings: Settings) -> dict[str, Sequence[str]]:
         "api": (*PROJECTIONS, "serve"),
         "flower": (*PROJECTIONS, "flower"),
     }
-    if settings.uses_pubsub:
+    if settings.subscriptions:
         wanted["bridge"] = (*PROJECTIONS, "bridge")
     return wanted
 
