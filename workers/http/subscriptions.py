@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing
 from time import time
+from typing import Annotated
 
 from fastapi import HTTPException
 from pydantic import Field
@@ -26,14 +27,15 @@ from workers.tokens import Access
 Stream = AsyncGenerator[bytes, None]
 MAX_TABLES = 20
 _SMALL_BYTES = 4096
+_Names = Annotated[list[Name], Field(max_length=100)]  # A stream keeps them for its whole life.
 
 
 class Subscription(Strict):
-    source: list[Name] = Field([], description="`journal`, or a live projector. Default: all, unless `table` is given.")
+    source: _Names = Field([], description="`journal`, or a live projector. Default: all, unless `table` is given.")
     table: list[Name] = Field([], max_length=MAX_TABLES, description="Follow one key's rows in these tables or views.")
     user_id: Name | None = Field(None, description="Only this user's. Default: the token's user, if it has one.")
     ordering_key: str | None = Field(None, max_length=300, description="In place of a user, such as `item:cat`.")
-    event_type: list[Name] = Field([], description="Only events of these types, and their updates.")
+    event_type: _Names = Field([], description="Only events of these types, and their updates.")
     after: Serial | None = Field(None, description="Start after this position. Default: the head.")
 
 

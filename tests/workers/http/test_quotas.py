@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPResponse, IncompleteRead
 from itertools import islice
+from unittest import mock
 
 import pytest
 from websockets.sync.client import connect
@@ -30,7 +31,7 @@ def api(site):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in limits.items():
             patch.setattr(quotas, name, value)
-        with serving(site, MAX_STREAMS=8, MAX_WAITS=4) as api:
+        with serving(site, MAX_STREAMS=8, MAX_WAITS=4, TIMING__ROW_RECHECK=3600) as api:
             yield api
 
 
@@ -162,6 +163,17 @@ def test_a_user_who_does_not_read_holds_one_chunk_and_delays_only_their_own_stre
             until(lambda: used(api)["unsent_bytes"] == held)
             stalled.close()
             assert any("x" * LARGE in str(frame) for frame in read_at_last(second))
+
+
+@pytest.mark.slow
+def test_a_change_of_rows_that_finds_no_room_comes_later_as_a_reset(site, api):
+    query, token = "table=learning_session_view", token_of("duo")
+    with socket_to(api, query, token) as (_, first), socket_to(api, query, token) as (_, second):
+        assert next(first)["data"]["rows"] == next(second)["data"]["rows"] == {}
+        with mock.patch.object(quotas.Share, "has_room", property(lambda own: not own.quotas.unsent.used)):
+            start_sessions(site, "duo", 1)
+            updates = [next(first)["data"], next(second)["data"]]
+    assert [len(one["rows"]) for one in updates] == [1, 1] and {one["reset"] for one in updates} == {False, True}
 
 
 @pytest.mark.slow

@@ -110,6 +110,7 @@ def test_a_client_resumes_after_its_last_event_id_with_no_loss_or_repeat(site, a
     ("query", "status", "cause"),
     [
         ("source=nothing", 404, "there are journal, activity, echo"),
+        pytest.param("event_type=A&" * 101, 422, "at most 100", id="many types"),
         ("after=99999999", 409, "no position"),
         ("source=activity&user_id=ann", 409, "cannot be filtered"),
     ],
