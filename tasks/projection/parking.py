@@ -11,7 +11,7 @@ from models.projection.projector import Projector, Refused
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import UniqueViolation
-from tasks.journal import lookup
+from tasks.journal import lookup, segments
 from tasks.projection.checkpoints import Lane
 from tasks.runtime import counters
 from tasks.runtime.service import Service
@@ -30,7 +30,7 @@ _OWN_WORDS = {
 _CAUSES_SHOWN = 3
 
 _PARKED = """
-    SELECT letter.id, letter.position, letter.attempts
+    SELECT letter.id, letter.position, letter.attempts, letter.state = 'discarded'
     FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
     WHERE parked.projector = %s AND parked.ordering_key = %s
 """
@@ -147,8 +147,9 @@ def park(service: Service, tx: Transaction, lane: Lane, failures: Iterable[tuple
 
 def _park(tx: Transaction, lane: Lane, failure: Failure, position: int) -> float | None:
     name, key = lane.projector.name, failure.ordering_key
-    letter_id, failed_at, attempts = tx.row(_PARKED, [name, key]) or (None, 0, 0)
-    if letter_id and failed_at != failure.position:
+    letter_id, failed_at, attempts, discarded = tx.row(_PARKED, [name, key]) or (None, 0, 0, False)
+    # A discarded event still has to be read, and `dlq list` shows no discarded letter.
+    if letter_id and (failed_at != failure.position or (discarded and segments.named_in(failure.error))):
         if failure.position < failed_at:  # The later event is still unsolved, and will fail anew when its turn comes.
             tx.run(_SUPERSEDE, [letter_id])
         release(tx, lane, [key])

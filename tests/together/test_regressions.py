@@ -12,6 +12,14 @@ pytestmark = pytest.mark.slow
 _TIMER = Deploy("timers"), Append(1, "annika", "alarm"), CatchUp()
 _CANCEL = Append(2, "annika", "alarm", value=0)
 SEQUENCES = {
+    "a key whose discarded event lies in a damaged segment gets an open dead letter": [
+        Park("trail", Append(2, "kimiko")),
+        Step("trail"),
+        Corrupt("kimiko"),
+        Append(5, "kimiko"),
+        Discard("trail", 2),
+        CatchUp(),
+    ],
     "BigQuery gets an event back when its void moves to another user": [
         Merge(1, "gustav", "annika", at=60),
         Append(2, "annika"),
