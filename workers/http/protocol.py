@@ -5,6 +5,7 @@ sending nothing, half of its headers, or part of a body that was refused.
 """
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -23,15 +24,16 @@ class Client:
 
     def __init__(self, transport: asyncio.Transport, patience: float) -> None:
         self.transport, self._patience = transport, patience
+        self.must_give_way: Callable[[], bool] = lambda: False  # Its stream's share decides.
 
     async def has_taken_all(self) -> bool:
-        """Wait for that. False if the client has left, or has been cut off for taking nothing."""
+        """Wait for that. False if the client has left, or has been cut off for being slow."""
         started = moved_at = monotonic()
         while unsent := self.transport.get_write_buffer_size():
             await asyncio.sleep(min(0.001 + (monotonic() - started) / 4, 0.5))
             if self.transport.get_write_buffer_size() < unsent:
                 moved_at = monotonic()
-            elif monotonic() > moved_at + self._patience:
+            if monotonic() > moved_at + self._patience or self.must_give_way():
                 self.close()
         return not self.transport.is_closing()
 
@@ -83,9 +85,7 @@ class Protocol(H11Protocol):
         """Further bytes of the same headers or body do not extend it."""
         if self.conn.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY):  # After an upgrade to a WebSocket too.
             return self._clear_deadline()
-        if (
-            self.conn.their_state is h11.SEND_BODY
-        ):  # It was refused, but many clients read only once they have sent all.
+        if self.conn.their_state is h11.SEND_BODY:  # It was refused, but many clients send all before they read.
             seconds = self._timing.upload_silence
         elif self.cycle is None or self.conn.trailing_data[0]:
             seconds = self._timing.http_headers

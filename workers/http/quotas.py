@@ -36,7 +36,7 @@ class Quota:
 class Quotas:
     def __init__(self, service: Service, on_room: Sequence[Callable[[], object]]) -> None:
         """`on_room` is called when a stream that had to wait for its next chunk may have one."""
-        self._service, self.on_room = service, on_room
+        self._service, self.on_room, self.timing = service, on_room, service.timing
         self.streams = Quota("streams", service.settings.max_streams, STREAMS_OF_A_USER)
         self.waits = Quota("waiting requests", service.settings.max_waits, WAITS_OF_A_USER)
         self.rows = Quota("followed rows", MAX_ROWS, ROWS_OF_A_USER)
@@ -66,7 +66,7 @@ class Quotas:
 
         Nothing tells whose these sockets are, so the oldest gives way: a client that sends its token at once gets in.
         """
-        with move_on_after(self._service.timing.socket_login) as scope:
+        with move_on_after(self.timing.socket_login) as scope:
             self._logins[scope] = None
             if len(self._logins) > (limit := self.streams.limit // 10 + SPARE_LOGINS):
                 del self._logins[oldest := next(iter(self._logins))]
@@ -86,7 +86,7 @@ class Share:
         """For a user's token, `person` has its key, and then the keys that are merged with it."""
         self.quotas, self._is_a_user = quotas, bool(person)
         self._holders = person or [_OPERATORS if "operate" in access.scopes else f"({access.who})"]
-        self._held = Counter[Quota]()
+        self._held, self._buffered_at = Counter[Quota](), 0.0
 
     def _limit_reached(self, quota: Quota) -> tuple[int, bool] | None:
         """The limit, and whether it is the holder's own."""
@@ -125,10 +125,16 @@ class Share:
         unsent = self.quotas.unsent
         was_full = unsent.used >= unsent.limit or not self.has_room
         self.hold(unsent, size)
+        self._buffered_at = monotonic()
         if unsent.used >= unsent.limit:
             self.quotas.report_full(unsent.what, unsent.limit)
         for wake in self.quotas.on_room if was_full and not size else ():
             wake()
+
+    def must_give_way(self) -> bool:
+        """Whether it has kept a chunk for too long on a full server, where every other stream waits for room."""
+        unsent, is_late = self.quotas.unsent, monotonic() > self._buffered_at + self.quotas.timing.slow_client
+        return is_late and self._held[unsent] > 0 and unsent.used >= unsent.limit
 
     def close(self) -> None:
         self.buffer(0)

@@ -34,9 +34,8 @@ def run_server() -> None:
     service = bootstrap.service()
     configure_logging(service.settings)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)  # For streams.
-    logging.getLogger("uvicorn.error").addFilter(
-        lambda record: '"WebSocket %s"' not in str(record.msg)
-    )  # It has the query.
+    # This line would log a socket's query.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: '"WebSocket %s"' not in str(record.msg))
     if taken := OWN_NAMES & set(service.registry.live):
         raise Problem(f"a live projector cannot be named {min(taken)}, which /api/live uses itself; rename it")
     with _listen(service.settings) as listener:

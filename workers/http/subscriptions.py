@@ -52,6 +52,7 @@ async def open_stream(
             stream = context.row_feed.stream(share, Viewer.of(access), await _watches(context, access, asked, key))
         else:
             stream = context.feed.stream(share, *await _of_events(context, access, asked, key, resumed))
+        client.must_give_way = share.must_give_way
         with closing(client):
             yield _paced(stream, share, client, access.expires)
 

@@ -190,6 +190,20 @@ def test_users_who_do_not_read_hold_no_more_than_the_limit_in_all_and_leave_room
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("path", "headers"), [("/api/live", {}), ("/api/live/ws", UPGRADE)], ids=["events", "socket"])
+def test_a_client_that_reads_slowly_gives_way_when_it_fills_the_server(site, path, headers, monkeypatch):
+    monkeypatch.setattr(quotas, "MAX_BYTES", 2**20)
+    start = site.append(studied("sloth", padding="x" * 8000) for _ in range(1000)).position - 1000
+    with serving(site, TIMING__SLOW_CLIENT=1.5) as api, listening(api, as_user("quick"), source="journal") as frames:
+        with not_reading(api, f"source=journal&after={start}", bearing("read") | headers, path) as link:
+            until(lambda: link.recv(2**14) and used(api)["unsent_bytes"] > 2**20)
+            site.append([sent := studied("quick")])
+            with suppress(ConnectionError):
+                until(lambda: not link.recv(2**16))  # This reads at the pace of a slow link, until it is cut off.
+        assert next(frames)["data"]["event"] == sent
+
+
+@pytest.mark.slow
 def test_a_client_that_is_cut_off_loses_nothing_when_it_resumes(site):
     positions = [site.append([studied("cy")]).position, *append_large(site, "cy", 4)]
     with serving(site, TIMING__SLOW_CLIENT=0.5) as api:
