@@ -4,7 +4,6 @@ from functools import partial
 
 from celery import current_task
 
-from models.events.keys import slot_of
 from tasks.cache import invalidation
 from tasks.celery_tasks.decorators import wake_up
 from tasks.projection import following, lanes
@@ -16,12 +15,10 @@ from tasks.runtime.service import Service
 
 
 @wake_up
-def project(service: Service, projector: str, ordering_key: str | None = None, lane: int = 0) -> None:
-    """Only processes of earlier releases send `ordering_key`, as they do during a rolling deploy."""
-    slot = lane if ordering_key is None else slot_of(ordering_key)  # A lane's number is its first slot.
+def project(service: Service, projector: str, lane: int = 0) -> None:
     if (current_task.request.delivery_info or {}).get("redelivered"):  # Its process may have died as a follower.
         following.hand_back(service, service.registry.projector(projector))
-    lanes.project(service, service.registry.projector(projector), slot)
+    lanes.project(service, service.registry.projector(projector), lane)
 
 
 @wake_up

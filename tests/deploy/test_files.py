@@ -61,7 +61,8 @@ def test_streams_and_waits_cannot_take_all_of_an_instance_s_requests(name, kept_
 
 def test_the_release_steps_name_every_service_and_secret():
     manual = (ROOT / "docs" / "deployment.md").read_text()
-    assert sorted(re.search("for role in (.*); do", manual)[1].split()) == sorted(SERVICES)
+    in_order = re.search("for role in (.*); do", manual)[1].split()
+    assert sorted(in_order) == sorted(SERVICES) and in_order[:2] == ["beat", "worker-upkeep"]
     values = {value for role in cloud_run_roles().values() for value in role.environment.values()}
     granted = "".join(re.findall(r"secretAccessor` \| (.*)", manual))
     assert all(f"`{value.name}`" in granted for value in values if isinstance(value, Secret))
