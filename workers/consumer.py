@@ -54,14 +54,6 @@ class Consumer(consumer.Consumer):
     def projectors(self) -> list[str]:
         return [name for name in bootstrap.service().registry.projectors if name in self.queues]
 
-    def start(self) -> None:
-        try:
-            super().start()
-        except Exception as error:
-            cause = f"it stopped on {type(error).__name__}; see its log, and start it again"
-            bootstrap.service().heartbeats.announce_fault(self.queues, cause)
-            raise
-
     def on_connection_error_before_connected(self, exc: Exception) -> None:
         super().on_connection_error_before_connected(exc)
         self._pause_if_refused(exc)

@@ -1,12 +1,32 @@
 """kombu's Redis transport, patched so that a worker survives a Redis that crashes, refuses writes or goes silent."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from json import JSONDecodeError
+from queue import Empty
 from typing import Any
 
 from kombu.transport import TRANSPORT_ALIASES, redis, virtual
 from redis import ConnectionError as RedisConnectionError
 from redis import RedisError, ResponseError
+
+log = logging.getLogger(__name__)
+
+
+class _NotATask(Exception):
+    """An entry of a queue is JSON, but not a message of kombu's."""
+
+
+class Message(virtual.Message):
+    def __init__(self, *arguments: Any, **named: Any) -> None:
+        try:
+            super().__init__(*arguments, **named)
+            is_routed = {"exchange", "routing_key"} <= self.delivery_info.keys()
+        except (AttributeError, KeyError, TypeError, ValueError):
+            is_routed = False
+        if not is_routed:
+            raise _NotATask
 
 
 class QoS(redis.QoS):
@@ -37,7 +57,15 @@ class QoS(redis.QoS):
 
 
 class Channel(redis.Channel):
-    QoS = QoS
+    Message, QoS = Message, QoS
+
+    def _brpop_read(self, **options: Any) -> Any:
+        """An entry that another program has pushed would end the worker. It has left the queue already."""
+        try:
+            return super()._brpop_read(**options)  # type: ignore[misc]
+        except (_NotATask, JSONDecodeError, UnicodeDecodeError):
+            log.error("Discarded an entry of %s that is not a Celery task", " or ".join(sorted(self.active_queues)))
+            raise Empty from None
 
     def _connparams(self, *arguments: Any, **named: Any) -> Any:
         """A lost broker can leave a channel half closed. A late ack would raise AttributeError and end the worker."""

@@ -168,6 +168,6 @@ def _fleet(service: Service) -> Fleet:
     queues = [queue for queue in service.registry.queues if queue not in unneeded]
     served = service.heartbeats.served(queues)
     lengths = queue_lengths(service.heartbeats.broker, service.registry.queues)
-    faults = service.heartbeats.faults([queue for queue in queues if queue not in served])
+    faults = service.heartbeats.faults(queues)
     found = list(queue_findings(service.heartbeats.broker, faults))
     return Fleet({queue: queue in served for queue in queues}, service.heartbeats.beat_runs(), lengths, faults, found)

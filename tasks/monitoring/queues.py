@@ -39,18 +39,16 @@ def is_queued(broker: Redis, queue: str, header_value: str) -> bool:
 
 def status_lines(service: Service) -> list[str]:
     """Empty if Redis is unavailable, which is reported on its own."""
-    heartbeats, queues = service.heartbeats, service.registry.queues
     with suppress(Outage):
-        served = heartbeats.served(queues)
-        faults = heartbeats.faults([queue for queue in queues if queue not in served])
-        return [one.text for one in queue_findings(heartbeats.broker, faults)]
+        faults = service.heartbeats.faults(service.registry.queues)
+        return [one.text for one in queue_findings(service.heartbeats.broker, faults)]
     return []
 
 
 def queue_findings(broker: Redis, faults: Mapping[str, str]) -> Iterator[Finding]:
     for cause in sorted(set(faults.values())):
         queues = ", ".join(queue for queue in faults if faults[queue] == cause)
-        yield Finding.because("degraded", f"the worker of {queues} could not take tasks", cause)
+        yield Finding.because("degraded", f"a worker of {queues} could not take tasks", cause)
     for queue in _COMMAND_QUEUES:
         if _has_unprefixed_command(broker, queue):
             advice = f"give the client that sent them the global_keyprefix {CELERY_PREFIX} and send them again"

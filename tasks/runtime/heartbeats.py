@@ -24,7 +24,6 @@ _ANYONE = "projections:heartbeat:anyone"
 _QUEUE = "projections:heartbeat:queue:"
 _BEAT = "projections:heartbeat:beat"
 _FAULT = "projections:heartbeat:fault:"
-_FAULT_SECONDS = 86_400  # It outlasts a worker that the fault has stopped.
 
 
 class Heartbeats:
@@ -34,13 +33,12 @@ class Heartbeats:
         self._refused_at = -math.inf
 
     def announce_queues(self, queues: Collection[str]) -> None:
-        self._announce([_QUEUE + queue for queue in queues], ended=[_FAULT + queue for queue in queues])
+        self._announce([_QUEUE + queue for queue in queues])
 
     def announce_fault(self, queues: Iterable[str], cause: str) -> None:
-        """In place of a worker's heartbeat. The next heartbeat of each queue ends it."""
-        with suppress(RedisError):
-            for queue in queues:
-                self.broker.set(_FAULT + queue, cause, ex=_FAULT_SECONDS)
+        """In place of a worker's heartbeat. It expires like one, so the worker repeats it while the cause lasts."""
+        with suppress(Outage):
+            self._announce([_FAULT + queue for queue in queues], cause)
 
     def announce_beat(self) -> None:
         self._announce([_BEAT])
@@ -57,11 +55,11 @@ class Heartbeats:
     def beat_runs(self) -> bool:
         return bool(self._alive([_BEAT]))
 
-    def faults(self, unserved: Collection[str]) -> dict[str, str]:
-        """For each of the queues whose last worker could not consume it, why."""
+    def faults(self, queues: Collection[str]) -> dict[str, str]:
+        """For each of the queues that has a worker which cannot consume it, why."""
         with self._asking():
-            causes: Any = self.broker.mget([_FAULT + queue for queue in unserved]) if unserved else []
-        return {queue: cause.decode() for queue, cause in zip(unserved, causes, strict=True) if cause}
+            causes: Any = self.broker.mget([_FAULT + queue for queue in queues]) if queues else []
+        return {queue: cause.decode() for queue, cause in zip(queues, causes, strict=True) if cause}
 
     def advice(self, unserved: str) -> str:
         """Any token can read this, so it does not quote Redis."""
@@ -69,12 +67,10 @@ class Heartbeats:
             return "its worker could not take tasks, and `projections status` says why"
         return f"run `projections up` or `celery -A workers worker -Q {unserved}`"
 
-    def _announce(self, keys: list[str], ended: Collection[str] = ()) -> None:
+    def _announce(self, keys: list[str], value: str = "1") -> None:
         pipeline = self.broker.pipeline(transaction=False)
-        if ended:
-            pipeline.delete(*ended)
         for key in (*keys, _ANYONE):
-            pipeline.set(key, 1, px=round(self._timing.heartbeat_silence * 1000))
+            pipeline.set(key, value, px=round(self._timing.heartbeat_silence * 1000))
         with self._asking():
             pipeline.execute()
 

@@ -160,7 +160,7 @@ def test_a_worker_that_cannot_consume_says_why_projects_meanwhile_and_recovers(s
     broker = site.service.heartbeats.broker
 
     def until_status_says(cause):
-        until(lambda: f"the worker of trail could not take tasks: {cause}" in site.cli("status").stdout)
+        until(lambda: f"a worker of trail could not take tasks: {cause}" in site.cli("status").stdout)
 
     def allow(*rules):
         broker.execute_command("ACL", "SETUSER", "worker", "on", ">secret", "~projections:*", "+@all", *rules)
@@ -180,12 +180,9 @@ def test_a_worker_that_cannot_consume_says_why_projects_meanwhile_and_recovers(s
     assert cause in worker.log.read_text()
 
     broker.delete(queue_key("trail"))
+    broker.lpush(queue_key("trail"), "no JSON", "{}")
     until_it_consumes(redis)
     until(lambda: not site.service.heartbeats.faults(["trail"]))
-
-    broker.lpush(queue_key("trail"), "no JSON")
-    until(lambda: not worker.running)
-    until_status_says("it stopped on JSONDecodeError")
 
 
 def test_a_worker_that_starts_finds_the_work_that_nobody_woke_it_for(site, trail):

@@ -43,6 +43,18 @@ def test_another_app_s_key_is_not_taken_for_a_queue(site):
         assert connection.default_channel.queue_declare("stats", passive=True).message_count == 1
 
 
+def test_entries_of_a_queue_that_are_no_tasks_are_discarded_without_being_quoted(site, caplog):
+    held, strays = [], ("ann", b"\xff", '"ann"', "{}", '{"properties": {"delivery_tag": "ann"}}')
+    site.service.cache.lpush("strays", *strays)
+    with Connection(site.variables["REDIS_URL"], transport=Transport) as connection:
+        connection.Producer().publish("task", routing_key="strays")
+        connection.Consumer([Queue("strays")], on_message=held.append, prefetch_count=1).consume()
+        while not held:
+            connection.drain_events(timeout=PATIENCE_SECONDS)
+    assert [message.body for message in held] == [b"task"]
+    assert caplog.text.count("not a Celery task") == len(strays) and "ann" not in caplog.text
+
+
 def test_a_task_that_is_taken_or_ended_while_redis_is_full_runs_and_frees_its_place(redis_server):
     held = []
     with Connection(redis_server.url, transport=Transport) as connection:

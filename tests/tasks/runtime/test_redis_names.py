@@ -43,18 +43,18 @@ def test_a_command_that_was_sent_without_the_prefix_is_reported(site):
     assert site.service.cache.llen("maintenance") == 3
 
 
-def test_a_worker_s_fault_replaces_the_advice_to_start_one_until_a_worker_consumes(site):
+def test_a_worker_s_fault_replaces_the_advice_to_start_one_and_shows_beside_a_healthy_worker(site):
     heartbeats, queues = site.service.heartbeats, site.service.registry.queues
     site.append([recalled("ann")])
     heartbeats.broker.set(queue_key("cache"), "no list")
     heartbeats.announce_fault(queues, "the cause")
-    [reason] = reasons(site.service, "the worker of")
+    [reason] = reasons(site.service, "a worker of")
     assert all("could not take tasks: the cause" in said for said in (reason, site.cli("status").stdout))
     assert not reasons(site.service, "celery -A workers worker")
     for command in (["wait", "--timeout", 0], ["replay", "--user", "ann"]):
         assert "could not take tasks, and `projections status` says why" in site.cli(*command, status=1).stderr
     heartbeats.announce_queues(queues)
-    assert heartbeats.faults(queues) == {}
+    assert reasons(site.service, "a worker of") == [reason] and "the cause" in site.cli("status").stdout
 
 
 def test_a_refusal_names_an_old_redis_and_quotes_no_task(site, redis_server, monkeypatch):
