@@ -5,13 +5,22 @@ it lists the types that were open to devices then, so that a later declaration d
 """
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from models.errors import storable
 from models.events.envelope import RESERVED, Event
 
 FROM_DEVICE = "projections_device"
 
-Origin = tuple[str, bool]  # An event's type, and whether it came from a device.
+
+class SentAs(NamedTuple):
+    event_type: str
+    from_device: bool
+
+    @property
+    def is_device_correction(self) -> bool:
+        """It has less effect than the same correction from elsewhere, so the two are different events."""
+        return self.from_device and self.event_type.startswith(RESERVED)
 
 
 def open_types(classes: Mapping[str, type[Event]]) -> list[str]:
@@ -31,9 +40,10 @@ def may_correct(mark: str | None, event_type: str) -> bool:
     return mark is None or event_type in mark.split("|")
 
 
-def can_repeat(one: Origin, other: Origin) -> bool:
+def can_repeat(one: SentAs, other: SentAs) -> bool:
     """Whether two events with one key and id can be duplicates or conflict.
 
     Otherwise a device could keep out an event that it may not send, or a correction that outranks it, by taking its id.
     """
-    return one[1] == other[1] or (one[0] == other[0] and not one[0].startswith(RESERVED))
+    is_same_plain_type = one.event_type == other.event_type and not one.event_type.startswith(RESERVED)
+    return one.from_device == other.from_device or is_same_plain_type

@@ -4,7 +4,7 @@ from datetime import datetime
 
 import msgspec
 
-from models.events.devices import Origin, mark_in
+from models.events.devices import SentAs, mark_in
 from models.events.envelope import Event
 from models.events.message import Message, Rejection
 from models.events.notices import Notice
@@ -50,8 +50,8 @@ class Parsed(msgspec.Struct, gc=False):
         return mark_in(self.message.attributes)
 
     @property
-    def origin(self) -> Origin:
-        return self.event_type, self.device_mark is not None
+    def sent_as(self) -> SentAs:
+        return SentAs(self.event_type, self.device_mark is not None)
 
     def rejected(self, reason: str) -> Rejection:
         user_id = getattr(self.event, "user_id", None)  # Its class may have renamed the field.

@@ -10,7 +10,7 @@ import msgspec
 from msgspec.structs import replace
 
 from models.errors import Invalid
-from models.events import correction_keys, notices
+from models.events import correction_keys, devices, notices
 from models.events.attributes import checked, context_in, values_of
 from models.events.calendar import Calendar
 from models.events.codec import Codec, as_invalid, upcaster_of
@@ -54,7 +54,7 @@ class Parser:
     ) -> None:
         self.codec = Codec({*event_classes, *CORRECTIONS})
         self.types = Types(self.codec.classes, prefixes)
-        self.owners = Owners(self.types)
+        self.owners, self.open_types = Owners(self.types), devices.open_types(self.codec.classes)
         self._readers, self._calendar = readers, calendar or Calendar()
         self._shape = lru_cache(maxsize=1024)(partial(shape_of, self.types))
 
@@ -103,6 +103,11 @@ class Parser:
             return None
         return self.owners.of_event(parsed.event_type, parsed.text, parsed.message.attributes)
 
+    def closed_type(self, parsed: Parsed) -> str | None:
+        """Its type, or that of an amendment's event, unless a device may send that."""
+        sent = parsed.amended_type if parsed.target_id else parsed.event_type
+        return None if sent in self.open_types else sent
+
     def route(self, data: bytes) -> tuple[str, str] | None:
         """The type and ordering key to publish a message with, if it has them. The rest of it may be invalid."""
         with suppress(Invalid):
@@ -129,7 +134,8 @@ class Parser:
                 document = {name: checked(name, context[name]) for name in sorted(context)}
             else:
                 document = exact_value_of(text)
-            if depth < MAX_WRAPPERS and (carried := carried_by(document)):
+            # A device's message was marked after its carriers were opened. One inside it would lack the mark.
+            if depth < MAX_WRAPPERS and not devices.mark_in(attributes) and (carried := carried_by(document)):
                 for data, own in carried:
                     self._add(
                         batch, replace(message, data=data, attributes=attributes if own is None else own), depth + 1
@@ -264,7 +270,8 @@ class Parser:
             correction_keys.check_amendment(event, fields, self.codec.classes.values(), inner.ordering_key)
             parsed.ordering_key, parsed.target_id = inner.ordering_key, inner.event.event_id
             parsed.amended_type, parsed.notices = inner.event_type, parsed.notices + inner.notices
-            if (plain := exact_value_of(inner.text)) != document["event"]:
+            plain = exact_value_of(inner.text) | {"event_type": inner.event_type}  # An attribute may have given it.
+            if plain != document["event"]:
                 parsed.text, parsed.rewritten = text_of(encoded(document | {"event": plain})), True
                 parsed.event = self.codec.decode(parsed.event_type, parsed.text)
         return parsed

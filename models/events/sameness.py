@@ -15,9 +15,9 @@ from msgspec.structs import astuple
 
 from models.events.codec import Codec
 from models.events.corrections import as_merged
-from models.events.devices import Origin, can_repeat
+from models.events.devices import SentAs, can_repeat
 from models.events.documents import content_in
-from models.events.envelope import RESERVED, Event
+from models.events.envelope import Event
 from models.events.message import Entry
 from models.events.names import folded
 from models.events.notices import SHARED_ID
@@ -51,7 +51,7 @@ class Arrivals:
         for parsed in events:
             if (first := self._first.setdefault(parsed.event.event_id, parsed)) is parsed:
                 found.new.append(parsed)
-            elif first.text == parsed.text and first.origin == parsed.origin:
+            elif first.text == parsed.text and first.sent_as == parsed.sent_as:
                 found.duplicates.append((parsed, first))
             else:
                 self._sort_out_repeat(parsed, first, found)
@@ -64,7 +64,7 @@ class Arrivals:
         namesakes = self._by_identity[identity_of(parsed)]
         if same := self._by_content.get(content := content_of(parsed)):
             found.duplicates.append((parsed, same))
-        elif earlier := [one for one in namesakes if can_repeat(one.origin, parsed.origin)]:
+        elif earlier := [one for one in namesakes if can_repeat(one.sent_as, parsed.sent_as)]:
             found.conflicts.append((parsed, earlier[0]))
         else:
             namesakes.append(parsed)
@@ -79,19 +79,14 @@ def identity_of(parsed: Parsed) -> tuple[str, str, str | None]:
 
 def content_of(parsed: Parsed) -> Hashable:
     """Equal for duplicates. A declared type is compared by its declared fields, and any other as a JSON value."""
-    return _ranked(parsed.origin), _content(parsed.event_type, parsed.text, parsed.event)
+    return parsed.sent_as.is_device_correction, _content(parsed.event_type, parsed.text, parsed.event)
 
 
-def stored_content(codec: Codec, origin: Origin, text: str) -> Hashable:
+def stored_content(codec: Codec, sent_as: SentAs, text: str) -> Hashable:
     """None if the event cannot be read."""
     with suppress(ValueError):
-        return _ranked(origin), _content(origin[0], text, codec.decode(origin[0], text))
+        return sent_as.is_device_correction, _content(sent_as.event_type, text, codec.decode(sent_as.event_type, text))
     return None
-
-
-def _ranked(origin: Origin) -> bool:
-    """A device's correction has less effect than the same one from elsewhere."""
-    return origin[1] and origin[0].startswith(RESERVED)
 
 
 def once_each(

@@ -117,4 +117,5 @@ def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder
             why = "it refuses to delete rows that were streamed in the last half hour or so"
         else:
             why, error = "the delete failed", problem
-        yield Holder([keys[one] for one in users], f"BigQuery still has the rows: {why}", by_itself=usual, error=error)
+        cause = f"BigQuery still has the rows, because {why}"
+        yield Holder([keys[one] for one in users], cause, by_itself=usual, error=error)

@@ -114,7 +114,9 @@ def _copy(
     sent = None
     if event and event.position not in repeats:
         key = parser.named_key(event.event_type, event.text) or event.ordering_key
-        row["origin"] = digest_of(json.dumps([key, originals.source(event)])).hex()
+        # A device's event can have the key, id and source of another. See `models.events.devices.can_repeat`.
+        origin = [key, originals.source(event), event.event_type, event.sent_as.is_device_correction]
+        row["origin"] = digest_of(json.dumps(origin)).hex()
         if user_of(event.ordering_key) == claimed.user_id and (sent := _as_corrected(event, effect)):
             row |= {"event_type": sent.event_type, "data": sent.text, "received_at": event.received_at.isoformat()}
     return Queued(claimed.id, claimed.stamp, "INSERT" if sent else "DELETE", msgspec.json.encode(row).decode())

@@ -95,7 +95,7 @@ def translated(error: "psycopg2.Error") -> Exception:
     if error.diag.source_function in _ABOUT_ONE_ROW:
         code = code if code == "23505" else ""
     if code in _SCHEMA_MISSING:
-        return Problem(f"the database is not up to date ({text}); run `projections migrate`")
+        return Problem(f"the database is not up to date: {text}; run `projections migrate`")
     if code == "42501":
         return Problem(f"the role in DATABASE_URL lacks a privilege: {text}")
     if code.startswith(_DEPLOYMENT_FAULTS):

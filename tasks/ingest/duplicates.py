@@ -40,19 +40,19 @@ def sort_out(tx: Transaction, parser: Parser, valid: list[Parsed]) -> Sorted:
 def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -> tuple[set[int], set[int]]:
     """The `id` of each duplicate, and of each event that has the key, id and source of a stored one."""
     same, other, places = set[int](), set[int](), _places(tx, events)
-    by_text = _Index(lambda one: (one.origin, one.text), events)
+    by_text = _Index(lambda one: (one.sent_as, one.text), events)
     by_content, by_identity = _Index(content_of), _Index(identity_of)  # Only of events that are no exact copies.
     for stored in lookup.under_keys(tx, set(places)):
-        same.update(by_text.take((stored.origin, stored.text)))
+        same.update(by_text.take((stored.sent_as, stored.text)))
         left = [one for one in places.pop((stored.ordering_key, stored.event_id), ()) if id(one) not in same]
         by_content.add(left)
         by_identity.add(left)
         if stored.event_id in by_content.event_ids:
-            same.update(by_content.take(stored_content(parser.codec, stored.origin, stored.text)))
+            same.update(by_content.take(stored_content(parser.codec, stored.sent_as, stored.text)))
             key = parser.named_key(stored.event_type, stored.text) or stored.ordering_key
             if (identity := (key, stored.event_id, source_of(originals.of(stored).message))) in by_identity.events:
                 same.update(by_content.take(_as_read_today(parser, stored)))
-                rivals = [one for one in by_identity.events[identity] if can_repeat(stored.origin, one.origin)]
+                rivals = [one for one in by_identity.events[identity] if can_repeat(stored.sent_as, one.sent_as)]
                 same.update(id(one) for one in rivals if _is_same_merge(parser, stored, one))
                 other.update(map(id, rivals))
     # The same message may lie under another key, if it was read with other classes, readers or settings.

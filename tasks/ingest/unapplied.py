@@ -60,7 +60,7 @@ def why(tx: Statements, parser: Parser, entry: Whole) -> str | None:
     effect = corrections.of_events(tx, corrections.targets_of(tx, [entry.position]))
     if not effect or any(one.position == entry.position for one in effect.values()):
         return None
-    if entry.origin[1] and not all(one.from_device for one in effect.values()):
+    if entry.sent_as.from_device and not all(one.from_device for one in effect.values()):
         return "skipped: a user's token sent it, so it yields to another correction of the same event"
     return "skipped: a later correction of the same event counts"
 

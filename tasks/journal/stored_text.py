@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from models.events.devices import FROM_DEVICE, Origin, mark_in
+from models.events.devices import FROM_DEVICE, SentAs, mark_in
 from models.events.message import Entry
 
 ESCAPED = "encode(data, 'escape')"
@@ -35,8 +35,8 @@ class Whole(NamedTuple):
         return Entry(self.position, self.ordering_key, self.event_type, self.text, self.refolds, self.history)
 
     @property
-    def origin(self) -> Origin:
-        return self.event_type, device_mark(self.attributes) is not None
+    def sent_as(self) -> SentAs:
+        return SentAs(self.event_type, device_mark(self.attributes) is not None)
 
 
 def device_mark(attributes: str | None) -> str | None:

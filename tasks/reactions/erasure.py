@@ -36,12 +36,14 @@ def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder
     for name, paused, error, state, keys in unsent:
         start = f"the mirror {name} has yet to delete the rows"
         if state == "dead":
-            yield Holder(keys, f"{start}: its receiver refused that; run `projections dlq retry --projector {name}`")
+            yield Holder(
+                keys, f"{start}, but its receiver refused that; run `projections dlq retry --projector {name}`"
+            )
         elif paused:
-            yield Holder(keys, f"{start}: it is paused; run `projections resume {name}`")
+            yield Holder(keys, f"{start}, but it is paused; run `projections resume {name}`")
         elif state == "failing":
-            yield Holder(keys, f"{start}: it is failing", error=error)
+            yield Holder(keys, f"{start}, but it is failing", error=error)
         elif name not in service.registry.reactions:
-            yield Holder(keys, f"{start}: it is not declared here; deploy it, or `projections reactions retire` it")
+            yield Holder(keys, f"{start}, but it is not declared here; deploy it, or `projections reactions retire` it")
         else:
             yield Holder(keys, start, queue=name)

@@ -2,10 +2,12 @@
 
 import json
 from collections import Counter
+from functools import reduce
 from typing import Any
 
 from models.events.keys import user_of
-from models.events.message import Message
+from models.events.message import Message, Receipt
+from models.events.parsed import ParsedBatch
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound
 from tasks.ingest import intake, quarantine, suspects
@@ -76,7 +78,7 @@ def retry(service: Service, selection: Selection, everything: bool = False) -> d
     suspects.forget(service)
     while page := service.database.rows(_NEXT, _asked(service, selection) | {"after": after}):
         messages = [Message(bytes(data), json.loads(sent or "{}"), index=number) for number, data, sent, _ in page]
-        receipt = appender.append(messages).then(appender.give_up())
+        receipt = reduce(Receipt.then, appender.slices(_parsed(service, messages))).then(appender.give_up())
         waiting = {one.message.index for one in receipt.waiting}
         again = {quarantine.digest(rejection.message) for rejection in receipt.rejections}
         done = [number for number, _, _, digest in page if bytes(digest) not in again and number not in waiting]
@@ -86,3 +88,15 @@ def retry(service: Service, selection: Selection, everything: bool = False) -> d
         counts.update({"waiting": len(waiting)} if waiting else {})
         after = page[-1][0]
     return dict(counts)
+
+
+def _parsed(service: Service, messages: list[Message]) -> ParsedBatch:
+    """A device's type may have been closed since, or its message may now be read as another."""
+    batch = intake.parse(service, messages)
+    events, batch.valid = batch.valid, []
+    for one in events:
+        if one.device_mark and (closed := service.registry.parser.closed_type(one)):
+            batch.invalid.append(one.rejected(f"a user's token sent it, and may not send the type {closed!r}"))
+        else:
+            batch.valid.append(one)
+    return batch

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from models.errors import Invalid
-from models.events import devices
 from models.events.corrections import AMENDED, MERGED, VOIDED
 from models.events.envelope import RESERVED
 from tasks.db.database import Transaction
@@ -66,7 +65,7 @@ def reread(service: Service, event_type: str | None = None, *, apply: bool) -> R
 
 def _changed(service: Service, event_type: str | None, report: Report) -> Iterator[list[Change]]:
     page, size = list[Change](), 0
-    head, open_types = entries.head(service.database), devices.open_types(service.registry.parser.codec.classes)
+    head = entries.head(service.database)
     for old in originals.up_to(service.database, head, event_type, lambda _, cause: report.damaged.update([cause])):
         report.events += 1
         try:
@@ -82,8 +81,7 @@ def _changed(service: Service, event_type: str | None, report: Report) -> Iterat
             key = aliases.resolved(service.database, key)
         if (new.event_type, key, new.text.encode()) == (old.event_type, old.ordering_key, old.data):
             continue
-        closed = (new.amended_type or new.event_type) not in (*open_types, VOIDED)
-        if new.origin[1] and (closed or key != old.ordering_key):
+        if new.device_mark and (service.registry.parser.closed_type(new) or key != old.ordering_key):
             report.leave(old.position, "a user's token sent it, and may not send what it would become")
         else:
             page.append((old, new))

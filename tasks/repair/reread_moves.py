@@ -182,6 +182,6 @@ def _is_duplicate(old: Original, new: Parsed, there: dict[int, Parsed]) -> bool:
     others = [one for position, one in there.items() if position != old.position]
     if others and content_of(new) in map(content_of, others):
         return True
-    if any(source_of(one.message) == source_of(new.message) and can_repeat(one.origin, new.origin) for one in others):
+    if any(source_of(one.message) == source_of(new.message) and can_repeat(one.sent_as, new.sent_as) for one in others):
         raise Invalid("it would get the key and event_id of an event with other content")
     return False

@@ -62,7 +62,7 @@ class Holder:
     """Something that still holds data of erased keys."""
 
     keys: Collection[str]
-    cause: str  # What it is and why. Anyone can read it, as they can a finding's words.
+    cause: str  # What it is and why. Anyone can read it. It has no colon, since what follows one is withheld.
     queue: str | None = None  # Set if a worker of this queue should be done with it in a moment.
     by_itself: bool = False  # It needs no operator, however long it takes; or else health says so already.
     error: str | None = None  # What the other service said.

@@ -1,7 +1,7 @@
 """What a token that is for one user may append."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from fastapi import HTTPException
@@ -13,6 +13,7 @@ from models.events.envelope import RESERVED
 from models.events.keys import user_key
 from models.events.merges import Aliases
 from models.events.parsed import Parsed
+from models.events.parsing import Parser
 from tasks.db.errors import Damaged
 from tasks.journal import aliases, lookup
 from tasks.runtime.service import Service
@@ -23,16 +24,16 @@ def admit(service: Service, user_id: str, events: Sequence[Parsed]) -> None:
 
     The mark keeps a correction from applying to an event of a closed type that arrives later.
     """
-    own, open_types = user_key(user_id), devices.open_types(service.registry.parser.codec.classes)
+    own, parser = user_key(user_id), service.registry.parser
     merged = aliases.of_keys(service.database, {own, *(one.ordering_key for one in events)})
     targets = _types_of_targets(service, merged, own, events)
     for one in events:
         theirs = merged.resolved(one.ordering_key) == merged.resolved(own)
-        for fault in _faults(one, open_types, targets) if theirs else ["is not that user's"]:
+        if fault := _fault(parser, one, targets) if theirs else "is not that user's":
             raise HTTPException(
                 403, f"the token is for one user, and line {one.message.line} {fault}. Nothing was stored"
             )
-        attributes = devices.marked(one.message.attributes, open_types if one.target_id else ())
+        attributes = devices.marked(one.message.attributes, parser.open_types if one.target_id else ())
         one.message = replace(one.message, attributes=attributes)
 
 
@@ -47,20 +48,17 @@ def _types_of_targets(service: Service, merged: Aliases, own: str, events: Seque
     return found
 
 
-def _faults(event: Parsed, open_types: Collection[str], targets: Mapping[str, set[str]]) -> Iterator[str]:
+def _fault(parser: Parser, event: Parsed, targets: Mapping[str, set[str]]) -> str | None:
     if event.event_type == MERGED:
-        yield "is a merge"
-    sent = event.amended_type if event.target_id else event.event_type
-    if sent is not None and sent not in open_types:
-        yield f"{'has an event' if event.target_id else 'is'} {_closed(sent)}"
-    if (types := targets.get(event.target_id or "")) and types.isdisjoint(open_types):
-        yield f"corrects an event {_closed(min(types))}"
+        return "is a merge"
+    if closed := parser.closed_type(event):
+        return f"{'has an event' if event.target_id else 'is'} {_of_closed_type(closed)}"
+    if (types := targets.get(event.target_id or "")) and types.isdisjoint(parser.open_types):
+        return f"corrects an event {_of_closed_type(min(types))}"
+    return None
 
 
-def _closed(event_type: str) -> str:
-    cure = (
-        ""
-        if event_type.startswith(RESERVED)
-        else "; a device may send only types whose class says `from_devices = True`"
-    )
-    return f"of the type {event_type!r}{cure}"
+def _of_closed_type(event_type: str) -> str:
+    if event_type.startswith(RESERVED):
+        return f"of the type {event_type!r}"
+    return f"of the type {event_type!r}; a device may send only types whose class says `from_devices = True`"

@@ -2,6 +2,7 @@
 
 import json
 
+from models.events.devices import marked
 from tasks.bigquery import journal_export
 from tasks.journal import lookup
 from tests.doubles.bigquery_fixtures import flush, queue
@@ -42,6 +43,14 @@ def test_events_of_other_users_items_and_sources_with_one_id_are_all_shown(synce
     bigquery.fail("lost_reply", times=1, table="events")
     shown(synced, bigquery)
     assert shown(synced, bigquery) == kept
+
+
+def test_a_devices_event_hides_none_whose_id_it_takes(synced, bigquery):
+    void = voided(recalled("ann"))
+    of_device = [{"data": one, "attributes": marked({})} for one in (recalled("ann", event_id="1"), void)]
+    synced.append([event("Paid", user_id="ann", event_id="1", item_id="book"), void, *of_device])
+    assert shown(synced, bigquery) == [("ann", "1", "book"), ("ann", "1", "cat")]
+    assert len(bigquery.view("events_latest")) == 4
 
 
 def test_events_that_a_merge_makes_equal_are_shown_once_until_it_is_undone(synced, bigquery):

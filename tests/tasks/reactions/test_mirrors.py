@@ -121,7 +121,7 @@ def test_an_erased_users_deletion_that_was_refused_leaves_nothing_once_it_is_tak
 
 
 def test_an_erasure_is_pending_while_a_mirror_is_paused_and_everything_says_why(site):
-    why = "the mirror copy has yet to delete the rows: it is paused; run `projections resume copy`"
+    why = "the mirror copy has yet to delete the rows, but it is paused; run `projections resume copy`"
     happen(site, alarm("u01", "b"))
     site.append([merged("u01", "u00")])
     site.cli("pause", "copy")

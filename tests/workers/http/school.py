@@ -1,8 +1,10 @@
-"""Types that only a backend may send."""
+"""Types that only a backend may send, and one that a device may send but a rule refuses."""
 
-from models import Event, Id, ItemRecalled, Projector, Row
+from models import Event, Id, ItemRecalled, Projector, Refused, Row
 
 payments = Projector("payments", lanes=1)
+claims = Projector("claims", inline=True)
+REFUSING = True
 
 
 class Paid(Event, frozen=True):
@@ -11,6 +13,16 @@ class Paid(Event, frozen=True):
 
 class Graded(ItemRecalled, frozen=True):
     pass
+
+
+class Claimed(Event, frozen=True):
+    from_devices = True
+    user_id: Id
+
+
+class Claim(Row):
+    table = "claims"
+    user_id: str
 
 
 class Payments(Row):
@@ -27,3 +39,9 @@ def paid(event: Paid, row: Payments):
 @payments.on
 def graded(event: Graded, row: Payments):
     pass
+
+
+@claims.on
+def claimed(event: Claimed, row: Claim):
+    if REFUSING:
+        raise Refused("not now")

@@ -1,6 +1,5 @@
 """What a token that is for one user may append, and what its events can and cannot do to others."""
 
-import json
 from itertools import permutations
 
 import pytest
@@ -8,7 +7,10 @@ import pytest
 from models import Event, Id
 from models.errors import BadDeclaration
 from models.events.parsing import Parser
+from models.events.unwrapping import MAX_WRAPPERS
+from tasks.repair import rejected
 from tasks.repair.reread import reread
+from tasks.repair.selection import Selection
 from tests import damage
 from tests.events import amended, completed, event, merged, recalled, scheduled, started, studied, voided
 from tests.workers.http import school
@@ -45,6 +47,13 @@ def rows_of(site, user):
     payments = sum(row["times"] for row in site.rows("payments", user_id=user))
     items = site.rows("item_progress_view", user_id=user)
     return payments, *(sum(row[name] for row in items) for name in ("total_reviews", "successful_reviews"))
+
+
+def copy_of(site, user):
+    """A new user, who has the export of this one."""
+    export = site.cli("events", "export", "--user", user).stdout
+    site.append(export.replace(user, copy := newcomer()).encode().splitlines())
+    return copy
 
 
 def gaps_in(site, aggregate):
@@ -128,9 +137,7 @@ def test_an_operators_void_holds_even_if_the_user_had_voided_the_event(site, api
 
 def test_an_export_keeps_who_sent_each_event(site, send):
     send(recall := recalled(user := newcomer()), voided(recall), by=user)
-    lines = map(json.loads, site.cli("events", "export", "--user", user).stdout.splitlines())
-    copy = newcomer()
-    site.append([json.loads(json.dumps(line).replace(user, copy)) for line in lines])
+    copy = copy_of(site, user)
     send(amended(recall | {"user_id": copy}, "2024-03-02T00:00:00Z", recall_quality=0))
     assert rows_of(site, copy) == (0, 1, 0)
 
@@ -179,6 +186,35 @@ def test_a_reread_turns_no_devices_event_into_one_that_it_may_not_send(site, sen
     service = site.connect(PROJECTOR_MODULES=f"{school.__name__},{module}")
     report = reread(service, apply=True)
     assert not report.changed and "a user's token sent it" in str(report.reasons)
+
+
+def test_a_reread_opens_no_carrier_that_the_append_took_for_the_event(site, send):
+    recall = recalled(user := newcomer())
+    sent = recall | {"message": {"data": paid(user) | {"event_id": recall["event_id"]}}}
+    attributes = {"event_type": sent.pop("event_type")}
+    sent["recallQuality"] = sent.pop("recall_quality")
+    for _ in range(MAX_WRAPPERS):
+        sent, attributes = {"data": sent, "attributes": attributes}, {}
+    assert send(sent, by=user)["accepted"] == 1
+    assert not reread(site.service, apply=False).changed
+
+
+def test_an_amendment_is_stored_with_the_type_that_was_checked(site, send):
+    recall = recalled(user := newcomer())
+    carrier = {"data": recall | {"event_type": "Paid"}, "attributes": {"event_type": "ItemRecalled"}}
+    send(recall, amended(recall) | {"event": carrier}, by=user)
+    assert rows_of(site, copy_of(site, user)) == (0, 1, 1)
+
+
+def test_a_retry_accepts_no_devices_event_that_it_may_no_longer_send(site, send, monkeypatch):
+    assert send(event("Claimed", user_id=(user := newcomer())), by=user)["rejected"] == 1
+    monkeypatch.setattr(school, "REFUSING", False)
+    with monkeypatch.context() as closed:
+        closed.setattr(school.Claimed, "from_devices", False)
+        assert rejected.retry(site.connect(), Selection(), everything=True)["rejected"] == 1
+    assert "a user's token sent it" in site.cli("rejected", "list").stdout
+    assert rejected.retry(site.service, Selection(), everything=True)["accepted"] == 1
+    assert "projections_device" in site.cli("events", "export", "--user", user).stdout
 
 
 def test_an_annotation_would_make_the_flag_a_field_and_is_refused():

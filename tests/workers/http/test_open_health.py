@@ -136,7 +136,7 @@ def test_no_finding_or_field_quotes_what_others_chose_and_an_operator_gets_it_al
         "1 old gap",
         "the publishing of dead letters is stalled",
         "no worker is running",
-        "the mirror mirror has yet to delete the rows: it is failing",
+        "the mirror mirror has yet to delete the rows, but it is failing",
         "BigQuery still has the rows",
         f"the bridge for {SUBSCRIPTION} is not pulling",
         "another session holds the append lock",

@@ -84,14 +84,15 @@ def paths(site):
     }
 
 
-def read_routes(site, api, stranger, headers):
-    known = paths(site)
+@pytest.fixture(scope="module")
+def urls(site, api):
+    known, found = paths(site), []
     for template, methods in answer(api.get("/openapi.json"))["paths"].items():
         if "get" in methods and template != "/api/live":
             start, parameter, end = re.fullmatch(r"([^{]*)(\{\w+\})?(.*)", template).groups("")
             values = known.get(template) or (known[start + parameter] if parameter else [""])
-            for value in values:
-                yield stranger.get(f"{start}{value}{'' if template in known else end}", headers=headers).text
+            found += [f"{start}{value}{'' if template in known else end}" for value in values]
+    return found
 
 
 @contextmanager
@@ -121,10 +122,11 @@ def markers(texts):
 
 
 @pytest.mark.parametrize("token", TOKENS)
-def test_a_token_sees_exactly_the_markers_that_are_for_it(site, api, token):
+def test_a_token_sees_exactly_the_markers_that_are_for_it(api, urls, token):
     headers, expected = TOKENS[token]
     with client(api.base_url, token=None) as stranger:
-        assert markers([*read_routes(site, api, stranger, headers), *read_streams(stranger, headers)]) == expected
+        answers = [stranger.get(url, headers=headers).text for url in urls]
+        assert markers([*answers, *read_streams(stranger, headers)]) == expected
 
 
 def test_a_user_still_sees_a_merge_that_is_in_effect(api):
@@ -154,5 +156,14 @@ def test_the_answers_to_a_write_and_an_erasure_quote_no_error_to_a_user(site, ap
         site.react()
         site.sql("UPDATE projection_engine.planned SET attempts = 1 WHERE reaction = 'copy'")
         erasure = api.post(f"/api/users/{user}/erase", headers=headers)
-        assert "could not check it" in receipt.text and answer(erasure, 202)["pending"]
+        assert "could not check it" in receipt.text and "it is failing" in answer(erasure, 202)["pending"][0]
         assert markers([receipt.text, erasure.text]) == expected
+
+
+def test_a_missing_column_is_named_only_to_an_operator(site, api):
+    site.sql("ALTER TABLE words RENAME text TO gone")
+    try:
+        user, operator = (api.get("/api/tables/words", headers=TOKENS[one][0]) for one in ("user", "read and operate"))
+    finally:
+        site.sql("ALTER TABLE words RENAME gone TO text")
+    assert "not up to date" in user.text and "does not exist" not in user.text and "does not exist" in operator.text

@@ -46,7 +46,7 @@ def _is_operator(settings: EngineSettings, request: Request) -> bool:
     """A bad token counts as none, so that one that has expired breaks no probe."""
     with suppress(tokens.BadToken):
         access = tokens.access_of(settings, bearer_of(request.headers))
-        return tokens.are_required(settings) and "operate" in access.scopes and access.user_id is None
+        return tokens.are_required(settings) and "operate" in access.scopes
     return False
 
 
