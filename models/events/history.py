@@ -6,10 +6,12 @@ from datetime import datetime, timedelta
 
 import msgspec
 
+from models.events.attributes import values_of
 from models.events.message import HISTORY, Message
 from models.events.parsed import Parsed
 
 _NAME = HISTORY.encode()
+_TRUE = ("true", True)
 _ENDING = b',"%s":true}' % _NAME
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
@@ -44,5 +46,5 @@ def mark(events: Iterable[Parsed], now: datetime, days: float) -> None:
         parsed.history = (
             message.history
             or (min(message.published_at, now) if message.published_at else now) - parsed.event.occurred_at > age
-            or (message.attributes is not None and message.attributes.get(HISTORY) == "true")
+            or (HISTORY in (attributes := message.attributes or {}) and values_of(attributes)[HISTORY] in _TRUE)
         )

@@ -11,8 +11,9 @@ from typing import Any
 from tasks.db.errors import Problem
 
 _TRACEPARENT = r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}"
-# As an attribute, with the prefix of CloudEvents or of Google's clients, or as a field of the event.
-_NAMED = re.compile(rf'"(?:ce-|googclient_)?traceparent"\s*:\s*"({_TRACEPARENT})"')
+# As an attribute, with the prefix of CloudEvents or of Google's clients, or as a field of the event. Debezium's value
+# is itself JSON, so there it stands between escaped quotes.
+_NAMED = re.compile(rf'"(?:ce-|googclient_)?traceparent"\s*:\s*"(?:(?:[^"\\]|\\.){{0,500}}?\\")?({_TRACEPARENT})\\?"')
 
 Parent = tuple[str, Mapping[str, str | int]]  # A traceparent, and the attributes of the span to put under it.
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from models.events import history
 from models.events.message import Message
 from models.events.parsing import NO_CLOCK
 from models.events.sameness import content_of
@@ -64,6 +65,14 @@ def test_an_erasure_finds_the_user_and_a_duplicate_the_source_in_an_encoded_attr
     assert PARSER.stray_user(read := parse(event("Viewed"), attributes)) == "ann"
     assert PARSER.parse_all([Message(b"{", attributes)], NO_CLOCK).invalid[0].user_ids == ["ann"]
     assert source_of(read.message) == "/app"
+
+
+@pytest.mark.parametrize("encode", [json.dumps, with_schema])
+@pytest.mark.parametrize("value", ["true", True, "false"])
+def test_an_encoded_attribute_marks_history(encode, value):
+    read = parse(recalled(), {"projections_history": encode(value)})
+    history.mark([read], read.event.occurred_at, 30)
+    assert read.history == (value != "false")
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tasks.db.errors import Problem
+from tasks.journal.writing import attributes_text
 from tasks.runtime import tracing
 from tests.doubles.receiver import SECRET
 from tests.events import studied
@@ -68,6 +69,13 @@ def test_a_traceparent_in_a_header_a_field_or_an_attribute_links_the_append_the_
         assert spans["append"].parent_span_id.hex() == spans["fold stats"].parent_span_id.hex() == PARENT
         assert spans["send milestones"].parent_span_id == spans["fold stats"].span_id
         assert f"00-{trace}-{spans['send milestones'].span_id.hex()}-01" in collector.hooks
+
+
+@pytest.mark.parametrize("form", ["{}", '"{}"', '{{"schema": {{"type": "string"}}, "payload": "{}"}}'])
+def test_an_attribute_names_the_parent_also_as_the_json_that_debezium_writes(form):
+    value = form.format(parent := f"00-{TRACES[0]}-{PARENT}-01")
+    assert tracing.parent_in(attributes_text({"traceparent": value})) == parent
+    assert tracing.parent_in(attributes_text({"traceparent": "", "other": value})) is None
 
 
 def test_with_tracing_off_its_libraries_are_not_loaded(site):
