@@ -11,6 +11,7 @@ from models.errors import storable
 from models.events.keys import user_of
 from models.projection.exports import Export
 from tasks.bigquery.backoff import LONGEST_WAIT, Trouble
+from tasks.bigquery.encoding import Queued, encoder_of
 from tasks.bigquery.erasure import BUFFERED, EVENTS_AT_ONCE, NOTED, clear, record
 from tasks.bigquery.journal_export import EVENTS, queue
 from tasks.bigquery.settings import settings_of
@@ -39,6 +40,15 @@ _ROUND = f"""
         SELECT * FROM projection_engine.bq_erasures
         WHERE due_at <= now() OR problem IS NOT NULL ORDER BY due_at LIMIT %s
     ) due ORDER BY streamed_at NULLS FIRST
+"""
+_UNLABELLED = """
+    SELECT table_name, id, stamp, operation, payload FROM projection_engine.bq_sync_queue
+    WHERE table_name = ANY(%(tables)s::text[]) AND user_id IS NULL AND payload IS NOT NULL AND id > %(after)s
+    ORDER BY id LIMIT 500
+"""
+_LABEL = """
+    UPDATE projection_engine.bq_sync_queue queued SET user_id = found.user_id
+    FROM unnest(%s::bigint[], %s::text[]) found (id, user_id) WHERE queued.id = found.id
 """
 # An erasure that was recorded again during the round has another `due_at`, and the round leaves it alone.
 _THESE = "(user_id, due_at) IN (SELECT * FROM unnest(%s::text[], %s::timestamptz[]))"
@@ -71,13 +81,25 @@ def delete_due(service: Service) -> bool:
     with service.exclusively("bigquery erasures") as alone:
         if not alone or not alone.database.value(_ANY_DUE):
             return False
+        due = [_Erasure(*row) for row in alone.database.rows(_ROUND, [USERS_AT_ONCE])]
+        _label_queued_rows(alone, users := {one.user_id for one in due})
         with alone.database.transaction(by_key=False) as tx:
-            due = [_Erasure(*row) for row in tx.rows(_ROUND, [USERS_AT_ONCE])]
-            if queued := clear(tx, {one.user_id for one in due}):
+            if queued := clear(tx, users):
                 record(alone, tx, queued)
         if ready := [one for one in due if one.user_id not in queued]:
             _settle(alone, ready, _delete(alone, ready))
     return True
+
+
+def _label_queued_rows(service: Service, users: set[str]) -> None:
+    """The queue does not know a row's user if the source has no `user_id` column, so ask the row's export."""
+    exports = {name: one for name, one in service.registry.exports.items() if _has_users(one)}
+    asked = {"tables": arrays.array(exports), "after": 0}
+    while rows := service.database.rows(_UNLABELLED, asked):
+        owners = [(row[0], encoder_of(exports[table]).user_of(Queued(*row))) for table, *row in rows]
+        if theirs := [(number, user_id) for number, user_id in owners if user_id in users]:
+            service.database.run(_LABEL, arrays.columns(theirs))
+        asked["after"] = owners[-1][0]
 
 
 def _settle(service: Service, erasures: Sequence[_Erasure], troubles: dict[str, Trouble]) -> None:

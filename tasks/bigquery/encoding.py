@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from functools import cache
@@ -115,6 +116,13 @@ class Encoder:
             raise Unsendable(f"the row takes {size:,} bytes, and BigQuery's limit is 10 MB")
         # The insert id includes the stamp, because a restored database reuses queue ids.
         return Encoded(queued.id, f"{queued.stamp}-{queued.id}", values, size)
+
+    def user_of(self, queued: Queued) -> str | None:
+        """The `user_id` that the row would be sent with. None also if the export's `payload` function fails on it."""
+        with suppress(Unsendable):
+            if queued.payload and (user_id := self._row(queued, queued.payload).get("user_id")) is not None:
+                return _text(user_id)
+        return None
 
     def _row(self, queued: Queued, payload: str) -> dict[str, Any]:
         export = self._export

@@ -11,6 +11,7 @@ from tasks.bigquery.flushing import flush_slice
 from tasks.repair.erasure import finish, leave_tombstone
 from tests.doubles.bigquery_fixtures import flush, switch_on
 from tests.events import completed, recalled
+from tests.site import until
 from tests.tasks.bigquery.test_erasure import ORDERS, users
 
 ONCE_EACH = {"events": 2, "item_progress": 1, "daily_stats": 1, "learning_sessions": 1}
@@ -113,6 +114,22 @@ def test_a_new_table_and_a_row_that_is_sent_after_its_table_was_done_are_deleted
     assert deletes_after(synced, bigquery, 5) == {}  # It waits for inserts that may be in flight again.
     deletes_after(synced, bigquery, 1)
     assert (users(bigquery), pending(synced)) == (set(), {})
+
+
+def test_a_queued_row_whose_source_has_no_user_id_column_is_not_sent_after_the_delete(site, bigquery, tmp_path):
+    (module := tmp_path / "bought.py").write_text(
+        "from models import Export, Field\n"
+        "bought = Export('bought', 'bought', [Field('user_id')], payload=lambda row: {'user_id': row['buyer'][:]})\n"
+    )
+    site.sql("CREATE TABLE bought (id int PRIMARY KEY, buyer text)")
+    switch_on(site, bigquery, PROJECTOR_MODULES=module)
+    site.sql("INSERT INTO bought VALUES (1, NULL), (2, 'ann'), (3, 'bo')")
+    site.sql("SELECT projection_engine.enqueue('bought', id) FROM bought; DELETE FROM bought")
+    site.sql("UPDATE projection_engine.bq_tables SET due_at = now() + interval '1 hour'")  # As after an outage.
+    erase(site, "ann")
+    until(lambda: deletes_after(site, bigquery, 1) and not pending(site))
+    flush(site)
+    assert users(bigquery) == {"bo"}
 
 
 def test_a_crash_loses_neither_the_erasure_nor_the_tables_that_are_done(synced, bigquery, monkeypatch):
