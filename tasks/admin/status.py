@@ -41,6 +41,7 @@ _PROJECTORS_TASKS = {
     "rebuild_chunks": "cannot go on with its rebuild",
     troubles.WAITING: "cannot check new events, so they must wait",
 }
+UNKNOWN_PUSHER = "a push from an unknown caller was refused"  # Anyone can cause this trouble, so it raises no alert.
 _NOTICED_HOURS = 24
 _NOTICES_SHOWN = 10
 EXPECTED_BACKLOG = ("catching_up", "paused")  # In these states, a backlog counts toward neither lag nor pending.
@@ -227,6 +228,8 @@ def _add_troubles(service: Service, found: list[ProjectorStatus]) -> list[str]:
             others.append(f"a bridge holds events back: {trouble.cause}")
         elif trouble.task == troubles.SERVER_FULL:
             others.append(f"a server has just reached its limit of {trouble.cause}; run more servers")
+        elif trouble.task == troubles.UNAUTHENTICATED:
+            others.append(f"{UNKNOWN_PUSHER}: {trouble.cause}")
         elif (one := by_name.get(trouble.projector or "")) is None or trouble.task not in _PROJECTORS_TASKS:
             whose = f" for {trouble.projector}" if trouble.projector else ""
             own, sent = (whose, "") if trouble.projector in service.registry.queues else ("", whose)

@@ -10,7 +10,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from tasks.admin.status import EXPECTED_BACKLOG, ProjectorStatus
+from tasks.admin.status import EXPECTED_BACKLOG, UNKNOWN_PUSHER, ProjectorStatus
 from tasks.journal import audit
 from tasks.monitoring.health_inputs import Fleet, Reading, Stored
 from tasks.runtime.counters import BATCH_BOUNDS, OTHER, SECONDS_BOUNDS
@@ -108,7 +108,7 @@ def _of_journal(stored: Stored) -> Iterator[Sample]:
     yield from (("journal_events_total", tuple(name.split("|")[1:]), counters[name]) for name in sorted(counters))
     yield "rejected_total", (), counters[f"journal|{OTHER}|rejected"]
     yield "conflicts", (), stored.status.conflicts
-    yield "failing_tasks", (), len(stored.status.troubles)
+    yield "failing_tasks", (), sum(not one.startswith(UNKNOWN_PUSHER) for one in stored.status.troubles)
     yield "drift_rows", (audit.NAME,), stored.status.drift
     yield "gaps", (), stored.gaps
     yield "old_gaps", (), stored.old_gaps

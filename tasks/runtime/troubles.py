@@ -8,6 +8,7 @@ from redis import Redis, RedisError
 
 WAITING = "waiting"  # In place of a task: events wait for a strict projector.
 SERVER_FULL = "server full"  # The same: a server has reached a limit on streams or waits, which is the cause.
+UNAUTHENTICATED = "unauthenticated"  # The same: a push had no valid token, or push is off. Anyone can cause it.
 _KEY = "projections:troubles"
 _KEPT_SECONDS = 3600  # At least. All troubles share the key, so a brief one must not make the others expire.
 

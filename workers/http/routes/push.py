@@ -64,6 +64,7 @@ async def _append(context: ServerContext, message: Message) -> None:
 async def _show(context: ServerContext, status: int, cause: str) -> None:
     """Pub/Sub reads no answer, so a refusal shows in `status` and health. A stranger's 401 hides no other status."""
     log.warning("a push was refused with %d: %r", status, cause)
-    trouble, broker = troubles.Trouble("push", None, cause), context.service.heartbeats.broker
+    task = troubles.UNAUTHENTICATED if status in (401, 404) else "push"
+    trouble, broker = troubles.Trouble(task, None, cause), context.service.heartbeats.broker
     with suppress(Outage):
         await context.push_refusals(troubles.record, broker, f"push {status}", trouble, _SHOWN_SECONDS)
