@@ -8,7 +8,6 @@ from time import monotonic
 from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
-from models.projection.projector import Refused
 from models.projection.reactions import Reaction, RetryAfter
 from tasks.db.errors import Outage
 
@@ -29,7 +28,7 @@ class Gone(RetryAfter):
 class Calls(Generic[Item]):
     """Each line's items are called in order, until one fails. New calls start for `seconds`.
 
-    A line goes on past up to `overtake` refusals, and then ends with the next call.
+    After `concurrency` failures no further line starts, unless a call was taken or the receiver has `answered` before.
     """
 
     def __init__(
@@ -38,11 +37,10 @@ class Calls(Generic[Item]):
         call: Callable[[Item], object],
         lines: Sequence[Sequence[Item]],
         seconds: float,
-        overtake: int = 0,
         *,
         answered: bool = False,
     ) -> None:
-        self._reaction, self._call, self._lines, self._overtake = reaction, call, deque(lines), overtake
+        self._reaction, self._call, self._lines = reaction, call, deque(lines)
         self._under_way: dict[int, tuple[Item, float]] = {}  # Whoever pops a thread's entry records its outcome.
         self._outcomes: list[tuple[Item, BaseException | None]] = []
         self._slice_ends, self._answered = monotonic() + seconds, answered
@@ -77,7 +75,6 @@ class Calls(Generic[Item]):
     def _work(self, number: int, concurrency: int) -> None:
         with suppress(IndexError):  # The lines have run out.
             while self._answered or len(self._outcomes) < concurrency:  # Otherwise the receiver seems to be down.
-                refusals = 0
                 for item in self._lines.popleft():
                     if (before := len(self._outcomes)) and (self.stopped or monotonic() > self._slice_ends):
                         return
@@ -88,9 +85,7 @@ class Calls(Generic[Item]):
                     self._outcomes.append((item, error))
                     if error is None:
                         self._answered, self.before_last_taken = True, max(self.before_last_taken, before)
-                    if isinstance(error, Refused) and refusals < self._overtake:
-                        refusals += 1
-                    elif (error is not None or refusals) and not isinstance(error, Expired):
+                    elif not isinstance(error, Expired):
                         break
 
     def _error_of(self, item: Item) -> BaseException | None:

@@ -25,6 +25,7 @@ MESSAGES_AT_A_TIME = 400
 PROBE_SECONDS = 5  # The longest wait before a receiver that took nothing is tried with other messages.
 MAX_PAUSE_SECONDS = 3600
 _ROUNDS_OF_AN_OUTAGE = 3
+_KEYS_OF_AN_OUTAGE = 4  # Fewer that fail are taken for those keys' own trouble.
 _SHRINK = 8  # Rows that failed in a batch go in one that is this many times smaller, and in the end alone.
 DIED = Outage("the process ended while it was sending")
 NOTHING_TAKEN = ", and nothing has been taken since; check the secret and the address, or the message if it is alone"
@@ -182,7 +183,7 @@ def _pause(outbox: Outbox, failed: list[tuple[list[Planned], BaseException]], of
     keys = len({one.ordering_key for group, _ in failed for one in group})
     if outbox.state["failures"] >= _ROUNDS_OF_AN_OUTAGE:  # A round of a mirror that is down tries only one batch.
         keys = max(keys, offered)
-    if outbox.state["failures"] and keys >= refusals.KEYS_OF_AN_OUTAGE:
+    if outbox.state["failures"] and keys >= _KEYS_OF_AN_OUTAGE:
         pauses.append(_with_jitter(min(outbox.reaction.delay(outbox.state["failures"]), PROBE_SECONDS)))
     ends = [outbox.now + timedelta(seconds=pause) for pause in pauses if pause > 0]
     outbox.state["retry_at"] = max(filter(None, [outbox.state["retry_at"], *ends]), default=None)
@@ -210,6 +211,6 @@ def _cause(error: BaseException, *, is_down: bool = False) -> str:
 
 def _text(error: BaseException) -> str:
     if isinstance(error, Suspected):
-        return f"{error}: {_text(error.refusal).removeprefix('Refused: ')}"
+        return refusals.SUSPECT + _text(error.refusal).removeprefix("Refused: ")
     text = f"Refused: {error}" if isinstance(error, Declined) else Failure.of("", 0, error).error
     return text.removeprefix("Outage: ").removeprefix("Problem: ")

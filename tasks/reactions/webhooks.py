@@ -1,7 +1,6 @@
 """Posting a message as a webhook, signed by the Standard Webhooks scheme. Errors never quote the address or secret."""
 
 import logging
-import math
 import re
 from base64 import b64decode
 from collections.abc import Callable
@@ -93,11 +92,15 @@ def _signer(secret: str) -> standardwebhooks.Webhook:
 
 
 def _finish(answer: Any) -> None:
-    """The status is the answer. A short body gets one brief read, only so that the connection can be used again."""
+    """The status is the answer. A short body gets one brief read, only so that the connection can be used again.
+
+    After a failure it is not used again, since a new one may reach another of the receiver's servers.
+    """
+    unread = answer.length_remaining if answer.status < 300 else None
     with suppress(HTTPError, OSError):
-        if answer.length_remaining == 0:
+        if unread == 0:
             answer.drain_conn()
-        elif (answer.length_remaining or math.inf) <= _MOST_READ and (socket := answer.connection.sock):
+        elif unread and unread <= _MOST_READ and (socket := answer.connection.sock):
             socket.settimeout(_READ_SECONDS)
             answer.read1(_MOST_READ, decode_content=False)
     answer.close()

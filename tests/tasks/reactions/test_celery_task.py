@@ -3,6 +3,7 @@
 import base64
 import json
 import ssl
+import sys
 from contextlib import nullcontext
 
 import pytest
@@ -155,7 +156,7 @@ def test_a_task_is_sent_only_once_an_amqp_broker_confirms_it(receiver, answer, c
 
 
 @pytest.mark.slow
-def test_a_task_from_a_real_worker_has_none_of_our_prefix(site, broker):
+def test_a_plain_celery_app_on_our_redis_runs_the_tasks_that_a_real_worker_sends(site, broker):
     (module := site.folder / "greeting.py").write_text(
         "from models import *\n"
         "task = CeleryTask('app.greet', 'mail', Setting('APP_BROKER_URL'))\n"
@@ -166,3 +167,12 @@ def test_a_task_from_a_real_worker_has_none_of_our_prefix(site, broker):
     site.project()
     site.worker("greeting", concurrency=1)
     until(lambda: site.cli("resume", "greeting") and broker.llen("mail") == 2)
+    (site.folder / "team.py").write_text(
+        "from celery import Celery\n"
+        f"app = Celery(broker={site.variables['REDIS_URL']!r})\n"
+        "@app.task(name='app.greet')\n"
+        "def greet(user_id): print('greeted ' + user_id)\n"
+    )
+    celery = sys.executable, "-m", "celery", "--workdir", str(site.folder), "-A", "team"
+    team = site.start("team", *celery, "worker", "-Q", "mail", "-P", "solo", "--without-mingle")
+    until(lambda: all(f"greeted {user}" in team.log.read_text() for user in ("ann", "bo")))

@@ -160,11 +160,10 @@ def test_a_call_that_hangs_is_given_up_and_their_number_is_bounded(site, monkeyp
 def test_a_refused_message_is_a_dead_letter_to_retry_or_discard(site):
     outside.check = raising(Refused("no such user"), lambda one: one.name != "c")
     happen(site, *(alarm(name=name, text=name) for name in "abc"))
-    for _ in range(3):
-        site.cli("resume", "ring")
-        site.react()
+    for user in ("bo", "cy"):
+        happen(site, alarm(user, "c"))
     first, second = site.json("dlq", "list", "--projector", "ring")
-    assert (outside.sent, first["error"]) == (["ann c"], "Refused: no such user")
+    assert (outside.sent, first["error"]) == (["bo c", "cy c", "ann c"], "Refused: no such user")
     assert site.json("dlq", "show", first["id"])["data"] == '"a"'
     assert not replay.replay(site.service, dead_letter_id=first["id"])["ok"]
     outside.check = lambda _: None

@@ -77,9 +77,9 @@ def test_one_bad_row_is_found_and_holds_up_no_other(site, error):
 
     outside.check = check
     happen(site, *(alarm(f"u{number:02}", text="bad" if number == 3 else "new") for number in range(8)))
-    for _ in range(3):
-        site.cli("resume", "copy")
-        site.react()
+    site.cli("resume", "copy")
+    site.react()
+    happen(site, alarm("next"))
     assert copy() == table(site) | {("u03", "a"): ""}
     assert [one["state"] for one in site.json("reactions", "show", "u03")] == [
         "dead" if error is Refused else "failing"

@@ -1,6 +1,7 @@
 """A receiver that refuses everything is down. One that refuses a message and takes others makes it a dead letter."""
 
 from itertools import count
+from string import ascii_lowercase
 
 import pytest
 
@@ -43,7 +44,7 @@ def in_order():
     return sorted(outside.sent, key=lambda one: one.split()[0])
 
 
-@pytest.mark.parametrize(("users", "names"), [("x", "a"), ("x", "abcdef"), ("xy", "ab"), ("klmnopqrstuvwxyz", "abc")])
+@pytest.mark.parametrize(("users", "names"), [("x", "a"), ("x", "abcdef"), ("xy", "ab"), ("pqrstuvwxy", "ab")])
 def test_with_a_wrong_secret_nothing_is_lost_and_all_goes_in_order_once_it_is_right(site, receiver, users, names):
     outside.check = sending_by(Webhook(receiver.url, SECRET))
     happen(site, alarm("ann"))
@@ -60,7 +61,7 @@ def test_with_a_wrong_secret_nothing_is_lost_and_all_goes_in_order_once_it_is_ri
 
 @pytest.mark.slow
 @pytest.mark.parametrize("users", ["x", "stuvwxyz"])
-@pytest.mark.parametrize("refused", [range(3, 15), range(2, 5), range(3)])
+@pytest.mark.parametrize("refused", [range(3, 15), range(2, 5), range(3), range(4)])
 def test_an_outage_may_begin_and_end_within_a_round(site, users, refused):
     calls = count()
     outside.check = raising(NO, lambda _: next(calls) in refused)
@@ -80,39 +81,40 @@ def test_a_worker_with_the_right_secret_does_not_vouch_for_one_with_the_wrong_on
     assert (len(outside.sent), dead(site)) == (6, [])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("bad", ["a", "t", "at", "abcdefgh"])
-def test_what_is_refused_among_others_is_a_dead_letter_with_no_further_traffic(site, bad):
+def test_what_is_refused_before_another_is_taken_is_a_dead_letter_with_no_further_traffic(site):
     alarms.deploy(site, "notify", first_delay=60, concurrency=1)
-    outside.check = raising(NO, lambda one: one.ordering_key[-1] in bad)
-    happen(site, alarm("first_"), *(alarm(user) for user in "abcdefghijklmnopqrst"))
-    wait(site)
-    assert (len(outside.sent), dead(site)) == (21 - len(bad), [f"{user} a" for user in bad])
+    tried = []  # The first and the last of the burst are good.
+    outside.check = raising(NO, lambda one: not tried.append(one.id) and one.id in tried[1:4])
+    happen(site, *(alarm(user) for user in "abcde"))
+    assert (len(outside.sent), len(dead(site)), len(tried)) == (2, 3, 5 + 12)
 
 
-def test_the_last_of_a_round_is_no_dead_letter_if_the_next_message_is_refused_too(site):
+def test_a_secret_that_changes_at_the_end_of_a_burst_costs_nothing(site):
     calls = count()
     outside.check = raising(NO, lambda _: next(calls) > 0)
     happen(site, alarm("x"), alarm("y"))
-    happen(site, alarm("z"))
     wait(site, 2)
     assert (len(outside.sent), dead(site)) == (1, [])
 
 
-def test_a_lone_refusal_waits_until_another_keys_message_is_taken(site):
+def test_a_lone_refusal_holds_its_key_and_shows_until_another_keys_message_is_taken(site):
     outside.check = raising(NO, lambda one: one.body == "bad")
-    happen(site, alarm(text="bad"))
+    happen(site, alarm(text="bad"), alarm(name="b"))
     wait(site, 3)
-    assert states(site) == {"a": "failing"}
+    assert states(site) == {"a": "failing", "b": "due"} and reasons(site.service, "ring is failing, with 2 waiting")
     happen(site, alarm("bo"))
-    assert (outside.sent, dead(site), site.json("reactions")[0]["state"]) == (["bo a"], ["ann a"], "running")
+    assert (outside.sent, dead(site), site.json("reactions")[0]["state"]) == (["bo a", "ann b"], ["ann a"], "running")
 
 
-def test_with_one_key_its_next_messages_show_that_the_receiver_works(site):
-    outside.check = raising(NO, lambda one: one.name in "ab")
-    happen(site, *(alarm(name=name) for name in "abcd"))
-    wait(site, 3)
-    assert (outside.sent, dead(site)) == (["ann c", "ann d"], ["ann a", "ann b"])
+@pytest.mark.parametrize(("users", "servers"), [("xy", 8), pytest.param(ascii_lowercase, 12, marks=pytest.mark.slow)])
+def test_a_receiver_with_the_right_secret_on_only_one_of_its_servers_costs_nothing(site, users, servers):
+    outside.check = raising(NO)
+    happen(site, *(alarm(user) for user in users))
+    wait(site, 2)
+    calls = count()
+    outside.check = raising(NO, lambda _: next(calls) % servers)
+    wait(site, 2)
+    assert outside.sent and dead(site) == []
 
 
 def test_a_message_that_expires_is_no_sign_that_the_receiver_works(site, monkeypatch):
@@ -142,8 +144,9 @@ def test_a_mirror_that_refuses_everything_loses_nothing(site, rows):
 def test_a_mirrors_bad_rows_are_dead_letters_and_the_rest_are_taken(site):
     outside.check = raising(NO, lambda changes: any(one.row.text for one in changes))
     happen(site, *(alarm(f"u{number}", text="bad" * (number in (3, 11, 12))) for number in range(20)))
-    until(lambda: wait(site) or len(dead(site)) == 3)
-    assert (sum(map(len, outside.batches)), dead(site)) == (17, ["u11 ", "u12 ", "u3 "])
+    until(lambda: wait(site) or sum(map(len, outside.batches)) == 17)
+    happen(site, alarm("next"))
+    assert (sum(map(len, outside.batches)), dead(site)) == (18, ["u11 ", "u12 ", "u3 "])
 
 
 def test_410_pauses_the_reaction_until_it_is_resumed(site, receiver):

@@ -5,7 +5,7 @@ import logging
 import socket
 import sqlite3
 import ssl
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime, timedelta
 from email.utils import format_datetime
 from functools import partial
@@ -55,6 +55,15 @@ def test_only_an_answer_about_the_message_is_a_refusal_and_no_redirect_is_follow
     with pytest.raises(error, match=f"^the receiver answered {status}"):
         send(Webhook(receiver.url, SECRET))
     assert len(receiver.attempts) == 1
+
+
+def test_after_a_refusal_the_connection_is_new_so_that_it_may_reach_another_server(receiver):
+    post, connections = sending_by(Webhook(receiver.url, SECRET)), []
+    receiver.answer = lambda _: connections.append(receiver.last_request) or (400 if len(connections) == 2 else 204)
+    for _ in range(3):
+        with suppress(Refused):
+            post(DELIVERY)
+    assert connections[0] is connections[1] is not connections[2]
 
 
 @pytest.mark.parametrize("as_date", [False, True])
