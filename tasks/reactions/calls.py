@@ -28,7 +28,8 @@ class Gone(RetryAfter):
 class Calls(Generic[Item]):
     """Each line's items are called in order, until one fails. New calls start for `seconds`.
 
-    After `concurrency` failures no further line starts, unless a call was taken or the receiver has `answered` before.
+    After `concurrency` failures and no success the receiver seems to be down, so no further line starts. `answered`
+    says that there was a success just before.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class Calls(Generic[Item]):
 
     def _work(self, number: int, concurrency: int) -> None:
         with suppress(IndexError):  # The lines have run out.
-            while self._answered or len(self._outcomes) < concurrency:  # Otherwise the receiver seems to be down.
+            while self._answered or len(self._outcomes) < concurrency:
                 for item in self._lines.popleft():
                     if (before := len(self._outcomes)) and (self.stopped or monotonic() > self._slice_ends):
                         return

@@ -19,9 +19,8 @@ Table(
     required("paused", Boolean, "false"),
     Column("backfill_after", Text),  # While the table's rows are being read: '', and then the last one's key.
     required("stamp", BigInteger, "0"),  # The last version that a mirror gave.
-    Column(
-        "sending", sa.ARRAY(BigInteger)
-    ),  # Each key's first that is being sent. It stays behind if the process dies.
+    # The ids of the messages in flight, the first of each key. They remain after a crash.
+    Column("sending", sa.ARRAY(BigInteger)),
     required("failures", Integer, "0"),  # Rounds in a row in which nothing was taken.
     Column("retry_at", TIME),
     Column("last_error", Text),  # No erasure reaches it, so it names no user.

@@ -79,6 +79,7 @@ def test_due_users_share_each_delete_and_only_the_table_that_fails_is_tried_agai
     assert pending(synced) == {} and synced.rows("projection_engine.bq_erased_events") == []
 
 
+@pytest.mark.slow
 def test_a_user_in_the_streaming_buffer_holds_up_none_whose_rows_were_sent_earlier(synced, bigquery):
     for user in "edcba":
         study(synced, user)

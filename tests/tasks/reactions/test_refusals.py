@@ -126,7 +126,7 @@ def test_a_message_that_expires_is_no_sign_that_the_receiver_works(site, monkeyp
 
 
 @pytest.mark.parametrize("site", ["mirror"], indirect=True)
-@pytest.mark.parametrize("rows", [1, 30])
+@pytest.mark.parametrize("rows", [1, pytest.param(30, marks=pytest.mark.slow)])
 def test_a_mirror_that_refuses_everything_loses_nothing(site, rows):
     tried = []
     outside.check = raising(NO, lambda changes: not tried.append(len(changes)))
