@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from models.events.corrections import MOVED
 from models.events.message import Entry
 from models.projection.changes import State, Steps
 from models.projection.driver import Driver
@@ -120,6 +121,9 @@ class Causes:
     def _folds(self, key: str, after: int, through: int, pending: _Run, moves: _Run, top: int) -> list[_Fold]:
         """What a new version makes of the events that were applied is history too."""
         parser, folds = self._service.registry.parser, list[_Fold]()
+        moves = [
+            one for one in moves if one.event_type == MOVED
+        ]  # A key's own merge leaves it empty, or has no effect.
 
         def is_own(entry: Entry) -> bool:
             return not moves or parser.named_key(entry.event_type, entry.text) == key
