@@ -242,7 +242,10 @@ def _wanted(key: str, history: _History, settled: Settled) -> _Called:
                 wanted[name] = one
             else:
                 settled[key, name] = now
-        live = (live if state.is_step else {}) | {name: one.at for name, one in wanted.items()}
+        # After the steps comes the row as it was stored before them, so what was due then must still count as due.
+        earlier = live if state.is_step else {}
+        due = {name: at for name, at in earlier.items() if (at or now) <= now}
+        live = earlier | {name: one.at for name, one in wanted.items()} | due
     if history.failure:
         last, news = history.states[-1], failed_news or not all(state.quiet for state in history.states)
         wanted[THE_ROW] = _Wanted(last.text, last.changed_at if news else None, last.changed_at)

@@ -12,6 +12,21 @@ pytestmark = pytest.mark.slow
 _TIMER = Deploy("timers"), Append(1, "annika", "alarm"), CatchUp()
 _CANCEL = Append(2, "annika", "alarm", value=0)
 SEQUENCES = {
+    "a merge that has no effect does not make history send a message": [
+        Deploy("milestones"),
+        Merge(1, "lizzy", "gustav"),
+        Append(2, "lizzy"),
+        Append(3, "gustav", at=LONG_AGO),
+        Merge(4, "gustav", "lizzy"),
+    ],
+    "a timer that was moved is sent, though history of another row follows in its batch": [
+        *_TIMER,
+        Append(2, "annika", "alarm", value=2),
+        MoveTime(),
+        Append(3, "annika", "alarm", "dog", at=LONG_AGO),
+        Step("alarm"),
+        MoveTime(),
+    ],
     "a key whose discarded event lies in a damaged segment gets an open dead letter": [
         Park("trail", Append(2, "kimiko")),
         Step("trail"),
