@@ -248,7 +248,11 @@ def archive(dice):
 
 @drawn(2)
 def damage_and_repair(dice):
-    yield Tamper(dice.choice([*TAMPERING])) if dice.chance(0.7) else StoreAgain(dice.target().number)
+    if dice.chance(0.6):
+        yield Tamper(dice.choice([*TAMPERING]))
+    else:  # The event is an ordinary recall, since no other can be stored twice.
+        dice.appends.append(event := replace(dice.event("recall"), prefixed=False))
+        yield from [event, *dice.some(Archive()), StoreAgain(event.number)]
 
 
 @drawn(1.5)
@@ -281,8 +285,9 @@ def lanes(dice):
 
 @drawn(2)
 def deploy(dice):
-    yield from [CatchUp()] * dice.chance(0.3)
-    yield Deploy(dice.choice(REACTIONS))
+    dice.appends.append(replace(dice.event("recall"), prefixed=False))
+    yield from [dice.appends[-1], *[CatchUp()] * dice.chance(0.3)]
+    yield from map(Deploy, dice.sample(REACTIONS, 2))
 
 
 @drawn(1)
