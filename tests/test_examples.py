@@ -70,6 +70,7 @@ def test_the_page_shows_what_the_order_check_says_without_time_order():
     assert f"{failed.value}\n" == shown
 
 
+@pytest.mark.slow
 def test_the_examples_own_tests_pass(tmp_path):
     tests = sorted(EXAMPLES.glob("test_*.py"))
     command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-c", "/dev/null", "--rootdir", tmp_path]

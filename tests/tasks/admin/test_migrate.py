@@ -69,6 +69,7 @@ def test_a_database_that_cannot_hold_all_text_is_refused(site, postgres_server):
     assert "encoding is LATIN1" in site.cli("migrate", status=1).output
 
 
+@pytest.mark.slow
 def test_migrate_can_wait_for_its_first_connection(site):
     with closing(Proxy(site.variables["DATABASE_URL"])) as proxy, ThreadPoolExecutor() as pool:
         site.variables["DATABASE_URL"] = f"{proxy.url}?connect_timeout=2"

@@ -29,6 +29,7 @@ def problem(site):
     return operations.status(site.service)["tableStats"]["item_mapping"]["problem"]
 
 
+@pytest.mark.slow
 def test_a_flush_sends_batches_until_nothing_is_due(synced, bigquery):
     queue_items(synced, 1250)
     assert flush(synced) == 1250

@@ -196,6 +196,7 @@ def test_an_array_that_is_cut_short_gives_what_it_has_and_says_so():
         pytest.param(b'[%b, {"x": ' % A, b"\n", b"1}, %b]" % B, 1 + 400 * 250_000, id="lines in an element"),
     ],
 )
+@pytest.mark.slow
 def test_a_huge_message_is_cut_short_in_bounded_memory(before, filler, after, last_line):
     tracemalloc.start()
     try:

@@ -158,6 +158,7 @@ def test_notices_are_bounded(site):
     assert len(notes(site.service, "notices")) == 1 and len(notes(site.service, "nothing handles")) == 10
 
 
+@pytest.mark.slow
 def test_a_dry_run_needs_no_database_and_says_what_an_append_would(site):
     first = recalled(UUID, timeZone="asia/tokyo")
     lines = "\n".join(map(json.dumps, [first, first, first | {"recall_quality": 1}, recalled(UUID.upper()), {}]))

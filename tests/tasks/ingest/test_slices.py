@@ -133,6 +133,7 @@ def mixture(chance):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_verdicts_and_rows_are_those_of_plain_refolds_one_event_at_a_time(new_site, seed, monkeypatch):
     def outcome(site, batches):
         load(site, time_order=seed % 3 == 2, TIMING__APPEND_SLICE=0 if seed % 3 == 1 else 60)

@@ -214,6 +214,7 @@ def test_a_parked_key_s_events_are_rejected(site):
     assert len(site.json("rejected", "list", "--projector", "inventory")) == 1
 
 
+@pytest.mark.slow
 def test_the_commands_take_any_key(site):
     shop(site).append([reserve(3, user_id="ann"), recalled("tea")])
     site.project()

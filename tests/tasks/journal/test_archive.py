@@ -61,6 +61,7 @@ def answers(site):
     return [*found, site.cli("history", "usr_1").output, exported(site), site.tables()]
 
 
+@pytest.mark.slow
 def test_everything_gives_the_same_results(new_site, small):
     plain, packed = sites = new_site(), new_site()
     for step in (EVENTS[:300], EVENTS[300:], *LATER):

@@ -118,6 +118,7 @@ def test_a_live_projector_skips_the_events_and_says_why(site, events, caplog):
     assert CAUSE in caplog.text
 
 
+@pytest.mark.slow
 def test_commands_over_the_whole_journal_go_on_and_say_what_they_left_out(site, events):
     site.append([recalled("cy") | {"event_type": "acme.ItemRecalled"}])
     site.configure(EVENT_TYPE_PREFIXES="acme.")

@@ -30,6 +30,7 @@ def damage(site, position, kind):
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.slow
 def test_every_reader_goes_on_and_names_it(site, kind, caplog):
     events = [recalled(aggregate_id=f"ann-{number}", aggregate_version=2) for number in range(3)]
     site.append([*events, recalled("bob", title="猫 \\")])

@@ -27,7 +27,17 @@ def park_ann(site, trail, events, fault="raise"):
     return letter
 
 
-@pytest.mark.parametrize("options", [{}, {"inline": True, "strict": False}, {"time_order": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        *(
+            pytest.param(one, marks=pytest.mark.slow)
+            for one in ({"inline": True, "strict": False}, {"time_order": True})
+        ),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize(
     ("fault", "error"),
     [

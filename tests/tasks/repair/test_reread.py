@@ -156,6 +156,7 @@ def of_user(user, item="cat", **fields):
 
 
 @pytest.mark.parametrize("page_bytes", [1, 2**20])
+@pytest.mark.slow
 def test_corrections_follow_their_target_there_and_back_and_into_an_export(site, new_site, monkeypatch, page_bytes):
     monkeypatch.setattr(reread, "PAGE_BYTES", page_bytes)
     cat, dog = of_user("guest"), of_user("guest", "dog")

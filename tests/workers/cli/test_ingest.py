@@ -49,12 +49,14 @@ def test_every_layout_gives_the_same_rows_and_twice_changes_nothing(site, name):
     assert site.tables() == before
 
 
+@pytest.mark.slow
 def test_with_wait_the_rows_from_standard_input_are_there_when_it_returns(site):
     site.worker()
     assert "4 accepted" in site.run("ingest", "-", "--wait", input=LINES.decode()).stdout
     assert site.value("SELECT total_reviews FROM item_progress_view") == 2
 
 
+@pytest.mark.slow
 def test_a_silent_pipe_holds_up_neither_its_last_events_nor_ctrl_c(site):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     options = {"env": site.environment(), "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}

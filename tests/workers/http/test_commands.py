@@ -36,6 +36,7 @@ def outcomes(response):
     return [one["outcome"] for one in answer(response)["items"]]
 
 
+@pytest.mark.slow
 def test_a_dead_letter_is_shown_and_goes_through_once_its_cause_is_mended(api, trail):
     letter, held = dead_letter(api, trail, "rita")
     shown = answer(api.get(f"/api/dead-letters/{letter['id']}"))

@@ -58,6 +58,7 @@ def test_it_says_why_it_will_not_listen(new_site, taken_port, host, token, cause
     assert cause in site.cli("serve", status=1).stderr
 
 
+@pytest.mark.slow
 def test_flower_too_answers_no_other_name_and_cannot_be_framed(site):
     child = site.start("flower", *PROJECTIONS, "flower", FLOWER_PORT=(port := free_port()))
     until(lambda: not child.running or "Flower listens" in child.log.read_text())

@@ -96,6 +96,7 @@ def test_a_filter_lets_through_only_what_matches(site, api, query, wanted):
 
 
 @pytest.mark.parametrize("query", [{}, {"user_id": "rae"}])
+@pytest.mark.slow
 def test_a_client_resumes_after_its_last_event_id_with_no_loss_or_repeat(site, api, query):
     events = [studied("rae") for _ in range(2500)]
     start = site.append(events[:5]).position - 5
@@ -178,6 +179,7 @@ def test_a_client_that_would_miss_updates_is_dropped_and_told_of_them_when_it_re
     assert kept["data"]["position"] == position
 
 
+@pytest.mark.slow
 def test_a_live_projector_that_dies_starts_again_empty(site, api):
     with listening(api, source="echo") as frames:
         deadly = site.append([recalled(item="deadly")]).position

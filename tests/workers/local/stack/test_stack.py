@@ -20,6 +20,7 @@ LISTEN = (
 NOTHING = (*WEB, "worker", "beat")
 
 
+@pytest.mark.slow
 def test_it_runs_the_chosen_processes_and_waits_for_their_queues(site):
     extra = {"stats": worker_command("stats", concurrency=1)}
     with Stack(site.service.settings, without=NOTHING, extra=extra, drain_seconds=0) as stack:
