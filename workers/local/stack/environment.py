@@ -14,8 +14,8 @@ from workers.settings import Settings, is_setting
 
 # What every command must agree with the stack on. The calendar is shared even when it is the default.
 SHARED = re.compile(
-    r"\w+_URL|API_TOKEN|TOKEN_SECRETS|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_MODULES|LEARNING_MODELS"
-    r"|HISTORY_AFTER_DAYS|PUBSUB_\w+|BQ_SYNC_\w+|TIMING__\w+"
+    r"\w+_URL|API_TOKEN|TOKEN_\w+|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_MODULES|LEARNING_MODELS"
+    r"|EVENT_TYPE_PREFIXES|HISTORY_AFTER_DAYS|PUBSUB_\w+|BQ_SYNC_\w+|TIMING__\w+"
 )
 ALWAYS = {"study_timezone", "day_starts_at"}
 # A shell and a dotenv reader agree on quoted text only if it has none of these.

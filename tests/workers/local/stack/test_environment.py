@@ -30,6 +30,12 @@ def test_a_shell_and_the_commands_read_the_same_from_the_env_file(tmp_path):
     assert (read.day_starts_at, read.pubsub_project_id, read.pubsub_subscription) == (4, "p", ("a", "b"))
 
 
+def test_commands_mint_tokens_and_read_types_as_the_stack_does(tmp_path):
+    (tmp_path / "env").write_text(env_file_text(Settings(token_audience="app", event_type_prefixes="a.,b.")))
+    read = Settings(_env_file=tmp_path / "env")
+    assert (read.token_audience, read.event_type_prefixes) == ("app", ("a.", "b."))
+
+
 def test_the_env_file_always_has_the_calendar_and_never_a_process_s_own_settings():
     assert env_file_text(Settings(worker_count=2)) == "STUDY_TIMEZONE=UTC\nDAY_STARTS_AT=0\n"
 
