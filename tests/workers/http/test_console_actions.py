@@ -121,7 +121,10 @@ def test_a_rebuild_asks_before_it_starts_again_and_its_outcome_stays(site, trail
 
 
 def test_a_cancel_that_comes_too_late_says_so(site, page):
-    click(page, "Rebuild sessions", "Rebuild", "Cancel the rebuild of sessions", "Rebuild sessions", "Rebuild")
+    click(page, "Rebuild sessions", "Rebuild", "Cancel the rebuild of sessions")
+    told(page, "good", "is cancelled")
+    click(page, "Rebuild sessions", "Rebuild")
+    told(page, "good", "is requested")
     page.route("**/api/rebuilds/cancel*", lambda route: (site.cli("rebuild", "--cancel"), route.continue_()))
     click(page, "Cancel the rebuild of sessions")
     told(page, "bad", "Nothing was cancelled")
