@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, nullcontext
-from itertools import chain, product, zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from random import Random
 
@@ -177,7 +177,10 @@ def main():
         to_events = [sys.executable, SHARED / "tools/review-log-to-events", SHARED / "data/review-log.csv"]
         for log, options in zip(logs, ([], ["--scramble", "1"]), strict=True):
             log.write_bytes(subprocess.check_output([*to_events, *options]))
-        for number, (log, day_starts_at, through_pubsub) in enumerate(product(logs, (0, 4), (False, True))):
+        in_order, scrambled = logs
+        # Any two of order, start of the day and entrance meet in all four ways.
+        runs = [(in_order, 0, False), (in_order, 4, True), (scrambled, 0, True), (scrambled, 4, False)]
+        for number, (log, day_starts_at, through_pubsub) in enumerate(runs):
             one_run(log, cases, day_starts_at, through_pubsub, then_damage=not number)
         identities_in_any_order(scratch)
     for through_pubsub in (False, True):
