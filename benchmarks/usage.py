@@ -36,7 +36,7 @@ def resident_mb(pids: Iterable[int]) -> float:
 def listener_and_all(port: int) -> tuple[float, float]:
     """The CPU seconds of this process's child that listens on the port, and of the whole machine."""
     children = psutil.Process().children()
-    listener = next(one for one in children if any(each.laddr.port == port for each in one.net_connections()))
+    listener = next(one for one in children if any(each.laddr.port == port for each in one.net_connections("tcp")))
     machine = psutil.cpu_times()
     return sum(listener.cpu_times()[:2]), machine.user + machine.system
 

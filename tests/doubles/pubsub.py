@@ -19,6 +19,7 @@ from google import pubsub_v1 as types
 from google.protobuf.empty_pb2 import Empty
 
 from tests.doubles.pubsub_backlog import Backlog
+from workers.local.stack.ports import free_port
 
 MAX_PUBLISH_MESSAGES, MAX_PUBLISH_BYTES, MAX_ACK_BYTES = 1000, 10_000_000, 512 * 1024
 MAX_ATTRIBUTES, MAX_NAME_BYTES, MAX_VALUE_BYTES = 100, 256, 1024
@@ -31,7 +32,7 @@ class Refusal(Exception):
 
 class PubSubDouble:
     def __init__(self, port=0, *, ack_deadline=None, lose_acks=0.0, idle_seconds=30.0, seed=0, latency=0.0, most=1000):
-        self.port = port
+        self.port = port or free_port()  # The system could give a port of its own choice to another during an outage.
         self.ack_deadline = ack_deadline  # Seconds; replaces every deadline that a client asks for.
         self.lose_acks = lose_acks  # The share of ack requests that succeed without effect, so messages repeat.
         self.idle_seconds = idle_seconds  # How long a pull waits for messages.
@@ -64,7 +65,7 @@ class PubSubDouble:
         if self._server is None:
             options = [("grpc.max_receive_message_length", -1)]
             self._server = grpc.server(ThreadPoolExecutor(128), self._handlers(), options=options)
-            self.port = self._server.add_insecure_port(self.host)
+            self._server.add_insecure_port(self.host)
             self._server.start()
 
     def stop(self):

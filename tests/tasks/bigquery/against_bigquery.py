@@ -20,6 +20,7 @@ from tests.doubles.bigquery_rows import differences
 from tests.events import from_source, merged, recalled, simulated, voided
 from tests.site import ROOT, until
 from workers.local.stack.child import Child
+from workers.local.stack.ports import LOOPBACK, free_port
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -33,8 +34,7 @@ def project(tmp_path_factory):
     if REAL_PROJECT:
         yield {"BQ_SYNC_PROJECT_ID": REAL_PROJECT}
         return
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = probe.getsockname()
+    address = LOOPBACK, free_port()
     command = [str(EMULATOR / "bin" / "bqemulator"), "start", "--rest-port", str(address[1]), "--grpc-port", "0"]
     # Its home holds the one DuckDB extension that it needs, so it downloads nothing.
     variables = {"HOME": str(EMULATOR), "BQEMU_ENABLE_FORMAT_EXTENSIONS": "false"}
