@@ -32,7 +32,7 @@ class Refusal(Exception):
 
 class PubSubDouble:
     def __init__(self, port=0, *, ack_deadline=None, lose_acks=0.0, idle_seconds=30.0, seed=0, latency=0.0, most=1000):
-        self.port = port or free_port()  # The system could give a port of its own choice to another during an outage.
+        self.port = port or free_port()  # With port 0, another socket could get the port during an outage.
         self.ack_deadline = ack_deadline  # Seconds; replaces every deadline that a client asks for.
         self.lose_acks = lose_acks  # The share of ack requests that succeed without effect, so messages repeat.
         self.idle_seconds = idle_seconds  # How long a pull waits for messages.

@@ -6,7 +6,7 @@ from tasks.bigquery import operations
 from tasks.bigquery.backoff import Kind, Trouble
 from tasks.bigquery.client import explained
 from tasks.bigquery.flushing import flush_slice
-from tests.doubles.bigquery import MAX_REQUEST_BYTES, BigQueryDouble
+from tests.doubles.bigquery import MAX_REQUEST_BYTES
 from tests.doubles.bigquery_fixtures import flush, queue, stats
 from tests.doubles.google_tokens import credentials_at, token_endpoint
 from tests.events import created, event
@@ -222,9 +222,8 @@ def test_a_key_file_that_cannot_be_used_is_named_but_never_quoted(synced, tmp_pa
     assert "SECRET" not in str(operations.status(synced.service))
 
 
-def test_a_refused_connection_is_an_outage(synced):
-    with BigQueryDouble() as gone:
-        synced.configure(BQ_SYNC_API_ENDPOINT=gone.url)
+def test_a_refused_connection_is_an_outage(synced, nobody):
+    synced.configure(BQ_SYNC_API_ENDPOINT=f"http://{nobody}")
     queue_items(synced, 1)
     assert (flush(synced), queue(synced)[0]["retry_count"]) == (0, 1)
     assert "Connection refused" in problem(synced)

@@ -3,7 +3,6 @@
 import errno
 import random
 import socket
-from contextlib import suppress
 
 from tasks.db.errors import Problem
 
@@ -16,11 +15,11 @@ def free_port(preferred: int = 0, host: str = LOOPBACK) -> int:
     """`preferred` if nothing listens there, and otherwise a port that no running process has reserved."""
     if preferred and _can_listen(host, preferred):
         if preferred in PORTS:
-            _reserve(preferred)  # This process may have reserved it already.
+            _reserve(preferred, host)  # If that fails, the holder is most likely the process that picked it before.
         return preferred
     # SystemRandom, because two processes that seed the global generator alike would pick the same ports.
     for port in random.SystemRandom().sample(PORTS, 100):
-        if _can_listen(host, port) and _reserve(port):
+        if _reserve(port, host):
             return port
     raise Problem(f"found no free port on {host} between {PORTS[0]} and {PORTS[-1]}")
 
@@ -35,14 +34,19 @@ def _can_listen(host: str, port: int) -> bool:
     return True
 
 
-def _reserve(port: int) -> bool:
-    """Hold the UDP port of the same number until this process ends. False if it is held already.
+def _reserve(port: int, host: str) -> bool:
+    """If the port is free, hold the UDP port of the same number until this process ends.
 
-    A TCP port looks free while its server starts or restarts. The UDP port is a lock that every process on the machine
-    sees, and it leaves the TCP port to the server.
+    A TCP port looks free while its server starts or restarts. The UDP port is a lock that other processes see, and it
+    leaves the TCP port to the server. The lock comes first, because the check itself listens for a moment.
     """
-    with socket.socket(type=socket.SOCK_DGRAM) as lock, suppress(OSError):
-        lock.bind((LOOPBACK, port))
-        lock.detach()
-        return True
-    return False
+    with socket.socket(type=socket.SOCK_DGRAM) as lock:
+        try:
+            lock.bind((LOOPBACK, port))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                return False
+            raise Problem(f"cannot reserve UDP port {port} on {LOOPBACK}: {error.strerror}") from None
+        if is_free := _can_listen(host, port):
+            lock.detach()  # Leaves the descriptor open.
+        return is_free

@@ -1,7 +1,11 @@
 import socket
 import subprocess
 import sys
+from unittest import mock
 
+import pytest
+
+from tasks.db.errors import Problem
 from workers.local.stack.ports import LOOPBACK, free_port
 
 # Among so few ports, picks that nothing keeps apart are all but certain to repeat.
@@ -29,3 +33,10 @@ def test_a_server_gets_its_port_again_unless_another_listens_there():
     assert free_port(port) == port
     with socket.create_server((LOOPBACK, port)):
         assert free_port(port) != port
+
+
+def test_a_reserved_port_is_not_tried_since_that_could_keep_its_server_from_listening(monkeypatch):
+    monkeypatch.setattr("workers.local.stack.ports.PORTS", [free_port()] * 100)
+    with mock.patch("socket.create_server") as listen, pytest.raises(Problem, match="found no free port"):
+        free_port()
+    assert listen.call_count == 0
