@@ -165,8 +165,9 @@ def test_an_append_that_is_refused_shows_in_status_and_health_and_loses_nothing(
     cause, extension = 'column "tallies" does not exist', site.service.extension(PubSubExtension)
     until(lambda: cause in site.cli("status").stdout)
     # The bridge writes to Redis, which `status` reads, before it writes its heartbeat to PostgreSQL.
-    [finding] = until(lambda: [one for one in extension.report(site.service).findings if cause in one.text])
-    assert finding.verdict == "degraded"
+    until(lambda: any(cause in one.text for one in extension.report(site.service).findings))
+    [finding] = extension.report(site.service).findings
+    assert finding.verdict == "degraded" and cause in finding.text
     site.sql("ALTER TABLE projection_engine.head RENAME renamed TO tallies")
     until(lambda: entries.head(site.service.database) == 1 and "tallies" not in site.cli("status").stdout)
     assert bridge.running
