@@ -1,7 +1,6 @@
 """Google's Pub/Sub emulator as a child process, for the demo, tests and benchmarks."""
 
 import shutil
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from tasks.db.errors import Problem
 from workers.local.stack.child import Child
-from workers.local.stack.ports import LOOPBACK, free_port
+from workers.local.stack.ports import LOOPBACK, free_port, listens
 from workers.local.stack.processes import eventually
 
 _JAR_IN_SDK = "platform/pubsub-emulator/lib/cloud-pubsub-emulator-*-all.jar"
@@ -36,14 +35,9 @@ def run_emulator() -> Iterator[str]:
         emulator = Child("pubsub-emulator", Path(folder), command)
         try:
             emulator.launch()
-            eventually(lambda: not emulator.running or _listens(port), _START_SECONDS)
-            if not _listens(port):
+            eventually(lambda: not emulator.running or listens(port), _START_SECONDS)
+            if not listens(port):
                 raise Problem(f"the Pub/Sub emulator did not start{emulator.log_tail()}")
             yield f"{LOOPBACK}:{port}"
         finally:
             emulator.kill()  # It keeps nothing on disk, so it needs no graceful shutdown.
-
-
-def _listens(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex((LOOPBACK, port)) == 0

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import uuid
@@ -20,7 +19,7 @@ from tests.doubles.bigquery_rows import differences
 from tests.events import from_source, merged, recalled, simulated, voided
 from tests.site import ROOT, until
 from workers.local.stack.child import Child
-from workers.local.stack.ports import LOOPBACK, free_port
+from workers.local.stack.ports import LOOPBACK, free_port, listens
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -34,23 +33,18 @@ def project(tmp_path_factory):
     if REAL_PROJECT:
         yield {"BQ_SYNC_PROJECT_ID": REAL_PROJECT}
         return
-    address = LOOPBACK, free_port()
-    command = [str(EMULATOR / "bin" / "bqemulator"), "start", "--rest-port", str(address[1]), "--grpc-port", "0"]
+    port = free_port()
+    command = [str(EMULATOR / "bin" / "bqemulator"), "start", "--rest-port", str(port), "--grpc-port", "0"]
     # Its home holds the one DuckDB extension that it needs, so it downloads nothing.
     variables = {"HOME": str(EMULATOR), "BQEMU_ENABLE_FORMAT_EXTENSIONS": "false"}
     emulator = Child("bqemulator", tmp_path_factory.mktemp("bqemulator"), command, variables)
     emulator.start()
     try:
-        until(lambda: not emulator.running or listens(address))
+        until(lambda: not emulator.running or listens(port))
         assert emulator.running, emulator.log.read_text()
-        yield {"BQ_SYNC_PROJECT_ID": "test-project", "BQ_SYNC_API_ENDPOINT": "http://{}:{}".format(*address)}
+        yield {"BQ_SYNC_PROJECT_ID": "test-project", "BQ_SYNC_API_ENDPOINT": f"http://{LOOPBACK}:{port}"}
     finally:
         emulator.kill()
-
-
-def listens(address):
-    with socket.socket() as probe:
-        return probe.connect_ex(address) == 0
 
 
 @pytest.fixture

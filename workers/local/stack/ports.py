@@ -24,6 +24,11 @@ def free_port(preferred: int = 0, host: str = LOOPBACK) -> int:
     raise Problem(f"found no free port on {host} between {PORTS[0]} and {PORTS[-1]}")
 
 
+def listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0
+
+
 def _can_listen(host: str, port: int) -> bool:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
