@@ -9,9 +9,9 @@ from benchmarks.ground import ROOT, Ground
 from benchmarks.slow_projector import WAIT_SECONDS
 from benchmarks.workloads import Workload
 from models.events.message import Message
-from tasks.admin.read_your_writes import wait_for_projectors
 from tasks.ingest import intake
 from tasks.projection import checkpoints
+from tasks.queries.read_your_writes import wait_for_projectors
 from tasks.runtime.service import Service
 from workers.local.stack.child import Child
 from workers.local.stack.processes import eventually

@@ -11,7 +11,7 @@ from typing import Any
 
 import psycopg2
 
-from tasks.admin.migrate import migrate
+from tasks.deploy.migrate import migrate
 from tasks.runtime.service import Service
 from workers.bootstrap import connect
 from workers.local.stack.servers import Postgres, Redis

@@ -16,11 +16,11 @@ from benchmarks.ground import ROOT, Ground, command
 from benchmarks.parser import PARSER
 from benchmarks.peers import floor
 from benchmarks.workloads import Workload
-from tasks.admin.read_your_writes import wait_for_projectors
 from tasks.journal import entries
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.client import PubSub
 from tasks.pubsub.publishing import MAX_REQUEST_MESSAGES, send
+from tasks.queries.read_your_writes import wait_for_projectors
 from tasks.runtime.service import Service
 from workers.local.stack.child import Child
 from workers.local.stack.stack import PROJECTIONS, WEB, Stack

@@ -10,7 +10,7 @@ from benchmarks import usage
 from benchmarks.figures import heading, line, spread, timed
 from benchmarks.ground import Ground, command
 from benchmarks.workloads import write_lines
-from tasks.admin import control
+from tasks.operations import control
 from tasks.reactions.status import status
 from tests.doubles.receiver import Receiver
 from workers.local.stack.stack import Stack

@@ -12,8 +12,8 @@ import msgspec
 from benchmarks.figures import heading, line, spread, timed
 from benchmarks.ground import ROOT, Ground, command
 from benchmarks.workloads import WIDE, write_lines
-from tasks.admin import control
 from tasks.journal.entries import HEAD
+from tasks.operations import control
 from workers.local.stack.stack import Stack
 
 _BEHIND = f"SELECT min(position) < {HEAD} FROM projection_engine.checkpoints WHERE projector = 'progress'"

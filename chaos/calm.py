@@ -10,7 +10,7 @@ from pydantic import SecretStr
 from chaos.feed import Feed
 from chaos.rig import Rig
 from models.events.corrections import MOVED
-from tasks.admin.migrate import migrate
+from tasks.deploy.migrate import migrate
 from tasks.files import read_batches
 from tasks.ingest import intake
 from tasks.journal import browsing, entries

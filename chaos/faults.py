@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 from chaos import aim
 from chaos.feed import USERS, Feed
 from chaos.rig import Rig
-from tasks.admin import control
 from tasks.db.errors import Busy, Outage
 from tasks.journal import archive
-from tasks.repair import archiving, rebuild_jobs
+from tasks.operations import archiving, control
+from tasks.refold import rebuild_jobs
 from tests import redis_faults
 from workers.local.stack.child import Child
 from workers.local.stack.processes import eventually

@@ -8,9 +8,9 @@ from time import monotonic, sleep
 
 from chaos.feed import Feed
 from chaos.rig import Rig
-from tasks.admin import read_your_writes
 from tasks.db.errors import Outage
 from tasks.journal import entries
+from tasks.queries import read_your_writes
 
 _POLL_SECONDS = 0.2
 

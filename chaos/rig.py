@@ -16,9 +16,9 @@ from pydantic import SecretStr
 
 from chaos import Failed, reactions
 from chaos.proxy import ROOT, Proxy
-from tasks.admin.migrate import migrate
 from tasks.bigquery import admin
 from tasks.db.errors import Outage
+from tasks.deploy.migrate import migrate
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.client import PubSub
 from tasks.runtime.service import Service

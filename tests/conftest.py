@@ -10,7 +10,7 @@ import pytest
 import redis
 from hypothesis import settings as hypothesis_settings
 
-from tasks.admin.migrate import migrate
+from tasks.deploy.migrate import migrate
 from tests.databases import administer, copy_of, disposable_postgres, url_of
 from tests.site import Site
 from tests.trail import Deployment

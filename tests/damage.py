@@ -4,7 +4,7 @@ import json
 
 from models.events.keys import digest_of, slot_of
 from tasks.journal import audit
-from tasks.repair import verification
+from tasks.operations import verification
 
 _STORE = """
     WITH head AS (UPDATE projection_engine.head SET position = position + 1 RETURNING position)

@@ -10,13 +10,13 @@ from unittest import mock
 import click.testing
 
 from models.events.message import Message
-from tasks.admin import registration
-from tasks.admin.migrate import migrate
+from tasks.deploy import registration
+from tasks.deploy.migrate import migrate
 from tasks.ingest import intake
 from tasks.journal import entries
 from tasks.projection import lanes
 from tasks.reactions.extension import Reactions
-from tasks.repair import rebuild_jobs, rebuild_worker, retries
+from tasks.refold import rebuild_jobs, rebuild_worker, retries
 from tests import timing
 from tests.waiting import PATIENCE_SECONDS as PATIENCE_SECONDS
 from tests.waiting import until

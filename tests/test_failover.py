@@ -8,8 +8,8 @@ from threading import Event
 import pytest
 import redis
 
-from tasks.admin.migrate import migrate
 from tasks.db.errors import Outage
+from tasks.deploy.migrate import migrate
 from tests.databases import administer
 from tests.events import recalled
 from tests.site import Site, until

@@ -6,8 +6,8 @@ from contextlib import closing, nullcontext
 import psycopg2
 import pytest
 
-from tasks.admin.migrate import migrate
-from tasks.repair import sweep
+from tasks.deploy.migrate import migrate
+from tasks.operations import sweep
 from tests.databases import administer, copy_of
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on

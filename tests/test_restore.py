@@ -9,8 +9,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from tasks.operations import sweep
 from tasks.pubsub.publishing import send
-from tasks.repair import sweep
 from tests import alarms
 from tests.alarms import alarm, outside
 from tests.doubles.pubsub_fixtures import pubsub  # noqa: F401

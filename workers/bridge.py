@@ -8,8 +8,8 @@ from threading import Thread
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_fixed
 
-from tasks.admin import registration
 from tasks.db.errors import Outage, Problem
+from tasks.deploy import registration
 from tasks.ingest import intake
 from tasks.pubsub.client import PubSub
 from tasks.pubsub.extension import record_heartbeat

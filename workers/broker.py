@@ -12,8 +12,9 @@ from uuid import uuid4
 
 from redis import Redis, RedisError
 
+from tasks.audit import actors
 from tasks.db.errors import Outage, Problem, StillFailing
-from tasks.runtime import actors, progress
+from tasks.runtime import progress
 from tasks.runtime.heartbeats import Heartbeats
 from tasks.runtime.redis_errors import redis_outage
 from tasks.runtime.redis_names import CELERY_PREFIX, channel, queue_key

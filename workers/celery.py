@@ -16,8 +16,8 @@ from celery.concurrency import prefork
 from celery.utils.log import current_process_index  # type: ignore[attr-defined]
 
 from projections_cli import exit_on_name_clash
-from tasks.admin import registration
 from tasks.db.errors import Outage, Problem
+from tasks.deploy import registration
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, MERGE_HEADER
 from workers import bootstrap, liveness

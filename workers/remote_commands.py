@@ -6,8 +6,8 @@ from typing import Any
 from tenacity import RetryError, Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from tasks.db.errors import NotFound, Problem
-from tasks.repair import dead_letters
-from tasks.repair.selection import Selection
+from tasks.journal.selection import Selection
+from tasks.refold import dead_letters
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
 from workers import bootstrap
 

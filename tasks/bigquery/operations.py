@@ -6,13 +6,13 @@ from math import inf
 from time import monotonic
 from typing import Any
 
+from tasks.audit import actions
 from tasks.bigquery import backfill as backfilling
 from tasks.bigquery import deleting, flushing, switch
 from tasks.bigquery.settings import BIGQUERY_QUEUE
 from tasks.bigquery.status import status
 from tasks.bigquery.synced_flags import changes_of
 from tasks.db import arrays
-from tasks.repair import actions
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import Work
 

@@ -6,14 +6,15 @@ from typing import Any
 
 from celery import current_task
 
-from tasks.admin import control, correcting, merging
-from tasks.admin.stored_events import Filter
 from tasks.celery_tasks.decorators import command
 from tasks.db.errors import StillFailing
+from tasks.ingest import rejected
+from tasks.journal.selection import Selection
+from tasks.operations import control, correcting, erasure, merging, verification
+from tasks.queries.stored_events import Filter
 from tasks.reactions import deployment
-from tasks.repair import dead_letters, erasure, rebuild_jobs, rejected, verification
-from tasks.repair import replay as replays
-from tasks.repair.selection import Selection
+from tasks.refold import dead_letters, rebuild_jobs
+from tasks.refold import replay as replays
 from tasks.runtime import progress
 from tasks.runtime.arguments import key_of, one_key
 from tasks.runtime.service import Service

@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 from celery import shared_task
 
+from tasks.audit import actors
 from tasks.db.errors import Problem
 from tasks.projection.background import reported
-from tasks.runtime import actors, results
+from tasks.runtime import results
 from tasks.runtime.wakeups import MERGE_HEADER
 
 

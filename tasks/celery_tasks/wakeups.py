@@ -6,11 +6,12 @@ from celery import current_task
 
 from tasks.cache import invalidation
 from tasks.celery_tasks.decorators import wake_up
+from tasks.operations import archiving, verification
+from tasks.operations import sweep as periodic
 from tasks.projection import following, lanes
 from tasks.pubsub.settings import PubSubSettings
 from tasks.reactions.extension import Reactions
-from tasks.repair import archiving, rebuild_worker, retries, verification
-from tasks.repair import sweep as periodic
+from tasks.refold import rebuild_worker, retries
 from tasks.runtime.service import Service
 
 

@@ -10,12 +10,12 @@ from typing import Any, Generic, TypeVar
 
 from redis import RedisError
 
-from tasks.admin import registration
-from tasks.admin.status import Status, status
 from tasks.db.errors import Outage, Problem
+from tasks.deploy import registration
 from tasks.journal import append_lock, gaps
 from tasks.monitoring import locks, upkeep
 from tasks.monitoring.queues import queue_findings, queue_lengths
+from tasks.queries.status import Status, status
 from tasks.runtime.extension import Finding, Report
 from tasks.runtime.service import Service
 

@@ -10,9 +10,9 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from tasks.admin.status import EXPECTED_BACKLOG, UNKNOWN_PUSHER, ProjectorStatus
 from tasks.journal import audit
 from tasks.monitoring.health_inputs import Fleet, Reading, Stored
+from tasks.queries.status import EXPECTED_BACKLOG, UNKNOWN_PUSHER, ProjectorStatus
 from tasks.runtime.counters import BATCH_BOUNDS, OTHER, SECONDS_BOUNDS
 from tasks.runtime.extension import Report, Sample
 from tasks.runtime.registry import Registry

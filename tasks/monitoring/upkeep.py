@@ -4,7 +4,7 @@ from collections import Counter
 
 from tasks.ingest import notices
 from tasks.journal import tombstones
-from tasks.repair import pending_erasures
+from tasks.operations import pending_erasures
 from tasks.runtime.counters import OTHER
 from tasks.runtime.extension import Finding, Holder, Report
 from tasks.runtime.plurals import counted

@@ -6,6 +6,7 @@ from functools import partial
 import sqlalchemy as sa
 
 from models.projection.reactions import Mirror
+from tasks.audit import actions
 from tasks.db import schema_changes, triggers
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
@@ -13,7 +14,6 @@ from tasks.db.triggers import Step, Trigger
 from tasks.journal.entries import HEAD
 from tasks.reactions.outbox import Declared, locked, wake_up, why_fenced
 from tasks.reactions.sending import RETRY_NOW, WANTS_NO_MORE
-from tasks.repair import actions
 from tasks.runtime.service import Service
 
 _STORED = "SELECT * FROM projection_engine.reactions WHERE name = %s"

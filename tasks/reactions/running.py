@@ -5,13 +5,12 @@ from threading import Thread
 from time import monotonic
 
 from models.projection.reactions import Mirror
+from tasks.audit import actions, actors
 from tasks.projection.background import reported
 from tasks.reactions import holding, planning, sending
 from tasks.reactions.outbox import THE_ROW, Declared, Outbox, locked, wake_up
 from tasks.reactions.refusals import Outcomes
 from tasks.reactions.sending import Send
-from tasks.repair import actions
-from tasks.runtime import actors
 from tasks.runtime.service import Service
 
 _HOLD_SECONDS = 0.2  # How long the task keeps its pool process from other tasks.

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tasks.admin.migrate import migrate
-from tasks.admin.registration import register
 from tasks.bigquery import admin, operations
+from tasks.deploy.migrate import migrate
+from tasks.deploy.registration import register
 from tests.doubles.bigquery import BigQueryDouble
 from tests.site import ROOT
 

@@ -5,16 +5,17 @@ from contextlib import ExitStack
 from datetime import timedelta
 
 from models.events.message import Message
-from tasks.admin import migrate
+from tasks.audit import actors
 from tasks.bigquery import operations as bigquery_operations
 from tasks.cache import invalidation
+from tasks.deploy import migrate
 from tasks.ingest import intake
 from tasks.journal import tombstones
+from tasks.journal.selection import Selection
 from tasks.monitoring import upkeep
+from tasks.operations import sweep, verification
 from tasks.projection import lanes
-from tasks.repair import dead_letters, rebuild_jobs, replay, sweep, verification
-from tasks.repair.selection import Selection
-from tasks.runtime import actors
+from tasks.refold import dead_letters, rebuild_jobs, replay
 from tests.interleaving import locking
 from tests.readings import reasons
 from tests.together import declared

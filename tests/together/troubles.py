@@ -1,6 +1,6 @@
 """Operations for the troubles that must cost only one key: an app's foreign key, and a damaged segment."""
 
-from tasks.repair import sweep
+from tasks.operations import sweep
 from tests.readings import reasons
 from tests.together.journal import is_correction, target_of
 from tests.together.model import PROJECTORS

@@ -8,9 +8,10 @@ from traceback import format_exception
 import pytest
 
 from tasks.celery_tasks import wakeups
+from tasks.operations import sweep
 from tasks.projection import lanes
 from tasks.projection.background import TaskFailed
-from tasks.repair import rebuild_jobs, sweep
+from tasks.refold import rebuild_jobs
 from tests.events import merged, recalled, voided
 from tests.readings import run_task
 from tests.together import declared

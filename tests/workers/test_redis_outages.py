@@ -11,7 +11,7 @@ from models import RetryPolicy
 from tasks.db.errors import Outage
 from tasks.monitoring.health import judge
 from tasks.monitoring.health_inputs import Reader
-from tasks.repair import rebuild_jobs
+from tasks.refold import rebuild_jobs
 from tasks.runtime import heartbeats
 from tasks.runtime.redis_names import queue_key
 from tasks.runtime.wakeups import project_lane

@@ -11,8 +11,8 @@ from typing import Any
 
 import click
 
+from tasks.audit import actors
 from tasks.db.errors import Problem
-from tasks.runtime import actors
 
 # Heading -> command -> (its module in this package, what it is for).
 COMMANDS = {

@@ -5,7 +5,7 @@ import re
 
 import click
 
-from tasks.repair import actions as record
+from tasks.audit import actions as record
 from workers import tokens
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, limit_option, print_records

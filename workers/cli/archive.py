@@ -2,7 +2,7 @@
 
 import click
 
-from tasks.repair import archiving
+from tasks.operations import archiving
 from tasks.runtime.plurals import counted
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, print_result

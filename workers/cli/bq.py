@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
+from tasks.audit import actions
 from tasks.bigquery import backfill as backfilling
 from tasks.bigquery import operations
 from tasks.bigquery.settings import settings_of
 from tasks.db.errors import Problem
-from tasks.repair import actions
 from tasks.runtime.plurals import counted
 from workers import bootstrap
 from workers.cli.connected import checked_service

@@ -1,6 +1,6 @@
 """The service, for commands that must first check that the database matches this release."""
 
-from tasks.admin import registration
+from tasks.deploy import registration
 from tasks.runtime.service import Service
 from workers import bootstrap
 

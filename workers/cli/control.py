@@ -2,7 +2,7 @@
 
 import click
 
-from tasks.admin import control
+from tasks.operations import control
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, print_result
 

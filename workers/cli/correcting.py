@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import click
 
-from tasks.admin import correcting, merging
-from tasks.admin.stored_events import Filter
+from tasks.operations import correcting, merging
+from tasks.queries.stored_events import Filter
 from tasks.runtime.plurals import counted
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import event_filters

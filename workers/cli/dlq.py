@@ -4,8 +4,8 @@ from typing import Any
 
 import click
 
-from tasks.repair import dead_letters
-from tasks.repair.selection import Selection
+from tasks.journal.selection import Selection
+from tasks.refold import dead_letters
 from workers import remote_commands
 from workers.cli.connected import checked_service
 from workers.cli.output import (

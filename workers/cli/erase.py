@@ -2,7 +2,7 @@
 
 import click
 
-from tasks.repair import erasure, readmission
+from tasks.operations import erasure, readmission
 from tasks.runtime.arguments import checked_time, named, one_key
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, print_result, printable

@@ -7,12 +7,13 @@ from itertools import chain, islice
 
 import click
 
-from tasks.admin import event_types, exporting, stored_events
-from tasks.admin.stored_events import Filter
+from tasks.audit import actions
 from tasks.db.errors import NotFound, Problem
 from tasks.ingest.notices import described
-from tasks.repair import actions
-from tasks.repair import reread as rereading
+from tasks.operations import exporting
+from tasks.operations import reread as rereading
+from tasks.queries import event_types, stored_events
+from tasks.queries.stored_events import Filter
 from tasks.runtime.arguments import checked_id, key_of
 from tasks.runtime.plurals import counted
 from workers.cli import correcting

@@ -2,7 +2,7 @@
 
 import click
 
-from tasks.admin import exporting
+from tasks.operations import exporting
 from tasks.runtime.arguments import key_of_user
 from workers.cli.connected import checked_service
 from workers.cli.output import print_json

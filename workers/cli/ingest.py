@@ -11,11 +11,11 @@ from rich.progress import TimeRemainingColumn
 from models.events.envelope import Event
 from models.events.message import Message, Noticed, Receipt
 from models.events.parsed import Parsed
-from tasks.admin import exporting
 from tasks.db.errors import Outage, Problem
 from tasks.files import label, read_batches
 from tasks.ingest import intake, notices
 from tasks.ingest.dry_run import DryRun
+from tasks.operations import exporting
 from workers.bootstrap import registry_of
 from workers.cli.connected import checked_service
 from workers.cli.output import print_json, printable, progress_bars

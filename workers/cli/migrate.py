@@ -3,10 +3,10 @@
 import click
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from tasks.admin.migrate import migrate as migrate_database
+from tasks.audit import actions
 from tasks.db.errors import Outage
 from tasks.db.schema_changes import DEADLINE_SECONDS
-from tasks.repair import actions
+from tasks.deploy.migrate import migrate as migrate_database
 from workers import bootstrap
 
 

@@ -79,7 +79,7 @@ def seek(time: str) -> None:
 
 def _recording(action: str, **details: object) -> AbstractContextManager[object]:
     """The command needs no database, so it is recorded only where one is set."""
-    from tasks.repair import actions
+    from tasks.audit import actions
     from workers import bootstrap
 
     return actions.recording(bootstrap.service(), action, **details) if load_settings().database_url else nullcontext()

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from tasks.admin.status import status
 from tasks.db.errors import Outage, Problem
-from tasks.repair import rebuild_jobs
+from tasks.queries.status import status
+from tasks.refold import rebuild_jobs
 from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
 from workers.cli.output import duration, json_option, print_result, progress_bars

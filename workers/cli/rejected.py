@@ -5,8 +5,8 @@ from typing import Any
 import click
 
 from tasks.db.errors import Outage
-from tasks.repair import rejected as quarantined
-from tasks.repair.selection import Selection
+from tasks.ingest import rejected as quarantined
+from tasks.journal.selection import Selection
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, limit_option, print_fields, print_json, print_records, print_result
 from workers.cli.selection_options import filters, targets

@@ -3,13 +3,13 @@
 import click
 
 from models.projection.changes import State
-from tasks.admin.history import Past, Step, as_values, by_table, kind_of, past, point, present, shown_columns, steps
-from tasks.admin.read_your_writes import holdups_of_key
-from tasks.admin.stored_events import Filter
 from tasks.db.errors import NotFound
 from tasks.journal import aliases
 from tasks.learning import learners
 from tasks.learning.learners import Learner
+from tasks.queries.history import Past, Step, as_values, by_table, kind_of, past, point, present, shown_columns, steps
+from tasks.queries.read_your_writes import holdups_of_key
+from tasks.queries.stored_events import Filter
 from tasks.runtime.arguments import named, one_key
 from tasks.runtime.service import Service
 from workers.cli.connected import checked_service

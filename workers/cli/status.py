@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from tasks.admin.read_your_writes import wait_for_projectors
-from tasks.admin.status import ProjectorStatus, Status
-from tasks.admin.status import status as read_status
 from tasks.db.errors import Busy
 from tasks.journal import gaps as missing
 from tasks.monitoring import locks, queues, upkeep
+from tasks.queries.read_your_writes import wait_for_projectors
+from tasks.queries.status import ProjectorStatus, Status
+from tasks.queries.status import status as read_status
 from tasks.reactions import status as reactions
 from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service

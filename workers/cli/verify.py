@@ -14,8 +14,9 @@ import click
 import msgspec
 
 from tasks.db.errors import Problem
-from tasks.repair import rebuild_jobs, verification
-from tasks.repair.verification import Job, Report
+from tasks.operations import verification
+from tasks.operations.verification import Job, Report
+from tasks.refold import rebuild_jobs
 from tasks.runtime.arguments import key_of, named
 from tasks.runtime.plurals import counted
 from workers import bootstrap

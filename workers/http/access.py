@@ -6,9 +6,9 @@ from fastapi import Depends, HTTPException, Request, Security
 from fastapi.security import HTTPBearer, SecurityScopes
 
 from models.events.keys import user_key
-from tasks.admin.relations import Relation
+from tasks.audit import actors
 from tasks.journal import aliases
-from tasks.runtime import actors
+from tasks.queries.relations import Relation
 from workers.http.context import Context, ServerContext
 from workers.http.inputs import only_declared_parameters, only_utf8
 from workers.http.visibility import Viewer

@@ -12,11 +12,11 @@ from time import monotonic, thread_time
 
 from anyio import CapacityLimiter, to_thread
 
-from tasks.admin import backlog
 from tasks.db.errors import Problem
 from tasks.journal import cursors
 from tasks.journal.append_signal import Tail
 from tasks.journal.cursors import Cursor, Interest, Round
+from tasks.queries import backlog
 from tasks.runtime.service import Service
 from workers.http import frames
 from workers.http.live_projectors import LiveProjector, Step

@@ -18,10 +18,10 @@ from anyio import CapacityLimiter, to_thread
 from fastapi import HTTPException
 
 from models.projection.row import PYTHON_TYPES
-from tasks.admin import row_watches
-from tasks.admin.row_watches import Asked, Update, Watch
 from tasks.db.errors import Problem
 from tasks.journal.append_signal import Tail
+from tasks.queries import row_watches
+from tasks.queries.row_watches import Asked, Update, Watch
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import ROWS_CHANGED
 from workers.http import frames

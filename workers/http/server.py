@@ -10,8 +10,8 @@ from typing import Any
 
 import uvicorn
 
-from tasks.admin import registration
 from tasks.db.errors import Outage, Problem
+from tasks.deploy import registration
 from tasks.journal import entries
 from tasks.runtime.service import Service
 from tasks.runtime.settings import EngineSettings

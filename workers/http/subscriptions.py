@@ -9,11 +9,11 @@ from typing import Annotated
 from fastapi import HTTPException
 from pydantic import Field
 
-from tasks.admin import relations
-from tasks.admin.row_watches import Watch
 from tasks.db.errors import Gone, NotFound, Problem
 from tasks.journal import archive, cursors, entries, tombstones
 from tasks.journal.cursors import Cursor, Interest
+from tasks.queries import relations
+from tasks.queries.row_watches import Watch
 from tasks.runtime.arguments import key_of
 from workers.http import frames
 from workers.http.access import check_may_read, own_key

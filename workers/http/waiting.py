@@ -6,9 +6,9 @@ from time import monotonic
 
 from fastapi import Request
 
-from tasks.admin import read_your_writes
-from tasks.admin.read_your_writes import Write
 from tasks.db.errors import Problem
+from tasks.queries import read_your_writes
+from tasks.queries.read_your_writes import Write
 from workers.http.context import ServerContext
 from workers.http.visibility import Viewer, seen
 

@@ -10,11 +10,11 @@ from tempfile import TemporaryDirectory
 import msgspec
 
 from models.events.message import Message
-from tasks.admin.read_your_writes import wait_for_projectors
 from tasks.db.errors import Problem
 from tasks.ingest import intake
 from tasks.journal import entries, lookup
-from tasks.repair import verification
+from tasks.operations import verification
+from tasks.queries.read_your_writes import wait_for_projectors
 from tasks.runtime.service import Service
 from workers.bootstrap import registry_of
 from workers.local.emulator import run_emulator

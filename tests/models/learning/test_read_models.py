@@ -9,7 +9,7 @@ import pytest
 
 from models import Calendar
 from models.events.calendar import ZONE_NAMES, offset_periods
-from tasks.admin.migrate import migrate
+from tasks.deploy.migrate import migrate
 from tests.events import completed, created, event, recalled, scheduled, started, studied
 from tests.site import ROOT
 

@@ -12,8 +12,8 @@ import pytest
 
 from tasks.bigquery import operations
 from tasks.bigquery.client import BigQuery
-from tasks.repair import rebuild_jobs
-from tasks.repair.erasure import erase
+from tasks.operations.erasure import erase
+from tasks.refold import rebuild_jobs
 from tests.doubles.bigquery_fixtures import CAMERA, flush, stats
 from tests.doubles.bigquery_rows import differences
 from tests.events import from_source, merged, recalled, simulated, voided

@@ -8,7 +8,7 @@ from models.events.keys import user_key
 from tasks.bigquery import deleting, operations
 from tasks.bigquery.client import BigQuery
 from tasks.bigquery.flushing import flush_slice
-from tasks.repair.erasure import finish, leave_tombstone
+from tasks.operations.erasure import finish, leave_tombstone
 from tests.doubles.bigquery_fixtures import flush, switch_on
 from tests.events import completed, recalled
 from tests.site import until

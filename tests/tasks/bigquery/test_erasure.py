@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 from models.events.keys import user_key
 from tasks.bigquery import operations
 from tasks.bigquery.flushing import flush_slice
-from tasks.repair.erasure import erase
+from tasks.operations.erasure import erase
 from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on
 from tests.events import completed, event, recalled
 from tests.site import until

@@ -13,7 +13,7 @@ from tasks.bigquery.flushing import flush_slice
 from tasks.db import rows
 from tasks.db.errors import NotFound
 from tasks.projection import checkpoints
-from tasks.repair import rebuild_jobs
+from tasks.refold import rebuild_jobs
 from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on, sync_variables
 from tests.doubles.bigquery_rows import differences
 from tests.events import created, recalled, simulated, studied

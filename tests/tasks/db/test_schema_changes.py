@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tasks.admin.migrate import migrate
 from tasks.db.errors import Problem
+from tasks.deploy.migrate import migrate
 from tests.interleaving import locking
 from tests.site import until
 

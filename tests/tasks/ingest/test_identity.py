@@ -10,7 +10,7 @@ from models.learning.progress import progress
 from models.testing import check_any_order
 from tasks.ingest import duplicates, intake
 from tasks.journal import originals
-from tasks.repair import sweep
+from tasks.operations import sweep
 from tests.events import amended, event, from_source, merged, recalled, scheduled, voided
 
 

@@ -10,7 +10,7 @@ from models.testing import check_any_order, given
 from tasks.db.errors import Busy
 from tasks.ingest import merges, unapplied
 from tasks.journal import lookup
-from tasks.repair import sweep
+from tasks.operations import sweep
 from tests.events import event, merged, recalled, voided
 from tests.interleaving import elsewhere
 from tests.site import ROOT

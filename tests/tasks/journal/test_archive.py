@@ -7,7 +7,8 @@ import pytest
 
 from tasks.celery_tasks import wakeups
 from tasks.journal import archive, compaction, entries, packing, segments
-from tasks.repair import archiving, rebuild_jobs
+from tasks.operations import archiving
+from tasks.refold import rebuild_jobs
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import flush, switch_on
 from tests.events import amended, event, merged, recalled, simulated, voided

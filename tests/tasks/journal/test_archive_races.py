@@ -5,8 +5,8 @@ import pytest
 from models.events.envelope import EPOCH
 from models.events.keys import lane_of
 from tasks.journal import archive, entries
+from tasks.operations import archiving, reread
 from tasks.projection import lanes
-from tasks.repair import archiving, reread
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import flush, switch_on
 from tests.events import merged, recalled

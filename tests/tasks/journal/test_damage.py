@@ -6,8 +6,9 @@ import pytest
 
 from models import Event, Live
 from tasks.db.errors import Problem
+from tasks.operations import sweep, verification
 from tasks.projection.live_runner import Runner
-from tasks.repair import rebuild_jobs, replay, sweep, verification
+from tasks.refold import rebuild_jobs, replay
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import flush, queue, switch_on
 from tests.events import event, merged, recalled, voided

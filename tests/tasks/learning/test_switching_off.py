@@ -2,8 +2,8 @@
 
 import pytest
 
-from tasks.admin.migrate import migrate
 from tasks.db.errors import Problem
+from tasks.deploy.migrate import migrate
 from tests.events import created, event, recalled
 
 OWN = """

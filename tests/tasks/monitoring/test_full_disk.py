@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from tasks.admin.status import status
 from tasks.db.errors import Outage
 from tasks.monitoring.health import judge
 from tasks.monitoring.health_inputs import Reader
+from tasks.queries.status import status
 from tests.events import recalled
 from tests.readings import reasons, scrape
 from tests.site import until

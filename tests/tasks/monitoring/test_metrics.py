@@ -1,8 +1,8 @@
 import re
 
-from tasks.admin import backlog, control
 from tasks.monitoring.metrics import declared
-from tasks.repair import verification
+from tasks.operations import control, verification
+from tasks.queries import backlog
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import created, event, recalled, studied

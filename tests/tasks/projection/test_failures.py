@@ -5,8 +5,9 @@ import pytest
 from models import RetryPolicy
 from models.events.keys import lane_of
 from tasks.db.errors import NotFound, Outage, Problem
+from tasks.operations import sweep
 from tasks.projection import lanes
-from tasks.repair import replay, sweep
+from tasks.refold import replay
 from tests.databases import administer
 from tests.events import recalled
 from tests.interleaving import deliver, during_fold

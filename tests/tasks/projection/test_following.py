@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 
 from models.events.keys import lane_of
-from tasks.admin import control
 from tasks.journal.entries import HEAD
+from tasks.operations import control, sweep
 from tasks.projection import checkpoints, following, lanes
-from tasks.repair import sweep
 from tasks.runtime.redis_names import queue_key
 from tasks.runtime.wakeups import follower_lease
 from tests.events import recalled

@@ -3,7 +3,7 @@
 import pytest
 
 from tasks.db.errors import Problem
-from tasks.repair import rebuild_jobs, replay
+from tasks.refold import rebuild_jobs, replay
 from tests.events import amended, merged, recalled, voided
 from tests.readings import notes, reasons
 

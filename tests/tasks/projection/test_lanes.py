@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 from models.events.keys import lane_of
-from tasks.admin import backlog, control
-from tasks.admin.read_your_writes import holdups_of_key
 from tasks.journal import entries
+from tasks.operations import control
 from tasks.projection import checkpoints, lanes
+from tasks.queries import backlog
+from tasks.queries.read_your_writes import holdups_of_key
 from tests.events import created, event, recalled
 from tests.interleaving import WAITING_FOR_A_LOCK, deliver, during_fold, locking
 from tests.site import until

@@ -14,8 +14,9 @@ from models.projection.formulas import formula
 from models.projection.row import table_of
 from models.testing import totals
 from tasks.db import rows
+from tasks.operations import verification
 from tasks.projection import lanes, rollups
-from tasks.repair import rebuild_jobs, verification
+from tasks.refold import rebuild_jobs
 from tests.events import amended, completed, merged, recalled, simulated, started, studied, voided
 from tests.readings import reasons
 from tests.site import ROOT

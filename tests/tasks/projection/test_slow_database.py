@@ -5,8 +5,8 @@ import re
 import pytest
 
 from tasks.db.errors import Busy, Problem, TooSlow
+from tasks.operations import sweep, verification
 from tasks.projection import lanes
-from tasks.repair import sweep, verification
 from tests.events import recalled, started
 from tests.interleaving import locking
 from tests.site import until

@@ -9,9 +9,9 @@ import pytest
 from models.events.message import Message
 from tasks.db.errors import Outage, Problem
 from tasks.ingest import intake
+from tasks.operations import sweep
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.dead_letters import publish_dead_letters
-from tasks.repair import sweep
 from tests.events import recalled
 
 MONITORING = "progress-events-dlq-monitoring"

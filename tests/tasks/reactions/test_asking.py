@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from tasks.reactions import calls
-from tasks.repair import replay
+from tasks.refold import replay
 from tests import alarms
 from tests.alarms import alarm, happen, outside
 from tests.events import studied

@@ -12,7 +12,7 @@ from models.learning.events import ItemRecalled
 from models.testing import messages
 from tasks.ingest import intake
 from tasks.projection import history, lanes
-from tasks.repair import rebuild_jobs, replay
+from tasks.refold import rebuild_jobs, replay
 from tests import alarms
 from tests.alarms import alarm, outside
 from tests.events import amended, merged, recalled, voided

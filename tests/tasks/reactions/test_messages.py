@@ -10,7 +10,7 @@ import pytest
 from models import Refused, RetryAfter
 from tasks.db.errors import Problem
 from tasks.reactions import calls, planning, sending
-from tasks.repair import rebuild_jobs, replay
+from tasks.refold import rebuild_jobs, replay
 from tests import alarms
 from tests.alarms import alarm, happen, outside
 from tests.events import merged, voided

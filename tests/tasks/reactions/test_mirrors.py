@@ -5,7 +5,7 @@ import pytest
 from models import Refused
 from tasks.celery_tasks import commands
 from tasks.db.errors import StillFailing
-from tasks.repair import rebuild_jobs, replay
+from tasks.refold import rebuild_jobs, replay
 from tests import alarms
 from tests.alarms import alarm, happen, outside
 from tests.events import merged, voided

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from models import RetryPolicy
-from tasks.repair import replay
+from tasks.refold import replay
 from tests.events import amended, created, event, merged, recalled, simulated, started, voided
 from tests.workers.http.serving import answer, serving
 from workers import remote_commands

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tasks.db.errors import Problem
-from tasks.repair import replay
+from tasks.refold import replay
 from tests.events import amended, created, event, from_source, merged, recalled, voided
 from tests.workers.http.serving import answer, refusal, serving
 

@@ -5,7 +5,7 @@ from uuid import uuid4
 
 import pytest
 
-from tasks.repair import verification
+from tasks.operations import verification
 from tests.events import recalled
 from tests.site import until
 from tests.workers.http.serving import answer, bearing, refusal, serving

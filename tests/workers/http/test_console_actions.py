@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 import pytest
 from playwright.sync_api import expect
 
-from tasks.repair import rebuild_jobs, replay
+from tasks.refold import rebuild_jobs, replay
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import created, merged, recalled

@@ -8,9 +8,9 @@ from models import Event, Id
 from models.errors import BadDeclaration
 from models.events.parsing import Parser
 from models.events.unwrapping import MAX_WRAPPERS
-from tasks.repair import rejected
-from tasks.repair.reread import reread
-from tasks.repair.selection import Selection
+from tasks.ingest import rejected
+from tasks.journal.selection import Selection
+from tasks.operations.reread import reread
 from tests import damage
 from tests.events import amended, completed, event, merged, recalled, scheduled, started, studied, voided
 from tests.workers.http import school

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from tasks.repair import rebuild_jobs
+from tasks.refold import rebuild_jobs
 from tests.events import event, merged, recalled, voided
 from tests.workers.http.serving import bearing, frames_of, serving, socket_to
 

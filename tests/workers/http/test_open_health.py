@@ -7,9 +7,10 @@ import pytest
 
 from tasks.journal import damage
 from tasks.monitoring.open_answer import WITHHELD, only_own_words
+from tasks.operations import verification
 from tasks.projection.background import reported
 from tasks.pubsub.extension import record_heartbeat
-from tasks.repair import rebuild_jobs, verification
+from tasks.refold import rebuild_jobs
 from tasks.runtime import full_disk, troubles
 from tasks.runtime.troubles import Trouble
 from tests.events import created, event, recalled

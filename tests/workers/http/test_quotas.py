@@ -11,9 +11,9 @@ from unittest import mock
 import pytest
 from websockets.sync.client import connect
 
-from tasks.admin import row_watches
 from tasks.journal import cursors
 from tasks.journal.cursors import Cursor, Interest
+from tasks.queries import row_watches
 from tests.events import event, merged, studied, voided
 from tests.site import PATIENCE_SECONDS, until
 from tests.workers.http.serving import answer, bearing, frames_of, listening, refusal, serving, socket_to

@@ -2,8 +2,9 @@
 
 import pytest
 
+from tasks.audit import actions
 from tasks.journal import tombstones
-from tasks.repair import actions, erasure
+from tasks.operations import erasure
 from tests.events import recalled
 from tests.workers.http.serving import answer, bearing, refusal
 

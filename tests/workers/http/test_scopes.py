@@ -19,7 +19,7 @@ from websockets.exceptions import ConnectionClosed
 from models.events.keys import digest_of
 from tasks.celery_tasks import commands
 from tasks.journal import tombstones
-from tasks.repair import rebuild_jobs
+from tasks.refold import rebuild_jobs
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import queue, switch_on
 from tests.events import amended, created, merged, recalled, voided

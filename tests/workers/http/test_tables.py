@@ -4,7 +4,7 @@ from itertools import islice
 
 import pytest
 
-from tasks.admin import table_pages
+from tasks.queries import table_pages
 from tests.events import event, recalled
 from tests.workers.http.serving import HOSTILE_IDS, answer, bearing, refusal, serving
 

@@ -135,8 +135,8 @@ def test_a_user_still_sees_a_merge_that_is_in_effect(api):
 
 
 def test_the_error_of_a_fold_that_has_broken_since_is_for_operators(api, monkeypatch):
-    monkeypatch.setattr("tasks.admin.history.Stepper.step", mock.Mock(side_effect=ValueError("SECRET_step")))
-    monkeypatch.setattr("tasks.admin.history.fold_all", mock.Mock(side_effect=ValueError("SECRET_state")))
+    monkeypatch.setattr("tasks.queries.history.Stepper.step", mock.Mock(side_effect=ValueError("SECRET_step")))
+    monkeypatch.setattr("tasks.queries.history.fold_all", mock.Mock(side_effect=ValueError("SECRET_state")))
     for token, expected in (("user", set()), ("read", set()), ("read and operate", {"SECRET_step", "SECRET_state"})):
         asked = ("users/alice/history", "users/alice/state?at=2030-01-01", "changes/1")
         found = markers(api.get(f"/api/{path}", headers=TOKENS[token][0]).text for path in asked)

@@ -5,7 +5,7 @@ from math import inf
 
 from fastapi import APIRouter
 
-from tasks.repair import actions
+from tasks.audit import actions
 from workers.http import answers
 from workers.http.access import Caller, needs
 from workers.http.context import Context

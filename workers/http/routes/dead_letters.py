@@ -6,8 +6,9 @@ from typing import Annotated, Literal, Self
 from fastapi import APIRouter, Depends, Path, Query
 from pydantic import Field, model_validator
 
-from tasks.repair import dead_letters, rejected
-from tasks.repair.selection import Paging, Selection
+from tasks.ingest import rejected
+from tasks.journal.selection import Paging, Selection
+from tasks.refold import dead_letters
 from workers import remote_commands
 from workers.http import answers
 from workers.http.access import needs

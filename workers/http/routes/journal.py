@@ -6,10 +6,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Path, Query, Request
 from pydantic import Field
 
-from tasks.admin import correcting, event_types, history, stored_events
-from tasks.admin.read_your_writes import Write
-from tasks.admin.stored_events import Filter
 from tasks.journal import gaps
+from tasks.operations import correcting
+from tasks.queries import event_types, history, stored_events
+from tasks.queries.read_your_writes import Write
+from tasks.queries.stored_events import Filter
 from tasks.runtime.arguments import key_of
 from workers.http import answers
 from workers.http.access import Caller, Viewing, needs, own_key

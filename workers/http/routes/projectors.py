@@ -10,9 +10,9 @@ from fastapi import APIRouter, Body, Path, Query
 from pydantic import Field
 
 from models.events.keys import SLOTS
-from tasks.admin import control
 from tasks.db.errors import Problem
-from tasks.repair import rebuild_jobs
+from tasks.operations import control
+from tasks.refold import rebuild_jobs
 from tasks.runtime.arguments import key_of, one_key
 from tasks.runtime.progress import TaskProgress
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fastapi import APIRouter
 
-from tasks.admin import control
+from tasks.operations import control
 from tasks.reactions import deployment, status
 from workers.http import answers
 from workers.http.access import needs

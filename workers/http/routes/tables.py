@@ -5,10 +5,10 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Query, Request
 
 from models.events.keys import prefix_of, user_of
-from tasks.admin import relations, table_pages
-from tasks.admin.read_your_writes import Write
-from tasks.admin.relations import Relation
 from tasks.journal import aliases
+from tasks.queries import relations, table_pages
+from tasks.queries.read_your_writes import Write
+from tasks.queries.relations import Relation
 from tasks.runtime.arguments import key_of_user
 from workers.http.access import Caller, check_may_read, may_read, needs, own_key
 from workers.http.answers import Items

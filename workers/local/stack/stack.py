@@ -8,8 +8,8 @@ from typing import Self
 
 from pydantic import SecretStr
 
-from tasks.admin.migrate import migrate
 from tasks.db.errors import Problem
+from tasks.deploy.migrate import migrate
 from workers.bootstrap import connect
 from workers.local.stack.child import STOP_SECONDS, Child
 from workers.local.stack.commands import CELERY, PROJECTIONS, commands, queues_of, worker_command

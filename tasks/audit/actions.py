@@ -1,0 +1,211 @@
+"""The record of operators' changes and of exports: who, what and when. An action is recorded before it starts."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import is_dataclass
+from functools import wraps
+from inspect import signature
+from typing import Any, ParamSpec, TypeVar
+
+import msgspec
+
+from models.errors import storable
+from models.events.keys import PREFIXES, user_key
+from tasks.audit import actors
+from tasks.db import arrays
+from tasks.db.database import Database, Statements
+from tasks.db.errors import NotFound, Problem
+from tasks.journal import lookup, tombstones
+from tasks.runtime.service import Service
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+ERASED = "(erased)"
+_FREE_TEXT, _EVENT_FIELDS = ("reason", "error"), ("event_id", "event_ids")
+# An id that is long, or mixes letters and digits, is taken for that id wherever it stands alone in a text.
+_DISTINCTIVE = re.compile(r".{8,}|(?=.*[0-9])(?=.*[^\W\d_]).{4,}", re.DOTALL)
+_LONGEST_TEXT = 1000
+_START = "INSERT INTO projection_engine.actions (who, via, action, details) VALUES (%s, %s, %s, %s) RETURNING id"
+# A user's own export replaces their earlier one, so that their token cannot grow the record.
+_EXPORTED = """
+    WITH earlier AS (
+        DELETE FROM projection_engine.actions WHERE action = 'export' AND who = %(who)s AND starts_with(who, 'user ')
+            AND details -> 'ordering_key' = %(details)s::jsonb -> 'ordering_key'
+        RETURNING coalesce(details ->> 'times', '1')::bigint AS times,
+                  coalesce((details ->> 'first_at')::timestamptz, at) AS first_at
+    )
+    INSERT INTO projection_engine.actions (who, via, action, details, outcome)
+    SELECT %(who)s, %(via)s, 'export', %(details)s::jsonb || jsonb_strip_nulls(
+        jsonb_build_object('times', sum(times) + 1, 'first_at', min(first_at))
+    ), 'done' FROM earlier
+"""
+_END = "UPDATE projection_engine.actions SET outcome = %s WHERE id = %s"
+_DROP = "DELETE FROM projection_engine.actions WHERE id = %s"
+_WHERE = "SELECT id, who, details FROM projection_engine.actions WHERE {} ORDER BY id FOR UPDATE"
+_NAMING = _WHERE.format(
+    "who = 'user ' || %(id)s OR strpos(details::text, left(substr(to_jsonb(%(id)s::text)::text, 2), -1)) > 0"
+)
+_NAMING_EVENTS = _WHERE.format(
+    "details ->> 'event_id' = ANY(%(ids)s::text[]) OR details -> 'event_ids' ?| %(ids)s::text[]"
+)
+_EVENT_IDS = """
+    SELECT details ->> 'event_id' FROM projection_engine.actions WHERE details ? 'event_id'
+    UNION SELECT jsonb_array_elements_text(details -> 'event_ids') FROM projection_engine.actions
+    WHERE jsonb_typeof(details -> 'event_ids') = 'array'
+"""
+_REWRITE = "UPDATE projection_engine.actions SET who = %s, details = %s WHERE id = %s"
+_LATEST = "SELECT * FROM projection_engine.actions ORDER BY id DESC OFFSET %s LIMIT %s"
+
+
+def recorded(action: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """For a function that takes the service first. Its other arguments are the details."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @wraps(function)
+        def run(*arguments: P.args, **named: P.kwargs) -> T:
+            given = signature(function).bind(*arguments, **named).arguments
+            with recording(given.pop("service"), action, **given) as entry:
+                result = function(*arguments, **named)
+                entry["ok"] = not isinstance(result, dict) or result.get("ok", True)
+                return result
+
+        return run
+
+    return decorate
+
+
+@contextmanager
+def recording(service: Service, action: str, /, **given: Any) -> Iterator[dict[str, bool]]:
+    """Its steps are not recorded again. An action on something that does not exist changed nothing, and is left out."""
+    entry, actor = {"ok": True}, actors.current.get()
+    if actor is None or tombstones.erased(service.database, _keys_in({}, actor.who)):  # They only ask if it is done.
+        yield entry
+        return
+    details = _details(given)
+    number = service.database.value(_START, [storable(actor.who), actor.via, action, _json(details)])
+    try:
+        with actors.acting(None):
+            yield entry
+    except BaseException as error:
+        entry["ok"] = False
+        if isinstance(error, NotFound):
+            service.database.run(_DROP, [number])
+        raise
+    finally:
+        with suppress(Problem), service.database.transaction() as tx:  # Otherwise it stays `started`, which is true.
+            tx.run(_END, ["failed" if not entry["ok"] else "pending" if entry.get("pending") else "done", number])
+            _forget_erased(tx, details, actor.who)
+
+
+def record_export(service: Service, **chosen: Any) -> None:
+    """Call this before any of the data is handed over. An id that is erased is not stored again."""
+    if actor := actors.current.get():
+        who, details = storable(actor.who), _details(chosen)
+        try:
+            for key in tombstones.erased(service.database, _keys_in(details, who)):
+                who = _blank_key(details, who, key)
+            service.database.run(_EXPORTED, {"who": who, "via": actor.via, "details": _json(details)})
+            with service.database.transaction() as tx:  # An erasure may have ended in between.
+                _forget_erased(tx, details, who)
+        except Problem as problem:
+            raise type(problem)(f"the export cannot be recorded among the actions: {problem}") from None
+
+
+def _forget_erased(tx: Statements, details: dict[str, Any], who: str) -> None:
+    for key in tombstones.erased(tx, _keys_in(details, who)):
+        forget(tx, key)
+
+
+def _details(given: Mapping[str, Any]) -> Any:
+    flat = dict[str, Any]()
+    for name, value in given.items():
+        flat |= vars(value) if is_dataclass(value) else {name: value}
+    plain = msgspec.to_builtins(flat, enc_hook=str)
+    stated = {name: value for name, value in plain.items() if value is not False and value not in (None, [], ())}
+    return _each_text(stated, lambda text: storable(text[:_LONGEST_TEXT]))
+
+
+def _keys_in(details: dict[str, Any], who: str) -> Iterator[str]:
+    yield from [user_key(who.removeprefix("user "))] * who.startswith("user ")
+    yield from _subjects(details).values()
+
+
+def _subjects(details: dict[str, Any]) -> dict[str, str]:
+    """The ordering key that each field names, for those that name one."""
+    prefixes = {"user_id": PREFIXES["user_id"], "item_id": PREFIXES["item_id"], "key": ""}
+    return {
+        name: f"{prefix}{value}"
+        for name, value in details.items()
+        for ending, prefix in prefixes.items()
+        if name.endswith(ending) and value != ERASED
+    }
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {name: _each_text(one, change) for name, one in value.items()}
+    if isinstance(value, list | tuple):
+        return [_each_text(one, change) for one in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _json(details: Any) -> str:
+    return msgspec.json.encode(details).decode()
+
+
+def forget(tx: Statements, ordering_key: str) -> None:
+    """Take an erased key out of the record."""
+    for number, who, details in tx.rows(_NAMING, {"id": ordering_key.partition(":")[2]}):
+        before = [who, _json(details)]
+        if (after := [_blank_key(details, who, ordering_key), _json(details)]) != before:
+            tx.run(_REWRITE, [*after, number])
+
+
+def _blank_key(details: dict[str, Any], who: str, ordering_key: str) -> str:
+    """Returns `who` without it. In an entry about someone else, a short id may be any number or word."""
+    kind, _, erased_id = ordering_key.partition(":")
+    own = [name for name, key in _subjects(details).items() if key == ordering_key]
+    acted = kind == "user" and who == f"user {erased_id}"
+    after_its_kind = rf"(?<=\b{re.escape(kind)}[ :])"
+    _blank_word(details, erased_id, "" if own or acted or _DISTINCTIVE.fullmatch(erased_id) else after_its_kind)
+    if own and kind == "user":
+        _blank_events(details, _event_ids(details))
+    details |= dict.fromkeys(own, ERASED)
+    return f"user {ERASED}" if acted else who
+
+
+def forget_events(database: Database, ordering_key: str) -> None:
+    """Take out the ids of the key's events, while those are still stored. An id that others have too is also theirs."""
+    if own := lookup.ids_only_of(database, ordering_key, set(database.values(_EVENT_IDS))):
+        with database.transaction() as tx:
+            for number, who, details in tx.rows(_NAMING_EVENTS, {"ids": arrays.array(own)}):
+                _blank_word(details, ordering_key.partition(":")[2])
+                _blank_events(details, own)
+                tx.run(_REWRITE, [who, _json(details), number])
+
+
+def _event_ids(details: dict[str, Any]) -> set[str]:
+    return {*details.get("event_ids", ()), *([details["event_id"]] if "event_id" in details else ())}
+
+
+def _blank_events(details: dict[str, Any], event_ids: set[str]) -> None:
+    for event_id in event_ids & _event_ids(details) - {ERASED}:
+        _blank_word(details, str(event_id))
+    for name in details.keys() & _EVENT_FIELDS:
+        details[name] = _each_text(details[name], lambda text: ERASED if text in event_ids else text)
+
+
+def _blank_word(details: dict[str, Any], word: str, lookbehind: str = "") -> None:
+    alone = re.compile(rf"{lookbehind}(?<![\w-]){re.escape(word)}(?![\w-])")
+    for name in details.keys() & _FREE_TEXT:
+        details[name] = _each_text(details[name], lambda text: alone.sub(ERASED, text))
+
+
+def latest(service: Service, limit: int, offset: int = 0) -> list[dict[str, Any]]:
+    return service.database.records(_LATEST, [offset, limit])
+
+
+def count(service: Service) -> int:
+    return int(service.database.value("SELECT count(*) FROM projection_engine.actions"))

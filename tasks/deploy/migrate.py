@@ -1,0 +1,132 @@
+"""Bringing a database up to date: a step of its own, which keeps no reader waiting for long."""
+
+from datetime import UTC, datetime
+from functools import cache, partial
+from operator import methodcaller
+
+import sqlalchemy as sa
+import tzdata
+
+from models.events.calendar import ZONE_NAMES, offset_periods
+from tasks.db import arrays, formats, migrations, row_tables, schema_changes, search_path, triggers
+from tasks.db.database import Statements
+from tasks.db.errors import Outage, Problem, Unwritable
+from tasks.db.triggers import Step
+from tasks.deploy import misfits, registration
+from tasks.projection import columns, rollups
+from tasks.runtime.service import Service
+
+ZONE_YEARS = 12
+
+_SET_CALENDAR = """
+    INSERT INTO projection_engine.calendar (study_timezone, day_starts_at) VALUES (%s, %s) ON CONFLICT DO NOTHING
+"""
+_ZONES_VERSION = "SELECT zones_version FROM projection_engine.calendar"
+_NEW_ZONES = "UPDATE projection_engine.calendar SET zones_version = %(version)s WHERE zones_version <> %(version)s"
+_SET_OFFSETS = """
+    DELETE FROM projection_engine.zone_offsets;
+    INSERT INTO projection_engine.zone_offsets
+    SELECT zone, coalesce(since, '-infinity'), seconds * interval '1 second'
+    FROM unnest(%s::text[], %s::timestamptz[], %s::float[]) AS sent (zone, since, seconds)
+"""
+
+
+def migrate(
+    service: Service, *, adopt_calendar: bool = False, lock_wait: float = schema_changes.DEADLINE_SECONDS
+) -> None:
+    """`lock_wait` is how many seconds each step may keep trying for its locks."""
+    database, failure = service.database, "the migration failed and changed nothing"
+    for index in schema_changes.apply(database, partial(_change_schema, service), lock_wait, failure):
+        _build_index(service, index, lock_wait)
+    _add_fences(service, lock_wait)
+    _record_calendar(service)
+    registration.register(service)
+    if adopt_calendar:
+        registration.adopt_calendar(service)
+    registration.check(service)
+    _fill_rollups(service, lock_wait)
+
+
+def _change_schema(service: Service, connection: sa.Connection) -> list[sa.Index]:
+    tx = schema_changes.statements_on(connection)
+    if (encoding := tx.value("SHOW server_encoding")) != "UTF8":
+        raise Problem(f"the database's encoding is {encoding}, and events can hold any text; create it as UTF8")
+    search_path.check_for_migration(tx)
+    if not migrations.up_to_date(tx):
+        migrations.upgrade(connection)
+    steps, created = trigger_steps(service, connection), columns.missing(tx, service.registry.with_rows())
+    indexes = row_tables.create_missing(connection, service.registry.tables, service.registry.views)
+    for _, apply in steps:
+        apply()
+    triggers.seal(tx)
+    columns.record_migration(tx, created)
+    for statement, is_locked in _missing_fences(service, tx).items():
+        if is_locked:
+            tx.run(statement)
+    return indexes
+
+
+def _build_index(service: Service, index: sa.Index, lock_wait: float) -> None:
+    """On its own, a build blocks only writers. After an ALTER TABLE, readers would wait for it too."""
+    failure = f"the migration made its other changes to the schema, but not the index {index.name}"
+    try:
+        schema_changes.apply(service.database, partial(index.create, checkfirst=True), lock_wait, failure)
+    except Problem as error:
+        table = next(one for one in service.registry.tables if index.table is not None and one.name == index.table.name)
+        if isinstance(error, Outage) or not (misfit := misfits.of_index(service, table, index)):
+            raise
+        raise Problem(f"the migration made its other changes to the schema, but {misfit}") from None
+
+
+def _fill_rollups(service: Service, lock_wait: float) -> None:
+    """One that cannot hold a stored row loses its trigger, which would fail every change of that row too."""
+    causes = []
+    for rollup in map(service.registry.rollups.__getitem__, rollups.unfilled(service, service.database)):
+        try:
+            rollups.mend(service, rollup)
+        except Unwritable as error:
+            failure = f"the rollup {rollup.name} cannot be filled ({error})"
+            schema_changes.apply(service.database, partial(rollups.remove_trigger, service, rollup), lock_wait, failure)
+            causes.append(misfits.of_rollup(service, rollup) or failure)
+    if causes:
+        raise Problem(f"the migration did everything else, but {'. Also, '.join(causes)}. Then migrate again")
+
+
+def _missing_fences(service: Service, tx: Statements) -> dict[str, bool]:
+    return formats.missing_fences(tx, (table.name for table in service.registry.tables))
+
+
+def _add_fences(service: Service, lock_wait: float) -> None:
+    """One table at a time: a transaction that locked them all would deadlock with the traffic."""
+    failure = "the migration made its other changes to the schema, but older processes are not fenced off yet"
+    for statement in _missing_fences(service, service.database):
+        schema_changes.apply(service.database, methodcaller("exec_driver_sql", statement), lock_wait, failure)
+
+
+def trigger_steps(service: Service, connection: sa.Connection) -> list[Step]:
+    of_extensions = (step for one in service.registry.extensions for step in one.schema_steps(service, connection))
+    return [*rollups.schema_steps(service, connection), *of_extensions]
+
+
+def _record_calendar(service: Service) -> None:
+    """The offsets take a while to work out, so that is done before any lock is taken."""
+    calendar, year = service.settings.calendar, datetime.now(UTC).year
+    if service.database.value(_ZONES_VERSION) == (
+        version := f"{tzdata.IANA_VERSION}, {len(ZONE_NAMES)} zones, from {year}"
+    ):
+        return
+    periods = _offset_periods(year)
+    with service.database.transaction(by_key=False) as tx:
+        tx.run(_SET_CALENDAR, [calendar.timezone, calendar.day_starts_at])
+        if tx.run(_NEW_ZONES, {"version": version}).rowcount:
+            tx.run(_SET_OFFSETS, arrays.columns(periods))
+
+
+@cache
+def _offset_periods(year: int) -> list[tuple[str, datetime | None, float]]:
+    start, end = datetime(year - 1, 12, 1, tzinfo=UTC), datetime(year + ZONE_YEARS, 1, 1, tzinfo=UTC)
+    return [
+        (name, since, offset.total_seconds())
+        for name in ZONE_NAMES
+        for since, offset in offset_periods(name, start, end)
+    ]

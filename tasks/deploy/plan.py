@@ -1,0 +1,224 @@
+"""What deploying this process's code would do to the database. It writes nothing, so it works on a replica."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import sqlalchemy as sa
+
+from models.events.calendar import Calendar
+from models.projection.projector import Projector
+from models.projection.row import Table
+from tasks.db import catalog, migrations, row_tables, rows, schema_changes, search_path, views
+from tasks.db.database import Parameters, Statements
+from tasks.db.errors import Problem
+from tasks.db.schema_changes import statements_on
+from tasks.deploy import misfits
+from tasks.deploy.migrate import trigger_steps
+from tasks.journal import entries, lookup, merges
+from tasks.operations import verification
+from tasks.projection import checkpoints, columns, reconcile, rollups
+from tasks.projection.fold_watchdog import Watchdog, idle_limit
+from tasks.projection.from_scratch import Refold
+from tasks.refold import chunks, rebuild_jobs
+from tasks.runtime.service import Service
+
+SAMPLED_CHUNKS, CHUNK_EVENTS = 10, 2000
+_EXAMPLES, _FAILURES = 3, 10
+
+_VERSIONS = "SELECT name, version FROM projection_engine.projectors"
+_TABLES = """
+    SELECT own FROM projection_engine.projectors, jsonb_object_keys(owners) own
+    WHERE name = %s AND to_regclass(quote_ident(own)) IS NOT NULL
+"""
+_CALENDAR = "SELECT study_timezone, day_starts_at FROM projection_engine.calendar"
+
+
+@dataclass
+class TablePlan:
+    appear: int = 0
+    change: int = 0
+    go: int = 0
+    examples: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass
+class ProjectorPlan:
+    rebuild: str | None  # Why one will start.
+    keys: int = 0
+    whole: bool = True  # Whether every key was folded, rather than a sample.
+    tables: dict[str, TablePlan] = field(default_factory=dict)
+    failing_keys: int = 0
+    failures: list[dict[str, Any]] = field(default_factory=list)  # The first few.
+
+    @property
+    def leaves_wrong_rows(self) -> bool:
+        return not self.rebuild and any(table.examples for table in self.tables.values())
+
+
+@dataclass
+class Plan:
+    schema: list[str] = field(default_factory=list)
+    left_behind: list[str] = field(default_factory=list)  # Tables and columns that nothing will keep up to date.
+    obstacles: list[str] = field(default_factory=list)  # What will stop the deploy, or kept this plan from folding.
+    projectors: dict[str, ProjectorPlan] = field(default_factory=dict)
+
+
+class _AsMigrated(Statements):
+    """Runs queries as if the tables had their new columns, by hiding them behind a WITH clause."""
+
+    def __init__(self, tx: Statements, shadows: Mapping[str, str]) -> None:
+        self._tx, self._shadows = tx, shadows
+
+    def run(self, sql: str, parameters: Parameters = None) -> Any:
+        used = [f'"{name}" AS ({query})' for name, query in self._shadows.items() if f'FROM "{name}"' in sql]
+        return self._tx.run(f"WITH {', '.join(used)} {sql}" if used else sql, parameters)
+
+
+def plan(service: Service, *, everything: bool = False) -> Plan:
+    found, database = Plan(), service.database
+    if not (current := migrations.up_to_date(database)):
+        found.schema.append("run the engine's new migrations")
+        found.obstacles.append(
+            "no rows were compared, as that needs the engine's migrations; run `projections migrate`"
+        )
+    with schema_changes.connected(database) as connection:
+        schema_changes.statements_on(connection).limit_lock_waits(database.lock_wait)
+        shadows = {
+            one.name: _plan_schema(connection, one.tables, one.views, found) for one in service.registry.with_rows()
+        }
+        for rollup in service.registry.rollups.values():
+            shadows[rollup.name] = _plan_schema(connection, [rollup.table], rollup.views, found)
+        try:
+            search_path.check_for_migration(statements_on(connection))
+            found.schema += [words for words, _ in trigger_steps(service, connection)] if current else []
+        except Problem as refusal:
+            found.obstacles.append(f"`migrate` will refuse: {refusal}")
+    found.obstacles += (f"`migrate` will fail: {cause}" for cause in _misfits(service, shadows, current) if cause)
+    if not current:
+        return found
+    versions, calendar = dict(database.rows(_VERSIONS)), Calendar(*database.row(_CALENDAR))
+    if calendar != service.settings.calendar:
+        found.obstacles.append(f"the database has {calendar}, so `migrate` needs --adopt-calendar")
+    for projector in service.registry.with_rows():
+        if (version := versions.get(projector.name)) is not None and version > projector.version:
+            found.obstacles.append(
+                f"{projector.name} is at version {version}, so it needs `projections rebuild --adopt`"
+            )
+        declared = {table.name for table in projector.tables}
+        found.left_behind += set(database.values(_TABLES, [projector.name])) - declared
+        if (own := shadows[projector.name]) is not None:
+            found.projectors[projector.name] = ProjectorPlan(_why_rebuilt(service, projector, version, calendar))
+            _fold(service, projector, own, found.projectors[projector.name], everything)
+    for name in {one["projector"] for one in rebuild_jobs.progress(database)} & found.projectors.keys():
+        if found.projectors[name].leaves_wrong_rows:
+            found.obstacles.append(f"{name} is being rebuilt, which may explain its differences; plan again afterwards")
+    found.left_behind.sort()
+    return found
+
+
+def _misfits(service: Service, shadows: Mapping[str, dict[str, str] | None], current: bool) -> Iterator[str | None]:
+    """For each index that will be built and each rollup that will be filled, why that will fail."""
+    database, registry = service.database, service.registry
+    tables = {one.name: one.tables for one in registry.with_rows()}
+    tables |= {name: [one.table] for name, one in registry.rollups.items()}
+    to_fill = (
+        {*rollups.unkept(service, database), *rollups.unfilled(service, database)} if current else registry.rollups
+    )
+    for name, own in shadows.items():
+        for table in tables[name] if own is not None else ():
+            query = (own or {}).get(table.name)
+            for index in row_tables.missing_indexes(table, catalog.read(database, [table.name]).get(table.name)):
+                yield misfits.of_index(service, table, index, query)
+            for rollup in registry.rollups.values():
+                if rollup.source is table and rollup.name in to_fill:
+                    yield misfits.of_rollup(service, rollup, query)
+
+
+def _why_rebuilt(service: Service, projector: Projector, version: int | None, calendar: Calendar) -> str | None:
+    if version is None:
+        return "it is new, and will fold the whole journal"
+    if version != projector.version:
+        return f"its version goes from {version} to {projector.version}"
+    if calendar != service.settings.calendar:
+        return "the calendar changes"
+    kept, missing = columns.recorded(service.database, projector).kept, columns.missing(service.database, [projector])
+    if new := (projector.columns - kept) | missing[projector]:
+        return f"it has the new column{'s' * (len(new) > 1)} {columns.listed(new)}"
+    return None
+
+
+def _plan_schema(
+    connection: sa.Connection, tables: list[Table], queries: Mapping[str, str], found: Plan
+) -> dict[str, str] | None:
+    """Returns the queries that stand in for its tables, or None if `migrate` will refuse."""
+    try:
+        stored = catalog.read(statements_on(connection), (table.name for table in tables))
+        found.schema += _schema_changes(connection, tables, queries, stored)
+    except Problem as refusal:
+        found.obstacles.append(f"`migrate` will refuse: {refusal}")
+        return None
+    for table in (one for one in tables if one.name in stored):
+        unknown = stored[table.name].columns.keys() - {column.name for column in table.columns}
+        found.left_behind += (f"{table.name}.{name}" for name in unknown)
+    return {
+        one.name: query for one in tables if (query := row_tables.as_migrated(connection, one, stored.get(one.name)))
+    }
+
+
+def _schema_changes(
+    connection: sa.Connection, tables: list[Table], queries: Mapping[str, str], stored: Mapping[str, catalog.Stored]
+) -> Iterator[str]:
+    for table in tables:
+        yield from (words for words, _ in row_tables.steps(connection, table, stored.get(table.name)))
+        for index in row_tables.missing_indexes(table, stored.get(table.name)):
+            yield f"build the index {index.name}, which blocks writes to {table.name} meanwhile"
+    stored_views = catalog.read(statements_on(connection), queries)
+    for name, query in queries.items():
+        if name not in stored_views:
+            yield f"create the view {name}"
+        elif not views.seems_unchanged(connection, name, query):
+            yield f"replace the view {name}"
+
+
+def _fold(
+    service: Service, projector: Projector, shadows: dict[str, str], found: ProjectorPlan, everything: bool
+) -> None:
+    every = chunks.plan(service.database, projector, CHUNK_EVENTS)
+    step = 1 if everything else -(-len(every) // SAMPLED_CHUNKS)
+    found.whole, found.tables = step == 1, {table.name: TablePlan() for table in projector.tables}
+    watchdog = Watchdog(service, projector)
+    with watchdog.running(0):
+        for chunk in every[::step]:
+            for keys in chunks.keys_in(_AsMigrated(service.database, shadows), projector, chunk):
+                with (
+                    service.database.transaction(snapshot=True, idle=idle_limit(service, projector)) as tx,
+                    watchdog.holding(tx),
+                ):
+                    _compare(_AsMigrated(tx, shadows), Refold(service, projector, watchdog), projector, keys, found)
+
+
+def _compare(tx: Statements, refold: Refold, projector: Projector, keys: list[str], found: ProjectorPlan) -> None:
+    known = checkpoints.of_lanes(tx, projector)
+    through = reconcile.lane_positions(tx, projector, keys) if known else dict.fromkeys(keys, entries.head(tx))
+    for key in merges.still_merging(tx, through):
+        del through[key]
+    refold.fold(tx, through)
+    parked = set() if found.rebuild else set(checkpoints.parked_keys(tx, projector))  # A retry brings these up to date.
+    changes = [
+        change
+        for key, own in refold.compare(rows.load_owned(tx, projector.tables, through), through).items()
+        if key not in parked
+        for change in own
+    ]
+    found.keys += len(through)
+    found.failing_keys += len(refold.failures)
+    for one in verification.described(projector, reconcile.Outcome(changes=changes)):
+        table, kind = found.tables[one["table"]], {"missing": "appear", "changed": "change", "extra": "go"}[one["kind"]]
+        setattr(table, kind, count := getattr(table, kind) + 1)
+        table.examples += [{"kind": kind, "key": one["key"], "columns": one["columns"]}] if count <= _EXAMPLES else []
+    for failure in list(refold.failures.values())[: _FAILURES - len(found.failures)]:
+        event = lookup.at(tx, failure.position)
+        found.failures.append(
+            {"ordering_key": failure.ordering_key, "event_id": event and event.event_id, "error": failure.error}
+        )

@@ -1,0 +1,66 @@
+"""Pausing a projector or a reaction, and changing the number of a projector's lanes while events flow."""
+
+from contextlib import suppress
+from time import sleep
+
+from models.events.keys import SLOTS
+from tasks.audit import actions
+from tasks.db.errors import Busy, Problem
+from tasks.journal import append_lock
+from tasks.projection import checkpoints, lane_count
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import retry_parked
+
+_SET_PAUSED = "UPDATE projection_engine.projectors SET paused = %s WHERE name = %s"
+_CHANGING = "SELECT wanted_lanes IS NOT NULL, paused FROM projection_engine.projectors WHERE name = %s"
+
+
+@actions.recorded("pause")
+def pause(service: Service, name: str) -> dict[str, object]:
+    """Returns once the batches in flight have ended."""
+    return _set_paused(service, name, "operator")
+
+
+@actions.recorded("resume")
+def resume(service: Service, name: str) -> dict[str, object]:
+    return _set_paused(service, name, None)
+
+
+def _set_paused(service: Service, name: str, paused: str | None) -> dict[str, object]:
+    if runner := service.registry.runner_of(name):
+        runner.set_paused(service, name, paused is not None)
+    else:
+        with service.database.transaction() as tx:
+            checkpoints.lock_all(service, tx, service.registry.projector(name).name)
+            tx.run(_SET_PAUSED, [paused, name])
+            service.wake_after(tx, retry_parked(name))
+        if paused is None:
+            _wake_after_appends(service.impatient(), name)
+    return {"projector": name, "paused": paused is not None}
+
+
+def _wake_after_appends(service: Service, name: str) -> None:
+    """An append that is under way may have seen the projector paused, and then does not wake it."""
+    with suppress(Busy), service.database.transaction() as tx:
+        append_lock.lock(service, tx)
+    checkpoints.wake_behind(service, service.registry.projector(name))
+
+
+@actions.recorded("lanes")
+def set_lanes(service: Service, name: str, lanes: int) -> None:
+    projector = service.registry.projector(name)
+    if not 1 <= lanes <= SLOTS:
+        raise Problem(f"a projector can have 1 to {SLOTS:,} lanes")
+    if projector.inline and lanes != 1:
+        raise Problem(f"{name} is inline, so it has one lane: the append itself")
+    with service.database.transaction() as tx:
+        lane_count.request(service, tx, projector, lanes)
+
+
+def wait_for_lanes(service: Service, name: str) -> bool:
+    """True once the change is made. False if the projector is paused or has no worker, so that it is made later."""
+    while (state := service.database.row(_CHANGING, [name]))[0]:
+        if state[1] or not service.heartbeats.served([name]):
+            return False
+        sleep(0.05)
+    return True

@@ -1,0 +1,176 @@
+"""Exporting the journal as JSON Lines that `ingest` takes, and everything that is held on one person."""
+
+import re
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+from models.errors import Invalid
+from models.events.anonymous import Anonymiser
+from models.events.calendar import Calendar
+from models.events.corrections import ERASED, MERGED, MOVED, VOIDED
+from models.events.devices import FROM_DEVICE
+from models.events.documents import as_object, encoded, exact_value_of, users_named
+from models.events.history import as_exported
+from models.events.keys import user_of
+from models.events.message import Message
+from models.events.parsed import ALREADY_READ, DISCARDED_BY, VERBATIM
+from models.events.parsing import Parser
+from models.events.sources import SOURCE_ATTRIBUTE
+from tasks.audit import actions
+from tasks.db import formats
+from tasks.db.database import Statements
+from tasks.db.errors import NotFound
+from tasks.journal import aliases, append_lock, browsing, entries, merges, originals, tombstones
+from tasks.journal.segments import OnDamaged
+from tasks.journal.selection import with_message
+from tasks.journal.stored_text import Whole, device_mark
+from tasks.operations import erasure
+from tasks.queries import stored_events
+from tasks.queries.stored_events import Filter
+from tasks.runtime.arguments import checked_time, named
+from tasks.runtime.service import Service
+
+_ERASED = re.compile(rb'\{"projections_erased":"([0-9a-f]{32})"(?:,"readmitted_at":"([0-9TZ:.+-]{20,32})")?\}')
+_WITHHELD = "(withheld, because it also names someone else)"
+_READER_SECONDS = 3600  # How long whoever reads the export may pause.
+_DISCARDS = "SELECT position, projector FROM projection_engine.discards ORDER BY projector"
+_LETTERS = "SELECT * FROM projection_engine.dead_letters WHERE ordering_key = ANY(%s::text[]) ORDER BY id"
+_REJECTED = "SELECT * FROM projection_engine.rejected WHERE user_ids && %s::text[] ORDER BY id"
+
+
+def lines(service: Service, chosen: Filter, on_damaged: OnDamaged, *, anonymise: bool) -> Iterator[bytes]:
+    """From one snapshot. A full export starts with the digests of the erased keys, unless it is anonymised.
+
+    Merges into erased users come last. Ahead of the void or merge that overrules it, one would erase its user.
+    """
+    parser, last = service.registry.parser, list[bytes]()
+    anonymiser = Anonymiser(parser.types, secrets.token_bytes(32)) if anonymise else None
+    with service.database.transaction(snapshot=True, idle=_READER_SECONDS) as tx:
+        for digest, since in tombstones.digests(tx).items() if chosen.is_everything and not anonymise else ():
+            yield encoded({"projections_erased": digest} | ({"readmitted_at": since} if since else {}))
+        discarded = defaultdict(list)
+        for position, projector in tx.rows(_DISCARDS):
+            discarded[position].append(projector)
+        pages = browsing.pages(tx, _positions(service, tx, chosen, on_damaged), on_damaged=on_damaged)
+        for event in (one for page in pages for one in page):
+            if event.event_type != MOVED:
+                try:
+                    plain, source = _contents(parser, event, anonymiser)
+                except Invalid as invalid:
+                    on_damaged(event.position, str(invalid))
+                else:
+                    attributes = {DISCARDED_BY: ",".join(discarded.get(event.position, ())), SOURCE_ATTRIBUTE: source}
+                    attributes[FROM_DEVICE] = device_mark(event.attributes)
+                    line = as_exported(_line(parser, plain, {name: text for name, text in attributes.items() if text}))
+                    if event.event_type == MERGED and plain.get("into_user_id") == ERASED:
+                        last.append(line)
+                    else:
+                        yield line
+    yield from last
+
+
+def _positions(service: Service, tx: Statements, chosen: Filter, on_damaged: OnDamaged) -> Sequence[int]:
+    """The chosen events, the correction that counts for each, and the merges of their users."""
+    if chosen.is_everything:
+        return range(1, entries.head(tx) + 1)
+    found = set[int]()
+    for page in stored_events.pages(service, tx, chosen, on_damaged):
+        found.update(one.position for pair in page for one in pair if one)
+        found.update(merges.behind(tx, {event.ordering_key for event, _ in page}))
+    return sorted(found)
+
+
+def _contents(parser: Parser, event: Whole, anonymiser: Anonymiser | None) -> tuple[dict[str, Any], str | None]:
+    """Its fields and its source."""
+    plain, source = as_object(exact_value_of(event.text)) | {"event_type": event.event_type}, originals.source(event)
+    if anonymiser is None:
+        return plain, source
+    if event.event_type == VOIDED and plain.get("user_id") is None:  # Its key may be in a field that is dropped.
+        plain["ordering_key"] = parser.named_key(VOIDED, event.text) or event.ordering_key
+    return anonymiser.event(plain), anonymiser.pseudonym(source)
+
+
+def _line(parser: Parser, plain: dict[str, Any], attributes: dict[str, str]) -> bytes:
+    """The event alone, or in a carrier if it needs attributes to mean in the copy what it means here."""
+    data = encoded(plain)
+    with suppress(Invalid):
+        if not parser.parse(Message(data)).rewritten:
+            return encoded({"data": msgspec.Raw(data), "attributes": attributes}) if attributes else data
+    return encoded({"data": msgspec.Raw(data), "attributes": attributes | {ALREADY_READ: VERBATIM}})
+
+
+def importing(
+    service: Service | None, batches: Iterable[list[Message]], history: bool = False
+) -> Iterator[list[Message]]:
+    """The batches without an export's lines for erased keys, which are stored here if there is a service."""
+    for batch in batches:
+        for message in batch:
+            message.imported, message.history = True, history
+        if batch and _ERASED.fullmatch(batch[0].data):  # They come first.
+            digests = dict(_tombstone(found) for message in batch if (found := _ERASED.fullmatch(message.data)))
+            batch[:] = [message for message in batch if not _ERASED.fullmatch(message.data)]
+            if service:
+                with service.database.transaction() as tx:
+                    locked = append_lock.lock(service, tx)
+                    tombstones.add_finished(tx, digests)
+                    if any(digests.values()):
+                        formats.require(tx, "an erased user was readmitted")
+                    locked.has_tombstones = True
+                    locked.save(tx)
+        yield batch
+
+
+def _tombstone(line: re.Match[bytes]) -> tuple[str, datetime | None]:
+    since = checked_time(Calendar(), "readmitted_at", line[2].decode()) if line[2] else None
+    return line[1].decode(), since
+
+
+def of_person(service: Service, key: str) -> dict[str, Any]:
+    with service.database.transaction(snapshot=True, idle=_READER_SECONDS) as tx:
+        keys = aliases.of_person(tx, key)
+        users = [user_of(one) for one in keys]
+        pages = stored_events.pages(service, tx, Filter(ordering_key=key))
+        held: dict[str, Any] = {
+            "events": [stored_events.summary(service, one) | _as_sent(one[0], users) for page in pages for one in page],
+            "rows": _rows(tx, keys),
+            "dead_letters": [_without_digest(one) for one in tx.records(_LETTERS, [keys])],
+            "rejected": [_own_part(one, users) for one in tx.records(_REJECTED, [users])],
+        }
+        for extension in service.registry.extensions:
+            held |= extension.held_on(tx, keys)
+    if not any(held.values()):
+        raise NotFound(f"the service holds nothing on {named(key)}")
+    actions.record_export(service, ordering_key=key)
+    return {"user_ids": users, **held}
+
+
+def _as_sent(event: Whole, users: list[str | None]) -> dict[str, Any]:
+    """A merge that is not in effect names someone else."""
+    if event.event_type == MERGED and not set(users_named(event.text.encode())) <= set(users):
+        return {"plain": _WITHHELD, "original": _WITHHELD, "attributes": {}}
+    return stored_events.as_sent(event)
+
+
+def _own_part(rejected: dict[str, Any], users: list[str | None]) -> dict[str, Any]:
+    """One message can hold several people's events."""
+    if (own := [one for one in rejected["user_ids"] if one in users]) != rejected["user_ids"]:
+        rejected |= {"user_ids": own, "reason": _WITHHELD, "data": _WITHHELD.encode(), "attributes": None}
+    return _without_digest(rejected)
+
+
+def _rows(tx: Statements, keys: list[str]) -> dict[str, list[dict[str, Any]]]:
+    ids, tables = [user_of(key) for key in keys], [one for _, own in erasure.tables_of(tx, keys[0]) for one in own]
+    found = {
+        name: tx.records(f'SELECT * FROM "{name}" WHERE "{column}" = ANY(%s::text[])', [ids]) for name, column in tables
+    }
+    return {name: rows for name, rows in sorted(found.items()) if rows}
+
+
+def _without_digest(record: dict[str, Any]) -> dict[str, Any]:
+    return with_message({name: value for name, value in record.items() if name != "digest"})

@@ -1,0 +1,91 @@
+"""An operator's merges, and their undoing. Each only appends corrections, as any publisher could."""
+
+from typing import Any
+
+from models.events.corrections import MERGED, VOIDED
+from models.events.keys import is_placeholder, user_of
+from models.events.merges import ERASED_KEY, Merge
+from tasks.audit import actions
+from tasks.db import clock
+from tasks.db.errors import NotFound, Problem
+from tasks.journal import aliases, browsing, entries, merges, tombstones
+from tasks.operations import correcting
+from tasks.runtime.arguments import key_of_user, named
+from tasks.runtime.service import Service
+
+
+def merge_forecast(service: Service, user_id: str, into_user_id: str) -> dict[str, Any]:
+    """Raises `Problem` if the merge would have no effect."""
+    database, old, into = service.database, key_of_user(user_id), key_of_user(into_user_id)
+    if old == into:
+        raise Problem("name two different users")
+    if placeholders := list(filter(is_placeholder, (user_id, into_user_id))):
+        raise Problem(f"{placeholders[0]!r} is a placeholder that several people may share, so it cannot be merged")
+    if gone := tombstones.erased(database, [old, into]):
+        raise Problem(f"{named(min(gone))} was erased")
+    owner, final = map(aliases.of_keys(database, [old, into]).resolved, (old, into))
+    cannot = f"{named(old)} cannot be merged into {named(into)}"
+    if final == old:
+        raise Problem(f"{cannot}, who is already merged into them; that would close a circle")
+    if owner not in (old, final):
+        raise Problem(f"{cannot}: they are already merged into {named(owner)}; undo that with `projections unmerge`")
+    moving, present = (_count(service, key) for key in (old, final))
+    if not moving and not present:
+        raise NotFound(f"the journal has no events of {named(old)} or of {named(final)}; check the ids")
+    done = owner == final
+    return {"into_user_id": user_of(final), "events": 0 if done else moving, "events_there": present, "done": done}
+
+
+def _count(service: Service, key: str) -> int:
+    return len(browsing.positions_of(service.database, [key], 0, entries.head(service.database)))
+
+
+@actions.recorded("merge")
+def merge(service: Service, user_id: str, into_user_id: str, reason: str | None = None) -> dict[str, Any]:
+    if (found := merge_forecast(service, user_id, into_user_id))["done"]:
+        return found | {"position": entries.head(service.database)}
+    sent = {"event_type": MERGED, "occurred_at": clock.now(service.database), "user_id": user_id}
+    position = _append(service, [sent | {"into_user_id": into_user_id}], reason, "merged")
+    if not merge_forecast(service, user_id, into_user_id)["done"]:
+        raise Problem("the merge was stored, but another correction has undone it; see `projections events list`")
+    return found | {"done": True, "position": position}
+
+
+def _append(service: Service, events: list[dict[str, Any]], reason: str | None, verb: str) -> int:
+    if (receipt := correcting.append(service, events, reason)).accepted < len(events):
+        cause = receipt.rejections[0].reason if receipt.rejections else "the user was erased"
+        raise Problem(f"nothing was {verb}: {cause}")
+    return receipt.position
+
+
+def _to_undo(service: Service, key: str) -> tuple[dict[str, Any], list[Merge]]:
+    """All of the user's own merges, since a later one takes effect when an earlier one is voided."""
+    with service.database.transaction(snapshot=True) as tx:
+        plan = merges.plan(tx, service.registry.parser, [key])
+    own = [one for one in plan.people.standing if one.old == key]
+    if plan.before[key] == key:
+        if guests := sorted(one for one, owner in plan.before.items() if owner == key != one):
+            some = ", ".join(repr(user_of(one)) for one in guests[:5]) + ", ..." * (len(guests) > 5)
+            raise Problem(f"{named(key)} is merged into nobody; unmerge one of the ids merged into them: {some}")
+        raise Problem(f"{named(key)} is not merged into anyone")
+    into = dict.fromkeys(user_of(one.into) for one in own if one.into != ERASED_KEY)
+    return {"from_user_id": user_of(plan.before[key]), "merges": len(own), "into_user_ids": list(into)}, own
+
+
+def unmerge_forecast(service: Service, user_id: str) -> dict[str, Any]:
+    """Raises `Problem` if the user is not merged."""
+    return _to_undo(service, key_of_user(user_id))[0] | {"done": False}
+
+
+@actions.recorded("unmerge")
+def unmerge(service: Service, user_id: str, reason: str | None = None) -> dict[str, Any]:
+    """The user's events return to them, with those of the ids that were merged into them."""
+    (found, own), now = _to_undo(service, key := key_of_user(user_id)), clock.now(service.database)
+    sent = {"event_type": VOIDED, "occurred_at": now, "user_id": user_id}
+    voids = [sent | {"voided_event_id": one.event_id} for one in reversed(own)]  # So that no later one takes effect.
+    if not voids:
+        raise Problem(f"no merge in the journal explains the alias of {named(key)}; run `projections verify --repair`")
+    position = _append(service, voids, reason, "unmerged")
+    if (owner := aliases.resolved(service.database, key)) != key:
+        raise Problem(f"the merges were voided, but another has since merged {named(key)} into {named(owner)}")
+    return found | {"done": True, "position": position}

@@ -1,0 +1,104 @@
+"""What still holds a key after its events and rows are deleted. Its tombstone names the key until nothing does."""
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from redis import RedisError
+from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
+
+from tasks.db import arrays
+from tasks.db.errors import Outage, Problem
+from tasks.journal import merges, tombstones
+from tasks.projection import reconcile
+from tasks.refold import rebuild_jobs
+from tasks.runtime import results
+from tasks.runtime.extension import Holder
+from tasks.runtime.service import Service
+
+_IN_REBUILDS = """
+    SELECT projector, array_agg(DISTINCT key) FROM projection_engine.rebuilds
+    JOIN projection_engine.rebuild_chunks ON rebuild_id = id, unnest(ARRAY[first_key, end_key]) key
+    WHERE key = ANY(%s::text[]) AND state = 'running' GROUP BY 1
+"""
+
+
+def holders(service: Service, keys: Collection[str]) -> list[Holder]:
+    """It reads only PostgreSQL."""
+    if not keys:
+        return []
+    return [
+        *(one for extension in service.registry.extensions for one in extension.holding(service, keys)),
+        *_behind_an_unmerge(service, keys),
+        *_behind_a_reread(service, keys),
+        *(
+            Holder(held, f"the rebuild of {name} has the id as the edge of a chunk, until it ends", by_itself=True)
+            for name, held in service.database.rows(_IN_REBUILDS, [arrays.array(keys)])
+        ),
+    ]
+
+
+def _behind_an_unmerge(service: Service, keys: Collection[str]) -> Iterator[Holder]:
+    former = tombstones.former_keys(service.database, keys)
+    others = {other for own in former.values() for other in own}
+    for projector in service.registry.with_rows() if others else ():
+        owned = dict.fromkeys(filter(projector.owns, others), 0)
+        behind = merges.still_merging(service.database, owned | reconcile.positions(service.database, projector, owned))
+        if held := [key for key, own in former.items() if not behind.isdisjoint(own)]:
+            cause = f"the projector {projector.name} has yet to refold a user whom they were once merged into"
+            yield Holder(held, cause, queue=projector.name)
+
+
+def _behind_a_reread(service: Service, keys: Collection[str]) -> Iterator[Holder]:
+    """An event's former key keeps its data in its rows until the rebuild. Nothing records whose, so all keys wait."""
+    for name in rebuild_jobs.owing(service.database, rebuild_jobs.EVENTS_MOVED):
+        if name in service.registry.projectors:
+            running = any(one["projector"] == name and one["whole"] for one in rebuild_jobs.progress(service.database))
+            step = "its rebuild is running" if running else f"run `projections rebuild {name}`"
+            yield Holder(keys, f"the rows of {name} still show events that a reread moved; {step}", by_itself=running)
+
+
+def release(service: Service, keys: Collection[str]) -> list[Holder]:
+    """End the erasure of those keys that nothing holds. Returns what holds the others."""
+    found = holders(service, keys)
+    if free := set(keys).difference(*(one.keys for one in found)):
+        if not (in_redis := _forget_results(service, free)):
+            tombstones.release(service.database, free)
+        found += in_redis
+    return found
+
+
+def _forget_results(service: Service, keys: Collection[str]) -> list[Holder]:
+    try:
+        results.forget(service.heartbeats.broker, keys)
+    except RedisError:
+        return [Holder(keys, "Celery's results cannot be cleared, because Redis is not available")]
+    return []
+
+
+def wait_for(service: Service, keys: Collection[str]) -> list[str]:
+    """Do what this process can, and give the workers a moment for the rest. Returns what is pending, and why."""
+    _forget_results(service, keys)
+    for extension in service.registry.extensions:
+        with suppress(Problem):  # What it could not do is pending.
+            extension.after_erasure(service)
+    causes, _ = Retrying(
+        retry=retry_if_result(lambda state: state[1]),
+        wait=wait_fixed(0.1),
+        stop=stop_after_delay(service.timing.erasure_wait),
+        retry_error_callback=lambda last: last.outcome and last.outcome.result(),
+    )(_state, service, keys)
+    return causes
+
+
+def _state(service: Service, keys: Collection[str]) -> tuple[list[str], bool]:
+    """The causes, and whether a worker may remove one of them at any moment."""
+    found = release(service, keys)
+    queues, unserved = {one.queue for one in found if one.queue}, set[str]()
+    try:
+        unserved = queues.difference(service.heartbeats.served(list(queues))) if queues else unserved
+    except Outage:
+        queues = set()
+    causes = [
+        f"{one.text}; no worker serves the queue {one.queue}" if one.queue in unserved else one.text for one in found
+    ]
+    return causes, bool(queues - unserved)

@@ -1,0 +1,125 @@
+"""Reread: read the stored messages again with today's readers and settings, and refold what that changes."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from models.errors import Invalid
+from models.events.corrections import AMENDED, MERGED, VOIDED
+from models.events.envelope import RESERVED
+from tasks.db.database import Transaction
+from tasks.ingest.merges import move_discards
+from tasks.journal import aliases, append_lock, corrections, entries, gaps, moves, originals
+from tasks.journal.stored_text import PAGE_BYTES
+from tasks.operations import reread_moves
+from tasks.operations.reread_moves import Change, Plan
+from tasks.projection import checkpoints
+from tasks.refold import rebuild_jobs
+from tasks.runtime.service import Service
+
+_KEPT_REASONS = 10
+
+
+@dataclass
+class Report:
+    events: int = 0
+    changed: Counter[str] = field(default_factory=Counter)  # By the type that they have afterwards.
+    erased: int = 0  # They turn out to belong to an erased key, and so are deleted.
+    duplicates: int = 0  # They turn out to repeat a stored event, and so are deleted.
+    unreadable: int = 0  # They would be rejected today, or cannot move, and so stay as they are.
+    reasons: dict[int, str] = field(default_factory=dict)  # Why, for the first of those, by position.
+    damaged: Counter[str] = field(default_factory=Counter)  # Those in damaged segments, by the cause.
+    projectors: list[str] = field(default_factory=list)  # Those that must be refolded.
+
+    def add(self, plan: Plan, projectors: list[str]) -> None:
+        self.changed.update(new.event_type for _, new in plan.replaced.values())
+        self.erased += len(plan.erased)
+        self.duplicates += len(plan.duplicates)
+        self.projectors = sorted({*self.projectors, *projectors})
+        for position, reason in plan.staying.items():
+            self.leave(position, reason)
+
+    def leave(self, position: int, reason: str) -> None:
+        self.unreadable += 1
+        if self.unreadable <= _KEPT_REASONS:
+            self.reasons[position] = reason
+
+
+def reread(service: Service, event_type: str | None = None, *, apply: bool) -> Report:
+    """Without `apply` it writes nothing. If it is interrupted, what it has changed is still refolded."""
+    report = Report()
+    for page in _changed(service, event_type, report):
+        with service.database.transaction(snapshot=not apply) as tx:
+            locked = append_lock.lock(service, tx) if apply else None
+            plan = reread_moves.plan(tx, service.registry.parser, page)
+            types = {name for old, new in plan.changes for name in (old.event_type, new.event_type)}
+            with_rows = service.registry.with_rows()
+            affected = [one.name for one in with_rows if types & {*(one.event_types or ()), VOIDED, AMENDED}]
+            if locked and plan.changes:
+                _store(service, tx, plan, affected)
+                locked.awaits_targets = corrections.any_waiting(tx)
+                locked.save(tx)
+        report.add(plan, affected)
+    return report
+
+
+def _changed(service: Service, event_type: str | None, report: Report) -> Iterator[list[Change]]:
+    page, size = list[Change](), 0
+    head = entries.head(service.database)
+    for old in originals.up_to(service.database, head, event_type, lambda _, cause: report.damaged.update([cause])):
+        report.events += 1
+        try:
+            new = service.registry.parser.parse(old.message)
+            if new.event.event_id != old.event_id:
+                raise Invalid("its event_id would change")
+            if MERGED in (old.event_type, new.event_type) and new.text.encode() != old.data:
+                raise Invalid("it would become or change a merge; send that as a new event")
+        except Invalid as reason:
+            report.leave(old.position, str(reason))
+            continue
+        if (key := new.ordering_key) != old.ordering_key:
+            key = aliases.resolved(service.database, key)
+        if (new.event_type, key, new.text.encode()) == (old.event_type, old.ordering_key, old.data):
+            continue
+        if new.device_mark and (service.registry.parser.closed_type(new) or key != old.ordering_key):
+            report.leave(old.position, "a user's token sent it, and may not send what it would become")
+        else:
+            page.append((old, new))
+            if (size := size + len(old.message.data) + len(new.text)) >= PAGE_BYTES:
+                yield page
+                page, size = [], 0
+    if page:
+        yield page
+
+
+def _old_versions(service: Service, plan: Plan) -> Iterator[gaps.Version]:
+    """They were received, even if no stored event has them afterwards."""
+    for old, _ in plan.changes:
+        with suppress(Invalid):
+            if not old.event_type.startswith(RESERVED):
+                yield from gaps.versions_of([service.registry.parser.codec.envelope(old.event_type, old.data.decode())])
+
+
+def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -> None:
+    """Every lane is held, so that none is in the middle of an event that changes or moves to another lane."""
+    for projector in sorted(service.registry.projectors.values(), key=lambda one: not one.inline):
+        checkpoints.lock_all(service, tx, projector.name)
+    kept = {position: new for position, (_, new) in plan.replaced.items()}
+    gaps.erase(tx, {*_old_versions(service, plan)} - {*gaps.versions_of(new.event for new in kept.values())})
+    replaced = originals.replace(tx, kept, [*plan.erased, *plan.duplicates])
+    corrections.forget(tx, replaced)
+    corrections.record(tx, {position: kept[position] for position in replaced})
+    corrections.link(tx, {(old.ordering_key, old.event_id) for old, _ in plan.changes})
+    moves.mark(tx, {(new.ordering_key, new.target_id or new.event.event_id) for _, new in plan.changes})
+    gaps.record(tx, [kept[position] for position in replaced], ())
+    move_discards(tx, {old.ordering_key for old, _ in plan.changes})
+    before = {old.position: (old.event_id, old.ordering_key) for old, _ in plan.changes}
+    for extension in service.registry.extensions:
+        extension.on_rewrite(service, tx, before)
+    staying = {old.position for old, new in plan.replaced.values() if new.ordering_key == old.ordering_key}
+    leaving = {old.event_type for old, _ in plan.changes if old.position not in staying}
+    for projector in map(service.registry.projector, affected):
+        loses_events = leaving & {*(projector.event_types or ()), AMENDED}
+        rebuild_jobs.owe(tx, projector, rebuild_jobs.EVENTS_MOVED if loses_events else "stored events were reread")
+        rebuild_jobs.start(service, tx, projector)

@@ -1,0 +1,70 @@
+"""Beat's periodic tasks: find the work that PostgreSQL says is waiting, in case its wake-up was lost."""
+
+from models.projection.projector import Projector
+from tasks.ingest import quarantine, rejected, unapplied
+from tasks.journal import damage, segments
+from tasks.journal.selection import Selection
+from tasks.operations import erasure
+from tasks.projection import checkpoints, lane_count, parking
+from tasks.refold import rebuild_jobs, retries
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import retry_parked
+
+_SHUT_OUT = "UPDATE projection_engine.projectors SET shut_out = %s, shut_out_at = now() WHERE name = %s"
+_PRUNE = """
+    DELETE FROM projection_engine.dead_letters
+    WHERE state IN ('resolved', 'discarded') AND closed_at < now() - %(days)s * interval '1 day'
+      AND id NOT IN (SELECT dead_letter_id FROM projection_engine.parked);
+    DELETE FROM projection_engine.rebuilds WHERE finished_at < now() - %(days)s * interval '1 day';
+    DELETE FROM projection_engine.rebuild_chunks
+    WHERE rebuild_id IN (SELECT id FROM projection_engine.rebuilds WHERE state <> 'running');
+    DELETE FROM projection_engine.notices WHERE noticed_at < now() - %(days)s * interval '1 day';
+    DELETE FROM projection_engine.bridges WHERE reported_at < now() - %(days)s * interval '1 day'
+"""
+
+
+def sweep(service: Service, projector: Projector) -> None:
+    """Runs on the projector's own queue, so a worker that serves only that queue heals it too."""
+    service = service.impatient()
+    with service.database.transaction() as tx:  # This worker may have started before `migrate` ran.
+        rebuild_jobs.adopt_columns(service, tx, projector)
+    try:
+        checkpoints.check_may_write(service, service.database, projector)
+    except checkpoints.Fenced as fenced:
+        service.database.run(_SHUT_OUT, [str(fenced), projector.name])
+        raise
+    service.database.cut_off_frozen()
+    parking.lift_cap(service, projector)
+    checkpoints.wake_behind(service, projector)
+    lane_count.replace_if_due(service, projector)
+    if retries.due(service.database, projector):
+        service.wake([retry_parked(projector.name)])
+    for rebuild in rebuild_jobs.progress(service.database):
+        if rebuild["projector"] == projector.name:
+            service.wake(rebuild_jobs.runners(rebuild))
+
+
+def maintain(service: Service) -> None:
+    try:
+        for extension in service.registry.extensions:
+            extension.on_maintenance(service)
+        unapplied.notice_the_overdue(service)
+        _watch_the_archive(service)
+    finally:
+        erasure.finish_all(service)
+
+
+def _watch_the_archive(service: Service) -> None:
+    """Once a damaged segment is mended, whatever waits for it is tried again, in each round until nothing does."""
+    database = service.database
+    damage.search(service)
+    damage.note(database, [*parking.awaited_segments(database), *quarantine.awaited_segments(database)])
+    for number in damage.mended(database):
+        parking.retry_those_failing(database, cause := segments.why_damaged(number))
+        rejected.retry(service, Selection(error=cause))
+        damage.forget(database, number)
+
+
+def prune(service: Service) -> None:
+    quarantine.prune(service.database, service.settings.retention_days)
+    service.database.run(_PRUNE, {"days": service.settings.retention_days})

@@ -1,0 +1,253 @@
+"""Verify: check the engine's records, refold, and report. All on request, and a small rotating sample all the time."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from models.projection.changes import Change
+from models.projection.projector import Projector
+from models.projection.row import Column
+from tasks.audit import actions
+from tasks.journal import aliases, audit, damage, entries, segments
+from tasks.operations import key_records
+from tasks.projection import reconcile, rollups
+from tasks.projection.fold_watchdog import Watchdog, idle_limit
+from tasks.refold import chunks, rebuild_jobs, whole_records
+from tasks.runtime.service import Service
+
+log = logging.getLogger(__name__)
+
+SAMPLE_EVENTS = 2000
+_CHUNK = 5000  # Events whose records one job checks.
+SAMPLED_WHOLE_UP_TO = 100_000  # Events. The sample checks the gaps only of a journal that is quick to read whole.
+KEPT_DIFFERENCES = 1000
+_NOT_REPAIRED = "not repaired: it still differs after the write, as when a trigger or a policy skips or changes that"
+
+_SAMPLED_UP_TO = "SELECT verified_up_to FROM projection_engine.projectors WHERE name = %s AND rebuild_owed IS NULL"
+_MOVE_SAMPLE = "UPDATE projection_engine.projectors SET verified_up_to = %s WHERE name = %s"
+_RAISE_DRIFT = "UPDATE projection_engine.projectors SET drift = greatest(drift, %s) WHERE name = %s"
+_SET_DRIFT = "UPDATE projection_engine.projectors SET drift = %s WHERE name = %s"
+
+_WHOLE_RECORDS, _KEY_RECORDS, _ROWS = range(3)
+
+
+@dataclass(frozen=True)
+class Job:
+    projector: str
+    chunk: chunks.Chunk
+    repair: bool = False
+    rollup: str | None = None  # To check in place of a chunk of keys.
+    stage: int = _ROWS  # A repair must finish each before the next, which relies on it.
+
+
+@dataclass
+class Report:
+    """`differences` has an item for each row or record that differs and for each key that cannot be folded."""
+
+    keys: int = 0
+    differing: int = 0
+    repaired: int = 0
+    differences: list[dict[str, Any]] = field(default_factory=list)
+    cut: bool = False  # Whether some are left out of `differences`.
+
+
+def plan(service: Service, names: Collection[str] = (), key: str | None = None, repair: bool = False) -> list[Job]:
+    only = None if key is None else [chunks.of_key(aliases.resolved(service.database, key))]
+    jobs = [] if names else _plan_records(service, key, repair)
+    for projector in service.registry.with_rows(names):
+        if whole := not names or projector.name in names:
+            own = only or chunks.plan(service.database, projector, service.batch_size(projector))
+            jobs += [Job(projector.name, chunk, repair) for chunk in own]
+        for rollup in service.registry.rollups_of(projector):
+            if rollup.name in names or (whole and not only):
+                jobs.append(Job(projector.name, chunks.of_key(""), repair, rollup.name))
+    return jobs
+
+
+def _plan_records(service: Service, key: str | None, repair: bool) -> list[Job]:
+    if key is not None:
+        keys = aliases.of_person(service.database, key)
+        return [Job(audit.NAME, chunks.of_key(one), repair, stage=_KEY_RECORDS) for one in keys]
+    own = (Job(audit.NAME, one, repair, stage=_KEY_RECORDS) for one in chunks.of_journal(service.database, _CHUNK))
+    return [Job(audit.NAME, chunks.ALL_KEYS, repair, stage=_WHOLE_RECORDS), *own]
+
+
+def _check_records(service: Service, job: Job) -> Report:
+    report, whole = Report(), job.stage == _WHOLE_RECORDS
+    for fault in (
+        whole_records.check(service, repair=job.repair)
+        if whole
+        else key_records.check(service, audit.keys_between(service.database, *job.chunk), repair=job.repair)
+    ):
+        report.differing += 1
+        report.repaired += fault.mended
+        if not (whole and report.differing > KEPT_DIFFERENCES):
+            item = {"projector": audit.NAME, "ordering_key": fault.key, "kind": "record", "error": fault.text}
+            report.differences.append(item)
+    report.cut = len(report.differences) < report.differing
+    return report
+
+
+def check(service: Service, job: Job) -> Report:
+    if job.stage != _ROWS:
+        return _check_records(service, job)
+    if (report := _check_rows(service, job)).repaired:  # PostgreSQL does not say when a trigger undoes a write.
+        left = set(map(_row_of, _check_rows(service, replace(job, repair=False)).differences))
+        for one in report.differences:
+            if "table" in one and _row_of(one) in left:
+                one["error"] = _NOT_REPAIRED
+                report.repaired -= 1
+    return report
+
+
+def _row_of(difference: dict[str, Any]) -> tuple[Any, ...]:
+    return difference.get("table"), *difference.get("key", {}).values()
+
+
+def _check_rows(service: Service, job: Job) -> Report:
+    projector, report = service.registry.projector(job.projector), Report()
+    if job.rollup:
+        changes = (rollups.mend if job.repair else rollups.differences)(service, service.registry.rollups[job.rollup])
+        found = [one | {"ordering_key": None} for one in described(projector, reconcile.Outcome(changes=changes))]
+        return Report(0, len(found), len(found) * job.repair, found)
+    watchdog = Watchdog(service, projector)
+    with watchdog.running(0):
+        for keys in chunks.keys_in(service.database, projector, job.chunk):
+            outcome = reconcile.reconcile(service, projector, keys, watchdog, repair=job.repair)
+            report.keys += len(keys)
+            report.repaired += len(outcome.changes) if job.repair else 0
+            report.differences += described(projector, outcome)
+    report.differing = len(report.differences)
+    return report
+
+
+def verify(
+    service: Service,
+    projectors: Collection[str] = (),
+    key: str | None = None,
+    repair: bool = False,
+    on_progress: Callable[[int, int], object] = lambda done, total: None,
+) -> Report:
+    """In this process, keeping only the first differences. Progress is counted in jobs."""
+    jobs, kept = plan(service, projectors, key, repair), list[dict[str, Any]]()
+
+    def reports() -> Iterator[Report]:
+        for done, job in enumerate(jobs):
+            on_progress(done, len(jobs))
+            yield check(service, job)
+
+    total = summed(
+        service, jobs, reports(), lambda one: kept.extend(one.differences[: KEPT_DIFFERENCES - len(kept)]), key
+    )
+    total.differences, total.cut = kept, len(kept) < total.differing
+    return total
+
+
+def summed(
+    service: Service, jobs: list[Job], reports: Iterable[Report], each: Callable[[Report], object], key: str | None
+) -> Report:
+    """The counts over all jobs. What a repair leaves differing is recorded as each projector's drift."""
+    total, drift, names = Report(), Counter[str](), sorted({job.projector for job in jobs if job.repair})
+    projectors = [name for name in names if name != audit.NAME]
+    with actions.recording(service, "repair", projectors=projectors, key=key) if names else nullcontext():
+        for job, report in zip(jobs, reports, strict=True):
+            each(report)
+            total.keys += report.keys
+            total.differing += report.differing
+            total.repaired += report.repaired
+            total.cut |= report.cut
+            drift[job.projector] += report.differing - report.repaired
+    one_key = all(job.chunk == chunks.of_key(job.chunk[0]) for job in jobs)
+    for name, rows in drift.items() if names else ():
+        if name == audit.NAME:
+            audit.set_drift(service.database, rows, at_least=one_key)
+        else:
+            service.database.run(_RAISE_DRIFT if one_key else _SET_DRIFT, [rows, name])
+    return total
+
+
+def verify_sample(service: Service, projector: Projector) -> None:
+    """One at a time for each projector, so that samples cannot pile up."""
+    with service.impatient().exclusively(
+        name := f"sample {projector.name}", idle=idle_limit(service, projector)
+    ) as alone:
+        if alone and not any(one["projector"] == projector.name for one in rebuild_jobs.progress(alone.database)):
+            _verify_next_chunk(alone, projector, name)
+
+
+def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> None:
+    database = service.database
+    if (start := database.value(_SAMPLED_UP_TO, [projector.name])) is None:
+        return
+    chunk = chunks.following(database, projector, start, SAMPLE_EVENTS)
+    outcomes = reconcile.in_background(
+        service, projector, lock, chunks.keys_in(database, projector, chunk), repair=False
+    )
+    database.run(_MOVE_SAMPLE, [chunk[1], projector.name])  # Last, so that a crash is traced in the same chunk.
+    if starts_a_round := chunk == chunks.following(database, projector, "", SAMPLE_EVENTS):
+        _verify_rollups(service, projector)
+    _verify_records(service, projector, chunk, starts_a_round)
+    drifted = [change.ordering_key for outcome in outcomes for change in outcome.changes]
+    failures = [failure for outcome in outcomes for failure in outcome.failures]
+    damage.note(database, (one.error for one in failures))
+    drifted += [one.ordering_key for one in failures if not segments.named_in(one.error)]  # Health names those.
+    if drifted:
+        database.run(_RAISE_DRIFT, [len(drifted), projector.name])
+        log.error("%s differs from the journal; run `projections verify %s`", projector.name, projector.name)
+
+
+def _verify_records(service: Service, projector: Projector, chunk: chunks.Chunk, starts_a_round: bool) -> None:
+    """Those of a kind of key are checked along with the first projector that has rows for it."""
+    with_rows, jobs = service.registry.with_rows(), []
+    if projector is next(one for one in with_rows if one.owns(chunk[0])):
+        jobs.append(Job(audit.NAME, chunk, stage=_KEY_RECORDS))
+    if starts_a_round and projector is with_rows[0] and entries.head(service.database) <= SAMPLED_WHOLE_UP_TO:
+        jobs.append(Job(audit.NAME, chunks.ALL_KEYS, stage=_WHOLE_RECORDS))
+    found = (one for job in jobs for one in _check_records(service, job).differences)
+    if wrong := sum(not segments.named_in(one["error"]) for one in found):
+        audit.set_drift(service.database, wrong, at_least=True)
+        log.error("the engine's records differ from the journal's events; run `projections verify`")
+
+
+def _verify_rollups(service: Service, projector: Projector) -> None:
+    """Each is read whole, so this is done once in each round through the keys."""
+    unfilled = rollups.unfilled(service, service.database)
+    for rollup in service.registry.rollups_of(projector):
+        ready = rollup.name not in unfilled and rollups.is_deployed(service, service.database, rollup)
+        if ready and rollups.differences(service, rollup):
+            rollups.mark_unfilled(service.database, rollup)
+            log.error("%s differs from %s; run `projections verify %s`", rollup.name, rollup.source.name, rollup.name)
+
+
+def described(projector: Projector, outcome: reconcile.Outcome) -> Iterator[dict[str, Any]]:
+    def item(kind: str, key: str, /, **more: Any) -> dict[str, Any]:
+        return {"projector": projector.name, "ordering_key": key, "kind": kind, **more}
+
+    for change in outcome.changes:
+        kind = "missing" if change.before is None else "extra" if change.after is None else "changed"
+        key = dict(zip(change.table.key, change.key, strict=True))
+        yield item(kind, change.ordering_key, table=change.table.name, key=key, columns=_columns(change))
+    for failure in outcome.failures:
+        yield item("failed", failure.ordering_key, error=f"position {failure.position}: {failure.error}")
+    for skipped in outcome.skipped:
+        yield item("parked", skipped, error="its last refold failed; see `projections dlq list`")
+
+
+def _columns(change: Change) -> dict[str, dict[str, Any]]:
+    if change.before is None or change.after is None:
+        return {}
+    types = {column.name: column for column in change.table.columns}
+    return {
+        name: {
+            "stored": stored,
+            "expected": expected if types[name].holds(expected) else _misfit(types[name], expected),
+        }
+        for name, stored, expected in change.columns()
+    }
+
+
+def _misfit(column: Column, value: Any) -> str:
+    return f"{value!r}, which a column of {column} cannot give back; correct the fold"

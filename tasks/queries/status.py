@@ -1,0 +1,241 @@
+"""The state and backlog of every projector. The CLI, health and metrics all read this."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from models.events.calendar import Calendar
+from models.projection.projector import Projector
+from tasks.db.database import Statements
+from tasks.db.errors import Outage
+from tasks.ingest import notices, rejected
+from tasks.journal import audit, damage, entries
+from tasks.projection import columns, parking, rollups
+from tasks.queries.backlog import backlog
+from tasks.refold import rebuild_jobs
+from tasks.runtime import full_disk, heartbeats, troubles
+from tasks.runtime.counters import OTHER
+from tasks.runtime.extension import Finding, Verdict
+from tasks.runtime.plurals import counted
+from tasks.runtime.service import Service
+
+_PROJECTORS = """
+    SELECT name, version, paused, drift, wanted_lanes, rebuild_owed,
+           CASE WHEN shut_out_at > now() - %s * interval '1 second' THEN shut_out END AS shut_out,
+           (SELECT count(*) FROM projection_engine.checkpoints WHERE projector = name) AS lanes,
+           (SELECT bool_and(caught_up) FROM projection_engine.checkpoints WHERE projector = name) AS caught_up,
+           (SELECT count(*) FROM projection_engine.parked WHERE projector = name) AS parked,
+           (SELECT count(*) FROM projection_engine.parked WHERE projector = name AND retry_at IS NULL) AS dead_letters
+    FROM projection_engine.projectors
+"""
+_JOURNAL = """
+    SELECT study_timezone, day_starts_at,
+           (SELECT count(*) FROM projection_engine.dead_letters WHERE state = 'dead' AND projector IS NULL)
+    FROM projection_engine.calendar
+"""
+_UNKNOWN = {"version": 0, "lanes": 0, "parked": 0, "dead_letters": 0, "drift": 0, "caught_up": False}
+_PROJECTORS_TASKS = {
+    "project": "cannot apply its events",
+    "retry_parked": "cannot retry its parked keys",
+    "rebuild_chunks": "cannot go on with its rebuild",
+    troubles.WAITING: "cannot check new events, so they must wait",
+}
+UNKNOWN_PUSHER = "a push from an unknown caller was refused"  # Anyone can cause this trouble, so it raises no alert.
+_NOTICED_HOURS = 24
+_NOTICES_SHOWN = 10
+EXPECTED_BACKLOG = ("catching_up", "paused")  # In these states, a backlog counts toward neither lag nor pending.
+
+
+@dataclass
+class ProjectorStatus:
+    name: str
+    kind: str  # async or inline
+    state: str  # running, catching_up, paused, paused_at_cap or shut_out
+    version: int
+    lanes: int
+    position: int
+    pending_events: int
+    pending_exact: bool
+    lag_seconds: float
+    lag_by_type: dict[str, float]
+    parked: int
+    parked_causes: list[str]
+    dead_letters: int
+    drift: int
+    served: bool | None  # Whether a worker consumes its queue; None while Redis is unavailable.
+    shut_out: str | None  # Why some or all of its workers may not write.
+    rebuilds: list[rebuild_jobs.Rebuild]
+    rebuild_owed: str | None  # Why some rows may be an older version's, until a whole rebuild is done.
+    unfilled: str | None  # Which of its columns are new, and what will fill them.
+    troubles: list[str]  # Why its lanes, retries or rebuilds have just failed, or why its events are not accepted.
+
+
+@dataclass
+class Status:
+    head: int
+    pending_events: int
+    lag_seconds: float
+    conflicts: int
+    projectors: list[ProjectorStatus] = field(default_factory=list)
+    redis_problem: str | None = None
+    troubles: list[str] = field(default_factory=list)  # The same for the other background tasks.
+    notices: list[dict[str, Any]] = field(default_factory=list)  # Those given in the last day, the latest first.
+    unfilled_rollups: list[str] = field(default_factory=list)
+    unkept_rollups: dict[str, str] = field(default_factory=dict)  # Why the database does not keep each as declared.
+    disk_full: str | None = None
+    damage: list[str] = field(default_factory=list)  # The archive's damaged segments, in words.
+    drift: int = 0  # The engine's own records that verify found wrong.
+
+    def drift_lines(self) -> Iterator[str]:
+        if self.drift:
+            advice = "`projections verify` lists them, and with --repair clears this"
+            yield f"the engine's records differ from the journal's events in {counted(self.drift, 'place')}; {advice}"
+
+    def rollup_lines(self) -> Iterator[str]:
+        for name, cause in self.unkept_rollups.items():
+            yield f"the rollup {name} may be wrong: {cause}; run `projections migrate`"
+        for name in sorted(set(self.unfilled_rollups) - self.unkept_rollups.keys()):
+            advice = "unless `projections migrate` is still running, run it"
+            yield f"the rollup {name} is not filled yet, or was found to differ from its table; {advice}"
+
+    def noticed(self, declared_types: Collection[str]) -> Iterator[Finding]:
+        for one in self.notices[:_NOTICES_SHOWN]:
+            named = f"the type {one['event_type']}" if one["event_type"] in declared_types else "an undeclared type"
+            words = f"{counted(one['count'], 'event')} of {named} got the notice {one['kind']}"
+            yield Finding("healthy", words, notices.described(one["event_type"], one["count"], one["text"]))
+        if more := len(self.notices[_NOTICES_SHOWN:]):
+            yield Finding("healthy", f"there are {more} more notices; see `projections events types`")
+
+
+def status(service: Service, through: int | None = None, *, ask_redis: bool = True) -> Status:
+    """`through` counts only the events up to that position as pending."""
+    rounds = max([service.settings.flush_interval_seconds, *(one.poll_interval or 0 for one in _declared(service))])
+    with service.database.transaction(snapshot=True) as tx:
+        head, drift = entries.head(tx), audit.drift(tx)
+        recorded = {record["name"]: record for record in tx.records(_PROJECTORS, [3 * rounds])}
+        timezone, day_starts_at, conflicts = tx.row(_JOURNAL)
+        noticed, unfilled = notices.latest(tx, _NOTICED_HOURS), rollups.unfilled(service, tx)
+        running, end = rebuild_jobs.progress(tx), head if through is None else min(head, through)
+        kept, unkept = {one.name: columns.recorded(tx, one) for one in _declared(service)}, rollups.unkept(service, tx)
+        found = [_of(service, tx, one, recorded.get(one.name, _UNKNOWN), running, end) for one in _declared(service)]
+        _add_unchecked(service, tx, found)
+    for one in found:
+        one.unfilled = kept[one.name].why_unfilled(service.registry.projectors[one.name])
+    redis_problem = _add_workers(service, found, kept, Calendar(timezone, day_starts_at)) if ask_redis else None
+    current = [one for one in found if one.state not in EXPECTED_BACKLOG]
+    pending = max((one.pending_events for one in current), default=0)
+    others = _add_troubles(service, found) if ask_redis and not redis_problem else []
+    full = full_disk.problem(service.heartbeats.broker, service.database) if ask_redis and not redis_problem else None
+    lag = max((one.lag_seconds for one in current), default=0.0)
+    damaged = damage.lines(service.database)
+    return Status(
+        head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled, unkept, full, damaged, drift
+    )
+
+
+def _declared(service: Service) -> list[Projector]:
+    return list(service.registry.projectors.values())
+
+
+def _of(
+    service: Service,
+    tx: Statements,
+    projector: Projector,
+    row: dict[str, Any],
+    running: list[rebuild_jobs.Rebuild],
+    end: int,
+) -> ProjectorStatus:
+    behind, lags = backlog(tx, projector, end), dict[str, float]()
+    for event_type, lag in behind.lags.items():
+        name = event_type if event_type in service.registry.event_types else OTHER
+        lags[name] = max(round(lag, 3), lags.get(name, 0.0))
+    unpaused = "running" if row["caught_up"] or behind.empty else "catching_up"
+    return ProjectorStatus(
+        name=projector.name,
+        kind="inline" if projector.inline else "async",
+        state={"operator": "paused", "cap": "paused_at_cap"}.get(row.get("paused", ""), unpaused),
+        position=behind.position,
+        pending_events=behind.pending,
+        pending_exact=behind.exact,
+        lag_seconds=max(lags.values(), default=0.0),
+        lag_by_type=lags,
+        served=None,
+        shut_out=row.get("shut_out") and f"a worker may not write: {row['shut_out']}",
+        rebuilds=[rebuild for rebuild in running if rebuild["projector"] == projector.name],
+        rebuild_owed=row.get("rebuild_owed"),
+        unfilled=None,
+        troubles=[],
+        parked_causes=parking.causes(tx, projector) if row["parked"] else [],
+        **{name: row[name] for name in ("version", "lanes", "parked", "dead_letters", "drift")},
+    )
+
+
+def _add_unchecked(service: Service, tx: Statements, found: list[ProjectorStatus]) -> None:
+    """Says which strict projectors keep new events out, and why."""
+    strict = [one for one in found if service.registry.projectors[one.name].strict]
+    counts = rejected.unchecked(tx) if strict else {}
+    for one in strict:
+        fate = "must wait" if service.registry.projectors[one.name].strict is True else "are rejected"
+        if one.state.startswith("paused"):
+            one.troubles.append(f"is strict and paused, so its new events {fate} until it resumes")
+        elif one.pending_events:
+            one.troubles.append(f"is strict and behind, so its new events {fate} until a worker has caught it up")
+        if count := counts.get(one.name):
+            cure = f"see `projections rejected list --projector {one.name}`, and retry them"
+            one.troubles.append(f"rejected {counted(count, 'event')} that it could not check in the last day; {cure}")
+
+
+def _add_workers(
+    service: Service, found: list[ProjectorStatus], kept: Mapping[str, columns.Recorded], calendar: Calendar
+) -> str | None:
+    """Fills in `served` and `shut_out` from the heartbeats. Returns the error if Redis is unavailable."""
+    editions = {one.name: heartbeats.edition(one.name, one.version, calendar) for one in found}
+    shapes = {name: heartbeats.with_columns(name, one.kept) for name, one in kept.items()}
+    try:
+        served = service.heartbeats.served([*editions, *editions.values(), *chain(*shapes.values())])
+    except Outage as outage:
+        return str(outage)
+    for one in found:
+        one.served = one.name in served
+        any_columns, right_columns = (key in served for key in shapes[one.name])
+        if one.served and editions[one.name] not in served:
+            one.shut_out = (
+                f"none of its workers has version {one.version} and {calendar}, as the tables do; "
+                f"deploy that, or if their version is older, accept it with `projections rebuild {one.name} --adopt`"
+            )
+        elif one.served and any_columns and not right_columns:
+            one.shut_out = (
+                "none of its workers has the columns that the database has recorded; "
+                "deploy the newer code, or run `projections migrate` with theirs"
+            )
+        else:
+            continue
+        one.state = "shut_out" if one.state in ("running", "catching_up") else one.state
+    return None
+
+
+def trouble_finding(verdict: Verdict, trouble: str) -> Finding:
+    words, _, cause = trouble.partition(": ")
+    return Finding.because(verdict, words, cause)
+
+
+def _add_troubles(service: Service, found: list[ProjectorStatus]) -> list[str]:
+    """Fills in each projector's, and returns those that hold up no projector. Each starts with our own words."""
+    by_name, others = {one.name: one for one in found}, list[str]()
+    for trouble in troubles.current(service.heartbeats.broker):
+        if trouble.task == troubles.WAITING and not trouble.projector:
+            others.append(f"a bridge holds events back: {trouble.cause}")
+        elif trouble.task == troubles.SERVER_FULL:
+            others.append(f"a server has just reached its limit of {trouble.cause}; run more servers")
+        elif trouble.task == troubles.UNAUTHENTICATED:
+            others.append(f"{UNKNOWN_PUSHER}: {trouble.cause}")
+        elif (one := by_name.get(trouble.projector or "")) is None or trouble.task not in _PROJECTORS_TASKS:
+            whose = f" for {trouble.projector}" if trouble.projector else ""
+            own, sent = (whose, "") if trouble.projector in service.registry.queues else ("", whose)
+            others.append(f"the task {trouble.task} failed{own}: {trouble.cause}" + (sent and f" (it was sent{sent})"))
+        elif (one.pending_events or trouble.task != "project") and (
+            text := f"{_PROJECTORS_TASKS[trouble.task]}: {trouble.cause}"
+        ) not in one.troubles:
+            one.troubles.append(text)
+    return others

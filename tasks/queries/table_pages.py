@@ -1,0 +1,192 @@
+"""Reading a declared table, view or rollup in pages. A cursor holds the last row's place in the order."""
+
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import msgspec
+
+from models.projection.row import Column
+from tasks.db.database import Statements
+from tasks.db.errors import BadRequest, Problem, TooSlow, Unwritable
+from tasks.queries.relations import Relation, quoted
+from tasks.runtime.service import Service
+
+PAGE_BYTES = 8 * 2**20
+COMPARISONS = {"eq": "IN", "gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "null": "IS"}
+_VIEW_ORDER_COLUMNS = 3
+_COMPARABLE = (
+    "text",
+    "bigint",
+    "integer",
+    "smallint",
+    "numeric",
+    "double",
+    "real",
+    "bool",
+    "date",
+    "time",
+    "uuid",
+    "char",
+)
+
+_Place = list[str | None]  # A row's values in the columns of the order, as text.
+_Sql = tuple[str, list[Any]]
+
+
+class _Term(NamedTuple):
+    sql: str
+    descending: bool
+    nullable: bool
+
+
+class _Cursor(msgspec.Struct, array_like=True):
+    order: str
+    place: _Place
+    equals: int  # How many rows of that place were given. A view can have a row twice.
+
+
+@dataclass
+class RowPage:
+    items: list[dict[str, Any]]
+    next_cursor: str | None
+
+
+def read(
+    service: Service,
+    relation: Relation,
+    filters: Mapping[str, Sequence[str]],
+    order: str,
+    limit: int,
+    cursor: str | None,
+) -> RowPage:
+    """A filter's name is a column, or a column, a dot and a comparison. `order` is like `-points,week`."""
+    terms, label = _terms(relation, order), f"{relation.name} {order}"
+    after = _decoded(cursor, label, len(terms)) if cursor else _Cursor(label, [], 0)
+    conditions = [_condition(relation, name, values) for name, values in filters.items()]
+    found = _fetch(service, relation, terms, conditions, after.place, limit + after.equals + 1)
+    given = len(list(takewhile(lambda row: row[0] == after.place, found[: after.equals])))
+    page, size = found[given : given + 1], 0
+    for row in found[given + 1 : given + limit]:
+        if (size := size + row[1]) > PAGE_BYTES:
+            break
+        page.append(row)
+    end = given + len(page)
+    more = end < len(found) or (bool(found) and sum(row[1] for row in found) > PAGE_BYTES)
+    following = (
+        _Cursor(label, page[-1][0], sum(row[0] == page[-1][0] for row in found[:end])) if page and more else None
+    )
+    items = [dict(zip((column.name for column in relation.columns), row[2:], strict=True)) for row in page]
+    return RowPage(items, urlsafe_b64encode(msgspec.json.encode(following)).decode().rstrip("=") if following else None)
+
+
+def _decoded(cursor: str, label: str, width: int) -> _Cursor:
+    try:
+        found = msgspec.json.decode(urlsafe_b64decode(cursor + "=="), type=_Cursor)
+    except (ValueError, msgspec.DecodeError):
+        raise BadRequest("the cursor cannot be read; give the last page's next_cursor as it is") from None
+    if found.order != label or len(found.place) != width or not 0 < found.equals < 10**6:
+        raise BadRequest("the cursor is from another table or order; start again without it")
+    return found
+
+
+def _is_comparable(column: Column) -> bool:
+    return column.sql_type.startswith(_COMPARABLE) and not column.sql_type.endswith("]")
+
+
+def _column(relation: Relation, name: str) -> Column:
+    if (column := relation.column(name)) is None:
+        names = ", ".join(one.name for one in relation.columns)
+        raise BadRequest(f"{relation.name} has no column {name[:100]!r}; it has {names}")
+    if not _is_comparable(column):
+        raise BadRequest(f"{name} is of the type {column.sql_type}, which cannot be filtered or ordered by")
+    return column
+
+
+def _terms(relation: Relation, order: str) -> list[_Term]:
+    """The order that was asked for, and then enough to make it the same every time."""
+    wanted = {part.strip().removeprefix("-"): part.strip().startswith("-") for part in order.split(",") if order}
+    leading = [one.name for one in filter(_is_comparable, relation.columns)][:_VIEW_ORDER_COLUMNS]
+    last = next(reversed(wanted.values()), False)
+    wanted |= {name: last for name in relation.key or leading if name not in wanted}
+    terms = [_Term(quoted(name), down, _column(relation, name).nullable) for name, down in wanted.items()]
+    return terms if relation.key else [*terms, _Term('md5("Row"::text)', last, False)]
+
+
+def _condition(relation: Relation, name: str, values: Sequence[str]) -> _Sql:
+    column, _, comparison = (name, "", "eq") if relation.column(name) or "." not in name else name.rpartition(".")
+    sql = quoted(_column(relation, column).name)
+    if comparison not in COMPARISONS:
+        raise BadRequest(f"there is no comparison {comparison[:20]!r}; there are {', '.join(COMPARISONS)}")
+    if comparison == "eq":
+        return f"{sql} IN %s", [tuple(values)]
+    if len(values) > 1:
+        raise BadRequest(f"{name} is given {len(values)} times; give it once")
+    if comparison != "null":
+        return f"{sql} {COMPARISONS[comparison]} %s", list(values)
+    if values[0] not in ("true", "false"):
+        raise BadRequest(f"{name} must be true or false")
+    return f"{sql} IS {'NOT ' * (values[0] == 'false')}NULL", []
+
+
+def _from(terms: Sequence[_Term], place: _Place) -> _Sql:
+    """The rows at this place or after it. NULL comes last in either direction."""
+    if not terms:
+        return "true", []
+    (term, value), (rest, values) = (terms[0], place[0]), _from(terms[1:], place[1:])
+    if value is None:
+        return f"({term.sql} IS NULL AND {rest})", values
+    later = f"{term.sql} {'<' if term.descending else '>'} %s" + f" OR {term.sql} IS NULL" * term.nullable
+    return f"({later} OR ({term.sql} = %s AND {rest}))", [value, value, *values]
+
+
+def _ranges(terms: Sequence[_Term], place: _Place) -> Iterator[list[_Sql]]:
+    """The rest of the rows, in parts that an index on the first column can find."""
+    first = terms[0]
+    if not place:
+        yield []
+        return
+    if place[0] is not None:
+        yield [_from(terms, place), (f"{first.sql} {'<=' if first.descending else '>='} %s", [place[0]])]
+    if first.nullable:
+        yield [_from(terms, place), (f"{first.sql} IS NULL", [])]
+
+
+def _fetch(
+    service: Service, relation: Relation, terms: list[_Term], conditions: list[_Sql], place: _Place, limit: int
+) -> list[tuple[Any, ...]]:
+    """Each row's place, its size and its columns."""
+    order = ", ".join(f"{one.sql}{' DESC' * one.descending}{' NULLS LAST' * one.nullable}" for one in terms)
+    places, columns = (f"{one.sql}::text" for one in terms), ", ".join(quoted(one.name) for one in relation.columns)
+    selected = f'ARRAY[{", ".join(places)}] AS "Place", octet_length("Row"::text) AS "Size", {columns}'
+    found: list[tuple[Any, ...]] = []
+    try:
+        with service.database.transaction(snapshot=True, by_key=False) as tx:
+            tx.run(f"SET LOCAL statement_timeout = {service.timing.table_read * 1000:.0f}")
+            for bounds in _ranges(terms, place):
+                where = " AND ".join(sql for sql, _ in (*conditions, *bounds)) or "true"
+                values = [one for _, own in (*conditions, *bounds) for one in own]
+                page = f'SELECT {selected} FROM "{relation.name}" "Row" WHERE {where} ORDER BY {order} LIMIT %s'
+                _check_values(tx, page, values)
+                sized = f'SELECT *, sum("Size") OVER (ROWS UNBOUNDED PRECEDING) - "Size" AS "Before" FROM ({page}) page'
+                bounded = f'SELECT "Place", "Size", {columns} FROM ({sized}) sized WHERE "Before" <= {PAGE_BYTES}'
+                found += tx.rows(bounded, [*values, limit - len(found)])
+                if len(found) == limit or sum(row[1] for row in found) > PAGE_BYTES:
+                    break
+    except TooSlow:
+        raise Problem(
+            f"reading {relation.name} took over {service.timing.table_read:g} s; filter and order by indexed columns"
+        ) from None
+    except Unwritable as error:
+        raise Problem(f"{relation.name} cannot be read: {error}") from None
+    return found
+
+
+def _check_values(tx: Statements, page: str, values: list[Any]) -> None:
+    """PostgreSQL reads the values before any row, so an error with no rows is the request's and not the view's."""
+    try:
+        tx.run(page, [*values, 0])
+    except Unwritable as error:
+        raise BadRequest(f"a filter or the cursor does not fit its column: {error}") from None

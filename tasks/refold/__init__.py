@@ -1,0 +1,1 @@
+"""What folds keys again: rebuild, retry, replay, and the checks of `verify`."""

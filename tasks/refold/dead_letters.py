@@ -1,0 +1,113 @@
+"""Looking at dead letters, and discarding one.
+
+A letter is `retrying` while its policy has attempts left, then `dead`, and in the end `resolved` or `discarded`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from models.events.envelope import RESERVED
+from tasks.db.errors import NotFound, Problem
+from tasks.journal import append_lock, lookup, segments
+from tasks.journal.selection import FIRST, Paging, Selection, with_message
+from tasks.projection import checkpoints, parking
+from tasks.runtime.arguments import checked_serial
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import retry_parked
+
+OPEN = ("retrying", "dead")
+STATES = (*OPEN, "resolved", "discarded")
+
+KINDS = ("fold", "conflict", "message")
+
+_KIND = "CASE WHEN projector IS NULL THEN 'conflict' WHEN position IS NULL THEN 'message' ELSE 'fold' END"
+_SUMMARY = f"""
+    id, {_KIND} AS kind, state, projector, ordering_key, position, event_id, event_type, error, attempts,
+    first_failed_at, last_failed_at, closed_at
+"""
+_CHOSEN = f"""
+    FROM projection_engine.dead_letters
+    WHERE state = ANY(%(states)s) AND (%(ids)s IS NULL OR id = ANY(%(ids)s::bigint[]))
+      AND (%(projector)s IS NULL OR projector = %(projector)s)
+      AND (%(keys)s::text[] IS NULL OR ordering_key = ANY(%(keys)s::text[]))
+      AND (%(error)s IS NULL OR strpos(lower(error), lower(%(error)s)) > 0)
+      AND (%(kind)s IS NULL OR {_KIND} = %(kind)s)
+"""
+_ONE = f"SELECT {_SUMMARY}, traceback, data, attributes FROM projection_engine.dead_letters WHERE id = %s"
+_DISCARD = """
+    WITH letter AS (
+        UPDATE projection_engine.dead_letters SET state = 'discarded', closed_at = now()
+        WHERE id = %(id)s AND state IN ('retrying', 'dead') RETURNING id, projector, position
+    ), due AS (
+        UPDATE projection_engine.parked SET retry_at = now() WHERE dead_letter_id IN (SELECT id FROM letter)
+    )
+    INSERT INTO projection_engine.discards (projector, ordering_key, position)
+    SELECT projector, %(key)s, position FROM letter WHERE position IS NOT NULL ON CONFLICT DO NOTHING
+"""
+
+
+def _asked(service: Service, selection: Selection, states: Sequence[str]) -> dict[str, Any]:
+    if selection.projector is not None and selection.projector not in service.registry.reactions:
+        service.registry.projector(selection.projector)
+    return selection.parameters() | {"states": list(states), "keys": selection.person(service.database)}
+
+
+def select(
+    service: Service,
+    selection: Selection,
+    states: Sequence[str] = ("dead",),
+    limit: int | None = None,
+    paging: Paging = FIRST,
+) -> list[dict[str, Any]]:
+    return service.database.records(
+        f"SELECT {_SUMMARY} {_CHOSEN} {paging.sql(limit)}", _asked(service, selection, states)
+    )
+
+
+def count(service: Service, selection: Selection, states: Sequence[str]) -> int:
+    return int(service.database.value(f"SELECT count(*) {_CHOSEN}", _asked(service, selection, states)))
+
+
+def select_open(service: Service, selection: Selection, everything: bool) -> list[dict[str, Any]]:
+    """The letters to act on. Those named by id must exist, and are taken in any state."""
+    selection.check_deliberate(everything)
+    for letter_id in selection.ids:
+        show(service, letter_id)
+    return select(service, selection, STATES if selection.ids else OPEN)
+
+
+def show(service: Service, letter_id: int) -> dict[str, Any]:
+    if not (found := service.database.records(_ONE, [checked_serial("a dead letter's id", letter_id)])):
+        raise NotFound(f"there is no dead letter {letter_id}; see `projections dlq list`")
+    return with_message(found[0])
+
+
+def _can_be_skipped(service: Service, letter: dict[str, Any]) -> bool:
+    """A refold applies every correction, whatever is discarded, and a damaged segment is not one event."""
+    projector = service.registry.projectors.get(letter["projector"])
+    of_no_event = letter["position"] == parking.NO_EVENT or letter["event_type"].startswith(RESERVED)
+    return not (projector and ((projector.tables and of_no_event) or segments.named_in(letter["error"])))
+
+
+def discard(service: Service, letter_id: int) -> dict[str, Any]:
+    """The projector skips this event from now on, in rebuilds too. Its key's retry becomes due."""
+    letter = show(service, letter_id)
+    if letter["state"] in OPEN and not _can_be_skipped(service, letter):
+        raise Problem(
+            f"dead letter {letter_id} is no event's fault, so discarding it would not help; "
+            f"remove the cause and run `projections dlq retry {letter_id}`: {letter['error']}"
+        )
+    with service.database.transaction() as tx:
+        append_lock.lock(service, tx)  # So that no merge moves the event before its discard is stored.
+        for extension in service.registry.extensions:
+            extension.discard(service, tx, letter)
+        if (name := letter["projector"]) and letter["position"]:
+            checkpoints.lock_all(service, tx, name)
+        if name in service.registry.projectors:
+            service.wake_after(tx, retry_parked(name, delay=1))
+        # A merge or a reread may have moved the event to another key since it failed.
+        event = lookup.at(tx, letter["position"]) if letter["position"] else None
+        tx.run(_DISCARD, {"id": letter["id"], "key": event.ordering_key if event else letter["ordering_key"]})
+    if (letter := show(service, letter_id))["state"] != "discarded":
+        raise Problem(f"dead letter {letter_id} is resolved: its event was applied, so there is nothing to discard")
+    return letter

@@ -1,0 +1,177 @@
+"""Starting, following and cancelling rebuilds. `tasks.refold.rebuild_worker` does their work."""
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import Literal, cast
+
+from typing_extensions import TypedDict
+
+from models.projection.projector import Projector
+from tasks.audit import actions
+from tasks.db.database import Statements, Transaction
+from tasks.db.errors import Problem
+from tasks.journal import aliases, entries, tombstones
+from tasks.projection import checkpoints, columns, watermarks
+from tasks.runtime.arguments import key_of_user
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import Work, rebuild_chunks
+
+CHUNK_EVENTS = 2000  # Few, because new events wait for the same workers.
+MAX_BATCH_SIZE = 1_000_000
+MAX_PARALLELISM = 256
+EVENTS_MOVED = "a reread took events away from their keys"  # Erasures wait for this one, so no other replaces it.
+
+_SET_VERSION = """
+    UPDATE projection_engine.projectors SET version = %(version)s, shut_out = NULL, shut_out_at = NULL
+    WHERE name = %(name)s
+"""
+_OWE = f"""
+    UPDATE projection_engine.projectors SET rebuild_owed = %(reason)s
+    WHERE name = %(name)s AND rebuild_owed IS DISTINCT FROM '{EVENTS_MOVED}';
+    DELETE FROM projection_engine.time_marks WHERE projector = %(name)s
+"""
+_OWING = "SELECT name FROM projection_engine.projectors WHERE rebuild_owed = %s ORDER BY name"
+_SETTLE = """
+    UPDATE projection_engine.projectors SET rebuild_owed = NULL, drift = 0 WHERE name = %(name)s;
+    DELETE FROM projection_engine.time_marks WHERE projector = %(name)s AND latest = %(unordered)s
+"""
+# A rebuild of everything makes those that are running needless.
+_START = """
+    UPDATE projection_engine.rebuilds SET state = 'cancelled', finished_at = now()
+    WHERE projector = %(projector)s AND state = 'running' AND %(key)s IS NULL AND %(from_position)s = 0;
+    INSERT INTO projection_engine.rebuilds (projector, ordering_key, from_position, batch_size, parallelism, state)
+    VALUES (%(projector)s, %(key)s, %(from_position)s, %(batch_size)s, %(parallelism)s, 'running') RETURNING id
+"""
+_PROGRESS = """
+    SELECT id, projector, state, chunks, chunks_done, keys, keys_failed, rows_changed, parallelism, started_at,
+           ordering_key IS NULL AND from_position = 0 AS whole,
+           extract(epoch FROM coalesce(finished_at, now()) - started_at)::float AS seconds,
+           CASE WHEN state = 'running' AND chunks_done > 0
+                THEN extract(epoch FROM now() - started_at)::float * (chunks - chunks_done) / chunks_done
+           END AS seconds_left
+    FROM projection_engine.rebuilds
+    WHERE CASE WHEN %(ids)s IS NULL THEN state = 'running' ELSE id = ANY(%(ids)s::bigint[]) END ORDER BY id
+"""
+_CANCEL = """
+    UPDATE projection_engine.rebuilds SET state = 'cancelled', finished_at = now()
+    WHERE state = 'running' AND projector = ANY(%s) AND id = coalesce(%s, id) RETURNING id
+"""
+
+
+class Rebuild(TypedDict):
+    id: int
+    projector: str
+    state: Literal["running", "done", "cancelled", "failed"]
+    chunks: int | None
+    chunks_done: int
+    keys: int
+    keys_failed: int
+    rows_changed: int
+    parallelism: int
+    started_at: datetime
+    whole: bool
+    seconds: float
+    seconds_left: float | None
+
+
+@actions.recorded("rebuild")
+def request(
+    service: Service,
+    projectors: Collection[str] = (),
+    user_id: str | None = None,
+    from_position: int = 0,
+    batch_size: int | None = None,
+    parallelism: int | None = None,
+    adopt: bool = False,
+) -> list[int]:
+    """Start a rebuild of each projector, and return their ids. `adopt` first accepts this process's version."""
+    if adopt and (not projectors or user_id is not None or from_position):
+        raise Problem("--adopt rebuilds whole projectors: name them, and give no --user or --from-position")
+    for name, value, most in (
+        ("batch size", batch_size, MAX_BATCH_SIZE),
+        ("parallelism", parallelism, MAX_PARALLELISM),
+    ):
+        if value is not None and not 1 <= value <= most:
+            raise Problem(f"the {name} must be from 1 to {most:,}")
+    if not 0 <= from_position <= (head := entries.head(service.database)):
+        raise Problem(f"there is no position {from_position}; the journal's head is at {head}")
+    key, ids = None if user_id is None else aliases.resolved(service.database, key_of_user(user_id)), []
+    chosen = service.registry.with_rows(projectors)
+    if key is not None and tombstones.erased(service.database, [key]):
+        return []  # There is nothing to rebuild, and the rebuild's record would keep the erased id.
+    for projector in chosen:
+        with service.database.transaction() as tx:
+            if adopt:
+                adopt_version(service, tx, projector)
+            ids.append(start(service, tx, projector, key, from_position, batch_size, parallelism))
+    return ids
+
+
+def adopt_version(service: Service, tx: Transaction, projector: Projector) -> None:
+    """With every lane locked, so that no other version's write lands after this one's rebuild has looked."""
+    checkpoints.lock_all(service, tx, projector.name)
+    columns.adopt(tx, projector)
+    tx.run(_SET_VERSION, {"name": projector.name, "version": projector.version})
+    if projector.tables:
+        owe(tx, projector, f"its version changed to {projector.version}")
+
+
+def adopt_columns(service: Service, tx: Transaction, projector: Projector) -> None:
+    """If they are those that `migrate` deployed, and no worker has adopted them yet. A new one starts a rebuild."""
+    if columns.recorded(tx, projector).are_due(projector):
+        checkpoints.lock_all(service, tx, projector.name)
+        if columns.recorded(tx, projector, lock=True).are_due(projector) and (new := columns.adopt(tx, projector)):
+            owe(tx, projector, f"it got {columns.listed(new)}")
+            start(service, tx, projector)
+
+
+def owe(tx: Transaction, projector: Projector, reason: str) -> None:
+    """Until a whole rebuild is done, lanes refold each key before they add to its rows. The caller holds them all."""
+    tx.run(_OWE, {"name": projector.name, "reason": reason})
+
+
+def owing(tx: Statements, reason: str) -> list[str]:
+    return tx.values(_OWING, [reason])
+
+
+def settle(tx: Transaction, projector: Projector) -> None:
+    """A whole rebuild is done."""
+    tx.run(_SETTLE, {"name": projector.name, "unordered": watermarks.UNORDERED})
+    columns.mark_filled(tx, projector)
+
+
+def start(
+    service: Service,
+    tx: Transaction,
+    projector: Projector,
+    ordering_key: str | None = None,
+    from_position: int = 0,
+    batch_size: int | None = None,
+    parallelism: int | None = None,
+) -> int:
+    runners = 1 if ordering_key else parallelism or projector.lanes
+    asked = {"projector": projector.name, "key": ordering_key, "from_position": from_position, "parallelism": runners}
+    size = batch_size or min(CHUNK_EVENTS, service.batch_size(projector))
+    rebuild_id: int = tx.value(_START, asked | {"batch_size": size})
+    service.wake_after(tx, rebuild_chunks(projector.name, rebuild_id, 0))
+    return rebuild_id
+
+
+def progress(tx: Statements, ids: Collection[int] | None = None) -> list[Rebuild]:
+    """Of these rebuilds, or of all that are running."""
+    return cast(list[Rebuild], tx.records(_PROGRESS, {"ids": None if ids is None else list(ids)}))
+
+
+def latest_ids(tx: Statements) -> list[int]:
+    return tx.values("SELECT max(id) FROM projection_engine.rebuilds GROUP BY projector")
+
+
+def runners(rebuild: Rebuild) -> list[Work]:
+    return [rebuild_chunks(rebuild["projector"], rebuild["id"], runner) for runner in range(rebuild["parallelism"])]
+
+
+@actions.recorded("cancel rebuild")
+def cancel(service: Service, names: Collection[str] = (), only: int | None = None) -> list[Rebuild]:
+    """The keys that were already rebuilt keep their new rows."""
+    chosen = [projector.name for projector in service.registry.with_rows(names)]
+    return progress(service.database, service.database.values(_CANCEL, [chosen, only]))

@@ -1,0 +1,58 @@
+"""Replay: refold an ordering key, or that of an event or a dead letter. What is already applied counts once."""
+
+from dataclasses import asdict
+from typing import Any
+
+from tasks.audit import actions
+from tasks.db.errors import NotFound, Problem
+from tasks.journal import aliases, named_events, survey
+from tasks.refold import dead_letters, retries
+from tasks.runtime.arguments import MAX_SERIAL, checked_id, named
+from tasks.runtime.service import Service
+
+
+@actions.recorded("replay")
+def replay(
+    service: Service, key: str | None = None, event_id: str | None = None, dead_letter_id: int | None = None
+) -> dict[str, Any]:
+    if (key is None and event_id is None) == (dead_letter_id is None):
+        raise Problem(
+            "name exactly one of user_id, ordering_key, event_id and dead_letter_id, or an event with its key"
+        )
+    if dead_letter_id is not None:
+        return _replay_letter(service, dead_letters.show(service, dead_letter_id))
+    if key is None or event_id is not None:
+        key = named_events.require(service.database, [checked_id("event_id", event_id)], key)[0].ordering_key
+    elif not survey.has_events(service.database, None, key, 0, MAX_SERIAL):
+        raise NotFound(f"the journal has no {named(key).removeprefix('the ')}")
+    return _replay(service, aliases.resolved(service.database, key), list(service.registry.projectors))
+
+
+@actions.recorded("discard")
+def discard(service: Service, dead_letter_id: int) -> dict[str, Any]:
+    """Skip the event for good, and apply those that were held behind it."""
+    letter = dead_letters.discard(service, dead_letter_id)
+    declared = [name for name in service.registry.projectors if name == letter["projector"]]
+    return _replay(service, letter["ordering_key"], declared)
+
+
+def _replay_letter(service: Service, letter: dict[str, Any]) -> dict[str, Any]:
+    if letter["projector"] is None:
+        raise Problem(
+            f"dead letter {letter['id']} is a conflict, and the first event with that event_id stands; "
+            "send its content again under a new event_id if it is wanted, then discard it"
+        )
+    if runner := service.registry.runner_of(letter["projector"]):
+        error = runner.retry(service, letter)
+        outcome = "failed" if error else "released" if letter["state"] in dead_letters.OPEN else "unchanged"
+        return _result(letter["ordering_key"], {letter["projector"]: retries.Attempt(outcome, error=error)})
+    return _replay(service, letter["ordering_key"], [letter["projector"]])
+
+
+def _replay(service: Service, key: str, names: list[str]) -> dict[str, Any]:
+    return _result(key, {name: retries.attempt(service, service.registry.projector(name), key) for name in names})
+
+
+def _result(key: str, attempts: dict[str, retries.Attempt]) -> dict[str, Any]:
+    outcomes = {name: asdict(one) for name, one in attempts.items()}
+    return {"ordering_key": key, "ok": not any(one.error for one in attempts.values()), "projectors": outcomes}

@@ -1,1 +1,0 @@
-"""Putting things right: verify, rebuild, retry, replay and erase."""

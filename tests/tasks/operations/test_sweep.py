@@ -1,0 +1,78 @@
+"""Redis holds only wake-ups, so the sweep must find every kind of waiting work from PostgreSQL alone."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import psycopg2
+
+from models import RetryPolicy
+from tasks.operations import sweep
+from tasks.refold import rebuild_jobs
+from tasks.runtime.redis_names import queue_key
+from tests.events import recalled
+from tests.interleaving import deliver
+from tests.site import until
+from tests.trail import trails
+
+
+def swept(site, trail):
+    """The tasks that a sweep sends."""
+    sent = []
+    sweep.sweep(replace(site.service, wake=sent.extend), trail.projector)
+    return [(work.task, dict(work.arguments)) for work in sent]
+
+
+def test_the_sweep_wakes_each_lane_that_is_behind_and_no_other(site, trail):
+    site.append([recalled(f"user {number}") for number in range(9)])
+    assert sorted(arguments["lane"] for _, arguments in swept(site, trail)) == [0, 1]
+    site.project()
+    assert swept(site, trail) == []
+
+
+def test_the_sweep_replaces_a_lost_task_that_redis_still_records_as_waiting(site, trail):
+    trail.deploy(lanes=1).site.take_over()
+    site.append([recalled()])
+    assert site.service.cache.delete(queue_key("trail")) == 1  # The queue.
+
+    sweep.sweep(site.service, trail.projector)
+
+    assert site.service.cache.llen(queue_key("trail")) == 1
+
+
+def test_the_sweep_wakes_a_retry_once_it_is_due(site, trail):
+    trail.deploy(retry=RetryPolicy(3, 600, 600))
+    trail.break_on(bad := recalled())
+    deliver(trail, [bad])
+    assert swept(site, trail) == []
+
+    site.sql("UPDATE projection_engine.parked SET retry_at = now()")
+    assert swept(site, trail) == [("projections.retry_parked", {"projector": "trail"})]
+
+
+def test_the_sweep_wakes_every_runner_of_an_unfinished_rebuild(site, trail):
+    [rebuild_id] = rebuild_jobs.request(site.service, ["trail"], parallelism=2)
+    assert swept(site, trail) == [
+        ("projections.rebuild_chunks", {"projector": "trail", "rebuild_id": rebuild_id, "runner": runner})
+        for runner in (0, 1)
+    ]
+
+
+def test_the_sweep_cuts_off_a_lane_s_holder_that_is_frozen_in_mid_copy(site, trail):
+    """PostgreSQL counts such a session as active, so its idle timeout never ends it."""
+    site.configure(FROZEN_AFTER_SECONDS=1)
+    frozen = site.service.database.connect()
+    frozen.cursor().execute("SELECT FROM projection_engine.checkpoints WHERE projector = 'trail' FOR UPDATE")
+    reading, writing = os.pipe()
+
+    def applied_after_a_sweep():
+        sweep.sweep(site.service, trail.projector)
+        deliver(trail, [])
+        return trail.applied()
+
+    with os.fdopen(reading) as silent, ThreadPoolExecutor() as pool, os.fdopen(writing, "w"):
+        copying = pool.submit(frozen.cursor().copy_expert, "COPY trail FROM STDIN", silent)
+        site.append(events := [recalled()])
+        assert until(applied_after_a_sweep) == trails(events)
+    assert isinstance(copying.exception(), psycopg2.Error)
+    frozen.close()
