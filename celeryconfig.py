@@ -9,9 +9,9 @@ if "workers.celery" not in sys.modules:  # `celery` without -A loads any `celery
 from kombu import Queue
 
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
-from workers import transport
 from workers.bootstrap import exiting_on_problem, service
-from workers.broker import connection_config
+from workers.fleet import transport
+from workers.fleet.broker import connection_config
 
 with exiting_on_problem():
     _settings, _registry = service().settings, service().registry
@@ -51,7 +51,7 @@ def _every(seconds: float, task: str, **kwargs: str) -> dict[str, Any]:
     return {"task": f"projections.{task}", "schedule": seconds, "kwargs": kwargs}
 
 
-beat_scheduler = "workers.beat:Scheduler"
+beat_scheduler = "workers.fleet.beat:Scheduler"
 beat_max_loop_interval = 5
 beat_schedule = {
     "maintain": _every(_settings.flush_interval_seconds, "maintain"),

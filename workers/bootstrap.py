@@ -7,18 +7,19 @@ from functools import cache, partial
 
 from tasks import learning
 from tasks.bigquery.extension import BigQuerySync
+from tasks.broker import full_disk, urls
+from tasks.broker.heartbeats import Heartbeats
 from tasks.cache.invalidation import Cache
 from tasks.db import search_path
 from tasks.db.database import Database
 from tasks.db.errors import Problem
 from tasks.pubsub.extension import PubSubExtension
 from tasks.reactions.extension import Reactions
-from tasks.runtime import full_disk, tracing
-from tasks.runtime.heartbeats import Heartbeats
+from tasks.runtime import tracing
 from tasks.runtime.registry import Registry, load_registry
 from tasks.runtime.service import Service
-from workers import redis_urls, senders
-from workers.broker import Broker
+from workers import senders
+from workers.fleet.broker import Broker
 from workers.settings import Settings, load_settings
 
 
@@ -42,7 +43,7 @@ def connect(settings: Settings) -> Service:
     database = Database(
         settings.database, settings.database_max_connections, settings.frozen_after_seconds, timing.database
     )
-    redis = redis_urls.client(settings.broker, settings.redis_pool_size, timing.redis_timeout)
+    redis = urls.client(settings.broker, settings.redis_pool_size, timing.redis_timeout)
     registry = registry_of(settings)
     database.on_connect = partial(search_path.check, declared=registry.relations)
     database.on_full_disk = partial(full_disk.record, redis, timing.disk_full)
@@ -51,8 +52,8 @@ def connect(settings: Settings) -> Service:
         registry=registry,
         database=database,
         wake=Broker(settings, redis).wake,
-        heartbeats=Heartbeats(redis, timing),
-        cache=redis_urls.client(settings.cache, settings.redis_pool_size, timing.redis_timeout)
+        heartbeats=Heartbeats(redis, timing.heartbeat_silence, timing.heartbeat_return),
+        cache=urls.client(settings.cache, settings.redis_pool_size, timing.redis_timeout)
         if _invalidates(settings) and settings.cache != settings.broker
         else redis,
     )

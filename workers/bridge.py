@@ -8,6 +8,8 @@ from threading import Thread
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_fixed
 
+from tasks.broker import troubles
+from tasks.broker.troubles import Trouble
 from tasks.db.errors import Outage, Problem
 from tasks.deploy import registration
 from tasks.ingest import intake
@@ -15,9 +17,7 @@ from tasks.pubsub.client import PubSub
 from tasks.pubsub.extension import record_heartbeat
 from tasks.pubsub.relay import Relay
 from tasks.pubsub.subscription import Subscription
-from tasks.runtime import troubles
 from tasks.runtime.service import Service
-from tasks.runtime.troubles import Trouble
 from workers import bootstrap, liveness
 from workers.logs import configure_logging
 from workers.settings import Settings

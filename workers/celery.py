@@ -21,7 +21,7 @@ from tasks.deploy import registration
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, MERGE_HEADER
 from workers import bootstrap, liveness
-from workers.consumer import RETRY_SECONDS, Heartbeat, LostTasks, wait_for_redis
+from workers.fleet.consumer import RETRY_SECONDS, Heartbeat, LostTasks, wait_for_redis
 from workers.logs import configure_logging
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class App(Celery):
 app = App(
     "projections",
     include=["tasks.celery_tasks.wakeups", "tasks.celery_tasks.commands", "tasks.celery_tasks.bigquery"],
-    changes={"worker_consumer": "workers.consumer:Consumer"},
+    changes={"worker_consumer": "workers.fleet.consumer:Consumer"},
 )
 app.config_from_object("celeryconfig")
 app.steps["consumer"].update([Heartbeat, LostTasks])

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection
 
 from models.events.keys import user_of
+from models.plurals import counted
 from models.projection.changes import Change
 from tasks.bigquery import erasure, rollups, switch
 from tasks.bigquery.changes import queue_rows
@@ -16,7 +17,6 @@ from tasks.db.database import Transaction
 from tasks.db.triggers import Step
 from tasks.journal import lookup
 from tasks.runtime.extension import Extension, Finding, Holder, Report, Sink, Verdict
-from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 
 MOST_FAILED, MOST_OVERDUE = 10, 500

@@ -6,7 +6,9 @@ from typing import Any
 
 from celery import current_task
 
+from tasks.broker import progress
 from tasks.celery_tasks.decorators import command
+from tasks.db.arguments import key_of, one_key
 from tasks.db.errors import StillFailing
 from tasks.ingest import rejected
 from tasks.journal.selection import Selection
@@ -15,8 +17,6 @@ from tasks.queries.stored_events import Filter
 from tasks.reactions import deployment
 from tasks.refold import dead_letters, rebuild_jobs
 from tasks.refold import replay as replays
-from tasks.runtime import progress
-from tasks.runtime.arguments import key_of, one_key
 from tasks.runtime.service import Service
 
 _LISTED = 1000

@@ -8,9 +8,9 @@ import msgspec
 from celery import shared_task
 
 from tasks.audit import actors
+from tasks.broker import results
 from tasks.db.errors import Problem
 from tasks.projection.background import reported
-from tasks.runtime import results
 from tasks.runtime.wakeups import MERGE_HEADER
 
 

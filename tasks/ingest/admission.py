@@ -19,7 +19,7 @@ from tasks.db.errors import Busy
 from tasks.db.prepared import Frequent
 from tasks.ingest import duplicates, inline, marking, merges, notices, quarantine, sifting, unapplied
 from tasks.journal import append_lock, corrections, gaps, survey, writing
-from tasks.runtime.counters import OTHER
+from tasks.projection.counters import OTHER
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import APPENDED, Work, project_lane, unless_followed
 

@@ -16,6 +16,7 @@ from models.events.message import Entry, Rejection
 from models.events.parsed import Parsed
 from models.projection.projector import Projector
 from models.projection.uniqueness import NotTogether
+from tasks.broker import troubles
 from tasks.db import bisection
 from tasks.db.database import Transaction
 from tasks.db.errors import Busy, Damaged, Outage, Problem, TooSlow
@@ -28,7 +29,6 @@ from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.from_scratch import Refold
 from tasks.projection.incremental_refold import IncrementalRefold, Memory
-from tasks.runtime import troubles
 from tasks.runtime.service import Service
 
 PAUSED = "it is paused"

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from models.events.message import Noticed
 from models.events.notices import in_both_cases, in_other_case
 from models.events.parsed import Parsed
+from models.plurals import counted
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
-from tasks.runtime.plurals import counted
 
 MAX_KEPT = 200
 _MAX_CHECKED_KEYS = 200_000

@@ -9,11 +9,11 @@ from models.events.keys import user_of
 from models.events.message import Message, Receipt
 from models.events.parsed import ParsedBatch
 from tasks.audit import actions
+from tasks.db.arguments import checked_serial
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound
 from tasks.ingest import intake, quarantine, suspects
 from tasks.journal.selection import FIRST, Paging, Selection, with_message
-from tasks.runtime.arguments import checked_serial
 from tasks.runtime.service import Service
 
 _PAGE = 50  # Messages. One may be as large as Pub/Sub allows.

@@ -11,9 +11,9 @@ from models.events.corrections import Merged
 from models.events.keys import user_key
 from models.events.message import Rejection
 from models.events.parsed import Parsed
+from models.plurals import counted
 from models.projection.projector import Projector
 from tasks.journal import aliases
-from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 
 MAX_EVENTS = 20_000  # That a sender holds in memory.

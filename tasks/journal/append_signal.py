@@ -5,7 +5,7 @@ from typing import Any
 
 from redis import Redis, RedisError
 
-from tasks.runtime.redis_names import channel
+from tasks.broker.names import channel
 from tasks.runtime.wakeups import APPENDED
 
 LOOK_ANYWAY_SECONDS = 1.0

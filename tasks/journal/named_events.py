@@ -3,12 +3,12 @@
 from collections.abc import Collection
 
 from tasks.db import arrays
+from tasks.db.arguments import named
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import aliases, lookup
 from tasks.journal.lookup import Identity
 from tasks.journal.segments import DIGEST
-from tasks.runtime.arguments import named
 
 _MOST_LISTED = 10
 _HOLDERS = f"""(

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tasks.db.arguments import checked_id, checked_serial, key_of_user
 from tasks.db.database import Statements
 from tasks.db.errors import Problem
 from tasks.journal import aliases
-from tasks.runtime.arguments import checked_id, checked_serial, key_of_user
 
 
 @dataclass(frozen=True)

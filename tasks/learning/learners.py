@@ -11,11 +11,11 @@ from models.events.keys import user_of
 from models.learning.progress import progress
 from models.learning.stats import UserStreak
 from models.projection.row import table_of
+from tasks.db.arguments import checked_id
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import aliases
 from tasks.queries.history import Past
-from tasks.runtime.arguments import checked_id
 from tasks.runtime.service import Service
 
 _PROGRESS = "SELECT * FROM user_progress_view WHERE user_id = %(user)s"

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from models.plurals import counted
 from tasks.db.errors import Busy, Outage, Problem, TooSlow
 from tasks.monitoring.health_inputs import Fleet, Reading, Stored
 from tasks.monitoring.open_answer import only_own_words
 from tasks.projection import parking
 from tasks.queries.status import EXPECTED_BACKLOG, ProjectorStatus, trouble_finding
 from tasks.runtime.extension import Finding, Report, Verdict
-from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 from tasks.runtime.timing import Timing
 

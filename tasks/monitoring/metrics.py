@@ -12,8 +12,8 @@ from prometheus_client.utils import floatToGoString
 
 from tasks.journal import audit
 from tasks.monitoring.health_inputs import Fleet, Reading, Stored
+from tasks.projection.counters import BATCH_BOUNDS, OTHER, SECONDS_BOUNDS
 from tasks.queries.status import EXPECTED_BACKLOG, UNKNOWN_PUSHER, ProjectorStatus
-from tasks.runtime.counters import BATCH_BOUNDS, OTHER, SECONDS_BOUNDS
 from tasks.runtime.extension import Report, Sample
 from tasks.runtime.registry import Registry
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from redis import Redis, RedisError
 
+from tasks.broker.errors import redis_outage
+from tasks.broker.names import CELERY_PREFIX, queue_key
 from tasks.db.errors import Outage
 from tasks.runtime.extension import Finding
-from tasks.runtime.redis_errors import redis_outage
-from tasks.runtime.redis_names import CELERY_PREFIX, queue_key
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 

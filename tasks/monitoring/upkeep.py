@@ -2,12 +2,12 @@
 
 from collections import Counter
 
+from models.plurals import counted
 from tasks.ingest import notices
 from tasks.journal import tombstones
 from tasks.operations import pending_erasures
-from tasks.runtime.counters import OTHER
+from tasks.projection.counters import OTHER
 from tasks.runtime.extension import Finding, Holder, Report
-from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 from tasks.runtime.waiting import Waiting
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE

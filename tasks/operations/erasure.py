@@ -11,9 +11,11 @@ from typing import Any
 from models.errors import Invalid
 from models.events.envelope import RESERVED
 from models.events.keys import user_of
+from models.plurals import counted
 from models.projection.changes import differences
 from tasks.audit import actions
 from tasks.db import arrays, rows
+from tasks.db.arguments import checked_id
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Busy, Problem, Unwritable
 from tasks.ingest import quarantine
@@ -22,8 +24,6 @@ from tasks.journal.segments import DAMAGED
 from tasks.operations import pending_erasures
 from tasks.projection import checkpoints, outbox
 from tasks.refold import whole_records
-from tasks.runtime.arguments import checked_id
-from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import APPENDED, rows_changed
 

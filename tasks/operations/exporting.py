@@ -24,6 +24,7 @@ from models.events.parsing import Parser
 from models.events.sources import SOURCE_ATTRIBUTE
 from tasks.audit import actions
 from tasks.db import formats
+from tasks.db.arguments import checked_time, named
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound
 from tasks.journal import aliases, append_lock, browsing, entries, merges, originals, tombstones
@@ -33,7 +34,6 @@ from tasks.journal.stored_text import Whole, device_mark
 from tasks.operations import erasure
 from tasks.queries import stored_events
 from tasks.queries.stored_events import Filter
-from tasks.runtime.arguments import checked_time, named
 from tasks.runtime.service import Service
 
 _ERASED = re.compile(rb'\{"projections_erased":"([0-9a-f]{32})"(?:,"readmitted_at":"([0-9TZ:.+-]{20,32})")?\}')

@@ -19,6 +19,7 @@ from models.events.message import Message
 from models.events.parsed import ALREADY_READ, VERBATIM, Parsed, ParsedBatch
 from models.events.parsing import Parser
 from models.events.sameness import Arrivals, identity_of
+from models.plurals import counted
 from tasks.db import clock, formats
 from tasks.db.database import Statements, Transaction
 from tasks.ingest import inline, intake, quarantine
@@ -42,7 +43,6 @@ from tasks.journal.stored_text import Whole, device_mark
 from tasks.operations import erasure
 from tasks.projection import lanes
 from tasks.refold.faults import Fault
-from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 
 _ROUNDS = 5  # One repair can show the next fault, as when an event moves to a key that has it already.

@@ -7,10 +7,10 @@ from models.events.keys import is_placeholder, user_of
 from models.events.merges import ERASED_KEY, Merge
 from tasks.audit import actions
 from tasks.db import clock
+from tasks.db.arguments import key_of_user, named
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import aliases, browsing, entries, merges, tombstones
 from tasks.operations import correcting
-from tasks.runtime.arguments import key_of_user, named
 from tasks.runtime.service import Service
 
 

@@ -6,12 +6,12 @@ from contextlib import suppress
 from redis import RedisError
 from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
+from tasks.broker import results
 from tasks.db import arrays
 from tasks.db.errors import Outage, Problem
 from tasks.journal import merges, tombstones
 from tasks.projection import reconcile
 from tasks.refold import rebuild_jobs
-from tasks.runtime import results
 from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
 

@@ -5,10 +5,10 @@ from typing import Any
 
 from tasks.audit import actions
 from tasks.db import clock, formats
+from tasks.db.arguments import named
 from tasks.db.errors import BadRequest, NotFound, Problem
 from tasks.journal import append_lock, tombstones
 from tasks.operations import erasure, pending_erasures
-from tasks.runtime.arguments import named
 from tasks.runtime.service import Service
 
 _NOT_COMPLETE = "the erasure is not complete, and what is left of it could delete new data"

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from time import monotonic
 
 from models.errors import storable
+from tasks.broker import troubles
 from tasks.db.errors import Problem
 from tasks.projection.checkpoints import Fenced
-from tasks.runtime import troubles
 from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)

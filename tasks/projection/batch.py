@@ -12,13 +12,12 @@ from models.projection.projector import Projector
 from tasks.db import bisection, rows
 from tasks.db.database import Transaction
 from tasks.db.errors import Unwritable
-from tasks.projection import outbox, parking, traces, watermarks
+from tasks.projection import counters, outbox, parking, traces, watermarks
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.from_scratch import Refold
 from tasks.projection.history import Causes
 from tasks.projection.parking import Failure
-from tasks.runtime import counters
 from tasks.runtime.extension import Sink
 from tasks.runtime.service import Service
 

@@ -13,11 +13,11 @@ from typing import Any
 from redis import RedisError
 
 from models.projection.projector import Projector
+from tasks.broker.names import queue_key
 from tasks.db.errors import Problem
 from tasks.journal.append_signal import Tail
 from tasks.projection import checkpoints, lane_count
 from tasks.projection.checkpoints import Lane
-from tasks.runtime.redis_names import queue_key
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import follower_lease
 

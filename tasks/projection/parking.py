@@ -12,8 +12,8 @@ from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import UniqueViolation
 from tasks.journal import lookup, segments
+from tasks.projection import counters
 from tasks.projection.checkpoints import Lane
-from tasks.runtime import counters
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import project_lane, retry_parked
 

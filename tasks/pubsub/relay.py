@@ -21,11 +21,11 @@ from typing import Protocol
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
 
 from models.events.message import Message
+from models.plurals import counted
 from tasks.db.errors import Outage, Problem
 from tasks.ingest.waiting import Line
 from tasks.pubsub import pull_count
 from tasks.pubsub.subscription import Delivery, Subscription
-from tasks.runtime.plurals import counted
 from tasks.runtime.timing import Timing
 
 log = logging.getLogger(__name__)

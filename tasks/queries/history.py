@@ -20,12 +20,12 @@ from models.projection.projector import Projector
 from models.projection.row import Key, Row, Table
 from models.projection.stepping import Stepper, fold_all
 from tasks.db import rows
+from tasks.db.arguments import checked_serial
 from tasks.db.errors import NotFound, Outage, Problem
 from tasks.journal import corrections, entries, lookup
 from tasks.projection import checkpoints, reconcile
 from tasks.projection.from_scratch import discards, may_repeat
 from tasks.queries.stored_events import Filter, occurred_at, state_of
-from tasks.runtime.arguments import checked_serial
 from tasks.runtime.service import Service
 
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from time import monotonic, sleep
 
 from models.events.keys import slot_of
+from models.plurals import counted
 from models.projection.projector import Projector
 from tasks.db.database import Statements
 from tasks.db.errors import Outage, Problem
 from tasks.journal import aliases, entries, named_events, survey
 from tasks.projection import checkpoints
 from tasks.queries.status import ProjectorStatus, status
-from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 
 _KEY_STATE = """

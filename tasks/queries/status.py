@@ -6,18 +6,18 @@ from itertools import chain
 from typing import Any
 
 from models.events.calendar import Calendar
+from models.plurals import counted
 from models.projection.projector import Projector
+from tasks.broker import full_disk, heartbeats, troubles
 from tasks.db.database import Statements
 from tasks.db.errors import Outage
 from tasks.ingest import notices, rejected
 from tasks.journal import audit, damage, entries
 from tasks.projection import columns, parking, rollups
+from tasks.projection.counters import OTHER
 from tasks.queries.backlog import backlog
 from tasks.refold import rebuild_jobs
-from tasks.runtime import full_disk, heartbeats, troubles
-from tasks.runtime.counters import OTHER
 from tasks.runtime.extension import Finding, Verdict
-from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 
 _PROJECTORS = """

@@ -17,6 +17,7 @@ from models.events.documents import fields_of
 from models.events.envelope import RESERVED
 from models.events.message import Entry
 from models.projection.projector import Projector
+from tasks.db.arguments import checked_id, checked_serial, checked_time, key_of
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.ingest import unapplied
@@ -25,7 +26,6 @@ from tasks.journal.segments import OnDamaged
 from tasks.journal.stored_text import Whole
 from tasks.projection import checkpoints, reconcile
 from tasks.projection.from_scratch import discards
-from tasks.runtime.arguments import checked_id, checked_serial, checked_time, key_of
 from tasks.runtime.service import Service
 
 Found = tuple[Whole, Correction | None]  # An event, and the correction that is in effect for it.

@@ -9,13 +9,13 @@ from typing import Any
 
 import msgspec
 
+from models.plurals import counted
 from tasks.db.database import Statements
 from tasks.journal import aliases
 from tasks.reactions import deployment, holding
 from tasks.reactions.outbox import Declared, why_fenced
 from tasks.reactions.sending import NOTHING_TAKEN, WANTS_NO_MORE
 from tasks.runtime.extension import Finding, Report, Verdict
-from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 from tasks.runtime.timing import Timing
 from tasks.runtime.waiting import MOST_COUNTED, Waiting

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from models.events.envelope import RESERVED
+from tasks.db.arguments import checked_serial
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import append_lock, lookup, segments
 from tasks.journal.selection import FIRST, Paging, Selection, with_message
 from tasks.projection import checkpoints, parking
-from tasks.runtime.arguments import checked_serial
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
 

@@ -8,11 +8,11 @@ from typing_extensions import TypedDict
 
 from models.projection.projector import Projector
 from tasks.audit import actions
+from tasks.db.arguments import key_of_user
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Problem
 from tasks.journal import aliases, entries, tombstones
 from tasks.projection import checkpoints, columns, watermarks
-from tasks.runtime.arguments import key_of_user
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import Work, rebuild_chunks
 

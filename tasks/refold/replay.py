@@ -4,10 +4,10 @@ from dataclasses import asdict
 from typing import Any
 
 from tasks.audit import actions
+from tasks.db.arguments import MAX_SERIAL, checked_id, named
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import aliases, named_events, survey
 from tasks.refold import dead_letters, retries
-from tasks.runtime.arguments import MAX_SERIAL, checked_id, named
 from tasks.runtime.service import Service
 
 

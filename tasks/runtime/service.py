@@ -8,9 +8,9 @@ from typing import TypeVar
 from redis import Redis
 
 from models.projection.projector import Projector
+from tasks.broker.heartbeats import Heartbeats
 from tasks.db.database import Database, Transaction
-from tasks.runtime.fair_lock import FairLock
-from tasks.runtime.heartbeats import Heartbeats
+from tasks.db.fair_lock import FairLock
 from tasks.runtime.registry import Registry
 from tasks.runtime.settings import EngineSettings
 from tasks.runtime.timing import Timing

@@ -6,9 +6,9 @@ import re
 import click
 
 from tasks.audit import actions as record
-from workers import tokens
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, limit_option, print_records
+from workers.http import tokens
 from workers.settings import load_settings
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}

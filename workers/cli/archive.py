@@ -2,8 +2,8 @@
 
 import click
 
+from models.plurals import counted
 from tasks.operations import archiving
-from tasks.runtime.plurals import counted
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, print_result
 

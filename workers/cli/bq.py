@@ -5,12 +5,12 @@ from typing import Any
 
 import click
 
+from models.plurals import counted
 from tasks.audit import actions
 from tasks.bigquery import backfill as backfilling
 from tasks.bigquery import operations
 from tasks.bigquery.settings import settings_of
 from tasks.db.errors import Problem
-from tasks.runtime.plurals import counted
 from workers import bootstrap
 from workers.cli.connected import checked_service
 from workers.cli.output import duration, json_option, print_fields, print_json, print_table, printable

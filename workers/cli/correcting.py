@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import click
 
+from models.plurals import counted
 from tasks.operations import correcting, merging
 from tasks.queries.stored_events import Filter
-from tasks.runtime.plurals import counted
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import event_filters
 from workers.cli.output import json_option, print_result, printable, shown

@@ -6,7 +6,6 @@ import click
 
 from tasks.journal.selection import Selection
 from tasks.refold import dead_letters
-from workers import remote_commands
 from workers.cli.connected import checked_service
 from workers.cli.output import (
     json_option,
@@ -18,6 +17,7 @@ from workers.cli.output import (
     printable,
 )
 from workers.cli.selection_options import filters, key_option, targets
+from workers.fleet import remote_commands
 
 
 @click.group()

@@ -2,8 +2,8 @@
 
 import click
 
+from tasks.db.arguments import checked_time, named, one_key
 from tasks.operations import erasure, readmission
-from tasks.runtime.arguments import checked_time, named, one_key
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, print_result, printable
 from workers.cli.selection_options import key_option

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
+from tasks.db.arguments import MAX_SERIAL
 from tasks.queries.stored_events import Filter
-from tasks.runtime.arguments import MAX_SERIAL
 from workers import bootstrap
 from workers.cli.selection_options import key_option
 

@@ -7,15 +7,15 @@ from itertools import chain, islice
 
 import click
 
+from models.plurals import counted
 from tasks.audit import actions
+from tasks.db.arguments import checked_id, key_of
 from tasks.db.errors import NotFound, Problem
 from tasks.ingest.notices import described
 from tasks.operations import exporting
 from tasks.operations import reread as rereading
 from tasks.queries import event_types, stored_events
 from tasks.queries.stored_events import Filter
-from tasks.runtime.arguments import checked_id, key_of
-from tasks.runtime.plurals import counted
 from workers.cli import correcting
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import POSITION, event_filters

@@ -2,8 +2,8 @@
 
 import click
 
+from tasks.db.arguments import key_of_user
 from tasks.operations import exporting
-from tasks.runtime.arguments import key_of_user
 from workers.cli.connected import checked_service
 from workers.cli.output import print_json
 

@@ -11,6 +11,6 @@ def flower() -> None:
 
     Without API_TOKEN it has no login, and listens on loopback only.
     """
-    from workers.flower_server import run_flower
+    from workers.fleet.flower_server import run_flower
 
     run_flower(bootstrap.service().settings)

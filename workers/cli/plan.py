@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import click
 
+from models.plurals import counted
 from tasks.deploy.plan import Plan, ProjectorPlan
 from tasks.deploy.plan import plan as make_plan
-from tasks.runtime.plurals import counted
 from workers import bootstrap
 from workers.cli.output import json_option, print_result, printable, shown
 

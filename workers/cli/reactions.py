@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import click
 
+from tasks.db.arguments import checked_id, one_key
 from tasks.reactions import deployment, status
-from tasks.runtime.arguments import checked_id, one_key
 from workers.cli.connected import checked_service
 from workers.cli.output import duration, json_option, print_records, print_result, print_table, printable
 from workers.cli.selection_options import key_option

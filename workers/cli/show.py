@@ -3,6 +3,7 @@
 import click
 
 from models.projection.changes import State
+from tasks.db.arguments import named, one_key
 from tasks.db.errors import NotFound
 from tasks.journal import aliases
 from tasks.learning import learners
@@ -10,7 +11,6 @@ from tasks.learning.learners import Learner
 from tasks.queries.history import Past, Step, as_values, by_table, kind_of, past, point, present, shown_columns, steps
 from tasks.queries.read_your_writes import holdups_of_key
 from tasks.queries.stored_events import Filter
-from tasks.runtime.arguments import named, one_key
 from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import item_option, since_option, until_option

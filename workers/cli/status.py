@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from models.plurals import counted
 from tasks.db.errors import Busy
 from tasks.journal import gaps as missing
 from tasks.monitoring import locks, queues, upkeep
@@ -13,7 +14,6 @@ from tasks.queries.read_your_writes import wait_for_projectors
 from tasks.queries.status import ProjectorStatus, Status
 from tasks.queries.status import status as read_status
 from tasks.reactions import status as reactions
-from tasks.runtime.plurals import counted
 from tasks.runtime.service import Service
 from workers import bootstrap
 from workers.cli.connected import checked_service

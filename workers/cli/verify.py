@@ -13,12 +13,12 @@ from typing import Any
 import click
 import msgspec
 
+from models.plurals import counted
+from tasks.db.arguments import key_of, named
 from tasks.db.errors import Problem
 from tasks.operations import verification
 from tasks.operations.verification import Job, Report
 from tasks.refold import rebuild_jobs
-from tasks.runtime.arguments import key_of, named
-from tasks.runtime.plurals import counted
 from workers import bootstrap
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, printable, shown

@@ -11,8 +11,8 @@ from tasks.journal import aliases
 from tasks.queries.relations import Relation
 from workers.http.context import Context, ServerContext
 from workers.http.inputs import only_declared_parameters, only_utf8
+from workers.http.tokens import Access
 from workers.http.visibility import Viewer
-from workers.tokens import Access
 
 _BEARER = HTTPBearer(auto_error=False, description="API_TOKEN, or a token from `projections token`.")
 

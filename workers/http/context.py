@@ -23,7 +23,7 @@ from workers.http.feed import Feed
 from workers.http.quotas import Quota, Quotas, Share
 from workers.http.row_feed import RowFeed
 from workers.http.shared_appends import SharedAppends
-from workers.tokens import Access
+from workers.http.tokens import Access
 
 P = ParamSpec("P")
 T = TypeVar("T")

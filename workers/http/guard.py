@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
 from tasks.runtime.settings import EngineSettings
-from workers import tokens
+from workers.http import tokens
 from workers.http.responses import refusal
 from workers.http.uploads import Uploads
 

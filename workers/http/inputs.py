@@ -12,8 +12,8 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import HTTPConnection
 
 from models.events.envelope import MAX_ID_LENGTH
+from tasks.db.arguments import MAX_SERIAL, checked_id
 from tasks.db.errors import BadRequest, Problem
-from tasks.runtime.arguments import MAX_SERIAL, checked_id
 
 MAX_PAGE = 1000
 MAX_WAIT_SECONDS = 60

@@ -10,9 +10,9 @@ from time import monotonic
 from anyio import CancelScope, move_on_after
 from fastapi import HTTPException
 
-from tasks.runtime import troubles
+from tasks.broker import troubles
 from tasks.runtime.service import Service
-from workers.tokens import Access
+from workers.http.tokens import Access
 
 STREAMS_OF_A_USER, WAITS_OF_A_USER = 100, 50
 MAX_ROWS, ROWS_OF_A_USER = 2_000_000, 200_000

@@ -12,8 +12,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from tasks.db.errors import BadRequest, Gone, NotFound, Outage, Problem
+from workers.http.tokens import BadToken
 from workers.http.visibility import Viewer, seen
-from workers.tokens import BadToken
 
 _encode = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
 _MAX_REPORTED_FAULTS = 5

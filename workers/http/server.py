@@ -16,7 +16,8 @@ from tasks.journal import entries
 from tasks.runtime.service import Service
 from tasks.runtime.settings import EngineSettings
 from tasks.runtime.timing import Timing
-from workers import bootstrap, tokens
+from workers import bootstrap
+from workers.http import tokens
 from workers.http.app import create_app
 from workers.http.frames import OWN_NAMES
 from workers.http.guard import is_loopback

@@ -9,20 +9,20 @@ from typing import Annotated
 from fastapi import HTTPException
 from pydantic import Field
 
+from tasks.db.arguments import key_of
 from tasks.db.errors import Gone, NotFound, Problem
 from tasks.journal import archive, cursors, entries, tombstones
 from tasks.journal.cursors import Cursor, Interest
 from tasks.queries import relations
 from tasks.queries.row_watches import Watch
-from tasks.runtime.arguments import key_of
 from workers.http import frames
 from workers.http.access import check_may_read, own_key
 from workers.http.context import ServerContext
 from workers.http.inputs import Name, Serial, Strict, as_bad_request
 from workers.http.protocol import Client
 from workers.http.quotas import Share
+from workers.http.tokens import Access
 from workers.http.visibility import Viewer
-from workers.tokens import Access
 
 Stream = AsyncGenerator[bytes, None]
 MAX_TABLES = 20

@@ -19,7 +19,7 @@ from models.events.documents import as_object, encoded, exact_value_of
 from models.events.keys import user_key
 from models.events.message import Entry
 from tasks.monitoring.open_answer import WITHHELD
-from workers.tokens import Access
+from workers.http.tokens import Access
 
 Kind = Literal["event", "entry", "step", "past", "export", "erasure", "rejection", "cause"]
 Record = dict[str, Any]

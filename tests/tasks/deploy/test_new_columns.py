@@ -4,13 +4,13 @@ import uuid
 
 import pytest
 
+from tasks.broker import heartbeats
 from tasks.db.errors import Problem
 from tasks.deploy import migrate, registration
 from tasks.operations import sweep
 from tasks.projection import lanes
 from tasks.projection.checkpoints import Fenced
 from tasks.refold import rebuild_jobs, rebuild_worker
-from tasks.runtime import heartbeats
 from tests.events import recalled
 from tests.readings import reasons
 

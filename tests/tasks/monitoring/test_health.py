@@ -3,13 +3,13 @@
 import pytest
 
 from tasks.bigquery import extension as bigquery
+from tasks.broker import heartbeats
 from tasks.monitoring.health import judge
 from tasks.monitoring.health_inputs import Reader
 from tasks.operations import control
 from tasks.pubsub.extension import record_heartbeat
 from tasks.queries import backlog
 from tasks.refold import rebuild_jobs
-from tasks.runtime import heartbeats
 from tests.events import created, recalled
 from tests.trail import Deployment
 

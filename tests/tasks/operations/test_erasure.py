@@ -14,7 +14,7 @@ from tests.events import created, event, merged, recalled, started, voided
 from tests.interleaving import deliver, during_fold
 from tests.readings import notes, reasons, run_task, scrape
 from tests.trail import trails
-from workers.broker import Broker
+from workers.fleet.broker import Broker
 
 USER = "ann-7f3a"
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 import psycopg2
 
 from models import RetryPolicy
+from tasks.broker.names import queue_key
 from tasks.operations import sweep
 from tasks.refold import rebuild_jobs
-from tasks.runtime.redis_names import queue_key
 from tests.events import recalled
 from tests.interleaving import deliver
 from tests.site import until

@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from models.events.keys import lane_of
+from tasks.broker.names import queue_key
 from tasks.journal.entries import HEAD
 from tasks.operations import control, sweep
 from tasks.projection import checkpoints, following, lanes
-from tasks.runtime.redis_names import queue_key
 from tasks.runtime.wakeups import follower_lease
 from tests.events import recalled
 from tests.interleaving import elsewhere, locking

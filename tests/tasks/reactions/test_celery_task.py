@@ -18,7 +18,7 @@ from tests.doubles import amqp
 from tests.events import studied
 from tests.site import until
 from tests.tasks.reactions.test_senders import DELIVERY, send, sending_by
-from workers.broker import connection_config
+from workers.fleet.broker import connection_config
 from workers.local.stack.ports import free_port
 from workers.local.stack.programs import redis_program
 from workers.settings import Settings

@@ -8,7 +8,7 @@ from models import RetryPolicy
 from tasks.refold import replay
 from tests.events import amended, created, event, merged, recalled, simulated, started, voided
 from tests.workers.http.serving import answer, serving
-from workers import remote_commands
+from workers.fleet import remote_commands
 
 ANN = [recalled("ann", item, at=f"2024-03-0{day}T09:00:00Z") for day, item in enumerate("aab", 1)]
 IDS = [one["event_id"] for one in ANN]

@@ -5,14 +5,14 @@ from contextlib import closing
 import psycopg2
 import pytest
 
+from tasks.broker import full_disk, troubles
+from tasks.broker.troubles import Trouble
 from tasks.journal import damage
 from tasks.monitoring.open_answer import WITHHELD, only_own_words
 from tasks.operations import verification
 from tasks.projection.background import reported
 from tasks.pubsub.extension import record_heartbeat
 from tasks.refold import rebuild_jobs
-from tasks.runtime import full_disk, troubles
-from tasks.runtime.troubles import Trouble
 from tests.events import created, event, recalled
 from tests.readings import scrape
 from tests.workers.http.serving import answer, bearing, client, serving

@@ -48,7 +48,7 @@ from tests.workers.http.two_users import (
 )
 from workers import bootstrap
 from workers.http import routes
-from workers.tokens import SCOPES
+from workers.http.tokens import SCOPES
 
 AS_ALICE = bearing("read write erase", sub=ALICE)
 ALICES_EVENTS = [one["event_id"] for one in events_of(ALICE)] + ["alice-failure"]

@@ -6,7 +6,7 @@ import jwt
 import pytest
 
 from tests.workers.http.serving import SECRETS, TOKEN, answer, bearing, client, listening, refusal
-from workers import tokens
+from workers.http import tokens
 
 
 @pytest.fixture(scope="module")

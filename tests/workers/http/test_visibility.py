@@ -9,8 +9,8 @@ from unittest import mock
 
 import pytest
 
+from tasks.broker import troubles
 from tasks.projection import lanes
-from tasks.runtime import troubles
 from tests.events import amended, event, merged, recalled, voided
 from tests.workers.http import marked
 from tests.workers.http.serving import answer, bearing, client, frames_of, serving, socket_to

@@ -21,8 +21,8 @@ from workers.http import cloudevents, devices
 from workers.http.access import Caller, needs
 from workers.http.context import Context
 from workers.http.responses import Json, Refusal
+from workers.http.tokens import Access
 from workers.http.visibility import Viewer, seen
-from workers.tokens import Access
 
 MAX_MESSAGES = 200_000  # 10 MB holds fewer valid events. This bounds the rejections that one body can store.
 _PARSED_AT_ONCE = 500

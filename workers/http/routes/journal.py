@@ -6,12 +6,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Path, Query, Request
 from pydantic import Field
 
+from tasks.db.arguments import key_of
 from tasks.journal import gaps
 from tasks.operations import correcting
 from tasks.queries import event_types, history, stored_events
 from tasks.queries.read_your_writes import Write
 from tasks.queries.stored_events import Filter
-from tasks.runtime.arguments import key_of
 from workers.http import answers
 from workers.http.access import Caller, Viewing, needs, own_key
 from workers.http.context import Context, ServerContext

@@ -12,8 +12,7 @@ from sse_starlette import EventSourceResponse
 from starlette.types import Receive, Scope, Send
 
 from tasks.db.errors import Problem
-from workers import tokens
-from workers.http import frames
+from workers.http import frames, tokens
 from workers.http.access import Caller, needs, require
 from workers.http.context import Context, ServerContext
 from workers.http.guard import bearer_of

@@ -14,7 +14,7 @@ from tasks.monitoring.health import Health, answer
 from tasks.monitoring.metrics import exposition
 from tasks.reactions.status import ReactionStatus
 from tasks.runtime.settings import EngineSettings
-from workers import tokens
+from workers.http import tokens
 from workers.http.access import needs
 from workers.http.context import Context, ServerContext
 from workers.http.guard import bearer_of

@@ -10,13 +10,14 @@ from fastapi import APIRouter, Body, Path, Query
 from pydantic import Field
 
 from models.events.keys import SLOTS
+from tasks.broker.progress import TaskProgress
+from tasks.db.arguments import key_of, one_key
 from tasks.db.errors import Problem
 from tasks.operations import control
 from tasks.refold import rebuild_jobs
-from tasks.runtime.arguments import key_of, one_key
-from tasks.runtime.progress import TaskProgress
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
-from workers import bootstrap, remote_commands
+from workers import bootstrap
+from workers.fleet import remote_commands
 from workers.http import answers
 from workers.http.access import needs
 from workers.http.context import Context

@@ -8,10 +8,10 @@ from time import monotonic
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from models.events.message import Message
+from tasks.broker import troubles
 from tasks.db.errors import Outage
 from tasks.pubsub.push import Unauthenticated, WrongCaller, message_of
 from tasks.pubsub.settings import PubSubSettings
-from tasks.runtime import troubles
 from workers.http.context import Context, ServerContext
 from workers.http.responses import REFUSED, status_and_cause
 from workers.http.uploads import PUSH_PATH

@@ -5,18 +5,18 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Query, Request
 
 from models.events.keys import prefix_of, user_of
+from tasks.db.arguments import key_of_user
 from tasks.journal import aliases
 from tasks.queries import relations, table_pages
 from tasks.queries.read_your_writes import Write
 from tasks.queries.relations import Relation
-from tasks.runtime.arguments import key_of_user
 from workers.http.access import Caller, check_may_read, may_read, needs, own_key
 from workers.http.answers import Items
 from workers.http.context import Context, ServerContext
 from workers.http.inputs import Limit, Name, Serial, Timeout
 from workers.http.responses import Json
+from workers.http.tokens import Access
 from workers.http.waiting import WAIT_SECONDS, wait_for_write
-from workers.tokens import Access
 
 _OPTIONS = ("user_id", "order", "limit", "cursor", "min_position", "timeout")
 _FILTERS: dict[str, Any] = {

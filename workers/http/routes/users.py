@@ -7,6 +7,7 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request
 from pydantic import BaseModel, Field
 
 from models.events.keys import user_of
+from tasks.db.arguments import key_of_user
 from tasks.journal import aliases
 from tasks.learning import learners
 from tasks.operations import correcting, erasure, exporting, merging, readmission
@@ -14,7 +15,6 @@ from tasks.queries import history, read_your_writes
 from tasks.queries.read_your_writes import Write
 from tasks.queries.stored_events import Filter
 from tasks.reactions import status
-from tasks.runtime.arguments import key_of_user
 from workers.http import answers
 from workers.http.access import Caller, Viewing, needs, own_key
 from workers.http.context import Context

@@ -16,8 +16,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from tasks.broker.errors import OLDEST_REDIS
 from tasks.db.errors import Problem
-from tasks.runtime.redis_errors import OLDEST_REDIS
 from workers.local.stack.child import Child
 
 logger = logging.getLogger(__name__)

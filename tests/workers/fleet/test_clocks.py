@@ -10,9 +10,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 import time_machine
 
+from tasks.broker.names import queue_key
 from tasks.monitoring.queues import queue_lengths
 from tasks.queries.status import status
-from tasks.runtime.redis_names import queue_key
 from tests.events import recalled
 from tests.readings import reasons
 from tests.site import until

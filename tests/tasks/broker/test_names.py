@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from redis import ResponseError
 
+from tasks.broker.names import queue_key
 from tasks.journal.append_signal import Tail
-from tasks.runtime.redis_names import queue_key
 from tasks.runtime.wakeups import APPENDED, MERGE_HEADER
 from tests import other_app, redis_faults
 from tests.events import recalled
 from tests.readings import notes, reasons
 from tests.redis_names import NAMES
 from tests.site import ROOT, until
-from workers import faults
+from workers.fleet import faults
 
 
 def test_every_name_in_the_source_is_documented():

@@ -8,8 +8,8 @@ from typing import Any
 from redis import Redis, RedisError
 
 from models.events.keys import user_key
+from tasks.broker.names import CELERY_PREFIX
 from tasks.db.errors import Problem
-from tasks.runtime.redis_names import CELERY_PREFIX
 
 RESULT_SECONDS = 86_400
 _LISTED = "projections:results"  # The commands' task ids, each scored with the time at which it started.

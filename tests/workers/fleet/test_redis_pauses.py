@@ -2,8 +2,8 @@
 
 import pytest
 
+from tasks.broker.names import queue_key
 from tasks.projection.crash_markers import Crash, Marker
-from tasks.runtime.redis_names import queue_key
 from tasks.runtime.wakeups import project_lane
 from tests import redis_faults
 

@@ -14,9 +14,8 @@ from redis import Redis, RedisError, ResponseError
 
 from models.events.calendar import Calendar
 from models.projection.projector import Projector
+from tasks.broker.errors import FULL, redis_outage
 from tasks.db.errors import Outage
-from tasks.runtime.redis_errors import FULL, redis_outage
-from tasks.runtime.timing import Timing
 
 _NEARLY_FULL = 0.98  # A server that evicts keys stays just under its limit.
 _NEVER_SET = "projections:heartbeat:probe"
@@ -27,8 +26,8 @@ _FAULT = "projections:heartbeat:fault:"
 
 
 class Heartbeats:
-    def __init__(self, broker: Redis, timing: Timing) -> None:
-        self._timing = timing
+    def __init__(self, broker: Redis, silence: float, time_to_return: float) -> None:
+        self._silence, self._time_to_return = silence, time_to_return
         self.broker = broker
         self._refused_at = -math.inf
 
@@ -70,7 +69,7 @@ class Heartbeats:
     def _announce(self, keys: list[str], value: str = "1") -> None:
         pipeline = self.broker.pipeline(transaction=False)
         for key in (*keys, _ANYONE):
-            pipeline.set(key, value, px=round(self._timing.heartbeat_silence * 1000))
+            pipeline.set(key, value, px=round(self._silence * 1000))
         with self._asking():
             pipeline.execute()
 
@@ -80,7 +79,7 @@ class Heartbeats:
             found: Any = self.broker.mget([*keys, _ANYONE])
             if not found.pop() and self._is_full():
                 raise Outage(f"Redis holds no heartbeats, and may have evicted them: {FULL}").public()
-        if not all(found) and monotonic() - self._refused_at < self._timing.heartbeat_return:
+        if not all(found) and monotonic() - self._refused_at < self._time_to_return:
             raise Outage("Redis has only just come back, so not all heartbeats have arrived yet").public()
         return [key for key, value in zip(keys, found, strict=True) if value]
 

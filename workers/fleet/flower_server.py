@@ -13,8 +13,8 @@ from tornado.web import ErrorHandler, OutputTransform
 
 from tasks.db.errors import Problem
 from tasks.runtime.settings import EngineSettings
-from workers import tokens
 from workers.celery import app
+from workers.http import tokens
 from workers.http.guard import is_loopback
 from workers.local.stack.interrupts import interrupt_on_signals
 from workers.logs import configure_logging

@@ -11,8 +11,8 @@ from typing import Any
 import jwt
 
 from models.errors import storable
+from tasks.db.arguments import checked_id
 from tasks.db.errors import Problem
-from tasks.runtime.arguments import checked_id
 from tasks.runtime.settings import EngineSettings
 
 SCOPES = ("read", "write", "operate", "erase")

@@ -6,10 +6,10 @@ from typing import Any
 
 from redis import RedisError, ResponseError
 
+from tasks.broker.errors import OLDEST_REDIS
+from tasks.broker.heartbeats import Heartbeats
+from tasks.broker.names import CELERY_PREFIX, queue_key
 from tasks.db.errors import Outage
-from tasks.runtime.heartbeats import Heartbeats
-from tasks.runtime.redis_errors import OLDEST_REDIS
-from tasks.runtime.redis_names import CELERY_PREFIX, queue_key
 
 
 def refusal(heartbeats: Heartbeats, queues: Iterable[str], error: BaseException) -> str | None:

@@ -1,5 +1,5 @@
-from tasks.runtime import troubles
-from tasks.runtime.troubles import Trouble
+from tasks.broker import troubles
+from tasks.broker.troubles import Trouble
 
 
 def test_a_brief_trouble_does_not_make_a_lasting_one_expire(site):

@@ -8,12 +8,12 @@ import psutil
 import pytest
 
 from models import RetryPolicy
+from tasks.broker import heartbeats
+from tasks.broker.names import queue_key
 from tasks.db.errors import Outage
 from tasks.monitoring.health import judge
 from tasks.monitoring.health_inputs import Reader
 from tasks.refold import rebuild_jobs
-from tasks.runtime import heartbeats
-from tasks.runtime.redis_names import queue_key
 from tasks.runtime.wakeups import project_lane
 from tests import redis_faults
 from tests.events import recalled

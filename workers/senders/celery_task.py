@@ -11,10 +11,10 @@ from celery import Celery
 from kombu import Connection
 
 from models.projection.reactions import Delivery, Notify
+from tasks.broker import urls
 from tasks.db.errors import Outage, Problem
 from tasks.reactions.refusals import Declined
 from tasks.reactions.senders import cause_of
-from workers import redis_urls
 
 
 def sender(
@@ -52,7 +52,7 @@ def _connection(url: str, given: dict[str, Any], limit: float) -> Any:
     if "master_name" in given:  # Celery's own form of a Sentinel URL.
         found["sentinel_kwargs"] = {"socket_timeout": limit}
     else:
-        url, found = redis_urls.for_celery(url, limit)
+        url, found = urls.for_celery(url, limit)
     timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout"), limit)
     options = timeouts | found | given | {"confirm_publish": True, "max_retries": 0}
     with suppress(ValueError, KeyError, TypeError):  # Their text may quote the URL.

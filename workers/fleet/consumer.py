@@ -10,10 +10,11 @@ from celery.worker import consumer, state
 from kombu.exceptions import OperationalError
 from redis import ConnectionError as RedisConnectionError
 
+from tasks.broker import heartbeats
 from tasks.db.errors import Outage
-from tasks.runtime import heartbeats
-from workers import bootstrap, faults, liveness
-from workers.stand_in import StandIn, sweeps
+from workers import bootstrap, liveness
+from workers.fleet import faults
+from workers.fleet.stand_in import StandIn, sweeps
 
 log = logging.getLogger(__name__)
 

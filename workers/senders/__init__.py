@@ -52,6 +52,6 @@ def _to_topic(settings: Settings, notify: Notify, name: str) -> _Send:
 
 
 def _to_celery(notify: Notify, **fields: Any) -> _Send:
-    from workers import celery_sender
+    from workers.senders import celery_task
 
-    return celery_sender.sender(notify, **fields)
+    return celery_task.sender(notify, **fields)

@@ -6,11 +6,11 @@ from kombu.common import ignore_errors
 from kombu.exceptions import ChannelError
 from redis import RedisError
 
-from tasks.runtime.redis_names import CELERY_PREFIX
+from tasks.broker.names import CELERY_PREFIX
 from tests import redis_faults
 from tests.site import PATIENCE_SECONDS
+from workers.fleet.transport import Transport
 from workers.local.stack.servers import Redis
-from workers.transport import Transport
 
 
 def test_a_channel_that_held_a_task_when_redis_died_raises_only_connection_errors(tmp_path):

@@ -13,15 +13,14 @@ from uuid import uuid4
 from redis import Redis, RedisError
 
 from tasks.audit import actors
+from tasks.broker import progress, urls
+from tasks.broker.errors import redis_outage
+from tasks.broker.heartbeats import Heartbeats
+from tasks.broker.names import CELERY_PREFIX, channel, queue_key
+from tasks.broker.results import RESULT_SECONDS
 from tasks.db.errors import Outage, Problem, StillFailing
-from tasks.runtime import progress
-from tasks.runtime.heartbeats import Heartbeats
-from tasks.runtime.redis_errors import redis_outage
-from tasks.runtime.redis_names import CELERY_PREFIX, channel, queue_key
-from tasks.runtime.results import RESULT_SECONDS
 from tasks.runtime.settings import EngineSettings
 from tasks.runtime.wakeups import MERGE_HEADER, Work
-from workers import redis_urls
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ _IN_TRANSIT_SECONDS = 1  # From setting a wake-up's flag to queueing it, or from
 def connection_config(settings: EngineSettings) -> dict[str, Any]:
     timeout = settings.timing.celery_timeout
     sockets = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "socket_keepalive": True}
-    url, options = redis_urls.for_celery(settings.broker, settings.timing.redis_timeout)
+    url, options = urls.for_celery(settings.broker, settings.timing.redis_timeout)
     options |= {"global_keyprefix": CELERY_PREFIX}
     return {
         **dict.fromkeys(("broker_url", "broker_read_url", "broker_write_url", "result_backend"), url),
@@ -124,7 +123,8 @@ class Broker:
 
     def submit(self, work: Work) -> str:
         """Send a command, and return the id under which `result` will have its outcome."""
-        heartbeats = Heartbeats(self._redis, self._settings.timing)
+        timing = self._settings.timing
+        heartbeats = Heartbeats(self._redis, timing.heartbeat_silence, timing.heartbeat_return)
         if not heartbeats.served([work.queue]):
             raise Problem(f"no worker serves the queue {work.queue}; {heartbeats.advice(work.queue)}")
         task_id = str(uuid4())
