@@ -52,6 +52,7 @@ def connect(settings: Settings) -> Service:
         registry=registry,
         database=database,
         wake=Broker(settings, redis).wake,
+        broker=redis,
         heartbeats=Heartbeats(redis, timing.heartbeat_silence, timing.heartbeat_return),
         cache=urls.client(settings.cache, settings.redis_pool_size, timing.redis_timeout)
         if _invalidates(settings) and settings.cache != settings.broker
@@ -67,7 +68,7 @@ def service() -> Service:
 
 @cache
 def broker() -> Broker:
-    return Broker(service().settings, service().heartbeats.broker)
+    return Broker(service().settings, service().broker)
 
 
 def forget() -> None:

@@ -100,14 +100,14 @@ def _keep_reporting(service: Service, relay: Relay, stopping: Callable[[], bool]
             _report(service, relay.subscription.path, problem, recovered=bool(reported and not problem))
             if unchecked := relay.unchecked:
                 trouble, seconds = Trouble(troubles.WAITING, None, unchecked), 2 * service.timing.bridge_report
-                troubles.record(service.heartbeats.broker, f"waiting {relay.subscription.path}", trouble, seconds)
+                troubles.record(service.broker, f"waiting {relay.subscription.path}", trouble, seconds)
             reported, due = problem, time.monotonic() + service.timing.bridge_report
         time.sleep(_TICK_SECONDS)
 
 
 def _report(service: Service, subscription: str, problem: str | None, *, recovered: bool) -> None:
     """Health reads the heartbeat in PostgreSQL. A problem also goes to Redis, since PostgreSQL may be its cause."""
-    broker, name = service.heartbeats.broker, f"bridge {subscription}"
+    broker, name = service.broker, f"bridge {subscription}"
     if problem:
         troubles.record(broker, name, Trouble("bridge", None, problem), service.timing.bridge_silence)
     elif recovered:

@@ -62,7 +62,7 @@ class Probe(ThreadingTCPServer):
         """Celery suspends its loop while the broker is down, without a signal, and that must not count as a stall."""
         while not self._closed.wait(self._service.timing.loop_ping):
             try:
-                self._service.heartbeats.broker.ping()
+                self._service.broker.ping()
             except RedisError:
                 heartbeat()
 

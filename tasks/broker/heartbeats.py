@@ -28,7 +28,7 @@ _FAULT = "projections:heartbeat:fault:"
 class Heartbeats:
     def __init__(self, broker: Redis, silence: float, time_to_return: float) -> None:
         self._silence, self._time_to_return = silence, time_to_return
-        self.broker = broker
+        self._broker = broker
         self._refused_at = -math.inf
 
     def announce_queues(self, queues: Collection[str]) -> None:
@@ -45,7 +45,7 @@ class Heartbeats:
     def check_writable(self) -> None:
         """Raise `Outage` unless Redis takes writes. One that is full or read-only still answers reads and PING."""
         with self._asking():
-            self.broker.set(_NEVER_SET, 1, xx=True)
+            self._broker.set(_NEVER_SET, 1, xx=True)
 
     def served(self, queues: Iterable[str]) -> set[str]:
         """Those of the queues that a worker consumes. Raises `Outage` if that cannot be known."""
@@ -57,7 +57,7 @@ class Heartbeats:
     def faults(self, queues: Collection[str]) -> dict[str, str]:
         """For each of the queues that has a worker which cannot consume it, why."""
         with self._asking():
-            causes: Any = self.broker.mget([_FAULT + queue for queue in queues]) if queues else []
+            causes: Any = self._broker.mget([_FAULT + queue for queue in queues]) if queues else []
         return {queue: cause.decode() for queue, cause in zip(queues, causes, strict=True) if cause}
 
     def advice(self, unserved: str) -> str:
@@ -67,7 +67,7 @@ class Heartbeats:
         return f"run `projections up` or `celery -A workers worker -Q {unserved}`"
 
     def _announce(self, keys: list[str], value: str = "1") -> None:
-        pipeline = self.broker.pipeline(transaction=False)
+        pipeline = self._broker.pipeline(transaction=False)
         for key in (*keys, _ANYONE):
             pipeline.set(key, value, px=round(self._silence * 1000))
         with self._asking():
@@ -76,7 +76,7 @@ class Heartbeats:
     def _alive(self, keys: list[str]) -> list[str]:
         self.check_writable()
         with self._asking():
-            found: Any = self.broker.mget([*keys, _ANYONE])
+            found: Any = self._broker.mget([*keys, _ANYONE])
             if not found.pop() and self._is_full():
                 raise Outage(f"Redis holds no heartbeats, and may have evicted them: {FULL}").public()
         if not all(found) and monotonic() - self._refused_at < self._time_to_return:
@@ -85,7 +85,7 @@ class Heartbeats:
 
     def _is_full(self) -> bool:
         with suppress(ResponseError):  # The user may not be allowed to ask.
-            memory: Any = self.broker.info("memory")
+            memory: Any = self._broker.info("memory")
             return bool(0 < memory.get("maxmemory", 0) * _NEARLY_FULL < memory["used_memory"])
         return False
 

@@ -94,9 +94,7 @@ def verify(
     ordering_key: str | None = None,
 ) -> Any:
     def note(done: int, total: int) -> None:
-        current_task.update_state(
-            state=progress.STATE, meta=progress.noted(service.heartbeats.broker, "running", done, total)
-        )
+        current_task.update_state(state=progress.STATE, meta=progress.noted(service.broker, "running", done, total))
 
     return verification.verify(service, _named(projector), key_of(user_id, ordering_key), repair, note)
 

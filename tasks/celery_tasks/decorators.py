@@ -34,7 +34,7 @@ def command(function: Callable[..., object], **options: Any) -> Any:
             signature(function).bind(None, *arguments, **named)
         except TypeError as error:
             raise Problem(f"{task.name}: {error}") from None
-        results.note(task.app.service().heartbeats.broker, task.request.id)
+        results.note(task.app.service().broker, task.request.id)
         with actors.acting(actors.Actor(*task.request.get(actors.HEADER) or (str(task.request.origin), "task"))):
             return msgspec.to_builtins(function(task.app.service(), *arguments, **named))
 

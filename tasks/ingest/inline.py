@@ -53,7 +53,7 @@ class NotReady(Problem):
         if str(self) not in (PAUSED, _BEHIND):
             name = self.projector.name
             trouble = troubles.Trouble(troubles.WAITING, name, str(self))
-            troubles.record(service.heartbeats.broker, f"waiting {name}", trouble, _SHOWN_SECONDS)
+            troubles.record(service.broker, f"waiting {name}", trouble, _SHOWN_SECONDS)
 
 
 @dataclass
@@ -174,7 +174,7 @@ class _Folding:
         self._tx.run(f"RELEASE inline; SET LOCAL lock_timeout = '{service.database.lock_wait}s'")
         service.hindered.difference_update(hindered)
         for name in hindered:
-            self._tx.after_commit.append(partial(troubles.clear, service.heartbeats.broker, f"waiting {name}"))
+            self._tx.after_commit.append(partial(troubles.clear, service.broker, f"waiting {name}"))
         return held
 
     def _do_without(self, not_ready: NotReady, waited: float) -> None:

@@ -28,7 +28,7 @@ def note(tx: Statements, errors: Iterable[str]) -> None:
 
 def search(service: Service) -> None:
     """Check the next few segments. After the last it begins again."""
-    broker: Any = service.heartbeats.broker
+    broker: Any = service.broker
     with suppress(RedisError):
         ids = archive.ids_from(service.database, int(broker.get(_SEARCHED) or 0) + 1, _AT_ONCE)
         note(service.database, map(segments.why_damaged, archive.damaged_among(service.database, ids)))

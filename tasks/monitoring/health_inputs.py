@@ -145,7 +145,7 @@ def _ping_database(service: Service) -> None:
 
 
 def _ping_cache(service: Service) -> None:
-    if service.cache is not service.heartbeats.broker:
+    if service.cache is not service.broker:
         try:
             service.cache.ping()
         except RedisError as error:
@@ -167,7 +167,7 @@ def _fleet(service: Service) -> Fleet:
     unneeded = {extension.queue for extension in service.registry.extensions if not extension.needs_worker}
     queues = [queue for queue in service.registry.queues if queue not in unneeded]
     served = service.heartbeats.served(queues)
-    lengths = queue_lengths(service.heartbeats.broker, service.registry.queues)
+    lengths = queue_lengths(service.broker, service.registry.queues)
     faults = service.heartbeats.faults(queues)
-    found = list(queue_findings(service.heartbeats.broker, faults))
+    found = list(queue_findings(service.broker, faults))
     return Fleet({queue: queue in served for queue in queues}, service.heartbeats.beat_runs(), lengths, faults, found)

@@ -41,7 +41,7 @@ def status_lines(service: Service) -> list[str]:
     """Empty if Redis is unavailable, which is reported on its own."""
     with suppress(Outage):
         faults = service.heartbeats.faults(service.registry.queues)
-        return [one.text for one in queue_findings(service.heartbeats.broker, faults)]
+        return [one.text for one in queue_findings(service.broker, faults)]
     return []
 
 

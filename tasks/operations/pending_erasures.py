@@ -69,7 +69,7 @@ def release(service: Service, keys: Collection[str]) -> list[Holder]:
 
 def _forget_results(service: Service, keys: Collection[str]) -> list[Holder]:
     try:
-        results.forget(service.heartbeats.broker, keys)
+        results.forget(service.broker, keys)
     except RedisError:
         return [Holder(keys, "Celery's results cannot be cleared, because Redis is not available")]
     return []

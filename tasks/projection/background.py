@@ -27,7 +27,7 @@ class TaskFailed(Exception):
 @contextmanager
 def reported(service: Service, name: str, task: str, projector: str | None) -> Iterator[None]:
     """A `Problem` ends here. The trouble shows until work of the same name succeeds."""
-    broker = service.heartbeats.broker
+    broker = service.broker
     try:
         yield
     except Exception as error:

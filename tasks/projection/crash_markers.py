@@ -31,7 +31,7 @@ class Marker(Generic[Clue]):
     _quiet_until: ClassVar[float] = 0.0
 
     def __init__(self, service: Service, name: str, kind: type[Clue]) -> None:
-        self._redis, self._key, self._kind = service.heartbeats.broker, f"projections:folding:{name}", kind
+        self._redis, self._key, self._kind = service.broker, f"projections:folding:{name}", kind
         self._pause, self._exists = service.timing.crash_marker_pause, False
 
     def read(self) -> Clue | None:

@@ -26,7 +26,7 @@ Step = Callable[[Service, Projector, int], Lane | None]
 
 def follow(service: Service, lane: Lane, step_seconds: float, step: Step) -> bool:
     """Call it after a step of that lane. True if this task has followed, and has woken the lanes left behind."""
-    projector, broker, timing = lane.projector, service.heartbeats.broker, service.timing
+    projector, broker, timing = lane.projector, service.broker, service.timing
     pays = not projector.inline and _keeps_up(lane, lane.lanes) and step_seconds * lane.lanes < timing.follower_round
     if not (service.follower_queues and pays and _take_turn(service, projector)):
         return False
@@ -43,7 +43,7 @@ def follow(service: Service, lane: Lane, step_seconds: float, step: Step) -> boo
 def hand_back(service: Service, projector: Projector) -> None:
     """End the lease, and do what the tasks that were not sent would have done."""
     with suppress(RedisError):
-        service.heartbeats.broker.delete(follower_lease(projector.name))
+        service.broker.delete(follower_lease(projector.name))
     checkpoints.wake_behind(service, projector, insist=False)
     lane_count.replace_if_due(service, projector)
 
@@ -55,7 +55,7 @@ def _turn_key(projector: Projector) -> str:
 def _take_turn(service: Service, projector: Projector) -> bool:
     with suppress(RedisError):
         milliseconds = round(service.timing.follower_turn * 1000)
-        return bool(service.heartbeats.broker.set(_turn_key(projector), 1, nx=True, px=milliseconds))
+        return bool(service.broker.set(_turn_key(projector), 1, nx=True, px=milliseconds))
     return False
 
 
@@ -66,7 +66,7 @@ def _keeps_up(lane: Lane, lanes: int) -> bool:
 
 def _stay(service: Service, projector: Projector, lanes: int, step: Step) -> bool:
     """Step each lane now and after each append. False if it leaves because that took too long."""
-    broker, timing = service.heartbeats.broker, service.timing
+    broker, timing = service.broker, service.timing
     lease, lease_ms = follower_lease(projector.name), round(timing.follower_lease * 1000)
     queues = list(map(queue_key, service.follower_queues))
     with closing(Tail(broker)) as tail:

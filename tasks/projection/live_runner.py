@@ -60,7 +60,7 @@ class Runner:
 
     def follow(self) -> Iterator[list[Update]]:
         """Yields the updates of each step, and never ends."""
-        with closing(Tail(self._service.heartbeats.broker)) as tail:
+        with closing(Tail(self._service.broker)) as tail:
             while True:
                 behind = False
                 with suppress(Outage):

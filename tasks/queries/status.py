@@ -126,7 +126,7 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
     current = [one for one in found if one.state not in EXPECTED_BACKLOG]
     pending = max((one.pending_events for one in current), default=0)
     others = _add_troubles(service, found) if ask_redis and not redis_problem else []
-    full = full_disk.problem(service.heartbeats.broker, service.database) if ask_redis and not redis_problem else None
+    full = full_disk.problem(service.broker, service.database) if ask_redis and not redis_problem else None
     lag = max((one.lag_seconds for one in current), default=0.0)
     damaged = damage.lines(service.database)
     return Status(
@@ -223,7 +223,7 @@ def trouble_finding(verdict: Verdict, trouble: str) -> Finding:
 def _add_troubles(service: Service, found: list[ProjectorStatus]) -> list[str]:
     """Fills in each projector's, and returns those that hold up no projector. Each starts with our own words."""
     by_name, others = {one.name: one for one in found}, list[str]()
-    for trouble in troubles.current(service.heartbeats.broker):
+    for trouble in troubles.current(service.broker):
         if trouble.task == troubles.WAITING and not trouble.projector:
             others.append(f"a bridge holds events back: {trouble.cause}")
         elif trouble.task == troubles.SERVER_FULL:

@@ -25,6 +25,7 @@ class Service:
     registry: Registry
     database: Database
     wake: Wake
+    broker: Redis
     heartbeats: Heartbeats
     cache: Redis
     expendable: bool = False  # True in a worker's pool process, which is replaced if it is ended to stop a fold.

@@ -19,7 +19,7 @@ from tests.together import declared
 
 def queued(site):
     """Each message in the broker, with its body decoded."""
-    broker = site.service.heartbeats.broker
+    broker = site.service.broker
     messages = (json.loads(one) for key in broker.scan_iter(_type="list") for one in broker.lrange(key, 0, -1))
     return [one | {"body": base64.b64decode(one["body"]).decode()} for one in messages]
 

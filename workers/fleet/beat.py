@@ -34,6 +34,6 @@ class Scheduler(beat.Scheduler):
         """
         liveness.heartbeat()
         queue = self.app.amqp.router.route({}, entry.task, entry.args, entry.kwargs)["queue"].name
-        if is_queued(bootstrap.service().heartbeats.broker, queue, entry.options["headers"][_HEADER]):
+        if is_queued(bootstrap.service().broker, queue, entry.options["headers"][_HEADER]):
             return None
         return super().apply_async(entry, *arguments, **named)

@@ -66,7 +66,7 @@ class Consumer(consumer.Consumer):
     def _pause_if_refused(self, error: Exception) -> None:
         """Celery takes a refused command for a lost connection, and tries again at once and for ever."""
         service = bootstrap.service()
-        if cause := faults.refusal(service.heartbeats, self.queues, error):
+        if cause := faults.refusal(service, self.queues, error):
             if cause != self.refusal:
                 log.error("This worker cannot take tasks: %s", cause)
             self.refusal = cause

@@ -77,7 +77,7 @@ class Feed:
     async def listen(self) -> None:
         """Wake the loop on each append, but only while a client follows the journal, to spare an idle server."""
         while await self._has_followers.wait():
-            with closing(Tail(self._service.heartbeats.broker)) as tail:
+            with closing(Tail(self._service.broker)) as tail:
                 while self._followers:
                     await to_thread.run_sync(tail.wait, limiter=self._threads)
                     self.wakeup.set()

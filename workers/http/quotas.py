@@ -53,7 +53,7 @@ class Quotas:
         if monotonic() >= self._reported_at.get(what, -_SHOWN_SECONDS) + _SHOWN_SECONDS / 2:
             self._reported_at[what] = monotonic()
             trouble = troubles.Trouble(troubles.SERVER_FULL, None, f"{limit:,} {what}")
-            broker = self._service.heartbeats.broker
+            broker = self._service.broker
             asyncio.get_running_loop().run_in_executor(None, troubles.record, broker, what, trouble, _SHOWN_SECONDS)
 
     def full(self, what: str, limit: int) -> HTTPException:

@@ -88,7 +88,7 @@ class RowFeed:
 
     async def listen(self) -> None:
         while await self._has_subscribers.wait():
-            with closing(Tail(self._service.heartbeats.broker, ROWS_CHANGED)) as tail:
+            with closing(Tail(self._service.broker, ROWS_CHANGED)) as tail:
                 while self._checked:
                     for signal in await to_thread.run_sync(tail.wait, 0.25, limiter=self._threads):
                         with suppress(msgspec.MsgspecError, KeyError):  # It may be from a release with other tables.

@@ -24,7 +24,7 @@ def test_every_name_in_the_source_is_documented():
 
 def test_a_deployment_on_another_database_of_the_server_hears_no_signal(site):
     other = site.connect(CELERY_BROKER_URL=site.variables["REDIS_URL"].removesuffix("0") + "1")
-    with closing(Tail(other.heartbeats.broker)) as tail:
+    with closing(Tail(other.broker)) as tail:
         tail.wait()
         site.append([recalled()])
         other.wake([replace(APPENDED, arguments={"data": "its own"})])
@@ -46,7 +46,7 @@ def test_a_command_that_was_sent_without_the_prefix_is_reported(site):
 def test_a_worker_s_fault_replaces_the_advice_to_start_one_and_shows_beside_a_healthy_worker(site):
     heartbeats, queues = site.service.heartbeats, site.service.registry.queues
     site.append([recalled("ann")])
-    heartbeats.broker.set(queue_key("cache"), "no list")
+    site.service.broker.set(queue_key("cache"), "no list")
     heartbeats.announce_fault(queues, "the cause")
     [reason] = reasons(site.service, "a worker of")
     assert all("could not take tasks: the cause" in said for said in (reason, site.cli("status").stdout))
@@ -58,10 +58,9 @@ def test_a_worker_s_fault_replaces_the_advice_to_start_one_and_shows_beside_a_he
 
 
 def test_a_refusal_names_an_old_redis_and_quotes_no_task(site, redis_server, monkeypatch):
-    heartbeats = site.service.heartbeats
     error = ResponseError("Command # 2 (HSET unacked ann) of pipeline caused error: syntax error")
-    assert faults.refusal(heartbeats, [], error) == "Redis refuses a command: syntax error"
+    assert faults.refusal(site.service, [], error) == "Redis refuses a command: syntax error"
     with redis_faults.full(redis_server):
-        assert faults.refusal(heartbeats, [], error) is None
-    monkeypatch.setattr(heartbeats.broker, "info", lambda _: {"redis_version": "6.0.16"})
-    assert faults.refusal(heartbeats, [], error) == "Redis is version 6.0.16, and 6.2 or later is needed"
+        assert faults.refusal(site.service, [], error) is None
+    monkeypatch.setattr(site.service.broker, "info", lambda _: {"redis_version": "6.0.16"})
+    assert faults.refusal(site.service, [], error) == "Redis is version 6.0.16, and 6.2 or later is needed"

@@ -90,7 +90,7 @@ def test_a_parked_user_degrades_without_lag_and_the_cap_is_unhealthy(site, trail
     site.project()
     assert health(site).status == "unhealthy"
     assert health(site).reasons[0].startswith("trail is paused at its cap")
-    site.service.heartbeats.broker.flushall()
+    site.service.broker.flushall()
     rolled_back = health(site, trail=0).reasons
     assert "--adopt" in rolled_back[0] and "at its cap" in rolled_back[1]
 

@@ -259,7 +259,7 @@ def test_other_people_s_messages_stay_whatever_else_in_them_equals_the_id(site, 
 
 def test_celery_s_results_that_name_the_user_are_withdrawn(site, trail):
     populate(site, trail)
-    broker = Broker(site.service.settings, redis := site.service.heartbeats.broker)
+    broker = Broker(site.service.settings, redis := site.service.broker)
     broker.app.service = lambda: site.service
 
     def result_of(task, **arguments):

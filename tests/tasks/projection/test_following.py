@@ -40,7 +40,7 @@ def on_fold(trail, monkeypatch):
 
 @pytest.fixture
 def redis(site):
-    return site.service.heartbeats.broker
+    return site.service.broker
 
 
 @pytest.fixture

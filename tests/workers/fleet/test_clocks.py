@@ -50,7 +50,7 @@ def test_a_beat_whose_clock_is_behind_or_is_set_back_makes_up_for_lost_wake_ups(
 
 @pytest.mark.slow
 def test_periodic_tasks_do_not_pile_up_in_a_queue_that_has_no_worker(site):
-    broker = site.service.heartbeats.broker
+    broker = site.service.broker
     site.beat(FLUSH_INTERVAL_SECONDS=0.1, VERIFY_INTERVAL_SECONDS=0.1)
     for _ in range(4):  # Each round is at least one of beat's.
         broker.delete(queue_key("maintenance"))

@@ -118,8 +118,8 @@ def test_the_sampled_verify_parks_a_key_whose_applied_event_starts_to_kill(site,
 
     [letter] = until(trail.letters)
     until(lambda: worker.log.read_text().count("exited with 'signal 9") >= 3)
-    sampled = site.service.heartbeats.broker.info("commandstats")["cmdstat_hdel"]["calls"]
-    until(lambda: site.service.heartbeats.broker.info("commandstats")["cmdstat_hdel"]["calls"] > sampled + 20)
+    sampled = site.service.broker.info("commandstats")["cmdstat_hdel"]["calls"]
+    until(lambda: site.service.broker.info("commandstats")["cmdstat_hdel"]["calls"] > sampled + 20)
 
     assert letter["event_id"] == events[7]["event_id"]
     assert worker.log.read_text().count("exited with 'signal 9") == 3  # Unexplained, traced, and tried alone.

@@ -91,7 +91,7 @@ def test_a_redis_that_may_have_evicted_the_heartbeats_blames_no_process(site, re
 
 
 def test_a_wake_up_is_merged_while_its_task_waits_and_sent_again_once_that_is_lost(site):
-    broker, flag = site.service.heartbeats.broker, "projections:queued:stats 0"
+    broker, flag = site.service.broker, "projections:queued:stats 0"
 
     def queued_after_wake():
         site.service.wake([project_lane("stats", 0)])
@@ -157,7 +157,7 @@ def test_the_stand_in_is_replaced_when_it_dies_and_ends_with_its_worker(site, re
 
 
 def test_a_worker_that_cannot_consume_says_why_projects_meanwhile_and_recovers(site, redis, trail):
-    broker = site.service.heartbeats.broker
+    broker = site.service.broker
 
     def until_status_says(cause):
         until(lambda: f"a worker of trail could not take tasks: {cause}" in site.cli("status").stdout)
@@ -187,6 +187,6 @@ def test_a_worker_that_cannot_consume_says_why_projects_meanwhile_and_recovers(s
 
 def test_a_worker_that_starts_finds_the_work_that_nobody_woke_it_for(site, trail):
     site.append(events := flow())
-    site.service.heartbeats.broker.flushall()
+    site.service.broker.flushall()
     site.worker("trail", concurrency=1)
     until(lambda: trail.applied() == trails(events))

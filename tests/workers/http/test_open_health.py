@@ -93,7 +93,7 @@ def test_no_finding_or_field_quotes_what_others_chose_and_an_operator_gets_it_al
         rebuild_jobs.owe(tx, site.service.registry.projector("sessions"), rebuild_jobs.EVENTS_MOVED)
     site.sql("ALTER TABLE item_progress_view DISABLE TRIGGER USER")
     site.sql("INSERT INTO projection_engine.bq_erasures VALUES ('MARK-erased', now(), 'MARK-bigquery')")
-    broker = site.service.heartbeats.broker
+    broker = site.service.broker
     record_heartbeat(site.service, SUBSCRIPTION, "MARK-pubsub")
     full_disk.record(broker, 600, "MARK-disk")
     for name, (task, projector) in {
@@ -165,7 +165,7 @@ def test_a_service_that_cannot_be_used_is_named_without_its_error_or_address(new
 
 
 def test_any_other_token_gets_the_open_answer_and_breaks_no_probe(site, api):
-    troubles.record(site.service.heartbeats.broker, "push", Trouble("push", None, "MARK"), 600)
+    troubles.record(site.service.broker, "push", Trouble("push", None, "MARK"), 600)
     assert "MARK" in api.get("/health").text
     for headers in (
         bearing("read write erase"),

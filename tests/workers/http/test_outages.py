@@ -102,7 +102,7 @@ def frozen(stack, name):
 
 def skip_the_silence(stack, *keys):
     """Move a dead process's last word back by as long as it counts. One that lived would speak again."""
-    broker = stack.service.heartbeats.broker
+    broker = stack.service.broker
     for key in (f"projections:heartbeat:{key}" for key in keys):
         assert broker.ttl(key) != -1, "it would never expire"
         broker.pexpire(key, broker.pttl(key) - round(stack.service.timing.heartbeat_silence * 1000))

@@ -191,7 +191,7 @@ def test_no_body_is_asked_for_before_the_token_is_checked_and_a_refused_body_sho
 
 
 def test_a_push_without_authentication_shows_but_only_one_that_cannot_be_stored_raises_the_alert(site, api):
-    site.service.heartbeats.broker.delete("projections:troubles")
+    site.service.broker.delete("projections:troubles")
     assert api.post("/pubsub/push", json={}, headers={"Authorization": ""}).status_code == 401
     assert scrape(site.service)["failing_tasks",] == 0 and "turn on authentication" in site.cli("status").output
     site.sql("ALTER TABLE projection_engine.rejected RENAME digest TO other")
@@ -274,7 +274,7 @@ def test_a_push_waits_out_a_brief_trouble_of_a_strict_rule(site, paused_rule, ap
 
 
 def test_push_is_off_until_it_is_configured(site):
-    site.service.heartbeats.broker.delete("projections:troubles")
+    site.service.broker.delete("projections:troubles")
     with serving(site) as api:
         assert "set PUBSUB_PUSH_AUDIENCE" in refusal(post(api, recalled()), 404)
     assert notes(site.service, "push is off") and scrape(site.service)["failing_tasks",] == 0

@@ -60,9 +60,7 @@ def api(site):
         site.append([said(ALICE, "fail")])
         site.project()
         site.append([recalled(ALICE)])
-        troubles.record(
-            site.service.heartbeats.broker, "x", troubles.Trouble("project", "stats", "SECRET_trouble"), 900
-        )
+        troubles.record(site.service.broker, "x", troubles.Trouble("project", "stats", "SECRET_trouble"), 900)
         yield api
 
 

@@ -65,6 +65,6 @@ async def _show(context: ServerContext, status: int, cause: str) -> None:
     """Pub/Sub reads no answer, so a refusal shows in `status` and health. A stranger's 401 hides no other status."""
     log.warning("a push was refused with %d: %r", status, cause)
     task = troubles.UNAUTHENTICATED if status in (401, 404) else "push"
-    trouble, broker = troubles.Trouble(task, None, cause), context.service.heartbeats.broker
+    trouble, broker = troubles.Trouble(task, None, cause), context.service.broker
     with suppress(Outage):
         await context.push_refusals(troubles.record, broker, f"push {status}", trouble, _SHOWN_SECONDS)
