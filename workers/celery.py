@@ -18,6 +18,7 @@ from celery.utils.log import current_process_index  # type: ignore[attr-defined]
 from projections_cli import exit_on_name_clash
 from tasks.db.errors import Outage, Problem
 from tasks.deploy import registration
+from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, MERGE_HEADER
 from workers import bootstrap, liveness
@@ -76,7 +77,7 @@ def _check_pool(pool: type, service: Service, queues: list[str]) -> None:
 def _took_over(service: Service, queues: list[str]) -> bool:
     try:
         registration.take_over(service, queues)
-        for extension in service.registry.extensions:
+        for extension in extensions_of(service):
             extension.on_worker_start(service, queues)
     except Outage as outage:
         log.warning("%s; waiting for it", outage)

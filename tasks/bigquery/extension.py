@@ -16,7 +16,8 @@ from tasks.bigquery.status import status
 from tasks.db.database import Transaction
 from tasks.db.triggers import Step
 from tasks.journal import lookup
-from tasks.runtime.extension import Extension, Finding, Holder, Report, Sink, Verdict
+from tasks.runtime.extension import Extension, Finding, Holder, Report, Verdict
+from tasks.runtime.manifest import Sink
 from tasks.runtime.service import Service
 
 MOST_FAILED, MOST_OVERDUE = 10, 500

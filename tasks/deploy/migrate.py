@@ -14,6 +14,7 @@ from tasks.db.errors import Outage, Problem, Unwritable
 from tasks.db.triggers import Step
 from tasks.deploy import misfits, registration
 from tasks.projection import columns, rollups
+from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 
 ZONE_YEARS = 12
@@ -104,7 +105,7 @@ def _add_fences(service: Service, lock_wait: float) -> None:
 
 
 def trigger_steps(service: Service, connection: sa.Connection) -> list[Step]:
-    of_extensions = (step for one in service.registry.extensions for step in one.schema_steps(service, connection))
+    of_extensions = (step for one in extensions_of(service) for step in one.schema_steps(service, connection))
     return [*rollups.schema_steps(service, connection), *of_extensions]
 
 

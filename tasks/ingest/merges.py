@@ -26,6 +26,7 @@ from tasks.ingest import sifting
 from tasks.journal import aliases, browsing, corrections, entries, lookup, merges, moves, originals, tombstones
 from tasks.journal.append_lock import Head
 from tasks.journal.merges import Plan
+from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTAIN
 
@@ -139,7 +140,7 @@ class Merging:
         for moved in move.run(tx, seen):
             self._changed.update(key for _, *keys in moved.values() for key in keys)
             before = {position: (event_id, old) for position, (event_id, old, _) in moved.items()}
-            for extension in self.service.registry.extensions:
+            for extension in extensions_of(self.service):
                 extension.on_rewrite(self.service, tx, before)
 
     def _erase(self, tx: Transaction, locked: Head, plan: Plan) -> None:

@@ -11,7 +11,7 @@ from tasks.monitoring.health_inputs import Fleet, Reading, Stored
 from tasks.monitoring.open_answer import only_own_words
 from tasks.projection import parking
 from tasks.queries.status import EXPECTED_BACKLOG, ProjectorStatus, trouble_finding
-from tasks.runtime.extension import Finding, Report, Verdict
+from tasks.runtime.extension import Finding, Report, Verdict, extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.timing import Timing
 
@@ -63,7 +63,7 @@ def judge(service: Service, reading: Reading, *, own_words: bool = False) -> Hea
         pending_events=stored.status.pending_events if stored else None,
         position=stored.status.head if stored else None,
         projectors={one.name: _detail(service, one, stored) for one in stored.status.projectors} if stored else {},
-        extensions=dict(ChainMap(*fields, *(dict(one.default_fields) for one in service.registry.extensions))),
+        extensions=dict(ChainMap(*fields, *(dict(one.default_fields) for one in extensions_of(service)))),
     )
 
 

@@ -16,7 +16,7 @@ from tasks.journal import append_lock, gaps
 from tasks.monitoring import locks, upkeep
 from tasks.monitoring.queues import queue_findings, queue_lengths
 from tasks.queries.status import Status, status
-from tasks.runtime.extension import Finding, Report
+from tasks.runtime.extension import Finding, Report, extensions_of
 from tasks.runtime.service import Service
 
 T = TypeVar("T")
@@ -159,12 +159,12 @@ def _stored(service: Service, *, ask_redis: bool) -> Stored:
     for projector, of_lane in database.rows("SELECT projector, tallies FROM projection_engine.checkpoints"):
         counters[projector].update(of_lane)
     counted = gaps.count(database, 0), gaps.count(database, service.settings.gap_grace_seconds)
-    reports = [report(service) for report in (*_REPORTS, *(one.report for one in service.registry.extensions))]
+    reports = [report(service) for report in (*_REPORTS, *(one.report for one in extensions_of(service)))]
     return Stored(status(service, ask_redis=ask_redis), counters, *counted, reports)
 
 
 def _fleet(service: Service) -> Fleet:
-    unneeded = {extension.queue for extension in service.registry.extensions if not extension.needs_worker}
+    unneeded = {extension.queue for extension in extensions_of(service) if not extension.needs_worker}
     queues = [queue for queue in service.registry.queues if queue not in unneeded]
     served = service.heartbeats.served(queues)
     lengths = queue_lengths(service.broker, service.registry.queues)

@@ -8,6 +8,7 @@ from tasks.audit import actions
 from tasks.db.errors import Busy, Problem
 from tasks.journal import append_lock
 from tasks.projection import checkpoints, lane_count
+from tasks.runtime.extension import runner_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
 
@@ -27,7 +28,7 @@ def resume(service: Service, name: str) -> dict[str, object]:
 
 
 def _set_paused(service: Service, name: str, paused: str | None) -> dict[str, object]:
-    if runner := service.registry.runner_of(name):
+    if runner := runner_of(service, name):
         runner.set_paused(service, name, paused is not None)
     else:
         with service.database.transaction() as tx:

@@ -24,6 +24,7 @@ from tasks.journal.segments import DAMAGED
 from tasks.operations import pending_erasures
 from tasks.projection import checkpoints, outbox
 from tasks.refold import whole_records
+from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import APPENDED, rows_changed
 
@@ -149,7 +150,7 @@ def finish(service: Service, key: str) -> dict[str, Any]:
     """The events go before the rows: a lane that has read some still holds its lock, and later ones find none."""
     unsearched = _claim_strays(service, key)
     _note_former_keys(service, key)
-    for extension in service.registry.extensions:
+    for extension in extensions_of(service):
         extension.before_erasure(service, key)
     unreadable = _forget_gaps(service, key)
     if positions := browsing.positions_of(service.database, [key], 0, entries.head(service.database)):
@@ -257,7 +258,7 @@ def _forget_the_rest(service: Service, key: str) -> None:
         tombstones.count_erasure(tx)
         service.wake_after(tx, APPENDED)  # For live projectors.
     with service.database.transaction() as tx:
-        for extension in service.registry.extensions:
+        for extension in extensions_of(service):
             extension.on_erasure(service, tx, key)
         tx.run(_DEAD_LETTERS, [key])  # A reaction may have made one meanwhile.
         tx.run(_FINISH, {"key": key})
@@ -273,7 +274,7 @@ def _delete_rows(service: Service, tx: Transaction, key: str, name: str, column:
         stored = rows.load_owned(tx, known if user_of(key) is None else (), [key])
         outbox.store(service, tx, deleted := list(differences(stored, {})))
         service.wake_after(tx, rows_changed(json.dumps({name: [[key.partition(":")[2]]]})))
-        for extension in service.registry.extensions:
+        for extension in extensions_of(service):
             extension.before_rows_erased(service, tx, name, column, key.partition(":")[2])
         owned, owner = f'FROM "{name}" WHERE "{column}" = %s', [key.partition(":")[2]]
         count = len(deleted) + int(tx.run(f"DELETE {owned}", owner).rowcount)

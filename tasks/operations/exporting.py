@@ -34,6 +34,7 @@ from tasks.journal.stored_text import Whole, device_mark
 from tasks.operations import erasure
 from tasks.queries import stored_events
 from tasks.queries.stored_events import Filter
+from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 
 _ERASED = re.compile(rb'\{"projections_erased":"([0-9a-f]{32})"(?:,"readmitted_at":"([0-9TZ:.+-]{20,32})")?\}')
@@ -142,7 +143,7 @@ def of_person(service: Service, key: str) -> dict[str, Any]:
             "dead_letters": [_without_digest(one) for one in tx.records(_LETTERS, [keys])],
             "rejected": [_own_part(one, users) for one in tx.records(_REJECTED, [users])],
         }
-        for extension in service.registry.extensions:
+        for extension in extensions_of(service):
             held |= extension.held_on(tx, keys)
     if not any(held.values()):
         raise NotFound(f"the service holds nothing on {named(key)}")

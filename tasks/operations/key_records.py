@@ -43,6 +43,7 @@ from tasks.journal.stored_text import Whole, device_mark
 from tasks.operations import erasure
 from tasks.projection import lanes
 from tasks.refold.faults import Fault
+from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 
 _ROUNDS = 5  # One repair can show the next fault, as when an event moves to a key that has it already.
@@ -225,7 +226,7 @@ class Audit:
         quarantine.keep_conflicts(tx, self._conflicts)
         gaps.erase(tx, self._lost_versions)
         corrections.link(tx, self._to_link)
-        for extension in service.registry.extensions:
+        for extension in extensions_of(service):
             extension.on_rewrite(service, tx, before)
         self.to_refold.update(self._misplaced_merges.values())
 

@@ -12,7 +12,7 @@ from tasks.db.errors import Outage, Problem
 from tasks.journal import merges, tombstones
 from tasks.projection import reconcile
 from tasks.refold import rebuild_jobs
-from tasks.runtime.extension import Holder
+from tasks.runtime.extension import Holder, extensions_of
 from tasks.runtime.service import Service
 
 _IN_REBUILDS = """
@@ -27,7 +27,7 @@ def holders(service: Service, keys: Collection[str]) -> list[Holder]:
     if not keys:
         return []
     return [
-        *(one for extension in service.registry.extensions for one in extension.holding(service, keys)),
+        *(one for extension in extensions_of(service) for one in extension.holding(service, keys)),
         *_behind_an_unmerge(service, keys),
         *_behind_a_reread(service, keys),
         *(
@@ -78,7 +78,7 @@ def _forget_results(service: Service, keys: Collection[str]) -> list[Holder]:
 def wait_for(service: Service, keys: Collection[str]) -> list[str]:
     """Do what this process can, and give the workers a moment for the rest. Returns what is pending, and why."""
     _forget_results(service, keys)
-    for extension in service.registry.extensions:
+    for extension in extensions_of(service):
         with suppress(Problem):  # What it could not do is pending.
             extension.after_erasure(service)
     causes, _ = Retrying(

@@ -16,6 +16,7 @@ from tasks.operations import reread_moves
 from tasks.operations.reread_moves import Change, Plan
 from tasks.projection import checkpoints
 from tasks.refold import rebuild_jobs
+from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 
 _KEPT_REASONS = 10
@@ -115,7 +116,7 @@ def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -
     gaps.record(tx, [kept[position] for position in replaced], ())
     move_discards(tx, {old.ordering_key for old, _ in plan.changes})
     before = {old.position: (old.event_id, old.ordering_key) for old, _ in plan.changes}
-    for extension in service.registry.extensions:
+    for extension in extensions_of(service):
         extension.on_rewrite(service, tx, before)
     staying = {old.position for old, new in plan.replaced.values() if new.ordering_key == old.ordering_key}
     leaving = {old.event_type for old, _ in plan.changes if old.position not in staying}

@@ -7,6 +7,7 @@ from tasks.journal.selection import Selection
 from tasks.operations import erasure
 from tasks.projection import checkpoints, lane_count, parking
 from tasks.refold import rebuild_jobs, retries
+from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
 
@@ -46,7 +47,7 @@ def sweep(service: Service, projector: Projector) -> None:
 
 def maintain(service: Service) -> None:
     try:
-        for extension in service.registry.extensions:
+        for extension in extensions_of(service):
             extension.on_maintenance(service)
         unapplied.notice_the_overdue(service)
         _watch_the_archive(service)

@@ -18,7 +18,7 @@ from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.from_scratch import Refold
 from tasks.projection.history import Causes
 from tasks.projection.parking import Failure
-from tasks.runtime.extension import Sink
+from tasks.runtime.manifest import Sink
 from tasks.runtime.service import Service
 
 

@@ -28,6 +28,7 @@ from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.from_scratch import Refold
 from tasks.projection.outbox import HISTORY
+from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 
 # Past these limits, the rest of a key's history is taken to have arrived before the rest of its news.
@@ -78,7 +79,7 @@ class Causes:
     @cached_property
     def _watched(self) -> dict[Table, list[int]]:
         """The projector's tables that send messages, with the positions at which their reactions were deployed."""
-        found = (one.news_after(self._tx, self._lane.projector.tables) for one in self._service.registry.extensions)
+        found = (one.news_after(self._tx, self._lane.projector.tables) for one in extensions_of(self._service))
         return {table: positions for own in found for table, positions in own.items()}
 
     @cached_property
@@ -183,7 +184,7 @@ class Causes:
 
     def _hand_over(self, cause: int) -> None:
         if steps := [one for one in self._steps.values() if one.states]:
-            for extension in self._service.registry.extensions:
+            for extension in extensions_of(self._service):
                 extension.on_steps(self._tx, steps)
         outbox.caused_by(self._tx, cause)
 

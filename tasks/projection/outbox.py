@@ -8,6 +8,7 @@ import msgspec
 from models.projection.changes import Change
 from tasks.db import rows
 from tasks.db.database import Transaction
+from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import rows_changed
 
@@ -24,7 +25,7 @@ def store(service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
     rows.write(tx, changes, service.settings.max_row_bytes)
     if not changes:
         return
-    for extension in service.registry.extensions:
+    for extension in extensions_of(service):
         extension.on_change(service, tx, changes)
     keys = defaultdict(list)
     for change in changes:

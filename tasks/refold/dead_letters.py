@@ -12,6 +12,7 @@ from tasks.db.errors import NotFound, Problem
 from tasks.journal import append_lock, lookup, segments
 from tasks.journal.selection import FIRST, Paging, Selection, with_message
 from tasks.projection import checkpoints, parking
+from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
 
@@ -99,7 +100,7 @@ def discard(service: Service, letter_id: int) -> dict[str, Any]:
         )
     with service.database.transaction() as tx:
         append_lock.lock(service, tx)  # So that no merge moves the event before its discard is stored.
-        for extension in service.registry.extensions:
+        for extension in extensions_of(service):
             extension.discard(service, tx, letter)
         if (name := letter["projector"]) and letter["position"]:
             checkpoints.lock_all(service, tx, name)

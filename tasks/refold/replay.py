@@ -8,6 +8,7 @@ from tasks.db.arguments import MAX_SERIAL, checked_id, named
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import aliases, named_events, survey
 from tasks.refold import dead_letters, retries
+from tasks.runtime.extension import runner_of
 from tasks.runtime.service import Service
 
 
@@ -42,7 +43,7 @@ def _replay_letter(service: Service, letter: dict[str, Any]) -> dict[str, Any]:
             f"dead letter {letter['id']} is a conflict, and the first event with that event_id stands; "
             "send its content again under a new event_id if it is wanted, then discard it"
         )
-    if runner := service.registry.runner_of(letter["projector"]):
+    if runner := runner_of(service, letter["projector"]):
         error = runner.retry(service, letter)
         outcome = "failed" if error else "released" if letter["state"] in dead_letters.OPEN else "unchanged"
         return _result(letter["ordering_key"], {letter["projector"]: retries.Attempt(outcome, error=error)})

@@ -17,7 +17,7 @@ from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.projection.from_scratch import Refold, discards
 from tasks.projection.history import Causes
 from tasks.projection.parking import Failure
-from tasks.runtime.extension import Sink
+from tasks.runtime.manifest import Sink
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
 

@@ -1,36 +1,22 @@
 """How an integration, such as the BigQuery sync, plugs into the engine. The bootstrap hands the engine a list."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from models.events.message import Entry
 from models.projection.changes import Change, Steps
-from models.projection.exports import Export
-from models.projection.projector import Projector
 from models.projection.row import Table
 from tasks.db.database import Statements, Transaction
-from tasks.runtime.wakeups import Work
+from tasks.runtime.manifest import Manifest
+from tasks.runtime.service import Service
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
     from tasks.db.triggers import Step
-    from tasks.runtime.service import Service
 
 Verdict = Literal["healthy", "degraded", "unhealthy"]
 Sample = tuple[str, tuple[str, ...], Any]  # A metric's name, labels and value. A histogram's is its buckets and sum.
-
-
-@dataclass(eq=False)
-class Sink(Projector):
-    """A projector that keeps no rows: it hands every event on, in the lane's transaction. It is never refolded."""
-
-    feed: Callable[[Transaction, Sequence[Entry]], None] = field(kw_only=True)
-
-    @property
-    def event_types(self) -> None:
-        return None
 
 
 @dataclass(frozen=True)
@@ -73,28 +59,17 @@ class Holder:
 
 
 @dataclass
-class Extension:
+class Extension(Manifest):
     """Every part is optional."""
 
-    queue: str | None = None
-    needs_worker: bool = True  # Whether health reports it when no worker serves the queue.
-    routed: str = ""  # A pattern for the names of the tasks that go to the queue.
-    periodic: Mapping[str, float] = field(default_factory=dict)  # A task's name, and the seconds between its runs.
-    sinks: Sequence[Sink] = ()
-    exports: Sequence[Export] = ()
-    after_dead_letter: Sequence[Work] = ()
-    metrics: Mapping[str, tuple[tuple[str, ...], str]] = field(default_factory=dict)  # Labels and meaning, by name.
-    default_fields: Mapping[str, Any] = field(default_factory=dict)  # What /health shows if `report` does not say.
-    runs_reactions: bool = False  # Then it is asked to pause them, and to retry and discard their dead letters.
-
-    def schema_steps(self, service: "Service", connection: "Connection") -> Iterable["Step"]:
+    def schema_steps(self, service: Service, connection: "Connection") -> Iterable["Step"]:
         """What `migrate` must do for it. This is asked before the declared tables are made, and applied after."""
         return ()
 
-    def on_change(self, service: "Service", tx: Transaction, changes: Sequence[Change]) -> None:
+    def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
         """Record what must follow from these rows, in the transaction that has just written them."""
 
-    def before_rows_erased(self, service: "Service", tx: Transaction, table: str, column: str, owner: str) -> None:
+    def before_rows_erased(self, service: Service, tx: Transaction, table: str, column: str, owner: str) -> None:
         """An erasure is about to delete the rows that have this value in this column, with no `on_change`."""
 
     def news_after(self, tx: Statements, tables: Sequence[Table]) -> Mapping[Table, list[int]]:
@@ -104,42 +79,52 @@ class Extension:
     def on_steps(self, tx: Transaction, of_rows: Sequence[Steps]) -> None:
         """Rows of those tables are about to be written with history and news at once."""
 
-    def before_erasure(self, service: "Service", ordering_key: str) -> None:
+    def before_erasure(self, service: Service, ordering_key: str) -> None:
         """The key has its tombstone, and its events are about to be deleted. After a crash this is called again."""
 
-    def on_erasure(self, service: "Service", tx: Transaction, ordering_key: str) -> None:
+    def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
         """The key's events and rows are gone. After a crash this is called again."""
 
-    def after_erasure(self, service: "Service") -> None:
+    def after_erasure(self, service: Service) -> None:
         """An operator waits for an erasure. Do now what would otherwise be left to the workers."""
 
-    def holding(self, service: "Service", ordering_keys: Collection[str]) -> Iterable[Holder]:
+    def holding(self, service: Service, ordering_keys: Collection[str]) -> Iterable[Holder]:
         """What it still has of these erased keys. It may read only PostgreSQL."""
         return ()
 
-    def on_rewrite(self, service: "Service", tx: Transaction, before: Mapping[int, tuple[str, str]]) -> None:
+    def on_rewrite(self, service: Service, tx: Transaction, before: Mapping[int, tuple[str, str]]) -> None:
         """The events at these positions were changed or deleted. Each had this `event_id` and ordering key."""
 
-    def on_worker_start(self, service: "Service", queues: Collection[str]) -> None:
+    def on_worker_start(self, service: Service, queues: Collection[str]) -> None:
         """A worker is about to serve these queues."""
 
-    def on_maintenance(self, service: "Service") -> None:
+    def on_maintenance(self, service: Service) -> None:
         """Beat's periodic call, to find work whose wake-up was lost."""
 
     def held_on(self, tx: Statements, ordering_keys: Sequence[str]) -> Mapping[str, Any]:
         """What it adds to the export of a person."""
         return {}
 
-    def set_paused(self, service: "Service", name: str, paused: bool) -> None:
+    def set_paused(self, service: Service, name: str, paused: bool) -> None:
         raise NotImplementedError
 
-    def retry(self, service: "Service", letter: Mapping[str, Any]) -> str | None:
+    def retry(self, service: Service, letter: Mapping[str, Any]) -> str | None:
         """Returns the error, if it failed again."""
         raise NotImplementedError
 
-    def discard(self, service: "Service", tx: Transaction, letter: Mapping[str, Any]) -> None:
+    def discard(self, service: Service, tx: Transaction, letter: Mapping[str, Any]) -> None:
         """A dead letter is being discarded, which may be one of its own."""
 
-    def report(self, service: "Service") -> Report:
+    def report(self, service: Service) -> Report:
         """What it adds to health and the metrics. It may read only PostgreSQL."""
         return Report()
+
+
+def extensions_of(service: Service) -> list[Extension]:
+    return [one for one in service.registry.extensions if isinstance(one, Extension)]
+
+
+def runner_of(service: Service, name: str | None) -> Extension | None:
+    """The extension that runs the reaction of this name, if there is one."""
+    runners = (one for one in extensions_of(service) if one.runs_reactions)
+    return next(runners, None) if name in service.registry.reactions else None

@@ -21,14 +21,14 @@ from models.projection.rollup import Rollup
 from models.projection.row import Table
 from projections_cli import name_clash
 from tasks.db.errors import NotFound, Problem
-from tasks.runtime.extension import Extension, Sink
+from tasks.runtime.manifest import Manifest, Sink
 from tasks.runtime.settings import EngineSettings
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 
 
 class Registry:
     def __init__(
-        self, declared: Iterable[Any], extensions: Sequence[Extension] = (), settings: EngineSettings | None = None
+        self, declared: Iterable[Any], extensions: Sequence[Manifest] = (), settings: EngineSettings | None = None
     ) -> None:
         settings = settings or EngineSettings.model_construct()
         before, after = (chain(*(getattr(one, part) for one in extensions)) for part in ("exports", "sinks"))
@@ -97,10 +97,6 @@ class Registry:
     def rollups_of(self, projector: Projector) -> list[Rollup]:
         return [rollup for rollup in self.rollups.values() if rollup.source in projector.tables]
 
-    def runner_of(self, name: str | None) -> Extension | None:
-        """The extension that runs the reaction of this name, if there is one."""
-        return next((one for one in self.extensions if one.runs_reactions and name in self.reactions), None)
-
     def with_rows(self, names: Iterable[str] = ()) -> list[Projector]:
         """The named projectors, or all that can be refolded. A rollup's name stands for its projector."""
         own = (self.writer(self.rollups[name].source).name if name in self.rollups else name for name in names)
@@ -126,7 +122,7 @@ def _check_access(declarer: Projector | Rollup) -> None:
 
 
 def load_registry(
-    modules: Iterable[str], extensions: Sequence[Extension], settings: EngineSettings | None = None
+    modules: Iterable[str], extensions: Sequence[Manifest], settings: EngineSettings | None = None
 ) -> Registry:
     declared = [thing for name in modules for thing in vars(_load(name)).values()]
     return Registry(declared, extensions, settings)
