@@ -7,7 +7,8 @@ from tasks.audit import actions
 from tasks.db.arguments import MAX_SERIAL, checked_id, named
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import aliases, named_events, survey
-from tasks.refold import dead_letters, retries
+from tasks.projection import dead_letters
+from tasks.refold import retries
 from tasks.runtime.extension import runner_of
 from tasks.runtime.service import Service
 

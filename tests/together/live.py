@@ -14,8 +14,8 @@ from tasks.journal import tombstones
 from tasks.journal.selection import Selection
 from tasks.monitoring import upkeep
 from tasks.operations import sweep, verification
-from tasks.projection import lanes
-from tasks.refold import dead_letters, rebuild_jobs, replay
+from tasks.projection import dead_letters, lanes
+from tasks.refold import rebuild_jobs, replay
 from tests.interleaving import locking
 from tests.readings import reasons
 from tests.together import declared

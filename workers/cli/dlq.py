@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tasks.journal.selection import Selection
-from tasks.refold import dead_letters
+from tasks.projection import dead_letters
 from workers.cli.connected import checked_service
 from workers.cli.output import (
     json_option,

@@ -7,7 +7,7 @@ from tenacity import RetryError, Retrying, retry_if_result, stop_after_delay, wa
 
 from tasks.db.errors import NotFound, Problem
 from tasks.journal.selection import Selection
-from tasks.refold import dead_letters
+from tasks.projection import dead_letters
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
 from workers import bootstrap
 

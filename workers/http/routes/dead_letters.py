@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from tasks.ingest import rejected
 from tasks.journal.selection import Paging, Selection
-from tasks.refold import dead_letters
+from tasks.projection import dead_letters
 from workers.fleet import remote_commands
 from workers.http import answers
 from workers.http.access import needs
