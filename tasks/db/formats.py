@@ -18,15 +18,13 @@ _REQUIRE = """
     INSERT INTO projection_engine.formats (format, cause) SELECT %(format)s, %(cause)s
     WHERE NOT EXISTS (SELECT FROM projection_engine.formats WHERE format >= %(format)s)
 """
-# The engine's tables, the named ones, and those of every projector that was ever registered.
+# The engine's tables, and the named ones.
 _UNFENCED = f"""
     SELECT oid::regclass::text, oid IN (
         SELECT relation FROM pg_locks WHERE pid = pg_backend_pid() AND mode = 'AccessExclusiveLock'
     )
     FROM pg_class WHERE relkind IN ('r', 'p') AND (relnamespace = '{SCHEMA}'::regnamespace OR oid IN (
-        SELECT to_regclass(quote_ident(name)) FROM (
-            SELECT unnest(%s::text[]) UNION SELECT jsonb_object_keys(owners) FROM projection_engine.projectors
-        ) tables (name)
+        SELECT to_regclass(quote_ident(name)) FROM unnest(%s::text[]) name
     )) AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = pg_class.oid AND tgname = 'fence' AND tgenabled <> 'D')
     ORDER BY 1
 """

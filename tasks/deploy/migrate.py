@@ -1,35 +1,18 @@
 """Bringing a database up to date: a step of its own, which keeps no reader waiting for long."""
 
-from datetime import UTC, datetime
-from functools import cache, partial
+from functools import partial
 from operator import methodcaller
 
 import sqlalchemy as sa
-import tzdata
 
-from models.events.calendar import ZONE_NAMES, offset_periods
-from tasks.db import arrays, formats, migrations, row_tables, schema_changes, search_path, triggers
+from tasks.db import formats, migrations, row_tables, schema_changes, search_path, triggers
 from tasks.db.database import Statements
 from tasks.db.errors import Outage, Problem, Unwritable
 from tasks.db.triggers import Step
 from tasks.deploy import misfits, registration
-from tasks.projection import columns, rollups
+from tasks.projection import calendar, columns, projector_state, rollups
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
-
-ZONE_YEARS = 12
-
-_SET_CALENDAR = """
-    INSERT INTO projection_engine.calendar (study_timezone, day_starts_at) VALUES (%s, %s) ON CONFLICT DO NOTHING
-"""
-_ZONES_VERSION = "SELECT zones_version FROM projection_engine.calendar"
-_NEW_ZONES = "UPDATE projection_engine.calendar SET zones_version = %(version)s WHERE zones_version <> %(version)s"
-_SET_OFFSETS = """
-    DELETE FROM projection_engine.zone_offsets;
-    INSERT INTO projection_engine.zone_offsets
-    SELECT zone, coalesce(since, '-infinity'), seconds * interval '1 second'
-    FROM unnest(%s::text[], %s::timestamptz[], %s::float[]) AS sent (zone, since, seconds)
-"""
 
 
 def migrate(
@@ -40,7 +23,7 @@ def migrate(
     for index in schema_changes.apply(database, partial(_change_schema, service), lock_wait, failure):
         _build_index(service, index, lock_wait)
     _add_fences(service, lock_wait)
-    _record_calendar(service)
+    calendar.record(service)
     registration.register(service)
     if adopt_calendar:
         registration.adopt_calendar(service)
@@ -94,7 +77,9 @@ def _fill_rollups(service: Service, lock_wait: float) -> None:
 
 
 def _missing_fences(service: Service, tx: Statements) -> dict[str, bool]:
-    return formats.missing_fences(tx, (table.name for table in service.registry.tables))
+    """Also on the tables of every projector that was ever registered."""
+    registered = (table for one in projector_state.of_all(tx).values() for table in one.owners)
+    return formats.missing_fences(tx, [*(table.name for table in service.registry.tables), *registered])
 
 
 def _add_fences(service: Service, lock_wait: float) -> None:
@@ -107,27 +92,3 @@ def _add_fences(service: Service, lock_wait: float) -> None:
 def trigger_steps(service: Service, connection: sa.Connection) -> list[Step]:
     of_extensions = (step for one in extensions_of(service) for step in one.schema_steps(service, connection))
     return [*rollups.schema_steps(service, connection), *of_extensions]
-
-
-def _record_calendar(service: Service) -> None:
-    """The offsets take a while to work out, so that is done before any lock is taken."""
-    calendar, year = service.settings.calendar, datetime.now(UTC).year
-    if service.database.value(_ZONES_VERSION) == (
-        version := f"{tzdata.IANA_VERSION}, {len(ZONE_NAMES)} zones, from {year}"
-    ):
-        return
-    periods = _offset_periods(year)
-    with service.database.transaction(by_key=False) as tx:
-        tx.run(_SET_CALENDAR, [calendar.timezone, calendar.day_starts_at])
-        if tx.run(_NEW_ZONES, {"version": version}).rowcount:
-            tx.run(_SET_OFFSETS, arrays.columns(periods))
-
-
-@cache
-def _offset_periods(year: int) -> list[tuple[str, datetime | None, float]]:
-    start, end = datetime(year - 1, 12, 1, tzinfo=UTC), datetime(year + ZONE_YEARS, 1, 1, tzinfo=UTC)
-    return [
-        (name, since, offset.total_seconds())
-        for name in ZONE_NAMES
-        for since, offset in offset_periods(name, start, end)
-    ]

@@ -17,7 +17,7 @@ from tasks.deploy import misfits
 from tasks.deploy.migrate import trigger_steps
 from tasks.journal import entries, lookup, merges
 from tasks.operations import verification
-from tasks.projection import checkpoints, columns, reconcile, rollups
+from tasks.projection import calendar, checkpoints, columns, projector_state, reconcile, rollups
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.projection.from_scratch import Refold
 from tasks.refold import chunks, rebuild_jobs
@@ -25,13 +25,6 @@ from tasks.runtime.service import Service
 
 SAMPLED_CHUNKS, CHUNK_EVENTS = 10, 2000
 _EXAMPLES, _FAILURES = 3, 10
-
-_VERSIONS = "SELECT name, version FROM projection_engine.projectors"
-_TABLES = """
-    SELECT own FROM projection_engine.projectors, jsonb_object_keys(owners) own
-    WHERE name = %s AND to_regclass(quote_ident(own)) IS NOT NULL
-"""
-_CALENDAR = "SELECT study_timezone, day_starts_at FROM projection_engine.calendar"
 
 
 @dataclass
@@ -97,18 +90,17 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
     found.obstacles += (f"`migrate` will fail: {cause}" for cause in _misfits(service, shadows, current) if cause)
     if not current:
         return found
-    versions, calendar = dict(database.rows(_VERSIONS)), Calendar(*database.row(_CALENDAR))
-    if calendar != service.settings.calendar:
-        found.obstacles.append(f"the database has {calendar}, so `migrate` needs --adopt-calendar")
+    if (recorded := calendar.recorded(database)) != service.settings.calendar:
+        found.obstacles.append(f"the database has {recorded}, so `migrate` needs --adopt-calendar")
     for projector in service.registry.with_rows():
-        if (version := versions.get(projector.name)) is not None and version > projector.version:
+        if (state := projector_state.of(database, projector.name)).version > projector.version:
             found.obstacles.append(
-                f"{projector.name} is at version {version}, so it needs `projections rebuild --adopt`"
+                f"{projector.name} is at version {state.version}, so it needs `projections rebuild --adopt`"
             )
         declared = {table.name for table in projector.tables}
-        found.left_behind += set(database.values(_TABLES, [projector.name])) - declared
+        found.left_behind += set(state.existing_tables) - declared
         if (own := shadows[projector.name]) is not None:
-            found.projectors[projector.name] = ProjectorPlan(_why_rebuilt(service, projector, version, calendar))
+            found.projectors[projector.name] = ProjectorPlan(_why_rebuilt(service, projector, state.version, recorded))
             _fold(service, projector, own, found.projectors[projector.name], everything)
     for name in {one["projector"] for one in rebuild_jobs.progress(database)} & found.projectors.keys():
         if found.projectors[name].leaves_wrong_rows:
@@ -135,12 +127,12 @@ def _misfits(service: Service, shadows: Mapping[str, dict[str, str] | None], cur
                     yield misfits.of_rollup(service, rollup, query)
 
 
-def _why_rebuilt(service: Service, projector: Projector, version: int | None, calendar: Calendar) -> str | None:
-    if version is None:
+def _why_rebuilt(service: Service, projector: Projector, version: int, recorded: Calendar | None) -> str | None:
+    if not version:
         return "it is new, and will fold the whole journal"
     if version != projector.version:
         return f"its version goes from {version} to {projector.version}"
-    if calendar != service.settings.calendar:
+    if recorded != service.settings.calendar:
         return "the calendar changes"
     kept, missing = columns.recorded(service.database, projector).kept, columns.missing(service.database, [projector])
     if new := (projector.columns - kept) | missing[projector]:

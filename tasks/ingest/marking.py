@@ -7,16 +7,12 @@ from models.events.corrections import AMENDED, MERGED, MOVED, VOIDED
 from models.events.notices import SHARED_ID
 from models.events.parsed import DISCARDED_BY, Parsed
 from models.projection.row import NAME
-from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.journal import corrections, lookup
 from tasks.journal.append_lock import Head
+from tasks.projection import discards
 
 _MARKED_TYPES = frozenset({VOIDED, AMENDED, MERGED, MOVED})
-_DISCARD = """
-    INSERT INTO projection_engine.discards (projector, ordering_key, position)
-    SELECT * FROM unnest(%s::text[], %s::text[], %s::bigint[]) ON CONFLICT DO NOTHING
-"""
 
 
 def mark(tx: Transaction, locked: Head, new: Sequence[Parsed]) -> dict[int, Parsed]:
@@ -50,10 +46,7 @@ def _repeated(tx: Transaction, new: Sequence[Parsed]) -> set[tuple[str, str]]:
 def record(tx: Transaction, marked: Mapping[int, Parsed]) -> None:
     """Once they are in the journal."""
     corrections.record(tx, marked)
-    if discards := [
-        (name, parsed.ordering_key, position) for position, parsed in marked.items() for name in _discarded_by(parsed)
-    ]:
-        tx.run(_DISCARD, arrays.columns(discards))
+    discards.add(tx, [(name, one.ordering_key, at) for at, one in marked.items() for name in _discarded_by(one)])
 
 
 def _discarded_by(parsed: Parsed) -> list[str]:

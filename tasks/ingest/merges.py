@@ -19,25 +19,18 @@ from models.events.keys import user_key
 from models.events.merges import Merge, People
 from models.events.message import Message
 from models.events.parsed import Parsed
-from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.db.errors import TooSlow
 from tasks.ingest import sifting
 from tasks.journal import aliases, browsing, corrections, entries, lookup, merges, moves, originals, tombstones
 from tasks.journal.append_lock import Head
 from tasks.journal.merges import Plan
+from tasks.projection import discards
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTAIN
 
 MOST_UNDER_THE_LOCK = 5000  # Events.
-
-_DISCARDED = "SELECT position FROM projection_engine.discards WHERE ordering_key = ANY(%s::text[])"
-_MOVE_DISCARDS = """
-    UPDATE projection_engine.discards SET ordering_key = moved.key
-    FROM unnest(%s::bigint[], %s::text[]) moved (position, key)
-    WHERE ordering_key = ANY(%s::text[]) AND discards.position = moved.position
-"""
 
 
 class LongMove(TooSlow):
@@ -134,7 +127,7 @@ class Merging:
             locked.has_aliases = True
             aliases.store(tx, changed, locked.position)
             originals.count_rewrite(tx)
-            move_discards(tx, move.keys)
+            discards.follow_events(tx, move.keys)
 
     def _move(self, tx: Transaction, move: moves.Move, seen: int) -> None:
         for moved in move.run(tx, seen):
@@ -169,13 +162,6 @@ def _link_recent(tx: Transaction, keys: Collection[str], after: int, through: in
     pairs = {(one.ordering_key, one.event_id) for one in lookup.identities(tx, positions)}
     corrections.link(tx, pairs := pairs | corrections.named_by(tx, positions))
     moves.mark(tx, pairs)
-
-
-def move_discards(tx: Transaction, keys: Collection[str]) -> None:
-    """Those of these keys follow their events, which may have moved."""
-    events = lookup.identities(tx, tx.values(_DISCARDED, [arrays.array(keys)]))
-    if found := [(one.position, one.ordering_key) for one in events]:
-        tx.run(_MOVE_DISCARDS, [*arrays.columns(found), arrays.array(keys)])
 
 
 def moved(key: str, position: int, cause: Parsed | None, now: datetime) -> Parsed:

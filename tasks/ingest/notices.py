@@ -28,6 +28,7 @@ _LATEST = """
     SELECT event_type, kind, count, text, position, noticed_at FROM projection_engine.notices
     WHERE %(hours)s IS NULL OR noticed_at > now() - %(hours)s * interval '1 hour' ORDER BY position DESC, kind
 """
+_PRUNE = "DELETE FROM projection_engine.notices WHERE noticed_at < now() - %s * interval '1 day'"
 
 
 class Cases:
@@ -80,3 +81,7 @@ def latest(tx: Statements, hours: float | None = None) -> list[dict[str, Any]]:
 
 def described(event_type: str, count: int, text: str) -> str:
     return f"{counted(count, 'event')} of the type {event_type!r}: {text}"
+
+
+def prune(tx: Statements, days: float) -> None:
+    tx.run(_PRUNE, [days])

@@ -1,8 +1,8 @@
 """The quarantine: rejected messages and conflicts, which do not enter the journal. Each is kept only once."""
 
-import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from hashlib import sha256
+from typing import Any
 
 from models.events.keys import user_of
 from models.events.message import Message, Rejection
@@ -11,7 +11,9 @@ from models.events.parsed import Parsed, ParsedBatch
 from models.events.parsing import NO_CLOCK, Parser
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
+from tasks.journal.selection import MENTIONS, messages
 from tasks.journal.writing import attributes_text
+from tasks.projection import dead_letters
 
 # How the reason starts when only a damaged segment keeps a message out. An index has this text, so it cannot change.
 NEEDS_A_SEGMENT = "it needs events that cannot be read: "
@@ -23,27 +25,14 @@ _KEEP_REJECTED = """
         sent (digest, data, attributes, user_ids, reason)
     ON CONFLICT (digest) DO UPDATE SET reason = excluded.reason WHERE rejected.reason <> excluded.reason
 """
-_KEEP_CONFLICTS = """
-    INSERT INTO projection_engine.dead_letters
-        (digest, data, attributes, ordering_key, event_id, event_type, error, attempts, state)
-    SELECT decode(digest, 'hex'), decode(data, 'hex'), attributes, ordering_key, event_id, event_type, error, 1, 'dead'
-    FROM unnest(%s::text[], %s::text[], %s::text[], %s::text[], %s::text[], %s::text[], %s::text[])
-        sent (digest, data, attributes, ordering_key, event_id, event_type, error)
-    ON CONFLICT (digest) DO NOTHING
-"""
-_PAGE = 50  # Messages. One may be as large as Pub/Sub allows.
-_MENTIONS = "position(convert_to(%(text)s, 'UTF8') IN data) > 0 OR strpos(attributes, %(text)s) > 0"
-_NEXT = f"SELECT id, data, attributes FROM projection_engine.{{}} AND id > %(after)s ORDER BY id LIMIT {_PAGE}"
 # `user_ids` has those that were made out when the message came, perhaps by a release or before its type was declared.
-_DOUBTFUL_REJECTED = _NEXT.format(f"rejected WHERE (user_ids = '{{}}' OR {_MENTIONS})")
-_DOUBTFUL_CONFLICTS = _NEXT.format(
-    f"dead_letters WHERE projector IS NULL AND (NOT starts_with(ordering_key, 'user:') OR {_MENTIONS})"
-)
+_DOUBTFUL = f"SELECT id, data, attributes FROM projection_engine.rejected WHERE (user_ids = '{{}}' OR {MENTIONS})"
+_OF_USERS = "SELECT * FROM projection_engine.rejected WHERE user_ids && %s::text[] ORDER BY id"
+_HOLDS = "SELECT EXISTS (SELECT FROM projection_engine.rejected WHERE %s = ANY(user_ids))"
 _FORGET_REJECTED = "DELETE FROM projection_engine.rejected WHERE %s = ANY(user_ids) OR id = ANY(%s::bigint[])"
 _WAITS = f"starts_with(reason, '{NEEDS_A_SEGMENT}')"
 _AWAITED = f"SELECT DISTINCT reason FROM projection_engine.rejected WHERE {_WAITS}"
 _PRUNE = f"DELETE FROM projection_engine.rejected WHERE rejected_at < now() - %s * interval '1 day' AND NOT {_WAITS}"
-_FORGET_CONFLICTS = "DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])"
 
 
 def digest(message: Message) -> bytes:
@@ -57,15 +46,9 @@ def _kept(message: Message) -> tuple[str, str, str | None]:
     return digest(message).hex(), message.data.hex(), attributes_text(message.attributes)
 
 
-def _insert(tx: Transaction, sql: str, rows: Sequence[tuple[str | None, ...]]) -> None:
-    if rows:
-        distinct = {row[0]: row for row in rows}.values()
-        tx.run(sql, arrays.columns(distinct))
-
-
 def keep_rejected(tx: Transaction, rejections: Sequence[Rejection]) -> None:
-    rows = [(*_kept(one.message), arrays.array(one.user_ids), one.reason) for one in rejections]
-    _insert(tx, _KEEP_REJECTED, rows)
+    if rows := [(*_kept(one.message), arrays.array(one.user_ids), one.reason) for one in rejections]:
+        tx.run(_KEEP_REJECTED, arrays.columns({row[0]: row for row in rows}.values()))
 
 
 def keep_conflicts(tx: Transaction, conflicts: Sequence[Parsed]) -> list[Rejection]:
@@ -74,13 +57,22 @@ def keep_conflicts(tx: Transaction, conflicts: Sequence[Parsed]) -> list[Rejecti
         (*_kept(one.message), one.named_key, one.event.event_id, one.event_type, f"Conflict: {rejection.reason}")
         for one, rejection in zip(conflicts, rejections, strict=True)
     ]
-    _insert(tx, _KEEP_CONFLICTS, rows)
+    dead_letters.add_conflicts(tx, {row[0]: row for row in rows}.values())
     return rejections
 
 
 def conflict(parsed: Parsed) -> Rejection:
     cause = "conflicts with an earlier event that has other content"
     return parsed.rejected(f"event_id {parsed.event.event_id!r} {cause}; this one is a dead letter")
+
+
+def rejected_of(tx: Statements, user_ids: list[str | None]) -> list[dict[str, Any]]:
+    return tx.records(_OF_USERS, [user_ids])
+
+
+def holds(tx: Statements, key: str) -> bool:
+    """Whether it has a rejected message or any dead letter of this key."""
+    return bool(tx.value(_HOLDS, [user_of(key)])) or dead_letters.any_of(tx, key)
 
 
 def awaited_segments(tx: Statements) -> list[str]:
@@ -97,7 +89,7 @@ def forget_rejected(tx: Statements, parser: Parser, user_id: str) -> int:
     """Delete the messages that name the user, as they are read today. Returns their number."""
     named = [
         number
-        for number, batch in _read_again(tx, parser, _DOUBTFUL_REJECTED, user_id)
+        for number, batch in _read_again(parser, messages(tx, _DOUBTFUL, {"text": literal_part(user_id)}))
         if any(user_id in one.user_ids for one in [*batch.invalid, *(one.rejected("") for one in batch.valid)])
         or user_id in _owners(parser, batch)
     ]
@@ -106,17 +98,13 @@ def forget_rejected(tx: Statements, parser: Parser, user_id: str) -> int:
 
 def forget_stray_conflicts(tx: Statements, parser: Parser, user_id: str) -> int:
     """Delete the user's conflicts that are under another key, as after an unmerge. Returns their number."""
-    found = _read_again(tx, parser, _DOUBTFUL_CONFLICTS, user_id)
-    own = [number for number, batch in found if user_id in _owners(parser, batch)]
-    return int(tx.run(_FORGET_CONFLICTS, [arrays.array(own)]).rowcount)
+    found = _read_again(parser, dead_letters.doubtful_conflicts(tx, literal_part(user_id)))
+    return dead_letters.delete(tx, [number for number, batch in found if user_id in _owners(parser, batch)])
 
 
 def _owners(parser: Parser, batch: ParsedBatch) -> list[str | None]:
     return [parser.stray_user(one) or user_of(one.ordering_key) for one in batch.valid]
 
 
-def _read_again(tx: Statements, parser: Parser, query: str, user_id: str) -> Iterator[tuple[int, ParsedBatch]]:
-    after = 0
-    while page := tx.rows(query, {"text": literal_part(user_id), "after": after}):
-        for after, data, attributes in page:
-            yield after, parser.parse_all([Message(bytes(data), json.loads(attributes or "{}"))], NO_CLOCK)
+def _read_again(parser: Parser, pages: Iterable[list[Message]]) -> Iterator[tuple[int, ParsedBatch]]:
+    return ((one.index, parser.parse_all([one], NO_CLOCK)) for page in pages for one in page)

@@ -2,14 +2,18 @@
 
 import json
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from models.events.message import Message
 from tasks.db.arguments import checked_id, checked_serial, key_of_user
 from tasks.db.database import Statements
 from tasks.db.errors import Problem
 from tasks.journal import aliases
+
+MENTIONS = "position(convert_to(%(text)s, 'UTF8') IN data) > 0 OR strpos(attributes, %(text)s) > 0"
+_PAGE = 50  # Messages. One may be as large as Pub/Sub allows.
 
 
 @dataclass(frozen=True)
@@ -60,3 +64,11 @@ def with_message(record: dict[str, Any]) -> dict[str, Any]:
     text = data.decode(errors="backslashreplace")
     exact = {} if text.encode() == data else {"data_base64": b64encode(data).decode()}
     return record | {"data": text, "attributes": json.loads(record["attributes"] or "{}")} | exact
+
+
+def messages(tx: Statements, query: str, parameters: dict[str, Any]) -> Iterator[list[Message]]:
+    """In pages, each message with its id as its index. `query` selects id, data and attributes, and ends in a WHERE."""
+    sql, after = f"{query} AND id > %(after)s ORDER BY id LIMIT {_PAGE}", 0
+    while page := tx.rows(sql, parameters | {"after": after}):
+        yield [Message(bytes(data), json.loads(sent or "{}"), index=number) for number, data, sent in page]
+        after = page[-1][0]

@@ -15,6 +15,7 @@ from tasks.deploy import registration
 from tasks.journal import append_lock, gaps
 from tasks.monitoring import locks, upkeep
 from tasks.monitoring.queues import queue_findings, queue_lengths
+from tasks.projection import lane_state
 from tasks.queries.status import Status, status
 from tasks.runtime.extension import Finding, Report, extensions_of
 from tasks.runtime.service import Service
@@ -156,7 +157,7 @@ def _stored(service: Service, *, ask_redis: bool) -> Stored:
     registration.check(service)
     database = service.database
     counters: dict[str | None, Counter[str]] = defaultdict(Counter, {None: append_lock.stored_counters(database)})
-    for projector, of_lane in database.rows("SELECT projector, tallies FROM projection_engine.checkpoints"):
+    for projector, of_lane in lane_state.counters(database):
         counters[projector].update(of_lane)
     counted = gaps.count(database, 0), gaps.count(database, service.settings.gap_grace_seconds)
     reports = [report(service) for report in (*_REPORTS, *(one.report for one in extensions_of(service)))]

@@ -12,7 +12,8 @@ from tasks.db import held_locks
 from tasks.db.database import Database
 from tasks.db.errors import Busy
 from tasks.db.held_locks import BLOCKING_WRITES, MODES, ROW_MODES, Lock
-from tasks.journal.entries import HEAD
+from tasks.projection import lane_state
+from tasks.projection.lane_state import LaneState
 from tasks.runtime.extension import Finding, Report, Verdict
 from tasks.runtime.service import Service
 
@@ -20,13 +21,6 @@ WATCH_SECONDS = 1  # A transaction whose age is hidden counts once it has been w
 # The service's own sessions hold these rows as part of their work. A lane's may wait for a slow fold.
 OWN_SECONDS = {"head": 10, "checkpoints": 60}
 MOST_NAMED = 5
-
-_CHECKPOINTS = f"""
-    SELECT projector, lane, checkpoints.xmax::text,
-           position < {HEAD} AND paused IS NULL AND updated_at < now() - %s * interval '1 second'
-    FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector ORDER BY projector, lane
-"""
-_Checkpoint = tuple[str, int, str, bool]  # The projector, the lane, the xid that last locked it, and if it is stalled.
 
 
 def report(service: Service) -> Report:
@@ -84,13 +78,13 @@ def _strongest(locks: list[Lock]) -> list[Lock]:
     return list({(lock.holder.transaction, lock.qualified): lock for lock in weakest_first}.values())[::-1]
 
 
-def _checkpoints(database: Database, stalled_after: float) -> list[_Checkpoint]:
+def _checkpoints(database: Database, stalled_after: float) -> list[LaneState]:
     with suppress(Busy), database.transaction(by_key=False, lock_wait=0.05) as tx:
-        return tx.rows(_CHECKPOINTS, [stalled_after])
+        return lane_state.of_all(tx, stalled_after)
     return []
 
 
-def _finding(lock: Lock, found: list[Lock], checkpoints: list[_Checkpoint], owners: dict[str, str]) -> Finding:
+def _finding(lock: Lock, found: list[Lock], checkpoints: list[LaneState], owners: dict[str, str]) -> Finding:
     """A session's user and application name are for operators only."""
     verdict, what, effect = _effect(lock, found, checkpoints, owners)
     ahead = {f"; ahead is {one.holder}" for one in found if not lock.granted and one.holder.pid in lock.waits_for}
@@ -99,7 +93,7 @@ def _finding(lock: Lock, found: list[Lock], checkpoints: list[_Checkpoint], owne
 
 
 def _effect(
-    lock: Lock, found: list[Lock], checkpoints: list[_Checkpoint], owners: dict[str, str]
+    lock: Lock, found: list[Lock], checkpoints: list[LaneState], owners: dict[str, str]
 ) -> tuple[Verdict, str, str]:
     """The verdict, what is locked unless that is the whole table, and what follows from it."""
     if lock.mode in BLOCKING_WRITES:
@@ -108,12 +102,12 @@ def _effect(
     if lock.of_engine and lock.table == "head":
         return "degraded", f"the append lock, the row of {lock.qualified}", ", so no event gets in"
     if lock.of_engine:
-        lanes = [f"{name} lane {lane}" for name, lane, xid, _ in checkpoints if xid in lock.xids]
+        lanes = [f"{one.projector} lane {one.number}" for one in checkpoints if one.locked_by in lock.xids]
         return "degraded", f"{rows} ({', '.join(lanes)})" if lanes and lock.table == "checkpoints" else rows, ""
     owner, rows = owners[lock.table], f"{rows}, as its {lock.mode} lock on the table suggests"
     if _is_waited_for(lock, found):
         return "degraded", rows, f", and {owner} is waiting for it"
-    if any(name == owner and stalled for name, _, _, stalled in checkpoints):
+    if any(one.projector == owner and one.stalled for one in checkpoints):
         return "degraded", rows, f", and a lane of {owner} is not moving"
     return "healthy", rows, f"; {owner} will wait if it needs one of those rows"
 

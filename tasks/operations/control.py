@@ -7,13 +7,10 @@ from models.events.keys import SLOTS
 from tasks.audit import actions
 from tasks.db.errors import Busy, Problem
 from tasks.journal import append_lock
-from tasks.projection import checkpoints, lane_count
+from tasks.projection import checkpoints, lane_count, projector_state
 from tasks.runtime.extension import runner_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
-
-_SET_PAUSED = "UPDATE projection_engine.projectors SET paused = %s WHERE name = %s"
-_CHANGING = "SELECT wanted_lanes IS NOT NULL, paused FROM projection_engine.projectors WHERE name = %s"
 
 
 @actions.recorded("pause")
@@ -33,7 +30,7 @@ def _set_paused(service: Service, name: str, paused: str | None) -> dict[str, ob
     else:
         with service.database.transaction() as tx:
             checkpoints.lock_all(service, tx, service.registry.projector(name).name)
-            tx.run(_SET_PAUSED, [paused, name])
+            projector_state.set_paused(tx, name, paused)
             service.wake_after(tx, retry_parked(name))
         if paused is None:
             _wake_after_appends(service.impatient(), name)
@@ -60,8 +57,8 @@ def set_lanes(service: Service, name: str, lanes: int) -> None:
 
 def wait_for_lanes(service: Service, name: str) -> bool:
     """True once the change is made. False if the projector is paused or has no worker, so that it is made later."""
-    while (state := service.database.row(_CHANGING, [name]))[0]:
-        if state[1] or not service.heartbeats.served([name]):
+    while (state := projector_state.of(service.database, name)).wanted_lanes:
+        if state.paused or not service.heartbeats.served([name]):
             return False
         sleep(0.05)
     return True

@@ -14,7 +14,7 @@ from models.events.keys import user_of
 from models.plurals import counted
 from models.projection.changes import differences
 from tasks.audit import actions
-from tasks.db import arrays, rows
+from tasks.db import rows
 from tasks.db.arguments import checked_id
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Busy, Problem, Unwritable
@@ -22,8 +22,8 @@ from tasks.ingest import quarantine
 from tasks.journal import aliases, append_lock, browsing, entries, gaps, merges, strays, survey, tombstones, writing
 from tasks.journal.segments import DAMAGED
 from tasks.operations import pending_erasures
-from tasks.projection import checkpoints, outbox
-from tasks.refold import whole_records
+from tasks.projection import checkpoints, dead_letters, outbox, parked_keys, projector_state
+from tasks.refold import rebuild_jobs, whole_records
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import APPENDED, rows_changed
@@ -34,42 +34,6 @@ WORKERS_LOCK = "finish erasures"
 _BEGUN = "the erasure has begun, and the workers will finish it once this is put right"
 _AGGREGATE_ID = re.compile(r'"aggregate_id"\s*:\s*("(?:[^"\\]|\\.)*+"|-?[0-9]+)')
 _AGGREGATE_VERSION = re.compile(r'"aggregate_version"\s*:\s*"?([1-9][0-9]{0,8})\b')
-
-# Each table that has this kind of key, with its column. That includes projectors that this process does not load.
-_TABLES = """
-    SELECT name, ARRAY(
-        SELECT ARRAY[key, value] FROM jsonb_each_text(owners)
-        WHERE regexp_replace(value, '_id$', '') = %s AND to_regclass(quote_ident(key)) IS NOT NULL
-    ) FROM projection_engine.projectors ORDER BY name
-"""
-_BOOKKEEPING = """
-    DELETE FROM projection_engine.parked WHERE projector = %(projector)s AND ordering_key = %(key)s;
-    DELETE FROM projection_engine.discards WHERE projector = %(projector)s AND ordering_key = %(key)s;
-    DELETE FROM projection_engine.time_marks WHERE projector = %(projector)s AND ordering_key = %(key)s
-"""
-_DEAD_LETTERS = "DELETE FROM projection_engine.dead_letters WHERE ordering_key = %s"
-# Of events that have left the letter's key. A key that is still parked on one is retried, which removes its letter.
-_LETTERS_ELSEWHERE = """
-    WITH letters AS (
-        UPDATE projection_engine.dead_letters SET state = 'retrying', event_id = '', data = '', attributes = NULL,
-            error = 'the event was erased', traceback = ''
-        WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> %(key)s RETURNING id
-    ) UPDATE projection_engine.parked SET retry_at = now() WHERE dead_letter_id IN (TABLE letters);
-    DELETE FROM projection_engine.dead_letters
-    WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> %(key)s
-      AND id NOT IN (SELECT dead_letter_id FROM projection_engine.parked);
-    DELETE FROM projection_engine.discards WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> %(key)s
-"""
-_QUARANTINED = """
-    SELECT EXISTS (SELECT FROM projection_engine.dead_letters WHERE ordering_key = %s)
-        OR EXISTS (SELECT FROM projection_engine.rejected WHERE %s = ANY(user_ids))
-"""
-_FINISH = """
-    DELETE FROM projection_engine.rebuilds WHERE ordering_key = %(key)s;
-    DELETE FROM projection_engine.rebuild_chunks
-    WHERE rebuild_id IN (SELECT id FROM projection_engine.rebuilds WHERE state <> 'running');
-    UPDATE projection_engine.projectors SET verified_up_to = '' WHERE verified_up_to = %(key)s
-"""
 
 
 def erase(service: Service, key: str) -> dict[str, Any]:
@@ -105,7 +69,7 @@ def _finish_now(service: Service, keys: list[str]) -> dict[str, Any]:
 def why_unknown(tx: Statements, key: str) -> str | None:
     """None if the service holds a message of the key's. A mistyped id would be banned, so callers ask."""
     own = aliases.resolved(tx, key)
-    if survey.has_events(tx, None, own, 0, entries.head(tx)) or tx.value(_QUARANTINED, [key, user_of(key)]):
+    if survey.has_events(tx, None, own, 0, entries.head(tx)) or quarantine.holds(tx, key):
         return None
     return "this id was erased before" if tombstones.erased(tx, [key]) else "the service has never seen this id"
 
@@ -155,9 +119,9 @@ def finish(service: Service, key: str) -> dict[str, Any]:
     unreadable = _forget_gaps(service, key)
     if positions := browsing.positions_of(service.database, [key], 0, entries.head(service.database)):
         actions.forget_events(service.database, key)
-        service.database.run(_LETTERS_ELSEWHERE, {"key": key, "at": arrays.array(positions)})
+        dead_letters.erase_elsewhere(service.database, key, positions)
     events = writing.delete_key(service.database, key)
-    deleted = sum(_forget_rows(service, key, *projector) for projector in tables_of(service.database, key))
+    deleted = sum(_forget_rows(service, key, one) for one in projector_state.of_all(service.database).values())
     removed: dict[str, Any] = {"events": events, "rows": deleted, **_forget_messages(service, key)}
     # A repeat that finds nothing must not start the copies' waits again, or it could never report success.
     if any(removed.values()) or not tombstones.is_finished(service.database, key):
@@ -182,11 +146,6 @@ def _note_former_keys(service: Service, key: str) -> None:
     """After an unmerge, the other user's rows reflect this one's events until each projector has refolded them."""
     if others := merges.plan(service.database, service.registry.parser, [key]).before.keys() - {key}:
         tombstones.add_former_keys(service.database, key, others - tombstones.erased(service.database, others))
-
-
-def tables_of(tx: Statements, key: str) -> list[tuple[Any, ...]]:
-    """Each projector's name, with the name and owner column of its tables that have this kind of key."""
-    return tx.rows(_TABLES, [key.partition(":")[0]])
 
 
 def _without_the_user(key: str, error: Exception) -> str:
@@ -235,17 +194,17 @@ def _warning(unreadable: list[int]) -> str:
     return f"{events} could not be read before being erased, the first at position {unreadable[0]}"
 
 
-def _forget_rows(service: Service, key: str, projector: str, tables: list[list[str]]) -> int:
+def _forget_rows(service: Service, key: str, projector: projector_state.State) -> int:
     with service.database.transaction() as tx:
-        checkpoints.lock_all(service, tx, projector)
+        checkpoints.lock_all(service, tx, projector.name)
         tx.limit_lock_waits(service.timing.erasure_lock_wait)
-        tx.run(_BOOKKEEPING, {"projector": projector, "key": key})
-        return sum(_delete_rows(service, tx, key, table, column) for table, column in tables)
+        parked_keys.erase(tx, projector.name, key)
+        return sum(_delete_rows(service, tx, key, table, column) for table, column in projector.tables_of(key).items())
 
 
 def _forget_messages(service: Service, key: str) -> dict[str, int]:
     database, parser, user_id = service.database, service.registry.parser, user_of(key)
-    letters = database.run(_DEAD_LETTERS, [key]).rowcount
+    letters = dead_letters.erase(database, key)
     if user_id is None:
         return {"dead_letters": letters, "rejected": 0}
     letters += quarantine.forget_stray_conflicts(database, parser, user_id)
@@ -260,8 +219,9 @@ def _forget_the_rest(service: Service, key: str) -> None:
     with service.database.transaction() as tx:
         for extension in extensions_of(service):
             extension.on_erasure(service, tx, key)
-        tx.run(_DEAD_LETTERS, [key])  # A reaction may have made one meanwhile.
-        tx.run(_FINISH, {"key": key})
+        dead_letters.erase(tx, key)  # A reaction may have made one meanwhile.
+        rebuild_jobs.erase(tx, key)
+        projector_state.restart_samples_at(tx, key)
         actions.forget(tx, key)
         merges.forget_into(tx, service.registry.parser, key)
         tombstones.finish(tx, key)

@@ -2,7 +2,6 @@
 
 import re
 import secrets
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -27,11 +26,12 @@ from tasks.db import formats
 from tasks.db.arguments import checked_time, named
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound
+from tasks.ingest import quarantine
 from tasks.journal import aliases, append_lock, browsing, entries, merges, originals, tombstones
 from tasks.journal.segments import OnDamaged
 from tasks.journal.selection import with_message
 from tasks.journal.stored_text import Whole, device_mark
-from tasks.operations import erasure
+from tasks.projection import dead_letters, discards, projector_state
 from tasks.queries import stored_events
 from tasks.queries.stored_events import Filter
 from tasks.runtime.extension import extensions_of
@@ -40,9 +40,6 @@ from tasks.runtime.service import Service
 _ERASED = re.compile(rb'\{"projections_erased":"([0-9a-f]{32})"(?:,"readmitted_at":"([0-9TZ:.+-]{20,32})")?\}')
 _WITHHELD = "(withheld, because it also names someone else)"
 _READER_SECONDS = 3600  # How long whoever reads the export may pause.
-_DISCARDS = "SELECT position, projector FROM projection_engine.discards ORDER BY projector"
-_LETTERS = "SELECT * FROM projection_engine.dead_letters WHERE ordering_key = ANY(%s::text[]) ORDER BY id"
-_REJECTED = "SELECT * FROM projection_engine.rejected WHERE user_ids && %s::text[] ORDER BY id"
 
 
 def lines(service: Service, chosen: Filter, on_damaged: OnDamaged, *, anonymise: bool) -> Iterator[bytes]:
@@ -55,9 +52,7 @@ def lines(service: Service, chosen: Filter, on_damaged: OnDamaged, *, anonymise:
     with service.database.transaction(snapshot=True, idle=_READER_SECONDS) as tx:
         for digest, since in tombstones.digests(tx).items() if chosen.is_everything and not anonymise else ():
             yield encoded({"projections_erased": digest} | ({"readmitted_at": since} if since else {}))
-        discarded = defaultdict(list)
-        for position, projector in tx.rows(_DISCARDS):
-            discarded[position].append(projector)
+        discarded = discards.by_position(tx)
         pages = browsing.pages(tx, _positions(service, tx, chosen, on_damaged), on_damaged=on_damaged)
         for event in (one for page in pages for one in page):
             if event.event_type != MOVED:
@@ -140,8 +135,8 @@ def of_person(service: Service, key: str) -> dict[str, Any]:
         held: dict[str, Any] = {
             "events": [stored_events.summary(service, one) | _as_sent(one[0], users) for page in pages for one in page],
             "rows": _rows(tx, keys),
-            "dead_letters": [_without_digest(one) for one in tx.records(_LETTERS, [keys])],
-            "rejected": [_own_part(one, users) for one in tx.records(_REJECTED, [users])],
+            "dead_letters": [_without_digest(one) for one in dead_letters.of_keys(tx, keys)],
+            "rejected": [_own_part(one, users) for one in quarantine.rejected_of(tx, users)],
         }
         for extension in extensions_of(service):
             held |= extension.held_on(tx, keys)
@@ -166,7 +161,8 @@ def _own_part(rejected: dict[str, Any], users: list[str | None]) -> dict[str, An
 
 
 def _rows(tx: Statements, keys: list[str]) -> dict[str, list[dict[str, Any]]]:
-    ids, tables = [user_of(key) for key in keys], [one for _, own in erasure.tables_of(tx, keys[0]) for one in own]
+    ids = [user_of(key) for key in keys]
+    tables = [table for one in projector_state.of_all(tx).values() for table in one.tables_of(keys[0]).items()]
     found = {
         name: tx.records(f'SELECT * FROM "{name}" WHERE "{column}" = ANY(%s::text[])', [ids]) for name, column in tables
     }

@@ -7,19 +7,12 @@ from redis import RedisError
 from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from tasks.broker import results
-from tasks.db import arrays
 from tasks.db.errors import Outage, Problem
 from tasks.journal import merges, tombstones
-from tasks.projection import reconcile
+from tasks.projection import projector_state, reconcile
 from tasks.refold import rebuild_jobs
 from tasks.runtime.extension import Holder, extensions_of
 from tasks.runtime.service import Service
-
-_IN_REBUILDS = """
-    SELECT projector, array_agg(DISTINCT key) FROM projection_engine.rebuilds
-    JOIN projection_engine.rebuild_chunks ON rebuild_id = id, unnest(ARRAY[first_key, end_key]) key
-    WHERE key = ANY(%s::text[]) AND state = 'running' GROUP BY 1
-"""
 
 
 def holders(service: Service, keys: Collection[str]) -> list[Holder]:
@@ -32,7 +25,7 @@ def holders(service: Service, keys: Collection[str]) -> list[Holder]:
         *_behind_a_reread(service, keys),
         *(
             Holder(held, f"the rebuild of {name} has the id as the edge of a chunk, until it ends", by_itself=True)
-            for name, held in service.database.rows(_IN_REBUILDS, [arrays.array(keys)])
+            for name, held in rebuild_jobs.at_edges(service.database, keys).items()
         ),
     ]
 
@@ -50,8 +43,8 @@ def _behind_an_unmerge(service: Service, keys: Collection[str]) -> Iterator[Hold
 
 def _behind_a_reread(service: Service, keys: Collection[str]) -> Iterator[Holder]:
     """An event's former key keeps its data in its rows until the rebuild. Nothing records whose, so all keys wait."""
-    for name in rebuild_jobs.owing(service.database, rebuild_jobs.EVENTS_MOVED):
-        if name in service.registry.projectors:
+    for name, state in projector_state.of_all(service.database).items():
+        if state.rebuild_owed == projector_state.EVENTS_MOVED and name in service.registry.projectors:
             running = any(one["projector"] == name and one["whole"] for one in rebuild_jobs.progress(service.database))
             step = "its rebuild is running" if running else f"run `projections rebuild {name}`"
             yield Holder(keys, f"the rows of {name} still show events that a reread moved; {step}", by_itself=running)

@@ -9,12 +9,11 @@ from models.errors import Invalid
 from models.events.corrections import AMENDED, MERGED, VOIDED
 from models.events.envelope import RESERVED
 from tasks.db.database import Transaction
-from tasks.ingest.merges import move_discards
 from tasks.journal import aliases, append_lock, corrections, entries, gaps, moves, originals
 from tasks.journal.stored_text import PAGE_BYTES
 from tasks.operations import reread_moves
 from tasks.operations.reread_moves import Change, Plan
-from tasks.projection import checkpoints
+from tasks.projection import checkpoints, discards, projector_state
 from tasks.refold import rebuild_jobs
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
@@ -114,7 +113,7 @@ def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -
     corrections.link(tx, {(old.ordering_key, old.event_id) for old, _ in plan.changes})
     moves.mark(tx, {(new.ordering_key, new.target_id or new.event.event_id) for _, new in plan.changes})
     gaps.record(tx, [kept[position] for position in replaced], ())
-    move_discards(tx, {old.ordering_key for old, _ in plan.changes})
+    discards.follow_events(tx, {old.ordering_key for old, _ in plan.changes})
     before = {old.position: (old.event_id, old.ordering_key) for old, _ in plan.changes}
     for extension in extensions_of(service):
         extension.on_rewrite(service, tx, before)
@@ -122,5 +121,7 @@ def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -
     leaving = {old.event_type for old, _ in plan.changes if old.position not in staying}
     for projector in map(service.registry.projector, affected):
         loses_events = leaving & {*(projector.event_types or ()), AMENDED}
-        rebuild_jobs.owe(tx, projector, rebuild_jobs.EVENTS_MOVED if loses_events else "stored events were reread")
+        projector_state.owe_rebuild(
+            tx, projector, projector_state.EVENTS_MOVED if loses_events else "stored events were reread"
+        )
         rebuild_jobs.start(service, tx, projector)

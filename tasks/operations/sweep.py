@@ -1,27 +1,15 @@
 """Beat's periodic tasks: find the work that PostgreSQL says is waiting, in case its wake-up was lost."""
 
 from models.projection.projector import Projector
-from tasks.ingest import quarantine, rejected, unapplied
+from tasks.ingest import notices, quarantine, rejected, unapplied
 from tasks.journal import damage, segments
 from tasks.journal.selection import Selection
 from tasks.operations import erasure
-from tasks.projection import checkpoints, lane_count, parking
-from tasks.refold import rebuild_jobs, retries
+from tasks.projection import checkpoints, dead_letters, lane_count, parked_keys, parking, projector_state
+from tasks.refold import rebuild_jobs
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
-
-_SHUT_OUT = "UPDATE projection_engine.projectors SET shut_out = %s, shut_out_at = now() WHERE name = %s"
-_PRUNE = """
-    DELETE FROM projection_engine.dead_letters
-    WHERE state IN ('resolved', 'discarded') AND closed_at < now() - %(days)s * interval '1 day'
-      AND id NOT IN (SELECT dead_letter_id FROM projection_engine.parked);
-    DELETE FROM projection_engine.rebuilds WHERE finished_at < now() - %(days)s * interval '1 day';
-    DELETE FROM projection_engine.rebuild_chunks
-    WHERE rebuild_id IN (SELECT id FROM projection_engine.rebuilds WHERE state <> 'running');
-    DELETE FROM projection_engine.notices WHERE noticed_at < now() - %(days)s * interval '1 day';
-    DELETE FROM projection_engine.bridges WHERE reported_at < now() - %(days)s * interval '1 day'
-"""
 
 
 def sweep(service: Service, projector: Projector) -> None:
@@ -32,13 +20,13 @@ def sweep(service: Service, projector: Projector) -> None:
     try:
         checkpoints.check_may_write(service, service.database, projector)
     except checkpoints.Fenced as fenced:
-        service.database.run(_SHUT_OUT, [str(fenced), projector.name])
+        projector_state.shut_out(service.database, projector, str(fenced))
         raise
     service.database.cut_off_frozen()
     parking.lift_cap(service, projector)
     checkpoints.wake_behind(service, projector)
     lane_count.replace_if_due(service, projector)
-    if retries.due(service.database, projector):
+    if parked_keys.due(service.database, projector):
         service.wake([retry_parked(projector.name)])
     for rebuild in rebuild_jobs.progress(service.database):
         if rebuild["projector"] == projector.name:
@@ -67,5 +55,5 @@ def _watch_the_archive(service: Service) -> None:
 
 
 def prune(service: Service) -> None:
-    quarantine.prune(service.database, service.settings.retention_days)
-    service.database.run(_PRUNE, {"days": service.settings.retention_days})
+    for of_table in (quarantine.prune, dead_letters.prune, rebuild_jobs.prune, notices.prune):
+        of_table(service.database, service.settings.retention_days)

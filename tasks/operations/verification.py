@@ -13,7 +13,7 @@ from models.projection.row import Column
 from tasks.audit import actions
 from tasks.journal import aliases, audit, damage, entries, segments
 from tasks.operations import key_records
-from tasks.projection import reconcile, rollups
+from tasks.projection import projector_state, reconcile, rollups
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.refold import chunks, rebuild_jobs, whole_records
 from tasks.runtime.service import Service
@@ -26,10 +26,6 @@ SAMPLED_WHOLE_UP_TO = 100_000  # Events. The sample checks the gaps only of a jo
 KEPT_DIFFERENCES = 1000
 _NOT_REPAIRED = "not repaired: it still differs after the write, as when a trigger or a policy skips or changes that"
 
-_SAMPLED_UP_TO = "SELECT verified_up_to FROM projection_engine.projectors WHERE name = %s AND rebuild_owed IS NULL"
-_MOVE_SAMPLE = "UPDATE projection_engine.projectors SET verified_up_to = %s WHERE name = %s"
-_RAISE_DRIFT = "UPDATE projection_engine.projectors SET drift = greatest(drift, %s) WHERE name = %s"
-_SET_DRIFT = "UPDATE projection_engine.projectors SET drift = %s WHERE name = %s"
 
 _WHOLE_RECORDS, _KEY_RECORDS, _ROWS = range(3)
 
@@ -165,7 +161,7 @@ def summed(
         if name == audit.NAME:
             audit.set_drift(service.database, rows, at_least=one_key)
         else:
-            service.database.run(_RAISE_DRIFT if one_key else _SET_DRIFT, [rows, name])
+            projector_state.set_drift(service.database, name, rows, at_least=one_key)
     return total
 
 
@@ -180,13 +176,13 @@ def verify_sample(service: Service, projector: Projector) -> None:
 
 def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> None:
     database = service.database
-    if (start := database.value(_SAMPLED_UP_TO, [projector.name])) is None:
+    if (state := projector_state.of(database, projector.name)).rebuild_owed or not state.version:
         return
-    chunk = chunks.following(database, projector, start, SAMPLE_EVENTS)
+    chunk = chunks.following(database, projector, state.verified_up_to, SAMPLE_EVENTS)
     outcomes = reconcile.in_background(
         service, projector, lock, chunks.keys_in(database, projector, chunk), repair=False
     )
-    database.run(_MOVE_SAMPLE, [chunk[1], projector.name])  # Last, so that a crash is traced in the same chunk.
+    projector_state.move_sample(database, projector, chunk[1])  # Last, so that a crash is traced in the same chunk.
     if starts_a_round := chunk == chunks.following(database, projector, "", SAMPLE_EVENTS):
         _verify_rollups(service, projector)
     _verify_records(service, projector, chunk, starts_a_round)
@@ -195,7 +191,7 @@ def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> Non
     damage.note(database, (one.error for one in failures))
     drifted += [one.ordering_key for one in failures if not segments.named_in(one.error)]  # Health names those.
     if drifted:
-        database.run(_RAISE_DRIFT, [len(drifted), projector.name])
+        projector_state.set_drift(database, projector.name, len(drifted), at_least=True)
         log.error("%s differs from the journal; run `projections verify %s`", projector.name, projector.name)
 
 

@@ -1,16 +1,19 @@
-"""Looking at dead letters, and discarding one.
+"""Looking at dead letters, and discarding and erasing them. `parking` makes those of folds.
 
 A letter is `retrying` while its policy has attempts left, then `dead`, and in the end `resolved` or `discarded`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from models.events.envelope import RESERVED
+from models.events.message import Message
+from tasks.db import arrays
 from tasks.db.arguments import checked_serial
+from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import append_lock, lookup, segments
-from tasks.journal.selection import FIRST, Paging, Selection, with_message
+from tasks.journal.selection import FIRST, MENTIONS, Paging, Selection, messages, with_message
 from tasks.projection import checkpoints, parking
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
@@ -44,6 +47,39 @@ _DISCARD = """
     )
     INSERT INTO projection_engine.discards (projector, ordering_key, position)
     SELECT projector, %(key)s, position FROM letter WHERE position IS NOT NULL ON CONFLICT DO NOTHING
+"""
+_ADD_CONFLICTS = """
+    INSERT INTO projection_engine.dead_letters
+        (digest, data, attributes, ordering_key, event_id, event_type, error, attempts, state)
+    SELECT decode(digest, 'hex'), decode(data, 'hex'), attributes, ordering_key, event_id, event_type, error, 1, 'dead'
+    FROM unnest(%s::text[], %s::text[], %s::text[], %s::text[], %s::text[], %s::text[], %s::text[])
+        sent (digest, data, attributes, ordering_key, event_id, event_type, error)
+    ON CONFLICT (digest) DO NOTHING
+"""
+_DOUBTFUL_CONFLICTS = f"""
+    SELECT id, data, attributes FROM projection_engine.dead_letters
+    WHERE projector IS NULL AND (NOT starts_with(ordering_key, 'user:') OR {MENTIONS})
+"""
+_CONFLICTS = "SELECT count(*) FROM projection_engine.dead_letters WHERE state = 'dead' AND projector IS NULL"
+_ANY_OF_KEY = "SELECT EXISTS (SELECT FROM projection_engine.dead_letters WHERE ordering_key = %s)"
+_OF_KEYS = "SELECT * FROM projection_engine.dead_letters WHERE ordering_key = ANY(%s::text[]) ORDER BY id"
+_DELETE = "DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])"
+_ERASE = "DELETE FROM projection_engine.dead_letters WHERE ordering_key = %s"
+_ERASE_ELSEWHERE = """
+    WITH letters AS (
+        UPDATE projection_engine.dead_letters SET state = 'retrying', event_id = '', data = '', attributes = NULL,
+            error = 'the event was erased', traceback = ''
+        WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> %(key)s RETURNING id
+    ) UPDATE projection_engine.parked SET retry_at = now() WHERE dead_letter_id IN (TABLE letters);
+    DELETE FROM projection_engine.dead_letters
+    WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> %(key)s
+      AND id NOT IN (SELECT dead_letter_id FROM projection_engine.parked);
+    DELETE FROM projection_engine.discards WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> %(key)s
+"""
+_PRUNE = """
+    DELETE FROM projection_engine.dead_letters
+    WHERE state IN ('resolved', 'discarded') AND closed_at < now() - %s * interval '1 day'
+      AND id NOT IN (SELECT dead_letter_id FROM projection_engine.parked)
 """
 
 
@@ -112,3 +148,42 @@ def discard(service: Service, letter_id: int) -> dict[str, Any]:
     if (letter := show(service, letter_id))["state"] != "discarded":
         raise Problem(f"dead letter {letter_id} is resolved: its event was applied, so there is nothing to discard")
     return letter
+
+
+def add_conflicts(tx: Statements, rows: Collection[tuple[str | None, ...]]) -> None:
+    if rows:
+        tx.run(_ADD_CONFLICTS, arrays.columns(rows))
+
+
+def count_conflicts(tx: Statements) -> int:
+    return int(tx.value(_CONFLICTS))
+
+
+def doubtful_conflicts(tx: Statements, text: str) -> Iterator[list[Message]]:
+    """Those that may be a user's: they hold this text, or their key is of another kind."""
+    return messages(tx, _DOUBTFUL_CONFLICTS, {"text": text})
+
+
+def any_of(tx: Statements, key: str) -> bool:
+    return bool(tx.value(_ANY_OF_KEY, [key]))
+
+
+def of_keys(tx: Statements, keys: list[str]) -> list[dict[str, Any]]:
+    return tx.records(_OF_KEYS, [keys])
+
+
+def delete(tx: Statements, ids: Collection[int]) -> int:
+    return int(tx.run(_DELETE, [arrays.array(ids)]).rowcount)
+
+
+def erase(tx: Statements, key: str) -> int:
+    return int(tx.run(_ERASE, [key]).rowcount)
+
+
+def erase_elsewhere(tx: Statements, key: str, positions: Collection[int]) -> None:
+    """Those of the key's events that are under another key. A retry removes one on which that key is still parked."""
+    tx.run(_ERASE_ELSEWHERE, {"key": key, "at": arrays.array(positions)})
+
+
+def prune(tx: Statements, days: float) -> None:
+    tx.run(_PRUNE, [days])

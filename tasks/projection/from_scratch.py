@@ -10,24 +10,15 @@ from models.events.message import Entry
 from models.projection.changes import Change, State, differences, owned_by
 from models.projection.driver import Decoded, Driver, counted, time_order
 from models.projection.projector import Projector
-from tasks.db import arrays, bisection, rows
+from tasks.db import bisection, rows
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Damaged, Unwritable
 from tasks.journal import aliases, corrections, entries, originals
 from tasks.journal.segments import DAMAGED
-from tasks.projection import outbox
+from tasks.projection import discards, outbox
 from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.parking import NO_EVENT, Failure
 from tasks.runtime.service import Service
-
-_DISCARDS = """
-    SELECT ordering_key, array_agg(position) FROM projection_engine.discards
-    WHERE projector = %s AND ordering_key = ANY(%s::text[]) GROUP BY ordering_key
-"""
-
-
-def discards(tx: Statements, projector: Projector, keys: Collection[str]) -> dict[str, set[int]]:
-    return {key: set(positions) for key, positions in tx.rows(_DISCARDS, [projector.name, arrays.array(keys)])}
 
 
 def may_repeat(tx: Statements, keys: Collection[str], effect: Mapping[int, Correction]) -> set[str]:
@@ -64,7 +55,10 @@ class Refold:
 
     def _fold(self, tx: Statements, through: Mapping[str, int]) -> None:
         rewrites, effect = originals.rewrites(tx), corrections.of_keys(tx, through)
-        discarded, corrected_anew = discards(tx, self._projector, through), self._take_corrections(effect, through)
+        discarded, corrected_anew = (
+            discards.of_keys(tx, self._projector, through),
+            self._take_corrections(effect, through),
+        )
         self._may_repeat |= may_repeat(tx, through, effect)
         known = (key for key in through if key in self._through)
         restarting = [key for key in known if key in corrected_anew or self._outdated(key, through, discarded)]

@@ -17,8 +17,9 @@ from models.projection.row import Key, Table
 from tasks.db import rows
 from tasks.db.database import Statements, Transaction
 from tasks.journal import corrections, entries, lookup, originals
+from tasks.projection import discards
 from tasks.projection.fold_watchdog import Watchdog
-from tasks.projection.from_scratch import Refold, discards
+from tasks.projection.from_scratch import Refold
 from tasks.runtime.service import Service
 
 _PLAIN_REFOLDS = 2
@@ -82,7 +83,7 @@ class IncrementalRefold(Refold):
         memory = self._memory
         memory.refolds.update(through.keys())
         if often := [key for key in through if memory.refolds[key] > _PLAIN_REFOLDS and key not in memory.not_kept]:
-            memory.not_kept.update(discards(tx, self._projector, often))
+            memory.not_kept.update(discards.of_keys(tx, self._projector, often))
             self._fold_kept(tx, {key: through[key] for key in often if key not in memory.not_kept})
         self._kept = {key: through[key] for key in often if key not in memory.not_kept}
         if others := {key: at for key, at in through.items() if key not in self._kept}:

@@ -12,7 +12,7 @@ from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import UniqueViolation
 from tasks.journal import lookup, segments
-from tasks.projection import counters
+from tasks.projection import counters, parked_keys
 from tasks.projection.checkpoints import Lane
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import project_lane, retry_parked
@@ -29,11 +29,6 @@ _OWN_WORDS = {
 }
 _CAUSES_SHOWN = 3
 
-_PARKED = """
-    SELECT letter.id, letter.position, letter.attempts, letter.state = 'discarded'
-    FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
-    WHERE parked.projector = %s AND parked.ordering_key = %s
-"""
 _NEW_LETTER = """
     INSERT INTO projection_engine.dead_letters
         (projector, ordering_key, position, event_id, event_type, data, attributes, error, traceback, attempts, state)
@@ -147,7 +142,8 @@ def park(service: Service, tx: Transaction, lane: Lane, failures: Iterable[tuple
 
 def _park(tx: Transaction, lane: Lane, failure: Failure, position: int) -> float | None:
     name, key = lane.projector.name, failure.ordering_key
-    letter_id, failed_at, attempts, discarded = tx.row(_PARKED, [name, key]) or (None, 0, 0, False)
+    before = parked_keys.of_keys(tx, lane.projector, [key]).get(key)
+    _, letter_id, failed_at, attempts, discarded = before or (0, None, 0, 0, False)
     # A discarded event still has to be read, and `dlq list` shows no discarded letter.
     if letter_id and (failed_at != failure.position or (discarded and segments.named_in(failure.error))):
         if failure.position < failed_at:  # The later event is still unsolved, and will fail anew when its turn comes.

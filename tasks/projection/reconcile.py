@@ -13,22 +13,15 @@ from datetime import datetime
 from models.events.keys import lane_of, slot_of
 from models.projection.changes import Change
 from models.projection.projector import Projector
-from tasks.db import arrays, rows
+from tasks.db import rows
 from tasks.db.database import Statements, Transaction
 from tasks.journal import entries, lookup, merges, tombstones
-from tasks.projection import checkpoints, outbox, parking, watermarks
+from tasks.projection import checkpoints, outbox, parked_keys, parking, watermarks
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.projection.from_scratch import Refold
 from tasks.projection.parking import Failure
 from tasks.runtime.service import Service
-
-# NULL where a refold failed on an event that the key's rows already reflect: such a key cannot be compared at all.
-_PARKED = """
-    SELECT parked.ordering_key, CASE WHEN letter.position > parked.position THEN parked.position END
-    FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
-    WHERE parked.projector = %s AND parked.ordering_key = ANY(%s::text[])
-"""
 
 
 @dataclass
@@ -48,8 +41,12 @@ def lane_positions(tx: Statements, projector: Projector, keys: Collection[str]) 
 
 def positions(tx: Statements, projector: Projector, keys: Collection[str]) -> dict[str, int]:
     """How far each key's rows reflect the journal. A key whose refold has failed is left out."""
-    known = lane_positions(tx, projector, keys) | dict(tx.rows(_PARKED, [projector.name, arrays.array(keys)]))
-    return {key: position for key, position in known.items() if position is not None}
+    known = lane_positions(tx, projector, keys)
+    for key, parked in parked_keys.of_keys(tx, projector, keys).items():
+        known[key] = parked.position
+        if parked.failed_at <= parked.position:  # Its rows reflect the event that fails, so they cannot be compared.
+            del known[key]
+    return known
 
 
 def _settled(tx: Statements, projector: Projector, keys: Collection[str]) -> set[str]:

@@ -5,16 +5,9 @@ from dataclasses import dataclass, field
 from models.projection.projector import Projector
 from tasks.db.database import Statements
 from tasks.journal import archive, survey
-from tasks.journal.entries import HEAD
 from tasks.projection import checkpoints
 
 WINDOW = 20_000  # Positions. Beyond it, counts are estimated from the mix of events within it.
-
-
-_LARGE = f"""
-    SELECT FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector
-    WHERE paused IS NULL GROUP BY name HAVING max(position) < {HEAD} - 1000 LIMIT 1
-"""
 
 
 @dataclass
@@ -50,8 +43,3 @@ def backlog(tx: Statements, projector: Projector, through: int) -> Backlog:
         # Nothing waits within the window, but anything beyond it may. A lane that works is never that far back.
         found.lags = found.lags or {"": survey.age_of_next(tx, end)}
     return found
-
-
-def is_large(tx: Statements) -> bool:
-    """Whether any running projector is far behind."""
-    return tx.row(_LARGE) is not None

@@ -23,8 +23,8 @@ from tasks.db import rows
 from tasks.db.arguments import checked_serial
 from tasks.db.errors import NotFound, Outage, Problem
 from tasks.journal import corrections, entries, lookup
-from tasks.projection import checkpoints, reconcile
-from tasks.projection.from_scratch import discards, may_repeat
+from tasks.projection import checkpoints, discards, reconcile
+from tasks.projection.from_scratch import may_repeat
 from tasks.queries.stored_events import Filter, occurred_at, state_of
 from tasks.runtime.service import Service
 
@@ -61,7 +61,7 @@ class _Fold:
         self._through = reconcile.positions(service.database, projector, [key]).get(key, 0)
         self._effect = corrections.of_keys(service.database, {key: min(self._through, limit or self._through)})
         self._types = set(projector.event_types or ())
-        self._discarded = discards(service.database, projector, [key]).get(key, set())
+        self._discarded = discards.of_keys(service.database, projector, [key]).get(key, set())
         self._repeats = set[int]()  # The positions of the events that count as an earlier one.
         self._places = dict[int, int]()  # By position: where a refold takes the event.
         if may_repeat(service.database, [key], self._effect) or any(one.refolds for one in every):

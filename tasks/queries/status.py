@@ -13,28 +13,13 @@ from tasks.db.database import Statements
 from tasks.db.errors import Outage
 from tasks.ingest import notices, rejected
 from tasks.journal import audit, damage, entries
-from tasks.projection import columns, parking, rollups
+from tasks.projection import calendar, columns, dead_letters, lane_state, parked_keys, parking, projector_state, rollups
 from tasks.projection.counters import OTHER
 from tasks.queries.backlog import backlog
 from tasks.refold import rebuild_jobs
 from tasks.runtime.extension import Finding, Verdict
 from tasks.runtime.service import Service
 
-_PROJECTORS = """
-    SELECT name, version, paused, drift, wanted_lanes, rebuild_owed,
-           CASE WHEN shut_out_at > now() - %s * interval '1 second' THEN shut_out END AS shut_out,
-           (SELECT count(*) FROM projection_engine.checkpoints WHERE projector = name) AS lanes,
-           (SELECT bool_and(caught_up) FROM projection_engine.checkpoints WHERE projector = name) AS caught_up,
-           (SELECT count(*) FROM projection_engine.parked WHERE projector = name) AS parked,
-           (SELECT count(*) FROM projection_engine.parked WHERE projector = name AND retry_at IS NULL) AS dead_letters
-    FROM projection_engine.projectors
-"""
-_JOURNAL = """
-    SELECT study_timezone, day_starts_at,
-           (SELECT count(*) FROM projection_engine.dead_letters WHERE state = 'dead' AND projector IS NULL)
-    FROM projection_engine.calendar
-"""
-_UNKNOWN = {"version": 0, "lanes": 0, "parked": 0, "dead_letters": 0, "drift": 0, "caught_up": False}
 _PROJECTORS_TASKS = {
     "project": "cannot apply its events",
     "retry_parked": "cannot retry its parked keys",
@@ -110,19 +95,17 @@ class Status:
 
 def status(service: Service, through: int | None = None, *, ask_redis: bool = True) -> Status:
     """`through` counts only the events up to that position as pending."""
-    rounds = max([service.settings.flush_interval_seconds, *(one.poll_interval or 0 for one in _declared(service))])
     with service.database.transaction(snapshot=True) as tx:
         head, drift = entries.head(tx), audit.drift(tx)
-        recorded = {record["name"]: record for record in tx.records(_PROJECTORS, [3 * rounds])}
-        timezone, day_starts_at, conflicts = tx.row(_JOURNAL)
+        built_with, conflicts = calendar.recorded(tx) or service.settings.calendar, dead_letters.count_conflicts(tx)
         noticed, unfilled = notices.latest(tx, _NOTICED_HOURS), rollups.unfilled(service, tx)
         running, end = rebuild_jobs.progress(tx), head if through is None else min(head, through)
         kept, unkept = {one.name: columns.recorded(tx, one) for one in _declared(service)}, rollups.unkept(service, tx)
-        found = [_of(service, tx, one, recorded.get(one.name, _UNKNOWN), running, end) for one in _declared(service)]
+        found = list(_of_all(service, tx, running, end))
         _add_unchecked(service, tx, found)
     for one in found:
         one.unfilled = kept[one.name].why_unfilled(service.registry.projectors[one.name])
-    redis_problem = _add_workers(service, found, kept, Calendar(timezone, day_starts_at)) if ask_redis else None
+    redis_problem = _add_workers(service, found, kept, built_with) if ask_redis else None
     current = [one for one in found if one.state not in EXPECTED_BACKLOG]
     pending = max((one.pending_events for one in current), default=0)
     others = _add_troubles(service, found) if ask_redis and not redis_problem else []
@@ -138,11 +121,21 @@ def _declared(service: Service) -> list[Projector]:
     return list(service.registry.projectors.values())
 
 
+def _of_all(
+    service: Service, tx: Statements, running: list[rebuild_jobs.Rebuild], end: int
+) -> Iterator[ProjectorStatus]:
+    states, lanes = projector_state.of_all(tx), lane_state.of_all(tx)
+    for one in _declared(service):
+        caught_up = [lane.caught_up for lane in lanes if lane.projector == one.name]
+        yield _of(service, tx, one, states.get(one.name, projector_state.State(one.name)), caught_up, running, end)
+
+
 def _of(
     service: Service,
     tx: Statements,
     projector: Projector,
-    row: dict[str, Any],
+    state: projector_state.State,
+    caught_up: list[bool],
     running: list[rebuild_jobs.Rebuild],
     end: int,
 ) -> ProjectorStatus:
@@ -150,24 +143,31 @@ def _of(
     for event_type, lag in behind.lags.items():
         name = event_type if event_type in service.registry.event_types else OTHER
         lags[name] = max(round(lag, 3), lags.get(name, 0.0))
-    unpaused = "running" if row["caught_up"] or behind.empty else "catching_up"
+    rounds = max([service.settings.flush_interval_seconds, *(one.poll_interval or 0 for one in _declared(service))])
+    shut_out = state.shut_out if state.shut_out_seconds < 3 * rounds else None
+    parked, dead = parked_keys.counts(tx, projector)
+    unpaused = "running" if (caught_up and all(caught_up)) or behind.empty else "catching_up"
     return ProjectorStatus(
         name=projector.name,
         kind="inline" if projector.inline else "async",
-        state={"operator": "paused", "cap": "paused_at_cap"}.get(row.get("paused", ""), unpaused),
+        state={"operator": "paused", "cap": "paused_at_cap"}.get(state.paused or "", unpaused),
         position=behind.position,
         pending_events=behind.pending,
         pending_exact=behind.exact,
         lag_seconds=max(lags.values(), default=0.0),
         lag_by_type=lags,
         served=None,
-        shut_out=row.get("shut_out") and f"a worker may not write: {row['shut_out']}",
+        shut_out=shut_out and f"a worker may not write: {shut_out}",
         rebuilds=[rebuild for rebuild in running if rebuild["projector"] == projector.name],
-        rebuild_owed=row.get("rebuild_owed"),
+        rebuild_owed=state.rebuild_owed,
         unfilled=None,
         troubles=[],
-        parked_causes=parking.causes(tx, projector) if row["parked"] else [],
-        **{name: row[name] for name in ("version", "lanes", "parked", "dead_letters", "drift")},
+        parked_causes=parking.causes(tx, projector) if parked else [],
+        version=state.version,
+        lanes=len(caught_up),
+        parked=parked,
+        dead_letters=dead,
+        drift=state.drift,
     )
 
 
@@ -187,10 +187,10 @@ def _add_unchecked(service: Service, tx: Statements, found: list[ProjectorStatus
 
 
 def _add_workers(
-    service: Service, found: list[ProjectorStatus], kept: Mapping[str, columns.Recorded], calendar: Calendar
+    service: Service, found: list[ProjectorStatus], kept: Mapping[str, columns.Recorded], built_with: Calendar
 ) -> str | None:
     """Fills in `served` and `shut_out` from the heartbeats. Returns the error if Redis is unavailable."""
-    editions = {one.name: heartbeats.edition(one.name, one.version, calendar) for one in found}
+    editions = {one.name: heartbeats.edition(one.name, one.version, built_with) for one in found}
     shapes = {name: heartbeats.with_columns(name, one.kept) for name, one in kept.items()}
     try:
         served = service.heartbeats.served([*editions, *editions.values(), *chain(*shapes.values())])
@@ -201,7 +201,7 @@ def _add_workers(
         any_columns, right_columns = (key in served for key in shapes[one.name])
         if one.served and editions[one.name] not in served:
             one.shut_out = (
-                f"none of its workers has version {one.version} and {calendar}, as the tables do; "
+                f"none of its workers has version {one.version} and {built_with}, as the tables do; "
                 f"deploy that, or if their version is older, accept it with `projections rebuild {one.name} --adopt`"
             )
         elif one.served and any_columns and not right_columns:

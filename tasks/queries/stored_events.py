@@ -24,8 +24,7 @@ from tasks.ingest import unapplied
 from tasks.journal import aliases, browsing, corrections, entries, lookup, named_events
 from tasks.journal.segments import OnDamaged
 from tasks.journal.stored_text import Whole
-from tasks.projection import checkpoints, reconcile
-from tasks.projection.from_scratch import discards
+from tasks.projection import checkpoints, discards, reconcile
 from tasks.runtime.service import Service
 
 Found = tuple[Whole, Correction | None]  # An event, and the correction that is in effect for it.
@@ -183,7 +182,7 @@ def _outcome(tx: Statements, projector: Projector, event: Whole, correction: Cor
     is_correction = event.event_type.startswith(RESERVED) and projector.owns(key)
     if not (is_correction or event.event_type in types or (correction and correction.event_type in types)):
         return "skipped: it has no fold for the type"
-    if event.position in discards(tx, projector, [key]).get(key, ()):
+    if event.position in discards.of_keys(tx, projector, [key]).get(key, ()):
         return "skipped: discarded"
     through = reconcile.positions(tx, projector, [key]).get(key, 0)
     if event.position > through:

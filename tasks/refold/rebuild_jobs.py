@@ -8,33 +8,19 @@ from typing_extensions import TypedDict
 
 from models.projection.projector import Projector
 from tasks.audit import actions
+from tasks.db import arrays
 from tasks.db.arguments import key_of_user
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Problem
 from tasks.journal import aliases, entries, tombstones
-from tasks.projection import checkpoints, columns, watermarks
+from tasks.projection import checkpoints, columns, projector_state
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import Work, rebuild_chunks
 
 CHUNK_EVENTS = 2000  # Few, because new events wait for the same workers.
 MAX_BATCH_SIZE = 1_000_000
 MAX_PARALLELISM = 256
-EVENTS_MOVED = "a reread took events away from their keys"  # Erasures wait for this one, so no other replaces it.
 
-_SET_VERSION = """
-    UPDATE projection_engine.projectors SET version = %(version)s, shut_out = NULL, shut_out_at = NULL
-    WHERE name = %(name)s
-"""
-_OWE = f"""
-    UPDATE projection_engine.projectors SET rebuild_owed = %(reason)s
-    WHERE name = %(name)s AND rebuild_owed IS DISTINCT FROM '{EVENTS_MOVED}';
-    DELETE FROM projection_engine.time_marks WHERE projector = %(name)s
-"""
-_OWING = "SELECT name FROM projection_engine.projectors WHERE rebuild_owed = %s ORDER BY name"
-_SETTLE = """
-    UPDATE projection_engine.projectors SET rebuild_owed = NULL, drift = 0 WHERE name = %(name)s;
-    DELETE FROM projection_engine.time_marks WHERE projector = %(name)s AND latest = %(unordered)s
-"""
 # A rebuild of everything makes those that are running needless.
 _START = """
     UPDATE projection_engine.rebuilds SET state = 'cancelled', finished_at = now()
@@ -56,6 +42,17 @@ _CANCEL = """
     UPDATE projection_engine.rebuilds SET state = 'cancelled', finished_at = now()
     WHERE state = 'running' AND projector = ANY(%s) AND id = coalesce(%s, id) RETURNING id
 """
+_AT_EDGES = """
+    SELECT projector, array_agg(DISTINCT key) FROM projection_engine.rebuilds
+    JOIN projection_engine.rebuild_chunks ON rebuild_id = id, unnest(ARRAY[first_key, end_key]) key
+    WHERE key = ANY(%s::text[]) AND state = 'running' GROUP BY 1
+"""
+_DROP_CHUNKS = """
+    DELETE FROM projection_engine.rebuild_chunks
+    WHERE rebuild_id IN (SELECT id FROM projection_engine.rebuilds WHERE state <> 'running')
+"""
+_ERASE = f"DELETE FROM projection_engine.rebuilds WHERE ordering_key = %s; {_DROP_CHUNKS}"
+_PRUNE = f"DELETE FROM projection_engine.rebuilds WHERE finished_at < now() - %s * interval '1 day'; {_DROP_CHUNKS}"
 
 
 class Rebuild(TypedDict):
@@ -111,9 +108,9 @@ def adopt_version(service: Service, tx: Transaction, projector: Projector) -> No
     """With every lane locked, so that no other version's write lands after this one's rebuild has looked."""
     checkpoints.lock_all(service, tx, projector.name)
     columns.adopt(tx, projector)
-    tx.run(_SET_VERSION, {"name": projector.name, "version": projector.version})
+    projector_state.set_version(tx, projector)
     if projector.tables:
-        owe(tx, projector, f"its version changed to {projector.version}")
+        projector_state.owe_rebuild(tx, projector, f"its version changed to {projector.version}")
 
 
 def adopt_columns(service: Service, tx: Transaction, projector: Projector) -> None:
@@ -121,23 +118,8 @@ def adopt_columns(service: Service, tx: Transaction, projector: Projector) -> No
     if columns.recorded(tx, projector).are_due(projector):
         checkpoints.lock_all(service, tx, projector.name)
         if columns.recorded(tx, projector, lock=True).are_due(projector) and (new := columns.adopt(tx, projector)):
-            owe(tx, projector, f"it got {columns.listed(new)}")
+            projector_state.owe_rebuild(tx, projector, f"it got {columns.listed(new)}")
             start(service, tx, projector)
-
-
-def owe(tx: Transaction, projector: Projector, reason: str) -> None:
-    """Until a whole rebuild is done, lanes refold each key before they add to its rows. The caller holds them all."""
-    tx.run(_OWE, {"name": projector.name, "reason": reason})
-
-
-def owing(tx: Statements, reason: str) -> list[str]:
-    return tx.values(_OWING, [reason])
-
-
-def settle(tx: Transaction, projector: Projector) -> None:
-    """A whole rebuild is done."""
-    tx.run(_SETTLE, {"name": projector.name, "unordered": watermarks.UNORDERED})
-    columns.mark_filled(tx, projector)
 
 
 def start(
@@ -175,3 +157,16 @@ def cancel(service: Service, names: Collection[str] = (), only: int | None = Non
     """The keys that were already rebuilt keep their new rows."""
     chosen = [projector.name for projector in service.registry.with_rows(names)]
     return progress(service.database, service.database.values(_CANCEL, [chosen, only]))
+
+
+def at_edges(tx: Statements, keys: Collection[str]) -> dict[str, list[str]]:
+    """Those of the keys at which a chunk of a running rebuild starts or ends, by projector."""
+    return dict(tx.rows(_AT_EDGES, [arrays.array(keys)]))
+
+
+def erase(tx: Statements, key: str) -> None:
+    tx.run(_ERASE, [key])
+
+
+def prune(tx: Statements, days: float) -> None:
+    tx.run(_PRUNE, [days])

@@ -6,7 +6,7 @@ from time import monotonic
 
 from models.projection.projector import Projector
 from tasks.db import arrays
-from tasks.projection import checkpoints, reconcile, rollups
+from tasks.projection import checkpoints, parked_keys, projector_state, reconcile, rollups
 from tasks.projection.fold_watchdog import idle_limit
 from tasks.refold import chunks, rebuild_jobs, retries
 from tasks.runtime.service import Service
@@ -102,7 +102,7 @@ def _refold_chunk(
 ) -> dict[str, int]:
     """Keys that were parked before the rebuild began are tried again, since it may be running the fix."""
     database = service.database
-    stuck = retries.failed_before(database, projector, chunk, rebuild.started_at)
+    stuck = parked_keys.failed_before(database, projector, chunk, rebuild.started_at)
     retried = [retries.attempt(service, projector, key) for key in stuck]
     groups = list(chunks.keys_in(database, projector, chunk, rebuild.from_position))
     outcomes = reconcile.in_background(service, projector, name, groups, repair=True)
@@ -119,4 +119,4 @@ def _refold_chunk(
 def _finish(service: Service, projector: Projector, chunk_done: dict[str, int]) -> None:
     with service.database.transaction(lock_wait=service.timing.database.lock_wait) as tx:
         if tx.value(_DONE, chunk_done):
-            rebuild_jobs.settle(tx, projector)
+            projector_state.settle_rebuild(tx, projector)

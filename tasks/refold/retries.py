@@ -2,42 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
 from functools import partial
 from time import monotonic
 
 from models.events.keys import digest_of
 from models.projection.projector import Projector
 from tasks.db import bisection
-from tasks.db.database import Statements, Transaction
+from tasks.db.database import Transaction
 from tasks.journal import entries, tombstones
-from tasks.projection import checkpoints, parking, reconcile, watermarks
+from tasks.projection import checkpoints, discards, parked_keys, parking, reconcile, watermarks
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
-from tasks.projection.from_scratch import Refold, discards
+from tasks.projection.from_scratch import Refold
 from tasks.projection.history import Causes
 from tasks.projection.parking import Failure
 from tasks.runtime.manifest import Sink
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
-
-# At the cap retries go on, so that a passing fault clears; an operator's pause stops them.
-_DUE = """
-    SELECT ordering_key FROM projection_engine.parked JOIN projection_engine.projectors ON name = projector
-    WHERE projector = %(projector)s AND retry_at <= clock_timestamp() AND paused IS DISTINCT FROM 'operator'
-      AND (%(key)s IS NULL OR ordering_key = %(key)s)
-    ORDER BY retry_at
-"""
-_FAILED_BEFORE = """
-    SELECT parked.ordering_key
-    FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
-    WHERE parked.projector = %s AND parked.ordering_key >= %s AND parked.ordering_key < %s AND last_failed_at < %s
-"""
-_PARKED = """
-    SELECT parked.position, letter.position
-    FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
-    WHERE parked.projector = %s AND parked.ordering_key = %s
-"""
 
 
 @dataclass(frozen=True)
@@ -47,24 +28,15 @@ class Attempt:
     error: str | None = None
 
 
-def due(tx: Statements, projector: Projector, key: str | None = None) -> list[str]:
-    return tx.values(_DUE, {"projector": projector.name, "key": key})
-
-
-def failed_before(tx: Statements, projector: Projector, chunk: tuple[str, str], time: datetime) -> list[str]:
-    """The parked keys in this range that were last tried before that time."""
-    return tx.values(_FAILED_BEFORE, [projector.name, *chunk, time])
-
-
 def retry_due(service: Service, projector: Projector) -> None:
     service, slice_ends = service.impatient(), monotonic() + service.timing.task_slice
-    for tried, key in enumerate(due(service.database, projector)):
+    for tried, key in enumerate(parked_keys.due(service.database, projector)):
         if tried and monotonic() > slice_ends:
             return service.wake([retry_parked(projector.name)])
         with service.exclusively(_name(projector, key), idle=idle_limit(service, projector)) as alone:
             if not alone:
                 continue
-            if due(alone.database, projector, key):
+            if parked_keys.due(alone.database, projector, key):
                 _attempt(alone, projector, key)
         _wake_if_due_again(service, projector, key)
     return None
@@ -81,7 +53,7 @@ def attempt(service: Service, projector: Projector, key: str) -> Attempt:
 
 def _wake_if_due_again(service: Service, projector: Projector, key: str) -> None:
     """A task that found the key's lock held has left, so the holder looks again once it has let go."""
-    if due(service.database, projector, key) and not tombstones.erased(service.database, [key]):
+    if parked_keys.due(service.database, projector, key) and not tombstones.erased(service.database, [key]):
         service.wake([retry_parked(projector.name)])
 
 
@@ -93,7 +65,8 @@ def _attempt(service: Service, projector: Projector, key: str) -> Attempt:
     database = service.database
     checkpoints.check_may_write(service, database, projector)
     watchdog = Watchdog(service, projector, database, _name(projector, key))
-    _, watchdog.suspect = database.row(_PARKED, [projector.name, key]) or (None, None)
+    if parked := parked_keys.of_keys(database, projector, [key]).get(key):
+        watchdog.suspect = parked.failed_at
     crashed_at = watchdog.crash and watchdog.crash.position
     failure = Failure.crash(key, crashed_at, alone=True) if crashed_at else None
     refold = Refold(service, projector, watchdog)
@@ -105,8 +78,7 @@ def _attempt(service: Service, projector: Projector, key: str) -> Attempt:
         with reconcile.locked(service, projector, key, watchdog) as (tx, lane):
             if tombstones.erased(tx, [key]):
                 return Attempt("unchanged")
-            reflected, _ = tx.row(_PARKED, [projector.name, key]) or (lane.position, None)
-            changed = 0
+            reflected, changed = parked_keys.of_keys(tx, projector, [key]).get(key, lane).position, 0
             if failure is None and isinstance(projector, Sink):
                 failure, reflected = _resume(tx, lane, projector, key, reflected)
             elif failure is None:
@@ -139,7 +111,7 @@ def _refold(
 
 def _resume(tx: Transaction, lane: Lane, sink: Sink, key: str, reflected: int) -> tuple[Failure | None, int]:
     """Hand a sink the events that it has missed, up to the first that fails."""
-    discarded = discards(tx, sink, [key]).get(key, ())
+    discarded = discards.of_keys(tx, sink, [key]).get(key, ())
     for page in entries.of_keys(tx, None, {key: (reflected, lane.position)}, placeholders=True):
         kept = [entry for entry in page if entry.position not in discarded]
         for entry, error in bisection.culprits(tx, kept, partial(sink.feed, tx), Exception):

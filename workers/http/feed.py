@@ -16,7 +16,7 @@ from tasks.db.errors import Problem
 from tasks.journal import cursors
 from tasks.journal.append_signal import Tail
 from tasks.journal.cursors import Cursor, Interest, Round
-from tasks.queries import backlog
+from tasks.projection import lane_state
 from tasks.runtime.service import Service
 from workers.http import frames
 from workers.http.live_projectors import LiveProjector, Step
@@ -100,7 +100,9 @@ class Feed:
 
     async def _read(self, behind: list[Cursor], keys: Collection[str]) -> Round:
         def read() -> Round:
-            return cursors.advance(self._service.database, behind, backlog.is_large(self._service.database), keys)
+            return cursors.advance(
+                self._service.database, behind, lane_state.any_far_behind(self._service.database), keys
+            )
 
         with suppress(Problem):  # The clients stay connected, and continue when PostgreSQL is back.
             return await to_thread.run_sync(read, abandon_on_cancel=True, limiter=self._threads)

@@ -128,7 +128,7 @@ def test_a_migration_that_dies_after_adding_the_column_loses_no_rebuild(site, mo
     if not recorded:  # As a release left it.
         site.sql("UPDATE projection_engine.projectors SET columns = NULL, migrated_columns = NULL")
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(migrate, "_record_calendar", lambda _: 1 / 0)
+        patch.setattr(migrate.calendar, "record", lambda _: 1 / 0)
         deploy(site, "balance")
     deploy(site, "balance")
     assert [one["projector"] for one in rebuild_jobs.progress(site.service.database)] == ["wallet"]

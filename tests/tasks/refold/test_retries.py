@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from models import RetryPolicy
 from models.events.keys import slot_of
-from tasks.projection import lanes
+from tasks.projection import lanes, parked_keys
 from tasks.refold import retries
 from tests.events import recalled
 from tests.interleaving import elsewhere
@@ -23,7 +23,7 @@ def test_a_retry_that_falls_due_while_the_last_attempt_holds_its_lock_is_woken_a
             elsewhere(take_wake_up)
 
     def take_wake_up():
-        until(lambda: retries.due(site.service.database, trail.projector))
+        until(lambda: parked_keys.due(site.service.database, trail.projector))
         retries.retry_due(replace(site.service, wake=at_once), trail.projector)
 
     take_wake_up()
@@ -36,7 +36,7 @@ def test_a_retry_that_falls_due_while_a_task_with_nothing_to_do_holds_its_lock_i
     site.append([broken])
     site.project()
     # The task finds the key due. Another has tried it by the time this one has the lock, and then it is due again.
-    offsets, due, woken = iter([0, 600, 0]), retries.due, []
+    offsets, due, woken = iter([0, 600, 0]), parked_keys.due, []
 
     def retry_in(seconds):
         site.sql("UPDATE projection_engine.parked SET retry_at = now() + %s * interval '1 s'", [seconds])
@@ -47,7 +47,7 @@ def test_a_retry_that_falls_due_while_a_task_with_nothing_to_do_holds_its_lock_i
         return found
 
     retry_in(next(offsets))
-    monkeypatch.setattr(retries, "due", then_time_passes)
+    monkeypatch.setattr(parked_keys, "due", then_time_passes)
     retries.retry_due(replace(site.service, wake=woken.extend), trail.projector)
 
     assert [one["attempts"] for one in trail.letters("retrying")] == [1]

@@ -10,6 +10,7 @@ from tasks.broker.troubles import Trouble
 from tasks.journal import damage
 from tasks.monitoring.open_answer import WITHHELD, only_own_words
 from tasks.operations import verification
+from tasks.projection import projector_state
 from tasks.projection.background import reported
 from tasks.pubsub.extension import record_heartbeat
 from tasks.refold import rebuild_jobs
@@ -90,7 +91,7 @@ def test_no_finding_or_field_quotes_what_others_chose_and_an_operator_gets_it_al
     rebuild_jobs.request(site.service, ["stats"], "MARK-kept")
     site.cli("pause", "stats")
     with site.service.database.transaction() as tx:
-        rebuild_jobs.owe(tx, site.service.registry.projector("sessions"), rebuild_jobs.EVENTS_MOVED)
+        projector_state.owe_rebuild(tx, site.service.registry.projector("sessions"), projector_state.EVENTS_MOVED)
     site.sql("ALTER TABLE item_progress_view DISABLE TRIGGER USER")
     site.sql("INSERT INTO projection_engine.bq_erasures VALUES ('MARK-erased', now(), 'MARK-bigquery')")
     broker = site.service.broker

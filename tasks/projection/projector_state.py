@@ -1,0 +1,131 @@
+"""What the database records of each projector, also of those that this process does not load."""
+
+from dataclasses import dataclass, field
+
+from psycopg2.extras import Json
+
+from models.events.keys import prefix_of
+from models.projection.projector import Projector
+from tasks.db.database import Statements, Transaction
+from tasks.journal.entries import HEAD
+from tasks.projection import columns, watermarks
+
+EVENTS_MOVED = "a reread took events away from their keys"  # Erasures wait for this one, so no other replaces it.
+
+_OF_ALL = """
+    SELECT name, version, declared_lanes, wanted_lanes, paused, drift, verified_up_to, rebuild_owed,
+           shut_out, coalesce(extract(epoch FROM now() - shut_out_at)::float, 0), owners,
+           ARRAY(SELECT own FROM jsonb_object_keys(owners) own WHERE to_regclass(quote_ident(own)) IS NOT NULL)
+    FROM projection_engine.projectors ORDER BY name
+"""
+_ADD = f"""
+    WITH added AS (
+        INSERT INTO projection_engine.projectors
+            (name, version, declared_lanes, history_through, columns, migrated_columns)
+        VALUES (%(name)s, %(version)s, %(lanes)s, {HEAD}, %(columns)s::text[], %(columns)s::text[])
+        ON CONFLICT DO NOTHING RETURNING name
+    )
+    INSERT INTO projection_engine.checkpoints (projector, lane, lanes, position, caught_up)
+    SELECT name, lane, %(lanes)s, 0, {HEAD} = 0
+    FROM added, generate_series(0, %(lanes)s - 1) lane;
+    UPDATE projection_engine.projectors SET owners = owners || %(owners)s::jsonb
+    WHERE name = %(name)s AND NOT owners @> %(owners)s::jsonb
+"""
+_SET_VERSION = """
+    UPDATE projection_engine.projectors SET version = %(version)s, shut_out = NULL, shut_out_at = NULL
+    WHERE name = %(name)s
+"""
+_OWE = f"""
+    UPDATE projection_engine.projectors SET rebuild_owed = %(reason)s
+    WHERE name = %(name)s AND rebuild_owed IS DISTINCT FROM '{EVENTS_MOVED}';
+    DELETE FROM projection_engine.time_marks WHERE projector = %(name)s
+"""
+_SETTLE = """
+    UPDATE projection_engine.projectors SET rebuild_owed = NULL, drift = 0 WHERE name = %(name)s;
+    DELETE FROM projection_engine.time_marks WHERE projector = %(name)s AND latest = %(unordered)s
+"""
+_DECLARE_LANES = "UPDATE projection_engine.projectors SET declared_lanes = %s WHERE name = %s"
+_SET_PAUSED = "UPDATE projection_engine.projectors SET paused = %s WHERE name = %s"
+_SHUT_OUT = "UPDATE projection_engine.projectors SET shut_out = %s, shut_out_at = now() WHERE name = %s"
+_SET_DRIFT = "UPDATE projection_engine.projectors SET drift = greatest(CASE WHEN %s THEN drift END, %s) WHERE name = %s"
+_MOVE_SAMPLE = "UPDATE projection_engine.projectors SET verified_up_to = %s WHERE name = %s"
+_RESTART_SAMPLES = "UPDATE projection_engine.projectors SET verified_up_to = '' WHERE verified_up_to = %s"
+
+
+@dataclass(frozen=True)
+class State:
+    """The defaults stand for a projector that the database does not know."""
+
+    name: str
+    version: int = 0
+    declared_lanes: int = 0
+    wanted_lanes: int | None = None
+    paused: str | None = None
+    drift: int = 0
+    verified_up_to: str = ""
+    rebuild_owed: str | None = None
+    shut_out: str | None = None  # Why a worker was last refused, that many seconds ago.
+    shut_out_seconds: float = 0
+    owners: dict[str, str] = field(default_factory=dict)  # The owner column of each table that it has ever had.
+    existing_tables: list[str] = field(default_factory=list)
+
+    def tables_of(self, key: str) -> dict[str, str]:
+        """The owner column of each existing table that has this kind of key."""
+        return {
+            name: self.owners[name] for name in self.existing_tables if key.startswith(prefix_of(self.owners[name]))
+        }
+
+
+def of_all(tx: Statements) -> dict[str, State]:
+    return {row[0]: State(*row) for row in tx.rows(_OF_ALL)}
+
+
+def of(tx: Statements, name: str) -> State:
+    return of_all(tx).get(name, State(name))
+
+
+def add(tx: Statements, projector: Projector) -> None:
+    """A new projector gets its checkpoints, at the start of the journal. A known one only gains its new tables."""
+    owners = Json({table.name: table.owner for table in projector.tables})
+    declared = {"name": projector.name, "version": projector.version, "lanes": projector.lanes, "owners": owners}
+    tx.run(_ADD, declared | {"columns": sorted(projector.columns)})
+
+
+def set_version(tx: Transaction, projector: Projector) -> None:
+    tx.run(_SET_VERSION, {"name": projector.name, "version": projector.version})
+
+
+def declare_lanes(tx: Transaction, projector: Projector) -> None:
+    tx.run(_DECLARE_LANES, [projector.lanes, projector.name])
+
+
+def set_paused(tx: Transaction, name: str, paused: str | None) -> None:
+    tx.run(_SET_PAUSED, [paused, name])
+
+
+def shut_out(tx: Statements, projector: Projector, reason: str) -> None:
+    tx.run(_SHUT_OUT, [reason, projector.name])
+
+
+def owe_rebuild(tx: Transaction, projector: Projector, reason: str) -> None:
+    """Until a whole rebuild is done, lanes refold each key before they add to its rows. The caller holds them all."""
+    tx.run(_OWE, {"name": projector.name, "reason": reason})
+
+
+def settle_rebuild(tx: Transaction, projector: Projector) -> None:
+    """A whole rebuild is done."""
+    tx.run(_SETTLE, {"name": projector.name, "unordered": watermarks.UNORDERED})
+    columns.mark_filled(tx, projector)
+
+
+def set_drift(tx: Statements, name: str, rows: int, *, at_least: bool) -> None:
+    tx.run(_SET_DRIFT, [at_least, rows, name])
+
+
+def move_sample(tx: Statements, projector: Projector, key: str) -> None:
+    tx.run(_MOVE_SAMPLE, [key, projector.name])
+
+
+def restart_samples_at(tx: Statements, key: str) -> None:
+    """Those that have stopped at this key, and so hold its id."""
+    tx.run(_RESTART_SAMPLES, [key])
