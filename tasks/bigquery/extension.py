@@ -17,7 +17,7 @@ from tasks.db.database import Transaction
 from tasks.db.triggers import Step
 from tasks.journal import lookup
 from tasks.runtime.extension import Extension, Finding, Holder, Report, Verdict
-from tasks.runtime.manifest import Sink
+from tasks.runtime.manifest import Feeder
 from tasks.runtime.service import Service
 
 MOST_FAILED, MOST_OVERDUE = 10, 500
@@ -46,7 +46,7 @@ class BigQuerySync(Extension):
         self._enabled = bool(settings.bq_sync_enabled)
         super().__init__(BIGQUERY_QUEUE, self._enabled, "projections.bq_*", metrics=_METRICS, exports=[EVENTS])
         self.periodic = {"bq_flush": settings.bq_sync_interval_seconds}
-        self.sinks = [Sink(ANALYTICS, feed=queue_entries)] if self._enabled else []
+        self.feeders = [Feeder(ANALYTICS, feed=queue_entries)] if self._enabled else []
         self.default_fields = {"bigquery": None}
 
     def schema_steps(self, service: Service, connection: Connection) -> Iterable[Step]:

@@ -18,7 +18,7 @@ from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.from_scratch import Refold
 from tasks.projection.history import Causes
 from tasks.projection.parking import Failure
-from tasks.runtime.manifest import Sink
+from tasks.runtime.manifest import Feeder
 from tasks.runtime.service import Service
 
 
@@ -65,7 +65,7 @@ class Batch:
             self._apply(entries)
 
     def _apply(self, entries: Sequence[Entry]) -> None:
-        started, blame = monotonic(), Exception if isinstance(self._lane.projector, Sink) else Unwritable
+        started, blame = monotonic(), Exception if isinstance(self._lane.projector, Feeder) else Unwritable
         entries = self._note_corrections(entries)
         ordinary = [entry for entry in entries if entry.ordering_key not in self._late] if self._late else entries
         for entry, error in bisection.culprits(self._tx, self._open(ordinary), self._store, blame):
@@ -125,7 +125,7 @@ class Batch:
 
     def _store(self, entries: Sequence[Entry]) -> None:
         projector, watchdog = self._lane.projector, self._watchdog
-        if isinstance(projector, Sink):
+        if isinstance(projector, Feeder):
             return projector.feed(self._tx, self._open(entries))
         self._folded_up_to = 0
         driver = Driver(projector, self._service.settings.calendar, self._failed, watchdog.folding)

@@ -16,7 +16,7 @@ from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.projection.from_scratch import Refold
 from tasks.projection.history import Causes
 from tasks.projection.parking import Failure
-from tasks.runtime.manifest import Sink
+from tasks.runtime.manifest import Feeder
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
 
@@ -79,7 +79,7 @@ def _attempt(service: Service, projector: Projector, key: str) -> Attempt:
             if tombstones.erased(tx, [key]):
                 return Attempt("unchanged")
             reflected, changed = parked_keys.of_keys(tx, projector, [key]).get(key, lane).position, 0
-            if failure is None and isinstance(projector, Sink):
+            if failure is None and isinstance(projector, Feeder):
                 failure, reflected = _resume(tx, lane, projector, key, reflected)
             elif failure is None:
                 causes = partial(Causes, service, tx, lane, watchdog)
@@ -109,12 +109,12 @@ def _refold(
             return failure, reflected, 0
 
 
-def _resume(tx: Transaction, lane: Lane, sink: Sink, key: str, reflected: int) -> tuple[Failure | None, int]:
-    """Hand a sink the events that it has missed, up to the first that fails."""
-    discarded = discards.of_keys(tx, sink, [key]).get(key, ())
+def _resume(tx: Transaction, lane: Lane, feeder: Feeder, key: str, reflected: int) -> tuple[Failure | None, int]:
+    """Hand a feeder the events that it has missed, up to the first that fails."""
+    discarded = discards.of_keys(tx, feeder, [key]).get(key, ())
     for page in entries.of_keys(tx, None, {key: (reflected, lane.position)}, placeholders=True):
         kept = [entry for entry in page if entry.position not in discarded]
-        for entry, error in bisection.culprits(tx, kept, partial(sink.feed, tx), Exception):
+        for entry, error in bisection.culprits(tx, kept, partial(feeder.feed, tx), Exception):
             return Failure.of(key, entry.position, error), entry.position - 1
     return None, lane.position
 

@@ -12,7 +12,7 @@ from tasks.runtime.wakeups import Work
 
 
 @dataclass(eq=False)
-class Sink(Projector):
+class Feeder(Projector):
     """A projector that keeps no rows: it hands every event on, in the lane's transaction. It is never refolded."""
 
     feed: Callable[[Transaction, Sequence[Entry]], None] = field(kw_only=True)
@@ -28,7 +28,7 @@ class Manifest:
     needs_worker: bool = True  # Whether health reports it when no worker serves the queue.
     routed: str = ""  # A pattern for the names of the tasks that go to the queue.
     periodic: Mapping[str, float] = field(default_factory=dict)  # A task's name, and the seconds between its runs.
-    sinks: Sequence[Sink] = ()
+    feeders: Sequence[Feeder] = ()
     exports: Sequence[Export] = ()
     after_dead_letter: Sequence[Work] = ()
     metrics: Mapping[str, tuple[tuple[str, ...], str]] = field(default_factory=dict)  # Labels and meaning, by name.

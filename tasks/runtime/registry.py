@@ -21,7 +21,7 @@ from models.projection.rollup import Rollup
 from models.projection.row import Table
 from projections_cli import name_clash
 from tasks.db.errors import NotFound, Problem
-from tasks.runtime.manifest import Manifest, Sink
+from tasks.runtime.manifest import Feeder, Manifest
 from tasks.runtime.settings import EngineSettings
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 
@@ -31,7 +31,7 @@ class Registry:
         self, declared: Iterable[Any], extensions: Sequence[Manifest] = (), settings: EngineSettings | None = None
     ) -> None:
         settings = settings or EngineSettings.model_construct()
-        before, after = (chain(*(getattr(one, part) for one in extensions)) for part in ("exports", "sinks"))
+        before, after = (chain(*(getattr(one, part) for one in extensions)) for part in ("exports", "feeders"))
         things = {id(thing): thing for thing in chain(before, declared, after)}.values()
         projectors = [thing for thing in things if isinstance(thing, Projector)]
         live = [thing for thing in things if isinstance(thing, Live)]
@@ -39,7 +39,7 @@ class Registry:
         rollups = [thing for thing in things if isinstance(thing, Rollup)]
         reactions = [thing for thing in things if isinstance(thing, Mirror | Notify)]
         both: list[Projector | Live[Any]] = [*projectors, *live]
-        if idle := [one.name for one in both if not one.folds and not isinstance(one, Sink)]:
+        if idle := [one.name for one in both if not one.folds and not isinstance(one, Feeder)]:
             raise Problem(f"the projector {idle[0]} has no fold; put its `on` decorator above a function")
         handled = [kind for projector in both for kind in projector.folds if kind is not Event]
         event_classes = list(dict.fromkeys((*handled, *filter(_is_own_event_type, things))))
@@ -101,8 +101,8 @@ class Registry:
         """The named projectors, or all that can be refolded. A rollup's name stands for its projector."""
         own = (self.writer(self.rollups[name].source).name if name in self.rollups else name for name in names)
         named = [self.projector(name) for name in dict.fromkeys(own)]
-        if sinks := [projector.name for projector in named if not projector.tables]:
-            raise Problem(f"{sinks[0]} keeps no rows, so it cannot be rebuilt or verified")
+        if feeders := [projector.name for projector in named if not projector.tables]:
+            raise Problem(f"{feeders[0]} keeps no rows, so it cannot be rebuilt or verified")
         return named or [projector for projector in self.projectors.values() if projector.tables]
 
 
