@@ -17,6 +17,7 @@ from models.projection.driver import TimedOut
 from models.projection.projector import Projector
 from models.projection.reactions import Notify
 from tasks.db.database import Statements
+from tasks.db.errors import TooSlow
 from tasks.projection.crash_markers import Crash, Marker
 from tasks.runtime.service import Service
 
@@ -26,9 +27,12 @@ def idle_limit(service: Service, projector: Projector) -> float:
     return projector.time_limit + service.timing.task_slice + service.timing.fold_grace + 1
 
 
-def interrupt(thread: int | None) -> None:
-    """Raise TimedOut in another thread, as soon as that runs Python code."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread or 0), ctypes.py_object(TimedOut))
+def interrupt(thread: ctypes.c_ulong) -> None:
+    """Raise TimedOut in another thread, as soon as that runs Python code.
+
+    The call reads the id while it holds the GIL. So once the thread has set that to 0, it is not interrupted.
+    """
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TimedOut))
 
 
 class Watchdog:
@@ -46,6 +50,8 @@ class Watchdog:
         self._events = 0
         self._marked: int | None = None
         self._fold_started: float | None = None
+        self._stopped: float | None = None  # When the last fold that overran was started.
+        self._thread = ctypes.c_ulong()  # The one to interrupt. The end of a fold clears it.
         self._slice_ends = 0.0
         self._slice_started = False
         self.crash = self._marker.read() if self._marker else None
@@ -64,8 +70,12 @@ class Watchdog:
     @contextmanager
     def running(self, events: int) -> Iterator[None]:
         alarm = self._signalled if self._in_main_thread else self._watched
-        with self.marking(events), alarm(min(self._limit / 4, 1.0)):
-            yield
+        try:
+            with self.marking(events), alarm(min(self._limit / 4, 1.0)):
+                yield
+        except TimedOut as error:  # The fold had just returned, so the driver could not blame its event.
+            self._clear()
+            raise TooSlow(str(error)) from None
 
     @contextmanager
     def marking(self, events: int) -> Iterator[None]:
@@ -97,7 +107,7 @@ class Watchdog:
 
     def folding(self, position: int | None) -> None:
         """Call before each event; with None, before the projector's code runs on many."""
-        self._fold_started = None
+        self._fold_started, self._thread.value = None, 0
         if self.tracing or self._marked is not None or (position and position == self.suspect):
             self._mark(position if self.tracing or (position and position == self.suspect) else None)
         now = monotonic()
@@ -108,7 +118,7 @@ class Watchdog:
 
     def pause(self, *, mark: bool = True) -> None:
         """Call before waiting for the database, which is no event's fault."""
-        self._fold_started = None
+        self._fold_started, self._thread.value = None, 0
         if self._slice_started and self._may_end_process:
             faulthandler.cancel_dump_traceback_later()
         self._slice_started, self._slice_ends = False, 0.0
@@ -140,8 +150,8 @@ class Watchdog:
             self._marker.clear()
 
     def _if_overrun(self, stop: Callable[[], object]) -> None:
-        if (started := self._fold_started) is not None and monotonic() - started > self._limit:
-            self._fold_started = None
+        if (started := self._fold_started) and started != self._stopped and monotonic() - started > self._limit:
+            self._stopped = started
             stop()
 
     @contextmanager
@@ -164,7 +174,8 @@ class Watchdog:
 
         def watch() -> None:
             while not ended.wait(tick):
-                self._if_overrun(lambda: interrupt(thread))
+                self._thread.value = thread  # Before the check, so that a fold which ends after it is spared.
+                self._if_overrun(lambda: interrupt(self._thread))
 
         threading.Thread(target=watch, daemon=True).start()
         try:

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from ctypes import c_ulong
 from dataclasses import dataclass, field
 from math import ceil
 from typing import Generic, TypeVar
@@ -80,6 +81,7 @@ class _Asker(threading.Thread, Generic[Answer]):
         super().__init__(name=name, daemon=True)
         self._call, self._waiting, self._watchdog = call, waiting, dog
         self._ticks, self._limit = 0, ceil(limit / _TICK_SECONDS)
+        self._target = c_ulong()  # Its id while it runs. Afterwards another thread may get that id.
         self._under_way: dict[int, Question[Answer]] = {}  # By its last tick. Whoever pops it records the outcome.
 
     def until_late(self, keep_alive: Callable[[], object]) -> Question[Answer] | None:
@@ -88,7 +90,7 @@ class _Asker(threading.Thread, Generic[Answer]):
         while self.is_alive():
             for deadline in list(self._under_way):
                 if self._ticks > deadline and (late := self._under_way.pop(deadline, None)):
-                    interrupt(self.ident)
+                    interrupt(self._target)
                     self._watchdog.pause()
                     return late
             self.join(_TICK_SECONDS)
@@ -98,9 +100,11 @@ class _Asker(threading.Thread, Generic[Answer]):
         return None
 
     def run(self) -> None:
+        self._target.value = threading.get_ident()
         with suppress(TimedOut), self._watchdog.marking(len(self._waiting)):
             while self._waiting and self._answer(self._waiting.popleft()):
                 pass
+            self._target.value = 0
 
     def _answer(self, question: Question[Answer]) -> bool:
         """False if this thread was left behind."""
