@@ -8,6 +8,7 @@ catalog = Projector("catalog", inline=True, strict=False)  # It refuses nothing,
 
 class ItemMapping(Row):
     table = "item_mapping"
+    bookkeeping_columns = ("stamp",)
 
     item_id: str
     entry_id: str | None = None

@@ -25,6 +25,7 @@ def difficulty(easiness_factor: float) -> float:
 
 class ItemProgress(Row):
     table = "item_progress_view"
+    bookkeeping_columns = ("schedule_stamp",)
     indexes = (("progress_id",), ("user_id", "next_review_date", "next_review_day"))
     formulas = {"mastered": "repetition_number >= 3 and interval_days >= 30"}
 

@@ -10,6 +10,7 @@ sessions = Projector("sessions")
 
 class LearningSession(Row):
     table = "learning_session_view"
+    bookkeeping_columns = ("start_stamp", "completion_stamp")
 
     user_id: str
     session_id: str

@@ -38,6 +38,7 @@ class DailyStats(Row):
 
 class UserStreak(Row):
     table = "user_study_days"
+    bookkeeping_columns = ("runs", "timezone_stamp")
 
     user_id: str
     last_study_date: dt.date | None = None

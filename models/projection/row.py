@@ -43,6 +43,7 @@ class Row(msgspec.Struct, gc=False):
     table: ClassVar[str]
     indexes: ClassVar[tuple[tuple[str, ...], ...]] = ()
     unique: ClassVar[tuple[tuple[str, ...], ...]] = ()
+    bookkeeping_columns: ClassVar[tuple[str, ...]] = ()  # `history` does not show their changes.
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,8 @@ def table_of(row: type[Row]) -> Table:
     for index in (*row.indexes, *row.unique):
         if isinstance(index, str) or not set(index) <= set(row.__struct_fields__):
             raise BadDeclaration(f'{row.__name__}: {index!r} is no tuple of its fields; write (("a", "b"), ("c",))')
+    if not set(row.bookkeeping_columns) <= set(row.__struct_fields__):
+        raise BadDeclaration(f'{row.__name__}: bookkeeping_columns must be a tuple of its fields, such as ("stamp",)')
     containers = tuple(column.name for column in columns if column.sql_type.endswith(("]", "jsonb")))
     return Table(row, name, columns, key, getter(key), containers, row.indexes, row.unique)
 

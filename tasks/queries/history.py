@@ -212,10 +212,7 @@ def point(service: Service, what: str, text: str) -> datetime | int:
 
 
 def shown_columns(change: Change) -> list[tuple[str, Any, Any]]:
-    """Hide the learning models' stamps and runs of days, which are only their folds' bookkeeping."""
-    if not change.table.row.__module__.startswith("models.learning"):
-        return change.columns()
-    return [column for column in change.columns() if not column[0].endswith("stamp") and column[0] != "runs"]
+    return [column for column in change.columns() if column[0] not in change.table.row.bookkeeping_columns]
 
 
 def kind_of(change: Change) -> str:

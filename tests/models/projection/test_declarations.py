@@ -67,6 +67,7 @@ MISTAKES = [
     ("count: int = 0", "count: datetime = datetime.min", "Likes.count cannot hold its default"),
     ('(("count",),)', '("count",)', 'write (("a", "b"), ("c",))'),
     ('(("count",),)', '(("cuont",),)', "('cuont',) is no tuple of its fields"),
+    ('indexes = (("count",),)', 'bookkeeping_columns = "count"', "bookkeeping_columns must be a tuple of its fields"),
     ('Projector("mine")', 'Live("mine", state=list)', "liked must take an event, the state and the time"),
     ('Projector("mine")', 'Live("mine", state=[])', "state must be a function that makes the state"),
 ]

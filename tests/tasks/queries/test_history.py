@@ -51,6 +51,7 @@ def test_history_tells_which_event_broke_the_streak(site):
     steps = [json.loads(line) for line in site.cli("history", "ann", "--json").stdout.splitlines()]
     streaks = [one["columns"]["latest_streak"] for step in steps for one in step["changes"] if "days" in one["table"]]
     assert [streak["after"] for streak in streaks] == [1, 2, 1]
+    assert not any("runs" in one["columns"] for step in steps for one in step["changes"]), "it is only bookkeeping"
 
 
 def test_a_users_text_stays_text_in_queries_and_on_the_terminal(site):
