@@ -20,6 +20,7 @@ from tasks.operations import verification
 from tasks.projection import calendar, checkpoints, columns, projector_state, reconcile, rollups
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.projection.from_scratch import Refold
+from tasks.projection.projector_state import State
 from tasks.refold import chunks, rebuild_jobs
 from tasks.runtime.service import Service
 
@@ -100,7 +101,7 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
         declared = {table.name for table in projector.tables}
         found.left_behind += set(state.existing_tables) - declared
         if (own := shadows[projector.name]) is not None:
-            found.projectors[projector.name] = ProjectorPlan(_why_rebuilt(service, projector, state.version, recorded))
+            found.projectors[projector.name] = ProjectorPlan(_why_rebuilt(service, projector, state, recorded))
             _fold(service, projector, own, found.projectors[projector.name], everything)
     for name in {one["projector"] for one in rebuild_jobs.progress(database)} & found.projectors.keys():
         if found.projectors[name].leaves_wrong_rows:
@@ -127,14 +128,14 @@ def _misfits(service: Service, shadows: Mapping[str, dict[str, str] | None], cur
                     yield misfits.of_rollup(service, rollup, query)
 
 
-def _why_rebuilt(service: Service, projector: Projector, version: int, recorded: Calendar | None) -> str | None:
-    if not version:
+def _why_rebuilt(service: Service, projector: Projector, state: State, recorded: Calendar | None) -> str | None:
+    if not (version := state.version):
         return "it is new, and will fold the whole journal"
     if version != projector.version:
         return f"its version goes from {version} to {projector.version}"
     if recorded != service.settings.calendar:
         return "the calendar changes"
-    kept, missing = columns.recorded(service.database, projector).kept, columns.missing(service.database, [projector])
+    kept, missing = state.kept_columns(projector), columns.missing(service.database, [projector])
     if new := (projector.columns - kept) | missing[projector]:
         return f"it has the new column{'s' * (len(new) > 1)} {columns.listed(new)}"
     return None

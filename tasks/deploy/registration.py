@@ -75,5 +75,4 @@ def adopt_calendar(service: Service) -> None:
                 checkpoints.lock_all(service, tx, projector.name)
             calendar.replace(tx, own)
             for projector in service.registry.with_rows():
-                projector_state.owe_rebuild(tx, projector, f"the calendar changed to {own}")
-                rebuild_jobs.start(service, tx, projector)
+                rebuild_jobs.owe(service, tx, projector, f"the calendar changed to {own}")

@@ -129,21 +129,11 @@ def _of_queues(unserved: list[str]) -> Iterator[Finding]:
 
 
 def _of_stored(service: Service, stored: Stored) -> Iterator[Finding]:
-    if stored.status.disk_full:
-        yield Finding("unhealthy", "PostgreSQL's disk is full", stored.status.disk_full)
     for one in stored.status.projectors:
         yield from _of_projector(service.timing, one)
     for report in stored.reports:
         yield from report.findings
-    for line in (*stored.status.rollup_lines(), *stored.status.damage):
-        yield Finding("degraded", line)
-    for trouble in stored.status.troubles:
-        yield trouble_finding("healthy", trouble)
-    for line in stored.status.drift_lines():
-        yield Finding("healthy", line)
-    yield from stored.status.noticed(service.registry.event_types)
-    if conflicts := stored.status.conflicts:
-        yield Finding("healthy", f"{counted(conflicts, 'event')} reused an event_id; see `projections dlq list`")
+    yield from stored.status.findings(service.registry.event_types)
     if stored.old_gaps:
         gaps = counted(stored.old_gaps, "old gap")
         yield Finding("healthy", f"{gaps} in the sources' versions; see `projections gaps`")

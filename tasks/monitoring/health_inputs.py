@@ -157,8 +157,8 @@ def _stored(service: Service, *, ask_redis: bool) -> Stored:
     registration.check(service)
     database = service.database
     counters: dict[str | None, Counter[str]] = defaultdict(Counter, {None: append_lock.stored_counters(database)})
-    for projector, of_lane in lane_state.counters(database):
-        counters[projector].update(of_lane)
+    for lane in lane_state.of_all(database):
+        counters[lane.projector].update(lane.counters)
     counted = gaps.count(database, 0), gaps.count(database, service.settings.gap_grace_seconds)
     reports = [report(service) for report in (*_REPORTS, *(one.report for one in extensions_of(service)))]
     return Stored(status(service, ask_redis=ask_redis), counters, *counted, reports)

@@ -13,7 +13,8 @@ from tasks.journal import aliases, append_lock, corrections, entries, gaps, move
 from tasks.journal.stored_text import PAGE_BYTES
 from tasks.operations import reread_moves
 from tasks.operations.reread_moves import Change, Plan
-from tasks.projection import checkpoints, discards, projector_state
+from tasks.projection import checkpoints, discards
+from tasks.projection.projector_state import EVENTS_MOVED
 from tasks.refold import rebuild_jobs
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
@@ -121,7 +122,4 @@ def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -
     leaving = {old.event_type for old, _ in plan.changes if old.position not in staying}
     for projector in map(service.registry.projector, affected):
         loses_events = leaving & {*(projector.event_types or ()), AMENDED}
-        projector_state.owe_rebuild(
-            tx, projector, projector_state.EVENTS_MOVED if loses_events else "stored events were reread"
-        )
-        rebuild_jobs.start(service, tx, projector)
+        rebuild_jobs.owe(service, tx, projector, EVENTS_MOVED if loses_events else "stored events were reread")

@@ -20,7 +20,7 @@ def sweep(service: Service, projector: Projector) -> None:
     try:
         checkpoints.check_may_write(service, service.database, projector)
     except checkpoints.Fenced as fenced:
-        projector_state.shut_out(service.database, projector, str(fenced))
+        projector_state.shut_out(service.database, projector.name, str(fenced))
         raise
     service.database.cut_off_frozen()
     parking.lift_cap(service, projector)

@@ -107,7 +107,7 @@ def _check_rows(service: Service, job: Job) -> Report:
     projector, report = service.registry.projector(job.projector), Report()
     if job.rollup:
         changes = (rollups.mend if job.repair else rollups.differences)(service, service.registry.rollups[job.rollup])
-        found = [one | {"ordering_key": None} for one in described(projector, reconcile.Outcome(changes=changes))]
+        found = [one | {"ordering_key": None} for one in described(projector, reconcile.Outcome(changes))]
         return Report(0, len(found), len(found) * job.repair, found)
     watchdog = Watchdog(service, projector)
     with watchdog.running(0):

@@ -5,11 +5,10 @@ adopts them, which fences every process that has others. So an old worker that r
 """
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
 
 from models.projection.projector import Projector
-from tasks.db import catalog, formats
-from tasks.db.database import Statements, Transaction
+from tasks.db import catalog
+from tasks.db.database import Statements
 
 _NAMED = 3
 
@@ -21,46 +20,6 @@ _MIGRATE = """
     WHERE name = %(name)s AND version <= %(version)s
       AND (migrated_columns IS DISTINCT FROM %(own)s::text[] OR columns && %(created)s::text[])
 """
-_RECORDED = """
-    SELECT version, columns, migrated_columns, unfilled_columns FROM projection_engine.projectors WHERE name = %s
-"""
-_ADOPT = """
-    UPDATE projection_engine.projectors
-    SET columns = %(own)s::text[], migrated_columns = %(own)s::text[], unfilled_columns = %(unfilled)s::text[],
-        shut_out = NULL, shut_out_at = NULL
-    WHERE name = %(name)s
-"""
-_FILLED = "UPDATE projection_engine.projectors SET unfilled_columns = NULL WHERE name = %s"
-
-
-@dataclass(frozen=True)
-class Recorded:
-    version: int
-    kept: frozenset[str]  # Every writer has exactly these.
-    migrated: frozenset[str]  # Those of the code that `migrate` last ran with.
-    unfilled: frozenset[str]  # Those of `kept` that wait for a whole rebuild.
-
-    def are_due(self, projector: Projector) -> bool:
-        """Whether a worker with this projector should adopt its columns."""
-        return projector.version == self.version and self.migrated == projector.columns != self.kept
-
-    def why_unfilled(self, projector: Projector) -> str | None:
-        for names, advice in (
-            (self.migrated - self.kept, "; start a worker of the new code, which starts the rebuild"),
-            (self.unfilled, ", until its rebuild ends"),
-            (projector.columns - self.kept, "; deploy the newer code, or run `projections migrate` with this one"),
-        ):
-            if names:
-                return f"has wrong values in {listed(names)}{advice}"
-        return None
-
-
-def recorded(tx: Statements, projector: Projector, *, lock: bool = False) -> Recorded:
-    row = tx.row(_RECORDED + " FOR UPDATE" * lock, [projector.name])
-    version, kept, migrated, unfilled = row or (projector.version, None, None, None)
-    if kept is None:
-        kept = migrated = projector.columns
-    return Recorded(version, frozenset(kept), frozenset(migrated or ()), frozenset(unfilled or ()))
 
 
 def missing(tx: Statements, projectors: Iterable[Projector]) -> dict[Projector, frozenset[str]]:
@@ -75,20 +34,6 @@ def record_migration(tx: Statements, created: Mapping[Projector, Collection[str]
     """In the transaction that creates them, so that no crash can hide that they are new."""
     for one, new in created.items():
         tx.run(_MIGRATE, {"name": one.name, "version": one.version, "own": sorted(one.columns), "created": list(new)})
-
-
-def adopt(tx: Transaction, projector: Projector) -> frozenset[str]:
-    """Returns the columns that are new. The caller holds every lane."""
-    before = recorded(tx, projector, lock=True)
-    unfilled = (new := projector.columns - before.kept) | (before.unfilled & projector.columns)
-    tx.run(_ADOPT, {"name": projector.name, "own": sorted(projector.columns), "unfilled": sorted(unfilled)})
-    if new and projector.version == before.version:  # A release compares only versions.
-        formats.require(tx, f"{projector.name} got new columns")
-    return new
-
-
-def mark_filled(tx: Transaction, projector: Projector) -> None:
-    tx.run(_FILLED, [projector.name])
 
 
 def why_fenced(projector: Projector, kept: Collection[str] | None) -> str | None:

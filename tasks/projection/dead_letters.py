@@ -22,8 +22,6 @@ from tasks.runtime.wakeups import retry_parked
 OPEN = ("retrying", "dead")
 STATES = (*OPEN, "resolved", "discarded")
 
-KINDS = ("fold", "conflict", "message")
-
 _KIND = "CASE WHEN projector IS NULL THEN 'conflict' WHEN position IS NULL THEN 'message' ELSE 'fold' END"
 _SUMMARY = f"""
     id, {_KIND} AS kind, state, projector, ordering_key, position, event_id, event_type, error, attempts,
@@ -61,10 +59,8 @@ _DOUBTFUL_CONFLICTS = f"""
     WHERE projector IS NULL AND (NOT starts_with(ordering_key, 'user:') OR {MENTIONS})
 """
 _CONFLICTS = "SELECT count(*) FROM projection_engine.dead_letters WHERE state = 'dead' AND projector IS NULL"
-_ANY_OF_KEY = "SELECT EXISTS (SELECT FROM projection_engine.dead_letters WHERE ordering_key = %s)"
 _OF_KEYS = "SELECT * FROM projection_engine.dead_letters WHERE ordering_key = ANY(%s::text[]) ORDER BY id"
 _DELETE = "DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])"
-_ERASE = "DELETE FROM projection_engine.dead_letters WHERE ordering_key = %s"
 _ERASE_ELSEWHERE = """
     WITH letters AS (
         UPDATE projection_engine.dead_letters SET state = 'retrying', event_id = '', data = '', attributes = NULL,
@@ -165,7 +161,7 @@ def doubtful_conflicts(tx: Statements, text: str) -> Iterator[list[Message]]:
 
 
 def any_of(tx: Statements, key: str) -> bool:
-    return bool(tx.value(_ANY_OF_KEY, [key]))
+    return bool(tx.value("SELECT EXISTS (SELECT FROM projection_engine.dead_letters WHERE ordering_key = %s)", [key]))
 
 
 def of_keys(tx: Statements, keys: list[str]) -> list[dict[str, Any]]:
@@ -177,7 +173,7 @@ def delete(tx: Statements, ids: Collection[int]) -> int:
 
 
 def erase(tx: Statements, key: str) -> int:
-    return int(tx.run(_ERASE, [key]).rowcount)
+    return int(tx.run("DELETE FROM projection_engine.dead_letters WHERE ordering_key = %s", [key]).rowcount)
 
 
 def erase_elsewhere(tx: Statements, key: str, positions: Collection[int]) -> None:

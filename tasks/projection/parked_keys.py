@@ -25,9 +25,6 @@ _FAILED_BEFORE = """
     FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
     WHERE parked.projector = %s AND parked.ordering_key >= %s AND parked.ordering_key < %s AND last_failed_at < %s
 """
-_COUNTS = """
-    SELECT count(*), count(*) FILTER (WHERE retry_at IS NULL) FROM projection_engine.parked WHERE projector = %s
-"""
 _ERASE = """
     DELETE FROM projection_engine.parked WHERE projector = %(projector)s AND ordering_key = %(key)s;
     DELETE FROM projection_engine.discards WHERE projector = %(projector)s AND ordering_key = %(key)s;
@@ -54,12 +51,6 @@ def due(tx: Statements, projector: Projector, key: str | None = None) -> list[st
 def failed_before(tx: Statements, projector: Projector, chunk: tuple[str, str], time: datetime) -> list[str]:
     """The parked keys in this range that were last tried before that time."""
     return tx.values(_FAILED_BEFORE, [projector.name, *chunk, time])
-
-
-def counts(tx: Statements, projector: Projector) -> tuple[int, int]:
-    """How many keys are parked, and how many of those have no retry left."""
-    parked, dead = tx.row(_COUNTS, [projector.name])
-    return parked, dead
 
 
 def erase(tx: Statements, projector: str, key: str) -> None:

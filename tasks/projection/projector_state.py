@@ -6,17 +6,25 @@ from psycopg2.extras import Json
 
 from models.events.keys import prefix_of
 from models.projection.projector import Projector
+from tasks.db import formats
 from tasks.db.database import Statements, Transaction
 from tasks.journal.entries import HEAD
-from tasks.projection import columns, watermarks
+from tasks.projection import watermarks
+from tasks.projection.columns import listed
 
 EVENTS_MOVED = "a reread took events away from their keys"  # Erasures wait for this one, so no other replaces it.
 
 _OF_ALL = """
     SELECT name, version, declared_lanes, wanted_lanes, paused, drift, verified_up_to, rebuild_owed,
+           columns, migrated_columns, unfilled_columns,
            shut_out, coalesce(extract(epoch FROM now() - shut_out_at)::float, 0), owners,
            ARRAY(SELECT own FROM jsonb_object_keys(owners) own WHERE to_regclass(quote_ident(own)) IS NOT NULL)
     FROM projection_engine.projectors ORDER BY name
+"""
+_COUNTS = """
+    SELECT * FROM
+        (SELECT count(*), bool_and(caught_up) FROM projection_engine.checkpoints WHERE projector = %(name)s) lanes,
+        (SELECT count(*), count(*) - count(retry_at) FROM projection_engine.parked WHERE projector = %(name)s) parked
 """
 _ADD = f"""
     WITH added AS (
@@ -31,8 +39,11 @@ _ADD = f"""
     UPDATE projection_engine.projectors SET owners = owners || %(owners)s::jsonb
     WHERE name = %(name)s AND NOT owners @> %(owners)s::jsonb
 """
-_SET_VERSION = """
-    UPDATE projection_engine.projectors SET version = %(version)s, shut_out = NULL, shut_out_at = NULL
+_ADOPT = """
+    UPDATE projection_engine.projectors
+    SET version = %(version)s,
+        columns = %(own)s::text[], migrated_columns = %(own)s::text[], unfilled_columns = %(unfilled)s::text[],
+        shut_out = NULL, shut_out_at = NULL
     WHERE name = %(name)s
 """
 _OWE = f"""
@@ -41,15 +52,11 @@ _OWE = f"""
     DELETE FROM projection_engine.time_marks WHERE projector = %(name)s
 """
 _SETTLE = """
-    UPDATE projection_engine.projectors SET rebuild_owed = NULL, drift = 0 WHERE name = %(name)s;
+    UPDATE projection_engine.projectors SET rebuild_owed = NULL, drift = 0, unfilled_columns = NULL
+    WHERE name = %(name)s;
     DELETE FROM projection_engine.time_marks WHERE projector = %(name)s AND latest = %(unordered)s
 """
-_DECLARE_LANES = "UPDATE projection_engine.projectors SET declared_lanes = %s WHERE name = %s"
-_SET_PAUSED = "UPDATE projection_engine.projectors SET paused = %s WHERE name = %s"
-_SHUT_OUT = "UPDATE projection_engine.projectors SET shut_out = %s, shut_out_at = now() WHERE name = %s"
 _SET_DRIFT = "UPDATE projection_engine.projectors SET drift = greatest(CASE WHEN %s THEN drift END, %s) WHERE name = %s"
-_MOVE_SAMPLE = "UPDATE projection_engine.projectors SET verified_up_to = %s WHERE name = %s"
-_RESTART_SAMPLES = "UPDATE projection_engine.projectors SET verified_up_to = '' WHERE verified_up_to = %s"
 
 
 @dataclass(frozen=True)
@@ -64,10 +71,32 @@ class State:
     drift: int = 0
     verified_up_to: str = ""
     rebuild_owed: str | None = None
+    columns: list[str] | None = None  # Every writer has exactly these. A release recorded none.
+    migrated_columns: list[str] | None = None  # Those of the code that `migrate` last ran with.
+    unfilled_columns: list[str] | None = None  # Those of `columns` that wait for a whole rebuild.
     shut_out: str | None = None  # Why a worker was last refused, that many seconds ago.
     shut_out_seconds: float = 0
     owners: dict[str, str] = field(default_factory=dict)  # The owner column of each table that it has ever had.
     existing_tables: list[str] = field(default_factory=list)
+
+    def kept_columns(self, projector: Projector) -> frozenset[str]:
+        return projector.columns if self.columns is None else frozenset(self.columns)
+
+    def columns_are_due(self, projector: Projector) -> bool:
+        """Whether a worker with this projector should adopt its columns."""
+        migrated = set(self.migrated_columns or ())
+        return projector.version == self.version and migrated == projector.columns != self.kept_columns(projector)
+
+    def why_unfilled(self, projector: Projector) -> str | None:
+        kept = self.kept_columns(projector)
+        for names, advice in (
+            (set(self.migrated_columns or ()) - kept, "; start a worker of the new code, which starts the rebuild"),
+            (self.unfilled_columns, ", until its rebuild ends"),
+            (projector.columns - kept, "; deploy the newer code, or run `projections migrate` with this one"),
+        ):
+            if names:
+                return f"has wrong values in {listed(names)}{advice}"
+        return None
 
     def tables_of(self, key: str) -> dict[str, str]:
         """The owner column of each existing table that has this kind of key."""
@@ -84,6 +113,12 @@ def of(tx: Statements, name: str) -> State:
     return of_all(tx).get(name, State(name))
 
 
+def counts(tx: Statements, projector: Projector) -> tuple[int, bool, int, int]:
+    """Its lanes, whether all have caught up once, its parked keys, and those of them with no retry left."""
+    lanes, caught_up, parked, dead = tx.row(_COUNTS, {"name": projector.name})
+    return lanes, bool(caught_up), parked, dead
+
+
 def add(tx: Statements, projector: Projector) -> None:
     """A new projector gets its checkpoints, at the start of the journal. A known one only gains its new tables."""
     owners = Json({table.name: table.owner for table in projector.tables})
@@ -91,20 +126,34 @@ def add(tx: Statements, projector: Projector) -> None:
     tx.run(_ADD, declared | {"columns": sorted(projector.columns)})
 
 
-def set_version(tx: Transaction, projector: Projector) -> None:
-    tx.run(_SET_VERSION, {"name": projector.name, "version": projector.version})
+def lock(tx: Transaction, name: str) -> State:
+    tx.run("SELECT FROM projection_engine.projectors WHERE name = %s FOR UPDATE", [name])
+    return of(tx, name)
+
+
+def adopt(tx: Transaction, projector: Projector) -> frozenset[str]:
+    """Take this process's version and columns. Returns the columns that are new. The caller holds every lane."""
+    before, own = lock(tx, projector.name), projector.columns
+    unfilled = (new := own - before.kept_columns(projector)) | own.intersection(before.unfilled_columns or ())
+    adopted = {"name": projector.name, "version": projector.version, "own": sorted(own), "unfilled": sorted(unfilled)}
+    tx.run(_ADOPT, adopted)
+    if new and projector.version == before.version:  # A release compares only versions.
+        formats.require(tx, f"{projector.name} got new columns")
+    return new
 
 
 def declare_lanes(tx: Transaction, projector: Projector) -> None:
-    tx.run(_DECLARE_LANES, [projector.lanes, projector.name])
+    tx.run(
+        "UPDATE projection_engine.projectors SET declared_lanes = %s WHERE name = %s", [projector.lanes, projector.name]
+    )
 
 
 def set_paused(tx: Transaction, name: str, paused: str | None) -> None:
-    tx.run(_SET_PAUSED, [paused, name])
+    tx.run("UPDATE projection_engine.projectors SET paused = %s WHERE name = %s", [paused, name])
 
 
-def shut_out(tx: Statements, projector: Projector, reason: str) -> None:
-    tx.run(_SHUT_OUT, [reason, projector.name])
+def shut_out(tx: Statements, name: str, reason: str) -> None:
+    tx.run("UPDATE projection_engine.projectors SET shut_out = %s, shut_out_at = now() WHERE name = %s", [reason, name])
 
 
 def owe_rebuild(tx: Transaction, projector: Projector, reason: str) -> None:
@@ -115,7 +164,6 @@ def owe_rebuild(tx: Transaction, projector: Projector, reason: str) -> None:
 def settle_rebuild(tx: Transaction, projector: Projector) -> None:
     """A whole rebuild is done."""
     tx.run(_SETTLE, {"name": projector.name, "unordered": watermarks.UNORDERED})
-    columns.mark_filled(tx, projector)
 
 
 def set_drift(tx: Statements, name: str, rows: int, *, at_least: bool) -> None:
@@ -123,9 +171,9 @@ def set_drift(tx: Statements, name: str, rows: int, *, at_least: bool) -> None:
 
 
 def move_sample(tx: Statements, projector: Projector, key: str) -> None:
-    tx.run(_MOVE_SAMPLE, [key, projector.name])
+    tx.run("UPDATE projection_engine.projectors SET verified_up_to = %s WHERE name = %s", [key, projector.name])
 
 
 def restart_samples_at(tx: Statements, key: str) -> None:
     """Those that have stopped at this key, and so hold its id."""
-    tx.run(_RESTART_SAMPLES, [key])
+    tx.run("UPDATE projection_engine.projectors SET verified_up_to = '' WHERE verified_up_to = %s", [key])

@@ -26,7 +26,6 @@ from tasks.runtime.service import Service
 
 @dataclass
 class Outcome:
-    keys: int = 0
     changes: list[Change] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # Parked by an earlier refold; only a retry helps these.
@@ -75,7 +74,7 @@ def reconcile(
         stored = rows.load_owned(snapshot, projector.tables, through)
     refold = Refold(service, projector, watchdog)
     refold.fold(service.database, through)
-    outcome = Outcome(len(through), skipped=[key for key in keys if key not in through])
+    outcome = Outcome(skipped=[key for key in keys if key not in through])
     doubtful = {*refold.failures, *refold.compare(stored, through)}
     if doubtful and not repair:
         with (

@@ -13,8 +13,9 @@ from tasks.db.database import Statements
 from tasks.db.errors import Outage
 from tasks.ingest import notices, rejected
 from tasks.journal import audit, damage, entries
-from tasks.projection import calendar, columns, dead_letters, lane_state, parked_keys, parking, projector_state, rollups
+from tasks.projection import calendar, dead_letters, parking, projector_state, rollups
 from tasks.projection.counters import OTHER
+from tasks.projection.projector_state import State
 from tasks.queries.backlog import backlog
 from tasks.refold import rebuild_jobs
 from tasks.runtime.extension import Finding, Verdict
@@ -72,19 +73,24 @@ class Status:
     damage: list[str] = field(default_factory=list)  # The archive's damaged segments, in words.
     drift: int = 0  # The engine's own records that verify found wrong.
 
-    def drift_lines(self) -> Iterator[str]:
-        if self.drift:
-            advice = "`projections verify` lists them, and with --repair clears this"
-            yield f"the engine's records differ from the journal's events in {counted(self.drift, 'place')}; {advice}"
-
-    def rollup_lines(self) -> Iterator[str]:
+    def findings(self, declared_types: Collection[str]) -> Iterator[Finding]:
+        """Those that concern no one projector."""
+        if self.disk_full:
+            yield Finding("unhealthy", "PostgreSQL's disk is full", self.disk_full)
         for name, cause in self.unkept_rollups.items():
-            yield f"the rollup {name} may be wrong: {cause}; run `projections migrate`"
+            yield Finding("degraded", f"the rollup {name} may be wrong: {cause}; run `projections migrate`")
         for name in sorted(set(self.unfilled_rollups) - self.unkept_rollups.keys()):
-            advice = "unless `projections migrate` is still running, run it"
-            yield f"the rollup {name} is not filled yet, or was found to differ from its table; {advice}"
-
-    def noticed(self, declared_types: Collection[str]) -> Iterator[Finding]:
+            state = f"the rollup {name} is not filled yet, or was found to differ from its table"
+            yield Finding("degraded", f"{state}; unless `projections migrate` is still running, run it")
+        yield from (Finding("degraded", line) for line in self.damage)
+        yield from (trouble_finding("healthy", trouble) for trouble in self.troubles)
+        if self.drift:
+            state = f"the engine's records differ from the journal's events in {counted(self.drift, 'place')}"
+            yield Finding("healthy", f"{state}; `projections verify` lists them, and with --repair clears this")
+        if self.conflicts:
+            yield Finding(
+                "healthy", f"{counted(self.conflicts, 'event')} reused an event_id; see `projections dlq list`"
+            )
         for one in self.notices[:_NOTICES_SHOWN]:
             named = f"the type {one['event_type']}" if one["event_type"] in declared_types else "an undeclared type"
             words = f"{counted(one['count'], 'event')} of {named} got the notice {one['kind']}"
@@ -100,12 +106,11 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
         built_with, conflicts = calendar.recorded(tx) or service.settings.calendar, dead_letters.count_conflicts(tx)
         noticed, unfilled = notices.latest(tx, _NOTICED_HOURS), rollups.unfilled(service, tx)
         running, end = rebuild_jobs.progress(tx), head if through is None else min(head, through)
-        kept, unkept = {one.name: columns.recorded(tx, one) for one in _declared(service)}, rollups.unkept(service, tx)
-        found = list(_of_all(service, tx, running, end))
+        recorded, unkept = projector_state.of_all(tx), rollups.unkept(service, tx)
+        states = {one: recorded.get(name, State(name)) for name, one in service.registry.projectors.items()}
+        found = [_of(service, tx, one, state, running, end) for one, state in states.items()]
         _add_unchecked(service, tx, found)
-    for one in found:
-        one.unfilled = kept[one.name].why_unfilled(service.registry.projectors[one.name])
-    redis_problem = _add_workers(service, found, kept, built_with) if ask_redis else None
+    redis_problem = _add_workers(service, found, states, built_with) if ask_redis else None
     current = [one for one in found if one.state not in EXPECTED_BACKLOG]
     pending = max((one.pending_events for one in current), default=0)
     others = _add_troubles(service, found) if ask_redis and not redis_problem else []
@@ -117,36 +122,19 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
     )
 
 
-def _declared(service: Service) -> list[Projector]:
-    return list(service.registry.projectors.values())
-
-
-def _of_all(
-    service: Service, tx: Statements, running: list[rebuild_jobs.Rebuild], end: int
-) -> Iterator[ProjectorStatus]:
-    states, lanes = projector_state.of_all(tx), lane_state.of_all(tx)
-    for one in _declared(service):
-        caught_up = [lane.caught_up for lane in lanes if lane.projector == one.name]
-        yield _of(service, tx, one, states.get(one.name, projector_state.State(one.name)), caught_up, running, end)
-
-
 def _of(
-    service: Service,
-    tx: Statements,
-    projector: Projector,
-    state: projector_state.State,
-    caught_up: list[bool],
-    running: list[rebuild_jobs.Rebuild],
-    end: int,
+    service: Service, tx: Statements, projector: Projector, state: State, running: list[rebuild_jobs.Rebuild], end: int
 ) -> ProjectorStatus:
     behind, lags = backlog(tx, projector, end), dict[str, float]()
     for event_type, lag in behind.lags.items():
         name = event_type if event_type in service.registry.event_types else OTHER
         lags[name] = max(round(lag, 3), lags.get(name, 0.0))
-    rounds = max([service.settings.flush_interval_seconds, *(one.poll_interval or 0 for one in _declared(service))])
-    shut_out = state.shut_out if state.shut_out_seconds < 3 * rounds else None
-    parked, dead = parked_keys.counts(tx, projector)
-    unpaused = "running" if (caught_up and all(caught_up)) or behind.empty else "catching_up"
+    polls = (one.poll_interval or 0 for one in service.registry.projectors.values())
+    shut_out = (
+        state.shut_out if state.shut_out_seconds < 3 * max(service.settings.flush_interval_seconds, *polls) else None
+    )
+    lanes, caught_up, parked, dead = projector_state.counts(tx, projector)
+    unpaused = "running" if caught_up or behind.empty else "catching_up"
     return ProjectorStatus(
         name=projector.name,
         kind="inline" if projector.inline else "async",
@@ -160,11 +148,11 @@ def _of(
         shut_out=shut_out and f"a worker may not write: {shut_out}",
         rebuilds=[rebuild for rebuild in running if rebuild["projector"] == projector.name],
         rebuild_owed=state.rebuild_owed,
-        unfilled=None,
+        unfilled=state.why_unfilled(projector),
         troubles=[],
         parked_causes=parking.causes(tx, projector) if parked else [],
         version=state.version,
-        lanes=len(caught_up),
+        lanes=lanes,
         parked=parked,
         dead_letters=dead,
         drift=state.drift,
@@ -187,11 +175,11 @@ def _add_unchecked(service: Service, tx: Statements, found: list[ProjectorStatus
 
 
 def _add_workers(
-    service: Service, found: list[ProjectorStatus], kept: Mapping[str, columns.Recorded], built_with: Calendar
+    service: Service, found: list[ProjectorStatus], states: Mapping[Projector, State], built_with: Calendar
 ) -> str | None:
     """Fills in `served` and `shut_out` from the heartbeats. Returns the error if Redis is unavailable."""
     editions = {one.name: heartbeats.edition(one.name, one.version, built_with) for one in found}
-    shapes = {name: heartbeats.with_columns(name, one.kept) for name, one in kept.items()}
+    shapes = {one.name: heartbeats.with_columns(one.name, state.kept_columns(one)) for one, state in states.items()}
     try:
         served = service.heartbeats.served([*editions, *editions.values(), *chain(*shapes.values())])
     except Outage as outage:

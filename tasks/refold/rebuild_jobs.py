@@ -21,10 +21,7 @@ CHUNK_EVENTS = 2000  # Few, because new events wait for the same workers.
 MAX_BATCH_SIZE = 1_000_000
 MAX_PARALLELISM = 256
 
-# A rebuild of everything makes those that are running needless.
 _START = """
-    UPDATE projection_engine.rebuilds SET state = 'cancelled', finished_at = now()
-    WHERE projector = %(projector)s AND state = 'running' AND %(key)s IS NULL AND %(from_position)s = 0;
     INSERT INTO projection_engine.rebuilds (projector, ordering_key, from_position, batch_size, parallelism, state)
     VALUES (%(projector)s, %(key)s, %(from_position)s, %(batch_size)s, %(parallelism)s, 'running') RETURNING id
 """
@@ -51,8 +48,6 @@ _DROP_CHUNKS = """
     DELETE FROM projection_engine.rebuild_chunks
     WHERE rebuild_id IN (SELECT id FROM projection_engine.rebuilds WHERE state <> 'running')
 """
-_ERASE = f"DELETE FROM projection_engine.rebuilds WHERE ordering_key = %s; {_DROP_CHUNKS}"
-_PRUNE = f"DELETE FROM projection_engine.rebuilds WHERE finished_at < now() - %s * interval '1 day'; {_DROP_CHUNKS}"
 
 
 class Rebuild(TypedDict):
@@ -107,19 +102,24 @@ def request(
 def adopt_version(service: Service, tx: Transaction, projector: Projector) -> None:
     """With every lane locked, so that no other version's write lands after this one's rebuild has looked."""
     checkpoints.lock_all(service, tx, projector.name)
-    columns.adopt(tx, projector)
-    projector_state.set_version(tx, projector)
+    projector_state.adopt(tx, projector)
     if projector.tables:
         projector_state.owe_rebuild(tx, projector, f"its version changed to {projector.version}")
 
 
 def adopt_columns(service: Service, tx: Transaction, projector: Projector) -> None:
     """If they are those that `migrate` deployed, and no worker has adopted them yet. A new one starts a rebuild."""
-    if columns.recorded(tx, projector).are_due(projector):
+    if projector_state.of(tx, projector.name).columns_are_due(projector):
         checkpoints.lock_all(service, tx, projector.name)
-        if columns.recorded(tx, projector, lock=True).are_due(projector) and (new := columns.adopt(tx, projector)):
-            projector_state.owe_rebuild(tx, projector, f"it got {columns.listed(new)}")
-            start(service, tx, projector)
+        still_due = projector_state.lock(tx, projector.name).columns_are_due(projector)
+        if still_due and (new := projector_state.adopt(tx, projector)):
+            owe(service, tx, projector, f"it got {columns.listed(new)}")
+
+
+def owe(service: Service, tx: Transaction, projector: Projector, reason: str) -> None:
+    """Record that a whole rebuild is owed, and start it."""
+    projector_state.owe_rebuild(tx, projector, reason)
+    start(service, tx, projector)
 
 
 def start(
@@ -131,6 +131,8 @@ def start(
     batch_size: int | None = None,
     parallelism: int | None = None,
 ) -> int:
+    if ordering_key is None and not from_position:  # A rebuild of everything makes those that are running needless.
+        tx.run(_CANCEL, [[projector.name], None])
     runners = 1 if ordering_key else parallelism or projector.lanes
     asked = {"projector": projector.name, "key": ordering_key, "from_position": from_position, "parallelism": runners}
     size = batch_size or min(CHUNK_EVENTS, service.batch_size(projector))
@@ -165,8 +167,9 @@ def at_edges(tx: Statements, keys: Collection[str]) -> dict[str, list[str]]:
 
 
 def erase(tx: Statements, key: str) -> None:
-    tx.run(_ERASE, [key])
+    tx.run(f"DELETE FROM projection_engine.rebuilds WHERE ordering_key = %s; {_DROP_CHUNKS}", [key])
 
 
 def prune(tx: Statements, days: float) -> None:
-    tx.run(_PRUNE, [days])
+    tx.run("DELETE FROM projection_engine.rebuilds WHERE finished_at < now() - %s * interval '1 day'", [days])
+    tx.run(_DROP_CHUNKS)

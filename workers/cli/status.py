@@ -6,7 +6,6 @@ from typing import Any
 
 import click
 
-from models.plurals import counted
 from tasks.db.errors import Busy
 from tasks.journal import gaps as missing
 from tasks.monitoring import locks, queues, upkeep
@@ -62,21 +61,13 @@ def _row(one: ProjectorStatus) -> tuple[Any, ...]:
 
 
 def _notes(service: Service, found: Status) -> Iterator[str]:
-    if found.disk_full:
-        yield found.disk_full
     if found.redis_problem:
         yield f"no worker can be woken: {found.redis_problem}"
     if unserved := [one.name for one in found.projectors if one.served is False]:
         yield f"no worker serves: {', '.join(unserved)}"
     for one in found.projectors:
         yield from (f"{one.name}: {note}" for note in _notes_on(one))
-    yield from found.rollup_lines()
-    yield from found.damage
-    yield from found.drift_lines()
-    yield from found.troubles
-    yield from (f"notice: {one.text}" for one in found.noticed(service.registry.event_types))
-    if found.conflicts:
-        yield f"{counted(found.conflicts, 'event')} reused an event_id with other content; see `projections dlq list`"
+    yield from (one.text for one in found.findings(service.registry.event_types))
 
 
 def _notes_on(one: ProjectorStatus) -> Iterator[str]:
