@@ -6,6 +6,8 @@ from models.events.merges import Aliases
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 
+# For other packages' queries, with the parameter `named`.
+RESOLVED = "coalesce((SELECT into_key FROM projection_engine.aliases WHERE ordering_key = %(named)s), %(named)s)"
 _KNOWN = "SELECT ordering_key, into_key FROM projection_engine.aliases WHERE ordering_key = ANY(%s::text[])"
 _MERGED_INTO = "SELECT ordering_key FROM projection_engine.aliases WHERE into_key = %s ORDER BY position"
 _ALL_MERGED_INTO = "SELECT ordering_key, into_key FROM projection_engine.aliases WHERE into_key = ANY(%s::text[])"

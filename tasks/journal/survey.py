@@ -41,16 +41,13 @@ _TYPES = """
 """
 _STARTING = "SELECT id FROM projection_engine.segments WHERE first > %s AND first <= %s"
 # An archived event counts whatever its type.
-_HAS_EVENTS = f"""
-    SELECT EXISTS (
-        SELECT FROM projection_engine.journal
-        WHERE ordering_key = %(key)s AND position > %(after)s AND position <= %(through)s
-          AND {FOR_A_LANE}
-    ) OR EXISTS (
-        SELECT FROM projection_engine.segments
-        WHERE ordering_key = %(key)s AND last > %(after)s AND first + 0 <= %(through)s
-    )
-"""
+_HAS_EVENTS = """(EXISTS (
+    SELECT FROM projection_engine.journal
+    WHERE ordering_key = %(key)s AND position > {after} AND position <= %(through)s
+      AND (refolds OR {types} IS NULL OR event_type = ANY({types}))
+) OR EXISTS (
+    SELECT FROM projection_engine.segments WHERE ordering_key = %(key)s AND last > {after} AND first + 0 <= %(through)s
+))"""
 _WAITING = f"""
     SELECT event_type, count(*), count(*) FILTER (WHERE waits),
            extract(epoch FROM clock_timestamp() - min(received_at) FILTER (WHERE waits))::float
@@ -106,7 +103,13 @@ def types(database: Database) -> list[dict[str, Any]]:
 
 
 def has_events(tx: Statements, types: Sequence[str] | None, key: str, after: int, through: int) -> bool:
-    return bool(tx.value(_HAS_EVENTS, {"types": types, "key": key, "after": after, "through": through}))
+    asked = {"types": types, "key": key, "after": after, "through": through}
+    return bool(tx.value(f"SELECT {has_events_after('%(after)s', '%(types)s::text[]')}", asked))
+
+
+def has_events_after(after: str, types: str) -> str:
+    """The same as a condition for another package's query, which has the parameters `key` and `through`."""
+    return _HAS_EVENTS.format(after=after, types=types)
 
 
 def waiting_by_type(

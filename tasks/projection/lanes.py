@@ -16,7 +16,7 @@ from tasks.projection.batch import Batch, PastCap
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import project_lane, unless_followed
+from tasks.runtime.wakeups import ADVANCED, project_lane, unless_followed
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +113,7 @@ def step(
         end = min(bound for bound in (lane.head, lane.barrier, before and before - 1) if bound is not None)
         if lane.position < end:
             lane.move(tx, _advance(service, tx, lane, end))
+            service.wake_after(tx, ADVANCED)
     return lane
 
 

@@ -1,26 +1,33 @@
 """Reading your own writes: whether the read models reflect the journal up to a position, for one key or all."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from math import inf
 from time import monotonic, sleep
 
 from models.events.keys import slot_of
 from models.plurals import counted
-from models.projection.projector import Projector
-from tasks.db.database import Statements
+from tasks.db import arrays
 from tasks.db.errors import Outage, Problem
 from tasks.journal import aliases, entries, named_events, survey
+from tasks.journal.append_signal import Tail
 from tasks.projection import checkpoints
 from tasks.queries.status import ProjectorStatus, status
 from tasks.runtime.service import Service
+from tasks.runtime.wakeups import ADVANCED
 
-_KEY_STATE = """
-    SELECT coalesce(parked.position, checkpoints.position), parked.position IS NOT NULL, retry_at IS NOT NULL, paused
-    FROM projection_engine.projectors
-    JOIN projection_engine.checkpoints ON checkpoints.projector = name AND lane = %(slot)s %% lanes
-    LEFT JOIN projection_engine.parked ON parked.projector = name AND parked.ordering_key = %(key)s
-    WHERE name = %(name)s
+_POLL_SECONDS = 0.25  # A signal can be lost, and a pause sends none.
+# The head, whom the named key belongs to, and the projectors that have yet to apply some of the events of `key`.
+_OF_KEY = f"""
+    SELECT {entries.HEAD}, {aliases.RESOLVED}, (
+        SELECT jsonb_agg(jsonb_build_array(name, parked.position IS NOT NULL, retry_at IS NOT NULL, paused) ORDER BY at)
+        FROM unnest(%(names)s::text[], %(types)s::text[]) WITH ORDINALITY wanted (name, types, at)
+        JOIN projection_engine.projectors USING (name)
+        JOIN projection_engine.checkpoints ON checkpoints.projector = name AND lane = %(slot)s %% lanes
+        LEFT JOIN projection_engine.parked ON parked.projector = name AND parked.ordering_key = %(key)s
+        WHERE {survey.has_events_after("coalesce(parked.position, checkpoints.position)", "types::text[]")}
+    )
 """
 _PARKED_BEFORE = """
     SELECT parked.projector, count(*), bool_or(retry_at IS NOT NULL)
@@ -46,50 +53,62 @@ class Write:
     position: int
     ordering_key: str | None = None
     event_id: str | None = None
+    rows_only: bool = True  # Whether to leave out the projectors that keep no rows, such as the copy to BigQuery.
 
 
-def look(service: Service, write: Write, *, explain: bool = False) -> tuple[int | None, list[Holdup]]:
-    """The write's position, if it is in the journal, and what holds it up. `explain` also checks for workers."""
+@dataclass(frozen=True)
+class Look:
+    """The tables reflect the write if there are no holdups."""
+
+    holdups: list[Holdup]
+    position: int = 0
+    ordering_key: str | None = None  # After a merge, the key that the write's went into.
+
+
+def look(service: Service, write: Write, *, explain: bool = False) -> Look:
+    """Does not wait. `explain` also checks for workers."""
     position, key = write.position, write.ordering_key
     if write.event_id is not None:
-        if not (found := named_events.find(service.database, [write.event_id], key)):
-            return None, [Holdup("", f"the event {write.event_id!r} has not arrived, or it was rejected")]
-        position, key = found[-1].position, found[-1].ordering_key
-    elif position > (head := entries.head(service.database)):
-        return None, [Holdup("", f"there is no position {position} yet; the journal's head is at {head}")]
+        if not (named := named_events.find(service.database, [write.event_id], key)):
+            return Look([Holdup("", f"the event {write.event_id!r} has not arrived, or it was rejected")])
+        position, key = named[-1].position, named[-1].ordering_key
+    head, key, left = (entries.head(service.database), None, []) if key is None else _of_key(service, key, position)
+    if position > head:
+        return Look([Holdup("", f"there is no position {position} yet; the journal's head is at {head}")])
     if key is None:
         keeping_rows = {projector.name for projector in service.registry.with_rows()}
-        return position, [one for one in holdups(service, position) if one.projector in keeping_rows]
-    left = holdups_of_key(service, key, position)
-    if left and explain:
+        left = [one for one in holdups(service, position) if one.projector in keeping_rows or not write.rows_only]
+    elif left and explain:
         unserved = {one.projector: one for one in reversed(holdups(service, position)) if one.unserved}
         left = [one if one.stuck else unserved.get(one.projector, one) for one in left]
-    return position, left
+    return Look(left, position, key)
 
 
 def why_stale(service: Service, ordering_key: str) -> list[str]:
-    left = look(service, Write(entries.head(service.database), ordering_key), explain=True)[1]
+    left = look(service, Write(entries.head(service.database), ordering_key), explain=True).holdups
     return [one.reason for one in left]
 
 
 def holdups_of_key(service: Service, ordering_key: str, position: int) -> list[Holdup]:
     """Empty once every read model reflects that key's events up to the position. Does not wait."""
-    with service.database.transaction(snapshot=True) as tx:
-        key = aliases.resolved(tx, ordering_key)
-        found = [_of_key(tx, one, key, position) for one in service.registry.with_rows() if one.owns(key)]
-    return [holdup for holdup in found if holdup]
+    return _of_key(service, ordering_key, position)[2]
 
 
-def _of_key(tx: Statements, projector: Projector, key: str, through: int) -> Holdup | None:
-    name = projector.name
-    state = tx.row(_KEY_STATE, {"name": name, "slot": slot_of(key), "key": key})
-    if state is None or not survey.has_events(tx, projector.event_types, key, state[0], through):
-        return None
-    _, parked, retrying, paused = state
+def _of_key(service: Service, named: str, through: int, key: str | None = None) -> tuple[int, str, list[Holdup]]:
+    """One statement, and so one snapshot. It is repeated for a merged key, since only Python computes a key's slot."""
+    key = key or named
+    types = {one.name: one.event_types for one in service.registry.with_rows() if one.owns(key)}
+    wanted = {"names": list(types), "types": [None if own is None else arrays.array(own) for own in types.values()]}
+    asked = {"named": named, "key": key, "slot": slot_of(key), "through": through}
+    head, owner, behind = service.database.row(_OF_KEY, wanted | asked)
+    if owner != key:
+        return _of_key(service, named, through, owner)
+    return head, key, [_key_behind(key, *state) for state in behind or ()]
+
+
+def _key_behind(key: str, name: str, parked: bool, retrying: bool, paused: str | None) -> Holdup:
     if parked:
-        return Holdup(
-            name, f"{key} is parked in {name}; see `projections dlq list`", stuck=not retrying or bool(paused)
-        )
+        return Holdup(name, f"{key} is parked in {name}; see `projections dlq list`", not retrying or bool(paused))
     return Holdup(name, f"{name} is paused" if paused else f"{name} has not got there yet", stuck=bool(paused))
 
 
@@ -121,39 +140,72 @@ def _behind(service: Service, one: ProjectorStatus) -> Holdup:
     return Holdup(name, ", and ".join([f"{name} has {pending}", *one.troubles]))
 
 
+class Wait:
+    """The wait for a write. Its caller does the sleeping, so that a request needs no thread meanwhile.
+
+    Between looks the caller sleeps for `rest`, and then until the signal ADVANCED, for `poll` at most.
+
+    An operator's wait has `notify`. It goes on through an outage, and for as long as any projector can get further.
+    """
+
+    def __init__(
+        self, service: Service, write: Write, timeout: float = inf, notify: Callable[[str], object] | None = None
+    ) -> None:
+        self._service, self._write, self._timeout, self._notify = service, write, timeout, notify
+        self._started = self._served_at = self._attended_at = monotonic()
+        self._reported: set[str] = set()
+        self.is_late = False
+
+    @property
+    def poll(self) -> float:
+        return min(_POLL_SECONDS, max(self._started + self._timeout - monotonic(), 0))
+
+    @property
+    def rest(self) -> float:
+        """It grows, so that a long wait does not look at each of the signals for other writes."""
+        return min((monotonic() - self._started) / 10, self.poll)
+
+    def outcome(self) -> Look | None:
+        """Looks once. None while the wait goes on; a look with holdups if it has given up."""
+        self.is_late, timing = not self.poll, self._service.timing
+        try:
+            found = look(self._service, self._write, explain=self.is_late)
+        except Outage as outage:
+            if not self._notify:
+                raise
+            found = Look([Holdup("", str(outage), unserved=True)])
+        left, now = found.holdups, monotonic()
+        if not all(one.unserved or one.stuck for one in left):
+            self._served_at = now
+        is_abandoned = self._timeout == inf and now - self._served_at >= timing.command_give_up
+        if not left or self.is_late or is_abandoned or (all if self._notify else any)(one.stuck for one in left):
+            return found
+        if self._notify and now - self._attended_at >= timing.wait_report:
+            self._attended_at = now
+            self._attend(left, self._notify)
+        return None
+
+    def _attend(self, left: list[Holdup], notify: Callable[[str], object]) -> None:
+        """Report each projector without a worker once, and wake the others in case beat is not running."""
+        for one in left:
+            if one.unserved and one.projector not in self._reported:
+                self._reported.add(one.projector)
+                notify(one.reason)
+            elif not one.unserved and not one.stuck:
+                with suppress(Outage):
+                    checkpoints.wake_behind(self._service, self._service.registry.projector(one.projector))
+
+
 def wait_for_projectors(
     service: Service, timeout: float | None = None, notify: Callable[[str], object] = lambda _: None
 ) -> int:
     """Wait for all that is in the journal now, and return its position. Raises `Problem` with what holds it up."""
-    position, said = entries.head(service.database), set[str]()
-    started = served_at = woken_at = monotonic()
-    while left := _holdups_or_outage(service, position):
-        now = monotonic()
-        if not all(one.unserved or one.stuck for one in left):
-            served_at = now
-        late = now - started >= timeout if timeout is not None else now - served_at >= service.timing.command_give_up
-        if late or all(one.stuck for one in left):
-            raise Problem("\n".join(one.reason for one in left))
-        if now - woken_at >= service.timing.wait_report:
-            woken_at = now
-            _attend(service, left, said, notify)
-        sleep(min(0.02 + (now - started) / 20, 0.25))
-    return position
-
-
-def _holdups_or_outage(service: Service, position: int) -> list[Holdup]:
-    try:
-        return holdups(service, position)
-    except Outage as outage:
-        return [Holdup("", str(outage), unserved=True)]
-
-
-def _attend(service: Service, left: list[Holdup], said: set[str], notify: Callable[[str], object]) -> None:
-    """Report each projector without a worker once, and wake the others in case beat is not running."""
-    for one in left:
-        if one.unserved and one.projector not in said:
-            said.add(one.projector)
-            notify(one.reason)
-        elif not one.unserved and not one.stuck:
-            with suppress(Outage):
-                checkpoints.wake_behind(service, service.registry.projector(one.projector))
+    write = Write(entries.head(service.database), rows_only=False)
+    wait = Wait(service, write, inf if timeout is None else timeout, notify)
+    with closing(Tail(service.broker, ADVANCED.task)) as signals:
+        while (found := wait.outcome()) is None:
+            sleep(wait.rest)
+            signals.wait(wait.poll)
+    if found.holdups:
+        raise Problem("\n".join(one.reason for one in found.holdups))
+    return found.position

@@ -25,6 +25,7 @@ Wake = Callable[[Iterable[Work]], None]
 
 # Work without a queue is a signal to whoever listens on the channel of its name.
 APPENDED = Work("projections:appended", "")
+ADVANCED = Work("projections:advanced", "")  # A checkpoint has moved, which may end a wait for a write.
 ROWS_CHANGED = "projections:rows"
 MAINTAIN = Work("projections.maintain", MAINTENANCE_QUEUE, merge="maintain")
 

@@ -1,15 +1,17 @@
 """Run the commands that fold on the workers, which have the deployed code and survive a fold that crashes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from time import monotonic, sleep
 from typing import Any
-
-from tenacity import RetryError, Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from tasks.db.errors import NotFound, Problem
 from tasks.journal.selection import Selection
 from tasks.projection import dead_letters
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
 from workers import bootstrap
+
+UNFINISHED = object()
+_POLL_SECONDS = 0.02
 
 
 def run(work: Sequence[Work]) -> list[Any]:
@@ -32,13 +34,19 @@ def run_one(task: str, **arguments: Any) -> Any:
 
 
 def _result(task_id: str) -> Any:
-    unfinished = retry_if_result(lambda result: result is None)
     seconds = bootstrap.service().timing.command_result
-    poll = Retrying(retry=unfinished, wait=wait_fixed(0.02), stop=stop_after_delay(seconds))
-    try:
-        return poll(bootstrap.broker().result, task_id)
-    except RetryError:
-        raise Problem(f"task {task_id} has not answered in {seconds:g} s; running this again is safe") from None
+    if (result := next(one for one in polls(task_id, seconds) if one is not None)) is UNFINISHED:
+        raise Problem(f"task {task_id} has not answered in {seconds:g} s; running this again is safe")
+    return result
+
+
+def polls(task_id: str, seconds: float) -> Iterator[Any]:
+    """The wait for a task, in steps: None for each that finds no result, and then the result or `UNFINISHED`."""
+    ends = monotonic() + seconds
+    while (result := bootstrap.broker().result(task_id)) is None and monotonic() < ends:
+        sleep(_POLL_SECONDS)
+        yield None
+    yield UNFINISHED if result is None else result
 
 
 def retry_dead_letters(selection: Selection, everything: bool = False) -> list[dict[str, Any]]:

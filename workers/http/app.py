@@ -54,7 +54,7 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
         context = ServerContext(service)
         feed, row_feed = context.feed, context.row_feed
         async with asyncio.TaskGroup() as group:
-            loops = [feed.listen(), feed.serve(), row_feed.listen(), row_feed.serve()]
+            loops = [feed.listen(), feed.serve(), row_feed.listen(), row_feed.serve(), context.advanced.listen()]
             loops += (one.run(position) for one in feed.projectors.values())
             running = [group.create_task(_stop_server_on_failure(loop)) for loop in loops]
             yield {"context": context}

@@ -19,10 +19,12 @@ from tasks.monitoring.health_inputs import Reader, Reading
 from tasks.pubsub.push import PushTokens
 from tasks.pubsub.settings import PubSubSettings
 from tasks.runtime.service import Service
+from tasks.runtime.wakeups import ADVANCED
 from workers.http.feed import Feed
 from workers.http.quotas import Quota, Quotas, Share
 from workers.http.row_feed import RowFeed
 from workers.http.shared_appends import SharedAppends
+from workers.http.signals import Signals
 from workers.http.tokens import Access
 
 P = ParamSpec("P")
@@ -83,11 +85,13 @@ class ServerContext:
         self.feed = Feed(service)
         self.row_feed = RowFeed(service)
         self.quotas = Quotas(service, [self.feed.wakeup.set, self.row_feed.wakeup.set])
+        self.advanced = Signals(service.broker, ADVANCED.task)
         self.readings = Readings(service)
         self.read = Threads(max(service.settings.database_max_connections // 4, 1), service.timing.http_read)
         self.tables = Threads(2, service.timing.http_read)
         self.fold = Threads(1, 60)
         self.poll = Threads(2, service.timing.http_read)
+        self.results = Threads(2, service.timing.http_read)
         self.append = Threads(3, 120)
         self.command = Threads(4, 300)
         self.tokens = Threads(2, service.timing.http_read)

@@ -1,35 +1,35 @@
-"""Waiting until the tables show a write. Between polls, a request holds no thread and no connection."""
+"""A request's wait for a write. Between looks, it holds no thread and no connection."""
 
 import asyncio
 from contextlib import AsyncExitStack
-from time import monotonic
 
+from anyio import move_on_after
 from fastapi import Request
 
 from tasks.db.errors import Problem
-from tasks.queries import read_your_writes
-from tasks.queries.read_your_writes import Write
+from tasks.queries.read_your_writes import Look, Wait, Write
 from workers.http.context import ServerContext
 from workers.http.visibility import Viewer, seen
 
 WAIT_SECONDS = 5
 
 
-async def wait_for_write(context: ServerContext, request: Request, write: Write, timeout: float) -> int:
+async def wait_for_write(context: ServerContext, request: Request, write: Write, timeout: float) -> Look:
     """Only a request that has to wait counts against the quota."""
-    started, access, share = monotonic(), request.scope["access"], None
+    wait, access, share = Wait(context.service, write, timeout), request.scope["access"], None
     async with AsyncExitStack() as cleanup:
-        while True:
-            late = (waited := monotonic() - started) >= timeout
-            position, holdups = await context.poll(read_your_writes.look, context.service, write, explain=late)
-            if position is not None and not holdups:
-                return position
-            if late or any(one.stuck for one in holdups) or await request.is_disconnected():
-                viewer = Viewer.of(access)
-                reasons = "; ".join(
-                    seen(viewer, "cause", one.reason) if one.projector else one.reason for one in holdups
-                )
-                raise Problem(f"the wait ran out after {timeout:g} s: " * late + reasons)
+        advanced = context.advanced.next
+        while (found := await context.poll(wait.outcome)) is None:
+            if await request.is_disconnected():
+                raise Problem("the client has left")
             if share is None:
                 share = await cleanup.enter_async_context(context.admitted(access, context.quotas.waits))
-            await asyncio.sleep(min(0.01 + waited / 5, 0.5, timeout - waited))
+                cleanup.enter_context(context.advanced.needed())
+            await asyncio.sleep(wait.rest)
+            with move_on_after(wait.poll):
+                await advanced.wait()
+            advanced = context.advanced.next
+    if not found.holdups:
+        return found
+    reasons = (seen(Viewer.of(access), "cause", one.reason) if one.projector else one.reason for one in found.holdups)
+    raise Problem((f"the wait ran out after {timeout:g} s: " if wait.is_late else "") + "; ".join(reasons))

@@ -141,7 +141,7 @@ async def wait(
     if (position is None) == (event_id is None):
         raise HTTPException(422, "give either position or event_id, with user_id or ordering_key if you like")
     write = Write(position or 0, await own_key(context, caller, _key_of(user_id, ordering_key)), event_id)
-    return Json(Reached(await wait_for_write(context, request, write, timeout)))
+    return Json(Reached((await wait_for_write(context, request, write, timeout)).position))
 
 
 @router.get("/event-types", response_model=answers.Items[answers.EventType], dependencies=needs("operate"))

@@ -1,8 +1,6 @@
 """Pause and resume, rebuild and verify."""
 
-import asyncio
 from dataclasses import dataclass
-from time import monotonic
 from typing import Annotated, Any
 from uuid import UUID
 
@@ -149,11 +147,9 @@ async def verify(
 @router.get("/verify/{id}", response_model=Verification, responses=_UNFINISHED)
 async def verify_outcome(context: Context, task: Annotated[UUID, Path(alias="id")], timeout: Timeout = 0) -> Json:
     """The report of a verify that took longer than its request. It is kept for a day."""
-    ends = monotonic() + timeout
-    while (report := await context.poll(bootstrap.broker().result, str(task))) is None and monotonic() < ends:
-        await asyncio.sleep(0.1)
+    report = await context.results.in_steps(remote_commands.polls(str(task), timeout))
     if isinstance(report, Problem):
         raise report
-    if report is not None:
+    if report is not remote_commands.UNFINISHED:
         return Json(Verification(task, True, report, None))
-    return Json(Verification(task, False, None, await context.poll(bootstrap.broker().progress_of, str(task))), 202)
+    return Json(Verification(task, False, None, await context.read(bootstrap.broker().progress_of, str(task))), 202)

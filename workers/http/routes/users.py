@@ -51,7 +51,7 @@ async def _readable(
 ) -> str:
     await own_key(context, caller, key)
     if min_position is not None:
-        await wait_for_write(context, request, Write(min_position, key), timeout)
+        return str((await wait_for_write(context, request, Write(min_position, key), timeout)).ordering_key)
     return await context.read(aliases.resolved, context.service.database, key)
 
 
