@@ -20,7 +20,7 @@ from tasks.pubsub.push import PushTokens
 from tasks.pubsub.settings import PubSubSettings
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import ADVANCED
-from workers.http.feed import Feed
+from workers.http.event_feed import Feed
 from workers.http.quotas import Quota, Quotas, Share
 from workers.http.row_feed import RowFeed
 from workers.http.shared_appends import SharedAppends
