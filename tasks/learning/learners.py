@@ -81,7 +81,9 @@ class Learner:
 
     def _records(self, sql: str, **more: Any) -> list[dict[str, Any]]:
         parameters = {"user": checked_id("the user's id", self.user_id), **more}
-        with self.service.database.transaction(snapshot=True, by_key=not self.shadows) as tx:
+        if not self.shadows:
+            return self.service.database.records(sql, parameters)
+        with self.service.database.transaction(snapshot=True, by_key=False) as tx:
             return tx.records(self.shadows.replace("%", "%%") + sql, parameters)
 
 

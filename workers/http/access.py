@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Request, Security
-from fastapi.security import HTTPBearer, SecurityScopes
+from fastapi.security import HTTPBearer
 
 from models.events.keys import user_key
 from tasks.audit import actors
@@ -39,16 +39,18 @@ def require(access: Access, scope: str) -> None:
         raise HTTPException(403, f"this needs the scope {scope}, which the token lacks")
 
 
-async def _permitted(needed: SecurityScopes, access: Caller, _: Annotated[Any, Depends(_BEARER)]) -> None:
-    for scope in needed.scopes:
-        require(access, scope)
-    actors.current.set(actors.Actor(access.who, "route"))
-
-
 def needs(*scopes: str, any_parameters: bool = False) -> list[Any]:
-    """A route's dependencies. The scope is checked first, and shows in the schema."""
-    checks = [only_utf8] if any_parameters else [only_utf8, only_declared_parameters]
-    return [Security(_permitted, scopes=scopes), *map(Depends, checks)]
+    """A route's checks. They are one dependency, since each costs more than its work. The scopes show in the schema."""
+
+    async def check(request: Request, _: Annotated[Any, Depends(_BEARER)]) -> None:
+        for scope in scopes:
+            require(request.scope["access"], scope)
+        actors.current.set(actors.Actor(request.scope["access"].who, "route"))
+        only_utf8(request)
+        if request.scope["query_string"] and not any_parameters:
+            only_declared_parameters(request)
+
+    return [Security(check, scopes=scopes)]
 
 
 async def own_key(context: ServerContext, access: Access, key: str | None) -> str | None:

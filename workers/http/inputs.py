@@ -60,7 +60,7 @@ class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
-async def only_declared_parameters(request: Request) -> None:
+def only_declared_parameters(request: Request) -> None:
     """A mistyped `min_position` would give a stale read, and `DELETE ...?id=7` would act on everything."""
     operations = (one for path in request.app.openapi()["paths"].values() for one in path.values())
     operation = next(one for one in operations if one["operationId"] == request.scope["route"].name)
@@ -72,7 +72,7 @@ async def only_declared_parameters(request: Request) -> None:
             raise HTTPException(422, f"{name} is given {times} times; give it once")
 
 
-async def only_utf8(request: HTTPConnection) -> None:
+def only_utf8(request: HTTPConnection) -> None:
     """Invalid UTF-8 would be decoded with replacement characters, which could give another user's id."""
     try:
         unquote_to_bytes(request.scope["raw_path"] + b"?" + request.scope["query_string"]).decode()

@@ -1,9 +1,9 @@
 """A learner's read models, as their screens show them."""
 
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Depends
+from fastapi import APIRouter
 from pydantic import create_model
 
 from models import DailyStats
@@ -11,7 +11,7 @@ from models.events.keys import user_of
 from tasks.learning.learners import Learner
 from workers.http import answers
 from workers.http.access import needs
-from workers.http.context import Context
+from workers.http.context import Context, ServerContext
 from workers.http.inputs import Limit, Offset
 from workers.http.responses import Json
 from workers.http.routes.users import Readable
@@ -22,29 +22,26 @@ Day: Any = create_model("DailyStats", **_COLUMNS)
 router = APIRouter(prefix="/users/{id:text}", tags=["Users"], dependencies=needs("read"))
 
 
-async def _learner(context: Context, key: Readable) -> Learner:
+def _learner(context: ServerContext, key: str) -> Learner:
     return Learner(context.service, str(user_of(key)))
 
 
-Found = Annotated[Learner, Depends(_learner)]
-
-
 @router.get("/progress", response_model=answers.Progress)
-async def progress(context: Context, learner: Found) -> Json:
+async def progress(context: Context, key: Readable) -> Json:
     """The user's row of `user_progress_view`. 404 if there is none; 409 if `min_position` is not reached."""
-    return Json(await context.read(learner.progress))
+    return Json(await context.read(_learner(context, key).progress))
 
 
 @router.get("/due", response_model=answers.Page[answers.DueReview])
-async def due(context: Context, learner: Found, limit: Limit = 100, offset: Offset = 0) -> Json:
+async def due(context: Context, key: Readable, limit: Limit = 100, offset: Offset = 0) -> Json:
     """A page of the reviews that are due today or overdue, the oldest first."""
-    return Json(await context.read(_page, learner.due, limit, offset))
+    return Json(await context.read(_page, _learner(context, key).due, limit, offset))
 
 
 @router.get("/stats", response_model=answers.Page[Day])
-async def stats(context: Context, learner: Found, limit: Limit = 100, offset: Offset = 0) -> Json:
+async def stats(context: Context, key: Readable, limit: Limit = 100, offset: Offset = 0) -> Json:
     """A page of the user's rows of `learning_stats_daily`, the newest first."""
-    return Json(await context.read(_page, learner.days, limit, offset))
+    return Json(await context.read(_page, _learner(context, key).days, limit, offset))
 
 
 def _page(read: Callable[[int, int], list[Any]], limit: int, offset: int) -> dict[str, Any]:

@@ -86,7 +86,7 @@ async def _asked(socket: WebSocket, context: ServerContext) -> tuple[tokens.Acce
         except (msgspec.MsgspecError, KeyError):
             raise tokens.BadToken('send {"token": "..."} as the first message, or an Authorization header') from None
     require(access := tokens.access_of(settings, token), "read")
-    await only_utf8(socket)
+    only_utf8(socket)
     given = {name: query.getlist(name) for name in query}
     asked = {name: values if name in _REPEATABLE or len(values) > 1 else values[0] for name, values in given.items()}
     return access, Subscription.model_validate(asked)
