@@ -52,10 +52,11 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[dict[str, ServerContext]]:
         context = ServerContext(service)
-        feed, row_feed = context.feed, context.row_feed
+        feeds = context.feed, context.row_feed
         async with asyncio.TaskGroup() as group:
-            loops = [feed.listen(), feed.serve(), row_feed.listen(), row_feed.serve(), context.advanced.listen()]
-            loops += (one.run(position) for one in feed.projectors.values())
+            loops = [one.serve() for one in feeds] + [one.signals.listen() for one in feeds]
+            loops.append(context.advanced.listen())
+            loops += (one.run(position) for one in context.feed.projectors.values())
             running = [group.create_task(_stop_server_on_failure(loop)) for loop in loops]
             yield {"context": context}
             for task in running:

@@ -15,12 +15,13 @@ from models.events.message import Message, Receipt
 from tasks.db.errors import Outage
 from tasks.ingest import intake
 from tasks.journal import aliases
+from tasks.journal.append_signal import LOOK_ANYWAY_SECONDS
 from tasks.monitoring.health_inputs import Reader, Reading
 from tasks.pubsub.push import PushTokens
 from tasks.pubsub.settings import PubSubSettings
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import ADVANCED
-from workers.http.event_feed import Feed
+from workers.http.event_feed import EventFeed
 from workers.http.quotas import Quota, Quotas, Share
 from workers.http.row_feed import RowFeed
 from workers.http.shared_appends import SharedAppends
@@ -82,10 +83,10 @@ class Readings:
 class ServerContext:
     def __init__(self, service: Service) -> None:
         self.service = service
-        self.feed = Feed(service)
+        self.feed = EventFeed(service)
         self.row_feed = RowFeed(service)
         self.quotas = Quotas(service, [self.feed.wakeup.set, self.row_feed.wakeup.set])
-        self.advanced = Signals(service.broker, ADVANCED.task)
+        self.advanced = Signals(service.broker, ADVANCED.task, LOOK_ANYWAY_SECONDS)
         self.readings = Readings(service)
         self.read = Threads(max(service.settings.database_max_connections // 4, 1), service.timing.http_read)
         self.tables = Threads(2, service.timing.http_read)

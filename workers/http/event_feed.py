@@ -1,24 +1,23 @@
-"""One loop that serves every /api/live client in rounds, and sleeps between them to limit its share of the CPU.
-
-A client gets its next chunk only when the last one has been sent, and while its quota has room.
-"""
+"""The feed of events and of live projectors' updates. It sleeps between rounds to limit its share of the CPU."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Collection, Mapping
-from contextlib import closing, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from time import monotonic, thread_time
 
-from anyio import CapacityLimiter, to_thread
+from anyio import to_thread
 
 from tasks.db.errors import Problem
 from tasks.journal import cursors
-from tasks.journal.append_signal import Tail
+from tasks.journal.append_signal import LOOK_ANYWAY_SECONDS
 from tasks.journal.cursors import Cursor, Interest, Round
 from tasks.projection import lane_state
 from tasks.runtime.service import Service
+from tasks.runtime.wakeups import APPENDED
 from workers.http import frames
+from workers.http.feed import Feed, Subscriber
 from workers.http.live_projectors import LiveProjector, Step
 from workers.http.quotas import Share
 from workers.http.visibility import Viewer, seen
@@ -30,8 +29,7 @@ _FELL_BEHIND = frames.dropped("the client fell too far behind a live projector's
 
 
 @dataclass(eq=False)
-class _Client:
-    share: Share
+class _Client(Subscriber):
     cursor: Cursor
     follows_journal: bool
     started_after: int
@@ -41,62 +39,39 @@ class _Client:
         return any(number < made[projector] for projector, number in self.next_steps.items())
 
 
-class Feed:
+class EventFeed(Feed[_Client]):
     def __init__(self, service: Service) -> None:
-        self._service = service
-        self.wakeup = asyncio.Event()
-        self._has_followers = asyncio.Event()
-        self._followers = 0
-        self._waiting: dict[_Client, asyncio.Future[bytes]] = {}  # Clients ready for a chunk, oldest first.
-        self._threads = CapacityLimiter(2)
+        super().__init__(service, APPENDED.task, LOOK_ANYWAY_SECONDS)
         self.projectors = {name: LiveProjector(live, self.wakeup.set) for name, live in service.registry.live.items()}
 
     async def stream(self, share: Share, cursor: Cursor, sources: Collection[str]) -> AsyncGenerator[bytes, None]:
         steps = {one: one.subscribe(cursor.position) for name, one in self.projectors.items() if name in sources}
         client = _Client(share, cursor, frames.JOURNAL in sources, cursor.position, steps)
-        self._followers += client.follows_journal
-        self._has_followers.set()
         try:
-            chunk = b"retry: 1000\n" + frames.frame("ready", {"position": cursor.position}, cursor.position)
-            chunk += b"".join(
+            ready = b"retry: 1000\n" + frames.frame("ready", {"position": cursor.position}, cursor.position)
+            yield ready + b"".join(
                 one.missed().frames(cursor.interest, cursor.position, None, with_ids=False) for one in steps
             )
-            while not chunk.startswith(b"event: dropped"):
-                yield chunk
-                del chunk  # Or an idle client would keep it in memory.
-                self._waiting[client] = asyncio.get_running_loop().create_future()
-                self.wakeup.set()
-                chunk = await self._waiting[client]
-            yield chunk
+            with self.signals.needed() if client.follows_journal else nullcontext():
+                while not client.dropped:
+                    yield await self._next_chunk(client)
         finally:
-            self._waiting.pop(client, None)
-            self._followers -= client.follows_journal
             for projector in steps:
                 projector.unsubscribe()
 
-    async def listen(self) -> None:
-        """Wake the loop on each append, but only while a client follows the journal, to spare an idle server."""
-        while await self._has_followers.wait():
-            with closing(Tail(self._service.broker)) as tail:
-                while self._followers:
-                    await to_thread.run_sync(tail.wait, limiter=self._threads)
-                    self.wakeup.set()
-            self._has_followers.clear()
-
-    async def serve(self) -> None:
-        while await self.wakeup.wait():
-            self.wakeup.clear()
-            if ready := [one for one in self._waiting if one.share.has_room]:
-                started = monotonic()
-                # Only the steps made before the read are sent, since it tells whose their updates are.
-                made = {projector: projector.steps_made for projector in self.projectors.values()}
-                keys = {one.cursor.interest.ordering_key or "" for one in ready if one.is_behind(made)} - {""}
-                found = await self._read([one.cursor for one in ready if one.follows_journal], keys)
-                read, working = monotonic() - started, thread_time()
-                self._hand_out(found, made)
-                await asyncio.sleep(0.002)  # The chunks are written now, which is part of the round's cost.
-                pause = (read + thread_time() - working) * (_SLEEP_WHEN_BUSY if found.busy else _SLEEP_WHEN_IDLE)
-                await asyncio.sleep(min(pause, _MAX_SLEEP_SECONDS))
+    async def _round(self) -> float:
+        if not (ready := list(filter(self._is_ready, self._waiting))):
+            return 0
+        started = monotonic()
+        # Only the steps made before the read are sent, since it tells whose their updates are.
+        made = {projector: projector.steps_made for projector in self.projectors.values()}
+        keys = {one.cursor.interest.ordering_key or "" for one in ready if one.is_behind(made)} - {""}
+        found = await self._read([one.cursor for one in ready if one.follows_journal], keys)
+        read, working = monotonic() - started, thread_time()
+        self._hand_out(found, made)
+        await asyncio.sleep(0.002)  # The chunks are written now, which is part of the round's cost.
+        pause = (read + thread_time() - working) * (_SLEEP_WHEN_BUSY if found.busy else _SLEEP_WHEN_IDLE)
+        return min(pause, _MAX_SLEEP_SECONDS)
 
     async def _read(self, behind: list[Cursor], keys: Collection[str]) -> Round:
         def read() -> Round:
@@ -105,7 +80,7 @@ class Feed:
             )
 
         with suppress(Problem):  # The clients stay connected, and continue when PostgreSQL is back.
-            return await to_thread.run_sync(read, abandon_on_cancel=True, limiter=self._threads)
+            return await to_thread.run_sync(read, abandon_on_cancel=True, limiter=self._thread)
         return Round(0, True, {})
 
     def _hand_out(self, found: Round, made: Mapping[LiveProjector, int]) -> None:
@@ -120,12 +95,10 @@ class Feed:
         def framed(step: Step, interest: Interest, after: int, with_ids: bool) -> bytes:
             return step.frames(interest, after, found.people.get(interest.ordering_key or ""), with_ids=with_ids)
 
-        for client, next_chunk in list(self._waiting.items()):
-            if not client.share.has_room:
-                continue
+        for client in filter(self._is_ready, list(self._waiting)):
             chunk = b""
-            if client.follows_journal and client.cursor.position < found.archived and not next_chunk.done():
-                next_chunk.set_result(frames.dropped(cursors.why_gone(found.archived)))
+            if client.follows_journal and client.cursor.position < found.archived:
+                self._give(client, frames.dropped(cursors.why_gone(found.archived)), is_last=True)
                 continue
             if client.follows_journal and (step := found.steps.get(client.cursor)) and step[1] > client.cursor.position:
                 chunk, client.cursor = passed(client.cursor), replace(client.cursor, position=step[1])
@@ -136,10 +109,7 @@ class Feed:
             updates = _updates(client, made, framed) if is_placed else b""
             if client.is_behind(made):
                 self.wakeup.set()
-            if (chunk or updates != b"") and not next_chunk.done():
-                del self._waiting[client]
-                next_chunk.set_result(chunk := _FELL_BEHIND if updates is None else chunk + updates)
-                client.share.buffer(len(chunk))
+            self._give(client, _FELL_BEHIND if updates is None else chunk + updates, is_last=updates is None)
 
 
 def _updates(

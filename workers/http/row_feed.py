@@ -1,30 +1,29 @@
-"""One loop that serves every subscriber to rows.
+"""The feed of rows.
 
 A commit's signal says which rows to read again. It may be lost, and a view can change with other keys or with the date,
-so spare time goes to reading whole subscriptions again, in turn. A subscriber is served only once it has taken its last
-chunk; meanwhile its changes merge, so it costs no more memory however slow it is.
+so spare time goes to reading whole subscriptions again, in turn. While a subscriber has not taken its last chunk, its
+changes merge, so it costs no more memory however slow it is.
 """
 
-import asyncio
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 import msgspec
-from anyio import CapacityLimiter, to_thread
+from anyio import to_thread
 from fastapi import HTTPException
 
 from models.projection.row import PYTHON_TYPES
 from tasks.db.errors import Problem
-from tasks.journal.append_signal import Tail
 from tasks.queries import row_watches
 from tasks.queries.row_watches import Asked, Update, Watch
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import ROWS_CHANGED
 from workers.http import frames
+from workers.http.feed import Feed, Subscriber
 from workers.http.quotas import Share
 from workers.http.visibility import Viewer, seen
 
@@ -33,40 +32,35 @@ _ROUND_ROWS = 2000  # Whole subscriptions are read until about this many rows, s
 _UNKNOWN_ROWS = 50
 _BYTES_AS_A_ROW = 2**14  # So that a round of large rows is bounded too.
 _BACKLOG_ROWS = 20  # With more changes than this, a slow subscriber is read whole, which is bounded in bytes.
+_TICK_SECONDS = 0.25  # Between the checks for subscriptions that are due to be read whole.
 _PAUSE_SECONDS = 0.01  # Between rounds, so that each has several changes.
 
 
 @dataclass(eq=False)
-class _Subscriber:
-    share: Share
+class _Subscriber(Subscriber):
     viewer: Viewer
     watches: Sequence[Watch]
     keys: set[str]  # Those under which it is indexed.
-    chunk: asyncio.Future[bytes] | None = None  # While it is ready for one.
     rows: int = 0
-    dropped: bool = False
 
 
-class RowFeed:
+class RowFeed(Feed[_Subscriber]):
     def __init__(self, service: Service) -> None:
-        self._service, self._threads = service, CapacityLimiter(2)
+        super().__init__(service, ROWS_CHANGED, _TICK_SECONDS)
         self._checked: dict[_Subscriber, float] = {}  # When each was last read whole, the longest ago first.
         self._by_key = defaultdict[str, set[_Subscriber]](set)
         self._stale: dict[_Subscriber, None] = {}
-        self.wakeup, self._has_subscribers, self._recheck_at = asyncio.Event(), asyncio.Event(), 0.0
+        self._recheck_at = 0.0
         self._tables = {table.name: table for table in service.registry.tables}
 
     async def stream(self, share: Share, viewer: Viewer, watches: Sequence[Watch]) -> AsyncGenerator[bytes, None]:
         subscriber = _Subscriber(share, viewer, watches, set())
         self._index(subscriber)
         self._checked[subscriber], self._stale[subscriber] = monotonic(), None
-        self._has_subscribers.set()
         try:
-            while not subscriber.dropped:
-                subscriber.chunk = asyncio.get_running_loop().create_future()
-                if subscriber in self._stale:
-                    self.wakeup.set()
-                yield await subscriber.chunk
+            with self.signals.needed():
+                while not subscriber.dropped:
+                    yield await self._next_chunk(subscriber)
         finally:
             subscriber.watches = ()
             self._index(subscriber)
@@ -86,15 +80,11 @@ class RowFeed:
             self._by_key[key].add(subscriber)
         subscriber.keys = keys
 
-    async def listen(self) -> None:
-        while await self._has_subscribers.wait():
-            with closing(Tail(self._service.broker, ROWS_CHANGED)) as tail:
-                while self._checked:
-                    for signal in await to_thread.run_sync(tail.wait, 0.25, limiter=self._threads):
-                        with suppress(msgspec.MsgspecError, KeyError):  # It may be from a release with other tables.
-                            self._note(msgspec.json.decode(signal, type=dict[str, list[list[Any]]]))
-                    self.wakeup.set()
-            self._has_subscribers.clear()
+    def _on_signals(self, signals: list[bytes]) -> None:
+        for signal in signals:
+            with suppress(msgspec.MsgspecError, KeyError):  # It may be from a release with other tables.
+                self._note(msgspec.json.decode(signal, type=dict[str, list[list[Any]]]))
+        self.wakeup.set()
 
     def _note(self, changed: dict[str, list[list[Any]]]) -> None:
         for name, keys in changed.items():
@@ -107,26 +97,24 @@ class RowFeed:
                             watch.changed = None
                         elif watch.relation.name == name and watch.changed is not None:
                             watch.changed.add(tuple(map(msgspec.convert, key, types)))
-                            most = _ROUND_ROWS if _is_ready(subscriber) else _BACKLOG_ROWS
+                            most = _ROUND_ROWS if self._is_ready(subscriber) else _BACKLOG_ROWS
                             watch.changed = watch.changed if len(watch.changed) < most else None
                         else:
                             continue
                         self._stale[subscriber] = None
 
-    async def serve(self) -> None:
-        while await self.wakeup.wait():
-            self.wakeup.clear()
-            if ready := self._next_round():
-                await self._serve(ready)
-                await asyncio.sleep(_PAUSE_SECONDS)
-                self.wakeup.set()
-            if (started := monotonic()) >= self._recheck_at and (ready := list(self._rechecks())):
-                await self._serve(ready)
-                self._recheck_at = started + (monotonic() - started) / _RECHECK_SHARE
+    async def _round(self) -> float:
+        if stale := self._next_stale():
+            await self._serve(stale)
+            self.wakeup.set()
+        if (started := monotonic()) >= self._recheck_at and (due := list(self._rechecks())):
+            await self._serve(due)
+            self._recheck_at = started + (monotonic() - started) / _RECHECK_SHARE
+        return _PAUSE_SECONDS if stale else 0
 
-    def _next_round(self) -> list[_Subscriber]:
+    def _next_stale(self) -> list[_Subscriber]:
         ready, room = [], _ROUND_ROWS
-        for subscriber in filter(_is_ready, self._stale):
+        for subscriber in filter(self._is_ready, self._stale):
             if not (rows := sum(_size(watch) for watch in subscriber.watches if watch.changed is None)) or room > 0:
                 ready.append(subscriber)
                 room -= rows
@@ -137,7 +125,7 @@ class RowFeed:
         for subscriber, checked in self._checked.items():
             if room <= 0 or checked > before:
                 return
-            if _is_ready(subscriber):
+            if self._is_ready(subscriber):
                 for watch in subscriber.watches:
                     watch.changed, room = None, room - _size(watch)
                 yield subscriber
@@ -152,14 +140,14 @@ class RowFeed:
             for watch in subscriber.watches:
                 asked += [(watch, watch.changed)] if watch.changed != set() else []
                 watch.changed = set()
-        found = await to_thread.run_sync(lambda: dict(row_watches.updates(self._service, asked)), limiter=self._threads)
+        found = await to_thread.run_sync(lambda: dict(row_watches.updates(self._service, asked)), limiter=self._thread)
         for subscriber in ready:
             self._hand_out(subscriber, {watch: found[watch] for watch in subscriber.watches if watch in found})
 
     def _hand_out(self, subscriber: _Subscriber, found: dict[Watch, Update | Problem | None]) -> None:
         held, share, own = subscriber.rows, subscriber.share, list[Update | Problem]()
         for watch, update in found.items():
-            if update and _is_ready(subscriber):
+            if update and self._is_ready(subscriber):
                 own.append(update)
             else:  # If others have taken the room since the round began, the update is lost, so a reset must follow.
                 watch.changed, watch.known, self._stale[subscriber] = None, None if update else watch.known, None
@@ -169,14 +157,8 @@ class RowFeed:
                 share.check(share.quotas.rows)
         except HTTPException as refusal:
             own = [Problem(refusal.detail)]
-        if own and subscriber.chunk and not subscriber.chunk.done():
-            subscriber.dropped = not all(isinstance(one, Update) for one in own)
-            subscriber.chunk.set_result(chunk := b"".join(_frame(subscriber.viewer, one) for one in own))
-            share.buffer(len(chunk))
-
-
-def _is_ready(subscriber: _Subscriber) -> bool:
-    return subscriber.chunk is not None and not subscriber.chunk.done() and subscriber.share.has_room
+        chunk = b"".join(_frame(subscriber.viewer, one) for one in own)
+        self._give(subscriber, chunk, is_last=not all(isinstance(one, Update) for one in own))
 
 
 def _size(watch: Watch) -> int:

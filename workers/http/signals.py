@@ -8,7 +8,7 @@ from time import monotonic
 from anyio import CapacityLimiter, to_thread
 from redis import Redis
 
-from tasks.journal.append_signal import LOOK_ANYWAY_SECONDS, Tail
+from tasks.journal.append_signal import Tail
 
 _LINGER_SECONDS = 10  # So that brief needs share one subscription.
 
@@ -16,9 +16,11 @@ _LINGER_SECONDS = 10  # So that brief needs share one subscription.
 class Signals:
     """One channel. It is subscribed to only while it is needed, to spare an idle server."""
 
-    def __init__(self, broker: Redis, name: str, seconds: float = LOOK_ANYWAY_SECONDS) -> None:
+    def __init__(
+        self, broker: Redis, name: str, seconds: float, on_signals: Callable[[list[bytes]], object] = lambda _: None
+    ) -> None:
         """A signal can be lost, so `seconds` of silence count as one without data."""
-        self._broker, self._name, self._seconds = broker, name, seconds
+        self._broker, self._name, self._seconds, self._on_signals = broker, name, seconds, on_signals
         self._needs, self._needed_until, self._is_needed = 0, 0.0, asyncio.Event()
         self.next = asyncio.Event()  # Take it before looking at the database, so that no signal slips in between.
 
@@ -31,12 +33,13 @@ class Signals:
         finally:
             self._needs, self._needed_until = self._needs - 1, monotonic() + _LINGER_SECONDS
 
-    async def listen(self, on_signals: Callable[[list[bytes]], object] = lambda _: None) -> None:
+    async def listen(self) -> None:
         thread = CapacityLimiter(1)
         while await self._is_needed.wait():
             with closing(Tail(self._broker, self._name)) as tail:
                 while self._needs or monotonic() < self._needed_until:
-                    on_signals(await to_thread.run_sync(tail.wait, self._seconds, limiter=thread))
+                    came = await to_thread.run_sync(tail.wait, self._seconds, abandon_on_cancel=True, limiter=thread)
+                    self._on_signals(came)
                     self.next.set()
                     self.next = asyncio.Event()
             self._is_needed.clear()

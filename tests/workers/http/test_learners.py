@@ -6,7 +6,9 @@ from urllib.parse import quote
 import msgspec
 import pytest
 
+from tasks.queries import read_your_writes
 from tests.events import created, recalled, scheduled
+from tests.site import until
 from tests.workers.http.serving import HOSTILE_IDS, answer, refusal, serving
 
 
@@ -152,3 +154,16 @@ def test_with_the_learning_models_off_their_routes_say_so_and_the_others_work(si
             assert "the learning models are off" in refusal(api.get(f"/api/users/ann/{page}"), 404)
         assert "no source 'activity'" in refusal(api.get("/api/live?source=activity"), 404)
         assert answer(api.get("/api/wait?position=0")) == {"position": 0}
+
+
+def test_a_signal_ends_a_wait_that_would_not_poll_again(site, trail, monkeypatch):
+    monkeypatch.setattr("tasks.queries.read_your_writes._POLL_SECONDS", 600)
+    monkeypatch.setattr("workers.http.context.LOOK_ANYWAY_SECONDS", 600)
+    looks, look = [], read_your_writes.look
+    monkeypatch.setattr(read_your_writes, "look", lambda *a, **k: looks.append(found := look(*a, **k)) or found)
+    with serving(site) as api, ThreadPoolExecutor() as pool:
+        asked = {"min_position": send(api, recalled("sig")), "timeout": 60}
+        read = pool.submit(api.get, "/api/users/sig/progress", params=asked)
+        until(lambda: len(looks) == 2)  # The second follows the subscription.
+        site.project()
+        assert answer(read.result(timeout=50))["total_reviews"] == 1

@@ -165,7 +165,7 @@ def test_a_client_that_stops_reading_is_dropped_and_delays_no_other(site, module
 
 def test_a_client_that_would_miss_updates_is_dropped_and_told_of_them_when_it_resumes(site, api, monkeypatch):
     monkeypatch.setattr("workers.http.live_projectors.KEPT_BYTES", 0)
-    monkeypatch.setattr("workers.http.event_feed.Feed._hand_out", lambda *_: None)
+    monkeypatch.setattr("workers.http.event_feed.EventFeed._hand_out", lambda *_: None)
     with listening(api, source="echo") as frames:
         for _ in range(2):
             position = site.append([recalled()]).position
