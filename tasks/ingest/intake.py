@@ -11,7 +11,6 @@ from time import monotonic, sleep
 from models.events import history
 from models.events.message import Message, Receipt
 from models.events.parsed import Parsed, ParsedBatch
-from tasks.db import clock
 from tasks.db.errors import Damaged, Outage, Overrun, Problem, TooSlow
 from tasks.ingest import inline, quarantine
 from tasks.ingest.admission import Admission, Repeated
@@ -42,14 +41,14 @@ def append(service: Service, messages: Iterable[Message], on_commit: OnCommit = 
 
 
 def parse(service: Service, messages: Iterable[Message]) -> ParsedBatch:
-    batch = service.registry.parser.parse_all(history.without_marks(messages), clock.now(service.database))
+    batch = service.registry.parser.parse_all(history.without_marks(messages), service.now())
     history.mark(batch.valid, batch.received_at, service.settings.history_after_days)
     return batch
 
 
 def mend_merges(service: Service, keys: Collection[str]) -> None:
     """Bring these users' aliases, and the keys of their events, in line with the journal's merges."""
-    (admission := Admission(service, ParsedBatch(clock.now(service.database)))).commit(keys)
+    (admission := Admission(service, ParsedBatch(service.now()))).commit(keys)
     for action in admission.actions:
         action()
 

@@ -16,7 +16,6 @@ from models.events.message import Message, Receipt
 from models.events.parsed import ALREADY_READ
 from models.events.sameness import once_each
 from tasks.audit import actions
-from tasks.db import clock
 from tasks.db.errors import Problem
 from tasks.ingest import intake
 from tasks.journal import aliases, browsing, entries, lookup
@@ -75,7 +74,7 @@ def _correct(service: Service, chosen: Filter, reason: str | None, restore: bool
     _check_namesakes(service, chosen := pinned(service, chosen), restore)
     damaged = dict[int, str]()
     for page in _open(service, chosen, restore, damaged.__setitem__):
-        now = clock.now(service.database)
+        now = service.now()
         ordered = page if restore else reversed(page)  # Under an inline rule, later events can depend on earlier ones.
         keys = _keys_as_sent(service, [event for event, _ in page])
         messages = _messages([_correction(one, keys[one[0].position], now, restore) for one in ordered], reason)

@@ -20,7 +20,7 @@ from models.events.parsed import ALREADY_READ, VERBATIM, Parsed, ParsedBatch
 from models.events.parsing import Parser
 from models.events.sameness import Arrivals, identity_of
 from models.plurals import counted
-from tasks.db import clock, formats
+from tasks.db import formats
 from tasks.db.database import Statements, Transaction
 from tasks.ingest import inline, intake, quarantine
 from tasks.ingest.admission import Admission
@@ -244,7 +244,7 @@ def check(service: Service, keys: Collection[str], *, repair: bool) -> list[Faul
 def _repair(service: Service, keys: set[str]) -> set[str | None]:
     """Returns the keys that still have a fault."""
     for rounds_left in reversed(range(_ROUNDS)):
-        now = clock.now(service.database)
+        now = service.now()
         with service.database.transaction(idle=inline.idle_limit(service)) as tx:
             locked = append_lock.lock(service, tx)
             tx.advisory_lock(packing.LOCK, wait=True)

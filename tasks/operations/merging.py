@@ -6,7 +6,6 @@ from models.events.corrections import MERGED, VOIDED
 from models.events.keys import is_placeholder, user_of
 from models.events.merges import ERASED_KEY, Merge
 from tasks.audit import actions
-from tasks.db import clock
 from tasks.db.arguments import key_of_user, named
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import aliases, browsing, entries, merges, tombstones
@@ -44,7 +43,7 @@ def _count(service: Service, key: str) -> int:
 def merge(service: Service, user_id: str, into_user_id: str, reason: str | None = None) -> dict[str, Any]:
     if (found := merge_forecast(service, user_id, into_user_id))["done"]:
         return found | {"position": entries.head(service.database)}
-    sent = {"event_type": MERGED, "occurred_at": clock.now(service.database), "user_id": user_id}
+    sent = {"event_type": MERGED, "occurred_at": service.now(), "user_id": user_id}
     position = _append(service, [sent | {"into_user_id": into_user_id}], reason, "merged")
     if not merge_forecast(service, user_id, into_user_id)["done"]:
         raise Problem("the merge was stored, but another correction has undone it; see `projections events list`")
@@ -80,7 +79,7 @@ def unmerge_forecast(service: Service, user_id: str) -> dict[str, Any]:
 @actions.recorded("unmerge")
 def unmerge(service: Service, user_id: str, reason: str | None = None) -> dict[str, Any]:
     """The user's events return to them, with those of the ids that were merged into them."""
-    (found, own), now = _to_undo(service, key := key_of_user(user_id)), clock.now(service.database)
+    (found, own), now = _to_undo(service, key := key_of_user(user_id)), service.now()
     sent = {"event_type": VOIDED, "occurred_at": now, "user_id": user_id}
     voids = [sent | {"voided_event_id": one.event_id} for one in reversed(own)]  # So that no later one takes effect.
     if not voids:

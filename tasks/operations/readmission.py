@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from tasks.audit import actions
-from tasks.db import clock, formats
+from tasks.db import formats
 from tasks.db.arguments import named
 from tasks.db.errors import BadRequest, NotFound, Problem
 from tasks.journal import append_lock, tombstones
@@ -17,7 +17,7 @@ _NOT_COMPLETE = "the erasure is not complete, and what is left of it could delet
 @actions.recorded("readmit")
 def readmit(service: Service, key: str, since: datetime | None = None) -> dict[str, Any]:
     """`since` repeats an earlier readmission, after a restore. A key that is readmitted stays as it is."""
-    if since and since > clock.now(service.database):
+    if since and since > service.now():
         raise BadRequest("since is in the future; leave it out to readmit from now on")
     if key not in (known := tombstones.readmissions(service.database, [key])):
         raise NotFound(f"{named(key)} was never erased")

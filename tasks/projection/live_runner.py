@@ -15,7 +15,6 @@ from models.events.corrections import as_merged
 from models.events.envelope import EPOCH, Event, by_type_name
 from models.events.message import Entry
 from models.projection.live import Live, Summary
-from tasks.db import clock
 from tasks.db.errors import Outage
 from tasks.journal import aliases, entries, originals, tombstones
 from tasks.journal.append_signal import Tail
@@ -71,7 +70,7 @@ class Runner:
 
     def step(self) -> list[Update]:
         database, summary = self._service.database, self._live if isinstance(self._live, Summary) else None
-        erasures, self._head, now = tombstones.erasures(database), entries.head(database), clock.now(database)
+        erasures, self._head, now = tombstones.erasures(database), entries.head(database), self._service.now()
         if self.position is None or self.position > self._head:
             self._started_at, self._sent_through = self._head, 0
             self._first = self.position = max(self._head - LOOKS_BACK, 0) if summary else self._head

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from typing import TypeVar
 
 from redis import Redis
 
 from models.projection.projector import Projector
 from tasks.broker.heartbeats import Heartbeats
+from tasks.db.clock import Clock
 from tasks.db.database import Database, Transaction
 from tasks.db.fair_lock import FairLock
 from tasks.runtime.registry import Registry
@@ -28,6 +30,7 @@ class Service:
     broker: Redis
     heartbeats: Heartbeats
     cache: Redis
+    clock: Clock = field(default_factory=Clock)
     expendable: bool = False  # True in a worker's pool process, which is replaced if it is ended to stop a fold.
     follower_queues: tuple[str, ...] = ()  # The worker's queues, if a task may follow the journal in this process.
     # Threads queue here rather than at the append lock, where each would hold a connection that the first one needs.
@@ -57,6 +60,10 @@ class Service:
     def impatient(self, lock_wait: float = 0) -> "Service":
         """For background work, which is started again later: it gives up a worker rather than wait for a lock."""
         return replace(self, database=self.database.impatient(lock_wait))
+
+    def now(self) -> datetime:
+        """By the database's clock. Do not call it in a transaction."""
+        return self.clock.now(self.database)
 
     def batch_size(self, projector: Projector) -> int:
         return projector.batch_size or self.settings.batch_size
