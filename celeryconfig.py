@@ -66,7 +66,6 @@ if (_days := _settings.archive_after_days) is not None:
     # Seldom, so that each run finds many events of a key to compress together.
     beat_schedule["archive"] = _every(min(max(_days * 8640, 10), 3600), "archive_old_events")
 for _name, _projector in _registry.projectors.items():
-    _period = _projector.poll_interval or _settings.flush_interval_seconds
-    beat_schedule[f"sweep {_name}"] = _every(_period, "sweep", projector=_name)
+    beat_schedule[f"sweep {_name}"] = _every(service().sweep_interval(_projector), "sweep", projector=_name)
     if _projector.tables and _settings.verify_interval_seconds:
         beat_schedule[f"verify {_name}"] = _every(_settings.verify_interval_seconds, "verify_sample", projector=_name)

@@ -23,7 +23,10 @@ from workers.local.stack.processes import eventually
 from workers.local.stack.stack import PROJECTIONS
 
 _DOWN_SECONDS = (0.0, 1.5)
-_OBSTRUCTED_SECONDS = (1.0, 3.0)  # Longer than a lane waits for a lock, and often long enough to start a stand-in.
+_OBSTRUCTED_SECONDS = (
+    1.0,
+    3.0,
+)  # Longer than a lane waits for a lock, and than a runner's tick.
 _SILENT_SECONDS = 0.5  # So that the recovery covers events that were sent into the black hole.
 _LOCK_MODES = ("SHARE", "ACCESS EXCLUSIVE")  # What CREATE INDEX and ALTER TABLE take.
 _ENGINE_TABLES = ("journal", "checkpoints", "stale_users")

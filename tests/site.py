@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import click.testing
+import psutil
 
 from models.events.message import Message
 from tasks.deploy import registration
@@ -168,6 +169,17 @@ class Site:
         for service in self._services:
             service.database.close()
             service.cache.connection_pool.disconnect()
+
+
+def runner_of(worker):
+    """The process of a worker's runner, which alone of its children keeps the worker's priority."""
+    parent = psutil.Process(worker.pid)
+
+    def only():
+        found = [child for child in parent.children() if child.nice() == parent.nice()]
+        return len(found) == 1 and found[0]
+
+    return until(only)
 
 
 _BEHIND = """

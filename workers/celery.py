@@ -11,18 +11,19 @@ from threading import Thread
 from time import sleep
 from typing import Any
 
+from billiard.process import current_process
 from celery import Celery, signals
 from celery.concurrency import prefork
-from celery.utils.log import current_process_index  # type: ignore[attr-defined]
 
 from projections_cli import exit_on_name_clash
 from tasks.db.errors import Outage, Problem
 from tasks.deploy import registration
 from tasks.runtime.extension import extensions_of
-from tasks.runtime.service import Service
+from tasks.runtime.service import Service, Worker
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, MERGE_HEADER
 from workers import bootstrap, liveness
-from workers.fleet.consumer import RETRY_SECONDS, Heartbeat, LostTasks, wait_for_redis
+from workers.fleet import runner_process
+from workers.fleet.consumer import RETRY_SECONDS, DeadChildren, Heartbeat, wait_for_redis
 from workers.logs import configure_logging
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 class App(Celery):
     service: Callable[[], Service] = staticmethod(bootstrap.service)  # What tasks are handed. A child has its own.
+    concurrency = 1  # Of this worker's pool.
 
     def on_configure(self) -> None:  # type: ignore[override]
         """Import our `celeryconfig` before Celery looks for one in the working directory."""
@@ -43,7 +45,7 @@ app = App(
     changes={"worker_consumer": "workers.fleet.consumer:Consumer"},
 )
 app.config_from_object("celeryconfig")
-app.steps["consumer"].update([Heartbeat, LostTasks])
+app.steps["consumer"].update([Heartbeat, DeadChildren])
 
 
 @signals.celeryd_init.connect
@@ -62,6 +64,7 @@ def _start_worker(instance: Any, **_: Any) -> None:
         while not _took_over(service, queues):
             sleep(1)
     service.database.close()
+    app.concurrency = instance.concurrency
     gc.freeze()  # Or the collector would write to every page that the children share.
 
 
@@ -88,13 +91,13 @@ def _took_over(service: Service, queues: list[str]) -> bool:
 
 @signals.worker_process_init.connect
 def _start_child(**_: Any) -> None:
-    # The first process never follows. Delayed tasks wait inside the worker, where a follower cannot see them, so one
-    # process must stay free.
-    queues = tuple(app.amqp.queues.consume_from) if current_process_index(base=0) else ()
-    service = replace(bootstrap.service(), expendable=True, follower_queues=queues)
+    service, queues = bootstrap.service(), app.amqp.queues.consume_from
+    served = [projector for name, projector in service.registry.projectors.items() if name in queues]
+    service = replace(service, expendable=True, worker=Worker(served, min(app.concurrency, os.cpu_count() or 1)))
     app.service = lambda: service
-    # Where cores are shared, appends and reads go first. Lanes then find fuller batches, which cost less per event.
-    os.nice(5)
+    # Where cores are shared, appends, reads and the runner go first. Tasks then find fuller batches, which cost less.
+    if current_process().name != runner_process.NAME:
+        os.nice(5)
 
 
 @signals.task_prerun.connect

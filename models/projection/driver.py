@@ -44,6 +44,15 @@ def _raise(_entry: Entry, error: BaseException) -> None:
     raise error
 
 
+def _is_shareable(event: Event) -> bool:
+    """Only a value that cannot change has a hash. A bare envelope would pass for the whole event."""
+    try:
+        hash(event)
+    except TypeError:
+        return False
+    return type(event) is not Event
+
+
 class Driver:
     """Folds events onto `rows`, in memory. When an event fails, its key's later events are skipped.
 
@@ -70,11 +79,15 @@ class Driver:
         }
         self._failed_at: dict[str, int] = {}
 
-    def decode(self, entries: Iterable[Entry]) -> Iterator[Decoded]:
+    def decode(self, entries: Iterable[Entry], shared: dict[int, Event] | None = None) -> Iterator[Decoded]:
+        """`shared` keeps the events by position for other projectors, unless a fold could change one of its values."""
         decode, owners = self._codec.decode, self._owners
         for entry in entries:
             try:
-                event = decode(entry.event_type, entry.text)
+                if not shared or (event := shared.get(entry.position)) is None or type(event) not in owners:
+                    event = decode(entry.event_type, entry.text)
+                    if shared is not None and _is_shareable(event):
+                        shared[entry.position] = event
                 field, prefix = owners[type(event)]
                 if (owner := getattr(event, field)) is not None and prefix + owner != entry.ordering_key:
                     if field != "user_id" or user_of(entry.ordering_key) is None:

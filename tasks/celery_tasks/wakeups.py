@@ -2,13 +2,11 @@
 
 from functools import partial
 
-from celery import current_task
-
 from tasks.cache import invalidation
 from tasks.celery_tasks.decorators import wake_up
 from tasks.operations import archiving, verification
 from tasks.operations import sweep as periodic
-from tasks.projection import following, lanes
+from tasks.projection import lanes
 from tasks.pubsub.settings import PubSubSettings
 from tasks.reactions.extension import Reactions
 from tasks.refold import rebuild_worker, retries
@@ -17,8 +15,6 @@ from tasks.runtime.service import Service
 
 @wake_up
 def project(service: Service, projector: str, lane: int = 0) -> None:
-    if (current_task.request.delivery_info or {}).get("redelivered"):  # Its process may have died as a follower.
-        following.hand_back(service, service.registry.projector(projector))
     lanes.project(service, service.registry.projector(projector), lane)
 
 

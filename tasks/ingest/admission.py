@@ -21,7 +21,7 @@ from tasks.ingest import duplicates, inline, marking, merges, notices, quarantin
 from tasks.journal import append_lock, corrections, gaps, survey, writing
 from tasks.projection.counters import OTHER
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import APPENDED, Work, project_lane, unless_followed
+from tasks.runtime.wakeups import APPENDED, Work, project_lane
 
 _MOVE_TRIES = 4
 _WAKE_ALL_EVERY = 10_000  # Positions. A lane with no events of its own must also move its checkpoint now and then.
@@ -156,7 +156,7 @@ class Admission:
         if locked.position % _WAKE_ALL_EVERY < len(new):
             service.wake_after(tx, *(project_lane(name, lane) for name in behind for lane in range(behind[name])))
         else:
-            service.wake_after(tx, *map(unless_followed, _wake_ups(service, new, behind)))
+            service.wake_after(tx, *_wake_ups(service, new, behind))
         return refused
 
 

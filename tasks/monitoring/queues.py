@@ -1,4 +1,4 @@
-"""What waits in the broker. Celery keeps each queue as a list of JSON messages, newest first."""
+"""What waits in the broker. Celery keeps each queue as a list."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,6 @@ from tasks.runtime.extension import Finding
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 
-_MOST_SEARCHED = 500
 _NEWEST = 20
 _COMMAND_QUEUES = (MAINTENANCE_QUEUE, "bigquery")
 _WAKE_UP = re.compile(rb'"projections_(merge|periodic)":')  # Their headers. Nobody waits for these.
@@ -29,12 +28,6 @@ def queue_lengths(broker: Redis, queues: Sequence[str]) -> dict[str, int]:
     except RedisError as error:
         raise redis_outage(error) from None
     return {queue: length for queue, length in zip(queues, lengths, strict=True) if isinstance(length, int)}
-
-
-def is_queued(broker: Redis, queue: str, header_value: str) -> bool:
-    """Whether one of the queue's newest messages has a header with this value."""
-    messages: Any = broker.lrange(queue_key(queue), 0, _MOST_SEARCHED - 1)
-    return any(f': "{header_value}"'.encode() in message for message in messages)
 
 
 def status_lines(service: Service) -> list[str]:

@@ -5,6 +5,7 @@ from math import inf
 from time import monotonic
 
 from models.events.corrections import MERGED, MOVED
+from models.events.envelope import Event
 from models.events.message import Entry
 from models.projection import uniqueness
 from models.projection.driver import Decoded, Driver, TimedOut, time_order
@@ -26,6 +27,10 @@ class Refusal(Exception):
     """An inline projector refuses one of the events that are being appended."""
 
 
+class FoldFailed(Exception):
+    """In a shared step, which parks no key."""
+
+
 class PastCap(Exception):
     """The batch would park more keys than MAX_PARKED_KEYS allows. Only its events before `position` fit."""
 
@@ -38,6 +43,7 @@ class Batch:
     """While `appending`, the events can still be refused, and none may be left for a later batch.
 
     It then raises `NotTogether` if an event might pass here that would be refused if each were applied alone.
+    In a shared step, `shared` has the events that other projectors have decoded, and any failure ends the transaction.
     """
 
     def __init__(
@@ -48,10 +54,11 @@ class Batch:
         watchdog: Watchdog,
         *,
         appending: bool = False,
+        shared: dict[int, Event] | None = None,
         refold: Callable[[Service, Projector, Watchdog], Refold] = Refold,
     ) -> None:
         self._service, self._tx, self._lane, self._watchdog = service, tx, lane, watchdog
-        self._appending, self._new_refold = appending, refold
+        self._appending, self._shared, self._new_refold = appending, shared, refold
         self._held_from: dict[str, int] = dict.fromkeys(lane.parked, 0)  # The key's events from there on must wait.
         self._late: set[str] = set()  # The keys that are refolded instead.
         self._corrected: set[str] = set()
@@ -68,8 +75,11 @@ class Batch:
         started, blame = monotonic(), Exception if isinstance(self._lane.projector, Feeder) else Unwritable
         entries = self._note_corrections(entries)
         ordinary = [entry for entry in entries if entry.ordering_key not in self._late] if self._late else entries
-        for entry, error in bisection.culprits(self._tx, self._open(ordinary), self._store, blame):
-            self._failed(entry, error)
+        if self._shared is None:
+            for entry, error in bisection.culprits(self._tx, self._open(ordinary), self._store, blame):
+                self._failed(entry, error)
+        elif ordinary:
+            self._store(ordinary)
         self._refold_late(entries)
         parking.retry_now(self._service, self._tx, self._lane, self._corrected)
         if failed := [key for key, failure in self.failures.items() if failure.position < self.end]:
@@ -78,6 +88,8 @@ class Batch:
         counters.count_batch(self._lane.counters, applied, self._service.registry.event_types, monotonic() - started)
 
     def fail(self, failure: Failure, held_from: int | None = None) -> None:
+        if self._shared is not None:
+            raise FoldFailed
         projector = self._lane.projector
         refusable = self._appending and failure.ordering_key not in self._merged  # A merge has moved events already.
         is_new = failure.position > self._lane.position or failure.ordering_key in self._corrected
@@ -129,7 +141,7 @@ class Batch:
             return projector.feed(self._tx, self._open(entries))
         self._folded_up_to = 0
         driver = Driver(projector, self._service.settings.calendar, self._failed, watchdog.folding)
-        decoded = list(driver.decode(self._open(entries)))
+        decoded = list(driver.decode(self._open(entries), self._shared))
         if projector.time_order or self._lane.rebuild_owed:
             self._late |= watermarks.late_keys(self._tx, projector, decoded)
             decoded = [pair for pair in decoded if pair[0].ordering_key not in self._late]

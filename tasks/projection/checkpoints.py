@@ -4,15 +4,17 @@ Locks are taken in one order: the append lock, then lanes in ascending order, th
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
-from psycopg2.extras import Json
+import msgspec
 
 from models.events.calendar import Calendar
 from models.events.keys import lane_of
 from models.projection.projector import Projector
+from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Problem
 from tasks.db.prepared import Frequent
@@ -21,21 +23,28 @@ from tasks.projection import columns
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import project_lane
 
-_LOCK = Frequent("""
-    SELECT lane, lanes, position, tallies FROM projection_engine.checkpoints
-    WHERE projector = %s AND lane = %s %% lanes FOR UPDATE
-""")
+_OF = "SELECT projector, lane, lanes, position, tallies FROM projection_engine.checkpoints WHERE"
+_LOCK = Frequent(f"{_OF} projector = %s AND lane = %s %% lanes FOR UPDATE")
 _TRY_LOCK = Frequent(f"{_LOCK} SKIP LOCKED")
+_READ = f"{_OF} projector = ANY(%s::text[]) ORDER BY projector, lane"
+_TRY_LOCK_BEHIND = Frequent(f"{_OF} projector = ANY(%s::text[]) AND position < {HEAD} FOR UPDATE SKIP LOCKED")
+_TRY_LOCK_BESIDE = f"""
+    {_OF} projector = ANY(%s::text[]) AND lane = %s AND lanes = %s AND position BETWEEN %s AND %s
+    LIMIT %s FOR UPDATE SKIP LOCKED
+"""
 # A statement of its own, so that it sees all that was committed before the lock was granted.
 _SURROUNDINGS = Frequent(f"""
-    SELECT {HEAD}, barrier, paused, rebuild_owed IS NOT NULL, history_through,
+    SELECT name, {HEAD}, barrier, paused, rebuild_owed IS NOT NULL, history_through,
            version, columns, study_timezone, day_starts_at,
            ARRAY(SELECT ordering_key FROM projection_engine.parked WHERE projector = name)
-    FROM projection_engine.projectors, projection_engine.calendar WHERE name = %s
+    FROM projection_engine.projectors, projection_engine.calendar WHERE name = ANY(%s::text[])
 """)
 _MOVE = Frequent("""
-    UPDATE projection_engine.checkpoints
-    SET position = %s, caught_up = caught_up OR %s, tallies = %s, updated_at = now() WHERE projector = %s AND lane = %s
+    UPDATE projection_engine.checkpoints stored
+    SET position = moved.position, caught_up = caught_up OR at_head, updated_at = now(),
+        tallies = coalesce(moved.tallies, stored.tallies)
+    FROM jsonb_to_recordset(%s::jsonb) moved (projector text, lane int, position bigint, at_head bool, tallies jsonb)
+    WHERE stored.projector = moved.projector AND stored.lane = moved.lane
 """)
 _LOCK_ALL = """
     SELECT lanes, position, caught_up, tallies FROM projection_engine.checkpoints
@@ -73,27 +82,81 @@ class Lane:
     history_through: int  # The events up to here were stored before the projector was first deployed.
     fenced: str | None  # Why this process may not write the lane.
     parked: set[str]
+    numbers: set[int]  # Its own, and those of other locked lanes at its position that move with it.
+
+    @property
+    def name(self) -> str:
+        return f"lane {self.projector.name} {self.number}"
+
+    @property
+    def is_free(self) -> bool:
+        """Whether this process may take it all the way to the head."""
+        return not (self.paused or self.fenced) and self.barrier is None
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.numbers) == self.lanes
 
     def holds(self, ordering_key: str) -> bool:
-        return lane_of(ordering_key, self.lanes) == self.number
+        return lane_of(ordering_key, self.lanes) in self.numbers
 
     def move(self, tx: Transaction, position: int) -> None:
-        """In the transaction that wrote the rows, which is what makes each event count exactly once."""
-        tx.run(_MOVE, [position, position >= self.head, Json(self.counters), self.projector.name, self.number])
-        self.position = position
+        move(tx, [(self, position)])
+
+
+def move(tx: Transaction, moves: Sequence[tuple[Lane, int]]) -> None:
+    """In the transaction that wrote the rows, which is what makes each event count exactly once."""
+    records = []
+    for lane, position in moves:
+        lane.position = position
+        both = {"projector": lane.projector.name, "position": position, "at_head": position >= lane.head}
+        records += [
+            both | {"lane": one, "tallies": lane.counters if one == lane.number else None} for one in lane.numbers
+        ]
+    tx.run(_MOVE, [msgspec.json.encode(records).decode()])
 
 
 def try_lock(service: Service, tx: Transaction, projector: Projector, slot: int, *, wait: bool = False) -> Lane | None:
-    locked = tx.row(_LOCK if wait else _TRY_LOCK, [projector.name, slot])
-    if locked is None:
-        return None
-    number, lanes, position, counters = locked
-    *state, version, kept, timezone, day_starts_at, parked = tx.row(_SURROUNDINGS, [projector.name])
-    fenced = _why_fenced(service, projector, version, kept, Calendar(timezone, day_starts_at))
-    head, barrier, paused, owed, history = state
-    return Lane(
-        projector, number, lanes, position, Counter(counters), head, barrier, paused, owed, history, fenced, set(parked)
-    )
+    found = _lanes(service, tx, [projector], tx.rows(_LOCK if wait else _TRY_LOCK, [projector.name, slot]))
+    return found[0] if found else None
+
+
+def try_lock_behind(service: Service, tx: Transaction, projectors: Sequence[Projector]) -> list[Lane]:
+    """Their lanes that are short of the head, and that nobody else holds."""
+    return _lanes(service, tx, projectors, tx.rows(_TRY_LOCK_BEHIND, [_names(projectors)]))
+
+
+def try_lock_beside(
+    service: Service, tx: Transaction, projectors: Sequence[Projector], lane: Lane, through: int, most: int
+) -> list[Lane]:
+    """Their lanes that have the same keys as this one, at a position from its own through another."""
+    asked = [_names(projectors), lane.number, lane.lanes, lane.position, through, most]
+    return _lanes(service, tx, projectors, tx.rows(_TRY_LOCK_BESIDE, asked))
+
+
+def read(service: Service, tx: Statements, projectors: Sequence[Projector]) -> list[Lane]:
+    """All their lanes, without locks."""
+    return _lanes(service, tx, projectors, tx.rows(_READ, [_names(projectors)]))
+
+
+def _names(projectors: Sequence[Projector]) -> str:
+    return arrays.array(one.name for one in projectors)
+
+
+def _lanes(service: Service, tx: Statements, projectors: Sequence[Projector], rows: list[Any]) -> list[Lane]:
+    """In the order of the projectors, so that all transactions take the locks of their tables in one order."""
+    around = {name: rest for name, *rest in tx.rows(_SURROUNDINGS, [_names(projectors)])} if rows else {}
+    found = []
+    for projector in (one for one in projectors if one.name in around):
+        head, barrier, paused, owed, history, version, kept, timezone, day_starts_at, parked = around[projector.name]
+        fenced = _why_fenced(service, projector, version, kept, Calendar(timezone, day_starts_at))
+        state = head, barrier, paused, owed, history, fenced, set(parked)
+        found += [
+            Lane(projector, number, lanes, position, Counter(counters), *state, {number})
+            for name, number, lanes, position, counters in rows
+            if name == projector.name
+        ]
+    return found
 
 
 def lock(service: Service, tx: Transaction, projector: Projector, slot: int) -> Lane:
@@ -128,10 +191,10 @@ def of_lanes(tx: Statements, projector: Projector) -> list[int]:
     return tx.values(_POSITIONS, [projector.name])
 
 
-def wake_behind(service: Service, projector: Projector, *, insist: bool = True) -> None:
-    """Wake the lanes that are short of the head, unless the projector is paused. For `insist`, see `Work`."""
+def wake_behind(service: Service, projector: Projector) -> None:
+    """Wake the lanes that are short of the head, unless the projector is paused."""
     behind = service.database.values(_BEHIND, [projector.name])
-    service.wake([project_lane(projector.name, lane, insist=insist) for lane in behind])
+    service.wake([project_lane(projector.name, lane) for lane in behind])
 
 
 def parked_keys(tx: Statements, projector: Projector) -> list[str]:

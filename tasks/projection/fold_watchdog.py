@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from math import inf
 from time import monotonic
 
 from models.projection.driver import TimedOut
@@ -39,9 +40,14 @@ class Watchdog:
     """With a name, it keeps a crash marker, whose lock the caller holds in `held`. Otherwise it only limits time."""
 
     def __init__(
-        self, service: Service, of: Projector | Notify, held: Statements | None = None, name: str = ""
+        self,
+        service: Service,
+        of: Projector | Notify,
+        held: Statements | None = None,
+        name: str = "",
+        limit: float = inf,
     ) -> None:
-        self._limit, self._timing = of.time_limit, service.timing
+        self._limit, self._timing = min(of.time_limit, limit), service.timing
         # A system call in any other thread cannot be interrupted, and would hold up the appends behind it.
         self._in_main_thread = threading.current_thread() is threading.main_thread()
         self._may_end_process = service.expendable or not self._in_main_thread

@@ -11,30 +11,27 @@ from models.projection.projector import Projector
 from tasks.db.database import Transaction
 from tasks.db.errors import Busy, TooSlow
 from tasks.journal import append_lock, entries, lookup
-from tasks.projection import checkpoints, following, lane_count
+from tasks.projection import checkpoints, lane_count, shared_step
 from tasks.projection.batch import Batch, PastCap
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
+from tasks.projection.shared_step import DroppedOut
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import ADVANCED, project_lane, unless_followed
+from tasks.runtime.wakeups import ADVANCED, project_lane
 
 log = logging.getLogger(__name__)
 
-_reduced_sizes: dict[Projector, int] = {}  # In this process, after PostgreSQL cancelled a statement as too slow.
-
 
 def project(service: Service, projector: Projector, slot: int) -> None:
-    """One batch of the slot's lane. For more it follows the journal or queues up again, so that it starves no other."""
-    service, started = service.impatient(), monotonic()
+    """One batch of the slot's lane. For more it queues up again, so that it starves no other."""
+    service = service.impatient()
     if (lane := _run_batch(service, projector, slot)) is None:
         return
     if lane.position == lane.barrier:
         lane_count.replace_if_due(service, projector)
     # A task that found the lane locked has left, so the holder looks again once it has let go.
     elif lane.position < entries.head(service.database):
-        followed = following.follow(service, lane, monotonic() - started, _fitting_step)
-        if not followed:
-            service.wake([unless_followed(project_lane(projector.name, lane.number))])
+        service.wake([project_lane(projector.name, lane.number)])
 
 
 def catch_up(service: Service, projector: Projector, keys: Collection[str], position: int) -> None:
@@ -76,30 +73,38 @@ def _run_batch(service: Service, projector: Projector, slot: int) -> Lane | None
 
 
 def _size(service: Service, projector: Projector) -> int:
-    return min(full := service.batch_size(projector), _reduced_sizes.get(projector, full))
+    return min(full := service.batch_size(projector), service.worker.reduced_sizes.get(projector.name, full))
 
 
 def _fitting_step(service: Service, projector: Projector, slot: int, *, holding_appends: bool = False) -> Lane | None:
     """A step whose batch is cut until it fits within `statement_timeout` and the cap on parked keys."""
-    before = None
+    before, share = None, True
     while True:
         size = _size(service, projector)
         try:
-            lane = step(service, projector, slot, before, holding_appends=holding_appends)
+            lane = step(service, projector, slot, before, holding_appends=holding_appends, share=share)
+        except DroppedOut:
+            share = False
         except PastCap as cap:
             before = cap.position
         except TooSlow as too_slow:
             if size == 1:
                 raise
-            _reduced_sizes[projector] = size // 2
+            service.worker.reduced_sizes[projector.name] = size // 2
             log.warning("%s: %s; trying batches of %d events", projector.name, too_slow, size // 2)
         else:
-            _reduced_sizes[projector] = size + size // 16 + 1
+            service.worker.reduced_sizes[projector.name] = size + size // 16 + 1
             return lane
 
 
 def step(
-    service: Service, projector: Projector, slot: int, before: int | None = None, *, holding_appends: bool = False
+    service: Service,
+    projector: Projector,
+    slot: int,
+    before: int | None = None,
+    *,
+    holding_appends: bool = False,
+    share: bool = False,
 ) -> Lane | None:
     """Returns None if the lane is someone else's or may not move."""
     with service.database.transaction(idle=idle_limit(service, projector)) as tx:
@@ -111,7 +116,12 @@ def step(
         if lane.fenced:
             raise checkpoints.Fenced(lane.fenced)
         end = min(bound for bound in (lane.head, lane.barrier, before and before - 1) if bound is not None)
-        if lane.position < end:
+        end = min(end, lane.position + _size(service, projector) * lane.lanes)
+        if share and not before and (others := shared_step.companions(service, tx, lane, end)):
+            in_order = sorted([lane, *others], key=lambda one: service.worker.projectors.index(one.projector))
+            shared_step.advance(service, tx, in_order, end)
+            service.wake_after(tx, *(project_lane(one.projector.name, one.number) for one in others), ADVANCED)
+        elif lane.position < end:
             lane.move(tx, _advance(service, tx, lane, end))
             service.wake_after(tx, ADVANCED)
     return lane
@@ -119,9 +129,8 @@ def step(
 
 def _advance(service: Service, tx: Transaction, lane: Lane, end: int) -> int:
     """Apply the next batch, and return the position that it brings the lane to."""
-    watchdog = Watchdog(service, lane.projector, tx, f"lane {lane.projector.name} {lane.number}")
+    watchdog = Watchdog(service, lane.projector, tx, lane.name)
     crash, size = watchdog.crash, _size(service, lane.projector)
-    end = min(end, lane.position + size * lane.lanes)
     to_search = crash.events if crash and watchdog.crashed_outside_folds else 0
     size = min(size, (to_search + 1) // 2 or size)
     page = entries.of_lane(tx, lane.projector.event_types, lane.position, end, size, lane.number, lane.lanes)

@@ -1,6 +1,5 @@
 """What Pub/Sub adds to the engine: the bridges' health, and copying dead letters to their topic."""
 
-from dataclasses import replace
 from math import inf
 from typing import Any
 
@@ -46,7 +45,7 @@ class PubSubExtension(Extension):
 
     def on_maintenance(self, service: Service) -> None:
         if self._settings.uses_pubsub and unpublished(service, 1):
-            service.wake([replace(PUBLISH_DEAD_LETTERS, insist=True)])
+            service.wake([PUBLISH_DEAD_LETTERS])
 
     def report(self, service: Service) -> Report:
         report = _report_unpublished(service) if self._settings.uses_pubsub else Report()

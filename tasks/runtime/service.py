@@ -1,6 +1,6 @@
 """Everything that the engine's functions are handed. `workers.bootstrap` makes it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -22,6 +22,16 @@ Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
+class Worker:
+    """What a process knows of the worker that it belongs to, and what it has learned of the projectors."""
+
+    projectors: Sequence[Projector] = ()
+    processes: int = 1  # How many of the pool can work at once.
+    apart_until: dict[str, float] = field(default_factory=dict)  # See `tasks.projection.shared_step`.
+    reduced_sizes: dict[str, int] = field(default_factory=dict)  # After PostgreSQL cancelled a statement as too slow.
+
+
+@dataclass(frozen=True)
 class Service:
     settings: EngineSettings
     registry: Registry
@@ -32,7 +42,7 @@ class Service:
     cache: Redis
     clock: Clock = field(default_factory=Clock)
     expendable: bool = False  # True in a worker's pool process, which is replaced if it is ended to stop a fold.
-    follower_queues: tuple[str, ...] = ()  # The worker's queues, if a task may follow the journal in this process.
+    worker: Worker = field(default_factory=Worker)
     # Threads queue here rather than at the append lock, where each would hold a connection that the first one needs.
     append_turn: FairLock = field(default_factory=FairLock)
     hindered: set[str] = field(default_factory=set)  # The inline projectors whose last step in an append could not run.
@@ -67,6 +77,9 @@ class Service:
 
     def batch_size(self, projector: Projector) -> int:
         return projector.batch_size or self.settings.batch_size
+
+    def sweep_interval(self, projector: Projector) -> float:
+        return projector.poll_interval or self.settings.flush_interval_seconds
 
     def wake_after(self, tx: Transaction, *work: Work) -> None:
         """All of a transaction's wake-ups are sent together."""

@@ -14,9 +14,7 @@ _LONGER = (
     ("heartbeat_return", "heartbeat_interval"),
     ("loop_stall", "heartbeat_interval"),
     ("loop_stall", "loop_ping"),
-    ("follower_lease", "follower_idle"),
-    ("follower_lease", "follower_round"),
-    ("follower_turn", "follower_stay"),
+    ("runner_lease", "runner_tick"),
     ("lag_unhealthy", "lag_degraded"),
     ("bridge_lease", "bridge_renewal"),
     ("bridge_silence", "bridge_report"),
@@ -41,14 +39,11 @@ class Timing:
     celery_timeout: Annotated[Seconds, Field(gt=1)] = 2  # The same for Celery, whose BRPOP blocks for a second.
     wake_up_pause: SecondsOrZero = 2  # After a failed wake-up, so that a Redis outage does not slow every append.
     crash_marker_pause: SecondsOrZero = 5  # After a failed crash marker, so that it does not slow every batch.
-    stand_in_start: SecondsOrZero = 2  # A shorter Redis outage is not worth a process.
-    stand_in_stop: SecondsOrZero = 3  # A Redis at its memory limit takes a write now and then.
-    stand_in_sweep: Seconds = 1  # Between the stand-in's looks for work, and before one that died is replaced.
 
     # Tasks
     task_slice: SecondsOrZero = 1  # How long a task keeps a worker before it queues up again behind the others.
     fold_grace: Seconds = 3  # After its time limit, before a fold that Python cannot interrupt loses its process.
-    lost_task_check: Seconds = 1  # Between a worker's checks for a task whose process has died.
+    lost_task_check: Seconds = 1  # Between a worker's checks for a pool process or a runner that has died.
     reaction_run: Seconds = 3  # How long a reaction's task goes on sending before it queues up again.
     messages_call: Seconds = 2  # The most for one call of a notify's `messages`. Its other rows wait meanwhile.
     lane_retry: Seconds = 2  # Until a lane that met someone else's lock tries again.
@@ -60,13 +55,10 @@ class Timing:
     cache_delay: SecondsOrZero = 0.2  # Before cache keys are deleted, so that one task serves many changes.
     cache_scan_delay: SecondsOrZero = 1  # The same for the scan of the cache.
 
-    # The follower
-    follower_round: Seconds = 0.1  # Lanes that take longer, one after another, are better off in tasks of their own.
-    follower_idle: Seconds = 0.05  # It leaves when no append comes for this long.
-    follower_yield: SecondsOrZero = 0.15  # How long other tasks may wait for a process before it gives up its own.
-    follower_stay: SecondsOrZero = 2  # It leaves after this long in any case.
-    follower_lease: Seconds = 1  # Appends send tasks again this long after its last round.
-    follower_turn: Seconds = 5  # After one that met trouble, no task follows until this long after it began.
+    # The runner
+    runner_step: Seconds = 0.1  # A projector that takes longer for a small batch drops out to tasks of its own.
+    runner_tick: Seconds = 1  # Between its renewals of the leases. It then also polls, and admits projectors.
+    runner_lease: Seconds = 3  # Appends send tasks again this long after the last renewal.
 
     # Health
     health_answer: Seconds = 1.6  # How long /health waits for its inputs, so that it answers within 2 s.

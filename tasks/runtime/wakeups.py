@@ -4,7 +4,7 @@ A task names no user or other key, because no erasure reaches the broker's queue
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 MAINTENANCE_QUEUE = "maintenance"
 MERGE_HEADER = "projections_merge"  # Carries `Work.merge` to the task.
@@ -17,8 +17,7 @@ class Work:
     arguments: Mapping[str, str | int] = field(default_factory=dict)
     merge: str | None = None  # While a task with this name waits in the queue, another is not sent.
     delay: float = 0
-    insist: bool = False  # Send it even if one seems to be waiting, since that one may have been lost.
-    unless: str | None = None  # It is not sent while this lease is held.
+    unless: str | None = None  # While a runner holds this lease, it gets a signal instead.
 
 
 Wake = Callable[[Iterable[Work]], None]
@@ -35,18 +34,17 @@ def rows_changed(keys_by_table: str) -> Work:
     return Work(ROWS_CHANGED, "", {"data": keys_by_table})
 
 
-def follower_lease(projector: str) -> str:
-    return f"projections:following:{projector}"
+def runner_lease(projector: str) -> str:
+    return f"projections:runner:{projector}"
 
 
-def unless_followed(work: Work) -> Work:
-    """For a wake-up that only says that the journal has grown, which a projector's follower sees for itself."""
-    return replace(work, unless=follower_lease(work.queue))
-
-
-def project_lane(projector: str, lane: int, *, insist: bool = False, delay: float = 0) -> Work:
+def project_lane(projector: str, lane: int, *, delay: float = 0) -> Work:
     arguments: dict[str, str | int] = {"projector": projector, "lane": lane}
-    return Work("projections.project", projector, arguments, merge=f"{projector} {lane}", insist=insist, delay=delay)
+    return Work("projections.project", projector, arguments, f"{projector} {lane}", delay, runner_lease(projector))
+
+
+def sweep(projector: str) -> Work:
+    return Work("projections.sweep", projector, {"projector": projector}, unless=runner_lease(projector))
 
 
 def retry_parked(projector: str, delay: float = 0) -> Work:

@@ -2,7 +2,9 @@
 
 import json
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import timedelta
+from unittest import mock
 
 from models.events.message import Message
 from tasks.audit import actors
@@ -14,8 +16,10 @@ from tasks.journal import tombstones
 from tasks.journal.selection import Selection
 from tasks.monitoring import upkeep
 from tasks.operations import sweep, verification
-from tasks.projection import dead_letters, lanes
+from tasks.projection import dead_letters, lanes, shared_step
+from tasks.projection.runner import Runner
 from tasks.refold import rebuild_jobs, replay
+from tasks.runtime.service import Worker
 from tests.interleaving import locking
 from tests.readings import reasons
 from tests.together import declared
@@ -114,6 +118,17 @@ class Live:
 
     def step(self, projector, lane):
         lanes.project(self.site.service, self.site.service.registry.projector(projector), lane)
+
+    def share(self, names, lane):
+        projectors = [*map(self.site.service.registry.projector, names)]
+        service = replace(self.site.service, worker=Worker(projectors))
+        if lane is None:
+            (runner := Runner(service, "runner")).members.update(one for one in projectors if not one.inline)
+            while runner.step():
+                pass
+        else:
+            with mock.patch.object(shared_step, "BACKLOG", 0):
+                lanes.project(service, projectors[0], lane)
 
     def deliver(self, model, *, lost=False, retry=False):
         """With `retry`, whatever failed before is sent now, as `resume` has it."""

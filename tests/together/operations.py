@@ -611,6 +611,23 @@ class Step(Operation):
         return moved
 
 
+class Share(Operation):
+    """These projectors take a step together, wherever each one is: in the runner, or with a lane, in a task."""
+
+    projectors: tuple[str, ...]
+    lane: int | None = None
+
+    def perform(self, live, before, after):
+        def rows():
+            return {name: live.site.rows(name) for name, table in TABLES.items() if table.projector in self.projectors}
+
+        earlier = rows()
+        live.share(self.projectors, self.lane)
+        moved = {TABLES[name].projector for name, own in rows().items() if own != earlier[name]}
+        assert not moved & before.paused, f"one of {moved} worked while it was paused"
+        return len(moved) > 1
+
+
 class Deliver(Operation):
     """The reactions work, however far behind their projectors are. With `lost`, no receiver's answer comes back."""
 

@@ -38,6 +38,7 @@ from tests.together.operations import (
     Reread,
     Resume,
     Retry,
+    Share,
     Step,
     StoreAgain,
     SwitchOff,
@@ -344,6 +345,12 @@ def restore(dice):
 @drawn(7)
 def step(dice):
     yield Step(dice.choice([*_OWN, *_OWN, "score", "progress", "stats"]), dice.choice([None, *range(MOST_LANES)]))
+
+
+@drawn(6)
+def share(dice):
+    names = dice.sample([*_OWN, "score", "progress", "stats", "analytics"], 5)
+    yield Share(tuple(names), dice.choice([None, None, *range(MOST_LANES)]))
 
 
 @drawn(4)

@@ -1,15 +1,17 @@
 """Beat's scheduler, which does not depend on its machine's clock agreeing with any other."""
 
+from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from time import monotonic
 from typing import Any
 
 from celery import beat
 
-from tasks.monitoring.queues import is_queued
+from tasks.db.errors import Outage
+from tasks.runtime.wakeups import MERGE_HEADER, Work, sweep
 from workers import bootstrap, liveness
 
-_HEADER = "projections_periodic"
 _ORIGIN = datetime.now(UTC) - timedelta(seconds=monotonic())
 
 
@@ -24,16 +26,19 @@ class Scheduler(beat.Scheduler):
     def Entry(self, **named: Any) -> Any:  # type: ignore[override]
         entry: Any = beat.ScheduleEntry(**named, last_run_at=_steady_now())
         entry.schedule.nowfun = _steady_now
-        entry.options = {"headers": {_HEADER: f"<periodic {entry.name}>"}}
+        entry.options = {"headers": {MERGE_HEADER: f"periodic {entry.name}"}}
         return entry
 
     def apply_async(self, entry: Any, *arguments: Any, **named: Any) -> Any:
-        """A task is not sent while its last run still waits, so runs do not pile up behind a missing worker.
+        """Runs do not pile up: none is sent to a queue that has no worker, or while the last one still waits.
 
         Celery's `expires` would have a worker compare beat's clock with its own, and drop every run if beat's is slow.
         """
         liveness.heartbeat()
         queue = self.app.amqp.router.route({}, entry.task, entry.args, entry.kwargs)["queue"].name
-        if is_queued(bootstrap.service().broker, queue, entry.options["headers"][_HEADER]):
-            return None
-        return super().apply_async(entry, *arguments, **named)
+        work = sweep(queue) if entry.task == sweep(queue).task else Work(entry.task, queue)
+        work = replace(work, merge=entry.options["headers"][MERGE_HEADER])
+        with suppress(Outage):  # Beat's heartbeat reports it.
+            if bootstrap.service().heartbeats.served([queue]) and bootstrap.broker().needed([work]):
+                return super().apply_async(entry, *arguments, **named)
+        return None

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import cached_property
 from itertools import compress
 from time import monotonic
@@ -20,13 +19,12 @@ from tasks.broker.names import CELERY_PREFIX, channel, queue_key
 from tasks.broker.results import RESULT_SECONDS
 from tasks.db.errors import Outage, Problem, StillFailing
 from tasks.runtime.settings import EngineSettings
-from tasks.runtime.wakeups import MERGE_HEADER, Work
+from tasks.runtime.wakeups import APPENDED, MERGE_HEADER, Work
 
 log = logging.getLogger(__name__)
 
 _WAITING = "projections:queued:"
-_WAITING_SECONDS = 30
-_IN_TRANSIT_SECONDS = 1  # From setting a wake-up's flag to queueing it, or from taking it to starting it.
+_WAITING_MILLISECONDS = 30_000  # After its task is due.
 
 
 def connection_config(settings: EngineSettings) -> dict[str, Any]:
@@ -76,39 +74,42 @@ class Broker:
     def wake(self, work: Iterable[Work]) -> None:
         if (work := list(work)) and monotonic() >= self._quiet_until:
             try:
-                for one in self._not_waiting(self._not_leased(work)):
+                for one in self.needed(work):
                     self._send(one, ignore_result=True, countdown=one.delay or None, headers={MERGE_HEADER: one.merge})
             except Outage as outage:
                 self._quiet_until = monotonic() + self._settings.timing.wake_up_pause
                 log.warning("%s. The workers will find this work on their next sweep", outage)
 
-    def _not_leased(self, work: Sequence[Work]) -> Sequence[Work]:
-        if not (leases := list({one.unless for one in work if one.unless})):
-            return work
+    def needed(self, work: Sequence[Work]) -> Sequence[Work]:
+        """Publish the signals. Of the tasks, return those that no runner stands for and that are not waiting yet."""
         with _reaching_redis():
-            holders: Any = self._redis.mget(leases)
-        held = set(compress(leases, holders))
-        return [one for one in work if one.unless not in held]
+            tasks = self._not_leased(work)
+            merged = {one.merge: one for one in reversed(tasks) if one.merge}
+            return [one for one in tasks if not one.merge] + self._flagged([*reversed(merged.values())])
 
-    def _not_waiting(self, work: Sequence[Work]) -> list[Work]:
-        """Flag the wake-ups as waiting, and return those that were not, or whose task has been lost."""
-        merged, pipeline = [one for one in work if one.merge], self._redis.pipeline(transaction=False)
-        for one in merged:
-            flag = f"{_WAITING}{one.merge}"
-            pipeline.set(flag, 1, ex=_WAITING_SECONDS, nx=not one.insist)
-            pipeline.pttl(flag)
-            pipeline.exists(queue_key(one.queue))
-        for signal in (one for one in work if not one.queue):
-            pipeline.publish(channel(self._redis, signal.task), signal.arguments.get("data", ""))
-        with _reaching_redis():
-            answers = iter(pipeline.execute())
-        fresh, lost = [one for one in work if one.queue and not one.merge], []
-        for one, is_new, milliseconds_left, queued in zip(merged, answers, answers, answers, strict=False):
-            if is_new:
-                fresh.append(one)
-            elif not queued and _WAITING_SECONDS - milliseconds_left / 1000 > one.delay + _IN_TRANSIT_SECONDS:
-                lost.append(replace(one, insist=True))
-        return fresh + self._not_waiting(lost) if lost else fresh
+    def _not_leased(self, work: Sequence[Work]) -> list[Work]:
+        leases, pipeline = list({one.unless for one in work if one.unless}), self._redis.pipeline(transaction=False)
+        if leases:
+            pipeline.mget(leases)
+        signals = (one for one in [*work, *[APPENDED] * bool(leases)] if not one.queue)
+        for name, data in dict.fromkeys((one.task, one.arguments.get("data", "")) for one in signals):
+            pipeline.publish(channel(self._redis, name), data)
+        answers = pipeline.execute()
+        held = set(compress(leases, answers[0])) if leases else set()
+        return [one for one in work if one.queue and one.unless not in held]
+
+    def _flagged(self, work: Sequence[Work]) -> list[Work]:
+        """A flag counts only while its task can be waiting: until that is due, or while its queue is not empty."""
+        pipeline: Any = self._redis.pipeline(transaction=False)
+        for one in work:
+            pipeline.pttl(f"{_WAITING}{one.merge}").exists(queue_key(one.queue))
+        answers = iter(pipeline.execute())
+        asked = zip(work, answers, answers, strict=False)
+        fresh = [one for one, left, queued in asked if left <= (0 if queued else _WAITING_MILLISECONDS)]
+        for one in fresh:
+            pipeline.set(f"{_WAITING}{one.merge}", 1, px=_WAITING_MILLISECONDS + round(one.delay * 1000))
+        pipeline.execute()
+        return fresh
 
     def started(self, merge: str) -> None:
         """A task calls this before it looks for work, so that work that arrives later sends a new wake-up."""

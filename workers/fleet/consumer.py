@@ -12,9 +12,10 @@ from redis import ConnectionError as RedisConnectionError
 
 from tasks.broker import heartbeats
 from tasks.db.errors import Outage
+from tasks.runtime.wakeups import sweep
 from workers import bootstrap, liveness
 from workers.fleet import faults
-from workers.fleet.stand_in import StandIn, sweeps
+from workers.fleet.runner_process import RunnerProcess
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ class Consumer(consumer.Consumer):
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         super().__init__(*arguments, **named)
-        self.stand_in = StandIn(self.app, self.hostname, bootstrap.service().timing)
+        self.runner = RunnerProcess(self.app, self.hostname)
         self.connection_errors += (OperationalError,)  # Redis's errors, as kombu wraps them when it publishes.
         self.refusal: str | None = None  # Why it could not consume, until it does again.
 
@@ -82,10 +83,10 @@ class Consumer(consumer.Consumer):
 
     def _without_redis(self) -> None:
         state.maybe_shutdown()
-        self.stand_in.redis_refused(self.projectors)
+        self.runner.keep(self.projectors)
 
     def shutdown(self) -> None:
-        self.stand_in.close()
+        self.runner.stop()
         super().shutdown()
 
 
@@ -100,12 +101,16 @@ class _Repeated(bootsteps.StartStopStep):
             self._timer.cancel()
 
 
-class LostTasks(_Repeated):
+class DeadChildren(_Repeated):
     """Celery looks for a task whose process has died only every 5 s, and its lane stands still meanwhile."""
 
     def start(self, parent: Any) -> None:
         seconds = bootstrap.service().timing.lost_task_check
-        self._timer = parent.timer.call_repeatedly(seconds, parent.pool.maintain_pool)
+        self._timer = parent.timer.call_repeatedly(seconds, self._replace, (parent,))
+
+    def _replace(self, consumer: Any) -> None:
+        consumer.pool.maintain_pool()
+        consumer.runner.keep(consumer.projectors)
 
 
 class Heartbeat(_Repeated):
@@ -130,7 +135,7 @@ class Heartbeat(_Repeated):
             # An idle consumer would not notice a Redis that is full or silent. This makes it drop its connections.
             raise RedisConnectionError(str(outage)) from None
         consumer.refusal = None
-        consumer.stand_in.redis_works()
         if not self._swept:
             self._swept = True
-            service.wake(sweeps(consumer.projectors))  # Wake-ups were lost with the last connection or worker.
+            consumer.runner.keep(consumer.projectors)
+            service.wake(map(sweep, consumer.projectors))  # Wake-ups were lost with the last connection or worker.

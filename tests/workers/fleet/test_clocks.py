@@ -15,7 +15,7 @@ from tasks.monitoring.queues import queue_lengths
 from tasks.queries.status import status
 from tests.events import recalled
 from tests.readings import reasons
-from tests.site import until
+from tests.site import runner_of, until
 
 # Beat starts a minute behind, and a signal sets its clock back by another hour.
 SLOW_BEAT = """
@@ -37,7 +37,7 @@ def append_without_waking(site, event):
 @pytest.mark.slow
 def test_a_beat_whose_clock_is_behind_or_is_set_back_makes_up_for_lost_wake_ups(site):
     beat = site.start("beat", sys.executable, "-c", SLOW_BEAT, "-A", "workers", "beat")
-    site.worker("stats", concurrency=1)
+    runner_of(site.worker("stats", concurrency=1, TIMING__RUNNER_LEASE=1)).suspend()  # It would need no wake-up.
     append_without_waking(site, recalled("ann"))
     until(lambda: site.rows("learning_stats_daily", user_id="ann"))
     until(lambda: reasons(site.service, "beat") == [])
@@ -49,13 +49,14 @@ def test_a_beat_whose_clock_is_behind_or_is_set_back_makes_up_for_lost_wake_ups(
 
 
 @pytest.mark.slow
-def test_periodic_tasks_do_not_pile_up_in_a_queue_that_has_no_worker(site):
+def test_periodic_tasks_do_not_pile_up_in_a_queue_whose_worker_is_missing_or_takes_none(site):
     broker = site.service.broker
+    site.service.heartbeats.announce_queues(["maintenance", "stats"])
     site.beat(FLUSH_INTERVAL_SECONDS=0.1, VERIFY_INTERVAL_SECONDS=0.1)
     for _ in range(4):  # Each round is at least one of beat's.
         broker.delete(queue_key("maintenance"))
         until(lambda: broker.llen(queue_key("maintenance")))
-    assert queue_lengths(broker, ["stats", "cache"]) == {"stats": 2, "cache": 1}
+    assert queue_lengths(broker, ["stats", "progress"]) == {"stats": 2, "progress": 0}
 
 
 @pytest.mark.parametrize("minutes", [10, -10])

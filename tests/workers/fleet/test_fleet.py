@@ -9,7 +9,7 @@ import pytest
 
 from models import RetryPolicy
 from tests.events import recalled
-from tests.site import until
+from tests.site import runner_of, until
 from tests.timing import SOON_AFTER_THE_TIME_LIMIT
 from tests.trail import Deployment, trails
 from workers.local.stack.servers import Redis
@@ -32,7 +32,8 @@ def test_workers_consume_again_after_redis_restarts(site, tmp_path):
     redis.start()
     site.configure(REDIS_URL=redis.url)
     trail = Deployment(site).deploy()
-    worker, events = site.worker("trail", TIMING__STAND_IN_START=600), []
+    worker, events = site.worker("trail", TIMING__RUNNER_LEASE=1), []
+    runner_of(worker).suspend()  # It would need no task.
 
     for losses in (1, 2):
         redis.kill()

@@ -20,7 +20,7 @@ from tests.events import recalled
 from tests.readings import reasons
 from tests.redis_faults import REFUSALS
 from tests.redis_names import client_as_documented
-from tests.site import PATIENCE_SECONDS, until
+from tests.site import PATIENCE_SECONDS, runner_of, until
 from tests.trail import trails
 from workers.local.stack.servers import Redis
 from workers.local.stack.stack import CELERY
@@ -50,7 +50,7 @@ def children(worker):
 
 
 def until_it_consumes(redis):
-    """A result shows that the task came through Redis, and was not run by the stand-in."""
+    """A result shows that the task came through Redis, and was not run by the runner."""
     with client_as_documented(redis.url) as app:
         sent = app.send_task("projections.dlq_list", queue="trail")
         assert sent.get(timeout=PATIENCE_SECONDS) == []
@@ -98,12 +98,13 @@ def test_a_wake_up_is_merged_while_its_task_waits_and_sent_again_once_that_is_lo
         return broker.llen(queue_key("stats"))
 
     assert queued_after_wake() == 1
-    broker.expire(flag, 20)
     assert queued_after_wake() == 1
     broker.delete(queue_key("stats"))
     assert queued_after_wake() == 1
     broker.delete(queue_key("stats"))
-    broker.expire(flag, 60)  # Taken only just now, however slowly this test runs.
+    broker.delete(flag)
+    site.service.wake([project_lane("stats", 0, delay=600)])
+    broker.delete(queue_key("stats"))  # A worker holds a task until it is due.
     assert queued_after_wake() == 0
 
 
@@ -115,16 +116,16 @@ def test_a_worker_projects_through_a_refusal_and_then_consumes_again(site, redis
     worker = site.worker("trail", concurrency=1)
     with refusal(redis):
         site.append(events := flow())
-        until(lambda: trail.applied() == trails(events))
+        until(lambda: trail.applied() == trails(events) and REFUSALS[refusal] in worker.log.read_text())
     until_it_consumes(redis)
     lines = [json.loads(line) for line in worker.log.read_text().splitlines()]
     assert any(REFUSALS[refusal] in line["message"] for line in lines)
     assert redis.password not in str(lines)
 
 
-def test_the_stand_in_retries_and_rebuilds_for_its_own_queues_and_ends_when_redis_is_back(site, redis, trail):
+def test_without_redis_the_runner_retries_and_rebuilds_for_its_own_queues(site, redis, trail):
     trail.deploy(retry=RetryPolicy(1000, 0.01, 0.01))
-    worker, events = site.worker("trail", concurrency=1), flow()
+    _, events = site.worker("trail", concurrency=1), flow()
     trail.break_on(events[7])
     with redis_faults.full(redis):
         site.append(events)
@@ -135,18 +136,15 @@ def test_the_stand_in_retries_and_rebuilds_for_its_own_queues_and_ends_when_redi
         rebuild_jobs.request(site.service, ["trail"])
         until(lambda: not site.rows("trail", mark="old"))
         assert site.rows("user_progress_view") == []  # It is not this worker's.
-        assert len(children(worker)) == 2
-    until(lambda: len(children(worker)) == 1)
     site.append(later := flow())
     until(lambda: trail.applied() == trails(events + later))
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
-def test_the_stand_in_is_replaced_when_it_dies_and_ends_with_its_worker(site, redis, trail, ending):
+def test_without_redis_the_runner_is_replaced_when_it_dies_and_ends_with_its_worker(site, redis, trail, ending):
     worker, events = site.worker("trail", concurrency=1), flow()
-    pool = children(worker)
+    pool = children(worker) - {first := runner_of(worker)}
     with redis_faults.stopped(redis):
-        [first] = until(lambda: children(worker) - pool)
         first.kill()
         first.wait()
         site.append(events)

@@ -1,0 +1,94 @@
+"""Stepping several projectors in one transaction, with one read of the journal and one decode of each event.
+
+It handles no trouble. A projector that fails, is slow or meets a lock **drops out**: the transaction is rolled back,
+and the projector's own tasks, which can park a key, halve a batch and report the cause, take over for a while.
+"""
+
+import logging
+from collections.abc import Sequence
+from math import ceil, inf
+from time import monotonic
+
+from models.events.envelope import Event
+from models.events.message import Entry
+from models.projection.driver import TimedOut
+from models.projection.projector import Projector
+from tasks.db.database import Transaction
+from tasks.journal import entries
+from tasks.projection import checkpoints
+from tasks.projection.batch import Batch
+from tasks.projection.checkpoints import Lane
+from tasks.projection.fold_watchdog import Watchdog
+from tasks.runtime.service import Service
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 2000  # A lane that is more positions than this behind is left to tasks, which work side by side.
+_TIME_APART = 20  # A projector stays out for this many times as long as it has held the others up.
+
+
+class DroppedOut(Exception):
+    def __init__(self, projector: Projector) -> None:
+        self.projector = projector
+
+
+def may_share(service: Service, projector: Projector) -> bool:
+    return not projector.inline and monotonic() >= service.worker.apart_until.get(projector.name, 0)
+
+
+def companions(service: Service, tx: Transaction, lane: Lane, end: int) -> list[Lane]:
+    """Lock other projectors' lanes that have the same backlog before them, but leave work for each idle process."""
+    worker, registry = service.worker, service.registry
+    # A rollup's lock would be held while the next projector folds.
+    able = [one for one in worker.projectors if may_share(service, one) and not registry.rollups_of(one)]
+    if end - lane.position <= BACKLOG or lane.projector not in able:
+        return []
+    able.remove(lane.projector)
+    most = ceil(len(worker.projectors) * lane.lanes / worker.processes) - 1
+    found = checkpoints.try_lock_beside(service, tx, able, lane, (lane.position + end) // 2, most)
+    return [one for one in found if one.is_free]
+
+
+def advance(service: Service, tx: Transaction, lanes: Sequence[Lane], end: int, *, in_runner: bool = False) -> None:
+    """Apply the next batch to all of these. Outside the runner they have one number, and keep crash markers."""
+    projectors, first = {lane.projector for lane in lanes}, lanes[0]
+    types = {kind for one in projectors for kind in one.event_types or ()}
+    asked = None if any(one.event_types is None for one in projectors) else sorted(types)
+    start, size = min(lane.position for lane in lanes), min(map(service.batch_size, projectors))
+    page = entries.of_lane(tx, asked, start, end, size, *(() if in_runner else (first.number, first.lanes)))
+    end = page.entries[-1].position if page.full and page.entries else end
+    decoded, reached = dict[int, Event](), []
+    for lane in lanes:
+        started, own = monotonic(), _own(lane, page.entries, any_lane=in_runner)
+        try:
+            applied = _apply(service, tx, lane, own, decoded, in_runner) if own else inf
+        except (Exception, TimedOut) as error:
+            name = lane.projector.name
+            service.worker.apart_until[name] = monotonic() + _TIME_APART * (monotonic() - started)
+            log.info("%s goes on in tasks of its own for a while, after %s", name, type(error).__name__)
+            raise DroppedOut(lane.projector) from None
+        reached.append(max(lane.position, int(min(end, applied))))
+    checkpoints.move(tx, list(zip(lanes, reached, strict=True)))
+
+
+def _own(lane: Lane, page: list[Entry], *, any_lane: bool) -> list[Entry]:
+    types, after = lane.projector.event_types, lane.position
+    own = [one for one in page if one.position > after and (types is None or one.event_type in types or one.refolds)]
+    return [one for one in own if lane.holds(one.ordering_key)] if any_lane and not lane.is_whole else own
+
+
+def _apply(
+    service: Service, tx: Transaction, lane: Lane, own: list[Entry], decoded: dict[int, Event], in_runner: bool
+) -> float:
+    """Returns the position up to which the batch goes, if slow folds have ended it early."""
+    if in_runner:
+        limit = service.timing.runner_step * (1 + len(own) / 1000)
+        tx.deadline, watchdog = monotonic() + limit, Watchdog(service, lane.projector, tx, limit=limit)
+    else:
+        watchdog = Watchdog(service, lane.projector, tx, lane.name, limit=service.timing.task_slice)
+    if watchdog.crash:
+        raise ChildProcessError
+    with watchdog.running(len(own)):
+        (batch := Batch(service, tx, lane, watchdog, shared=decoded)).apply(own)
+    tx.deadline = inf
+    return batch.end - 1
