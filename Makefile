@@ -5,7 +5,7 @@ UV_VERSION := 0.13.15
 export NO_GCE_CHECK := true
 
 .PHONY: install demo test test-slow test-model test-bigquery check check-all upgrade manual examples real-input
-.PHONY: chaos chaos-long bench bench-long lint lock
+.PHONY: chaos chaos-long bench bench-release bench-long lint lock
 
 install: .venv/installed
 
@@ -72,6 +72,10 @@ chaos-long: install
 
 bench: install
 	$(BIN)/python -m benchmarks throughput pubsub latency commands
+
+bench-release: install
+	$(BIN)/python -m benchmarks.release
+	$(BIN)/python -m benchmarks.release long
 
 bench-long: install
 	$(BIN)/python -m benchmarks corrections fairness rollups reactions live-rows archive tuning appends cache fleet scale soak

@@ -32,7 +32,7 @@ PARTS: dict[str, Callable[[Ground, int, int], object]] = {
     "throughput": throughput.run,
     "pubsub": lambda on, events, rounds: [pubsub.run(on, load, events // 4, rounds) for load in (DEEP, WIDE)],
     "latency": lambda on, events, _: latency.run(on, events, events / 20_000),
-    "commands": lambda on, events, rounds: commands.run(on, events // 4, max(5, events * 60 / 400_000), rounds),
+    "commands": lambda on, _, rounds: commands.run(on, rounds),
     "corrections": lambda on, events, _: corrections.run(on, events),
     "fairness": lambda on, events, _: fairness.run(on, events // 100),
     "rollups": rollups.run,
