@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from inspect import iscoroutinefunction, isgeneratorfunction, signature
 from types import NoneType
 from typing import Any, Literal, TypeVar, get_type_hints
@@ -101,7 +102,7 @@ class Projector:
         if self.inline:
             self.lanes = 1
 
-    @property
+    @cached_property
     def event_types(self) -> list[str] | None:
         """The types it handles; None means all."""
         return list(by_type_name(self.folds))
@@ -131,6 +132,7 @@ class Projector:
             for table in fold.tables:
                 _check_key(function.__name__, event_class, table)
             self.folds.setdefault(event_class, []).append(fold)
+        vars(self).pop("event_types", None)
         self.tables += [table for table in dict.fromkeys(fold.tables) if table not in self.tables]
         _writers.update(dict.fromkeys(fold.tables, self))
         return function

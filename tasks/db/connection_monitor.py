@@ -45,19 +45,20 @@ def _new_tag() -> str:
 
 class _Cursor(psycopg2.extensions.cursor):
     def execute(self, sql: Any, parameters: Any = None) -> None:
-        self._monitored(super().execute, sql, parameters)
+        self._monitored(super().execute, self.mogrify(sql, parameters))
 
     def executemany(self, sql: Any, parameters: Any) -> None:
-        self._monitored(super().executemany, sql, parameters)
+        for one in parameters:
+            self.execute(sql, one)
 
     def copy_expert(self, sql: Any, file: Any, size: int = 8192) -> None:
-        self._monitored(super().copy_expert, sql, file, size)
+        self._monitored(super().copy_expert, sql.encode(), file, size)
 
-    def _monitored(self, send: Callable[..., None], sql: str, *arguments: Any) -> None:
+    def _monitored(self, send: Callable[..., None], sql: bytes, *arguments: Any) -> None:
         connection: Any = self.connection
-        connection.waiting_since = monotonic()
+        connection.waiting_since, queued, connection.queued = monotonic(), connection.queued, b""
         try:
-            send(connection.tag + sql, *arguments)
+            send(connection.tag.encode() + queued + sql, *arguments)
         except psycopg2.Error as error:
             if error.pgcode == DISK_FULL:
                 connection.on_full_disk(error.diag.message_primary)
@@ -75,6 +76,7 @@ class MonitoredConnection(psycopg2.extensions.connection):
         super().__init__(*arguments)
         self.autocommit, self.cursor_factory = True, _Cursor
         self.tag = _new_tag()
+        self.queued = b""  # Statements that are sent with the next one.
         self.plans = Plans(timing.plan_lifetime)
         self.opened_at = monotonic()
         self.unknown_seconds = timing.monitor_unknown

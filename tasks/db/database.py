@@ -7,7 +7,7 @@ holder's connection.
 """
 
 import io
-import selectors
+import select
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
@@ -119,6 +119,11 @@ class Transaction(Statements):
             raise Unwritable(ascii(str(error))) from None
         return cursor
 
+    def queue(self, sql: str, parameters: Parameters = None) -> None:
+        """Save a round trip: it is sent with the next statement or the commit, which raises any error of its."""
+        with _translating():
+            self._connection.queued += self._connection.cursor().mogrify(sql, parameters) + b";"
+
     def copy(self, sql: str, data: bytes) -> None:
         with _translating():
             self._connection.cursor().copy_expert(sql, io.BytesIO(data), size=2**18)
@@ -141,10 +146,10 @@ class Transaction(Statements):
 
     def limit_statements(self, seconds: float) -> None:
         """A shorter `statement_timeout` stays."""
-        self.run(_LIMIT_STATEMENTS, [seconds])
+        self.queue(_LIMIT_STATEMENTS, [seconds])
 
     def limit_lock_waits(self, seconds: float) -> None:
-        self.run(_lock_timeout(seconds))
+        self.queue(_lock_timeout(seconds))
 
 
 def lock_key(name: str) -> str:
@@ -221,8 +226,8 @@ class Database(Statements):
         return self._spare
 
     @contextmanager
-    def _started(self, sql: str, parameters: Parameters = None) -> Iterator[tuple[Transaction, Any]]:
-        """Run a first statement on a connection that is still alive: a server restart leaves dead ones in the pool."""
+    def _borrowed(self) -> Iterator[Transaction]:
+        """A connection that is still alive: a server restart leaves dead ones in the pool."""
         self._refuse_a_holder()
         thread = get_ident()  # A generator may be closed by another.
         while True:
@@ -239,11 +244,11 @@ class Database(Statements):
                     connection.close()
                     continue
                 pooled.info["used"] = True
-                tx = Transaction(connection)
-                yield tx, tx.run(sql, parameters)
+                yield Transaction(connection)
                 return
             finally:
                 self._holders.discard(thread)
+                connection.queued = b""
                 if not connection.closed and connection.info.transaction_status:
                     with suppress(psycopg2.Error):
                         connection.cursor().execute("ROLLBACK")
@@ -253,8 +258,8 @@ class Database(Statements):
                     pooled.close()
 
     def run(self, sql: str, parameters: Parameters = None) -> Any:
-        with self._started(_SETTINGS + _BY_KEY + _lock_timeout(self.lock_wait) + sql, parameters) as (_, cursor):
-            return cursor
+        with self._borrowed() as tx:
+            return tx.run(_SETTINGS + _BY_KEY + _lock_timeout(self.lock_wait) + sql, parameters)
 
     @contextmanager
     def transaction(
@@ -271,7 +276,8 @@ class Database(Statements):
 
     @contextmanager
     def _committing(self, begin: str) -> Iterator[Transaction]:
-        with self._started(begin) as (tx, _):
+        with self._borrowed() as tx:
+            tx.queue(begin)
             yield tx
             tx.run("COMMIT")
 
@@ -288,8 +294,9 @@ class Database(Statements):
         process runs no statement for `idle` seconds. `pause` allows longer between its transactions, where it has
         locked no row, as for a call to another service.
         """
-        with self._started(f"BEGIN; {self._idle_timeout(idle)} SELECT pg_backend_pid()") as (tx, cursor):
-            session = _Session(self, tx._connection, cursor.fetchone()[0], idle, pause)
+        with self._borrowed() as tx:
+            pid = tx.value(f"BEGIN; {self._idle_timeout(idle)} SELECT pg_backend_pid()")
+            session = _Session(self, tx._connection, pid, idle, pause)
             try:
                 yield session if session.lock(name, wait) else None
             finally:
@@ -342,7 +349,7 @@ class _Session(Database):
 
     def _roll_back(self, then: str) -> None:
         """If that fails the connection is closed, so that nothing more is done without the lock."""
-        tx = Transaction(self._connection)
+        tx, self._connection.queued = Transaction(self._connection), b""
         with suppress(Problem):
             if self._connection.closed or self._connection.info.transaction_status:
                 tx.run(f"ROLLBACK; {then}")
@@ -400,6 +407,5 @@ def _translating() -> Iterator[None]:
 
 def _hung_up(connection: Any) -> bool:
     """An idle connection has nothing to read unless the server has closed it."""
-    with selectors.PollSelector() as selector:
-        selector.register(connection, selectors.EVENT_READ)
-        return bool(selector.select(0))
+    (poll := select.poll()).register(connection, select.POLLIN)
+    return bool(poll.poll(0))

@@ -86,15 +86,12 @@ def apply(
     involved = {projector: own for projector, own in _concerning(tx, inline, new).items() if own}
     folding = _Folding(service, tx, dict(enumerate(new, after + 1)) if involved else {}, after, lanes, progress)
     held = folding.run(involved)
-    for projector in inline:
-        if projector not in involved and lanes.get(projector.name) == (1, after):
-            lane = checkpoints.try_lock(service, tx, projector, 0)  # It has nothing to do, so it is not waited for.
-            held += [lane] if lane and not _obstacle(lane) else []
     for lane in held:
         lane.move(tx, after + len(new))
+    passed = [one for one in inline if one not in involved and checkpoints.pass_over(tx, one, after, after + len(new))]
     progress.withdrawn |= {at: why for at, why in folding.refused.items() if at <= after}
     refused = {at - after - 1: why for at, why in folding.refused.items() if at > after}
-    return {lane.projector.name for lane in held}, refused
+    return {one.name for one in passed} | {lane.projector.name for lane in held}, refused
 
 
 def _concerning(
@@ -171,7 +168,7 @@ class _Folding:
         except NotReady as not_ready:
             self._do_without(not_ready, wait)
             return self.run({one: own[one] for one in own if one is not not_ready.projector})
-        self._tx.run(f"RELEASE inline; SET LOCAL lock_timeout = '{service.database.lock_wait}s'")
+        self._tx.queue(f"RELEASE inline; SET LOCAL lock_timeout = '{service.database.lock_wait}s'")
         service.hindered.difference_update(hindered)
         for name in hindered:
             self._tx.after_commit.append(partial(troubles.clear, service.broker, f"waiting {name}"))

@@ -8,7 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 from time import monotonic
 
-from psycopg2.extras import Json
+import msgspec
 
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Busy, TooSlow
@@ -16,15 +16,17 @@ from tasks.db.prepared import Frequent
 from tasks.runtime.service import Service
 
 _ATTEMPT_SECONDS = 2
-_LOCK = """
+_HELD = "another session holds the append lock, so no event can be appended; `projections status` names it"
+_READ = "SELECT position, has_tombstones, has_aliases, awaits_targets, tallies FROM projection_engine.head"
+_TRY_LOCK = Frequent(f"{_READ} FOR UPDATE SKIP LOCKED")
+_LOCK = f"""
     SAVEPOINT waiting; SET LOCAL lock_timeout = %s; SELECT FROM projection_engine.head FOR UPDATE;
-    RELEASE waiting; SET LOCAL lock_timeout = %s;
-    SELECT position, has_tombstones, has_aliases, awaits_targets, tallies FROM projection_engine.head
+    RELEASE waiting; SET LOCAL lock_timeout = %s; {_READ}
 """
-_MOVE = Frequent("""
+_MOVE = """
     UPDATE projection_engine.head
     SET position = %s, has_tombstones = %s, has_aliases = %s, awaits_targets = %s, tallies = %s
-""")
+"""
 
 
 @dataclass
@@ -38,7 +40,8 @@ class Head:
     counters: Counter[str]
 
     def save(self, tx: Transaction) -> None:
-        tx.run(_MOVE, [self.position, self.has_tombstones, self.has_aliases, self.awaits_targets, Json(self.counters)])
+        flags = self.has_tombstones, self.has_aliases, self.awaits_targets
+        tx.queue(_MOVE, [self.position, *flags, msgspec.json.encode(self.counters).decode()])
 
 
 def longest_wait(service: Service) -> float:
@@ -49,15 +52,17 @@ def lock(service: Service, tx: Transaction) -> Head:
     """Waits three times as long as for another lock, and meanwhile ends the session of a holder that is frozen."""
     deadline, usual = monotonic() + longest_wait(service), service.database.lock_wait
     waits = [f"{min(usual, _ATTEMPT_SECONDS)}s", f"{usual}s"]
-    while monotonic() < deadline:
+    found = tx.row(_TRY_LOCK)  # It is usually free, and waiting takes a savepoint, which costs more than the lock.
+    while not found:
+        if monotonic() >= deadline:
+            raise Busy(_HELD)
         try:
-            position, has_tombstones, has_aliases, awaits_targets, counters = tx.row(_LOCK, waits)
+            found = tx.row(_LOCK, waits)
         except (Busy, TooSlow):  # The wait counts toward a statement_timeout too.
             tx.run("ROLLBACK TO waiting; RELEASE waiting")
             service.database.cut_off_frozen(tx)
-        else:
-            return Head(position, has_tombstones, has_aliases, awaits_targets, Counter(counters))
-    raise Busy("another session holds the append lock, so no event can be appended; `projections status` names it")
+    position, has_tombstones, has_aliases, awaits_targets, counters = found
+    return Head(position, has_tombstones, has_aliases, awaits_targets, Counter(counters))
 
 
 def stored_counters(tx: Statements) -> Counter[str]:

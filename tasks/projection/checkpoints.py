@@ -58,6 +58,16 @@ _BEHIND = f"""
     SELECT lane FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector
     WHERE name = %s AND paused IS NULL AND position < {HEAD}
 """
+# It locks the projector's row too, so that a pause or a new version that came after the statement's snapshot is seen.
+_PASS_OVER = Frequent("""
+    UPDATE projection_engine.checkpoints SET position = %(through)s, caught_up = true, updated_at = now()
+    WHERE lane = 0 AND projector = (
+        SELECT name FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector
+        WHERE name = %(name)s AND version = %(version)s AND paused IS NULL AND barrier IS NULL
+          AND lanes = 1 AND position = %(after)s
+        FOR UPDATE OF checkpoints SKIP LOCKED FOR SHARE OF projectors SKIP LOCKED
+    )
+""")
 _POSITIONS = "SELECT position FROM projection_engine.checkpoints WHERE projector = %s ORDER BY lane"
 _PARKED = "SELECT ordering_key FROM projection_engine.parked WHERE projector = %s"
 
@@ -195,6 +205,12 @@ def wake_behind(service: Service, projector: Projector) -> None:
     """Wake the lanes that are short of the head, unless the projector is paused."""
     behind = service.database.values(_BEHIND, [projector.name])
     service.wake([project_lane(projector.name, lane) for lane in behind])
+
+
+def pass_over(tx: Transaction, projector: Projector, after: int, through: int) -> bool:
+    """Move its only lane past new events of which none is its own. False if the lane is held, stopped or behind."""
+    asked = {"name": projector.name, "version": projector.version, "after": after, "through": through}
+    return bool(tx.run(_PASS_OVER, asked).rowcount)
 
 
 def parked_keys(tx: Statements, projector: Projector) -> list[str]:
