@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
+from datetime import datetime
 from functools import wraps
 from inspect import signature
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import msgspec
+from typing_extensions import TypedDict
 
 from models.errors import storable
 from models.events.keys import PREFIXES, user_key
@@ -57,6 +59,16 @@ _EVENT_IDS = """
 """
 _REWRITE = "UPDATE projection_engine.actions SET who = %s, details = %s WHERE id = %s"
 _LATEST = "SELECT * FROM projection_engine.actions ORDER BY id DESC OFFSET %s LIMIT %s"
+
+
+class Action(TypedDict):
+    id: int
+    at: datetime
+    who: str
+    via: Literal["route", "command", "task"]
+    action: str
+    details: dict[str, Any]
+    outcome: Literal["started", "done", "pending", "failed"]
 
 
 def recorded(action: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -203,7 +215,7 @@ def _blank_word(details: dict[str, Any], word: str, lookbehind: str = "") -> Non
         details[name] = _each_text(details[name], lambda text: alone.sub(ERASED, text))
 
 
-def latest(service: Service, limit: int, offset: int = 0) -> list[dict[str, Any]]:
+def latest(service: Service, limit: int, offset: int = 0) -> list[Action]:
     return service.database.records(_LATEST, [offset, limit])
 
 

@@ -29,7 +29,7 @@ def status(service: Service) -> dict[str, Any]:
     with service.database.transaction(snapshot=True) as tx:
         for name, state, rows, overdue in tx.rows(_COUNTS, [2 * settings.bq_sync_interval_seconds]):
             counts[name].update({state: rows, "overdue": overdue if state == "pending" else 0})
-        tables = {table["table_name"]: table for table in tx.records(_TABLES)}
+        tables: dict[str, dict[str, Any]] = {table["table_name"]: table for table in tx.records(_TABLES)}
         ages = [tx.value(_OLDEST_PENDING, [name]) for name, count in counts.items() if count["pending"]]
         erasures, erasure_problem = tx.row(_ERASURES)
     total = sum(counts.values(), Counter[str]())

@@ -88,7 +88,8 @@ class Statements:
     def values(self, sql: str, parameters: Parameters = None) -> list[Any]:
         return [row[0] for row in self.rows(sql, parameters)]
 
-    def records(self, sql: str, parameters: Parameters = None) -> list[dict[str, Any]]:
+    def records(self, sql: str, parameters: Parameters = None) -> list[Any]:
+        """Each row as a dict, whose type the caller declares."""
         cursor = self.run(sql, parameters)
         names = [column.name for column in cursor.description]
         return [dict(zip(names, row, strict=True)) for row in cursor]

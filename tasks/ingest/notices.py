@@ -75,7 +75,7 @@ def record(tx: Transaction, found: Sequence[Noticed]) -> None:
         tx.run(_COUNT, arrays.columns(rows))
 
 
-def latest(tx: Statements, hours: float | None = None) -> list[dict[str, Any]]:
+def latest(tx: Statements, hours: float | None = None) -> list[Any]:
     return tx.records(_LATEST, {"hours": hours})
 
 

@@ -2,8 +2,11 @@
 
 import json
 from collections import Counter
+from datetime import datetime
 from functools import reduce
-from typing import Any
+from typing import Any, Literal, NotRequired, cast
+
+from typing_extensions import TypedDict
 
 from models.events.keys import user_of
 from models.events.message import Message, Receipt
@@ -13,7 +16,7 @@ from tasks.db.arguments import checked_serial
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound
 from tasks.ingest import intake, quarantine, suspects
-from tasks.journal.selection import FIRST, Paging, Selection, with_message
+from tasks.journal.selection import FIRST, Bytes, Paging, Selection, with_message
 from tasks.runtime.service import Service
 
 _PAGE = 50  # Messages. One may be as large as Pub/Sub allows.
@@ -41,14 +44,33 @@ _UNCHECKED = """
 _REMOVE = "DELETE FROM projection_engine.rejected WHERE id = ANY(%s::bigint[])"
 
 
+class Rejected(TypedDict):
+    id: int
+    kind: Literal["invalid", "refused"]
+    rejected_at: datetime
+    user_ids: list[str]
+    reason: str
+    bytes: int
+
+
+class WholeRejected(Rejected, Bytes):
+    pass
+
+
+class Retried(TypedDict):
+    accepted: int
+    duplicate: int
+    rejected: int
+    dropped: NotRequired[int]
+    waiting: NotRequired[int]
+
+
 def _asked(service: Service, selection: Selection) -> dict[str, Any]:
     keys = selection.person(service.database)
     return selection.parameters() | {"users": [user_of(key) for key in keys] if keys else None}
 
 
-def select(
-    service: Service, selection: Selection, limit: int | None = None, paging: Paging = FIRST
-) -> list[dict[str, Any]]:
+def select(service: Service, selection: Selection, limit: int | None = None, paging: Paging = FIRST) -> list[Rejected]:
     return service.database.records(f"SELECT {_SUMMARY} {_CHOSEN} {paging.sql(limit)}", _asked(service, selection))
 
 
@@ -61,14 +83,14 @@ def unchecked(tx: Statements) -> dict[str, int]:
     return dict(tx.rows(_UNCHECKED))
 
 
-def show(service: Service, message_id: int) -> dict[str, Any]:
+def show(service: Service, message_id: int) -> WholeRejected:
     if not (found := service.database.records(_ONE, [checked_serial("a rejected message's id", message_id)])):
         raise NotFound(f"there is no rejected message {message_id}; see `projections rejected list`")
-    return with_message(found[0])
+    return cast(WholeRejected, with_message(found[0]))
 
 
 @actions.recorded("retry rejected")
-def retry(service: Service, selection: Selection, everything: bool = False) -> dict[str, int]:
+def retry(service: Service, selection: Selection, everything: bool = False) -> Retried:
     """Useful once the cause has gone: a clock was ahead, a zone was new, or a rule has changed."""
     selection.check_deliberate(everything)
     for message_id in selection.ids:
@@ -87,7 +109,7 @@ def retry(service: Service, selection: Selection, everything: bool = False) -> d
         counts.update({"dropped": receipt.dropped} if receipt.dropped else {})
         counts.update({"waiting": len(waiting)} if waiting else {})
         after = page[-1][0]
-    return dict(counts)
+    return cast(Retried, dict(counts))
 
 
 def _parsed(service: Service, messages: list[Message]) -> ParsedBatch:

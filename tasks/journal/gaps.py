@@ -13,7 +13,8 @@ them, and the view `shown_gaps` leaves them out.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+
+from typing_extensions import TypedDict
 
 from models.events.corrections import CORRECTIONS
 from models.events.envelope import Event
@@ -79,6 +80,14 @@ _OLDEST = f"""
            extract(epoch FROM now() - noticed_at)::float AS age_seconds
     {_OLDER_THAN} ORDER BY noticed_at, aggregate_id, missing_from LIMIT %s OFFSET %s
 """
+
+
+class Gap(TypedDict):
+    aggregate_id: str
+    missing_from: int
+    missing_to: int
+    noticed_at: datetime
+    age_seconds: float
 
 
 def version_of(event: Event) -> Version | None:
@@ -172,7 +181,7 @@ def _set_erased(tx: Transaction, erased: Mapping[str, list[Run]], *, list_again:
     tx.run(_SET_ERASED, [list_again, arrays.array(by_digest(erased)), arrays.array(ends)])
 
 
-def oldest(tx: Statements, older_than: float, limit: int | None, offset: int = 0) -> list[dict[str, Any]]:
+def oldest(tx: Statements, older_than: float, limit: int | None, offset: int = 0) -> list[Gap]:
     return tx.records(_OLDEST, [older_than, limit, offset])
 
 

@@ -4,7 +4,9 @@ import json
 from base64 import b64encode
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
 
 from models.events.message import Message
 from tasks.db.arguments import checked_id, checked_serial, key_of_user
@@ -56,6 +58,12 @@ class Paging:
 
 
 FIRST = Paging()
+
+
+class Bytes(TypedDict):
+    data: str
+    attributes: dict[str, str]
+    data_base64: NotRequired[str]  # Only if the bytes are not UTF-8.
 
 
 def with_message(record: dict[str, Any]) -> dict[str, Any]:

@@ -86,7 +86,7 @@ def known_keys(tx: Statements, keys: Collection[str]) -> set[str]:
     return set(tx.values(_KNOWN_KEYS, [arrays.array(keys)])) if keys else set()
 
 
-def types(database: Database) -> list[dict[str, Any]]:
+def types(database: Database) -> list[Any]:
     """It reads the whole journal and the archive. Events in damaged segments have the type `DAMAGED`, and no time."""
     with database.transaction(snapshot=True, by_key=False) as tx:
         found = {row["event_type"]: row for row in tx.records(_TYPES)}

@@ -2,10 +2,11 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime
 from typing import Any
 
 import msgspec
+from typing_extensions import TypedDict
 
 from models.events.keys import user_of
 from models.learning.progress import progress
@@ -35,6 +36,36 @@ _DEFINITION = "SELECT rtrim(pg_get_viewdef(%s::regclass), ';')"
 _VIEWS = ("review_calendar_view", "user_streak_view", "user_progress_view")  # Each uses only those before it.
 
 
+class Progress(TypedDict):
+    user_id: str
+    total_items_learned: int
+    items_mastered: int
+    items_in_review: int
+    mastery_percentage: float
+    average_recall_rate: float
+    total_reviews: int
+    active_sessions: int
+    total_study_time_minutes: int
+    last_activity: datetime | None
+    updated_at: datetime | None
+    next_review_date: datetime | None
+    last_study_date: date | None
+    longest_streak: int
+    current_streak: int
+    items_due_today: int
+    items_overdue: int
+    today: date
+    timezone: str
+
+
+class DueReview(TypedDict):
+    item_id: str
+    title: str | None
+    scheduled_for: datetime
+    date: date
+    overdue: bool
+
+
 @dataclass(frozen=True)
 class Learner:
     """`shadows` is a WITH clause that replaces the tables with past rows, so that the real views compute on those."""
@@ -48,12 +79,13 @@ class Learner:
         """A merged user's key gives the user that it went into."""
         return cls(service, user_of(aliases.resolved(service.database, key)) or "")
 
-    def progress(self) -> dict[str, Any]:
+    def progress(self) -> Progress:
         if not (found := self._learning(_PROGRESS)):
             raise NotFound(f"there is no progress for the user {self.user_id!r}{' at that point' * bool(self.shadows)}")
-        return found[0]
+        row: Progress = found[0]
+        return row
 
-    def due(self, limit: int, offset: int = 0) -> list[dict[str, Any]]:
+    def due(self, limit: int, offset: int = 0) -> list[DueReview]:
         """Reviews that are due today or overdue, the oldest first."""
         today = self._learning(_TODAY)
         return today and self._records(_DUE, today=today[0]["today"], limit=limit, offset=offset)
@@ -71,7 +103,7 @@ class Learner:
         order = ", ".join(map(str, range(1, len(tables[name].key) + 1))) if name in tables else "1, 2"
         return self._records(f'SELECT * FROM "{name}" WHERE user_id = %(user)s ORDER BY {order}')
 
-    def _learning(self, sql: str, **more: Any) -> list[dict[str, Any]]:
+    def _learning(self, sql: str, **more: Any) -> list[Any]:
         if not _views(self.service):
             raise NotFound(
                 "the learning models are off (LEARNING_MODELS=false); "
@@ -79,7 +111,7 @@ class Learner:
             )
         return self._records(sql, **more)
 
-    def _records(self, sql: str, **more: Any) -> list[dict[str, Any]]:
+    def _records(self, sql: str, **more: Any) -> list[Any]:
         parameters = {"user": checked_id("the user's id", self.user_id), **more}
         if not self.shadows:
             return self.service.database.records(sql, parameters)
@@ -115,7 +147,7 @@ def _literal(tx: Statements, text: str) -> str:
     return f"{tx.value('SELECT quote_literal(%s)', [text])}::text"
 
 
-def past_progress(service: Service, user_id: str, past: Past) -> dict[str, Any] | None:
+def past_progress(service: Service, user_id: str, past: Past) -> Progress | None:
     with suppress(NotFound):
         return as_of(service, user_id, past).progress()
     return None

@@ -3,6 +3,8 @@
 from contextlib import suppress
 from time import sleep
 
+from typing_extensions import TypedDict
+
 from models.events.keys import SLOTS
 from tasks.audit import actions
 from tasks.db.errors import Busy, Problem
@@ -13,18 +15,23 @@ from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
 
 
+class Paused(TypedDict):
+    projector: str
+    paused: bool
+
+
 @actions.recorded("pause")
-def pause(service: Service, name: str) -> dict[str, object]:
+def pause(service: Service, name: str) -> Paused:
     """Returns once the batches in flight have ended."""
     return _set_paused(service, name, "operator")
 
 
 @actions.recorded("resume")
-def resume(service: Service, name: str) -> dict[str, object]:
+def resume(service: Service, name: str) -> Paused:
     return _set_paused(service, name, None)
 
 
-def _set_paused(service: Service, name: str, paused: str | None) -> dict[str, object]:
+def _set_paused(service: Service, name: str, paused: str | None) -> Paused:
     if runner := runner_of(service, name):
         runner.set_paused(service, name, paused is not None)
     else:

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from typing import Any
 from uuid import uuid4
+
+from typing_extensions import TypedDict
 
 from models.errors import Invalid
 from models.events.corrections import AMENDED, MERGED, VOIDED
@@ -31,8 +33,9 @@ _MAX_REASON = 1000
 
 @dataclass
 class Forecast:
-    events: int = 0
-    sample: list[dict[str, Any]] = field(default_factory=list)
+    events: int
+    sample: list[stored_events.EventSummary]
+    to_position: int  # Give it with the correction, so that events which arrive meanwhile are left alone.
 
 
 @dataclass
@@ -44,6 +47,11 @@ class Outcome:
     waiting: int = 0  # A strict projector cannot check these now. Nothing is stored, so repeat the command later.
 
 
+class Erasable(TypedDict):
+    user_ids: list[str]  # All the ids that are merged with this one.
+    events: int
+
+
 def pinned(service: Service, chosen: Filter) -> Filter:
     """The filter without the events that arrive from now on, so that what was shown is what is corrected."""
     if chosen.is_everything:
@@ -53,7 +61,8 @@ def pinned(service: Service, chosen: Filter) -> Filter:
 
 
 def forecast(service: Service, chosen: Filter, *, restore: bool) -> Forecast:
-    found = Forecast()
+    """Of a filter that is `pinned`."""
+    found = Forecast(0, [], chosen.to_position or 0)
     _check_namesakes(service, chosen, restore)
     for page in _open(service, chosen, restore):
         found.events += len(page)
@@ -180,7 +189,7 @@ def _messages(events: list[dict[str, Any]], reason: str | None) -> list[Message]
     return [Message(encoded(event), {ALREADY_READ: "true"}) for event in whole]
 
 
-def erasure_forecast(service: Service, key: str) -> dict[str, Any]:
+def erasure_forecast(service: Service, key: str) -> Erasable:
     keys = aliases.of_person(service.database, key)
     positions = browsing.positions_of(service.database, keys[:1], 0, entries.head(service.database))
-    return {"user_ids": list(map(user_of, keys)), "events": len(positions)}
+    return {"user_ids": [str(user_of(one)) for one in keys], "events": len(positions)}

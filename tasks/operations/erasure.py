@@ -6,7 +6,9 @@ import random
 import re
 from contextlib import suppress
 from time import monotonic
-from typing import Any
+from typing import Any, NotRequired, cast
+
+from typing_extensions import TypedDict
 
 from models.errors import Invalid
 from models.events.envelope import RESERVED
@@ -36,7 +38,16 @@ _AGGREGATE_ID = re.compile(r'"aggregate_id"\s*:\s*("(?:[^"\\]|\\.)*+"|-?[0-9]+)'
 _AGGREGATE_VERSION = re.compile(r'"aggregate_version"\s*:\s*"?([1-9][0-9]{0,8})\b')
 
 
-def erase(service: Service, key: str) -> dict[str, Any]:
+class Erasure(TypedDict):
+    events: int
+    rows: int
+    dead_letters: int
+    rejected: int
+    warnings: NotRequired[list[str]]
+    pending: NotRequired[list[str]]
+
+
+def erase(service: Service, key: str) -> Erasure:
     """The counts of what was removed, and any `warnings`. Until the person is gone, `pending` says what holds them.
 
     Nothing in the result names them, because Celery keeps it.
@@ -51,7 +62,7 @@ def erase(service: Service, key: str) -> dict[str, Any]:
             result["warnings"] = [f"{unknown}; later events with it are dropped"]
         if pending := pending_erasures.wait_for(service, keys):
             result["pending"], entry["pending"] = pending, True
-    return result
+    return cast(Erasure, result)
 
 
 def _finish_now(service: Service, keys: list[str]) -> dict[str, Any]:

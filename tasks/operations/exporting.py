@@ -133,7 +133,7 @@ def of_person(service: Service, key: str) -> dict[str, Any]:
         users = [user_of(one) for one in keys]
         pages = stored_events.pages(service, tx, Filter(ordering_key=key))
         held: dict[str, Any] = {
-            "events": [stored_events.summary(service, one) | _as_sent(one[0], users) for page in pages for one in page],
+            "events": [_as_sent(service, one, users) for page in pages for one in page],
             "rows": _rows(tx, keys),
             "dead_letters": [_without_digest(one) for one in dead_letters.of_keys(tx, keys)],
             "rejected": [_own_part(one, users) for one in quarantine.rejected_of(tx, users)],
@@ -146,11 +146,12 @@ def of_person(service: Service, key: str) -> dict[str, Any]:
     return {"user_ids": users, **held}
 
 
-def _as_sent(event: Whole, users: list[str | None]) -> dict[str, Any]:
+def _as_sent(service: Service, found: stored_events.Found, users: list[str | None]) -> stored_events.SentEvent:
     """A merge that is not in effect names someone else."""
-    if event.event_type == MERGED and not set(users_named(event.text.encode())) <= set(users):
-        return {"plain": _WITHHELD, "original": _WITHHELD, "attributes": {}}
-    return stored_events.as_sent(event)
+    sent = stored_events.as_sent(service, found)
+    if sent["event_type"] == MERGED and not set(users_named(sent["plain"].encode())) <= set(users):
+        return sent | {"plain": _WITHHELD, "original": _WITHHELD, "attributes": {}}
+    return sent
 
 
 def _own_part(rejected: dict[str, Any], users: list[str | None]) -> dict[str, Any]:

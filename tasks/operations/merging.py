@@ -1,10 +1,13 @@
 """An operator's merges, and their undoing. Each only appends corrections, as any publisher could."""
 
-from typing import Any
+from typing import Any, NotRequired
+
+from typing_extensions import TypedDict
 
 from models.events.corrections import MERGED, VOIDED
 from models.events.keys import is_placeholder, user_of
-from models.events.merges import ERASED_KEY, Merge
+from models.events.merges import ERASED_KEY
+from models.events.merges import Merge as StoredMerge
 from tasks.audit import actions
 from tasks.db.arguments import key_of_user, named
 from tasks.db.errors import NotFound, Problem
@@ -13,7 +16,23 @@ from tasks.operations import correcting
 from tasks.runtime.service import Service
 
 
-def merge_forecast(service: Service, user_id: str, into_user_id: str) -> dict[str, Any]:
+class Merge(TypedDict):
+    into_user_id: str
+    events: int
+    events_there: int
+    done: bool
+    position: NotRequired[int]
+
+
+class Unmerge(TypedDict):
+    from_user_id: str  # Whom the user's events counted for.
+    merges: int
+    into_user_ids: list[str]  # Whom those merges name.
+    done: bool
+    position: NotRequired[int]
+
+
+def merge_forecast(service: Service, user_id: str, into_user_id: str) -> Merge:
     """Raises `Problem` if the merge would have no effect."""
     database, old, into = service.database, key_of_user(user_id), key_of_user(into_user_id)
     if old == into:
@@ -32,7 +51,7 @@ def merge_forecast(service: Service, user_id: str, into_user_id: str) -> dict[st
     if not moving and not present:
         raise NotFound(f"the journal has no events of {named(old)} or of {named(final)}; check the ids")
     done = owner == final
-    return {"into_user_id": user_of(final), "events": 0 if done else moving, "events_there": present, "done": done}
+    return {"into_user_id": str(user_of(final)), "events": 0 if done else moving, "events_there": present, "done": done}
 
 
 def _count(service: Service, key: str) -> int:
@@ -40,7 +59,7 @@ def _count(service: Service, key: str) -> int:
 
 
 @actions.recorded("merge")
-def merge(service: Service, user_id: str, into_user_id: str, reason: str | None = None) -> dict[str, Any]:
+def merge(service: Service, user_id: str, into_user_id: str, reason: str | None = None) -> Merge:
     if (found := merge_forecast(service, user_id, into_user_id))["done"]:
         return found | {"position": entries.head(service.database)}
     sent = {"event_type": MERGED, "occurred_at": service.now(), "user_id": user_id}
@@ -57,7 +76,7 @@ def _append(service: Service, events: list[dict[str, Any]], reason: str | None, 
     return receipt.position
 
 
-def _to_undo(service: Service, key: str) -> tuple[dict[str, Any], list[Merge]]:
+def _to_undo(service: Service, key: str) -> tuple[Unmerge, list[StoredMerge]]:
     """All of the user's own merges, since a later one takes effect when an earlier one is voided."""
     with service.database.transaction(snapshot=True) as tx:
         plan = merges.plan(tx, service.registry.parser, [key])
@@ -67,17 +86,17 @@ def _to_undo(service: Service, key: str) -> tuple[dict[str, Any], list[Merge]]:
             some = ", ".join(repr(user_of(one)) for one in guests[:5]) + ", ..." * (len(guests) > 5)
             raise Problem(f"{named(key)} is merged into nobody; unmerge one of the ids merged into them: {some}")
         raise Problem(f"{named(key)} is not merged into anyone")
-    into = dict.fromkeys(user_of(one.into) for one in own if one.into != ERASED_KEY)
-    return {"from_user_id": user_of(plan.before[key]), "merges": len(own), "into_user_ids": list(into)}, own
+    into = dict.fromkeys(str(user_of(one.into)) for one in own if one.into != ERASED_KEY)
+    return Unmerge(from_user_id=str(user_of(plan.before[key])), merges=len(own), into_user_ids=[*into], done=False), own
 
 
-def unmerge_forecast(service: Service, user_id: str) -> dict[str, Any]:
+def unmerge_forecast(service: Service, user_id: str) -> Unmerge:
     """Raises `Problem` if the user is not merged."""
-    return _to_undo(service, key_of_user(user_id))[0] | {"done": False}
+    return _to_undo(service, key_of_user(user_id))[0]
 
 
 @actions.recorded("unmerge")
-def unmerge(service: Service, user_id: str, reason: str | None = None) -> dict[str, Any]:
+def unmerge(service: Service, user_id: str, reason: str | None = None) -> Unmerge:
     """The user's events return to them, with those of the ids that were merged into them."""
     (found, own), now = _to_undo(service, key := key_of_user(user_id)), service.now()
     sent = {"event_type": VOIDED, "occurred_at": now, "user_id": user_id}

@@ -1,7 +1,8 @@
 """Letting an erased id be used again. What occurred before that stays erased, however often it is sent."""
 
 from datetime import datetime
-from typing import Any
+
+from typing_extensions import TypedDict
 
 from tasks.audit import actions
 from tasks.db import formats
@@ -14,15 +15,20 @@ from tasks.runtime.service import Service
 _NOT_COMPLETE = "the erasure is not complete, and what is left of it could delete new data"
 
 
+class Readmission(TypedDict):
+    since: datetime
+    changed: bool
+
+
 @actions.recorded("readmit")
-def readmit(service: Service, key: str, since: datetime | None = None) -> dict[str, Any]:
+def readmit(service: Service, key: str, since: datetime | None = None) -> Readmission:
     """`since` repeats an earlier readmission, after a restore. A key that is readmitted stays as it is."""
     if since and since > service.now():
         raise BadRequest("since is in the future; leave it out to readmit from now on")
     if key not in (known := tombstones.readmissions(service.database, [key])):
         raise NotFound(f"{named(key)} was never erased")
-    if known[key]:
-        return {"since": known[key], "changed": False}
+    if earlier := known[key]:
+        return {"since": earlier, "changed": False}
     if pending := pending_erasures.wait_for(service, [key]):
         raise Problem(f"{_NOT_COMPLETE}: {'; '.join(pending)}")
     with service.database.transaction() as tx:

@@ -4,8 +4,10 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NotRequired, cast
+
+from typing_extensions import TypedDict
 
 from models.projection.changes import Change
 from models.projection.projector import Projector
@@ -39,15 +41,34 @@ class Job:
     stage: int = _ROWS  # A repair must finish each before the next, which relies on it.
 
 
+class ColumnDifference(TypedDict):
+    stored: Any
+    expected: Any
+
+
+class Difference(TypedDict):
+    projector: str
+    ordering_key: str | None
+    kind: Literal["missing", "extra", "changed", "failed", "parked", "record"]
+    table: NotRequired[str]
+    key: NotRequired[dict[str, Any]]
+    columns: NotRequired[dict[str, ColumnDifference]]
+    error: NotRequired[str]
+
+
 @dataclass
-class Report:
+class VerifyReport:
     """`differences` has an item for each row or record that differs and for each key that cannot be folded."""
 
-    keys: int = 0
-    differing: int = 0
-    repaired: int = 0
-    differences: list[dict[str, Any]] = field(default_factory=list)
-    cut: bool = False  # Whether some are left out of `differences`.
+    keys: int
+    differing: int
+    repaired: int
+    differences: list[Difference]
+    cut: bool  # Whether some are left out of `differences`.
+
+    @classmethod
+    def empty(cls) -> "VerifyReport":
+        return cls(0, 0, 0, [], cut=False)
 
 
 def plan(service: Service, names: Collection[str] = (), key: str | None = None, repair: bool = False) -> list[Job]:
@@ -71,8 +92,8 @@ def _plan_records(service: Service, key: str | None, repair: bool) -> list[Job]:
     return [Job(audit.NAME, chunks.ALL_KEYS, repair, stage=_WHOLE_RECORDS), *own]
 
 
-def _check_records(service: Service, job: Job) -> Report:
-    report, whole = Report(), job.stage == _WHOLE_RECORDS
+def _check_records(service: Service, job: Job) -> VerifyReport:
+    report, whole = VerifyReport.empty(), job.stage == _WHOLE_RECORDS
     for fault in (
         whole_records.check(service, repair=job.repair)
         if whole
@@ -81,13 +102,13 @@ def _check_records(service: Service, job: Job) -> Report:
         report.differing += 1
         report.repaired += fault.mended
         if not (whole and report.differing > KEPT_DIFFERENCES):
-            item = {"projector": audit.NAME, "ordering_key": fault.key, "kind": "record", "error": fault.text}
+            item = Difference(projector=audit.NAME, ordering_key=fault.key, kind="record", error=fault.text)
             report.differences.append(item)
     report.cut = len(report.differences) < report.differing
     return report
 
 
-def check(service: Service, job: Job) -> Report:
+def check(service: Service, job: Job) -> VerifyReport:
     if job.stage != _ROWS:
         return _check_records(service, job)
     if (report := _check_rows(service, job)).repaired:  # PostgreSQL does not say when a trigger undoes a write.
@@ -99,16 +120,16 @@ def check(service: Service, job: Job) -> Report:
     return report
 
 
-def _row_of(difference: dict[str, Any]) -> tuple[Any, ...]:
+def _row_of(difference: Difference) -> tuple[Any, ...]:
     return difference.get("table"), *difference.get("key", {}).values()
 
 
-def _check_rows(service: Service, job: Job) -> Report:
-    projector, report = service.registry.projector(job.projector), Report()
+def _check_rows(service: Service, job: Job) -> VerifyReport:
+    projector, report = service.registry.projector(job.projector), VerifyReport.empty()
     if job.rollup:
         changes = (rollups.mend if job.repair else rollups.differences)(service, service.registry.rollups[job.rollup])
         found = [one | {"ordering_key": None} for one in described(projector, reconcile.Outcome(changes))]
-        return Report(0, len(found), len(found) * job.repair, found)
+        return VerifyReport(0, len(found), len(found) * job.repair, found, cut=False)
     watchdog = Watchdog(service, projector)
     with watchdog.running(0):
         for keys in chunks.keys_in(service.database, projector, job.chunk):
@@ -126,11 +147,11 @@ def verify(
     key: str | None = None,
     repair: bool = False,
     on_progress: Callable[[int, int], object] = lambda done, total: None,
-) -> Report:
+) -> VerifyReport:
     """In this process, keeping only the first differences. Progress is counted in jobs."""
-    jobs, kept = plan(service, projectors, key, repair), list[dict[str, Any]]()
+    jobs, kept = plan(service, projectors, key, repair), list[Difference]()
 
-    def reports() -> Iterator[Report]:
+    def reports() -> Iterator[VerifyReport]:
         for done, job in enumerate(jobs):
             on_progress(done, len(jobs))
             yield check(service, job)
@@ -143,10 +164,14 @@ def verify(
 
 
 def summed(
-    service: Service, jobs: list[Job], reports: Iterable[Report], each: Callable[[Report], object], key: str | None
-) -> Report:
+    service: Service,
+    jobs: list[Job],
+    reports: Iterable[VerifyReport],
+    each: Callable[[VerifyReport], object],
+    key: str | None,
+) -> VerifyReport:
     """The counts over all jobs. What a repair leaves differing is recorded as each projector's drift."""
-    total, drift, names = Report(), Counter[str](), sorted({job.projector for job in jobs if job.repair})
+    total, drift, names = VerifyReport.empty(), Counter[str](), sorted({job.projector for job in jobs if job.repair})
     projectors = [name for name in names if name != audit.NAME]
     with actions.recording(service, "repair", projectors=projectors, key=key) if names else nullcontext():
         for job, report in zip(jobs, reports, strict=True):
@@ -218,9 +243,9 @@ def _verify_rollups(service: Service, projector: Projector) -> None:
             log.error("%s differs from %s; run `projections verify %s`", rollup.name, rollup.source.name, rollup.name)
 
 
-def described(projector: Projector, outcome: reconcile.Outcome) -> Iterator[dict[str, Any]]:
-    def item(kind: str, key: str, /, **more: Any) -> dict[str, Any]:
-        return {"projector": projector.name, "ordering_key": key, "kind": kind, **more}
+def described(projector: Projector, outcome: reconcile.Outcome) -> Iterator[Difference]:
+    def item(kind: str, key: str, /, **more: Any) -> Difference:
+        return cast(Difference, {"projector": projector.name, "ordering_key": key, "kind": kind, **more})
 
     for change in outcome.changes:
         kind = "missing" if change.before is None else "extra" if change.after is None else "changed"
@@ -232,7 +257,7 @@ def described(projector: Projector, outcome: reconcile.Outcome) -> Iterator[dict
         yield item("parked", skipped, error="its last refold failed; see `projections dlq list`")
 
 
-def _columns(change: Change) -> dict[str, dict[str, Any]]:
+def _columns(change: Change) -> dict[str, ColumnDifference]:
     if change.before is None or change.after is None:
         return {}
     types = {column.name: column for column in change.table.columns}

@@ -4,7 +4,10 @@ A letter is `retrying` while its policy has attempts left, then `dead`, and in t
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from datetime import datetime
+from typing import Any, Literal, cast
+
+from typing_extensions import TypedDict
 
 from models.events.envelope import RESERVED
 from models.events.message import Message
@@ -13,7 +16,7 @@ from tasks.db.arguments import checked_serial
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import append_lock, lookup, segments
-from tasks.journal.selection import FIRST, MENTIONS, Paging, Selection, messages, with_message
+from tasks.journal.selection import FIRST, MENTIONS, Bytes, Paging, Selection, messages, with_message
 from tasks.projection import checkpoints, parking
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
@@ -79,6 +82,26 @@ _PRUNE = """
 """
 
 
+class DeadLetter(TypedDict):
+    id: int
+    kind: Literal["fold", "conflict", "message"]
+    state: Literal["retrying", "dead", "resolved", "discarded"]
+    projector: str | None
+    ordering_key: str
+    position: int | None
+    event_id: str
+    event_type: str
+    error: str
+    attempts: int
+    first_failed_at: datetime
+    last_failed_at: datetime
+    closed_at: datetime | None
+
+
+class WholeDeadLetter(DeadLetter, Bytes):
+    traceback: str
+
+
 def _asked(service: Service, selection: Selection, states: Sequence[str]) -> dict[str, Any]:
     if selection.projector is not None and selection.projector not in service.registry.reactions:
         service.registry.projector(selection.projector)
@@ -91,7 +114,7 @@ def select(
     states: Sequence[str] = ("dead",),
     limit: int | None = None,
     paging: Paging = FIRST,
-) -> list[dict[str, Any]]:
+) -> list[DeadLetter]:
     return service.database.records(
         f"SELECT {_SUMMARY} {_CHOSEN} {paging.sql(limit)}", _asked(service, selection, states)
     )
@@ -101,7 +124,7 @@ def count(service: Service, selection: Selection, states: Sequence[str]) -> int:
     return int(service.database.value(f"SELECT count(*) {_CHOSEN}", _asked(service, selection, states)))
 
 
-def select_open(service: Service, selection: Selection, everything: bool) -> list[dict[str, Any]]:
+def select_open(service: Service, selection: Selection, everything: bool) -> list[DeadLetter]:
     """The letters to act on. Those named by id must exist, and are taken in any state."""
     selection.check_deliberate(everything)
     for letter_id in selection.ids:
@@ -109,20 +132,20 @@ def select_open(service: Service, selection: Selection, everything: bool) -> lis
     return select(service, selection, STATES if selection.ids else OPEN)
 
 
-def show(service: Service, letter_id: int) -> dict[str, Any]:
+def show(service: Service, letter_id: int) -> WholeDeadLetter:
     if not (found := service.database.records(_ONE, [checked_serial("a dead letter's id", letter_id)])):
         raise NotFound(f"there is no dead letter {letter_id}; see `projections dlq list`")
-    return with_message(found[0])
+    return cast(WholeDeadLetter, with_message(found[0]))
 
 
-def _can_be_skipped(service: Service, letter: dict[str, Any]) -> bool:
+def _can_be_skipped(service: Service, letter: DeadLetter) -> bool:
     """A refold applies every correction, whatever is discarded, and a damaged segment is not one event."""
-    projector = service.registry.projectors.get(letter["projector"])
+    projector = service.registry.projectors.get(letter["projector"] or "")
     of_no_event = letter["position"] == parking.NO_EVENT or letter["event_type"].startswith(RESERVED)
     return not (projector and ((projector.tables and of_no_event) or segments.named_in(letter["error"])))
 
 
-def discard(service: Service, letter_id: int) -> dict[str, Any]:
+def discard(service: Service, letter_id: int) -> WholeDeadLetter:
     """The projector skips this event from now on, in rebuilds too. Its key's retry becomes due."""
     letter = show(service, letter_id)
     if letter["state"] in OPEN and not _can_be_skipped(service, letter):

@@ -1,6 +1,8 @@
 """Every event type that the journal holds, with what handles it and its notices."""
 
-from typing import Any
+from datetime import datetime
+
+from typing_extensions import TypedDict
 
 from models.events.envelope import RESERVED, Event
 from tasks.ingest import notices
@@ -9,7 +11,25 @@ from tasks.journal.segments import DAMAGED
 from tasks.runtime.service import Service
 
 
-def noticed(service: Service) -> list[dict[str, Any]]:
+class Notice(TypedDict):
+    event_type: str
+    kind: str
+    count: int
+    text: str
+    position: int
+    event_id: str | None
+    noticed_at: datetime
+
+
+class EventType(TypedDict):
+    event_type: str
+    events: int
+    last_received_at: datetime | None
+    handled_by: list[str]
+    notices: list[Notice]
+
+
+def noticed(service: Service) -> list[Notice]:
     """The notices, the latest first, each with the id of its latest event unless that is erased or damaged."""
     found = notices.latest(service.database)
     events = lookup.identities(service.database, [one["position"] for one in found], placeholders=True)
@@ -17,8 +37,8 @@ def noticed(service: Service) -> list[dict[str, Any]]:
     return [one | {"event_id": examples.get(one["position"]) or None} for one in found]
 
 
-def received(service: Service) -> list[dict[str, Any]]:
-    by_type: dict[str, list[dict[str, Any]]] = {}
+def received(service: Service) -> list[EventType]:
+    by_type: dict[str, list[Notice]] = {}
     for one in noticed(service):
         by_type.setdefault(one["event_type"], []).append(one)
     return [

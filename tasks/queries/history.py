@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 from msgspec.structs import asdict
+from typing_extensions import TypedDict
 
 from models.errors import Invalid
 from models.events.corrections import Correction
@@ -37,13 +38,25 @@ class Past:
     unreadable: dict[int, str]  # The events that are left out because they cannot be decoded, by position, and why.
 
 
+class ColumnChange(TypedDict):
+    before: Any
+    after: Any
+
+
+class ChangedRow(TypedDict):
+    table: str
+    key: dict[str, Any]
+    kind: Literal["new", "changed", "deleted"]
+    columns: dict[str, ColumnChange]
+
+
 @dataclass(frozen=True)
 class Step:
     position: int
     event_type: str
     occurred_at: datetime | None
     event: dict[str, Any]
-    changes: list[Change]
+    changes: list[ChangedRow]
     left_out: dict[str, str]  # The projectors that have not applied it: "discarded", "waiting", or an error.
     corrected: dict[str, str | None] | None  # `as` voided or amended, and `by` which event.
     unreadable: str | None  # Why it cannot be decoded. The later steps' changes are then those without it.
@@ -168,7 +181,7 @@ def steps(service: Service, key: str, chosen: Filter | None = None, table: str |
         for fold in folds if passed else ():
             fold.pass_over(passed, partial(_why_unreadable, service))
         passed, step = [], _step(service, folds, entry, effect.get(entry.position))
-        step.changes[:] = [change for change in step.changes if table in (None, change.table.name)]
+        step.changes[:] = [change for change in step.changes if table in (None, change["table"])]
         if table is None or step.changes or step.left_out:
             yield step
 
@@ -184,7 +197,7 @@ def _step(service: Service, folds: list[_Fold], entry: Entry, correction: Correc
         if own := fold.as_corrected(entry):
             if not unreadable and not fold.reason_to_leave_out(entry):
                 with fold.noting_errors():
-                    step.changes.extend(fold.stepper.step([own]))
+                    step.changes.extend(map(_changed_row, fold.stepper.step([own])))
             if reason := fold.reason_to_leave_out(entry):
                 step.left_out[fold.projector.name] = reason
     return step
@@ -211,33 +224,22 @@ def point(service: Service, what: str, text: str) -> datetime | int:
     return instant
 
 
-def shown_columns(change: Change) -> list[tuple[str, Any, Any]]:
-    return [column for column in change.columns() if column[0] not in change.table.row.bookkeeping_columns]
-
-
-def kind_of(change: Change) -> str:
-    return "new" if change.before is None else "deleted" if change.after is None else "changed"
-
-
-def as_values(step: Step) -> dict[str, Any]:
-    changes = [
-        {
-            "table": change.table.name,
-            "key": dict(zip(change.table.key, change.key, strict=True)),
-            "kind": kind_of(change),
-            "columns": {name: {"before": before, "after": after} for name, before, after in shown_columns(change)},
-        }
-        for change in step.changes
-    ]
-    return vars(step) | {"changes": changes}
+def _changed_row(change: Change) -> ChangedRow:
+    shown = (column for column in change.columns() if column[0] not in change.table.row.bookkeeping_columns)
+    return ChangedRow(
+        table=change.table.name,
+        key=dict(zip(change.table.key, change.key, strict=True)),
+        kind="new" if change.before is None else "deleted" if change.after is None else "changed",
+        columns={name: {"before": before, "after": after} for name, before, after in shown},
+    )
 
 
 def by_table(state: State) -> dict[str, list[dict[str, Any]]]:
     return {table.name: [asdict(found[at]) for at in sorted(found)] for table, found in state.items() if found}
 
 
-def described(service: Service, key: str, chosen: Filter, table: str | None, limit: int) -> list[dict[str, Any]]:
-    return list(map(as_values, islice(steps(service, key, chosen, table), limit)))
+def described(service: Service, key: str, chosen: Filter, table: str | None, limit: int) -> list[Step]:
+    return list(islice(steps(service, key, chosen, table), limit))
 
 
 def key_at(service: Service, position: int) -> str:
@@ -246,8 +248,8 @@ def key_at(service: Service, position: int) -> str:
     return event.ordering_key
 
 
-def step_at(service: Service, key: str, position: int) -> dict[str, Any]:
+def step_at(service: Service, key: str, position: int) -> Step:
     found = described(service, key, Filter(from_position=position), None, 1)
-    if not found or found[0]["position"] != position:
+    if not found or found[0].position != position:
         raise NotFound(f"the event at position {position} has just been merged or erased")
     return found[0]

@@ -7,12 +7,14 @@ from dataclasses import astuple, dataclass
 from datetime import datetime
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, Literal
+
+from typing_extensions import TypedDict
 
 from models.errors import Invalid
 from models.events.calendar import Calendar
 from models.events.codec import Codec
-from models.events.corrections import Correction
+from models.events.corrections import Correction as Effect
 from models.events.documents import fields_of
 from models.events.envelope import RESERVED
 from models.events.message import Entry
@@ -27,7 +29,33 @@ from tasks.journal.stored_text import Whole
 from tasks.projection import checkpoints, discards, reconcile
 from tasks.runtime.service import Service
 
-Found = tuple[Whole, Correction | None]  # An event, and the correction that is in effect for it.
+Found = tuple[Whole, Effect | None]  # An event, and the correction that is in effect for it.
+
+
+class EventSummary(TypedDict):
+    position: int
+    event_id: str
+    event_type: str
+    ordering_key: str
+    occurred_at: datetime | None
+    received_at: datetime
+    corrected: Literal["voided", "amended"] | None
+
+
+class SentEvent(EventSummary):
+    plain: str
+    original: str
+    attributes: dict[str, str]
+
+
+class Correction(EventSummary):
+    plain: str
+    in_effect: bool
+
+
+class StoredEvent(SentEvent):
+    corrections: list[Correction]
+    projectors: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -99,7 +127,7 @@ def _pages_at(
 
 def stretch(
     service: Service, chosen: Filter, limit: int, newest_first: bool
-) -> tuple[list[dict[str, Any]], int | None, list[str]]:
+) -> tuple[list[EventSummary], int | None, list[str]]:
     """A page of summaries, where the next starts, and why events are left out. A long search ends early."""
     damaged = dict[int, str]()
     positions, found = _positions(service.database, chosen)[:: -1 if newest_first else 1], list[Found]()
@@ -140,14 +168,20 @@ def _position_of(tx: Statements, event_id: str, key: str | None, position: int |
     return found[0]
 
 
-def summary(service: Service, found: Found) -> dict[str, Any]:
+def summary(service: Service, found: Found) -> EventSummary:
     event, correction = found
-    names = ("position", "event_id", "event_type", "ordering_key")
-    times = {"occurred_at": occurred_at(service, event), "received_at": event.received_at}
-    return {name: getattr(event, name) for name in names} | times | {"corrected": state_of(correction)}
+    return EventSummary(
+        position=event.position,
+        event_id=event.event_id,
+        event_type=event.event_type,
+        ordering_key=event.ordering_key,
+        occurred_at=occurred_at(service, event),
+        received_at=event.received_at,
+        corrected=state_of(correction),
+    )
 
 
-def state_of(correction: Correction | None) -> str | None:
+def state_of(correction: Effect | None) -> Literal["voided", "amended"] | None:
     return None if correction is None else "voided" if correction.event_type is None else "amended"
 
 
@@ -157,27 +191,29 @@ def occurred_at(service: Service, event: Entry | Whole) -> datetime | None:
     return None
 
 
-def as_sent(event: Whole) -> dict[str, Any]:
+def as_sent(service: Service, found: Found) -> SentEvent:
+    event = found[0]
     original = event.text if event.original is None else bytes(event.original).decode(errors="backslashreplace")
-    return {"plain": event.text, "original": original, "attributes": json.loads(event.attributes or "{}")}
+    attributes = json.loads(event.attributes or "{}")
+    return {**summary(service, found), "plain": event.text, "original": original, "attributes": attributes}
 
 
-def show(service: Service, event_id: str, key: str | None = None, position: int | None = None) -> dict[str, Any]:
+def show(service: Service, event_id: str, key: str | None = None, position: int | None = None) -> StoredEvent:
     with service.database.transaction(snapshot=True) as tx:
         position = _position_of(tx, checked_id("the event_id", event_id), key, position)
         [[(event, correction)]] = _pages_at(service, tx, Filter(), [position])
         naming = [one for page in browsing.pages(tx, sorted(corrections.naming(tx, event.position))) for one in page]
         in_effect = correction and correction.position
         listed = [
-            summary(service, (one, None)) | {"in_effect": one.position == in_effect, "plain": one.text}
+            Correction(**summary(service, (one, None)), in_effect=one.position == in_effect, plain=one.text)
             for one in naming
         ]
         idle = unapplied.why(tx, service.registry.parser, event)
         outcomes = {one.name: idle or _outcome(tx, one, event, correction) for one in service.registry.with_rows()}
-    return summary(service, (event, correction)) | as_sent(event) | {"corrections": listed, "projectors": outcomes}
+    return {**as_sent(service, (event, correction)), "corrections": listed, "projectors": outcomes}
 
 
-def _outcome(tx: Statements, projector: Projector, event: Whole, correction: Correction | None) -> str:
+def _outcome(tx: Statements, projector: Projector, event: Whole, correction: Effect | None) -> str:
     key, types = event.ordering_key, projector.event_types or ()
     is_correction = event.event_type.startswith(RESERVED) and projector.owns(key)
     if not (is_correction or event.event_type in types or (correction and correction.event_type in types)):

@@ -38,7 +38,7 @@ def discard(service: Service, dead_letter_id: int) -> dict[str, Any]:
     return _replay(service, letter["ordering_key"], declared)
 
 
-def _replay_letter(service: Service, letter: dict[str, Any]) -> dict[str, Any]:
+def _replay_letter(service: Service, letter: dead_letters.DeadLetter) -> dict[str, Any]:
     if letter["projector"] is None:
         raise Problem(
             f"dead letter {letter['id']} is a conflict, and the first event with that event_id stands; "

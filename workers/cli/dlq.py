@@ -45,7 +45,7 @@ def list_letters(state: str, limit: int, as_json: bool, **chosen: Any) -> None:
 @json_option
 def show(letter_id: int, as_json: bool) -> None:
     """Show a dead letter with its event and traceback."""
-    letter = dead_letters.show(checked_service(), letter_id)
+    letter: dict[str, Any] = {**dead_letters.show(checked_service(), letter_id)}
     if as_json:
         return print_json(letter)
     traceback = letter.pop("traceback")
@@ -71,7 +71,7 @@ def discard(everything: bool, as_json: bool, **chosen: Any) -> None:
     _report(remote_commands.discard_dead_letters(Selection(**chosen), everything), as_json)
 
 
-def _report(outcomes: list[dict[str, Any]], as_json: bool) -> None:
+def _report(outcomes: list[remote_commands.Attempt], as_json: bool) -> None:
     print_records(outcomes, "dead letters", as_json)
     if any(outcome["error"] for outcome in outcomes):
         raise click.exceptions.Exit(1)

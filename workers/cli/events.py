@@ -4,6 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
+from typing import Any
 
 import click
 
@@ -70,7 +71,8 @@ def _exit_if_damaged(counts: Counter[str]) -> None:
 @json_option
 def show(event_id: str, user_id: str | None, ordering_key: str | None, position: int | None, as_json: bool) -> None:
     """Show an event as it was sent and as it was read, its corrections, and what each projector did with it."""
-    found = stored_events.show(checked_service(), event_id, key_of(user_id, ordering_key), position)
+    key = key_of(user_id, ordering_key)
+    found: dict[str, Any] = {**stored_events.show(checked_service(), event_id, key, position)}
     if as_json:
         return print_json(found)
     corrections, projectors = found.pop("corrections"), found.pop("projectors")

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -55,7 +55,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         click.secho("  ".join(cells).rstrip(), bold=not number)
 
 
-def print_fields(fields: dict[str, Any]) -> None:
+def print_fields(fields: Mapping[str, Any]) -> None:
     width = max(map(len, fields), default=0)
     for name, value in fields.items():
         click.echo(f"{name:<{width}}  {shown(value)}")
@@ -73,7 +73,11 @@ def print_result(result: Any, text: str, as_json: bool) -> None:
 
 
 def print_records(
-    records: Sequence[dict[str, Any]], noun: str, as_json: bool, columns: Sequence[str] = (), limit: int | None = None
+    records: Sequence[Mapping[str, Any]],
+    noun: str,
+    as_json: bool,
+    columns: Sequence[str] = (),
+    limit: int | None = None,
 ) -> None:
     """Print up to `limit` records as JSON, or as a table of `columns` (by default all), or else "no NOUN"."""
     if records and not as_json:

@@ -8,7 +8,7 @@ from tasks.db.errors import NotFound
 from tasks.journal import aliases
 from tasks.learning import learners
 from tasks.learning.learners import Learner
-from tasks.queries.history import Past, Step, as_values, by_table, kind_of, past, point, present, shown_columns, steps
+from tasks.queries.history import Past, Step, by_table, past, point, present, steps
 from tasks.queries.read_your_writes import holdups_of_key
 from tasks.queries.stored_events import Filter
 from tasks.runtime.service import Service
@@ -110,7 +110,7 @@ def history(user: str | None, ordering_key: str | None, table: str | None, as_js
     )
     for step in steps(service, key, chosen, table):
         listed += 1
-        print_json(as_values(step), indent=None) if as_json else _print_step(step)
+        print_json(step, indent=None) if as_json else _print_step(step)
     if not listed:
         which = f" for the item {chosen.item_id!r}" if chosen.item_id else ""
         others = " that match" if chosen.since or chosen.until or table else ""
@@ -125,11 +125,12 @@ def _print_step(step: Step) -> None:
     if step.unreadable:
         click.echo(f"    cannot be read, so the changes below are without it: {printable(step.unreadable)}")
     for change in step.changes:
-        row, kind = f"{change.table.name} {shown(change.key[1:])}".removesuffix(" -"), kind_of(change)
+        row = f"{change['table']} {shown(list(change['key'].values())[1:])}".removesuffix(" -")
+        kind, values = change["kind"], change["columns"].items()
         if kind == "changed":
-            columns = [f"{name} {shown(before)} -> {shown(after)}" for name, before, after in shown_columns(change)]
+            columns = [f"{name} {shown(one['before'])} -> {shown(one['after'])}" for name, one in values]
         else:
-            columns = [kind, *(f"{name} {shown(after)}" for name, _, after in shown_columns(change) if kind == "new")]
+            columns = [kind, *(f"{name} {shown(one['after'])}" for name, one in values if kind == "new")]
         if columns:
             click.echo(f"    {row}: {'; '.join(columns)}")
     for projector, reason in step.left_out.items():

@@ -8,7 +8,6 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, groupby, repeat
 from multiprocessing import get_context
-from typing import Any
 
 import click
 import msgspec
@@ -17,7 +16,7 @@ from models.plurals import counted
 from tasks.db.arguments import key_of, named
 from tasks.db.errors import Problem
 from tasks.operations import verification
-from tasks.operations.verification import Job, Report
+from tasks.operations.verification import Difference, Job, VerifyReport
 from tasks.refold import rebuild_jobs
 from workers import bootstrap
 from workers.cli.connected import checked_service
@@ -48,7 +47,7 @@ def verify(
     jobs = verification.plan(service, projectors, key := key_of(user, ordering_key), repair)
     prefixes = chain(['{"differences": ['], repeat(","))  # The JSON is written as the differences are found.
 
-    def print_differences(report: Report) -> None:
+    def print_differences(report: VerifyReport) -> None:
         for one in report.differences:
             click.echo(f"{next(prefixes)}\n{_json(one)}" if as_json else printable(_line(one)), nl=not as_json)
 
@@ -66,11 +65,11 @@ def verify(
         raise click.exceptions.Exit(1)
 
 
-def _check(job: Job) -> Report:
+def _check(job: Job) -> VerifyReport:
     return verification.check(bootstrap.service(), job)
 
 
-def _reports(jobs: list[Job]) -> Iterator[Report]:
+def _reports(jobs: list[Job]) -> Iterator[VerifyReport]:
     """Run the jobs on every core, only a few ahead of the output, so that memory stays bounded."""
     processes = min(os.cpu_count() or 1, bootstrap.service().settings.worker_count, len(jobs)) or 1
     pool = ProcessPoolExecutor(processes, get_context("fork"), signal.signal, (signal.SIGINT, signal.SIG_IGN))
@@ -88,11 +87,11 @@ def _reports(jobs: list[Job]) -> Iterator[Report]:
         pool.shutdown(cancel_futures=True)
 
 
-def _json(difference: dict[str, Any]) -> str:
+def _json(difference: Difference) -> str:
     return json.dumps(msgspec.json.decode(msgspec.json.encode(difference)))
 
 
-def _line(difference: dict[str, Any]) -> str:
+def _line(difference: Difference) -> str:
     if difference["kind"] == "record":
         return f"{difference['ordering_key'] or 'the journal'}: {difference['error']}"
     if "table" not in difference:

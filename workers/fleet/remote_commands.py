@@ -2,16 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from time import monotonic, sleep
-from typing import Any
+from typing import Any, Literal, cast
+
+from typing_extensions import TypedDict
 
 from tasks.db.errors import NotFound, Problem
 from tasks.journal.selection import Selection
 from tasks.projection import dead_letters
+from tasks.projection.dead_letters import DeadLetter
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
 from workers import bootstrap
 
 UNFINISHED = object()
 _POLL_SECONDS = 0.02
+
+
+class Attempt(TypedDict):
+    id: int
+    projector: str | None
+    ordering_key: str
+    outcome: Literal["released", "mended", "unchanged", "failed", "closed"]
+    rows_changed: int
+    error: str | None
+    was: str  # The letter's state before, so that one which was closed already can be told apart.
 
 
 def run(work: Sequence[Work]) -> list[Any]:
@@ -49,18 +62,18 @@ def polls(task_id: str, seconds: float) -> Iterator[Any]:
     yield UNFINISHED if result is None else result
 
 
-def retry_dead_letters(selection: Selection, everything: bool = False) -> list[dict[str, Any]]:
+def retry_dead_letters(selection: Selection, everything: bool = False) -> list[Attempt]:
     """A conflict has no fold to retry, so it is included only when it is selected by id."""
     letters = dead_letters.select_open(bootstrap.service(), selection, everything)
     return _for_each("replay", [letter for letter in letters if letter["projector"] or selection.ids])
 
 
-def discard_dead_letters(selection: Selection, everything: bool = False) -> list[dict[str, Any]]:
+def discard_dead_letters(selection: Selection, everything: bool = False) -> list[Attempt]:
     service = bootstrap.service()
     return _for_each("dlq_discard", dead_letters.select_open(service, selection, everything), service.registry.queues)
 
 
-def _for_each(task: str, letters: Sequence[dict[str, Any]], queues: Sequence[str] = ()) -> list[dict[str, Any]]:
+def _for_each(task: str, letters: Sequence[DeadLetter], queues: Sequence[str] = ()) -> list[Attempt]:
     """One task per dead letter, so that a crash affects only that one. Each goes to its projector's queue, or to the
     maintenance queue if `queues` is given and lacks it, as for a retired projector."""
     work = []
@@ -70,12 +83,13 @@ def _for_each(task: str, letters: Sequence[dict[str, Any]], queues: Sequence[str
     return [_outcome(letter, result) for letter, result in zip(letters, run(work), strict=True)]
 
 
-def _outcome(letter: dict[str, Any], result: Any) -> dict[str, Any]:
-    attempt: dict[str, Any]
+def _outcome(letter: DeadLetter, result: Any) -> Attempt:
+    attempt: Any
     if isinstance(result, NotFound):  # It was still retrying when it was selected, and has succeeded since.
         attempt = {"outcome": "released", "rows_changed": 0, "error": None}
     elif isinstance(result, Problem):
         attempt = {"outcome": "failed", "rows_changed": 0, "error": str(result)}
     else:
         attempt = result["projectors"].get(letter["projector"], {"outcome": "closed", "rows_changed": 0, "error": None})
-    return {name: letter[name] for name in ("id", "projector", "ordering_key")} | attempt | {"was": letter["state"]}
+    named = {"id": letter["id"], "projector": letter["projector"], "ordering_key": letter["ordering_key"]}
+    return cast(Attempt, named | attempt | {"was": letter["state"]})

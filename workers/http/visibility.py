@@ -7,7 +7,7 @@ A user also does not see what others wrote about a correction, or the id of some
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import msgspec
@@ -19,6 +19,7 @@ from models.events.documents import as_object, encoded, exact_value_of
 from models.events.keys import user_key
 from models.events.message import Entry
 from tasks.monitoring.open_answer import WITHHELD
+from tasks.queries.history import Step
 from workers.http.tokens import Access
 
 Kind = Literal["event", "entry", "step", "past", "export", "erasure", "rejection", "cause"]
@@ -72,10 +73,10 @@ def _entry(viewer: Viewer, entry: Entry) -> Entry:
     return msgspec.structs.replace(entry, text=_correction_text(viewer.keys, entry.text))
 
 
-def _step(viewer: Viewer, step: Record) -> Record:
-    if viewer.keys is not None and step["event_type"] in _CORRECTIONS:
-        step = step | {"event": _correction(viewer.keys, step["event"])}
-    return _past(viewer, step)
+def _step(viewer: Viewer, step: Step) -> Record:
+    if viewer.keys is not None and step.event_type in _CORRECTIONS:
+        step = replace(step, event=_correction(viewer.keys, step.event))
+    return _past(viewer, vars(step))
 
 
 def _past(_: Viewer, past: Record) -> Record:

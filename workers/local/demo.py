@@ -82,7 +82,7 @@ def _through_emulator(cleanup: ExitStack, say: Callable[[str], object]) -> Calla
     return partial(publishing.publish, pubsub, registry_of(load_settings()).parser)
 
 
-def prove(service: Service, events: Sequence[Event]) -> verification.Report:
+def prove(service: Service, events: Sequence[Event]) -> verification.VerifyReport:
     """The journal holds exactly what was sent, once each, and the tables equal a fold of it from empty."""
     sent = {event["event_id"] for event in events}
     journaled = [one.event_id for one in lookup.identities(service.database, range(entries.head(service.database) + 1))]

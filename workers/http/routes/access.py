@@ -6,10 +6,10 @@ from math import inf
 from fastapi import APIRouter
 
 from tasks.audit import actions
-from workers.http import answers
 from workers.http.access import Caller, needs
 from workers.http.context import Context
 from workers.http.inputs import Limit, Offset
+from workers.http.pages import Listing, listing
 from workers.http.responses import Json
 
 router = APIRouter(tags=["Access"])
@@ -31,8 +31,8 @@ async def show_token(caller: Caller) -> Json:
     )
 
 
-@router.get("/actions", response_model=answers.Listing[answers.Action], dependencies=needs("operate"))
+@router.get("/actions", response_model=Listing[actions.Action], dependencies=needs("operate"))
 async def list_actions(context: Context, limit: Limit = 100, offset: Offset = 0) -> Json:
     """Operators' changes and every export, by route, command or task, the latest first."""
     found = await context.read(actions.latest, context.service, limit, offset)
-    return Json(answers.listing(found, offset, await context.read(actions.count, context.service)))
+    return Json(listing(found, offset, await context.read(actions.count, context.service)))

@@ -12,6 +12,7 @@ from tasks.bigquery import operations
 from workers.http.access import needs
 from workers.http.context import Context
 from workers.http.inputs import MAX_PAGE, BodySerial, Limit, Name, Offset, Strict, Timeout
+from workers.http.pages import page
 from workers.http.responses import Json
 
 _FLUSH_SECONDS = 20
@@ -137,8 +138,7 @@ async def backfill(context: Context, asked: Tables) -> Json:
 async def list_failed_rows(context: Context, limit: Limit = 100, offset: Offset = 0) -> Json:
     """Failed rows, with their ids and errors."""
     found = await context.read(operations.failed_rows, context.service, limit + 1, offset)
-    more = len(found) > limit
-    return Json({"items": found[:limit], "more": more, "next_offset": offset + limit if more else None})
+    return Json(page(found, limit, offset) | {"more": len(found) > limit})
 
 
 @router.delete("/failed", response_model=Cleared)

@@ -10,10 +10,10 @@ from tasks.ingest import rejected
 from tasks.journal.selection import Paging, Selection
 from tasks.projection import dead_letters
 from workers.fleet import remote_commands
-from workers.http import answers
 from workers.http.access import needs
 from workers.http.context import Context
 from workers.http.inputs import MAX_PAGE, BodySerial, Limit, Name, Offset, Order, Serial, Strict
+from workers.http.pages import Items, Listing, listing
 from workers.http.responses import Json
 
 router = APIRouter(tags=["Dead letters"], dependencies=needs("operate"))
@@ -56,7 +56,7 @@ Filter = Annotated[Selection, Depends(_filter)]
 Paged = Annotated[Paging, Depends(_paging)]
 
 
-@router.get("/dead-letters", response_model=answers.Listing[answers.DeadLetter])
+@router.get("/dead-letters", response_model=Listing[dead_letters.DeadLetter])
 async def list_dead_letters(
     context: Context,
     chosen: Filter,
@@ -68,44 +68,44 @@ async def list_dead_letters(
     """Dead letters: events that a fold failed on, conflicts on an event_id, and messages that were refused."""
     asked = context.service, replace(chosen, kind=kind), state
     found = await context.read(dead_letters.select, *asked, limit, paging)
-    return Json(answers.listing(found, paging.offset, await context.read(dead_letters.count, *asked)))
+    return Json(listing(found, paging.offset, await context.read(dead_letters.count, *asked)))
 
 
-@router.post("/dead-letters/retry", response_model=answers.Items[answers.Attempt])
+@router.post("/dead-letters/retry", response_model=Items[remote_commands.Attempt])
 async def retry_dead_letters(context: Context, choice: Choice) -> Json:
     """Have the workers refold each letter's key, and give each outcome."""
     return Json({"items": await context.command(remote_commands.retry_dead_letters, choice.selection, choice.all)})
 
 
-@router.post("/dead-letters/discard", response_model=answers.Items[answers.Attempt])
+@router.post("/dead-letters/discard", response_model=Items[remote_commands.Attempt])
 async def discard_dead_letters(context: Context, choice: Choice) -> Json:
     """Make the projector skip these events permanently, and apply their keys' later events."""
     return Json({"items": await context.command(remote_commands.discard_dead_letters, choice.selection, choice.all)})
 
 
-@router.get("/dead-letters/{id}", response_model=answers.WholeDeadLetter)
+@router.get("/dead-letters/{id}", response_model=dead_letters.WholeDeadLetter)
 async def show_dead_letter(context: Context, number: Number) -> Json:
     """One letter, with its event and its traceback."""
     return Json(await context.read(dead_letters.show, context.service, number))
 
 
-@router.get("/rejected", response_model=answers.Listing[answers.Rejected])
+@router.get("/rejected", response_model=Listing[rejected.Rejected])
 async def list_rejected(
     context: Context, chosen: Filter, paging: Paged, kind: RejectedKind | None = None, limit: Limit = 100
 ) -> Json:
     """Messages that were invalid, or that an inline projector refused."""
     asked = context.service, replace(chosen, kind=kind)
     found = await context.read(rejected.select, *asked, limit, paging)
-    return Json(answers.listing(found, paging.offset, await context.read(rejected.count, *asked)))
+    return Json(listing(found, paging.offset, await context.read(rejected.count, *asked)))
 
 
-@router.post("/rejected/retry", response_model=answers.Retried)
+@router.post("/rejected/retry", response_model=rejected.Retried)
 async def retry_rejected(context: Context, choice: Choice) -> Json:
     """Try to append rejected messages again."""
     return Json(await context.command(rejected.retry, context.service, choice.selection, choice.all))
 
 
-@router.get("/rejected/{id}", response_model=answers.WholeRejected)
+@router.get("/rejected/{id}", response_model=rejected.WholeRejected)
 async def show_rejected(context: Context, number: Number) -> Json:
     """One rejected message, with its bytes."""
     return Json(await context.read(rejected.show, context.service, number))

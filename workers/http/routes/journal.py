@@ -12,10 +12,10 @@ from tasks.operations import correcting
 from tasks.queries import event_types, history, stored_events
 from tasks.queries.read_your_writes import Write
 from tasks.queries.stored_events import Filter
-from workers.http import answers
 from workers.http.access import Caller, Viewing, needs, own_key
 from workers.http.context import Context, ServerContext
 from workers.http.inputs import MAX_PAGE, Limit, Name, Offset, Order, Reason, Serial, Strict, Timeout, as_bad_request
+from workers.http.pages import Items, Listing, Stretch, listing
 from workers.http.responses import Json
 from workers.http.visibility import seen
 from workers.http.waiting import WAIT_SECONDS, wait_for_write
@@ -63,7 +63,7 @@ class Reached:
     position: int
 
 
-@router.get("/events", response_model=answers.Stretch[answers.EventSummary], dependencies=needs("read"))
+@router.get("/events", response_model=Stretch[stored_events.EventSummary], dependencies=needs("read"))
 async def list_events(context: Context, caller: Caller, asked: Annotated[Search, Query()]) -> Json:
     """Stored events. For the next page give `next_position` as `from_position`, or as `to_position` if newest first."""
     chosen = asked.chosen(context)
@@ -72,13 +72,13 @@ async def list_events(context: Context, caller: Caller, asked: Annotated[Search,
     return Json(dict(zip(("items", "next_position", "unreadable"), found, strict=True)))
 
 
-@router.post("/events/void", response_model=correcting.Outcome | answers.Forecast, dependencies=needs("operate"))
+@router.post("/events/void", response_model=correcting.Outcome | correcting.Forecast, dependencies=needs("operate"))
 async def void_events(context: Context, asked: Correcting) -> Json:
     """Make the read models as if these events had never been sent. They stay in the journal."""
     return await _correct(context, asked, restore=False)
 
 
-@router.post("/events/restore", response_model=correcting.Outcome | answers.Forecast, dependencies=needs("operate"))
+@router.post("/events/restore", response_model=correcting.Outcome | correcting.Forecast, dependencies=needs("operate"))
 async def restore_events(context: Context, asked: Correcting) -> Json:
     """Make voided or amended events count again as they were first sent."""
     return await _correct(context, asked, restore=True)
@@ -90,11 +90,10 @@ async def _correct(context: ServerContext, asked: Correcting, *, restore: bool) 
     if not asked.dry_run:
         return Json(await context.command(correcting.correct, context.service, chosen, asked.reason, restore=restore))
     chosen = await context.read(correcting.pinned, context.service, chosen)
-    forecast = await context.command(correcting.forecast, context.service, chosen, restore=restore)
-    return Json(vars(forecast) | {"to_position": chosen.to_position})
+    return Json(await context.command(correcting.forecast, context.service, chosen, restore=restore))
 
 
-@router.get("/events/{id:text}", response_model=answers.StoredEvent, dependencies=needs("read"))
+@router.get("/events/{id:text}", response_model=stored_events.StoredEvent, dependencies=needs("read"))
 async def show_event(
     context: Context,
     caller: Caller,
@@ -118,7 +117,7 @@ def _key_of(user_id: str | None, ordering_key: str | None) -> str | None:
         return key_of(user_id, ordering_key)
 
 
-@router.get("/changes/{position}", response_model=answers.Step, dependencies=needs("read"))
+@router.get("/changes/{position}", response_model=history.Step, dependencies=needs("read"))
 async def event_changes(context: Context, caller: Caller, viewer: Viewing, position: Serial) -> Json:
     """The rows and columns that the event at a position changed."""
     key = await context.read(history.key_at, context.service, position)
@@ -144,20 +143,20 @@ async def wait(
     return Json(Reached((await wait_for_write(context, request, write, timeout)).position))
 
 
-@router.get("/event-types", response_model=answers.Items[answers.EventType], dependencies=needs("operate"))
+@router.get("/event-types", response_model=Items[event_types.EventType], dependencies=needs("operate"))
 async def list_event_types(context: Context) -> Json:
     """Every type that was received, with its count, what handles it, and its notices. It reads the whole journal."""
     return Json({"items": await context.command(event_types.received, context.service)})
 
 
-@router.get("/notices", response_model=answers.Listing[answers.Notice], dependencies=needs("operate"))
+@router.get("/notices", response_model=Listing[event_types.Notice], dependencies=needs("operate"))
 async def list_notices(context: Context, limit: Limit = 100, offset: Offset = 0) -> Json:
     """Accepted events that were probably not meant as they were read, by kind and type, the latest first."""
     found = await context.read(event_types.noticed, context.service)
-    return Json(answers.listing(found[offset : offset + limit], offset, len(found)))
+    return Json(listing(found[offset : offset + limit], offset, len(found)))
 
 
-@router.get("/gaps", response_model=answers.Listing[answers.Gap], dependencies=needs("operate"))
+@router.get("/gaps", response_model=Listing[gaps.Gap], dependencies=needs("operate"))
 async def list_gaps(
     context: Context,
     older_than: Annotated[float, Query(ge=0, le=10**9, description="Only gaps at least this many seconds old.")] = 0,
@@ -166,4 +165,4 @@ async def list_gaps(
 ) -> Json:
     """The versions of each aggregate that never arrived, the oldest gap first."""
     found = await context.read(gaps.oldest, context.service.database, older_than, limit, offset)
-    return Json(answers.listing(found, offset, await context.read(gaps.count, context.service.database, older_than)))
+    return Json(listing(found, offset, await context.read(gaps.count, context.service.database, older_than)))

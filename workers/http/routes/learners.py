@@ -1,6 +1,5 @@
 """A learner's read models, as their screens show them."""
 
-from collections.abc import Callable
 from typing import Any
 
 from fastapi import APIRouter
@@ -8,11 +7,11 @@ from pydantic import create_model
 
 from models import DailyStats
 from models.events.keys import user_of
-from tasks.learning.learners import Learner
-from workers.http import answers
+from tasks.learning.learners import DueReview, Learner, Progress
 from workers.http.access import needs
 from workers.http.context import Context, ServerContext
 from workers.http.inputs import Limit, Offset
+from workers.http.pages import Page, page
 from workers.http.responses import Json
 from workers.http.routes.users import Readable
 
@@ -26,24 +25,19 @@ def _learner(context: ServerContext, key: str) -> Learner:
     return Learner(context.service, str(user_of(key)))
 
 
-@router.get("/progress", response_model=answers.Progress)
+@router.get("/progress", response_model=Progress)
 async def progress(context: Context, key: Readable) -> Json:
     """The user's row of `user_progress_view`. 404 if there is none; 409 if `min_position` is not reached."""
     return Json(await context.read(_learner(context, key).progress))
 
 
-@router.get("/due", response_model=answers.Page[answers.DueReview])
+@router.get("/due", response_model=Page[DueReview])
 async def due(context: Context, key: Readable, limit: Limit = 100, offset: Offset = 0) -> Json:
     """A page of the reviews that are due today or overdue, the oldest first."""
-    return Json(await context.read(_page, _learner(context, key).due, limit, offset))
+    return Json(page(await context.read(_learner(context, key).due, limit + 1, offset), limit, offset))
 
 
-@router.get("/stats", response_model=answers.Page[Day])
+@router.get("/stats", response_model=Page[Day])
 async def stats(context: Context, key: Readable, limit: Limit = 100, offset: Offset = 0) -> Json:
     """A page of the user's rows of `learning_stats_daily`, the newest first."""
-    return Json(await context.read(_page, _learner(context, key).days, limit, offset))
-
-
-def _page(read: Callable[[int, int], list[Any]], limit: int, offset: int) -> dict[str, Any]:
-    items = read(limit + 1, offset)
-    return {"items": items[:limit], "next_offset": offset + limit if len(items) > limit else None}
+    return Json(page(await context.read(_learner(context, key).days, limit + 1, offset), limit, offset))

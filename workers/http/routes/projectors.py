@@ -12,14 +12,15 @@ from tasks.broker.progress import TaskProgress
 from tasks.db.arguments import key_of, one_key
 from tasks.db.errors import Problem
 from tasks.operations import control
+from tasks.operations.verification import VerifyReport
 from tasks.refold import rebuild_jobs
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
 from workers import bootstrap
 from workers.fleet import remote_commands
-from workers.http import answers
 from workers.http.access import needs
 from workers.http.context import Context
 from workers.http.inputs import MAX_PAGE, Name, Serial, Strict, Timeout
+from workers.http.pages import Items
 from workers.http.responses import Json
 
 _VERIFY_SECONDS = 20
@@ -75,21 +76,21 @@ class Replayed:
 class Verification:
     id: UUID
     finished: bool
-    report: answers.VerifyReport | None
+    report: VerifyReport | None
     progress: TaskProgress | None  # Until it has finished.
 
 
-Rebuilds = answers.Items[rebuild_jobs.Rebuild]
+Rebuilds = Items[rebuild_jobs.Rebuild]
 _UNFINISHED: dict[int | str, Any] = {202: {"model": Verification, "description": "Not finished; see `progress`."}}
 
 
-@router.post("/projectors/{name}/pause", response_model=answers.Paused)
+@router.post("/projectors/{name}/pause", response_model=control.Paused)
 async def pause(context: Context, name: Name) -> Json:
     """Stop a projector once its batches in flight have ended. Its events wait in the journal."""
     return Json(await context.command(control.pause, context.service, name))
 
 
-@router.post("/projectors/{name}/resume", response_model=answers.Paused)
+@router.post("/projectors/{name}/resume", response_model=control.Paused)
 async def resume(context: Context, name: Name) -> Json:
     """Resume a paused projector."""
     return Json(await context.command(control.resume, context.service, name))

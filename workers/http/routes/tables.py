@@ -11,9 +11,9 @@ from tasks.queries import relations, table_pages
 from tasks.queries.read_your_writes import Write
 from tasks.queries.relations import Relation
 from workers.http.access import Caller, check_may_read, may_read, needs, own_key
-from workers.http.answers import Items
 from workers.http.context import Context, ServerContext
 from workers.http.inputs import Limit, Name, Serial, Timeout
+from workers.http.pages import Items
 from workers.http.responses import Json
 from workers.http.tokens import Access
 from workers.http.waiting import WAIT_SECONDS, wait_for_write

@@ -13,12 +13,12 @@ from tasks.learning import learners
 from tasks.operations import correcting, erasure, exporting, merging, readmission
 from tasks.queries import history, read_your_writes
 from tasks.queries.read_your_writes import Write
-from tasks.queries.stored_events import Filter
+from tasks.queries.stored_events import Filter, SentEvent
 from tasks.reactions import status
-from workers.http import answers
 from workers.http.access import Caller, Viewing, needs, own_key
 from workers.http.context import Context
 from workers.http.inputs import Limit, Name, Reason, Serial, Strict, Timeout, as_bad_request
+from workers.http.pages import Items, Stretch
 from workers.http.responses import Json
 from workers.http.visibility import Viewer, seen
 from workers.http.waiting import WAIT_SECONDS, wait_for_write
@@ -58,23 +58,26 @@ async def _readable(
 Readable = Annotated[str, Depends(_readable)]  # The key of a user whom the token may read, after any merge.
 
 
-class Readmission(BaseModel):
-    since: datetime
-    changed: bool
+class Freshness(BaseModel):
+    user_id: str  # After a merge, the user that this one went into.
+    holdups: list[str]  # Why the user's rows lack some of their events. Empty if they have all.
+
+
+class PastState(BaseModel):
+    at: datetime
+    progress: learners.Progress | None  # None if the user had none, or if the learning models are off.
+    rows: dict[str, list[dict[str, Any]]]
+    left_out: dict[str, str]
+    unreadable: dict[str, str]
 
 
 class Export(BaseModel):
     user_ids: list[str]
-    events: list[answers.SentEvent]
-    rows: dict[str, list[answers.Values]]
+    events: list[SentEvent]
+    rows: dict[str, list[dict[str, Any]]]
     messages: list[status.MessageRecord] = Field(description="Without `operate`, only those that were sent.")
-    dead_letters: list[answers.Values] | None = Field(description="Null without `operate`.")
-    rejected: list[answers.Values] | None = Field(description="Null without `operate`.")
-
-
-class Erasable(BaseModel):
-    user_ids: list[str] = Field(description="All the ids that are merged with this one.")
-    events: int
+    dead_letters: list[dict[str, Any]] | None = Field(description="Null without `operate`.")
+    rejected: list[dict[str, Any]] | None = Field(description="Null without `operate`.")
 
 
 class Unmerging(Strict):
@@ -86,14 +89,14 @@ class Merging(Unmerging):
     into_user_id: Name
 
 
-@router.get("/freshness", response_model=answers.Freshness, dependencies=needs("read"))
+@router.get("/freshness", response_model=Freshness, dependencies=needs("read"))
 async def freshness(context: Context, key: Readable) -> Json:
     """Why the user's rows lack some of their events, if they do."""
     reasons = await context.read(read_your_writes.why_stale, context.service, key)
-    return Json(answers.Freshness(str(user_of(key)), reasons))
+    return Json({"user_id": user_of(key), "holdups": reasons})
 
 
-@router.get("/history", response_model=answers.Stretch[answers.Step], dependencies=needs("read"))
+@router.get("/history", response_model=Stretch[history.Step], dependencies=needs("read"))
 async def user_history(
     context: Context,
     viewer: Viewing,
@@ -111,10 +114,10 @@ async def user_history(
         chosen = Filter.of(context.service.settings.calendar, **parts)
     found = await context.fold(history.described, context.service, key, chosen, table, limit + 1)
     steps = [seen(viewer, "step", one) for one in found[:limit]]
-    return Json({"items": steps, "next_position": found[limit]["position"] if found[limit:] else None})
+    return Json({"items": steps, "next_position": found[limit].position if found[limit:] else None})
 
 
-@router.get("/state", response_model=answers.PastState, dependencies=needs("read"))
+@router.get("/state", response_model=PastState, dependencies=needs("read"))
 async def past_state(
     context: Context,
     viewer: Viewing,
@@ -136,13 +139,13 @@ async def export_user(context: Context, viewer: Viewing, key: Readable) -> Json:
     return Json(seen(viewer, "export", await context.fold(exporting.of_person, context.service, key)))
 
 
-@router.get("/messages", response_model=answers.Items[status.MessageRecord], dependencies=needs("operate"))
+@router.get("/messages", response_model=Items[status.MessageRecord], dependencies=needs("operate"))
 async def user_messages(context: Context, key: Named) -> Json:
     """What the reactions have sent for the user, and what is planned or failing."""
     return Json({"items": await context.read(status.of_person, context.service, key)})
 
 
-@router.post("/merge", response_model=answers.Merge, dependencies=needs("operate"))
+@router.post("/merge", response_model=merging.Merge, dependencies=needs("operate"))
 async def merge_user(context: Context, key: Named, asked: Merging) -> Json:
     """Make every event of this user, earlier or later, count as another's."""
     users = str(user_of(key)), asked.into_user_id
@@ -151,7 +154,7 @@ async def merge_user(context: Context, key: Named, asked: Merging) -> Json:
     return Json(await context.command(merging.merge, context.service, *users, asked.reason))
 
 
-@router.post("/unmerge", response_model=answers.Unmerge, dependencies=needs("operate"))
+@router.post("/unmerge", response_model=merging.Unmerge, dependencies=needs("operate"))
 async def unmerge_user(context: Context, key: Named, asked: Unmerging) -> Json:
     """Void this user's merges, so that their events count as their own again."""
     if asked.dry_run:
@@ -159,7 +162,7 @@ async def unmerge_user(context: Context, key: Named, asked: Unmerging) -> Json:
     return Json(await context.command(merging.unmerge, context.service, str(user_of(key)), asked.reason))
 
 
-@router.get("/erasure", response_model=Erasable, dependencies=needs("erase"))
+@router.get("/erasure", response_model=correcting.Erasable, dependencies=needs("erase"))
 async def erasure_forecast(context: Context, caller: Caller, key: Named) -> Json:
     """Whom and how many events an erasure would remove now."""
     await own_key(context, caller, key)
@@ -167,11 +170,11 @@ async def erasure_forecast(context: Context, caller: Caller, key: Named) -> Json
 
 
 _PENDING: dict[int | str, dict[str, Any]] = {
-    202: {"model": answers.Erasure, "description": "Not complete: `pending` says why. Ask again to see if it is."}
+    202: {"model": erasure.Erasure, "description": "Not complete: `pending` says why. Ask again to see if it is."}
 }
 
 
-@router.post("/erase", response_model=answers.Erasure, responses=_PENDING, dependencies=needs("erase"))
+@router.post("/erase", response_model=erasure.Erasure, responses=_PENDING, dependencies=needs("erase"))
 async def erase_user(context: Context, caller: Caller, key: Named) -> Json:
     """Remove the user for good, and drop their later events. A token that is for one user may erase only them."""
     await own_key(context, caller, key)
@@ -179,7 +182,7 @@ async def erase_user(context: Context, caller: Caller, key: Named) -> Json:
     return Json(seen(Viewer.of(caller), "erasure", result), 202 if "pending" in result else 200)
 
 
-@router.post("/readmit", response_model=Readmission, dependencies=needs("operate"))
+@router.post("/readmit", response_model=readmission.Readmission, dependencies=needs("operate"))
 async def readmit_user(context: Context, key: Named) -> Json:
     """Accept the erased user's events that occur from now on. Earlier ones are still dropped."""
     return Json(await context.command(readmission.readmit, context.service, key))
