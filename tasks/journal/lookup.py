@@ -18,31 +18,29 @@ _STORED = f"""
     FROM projection_engine.journal
 """
 _IDS = "SELECT position, ordering_key, event_id, event_type FROM projection_engine.journal"
-# For a query that has `key` and `id`. It is spelled so that only the index of ids fits, however long the key's history.
-UNDER_KEY = """
-    event_id = id AND hashtextextended(ordering_key, 0) = hashtextextended(key, 0) AND ordering_key || '' = key
-"""
+# For a query that has `id`. Different ids can have one digest, so the text is compared too.
+WITH_ID = "hashtext(event_id) = hashtext(id) AND event_id || '' = id"
+# For one that also has `key`. It is spelled so that only the index of ids fits, however long the key's history.
+UNDER_KEY = f"{WITH_ID} AND hashtext(ordering_key) = hashtext(key) AND ordering_key || '' = key"
 _UNDER_KEYS = f"""
     SELECT own.* FROM unnest(%s::text[], %s::text[]) wanted (key, id), LATERAL ({_IDS} WHERE {UNDER_KEY} OFFSET 0) own
 """
-_WITH_IDS = f"SELECT own.* FROM unnest(%s::text[]) id, LATERAL ({_IDS} WHERE event_id = id LIMIT %s) own"
+_WITH_IDS = f"SELECT own.* FROM unnest(%s::text[]) id, LATERAL ({_IDS} WHERE {WITH_ID} LIMIT %s) own"
 _KNOWN = Frequent(f"""
     SELECT id FROM unnest(%s::text[]) id, LATERAL (
-        SELECT FROM projection_engine.journal WHERE event_id = id
+        SELECT FROM projection_engine.journal WHERE {WITH_ID}
         UNION ALL
         SELECT FROM projection_engine.archived_ids WHERE {archive.THROUGH} > 0 AND digest = {DIGEST.format("id")}
         LIMIT 1
     ) found
 """)
 _HAS_ID = f"""EXISTS (
-    SELECT FROM projection_engine.journal WHERE event_id = wanted AND ordering_key || '' {{0}} %(key)s
+    SELECT FROM projection_engine.journal WHERE {WITH_ID} AND ordering_key || '' {{0}} %(key)s
     UNION ALL
-    SELECT FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("wanted")}
-      AND (SELECT ordering_key FROM projection_engine.segments WHERE id = segment) {{0}} %(key)s
+    SELECT FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("id")}
+      AND (SELECT ordering_key FROM projection_engine.segments WHERE segments.id = segment) {{0}} %(key)s
 )"""
-_ONLY_OF = (
-    f"SELECT wanted FROM unnest(%(ids)s::text[]) wanted WHERE {_HAS_ID.format('=')} AND NOT {_HAS_ID.format('<>')}"
-)
+_ONLY_OF = f"SELECT id FROM unnest(%(ids)s::text[]) id WHERE {_HAS_ID.format('=')} AND NOT {_HAS_ID.format('<>')}"
 _RECEIVED_AT = """
     SELECT position, received_at FROM projection_engine.journal WHERE position <= %s ORDER BY position DESC LIMIT 1
 """

@@ -12,15 +12,15 @@ from tasks.journal.segments import DIGEST
 
 _MOST_LISTED = 10
 _HOLDERS = f"""(
-    SELECT ordering_key FROM projection_engine.journal WHERE event_id = wanted
+    SELECT ordering_key FROM projection_engine.journal WHERE {lookup.WITH_ID}
     UNION ALL
-    SELECT (SELECT ordering_key FROM projection_engine.segments WHERE id = segment)
-    FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("wanted")}
+    SELECT (SELECT ordering_key FROM projection_engine.segments WHERE segments.id = segment)
+    FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("id")}
 ) holders (key)"""
 # The first key that has each id, and some others.
 _KEYS = f"""
-    SELECT wanted, first || ARRAY(SELECT key FROM {_HOLDERS} WHERE key <> first LIMIT {10 * _MOST_LISTED})
-    FROM unnest(%s::text[]) wanted, LATERAL (SELECT key FROM {_HOLDERS} LIMIT 1) found (first)
+    SELECT id, first || ARRAY(SELECT key FROM {_HOLDERS} WHERE key <> first LIMIT {10 * _MOST_LISTED})
+    FROM unnest(%s::text[]) id, LATERAL (SELECT key FROM {_HOLDERS} LIMIT 1) found (first)
 """
 
 

@@ -36,8 +36,8 @@ Table(
     Column("refolds", Boolean),  # See `Entry`.
     Column("history", Boolean),  # The same.
     Index("journal_by_key", "ordering_key", "position"),
-    # Not unique: other keys and sources may use the same id.
-    Index("journal_by_id", "event_id", func.hashtextextended(column("ordering_key"), 0)),
+    # Ids are random, so appends slow down once this outgrows the cache. Digests keep it small. See `lookup.WITH_ID`.
+    Index("journal_by_digest", func.hashtext(column("event_id")), func.hashtext(column("ordering_key"))),
     Index(
         "journal_merges",
         "ordering_key",

@@ -47,6 +47,17 @@ def test_users_who_share_an_id_each_keep_their_event(site, archived):
     assert site.sql("SELECT user_id FROM item_progress_view WHERE item_id = 'dog'") == [("u4",)]
 
 
+def test_two_ids_with_one_digest_are_two_events(site):
+    [(ids,)] = site.sql("""
+        SELECT array_agg(n::text) FROM generate_series(1, 200000) n
+        GROUP BY hashtext(n::text) HAVING count(*) = 2 LIMIT 1
+    """)
+    first, second = (recalled() | {"event_id": one} for one in ids)
+    receipts = [site.append([one]) for one in (first, second, voided(first))]
+    assert [(one.accepted, one.notices) for one in receipts] == [(1, [])] * 3
+    assert reviews(site) == {"ann": 1}
+
+
 @pytest.mark.parametrize("together", [False, True])
 def test_another_source_makes_another_event_unless_the_content_is_equal(site, together):
     first, second, third = (recalled(quality=quality) | {"event_id": "1"} for quality in (4, 2, 1))
