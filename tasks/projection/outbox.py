@@ -18,7 +18,7 @@ HISTORY = 0  # The cause of a change that is no news, as in a rebuild.
 def caused_by(tx: Transaction, position: int) -> None:
     """Call it before each write of rows. The triggers of reactions record this with each row's state."""
     history = "on" if position == HISTORY else "off"
-    tx.run(f"SET LOCAL projections.history = '{history}'; SET LOCAL projections.position = {position:d}")
+    tx.queue(f"SET LOCAL projections.history = '{history}'; SET LOCAL projections.position = {position:d}")
 
 
 def store(service: Service, tx: Transaction, changes: Sequence[Change]) -> None:

@@ -7,6 +7,7 @@ the runner last looked. So an event that ends the runner's process is next met b
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -25,6 +26,7 @@ class Runner:
     """The leases only save work. Without Redis each worker's runner takes all it can, and the lanes' locks decide."""
 
     def __init__(self, service: Service, name: str) -> None:
+        service = replace(service, expendable=False)  # Its worker times it, which costs less than a watchdog thread.
         self._service = service.impatient(min(service.timing.runner_step, service.timing.database.brief_lock_wait))
         self._name = name.encode()
         self._to_reach: dict[Projector, int] = {}

@@ -4,6 +4,7 @@ It also sweeps the projectors that have a lease, which beat leaves out. While no
 Redis is down, it runs those by itself. Like a pool process, it is replaced if a fold ends it.
 """
 
+import logging
 import os
 import random
 import signal
@@ -11,6 +12,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import inf
+from multiprocessing.sharedctypes import RawValue
 from time import monotonic, sleep
 from typing import Any
 
@@ -22,6 +25,8 @@ from tasks.journal.append_signal import Tail
 from tasks.projection.runner import Runner
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import Work, sweep
+
+log = logging.getLogger(__name__)
 
 NAME = "Runner"
 _POLL_SECONDS = 0.1
@@ -35,28 +40,35 @@ class RunnerProcess:
         self._app, self._hostname = app, hostname
         self._process: Any = None
         self._projectors: Sequence[str] = ()
+        self._deadline = RawValue("d", inf)  # For its present step. A fold that hangs in C code takes no signal.
 
     def keep(self, projectors: Sequence[str]) -> None:
         """Have one running for these projectors. They change when the worker is told to drop or add a queue."""
+        if self._process and monotonic() > self._deadline.value:
+            log.warning("The runner has stood still in a step, so it is replaced")
+            self.stop(0)
         if projectors != self._projectors or not (self._process and self._process.is_alive()):
             self.stop()
             self._projectors = projectors
             if projectors:
-                self._process = Process(None, _run, NAME, (self._app, self._hostname, os.getpid()), daemon=True)
+                self._process = Process(
+                    None, _run, NAME, (self._app, self._hostname, os.getpid(), self._deadline), daemon=True
+                )
                 self._process.start()
 
-    def stop(self) -> None:
+    def stop(self, seconds: float = _DRAIN_SECONDS) -> None:
         if self._process and self._process.is_alive():
             self._process.terminate()
-            self._process.join(_DRAIN_SECONDS)
+            self._process.join(seconds)
         if self._process and self._process.is_alive():
             os.kill(self._process.pid, signal.SIGKILL)
-        self._process = None
+            self._process.join(_DRAIN_SECONDS)
+        self._process, self._deadline.value = None, inf
 
 
 class _Loop:
-    def __init__(self, app: Any, hostname: str) -> None:
-        self._app, self._fleet = app, app.service()
+    def __init__(self, app: Any, hostname: str, deadline: Any) -> None:
+        self._app, self._fleet, self._deadline = app, app.service(), deadline
         self._service: Service = replace(self._fleet, wake=self._wake)
         app.service = lambda: self._service
         self.runner, self._tail = Runner(self._service, hostname), Tail(self._service.broker)
@@ -69,7 +81,9 @@ class _Loop:
     def turn(self) -> None:
         if monotonic() >= self._tick_at:
             self._tick()
+        self._deadline.value = monotonic() + self._service.timing.fold_grace + 10 * self._service.timing.runner_step
         more = bool(self.runner.members) and self.runner.step()
+        self._deadline.value = inf
         if self._tasks:
             work = self._tasks.pop(next(iter(self._tasks)))
             self._app.tasks[work.task].apply(kwargs=work.arguments)
@@ -102,10 +116,10 @@ class _Loop:
             self._tasks.setdefault(one.merge or f"{one.task} {one.arguments}", one)
 
 
-def _run(app: Any, hostname: str, worker_pid: int) -> None:
+def _run(app: Any, hostname: str, worker_pid: int, deadline: Any) -> None:
     """Where Linux's signal at a parent's death is missing, as on macOS, it ends by itself after its worker."""
     process_initializer(app, hostname)
-    loop = _Loop(app, hostname)
+    loop = _Loop(app, hostname, deadline)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         while os.getppid() == worker_pid:
