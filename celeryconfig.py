@@ -24,15 +24,13 @@ task_default_queue = MAINTENANCE_QUEUE
 
 
 def _to_its_own_queue(name: str, args: Any, kwargs: Any, *_: Any, **__: Any) -> dict[str, str] | None:
-    if name == "projections.react" and "reaction" in (kwargs or {}):
-        return {"queue": kwargs["reaction"]}
     folds = name.removeprefix("projections.") in ("project", "sweep", "retry_parked", "rebuild_chunks", "verify_sample")
     return {"queue": kwargs["projector"]} if folds and "projector" in (kwargs or {}) else None
 
 
 task_routes = [
     _to_its_own_queue,
-    {one.routed: {"queue": one.queue} for one in _registry.extensions if one.queue},
+    {one.routed: {"queue": one.queue} for one in _registry.extensions if one.routed},
 ]
 
 # A task whose process dies goes back to its queue at once, so that the search for the event that killed it goes on.
@@ -56,10 +54,6 @@ beat_max_loop_interval = 5
 beat_schedule = {
     "maintain": _every(_settings.flush_interval_seconds, "maintain"),
     **{task: _every(seconds, task) for one in _registry.extensions for task, seconds in one.periodic.items()},
-    **{
-        f"react {name}": _every(_settings.flush_interval_seconds, "react", reaction=name)
-        for name in _registry.reactions
-    },
     "prune": _every(min(600, _settings.retention_days * 86_400), "prune"),
 }
 if (_days := _settings.archive_after_days) is not None:

@@ -7,6 +7,7 @@ from alembic import context
 
 import tasks.bigquery.schema  # These declare their tables on the same metadata.
 import tasks.journal.schema
+import tasks.outbox.records
 import tasks.reactions.schema  # noqa: F401
 from tasks.db.database import Database
 from tasks.db.schema import SCHEMA, metadata

@@ -19,7 +19,6 @@ from benchmarks.figures import heading, line, spread, timed
 from benchmarks.ground import Ground, command, ground
 from benchmarks.workloads import DEEP
 from tasks.bigquery import admin, operations
-from tasks.bigquery.flushing import TASK
 from tasks.bigquery.settings import BIGQUERY_QUEUE
 from tasks.runtime.wakeups import Work
 from tests.doubles.bigquery import BigQueryDouble
@@ -88,7 +87,7 @@ def _drain(on: Ground, waiting: int) -> Arrivals:
         with stack.service.database.transaction(by_key=False) as tx:
             first = tx.value("SELECT projection_engine.bq_stamp()")
             tx.run(_FILL, {"first": first, "rows": waiting})
-        stack.service.wake([Work(TASK, BIGQUERY_QUEUE)])
+        stack.service.wake([Work("projections.bq_flush", BIGQUERY_QUEUE)])
         _wait_until_sent(stack)
     if arrivals.stamps != set(range(first + 1, first + waiting + 1)):
         raise SystemExit(f"{len(arrivals.stamps):,} of {waiting:,} rows arrived")

@@ -11,12 +11,14 @@ import click.testing
 import psutil
 
 from models.events.message import Message
+from tasks.cache.invalidation import Cache
 from tasks.deploy import registration
 from tasks.deploy.migrate import migrate
 from tasks.ingest import intake
 from tasks.journal import entries
+from tasks.outbox import waking
 from tasks.projection import lanes
-from tasks.reactions.extension import Reactions
+from tasks.reactions.outbox import sink_name
 from tasks.refold import rebuild_jobs, rebuild_worker, retries
 from tests import timing
 from tests.waiting import PATIENCE_SECONDS as PATIENCE_SECONDS
@@ -90,7 +92,11 @@ class Site:
         """Do in this process what the reactions' workers would, for all that is due."""
         service = service or self.service
         for name in service.registry.reactions:
-            service.extension(Reactions).react(service, name)
+            waking.deliver(service, sink_name(name))
+
+    def clear_the_cache(self, service=None):
+        service = service or self.service
+        service.extension(Cache).after_erasure(service)
 
     def take_over(self):
         """What a worker does when it starts."""

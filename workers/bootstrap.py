@@ -24,9 +24,7 @@ from workers.settings import Settings, load_settings
 
 
 def registry_of(settings: Settings) -> Registry:
-    cache = Cache(
-        *learning.CACHE_PREFIXES, enabled=_invalidates(settings), sweep_seconds=settings.flush_interval_seconds
-    )
+    cache = Cache(*learning.CACHE_PREFIXES, enabled=_invalidates(settings))
     modules = [learning.MODULE, *settings.projector_modules] if settings.learning_models else settings.projector_modules
     extensions = [cache, BigQuerySync(settings), PubSubExtension(settings), Reactions(senders.factories(settings))]
     return load_registry(modules, extensions, settings)

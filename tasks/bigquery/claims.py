@@ -1,13 +1,14 @@
-"""Claiming queued rows, and settling them. A claim lasts as long as its flush holds the lock of that name."""
+"""Claiming queued rows, and settling them. A claim lasts as long as its pass holds BigQuery's lock."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from models.errors import storable
 from tasks.bigquery import event_copies
 from tasks.bigquery.encoding import Queued
 from tasks.bigquery.journal_export import EVENTS
-from tasks.db import arrays
-from tasks.db.database import Database, Statements
+from tasks.bigquery.settings import settings_of
+from tasks.db import arrays, bisection
+from tasks.db.database import Statements
 from tasks.db.errors import Damaged
 from tasks.runtime.service import Service
 
@@ -15,7 +16,10 @@ CLAIM_BYTES = 16 * 2**20
 
 # The status is bounded from both sides because, given equality, the planner may walk the whole queue by id.
 _PENDING = "sync_status BETWEEN 'pending' AND 'pending' ORDER BY sync_status, id"
-_GIVEN_UP = "sync_status = 'failed' AND NOT invalid ORDER BY attempted_at"
+_GIVEN_UP = """
+    sync_status = 'failed' AND NOT invalid AND attempted_at <= now() - %(age)s * interval '1 second'
+    ORDER BY attempted_at
+"""
 # An event is read after its claim, so that is when it gets its stamp: a lane can queue it under its former user after a
 # merge that is not yet committed has queued the delete.
 _CLAIM = f"""
@@ -24,7 +28,7 @@ _CLAIM = f"""
         WHERE table_name = %(table)s AND {{which}} LIMIT %(limit)s FOR UPDATE SKIP LOCKED
     ), sized AS (SELECT id, sum(size) OVER (ORDER BY id) - size AS ahead FROM due)
     UPDATE projection_engine.bq_sync_queue
-    SET sync_status = 'syncing', claim = %(claim)s, attempted_at = now(), stamp = CASE
+    SET sync_status = 'syncing', claim = 0, attempted_at = now(), stamp = CASE
         WHEN position IS NOT NULL AND attempted_at IS NULL THEN (SELECT projection_engine.bq_stamp()) ELSE stamp
     END
     WHERE id = ANY(ARRAY(SELECT id FROM sized WHERE ahead < {CLAIM_BYTES}))
@@ -33,66 +37,61 @@ _CLAIM = f"""
 _COMPLETE = """
     UPDATE projection_engine.bq_sync_queue
     SET sync_status = 'completed', synced_at = now(), payload = NULL, last_error = NULL, claim = NULL
-    WHERE id = ANY(%s::bigint[]) AND claim = %s
+    WHERE id = ANY(%s::bigint[])
 """
 _RETURN = """
     UPDATE projection_engine.bq_sync_queue queued
     SET sync_status = CASE WHEN %(invalid)s OR retry_count + %(used)s >= max_retries THEN 'failed' ELSE 'pending' END,
         retry_count = least(retry_count + %(used)s, max_retries), invalid = %(invalid)s,
         last_error = coalesce(told.error, last_error), claim = NULL
-    FROM unnest(%(ids)s::bigint[], %(errors)s::text[]) told (id, error) WHERE queued.id = told.id AND claim = %(claim)s
+    FROM unnest(%(ids)s::bigint[], %(errors)s::text[]) told (id, error)
+    WHERE queued.id = told.id AND claim IS NOT NULL
 """
 _SYNCING = """
-    SELECT claim, array_agg(id) FROM projection_engine.bq_sync_queue
+    SELECT id FROM projection_engine.bq_sync_queue
     WHERE table_name = ANY(ARRAY(SELECT table_name FROM projection_engine.bq_tables)) AND sync_status = 'syncing'
-    GROUP BY claim
 """
 
 
-def lock_name(claim: int) -> str:
-    return f"bigquery claim {claim}"
+def take(service: Service, table: str, limit: int, *, is_probe: bool) -> list[Queued]:
+    """Claim pending rows, or one that failed in an outage, alone in case it was the cause.
 
-
-def take(service: Service, table: str, claim: int, limit: int) -> list[Queued]:
-    """Claim pending rows. If there are none, claim one that failed in an outage, alone in case it was the cause."""
-    for which, most in ((_PENDING, limit), (_GIVEN_UP, 1)):
-        asked = {"table": table, "claim": claim, "limit": most}
+    Such a row waits until nothing is pending. On a busy table that may be never, so after a while it goes first.
+    """
+    choices = [(_GIVEN_UP, 1, settings_of(service).longest_wait), (_PENDING, limit, 0), (_GIVEN_UP, 1, 0)]
+    for which, most, age in choices[1:] if is_probe else choices:
+        asked = {"table": table, "limit": most, "age": age}
         if rows := sorted(map(event_copies.Claimed._make, service.database.rows(_CLAIM.format(which=which), asked))):
-            return _with_events(service, claim, rows) if table == EVENTS.source else [Queued(*row[:4]) for row in rows]
+            return _with_events(service, rows) if table == EVENTS.source else [Queued(*row[:4]) for row in rows]
     return []
 
 
-def _with_events(service: Service, claim: int, rows: list[event_copies.Claimed]) -> list[Queued]:
+def _with_events(service: Service, rows: list[event_copies.Claimed]) -> list[Queued]:
     """A row that needs a damaged segment fails as in an outage, so it is tried again whenever the queue is idle."""
-    try:
-        found = event_copies.read(service.database, service.registry.parser, rows)
-    except Damaged as damaged:
-        if half := len(rows) // 2:
-            return _with_events(service, claim, rows[:half]) + _with_events(service, claim, rows[half:])
-        give_back(service.database, claim, {rows[0].id: str(damaged)}, use_retry=True)
-        return []
-    give_back(service.database, claim, dict.fromkeys({row.id for row in rows} - {one.id for one in found}))
+    found = list[Queued]()
+
+    def read(some: Sequence[event_copies.Claimed]) -> None:
+        found.extend(event_copies.read(service.database, service.registry.parser, some))
+
+    damaged = bisection.failing(rows, read, lambda error: isinstance(error, Damaged))
+    give_back(service.database, {row.id: str(error) for row, error in damaged}, use_retry=True)
+    give_back(service.database, dict.fromkeys({row.id for row in rows} - {one.id for one in found}))
     return found
 
 
-def complete(tx: Statements, claim: int, ids: Collection[int]) -> int:
-    return int(tx.run(_COMPLETE, [arrays.array(ids), claim]).rowcount) if ids else 0
+def complete(tx: Statements, ids: Collection[int]) -> int:
+    return int(tx.run(_COMPLETE, [arrays.array(ids)]).rowcount) if ids else 0
 
 
 def give_back(
-    tx: Statements, claim: int, errors: Mapping[int, str | None], *, use_retry: bool = False, invalid: bool = False
+    tx: Statements, errors: Mapping[int, str | None], *, use_retry: bool = False, invalid: bool = False
 ) -> None:
+    """Those of the rows that are still claimed."""
     if errors:
-        told = {
-            "ids": arrays.array(errors),
-            "errors": arrays.array(text and storable(text[:1000]) for text in errors.values()),
-        }
-        tx.run(_RETURN, told | {"claim": claim, "used": int(use_retry), "invalid": invalid})
+        texts = arrays.array(text and storable(text[:1000]) for text in errors.values())
+        tx.run(_RETURN, {"ids": arrays.array(errors), "errors": texts, "used": int(use_retry), "invalid": invalid})
 
 
-def recover(database: Database) -> None:
-    """Make the rows that a crashed flush had claimed pending again."""
-    for claim, ids in database.rows(_SYNCING):
-        with database.transaction() as tx:
-            if tx.advisory_lock(lock_name(claim)):
-                give_back(tx, claim, dict.fromkeys(ids, "the worker that was sending it died"), use_retry=True)
+def recover(tx: Statements) -> None:
+    """Make the rows that an earlier holder of the lock had claimed pending again."""
+    give_back(tx, dict.fromkeys(tx.values(_SYNCING), "the worker that was sending it died"), use_retry=True)

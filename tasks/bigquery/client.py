@@ -15,9 +15,11 @@ from google.cloud import bigquery
 from google.oauth2 import service_account
 
 from models.projection.exports import Export
-from tasks.bigquery.backoff import Kind, Trouble
 from tasks.bigquery.encoding import Encoded
 from tasks.bigquery.settings import SyncFields
+from tasks.db import bisection
+from tasks.db.errors import Outage, Problem
+from tasks.outbox.policy import Throttled, TooLarge
 
 MAX_PARAMETER_BYTES = 8_000_000  # A query's request holds 10 MB.
 _TOO_LARGE = ("too large", "size exceeds", "too many rows")
@@ -34,7 +36,7 @@ _DELETE_EVENTS = f"""DELETE FROM `{{0}}` WHERE {_IS_NAMED} OR (
 
 
 class BigQuery:
-    """Every call has a timeout and no retries. The queue records the backoff instead, so waiting holds no worker."""
+    """Every call has a timeout and no retries. The outbox records the backoff instead, so waiting holds no worker."""
 
     def __init__(self, settings: SyncFields) -> None:
         self._settings = settings
@@ -74,14 +76,17 @@ class BigQuery:
         self._run(path, _DELETE_EVENTS.format(path), "events", named)
 
     def _run(self, path: str, query: str, name: str, values: Sequence[str]) -> None:
-        parameter = bigquery.ArrayQueryParameter(name, "STRING", values)
-        if (half := len(values) // 2) and len(json.dumps(parameter.to_api_repr())) > MAX_PARAMETER_BYTES:
-            self._run(path, query, name, values[:half])
-            return self._run(path, query, name, values[half:])
-        config = bigquery.QueryJobConfig(query_parameters=[parameter])
-        with explained(path, "roles/bigquery.dataEditor and roles/bigquery.jobUser"):
-            job = self.client.query(query, config, api_method="QUERY", job_retry=None, **self.once)
-            job.result(job_retry=None, **self.once)
+        def run(some: Sequence[str]) -> None:
+            parameter = bigquery.ArrayQueryParameter(name, "STRING", some)
+            if len(json.dumps(parameter.to_api_repr())) > MAX_PARAMETER_BYTES:
+                raise TooLarge("the ids do not fit in a request")
+            config = bigquery.QueryJobConfig(query_parameters=[parameter])
+            with explained(path, "roles/bigquery.dataEditor and roles/bigquery.jobUser"):
+                job = self.client.query(query, config, api_method="QUERY", job_retry=None, **self.once)
+                job.result(job_retry=None, **self.once)
+
+        for _, error in bisection.failing(values, run, lambda error: isinstance(error, TooLarge)):
+            raise error
 
 
 @lru_cache(maxsize=1)
@@ -98,9 +103,9 @@ def _key_in(path: Path) -> Any:
     try:
         return service_account.Credentials.from_service_account_file(path)  # type: ignore[no-untyped-call]
     except OSError as error:
-        raise Trouble(Kind.BLOCKED, f"cannot read {path}: {error.strerror}; {_FIX_CREDENTIALS}") from None
+        raise Problem(f"cannot read {path}: {error.strerror}; {_FIX_CREDENTIALS}") from None
     except (ValueError, TypeError, AttributeError):  # Their text can quote the key.
-        raise Trouble(Kind.BLOCKED, f"{path} holds no usable key; {_FIX_CREDENTIALS}") from None
+        raise Problem(f"{path} holds no usable key; {_FIX_CREDENTIALS}") from None
 
 
 @contextmanager
@@ -109,40 +114,40 @@ def explained(path: str, roles: str = "roles/bigquery.dataEditor") -> Iterator[N
         yield
     except (api.GoogleAPIError, auth.GoogleAuthError, OSError) as error:
         trouble = _sorted(error, path, roles)
-        if trouble.kind is Kind.BLOCKED:
+        if type(trouble) is Problem:  # An operator must act.
             _client.cache_clear()  # So that a replaced key file is read.
         raise trouble from None
 
 
-def _sorted(error: Exception, path: str, roles: str) -> Trouble:
+def _sorted(error: Exception, path: str, roles: str) -> Problem:
     if isinstance(error, api.GoogleAPICallError):
         return _answered(error, path, roles)
     if isinstance(error, auth.DefaultCredentialsError):
-        return Trouble(Kind.BLOCKED, f"there are no Google credentials; {_FIX_CREDENTIALS}")
+        return Problem(f"there are no Google credentials; {_FIX_CREDENTIALS}")
     if isinstance(error, auth.RefreshError) and not error.retryable:
-        return Trouble(Kind.BLOCKED, f"Google does not accept the credentials ({error.args[0]}); {_FIX_CREDENTIALS}")
+        return Problem(f"Google does not accept the credentials ({error.args[0]}); {_FIX_CREDENTIALS}")
     if isinstance(error, requests.Timeout | TimeoutError):
-        return Trouble(Kind.OUTAGE, "BigQuery did not answer within BQ_SYNC_TIMEOUT_SECONDS")
+        return Outage("BigQuery did not answer within BQ_SYNC_TIMEOUT_SECONDS")
     cause: BaseException = error
     while cause.__context__:
         cause = cause.__context__
-    return Trouble(Kind.OUTAGE, f"BigQuery cannot be reached: {str(cause) or type(cause).__name__}")
+    return Outage(f"BigQuery cannot be reached: {str(cause) or type(cause).__name__}")
 
 
-def _answered(error: Any, path: str, roles: str) -> Trouble:
+def _answered(error: Any, path: str, roles: str) -> Problem:
     first = next((entry for entry in error.errors if isinstance(entry, dict)), {})
     reason, words = first.get("reason"), str(first.get("message") or error.message)[:500]
     if error.code == 413 or (error.code == 400 and any(sign in words.lower() for sign in _TOO_LARGE)):
-        return Trouble(Kind.TOO_LARGE, f"the request was too large for BigQuery: {words}")
+        return TooLarge(f"the request was too large for BigQuery: {words}")
     if reason == "quotaExceeded":
-        return Trouble(Kind.QUOTA, f"a BigQuery quota is used up: {words}")
+        return Throttled(f"a BigQuery quota is used up: {words}")
     if error.code == 401:
-        return Trouble(Kind.BLOCKED, f"Google does not accept the credentials ({words}); {_FIX_CREDENTIALS}")
+        return Problem(f"Google does not accept the credentials ({words}); {_FIX_CREDENTIALS}")
     if error.code == 403 and reason != "rateLimitExceeded":
-        return Trouble(Kind.BLOCKED, f"access to {path} is denied ({words}); the account needs {roles}")
+        return Problem(f"access to {path} is denied ({words}); the account needs {roles}")
     if error.code == 404:
-        return Trouble(Kind.BLOCKED, f"{path} was not found ({words}); run `projections bq setup`")
-    return Trouble(Kind.OUTAGE, f"BigQuery answered {int(error.code or 0)} {reason or 'with an error'}: {words}")
+        return Problem(f"{path} was not found ({words}); run `projections bq setup`")
+    return Outage(f"BigQuery answered {int(error.code or 0)} {reason or 'with an error'}: {words}")
 
 
 def reason_of(errors: Sequence[dict[str, str]]) -> str:

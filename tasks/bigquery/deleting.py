@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 from models.errors import storable
 from models.events.keys import user_of
 from models.projection.exports import Export
-from tasks.bigquery.backoff import LONGEST_WAIT, Trouble
 from tasks.bigquery.encoding import Queued, encoder_of
 from tasks.bigquery.erasure import BUFFERED, EVENTS_AT_ONCE, NOTED, clear, record
 from tasks.bigquery.journal_export import EVENTS, queue
 from tasks.bigquery.settings import settings_of
-from tasks.db import arrays
+from tasks.db import arrays, bisection
+from tasks.db.errors import Problem
 from tasks.journal import lookup
+from tasks.outbox.policy import Pace, Policy
+from tasks.outbox.sink import Round, Sink
 from tasks.runtime.service import Service
 
 if TYPE_CHECKING:
@@ -32,13 +34,14 @@ _RESUME = """
     SELECT DISTINCT user_id, now() FROM projection_engine.bq_erased_events
     WHERE NOT EXISTS (SELECT FROM projection_engine.bq_erasures) ON CONFLICT DO NOTHING
 """
-_ANY_DUE = "SELECT EXISTS (SELECT FROM projection_engine.bq_erasures WHERE due_at <= now())"
+_FIRST_DUE = "(SELECT min(due_at) FROM projection_engine.bq_erasures)"
+_DUE = f"coalesce({_FIRST_DUE}, (SELECT now() FROM projection_engine.bq_erased_events LIMIT 1))"
 _DONE_TABLES = "CASE WHEN done_for = due_at THEN done ELSE '{}' END"
 # Those that wait after a failure go along, so that they do not stay in as many groups as they came in.
 _ROUND = f"""
     SELECT user_id, due_at, {_DONE_TABLES} FROM (
         SELECT * FROM projection_engine.bq_erasures
-        WHERE due_at <= now() OR problem IS NOT NULL ORDER BY due_at LIMIT %s
+        WHERE (due_at <= now() OR problem IS NOT NULL) AND {_FIRST_DUE} <= now() ORDER BY due_at LIMIT %s
     ) due ORDER BY streamed_at NULLS FIRST
 """
 _UNLABELLED = """
@@ -73,22 +76,20 @@ class _Erasure(NamedTuple):
     done: list[str]
 
 
-def delete_due(service: Service) -> bool:
-    """One round over the tables, in one process at a time. Returns whether any erasure was due."""
+def _delete_due(service: Service, _: Pace) -> Round:
+    """One round over the tables. Each statement is recorded as soon as it is done, so it leaves the loop no call."""
     service.database.run(_RESUME)
-    if not service.database.value(_ANY_DUE):
-        return False
-    with service.exclusively("bigquery erasures") as alone:
-        if not alone or not alone.database.value(_ANY_DUE):
-            return False
-        due = [_Erasure(*row) for row in alone.database.rows(_ROUND, [USERS_AT_ONCE])]
-        _label_queued_rows(alone, users := {one.user_id for one in due})
-        with alone.database.transaction(by_key=False) as tx:
+    if due := [_Erasure(*row) for row in service.database.rows(_ROUND, [USERS_AT_ONCE])]:
+        _label_queued_rows(service, users := {one.user_id for one in due})
+        with service.database.transaction(by_key=False) as tx:
             if queued := clear(tx, users):
-                record(alone, tx, queued)
+                record(service, tx, queued)
         if ready := [one for one in due if one.user_id not in queued]:
-            _settle(alone, ready, _delete(alone, ready))
-    return True
+            _settle(service, ready, _delete(service, ready))
+    return Round(more=bool(due))
+
+
+SINK = Sink("deletes in bigquery", _delete_due, Policy(items_wait=True), _DUE)
 
 
 def _label_queued_rows(service: Service, users: set[str]) -> None:
@@ -102,8 +103,8 @@ def _label_queued_rows(service: Service, users: set[str]) -> None:
         asked["after"] = owners[-1][0]
 
 
-def _settle(service: Service, erasures: Sequence[_Erasure], troubles: dict[str, Trouble]) -> None:
-    by_trouble, wait = defaultdict(list), LONGEST_WAIT * settings_of(service).bq_sync_retry_seconds
+def _settle(service: Service, erasures: Sequence[_Erasure], troubles: dict[str, Problem]) -> None:
+    by_trouble, wait = defaultdict(list), settings_of(service).longest_wait
     for one in erasures:
         by_trouble[troubles.get(one.user_id)].append(one)
     for trouble, alike in by_trouble.items():
@@ -118,11 +119,11 @@ def _these(erasures: Sequence[_Erasure]) -> list[str]:
     return arrays.columns(one[:2] for one in erasures)
 
 
-def _delete(service: Service, erasures: Sequence[_Erasure]) -> dict[str, Trouble]:
+def _delete(service: Service, erasures: Sequence[_Erasure]) -> dict[str, Problem]:
     """Returns the trouble of each user who is left. Any other outranks the streaming buffer, which passes by itself."""
     from tasks.bigquery.client import BigQuery
 
-    bigquery, troubles = BigQuery(settings_of(service)), dict[str, Trouble]()
+    bigquery, troubles = BigQuery(settings_of(service)), dict[str, Problem]()
     for export in filter(_has_users, service.registry.exports.values()):
         path = f"{bigquery.dataset}.{export.table}"
         left = [one for one in erasures if path not in one.done]
@@ -135,22 +136,25 @@ def _delete(service: Service, erasures: Sequence[_Erasure]) -> dict[str, Trouble
     return troubles
 
 
-def _for_most(delete: Callable[[Sequence[_Erasure]], None], erasures: Sequence[_Erasure]) -> dict[str, Trouble]:
+def _for_most(delete: Callable[[Sequence[_Erasure]], None], erasures: Sequence[_Erasure]) -> dict[str, Problem]:
     """Returns the trouble of those that are left.
 
     One row in the streaming buffer fails the whole statement, so under steady erasures none might ever succeed. The
-    users come in the order in which their rows were streamed, and a binary search finds the first that is buffered.
+    users come in the order in which their rows were streamed, and halving finds the first that is buffered.
     """
-    done, end, failing, troubles = 0, len(erasures), len(erasures), list[Trouble]()
-    while end > done:
-        try:
-            delete(erasures[done:end])
-            done = end
-        except Trouble as trouble:
-            troubles.append(trouble)
-            failing = end if BUFFERED in str(trouble) else done
-        end = (done + failing) // 2
-    return {one.user_id: troubles[-1] for one in erasures[done:]}
+    left = dict.fromkeys(one.user_id for one in erasures)
+
+    def attempt(some: Sequence[_Erasure]) -> None:
+        delete(some)
+        for one in some:
+            del left[one.user_id]
+
+    try:
+        for _, buffered in bisection.failing(erasures, attempt, lambda error: BUFFERED in str(error)):
+            raise buffered
+    except Problem as trouble:
+        return dict.fromkeys(left, trouble)
+    return {}
 
 
 def _delete_users(

@@ -28,11 +28,8 @@ _CLEAR_PAYLOADS = f"""
     RETURNING id, user_id, position, coalesce(synced_at, attempted_at)
 """
 _DROP = "DELETE FROM projection_engine.bq_sync_queue WHERE id = ANY(%s::bigint[]) AND claim IS NULL"
-# A table's last error can quote a row of any user, so it is cleared. Its `problem` quotes no row, and stays.
-_FORGET_ERRORS = """
-    UPDATE projection_engine.bq_tables SET last_error = NULL, last_error_at = NULL
-    WHERE last_error IS NOT NULL AND last_error IS DISTINCT FROM problem
-"""
+# A table's last error can quote a row of any user, so it is cleared.
+_FORGET_ERRORS = "UPDATE projection_engine.bq_tables SET last_error = NULL, last_error_at = NULL WHERE last_error > ''"
 # Rows that the queue no longer has were streamed before its retention began.
 _RECORD = """
     INSERT INTO projection_engine.bq_erasures AS known (user_id, due_at, streamed_at)

@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from models.events.keys import user_of
 from models.plurals import counted
 from models.projection.changes import Change
-from tasks.bigquery import erasure, rollups, switch
+from tasks.bigquery import erasure, flushing, rollups, switch
 from tasks.bigquery.changes import queue_rows
 from tasks.bigquery.journal_export import ANALYTICS, EVENTS, queue_entries, queue_rewritten
 from tasks.bigquery.settings import BIGQUERY_QUEUE, SyncSettings
@@ -16,7 +16,9 @@ from tasks.bigquery.status import status
 from tasks.db.database import Transaction
 from tasks.db.triggers import Step
 from tasks.journal import lookup
-from tasks.runtime.extension import Extension, Finding, Holder, Report, Verdict
+from tasks.outbox.sink import Destination
+from tasks.outbox.waking import Delivering
+from tasks.runtime.extension import Finding, Holder, Report, Verdict
 from tasks.runtime.manifest import Feeder
 from tasks.runtime.service import Service
 
@@ -41,13 +43,16 @@ class BigQueryHealth:
     last_sync_at: str | None
 
 
-class BigQuerySync(Extension):
+class BigQuerySync(Delivering):
     def __init__(self, settings: SyncSettings) -> None:
         self._enabled = bool(settings.bq_sync_enabled)
         super().__init__(BIGQUERY_QUEUE, self._enabled, "projections.bq_*", metrics=_METRICS, exports=[EVENTS])
         self.periodic = {"bq_flush": settings.bq_sync_interval_seconds}
         self.feeders = [Feeder(ANALYTICS, feed=queue_entries)] if self._enabled else []
         self.default_fields = {"bigquery": None}
+
+    def destinations(self, service: Service) -> Sequence[Destination]:
+        return [flushing.destination(service)] if self._enabled else []
 
     def schema_steps(self, service: Service, connection: Connection) -> Iterable[Step]:
         return rollups.schema_steps(service, connection)

@@ -1,6 +1,5 @@
-"""The queue's upkeep after each flush: pruning completed rows, totalling the counts, and retrying failed rows."""
+"""The queue's upkeep after each flush: pruning completed rows, and totalling the counts."""
 
-from tasks.bigquery.backoff import LONGEST_WAIT
 from tasks.bigquery.settings import settings_of
 from tasks.runtime.service import Service
 
@@ -16,18 +15,6 @@ _PRUNE = """
             ORDER BY sync_status, id LIMIT %(limit)s
         ) oldest WHERE flag_in IS NULL AND synced_at <= now() - %(hours)s * interval '1 hour'
           AND NOT EXISTS (SELECT FROM projection_engine.bq_erasures WHERE user_id = oldest.user_id)
-    ))
-"""
-# A flush retries rows that failed in an outage only when nothing is pending, which on a busy table may be never. So
-# they are also made pending here, one at a time and after a delay, in case one of them caused the outage.
-_REVIVE = """
-    UPDATE projection_engine.bq_sync_queue SET sync_status = 'pending' WHERE id = ANY(ARRAY(
-        SELECT oldest.id FROM projection_engine.bq_tables tables, LATERAL (
-            SELECT id FROM projection_engine.bq_sync_queue
-            WHERE table_name = tables.table_name AND sync_status = 'failed' AND NOT invalid
-              AND attempted_at < now() - %s * interval '1 second'
-            ORDER BY attempted_at LIMIT 1 FOR UPDATE SKIP LOCKED
-        ) oldest WHERE tables.trouble IS NULL
     ))
 """
 _TABLES = "SELECT table_name FROM projection_engine.bq_tables"
@@ -47,10 +34,7 @@ def tidy(service: Service) -> bool:
     """Returns whether more is left to prune."""
     settings = settings_of(service)
     with service.database.transaction() as tx:
-        if not tx.advisory_lock("bigquery upkeep"):
-            return False
         asked = {"limit": PRUNED_AT_ONCE, "hours": settings.bq_sync_retention_hours}
         pruned = [tx.run(_PRUNE, asked | {"table": table}).rowcount for table in tx.values(_TABLES)]
-        tx.run(_REVIVE, [LONGEST_WAIT * settings.bq_sync_retry_seconds])
         tx.run(_SUM_UP, [max(600, 2 * settings.bq_sync_interval_seconds)])
     return any(count > PRUNED_AT_ONCE / 2 for count in pruned)

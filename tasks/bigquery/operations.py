@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from math import inf
-from time import monotonic
 from typing import Any
 
 from tasks.audit import actions
@@ -13,8 +12,9 @@ from tasks.bigquery.settings import BIGQUERY_QUEUE
 from tasks.bigquery.status import status
 from tasks.bigquery.synced_flags import changes_of
 from tasks.db import arrays
+from tasks.outbox import loop
+from tasks.outbox.waking import wake_up
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import Work
 
 __all__ = ["backfill", "clear_failed", "failed_rows", "flush", "retry", "status"]
 
@@ -24,7 +24,6 @@ _RETRY = """
     UPDATE projection_engine.bq_sync_queue SET sync_status = 'pending', retry_count = 0, invalid = false
     WHERE sync_status = 'failed' AND {}
 """
-_END_WAITS = f"UPDATE projection_engine.bq_tables SET due_at = now() WHERE due_at > now(); {deleting.END_WAITS}"
 # An earlier change that arrives after the last one was cleared must not set `synced_to_bq`.
 _CLEAR = f"""
     WITH cleared AS (
@@ -54,25 +53,16 @@ def flush(
 ) -> dict[str, Any]:
     """Send what is queued, from this process, for about `seconds` at most. Tables in backoff are tried once."""
     with actions.recording(service, "bq flush") as entry:
-        rows, stuck = _flush(service, seconds, on_sent), defaultdict[str, list[str]](list)
+        switch.require_settings(service)
+        service.database.run(deleting.END_WAITS)
+        rows = loop.flush(service, flushing.destination(service), wait=True, seconds=seconds, on_pass=on_sent)
+        stuck = defaultdict[str, list[str]](list)
         for name, table in status(service)["tableStats"].items():
             if table["problem"]:
                 stuck[table["problem"]].append(name)
         entry["ok"] = not stuck
     problems = [f"{', '.join(names)}: {problem}" for problem, names in stuck.items()]
     return {"ok": not problems, "flushedCount": rows} | ({"problems": problems} if problems else {})
-
-
-def _flush(service: Service, seconds: float, on_sent: Callable[[int], object]) -> int:
-    switch.require_settings(service)
-    service.database.run(_END_WAITS)
-    rows, ends = 0, monotonic() + seconds
-    while flushed := flushing.flush_slice(service):
-        rows += flushed.rows
-        on_sent(flushed.rows)
-        if not flushed.more or monotonic() > ends:
-            break
-    return rows
 
 
 @actions.recorded("bq backfill")
@@ -90,7 +80,7 @@ def retry(service: Service, ids: Collection[int] | None = None) -> dict[str, Any
             possible = arrays.array(one for one in ids if 0 < one <= _LARGEST_ID)
             count = tx.run(_RETRY.format("id = ANY(%s::bigint[])"), [possible]).rowcount
     if count:
-        service.wake([Work(flushing.TASK, BIGQUERY_QUEUE, merge="bigquery 1")])
+        service.wake([wake_up(BIGQUERY_QUEUE, BIGQUERY_QUEUE)])
     return {"ok": True, "retriedCount": count}
 
 

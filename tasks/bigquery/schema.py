@@ -5,7 +5,7 @@ from sqlalchemy import ARRAY, BigInteger, Boolean, CheckConstraint, Column, Inde
 from tasks.db.schema import ID, TIME, key, metadata, required, serial
 
 # `payload` is the source row as JSON until it is sent; an event's stays in the journal. It is text because jsonb
-# refuses NUL, and because the size of text is known without reading it. `claim` names the flush that sends the row.
+# refuses NUL, and because the size of text is known without reading it. `claim` is set while the row is being sent.
 # `position` is a queued event's.
 # `invalid` tells a row that was refused from one that only an outage failed. `flag_in` repeats the table's name while
 # its `synced_to_bq` is yet to be set: a search by it can use only its own index, however stale the statistics are.
@@ -55,7 +55,7 @@ Table(
     required("created_at", TIME),
     required("rows", BigInteger),
 )
-# Each exported table: whether its changes are queued, and how sending them goes.
+# Each exported table: whether its changes are queued. Only releases use the columns from `trouble` to `resized_at`.
 Table(
     "bq_tables",
     metadata,

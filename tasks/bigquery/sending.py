@@ -1,83 +1,128 @@
-"""Sending one table's claimed rows, and recording each row's outcome."""
+"""A round of one table: claim some batches, insert them, and record each row's outcome."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from time import monotonic
+import logging
+from collections.abc import Iterator, Sequence
+from functools import partial
 
+from models.errors import storable
 from models.projection.exports import Export
-from tasks.bigquery.backoff import Kind, Trouble
-from tasks.bigquery.client import BigQuery, reason_of
+from tasks.bigquery import claims, synced_flags
 from tasks.bigquery.encoding import Encoded, Queued, Unsendable, batches, encoder_of
+from tasks.bigquery.settings import settings_of
+from tasks.db.database import Statements
+from tasks.db.errors import Outage, Problem, Unwritable
+from tasks.outbox.policy import Outcomes, Pace, Policy, TooLarge
+from tasks.outbox.sink import Round, Sink
+from tasks.runtime.service import Service
+
+log = logging.getLogger(__name__)
+
+BATCHES_A_CLAIM = 10
+ROWS_A_CLAIM = 1000
 
 _UNKNOWN_COLUMN = (
     "{} does not accept a column yet ({}); a new column takes BigQuery some minutes. "
     "If it has not been added, run `projections bq setup`"
 )
+_SYNCED = "UPDATE projection_engine.bq_tables SET last_sync_at = now() WHERE table_name = %s"
+_ERRED = "UPDATE projection_engine.bq_tables SET last_error = %s, last_error_at = now() WHERE table_name = %s"
 
 
-@dataclass
-class Sending:
-    """A row that ends in none of the three groups was not sent, or failed without using up an attempt."""
+def sink_name(table: str) -> str:
+    return f"bigquery {table}"
 
-    bigquery: BigQuery
-    export: Export
-    seconds: float  # After this long no further request starts.
-    completed: list[int] = field(default_factory=list)
-    invalid: dict[int, str] = field(default_factory=dict)
-    unlucky: dict[int, str] = field(default_factory=dict)
-    answered: bool = False
-    trouble: Trouble | None = None
-    trouble_rows: int = 0
 
-    def send(self, rows: Sequence[Queued], size: int, check_claim: Callable[[], object]) -> None:
-        left, ends = deque(batches(self._encoded(rows), size)), monotonic() + self.seconds
-        while left and monotonic() < ends:
-            batch = left.popleft()
-            check_claim()
-            try:
-                self._insert(batch)
-            except Trouble as trouble:
-                self.trouble, self.trouble_rows = trouble, len(batch)
-                if trouble.kind is not Kind.TOO_LARGE:
-                    return self._stop(batch, trouble)
-                if half := len(batch) // 2:
-                    left.extendleft([batch[half:], batch[:half]])
-                else:  # The row was to blame, and not the size of the batches.
-                    self.invalid[batch[0].id], self.trouble, self.answered = str(trouble), None, True
-        return None
+def sink(service: Service, export: Export) -> Sink:
+    settings = settings_of(service)
+    policy = Policy(
+        first_delay=settings.bq_sync_retry_seconds,
+        last_delay=settings.longest_wait,
+        batch_size=settings.bq_sync_batch_size,
+        regrow=settings.bq_sync_interval_seconds,
+        seconds=service.timing.bigquery_turn,
+    )
+    return Sink(sink_name(export.source), partial(_take, export, policy), policy)
 
-    def _encoded(self, rows: Sequence[Queued]) -> Iterator[Encoded]:
-        encode = encoder_of(self.export)
-        for row in rows:
+
+def _take(export: Export, policy: Policy, service: Service, pace: Pace) -> Round:
+    flagged, size = _set_flags(service, export), pace.batch_size(policy)
+    limit = 1 if pace.failures else size * max(1, min(BATCHES_A_CLAIM, ROWS_A_CLAIM // size))
+    if not (rows := claims.take(service, export.source, limit, is_probe=pace.failures > 0)):
+        return Round(more=flagged)
+    claimed = _Claimed(service, export, rows)
+    return Round([list(batches(claimed.encoded(), size))], claimed.insert, claimed.settle, more=True)
+
+
+def _set_flags(service: Service, export: Export) -> bool:
+    try:
+        return synced_flags.set_flags(service.database, export)
+    except Outage:
+        raise
+    except (Problem, Unwritable) as error:
+        _note(service.database, export, "synced_to_bq cannot be set", f"synced_to_bq cannot be set: {error}")
+        return False
+
+
+class _Claimed:
+    """BigQuery answers for each row, so one request can complete some rows and fail others."""
+
+    def __init__(self, service: Service, export: Export, rows: Sequence[Queued]) -> None:
+        self._service, self._export, self._rows = service, export, rows
+        self._completed, self._invalid = set[int](), dict[int, str]()
+
+    def encoded(self) -> Iterator[Encoded]:
+        encode = encoder_of(self._export)
+        for row in self._rows:
             try:
                 if encoded := encode(row):
                     yield encoded
                 else:
-                    self.completed.append(row.id)
+                    self._completed.add(row.id)
             except Unsendable as reason:
-                self.invalid[row.id] = str(reason)
+                self._invalid[row.id] = str(reason)
 
-    def _insert(self, batch: list[Encoded]) -> None:
-        refused = self.bigquery.insert(self.export.table, batch)
+    def insert(self, batch: Sequence[Encoded]) -> None:
+        from tasks.bigquery.client import (  # Google's libraries load once there is something to send.
+            BigQuery,
+            reason_of,
+        )
+
+        self._service.database.keep_alive()
+        refused = BigQuery(settings_of(self._service)).insert(self._export.table, batch)
         reasons = {row: {error.get("reason") for error in errors} for row, errors in refused.items()}
         too_early = {row for row, errors in refused.items() if any(map(_is_unknown_column, errors))}
         invalid = {row: reason_of(refused[row]) for row in refused.keys() - too_early if "invalid" in reasons[row]}
-        self.completed += [row.id for row in batch if row.id not in refused]
-        self.invalid |= invalid
-        self.answered = True
+        self._completed |= {row.id for row in batch} - refused.keys()
+        self._invalid |= invalid
         if too_early:
-            raise Trouble(Kind.BLOCKED, _UNKNOWN_COLUMN.format(self.export.table, reason_of(refused[min(too_early)])))
+            raise Problem(_UNKNOWN_COLUMN.format(self._export.table, reason_of(refused[min(too_early)])))
         for row in refused:
             if row not in invalid and not (invalid and reasons[row] == {"stopped"}):
-                raise Trouble(Kind.OUTAGE, f"BigQuery did not write a row: {reason_of(refused[row])}")
+                raise Outage(f"BigQuery did not write a row: {reason_of(refused[row])}")
 
-    def _stop(self, batch: list[Encoded], trouble: Trouble) -> None:
-        if trouble.kind is Kind.OUTAGE:
-            settled = {*self.completed, *self.invalid}
-            self.unlucky = {row.id: str(trouble) for row in batch if row.id not in settled}
+    def settle(self, outcomes: Outcomes) -> int:
+        """Only an outage uses up a row's retries."""
+        failed = [(batch, error) for batch, error in outcomes if error]
+        self._invalid |= {one[0].id: str(error) for one, error in failed if isinstance(error, TooLarge) and not one[1:]}
+        unlucky = {row.id: str(error) for batch, error in failed if isinstance(error, Outage) for row in batch}
+        with self._service.database.transaction() as tx:
+            if completed := claims.complete(tx, self._completed):
+                tx.run(_SYNCED, [self._export.source])
+            claims.give_back(tx, self._invalid, invalid=True)
+            claims.give_back(tx, unlucky, use_retry=True)
+            claims.give_back(tx, dict.fromkeys({row.id for row in self._rows} - self._completed))
+            if failed or self._invalid:
+                error = str(failed[-1][1]) if failed else next(iter(self._invalid.values()))
+                _note(tx, self._export, "a request failed" if failed else "a row is invalid", error)
+        return completed
 
 
 def _is_unknown_column(error: dict[str, str]) -> bool:
     """BigQuery calls such a row invalid, but the table is at fault. Later parts of a message can quote the row."""
     return error.get("message", "").startswith("no such field")
+
+
+def _note(tx: Statements, export: Export, words: str, error: str) -> None:
+    """The error is not logged. It can quote a row, and no erasure reaches a log."""
+    log.warning("BigQuery sync of %s: %s; see `projections bq status`", export.source, words)
+    tx.run(_ERRED, [storable(error[:1000]), export.source])

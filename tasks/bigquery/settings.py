@@ -57,6 +57,10 @@ class SyncFields(BaseModel):
     bq_sync_retry_seconds: float = Field(5, gt=0, le=600)
     bq_sync_retention_hours: float = Field(24, ge=0, le=1_000_000)
 
+    @property
+    def longest_wait(self) -> float:
+        return 60 * self.bq_sync_retry_seconds
+
     @field_validator(*_FORMS)
     @classmethod
     def _in_form(cls, value: str | None, info: ValidationInfo) -> str | None:

@@ -1,10 +1,13 @@
 """The sync's status. It reads the counts and one row per table, so a long queue does not slow it."""
 
 from collections import Counter, defaultdict
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
+from tasks.bigquery.sending import sink_name
 from tasks.bigquery.settings import settings_of
+from tasks.outbox import records
+from tasks.outbox.policy import Pace
 from tasks.runtime.service import Service
 
 STATUSES = ("pending", "syncing", "completed", "failed")
@@ -15,7 +18,7 @@ _COUNTS = """
            coalesce(sum(rows) FILTER (WHERE created_at < now() - (%s + 1) * interval '1 second'), 0)::bigint
     FROM projection_engine.bq_counts GROUP BY 1, 2
 """
-_TABLES = "SELECT * FROM projection_engine.bq_tables"
+_TABLES = "SELECT *, now() FROM projection_engine.bq_tables"
 _OLDEST_PENDING = """
     SELECT greatest(0, extract(epoch FROM now() - created_at))::float FROM projection_engine.bq_sync_queue
     WHERE table_name = %s AND sync_status BETWEEN 'pending' AND 'pending' ORDER BY sync_status, id LIMIT 1
@@ -30,6 +33,7 @@ def status(service: Service) -> dict[str, Any]:
         for name, state, rows, overdue in tx.rows(_COUNTS, [2 * settings.bq_sync_interval_seconds]):
             counts[name].update({state: rows, "overdue": overdue if state == "pending" else 0})
         tables: dict[str, dict[str, Any]] = {table["table_name"]: table for table in tx.records(_TABLES)}
+        paces = {name: records.read(tx, sink_name(name)) for name in tables}
         ages = [tx.value(_OLDEST_PENDING, [name]) for name, count in counts.items() if count["pending"]]
         erasures, erasure_problem = tx.row(_ERASURES)
     total = sum(counts.values(), Counter[str]())
@@ -43,7 +47,7 @@ def status(service: Service) -> dict[str, Any]:
         "lastErrorAt": _text(last_erred.get("last_error_at")),
         "lastError": last_erred.get("last_error"),
         "tableStats": {
-            name: _table(counts[name], tables.get(name, {}), declared=name in declared)
+            name: _table(counts[name], tables.get(name, {}), paces.get(name, Pace()), declared=name in declared)
             for name in sorted(declared.union(name for name, count in counts.items() if count.total()))
         },
         "overdueCount": total["overdue"],
@@ -52,13 +56,13 @@ def status(service: Service) -> dict[str, Any]:
     }
 
 
-def _table(count: Counter[str], table: dict[str, Any], *, declared: bool) -> dict[str, Any]:
+def _table(count: Counter[str], table: dict[str, Any], pace: Pace, *, declared: bool) -> dict[str, Any]:
     return {
         "pending": count["pending"],
         "synced": count["completed"],
         "failed": count["failed"],
-        "problem": table.get("problem") if declared else _UNDECLARED,
-        "retryAt": _text(table["due_at"]) if table.get("trouble") else None,
+        "problem": pace.problem if declared else _UNDECLARED,
+        "retryAt": _text(table["now"] + timedelta(seconds=pace.wait)) if pace.failures else None,
         "needsBackfill": table.get("needs_backfill", False),
     }
 

@@ -3,10 +3,9 @@
 from models.projection.exports import Export
 from tasks.bigquery import source_tables
 from tasks.bigquery.source_tables import Source
-from tasks.bigquery.table_turn import note_error
 from tasks.db import arrays
 from tasks.db.database import Database, Transaction
-from tasks.db.errors import Busy, Outage, Problem, Unwritable
+from tasks.db.errors import Busy
 
 ROWS_AT_ONCE = 2000
 
@@ -52,11 +51,6 @@ def set_flags(database: Database, export: Export) -> bool:
             tx.run(_SEEN_TO, [arrays.array(done)])
             return bool(done)
     except Busy:
-        return False
-    except Outage:
-        raise
-    except (Problem, Unwritable) as error:
-        note_error(database, export.source, f"synced_to_bq cannot be set: {error}", "synced_to_bq cannot be set")
         return False
 
 

@@ -5,6 +5,8 @@ The users are recorded in the transaction that changed their rows, and a record 
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
@@ -16,10 +18,13 @@ from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.db.errors import Outage
 from tasks.db.prepared import Frequent
-from tasks.runtime.extension import Extension, Holder, Report, Sample
+from tasks.outbox import loop
+from tasks.outbox.policy import Pace, Policy
+from tasks.outbox.sink import Destination, Round, Sink, all_at_once
+from tasks.outbox.waking import Delivering, wake_up
+from tasks.runtime.extension import Holder, Report, Sample
 from tasks.runtime.service import Service
 from tasks.runtime.waiting import Waiting
-from tasks.runtime.wakeups import Work
 
 QUEUE = "cache"
 _KEYS_PER_CALL = 2000
@@ -31,22 +36,16 @@ _METRICS = {
 }
 
 _MARK_STALE = Frequent("INSERT INTO projection_engine.stale_users (user_ids) VALUES (%s::text[])")
-_TAKE_EXACT = f"""
-    WITH taken AS (
-        UPDATE projection_engine.stale_users SET exact_done = true WHERE id = ANY(ARRAY(
-            SELECT id FROM projection_engine.stale_users WHERE NOT exact_done
-            ORDER BY id LIMIT {_RECORDS_AT_A_TIME} FOR UPDATE SKIP LOCKED
-        )) RETURNING user_ids
-    )
-    SELECT (SELECT count(*) FROM taken), ARRAY(SELECT DISTINCT unnest(user_ids) FROM taken)
+_TAKE = """
+    WITH taken AS (SELECT id, user_ids FROM projection_engine.stale_users WHERE exact_done = %s ORDER BY id LIMIT %s)
+    SELECT ARRAY(SELECT id FROM taken), ARRAY(SELECT DISTINCT unnest(user_ids) FROM taken)
 """
-_READ_FOR_SCAN = """
-    WITH waiting AS (SELECT id, user_ids FROM projection_engine.stale_users WHERE exact_done)
-    SELECT ARRAY(SELECT id FROM waiting), ARRAY(SELECT DISTINCT unnest(user_ids) FROM waiting)
+_DUE = """
+    SELECT created_at + %s * interval '1 second' FROM projection_engine.stale_users
+    WHERE exact_done = %s ORDER BY id LIMIT 1
 """
+_EXACT_DONE = "UPDATE projection_engine.stale_users SET exact_done = true WHERE id = ANY(%s::bigint[])"
 _CLEAR = "DELETE FROM projection_engine.stale_users WHERE id = ANY(%s::bigint[])"
-_WAITING = "SELECT EXISTS (SELECT FROM projection_engine.stale_users WHERE exact_done)"
-_EXACT_LEFT = "SELECT count(*) FROM projection_engine.stale_users WHERE NOT exact_done"
 _STALE_AMONG = """
     SELECT unnest(%(users)s::text[])
     INTERSECT SELECT unnest(user_ids) FROM projection_engine.stale_users WHERE user_ids && %(users)s::text[]
@@ -54,12 +53,21 @@ _STALE_AMONG = """
 _SINCE = "SELECT created_at FROM projection_engine.stale_users ORDER BY id"
 
 
-class Cache(Extension):
+class Cache(Delivering):
     """A user's keys are `exact_prefix` and their id; and `pattern_prefix`, their id, a colon and anything."""
 
-    def __init__(self, exact_prefix: str, pattern_prefix: str, *, enabled: bool, sweep_seconds: float) -> None:
-        super().__init__(QUEUE, enabled, "projections.*_cache", {"sweep_cache": sweep_seconds}, metrics=_METRICS)
-        self.exact_prefix, self.pattern_prefix, self._enabled = exact_prefix, pattern_prefix.encode(), enabled
+    def __init__(self, exact_prefix: str, pattern_prefix: str, *, enabled: bool) -> None:
+        super().__init__(QUEUE, enabled, metrics=_METRICS)
+        self.exact_prefix, self.pattern_prefix, self._enabled = exact_prefix, pattern_prefix, enabled
+
+    def destinations(self, service: Service) -> Sequence[Destination]:
+        timing, delay = service.timing, service.timing.cache_delay
+        policy = Policy(first_delay=delay, last_delay=service.settings.flush_interval_seconds)
+        sinks = [
+            Sink("cache invalidation", self._take_exact, policy, _DUE, [0, False]),
+            Sink("the scan of the cache", self._take_for_scan, policy, _DUE, [delay + timing.cache_scan_delay, True]),
+        ]
+        return [Destination(QUEUE, QUEUE, sinks, timing.task_slice, recheck=max(delay, 0.05), hold=0, gather=delay)]
 
     def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
         self._mark_stale(service, tx, {change.key[0] for change in changes if change.table.key[0] == "user_id"})
@@ -69,10 +77,9 @@ class Cache(Extension):
             self._mark_stale(service, tx, [user_id])
 
     def after_erasure(self, service: Service) -> None:
-        if self._enabled:
-            for _ in range(0, service.database.value(_EXACT_LEFT), _RECORDS_AT_A_TIME):
-                invalidate(service)
-            scan(service)
+        for cache in self.destinations(service) if self._enabled else ():
+            for sink in cache.sinks:  # In order, since the scan takes only records whose exact keys are gone.
+                loop.flush(service, replace(cache, sinks=[sink]))
 
     def holding(self, service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
         users = arrays.array(filter(None, map(user_of, ordering_keys)))
@@ -90,69 +97,42 @@ class Cache(Extension):
     def _mark_stale(self, service: Service, tx: Transaction, user_ids: Collection[str]) -> None:
         if user_ids and self._enabled:
             tx.run(_MARK_STALE, [arrays.array(user_ids)])
-            service.wake_after(tx, _invalidate_soon(service))
+            service.wake_after(tx, wake_up(QUEUE, QUEUE, service.timing.cache_delay, gathers=True))
 
+    def _take_exact(self, service: Service, _: Pace) -> Round:
+        ids, user_ids = service.database.row(_TAKE, [False, _RECORDS_AT_A_TIME])
+        done = partial(service.database.run, _EXACT_DONE, [ids])
+        return all_at_once(user_ids, partial(self._unlink, service), done, more=len(ids) == _RECORDS_AT_A_TIME)
 
-def _invalidate_soon(service: Service) -> Work:
-    return Work("projections.invalidate_cache", QUEUE, merge="invalidate", delay=service.timing.cache_delay)
+    def _take_for_scan(self, service: Service, _: Pace) -> Round:
+        """One scan serves all the users who were waiting when it began."""
+        ids, user_ids = service.database.row(_TAKE, [True, None])
+        return all_at_once(user_ids, partial(self._scan, service), partial(service.database.run, _CLEAR, [ids]))
 
+    def _unlink(self, service: Service, user_ids: Sequence[str]) -> None:
+        with self._reaching():
+            for start in range(0, len(user_ids), _KEYS_PER_CALL):
+                service.cache.unlink(*(self.exact_prefix + one for one in user_ids[start : start + _KEYS_PER_CALL]))
 
-def _scan_soon(service: Service) -> Work:
-    return Work("projections.scan_cache", QUEUE, merge="scan", delay=service.timing.cache_scan_delay)
+    def _scan(self, service: Service, user_ids: Sequence[str]) -> None:
+        cursor, prefix, users = 0, self.pattern_prefix.encode(), {one.encode() for one in user_ids}
+        with self._reaching():
+            while True:
+                started = monotonic()
+                cursor, keys, took = _step(service, cursor, prefix)
+                if stale := [key for key in keys if _belongs(key[len(prefix) :], users)]:
+                    service.cache.unlink(*stale)
+                if not cursor:
+                    return
+                sleep(max(0, started + min(took / _SHARE, 0.1) - monotonic()))
 
-
-@contextmanager
-def _reaching_the_cache(service: Service) -> Iterator[None]:
-    try:
-        yield
-    except RedisError as error:
-        raise Outage(f"the cache is not available: {_up_to_a_key(service.extension(Cache), error)}") from None
-
-
-def _up_to_a_key(cache: Cache, error: RedisError) -> str:
-    """Redis's errors can quote keys, which name users."""
-    return str(error).partition(cache.exact_prefix)[0].partition(cache.pattern_prefix.decode())[0].rstrip(" '`")
-
-
-def invalidate(service: Service) -> None:
-    prefix = service.extension(Cache).exact_prefix
-    with _reaching_the_cache(service), service.database.transaction() as tx:
-        records, user_ids = tx.row(_TAKE_EXACT)
-        for start in range(0, len(user_ids), _KEYS_PER_CALL):
-            service.cache.unlink(*(prefix + user_id for user_id in user_ids[start : start + _KEYS_PER_CALL]))
-        if records:
-            service.wake_after(
-                tx, _scan_soon(service), *([_invalidate_soon(service)] if records == _RECORDS_AT_A_TIME else [])
-            )
-
-
-def scan(service: Service) -> None:
-    """One pass over the cache for all the users who were waiting when it began."""
-    idle = service.timing.cache_delay + service.settings.frozen_after_seconds
-    with _reaching_the_cache(service), service.exclusively("scan the cache", idle=idle) as alone:
-        if not alone:
-            return
-        ids, user_ids = alone.database.row(_READ_FOR_SCAN)
-        if ids:
-            _pass(alone, {user_id.encode() for user_id in user_ids})
-            alone.database.run(_CLEAR, [ids])
-    if service.database.value(_WAITING):
-        service.wake([_scan_soon(service)])
-
-
-def _pass(service: Service, users: Collection[bytes]) -> None:
-    cursor, attended, prefix = 0, monotonic(), service.extension(Cache).pattern_prefix
-    while True:
-        started = monotonic()
-        cursor, keys, took = _step(service, cursor, prefix)
-        if stale := [key for key in keys if _belongs(key[len(prefix) :], users)]:
-            service.cache.unlink(*stale)
-        if not cursor:
-            return
-        sleep(max(0, started + min(took / _SHARE, 0.1) - monotonic()))
-        if monotonic() - attended > service.timing.cache_delay:
-            invalidate(service)  # This may be the queue's only worker. It also keeps the lock.
-            attended = monotonic()
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except RedisError as error:  # It can quote keys, which name users.
+            text = str(error).partition(self.exact_prefix)[0].partition(self.pattern_prefix)[0].rstrip(" '`")
+            raise Outage(f"the cache is not available: {text}") from None
 
 
 def _step(service: Service, cursor: int, prefix: bytes) -> tuple[int, list[bytes], float]:

@@ -2,16 +2,17 @@
 
 from typing import Any
 
-from celery import current_task
-
-from tasks.bigquery import flushing, operations
+from tasks.bigquery import operations
+from tasks.bigquery.settings import BIGQUERY_QUEUE, settings_of
 from tasks.celery_tasks.decorators import command, wake_up
+from tasks.outbox import waking
 from tasks.runtime.service import Service
 
 
 @wake_up
 def bq_flush(service: Service) -> None:
-    flushing.flush_in_worker(service, current_task.request.hostname or "")
+    if settings_of(service).bq_sync_enabled:
+        waking.deliver(service, BIGQUERY_QUEUE)
 
 
 @command

@@ -2,13 +2,11 @@
 
 from functools import partial
 
-from tasks.cache import invalidation
 from tasks.celery_tasks.decorators import wake_up
 from tasks.operations import archiving, verification
 from tasks.operations import sweep as periodic
+from tasks.outbox import waking
 from tasks.projection import lanes
-from tasks.pubsub.settings import PubSubSettings
-from tasks.reactions.extension import Reactions
 from tasks.refold import rebuild_worker, retries
 from tasks.runtime.service import Service
 
@@ -39,33 +37,8 @@ def verify_sample(service: Service, projector: str) -> None:
 
 
 @wake_up
-def react(service: Service, reaction: str) -> None:
-    service.extension(Reactions).react(service, reaction)
-
-
-@wake_up
-def invalidate_cache(service: Service) -> None:
-    invalidation.invalidate(service)
-
-
-@wake_up
-def scan_cache(service: Service) -> None:
-    invalidation.scan(service)
-
-
-@wake_up
-def sweep_cache(service: Service) -> None:
-    invalidation.invalidate(service)
-    invalidation.scan(service)
-
-
-@wake_up
-def publish_dead_letters(service: Service) -> None:
-    if service.settings_as(PubSubSettings).uses_pubsub:
-        # Google's libraries are large, so only a process that needs them loads them.
-        from tasks.pubsub import dead_letters
-
-        dead_letters.publish_dead_letters(service)
+def deliver(service: Service, destination: str) -> None:
+    waking.deliver(service, destination)
 
 
 @wake_up

@@ -14,7 +14,6 @@ from tasks.runtime.service import Service
 log = logging.getLogger(__name__)
 
 _REPEAT_SECONDS = 30
-_last_logged: dict[str, float] = {}
 
 
 class TaskFailed(Exception):
@@ -36,7 +35,7 @@ def reported(service: Service, name: str, task: str, projector: str | None) -> I
             troubles.record(broker, name, trouble, 15 + 3 * service.settings.flush_interval_seconds)
         if not isinstance(error, Problem):
             raise TaskFailed(type(error).__name__).with_traceback(error.__traceback__) from None
-        _log_once_a_while(f"projections.{task} will be tried again: {error}")
+        _log_once_a_while(service.logged_at, f"projections.{task} will be tried again: {error}")
     else:
         troubles.clear(broker, name)
 
@@ -47,9 +46,9 @@ def _cause(error: Exception) -> str:
     return storable(f"{type(error).__name__}: {error}")[:1000] + "; see the worker's log"
 
 
-def _log_once_a_while(text: str) -> None:
+def _log_once_a_while(logged_at: dict[str, float], text: str) -> None:
     now = monotonic()
-    for old in [line for line, at in list(_last_logged.items()) if now - at > _REPEAT_SECONDS]:
-        _last_logged.pop(old, None)
-    if _last_logged.setdefault(text, now) == now:
+    for old in [line for line, at in list(logged_at.items()) if now - at > _REPEAT_SECONDS]:
+        logged_at.pop(old, None)
+    if logged_at.setdefault(text, now) == now:
         log.warning("%s", text)

@@ -27,6 +27,7 @@ _DISCARD_ALL = """
     WHERE projector = %s AND position IS NULL AND state = 'dead'
 """
 _UNPUBLISHED = "FROM projection_engine.dead_letters WHERE NOT published AND state <> 'retrying' ORDER BY id"
+FIRST_UNPUBLISHED = f"SELECT last_failed_at {_UNPUBLISHED} LIMIT 1"
 _PUBLISHED = "UPDATE projection_engine.dead_letters SET published = true WHERE id = ANY(%s::bigint[])"
 
 
@@ -38,6 +39,10 @@ def record(tx: Statements, letter_id: int | None, refusal: Mapping[str, Any]) ->
 def close(tx: Statements, ids: Collection[int], state: Literal["resolved", "discarded"]) -> None:
     if ids:
         tx.run(_CLOSE, [state, arrays.array(ids)])
+
+
+def forget(tx: Statements, ids: Collection[int]) -> None:
+    tx.run("DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])", [arrays.array(ids)])
 
 
 def discard_all(tx: Statements, reaction: str) -> None:

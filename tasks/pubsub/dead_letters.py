@@ -2,12 +2,15 @@
 
 import json
 import logging
+from collections.abc import Sequence
+from functools import partial
 from itertools import islice
-from time import monotonic
 from typing import Any
 
+from tasks.outbox.policy import Halve, Outcomes
+from tasks.outbox.sink import Round
+from tasks.projection import sink_letters
 from tasks.pubsub.client import PubSub, Refused
-from tasks.pubsub.extension import PUBLISH_DEAD_LETTERS, unpublished
 from tasks.pubsub.publishing import send
 from tasks.pubsub.settings import PubSubSettings
 from tasks.runtime.service import Service
@@ -16,48 +19,31 @@ log = logging.getLogger(__name__)
 
 MAX_ATTRIBUTES, MAX_NAME_BYTES, MAX_VALUE_BYTES = 100, 256, 1024
 _PREFIX = "dead_letter_"
-_LETTERS_AT_A_TIME = 8  # This many of the largest events, with the most attributes, fit in one request.
-_CALL_SECONDS = 5.0  # There is no retry: beat sends the task again, and the worker is free meanwhile.
-
-_PUBLISHED = "UPDATE projection_engine.dead_letters SET published = true WHERE id = ANY(%s::bigint[])"
+_CALL_SECONDS = 5.0  # There is no retry: the outbox backs off, and the worker is free meanwhile.
 
 _Letter = dict[str, Any]
 
 
-def publish_dead_letters(service: Service) -> int:
-    """For one slice of time, and in one process at a time, so that a Pub/Sub that hangs cannot take every worker."""
-    published, slice_ends = 0, monotonic() + service.timing.task_slice
+def take(service: Service, limit: int) -> Round:
+    def settle(outcomes: Outcomes) -> int:
+        published = [letter["id"] for batch, error in outcomes if error is None for letter in batch]
+        sink_letters.mark_published(service.database, published)
+        return len(published)
+
+    letters = sink_letters.unpublished(service.database, limit)
+    return Round([[letters]], partial(_publish, service), settle, more=True) if letters else Round()
+
+
+def _publish(service: Service, letters: Sequence[_Letter]) -> None:
+    """If the topic also refuses the short stand-in for a letter, the topic is at fault, and the letter waits."""
     with PubSub(service.settings_as(PubSubSettings)) as pubsub:
-        while count := _publish_next(service, pubsub):
-            published += count
-            if monotonic() > slice_ends:
-                service.wake([PUBLISH_DEAD_LETTERS])
-                break
-    return published
-
-
-def _publish_next(service: Service, pubsub: PubSub) -> int:
-    with service.exclusively("publish dead letters") as alone:
-        if not alone or not (letters := unpublished(alone, _LETTERS_AT_A_TIME)):
-            return 0
         try:
             _send(pubsub, [_message(letter) for letter in letters])
-        except Refused:
-            for letter in letters:
-                _send_alone(pubsub, letter)
-                alone.database.run(_PUBLISHED, [[letter["id"]]])
-        else:
-            alone.database.run(_PUBLISHED, [[letter["id"] for letter in letters]])
-        return len(letters)
-
-
-def _send_alone(pubsub: PubSub, letter: _Letter) -> None:
-    """If the topic also refuses the short stand-in message, the topic is at fault, and the letter waits."""
-    try:
-        _send(pubsub, [_message(letter)])
-    except Refused as refusal:
-        _send(pubsub, [{"attributes": _about(letter) | {f"{_PREFIX}refused": _cut(str(refusal))}}])
-        log.warning("dead letter %d went to the topic without its event: %r", letter["id"], str(refusal))
+        except Refused as refusal:
+            if len(letters) > 1:
+                raise Halve(str(refusal)) from None
+            _send(pubsub, [{"attributes": _about(letters[0]) | {f"{_PREFIX}refused": _cut(str(refusal))}}])
+            log.warning("dead letter %d went to the topic without its event: %r", letters[0]["id"], str(refusal))
 
 
 def _send(pubsub: PubSub, messages: list[dict[str, Any]]) -> None:

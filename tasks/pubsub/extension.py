@@ -1,16 +1,21 @@
 """What Pub/Sub adds to the engine: the bridges' health, and copying dead letters to their topic."""
 
+from collections.abc import Sequence
 from math import inf
-from typing import Any
 
+from tasks.outbox.policy import Pace, Policy
+from tasks.outbox.sink import Destination, Round, Sink
+from tasks.outbox.waking import Delivering, wake_up
+from tasks.projection import sink_letters
 from tasks.pubsub.settings import PubSubSettings
-from tasks.runtime.extension import Extension, Finding, Report
+from tasks.runtime.extension import Finding, Report
 from tasks.runtime.service import Service
 from tasks.runtime.timing import Timing
-from tasks.runtime.waiting import Waiting
-from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
+from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 
-PUBLISH_DEAD_LETTERS = Work("projections.publish_dead_letters", MAINTENANCE_QUEUE, merge="publish")
+TOPIC = "the dead-letter topic"
+_PUBLISHING = "the publishing of dead letters"
+_LETTERS_AT_A_TIME = 8  # This many of the largest events, with the most attributes, fit in one request.
 _METRICS = {
     "subscription_connected": (("subscription",), "1 if a bridge pulls from the subscription."),
     "bridge_silent_seconds": (("subscription",), "Time since a bridge last reported; +Inf if none ever has."),
@@ -25,27 +30,22 @@ _LATEST = """
     SELECT problem, extract(epoch FROM now() - reported_at)::float
     FROM projection_engine.bridges WHERE subscription = %s
 """
-_UNPUBLISHED = """
-    SELECT id, projector, error, data, attributes FROM projection_engine.dead_letters
-    WHERE NOT published AND state <> 'retrying' ORDER BY id LIMIT %s
-"""
-_UNPUBLISHED_SINCE = """
-    SELECT last_failed_at FROM projection_engine.dead_letters WHERE NOT published AND state <> 'retrying' ORDER BY id
-"""
 
 
-class PubSubExtension(Extension):
+class PubSubExtension(Delivering):
     def __init__(self, settings: PubSubSettings) -> None:
         super().__init__(
-            after_dead_letter=[PUBLISH_DEAD_LETTERS],
+            after_dead_letter=[wake_up(TOPIC, MAINTENANCE_QUEUE)] if settings.uses_pubsub else [],
             metrics=_METRICS,
             default_fields={"subscription_connected": False if settings.subscriptions else None},
         )
         self._settings = settings
 
-    def on_maintenance(self, service: Service) -> None:
-        if self._settings.uses_pubsub and unpublished(service, 1):
-            service.wake([PUBLISH_DEAD_LETTERS])
+    def destinations(self, service: Service) -> Sequence[Destination]:
+        policy = Policy(last_delay=service.settings.flush_interval_seconds)
+        sinks = [Sink(_PUBLISHING, _take, policy, sink_letters.FIRST_UNPUBLISHED)]
+        topic = Destination(TOPIC, MAINTENANCE_QUEUE, sinks, service.timing.task_slice)
+        return [topic] if self._settings.uses_pubsub else []
 
     def report(self, service: Service) -> Report:
         report = _report_unpublished(service) if self._settings.uses_pubsub else Report()
@@ -58,9 +58,15 @@ class PubSubExtension(Extension):
         return report
 
 
+def _take(service: Service, _: Pace) -> Round:
+    from tasks.pubsub import dead_letters  # Google's libraries are large, so only a process that needs them loads them.
+
+    return dead_letters.take(service, _LETTERS_AT_A_TIME)
+
+
 def _report_unpublished(service: Service) -> Report:
-    waiting = Waiting.read(service.database, _UNPUBLISHED_SINCE)
-    findings = waiting.findings(service.timing, "the publishing of dead letters", MAINTENANCE_QUEUE)
+    waiting = sink_letters.waiting_to_be_published(service.database)
+    findings = waiting.findings(service.timing, _PUBLISHING, MAINTENANCE_QUEUE)
     return Report(findings, samples=[("unpublished_dead_letters", (), waiting.count)])
 
 
@@ -75,7 +81,3 @@ def _fault(timing: Timing, subscription: str, problem: str | None, silent_second
 def record_heartbeat(service: Service, subscription: str, problem: str | None) -> None:
     """A bridge's heartbeat is in the database, because a bridge goes on working without the broker."""
     service.database.run(_RECORD, [subscription, problem])
-
-
-def unpublished(service: Service, limit: int) -> list[dict[str, Any]]:
-    return service.database.records(_UNPUBLISHED, [limit])

@@ -13,6 +13,7 @@ from tasks.db.database import Statements
 from tasks.db.errors import Outage
 from tasks.ingest import notices, rejected
 from tasks.journal import audit, damage, entries
+from tasks.outbox import waking
 from tasks.projection import calendar, dead_letters, parking, projector_state, rollups
 from tasks.projection.counters import OTHER
 from tasks.projection.projector_state import State
@@ -114,6 +115,7 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
     current = [one for one in found if one.state not in EXPECTED_BACKLOG]
     pending = max((one.pending_events for one in current), default=0)
     others = _add_troubles(service, found) if ask_redis and not redis_problem else []
+    others += waking.failures(service)
     full = full_disk.problem(service.broker, service.database) if ask_redis and not redis_problem else None
     lag = max((one.lag_seconds for one in current), default=0.0)
     damaged = damage.lines(service.database)

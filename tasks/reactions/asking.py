@@ -16,8 +16,8 @@ from typing import Generic, TypeVar
 from models.projection.driver import TimedOut
 from models.projection.reactions import Notify
 from tasks.db.errors import Problem
+from tasks.outbox import calls
 from tasks.projection.fold_watchdog import Watchdog, interrupt
-from tasks.reactions import calls
 from tasks.reactions.outbox import Outbox
 
 Answer = TypeVar("Answer")
@@ -60,7 +60,7 @@ def ask(outbox: Outbox, notify: Notify, call: Callable[[str], Answer], questions
     limit, waiting = min(notify.time_limit, service.timing.messages_call), deque(questions)
     hung = Hung(f"its messages function did not return within {limit:g} s")
     while waiting:
-        if (left_behind := sum(one.name == name for one in threading.enumerate())) >= calls.MOST_LEFT_BEHIND:
+        if (left_behind := calls.left_behind(name)) >= calls.MOST_LEFT_BEHIND:
             raise Problem(f"{left_behind} calls of its messages function have not returned; fix it, and restart")
         watchdog = Watchdog(service, notify, name=name)
         for one in waiting:

@@ -1,6 +1,7 @@
 """Deploying a reaction, and what an operator can do to one: pause it, have it send everything again, retire it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import sqlalchemy as sa
@@ -12,7 +13,9 @@ from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.db.triggers import Step, Trigger
 from tasks.journal.entries import HEAD
-from tasks.reactions.outbox import Declared, locked, wake_up, why_fenced
+from tasks.outbox import records
+from tasks.projection import sink_letters
+from tasks.reactions.outbox import Declared, locked, sink_name, wake_up, why_fenced
 from tasks.reactions.sending import RETRY_NOW, WANTS_NO_MORE
 from tasks.runtime.service import Service
 
@@ -28,8 +31,6 @@ _DEPLOY = f"""
 _EMPTY = """
     SELECT FROM projection_engine.reactions WHERE name = %(name)s FOR UPDATE;
     DELETE FROM projection_engine.row_states WHERE reaction = %(name)s;
-    UPDATE projection_engine.dead_letters SET state = 'discarded', closed_at = now()
-    WHERE projector = %(name)s AND position IS NULL AND state = 'dead';
     DELETE FROM projection_engine.planned WHERE reaction = %(name)s
 """
 _FORGET = """
@@ -84,13 +85,18 @@ def schema_steps(service: Service, connection: sa.Connection) -> Iterator[Step]:
         steps = list(trigger(reaction).steps(connection, tx, f"feed {name} by a trigger on {source}"))
         yield from steps
         if stored and (stored["kind"], stored["source"]) != (reaction.kind, source):
-            yield f"drop what {name} has yet to send from {stored['source']}", partial(tx.run, _EMPTY, {"name": name})
+            yield f"drop what {name} has yet to send from {stored['source']}", partial(_empty, tx, name)
         if steps or why_fenced(reaction, stored):
             words = "send every row" if isinstance(reaction, Mirror) else "pass over what is already due for the rows"
             yield (
                 f"have {name} {words} of {source}",
                 partial(tx.run, _DEPLOY, [name, reaction.kind, source, reaction.version]),
             )
+
+
+def _empty(tx: Statements, name: str) -> None:
+    tx.run(_EMPTY, {"name": name})
+    sink_letters.discard_all(tx, name)
 
 
 def stored_of(tx: Statements, name: str) -> dict[str, object] | None:
@@ -102,8 +108,8 @@ def set_paused(service: Service, name: str, paused: bool) -> None:
     with locked(service, declared(service, name)) as outbox:
         outbox.state["paused"] = paused
         if not paused:
-            error = outbox.state["last_error"]
-            outbox.state |= {"retry_at": None, "last_error": error and error.removesuffix(WANTS_NO_MORE)}
+            problem = outbox.pace.problem
+            outbox.pace = replace(outbox.pace, wait=0, problem=problem and problem.removesuffix(WANTS_NO_MORE))
             outbox.tx.run(RETRY_NOW, [name])
             service.wake_after(outbox.tx, wake_up(name))
 
@@ -128,7 +134,9 @@ def retire(service: Service, name: str) -> dict[str, object]:
 
     def remove(connection: sa.Connection) -> None:
         connection.exec_driver_sql(triggers.drop(f"reaction_{name}"))
-        schema_changes.statements_on(connection).run(f"{_EMPTY}; {_FORGET}", {"name": name})
+        _empty(tx := schema_changes.statements_on(connection), name)
+        tx.run(_FORGET, {"name": name})
+        records.forget(tx, sink_name(name))
 
     schema_changes.apply(service.database, remove, schema_changes.DEADLINE_SECONDS, f"{name} was not retired")
     return {"reaction": name, "retired": True}

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterator
 
 from tasks.db import arrays
 from tasks.db.database import Transaction
+from tasks.outbox import records
+from tasks.reactions.outbox import sink_name
 from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
 
@@ -15,13 +17,13 @@ _RESTART_BACKFILLS = """
     ))
 """
 _UNSENT = """
-    SELECT name, paused, last_error, state, array_agg(DISTINCT ordering_key) FROM (
+    SELECT name, paused, state, array_agg(DISTINCT ordering_key) FROM (
         SELECT reaction, ordering_key, CASE WHEN due_at IS NULL THEN 'dead' WHEN attempts > 0 THEN 'failing' END
         FROM projection_engine.planned WHERE ordering_key = ANY(%(keys)s::text[])
         UNION ALL
         SELECT reaction, ordering_key, NULL FROM projection_engine.row_states WHERE ordering_key = ANY(%(keys)s::text[])
     ) unsent (name, ordering_key, state) JOIN projection_engine.reactions USING (name)
-    GROUP BY 1, 2, 3, 4 ORDER BY 1, 4
+    GROUP BY 1, 2, 3 ORDER BY 1, 3
 """
 
 
@@ -33,7 +35,7 @@ def restart_backfills(tx: Transaction, ordering_key: str) -> None:
 
 def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
     unsent = service.database.rows(_UNSENT, {"keys": arrays.array(ordering_keys)})
-    for name, paused, error, state, keys in unsent:
+    for name, paused, state, keys in unsent:
         start = f"the mirror {name} has yet to delete the rows"
         if state == "dead":
             yield Holder(
@@ -42,7 +44,9 @@ def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder
         elif paused:
             yield Holder(keys, f"{start}, but it is paused; run `projections resume {name}`")
         elif state == "failing":
-            yield Holder(keys, f"{start}, but it is failing", error=error)
+            yield Holder(
+                keys, f"{start}, but it is failing", error=records.read(service.database, sink_name(name)).problem
+            )
         elif name not in service.registry.reactions:
             yield Holder(keys, f"{start}, but it is not declared here; deploy it, or `projections reactions retire` it")
         else:

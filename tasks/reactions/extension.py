@@ -10,10 +10,12 @@ from models.projection.row import Table
 from models.projection.senders import Sender
 from tasks.db.database import Statements, Transaction
 from tasks.db.triggers import Step
+from tasks.outbox.sink import Destination
+from tasks.outbox.waking import Delivering
 from tasks.reactions import deployment, erasure, missed, running, status, steps
 from tasks.reactions.outbox import Outbox, wake_up
 from tasks.reactions.senders import Factory, Senders
-from tasks.runtime.extension import Extension, Holder, Report
+from tasks.runtime.extension import Holder, Report
 from tasks.runtime.service import Service
 
 # What a mirror has yet to send stays, since that is how it learns of the deletions.
@@ -30,13 +32,13 @@ _ERASE = """
 """
 
 
-class Reactions(Extension):
+class Reactions(Delivering):
     def __init__(self, factories: Mapping[type[Sender], Factory]) -> None:
         super().__init__(metrics=status.METRICS, runs_reactions=True, default_fields={"reactions": None})
         self._senders = Senders(factories)
 
-    def react(self, service: Service, name: str) -> None:
-        running.react(service, deployment.declared(service, name), self._senders.send)
+    def destinations(self, service: Service) -> Sequence[Destination]:
+        return [running.destination(service, one, self._senders.send) for one in service.registry.reactions.values()]
 
     def schema_steps(self, service: Service, connection: sa.Connection) -> Iterable[Step]:
         return deployment.schema_steps(service, connection)

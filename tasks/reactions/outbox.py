@@ -16,6 +16,8 @@ from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.db.errors import Problem
 from tasks.journal import tombstones
+from tasks.outbox import records, waking
+from tasks.projection import sink_letters
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import Work
 
@@ -60,11 +62,7 @@ _REPLACE_PASSED = """
 """
 _REMOVE = f"""
     WITH removed AS (DELETE FROM projection_engine.planned WHERE id = ANY(%(ids)s::bigint[]) RETURNING *),
-    closed AS (
-        UPDATE projection_engine.dead_letters
-        SET state = CASE %(outcome)s WHEN 'discarded' THEN 'discarded' ELSE 'resolved' END, closed_at = now()
-        WHERE id = ANY(ARRAY(SELECT dead_letter_id FROM removed WHERE dead_letter_id IS NOT NULL)) AND state = 'dead'
-    ), forgotten AS (
+    forgotten AS (
         DELETE FROM projection_engine.attempted WHERE %(outcome)s IS NOT NULL
             AND (ordering_key, reaction, name) IN (SELECT ordering_key, reaction, name FROM removed)
     )
@@ -76,28 +74,18 @@ _SETTLE = f"""
     INSERT INTO projection_engine.settled (reaction, ordering_key, name, outcome)
     SELECT %s, *, %s FROM unnest(%s::text[], %s::text[]) {_REPLACE_PASSED}
 """
-_FORGET = "DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])"
 _MAKE_DEAD = """
-    WITH again AS (
-        UPDATE projection_engine.dead_letters
-        SET error = %(error)s, traceback = %(traceback)s, attempts = attempts + 1, last_failed_at = now()
-        WHERE id = %(dead_letter_id)s RETURNING id
-    ), anew AS (
-        INSERT INTO projection_engine.dead_letters
-            (projector, ordering_key, event_id, event_type, data, error, traceback, attempts, state)
-        SELECT reaction, ordering_key, %(message_id)s, name, convert_to(body, 'UTF8'), %(error)s, %(traceback)s,
-               attempts + 1, 'dead'
-        FROM projection_engine.planned WHERE id = %(id)s AND NOT EXISTS (SELECT FROM again) RETURNING id
-    )
     UPDATE projection_engine.planned
-    SET due_at = NULL, retry_at = NULL, attempts = attempts + 1, error = %(error)s,
-        dead_letter_id = (TABLE again UNION ALL TABLE anew)
-    WHERE id = %(id)s
+    SET due_at = NULL, retry_at = NULL, attempts = attempts + 1, error = %s, dead_letter_id = %s WHERE id = %s
 """
 
 
-def wake_up(name: str, delay: float = 0, second: str = "") -> Work:
-    return Work("projections.react", name, {"reaction": name}, merge=f"react {name} {second}", delay=delay)
+def sink_name(reaction: str) -> str:
+    return f"reaction {reaction}"
+
+
+def wake_up(reaction: str) -> Work:
+    return waking.wake_up(sink_name(reaction), reaction)
 
 
 def row_of(reaction: Declared, state: str) -> Row:
@@ -128,7 +116,7 @@ def why_fenced(reaction: Declared, stored: dict[str, Any] | None) -> str | None:
 
 
 class Outbox:
-    """`state` is the reaction's row. What is changed in it and in `counts` is stored at the end of the transaction."""
+    """`state` is the reaction's row. What is changed in it, `pace` and `counts` is stored with the transaction."""
 
     def __init__(self, service: Service, tx: Transaction, reaction: Declared) -> None:
         self.service, self.tx, self.reaction = service, tx, reaction
@@ -137,8 +125,10 @@ class Outbox:
             raise Problem(cause)
         self.now: datetime = found[0].pop("now")
         self.state, self._stored, self.counts = found[0], dict(found[0]), Counter[str]()
+        self.pace = self._stored_pace = records.read(tx, sink_name(reaction.name))
 
     def save(self) -> None:
+        records.save(self.tx, sink_name(self.reaction.name), self._stored_pace, self.pace)
         changed = {name: value for name, value in self.state.items() if value != self._stored[name]}
         if self.counts.total():
             changed["counters"] = msgspec.json.encode(self.counts + Counter(self.state["counters"])).decode()
@@ -175,14 +165,18 @@ class Outbox:
             self.tx.run(_REMOVE, {"ids": arrays.array(ids), "outcome": None if outcome == "withdrawn" else outcome})
             self.counts[outcome] += len(ids)
         letters = {one.dead_letter_id: one.ordering_key for one in planned if one.dead_letter_id}
+        sink_letters.close(self.tx, letters, "discarded" if outcome == "discarded" else "resolved")
         if letters and (erased := tombstones.erased(self.tx, letters.values())):
-            self.tx.run(_FORGET, [[number for number, key in letters.items() if key in erased]])
+            sink_letters.forget(self.tx, [number for number, key in letters.items() if key in erased])
 
     def make_dead_letter(self, planned: Planned, error: str, traceback: str, message_id: str | None = None) -> None:
         if tombstones.erased(self.tx, [planned.ordering_key]):  # The error may quote the row as it was.
             error, traceback = "the receiver refused a change of an erased key", ""
         message_id = message_id or self.reaction.id_of(planned.ordering_key, planned.name or planned.row_digest)
-        self.tx.run(_MAKE_DEAD, vars(planned) | {"error": error, "traceback": traceback, "message_id": message_id})
+        refusal = {"projector": self.reaction.name, "ordering_key": planned.ordering_key, "event_id": message_id}
+        refusal |= {"event_type": planned.name, "text": planned.body, "error": error, "traceback": traceback}
+        letter_id = sink_letters.record(self.tx, planned.dead_letter_id, {**refusal, "attempts": planned.attempts + 1})
+        self.tx.run(_MAKE_DEAD, [error, letter_id, planned.id])
         self.counts["refused"] += 1
         if self.counts["refused"] == 1:
             self.service.wake_after(self.tx, *self.service.registry.after_dead_letter)

@@ -6,24 +6,29 @@ round, so in one process with one secret, and an outage that begins or ends mean
 For a mirror, read "row".
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from time import monotonic
 
 from models.projection.projector import Refused
+from models.projection.reactions import RetryAfter
 from tasks.db.errors import Problem
-from tasks.reactions.calls import Calls
-from tasks.reactions.outbox import Outbox, Planned
+from tasks.outbox.calls import Calls
+from tasks.outbox.policy import Outcomes
+from tasks.reactions.outbox import Planned
 
 SUSPECT = "refused for now: "  # How a suspect's error starts. The class name that starts any other has no space.
 _REFUSALS_IN_A_ROW = 10  # Suspects are repeated until there are this many, in case only some servers refuse them.
 
-Group = list[Planned]  # What one call sends.
-Outcomes = list[tuple[Group, BaseException | None]]
+Group = Sequence[Planned]  # What one call sends.
 _Errors = dict[int, BaseException | None]  # By the id of a group's first member.
 
 
 class Declined(Refused, Problem):
     """A refusal by a built-in sender. Its text is ours, so health may quote it."""
+
+
+class Gone(RetryAfter):
+    """The receiver wants no more, so the reaction is paused."""
 
 
 class Suspected(Exception):
@@ -37,12 +42,9 @@ def is_suspect(planned: Planned) -> bool:
     return (planned.error or "").startswith(SUSPECT)
 
 
-def run(outbox: Outbox, call: Callable[[Group], object], lines: list[list[Group]], concurrency: int) -> Outcomes:
-    """Call the lines that are due and, if anything is taken, the suspects. Each `Refused` in the result is final."""
-    groups = [group for line in lines for group in line]
-    due = [line for line in lines if (line[0][0].retry_at or outbox.now) <= outbox.now]
-    calls = Calls(outbox.reaction, call, due, outbox.service.timing.task_slice)
-    errors = {group[0].id: error for group, error in calls.run(concurrency)}
+def review(groups: Sequence[Group], calls: Calls) -> Outcomes:
+    """If anything was taken, call the suspects among the groups. Each `Refused` in the result is final."""
+    errors = {group[0].id: error for group, error in calls.outcomes}
     before_a_take = set(list(errors)[: calls.before_last_taken])
 
     def was_refused_before_a_take(one: Planned) -> bool:
@@ -53,7 +55,7 @@ def run(outbox: Outbox, call: Callable[[Group], object], lines: list[list[Group]
     final = set[int]()
     if None in errors.values() and not calls.stopped:
         suspects = [group for group in groups if len(group) == 1 and was_refused_before_a_take(group[0])]
-        errors |= (again := _repeat(outbox, call, suspects, concurrency))
+        errors |= (again := _repeat(calls, suspects))
         if _all_refused(again):  # A receiver that takes what it has refused may yet take the others.
             final = set(again)
 
@@ -64,12 +66,13 @@ def run(outbox: Outbox, call: Callable[[Group], object], lines: list[list[Group]
     return [(group, outcome(group[0])) for group in groups if group[0].id in errors]
 
 
-def _repeat(outbox: Outbox, call: Callable[[Group], object], suspects: list[Group], concurrency: int) -> _Errors:
+def _repeat(first: Calls, suspects: list[Group]) -> _Errors:
     """Call the suspects over and over, for one slice at most, until the receiver does anything but refuse."""
-    errors, ends = _Errors(), monotonic() + outbox.service.timing.task_slice
+    errors, ends = _Errors(), monotonic() + first.policy.seconds
     for _ in range(0, _REFUSALS_IN_A_ROW, len(suspects)) if suspects else ():
-        calls = Calls(outbox.reaction, call, [[group] for group in suspects], ends - monotonic(), answered=True)
-        errors |= {group[0].id: error for group, error in calls.run(concurrency)}
+        calls = Calls(first.name, first.policy, first.send, answered=True)
+        calls.run([[group] for group in suspects], ends - monotonic())
+        errors |= {group[0].id: error for group, error in calls.outcomes}
         if monotonic() > ends or not _all_refused(errors):
             break
     return errors

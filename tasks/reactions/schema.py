@@ -21,9 +21,9 @@ Table(
     required("stamp", BigInteger, "0"),  # The last version that a mirror gave.
     # The ids of the messages in flight, the first of each key. They remain after a crash.
     Column("sending", sa.ARRAY(BigInteger)),
-    required("failures", Integer, "0"),  # Rounds in a row in which nothing was taken.
+    required("failures", Integer, "0"),  # Only releases use this and the next two.
     Column("retry_at", TIME),
-    Column("last_error", Text),  # No erasure reaches it, so it names no user.
+    Column("last_error", Text),
     required("counters", JSONB, "{}"),
     required("history_through", BigInteger, "0"),  # The journal's head when it was first deployed.
 )

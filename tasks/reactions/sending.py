@@ -1,9 +1,11 @@
-"""A round of sending: take what is due, call the sender outside any transaction, and record what became of each."""
+"""A reaction's round: take what is due, say how to send it, and record what became of each."""
 
 import random
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from time import monotonic
 from typing import Any
 
@@ -12,13 +14,15 @@ import msgspec
 from models.projection.projector import Refused
 from models.projection.reactions import Delivery, Mirror, Notify, RetryAfter, RowChange
 from tasks.db import arrays, rows
-from tasks.db.errors import Outage, Problem
+from tasks.db.errors import Outage
 from tasks.journal import aliases
+from tasks.outbox.calls import Expired
+from tasks.outbox.policy import Outcomes, cause_of
+from tasks.outbox.sink import Round
 from tasks.projection.parking import Failure
 from tasks.reactions import holding, identity, refusals
-from tasks.reactions.calls import Expired, Gone
 from tasks.reactions.outbox import Outbox, Planned, key_of
-from tasks.reactions.refusals import Declined, Outcomes, Suspected
+from tasks.reactions.refusals import Declined, Gone, Group, Suspected
 from tasks.runtime import tracing
 
 MESSAGES_AT_A_TIME = 400
@@ -29,9 +33,8 @@ _KEYS_OF_AN_OUTAGE = 4  # Fewer that fail are taken for those keys' own trouble.
 _SHRINK = 8  # Rows that failed in a batch go in one that is this many times smaller, and in the end alone.
 DIED = Outage("the process ended while it was sending")
 NOTHING_TAKEN = ", and nothing has been taken since; check the secret and the address, or the message if it is alone"
-WANTS_NO_MORE = " and wants no more"  # It ends `last_error` while the reaction is paused at the receiver's wish.
+WANTS_NO_MORE = " and wants no more"  # It ends the sink's problem while the reaction is paused at the receiver's wish.
 
-Round = Callable[[], Outcomes]
 Send = Callable[[Notify, Delivery], object]
 
 # A message that is failing holds back the later ones of its key.
@@ -73,21 +76,21 @@ def _of_keys_without_retry(outbox: Outbox, fresh: list[Planned]) -> list[Planned
 
 
 def prepare(outbox: Outbox, planned: list[Planned], send: Send) -> Round:
-    """What it returns is called once this transaction has ended."""
     reaction = outbox.reaction
     if isinstance(reaction, Mirror):
         return _of_rows(outbox, reaction, planned)
     return _of_messages(outbox, reaction, _unsettled(outbox, planned), send)
 
 
-def _begin(outbox: Outbox, lines: list[list[list[Planned]]]) -> list[list[list[Planned]]]:
+def _round(outbox: Outbox, lines: list[list[list[Planned]]], call: Callable[[Group], object]) -> Round:
     """After a failed round the order is random, so that a few bad ones cannot stand in front of all others."""
-    if outbox.state["failures"]:
+    if outbox.pace.failures:
         random.shuffle(lines)
     if lines and lines[0][0][0].error == _text(DIED):  # Alone, so that it is known which of them ends the process.
         lines = [lines[0][:1]]
     outbox.state["sending"] = [one.id for line in lines for one in line[0]] or None
-    return lines
+    ready = [line for line in lines if (line[0][0].retry_at or outbox.now) <= outbox.now]
+    return Round(ready, call, more=True, review=partial(refusals.review, [one for line in lines for one in line]))
 
 
 def _of_rows(outbox: Outbox, mirror: Mirror, planned: list[Planned]) -> Round:
@@ -97,15 +100,14 @@ def _of_rows(outbox: Outbox, mirror: Mirror, planned: list[Planned]) -> Round:
         if len((own := batches[splits])[-1]) >= max(1, mirror.batch_size // _SHRINK**splits):
             own.append([])
         own[-1].append(one)
-    lines = _begin(outbox, [[batch] for own in batches.values() for batch in own])
     keys = {one.id: key_of(mirror, one.body) for one in planned}
     current = rows.load(outbox.tx, table, keys.values())
     version = outbox.state["stamp"] = max(outbox.state["stamp"] + 1, int(outbox.now.timestamp() * 1e6))
 
-    def call(batch: list[Planned]) -> None:
+    def call(batch: Group) -> None:
         mirror.send([RowChange(keys[one.id], current.get(keys[one.id]), version) for one in batch])
 
-    return lambda: refusals.run(outbox, call, lines, 1)
+    return _round(outbox, [[batch] for own in batches.values() for batch in own], call)
 
 
 def _unsettled(outbox: Outbox, planned: list[Planned]) -> list[Planned]:
@@ -130,9 +132,9 @@ def _of_messages(outbox: Outbox, notify: Notify, planned: list[Planned], send: S
     by_key, now, started = defaultdict[str, list[list[Planned]]](list), outbox.now, monotonic()
     for one in planned:
         by_key[one.ordering_key].append([one])
-    lines, ids = _begin(outbox, list(by_key.values())), identity.attempt(outbox, planned)
+    ids = identity.attempt(outbox, planned)
 
-    def call(alone: list[Planned]) -> None:
+    def call(alone: Group) -> None:
         (one,) = alone
         if one.until and one.until < now + timedelta(seconds=monotonic() - started):
             raise Expired
@@ -141,11 +143,11 @@ def _of_messages(outbox: Outbox, notify: Notify, planned: list[Planned], send: S
         with tracing.spans(f"send {notify.name}", parents) as traceparents:
             send(notify, Delivery(message_id, one.ordering_key, one.name, body, *traceparents))
 
-    return lambda: refusals.run(outbox, call, lines, notify.concurrency)
+    return _round(outbox, list(by_key.values()), call)
 
 
 def record(outbox: Outbox, outcomes: Outcomes) -> None:
-    reaction, failed = outbox.reaction, list[tuple[list[Planned], BaseException]]()
+    reaction, failed = outbox.reaction, list[tuple[Group, BaseException]]()
     offered, outbox.state["sending"] = len(outbox.state["sending"] or ()), None
     outbox.end(sent := [one for group, error in outcomes if error is None for one in group], "sent")
     identity.share(outbox, sent if isinstance(reaction, Notify) else ())
@@ -158,38 +160,37 @@ def record(outbox: Outbox, outcomes: Outcomes) -> None:
         elif error:
             failed.append((group, error))
     if any(error is None or isinstance(error, Refused) for _, error in outcomes):
-        if outbox.state["failures"] >= _ROUNDS_OF_AN_OUTAGE:
+        if outbox.pace.failures >= _ROUNDS_OF_AN_OUTAGE:
             outbox.tx.run(RETRY_NOW, [reaction.name])
-        outbox.state["failures"] = 0
+        outbox.pace = replace(outbox.pace, failures=0)
     elif failed:
-        outbox.state["failures"] += 1
+        outbox.pace = replace(outbox.pace, failures=outbox.pace.failures + 1)
     if failed:
         retries = [retry for group, error in failed for retry in _retries(outbox, group, error)]
         outbox.tx.run(_FAILED, arrays.columns(retries))
         outbox.counts["failed"] += len(retries)
-        outbox.state["last_error"] = _cause(failed[-1][1], is_down=outbox.state["failures"] > 0)
-        _pause(outbox, failed, offered)
+        problem = _cause(failed[-1][1], is_down=outbox.pace.failures > 0)
+        outbox.pace = replace(outbox.pace, problem=problem, wait=_wait(outbox, failed, offered))
     if gone := gone_in(outcomes):
-        outbox.state |= {"paused": True, "last_error": f"{gone}{WANTS_NO_MORE}"}
+        outbox.state["paused"], outbox.pace = True, replace(outbox.pace, problem=f"{gone}{WANTS_NO_MORE}")
 
 
 def gone_in(outcomes: Outcomes) -> Gone | None:
     return next((error for _, error in outcomes if isinstance(error, Gone)), None)
 
 
-def _pause(outbox: Outbox, failed: list[tuple[list[Planned], BaseException]], offered: int) -> None:
+def _wait(outbox: Outbox, failed: list[tuple[Group, BaseException]], offered: int) -> float:
     """The whole reaction waits if the receiver asks for that, or seems to be down. No wait is cut short."""
     pauses = [min(error.seconds, MAX_PAUSE_SECONDS) for _, error in failed if isinstance(error, RetryAfter)]
     keys = len({one.ordering_key for group, _ in failed for one in group})
-    if outbox.state["failures"] >= _ROUNDS_OF_AN_OUTAGE:  # A round of a mirror that is down tries only one batch.
+    if outbox.pace.failures >= _ROUNDS_OF_AN_OUTAGE:  # A round of a mirror that is down tries only one batch.
         keys = max(keys, offered)
-    if outbox.state["failures"] and keys >= _KEYS_OF_AN_OUTAGE:
-        pauses.append(_with_jitter(min(outbox.reaction.delay(outbox.state["failures"]), PROBE_SECONDS)))
-    ends = [outbox.now + timedelta(seconds=pause) for pause in pauses if pause > 0]
-    outbox.state["retry_at"] = max(filter(None, [outbox.state["retry_at"], *ends]), default=None)
+    if outbox.pace.failures and keys >= _KEYS_OF_AN_OUTAGE:
+        pauses.append(_with_jitter(min(outbox.reaction.delay(outbox.pace.failures), PROBE_SECONDS)))
+    return max([outbox.pace.wait, *pauses])
 
 
-def _retries(outbox: Outbox, group: list[Planned], error: BaseException) -> list[tuple[int, str, float]]:
+def _retries(outbox: Outbox, group: Group, error: BaseException) -> list[tuple[int, str, float]]:
     """A refused batch is split at once, and after a pause that the receiver asked for, the same ones go first."""
     at_once = isinstance(error, RetryAfter) and error.seconds > 0
     if isinstance(error, Suspected) and len(group) > 1:
@@ -206,7 +207,7 @@ def _cause(error: BaseException, *, is_down: bool = False) -> str:
     """For health, so without the text of a sender's own error."""
     if isinstance(error, Suspected):
         return _cause(error.refusal) + (NOTHING_TAKEN if is_down else "")
-    return str(error)[:500] if isinstance(error, Problem | RetryAfter) else type(error).__name__
+    return cause_of(error)
 
 
 def _text(error: BaseException) -> str:

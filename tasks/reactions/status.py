@@ -12,8 +12,9 @@ import msgspec
 from models.plurals import counted
 from tasks.db.database import Statements
 from tasks.journal import aliases
+from tasks.outbox import records as sinks
 from tasks.reactions import deployment, holding
-from tasks.reactions.outbox import Declared, why_fenced
+from tasks.reactions.outbox import Declared, sink_name, why_fenced
 from tasks.reactions.sending import NOTHING_TAKEN, WANTS_NO_MORE
 from tasks.runtime.extension import Finding, Report, Verdict
 from tasks.runtime.service import Service
@@ -112,7 +113,7 @@ def _of(service: Service, tx: Statements, name: str, stored: dict[str, Any] | No
         "backfilling": stored["backfill_after"] is not None,
     }
     waits = [Waiting.read(tx, query, [name]) for query in (_DUE, _CHANGED)]
-    error = stored["last_error"] or ""
+    error = sinks.read(tx, sink_name(name)).problem or ""
     return ReactionStatus(
         **{part: stored[part] for part in ("name", "kind", "source", "failing", "dead_letters", "next_at")},
         state=next((state for state, holds in states.items() if holds), "running"),

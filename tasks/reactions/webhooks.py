@@ -18,8 +18,7 @@ from urllib3.exceptions import HTTPError, InvalidHeader, LocationValueError, Pro
 
 from models.projection.reactions import Delivery, Notify, RetryAfter
 from tasks.db.errors import Outage, Problem
-from tasks.reactions.calls import Gone
-from tasks.reactions.refusals import Declined
+from tasks.reactions.refusals import Declined, Gone
 from tasks.reactions.senders import cause_of
 
 # These speak of the receiver or of our set-up, and not of the message, so it is tried again.

@@ -46,6 +46,7 @@ class Service:
     # Threads queue here rather than at the append lock, where each would hold a connection that the first one needs.
     append_turn: FairLock = field(default_factory=FairLock)
     hindered: set[str] = field(default_factory=set)  # The inline projectors whose last step in an append could not run.
+    logged_at: dict[str, float] = field(default_factory=dict)  # When each recent failure of a task was logged.
 
     @property
     def timing(self) -> Timing:

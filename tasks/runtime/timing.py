@@ -108,8 +108,8 @@ class Timing:
     bridge_drain: Seconds = 8  # The time for a shutdown. Docker and Cloud Run kill a process 10 s after SIGTERM.
 
     # BigQuery
-    bigquery_turn: Seconds = 2  # After this long a table starts no further request, so that it delays no other.
-    bigquery_stuck: Seconds = 3  # A turn that takes longer counts as stuck, and the other tables go on beside it.
+    bigquery_turn: Seconds = 2  # After this long a table records what it has sent, and claims rows again.
+    bigquery_stuck: Seconds = 3  # While one table is slow, the others look for new rows this often.
 
     def __post_init__(self) -> None:
         for longer, shorter in _LONGER:

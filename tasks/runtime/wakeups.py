@@ -17,7 +17,7 @@ class Work:
     arguments: Mapping[str, str | int] = field(default_factory=dict)
     merge: str | None = None  # While a task with this name waits in the queue, another is not sent.
     delay: float = 0
-    unless: str | None = None  # While a runner holds this lease, it gets a signal instead.
+    unless: str | None = None  # It is not sent while this lease is held. A runner gets a signal instead.
 
 
 Wake = Callable[[Iterable[Work]], None]

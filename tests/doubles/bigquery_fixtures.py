@@ -2,9 +2,10 @@
 
 import pytest
 
-from tasks.bigquery import admin, operations
+from tasks.bigquery import admin, flushing, operations
 from tasks.deploy.migrate import migrate
 from tasks.deploy.registration import register
+from tasks.outbox import loop
 from tests.doubles.bigquery import BigQueryDouble
 from tests.site import ROOT
 
@@ -27,6 +28,12 @@ def switch_on(site, double, **variables):
 
 def flush(site):
     return operations.flush(site.service)["flushedCount"]
+
+
+def one_pass(service):
+    """As a worker makes it: no backoff is ended."""
+    destination = flushing.destination(service)
+    return loop.one_pass(service, destination, loop.due(service, destination))
 
 
 def queue(site, **where):

@@ -9,7 +9,6 @@ from unittest import mock
 from models.events.message import Message
 from tasks.audit import actors
 from tasks.bigquery import operations as bigquery_operations
-from tasks.cache import invalidation
 from tasks.deploy import migrate
 from tasks.ingest import intake
 from tasks.journal import tombstones
@@ -142,8 +141,7 @@ class Live:
 
     def side_effects(self):
         """All but the reactions."""
-        invalidation.invalidate(self.site.service)
-        invalidation.scan(self.site.service)
+        self.site.clear_the_cache()
         return bigquery_operations.flush(self.site.service)["flushedCount"]
 
     def pending_erasures(self):

@@ -39,7 +39,8 @@ def test_no_message_in_the_broker_names_a_user(site, monkeypatch, caplog):
 
     messages = queued(site)
     sent = {one["headers"]["task"].removeprefix("projections.") for one in messages}
-    assert sent >= {"project", "retry_parked", "rebuild_chunks", "react", "invalidate_cache"}
+    assert sent >= {"project", "retry_parked", "rebuild_chunks", "deliver"}
+    assert all(name in str(messages) for name in ("deliver cache", "deliver reaction mirror"))
     assert "MARK" not in str(messages) + caplog.text
     assert all(one["headers"]["ignore_result"] for one in messages)
 

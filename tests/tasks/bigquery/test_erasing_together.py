@@ -7,9 +7,10 @@ import pytest
 from models.events.keys import user_key
 from tasks.bigquery import deleting, operations
 from tasks.bigquery.client import BigQuery
-from tasks.bigquery.flushing import flush_slice
 from tasks.operations.erasure import finish, leave_tombstone
-from tests.doubles.bigquery_fixtures import flush, switch_on
+from tasks.outbox import records
+from tasks.outbox.policy import Pace
+from tests.doubles.bigquery_fixtures import flush, one_pass, switch_on
 from tests.events import completed, recalled
 from tests.site import until
 from tests.tasks.bigquery.test_erasure import ORDERS, users
@@ -37,7 +38,7 @@ def deletes_after(site, bigquery, minutes):
     shifts = ", ".join(f"{name} = {name} - interval '{minutes} minutes'" for name in columns)
     site.sql(f"UPDATE projection_engine.bq_erasures SET {shifts}")
     bigquery.deletes.clear()
-    flush_slice(site.service)
+    one_pass(site.service)
     return Counter(bigquery.deletes)
 
 
@@ -54,7 +55,7 @@ def orders(site, bigquery, tmp_path):
     def send_order(**variables):
         switch_on(site, bigquery, PROJECTOR_MODULES=module, **variables)
         site.sql("SELECT projection_engine.enqueue('orders', 1)")
-        flush_slice(site.service)
+        one_pass(site.service)
 
     return send_order
 
@@ -126,7 +127,7 @@ def test_a_queued_row_whose_source_has_no_user_id_column_is_not_sent_after_the_d
     switch_on(site, bigquery, PROJECTOR_MODULES=module)
     site.sql("INSERT INTO bought VALUES (1, NULL), (2, 'ann'), (3, 'bo')")
     site.sql("SELECT projection_engine.enqueue('bought', id) FROM bought; DELETE FROM bought")
-    site.sql("UPDATE projection_engine.bq_tables SET due_at = now() + interval '1 hour'")  # As after an outage.
+    records.save(site.service.database, "bigquery bought", Pace(), Pace(1, "an outage", wait=3600))
     erase(site, "ann")
     until(lambda: deletes_after(site, bigquery, 1) and not pending(site))
     flush(site)

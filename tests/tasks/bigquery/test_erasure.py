@@ -2,9 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from models.events.keys import user_key
 from tasks.bigquery import operations
-from tasks.bigquery.flushing import flush_slice
 from tasks.operations.erasure import erase
-from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on
+from tests.doubles.bigquery_fixtures import flush, one_pass, queue, stats, switch_on
 from tests.events import completed, event, recalled
 from tests.site import until
 
@@ -23,7 +22,7 @@ def study(site):
 
 def flush_when_due(site):
     site.sql("UPDATE projection_engine.bq_erasures SET due_at = now()")
-    flush_slice(site.service)
+    one_pass(site.service)
     return operations.status(site.service)["erasures"]
 
 
@@ -50,6 +49,7 @@ def test_erasing_clears_the_queue_at_once_and_bigquery_when_the_streaming_buffer
 
 
 def test_the_delete_waits_for_a_send_in_flight(synced, bigquery):
+    synced.configure(TIMING__BIGQUERY_STUCK=0.02)
     study(synced)
     bigquery.fail("hang", times=1, table="item_progress")
     with ThreadPoolExecutor() as pool:
@@ -58,6 +58,8 @@ def test_the_delete_waits_for_a_send_in_flight(synced, bigquery):
         erase(synced.service, user_key(ANN))
         assert [row["payload"] for row in queue(synced, user_id=ANN)] == [None]
         assert flush_when_due(synced)["pending"] == 1
+        until(lambda: synced.value("SELECT due_at > now() FROM projection_engine.bq_erasures"))
+        assert not bigquery.deletes
         bigquery.heal()
         sending.result()
     assert ANN in users(bigquery)

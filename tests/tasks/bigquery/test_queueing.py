@@ -9,12 +9,11 @@ from models.projection.changes import Change
 from models.projection.row import table_of
 from tasks.bigquery import operations, switch
 from tasks.bigquery.backfill import backfill
-from tasks.bigquery.flushing import flush_slice
 from tasks.db import rows
 from tasks.db.errors import NotFound
 from tasks.projection import checkpoints
 from tasks.refold import rebuild_jobs
-from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on, sync_variables
+from tests.doubles.bigquery_fixtures import flush, one_pass, queue, stats, switch_on, sync_variables
 from tests.doubles.bigquery_rows import differences
 from tests.events import created, recalled, simulated, studied
 from tests.site import until
@@ -168,7 +167,7 @@ def test_completed_rows_are_pruned_and_stay_in_the_totals(synced):
     synced.append([created("old"), created("new")])
     flush(synced)
     synced.sql("UPDATE projection_engine.bq_sync_queue SET synced_at = now() - interval '25 hours' WHERE id = 1")
-    flush_slice(synced.service)
+    one_pass(synced.service)
     assert [row["id"] for row in queue(synced)] == [2]
     assert stats(synced) == {"completed": 2}
     assert len(synced.rows("projection_engine.bq_counts")) == 1

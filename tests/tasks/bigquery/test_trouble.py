@@ -3,15 +3,14 @@
 import pytest
 
 from tasks.bigquery import operations
-from tasks.bigquery.backoff import Kind, Trouble
 from tasks.bigquery.client import explained
-from tasks.bigquery.flushing import flush_slice
+from tasks.db.errors import Problem
 from tests.doubles.bigquery import MAX_REQUEST_BYTES
-from tests.doubles.bigquery_fixtures import flush, queue, stats
+from tests.doubles.bigquery_fixtures import flush, one_pass, queue, stats
 from tests.doubles.google_tokens import credentials_at, token_endpoint
 from tests.events import created, event
 
-WAIT = "SELECT extract(epoch FROM due_at - resized_at)::float FROM projection_engine.bq_tables WHERE table_name = %s"
+WAIT = "SELECT extract(epoch FROM retry_at - changed_at)::float FROM projection_engine.sinks WHERE name = %s"
 
 
 def queue_items(site, count, prefix="item", **fields):
@@ -84,10 +83,10 @@ def test_a_value_that_reads_like_a_missing_column_fails_only_its_row(synced, big
 
 
 def test_revoked_credentials_are_not_an_outage():
-    with token_endpoint("invalid_grant") as address, pytest.raises(Trouble) as raised, explained("dataset"):
+    with token_endpoint("invalid_grant") as address, pytest.raises(Problem) as raised, explained("dataset"):
         credentials, transport = credentials_at(address)
         credentials.refresh(transport)
-    assert raised.value.kind is Kind.BLOCKED
+    assert raised.type is Problem
     assert "does not accept the credentials (invalid_grant" in str(raised.value)
 
 
@@ -99,7 +98,7 @@ def test_passing_trouble_is_retried_after_a_wait(synced, bigquery, fault):
     bigquery.fail(fault, times=1)
     assert flush(synced) == 0
     assert [(row["sync_status"], row["retry_count"]) for row in queue(synced)] == [("pending", 1)] * 3
-    assert synced.value(WAIT, ["item_mapping"]) == 5
+    assert synced.value(WAIT, ["bigquery item_mapping"]) == 5
     assert "BigQuery" in problem(synced)
     assert operations.flush(patient)["flushedCount"] == 3
     assert (problem(synced), stats(synced)) == (None, {"completed": 3})
@@ -112,7 +111,7 @@ def test_five_failures_end_in_failed_and_the_waits_double_up_to_five_minutes(syn
     for _ in range(8):
         flush(synced)
         (row,) = queue(synced)
-        seen.append((row["sync_status"], row["retry_count"], synced.value(WAIT, ["item_mapping"])))
+        seen.append((row["sync_status"], row["retry_count"], synced.value(WAIT, ["bigquery item_mapping"])))
     assert seen == [
         *(("pending", 1, 5), ("pending", 2, 10), ("pending", 3, 20), ("pending", 4, 40)),
         *(("failed", 5, 80), ("failed", 5, 160), ("failed", 5, 300), ("failed", 5, 300)),
@@ -137,7 +136,7 @@ def test_nothing_is_sent_before_the_wait_is_over(synced, bigquery):
     synced.configure(BQ_SYNC_RETRY_SECONDS=600)
     queue_items(synced, 3)
     bigquery.fail("unavailable", times=1)
-    assert [flush_slice(synced.service).rows for _ in range(3)] == [0, 0, 0]
+    assert [one_pass(synced.service).count for _ in range(3)] == [0, 0, 0]
     assert sizes(bigquery) == [3]
 
 
@@ -153,7 +152,7 @@ def test_a_repeated_row_has_the_same_insert_id(synced, bigquery):
 def test_a_quota_brings_smaller_batches_and_longer_waits_until_it_has_passed(synced, bigquery):
     queue_items(synced, 101)
     bigquery.fail("quota", times=2)
-    waits = [(flush(synced), synced.value(WAIT, ["item_mapping"])) for _ in range(2)]
+    waits = [(flush(synced), synced.value(WAIT, ["bigquery item_mapping"])) for _ in range(2)]
     assert waits == [(0, 60), (0, 120)]
     assert "quota" in problem(synced)
     assert {row["retry_count"] for row in queue(synced)} == {0}
@@ -243,8 +242,8 @@ def test_a_row_that_an_outage_failed_arrives_although_newer_rows_never_run_out(s
         flush(synced)
     assert stats(synced) == {"failed": 1}
     queue_items(synced, 100)
-    synced.sql("UPDATE projection_engine.bq_tables SET due_at = now()")
+    synced.sql("UPDATE projection_engine.sinks SET retry_at = now()")
     synced.configure(BQ_SYNC_RETRY_SECONDS=0.000001, BQ_SYNC_BATCH_SIZE=1, TIMING__TASK_SLICE=0)
-    assert [flush_slice(synced.service).more for _ in range(2)] == [True, True]
+    assert [one_pass(synced.service).more for _ in range(2)] == [True, True]
     assert ("unlucky",) in bigquery.latest("item_mapping", "item_id")
     assert stats(synced)["pending"]

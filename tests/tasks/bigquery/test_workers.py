@@ -2,8 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tasks.bigquery.flushing import flush_slice
-from tests.doubles.bigquery_fixtures import flush, stats
+from tests.doubles.bigquery_fixtures import flush, one_pass, stats
 from tests.doubles.bigquery_rows import differences
 from tests.events import created, recalled, simulated
 from tests.site import until
@@ -11,33 +10,19 @@ from tests.site import until
 pytestmark = pytest.mark.slow
 
 
-def test_several_flushes_share_the_queue_and_send_no_row_twice(synced, bigquery):
+def test_flushes_take_turns_and_send_no_row_twice(synced, bigquery):
     synced.configure(BQ_SYNC_BATCH_SIZE=5)
     synced.append([created(f"item{number}") for number in range(300)])
     bigquery.fail("hang", times=1)
     with ThreadPoolExecutor() as pool:
         first = pool.submit(flush, synced)
         until(bigquery.hanging.is_set)
-        assert sum(pool.map(flush, [synced] * 3)) == 250
-        assert stats(synced) == {"syncing": 50, "completed": 250}
+        others = pool.map(flush, [synced] * 2)
+        assert one_pass(synced.service) is None
+        assert stats(synced) == {"syncing": 50, "pending": 250}
         bigquery.heal()
-        assert first.result() == 50
+        assert first.result() + sum(others) == 300
     assert len(bigquery.rows["item_mapping"]) == len(bigquery.latest("item_mapping", "item_id")) == 300
-
-
-def test_a_worker_flushes_in_one_process_at_a_time_and_one_worker_sends_the_probe(synced, bigquery):
-    synced.append([created("a"), created("b")])
-    bigquery.fail("unavailable", times=1)
-    flush(synced)
-    bigquery.fail("hang")
-    with ThreadPoolExecutor() as pool:
-        synced.sql("UPDATE projection_engine.bq_tables SET due_at = now()")
-        pool.submit(flush_slice, synced.service, "one")
-        until(bigquery.hanging.is_set)
-        assert flush_slice(synced.service, "one") is None
-        assert flush_slice(synced.service, "other").rows == 0
-        assert len(bigquery.requests) == 2
-        bigquery.heal()
 
 
 def test_projection_goes_on_while_bigquery_hangs_and_a_killed_worker_s_rows_come_back(synced, bigquery):
@@ -70,11 +55,11 @@ def test_a_table_whose_request_hangs_holds_up_no_other_in_the_same_flush(synced,
     synced.project()
     bigquery.fail("hang", table="events")
     with ThreadPoolExecutor() as pool:
-        flushing = pool.submit(flush_slice, worker)
+        flushing = pool.submit(one_pass, worker)
         try:
             until(lambda: stats(synced) == {"syncing": 1, "completed": 1})
             synced.append([created("meanwhile")])
             until(lambda: stats(synced) == {"syncing": 1, "completed": 2})
         finally:
             bigquery.heal()
-    assert (flushing.result().rows, stats(synced)) == (3, {"completed": 3})
+    assert (flushing.result().count, stats(synced)) == (3, {"completed": 3})

@@ -3,23 +3,20 @@ from dataclasses import replace
 
 import pytest
 
-from tasks.cache import invalidation
+from tasks.broker.names import queue_key
+from tasks.cache.invalidation import Cache
 from tasks.celery_tasks import wakeups
 from tasks.db.database import Database
-from tasks.db.errors import Outage
+from tasks.outbox import waking
 from tests.events import recalled
 from tests.interleaving import elsewhere
 from tests.readings import notes, reasons, run_task, scrape
+from tests.site import until
 
 
 @pytest.fixture
 def site(new_site, redis_server):
     return new_site(CELERY_BROKER_URL=redis_server.url, REDIS_URL=redis_server.url.removesuffix("0") + "1")
-
-
-def clear(service):
-    invalidation.invalidate(service)
-    invalidation.scan(service)
 
 
 def left(site):
@@ -38,11 +35,11 @@ def test_only_that_users_keys_go(site, user):
     own = {f"user_progress:{user}", f"due_items:{user}:", f"due_items:{user}:page:2"}
     site.service.cache.mset(dict.fromkeys(others | own, 1))
     site.append([recalled(user)])
-    clear(site.service)
+    site.clear_the_cache()
     assert left(site) == others | own
 
     site.project()
-    clear(site.service)
+    site.clear_the_cache()
     assert (left(site), site.rows("projection_engine.stale_users")) == (others, [])
 
 
@@ -53,7 +50,7 @@ def test_one_pass_serves_all_users_and_never_uses_keys(site):
     site.project()
     client.config_resetstat()
 
-    clear(site.service)
+    site.clear_the_cache()
 
     calls = client.info("commandstats")
     assert (client.dbsize(), "cmdstat_keys" in calls) == (9000, False)
@@ -66,28 +63,30 @@ def test_it_is_still_done_after_the_cache_was_away(site, nobody):
     site.project()
     away = site.connect(REDIS_URL=f"redis://{nobody}/0")
 
-    for step in (invalidation.invalidate, invalidation.scan):
-        with pytest.raises(Outage):
-            step(away)
-        step(site.service)
+    for exact_done in (False, True):
+        site.sql("UPDATE projection_engine.stale_users SET exact_done = %s", [exact_done])
+        site.clear_the_cache(away)
+        assert {one["exact_done"] for one in site.rows("projection_engine.stale_users")} == {exact_done}
+    site.sql("UPDATE projection_engine.stale_users SET exact_done = false")
+    site.clear_the_cache()
     assert left(site) == set()
 
 
 def test_a_change_during_a_pass_waits_for_the_next(site, monkeypatch):
     site.append([recalled("ann")])
     site.project()
-    one_pass = invalidation._pass
+    one_pass = Cache._scan
 
     def change():
         site.service.cache.set("due_items:ann:1", "cached before the change")
         site.append([recalled("ann")])
         site.project()
-        invalidation.invalidate(site.service)
+        site.sql("UPDATE projection_engine.stale_users SET exact_done = true")
 
     with monkeypatch.context() as patched:
-        patched.setattr(invalidation, "_pass", lambda *arguments: (one_pass(*arguments), elsewhere(change)))
-        clear(site.service)
-    clear(site.service)
+        patched.setattr(Cache, "_scan", lambda *arguments: (one_pass(*arguments), elsewhere(change)))
+        site.clear_the_cache()
+    site.clear_the_cache()
     assert left(site) == set()
 
 
@@ -104,7 +103,7 @@ def test_a_long_pass_needs_only_one_connection(site):
     site.append([recalled("ann")])
     site.project()
     with closing(Database(site.service.settings.database, 1, 15, site.service.timing.database)) as only_one:
-        clear(replace(site.service, database=only_one))
+        site.clear_the_cache(replace(site.service, database=only_one))
     assert (left(site), site.rows("projection_engine.stale_users")) == (set(), [])
 
 
@@ -115,15 +114,18 @@ def test_a_cache_that_answers_but_refuses_shows_in_health_until_the_keys_are_gon
     site.append([recalled("ann-7f3a")])
     site.project()
 
-    run_task(narrow, wakeups.sweep_cache)
+    run_task(narrow, wakeups.deliver, destination="cache")
     client.acl_deluser("narrow")
 
-    [note] = notes(site.service, "sweep_cache")
+    [note] = notes(site.service, "cache invalidation failed")
     assert "permissions" in note and "ann-7f3a" not in note
     found, waiting = scrape(site.service), len(site.rows("projection_engine.stale_users"))
     assert (found["failing_tasks",], found["cache_pending_invalidations",]) == (1, waiting)
-    run_task(site.service, wakeups.sweep_cache)
-    assert (notes(site.service, "sweep_cache"), scrape(site.service)["cache_pending_invalidations",]) == ([], 0)
+    site.clear_the_cache()
+    assert (notes(site.service, "cache invalidation failed"), scrape(site.service)["cache_pending_invalidations",]) == (
+        [],
+        0,
+    )
 
 
 def test_invalidations_that_nobody_tries_show_in_health_once_they_are_old(site):
@@ -133,3 +135,39 @@ def test_invalidations_that_nobody_tries_show_in_health_once_they_are_old(site):
     site.sql("UPDATE projection_engine.stale_users SET created_at = now() - interval '1 hour'")
     assert "is stalled" in reasons(site.service, "invalidation")[0]
     assert scrape(site.service)["cache_latency_seconds",] >= 3600
+
+
+def test_exact_keys_go_while_a_scan_is_under_way(site, monkeypatch):
+    site.append([recalled("ann")])
+    site.project()
+    site.sql("UPDATE projection_engine.stale_users SET exact_done = true, created_at = now() - interval '1 minute'")
+    site.service.cache.set("user_progress:bo", 1)
+
+    def slow_scan(*_):
+        if left(site):
+            site.append([recalled("bo")])
+            site.project()
+            until(lambda: not left(site))
+
+    monkeypatch.setattr(Cache, "_scan", slow_scan)
+    waking.deliver(site.service, "cache")
+    assert left(site) == set()
+
+
+def test_steady_traffic_needs_no_task_and_the_first_change_after_it_sends_one(site, monkeypatch):
+    broker, queued = site.service.broker, []
+
+    def change(_=None):
+        broker.delete(queue_key("cache"), *broker.keys("projections:queued:*"))
+        site.service.cache.set("user_progress:ann", 1)
+        site.append([recalled("ann")])
+        site.project()
+        queued.append(broker.llen(queue_key("cache")))
+
+    change()
+    monkeypatch.setattr(waking, "sleep", lambda _: len(queued) < 4 and change())
+    waking.deliver(replace(site.service, expendable=True), "cache")
+    until(lambda: len(queued) == 4 and not broker.exists("projections:delivering:cache"))
+    assert left(site) == set()
+    change()
+    assert [bool(count) for count in queued] == [True, False, False, False, True]

@@ -4,7 +4,6 @@ import pytest
 
 from models.events.keys import digest_of
 from models.events.message import Message
-from tasks.cache import invalidation
 from tasks.celery_tasks import commands, wakeups
 from tasks.ingest import intake
 from tasks.journal import tombstones
@@ -24,11 +23,6 @@ def traces(site):
     tables = site.sql("SELECT schemaname || '.' || tablename FROM pg_tables WHERE schemaname !~ '^(pg_|information)'")
     asked = "SELECT EXISTS (SELECT FROM {} one WHERE strpos(one::text, %s) > 0 OR strpos(one::text, %s) > 0)"
     return {table for (table,) in tables if site.value(asked.format(table), [USER, USER.encode().hex()])}
-
-
-def clear_the_cache(site):
-    invalidation.invalidate(site.service)
-    invalidation.scan(site.service)
 
 
 def populate(site, trail):
@@ -78,7 +72,7 @@ def test_an_erasure_cut_short_is_finished_by_beat_even_for_a_projector_that_is_g
 
     sweep.maintain(without := site.connect(PROJECTOR_MODULES=""))
     assert notes(site.service, "erasure") == ["1 erasure not complete: the cache's keys are not deleted yet"]
-    clear_the_cache(site)
+    site.clear_the_cache()
     sweep.maintain(without)
 
     assert traces(site) == set()
@@ -133,7 +127,7 @@ def test_an_erasure_that_fails_holds_up_no_other_and_health_says_why_without_the
 
     site.sql("DROP TABLE badges")
     run_task(site.service, wakeups.maintain)
-    clear_the_cache(site)
+    site.clear_the_cache()
     run_task(site.service, wakeups.maintain)
     assert reasons(site.service, "erasure") == notes(site.service, "erasure") == []
     assert (traces(site), scrape(site.service)["unfinished_erasures",]) == (set(), 0)

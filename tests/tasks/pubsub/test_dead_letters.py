@@ -7,14 +7,18 @@ import grpc
 import pytest
 
 from models.events.message import Message
-from tasks.db.errors import Outage, Problem
 from tasks.ingest import intake
 from tasks.operations import sweep
+from tasks.outbox import loop, waking
 from tasks.pubsub.admin import set_up
-from tasks.pubsub.dead_letters import publish_dead_letters
+from tasks.pubsub.extension import TOPIC, PubSubExtension
 from tests.events import recalled
 
 MONITORING = "progress-events-dlq-monitoring"
+
+
+def publish_dead_letters(service):
+    return loop.flush(service, *service.extension(PubSubExtension).destinations(service))
 
 
 def join(site, pubsub):
@@ -81,19 +85,19 @@ def test_a_letter_that_pubsub_refuses_goes_as_a_notice_and_blocks_no_other(site,
 
 
 @pytest.mark.parametrize(
-    ("code", "error", "words"),
+    ("code", "words"),
     [
-        (grpc.StatusCode.UNAVAILABLE, Outage, "Pub/Sub is not available"),
-        (grpc.StatusCode.NOT_FOUND, Problem, "run `projections pubsub setup`"),
-        (grpc.StatusCode.INVALID_ARGUMENT, Problem, "cannot publish to"),
+        (grpc.StatusCode.UNAVAILABLE, "Pub/Sub is not available"),
+        (grpc.StatusCode.NOT_FOUND, "run `projections pubsub setup`"),
+        (grpc.StatusCode.INVALID_ARGUMENT, "cannot publish to"),
     ],
 )
-def test_letters_wait_while_the_topic_takes_nothing(site, pubsub, code, error, words):
+def test_letters_wait_while_the_topic_takes_nothing(site, pubsub, code, words):
     join(site, pubsub)
     data = conflict(site)
     pubsub.double.fail("Publish", code, times=100)
-    with pytest.raises(error, match=words):
-        publish_dead_letters(site.service)
+    assert publish_dead_letters(site.service) == 0
+    assert words in waking.failures(site.service)[0]
     pubsub.double.fail("Publish", code, times=0)
     assert publish_dead_letters(site.service) == 1
     assert pubsub.receive(MONITORING, 1)[0].data == data
@@ -103,7 +107,7 @@ def test_only_one_process_waits_for_the_topic(site, pubsub):
     join(site, pubsub)
     conflict(site)
     with site.connect().database.transaction() as other:
-        other.advisory_lock("publish dead letters")
+        other.advisory_lock(TOPIC)
         assert publish_dead_letters(site.service) == 0
     assert publish_dead_letters(site.service) == 1
 
@@ -112,4 +116,4 @@ def test_full_paths_without_a_project_id_count_as_pubsub(site):
     woken, service = [], site.connect(PUBSUB_SUBSCRIPTION="projects/p/subscriptions/s")
     conflict(site)
     sweep.maintain(replace(service, wake=woken.extend))
-    assert [work.task for work in woken] == ["projections.publish_dead_letters"]
+    assert [work.arguments for work in woken] == [{"destination": TOPIC}]

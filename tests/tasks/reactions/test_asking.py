@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from tasks.reactions import calls
+from tasks.outbox import calls
 from tasks.refold import replay
 from tests import alarms
 from tests.alarms import alarm, happen, outside

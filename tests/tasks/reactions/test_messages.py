@@ -9,7 +9,8 @@ import pytest
 
 from models import Refused, RetryAfter
 from tasks.db.errors import Problem
-from tasks.reactions import calls, planning, sending
+from tasks.outbox import calls
+from tasks.reactions import planning, sending
 from tasks.refold import rebuild_jobs, replay
 from tests import alarms
 from tests.alarms import alarm, happen, outside
@@ -140,7 +141,7 @@ def test_a_pause_that_the_receiver_asks_for_holds_every_key(site):
     happen(site, alarm())
     happen(site, alarm("bo"))
     assert outside.sent == []
-    assert site.value("SELECT retry_at > now() + interval '590 s' FROM projection_engine.reactions")
+    assert site.value("SELECT retry_at > now() + interval '590 s' FROM projection_engine.sinks")
 
 
 def test_a_call_that_hangs_is_given_up_and_their_number_is_bounded(site, monkeypatch):
@@ -249,7 +250,7 @@ def test_order_holds_after_the_process_died_while_sending(site, monkeypatch):
     site.cli("resume", "ring")
     for _ in range(2):
         site.react()
-        site.sql("UPDATE projection_engine.reactions SET retry_at = NULL")
+        site.sql("UPDATE projection_engine.sinks SET retry_at = now()")
     assert outside.sent == []
 
 
@@ -296,4 +297,4 @@ def test_with_the_shortest_slice_and_run_each_task_sends_something_and_asks_for_
     for sent in (1, 2, 3):
         woken = []
         site.react(replace(site.service, wake=woken.extend))
-        assert (len(outside.sent), "projections.react" in [one.task for one in woken]) == (sent, True)
+        assert (len(outside.sent), "projections.deliver" in [one.task for one in woken]) == (sent, True)

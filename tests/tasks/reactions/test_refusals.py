@@ -29,7 +29,7 @@ def wait(site, rounds=1):
     """As if the time for each retry had come. Each is made by a process that knows nothing of the last."""
     for _ in range(rounds):
         site.sql("UPDATE projection_engine.planned SET retry_at = now() WHERE retry_at IS NOT NULL")
-        site.sql("UPDATE projection_engine.reactions SET retry_at = NULL")
+        site.sql("UPDATE projection_engine.sinks SET retry_at = now()")
         site.react()
 
 

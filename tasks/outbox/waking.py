@@ -1,0 +1,105 @@
+"""The task `deliver`, and how it is woken: by the transaction that records the work, by itself, and by `maintain`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from threading import Thread
+from time import sleep, time
+
+from redis import RedisError
+
+from tasks.db.errors import NotFound
+from tasks.outbox import loop, records
+from tasks.outbox.sink import Destination
+from tasks.projection.background import reported
+from tasks.runtime.extension import Extension, extensions_of
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import Work
+
+_POLL_SECONDS = 0.5  # While something is due but held back.
+_LEASE_SECONDS = 1
+
+
+class Delivering(Extension):
+    """An extension that has sinks."""
+
+    def destinations(self, service: Service) -> Sequence[Destination]:
+        raise NotImplementedError
+
+    def on_maintenance(self, service: Service) -> None:
+        wake_due(service, self.destinations(service))
+
+
+def _destinations(service: Service) -> Iterator[Destination]:
+    for extension in extensions_of(service):
+        yield from extension.destinations(service) if isinstance(extension, Delivering) else ()
+
+
+def wake_up(name: str, queue: str, delay: float = 0, *, tick: str = "", gathers: bool = False) -> Work:
+    lease = _lease(name) if gathers else None
+    return Work("projections.deliver", queue, {"destination": name}, f"deliver {name} {tick}", delay, unless=lease)
+
+
+def _lease(name: str) -> str:
+    return f"projections:delivering:{name}"
+
+
+def wake_due(service: Service, destinations: Sequence[Destination], held: float = 0) -> None:
+    """Wake each for when it has work, unless `maintain` comes first. Work that is due already waits `held` seconds."""
+    waits, now = records.waits(service.database, [sink for one in destinations for sink in one.sinks]), time()
+    for one in destinations:
+        wait = min(waits.get(sink.name, math.inf) for sink in one.sinks)
+        if wait == -math.inf or (wait <= 0 and not held):
+            service.wake([wake_up(one.name, one.queue, gathers=bool(one.gather))])
+        elif wait < 2 * service.settings.flush_interval_seconds:
+            tick = math.ceil((now + (wait if wait > 0 else held)) * 4) / 4  # Wake-ups for one time are merged.
+            service.wake([wake_up(one.name, one.queue, tick - now, tick=str(tick), gathers=bool(one.gather))])
+
+
+def deliver(service: Service, name: str) -> None:
+    """A destination with a `hold` is served by a thread that outlives the task, so a receiver can keep no process."""
+    if (destination := next((one for one in _destinations(service) if one.name == name), None)) is None:
+        raise NotFound(f"this worker's settings and PROJECTOR_MODULES have nothing for {name}")
+    if destination.hold is None or not service.expendable:
+        return _deliver(service, destination)
+    thread = Thread(target=_deliver, args=[service, destination], daemon=True)
+    thread.start()
+    return thread.join(destination.hold)
+
+
+def _deliver(service: Service, destination: Destination) -> None:
+    with reported(service, destination.name, "deliver", destination.queue):
+        delivered = _pass(service, destination)
+        if delivered and destination.gather and service.expendable:
+            delivered = _stay(service, destination)
+        if delivered and delivered.more:
+            service.wake([wake_up(destination.name, destination.queue)])
+        elif delivered:  # A task that found the lock held has left, so the holder looks again once it has let go.
+            wake_due(service, [destination], _POLL_SECONDS)
+
+
+def _pass(service: Service, destination: Destination) -> loop.Delivered | None:
+    sinks = loop.due(service, destination)
+    return loop.one_pass(service, destination, sinks) if sinks else loop.Delivered()
+
+
+def _stay(service: Service, destination: Destination) -> loop.Delivered | None:
+    """A task costs more than a small pass. So under steady traffic one thread goes on, and its lease stops wake-ups."""
+    lease, seconds = _lease(destination.name), destination.gather + _LEASE_SECONDS
+    try:
+        while True:
+            with suppress(RedisError):
+                service.broker.set(lease, 1, px=round(1000 * seconds))
+            sleep(destination.gather)
+            if not (delivered := _pass(service, destination)) or not delivered.count:
+                return delivered
+    finally:
+        with suppress(RedisError):
+            service.broker.delete(lease)
+
+
+def failures(service: Service) -> list[str]:
+    """For `status`: why the sinks that have work and no status of their own cannot do it."""
+    sinks = [sink for one in _destinations(service) if not one.has_status for sink in one.sinks]
+    paces = {name: records.read(service.database, name) for name in records.waits(service.database, sinks)}
+    return [f"{name} failed: {pace.problem}" for name, pace in paces.items() if pace.failures]
