@@ -8,13 +8,12 @@ from functools import partial
 from math import inf
 from operator import attrgetter
 from time import monotonic
-from weakref import WeakKeyDictionary
 
 from models.events.keys import lane_of
 from models.events.message import Receipt, Rejection
 from models.events.parsed import Parsed, ParsedBatch
 from tasks.db import formats
-from tasks.db.database import Database, Transaction
+from tasks.db.database import Transaction
 from tasks.db.errors import Busy
 from tasks.db.prepared import Frequent
 from tasks.ingest import duplicates, inline, marking, merges, notices, quarantine, sifting, unapplied
@@ -30,8 +29,6 @@ _LANES = Frequent("""
     SELECT projector, lanes, position, paused = 'operator'
     FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector WHERE lane = 0
 """)
-
-_cases = WeakKeyDictionary[Database, notices.Cases]()
 
 
 class Repeated(Exception):
@@ -96,7 +93,7 @@ class Admission:
         gaps.record(tx, accepted, erased)
         useless = unapplied.among(tx, service.registry.parser, accepted) if locked.awaits_targets else []
         tx.deadline = inf  # What is left takes less time than starting again.
-        _cases.setdefault(service.database, notices.Cases()).mark(accepted, partial(survey.known_keys, tx))
+        notices.mark_both_cases(accepted, partial(survey.known_keys, tx))
         notices.record(tx, noticed := notices.summed([*notices.of_events(accepted), *useless]))
         quarantine.keep_rejected(tx, invalid := invalid + refused)
         rejections = sorted(invalid + quarantine.keep_conflicts(tx, conflicts), key=attrgetter("message.line"))

@@ -16,7 +16,6 @@ class DryRun:
         self._parser, self._on_accepted = parser, on_accepted
         self._arrivals = Arrivals()
         self._keys: set[str] = set()
-        self._cases = notices.Cases()
 
     def append(self, messages: Iterable[Message]) -> Receipt:
         batch = self._parser.parse_all(history.without_marks(messages), datetime.now(UTC))
@@ -26,7 +25,7 @@ class DryRun:
         for parsed in accepted:
             self._keys.add(parsed.ordering_key)
             self._on_accepted(parsed)
-        self._cases.mark(accepted, self._keys.intersection)
+        notices.mark_both_cases(accepted, self._keys.intersection)
         receipt.rejections.sort(key=lambda one: one.message.line)
         receipt.accepted, receipt.notices = len(accepted), notices.of_events(accepted)
         return receipt

@@ -137,19 +137,16 @@ class _Appending:
             self._hold_back(not_ready, [some[at] for at in _indexes(tried, not_ready.events)], rest.valid[len(some) :])
         except Repeated as repeated:
             cut_before(some[at] for at in _indexes(tried, repeated.events))
-        except Damaged as damaged:
-            if not some:
-                raise
-            if len(some) > 1:
-                cut_before([some[len(some) // 2]])
+        except (Damaged, Overrun, TooSlow) as error:
+            if size > 1:
+                merges = [one for one in tried.valid if one.of_a_merge]
+                blamed = _indexes(tried, merges if isinstance(error, LongMove) else [progress.last])
+                self._slices.failed(some, size, next(iter(blamed), None))
+            elif some and isinstance(error, Damaged):
+                damage.note(service.database, [str(error)])
+                rest.invalid.append(rest.valid.pop(0).rejected(f"{quarantine.NEEDS_A_SEGMENT}{error}"))
             else:
-                damage.note(service.database, [str(damaged)])
-                rest.invalid.append(rest.valid.pop(0).rejected(f"{quarantine.NEEDS_A_SEGMENT}{damaged}"))
-        except (Overrun, TooSlow) as error:
-            if size <= 1:
                 raise
-            slow = [one for one in tried.valid if one.of_a_merge] if isinstance(error, LongMove) else [progress.last]
-            self._slices.overran(some, size, next(iter(_indexes(tried, slow)), None))
         else:
             self._slices.took(size, admission.seconds)
             del rest.valid[: len(some)], rest.invalid[: len(invalid)]

@@ -13,7 +13,6 @@ from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 
 MAX_KEPT = 200
-_MAX_CHECKED_KEYS = 200_000
 
 _COUNT = f"""
     INSERT INTO projection_engine.notices AS known (event_type, kind, count, text, position)
@@ -31,23 +30,13 @@ _LATEST = """
 _PRUNE = "DELETE FROM projection_engine.notices WHERE noticed_at < now() - %s * interval '1 day'"
 
 
-class Cases:
-    """Finds UUID ids that arrive in both letter cases. It asks about each key once, unless it finds the other."""
-
-    def __init__(self) -> None:
-        self._alone: set[str] = set()
-
-    def mark(self, events: Sequence[Parsed], known: Callable[[Collection[str]], set[str]]) -> None:
-        """`known` gives those of some keys that have events, these included."""
-        unchecked = {parsed.ordering_key for parsed in events} - self._alone
-        others = {other: key for key in unchecked if (other := in_other_case(key))}
-        doubled = {others[other] for other in known(others)}
-        if len(self._alone) > _MAX_CHECKED_KEYS:
-            self._alone.clear()
-        self._alone |= unchecked - doubled
-        for parsed in events if doubled else ():
-            if parsed.ordering_key in doubled:
-                parsed.notices += (in_both_cases(parsed.ordering_key),)
+def mark_both_cases(events: Sequence[Parsed], known: Callable[[Collection[str]], set[str]]) -> None:
+    """For UUID ids that arrive in both letter cases. `known` gives those of some keys that have events, new or old."""
+    others = {other: key for key in {parsed.ordering_key for parsed in events} if (other := in_other_case(key))}
+    doubled = {others[other] for other in known(others)}
+    for parsed in events if doubled else ():
+        if parsed.ordering_key in doubled:
+            parsed.notices += (in_both_cases(parsed.ordering_key),)
 
 
 def of_events(events: Iterable[Parsed]) -> list[Noticed]:

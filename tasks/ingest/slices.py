@@ -24,8 +24,8 @@ class Slices:
         fits = max(int(size * self._aim / max(seconds, 1e-6)), 1)
         self._size = fits if seconds > self._aim else max(self._size, min(fits, _GROWTH * size))
 
-    def overran(self, events: list[Parsed], size: int, last: int | None) -> None:
-        """The time ran out at the event with the index `last`, if that is known. It may be slow, so it goes alone."""
+    def failed(self, events: list[Parsed], size: int, last: int | None) -> None:
+        """It overran or met a damaged segment. The event at the index `last`, if known, is suspect and goes alone."""
         if last is None:
             self._size = max(size // _GROWTH, 1)
         else:

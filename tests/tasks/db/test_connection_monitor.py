@@ -1,5 +1,6 @@
 """A connection that a proxy has lost in silence is dropped, and one that is only slow is not."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -48,6 +49,17 @@ def test_one_lost_connection_retires_the_others_of_its_time(database, proxy):
 def test_a_statement_that_the_server_is_working_on_is_left_alone(database, proxy):
     assert database.value("SELECT 1 FROM pg_sleep(1.5)") == 1
     assert proxy.accepted > 2, "the monitor never asked"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a connection's bytes")
+@pytest.mark.slow
+def test_a_result_that_arrives_slowly_is_not_taken_for_silence(site, proxy):
+    """The server has long sent it all, so only the socket can show that the statement is not lost."""
+    limits = QUICK_TO_ASK | {"TIMING__DATABASE__MONITOR_QUIET": "0.5", "TIMING__DATABASE__MONITOR_UNCOUNTED": "0.5"}
+    database = site.connect(DATABASE_URL=proxy.url, **limits).database
+    database.run("SELECT")
+    proxy.pause = 0.02
+    assert len(database.value("SELECT repeat('x', 12000000)")) == 12_000_000
 
 
 def test_a_wait_ends_even_if_new_connections_are_lost_too(site, proxy):
