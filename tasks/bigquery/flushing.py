@@ -3,12 +3,9 @@
 from tasks.bigquery import claims, deleting, maintenance, sending, switch
 from tasks.bigquery.journal_export import ANALYTICS
 from tasks.bigquery.settings import BIGQUERY_QUEUE, settings_of
-from tasks.journal.entries import HEAD
 from tasks.outbox.sink import Destination
+from tasks.projection import checkpoints
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import project_lane
-
-_LANES_BEHIND = f"SELECT lane FROM projection_engine.checkpoints WHERE projector = %s AND position < {HEAD}"
 
 
 def destination(service: Service) -> Destination:
@@ -31,4 +28,5 @@ def _prepare(service: Service) -> None:
     switch.switch_on(service, only_new=True)
     claims.recover(service.database)
     # An appender or beat whose settings lack the sync does not wake the analytics projector, so the flush does.
-    service.wake(project_lane(ANALYTICS, lane) for lane in service.database.values(_LANES_BEHIND, [ANALYTICS]))
+    if analytics := service.registry.projectors.get(ANALYTICS):
+        checkpoints.wake_behind(service, analytics)

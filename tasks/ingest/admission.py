@@ -15,20 +15,15 @@ from models.events.parsed import Parsed, ParsedBatch
 from tasks.db import formats
 from tasks.db.database import Transaction
 from tasks.db.errors import Busy
-from tasks.db.prepared import Frequent
 from tasks.ingest import duplicates, inline, marking, merges, notices, quarantine, sifting, unapplied
 from tasks.journal import append_lock, corrections, gaps, survey, writing
+from tasks.projection import lane_state
 from tasks.projection.counters import OTHER
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import APPENDED, Work, project_lane
 
 _MOVE_TRIES = 4
 _WAKE_ALL_EVERY = 10_000  # Positions. A lane with no events of its own must also move its checkpoint now and then.
-
-_LANES = Frequent("""
-    SELECT projector, lanes, position, paused = 'operator'
-    FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector WHERE lane = 0
-""")
 
 
 class Repeated(Exception):
@@ -131,7 +126,7 @@ class Admission:
     def _insert(self, tx: Transaction, locked: append_lock.Head, new: list[Parsed]) -> dict[int, str]:
         """Give the events their positions. Returns the reason for each that an inline projector refused, by index."""
         service, now = self.service, self.batch.received_at
-        known = tx.rows(_LANES)
+        known = lane_state.of_first_lanes(tx)
         lanes = {name: (count, position) for name, count, position, _ in known}
         for position, parsed in enumerate(new, locked.position + 1):
             parsed.position = position

@@ -1,9 +1,14 @@
 """Looking at the lanes of all projectors, which needs no lock. `checkpoints` locks and moves them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from models.events.keys import slot_of
+from tasks.db import arrays
 from tasks.db.database import Statements
+from tasks.db.prepared import Frequent
+from tasks.journal import aliases, survey
 from tasks.journal.entries import HEAD
+from tasks.runtime.service import Service
 
 _OF_ALL = f"""
     SELECT projector, lane, tallies, checkpoints.xmax::text,
@@ -13,6 +18,20 @@ _OF_ALL = f"""
 _FAR_BEHIND = f"""
     SELECT FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector
     WHERE paused IS NULL GROUP BY name HAVING max(position) < {HEAD} - 1000 LIMIT 1
+"""
+_FIRST_LANES = Frequent("""
+    SELECT projector, lanes, position, paused = 'operator'
+    FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector WHERE lane = 0
+""")
+_OF_KEY = f"""
+    SELECT {HEAD}, {aliases.RESOLVED}, (
+        SELECT jsonb_agg(jsonb_build_array(name, parked.position IS NOT NULL, retry_at IS NOT NULL, paused) ORDER BY at)
+        FROM unnest(%(names)s::text[], %(types)s::text[]) WITH ORDINALITY wanted (name, types, at)
+        JOIN projection_engine.projectors USING (name)
+        JOIN projection_engine.checkpoints ON checkpoints.projector = name AND lane = %(slot)s %% lanes
+        LEFT JOIN projection_engine.parked ON parked.projector = name AND parked.ordering_key = %(key)s
+        WHERE {survey.has_events_after("coalesce(parked.position, checkpoints.position)", "types::text[]")}
+    )
 """
 
 
@@ -31,3 +50,22 @@ def of_all(tx: Statements, stalled_after: float = 0) -> list[LaneState]:
 def any_far_behind(tx: Statements) -> bool:
     """Among the projectors that are not paused."""
     return tx.row(_FAR_BEHIND) is not None
+
+
+def of_first_lanes(tx: Statements) -> list[tuple[Any, ...]]:
+    """Each projector's name, its number of lanes, its first lane's position, and whether an operator has paused it."""
+    return tx.rows(_FIRST_LANES)
+
+
+def behind_on_key(service: Service, named: str, through: int, key: str | None = None) -> tuple[int, str, list[Any]]:
+    """The head, whom the named key belongs to, and the projectors that have yet to apply some of that one's events.
+
+    Each of those has its name, whether the key is parked, whether it will be retried, and the projector's `paused`.
+    One statement, and so one snapshot. It is repeated for a merged key, since only Python computes a key's slot.
+    """
+    key = key or named
+    types = {one.name: one.event_types for one in service.registry.with_rows() if one.owns(key)}
+    wanted = {"names": list(types), "types": [None if own is None else arrays.array(own) for own in types.values()]}
+    asked = {"named": named, "key": key, "slot": slot_of(key), "through": through}
+    head, owner, behind = service.database.row(_OF_KEY, wanted | asked)
+    return (head, key, behind or []) if owner == key else behind_on_key(service, named, through, owner)

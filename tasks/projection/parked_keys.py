@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from models.projection.projector import Projector
 from tasks.db import arrays
@@ -24,6 +24,11 @@ _FAILED_BEFORE = """
     SELECT parked.ordering_key
     FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
     WHERE parked.projector = %s AND parked.ordering_key >= %s AND parked.ordering_key < %s AND last_failed_at < %s
+"""
+_HOLDING_BACK = """
+    SELECT parked.projector, count(*), bool_or(retry_at IS NOT NULL)
+    FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
+    WHERE least(parked.position + 1, letter.position) <= %s GROUP BY parked.projector
 """
 _ERASE = """
     DELETE FROM projection_engine.parked WHERE projector = %(projector)s AND ordering_key = %(key)s;
@@ -51,6 +56,11 @@ def due(tx: Statements, projector: Projector, key: str | None = None) -> list[st
 def failed_before(tx: Statements, projector: Projector, chunk: tuple[str, str], time: datetime) -> list[str]:
     """The parked keys in this range that were last tried before that time."""
     return tx.values(_FAILED_BEFORE, [projector.name, *chunk, time])
+
+
+def holding_back(tx: Statements, position: int) -> list[tuple[Any, ...]]:
+    """Each projector that has keys parked before this position, their number, and whether any will be retried."""
+    return tx.rows(_HOLDING_BACK, [position])
 
 
 def erase(tx: Statements, projector: str, key: str) -> None:

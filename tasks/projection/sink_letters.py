@@ -41,10 +41,6 @@ def close(tx: Statements, ids: Collection[int], state: Literal["resolved", "disc
         tx.run(_CLOSE, [state, arrays.array(ids)])
 
 
-def forget(tx: Statements, ids: Collection[int]) -> None:
-    tx.run("DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])", [arrays.array(ids)])
-
-
 def discard_all(tx: Statements, reaction: str) -> None:
     tx.run(_DISCARD_ALL, [reaction])
 

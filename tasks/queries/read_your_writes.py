@@ -6,34 +6,16 @@ from dataclasses import dataclass
 from math import inf
 from time import monotonic, sleep
 
-from models.events.keys import slot_of
 from models.plurals import counted
-from tasks.db import arrays
 from tasks.db.errors import Outage, Problem
-from tasks.journal import aliases, entries, named_events, survey
+from tasks.journal import entries, named_events
 from tasks.journal.append_signal import Tail
-from tasks.projection import checkpoints
+from tasks.projection import checkpoints, lane_state, parked_keys
 from tasks.queries.status import ProjectorStatus, status
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import ADVANCED
 
 _POLL_SECONDS = 0.25  # A signal can be lost, and a pause sends none.
-# The head, whom the named key belongs to, and the projectors that have yet to apply some of the events of `key`.
-_OF_KEY = f"""
-    SELECT {entries.HEAD}, {aliases.RESOLVED}, (
-        SELECT jsonb_agg(jsonb_build_array(name, parked.position IS NOT NULL, retry_at IS NOT NULL, paused) ORDER BY at)
-        FROM unnest(%(names)s::text[], %(types)s::text[]) WITH ORDINALITY wanted (name, types, at)
-        JOIN projection_engine.projectors USING (name)
-        JOIN projection_engine.checkpoints ON checkpoints.projector = name AND lane = %(slot)s %% lanes
-        LEFT JOIN projection_engine.parked ON parked.projector = name AND parked.ordering_key = %(key)s
-        WHERE {survey.has_events_after("coalesce(parked.position, checkpoints.position)", "types::text[]")}
-    )
-"""
-_PARKED_BEFORE = """
-    SELECT parked.projector, count(*), bool_or(retry_at IS NOT NULL)
-    FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
-    WHERE least(parked.position + 1, letter.position) <= %s GROUP BY parked.projector
-"""
 
 
 @dataclass(frozen=True)
@@ -94,16 +76,9 @@ def holdups_of_key(service: Service, ordering_key: str, position: int) -> list[H
     return _of_key(service, ordering_key, position)[2]
 
 
-def _of_key(service: Service, named: str, through: int, key: str | None = None) -> tuple[int, str, list[Holdup]]:
-    """One statement, and so one snapshot. It is repeated for a merged key, since only Python computes a key's slot."""
-    key = key or named
-    types = {one.name: one.event_types for one in service.registry.with_rows() if one.owns(key)}
-    wanted = {"names": list(types), "types": [None if own is None else arrays.array(own) for own in types.values()]}
-    asked = {"named": named, "key": key, "slot": slot_of(key), "through": through}
-    head, owner, behind = service.database.row(_OF_KEY, wanted | asked)
-    if owner != key:
-        return _of_key(service, named, through, owner)
-    return head, key, [_key_behind(key, *state) for state in behind or ()]
+def _of_key(service: Service, named: str, through: int) -> tuple[int, str, list[Holdup]]:
+    head, key, behind = lane_state.behind_on_key(service, named, through)
+    return head, key, [_key_behind(key, *state) for state in behind]
 
 
 def _key_behind(key: str, name: str, parked: bool, retrying: bool, paused: str | None) -> Holdup:
@@ -116,7 +91,7 @@ def holdups(service: Service, position: int) -> list[Holdup]:
     """Empty once every projector has applied all events up to the position. Does not wait."""
     projectors = {one.name: one for one in status(service, position).projectors}
     found = [_behind(service, one) for one in projectors.values() if one.pending_events or not one.pending_exact]
-    for name, count, retrying in service.database.rows(_PARKED_BEFORE, [position]):
+    for name, count, retrying in parked_keys.holding_back(service.database, position):
         if one := projectors.get(name):
             reason = f"{name} has {count:,} parked, whose later events are held; see `projections dlq list`"
             found.append(Holdup(name, reason, not retrying or one.state == "paused", unserved=not one.served))

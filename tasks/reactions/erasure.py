@@ -2,19 +2,18 @@
 
 from collections.abc import Collection, Iterator
 
+from models.events.keys import prefix_of
 from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.outbox import records
+from tasks.projection import projector_state
 from tasks.reactions.outbox import sink_name
 from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
 
 _RESTART_BACKFILLS = """
     UPDATE projection_engine.reactions SET backfill_after = ''
-    WHERE EXISTS (SELECT FROM json_each_text(nullif(backfill_after, '')::json) WHERE (key, value) IN (
-        SELECT owners ->> source, %(id)s FROM projection_engine.projectors
-        WHERE regexp_replace(owners ->> source, '_id$', '') = %(kind)s
-    ))
+    WHERE source = %s AND nullif(backfill_after, '')::json ->> %s = %s
 """
 _UNSENT = """
     SELECT name, paused, state, array_agg(DISTINCT ordering_key) FROM (
@@ -29,8 +28,10 @@ _UNSENT = """
 
 def restart_backfills(tx: Transaction, ordering_key: str) -> None:
     """Those that have stopped at one of the key's rows, and so hold its id."""
-    kind, _, own_id = ordering_key.partition(":")
-    tx.run(_RESTART_BACKFILLS, {"kind": kind, "id": own_id})
+    for projector in projector_state.of_all(tx).values():
+        for table, owner in projector.owners.items():
+            if ordering_key.startswith(prefix := prefix_of(owner)):
+                tx.run(_RESTART_BACKFILLS, [table, owner, ordering_key.removeprefix(prefix)])
 
 
 def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:

@@ -17,7 +17,7 @@ from tasks.db.database import Transaction
 from tasks.db.errors import Problem
 from tasks.journal import tombstones
 from tasks.outbox import records, waking
-from tasks.projection import sink_letters
+from tasks.projection import dead_letters, sink_letters
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import Work
 
@@ -167,7 +167,7 @@ class Outbox:
         letters = {one.dead_letter_id: one.ordering_key for one in planned if one.dead_letter_id}
         sink_letters.close(self.tx, letters, "discarded" if outcome == "discarded" else "resolved")
         if letters and (erased := tombstones.erased(self.tx, letters.values())):
-            sink_letters.forget(self.tx, [number for number, key in letters.items() if key in erased])
+            dead_letters.delete(self.tx, [number for number, key in letters.items() if key in erased])
 
     def make_dead_letter(self, planned: Planned, error: str, traceback: str, message_id: str | None = None) -> None:
         if tombstones.erased(self.tx, [planned.ordering_key]):  # The error may quote the row as it was.
