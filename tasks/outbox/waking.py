@@ -71,7 +71,7 @@ def _deliver(service: Service, destination: Destination) -> None:
     with reported(service, destination.name, "deliver", destination.queue):
         delivered = _pass(service, destination)
         if delivered and destination.gather and service.expendable:
-            delivered = _stay(service, destination)
+            delivered = _stay(service, destination, delivered)
         if delivered and delivered.more:
             service.wake([wake_up(destination.name, destination.queue)])
         elif delivered:  # A task that found the lock held has left, so the holder looks again once it has let go.
@@ -83,19 +83,16 @@ def _pass(service: Service, destination: Destination) -> loop.Delivered | None:
     return loop.one_pass(service, destination, sinks) if sinks else loop.Delivered()
 
 
-def _stay(service: Service, destination: Destination) -> loop.Delivered | None:
+def _stay(service: Service, destination: Destination, last: loop.Delivered | None) -> loop.Delivered | None:
     """A task costs more than a small pass. So under steady traffic one thread goes on, and its lease stops wake-ups."""
-    lease, seconds = _lease(destination.name), destination.gather + _LEASE_SECONDS
-    try:
-        while True:
-            with suppress(RedisError):
-                service.broker.set(lease, 1, px=round(1000 * seconds))
-            sleep(destination.gather)
-            if not (delivered := _pass(service, destination)) or not delivered.count:
-                return delivered
-    finally:
-        with suppress(RedisError):
+    lease, milliseconds = _lease(destination.name), round(1000 * (destination.gather + _LEASE_SECONDS))
+    with suppress(RedisError):
+        if service.broker.set(lease, 1, px=milliseconds, nx=True):
+            while last and last.count and service.broker.pexpire(lease, milliseconds):
+                sleep(destination.gather)
+                last = _pass(service, destination)
             service.broker.delete(lease)
+    return last
 
 
 def failures(service: Service) -> list[str]:

@@ -171,3 +171,9 @@ def test_steady_traffic_needs_no_task_and_the_first_change_after_it_sends_one(si
     assert left(site) == set()
     change()
     assert [bool(count) for count in queued] == [True, False, False, False, True]
+
+
+def test_a_task_leaves_the_lease_to_the_thread_that_has_it(site):
+    site.service.broker.set("projections:delivering:cache", 1)
+    waking._deliver(replace(site.service, expendable=True), *site.service.extension(Cache).destinations(site.service))
+    assert site.service.broker.exists("projections:delivering:cache")
