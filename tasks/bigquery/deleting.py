@@ -34,14 +34,13 @@ _RESUME = """
     SELECT DISTINCT user_id, now() FROM projection_engine.bq_erased_events
     WHERE NOT EXISTS (SELECT FROM projection_engine.bq_erasures) ON CONFLICT DO NOTHING
 """
-_FIRST_DUE = "(SELECT min(due_at) FROM projection_engine.bq_erasures)"
-_DUE = f"coalesce({_FIRST_DUE}, (SELECT now() FROM projection_engine.bq_erased_events LIMIT 1))"
+_ANY_DUE = "EXISTS (SELECT FROM projection_engine.bq_erasures WHERE due_at <= now())"
 _DONE_TABLES = "CASE WHEN done_for = due_at THEN done ELSE '{}' END"
 # Those that wait after a failure go along, so that they do not stay in as many groups as they came in.
 _ROUND = f"""
     SELECT user_id, due_at, {_DONE_TABLES} FROM (
         SELECT * FROM projection_engine.bq_erasures
-        WHERE (due_at <= now() OR problem IS NOT NULL) AND {_FIRST_DUE} <= now() ORDER BY due_at LIMIT %s
+        WHERE (due_at <= now() OR problem IS NOT NULL) AND {_ANY_DUE} ORDER BY due_at LIMIT %s
     ) due ORDER BY streamed_at NULLS FIRST
 """
 _UNLABELLED = """
@@ -89,7 +88,7 @@ def _delete_due(service: Service, _: Pace) -> Round:
     return Round(more=bool(due))
 
 
-SINK = Sink("deletes in bigquery", _delete_due, Policy(items_wait=True), _DUE)
+SINK = Sink("deletes in bigquery", _delete_due, Policy(items_wait=True))
 
 
 def _label_queued_rows(service: Service, users: set[str]) -> None:
