@@ -1,9 +1,9 @@
-"""Looking at dead letters, and discarding and erasing them. `parking` makes those of folds.
+"""Recording dead letters, looking at them, and discarding and erasing them.
 
 A letter is `retrying` while its policy has attempts left, then `dead`, and in the end `resolved` or `discarded`.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, Literal, cast
 
@@ -17,11 +17,12 @@ from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import append_lock, lookup, segments
 from tasks.journal.selection import FIRST, MENTIONS, Bytes, Paging, Selection, messages, with_message
-from tasks.projection import checkpoints, parking
+from tasks.projection import checkpoints
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
 
+NO_EVENT = 0  # The position of a failure that no event causes, as when a stray row cannot be deleted.
 OPEN = ("retrying", "dead")
 STATES = (*OPEN, "resolved", "discarded")
 
@@ -39,6 +40,18 @@ _CHOSEN = f"""
       AND (%(kind)s IS NULL OR {_KIND} = %(kind)s)
 """
 _ONE = f"SELECT {_SUMMARY}, traceback, data, attributes FROM projection_engine.dead_letters WHERE id = %s"
+_NEW_LETTER = """
+    INSERT INTO projection_engine.dead_letters
+        (projector, ordering_key, position, event_id, event_type, data, attributes, error, traceback, attempts, state)
+    VALUES (%(projector)s, %(ordering_key)s, %(position)s, %(event_id)s, %(event_type)s, convert_to(%(text)s, 'UTF8'),
+            %(attributes)s, %(error)s, %(traceback)s, %(attempts)s, %(state)s) RETURNING id
+"""
+_FAILED_AGAIN = """
+    UPDATE projection_engine.dead_letters
+    SET error = %(error)s, traceback = %(traceback)s, attempts = attempts + %(counts)s::int,
+        last_failed_at = now(), state = CASE WHEN state = 'discarded' THEN state ELSE %(state)s END
+    WHERE id = %(id)s RETURNING id
+"""
 _DISCARD = """
     WITH letter AS (
         UPDATE projection_engine.dead_letters SET state = 'discarded', closed_at = now()
@@ -141,7 +154,7 @@ def show(service: Service, letter_id: int) -> WholeDeadLetter:
 def _can_be_skipped(service: Service, letter: DeadLetter) -> bool:
     """A refold applies every correction, whatever is discarded, and a damaged segment is not one event."""
     projector = service.registry.projectors.get(letter["projector"] or "")
-    of_no_event = letter["position"] == parking.NO_EVENT or letter["event_type"].startswith(RESERVED)
+    of_no_event = letter["position"] == NO_EVENT or letter["event_type"].startswith(RESERVED)
     return not (projector and ((projector.tables and of_no_event) or segments.named_in(letter["error"])))
 
 
@@ -167,6 +180,12 @@ def discard(service: Service, letter_id: int) -> WholeDeadLetter:
     if (letter := show(service, letter_id))["state"] != "discarded":
         raise Problem(f"dead letter {letter_id} is resolved: its event was applied, so there is nothing to discard")
     return letter
+
+
+def record(tx: Statements, letter_id: int | None, failure: Mapping[str, Any]) -> int | None:
+    """Add a failure to its letter, or make one if it has none. Returns the letter's id, unless it has been deleted."""
+    asked = {"position": None, "attributes": None, "state": "dead", "counts": True, **failure, "id": letter_id}
+    return cast(int | None, tx.value(_FAILED_AGAIN if letter_id else _NEW_LETTER, asked))
 
 
 def add_conflicts(tx: Statements, rows: Collection[tuple[str | None, ...]]) -> None:

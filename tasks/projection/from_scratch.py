@@ -16,8 +16,9 @@ from tasks.db.errors import Damaged, Unwritable
 from tasks.journal import aliases, corrections, entries, originals
 from tasks.journal.segments import DAMAGED
 from tasks.projection import discards, outbox
+from tasks.projection.dead_letters import NO_EVENT
 from tasks.projection.fold_watchdog import Watchdog
-from tasks.projection.parking import NO_EVENT, Failure
+from tasks.projection.parking import Failure
 from tasks.runtime.service import Service
 
 

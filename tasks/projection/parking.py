@@ -12,14 +12,14 @@ from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import UniqueViolation
 from tasks.journal import lookup, segments
-from tasks.projection import counters, parked_keys
+from tasks.projection import counters, dead_letters, parked_keys
 from tasks.projection.checkpoints import Lane
+from tasks.projection.dead_letters import NO_EVENT
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import project_lane, retry_parked
 
 log = logging.getLogger(__name__)
 
-NO_EVENT = 0  # The position of a failure that no event causes, as when a stray row cannot be deleted.
 _NO_EVENT = {"event_id": "", "event_type": "", "text": "", "attributes": None}
 _OWN_WORDS = {
     "Unwritable": "PostgreSQL refuses a row",
@@ -29,18 +29,6 @@ _OWN_WORDS = {
 }
 _CAUSES_SHOWN = 3
 
-_NEW_LETTER = """
-    INSERT INTO projection_engine.dead_letters
-        (projector, ordering_key, position, event_id, event_type, data, attributes, error, traceback, attempts, state)
-    VALUES (%(projector)s, %(ordering_key)s, %(position)s, %(event_id)s, %(event_type)s, convert_to(%(text)s, 'UTF8'),
-            %(attributes)s, %(error)s, %(traceback)s, %(attempts)s, %(state)s) RETURNING id
-"""
-_FAILED_AGAIN = """
-    UPDATE projection_engine.dead_letters
-    SET error = %(error)s, traceback = %(traceback)s, attempts = %(attempts)s, last_failed_at = now(),
-        state = CASE WHEN state = 'discarded' THEN state ELSE %(state)s END
-    WHERE id = %(id)s RETURNING id
-"""
 _PARK = """
     INSERT INTO projection_engine.parked (projector, ordering_key, position, dead_letter_id, retry_at)
     VALUES (%s, %s, %s, %s, clock_timestamp() + %s * interval '1 second')
@@ -155,9 +143,9 @@ def _park(tx: Transaction, lane: Lane, failure: Failure, position: int) -> float
     state = "dead" if delay is None else "retrying"
     event = lookup.at(tx, failure.position)  # None if it was erased meanwhile.
     record: dict[str, Any] = (event._asdict() if event else _NO_EVENT) | vars(failure)
-    record |= {"projector": name, "id": letter_id, "attempts": attempts, "state": state}
+    record |= {"projector": name, "attempts": attempts, "state": state}
     is_stored = event or failure.position == NO_EVENT
-    if is_stored and (letter_id := tx.value(_FAILED_AGAIN if letter_id else _NEW_LETTER, record)):
+    if is_stored and (letter_id := dead_letters.record(tx, letter_id, record)):
         tx.run(_PARK, [name, key, position, letter_id, delay])
         lane.parked.add(key)
         counters.count_error(lane.counters, record["event_type"], lane.projector.event_types or ())

@@ -1,23 +1,12 @@
 """Dead letters as the integrations use them: those of messages that a receiver refused, and those to be published."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any, Literal
 
 from tasks.db import arrays
 from tasks.db.database import Statements
 from tasks.runtime.waiting import Waiting
 
-_ADD = """
-    INSERT INTO projection_engine.dead_letters
-        (projector, ordering_key, event_id, event_type, data, error, traceback, attempts, state)
-    VALUES (%(projector)s, %(ordering_key)s, %(event_id)s, %(event_type)s, convert_to(%(text)s, 'UTF8'),
-            %(error)s, %(traceback)s, %(attempts)s, 'dead') RETURNING id
-"""
-_REFUSED_AGAIN = """
-    UPDATE projection_engine.dead_letters
-    SET error = %(error)s, traceback = %(traceback)s, attempts = attempts + 1, last_failed_at = now()
-    WHERE id = %(id)s RETURNING id
-"""
 _CLOSE = """
     UPDATE projection_engine.dead_letters SET state = %s, closed_at = now()
     WHERE id = ANY(%s::bigint[]) AND state = 'dead'
@@ -29,11 +18,6 @@ _DISCARD_ALL = """
 _UNPUBLISHED = "FROM projection_engine.dead_letters WHERE NOT published AND state <> 'retrying' ORDER BY id"
 FIRST_UNPUBLISHED = f"SELECT last_failed_at {_UNPUBLISHED} LIMIT 1"
 _PUBLISHED = "UPDATE projection_engine.dead_letters SET published = true WHERE id = ANY(%s::bigint[])"
-
-
-def record(tx: Statements, letter_id: int | None, refusal: Mapping[str, Any]) -> int:
-    """Count one more refusal in the message's letter, or make one if it has none. Returns the letter's id."""
-    return int(tx.value(_REFUSED_AGAIN, {**refusal, "id": letter_id}) or tx.value(_ADD, dict(refusal)))
 
 
 def close(tx: Statements, ids: Collection[int], state: Literal["resolved", "discarded"]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from datetime import datetime
+from functools import partial
 from itertools import starmap
 from typing import Any
 
@@ -175,7 +176,8 @@ class Outbox:
         message_id = message_id or self.reaction.id_of(planned.ordering_key, planned.name or planned.row_digest)
         refusal = {"projector": self.reaction.name, "ordering_key": planned.ordering_key, "event_id": message_id}
         refusal |= {"event_type": planned.name, "text": planned.body, "error": error, "traceback": traceback}
-        letter_id = sink_letters.record(self.tx, planned.dead_letter_id, {**refusal, "attempts": planned.attempts + 1})
+        record = partial(dead_letters.record, self.tx, failure={**refusal, "attempts": planned.attempts + 1})
+        letter_id = record(planned.dead_letter_id) or record(None)  # An erasure may have deleted its letter.
         self.tx.run(_MAKE_DEAD, [error, letter_id, planned.id])
         self.counts["refused"] += 1
         if self.counts["refused"] == 1:
