@@ -40,6 +40,17 @@ def test_several_migrations_at_once_take_turns(new_site):
     assert site.append([recalled()]).accepted == 1
 
 
+@pytest.mark.slow
+def test_a_journal_with_events_keeps_the_index_that_older_processes_need(new_site):
+    site = new_site(migrated=False)
+    with mock.patch.dict(os.environ, site.variables):
+        command.upgrade(Config(ROOT / "alembic.ini"), "0024")
+        with closing(site.service.database.connect()) as connection, connection:
+            connection.cursor().execute("UPDATE projection_engine.head SET position = 1")
+    site.cli("migrate")
+    assert site.value("SELECT count(*) FROM pg_indexes WHERE indexname IN ('journal_by_id', 'journal_by_digest')") == 2
+
+
 def test_a_release_works_on_a_database_that_a_later_one_has_migrated(site):
     site.sql("UPDATE projection_engine.alembic_version SET version_num = '9999'")
     site.cli("migrate")
