@@ -9,26 +9,30 @@ from tasks.projection import checkpoints, dead_letters, lane_count, parked_keys,
 from tasks.refold import rebuild_jobs
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
-from tasks.runtime.wakeups import retry_parked
+from tasks.runtime.wakeups import project_lane, retry_parked
 
 
 def sweep(service: Service, projector: Projector) -> None:
     """Runs on the projector's own queue, so a worker that serves only that queue heals it too."""
     service = service.impatient()
-    with service.database.transaction() as tx:  # This worker may have started before `migrate` ran.
-        rebuild_jobs.adopt_columns(service, tx, projector)
-    try:
-        checkpoints.check_may_write(service, service.database, projector)
-    except checkpoints.Fenced as fenced:
-        projector_state.shut_out(service.database, projector.name, str(fenced))
-        raise
-    service.database.cut_off_frozen()
-    parking.lift_cap(service, projector)
-    checkpoints.wake_behind(service, projector)
-    lane_count.replace_if_due(service, projector)
-    if parked_keys.due(service.database, projector):
+    with service.database.transaction() as tx:
+        service.database.cut_off_frozen(tx)
+        rebuild_jobs.adopt_columns(service, tx, projector)  # This worker may have started before `migrate` ran.
+        if not (lanes := checkpoints.read(service, tx, [projector])):
+            return checkpoints.check_known(tx, projector.name)
+        retries_are_due, rebuilds = parked_keys.due(tx, projector), rebuild_jobs.progress(tx)
+    if fenced := lanes[0].fenced:
+        projector_state.shut_out(service.database, projector.name, fenced)
+        raise checkpoints.Fenced(fenced)
+    if lanes[0].paused:
+        parking.lift_cap(service, projector)
+    else:
+        service.wake(project_lane(projector.name, lane.number) for lane in lanes if lane.position < lane.head)
+    if lanes[0].barrier is not None:
+        lane_count.replace_if_due(service, projector)
+    if retries_are_due:
         service.wake([retry_parked(projector.name)])
-    for rebuild in rebuild_jobs.progress(service.database):
+    for rebuild in rebuilds:
         if rebuild["projector"] == projector.name:
             service.wake(rebuild_jobs.runners(rebuild))
 
