@@ -11,7 +11,7 @@ from functools import lru_cache
 from time import monotonic
 from typing import Any
 
-PREPARED_AFTER = 4  # Runs within a plan's lifetime.
+PREPARED_AFTER = 1  # Runs within a plan's lifetime.
 _MOST_CHARACTERS = 20_000  # In a statement's parameters.
 _PLACEHOLDER = re.compile(r"%%|%s|%\((\w+)\)s")
 

@@ -17,7 +17,7 @@ class DatabaseTiming:
 
     lock_wait: Seconds = 10  # The longest wait for a lock. The append lock gets three times as long.
     brief_lock_wait: Seconds = 0.5  # For work that beat starts again, which must not keep its process from other work.
-    plan_lifetime: SecondsOrZero = 1  # A prepared plan that was made for a small table can be slow on a large one.
+    plan_lifetime: SecondsOrZero = 5  # A prepared plan that was made for a small table can be slow on a large one.
 
     monitor_tick: Seconds = 0.5  # Between the connection monitor's looks at the statements that are waiting.
     monitor_quiet: Seconds = 2  # The silence after which it asks the server about a statement.
