@@ -1,6 +1,7 @@
 """Applying a batch of a lane's events in its transaction, and narrowing any failure down to one event."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
 
@@ -8,6 +9,7 @@ from models.events.corrections import MERGED, MOVED
 from models.events.envelope import Event
 from models.events.message import Entry
 from models.projection import uniqueness
+from models.projection.changes import Change
 from models.projection.driver import Decoded, Driver, TimedOut, time_order
 from models.projection.projector import Projector
 from tasks.db import bisection, rows
@@ -27,6 +29,14 @@ class Refusal(Exception):
     """An inline projector refuses one of the events that are being appended."""
 
 
+@dataclass
+class Shared:
+    """What the batches of a shared step have in common."""
+
+    events: dict[int, Event] = field(default_factory=dict)  # Those that are decoded, by position.
+    changes: list[Change] = field(default_factory=list)  # Their sinks are told of them all at once.
+
+
 class FoldFailed(Exception):
     """In a shared step, which parks no key."""
 
@@ -43,7 +53,7 @@ class Batch:
     """While `appending`, the events can still be refused, and none may be left for a later batch.
 
     It then raises `NotTogether` if an event might pass here that would be refused if each were applied alone.
-    In a shared step, `shared` has the events that other projectors have decoded, and any failure ends the transaction.
+    In a shared step, any failure ends the transaction.
     """
 
     def __init__(
@@ -54,7 +64,7 @@ class Batch:
         watchdog: Watchdog,
         *,
         appending: bool = False,
-        shared: dict[int, Event] | None = None,
+        shared: Shared | None = None,
         refold: Callable[[Service, Projector, Watchdog], Refold] = Refold,
     ) -> None:
         self._service, self._tx, self._lane, self._watchdog = service, tx, lane, watchdog
@@ -136,12 +146,12 @@ class Batch:
         return entries if all_open else list(filter(self._is_open, entries))
 
     def _store(self, entries: Sequence[Entry]) -> None:
-        projector, watchdog = self._lane.projector, self._watchdog
+        projector, watchdog, shared = self._lane.projector, self._watchdog, self._shared
         if isinstance(projector, Feeder):
             return projector.feed(self._tx, self._open(entries))
         self._folded_up_to = 0
         driver = Driver(projector, self._service.settings.calendar, self._failed, watchdog.folding)
-        decoded = list(driver.decode(self._open(entries), self._shared))
+        decoded = list(driver.decode(self._open(entries), shared.events if shared else None))
         if projector.time_order or self._lane.rebuild_owed:
             self._late |= watermarks.late_keys(self._tx, projector, decoded)
             decoded = [pair for pair in decoded if pair[0].ordering_key not in self._late]
@@ -160,7 +170,7 @@ class Batch:
         if changes := list(driver.changes()):
             stored = {table: own.stored for table, own in driver.rows.items()}
             self._causes().of_fold(self._open([entry for entry, _ in decoded]), stored)
-        outbox.store(self._service, self._tx, changes)
+        outbox.store(self._service, self._tx, changes, shared.changes if shared else None)
         if projector.time_order:
             latest = {entry.ordering_key: time_order(event) for entry, event in decoded if self._is_open(entry)}
             watermarks.record(self._tx, projector, latest)

@@ -21,8 +21,18 @@ def caused_by(tx: Transaction, position: int) -> None:
     tx.queue(f"SET LOCAL projections.history = '{history}'; SET LOCAL projections.position = {position:d}")
 
 
-def store(service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
+def store(service: Service, tx: Transaction, changes: Sequence[Change], later: list[Change] | None = None) -> None:
+    """With `later` the changes are added to that list, and the caller must `follow_up` on it before the commit."""
     rows.write(tx, changes, service.settings.max_row_bytes)
+    for extension in extensions_of(service) if changes else ():
+        extension.on_write(service, tx, changes)
+    if later is None:
+        follow_up(service, tx, changes)
+    else:
+        later += changes
+
+
+def follow_up(service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
     if not changes:
         return
     for extension in extensions_of(service):

@@ -9,14 +9,13 @@ from collections.abc import Sequence
 from math import ceil, inf
 from time import monotonic
 
-from models.events.envelope import Event
 from models.events.message import Entry
 from models.projection.driver import TimedOut
 from models.projection.projector import Projector
 from tasks.db.database import Transaction
 from tasks.journal import entries
-from tasks.projection import checkpoints
-from tasks.projection.batch import Batch
+from tasks.projection import checkpoints, outbox
+from tasks.projection.batch import Batch, Shared
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog
 from tasks.runtime.service import Service
@@ -57,11 +56,13 @@ def advance(service: Service, tx: Transaction, lanes: Sequence[Lane], end: int, 
     start, size = min(lane.position for lane in lanes), min(map(service.batch_size, projectors))
     page = entries.of_lane(tx, asked, start, end, size, *(() if in_runner else (first.number, first.lanes)))
     end = page.entries[-1].position if page.full and page.entries else end
-    decoded, reached = dict[int, Event](), []
+    shared, reached = Shared(), []
     for lane in lanes:
         started, own = monotonic(), _own(lane, page.entries, any_lane=in_runner)
         try:
-            applied = _apply(service, tx, lane, own, decoded, in_runner) if own else inf
+            applied = _apply(service, tx, lane, own, shared, in_runner) if own else inf
+            if lane is lanes[-1]:  # Whichever row is at fault if this fails, each task then tries alone.
+                outbox.follow_up(service, tx, shared.changes)
         except (Exception, TimedOut) as error:
             name = lane.projector.name
             service.worker.apart_until[name] = monotonic() + _TIME_APART * (monotonic() - started)
@@ -77,9 +78,7 @@ def _own(lane: Lane, page: list[Entry], *, any_lane: bool) -> list[Entry]:
     return [one for one in own if lane.holds(one.ordering_key)] if any_lane and not lane.is_whole else own
 
 
-def _apply(
-    service: Service, tx: Transaction, lane: Lane, own: list[Entry], decoded: dict[int, Event], in_runner: bool
-) -> float:
+def _apply(service: Service, tx: Transaction, lane: Lane, own: list[Entry], shared: Shared, in_runner: bool) -> float:
     """Returns the position up to which the batch goes, if slow folds have ended it early."""
     if in_runner:
         limit = service.timing.runner_step * (1 + len(own) / 1000)
@@ -89,6 +88,6 @@ def _apply(
     if watchdog.crash:
         raise ChildProcessError
     with watchdog.running(len(own)):
-        (batch := Batch(service, tx, lane, watchdog, shared=decoded)).apply(own)
+        (batch := Batch(service, tx, lane, watchdog, shared=shared)).apply(own)
     tx.deadline = inf
     return batch.end - 1

@@ -43,7 +43,7 @@ class Reactions(Delivering):
     def schema_steps(self, service: Service, connection: sa.Connection) -> Iterable[Step]:
         return deployment.schema_steps(service, connection)
 
-    def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
+    def on_write(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
         if reactions := service.registry.reactions:
             missed.record_changes(service, tx, changes)
             tables = {change.table for change in changes}

@@ -67,7 +67,10 @@ class Extension(Manifest):
         return ()
 
     def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
-        """Record what must follow from these rows, in the transaction that has just written them."""
+        """Record what must follow from these rows, in the transaction that wrote them. They may be several writes'."""
+
+    def on_write(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
+        """The same directly after each write, while the transaction still declares that write's cause."""
 
     def before_rows_erased(self, service: Service, tx: Transaction, table: str, column: str, owner: str) -> None:
         """An erasure is about to delete the rows that have this value in this column, with no `on_change`."""
