@@ -11,7 +11,6 @@ from tasks.audit import actors
 from tasks.broker import results
 from tasks.db.errors import Problem
 from tasks.projection.background import reported
-from tasks.runtime.wakeups import MERGE_HEADER
 
 
 def wake_up(function: Callable[..., object], **options: Any) -> Any:
@@ -19,7 +18,8 @@ def wake_up(function: Callable[..., object], **options: Any) -> Any:
 
     def run(task: Any, *arguments: Any, **named: Any) -> None:
         service, projector = task.app.service(), named.get("projector")
-        name = task.request.get(MERGE_HEADER) or f"{task.name} {projector}"
+        # Whoever sent it, so that a runner's sweep clears the failure of beat's.
+        name = f"{task.name} {projector} {named.get('lane', named.get('destination'))}"
         with reported(service, name, function.__name__, projector):
             function(service, *arguments, **named)
 

@@ -6,12 +6,15 @@ import logging
 from traceback import format_exception
 
 import pytest
+from celery import Celery
 
+from tasks.broker import troubles
 from tasks.celery_tasks import wakeups
 from tasks.operations import sweep
 from tasks.projection import lanes
 from tasks.projection.background import TaskFailed
 from tasks.refold import rebuild_jobs
+from tasks.runtime.wakeups import MERGE_HEADER
 from tests.events import merged, recalled, voided
 from tests.readings import run_task
 from tests.together import declared
@@ -54,3 +57,15 @@ def test_the_text_of_an_unexpected_error_reaches_only_status(site, monkeypatch):
     shown = "".join(format_exception(raised.value)) + repr(raised.value)
     assert user not in shown and "in <lambda>" in shown
     assert "stats: cannot apply its events: KeyError: 'MARK'" in site.cli("status").stdout
+
+
+def test_a_failure_of_beat_s_sweep_shows_only_until_a_runner_s_sweep_succeeds(site):
+    (app := Celery(set_as_current=False)).service = lambda: site.service
+    (from_beat := app.tasks[wakeups.sweep.name]).push_request({MERGE_HEADER: "periodic sweep stats"})
+    site.sql("ALTER TABLE projection_engine.parked RENAME TO away")
+    from_beat.run(projector="stats")
+    assert [one.projector for one in troubles.current(site.service.broker)] == ["stats"]
+
+    site.sql("ALTER TABLE projection_engine.away RENAME TO parked")
+    run_task(site.service, wakeups.sweep, projector="stats")
+    assert troubles.current(site.service.broker) == []
