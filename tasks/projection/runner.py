@@ -62,10 +62,10 @@ class Runner:
             holders = service.broker.mget([runner_lease(one.name) for one in served]) if with_redis else holders
         free = {one: holder for one, holder in zip(served, holders, strict=True) if holder in (None, self._name)}
         self.members &= free.keys()
-        if outside := [one for one in free if one not in self.members]:
-            self._delete_leases(one for one in outside if free[one])  # Left by the process that this one replaces.
-            with suppress(Problem):
-                self._admit([one for one in outside if shared_step.may_share(service, one)])
+        outside = [one for one in free if one not in self.members]
+        self._delete_leases(one for one in outside if free[one])  # Left by the process that this one replaces.
+        with suppress(Problem):
+            self._admit([one for one in outside if shared_step.may_share(service, one)])
         leases = service.broker.pipeline(transaction=False)
         for one in self.members if with_redis else ():
             leases.set(runner_lease(one.name), self._name, px=round(service.timing.runner_lease * 1000))
@@ -82,12 +82,12 @@ class Runner:
                 checkpoints.wake_behind(self._service, projector)
 
     def _admit(self, candidates: Sequence[Projector]) -> None:
+        last_heads, self._to_reach = self._to_reach, {}
         found = checkpoints.read(self._service, self._service.database, candidates) if candidates else []
         for projector, own in groupby(found, lambda lane: lane.projector):
             lanes = list(own)
             head, position = lanes[0].head, min(lane.position for lane in lanes)
-            to_reach = self._to_reach.pop(projector, head)
-            if lanes[0].is_free and position >= max(to_reach, head - BACKLOG):
+            if lanes[0].is_free and position >= max(last_heads.get(projector, head), head - BACKLOG):
                 self.members.add(projector)
             elif lanes[0].is_free:
                 self._to_reach[projector] = head

@@ -188,6 +188,20 @@ def test_a_projector_has_one_runner_and_another_takes_over_when_its_lease_ends(s
     assert (redis.llen(queue_key("trail")), redis.llen(queue_key("sessions"))) == (0, 1)
 
 
+def test_a_runner_that_takes_over_leaves_the_events_that_the_other_met_to_tasks(site, trail, redis):
+    site.append([recalled()])
+    late = started(site, "worker@there")
+    site.project()
+    started(site)
+    late.renew()
+    site.append([recalled()])
+    redis.delete(LEASE)
+
+    late.renew()
+
+    assert members(late) == set()
+
+
 @pytest.mark.parametrize(
     "change", ["paused = 'operator'", "version = 2", "wanted_lanes = 3, barrier = 0"], ids=["pause", "fence", "barrier"]
 )
