@@ -81,7 +81,7 @@ def recovers(api):
 
 @contextmanager
 def killed(stack, name):
-    with stack.held(name) as child:
+    with (child := stack.children[name]).lock:
         child.kill()
         yield
         child.launch()
@@ -179,7 +179,7 @@ def test_health_answers_while_postgresql_and_redis_hang(stack, api, tmp_path):
 
 
 def test_the_server_logs_json_lines_without_secrets_and_stops_when_told(stack, api):
-    with stack.held("api") as server, listening(api, source="journal"):
+    with (server := stack.children["api"]).lock, listening(api, source="journal"):
         server.ask_to_stop()
         until(lambda: not server.running)
     log = server.log.read_text()

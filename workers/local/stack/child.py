@@ -50,7 +50,7 @@ class Child:
         self._guard: subprocess.Popen[bytes] | None = None
         self._relay: Thread | None = None
         self._asked_to_stop = False
-        self._lock = RLock()
+        self.lock = RLock()  # While one thread holds it, no other starts or stops the child.
 
     @property
     def pid(self) -> int:
@@ -81,7 +81,7 @@ class Child:
 
     def launch(self) -> None:
         """Start it unless it runs, without waiting for it to be ready."""
-        with self._lock:
+        with self.lock:
             if self.running:
                 return
             self.kill()
@@ -98,7 +98,7 @@ class Child:
 
     def ask_to_stop(self) -> None:
         """Send the stop signal, once per run: a second one makes some programs abandon their work."""
-        with self._lock:
+        with self.lock:
             if self._process and self.running and not self._asked_to_stop:
                 self._asked_to_stop = True
                 self._process.send_signal(self.stop_signal)
@@ -113,7 +113,7 @@ class Child:
 
     def kill(self) -> None:
         """kill -9 it and all that it started. If it is dead already, that removes what it left behind."""
-        with self._lock:
+        with self.lock:
             if self._guard is None:
                 return
             if self._process and self.running:
@@ -127,14 +127,14 @@ class Child:
                 self._relay.join(timeout=1)  # So that its last lines reach the log.
             self._record.unlink(missing_ok=True)
 
-    def clean_up_if_dead(self) -> None:
-        with self._lock:
-            if not self.running:
-                self.kill()
+    def wait(self) -> None:
+        """Until the latest run has ended."""
+        if self._process:
+            self._process.wait()
 
     def signal_group(self, number: signal.Signals) -> None:
         """Signal it together with its pool processes, for instance to freeze it."""
-        with self._lock, suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
+        with self.lock, suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
             if self._guard:
                 os.killpg(self._guard.pid, number)  # Until the guard is waited for, its id cannot be reused.
 

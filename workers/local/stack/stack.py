@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Self
 
 from pydantic import SecretStr
@@ -19,7 +19,7 @@ from workers.local.stack.folder import locked
 from workers.local.stack.interrupts import interruptibly
 from workers.local.stack.processes import eventually
 from workers.local.stack.servers import Postgres, Redis
-from workers.local.stack.supervisor import Supervisor
+from workers.local.stack.supervisor import supervising
 from workers.local.stack.web import PORT_SETTINGS, WebServer
 from workers.settings import Settings
 
@@ -62,7 +62,6 @@ class Stack:
         self._drain_seconds = drain_seconds
         self._quiet = quiet
         self._inherited = inherited
-        self._supervisor = Supervisor(self.children)
 
     def __enter__(self) -> Self:
         if token := self.settings.api_token:  # A secret that was read from a file often ends in a line break.
@@ -76,7 +75,7 @@ class Stack:
             self.service = connect(self.settings)
             self.environment = child_environment(self.settings, self._inherited)
             self._start(servers, cleanup)
-            cleanup.enter_context(self._supervisor)
+            cleanup.enter_context(supervising(self.children.values()))
             cleanup.callback(self.env_file.unlink, missing_ok=True)
             write_private(self.env_file, env_file_text(self.settings, self.urls))
             self._cleanup = cleanup.pop_all()
@@ -88,9 +87,6 @@ class Stack:
     @property
     def urls(self) -> dict[str, str]:
         return {name: child.url for name, child in self.children.items() if isinstance(child, WebServer)}
-
-    def held(self, name: str) -> AbstractContextManager[Child]:
-        return self._supervisor.held(name)
 
     def _set(self, **changes: object) -> None:
         self.settings = self.settings.model_copy(update=changes)

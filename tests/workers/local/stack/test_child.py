@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from itertools import accumulate
 
 import psutil
 import pytest
@@ -11,7 +12,7 @@ from tasks.db.errors import Problem
 from tests.waiting import until
 from workers.local.stack.child import Child
 from workers.local.stack.processes import identify, is_alive
-from workers.local.stack.supervisor import BackOff, Supervisor
+from workers.local.stack.supervisor import next_delay, supervising
 
 POOL = ["/bin/sh", "-c", "sleep 600 & sleep 600 & wait"]
 PARENT = f"""
@@ -103,7 +104,7 @@ def test_a_failure_to_start_quotes_the_log(tmp_path):
 def test_a_killed_child_is_restarted_and_its_pool_removed(pool):
     pool.start()
     family = family_of(pool.pid)
-    with Supervisor({"pool": pool}):
+    with supervising([pool]):
         family[0].kill()
         until(lambda: pool.pid != family[0].pid and pool.running)
     assert all_die(family)
@@ -111,10 +112,10 @@ def test_a_killed_child_is_restarted_and_its_pool_removed(pool):
 
 def test_a_held_child_stays_down_while_others_are_restarted(pool, tmp_path):
     other = Child("other", tmp_path, POOL)
-    supervisor = Supervisor({"pool": pool, "other": other})
     pool.start()
-    with supervisor:
-        with supervisor.held("pool"):
+    other.start()
+    with supervising([pool, other]):
+        with pool.lock:
             pool.kill()
             other.kill()
             until(lambda: other.running)
@@ -124,6 +125,5 @@ def test_a_held_child_stays_down_while_others_are_restarted(pool, tmp_path):
 
 
 def test_restarts_back_off_until_a_run_lasts():
-    back_off = BackOff()
-    assert [back_off.died(back_off.restart_at + 1) for _ in range(7)] == [0, 0.5, 1, 2, 4, 8, 8]
-    assert back_off.died(back_off.restart_at + 60) == 0
+    assert list(accumulate([1] * 6, next_delay, initial=0)) == [0, 0.5, 1, 2, 4, 8, 8]
+    assert next_delay(8, 60) == 0
