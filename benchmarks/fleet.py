@@ -15,7 +15,7 @@ from tasks.queries.read_your_writes import wait_for_projectors
 from tasks.runtime.service import Service
 from workers.local.stack.child import Child
 from workers.local.stack.processes import eventually
-from workers.local.stack.stack import worker_command
+from workers.local.stack.stack import WORKER
 
 _MODULE = "benchmarks.slow_projector"
 _SIZES = (1, 2, 4, 8, 16, 8)
@@ -45,7 +45,8 @@ def _resize(ground: Ground, service: Service, workers: list[Child], size: int, c
         (Child.stop if len(workers) % 2 else Child.kill)(workers.pop())
     for number in range(len(workers), size):
         name = f"slow-{number}"
-        workers.append(Child(name, ground.folder / name, worker_command("slow", name=name, concurrency=1), environment))
+        command = (*WORKER, "-n", f"{name}@%h", "-Q", "slow", "-c", "1")
+        workers.append(Child(name, ground.folder / name, command, environment))
         cleanup.callback(workers[-1].kill)
         workers[-1].launch()
     logs = [worker.folder / f"{worker.name}.log" for worker in workers]

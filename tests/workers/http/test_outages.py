@@ -12,12 +12,12 @@ from tests.events import recalled
 from tests.site import ROOT, Site, until
 from tests.timing import TIMING
 from tests.workers.http.serving import TOKEN, answer, client, listening, refusal, serving
-from workers.local.stack.stack import Stack, worker_command
+from workers.local.stack.stack import WORKER, Stack
 from workers.settings import Settings
 
 pytestmark = pytest.mark.slow
 
-OTHER_QUEUES = ("catalog", "progress", "sessions", "maintenance")
+OTHER_QUEUES = ("catalog", "progress", "sessions", "maintenance", "cache", "bigquery")
 PUBSUB = """
 import json, sys
 from tasks.pubsub import admin
@@ -41,7 +41,8 @@ def pubsub():
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory, pubsub):
-    workers = {"worker": worker_command(*OTHER_QUEUES), "stats": worker_command("stats")}
+    queues = {"worker": ",".join(OTHER_QUEUES), "stats": "stats"}
+    workers = {name: (*WORKER, "-n", f"{name}@%h", "-Q", own) for name, own in queues.items()}
     own = {"projections_data_dir": tmp_path_factory.mktemp("stack"), "metrics_port": 0, "api_token": TOKEN}
     settings = Settings(
         **pubsub, **own, worker_count=1, flush_interval_seconds=1, cache_invalidation=False, timing=TIMING

@@ -12,7 +12,7 @@ from tasks.db.errors import Problem
 from tasks.deploy.migrate import migrate
 from workers.bootstrap import connect
 from workers.local.stack.child import STOP_SECONDS, Child
-from workers.local.stack.commands import CELERY, PROJECTIONS, commands, queues_of, worker_command
+from workers.local.stack.commands import CELERY, PROJECTIONS, WORKER, commands
 from workers.local.stack.environment import child_environment, env_file_text
 from workers.local.stack.files import write_private
 from workers.local.stack.folder import locked
@@ -23,7 +23,7 @@ from workers.local.stack.supervisor import supervising
 from workers.local.stack.web import PORT_SETTINGS, WebServer
 from workers.settings import Settings
 
-__all__ = ["CELERY", "PROJECTIONS", "WEB", "Stack", "worker_command"]
+__all__ = ["CELERY", "PROJECTIONS", "WEB", "WORKER", "Stack"]
 
 READY_SECONDS = 120
 WEB = tuple(PORT_SETTINGS)
@@ -34,9 +34,7 @@ class Stack:
     """Entering returns once the workers consume and HTTP is served. Until the block ends, a child that dies restarts.
 
     `children` has `postgres` and `redis`, unless the settings name servers; `worker`, `beat`, `api`, `flower` and, with
-    Pub/Sub, `bridge`, less those in `without`; and the commands in `extra`, which replace any of the same name:
-
-        Stack(settings, without=WEB, extra={"stats": worker_command("stats")})
+    Pub/Sub, `bridge`, less those in `without`; and the commands in `extra`, which replace any of the same name.
 
     Once entered, `settings` has both URLs and the token, `urls` has the addresses of `api` and `flower`, `environment`
     is what the children got, and `service` is connected. A `quiet` stack's children write to log files instead of this
@@ -118,8 +116,9 @@ class Stack:
         interruptibly(lambda: migrate(self.service))
         self._launch(children, cleanup)
         for child in children:
-            self._wait_until_consuming(child)
-            if isinstance(child, WebServer):
+            if child.name == "worker":
+                self._wait_until_consuming(child)
+            elif isinstance(child, WebServer):
                 child.wait_until_ready()
                 self._set(**{PORT_SETTINGS[child.name]: child.port})
 
@@ -138,9 +137,7 @@ class Stack:
         return WebServer(name, folder, command, self.environment, address, quiet=self._quiet)
 
     def _wait_until_consuming(self, child: Child) -> None:
-        if not (queues := queues_of(child.command, self.service.registry.queues)):
-            return
-        served = self.service.heartbeats.served
+        queues, served = set(self.service.registry.queues), self.service.heartbeats.served
         if not interruptibly(lambda: eventually(lambda: not child.running or served(queues) >= queues, READY_SECONDS)):
             causes = "".join(f": {cause}" for cause in set(self.service.heartbeats.faults(queues).values()))
             raise Problem(f"{child.name} was not consuming its queues after {READY_SECONDS} s{causes}")

@@ -10,7 +10,7 @@ from tasks.db.errors import Problem
 from tests.workers.local.stack.foreground import read_env
 from workers.local.stack.child import Child
 from workers.local.stack.commands import commands
-from workers.local.stack.stack import WEB, Stack, worker_command
+from workers.local.stack.stack import WEB, Stack
 from workers.local.stack.web import WebServer
 from workers.settings import Settings
 
@@ -22,12 +22,11 @@ NOTHING = (*WEB, "worker", "beat")
 
 @pytest.mark.slow
 def test_it_runs_the_chosen_processes_and_waits_for_their_queues(site):
-    extra = {"stats": worker_command("stats", concurrency=1)}
-    with Stack(site.service.settings, without=NOTHING, extra=extra, drain_seconds=0) as stack:
-        assert list(stack.children) == ["stats"]
-        assert stack.service.heartbeats.served(stack.service.registry.queues) == {"stats"}
+    with Stack(site.service.settings, without=(*WEB, "beat"), drain_seconds=0) as stack:
+        assert list(stack.children) == ["worker"]
+        assert stack.service.heartbeats.served(queues := stack.service.registry.queues) == set(queues)
         assert "API_URL" not in read_env(stack.env_file)
-    assert not stack.children["stats"].running
+    assert not stack.children["worker"].running
 
 
 def test_a_given_token_is_shared_and_not_kept(site):
