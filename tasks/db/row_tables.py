@@ -2,66 +2,50 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 from zlib import crc32
 
 import msgspec
 import sqlalchemy as sa
-from alembic.migration import MigrationContext
-from alembic.operations import Operations
-from sqlalchemy.dialects.postgresql import ARRAY, DOUBLE_PRECISION, JSONB
 
-from models.projection.row import Table
+from models.projection.row import Column, Table
 from tasks.db import arrays, catalog, views
 from tasks.db.catalog import MARK, Stored
 from tasks.db.errors import Problem
-from tasks.db.schema import ID, TIME
 from tasks.db.schema_changes import statements_on
 from tasks.db.triggers import Step
 
 # Room in each page, so that an update usually stays there. A table with one row for each key is updated most often.
 FILLFACTOR, BUSY_FILLFACTOR = 70, 50
-_TYPES: dict[str, Any] = {
-    "text": sa.Text(),
-    "bigint": sa.BigInteger(),
-    "double precision": DOUBLE_PRECISION(),
-    "boolean": sa.Boolean(),
-    "timestamptz": TIME,
-    "date": sa.Date(),
-    "text[]": ARRAY(sa.Text()),
-    "bigint[]": ARRAY(sa.BigInteger()),
-    "jsonb": JSONB(),
-}
 
 
-def declare(table: Table, metadata: sa.MetaData) -> sa.Table:
-    indexed = {name for names in (table.key, *table.indexes, *table.unique) for name in names}
-    columns = [
-        sa.Column(
-            column.name,
-            ID if column.sql_type == "text" and column.name in indexed else _TYPES[column.sql_type],
-            primary_key=column.name in table.key,
-            nullable=column.nullable,
-            autoincrement=False,
-        )
-        for column in table.columns
-    ]
-    indexes = [sa.Index(name, *names, unique=unique) for name, (names, unique) in _indexes(table).items()]
-    return sa.Table(table.name, metadata, *columns, *indexes)
+class Index(NamedTuple):
+    table: Table
+    columns: tuple[str, ...]
+    unique: bool
+
+    @property
+    def name(self) -> str:
+        name = "_".join((self.table.name, *self.columns, "key" if self.unique else "idx"))
+        return name if len(name) <= 63 else f"{name[:54]}_{crc32(name.encode()):08x}"
+
+    def create(self, connection: sa.Connection) -> None:
+        """Another migration may have built it. IF NOT EXISTS would also pass over another table's of that name."""
+        table, kind = self.table.name, "UNIQUE INDEX" if self.unique else "INDEX"
+        if self.name not in catalog.read(statements_on(connection), [table])[table].indexes:
+            connection.exec_driver_sql(f'CREATE {kind} "{self.name}" ON "{table}" ({_listed(self.columns)})')
 
 
-def _indexes(table: Table) -> dict[str, tuple[tuple[str, ...], bool]]:
-    """Each one's columns and whether it is unique, by its name."""
+def _indexes(table: Table) -> list[Index]:
     groups = ((False, table.indexes), (True, table.unique))
-    return {_index_name(table, names, unique): (names, unique) for unique, group in groups for names in group}
+    return [Index(table, names, unique) for unique, group in groups for names in dict.fromkeys(group)]
 
 
-def _index_name(table: Table, names: tuple[str, ...], unique: bool) -> str:
-    name = "_".join((table.name, *names, "key" if unique else "idx"))
-    return name if len(name) <= 63 else f"{name[:54]}_{crc32(name.encode()):08x}"
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(f'"{name}"' for name in names)
 
 
-def create_missing(connection: sa.Connection, tables: Sequence[Table], queries: Mapping[str, str]) -> list[sa.Index]:
+def create_missing(connection: sa.Connection, tables: Sequence[Table], queries: Mapping[str, str]) -> list[Index]:
     """Add missing tables and columns, and replace views. Nothing is ever dropped or narrowed.
 
     Returns the indexes that existing tables still lack.
@@ -86,11 +70,9 @@ def steps(connection: sa.Connection, table: Table, stored: Stored | None) -> lis
     return [(f"create the table {table.name}", partial(_create, connection, table))]
 
 
-def missing_indexes(table: Table, stored: Stored | None) -> list[sa.Index]:
+def missing_indexes(table: Table, stored: Stored | None) -> list[Index]:
     """A new table lacks none, since it is created with them."""
-    if not stored or _indexes(table).keys() <= stored.indexes:
-        return []
-    return [index for index in declare(table, sa.MetaData()).indexes if index.name not in stored.indexes]
+    return [index for index in _indexes(table) if stored and index.name not in stored.indexes]
 
 
 def as_migrated(connection: sa.Connection, table: Table, stored: Stored | None) -> str | None:
@@ -98,27 +80,24 @@ def as_migrated(connection: sa.Connection, table: Table, stored: Stored | None) 
     found = stored.columns if stored else {}
     if not (new := [column for column in table.columns if column.name not in found]):
         return None
-    defaults = (sa.literal(_default(table, column.name) if found else None, sa.Text) for column in new)
-    texts = (one.compile(connection, compile_kwargs={"literal_binds": True}) for one in defaults)
-    columns = ", ".join(
-        f'{text}::{column.sql_type} AS "{column.name}"' for text, column in zip(texts, new, strict=True)
-    )
+    defaults = {column: _default(connection, table, column) if found else "NULL" for column in new}
+    columns = ", ".join(f'{text}::{column.sql_type} AS "{column.name}"' for column, text in defaults.items())
     return f'SELECT *, {columns} FROM "{table.name}"' if found else f"SELECT {columns} WHERE false"
 
 
 def _create(connection: sa.Connection, table: Table) -> None:
-    declared = declare(table, sa.MetaData())
-    for column in declared.columns:
-        if not column.primary_key and (default := _default(table, column.name)) is not None:
-            column.server_default = sa.DefaultClause(default)
-    declared.comment = MARK
-    declared.create(connection)
+    columns = ", ".join(_definition(connection, table, column) for column in table.columns)
     fillfactor = FILLFACTOR if len(table.key) > 1 else BUSY_FILLFACTOR
-    connection.exec_driver_sql(f'ALTER TABLE "{table.name}" SET (fillfactor = {fillfactor})')
+    connection.exec_driver_sql(
+        f'CREATE TABLE "{table.name}" ({columns}, PRIMARY KEY ({_listed(table.key)})) WITH (fillfactor = {fillfactor})'
+    )
+    connection.exec_driver_sql(f"""COMMENT ON TABLE "{table.name}" IS '{MARK}'""")
+    for index in _indexes(table):
+        index.create(connection)
 
 
 def _extensions(connection: sa.Connection, table: Table, stored: Stored) -> Iterator[Step]:
-    found = stored.columns
+    found, alter = stored.columns, partial(_alter, connection, table)
     advice = "give it a new table name"
     if stored.key != table.key:
         raise Problem(f"the table {table.name} has another key than {table.row.__name__}; {advice}")
@@ -126,28 +105,30 @@ def _extensions(connection: sa.Connection, table: Table, stored: Stored) -> Iter
     for column in table.columns:
         name = f"{table.name}.{column.name}"
         if column.name not in found:
-            kind, default = declare(table, sa.MetaData()).columns[column.name].type, _default(table, column.name)
-            added = sa.Column(column.name, kind, nullable=column.nullable, server_default=default)
-            yield f"add the column {name}", partial(_add_column, connection, table, added)
-        elif found[column.name].sql_type != _TYPES[column.sql_type].compile(connection.dialect).lower():
+            yield f"add the column {name}", partial(alter, f"ADD {_definition(connection, table, column)}")
+        elif found[column.name].sql_type != column.sql_type.replace("timestamptz", "timestamp with time zone"):
             raise Problem(f"{name} has another type than in {table.row.__name__}; {advice}")
     for name, reflected in found.items():
         optional = declared[name].nullable if name in declared else not reflected.has_default
         if optional and reflected.not_null:
-            yield f"let {table.name}.{name} be NULL", partial(_allow_null, connection, table, name)
+            quoted = connection.dialect.identifier_preparer.quote(name)  # Another's migration may have chosen it.
+            yield f"let {table.name}.{name} be NULL", partial(alter, f"ALTER {quoted} DROP NOT NULL")
 
 
-def _add_column(connection: sa.Connection, table: Table, column: sa.Column[Any]) -> None:
-    Operations(MigrationContext.configure(connection)).add_column(table.name, column)
+def _alter(connection: sa.Connection, table: Table, change: str) -> None:
+    connection.exec_driver_sql(f'ALTER TABLE "{table.name}" {change}')
 
 
-def _allow_null(connection: sa.Connection, table: Table, name: str) -> None:
-    Operations(MigrationContext.configure(connection)).alter_column(table.name, name, nullable=True)
+def _definition(connection: sa.Connection, table: Table, column: Column) -> str:
+    is_indexed = any(column.name in names for names in (table.key, *table.indexes, *table.unique))
+    collation = ' COLLATE "C"' if is_indexed and column.sql_type == "text" else ""
+    default = "" if column.name in table.key else f" DEFAULT {_default(connection, table, column)}"
+    return f'"{column.name}" {column}{collation}{default}'
 
 
-def _default(table: Table, name: str) -> str | None:
-    """What a column holds in the rows of a release that does not know it, whether an earlier or a later one."""
-    value = getattr(table.row(*table.key), name)
-    if value is None or isinstance(value, str):
-        return value
-    return arrays.array(value) if isinstance(value, list) else msgspec.json.encode(value).decode().strip('"')
+def _default(connection: sa.Connection, table: Table, column: Column) -> str:
+    """What a column holds in the rows of a release that does not know it, whether an earlier or a later one, as SQL."""
+    value = getattr(table.row(*table.key), column.name)
+    if not (value is None or isinstance(value, str)):
+        value = arrays.array(value) if isinstance(value, list) else msgspec.json.encode(value).decode().strip('"')
+    return str(statements_on(connection).value("SELECT quote_nullable(%s::text)", [value])).replace("%", "%%")

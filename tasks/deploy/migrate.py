@@ -31,7 +31,7 @@ def migrate(
     _fill_rollups(service, lock_wait)
 
 
-def _change_schema(service: Service, connection: sa.Connection) -> list[sa.Index]:
+def _change_schema(service: Service, connection: sa.Connection) -> list[row_tables.Index]:
     tx = schema_changes.statements_on(connection)
     if (encoding := tx.value("SHOW server_encoding")) != "UTF8":
         raise Problem(f"the database's encoding is {encoding}, and events can hold any text; create it as UTF8")
@@ -50,14 +50,13 @@ def _change_schema(service: Service, connection: sa.Connection) -> list[sa.Index
     return indexes
 
 
-def _build_index(service: Service, index: sa.Index, lock_wait: float) -> None:
+def _build_index(service: Service, index: row_tables.Index, lock_wait: float) -> None:
     """On its own, a build blocks only writers. After an ALTER TABLE, readers would wait for it too."""
     failure = f"the migration made its other changes to the schema, but not the index {index.name}"
     try:
-        schema_changes.apply(service.database, partial(index.create, checkfirst=True), lock_wait, failure)
+        schema_changes.apply(service.database, index.create, lock_wait, failure)
     except Problem as error:
-        table = next(one for one in service.registry.tables if index.table is not None and one.name == index.table.name)
-        if isinstance(error, Outage) or not (misfit := misfits.of_index(service, table, index)):
+        if isinstance(error, Outage) or not (misfit := misfits.of_index(service, index)):
             raise
         raise Problem(f"the migration made its other changes to the schema, but {misfit}") from None
 

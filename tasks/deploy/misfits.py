@@ -3,11 +3,10 @@
 `rows` is a query for the table's rows, for one that lacks columns until it is migrated.
 """
 
-import sqlalchemy as sa
-
 from models.projection.rollup import Rollup
 from models.projection.row import Table
 from tasks.db.errors import Unwritable
+from tasks.db.row_tables import Index
 from tasks.projection import rollups
 from tasks.runtime.service import Service
 
@@ -48,8 +47,9 @@ def _largest_share(rollup: Rollup, name: str, relation: str) -> str:
     """
 
 
-def of_index(service: Service, table: Table, index: sa.Index, rows: str | None = None) -> str | None:
-    names, relation = [f'"{column.name}"' for column in index.columns], _relation(table, rows)
+def of_index(service: Service, index: Index, rows: str | None = None) -> str | None:
+    table, names = index.table, [f'"{name}"' for name in index.columns]
+    relation = _relation(table, rows)
     size = " + ".join(f"coalesce(pg_column_size({name}) + 4, 0)" for name in names)
     large = f'SELECT "{table.owner}" FROM {relation} WHERE {size} > {_MOST_INDEX_BYTES} LIMIT 1'
     repeated = f"""

@@ -122,7 +122,7 @@ def _misfits(service: Service, shadows: Mapping[str, dict[str, str] | None], cur
         for table in tables[name] if own is not None else ():
             query = (own or {}).get(table.name)
             for index in row_tables.missing_indexes(table, catalog.read(database, [table.name]).get(table.name)):
-                yield misfits.of_index(service, table, index, query)
+                yield misfits.of_index(service, index, query)
             for rollup in registry.rollups.values():
                 if rollup.source is table and rollup.name in to_fill:
                     yield misfits.of_rollup(service, rollup, query)
