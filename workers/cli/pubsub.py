@@ -1,12 +1,17 @@
-"""`projections bridge`, `publish` and `pubsub`. Google's libraries load only once a command runs."""
+"""`projections bridge`, `publish` and `pubsub`."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from datetime import UTC, datetime
 
 import click
 
+from tasks.audit import actions
 from tasks.db.errors import Problem
 from tasks.files import label, read_batches
+from tasks.pubsub import admin, publishing
+from tasks.pubsub.client import PubSub
+from workers import bootstrap
+from workers.bridge import run_bridge
 from workers.cli.output import printable
 from workers.settings import load_settings
 
@@ -14,8 +19,6 @@ from workers.settings import load_settings
 @click.command()
 def bridge() -> None:
     """Move messages from the subscriptions in PUBSUB_SUBSCRIPTION into the journal, until stopped."""
-    from workers.bridge import run_bridge
-
     run_bridge()
 
 
@@ -23,13 +26,9 @@ def bridge() -> None:
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 def publish(files: tuple[str, ...]) -> None:
     """Send files of events to PUBSUB_TOPIC. They are read as by `ingest`; - is standard input."""
-    from tasks.pubsub import publishing
-    from tasks.pubsub.client import PubSub
-    from workers.bootstrap import registry_of
-
     published = 0
     with PubSub(settings := load_settings()) as client:
-        topic, parser = client.topic, registry_of(settings).parser
+        topic, parser = client.topic, bootstrap.registry_of(settings).parser
         try:
             for file in files:
                 for batch in read_batches(file, settings.batch_size):
@@ -52,11 +51,8 @@ def setup() -> None:
 
     Those that exist are never changed; it says where they differ.
     """
-    from tasks.pubsub.admin import set_up
-    from tasks.pubsub.client import PubSub
-
     with PubSub(load_settings()) as client:
-        for outcome in set_up(client):
+        for outcome in admin.set_up(client):
             click.echo(printable(outcome))
 
 
@@ -68,21 +64,12 @@ def seek(time: str) -> None:
     After restoring a backup, give a time before the oldest message that it lacks. Pub/Sub counts every message
     older than TIME as acked, so too early is harmless and too late loses events.
     """
-    from tasks.pubsub import admin
-    from tasks.pubsub.client import PubSub
-
-    since = _instant(time)
-    with _recording("pubsub seek", since=since), PubSub(load_settings()) as client:
+    since, settings = _instant(time), load_settings()
+    # The command needs no database, so it is recorded only where one is set.
+    record = actions.recording(bootstrap.service(), "pubsub seek", since=since) if settings.database_url else None
+    with record or nullcontext(), PubSub(settings) as client:
         for outcome in admin.seek(client, since):
             click.echo(printable(outcome))
-
-
-def _recording(action: str, **details: object) -> AbstractContextManager[object]:
-    """The command needs no database, so it is recorded only where one is set."""
-    from tasks.audit import actions
-    from workers import bootstrap
-
-    return actions.recording(bootstrap.service(), action, **details) if load_settings().database_url else nullcontext()
 
 
 def _instant(text: str) -> datetime:
