@@ -16,14 +16,13 @@ from functools import partial
 from itertools import count
 from queue import Empty, Queue
 from threading import Condition, Event, Thread
-from typing import Protocol
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
 
 from models.events.message import Message
 from models.plurals import counted
 from tasks.db.errors import Outage, Problem
-from tasks.ingest.waiting import Line
+from tasks.ingest.intake import Appender
 from tasks.pubsub import pull_count
 from tasks.pubsub.subscription import Delivery, Subscription
 from tasks.runtime.timing import Timing
@@ -37,20 +36,12 @@ _UNACKED_BATCHES = 8
 _STUCK_SECONDS = 30.0
 
 
-class Journal(Protocol):
-    """See `intake.Appender`."""
-
-    line: Line
-
-    def append(self, messages: list[Message], on_commit: Callable[[], None]) -> object: ...
-
-
 class _Stopped(Exception):
     """The relay was stopped while a step waited to retry."""
 
 
 class Relay:
-    def __init__(self, subscription: Subscription, journal: Journal, batch_size: int, timing: Timing) -> None:
+    def __init__(self, subscription: Subscription, journal: Appender, batch_size: int, timing: Timing) -> None:
         self.subscription = subscription
         self.ever_pulled = False
         self.crash: Exception | None = None
