@@ -1,5 +1,6 @@
 """A child process that can be restarted, and that never outlives its parent."""
 
+import json
 import os
 import signal
 import subprocess
@@ -14,7 +15,7 @@ import psutil
 
 from tasks.db.errors import Problem
 from workers.local.stack.log_relay import copy_to_log
-from workers.local.stack.processes import eventually, kill_tree
+from workers.local.stack.processes import eventually, find, identify, kill_tree
 
 START_SECONDS = 300  # PostgreSQL's crash recovery may have much WAL to replay.
 STOP_SECONDS = 15
@@ -44,6 +45,7 @@ class Child:
         self.command = command
         self.environment = environment
         self.log = self.folder / f"{name}.log" if quiet else None
+        self._record = self.folder / f"{name}.process"
         self._process: subprocess.Popen[bytes] | None = None
         self._guard: subprocess.Popen[bytes] | None = None
         self._relay: Thread | None = None
@@ -84,6 +86,7 @@ class Child:
                 return
             self.kill()
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.kill_orphan()
             self._asked_to_stop = False
             self._launch()
 
@@ -122,6 +125,7 @@ class Child:
             self._guard = None
             if self._relay:
                 self._relay.join(timeout=1)  # So that its last lines reach the log.
+            self._record.unlink(missing_ok=True)
 
     def wait(self) -> None:
         """Until the latest run has ended."""
@@ -133,6 +137,13 @@ class Child:
         with self.lock, suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies.
             if self._guard:
                 os.killpg(self._guard.pid, number)  # Until the guard is waited for, its id cannot be reused.
+
+    def kill_orphan(self) -> None:
+        """Kill an earlier run that outlived its parent, which happens only if its guard was killed too."""
+        with suppress(FileNotFoundError, ValueError):
+            parent, child = json.loads(self._record.read_bytes())
+            if not find(*parent) and (orphan := find(*child)):
+                kill_tree(orphan)
 
     def exit_report(self) -> str:
         status = self.status
@@ -172,3 +183,5 @@ class Child:
         if self._process.stdout:
             self._relay = Thread(target=copy_to_log, args=[self.name, self._process.stdout], daemon=True)
             self._relay.start()
+        with suppress(psutil.NoSuchProcess):
+            self._record.write_text(json.dumps([identify(os.getpid()), identify(self.pid)]))

@@ -6,12 +6,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from tasks.db.errors import Problem
+from workers.local.stack.child import Child
 from workers.local.stack.files import try_lock
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Lock the folder, and remove the `env` file that a killed stack left behind."""
+    """Lock the folder, and remove the `env` file and the processes that a killed stack left behind."""
     with ExitStack() as cleanup:
         try:
             _prepare(folder)
@@ -21,6 +22,8 @@ def locked(folder: Path) -> Iterator[None]:
             (folder / "env").unlink(missing_ok=True)
         except OSError as error:
             raise Problem(f"cannot use {folder} as PROJECTIONS_DATA_DIR: {error.strerror}") from None
+        for record in folder.glob("*/*.process"):  # The last run may have had children that this one has not.
+            Child(record.stem, record.parent).kill_orphan()
         yield
 
 

@@ -10,6 +10,12 @@ POLL_SECONDS = 0.02
 # Start times are derived from the boot time, which moves a little when the clock is adjusted.
 START_TOLERANCE_SECONDS = 2
 
+Identity = tuple[int, float]
+
+
+def identify(pid: int) -> Identity:
+    return pid, psutil.Process(pid).create_time()
+
 
 def find(pid: int, started_at: float) -> psutil.Process | None:
     with suppress(psutil.Error):

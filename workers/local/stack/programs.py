@@ -101,6 +101,7 @@ def _fetch(spec: str, prefix: Path) -> None:
     logger.info("Fetching %s from conda-forge into %s; this happens once", spec, prefix)
     shutil.rmtree(prefix, ignore_errors=True)
     fetch, script = Child("fetch", prefix.parent), Path(__file__).with_name("fetch.py")
+    fetch.kill_orphan()
     (prefix.parent / "fetch.log").unlink(missing_ok=True)
     try:
         fetch.run([sys.executable, "-P", str(script), spec, str(prefix)], FETCH_SECONDS, cwd=prefix.parent)

@@ -1,3 +1,5 @@
+import json
+import os
 import signal
 import subprocess
 import sys
@@ -9,7 +11,7 @@ import pytest
 from tasks.db.errors import Problem
 from tests.waiting import until
 from workers.local.stack.child import Child
-from workers.local.stack.processes import is_alive
+from workers.local.stack.processes import identify, is_alive
 from workers.local.stack.supervisor import next_delay, supervising
 
 POOL = ["/bin/sh", "-c", "sleep 600 & sleep 600 & wait"]
@@ -52,6 +54,29 @@ def test_children_die_with_a_parent_that_is_killed(other_parent):
     parent, family = other_parent
     parent.kill()
     assert all_die(family)
+
+
+def test_an_orphan_whose_guard_was_killed_too_goes_at_the_next_start(other_parent, pool):
+    parent, family = other_parent
+    os.kill(os.getpgid(family[0].pid), signal.SIGKILL)
+    parent.kill()
+    parent.wait()
+    assert all(map(is_alive, family))
+    pool.start()
+    assert not any(map(is_alive, family))
+
+
+def test_the_child_of_a_living_parent_is_no_orphan(other_parent, pool):
+    pool.start()
+    assert all(map(is_alive, other_parent[1]))
+
+
+def test_a_stranger_with_a_recorded_pid_is_spared(pool, tmp_path):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as stranger:
+        pid, started_at = identify(stranger.pid)
+        (tmp_path / "pool.process").write_text(json.dumps([[pid, started_at - 60]] * 2))
+        pool.start()
+        assert stranger.poll() is None
 
 
 def test_a_child_that_will_not_stop_is_killed(tmp_path):

@@ -96,23 +96,16 @@ def test_a_second_stack_in_the_same_folder_is_refused_and_harms_nothing(up):
 
 
 def test_children_that_die_come_back_and_the_log_stays_json_without_secrets(up):
-    words = {
-        "postgres": "bin/postgres",
-        "redis": "-server ",
-        "worker": "celery -A workers worker",
-        "api": "-m workers serve",
-    }
-    children = psutil.Process(up.process.pid).children()
-    for own in words.values():
-        [child] = (one for one in children if own in " ".join(one.cmdline()))
-        children.remove(child)
-        child.kill()
+    names = ("postgres/postgres", "redis/redis", "run/worker", "run/api")
+    for name in names:
+        _, (pid, _) = json.loads((up.env_file.parent / f"{name}.process").read_text())
+        psutil.Process(pid).kill()
     until(lambda: up.output.count(" ready.") == 2)
     up.run("ingest", "-", "--wait", input=recall("bob"))
     assert reviews(up, "bob") == 1
     until(lambda: status_of(httpx.URL(up.env["API_URL"]).port) == 200)
     messages = [json.loads(line)["message"] for line in up.output.splitlines()]
-    assert all(any(f"{name} was killed by signal 9" in one for one in messages) for name in words)
+    assert all(any(f"{name.split('/')[1]} was killed by signal 9" in one for one in messages) for name in names)
     assert not any(secret in up.output for secret in secrets_of(up.env))
 
 
@@ -146,6 +139,6 @@ def test_on_a_terminal_with_given_servers_and_pubsub(site, pubsub, tmp_path):  #
 
 def test_ctrl_c_while_it_starts_leaves_nothing_behind(tmp_path):
     with Foreground(tmp_path, "up") as up:
-        until((up.env_file.parent / "postgres" / "postgres.log").exists)
+        until((up.env_file.parent / "postgres" / "postgres.process").exists)
         assert up.end(signal.SIGINT) == (0, [])
         assert "Traceback" not in up.output
