@@ -55,8 +55,9 @@ def look(service: Service, write: Write, *, explain: bool = False) -> Look:
             return Look([Holdup("", f"the event {write.event_id!r} has not arrived, or it was rejected")])
         position, key = named[-1].position, named[-1].ordering_key
     head, key, left = (entries.head(service.database), None, []) if key is None else _of_key(service, key, position)
-    if position > head:
-        return Look([Holdup("", f"there is no position {position} yet; the journal's head is at {head}")])
+    if position > head:  # No worker can help, as when a failover has lost commits.
+        reason = f"there is no position {position} yet; the journal's head is at {head}"
+        return Look([Holdup("", reason, unserved=True)])
     if key is None:
         keeping_rows = {projector.name for projector in service.registry.with_rows()}
         left = [one for one in holdups(service, position) if one.projector in keeping_rows or not write.rows_only]

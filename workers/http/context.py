@@ -86,7 +86,7 @@ class ServerContext:
         self.feed = EventFeed(service)
         self.row_feed = RowFeed(service)
         self.quotas = Quotas(service, [self.feed.wakeup.set, self.row_feed.wakeup.set])
-        self.advanced = Signals(service.broker, ADVANCED.task, LOOK_ANYWAY_SECONDS)
+        self.advanced = Signals(service, ADVANCED.task, LOOK_ANYWAY_SECONDS)
         self.readings = Readings(service)
         self.read = Threads(max(service.settings.database_max_connections // 4, 1), service.timing.http_read)
         self.tables = Threads(2, service.timing.http_read)

@@ -30,7 +30,7 @@ class Feed(ABC, Generic[S]):
         self._service, self._thread = service, CapacityLimiter(1)
         self._waiting: dict[S, asyncio.Future[bytes]] = {}  # Those who have taken their last chunk, oldest first.
         self.wakeup = asyncio.Event()
-        self.signals = Signals(service.broker, channel, look_anyway, self._on_signals)
+        self.signals = Signals(service, channel, look_anyway, self._on_signals)
 
     async def serve(self) -> None:
         while await self.wakeup.wait():

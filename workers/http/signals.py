@@ -6,9 +6,10 @@ from contextlib import closing, contextmanager
 from time import monotonic
 
 from anyio import CapacityLimiter, to_thread
-from redis import Redis
 
+from tasks.broker import urls
 from tasks.journal.append_signal import Tail
+from tasks.runtime.service import Service
 
 _LINGER_SECONDS = 10  # So that brief needs share one subscription.
 
@@ -17,10 +18,12 @@ class Signals:
     """One channel. It is subscribed to only while it is needed, to spare an idle server."""
 
     def __init__(
-        self, broker: Redis, name: str, seconds: float, on_signals: Callable[[list[bytes]], object] = lambda _: None
+        self, service: Service, name: str, seconds: float, on_signals: Callable[[list[bytes]], object] = lambda _: None
     ) -> None:
         """A signal can be lost, so `seconds` of silence count as one without data."""
-        self._broker, self._name, self._seconds, self._on_signals = broker, name, seconds, on_signals
+        # A subscription keeps its connection, so it must not take one from the pool that requests use.
+        self._broker = urls.client(service.settings.broker, 1, service.timing.redis_timeout)
+        self._name, self._seconds, self._on_signals = name, seconds, on_signals
         self._needs, self._needed_until, self._is_needed = 0, 0.0, asyncio.Event()
         self.next = asyncio.Event()  # Take it before looking at the database, so that no signal slips in between.
 

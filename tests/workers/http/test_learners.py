@@ -6,10 +6,13 @@ from urllib.parse import quote
 import msgspec
 import pytest
 
+from tasks.broker.names import channel
 from tasks.queries import read_your_writes
+from tasks.runtime.wakeups import APPENDED, ROWS_CHANGED
 from tests.events import created, recalled, scheduled
 from tests.site import until
-from tests.workers.http.serving import HOSTILE_IDS, answer, refusal, serving
+from tests.workers.http.serving import HOSTILE_IDS, answer, listening, refusal, serving, socket_to
+from workers import bootstrap
 
 
 @pytest.fixture(scope="module")
@@ -167,3 +170,14 @@ def test_a_signal_ends_a_wait_that_would_not_poll_again(site, trail, monkeypatch
         until(lambda: len(looks) == 2)  # The second follows the subscription.
         site.project()
         assert answer(read.result(timeout=50))["total_reviews"] == 1
+
+
+def test_waiting_for_signals_leaves_the_pool_of_redis_to_requests(site, trail):
+    with (
+        serving(site, REDIS_POOL_SIZE=2) as api,
+        listening(api, source="journal"),
+        socket_to(api, "table=learning_stats_daily&user_id=ann"),
+    ):
+        channels = [channel(site.service.broker, name) for name in (APPENDED.task, ROWS_CHANGED)]
+        until(lambda: all(count for _, count in site.service.broker.pubsub_numsub(*channels)))
+        assert bootstrap.service().broker.ping()
