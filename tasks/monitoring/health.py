@@ -7,8 +7,9 @@ from typing import Any
 
 from models.plurals import counted
 from tasks.db.errors import Busy, Outage, Problem, TooSlow
-from tasks.monitoring.health_inputs import Fleet, Reading, Stored
+from tasks.monitoring.health_inputs import Reading, Stored
 from tasks.monitoring.open_answer import only_own_words
+from tasks.monitoring.queues import no_worker
 from tasks.projection import parking
 from tasks.queries.status import EXPECTED_BACKLOG, ProjectorStatus, trouble_finding
 from tasks.runtime.extension import Finding, Report, Verdict, extensions_of
@@ -49,7 +50,7 @@ class Health:
 
 def judge(service: Service, reading: Reading, *, own_words: bool = False) -> Health:
     stored = reading.stored if isinstance(reading.stored, Stored) else None
-    findings = [*_of_connections(reading), *_of_locks(reading), *(_of_stored(service, stored) if stored else ())]
+    findings = [*_of_servers(reading), *(_of_stored(service, stored) if stored else ())]
     fields = [one.fields for one in (stored.reports if stored else ())]
     findings.sort(key=lambda finding: _WORST_FIRST.index(finding.verdict))
     texts = [(one.verdict, _in_own_words(one) if own_words else one.text) for one in findings]
@@ -85,7 +86,7 @@ def _worst(findings: list[Finding]) -> Verdict:
 def _detail(service: Service, one: ProjectorStatus, stored: Stored) -> ProjectorHealth:
     applied = stored.counters[one.name]["batch_sum"]
     keeps_rows = bool(service.registry.projectors[one.name].tables)
-    findings = [*_of_projector(service.timing, one), *(_of_queues([one.name]) if one.served is False else ())]
+    findings = [*_of_projector(service.timing, one), *([no_worker(one.name)] if one.served is False else ())]
     return ProjectorHealth(**vars(one), status=_worst(findings), events_applied=applied, keeps_rows=keeps_rows)
 
 
@@ -96,36 +97,19 @@ def _of_problem(verdict: Verdict, server: str, problem: Problem) -> Finding:
     return Finding(verdict, f"{server} {state}", str(problem))
 
 
-def _of_connections(reading: Reading) -> Iterator[Finding]:
+def _of_servers(reading: Reading) -> Iterator[Finding]:
     if isinstance(problem := reading.database or reading.stored, Problem):  # An unknown lag is as bad as too much.
         yield _of_problem("unhealthy", "PostgreSQL", problem)
     if reading.cache:
         yield _of_problem("degraded", "the cache's Redis", reading.cache)
-    if not isinstance(fleet := reading.fleet, Fleet):
-        yield _of_problem("degraded", "Redis", fleet)
-        return
-    yield from fleet.findings
-    if not any(fleet.served.values()) and not fleet.faults:
-        yield Finding("degraded", "no worker is running; start one with `celery -A workers worker`")
+    if isinstance(reading.fleet, Report):
+        yield from reading.fleet.findings
     else:
-        yield from _of_queues(
-            [queue for queue, served in fleet.served.items() if not (served or queue in fleet.faults)]
-        )
-    if not fleet.beat:
-        advice = "run `celery -A workers beat`"
-        yield Finding("degraded", f"beat is not running, so lost wake-ups are not sent again; {advice}")
-
-
-def _of_locks(reading: Reading) -> Iterator[Finding]:
+        yield _of_problem("degraded", "Redis", reading.fleet)
     if isinstance(reading.locks, Report):
         yield from reading.locks.findings
     elif reading.database is None:
         yield Finding.because("healthy", "locks were not checked", str(reading.locks))
-
-
-def _of_queues(unserved: list[str]) -> Iterator[Finding]:
-    for queue in unserved:
-        yield Finding("degraded", f"no worker serves the queue {queue}; run `celery -A workers worker -Q {queue}`")
 
 
 def _of_stored(service: Service, stored: Stored) -> Iterator[Finding]:
@@ -134,16 +118,14 @@ def _of_stored(service: Service, stored: Stored) -> Iterator[Finding]:
     for report in stored.reports:
         yield from report.findings
     yield from stored.status.findings(service.registry.event_types)
-    if stored.old_gaps:
-        gaps = counted(stored.old_gaps, "old gap")
-        yield Finding("healthy", f"{gaps} in the sources' versions; see `projections gaps`")
 
 
 def _of_projector(timing: Timing, one: ProjectorStatus) -> Iterator[Finding]:
     name, waiting = one.name, f"{'' if one.pending_exact else 'about '}{counted(one.pending_events, 'event')} waiting"
-    if one.shut_out:  # Before the cap's advice, which fails until this is fixed.
-        stopped = one.state in ("shut_out", "paused_at_cap")
-        yield Finding("unhealthy", f"{name} is stopped: {one.shut_out}") if stopped else _note(one)
+    if one.shut_out and one.state in ("shut_out", "paused_at_cap"):  # The cap's advice fails until this is fixed.
+        yield Finding("unhealthy", f"{name} is stopped: {one.shut_out}")
+    elif one.shut_out:  # Some of its workers may still write, as in a rolling deploy.
+        yield Finding("healthy", f"{name}: {one.shut_out}")
     if one.state == "paused_at_cap":
         advice = f"fix the cause and run `projections dlq retry --all --projector {name}`, and it resumes"
         yield Finding("unhealthy", f"{name} is paused at its cap on parked keys; {advice}")
@@ -170,8 +152,3 @@ def _of_projector(timing: Timing, one: ProjectorStatus) -> Iterator[Finding]:
     if one.drift:
         rows = counted(one.drift, "row")
         yield Finding("healthy", f"{name} differs from the journal in {rows}; run `projections verify`")
-
-
-def _note(one: ProjectorStatus) -> Finding:
-    """Some of its workers may still write, as in a rolling deploy."""
-    return Finding("healthy", f"{one.name}: {one.shut_out}")

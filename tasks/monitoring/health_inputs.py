@@ -12,18 +12,14 @@ from redis import RedisError
 
 from tasks.db.errors import Outage, Problem
 from tasks.deploy import registration
-from tasks.journal import append_lock, gaps
-from tasks.monitoring import locks, upkeep
-from tasks.monitoring.queues import queue_findings, queue_lengths
+from tasks.journal import append_lock
+from tasks.monitoring import locks, queues, upkeep
 from tasks.projection import lane_state
 from tasks.queries.status import Status, status
-from tasks.runtime.extension import Finding, Report, extensions_of
+from tasks.runtime.extension import Report, extensions_of
 from tasks.runtime.service import Service
 
 T = TypeVar("T")
-
-# The engine's own checks that, like an extension's, add findings and samples.
-_REPORTS: tuple[Callable[[Service], Report], ...] = (upkeep.erasures, upkeep.notice_counts, upkeep.table_sizes)
 
 
 class ReadOnly(Outage):
@@ -36,20 +32,7 @@ class Stored:
 
     status: Status
     counters: dict[str | None, Counter[str]]
-    gaps: int
-    old_gaps: int
     reports: list[Report]
-
-
-@dataclass(frozen=True)
-class Fleet:
-    """What the broker knows."""
-
-    served: dict[str, bool]
-    beat: bool
-    lengths: dict[str, int]
-    faults: dict[str, str]
-    findings: list[Finding]
 
 
 @dataclass(frozen=True)
@@ -58,13 +41,13 @@ class Reading:
 
     database: Problem | None
     stored: Stored | Problem
-    fleet: Fleet | Problem
+    fleet: Report | Problem
     cache: Problem | None
     locks: Report | Problem
 
     @property
     def redis_connected(self) -> bool:
-        return isinstance(self.fleet, Fleet) and self.cache is None
+        return isinstance(self.fleet, Report) and self.cache is None
 
 
 class SharedCheck(Generic[T]):
@@ -101,7 +84,7 @@ class Reader:
         self._database = SharedCheck(lambda: _ping_database(service))
         self._stored = SharedCheck(lambda: _stored(service, ask_redis=True))
         self._stored_alone = SharedCheck(lambda: _stored(service, ask_redis=False))
-        self._fleet = SharedCheck(lambda: _fleet(service))
+        self._fleet = SharedCheck(lambda: queues.report(service))
         self._cache = SharedCheck(lambda: _ping_cache(service))
         self._locks = SharedCheck(lambda: locks.report(service))
 
@@ -159,16 +142,6 @@ def _stored(service: Service, *, ask_redis: bool) -> Stored:
     counters: dict[str | None, Counter[str]] = defaultdict(Counter, {None: append_lock.stored_counters(database)})
     for lane in lane_state.of_all(database):
         counters[lane.projector].update(lane.counters)
-    counted = gaps.count(database, 0), gaps.count(database, service.settings.gap_grace_seconds)
-    reports = [report(service) for report in (*_REPORTS, *(one.report for one in extensions_of(service)))]
-    return Stored(status(service, ask_redis=ask_redis), counters, *counted, reports)
-
-
-def _fleet(service: Service) -> Fleet:
-    unneeded = {extension.queue for extension in extensions_of(service) if not extension.needs_worker}
-    queues = [queue for queue in service.registry.queues if queue not in unneeded]
-    served = service.heartbeats.served(queues)
-    lengths = queue_lengths(service.broker, service.registry.queues)
-    faults = service.heartbeats.faults(queues)
-    found = list(queue_findings(service.broker, faults))
-    return Fleet({queue: queue in served for queue in queues}, service.heartbeats.beat_runs(), lengths, faults, found)
+    reports = [upkeep.erasures(service), upkeep.totals(service)]
+    reports += (one.report(service) for one in extensions_of(service))
+    return Stored(status(service, ask_redis=ask_redis), counters, reports)

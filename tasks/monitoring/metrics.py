@@ -2,16 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import accumulate
+from types import SimpleNamespace
 from typing import Any
 
-from prometheus_client import Metric, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
 from tasks.journal import audit
-from tasks.monitoring.health_inputs import Fleet, Reading, Stored
+from tasks.monitoring.health_inputs import Reading, Stored
 from tasks.projection.counters import BATCH_BOUNDS, OTHER, SECONDS_BOUNDS
 from tasks.queries.status import EXPECTED_BACKLOG, UNKNOWN_PUSHER, ProjectorStatus
 from tasks.runtime.extension import Report, Sample
@@ -56,18 +56,6 @@ METRICS: dict[str, tuple[tuple[str, ...], str]] = {
 _HISTOGRAMS = ("event_processing_seconds", "batch_size")
 
 
-@dataclass
-class _Scrape:
-    registry: Registry
-    reading: Reading
-
-    def collect(self) -> Iterable[Metric]:
-        families = {name: _family(name, *one) for name, one in declared(self.registry).items()}
-        for name, labels, value in _samples(self.registry, self.reading):
-            families[name].add_metric(labels, *(value if name in _HISTOGRAMS else [float(value)]))
-        return families.values()
-
-
 def declared(registry: Registry) -> dict[str, tuple[tuple[str, ...], str]]:
     return METRICS | {name: one for extension in registry.extensions for name, one in extension.metrics.items()}
 
@@ -79,7 +67,10 @@ def _family(name: str, labels: tuple[str, ...], meaning: str) -> Any:
 
 def exposition(registry: Registry, reading: Reading) -> bytes:
     """Prometheus' text format. What cannot be read is left out, not reported as 0."""
-    return generate_latest(_Scrape(registry, reading))
+    families = {name: _family(name, *one) for name, one in declared(registry).items()}
+    for name, labels, value in _samples(registry, reading):
+        families[name].add_metric(labels, *(value if name in _HISTOGRAMS else [float(value)]))
+    return generate_latest(SimpleNamespace(collect=families.values))
 
 
 def _samples(registry: Registry, reading: Reading) -> Iterator[Sample]:
@@ -88,10 +79,8 @@ def _samples(registry: Registry, reading: Reading) -> Iterator[Sample]:
     yield "state_readable", (), isinstance(reading.stored, Stored)
     if isinstance(reading.locks, Report):
         yield "blocking_locks", (), sum(one.verdict != "healthy" for one in reading.locks.findings)
-    if isinstance(fleet := reading.fleet, Fleet):
-        yield "beat_running", (), fleet.beat
-        yield from (("queue_served", (queue,), served) for queue, served in fleet.served.items())
-        yield from (("queue_length", (queue,), length) for queue, length in fleet.lengths.items())
+    if isinstance(reading.fleet, Report):
+        yield from reading.fleet.samples
     if isinstance(stored := reading.stored, Stored):
         yield from _of_journal(stored)
         yield from (sample for report in stored.reports for sample in report.samples)
@@ -110,8 +99,6 @@ def _of_journal(stored: Stored) -> Iterator[Sample]:
     yield "conflicts", (), stored.status.conflicts
     yield "failing_tasks", (), sum(not one.startswith(UNKNOWN_PUSHER) for one in stored.status.troubles)
     yield "drift_rows", (audit.NAME,), stored.status.drift
-    yield "gaps", (), stored.gaps
-    yield "old_gaps", (), stored.old_gaps
 
 
 def _of_projector(one: ProjectorStatus, types: Iterable[str]) -> Iterator[Sample]:

@@ -1,4 +1,4 @@
-"""What waits in the broker. Celery keeps each queue as a list."""
+"""Who serves each queue, and what waits in it. Celery keeps each queue as a list."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,13 +10,36 @@ from redis import Redis, RedisError
 from tasks.broker.errors import redis_outage
 from tasks.broker.names import CELERY_PREFIX, queue_key
 from tasks.db.errors import Outage
-from tasks.runtime.extension import Finding
+from tasks.runtime.extension import Finding, Report, Sample, extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 
 _NEWEST = 20
 _COMMAND_QUEUES = (MAINTENANCE_QUEUE, "bigquery")
 _WAKE_UP = re.compile(rb'"projections_(merge|periodic)":')  # Their headers. Nobody waits for these.
+
+
+def report(service: Service) -> Report:
+    unneeded = {extension.queue for extension in extensions_of(service) if not extension.needs_worker}
+    queues, heartbeats = [queue for queue in service.registry.queues if queue not in unneeded], service.heartbeats
+    served, lengths = heartbeats.served(queues), queue_lengths(service.broker, service.registry.queues)
+    faults, beat = heartbeats.faults(queues), heartbeats.beat_runs()
+    findings = list(_hindrances(service.broker, faults))
+    if served or faults:
+        findings += (no_worker(queue) for queue in queues if queue not in served and queue not in faults)
+    else:
+        findings.append(Finding("degraded", "no worker is running; start one with `celery -A workers worker`"))
+    if not beat:
+        advice = "run `celery -A workers beat`"
+        findings.append(Finding("degraded", f"beat is not running, so lost wake-ups are not sent again; {advice}"))
+    samples: list[Sample] = [("beat_running", (), beat)]
+    samples += (("queue_served", (queue,), queue in served) for queue in queues)
+    samples += (("queue_length", (queue,), length) for queue, length in lengths.items())
+    return Report(findings, samples=samples)
+
+
+def no_worker(queue: str) -> Finding:
+    return Finding("degraded", f"no worker serves the queue {queue}; run `celery -A workers worker -Q {queue}`")
 
 
 def queue_lengths(broker: Redis, queues: Sequence[str]) -> dict[str, int]:
@@ -34,11 +57,11 @@ def status_lines(service: Service) -> list[str]:
     """Empty if Redis is unavailable, which is reported on its own."""
     with suppress(Outage):
         faults = service.heartbeats.faults(service.registry.queues)
-        return [one.text for one in queue_findings(service.broker, faults)]
+        return [one.text for one in _hindrances(service.broker, faults)]
     return []
 
 
-def queue_findings(broker: Redis, faults: Mapping[str, str]) -> Iterator[Finding]:
+def _hindrances(broker: Redis, faults: Mapping[str, str]) -> Iterator[Finding]:
     for cause in sorted(set(faults.values())):
         queues = ", ".join(queue for queue in faults if faults[queue] == cause)
         yield Finding.because("degraded", f"a worker of {queues} could not take tasks", cause)

@@ -1,13 +1,13 @@
-"""Checks on the engine's upkeep: erasures that have not finished, notices, and the size of each of its tables."""
+"""Checks on the engine's upkeep: erasures that have not finished, notices, gaps, and the size of its tables."""
 
 from collections import Counter
 
 from models.plurals import counted
 from tasks.ingest import notices
-from tasks.journal import tombstones
+from tasks.journal import gaps, tombstones
 from tasks.operations import pending_erasures
 from tasks.projection.counters import OTHER
-from tasks.runtime.extension import Finding, Holder, Report
+from tasks.runtime.extension import Finding, Holder, Report, Sample
 from tasks.runtime.service import Service
 from tasks.runtime.waiting import Waiting
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
@@ -22,10 +22,8 @@ _TABLE_BYTES = """
 
 
 def erasures(service: Service) -> Report:
-    unfinished, pending = (
-        Waiting.read(service.database, tombstones.UNFINISHED_SINCE),
-        tombstones.pending(service.database),
-    )
+    unfinished = Waiting.read(service.database, tombstones.UNFINISHED_SINCE)
+    pending = tombstones.pending(service.database)
     findings, held_up = unfinished.findings(service.timing, "the erasure of users", MAINTENANCE_QUEUE), set[str]()
     if unfinished.count and not findings:
         left = f"{counted(unfinished.count, 'erasure')} not complete: events or rows are left"
@@ -42,14 +40,14 @@ def erasures(service: Service) -> Report:
     return Report(findings, samples=[("unfinished_erasures", (), unfinished.count + len(held_up))])
 
 
-def notice_counts(service: Service) -> Report:
-    counts = Counter[tuple[str, str]]()
-    for one in notices.latest(service.database):
-        counts[one["event_type"] if one["event_type"] in service.registry.event_types else OTHER, one["kind"]] += one[
-            "count"
-        ]
-    return Report(samples=[("noticed_events", labels, count) for labels, count in sorted(counts.items())])
-
-
-def table_sizes(service: Service) -> Report:
-    return Report(samples=[("table_bytes", (table,), size) for table, size in service.database.rows(_TABLE_BYTES)])
+def totals(service: Service) -> Report:
+    database, noticed = service.database, Counter[tuple[str, str]]()
+    for one in notices.latest(database):
+        event_type = one["event_type"] if one["event_type"] in service.registry.event_types else OTHER
+        noticed[event_type, one["kind"]] += one["count"]
+    old = gaps.count(database, service.settings.gap_grace_seconds)
+    samples: list[Sample] = [("gaps", (), gaps.count(database, 0)), ("old_gaps", (), old)]
+    samples += (("noticed_events", labels, count) for labels, count in sorted(noticed.items()))
+    samples += (("table_bytes", (table,), size) for table, size in database.rows(_TABLE_BYTES))
+    note = Finding("healthy", f"{counted(old, 'old gap')} in the sources' versions; see `projections gaps`")
+    return Report([note] if old else [], samples=samples)
