@@ -63,13 +63,8 @@ class EngineSettings(BaseSettings, TimingSettings):
     max_streams: int = Field(10_000, ge=0)
     max_waits: int = Field(1000, ge=1)
     flower_url: str | None = None
-    log_level: Literal["debug", "info", "warning", "error", "critical"] = "info"
+    log_level: Annotated[Literal["debug", "info", "warning", "error", "critical"], BeforeValidator(str.lower)] = "info"
     projections_data_dir: Path = Path(DEFAULT_DATA_DIR)
-
-    @field_validator("log_level", mode="before")
-    @classmethod
-    def _lower(cls, level: str) -> str:
-        return level.lower()
 
     @field_validator("token_secrets")
     @classmethod
@@ -95,23 +90,14 @@ class EngineSettings(BaseSettings, TimingSettings):
     @field_validator("database_url")
     @classmethod
     def _postgresql(cls, url: SecretStr | None) -> SecretStr | None:
-        if url is None:
-            return None
-        scheme, _, rest = url.get_secret_value().partition("://")
-        if scheme not in ("postgres", "postgresql", "postgresql+psycopg2"):
-            raise ValueError("must start with postgresql://")
-        _check_password(rest)
-        return SecretStr(f"postgresql://{rest}")
+        schemes = ("postgres", "postgresql", "postgresql+psycopg2")
+        return None if url is None else SecretStr(f"postgresql://{_address(url, schemes, 'postgresql://')}")
 
     @field_validator("redis_url", "celery_broker_url")
     @classmethod
     def _redis(cls, url: SecretStr | None) -> SecretStr | None:
-        if url is None:
-            return None
-        scheme, _, rest = url.get_secret_value().partition("://")
-        if scheme not in ("redis", "rediss", "sentinel"):
-            raise ValueError("must start with redis:// or rediss://, or with sentinel://")
-        _check_password(rest)
+        if url is not None:
+            _address(url, ("redis", "rediss", "sentinel"), "redis:// or rediss://, or with sentinel://")
         return url
 
     @property
@@ -139,8 +125,12 @@ class EngineSettings(BaseSettings, TimingSettings):
         return url.get_secret_value()
 
 
-def _check_password(address: str) -> None:
-    """A client would take the rest of such a password for the host or port, and quote it in its errors."""
+def _address(url: SecretStr, schemes: tuple[str, ...], advised: str) -> str:
+    """What follows the scheme. A client would take part of a badly encoded password for the host, and quote it."""
+    scheme, _, address = url.get_secret_value().partition("://")
+    if scheme not in schemes:
+        raise ValueError(f"must start with {advised}")
     login, at, _ = re.split(r"\?\w+=", address)[0].rpartition("@")
     if at and re.search(r"[@/?#\[\]]", login):
         raise ValueError("has one of @ / ? # [ ] in its user or password; percent-encode it, such as %40 for @")
+    return address
