@@ -9,7 +9,7 @@ from models.events.envelope import Id
 from models.events.keys import key_from_text, user_key, user_of
 from models.events.times import day_in, instant_in
 from models.events.values import converter
-from tasks.db.errors import Problem
+from tasks.db.errors import BadRequest
 
 MAX_SERIAL = 2**63 - 1
 _read_id = converter(Id)
@@ -19,7 +19,7 @@ def checked_id(what: str, given: Any) -> str:
     try:
         return str(_read_id(given))
     except Invalid as invalid:
-        raise Problem(f"{what} {invalid}") from None
+        raise BadRequest(f"{what} {invalid}") from None
 
 
 def key_of_user(user_id: Any) -> str:
@@ -31,16 +31,16 @@ def key_of(user_id: Any = None, ordering_key: Any = None) -> str | None:
     if ordering_key is None:
         return None if user_id is None else key_of_user(user_id)
     if user_id is not None:
-        raise Problem("name either a user or an ordering key, not both")
+        raise BadRequest("name either a user or an ordering key, not both")
     try:
         return key_from_text(str(ordering_key))
     except Invalid as invalid:
-        raise Problem(str(invalid)) from None
+        raise BadRequest(str(invalid)) from None
 
 
 def one_key(user_id: Any, ordering_key: Any) -> str:
     if (key := key_of(user_id, ordering_key)) is None:
-        raise Problem("name a user or an ordering key")
+        raise BadRequest("name a user or an ordering key")
     return key
 
 
@@ -51,7 +51,7 @@ def named(ordering_key: str) -> str:
 def checked_serial(what: str, given: Any) -> int:
     text = str(given)
     if not (text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= MAX_SERIAL):
-        raise Problem(f"{what} must be a whole number, not {text[:40]!r}")
+        raise BadRequest(f"{what} must be a whole number, not {text[:40]!r}")
     return int(text)
 
 
@@ -62,5 +62,5 @@ def checked_time(calendar: Calendar, what: str, given: Any) -> datetime:
         if instant := (calendar.start_of(day, None).astimezone(UTC) if day else instant_in(given)):
             return instant
     except (Invalid, OverflowError) as invalid:
-        raise Problem(f"{what} {invalid}") from None
-    raise Problem(f"{what} must be a time such as 2026-05-04T12:00:00Z or a date, not {str(given)[:40]!r}")
+        raise BadRequest(f"{what} {invalid}") from None
+    raise BadRequest(f"{what} must be a time such as 2026-05-04T12:00:00Z or a date, not {str(given)[:40]!r}")

@@ -5,7 +5,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date, datetime, timedelta
 from functools import partial
-from itertools import islice
 from typing import Any, Literal
 
 from msgspec.structs import asdict
@@ -22,7 +21,7 @@ from models.projection.row import Key, Row, Table
 from models.projection.stepping import Stepper, fold_all
 from tasks.db import rows
 from tasks.db.arguments import checked_serial
-from tasks.db.errors import NotFound, Outage, Problem
+from tasks.db.errors import BadRequest, NotFound, Outage, Problem
 from tasks.journal import corrections, entries, lookup
 from tasks.projection import checkpoints, discards, reconcile
 from tasks.projection.from_scratch import may_repeat
@@ -214,13 +213,13 @@ def point(service: Service, what: str, text: str) -> datetime | int:
         else:
             instant = datetime.fromisoformat(text)
     except (ValueError, OverflowError):
-        raise Problem(
+        raise BadRequest(
             f"{what} {text!r} is no time or position; write 2026-05-04T12:00:00Z, 2026-05-04 or 1234"
         ) from None
     if instant.tzinfo is None:
-        raise Problem(f"{what} {text!r} has no UTC offset; add Z or +09:00")
+        raise BadRequest(f"{what} {text!r} has no UTC offset; add Z or +09:00")
     if not 1970 <= instant.year < 9000:
-        raise Problem(f"{what} {text!r} is outside the years 1970 to 8999")
+        raise BadRequest(f"{what} {text!r} is outside the years 1970 to 8999")
     return instant
 
 
@@ -238,10 +237,6 @@ def by_table(state: State) -> dict[str, list[dict[str, Any]]]:
     return {table.name: [asdict(found[at]) for at in sorted(found)] for table, found in state.items() if found}
 
 
-def described(service: Service, key: str, chosen: Filter, table: str | None, limit: int) -> list[Step]:
-    return list(islice(steps(service, key, chosen, table), limit))
-
-
 def key_at(service: Service, position: int) -> str:
     if (event := lookup.at(service.database, position)) is None:
         raise NotFound(f"the journal has no event at position {position}")
@@ -249,7 +244,7 @@ def key_at(service: Service, position: int) -> str:
 
 
 def step_at(service: Service, key: str, position: int) -> Step:
-    found = described(service, key, Filter(from_position=position), None, 1)
-    if not found or found[0].position != position:
+    found = next(steps(service, key, Filter(from_position=position)), None)
+    if not found or found.position != position:
         raise NotFound(f"the event at position {position} has just been merged or erased")
-    return found[0]
+    return found

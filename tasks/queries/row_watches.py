@@ -2,14 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 
 from models.events.keys import digest_of, prefix_of
-from models.projection.row import Key, Table
+from models.projection.row import Key
 from tasks.db import arrays, rows
 from tasks.db.database import Statements
 from tasks.db.errors import Outage, Problem, Unwritable
@@ -33,7 +33,7 @@ class Watch:
     ordering_key: str
     merged_into: str | None = None  # The key whose rows it shows instead, as of the last read.
     known: dict[str, int] | None = None  # A hash of each row that it has, by the row's id.
-    changed: set[Key] | None = field(default=None)  # The rows to read again. None stands for all.
+    changed: set[Key] | None = None  # The rows to read again. None stands for all.
     allowance: int = MAX_BYTES // _GROWTH**2  # The bytes that a whole read may take. It grows when they do not fit.
 
     @property
@@ -98,7 +98,8 @@ def _read(service: Service, asked: list[Asked]) -> Iterator[tuple[Watch, _Rows |
             for watch in whole:
                 yield watch, owned.get(watch.owner, {}) if (watch.owner, watch.allowance) in fitting else None, None
         if some := [(watch, keys) for watch, keys in asked if keys]:
-            found = rows.load(tx, table_named(service, relation.name), {key for _, keys in some for key in keys})
+            table = next(one for one in service.registry.tables if one.name == relation.name)
+            found = rows.load(tx, table, {key for _, keys in some for key in keys})
             encoded = {key: _json(row) for key, row in found.items()}
             for watch, keys in some:
                 yield watch, {_id(key): encoded[key] for key in keys if key in found}, list(map(_id, keys))
@@ -109,10 +110,6 @@ def _follow(watch: Watch, owner: str, changed: set[Key] | None) -> set[Key] | No
     before, watch.merged_into = watch.merged_into, None if owner == watch.ordering_key else owner
     is_partial = changed is not None and before == watch.merged_into
     return {key for key in changed or () if key[0] == watch.owner} if is_partial else None
-
-
-def table_named(service: Service, name: str) -> Table:
-    return next(table for table in service.registry.tables if table.name == name)
 
 
 def _json(row: msgspec.Struct) -> bytes:

@@ -21,7 +21,7 @@ from models.events.message import Entry
 from models.projection.projector import Projector
 from tasks.db.arguments import checked_id, checked_serial, checked_time, key_of
 from tasks.db.database import Statements
-from tasks.db.errors import NotFound, Problem
+from tasks.db.errors import BadRequest, NotFound, Problem
 from tasks.ingest import unapplied
 from tasks.journal import aliases, browsing, corrections, entries, lookup, named_events
 from tasks.journal.segments import OnDamaged
@@ -77,9 +77,9 @@ class Filter:
     def of(cls, calendar: Calendar, user_id: Any = None, ordering_key: Any = None, **parts: Any) -> "Filter":
         """From what an operator gave, with times as text."""
         if unknown := parts.keys() - cls.__dataclass_fields__.keys():
-            raise Problem(f"there is no filter {min(unknown)!r}")
+            raise BadRequest(f"there is no filter {min(unknown)!r}")
         if not isinstance(ids := parts.pop("event_ids", ()), list | tuple):
-            raise Problem("event_ids must be a list")
+            raise BadRequest("event_ids must be a list")
         checks: dict[str, Callable[[str, Any], Any]] = {
             "type": checked_id,
             "id": checked_id,

@@ -1,8 +1,6 @@
 """Types and checks for the parameters and bodies of requests."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Annotated, Literal
 from urllib.parse import unquote_to_bytes
 
@@ -13,7 +11,7 @@ from starlette.requests import HTTPConnection
 
 from models.events.envelope import MAX_ID_LENGTH
 from tasks.db.arguments import MAX_SERIAL, checked_id
-from tasks.db.errors import BadRequest, Problem
+from tasks.db.errors import Problem
 
 MAX_PAGE = 1000
 MAX_WAIT_SECONDS = 60
@@ -43,15 +41,6 @@ Reason = Annotated[
     str | None, Field(max_length=1000, pattern="^[^\x00]*$", description="Why; it is kept in the journal.")
 ]
 Timeout = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="How long to wait, in seconds.")]
-
-
-@contextmanager
-def as_bad_request() -> Iterator[None]:
-    """Around the checks that a command's arguments get too."""
-    try:
-        yield
-    except Problem as problem:
-        raise BadRequest(str(problem)) from None
 
 
 class Strict(BaseModel):

@@ -18,7 +18,7 @@ from tasks.queries.row_watches import Watch
 from workers.http import frames
 from workers.http.access import check_may_read, own_key
 from workers.http.context import ServerContext
-from workers.http.inputs import Name, Serial, Strict, as_bad_request
+from workers.http.inputs import Name, Serial, Strict
 from workers.http.protocol import Client
 from workers.http.quotas import Share
 from workers.http.tokens import Access
@@ -44,8 +44,7 @@ async def open_stream(
     context: ServerContext, access: Access, client: Client, asked: Subscription, resumed: int | None = None
 ) -> AsyncIterator[Stream]:
     """Raises whatever refuses it. The stream ends when the token does."""
-    with as_bad_request():
-        key = key_of(asked.user_id, asked.ordering_key)
+    key = key_of(asked.user_id, asked.ordering_key)
     async with context.admitted(access, context.quotas.streams) as share:
         if asked.table:
             share.check(context.quotas.rows)

@@ -14,7 +14,7 @@ from tasks.queries.read_your_writes import Write
 from tasks.queries.stored_events import Filter
 from workers.http.access import Caller, Viewing, needs, own_key
 from workers.http.context import Context, ServerContext
-from workers.http.inputs import MAX_PAGE, Limit, Name, Offset, Order, Reason, Serial, Strict, Timeout, as_bad_request
+from workers.http.inputs import MAX_PAGE, Limit, Name, Offset, Order, Reason, Serial, Strict, Timeout
 from workers.http.pages import Items, Listing, Stretch, listing
 from workers.http.responses import Json
 from workers.http.visibility import seen
@@ -41,10 +41,8 @@ class Conditions(Strict):
     received_until: Name | None = None
 
     def chosen(self, context: ServerContext, **more: Any) -> Filter:
-        with as_bad_request():
-            return Filter.of(
-                context.service.settings.calendar, **self.model_dump(include={*Conditions.model_fields}), **more
-            )
+        given = self.model_dump(include={*Conditions.model_fields})
+        return Filter.of(context.service.settings.calendar, **given, **more)
 
 
 class Search(Conditions):
@@ -107,14 +105,9 @@ async def show_event(
     position: Annotated[Serial | None, Query(description="Its position, if several events have the id.")] = None,
 ) -> Json:
     """An event as it was sent and as it was read, its corrections, and what each projector did with it."""
-    key = await own_key(context, caller, _key_of(user_id, ordering_key))
+    key = await own_key(context, caller, key_of(user_id, ordering_key))
     found = await context.read(stored_events.show, context.service, event_id or path_id, key, position)
     return Json(seen(viewer, "event", found))
-
-
-def _key_of(user_id: str | None, ordering_key: str | None) -> str | None:
-    with as_bad_request():
-        return key_of(user_id, ordering_key)
 
 
 @router.get("/changes/{position}", response_model=history.Step, dependencies=needs("read"))
@@ -139,7 +132,7 @@ async def wait(
     """Answer once the tables reflect a position or an event. 409, with the cause, if they do not in time."""
     if (position is None) == (event_id is None):
         raise HTTPException(422, "give either position or event_id, with user_id or ordering_key if you like")
-    write = Write(position or 0, await own_key(context, caller, _key_of(user_id, ordering_key)), event_id)
+    write = Write(position or 0, await own_key(context, caller, key_of(user_id, ordering_key)), event_id)
     return Json(Reached((await wait_for_write(context, request, write, timeout)).position))
 
 

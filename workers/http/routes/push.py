@@ -13,6 +13,7 @@ from tasks.db.errors import Outage
 from tasks.pubsub.push import Unauthenticated, WrongCaller, message_of
 from tasks.pubsub.settings import PubSubSettings
 from workers.http.context import Context, ServerContext
+from workers.http.guard import bearer_of
 from workers.http.responses import REFUSED, status_and_cause
 from workers.http.uploads import PUSH_PATH
 from workers.http.visibility import Viewer
@@ -43,11 +44,10 @@ async def _authenticate(request: Request, context: ServerContext) -> None:
     settings = context.service.settings_as(PubSubSettings)
     if not (settings.pubsub_push_audience and settings.pubsub_push_service_account):
         raise HTTPException(404, "push is off; set PUBSUB_PUSH_AUDIENCE and PUBSUB_PUSH_SERVICE_ACCOUNT")
-    scheme, _, token = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() != "bearer":
+    if not (token := bearer_of(request.headers)):
         raise HTTPException(401, "send an OIDC token; turn on authentication for the push subscription")
     try:
-        await context.tokens(context.push_tokens.check, token.strip())
+        await context.tokens(context.push_tokens.check, token.decode("latin-1"))
     except (Unauthenticated, WrongCaller) as refusal:
         raise HTTPException(403 if isinstance(refusal, WrongCaller) else 401, str(refusal)) from None
 

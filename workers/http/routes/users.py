@@ -1,6 +1,7 @@
 """One user through time, and what can be done to them. None of it needs the learning models."""
 
 from datetime import datetime
+from itertools import islice
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request
@@ -17,7 +18,7 @@ from tasks.queries.stored_events import Filter, SentEvent
 from tasks.reactions import status
 from workers.http.access import Caller, Viewing, needs, own_key
 from workers.http.context import Context
-from workers.http.inputs import Limit, Name, Reason, Serial, Strict, Timeout, as_bad_request
+from workers.http.inputs import Limit, Name, Reason, Serial, Strict, Timeout
 from workers.http.pages import Items, Stretch
 from workers.http.responses import Json
 from workers.http.visibility import Viewer, seen
@@ -109,10 +110,9 @@ async def user_history(
     limit: Limit = 100,
 ) -> Json:
     """The user's events in the journal's order, each with the rows and columns that it changed."""
-    with as_bad_request():
-        parts: dict[str, Any] = {"item_id": item_id, "since": since, "until": until, "from_position": from_position}
-        chosen = Filter.of(context.service.settings.calendar, **parts)
-    found = await context.fold(history.described, context.service, key, chosen, table, limit + 1)
+    calendar = context.service.settings.calendar
+    chosen = Filter.of(calendar, item_id=item_id, since=since, until=until, from_position=from_position)
+    found = await context.fold(lambda: list(islice(history.steps(context.service, key, chosen, table), limit + 1)))
     steps = [seen(viewer, "step", one) for one in found[:limit]]
     return Json({"items": steps, "next_position": found[limit].position if found[limit:] else None})
 
@@ -125,9 +125,7 @@ async def past_state(
     at: Annotated[Name, Query(description="A time, a day's end, or a position.")],
 ) -> Json:
     """The user's rows as they were. Nothing is written."""
-    with as_bad_request():
-        point = history.point(context.service, "at", at)
-    then = await context.fold(history.past, context.service, key, point)
+    then = await context.fold(history.past, context.service, key, history.point(context.service, "at", at))
     progress = await context.read(learners.past_progress, context.service, str(user_of(key)), then)
     notes = seen(viewer, "past", {"left_out": then.left_out, "unreadable": then.unreadable})
     return Json({"at": then.instant, "progress": progress, "rows": history.by_table(then.state)} | notes)
