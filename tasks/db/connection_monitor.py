@@ -47,16 +47,12 @@ class _Cursor(psycopg2.extensions.cursor):
     def execute(self, sql: Any, parameters: Any = None) -> None:
         self._monitored(super().execute, self.mogrify(sql, parameters))
 
-    def executemany(self, sql: Any, parameters: Any) -> None:
-        for one in parameters:
-            self.execute(sql, one)
-
     def copy_expert(self, sql: Any, file: Any, size: int = 8192) -> None:
         self._monitored(super().copy_expert, sql.encode(), file, size)
 
     def _monitored(self, send: Callable[..., None], sql: bytes, *arguments: Any) -> None:
         connection: Any = self.connection
-        connection.waiting_since, queued, connection.queued = monotonic(), connection.queued, b""
+        connection.wait, queued, connection.queued = _Wait(connection, monotonic()), connection.queued, b""
         try:
             send(connection.tag.encode() + queued + sql, *arguments)
         except psycopg2.Error as error:
@@ -66,7 +62,7 @@ class _Cursor(psycopg2.extensions.cursor):
                 raise psycopg2.OperationalError(connection.why_dropped) from None
             raise
         finally:
-            connection.waiting_since = None
+            connection.wait = None
 
 
 class MonitoredConnection(psycopg2.extensions.connection):
@@ -75,12 +71,12 @@ class MonitoredConnection(psycopg2.extensions.connection):
     def __init__(self, timing: DatabaseTiming, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.autocommit, self.cursor_factory = True, _Cursor
-        self.tag = _new_tag()
+        self.tag, self.timing = _new_tag(), timing
         self.queued = b""  # Statements that are sent with the next one.
         self.plans = Plans(timing.plan_lifetime)
         self.opened_at = monotonic()
         self.unknown_seconds = timing.monitor_unknown
-        self.waiting_since: float | None = None
+        self.wait: _Wait | None = None
         self.why_dropped: str | None = None
         self.on_full_disk: Callable[[str], None] = lambda error: None
 
@@ -89,9 +85,7 @@ class MonitoredConnection(psycopg2.extensions.connection):
 class _Wait:
     """One statement's wait, as the monitor sees it."""
 
-    timing: DatabaseTiming
     connection: MonitoredConnection
-    since: float
     alive_at: float  # The last sign of progress.
     byte_counts: bytes = b""
     missed_at: float | None = None  # When the server first said that it is not working on it.
@@ -110,17 +104,18 @@ class _Wait:
         if self.byte_counts and counts != self.byte_counts:
             self.progressed()
         self.byte_counts = counts
-        return self.silence >= (self.timing.monitor_quiet if any(counts) else self.timing.monitor_uncounted)
+        timing = self.connection.timing
+        return self.silence >= (timing.monitor_quiet if any(counts) else timing.monitor_uncounted)
 
     def is_lost(self, working: bool) -> bool:
         if working:
             self.progressed()
             return False
         self.missed_at = self.missed_at or monotonic()
-        return monotonic() - self.missed_at >= self.timing.monitor_confirm and self.goes_on()
+        return monotonic() - self.missed_at >= self.connection.timing.monitor_confirm and self.goes_on()
 
     def goes_on(self) -> bool:
-        return self.connection.waiting_since == self.since
+        return self.connection.wait is self
 
     def interrupt(self, why: str) -> None:
         """Shutting the socket down wakes the thread that waits on it."""
@@ -157,24 +152,17 @@ class ConnectionMonitor:
         return connection.opened_at < self._lost_at
 
     def _run(self) -> None:
-        waits: dict[tuple[str, float], _Wait] = {}
-        while (current := self._current_waits()) is not None:
-            waits = {key: waits.get(key, wait) for key, wait in current.items()}
-            if suspects := [wait for wait in waits.values() if wait.is_suspect()]:
+        while (waits := self._current_waits()) is not None:
+            if suspects := [wait for wait in waits if wait.is_suspect()]:
                 self._examine(suspects)
             sleep(self._timing.monitor_tick)
 
-    def _current_waits(self) -> dict[tuple[str, float], _Wait] | None:
+    def _current_waits(self) -> list[_Wait] | None:
         """None once every connection is closed."""
         with self._lock:
-            connections = [one for one in self._connections if not one.closed]
-            self._running = bool(connections)
-        waits = {
-            (one.tag, since): _Wait(self._timing, one, since, since)
-            for one in connections
-            if (since := one.waiting_since)
-        }
-        return waits if connections else None
+            waits = [one.wait for one in self._connections if not one.closed]
+            self._running = bool(waits)
+        return [wait for wait in waits if wait] if waits else None
 
     def _examine(self, suspects: Sequence[_Wait]) -> None:
         try:
