@@ -6,12 +6,10 @@ from typing import Any
 
 from models.errors import Invalid
 from models.events.corrections import Amended, Voided
-from models.events.envelope import Event, Id, stated_key
+from models.events.envelope import Event, stated_key
 from models.events.keys import PREFIXES, key_fields, key_from_text, prefix_of
 from models.events.names import folded
-from models.events.values import converter
-
-_read_id = converter(Id)
+from models.events.values import read_id
 
 
 def of_void(void: Voided, fields: Mapping[str, Any], classes: Iterable[type[Event]]) -> str:
@@ -36,6 +34,6 @@ def _named(event: Voided | Amended, fields: Mapping[str, Any], classes: Iterable
     own = {folded(field.encode_name): field.name for field in stated if field.name not in PREFIXES}
     for name in fields if own else ():
         with suppress(Invalid, KeyError):
-            yield prefix_of(own[folded(name)]) + _read_id(fields[name])
+            yield prefix_of(own[folded(name)]) + read_id(fields[name])
     if event.aggregate_id is not None:
         yield PREFIXES["aggregate_id"] + event.aggregate_id

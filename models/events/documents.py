@@ -12,8 +12,8 @@ from typing import Any
 import msgspec
 
 from models.errors import Invalid
-from models.events.envelope import Event, Id, type_name
-from models.events.values import converter, shown
+from models.events.envelope import Event, type_name
+from models.events.values import read_id, shown
 
 MAX_MESSAGE_BYTES = 2**20
 TOO_LARGE = "the message is too large; the limit is 1 MB"
@@ -24,7 +24,6 @@ _NOT_A_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[^"\[\]{}]++', re.DOTALL)
 _ID_FIELD = rb'"(?:%s)"\s*+:\s*+("(?:[^"\\]|\\.){1,1200}+"|-?[0-9]{1,200})'
 _USER_KEY = re.compile(rb'"ordering[_-]?key"\s*+:\s*+"user:', re.IGNORECASE)
 _ESCAPE = re.compile(rb'\\(["\\])')
-_read_id = converter(Id)
 _LONGEST_INTEGER = 400  # Digits. Converting more takes quadratic time, and no field can use them.
 
 
@@ -129,7 +128,7 @@ def users_named(data: bytes, spellings: Iterable[str] = ()) -> list[str]:
     texts = (_USER_KEY.sub(b'"user_id":"', one) for one in (data, in_strings))
     for literal in (literal for text in texts for literal in field.findall(text)):
         with suppress(ValueError):
-            users.add(_read_id(json.loads(literal)))
+            users.add(read_id(json.loads(literal)))
     return sorted(users)
 
 

@@ -14,10 +14,9 @@ from msgspec.structs import FieldInfo
 
 from models.errors import BadDeclaration, Invalid
 from models.events.envelope import Event, Id, stated_key
-from models.events.values import converter
+from models.events.values import read_id
 
 SLOTS = 1024
-_read_id = converter(Id)
 # What programs send when they have no user id.
 _PLACEHOLDERS = {"", "undefined", "null", "none", "nil", "nan", "anonymous", "[object object]", str(UUID(int=0))}
 
@@ -85,7 +84,7 @@ def _is_required_id(field: FieldInfo) -> bool:
 def _first_key(candidates: Iterable[tuple[str, Any]]) -> str:
     for field, value in candidates:
         with suppress(Invalid):
-            return f"{prefix_of(field)}{_read_id(value)}"
+            return f"{prefix_of(field)}{read_id(value)}"
     raise Invalid("the message has no id to order it by")
 
 
@@ -113,6 +112,6 @@ def key_from_text(text: str) -> str:
     if not (colon and kind.isidentifier() and len(kind) <= 64):
         raise Invalid(f"{text[:60]!a} is no ordering key; write its kind and its id, such as item:cat")
     try:
-        return f"{kind}:{_read_id(given)}"
+        return f"{kind}:{read_id(given)}"
     except Invalid as invalid:
         raise Invalid(f"the id in the ordering key {invalid}") from None

@@ -9,10 +9,8 @@ from msgspec import inspect
 
 from models.errors import Invalid
 from models.events.codec import envelope_names
-from models.events.envelope import Event, Id
-from models.events.values import converter, located, shown
-
-_read_id = converter(Id)
+from models.events.envelope import Event
+from models.events.values import located, read_id, shown
 
 
 def folded(name: str) -> str:
@@ -70,7 +68,7 @@ class _Undeclared(Event, frozen=True):
 
 def type_in(sent: Any) -> str:
     try:
-        return str(_read_id(sent))
+        return read_id(sent)
     except Invalid as invalid:
         raise located("event_type", invalid) from None
 

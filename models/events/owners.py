@@ -11,16 +11,15 @@ from models.events.attributes import values_of
 from models.events.codec import upcaster_of
 from models.events.corrections import AMENDED
 from models.events.documents import as_object, exact_value_of, text_of, users_named
-from models.events.envelope import RESERVED, Event, Id
+from models.events.envelope import RESERVED, Event
 from models.events.keys import PREFIXES, key_fields
 from models.events.message import Message
 from models.events.names import Types, folded
 from models.events.unwrapping import CONTAINERS, Unwrapped
-from models.events.values import converter
+from models.events.values import read_id
 
 # The keys that an event of an undeclared type gets when it has no `user_id`.
 FALLBACK_PREFIXES = tuple(prefix for field, prefix in PREFIXES.items() if field != "user_id")
-_read_id = converter(Id)
 
 
 def literal_part(user_id: str) -> str:
@@ -100,5 +99,5 @@ def _first_user(places: Iterable[Mapping[str, Any]], spellings: Iterable[str]) -
 
 def _as_id(value: Any) -> str | None:
     with suppress(Invalid):
-        return None if value is None else str(_read_id(value))
+        return None if value is None else read_id(value)
     return None

@@ -10,9 +10,8 @@ from models.events.message import Message, Rejection
 from models.events.notices import Notice
 
 ALREADY_READ = "projections_already_read"  # A reader's output, which no reader may read again.
-VERBATIM = (
-    "verbatim"  # As its value: not even other forms are looked for, as in an export of the first release's events.
-)
+# As its value: not even other forms are looked for, as in an export of the first release's events.
+VERBATIM = "verbatim"
 DISCARDED_BY = "projections_discarded_by"  # In an export: the projectors that skip the event, with commas between.
 
 

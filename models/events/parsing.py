@@ -126,7 +126,8 @@ class Parser:
                 return
             text, attribute = text_of(message.data), attributes.get("event_type") if attributes and unread else None
             if attributes and not unread and attributes[ALREADY_READ] == VERBATIM:
-                return batch.valid.append(self._verbatim(message, text, batch.received_at))
+                event_type = type_in((fields := fields_of(text)).get("event_type"))
+                return batch.valid.append(self._checked(message, text, event_type, fields, (), batch.received_at))
             if parsed := self._plain(message, text, attribute, batch.received_at):
                 return batch.valid.append(parsed)
             values = values_of(attributes) if attributes else {}
@@ -220,10 +221,6 @@ class Parser:
             with suppress(Invalid):
                 return respelled([name for name in declared.kinds if name not in times - {*declared.envelope.values()}])
         return respelled(declared.kinds)
-
-    def _verbatim(self, message: Message, text: str, received_at: datetime) -> Parsed:
-        fields = fields_of(text)
-        return self._checked(message, text, type_in(fields.get("event_type")), fields, (), received_at)
 
     def _notices(self, event_type: str, names: Iterable[str]) -> tuple[Notice, ...]:
         return self._shape(event_type, *[name for name in names if len(name) <= 64][: _LONGEST_SHAPE // 64]).notices

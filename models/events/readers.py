@@ -3,6 +3,7 @@
 import binascii
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from inspect import iscoroutinefunction, signature
 from typing import Any, Generic, TypeVar
 
@@ -64,10 +65,6 @@ def _is_json(value: Any) -> bool:
     return isinstance(value, str) and value.lstrip().startswith(("{", "[", '"'))
 
 
-def _cloudevents_batch(document: Any) -> list[Carried] | None:
-    return _each_with("specversion", document)
-
-
 def _each_with(name: str, items: Any) -> list[Carried] | None:
     """All must have the field, or a short list of anything else would become a great many rejected messages."""
     alike = isinstance(items, list) and all(isinstance(one, dict) and name in one for one in items)
@@ -120,4 +117,5 @@ def _from_base64(name: str, text: str) -> bytes:
         raise Invalid(f"{name} is neither JSON nor base64") from None
 
 
+_cloudevents_batch = partial(_each_with, "specversion")
 _CARRIERS = (_json_in_a_string, _cloudevents_batch, _cloudevent_of_bytes, _pubsub_delivery, _pubsub_message)

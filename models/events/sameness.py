@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any, cast
 
 from msgspec import Struct, inspect, msgpack, to_builtins
-from msgspec.structs import astuple
+from msgspec.structs import astuple, fields
 
 from models.events.codec import Codec
 from models.events.corrections import as_merged
@@ -150,6 +150,4 @@ def _frozen(value: Any) -> Hashable:
 
 @cache
 def _known_names(event_class: type[Event]) -> list[set[str]]:
-    kind = inspect.type_info(event_class)
-    assert isinstance(kind, inspect.StructType)
-    return [set(map(folded, known_names_of(field.type))) for field in kind.fields]
+    return [set(map(folded, known_names_of(inspect.type_info(one.type)))) for one in fields(event_class)]

@@ -1,11 +1,10 @@
 """A CloudEvent's `source`, which tells apart two senders' events that have one key and one id."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from models.errors import Invalid
-from models.events.attributes import values_of
+from models.events.attributes import context_in, values_of
 from models.events.documents import exact_value_of, text_of, value_in_string
 from models.events.message import Message
 from models.events.unwrapping import MAX_WRAPPERS
@@ -18,7 +17,7 @@ def source_of(message: Message) -> str | None:
     with suppress(Invalid):
         if source := _in_document(exact_value_of(text_of(message.data))):
             return source
-    return _in_attributes(values_of(message.attributes or {}))
+    return str(context_in(values_of(message.attributes or {})).get("source") or "").strip('"') or None
 
 
 def _in_document(document: Any) -> str | None:
@@ -33,8 +32,3 @@ def _in_document(document: Any) -> str | None:
                 source = document["source"]
             document = document.get("data", document.get("payload"))
     return source
-
-
-def _in_attributes(attributes: Mapping[str, Any]) -> str | None:
-    found = (value for name, value in attributes.items() if name.lower().replace("_", "-") == SOURCE_ATTRIBUTE)
-    return str(next(found, None) or "").strip('"') or None

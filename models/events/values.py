@@ -12,6 +12,7 @@ import msgspec
 from msgspec import inspect
 
 from models.errors import Invalid
+from models.events.envelope import MAX_ID_LENGTH
 
 Converter = Callable[[Any], Any]
 
@@ -25,15 +26,16 @@ _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,30}")
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _PAST_MICROSECONDS = re.compile(r"(?<=\.[0-9]{6})[0-9]+")
 _AT_PATH = re.compile(r" - at `\$([\w.\[\]-]{1,1000})`$", re.ASCII)  # How msgspec ends an error in a nested value.
+_ID = inspect.StrType(min_length=1, max_length=MAX_ID_LENGTH)
 
 
 class _InvalidPart(Invalid):
     """Its text starts with the path to the part, such as `[2].sku`, and so follows a name with no space."""
 
 
-def converter(annotation: Any) -> Converter:
-    """A function from a JSON value to the annotated type. The caller puts the field's name before its errors."""
-    return plain_converter(inspect.type_info(annotation)) or partial(converted, annotation)
+def read_id(value: Any) -> str:
+    """As a field of the kind `Id` is read. The caller puts the field's name before its errors."""
+    return _text(_ID, {"id": True}, value)
 
 
 def plain_converter(kind: inspect.Type, *, partly: bool = False) -> Converter | None:

@@ -1,6 +1,7 @@
 """Declaring a live projector: state in memory, and updates for whoever subscribes."""
 
 from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
 from datetime import datetime, timedelta
 from typing import Any, Generic, TypeVar
 
@@ -12,16 +13,20 @@ State = TypeVar("State")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+@dataclass(eq=False)
 class Live(Generic[State]):
     """`state` makes the state when a server starts; the projector then sees each event that is committed."""
 
-    def __init__(self, name: str, *, state: Callable[[], State], shared: bool = False) -> None:
-        check_name(name)
-        if not callable(state):
+    name: str
+    _: KW_ONLY
+    state: Callable[[], State]
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        check_name(name := self.name)
+        if not callable(self.state):
             raise BadDeclaration(f"projector {name}: state must be a function that makes the state, such as state=list")
-        self.name = name
-        self.state = state
-        self.shared = shared is True
+        self.shared = self.shared is True
         self.folds: dict[type[Event], list[Callable[..., Any]]] = {}
 
     def on(self, function: Function) -> Function:
@@ -39,18 +44,9 @@ class Live(Generic[State]):
         return [update for fold in folds if (update := fold(event, state, now)) is not None]
 
 
+@dataclass(eq=False, kw_only=True)
 class Summary(Live[State]):
     """Runs only while it has subscribers, starting from the events of the last `window`. It reports once a second."""
 
-    def __init__(
-        self,
-        name: str,
-        *,
-        state: Callable[[], State],
-        window: timedelta,
-        report: Callable[[State, datetime], Any],
-        shared: bool = False,
-    ) -> None:
-        super().__init__(name, state=state, shared=shared)
-        self.window = window
-        self.report = report
+    window: timedelta
+    report: Callable[[State, datetime], Any]

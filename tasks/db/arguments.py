@@ -5,19 +5,17 @@ from typing import Any
 
 from models.errors import Invalid
 from models.events.calendar import Calendar
-from models.events.envelope import Id
 from models.events.keys import key_from_text, user_key, user_of
 from models.events.times import day_in, instant_in
-from models.events.values import converter
+from models.events.values import read_id
 from tasks.db.errors import BadRequest
 
 MAX_SERIAL = 2**63 - 1
-_read_id = converter(Id)
 
 
 def checked_id(what: str, given: Any) -> str:
     try:
-        return str(_read_id(given))
+        return read_id(given)
     except Invalid as invalid:
         raise BadRequest(f"{what} {invalid}") from None
 
