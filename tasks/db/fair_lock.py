@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Condition
 
+from tasks.db.errors import Busy
+
 
 class FairLock:
     def __init__(self) -> None:
@@ -12,14 +14,15 @@ class FairLock:
         self.queue: deque[object] = deque()  # The holder comes first.
 
     @contextmanager
-    def held(self, timeout: float) -> Iterator[bool]:
-        """Gives False if the time ran out."""
+    def held(self, seconds: float, holders: str) -> Iterator[None]:
+        """Raises `Busy`, which names the `holders`, if the time runs out."""
         ticket = object()
         try:
             with self._changed:
                 self.queue.append(ticket)
-                granted = self._changed.wait_for(lambda: self.queue[0] is ticket, timeout)
-            yield granted
+                if not self._changed.wait_for(lambda: self.queue[0] is ticket, seconds):
+                    raise Busy(f"{holders} have not ended within {seconds:g} s")
+            yield
         finally:
             with self._changed:
                 self.queue.remove(ticket)

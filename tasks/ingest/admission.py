@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf
@@ -14,7 +14,6 @@ from models.events.message import Receipt, Rejection
 from models.events.parsed import Parsed, ParsedBatch
 from tasks.db import formats
 from tasks.db.database import Transaction
-from tasks.db.errors import Busy
 from tasks.ingest import duplicates, inline, marking, merges, notices, quarantine, sifting, unapplied
 from tasks.journal import append_lock, corrections, gaps, survey, writing
 from tasks.projection import lane_state
@@ -48,9 +47,10 @@ class Admission:
     def commit(self, suspects: Collection[str] = ()) -> Receipt:
         service, merging = self.service, merges.Merging(self.service, suspects)
         for tries_left in reversed(range(_MOVE_TRIES)):
+            turn = service.append_turn.held(append_lock.longest_wait(service), "this process's earlier appends")
             try:
                 with (
-                    nullcontext() if merging.ahead else _turn(service),
+                    nullcontext() if merging.ahead else turn,
                     service.database.transaction(idle=inline.idle_limit(service)) as tx,
                 ):
                     merging.before_the_lock(tx)
@@ -127,7 +127,7 @@ class Admission:
         """Give the events their positions. Returns the reason for each that an inline projector refused, by index."""
         service, now = self.service, self.batch.received_at
         known = lane_state.of_first_lanes(tx)
-        lanes = {name: (count, position) for name, count, position, _ in known}
+        reached = {name: position for name, _, position, _ in known}
         for position, parsed in enumerate(new, locked.position + 1):
             parsed.position = position
         marked = marking.mark(tx, locked, new)
@@ -139,7 +139,7 @@ class Admission:
             marking.record(tx, marked)
         for void in (one for one in marked.values() if one.of_a_merge and one.target_id):
             void.refolds = None  # Its events have moved, so no rule may refuse it. A Moved entry refolds its key.
-        applied, refused = inline.apply(service, tx, new, locked.position, lanes, self.progress)
+        applied, refused = inline.apply(service, tx, new, locked.position, reached, self.progress)
         if marked:
             locked.awaits_targets = corrections.any_waiting(tx)
         locked.position += len(new)
@@ -150,14 +150,6 @@ class Admission:
         else:
             service.wake_after(tx, *_wake_ups(service, new, behind))
         return refused
-
-
-@contextmanager
-def _turn(service: Service) -> Iterator[None]:
-    with service.append_turn.held(seconds := append_lock.longest_wait(service)) as granted:
-        if not granted:
-            raise Busy(f"this process's earlier appends have not ended within {seconds:g} s")
-        yield
 
 
 def _counted(service: Service, accepted: list[Parsed], repeated: list[Parsed], receipt: Receipt) -> Counter[str]:

@@ -14,7 +14,7 @@ from models.events.sameness import Arrivals, Sorted, content_of, identity_of, st
 from models.events.sources import source_of
 from tasks.db import formats
 from tasks.db.database import Transaction
-from tasks.journal import aliases, lookup, originals
+from tasks.journal import aliases, lookup
 from tasks.journal.stored_text import Whole
 
 _ELSEWHERE = 3  # How many events of other keys are compared with one that has their id.
@@ -50,7 +50,7 @@ def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -
         if stored.event_id in by_content.event_ids:
             same.update(by_content.take(stored_content(parser.codec, stored.sent_as, stored.text)))
             key = parser.named_key(stored.event_type, stored.text) or stored.ordering_key
-            if (identity := (key, stored.event_id, source_of(originals.of(stored).message))) in by_identity.events:
+            if (identity := (key, stored.event_id, source_of(stored.message))) in by_identity.events:
                 same.update(by_content.take(_as_read_today(parser, stored)))
                 rivals = [one for one in by_identity.events[identity] if can_repeat(stored.sent_as, one.sent_as)]
                 same.update(id(one) for one in rivals if _is_same_merge(parser, stored, one))
@@ -58,7 +58,7 @@ def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -
     # The same message may lie under another key, if it was read with other classes, readers or settings.
     by_bytes = _Index(lambda one: one.message.data, (one for one in events if id(one) not in same))
     for stored in lookup.with_ids(tx, by_bytes.event_ids, _ELSEWHERE):
-        if alike := by_bytes.events.get(originals.of(stored).message.data):
+        if alike := by_bytes.events.get(stored.message.data):
             same.update(_Index(content_of, alike).take(_as_read_today(parser, stored)))
     return same, other
 
@@ -88,10 +88,10 @@ class _Index:
 
 def _places(tx: Transaction, events: list[Parsed]) -> dict[tuple[str, str], list[Parsed]]:
     """Where an event with the identity of each would lie: a merge under its own key, and any other under its owner."""
-    merged = [one.ordering_key for one in events if isinstance(one.event, Merged)]
-    known, places = aliases.of_keys(tx, merged) if merged else None, defaultdict(list)
+    known = aliases.of_keys(tx, [one.ordering_key for one in events if isinstance(one.event, Merged)])
+    places = defaultdict(list)
     for parsed in events:
-        for key in {parsed.named_key, known.resolved(parsed.ordering_key) if known else parsed.ordering_key}:
+        for key in {parsed.named_key, known.resolved(parsed.ordering_key)}:
             places[key, parsed.event.event_id].append(parsed)
     return places
 
@@ -99,5 +99,5 @@ def _places(tx: Transaction, events: list[Parsed]) -> dict[tuple[str, str], list
 def _as_read_today(parser: Parser, stored: Whole) -> Hashable:
     """Its content. It may have been read with other readers or settings, and a redelivery is no conflict."""
     with suppress(Invalid):
-        return content_of(parser.parse(originals.of(stored).message))
+        return content_of(parser.parse(stored.message))
     return None

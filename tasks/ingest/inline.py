@@ -21,7 +21,7 @@ from tasks.db import bisection
 from tasks.db.database import Transaction
 from tasks.db.errors import Busy, Damaged, Outage, Problem, TooSlow
 from tasks.ingest import quarantine, suspects
-from tasks.journal import corrections, entries, originals, writing
+from tasks.journal import browsing, corrections, entries, originals, writing
 from tasks.journal.segments import DAMAGED
 from tasks.projection import checkpoints, fold_watchdog
 from tasks.projection.batch import Batch, PastCap, Refusal
@@ -74,17 +74,12 @@ def idle_limit(service: Service) -> float:
 
 
 def apply(
-    service: Service,
-    tx: Transaction,
-    new: Sequence[Parsed],
-    after: int,
-    lanes: Mapping[str, tuple[int, int]],
-    progress: Progress,
+    service: Service, tx: Transaction, new: Sequence[Parsed], after: int, reached: Mapping[str, int], progress: Progress
 ) -> tuple[set[str], dict[int, str]]:
     """The projectors that have applied the events, and the reason for each refused one, by its index in `new`."""
     inline = [one for one in service.registry.projectors.values() if one.inline and new]
     involved = {projector: own for projector, own in _concerning(tx, inline, new).items() if own}
-    folding = _Folding(service, tx, dict(enumerate(new, after + 1)) if involved else {}, after, lanes, progress)
+    folding = _Folding(service, tx, dict(enumerate(new, after + 1)) if involved else {}, after, reached, progress)
     held = folding.run(involved)
     for lane in held:
         lane.move(tx, after + len(new))
@@ -112,12 +107,6 @@ def _concerning(
     return found
 
 
-def _obstacle(lane: Lane) -> str | None:
-    if lane.paused:
-        return PAUSED
-    return lane.fenced or (None if (lane.lanes, lane.barrier) == (1, None) else "its lanes are being merged into one")
-
-
 def _runs(own: Sequence[Entry], *, unique: bool) -> Iterator[list[Entry]]:
     """A refold checks only where it ends, so a correction shares no run with another event of its key.
 
@@ -137,20 +126,16 @@ def _runs(own: Sequence[Entry], *, unique: bool) -> Iterator[list[Entry]]:
         yield run
 
 
+@dataclass
 class _Folding:
-    def __init__(
-        self,
-        service: Service,
-        tx: Transaction,
-        events: Mapping[int, Parsed],
-        after: int,
-        lanes: Mapping[str, tuple[int, int]],
-        progress: Progress,
-    ) -> None:
-        self._service, self._tx, self._events, self._after, self._lanes = service, tx, events, after, lanes
-        self._progress = progress
-        self._own: Mapping[Projector, set[int]] = {}
-        self.refused: dict[int, str] = {}
+    _service: Service
+    _tx: Transaction
+    _events: Mapping[int, Parsed]
+    _after: int
+    _reached: Mapping[str, int]  # The position of each projector's first lane.
+    _progress: Progress
+    _own: Mapping[Projector, set[int]] = field(default_factory=dict)
+    refused: dict[int, str] = field(default_factory=dict)
 
     def run(self, own: Mapping[Projector, set[int]]) -> list[Lane]:
         """Returns the lanes of those that were ready. One that is not undoes the work, which is redone without it."""
@@ -199,20 +184,24 @@ class _Folding:
         ]
 
     def _is_behind(self, projector: Projector) -> bool:
-        if not 0 < (distance := self._after - self._lanes[projector.name][1]) <= _LOOK_BACK:
+        if not 0 < (distance := self._after - self._reached[projector.name]) <= _LOOK_BACK:
             return distance > 0
         page = entries.of_lane(self._tx, projector.event_types, self._after - distance, self._after, _LOOKED_AT)
         return page.full or bool(_concerning(self._tx, [projector], page.entries)[projector])
 
     def _hold(self, projector: Projector) -> Lane:
-        if projector.name not in self._lanes:
+        if projector.name not in self._reached:
             raise NotReady(projector, "the database does not know it; run `projections migrate`")
         if self._is_behind(projector):
             raise NotReady(projector, _BEHIND)
         with _own_trouble(projector, alone=True):
             lane = checkpoints.try_lock(self._service, self._tx, projector, 0, wait=True)
-        if lane is None or (obstacle := _obstacle(lane)):
-            raise NotReady(projector, obstacle if lane and obstacle else "its lanes were just replaced")
+        if lane is None:
+            raise NotReady(projector, "its lanes were just replaced")
+        if obstacle := PAUSED if lane.paused else lane.fenced:
+            raise NotReady(projector, obstacle)
+        if (lane.lanes, lane.barrier) != (1, None):
+            raise NotReady(projector, "its lanes are being merged into one")
         return lane
 
     def _sift(self, held: list[Lane]) -> list[Lane]:
@@ -243,11 +232,11 @@ class _Folding:
         earlier = (one for one in corrections.joined_at(self._tx, [entry.position]) if one.position < entry.position)
         correction = in_effect(earlier).get(entry.position)
         amendments = [correction.position] if correction and correction.event_type else []
-        if not (stored := next(originals.at(self._tx, amendments), None)):
+        if not (stored := next(browsing.at(self._tx, amendments), None)):
             return False
         refused[stored.position] = reason
         if stored.position not in self._events:
-            quarantine.keep_rejected(self._tx, [Rejection(stored.message, reason, stored.data)])
+            quarantine.keep_rejected(self._tx, [Rejection(stored.message, reason, stored.text.encode())])
         writing.withdraw(self._tx, stored.position)
         return True
 

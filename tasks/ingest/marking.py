@@ -22,8 +22,8 @@ def mark(tx: Transaction, locked: Head, new: Sequence[Parsed]) -> dict[int, Pars
         named |= corrections.awaited(tx, [parsed.event.event_id for parsed in new])
     repeated = _repeated(tx, new)
     marked = {
-        position: parsed
-        for position, parsed in enumerate(new, locked.position + 1)
+        parsed.position: parsed
+        for parsed in new
         if parsed.event_type in _MARKED_TYPES
         or (named and parsed.event.event_id in named)
         or (repeated and (parsed.ordering_key, parsed.event.event_id) in repeated)

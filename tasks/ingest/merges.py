@@ -102,7 +102,10 @@ class Merging:
         plan = merges.plan(tx, self.service.registry.parser, self.suspects, own, self.ahead)
         self._apply(tx, locked, plan)
         rekey(tx, new)
-        self._erase(tx, locked, plan)
+        # As the erasure would have done, had the merge arrived before it. The workers finish it.
+        for owner in plan.people.to_erase:
+            tombstones.add(tx, locked, owner)
+            self.service.wake_after(tx, MAINTAIN)
         first = [one for one in own if isinstance(one.event, Merged)]
         _notice_those_without_effect(first, plan.people)
         keys = self._changed - {one.ordering_key for one in first}
@@ -135,12 +138,6 @@ class Merging:
             before = {position: (event_id, old) for position, (event_id, old, _) in moved.items()}
             for extension in extensions_of(self.service):
                 extension.on_rewrite(self.service, tx, before)
-
-    def _erase(self, tx: Transaction, locked: Head, plan: Plan) -> None:
-        """As the erasure would have done, had the merge arrived before it. The workers finish it."""
-        for owner in plan.people.to_erase:
-            tombstones.add(tx, locked, owner)
-            self.service.wake_after(tx, MAINTAIN)
 
 
 def _notice_those_without_effect(new: list[Parsed], people: People) -> None:

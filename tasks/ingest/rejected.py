@@ -95,7 +95,7 @@ def retry(service: Service, selection: Selection, everything: bool = False) -> R
     selection.check_deliberate(everything)
     for message_id in selection.ids:
         show(service, message_id)
-    counts, after = Counter({"accepted": 0, "duplicate": 0, "rejected": 0}), 0
+    counts, after = Counter[str](), 0
     appender = intake.Appender(service)
     suspects.forget(service)
     while page := service.database.rows(_NEXT, _asked(service, selection) | {"after": after}):
@@ -106,10 +106,9 @@ def retry(service: Service, selection: Selection, everything: bool = False) -> R
         done = [number for number, _, _, digest in page if bytes(digest) not in again and number not in waiting]
         service.database.run(_REMOVE, [done])
         counts.update(accepted=receipt.accepted, duplicate=receipt.duplicate, rejected=len(receipt.rejections))
-        counts.update({"dropped": receipt.dropped} if receipt.dropped else {})
-        counts.update({"waiting": len(waiting)} if waiting else {})
+        counts.update(dropped=receipt.dropped, waiting=len(waiting))
         after = page[-1][0]
-    return cast(Retried, dict(counts))
+    return cast(Retried, {"accepted": 0, "duplicate": 0, "rejected": 0} | dict(+counts))
 
 
 def _parsed(service: Service, messages: list[Message]) -> ParsedBatch:

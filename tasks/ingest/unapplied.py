@@ -24,9 +24,8 @@ _AT_ONCE = 1000
 
 def causes(tx: Statements, parser: Parser, waiting: Collection[Waiting]) -> dict[int, Notice]:
     """By position, for corrections that are linked to no event. A void of a merge has its effect, and is left out."""
-    voids = sorted(one.position for one in waiting if one.event_type == VOIDED and one.device_mark is None)
-    pages = browsing.pages(tx, voids)
-    named = {one.position: parser.named_key(VOIDED, one.text) or "" for page in pages for one in page}
+    voids = browsing.at(tx, (one.position for one in waiting if one.event_type == VOIDED and one.device_mark is None))
+    named = {one.position: parser.named_key(VOIDED, one.text) or "" for one in voids}
     of_merges, types = merges.ids_under(tx, set(named.values())), defaultdict(list)
     for event in lookup.with_ids(tx, {one.target_id for one in waiting}, _SAMPLE):
         types[event.event_id].append(event.event_type)

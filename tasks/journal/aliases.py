@@ -8,9 +8,9 @@ from tasks.db.database import Statements, Transaction
 
 # For other packages' queries, with the parameter `named`.
 RESOLVED = "coalesce((SELECT into_key FROM projection_engine.aliases WHERE ordering_key = %(named)s), %(named)s)"
-_KNOWN = "SELECT ordering_key, into_key FROM projection_engine.aliases WHERE ordering_key = ANY(%s::text[])"
-_MERGED_INTO = "SELECT ordering_key FROM projection_engine.aliases WHERE into_key = %s ORDER BY position"
-_ALL_MERGED_INTO = "SELECT ordering_key, into_key FROM projection_engine.aliases WHERE into_key = ANY(%s::text[])"
+_ALL = "SELECT ordering_key, into_key FROM projection_engine.aliases"
+_KNOWN = f"{_ALL} WHERE ordering_key = ANY(%s::text[])"
+_MERGED_INTO = f"{_ALL} WHERE into_key = ANY(%s::text[]) ORDER BY position"
 _FORGET = "DELETE FROM projection_engine.aliases WHERE into_key = %s"
 _STORE = """
     INSERT INTO projection_engine.aliases SELECT *, %(position)s FROM unnest(%(keys)s::text[], %(owners)s::text[])
@@ -20,7 +20,7 @@ _STORE = """
 
 
 def of_keys(tx: Statements, keys: Collection[str]) -> Aliases:
-    return Aliases(tx.rows(_KNOWN, [arrays.array(keys)]))
+    return Aliases(tx.rows(_KNOWN, [arrays.array(keys)]) if keys else ())
 
 
 def resolved(tx: Statements, key: str) -> str:
@@ -31,12 +31,12 @@ def resolved(tx: Statements, key: str) -> str:
 def of_person(tx: Statements, key: str) -> list[str]:
     """All the keys that are merged with this one, starting with the one that they went into."""
     final = resolved(tx, key)
-    return [final, *tx.values(_MERGED_INTO, [final])]
+    return [final, *merged_into(tx, [final])]
 
 
 def merged_into(tx: Statements, keys: Collection[str]) -> dict[str, str]:
     """Each key that went into one of these, with that one."""
-    return dict(tx.rows(_ALL_MERGED_INTO, [arrays.array(keys)]))
+    return dict(tx.rows(_MERGED_INTO, [arrays.array(keys)]))
 
 
 def of_people(tx: Statements, keys: Collection[str]) -> dict[str, str]:

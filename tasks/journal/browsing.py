@@ -1,7 +1,7 @@
 """Reading stored events whole, in the journal's order and in bounded memory, for people and for exports."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -32,6 +32,10 @@ _PAGE = f"""
 
 def positions_of(tx: Statements, keys: Sequence[str], after: int, through: int) -> list[int]:
     return tx.values(_OF_KEYS, {"keys": arrays.array(keys), "after": after, "through": through})
+
+
+def at(tx: Statements, positions: Iterable[int], on_damaged: OnDamaged | None = None) -> Iterator[Whole]:
+    return (event for page in pages(tx, sorted(positions), on_damaged=on_damaged) for event in page)
 
 
 def pages(

@@ -139,7 +139,7 @@ def record(tx: Transaction, events: Mapping[int, Parsed]) -> None:
 
 def link(tx: Transaction, pairs: Collection[tuple[str, str]]) -> None:
     """Join the corrections that name these keys and ids to the events that have them now."""
-    linked, named, wrong = defaultdict(list), defaultdict(list), list[tuple[int, list[int | None]]]()
+    linked, named, rows = defaultdict(list), defaultdict(list), list[tuple[int, int, int | None]]()
     for position, key, target_id, mark, target in tx.rows(_LINKS, arrays.columns(pairs)) if pairs else ():
         linked[position, mark, (key, target_id)].append(target)
     for event in sorted(lookup.identities_under(tx, {pair for *_, pair in linked})):
@@ -147,9 +147,9 @@ def link(tx: Transaction, pairs: Collection[tuple[str, str]]) -> None:
             named[event.ordering_key, event.event_id].append(event)
     for (position, mark, pair), found in linked.items():
         targets: list[int | None] = [one.position for one in named[pair] if may_correct(mark, one.event_type)]
-        if found != (targets or [None]):
-            wrong.append((position, targets or [None]))
-    if rows := [(at, number, target) for at, right in wrong for number, target in enumerate(right)]:
+        if found != (right := targets or [None]):
+            rows += [(position, number, target) for number, target in enumerate(right)]
+    if rows:
         tx.run(_RELINK, dict(zip(("positions", "numbers", "targets"), arrays.columns(rows), strict=True)))
 
 
@@ -180,20 +180,16 @@ def forget(tx: Transaction, positions: Collection[int]) -> None:
 
 def of_keys(tx: Statements, through: Mapping[str, int]) -> dict[int, Correction]:
     """Those in effect once each key's events have been read up to its position, by the position of their target."""
-    return _in_effect(tx, _OF_KEYS, [arrays.array(through), arrays.array(through.values())])
+    return in_effect(_read(tx, _OF_KEYS, [arrays.array(through), arrays.array(through.values())]))
 
 
 def of_events(tx: Statements, positions: Collection[int]) -> dict[int, Correction]:
-    return _in_effect(tx, _OF_TARGETS, [arrays.array(positions)])
+    return in_effect(_read(tx, _OF_TARGETS, [arrays.array(positions)]))
 
 
 def joined_at(tx: Statements, positions: Collection[int]) -> list[Correction]:
     """Those that are at these positions or apply to an event there, whether or not a later one overrules them."""
     return _read(tx, _JOINED_AT, [arrays.array(positions)] * 2)
-
-
-def _in_effect(tx: Statements, sql: str, parameters: list[str]) -> dict[int, Correction]:
-    return in_effect(_read(tx, sql, parameters))
 
 
 def _read(tx: Statements, sql: str, parameters: list[str]) -> list[Correction]:

@@ -34,13 +34,17 @@ _KNOWN = Frequent(f"""
         LIMIT 1
     ) found
 """)
-_HAS_ID = f"""EXISTS (
-    SELECT FROM projection_engine.journal WHERE {WITH_ID} AND ordering_key || '' {{0}} %(key)s
+# For a query that has `id`: the key of each event with that id.
+HOLDERS = f"""(
+    SELECT ordering_key || '' FROM projection_engine.journal WHERE {WITH_ID}
     UNION ALL
-    SELECT FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("id")}
-      AND (SELECT ordering_key FROM projection_engine.segments WHERE segments.id = segment) {{0}} %(key)s
-)"""
-_ONLY_OF = f"SELECT id FROM unnest(%(ids)s::text[]) id WHERE {_HAS_ID.format('=')} AND NOT {_HAS_ID.format('<>')}"
+    SELECT (SELECT ordering_key FROM projection_engine.segments WHERE segments.id = segment)
+    FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("id")}
+) holders (key)"""
+_ONLY_OF = f"""
+    SELECT id FROM unnest(%(ids)s::text[]) id
+    WHERE EXISTS (SELECT FROM {HOLDERS} WHERE key = %(key)s) AND NOT EXISTS (SELECT FROM {HOLDERS} WHERE key <> %(key)s)
+"""
 _RECEIVED_AT = """
     SELECT position, received_at FROM projection_engine.journal WHERE position <= %s ORDER BY position DESC LIMIT 1
 """
@@ -83,8 +87,7 @@ def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> Iterator[W
 
 
 def _whole(tx: Statements, recent: list[int], archived: Iterable[Whole]) -> Iterator[Whole]:
-    for page in browsing.pages(tx, sorted(known := set(recent))):
-        yield from page
+    yield from browsing.at(tx, known := set(recent))
     yield from (one for one in archived if one.position not in known)
 
 

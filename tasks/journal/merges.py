@@ -28,17 +28,11 @@ _OF_KEYS = f"""
         SELECT * FROM projection_engine.journal WHERE ordering_key = key AND {OF_A_MERGE} OFFSET 0
     ) own WHERE event_type = '{MERGED}'
 """
-_UNAPPLIED = f"""
-    SELECT key FROM unnest(%s::text[], %s::bigint[]) wanted (key, through), LATERAL (
-        SELECT FROM projection_engine.journal WHERE ordering_key = key AND position > through AND {OF_A_MERGE} LIMIT 1
-    ) later
-"""
 _ENTRIES_AFTER = f"""
     SELECT position, key, event_type, '', refolds, history
     FROM unnest(%s::text[], %s::bigint[]) wanted (key, through), LATERAL (
-        SELECT * FROM projection_engine.journal
-        WHERE ordering_key = key AND position > through AND {OF_A_MERGE} AND NOT starts_with(event_id, '{REPAIR}')
-        OFFSET 0
+        SELECT * FROM projection_engine.journal WHERE ordering_key = key AND position > through AND {OF_A_MERGE}
+          AND (%s OR NOT starts_with(event_id, '{REPAIR}')) OFFSET 0
     ) later ORDER BY position
 """
 _MAY_NAME = f"""
@@ -106,12 +100,13 @@ def ids_under(tx: Statements, keys: Collection[str]) -> set[tuple[str, str]]:
 
 def still_merging(tx: Statements, through: Mapping[str, int]) -> set[str]:
     """The keys that have gained or lost events by an entry that comes after their position."""
-    return set(tx.values(_UNAPPLIED, [arrays.array(through), arrays.array(through.values())]))
+    return {entry.ordering_key for entry in unapplied(tx, through, repairs=True)}
 
 
-def unapplied(tx: Statements, through: Mapping[str, int]) -> list[Entry]:
-    """The entries that `still_merging` finds, without their text. A repair's are left out, since they merge nobody."""
-    return [Entry(*row) for row in tx.rows(_ENTRIES_AFTER, [arrays.array(through), arrays.array(through.values())])]
+def unapplied(tx: Statements, through: Mapping[str, int], *, repairs: bool = False) -> list[Entry]:
+    """Those entries, without their text. A repair's merge nobody, so they come only with `repairs`."""
+    found = tx.rows(_ENTRIES_AFTER, [arrays.array(through), arrays.array(through.values()), repairs])
+    return [Entry(*row) for row in found]
 
 
 def into_the_erased(merge: Merged) -> bytes:

@@ -69,8 +69,8 @@ class Move:
 
     def _of_recent(self, tx: Statements, keys: Mapping[int, str]) -> list[tuple[int, str, str, int]]:
         owners = {position: self._owners[key] for position, key in keys.items() if key not in self._parted}
-        for page in browsing.pages(tx, sorted(keys.keys() - owners.keys())):
-            owners |= {one.position: self._owner(keys[one.position], one.event_type, one.text) for one in page}
+        for one in browsing.at(tx, keys.keys() - owners.keys()):
+            owners[one.position] = self._owner(keys[one.position], one.event_type, one.text)
         return [(at, keys[at], owner, slot_of(owner)) for at, owner in owners.items() if owner != keys[at]]
 
     def _owner(self, key: str, event_type: str, text: str) -> str:

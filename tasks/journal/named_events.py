@@ -1,32 +1,26 @@
 """Finding the events that a person names by id. Any number of keys may have an id, so only a few are looked at."""
 
 from collections.abc import Collection
+from itertools import product
 
 from tasks.db import arrays
 from tasks.db.arguments import named
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import aliases, lookup
-from tasks.journal.lookup import Identity
-from tasks.journal.segments import DIGEST
+from tasks.journal.lookup import HOLDERS, Identity
 
 _MOST_LISTED = 10
-_HOLDERS = f"""(
-    SELECT ordering_key FROM projection_engine.journal WHERE {lookup.WITH_ID}
-    UNION ALL
-    SELECT (SELECT ordering_key FROM projection_engine.segments WHERE segments.id = segment)
-    FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("id")}
-) holders (key)"""
 # The first key that has each id, and some others.
 _KEYS = f"""
-    SELECT id, first || ARRAY(SELECT key FROM {_HOLDERS} WHERE key <> first LIMIT {10 * _MOST_LISTED})
-    FROM unnest(%s::text[]) id, LATERAL (SELECT key FROM {_HOLDERS} LIMIT 1) found (first)
+    SELECT id, first || ARRAY(SELECT key FROM {HOLDERS} WHERE key <> first LIMIT {10 * _MOST_LISTED})
+    FROM unnest(%s::text[]) id, LATERAL (SELECT key FROM {HOLDERS} LIMIT 1) found (first)
 """
 
 
 def find(tx: Statements, event_ids: Collection[str], key: str | None) -> list[Identity]:
     """The person's events with these ids, in order. With no key, raises `Problem` for an id that several keys have."""
-    pairs = _sole_keys(tx, event_ids) if key is None else _of_person(tx, event_ids, key)
+    pairs = _sole_keys(tx, event_ids) if key is None else product(aliases.of_person(tx, key), event_ids)
     return sorted(lookup.identities_under(tx, set(pairs)))
 
 
@@ -37,10 +31,6 @@ def require(tx: Statements, event_ids: Collection[str], key: str | None) -> list
         whose = f" of {named(key)}" if key else ""
         raise NotFound(f"the journal has no event {min(unknown)!r}{whose}; see `projections rejected list`")
     return found
-
-
-def _of_person(tx: Statements, event_ids: Collection[str], key: str) -> list[tuple[str, str]]:
-    return [(one, event_id) for one in aliases.of_person(tx, key) for event_id in set(event_ids)]
 
 
 def _sole_keys(tx: Statements, event_ids: Collection[str]) -> list[tuple[str, str]]:

@@ -1,22 +1,16 @@
-"""Stored events as the messages that they came in, and replacing them with what those are read as today."""
+"""The messages that stored events came in: their source, and storing what they are read as today."""
 
-import json
-from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
 
-from models.events.corrections import MOVED
 from models.events.envelope import RESERVED
 from models.events.keys import slot_of
-from models.events.message import Message
-from models.events.parsed import ALREADY_READ, VERBATIM, Parsed
+from models.events.parsed import Parsed
 from models.events.sources import source_of
 from tasks.db import arrays, formats
 from tasks.db.database import Statements, Transaction
-from tasks.journal import browsing, packing, writing
-from tasks.journal.segments import OnDamaged
+from tasks.journal import packing, writing
 from tasks.journal.stored_text import Whole
 
-_VERBATIM = (ALREADY_READ, VERBATIM)
 _REPLACE = f"""
     UPDATE projection_engine.journal stored
     SET original = nullif(coalesce(original, data), convert_to(text, 'UTF8')), data = convert_to(text, 'UTF8'),
@@ -30,35 +24,10 @@ _REWRITES = "SELECT rewrites FROM projection_engine.head"
 _COUNT_REWRITE = "UPDATE projection_engine.head SET rewrites = rewrites + 1"
 
 
-class Original(NamedTuple):
-    position: int
-    event_id: str
-    event_type: str
-    ordering_key: str
-    data: bytes  # The plain form, as it is stored.
-    message: Message
-
-
-def of(event: Whole) -> Original:
-    sent = {name: value for name, value in json.loads(event.attributes or "{}").items() if (name, value) != _VERBATIM}
-    data = event.text.encode()
-    message = Message(data if event.original is None else bytes(event.original), sent or None)
-    return Original(event.position, event.event_id, event.event_type, event.ordering_key, data, message)
-
-
 def source(event: Whole) -> str | None:
     """The CloudEvents source. Few events have one, so the others are not read."""
     sent = (event.text, event.attributes or "", bytes(event.original or b"").decode(errors="replace"))
-    return source_of(of(event).message) if any("source" in one.lower() for one in sent) else None
-
-
-def at(tx: Statements, positions: Collection[int]) -> Iterator[Original]:
-    return (of(one) for page in browsing.pages(tx, sorted(positions)) for one in page)
-
-
-def up_to(tx: Statements, head: int, event_type: str | None, on_damaged: OnDamaged) -> Iterator[Original]:
-    pages = browsing.pages(tx, range(1, head + 1), event_type, on_damaged=on_damaged)
-    return (of(one) for page in pages for one in page if one.event_type != MOVED)
+    return source_of(event.message) if any("source" in one.lower() for one in sent) else None
 
 
 def replace(tx: Transaction, events: Mapping[int, Parsed], deleted: Collection[int]) -> list[int]:

@@ -9,7 +9,8 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from models.events.devices import FROM_DEVICE, SentAs, mark_in
-from models.events.message import Entry
+from models.events.message import Entry, Message
+from models.events.parsed import ALREADY_READ, VERBATIM
 
 ESCAPED = "encode(data, 'escape')"
 PAGE_BYTES = 8 * 2**20
@@ -33,6 +34,12 @@ class Whole(NamedTuple):
     @property
     def entry(self) -> Entry:
         return Entry(self.position, self.ordering_key, self.event_type, self.text, self.refolds, self.history)
+
+    @property
+    def message(self) -> Message:
+        """As it came."""
+        sent = dict(one for one in json.loads(self.attributes or "{}").items() if one != (ALREADY_READ, VERBATIM))
+        return Message(self.text.encode() if self.original is None else bytes(self.original), sent or None)
 
     @property
     def sent_as(self) -> SentAs:

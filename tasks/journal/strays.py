@@ -1,7 +1,7 @@
 """Strays: a user's events that are stored under another key, because no field that keys events names the user."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 
 from models.errors import Invalid
@@ -11,26 +11,20 @@ from models.events.keys import slot_of
 from models.events.owners import FALLBACK_PREFIXES, Owners, literal_part
 from tasks.db import arrays
 from tasks.db.database import Database, Statements, Transaction
-from tasks.journal import archive, browsing, entries, packing
+from tasks.journal import archive, browsing, corrections, entries, packing
 from tasks.journal.segments import OnDamaged, is_damaged
-from tasks.journal.stored_text import Whole
+from tasks.journal.selection import MENTIONS
 
 _UNDER_PREFIX = "ordering_key >= %(prefix)s AND ordering_key < left(%(prefix)s, -1) || ';'"
-_MENTIONING = f"""
-    SELECT position FROM projection_engine.journal WHERE {_UNDER_PREFIX}
-        AND (position(convert_to(%(text)s, 'UTF8') IN data) > 0 OR strpos(attributes, %(text)s) > 0)
-"""
+_MENTIONING = f"SELECT position FROM projection_engine.journal WHERE {_UNDER_PREFIX} AND ({MENTIONS})"
 _SEGMENTS = f"SELECT id FROM projection_engine.segments WHERE {_UNDER_PREFIX}"
-_MOVE = """
-    UPDATE projection_engine.journal SET ordering_key = %(key)s, slot = %(slot)s WHERE position = ANY(%(at)s::bigint[]);
-    UPDATE projection_engine.corrections SET ordering_key = %(key)s WHERE position = ANY(%(at)s::bigint[])
-"""
+_MOVE = "UPDATE projection_engine.journal SET ordering_key = %s, slot = %s WHERE position = ANY(%s::bigint[])"
 
 
 def of_user(database: Database, owners: Owners, user_id: str, on_damaged: OnDamaged) -> list[int]:
     """Their positions, with those of their voids. It searches every event that is under a fallback key."""
     positions, ids = list[int](), dict[str, set[str]]()
-    for event in _read(database, _mentioning(database, literal_part(user_id)), on_damaged):
+    for event in browsing.at(database, _mentioning(database, literal_part(user_id)), on_damaged):
         if owners.of_event(event.event_type, event.text, json.loads(event.attributes or "{}")) == user_id:
             positions.append(event.position)
             ids.setdefault(event.ordering_key, set()).add(event.event_id)
@@ -40,10 +34,6 @@ def of_user(database: Database, owners: Owners, user_id: str, on_damaged: OnDama
                 if str(fields_of(void.text).get("voided_event_id")) in ids[void.ordering_key]:
                     positions.append(void.position)
     return positions
-
-
-def _read(database: Database, positions: set[int], on_damaged: OnDamaged) -> Iterator[Whole]:
-    return (event for page in browsing.pages(database, sorted(positions), on_damaged=on_damaged) for event in page)
 
 
 def _mentioning(tx: Statements, text: str) -> set[int]:
@@ -59,4 +49,5 @@ def _mentioning(tx: Statements, text: str) -> set[int]:
 def move(tx: Transaction, positions: Collection[int], ordering_key: str) -> None:
     """Put them under a key that is being erased, to be deleted with the rest. The caller holds the append lock."""
     packing.unpack(tx, positions)
-    tx.run(_MOVE, {"key": ordering_key, "slot": slot_of(ordering_key), "at": arrays.array(positions)})
+    tx.run(_MOVE, [ordering_key, slot_of(ordering_key), arrays.array(positions)])
+    corrections.rekey(tx, dict.fromkeys(positions, ordering_key))

@@ -189,9 +189,8 @@ class Audit:
     def _check_repeats(self) -> None:
         """The first of them stands. A later one that the append would have kept out is a repeat."""
         alike = {pair: list[Whole]() for pair, positions in self._positions.items() if len(positions) > 1}
-        for page in browsing.pages(self._tx, sorted(at for pair in alike for at in self._positions[pair])):
-            for event in page:
-                alike[event.ordering_key, event.event_id].append(event)
+        for event in browsing.at(self._tx, (at for pair in alike for at in self._positions[pair])):
+            alike[event.ordering_key, event.event_id].append(event)
         for (key, event_id), events in alike.items():
             found = Arrivals().sort_out(self._as_sent(events))
             self._conflicts += [parsed for parsed, _ in found.conflicts]
@@ -211,8 +210,8 @@ class Audit:
             named = self._parser.named_key(one.event_type, one.text) or ""
             with suppress(Invalid):
                 if one.ordering_key in (named, aliases.resolved(self._tx, named)):
-                    event, message = self._parser.codec.decode(one.event_type, one.text), originals.of(one).message
-                    yield Parsed(message, one.text, one.event_type, named, event, position=one.position)
+                    event = self._parser.codec.decode(one.event_type, one.text)
+                    yield Parsed(one.message, one.text, one.event_type, named, event, position=one.position)
 
     def mend(self, service: Service, tx: Transaction) -> None:
         """All but the erasures and the moves, which take transactions of their own."""

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from models.errors import Invalid
-from models.events.corrections import AMENDED, MERGED, VOIDED
+from models.events.corrections import AMENDED, MERGED, MOVED, VOIDED
 from models.events.envelope import RESERVED
 from tasks.db.database import Transaction
-from tasks.journal import aliases, append_lock, corrections, entries, gaps, moves, originals
+from tasks.journal import aliases, append_lock, browsing, corrections, entries, gaps, moves, originals
 from tasks.journal.stored_text import PAGE_BYTES
 from tasks.operations import reread_moves
 from tasks.operations.reread_moves import Change, Plan
@@ -67,21 +67,22 @@ def reread(service: Service, event_type: str | None = None, *, apply: bool) -> R
 
 def _changed(service: Service, event_type: str | None, report: Report) -> Iterator[list[Change]]:
     page, size = list[Change](), 0
-    head = entries.head(service.database)
-    for old in originals.up_to(service.database, head, event_type, lambda _, cause: report.damaged.update([cause])):
+    every = range(1, entries.head(service.database) + 1)
+    stored = browsing.pages(service.database, every, event_type, on_damaged=lambda _, why: report.damaged.update([why]))
+    for old in (one for events in stored for one in events if one.event_type != MOVED):
         report.events += 1
         try:
             new = service.registry.parser.parse(old.message)
             if new.event.event_id != old.event_id:
                 raise Invalid("its event_id would change")
-            if MERGED in (old.event_type, new.event_type) and new.text.encode() != old.data:
+            if MERGED in (old.event_type, new.event_type) and new.text != old.text:
                 raise Invalid("it would become or change a merge; send that as a new event")
         except Invalid as reason:
             report.leave(old.position, str(reason))
             continue
         if (key := new.ordering_key) != old.ordering_key:
             key = aliases.resolved(service.database, key)
-        if (new.event_type, key, new.text.encode()) == (old.event_type, old.ordering_key, old.data):
+        if (new.event_type, key, new.text) == (old.event_type, old.ordering_key, old.text):
             continue
         if new.device_mark and (service.registry.parser.closed_type(new) or key != old.ordering_key):
             report.leave(old.position, "a user's token sent it, and may not send what it would become")
@@ -99,7 +100,7 @@ def _old_versions(service: Service, plan: Plan) -> Iterator[gaps.Version]:
     for old, _ in plan.changes:
         with suppress(Invalid):
             if not old.event_type.startswith(RESERVED):
-                yield from gaps.versions_of([service.registry.parser.codec.envelope(old.event_type, old.data.decode())])
+                yield from gaps.versions_of([service.registry.parser.codec.envelope(old.event_type, old.text)])
 
 
 def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -> None:

@@ -17,10 +17,10 @@ from models.events.sources import source_of
 from tasks.db.database import Transaction
 from tasks.ingest import sifting
 from tasks.ingest.merges import rekey
-from tasks.journal import corrections, lookup, merges, originals
-from tasks.journal.originals import Original
+from tasks.journal import browsing, corrections, lookup, merges
+from tasks.journal.stored_text import Whole
 
-Change = tuple[Original, Parsed]
+Change = tuple[Whole, Parsed]
 _Place = tuple[str, str]  # An ordering key and an event's id.
 
 
@@ -40,8 +40,8 @@ class Plan:
 
 def plan(tx: Transaction, parser: Parser, page: Sequence[Change]) -> Plan:
     """Leaves out an event that has changed since it was read, as a correction does when it follows its target."""
-    now = {one.position: one for one in originals.at(tx, [old.position for old, _ in page])}
-    page = [(now[old.position], new) for old, new in page if old.position in now and now[old.position].data == old.data]
+    now = {one.position: one for one in browsing.at(tx, [old.position for old, _ in page])}
+    page = [(now[old.position], new) for old, new in page if old.position in now and now[old.position].text == old.text]
     rekey(tx, [new for _, new in page])
     found, leaving = Plan(), defaultdict[_Place, list[Change]](list)
     for old, new in _without_parted_corrections(tx, parser, page, found):
@@ -55,11 +55,11 @@ def plan(tx: Transaction, parser: Parser, page: Sequence[Change]) -> Plan:
     return found
 
 
-def _named_key(parser: Parser, old: Original) -> str:
-    return parser.named_key(old.event_type, old.data.decode()) or old.ordering_key
+def _named_key(parser: Parser, old: Whole) -> str:
+    return parser.named_key(old.event_type, old.text) or old.ordering_key
 
 
-def _moves(parser: Parser, old: Original, new: Parsed) -> bool:
+def _moves(parser: Parser, old: Whole, new: Parsed) -> bool:
     return (new.ordering_key, new.named_key) != (old.ordering_key, _named_key(parser, old))
 
 
@@ -90,7 +90,7 @@ def _with_followers(
         defaultdict(list),
         defaultdict[_Place, set[int]](set),
     )
-    for correction in originals.at(tx, named):
+    for correction in browsing.at(tx, named):
         followers[named[correction.position]].append(correction)
     for one in lookup.identities_under(tx, set(followers)):
         targets[one.ordering_key, one.event_id] |= set() if one.event_type.startswith(RESERVED) else {one.position}
@@ -104,7 +104,7 @@ def _with_followers(
 
 
 def _followers(
-    tx: Transaction, parser: Parser, moving: list[Change], targets: set[int], followers: list[Original]
+    tx: Transaction, parser: Parser, moving: list[Change], targets: set[int], followers: list[Whole]
 ) -> list[Change]:
     first = moving[0][1]
     following = [(one, _naming(parser, one, first.named_key, first.event.event_id)) for one in followers]
@@ -122,7 +122,7 @@ def _followers(
     return able
 
 
-def _naming(parser: Parser, correction: Original, key: str, target_id: str) -> Parsed | None:
+def _naming(parser: Parser, correction: Whole, key: str, target_id: str) -> Parsed | None:
     """The correction with a text that names this key. That is its own message, if it is read so today."""
     with suppress(Invalid):
         today = parser.parse(correction.message)
@@ -134,8 +134,8 @@ def _naming(parser: Parser, correction: Original, key: str, target_id: str) -> P
     return None
 
 
-def _from_the_text(parser: Parser, stored: Original, **changes: str | None) -> Parsed:
-    fields = as_object(exact_value_of(stored.data.decode())) | {"event_type": stored.event_type} | changes
+def _from_the_text(parser: Parser, stored: Whole, **changes: str | None) -> Parsed:
+    fields = as_object(exact_value_of(stored.text)) | {"event_type": stored.event_type} | changes
     kept = {name: value for name, value in fields.items() if value is not None}
     parsed = parser.parse(Message(encoded(kept), {ALREADY_READ: "true"}))
     parsed.message = stored.message
@@ -147,7 +147,7 @@ def _move(tx: Transaction, parser: Parser, planned: Iterator[list[Change]], foun
     arriving = [new for group in groups for _, new in group]
     gone = set(map(id, sifting.dropped(tx, parser, arriving)))
     for stored in lookup.under_keys(tx, {(new.ordering_key, new.event.event_id) for new in arriving}):
-        if parsed := _as_it_will_be(parser, originals.of(stored)):
+        if parsed := _as_it_will_be(parser, stored):
             there[parsed.identity][stored.position] = parsed
     for group in groups:
         try:
@@ -167,7 +167,7 @@ def _move(tx: Transaction, parser: Parser, planned: Iterator[list[Change]], foun
                 there[new.identity][old.position] = new
 
 
-def _as_it_will_be(parser: Parser, stored: Original) -> Parsed | None:
+def _as_it_will_be(parser: Parser, stored: Whole) -> Parsed | None:
     """As it is read today, unless it is a correction or would be rejected."""
     with suppress(Invalid):
         if not stored.event_type.startswith(RESERVED):
@@ -177,7 +177,7 @@ def _as_it_will_be(parser: Parser, stored: Original) -> Parsed | None:
     return None
 
 
-def _is_duplicate(old: Original, new: Parsed, there: dict[int, Parsed]) -> bool:
+def _is_duplicate(old: Whole, new: Parsed, there: dict[int, Parsed]) -> bool:
     """Raises `Invalid` for a conflict. The rules are those of the append."""
     others = [one for position, one in there.items() if position != old.position]
     if others and content_of(new) in map(content_of, others):

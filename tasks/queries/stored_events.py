@@ -202,7 +202,7 @@ def show(service: Service, event_id: str, key: str | None = None, position: int 
     with service.database.transaction(snapshot=True) as tx:
         position = _position_of(tx, checked_id("the event_id", event_id), key, position)
         [[(event, correction)]] = _pages_at(service, tx, Filter(), [position])
-        naming = [one for page in browsing.pages(tx, sorted(corrections.naming(tx, event.position))) for one in page]
+        naming = list(browsing.at(tx, corrections.naming(tx, event.position)))
         in_effect = correction and correction.position
         listed = [
             Correction(**summary(service, (one, None)), in_effect=one.position == in_effect, plain=one.text)
