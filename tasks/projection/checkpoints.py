@@ -30,6 +30,7 @@ _READ = f"{_OF} projector = ANY(%s::text[]) ORDER BY projector, lane"
 _TRY_LOCK_BEHIND = Frequent(f"{_OF} projector = ANY(%s::text[]) AND position < {HEAD} FOR UPDATE SKIP LOCKED")
 _TRY_LOCK_BESIDE = f"""
     {_OF} projector = ANY(%s::text[]) AND lane = %s AND lanes = %s AND position BETWEEN %s AND %s
+      AND projector IN (SELECT name FROM projection_engine.projectors WHERE paused IS NULL AND barrier IS NULL)
     LIMIT %s FOR UPDATE SKIP LOCKED
 """
 # A statement of its own, so that it sees all that was committed before the lock was granted.

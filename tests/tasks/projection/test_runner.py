@@ -242,6 +242,17 @@ def test_a_task_leaves_work_for_the_other_processes(site, backlog, processes, st
     assert sum(positions(site, name)[OWN_LANE] == 6 for name in SERVED) == stepped
 
 
+@pytest.mark.parametrize("change", ["paused = 'operator'", "wanted_lanes = 3, barrier = 6"], ids=["pause", "barrier"])
+def test_a_task_does_not_hold_a_lane_that_it_may_not_step_since_that_lane_s_own_task_would_leave(site, backlog, change):
+    site.append(backlog)
+    site.sql(f"UPDATE projection_engine.projectors SET {change} WHERE name = 'progress'")
+    service = in_worker(site)
+    lanes.project(service, service.registry.projector("stats"), OWN_LANE)
+    assert positions(site, "trail")[OWN_LANE] == 6
+    locked = "SELECT count(*) FROM projection_engine.checkpoints WHERE projector = 'progress' AND xmax::text <> '0'"
+    assert site.value(locked) == 0
+
+
 @pytest.mark.parametrize("own", ["stats", "trail"])
 def test_a_task_goes_on_alone_when_a_projector_of_its_step_fails(site, trail, backlog, own):
     trail.break_on(backlog[2])
