@@ -23,7 +23,7 @@ from tasks.runtime.service import Service, Worker
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, MERGE_HEADER
 from workers import bootstrap, liveness
 from workers.fleet import runner_process
-from workers.fleet.consumer import RETRY_SECONDS, DeadChildren, Heartbeat, wait_for_redis
+from workers.fleet.consumer import RETRY_SECONDS, Timers, wait_for_redis
 from workers.logs import configure_logging
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ app = App(
     changes={"worker_consumer": "workers.fleet.consumer:Consumer"},
 )
 app.config_from_object("celeryconfig")
-app.steps["consumer"].update([Heartbeat, DeadChildren])
+app.steps["consumer"].add(Timers)
 
 
 @signals.celeryd_init.connect
@@ -108,7 +108,6 @@ def _start_task(task: Any, **_: Any) -> None:
 
 @signals.beat_init.connect
 def _start_beat(sender: Any, **_: Any) -> None:
-    signals.before_task_publish.connect(lambda **_: liveness.heartbeat(), weak=False)
     liveness.heartbeat()
     wait_for_redis()
     Thread(target=_announce_beat, daemon=True).start()

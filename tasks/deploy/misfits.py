@@ -20,7 +20,7 @@ def of_rollup(service: Service, rollup: Rollup, rows: str | None = None) -> str 
         tx.run(_UNLIMITED)
         try:
             with tx.savepoint():
-                tx.run(f'SELECT count("Totals") FROM ({rollups.totals(service, rollup, relation)}) "Totals"')
+                tx.run(f'SELECT count("Totals") FROM ({rollups.Sql(service, rollup).totals(relation)}) "Totals"')
         except Unwritable as error:
             for name in rollup.sums:
                 if (owner := tx.value(_largest_share(rollup, name, relation))) is not None:

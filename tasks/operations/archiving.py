@@ -41,7 +41,6 @@ def archive(service: Service, days: float, seconds: float = inf) -> Archived:
 
 def archive_when_due(service: Service) -> None:
     """For one slice of time, and then it queues up again behind the other upkeep."""
-    if (days := service.settings.archive_after_days) is not None and not archive(
-        service, days, _SLICE_SECONDS
-    ).finished:
+    days = service.settings.archive_after_days
+    if days is not None and not archive(service, days, _SLICE_SECONDS).finished:
         service.wake([Work("projections.archive_old_events", MAINTENANCE_QUEUE, merge="archive")])

@@ -42,7 +42,7 @@ from tasks.journal import (
 from tasks.journal.stored_text import Whole, device_mark
 from tasks.operations import erasure
 from tasks.projection import lanes
-from tasks.refold.faults import Fault
+from tasks.refold.whole_records import Fault
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 

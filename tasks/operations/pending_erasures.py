@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from time import monotonic, sleep
 
 from redis import RedisError
-from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from tasks.broker import results
 from tasks.db.errors import Outage, Problem
@@ -74,24 +74,15 @@ def wait_for(service: Service, keys: Collection[str]) -> list[str]:
     for extension in extensions_of(service):
         with suppress(Problem):  # What it could not do is pending.
             extension.after_erasure(service)
-    causes, _ = Retrying(
-        retry=retry_if_result(lambda state: state[1]),
-        wait=wait_fixed(0.1),
-        stop=stop_after_delay(service.timing.erasure_wait),
-        retry_error_callback=lambda last: last.outcome and last.outcome.result(),
-    )(_state, service, keys)
-    return causes
-
-
-def _state(service: Service, keys: Collection[str]) -> tuple[list[str], bool]:
-    """The causes, and whether a worker may remove one of them at any moment."""
-    found = release(service, keys)
-    queues, unserved = {one.queue for one in found if one.queue}, set[str]()
-    try:
-        unserved = queues.difference(service.heartbeats.served(list(queues))) if queues else unserved
-    except Outage:
-        queues = set()
-    causes = [
-        f"{one.text}; no worker serves the queue {one.queue}" if one.queue in unserved else one.text for one in found
-    ]
-    return causes, bool(queues - unserved)
+    ends = monotonic() + service.timing.erasure_wait
+    while True:
+        found = release(service, keys)
+        queues = {one.queue for one in found if one.queue}
+        try:
+            served = service.heartbeats.served(queues) if queues else set()
+        except Outage:
+            return [one.text for one in found]
+        if not served or monotonic() >= ends:  # Only a worker may remove a cause at any moment.
+            unserved = {queue: f"; no worker serves the queue {queue}" for queue in queues - served}
+            return [one.text + unserved.get(one.queue or "", "") for one in found]
+        sleep(0.1)

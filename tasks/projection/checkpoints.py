@@ -51,10 +51,6 @@ _LOCK_ALL = """
     SELECT lanes, position, caught_up, tallies FROM projection_engine.checkpoints
     WHERE projector = %s ORDER BY lane FOR UPDATE
 """
-_EDITION = """
-    SELECT version, columns, study_timezone, day_starts_at
-    FROM projection_engine.projectors, projection_engine.calendar WHERE name = %s
-"""
 _BEHIND = f"""
     SELECT lane FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector
     WHERE name = %s AND paused IS NULL AND position < {HEAD}
@@ -220,10 +216,10 @@ def parked_keys(tx: Statements, projector: Projector) -> list[str]:
 
 def check_may_write(service: Service, tx: Statements, projector: Projector) -> None:
     """An early check that saves useless work. The binding one is made when the lane is locked."""
-    check_known(tx, projector.name)
-    version, kept, *calendar = tx.row(_EDITION, [projector.name])
-    if reason := _why_fenced(service, projector, version, kept, Calendar(*calendar)):
-        raise Fenced(reason)
+    if not (lanes := read(service, tx, [projector])):
+        check_known(tx, projector.name)
+    elif lanes[0].fenced:
+        raise Fenced(lanes[0].fenced)
 
 
 def check_known(tx: Statements, name: str) -> None:

@@ -10,7 +10,6 @@ from functools import partial
 import sqlalchemy as sa
 
 from models.projection.changes import Change
-from models.projection.projector import Projector
 from models.projection.rollup import Rollup
 from tasks.db import arrays, triggers
 from tasks.db.database import Statements
@@ -29,13 +28,14 @@ _SET_FILLED = """
 """
 
 
-class _Sql:
-    def __init__(self, rollup: Rollup, projector: Projector) -> None:
-        self._rollup = rollup
+class Sql:
+    def __init__(self, service: Service, rollup: Rollup) -> None:
+        self._rollup, projector = rollup, service.registry.writer(rollup.source)
         self.table = f'"{rollup.name}"'
         self.groups = ", ".join(f'"{name}"' for name in rollup.groups)
         self.sums = [f'"{name}"' for name in rollup.sums]
         self.columns = ", ".join([self.groups, *self.sums])
+        self.is_empty = " AND ".join(f"{name} = 0" for name in self.sums)
         # Writers take turns, because a transaction writes groups in several statements, and so not in one order.
         self.turn = f"projection_engine.take_turn('rollups of {projector.name}')"
 
@@ -60,10 +60,6 @@ class _Sql:
             ) SELECT array_agg(place) FROM written WHERE empty
         """
 
-    @property
-    def is_empty(self) -> str:
-        return " AND ".join(f"{name} = 0" for name in self.sums)
-
     def on_write(self, before: str | None, after: str | None) -> str:
         shares = (self.shares(relation, sign) for relation, sign in ((before, -1), (after, 1)) if relation)
         return f"""
@@ -75,6 +71,7 @@ class _Sql:
         """
 
     def totals(self, relation: str) -> str:
+        """The query for its groups over these rows."""
         totals = ", ".join(f"sum({name})::bigint AS {name}" for name in self.sums)
         shares = f"({self.shares(relation, 1)}) shares ({self.columns})"
         return f"SELECT {self.groups}, {totals} FROM {shares} GROUP BY {self.groups}"
@@ -90,18 +87,9 @@ class _Sql:
         """
 
 
-def _sql(service: Service, rollup: Rollup) -> _Sql:
-    return _Sql(rollup, service.registry.writer(rollup.source))
-
-
 def _trigger(service: Service, rollup: Rollup) -> Trigger:
     exists = f"""to_regclass('"{rollup.name}"') IS NOT NULL"""
-    return Trigger(f"rollup_{rollup.name}", rollup.source.name, _sql(service, rollup).on_write, exists)
-
-
-def totals(service: Service, rollup: Rollup, relation: str) -> str:
-    """The query for its groups over these rows."""
-    return _sql(service, rollup).totals(relation)
+    return Trigger(f"rollup_{rollup.name}", rollup.source.name, Sql(service, rollup).on_write, exists)
 
 
 def schema_steps(service: Service, connection: sa.Connection) -> Iterator[Step]:
@@ -146,7 +134,7 @@ def differences(service: Service, rollup: Rollup) -> list[Change]:
     if not is_deployed(service, service.database, rollup):
         raise Problem(f"the database does not keep {rollup.name} as this code declares it; run `projections migrate`")
     with service.database.transaction(snapshot=True, by_key=False) as tx:
-        found = tx.rows(_sql(service, rollup).differences())
+        found = tx.rows(Sql(service, rollup).differences())
     table, parts, width = rollup.table, len(rollup.groups), len(rollup.sums)
     changes = []
     for record in found:
@@ -175,7 +163,7 @@ def _sendable(value: object) -> object:
 
 
 def _add(service: Service, rollup: Rollup, changes: list[Change]) -> None:
-    sql, columns = _sql(service, rollup), rollup.table.columns
+    sql, columns = Sql(service, rollup), rollup.table.columns
     records = [
         (
             *map(_sendable, one.key),

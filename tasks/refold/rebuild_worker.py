@@ -80,8 +80,7 @@ def _step(service: Service, projector: Projector, rebuild_id: int, runner: int) 
         with service.exclusively(name := f"rebuild {rebuild.id} chunk {number}") as free:
             if free:
                 if chunk := service.database.row(_CHUNK, [rebuild.id, number]):
-                    counts = _refold_chunk(service, projector, rebuild, name, chunk)
-                    _finish(service, projector, counts | {"id": rebuild.id, "number": number})
+                    _refold_chunk(service, projector, rebuild, name, number, chunk)
                 return True
     return False
 
@@ -98,8 +97,8 @@ def _plan(service: Service, projector: Projector, rebuild: _Rebuild) -> None:
 
 
 def _refold_chunk(
-    service: Service, projector: Projector, rebuild: _Rebuild, name: str, chunk: chunks.Chunk
-) -> dict[str, int]:
+    service: Service, projector: Projector, rebuild: _Rebuild, name: str, number: int, chunk: chunks.Chunk
+) -> None:
     """Keys that were parked before the rebuild began are tried again, since it may be running the fix."""
     database = service.database
     stuck = parked_keys.failed_before(database, projector, chunk, rebuild.started_at)
@@ -108,15 +107,12 @@ def _refold_chunk(
     outcomes = reconcile.in_background(service, projector, name, groups, repair=True)
     keys = {key for group in groups for key in group}
     failed = {failure.ordering_key for outcome in outcomes for failure in outcome.failures}
-    return {
+    counts = {
         "keys": len(keys),
         "failed": len(failed | keys.intersection(checkpoints.parked_keys(database, projector))),
         "changed": sum(one.rows_changed for one in retried) + sum(len(one.changes) for one in outcomes),
         "past_cap": any(outcome.past_cap for outcome in outcomes),
     }
-
-
-def _finish(service: Service, projector: Projector, chunk_done: dict[str, int]) -> None:
-    with service.database.transaction(lock_wait=service.timing.database.lock_wait) as tx:
-        if tx.value(_DONE, chunk_done):
+    with database.transaction(lock_wait=service.timing.database.lock_wait) as tx:
+        if tx.value(_DONE, counts | {"id": rebuild.id, "number": number}):
             projector_state.settle_rebuild(tx, projector)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from itertools import islice
 
 from models.errors import Invalid
@@ -12,11 +13,17 @@ from tasks.db.database import Statements
 from tasks.journal import append_lock, audit, entries, gap_audit, gaps, segments
 from tasks.journal.gap_audit import Received
 from tasks.journal.stored_text import device_mark
-from tasks.refold.faults import Fault
 from tasks.runtime.service import Service
 
 _IDS_AT_ONCE = 10_000
 _MENDED_AT_ONCE = 200  # Aggregates, under the append lock.
+
+
+@dataclass
+class Fault:
+    key: str | None
+    text: str
+    mended: bool = False
 
 
 def check(service: Service, *, repair: bool) -> Iterator[Fault]:

@@ -1,7 +1,7 @@
 """A worker's connection to Redis: its heartbeat, and what it does from losing Redis until it consumes again."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import sleep
 from typing import Any
 
@@ -90,38 +90,29 @@ class Consumer(consumer.Consumer):
         super().shutdown()
 
 
-class _Repeated(bootsteps.StartStopStep):
-    """A step whose `start` sets a timer, which runs for as long as the worker consumes."""
-
-    requires = ("celery.worker.consumer.tasks:Tasks",)
-    _timer: Any = None
-
-    def stop(self, parent: Any) -> None:
-        if self._timer:
-            self._timer.cancel()
-
-
-class DeadChildren(_Repeated):
-    """Celery looks for a task whose process has died only every 5 s, and its lane stands still meanwhile."""
-
-    def start(self, parent: Any) -> None:
-        seconds = bootstrap.service().timing.lost_task_check
-        self._timer = parent.timer.call_repeatedly(seconds, self._replace, (parent,))
-
-    def _replace(self, consumer: Any) -> None:
-        consumer.pool.maintain_pool()
-        consumer.runner.keep(consumer.projectors)
-
-
-class Heartbeat(_Repeated):
+class Timers(bootsteps.StartStopStep):
     """On the consumer's own loop, so that a worker that has stopped consuming sends no heartbeat."""
 
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+    _timers: Sequence[Any] = ()
+
     def start(self, parent: Any) -> None:
-        service = bootstrap.service()
-        self._timer = parent.timer.call_repeatedly(service.timing.heartbeat_interval, self._announce, (parent,))
-        self._swept = False
+        timing, self._swept = bootstrap.service().timing, False
+        self._timers = [
+            parent.timer.call_repeatedly(timing.heartbeat_interval, self._announce, (parent,)),
+            parent.timer.call_repeatedly(timing.lost_task_check, self._replace_dead_children, (parent,)),
+        ]
         if not parent.refusal:  # After one, it must first have consumed for a while.
             self._announce(parent)
+
+    def stop(self, parent: Any) -> None:
+        for timer in self._timers:
+            timer.cancel()
+
+    def _replace_dead_children(self, consumer: Any) -> None:
+        """Celery looks for a task whose process has died only every 5 s, and its lane stands still meanwhile."""
+        consumer.pool.maintain_pool()
+        consumer.runner.keep(consumer.projectors)
 
     def _announce(self, consumer: Any) -> None:
         liveness.heartbeat()
