@@ -81,8 +81,8 @@ def test_a_frozen_worker_is_cut_off_and_counts_nothing_when_it_thaws(site, trail
     trail.deploy(time_limit=1, lanes=1)
     events = flow(40)
     trail.break_on(events[10], "freeze")
+    site.append(events)  # First, so that a task meets them. A frozen runner would be killed, and never thaw.
     worker = site.worker("trail", FROZEN_AFTER_SECONDS=1, **SOON_AFTER_THE_TIME_LIMIT)
-    site.append(events)
     [frozen] = until(lambda: [one for one in pool_of(worker) if one.status() == psutil.STATUS_STOPPED])
     trail.fix()
     site.beat()
