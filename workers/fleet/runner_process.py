@@ -44,10 +44,13 @@ class RunnerProcess:
 
     def keep(self, projectors: Sequence[str]) -> None:
         """Have one running for these projectors. They change when the worker is told to drop or add a queue."""
-        if self._process and monotonic() > self._deadline.value:
+        if self._process and not self._process.is_alive():
+            log.warning("The runner has ended with status %s, so it is replaced", self._process.exitcode)
+            self.stop(0)
+        elif self._process and monotonic() > self._deadline.value:
             log.warning("The runner has stood still in a step, so it is replaced")
             self.stop(0)
-        if projectors != self._projectors or not (self._process and self._process.is_alive()):
+        if projectors != self._projectors or not self._process:
             self.stop()
             self._projectors = projectors
             if projectors:

@@ -285,6 +285,7 @@ def test_a_real_runner_goes_through_a_change_of_lanes_and_a_fold_that_kills_it(s
     until(lambda: f"user:{OTHER}" in trail.parked() and trail.applied() == trails(sent))
     append_once_it_is_a_member()
     assert site.rows("learning_stats_daily", user_id=OTHER)
+    assert "The runner has ended with status -9" in worker.log.read_text()
 
     psutil.Process(worker.pid).terminate()
     until(lambda: not worker.running)
