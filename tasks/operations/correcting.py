@@ -14,7 +14,7 @@ from models.events.corrections import AMENDED, MERGED, VOIDED
 from models.events.documents import encoded, exact_value_of
 from models.events.envelope import EPOCH, RESERVED
 from models.events.keys import user_of
-from models.events.message import Message, Receipt
+from models.events.message import Message
 from models.events.parsed import ALREADY_READ
 from models.events.sameness import once_each
 from tasks.audit import actions
@@ -86,7 +86,7 @@ def _correct(service: Service, chosen: Filter, reason: str | None, restore: bool
         now = service.now()
         ordered = page if restore else reversed(page)  # Under an inline rule, later events can depend on earlier ones.
         keys = _keys_as_sent(service, [event for event, _ in page])
-        messages = _messages([_correction(one, keys[one[0].position], now, restore) for one in ordered], reason)
+        messages = as_messages([_correction(one, keys[one[0].position], now, restore) for one in ordered], reason)
         receipt = appender.append(messages).then(appender.give_up())
         outcome.corrected += receipt.accepted
         outcome.rejected += len(receipt.rejections)
@@ -178,11 +178,7 @@ def _correction(found: Found, key: str, now: datetime, restore: bool) -> dict[st
     }
 
 
-def append(service: Service, events: list[dict[str, Any]], reason: str | None) -> Receipt:
-    return intake.append(service, _messages(events, reason))
-
-
-def _messages(events: list[dict[str, Any]], reason: str | None) -> list[Message]:
+def as_messages(events: list[dict[str, Any]], reason: str | None) -> list[Message]:
     if reason is not None and not (isinstance(reason, str) and len(reason) <= _MAX_REASON):
         raise Problem(f"the reason must be text of at most {_MAX_REASON:,} characters")
     whole = (event | {"event_id": str(uuid4()), "reason": reason} for event in events)

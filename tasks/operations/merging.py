@@ -11,6 +11,7 @@ from models.events.merges import Merge as StoredMerge
 from tasks.audit import actions
 from tasks.db.arguments import key_of_user, named
 from tasks.db.errors import NotFound, Problem
+from tasks.ingest import intake
 from tasks.journal import aliases, browsing, entries, merges, tombstones
 from tasks.operations import correcting
 from tasks.runtime.service import Service
@@ -47,15 +48,11 @@ def merge_forecast(service: Service, user_id: str, into_user_id: str) -> Merge:
         raise Problem(f"{cannot}, who is already merged into them; that would close a circle")
     if owner not in (old, final):
         raise Problem(f"{cannot}: they are already merged into {named(owner)}; undo that with `projections unmerge`")
-    moving, present = (_count(service, key) for key in (old, final))
+    moving, present = (len(browsing.positions_of(database, [key], 0, entries.head(database))) for key in (old, final))
     if not moving and not present:
         raise NotFound(f"the journal has no events of {named(old)} or of {named(final)}; check the ids")
     done = owner == final
     return {"into_user_id": str(user_of(final)), "events": 0 if done else moving, "events_there": present, "done": done}
-
-
-def _count(service: Service, key: str) -> int:
-    return len(browsing.positions_of(service.database, [key], 0, entries.head(service.database)))
 
 
 @actions.recorded("merge")
@@ -70,7 +67,7 @@ def merge(service: Service, user_id: str, into_user_id: str, reason: str | None 
 
 
 def _append(service: Service, events: list[dict[str, Any]], reason: str | None, verb: str) -> int:
-    if (receipt := correcting.append(service, events, reason)).accepted < len(events):
+    if (receipt := intake.append(service, correcting.as_messages(events, reason))).accepted < len(events):
         cause = receipt.rejections[0].reason if receipt.rejections else "the user was erased"
         raise Problem(f"nothing was {verb}: {cause}")
     return receipt.position

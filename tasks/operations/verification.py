@@ -11,7 +11,6 @@ from typing_extensions import TypedDict
 
 from models.projection.changes import Change
 from models.projection.projector import Projector
-from models.projection.row import Column
 from tasks.audit import actions
 from tasks.journal import aliases, audit, damage, entries, segments
 from tasks.operations import key_records
@@ -88,7 +87,8 @@ def _plan_records(service: Service, key: str | None, repair: bool) -> list[Job]:
     if key is not None:
         keys = aliases.of_person(service.database, key)
         return [Job(audit.NAME, chunks.of_key(one), repair, stage=_KEY_RECORDS) for one in keys]
-    own = (Job(audit.NAME, one, repair, stage=_KEY_RECORDS) for one in chunks.of_journal(service.database, _CHUNK))
+    of_journal = chunks.cut(service.database, *chunks.ALL_KEYS, _CHUNK)
+    own = (Job(audit.NAME, one, repair, stage=_KEY_RECORDS) for one in of_journal)
     return [Job(audit.NAME, chunks.ALL_KEYS, repair, stage=_WHOLE_RECORDS), *own]
 
 
@@ -258,17 +258,9 @@ def described(projector: Projector, outcome: reconcile.Outcome) -> Iterator[Diff
 
 
 def _columns(change: Change) -> dict[str, ColumnDifference]:
-    if change.before is None or change.after is None:
-        return {}
-    types = {column.name: column for column in change.table.columns}
-    return {
-        name: {
-            "stored": stored,
-            "expected": expected if types[name].holds(expected) else _misfit(types[name], expected),
-        }
-        for name, stored, expected in change.columns()
-    }
-
-
-def _misfit(column: Column, value: Any) -> str:
-    return f"{value!r}, which a column of {column} cannot give back; correct the fold"
+    types, found = {column.name: column for column in change.table.columns}, dict[str, ColumnDifference]()
+    for name, stored, expected in change.columns() if change.before is not None and change.after is not None else ():
+        if not types[name].holds(expected):
+            expected = f"{expected!r}, which a column of {types[name]} cannot give back; correct the fold"
+        found[name] = {"stored": stored, "expected": expected}
+    return found

@@ -157,16 +157,11 @@ def mend(service: Service, rollup: Rollup) -> list[Change]:
     return changes
 
 
-def _sendable(value: object) -> object:
-    """As text, a float may also be NaN or infinite."""
-    return str(value) if isinstance(value, float) else value
-
-
 def _add(service: Service, rollup: Rollup, changes: list[Change]) -> None:
     sql, columns = Sql(service, rollup), rollup.table.columns
     records = [
         (
-            *map(_sendable, one.key),
+            *(str(part) if isinstance(part, float) else part for part in one.key),  # It may be NaN or infinite.
             *(getattr(one.after, name, 0) - getattr(one.before, name, 0) for name in rollup.sums),
         )
         for one in changes

@@ -26,23 +26,19 @@ def _whole(projector: Projector) -> list[Chunk]:
     return [(prefix, f"{prefix[:-1]};") for prefix in sorted({table.prefix for table in projector.tables})]
 
 
-def _cut(tx: Statements, first: str, end: str, size: int, limit: int | None = None) -> list[Chunk]:
+def cut(tx: Statements, first: str, end: str, size: int, limit: int | None = None) -> list[Chunk]:
     return list(pairwise([*survey.range_starts(tx, first, end, size, limit), end]))
 
 
 def plan(tx: Statements, projector: Projector, size: int) -> list[Chunk]:
-    return [chunk for first, end in _whole(projector) for chunk in _cut(tx, first, end, size)]
-
-
-def of_journal(tx: Statements, size: int) -> list[Chunk]:
-    return _cut(tx, *ALL_KEYS, size)
+    return [chunk for first, end in _whole(projector) for chunk in cut(tx, first, end, size)]
 
 
 def following(tx: Statements, projector: Projector, key: str, size: int) -> Chunk:
     """The chunk that starts at this key; after the last, the first again."""
     whole = _whole(projector)
     first, end = next(((max(first, key), end) for first, end in whole if key < end), whole[0])
-    return _cut(tx, first, end, size, limit=2)[0]
+    return cut(tx, first, end, size, limit=2)[0]
 
 
 def keys_in(tx: Statements, projector: Projector, chunk: Chunk, from_position: int = 0) -> Iterator[list[str]]:
