@@ -2,7 +2,7 @@
 
 import json
 
-from checking import expect
+from checking import eventually, expect
 from sample_events import event, recall, void
 from versions import query
 
@@ -16,7 +16,8 @@ def story(old, new, doubles):
     old.post("users/guest/merge", into_user_id="member")
     old.store(recall("after-the-merge", "guest", 3))
     stored = {"voider": 3, "amender": 4, "early": 2, "member": 1 + 2 + 3}
-    expect("the corrected users' points in the release", _points(), stored)
+    # A merge moves the guest's events in the background, and no wait for a position covers that.
+    eventually("the corrected users' points in the release", _points, stored)
 
     yield ()
 
