@@ -12,8 +12,7 @@ from tasks.bigquery.settings import BIGQUERY_QUEUE
 from tasks.bigquery.status import status
 from tasks.bigquery.synced_flags import changes_of
 from tasks.db import arrays
-from tasks.outbox import loop
-from tasks.outbox.waking import wake_up
+from tasks.outbox import waking
 from tasks.runtime.service import Service
 
 __all__ = ["backfill", "clear_failed", "failed_rows", "flush", "retry", "status"]
@@ -55,7 +54,7 @@ def flush(
     with actions.recording(service, "bq flush") as entry:
         switch.require_settings(service)
         service.database.run(deleting.END_WAITS)
-        rows = loop.flush(service, flushing.destination(service), wait=True, seconds=seconds, on_pass=on_sent)
+        rows = waking.flush(service, flushing.destination(service), wait=True, seconds=seconds, on_pass=on_sent)
         stuck = defaultdict[str, list[str]](list)
         for name, table in status(service)["tableStats"].items():
             if table["problem"]:
@@ -80,7 +79,7 @@ def retry(service: Service, ids: Collection[int] | None = None) -> dict[str, Any
             possible = arrays.array(one for one in ids if 0 < one <= _LARGEST_ID)
             count = tx.run(_RETRY.format("id = ANY(%s::bigint[])"), [possible]).rowcount
     if count:
-        service.wake([wake_up(BIGQUERY_QUEUE, BIGQUERY_QUEUE)])
+        service.wake([waking.wake_up(BIGQUERY_QUEUE, BIGQUERY_QUEUE)])
     return {"ok": True, "retriedCount": count}
 
 

@@ -5,7 +5,6 @@ The users are recorded in the transaction that changed their rows, and a record 
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from time import monotonic, sleep
 from typing import Any
@@ -18,10 +17,9 @@ from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.db.errors import Outage
 from tasks.db.prepared import Frequent
-from tasks.outbox import loop
 from tasks.outbox.policy import Pace, Policy
 from tasks.outbox.sink import Destination, Round, Sink, all_at_once
-from tasks.outbox.waking import Delivering, wake_up
+from tasks.outbox.waking import Delivering, flush, wake_up
 from tasks.runtime.extension import Holder, Report, Sample
 from tasks.runtime.service import Service
 from tasks.runtime.waiting import Waiting
@@ -79,7 +77,7 @@ class Cache(Delivering):
     def after_erasure(self, service: Service) -> None:
         for cache in self.destinations(service) if self._enabled else ():
             for sink in cache.sinks:  # In order, since the scan takes only records whose exact keys are gone.
-                loop.flush(service, replace(cache, sinks=[sink]))
+                flush(service, cache, [sink])
 
     def holding(self, service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
         users = arrays.array(filter(None, map(user_of, ordering_keys)))

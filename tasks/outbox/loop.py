@@ -1,7 +1,7 @@
 """The loop. In a pass, one process holds a destination's lock, and each sink makes rounds until nothing is due."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -30,13 +30,17 @@ def locked(service: Service, destination: Destination, *, wait: bool) -> Abstrac
     return service.exclusively(destination.name, wait=wait, pause=pause)
 
 
-def due(service: Service, destination: Destination) -> list[Sink]:
+def _due(service: Service, destination: Destination) -> list[Sink]:
     waits = records.waits(service.database, destination.sinks)
     return [sink for sink in destination.sinks if waits.get(sink.name, inf if sink.due else 0) <= 0]
 
 
-def one_pass(service: Service, destination: Destination, sinks: list[Sink], *, wait: bool = False) -> Delivered | None:
-    """It starts with these sinks. None if another process has the lock."""
+def one_pass(
+    service: Service, destination: Destination, sinks: Sequence[Sink] = (), *, wait: bool = False
+) -> Delivered | None:
+    """It starts with these sinks, or else with those that are due. None if another process has the lock."""
+    if not (sinks := sinks or _due(service, destination)):
+        return Delivered()
     with locked(service, destination, wait=wait) as alone, futures.ThreadPoolExecutor(len(destination.sinks)) as pool:
         if not alone:
             return None
@@ -46,7 +50,7 @@ def one_pass(service: Service, destination: Destination, sinks: list[Sink], *, w
         earlier = []
         # No other process can serve the sinks that are done, for as long as a slow one keeps the lock.
         while futures.wait(latest.values(), destination.recheck).not_done:
-            for sink in due(alone, destination) if monotonic() - started < destination.longest else ():
+            for sink in _due(alone, destination) if monotonic() - started < destination.longest else ():
                 if (last := latest.get(sink.name)) is None or last.done():
                     earlier += [last] if last else []
                     latest[sink.name] = pool.submit(_rounds, alone, sink, monotonic() + destination.seconds)
@@ -80,22 +84,3 @@ def _backs_off(service: Service, sink: Sink, before: Pace, outcomes: Outcomes) -
         if error and not isinstance(error, Problem):  # A fault in the code, whose traceback belongs in the log.
             raise error
     return bool(pace.failures)
-
-
-def flush(
-    service: Service,
-    destination: Destination,
-    *,
-    wait: bool = False,
-    seconds: float = inf,
-    on_pass: Callable[[int], object] = lambda count: None,
-) -> int:
-    """For an operator: deliver now, from this process, and try each sink that is in backoff once."""
-    records.end_waits(service.database, destination.sinks)
-    count, ends = 0, monotonic() + seconds
-    while delivered := one_pass(service, destination, list(destination.sinks), wait=wait):
-        count += delivered.count
-        on_pass(delivered.count)
-        if not delivered.more or monotonic() > ends:
-            break
-    return count

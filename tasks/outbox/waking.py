@@ -1,16 +1,16 @@
 """The task `deliver`, and how it is woken: by the transaction that records the work, by itself, and by `maintain`."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from threading import Thread
-from time import sleep, time
+from time import monotonic, sleep, time
 
 from redis import RedisError
 
 from tasks.db.errors import NotFound
 from tasks.outbox import loop, records
-from tasks.outbox.sink import Destination
+from tasks.outbox.sink import Destination, Sink
 from tasks.projection.background import reported
 from tasks.runtime.extension import Extension, extensions_of
 from tasks.runtime.service import Service
@@ -69,7 +69,7 @@ def deliver(service: Service, name: str) -> None:
 
 def _deliver(service: Service, destination: Destination) -> None:
     with reported(service, destination.name, "deliver", destination.queue):
-        delivered = _pass(service, destination)
+        delivered = loop.one_pass(service, destination)
         if delivered and destination.gather and service.expendable:
             delivered = _stay(service, destination, delivered)
         if delivered and delivered.more:
@@ -78,9 +78,25 @@ def _deliver(service: Service, destination: Destination) -> None:
             wake_due(service, [destination], _POLL_SECONDS)
 
 
-def _pass(service: Service, destination: Destination) -> loop.Delivered | None:
-    sinks = loop.due(service, destination)
-    return loop.one_pass(service, destination, sinks) if sinks else loop.Delivered()
+def flush(
+    service: Service,
+    destination: Destination,
+    sinks: Sequence[Sink] = (),
+    *,
+    wait: bool = False,
+    seconds: float = math.inf,
+    on_pass: Callable[[int], object] = lambda count: None,
+) -> int:
+    """For an operator: deliver to these sinks, or all, from this process, and try each that is in backoff once."""
+    records.end_waits(service.database, sinks := sinks or destination.sinks)
+    count, ends = 0, monotonic() + seconds
+    while delivered := loop.one_pass(service, destination, sinks, wait=wait):
+        count += delivered.count
+        on_pass(delivered.count)
+        if not delivered.more or monotonic() > ends:
+            wake_due(service, [destination])  # In place of the tasks that found the lock held.
+            break
+    return count
 
 
 def _stay(service: Service, destination: Destination, last: loop.Delivered | None) -> loop.Delivered | None:
@@ -90,7 +106,7 @@ def _stay(service: Service, destination: Destination, last: loop.Delivered | Non
         if service.broker.set(lease, 1, px=milliseconds, nx=True):
             while last and last.count and service.broker.pexpire(lease, milliseconds):
                 sleep(destination.gather)
-                last = _pass(service, destination)
+                last = loop.one_pass(service, destination)
             service.broker.delete(lease)
     return last
 

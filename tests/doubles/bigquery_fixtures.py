@@ -32,8 +32,7 @@ def flush(site):
 
 def one_pass(service):
     """As a worker makes it: no backoff is ended."""
-    destination = flushing.destination(service)
-    return loop.one_pass(service, destination, loop.due(service, destination))
+    return loop.one_pass(service, flushing.destination(service))
 
 
 def queue(site, **where):

@@ -137,7 +137,8 @@ def test_invalidations_that_nobody_tries_show_in_health_once_they_are_old(site):
     assert scrape(site.service)["cache_latency_seconds",] >= 3600
 
 
-def test_exact_keys_go_while_a_scan_is_under_way(site, monkeypatch):
+@pytest.mark.parametrize("for_an_erasure", [False, True])
+def test_exact_keys_go_while_a_scan_is_under_way(site, monkeypatch, for_an_erasure):
     site.append([recalled("ann")])
     site.project()
     site.sql("UPDATE projection_engine.stale_users SET exact_done = true, created_at = now() - interval '1 minute'")
@@ -150,8 +151,25 @@ def test_exact_keys_go_while_a_scan_is_under_way(site, monkeypatch):
             until(lambda: not left(site))
 
     monkeypatch.setattr(Cache, "_scan", slow_scan)
-    waking.deliver(site.service, "cache")
+    site.clear_the_cache() if for_an_erasure else waking.deliver(site.service, "cache")
     assert left(site) == set()
+
+
+def test_a_change_whose_task_found_an_erasure_holding_the_lock_gets_another_task(site, monkeypatch):
+    site.configure(TIMING__CACHE_DELAY=600)
+    site.append([recalled("ann")])
+    site.project()
+    broker = site.service.broker
+
+    def change():
+        site.append([recalled("bo")])
+        site.project()
+        broker.delete(queue_key("cache"), *broker.keys("projections:queued:*"))
+        waking.deliver(site.service, "cache")
+
+    monkeypatch.setattr(Cache, "_scan", lambda *_: change())
+    site.clear_the_cache()
+    assert broker.llen(queue_key("cache")) == 1
 
 
 def test_steady_traffic_needs_no_task_and_the_first_change_after_it_sends_one(site, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from models.events.message import Message
 from tasks.ingest import intake
 from tasks.operations import sweep
-from tasks.outbox import loop, waking
+from tasks.outbox import waking
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.extension import TOPIC, PubSubExtension
 from tests.events import recalled
@@ -18,7 +18,7 @@ MONITORING = "progress-events-dlq-monitoring"
 
 
 def publish_dead_letters(service):
-    return loop.flush(service, *service.extension(PubSubExtension).destinations(service))
+    return waking.flush(service, *service.extension(PubSubExtension).destinations(service))
 
 
 def join(site, pubsub):
