@@ -38,6 +38,7 @@ def sink(service: Service, export: Export) -> Sink:
         first_delay=settings.bq_sync_retry_seconds,
         last_delay=settings.longest_wait,
         batch_size=settings.bq_sync_batch_size,
+        concurrency=settings.bq_sync_concurrency,
         regrow=settings.bq_sync_interval_seconds,
         seconds=service.timing.bigquery_turn,
     )
@@ -46,11 +47,13 @@ def sink(service: Service, export: Export) -> Sink:
 
 def _take(export: Export, policy: Policy, service: Service, pace: Pace) -> Round:
     flagged, size = _set_flags(service, export), pace.batch_size(policy)
-    limit = 1 if pace.failures else size * max(1, min(BATCHES_A_CLAIM, ROWS_A_CLAIM // size))
+    limit = 1 if pace.failures else policy.concurrency * size * max(1, min(BATCHES_A_CLAIM, ROWS_A_CLAIM // size))
     if not (rows := claims.take(service, export.source, limit, is_probe=pace.failures > 0)):
         return Round(more=flagged)
     claimed = _Claimed(service, export, rows)
-    return Round([list(batches(claimed.encoded(), size))], claimed.insert, claimed.settle, more=True)
+    requests, threads = list(batches(claimed.encoded(), size)), policy.concurrency
+    lines = [requests[first::threads] for first in range(min(threads, len(requests)))]
+    return Round(lines, claimed.insert, claimed.settle, more=True)
 
 
 def _set_flags(service: Service, export: Export) -> bool:

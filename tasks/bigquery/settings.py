@@ -50,6 +50,7 @@ class SyncFields(BaseModel):
     bq_sync_dataset_id: str = "learning_progress"
     bq_sync_location: str | None = None
     bq_sync_batch_size: int = Field(100, ge=1, le=10_000)
+    bq_sync_concurrency: int = Field(1, ge=1, le=10)
     bq_sync_interval_seconds: float = Field(30, gt=0, le=86_400)
     bq_sync_credentials_path: Annotated[Path, AfterValidator(_path)] | None = None
     bq_sync_api_endpoint: str | None = None

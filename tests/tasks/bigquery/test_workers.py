@@ -63,3 +63,16 @@ def test_a_table_whose_request_hangs_holds_up_no_other_in_the_same_flush(synced,
         finally:
             bigquery.heal()
     assert (flushing.result().count, stats(synced)) == (3, {"completed": 3})
+
+
+def test_a_table_has_as_many_requests_in_flight_as_it_is_allowed(synced, bigquery):
+    synced.configure(BQ_SYNC_BATCH_SIZE=5, BQ_SYNC_CONCURRENCY=2)
+    synced.append([created(f"item{number}") for number in range(30)])
+    bigquery.fail("hang", times=1)
+    with ThreadPoolExecutor() as pool:
+        flushing = pool.submit(flush, synced)
+        try:
+            until(lambda: len(bigquery.rows["item_mapping"]) == 15)
+        finally:
+            bigquery.heal()
+    assert flushing.result() == len(bigquery.rows["item_mapping"]) == 30
