@@ -1,25 +1,43 @@
-"""Queueing projectors' changed rows in the transaction that holds their lane."""
+"""Queueing changed rows in the transaction that writes them. A lane runs the statement, and a rollup's trigger too."""
 
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 import msgspec
+from sqlalchemy import Connection
 
 from models.projection.changes import Change
+from models.projection.row import Table
 from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.db.prepared import Frequent
+from tasks.db.schema_changes import statements_on
+from tasks.db.triggers import Step, Trigger
+from tasks.runtime.service import Service
 
-# No row if none of the tables is exported.
-_EXPORTED_AND_STAMP = Frequent("""
-    SELECT array_agg(name), projection_engine.bq_stamp() FROM unnest(%s::text[]) name
-    WHERE name = ANY(%s::text[]) OR (SELECT enabled FROM projection_engine.bq_tables WHERE table_name = name)
-    HAVING count(*) > 0
-""")
-_COPY = """
-    COPY projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, payload, stamp) FROM STDIN
+_IS_ON = "(SELECT enabled FROM projection_engine.bq_tables WHERE table_name = {})"
+_EXPORTED = Frequent(
+    f"SELECT name FROM unnest(%s::text[]) name WHERE name = ANY(%s::text[]) OR {_IS_ON.format('name')}"
+)
+_QUEUE = """
+    INSERT INTO projection_engine.bq_sync_queue (table_name, record_id, operation, user_id, payload, stamp)
+    SELECT '{name}', json_build_array({key})::text, '{operation}', {user}, {payload}::text,
+           (SELECT projection_engine.bq_stamp())
+    FROM {relation} written;
 """
-_ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
-_encode = msgspec.json.Encoder().encode
+
+
+def _queue(table: Table, before: str | None, after: str | None) -> str:
+    only_key = ", ".join(f"'{name}', \"{name}\"" for name in table.key)
+    return _QUEUE.format(
+        name=table.name,
+        key=", ".join(f'"{name}"' for name in table.key),
+        operation="DELETE" if after is None else "INSERT" if before is None else "UPDATE",
+        user="user_id::text" if "user_id" in table.key else "NULL",
+        payload="to_json(written.*)" if after else f"json_build_object({only_key})",
+        relation=after or before,
+    )
 
 
 def queue_rows(tx: Transaction, changes: Sequence[Change], sources: Collection[str]) -> None:
@@ -28,19 +46,35 @@ def queue_rows(tx: Transaction, changes: Sequence[Change], sources: Collection[s
     Call it after writing them: the stamp must be drawn while the rows are locked.
     """
     names = {change.table.name for change in changes}
-    if names and (found := tx.row(_EXPORTED_AND_STAMP, [arrays.array(names), arrays.array(sources)])):
-        exported, stamp = found
-        tx.copy(_COPY, b"".join(_line(change, stamp) for change in changes if change.table.name in exported))
+    exported = tx.values(_EXPORTED, [arrays.array(names), arrays.array(sources)]) if names else ()
+    alike = defaultdict(list)
+    for one in changes if exported else ():
+        if one.table.name in exported:
+            alike[one.table, one.before is not None, one.after is not None].append(one.after or one.before)
+    for (table, had_row, has_row), rows in alike.items():
+        columns = ", ".join(f'"{column.name}" {column.sql_type}' for column in table.columns)
+        sent = f"(SELECT * FROM json_to_recordset(%s) sent ({columns}))"
+        tx.run(
+            _queue(table, sent if had_row else None, sent if has_row else None), [msgspec.json.encode(rows).decode()]
+        )
 
 
-def _line(change: Change, stamp: int) -> bytes:
-    """In COPY's text format. Of the characters that it escapes, JSON holds only the backslash."""
-    table, key, row = change.table, change.key, change.after
-    return b"%b\t%b\t%b\t%b\t%b\t%d\n" % (
-        table.name.encode(),
-        _encode(key).replace(b"\\", b"\\\\"),
-        b"DELETE" if row is None else b"INSERT" if change.before is None else b"UPDATE",
-        key[0].translate(_ESCAPES).encode() if table.owner == "user_id" else b"\\N",
-        _encode(dict(zip(table.key, key, strict=True)) if row is None else row).replace(b"\\", b"\\\\"),
-        stamp,
-    )
+def _triggers(service: Service) -> Iterator[Trigger]:
+    for name, rollup in service.registry.rollups.items():
+        if name in service.registry.exports:
+            yield Trigger(f"export_{name}", name, partial(_queue, rollup.table), _IS_ON.format(f"'{name}'"))
+
+
+def schema_steps(service: Service, connection: Connection) -> Iterator[Step]:
+    tx = statements_on(connection)
+    for trigger in _triggers(service):
+        name = trigger.table
+        yield from (steps := list(trigger.steps(connection, tx, f"queue the changes of {name} for BigQuery")))
+        if steps and tx.value("SELECT " + _IS_ON.format("%s"), [name]):
+            yield f"queue every group of {name} again", partial(tx.run, trigger.action(None, f'"{name}"'))
+
+
+def faults(service: Service) -> Iterator[str]:
+    for trigger in _triggers(service):
+        if fault := trigger.fault(service.database):
+            yield f"the trigger that queues {trigger.table} for BigQuery {fault}; run `projections migrate`"

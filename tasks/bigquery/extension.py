@@ -8,8 +8,8 @@ from sqlalchemy import Connection
 from models.events.keys import user_of
 from models.plurals import counted
 from models.projection.changes import Change
-from tasks.bigquery import erasure, flushing, rollups, switch
-from tasks.bigquery.changes import queue_rows
+from tasks.bigquery import erasure, flushing, switch
+from tasks.bigquery.changes import faults, queue_rows, schema_steps
 from tasks.bigquery.journal_export import ANALYTICS, EVENTS, queue_entries, queue_rewritten
 from tasks.bigquery.settings import BIGQUERY_QUEUE, SyncSettings
 from tasks.bigquery.status import status
@@ -55,7 +55,7 @@ class BigQuerySync(Delivering):
         return [flushing.destination(service)] if self._enabled else []
 
     def schema_steps(self, service: Service, connection: Connection) -> Iterable[Step]:
-        return rollups.schema_steps(service, connection)
+        return schema_steps(service, connection)
 
     def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
         queue_rows(tx, changes, service.registry.exports if self._enabled else ())
@@ -84,7 +84,7 @@ class BigQuerySync(Delivering):
             return Report()
         pending, overdue, failed = found["queueStats"]["pending"], found["overdueCount"], found["queueStats"]["failed"]
         figures = pending, overdue, failed, found["oldestPendingSeconds"] or 0.0
-        reasons, erasures = list(rollups.faults(service)), found["erasures"]
+        reasons, erasures = list(faults(service)), found["erasures"]
         if failed > MOST_FAILED:
             reasons.append(f"{failed:,} rows failed to reach BigQuery; see `projections bq status`")
         if overdue > MOST_OVERDUE:

@@ -73,7 +73,7 @@ def test_a_rebuild_exports_only_what_it_changes_and_a_removed_row_as_a_delete(sy
     rebuild_jobs.request(synced.service, ["progress"], None, 0)
     synced.project()
     assert [(row["operation"], row["record_id"]) for row in queue(synced, sync_status="pending")] == [
-        ("DELETE", '["ann","dog"]')
+        ("DELETE", '["ann", "dog"]')
     ]
     flush(synced)
     assert list(bigquery.latest("item_progress", "user_id", "item_id")) == [("ann", "cat")]
