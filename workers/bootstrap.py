@@ -26,7 +26,8 @@ from workers.settings import Settings, load_settings
 def registry_of(settings: Settings) -> Registry:
     cache = Cache(*learning.CACHE_PREFIXES, enabled=_invalidates(settings))
     modules = [learning.MODULE, *settings.projector_modules] if settings.learning_models else settings.projector_modules
-    extensions = [cache, BigQuerySync(settings), PubSubExtension(settings), Reactions(senders.factories(settings))]
+    reactions = Reactions(partial(senders.sender, settings))
+    extensions = [cache, BigQuerySync(settings), PubSubExtension(settings), reactions]
     return load_registry(modules, extensions, settings)
 
 

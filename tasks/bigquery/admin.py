@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from google.api_core.exceptions import NotFound
 from google.cloud import bigquery
 
 from models.projection.exports import Export, Field
@@ -41,7 +40,7 @@ def _survey(service: Service, *, create: bool) -> Iterator[Finding]:
     if location := settings_of(service).bq_sync_location:
         dataset.location = location
     with explained(connection.dataset):
-        found = _find(connection, connection.client.get_dataset, connection.dataset)
+        found = connection.find(connection.client.get_dataset, connection.dataset)
         if not found and create:
             connection.client.create_dataset(dataset, exists_ok=True, **connection.once)
     yield _presence(connection.dataset, found, create)
@@ -51,20 +50,13 @@ def _survey(service: Service, *, create: bool) -> Iterator[Finding]:
             yield from _view(connection, export, create) if export.view else ()
 
 
-def _find(connection: BigQuery, get: Any, path: str) -> Any:
-    try:
-        return get(path, **connection.once)
-    except NotFound:
-        return None
-
-
 def _presence(name: str, found: Any, create: bool) -> Finding:
     return Finding(name, "exists" if found else "created" if create else _MISSING, fine=bool(found or create))
 
 
 def _table(connection: BigQuery, export: Export, create: bool) -> list[Finding]:
     path = f"{connection.dataset}.{export.table}"
-    if not (found := _find(connection, connection.client.get_table, path)):
+    if not (found := connection.find(connection.client.get_table, path)):
         if create:
             connection.client.create_table(_declared(path, export), exists_ok=True, **connection.once)
         return [_presence(export.table, found, create)]
@@ -112,7 +104,7 @@ def _differences(found: Any, export: Export) -> Iterator[str]:
 def _view(connection: BigQuery, export: Export, create: bool) -> list[Finding]:
     view = bigquery.Table(path := f"{connection.dataset}.{export.view}")
     view.view_query = export.view_query(connection.dataset)
-    found = _find(connection, connection.client.get_table, path)
+    found = connection.find(connection.client.get_table, path)
     if not found and create:
         connection.client.create_table(view, exists_ok=True, **connection.once)
     withheld = found and found.table_type == "VIEW" and not found.view_query  # As bqemulator does.

@@ -17,7 +17,8 @@ ROWS_AT_ONCE = 1000
 # The stamp depends on the count, so it is drawn once every row is locked.
 _QUEUE_NEXT = """
     WITH locked AS MATERIALIZED (
-        SELECT {aliased}, {record_id} AS record_id, {user_id} AS user_id, {payload} AS payload, {wanted} AS wanted
+        SELECT {aliased}, {record_id} AS record_id, {user_id} AS user_id, to_json(source.*)::text AS payload,
+               {wanted} AS wanted
         FROM {relation} source WHERE {after} ORDER BY {key} LIMIT %(limit)s FOR SHARE {nowait}
     ), stamped AS MATERIALIZED (
         SELECT projection_engine.bq_stamp() AS stamp FROM (SELECT count(*) AS rows FROM locked) counted WHERE rows > 0
@@ -89,14 +90,10 @@ def _queue_all(service: Service, export: Export, source: Source) -> int:
 def _statement(export: Export, source: Source, *, first: bool, wait: bool) -> str:
     columns = source.key_columns
     key, aliases = ", ".join(columns), [f"key_{number}" for number in range(len(columns))]
-    parts = {
-        "record_id": f"{key}::text" if len(columns) == 1 else f"json_build_array({key})::text",
-        "user_id": "source.user_id::text" if source.has_user else "NULL::text",
-        "payload": "to_json(source.*)::text",
-        "wanted": _NEVER_QUEUED.format(key) if source.has_flag and not export.key and len(columns) == 1 else "true",
-    }
     return _QUEUE_NEXT.format(
-        **parts,
+        record_id=f"{key}::text" if len(columns) == 1 else f"json_build_array({key})::text",
+        user_id="source.user_id::text" if source.has_user else "NULL::text",
+        wanted=_NEVER_QUEUED.format(key) if source.has_flag and not export.key and len(columns) == 1 else "true",
         relation=source.relation,
         key=key,
         aliased=", ".join(f"{column} AS {alias}" for column, alias in zip(columns, aliases, strict=True)),

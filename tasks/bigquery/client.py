@@ -1,8 +1,8 @@
 """Google's client, and its errors sorted by what to do about them. Import it late: the library is large."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -55,13 +55,14 @@ class BigQuery:
             refused = self.client.insert_rows_json(path, values, ids, skip_invalid_rows=True, **self.once)
         return {rows[entry["index"]].id: entry["errors"] for entry in refused}
 
+    def find(self, get: Callable[..., Any], path: str) -> Any:
+        """None if it does not exist. `get` is the client's method for that kind of resource."""
+        with suppress(api.NotFound):
+            return get(path, **self.once)
+
     def exists(self, table: str) -> bool:
         with explained(path := f"{self.dataset}.{table}"):
-            try:
-                self.client.get_table(path, **self.once)
-            except api.NotFound:
-                return False
-        return True
+            return self.find(self.client.get_table, path) is not None
 
     def delete_users(self, export: Export, users: Sequence[str]) -> None:
         """Only a column that is not text is cast, since a cast keeps BigQuery from using the clustering."""

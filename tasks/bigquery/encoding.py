@@ -128,8 +128,10 @@ class Encoder:
         export = self._export
         try:
             row = self._decode(payload)
-            if queued.operation == "DELETE":
-                row = {name: row.get(name) for name in IDENTIFYING} if export is EVENTS else _key(export, row)
+            if queued.operation == "DELETE" and export is EVENTS:
+                row = {name: row.get(name) for name in IDENTIFYING}
+            elif queued.operation == "DELETE":
+                row = {name: row[name] for name in export.key}
             made = dict(export.payload(row)) if export.payload and queued.operation != "DELETE" else {}
         except Exception as error:
             raise Unsendable(f"the row cannot be made into a payload: {type(error).__name__}: {error}") from None
@@ -140,10 +142,6 @@ class Encoder:
             row["change_operation"], row["change_stamp"] = queued.operation, queued.stamp
             row["changed_at"] = EPOCH + timedelta(microseconds=queued.stamp)
         return row
-
-
-def _key(export: Export, row: dict[str, Any]) -> dict[str, Any]:
-    return {name: row[name] for name in export.key}
 
 
 encoder_of = cache(Encoder)

@@ -77,9 +77,9 @@ def was_ever_on(service: Service, tx: Statements) -> bool:
     return bool(tx.value(_EVER_ON, [bool(settings_of(service).bq_sync_enabled)]))
 
 
-def erase_user(service: Service, tx: Statements, user_id: str) -> None:
+def erase_user(service: Service, tx: Statements, ordering_key: str) -> None:
     """Call it once the user's events and rows are gone. It is safe to repeat."""
-    if was_ever_on(service, tx):
+    if (user_id := user_of(ordering_key)) is not None and was_ever_on(service, tx):
         record(service, tx, {user_id: None} | clear(tx, {user_id}))
 
 

@@ -1,11 +1,8 @@
 """What the BigQuery sync adds to the engine."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import Connection
-
-from models.events.keys import user_of
 from models.plurals import counted
 from models.projection.changes import Change
 from tasks.bigquery import erasure, flushing, switch
@@ -14,11 +11,10 @@ from tasks.bigquery.journal_export import ANALYTICS, EVENTS, queue_entries, queu
 from tasks.bigquery.settings import BIGQUERY_QUEUE, SyncSettings
 from tasks.bigquery.status import status
 from tasks.db.database import Transaction
-from tasks.db.triggers import Step
 from tasks.journal import lookup
 from tasks.outbox.sink import Destination
 from tasks.outbox.waking import Delivering
-from tasks.runtime.extension import Finding, Holder, Report, Verdict
+from tasks.runtime.extension import Finding, Report, Verdict
 from tasks.runtime.manifest import Feeder
 from tasks.runtime.service import Service
 
@@ -44,6 +40,12 @@ class BigQueryHealth:
 
 
 class BigQuerySync(Delivering):
+    schema_steps = staticmethod(schema_steps)
+    on_worker_start = staticmethod(switch.worker_starts)
+    before_erasure = staticmethod(erasure.note_events)
+    on_erasure = staticmethod(erasure.erase_user)
+    holding = staticmethod(erasure.holding)
+
     def __init__(self, settings: SyncSettings) -> None:
         self._enabled = bool(settings.bq_sync_enabled)
         super().__init__(BIGQUERY_QUEUE, self._enabled, "projections.bq_*", metrics=_METRICS, exports=[EVENTS])
@@ -54,30 +56,14 @@ class BigQuerySync(Delivering):
     def destinations(self, service: Service) -> Sequence[Destination]:
         return [flushing.destination(service)] if self._enabled else []
 
-    def schema_steps(self, service: Service, connection: Connection) -> Iterable[Step]:
-        return schema_steps(service, connection)
-
     def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
         queue_rows(tx, changes, service.registry.exports if self._enabled else ())
-
-    def before_erasure(self, service: Service, ordering_key: str) -> None:
-        erasure.note_events(service, ordering_key)
-
-    def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
-        if (user_id := user_of(ordering_key)) is not None:
-            erasure.erase_user(service, tx, user_id)
-
-    def holding(self, service: Service, ordering_keys: Collection[str]) -> Iterable[Holder]:
-        return erasure.holding(service, ordering_keys)
 
     def on_rewrite(self, service: Service, tx: Transaction, before: Mapping[int, tuple[str, str]]) -> None:
         if erasure.was_ever_on(service, tx):
             queue_rewritten(tx, before, now := list(lookup.identities(tx, before)), self._enabled)
             deleted = before.keys() - {one.position for one in now}
             erasure.erase_events(service, tx, {position: before[position][0] for position in deleted})
-
-    def on_worker_start(self, service: Service, queues: Collection[str]) -> None:
-        switch.worker_starts(service, queues)
 
     def report(self, service: Service) -> Report:
         if not (found := status(service))["enabled"]:

@@ -85,10 +85,7 @@ class _Claimed:
                 self._invalid[row.id] = str(reason)
 
     def insert(self, batch: Sequence[Encoded]) -> None:
-        from tasks.bigquery.client import (  # Google's libraries load once there is something to send.
-            BigQuery,
-            reason_of,
-        )
+        from tasks.bigquery.client import BigQuery, reason_of  # Google's libraries load once there is a row to send.
 
         self._service.database.keep_alive()
         refused = BigQuery(settings_of(self._service)).insert(self._export.table, batch)

@@ -5,11 +5,8 @@ A process that was not told about the sync therefore queues its changes too. Onl
 
 import logging
 from collections.abc import Collection
-from itertools import chain
 
 from models.projection.exports import Export
-from models.projection.rollup import Rollup
-from models.projection.row import Table
 from tasks.bigquery import source_tables
 from tasks.bigquery.journal_export import EVENTS
 from tasks.bigquery.settings import BIGQUERY_QUEUE, settings_of
@@ -55,9 +52,8 @@ def _switch_on(service: Service, export: Export) -> None:
     """With the table's lanes locked, so that each of their batches is either seen here or queued."""
     with service.database.transaction() as tx:
         for projector in service.registry.projectors.values():
-            if export.source in [
-                one.name for one in chain[Table | Rollup](projector.tables, service.registry.rollups_of(projector))
-            ]:
+            tables = [*projector.tables, *(rollup.table for rollup in service.registry.rollups_of(projector))]
+            if any(table.name == export.source for table in tables):
                 checkpoints.lock_all(service, tx, projector.name)
         tx.run(_ON, [export.source, _has_unqueued_rows(tx, export)])
 

@@ -4,7 +4,6 @@ The users are recorded in the transaction that changed their rows, and a record 
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
 from functools import partial
 from time import monotonic, sleep
 from typing import Any
@@ -18,7 +17,7 @@ from tasks.db.database import Transaction
 from tasks.db.errors import Outage
 from tasks.db.prepared import Frequent
 from tasks.outbox.policy import Pace, Policy
-from tasks.outbox.sink import Destination, Round, Sink, all_at_once
+from tasks.outbox.sink import Destination, Round, Sink
 from tasks.outbox.waking import Delivering, flush, wake_up
 from tasks.runtime.extension import Holder, Report, Sample
 from tasks.runtime.service import Service
@@ -59,11 +58,12 @@ class Cache(Delivering):
         self.exact_prefix, self.pattern_prefix, self._enabled = exact_prefix, pattern_prefix, enabled
 
     def destinations(self, service: Service) -> Sequence[Destination]:
-        timing, delay = service.timing, service.timing.cache_delay
+        timing = service.timing
+        delay, scan_delay = timing.cache_delay, timing.cache_delay + timing.cache_scan_delay
         policy = Policy(first_delay=delay, last_delay=service.settings.flush_interval_seconds)
         sinks = [
-            Sink("cache invalidation", self._take_exact, policy, _DUE, [0, False]),
-            Sink("the scan of the cache", self._take_for_scan, policy, _DUE, [delay + timing.cache_scan_delay, True]),
+            Sink("cache invalidation", partial(self._take, scan=False), policy, _DUE, [0, False]),
+            Sink("the scan of the cache", partial(self._take, scan=True), policy, _DUE, [scan_delay, True]),
         ]
         return [Destination(QUEUE, QUEUE, sinks, timing.task_slice, recheck=max(delay, 0.05), hold=0, gather=delay)]
 
@@ -97,40 +97,34 @@ class Cache(Delivering):
             tx.run(_MARK_STALE, [arrays.array(user_ids)])
             service.wake_after(tx, wake_up(QUEUE, QUEUE, service.timing.cache_delay, gathers=True))
 
-    def _take_exact(self, service: Service, _: Pace) -> Round:
-        ids, user_ids = service.database.row(_TAKE, [False, _RECORDS_AT_A_TIME])
-        done = partial(service.database.run, _EXACT_DONE, [ids])
-        return all_at_once(user_ids, partial(self._unlink, service), done, more=len(ids) == _RECORDS_AT_A_TIME)
-
-    def _take_for_scan(self, service: Service, _: Pace) -> Round:
+    def _take(self, service: Service, _: Pace, *, scan: bool) -> Round:
         """One scan serves all the users who were waiting when it began."""
-        ids, user_ids = service.database.row(_TAKE, [True, None])
-        return all_at_once(user_ids, partial(self._scan, service), partial(service.database.run, _CLEAR, [ids]))
+        ids, user_ids = service.database.row(_TAKE, [scan, limit := None if scan else _RECORDS_AT_A_TIME])
+
+        def send(user_ids: Sequence[str]) -> None:
+            try:
+                (self._scan if scan else self._unlink)(service, user_ids)
+            except RedisError as error:  # It can quote keys, which name users.
+                text = str(error).partition(self.exact_prefix)[0].partition(self.pattern_prefix)[0].rstrip(" '`")
+                raise Outage(f"the cache is not available: {text}") from None
+            service.database.run(_CLEAR if scan else _EXACT_DONE, [ids])
+
+        return Round([[user_ids]], send, more=len(ids) == limit) if ids else Round()
 
     def _unlink(self, service: Service, user_ids: Sequence[str]) -> None:
-        with self._reaching():
-            for start in range(0, len(user_ids), _KEYS_PER_CALL):
-                service.cache.unlink(*(self.exact_prefix + one for one in user_ids[start : start + _KEYS_PER_CALL]))
+        for start in range(0, len(user_ids), _KEYS_PER_CALL):
+            service.cache.unlink(*(self.exact_prefix + one for one in user_ids[start : start + _KEYS_PER_CALL]))
 
     def _scan(self, service: Service, user_ids: Sequence[str]) -> None:
         cursor, prefix, users = 0, self.pattern_prefix.encode(), {one.encode() for one in user_ids}
-        with self._reaching():
-            while True:
-                started = monotonic()
-                cursor, keys, took = _step(service, cursor, prefix)
-                if stale := [key for key in keys if _belongs(key[len(prefix) :], users)]:
-                    service.cache.unlink(*stale)
-                if not cursor:
-                    return
-                sleep(max(0, started + min(took / _SHARE, 0.1) - monotonic()))
-
-    @contextmanager
-    def _reaching(self) -> Iterator[None]:
-        try:
-            yield
-        except RedisError as error:  # It can quote keys, which name users.
-            text = str(error).partition(self.exact_prefix)[0].partition(self.pattern_prefix)[0].rstrip(" '`")
-            raise Outage(f"the cache is not available: {text}") from None
+        while True:
+            started = monotonic()
+            cursor, keys, took = _step(service, cursor, prefix)
+            if stale := [key for key in keys if _belongs(key[len(prefix) :], users)]:
+                service.cache.unlink(*stale)
+            if not cursor:
+                return
+            sleep(max(0, started + min(took / _SHARE, 0.1) - monotonic()))
 
 
 def _step(service: Service, cursor: int, prefix: bytes) -> tuple[int, list[bytes], float]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import Any
 
 from tasks.outbox.calls import Calls, Line, Send
 from tasks.outbox.policy import Outcomes, Pace, Policy
@@ -12,25 +11,14 @@ from tasks.runtime.service import Service
 
 @dataclass(frozen=True)
 class Round:
-    """`send` is called for each batch, outside any transaction. Until `settle` has committed, a crash repeats it."""
+    """`send` is called for each batch, outside any transaction. It or `settle` clears the work, or else it repeats."""
 
     lines: Sequence[Line] = ()  # One for each key whose order must be kept.
     send: Send = lambda batch: None
-    settle: Callable[[Outcomes], int] = lambda outcomes: 0  # Returns how many items were delivered.
+    # Returns how many items were delivered.
+    settle: Callable[[Outcomes], int] = lambda outcomes: sum(len(batch) for batch, error in outcomes if not error)
     more: bool = False  # Whether another round may have work.
     review: Callable[[Calls], Outcomes] = lambda calls: calls.outcomes  # It may call again before it judges them.
-
-
-def all_at_once(items: Sequence[Any], send: Send, done: Callable[[], object], *, more: bool = False) -> Round:
-    """A round of one call. `done` clears its work, unless it has failed."""
-
-    def settle(outcomes: Outcomes) -> int:
-        if not outcomes or outcomes[-1][1]:
-            return 0
-        done()
-        return len(items)
-
-    return Round([[items]] if items else (), send, settle, more)
 
 
 @dataclass(frozen=True)

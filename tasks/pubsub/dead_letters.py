@@ -3,12 +3,10 @@
 import json
 import logging
 from collections.abc import Sequence
-from functools import partial
 from itertools import islice
 from typing import Any
 
-from tasks.outbox.policy import Halve, Outcomes
-from tasks.outbox.sink import Round
+from tasks.outbox.policy import Halve
 from tasks.projection import sink_letters
 from tasks.pubsub.client import PubSub, Refused
 from tasks.pubsub.publishing import send
@@ -24,17 +22,7 @@ _CALL_SECONDS = 5.0  # There is no retry: the outbox backs off, and the worker i
 _Letter = dict[str, Any]
 
 
-def take(service: Service, limit: int) -> Round:
-    def settle(outcomes: Outcomes) -> int:
-        published = [letter["id"] for batch, error in outcomes if error is None for letter in batch]
-        sink_letters.mark_published(service.database, published)
-        return len(published)
-
-    letters = sink_letters.unpublished(service.database, limit)
-    return Round([[letters]], partial(_publish, service), settle, more=True) if letters else Round()
-
-
-def _publish(service: Service, letters: Sequence[_Letter]) -> None:
+def publish(service: Service, letters: Sequence[_Letter]) -> None:
     """If the topic also refuses the short stand-in for a letter, the topic is at fault, and the letter waits."""
     with PubSub(service.settings_as(PubSubSettings)) as pubsub:
         try:
@@ -44,6 +32,7 @@ def _publish(service: Service, letters: Sequence[_Letter]) -> None:
                 raise Halve(str(refusal)) from None
             _send(pubsub, [{"attributes": _about(letters[0]) | {f"{_PREFIX}refused": _cut(str(refusal))}}])
             log.warning("dead letter %d went to the topic without its event: %r", letters[0]["id"], str(refusal))
+    sink_letters.mark_published(service.database, [letter["id"] for letter in letters])
 
 
 def _send(pubsub: PubSub, messages: list[dict[str, Any]]) -> None:

@@ -1,6 +1,7 @@
 """What Pub/Sub adds to the engine: the bridges' health, and copying dead letters to their topic."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import inf
 
 from tasks.outbox.policy import Pace, Policy
@@ -61,7 +62,8 @@ class PubSubExtension(Delivering):
 def _take(service: Service, _: Pace) -> Round:
     from tasks.pubsub import dead_letters  # Google's libraries are large, so only a process that needs them loads them.
 
-    return dead_letters.take(service, _LETTERS_AT_A_TIME)
+    letters = sink_letters.unpublished(service.database, _LETTERS_AT_A_TIME)
+    return Round([[letters]], partial(dead_letters.publish, service), more=True) if letters else Round()
 
 
 def _report_unpublished(service: Service) -> Report:

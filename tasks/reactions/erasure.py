@@ -1,4 +1,4 @@
-"""What is left of an erased key in the reactions: the deletions that mirrors have yet to take."""
+"""Erasing a key from the reactions, and what is left of it: the deletions that mirrors have yet to take."""
 
 from collections.abc import Collection, Iterator
 
@@ -7,10 +7,22 @@ from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.outbox import records
 from tasks.projection import projector_state
-from tasks.reactions.outbox import sink_name
+from tasks.reactions.outbox import sink_name, wake_up
 from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
 
+# What a mirror has yet to send stays, since that is how it learns of the deletions.
+_ERASE = """
+    SELECT FROM projection_engine.reactions ORDER BY name FOR UPDATE;
+    DELETE FROM projection_engine.row_states WHERE ordering_key = %(key)s
+        AND reaction = ANY(ARRAY(SELECT name FROM projection_engine.reactions WHERE kind = 'notify'));
+    DELETE FROM projection_engine.planned WHERE ordering_key = %(key)s
+        AND reaction IN (SELECT name FROM projection_engine.reactions WHERE kind = 'notify');
+    UPDATE projection_engine.planned SET due_at = coalesce(due_at, now()), dead_letter_id = NULL, error = NULL
+    WHERE ordering_key = %(key)s;
+    DELETE FROM projection_engine.attempted WHERE ordering_key = %(key)s;
+    DELETE FROM projection_engine.settled WHERE ordering_key = %(key)s
+"""
 _RESTART_BACKFILLS = """
     UPDATE projection_engine.reactions SET backfill_after = ''
     WHERE source = %s AND nullif(backfill_after, '')::json ->> %s = %s
@@ -26,8 +38,10 @@ _UNSENT = """
 """
 
 
-def restart_backfills(tx: Transaction, ordering_key: str) -> None:
-    """Those that have stopped at one of the key's rows, and so hold its id."""
+def erase(service: Service, tx: Transaction, ordering_key: str) -> None:
+    """A backfill that has stopped at one of the key's rows holds its id, so it starts again."""
+    tx.run(_ERASE, {"key": ordering_key})
+    service.wake_after(tx, *map(wake_up, service.registry.reactions))
     for projector in projector_state.of_all(tx).values():
         for table, owner in projector.owners.items():
             if ordering_key.startswith(prefix := prefix_of(owner)):
@@ -35,20 +49,17 @@ def restart_backfills(tx: Transaction, ordering_key: str) -> None:
 
 
 def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
-    unsent = service.database.rows(_UNSENT, {"keys": arrays.array(ordering_keys)})
-    for name, paused, state, keys in unsent:
-        start = f"the mirror {name} has yet to delete the rows"
+    for name, paused, state, keys in service.database.rows(_UNSENT, {"keys": arrays.array(ordering_keys)}):
+        holder = Holder(keys, f"the mirror {name} has yet to delete the rows")
         if state == "dead":
-            yield Holder(
-                keys, f"{start}, but its receiver refused that; run `projections dlq retry --projector {name}`"
-            )
+            holder.cause += f", but its receiver refused that; run `projections dlq retry --projector {name}`"
         elif paused:
-            yield Holder(keys, f"{start}, but it is paused; run `projections resume {name}`")
+            holder.cause += f", but it is paused; run `projections resume {name}`"
         elif state == "failing":
-            yield Holder(
-                keys, f"{start}, but it is failing", error=records.read(service.database, sink_name(name)).problem
-            )
+            holder.cause += ", but it is failing"
+            holder.error = records.read(service.database, sink_name(name)).problem
         elif name not in service.registry.reactions:
-            yield Holder(keys, f"{start}, but it is not declared here; deploy it, or `projections reactions retire` it")
+            holder.cause += ", but it is not declared here; deploy it, or `projections reactions retire` it"
         else:
-            yield Holder(keys, start, queue=name)
+            holder.queue = name
+        yield holder

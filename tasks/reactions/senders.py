@@ -1,7 +1,7 @@
 """Turning a declared sender into a function. That happens at the first message, in the worker that sends it."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from ssl import SSLCertVerificationError
 from threading import Lock
 from typing import Any
@@ -15,8 +15,8 @@ Factory = Callable[..., Callable[[Delivery], object]]
 
 
 class Senders:
-    def __init__(self, factories: Mapping[type[Sender], Factory]) -> None:
-        self._factories, self._lock = factories, Lock()
+    def __init__(self, factory: Factory) -> None:
+        self._factory, self._lock = factory, Lock()
         self._made: dict[str, Callable[[Delivery], object]] = {}
 
     def send(self, notify: Notify, delivery: Delivery) -> None:
@@ -26,7 +26,7 @@ class Senders:
         with self._lock:
             if notify.name not in self._made:
                 fields = {name: _read(value) for name, value in vars(declared).items()}
-                self._made[notify.name] = self._factories[type(declared)](notify, **fields)
+                self._made[notify.name] = self._factory(notify, **fields)
         self._made[notify.name](delivery)
 
 

@@ -1,28 +1,28 @@
 """The built-in senders of messages. Each loads its library when it is first used."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import msgspec
 
 from models.projection.reactions import Delivery, Notify
-from models.projection.senders import CeleryTask, Sender, Topic, Webhook
+from models.projection.senders import CeleryTask, Webhook
 from tasks.reactions.refusals import Declined
-from tasks.reactions.senders import Factory
 from workers.settings import Settings
 
 _Send = Callable[[Delivery], None]
 
 
-def factories(settings: Settings) -> dict[type[Sender], Factory]:
-    return {Webhook: _to_webhook, Topic: partial(_to_topic, settings), CeleryTask: _to_celery}
+def sender(settings: Settings, notify: Notify, **fields: Any) -> _Send:
+    if isinstance(notify.send, Webhook):
+        from tasks.reactions import webhooks
 
+        return webhooks.sender(notify, **fields)
+    if isinstance(notify.send, CeleryTask):
+        from workers.senders import celery_task
 
-def _to_webhook(notify: Notify, url: str, secret: str) -> _Send:
-    from tasks.reactions import webhooks
-
-    return webhooks.sender(notify, url, secret)
+        return celery_task.sender(notify, **fields)
+    return _to_topic(settings, notify, **fields)
 
 
 def _to_topic(settings: Settings, notify: Notify, name: str) -> _Send:
@@ -49,9 +49,3 @@ def _to_topic(settings: Settings, notify: Notify, name: str) -> _Send:
             raise Declined(str(refusal)) from None
 
     return send
-
-
-def _to_celery(notify: Notify, **fields: Any) -> _Send:
-    from workers.senders import celery_task
-
-    return celery_task.sender(notify, **fields)

@@ -30,7 +30,7 @@ EXAMPLES = ROOT / "examples"
 
 def sending_by(sender, settings=None, **options):
     notify = Notify("told", UserStreak, lambda row: (), sender, **options)
-    return partial(Senders(senders.factories(settings or Settings())).send, notify)
+    return partial(Senders(partial(senders.sender, settings or Settings())).send, notify)
 
 
 def send(sender, settings=None, delivery=DELIVERY):
