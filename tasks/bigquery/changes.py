@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 
-import msgspec
+from msgspec.structs import astuple
 from sqlalchemy import Connection
 
 from models.projection.changes import Change
 from models.projection.row import Table
-from tasks.db import arrays
+from tasks.db import arrays, rows
 from tasks.db.database import Transaction
 from tasks.db.prepared import Frequent
 from tasks.db.schema_changes import statements_on
@@ -50,13 +50,11 @@ def queue_rows(tx: Transaction, changes: Sequence[Change], sources: Collection[s
     alike = defaultdict(list)
     for one in changes if exported else ():
         if one.table.name in exported:
-            alike[one.table, one.before is not None, one.after is not None].append(one.after or one.before)
-    for (table, had_row, has_row), rows in alike.items():
-        columns = ", ".join(f'"{column.name}" {column.sql_type}' for column in table.columns)
-        sent = f"(SELECT * FROM json_to_recordset(%s) sent ({columns}))"
-        tx.run(
-            _queue(table, sent if had_row else None, sent if has_row else None), [msgspec.json.encode(rows).decode()]
-        )
+            record = one.key if one.after is None else astuple(one.after)
+            alike[one.table, one.before is not None, one.after is not None].append(record)
+    for (table, had_row, has_row), records in alike.items():
+        sent, parameters = rows.as_relation(table, records, "sent")
+        tx.run(_queue(table, sent if had_row else None, sent if has_row else None), parameters)
 
 
 def _triggers(service: Service) -> Iterator[Trigger]:

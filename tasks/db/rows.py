@@ -59,6 +59,15 @@ def _parameters(table: Table, records: Iterable[Sequence[object]], of: Sequence[
         raise Unwritable(f"a row of {table.name} cannot be stored: {error}") from None
 
 
+def as_relation(table: Table, records: Sequence[Sequence[object]], name: str) -> tuple[str, dict[str, str]]:
+    """SQL that selects these rows or keys as `write` would store them, and its parameters, named after `name`."""
+    values = _parameters(table, records) or ["{}"] * len(table.columns)
+    parameters, columns = {f"{name}_{at}": one for at, one in enumerate(values)}, table.columns[: len(values)]
+    sent = _unnested(columns) % tuple(f"%({one})s" for one in parameters)
+    # A join, because like a table, and unlike a subquery, it may stand with or without an alias.
+    return f"((SELECT {', '.join(_cast(columns))} FROM {sent}) typed CROSS JOIN (SELECT) one)", parameters
+
+
 def load(tx: Statements, table: Table, keys: Collection[Key]) -> dict[Key, Row]:
     return _by_key(table, tx.rows(_sql(table).by_key, _parameters(table, keys))) if keys else {}
 

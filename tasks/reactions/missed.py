@@ -2,9 +2,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-import msgspec
+from msgspec.structs import astuple
 
 from models.projection.changes import Change
+from tasks.db import rows
 from tasks.db.database import Transaction
 from tasks.db.triggers import Trigger
 from tasks.reactions import deployment
@@ -15,9 +16,9 @@ from tasks.runtime.service import Service
 def record_changes(service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
     for trigger in _not_firing(service, tx, {change.table.name for change in changes}):
         own = [change for change in changes if change.table.name == trigger.table]
-        sides = {"before": [one.before for one in own if one.before], "after": [one.after for one in own if one.after]}
-        relations = (f'jsonb_populate_recordset(NULL::"{trigger.table}", %({one})s)' for one in sides)
-        tx.run(trigger.action(*relations), {side: msgspec.json.encode(rows).decode() for side, rows in sides.items()})
+        before, old = rows.as_relation(own[0].table, [astuple(one.before) for one in own if one.before], "before")
+        after, new = rows.as_relation(own[0].table, [astuple(one.after) for one in own if one.after], "after")
+        tx.run(trigger.action(before, after), old | new)
 
 
 def record_erasure(service: Service, tx: Transaction, table: str, column: str, owner: str) -> None:

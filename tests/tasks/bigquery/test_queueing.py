@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from itertools import pairwise
 
 import pytest
@@ -9,10 +10,12 @@ from models.projection.changes import Change
 from models.projection.row import table_of
 from tasks.bigquery import operations, switch
 from tasks.bigquery.backfill import backfill
+from tasks.bigquery.changes import queue_rows
 from tasks.db import rows
 from tasks.db.errors import NotFound
 from tasks.projection import checkpoints
 from tasks.refold import rebuild_jobs
+from tests.alarms import Alarm
 from tests.doubles.bigquery_fixtures import flush, one_pass, queue, stats, switch_on, sync_variables
 from tests.doubles.bigquery_rows import differences
 from tests.events import created, recalled, simulated, studied
@@ -50,6 +53,13 @@ def test_awkward_text_stays_text(synced, bigquery):
     synced.project()
     assert {row["user_id"] for row in queue(synced)} == {*names, None}
     assert_all_arrived(synced, bigquery)
+
+
+def test_a_time_with_an_offset_that_postgresql_cannot_read_is_queued(synced):
+    with synced.service.database.transaction() as tx:
+        row = Alarm("ann", "a", rings=datetime.fromisoformat("2999-01-02T00:00:00+23:00"))
+        queue_rows(tx, [Change(table_of(Alarm), ("ann", "a"), None, row)], ["alarms"])
+    assert json.loads(queue(synced)[0]["payload"])["rings"] == "2999-01-01T01:00:00+00:00"
 
 
 def test_with_sync_off_nothing_is_queued(site):

@@ -39,3 +39,11 @@ def test_a_mirror_gets_every_deletion_and_after_a_migration_what_was_written_by_
     site.react()
     copy = {change.key[0]: change.row and change.row.text for batch in outside.batches for change in batch}
     assert copy == {"ann": "by hand", "bo": None, "cy": None}
+
+
+def test_a_time_with_an_offset_that_postgresql_cannot_read_is_followed_too(site):
+    alarms.deploy(site, "notify")
+    site.sql(OFF)
+    happen(site, alarm("bo", rings="2999-01-02T00:00:00+23:00"))
+    site.react()
+    assert [str(one["at"]) for one in site.rows("projection_engine.planned")] == ["2999-01-01 01:00:00+00:00"]
