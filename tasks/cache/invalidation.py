@@ -65,7 +65,8 @@ class Cache(Delivering):
             Sink("cache invalidation", partial(self._take, scan=False), policy, _DUE, [0, False]),
             Sink("the scan of the cache", partial(self._take, scan=True), policy, _DUE, [scan_delay, True]),
         ]
-        return [Destination(QUEUE, QUEUE, sinks, timing.task_slice, recheck=max(delay, 0.05), hold=0, gather=delay)]
+        cache = Destination(QUEUE, QUEUE, sinks, timing.task_slice, recheck=max(delay, 0.05), hold=0, gather=delay)
+        return [cache] if self._enabled else []
 
     def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
         self._mark_stale(service, tx, {change.key[0] for change in changes if change.table.key[0] == "user_id"})
@@ -75,7 +76,7 @@ class Cache(Delivering):
             self._mark_stale(service, tx, [user_id])
 
     def after_erasure(self, service: Service) -> None:
-        for cache in self.destinations(service) if self._enabled else ():
+        for cache in self.destinations(service):
             for sink in cache.sinks:  # In order, since the scan takes only records whose exact keys are gone.
                 flush(service, cache, [sink])
 

@@ -69,12 +69,13 @@ def deliver(service: Service, name: str) -> None:
 
 def _deliver(service: Service, destination: Destination) -> None:
     with reported(service, destination.name, "deliver", destination.queue):
-        delivered = loop.one_pass(service, destination)
-        if delivered and destination.gather and service.expendable:
+        if not (delivered := loop.one_pass(service, destination)):
+            return
+        if destination.gather and service.expendable:
             delivered = _stay(service, destination, delivered)
-        if delivered and delivered.more:
+        if delivered.more:
             service.wake([wake_up(destination.name, destination.queue)])
-        elif delivered:  # A task that found the lock held has left, so the holder looks again once it has let go.
+        else:  # A task that found the lock held has left, so the holder looks again once it has let go.
             wake_due(service, [destination], _POLL_SECONDS)
 
 
@@ -99,14 +100,15 @@ def flush(
     return count
 
 
-def _stay(service: Service, destination: Destination, last: loop.Delivered | None) -> loop.Delivered | None:
+def _stay(service: Service, destination: Destination, last: loop.Delivered) -> loop.Delivered:
     """A task costs more than a small pass. So under steady traffic one thread goes on, and its lease stops wake-ups."""
     lease, milliseconds = _lease(destination.name), round(1000 * (destination.gather + _LEASE_SECONDS))
     with suppress(RedisError):
         if service.broker.set(lease, 1, px=milliseconds, nx=True):
-            while last and last.count and service.broker.pexpire(lease, milliseconds):
+            while last.count and service.broker.pexpire(lease, milliseconds):
                 sleep(destination.gather)
-                last = loop.one_pass(service, destination)
+                # If another has the lock, this lease may stop its wake-up, so this thread still looks again.
+                last = loop.one_pass(service, destination) or loop.Delivered()
             service.broker.delete(lease)
     return last
 

@@ -1,4 +1,4 @@
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
@@ -95,6 +95,17 @@ def test_nothing_is_recorded_when_it_is_switched_off(site):
     site.append([recalled()])
     site.project()
     assert site.rows("projection_engine.stale_users") == []
+
+
+def test_what_failed_before_it_was_switched_off_is_neither_reported_nor_woken(site, nobody):
+    site.append([recalled()])
+    site.project()
+    site.clear_the_cache(site.connect(REDIS_URL=f"redis://{nobody}/0"))
+    assert waking.failures(site.service)
+    site.configure(CACHE_INVALIDATION="false")
+    site.service.broker.flushdb()
+    site.service.extension(Cache).on_maintenance(site.service)
+    assert (waking.failures(site.service), site.service.broker.llen(queue_key("cache"))) == ([], 0)
 
 
 def test_a_long_pass_needs_only_one_connection(site):
@@ -195,3 +206,20 @@ def test_a_task_leaves_the_lease_to_the_thread_that_has_it(site):
     site.service.broker.set("projections:delivering:cache", 1)
     waking._deliver(replace(site.service, expendable=True), *site.service.extension(Cache).destinations(site.service))
     assert site.service.broker.exists("projections:delivering:cache")
+
+
+def test_a_thread_that_loses_the_lock_makes_up_for_the_wake_ups_that_its_lease_stopped(site, monkeypatch):
+    broker, other = site.service.broker, site.connect()
+    site.append([recalled("ann")])
+    site.project()
+
+    def change_and_take_the_lock(_):
+        broker.delete(queue_key("cache"), *broker.keys("projections:queued:*"))
+        site.append([recalled("bo")])
+        site.project()
+        held.enter_context(other.exclusively("cache"))
+
+    monkeypatch.setattr(waking, "sleep", change_and_take_the_lock)
+    with ExitStack() as held:
+        waking._deliver(replace(site.service, expendable=True), *site.service.extension(Cache).destinations(other))
+    assert broker.llen(queue_key("cache"))
