@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from google.cloud import bigquery
 
-from models.projection.exports import Export, Field
+from models.projection.exports import Export
 from tasks.bigquery import switch
 from tasks.bigquery.client import BigQuery, explained
 from tasks.bigquery.journal_export import EVENTS, earlier_views
@@ -71,16 +71,13 @@ def _table(connection: BigQuery, export: Export, create: bool) -> list[Finding]:
 
 
 def _declared(path: str, export: Export) -> Any:
-    table = bigquery.Table(path, [_column(field) for field in export.schema])
+    columns = [bigquery.SchemaField(one.name, one.type, one.mode, one.default) for one in export.schema]
+    table = bigquery.Table(path, columns)
     if export.partition:
         table.time_partitioning = bigquery.TimePartitioning("DAY", export.partition)
     if export.cluster_by:
         table.clustering_fields = list(export.cluster_by)
     return table
-
-
-def _column(field: Field) -> Any:
-    return bigquery.SchemaField(field.name, field.type, field.mode, default_value_expression=field.default)
 
 
 def _differences(found: Any, export: Export) -> Iterator[str]:

@@ -49,7 +49,11 @@ class PubSubExtension(Delivering):
         return [topic] if self._settings.uses_pubsub else []
 
     def report(self, service: Service) -> Report:
-        report = _report_unpublished(service) if self._settings.uses_pubsub else Report()
+        report = Report()
+        if self._settings.uses_pubsub:
+            waiting = sink_letters.waiting_to_be_published(service.database)
+            report.findings += waiting.findings(service.timing, _PUBLISHING, MAINTENANCE_QUEUE)
+            report.samples.append(("unpublished_dead_letters", (), waiting.count))
         for path in self._settings.subscriptions:
             problem, silent = service.database.row(_LATEST, [path]) or (None, inf)
             fault = _fault(service.timing, path, problem, silent)
@@ -64,12 +68,6 @@ def _take(service: Service, _: Pace) -> Round:
 
     letters = sink_letters.unpublished(service.database, _LETTERS_AT_A_TIME)
     return Round([[letters]], partial(dead_letters.publish, service), more=True) if letters else Round()
-
-
-def _report_unpublished(service: Service) -> Report:
-    waiting = sink_letters.waiting_to_be_published(service.database)
-    findings = waiting.findings(service.timing, _PUBLISHING, MAINTENANCE_QUEUE)
-    return Report(findings, samples=[("unpublished_dead_letters", (), waiting.count)])
 
 
 def _fault(timing: Timing, subscription: str, problem: str | None, silent_seconds: float) -> Finding | None:

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from models.projection.reactions import Mirror, Notify
-from models.projection.row import PYTHON_TYPES, Key, Row
+from models.projection.row import PYTHON_TYPES, Key
 from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.db.errors import Problem
@@ -87,10 +87,6 @@ def sink_name(reaction: str) -> str:
 
 def wake_up(reaction: str) -> Work:
     return waking.wake_up(sink_name(reaction), reaction)
-
-
-def row_of(reaction: Declared, state: str) -> Row:
-    return msgspec.json.decode(state, type=reaction.source.row)
 
 
 def key_of(reaction: Declared, state: str) -> Key:

@@ -16,7 +16,7 @@ from models.projection.reactions import Mirror, Notify
 from tasks.db import arrays, rows
 from tasks.projection.parking import Failure
 from tasks.reactions import asking
-from tasks.reactions.outbox import THE_ROW, Outbox, Planned, Settled, key_of, row_of
+from tasks.reactions.outbox import THE_ROW, Outbox, Planned, Settled, key_of
 
 STATES_AT_A_TIME = 2000
 
@@ -206,7 +206,8 @@ def _asked(outbox: Outbox, notify: Notify, histories: dict[_Place, _History]) ->
     """Fills in what each state calls for. Returns the rows that there was time for."""
 
     def call(text: str) -> _Called:
-        messages = notify.called_for(row_of(notify, text), outbox.service.settings.calendar)
+        row = msgspec.json.decode(text, type=notify.source.row)
+        messages = notify.called_for(row, outbox.service.settings.calendar)
         return {name: _Wanted(one.json, one.at, one.until) for name, one in messages.items()}
 
     questions = {
