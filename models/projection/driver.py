@@ -3,10 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import groupby
 from math import inf
 from shlex import quote
 from typing import Any
+
+from msgspec import inspect, structs
 
 from models.events.calendar import Calendar
 from models.events.codec import Codec
@@ -21,6 +24,12 @@ from models.projection.projector import Projector
 from models.projection.row import Key, Table
 
 Decoded = tuple[Entry, Event]
+SharedEvents = dict[tuple[type[Event], tuple[str, str]], dict[int, Decoded]]  # By class and owner, then by position.
+
+_SCALARS = (
+    *(inspect.StrType, inspect.IntType, inspect.FloatType, inspect.BoolType, inspect.NoneType),
+    *(inspect.DateTimeType, inspect.DateType, inspect.LiteralType, inspect.EnumType),
+)
 
 
 class TimedOut(BaseException):
@@ -44,13 +53,14 @@ def _raise(_entry: Entry, error: BaseException) -> None:
     raise error
 
 
-def _is_shareable(event: Event) -> bool:
-    """Only a value that cannot change has a hash. A bare envelope would pass for the whole event."""
-    try:
-        hash(event)
-    except TypeError:
-        return False
-    return type(event) is not Event
+@cache
+def _is_immutable(event_class: type[Event]) -> bool:
+    def of(kind: Any) -> bool:
+        if isinstance(kind, inspect.Metadata | inspect.VarTupleType):
+            return of(kind.type if isinstance(kind, inspect.Metadata) else kind.item_type)
+        return all(map(of, kind.types)) if isinstance(kind, inspect.UnionType) else isinstance(kind, _SCALARS)
+
+    return all(of(inspect.type_info(field.type)) for field in structs.fields(event_class))
 
 
 class Driver:
@@ -79,15 +89,20 @@ class Driver:
         }
         self._failed_at: dict[str, int] = {}
 
-    def decode(self, entries: Iterable[Entry], shared: dict[int, Event] | None = None) -> Iterator[Decoded]:
-        """`shared` keeps the events by position for other projectors, unless a fold could change one of its values."""
+    def decode(self, entries: Iterable[Entry], shared: SharedEvents | None = None) -> Iterator[Decoded]:
+        """`shared` keeps the events for other projectors, unless their class has a value that a fold could change."""
         decode, owners = self._codec.decode, self._owners
+        kept = {
+            name: shared.setdefault((kind, owners[kind]), {})
+            for name, kind in self._codec.classes.items()
+            if shared is not None and _is_immutable(kind)
+        }
         for entry in entries:
+            if (alike := kept.get(entry.event_type)) and (pair := alike.get(entry.position)):
+                yield pair
+                continue
             try:
-                if not shared or (event := shared.get(entry.position)) is None or type(event) not in owners:
-                    event = decode(entry.event_type, entry.text)
-                    if shared is not None and _is_shareable(event):
-                        shared[entry.position] = event
+                event = decode(entry.event_type, entry.text)
                 field, prefix = owners[type(event)]
                 if (owner := getattr(event, field)) is not None and prefix + owner != entry.ordering_key:
                     if field != "user_id" or user_of(entry.ordering_key) is None:
@@ -96,7 +111,10 @@ class Driver:
             except Exception as error:
                 self.fail(entry, error)
             else:
-                yield entry, event
+                pair = entry, event
+                if alike is not None:
+                    alike[entry.position] = pair
+                yield pair
 
     def in_fold_order(self, decoded: Iterable[Decoded]) -> Iterable[Decoded]:
         """Sorts each key's events, which must come together, if the projector asks for time order."""

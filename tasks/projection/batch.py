@@ -6,11 +6,10 @@ from math import inf
 from time import monotonic
 
 from models.events.corrections import MERGED, MOVED
-from models.events.envelope import Event
 from models.events.message import Entry
 from models.projection import uniqueness
 from models.projection.changes import Change
-from models.projection.driver import Decoded, Driver, TimedOut, time_order
+from models.projection.driver import Decoded, Driver, SharedEvents, TimedOut, time_order
 from models.projection.projector import Projector
 from tasks.db import bisection, rows
 from tasks.db.database import Transaction
@@ -33,7 +32,7 @@ class Refusal(Exception):
 class Shared:
     """What the batches of a shared step have in common."""
 
-    events: dict[int, Event] = field(default_factory=dict)  # Those that are decoded, by position.
+    events: SharedEvents = field(default_factory=dict)
     changes: list[Change] = field(default_factory=list)  # Their sinks are told of them all at once.
 
 

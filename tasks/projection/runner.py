@@ -91,7 +91,8 @@ class Runner:
                 self.members.add(projector)
             elif lanes[0].is_free:
                 self._to_reach[projector] = head
-                self._service.wake(project_lane(projector.name, one.number) for one in lanes if one.position < head)
+                if projector not in last_heads or head - position <= BACKLOG:  # A backlog's tasks send each other.
+                    self._service.wake(project_lane(projector.name, one.number) for one in lanes if one.position < head)
 
     def _delete_leases(self, projectors: Iterable[Projector]) -> None:
         if keys := [runner_lease(one.name) for one in projectors]:

@@ -5,8 +5,10 @@ and the projector's own tasks, which can park a key, halve a batch and report th
 """
 
 import logging
+from bisect import bisect_right
 from collections.abc import Sequence
 from math import ceil, inf
+from operator import attrgetter
 from time import monotonic
 
 from models.events.message import Entry
@@ -73,8 +75,9 @@ def advance(service: Service, tx: Transaction, lanes: Sequence[Lane], end: int, 
 
 
 def _own(lane: Lane, page: list[Entry], *, any_lane: bool) -> list[Entry]:
-    types, after = lane.projector.event_types, lane.position
-    own = [one for one in page if one.position > after and (types is None or one.event_type in types or one.refolds)]
+    own = page[bisect_right(page, lane.position, key=attrgetter("position")) :]
+    if (types := lane.projector.event_types) is not None:
+        own = [one for one in own if one.event_type in types or one.refolds]
     return [one for one in own if lane.holds(one.ordering_key)] if any_lane and not lane.is_whole else own
 
 
