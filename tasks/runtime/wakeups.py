@@ -26,6 +26,7 @@ Wake = Callable[[Iterable[Work]], None]
 APPENDED = Work("projections:appended", "")
 ADVANCED = Work("projections:advanced", "")  # A checkpoint has moved, which may end a wait for a write.
 ROWS_CHANGED = "projections:rows"
+PROJECT = "projections.project"  # A runner that has the lease gets the signal APPENDED in its place.
 MAINTAIN = Work("projections.maintain", MAINTENANCE_QUEUE, merge="maintain")
 
 
@@ -40,7 +41,7 @@ def runner_lease(projector: str) -> str:
 
 def project_lane(projector: str, lane: int, *, delay: float = 0) -> Work:
     arguments: dict[str, str | int] = {"projector": projector, "lane": lane}
-    return Work("projections.project", projector, arguments, f"{projector} {lane}", delay, runner_lease(projector))
+    return Work(PROJECT, projector, arguments, f"{projector} {lane}", delay, runner_lease(projector))
 
 
 def sweep(projector: str) -> Work:

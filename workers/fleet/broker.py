@@ -19,7 +19,7 @@ from tasks.broker.names import CELERY_PREFIX, channel, queue_key
 from tasks.broker.results import RESULT_SECONDS
 from tasks.db.errors import Outage, Problem, StillFailing
 from tasks.runtime.settings import EngineSettings
-from tasks.runtime.wakeups import APPENDED, MERGE_HEADER, Work, runner_lease
+from tasks.runtime.wakeups import APPENDED, MERGE_HEADER, PROJECT, Work
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +91,7 @@ class Broker:
         leases, pipeline = list({one.unless for one in work if one.unless}), self._redis.pipeline(transaction=False)
         if leases:
             pipeline.mget(leases)
-        for_a_runner = any(one.unless == runner_lease(one.queue) for one in work)
+        for_a_runner = any(one.task == PROJECT for one in work)
         signals = (one for one in [*work, *[APPENDED] * for_a_runner] if not one.queue)
         for name, data in dict.fromkeys((one.task, one.arguments.get("data", "")) for one in signals):
             pipeline.publish(channel(self._redis, name), data)
