@@ -105,15 +105,15 @@ class Transaction(Statements):
         self.after_commit: list[Callable[[], object]] = []
         self.wake_ups: list[Any] = []
 
-    def run(self, sql: str, parameters: Parameters = None) -> Any:
+    def run(self, sql: str, parameters: Parameters = None, *, before: str = "") -> Any:
         if monotonic() > self.deadline:
             raise Overrun("the transaction has used up its slice of time")
         try:
             cursor = self._connection.cursor()
             if isinstance(sql, Frequent):
-                self._connection.plans.execute(cursor, sql, parameters)
+                self._connection.plans.execute(cursor, sql, parameters, before)
             else:
-                cursor.execute(sql, parameters)
+                cursor.execute(before + sql, parameters)
         except psycopg2.Error as error:
             raise translated(error) from None
         except ValueError as error:  # The driver's own refusal of NUL or a lone surrogate.
@@ -260,7 +260,7 @@ class Database(Statements):
 
     def run(self, sql: str, parameters: Parameters = None) -> Any:
         with self._borrowed() as tx:
-            return tx.run(_SETTINGS + _BY_KEY + _lock_timeout(self.lock_wait) + sql, parameters)
+            return tx.run(sql, parameters, before=_SETTINGS + _BY_KEY + _lock_timeout(self.lock_wait))
 
     @contextmanager
     def transaction(
@@ -339,7 +339,7 @@ class _Session(Database):
             assert not self._ended, "the lock has been released, and its connection is back in the pool"
             tx, between, self._in_use = Transaction(self._connection), f"BEGIN; {self._idle_timeout(self._pause)}", True
             try:
-                tx.run(f"ROLLBACK; {begin}")
+                tx.queue(f"ROLLBACK; {begin}")
                 yield tx
                 tx.run(f"COMMIT; {between}")
             except BaseException:

@@ -30,17 +30,19 @@ class Plans:
         self._runs = Counter[str]()
         self._names: dict[str, str] = {}
 
-    def execute(self, cursor: Any, sql: Frequent, parameters: Any) -> None:
+    def execute(self, cursor: Any, sql: Frequent, parameters: Any, before: str = "") -> None:
+        """`before` is sent with each statement that may wait for a lock."""
         text, keys = _numbered(sql)
         values = [parameters[key] for key in keys] if parameters else []
         if sum(len(one) for one in values if isinstance(one, str)) > _MOST_CHARACTERS or not self._is_due(cursor, sql):
-            cursor.execute(sql, parameters)
+            cursor.execute(before + sql, parameters)
             return
         if sql not in self._names:  # PREPARE outlasts a rollback.
-            cursor.execute(f"PREPARE frequent_{len(self._names)} AS {text}")
+            cursor.execute(f"{before}PREPARE frequent_{len(self._names)} AS {text}")
             self._names[sql] = f"frequent_{len(self._names)}"
         arguments = f"({', '.join(['%s'] * len(values))})" if values else ""
-        cursor.execute(f"SET LOCAL plan_cache_mode = force_generic_plan; EXECUTE {self._names[sql]}{arguments}", values)
+        before += "SET LOCAL plan_cache_mode = force_generic_plan;"
+        cursor.execute(f"{before} EXECUTE {self._names[sql]}{arguments}", values)
 
     def _is_due(self, cursor: Any, sql: str) -> bool:
         if self._is_direct is None:  # A pooler makes up the pid that it gives its client.

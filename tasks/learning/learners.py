@@ -15,11 +15,11 @@ from models.projection.row import table_of
 from tasks.db.arguments import checked_id
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
+from tasks.db.prepared import Frequent
 from tasks.journal import aliases
 from tasks.queries.history import Past
 from tasks.runtime.service import Service
 
-_PROGRESS = "SELECT * FROM user_progress_view WHERE user_id = %(user)s"
 # The page is cut before titles are joined to it.
 _DUE = """
     SELECT due.*, title FROM (
@@ -56,6 +56,10 @@ class Progress(TypedDict):
     items_overdue: int
     today: date
     timezone: str
+
+
+# The columns are named, so that a prepared statement outlasts a view that gains one.
+_PROGRESS = Frequent(f"SELECT {', '.join(Progress.__annotations__)} FROM user_progress_view WHERE user_id = %(user)s")
 
 
 class DueReview(TypedDict):

@@ -23,16 +23,16 @@ _FIRST_LANES = Frequent("""
     SELECT projector, lanes, position, paused = 'operator'
     FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector WHERE lane = 0
 """)
-_OF_KEY = f"""
+_OF_KEY = Frequent(f"""
     SELECT {HEAD}, {aliases.RESOLVED}, (
         SELECT jsonb_agg(jsonb_build_array(name, parked.position IS NOT NULL, retry_at IS NOT NULL, paused) ORDER BY at)
         FROM unnest(%(names)s::text[], %(types)s::text[]) WITH ORDINALITY wanted (name, types, at)
         JOIN projection_engine.projectors USING (name)
-        JOIN projection_engine.checkpoints ON checkpoints.projector = name AND lane = %(slot)s %% lanes
+        JOIN projection_engine.checkpoints ON checkpoints.projector = name AND lane = %(slot)s::int %% lanes
         LEFT JOIN projection_engine.parked ON parked.projector = name AND parked.ordering_key = %(key)s
         WHERE {survey.has_events_after("coalesce(parked.position, checkpoints.position)", "types::text[]")}
     )
-"""
+""")
 
 
 class LaneState(NamedTuple):
