@@ -293,6 +293,15 @@ def test_a_real_runner_goes_through_a_change_of_lanes_and_a_fold_that_kills_it(s
 
 
 @pytest.mark.slow
+def test_a_runner_that_hangs_in_c_code_is_replaced_and_the_other_projectors_go_on(site, trail, redis):
+    site.worker(*SERVED, concurrency=4, FLUSH_INTERVAL_SECONDS=600, TIMING__FOLD_GRACE=0.5)
+    until(lambda: redis.exists(*map(runner_lease, SERVED)) == len(SERVED))
+    trail.break_on(event := recalled(), "hang in C")
+    site.append([event])
+    until(lambda: site.rows("learning_stats_daily") and site.rows("user_progress_view"))
+
+
+@pytest.mark.slow
 def test_a_fold_that_kills_a_shared_task_parks_only_its_user_in_its_projector(site, trail):
     site.append(events := [recalled(f"user {number % 100}") for number in range(shared_step.BACKLOG + 100)])
     trail.break_on(events[0], "kill")

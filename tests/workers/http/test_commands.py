@@ -62,6 +62,7 @@ def test_a_discarded_event_is_left_out_and_its_user_goes_on(api, trail):
         ("dead-letters/discard", {"ids": [], "projector": "trail"}, 422, "ids: List should have at least 1"),
         ("dead-letters/discard", {"ids": [True]}, 422, "ids.0"),
         ("rebuilds/cancel", {"projectors": []}, 422, "projectors: List should have at least 1"),
+        ("replay", {"user_id": "ann", "ordering_key": "user:ann"}, 422, "not both"),
         ("dead-letters/retry", {"ids": [999]}, 404, "no dead letter 999"),
         ("projectors/nothing/pause", None, 404, "no projector 'nothing'"),
         ("rebuilds", {"projectors": ["nothing"]}, 404, "no projector 'nothing'"),
