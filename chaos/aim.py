@@ -46,11 +46,12 @@ _IS_OPEN = "SELECT EXISTS (SELECT FROM pg_stat_activity WHERE backend_xid::text 
 
 @dataclass(frozen=True)
 class Caught:
-    """A suspended process: `child` itself, or one of its pool processes."""
+    """A suspended process: `child` itself, one of its pool processes, or its runner."""
 
     child: Child
     process: psutil.Process
     transaction: str
+    role: str
 
 
 def build_gates(rig: Rig) -> None:
@@ -68,7 +69,8 @@ def catch(rig: Rig, children: Collection[Child], gate: Gate) -> Caught | None:
             for child, process, port, _ in _connections(children) if waiting else ():
                 if port in waiting:
                     process.suspend()
-                    return Caught(child, process, waiting[port])
+                    role = "a pool process" if process.nice() > psutil.Process().nice() else "the runner"
+                    return Caught(child, process, waiting[port], role)
             sleep(0.02)
     return None
 

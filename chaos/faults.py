@@ -23,10 +23,7 @@ from workers.local.stack.processes import eventually
 from workers.local.stack.stack import PROJECTIONS
 
 _DOWN_SECONDS = (0.0, 1.5)
-_OBSTRUCTED_SECONDS = (
-    1.0,
-    3.0,
-)  # Longer than a lane waits for a lock, and than a runner's tick.
+_OBSTRUCTED_SECONDS = (1.0, 3.0)  # Longer than a lane waits for a lock, and than a runner's tick.
 _SILENT_SECONDS = 0.5  # So that the recovery covers events that were sent into the black hole.
 _LOCK_MODES = ("SHARE", "ACCESS EXCLUSIVE")  # What CREATE INDEX and ALTER TABLE take.
 _ENGINE_TABLES = ("journal", "checkpoints", "stale_users")
@@ -77,7 +74,7 @@ class Faults:
     def kill_pool_process(self, chance: Random) -> str:
         if caught := self._in_a_lane():
             caught.process.kill()
-        return f"of {caught.child.name}, holding a lane" if caught else _MISSED
+        return f"{caught.role} of {caught.child.name}, holding a lane" if caught else _MISSED
 
     @fault
     def kill_after_commit(self, chance: Random) -> str:
@@ -85,7 +82,7 @@ class Faults:
             return _MISSED
         aim.let_commit(self._rig, caught)
         caught.process.kill()
-        return f"a pool process of {caught.child.name}, just after a lane's commit"
+        return f"{caught.role} of {caught.child.name}, just after a lane's commit"
 
     @fault
     def freeze_worker(self, chance: Random) -> str:
