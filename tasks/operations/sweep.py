@@ -1,5 +1,7 @@
 """Beat's periodic tasks: find the work that PostgreSQL says is waiting, in case its wake-up was lost."""
 
+from dataclasses import replace
+
 from models.projection.projector import Projector
 from tasks.ingest import notices, quarantine, rejected, unapplied
 from tasks.journal import damage, segments
@@ -27,7 +29,8 @@ def sweep(service: Service, projector: Projector) -> None:
     if lanes[0].paused:
         parking.lift_cap(service, projector)
     else:
-        service.wake(project_lane(projector.name, lane.number) for lane in lanes if lane.position < lane.head)
+        behind = (project_lane(projector.name, lane.number) for lane in lanes if lane.position < lane.head)
+        service.wake(replace(one, merge=None) for one in behind)  # A task that seems to wait may have been lost.
     if lanes[0].barrier is not None:
         lane_count.replace_if_due(service, projector)
     if retries_are_due:

@@ -54,4 +54,4 @@ def retry_parked(projector: str, delay: float = 0) -> Work:
 
 def rebuild_chunks(projector: str, rebuild_id: int, runner: int) -> Work:
     arguments: dict[str, str | int] = {"projector": projector, "rebuild_id": rebuild_id, "runner": runner}
-    return Work("projections.rebuild_chunks", projector, arguments)
+    return Work("projections.rebuild_chunks", projector, arguments, merge=f"rebuild {rebuild_id} {runner}")

@@ -24,7 +24,7 @@ from tasks.runtime.wakeups import APPENDED, MERGE_HEADER, PROJECT, Work
 log = logging.getLogger(__name__)
 
 _WAITING = "projections:queued:"
-_WAITING_MILLISECONDS = 30_000  # After its task is due.
+_WAITING_MILLISECONDS = 10_000  # After its task is due. A task that a dead worker held is lost for no longer.
 
 
 def connection_config(settings: EngineSettings) -> dict[str, Any]:

@@ -76,3 +76,18 @@ def test_the_sweep_cuts_off_a_lane_s_holder_that_is_frozen_in_mid_copy(site, tra
         assert until(applied_after_a_sweep) == trails(events)
     assert isinstance(copying.exception(), psycopg2.Error)
     frozen.close()
+
+
+def test_a_sweep_wakes_a_lane_whose_task_was_lost_from_a_busy_queue(site):
+    broker, queue = site.service.broker, queue_key("stats")
+    site.append([recalled()])
+    broker.lset(queue, 0, "another task")
+    sweep.sweep(site.service, site.service.registry.projector("stats"))
+    assert broker.llen(queue) == 3
+
+
+def test_sweeps_do_not_multiply_the_tasks_of_a_rebuild(site):
+    rebuild_jobs.request(site.service, ["stats"])
+    for _ in range(3):
+        sweep.sweep(site.service, site.service.registry.projector("stats"))
+    assert site.service.broker.llen(queue_key("stats")) == 2
