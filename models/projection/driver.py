@@ -60,7 +60,8 @@ def _is_immutable(event_class: type[Event]) -> bool:
             return of(kind.type if isinstance(kind, inspect.Metadata) else kind.item_type)
         return all(map(of, kind.types)) if isinstance(kind, inspect.UnionType) else isinstance(kind, _SCALARS)
 
-    return all(of(inspect.type_info(field.type)) for field in structs.fields(event_class))
+    kinds = (inspect.type_info(field.type) for field in structs.fields(event_class))
+    return event_class.__struct_config__.frozen and all(map(of, kinds))
 
 
 class Driver:

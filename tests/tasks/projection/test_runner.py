@@ -112,8 +112,18 @@ def count(event: Listed, row: Counted) -> None:
 """
 
 
-def test_a_fold_that_changes_its_event_does_not_change_another_projector_s(site):
-    (module := site.folder / "changing.py").write_text(CHANGING)
+NOT_FROZEN = (
+    CHANGING.replace("frozen=True", "frozen=False")
+    .replace("list[str]", "tuple[str, ...]")
+    .replace("row.word = event.words.pop()", "event.words = ()")
+)
+
+
+@pytest.mark.parametrize(
+    ("name", "source"), [("changing", CHANGING), ("not_frozen", NOT_FROZEN)], ids=["list", "field"]
+)
+def test_a_fold_that_changes_its_event_does_not_change_another_projector_s(site, name, source):
+    (module := site.folder / f"{name}.py").write_text(source)
     site.load(module)
     runner = started(site, names=["first", "second"])
     site.append([recalled() | {"event_type": "Listed", "words": ["a", "b"]}])
