@@ -43,31 +43,38 @@ def test_several_migrations_at_once_take_turns(new_site):
     assert site.append([recalled()]).accepted == 1
 
 
-@pytest.mark.slow
-def test_a_journal_with_events_keeps_the_index_that_older_processes_need(new_site):
+def stored_at(new_site, revision, sql):
+    """A site whose database is at an earlier migration, with what this statement stores."""
     site = new_site(migrated=False)
     with mock.patch.dict(os.environ, site.variables):
-        command.upgrade(Config(ROOT / "alembic.ini"), "0024")
+        command.upgrade(Config(ROOT / "alembic.ini"), revision)
         with closing(site.service.database.connect()) as connection, connection:
-            connection.cursor().execute("UPDATE projection_engine.head SET position = 1")
+            connection.cursor().execute(sql)
+    return site
+
+
+@pytest.mark.slow
+def test_a_journal_with_events_keeps_the_index_that_older_processes_need(new_site):
+    site = stored_at(new_site, "0024", "UPDATE projection_engine.head SET position = 1")
     site.cli("migrate")
     assert site.value("SELECT count(*) FROM pg_indexes WHERE indexname IN ('journal_by_id', 'journal_by_digest')") == 2
 
 
 @pytest.mark.slow
 def test_the_backoffs_that_a_release_recorded_go_on(new_site):
-    site = new_site(migrated=False)
+    site = stored_at(
+        new_site,
+        "0025",
+        """
+        INSERT INTO projection_engine.bq_tables
+            (table_name, needs_backfill, trouble, failures, problem, batch_limit, due_at)
+        VALUES ('journal', false, 'quota', 2, 'used up', 25, now() + interval '1 hour');
+        INSERT INTO projection_engine.reactions (name, kind, source, version, failures, last_error, retry_at)
+        VALUES ('failing', 'notify', 'a', 1, 3, 'refused', now() + interval '2 hours'),
+               ('running', 'mirror', 'a', 1, 0, NULL, NULL)
+    """,
+    )
     with mock.patch.dict(os.environ, site.variables):
-        command.upgrade(Config(ROOT / "alembic.ini"), "0025")
-        with closing(site.service.database.connect()) as connection, connection:
-            connection.cursor().execute("""
-                INSERT INTO projection_engine.bq_tables
-                    (table_name, needs_backfill, trouble, failures, problem, batch_limit, due_at)
-                VALUES ('journal', false, 'quota', 2, 'used up', 25, now() + interval '1 hour');
-                INSERT INTO projection_engine.reactions (name, kind, source, version, failures, last_error, retry_at)
-                VALUES ('failing', 'notify', 'a', 1, 3, 'refused', now() + interval '2 hours'),
-                       ('running', 'mirror', 'a', 1, 0, NULL, NULL)
-            """)
         command.upgrade(Config(ROOT / "alembic.ini"), "head")
     names = bigquery.sink_name("journal"), reactions.sink_name("failing"), reactions.sink_name("running")
     paces = [records.read(site.service.database, name) for name in names]
