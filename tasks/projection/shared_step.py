@@ -39,10 +39,12 @@ def may_share(service: Service, projector: Projector) -> bool:
 
 def companions(service: Service, tx: Transaction, lane: Lane, end: int) -> list[Lane]:
     """Lock other projectors' lanes that have the same backlog before them, but leave work for each idle process."""
+    if end - lane.position <= BACKLOG:
+        return []
     worker, registry = service.worker, service.registry
     # A rollup's lock would be held while the next projector folds.
     able = [one for one in worker.projectors if may_share(service, one) and not registry.rollups_of(one)]
-    if end - lane.position <= BACKLOG or lane.projector not in able:
+    if lane.projector not in able:
         return []
     able.remove(lane.projector)
     most = ceil(len(worker.projectors) * lane.lanes / worker.processes) - 1

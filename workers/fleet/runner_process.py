@@ -90,11 +90,12 @@ class _Loop:
         if self._tasks:
             work = self._tasks.pop(next(iter(self._tasks)))
             self._app.tasks[work.task].apply(kwargs=work.arguments)
+        seconds = 0 if more or self._tasks else max(self._tick_at - monotonic(), 0)
         if self._alone or not self.runner.members:
             self._tail.close()
-            sleep(0 if more or self._tasks else _POLL_SECONDS)
+            sleep(min(seconds, _POLL_SECONDS) if self._alone else seconds)
         else:
-            self._tail.wait(0 if more or self._tasks else self._tick_at - monotonic())
+            self._tail.wait(seconds)
 
     def _tick(self) -> None:
         service, self._alone = self._service, True
