@@ -19,6 +19,7 @@ _FROM_SQL = {
     "text": "STRING",
     "bigint": "INT64",
     "double precision": "FLOAT64",
+    "numeric": "NUMERIC",
     "boolean": "BOOL",
     "timestamptz": "TIMESTAMP",
     "date": "DATE",

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from datetime import date, datetime
+from decimal import Decimal
 from functools import cache, cached_property
 from operator import attrgetter
 from types import NoneType, UnionType
@@ -23,6 +24,7 @@ SQL_TYPES: dict[Any, str] = {
     str: "text",
     int: "bigint",
     float: "double precision",
+    Decimal: "numeric",
     bool: "boolean",
     datetime: "timestamptz",
     date: "date",
@@ -72,6 +74,8 @@ def _holds(sql_type: str, value: Any) -> bool:
             return sql_type == "double precision" or (sql_type == "bigint" and -(2**63) <= value < 2**63)
         case float():
             return sql_type == "double precision" and math.isfinite(value)
+        case Decimal():
+            return sql_type == "numeric" and value.is_finite()
         case datetime():
             return sql_type == "timestamptz" and value.tzinfo is not None
         case date():
@@ -171,7 +175,7 @@ def _column(row: type[Row], field: msgspec.structs.FieldInfo) -> Column:
     stored = [dict if get_origin(kind) is dict else kind for kind in kinds if kind is not NoneType]
     if len(stored) != 1 or stored[0] not in SQL_TYPES:
         raise BadDeclaration(
-            f"{row.__name__}.{field.name} cannot be a column; use str, int, float, bool, datetime, date, "
+            f"{row.__name__}.{field.name} cannot be a column; use str, int, float, Decimal, bool, datetime, date, "
             "list[str], list[int] or dict, with or without `| None`"
         )
     column = Column(field.name, SQL_TYPES[stored[0]], nullable=NoneType in kinds)

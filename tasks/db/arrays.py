@@ -42,6 +42,8 @@ def column(values: Sequence[Any], sql_type: str) -> str:
         return array([value and _in_utc(value) for value in values])
     if sql_type == "double precision" and "null" in literal and literal.count("null") != values.count(None):
         raise Unwritable("a number is not finite")
+    if sql_type == "numeric" and not all(value is None or value.is_finite() for value in values):
+        raise Unwritable("a number is not finite")
     return literal
 
 
