@@ -18,6 +18,7 @@ from models.events.envelope import (
     named_numbers,
 )
 from models.events.readers import reader
+from models.projection.derived import derived
 from models.projection.exports import Export, Field
 from models.projection.live import Live, Summary
 from models.projection.projector import Delete, Projector, Refused, RetryPolicy
@@ -97,6 +98,7 @@ __all__ = [
     "VocabularyItemCreated",
     "Voided",
     "Webhook",
+    "derived",
     "known_names",
     "named_numbers",
     "reader",

@@ -12,7 +12,8 @@ from models.events.calendar import Calendar
 from models.events.corrections import CORRECTIONS
 from models.events.envelope import Event, Id, by_type_name
 from models.events.keys import SLOTS, key_fields
-from models.projection.row import NAME, Row, Table, alternatives, is_row_class, table_of
+from models.projection import lineage
+from models.projection.row import NAME, NEEDS_AN_OWNER, Column, Row, Table, alternatives, is_row_class, table_of
 
 
 class Refused(Exception):
@@ -112,6 +113,10 @@ class Projector:
         """Each as `table.column`."""
         return frozenset(f"{table.name}.{column.name}" for table in self.tables for column in table.columns)
 
+    @property
+    def inputs(self) -> Sequence[Table]:
+        return ()
+
     def owns(self, ordering_key: str) -> bool:
         """Whether it can have rows of this kind of key."""
         return any(ordering_key.startswith(table.prefix) for table in self.tables)
@@ -134,18 +139,8 @@ class Projector:
             self.folds.setdefault(event_class, []).append(fold)
         vars(self).pop("event_types", None)
         self.tables += [table for table in dict.fromkeys(fold.tables) if table not in self.tables]
-        _writers.update(dict.fromkeys(fold.tables, self))
+        lineage.last_declared.update(dict.fromkeys(fold.tables, self))
         return function
-
-
-_writers: dict[Table, Projector] = {}
-
-
-def writer_of(table: Table) -> Projector:
-    """For the test helpers, which have no registry: the projector that was last declared with this table."""
-    if table not in _writers:
-        raise BadDeclaration(f"no fold takes a {table.row.__name__}; import the module of its projector")
-    return _writers[table]
 
 
 def check_name(name: str) -> None:
@@ -176,6 +171,8 @@ def _check_key(fold: str, event_class: type[Event], table: Table) -> None:
         raise BadDeclaration(f"{fold}: name the event types it handles; only a live projector can take any Event")
     if event_class in CORRECTIONS:
         raise BadDeclaration(f"{fold}: corrections apply by themselves; only a live projector can take {event}")
+    if table.columns[0] != Column(table.key[0], "text", nullable=False):
+        raise BadDeclaration(f"{row} {NEEDS_AN_OWNER}")
     key_field = key_fields(event_class)[0]
     if table.owner != (keyed_by := key_field.name):
         could_be = table.owner in event_class.__struct_fields__ and not event_class.__module__.startswith("models.")

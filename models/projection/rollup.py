@@ -2,11 +2,12 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
 from models.errors import BadDeclaration
+from models.projection import lineage
 from models.projection.formulas import Formula, condition, formula, shortened, whole_number
 from models.projection.projector import check_name
 from models.projection.row import PYTHON_TYPES, Column, Key, Row, Table, getter, source_of
@@ -21,7 +22,7 @@ class Rollup:
     def __init__(
         self,
         name: str,
-        of: type[Row],
+        of: "type[Row] | Rollup",
         *,
         by: Sequence[str] = (),
         where: str = "True",
@@ -53,6 +54,9 @@ class Rollup:
         for own in (name, *self.sums, *self.views):
             check_name(own)
         self.table = self._table(indexes)
+        self.tables, self.inputs = [self.table], [self.source]
+        self.Row = cast(Any, self.table.row)  # To annotate a function that takes its rows.
+        self.Row.__table__, lineage.last_declared[self.table] = self.table, self
 
     @contextmanager
     def _checking(self, part: str) -> Iterator[None]:
@@ -77,7 +81,7 @@ class Rollup:
         fields += [(name, int, 0) for name in self.sums]
         row: Any = msgspec.defstruct(self.name, fields, bases=(Row,))
         key = tuple(self.groups)
-        return Table(row, self.name, columns, key, getter(key), (), tuple(map(tuple, indexes)))
+        return Table(row, self.name, columns, key, getter(key), (), tuple(map(tuple, indexes)), (), self.source)
 
     @property
     def counted(self) -> str:

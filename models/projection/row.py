@@ -32,6 +32,7 @@ SQL_TYPES: dict[Any, str] = {
     list[int]: "bigint[]",
     dict: "jsonb",
 }
+NEEDS_AN_OWNER = "must start with `user_id: str`, or with its events' own key as a str"
 PYTHON_TYPES = {sql_type: kind for kind, sql_type in SQL_TYPES.items()}
 
 
@@ -83,9 +84,9 @@ def _holds(sql_type: str, value: Any) -> bool:
     return isinstance(value, str) and sql_type == "text" and "\0" not in value
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Table:
-    """What the engine needs to know about a row class. Its owner is the first column, which holds the ordering key."""
+    """What the engine needs to know about a row class."""
 
     row: type[Row]
     name: str
@@ -95,17 +96,35 @@ class Table:
     containers: tuple[str, ...]
     indexes: tuple[tuple[str, ...], ...] = ()
     unique: tuple[tuple[str, ...], ...] = ()
+    source: "Table | None" = None  # That of a rollup or a derived table.
+
+    def build_on(self, source: "Table") -> None:
+        self.source = source
+        for cached in ("owner_at", "prefix"):
+            vars(self).pop(cached, None)
+
+    @cached_property
+    def owner_at(self) -> int | None:
+        """Which part of the key holds the ordering key of the events behind a row. None if a row spans several."""
+        if (source := self.source) is None:
+            return 0
+        return self.key.index(source.owner) if source.is_owned and source.owner in self.key else None
+
+    @property
+    def is_owned(self) -> bool:
+        return self.owner_at is not None
 
     @property
     def owner(self) -> str:
-        return self.key[0]
+        return self.key[self.owner_at or 0]
 
     @cached_property
     def prefix(self) -> str:
-        return prefix_of(self.owner)
+        return prefix_of(self.owner) if self.is_owned else f"{self.name}/"
 
     def ordering_key(self, key: Key) -> str:
-        return f"{self.prefix}{key[0]}"
+        """A row that has no owner stands for itself."""
+        return f"{self.prefix}{msgspec.json.encode(key).decode() if self.owner_at is None else key[self.owner_at]}"
 
     def owners_in(self, ordering_keys: Iterable[str]) -> set[str]:
         """The values that the owner column has in the rows of these ordering keys."""
@@ -131,6 +150,8 @@ def getter(names: tuple[str, ...]) -> Callable[[Any], Key]:
 
 @cache
 def table_of(row: type[Row]) -> Table:
+    if isinstance(of_rollup := vars(row).get("__table__"), Table):
+        return of_rollup
     name = getattr(row, "table", None)
     if not isinstance(name, str) or not NAME.fullmatch(name):
         raise BadDeclaration(
@@ -141,8 +162,8 @@ def table_of(row: type[Row]) -> Table:
     fields = msgspec.structs.fields(row)
     columns = tuple(_column(row, field) for field in fields)
     key = tuple(field.name for field in fields if field.required)
-    if not key or columns[0] != Column(key[0], "text", nullable=False):
-        raise BadDeclaration(f"{row.__name__} must start with `user_id: str`, or with its events' own key as a str")
+    if not key:
+        raise BadDeclaration(f"{row.__name__} {NEEDS_AN_OWNER}")
     if any(column.nullable or column.sql_type.endswith(("]", "jsonb")) for column in columns[: len(key)]):
         raise BadDeclaration(f"{row.__name__}: the fields without a default are its key, so each needs a single value")
     for index in (*row.indexes, *row.unique):
@@ -160,6 +181,8 @@ def is_row_class(thing: Any) -> bool:
 
 def source_of(name: str, row: Any) -> Table:
     """The table that the rollup or reaction of this name is declared on."""
+    if isinstance(table := getattr(row, "table", None), Table):  # A rollup or a derived table.
+        return table
     if not is_row_class(row):
         raise BadDeclaration(f"{name}: its second argument must be a subclass of Row, such as ItemProgress")
     return table_of(row)

@@ -18,11 +18,11 @@ from models.events.parsing import NO_CLOCK
 from models.events.readers import Reader
 from models.projection.changes import Change, State, differences
 from models.projection.live import Live
-from models.projection.projector import Projector, writer_of
+from models.projection.projector import Projector
 from models.projection.reactions import Delivery, Notify
 from models.projection.rollup import Rollup
 from models.projection.row import Key, Row, Table, table_of
-from models.testing.in_memory import Sent, Tables, as_bytes, journaled, parser_for
+from models.testing.in_memory import Sent, Tables, as_bytes, journaled, parser_for, writer_of
 from models.testing.sending import sent
 from models.testing.settling import has_corrections
 from models.testing.shuffling import Order, ascending, smallest_difference

@@ -20,7 +20,9 @@ from models.events.sameness import Arrivals
 from models.learning import events as learning
 from models.projection.changes import Change, State
 from models.projection.driver import time_order
+from models.projection.lineage import declared_maker
 from models.projection.projector import Projector, Refused
+from models.projection.row import Table
 from models.projection.stepping import Stepper, fold_all
 from models.testing.settling import has_corrections, settled
 
@@ -50,6 +52,12 @@ def journaled(events: Iterable[Sent], parser: Parser) -> list[Parsed]:
             )
         journal += found.new
     return journal
+
+
+def writer_of(table: Table) -> Projector:
+    projector = declared_maker(table)
+    assert isinstance(projector, Projector)
+    return projector
 
 
 def as_bytes(sent: Sent) -> bytes:

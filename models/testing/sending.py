@@ -10,9 +10,8 @@ from models.events.corrections import CORRECTIONS
 from models.events.parsed import Parsed
 from models.events.parsing import NO_CLOCK
 from models.projection.changes import owned_by
-from models.projection.projector import writer_of
 from models.projection.reactions import Delivery, Message, Notify
-from models.testing.in_memory import Tables
+from models.testing.in_memory import Tables, writer_of
 from models.testing.settling import has_corrections, people_of
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from models.projection.projector import Projector
 from models.projection.reactions import Notify
 from tasks.db import arrays
 from tasks.db.database import Statements
@@ -29,6 +30,7 @@ WHY = f"""
 def progress(service: Service, tx: Statements, reaction: Declared) -> dict[str, Any]:
     """The parameters of WHY. Read them before planning, so that whatever they count as applied is also planned."""
     projector = service.registry.writer(reaction.source)
+    assert isinstance(projector, Projector)
     holds = isinstance(reaction, Notify)
     # In this order, since a lane that parks a key also moves past its event.
     positions = (checkpoints.of_lanes(tx, projector) if holds else []) or [0]

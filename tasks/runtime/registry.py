@@ -1,4 +1,4 @@
-"""What this process has loaded: projectors, rollups, reactions, event types, readers, exports and extensions."""
+"""What this process has loaded: the makers of tables, reactions, event types, readers, exports and extensions."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,12 +7,14 @@ from itertools import chain
 from pathlib import Path
 from traceback import extract_tb
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from models.errors import BadDeclaration
 from models.events.envelope import Event
 from models.events.parsing import Parser
 from models.events.readers import Reader
+from models.projection import lineage
+from models.projection.derived import Derived
 from models.projection.exports import Export
 from models.projection.live import Live
 from models.projection.projector import Projector
@@ -24,6 +26,8 @@ from tasks.db.errors import NotFound, Problem
 from tasks.runtime.manifest import Feeder, Manifest
 from tasks.runtime.settings import EngineSettings
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
+
+Maker = Projector | Rollup | Derived
 
 
 class Registry:
@@ -37,6 +41,7 @@ class Registry:
         live = [thing for thing in things if isinstance(thing, Live)]
         exports = [thing for thing in things if isinstance(thing, Export)]
         rollups = [thing for thing in things if isinstance(thing, Rollup)]
+        derived = [thing for thing in things if isinstance(thing, Derived)]
         reactions = [thing for thing in things if isinstance(thing, Mirror | Notify)]
         both: list[Projector | Live[Any]] = [*projectors, *live]
         if idle := [one.name for one in both if not one.folds and not isinstance(one, Feeder)]:
@@ -47,15 +52,18 @@ class Registry:
             MAINTENANCE_QUEUE,
             *(one.queue for one in extensions if one.queue),
             *(one.name for one in reactions),
+            *(one.name for one in derived),
         ]
         _check_distinct("projectors or queues", [*(projector.name for projector in both), *reserved])
         _check_distinct("projectors or rollups", [*(one.name for one in both), *(one.name for one in rollups)])
-        self.tables = [*(table for one in projectors for table in one.tables), *(one.table for one in rollups)]
-        views = [view for one in chain[Projector | Rollup](projectors, rollups) for view in one.views.items()]
+        makers: list[Maker] = [*projectors, *rollups, *derived]
+        self.tables = [table for one in makers for table in one.tables]
+        self._makers = {table: one for one in makers for table in one.tables}
+        views = [view for one in makers for view in one.views.items()]
         _check_distinct("tables or views", [*(table.name for table in self.tables), *(name for name, _ in views)])
         _check_distinct("exports' sources", [export.source for export in exports])
         _check_distinct("tables in BigQuery", [name for one in exports for name in (one.table, one.view) if name])
-        for one in chain[Projector | Rollup](projectors, rollups):
+        for one in makers:
             _check_access(one)
         self.extensions = extensions
         self.exports = {export.source: export for export in exports}
@@ -63,43 +71,64 @@ class Registry:
         self.live: dict[str, Live[Any]] = {projector.name: projector for projector in live}
         self.views = dict(views)
         self.relations = {*(table.name for table in self.tables), *self.views}
-        self.rollups = {rollup.name: rollup for rollup in rollups}
         self.reactions = {reaction.name: reaction for reaction in reactions}
-        for follower in chain[Rollup | Mirror | Notify](rollups, reactions):
-            self.writer(follower.source)
+        for reaction in reactions:
+            self.maker(reaction.source)
         self.queues = [*self.projectors, *reserved]
         self.after_dead_letter = [work for one in extensions for work in one.after_dead_letter]
         try:
+            self.makers = self._upstream(makers)  # Each comes after its inputs.
             readers = [thing for thing in things if isinstance(thing, Reader)]
             self.parser = Parser(event_classes, readers, settings.event_type_prefixes, settings.calendar)
         except BadDeclaration as error:
             raise Problem(str(error)) from None
+        self.rollups = {one.name: one for one in self.makers if isinstance(one, Rollup)}
+        self.derived = {one.name: one for one in self.makers if isinstance(one, Derived)}
         self.event_types = frozenset(self.parser.codec.classes)
 
     def projector(self, name: str) -> Projector:
         if name in self.live:
             raise Problem(f"{name} is a live projector: it has no queue, checkpoint or rows")
-        if name in self.reactions or name in self.rollups:
-            raise Problem(f"{name} is a {'rollup' if name in self.rollups else 'reaction'}, not a projector")
+        for kind, names in (("reaction", self.reactions), ("rollup", self.rollups), ("derived table", self.derived)):
+            if name in names:
+                raise Problem(f"{name} is a {kind}, not a projector")
         if name not in self.projectors:
             raise NotFound(f"there is no projector {name!r}; there are {', '.join(self.projectors)}")
         return self.projectors[name]
 
-    def writer(self, table: Table) -> Projector:
-        for projector in self.projectors.values():
-            if table in projector.tables:
-                return projector
-        raise Problem(
-            f"a rollup or reaction is declared on {table.row.__name__}, which no loaded projector writes; "
-            "add that projector's module to PROJECTOR_MODULES, or for a built-in row set LEARNING_MODELS=true"
-        )
+    def maker(self, table: Table) -> Maker:
+        if table not in self._makers:
+            raise Problem(
+                f"a rollup, derived table or reaction is declared on {table.row.__name__}, which no loaded projector "
+                "writes; add its module to PROJECTOR_MODULES, or for a built-in row set LEARNING_MODELS=true"
+            )
+        return self._makers[table]
 
-    def rollups_of(self, projector: Projector) -> list[Rollup]:
-        return [rollup for rollup in self.rollups.values() if rollup.source in projector.tables]
+    def writer(self, table: Table) -> Projector | Derived:
+        """Whose transactions change the table. A rollup changes with its source."""
+        return self.writer(maker.source) if isinstance(maker := self.maker(table), Rollup) else maker
+
+    def upstream(self, table: Table) -> list[Maker]:
+        """Its maker and all that this is built on, each after its inputs."""
+        return self._upstream([self.maker(table)])
+
+    def _upstream(self, makers: Iterable[Maker]) -> list[Maker]:
+        return cast(list[Maker], lineage.upstream(makers, self.maker))
+
+    def downstream(self, table: Table) -> list[Table]:
+        """The table and all that are built on it."""
+        found = [table]
+        for maker in self.makers:
+            found += maker.tables if any(one in found for one in maker.inputs) else ()
+        return found
+
+    def rollups_of(self, writer: Projector | Derived) -> list[Rollup]:
+        """Those that change in its transactions, each after its source."""
+        return [rollup for rollup in self.rollups.values() if self.writer(rollup.source) is writer]
 
     def with_rows(self, names: Iterable[str] = ()) -> list[Projector]:
         """The named projectors, or all that can be refolded. A rollup's name stands for its projector."""
-        own = (self.writer(self.rollups[name].source).name if name in self.rollups else name for name in names)
+        own = (self.writer(self.rollups[name].table).name if name in self.rollups else name for name in names)
         named = [self.projector(name) for name in dict.fromkeys(own)]
         if feeders := [projector.name for projector in named if not projector.tables]:
             raise Problem(f"{feeders[0]} keeps no rows, so it cannot be rebuilt or verified")
@@ -111,8 +140,8 @@ def _check_distinct(what: str, names: list[str]) -> None:
         raise Problem(f"two {what} are named {repeated[0]}; rename one")
 
 
-def _check_access(declarer: Projector | Rollup) -> None:
-    own = [*declarer.views, *(table.name for table in getattr(declarer, "tables", ())), declarer.name]
+def _check_access(declarer: Maker) -> None:
+    own = [*declarer.views, *(table.name for table in declarer.tables), declarer.name]
     shared = declarer.shared
     if not (isinstance(shared, bool) or (isinstance(shared, list | tuple | set) and all(one in own for one in shared))):
         raise Problem(f"{declarer.name}: shared must be True, or a list of its own tables and views")
@@ -148,7 +177,7 @@ def _load(name: str) -> ModuleType:
 
 
 def _is_declaration(thing: Any) -> bool:
-    return isinstance(thing, Projector | Live | Rollup | Mirror | Notify | Export | Reader) or _is_own_event_type(thing)
+    return isinstance(thing, Maker | Live | Mirror | Notify | Export | Reader) or _is_own_event_type(thing)
 
 
 def _is_own_event_type(thing: Any) -> bool:
