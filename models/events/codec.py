@@ -3,19 +3,22 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from datetime import UTC
 from functools import cache
 from inspect import signature
 from typing import Any
 
 import msgspec
 from msgspec.inspect import type_info
+from msgspec.structs import force_setattr
 
 from models.errors import BadDeclaration, Invalid, storable
-from models.events.documents import fields_of
+from models.events.documents import encoded, exact_value_of, fields_of
 from models.events.envelope import DueTime, Event, Instant, by_type_name
 from models.events.keys import key_fields
-from models.events.nested import field_converter, holds_instants, takes
-from models.events.values import located, missing
+from models.events.nested import field_converter, holds_decimals, holds_instants, takes
+from models.events.normalizing import in_utc, normalizer
+from models.events.values import Converter, located, missing
 
 Upcaster = Callable[[dict[str, Any]], Any]
 
@@ -38,22 +41,42 @@ class _Decoder:
         self._converters = [(field, field_converter(field.type, stored=stored)) for field in fields]
         self._may_be_null = [one.encode_name for one in fields if one.required and takes(type_info(one.type), None)]
         self._nests_times = any(holds_instants(field.type) for field in fields if field not in times)
+        self._with_decimals = [field.encode_name for field in fields if holds_decimals(field.type)]
+        self._times = [field.name for field in times]  # They need no more than a look, unless they have an offset.
+        self._normalizers = [
+            (field.name, field.encode_name, normalize)
+            for field in fields
+            if field not in times and (normalize := normalizer(field.type, stored=stored))
+        ]
         names = "|".join(re.escape(field.encode_name) for field in times)
         self._past_microseconds = re.compile(rf'("(?:{names})"\s*:\s*"[^"]{{19}}\.[0-9]{{6}})[0-9]+')
 
-    def __call__(self, text: str) -> Event:
+    def decode(self, text: str) -> Event:
         # An escape can hide a NUL, or a time from the pattern that stops msgspec from rounding nanoseconds up.
         if "\\" not in text or not re.search(r"\\u00[0-7]", text):
             try:
-                if not _MANY_DECIMALS.search(text):
-                    return self._usual(text)
-                cut = self._past_microseconds.sub(r"\1", text)
+                cut = self._past_microseconds.sub(r"\1", text) if "." in text and _MANY_DECIMALS.search(text) else text
                 if not (self._nests_times and _TIME_PAST_MICROSECONDS.search(cut)):
-                    return self._usual(cut)
+                    event = self._usual(cut)
+                    for name in self._times:
+                        if (at := getattr(event, name)) and at.tzinfo is not UTC:
+                            force_setattr(event, name, in_utc(at))
+                    return self._normal(event) if self._normalizers else event
             except Exception:  # Reading it field by field finds the reason.
                 pass
         sent = fields_of(text)
-        return self._field_by_field(self._nulls(text) | sent)
+        return self._field_by_field(self._nulls(text) | sent | self._exact(text, sent))
+
+    def _normal(self, event: Event) -> Event:
+        for name, sent_as, normalize in self._normalizers:
+            if (value := getattr(event, name)) is not None:
+                force_setattr(event, name, _named(sent_as, normalize, value))
+        return event
+
+    def _exact(self, text: str, sent: Mapping[str, Any]) -> dict[str, Any]:
+        """The fields that hold a `Decimal`, read again without passing through a float."""
+        exact = exact_value_of(text) if self._with_decimals else {}
+        return {name: exact[name] for name in self._with_decimals if name in sent}
 
     def _nulls(self, text: str) -> dict[str, Any]:
         """A required field that may be None has to be sent, so there alone null is not the same as absent."""
@@ -64,16 +87,19 @@ class _Decoder:
         values = {}
         for field, read in self._converters:
             if field.encode_name in sent:
-                try:
-                    values[field.name] = read(sent[field.encode_name])
-                except Invalid as invalid:
-                    raise located(field.encode_name, invalid) from None
+                values[field.name] = _named(field.encode_name, read, sent[field.encode_name])
             elif field.required:
                 raise located(field.encode_name, missing(type_info(field.type)))
+        for name, sent_as, normalize in self._normalizers:  # Before `__post_init__` can stumble over a NaN.
+            if sent_as in self._with_decimals and name in values:
+                _named(sent_as, normalize, values[name])
         try:
-            return self._class(**values)
+            event = self._class(**values)
         except Exception as error:  # From the class's own __post_init__.
             raise as_invalid(self._class, error) from None
+        for name in self._times:
+            force_setattr(event, name, in_utc(getattr(event, name)))
+        return self._normal(event)
 
 
 class _UpcastingDecoder(_Decoder):
@@ -90,8 +116,8 @@ class _UpcastingDecoder(_Decoder):
                 f"{self._name} must be a static method that takes the fields and returns them"
             ) from None
 
-    def __call__(self, text: str) -> Event:
-        sent = fields_of(text)
+    def decode(self, text: str) -> Event:
+        sent = fields_of(text, keep_digits=bool(self._with_decimals))
         sent.pop("event_type", None)  # It may have come as an attribute, so no upcaster may rely on it.
         envelope = {name: sent[name] for name in self._envelope if name in sent}
         today = self._upcasted(sent)
@@ -101,12 +127,22 @@ class _UpcastingDecoder(_Decoder):
 
     def _upcasted(self, sent: dict[str, Any]) -> dict[str, Any]:
         try:
-            today = json.loads(json.dumps(self._upcast(sent), default=msgspec.to_builtins))
+            made = self._upcast(sent)
+            text = encoded(made).decode() if self._with_decimals else json.dumps(made, default=msgspec.to_builtins)
+            today = json.loads(text)
         except Exception as error:
             raise Invalid(storable(f"{self._name} raised {error!r}"[:1000])) from error
         if not isinstance(today, dict):
             raise Invalid(f"{self._name} must return the fields, as a dict")
+        today |= self._exact(text, today)
         return {name: value for name, value in today.items() if value is not None or name in self._may_be_null}
+
+
+def _named(name: str, convert: Converter, value: Any) -> Any:
+    try:
+        return convert(value)
+    except Invalid as invalid:
+        raise located(name, invalid) from None
 
 
 def as_invalid(event_class: type[Event], error: Exception) -> Invalid:
@@ -127,9 +163,9 @@ def upcaster_of(event_class: type[Event]) -> Upcaster | None:
 
 
 @cache
-def _decoder_of(event_class: type[Event], stored: bool) -> _Decoder:
+def _decoder_of(event_class: type[Event], stored: bool) -> Callable[[str], Event]:
     upcast = upcaster_of(event_class)
-    return _Decoder(event_class, stored) if upcast is None else _UpcastingDecoder(event_class, stored, upcast)
+    return (_Decoder(event_class, stored) if upcast is None else _UpcastingDecoder(event_class, stored, upcast)).decode
 
 
 decode_envelope = _decoder_of(Event, True)

@@ -65,12 +65,29 @@ def _decimal(literal: str) -> Decimal | float:
 
 
 _EXACT_DECODER = json.JSONDecoder(parse_int=_integer, parse_float=_decimal, parse_constant=_Constant)
-_encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
-def fields_of(text: str) -> dict[str, Any]:
-    """The fields of a JSON object, without those that are null."""
-    return {name: value for name, value in as_object(_decoded(_DECODER, text)).items() if value is not None}
+class _Written(float):
+    """A float that remembers its digits, for code that expects floats and may pass them on to a `Decimal` field."""
+
+    def __init__(self, literal: str) -> None:
+        self.exact = _decimal(literal)
+
+
+def _digits_of(value: Any) -> Decimal | float:
+    if not isinstance(value, _Written):
+        raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
+    return value.exact
+
+
+_KEEPING_DECODER = json.JSONDecoder(parse_int=_integer, parse_float=_Written, parse_constant=_Constant)
+_encode = msgspec.json.Encoder(decimal_format="number", enc_hook=_digits_of).encode
+
+
+def fields_of(text: str, *, keep_digits: bool = False) -> dict[str, Any]:
+    """The fields of a JSON object, without those that are null. With `keep_digits`, `encoded` loses none of a float."""
+    fields = as_object(_decoded(_KEEPING_DECODER if keep_digits else _DECODER, text))
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def exact_value_of(text: str) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -12,6 +13,7 @@ from models.events.calendar import ZONE_NAMES
 RESERVED = "projections."  # The start of the names of the service's own event types.
 MAX_ID_LENGTH = 200
 MAX_NUMBER = 2**31 - 1
+MAX_INT64 = 2**63 - 1
 MAX_CLOCK_SKEW = timedelta(hours=48)
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -20,6 +22,8 @@ Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH, extra={"id": Tr
 Count = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
 RoundedCount = Annotated[int, Meta(ge=0, le=MAX_NUMBER, extra={"rounded": True})]  # It may be sent with a fraction.
 Amount = Annotated[float, Meta(ge=0, le=MAX_NUMBER)]
+Int64 = Annotated[int, Meta(ge=-MAX_INT64 - 1, le=MAX_INT64)]
+Money = Annotated[Decimal, Meta(extra={"money": True})]  # Its limits are in `normalizing`.
 Instant = Annotated[datetime, Meta(tz=True)]
 DueTime = Annotated[datetime, Meta(tz=True, extra={"day": True})]  # A bare date means the start of that study day.
 AnyText = Annotated[str, Meta(extra={"any_value": True})]  # Any other JSON value is kept as its JSON text.
@@ -59,10 +63,9 @@ class Event(Struct, frozen=True, kw_only=True, gc=False, tag_field="event_type",
 
     def check(self, received_at: datetime) -> None:
         """Raise `ValueError` to reject the event. It runs once, at the append, so it may compare with the clock."""
-        at = self.occurred_at  # Comparing times of different zones is slow, so the dates are looked at first.
-        if at.year <= EPOCH.year and at < EPOCH:
+        if (at := self.occurred_at) < EPOCH:
             raise Invalid("occurred_at is before 1970")
-        if at.toordinal() > received_at.toordinal() and at - received_at > MAX_CLOCK_SKEW:
+        if at > received_at and at - received_at > MAX_CLOCK_SKEW:
             raise Invalid("occurred_at is more than 48 hours in the future")
         if self.timezone is not None and self.timezone not in ZONE_NAMES:
             raise Invalid(f"timezone {self.timezone[:80]!a} does not exist; use an IANA name such as Asia/Tokyo")

@@ -4,8 +4,9 @@ The converters here only convert the values that they know. msgspec then builds 
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ import msgspec
 from msgspec import inspect
 
 from models.errors import Invalid
-from models.events.values import Converter, bare, converted, each, missing, plain_converter, shown, within
+from models.events.values import Converter, bare, converted, decimal_of, each, missing, plain_converter, shown, within
 
 Record = inspect.StructType | inspect.DataclassType | inspect.TypedDictType | inspect.NamedTupleType
 
@@ -23,7 +24,7 @@ def field_converter(annotation: Any, *, stored: bool) -> Converter:
     kind = inspect.type_info(annotation)
     if plain := plain_converter(kind):
         return plain
-    convert = _Converters().of(kind)
+    convert = _Converters(holds_decimals(annotation)).of(kind)
 
     def read(value: Any) -> Any:
         try:
@@ -38,9 +39,28 @@ def field_converter(annotation: Any, *, stored: bool) -> Converter:
 
 
 def holds_instants(annotation: Any) -> bool:
-    converters = _Converters()
-    converters.of(inspect.type_info(annotation))
-    return converters.met_instant
+    return inspect.DateTimeType(tz=True) in parts_of(inspect.type_info(annotation))
+
+
+def holds_decimals(annotation: Any) -> bool:
+    return inspect.DecimalType() in parts_of(inspect.type_info(annotation))
+
+
+def parts_of(kind: inspect.Type) -> Iterator[inspect.Type]:
+    """The type and every type within it, without their metadata."""
+    waiting, records = [kind], set[int]()
+    while waiting:
+        yield (part := bare(waiting.pop()))
+        match part:
+            case inspect.UnionType(types=inner) | inspect.TupleType(item_types=inner):
+                waiting += inner
+            case inspect.CollectionType():
+                waiting.append(part.item_type)
+            case inspect.DictType():
+                waiting += part.key_type, part.value_type
+            case _ if isinstance(part, Record) and id(part) not in records:
+                records.add(id(part))
+                waiting += (field.type for field in part.fields)
 
 
 def takes(kind: inspect.Type, value: Any) -> bool:
@@ -62,12 +82,12 @@ def takes(kind: inspect.Type, value: Any) -> bool:
 
 
 _SENT_AS: Sequence[tuple[Any, tuple[type, ...]]] = (
-    (inspect.AnyType | inspect.RawType, (type(None), bool, int, float, str, list, dict)),
+    (inspect.AnyType | inspect.RawType, (type(None), bool, int, float, Decimal, str, list, dict)),
     (inspect.NoneType, (type(None),)),
     (inspect.BoolType, (bool,)),
     (inspect.IntType, (int,)),
-    (inspect.FloatType, (int, float)),
-    (inspect.DecimalType, (int, float, str)),
+    (inspect.FloatType, (int, float, Decimal)),
+    (inspect.DecimalType, (int, float, Decimal, str)),
     (inspect.CollectionType | inspect.TupleType | inspect.NamedTupleType, (list,)),
     (inspect.DictType | Record, (dict,)),
 )
@@ -76,9 +96,9 @@ _SENT_AS: Sequence[tuple[Any, tuple[type, ...]]] = (
 class _Converters:
     """Remembers each record type's converters, because a type can contain itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, exact: bool) -> None:
         self._of_record: dict[int, list[Converter]] = {}
-        self.met_instant = False
+        self._exact = exact  # Whether fractions come as `Decimal`.
 
     def of(self, kind: inspect.Type) -> Converter:
         match inner := bare(kind):
@@ -92,10 +112,13 @@ class _Converters:
             case inspect.DictType():
                 return partial(_entries, self.of(inner.key_type), self.of(inner.value_type))
             case inspect.RawType():
-                return lambda value: msgspec.Raw(json.dumps(value))
+                return lambda value: msgspec.Raw(json.dumps(value, default=float))
+            case inspect.DecimalType():
+                return decimal_of
+            case inspect.AnyType() if self._exact:
+                return lambda value: json.loads(json.dumps(value, default=float))
         if isinstance(inner, Record):
             return self._record(inner)
-        self.met_instant |= inner == inspect.DateTimeType(tz=True)
         return plain_converter(kind, partly=True) or _unchanged
 
     def _record(self, kind: Record) -> Converter:

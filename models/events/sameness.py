@@ -26,6 +26,11 @@ from models.events.shapes import known_names_of
 from models.events.sources import source_of
 
 _PLAIN = frozenset({str, int, float, datetime, type(None)})
+# The form of a message must play no part, so a decimal's text counts only where its value as a float does not decide.
+_TIE_BREAKERS = (
+    msgpack.Encoder(order="deterministic", decimal_format="number").encode,
+    msgpack.Encoder(order="deterministic").encode,
+)
 
 Repeat = tuple[Parsed, Parsed | None]  # With the new event that it repeats, or None if that one is stored already.
 
@@ -119,8 +124,8 @@ def _settle(codec: Codec, kept: dict[int, Entry], tied: list[int], break_ties: b
         event = as_merged(codec.decode(entry.event_type, entry.text), entry.ordering_key)
         if firsts.setdefault(_content(entry.event_type, entry.text, event), (at, event))[0] != at:
             del kept[at]
-    if break_ties:  # MessagePack writes a time without its offset, so the form of a message plays no part.
-        ordered = sorted(firsts.values(), key=lambda one: msgpack.encode(one[1], order="deterministic"))
+    if break_ties:
+        ordered = sorted(firsts.values(), key=lambda one: [encode(one[1]) for encode in _TIE_BREAKERS])
         kept |= {place: kept[at] for (place, _), (at, _) in zip(firsts.values(), ordered, strict=True)}
 
 

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
+from decimal import Decimal
 from functools import partial
 from typing import Any
 
@@ -12,7 +13,7 @@ import msgspec
 from msgspec import inspect
 
 from models.errors import Invalid
-from models.events.envelope import MAX_ID_LENGTH
+from models.events.envelope import MAX_ID_LENGTH, MAX_INT64
 
 Converter = Callable[[Any], Any]
 
@@ -65,7 +66,7 @@ def _text(kind: inspect.StrType, extra: Mapping[str, Any], value: Any) -> str:
         value = str(value)
     if not isinstance(value, str):
         if "any_value" in extra:
-            return json.dumps(value)
+            return json.dumps(value, default=float)
         raise Invalid(f"must be text{' or an integer' if 'id' in extra else ''}, not {shown(value)}")
     if len(value) < (kind.min_length or 0):
         raise Invalid(f"is shorter than {kind.min_length} characters" if value else "is empty")
@@ -78,6 +79,7 @@ def _text(kind: inspect.StrType, extra: Mapping[str, Any], value: Any) -> str:
 
 def _number(kind: inspect.IntType | inspect.FloatType, names: tuple[str, ...], value: Any) -> int | float:
     number = _spelled_number(value, names) if isinstance(value, str) else value
+    number = float(number) if isinstance(number, Decimal) else number
     if isinstance(number, bool) or not isinstance(number, int | float):
         raise Invalid(f"must be a number{' or one of ' if names else ''}{', '.join(names)}, not {shown(value)}")
     if isinstance(number, float) and not math.isfinite(number):
@@ -90,7 +92,16 @@ def _number(kind: inspect.IntType | inspect.FloatType, names: tuple[str, ...], v
         return float(converted(float, number))
     if number != int(number):
         raise Invalid(f"must be a whole number, not {shown(value)}")
+    if kind.le == MAX_INT64 and isinstance(number, float) and abs(number) >= 2**53:  # A float has lost digits.
+        raise Invalid("is too large to be written with a fraction or an exponent; send only its digits")
     return int(number)
+
+
+def decimal_of(value: Any) -> Decimal:
+    try:
+        return msgspec.convert(value, Decimal)
+    except msgspec.ValidationError:
+        raise Invalid(f"must be a number, not {shown(value)}") from None
 
 
 def _spelled_number(text: str, names: tuple[str, ...]) -> int | float | None:

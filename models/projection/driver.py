@@ -29,6 +29,7 @@ SharedEvents = dict[tuple[type[Event], tuple[str, str]], dict[int, Decoded]]  # 
 _SCALARS = (
     *(inspect.StrType, inspect.IntType, inspect.FloatType, inspect.BoolType, inspect.NoneType),
     *(inspect.DateTimeType, inspect.DateType, inspect.LiteralType, inspect.EnumType),
+    *(inspect.DecimalType, inspect.UUIDType, inspect.TimeDeltaType),
 )
 
 

@@ -291,4 +291,4 @@ def test_the_quick_reading_agrees_with_the_careful_one(make, data):
     event_class = type(parse(make()).event)
     changed = data.draw(st.dictionaries(st.sampled_from(event_class.__struct_fields__), VALUES, max_size=2))
     text, decoder = json.dumps(make() | changed), _Decoder(event_class)
-    assert outcome(lambda: decoder(text)) == outcome(lambda: decoder._field_by_field(fields_of(text)))
+    assert outcome(lambda: decoder.decode(text)) == outcome(lambda: decoder._field_by_field(fields_of(text)))

@@ -155,6 +155,7 @@ def test_verify_says_when_a_fold_gives_a_value_of_the_wrong_type(site):
 
 def test_the_test_helpers_notice_a_fold_that_reads_a_stored_time_s_offset(site):
     reading = "row.cards = [*row.cards, str(row.last_timestamp and row.last_timestamp.hour)]\n    if event.word"
-    module = load(site, DECK.replace("if event.word", reading), OPTIONS="'deck'")
+    local = 'event.occurred_at.astimezone(__import__("zoneinfo").ZoneInfo("Asia/Tokyo"))'
+    module = load(site, DECK.replace("if event.word", reading).replace("event.occurred_at", local), OPTIONS="'deck'")
     with pytest.raises(AssertionError, match="the rows of deck depend on batching"):
         given(module.deck, [said("ann", at="2025-01-02T01:00:00+09:00"), said("ann")])
