@@ -72,6 +72,16 @@ def load(tx: Statements, table: Table, keys: Collection[Key]) -> dict[Key, Row]:
     return _by_key(table, tx.rows(_sql(table).by_key, _parameters(table, keys))) if keys else {}
 
 
+def load_under(tx: Statements, table: Table, beginnings: Collection[Key]) -> dict[Key, Row]:
+    """The rows whose keys start with one of these, which are of one length."""
+    if not beginnings:
+        return {}
+    key = table.columns[: len(next(iter(beginnings)))]
+    own = f'FROM "{table.name}" stored WHERE ({_names(key, "stored.")}) = ({_names(key, "sent.")}) OFFSET 0'
+    sql = f"SELECT found.* FROM {_unnested(key)}, LATERAL (SELECT {_names(table.columns, 'stored.')} {own}) found"
+    return _by_key(table, tx.rows(Frequent(sql), _parameters(table, beginnings)))
+
+
 def load_owned(tx: Statements, tables: Iterable[Table], ordering_keys: Collection[str]) -> State:
     """Every stored row of these ordering keys."""
     state = {}

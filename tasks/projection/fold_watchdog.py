@@ -13,14 +13,19 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from math import inf
 from time import monotonic
+from typing import Protocol
 
 from models.projection.driver import TimedOut
 from models.projection.projector import Projector
-from models.projection.reactions import Notify
 from tasks.db.database import Statements
 from tasks.db.errors import TooSlow
 from tasks.projection.crash_markers import Crash, Marker
 from tasks.runtime.service import Service
+
+
+class _Limited(Protocol):
+    @property
+    def time_limit(self) -> float: ...
 
 
 def idle_limit(service: Service, projector: Projector) -> float:
@@ -42,7 +47,7 @@ class Watchdog:
     def __init__(
         self,
         service: Service,
-        of: Projector | Notify,
+        of: _Limited,
         held: Statements | None = None,
         name: str = "",
         limit: float = inf,

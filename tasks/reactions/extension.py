@@ -24,8 +24,11 @@ class Reactions(Delivering):
     report = staticmethod(status.report)
 
     def __init__(self, factory: Factory) -> None:
-        super().__init__(metrics=status.METRICS, runs_reactions=True, default_fields={"reactions": None})
+        super().__init__(metrics=status.METRICS, default_fields={"reactions": None})
         self._senders = Senders(factory)
+
+    def runs(self, service: Service, name: str | None) -> bool:
+        return name in service.registry.reactions
 
     def destinations(self, service: Service) -> Sequence[Destination]:
         return [running.destination(service, one, self._senders.send) for one in service.registry.reactions.values()]
@@ -44,7 +47,7 @@ class Reactions(Delivering):
         return running.retry(service, reaction, letter["id"], letter["ordering_key"], self._senders.send)
 
     def discard(self, service: Service, tx: Transaction, letter: Mapping[str, Any]) -> None:
-        if letter["projector"] and letter["position"] is None:
+        if letter["kind"] == "message":
             outbox = Outbox(service, tx, deployment.declared(service, letter["projector"]))
             dead = outbox.select("ordering_key = %(ordering_key)s AND dead_letter_id = %(id)s", **letter)
             outbox.end(dead, "discarded")

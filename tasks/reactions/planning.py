@@ -14,8 +14,8 @@ import msgspec
 from models.events.keys import digest_of
 from models.projection.reactions import Mirror, Notify
 from tasks.db import arrays, rows
+from tasks.outbox import asking
 from tasks.projection.parking import Failure
-from tasks.reactions import asking
 from tasks.reactions.outbox import THE_ROW, Outbox, Planned, Settled, key_of
 
 STATES_AT_A_TIME = 2000
@@ -218,7 +218,9 @@ def _asked(outbox: Outbox, notify: Notify, histories: dict[_Place, _History]) ->
         )
         for place, one in histories.items()
     }
-    asking.ask(outbox, notify, call, questions.values())
+    limit = min(notify.time_limit, outbox.service.timing.messages_call)
+    function = asking.Function(f"messages of {notify.name}", "its messages function", call, limit)
+    asking.ask(outbox.service, function, questions.values(), outbox.tx.keep_alive)
     answered = {place: one.answers for place, one in questions.items() if not one.open}
     for place, answers in answered.items():
         histories[place].take(iter(answers))

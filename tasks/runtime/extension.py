@@ -108,6 +108,10 @@ class Extension(Manifest):
         """What it adds to the export of a person."""
         return {}
 
+    def runs(self, service: Service, name: str | None) -> bool:
+        """Whether this is its reaction or table. Then it is asked to pause that, and to retry its dead letters."""
+        return False
+
     def set_paused(self, service: Service, name: str, paused: bool) -> None:
         raise NotImplementedError
 
@@ -128,6 +132,4 @@ def extensions_of(service: Service) -> list[Extension]:
 
 
 def runner_of(service: Service, name: str | None) -> Extension | None:
-    """The extension that runs the reaction of this name, if there is one."""
-    runners = (one for one in extensions_of(service) if one.runs_reactions)
-    return next(runners, None) if name in service.registry.reactions else None
+    return next((one for one in extensions_of(service) if one.runs(service, name)), None)

@@ -33,4 +33,3 @@ class Manifest:
     after_dead_letter: Sequence[Work] = ()
     metrics: Mapping[str, tuple[tuple[str, ...], str]] = field(default_factory=dict)  # Labels and meaning, by name.
     default_fields: Mapping[str, Any] = field(default_factory=dict)  # What /health shows if `report` does not say.
-    runs_reactions: bool = False  # Then it is asked to pause them, and to retry and discard their dead letters.

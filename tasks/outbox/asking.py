@@ -1,4 +1,4 @@
-"""Asking a notify's `messages` function about rows, so that one on which it hangs or crashes costs only that row.
+"""Asking a user's pure function about rows, so that one on which it hangs or crashes costs only that row.
 
 It runs in a thread, which is interrupted and left behind when a call overruns. A call that ends the process, or that
 keeps every other thread from running, is traced to its row by the watchdog over folds.
@@ -11,14 +11,13 @@ from contextlib import suppress
 from ctypes import c_ulong
 from dataclasses import dataclass, field
 from math import ceil
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from models.projection.driver import TimedOut
-from models.projection.reactions import Notify
 from tasks.db.errors import Problem
 from tasks.outbox import calls
 from tasks.projection.fold_watchdog import Watchdog, interrupt
-from tasks.reactions.outbox import Outbox
+from tasks.runtime.service import Service
 
 Answer = TypeVar("Answer")
 
@@ -27,11 +26,11 @@ _TICK_SECONDS = 0.1
 
 
 class Hung(Exception):
-    """`messages` did not return in time."""
+    """The function did not return in time."""
 
 
 class Fatal(Exception):
-    """`messages` cost a process."""
+    """The function cost a process."""
 
 
 @dataclass
@@ -39,12 +38,12 @@ class Question(Generic[Answer]):
     """One row's states. `error` is that of its dead letter, if it has one."""
 
     number: int  # It identifies the row after a crash.
-    states: list[str]
+    states: list[Any]
     error: str = ""
     answers: list[Answer | BaseException] = field(default_factory=list)
 
     def had(self, kind: type[Exception]) -> bool:
-        return self.error.startswith(f"{kind.__name__}: ")
+        return bool(self.error) and self.error.startswith(f"{kind.__name__}: ")
 
     @property
     def open(self) -> int:
@@ -54,33 +53,45 @@ class Question(Generic[Answer]):
         self.answers += [error] * (self.open - leaving)
 
 
-def ask(outbox: Outbox, notify: Notify, call: Callable[[str], Answer], questions: Iterable[Question[Answer]]) -> None:
-    """Gives each its answers. Once a new row hangs, the later ones are left without any, for the next step."""
-    service, name = outbox.service, f"messages of {notify.name}"
-    limit, waiting = min(notify.time_limit, service.timing.messages_call), deque(questions)
-    hung = Hung(f"its messages function did not return within {limit:g} s")
-    while waiting:
-        if (left_behind := calls.left_behind(name)) >= calls.MOST_LEFT_BEHIND:
-            raise Problem(f"{left_behind} calls of its messages function have not returned; fix it, and restart")
-        watchdog = Watchdog(service, notify, name=name)
-        for one in waiting:
+@dataclass(frozen=True)
+class Function(Generic[Answer]):
+    name: str  # That of its threads and its crash marker. One process at a time asks under a name.
+    words: str  # What errors call it.
+    call: Callable[[Any], Answer]
+    time_limit: float
+    had_enough: Callable[[], bool] = lambda: False  # Asked between rows.
+
+
+def ask(
+    service: Service, function: Function[Answer], questions: Iterable[Question[Answer]], alive: Callable[[], object]
+) -> None:
+    """Gives each its answers. Once a new row hangs, the later ones are left without any, for the next step.
+
+    `alive` is called often while this waits, to keep the caller's locks.
+    """
+    waiting, words = deque(questions), function.words
+    hung = Hung(f"{words} did not return within {function.time_limit:g} s")
+    while waiting and not function.had_enough():
+        if (left_behind := calls.left_behind(function.name)) >= calls.MOST_LEFT_BEHIND:
+            raise Problem(f"{left_behind} calls of {words} have not returned; fix it, and restart")
+        watchdog = Watchdog(service, function, name=function.name)
+        for one in waiting if watchdog.crash else (one for one in waiting if one.error):
             if one.had(Fatal) or (watchdog.crash and watchdog.crash.position == one.number):
-                one.fail(Fatal("its messages function ended or froze the process"))
+                one.fail(Fatal(f"{words} ended or froze the process"))
             elif one.had(Hung):  # Its last state may be another matter, unless such tries have taken up many threads.
                 one.fail(hung, leaving=int(left_behind < calls.MOST_LEFT_BEHIND // 2))
-        if late := _Asker(name, call, waiting, watchdog, limit).until_late(outbox.tx.keep_alive):
+        if late := _Asker(function, waiting, watchdog).until_late(alive):
             late.answers.append(hung)
             if not late.had(Hung):
                 late.error, waiting = f"{Hung.__name__}: {hung}", deque([late])
 
 
 class _Asker(threading.Thread, Generic[Answer]):
-    def __init__(
-        self, name: str, call: Callable[[str], Answer], waiting: deque[Question[Answer]], dog: Watchdog, limit: float
-    ) -> None:
-        super().__init__(name=name, daemon=True)
-        self._call, self._waiting, self._watchdog = call, waiting, dog
-        self._ticks, self._limit = 0, ceil(limit / _TICK_SECONDS)
+    def __init__(self, function: Function[Answer], waiting: deque[Question[Answer]], watchdog: Watchdog) -> None:
+        super().__init__(name=function.name, daemon=True)
+        self._call, self._had_enough = function.call, function.had_enough
+        self._waiting, self._watchdog = waiting, watchdog
+        self._ticks, self._limit = 0, ceil(function.time_limit / _TICK_SECONDS)
         self._target = c_ulong()  # Its id while it runs. Afterwards another thread may get that id.
         self._under_way: dict[int, Question[Answer]] = {}  # By its last tick. Whoever pops it records the outcome.
 
@@ -102,7 +113,7 @@ class _Asker(threading.Thread, Generic[Answer]):
     def run(self) -> None:
         self._target.value = threading.get_ident()
         with suppress(TimedOut), self._watchdog.marking(len(self._waiting)):
-            while self._waiting and self._answer(self._waiting.popleft()):
+            while self._waiting and self._answer(self._waiting.popleft()) and not self._had_enough():
                 pass
             self._target.value = 0
 
