@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from hashlib import sha256
 from itertools import pairwise
 from typing import Any
@@ -17,6 +18,8 @@ from models.projection.row import SQL_TYPES, Row, Table
 
 _Operators = dict[type[ast.AST], tuple[str, Callable[[Any, Any], Any]]]
 _ARITHMETIC: _Operators = {ast.Add: ("+", operator.add), ast.Sub: ("-", operator.sub), ast.Mult: ("*", operator.mul)}
+EXACT = Context(MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)  # Python's own context rounds to 28 digits.
+_DECIMAL_ARITHMETIC = {"+": EXACT.add, "-": EXACT.subtract, "*": EXACT.multiply}
 _ORDERINGS: _Operators = {
     ast.Lt: ("<", operator.lt),
     ast.LtE: ("<=", operator.le),
@@ -24,6 +27,8 @@ _ORDERINGS: _Operators = {
     ast.GtE: (">=", operator.ge),
 }
 _NUMBERS = {"bigint", "double precision"}
+_EXACT_NUMBERS = {"bigint", "numeric"}
+_TIMES = {"date", "timestamptz", "interval"}
 _ALLOWED = "use columns, numbers, text in quotes, None, + - * //, comparisons, `in (...)`, `and`, `or` and `not`"
 
 
@@ -49,15 +54,43 @@ def condition(part: Formula) -> Formula:
     return Formula("boolean", f"({part.sql} IS TRUE)", lambda row: part.of(row) is True)
 
 
-def whole_number(part: Formula) -> Formula:
+def both(one: Formula, other: Formula) -> Formula:
+    return _joined([one, other], every=True)
+
+
+def exact_number(part: Formula) -> Formula:
     """A condition is 1 where it holds."""
     if part.sql_type == "boolean":
         return Formula("bigint", f"({part.sql} IS TRUE)::int::bigint", lambda row: int(part.of(row) is True))
-    if part.sql_type != "bigint":
+    if part.sql_type not in _EXACT_NUMBERS:
         raise BadDeclaration(
-            f"only whole numbers can be summed or computed with, not {part.sql_type}: a sum of floats depends on order"
+            f"only whole numbers and Decimals can be summed or computed with, not {part.sql_type}: "
+            "a sum of floats depends on order"
         )
     return part
+
+
+def orderable(part: Formula) -> Formula:
+    """For a minimum or maximum. Of equal values it makes one, so that it does not matter which came first."""
+    if part.sql_type == "boolean":
+        return exact_number(part)
+    if part.sql_type == "double precision":  # Adding zero turns -0.0 into 0.0.
+        return Formula(part.sql_type, f"({part.sql} + 0)", _unless_null(operator.add, part, _literal(0.0), None))
+    if part.sql_type not in {*_EXACT_NUMBERS, *_TIMES, "text"}:
+        raise BadDeclaration(f"only numbers, dates, times and text have a minimum and a maximum, not {part.sql_type}")
+    return trimmed(part)
+
+
+def trimmed(part: Formula) -> Formula:
+    """A decimal without the zeros that end its fraction."""
+    if part.sql_type != "numeric":
+        return part
+    return Formula("numeric", f"trim_scale({part.sql})", lambda row: trim_scale(part.of(row)))
+
+
+def trim_scale(value: Any) -> Any:
+    """As PostgreSQL's function. Adding zero undoes an exponent, as in 1E+2, and the sign of -0."""
+    return EXACT.add(EXACT.normalize(value), 0) if isinstance(value, Decimal) else value
 
 
 def shortened(part: Formula, most_bytes: int) -> Formula:
@@ -89,17 +122,30 @@ def _compiled(table: Table, node: ast.expr) -> Formula:
                 [condition(_compiled(table, one)) for one in node.values], every=isinstance(node.op, ast.And)
             )
         case ast.BinOp(op=ast.FloorDiv(), right=ast.Constant(value=int() as divisor)) if divisor > 0:
-            left = whole_number(_compiled(table, node.left))
+            if (left := _operand(table, node.left)).sql_type == "numeric":
+                raise BadDeclaration(f"`{ast.unparse(node)}` cannot be used; // takes whole numbers")
             sql = f"(({left.sql} - ({left.sql} % {divisor:d} + {divisor:d}) % {divisor:d}) / {divisor:d})"
             return Formula("bigint", sql, _unless_null(operator.floordiv, left, _literal(divisor), None))
         case ast.BinOp() if type(node.op) in _ARITHMETIC:
-            left, right = (whole_number(_compiled(table, side)) for side in (node.left, node.right))
-            sign, function = _ARITHMETIC[type(node.op)]
-            return Formula("bigint", f"({left.sql} {sign} {right.sql})", _unless_null(function, left, right, None))
+            left, right = _operand(table, node.left), _operand(table, node.right)
+            sql_type, (sign, function) = "bigint", _ARITHMETIC[type(node.op)]
+            if "numeric" in (left.sql_type, right.sql_type):
+                sql_type, function = "numeric", _DECIMAL_ARITHMETIC[sign]
+            return Formula(sql_type, f"({left.sql} {sign} {right.sql})", _unless_null(function, left, right, None))
         case ast.Compare():
             steps = zip(node.ops, pairwise([node.left, *node.comparators]), strict=True)
             return _joined([_comparison(table, op, *sides) for op, sides in steps], every=True)
     raise BadDeclaration(f"`{ast.unparse(node)}` cannot be used; {_ALLOWED}")
+
+
+def _operand(table: Table, node: ast.expr) -> Formula:
+    return exact_number(_as_decimal(node, _compiled(table, node)))
+
+
+def _as_decimal(node: ast.expr, part: Formula) -> Formula:
+    """A number that is written with a point, such as 0.1, is exact in arithmetic and beside a Decimal."""
+    is_literal = isinstance(node, ast.Constant | ast.UnaryOp) and part.sql_type == "double precision"
+    return _literal(Decimal(ast.unparse(node))) if is_literal else part
 
 
 def _column(table: Table, name: str) -> Formula:
@@ -116,8 +162,12 @@ def _literal(value: Any) -> Formula:
         return Formula(None, "NULL", lambda _: None)
     if type(value) not in SQL_TYPES or "\0" in str(value) or (type(value) is float and not math.isfinite(value)):
         raise BadDeclaration(f"{value!r} cannot be used; {_ALLOWED}")
-    escaped = str(value).replace("\\", "\\\\").replace("'", "''")
-    return Formula(SQL_TYPES[type(value)], f"E'{escaped}'::{SQL_TYPES[type(value)]}", lambda _: value)
+    return Formula(SQL_TYPES[type(value)], f"{quoted(str(value))}::{SQL_TYPES[type(value)]}", lambda _: value)
+
+
+def quoted(text: str) -> str:
+    escaped = text.replace("\\", "\\\\").replace("'", "''")
+    return f"E'{escaped}'"
 
 
 def _comparison(table: Table, op: ast.cmpop, one: ast.expr, other: ast.expr) -> Formula:
@@ -127,13 +177,16 @@ def _comparison(table: Table, op: ast.cmpop, one: ast.expr, other: ast.expr) -> 
         among = _joined([_comparison(table, ast.Eq(), one, value) for value in other.elts], every=False)
         return among if isinstance(op, ast.In) else _negated(among)
     left, right = _compiled(table, one), _compiled(table, other)
+    if "numeric" in (left.sql_type, right.sql_type):
+        left, right = _as_decimal(one, left), _as_decimal(other, right)
     types = {left.sql_type, right.sql_type}
-    if type(op) in _ORDERINGS and (types <= _NUMBERS or types in ({"date"}, {"timestamptz"})):
+    are_numbers = types <= _NUMBERS or types <= _EXACT_NUMBERS
+    if type(op) in _ORDERINGS and (are_numbers or (len(types) == 1 and types <= _TIMES)):
         sign, function = _ORDERINGS[type(op)]
         return Formula(
             "boolean", f"(({left.sql} {sign} {right.sql}) IS TRUE)", _unless_null(function, left, right, False)
         )
-    if type(op) in _ORDERINGS or not (types <= _NUMBERS or len(types - {None}) == 1):
+    if type(op) in _ORDERINGS or not (are_numbers or len(types - {None}) == 1):
         raise BadDeclaration(f"`{ast.unparse(one)}` and `{ast.unparse(other)}` cannot be compared in this way")
     same = Formula(
         "boolean", f"({left.sql} IS NOT DISTINCT FROM {right.sql})", lambda row: left.of(row) == right.of(row)

@@ -1,19 +1,40 @@
-"""Declaring a rollup: counts and sums over one projector's table, grouped by some of its columns."""
+"""Declaring a rollup: counts, sums, minima and maxima over one table, grouped by some of its columns."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from decimal import Decimal, localcontext
+from typing import Any, NamedTuple, cast
 
 import msgspec
 
 from models.errors import BadDeclaration
 from models.projection import lineage
-from models.projection.formulas import Formula, condition, formula, shortened, whole_number
+from models.projection.formulas import (
+    EXACT,
+    Formula,
+    both,
+    condition,
+    exact_number,
+    formula,
+    orderable,
+    shortened,
+    trim_scale,
+    trimmed,
+)
 from models.projection.projector import check_name
 from models.projection.row import PYTHON_TYPES, Column, Key, Row, Table, getter, source_of
 
 _ONLY_ROW = "only_row"  # The key of a rollup that has one group.
 _KEY_BYTES = 2400  # For all the text in a group's key. An index entry holds 2,704, with the sums that may be in it.
+_ZEROS: dict[str | None, tuple[type, Any]] = {"bigint": (int, 0), "numeric": (Decimal, Decimal(0))}
+
+
+class Extreme(NamedTuple):
+    value: Formula
+    is_maximum: bool
+
+    def among(self, values: Iterable[Any]) -> Any:
+        return (max if self.is_maximum else min)((one for one in values if one is not None), default=None)
 
 
 class Rollup:
@@ -28,6 +49,8 @@ class Rollup:
         where: str = "True",
         count: str = "count",
         sums: Mapping[str, str] | None = None,
+        minima: Mapping[str, str] | None = None,
+        maxima: Mapping[str, str] | None = None,
         indexes: Sequence[Sequence[str]] = (),
         views: Mapping[str, str] | None = None,
         view_keys: Mapping[str, Sequence[str]] | None = None,
@@ -38,22 +61,30 @@ class Rollup:
         with self._checking("by"):
             if isinstance(by, str) or not all(str(column).isidentifier() for column in by):
                 raise BadDeclaration('write a list of columns, such as by=["item_id"]')
-            self.groups = {column: self._grouping(column) for column in by} or {_ONLY_ROW: self._grouping("True")}
+            self.by = {column: self._grouping(column) for column in by}
+        self.groups = dict(self.by) or {_ONLY_ROW: self._grouping("True")}
         texts = {column: one for column, one in self.groups.items() if one.sql_type == "text"}
         self.groups |= {column: shortened(one, _KEY_BYTES // len(texts)) for column, one in texts.items()}
         with self._checking("where"):
             self.where = condition(formula(self.source, where))
-        self.sums = {count: formula(self.source, "1")}
-        if not isinstance(sums, Mapping | None):
-            raise BadDeclaration(f'rollup {name}: write sums={{"recalls": "total_reviews"}}')
-        for column, text in (sums or {}).items():
-            with self._checking(column):
-                self.sums[column] = whole_number(formula(self.source, text))
-        if len({*self.groups, *self.sums}) < len(self.groups) + 1 + len(sums or ()):
+        if isinstance(below := lineage.last_declared.get(self.source), Rollup) and below.exists:
+            self.where = both(self.where, below.exists)
+        self.sums = {count: formula(self.source, "1")} | self._formulas("sums", sums, exact_number)
+        self.extremes = {
+            column: Extreme(one, is_maximum=option == "maxima")
+            for option, given in (("minima", minima), ("maxima", maxima))
+            for column, one in self._formulas(option, given, orderable).items()
+        }
+        columns = [*self.groups, count, *(sums or ()), *(minima or ()), *(maxima or ())]
+        if len(set(columns)) < len(columns):
             raise BadDeclaration(f"rollup {name}: two of its columns have one name")
-        for own in (name, *self.sums, *self.views):
+        for own in (name, *self.sums, *self.extremes, *self.views):
             check_name(own)
         self.table = self._table(indexes)
+        # A group is set to zero before it is deleted. Triggers on the table must pass over rows that fail this.
+        self.exists: Formula | None = (
+            Formula("boolean", f'("{count}" > 0)', lambda row: getattr(row, count) > 0) if by else None
+        )
         self.tables, self.inputs = [self.table], [self.source]
         self.Row = cast(Any, self.table.row)  # To annotate a function that takes its rows.
         self.Row.__table__, lineage.last_declared[self.table] = self.table, self
@@ -65,20 +96,33 @@ class Rollup:
         except BadDeclaration as error:
             raise BadDeclaration(f"rollup {self.name}, {part}: {error}") from None
 
+    def _formulas(
+        self, option: str, given: Mapping[str, str] | None, check: Callable[[Formula], Formula]
+    ) -> dict[str, Formula]:
+        if not isinstance(given, Mapping | None):
+            raise BadDeclaration(f'rollup {self.name}: write {option}={{"recalls": "total_reviews"}}')
+        found = {}
+        for column, text in (given or {}).items():
+            with self._checking(column):
+                found[column] = check(formula(self.source, text))
+        return found
+
     def _grouping(self, column: str) -> Formula:
         if (found := formula(self.source, column)).sql_type in (None, "text[]", "bigint[]", "jsonb"):
             raise BadDeclaration(f"{column} is not a single value; keep a row for each value, with `<field>_of`")
-        return found
+        return trimmed(found)
 
     def _table(self, indexes: Sequence[Sequence[str]]) -> Table:
         columns = tuple(Column(name, str(one.sql_type), False) for name, one in (self.groups | self.sums).items())
+        columns += tuple(Column(name, str(one.value.sql_type), True) for name, one in self.extremes.items())
         for index in indexes:
-            if isinstance(index, str) or not index or not set(index) <= {*self.groups, *self.sums}:
+            if isinstance(index, str) or not index or not set(index) <= {one.name for one in columns}:
                 raise BadDeclaration(
                     f'rollup {self.name}: {index!r} is no list of its columns; write [["a", "b"], ["c"]]'
                 )
         fields: list[Any] = [(one.name, PYTHON_TYPES[one.sql_type]) for one in columns[: len(self.groups)]]
-        fields += [(name, int, 0) for name in self.sums]
+        fields += [(name, *_ZEROS[one.sql_type]) for name, one in self.sums.items()]
+        fields += [(name, PYTHON_TYPES[str(one.value.sql_type)] | None, None) for name, one in self.extremes.items()]
         row: Any = msgspec.defstruct(self.name, fields, bases=(Row,))
         key = tuple(self.groups)
         return Table(row, self.name, columns, key, getter(key), (), tuple(map(tuple, indexes)), (), self.source)
@@ -88,12 +132,21 @@ class Rollup:
         """The SQL condition for the rows that count."""
         return " AND ".join([self.where.sql, *(f"{one.sql} IS NOT NULL" for one in self.groups.values())])
 
-    def totals(self, rows: Iterable[Row]) -> dict[Key, dict[str, int]]:
-        """What the database computes with GROUP BY. A row with NULL in a grouping column is left out."""
-        found: dict[Key, dict[str, int]] = {}
-        for row in filter(self.where.of, rows):
-            if None not in (group := tuple(one.of(row) for one in self.groups.values())):
-                sums = found.setdefault(group, dict.fromkeys(self.sums, 0))
-                for name, one in self.sums.items():
-                    sums[name] += one.of(row) or 0
-        return found
+    def group_of(self, row: Row) -> Key | None:
+        """None for a row that does not count, as with NULL in a grouping column."""
+        group = tuple(one.of(row) for one in self.groups.values()) if self.where.of(row) else (None,)
+        return None if None in group else group
+
+    def rows_of(self, rows: Iterable[Row]) -> dict[Key, Row]:
+        """Its rows for these rows of its source: what the database computes with GROUP BY."""
+        members: dict[Key, list[Row]] = {} if self.by else {(True,): []}
+        for row in rows:
+            if (group := self.group_of(row)) is not None:
+                members.setdefault(group, []).append(row)
+        return {group: self._row(group, own) for group, own in members.items()}
+
+    def _row(self, group: Key, members: list[Row]) -> Row:
+        with localcontext(EXACT):
+            sums = [sum(filter(None, map(one.of, members)), _ZEROS[one.sql_type][1]) for one in self.sums.values()]
+        extremes = [one.among(map(one.value.of, members)) for one in self.extremes.values()]
+        return self.table.row(*group, *map(trim_scale, sums), *extremes)

@@ -110,7 +110,7 @@ def updates(live: Live[Any], events: Iterable[Sent]) -> list[Any]:
 def totals(rollup: Rollup, events: Iterable[Sent], *, calendar: Calendar = _DEFAULT_CALENDAR) -> list[dict[str, Any]]:
     """The rows of a rollup's table after these events, in the order of their groups."""
     rows = given(writer_of(rollup.source), events, calendar=calendar).rows(rollup.source.row)
-    return [dict(zip(rollup.groups, group, strict=True)) | sums for group, sums in sorted(rollup.totals(rows).items())]
+    return [msgspec.structs.asdict(row) for _, row in sorted(rollup.rows_of(rows).items())]
 
 
 def messages(

@@ -64,13 +64,20 @@ def _build_index(service: Service, index: row_tables.Index, lock_wait: float) ->
 def _fill_rollups(service: Service, lock_wait: float) -> None:
     """One that cannot hold a stored row loses its trigger, which would fail every change of that row too."""
     causes = []
-    for rollup in map(service.registry.rollups.__getitem__, rollups.unfilled(service, service.database)):
+    for rollup in service.registry.rollups.values():
         try:
-            rollups.mend(service, rollup)
-        except Unwritable as error:
+            for statement, words in rollups.index_steps(service, service.database, rollup).items():
+                change = methodcaller("exec_driver_sql", statement.replace("%", "%%"))
+                schema_changes.apply(service.database, change, lock_wait, f"the migration could not {words}")
+            if rollup.name in rollups.unfilled(service, service.database):
+                rollups.mend(service, rollup)
+        except (Problem, Unwritable) as error:
+            misfit = None if isinstance(error, Outage) else misfits.of_rollup(service, rollup)
+            if not misfit and isinstance(error, Problem):
+                raise
             failure = f"the rollup {rollup.name} cannot be filled ({error})"
             schema_changes.apply(service.database, partial(rollups.remove_trigger, service, rollup), lock_wait, failure)
-            causes.append(misfits.of_rollup(service, rollup) or failure)
+            causes.append(misfit or failure)
     if causes:
         raise Problem(f"the migration did everything else, but {'. Also, '.join(causes)}. Then migrate again")
 

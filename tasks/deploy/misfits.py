@@ -7,7 +7,7 @@ from models.projection.rollup import Rollup
 from models.projection.row import Table
 from tasks.db.errors import Unwritable
 from tasks.db.row_tables import Index
-from tasks.projection import rollups
+from tasks.projection.rollup_sql import Sql
 from tasks.runtime.service import Service
 
 _MOST_INDEX_BYTES = 2696  # Of a B-tree's entry, after compression and without its header.
@@ -20,13 +20,13 @@ def of_rollup(service: Service, rollup: Rollup, rows: str | None = None) -> str 
         tx.run(_UNLIMITED)
         try:
             with tx.savepoint():
-                tx.run(f'SELECT count("Totals") FROM ({rollups.Sql(service, rollup).totals(relation)}) "Totals"')
+                tx.run(f'SELECT count("Totals") FROM ({Sql(service, rollup).totals(relation)}) "Totals"')
         except Unwritable as error:
-            for name in rollup.sums:
-                if (owner := tx.value(_largest_share(rollup, name, relation))) is not None:
+            for name in (name for name, one in rollup.sums.items() if one.sql_type == "bigint"):
+                if key := tx.row(_largest_share(rollup, name, relation)):
                     return (
                         f"the rollup {rollup.name} cannot hold its sum {name}, which is beyond 64 bits; the largest "
-                        f"share is from {rollup.source.ordering_key((owner,))!r}, so correct that key's events, "
+                        f"share is from {rollup.source.ordering_key(key)!r}, so correct that key's events, "
                         "or leave its rows out with `where`"
                     )
             return f"the rollup {rollup.name} cannot be computed: {error} Change its formulas"
@@ -34,39 +34,41 @@ def of_rollup(service: Service, rollup: Rollup, rows: str | None = None) -> str 
 
 
 def _largest_share(rollup: Rollup, name: str, relation: str) -> str:
-    """The owner of the row that adds most to a group that overflows. With `numeric`, the formulas themselves cannot."""
+    """The key of the row that adds most to a group that overflows. With `numeric`, the formulas themselves cannot."""
     table, share = rollup.source, rollup.sums[name].sql
     wide = ", ".join(f'"{one.name}"' + "::numeric" * (one.sql_type == "bigint") for one in table.columns)
     groups = ", ".join(one.sql for one in rollup.groups.values())
     return f"""
-        SELECT owner FROM (
-            SELECT "{table.owner}", {share}, sum({share}) OVER (PARTITION BY {groups})
+        SELECT {_key(table)} FROM (
+            SELECT {_key(table)}, {share} AS "Share", sum({share}) OVER (PARTITION BY {groups}) AS "Total"
             FROM (SELECT {wide} FROM {relation}) "Wide" WHERE {rollup.counted}
-        ) shares (owner, share, total)
-        WHERE greatest(abs(share), abs(total)) >= {2**63} ORDER BY abs(share) DESC NULLS LAST LIMIT 1
+        ) shares WHERE greatest(abs("Share"), abs("Total")) >= {2**63} ORDER BY abs("Share") DESC NULLS LAST LIMIT 1
     """
 
 
 def of_index(service: Service, index: Index, rows: str | None = None) -> str | None:
     table, names = index.table, [f'"{name}"' for name in index.columns]
-    relation = _relation(table, rows)
+    relation, listed = _relation(table, rows), ", ".join(names)
     size = " + ".join(f"coalesce(pg_column_size({name}) + 4, 0)" for name in names)
-    large = f'SELECT "{table.owner}" FROM {relation} WHERE {size} > {_MOST_INDEX_BYTES} LIMIT 1'
+    large = f"SELECT {_key(table)} FROM {relation} WHERE {size} > {_MOST_INDEX_BYTES} LIMIT 1"
     repeated = f"""
-        SELECT min("{table.owner}"), max("{table.owner}") FROM {relation} WHERE ({", ".join(names)}) IS NOT NULL
-        GROUP BY {", ".join(names)} HAVING count(*) > 1 LIMIT 1
+        SELECT {_key(table)} FROM {relation} WHERE ({listed}) IN (
+            SELECT {listed} FROM {relation} WHERE ({listed}) IS NOT NULL GROUP BY {listed} HAVING count(*) > 1 LIMIT 1
+        ) ORDER BY {_key(table)} LIMIT 2
     """
     with service.database.transaction(snapshot=True, by_key=False) as tx:
         tx.run(_UNLIMITED)
-        if owner := tx.row(large):
-            cause = f"a row of {table.ordering_key(owner)!r} is too large for it"
-        elif owners := index.unique and tx.row(repeated):
-            cause = (
-                f"rows of {' and '.join(sorted({repr(table.ordering_key((one,))) for one in owners}))} share a value"
-            )
+        if key := tx.row(large):
+            cause = f"a row of {table.ordering_key(key)!r} is too large for it"
+        elif keys := index.unique and tx.rows(repeated):
+            cause = f"rows of {' and '.join(sorted({repr(table.ordering_key(key)) for key in keys}))} share a value"
         else:
             return None
     return f"the index {index.name} cannot be built: {cause}; correct the events behind that, or leave the index out"
+
+
+def _key(table: Table) -> str:
+    return ", ".join(f'"{name}"' for name in table.key)
 
 
 def _relation(table: Table, rows: str | None) -> str:

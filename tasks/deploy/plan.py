@@ -83,6 +83,7 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
         }
         for rollup in service.registry.rollups.values():
             shadows[rollup.name] = _plan_schema(connection, [rollup.table], rollup.views, found)
+            found.schema += rollups.index_steps(service, statements_on(connection), rollup).values()
         try:
             search_path.check_for_migration(statements_on(connection))
             found.schema += [words for words, _ in trigger_steps(service, connection)] if current else []
