@@ -1,10 +1,12 @@
 """One fold function bound to one event type: finding the rows that it needs, and calling it with them."""
 
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum
 from functools import cache, partial
-from itertools import islice, product
+from itertools import compress, islice, product
 from operator import attrgetter, getitem
-from typing import Any
+from typing import Any, NoReturn, cast
 
 from msgspec.structs import fields
 
@@ -14,7 +16,7 @@ from models.projection.projector import Delete, Fold
 from models.projection.row import Key, Row, Table, getter
 
 MAX_ROWS_PER_EVENT = 1000  # For one fold, where a `<field>_of` gives a list.
-_SEVERAL = frozenset({list, tuple, set, frozenset})
+SEVERAL = frozenset({list, tuple, set, frozenset})
 
 KeyFunction = Callable[[Event], Key | list[Key]]
 
@@ -35,16 +37,67 @@ class Rows(dict[Key, Row]):
     def existing(self, key: Key) -> Row | None:
         return self[key] if key in self or (key in self.stored and key not in self.deleted) else None
 
+    def remove(self, key: Key) -> None:
+        self.pop(key, None)
+        self.deleted.add(key)
+
+
+class ListedRows(Rows):
+    """Those of a table that some fold takes as a list. `stored` must have all the rows of that event's key."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(table)
+        self.by_owner: dict[str, set[Key]] | None = None  # Made when first needed. Some of the keys may have no row.
+
+    def __missing__(self, key: Key) -> Row:
+        if self.by_owner is not None:
+            self.by_owner[key[0]].add(key)
+        return super().__missing__(key)
+
+    def of_owner(self, owner: str) -> dict[Key, Row]:
+        """In the order of their keys, which does not depend on where a batch began or on the database's collation."""
+        if self.by_owner is None:
+            self.by_owner = defaultdict(set)
+            for key in (*self.stored, *self):
+                self.by_owner[key[0]].add(key)
+        keys = sorted(
+            self.by_owner[owner], key=lambda key: [one.value if isinstance(one, Enum) else one for one in key]
+        )
+        return {key: row for key in keys if (row := self.existing(key)) is not None}
+
+
+class _WasRead(BaseException):
+    """It is not an `Exception`, so that the fold's own handlers let it pass."""
+
+
+class _HiddenList:
+    """Stands for a list of rows. A fold that never reads it would do the same whichever rows it held."""
+
+    def _read(self, *_: object) -> NoReturn:
+        raise _WasRead
+
+    __getattribute__ = __iter__ = __len__ = __getitem__ = __eq__ = __repr__ = _read
+
 
 class BoundFold:
-    def __init__(self, fold: Fold, event_class: type[Event], rows: Mapping[Table, Rows], calendar: Calendar) -> None:
-        self.sources = [(rows[table], _key_function(table, calendar)) for table in fold.tables]
-        self._rows = [rows[table] for table in fold.tables]
-        self._function, self._optional = fold.function, fold.optional
+    """`made` gains each `Delete` that is made while the fold runs."""
+
+    def __init__(
+        self, fold: Fold, event_class: type[Event], rows: Mapping[Table, Rows], calendar: Calendar, made: list[Delete]
+    ) -> None:
+        single = [table for table, is_list in zip(fold.tables, fold.listed, strict=True) if not is_list]
+        self.sources = [(rows[table], _key_function(table, calendar)) for table in single]
+        self._rows = [rows[table] for table in single]
+        self.lists = [cast(ListedRows, rows[table]) for table in compress(fold.tables, fold.listed)]
+        self.hides_lists = False
+        self._function, self._listed, self._made = fold.function, fold.listed, made
+        self._optional = [one for one, is_list in zip(fold.optional, fold.listed, strict=True) if not is_list]
+        self._owner = attrgetter(fold.tables[0].owner)
         self._calendar = (calendar,) if fold.takes_calendar else ()
-        names = {name for table in fold.tables for name in table.key if not hasattr(table.row, f"{name}_of")}
+        names = {name for table in single for name in table.key if not hasattr(table.row, f"{name}_of")}
+        names.add(fold.tables[0].owner)
         self.optional_parts = getter(tuple(both)) if (both := names & _optional_fields(event_class)) else None
-        self._creates_all = not any(fold.optional)
+        self._creates_all = not any(fold.optional) and not self.lists
 
     def applies(self, event: Event) -> bool:
         """An event that lacks part of a row's key has no such row, so the fold is not called."""
@@ -60,7 +113,8 @@ class BoundFold:
             if type(key := key_of(event)) is list:
                 return self._run_for_each(event)
             keys.append(key)
-        if (outcome := self._function(event, *map(getitem, self._rows, keys), *self._calendar)) is not None:
+        outcome = self._function(event, *map(getitem, self._rows, keys), *self._calendar)
+        if outcome is not None or self._made:
             self._delete(outcome, keys)
 
     def _run_for_each(self, event: Event) -> None:
@@ -71,15 +125,53 @@ class BoundFold:
         for keys in product(*(keys if isinstance(keys, list) else [keys] for keys in found)):
             wanted = zip(self._rows, keys, self._optional, strict=True)
             handed = [rows.existing(key) if optional else rows[key] for rows, key, optional in wanted]
-            if (outcome := self._function(event, *handed, *self._calendar)) is not None:
-                self._delete(outcome, list(keys))
+            if self.lists:
+                self._call_with_lists(event, handed, keys)
+            elif (outcome := self._function(event, *handed, *self._calendar)) is not None or self._made:
+                self._delete(outcome, keys)
 
-    def _delete(self, outcome: Delete, keys: list[Key]) -> None:
-        for rows, key in zip(self._rows, keys, strict=True):
-            if isinstance(outcome, Delete) and rows.get(key) is outcome.row:
-                rows.pop(key, None)
-                return rows.deleted.add(key)
-        raise TypeError(f"{self._function.__name__} must return None, or Delete of a row that it was handed")
+    def _call_with_lists(self, event: Event, singles: list[Row | None], keys: Sequence[Key]) -> None:
+        owned = [rows.of_owner(self._owner(event)) for rows in self.lists]
+        lists: list[Any] = [_HiddenList() if self.hides_lists else list(own.values()) for own in owned]
+        next_list, next_single = iter(lists).__next__, iter(singles).__next__
+        handed = [next_list() if is_list else next_single() for is_list in self._listed]
+        try:
+            outcome = self._function(event, *handed, *self._calendar)
+            if self.hides_lists and isinstance(outcome, Delete) and id(outcome.row) in map(id, lists):
+                self._made.clear()
+                outcome = Delete(owned[list(map(id, lists)).index(id(outcome.row))].values())
+            if outcome is not None or self._made:
+                self._delete(outcome, keys, owned)
+            elif not self.hides_lists and list(map(len, lists)) != list(map(len, owned)):
+                raise TypeError(
+                    f"{self._function.__name__} changed the length of its list, which adds and removes no row; "
+                    "to remove rows, write `return Delete(rows)`"
+                )
+        except _WasRead:
+            raise LookupError(f"{self._function.__name__} needs all the key's rows") from None
+
+    def _delete(self, outcome: object, keys: Sequence[Key], owned: Sequence[dict[Key, Row]] = ()) -> None:
+        name, made = self._function.__name__, self._made
+        if made and made[-1] is outcome:
+            made.pop()
+        if made:
+            raise TypeError(
+                f"{name} made a Delete and did not return it, which removes nothing; "
+                "write `return Delete(row)`, or for several rows `return Delete(rows)`"
+            )
+        if isinstance(outcome, Delete):
+            for rows, key in zip(self._rows, keys, strict=True):
+                if rows.get(key) is outcome.row:
+                    return rows.remove(key)
+            places = {id(rows.get(key)): (rows, key) for rows, key in zip(self._rows, keys, strict=True)}
+            for rows, own in zip(self.lists, owned, strict=True):
+                places |= {id(row): (rows, key) for key, row in own.items()}
+            named = list(outcome.row) if isinstance(outcome.row, Iterable) else [outcome.row]
+            if all(id(row) in places for row in named):
+                for rows, key in (places[id(row)] for row in named):
+                    rows.remove(key)
+                return None
+        raise TypeError(f"{name} must return None, or Delete of one or more rows that it was handed")
 
 
 @cache
@@ -95,7 +187,7 @@ def _key_function(table: Table, calendar: Calendar) -> KeyFunction:
     if len(derived) == 1 and (only := derived[0]):
         return lambda event: (
             _spread(table, (owner(event), part))
-            if type(part := only(event, calendar)) in _SEVERAL
+            if type(part := only(event, calendar)) in SEVERAL
             else (owner(event), part)
         )
     parts: list[Callable[[Event], Any]] = [
@@ -105,7 +197,7 @@ def _key_function(table: Table, calendar: Calendar) -> KeyFunction:
 
     def key_of(event: Event) -> Key | list[Key]:
         key = owner(event), *[part(event) for part in parts]
-        return key if _SEVERAL.isdisjoint(map(type, key)) else _spread(table, key)
+        return key if SEVERAL.isdisjoint(map(type, key)) else _spread(table, key)
 
     return key_of
 
@@ -113,7 +205,7 @@ def _key_function(table: Table, calendar: Calendar) -> KeyFunction:
 def _spread(table: Table, key: Key) -> list[Key]:
     """Every combination of the parts' values, each once. A set is sorted, since its own order differs by process."""
     choices = (
-        sorted(part) if isinstance(part, set | frozenset) else dict.fromkeys(part) if type(part) in _SEVERAL else [part]
+        sorted(part) if isinstance(part, set | frozenset) else dict.fromkeys(part) if type(part) in SEVERAL else [part]
         for part in key
     )
     if len(keys := list(islice(product(*choices), MAX_ROWS_PER_EVENT + 1))) > MAX_ROWS_PER_EVENT:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import groupby
+from itertools import chain, compress, groupby
 from math import inf
 from shlex import quote
 from typing import Any
@@ -18,9 +18,9 @@ from models.events.envelope import Event
 from models.events.keys import user_of
 from models.events.message import Entry
 from models.events.sameness import once_each
-from models.projection.binding import BoundFold, Rows
+from models.projection.binding import BoundFold, ListedRows, Rows
 from models.projection.changes import Change
-from models.projection.projector import Projector
+from models.projection.projector import DELETES_MADE, Delete, Projector
 from models.projection.row import Key, Table
 
 Decoded = tuple[Entry, Event]
@@ -79,14 +79,17 @@ class Driver:
         on_failure: Callable[[Entry, BaseException], object] = _raise,
         before_each: Callable[[int | None], object] = lambda _: None,
     ) -> None:
-        self.rows = {table: Rows(table) for table in projector.tables}
+        listed = (compress(fold.tables, fold.listed) for fold in chain(*projector.folds.values()))
+        self._listed = {table: ListedRows(table) for table in chain(*listed)}
+        self.rows: dict[Table, Rows] = {table: self._listed.get(table, Rows(table)) for table in projector.tables}
+        self._deletes: list[Delete] = []
         self._on_failure, self._before_each = on_failure, before_each
         self._time_order = projector.time_order
         self._codec = Codec(projector.folds)
         firsts = {kind: folds[0].tables[0] for kind, folds in projector.folds.items()}
         self._owners = {kind: (table.owner, table.prefix) for kind, table in firsts.items()}
         self._folds = {
-            kind: [BoundFold(fold, kind, self.rows, calendar) for fold in folds]
+            kind: [BoundFold(fold, kind, self.rows, calendar, self._deletes) for fold in folds]
             for kind, folds in projector.folds.items()
         }
         self._failed_at: dict[str, int] = {}
@@ -126,7 +129,7 @@ class Driver:
         return (pair for _, own in by_key for pair in sorted(own, key=lambda pair: time_order(pair[1])))
 
     def keys(self, decoded: Sequence[Decoded], *, singly: bool = False) -> dict[Table, set[Key]]:
-        """The rows that these events touch. A row's key can come from the projector's code, so this too can fail."""
+        """The single rows that these events take. A key can come from the projector's code, so this too can fail."""
         if not singly:
             self._before_each(None)
             with suppress(Exception, TimedOut):
@@ -140,19 +143,45 @@ class Driver:
         self._before_each(None)
         return self._keys([event for _, event in filter(self._is_open, decoded)])
 
+    def lists(self, decoded: Iterable[Decoded]) -> dict[Table, set[str]]:
+        """For each table, the ordering keys of which one of these events takes all rows."""
+        found = defaultdict[Table, set[str]](set)
+        for entry, event in decoded if self._listed else ():
+            for fold in self._folds[type(event)]:
+                for rows in fold.lists:
+                    found[rows.table].add(entry.ordering_key)
+        return found
+
+    def touched(self, decoded: Sequence[Decoded]) -> dict[Table, set[Key]]:
+        """The rows that these events can change if they are applied next."""
+        keys = self.keys(decoded)
+        for table, ordering_keys in self.lists(decoded).items():
+            keys[table].update(*map(self._listed[table].of_owner, table.owners_in(ordering_keys)))
+        return keys
+
+    def hide_lists(self) -> None:
+        """Only some of each key's rows will be here, so an event whose fold reads a list of them is to fail."""
+        for fold in chain(*self._folds.values()):
+            fold.hides_lists = bool(fold.lists)
+
     def apply(self, decoded: Iterable[Decoded]) -> set[str]:
         """Returns the keys whose fold failed. It may have half changed their rows, so those are dropped."""
         folds, before_each, failed_at, broken = self._folds, self._before_each, self._failed_at, set[str]()
-        for entry, event in decoded:
-            if failed_at and (entry.ordering_key in broken or not self._is_open((entry, event))):
-                continue
-            before_each(entry.position)
-            try:
-                for fold in folds[type(event)]:
-                    fold.run(event)
-            except (Exception, TimedOut) as error:
-                broken.add(entry.ordering_key)
-                self.fail(entry, error)
+        outer = DELETES_MADE.set(self._deletes)
+        try:
+            for entry, event in decoded:
+                if failed_at and (entry.ordering_key in broken or not self._is_open((entry, event))):
+                    continue
+                before_each(entry.position)
+                try:
+                    for fold in folds[type(event)]:
+                        fold.run(event)
+                except (Exception, TimedOut) as error:
+                    self._deletes.clear()
+                    broken.add(entry.ordering_key)
+                    self.fail(entry, error)
+        finally:
+            DELETES_MADE.reset(outer)
         self._drop_rows(broken)
         return broken
 
@@ -166,8 +195,10 @@ class Driver:
                 yield Change(table, key, rows.stored[key], None)
 
     def forget(self, ordering_keys: Collection[str]) -> None:
-        """Undo everything that was folded for these keys, and their failures."""
+        """Undo everything that was folded for these keys, and their failures. After that, `stored` may be changed."""
         self._drop_rows(ordering_keys)
+        for rows in self._listed.values():
+            rows.by_owner = None
         for key in ordering_keys:
             self._failed_at.pop(key, None)
 
@@ -203,7 +234,7 @@ class Driver:
 
 def counted(projector: Projector, entries: Iterable[Entry], keys: Container[str]) -> Iterator[Entry]:
     """The entries without repeats, for keys whose events may share an id. A strict rule takes ties as they arrived."""
-    break_ties = projector.time_order or not projector.strict
+    break_ties = bool(projector.time_order) or not projector.strict
     return once_each(Codec(projector.folds), entries, keys, break_ties=break_ties)
 
 

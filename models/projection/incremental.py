@@ -64,6 +64,10 @@ class IncrementalFold:
         if entry:
             self._add(entry)
 
+    def doubt(self, key: str) -> None:
+        """Count all the key's rows as changed."""
+        self.changed[key].update(one for one in self._touching if one[0].ordering_key(one[1]) == key)
+
     def fold(self, key: str) -> tuple[Entry, BaseException] | None:
         """Redo the key's stale steps. Returns the first that fails, which stays stale."""
         stale, self._failure = self._stale[key], None
@@ -80,8 +84,8 @@ class IncrementalFold:
         key, self._failure = entry.ordering_key, None
         self._driver.forget([key])
         touched = self._driver.keys(decoded := list(self._driver.decode([entry])))
-        # Of two events with one id, a refold may count only one.
-        if self._failure or (key, (event := decoded[0][1]).event_id) in self._ids:
+        # Of two events with one id, a refold may count only one. The rows in a list are not known beforehand.
+        if self._failure or self._driver.lists(decoded) or (key, (event := decoded[0][1]).event_id) in self._ids:
             raise CannotKeep
         self._grow(_STEP_BYTES + len(entry.text))
         order = self._orders[entry.position] = time_order(event) if self._time_order else "", entry.position

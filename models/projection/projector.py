@@ -1,11 +1,14 @@
 """Declaring a projector: its policies, and folds whose signatures say which events and rows they need."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from inspect import iscoroutinefunction, isgeneratorfunction, signature
 from types import NoneType
-from typing import Any, Literal, TypeVar, get_type_hints
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from msgspec import Struct
 
 from models.errors import BadDeclaration
 from models.events.calendar import Calendar
@@ -20,11 +23,16 @@ class Refused(Exception):
     """Raised by an inline projector's fold to have the event rejected, with this text as the reason."""
 
 
-@dataclass(frozen=True)
-class Delete:
-    """Returned by a fold to remove one of the rows it was handed."""
+class Delete(Struct, frozen=True):
+    """Returned by a fold to remove one of the rows it was handed, or several."""
 
-    row: Row
+    row: Row | Iterable[Row]
+
+    def __post_init__(self) -> None:
+        DELETES_MADE.get([]).append(self)
+
+
+DELETES_MADE = ContextVar[list[Delete]]("deletes_made")  # By the fold that is running, which must return them.
 
 
 @dataclass(frozen=True)
@@ -51,9 +59,11 @@ class Fold:
     tables: tuple[Table, ...]
     takes_calendar: bool
     optional: tuple[bool, ...]  # For each table, whether the fold is handed None in place of a new row.
+    listed: tuple[bool, ...]  # For each table, whether the fold is handed a list of all the key's rows.
 
 
 Function = TypeVar("Function", bound=Callable[..., Delete | None])
+_DERIVE = "declare a derived table with @derived (see docs/derived-tables.md)"
 _NUMBERS: dict[str, tuple[Any, str]] = {
     "version": (int, "a whole number"),
     "lanes": (int, "a whole number"),
@@ -72,7 +82,7 @@ class Projector:
     version: int = 1
     inline: bool = False
     strict: bool | Literal["reject"] | None = None  # By default the same as `inline`.
-    time_order: bool = False
+    time_order: bool | str = False  # Or the field of the rows' keys within which the order matters.
     lanes: int = 2
     batch_size: int | None = None
     poll_interval: float | None = None
@@ -94,6 +104,8 @@ class Projector:
         for option, (kinds, wanted) in _NUMBERS.items():
             if not isinstance(value := getattr(self, option), kinds) or (value is not None and not 0 < value < 2**31):
                 raise BadDeclaration(f"projector {self.name}: {option} must be {wanted} above 0, not {value!r}")
+        if not isinstance(self.time_order, bool | str):
+            raise BadDeclaration(f'projector {self.name}: time_order can be True, or one field, such as "item_id"')
         if self.lanes > SLOTS:
             raise BadDeclaration(f"projector {self.name}: lanes can be {SLOTS} at most")
         if self.strict is None:
@@ -125,22 +137,69 @@ class Projector:
         """Add a fold: `def fold(event: AnEvent | Another, row: ARow, ..., calendar: Calendar) -> None`."""
         event_classes, rest = read_signature(function)
         takes_calendar = rest[-1:] == [Calendar]
-        kinds = [alternatives(hint) for hint in (rest[:-1] if takes_calendar else rest)]
+        hints = rest[:-1] if takes_calendar else rest
+        listed = tuple(get_origin(hint) is list and len(get_args(hint)) == 1 for hint in hints)
+        kinds = [get_args(hint) if is_list else alternatives(hint) for hint, is_list in zip(hints, listed, strict=True)]
         rows: list[Any] = [next(filter(lambda kind: kind is not NoneType, own), None) for own in kinds]
         if not rows or not all(map(is_row_class, rows)) or any(len({*own, NoneType}) > 2 for own in kinds):
             raise BadDeclaration(
                 f"{function.__name__} must take an event, then rows, then optionally a Calendar; "
-                "annotate each row with its subclass of Row, with or without `| None`"
+                "annotate each row with its subclass of Row, with or without `| None`, or as `list[TheRow]`"
             )
-        fold = Fold(function, tuple(map(table_of, rows)), takes_calendar, tuple(NoneType in own for own in kinds))
+        optional = tuple(NoneType in own for own in kinds)
+        fold = Fold(function, tuple(map(table_of, rows)), takes_calendar, optional, listed)
         for event_class in event_classes:
-            for table in fold.tables:
-                _check_key(function.__name__, event_class, table)
+            for table, is_list in zip(fold.tables, listed, strict=True):
+                _check_owner(function.__name__, event_class, table)
+                self._check_writer(function.__name__, table)
+                if not is_list:
+                    _check_key(function.__name__, event_class, table)
+            if self.time_order and isinstance(self.time_order, str):
+                self._check_parts(self.time_order, fold, event_class)
+        for event_class in event_classes:
             self.folds.setdefault(event_class, []).append(fold)
         vars(self).pop("event_types", None)
         self.tables += [table for table in dict.fromkeys(fold.tables) if table not in self.tables]
         lineage.last_declared.update(dict.fromkeys(fold.tables, self))
         return function
+
+    def _check_writer(self, fold: str, table: Table) -> None:
+        """Another version has the same name. A projector that is not at its module's top level is never loaded."""
+        other = lineage.last_declared.get(table, self)
+        if other.name != self.name and (not isinstance(other, Projector) or other._is_at_top_level()):
+            raise BadDeclaration(f"{fold}: {not_its_row(self.name, table, other.name)}")
+
+    def _is_at_top_level(self) -> bool:
+        modules = (getattr(fold.function, "__globals__", {}) for folds in self.folds.values() for fold in folds)
+        return any(value is self for names in modules for value in names.values())
+
+    def _check_parts(self, part: str, fold: Fold, event_class: type[Event]) -> None:
+        """No fold of single rows may reach from one part into another."""
+        start = f'{fold.function.__name__}: {self.name} has time_order="{part}"'
+        first = (self.tables or fold.tables)[0].row
+        for table in fold.tables:
+            if part not in table.key[1:]:
+                raise BadDeclaration(
+                    f"{start}, so the key of {table.row.__name__} needs {part} after {table.owner}; "
+                    "give that row a projector of its own, or declare time_order=True"
+                )
+            if getattr(table.row, f"{part}_of", None) is not getattr(first, f"{part}_of", None):
+                raise BadDeclaration(
+                    f"{start}, but {first.__name__} and {table.row.__name__} find {part} in different ways; "
+                    f"let them share one {part}_of, or declare time_order=True"
+                )
+        if len({is_list for one in (fold, *self.folds.get(event_class, ())) for is_list in one.listed}) > 1:
+            raise BadDeclaration(
+                f"{start}, so {event_class.__name__} can take single rows or lists of all rows, but not both; "
+                "declare time_order=True"
+            )
+
+
+def not_its_row(projector: str, table: Table, writer: str) -> str:
+    return (
+        f"{table.row.__name__} is written by {writer}, so no fold of {projector} can take it; "
+        f"to make rows from it, {_DERIVE}"
+    )
 
 
 def check_name(name: str) -> None:
@@ -165,7 +224,7 @@ def read_signature(function: Callable[..., Any]) -> tuple[tuple[type[Event], ...
     return event_classes, rest
 
 
-def _check_key(fold: str, event_class: type[Event], table: Table) -> None:
+def _check_owner(fold: str, event_class: type[Event], table: Table) -> None:
     event, row = event_class.__name__, table.row.__name__
     if event_class is Event:
         raise BadDeclaration(f"{fold}: name the event types it handles; only a live projector can take any Event")
@@ -178,11 +237,16 @@ def _check_key(fold: str, event_class: type[Event], table: Table) -> None:
         could_be = table.owner in event_class.__struct_fields__ and not event_class.__module__.startswith("models.")
         instead = f', or write `keyed_by = "{table.owner}"` in {event}, with no annotation' if could_be else ""
         raise BadDeclaration(
-            f"{fold}: {event} is ordered by {keyed_by}, so it cannot write {row}, which belongs to {table.owner}; "
-            f"start the row's key with {keyed_by} and combine the rows in a view{instead}"
+            f"{fold}: {event} is ordered by {keyed_by}, so it cannot write {row}, which belongs to {table.owner}, "
+            f"or look it up. To look it up, {_DERIVE}. "
+            f"To write it, start the row's key with {keyed_by} and combine the rows in a view{instead}"
         )
     if Id not in alternatives(key_field.type):
         raise BadDeclaration(f"{event} is ordered by {keyed_by}, so declare it as `{keyed_by}: Id`")
+
+
+def _check_key(fold: str, event_class: type[Event], table: Table) -> None:
+    event, row = event_class.__name__, table.row.__name__
     for name in table.key[1:]:
         if derive := getattr(table.row, f"{name}_of", None):
             if len(signature(derive).parameters) != 2:
@@ -190,5 +254,5 @@ def _check_key(fold: str, event_class: type[Event], table: Table) -> None:
         elif not hasattr(event_class, name):
             raise BadDeclaration(
                 f"{fold}: {event} has no {name}; give {row} a static {name}_of(event, calendar), "
-                f"or give {name} a default if it is no part of the key"
+                f"or give {name} a default if it is no part of the key, or take all the key's rows as list[{row}]"
             )

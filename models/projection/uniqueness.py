@@ -28,7 +28,7 @@ def in_turn(driver: Driver, decoded: Iterable[Decoded], passing: set[Unique]) ->
     """For `driver.apply`. `passing` gains what a row takes and then gives up, which no stored row may have."""
     takers: dict[Unique, Key] = {}
     for pair in decoded:
-        keys = [(table, key) for table, own in driver.keys([pair]).items() if table.unique for key in own]
+        keys = [(table, key) for table, own in driver.touched([pair]).items() if table.unique for key in own]
         before = {(one, key) for table, key in keys for one in _entries(table, driver.rows[table].existing(key))}
         yield pair
         after = {(one, key) for table, key in keys for one in _entries(table, driver.rows[table].existing(key))}

@@ -47,10 +47,14 @@ _OF_LANE = Frequent(f"""
 _OF_KEYS = _BOUNDED.format(f"""
     SELECT own.* FROM unnest(%(keys)s::text[], %(after)s::bigint[], %(through)s::bigint[]) wanted (key, after, through),
     LATERAL (
-        SELECT * FROM projection_engine.journal WHERE {OF_KEY} AND {_OF_TYPES}
+        SELECT * FROM projection_engine.journal WHERE {OF_KEY} AND {_OF_TYPES} {{}}
         ORDER BY ordering_key, position LIMIT %(limit)s
     ) own LIMIT %(limit)s
 """)
+_MENTIONS = """
+    AND (refolds OR event_type = ANY(%(any_text)s::text[])
+         OR EXISTS (SELECT FROM unnest(%(texts)s::bytea[]) sought WHERE position(sought IN data) > 0))
+"""
 _RECEIVED_SINCE = f"""
     SELECT {COLUMNS}, received_at FROM (
         SELECT * FROM projection_engine.journal
@@ -67,6 +71,18 @@ _Span = tuple[str, int, int]
 class Page:
     entries: list[Entry]
     full: bool  # More may follow its last entry.
+
+
+@dataclass(frozen=True)
+class Mention:
+    """Picks the events that contain one of the texts, or are of one of the types, or are marked."""
+
+    texts: Sequence[str]
+    types: Sequence[str]
+
+    def picks(self, one: Whole) -> bool:
+        always = one.refolds or one.event_type == DAMAGED or one.event_type in self.types
+        return always or any(text in one.text for text in self.texts)
 
 
 def head(tx: Statements) -> int:
@@ -100,16 +116,23 @@ def of_lane(
 
 
 def of_keys(
-    tx: Statements, types: Sequence[str] | None, spans: Mapping[str, tuple[int, int]], *, placeholders: bool = False
+    tx: Statements,
+    types: Sequence[str] | None,
+    spans: Mapping[str, tuple[int, int]],
+    *,
+    placeholders: bool = False,
+    mention: Mention | None = None,
 ) -> Iterator[list[Entry]]:
     """Pages of each key's events after one position and through another."""
     left = [(key, after, through) for key, (after, through) in sorted(spans.items()) if after < through]
+    sought = {"texts": [text.encode() for text in mention.texts], "any_text": mention.types} if mention else {}
     while left:
         keys, after, through = arrays.columns(left)
         asked = {"types": types, "keys": keys, "after": after, "through": through, "limit": PAGE_EVENTS}
-        page = _page(tx.rows(_OF_KEYS, asked), PAGE_EVENTS)
+        page = _page(tx.rows(_OF_KEYS.format(_MENTIONS if mention else ""), asked | sought), PAGE_EVENTS)
         covered, left = _split(left, page.entries[-1]) if page.full else (left, [])
-        yield from _with_archived(page.entries, archive.of_keys(tx, covered, placeholders), types)
+        archived = archive.of_keys(tx, covered, placeholders)
+        yield from _with_archived(page.entries, filter(mention.picks, archived) if mention else archived, types)
 
 
 def _split(spans: list[_Span], last: Entry) -> tuple[list[_Span], list[_Span]]:

@@ -1,6 +1,6 @@
 """Applying a batch of a lane's events in its transaction, and narrowing any failure down to one event."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
@@ -20,6 +20,7 @@ from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.from_scratch import Refold
 from tasks.projection.history import Causes
 from tasks.projection.parking import Failure
+from tasks.projection.part_refold import PartRefold
 from tasks.runtime.manifest import Feeder
 from tasks.runtime.service import Service
 
@@ -70,6 +71,7 @@ class Batch:
         self._appending, self._shared, self._new_refold = appending, shared, refold
         self._held_from: dict[str, int] = dict.fromkeys(lane.parked, 0)  # The key's events from there on must wait.
         self._late: set[str] = set()  # The keys that are refolded instead.
+        self._marks: dict[str, str] = {}  # The watermarks of those that have only a late event, or none to go by.
         self._corrected: set[str] = set()
         self._merged: set[str] = set()
         self._folded_up_to = 0
@@ -152,12 +154,15 @@ class Batch:
         driver = Driver(projector, self._service.settings.calendar, self._failed, watchdog.folding)
         decoded = list(driver.decode(self._open(entries), shared.events if shared else None))
         if projector.time_order or self._lane.rebuild_owed:
-            self._late |= watermarks.late_keys(self._tx, projector, decoded)
+            self._marks |= watermarks.late_keys(self._tx, projector, decoded)
+            self._late.update(self._marks)
             decoded = [pair for pair in decoded if pair[0].ordering_key not in self._late]
         touched = driver.keys(decoded, singly=watchdog.tracing)
         watchdog.pause()
         for table, keys in touched.items():
             driver.rows[table].stored = rows.load(self._tx, table, keys)
+        for table, ordering_keys in driver.lists(decoded).items():
+            driver.rows[table].stored |= rows.load_owned(self._tx, [table], ordering_keys)[table]
         pairs, has_unique = self._until_overdue(decoded), any(table.unique for table in projector.tables)
         passing = set[uniqueness.Unique]()
         failed = driver.apply(uniqueness.in_turn(driver, pairs, passing) if self._appending and has_unique else pairs)
@@ -198,6 +203,11 @@ class Batch:
         projector, one_by_one = self._lane.projector, self._appending and not self._merged
         if one_by_one and projector.strict and projector.time_order and len(late) > len(through):
             raise uniqueness.NotTogether  # A later arrival may sort first, and so excuse an earlier one.
+        if isinstance(projector.time_order, str):
+            for key in self._refold_parts(late, {key: (first[key] - 1, through[key]) for key in through}):
+                del first[key], through[key]
+            if not through:
+                return
         refold = self._new_refold(self._service, projector, self._watchdog)
         refold.fold(self._tx, through)
         self._causes().of_refold(
@@ -211,3 +221,17 @@ class Batch:
         if self._lane.projector.time_order or self._lane.rebuild_owed:
             folded = {key: refold.watermarks.get(key, watermarks.UNORDERED) for key in through.keys() - refold.failures}
             watermarks.record(self._tx, self._lane.projector, folded)
+
+    def _refold_parts(self, late: Sequence[Entry], spans: Mapping[str, tuple[int, int]]) -> Collection[str]:
+        """Returns the keys for which it was enough to refold the parts that their events are in."""
+        marks = {key: mark for key, mark in self._marks.items() if mark != watermarks.UNORDERED}
+        refold = PartRefold(self._service, self._lane.projector, self._watchdog)
+        if not (changes := refold.changes(self._tx, [one for one in late if one.ordering_key in marks], marks)):
+            return ()
+
+        def write(keys: Sequence[str]) -> None:
+            self._causes().of_refold({key: spans[key] for key in keys}, late)
+            outbox.store(self._service, self._tx, [change for key in keys for change in changes[key]])
+            watermarks.record(self._tx, self._lane.projector, {key: refold.watermarks[key] for key in keys})
+
+        return changes.keys() - {key for key, _ in bisection.culprits(self._tx, list(changes), write, Unwritable)}

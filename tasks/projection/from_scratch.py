@@ -37,6 +37,7 @@ class Refold:
         self._service, self._projector, self._watchdog = service, projector, watchdog
         self._driver = Driver(projector, service.settings.calendar, self._failed, watchdog.folding)
         self.rows, self._takes = self._driver.rows, takes
+        self._mention: entries.Mention | None = None  # Narrows what is read.
         self._through: dict[str, int] = {}
         self._rewrites = 0
         self._effect: dict[str, dict[int, Correction]] = {}
@@ -68,10 +69,12 @@ class Refold:
         self._forget(restarting)
         self._discards |= discarded
         spans = {key: (self._through.get(key, 0), end) for key, end in through.items() if key not in self.failures}
-        decoded = self._driver.in_fold_order(self._driver.decode(self._entries(tx, spans)))
-        self._driver.apply(map(self._raise_watermark, decoded) if self._projector.time_order else decoded)
+        self._apply(self._driver.in_fold_order(self._driver.decode(self._entries(tx, spans))))
         self._watchdog.pause()
         self._through.update(through)
+
+    def _apply(self, decoded: Iterable[Decoded]) -> None:
+        self._driver.apply(map(self._raise_watermark, decoded) if self._projector.time_order else decoded)
 
     def _forget(self, keys: Collection[str]) -> None:
         self._driver.forget(keys)
@@ -102,7 +105,7 @@ class Refold:
         return filter(self._is_kept, found) if self._discards else found
 
     def _stored(self, tx: Statements, spans: Mapping[str, tuple[int, int]]) -> Iterator[Entry]:
-        for page in entries.of_keys(tx, self._projector.event_types, spans, placeholders=True):
+        for page in entries.of_keys(tx, self._projector.event_types, spans, placeholders=True, mention=self._mention):
             self._watchdog.keep_alive()
             for entry in filter(self._takes, page) if self._takes else page:
                 if entry.event_type == DAMAGED:

@@ -110,7 +110,7 @@ class Causes:
             runs, in_order = deque(self._runs(events)), True
             while runs and (len(runs) > 1 or self._rank_of(runs[0][0]) < top):  # The write itself is the last step.
                 decoded = list(driver.decode(run := runs.popleft()))
-                touched = driver.keys(decoded)
+                touched = driver.touched(decoded)
                 driver.apply(decoded)
                 for table in self._watched:
                     for key in touched[table]:

@@ -25,13 +25,15 @@ _RECORD = """
 _FORGET = "DELETE FROM projection_engine.time_marks WHERE projector = %s AND ordering_key = ANY(%s::text[])"
 
 
-def late_keys(tx: Transaction, projector: Projector, decoded: Sequence[Decoded]) -> set[str]:
+def late_keys(tx: Transaction, projector: Projector, decoded: Sequence[Decoded]) -> dict[str, str]:
+    """The keys whose events cannot be folded onto their rows as they come. Each has its watermark, or UNORDERED."""
     keys = {entry.ordering_key for entry, _ in decoded}
-    marks = dict(tx.rows(_MARKS, [projector.name, arrays.array(keys)]))
+    stored = dict(tx.rows(_MARKS, [projector.name, arrays.array(keys)]))
+    marks = stored.copy()
     for entry, event in decoded if projector.time_order else ():
         if (mark := marks.pop(entry.ordering_key, None)) is not None and (order := time_order(event)) > mark:
             marks[entry.ordering_key] = order
-    return keys - marks.keys()
+    return {key: stored.get(key, UNORDERED) for key in keys - marks.keys()}
 
 
 def record(tx: Transaction, projector: Projector, marks: Mapping[str, str]) -> None:

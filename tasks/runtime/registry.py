@@ -17,7 +17,7 @@ from models.projection import lineage
 from models.projection.derived import Derived
 from models.projection.exports import Export
 from models.projection.live import Live
-from models.projection.projector import Projector
+from models.projection.projector import Projector, not_its_row
 from models.projection.reactions import Mirror, Notify
 from models.projection.rollup import Rollup
 from models.projection.row import Table
@@ -60,6 +60,7 @@ class Registry:
         self.tables = [table for one in makers for table in one.tables]
         self._makers = {table: one for one in makers for table in one.tables}
         views = [view for one in makers for view in one.views.items()]
+        _check_one_writer(projectors)
         _check_distinct("tables or views", [*(table.name for table in self.tables), *(name for name, _ in views)])
         _check_distinct("exports' sources", [export.source for export in exports])
         _check_distinct("tables in BigQuery", [name for one in exports for name in (one.table, one.view) if name])
@@ -138,6 +139,14 @@ class Registry:
 def _check_distinct(what: str, names: list[str]) -> None:
     if repeated := [name for name in names if names.count(name) > 1]:
         raise Problem(f"two {what} are named {repeated[0]}; rename one")
+
+
+def _check_one_writer(projectors: Iterable[Projector]) -> None:
+    writers: dict[Table, Projector] = {}
+    for projector in projectors:
+        for table in projector.tables:
+            if (first := writers.setdefault(table, projector)) is not projector:
+                raise Problem(not_its_row(projector.name, table, first.name))
 
 
 def _check_access(declarer: Maker) -> None:

@@ -7,12 +7,15 @@ from msgspec import defstruct
 
 from models import (
     Count,
+    Delete,
     Event,
     Export,
     Id,
     ItemProgress,
     ItemRecalled,
+    ItemStudied,
     LearningSession,
+    LearningSessionCompleted,
     LearningSessionStarted,
     Message,
     Mirror,
@@ -60,6 +63,13 @@ class Trail(Row):
     event_ids: list[str] = []
 
 
+class Card(Row):
+    table = "cards"
+    user_id: str
+    item_id: str
+    event_ids: list[str] = []
+
+
 class Score(Row):
     table = "scores"
     user_id: str
@@ -83,6 +93,7 @@ class Alarm(Row):
 _OPTIONS = {"batch_size": 3, "retry": RetryPolicy(1, LONG_SECONDS, LONG_SECONDS)}
 tally = Projector("tally", lanes=2, **_OPTIONS)
 trail = Projector("trail", lanes=2, time_order=True, **_OPTIONS)
+deck = Projector("deck", lanes=2, time_order="item_id", **_OPTIONS)
 score = Projector("score", inline=True, strict=False, **_OPTIONS)
 gate = Projector("gate", inline=True, **_OPTIONS)
 alarm = Projector("alarm", lanes=2, **_OPTIONS)
@@ -118,6 +129,26 @@ def add_to_tally(event: ItemRecalled, row: Tally) -> None:
 def add_to_trail(event: ItemRecalled, row: Trail) -> None:
     _fail_if_told(trail, event)
     row.event_ids.append(event.event_id)
+
+
+@deck.on
+def add_to_card(event: ItemRecalled | ItemStudied, card: Card) -> Delete | None:
+    _fail_if_told(deck, event)
+    card.event_ids.append(event.event_id)
+    return Delete(card) if getattr(event, "recall_quality", None) == 2 else None
+
+
+@deck.on
+def reset_deck(event: LearningSessionCompleted, cards: list[Card]) -> Delete:
+    return Delete(cards)
+
+
+@deck.on
+def keep_first_card(event: LearningSessionStarted, cards: list[Card]) -> Delete:
+    """It makes one card depend on another."""
+    for card in cards:
+        card.event_ids.append(f"one of {len(cards)}")
+    return Delete(cards[1:])
 
 
 @score.on

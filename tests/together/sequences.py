@@ -51,7 +51,7 @@ from tests.together.troubles import REFERABLE, Corrupt, Refer, Restore
 
 USERS = ("annika", "bobby", "gustav", "kimiko", "lizzy")  # None is part of another word that the service stores.
 LENGTH = 90
-_OWN = ("tally", "trail", "alarm")
+_OWN = ("tally", "trail", "deck", "alarm")
 _DRAWS = {}
 
 
@@ -122,6 +122,15 @@ def mixed_batch(dice):
     for last in (False, False, True):
         dice.appends.append(replace(dice.event("recall"), user=user, imported=dice.chance(0.5), batched=not last))
         yield dice.appends[-1]
+
+
+@drawn(3)
+def late_reviews(dice):
+    """One user's events, each applied before the next arrives, so that a card is refolded alone."""
+    user = dice.user()
+    for kind in (dice.choice(["recall", "start", "complete"]), "recall", "recall"):
+        dice.appends.append(replace(dice.event(kind), user=user, batched=False))
+        yield from (dice.appends[-1], Step("deck"))
 
 
 @drawn(4)

@@ -36,9 +36,26 @@ def tally(events):
     return {"recalls": len(events), "points": _total(events, "recall_quality")}
 
 
+def _in_time_order(events):
+    return sorted(events, key=lambda one: (_time(one), one.get("aggregate_version", 0), one["event_id"]))
+
+
 def trail(events):
-    ordered = sorted(events, key=lambda one: (_time(one), one.get("aggregate_version", 0), one["event_id"]))
-    return {"event_ids": [event["event_id"] for event in ordered]}
+    return {"event_ids": [event["event_id"] for event in _in_time_order(events)]}
+
+
+def deck(events):
+    cards = {}
+    for event in _in_time_order(events):
+        if event["event_type"] == COMPLETED:
+            cards = {}
+        elif event["event_type"] == STARTED:
+            cards = {item: [*cards[item], f"one of {len(cards)}"] for item in sorted(cards)[:1]}
+        elif event.get("recall_quality") == 2:
+            cards.pop(event["item_id"], None)
+        else:
+            cards.setdefault(event["item_id"], []).append(event["event_id"])
+    return {item: {"event_ids": event_ids} for item, event_ids in cards.items()}
 
 
 def score(events):
@@ -111,10 +128,19 @@ class Table(NamedTuple):
         return {key: self.row(own) for key, own in groups.items()}
 
 
+class TableOfItems(Table):
+    """`row` takes all of a user's events, and gives the row of each item."""
+
+    def of(self, events):
+        users = Table(self.projector, self.key[:1], self.types, self.row).of(events)
+        return {(*user, item): row for user, rows in users.items() for item, row in rows.items()}
+
+
 _USER, _ITEM = ("user_id",), ("user_id", "item_id")
 TABLES = {
     "tallies": Table("tally", _ITEM, (RECALLED,), tally),
     "trails": Table("trail", _USER, (RECALLED,), trail),
+    "cards": TableOfItems("deck", _ITEM, (RECALLED, STUDIED, STARTED, COMPLETED), deck),
     "scores": Table("score", _USER, (RECALLED,), score),
     "starts": Table("gate", _USER, (STARTED,), lambda events: {"started": len(events)}),
     "alarms": Table("alarm", _ITEM, (ALARM,), alarm),

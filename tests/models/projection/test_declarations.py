@@ -49,6 +49,18 @@ MISTAKES = [
     ("event: Liked", "event: Event", "only a live projector can take any Event"),
     ("event: Liked", "event: VocabularyItemCreated", "start the row's key with item_id and combine the rows in a view"),
     ("event: Liked", "event: Liked | LearningSessionStarted", "give Likes a static item_id_of(event, calendar)"),
+    ("row: Likes", "row: Likes, item: ItemMapping | None", "To look it up, declare a derived table with @derived"),
+    (
+        "row: Likes",
+        "row: Likes, own: ItemProgress",
+        "written by progress, so no fold of mine can take it; to make rows",
+    ),
+    ("row: Likes", "rows: list[ItemProgress]", "from it, declare a derived table with @derived"),
+    ("row: Likes", "rows: list[Likes | None]", "or as `list[TheRow]`"),
+    ("row: Likes", "rows: list[Likes] | None", "or as `list[TheRow]`"),
+    ('"mine"', '"mine", time_order=["item_id"]', 'time_order can be True, or one field, such as "item_id"'),
+    ('"mine"', '"mine", time_order="count"', "the key of Likes needs count after user_id"),
+    ('"mine"', '"mine", time_order="user_id"', "or declare time_order=True"),
     ("row: Likes", "row", "annotate each row with its subclass of Row"),
     ("row: Likes", "calendar: Calendar, row: Likes", "an event, then rows, then optionally a Calendar"),
     ("user_id: Id", "user_id: int", "declare it as `user_id: Id`"),
@@ -93,6 +105,39 @@ def test_an_inline_projector_has_one_lane_whatever_it_had():
 def test_a_mistake_is_told_what_to_change(right, wrong, advice):
     with pytest.raises(BadDeclaration, match=re.escape(advice)):
         declare(GOOD.replace(right, wrong))
+
+
+OTHER = """
+class Other(Row):
+    table = "others"
+    user_id: str
+    FIELDS
+
+@mine.on
+def other(event: Liked, row: ROW): ...
+"""
+
+
+@pytest.mark.parametrize(
+    ("fields", "row", "advice"),
+    [
+        ("", "Other", "the key of Other needs item_id after user_id; give that row a projector of its own"),
+        ("item_id: str; item_id_of = lambda event, calendar: 'a'", "Other", "find item_id in different ways"),
+        ("", "list[Likes]", "Liked can take single rows or lists of all rows, but not both"),
+    ],
+)
+def test_a_fold_that_could_reach_from_one_part_into_another_is_refused(fields, row, advice):
+    source = GOOD + OTHER.replace("FIELDS", fields).replace("ROW", row)
+    declare(source.replace('"mine"', '"mine", time_order=True'))
+    with pytest.raises(BadDeclaration, match=re.escape(advice)):
+        declare(source.replace('"mine"', '"mine", time_order="item_id"'))
+
+
+def test_only_another_version_of_a_projector_may_take_its_rows():
+    second = GOOD + "second = Projector(NAME, version=2)\nsecond.on(liked)"
+    declare(second.replace("NAME", '"mine"'))
+    with pytest.raises(BadDeclaration, match="Likes is written by mine, so no fold of yours can take it"):
+        declare(second.replace("NAME", '"yours"'))
 
 
 @pytest.mark.parametrize(

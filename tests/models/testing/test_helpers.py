@@ -57,6 +57,17 @@ def paid(amount, user="ann", day=1, **fields):
     return event(Paid, datetime(2025, 1, day, tzinfo=UTC), user_id=user, amount=amount, **fields)
 
 
+def listing(body):
+    """The list comes first, and still has the row that the same call creates."""
+    mine = Projector("mine")
+
+    @mine.on
+    def fold(event: Paid, accounts: list[Account], account: Account):
+        return body(accounts)
+
+    return mine
+
+
 def failure(check, *arguments, **options):
     with pytest.raises(AssertionError) as failed:
         check(*arguments, **options)
@@ -175,6 +186,10 @@ def test_a_row_that_would_not_come_back_from_the_database_fails(column, value, a
         (lambda: given(projector(add), []).expect(Account("ann", 1.0), Account("ann")), "have the key"),
         (lambda: given(projector(add), []).rows(DailyStats), "no fold of mine takes a DailyStats"),
         (lambda: given(projector(lambda _, account: account), [paid(1)]), "must return None, or Delete"),
+        (lambda: given(projector(lambda _, row: Delete(row) and None), [paid(1)]), r"write `return Delete\(row\)`"),
+        (lambda: given(listing(lambda rows: Delete(rows) and Delete([])), [paid(1)]), "did not return it"),
+        (lambda: given(listing(lambda rows: rows.clear()), [paid(1)]), r"write `return Delete\(rows\)`"),
+        (lambda: given(listing(lambda rows: Delete([Account("ann")])), [paid(1)]), "rows that it was handed"),
         (lambda: given(projector(add), [paid(1, user=None)]), "user_id is missing"),
         (lambda: given(Projector("bare"), []), "put @bare.on above each"),
         (lambda: given(Live("now", state=list), []), "test it with updates"),

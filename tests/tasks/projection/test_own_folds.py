@@ -90,6 +90,33 @@ def test_refusals_are_the_same_in_one_batch_as_one_by_one(site, time_order, size
     assert site.json("verify", "names", "rules")["differing"] == 0
 
 
+def test_two_loaded_projectors_cannot_take_one_row(site):
+    source = """
+    class Word(Row):
+        table = "words"
+        user_id: str
+
+    def said(event: Said, row: Word): ...
+
+    def declare(name):
+        (projector := Projector(name)).on(said)
+        return projector
+
+    first, second = map(declare, ["first", "second"])
+    """
+    with pytest.raises(Problem, match=r"Word is written by first, so no fold of second can take it; .* @derived"):
+        load(site, source)
+
+
+def test_a_delete_that_is_not_returned_parks_its_key_and_no_other(site):
+    load(site, DECK.replace('raise ValueError("bad")', "Delete(row)"), OPTIONS="'deck', lanes=1")
+    site.append([said("ann", "bad"), said("bo", "good")])
+    site.project()
+    [letter] = site.json("dlq", "list", "--state", "all")
+    assert "said made a Delete and did not return it" in letter["error"]
+    assert site.sql("SELECT user_id FROM decks") == [("bo",)]
+
+
 def test_whatever_an_event_type_raises_rejects_that_message_alone(site):
     load(site, "")
     receipt = site.append([said("ann"), said("ann", "unspeakable"), said("ann")])

@@ -8,14 +8,14 @@ import pytest
 from models import Message, Notify, Projector, Refused, Row
 from models.events.keys import lane_of
 from models.events.message import Message as Sent
-from models.learning.events import ItemRecalled
+from models.learning.events import ItemRecalled, ItemStudied
 from models.testing import messages
 from tasks.ingest import intake
 from tasks.projection import history, lanes
 from tasks.refold import rebuild_jobs, replay
 from tests import alarms
 from tests.alarms import alarm, outside
-from tests.events import amended, merged, recalled, voided
+from tests.events import amended, merged, recalled, studied, voided
 
 OLD = "2019-06-01T09:00:00Z"
 
@@ -33,6 +33,11 @@ def declared(**options):
     def count(event: ItemRecalled, row: Count) -> None:
         outside.broken(event)
         row.recalls += 1
+
+    @counting.on
+    def count_in_all(event: ItemStudied, rows: list[Count]) -> None:
+        for row in rows:
+            row.recalls += 1
 
     return counting
 
@@ -109,6 +114,11 @@ def test_a_batch_that_mixes_history_and_news_sends_what_the_news_calls_for(site,
     deploy(site, "n", **options)
     events = [new(), old("bo"), old(), old("cy"), new("di"), old(), new(), new("bo"), old()]
     assert happen(site, *events) == ["ann 1", "ann 4", "bo 2", "di 1"]
+
+
+def test_what_history_does_to_a_list_of_rows_is_history(site):
+    deploy(site, "n")
+    assert happen(site, new(), studied(at=OLD), new()) == ["ann 1", "ann 3"]
 
 
 def test_a_long_mixture_is_exact_and_written_once_and_past_the_limits_history_comes_first(site, monkeypatch):
