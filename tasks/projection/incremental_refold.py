@@ -101,6 +101,11 @@ class IncrementalRefold(Refold):
         earlier = corrections.of_keys(tx, new).values() if new else ()
         for link in chain(earlier, corrections.joined_at(tx, [entry.position for entry in recent])):
             links[link.ordering_key] += [link] if _since(link) <= through[link.ordering_key] else []
+        # These were applied without this memory, so it does not know which rows a correction of one must take back.
+        unseen = {entry.position for entry in recent if not entry.refolds}
+        for key in [key for key, own in links.items() if any(link.target in unseen for link in own)]:
+            memory.histories[key].unsure = None
+            memory.fold.doubt(key)
         memory.fold.before_each = self._watchdog.folding
         memory.not_kept.update(self.failures)  # Their events cannot all be read.
         for key, at in [(key, at) for key, at in through.items() if key not in self.failures]:
