@@ -35,6 +35,7 @@ def claim(user, handle):
 def test_the_page_shows_each_example_as_it_is():
     shown = [block for block in blocks("python") if "import" in block]
     files = [MODULES[0], EXAMPLES / "test_leaderboard.py", MODULES[1], EXAMPLES / "inventory.py", *MODULES[2:]]
+    files.insert(-1, EXAMPLES / "scheduling.py")
     assert shown == [file.read_text() for file in files]
     assert max(block.count("\n") for block in shown) < 40
 
