@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from enum import Enum
 from functools import cache, partial
 from itertools import compress, islice, product
 from operator import attrgetter, getitem
@@ -12,6 +11,7 @@ from msgspec.structs import fields
 
 from models.events.calendar import Calendar
 from models.events.envelope import Event
+from models.projection.columns import plain, sortable
 from models.projection.projector import Delete, Fold
 from models.projection.row import Key, Row, Table, getter
 
@@ -60,9 +60,7 @@ class ListedRows(Rows):
             self.by_owner = defaultdict(set)
             for key in (*self.stored, *self):
                 self.by_owner[key[0]].add(key)
-        keys = sorted(
-            self.by_owner[owner], key=lambda key: [one.value if isinstance(one, Enum) else one for one in key]
-        )
+        keys = sorted(self.by_owner[owner], key=sortable)
         return {key: row for key in keys if (row := self.existing(key)) is not None}
 
 
@@ -204,10 +202,8 @@ def _key_function(table: Table, calendar: Calendar) -> KeyFunction:
 
 def _spread(table: Table, key: Key) -> list[Key]:
     """Every combination of the parts' values, each once. A set is sorted, since its own order differs by process."""
-    choices = (
-        sorted(part) if isinstance(part, set | frozenset) else dict.fromkeys(part) if type(part) in SEVERAL else [part]
-        for part in key
-    )
+    parts = (sorted(part, key=plain) if isinstance(part, set | frozenset) else part for part in key)
+    choices = (dict.fromkeys(part) if type(part) in SEVERAL else [part] for part in parts)
     if len(keys := list(islice(product(*choices), MAX_ROWS_PER_EVENT + 1))) > MAX_ROWS_PER_EVENT:
         raise ValueError(f"the event names more than {MAX_ROWS_PER_EVENT:,} rows of {table.name}, which is the limit")
     return keys

@@ -10,8 +10,9 @@ from models.errors import BadDeclaration
 from models.events.calendar import Calendar
 from models.projection import lineage
 from models.projection.changes import State
+from models.projection.columns import alternatives
 from models.projection.projector import check_name
-from models.projection.row import Key, Row, Table, alternatives, getter, is_row_class, table_of
+from models.projection.row import Key, Row, Table, getter, is_row_class, table_of
 
 MAX_ROWS_PER_SOURCE = 10_000
 

@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any, Self
 
 from models.errors import BadDeclaration
+from models.projection.columns import Column
 from models.projection.rollup import Rollup
-from models.projection.row import Column, Row, table_of
+from models.projection.row import Row, table_of
 
-TYPES = ("STRING", "INT64", "FLOAT64", "NUMERIC", "BOOL", "TIMESTAMP", "DATE", "JSON")
+TYPES = ("STRING", "INT64", "FLOAT64", "NUMERIC", "BIGNUMERIC", "BOOL", "TIMESTAMP", "DATE", "JSON")
 MODES = ("NULLABLE", "REQUIRED", "REPEATED")
 MAX_CLUSTER_COLUMNS = 4
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,199}")
@@ -19,7 +20,9 @@ _FROM_SQL = {
     "text": "STRING",
     "bigint": "INT64",
     "double precision": "FLOAT64",
-    "numeric": "NUMERIC",
+    "numeric": "BIGNUMERIC",  # A quotient has more places than the 9 of NUMERIC.
+    "interval": "NUMERIC",  # Seconds.
+    "uuid": "STRING",
     "boolean": "BOOL",
     "timestamptz": "TIMESTAMP",
     "date": "DATE",

@@ -13,8 +13,12 @@ from hashlib import sha256
 from itertools import pairwise
 from typing import Any
 
+import msgspec
+
 from models.errors import BadDeclaration
-from models.projection.row import SQL_TYPES, Row, Table
+from models.projection.columns import PYTHON_TYPES, SQL_TYPES, plain
+from models.projection.intervals import interval_text
+from models.projection.row import Row, Table
 
 _Operators = dict[type[ast.AST], tuple[str, Callable[[Any, Any], Any]]]
 _ARITHMETIC: _Operators = {ast.Add: ("+", operator.add), ast.Sub: ("-", operator.sub), ast.Mult: ("*", operator.mul)}
@@ -37,6 +41,7 @@ class Formula:
     sql_type: str | None  # None for the literal None.
     sql: str
     of: Callable[[Row], Any]
+    declared: Any = None  # The enum or `Literal` of a column. `of` gives its plain value.
 
 
 def formula(table: Table, text: str) -> Formula:
@@ -148,10 +153,27 @@ def _as_decimal(node: ast.expr, part: Formula) -> Formula:
     return _literal(Decimal(ast.unparse(node))) if is_literal else part
 
 
+def _meant_beside(other: Formula, node: ast.expr, part: Formula) -> Formula:
+    """Text in quotes stands for a UUID or an interval, and a value for an enum or `Literal` must be one of its own."""
+    if not isinstance(node, ast.Constant) or (value := node.value) is None:
+        return part
+    try:
+        if other.declared and other.sql_type == part.sql_type:
+            msgspec.convert(value, other.declared)
+        elif other.sql_type in ("uuid", "interval") and isinstance(value, str):
+            meant = msgspec.convert(value, PYTHON_TYPES[other.sql_type])
+            text = interval_text(meant) if other.sql_type == "interval" else str(meant)
+            return Formula(other.sql_type, f"{quoted(text)}::{other.sql_type}", lambda _: meant)
+    except msgspec.ValidationError as error:
+        raise BadDeclaration(f"{value!r} is not a value of {other.sql}: {error}") from None
+    return part
+
+
 def _column(table: Table, name: str) -> Formula:
     for column in table.columns:
         if column.name == name:
-            return Formula(column.sql_type, f'"{name}"', operator.attrgetter(name))
+            of = (lambda row: plain(getattr(row, name))) if column.declared else operator.attrgetter(name)
+            return Formula(column.sql_type, f'"{name}"', of, column.declared)
     if isinstance(named := getattr(table.row, "formulas", None), Mapping) and name in named:
         return formula(table, named[name])
     raise BadDeclaration(f"{table.row.__name__} has no column {name}; it has {', '.join(table.row.__struct_fields__)}")
@@ -179,6 +201,7 @@ def _comparison(table: Table, op: ast.cmpop, one: ast.expr, other: ast.expr) -> 
     left, right = _compiled(table, one), _compiled(table, other)
     if "numeric" in (left.sql_type, right.sql_type):
         left, right = _as_decimal(one, left), _as_decimal(other, right)
+    left, right = _meant_beside(right, one, left), _meant_beside(left, other, right)
     types = {left.sql_type, right.sql_type}
     are_numbers = types <= _NUMBERS or types <= _EXACT_NUMBERS
     if type(op) in _ORDERINGS and (are_numbers or (len(types) == 1 and types <= _TIMES)):

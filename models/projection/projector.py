@@ -16,7 +16,8 @@ from models.events.corrections import CORRECTIONS
 from models.events.envelope import Event, Id, by_type_name
 from models.events.keys import SLOTS, key_fields
 from models.projection import lineage
-from models.projection.row import NAME, NEEDS_AN_OWNER, Column, Row, Table, alternatives, is_row_class, table_of
+from models.projection.columns import Column, alternatives
+from models.projection.row import NAME, NEEDS_AN_OWNER, Row, Table, is_row_class, table_of
 
 
 class Refused(Exception):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from decimal import Decimal, localcontext
 from typing import Any, NamedTuple, cast
 
@@ -9,6 +10,7 @@ import msgspec
 
 from models.errors import BadDeclaration
 from models.projection import lineage
+from models.projection.columns import PYTHON_TYPES, Column, is_single
 from models.projection.formulas import (
     EXACT,
     Formula,
@@ -22,7 +24,7 @@ from models.projection.formulas import (
     trimmed,
 )
 from models.projection.projector import check_name
-from models.projection.row import PYTHON_TYPES, Column, Key, Row, Table, getter, source_of
+from models.projection.row import Key, Row, Table, getter, source_of
 
 _ONLY_ROW = "only_row"  # The key of a rollup that has one group.
 _KEY_BYTES = 2400  # For all the text in a group's key. An index entry holds 2,704, with the sums that may be in it.
@@ -63,7 +65,7 @@ class Rollup:
                 raise BadDeclaration('write a list of columns, such as by=["item_id"]')
             self.by = {column: self._grouping(column) for column in by}
         self.groups = dict(self.by) or {_ONLY_ROW: self._grouping("True")}
-        texts = {column: one for column, one in self.groups.items() if one.sql_type == "text"}
+        texts = {column: one for column, one in self.groups.items() if one.sql_type == "text" and not one.declared}
         self.groups |= {column: shortened(one, _KEY_BYTES // len(texts)) for column, one in texts.items()}
         with self._checking("where"):
             self.where = condition(formula(self.source, where))
@@ -108,19 +110,21 @@ class Rollup:
         return found
 
     def _grouping(self, column: str) -> Formula:
-        if (found := formula(self.source, column)).sql_type in (None, "text[]", "bigint[]", "jsonb"):
+        if (found := formula(self.source, column)).sql_type is None or not is_single(found.sql_type):
             raise BadDeclaration(f"{column} is not a single value; keep a row for each value, with `<field>_of`")
-        return trimmed(found)
+        as_member = Column(column, found.sql_type, True, found.declared).read if found.declared else None
+        return replace(found, of=lambda row: as_member(found.of(row))) if as_member else trimmed(found)
 
     def _table(self, indexes: Sequence[Sequence[str]]) -> Table:
-        columns = tuple(Column(name, str(one.sql_type), False) for name, one in (self.groups | self.sums).items())
+        columns = tuple(Column(name, str(one.sql_type), False, one.declared) for name, one in self.groups.items())
+        columns += tuple(Column(name, str(one.sql_type), False) for name, one in self.sums.items())
         columns += tuple(Column(name, str(one.value.sql_type), True) for name, one in self.extremes.items())
         for index in indexes:
             if isinstance(index, str) or not index or not set(index) <= {one.name for one in columns}:
                 raise BadDeclaration(
                     f'rollup {self.name}: {index!r} is no list of its columns; write [["a", "b"], ["c"]]'
                 )
-        fields: list[Any] = [(one.name, PYTHON_TYPES[one.sql_type]) for one in columns[: len(self.groups)]]
+        fields: list[Any] = [(one.name, one.kind.python_type) for one in columns[: len(self.groups)]]
         fields += [(name, *_ZEROS[one.sql_type]) for name, one in self.sums.items()]
         fields += [(name, PYTHON_TYPES[str(one.value.sql_type)] | None, None) for name, one in self.extremes.items()]
         row: Any = msgspec.defstruct(self.name, fields, bases=(Row,))

@@ -1,39 +1,29 @@
 """Rows: what a projector keeps. A row class is also the declaration of its table."""
 
-import copy
-import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import date, datetime
-from decimal import Decimal
 from functools import cache, cached_property
+from itertools import starmap
 from operator import attrgetter
-from types import NoneType, UnionType
-from typing import Annotated, Any, ClassVar, Union, get_args, get_origin
+from typing import Any, ClassVar
 
 import msgspec
 
 from models.errors import BadDeclaration
 from models.events.keys import prefix_of
+from models.events.normalizing import normalizer
+from models.projection.columns import CHOICES, Column, column_of, key_text
+from models.projection.intervals import interval_in
 
 Key = tuple[Any, ...]
 
 NAME = re.compile(r"[a-z][a-z0-9_]{0,47}")
-SQL_TYPES: dict[Any, str] = {
-    str: "text",
-    int: "bigint",
-    float: "double precision",
-    Decimal: "numeric",
-    bool: "boolean",
-    datetime: "timestamptz",
-    date: "date",
-    list[str]: "text[]",
-    list[int]: "bigint[]",
-    dict: "jsonb",
-}
 NEEDS_AN_OWNER = "must start with `user_id: str`, or with its events' own key as a str"
-PYTHON_TYPES = {sql_type: kind for kind, sql_type in SQL_TYPES.items()}
+
+
+class Outdated(Exception):
+    """A stored value no longer fits its row class, as when a member of an enum was removed."""
 
 
 class Row(msgspec.Struct, gc=False):
@@ -47,41 +37,6 @@ class Row(msgspec.Struct, gc=False):
     indexes: ClassVar[tuple[tuple[str, ...], ...]] = ()
     unique: ClassVar[tuple[tuple[str, ...], ...]] = ()
     bookkeeping_columns: ClassVar[tuple[str, ...]] = ()  # `history` does not show their changes.
-
-
-@dataclass(frozen=True)
-class Column:
-    name: str
-    sql_type: str
-    nullable: bool
-
-    def holds(self, value: Any) -> bool:
-        """Whether PostgreSQL would take the value, and give it back unchanged."""
-        return self.nullable if value is None else _holds(self.sql_type, value)
-
-    def __str__(self) -> str:
-        return self.sql_type if self.nullable else f"{self.sql_type} NOT NULL"
-
-
-def _holds(sql_type: str, value: Any) -> bool:
-    match value:
-        case list():
-            return sql_type.endswith("[]") and all(_holds(sql_type[:-2], item) for item in value)
-        case dict():
-            return sql_type == "jsonb" and msgspec.json.decode(msgspec.json.encode(value)) == value
-        case bool():
-            return sql_type == "boolean"
-        case int():
-            return sql_type == "double precision" or (sql_type == "bigint" and -(2**63) <= value < 2**63)
-        case float():
-            return sql_type == "double precision" and math.isfinite(value)
-        case Decimal():
-            return sql_type == "numeric" and value.is_finite()
-        case datetime():
-            return sql_type == "timestamptz" and value.tzinfo is not None
-        case date():
-            return sql_type == "date"
-    return isinstance(value, str) and sql_type == "text" and "\0" not in value
 
 
 @dataclass(eq=False)
@@ -124,23 +79,65 @@ class Table:
 
     def ordering_key(self, key: Key) -> str:
         """A row that has no owner stands for itself."""
-        return f"{self.prefix}{msgspec.json.encode(key).decode() if self.owner_at is None else key[self.owner_at]}"
+        return f"{self.prefix}{key_text(key) if self.owner_at is None else key[self.owner_at]}"
 
     def owners_in(self, ordering_keys: Iterable[str]) -> set[str]:
         """The values that the owner column has in the rows of these ordering keys."""
         return {key.removeprefix(self.prefix) for key in ordering_keys if key.startswith(self.prefix)}
 
+    @cached_property
+    def checked(self) -> list[Column]:
+        return [column for column in self.columns if column.kind.checked]
+
+    @cached_property
+    def _copiers(self) -> list[tuple[str, Callable[[Any], Any]]]:
+        return [(column.name, copy) for column in self.columns if (copy := column.kind.copy)]
+
     def copy(self, row: Row) -> Row:
+        """For a user's function, which may change the row, and must not meet a value that its class does not allow."""
         twin = msgspec.structs.replace(row)
-        for name in self.containers:
-            value = getattr(row, name)
-            setattr(twin, name, value[:] if type(value) is list else _deep_copy(value))
+        for name, copy in self._copiers:
+            if (value := getattr(row, name)) is not None:
+                try:
+                    setattr(twin, name, copy(value))
+                except (ValueError, msgspec.MsgspecError) as error:
+                    raise Outdated(
+                        f"{self.name}.{name} holds a value that {self.row.__name__} does not allow: {error}; "
+                        "run `projections rebuild`, or raise the version"
+                    ) from None
         return twin
 
+    @cached_property
+    def _read_at(self) -> list[tuple[int, Column]]:
+        return [(at, column) for at, column in enumerate(self.columns) if column.kind.read]
 
-def _deep_copy(document: Any) -> Any:
-    flat = type(document) is dict and {dict, list}.isdisjoint(map(type, document.values()))
-    return document.copy() if flat else copy.deepcopy(document)
+    def rows_of(self, records: Iterable[Sequence[Any]]) -> Iterator[Row]:
+        """From all the columns, as the database's driver gives them."""
+        return starmap(self.row, map(self._read, records) if self._read_at else records)
+
+    def _read(self, record: Sequence[Any]) -> list[Any]:
+        values = list(record)
+        for at, column in self._read_at:
+            values[at] = column.read(values[at])
+        return values
+
+    @cached_property
+    def _normal(self) -> Callable[[Any], Any] | None:
+        return normalizer(self.row, stored=True)
+
+    def row_from_json(self, text: str) -> Row:
+        """As PostgreSQL's `to_jsonb` or msgspec wrote it."""
+        data: str | bytes = text
+        if spans := [column.name for column in self.columns if column.sql_type == "interval"]:
+            fields: dict[str, Any] = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+            written = {name: msgspec.json.decode(fields[name]) for name in spans if name in fields}
+            data = msgspec.json.encode(fields | {name: one and interval_in(one) for name, one in written.items()})
+        row = msgspec.json.decode(data, type=self.row)
+        return self._normal(row) if self._normal else row
+
+    def key_from_json(self, parts: Iterable[Any]) -> Key:
+        """See `Column.from_json`."""
+        return tuple(column.from_json(part) for column, part in zip(self.columns, parts, strict=False))
 
 
 def getter(names: tuple[str, ...]) -> Callable[[Any], Key]:
@@ -164,14 +161,14 @@ def table_of(row: type[Row]) -> Table:
     key = tuple(field.name for field in fields if field.required)
     if not key:
         raise BadDeclaration(f"{row.__name__} {NEEDS_AN_OWNER}")
-    if any(column.nullable or column.sql_type.endswith(("]", "jsonb")) for column in columns[: len(key)]):
+    if any(column.nullable or not column.is_single for column in columns[: len(key)]):
         raise BadDeclaration(f"{row.__name__}: the fields without a default are its key, so each needs a single value")
     for index in (*row.indexes, *row.unique):
         if isinstance(index, str) or not set(index) <= set(row.__struct_fields__):
             raise BadDeclaration(f'{row.__name__}: {index!r} is no tuple of its fields; write (("a", "b"), ("c",))')
     if not set(row.bookkeeping_columns) <= set(row.__struct_fields__):
         raise BadDeclaration(f'{row.__name__}: bookkeeping_columns must be a tuple of its fields, such as ("stamp",)')
-    containers = tuple(column.name for column in columns if column.sql_type.endswith(("]", "jsonb")))
+    containers = tuple(column.name for column in columns if not column.is_single)
     return Table(row, name, columns, key, getter(key), containers, row.indexes, row.unique)
 
 
@@ -188,21 +185,11 @@ def source_of(name: str, row: Any) -> Table:
     return table_of(row)
 
 
-def alternatives(annotation: Any) -> tuple[Any, ...]:
-    """The members of a union, or the type itself."""
-    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
-
-
 def _column(row: type[Row], field: msgspec.structs.FieldInfo) -> Column:
-    kinds = [get_args(kind)[0] if get_origin(kind) is Annotated else kind for kind in alternatives(field.type)]
-    stored = [dict if get_origin(kind) is dict else kind for kind in kinds if kind is not NoneType]
-    if len(stored) != 1 or stored[0] not in SQL_TYPES:
-        raise BadDeclaration(
-            f"{row.__name__}.{field.name} cannot be a column; use str, int, float, Decimal, bool, datetime, date, "
-            "list[str], list[int] or dict, with or without `| None`"
-        )
-    column = Column(field.name, SQL_TYPES[stored[0]], nullable=NoneType in kinds)
-    if field.default is not msgspec.NODEFAULT and not column.holds(field.default):
-        advice = "add `| None` to its type" if field.default is None else "change its type or its default"
-        raise BadDeclaration(f"{row.__name__}.{field.name} cannot hold its default, {field.default!r}; {advice}")
+    if (column := column_of(field.name, field.type)) is None:
+        raise BadDeclaration(f"{row.__name__}.{field.name} cannot be a column; use {CHOICES}")
+    default = field.default if field.default_factory is msgspec.NODEFAULT else field.default_factory()
+    if default is not msgspec.NODEFAULT and not column.holds(default):
+        advice = "add `| None` to its type" if default is None else "change its type or its default"
+        raise BadDeclaration(f"{row.__name__}.{field.name} cannot hold its default, {default!r}; {advice}")
     return column

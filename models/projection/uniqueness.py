@@ -6,6 +6,7 @@ The index sees only where a write ends. So it misses a clash over a value that o
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
+from models.projection.binding import Rows
 from models.projection.changes import Change
 from models.projection.driver import Decoded, Driver
 from models.projection.row import Key, Row, Table
@@ -29,9 +30,9 @@ def in_turn(driver: Driver, decoded: Iterable[Decoded], passing: set[Unique]) ->
     takers: dict[Unique, Key] = {}
     for pair in decoded:
         keys = [(table, key) for table, own in driver.touched([pair]).items() if table.unique for key in own]
-        before = {(one, key) for table, key in keys for one in _entries(table, driver.rows[table].existing(key))}
+        before = {(one, key) for table, key in keys for one in _entries(table, _current(driver.rows[table], key))}
         yield pair
-        after = {(one, key) for table, key in keys for one in _entries(table, driver.rows[table].existing(key))}
+        after = {(one, key) for table, key in keys for one in _entries(table, _current(driver.rows[table], key))}
         if any(one in takers and (takers[one] != key or not one.exact) for one, key in before ^ after):
             raise NotTogether
         passing.update(one for one, _ in before - after if one in takers)
@@ -48,10 +49,23 @@ def hands_over(changes: Iterable[Change]) -> bool:
     return not taken.isdisjoint(freed)
 
 
+def _hashable(value: object) -> Hashable:
+    try:
+        hash(value)
+    except TypeError:
+        return repr(value)
+    return value
+
+
+def _current(rows: Rows, key: Key) -> Row | None:
+    """It makes no copy, which can fail, and must then fail in the fold."""
+    return rows.get(key) or (None if key in rows.deleted else rows.stored.get(key))
+
+
 def _entries(table: Table, row: Row | None) -> set[Unique]:
     found = set[Unique]()
     for names in table.unique if row else ():
         if None not in (values := [getattr(row, name) for name in names]):
-            plain = tuple(value if isinstance(value, Hashable) else repr(value) for value in values)
+            plain = tuple(map(_hashable, values))
             found.add(Unique(table, names, plain, list(plain) == values))
     return found

@@ -17,6 +17,7 @@ from models.events.parsed import Parsed
 from models.events.parsing import NO_CLOCK
 from models.events.readers import Reader
 from models.projection.changes import Change, State, differences
+from models.projection.columns import sortable
 from models.projection.live import Live
 from models.projection.projector import Projector
 from models.projection.reactions import Delivery, Notify
@@ -54,7 +55,7 @@ class Projected:
         """The rows of one table, in the order of their keys."""
         if (rows := self._tables.state.get(table_of(row_class))) is None:
             raise TypeError(f"no fold of {self._name} takes a {row_class.__name__}")
-        return [row for _, row in sorted(rows.items()) if isinstance(row, row_class)]
+        return [row for key in sorted(rows, key=sortable) if isinstance(row := rows[key], row_class)]
 
     def expect(self, *rows: Row, refused: Sequence[str] = ()) -> None:
         """Fail unless these are all the rows. `refused` has a part of the reason for each refused event, in order."""
@@ -110,7 +111,8 @@ def updates(live: Live[Any], events: Iterable[Sent]) -> list[Any]:
 def totals(rollup: Rollup, events: Iterable[Sent], *, calendar: Calendar = _DEFAULT_CALENDAR) -> list[dict[str, Any]]:
     """The rows of a rollup's table after these events, in the order of their groups."""
     rows = given(writer_of(rollup.source), events, calendar=calendar).rows(rollup.source.row)
-    return [msgspec.structs.asdict(row) for _, row in sorted(rollup.rows_of(rows).items())]
+    groups = rollup.rows_of(rows)
+    return [msgspec.structs.asdict(groups[key]) for key in sorted(groups, key=sortable)]
 
 
 def messages(

@@ -1,11 +1,8 @@
 """What the journal and a lane do to events, done in memory for the test helpers."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
 from itertools import chain
 from typing import Any
-
-import msgspec
 
 from models.errors import Invalid
 from models.events.calendar import Calendar
@@ -117,7 +114,8 @@ class Tables:
             _check_storable(change)
             self._check_unique(change, changes)
         for change in changes:
-            change.after = change.after and type(change.after)(*map(_as_stored, msgspec.structs.astuple(change.after)))
+            if row := change.after:
+                change.after = type(row)(*(one.as_stored(getattr(row, one.name)) for one in change.table.columns))
 
     def _check_unique(self, change: Change, changes: list[Change]) -> None:
         table = change.table
@@ -128,23 +126,11 @@ class Tables:
                 raise Refused(f"Key ({', '.join(names)})=({', '.join(map(str, own))}) already exists.")
 
 
-def _as_stored(value: Any) -> Any:
-    """PostgreSQL gives a time back in UTC, and an object's keys by length and then by bytes."""
-    match value:
-        case datetime():
-            return value.astimezone(UTC)
-        case list():
-            return list(map(_as_stored, value))
-        case dict():
-            return {key: _as_stored(value[key]) for key in sorted(value, key=lambda key: (len(key.encode()), key))}
-    return value
-
-
 def _check_storable(change: Change) -> None:
     if (row := change.after) is None:
         return
     if change.table.key_of(row) != change.key:
         raise TypeError(f"a fold changed the key of a {type(row).__name__}; only fields with a default can be set")
     for column in change.table.columns:
-        if not column.holds(value := getattr(row, column.name)):
-            raise TypeError(f"{type(row).__name__}.{column.name} is a column of {column}, so it cannot hold {value!r}")
+        if refusal := column.refusal(getattr(row, column.name)):
+            raise TypeError(f"{type(row).__name__}.{column.name} {refusal}")

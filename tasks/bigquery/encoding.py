@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from decimal import Decimal
-from functools import cache
+from decimal import ROUND_HALF_UP, Context, Decimal, InvalidOperation
+from functools import cache, partial
 from math import isfinite
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ import msgspec
 
 from models.events.envelope import EPOCH
 from models.projection.exports import Export, Field
+from models.projection.intervals import interval_in
 from tasks.bigquery.journal_export import EVENTS, IDENTIFYING
 
 MAX_REQUEST_BYTES = 10_000_000
@@ -60,6 +61,27 @@ def _float(value: Any) -> float | str:
     return number if isfinite(number) else json.dumps(number)
 
 
+def _numeric(digits: int, places: int, value: Any) -> str:
+    """An interval is its seconds. Further places are rounded, as BigQuery's CAST does."""
+    try:
+        number = Decimal(str(value))
+    except InvalidOperation:
+        span = value if isinstance(value, timedelta) else _interval(str(value))
+        number = Decimal(span // timedelta.resolution).scaleb(-6)
+    if not number.is_finite() or (number and number.adjusted() >= digits):
+        raise ValueError(f"BigQuery's type holds only finite numbers with up to {digits} digits before the point")
+    if int(number.as_tuple().exponent) < -places:
+        number = number.quantize(Decimal(1).scaleb(-places), ROUND_HALF_UP, Context(digits + places + 1))
+    return f"{number:f}"
+
+
+def _interval(text: str) -> timedelta:
+    try:
+        return interval_in(text)
+    except (ValueError, msgspec.ValidationError):
+        raise ValueError("it is neither a number nor an interval of days and hours") from None
+
+
 def _bool(value: Any) -> bool | str:
     return value if type(value) is bool else str(value)
 
@@ -74,7 +96,8 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "STRING": _text,
     "INT64": _integer,
     "FLOAT64": _float,
-    "NUMERIC": str,
+    "NUMERIC": partial(_numeric, 29, 9),
+    "BIGNUMERIC": partial(_numeric, 38, 38),
     "BOOL": _bool,
     "TIMESTAMP": _timestamp,
     "DATE": str,
@@ -97,7 +120,7 @@ class Encoder:
     def __init__(self, export: Export) -> None:
         self._export = export
         self._converters = {field.name: _converter(field) for field in export.schema}
-        exact = any(field.type == "NUMERIC" for field in export.fields)
+        exact = any(field.type.endswith("NUMERIC") for field in export.fields)
         self._decode = msgspec.json.Decoder(dict[str, Any], float_hook=Decimal if exact else None).decode
 
     def __call__(self, queued: Queued) -> Encoded | None:

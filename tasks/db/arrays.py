@@ -1,11 +1,13 @@
 """Columns of values as PostgreSQL array literals, so that a whole batch is one statement with a few parameters."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
 
+from models.projection.columns import plain
+from models.projection.intervals import interval_text
 from tasks.db.errors import Unwritable
 
 _encode = msgspec.json.Encoder().encode
@@ -21,7 +23,7 @@ def array(values: Iterable[Any]) -> str:
 
 
 def _element(value: Any) -> str:
-    if isinstance(value, str):
+    if isinstance(value := plain(value), str):
         return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
     return _encode(value).decode()
 
@@ -31,18 +33,28 @@ def columns(records: Iterable[Sequence[Any]]) -> list[str]:
     return [array(values) for values in zip(*records, strict=True)]
 
 
+_AS_TEXT: dict[str, Callable[[Any], str]] = {
+    "jsonb": lambda value: _encode(value).decode(),
+    "interval": interval_text,
+    **dict.fromkeys(("text[]", "bigint[]", "double precision[]"), array),
+}
+
+
+def text(value: Any, sql_type: str) -> str:
+    """One value of a row class, for a statement to cast."""
+    if write := _AS_TEXT.get(sql_type):
+        return write(value)
+    return value if isinstance(value := plain(value), str) else _encode(value).decode().strip('"')
+
+
 def column(values: Sequence[Any], sql_type: str) -> str:
     """A column of a row class. Arrays cannot nest, so lists and objects go as text for the statement to cast."""
-    if sql_type == "jsonb":
-        return array([None if value is None else _encode(value).decode() for value in values])
-    if sql_type.endswith("[]"):
-        return array([None if value is None else array(value) for value in values])
+    if write := _AS_TEXT.get(sql_type):
+        return array([None if value is None else write(value) for value in values])
     literal = array(values)
     if sql_type == "timestamptz" and literal.count('Z"') + literal.count("null") != len(values):
         return array([value and _in_utc(value) for value in values])
     if sql_type == "double precision" and "null" in literal and literal.count("null") != values.count(None):
-        raise Unwritable("a number is not finite")
-    if sql_type == "numeric" and not all(value is None or value.is_finite() for value in values):
         raise Unwritable("a number is not finite")
     return literal
 

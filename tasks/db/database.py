@@ -34,7 +34,8 @@ Parameters = Mapping[str, Any] | Sequence[Any] | None
 APPLICATION_NAME = "progress-projection-service"
 FORMAT = 3  # The highest stored format that this code understands. See `tasks.db.formats`.
 DECLARE_FORMAT = f"SET LOCAL projection_engine.format = {FORMAT};"
-_SETTINGS = f"SET LOCAL jit = off; SET LOCAL timezone = 'UTC'; SET LOCAL extra_float_digits = 1; {DECLARE_FORMAT}"
+_STYLES = "SET LOCAL timezone = 'UTC'; SET LOCAL intervalstyle = postgres; SET LOCAL extra_float_digits = 1;"
+_SETTINGS = f"SET LOCAL jit = off; {_STYLES} {DECLARE_FORMAT}"
 # The engine reads and writes by key. A table can outgrow its statistics in a second, so the planner gets no choice.
 _BY_KEY = """
     SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_hashjoin = off;

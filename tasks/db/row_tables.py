@@ -5,10 +5,10 @@ from functools import partial
 from typing import NamedTuple
 from zlib import crc32
 
-import msgspec
 import sqlalchemy as sa
 
-from models.projection.row import Column, Table
+from models.projection.columns import Column
+from models.projection.row import Table
 from tasks.db import arrays, catalog, views
 from tasks.db.catalog import MARK, Stored
 from tasks.db.errors import Problem
@@ -129,6 +129,5 @@ def _definition(connection: sa.Connection, table: Table, column: Column) -> str:
 def _default(connection: sa.Connection, table: Table, column: Column) -> str:
     """What a column holds in the rows of a release that does not know it, whether an earlier or a later one, as SQL."""
     value = getattr(table.row(*table.key), column.name)
-    if not (value is None or isinstance(value, str)):
-        value = arrays.array(value) if isinstance(value, list) else msgspec.json.encode(value).decode().strip('"')
+    value = None if value is None else arrays.text(value, column.sql_type)
     return str(statements_on(connection).value("SELECT quote_nullable(%s::text)", [value])).replace("%", "%%")

@@ -4,13 +4,15 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import starmap
+from typing import Any
 
 from msgspec.msgpack import encode
 from msgspec.structs import astuple
 
+from models.errors import storable
 from models.projection.changes import Change, State
-from models.projection.row import Column, Key, Row, Table
+from models.projection.columns import Column
+from models.projection.row import Key, Row, Table
 from models.projection.uniqueness import Unique
 from tasks.db import arrays
 from tasks.db.database import Statements
@@ -23,7 +25,7 @@ def _names(columns: Sequence[Column], alias: str = "") -> str:
 
 
 def _unnested(columns: Sequence[Column]) -> str:
-    types = ("text" if column.sql_type.endswith(("]", "jsonb")) else column.sql_type for column in columns)
+    types = (column.sql_type if column.is_single else "text" for column in columns)
     return f"unnest({', '.join(f'%s::{sql_type}[]' for sql_type in types)}) AS sent ({_names(columns)})"
 
 
@@ -82,6 +84,11 @@ def load_under(tx: Statements, table: Table, beginnings: Collection[Key]) -> dic
     return _by_key(table, tx.rows(Frequent(sql), _parameters(table, beginnings)))
 
 
+def load_plain(tx: Statements, table: Table, keys: Collection[Key]) -> list[dict[str, Any]]:
+    """The rows as any reader of the table gets them, without their class."""
+    return tx.records(_sql(table).by_key, _parameters(table, keys)) if keys else []
+
+
 def load_owned(tx: Statements, tables: Iterable[Table], ordering_keys: Collection[str]) -> State:
     """Every stored row of these ordering keys."""
     state = {}
@@ -112,13 +119,14 @@ def has_any(tx: Statements, entries: Iterable[Unique]) -> bool:
 def load_after(tx: Statements, table: Table, key: Key | None, limit: int) -> dict[Key, Row]:
     """A page of all the table's rows, in the order of their keys."""
     names = _names(table.columns[: len(table.key)])
+    parts = key and tuple(arrays.text(part, one.sql_type) for part, one in zip(key, table.columns, strict=False))
     after = "true" if key is None else f"({names}) > %(key)s"
     page = f'SELECT {_names(table.columns)} FROM "{table.name}" WHERE {after} ORDER BY {names} LIMIT %(limit)s'
-    return _by_key(table, tx.rows(page, {"key": key, "limit": limit}))
+    return _by_key(table, tx.rows(page, {"key": parts, "limit": limit}))
 
 
 def _by_key(table: Table, found: Iterable[tuple[object, ...]]) -> dict[Key, Row]:
-    return {table.key_of(row): row for row in starmap(table.row, found)}
+    return {table.key_of(row): row for row in table.rows_of(found)}
 
 
 def write(tx: Statements, changes: Iterable[Change], max_bytes: int) -> None:
@@ -134,7 +142,8 @@ def write(tx: Statements, changes: Iterable[Change], max_bytes: int) -> None:
             (inserted if change.before is None else updated).append(change.after)
     statements, parameters = list[str](), list[str]()
     for table, (deleted, updated, inserted) in by_table.items():
-        _check_size(table, [*updated, *inserted], max_bytes)
+        _check_values(table, written := [*updated, *inserted])
+        _check_size(table, written, max_bytes)
         sql = _sql(table)
         kinds = {sql.delete: deleted, sql.update: [*map(astuple, updated)], sql.insert: [*map(astuple, inserted)]}
         for statement, records in kinds.items():
@@ -158,6 +167,13 @@ def _together(statements: Sequence[str], *, in_order: bool) -> str:
     if in_order:
         return "; ".join(statements)
     return Frequent(f"WITH {', '.join(f'part_{number} AS ({sql})' for number, sql in enumerate(statements))} SELECT")
+
+
+def _check_values(table: Table, written: list[Row]) -> None:
+    for column in table.checked:
+        for row in written:
+            if refusal := column.refusal(getattr(row, column.name)):
+                raise Unwritable(storable(f"{table.name}.{column.name} {refusal}"))
 
 
 def _check_size(table: Table, written: list[Row], max_bytes: int) -> None:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date, datetime
+from datetime import date, datetime, timedelta
 from typing import Any
 
 import msgspec
@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from models.events.keys import user_of
 from models.learning.progress import progress
 from models.learning.stats import UserStreak
+from models.projection.intervals import interval_text
 from models.projection.row import table_of
 from tasks.db.arguments import checked_id
 from tasks.db.database import Statements
@@ -139,12 +140,17 @@ def _shadows(service: Service, tx: Statements, past: Past, zone: str, today: dat
     parts = [f"study_today_view AS (SELECT {_literal(tx, zone)} AS timezone, date '{today}' AS today)"]
     for projector in service.registry.with_rows():
         for table in (table for table in projector.tables if table.owner == "user_id"):
-            rows = _literal(tx, msgspec.json.encode(list(past.state.get(table, {}).values())).decode())
+            rows = _literal(tx, msgspec.json.encode(list(map(_fields, past.state.get(table, {}).values()))).decode())
             parts.append(
                 f'"{table.name}" AS (SELECT * FROM json_populate_recordset(NULL::"{table.name}", {rows}::json))'
             )
     parts += [f"{view} AS ({tx.value(_DEFINITION, [view])})" for view in _views(service)]
     return f"WITH {', '.join(parts)}"
+
+
+def _fields(row: msgspec.Struct) -> dict[str, Any]:
+    fields = msgspec.structs.asdict(row)
+    return {name: interval_text(one) if isinstance(one, timedelta) else one for name, one in fields.items()}
 
 
 def _literal(tx: Statements, text: str) -> str:

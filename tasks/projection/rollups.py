@@ -11,9 +11,9 @@ from functools import partial
 import sqlalchemy as sa
 
 from models.projection.changes import Change
+from models.projection.columns import Column
 from models.projection.formulas import EXACT, quoted
 from models.projection.rollup import Rollup
-from models.projection.row import Column
 from tasks.db import arrays, triggers
 from tasks.db.database import Statements
 from tasks.db.errors import Problem

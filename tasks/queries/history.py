@@ -15,6 +15,7 @@ from models.events.corrections import Correction
 from models.events.documents import fields_of
 from models.events.message import Entry
 from models.projection.changes import Change, State
+from models.projection.columns import sortable
 from models.projection.driver import counted
 from models.projection.projector import Projector
 from models.projection.row import Key, Row, Table
@@ -234,7 +235,8 @@ def _changed_row(change: Change) -> ChangedRow:
 
 
 def by_table(state: State) -> dict[str, list[dict[str, Any]]]:
-    return {table.name: [asdict(found[at]) for at in sorted(found)] for table, found in state.items() if found}
+    tables = ((table.name, found) for table, found in state.items() if found)
+    return {name: [asdict(found[key]) for key in sorted(found, key=sortable)] for name, found in tables}
 
 
 def key_at(service: Service, position: int) -> str:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from models.projection.projector import Projector
 from models.projection.rollup import Rollup
-from models.projection.row import Column, Table
+from models.projection.row import Table
 from tasks.db.errors import NotFound, Problem
 from tasks.runtime.service import Service
 
@@ -14,6 +14,13 @@ _COLUMNS = """
     SELECT attname, replace(format_type(atttypid, NULL), 'timestamp with time zone', 'timestamptz'), true
     FROM pg_attribute WHERE attrelid = to_regclass(quote_ident(%s)) AND attnum > 0 ORDER BY attnum
 """
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    sql_type: str
+    nullable: bool
 
 
 @dataclass
@@ -49,8 +56,8 @@ def named(service: Service, name: str) -> Relation:
 def _relation(service: Service, name: str, declarer: Projector | Rollup, table: Table | None) -> Relation:
     shared = declarer.shared is True or name in (declarer.shared or ())
     if table and isinstance(declarer, Projector):
-        return Relation(name, "table", list(table.columns), list(table.key), table.owner, shared)
-    columns = list(table.columns) if table else [Column(*row) for row in service.database.rows(_COLUMNS, [name])]
+        return Relation(name, "table", _columns_of(table), list(table.key), table.owner, shared)
+    columns = _columns_of(table) if table else [Column(*row) for row in service.database.rows(_COLUMNS, [name])]
     if not columns:
         raise Problem(f"the view {name} does not exist yet; run `projections migrate`")
     owner = "user_id" if any((one.name, one.sql_type) == ("user_id", "text") for one in columns) else None
@@ -61,6 +68,10 @@ def _relation(service: Service, name: str, declarer: Projector | Rollup, table: 
         )
     columns = [replace(one, nullable=False) if one.name in key else one for one in columns]
     return Relation(name, "rollup" if table else "view", columns, key, owner, shared)
+
+
+def _columns_of(table: Table) -> list[Column]:
+    return [Column(one.name, one.sql_type, one.nullable) for one in table.columns]
 
 
 def quoted(name: str) -> str:

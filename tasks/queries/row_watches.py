@@ -1,14 +1,13 @@
 """Following some ordering keys' rows: read them again, and compare them with what each follower was last given."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Any
 
 import msgspec
 
 from models.events.keys import digest_of, prefix_of
+from models.projection.columns import key_text
 from models.projection.row import Key
 from tasks.db import arrays, rows
 from tasks.db.database import Statements
@@ -99,10 +98,11 @@ def _read(service: Service, asked: list[Asked]) -> Iterator[tuple[Watch, _Rows |
                 yield watch, owned.get(watch.owner, {}) if (watch.owner, watch.allowance) in fitting else None, None
         if some := [(watch, keys) for watch, keys in asked if keys]:
             table = next(one for one in service.registry.tables if one.name == relation.name)
-            found = rows.load(tx, table, {key for _, keys in some for key in keys})
-            encoded = {key: _json(row) for key, row in found.items()}
+            found = rows.load_plain(tx, table, {key for _, keys in some for key in keys})
+            encoded = {key_text(row[name] for name in table.key): _encode(row) for row in found}
             for watch, keys in some:
-                yield watch, {_id(key): encoded[key] for key in keys if key in found}, list(map(_id, keys))
+                ids = list(map(key_text, keys))
+                yield watch, {one: encoded[one] for one in ids if one in encoded}, ids
 
 
 def _follow(watch: Watch, owner: str, changed: set[Key] | None) -> set[Key] | None:
@@ -110,14 +110,6 @@ def _follow(watch: Watch, owner: str, changed: set[Key] | None) -> set[Key] | No
     before, watch.merged_into = watch.merged_into, None if owner == watch.ordering_key else owner
     is_partial = changed is not None and before == watch.merged_into
     return {key for key in changed or () if key[0] == watch.owner} if is_partial else None
-
-
-def _json(row: msgspec.Struct) -> bytes:
-    return _encode(msgspec.structs.asdict(row))
-
-
-def _id(key: Iterable[Any]) -> str:
-    return _encode([part.astimezone(UTC) if isinstance(part, datetime) else part for part in key]).decode()
 
 
 def _fitting(tx: Statements, relation: Relation, allowances: set[tuple[str, int]]) -> set[tuple[str, int]]:
@@ -141,7 +133,7 @@ def _owned(tx: Statements, relation: Relation, owners: set[str]) -> dict[str, _R
     for row in tx.records(f'SELECT own.* FROM unnest(%s::text[]) "Owner", LATERAL ({own}) own', [arrays.array(owners)]):
         data = _encode(row)
         if relation.key:
-            row_id = _id(row[name] for name in relation.key)
+            row_id = key_text(row[name] for name in relation.key)
         else:
             seen[data] += 1
             row_id = f"{digest_of(data.decode())[:8].hex()}-{seen[data]}"

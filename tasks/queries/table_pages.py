@@ -2,16 +2,17 @@
 
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, NamedTuple
 
 import msgspec
 
-from models.projection.row import Column
+from models.projection.intervals import interval_in, interval_text
 from tasks.db.database import Statements
 from tasks.db.errors import BadRequest, Problem, TooSlow, Unwritable
-from tasks.queries.relations import Relation, quoted
+from tasks.queries.relations import Column, Relation, quoted
 from tasks.runtime.service import Service
 
 PAGE_BYTES = 8 * 2**20
@@ -28,6 +29,7 @@ _COMPARABLE = (
     "bool",
     "date",
     "time",
+    "interval",
     "uuid",
     "char",
 )
@@ -120,6 +122,8 @@ def _condition(relation: Relation, name: str, values: Sequence[str]) -> _Sql:
     sql = quoted(_column(relation, column).name)
     if comparison not in COMPARISONS:
         raise BadRequest(f"there is no comparison {comparison[:20]!r}; there are {', '.join(COMPARISONS)}")
+    if _column(relation, column).sql_type == "interval":
+        values = list(map(_as_interval, values))
     if comparison == "eq":
         return f"{sql} IN %s", [tuple(values)]
     if len(values) > 1:
@@ -129,6 +133,13 @@ def _condition(relation: Relation, name: str, values: Sequence[str]) -> _Sql:
     if values[0] not in ("true", "false"):
         raise BadRequest(f"{name} must be true or false")
     return f"{sql} IS {'NOT ' * (values[0] == 'false')}NULL", []
+
+
+def _as_interval(text: str) -> str:
+    """So that a value can be sent back as it was given. PostgreSQL reads any other form itself."""
+    with suppress(ValueError, OverflowError, msgspec.ValidationError):
+        return interval_text(interval_in(text))
+    return text
 
 
 def _from(terms: Sequence[_Term], place: _Place) -> _Sql:

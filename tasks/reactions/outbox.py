@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from datetime import datetime
+from decimal import Decimal
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import msgspec
 
 from models.projection.reactions import Mirror, Notify
-from models.projection.row import PYTHON_TYPES, Key
+from models.projection.row import Key
 from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.db.errors import Problem
@@ -24,6 +25,7 @@ from tasks.runtime.wakeups import Work
 
 Declared = Mirror | Notify
 THE_ROW = ""  # The name of what is planned for a row itself.
+_decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
 
 
 @dataclass
@@ -91,10 +93,8 @@ def wake_up(reaction: str) -> Work:
 
 def key_of(reaction: Declared, state: str) -> Key:
     """The rest of the state may no longer fit the row class, but a table's key never changes."""
-    table, values = reaction.source, msgspec.json.decode(state)
-    return tuple(
-        msgspec.convert(values[one.name], PYTHON_TYPES[one.sql_type]) for one in table.columns[: len(table.key)]
-    )
+    table, values = reaction.source, _decode_exactly(state)
+    return table.key_from_json(values[name] for name in table.key)
 
 
 def why_fenced(reaction: Declared, stored: dict[str, Any] | None) -> str | None:

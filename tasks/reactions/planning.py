@@ -12,6 +12,7 @@ from uuid import UUID
 import msgspec
 
 from models.events.keys import digest_of
+from models.projection.columns import key_text
 from models.projection.reactions import Mirror, Notify
 from tasks.db import arrays, rows
 from tasks.outbox import asking
@@ -139,7 +140,7 @@ def _by_row(outbox: Outbox, states: Sequence[State]) -> dict[_Place, _History]:
     table, histories = outbox.reaction.source, defaultdict[_Place, _History](_History)
     for state in states:
         key = key_of(outbox.reaction, state.text)
-        digest = UUID(bytes=digest_of(msgspec.json.encode(key).decode()))
+        digest = UUID(bytes=digest_of(key_text(key)))
         histories[table.ordering_key(key), str(digest)].states.append(state)
     return histories
 
@@ -206,7 +207,7 @@ def _asked(outbox: Outbox, notify: Notify, histories: dict[_Place, _History]) ->
     """Fills in what each state calls for. Returns the rows that there was time for."""
 
     def call(text: str) -> _Called:
-        row = msgspec.json.decode(text, type=notify.source.row)
+        row = notify.source.row_from_json(text)
         messages = notify.called_for(row, outbox.service.settings.calendar)
         return {name: _Wanted(one.json, one.at, one.until) for name, one in messages.items()}
 

@@ -105,7 +105,8 @@ def _of_rows(outbox: Outbox, mirror: Mirror, planned: list[Planned]) -> Round:
     version = outbox.state["stamp"] = max(outbox.state["stamp"] + 1, int(outbox.now.timestamp() * 1e6))
 
     def call(batch: Group) -> None:
-        mirror.send([RowChange(keys[one.id], current.get(keys[one.id]), version) for one in batch])
+        found = ((keys[one.id], current.get(keys[one.id])) for one in batch)
+        mirror.send([RowChange(key, row and table.copy(row), version) for key, row in found])
 
     return _round(outbox, [[batch] for own in batches.values() for batch in own], call)
 

@@ -13,6 +13,11 @@ def _integer(value):
     return -(2**63) <= int(value) < 2**63 if type(value) is str else type(value) is int and abs(value) <= 2**53
 
 
+def _numeric(value, digits, places):
+    number = Decimal(value)
+    return number.is_finite() and number.adjusted() < digits and number.as_tuple().exponent >= -places
+
+
 def _json(value):
     return type(value) is str and [msgspec.json.decode(value)]
 
@@ -21,7 +26,8 @@ _ACCEPTS = {
     "STRING": lambda value: not isinstance(value, dict | list),
     "INT64": _integer,
     "FLOAT64": lambda value: [float(value)],
-    "NUMERIC": lambda value: Decimal(value).is_finite(),
+    "NUMERIC": lambda value: _numeric(value, 29, 9),
+    "BIGNUMERIC": lambda value: _numeric(value, 38, 38),
     "BOOL": lambda value: str(value).lower() in ("true", "false"),
     "TIMESTAMP": datetime.fromisoformat,
     "DATE": date.fromisoformat,

@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+from enum import Enum
 
-from msgspec import defstruct
+import msgspec
+from msgspec import Struct, defstruct
 
 from models import (
     Count,
@@ -49,12 +52,26 @@ class AlarmSet(Event, frozen=True):
     hour: Count  # 0 cancels it.
 
 
+class Grade(Enum):
+    FAILED = "failed"
+    PASSED = "passed"
+
+
+class Effort(Struct):
+    fees: Decimal = Decimal(0)
+    last_at: datetime | None = None
+
+
 class Tally(Row):
     table = "tallies"
     user_id: str
     item_id: str
     recalls: int = 0
     points: int = 0
+    earned: Decimal = Decimal(0)
+    owed: timedelta = timedelta(0)
+    grade: Grade = Grade.FAILED
+    effort: Effort = msgspec.field(default_factory=Effort)
 
 
 class Trail(Row):
@@ -123,6 +140,11 @@ def add_to_tally(event: ItemRecalled, row: Tally) -> None:
     _fail_if_told(tally, event)
     row.recalls += 1
     row.points += event.recall_quality
+    row.earned += Decimal("0.1") * event.recall_quality
+    row.owed -= timedelta(hours=7 * event.recall_quality)
+    row.grade = Grade.PASSED if event.recall_quality >= 3 else row.grade
+    row.effort.fees += Decimal("0.25")
+    row.effort.last_at = max(event.occurred_at, row.effort.last_at or event.occurred_at)
 
 
 @trail.on

@@ -1,7 +1,8 @@
 """The model's tables, each a plain function of the events that count. A table maps a row's key to its columns."""
 
 from collections import Counter, defaultdict
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from hashlib import sha256
 from itertools import count
 from typing import NamedTuple
@@ -33,7 +34,15 @@ def _total(events, name):
 
 
 def tally(events):
-    return {"recalls": len(events), "points": _total(events, "recall_quality")}
+    points, last_at = _total(events, "recall_quality"), max(map(_time, events)).astimezone(UTC)
+    return {
+        "recalls": len(events),
+        "points": points,
+        "earned": Decimal(points) / 10,
+        "owed": timedelta(hours=-7 * points),
+        "grade": "passed" if any(one["recall_quality"] >= 3 for one in events) else "failed",
+        "effort": {"fees": f"{len(events) / 4:.2f}", "last_at": last_at.isoformat().replace("+00:00", "Z")},
+    }
 
 
 def _in_time_order(events):

@@ -4,6 +4,8 @@ import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import UTC, datetime
+from decimal import Decimal
+from enum import Enum
 from typing import Any
 
 import click
@@ -36,6 +38,10 @@ def shown(value: Any) -> str:
             return f"{value:.6g}"
         case list() | tuple():
             return ", ".join(map(shown, value)) or "-"
+        case Enum():
+            return shown(value.value)
+        case Decimal():
+            return f"{value:f}"
     return printable(str(value))
 
 

@@ -16,7 +16,6 @@ import msgspec
 from anyio import to_thread
 from fastapi import HTTPException
 
-from models.projection.row import PYTHON_TYPES
 from tasks.db.errors import Problem
 from tasks.queries import row_watches
 from tasks.queries.row_watches import Asked, Update, Watch
@@ -82,21 +81,20 @@ class RowFeed(Feed[_Subscriber]):
 
     def _on_signals(self, signals: list[bytes]) -> None:
         for signal in signals:
-            with suppress(msgspec.MsgspecError, KeyError):  # It may be from a release with other tables.
+            with suppress(msgspec.MsgspecError, KeyError, TypeError):  # It may be from a release with other tables.
                 self._note(msgspec.json.decode(signal, type=dict[str, list[list[Any]]]))
         self.wakeup.set()
 
     def _note(self, changed: dict[str, list[list[Any]]]) -> None:
         for name, keys in changed.items():
             table = self._tables[name]
-            types = [PYTHON_TYPES[column.sql_type] for column in table.columns]
             for key in keys:
                 for subscriber in self._by_key.get(table.prefix + key[0], ()):
                     for watch in subscriber.watches:
                         if watch.relation.kind != "table" or len(key) < len(table.key):
                             watch.changed = None
                         elif watch.relation.name == name and watch.changed is not None:
-                            watch.changed.add(tuple(map(msgspec.convert, key, types)))
+                            watch.changed.add(table.key_from_json(key))
                             most = _ROUND_ROWS if self._is_ready(subscriber) else _BACKLOG_ROWS
                             watch.changed = watch.changed if len(watch.changed) < most else None
                         else:

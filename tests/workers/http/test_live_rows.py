@@ -1,19 +1,22 @@
 """Following one key's rows, over server-sent events and over a WebSocket."""
 
+import json
 from contextlib import contextmanager
 from dataclasses import replace
+from decimal import Decimal
 
 import pytest
 from websockets.exceptions import ConnectionClosed
 
 from tasks.refold import rebuild_jobs
 from tests.events import event, merged, recalled, voided
+from tests.ledger import booked
 from tests.workers.http.serving import bearing, frames_of, serving, socket_to
 
 
 @pytest.fixture(scope="module")
 def api(site):
-    site.load("tests.workers.http.shelf")
+    site.load("tests.workers.http.shelf", "tests.ledger")
     with serving(site, TIMING__ROW_RECHECK=3600) as api:  # So that only a signal can bring a change.
         yield api
 
@@ -130,3 +133,27 @@ def test_a_socket_that_is_refused_is_told_why_and_closed(api, query, token, stat
         with pytest.raises(ConnectionClosed):
             next(frames)
         assert link.close_code == 4000 + status
+
+
+def test_columns_of_every_kind_are_alike_in_pages_and_in_live_rows(site, api):
+    def book(**fields):
+        site.append([booked("kinds", **fields)])
+        site.project()
+
+    def page(**query):
+        response = api.get("/api/tables/bookings", params={"user_id": "kinds"} | query)
+        assert response.status_code == 200, response.text
+        return json.loads(response.text, parse_float=Decimal)
+
+    book(price="1.10")
+    with socket_to(api, "table=bookings&user_id=kinds") as (_, frames):
+        updates = (frame["data"]["rows"] for frame in frames)
+        [row_id] = next(updates)
+        book(rate="0.100000000000000000001")
+        assert next(updates) == {row_id: api.get("/api/tables/bookings?user_id=kinds").json()["items"][0]}
+    book(term="PT1H", side="debit")
+    first = page(order="term", limit=1)
+    [row], [other] = first["items"], page(order="term", limit=1, cursor=first["next_cursor"])["items"]
+    assert (row["total"], row["term"], other["term"]) == (Decimal("123456789012345679.20"), "-P1DT0.5S", "PT3600S")
+    assert page(**{name: row[name] for name in ("account", "side", "rate", "term", "total", "level")})["items"] == [row]
+    assert api.get("/api/tables/bookings?account=7").status_code == 422

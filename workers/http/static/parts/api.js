@@ -17,7 +17,10 @@ function authorization() {
   return bytes.length ? { Authorization: `Bearer ${String.fromCharCode(...bytes)}` } : {};
 }
 
-export async function request(method, path, { query = {}, body, seconds = 10 } = {}) {
+// A column can have more digits than a JavaScript number. With `exact`, so can every other value of the answer.
+const COLUMN_VALUES = new Set(["stored", "expected", "before", "after"]);
+
+export async function request(method, path, { query = {}, body, seconds = 10, exact = false } = {}) {
   const [token, signal] = [sessionStorage.token, AbortSignal.timeout(seconds * 1000)];
   const headers = { ...authorization(), "Content-Type": "application/json" };
   let [response, text] = [];
@@ -35,7 +38,10 @@ export async function request(method, path, { query = {}, body, seconds = 10 } =
     throw new Failure(`the answer was ${response.status}, and not one of the API's`);
   }
   if (!response.ok) throw new Failure(JSON.parse(text).detail, response.status);
-  return JSON.parse(text);
+  return JSON.parse(text, (name, value, context) => {
+    const source = (exact || COLUMN_VALUES.has(name)) && typeof value === "number" && context?.source;
+    return source && source.length > 15 && source !== String(value) ? JSON.rawJSON(source) : value;
+  });
 }
 
 export const get = (path, query, seconds) => request("GET", path, { query, seconds });

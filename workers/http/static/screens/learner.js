@@ -1,7 +1,7 @@
 // One learner: whether their rows are up to date, their history and rows, and what can be done to them.
 
 import { Action, ask, done, notDone, useScope } from "../parts/action.js";
-import { get, post } from "../parts/api.js";
+import { get, post, request } from "../parts/api.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { link, place } from "../parts/place.js";
@@ -28,7 +28,7 @@ import { Messages } from "./reactions.js";
 const send = (what, user_id, body) => post(`users/-/${what}`, body, { user_id });
 
 async function download(user_id) {
-  const held = await get("users/-/export", { user_id }, 70);
+  const held = await request("GET", "users/-/export", { query: { user_id }, seconds: 70, exact: true });
   const href = URL.createObjectURL(new Blob([JSON.stringify(held, null, 2)], { type: "application/json" }));
   Object.assign(document.createElement("a"), { href, download: `${user_id}.json` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 10_000);
