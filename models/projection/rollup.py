@@ -147,9 +147,9 @@ class Rollup:
         for row in rows:
             if (group := self.group_of(row)) is not None:
                 members.setdefault(group, []).append(row)
-        return {group: self._row(group, own) for group, own in members.items()}
+        return {group: self.row_of(group, own) for group, own in members.items()}
 
-    def _row(self, group: Key, members: list[Row]) -> Row:
+    def row_of(self, group: Key, members: Collection[Row]) -> Row:
         with localcontext(EXACT):
             sums = [sum(filter(None, map(one.of, members)), _ZEROS[one.sql_type][1]) for one in self.sums.values()]
         extremes = [one.among(map(one.value.of, members)) for one in self.extremes.values()]

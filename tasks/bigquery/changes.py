@@ -14,6 +14,7 @@ from tasks.db.database import Transaction
 from tasks.db.prepared import Frequent
 from tasks.db.schema_changes import statements_on
 from tasks.db.triggers import Step, Trigger
+from tasks.projection import rollups
 from tasks.runtime.service import Service
 
 _IS_ON = "(SELECT enabled FROM projection_engine.bq_tables WHERE table_name = {})"
@@ -57,10 +58,16 @@ def queue_rows(tx: Transaction, changes: Sequence[Change], sources: Collection[s
         tx.run(_queue(table, sent if had_row else None, sent if has_row else None), parameters)
 
 
+def _queue_groups(service: Service, table: Table, before: str | None, after: str | None) -> str:
+    return _queue(table, before, after and rollups.existing(service, table, after))
+
+
 def _triggers(service: Service) -> Iterator[Trigger]:
     for name, rollup in service.registry.rollups.items():
         if name in service.registry.exports:
-            yield Trigger(f"export_{name}", name, partial(_queue, rollup.table), _IS_ON.format(f"'{name}'"))
+            yield Trigger(
+                f"export_{name}", name, partial(_queue_groups, service, rollup.table), _IS_ON.format(f"'{name}'")
+            )
 
 
 def schema_steps(service: Service, connection: Connection) -> Iterator[Step]:

@@ -7,6 +7,7 @@ from tasks.db import arrays
 from tasks.db.database import Database, Statements
 from tasks.journal import archive
 from tasks.journal.entries import FOR_A_LANE
+from tasks.journal.merges import OF_A_MERGE
 from tasks.journal.segments import DAMAGED, WINDOW
 
 _USUAL_SEGMENT = 100  # Events.
@@ -69,6 +70,11 @@ _NEXT_SEGMENT = f"""
         (SELECT min(first) FROM projection_engine.segments WHERE first > %(after)s), %(after)s
     ) ORDER BY (SELECT min(first + at) FROM unnest(offsets) at WHERE first + at > %(after)s) LIMIT 1
 """
+_CHECKPOINT = "(%(positions)s::bigint[])[slot %% %(lanes)s + 1]"
+# A condition for another package's query, with the parameters of `unapplied_by`.
+HAS_UNAPPLIED_MERGE = f"""EXISTS (
+    SELECT FROM projection_engine.journal WHERE position > %(after)s AND position > {_CHECKPOINT} AND {OF_A_MERGE}
+)"""
 
 
 def range_starts(tx: Statements, first: str, end: str, size: int, limit: int | None) -> list[str]:
@@ -135,13 +141,20 @@ def is_merged(key: str) -> str:
 
 def has_unapplied(key: str, received_by: str) -> str:
     """The same, with the parameters of `unapplied_by`. An archived event counts whatever its type and time."""
-    checkpoint = "(%(positions)s::bigint[])[slot %% %(lanes)s + 1]"
     return f"""(EXISTS (
         SELECT FROM projection_engine.journal
         WHERE (ordering_key, position) > ({key}, %(after)s) AND ordering_key >= {key} AND ordering_key <= {key}
-          AND position > {checkpoint} AND received_at <= {received_by} AND {FOR_A_LANE} OFFSET 0
+          AND position > {_CHECKPOINT} AND received_at <= {received_by} AND {FOR_A_LANE} OFFSET 0
     ) OR %(after)s < {archive.THROUGH} AND EXISTS (
-        SELECT FROM projection_engine.segments WHERE ordering_key = {key} AND last > {checkpoint} OFFSET 0
+        SELECT FROM projection_engine.segments WHERE ordering_key = {key} AND last > {_CHECKPOINT} OFFSET 0
+    ))"""
+
+
+def has_any_unapplied(received_by: str) -> str:
+    """The same for an event of any key."""
+    return f"""(%(after)s < {archive.THROUGH} OR {received_by} >= (
+        SELECT received_at FROM projection_engine.journal
+        WHERE position > %(after)s AND position > {_CHECKPOINT} AND {FOR_A_LANE} ORDER BY position LIMIT 1
     ))"""
 
 

@@ -18,7 +18,7 @@ from tasks.projection import counters, outbox, parking, traces, watermarks
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.from_scratch import Refold
-from tasks.projection.history import Causes
+from tasks.projection.history import MOST_WRITES, Causes
 from tasks.projection.parking import Failure
 from tasks.projection.part_refold import PartRefold
 from tasks.runtime.manifest import Feeder
@@ -69,6 +69,7 @@ class Batch:
     ) -> None:
         self._service, self._tx, self._lane, self._watchdog = service, tx, lane, watchdog
         self._appending, self._shared, self._new_refold = appending, shared, refold
+        self._later = shared.changes if shared else None
         self._held_from: dict[str, int] = dict.fromkeys(lane.parked, 0)  # The key's events from there on must wait.
         self._late: set[str] = set()  # The keys that are refolded instead.
         self._marks: dict[str, str] = {}  # The watermarks of those that have only a late event, or none to go by.
@@ -83,8 +84,25 @@ class Batch:
             self._apply(entries)
 
     def _apply(self, entries: Sequence[Entry]) -> None:
-        started, blame = monotonic(), Exception if isinstance(self._lane.projector, Feeder) else Unwritable
-        entries = self._note_corrections(entries)
+        started, entries = monotonic(), self._note_corrections(entries)
+        if len(parts := self._causes().in_writes(entries)) > 1:
+            self._later = None  # Sinks must be told of one row's changes one after the other.
+        for number, part in enumerate(parts):
+            if number == MOST_WRITES and not self._appending:
+                self.end = min(self.end, part[0].position)
+            if number and part[0].position >= self.end:
+                break
+            self._write(part)
+        parking.retry_now(self._service, self._tx, self._lane, self._corrected)
+        if failed := [key for key, failure in self.failures.items() if failure.position < self.end]:
+            self._park(sorted(failed, key=self._held_from.__getitem__))
+        applied = (entry.event_type for entry in self._open(entries))
+        counters.count_batch(self._lane.counters, applied, self._service.registry.event_types, monotonic() - started)
+
+    def _write(self, entries: Sequence[Entry]) -> None:
+        blame = Exception if isinstance(self._lane.projector, Feeder) else Unwritable
+        marked = (one.ordering_key for one in entries if one.refolds) if self._corrected else ()
+        self._late, self._marks = self._corrected.intersection(marked), {}
         ordinary = [entry for entry in entries if entry.ordering_key not in self._late] if self._late else entries
         if self._shared is None:
             for entry, error in bisection.culprits(self._tx, self._open(ordinary), self._store, blame):
@@ -92,11 +110,6 @@ class Batch:
         elif ordinary:
             self._store(ordinary)
         self._refold_late(entries)
-        parking.retry_now(self._service, self._tx, self._lane, self._corrected)
-        if failed := [key for key, failure in self.failures.items() if failure.position < self.end]:
-            self._park(sorted(failed, key=self._held_from.__getitem__))
-        applied = (entry.event_type for entry in self._open(entries))
-        counters.count_batch(self._lane.counters, applied, self._service.registry.event_types, monotonic() - started)
 
     def fail(self, failure: Failure, held_from: int | None = None) -> None:
         if self._shared is not None:
@@ -123,7 +136,6 @@ class Batch:
             return entries
         self._corrected = set(filter(projector.owns, {entry.ordering_key for entry in marked}))
         self._merged = {entry.ordering_key for entry in marked if entry.event_type in (MERGED, MOVED)}
-        self._late |= self._corrected
         types = set(projector.event_types or ())
         return [entry for entry in entries if entry.ordering_key in self._corrected or entry.event_type in types]
 
@@ -174,7 +186,7 @@ class Batch:
         if changes := list(driver.changes()):
             stored = {table: own.stored for table, own in driver.rows.items()}
             self._causes().of_fold(self._open([entry for entry, _ in decoded]), stored)
-        outbox.store(self._service, self._tx, changes, shared.changes if shared else None)
+        outbox.store(self._service, self._tx, changes, self._later)
         if projector.time_order:
             latest = {entry.ordering_key: time_order(event) for entry, event in decoded if self._is_open(entry)}
             watermarks.record(self._tx, projector, latest)

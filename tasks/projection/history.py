@@ -3,6 +3,9 @@
 A write has one cause: the position of its last event that is news, or HISTORY. Where that is not true of all that it
 does to a key, the states that the key's rows go through are folded in memory, and handed over with their own causes.
 So what is sent does not depend on where a batch ends, and the table is still written once.
+
+A rollup's states follow from those of its source. But a row that several keys share also depends on the order of their
+events, so a batch that feeds one makes a write for each run of history or news.
 """
 
 from bisect import bisect_left
@@ -19,21 +22,25 @@ from models.events.corrections import MOVED
 from models.events.message import Entry
 from models.projection.changes import State, Steps
 from models.projection.driver import Driver
+from models.projection.rollup import Rollup
 from models.projection.row import Key, Row, Table
 from tasks.db import rows
-from tasks.db.database import Transaction
-from tasks.journal import corrections, entries, merges
-from tasks.projection import outbox
+from tasks.db.database import Statements, Transaction
+from tasks.journal import aliases, corrections, entries, merges
+from tasks.projection import moments, outbox, rollup_states, rollups
 from tasks.projection.checkpoints import Lane
 from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.from_scratch import Refold
+from tasks.projection.moments import Moment, Part, Refolded
 from tasks.projection.outbox import HISTORY
+from tasks.projection.rollup_states import Course
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 
 # Past these limits, the rest of a key's history is taken to have arrived before the rest of its news.
 MOST_BYTES = 8 * 2**20  # Of the states that one write goes through.
 MOST_REFOLDS = 8  # Of one key.
+MOST_WRITES = 100  # Of one batch, which then ends.
 
 _Run = list[Entry]  # Events of one key that are history to the same reactions.
 
@@ -44,6 +51,16 @@ class _Fold(NamedTuple):
     through: int
     cause: int
     takes: Callable[[Entry], bool]
+    part: Part | None = None
+
+
+def news_bounds(service: Service, tx: Statements, table: Table) -> list[int]:
+    """For each notify on the table or on one that is built on it: the position up to which all is history to it."""
+    return sorted(chain(*_notified(service, tx, service.registry.downstream(table)).values()))
+
+
+def _notified(service: Service, tx: Statements, tables: Sequence[Table]) -> dict[Table, list[int]]:
+    return {table: own for one in extensions_of(service) for table, own in one.news_after(tx, tables).items()}
 
 
 class Causes:
@@ -53,6 +70,11 @@ class Causes:
         self._service, self._tx, self._lane, self._watchdog = service, tx, lane, watchdog
         self._steps: dict[tuple[Table, Key], Steps] = {}
         self._bytes = 0
+
+    def in_writes(self, events: Sequence[Entry]) -> Sequence[Sequence[Entry]]:
+        """A batch's events, in the parts that must be written one after the other."""
+        is_shared = len(events) > 1 and any(not one.is_owned and self._is_watched(one) for one in self._downstream)
+        return self._runs(events) if is_shared else [events]
 
     def of_fold(self, applied: Sequence[Entry], stored: State) -> None:
         """These events were folded onto the `stored` rows."""
@@ -77,14 +99,28 @@ class Causes:
         self._hand_over(cause)
 
     @cached_property
-    def _watched(self) -> dict[Table, list[int]]:
-        """The projector's tables that send messages, with the positions at which their reactions were deployed."""
-        found = (one.news_after(self._tx, self._lane.projector.tables) for one in extensions_of(self._service))
-        return {table: positions for own in found for table, positions in own.items()}
+    def _downstream(self) -> list[Table]:
+        return [table for own in self._lane.projector.tables for table in self._service.registry.downstream(own)]
+
+    @cached_property
+    def _notified(self) -> dict[Table, list[int]]:
+        """The tables that send messages, with the positions at which their reactions were deployed."""
+        return _notified(self._service, self._tx, self._downstream)
+
+    def _is_watched(self, table: Table) -> bool:
+        return any(one in self._notified for one in self._service.registry.downstream(table))
+
+    @cached_property
+    def _watched(self) -> list[Table]:
+        return list(filter(self._is_watched, self._lane.projector.tables))
+
+    @cached_property
+    def _rollups(self) -> list[Rollup]:
+        return rollup_states.leading_to(self._service, self._watched, self._notified)
 
     @cached_property
     def _bounds(self) -> list[int]:
-        return sorted({HISTORY, *chain(*self._watched.values())})
+        return sorted({HISTORY, *chain(*self._notified.values())})
 
     def _cause(self, entry: Entry) -> int:
         return HISTORY if entry.history or entry.position <= self._lane.history_through else entry.position
@@ -106,6 +142,7 @@ class Causes:
         driver = Driver(self._lane.projector, self._service.settings.calendar, lambda *_: None, self._watchdog.folding)
         for table, own in driver.rows.items():
             own.stored = stored[table]
+        passed = list[Moment]()
         for events in by_key:
             runs, in_order = deque(self._runs(events)), True
             while runs and (len(runs) > 1 or self._rank_of(runs[0][0]) < top):  # The write itself is the last step.
@@ -114,10 +151,14 @@ class Causes:
                 driver.apply(decoded)
                 for table in self._watched:
                     for key in touched[table]:
-                        self._note(table, key, stored, driver.rows[table].get(key), self._cause(run[-1]))
+                        self._note(table, key, stored[table], driver.rows[table].get(key), self._cause(run[-1]))
+                if self._rollups:
+                    edits = {one: {key: driver.rows[one].get(key) for key in touched[one]} for one in self._watched}
+                    passed.append(Moment.of(self._cause(run[-1]), edits))
                 if in_order and self._bytes > MOST_BYTES:
                     runs, in_order = deque(self._history_first(runs)), False
         self._watchdog.pause()
+        self._follow(stored, passed)
 
     def _folds(self, key: str, after: int, through: int, pending: _Run, moves: _Run, top: int) -> list[_Fold]:
         """What a new version makes of the events that were applied is history too."""
@@ -130,14 +171,15 @@ class Causes:
             return not moves or parser.named_key(entry.event_type, entry.text) == key
 
         if self._lane.rebuild_owed:
-            folds.append(_Fold(after, HISTORY, is_own))
+            folds.append(_Fold(after, HISTORY, is_own, "past"))
         if moves:
             # The users were apart until the merge, and their history may never have been applied under their own keys.
             last = moves[-1].position
             earlier = self._before_a_move(key, min(last, through))
             own = {entry.position for entry in earlier if is_own(entry)}
-            for part in (own, {entry.position for entry in earlier} - own):
-                folds += self._in_runs([entry for entry in earlier if entry.position in part], part)
+            gained = {entry.position for entry in earlier} - own
+            folds += (one._replace(part="own") for one in self._in_runs(earlier, own))
+            folds += (one._replace(part="gained") for one in self._in_runs(earlier, gained))
             folds.append(_Fold(min(last, through), max(map(self._cause, moves)), lambda _: True))
             pending = [entry for entry in pending if entry.position > last]
         folds += self._in_runs(pending)
@@ -152,7 +194,7 @@ class Causes:
         return [entry for entry in found if entry.position not in voided or self._cause(entry) == HISTORY]
 
     def _in_runs(self, events: _Run, among: set[int] | None = None) -> Iterator[_Fold]:
-        runs, through = self._runs(events), 0
+        runs, through = self._runs(one for one in events if among is None or one.position in among), 0
         runs[MOST_REFOLDS:] = self._history_first(runs[MOST_REFOLDS:])
         for number, run in enumerate(runs):
             later = {entry.position for entry in chain(*runs[number + 1 :])}
@@ -163,20 +205,45 @@ class Causes:
         """All keys' first folds together, then their second ones, and so on."""
         keys = [key for key in folds if folds[key]]
         stored = rows.load_owned(self._tx, self._watched, keys) if keys else {}
+        refolded = list[Refolded]()
         for nth_folds in zip_longest(*(folds[key] for key in keys)):
             own = {key: fold for key, fold in zip(keys, nth_folds, strict=True) if fold}
             refold = Refold(self._service, self._lane.projector, self._watchdog, partial(_is_taken, own))
             refold.fold(self._tx, {key: fold.through for key, fold in own.items()})
             for table in self._watched:
                 for key, row in refold.rows[table].items():
-                    self._note(table, key, stored, row, own[table.ordering_key(key)].cause)
+                    self._note(table, key, stored[table], row, own[table.ordering_key(key)].cause)
+            if self._rollups:
+                state = {table: refold.rows[table] for table in self._watched}
+                by_owner = moments.by_owner(state, own, {})
+                refolded += (Refolded(key, one.through, one.cause, one.part, by_owner[key]) for key, one in own.items())
+        if refolded:
+            rollups.take_turn(
+                self._service, self._tx, self._rollups[0]
+            )  # Another lane may delete a merged user's rows.
+            former = rows.load_owned(self._tx, self._watched, into := aliases.merged_into(self._tx, keys))
+            stored = {table: stored[table] | former[table] for table in self._watched}
+            self._follow(stored, moments.of_refolds(stored, refolded, into))
 
-    def _note(self, table: Table, key: Key, stored: State, row: Row | None, cause: int) -> None:
+    def _follow(self, stored: State, passed: Iterable[Moment]) -> None:
+        """Note the states of the rollups, after each run of moments that are history to the same reactions."""
+        runs = [list(run) for _, run in groupby(passed, lambda one: self._rank(one.cause))]
+        causes = [max(one.cause for one in run) for run in runs]
+        sources = {
+            table: Course(stored[table], [dict(chain(*(one.edits[table].items() for one in run))) for run in runs])
+            for table in (self._watched if runs else ())
+        }
+        for table, course in rollup_states.follow(self._service, self._tx, self._rollups, sources).items():
+            for cause, edit in zip(causes, course.edits, strict=True):
+                for key, row in edit.items():
+                    self._note(table, key, course.stored, row, cause)
+
+    def _note(self, table: Table, key: Key, stored: Mapping[Key, Row], row: Row | None, cause: int) -> None:
         if row is None:
             return
         with suppress(TypeError, ValueError, OverflowError):  # A state that could not be stored calls for nothing.
             if (steps := self._steps.get((table, key))) is None:
-                steps = self._steps[table, key] = Steps(table, key, stored[table].get(key), [])
+                steps = self._steps[table, key] = Steps(table, key, stored.get(key), [])
             state = msgspec.json.encode(row).decode()
             if not steps.states or steps.states[-1][1] != state:
                 steps.states.append((cause, state))

@@ -102,9 +102,9 @@ class Sql:
         return self._add(f'SELECT {values} FROM {differences} "Change" ({", ".join([self.groups, *self.sums])})')
 
     def extremes_of(self, groups: str, where: str) -> str:
-        """Each of these groups with its extremes, over those of the source's rows that meet a condition."""
-        values = ", ".join([self.groups, *(self._lookup(one, where) for one in self.extremes.values())])
-        return f'SELECT {values} FROM {groups} "Change" ({self.groups})'
+        """The extremes of each of these groups in turn, over those of the source's rows that meet a condition."""
+        values = ", ".join(self._lookup(one, where) for one in self.extremes.values())
+        return f'SELECT {values} FROM {groups} WITH ORDINALITY "Change" ({self.groups}, "Place") ORDER BY "Place"'
 
     def _lookup(self, extreme: Extreme, where: str = "true") -> str:
         """The extreme of the group "Change", from the source."""

@@ -4,7 +4,7 @@ So a rollup's difference from its GROUP BY never changes by itself. Filling and 
 in one snapshot, and add it later, while the lanes go on. The extremes of a group that differs are looked up then.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import localcontext
 from functools import partial
 
@@ -14,13 +14,15 @@ from models.projection.changes import Change
 from models.projection.columns import Column
 from models.projection.formulas import EXACT, quoted
 from models.projection.rollup import Rollup
+from models.projection.row import Table
 from tasks.db import arrays, triggers
-from tasks.db.database import Statements
+from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Problem
 from tasks.db.schema_changes import statements_on
 from tasks.db.triggers import Step, Trigger
 from tasks.projection import outbox
 from tasks.projection.rollup_sql import Sql
+from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 
 _GROUPS_AT_A_TIME = 5000  # The projector's lanes wait while these are written.
@@ -70,6 +72,19 @@ def mark_unfilled(tx: Statements, rollup: Rollup) -> None:
     tx.run(_SET_FILLED, [rollup.name, False])
 
 
+def is_any_unfilled(names: Iterable[str]) -> str:
+    """An SQL condition for another package's trigger."""
+    return f"EXISTS ({_UNFILLED % quoted(arrays.array(names))})"
+
+
+def existing(service: Service, table: Table, relation: str) -> str:
+    """For a trigger on any table: the relation without a rollup's groups that are about to be deleted."""
+    if not (isinstance(rollup := service.registry.maker(table), Rollup) and rollup.exists):
+        return relation
+    # A join, because it may stand with or without an alias.
+    return f'((SELECT * FROM {relation} "Any" WHERE {rollup.exists.sql}) "Existing" CROSS JOIN (SELECT) "One")'
+
+
 def unfilled(service: Service, tx: Statements) -> list[str]:
     return tx.values(_UNFILLED, [list(service.registry.rollups)]) if service.registry.rollups else []
 
@@ -114,6 +129,7 @@ def mend(service: Service, rollup: Rollup) -> list[Change]:
             tx.run(_LOCK, [rollup.name])  # A migration may be changing its formula.
             if is_deployed(alone, tx, rollup):
                 tx.run(_SET_FILLED, [rollup.name, True])
+                _announce(alone, tx, rollup)
     return changes
 
 
@@ -126,10 +142,21 @@ def _add(service: Service, rollup: Rollup, changes: list[Change]) -> None:
         ]
     with service.database.transaction() as tx:
         outbox.caused_by(tx, outbox.HISTORY)
-        tx.run(f"SELECT {sql.turn}")
+        take_turn(service, tx, rollup)
         tx.run(sql.mend(unnested(records, columns)))
         of_these = f"({sql.groups}) IN (SELECT * FROM {unnested(keys, columns)})"
         tx.run(f"DELETE FROM {sql.table} WHERE {of_these} AND {sql.is_empty}")
+        _announce(service, tx, rollup)
+
+
+def _announce(service: Service, tx: Transaction, rollup: Rollup) -> None:
+    for extension in extensions_of(service):
+        extension.on_mend(service, tx, rollup.table)
+
+
+def take_turn(service: Service, tx: Statements, rollup: Rollup) -> None:
+    """Nobody else changes it, or the other rollups of its writer, until the transaction ends."""
+    tx.run(f"SELECT {Sql(service, rollup).turn}")
 
 
 def unnested(records: Sequence[Sequence[object]], columns: Sequence[Column]) -> str:

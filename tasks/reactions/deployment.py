@@ -1,12 +1,14 @@
 """Deploying a reaction, and what an operator can do to one: pause it, have it send everything again, retire it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
 import sqlalchemy as sa
 
 from models.projection.reactions import Mirror
+from models.projection.rollup import Rollup
+from models.projection.row import Table
 from tasks.audit import actions
 from tasks.db import schema_changes, triggers
 from tasks.db.database import Statements
@@ -14,7 +16,7 @@ from tasks.db.errors import NotFound, Problem
 from tasks.db.triggers import Step, Trigger
 from tasks.journal.entries import HEAD
 from tasks.outbox import records
-from tasks.projection import sink_letters
+from tasks.projection import rollups, sink_letters
 from tasks.reactions.outbox import Declared, locked, sink_name, wake_up, why_fenced
 from tasks.reactions.sending import RETRY_NOW, WANTS_NO_MORE
 from tasks.runtime.service import Service
@@ -39,6 +41,8 @@ _FORGET = """
     DELETE FROM projection_engine.reactions WHERE name = %(name)s
 """
 _TRACES = "(SELECT nullif(current_setting('projections.traces', true), '')::jsonb)"
+_ONLY_TRACE = f"(SELECT min(value) FROM jsonb_each_text({_TRACES}) HAVING count(*) = 1)"
+_IS_NEW = "EXISTS (SELECT FROM projection_engine.reactions WHERE name = '{}' AND backfill_after IS NOT NULL)"
 _IS_HISTORY = "coalesce(current_setting('projections.history', true), '') = 'on'"
 
 
@@ -48,21 +52,40 @@ def declared(service: Service, name: str) -> Declared:
     return service.registry.reactions[name]
 
 
-def trigger(reaction: Declared) -> Trigger:
+def changing_with(service: Service, tables: Iterable[Table]) -> list[Declared]:
+    """The reactions on these tables, and on the rollups that change in the same transaction."""
+    changing = set(tables)
+    for rollup in service.registry.rollups.values():
+        changing |= {rollup.table} if rollup.source in changing else set()
+    return [one for one in service.registry.reactions.values() if one.source in changing]
+
+
+def rollups_under(service: Service, reaction: Declared) -> list[str]:
+    return sorted(one.name for one in service.registry.upstream(reaction.source) if isinstance(one, Rollup))
+
+
+def trigger(service: Service, reaction: Declared) -> Trigger:
     """A mirror needs only the keys of changed rows. A notify needs each row as it was and as it is."""
     table = reaction.source
     pairs = ", ".join(f"""'{name}', "{name}\"""" for name in table.key)
     key = f"jsonb_build_object({pairs})"
+    # Planning takes the ordering key from the state. Only an erasure needs this one, so a row with no owner has none.
+    ordering_key = f"""'{table.prefix}' || "{table.owner}\"""" if table.is_owned else "''"
+    trace = f"{_TRACES} ->> ({ordering_key})" if table.is_owned else _ONLY_TRACE
+    is_history = _IS_HISTORY
+    if under := rollups_under(service, reaction):  # A group that is not filled yet shows nothing of its past.
+        is_history += f" OR {rollups.is_any_unfilled(under)} AND {_IS_NEW.format(reaction.name)}"
 
     def record(relation: str, state: str, *, deleted: bool = False, quiet: str = "false", where: str = "true") -> str:
         return f"""
             INSERT INTO projection_engine.row_states (reaction, ordering_key, state, deleted, quiet, trace)
-            SELECT '{reaction.name}', '{table.prefix}' || "{table.owner}", {state}, {deleted}, {quiet},
-                   {_TRACES} ->> ('{table.prefix}' || "{table.owner}")
+            SELECT '{reaction.name}', {ordering_key}, {state}, {deleted}, {quiet},
+                   {trace}
             FROM {relation} "Row" WHERE {where};
         """
 
     def action(before: str | None, after: str | None) -> str:
+        before, after = (side and rollups.existing(service, table, side) for side in (before, after))
         if after is None:
             return record(str(before), key, deleted=True)
         names = ", ".join(f'"{name}"' for name in table.key)
@@ -73,7 +96,7 @@ def trigger(reaction: Declared) -> Trigger:
         if isinstance(reaction, Mirror):
             return moved + record(after, key)
         whole = 'to_jsonb("Row")'
-        return (record(before, whole, quiet="true") if before else "") + moved + record(after, whole, quiet=_IS_HISTORY)
+        return (record(before, whole, quiet="true") if before else "") + moved + record(after, whole, quiet=is_history)
 
     return Trigger(f"reaction_{reaction.name}", table.name, action)
 
@@ -82,7 +105,7 @@ def schema_steps(service: Service, connection: sa.Connection) -> Iterator[Step]:
     tx = schema_changes.statements_on(connection)
     for reaction in service.registry.reactions.values():
         name, source, stored = reaction.name, reaction.source.name, stored_of(tx, reaction.name)
-        steps = list(trigger(reaction).steps(connection, tx, f"feed {name} by a trigger on {source}"))
+        steps = list(trigger(service, reaction).steps(connection, tx, f"feed {name} by a trigger on {source}"))
         yield from steps
         if stored and (stored["kind"], stored["source"]) != (reaction.kind, source):
             yield f"drop what {name} has yet to send from {stored['source']}", partial(_empty, tx, name)

@@ -2,11 +2,9 @@
 
 from collections.abc import Collection, Iterator
 
-from models.events.keys import prefix_of
 from tasks.db import arrays
 from tasks.db.database import Transaction
 from tasks.outbox import records
-from tasks.projection import projector_state
 from tasks.reactions.outbox import sink_name, wake_up
 from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
@@ -23,9 +21,11 @@ _ERASE = """
     DELETE FROM projection_engine.attempted WHERE ordering_key = %(key)s;
     DELETE FROM projection_engine.settled WHERE ordering_key = %(key)s
 """
+# It compares each column of the key, as `prefix_of` would make an ordering key of it.
 _RESTART_BACKFILLS = """
-    UPDATE projection_engine.reactions SET backfill_after = ''
-    WHERE source = %s AND nullif(backfill_after, '')::json ->> %s = %s
+    UPDATE projection_engine.reactions SET backfill_after = '' WHERE %s IN (
+        SELECT regexp_replace(key, '_id$', '') || ':' || value FROM json_each_text(nullif(backfill_after, '')::json)
+    )
 """
 _UNSENT = """
     SELECT name, paused, state, array_agg(DISTINCT ordering_key) FROM (
@@ -42,10 +42,7 @@ def erase(service: Service, tx: Transaction, ordering_key: str) -> None:
     """A backfill that has stopped at one of the key's rows holds its id, so it starts again."""
     tx.run(_ERASE, {"key": ordering_key})
     service.wake_after(tx, *map(wake_up, service.registry.reactions))
-    for projector in projector_state.of_all(tx).values():
-        for table, owner in projector.owners.items():
-            if ordering_key.startswith(prefix := prefix_of(owner)):
-                tx.run(_RESTART_BACKFILLS, [table, owner, ordering_key.removeprefix(prefix)])
+    tx.run(_RESTART_BACKFILLS, [ordering_key])
 
 
 def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:

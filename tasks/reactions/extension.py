@@ -1,9 +1,10 @@
 """What reactions add to the engine. It is always loaded, since an erasure must also reach those that are not."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from models.projection.changes import Change
+from models.projection.row import Table
 from tasks.db.database import Statements, Transaction
 from tasks.outbox.sink import Destination
 from tasks.outbox.waking import Delivering
@@ -34,10 +35,12 @@ class Reactions(Delivering):
         return [running.destination(service, one, self._senders.send) for one in service.registry.reactions.values()]
 
     def on_write(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
-        if reactions := service.registry.reactions:
+        if service.registry.reactions:
             missed.record_changes(service, tx, changes)
-            tables = {change.table for change in changes}
-            service.wake_after(tx, *(wake_up(name) for name, one in reactions.items() if one.source in tables))
+            _wake(service, tx, {change.table for change in changes})
+
+    def on_mend(self, service: Service, tx: Transaction, table: Table) -> None:
+        _wake(service, tx, service.registry.downstream(table))
 
     def held_on(self, tx: Statements, ordering_keys: Sequence[str]) -> Mapping[str, Any]:
         return {"messages": list(map(vars, status.of_keys(tx, ordering_keys)))}
@@ -52,3 +55,7 @@ class Reactions(Delivering):
             dead = outbox.select("ordering_key = %(ordering_key)s AND dead_letter_id = %(id)s", **letter)
             outbox.end(dead, "discarded")
             outbox.save()
+
+
+def _wake(service: Service, tx: Transaction, tables: Iterable[Table]) -> None:
+    service.wake_after(tx, *(wake_up(one.name) for one in deployment.changing_with(service, tables)))

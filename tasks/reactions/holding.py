@@ -1,38 +1,75 @@
-"""Holding back a message that an event may yet withdraw, while its projector has not applied that event."""
+"""Holding back a message that may yet be withdrawn, because its row does not reflect all that has happened."""
 
-from typing import Any
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+from models.events.keys import user_key
 from models.projection.projector import Projector
 from models.projection.reactions import Notify
+from models.projection.row import Table
 from tasks.db import arrays
 from tasks.db.database import Statements
 from tasks.journal import survey
-from tasks.projection import checkpoints
+from tasks.projection import checkpoints, rollups
 from tasks.reactions.outbox import Declared
 from tasks.runtime.service import Service
 
-CAUSES = {
-    "parked": "a parked key, whose events {0} has not applied; see `projections dlq list --projector {0}`",
-    "backlog": "events that {0} has yet to apply; see `projections status`",
-    "merge": "a merge that {0} has yet to apply; see `projections status`",
-}
-# For a row of `planned`: why it is held, or NULL. Only events that came before a timer fell due hold it, so that
-# steady traffic cannot hold it for ever. A merged user's messages wait, because the merge may be undone.
-WHY = f"""
-    CASE WHEN NOT %(holds)s OR until <= now() THEN NULL
-         WHEN {survey.is_merged("planned.ordering_key")} THEN 'merge'
-         WHEN at IS NULL THEN NULL
-         WHEN ordering_key = ANY(%(parked)s::text[]) THEN 'parked'
-         WHEN {survey.has_unapplied("planned.ordering_key", "greatest(due_at, retry_at)")} THEN 'backlog' END
-"""
+_PARKED = "a parked key, whose events {0} has not applied; see `projections dlq list --projector {0}`"
+_BACKLOG = "events that {0} has yet to apply; see `projections status`"
+_MERGE = "a merge that {0} has yet to apply; see `projections status`"
+_UNFILLED = "the rollup {0}, whose numbers may be wrong; see `projections status`"
+# Only events that came before a timer fell due hold it, so that steady traffic cannot hold it for ever.
+_DUE_AT = "greatest(due_at, retry_at)"
 
 
-def progress(service: Service, tx: Statements, reaction: Declared) -> dict[str, Any]:
-    """The parameters of WHY. Read them before planning, so that whatever they count as applied is also planned."""
-    projector = service.registry.writer(reaction.source)
-    assert isinstance(projector, Projector)
-    holds = isinstance(reaction, Notify)
+class _Hold(NamedTuple):
+    condition: str  # On a row of `planned`.
+    cause: str
+    parameters: dict[str, Any] = {}
+
+
+class Holds(NamedTuple):
+    why: str  # SQL for a row of `planned`: what it waits for, in words, or NULL.
+    parameters: dict[str, Any]
+
+
+def holds(service: Service, tx: Statements, reaction: Declared) -> Holds:
+    """Read them before planning, so that whatever they count as applied is also planned."""
+    cases, parameters = ["WHEN until <= now() THEN NULL::text"], dict[str, Any]()
+    for at, hold in enumerate(_holds(service, tx, reaction.source) if isinstance(reaction, Notify) else ()):
+        cases.append(re.sub(r"%\((\w+)\)s", rf"%(\1_{at})s", f"WHEN {hold.condition} THEN %(cause)s"))
+        parameters |= {f"{name}_{at}": value for name, value in (hold.parameters | {"cause": hold.cause}).items()}
+    return Holds(f"CASE {' '.join(cases)} END", parameters)
+
+
+def _holds(service: Service, tx: Statements, source: Table) -> Iterator[_Hold]:
+    registry = service.registry
+    makers = registry.upstream(source)
+    if names := [one.name for one in makers if one.name in registry.rollups]:
+        yield from (_Hold("true", _UNFILLED.format(name)) for name in rollups.unfilled(service, tx) if name in names)
+    used = {source, *(table for maker in makers for table in maker.inputs)}
+    for projector in (one for one in makers if isinstance(one, Projector)):
+        between = used & {table for own in projector.tables for table in registry.downstream(own)}
+        yield from _for_projector(tx, projector, source, between)
+
+
+def _for_projector(tx: Statements, projector: Projector, source: Table, between: set[Table]) -> Iterator[_Hold]:
+    """`between` are the tables through which its events reach the source, with that one and its own."""
     # In this order, since a lane that parks a key also moves past its event.
-    positions = (checkpoints.of_lanes(tx, projector) if holds else []) or [0]
-    parked = checkpoints.parked_keys(tx, projector) if holds else []
-    return {"holds": holds, "parked": arrays.array(parked), **survey.unapplied_by(projector.event_types, positions)}
+    progress = survey.unapplied_by(projector.event_types, checkpoints.of_lanes(tx, projector) or [0])
+    parked = {"parked": arrays.array(checkpoints.parked_keys(tx, projector))}
+    for_merge, for_parked, for_backlog = (cause.format(projector.name) for cause in (_MERGE, _PARKED, _BACKLOG))
+    if any(table.prefix == source.prefix for table in between.intersection(projector.tables)):
+        yield _Hold(survey.is_merged("planned.ordering_key"), for_merge)  # The merge may be undone.
+        yield _Hold("at IS NOT NULL AND ordering_key = ANY(%(parked)s::text[])", for_parked, parked)
+        yield _Hold(
+            f"at IS NOT NULL AND {survey.has_unapplied('planned.ordering_key', _DUE_AT)}", for_backlog, progress
+        )
+    if projector.owns(user_key("")) and not all(table.is_owned for table in between):
+        # Until both users' lanes have applied a merge, a group may count one's rows under both ids, or under neither.
+        yield _Hold(survey.HAS_UNAPPLIED_MERGE, for_merge, progress)
+        merged = f"EXISTS (SELECT FROM unnest(%(parked)s::text[]) parked WHERE {survey.is_merged('parked')})"
+        yield _Hold(merged, for_parked, parked)
+    if any(not table.is_owned or table.prefix != source.prefix for table in between):
+        yield _Hold(f"at IS NOT NULL AND {survey.has_any_unapplied(_DUE_AT)}", for_backlog, progress)

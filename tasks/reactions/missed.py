@@ -1,33 +1,64 @@
 """Doing a trigger's work while it is off. Later, nothing could tell which rows were deleted, or what was news."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import astuple
 
+from models.events.keys import prefix_of
 from models.projection.changes import Change
+from models.projection.row import Row, Table
 from tasks.db import rows
 from tasks.db.database import Transaction
-from tasks.db.triggers import Trigger
+from tasks.projection import rollup_states
+from tasks.projection.rollup_states import Course
 from tasks.reactions import deployment
-from tasks.reactions.outbox import why_fenced
+from tasks.reactions.outbox import Declared, why_fenced
 from tasks.runtime.service import Service
 
 
 def record_changes(service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
-    for trigger in _not_firing(service, tx, {change.table.name for change in changes}):
-        own = [change for change in changes if change.table.name == trigger.table]
-        before, old = rows.as_relation(own[0].table, [astuple(one.before) for one in own if one.before], "before")
-        after, new = rows.as_relation(own[0].table, [astuple(one.after) for one in own if one.after], "after")
-        tx.run(trigger.action(before, after), old | new)
+    """The rows are written, so each course leads back to what they were."""
+    if off := _not_firing(service, tx, tables := {change.table for change in changes}):
+        undoing = {
+            table: Course(
+                {one.key: one.after for one in changes if one.table is table and one.after},
+                [{one.key: one.before for one in changes if one.table is table}],
+            )
+            for table in tables
+        }
+        for reaction, (after, (before,)) in _courses(service, tx, off, undoing).items():
+            _record(service, tx, reaction, before.values(), after.values())
 
 
 def record_erasure(service: Service, tx: Transaction, table: str, column: str, owner: str) -> None:
-    for trigger in _not_firing(service, tx, [table]):
-        tx.run(trigger.action(f'(SELECT * FROM "{table}" WHERE "{column}" = %(owner)s)', None), {"owner": owner})
+    tables = [one for one in service.registry.tables if one.name == table]
+    if off := _not_firing(service, tx, tables):
+        stored = rows.load_owned(tx, tables, [prefix_of(column) + owner])
+        deleting = {one: Course(own, [dict.fromkeys(own)]) for one, own in stored.items()}
+        for reaction, (before, (after,)) in _courses(service, tx, off, deleting).items():
+            _record(service, tx, reaction, before.values(), after.values())
 
 
-def _not_firing(service: Service, tx: Transaction, tables: Collection[str]) -> Iterator[Trigger]:
-    for name, reaction in service.registry.reactions.items():
-        is_off = reaction.source.name in tables and not deployment.trigger(reaction).fires(tx)
-        if is_off and not why_fenced(reaction, deployment.stored_of(tx, name)):
-            yield deployment.trigger(reaction)
+def _not_firing(service: Service, tx: Transaction, tables: Iterable[Table]) -> list[Declared]:
+    return [
+        reaction
+        for reaction in deployment.changing_with(service, tables)
+        if not deployment.trigger(service, reaction).fires(tx)
+        and not why_fenced(reaction, deployment.stored_of(tx, reaction.name))
+    ]
+
+
+def _courses(
+    service: Service, tx: Transaction, reactions: list[Declared], sources: Mapping[Table, Course]
+) -> dict[Declared, Course]:
+    chain = rollup_states.leading_to(service, sources, [one.source for one in reactions])
+    courses = {**sources, **rollup_states.follow(service, tx, chain, sources)}
+    return {one: courses[one.source] for one in reactions if one.source in courses}
+
+
+def _record(
+    service: Service, tx: Transaction, reaction: Declared, before: Iterable[Row | None], after: Iterable[Row | None]
+) -> None:
+    old, of_old = rows.as_relation(reaction.source, [astuple(row) for row in before if row], "before")
+    new, of_new = rows.as_relation(reaction.source, [astuple(row) for row in after if row], "after")
+    tx.run(deployment.trigger(service, reaction).action(old, new), of_old | of_new)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from itertools import starmap, takewhile
+from itertools import starmap, takewhile, zip_longest
 from operator import itemgetter
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -21,9 +21,17 @@ from tasks.reactions.outbox import THE_ROW, Outbox, Planned, Settled, key_of
 
 STATES_AT_A_TIME = 2000
 
-_NEXT = f"""
-    SELECT state, deleted, quiet OR coalesce(position <= %s, false), changed_at, trace, id, steps
-    FROM projection_engine.row_states WHERE reaction = %s ORDER BY id LIMIT {STATES_AT_A_TIME}
+_STATES = """
+    SELECT state, deleted, quiet OR coalesce(position <= %(history)s, false), changed_at, trace, id, steps
+    FROM projection_engine.row_states WHERE reaction = %(reaction)s
+"""
+_NEXT = f"{_STATES} ORDER BY id LIMIT %(limit)s"
+# A rollup's writers take turns, so a transaction's states follow each other.
+_REST_OF_TRANSACTION = f"""
+    {_STATES} AND id > %(last)s AND id < coalesce((
+        SELECT id FROM projection_engine.row_states
+        WHERE reaction = %(reaction)s AND id > %(last)s AND changed_at <> %(began)s ORDER BY id LIMIT 1
+    ), {2**63 - 1}) AND changed_at = %(began)s ORDER BY id
 """
 _DONE = "DELETE FROM projection_engine.row_states WHERE reaction = %s AND id = ANY(%s::bigint[])"
 _FORGIVE = "UPDATE projection_engine.planned SET error = NULL WHERE id = %s"
@@ -88,6 +96,16 @@ class _History:
             self.called.append(last if isinstance(answer, BaseException) else answer)
             last = last if state.is_step else self.called[-1]
 
+    def lasting(self, *, of_a_rollup: bool) -> Iterator[tuple[State, _Called]]:
+        """A rollup takes a write's inserts, updates and deletions one after the other, and so has passing states.
+
+        What those call for as news is withdrawn by the next state. As history they would pass it for good.
+        """
+        for state, following, called in zip_longest(self.states, self.states[1:], self.called):
+            is_history = following and all(one.quiet and not one.is_step for one in (state, following))
+            if not (of_a_rollup and is_history and state.changed_at == following.changed_at):
+                yield state, called
+
     def since(self, name: str, wanted: _Wanted) -> int:
         """The number of the state from which on the message was called for as it is now."""
         latest_first = zip(reversed(self.states), reversed(self.called), strict=True)
@@ -100,7 +118,7 @@ def plan(outbox: Outbox, *, backfill: bool) -> bool:
     """One step. Returns False if recorded states are left, which could still withdraw a message."""
     # The page is read first. So if a change shows in it, the states that are taken next have that change.
     page, page_end = _page(outbox) if backfill else ([], outbox.state["backfill_after"])
-    taken = outbox.tx.rows(_NEXT, [outbox.state["history_through"], outbox.reaction.name])
+    taken = _take(outbox)
     histories = _by_row(outbox, [state for record in taken for state in _states_in(outbox, *record)])
     if drained := len(taken) < STATES_AT_A_TIME:
         histories |= {place: one for place, one in _by_row(outbox, page).items() if place not in histories}
@@ -110,6 +128,19 @@ def plan(outbox: Outbox, *, backfill: bool) -> bool:
     if drained := drained and len(done) == len(histories):
         outbox.state["backfill_after"] = page_end
     return drained
+
+
+def _take(outbox: Outbox) -> list[Any]:
+    asked = {"history": outbox.state["history_through"], "reaction": outbox.reaction.name}
+    taken = outbox.tx.rows(_NEXT, asked | {"limit": STATES_AT_A_TIME})
+    if len(taken) == STATES_AT_A_TIME and _is_on_a_rollup(outbox):
+        last = State(*taken[-1][:-1])
+        taken += outbox.tx.rows(_REST_OF_TRANSACTION, asked | {"last": last.number, "began": last.changed_at})
+    return taken
+
+
+def _is_on_a_rollup(outbox: Outbox) -> bool:
+    return outbox.reaction.source.name in outbox.service.registry.rollups
 
 
 def plan_again(outbox: Outbox, failed: Planned) -> None:
@@ -186,7 +217,7 @@ def _plan_messages(outbox: Outbox, histories: dict[_Place, _History]) -> None:
     settled = outbox.settled({(key, name) for (key, _), one in histories.items() for own in one.called for name in own})
     before, changed, withdrawn = dict(settled), [], list[Planned]()
     for place, history in histories.items():
-        wanted, planned = _wanted(place[0], history, settled), history.planned
+        wanted, planned = _wanted(place[0], history, settled, _is_on_a_rollup(outbox)), history.planned
         withdrawn += (one for name, one in planned.items() if name not in wanted)
         stored = {name: (one.body, one.at, one.until) for name, one in planned.items()}
         trace = next((state.trace for state in reversed(history.states) if state.trace), None)
@@ -228,7 +259,7 @@ def _asked(outbox: Outbox, notify: Notify, histories: dict[_Place, _History]) ->
     return {place: histories[place] for place in answered}
 
 
-def _wanted(key: str, history: _History, settled: Settled) -> _Called:
+def _wanted(key: str, history: _History, settled: Settled, of_a_rollup: bool) -> _Called:
     """What must be planned after the row's last state. Adds to `settled` what has passed.
 
     A row on which `messages` failed is kept as its own entry. Its `at` is set if a state that failed was news, which
@@ -236,7 +267,7 @@ def _wanted(key: str, history: _History, settled: Settled) -> _Called:
     """
     failed_news = THE_ROW in history.planned and history.planned[THE_ROW].at is not None
     wanted, live = _Called(), {name: one.at for name, one in history.planned.items()}
-    for state, called in zip(history.states, history.called, strict=True):
+    for state, called in history.lasting(of_a_rollup=of_a_rollup):
         wanted, now = {}, state.changed_at
         for name, one in called.items():
             if settled.covers((key, name), one.at) or (name not in live and one.until and one.until < now):

@@ -8,7 +8,8 @@ from tasks.audit import actions, actors
 from tasks.outbox import loop
 from tasks.outbox.policy import Outcomes, Pace, Policy
 from tasks.outbox.sink import Destination, Round, Sink
-from tasks.reactions import holding, planning, sending
+from tasks.projection import rollups
+from tasks.reactions import deployment, holding, planning, sending
 from tasks.reactions.outbox import THE_ROW, Declared, Outbox, locked, sink_name, wake_up
 from tasks.reactions.sending import Send
 from tasks.runtime.service import Service
@@ -41,14 +42,20 @@ def _take(reaction: Declared, send: Send, service: Service, _: Pace) -> Round:
     with locked(service, reaction) as outbox:
         _blame(outbox)
         is_mirror, may_send = isinstance(reaction, Mirror), not (outbox.state["paused"] or outbox.pace.wait)
-        progress = holding.progress(service, outbox.tx, reaction)
-        backfill = not is_mirror or (may_send and not outbox.pace.failures)
+        holds = holding.holds(service, outbox.tx, reaction)
+        backfill = may_send and not outbox.pace.failures if is_mirror else not _awaits_a_fill(outbox)
         drained = planning.plan(outbox, backfill=backfill)
-        if may_send and (drained or is_mirror) and (due := sending.due(outbox, progress)):
+        if may_send and (drained or is_mirror) and (due := sending.due(outbox, holds)):
             return replace(sending.prepare(outbox, due, send), settle=partial(_record, service, reaction))
         if is_mirror and may_send:  # Nothing is due, so the next page is what tries the receiver.
             outbox.pace = replace(outbox.pace, failures=0)
         return Round(more=not drained or (backfill and outbox.state["backfill_after"] is not None))
+
+
+def _awaits_a_fill(outbox: Outbox) -> bool:
+    """A new notify reads a rollup once that is filled. Until then its trigger takes every change for history."""
+    names = outbox.state["backfill_after"] is not None and deployment.rollups_under(outbox.service, outbox.reaction)
+    return bool(names and set(names).intersection(rollups.unfilled(outbox.service, outbox.tx)))
 
 
 def _record(service: Service, reaction: Declared, outcomes: Outcomes) -> int:

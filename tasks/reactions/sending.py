@@ -7,7 +7,6 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from time import monotonic
-from typing import Any
 
 import msgspec
 
@@ -20,7 +19,8 @@ from tasks.outbox.calls import Expired
 from tasks.outbox.policy import Outcomes, cause_of
 from tasks.outbox.sink import Round
 from tasks.projection.parking import Failure
-from tasks.reactions import holding, identity, refusals
+from tasks.reactions import identity, refusals
+from tasks.reactions.holding import Holds
 from tasks.reactions.outbox import Outbox, Planned, key_of
 from tasks.reactions.refusals import Declined, Gone, Group, Suspected
 from tasks.runtime import tracing
@@ -38,15 +38,15 @@ WANTS_NO_MORE = " and wants no more"  # It ends the sink's problem while the rea
 Send = Callable[[Notify, Delivery], object]
 
 # A message that is failing holds back the later ones of its key.
-_FRESH = f"""
-    due_at <= %(now)s AND retry_at IS NULL AND {holding.WHY} IS NULL AND NOT EXISTS (
+_FRESH = """
+    due_at <= %(now)s AND retry_at IS NULL AND {why} IS NULL AND NOT EXISTS (
         SELECT FROM projection_engine.planned failing WHERE failing.ordering_key = planned.ordering_key
             AND failing.reaction || '' = planned.reaction AND failing.retry_at > %(now)s
     ) ORDER BY due_at, id LIMIT %(limit)s
 """
-_RETRIES = f"retry_at <= %(now)s AND {holding.WHY} IS NULL ORDER BY retry_at LIMIT %(limit)s"
+_RETRIES = "retry_at <= %(now)s AND {why} IS NULL ORDER BY retry_at LIMIT %(limit)s"
 _SUSPECTS = f"""
-    retry_at > %(now)s AND starts_with(error, '{refusals.SUSPECT}') AND {holding.WHY} IS NULL
+    retry_at > %(now)s AND starts_with(error, '{refusals.SUSPECT}') AND {{why}} IS NULL
     ORDER BY retry_at LIMIT %(limit)s
 """
 _FAILED = """
@@ -57,15 +57,18 @@ _FAILED = """
 RETRY_NOW = "UPDATE projection_engine.planned SET retry_at = now() WHERE reaction = %s AND retry_at > now()"
 
 
-def due(outbox: Outbox, progress: dict[str, Any]) -> list[Planned]:
-    """`progress` is the projector's, from `holding`. Suspects come along, to be tried if anything else is taken."""
+def due(outbox: Outbox, holds: Holds) -> list[Planned]:
+    """Suspects come along, to be tried if anything else is taken."""
     reaction = outbox.reaction
     limit = reaction.batch_size if isinstance(reaction, Mirror) else MESSAGES_AT_A_TIME
-    retries = outbox.select(_RETRIES, limit=limit, **progress)
-    fresh = outbox.select(_FRESH, limit=limit, **progress)
+
+    def select(rest: str) -> list[Planned]:
+        return outbox.select(rest.format(why=holds.why), limit=limit, **holds.parameters)
+
+    retries, fresh = select(_RETRIES), select(_FRESH)
     if len(retries) == limit:  # Those of a key may have been cut off, so its later ones must wait.
         fresh = fresh if isinstance(reaction, Mirror) else _of_keys_without_retry(outbox, fresh)
-    return [*retries, *fresh, *outbox.select(_SUSPECTS, limit=limit, **progress)] if retries or fresh else []
+    return [*retries, *fresh, *select(_SUSPECTS)] if retries or fresh else []
 
 
 def _of_keys_without_retry(outbox: Outbox, fresh: list[Planned]) -> list[Planned]:

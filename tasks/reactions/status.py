@@ -44,7 +44,7 @@ _STORED = f"""
 _DUE = "SELECT due_at FROM projection_engine.planned WHERE reaction = %s AND due_at <= now() ORDER BY due_at"
 _HELD = f"""
     SELECT ordering_key, name, why FROM (
-        SELECT ordering_key, name, {holding.WHY} AS why FROM projection_engine.planned
+        SELECT ordering_key, name, {{why}} AS why FROM projection_engine.planned
         WHERE reaction = %(reaction)s AND due_at <= now() AND (%(keys)s::text[] IS NULL OR ordering_key = ANY(%(keys)s))
         ORDER BY due_at LIMIT {_MOST_HELD}
     ) due WHERE why IS NOT NULL
@@ -100,7 +100,11 @@ def status(service: Service) -> list[ReactionStatus]:
 
 def _of(service: Service, tx: Statements, name: str, stored: dict[str, Any] | None) -> ReactionStatus:
     reaction, fenced = service.registry.reactions.get(name), None
-    if reaction and not (fenced := why_fenced(reaction, stored)) and (fault := deployment.trigger(reaction).fault(tx)):
+    if (
+        reaction
+        and not (fenced := why_fenced(reaction, stored))
+        and (fault := deployment.trigger(service, reaction).fault(tx))
+    ):
         fenced = f"the trigger that feeds {name} {fault}; run `projections migrate`"
     if stored is None:
         assert reaction
@@ -130,9 +134,9 @@ def _held(
     service: Service, tx: Statements, reaction: Declared, keys: list[str] | None = None
 ) -> dict[tuple[str, str], str]:
     """What each held message waits for, by its ordering key and name."""
-    asked = holding.progress(service, tx, reaction) | {"reaction": reaction.name, "keys": keys}
-    projector = service.registry.writer(reaction.source).name
-    return {(key, name): holding.CAUSES[why].format(projector) for key, name, why in tx.rows(_HELD, asked)}
+    holds = holding.holds(service, tx, reaction)
+    found = tx.rows(_HELD.format(why=holds.why), holds.parameters | {"reaction": reaction.name, "keys": keys})
+    return {(key, name): cause for key, name, cause in found}
 
 
 def findings(timing: Timing, one: ReactionStatus) -> Iterator[Finding]:

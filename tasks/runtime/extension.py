@@ -72,6 +72,9 @@ class Extension(Manifest):
     def on_write(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
         """The same directly after each write, while the transaction still declares that write's cause."""
 
+    def on_mend(self, service: Service, tx: Transaction, table: Table) -> None:
+        """A rollup was filled or mended, of which only the triggers on its table know the changes."""
+
     def before_rows_erased(self, service: Service, tx: Transaction, table: str, column: str, owner: str) -> None:
         """An erasure is about to delete the rows that have this value in this column, with no `on_change`."""
 

@@ -27,6 +27,7 @@ def test_a_rollups_fill_changes_and_deletions_reach_bigquery(site, bigquery):
     }
     assert (int(latest["cat"]["learners"]), int(latest["cat"]["misses"])) == (2, 1)
     assert latest["dog"]["change_operation"] == "DELETE"
+    assert all(int(row["learners"]) for row in bigquery.rows["item_difficulty"] if row["change_operation"] != "DELETE")
 
     site.sql("ALTER TABLE item_difficulty DISABLE TRIGGER export_item_difficulty_u")
     site.append([recalled("cy")])
