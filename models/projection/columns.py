@@ -28,6 +28,7 @@ CHOICES = (
 )
 _NUMERIC_DIGITS, _NUMERIC_PLACES = 131_072, 16_383
 _JSON = inspect.StrType | inspect.IntType | inspect.FloatType | inspect.BoolType | inspect.NoneType | inspect.AnyType
+_SLICE = operator.itemgetter(slice(None))
 _encode = msgspec.json.encode
 _encode_key = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
 
@@ -90,8 +91,6 @@ def _lacks_nul(data: bytes) -> bool:
 
 
 def _copied(value: Any) -> Any:
-    if type(value) is list:
-        return value[:]
     flat = type(value) is dict and {dict, list}.isdisjoint(map(type, value.values()))
     return value.copy() if flat else copy.deepcopy(value)
 
@@ -113,9 +112,9 @@ _KINDS = (
     Kind(date, "date", lambda value: isinstance(value, date) and not isinstance(value, datetime)),
     Kind(timedelta, "interval", lambda value: isinstance(value, timedelta), checked=True),
     Kind(UUID, "uuid", lambda value: isinstance(value, UUID), checked=True, read=UUID),
-    Kind(list[str], "text[]", partial(_all, _is_text), copy=_copied, as_stored=list),
-    Kind(list[int], "bigint[]", partial(_all, _is_bigint), copy=_copied, as_stored=list),
-    Kind(list[float], "double precision[]", partial(_all, _is_double), checked=True, copy=_copied, as_stored=list),
+    Kind(list[str], "text[]", partial(_all, _is_text), copy=_SLICE, as_stored=list),
+    Kind(list[int], "bigint[]", partial(_all, _is_bigint), copy=_SLICE, as_stored=list),
+    Kind(list[float], "double precision[]", partial(_all, _is_double), checked=True, copy=_SLICE, as_stored=list),
     Kind(dict, "jsonb", _is_object, copy=_copied, as_stored=_as_jsonb),
 )
 _OF_SQL_TYPE = {kind.sql_type: kind for kind in _KINDS}
@@ -240,8 +239,8 @@ def _members(annotation: Any) -> list[Any]:
     """The types of a union, without their constraints and new names."""
     if get_origin(annotation) is Annotated:
         return _members(get_args(annotation)[0])
-    if hasattr(annotation, "__supertype__"):
-        return _members(annotation.__supertype__)
+    if named := getattr(annotation, "__supertype__", None) or getattr(annotation, "__value__", None):
+        return _members(named)
     found = alternatives(annotation)
     return [member for one in found for member in _members(one)] if len(found) > 1 else [annotation]
 

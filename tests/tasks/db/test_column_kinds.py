@@ -16,7 +16,7 @@ from tasks.db import rows
 from tasks.refold import rebuild_jobs
 from tests import ledger
 from tests.doubles.bigquery_fixtures import bigquery, flush, switch_on  # noqa: F401
-from tests.events import recalled, voided
+from tests.events import amended, recalled, voided
 from tests.ledger import ACCOUNT, Booking, Side, booked
 
 SOURCE = Path(ledger.__file__).read_text()
@@ -32,6 +32,8 @@ def release(site, name, *changes):
         assert old in source
         source = source.replace(old, new)
     (module := site.folder / f"{name}.py").write_text(source)
+    site.configure(PROJECTOR_MODULES=module)
+    site.cli("plan")
     site.load(module)
     site.take_over()
     return next(one for key, one in sys.modules.items() if key.endswith(name))
@@ -155,3 +157,27 @@ def test_each_kind_reaches_bigquery(site, bigquery):  # noqa: F811
     assert (row["weights"], json.loads(row["first"])["price"]) == ([123456789012345678.10 / 3], row["total"])
     cause = site.value("SELECT last_error FROM projection_engine.bq_sync_queue WHERE last_error IS NOT NULL")
     assert "rate cannot be sent: BigQuery's type holds only finite numbers with up to 38 digits" in cause
+
+
+def test_money_keeps_its_digits_through_an_amendment_the_archive_and_an_export(site, new_site):
+    def line(event, digits):
+        return json.dumps(event).replace('"PRICE"', digits).encode()
+
+    site.load("tests.ledger")
+    first, second = booked(price="PRICE"), booked(price="PRICE")
+    site.append([line(first, "1.5"), line(second, "100000000000000000.000000001")])
+    site.append([line(amended(first), "200000000000000000.000000002")])
+    site.project()
+    assert site.json("archive", "--days", 0)["events"] == 2
+    assert site.append([line(first, "1.50")]).duplicate == 1
+    site.cli("verify")
+    (other := new_site()).load("tests.ledger")
+    (exported := site.folder / "events.jsonl").write_text(site.cli("events", "export").stdout)
+    other.cli("ingest", exported)
+    other.project()
+    assert [str(stored(one)[0].total) for one in (site, other)] == ["300000000000000000.000000003"] * 2
+    site.sql("UPDATE bookings SET side = 'gone'")  # A key that its class does not allow must not hold up an erasure.
+    site.cli("erase", "ann", "--yes", status=1)
+    site.react()
+    site.cli("erase", "ann", "--yes")
+    assert not stored(site)

@@ -133,11 +133,11 @@ def test_a_cancel_that_comes_too_late_says_so(site, page):
 def test_verify_lists_differences_says_when_the_list_is_cut_and_repairs(site, page):
     site.append(recalled("damaged", f"item {number}") for number in range(1001))
     until(lambda: len(site.rows("item_progress_view", user_id="damaged")) == 1001)
-    site.sql("UPDATE item_progress_view SET total_reviews = 7 WHERE user_id = 'damaged'")
+    site.sql("UPDATE item_progress_view SET total_reviews = 9007199254740993 WHERE user_id = 'damaged'")
     page.goto("/#/verify")
     page.get_by_label("Only this user").fill("damaged")
     click(page, "Verify the tables")
-    expect(report := region(page, "Report")).to_contain_text("total_reviews is 7, should be 1")
+    expect(report := region(page, "Report")).to_contain_text("total_reviews is 9007199254740993, should be 1")
     page.reload()
     expect(report).to_contain_text(re.compile("1,001 differences.*The list is cut"))
     click(page, "Repair the rows that differ", "Repair")
