@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
-from itertools import compress, islice, product
+from itertools import islice, product
 from operator import attrgetter, getitem
 from typing import Any, NoReturn, cast
 
@@ -83,17 +83,15 @@ class BoundFold:
     def __init__(
         self, fold: Fold, event_class: type[Event], rows: Mapping[Table, Rows], calendar: Calendar, made: list[Delete]
     ) -> None:
-        single = [table for table, is_list in zip(fold.tables, fold.listed, strict=True) if not is_list]
-        self.sources = [(rows[table], _key_function(table, calendar)) for table in single]
-        self._rows = [rows[table] for table in single]
-        self.lists = [cast(ListedRows, rows[table]) for table in compress(fold.tables, fold.listed)]
+        self.sources = [(rows[table], _key_function(table, calendar)) for table in fold.singles]
+        self._rows = [rows[table] for table in fold.singles]
+        self.lists = [cast(ListedRows, rows[table]) for table in fold.lists]
         self.hides_lists = False
-        self._function, self._listed, self._made = fold.function, fold.listed, made
-        self._optional = [one for one, is_list in zip(fold.optional, fold.listed, strict=True) if not is_list]
-        self._owner = attrgetter(fold.tables[0].owner)
+        self._function, self._optional, self._listed, self._made = fold.function, fold.optional, fold.listed, made
+        self._owner = fold.tables[0].owner
         self._calendar = (calendar,) if fold.takes_calendar else ()
-        names = {name for table in single for name in table.key if not hasattr(table.row, f"{name}_of")}
-        names.add(fold.tables[0].owner)
+        names = {name for table in fold.singles for name in table.key if not hasattr(table.row, f"{name}_of")}
+        names.add(self._owner)
         self.optional_parts = getter(tuple(both)) if (both := names & _optional_fields(event_class)) else None
         self._creates_all = not any(fold.optional) and not self.lists
 
@@ -129,7 +127,7 @@ class BoundFold:
                 self._delete(outcome, keys)
 
     def _call_with_lists(self, event: Event, singles: list[Row | None], keys: Sequence[Key]) -> None:
-        owned = [rows.of_owner(self._owner(event)) for rows in self.lists]
+        owned = [rows.of_owner(getattr(event, self._owner)) for rows in self.lists]
         lists: list[Any] = [_HiddenList() if self.hides_lists else list(own.values()) for own in owned]
         next_list, next_single = iter(lists).__next__, iter(singles).__next__
         handed = [next_list() if is_list else next_single() for is_list in self._listed]

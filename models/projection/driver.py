@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import chain, compress, groupby
+from itertools import chain, groupby
 from math import inf
 from shlex import quote
 from typing import Any
@@ -79,9 +79,8 @@ class Driver:
         on_failure: Callable[[Entry, BaseException], object] = _raise,
         before_each: Callable[[int | None], object] = lambda _: None,
     ) -> None:
-        listed = (compress(fold.tables, fold.listed) for fold in chain(*projector.folds.values()))
-        self._listed = {table: ListedRows(table) for table in chain(*listed)}
-        self.rows: dict[Table, Rows] = {table: self._listed.get(table, Rows(table)) for table in projector.tables}
+        self._listed = {table: ListedRows(table) for fold in chain(*projector.folds.values()) for table in fold.lists}
+        self.rows: dict[Table, Rows] = {table: Rows(table) for table in projector.tables} | self._listed
         self._deletes: list[Delete] = []
         self._on_failure, self._before_each = on_failure, before_each
         self._time_order = projector.time_order

@@ -31,7 +31,7 @@ class Parts:
     def __init__(self, projector: Projector, calendar: Calendar) -> None:
         self._name, self._calendar = str(projector.time_order), calendar
         self._derive = getattr(projector.tables[0].row, f"{self._name}_of", None)
-        self._of_every = {kind for kind, folds in projector.folds.items() if any(folds[0].listed)}
+        self._of_every = {kind for kind, folds in projector.folds.items() if folds[0].lists}
         self._spelled = not self._derive and all(map(self._spells_it, projector.folds.keys() - self._of_every))
         self.types_of_every = list(by_type_name(self._of_every))
 

@@ -5,6 +5,7 @@ from contextvars import ContextVar
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from inspect import iscoroutinefunction, isgeneratorfunction, signature
+from itertools import compress
 from types import NoneType
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
@@ -59,8 +60,10 @@ class Fold:
     function: Callable[..., Delete | None]
     tables: tuple[Table, ...]
     takes_calendar: bool
-    optional: tuple[bool, ...]  # For each table, whether the fold is handed None in place of a new row.
     listed: tuple[bool, ...]  # For each table, whether the fold is handed a list of all the key's rows.
+    lists: tuple[Table, ...]  # Those tables.
+    singles: tuple[Table, ...]  # The others.
+    optional: tuple[bool, ...]  # For each of those, whether the fold is handed None in place of a new row.
 
 
 Function = TypeVar("Function", bound=Callable[..., Delete | None])
@@ -147,14 +150,16 @@ class Projector:
                 f"{function.__name__} must take an event, then rows, then optionally a Calendar; "
                 "annotate each row with its subclass of Row, with or without `| None`, or as `list[TheRow]`"
             )
-        optional = tuple(NoneType in own for own in kinds)
-        fold = Fold(function, tuple(map(table_of, rows)), takes_calendar, optional, listed)
+        tables, single = tuple(map(table_of, rows)), [not is_list for is_list in listed]
+        optional = tuple(NoneType in own for own in compress(kinds, single))
+        lists, singles = tuple(compress(tables, listed)), tuple(compress(tables, single))
+        fold = Fold(function, tables, takes_calendar, listed, lists, singles, optional)
         for event_class in event_classes:
-            for table, is_list in zip(fold.tables, listed, strict=True):
+            for table in tables:
                 _check_owner(function.__name__, event_class, table)
                 self._check_writer(function.__name__, table)
-                if not is_list:
-                    _check_key(function.__name__, event_class, table)
+            for table in singles:
+                _check_key(function.__name__, event_class, table)
             if self.time_order and isinstance(self.time_order, str):
                 self._check_parts(self.time_order, fold, event_class)
         for event_class in event_classes:
@@ -184,7 +189,7 @@ class Projector:
                     f"{start}, so the key of {table.row.__name__} needs {part} after {table.owner}; "
                     "give that row a projector of its own, or declare time_order=True"
                 )
-            if getattr(table.row, f"{part}_of", None) is not getattr(first, f"{part}_of", None):
+            if getattr(table.row, f"{part}_of", None) != getattr(first, f"{part}_of", None):
                 raise BadDeclaration(
                     f"{start}, but {first.__name__} and {table.row.__name__} find {part} in different ways; "
                     f"let them share one {part}_of, or declare time_order=True"

@@ -90,6 +90,61 @@ def test_refusals_are_the_same_in_one_batch_as_one_by_one(site, time_order, size
     assert site.json("verify", "names", "rules")["differing"] == 0
 
 
+def test_a_value_that_a_fold_of_all_rows_takes_in_passing_is_checked_in_any_batch(site):
+    source = """
+    names = Projector("names", inline=True)
+
+    class Name(Row):
+        table, unique = "names", (("name",),)
+        user_id: str
+        name: str | None = None
+
+    @names.on
+    def joined(event: ItemRecalled, row: Name): ...
+
+    @names.on
+    def claimed(event: Said, rows: list[Name]):
+        rows[0].name = event.word
+    """
+    load(site, source)
+    site.append([recalled("ann"), recalled("bo"), said("bo", "x")])
+    assert len(site.append([said("ann", "x"), said("ann", "y")]).rejections) == 1
+
+
+@pytest.mark.parametrize(
+    ("part", "calls"),
+    [
+        ("", "bd"),
+        ("word_of = staticmethod(lambda event, calendar: event.word.lower())", "bcd"),
+        ("word_of = staticmethod(lambda event, calendar: [event.word.lower()])", "abcd"),
+    ],
+    ids=["a field", "derived", "a list"],
+)
+def test_the_part_of_a_late_event_is_found_as_its_row_s_key_is(site, part, calls):
+    source = """
+    words, calls = Projector("words", time_order="word"), []
+
+    class Word(Row):
+        table = "words"
+        user_id: str
+        word: str
+        event_ids: str = ""
+        PART
+
+    @words.on
+    def said(event: Said, row: Word):
+        calls.append(event.event_id)
+        row.event_ids += event.event_id
+    """
+    module = load(site, source, PART=part)
+    for batch in ({"a": "dog", "c": "CAT", "d": "cat"}, {"b": "cat"}):
+        module.calls.clear()
+        site.append(said("ann", word, event_id=name) for name, word in batch.items())
+        site.project()
+    assert "".join(module.calls) == calls
+    site.cli("verify", "words")
+
+
 def test_two_loaded_projectors_cannot_take_one_row(site):
     source = """
     class Word(Row):
