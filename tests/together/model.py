@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tests.together import messages
-from tests.together.journal import Journal
+from tests.together.journal import Journal, is_correction
 from tests.together.tables import TABLES
 
 PROJECTORS = sorted({table.projector for table in TABLES.values()})
@@ -58,6 +58,10 @@ class Model:
         self.all_sent.append(event)
         self.sent.setdefault(event["event_id"], event)
         merged, index = self.journal.merged, len(self.arrivals)
+        for notify in self.notifies.values() if is_correction(event) else ():
+            # History that waits behind a failing event is applied only after this, which may void that event.
+            parked = self.holders(notify.projector, self.suspect)
+            notify.doubt(lambda call, parked=parked: self.journal.owner(call.user) in parked)
         self.journal.receive(event)
         self.arrivals += [self.hour] * (len(self.journal.events) - len(self.arrivals))
         if history and index < len(self.arrivals):

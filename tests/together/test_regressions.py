@@ -310,6 +310,14 @@ SEQUENCES = {
         CatchUp(),
         Erase("gustav"),
     ],
+    "history that waits behind a failing event is counted without it once that is voided": [
+        Deploy("milestones"),
+        Park("tally", Append(1, "annika")),
+        Append(2, "annika", imported=True),
+        Append(3, "annika"),
+        Void(4, "annika", 1),
+        CatchUp(),
+    ],
     "a rebuild of an erased user does not store their id again": [Erase("bobby"), Rebuild("tally", user="bobby")],
 }
 
