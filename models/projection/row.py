@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from models.errors import BadDeclaration
-from models.events.keys import prefix_of
+from models.events.keys import digest_of, prefix_of
 from models.events.normalizing import normalizer
 from models.projection.columns import CHOICES, Column, column_of, key_text
 from models.projection.intervals import interval_in
@@ -19,6 +19,7 @@ from models.projection.intervals import interval_in
 Key = tuple[Any, ...]
 
 NAME = re.compile(r"[a-z][a-z0-9_]{0,47}")
+_MOST_KEY_BYTES = 800  # As in the longest id. Message ids are made from ordering keys, so this can never change.
 NEEDS_AN_OWNER = "must start with `user_id: str`, or with its events' own key as a str"
 
 
@@ -78,8 +79,12 @@ class Table:
         return prefix_of(self.owner) if self.is_owned else f"{self.name}/"
 
     def ordering_key(self, key: Key) -> str:
-        """A row that has no owner stands for itself."""
-        return f"{self.prefix}{key_text(key) if self.owner_at is None else key[self.owner_at]}"
+        """A row that has no owner stands for itself. Its key is shortened if an index could not hold it."""
+        if self.owner_at is not None:
+            return f"{self.prefix}{key[self.owner_at]}"
+        if len((text := key_text(key)).encode()) > _MOST_KEY_BYTES:
+            text = f"{text[:100]}...{digest_of(text).hex()}"
+        return self.prefix + text
 
     def owners_in(self, ordering_keys: Iterable[str]) -> set[str]:
         """The values that the owner column has in the rows of these ordering keys."""

@@ -48,7 +48,14 @@ def _row(one: status.ReactionStatus) -> tuple[object, ...]:
 @json_option
 def show(user: str | None, ordering_key: str | None, as_json: bool) -> None:
     """Show what was sent for a user or key, and what is planned or failing, with the error."""
-    found = [vars(one) for one in status.of_person(checked_service(), one_key(user, ordering_key))]
+    service = checked_service()
+    ownerless = tuple(table.prefix for table in service.registry.tables if not table.is_owned)
+    key = (
+        ordering_key
+        if ordering_key and not user and ordering_key.startswith(ownerless)
+        else one_key(user, ordering_key)
+    )
+    found = [vars(one) for one in status.of_person(service, key)]
     print_records(found, "messages", as_json, ("reaction", "ordering_key", "name", "state", "at", "until", "error"))
 
 

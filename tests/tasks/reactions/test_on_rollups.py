@@ -1,20 +1,21 @@
 """Reactions on rollups: they see no passing state, and history stays history wherever a batch ends."""
 
+import random
 import sys
 from datetime import UTC, datetime
 
 import pytest
 
-from models import ItemRecalled, Message, Mirror, Notify, Projector, Refused, Rollup, Row
+from models import ItemRecalled, LearningSession, Message, Mirror, Notify, Projector, Refused, Rollup, Row
 from models.events.keys import lane_of
 from tasks.projection import batch, lanes, rollups
 from tasks.reactions import planning
 from tasks.refold import replay
 from tests import alarms
 from tests.alarms import outside
-from tests.events import amended, merged, recalled, voided
+from tests.events import amended, merged, recalled, started, voided
 from tests.readings import reasons
-from tests.tasks.reactions.test_history import OLD, happen, new, now, old
+from tests.tasks.reactions.test_history import OLD, ago, happen, new, now, old
 
 ANN = "ann"
 GUEST = next(user for user in "abcdefgh" if lane_of(f"user:{user}", 2) != lane_of(f"user:{ANN}", 2))
@@ -184,3 +185,24 @@ def test_a_mirror_follows_a_rollup_of_a_rollup_even_while_its_trigger_is_off(sit
     site.cli("erase", ANN, "--yes")
     site.react()
     assert copy == {1: (2, "dog"), 2: None}
+
+
+def test_a_group_with_a_long_key_has_its_message_and_its_dead_letter(site):
+    def send(delivery):
+        outside.sent.append(delivery.ordering_key)
+
+    def messages(row):
+        return [Message(random.Random(2).randbytes(100).hex())] if row.count == 1 else 1 / 0
+
+    kinds = Rollup("kinds", LearningSession, by=["session_type"])
+    deploy(site, kinds, Notify("of_kinds", kinds, messages, send))
+    long = '"'.join(map(chr, random.Random(1).sample(range(0x4E00, 0x9FFF), 599)))
+    assert len(set(happen(site, *(started(user, session_type=long + user, at=ago()) for user in "ab")))) == 2
+    happen(site, started("c", session_type=long + "a", at=ago()))
+    [letter] = site.rows("projection_engine.dead_letters")
+    assert letter["ordering_key"] in outside.sent and letter["ordering_key"].startswith('kinds/["')
+    assert "ZeroDivisionError" in site.cli("dlq", "list", "--projector", "of_kinds").output
+    assert site.json("reactions", "show", "--key", letter["ordering_key"])
+    site.cli("erase", "c", "--yes")
+    site.react()
+    assert not site.json("reactions")[0]["dead_letters"]
