@@ -9,7 +9,7 @@ from tests.together.declared import outside
 from tests.together.journal import Journal, is_correction
 from tests.together.messages import Call
 from tests.together.model import PROJECTORS
-from tests.together.tables import CREATED, ROLLUPS, TABLES
+from tests.together.tables import CREATED, RECALLED, ROLLUPS, TABLES
 
 _OF_AN_EVENT = ("user_id", "event_id", "event_type", "item_id", "recall_quality", "title")
 # BigQuery's table, and the columns of PostgreSQL's that are compared in it.
@@ -63,7 +63,7 @@ def caught_up(live, model):
         yield from _differences(name, found, expected[name])
     for name, rollup in ROLLUPS.items():
         expected[name] = rollup.of(expected[rollup.source])
-        yield from _differences(name, stored(live, name, [rollup.by]), expected[name])
+        yield from _differences(name, stored(live, name, rollup.key), expected[name])
     if column := model.wallet_column:
         scores = TABLES["scores"].of(model.events("wallet"))
         wallets = {key: {column: row["points"]} for key, row in scores.items()}
@@ -79,6 +79,8 @@ def caught_up(live, model):
     yield from _differences("event_gaps_view", gaps, expected_gaps)
     if "mirror" in model.deployed - model.paused:
         yield from _differences("the mirror", outside.copy, _only(expected["tallies"], ["recalls", "points"]))
+    if "reviews" in model.deployed:
+        yield from _on_shared_rows(live, model, expected)
     yield from _unsent(model, parked)
     yield from _bigquery(live, model, expected)
     for one in live.verify():
@@ -86,6 +88,21 @@ def caught_up(live, model):
             continue
         if one["kind"] != "parked" or not any(_is_about(letter, one) for letter in letters):
             yield f"verify reports {one}"
+
+
+def _on_shared_rows(live, model, expected):
+    """Which learner's event reaches a goal depends on the order of the lanes, so a goal may be sent or passed."""
+    copy = {key: {"learners": row.learners, "cheapest": row.cheapest} for key, row in outside.bests.items() if row}
+    yield from _differences("the mirror of a rollup", copy, expected["best_counts"])
+    for (item, number), times in Counter(outside.goals).items():
+        recalls = {json.dumps(one) for one in model.all_sent if RECALLED in str(one) and repr(item) in str(one)}
+        if times > 1 or number > len(recalls):
+            yield f"goal {number} of {item} was sent {times} times, after {len(recalls)} recalls"
+    if not (model.waiting("progress") or model.may_be_parked("progress")):
+        done = {one["name"] for one in live.site.rows("projection_engine.settled", reaction="goals")}
+        for (item,), row in expected["shared_reviews"].items():
+            missing = (number for number in range(1, row["recalls"] + 1) if f"{item}-{number}" not in done)
+            yield from (f"goal {number} of {item} was neither sent nor passed" for number in missing)
 
 
 def _is_about(letter, difference):

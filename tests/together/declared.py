@@ -41,6 +41,8 @@ class Outside:
         default_factory=list
     )  # Each call of a sender: the reaction, the delivery, and if it answered.
     copy: dict = field(default_factory=dict)  # The mirror's rows, by key.
+    goals: list = field(default_factory=list)  # The item and number of each message about all its learners' recalls.
+    bests: dict = field(default_factory=dict)  # A mirror of `best_counts`.
 
 
 outside = Outside()
@@ -125,6 +127,20 @@ item_reviews = Rollup(
     count="learners",
     sums={"recalls": "total_reviews"},
 )
+item_ranges = Rollup(
+    "item_ranges",
+    Tally,
+    by=["item_id"],
+    count="learners",
+    sums={"worth": "points * 0.10"},
+    minima={"fewest": "recalls", "first": "user_id"},
+    maxima={"best": "points"},
+)
+best_counts = Rollup("best_counts", item_ranges, by=["best"], count="learners", minima={"cheapest": "worth"})
+own_reviews = Rollup(
+    "own_reviews", ItemProgress, by=["item_id", "user_id"], count="learners", sums={"recalls": "total_reviews"}
+)
+shared_reviews = Rollup("shared_reviews", own_reviews, by=["item_id"], count="learners", sums={"recalls": "recalls"})
 session_types = Rollup("session_types", LearningSession, by=["session_type"], count="learners")
 exported_tallies = Export.of(Tally, "tallies")
 exported_rollup = Export.of(item_tallies, "item_tallies")
@@ -236,10 +252,23 @@ def _copy(changes):
     _answer()
 
 
+def _goal(delivery):
+    outside.goals.append((delivery.name.partition("-")[0], delivery.body))
+
+
+def _copy_bests(changes):
+    outside.bests.update({change.key: change.row for change in changes})
+
+
 _DELAYS = {"first_delay": LONG_SECONDS, "last_delay": LONG_SECONDS}
 # In a dict, so that loading this module deploys none of them.
 REACTIONS = {
     "milestones": Notify("milestones", Tally, _milestones, _sender("milestones"), **_DELAYS),
     "timers": Notify("timers", Alarm, _timers, _sender("timers"), **_DELAYS),
+    "reviews": Notify("reviews", own_reviews, _milestones, _sender("reviews"), **_DELAYS),
     "mirror": Mirror("mirror", Tally, _copy, batch_size=2, **_DELAYS),
+}
+# These are deployed with another, and are never paused or down.
+COMPANIONS = {
+    "reviews": [Notify("goals", shared_reviews, _milestones, _goal), Mirror("bests", best_counts, _copy_bests)]
 }

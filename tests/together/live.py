@@ -68,7 +68,10 @@ class Live:
     def deploy(self, reaction):
         """A notify's worker starts with the deployment. A mirror's has yet to."""
         module = self.site.folder.parent / f"{self.site.folder.name}_{reaction}.py"
-        module.write_text(f"from {declared.__name__} import REACTIONS\nreaction = REACTIONS[{reaction!r}]\n")
+        lines = [f"from {declared.__name__} import COMPANIONS, REACTIONS", f"reaction = REACTIONS[{reaction!r}]"]
+        module.write_text(
+            "\n".join([*lines, f"globals().update({{c.name: c for c in COMPANIONS.get({reaction!r}, ())}})"])
+        )
         self._modules.append(module)
         self._load()
         if reaction != "mirror":

@@ -104,4 +104,8 @@ class Notify:
 
 
 def notifies():
-    return {"milestones": Notify("tally", milestones), "timers": Notify("alarm", timers)}
+    return {
+        "milestones": Notify("tally", milestones),
+        "timers": Notify("alarm", timers),
+        "reviews": Notify("progress", milestones),
+    }

@@ -453,7 +453,9 @@ class Reread(Operation):
         model.note_states(anew=True)
 
     def perform(self, live, before, after):
-        return live.reread(after.journal.reads_prefix)
+        changed = live.reread(after.journal.reads_prefix)
+        live.step("gate", 0)  # Appends would wait for it, if an event that it had not reached is now its own.
+        return changed
 
 
 class Export(Operation):

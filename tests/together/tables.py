@@ -169,26 +169,42 @@ def _group(value):
 
 class Rollup(NamedTuple):
     source: str
-    by: str
+    key: tuple
     sums: dict
     where: object = bool
+    others: object = lambda _: {}  # A group's other columns, from its rows.
 
     def of(self, rows):
-        groups = defaultdict(list)
+        groups, names = defaultdict(list), (TABLES | ROLLUPS)[self.source].key
         for key, row in rows.items():
-            if self.where(row):
-                groups[_group((row | dict(zip(TABLES[self.source].key, key, strict=True)))[self.by]),].append(row)
+            if self.where(row := row | dict(zip(names, key, strict=True))):
+                groups[tuple(_group(row[name]) for name in self.key)].append(row)
         return {
-            key: {"learners": len(own)} | {name: _total(own, column) for name, column in self.sums.items()}
+            key: {"learners": len(own)} | {name: _total(own, of) for name, of in self.sums.items()} | self.others(own)
             for key, own in groups.items()
         }
 
 
+def _ranges(rows):
+    return {
+        "worth": Decimal(_total(rows, "points")) / 10,
+        "fewest": min(row["recalls"] for row in rows),
+        "first": min(row["user_id"] for row in rows),
+        "best": max(row["points"] for row in rows),
+    }
+
+
 ROLLUPS = {
-    "item_tallies": Rollup("tallies", "item_id", {"points": "points"}),
-    "score_counts": Rollup("scores", "points", {}),
-    "session_types": Rollup("learning_session_view", "session_type", {}, where=lambda row: row["session_type"]),
+    "item_tallies": Rollup("tallies", ("item_id",), {"points": "points"}),
+    "score_counts": Rollup("scores", ("points",), {}),
+    "session_types": Rollup("learning_session_view", ("session_type",), {}, where=lambda row: row["session_type"]),
     "item_reviews": Rollup(
-        "item_progress_view", "item_id", {"recalls": "total_reviews"}, where=lambda row: row["total_reviews"] > 0
+        "item_progress_view", ("item_id",), {"recalls": "total_reviews"}, where=lambda row: row["total_reviews"] > 0
     ),
+    "item_ranges": Rollup("tallies", ("item_id",), {}, others=_ranges),
+    "best_counts": Rollup(
+        "item_ranges", ("best",), {}, others=lambda rows: {"cheapest": min(one["worth"] for one in rows)}
+    ),
+    "own_reviews": Rollup("item_progress_view", ("item_id", "user_id"), {"recalls": "total_reviews"}),
+    "shared_reviews": Rollup("own_reviews", ("item_id",), {"recalls": "recalls"}),
 }
