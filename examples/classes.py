@@ -1,8 +1,6 @@
-"""Weekly points per class. A week counts for the class that the learner was in at their last recall in it."""
-
 from datetime import date
 
-from models import Event, Id, ItemRecalled, Projector, Rollup, Row
+from models import Event, Id, ItemRecalled, Message, Notify, Projector, Rollup, Row, Setting, Webhook
 
 
 class ClassJoined(Event, frozen=True):
@@ -27,6 +25,8 @@ class MemberWeek(Row):
 
 classes = Projector("classes", time_order=True)
 class_weeks = Rollup("class_weeks", MemberWeek, by=["class_id", "week"], count="learners", sums={"points": "points"})
+webhook = Webhook(Setting("GOAL_URL"), Setting("GOAL_SECRET"))
+goal = Notify("goal", class_weeks, lambda week: Message("reached", week) if week.points >= 100 else None, webhook)
 
 
 @classes.on

@@ -13,7 +13,9 @@ from models.errors import BadDeclaration
 from models.events.calendar import Calendar
 from models.events.envelope import MAX_ID_LENGTH
 from models.events.keys import digest_of
+from models.projection.derived import Derived
 from models.projection.projector import check_name
+from models.projection.rollup import Rollup
 from models.projection.row import Key, Row, source_of
 from models.projection.senders import Sender
 
@@ -89,7 +91,7 @@ class Reaction:
     """docs/reactions.md explains each option."""
 
     name: str
-    of: type[Row]
+    of: type[Row] | Rollup | Derived
     _: KW_ONLY
     version: int = 1
     time_limit: float = 15.0  # Standard Webhooks advises 15 to 30 s.
@@ -141,7 +143,7 @@ class Mirror(Reaction):
 class Notify(Reaction):
     """`messages` takes a row, and optionally the calendar, and gives the messages that the row's state calls for."""
 
-    messages: Callable[..., Iterable[Message] | None]
+    messages: Callable[..., Iterable[Message] | Message | None]
     send: Sender | Callable[[Delivery], object]
     _: KW_ONLY
     concurrency: int = 8

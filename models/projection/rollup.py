@@ -11,6 +11,7 @@ import msgspec
 from models.errors import BadDeclaration
 from models.projection import lineage
 from models.projection.columns import PYTHON_TYPES, Column, is_single
+from models.projection.derived import Derived
 from models.projection.formulas import (
     EXACT,
     Formula,
@@ -45,7 +46,7 @@ class Rollup:
     def __init__(
         self,
         name: str,
-        of: "type[Row] | Rollup",
+        of: "type[Row] | Rollup | Derived",
         *,
         by: Sequence[str] = (),
         where: str = "True",

@@ -96,6 +96,10 @@ def test_they_follow_any_write_and_are_filled_and_mended(site):
     site.sql("UPDATE of_shops SET max_note = 'x', min_units = NULL; UPDATE of_users SET paid = paid + 0.001")
     site.sql("UPDATE of_all SET only_row = false; DELETE FROM of_sizes; DROP TABLE of_prices")
     site.cli("migrate")
+    assert {one["table"] for one in site.json("verify", "of_shops", "of_all", status=1)["differences"]} == {
+        "of_shops",
+        "of_all",
+    }
     for rollup in site.service.registry.rollups.values():
         assert bool(rollups.mend(site.service, rollup)) == (rollup not in (of_prices, of_cohorts)), rollup.name
         assert not rollups.differences(site.service, rollup)
