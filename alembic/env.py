@@ -6,6 +6,7 @@ import sqlalchemy as sa
 from alembic import context
 
 import tasks.bigquery.schema  # These declare their tables on the same metadata.
+import tasks.derived.schema
 import tasks.journal.schema
 import tasks.outbox.records
 import tasks.reactions.schema  # noqa: F401

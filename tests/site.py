@@ -14,6 +14,7 @@ from models.events.message import Message
 from tasks.cache.invalidation import Cache
 from tasks.deploy import registration
 from tasks.deploy.migrate import migrate
+from tasks.derived import sink
 from tasks.ingest import intake
 from tasks.journal import entries
 from tasks.outbox import waking
@@ -87,6 +88,12 @@ class Site:
             ]:
                 rebuild_worker.run(service, projector, running[0]["id"], 0)
             retries.retry_due(service, projector)
+
+    def derive(self, service=None):
+        """Do in this process what the derived tables' workers would."""
+        service = service or self.service
+        for derived in service.registry.derived.values():
+            sink.catch_up(service, derived)
 
     def react(self, service=None):
         """Do in this process what the reactions' workers would, for all that is due."""

@@ -26,7 +26,9 @@ last_declared: dict[Table, Maker] = {}
 
 def declared_maker(table: Table) -> Maker:
     if table not in last_declared:
-        raise BadDeclaration(f"no fold takes a {table.row.__name__}; import the module of its projector")
+        raise BadDeclaration(
+            f"no fold takes a {table.row.__name__}; import the module of its projector or derived table"
+        )
     return last_declared[table]
 
 

@@ -1,6 +1,6 @@
 """Testing a projector with no server. Events are dicts, JSON text or `Event` objects, read by the real parser."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import date, datetime
 from itertools import count
 from math import isclose
@@ -18,12 +18,14 @@ from models.events.parsing import NO_CLOCK
 from models.events.readers import Reader
 from models.projection.changes import Change, State, differences
 from models.projection.columns import sortable
+from models.projection.lineage import Maker, declared_maker
 from models.projection.live import Live
 from models.projection.projector import Projector
 from models.projection.reactions import Delivery, Notify
 from models.projection.rollup import Rollup
 from models.projection.row import Key, Row, Table, table_of
-from models.testing.in_memory import Sent, Tables, as_bytes, journaled, parser_for, writer_of
+from models.testing.chains import Chain, handled_by, projectors_of
+from models.testing.in_memory import Sent, Tables, as_bytes, journaled, parser_for
 from models.testing.sending import sent
 from models.testing.settling import has_corrections
 from models.testing.shuffling import Order, ascending, smallest_difference
@@ -44,17 +46,17 @@ def event(event_type: type[Event] | str, at: datetime | str = "2025-01-06T12:00:
 class Projected:
     """What `given` returns."""
 
-    def __init__(self, projector: Projector, journal: list[Parsed], calendar: Calendar) -> None:
-        self._name = projector.name
-        self._tables = _in_any_batches(projector, journal, calendar)
-        self._skipped = sorted(
-            {one.event_type for one in journal if type(one.event) not in {*projector.folds, *CORRECTIONS}}
-        )
+    def __init__(self, maker: Maker, journal: list[Parsed], calendar: Calendar) -> None:
+        self._maker, chain = maker, Chain(maker, journal, calendar)
+        for projector, tables in chain.folded.items():
+            _check_batching(projector, tables)
+        self._state, self._reasons, handled = chain.state, list(chain.refused.values()), handled_by(maker)
+        self._skipped = sorted({one.event_type for one in journal if type(one.event) not in {*handled, *CORRECTIONS}})
 
     def rows(self, row_class: type[AnyRow]) -> list[AnyRow]:
-        """The rows of one table, in the order of their keys."""
-        if (rows := self._tables.state.get(table_of(row_class))) is None:
-            raise TypeError(f"no fold of {self._name} takes a {row_class.__name__}")
+        """The rows of one table, which may be one that this is built on, in the order of their keys."""
+        if (rows := self._state.get(table_of(row_class))) is None:
+            raise TypeError(f"no fold of {self._maker.name} takes a {row_class.__name__}")
         return [row for key in sorted(rows, key=sortable) if isinstance(row := rows[key], row_class)]
 
     def expect(self, *rows: Row, refused: Sequence[str] = ()) -> None:
@@ -67,17 +69,21 @@ class Projected:
             table = table_of(type(row))
             if expected.setdefault(table, {}).setdefault(table.key_of(row), row) != row:
                 raise TypeError(f"two of the expected rows of {table.name} have the key {table.key_of(row)}")
-        lines = _described(differences(expected, self._tables.state), "expected", "found")
-        parts, reasons = [refused] if isinstance(refused, str) else list(refused), list(self._tables.refused.values())
+        found = {table: own for table, own in self._state.items() if table in self._maker.tables or table in expected}
+        lines = _described(differences(expected, found), "expected", "found")
+        parts, reasons = [refused] if isinstance(refused, str) else list(refused), self._reasons
         if len(parts) != len(reasons) or not all(map(str.__contains__, reasons, parts)):
             lines.append(f"refusals: expected {parts}, found {reasons}")
         if lines:
             skipped = [f"(it has no fold for {', '.join(self._skipped)})"] if self._skipped else []
-            raise AssertionError("\n  ".join([f"{self._name} did not end as expected:", *lines, *skipped]))
+            raise AssertionError("\n  ".join([f"{self._maker.name} did not end as expected:", *lines, *skipped]))
 
 
-def given(projector: Projector, events: Iterable[Sent], *, calendar: Calendar = _DEFAULT_CALENDAR) -> Projected:
-    """Fold events that arrive in this order. Follow it with `.expect(row, ...)` or `.rows(RowClass)`."""
+def given(projector: Maker, events: Iterable[Sent], *, calendar: Calendar = _DEFAULT_CALENDAR) -> Projected:
+    """Fold events that arrive in this order. Follow it with `.expect(row, ...)` or `.rows(RowClass)`.
+
+    A derived table or a rollup can stand for the projector. All that it is built on is then computed too.
+    """
     return Projected(projector, _journal(projector, events, calendar), calendar)
 
 
@@ -110,9 +116,7 @@ def updates(live: Live[Any], events: Iterable[Sent]) -> list[Any]:
 
 def totals(rollup: Rollup, events: Iterable[Sent], *, calendar: Calendar = _DEFAULT_CALENDAR) -> list[dict[str, Any]]:
     """The rows of a rollup's table after these events, in the order of their groups."""
-    rows = given(writer_of(rollup.source), events, calendar=calendar).rows(rollup.source.row)
-    groups = rollup.rows_of(rows)
-    return [msgspec.structs.asdict(groups[key]) for key in sorted(groups, key=sortable)]
+    return list(map(msgspec.structs.asdict, given(rollup, events, calendar=calendar).rows(rollup.Row)))
 
 
 def messages(
@@ -129,13 +133,13 @@ def messages(
     """
     if (until := datetime.fromisoformat(by) if isinstance(by, str) else by) and until.tzinfo is None:
         raise ValueError("`by` has no UTC offset; add Z or +09:00")
-    imported = _journal(projector := writer_of(notify.source), history := list(history), calendar)
-    news = _journal(projector, [*history, *events], calendar)[len(imported) :]
+    imported = _journal(maker := declared_maker(notify.source), history := list(history), calendar)
+    news = _journal(maker, [*history, *events], calendar)[len(imported) :]
     return list(sent(notify, imported, news, until, calendar))
 
 
 def check_any_order(
-    projector: Projector,
+    projector: Maker,
     events: Iterable[Sent],
     *,
     calendar: Calendar = _DEFAULT_CALENDAR,
@@ -144,14 +148,25 @@ def check_any_order(
 ) -> None:
     """Shuffle and repeat the events. If the rows depend on the order, fail with the smallest case that shows it."""
     __tracebackhide__ = True
-    if not has_corrections(journal := _journal(projector, events, calendar)):
-        journal = [parsed for parsed in journal if type(parsed.event) in projector.folds]
-    if len(journal) < 2:
+    if len(journal := _handled(_journal(projector, events, calendar), handled_by(projector))) < 2:
         raise ValueError(f"check_any_order needs two or more events that {projector.name} handles")
+    for one in projectors_of(projector):
+        if own := _handled(journal, one.folds):
+            _check_orders(one, own, calendar, shuffles, seed)
+    if projector.inputs:  # What is built on rows does not depend on the order, if its functions are pure.
+        Projected(projector, journal, calendar)
+
+
+def _handled(journal: list[Parsed], kinds: Container[type[Event]]) -> list[Parsed]:
+    return journal if has_corrections(journal) else [parsed for parsed in journal if type(parsed.event) in kinds]
+
+
+def _check_orders(projector: Projector, journal: list[Parsed], calendar: Calendar, shuffles: int, seed: int) -> None:
+    __tracebackhide__ = True
     if lines := _described(differences(*(Tables(projector, journal, calendar).state for _ in "12")), "first", "then"):
         advice = "A fold must not use the clock, random numbers or a variable outside its rows."
         raise AssertionError("\n  ".join([f"{projector.name} ends differently in the same order:", *lines, advice]))
-    _in_any_batches(projector, journal, calendar)
+    _check_batching(projector, Tables(projector, journal, calendar))
 
     def outcome(order: Order) -> State | str:
         try:
@@ -163,23 +178,15 @@ def check_any_order(
         raise AssertionError(_explained(projector, journal, order, outcome(ascending(order)), outcome(order)))
 
 
-def _in_any_batches(projector: Projector, journal: list[Parsed], calendar: Calendar) -> Tables:
+def _check_batching(projector: Projector, tables: Tables) -> None:
     __tracebackhide__ = True
-    tables = Tables(projector, journal, calendar)
     if lines := _described(differences(tables.state, tables.in_one_batch()), "one by one", "in one batch"):
         advice = "A stored row comes back with its times in UTC, its dicts' keys in another order, and no list shared."
         raise AssertionError("\n  ".join([f"the rows of {projector.name} depend on batching:", *lines, advice]))
-    return tables
 
 
-def _journal(projector: Projector, events: Iterable[Sent], calendar: Calendar) -> list[Parsed]:
-    if isinstance(projector, Live):
-        raise TypeError(
-            f"{projector.name} is live, so it keeps no rows; test it with updates({projector.name}, events)"
-        )
-    if not projector.folds:
-        raise BadDeclaration(f"{projector.name} has no fold; put @{projector.name}.on above each")
-    return journaled(events, parser_for(projector.folds, calendar))
+def _journal(maker: Maker, events: Iterable[Sent], calendar: Calendar) -> list[Parsed]:
+    return journaled(events, parser_for(handled_by(maker), calendar))
 
 
 def _described(changes: Iterable[Change], one: str, other: str) -> list[str]:

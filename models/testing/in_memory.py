@@ -17,9 +17,8 @@ from models.events.sameness import Arrivals
 from models.learning import events as learning
 from models.projection.changes import Change, State
 from models.projection.driver import time_order
-from models.projection.lineage import declared_maker
 from models.projection.projector import Projector, Refused
-from models.projection.row import Table
+from models.projection.row import Row, Table
 from models.projection.stepping import Stepper, fold_all
 from models.testing.settling import has_corrections, settled
 
@@ -49,12 +48,6 @@ def journaled(events: Iterable[Sent], parser: Parser) -> list[Parsed]:
             )
         journal += found.new
     return journal
-
-
-def writer_of(table: Table) -> Projector:
-    projector = declared_maker(table)
-    assert isinstance(projector, Projector)
-    return projector
 
 
 def as_bytes(sent: Sent) -> bytes:
@@ -111,11 +104,10 @@ class Tables:
 
     def _as_postgresql_would(self, changes: list[Change]) -> None:
         for change in changes:
-            _check_storable(change)
+            check_storable(change)
             self._check_unique(change, changes)
         for change in changes:
-            if row := change.after:
-                change.after = type(row)(*(one.as_stored(getattr(row, one.name)) for one in change.table.columns))
+            change.after = change.after and as_stored(change.table, change.after)
 
     def _check_unique(self, change: Change, changes: list[Change]) -> None:
         table = change.table
@@ -126,7 +118,11 @@ class Tables:
                 raise Refused(f"Key ({', '.join(names)})=({', '.join(map(str, own))}) already exists.")
 
 
-def _check_storable(change: Change) -> None:
+def as_stored(table: Table, row: Row) -> Row:
+    return table.row(*(one.as_stored(getattr(row, one.name)) for one in table.columns))
+
+
+def check_storable(change: Change) -> None:
     if (row := change.after) is None:
         return
     if change.table.key_of(row) != change.key:

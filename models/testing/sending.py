@@ -9,9 +9,9 @@ from models.events.calendar import Calendar
 from models.events.corrections import CORRECTIONS
 from models.events.parsed import Parsed
 from models.events.parsing import NO_CLOCK
-from models.projection.changes import owned_by
-from models.projection.reactions import Delivery, Message, Notify
-from models.testing.in_memory import Tables, writer_of
+from models.projection.lineage import declared_maker
+from models.projection.reactions import Delivery, Notify
+from models.testing.chains import Chain
 from models.testing.settling import has_corrections, people_of
 
 
@@ -22,24 +22,23 @@ def sent(
 
     The history is imported just before the first of the news, or without any, when its own last event occurred.
     """
-    tables, people = Tables(writer_of(notify.source), [], calendar), people_of([])
+    chain, people = Chain(declared_maker(table := notify.source), [], calendar), people_of([])
     news = sorted((one for one in news if by is None or one.event.occurred_at <= by), key=_time_of)
     imported_at = _time_of(news[0]) if news else max(map(_time_of, history), default=NO_CLOCK)
     arrivals, times = [*history, *news], [*[imported_at] * len(history), *map(_time_of, news)]
-    tables.corrects = has_corrections(arrivals)
-    planned: dict[str, list[Message]] = {}
+    for one in chain.folded.values():
+        one.corrects = has_corrections(arrivals)
     done: set[tuple[str, str]] = set()
     for count, (parsed, now, following) in enumerate(zip(arrivals, times, [*times[1:], None], strict=False), 1):
-        tables.arrive(parsed)
-        changed = {people.resolved(parsed.ordering_key)}
+        chain.arrive(parsed)
         if type(parsed.event) in CORRECTIONS:
             people = people_of(arrivals[:count])
             done |= {(people.resolved(key), name) for key, name in done}
-            changed = {*planned, *(people.resolved(one.ordering_key) for one in arrivals[:count])}
-        for key in changed:
-            rows = owned_by(tables.state, [key])[notify.source].values()
-            planned[key] = [message for row in rows for message in notify.called_for(row, calendar).values()]
-        due = [(max(message.at or now, now), key, message) for key, own in planned.items() for message in own]
+        due = [
+            (max(message.at or now, now), table.ordering_key(key), message)
+            for key, row in chain.state[table].items()
+            for message in notify.called_for(row, calendar).values()
+        ]
         for at, key, message in sorted(due, key=lambda one: one[0]):
             if (key, message.name) in done or at > (message.until or at):
                 continue

@@ -12,6 +12,7 @@ from tasks.bigquery.journal_export import EVENTS
 from tasks.bigquery.settings import BIGQUERY_QUEUE, settings_of
 from tasks.db.database import Transaction
 from tasks.db.errors import Problem
+from tasks.derived import records as derived
 from tasks.projection import checkpoints
 from tasks.runtime.service import Service
 
@@ -49,12 +50,13 @@ def switch_on(service: Service, *, only_new: bool = False) -> None:
 
 
 def _switch_on(service: Service, export: Export) -> None:
-    """With the table's lanes locked, so that each of their batches is either seen here or queued."""
+    """With the table's writers locked, so that each of their batches is either seen here or queued."""
     with service.database.transaction() as tx:
-        for projector in service.registry.projectors.values():
-            tables = [*projector.tables, *(rollup.table for rollup in service.registry.rollups_of(projector))]
-            if any(table.name == export.source for table in tables):
-                checkpoints.lock_all(service, tx, projector.name)
+        for writer in (service.registry.writer(one) for one in service.registry.tables if one.name == export.source):
+            if writer.name in service.registry.derived:
+                derived.of(tx, writer.name, lock=True)
+            else:
+                checkpoints.lock_all(service, tx, writer.name)
         tx.run(_ON, [export.source, _has_unqueued_rows(tx, export)])
 
 

@@ -69,7 +69,9 @@ class Cache(Delivering):
         return [cache] if self._enabled else []
 
     def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
-        self._mark_stale(service, tx, {change.key[0] for change in changes if change.table.key[0] == "user_id"})
+        prefix = user_key("")
+        of_users = (change for change in changes if change.table.prefix == prefix)
+        self._mark_stale(service, tx, {one.key[one.table.owner_at or 0] for one in of_users})
 
     def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
         if (user_id := user_of(ordering_key)) is not None:

@@ -50,7 +50,8 @@ _FIRES = Frequent(f"""
 """)
 _DEFINE = """
     CREATE OR REPLACE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql
-    SET search_path FROM CURRENT SET timezone = 'UTC' SET extra_float_digits = 1 AS %s
+    SET search_path FROM CURRENT SET timezone = 'UTC' SET intervalstyle = postgres SET extra_float_digits = 1
+    AS %s
 """
 
 

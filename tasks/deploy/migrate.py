@@ -10,6 +10,7 @@ from tasks.db.database import Statements
 from tasks.db.errors import Outage, Problem, Unwritable
 from tasks.db.triggers import Step
 from tasks.deploy import misfits, registration
+from tasks.derived import deployment
 from tasks.projection import calendar, columns, projector_state, rollups
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
@@ -29,6 +30,7 @@ def migrate(
         registration.adopt_calendar(service)
     registration.check(service)
     _fill_rollups(service, lock_wait)
+    deployment.fill(service)
 
 
 def _change_schema(service: Service, connection: sa.Connection) -> list[row_tables.Index]:
@@ -47,7 +49,7 @@ def _change_schema(service: Service, connection: sa.Connection) -> list[row_tabl
     for statement, is_locked in _missing_fences(service, tx).items():
         if is_locked:
             tx.run(statement)
-    return indexes
+    return [*indexes, *deployment.missing_indexes(service, tx)]
 
 
 def _build_index(service: Service, index: row_tables.Index, lock_wait: float) -> None:

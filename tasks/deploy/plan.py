@@ -1,5 +1,6 @@
 """What deploying this process's code would do to the database. It writes nothing, so it works on a replica."""
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 
 from models.events.calendar import Calendar
+from models.projection.changes import Change
+from models.projection.derived import Derived
 from models.projection.projector import Projector
 from models.projection.row import Table
 from tasks.db import catalog, migrations, row_tables, rows, schema_changes, search_path, views
@@ -15,6 +18,7 @@ from tasks.db.errors import Problem
 from tasks.db.schema_changes import statements_on
 from tasks.deploy import misfits
 from tasks.deploy.migrate import trigger_steps
+from tasks.derived import checking, deployment, records, sources
 from tasks.journal import entries, lookup, merges
 from tasks.operations import verification
 from tasks.projection import calendar, checkpoints, columns, projector_state, reconcile, rollups
@@ -44,6 +48,7 @@ class ProjectorPlan:
     tables: dict[str, TablePlan] = field(default_factory=dict)
     failing_keys: int = 0
     failures: list[dict[str, Any]] = field(default_factory=list)  # The first few.
+    changing_inputs: list[str] = field(default_factory=list)  # A derived table is computed from these as they are now.
 
     @property
     def leaves_wrong_rows(self) -> bool:
@@ -56,6 +61,11 @@ class Plan:
     left_behind: list[str] = field(default_factory=list)  # Tables and columns that nothing will keep up to date.
     obstacles: list[str] = field(default_factory=list)  # What will stop the deploy, or kept this plan from folding.
     projectors: dict[str, ProjectorPlan] = field(default_factory=dict)
+    derived: dict[str, ProjectorPlan] = field(default_factory=dict)  # Their keys are those of source rows.
+
+    @property
+    def planned(self) -> dict[str, ProjectorPlan]:
+        return self.projectors | self.derived
 
 
 class _AsMigrated(Statements):
@@ -78,11 +88,10 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
         )
     with schema_changes.connected(database) as connection:
         schema_changes.statements_on(connection).limit_lock_waits(database.lock_wait)
-        shadows = {
-            one.name: _plan_schema(connection, one.tables, one.views, found) for one in service.registry.with_rows()
-        }
+        makers = [one for one in service.registry.makers if one.tables]
+        shadows = {one.name: _plan_schema(connection, one.tables, one.views, found) for one in makers}
+        found.schema += map(_building, deployment.missing_indexes(service, statements_on(connection)))
         for rollup in service.registry.rollups.values():
-            shadows[rollup.name] = _plan_schema(connection, [rollup.table], rollup.views, found)
             found.schema += rollups.index_steps(service, statements_on(connection), rollup).values()
         try:
             search_path.check_for_migration(statements_on(connection))
@@ -104,6 +113,9 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
         if (own := shadows[projector.name]) is not None:
             found.projectors[projector.name] = ProjectorPlan(_why_rebuilt(service, projector, state, recorded))
             _fold(service, projector, own, found.projectors[projector.name], everything)
+    found.left_behind += records.of_all(database).keys() - service.registry.derived.keys()
+    for derived in service.registry.derived.values() if None not in shadows.values() else ():
+        _plan_derived(service, derived, ChainMap(*filter(None, shadows.values())), found, everything)
     for name in {one["projector"] for one in rebuild_jobs.progress(database)} & found.projectors.keys():
         if found.projectors[name].leaves_wrong_rows:
             found.obstacles.append(f"{name} is being rebuilt, which may explain its differences; plan again afterwards")
@@ -114,8 +126,7 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
 def _misfits(service: Service, shadows: Mapping[str, dict[str, str] | None], current: bool) -> Iterator[str | None]:
     """For each index that will be built and each rollup that will be filled, why that will fail."""
     database, registry = service.database, service.registry
-    tables = {one.name: one.tables for one in registry.with_rows()}
-    tables |= {name: [one.table] for name, one in registry.rollups.items()}
+    tables = {one.name: one.tables for one in registry.makers}
     to_fill = (
         {*rollups.unkept(service, database), *rollups.unfilled(service, database)} if current else registry.rollups
     )
@@ -165,14 +176,46 @@ def _schema_changes(
 ) -> Iterator[str]:
     for table in tables:
         yield from (words for words, _ in row_tables.steps(connection, table, stored.get(table.name)))
-        for index in row_tables.missing_indexes(table, stored.get(table.name)):
-            yield f"build the index {index.name}, which blocks writes to {table.name} meanwhile"
+        yield from map(_building, row_tables.missing_indexes(table, stored.get(table.name)))
     stored_views = catalog.read(statements_on(connection), queries)
     for name, query in queries.items():
         if name not in stored_views:
             yield f"create the view {name}"
         elif not views.seems_unchanged(connection, name, query):
             yield f"replace the view {name}"
+
+
+def _building(index: row_tables.Index) -> str:
+    return f"build the index {index.name}, which blocks writes to {index.table.name} meanwhile"
+
+
+def _plan_derived(
+    service: Service, derived: Derived, shadows: Mapping[str, str], found: Plan, everything: bool
+) -> None:
+    database, record = service.database, records.of(service.database, derived.name)
+    reason = deployment.why_filled(service, database, derived, record)
+    reason = reason or (record and records.changes(service, derived, record).get("calendar")) or None
+    every = sources.spans(_AsMigrated(database, shadows), derived, CHUNK_EVENTS)
+    step = 1 if everything else -(-len(every) // SAMPLED_CHUNKS)
+    changing = {*rollups.unkept(service, database), *(name for name, one in found.planned.items() if one.rebuild)}
+    own = found.derived[derived.name] = ProjectorPlan(reason, whole=step == 1, tables={derived.name: TablePlan()})
+    own.changing_inputs = [one.name for one in service.registry.upstream(derived.table) if one.name in changing]
+    for span in every[::step]:
+        for source_keys in checking.pages(_AsMigrated(database, shadows), derived, span):
+            with database.transaction(snapshot=True) as tx:
+                checked = checking.compare(service, _AsMigrated(tx, shadows), derived, source_keys)
+            own.keys += checked.count
+            own.failing_keys += len(checked.failures)
+            _count(derived.name, [change for changes in checked.changes.values() for change in changes], own)
+            for key, one in list(checked.failures.items())[: _FAILURES - len(own.failures)]:
+                own.failures.append({"ordering_key": one.ordering_key, "key": list(key), "error": one.error})
+
+
+def _count(name: str, changes: list[Change], found: ProjectorPlan) -> None:
+    for one in verification.described(name, reconcile.Outcome(changes=changes)):
+        table, kind = found.tables[one["table"]], {"missing": "appear", "changed": "change", "extra": "go"}[one["kind"]]
+        setattr(table, kind, count := getattr(table, kind) + 1)
+        table.examples += [{"kind": kind, "key": one["key"], "columns": one["columns"]}] if count <= _EXAMPLES else []
 
 
 def _fold(
@@ -207,10 +250,7 @@ def _compare(tx: Statements, refold: Refold, projector: Projector, keys: list[st
     ]
     found.keys += len(through)
     found.failing_keys += len(refold.failures)
-    for one in verification.described(projector, reconcile.Outcome(changes=changes)):
-        table, kind = found.tables[one["table"]], {"missing": "appear", "changed": "change", "extra": "go"}[one["kind"]]
-        setattr(table, kind, count := getattr(table, kind) + 1)
-        table.examples += [{"kind": kind, "key": one["key"], "columns": one["columns"]}] if count <= _EXAMPLES else []
+    _count(projector.name, changes, found)
     for failure in list(refold.failures.values())[: _FAILURES - len(found.failures)]:
         event = lookup.at(tx, failure.position)
         found.failures.append(

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from typing_extensions import TypedDict
 
-from models.events.keys import user_of
+from models.events.keys import user_key, user_of
 from models.learning.progress import progress
 from models.learning.stats import UserStreak
 from models.projection.intervals import interval_text
@@ -100,9 +100,10 @@ class Learner:
         return self._learning(_DAYS, limit=limit, offset=offset)
 
     def rows(self, name: str) -> list[dict[str, Any]]:
-        """The user's rows in any projector's table, or in a built-in view."""
-        tables = {one.name: one for projector in self.service.registry.with_rows() for one in projector.tables}
-        known = [*(table.name for table in tables.values() if table.owner == "user_id"), *_views(self.service)]
+        """The user's rows in any projector's or derived table, or in a built-in view."""
+        writers = self.service.registry.with_rows() if self.shadows else self.service.registry.writers()
+        tables = {one.name: one for writer in writers for one in writer.tables}
+        known = [*(name for name, one in tables.items() if one.prefix == user_key("")), *_views(self.service)]
         if name not in known:
             raise Problem(f"{name!r} is not a table of users' rows; there are {', '.join(known)}")
         order = ", ".join(map(str, range(1, len(tables[name].key) + 1))) if name in tables else "1, 2"

@@ -27,12 +27,12 @@ def report(service: Service) -> Report:
     """It answers even if every table is locked and every connection of the pool is waiting."""
     database, least_age = service.database.spare, service.timing.lock_held
     owners = {
-        name: projector.name
-        for projector in service.registry.projectors.values()
+        name: writer.name
+        for writer in service.registry.writers()
         for name in (
-            *(table.name for table in projector.tables),
-            *projector.views,
-            *(one.name for one in service.registry.rollups_of(projector)),
+            *(table.name for table in writer.tables),
+            *writer.views,
+            *(one.name for one in service.registry.rollups_of(writer)),
         )
     }
     found = held_locks.on_tables(database, owners)

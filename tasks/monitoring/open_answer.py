@@ -9,7 +9,7 @@ WITHHELD = "(needs an operate token)"
 # These hold only the service's own words, and names that are declared in code.
 _OWN_TEXT = {"status", "reasons", "notes", "name", "kind", "state", "source", "projector", "last_sync_at"}
 _OWN_TEXT |= {"shut_out", "rebuild_owed", "unfilled"}
-_OWN_KEYS = {"projectors", "rebuilds", "lag_by_type", "reactions", "totals", "held"}
+_OWN_KEYS = {"projectors", "rebuilds", "lag_by_type", "reactions", "derived", "totals", "held"}
 
 
 def only_own_words(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -20,6 +20,8 @@ from tasks.db import rows
 from tasks.db.arguments import checked_id
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Busy, Problem, Unwritable
+from tasks.derived import failed, owed
+from tasks.derived import records as derived
 from tasks.ingest import quarantine
 from tasks.journal import aliases, append_lock, browsing, entries, gaps, merges, strays, survey, tombstones, writing
 from tasks.journal.segments import DAMAGED
@@ -133,6 +135,7 @@ def finish(service: Service, key: str) -> dict[str, Any]:
         dead_letters.erase_elsewhere(service.database, key, positions)
     events = writing.delete_key(service.database, key)
     deleted = sum(_forget_rows(service, key, one) for one in projector_state.of_all(service.database).values())
+    deleted += _forget_derived_rows(service, key)
     removed: dict[str, Any] = {"events": events, "rows": deleted, **_forget_messages(service, key)}
     # A repeat that finds nothing must not start the copies' waits again, or it could never report success.
     if any(removed.values()) or not tombstones.is_finished(service.database, key):
@@ -213,6 +216,19 @@ def _forget_rows(service: Service, key: str, projector: projector_state.State) -
         return sum(_delete_rows(service, tx, key, table, column) for table, column in projector.tables_of(key).items())
 
 
+def _forget_derived_rows(service: Service, key: str) -> int:
+    """After their sources, and without the sinks, which may be paused or no longer declared."""
+    with service.database.transaction() as tx:
+        for name in derived.of_all(tx):
+            derived.interrupt(tx, name)
+        tx.limit_lock_waits(service.timing.erasure_lock_wait)
+        owners = derived.owners_of(tx, key)
+        count = sum(_delete_rows(service, tx, key, table, column) for table, column in owners.items())
+        owed.erase(tx, key, owners)
+        failed.erase(tx, key)
+        return count
+
+
 def _forget_messages(service: Service, key: str) -> dict[str, int]:
     database, parser, user_id = service.database, service.registry.parser, user_of(key)
     letters = dead_letters.erase(database, key)
@@ -240,7 +256,7 @@ def _forget_the_rest(service: Service, key: str) -> None:
 
 def _delete_rows(service: Service, tx: Transaction, key: str, name: str, column: str) -> int:
     """Extensions erase a user by id. Of any other key they are told only which rows were deleted."""
-    known = [table for one in service.registry.with_rows() for table in one.tables if table.name == name]
+    known = [table for table in service.registry.tables if table.name == name]
     try:
         stored = rows.load_owned(tx, known if user_of(key) is None else (), [key])
         outbox.store(service, tx, deleted := list(differences(stored, {})))

@@ -26,6 +26,7 @@ from tasks.db import formats
 from tasks.db.arguments import checked_time, named
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound
+from tasks.derived import records as derived
 from tasks.ingest import quarantine
 from tasks.journal import aliases, append_lock, browsing, entries, merges, originals, tombstones
 from tasks.journal.segments import OnDamaged
@@ -164,6 +165,7 @@ def _own_part(rejected: dict[str, Any], users: list[str | None]) -> dict[str, An
 def _rows(tx: Statements, keys: list[str]) -> dict[str, list[dict[str, Any]]]:
     ids = [user_of(key) for key in keys]
     tables = [table for one in projector_state.of_all(tx).values() for table in one.tables_of(keys[0]).items()]
+    tables += derived.owners_of(tx, keys[0]).items()
     found = {
         name: tx.records(f'SELECT * FROM "{name}" WHERE "{column}" = ANY(%s::text[])', [ids]) for name, column in tables
     }

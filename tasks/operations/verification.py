@@ -5,13 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any, Literal, NotRequired, cast
 
 from typing_extensions import TypedDict
 
 from models.projection.changes import Change
+from models.projection.derived import Derived
 from models.projection.projector import Projector
 from tasks.audit import actions
+from tasks.derived import checking, records, sink, sources
+from tasks.derived.sources import Span
 from tasks.journal import aliases, audit, damage, entries, segments
 from tasks.operations import key_records
 from tasks.projection import projector_state, reconcile, rollups
@@ -38,6 +42,7 @@ class Job:
     repair: bool = False
     rollup: str | None = None  # To check in place of a chunk of keys.
     stage: int = _ROWS  # A repair must finish each before the next, which relies on it.
+    span: Span | None = None  # Of a derived table's source rows, in place of a chunk.
 
 
 class ColumnDifference(TypedDict):
@@ -73,14 +78,26 @@ class VerifyReport:
 def plan(service: Service, names: Collection[str] = (), key: str | None = None, repair: bool = False) -> list[Job]:
     only = None if key is None else [chunks.of_key(aliases.resolved(service.database, key))]
     jobs = [] if names else _plan_records(service, key, repair)
-    for projector in service.registry.with_rows(names):
-        if whole := not names or projector.name in names:
-            own = only or chunks.plan(service.database, projector, service.batch_size(projector))
-            jobs += [Job(projector.name, chunk, repair) for chunk in own]
-        for rollup in service.registry.rollups_of(projector):
+    stages = count(_ROWS + 1)
+    for writer in service.registry.writers(names):
+        whole, stage = not names or writer.name in names, _ROWS
+        if isinstance(writer, Derived):
+            stage, chunk = next(stages), only[0] if only else chunks.ALL_KEYS
+            spans = _spans(service, writer, chunk[0] if only else None) if whole else []
+            jobs += [Job(writer.name, chunk, repair, stage=stage, span=span) for span in spans]
+        elif whole:
+            own = only or chunks.plan(service.database, writer, service.batch_size(writer))
+            jobs += [Job(writer.name, chunk, repair) for chunk in own]
+        for rollup in service.registry.rollups_of(writer):
             if rollup.name in names or (whole and not only):
-                jobs.append(Job(projector.name, chunks.of_key(""), repair, rollup.name))
+                jobs.append(Job(writer.name, chunks.of_key(""), repair, rollup.name, stage))
     return jobs
+
+
+def _spans(service: Service, derived: Derived, key: str | None) -> list[Span]:
+    if key is None:
+        return sources.spans(service.database, derived, checking.SPAN_ROWS)
+    return [Span(owners=list(owners))] if (owners := derived.table.owners_in([key])) else []
 
 
 def _plan_records(service: Service, key: str | None, repair: bool) -> list[Job]:
@@ -109,7 +126,7 @@ def _check_records(service: Service, job: Job) -> VerifyReport:
 
 
 def check(service: Service, job: Job) -> VerifyReport:
-    if job.stage != _ROWS:
+    if job.stage < _ROWS:
         return _check_records(service, job)
     if (report := _check_rows(service, job)).repaired:  # PostgreSQL does not say when a trigger undoes a write.
         left = set(map(_row_of, _check_rows(service, replace(job, repair=False)).differences))
@@ -125,18 +142,42 @@ def _row_of(difference: Difference) -> tuple[Any, ...]:
 
 
 def _check_rows(service: Service, job: Job) -> VerifyReport:
-    projector, report = service.registry.projector(job.projector), VerifyReport.empty()
     if job.rollup:
         changes = (rollups.mend if job.repair else rollups.differences)(service, service.registry.rollups[job.rollup])
-        found = [one | {"ordering_key": None} for one in described(projector, reconcile.Outcome(changes))]
+        found = [one | {"ordering_key": None} for one in described(job.projector, reconcile.Outcome(changes))]
         return VerifyReport(0, len(found), len(found) * job.repair, found, cut=False)
+    if job.span:
+        return _check_derived(service, service.registry.derived[job.projector], job.span, repair=job.repair)
+    projector, report = service.registry.projector(job.projector), VerifyReport.empty()
     watchdog = Watchdog(service, projector)
     with watchdog.running(0):
         for keys in chunks.keys_in(service.database, projector, job.chunk):
             outcome = reconcile.reconcile(service, projector, keys, watchdog, repair=job.repair)
             report.keys += len(keys)
             report.repaired += len(outcome.changes) if job.repair else 0
-            report.differences += described(projector, outcome)
+            report.differences += described(projector.name, outcome)
+    report.differing = len(report.differences)
+    return report
+
+
+def _check_derived(service: Service, derived: Derived, span: Span, *, repair: bool) -> VerifyReport:
+    report = VerifyReport.empty()
+    if repair:  # What the repair of its inputs has left owed would be passed over.
+        sink.catch_up(service, derived)
+    for source_keys in checking.pages(service.database, derived, span):
+        with service.database.transaction(snapshot=True) as tx:
+            checked = checking.compare(service, tx, derived, source_keys)
+        changes = [change for own in checked.changes.values() for change in own]
+        if repair and (changes or checked.failures):
+            sink.recompute(service, derived, [*checked.changes, *checked.failures])
+        report.keys += checked.count
+        report.repaired += len(changes) * repair
+        report.differences += described(derived.name, reconcile.Outcome(changes))
+        for key, failure in checked.failures.items():
+            error = f"the row ({', '.join(map(repr, key))}) of {derived.source.name}: {failure.error}"
+            report.differences.append(
+                Difference(projector=derived.name, ordering_key=failure.ordering_key, kind="failed", error=error)
+            )
     report.differing = len(report.differences)
     return report
 
@@ -185,6 +226,8 @@ def summed(
     for name, rows in drift.items() if names else ():
         if name == audit.NAME:
             audit.set_drift(service.database, rows, at_least=one_key)
+        elif name in service.registry.derived:
+            records.set_drift(service.database, name, rows, at_least=one_key)
         else:
             projector_state.set_drift(service.database, name, rows, at_least=one_key)
     return total
@@ -211,6 +254,7 @@ def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> Non
     if starts_a_round := chunk == chunks.following(database, projector, "", SAMPLE_EVENTS):
         _verify_rollups(service, projector)
     _verify_records(service, projector, chunk, starts_a_round)
+    _verify_derived(service, projector, chunk, starts_a_round)
     drifted = [change.ordering_key for outcome in outcomes for change in outcome.changes]
     failures = [failure for outcome in outcomes for failure in outcome.failures]
     damage.note(database, (one.error for one in failures))
@@ -233,7 +277,31 @@ def _verify_records(service: Service, projector: Projector, chunk: chunks.Chunk,
         log.error("the engine's records differ from the journal's events; run `projections verify`")
 
 
-def _verify_rollups(service: Service, projector: Projector) -> None:
+def _verify_derived(service: Service, projector: Projector, chunk: chunks.Chunk, starts_a_round: bool) -> None:
+    """Those whose sources come from its rows: the chunk's keys in each, or once a round all of one with no owner."""
+    for name, derived in service.registry.derived.items():
+        root, record = derived.source, records.of(service.database, name)
+        while root.source:
+            root = root.source
+        if (
+            root not in projector.tables
+            or records.why_fenced(service, derived, record)
+            or not (record and record.filled)
+        ):
+            continue
+        keys = (key for own in chunks.keys_in(service.database, projector, chunk) for key in own)
+        span = Span(owners=list(derived.table.owners_in(keys))) if derived.table.is_owned else Span()
+        found = (
+            _check_derived(service, derived, span, repair=False).differences if span.owners or starts_a_round else []
+        )
+        if wrong := sum(one["kind"] != "failed" for one in found):  # Its dead letters name the others.
+            records.set_drift(service.database, name, wrong, at_least=True)
+            log.error("%s differs from its inputs; run `projections verify %s`", name, name)
+        if starts_a_round:
+            _verify_rollups(service, derived)
+
+
+def _verify_rollups(service: Service, projector: Projector | Derived) -> None:
     """Each is read whole, so this is done once in each round through the keys."""
     unfilled = rollups.unfilled(service, service.database)
     for rollup in service.registry.rollups_of(projector):
@@ -243,9 +311,9 @@ def _verify_rollups(service: Service, projector: Projector) -> None:
             log.error("%s differs from %s; run `projections verify %s`", rollup.name, rollup.source.name, rollup.name)
 
 
-def described(projector: Projector, outcome: reconcile.Outcome) -> Iterator[Difference]:
+def described(name: str, outcome: reconcile.Outcome) -> Iterator[Difference]:
     def item(kind: str, key: str, /, **more: Any) -> Difference:
-        return cast(Difference, {"projector": projector.name, "ordering_key": key, "kind": kind, **more})
+        return cast(Difference, {"projector": name, "ordering_key": key, "kind": kind, **more})
 
     for change in outcome.changes:
         kind = "missing" if change.before is None else "extra" if change.after is None else "changed"

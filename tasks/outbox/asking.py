@@ -6,7 +6,7 @@ keeps every other thread from running, is traced to its row by the watchdog over
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from ctypes import c_ulong
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class Question(Generic[Answer]):
     """One row's states. `error` is that of its dead letter, if it has one."""
 
     number: int  # It identifies the row after a crash.
-    states: list[Any]
+    states: Sequence[Any]
     error: str = ""
     answers: list[Answer | BaseException] = field(default_factory=list)
 

@@ -18,7 +18,7 @@ from tasks.db.errors import NotFound, Problem
 from tasks.journal import append_lock, lookup, segments
 from tasks.journal.selection import FIRST, MENTIONS, Bytes, Paging, Selection, messages, with_message
 from tasks.projection import checkpoints
-from tasks.runtime.extension import extensions_of
+from tasks.runtime.extension import extensions_of, runner_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
 
@@ -26,7 +26,12 @@ NO_EVENT = 0  # The position of a failure that no event causes, as when a stray 
 OPEN = ("retrying", "dead")
 STATES = (*OPEN, "resolved", "discarded")
 
-_KIND = "CASE WHEN projector IS NULL THEN 'conflict' WHEN position IS NULL THEN 'message' ELSE 'fold' END"
+DERIVED = f"{RESERVED}SourceRow"  # In place of an event's type, for a row on which a derived table's function failed.
+
+_KIND = f"""
+    CASE WHEN projector IS NULL THEN 'conflict' WHEN position IS NOT NULL THEN 'fold'
+         WHEN event_type = '{DERIVED}' THEN 'row' ELSE 'message' END
+"""
 _SUMMARY = f"""
     id, {_KIND} AS kind, state, projector, ordering_key, position, event_id, event_type, error, attempts,
     first_failed_at, last_failed_at, closed_at
@@ -97,7 +102,7 @@ _PRUNE = """
 
 class DeadLetter(TypedDict):
     id: int
-    kind: Literal["fold", "conflict", "message"]
+    kind: Literal["fold", "conflict", "message", "row"]
     state: Literal["retrying", "dead", "resolved", "discarded"]
     projector: str | None
     ordering_key: str
@@ -116,7 +121,7 @@ class WholeDeadLetter(DeadLetter, Bytes):
 
 
 def _asked(service: Service, selection: Selection, states: Sequence[str]) -> dict[str, Any]:
-    if selection.projector is not None and selection.projector not in service.registry.reactions:
+    if selection.projector is not None and not runner_of(service, selection.projector):
         service.registry.projector(selection.projector)
     return selection.parameters() | {"states": list(states), "keys": selection.person(service.database)}
 

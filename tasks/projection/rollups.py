@@ -12,7 +12,9 @@ import sqlalchemy as sa
 
 from models.projection.changes import Change
 from models.projection.columns import Column
+from models.projection.derived import Derived
 from models.projection.formulas import EXACT, quoted
+from models.projection.projector import Projector
 from models.projection.rollup import Rollup
 from models.projection.row import Table
 from tasks.db import arrays, triggers
@@ -131,6 +133,12 @@ def mend(service: Service, rollup: Rollup) -> list[Change]:
                 tx.run(_SET_FILLED, [rollup.name, True])
                 _announce(alone, tx, rollup)
     return changes
+
+
+def mend_all(service: Service, writer: Projector | Derived) -> int:
+    """Those that change with the writer's rows. Returns how many groups differed."""
+    kept = [one for one in service.registry.rollups_of(writer) if is_deployed(service, service.database, one)]
+    return sum(len(mend(service, one)) for one in kept)
 
 
 def _add(service: Service, rollup: Rollup, changes: list[Change]) -> None:

@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from math import inf
 from time import monotonic, sleep
 
 from models.plurals import counted
 from tasks.db.errors import Outage, Problem
+from tasks.derived import progress, sink
 from tasks.journal import entries, named_events
 from tasks.journal.append_signal import Tail
 from tasks.projection import checkpoints, lane_state, parked_keys
+from tasks.queries.backlog import backlog
 from tasks.queries.status import ProjectorStatus, status
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import ADVANCED
@@ -45,10 +48,11 @@ class Look:
     holdups: list[Holdup]
     position: int = 0
     ordering_key: str | None = None  # After a merge, the key that the write's went into.
+    applied_by: datetime | None = None  # A time by which the projectors had applied it.
 
 
-def look(service: Service, write: Write, *, explain: bool = False) -> Look:
-    """Does not wait. `explain` also checks for workers."""
+def look(service: Service, write: Write, *, explain: bool = False, applied_by: datetime | None = None) -> Look:
+    """Does not wait. `explain` also checks for workers, and `applied_by` is that of an earlier look."""
     position, key = write.position, write.ordering_key
     if write.event_id is not None:
         if not (named := named_events.find(service.database, [write.event_id], key)):
@@ -64,7 +68,41 @@ def look(service: Service, write: Write, *, explain: bool = False) -> Look:
     elif left and explain:
         unserved = {one.projector: one for one in reversed(holdups(service, position)) if one.unserved}
         left = [one if one.stuck else unserved.get(one.projector, one) for one in left]
-    return Look(left, position, key)
+    if left or (left := _behind_lookups(service, key, position)):
+        found = _of_derived(service, key, None, explain=True)[1] if all(one.stuck for one in left) else []
+        return Look([*left, *found], position, key)
+    applied_by, left = _of_derived(service, key, applied_by, explain=explain or key is None)
+    return Look(left, position, key, applied_by)
+
+
+def _behind_lookups(service: Service, key: str | None, position: int) -> list[Holdup]:
+    shared = progress.shared_inputs(service, key) if key else []
+    names = {one.name for one in shared if not backlog(service.database, one, position).empty}
+    return [_behind(service, one) for one in status(service, position).projectors if one.name in names] if names else []
+
+
+def _of_derived(
+    service: Service, key: str | None, by: datetime | None, *, explain: bool
+) -> tuple[datetime | None, list[Holdup]]:
+    by, behind = progress.behind(service, key, by)
+    return by, [_derived_behind(service, key, one, explain) for one in behind]
+
+
+def _derived_behind(service: Service, key: str | None, one: progress.Behind, explain: bool) -> Holdup:
+    name = one.name
+    if not one.is_owed:
+        rows = f"a row of {key}" if key else "some rows"
+        return Holdup(name, f"{name} has failed on {rows}; see `projections dlq list --projector {name}`", stuck=True)
+    if one.is_paused:
+        return Holdup(name, f"{name} is paused; run `projections resume {name}`", stuck=True)
+    try:
+        if explain and not service.heartbeats.served([name]):
+            return Holdup(name, f"no worker serves the queue {name}; {service.heartbeats.advice(name)}", unserved=True)
+    except Outage:
+        return Holdup(name, f"{name} has rows to recompute, and Redis is not available", unserved=True)
+    if problem := explain and sink.problem(service.database, name):
+        return Holdup(name, f"{name} is failing: {problem}", unserved=True)
+    return Holdup(name, f"{name} has rows to recompute")
 
 
 def why_stale(service: Service, ordering_key: str) -> list[str]:
@@ -130,6 +168,7 @@ class Wait:
         self._service, self._write, self._timeout, self._notify = service, write, timeout, notify
         self._started = self._served_at = self._attended_at = monotonic()
         self._reported: set[str] = set()
+        self._applied_by: datetime | None = None
         self.is_late = False
 
     @property
@@ -145,7 +184,8 @@ class Wait:
         """Looks once. None while the wait goes on; a look with holdups if it has given up."""
         self.is_late, timing = not self.poll, self._service.timing
         try:
-            found = look(self._service, self._write, explain=self.is_late)
+            found = look(self._service, self._write, explain=self.is_late, applied_by=self._applied_by)
+            self._applied_by = found.applied_by
         except Outage as outage:
             if not self._notify:
                 raise
@@ -167,6 +207,8 @@ class Wait:
             if one.unserved and one.projector not in self._reported:
                 self._reported.add(one.projector)
                 notify(one.reason)
+            elif one.projector in self._service.registry.derived:
+                self._service.wake([sink.wake_up(one.projector)])
             elif not one.unserved and not one.stuck:
                 with suppress(Outage):
                     checkpoints.wake_behind(self._service, self._service.registry.projector(one.projector))

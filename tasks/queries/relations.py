@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from models.projection.projector import Projector
 from models.projection.rollup import Rollup
 from models.projection.row import Table
 from tasks.db.errors import NotFound, Problem
+from tasks.runtime.registry import Maker
 from tasks.runtime.service import Service
+
+Kind = Literal["table", "view", "rollup"]
 
 _COLUMNS = """
     SELECT attname, replace(format_type(atttypid, NULL), 'timestamp with time zone', 'timestamptz'), true
@@ -26,20 +28,19 @@ class Column:
 @dataclass
 class Relation:
     name: str
-    kind: Literal["table", "view", "rollup"]
+    kind: Kind
     columns: list[Column]
     key: list[str]  # Empty for a view that declares none.
-    owner: str | None  # The column that says whose row it is. For a view or a rollup that is `user_id`, if it has one.
+    owner: str | None  # The column that says whose row it is: that of its ordering key, or else any `user_id`.
     shared: bool  # Whether a token that is for one user may read all its rows.
 
     def column(self, name: str) -> Column | None:
         return next((one for one in self.columns if one.name == name), None)
 
 
-def _declared(service: Service) -> Iterator[tuple[str, Projector | Rollup, Table | None]]:
-    for one in (*service.registry.with_rows(), *service.registry.rollups.values()):
-        assert isinstance(one, Projector | Rollup)
-        yield from ((table.name, one, table) for table in (one.tables if isinstance(one, Projector) else [one.table]))
+def _declared(service: Service) -> Iterator[tuple[str, Maker, Table | None]]:
+    for one in service.registry.makers:
+        yield from ((table.name, one, table) for table in one.tables)
         yield from ((view, one, None) for view in one.views)
 
 
@@ -53,9 +54,9 @@ def named(service: Service, name: str) -> Relation:
     return _relation(service, *found)
 
 
-def _relation(service: Service, name: str, declarer: Projector | Rollup, table: Table | None) -> Relation:
+def _relation(service: Service, name: str, declarer: Maker, table: Table | None) -> Relation:
     shared = declarer.shared is True or name in (declarer.shared or ())
-    if table and isinstance(declarer, Projector):
+    if table and table.is_owned and not isinstance(declarer, Rollup):
         return Relation(name, "table", _columns_of(table), list(table.key), table.owner, shared)
     columns = _columns_of(table) if table else [Column(*row) for row in service.database.rows(_COLUMNS, [name])]
     if not columns:
@@ -67,7 +68,8 @@ def _relation(service: Service, name: str, declarer: Projector | Rollup, table: 
             f"view_keys names {min(unknown)}, which {name} does not have; correct it, or run `projections migrate`"
         )
     columns = [replace(one, nullable=False) if one.name in key else one for one in columns]
-    return Relation(name, "rollup" if table else "view", columns, key, owner, shared)
+    kind: Kind = "view" if not table else "rollup" if isinstance(declarer, Rollup) else "table"
+    return Relation(name, kind, columns, key, owner, shared)
 
 
 def _columns_of(table: Table) -> list[Column]:

@@ -109,7 +109,8 @@ def _follow(watch: Watch, owner: str, changed: set[Key] | None) -> set[Key] | No
     """Returns the rows to read, which are all of them if a merge or its void has changed whose they are."""
     before, watch.merged_into = watch.merged_into, None if owner == watch.ordering_key else owner
     is_partial = changed is not None and before == watch.merged_into
-    return {key for key in changed or () if key[0] == watch.owner} if is_partial else None
+    at = watch.relation.key.index(str(watch.relation.owner)) if changed else 0
+    return {key for key in changed or () if key[at] == watch.owner} if is_partial else None
 
 
 def _fitting(tx: Statements, relation: Relation, allowances: set[tuple[str, int]]) -> set[tuple[str, int]]:

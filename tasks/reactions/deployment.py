@@ -54,9 +54,7 @@ def declared(service: Service, name: str) -> Declared:
 
 def changing_with(service: Service, tables: Iterable[Table]) -> list[Declared]:
     """The reactions on these tables, and on the rollups that change in the same transaction."""
-    changing = set(tables)
-    for rollup in service.registry.rollups.values():
-        changing |= {rollup.table} if rollup.source in changing else set()
+    changing = service.registry.changing_with(tables)
     return [one for one in service.registry.reactions.values() if one.source in changing]
 
 

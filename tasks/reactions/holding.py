@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from models.events.keys import user_key
+from models.projection.derived import Derived
 from models.projection.projector import Projector
 from models.projection.reactions import Notify
 from models.projection.row import Table
 from tasks.db import arrays
 from tasks.db.database import Statements
+from tasks.derived import failed, owed
 from tasks.journal import survey
 from tasks.projection import checkpoints, rollups
 from tasks.reactions.outbox import Declared
@@ -19,6 +21,12 @@ _PARKED = "a parked key, whose events {0} has not applied; see `projections dlq 
 _BACKLOG = "events that {0} has yet to apply; see `projections status`"
 _MERGE = "a merge that {0} has yet to apply; see `projections status`"
 _UNFILLED = "the rollup {0}, whose numbers may be wrong; see `projections status`"
+_OWED = "rows that {0} has yet to recompute; see `projections status`"
+_FAILED = "a row on which {0} has failed; see `projections dlq list --projector {0}`"
+_HAS_STATES = """EXISTS (
+    SELECT FROM projection_engine.row_states "State" WHERE "State".reaction = planned.reaction
+        AND "State".ordering_key = planned.ordering_key
+)"""
 # Only events that came before a timer fell due hold it, so that steady traffic cannot hold it for ever.
 _DUE_AT = "greatest(due_at, retry_at)"
 
@@ -52,6 +60,20 @@ def _holds(service: Service, tx: Statements, source: Table) -> Iterator[_Hold]:
     for projector in (one for one in makers if isinstance(one, Projector)):
         between = used & {table for own in projector.tables for table in registry.downstream(own)}
         yield from _for_projector(tx, projector, source, between)
+    for derived in (one for one in makers if isinstance(one, Derived)):
+        yield from _for_derived(derived, source, used.intersection(registry.downstream(derived.table)))
+
+
+def _for_derived(derived: Derived, source: Table, between: set[Table]) -> Iterator[_Hold]:
+    """`between` is as for a projector. These conditions are asked after planning, so a newer state also holds."""
+    name, before_due = derived.name, f'input >= 0 AND "Owed".since <= {_DUE_AT}'
+    if all(table.is_owned and table.prefix == source.prefix for table in between):
+        own = f'("Owed".ordering_key = planned.ordering_key OR (input > 0 AND {before_due}))'
+        yield _Hold(f"at IS NOT NULL AND ({owed.exists(name, own)} OR {_HAS_STATES})", _OWED.format(name))
+        yield _Hold(f"at IS NOT NULL AND {failed.exists(name, 'planned.ordering_key')}", _FAILED.format(name))
+    else:  # A group may count a merged user's rows under both ids, until the rows of both have been recomputed.
+        is_merged = survey.is_merged('"Owed".ordering_key')
+        yield _Hold(owed.exists(name, f"(({before_due}) OR {is_merged})"), _OWED.format(name))
 
 
 def _for_projector(tx: Statements, projector: Projector, source: Table, between: set[Table]) -> Iterator[_Hold]:

@@ -1,11 +1,12 @@
 """Starting, following and cancelling rebuilds. `tasks.refold.rebuild_worker` does their work."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from typing import Literal, cast
 
 from typing_extensions import TypedDict
 
+from models.projection.derived import Derived
 from models.projection.projector import Projector
 from tasks.audit import actions
 from tasks.db import arrays
@@ -14,6 +15,7 @@ from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Problem
 from tasks.journal import aliases, entries, tombstones
 from tasks.projection import checkpoints, columns, projector_state
+from tasks.runtime.extension import runner_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import Work, rebuild_chunks
 
@@ -38,6 +40,14 @@ _PROGRESS = """
 _CANCEL = """
     UPDATE projection_engine.rebuilds SET state = 'cancelled', finished_at = now()
     WHERE state = 'running' AND projector = ANY(%s) AND id = coalesce(%s, id) RETURNING id
+"""
+_ADVANCE = """
+    UPDATE projection_engine.rebuilds
+    SET chunks_done = chunks_done + 1, chunks = CASE WHEN %(ended)s THEN chunks_done + 1 END, keys = keys + %(keys)s,
+        keys_failed = keys_failed + %(failed)s, rows_changed = rows_changed + %(changed)s,
+        state = CASE WHEN %(ended)s THEN 'done' ELSE state END,
+        finished_at = CASE WHEN %(ended)s THEN clock_timestamp() END
+    WHERE id = %(id)s AND state = 'running'
 """
 _AT_EDGES = """
     SELECT projector, array_agg(DISTINCT key) FROM projection_engine.rebuilds
@@ -88,15 +98,35 @@ def request(
     if not 0 <= from_position <= (head := entries.head(service.database)):
         raise Problem(f"there is no position {from_position}; the journal's head is at {head}")
     key, ids = None if user_id is None else aliases.resolved(service.database, key_of_user(user_id)), []
-    chosen = service.registry.with_rows(projectors)
+    chosen = service.registry.writers(projectors)
+    if (adopt or from_position) and (named := [one.name for one in chosen if projectors and isinstance(one, Derived)]):
+        raise Problem(
+            f"{named[0]} is a derived table: it has no positions, and `projections migrate` adopts its version"
+        )
     if key is not None and tombstones.erased(service.database, [key]):
         return []  # There is nothing to rebuild, and the rebuild's record would keep the erased id.
-    for projector in chosen:
+    for one in chosen:
         with service.database.transaction() as tx:
-            if adopt:
-                adopt_version(service, tx, projector)
-            ids.append(start(service, tx, projector, key, from_position, batch_size, parallelism))
+            if isinstance(one, Projector):
+                if adopt:
+                    adopt_version(service, tx, one)
+                ids.append(start(service, tx, one, key, from_position, batch_size, parallelism))
+            elif not from_position and (key is None or one.table.owners_in([key])):
+                ids.append(_start_derived(service, tx, one.name, key))
     return ids
+
+
+def _start_derived(service: Service, tx: Transaction, name: str, key: str | None) -> int:
+    """It has no runners, since the table's own sink does the work."""
+    rebuild_id = _record(tx, name, key, 0, CHUNK_EVENTS, 0)
+    if runner := runner_of(service, name):
+        runner.rebuild(service, tx, name, rebuild_id, key)
+    return rebuild_id
+
+
+def advance(tx: Statements, rebuild_id: int, counts: Mapping[str, int], *, ended: bool) -> bool:
+    """Count a chunk of a derived table. Returns False if its rebuild was cancelled."""
+    return bool(tx.run(_ADVANCE, {**counts, "id": rebuild_id, "ended": ended}).rowcount)
 
 
 def adopt_version(service: Service, tx: Transaction, projector: Projector) -> None:
@@ -131,14 +161,18 @@ def start(
     batch_size: int | None = None,
     parallelism: int | None = None,
 ) -> int:
-    if ordering_key is None and not from_position:  # A rebuild of everything makes those that are running needless.
-        tx.run(_CANCEL, [[projector.name], None])
     runners = 1 if ordering_key else parallelism or projector.lanes
-    asked = {"projector": projector.name, "key": ordering_key, "from_position": from_position, "parallelism": runners}
     size = batch_size or min(CHUNK_EVENTS, service.batch_size(projector))
-    rebuild_id: int = tx.value(_START, asked | {"batch_size": size})
+    rebuild_id = _record(tx, projector.name, ordering_key, from_position, size, runners)
     service.wake_after(tx, rebuild_chunks(projector.name, rebuild_id, 0))
     return rebuild_id
+
+
+def _record(tx: Statements, name: str, key: str | None, from_position: int, batch_size: int, runners: int) -> int:
+    if key is None and not from_position:  # A rebuild of everything makes those that are running needless.
+        tx.run(_CANCEL, [[name], None])
+    asked = {"projector": name, "key": key, "from_position": from_position, "parallelism": runners}
+    return int(tx.value(_START, asked | {"batch_size": batch_size}))
 
 
 def progress(tx: Statements, ids: Collection[int] | None = None) -> list[Rebuild]:
@@ -157,7 +191,7 @@ def runners(rebuild: Rebuild) -> list[Work]:
 @actions.recorded("cancel rebuild")
 def cancel(service: Service, names: Collection[str] = (), only: int | None = None) -> list[Rebuild]:
     """The keys that were already rebuilt keep their new rows."""
-    chosen = [projector.name for projector in service.registry.with_rows(names)]
+    chosen = [projector.name for projector in service.registry.writers(names)]
     return progress(service.database, service.database.values(_CANCEL, [chosen, only]))
 
 

@@ -87,8 +87,7 @@ def _step(service: Service, projector: Projector, rebuild_id: int, runner: int) 
 
 def _plan(service: Service, projector: Projector, rebuild: _Rebuild) -> None:
     """Rollups can be mended first, since their triggers follow whatever the rebuild then changes."""
-    kept = [] if rebuild.ordering_key else service.registry.rollups_of(projector)
-    mended = sum(len(rollups.mend(service, one)) for one in kept if rollups.is_deployed(service, service.database, one))
+    mended = 0 if rebuild.ordering_key else rollups.mend_all(service, projector)
     with service.database.transaction() as tx:
         key = rebuild.ordering_key
         firsts, ends = arrays.columns([chunks.of_key(key)] if key else chunks.plan(tx, projector, rebuild.batch_size))

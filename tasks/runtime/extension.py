@@ -118,6 +118,9 @@ class Extension(Manifest):
     def set_paused(self, service: Service, name: str, paused: bool) -> None:
         raise NotImplementedError
 
+    def rebuild(self, service: Service, tx: Transaction, name: str, rebuild_id: int, key: str | None) -> None:
+        raise NotImplementedError
+
     def retry(self, service: Service, letter: Mapping[str, Any]) -> str | None:
         """Returns the error, if it failed again."""
         raise NotImplementedError

@@ -94,7 +94,7 @@ class Registry:
             if name in names:
                 raise Problem(f"{name} is a {kind}, not a projector")
         if name not in self.projectors:
-            raise NotFound(f"there is no projector {name!r}; there are {', '.join(self.projectors)}")
+            raise NotFound(f"there is no projector {name!r}; there are {', '.join([*self.projectors, *self.derived])}")
         return self.projectors[name]
 
     def maker(self, table: Table) -> Maker:
@@ -123,17 +123,32 @@ class Registry:
             found += maker.tables if any(one in found for one in maker.inputs) else ()
         return found
 
+    def changing_with(self, tables: Iterable[Table]) -> set[Table]:
+        """These tables, and the rollups that a write of them changes."""
+        found = set(tables)
+        for rollup in self.rollups.values():
+            found.update(rollup.tables if rollup.source in found else ())
+        return found
+
     def rollups_of(self, writer: Projector | Derived) -> list[Rollup]:
         """Those that change in its transactions, each after its source."""
         return [rollup for rollup in self.rollups.values() if self.writer(rollup.source) is writer]
 
-    def with_rows(self, names: Iterable[str] = ()) -> list[Projector]:
-        """The named projectors, or all that can be refolded. A rollup's name stands for its projector."""
-        own = (self.writer(self.rollups[name].table).name if name in self.rollups else name for name in names)
-        named = [self.projector(name) for name in dict.fromkeys(own)]
-        if feeders := [projector.name for projector in named if not projector.tables]:
+    def with_rows(self) -> list[Projector]:
+        """The projectors that can be refolded."""
+        return [projector for projector in self.projectors.values() if projector.tables]
+
+    def writers(self, names: Iterable[str] = ()) -> list[Projector | Derived]:
+        """The named projectors and derived tables, or all that have rows. A rollup's name stands for its writer."""
+        built: dict[str, Rollup | Derived] = {**self.rollups, **self.derived}
+        named = {self.writer(built[name].table) if name in built else self.projector(name) for name in names}
+        if feeders := [one.name for one in named if not one.tables]:
             raise Problem(f"{feeders[0]} keeps no rows, so it cannot be rebuilt or verified")
-        return named or [projector for projector in self.projectors.values() if projector.tables]
+        return [
+            one
+            for one in chain[Projector | Derived](self.with_rows(), self.derived.values())
+            if one in named or not named
+        ]
 
 
 def _check_distinct(what: str, names: list[str]) -> None:

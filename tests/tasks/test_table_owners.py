@@ -19,6 +19,7 @@ OWNERS = {
     "ingest": "rejected",
     "ingest/notices.py": "notices",
     "refold": "rebuilds rebuild_chunks",
+    "derived": "derived_tables owed_rows failed_rows",
     "bigquery": "bq_sync_queue bq_tables bq_counts bq_erasures bq_erased_events",
     "cache": "stale_users",
     "pubsub": "bridges",

@@ -22,7 +22,7 @@ def plan(everything: bool, as_json: bool) -> None:
     """
     found = make_plan(bootstrap.service(), everything=everything)
     print_result(found, "\n".join(map(printable, _lines(found))), as_json)
-    wrong = any(one.failing_keys or one.leaves_wrong_rows for one in found.projectors.values())
+    wrong = any(one.failing_keys or one.leaves_wrong_rows for one in found.planned.values())
     raise click.exceptions.Exit(bool(found.obstacles or wrong))
 
 
@@ -32,17 +32,22 @@ def _lines(found: Plan) -> Iterator[str]:
     if found.left_behind:
         yield "left behind:"
         yield from (f"  {name}" for name in found.left_behind)
-    for name, one in found.projectors.items():
-        folded = f"{'all' if one.whole else 'a sample of'} {counted(one.keys, 'key')}"
-        rows = list(_of_projector(one))
-        yield f"{name}: {f'a rebuild starts, as {one.rebuild}' if one.rebuild else 'no rebuild'}; folded {folded}"
+    for name, one in found.planned.items():
+        done, unit, fate = (
+            ("computed", "source row", "fail") if name in found.derived else ("folded", "key", "be parked")
+        )
+        folded = f"{done} {'all' if one.whole else 'a sample of'} {counted(one.keys, unit)}"
+        rows = list(_of_projector(one, f"{counted(one.failing_keys, unit)} would {fate}"))
+        yield f"{name}: {f'a rebuild starts, as {one.rebuild}' if one.rebuild else 'no rebuild'}; {folded}"
         yield from rows or ["  no row differs"]
+        if one.changing_inputs:
+            yield f"  that is from the present rows of {', '.join(one.changing_inputs)}, which this deploy recomputes"
         if one.leaves_wrong_rows:
             yield "  the stored rows will stay as they are; raise its version to have them rebuilt"
     yield from (f"obstacle: {obstacle}" for obstacle in found.obstacles)
 
 
-def _of_projector(one: ProjectorPlan) -> Iterator[str]:
+def _of_projector(one: ProjectorPlan, failing: str) -> Iterator[str]:
     for name, table in one.tables.items():
         if table.examples:
             yield f"  {name}: {table.appear:,} appear, {table.change:,} change, {table.go:,} go"
@@ -53,5 +58,7 @@ def _of_projector(one: ProjectorPlan) -> Iterator[str]:
             ]
             yield f"    {shown(list(example['key'].values()))}: {'; '.join(columns) or example['kind']}"
     if one.failing_keys:
-        yield f"  {counted(one.failing_keys, 'key')} would be parked"
-    yield from (f"    {it['ordering_key']}, event {it['event_id']}: {it['error']}" for it in one.failures)
+        yield f"  {failing}"
+    for it in one.failures:
+        where = f"row {shown(it['key'])}" if "key" in it else f"event {it['event_id']}"
+        yield f"    {it['ordering_key']}, {where}: {it['error']}"

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from tasks.db.errors import Outage, Problem
+from tasks.derived import status as derived
 from tasks.queries.status import status
 from tasks.refold import rebuild_jobs
 from tasks.runtime.service import Service
@@ -29,8 +30,9 @@ _ADVICE = "`projections rebuild --follow` shows it, and `projections rebuild --c
 @click.option("--cancel", is_flag=True, help="End the rebuilds that are running.")
 @json_option
 def rebuild(projectors: tuple[str, ...], follow: bool, cancel: bool, as_json: bool, **options: Any) -> None:
-    """Refold projectors from the journal on the workers, and wait for the end. Events keep flowing meanwhile.
+    """Refold projectors and recompute derived tables on the workers, and wait for the end.
 
+    Events keep flowing meanwhile.
     Readers see a user's old rows or new rows, never none. The exit status is 1 unless every key was refolded.
     """
     service = checked_service()
@@ -39,12 +41,14 @@ def rebuild(projectors: tuple[str, ...], follow: bool, cancel: bool, as_json: bo
     if cancel:
         return _report(rebuild_jobs.cancel(service, projectors), as_json)
     if follow:
-        names = [projector.name for projector in service.registry.with_rows(projectors)]
+        names = [projector.name for projector in service.registry.writers(projectors)]
         ids = [one["id"] for one in rebuild_jobs.progress(service.database) if one["projector"] in names]
     else:
         ids = rebuild_jobs.request(service, projectors, **options)
-        if not ids and service.registry.with_rows(projectors):
-            return print_result([], "that user was erased, so there is nothing to rebuild", as_json)
+        if not ids and service.registry.writers(projectors):
+            return print_result(
+                [], "that user was erased or has no rows there, so there is nothing to rebuild", as_json
+            )
     ended = _follow(service, ids)
     _report(ended, as_json)
     raise click.exceptions.Exit(any(one["state"] != "done" or one["keys_failed"] for one in ended))
@@ -86,11 +90,13 @@ def _polled(service: Service, ids: list[int]) -> Iterator[list[rebuild_jobs.Rebu
 
 def _report_progress(service: Service, running: list[rebuild_jobs.Rebuild]) -> bool:
     """Print each rebuild's progress or obstacle. Returns whether any of them has a worker."""
-    projectors, served = {one.name: one for one in status(service).projectors}, False
+    projectors, served = status(service).projectors, False
+    obstacles = {one.name: one.shut_out for one in projectors if one.state == "shut_out"}
+    obstacles |= {one.name: one.obstacle for one in derived.status(service)}
     for one in running:
-        name, projector = one["projector"], projectors[one["projector"]]
-        if not projector.served or projector.state == "shut_out":
-            click.echo(f"{name}: {projector.shut_out or 'no worker serves its queue'}", err=True)
+        name = one["projector"]
+        if obstacles.get(name) or not service.heartbeats.served([name]):
+            click.echo(f"{name}: {obstacles.get(name) or 'no worker serves its queue'}", err=True)
             continue
         served = True
         service.wake(rebuild_jobs.runners(one))  # In case beat is not running.
@@ -104,7 +110,8 @@ def _report(ended: list[rebuild_jobs.Rebuild], as_json: bool) -> None:
 
 
 def _outcome(one: rebuild_jobs.Rebuild) -> str:
-    counts = f"{one['keys']} keys refolded, {one['rows_changed']} rows changed"
+    done, failed = ("keys refolded", "are parked") if one["parallelism"] else ("source rows recomputed", "failed")
+    counts = f"{one['keys']} {done}, {one['rows_changed']} rows changed"
     if one["keys_failed"]:
-        counts += f"; {one['keys_failed']} kept their old rows and are parked, see `projections dlq list`"
+        counts += f"; {one['keys_failed']} kept their old rows and {failed}, see `projections dlq list`"
     return f"{one['projector']}: {one['state']} after {duration(one['seconds'])}, {counts}"

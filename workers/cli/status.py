@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from tasks.db.errors import Busy
+from tasks.derived import status as derived
 from tasks.journal import gaps as missing
 from tasks.monitoring import locks, queues, upkeep
 from tasks.queries.read_your_writes import wait_for_projectors
@@ -36,20 +37,25 @@ def status(as_json: bool) -> None:
     held = [one.text for one in locks.report(bootstrap.service()).findings]
     try:
         found, reacting = read_status(service := checked_service()), reactions.status(service)
-        erasures = [one.text for one in upkeep.erasures(service).findings]
+        built, erasures = derived.status(service), [one.text for one in upkeep.erasures(service).findings]
     except Busy as busy:
         raise Busy("; ".join([str(busy), *held])) from None
     stuck = [] if found.redis_problem else queues.status_lines(service)
     if as_json:
-        return print_json(asdict(found) | {"locks": held, "reactions": reacting, "erasures": erasures, "queues": stuck})
+        more = {"locks": held, "derived": built, "reactions": reacting, "erasures": erasures, "queues": stuck}
+        return print_json(asdict(found) | more)
     click.echo(f"journal head {found.head}\n")
     headings = ("projector", "kind", "version", "lanes", "state", "pending", "lag", "parked")
     print_table(headings, map(_row, found.projectors))
+    if built:
+        click.echo()
+        print_table(("derived table", "source", "version", "state", "waiting", "lag", "dead"), map(_derived_row, built))
     if reacting:
         click.echo()
         print_reactions(reacting)
+    of_derived = [finding.text for one in built for finding in derived.findings(service.timing, one)]
     of_reactions = [finding.text for one in reacting for finding in reactions.findings(service.timing, one)]
-    if notes := [*held, *stuck, *_notes(service, found), *of_reactions, *erasures]:
+    if notes := [*held, *stuck, *_notes(service, found), *of_derived, *of_reactions, *erasures]:
         click.echo("\n" + "\n".join(map(printable, notes)))
     return None
 
@@ -60,10 +66,18 @@ def _row(one: ProjectorStatus) -> tuple[Any, ...]:
     return one.name, one.kind, one.version, one.lanes, state, pending, duration(one.lag_seconds), one.parked
 
 
+def _derived_row(one: derived.DerivedStatus) -> tuple[Any, ...]:
+    state = one.state.replace("_", " ")
+    return one.name, one.source, one.version, state, one.waiting, duration(one.oldest_seconds), one.dead_letters
+
+
 def _notes(service: Service, found: Status) -> Iterator[str]:
     if found.redis_problem:
         yield f"no worker can be woken: {found.redis_problem}"
-    if unserved := [one.name for one in found.projectors if one.served is False]:
+    names = [] if found.redis_problem else list(service.registry.derived)
+    served = service.heartbeats.served(names) if names else set()
+    unserved = [one.name for one in found.projectors if one.served is False]
+    if unserved := unserved + [name for name in names if name not in served]:
         yield f"no worker serves: {', '.join(unserved)}"
     for one in found.projectors:
         yield from (f"{one.name}: {note}" for note in _notes_on(one))
@@ -93,7 +107,7 @@ def _notes_on(one: ProjectorStatus) -> Iterator[str]:
 @click.command()
 @click.option("--timeout", type=_Seconds(), metavar="S", help="Give up after this many seconds.")
 def wait(timeout: float | None) -> None:
-    """Wait until every projector has applied all that is in the journal now.
+    """Wait until every projector and derived table reflects all that is in the journal now.
 
     If a user is parked, a projector is paused or no worker serves a queue, waiting cannot help, so the command names
     the cause and exits with 1.

@@ -15,6 +15,7 @@ import msgspec
 from models.plurals import counted
 from tasks.db.arguments import key_of, named
 from tasks.db.errors import Problem
+from tasks.derived import records as derived
 from tasks.operations import verification
 from tasks.operations.verification import Difference, Job, VerifyReport
 from tasks.refold import rebuild_jobs
@@ -44,6 +45,8 @@ def verify(
     service = checked_service()
     for rebuild in rebuild_jobs.progress(service.database):
         click.echo(f"{rebuild['projector']} is being rebuilt, so rows that it has not reached may differ", err=True)
+    for name in (name for name, one in derived.of_all(service.database).items() if not one.filled):
+        click.echo(f"{name} is being filled, so rows that this has not reached may differ", err=True)
     jobs = verification.plan(service, projectors, key := key_of(user, ordering_key), repair)
     prefixes = chain(['{"differences": ['], repeat(","))  # The JSON is written as the differences are found.
 
@@ -95,7 +98,8 @@ def _line(difference: Difference) -> str:
     if difference["kind"] == "record":
         return f"{difference['ordering_key'] or 'the journal'}: {difference['error']}"
     if "table" not in difference:
-        return f"{difference['projector']} cannot fold {difference['ordering_key']}: {difference['error']}"
+        verb = "derive the rows of" if difference["projector"] in bootstrap.service().registry.derived else "fold"
+        return f"{difference['projector']} cannot {verb} {difference['ordering_key']}: {difference['error']}"
     key = ", ".join(f"{name}={shown(value)}" for name, value in difference["key"].items())
     columns = [f"{name} is {one['stored']}, should be {one['expected']}" for name, one in difference["columns"].items()]
     parts = filter(None, [_KINDS.get(difference["kind"]), *columns, difference.get("error")])

@@ -89,7 +89,8 @@ class RowFeed(Feed[_Subscriber]):
         for name, keys in changed.items():
             table = self._tables[name]
             for key in keys:
-                for subscriber in self._by_key.get(table.prefix + key[0], ()):
+                owner = key[0 if len(key) < len(table.key) else table.owner_at or 0]
+                for subscriber in self._by_key.get(f"{table.prefix}{owner}", ()):
                     for watch in subscriber.watches:
                         if watch.relation.kind != "table" or len(key) < len(table.key):
                             watch.changed = None

@@ -18,7 +18,7 @@ from workers.http.responses import Json
 
 router = APIRouter(tags=["Dead letters"], dependencies=needs("operate"))
 State = Literal["retrying", "dead", "resolved", "discarded"]
-LetterKind = Literal["fold", "conflict", "message"]
+LetterKind = Literal["fold", "conflict", "message", "row"]
 RejectedKind = Literal["invalid", "refused"]
 Number = Annotated[Serial, Path(alias="id")]
 

@@ -139,7 +139,7 @@ async def verify(
 ) -> Json:
     """Have a worker compare the tables with the journal, and give the first 1,000 differences."""
     asked = asked or Verify()
-    context.service.registry.with_rows([asked.projector] if asked.projector else [])
+    context.service.registry.writers([asked.projector] if asked.projector else [])
     key_of(asked.user_id, asked.ordering_key)
     work = Work("projections.verify", MAINTENANCE_QUEUE, asked.model_dump(exclude_none=True))
     return await verify_outcome(context, UUID(await context.command(bootstrap.broker().submit, work)), timeout)

@@ -1,0 +1,48 @@
+"""Calling a derived table's function, so that a source row on which it raises, hangs or crashes costs only that row."""
+
+from collections.abc import Callable, Mapping, Sequence
+from time import monotonic
+from zlib import crc32
+
+from models.projection.derived import Derived, Inputs
+from models.projection.row import Key, Row
+from tasks.outbox import asking
+from tasks.runtime.service import Service
+
+MOST_ROWS = 20_000  # That one step holds in memory, apart from those of its last source row.
+
+Rows = dict[Key, Row]
+Answers = dict[Key, list[Rows | BaseException]]
+
+
+def compute(
+    service: Service,
+    derived: Derived,
+    asked: Mapping[Key, Sequence[Inputs]],
+    alive: Callable[[], object],
+    errors: Mapping[Key, str] | None = None,
+) -> Answers:
+    """The answers for as many of the source keys as there was time and room for, which is at least one.
+
+    The holder of the table's lock gives `errors`, those that the rows last failed with. It then also traces crashes.
+    """
+    calendar, ends, made = service.settings.calendar, monotonic() + service.timing.task_slice, 0
+
+    def call(inputs: Inputs) -> Rows:
+        nonlocal made
+        made += len(rows := derived.rows_of(inputs, calendar))
+        return rows
+
+    function = asking.Function(
+        "" if errors is None else f"function of {derived.name}",
+        derived.function.__name__,
+        call,
+        derived.time_limit,
+        lambda: made > MOST_ROWS or monotonic() > ends,
+    )
+    questions = {
+        key: asking.Question[Rows](crc32(repr(key).encode()) + 1, states, errors.get(key, "") if errors else "")
+        for key, states in asked.items()
+    }
+    asking.ask(service, function, questions.values(), alive)
+    return {key: one.answers for key, one in questions.items() if not one.open}

@@ -1,0 +1,92 @@
+"""How derived tables plug into writes, erasures, dead letters and health. It serves undeclared ones too."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from models.projection.changes import Change, differences
+from models.projection.derived import Derived
+from models.projection.row import Table
+from tasks.db import rows
+from tasks.db.database import Transaction
+from tasks.db.errors import NotFound
+from tasks.derived import deployment, failed, keys, owed, records, sink, status
+from tasks.outbox.sink import Destination
+from tasks.outbox.waking import Delivering
+from tasks.projection import outbox
+from tasks.runtime.extension import Holder
+from tasks.runtime.service import Service
+
+
+class DerivedTables(Delivering):
+    schema_steps = staticmethod(deployment.schema_steps)
+    on_steps = staticmethod(owed.add_steps)
+    report = staticmethod(status.report)
+
+    def __init__(self) -> None:
+        super().__init__(metrics=status.METRICS, default_fields={"derived": None})
+
+    def runs(self, service: Service, name: str | None) -> bool:
+        return name in service.registry.derived
+
+    def destinations(self, service: Service) -> Sequence[Destination]:
+        return [sink.destination(service, one) for one in service.registry.derived.values()]
+
+    def on_write(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
+        if service.registry.derived:
+            _wake(service, tx, {change.table for change in changes})
+
+    def on_mend(self, service: Service, tx: Transaction, table: Table) -> None:
+        _wake(service, tx, {table})
+
+    def holding(self, service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
+        """An erasure deletes the key's own derived rows at once. Other keys' rows may have looked up its rows."""
+        for name, held in owed.holding(service.database, ordering_keys):
+            holder = Holder(held, f"the derived table {name} has yet to recompute the rows that looked theirs up")
+            if (record := records.of(service.database, name)) is None:
+                holder.cause += ", but it was dropped; run `projections migrate`"
+            elif record.paused:
+                holder.cause += f", but it is paused; run `projections resume {name}`"
+            elif name not in service.registry.derived:
+                holder.cause += ", but it is not declared here; deploy it, or drop it"
+            else:
+                holder.queue = name
+            yield holder
+
+    def set_paused(self, service: Service, name: str, paused: bool) -> None:
+        with service.database.transaction() as tx:
+            if not records.of(tx, name):
+                raise NotFound(f"the derived table {name} is not deployed; run `projections migrate`")
+            records.interrupt(tx, name)
+            records.update(tx, name, paused=paused)
+            service.wake_after(tx, sink.wake_up(name))
+
+    def rebuild(self, service: Service, tx: Transaction, name: str, rebuild_id: int, key: str | None) -> None:
+        records.require(service, tx, service.registry.derived[name])
+        owed.add_fill(tx, name, key, rebuild_id)
+        service.wake_after(tx, sink.wake_up(name))
+
+    def retry(self, service: Service, letter: Mapping[str, Any]) -> str | None:
+        derived = service.registry.derived[letter["projector"]]
+        if row := failed.of_letter(service.database, letter["id"]):
+            sink.recompute(service, derived, keys.decode(derived.source, [row.key]))
+        still = failed.of_letter(service.database, letter["id"])
+        return still.error if still else None
+
+    def discard(self, service: Service, tx: Transaction, letter: Mapping[str, Any]) -> None:
+        """The source row then has no derived rows, for as long as the function fails on it."""
+        derived: Derived | None = service.registry.derived.get(letter["projector"])
+        if letter["kind"] == "row" and derived is None:
+            raise NotFound(f"the derived table {letter['projector']} is not in this process's PROJECTOR_MODULES")
+        if derived:
+            records.interrupt(tx, derived.name)
+            if row := failed.of_letter(tx, letter["id"]):
+                failed.discard(tx, row.letter_id)
+                stale = rows.load_under(tx, derived.table, keys.decode(derived.source, [row.key]))
+                outbox.caused_by(tx, outbox.HISTORY)
+                outbox.store(service, tx, list(differences({derived.table: stale}, {})))
+
+
+def _wake(service: Service, tx: Transaction, written: set[Table]) -> None:
+    tables = service.registry.changing_with(written)
+    readers = (name for name, one in service.registry.derived.items() if not tables.isdisjoint(one.inputs))
+    service.wake_after(tx, *map(sink.wake_up, readers))

@@ -1,0 +1,99 @@
+"""The table `failed_rows`: the source rows whose derived rows are stale, each with its dead letter."""
+
+from collections.abc import Collection, Iterable
+from itertools import starmap
+from typing import NamedTuple
+
+import msgspec
+
+from models.projection.derived import Derived
+from models.projection.row import Key, Row
+from tasks.db import arrays
+from tasks.db.database import Statements
+from tasks.derived import keys
+from tasks.projection import dead_letters, sink_letters
+from tasks.projection.parking import Failure
+
+_SELECT = "SELECT dead_letter_id, key, cause, error, discarded FROM projection_engine.failed_rows"
+_OF_KEYS = f"{_SELECT} WHERE derived = %s AND ordering_key = ANY(%s::text[])"
+_ANY = "SELECT EXISTS (SELECT FROM projection_engine.failed_rows WHERE derived = %s)"
+_SAVE = """
+    INSERT INTO projection_engine.failed_rows VALUES (%s, %s, %s, %s, %s, %s)
+    ON CONFLICT (dead_letter_id) DO UPDATE SET cause = excluded.cause, error = excluded.error
+"""
+_DELETE = "DELETE FROM projection_engine.failed_rows WHERE {} RETURNING dead_letter_id"
+_DISCARD = "UPDATE projection_engine.failed_rows SET discarded = true WHERE dead_letter_id = %s"
+_COUNTS = """
+    SELECT count(*) FILTER (WHERE NOT discarded), count(*) FILTER (WHERE discarded),
+           min(left(error, 300)) FILTER (WHERE NOT discarded)
+    FROM projection_engine.failed_rows WHERE derived = %s
+"""
+
+
+class Failed(NamedTuple):
+    letter_id: int
+    key: str
+    cause: int
+    error: str
+    discarded: bool
+
+
+def exists(name: str, ordering_key: str | None) -> str:
+    """SQL for whether there is an open one: of the key that this expression gives, or of any."""
+    of_key = f"AND failed_rows.ordering_key = {ordering_key}" if ordering_key else ""
+    return f"EXISTS (SELECT FROM projection_engine.failed_rows WHERE derived = '{name}' AND NOT discarded {of_key})"
+
+
+def among(tx: Statements, derived: Derived, source_keys: Collection[Key]) -> dict[Key, Failed]:
+    if not tx.value(_ANY, [derived.name]):
+        return {}
+    wanted = arrays.array(set(map(derived.source.ordering_key, source_keys)))
+    found = list(starmap(Failed, tx.rows(_OF_KEYS, [derived.name, wanted])))
+    by_key = zip(keys.decode(derived.source, [one.key for one in found]), found, strict=True)
+    return {key: one for key, one in by_key if key in source_keys}
+
+
+def of_letter(tx: Statements, letter_id: int) -> Failed | None:
+    return Failed(*found) if (found := tx.row(f"{_SELECT} WHERE dead_letter_id = %s", [letter_id])) else None
+
+
+def record(
+    tx: Statements,
+    derived: Derived,
+    key: Key,
+    row: Row | None,
+    error: BaseException,
+    cause: int,
+    earlier: Failed | None,
+) -> None:
+    """The letter has the source row, and its key in place of an event's id."""
+    failure = Failure.of(ordering_key := derived.source.ordering_key(key), 0, error)
+    letter = {"projector": derived.name, "ordering_key": ordering_key, "event_id": keys.encode(key), "attempts": 1}
+    letter |= {"event_type": dead_letters.DERIVED, "text": msgspec.json.encode(row).decode()}
+    letter |= {"error": failure.error, "traceback": failure.traceback}
+    letter_id = dead_letters.record(tx, (earlier and earlier.letter_id) or None, letter)
+    if letter_id:
+        tx.run(_SAVE, [letter_id, derived.name, ordering_key, keys.encode(key), cause, failure.error])
+
+
+def resolve(tx: Statements, ended: Iterable[Failed]) -> None:
+    if ids := [one.letter_id for one in ended]:
+        sink_letters.close(tx, tx.values(_DELETE.format("dead_letter_id = ANY(%s)"), [ids]), "resolved")
+
+
+def discard(tx: Statements, letter_id: int) -> None:
+    tx.run(_DISCARD, [letter_id])
+
+
+def drop(tx: Statements, name: str) -> None:
+    sink_letters.close(tx, tx.values(_DELETE.format("derived = %s"), [name]), "discarded")
+
+
+def erase(tx: Statements, ordering_key: str) -> None:
+    tx.run(_DELETE.format("ordering_key = %s"), [ordering_key])
+
+
+def counts(tx: Statements, name: str) -> tuple[int, int, str | None]:
+    """Of the open ones and the discarded ones, and an open one's error."""
+    dead, discarded, error = tx.row(_COUNTS, [name])
+    return dead, discarded, error

@@ -1,0 +1,236 @@
+"""The table `owed_rows`. An entry is a changed source row, a changed row that others look up, or a fill.
+
+An entry is committed with its change, and rows are recomputed from what is committed later. So whatever the order of
+changes to a source row and to the rows that it looks up, the last recomputation sees them all.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import datetime
+from itertools import starmap
+from typing import NamedTuple
+
+import msgspec
+
+from models.projection.changes import Steps
+from models.projection.derived import Derived
+from models.projection.row import Key, Table
+from tasks.db import arrays
+from tasks.db.database import Statements, Transaction
+from tasks.db.prepared import Frequent
+from tasks.db.triggers import Trigger
+from tasks.derived import keys, records
+from tasks.projection import rollups
+from tasks.projection.outbox import HISTORY
+from tasks.runtime.service import Service
+from tasks.runtime.waiting import Waiting
+
+SOURCE, FILL = 0, -1  # Values of `input`. A lookup has its place among the function's parameters.
+
+_SETTING = "nullif(current_setting('projections.{}', true), '')"
+# A writer that declares no cause, such as an operator, brings news.
+_CAUSE = f"""CASE WHEN {_SETTING.format("history")} = 'on' THEN {HISTORY}
+             ELSE coalesce({_SETTING.format("position")}::bigint, {2**62}) END"""
+_SINCE = f"coalesce({_SETTING.format('owed_since')}::timestamptz, now())"
+_INSERT = "INSERT INTO projection_engine.owed_rows (derived, input, key, ordering_key, cause, since, states)"
+_ADD = f"""
+    {_INSERT} SELECT %s, {SOURCE}, key, ordering_key, cause, (SELECT {_SINCE}), NULL
+    FROM unnest(%s::text[], %s::text[], %s::bigint[]) sent (key, ordering_key, cause)
+"""
+_ADD_STEPS = f"""
+    {_INSERT} SELECT name, number - 1, key, ordering_key, cause, now(), states
+    FROM unnest(%s::text[], %s::text[], %s::text[], %s::bigint[], %s::text[])
+        WITH ORDINALITY sent (input, key, ordering_key, cause, states, place)
+    JOIN ({records.WATCHED_INPUTS}) watched (name, input, number) USING (input) ORDER BY place
+"""
+_ADD_FILL = f"""
+    INSERT INTO projection_engine.owed_rows (derived, input, key, ordering_key, cause, since, rebuild_id)
+    VALUES (%s, {FILL}, %s, %s, {HISTORY}, now(), %s)
+"""
+_NEXT = Frequent("""
+    SELECT found.* FROM unnest(%s::smallint[], %s::int[]) wanted (number, most), LATERAL (
+        SELECT id, input, key, cause, after, rebuild_id FROM projection_engine.owed_rows
+        WHERE derived = %s AND input = number ORDER BY id LIMIT most
+    ) found
+""")
+_OF_KEYS = """
+    SELECT id, input, key, cause, since, states FROM projection_engine.owed_rows
+    WHERE derived = %s AND ordering_key = ANY(%s::text[]) AND input >= 0 {} ORDER BY since, id
+"""
+_THESE = """
+    derived = %(name)s AND (input, id) IN (SELECT * FROM unnest(%({0}_inputs)s::smallint[], %({0}_ids)s::bigint[]))
+"""
+# An entry that goes on gets a new id, which puts it at the back of the queue. What is written next inherits `since`.
+_SETTLE = Frequent(f"""
+    WITH done AS (
+        DELETE FROM projection_engine.owed_rows WHERE {_THESE.format("done")} RETURNING input, since
+    ), moved AS (
+        UPDATE projection_engine.owed_rows SET id = DEFAULT, after = reached
+        FROM unnest(%(inputs)s::smallint[], %(ids)s::bigint[], %(reached)s::text[]) sent (number, one, reached)
+        WHERE derived = %(name)s AND input = number AND id = one RETURNING input, since
+    )
+    SELECT set_config('projections.owed_since', coalesce(min(since), now())::text, true)
+    FROM (TABLE done UNION ALL TABLE moved) settled WHERE input >= 0
+""")
+_OF_ONE = "FROM projection_engine.owed_rows WHERE derived = %s"
+_ERASE = """
+    DELETE FROM projection_engine.owed_rows WHERE ordering_key = %(key)s AND derived = ANY(%(owned)s::text[]);
+    UPDATE projection_engine.owed_rows SET after = NULL WHERE after::jsonb ? %(id)s
+"""
+_HOLDING = """
+    SELECT derived, array_agg(DISTINCT ordering_key) FROM projection_engine.owed_rows
+    WHERE ordering_key = ANY(%s::text[]) GROUP BY 1 ORDER BY 1
+"""
+_UNPAUSED = f"{_OF_ONE} AND {records.IS_PAUSED} IS FALSE"
+IS_DUE = Frequent(f"SELECT EXISTS (SELECT {_UNPAUSED})")
+# For the sink. Work is due at once, unless the last round failed.
+DUE = f"SELECT CASE WHEN failures > 0 THEN now() ELSE '-infinity' END {_UNPAUSED} LIMIT 1"
+
+Place = tuple[int, Key]  # An input, and the key of a row in it.
+
+
+class Entry(NamedTuple):
+    id: int
+    input: int
+    key: str
+    cause: int
+    after: str | None
+    rebuild_id: int | None
+
+    @property
+    def is_whole(self) -> bool:
+        """Of a fill."""
+        return self.key == "[]"
+
+
+class Pending(NamedTuple):
+    """An entry, with what is needed to tell its history from its news."""
+
+    id: int
+    input: int
+    key: str
+    cause: int
+    since: datetime
+    states: str | None
+
+
+def trigger_name(name: str, number: int) -> str:
+    return f"derived{number}_{name}"
+
+
+def trigger(service: Service, derived: Derived, number: int) -> Trigger:
+    table = derived.inputs[number]
+    names, watched = keys.listed(table.key), records.IS_WATCHED.format(derived.name)
+    ordering_key = f"""'{table.prefix}' || "{table.owner}\"""" if table.is_owned else "''"
+    state = 'CASE WHEN "Watched" THEN to_json("Row")::text END'
+
+    def action(before: str | None, after: str | None) -> str:
+        before, after = (relation and rollups.existing(service, table, relation) for relation in (before, after))
+        old = f'SELECT {names}, {state} "Old", NULL "New" FROM {before} "Row"'
+        new = f'SELECT {names}, NULL "Old", {state} "New" FROM {after} "Row"'
+        # An UPDATE by hand can change a row's key, so the two sides need not match.
+        both = (
+            f'SELECT {names}, max("Old") "Old", max("New") "New" FROM ({old} UNION ALL {new}) "Sides" GROUP BY {names}'
+        )
+        return f"""
+            DECLARE "Watched" boolean := {watched}; "Cause" bigint := {_CAUSE}; "Since" timestamptz := {_SINCE}; BEGIN
+                {_INSERT} SELECT '{derived.name}', {number}, {keys.in_sql(table)}, {ordering_key}, "Cause", "Since",
+                    CASE WHEN "Watched" THEN '[' || coalesce("Old", 'null') || ',' || coalesce("New", 'null') || ']' END
+                FROM ({both if before and after else old if before else new}) "Changed";
+            END;
+        """
+
+    exists = f"""to_regclass('"{derived.name}"') IS NOT NULL"""
+    return Trigger(trigger_name(derived.name, number), table.name, action, exists)
+
+
+def ordering_key(table: Table, key: Key) -> str:
+    """As the trigger records it."""
+    return table.ordering_key(key) if table.is_owned else ""
+
+
+def add(tx: Statements, derived: Derived, causes: Mapping[Key, int]) -> None:
+    """These source rows."""
+    sent = [(keys.encode(key), ordering_key(derived.source, key), cause) for key, cause in causes.items()]
+    if sent:
+        tx.run(_ADD, [derived.name, *arrays.columns(sent)])
+
+
+def add_steps(tx: Statements, of_rows: Sequence[Steps]) -> None:
+    """The states that rows go through within one write, which a trigger cannot see."""
+    sent = [
+        (one.table.name, keys.encode(one.key), ordering_key(one.table, one.key), cause, f"[{before},{state}]")
+        for one in of_rows
+        if (before := msgspec.json.encode(one.before).decode())
+        for cause, state in one.states
+    ]
+    if sent:
+        tx.run(_ADD_STEPS, arrays.columns(sent))
+
+
+def add_fill(tx: Statements, name: str, key: str | None = None, rebuild_id: int | None = None) -> None:
+    """Of the whole table, or of one ordering key's rows."""
+    owners = () if key is None else (key.partition(":")[2],)
+    tx.run(_ADD_FILL, [name, keys.encode(owners), key or "", rebuild_id])
+
+
+def next_of(tx: Statements, name: str, most: Mapping[int, int]) -> list[Entry]:
+    """The oldest entries of each input."""
+    return list(starmap(Entry, tx.rows(_NEXT, [arrays.array(most), arrays.array(most.values()), name])))
+
+
+def by_place(
+    tx: Statements, derived: Derived, places: Iterable[Place], *, with_states: bool
+) -> dict[Place, list[Pending]]:
+    """The entries of these rows in order, and perhaps of others."""
+    wanted = arrays.array({ordering_key(derived.inputs[number], key) for number, key in places})
+    sql = _OF_KEYS.format("AND states IS NOT NULL" if with_states else "")
+    found, pending = list(starmap(Pending, tx.rows(sql, [derived.name, wanted]))), dict[Place, list[Pending]]()
+    for number, table in enumerate(derived.inputs):
+        own = [one for one in found if one.input == number]
+        for key, one in zip(keys.decode(table, [one.key for one in own]), own, strict=True):
+            pending.setdefault((number, key), []).append(one)
+    return pending
+
+
+def settle(tx: Transaction, name: str, done: Collection[Entry | Pending], reached: Mapping[Entry, str]) -> None:
+    """Call it before the rows are written."""
+    asked = {"done_inputs": [one.input for one in done], "done_ids": [one.id for one in done]}
+    asked |= {"inputs": [one.input for one in reached], "ids": [one.id for one in reached]}
+    sent = {part: arrays.array(values) for part, values in asked.items()}
+    tx.run(_SETTLE, sent | {"name": name, "reached": arrays.array(reached.values())})
+
+
+def drop(tx: Statements, name: str, *, keep_source: bool = False) -> None:
+    """With `keep_source`, only the entries of lookups go."""
+    tx.run(f"DELETE {_OF_ONE} AND NOT (input <= {SOURCE} AND %s)", [name, keep_source])
+
+
+def restart_fill(tx: Statements, name: str) -> None:
+    drop_fill(tx, name, None)
+    add_fill(tx, name)
+
+
+def drop_fill(tx: Statements, name: str, rebuild_id: int | None) -> None:
+    tx.run(f"DELETE {_OF_ONE} AND input = {FILL} AND rebuild_id IS NOT DISTINCT FROM %s", [name, rebuild_id])
+
+
+def any_before(tx: Statements, name: str, instant: datetime) -> bool:
+    return bool(tx.value(f"SELECT EXISTS (SELECT {_OF_ONE} AND since <= %s)", [name, instant]))
+
+
+def waiting(tx: Statements, name: str) -> Waiting:
+    return Waiting.read(tx, f"SELECT since {_OF_ONE} AND input >= 0 ORDER BY input DESC, id", [name])
+
+
+def erase(tx: Statements, key: str, owned: Collection[str]) -> None:
+    """Entries stay where other owners' rows look up the key's. One that has stopped at its row starts again."""
+    tx.run(_ERASE, {"key": key, "id": key.partition(":")[2], "owned": arrays.array(owned)})
+
+
+def exists(name: str, condition: str) -> str:
+    """For another package's SQL. The condition is on "Owed", which has `input`, `ordering_key` and `since`."""
+    return f"""EXISTS (SELECT FROM projection_engine.owed_rows "Owed" WHERE derived = '{name}' AND {condition})"""
+
+
+def holding(tx: Statements, ordering_keys: Collection[str]) -> list[tuple[str, list[str]]]:
+    return tx.rows(_HOLDING, [arrays.array(ordering_keys)])

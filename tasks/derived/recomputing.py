@@ -1,0 +1,162 @@
+"""One round: read in a snapshot, call the function outside any transaction, and write, under the sink's lock."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+from models.plurals import counted
+from models.projection.changes import Change, differences
+from models.projection.derived import Derived
+from models.projection.row import Key
+from tasks.db import bisection, rows
+from tasks.db.database import Statements, Transaction
+from tasks.db.errors import Unwritable
+from tasks.derived import computing, failed, owed, records, sources, stages
+from tasks.derived.computing import Rows
+from tasks.derived.stages import Stage
+from tasks.derived.taking import Work
+from tasks.projection import history, outbox, rollups
+from tasks.projection.outbox import HISTORY
+from tasks.refold import rebuild_jobs
+from tasks.runtime.service import Service
+from tasks.runtime.wakeups import ADVANCED
+
+log = logging.getLogger(__name__)
+
+Choose = Callable[[Statements, Sequence[int]], Work]  # It is given the bounds between the ranks of causes.
+
+
+class Recomputation:
+    def __init__(self, service: Service, derived: Derived, choose: Choose) -> None:
+        self._service, self._derived = service, derived
+        with service.database.transaction(snapshot=True) as tx:
+            self.record = records.require(service, tx, derived)
+            news_after = history.news_bounds(service, tx, derived.table) if self.record.watched else ()
+            self._bounds = sorted({HISTORY, *news_after})
+            self._work = choose(tx, self._bounds)
+            self._failed = failed.among(tx, derived, self._work.causes)
+            self._stages = self._read(tx)
+        self._computed = dict[Key, list[tuple[Stage, Rows]]]()
+        self._errors, self._changes = dict[Key, BaseException](), list[Change]()
+        self._mended = 0
+
+    def _read(self, tx: Statements) -> dict[Key, list[Stage]]:
+        derived, work = self._derived, self._work
+        for key, one in self._failed.items():
+            work.add([key], one.cause)
+        state = sources.load(tx, derived, work.causes)
+        if not self.record.watched:
+            return stages.plain(derived, state, work.causes)
+        timelines = stages.Timelines(tx, derived, state, list(work.causes), self._bounds)
+        return {key: timelines.stages(key, cause, self._join(key, timelines)) for key, cause in work.causes.items()}
+
+    def _join(self, key: Key, timelines: stages.Timelines) -> int | None:
+        """Take all of the row's entries. Returns the cause of any earlier change that has no recorded states."""
+        own, recorded = self._work.entries.setdefault(key, []), timelines.of_source(key)
+        ids = {one.id for one in recorded}
+        own[:] = [one for one in own if one.id not in ids]
+        causes = [one.cause for one in own] + ([self._failed[key].cause] if key in self._failed else [])
+        own += recorded
+        return max(causes, default=None if self.record.filled else HISTORY)
+
+    def run(self) -> set[Key]:
+        """Returns the source keys that it dealt with: none if an erasure, a pause or a deploy came between."""
+        service, derived = self._service, self._derived
+        self._mend_rollups()
+        self._compute()
+        with service.database.transaction() as tx:
+            if records.require(service, tx, derived, lock=True).epoch != self.record.epoch:
+                return set()
+            self._settle(tx)
+            self._write_all(tx)
+            self._record_failures(tx)
+            self._advance_fills(tx)
+            service.wake_after(tx, ADVANCED)
+        return {*self._computed, *self._errors}
+
+    def _mend_rollups(self) -> None:
+        """A rebuild does that first, as a projector's does."""
+        if any(one.rebuild_id and one.is_whole and not one.after for one in self._work.fills):
+            self._mended = rollups.mend_all(self._service, self._derived)
+
+    def _compute(self) -> None:
+        """A state on the way that fails is passed over."""
+        errors = {key: one.error for key, one in self._failed.items() if key not in self._work.forgiven}
+        asked = {key: [stage.inputs for stage in own] for key, own in self._stages.items()}
+        found = computing.compute(self._service, self._derived, asked, self._service.database.keep_alive, errors)
+        for key, answers in found.items():
+            if isinstance(error := answers[-1], BaseException) and self._stages[key][-1].inputs[0]:
+                self._errors[key] = error
+            elif isinstance(error, BaseException):  # An earlier crash is held against it, but its source is gone.
+                self._computed[key] = [(self._stages[key][-1], {})]
+            else:
+                staged = zip(self._stages[key], answers, strict=True)
+                self._computed[key] = [(stage, one) for stage, one in staged if isinstance(one, dict)]
+
+    def _settle(self, tx: Transaction) -> None:
+        """A source row that there was no time for stays owed, or becomes so."""
+        work, left = self._work, self._stages.keys() - self._computed.keys() - self._errors.keys()
+        done = [entry for key, own in work.entries.items() if key not in left for entry in own]
+        owed.settle(tx, self._derived.name, [*done, *work.done], work.reached)
+        covered = {key for key in left if any(one.cause >= work.causes[key] for one in work.entries.get(key, ()))}
+        owed.add(tx, self._derived, {key: work.causes[key] for key in left - covered})
+
+    def _write_all(self, tx: Transaction) -> None:
+        width, stored = len(self._derived.source.key), defaultdict[Key, Rows](dict)
+        for key, row in rows.load_under(tx, self._derived.table, self._computed).items():
+            stored[key[:width]][key] = row
+
+        def write(source_keys: Sequence[Key]) -> None:
+            self._changes += self._write(tx, source_keys, stored)
+
+        refused = [key for key, _ in bisection.culprits(tx, list(self._computed), write, Unwritable)]
+        for key in refused:  # A state on the way may be to blame.
+            del self._computed[key][:-1]
+        self._errors.update(bisection.culprits(tx, refused, write, Unwritable))
+
+    def _write(self, tx: Transaction, source_keys: Sequence[Key], stored: dict[Key, Rows]) -> list[Change]:
+        """One write for each run of stages whose causes are of one rank."""
+        table, written, bounds = self._derived.table, list[Change](), self._bounds
+        staged = [
+            (stage.order, stages.rank(bounds, stage.cause), stage.cause, key, wanted)
+            for key in source_keys
+            for stage, wanted in self._computed[key]
+        ]
+        present = dict[Key, Rows]()
+        for _, group in groupby(sorted(staged, key=lambda one: one[:2]), lambda one: one[1]):
+            run = list(group)
+            targets = {key: wanted for *_, key, wanted in run}
+            before = {own: row for key in targets for own, row in present.get(key, stored[key]).items()}
+            after = {own: row for wanted in targets.values() for own, row in wanted.items()}
+            if changes := list(differences({table: before}, {table: after})):
+                outbox.caused_by(tx, max(one[2] for one in run))
+                outbox.store(self._service, tx, changes)
+                written += changes
+            present |= targets
+        return written
+
+    def _record_failures(self, tx: Transaction) -> None:
+        failed.resolve(
+            tx, map(self._failed.__getitem__, self._failed.keys() & self._computed.keys() - self._errors.keys())
+        )
+        for key, error in self._errors.items():
+            last, earlier = self._stages[key][-1], self._failed.get(key)
+            cause = max(stage.cause for stage in self._stages[key])
+            failed.record(tx, self._derived, key, last.inputs[0], error, cause, earlier)
+        if new := len(self._errors.keys() - self._failed.keys()):
+            name = self._derived.name
+            log.error("%s failed on %s; see `projections dlq list --projector %s`", name, counted(new, "row"), name)
+            self._service.wake_after(tx, *self._service.registry.after_dead_letter)
+
+    def _advance_fills(self, tx: Transaction) -> None:
+        name, width = self._derived.name, len(self._derived.source.key)
+        for entry, found in self._work.fills.items():
+            ended, own = entry not in self._work.reached, set(found)
+            if entry.rebuild_id:
+                changed = self._mended + sum(change.key[:width] in own for change in self._changes)
+                counts = {"keys": len(own), "failed": len(own & self._errors.keys()), "changed": changed}
+                if not rebuild_jobs.advance(tx, entry.rebuild_id, counts, ended=ended):
+                    owed.drop_fill(tx, name, entry.rebuild_id)
+            if ended and entry.is_whole:
+                records.update(tx, name, drift=0, **({} if entry.rebuild_id else {"filled": True}))

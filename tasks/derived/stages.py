@@ -1,0 +1,92 @@
+"""Keeping history apart from news along a chain that ends in a notify.
+
+A recomputation can stand for many changes. Where some are history and some are news, the derived rows are written once
+for each run of either kind, from the states that the entries hold. So what is built on them sees the true causes.
+"""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import msgspec
+
+from models.projection.changes import State
+from models.projection.derived import Derived, Inputs
+from models.projection.row import Key, Row
+from tasks.db.database import Statements
+from tasks.derived import owed, sources
+from tasks.derived.owed import SOURCE, Pending, Place
+
+
+class Stage(NamedTuple):
+    order: tuple[Any, ...]  # Among the stages of all rows. Those that come first have an empty one.
+    cause: int
+    inputs: Inputs
+
+
+def rank(bounds: Sequence[int], cause: int) -> int:
+    """Causes of one rank are history to the same notifies."""
+    return bisect_left(bounds, cause)
+
+
+class Timelines:
+    """The entries that are pending for some source rows, and for the rows that they look up, in one snapshot."""
+
+    def __init__(self, tx: Statements, derived: Derived, state: State, source_keys: Sequence[Key], bounds: list[int]):
+        self._tx, self._derived, self._state, self._bounds = tx, derived, state, bounds
+        places = {place for key in source_keys for place in sources.places(derived, state, key)}
+        self._pending = owed.by_place(tx, derived, places, with_states=True)
+
+    def of_source(self, key: Key) -> list[Pending]:
+        """The present row reflects these, so its recomputation settles them too."""
+        return self._pending.get((SOURCE, key), [])
+
+    def stages(self, key: Key, cause: int, start: int | None) -> list[Stage]:
+        """If the stored rows may not be those of the state before the changes, `start` is the cause of that state."""
+        present = self._derived.inputs_of(self._state[self._derived.source].get(key), self._state)
+        changes = [
+            (place, one)
+            for place in sources.places(self._derived, self._state, key)
+            for one in self._pending.get(place, ())
+        ]
+        changes.sort(key=lambda change: (change[1].since, change[1].id))
+        runs = [list(run) for _, run in groupby(changes, lambda change: rank(self._bounds, change[1].cause))]
+        if not runs:
+            return [Stage((), cause, present)]
+        marks = [((run[-1][1].since, run[-1][1].id), max(one.cause for _, one in run)) for run in runs]
+        order, last = marks[-1]
+        earlier = list[Stage]()
+        if present[0] and (
+            len(runs) > 1 or (start is not None and rank(self._bounds, start) != rank(self._bounds, last))
+        ):
+            with suppress(msgspec.ValidationError, ValueError):  # The states are from before a change of the row class.
+                rows = {place: self._states(place, one)[0] for place, one in reversed(changes)}
+                earlier += [] if start is None else [Stage((), start, self._inputs(key, rows))]
+                for run, mark in zip(runs[:-1], marks, strict=False):
+                    rows |= {place: self._states(place, one)[1] for place, one in run}
+                    earlier.append(Stage(*mark, self._inputs(key, rows)))
+        is_explained = rank(self._bounds, cause) <= max(rank(self._bounds, own) for _, own in marks)
+        return [*earlier, Stage(order, last if is_explained else cause, present)]
+
+    def _states(self, place: Place, entry: Pending) -> list[Row | None]:
+        table, sides = self._derived.inputs[place[0]], msgspec.json.decode(entry.states or "", type=list[msgspec.Raw])
+        return [None if text == "null" else table.row_from_json(text) for text in (str(one, "utf-8") for one in sides)]
+
+    def _inputs(self, key: Key, rows: Mapping[Place, Row | None]) -> Inputs:
+        """With these rows in place of the present ones. An earlier source row may have looked up other rows."""
+        derived = self._derived
+        present = self._state[derived.source][key]
+        if (source := rows.get((SOURCE, key), present)) is None:
+            return derived.inputs_of(None, {})
+        is_alike = all(one.key_of(source) == one.key_of(present) for one in derived.lookups)
+        state = self._state if is_alike else sources.looked_up(self._tx, derived, [source])
+        found = zip(derived.lookups, derived.inputs_of(source, state)[1:], strict=True)
+        return [source, *(rows.get((number, one.key_of(source)), row) for number, (one, row) in enumerate(found, 1))]
+
+
+def plain(derived: Derived, state: State, causes: Mapping[Key, int]) -> dict[Key, list[Stage]]:
+    """Where no notify is built on the table, only the present state is written."""
+    found = state[derived.source]
+    return {key: [Stage((), cause, derived.inputs_of(found.get(key), state))] for key, cause in causes.items()}

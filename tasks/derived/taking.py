@@ -1,0 +1,84 @@
+"""Choosing a round's work from the entries.
+
+Changed source rows come first. The changes of looked-up rows and the fills share the rest of the round, and one that is
+not finished goes to the back of the queue. So a row with many dependants holds up nobody.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from models.projection.derived import Derived
+from models.projection.row import Key
+from tasks.db.database import Statements
+from tasks.derived import keys, owed, sources, stages
+from tasks.derived.owed import FILL, SOURCE, Entry, Pending
+from tasks.projection.outbox import HISTORY
+
+_MOST_LOOKED_UP = 500  # Entries that a round reads, for each lookup.
+_LEAST_SHARE = 4  # Source rows, for each looked-up row in a round.
+
+
+@dataclass
+class Work:
+    causes: dict[Key, int] = field(default_factory=dict)  # The source keys to recompute.
+    entries: dict[Key, list[Entry | Pending]] = field(default_factory=dict)  # Those of the source rows themselves.
+    done: list[Entry] = field(default_factory=list)  # The others that end with this round,
+    reached: dict[Entry, str] = field(default_factory=dict)  # and how far the rest get.
+    fills: dict[Entry, list[Key]] = field(default_factory=dict)
+    forgiven: set[Key] = field(default_factory=set)  # These get a full try, however they last failed.
+
+    def add(self, source_keys: Iterable[Key], cause: int) -> None:
+        self.causes |= {key: max(cause, self.causes.get(key, HISTORY)) for key in source_keys}
+
+    def advance(self, entry: Entry, found: Sequence[str], limit: int) -> None:
+        if len(found) < limit:
+            self.done.append(entry)
+        else:
+            self.reached[entry] = found[-1]
+
+
+def take(tx: Statements, derived: Derived, size: int, bounds: Sequence[int]) -> Work:
+    lookups, work, by_input = range(1, len(derived.inputs)), Work(), defaultdict[int, list[Entry]](list)
+    most = {SOURCE: size, FILL: 1} | dict.fromkeys(lookups, _MOST_LOOKED_UP)
+    for entry in owed.next_of(tx, derived.name, most):
+        by_input[entry.input].append(entry)
+    changed = by_input.pop(SOURCE, [])
+    for key, entry in zip(keys.decode(derived.source, [one.key for one in changed]), changed, strict=True):
+        work.entries.setdefault(key, []).append(entry)
+        work.causes[key] = max(entry.cause, work.causes.get(key, HISTORY))
+    room = max(max(size - len(work.causes), size // 4) // max(len(by_input), 1), 1)
+    for number, entries in by_input.items():
+        if number == FILL:
+            _take_fill(tx, derived, entries[0], room, work)
+        else:
+            _take_dependants(tx, derived, _distinct(entries, bounds, work), room, work)
+    return work
+
+
+def _take_fill(tx: Statements, derived: Derived, entry: Entry, room: int, work: Work) -> None:
+    span = sources.Span(entry.after, owners=msgspec.json.decode(entry.key) or None)
+    work.advance(entry, found := sources.page(tx, derived, span, room), room)
+    work.fills[entry] = keys.decode(derived.source, found)
+    work.add(work.fills[entry], HISTORY)
+    work.forgiven.update(work.fills[entry])
+
+
+def _distinct(entries: list[Entry], bounds: Sequence[int], work: Work) -> list[Entry]:
+    """A row that keeps changing has one pass under way and one that waits, which stands for all later changes."""
+    under_way, firsts = {one.key for one in entries if one.after}, dict[object, Entry]()
+    for entry in entries:
+        if firsts.setdefault((entry.key, entry.after, stages.rank(bounds, entry.cause)), entry) is not entry:
+            work.done.append(entry)
+    return [one for one in firsts.values() if one.after or one.key not in under_way]
+
+
+def _take_dependants(tx: Statements, derived: Derived, entries: list[Entry], room: int, work: Work) -> None:
+    entries = entries[: room // _LEAST_SHARE + 1]
+    share, table = max(room // len(entries), 1), derived.inputs[entries[0].input]
+    pages = sources.dependants(tx, derived, table, [(one.key, one.after) for one in entries], share)
+    for entry, found in zip(entries, pages, strict=True):
+        work.advance(entry, found, share)
+        work.add(keys.decode(derived.source, found), entry.cause)
