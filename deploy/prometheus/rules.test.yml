@@ -499,6 +499,39 @@ tests:
               summary: milestones has kept failing for 10 minutes
               runbook: docs/runbook.md#a-reaction-fails
 
+  - name: ProjectionDerivedLate names the table, unless it is paused
+    interval: 1m
+    input_series:
+      - series: projection_derived_lag_seconds{table="badges"}
+        values: 0+60x20
+      - series: projection_derived_paused{table="badges"}
+        values: 0x12 1x7
+    alert_rule_test:
+      - {eval_time: 5m, alertname: ProjectionDerivedLate}
+      - eval_time: 10m
+        alertname: ProjectionDerivedLate
+        exp_alerts:
+          - exp_labels: {table: badges, severity: warning}
+            exp_annotations:
+              summary: badges is over 5 minutes behind
+              runbook: docs/runbook.md#a-derived-table-is-late-or-stale
+      - {eval_time: 18m, alertname: ProjectionDerivedLate}
+
+  - name: ProjectionDerivedStale names the table
+    interval: 1m
+    input_series:
+      - series: projection_derived_dead_letters{table="badges"}
+        values: 0x19 1x20
+    alert_rule_test:
+      - {eval_time: 19m, alertname: ProjectionDerivedStale}
+      - eval_time: 35m
+        alertname: ProjectionDerivedStale
+        exp_alerts:
+          - exp_labels: {table: badges, severity: warning}
+            exp_annotations:
+              summary: badges has dead letters
+              runbook: docs/runbook.md#a-derived-table-is-late-or-stale
+
   - name: ProjectionReactionRefused names the reaction
     interval: 1m
     input_series:

@@ -204,6 +204,24 @@ groups:
           summary: "No API server is being scraped, so no other alert can fire"
           runbook: docs/runbook.md#there-are-no-metrics
 
+  - name: projections-derived
+    rules:
+      - alert: ProjectionDerivedLate
+        expr: max by (table) (projection_derived_lag_seconds) > 300 unless max by (table) (projection_derived_paused) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.table }} is over 5 minutes behind"
+          runbook: docs/runbook.md#a-derived-table-is-late-or-stale
+
+      - alert: ProjectionDerivedStale
+        expr: max by (table) (projection_derived_dead_letters) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.table }} has dead letters"
+          runbook: docs/runbook.md#a-derived-table-is-late-or-stale
+
   - name: projections-reactions
     rules:
       - alert: ProjectionReactionLate

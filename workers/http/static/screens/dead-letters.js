@@ -17,6 +17,10 @@ const KINDS = {
     "The projector will do without it for good, through every rebuild. The key's later events go on.",
   ],
   message: ["Messages that were refused", "It will never be sent."],
+  row: [
+    "Rows that a derived table failed on",
+    "The row will have no derived rows for as long as the function fails on it.",
+  ],
   conflict: ["Conflicts on an event_id", "The first event with that id stands, and this one is dropped."],
 };
 const OPEN = ["dead", "retrying"];
