@@ -106,7 +106,7 @@ def test_projectors_added_later_catch_up_to_the_rows_that_the_test_helpers_give(
     site.project()
     site.append(events)
     site.project()
-    for projector in site.service.registry.with_rows(["leaderboard", "handles", "trouble", "progress"]):
+    for projector in site.service.registry.writers(["leaderboard", "handles", "trouble", "progress"]):
         for table in projector.tables:
             assert site.rows(table.name) == list(map(asdict, given(projector, events).rows(table.row))) != []
 

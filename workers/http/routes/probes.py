@@ -10,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from pydantic import create_model
 
 from tasks.bigquery.extension import BigQueryHealth
+from tasks.derived.status import DerivedStatus
 from tasks.monitoring.health import Health, answer
 from tasks.monitoring.metrics import exposition
 from tasks.reactions.status import ReactionStatus
@@ -26,6 +27,7 @@ _FIELDS = {field.name: (field.type, ...) for field in fields(Health) if field.na
 _ADDED = {
     "subscription_connected": (bool | None, ...),
     "bigquery": (BigQueryHealth | None, ...),
+    "derived": (dict[str, DerivedStatus] | None, ...),
     "reactions": (dict[str, ReactionStatus] | None, ...),
 }
 Answer = create_model("Health", **(_FIELDS | _ADDED))  # type: ignore[call-overload]
