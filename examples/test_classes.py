@@ -1,9 +1,9 @@
 from datetime import date
 
-from classes import ClassJoined, class_weeks, classes
+from classes import ClassJoined, class_weeks, classes, goal
 
 from models import ItemRecalled
-from models.testing import check_any_order, event, totals
+from models.testing import check_any_order, event, messages, totals
 
 CAT = {"item_id": "cat", "progress_id": "p1"}
 EVENTS = [
@@ -24,3 +24,15 @@ def test_a_change_of_class_leaves_past_weeks_alone():
 
 def test_the_order_of_arrival_changes_nothing():
     check_any_order(classes, EVENTS)
+
+
+def test_a_class_is_told_once_when_it_reaches_its_weekly_goal():
+    users = ["ann", "bo"]
+    joined = [event(ClassJoined, "2025-01-06T08:00:00Z", user_id=user, class_id="red") for user in users]
+    recalls = [
+        event(ItemRecalled, f"2025-01-06T09:{minute:02}:00Z", user_id=user, **CAT, recall_quality=5)
+        for minute, user in enumerate(users * 11)
+    ]
+    [sent] = messages(goal, joined + recalls)
+    assert sent.body == {"class_id": "red", "week": "2025-01-06", "learners": 2, "points": 100}
+    assert messages(goal, joined + recalls[:19]) == messages(goal, recalls[20:], history=joined + recalls[:20]) == []

@@ -6,15 +6,16 @@ from datetime import UTC, datetime
 
 import pytest
 
-from models import ItemRecalled, LearningSession, Message, Mirror, Notify, Projector, Refused, Rollup, Row
+from models import ItemRecalled, LearningSession, Message, Mirror, Notify, Projector, Refused, Rollup, Row, derived
 from models.events.keys import lane_of
 from tasks.projection import batch, lanes, rollups
 from tasks.reactions import planning
 from tasks.refold import replay
 from tests import alarms
 from tests.alarms import outside
-from tests.events import amended, merged, recalled, started, voided
+from tests.events import amended, event, merged, recalled, started, voided
 from tests.readings import reasons
+from tests.site import ROOT, until
 from tests.tasks.reactions.test_history import OLD, ago, happen, new, now, old
 
 ANN = "ann"
@@ -206,3 +207,55 @@ def test_a_group_with_a_long_key_has_its_message_and_its_dead_letter(site):
     site.cli("erase", "c", "--yes")
     site.react()
     assert not site.json("reactions")[0]["dead_letters"]
+
+
+class OwnCopy(Row):
+    table = "own_copies"
+    item_id: str
+    user_id: str
+    recalls: int = 0
+
+
+class SharedCopy(Row):
+    table = "shared_copies"
+    item_id: str
+    recalls: int = 0
+
+
+@derived
+def own_copies(row: users.Row) -> OwnCopy:
+    return OwnCopy(row.item_id, row.user_id, row.recalls)
+
+
+@derived
+def shared_copies(row: items.Row) -> SharedCopy:
+    return SharedCopy(row.item_id, row.recalls)
+
+
+@pytest.mark.parametrize(
+    ("source", "sent"),
+    [(own_copies, ["user:ann 2", "user:bo 1"]), (shared_copies, [f'shared_copies/["cat"] {n}' for n in (2, 4)])],
+    ids=["owner second", "no owner"],
+)
+def test_a_table_that_is_derived_from_a_rollup_sends_its_news_under_its_ordering_key(site, source, sent):
+    def send(delivery):
+        outside.sent.append(f"{delivery.ordering_key} {delivery.name}")
+
+    deploy(site, source, Notify("told", source, notify(source).messages, send), lanes=1)
+    site.append([old(), new(), old(), new("bo")])
+    site.project()
+    site.derive()
+    assert happen(site) == sent
+    site.cli("erase", ANN, "--yes")
+    assert not site.rows("projection_engine.settled", ordering_key=f"user:{ANN}")
+
+
+def test_a_worker_is_woken_to_send_a_classs_goal(site, receiver):
+    site.load(ROOT / "examples/classes.py")
+    site.react()
+    site.worker("classes", "goal", concurrency=1)
+    joined = [event("ClassJoined", user_id=user, class_id="red") for user in (ANN, GUEST)]
+    at = ago()
+    site.append([*joined, *(recalled(user, quality=5, at=at) for user in (ANN, GUEST) * 10)])
+    [body] = until(lambda: receiver.bodies)
+    assert (body["class_id"], body["learners"], body["points"]) == ("red", 2, 100)
