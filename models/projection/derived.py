@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from enum import EnumType
 from inspect import isasyncgenfunction, iscoroutinefunction, isfunction, signature
 from types import NoneType
 from typing import Any, TypedDict, Unpack, get_args, get_origin, get_type_hints, overload
@@ -10,9 +11,9 @@ from models.errors import BadDeclaration
 from models.events.calendar import Calendar
 from models.projection import lineage
 from models.projection.changes import State
-from models.projection.columns import alternatives
+from models.projection.columns import Column, alternatives
 from models.projection.projector import check_name
-from models.projection.row import Key, Row, Table, getter, is_row_class, table_of
+from models.projection.row import ONLY_ROW, Key, Row, Table, getter, is_row_class, table_of
 
 MAX_ROWS_PER_SOURCE = 10_000
 
@@ -67,7 +68,7 @@ class Derived:
             )
         self.source = tables[0]
         self.lookups = [
-            Lookup(table, getter(table.key), is_row_class(hint))
+            Lookup(table, _key_getter(table), is_row_class(hint))
             for table, hint in zip(tables[1:], taken[1:], strict=True)
         ]
         given = hints.get("return")
@@ -88,13 +89,13 @@ class Derived:
             )
         if self.table.unique:
             raise BadDeclaration(f"{row} cannot have `unique`, since the row that wins would depend on the order")
-        types = {column.name: column.sql_type for column in source.columns}
+        types = {column.name: _key_type(column) for column in source.columns} | {ONLY_ROW: "boolean"}
         for table in (one.table for one in self.lookups):
             for column in table.columns[: len(table.key)]:
-                if types.get(column.name) != column.sql_type:
+                if types.get(column.name) != (kind := _key_type(column)):
                     raise BadDeclaration(
                         f"{table.row.__name__} is looked up by its key, but {source.row.__name__} has no column "
-                        f"{column.name} of {column.sql_type}; add one, or derive a table that has it first"
+                        f"{column.name} of {kind}; add one, or derive a table that has it first"
                     )
 
     def _check_options(self) -> None:
@@ -136,6 +137,22 @@ class Derived:
             if rows.setdefault(key, row) != row:
                 raise ValueError(f"{self.function.__name__} gave two different rows with one key")
         return rows
+
+
+def matched(table: Table) -> tuple[str, ...]:
+    """The source's columns by which a row of this table is looked up."""
+    return tuple(name for name in table.key if name != ONLY_ROW)
+
+
+def _key_getter(table: Table) -> Callable[[Row], Key]:
+    if ONLY_ROW not in table.key:
+        return getter(table.key)
+    return lambda row: tuple(name == ONLY_ROW or getattr(row, name) for name in table.key)
+
+
+def _key_type(column: Column) -> str:
+    """An enum's member is not equal to its value, so it would find no row of another type."""
+    return column.declared.__name__ if isinstance(column.declared, EnumType) else column.sql_type
 
 
 def _table_in(hint: Any) -> Table | None:

@@ -25,9 +25,8 @@ from models.projection.formulas import (
     trimmed,
 )
 from models.projection.projector import check_name
-from models.projection.row import Key, Row, Table, getter, source_of
+from models.projection.row import ONLY_ROW, Key, Row, Table, getter, source_of
 
-_ONLY_ROW = "only_row"  # The key of a rollup that has one group.
 _KEY_BYTES = 2400  # For all the text in a group's key. An index entry holds 2,704, with the sums that may be in it.
 _ZEROS: dict[str | None, tuple[type, Any]] = {"bigint": (int, 0), "numeric": (Decimal, Decimal(0))}
 
@@ -65,7 +64,7 @@ class Rollup:
             if isinstance(by, str) or not all(str(column).isidentifier() for column in by):
                 raise BadDeclaration('write a list of columns, such as by=["item_id"]')
             self.by = {column: self._grouping(column) for column in by}
-        self.groups = dict(self.by) or {_ONLY_ROW: self._grouping("True")}
+        self.groups = dict(self.by) or {ONLY_ROW: self._grouping("True")}
         texts = {column: one for column, one in self.groups.items() if one.sql_type == "text" and not one.declared}
         self.groups |= {column: shortened(one, _KEY_BYTES // len(texts)) for column, one in texts.items()}
         with self._checking("where"):

@@ -20,6 +20,7 @@ Key = tuple[Any, ...]
 
 NAME = re.compile(r"[a-z][a-z0-9_]{0,47}")
 _MOST_KEY_BYTES = 800  # As in the longest id. Message ids are made from ordering keys, so this can never change.
+ONLY_ROW = "only_row"  # The key of a rollup that has one group. It is always true.
 NEEDS_AN_OWNER = "must start with `user_id: str`, or with its events' own key as a str"
 
 

@@ -6,7 +6,7 @@ from functools import cache
 
 from models.projection import lineage
 from models.projection.changes import State
-from models.projection.derived import Derived
+from models.projection.derived import Derived, matched
 from models.projection.rollup import Rollup
 from models.projection.row import Key, Row, Table
 from tasks.db import arrays, rows
@@ -59,15 +59,18 @@ def indexes(derived: Derived) -> list[Index]:
     """On the source, to find the rows that look up a given one, where its key does not serve."""
     source = derived.source
     return [
-        Index(source, (*table.key, *order), unique=False)
+        Index(source, (*names, *order), unique=False)
         for table in derived.inputs[1:]
-        if (order := _order(derived, table)) and set(table.key) != set(source.key[: len(table.key)])
+        if (order := _order(derived, table))
+        and (names := matched(table))
+        and set(names) != set(source.key[: len(names)])
     ]
 
 
 def looks_up(table: Table, key: str) -> str:
     """A condition on a source row: that it looks up the row of `table` whose key the SQL expression gives."""
-    return f"({keys.listed(table.key)}) = ({keys.parts_in_sql(table, key, table.key)})"
+    names = matched(table)
+    return f"({keys.listed(names)}) = ({keys.parts_in_sql(table, key, names)})" if names else "true"
 
 
 @cache

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from datetime import date
+from enum import Enum
 from itertools import count
 
 import pytest
@@ -18,7 +19,9 @@ from tests.events import created, recalled, voided
 
 def row_class(name, fields="user_id: str; item_id: str; note: str = ''", **more):
     body = "; ".join([f"table = {name!r}", fields, *(f"{option} = {value!r}" for option, value in more.items())])
-    exec(f"class {name.title()}(Row): {body}", found := {"Row": Row, "date": date})
+    exec(
+        f"class {name.title()}(Row): {body}", found := {"Row": Row, "date": date, "Kind": Enum("Kind", {"CAT": "cat"})}
+    )
     return found[name.title()]
 
 
@@ -42,6 +45,7 @@ Note = row_class("note")
         ([ItemProgress], row_class("total", "user_id: str; n: int = 0"), r"\(user_id, item_id\).*put a Rollup on top"),
         ([DailyStats], row_class("day", "user_id: str; date: str"), "the same types"),
         ([UserStreak, ItemMapping], Note, "UserStreak has no column item_id of text"),
+        ([ItemProgress, row_class("pet", "user_id: str; item_id: Kind")], Note, "no column item_id of Kind"),
         ([ItemProgress], row_class("rare", unique=(("note",),)), "cannot have `unique`"),
         ([UserStreak], ItemProgress, "is written by progress"),
     ],

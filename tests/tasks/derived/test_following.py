@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import asdict
 
 from models.testing import given
-from tasks.derived import sink
+from tasks.derived import progress, sink
 from tasks.operations import erasure, exporting
 from tasks.outbox import loop
 from tests import levels
@@ -57,6 +57,33 @@ def test_a_looked_up_row_may_arrive_late_change_and_be_voided(site):
     assert stored(site) == ["bo dog 1"]
     happen(site, voided(late, "2024-05-01T00:00:00Z"))
     assert site.sql("SELECT * FROM item_levels ORDER BY 1") == [("cat", 3), ("dog", 1)]
+
+
+SHARES = """
+from models import Rollup, Row, UserStreak, derived
+
+everyone = Rollup("everyone", UserStreak, count="learners")
+
+class Share(Row):
+    table = "shares"
+    user_id: str
+    among: int = 0
+
+@derived
+def shares(streak: UserStreak, total: everyone.Row) -> Share:
+    return Share(streak.user_id, total.learners)
+"""
+
+
+@pytest.mark.usefixtures("small_rounds")
+def test_every_row_can_look_up_the_one_row_of_a_rollup_without_by(site):
+    levels.deploy(site, SHARES)
+    happen(site, *(recalled(f"u{number}") for number in range(10)))
+    site.append([recalled()])
+    site.project()
+    assert [one.name for one in progress.behind(site.service, "user:u1", None)[1]] == ["shares"]
+    site.derive()
+    assert site.sql("SELECT among, count(*) FROM shares GROUP BY 1") == [(11, 11)]
 
 
 def test_rows_follow_a_merge_and_its_void(site):
