@@ -42,7 +42,8 @@ def upgrade() -> None:
             key text NOT NULL,
             cause bigint NOT NULL,
             error text NOT NULL,
-            discarded boolean NOT NULL DEFAULT false
+            discarded boolean NOT NULL DEFAULT false,
+            changes text NOT NULL
         );
         CREATE INDEX failed_rows_by_key ON projection_engine.failed_rows (derived, ordering_key)
     """)

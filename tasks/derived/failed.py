@@ -1,6 +1,6 @@
 """The table `failed_rows`: the source rows whose derived rows are stale, each with its dead letter."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from itertools import starmap
 from typing import NamedTuple
 
@@ -11,15 +11,17 @@ from models.projection.row import Key, Row
 from tasks.db import arrays
 from tasks.db.database import Statements
 from tasks.derived import keys
+from tasks.derived.owed import Pending
 from tasks.projection import dead_letters, sink_letters
 from tasks.projection.parking import Failure
 
-_SELECT = "SELECT dead_letter_id, key, cause, error, discarded FROM projection_engine.failed_rows"
+_SELECT = "SELECT dead_letter_id, key, cause, error, discarded, changes FROM projection_engine.failed_rows"
 _OF_KEYS = f"{_SELECT} WHERE derived = %s AND ordering_key = ANY(%s::text[])"
 _ANY = "SELECT EXISTS (SELECT FROM projection_engine.failed_rows WHERE derived = %s)"
 _SAVE = """
-    INSERT INTO projection_engine.failed_rows VALUES (%s, %s, %s, %s, %s, %s)
-    ON CONFLICT (dead_letter_id) DO UPDATE SET cause = excluded.cause, error = excluded.error
+    INSERT INTO projection_engine.failed_rows VALUES (%s, %s, %s, %s, %s, %s, false, %s)
+    ON CONFLICT (dead_letter_id) DO UPDATE
+    SET cause = excluded.cause, error = excluded.error, changes = excluded.changes
 """
 _DELETE = "DELETE FROM projection_engine.failed_rows WHERE {} RETURNING dead_letter_id"
 _DISCARD = "UPDATE projection_engine.failed_rows SET discarded = true WHERE dead_letter_id = %s"
@@ -36,6 +38,12 @@ class Failed(NamedTuple):
     cause: int
     error: str
     discarded: bool
+    changes: str
+
+    @property
+    def entries(self) -> list[Pending]:
+        """The changes of the source row that its derived rows have missed, if their states were recorded."""
+        return msgspec.json.decode(self.changes, type=list[Pending])
 
 
 def exists(name: str, ordering_key: str | None) -> str:
@@ -64,6 +72,7 @@ def record(
     row: Row | None,
     error: BaseException,
     cause: int,
+    entries: Sequence[Pending],
     earlier: Failed | None,
 ) -> None:
     """The letter has the source row, and its key in place of an event's id."""
@@ -73,7 +82,8 @@ def record(
     letter |= {"error": failure.error, "traceback": failure.traceback}
     letter_id = dead_letters.record(tx, (earlier and earlier.letter_id) or None, letter)
     if letter_id:
-        tx.run(_SAVE, [letter_id, derived.name, ordering_key, keys.encode(key), cause, failure.error])
+        changes = msgspec.json.encode(entries).decode()
+        tx.run(_SAVE, [letter_id, derived.name, ordering_key, keys.encode(key), cause, failure.error, changes])
 
 
 def resolve(tx: Statements, ended: Iterable[Failed]) -> None:

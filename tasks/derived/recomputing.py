@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 
 from models.plurals import counted
@@ -30,6 +31,7 @@ Choose = Callable[[Statements, Sequence[int]], Work]  # It is given the bounds b
 class Recomputation:
     def __init__(self, service: Service, derived: Derived, choose: Choose) -> None:
         self._service, self._derived = service, derived
+        self._to_keep = dict[Key, Callable[[], tuple[int, list[owed.Pending]]]]()  # Should the row fail.
         with service.database.transaction(snapshot=True) as tx:
             self.record = records.require(service, tx, derived)
             news_after = history.news_bounds(service, tx, derived.table) if self.record.watched else ()
@@ -48,8 +50,12 @@ class Recomputation:
         state = sources.load(tx, derived, work.causes)
         if not self.record.watched:
             return stages.plain(derived, state, work.causes)
-        timelines = stages.Timelines(tx, derived, state, list(work.causes), self._bounds)
-        return {key: timelines.stages(key, cause, self._join(key, timelines)) for key, cause in work.causes.items()}
+        timelines, found = stages.Timelines(tx, derived, state, list(work.causes), self._bounds), {}
+        for key, cause in work.causes.items():
+            start, missed = self._join(key, timelines), self._failed[key].entries if key in self._failed else []
+            found[key] = timelines.stages(key, cause, start, missed)
+            self._to_keep[key] = partial(timelines.to_keep, key, start, missed)
+        return found
 
     def _join(self, key: Key, timelines: stages.Timelines) -> int | None:
         """Take all of the row's entries. Returns the cause of any earlier change that has no recorded states."""
@@ -142,8 +148,8 @@ class Recomputation:
         )
         for key, error in self._errors.items():
             last, earlier = self._stages[key][-1], self._failed.get(key)
-            cause = max(stage.cause for stage in self._stages[key])
-            failed.record(tx, self._derived, key, last.inputs[0], error, cause, earlier)
+            cause, entries = self._to_keep[key]() if self.record.watched else (last.cause, [])
+            failed.record(tx, self._derived, key, last.inputs[0], error, cause, entries, earlier)
         if new := len(self._errors.keys() - self._failed.keys()):
             name = self._derived.name
             log.error("%s failed on %s; see `projections dlq list --projector %s`", name, counted(new, "row"), name)

@@ -47,5 +47,6 @@ Table(
     required("cause", BigInteger),
     required("error", Text),
     required("discarded", Boolean, "false"),
+    required("changes", Text),  # Its entries with states, as a JSON array. `cause` is that of any other change.
     Index("failed_rows_by_key", "derived", "ordering_key"),
 )

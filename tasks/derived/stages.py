@@ -18,6 +18,7 @@ from models.projection.row import Key, Row
 from tasks.db.database import Statements
 from tasks.derived import owed, sources
 from tasks.derived.owed import SOURCE, Pending, Place
+from tasks.projection.outbox import HISTORY
 
 
 class Stage(NamedTuple):
@@ -43,14 +44,26 @@ class Timelines:
         """The present row reflects these, so its recomputation settles them too."""
         return self._pending.get((SOURCE, key), [])
 
-    def stages(self, key: Key, cause: int, start: int | None) -> list[Stage]:
-        """If the stored rows may not be those of the state before the changes, `start` is the cause of that state."""
+    def to_keep(self, key: Key, start: int | None, missed: Sequence[Pending]) -> tuple[int, list[Pending]]:
+        """For a row that fails: the `start` of its next try, and the ends of each run of its source's changes."""
+        _, *lookups = sources.places(self._derived, self._state, key)
+        causes = [one.cause for place in lookups for one in self._pending.get(place, ())]
+        runs = groupby([*missed, *self.of_source(key)], lambda one: rank(self._bounds, one.cause))
+        ends = [one for _, run in runs if (own := list(run)) for one in dict.fromkeys([own[0], own[-1]])]
+        return max([start or HISTORY, *causes]), ends
+
+    def stages(self, key: Key, cause: int, start: int | None, missed: Sequence[Pending]) -> list[Stage]:
+        """If the stored rows may not be those of the state before the changes, `start` is the cause of that state.
+
+        `missed` are the source row's changes from while the function failed on it.
+        """
         present = self._derived.inputs_of(self._state[self._derived.source].get(key), self._state)
         changes = [
             (place, one)
             for place in sources.places(self._derived, self._state, key)
             for one in self._pending.get(place, ())
         ]
+        changes += [((SOURCE, key), one) for one in missed]
         changes.sort(key=lambda change: (change[1].since, change[1].id))
         runs = [list(run) for _, run in groupby(changes, lambda change: rank(self._bounds, change[1].cause))]
         if not runs:
@@ -58,16 +71,15 @@ class Timelines:
         marks = [((run[-1][1].since, run[-1][1].id), max(one.cause for _, one in run)) for run in runs]
         order, last = marks[-1]
         earlier = list[Stage]()
-        if present[0] and (
-            len(runs) > 1 or (start is not None and rank(self._bounds, start) != rank(self._bounds, last))
-        ):
+        if len(runs) > 1 or (start is not None and rank(self._bounds, start) != rank(self._bounds, last)):
             with suppress(msgspec.ValidationError, ValueError):  # The states are from before a change of the row class.
                 rows = {place: self._states(place, one)[0] for place, one in reversed(changes)}
                 earlier += [] if start is None else [Stage((), start, self._inputs(key, rows))]
                 for run, mark in zip(runs[:-1], marks, strict=False):
                     rows |= {place: self._states(place, one)[1] for place, one in run}
                     earlier.append(Stage(*mark, self._inputs(key, rows)))
-        is_explained = rank(self._bounds, cause) <= max(rank(self._bounds, own) for _, own in marks)
+        known = [*(own for _, own in marks), *(stage.cause for stage in earlier)]
+        is_explained = rank(self._bounds, cause) <= rank(self._bounds, max(known))
         return [*earlier, Stage(order, last if is_explained else cause, present)]
 
     def _states(self, place: Place, entry: Pending) -> list[Row | None]:
@@ -77,10 +89,10 @@ class Timelines:
     def _inputs(self, key: Key, rows: Mapping[Place, Row | None]) -> Inputs:
         """With these rows in place of the present ones. An earlier source row may have looked up other rows."""
         derived = self._derived
-        present = self._state[derived.source][key]
+        present = self._state[derived.source].get(key)
         if (source := rows.get((SOURCE, key), present)) is None:
             return derived.inputs_of(None, {})
-        is_alike = all(one.key_of(source) == one.key_of(present) for one in derived.lookups)
+        is_alike = present and all(one.key_of(source) == one.key_of(present) for one in derived.lookups)
         state = self._state if is_alike else sources.looked_up(self._tx, derived, [source])
         found = zip(derived.lookups, derived.inputs_of(source, state)[1:], strict=True)
         return [source, *(rows.get((number, one.key_of(source)), row) for number, (one, row) in enumerate(found, 1))]

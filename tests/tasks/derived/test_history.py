@@ -69,6 +69,26 @@ def test_news_is_still_news_once_its_dead_letter_is_resolved(site):
     assert outside.sent == ["ann 1"]
 
 
+@pytest.mark.parametrize("cure", ["history", "version"])
+def test_history_and_news_stay_apart_in_a_row_that_was_a_dead_letter(site, cure):
+    levels.deploy(site, notifies=["level"])
+    outside.called = lambda _: 1 / 0
+    arrive(site, [recalled(), recalled(), recalled(), recalled(at=now())], "nothing")
+    outside.called = lambda _: None
+    if cure == "version":
+        levels.deploy(site, notifies=["level"], version=2)
+    else:
+        happen(site, recalled())
+    assert outside.sent == ["ann 4"]
+
+
+def test_history_is_passed_though_its_source_row_has_gone_by_the_next_round(site):
+    levels.deploy(site, notifies=["level"])
+    arrive(site, [first := recalled(), voided(first, now())], "round")
+    happen(site, recalled(at=now()), recalled(at=now()))
+    assert outside.sent == ["ann 2"]
+
+
 def test_a_group_sends_nothing_while_a_merged_user_counts_twice(site):
     levels.deploy(site, notifies=["item"])
     happen(site, recalled(at=now()), recalled("bo", at=now()))
