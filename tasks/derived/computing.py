@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
-from zlib import crc32
 
 from models.projection.derived import Derived, Inputs
 from models.projection.row import Key, Row
@@ -40,9 +39,8 @@ def compute(
         derived.time_limit,
         lambda: made > MOST_ROWS or monotonic() > ends,
     )
-    questions = {
-        key: asking.Question[Rows](crc32(repr(key).encode()) + 1, states, errors.get(key, "") if errors else "")
-        for key, states in asked.items()
-    }
+    questions: dict[Key, asking.Question[Rows]] = {key: asking.Question(key, states) for key, states in asked.items()}
+    for key, error in (errors or {}).items():
+        questions[key].error = error
     asking.ask(service, function, questions.values(), alive)
-    return {key: one.answers for key, one in questions.items() if not one.open}
+    return {key: one.answers for key, one in questions.items() if len(one.answers) == len(one.states)}

@@ -56,17 +56,22 @@ _OF_KEYS = """
     SELECT id, input, key, cause, since, states FROM projection_engine.owed_rows
     WHERE derived = %s AND ordering_key = ANY(%s::text[]) AND input >= 0 {} ORDER BY since, id
 """
-_THESE = """
-    derived = %(name)s AND (input, id) IN (SELECT * FROM unnest(%({0}_inputs)s::smallint[], %({0}_ids)s::bigint[]))
+# The planner takes a queue for empty and would scan it, so each entry is found by its key first.
+_PLACES = """
+    unnest(%({0}_inputs)s::smallint[], %({0}_ids)s::bigint[]) WITH ORDINALITY sent (number, one, at), LATERAL (
+        SELECT ctid AS place FROM projection_engine.owed_rows
+        WHERE derived = %(name)s AND input = number AND id = one OFFSET 0
+    ) found
 """
 # An entry that goes on gets a new id, which puts it at the back of the queue. What is written next inherits `since`.
 _SETTLE = Frequent(f"""
     WITH done AS (
-        DELETE FROM projection_engine.owed_rows WHERE {_THESE.format("done")} RETURNING input, since
-    ), moved AS (
-        UPDATE projection_engine.owed_rows SET id = DEFAULT, after = reached
-        FROM unnest(%(inputs)s::smallint[], %(ids)s::bigint[], %(reached)s::text[]) sent (number, one, reached)
-        WHERE derived = %(name)s AND input = number AND id = one RETURNING input, since
+        DELETE FROM projection_engine.owed_rows WHERE ctid = ANY(ARRAY(SELECT place FROM {_PLACES.format("done")}))
+        RETURNING input, since
+    ), going AS (SELECT place, (%(reached)s::text[])[at] AS reached FROM {_PLACES.format("going")}), moved AS (
+        UPDATE projection_engine.owed_rows SET id = DEFAULT,
+            after = (SELECT reached FROM going WHERE place = owed_rows.ctid)
+        WHERE ctid = ANY(ARRAY(SELECT place FROM going)) RETURNING input, since
     )
     SELECT set_config('projections.owed_since', coalesce(min(since), now())::text, true)
     FROM (TABLE done UNION ALL TABLE moved) settled WHERE input >= 0
@@ -195,7 +200,7 @@ def by_place(
 def settle(tx: Transaction, name: str, done: Collection[Entry | Pending], reached: Mapping[Entry, str]) -> None:
     """Call it before the rows are written."""
     asked = {"done_inputs": [one.input for one in done], "done_ids": [one.id for one in done]}
-    asked |= {"inputs": [one.input for one in reached], "ids": [one.id for one in reached]}
+    asked |= {"going_inputs": [one.input for one in reached], "going_ids": [one.id for one in reached]}
     sent = {part: arrays.array(values) for part, values in asked.items()}
     tx.run(_SETTLE, sent | {"name": name, "reached": arrays.array(reached.values())})
 

@@ -12,6 +12,7 @@ from ctypes import c_ulong
 from dataclasses import dataclass, field
 from math import ceil
 from typing import Any, Generic, TypeVar
+from zlib import crc32
 
 from models.projection.driver import TimedOut
 from tasks.db.errors import Problem
@@ -33,17 +34,21 @@ class Fatal(Exception):
     """The function cost a process."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Question(Generic[Answer]):
     """One row's states. `error` is that of its dead letter, if it has one."""
 
-    number: int  # It identifies the row after a crash.
+    row: object  # Its `repr` identifies the row after a crash.
     states: Sequence[Any]
     error: str = ""
     answers: list[Answer | BaseException] = field(default_factory=list)
 
+    @property
+    def number(self) -> int:
+        return crc32(repr(self.row).encode()) + 1
+
     def had(self, kind: type[Exception]) -> bool:
-        return bool(self.error) and self.error.startswith(f"{kind.__name__}: ")
+        return self.error.startswith(f"{kind.__name__}: ")
 
     @property
     def open(self) -> int:
@@ -119,9 +124,11 @@ class _Asker(threading.Thread, Generic[Answer]):
 
     def _answer(self, question: Question[Answer]) -> bool:
         """False if this thread was left behind."""
-        limit = 1 if question.had(Hung) else self._limit  # It gets little time again, since other rows wait meanwhile.
+        # One that has hung gets little time again, since other rows wait meanwhile.
+        limit = 1 if question.error and question.had(Hung) else self._limit
+        number = question.number if self._watchdog.tracing else None
         for state in question.states[len(question.answers) :]:
-            self._watchdog.folding(question.number)
+            self._watchdog.folding(number)
             self._under_way[deadline := self._ticks + limit] = question
             try:
                 answer: Answer | BaseException = self._call(state)

@@ -244,7 +244,7 @@ def _asked(outbox: Outbox, notify: Notify, histories: dict[_Place, _History]) ->
 
     questions = {
         place: asking.Question[_Called](
-            int(place[1][:8], 16) + 1,
+            place,
             [state.text for state in one.states if not state.deleted],
             (one.planned[THE_ROW].error or "") if THE_ROW in one.planned else "",
         )
