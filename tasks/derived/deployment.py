@@ -16,6 +16,7 @@ from tasks.derived import failed, owed, records, sink, sources
 from tasks.derived.records import Record
 from tasks.outbox import records as paces
 from tasks.projection import projector_state
+from tasks.refold import rebuild_jobs
 from tasks.runtime.service import Service
 
 
@@ -62,7 +63,10 @@ def _deploy(service: Service, tx: Statements, derived: Derived, record: Record |
     records.deploy(service, tx, derived)
     if had != inputs:
         _drop_triggers(tx, derived.name, range(len(inputs), len(had)))
-        owed.drop(tx, derived.name, keep_source=had[:1] == inputs[:1])
+        if had[:1] == inputs[:1]:
+            owed.drop(tx, derived.name, keep_source=True)
+        else:
+            _drop_work(tx, derived.name)
     owed.restart_fill(tx, derived.name)
 
 
@@ -71,11 +75,17 @@ def _drop_triggers(tx: Statements, name: str, numbers: range) -> None:
         tx.run(triggers.drop(owed.trigger_name(name, number)))
 
 
+def _drop_work(tx: Statements, name: str) -> None:
+    """All that names rows of its source."""
+    owed.drop(tx, name)
+    failed.drop(tx, name)
+    rebuild_jobs.cancel_all(tx, name)
+
+
 def _forget(tx: Statements, name: str, inputs: int) -> None:
     _drop_triggers(tx, name, range(inputs))
     records.forget(tx, name)
-    owed.drop(tx, name)
-    failed.drop(tx, name)
+    _drop_work(tx, name)
     paces.forget(tx, sink.sink_name(name))
 
 

@@ -1,6 +1,6 @@
 """How derived tables plug into writes, erasures, dead letters and health. It serves undeclared ones too."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from models.projection.changes import Change, differences
@@ -9,16 +9,16 @@ from models.projection.row import Table
 from tasks.db import rows
 from tasks.db.database import Transaction
 from tasks.db.errors import NotFound
-from tasks.derived import deployment, failed, keys, owed, records, sink, status
+from tasks.derived import deployment, erasing, failed, keys, owed, records, sink, status
 from tasks.outbox.sink import Destination
 from tasks.outbox.waking import Delivering
 from tasks.projection import outbox
-from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
 
 
 class DerivedTables(Delivering):
     schema_steps = staticmethod(deployment.schema_steps)
+    holding = staticmethod(erasing.holders)
     on_steps = staticmethod(owed.add_steps)
     report = staticmethod(status.report)
 
@@ -37,20 +37,6 @@ class DerivedTables(Delivering):
 
     def on_mend(self, service: Service, tx: Transaction, table: Table) -> None:
         _wake(service, tx, {table})
-
-    def holding(self, service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
-        """An erasure deletes the key's own derived rows at once. Other keys' rows may have looked up its rows."""
-        for name, held in owed.holding(service.database, ordering_keys):
-            holder = Holder(held, f"the derived table {name} has yet to recompute the rows that looked theirs up")
-            if (record := records.of(service.database, name)) is None:
-                holder.cause += ", but it was dropped; run `projections migrate`"
-            elif record.paused:
-                holder.cause += f", but it is paused; run `projections resume {name}`"
-            elif name not in service.registry.derived:
-                holder.cause += ", but it is not declared here; deploy it, or drop it"
-            else:
-                holder.queue = name
-            yield holder
 
     def set_paused(self, service: Service, name: str, paused: bool) -> None:
         with service.database.transaction() as tx:

@@ -237,5 +237,11 @@ def exists(name: str, condition: str) -> str:
     return f"""EXISTS (SELECT FROM projection_engine.owed_rows "Owed" WHERE derived = '{name}' AND {condition})"""
 
 
+def oldest(tx: Statements, name: str) -> datetime | None:
+    """When the earliest change that it has yet to follow was made."""
+    since: datetime | None = tx.value(f"SELECT min(since) {_OF_ONE} AND input >= 0", [name])
+    return since
+
+
 def holding(tx: Statements, ordering_keys: Collection[str]) -> list[tuple[str, list[str]]]:
     return tx.rows(_HOLDING, [arrays.array(ordering_keys)])

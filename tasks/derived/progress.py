@@ -55,7 +55,14 @@ def behind(service: Service, key: str | None, by: datetime | None) -> tuple[date
     asked = {"by": by, "key": key, "id": key and key.partition(":")[2]}
     now, *found = service.database.row(Frequent(f"SELECT now(), {', '.join(parts)}"), asked)
     states = map(Behind, (one.name for one in tables), found[::3], found[1::3], found[2::3])
-    return by or now, [one for one in states if one.is_owed or one.has_failed]
+    left = [one for one in states if one.is_owed or one.has_failed]
+    moving = {one.name for one in left if one.is_owed}
+    return by or now, [one for one in left if one.is_owed or not _is_fed_by(service, one.name, moving)]
+
+
+def _is_fed_by(service: Service, name: str, others: set[str]) -> bool:
+    """A failure is not final while a change that may resolve it is on its way."""
+    return any(one.name in others for one in service.registry.upstream(service.registry.derived[name].table))
 
 
 def shared_inputs(service: Service, key: str) -> list[Projector]:

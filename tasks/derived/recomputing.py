@@ -157,11 +157,12 @@ class Recomputation:
 
     def _advance_fills(self, tx: Transaction) -> None:
         name, width = self._derived.name, len(self._derived.source.key)
+        stale = self._errors.keys() - {key for key, one in self._failed.items() if one.discarded}
         for entry, found in self._work.fills.items():
             ended, own = entry not in self._work.reached, set(found)
             if entry.rebuild_id:
                 changed = self._mended + sum(change.key[:width] in own for change in self._changes)
-                counts = {"keys": len(own), "failed": len(own & self._errors.keys()), "changed": changed}
+                counts = {"keys": len(own), "failed": len(own & stale), "changed": changed}
                 if not rebuild_jobs.advance(tx, entry.rebuild_id, counts, ended=ended):
                     owed.drop_fill(tx, name, entry.rebuild_id)
             if ended and entry.is_whole:

@@ -28,6 +28,7 @@ _BY_A_RELEASE = "SELECT EXISTS (SELECT FROM projection_engine.tombstones WHERE p
 _NAMED = "FROM projection_engine.tombstones WHERE ordering_key IS NOT NULL"
 _UNFINISHED = f"SELECT ordering_key {_NAMED} AND finished_at IS NULL"
 _PENDING = f"SELECT ordering_key, extract(epoch FROM now() - started_at)::float {_NAMED} AND finished_at IS NOT NULL"
+_TIMES = f"SELECT ordering_key, started_at, coalesce(finished_at, now()) {_NAMED} AND ordering_key = ANY(%s::text[])"
 UNFINISHED_SINCE = f"SELECT started_at {_NAMED} AND finished_at IS NULL ORDER BY 1"
 _OF_PERSON = f"""
     SELECT ordering_key {_NAMED} AND coalesce(person, digest) = (
@@ -103,6 +104,11 @@ def is_finished(tx: Statements, ordering_key: str) -> bool:
 def pending(tx: Statements) -> dict[str, float]:
     """The keys that are finished and not yet released, with the seconds since their erasure began."""
     return dict(tx.rows(_PENDING))
+
+
+def times(tx: Statements, ordering_keys: Iterable[str]) -> dict[str, tuple[datetime, datetime]]:
+    """When each pending erasure began, and by when it had deleted the key's rows."""
+    return {key: (started, finished) for key, started, finished in tx.rows(_TIMES, [arrays.array(ordering_keys)])}
 
 
 def release(tx: Statements, ordering_keys: Iterable[str]) -> None:

@@ -11,6 +11,7 @@ from typing import Any, Literal, NotRequired, cast
 from typing_extensions import TypedDict
 
 from models.projection.changes import Change
+from models.projection.columns import key_text
 from models.projection.derived import Derived
 from models.projection.projector import Projector
 from tasks.audit import actions
@@ -174,7 +175,7 @@ def _check_derived(service: Service, derived: Derived, span: Span, *, repair: bo
         report.repaired += len(changes) * repair
         report.differences += described(derived.name, reconcile.Outcome(changes))
         for key, failure in checked.failures.items():
-            error = f"the row ({', '.join(map(repr, key))}) of {derived.source.name}: {failure.error}"
+            error = f"the row {key_text(key)} of {derived.source.name}: {failure.error}"
             report.differences.append(
                 Difference(projector=derived.name, ordering_key=failure.ordering_key, kind="failed", error=error)
             )

@@ -1,6 +1,7 @@
 """Dead letters as the integrations use them: those of messages that a receiver refused, and those to be published."""
 
 from collections.abc import Collection
+from datetime import datetime
 from typing import Any, Literal
 
 from tasks.db import arrays
@@ -15,6 +16,7 @@ _DISCARD_ALL = """
     UPDATE projection_engine.dead_letters SET state = 'discarded', closed_at = now()
     WHERE projector = %s AND position IS NULL AND state = 'dead'
 """
+_LAST_FAILURE = "SELECT max(last_failed_at) FROM projection_engine.dead_letters WHERE projector = %s AND state = 'dead'"
 _UNPUBLISHED = "FROM projection_engine.dead_letters WHERE NOT published AND state <> 'retrying' ORDER BY id"
 FIRST_UNPUBLISHED = f"SELECT last_failed_at {_UNPUBLISHED} LIMIT 1"
 _PUBLISHED = "UPDATE projection_engine.dead_letters SET published = true WHERE id = ANY(%s::bigint[])"
@@ -27,6 +29,12 @@ def close(tx: Statements, ids: Collection[int], state: Literal["resolved", "disc
 
 def discard_all(tx: Statements, reaction: str) -> None:
     tx.run(_DISCARD_ALL, [reaction])
+
+
+def last_failure(tx: Statements, name: str) -> datetime | None:
+    """Among its open letters."""
+    failed_at: datetime | None = tx.value(_LAST_FAILURE, [name])
+    return failed_at
 
 
 def unpublished(tx: Statements, limit: int) -> list[dict[str, Any]]:

@@ -170,7 +170,7 @@ def start(
 
 def _record(tx: Statements, name: str, key: str | None, from_position: int, batch_size: int, runners: int) -> int:
     if key is None and not from_position:  # A rebuild of everything makes those that are running needless.
-        tx.run(_CANCEL, [[name], None])
+        cancel_all(tx, name)
     asked = {"projector": name, "key": key, "from_position": from_position, "parallelism": runners}
     return int(tx.value(_START, asked | {"batch_size": batch_size}))
 
@@ -193,6 +193,10 @@ def cancel(service: Service, names: Collection[str] = (), only: int | None = Non
     """The keys that were already rebuilt keep their new rows."""
     chosen = [projector.name for projector in service.registry.writers(names)]
     return progress(service.database, service.database.values(_CANCEL, [chosen, only]))
+
+
+def cancel_all(tx: Statements, name: str) -> None:
+    tx.run(_CANCEL, [[name], None])
 
 
 def at_edges(tx: Statements, keys: Collection[str]) -> dict[str, list[str]]:

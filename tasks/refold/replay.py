@@ -27,7 +27,8 @@ def replay(
         key = named_events.require(service.database, [checked_id("event_id", event_id)], key)[0].ordering_key
     elif not survey.has_events(service.database, None, key, 0, MAX_SERIAL):
         raise NotFound(f"the journal has no {named(key).removeprefix('the ')}")
-    return _replay(service, aliases.resolved(service.database, key), list(service.registry.projectors))
+    key = aliases.resolved(service.database, key)
+    return _result(key, _refold(service, key, list(service.registry.projectors)) | _retry_rows(service, key))
 
 
 @actions.recorded("discard")
@@ -52,7 +53,21 @@ def _replay_letter(service: Service, letter: dead_letters.DeadLetter) -> dict[st
 
 
 def _replay(service: Service, key: str, names: list[str]) -> dict[str, Any]:
-    return _result(key, {name: retries.attempt(service, service.registry.projector(name), key) for name in names})
+    return _result(key, _refold(service, key, names))
+
+
+def _refold(service: Service, key: str, names: list[str]) -> dict[str, retries.Attempt]:
+    return {name: retries.attempt(service, service.registry.projector(name), key) for name in names}
+
+
+def _retry_rows(service: Service, key: str) -> dict[str, retries.Attempt]:
+    """The key's rows on which derived tables have failed."""
+    errors = dict[str, str | None]()
+    for letter in dead_letters.of_keys(service.database, [key]):
+        is_open = letter["event_type"] == dead_letters.DERIVED and letter["state"] in dead_letters.OPEN
+        if is_open and (runner := runner_of(service, name := letter["projector"])):
+            errors[name] = runner.retry(service, letter) or errors.get(name)
+    return {name: retries.Attempt("failed" if error else "released", error=error) for name, error in errors.items()}
 
 
 def _result(key: str, attempts: dict[str, retries.Attempt]) -> dict[str, Any]:

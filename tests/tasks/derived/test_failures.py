@@ -4,12 +4,13 @@ import threading
 
 import pytest
 
-from tasks.refold import replay
+from tasks.queries.read_your_writes import Wait, Write
+from tasks.refold import rebuild_jobs, replay
 from tests import levels
-from tests.events import recalled, voided
+from tests.events import created, recalled, voided
 from tests.levels import happen, outside, rule, stored
 from tests.readings import notes, reasons, scrape
-from tests.site import until
+from tests.site import ROOT, until
 from tests.timing import SOON_AFTER_THE_TIME_LIMIT
 
 
@@ -62,8 +63,57 @@ def test_a_discarded_row_has_no_derived_rows_for_as_long_as_it_fails(site):
     assert (stored(site), site.json("dlq", "list"), site.json("verify")["differing"]) == ([], [], 0)
     assert notes(site.service, "levels leaves out 1 source row")
     site.cli("wait")
+    rebuild = rebuild_jobs.request(site.service, ["levels"])
+    site.derive()
+    assert [(one["state"], one["keys_failed"]) for one in rebuild_jobs.progress(site.service.database, rebuild)] == [
+        ("done", 0)
+    ]
     happen(site, rule(2))
     assert (stored(site), notes(site.service, "levels")) == (["ann cat 1"], [])
+
+
+def test_a_replay_of_the_user_tries_their_failed_rows_again(site):
+    levels.deploy(site)
+    outside.note = lambda _: 1 / 0
+    happen(site, recalled(), recalled("bo"))
+    assert "ZeroDivisionError" in replay.replay(site.service, "user:ann")["projectors"]["levels"]["error"]
+    levels.reset()
+    assert replay.replay(site.service, "user:ann")["ok"]
+    assert (stored(site), len(site.json("dlq", "list"))) == (["ann cat 1"], 1)
+
+
+def test_a_wait_does_not_give_up_on_a_failed_row_while_a_change_is_on_its_way_to_it(site):
+    site.load(ROOT / "examples/categories.py")
+    site.sql("ALTER TABLE category_badges ADD CHECK (category <> '')")
+    happen(site, *(recalled() for _ in range(100)))
+    assert Wait(site.service, Write(0, "user:ann")).outcome().holdups[0].stuck
+    wait = Wait(site.service, Write(site.append([created(category="pets")]).position, "user:ann"))
+    assert wait.outcome() is None
+    site.derive()
+    assert wait.outcome().holdups == []
+
+
+OTHER_SOURCE = """
+from models import UserStreak, derived
+from tests.levels import Level
+
+@derived
+def table(streak: UserStreak) -> Level:
+    return Level(streak.user_id, "all", 1)
+"""
+
+
+@pytest.mark.parametrize("change", ["another source", "dropped"])
+def test_the_letters_and_rebuilds_of_a_former_table_end_with_it(site, change):
+    levels.deploy(site)
+    happen(site, recalled(), rule(0))
+    rebuild_jobs.request(site.service, ["levels"])
+    if change == "dropped":
+        site.sql("DROP TABLE levels, item_levels")
+        site.load()
+    else:
+        levels.deploy(site, OTHER_SOURCE)
+    assert (site.json("dlq", "list"), rebuild_jobs.progress(site.service.database)) == ([], [])
 
 
 def test_a_fault_of_the_table_blames_no_row_and_shows_with_its_cause(site):

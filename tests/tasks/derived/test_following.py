@@ -11,6 +11,7 @@ from models.testing import given
 from tasks.derived import progress, sink
 from tasks.operations import erasure, exporting
 from tasks.outbox import loop
+from tasks.refold import replay
 from tests import levels
 from tests.events import amended, created, merged, recalled, simulated, voided
 from tests.levels import happen, outside, rule, stored
@@ -193,4 +194,21 @@ def test_the_erasure_of_a_looked_up_key_is_pending_until_its_dependants_are_reco
     assert "levels has yet to recompute" in pending
     site.derive()
     assert stored(site) == ["ann cat 1"]
+    assert "pending" not in erasure.erase(site.service, "item:cat")
+
+
+def test_the_erasure_of_a_looked_up_key_is_pending_while_a_later_link_or_a_failed_row_may_show_its_data(site):
+    site.load(EXAMPLES[1])
+    happen(site, created(category="secret"), *(recalled() for _ in range(100)))
+    site.cli("pause", "category_badges")
+    erasure.erase(site.service, "item:cat")
+    site.derive()
+    [pending] = erasure.erase(site.service, "item:cat")["pending"]
+    assert "run `projections resume category_badges`" in pending
+    site.sql("ALTER TABLE category_badges ADD CHECK (category <> '')")
+    site.cli("resume", "category_badges")
+    site.derive()
+    [pending] = erasure.erase(site.service, "item:cat")["pending"]
+    assert "category_badges has failed on rows" in pending
+    replay.discard(site.service, site.json("dlq", "list")[0]["id"])
     assert "pending" not in erasure.erase(site.service, "item:cat")
