@@ -38,6 +38,7 @@ default_pool_size = 1
 query_wait_timeout = 60
 """
 MODULE = """
+from examples.categories import category_badges, in_category, recalls
 from examples.difficulty import difficulty
 from models import Export, Message, Notify, UserStreak, Webhook
 
@@ -115,6 +116,7 @@ def test_the_whole_service_needs_only_one_connection(site, trail, api, bigquery,
         assert next(frames)["data"]["event"]["event_id"] == events[-1]["event_id"]
     site.cli("wait")
     assert answer(api.get("/api/tables/item_difficulty"))["items"][0]["learners"] == len(users)
+    assert site.value("SELECT sum(recalls) FROM category_recalls") == len(events)
     until(lambda: set(receiver.bodies) == set(users))
     until(lambda: not site.service.cache.exists(*cached))
 
@@ -122,7 +124,7 @@ def test_the_whole_service_needs_only_one_connection(site, trail, api, bigquery,
     site.cli("bq", "flush")
     until(lambda: is_synced(site, bigquery))
 
-    for command in ("rebuild trail", "lanes trail 3", "archive --days 0", "events export"):
+    for command in ("rebuild trail category_items", "lanes trail 3", "archive --days 0", "events export"):
         site.cli(*command.split())
     assert "BigQuery still has the rows" in site.cli("erase", "user 0", "--yes", status=1).output
     until(lambda: erased_in_bigquery(site))
