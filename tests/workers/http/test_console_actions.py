@@ -29,9 +29,12 @@ def bigquery():
 def api(site, trail, bigquery):
     """No worker serves `sessions` or BigQuery's queues, so their work waits."""
     site.append([created("from before the sync")])
-    modules = [site.variables["PROJECTOR_MODULES"], str(ROOT / "examples/reminders.py")]
+    modules = [
+        site.variables["PROJECTOR_MODULES"],
+        *(str(ROOT / f"examples/{one}.py") for one in ("reminders", "badges")),
+    ]
     switch_on(site, bigquery, PROJECTOR_MODULES=",".join(modules))
-    site.worker("progress", "stats", "trail", "reminders", "maintenance", concurrency=1)
+    site.worker("progress", "stats", "trail", "reminders", "badges", "maintenance", concurrency=1)
     with serving(site) as api:
         yield api
 
@@ -216,6 +219,14 @@ def test_a_reaction_and_a_projector_are_paused_and_lanes_are_changed(site, page)
     page.goto("/#/reactions")
     click(page, "Pause reminders")
     expect(page.locator("tbody")).to_contain_text("paused")
+
+
+def test_a_derived_table_is_listed_paused_and_rebuilt(page):
+    row = region(page, "Derived tables").locator("tr", has_text="badges")
+    click(page, "Pause badges")
+    expect(row).to_contain_text("paused")
+    click(page, "Resume badges", "Rebuild badges", "Rebuild")
+    expect(row).to_contain_text("finished")
 
 
 def test_an_erasure_names_everyone_it_removes_and_its_question_does_not_outlive_the_screen(site, page):

@@ -9,7 +9,7 @@ import { html } from "../parts/preact.js";
 import { Card, Empty, Figure, LearnerLink, Sentence, TONES } from "../parts/widgets.js";
 import { count, number } from "../parts/words.js";
 import { syncTroubles } from "./bigquery.js";
-import { endedBadly, outcomeOf, Projectors } from "./projectors.js";
+import { DerivedTables, endedBadly, outcomeOf, Projectors } from "./projectors.js";
 
 const [RATE_SECONDS, KEPT_SECONDS, GAP_SECONDS] = [4, 120, 6];
 const APART = ["paused", "catching_up"];
@@ -155,6 +155,7 @@ export function Overview() {
       <${Chart} title="Throughput" about="events applied per second" health=${health} of=${(one, name) => one.rates[name]} />
       <${Chart} title="Lag" about="seconds the oldest event has waited" health=${health} of=${lagOf} />
       <${Projectors} ...${health.data} rebuilds=${known?.rebuilds ?? []} />
+      <${DerivedTables} ...${health.data} rebuilds=${known?.rebuilds ?? []} />
     </div>
   `;
   return html`<${Health} health=${health} ends=${ends} />${panels}${useScope("read") && html`<${Studying} />`}`;

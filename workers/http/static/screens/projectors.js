@@ -1,4 +1,4 @@
-// Each projector with its rebuilds, and what can be done to it.
+// Each projector and derived table with its rebuilds, and what can be done to it.
 
 import { Action, ask, done, notDone } from "../parts/action.js";
 import { get, post } from "../parts/api.js";
@@ -23,17 +23,17 @@ export function outcomeOf({ state, chunks, chunks_done, keys, keys_failed, rows_
 
 const runningRebuild = async (name) => (await get("rebuilds")).items.find((one) => one.projector === name);
 
-async function rebuild(name) {
+async function rebuild(name, how = "Every key is refolded from the journal") {
   const running = await runningRebuild(name);
   const words = running
     ? `It has done ${running.chunks_done} of ${running.chunks ?? "its"} chunks. A new one cancels it and starts from the beginning.`
-    : "Every key is refolded from the journal. Readers keep their rows, and new events keep flowing.";
+    : `${how}. Readers keep their rows, and new events keep flowing.`;
   const title = running ? `A rebuild of ${name} is running. Start again?` : `Rebuild ${name}?`;
   if (!(await ask(title, html`<p>${words}</p>`, running ? "Start again" : "Rebuild"))) return;
   const now = await runningRebuild(name);
-  if (now && now.id !== running?.id) return rebuild(name); // Someone started it while the question was open.
+  if (now && now.id !== running?.id) return rebuild(name, how); // Someone started it while the question was open.
   await post("rebuilds", { projectors: [name] });
-  return done(`A rebuild of ${name} is requested. Its outcome will stay in the list of projectors.`);
+  return done(`A rebuild of ${name} is requested. Its outcome will stay in the list.`);
 }
 
 async function cancel({ id, projector }) {
@@ -43,7 +43,7 @@ async function cancel({ id, projector }) {
   return notDone(`Nothing was cancelled: the rebuild of ${projector} had ended. It ${outcomeOf(ended)}.`);
 }
 
-/** For a projector or a reaction. */
+/** For a projector, a derived table or a reaction. */
 export function Pause({ path, name, state }) {
   const [label, verb] = state.startsWith("paused") ? ["Resume", "resume"] : ["Pause", "pause"];
   const run = async () =>
@@ -80,17 +80,44 @@ function State({ of }) {
   return html`<${Pill} tone=${tone}>${of.state.replaceAll("_", " ")}<//>`;
 }
 
+function lastRebuild(name, running, latest) {
+  if (running.length) return running.map((one) => html`<${Rebuilding} key=${one.id} of=${one} />`);
+  const last = latest.find(({ projector, state }) => projector === name && state !== "running");
+  return (
+    last &&
+    html`<span class=${endedBadly(last) ? "bad" : ""}>${outcomeOf(last)}</span><small>began ${time(last.started_at)}</small>`
+  );
+}
+
+export function DerivedTables({ status, rebuilds }) {
+  const rows = Object.values(status.derived ?? {});
+  const running = (name) => rebuilds.filter(({ projector, state }) => projector === name && state === "running");
+  const tones = { running: TONES.healthy, filling: "accent", paused: "muted" };
+  const columns = {
+    Table: (one) => html`<b class="name">${one.name}</b><small>v${one.version} · from ${one.source}</small>`,
+    State: (one) => html`<${Pill} tone=${tones[one.state] ?? "bad"}>${one.state.replaceAll("_", " ")}<//>`,
+    "#Waiting": (one) => number(one.waiting),
+    "#Lag": (one) => duration(one.oldest_seconds),
+    "#Failed": ({ name, dead_letters }) =>
+      dead_letters ? html`<a href=${link("dead-letters", "", { projector: name })}>${number(dead_letters)}</a>` : 0,
+    "Last rebuild": (one) => lastRebuild(one.name, running(one.name), rebuilds),
+    Actions: (one) =>
+      !one.state.startsWith("not_") &&
+      html`
+      <div class="actions">
+        <${Action} label="Rebuild" about=${one.name} run=${() => rebuild(one.name, "Every row is recomputed")} />
+        <${Pause} path="projectors" ...${one} />
+      </div>
+    `,
+  };
+  return (
+    rows.length > 0 &&
+    html`<${Card} title="Derived tables"><${Table} columns=${columns} rows=${rows} identity=${(one) => one.name} /><//>`
+  );
+}
+
 export function Projectors({ status, rates, rebuilds }) {
   const rows = Object.values(status.projectors);
-  function lastRebuild(one) {
-    if (one.rebuilds.length)
-      return one.rebuilds.map((running) => html`<${Rebuilding} key=${running.id} of=${running} />`);
-    const last = rebuilds.find(({ projector, state }) => projector === one.name && state !== "running");
-    return (
-      last &&
-      html`<span class=${endedBadly(last) ? "bad" : ""}>${outcomeOf(last)}</span><small>began ${time(last.started_at)}</small>`
-    );
-  }
   const columns = {
     Projector: (one) => html`
       <b class="name ${series(rows.indexOf(one))}"><i class="dot" />${one.name}</b>
@@ -102,7 +129,7 @@ export function Projectors({ status, rates, rebuilds }) {
     "#Lag": (one) => duration(one.lag_seconds),
     "#Parked": (one) =>
       one.parked ? html`<a href=${link("dead-letters", "", { projector: one.name })}>${number(one.parked)}</a>` : 0,
-    "Last rebuild": lastRebuild,
+    "Last rebuild": (one) => lastRebuild(one.name, one.rebuilds, rebuilds),
     Actions: (one) => html`
       <div class="actions">
         ${one.kind !== "inline" && html`<${Lanes} ...${one} />`}

@@ -9,7 +9,7 @@ import { html, useRef } from "../parts/preact.js";
 import { Card, chosen, Empty, KeyLink, Text, Title } from "../parts/widgets.js";
 import { count, duration, number, pairs, value } from "../parts/words.js";
 
-const FIELDS = { projector: "Only this projector or rollup", user_id: "Only this user" };
+const FIELDS = { projector: "Only this projector, rollup or derived table", user_id: "Only this user" };
 const KINDS = { missing: "the row is missing", extra: "no event explains this row" };
 const SILENT_SECONDS = 10;
 
