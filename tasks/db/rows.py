@@ -74,14 +74,14 @@ def load(tx: Statements, table: Table, keys: Collection[Key]) -> dict[Key, Row]:
     return _by_key(table, tx.rows(_sql(table).by_key, _parameters(table, keys))) if keys else {}
 
 
-def load_under(tx: Statements, table: Table, beginnings: Collection[Key]) -> dict[Key, Row]:
-    """The rows whose keys start with one of these, which are of one length."""
+def load_under(tx: Statements, table: Table, beginnings: Collection[Key], most: int | None = None) -> dict[Key, Row]:
+    """The rows whose keys start with one of these, which are of one length, in the order of these."""
     if not beginnings:
         return {}
     key = table.columns[: len(next(iter(beginnings)))]
     own = f'FROM "{table.name}" stored WHERE ({_names(key, "stored.")}) = ({_names(key, "sent.")}) OFFSET 0'
     sql = f"SELECT found.* FROM {_unnested(key)}, LATERAL (SELECT {_names(table.columns, 'stored.')} {own}) found"
-    return _by_key(table, tx.rows(Frequent(sql), _parameters(table, beginnings)))
+    return _by_key(table, tx.rows(Frequent(f"{sql} LIMIT {most or 'ALL'}"), _parameters(table, beginnings)))
 
 
 def load_plain(tx: Statements, table: Table, keys: Collection[Key]) -> list[dict[str, Any]]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from models.projection.changes import Change, State, differences
 from models.projection.derived import Derived
 from models.projection.row import Key
-from tasks.db import rows
 from tasks.db.database import Statements
 from tasks.derived import computing, failed, keys, owed, sources
 from tasks.derived.sources import Span
@@ -35,21 +34,19 @@ def pages(tx: Statements, derived: Derived, span: Span) -> Iterator[list[Key]]:
 
 def compare(service: Service, tx: Statements, derived: Derived, source_keys: list[Key]) -> Checked:
     """`tx` is a snapshot. A row that is owed in it is left out, as an event is that a lane has not reached."""
-    state, checked, width = sources.load(tx, derived, source_keys), Checked(len(source_keys)), len(derived.source.key)
+    state, checked = sources.load(tx, derived, source_keys), Checked(len(source_keys))
     asked = {key: [derived.inputs_of(state[derived.source].get(key), state)] for key in source_keys}
     discarded = {key for key, one in failed.among(tx, derived, asked).items() if one.discarded}
     while asked:
-        wanted = computing.Rows()
-        for key, (answer,) in (answers := computing.compute(service, derived, asked, tx.keep_alive)).items():
+        answers = computing.compute(service, derived, asked, tx.keep_alive)
+        for key, stored in computing.stored(tx, derived, list(answers)).items():
             del asked[key]
-            if isinstance(answer, dict):
-                wanted |= answer
-            elif key not in discarded:
+            (answer,) = answers[key]
+            if isinstance(answer, BaseException) and key not in discarded:
                 checked.failures[key] = Failure.of(derived.source.ordering_key(key), 0, answer)
-        stored = rows.load_under(tx, derived.table, answers.keys() - checked.failures.keys())
-        for change in differences({derived.table: stored}, {derived.table: wanted}):
-            if change.before or change.key[:width] not in discarded:  # PostgreSQL may be what refuses its rows.
-                checked.changes.setdefault(change.key[:width], []).append(change)
+            elif answer != stored and (stored or key not in discarded):  # PostgreSQL may be what refuses its rows.
+                wanted = answer if isinstance(answer, dict) else {}
+                checked.changes[key] = list(differences({derived.table: stored}, {derived.table: wanted}))
     for key in _owed(tx, derived, state, [*checked.changes]):
         del checked.changes[key]
     return checked

@@ -5,10 +5,12 @@ from time import monotonic
 
 from models.projection.derived import Derived, Inputs
 from models.projection.row import Key, Row
+from tasks.db import rows
+from tasks.db.database import Statements
 from tasks.outbox import asking
 from tasks.runtime.service import Service
 
-MOST_ROWS = 20_000  # That one step holds in memory, apart from those of its last source row.
+MOST_ROWS = 20_000  # That one step holds in memory, both new and stored, apart from one source row's.
 
 Rows = dict[Key, Row]
 Answers = dict[Key, list[Rows | BaseException]]
@@ -29,8 +31,8 @@ def compute(
 
     def call(inputs: Inputs) -> Rows:
         nonlocal made
-        made += len(rows := derived.rows_of(inputs, calendar))
-        return rows
+        made += len(given := derived.rows_of(inputs, calendar))
+        return given
 
     function = asking.Function(
         "" if errors is None else f"function of {derived.name}",
@@ -44,3 +46,15 @@ def compute(
         questions[key].error = error
     asking.ask(service, function, questions.values(), alive)
     return {key: one.answers for key, one in questions.items() if len(one.answers) == len(one.states)}
+
+
+def stored(tx: Statements, derived: Derived, source_keys: Sequence[Key]) -> dict[Key, Rows]:
+    """The derived rows of as many of the first source keys as there is room for, which is at least one."""
+    width, found = len(derived.source.key), rows.load_under(tx, derived.table, source_keys, MOST_ROWS)
+    if len(found) == MOST_ROWS:  # The last one's rows may be cut off.
+        source_keys = source_keys[: source_keys.index(next(reversed(found))[:width]) or 1]
+        found = rows.load_under(tx, derived.table, source_keys)
+    by_source: dict[Key, Rows] = {key: {} for key in source_keys}
+    for key, row in found.items():
+        by_source[key[:width]][key] = row
+    return by_source

@@ -48,8 +48,8 @@ _ADD_FILL = f"""
 """
 _NEXT = Frequent("""
     SELECT found.* FROM unnest(%s::smallint[], %s::int[]) wanted (number, most), LATERAL (
-        SELECT id, input, key, cause, after, rebuild_id FROM projection_engine.owed_rows
-        WHERE derived = %s AND input = number ORDER BY id LIMIT most
+        SELECT id, input, key, cause, after, rebuild_id, CASE WHEN input > 0 THEN since END
+        FROM projection_engine.owed_rows WHERE derived = %s AND input = number ORDER BY id LIMIT most
     ) found
 """)
 _OF_KEYS = """
@@ -100,6 +100,7 @@ class Entry(NamedTuple):
     cause: int
     after: str | None
     rebuild_id: int | None
+    since: datetime  # Read only for a lookup.
 
     @property
     def is_whole(self) -> bool:

@@ -23,7 +23,7 @@ class Behind(NamedTuple):
     name: str
     is_owed: bool
     has_failed: bool
-    is_paused: bool
+    is_paused: bool | None  # None if it is not deployed.
 
 
 def _is_kind_of(table: Table, key: str | None) -> bool:
@@ -44,12 +44,13 @@ def _owed(derived: Derived, key: str | None) -> Iterator[str]:
 
 
 def behind(service: Service, key: str | None, by: datetime | None) -> tuple[datetime | None, list[Behind]]:
-    """`by` is now by default, and is returned for the next look. A fill is no change, so it holds up no wait."""
+    """`by` is now by default, and is returned for the next look. Only a wait for all keys covers a fill."""
     if not (tables := service.registry.derived.values()):
         return None, []
     parts = []
     for derived in tables:
-        parts.append(" OR ".join(_owed(derived, key)))
+        unfilled = [] if key else [records.IS_UNFILLED.format(derived.name)]
+        parts.append(" OR ".join([*_owed(derived, key), *unfilled]))
         parts.append(failed.exists(derived.name, key and _KEY))
         parts.append(records.IS_PAUSED % f"'{derived.name}'")
     asked = {"by": by, "key": key, "id": key and key.partition(":")[2]}

@@ -1,7 +1,6 @@
 """One round: read in a snapshot, call the function outside any transaction, and write, under the sink's lock."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
@@ -10,7 +9,7 @@ from models.plurals import counted
 from models.projection.changes import Change, differences
 from models.projection.derived import Derived
 from models.projection.row import Key
-from tasks.db import bisection, rows
+from tasks.db import bisection
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Unwritable
 from tasks.derived import computing, failed, owed, records, sources, stages
@@ -74,8 +73,10 @@ class Recomputation:
         with service.database.transaction() as tx:
             if records.require(service, tx, derived, lock=True).epoch != self.record.epoch:
                 return set()
+            stored = computing.stored(tx, derived, list(self._computed))
+            self._computed = {key: self._computed[key] for key in stored}
             self._settle(tx)
-            self._write_all(tx)
+            self._write_all(tx, stored)
             self._record_failures(tx)
             self._advance_fills(tx)
             service.wake_after(tx, ADVANCED)
@@ -101,18 +102,14 @@ class Recomputation:
                 self._computed[key] = [(stage, one) for stage, one in staged if isinstance(one, dict)]
 
     def _settle(self, tx: Transaction) -> None:
-        """A source row that there was no time for stays owed, or becomes so."""
+        """A source row that there was no time or room for stays owed, or becomes so."""
         work, left = self._work, self._stages.keys() - self._computed.keys() - self._errors.keys()
         done = [entry for key, own in work.entries.items() if key not in left for entry in own]
         owed.settle(tx, self._derived.name, [*done, *work.done], work.reached)
         covered = {key for key in left if any(one.cause >= work.causes[key] for one in work.entries.get(key, ()))}
         owed.add(tx, self._derived, {key: work.causes[key] for key in left - covered})
 
-    def _write_all(self, tx: Transaction) -> None:
-        width, stored = len(self._derived.source.key), defaultdict[Key, Rows](dict)
-        for key, row in rows.load_under(tx, self._derived.table, self._computed).items():
-            stored[key[:width]][key] = row
-
+    def _write_all(self, tx: Transaction, stored: dict[Key, Rows]) -> None:
         def write(source_keys: Sequence[Key]) -> None:
             self._changes += self._write(tx, source_keys, stored)
 

@@ -52,6 +52,7 @@ WATCHED_INPUTS = """
     SELECT name, input.* FROM projection_engine.derived_tables, unnest(inputs) WITH ORDINALITY input
     WHERE watched AND to_regclass(quote_ident(name)) IS NOT NULL
 """
+IS_UNFILLED = "(SELECT filled FROM projection_engine.derived_tables WHERE name = '{}') IS NOT TRUE"
 IS_PAUSED = "(SELECT paused FROM projection_engine.derived_tables WHERE name = %s)"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from time import sleep
 
@@ -21,7 +22,7 @@ from tasks.runtime.wakeups import Work
 
 SOURCES_AT_A_TIME = 2000
 _POLICY = Policy(batch_size=SOURCES_AT_A_TIME, first_delay=0.25, last_delay=5, regrow=5)
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _PASS_ON_SECONDS = 0.05, 0.5
 
 
 def sink_name(name: str) -> str:
@@ -45,9 +46,13 @@ def destination(service: Service, derived: Derived) -> Destination:
 
 def _take(derived: Derived, service: Service, pace: Pace) -> Round:
     """The batch stands for its size. The entries are read with their rows, in the call."""
-    if service.database.value(owed.IS_DUE, [derived.name, derived.name]):
-        return Round([[range(pace.batch_size(_POLICY))]], partial(_send, service.impatient(), derived), more=True)
-    return Round()
+    if not service.database.value(owed.IS_DUE, [derived.name, derived.name]):
+        return Round()
+    if cause := records.why_fenced(service, derived, records.of(service.database, derived.name)):
+        # No backoff, which would also hold up the workers that have the deployed code. One of those may be next.
+        service.wake([replace(wake_up(derived.name), merge=f"pass on {derived.name}", delay=_PASS_ON_SECONDS)])
+        raise Problem(cause)
+    return Round([[range(pace.batch_size(_POLICY))]], partial(_send, service.impatient(), derived), more=True)
 
 
 def _send(service: Service, derived: Derived, batch: Sequence[int]) -> None:

@@ -69,10 +69,10 @@ def _take_fill(tx: Statements, derived: Derived, entry: Entry, room: int, work: 
 def _distinct(entries: list[Entry], bounds: Sequence[int], work: Work) -> list[Entry]:
     """A row that keeps changing has one pass under way and one that waits, which stands for all later changes."""
     under_way, firsts = {one.key for one in entries if one.after}, dict[object, Entry]()
-    for entry in entries:
+    for entry in sorted(entries, key=lambda one: one.since):  # The oldest stays, since waits go by its time.
         if firsts.setdefault((entry.key, entry.after, stages.rank(bounds, entry.cause)), entry) is not entry:
             work.done.append(entry)
-    return [one for one in firsts.values() if one.after or one.key not in under_way]
+    return [one for one in sorted(firsts.values()) if one.after or one.key not in under_way]
 
 
 def _take_dependants(tx: Statements, derived: Derived, entries: list[Entry], room: int, work: Work) -> None:

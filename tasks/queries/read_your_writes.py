@@ -8,6 +8,7 @@ from math import inf
 from time import monotonic, sleep
 
 from models.plurals import counted
+from tasks.broker import troubles
 from tasks.db.errors import Outage, Problem
 from tasks.derived import progress, sink
 from tasks.journal import entries, named_events
@@ -93,6 +94,8 @@ def _derived_behind(service: Service, key: str | None, one: progress.Behind, exp
     if not one.is_owed:
         rows = f"a row of {key}" if key else "some rows"
         return Holdup(name, f"{name} has failed on {rows}; see `projections dlq list --projector {name}`", stuck=True)
+    if one.is_paused is None:
+        return Holdup(name, f"{name} is not deployed; run `projections migrate`", stuck=True)
     if one.is_paused:
         return Holdup(name, f"{name} is paused; run `projections resume {name}`", stuck=True)
     try:
@@ -100,9 +103,13 @@ def _derived_behind(service: Service, key: str | None, one: progress.Behind, exp
             return Holdup(name, f"no worker serves the queue {name}; {service.heartbeats.advice(name)}", unserved=True)
     except Outage:
         return Holdup(name, f"{name} has rows to recompute, and Redis is not available", unserved=True)
-    if problem := explain and sink.problem(service.database, name):
+    if problem := explain and (sink.problem(service.database, name) or _trouble_of(service, name)):
         return Holdup(name, f"{name} is failing: {problem}", unserved=True)
     return Holdup(name, f"{name} has rows to recompute")
+
+
+def _trouble_of(service: Service, queue: str) -> str | None:
+    return next((one.cause for one in troubles.current(service.broker) if one.projector == queue), None)
 
 
 def why_stale(service: Service, ordering_key: str) -> list[str]:

@@ -146,6 +146,21 @@ def test_rows_that_there_was_no_room_for_stay_owed(site, monkeypatch):
     happen(site, rule(2), recalled("a"), recalled("a"))
     assert stored(site) == ["a cat 1", "a cat 2", "b cat 1", "c cat 1"]
     assert site.json("verify")["differing"] == 0
+    site.append([rule(9)])
+    site.project()
+    one_round(site)
+    assert len(stored(site)) > 1
+    site.derive()
+    assert stored(site) == []
+
+
+def test_the_entry_that_stands_for_several_changes_has_the_time_of_the_oldest(site, small_rounds):
+    levels.deploy(site)
+    happen(site, *(recalled(f"u{n:02}") for n in range(12)))
+    site.sql("INSERT INTO item_rules VALUES ('cat', 2)")
+    site.sql("SET LOCAL projections.owed_since = '2020-01-01Z'; UPDATE item_rules SET per_level = 3")
+    one_round(site)
+    assert site.sql("SELECT since::date::text FROM projection_engine.owed_rows") == [("2020-01-01",)]
 
 
 def everything_stored(site):

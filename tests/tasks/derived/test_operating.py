@@ -7,6 +7,7 @@ from tasks.deploy.migrate import migrate
 from tasks.derived import sink
 from tasks.journal import entries
 from tasks.operations import verification
+from tasks.outbox import waking
 from tasks.queries.read_your_writes import Write, look
 from tasks.refold import rebuild_jobs
 from tests import levels
@@ -86,6 +87,11 @@ def test_a_new_version_is_planned_and_recomputed_and_older_code_may_no_longer_wr
     assert reasons(site.service, "levels was deployed with other code (version)")
     migrate(site.service)
     assert site.sql("SELECT user_id FROM levels WHERE note = 'new'") == [("bo",)]
+    site.append([recalled("di")])
+    site.project()
+    waking.deliver(older, sink.sink_name("levels"))
+    assert ("di cat 1" in stored(site), sink.problem(older.database, "levels")) == (False, None)
+    assert notes(site.service, "deliver failed for levels: the derived table levels was deployed with other code")
     with pytest.raises(Problem, match="deployed with other code"):
         sink.recompute(older, older.registry.derived["levels"], [("bo", "cat")])
 
@@ -96,6 +102,7 @@ def test_the_plan_of_a_new_chain_says_what_it_knows(site):
     planned = site.cli("plan").output
     assert "build the index item_progress_view_item_id_user_id_idx" in planned
     assert "category_items: 1 appear" in planned
+    assert "category_items is not deployed" in site.cli("wait", status=1).output
     assert "that is from the present rows of category_items, category_recalls" in planned
 
 
@@ -105,6 +112,7 @@ def test_the_workers_finish_a_fill_that_migrate_could_not(site, monkeypatch):
         patch.setattr(sink, "catch_up", lambda *_: None)
         levels.deploy(site)
     assert reasons(site.service, "levels is being filled")
+    assert (held_up(site, None), held_up(site, "user:ann")) == (["levels"], [])
     site.derive()
     assert (stored(site), reasons(site.service, "levels is")) == (["ann cat 1"], [])
 
