@@ -9,8 +9,10 @@ from pydantic import SecretStr
 
 from chaos.feed import Feed
 from chaos.rig import Rig
+from examples import categories
 from models.events.corrections import MOVED
 from tasks.deploy.migrate import migrate
+from tasks.derived import sink
 from tasks.files import read_batches
 from tasks.ingest import intake
 from tasks.journal import browsing, entries
@@ -29,7 +31,7 @@ def calm_run(rig: Rig, feed: Feed) -> Service:
         connection.cursor().execute("CREATE DATABASE calm")
     url = SecretStr(f"{rig.postgres.url.rpartition('/')[0]}/calm")
     settings = rig.service.settings.model_copy(
-        update={"database_url": url, "bq_sync_enabled": False, "projector_modules": ()}
+        update={"database_url": url, "bq_sync_enabled": False, "projector_modules": (categories.__name__,)}
     )
     calm = replace(connect(settings), wake=lambda work: None)
     migrate(calm)
@@ -40,12 +42,15 @@ def calm_run(rig: Rig, feed: Feed) -> Service:
         for number in range(projector.lanes):
             while (lane := lanes.step(calm, projector, number)) and lane.position < head:
                 pass
+    for derived in calm.registry.derived.values():
+        sink.catch_up(calm, derived)
     return calm
 
 
 def compare(stormy: Service, calm: Service) -> tuple[int, list[str]]:
     """Return the number of rows in the reference run, and a line for each table that differs."""
     tables = [table.name for projector in calm.registry.with_rows() for table in projector.tables]
+    tables += [*calm.registry.derived, *calm.registry.rollups]
     journals = {sum(hash((one.event_id, one.text)) for one in stored_events(service)) for service in (stormy, calm)}
     total, differences = 0, ["the journal differs from the calm run's"] * (len(journals) - 1)
     for name, relation in ({"event_gaps_view": _GAPS} | {name: name for name in tables}).items():

@@ -26,7 +26,7 @@ _DOWN_SECONDS = (0.0, 1.5)
 _OBSTRUCTED_SECONDS = (1.0, 3.0)  # Longer than a lane waits for a lock, and than a runner's tick.
 _SILENT_SECONDS = 0.5  # So that the recovery covers events that were sent into the black hole.
 _LOCK_MODES = ("SHARE", "ACCESS EXCLUSIVE")  # What CREATE INDEX and ALTER TABLE take.
-_ENGINE_TABLES = ("journal", "checkpoints", "stale_users")
+_ENGINE_TABLES = ("journal", "checkpoints", "stale_users", "owed_rows")
 _LANES = (1, 2, 3, 4, 7)
 _BIGQUERY_ERRORS = (
     *("unavailable", "internal", "rate_limit", "quota", "denied", "not_found"),
@@ -136,7 +136,7 @@ class Faults:
     @fault
     def lock_table(self, chance: Random) -> str:
         service = self._rig.service
-        tables = [table.name for projector in service.registry.with_rows() for table in projector.tables]
+        tables = [table.name for writer in service.registry.writers() for table in writer.tables]
         table = chance.choice([*tables, *(f"projection_engine.{name}" for name in _ENGINE_TABLES)])
         mode, seconds = chance.choice(_LOCK_MODES), chance.uniform(*_OBSTRUCTED_SECONDS)
         try:
@@ -168,7 +168,7 @@ class Faults:
 
     @fault
     def rebuild(self, chance: Random) -> str:
-        name = chance.choice(self._rig.service.registry.with_rows()).name
+        name = chance.choice(self._rig.service.registry.writers()).name
         self._request(partial(rebuild_jobs.request, self._rig.service, [name]))
         return name
 

@@ -1,8 +1,9 @@
-"""Timing recoveries: from the end of a fault until every projector has applied every event sent by then."""
+"""Timing recoveries: from the end of a fault until every table reflects every event sent by then."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from datetime import datetime
 from statistics import median
 from time import monotonic, sleep
 
@@ -21,6 +22,7 @@ class Recovery:
     sent: list[str]  # The events sent since the recovery before it began, while they are not in the journal.
     began: float = field(default_factory=monotonic)
     head: int | None = None
+    applied_by: datetime | None = None
     obstacle: str = "nothing"  # What it waits for, or last waited for.
     ended: float | None = None
 
@@ -74,6 +76,9 @@ class Recoveries:
                 one.head = entries.head(service.database)
             if recovery.head is None:
                 return f"{len(recovery.sent)} events are not in the journal, such as {recovery.sent[0]}"
-            return "; ".join(holdup.reason for holdup in read_your_writes.holdups(service, recovery.head))
+            write = read_your_writes.Write(recovery.head, rows_only=False)
+            look = read_your_writes.look(service, write, applied_by=recovery.applied_by)
+            recovery.applied_by = look.applied_by
+            return "; ".join(holdup.reason for holdup in look.holdups)
         except Outage as outage:
             return str(outage)

@@ -16,6 +16,7 @@ from pydantic import SecretStr
 
 from chaos import Failed, reactions
 from chaos.proxy import ROOT, Proxy
+from examples import categories
 from tasks.bigquery import admin
 from tasks.db.errors import Outage
 from tasks.deploy.migrate import migrate
@@ -121,7 +122,8 @@ def running(folder: Path) -> Iterator[Rig]:
             "bq_sync_api_endpoint": bigquery.url,
         }
         os.environ[reactions.URL] = (receiver := cleanup.enter_context(reactions.FlakyReceiver())).url
-        own = {"projector_modules": [reactions.__name__], "history_after_days": 36_500}  # The feed starts in 2001.
+        modules = [reactions.__name__, categories.__name__]
+        own = {"projector_modules": modules, "history_after_days": 36_500}  # The feed starts in 2001.
         service = connect(Settings(**servers | google | _BIGQUERY | own))
         _set_up(service)
         proxied = {"database_url": SecretStr(proxies["postgres"].url), "redis_url": SecretStr(proxies["redis"].url)}
