@@ -9,7 +9,7 @@ from tests.together.declared import outside
 from tests.together.journal import Journal, is_correction
 from tests.together.messages import Call
 from tests.together.model import PROJECTORS
-from tests.together.tables import CREATED, RECALLED, ROLLUPS, TABLES
+from tests.together.tables import BUILT, CHAIN, CREATED, RECALLED, ROLLUPS, TABLES
 
 _OF_AN_EVENT = ("user_id", "event_id", "event_type", "item_id", "recall_quality", "title")
 # BigQuery's table, and the columns of PostgreSQL's that are compared in it.
@@ -64,6 +64,7 @@ def caught_up(live, model):
     for name, rollup in ROLLUPS.items():
         expected[name] = rollup.of(expected[rollup.source])
         yield from _differences(name, stored(live, name, rollup.key), expected[name])
+    yield from _chain(live, model, expected)
     if column := model.wallet_column:
         scores = TABLES["scores"].of(model.events("wallet"))
         wallets = {key: {column: row["points"]} for key, row in scores.items()}
@@ -81,13 +82,58 @@ def caught_up(live, model):
         yield from _differences("the mirror", outside.copy, _only(expected["tallies"], ["recalls", "points"]))
     if "reviews" in model.deployed:
         yield from _on_shared_rows(live, model, expected)
-    yield from _unsent(model, parked)
+    yield from _unsent(model, parked, live.failed_rows())
     yield from _bigquery(live, model, expected)
     for one in live.verify():
         if model.corrupt and "of the archive is damaged" in one.get("error", ""):
             continue
+        if is_refused(one, model) or (one["projector"] == "labels" and (model.filling or model.unfed)):
+            continue
         if one["kind"] != "parked" or not any(_is_about(letter, one) for letter in letters):
             yield f"verify reports {one}"
+
+
+def is_refused(difference, model):
+    """`verify` reports a row that the function fails on, and one whose letter is yet to be retried."""
+    if difference["projector"] != "labels":
+        return False
+    if difference["kind"] == "failed":
+        return any(f'["{user}","{item}"]' in difference["error"] for user, item in model.refused)
+    return tuple(difference["key"].values()) in model.once_refused
+
+
+def _chain(live, model, tables):
+    """As with a projector, what a pause or a dead letter holds back is taken as it is found."""
+    failed = live.failed_rows().keys()
+    if "labels" not in model.paused:
+        yield from (f"labels has a letter for {key}" for key in failed - (model.once_refused & {*tables["tallies"]}))
+    for name, table in BUILT.items():
+        found = stored(live, name, table.key)
+        rows = found if name in model.paused else table.of(tables if name in CHAIN else tables[table.source])
+        if name == "labels" and name not in model.paused:
+            rows = {key: row | {"version": model.version} for key, row in rows.items() if key not in failed}
+            rows = _without_discarded(model, rows, found) | {key: found[key] for key in failed & found.keys()}
+        tables[name] = rows
+        yield from _differences(name, found, rows)
+
+
+def _without_discarded(model, labels, found):
+    """Once the function no longer fails on such a row, it comes back with the next change."""
+    gone = {key for key, fails in model.left_out.items() if fails or key not in found}
+    return {key: row for key, row in labels.items() if key not in gone}
+
+
+def after_a_wait(live, model, user):
+    """The whole chain, from the projectors' rows. A user's standings also follow other users' events."""
+    tables = {name: stored(live, name, TABLES[name].key) for name in ("tallies", "item_mapping")}
+    for name, table in BUILT.items():
+        found, rows = stored(live, name, table.key), table.of(tables if name in CHAIN else tables[table.source])
+        tables[name] = _without_discarded(model, rows, found) if name == "labels" else rows
+        if not user:
+            yield from _differences(name, found, tables[name])
+        elif name in ("labels", "title_recalls", "medals"):
+            own = ({key: row for key, row in some.items() if key[0] == user} for some in (found, tables[name]))
+            yield from _differences(name, *own)
 
 
 def _on_shared_rows(live, model, expected):
@@ -119,11 +165,12 @@ def _parked(model, parked):
         yield from (f"{name} has not released {user}" for user in parked[name] - model.may_be_parked(name))
 
 
-def _unsent(model, parked):
+def _unsent(model, parked, failed):
     for name, notify in model.notifies.items():
-        if name in model.deployed and model.paused.isdisjoint({name, notify.projector}):
+        if name in model.deployed and model.paused.isdisjoint({name, notify.projector, *notify.through}):
+            stale = {f"{user} {item}" for user, item in failed if notify.through}
             for call in notify.owed(model.journal, model.events(notify.projector), model.hour):
-                if call.user not in parked[notify.projector]:
+                if call.user not in parked[notify.projector] and f"{call.user} {call.name.split('-')[0]}" not in stale:
                     yield f"{name} has not sent {call.name} to {call.user}"
 
 

@@ -36,6 +36,7 @@ LONG_SECONDS = 1800  # No retry falls due unless the test moves time.
 class Outside:
     start: datetime = field(default_factory=lambda: datetime.now(UTC))  # Hour 0. Moving time puts it earlier.
     failing: set = field(default_factory=set)  # Pairs of a projector and the id of an event that its fold fails on.
+    refused: set = field(default_factory=set)  # The keys of the tallies that `labels` fails on.
     down: bool = False  # Receivers take what they are sent, but their answers are lost.
     attempts: list = field(
         default_factory=list
@@ -107,6 +108,13 @@ class Alarm(Row):
     item_id: str
     hour: int = 0
     stamp: str = ""
+
+
+class Medal(Row):
+    table = "medals"
+    user_id: str
+    item_id: str
+    number: int
 
 
 _OPTIONS = {"batch_size": 3, "retry": RetryPolicy(1, LONG_SECONDS, LONG_SECONDS)}
@@ -224,6 +232,10 @@ def _milestones(row):
     return [Message(f"{row.item_id}-{count}", count) for count in range(1, row.recalls + 1)]
 
 
+def _award(row):
+    return [Message(f"{row.item_id}-{row.number}", row.number)]
+
+
 def _timers(row):
     """Due from its hour on, for two hours. Half an hour early, so that the run's real seconds never matter."""
     at = outside.start + timedelta(hours=row.hour, minutes=-30)
@@ -266,6 +278,7 @@ REACTIONS = {
     "milestones": Notify("milestones", Tally, _milestones, _sender("milestones"), **_DELAYS),
     "timers": Notify("timers", Alarm, _timers, _sender("timers"), **_DELAYS),
     "reviews": Notify("reviews", own_reviews, _milestones, _sender("reviews"), **_DELAYS),
+    "awards": Notify("awards", Medal, _award, _sender("awards"), **_DELAYS),
     "mirror": Mirror("mirror", Tally, _copy, batch_size=2, **_DELAYS),
 }
 # These are deployed with another, and are never paused or down.

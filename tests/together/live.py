@@ -1,7 +1,7 @@
 """The real service of one run. Only this file and the search know more of it than its commands and public tables."""
 
 import json
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from unittest import mock
@@ -10,18 +10,21 @@ from models.events.message import Message
 from tasks.audit import actors
 from tasks.bigquery import operations as bigquery_operations
 from tasks.deploy import migrate
+from tasks.derived import sink
 from tasks.ingest import intake
-from tasks.journal import tombstones
+from tasks.journal import entries, tombstones
 from tasks.journal.selection import Selection
 from tasks.monitoring import upkeep
 from tasks.operations import sweep, verification
+from tasks.outbox import loop
 from tasks.projection import dead_letters, lanes, shared_step
 from tasks.projection.runner import Runner
+from tasks.queries.read_your_writes import Write, look
 from tasks.refold import rebuild_jobs, replay
 from tasks.runtime.service import Worker
 from tests.interleaving import locking
 from tests.readings import reasons
-from tests.together import declared
+from tests.together import chain, declared
 from tests.together.declared import outside
 from tests.together.journal import PREFIX
 
@@ -33,11 +36,21 @@ _TIMES = """
 """
 
 
+def _labels_module(folder, version):
+    module = folder / f"{folder.name}_labels_{version}.py"
+    module.write_text(f"from {chain.__name__} import labels_in\nlabels = labels_in({version})\n")
+    return module
+
+
+def first_modules(folder):
+    return [declared.__name__, chain.__name__, _labels_module(folder, 1)]
+
+
 class Live:
-    def __init__(self, site, bigquery):
+    def __init__(self, site, bigquery, modules):
         vars(outside).update(vars(declared.Outside()))
         self.site, self.bigquery, self.batch = site, bigquery, []
-        self._modules, self._has_failed = [declared.__name__], False
+        self._modules, self._has_failed = list(modules), False
         self._switched_off = set()
 
     def append(self):
@@ -88,6 +101,12 @@ class Live:
         with self.site.service.database.transaction() as tx:  # A worker's start would also reset the lanes.
             rebuild_jobs.adopt_columns(self.site.service, tx, self.site.service.registry.projector("wallet"))
 
+    def release_labels(self, version, interrupted):
+        module = _labels_module(self.site.folder.parent, version)
+        self._modules = [module if "_labels_" in str(one) else one for one in self._modules]
+        with mock.patch.object(sink, "catch_up") if interrupted else nullcontext():
+            self._load()
+
     def _load(self):
         self.site.load(*self._modules)
         self._switched_off.clear()
@@ -132,6 +151,21 @@ class Live:
             with mock.patch.object(shared_step, "BACKLOG", 0):
                 lanes.project(service, projectors[0], lane)
 
+    def round(self, table, size):
+        service = self.site.service
+        with mock.patch.object(sink, "_POLICY", replace(sink._POLICY, batch_size=size)):
+            destination = replace(sink.destination(service, service.registry.derived[table]), seconds=0)
+            loop.one_pass(service, destination, destination.sinks)
+        assert not (problem := sink.problem(service.database, table)), problem
+
+    def derive(self, table):
+        sink.catch_up(self.site.service, self.site.service.registry.derived[table])
+
+    def look(self, user, applied_by=None):
+        """One look of a wait for all that is in the journal."""
+        write = Write(entries.head(self.site.service.database), user and f"user:{user}")
+        return look(self.site.service, write, applied_by=applied_by)
+
     def deliver(self, model, *, lost=False, retry=False):
         """With `retry`, whatever failed before is sent now, as `resume` has it."""
         if retry and self._has_failed:
@@ -151,13 +185,17 @@ class Live:
         sweep.maintain(self.site.service)
         return [one.text for one in upkeep.erasures(self.site.service).findings]
 
-    def letters(self):
-        """The failures of folds that are not yet resolved or discarded."""
+    def letters(self, kind="fold"):
+        """The failures that are not yet resolved or discarded."""
         found = dead_letters.select(self.site.service, Selection(), dead_letters.OPEN)
-        return [letter for letter in found if letter["kind"] == "fold"]
+        return [letter for letter in found if letter["kind"] == kind]
 
-    def verify(self):
-        return verification.verify(self.site.service).differences
+    def failed_rows(self):
+        """The open letters of derived tables, by the source row's key."""
+        return {tuple(json.loads(letter["event_id"])): letter for letter in self.letters("row")}
+
+    def verify(self, *names):
+        return verification.verify(self.site.service, names).differences
 
     # The commands for these send a task to the workers, which calls the same function.
 

@@ -41,6 +41,7 @@ class Notify:
 
     projector: str
     calls: object
+    through: tuple = ()  # The derived tables between the projector and the reaction.
     possible: dict = field(default_factory=dict)  # Each call, with the last hour at which the journal made it.
     passed: set = field(default_factory=set)  # The calls of history, which must never be sent.
     optional: set = field(default_factory=set)  # May have expired, or been passed by a rebuild.
@@ -108,4 +109,5 @@ def notifies():
         "milestones": Notify("tally", milestones),
         "timers": Notify("alarm", timers),
         "reviews": Notify("progress", milestones),
+        "awards": Notify("tally", milestones, ("labels", "medals")),
     }

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tests.together import messages
-from tests.together.journal import Journal, is_correction
+from tests.together.journal import MERGED, Journal, is_correction
 from tests.together.tables import TABLES
 
 PROJECTORS = sorted({table.projector for table in TABLES.values()})
@@ -34,6 +34,13 @@ class Model:
     unreadable: set = field(default_factory=set)  # The key and id of each event in them.
     rejected: list = field(default_factory=list)  # The operations whose events wait for those to be mended.
     stalled: set = field(default_factory=set)  # Pairs of a projector and a user whom those troubles may have parked.
+    version: int = 1  # That of `labels`.
+    filling: bool = False  # Whether some of its rows may be of another version.
+    unfed: bool = False  # Whether it may have missed changes, as the trigger on its source was off.
+    # The keys of the source rows that it fails on. As with `suspect`, the second has them until they are retried.
+    refused: set = field(default_factory=set)
+    once_refused: set = field(default_factory=set)
+    left_out: dict = field(default_factory=dict)  # Those that were discarded, and whether each has failed ever since.
 
     def events(self, projector, through=None):
         return [one for one in self.journal.effective(through) if (projector, one["event_id"]) not in self.discarded]
@@ -49,6 +56,20 @@ class Model:
 
     def may_be_parked(self, projector):
         return self.holders(projector, self.suspect) | {user for name, user in self.stalled if name == projector}
+
+    def relabel(self):
+        """Every source row of `labels` is tried again."""
+        self.left_out = {key: fails for key, fails in self.left_out.items() if fails}
+
+    def may_withdraw(self, user=None):
+        """Rows of the chain go. If they come back as history, an award that was not sent by then is passed."""
+        awards = self.notifies["awards"]
+        awards.optional |= {call.pair for call in awards.possible if user in (None, call.user)}
+
+    def held_in(self, notify):
+        """The users whose rows may be stale at its source, though the workers have caught up."""
+        refused = self.once_refused | self.left_out.keys() if notify.through else ()
+        return self.may_be_parked(notify.projector) | {self.journal.owner(user) for user, _ in refused}
 
     def waiting(self, projector):
         """The events that the projector may not have applied."""
@@ -68,11 +89,19 @@ class Model:
             self.history.add(index)
         if merged != self.journal.merged:
             self._note_move({user for pair in merged.items() ^ self.journal.merged.items() for user in pair}, index)
+        elif index < len(self.arrivals) and self._voids_a_merge_of_several(event):
+            self._note_move({event["user_id"]}, index)
         elif index in self.history:
             for notify in self.notifies.values():
                 before, after = (notify.calls(self.events(notify.projector, through)) for through in (index, None))
                 notify.note_history(after - before, self.journal, self.hour)
         self.note_states(anew=merged != self.journal.merged, moved=True)
+
+    def _voids_a_merge_of_several(self, event):
+        """It has no effect, but the person's ids are folded apart all the same."""
+        merges = {(one["user_id"], one["event_id"]) for one in self.journal.kept() if one["event_type"] == MERGED}
+        user = event.get("user_id")
+        return (user, event.get("voided_event_id")) in merges and len(self.journal.ids_of(user)) > 1
 
     def _note_move(self, users, index):
         """Their history is folded anew, with other events around it. If they have no news, it passes as before."""
@@ -109,6 +138,10 @@ class Model:
                 for call in notify.possible
                 if call.until <= self.hour or self.journal.owner(call.user) in rebuilt
             }
+        if self.unfed:
+            self.may_withdraw()
+        for user, _ in self.left_out:
+            self.may_withdraw(user)
 
     def catch_up(self):
         for projector in set(PROJECTORS) - self.paused:
@@ -117,8 +150,10 @@ class Model:
             if not parked:
                 self.level[projector] = len(self.arrivals)
             for notify in self.notifies.values():
-                if notify.projector == projector:
-                    possible = notify.possible.items()
-                    notify.possible = {call: hour for call, hour in possible if self.journal.owner(call.user) in parked}
-                    notify.unapplied = {call for call in notify.unapplied if self.journal.owner(call.user) in parked}
+                if notify.projector == projector and self.paused.isdisjoint(notify.through):
+                    possible, held = notify.possible.items(), self.held_in(notify)
+                    notify.possible = {call: hour for call, hour in possible if self.journal.owner(call.user) in held}
+                    notify.unapplied = {call for call in notify.unapplied if self.journal.owner(call.user) in held}
+        if "labels" not in self.paused:
+            self.filling = self.unfed = False
         self.note_states()

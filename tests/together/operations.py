@@ -13,7 +13,18 @@ from tests.together import comparison, traces
 from tests.together.declared import outside
 from tests.together.journal import AMENDED, MERGED, OPEN_TYPES, PREFIX, VOIDED, by_time, is_correction
 from tests.together.model import PROJECTORS
-from tests.together.tables import ALARM, COMPLETED, CREATED, RECALLED, ROLLUPS, SCHEDULED, STARTED, STUDIED, TABLES
+from tests.together.tables import (
+    ALARM,
+    CHAIN,
+    COMPLETED,
+    CREATED,
+    RECALLED,
+    ROLLUPS,
+    SCHEDULED,
+    STARTED,
+    STUDIED,
+    TABLES,
+)
 
 OPERATIONS = {}
 ITEMS = ("cat", "dog")
@@ -290,13 +301,15 @@ def _is_kept(event, model):
 
 
 class Mend(Operation):
-    """Deploy the fix for every fold that fails. Their keys stay parked until they are tried again."""
+    """Deploy the fix for every fold and function that fails. Their keys stay parked until they are tried again."""
 
     def expect(self, model):
         model.failing.clear()
+        model.refused.clear()
+        model.left_out = dict.fromkeys(model.left_out, False)
 
     def perform(self, live, before, after):
-        outside.failing = set()
+        outside.failing, outside.refused = set(), set()
         return live.letters()
 
 
@@ -304,12 +317,13 @@ class Retry(Operation):
     """`dlq retry --all`"""
 
     def expect(self, model):
-        model.suspect = set(model.failing)
+        model.suspect, model.once_refused = set(model.failing), set(model.refused)
         troubled = {model.corrupt, *(user for _, user in model.referred)}
         model.stalled = {pair for pair in model.stalled if pair[1] in troubled}
 
     def perform(self, live, before, after):
-        return sum(live.replay(dead_letter_id=letter["id"])["ok"] for letter in live.letters())
+        letters = [*live.letters(), *live.letters("row")]
+        return sum(live.replay(dead_letter_id=letter["id"])["ok"] for letter in letters)
 
 
 class Discard(Operation):
@@ -508,7 +522,7 @@ class Pause(Operation):
     name: str
 
     def is_possible(self, live, model):
-        return self.name in {*PROJECTORS, *model.deployed} - model.paused
+        return self.name in {*PROJECTORS, *CHAIN, *model.deployed} - model.paused
 
     def expect(self, model):
         model.paused.add(self.name)
@@ -550,7 +564,7 @@ class Deploy(Operation):
             calls = notify.calls(model.events(notify.projector))
             notify.passed = {call for call in calls if call.at <= model.hour < call.until}
             notify.deployed_after, notify.optional = len(model.arrivals), set()
-            notify.unapplied = set(notify.possible) if model.waiting(notify.projector) else set()
+            notify.unapplied = set(notify.possible) if notify.through or model.waiting(notify.projector) else set()
             model.note_states()
 
     def perform(self, live, before, after):
@@ -578,6 +592,10 @@ class SwitchOff(Operation):
     """The triggers on a table, for its rollups and reactions. They stay off until the next migration or `CatchUp`."""
 
     table: str
+
+    def expect(self, model):
+        model.unfed |= self.table == "tallies"
+        model.note_states()
 
     def perform(self, live, before, after):
         live.switch_off(self.table, next(name for name, rollup in ROLLUPS.items() if rollup.source == self.table))
@@ -658,6 +676,7 @@ class CatchUp(Operation):
     def perform(self, live, before, after):
         live.site.project()
         live.mend_triggers()
+        live.site.derive()
         live.deliver(after, retry=True)
         live.side_effects()
         return after.journal.kept()

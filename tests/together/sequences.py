@@ -4,6 +4,16 @@ import random
 from dataclasses import replace
 from itertools import count
 
+from tests.together.deriving import (
+    CHAIN_TAMPERING,
+    LeaveOut,
+    NewVersion,
+    Recompute,
+    Refuse,
+    Round,
+    TamperWithRows,
+    Wait,
+)
 from tests.together.journal import PLACEHOLDER
 from tests.together.model import REACTIONS
 from tests.together.operations import (
@@ -46,7 +56,7 @@ from tests.together.operations import (
     Unmerge,
     Void,
 )
-from tests.together.tables import TABLES
+from tests.together.tables import CHAIN, TABLES
 from tests.together.troubles import REFERABLE, Corrupt, Refer, Restore
 
 USERS = ("annika", "bobby", "gustav", "kimiko", "lizzy")  # None is part of another word that the service stores.
@@ -284,7 +294,7 @@ def pause_or_resume(dice):
     if dice.paused and dice.chance(0.6):
         yield Resume(dice.paused.pop(0))
     else:
-        dice.paused.append(dice.choice([*_OWN, *REACTIONS, "score", "stats"]))
+        dice.paused.append(dice.choice([*_OWN, *REACTIONS, *CHAIN, "score", "stats"]))
         yield Pause(dice.paused[-1])
 
 
@@ -360,6 +370,55 @@ def step(dice):
 def share(dice):
     names = dice.sample([*_OWN, "score", "progress", "stats", "analytics"], 5)
     yield Share(tuple(names), dice.choice([None, None, *range(MOST_LANES)]))
+
+
+def _rounds(dice):
+    """Some of the chain's tables get a little further."""
+    return [Round(table, dice.choice([1, 1, 2, 8])) for table in CHAIN if dice.chance(0.5)]
+
+
+def _recall(dice, **fields):
+    dice.appends.append(replace(dice.event("recall"), prefixed=False, **fields))
+    return dice.appends[-1]
+
+
+@drawn(4)
+def rounds(dice):
+    yield from [*dice.some(Step("tally")), *_rounds(dice), *dice.some(Deliver())]
+
+
+@drawn(3)
+def retitle(dice):
+    """An item that several users have, perhaps twice, with its dependants half recomputed in between."""
+    item = dice.choice(ITEMS)
+    yield from [*(_recall(dice, item=item) for _ in range(2)), Step("tally"), *dice.some(Round("labels", 8))]
+    for _ in range(dice.randint(1, 2)):
+        dice.appends.append(replace(dice.event("create"), item=item, prefixed=False))
+        yield from [dice.appends[-1], Round("labels"), *dice.some(Wait(dice.user()))]
+
+
+@drawn(2)
+def wait(dice):
+    yield Wait(dice.user() if dice.chance(0.6) else None)
+
+
+@drawn(2)
+def refuse(dice):
+    event = _recall(dice)
+    yield from [Refuse(event.user, event.item), event, Step("tally"), Round("labels", 50)]
+    yield from dice.choice([[], [Mend(), Retry()], [LeaveOut(event.user, event.item)]])
+
+
+@drawn(1)
+def new_version(dice):
+    yield from [NewVersion(dice.randint(1, 3), dice.chance(0.5)), *_rounds(dice)]
+
+
+@drawn(2.5)
+def mend_the_chain(dice):
+    yield from dice.some(Wait())
+    recompute = Recompute(dice.choice([*CHAIN, "standings"]), dice.user() if dice.chance(0.3) else None)
+    yield dice.choice([recompute, TamperWithRows(dice.choice([*CHAIN_TAMPERING]))])
 
 
 @drawn(4)

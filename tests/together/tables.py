@@ -175,7 +175,7 @@ class Rollup(NamedTuple):
     others: object = lambda _: {}  # A group's other columns, from its rows.
 
     def of(self, rows):
-        groups, names = defaultdict(list), (TABLES | ROLLUPS)[self.source].key
+        groups, names = defaultdict(list), (TABLES | ROLLUPS | BUILT)[self.source].key
         for key, row in rows.items():
             if self.where(row := row | dict(zip(names, key, strict=True))):
                 groups[tuple(_group(row[name]) for name in self.key)].append(row)
@@ -208,3 +208,41 @@ ROLLUPS = {
     "own_reviews": Rollup("item_progress_view", ("item_id", "user_id"), {"recalls": "total_reviews"}),
     "shared_reviews": Rollup("own_reviews", ("item_id",), {"recalls": "recalls"}),
 }
+
+
+class Derived(NamedTuple):
+    """`of` takes the rows of all tables, by name."""
+
+    key: tuple
+    of: object
+
+
+def labels(tables):
+    titles = {item: row["title"] for (item,), row in tables["item_mapping"].items()}
+    return {key: {"title": titles.get(key[1], ""), "recalls": row["recalls"]} for key, row in tables["tallies"].items()}
+
+
+def medals(tables):
+    return {(*key, number + 1): {} for key, row in tables["label_recalls"].items() for number in range(row["recalls"])}
+
+
+def standings(tables):
+    totals, own = tables["title_totals"], tables["title_recalls"]
+    return {key: {"behind": totals[key[1:]]["recalls"] - row["recalls"]} for key, row in own.items()}
+
+
+def crowds(tables):
+    return {key: {"others": row["learners"] - 1} for key, row in tables["title_totals"].items() if row["learners"] > 1}
+
+
+# Each comes after all that it is built on.
+BUILT = {
+    "labels": Derived(_ITEM, labels),
+    "label_recalls": Rollup("labels", _ITEM, {"recalls": "recalls"}),
+    "title_recalls": Rollup("labels", ("user_id", "title"), {"recalls": "recalls"}),
+    "title_totals": Rollup("title_recalls", ("title",), {"recalls": "recalls"}),
+    "medals": Derived((*_ITEM, "number"), medals),
+    "standings": Derived(("user_id", "title"), standings),
+    "crowds": Derived(("title",), crowds),
+}
+CHAIN = [name for name, table in BUILT.items() if isinstance(table, Derived)]

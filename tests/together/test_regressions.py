@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.together.deriving import *  # noqa: F403
 from tests.together.operations import *  # noqa: F403
 from tests.together.running import run
 from tests.together.troubles import Corrupt, Refer, Restore
@@ -319,6 +320,30 @@ SEQUENCES = {
         CatchUp(),
     ],
     "a rebuild of an erased user does not store their id again": [Erase("bobby"), Rebuild("tally", user="bobby")],
+    "history that is voided before the chain follows stays passed": [
+        Deploy("awards"),
+        Append(1, "annika", imported=True),
+        Step("tally"),
+        Void(2, "annika", 1),
+        CatchUp(),
+        Append(3, "annika"),
+    ],
+    "history stays history in a source row that is a dead letter": [
+        Deploy("awards"),
+        Refuse("annika"),
+        Append(1, "annika", imported=True),
+        CatchUp(),
+        Append(2, "annika"),
+        CatchUp(),
+    ],
+    "a user's wait covers a looked-up row whose pass has stopped before that user": [
+        Append(1, "annika"),
+        Append(2, "bobby"),
+        Wait(),
+        Append(3, "annika", kind="create"),
+        Round("labels"),
+        Wait(user="bobby"),
+    ],
 }
 
 

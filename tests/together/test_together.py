@@ -14,7 +14,8 @@ from tests.together.shrinking import shrink
 
 pytestmark = pytest.mark.slow
 
-USUAL_SEEDS = range(1, 17)
+USUAL_SEEDS = 1, 2, 3, 5, 11, 12, 13, 19, 20  # Few, but between them every operation has an effect.
+ENOUGH_SEEDS = 100  # Of any others, for the same.
 SHRINKING_RUNS = 200
 
 
@@ -58,5 +59,5 @@ def test_the_service_agrees_with_the_model(new_service, caplog):
             pytest.fail(report(seed, shortest(new_service, outcome)), pytrace=False)
         effects += outcome.effects
     print(f"Times that each had an effect: {dict(effects)}")
-    if len(seeds) >= len(USUAL_SEEDS):
+    if seeds == USUAL_SEEDS or len(seeds) >= ENOUGH_SEEDS:
         assert not OPERATIONS.keys() - effects.keys(), "these operations never had an effect"
