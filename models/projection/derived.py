@@ -120,13 +120,14 @@ class Derived:
         """The function gets copies, since other source rows look up the same rows."""
         if (source := inputs[0]) is None:
             return {}
-        own, arguments = self.source.key_of(source), list[Any]([self.source.copy(source)])
-        for lookup, row in zip(self.lookups, inputs[1:], strict=True):
-            if row is None and lookup.required:
+        arguments: list[Row | None] = [self.source.copy(source)]
+        for at, lookup in enumerate(self.lookups, 1):
+            if (row := inputs[at]) is None and lookup.required:
                 return {}
             arguments.append(row and lookup.table.copy(row))
         given = self.function(*arguments, calendar) if self.takes_calendar else self.function(*arguments)
-        table, rows = self.table, dict[Key, Row]()
+        table, own = self.table, self.source.key_of(source)
+        rows: dict[Key, Row] = {}
         for count, row in enumerate((given,) if isinstance(given, Row) else given or ()):
             if count == MAX_ROWS_PER_SOURCE:
                 raise ValueError(f"{self.function.__name__} gave over {MAX_ROWS_PER_SOURCE:,} rows, which is the limit")
@@ -134,7 +135,7 @@ class Derived:
                 raise TypeError(f"{self.function.__name__} gave a {type(row).__name__}, not a {table.row.__name__}")
             if (key := table.key_of(row))[: len(own)] != own:
                 raise ValueError(f"a row of {self.name} must have its source's {', '.join(self.source.key)}")
-            if rows.setdefault(key, row) != row:
+            if (first := rows.setdefault(key, row)) is not row and first != row:
                 raise ValueError(f"{self.function.__name__} gave two different rows with one key")
         return rows
 

@@ -93,7 +93,7 @@ DUE = f"SELECT CASE WHEN failures > 0 THEN now() ELSE '-infinity' END {_UNPAUSED
 Place = tuple[int, Key]  # An input, and the key of a row in it.
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True, order=True, gc=False):
     id: int
     input: int
     key: str

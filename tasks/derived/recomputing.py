@@ -93,13 +93,15 @@ class Recomputation:
         asked = {key: [stage.inputs for stage in own] for key, own in self._stages.items()}
         found = computing.compute(self._service, self._derived, asked, self._service.database.keep_alive, errors)
         for key, answers in found.items():
-            if isinstance(error := answers[-1], BaseException) and self._stages[key][-1].inputs[0]:
-                self._errors[key] = error
-            elif isinstance(error, BaseException):  # An earlier crash is held against it, but its source is gone.
-                self._computed[key] = [(self._stages[key][-1], {})]
-            else:
-                staged = zip(self._stages[key], answers, strict=True)
-                self._computed[key] = [(stage, one) for stage, one in staged if isinstance(one, dict)]
+            own, last = self._stages[key], answers[-1]
+            if not isinstance(last, BaseException) and len(own) == 1:
+                self._computed[key] = [(own[0], last)]
+            elif not isinstance(last, BaseException):
+                self._computed[key] = [(at, one) for at, one in zip(own, answers, strict=True) if isinstance(one, dict)]
+            elif own[-1].inputs[0]:
+                self._errors[key] = last
+            else:  # An earlier crash is held against it, but its source is gone.
+                self._computed[key] = [(own[-1], {})]
 
     def _settle(self, tx: Transaction) -> None:
         """A source row that there was no time or room for stays owed, or becomes so."""
@@ -113,7 +115,8 @@ class Recomputation:
         def write(source_keys: Sequence[Key]) -> None:
             self._changes += self._write(tx, source_keys, stored)
 
-        refused = [key for key, _ in bisection.culprits(tx, list(self._computed), write, Unwritable)]
+        differing = [key for key, own in self._computed.items() if len(own) > 1 or own[0][1] != stored[key]]
+        refused = [key for key, _ in bisection.culprits(tx, differing, write, Unwritable)]
         for key in refused:  # A state on the way may be to blame.
             del self._computed[key][:-1]
         self._errors.update(bisection.culprits(tx, refused, write, Unwritable))

@@ -22,7 +22,7 @@ from tasks.runtime.wakeups import Work
 
 SOURCES_AT_A_TIME = 2000
 _POLICY = Policy(batch_size=SOURCES_AT_A_TIME, first_delay=0.25, last_delay=5, regrow=5)
-_POLL_SECONDS, _PASS_ON_SECONDS = 0.05, 0.5
+_GATHER_SECONDS, _POLL_SECONDS, _PASS_ON_SECONDS = 0.02, 0.05, 0.5
 
 
 def sink_name(name: str) -> str:
@@ -30,7 +30,7 @@ def sink_name(name: str) -> str:
 
 
 def wake_up(name: str) -> Work:
-    return waking.wake_up(sink_name(name), name)
+    return waking.wake_up(sink_name(name), name, gathers=True)
 
 
 def problem(tx: Statements, name: str) -> str | None:
@@ -41,7 +41,9 @@ def problem(tx: Statements, name: str) -> str | None:
 def destination(service: Service, derived: Derived) -> Destination:
     name, timing = sink_name(derived.name), service.timing
     sink = Sink(name, partial(_take, derived), _POLICY, owed.DUE, [derived.name, derived.name])
-    return Destination(name, derived.name, [sink], timing.task_slice, derived.time_limit, has_status=True)
+    # In a thread that stays. As tasks, a backlog would queue behind the lanes, and be left to one core at the end.
+    seconds = timing.task_slice, derived.time_limit
+    return Destination(name, derived.name, [sink], *seconds, hold=0, gather=_GATHER_SECONDS, has_status=True)
 
 
 def _take(derived: Derived, service: Service, pace: Pace) -> Round:

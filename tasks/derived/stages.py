@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -21,7 +21,7 @@ from tasks.derived.owed import SOURCE, Pending, Place
 from tasks.projection.outbox import HISTORY
 
 
-class Stage(NamedTuple):
+class Stage(msgspec.Struct, gc=False):
     order: tuple[Any, ...]  # Among the stages of all rows. Those that come first have an empty one.
     cause: int
     inputs: Inputs

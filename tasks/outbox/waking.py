@@ -105,7 +105,7 @@ def _stay(service: Service, destination: Destination, last: loop.Delivered) -> l
     lease, milliseconds = _lease(destination.name), round(1000 * (destination.gather + _LEASE_SECONDS))
     with suppress(RedisError):
         if service.broker.set(lease, 1, px=milliseconds, nx=True):
-            while last.count and service.broker.pexpire(lease, milliseconds):
+            while last.count and service.broker.set(lease, 1, px=milliseconds):  # A long pass outlasts it.
                 sleep(destination.gather)
                 # If another has the lock, this lease may stop its wake-up, so this thread still looks again.
                 last = loop.one_pass(service, destination) or loop.Delivered()
