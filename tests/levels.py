@@ -42,6 +42,7 @@ def levels(progress: ItemProgress, rule: Rule | None) -> Iterator[Level]:
 
 
 per_item = Rollup("item_levels", Level, by=["item_id"], count="levels")
+per_user = Rollup("user_levels", Level, by=["user_id"], count="levels")
 
 
 def _send(delivery):
@@ -53,9 +54,11 @@ def declared(notifies=(), **options):
     found = {
         "level": Notify("level_up", Level, lambda row: [Message(f"{row.user_id} {row.level}")], _send),
         "timer": Notify("timer", Level, lambda row: [Message(row.user_id, at=datetime(2020, 1, 1, tzinfo=UTC))], _send),
+        "user": Notify("sum_up", per_user, lambda row: [Message(f"sum {n + 1}") for n in range(row.levels)], _send),
         "item": Notify("item_up", per_item, lambda row: [Message(f"all {n + 1}") for n in range(row.levels)], _send),
     }
-    return {"table": table, "rules": rules, "per_item": per_item} | {name: found[name] for name in notifies}
+    rollups = {"per_item": per_item} | ({"per_user": per_user} if "user" in notifies else {})
+    return {"table": table, "rules": rules, **rollups} | {name: found[name] for name in notifies}
 
 
 def reset():

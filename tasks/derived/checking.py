@@ -56,5 +56,5 @@ def _owed(tx: Statements, derived: Derived, state: State, source_keys: list[Key]
     if not source_keys:
         return []
     places = {key: sources.places(derived, state, key) for key in source_keys}
-    pending = owed.by_place(tx, derived, {place for own in places.values() for place in own}, with_states=False)
+    pending = owed.by_place(tx, derived, {place for own in places.values() for place in own})
     return [key for key, own in places.items() if any(place in pending for place in own)]

@@ -53,7 +53,8 @@ _NEXT = Frequent("""
     ) found
 """)
 _OF_KEYS = """
-    SELECT id, input, key, cause, since, states FROM projection_engine.owed_rows
+    SELECT id, input, key, cause, since, CASE WHEN input > 0 OR id <= %s THEN states END
+    FROM projection_engine.owed_rows
     WHERE derived = %s AND ordering_key = ANY(%s::text[]) AND input >= 0 {} ORDER BY since, id
 """
 # The planner takes a queue for empty and would scan it, so each entry is found by its key first.
@@ -185,12 +186,16 @@ def next_of(tx: Statements, name: str, most: Mapping[int, int]) -> list[Entry]:
 
 
 def by_place(
-    tx: Statements, derived: Derived, places: Iterable[Place], *, with_states: bool
+    tx: Statements, derived: Derived, places: Iterable[Place], *, states_through: int | None = None
 ) -> dict[Place, list[Pending]]:
-    """The entries of these rows in order, and perhaps of others."""
+    """The entries of these rows in order, and perhaps of others.
+
+    With `states_through`, only those that have states. A source row's are read up to that id.
+    """
     wanted = arrays.array({ordering_key(derived.inputs[number], key) for number, key in places})
-    sql = _OF_KEYS.format("AND states IS NOT NULL" if with_states else "")
-    found, pending = list(starmap(Pending, tx.rows(sql, [derived.name, wanted]))), dict[Place, list[Pending]]()
+    sql = _OF_KEYS.format("" if states_through is None else "AND states IS NOT NULL")
+    asked = [states_through or 0, derived.name, wanted]
+    found, pending = list(starmap(Pending, tx.rows(sql, asked))), dict[Place, list[Pending]]()
     for number, table in enumerate(derived.inputs):
         own = [one for one in found if one.input == number]
         for key, one in zip(keys.decode(table, [one.key for one in own]), own, strict=True):

@@ -49,8 +49,8 @@ class Recomputation:
         state = sources.load(tx, derived, work.causes)
         if not self.record.watched:
             return stages.plain(derived, state, work.causes)
-        timelines, found = stages.Timelines(tx, derived, state, list(work.causes), self._bounds), {}
-        for key, cause in work.causes.items():
+        timelines, found = stages.Timelines(tx, derived, state, work, self._bounds), {}
+        for key, cause in (pair for pair in work.causes.items() if pair[0] not in timelines.later):
             start, missed = self._join(key, timelines), self._failed[key].entries if key in self._failed else []
             found[key] = timelines.stages(key, cause, start, missed)
             self._to_keep[key] = partial(timelines.to_keep, key, start, missed)
@@ -89,7 +89,11 @@ class Recomputation:
 
     def _compute(self) -> None:
         """A state on the way that fails is passed over."""
-        errors = {key: one.error for key, one in self._failed.items() if key not in self._work.forgiven}
+        errors = {
+            key: one.error
+            for key, one in self._failed.items()
+            if key in self._stages and key not in self._work.forgiven
+        }
         asked = {key: [stage.inputs for stage in own] for key, own in self._stages.items()}
         found = computing.compute(self._service, self._derived, asked, self._service.database.keep_alive, errors)
         for key, answers in found.items():
@@ -105,7 +109,7 @@ class Recomputation:
 
     def _settle(self, tx: Transaction) -> None:
         """A source row that there was no time or room for stays owed, or becomes so."""
-        work, left = self._work, self._stages.keys() - self._computed.keys() - self._errors.keys()
+        work, left = self._work, self._work.causes.keys() - self._computed.keys() - self._errors.keys()
         done = [entry for key, own in work.entries.items() if key not in left for entry in own]
         owed.settle(tx, self._derived.name, [*done, *work.done], work.reached)
         covered = {key for key in left if any(one.cause >= work.causes[key] for one in work.entries.get(key, ()))}
@@ -125,7 +129,7 @@ class Recomputation:
         """One write for each run of stages whose causes are of one rank."""
         table, written, bounds = self._derived.table, list[Change](), self._bounds
         staged = [
-            (stage.order, stages.rank(bounds, stage.cause), stage.cause, key, wanted)
+            (stage.order, outbox.rank(bounds, stage.cause), stage.cause, key, wanted)
             for key in source_keys
             for stage, wanted in self._computed[key]
         ]

@@ -4,10 +4,11 @@ A recomputation can stand for many changes. Where some are history and some are 
 for each run of either kind, from the states that the entries hold. So what is built on them sees the true causes.
 """
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
+from datetime import datetime
+from itertools import chain, groupby
 from typing import Any
 
 import msgspec
@@ -18,7 +19,8 @@ from models.projection.row import Key, Row
 from tasks.db.database import Statements
 from tasks.derived import owed, sources
 from tasks.derived.owed import SOURCE, Pending, Place
-from tasks.projection.outbox import HISTORY
+from tasks.derived.taking import Work
+from tasks.projection.outbox import HISTORY, rank
 
 
 class Stage(msgspec.Struct, gc=False):
@@ -27,21 +29,40 @@ class Stage(msgspec.Struct, gc=False):
     inputs: Inputs
 
 
-def rank(bounds: Sequence[int], cause: int) -> int:
-    """Causes of one rank are history to the same notifies."""
-    return bisect_left(bounds, cause)
+def _time_of(entry: Pending) -> tuple[datetime, int]:
+    return entry.since, entry.id
 
 
 class Timelines:
     """The entries that are pending for some source rows, and for the rows that they look up, in one snapshot."""
 
-    def __init__(self, tx: Statements, derived: Derived, state: State, source_keys: Sequence[Key], bounds: list[int]):
+    def __init__(self, tx: Statements, derived: Derived, state: State, work: Work, bounds: list[int]) -> None:
         self._tx, self._derived, self._state, self._bounds = tx, derived, state, bounds
-        places = {place for key in source_keys for place in sources.places(derived, state, key)}
-        self._pending = owed.by_place(tx, derived, places, with_states=True)
+        places = {place for key in work.causes for place in sources.places(derived, state, key)}
+        self._pending = owed.by_place(tx, derived, places, states_through=work.horizon)
+        self._earlier = dict[Key, Inputs]()
+        self.later = set[Key]()  # The rows whose changes are all beyond the horizon.
+        for key in work.causes:
+            if any(one.id > work.horizon for one in self.of_source(key)):
+                self._go_back(key, work)
+        in_order = sorted(chain(*self._pending.values()), key=_time_of)
+        self._turns = [_time_of(next(run)) for _, run in groupby(in_order, lambda one: rank(bounds, one.cause))]
+
+    def _run_of(self, entry: Pending) -> tuple[int, int]:
+        """A run ends where any row has a change of another rank, since a rollup may add the rows up."""
+        return bisect_right(self._turns, _time_of(entry)), rank(self._bounds, entry.cause)
+
+    def _go_back(self, key: Key, work: Work) -> None:
+        """To the row's state at the horizon, so that its later changes do not overtake those of other rows."""
+        own = self._pending[SOURCE, key] = [one for one in self.of_source(key) if one.id <= work.horizon]
+        if not (own or key in work.entries):
+            self.later.add(key)
+        with suppress(msgspec.ValidationError, ValueError):
+            for row in self._states((SOURCE, key), own[-1])[1:] if own else ():
+                self._earlier[key] = self._inputs(key, {(SOURCE, key): row})
 
     def of_source(self, key: Key) -> list[Pending]:
-        """The present row reflects these, so its recomputation settles them too."""
+        """The recomputation of the row settles these."""
         return self._pending.get((SOURCE, key), [])
 
     def to_keep(self, key: Key, start: int | None, missed: Sequence[Pending]) -> tuple[int, list[Pending]]:
@@ -57,18 +78,19 @@ class Timelines:
 
         `missed` are the source row's changes from while the function failed on it.
         """
-        present = self._derived.inputs_of(self._state[self._derived.source].get(key), self._state)
+        source = self._state[self._derived.source].get(key)
+        present = self._earlier.get(key) or self._derived.inputs_of(source, self._state)
         changes = [
             (place, one)
             for place in sources.places(self._derived, self._state, key)
             for one in self._pending.get(place, ())
         ]
         changes += [((SOURCE, key), one) for one in missed]
-        changes.sort(key=lambda change: (change[1].since, change[1].id))
-        runs = [list(run) for _, run in groupby(changes, lambda change: rank(self._bounds, change[1].cause))]
+        changes.sort(key=lambda change: _time_of(change[1]))
+        runs = [list(run) for _, run in groupby(changes, lambda change: self._run_of(change[1]))]
         if not runs:
             return [Stage((), cause, present)]
-        marks = [((run[-1][1].since, run[-1][1].id), max(one.cause for _, one in run)) for run in runs]
+        marks = [(_time_of(run[-1][1]), max(one.cause for _, one in run)) for run in runs]
         order, last = marks[-1]
         earlier = list[Stage]()
         if len(runs) > 1 or (start is not None and rank(self._bounds, start) != rank(self._bounds, last)):

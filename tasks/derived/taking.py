@@ -13,9 +13,9 @@ import msgspec
 from models.projection.derived import Derived
 from models.projection.row import Key
 from tasks.db.database import Statements
-from tasks.derived import keys, owed, sources, stages
+from tasks.derived import keys, owed, sources
 from tasks.derived.owed import FILL, SOURCE, Entry, Pending
-from tasks.projection.outbox import HISTORY
+from tasks.projection.outbox import HISTORY, rank
 
 _MOST_LOOKED_UP = 500  # Entries that a round reads, for each lookup.
 _LEAST_SHARE = 4  # Source rows, for each looked-up row in a round.
@@ -29,6 +29,7 @@ class Work:
     reached: dict[Entry, str] = field(default_factory=dict)  # and how far the rest get.
     fills: dict[Entry, list[Key]] = field(default_factory=dict)
     forgiven: set[Key] = field(default_factory=set)  # These get a full try, however they last failed.
+    horizon: int = 2**63 - 1  # The source rows' entries after this id are left to later rounds.
 
     def add(self, source_keys: Iterable[Key], cause: int) -> None:
         self.causes |= {key: max(cause, self.causes.get(key, HISTORY)) for key in source_keys}
@@ -49,6 +50,7 @@ def take(tx: Statements, derived: Derived, size: int, bounds: Sequence[int]) -> 
     for key, entry in zip(keys.decode(derived.source, [one.key for one in changed]), changed, strict=True):
         work.entries.setdefault(key, []).append(entry)
         work.causes[key] = max(entry.cause, work.causes.get(key, HISTORY))
+    work.horizon = changed[-1].id if len(changed) == size else work.horizon
     room = max(max(size - len(work.causes), size // 4) // max(len(by_input), 1), 1)
     for number, entries in by_input.items():
         if number == FILL:
@@ -70,7 +72,7 @@ def _distinct(entries: list[Entry], bounds: Sequence[int], work: Work) -> list[E
     """A row that keeps changing has one pass under way and one that waits, which stands for all later changes."""
     under_way, firsts = {one.key for one in entries if one.after}, dict[object, Entry]()
     for entry in sorted(entries, key=lambda one: one.since):  # The oldest stays, since waits go by its time.
-        if firsts.setdefault((entry.key, entry.after, stages.rank(bounds, entry.cause)), entry) is not entry:
+        if firsts.setdefault((entry.key, entry.after, rank(bounds, entry.cause)), entry) is not entry:
             work.done.append(entry)
     return [one for one in sorted(firsts.values()) if one.after or one.key not in under_way]
 

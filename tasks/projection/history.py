@@ -5,10 +5,10 @@ does to a key, the states that the key's rows go through are folded in memory, a
 So what is sent does not depend on where a batch ends, and the table is still written once.
 
 A rollup's states follow from those of its source. But a row that several keys share also depends on the order of their
-events, so a batch that feeds one makes a write for each run of history or news.
+events, so a batch that feeds one makes a write for each run of history or news. So does one that feeds a rollup of a
+derived table.
 """
 
-from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -73,8 +73,17 @@ class Causes:
 
     def in_writes(self, events: Sequence[Entry]) -> Sequence[Sequence[Entry]]:
         """A batch's events, in the parts that must be written one after the other."""
-        is_shared = len(events) > 1 and any(not one.is_owned and self._is_watched(one) for one in self._downstream)
+        is_shared = len(events) > 1 and any(
+            self._needs_order(one) and self._is_watched(one) for one in self._downstream
+        )
         return self._runs(events) if is_shared else [events]
+
+    def _needs_order(self, table: Table) -> bool:
+        """Whether its states depend on the order of several rows' changes, and cannot be computed here."""
+        registry = self._service.registry
+        return not table.is_owned or (
+            table.name in registry.rollups and registry.writer(table).name in registry.derived
+        )
 
     def of_fold(self, applied: Sequence[Entry], stored: State) -> None:
         """These events were folded onto the `stored` rows."""
@@ -126,8 +135,7 @@ class Causes:
         return HISTORY if entry.history or entry.position <= self._lane.history_through else entry.position
 
     def _rank(self, cause: int) -> int:
-        """Causes of one rank are history to the same reactions. The higher the rank, the fewer those are."""
-        return bisect_left(self._bounds, cause)
+        return outbox.rank(self._bounds, cause)
 
     def _rank_of(self, entry: Entry) -> int:
         return self._rank(self._cause(entry))

@@ -1,5 +1,6 @@
 """Storing changed rows together with each extension's record of what must follow from them."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,6 +14,11 @@ from tasks.runtime.service import Service
 from tasks.runtime.wakeups import rows_changed
 
 HISTORY = 0  # The cause of a change that is no news, as in a rebuild.
+
+
+def rank(bounds: Sequence[int], cause: int) -> int:
+    """Causes of one rank are history to the same notifies. The higher the rank, the fewer those are."""
+    return bisect_left(bounds, cause)
 
 
 def caused_by(tx: Transaction, position: int) -> None:

@@ -1,5 +1,6 @@
 """History stays history along a chain, wherever batches and rounds end."""
 
+from dataclasses import replace
 from datetime import UTC, datetime
 
 import pytest
@@ -112,3 +113,13 @@ def test_a_timer_waits_for_the_rows_that_its_key_is_owed(site):
     assert outside.sent == ["bo"]
     happen(site)
     assert outside.sent == ["bo"]
+
+
+@pytest.mark.parametrize("together", ["nothing", "round", "small rounds", "batch"])
+def test_a_total_over_several_rows_passes_through_its_states_in_their_order(site, together, monkeypatch):
+    levels.deploy(site, notifies=["user"])
+    if together == "small rounds":
+        monkeypatch.setattr(sink, "_POLICY", replace(sink._POLICY, batch_size=2))
+    old = [recalled(item=item) for item in ("cat", "dog", "oak", "dog")]
+    arrive(site, [*old[:3], recalled(at=now()), old[3], recalled(item="oak", at=now())], together)
+    assert outside.sent == ["sum 4", "sum 6"]
