@@ -79,15 +79,15 @@ def orderable(part: Formula) -> Formula:
     """For a minimum or maximum. Of equal values it makes one, so that it does not matter which came first."""
     if part.sql_type == "boolean":
         return exact_number(part)
-    if part.sql_type == "double precision":  # Adding zero turns -0.0 into 0.0.
-        return Formula(part.sql_type, f"({part.sql} + 0)", _unless_null(operator.add, part, _literal(0.0), None))
-    if part.sql_type not in {*_EXACT_NUMBERS, *_TIMES, "text"}:
+    if part.sql_type not in {*_NUMBERS, *_EXACT_NUMBERS, *_TIMES, "text"}:
         raise BadDeclaration(f"only numbers, dates, times and text have a minimum and a maximum, not {part.sql_type}")
     return trimmed(part)
 
 
 def trimmed(part: Formula) -> Formula:
-    """A decimal without the zeros that end its fraction."""
+    """A decimal without the zeros that end its fraction, or a float without the sign of -0.0."""
+    if part.sql_type == "double precision":
+        return Formula(part.sql_type, f"({part.sql} + 0)", _unless_null(operator.add, part, _literal(0.0), None))
     if part.sql_type != "numeric":
         return part
     return Formula("numeric", f"trim_scale({part.sql})", lambda row: trim_scale(part.of(row)))

@@ -51,6 +51,7 @@ ALL = {
 of_shops = Rollup("of_shops", Sale, by=["shop"], where="item_id != '%s'", **ALL)
 of_users = Rollup("of_users", Sale, by=["shop", "user_id"], **ALL)
 of_prices = Rollup("of_prices", Sale, by=["price"], sums={"paid": "price"})
+of_weights = Rollup("of_weights", Sale, by=["weight"], maxima={"most": "units"})
 of_all = Rollup("of_all", Sale, **ALL)
 of_cohorts = Rollup("of_cohorts", of_users, by=["min_day"], sums={"paid": "paid"}, minima={"least": "count"})
 of_sizes = Rollup("of_sizes", of_cohorts, maxima={"most": "count"}, minima={"poorest": "paid"})
@@ -101,7 +102,9 @@ def test_they_follow_any_write_and_are_filled_and_mended(site):
         "of_all",
     }
     for rollup in site.service.registry.rollups.values():
-        assert bool(rollups.mend(site.service, rollup)) == (rollup not in (of_prices, of_cohorts)), rollup.name
+        assert bool(rollups.mend(site.service, rollup)) == (rollup not in (of_prices, of_weights, of_cohorts)), (
+            rollup.name
+        )
         assert not rollups.differences(site.service, rollup)
     check(site)
     site.sql("TRUNCATE sales")
