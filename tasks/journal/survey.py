@@ -71,10 +71,6 @@ _NEXT_SEGMENT = f"""
     ) ORDER BY (SELECT min(first + at) FROM unnest(offsets) at WHERE first + at > %(after)s) LIMIT 1
 """
 _CHECKPOINT = "(%(positions)s::bigint[])[slot %% %(lanes)s + 1]"
-# A condition for another package's query, with the parameters of `unapplied_by`.
-HAS_UNAPPLIED_MERGE = f"""EXISTS (
-    SELECT FROM projection_engine.journal WHERE position > %(after)s AND position > {_CHECKPOINT} AND {OF_A_MERGE}
-)"""
 
 
 def range_starts(tx: Statements, first: str, end: str, size: int, limit: int | None) -> list[str]:
@@ -139,6 +135,14 @@ def is_merged(key: str) -> str:
     return f"EXISTS (SELECT FROM projection_engine.aliases WHERE ordering_key = {key} OFFSET 0)"
 
 
+def has_merge(key: str, received_by: str) -> str:
+    """The same for an entry of a merge that came by a time."""
+    return f"""EXISTS (
+        SELECT FROM projection_engine.journal
+        WHERE ordering_key = {key} AND {OF_A_MERGE} AND received_at <= {received_by} OFFSET 0
+    )"""
+
+
 def has_unapplied(key: str, received_by: str) -> str:
     """The same, with the parameters of `unapplied_by`. An archived event counts whatever its type and time."""
     return f"""(EXISTS (
@@ -155,6 +159,14 @@ def has_any_unapplied(received_by: str) -> str:
     return f"""(%(after)s < {archive.THROUGH} OR {received_by} >= (
         SELECT received_at FROM projection_engine.journal
         WHERE position > %(after)s AND position > {_CHECKPOINT} AND {FOR_A_LANE} ORDER BY position LIMIT 1
+    ))"""
+
+
+def has_unapplied_merge(received_by: str) -> str:
+    """The same for an entry of any merge."""
+    return f"""({received_by} >= (
+        SELECT min(received_at) FROM projection_engine.journal
+        WHERE position > %(after)s AND position > {_CHECKPOINT} AND {OF_A_MERGE}
     ))"""
 
 

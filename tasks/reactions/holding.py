@@ -29,6 +29,8 @@ _HAS_STATES = """EXISTS (
 )"""
 # Only events that came before a timer fell due hold it, so that steady traffic cannot hold it for ever.
 _DUE_AT = "greatest(due_at, retry_at)"
+# The same for merges. One that comes a little later also holds, since it can keep a message from being withdrawn.
+_MERGED_BY = f"{_DUE_AT} + interval '10 seconds'"
 
 
 class _Hold(NamedTuple):
@@ -72,8 +74,9 @@ def _for_derived(derived: Derived, source: Table, between: set[Table]) -> Iterat
         yield _Hold(f"at IS NOT NULL AND ({owed.exists(name, own)} OR {_HAS_STATES})", _OWED.format(name))
         yield _Hold(f"at IS NOT NULL AND {failed.exists(name, 'planned.ordering_key')}", _FAILED.format(name))
     else:  # A group may count a merged user's rows under both ids, until the rows of both have been recomputed.
-        is_merged = survey.is_merged('"Owed".ordering_key')
-        yield _Hold(owed.exists(name, f"(({before_due}) OR {is_merged})"), _OWED.format(name))
+        key = '"Owed".ordering_key'
+        is_merged = f"{survey.is_merged(key)} AND {survey.has_merge(key, _MERGED_BY)}"
+        yield _Hold(owed.exists(name, f"(({before_due}) OR ({is_merged}))"), _OWED.format(name))
 
 
 def _for_projector(tx: Statements, projector: Projector, source: Table, between: set[Table]) -> Iterator[_Hold]:
@@ -90,7 +93,7 @@ def _for_projector(tx: Statements, projector: Projector, source: Table, between:
         )
     if projector.owns(user_key("")) and not all(table.is_owned for table in between):
         # Until both users' lanes have applied a merge, a group may count one's rows under both ids, or under neither.
-        yield _Hold(survey.HAS_UNAPPLIED_MERGE, for_merge, progress)
+        yield _Hold(survey.has_unapplied_merge(_MERGED_BY), for_merge, progress)
         merged = f"EXISTS (SELECT FROM unnest(%(parked)s::text[]) parked WHERE {survey.is_merged('parked')})"
         yield _Hold(merged, for_parked, parked)
     if any(not table.is_owned or table.prefix != source.prefix for table in between):

@@ -250,6 +250,32 @@ def test_a_table_that_is_derived_from_a_rollup_sends_its_news_under_its_ordering
     assert not site.rows("projection_engine.settled", ordering_key=f"user:{ANN}")
 
 
+class GradeCopy(Grade):
+    table = "copies"
+
+
+@derived
+def copies(row: Grade) -> GradeCopy:
+    return GradeCopy(row.user_id, row.item_id, row.recall_quality, row.recalls)
+
+
+@pytest.mark.parametrize("behind", ["grading", "copies"])
+@pytest.mark.parametrize(("merged_ago", "sent"), [("1 hour", []), ("0", ["1", "2"])], ids=["before", "long after"])
+def test_merges_that_keep_coming_do_not_hold_a_shared_rows_message_for_ever(site, behind, merged_ago, sent):
+    of_copies = Rollup("copied", copies, by=["item_id"], **SUM)
+    deploy(site, copies, of_copies, notify(of_copies), lanes=1)
+    site.cli("pause", "of_copied")
+    happen(site, new(), new(GUEST))
+    site.derive()
+    site.react()
+    site.sql("UPDATE projection_engine.planned SET due_at = now() - interval '1 minute'")
+    site.cli("pause", behind)
+    happen(site, now(merged(GUEST, ANN)))
+    site.sql(f"UPDATE projection_engine.journal SET received_at = received_at - interval '{merged_ago}'")
+    site.cli("resume", "of_copied")
+    assert happen(site) == sent
+
+
 def test_a_worker_is_woken_to_send_a_classs_goal(site, receiver):
     site.load(ROOT / "examples/classes.py")
     site.react()
