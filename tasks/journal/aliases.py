@@ -10,11 +10,12 @@ from tasks.db.database import Statements, Transaction
 RESOLVED = "coalesce((SELECT into_key FROM projection_engine.aliases WHERE ordering_key = %(named)s), %(named)s)"
 _ALL = "SELECT ordering_key, into_key FROM projection_engine.aliases"
 _KNOWN = f"{_ALL} WHERE ordering_key = ANY(%s::text[])"
-_MERGED_INTO = f"{_ALL} WHERE into_key = ANY(%s::text[]) ORDER BY position"
+_MERGED_INTO = f"{_ALL} WHERE into_key = ANY(%s::text[]) ORDER BY position, ordering_key"
 _FORGET = "DELETE FROM projection_engine.aliases WHERE into_key = %s"
+# `position` is the journal's head before the append that gave the key its present owner.
 _STORE = """
     INSERT INTO projection_engine.aliases SELECT *, %(position)s FROM unnest(%(keys)s::text[], %(owners)s::text[])
-    ON CONFLICT (ordering_key) DO UPDATE SET into_key = excluded.into_key;
+    ON CONFLICT (ordering_key) DO UPDATE SET into_key = excluded.into_key, position = excluded.position;
     DELETE FROM projection_engine.aliases WHERE ordering_key = ANY(%(keys)s::text[]) AND into_key = ordering_key
 """
 

@@ -35,6 +35,12 @@ _ENTRIES_AFTER = f"""
           AND (%s OR NOT starts_with(event_id, '{REPAIR}')) OFFSET 0
     ) later ORDER BY position
 """
+_JOINED = f"""
+    SELECT ordering_key FROM projection_engine.aliases WHERE into_key = %(key)s AND position < (
+        SELECT max(position + 0) FROM projection_engine.journal
+        WHERE ordering_key = %(key)s AND position <= %(through)s AND {OF_A_MERGE}
+    )
+"""
 _MAY_NAME = f"""
     SELECT position, {ESCAPED} FROM projection_engine.journal
     WHERE {OF_A_MERGE} AND event_type = '{MERGED}' AND (position(%s IN data) > 0 OR position('\\x5c' IN data) > 0)
@@ -107,6 +113,11 @@ def unapplied(tx: Statements, through: Mapping[str, int], *, repairs: bool = Fal
     """Those entries, without their text. A repair's merge nobody, so they come only with `repairs`."""
     found = tx.rows(_ENTRIES_AFTER, [arrays.array(through), arrays.array(through.values()), repairs])
     return [Entry(*row) for row in found]
+
+
+def joined(tx: Statements, key: str, through: int) -> list[str]:
+    """The keys that went into this one by its entries up to a position, and have stayed."""
+    return tx.values(_JOINED, {"key": key, "through": through})
 
 
 def into_the_erased(merge: Merged) -> bytes:

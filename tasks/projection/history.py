@@ -171,12 +171,12 @@ class Causes:
     def _folds(self, key: str, after: int, through: int, pending: _Run, moves: _Run, top: int) -> list[_Fold]:
         """What a new version makes of the events that were applied is history too."""
         parser, folds = self._service.registry.parser, list[_Fold]()
-        moves = [
-            one for one in moves if one.event_type == MOVED
-        ]  # A key's own merge leaves it empty, or has no effect.
+        # A key's own merge leaves it empty, or has no effect.
+        moves = [one for one in moves if one.event_type == MOVED]
+        own_keys = {key, *(merges.joined(self._tx, key, after) if moves else ())}
 
         def is_own(entry: Entry) -> bool:
-            return not moves or parser.named_key(entry.event_type, entry.text) == key
+            return not moves or parser.named_key(entry.event_type, entry.text) in own_keys
 
         if self._lane.rebuild_owed:
             folds.append(_Fold(after, HISTORY, is_own, "past"))
@@ -226,9 +226,8 @@ class Causes:
                 by_owner = moments.by_owner(state, own, {})
                 refolded += (Refolded(key, one.through, one.cause, one.part, by_owner[key]) for key, one in own.items())
         if refolded:
-            rollups.take_turn(
-                self._service, self._tx, self._rollups[0]
-            )  # Another lane may delete a merged user's rows.
+            # Another lane may delete a merged user's rows.
+            rollups.take_turn(self._service, self._tx, self._rollups[0])
             former = rows.load_owned(self._tx, self._watched, into := aliases.merged_into(self._tx, keys))
             stored = {table: stored[table] | former[table] for table in self._watched}
             self._follow(stored, moments.of_refolds(stored, refolded, into))

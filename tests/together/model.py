@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tests.together import messages
-from tests.together.journal import MERGED, Journal, is_correction
+from tests.together.journal import Journal, is_correction
 from tests.together.tables import TABLES
 
 PROJECTORS = sorted({table.projector for table in TABLES.values()})
@@ -89,19 +89,11 @@ class Model:
             self.history.add(index)
         if merged != self.journal.merged:
             self._note_move({user for pair in merged.items() ^ self.journal.merged.items() for user in pair}, index)
-        elif index < len(self.arrivals) and self._voids_a_merge_of_several(event):
-            self._note_move({event["user_id"]}, index)
         elif index in self.history:
             for notify in self.notifies.values():
                 before, after = (notify.calls(self.events(notify.projector, through)) for through in (index, None))
                 notify.note_history(after - before, self.journal, self.hour)
         self.note_states(anew=merged != self.journal.merged, moved=True)
-
-    def _voids_a_merge_of_several(self, event):
-        """It has no effect, but the person's ids are folded apart all the same."""
-        merges = {(one["user_id"], one["event_id"]) for one in self.journal.kept() if one["event_type"] == MERGED}
-        user = event.get("user_id")
-        return (user, event.get("voided_event_id")) in merges and len(self.journal.ids_of(user)) > 1
 
     def _note_move(self, users, index):
         """Their history is folded anew, with other events around it. If they have no news, it passes as before."""

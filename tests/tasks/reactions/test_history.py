@@ -205,6 +205,24 @@ def test_a_guests_history_that_was_never_applied_under_their_own_id_is_still_his
     assert happen(site, now(merged(guest, "ann")), new()) == ["ann 3"]
 
 
+@pytest.mark.parametrize("move", ["merge", "void", "void with no effect"])
+def test_history_under_an_earlier_guests_id_is_no_part_of_a_later_merge(site, move):
+    deploy(site, "n", lanes=1)
+    happen(
+        site, old(), old("guest"), merged("guest", "ann"), left := merged("left", "ann"), idle := merged("ann", "guest")
+    )
+    last = {"merge": merged("other", "ann"), "void": voided(left), "void with no effect": voided(idle)}[move]
+    site.append([old("guest")])
+    assert happen(site, now(last), new()) == ["ann 4"]
+
+
+def test_a_merge_gains_the_earlier_guests_of_its_user_too(site):
+    deploy(site, "n", lanes=1)
+    happen(site, old(), old("guest"), merged("guest", "bo"))
+    happen(site, merged("other", "ann"))
+    assert happen(site, now(merged("bo", "ann"))) == ["ann 2"]
+
+
 def test_an_imported_merge_sends_nothing_and_loses_nothing_that_waits(site):
     deploy(site, "n")
     site.cli("pause", "n")
