@@ -30,7 +30,7 @@ _HAS_STATES = """EXISTS (
 # Only events that came before a timer fell due hold it, so that steady traffic cannot hold it for ever.
 _DUE_AT = "greatest(due_at, retry_at)"
 # The same for merges. One that comes a little later also holds, since it can keep a message from being withdrawn.
-_MERGED_BY = f"{_DUE_AT} + interval '10 seconds'"
+_MERGED_BY = f"{_DUE_AT} + interval '5 seconds'"  # Less than the lag at which health is degraded.
 
 
 class _Hold(NamedTuple):
