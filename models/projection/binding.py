@@ -153,7 +153,7 @@ class BoundFold:
         if made:
             raise TypeError(
                 f"{name} made a Delete and did not return it, which removes nothing; "
-                "write `return Delete(row)`, or for several rows `return Delete(rows)`"
+                "write `return Delete(row)`, or for several rows `return Delete(rows)`, and make no other Delete"
             )
         if isinstance(outcome, Delete):
             for rows, key in zip(self._rows, keys, strict=True):

@@ -156,8 +156,8 @@ class Projector:
         fold = Fold(function, tables, takes_calendar, listed, lists, singles, optional)
         for event_class in event_classes:
             for table in tables:
-                _check_owner(function.__name__, event_class, table)
                 self._check_writer(function.__name__, table)
+                _check_owner(function.__name__, event_class, table)
             for table in singles:
                 _check_key(function.__name__, event_class, table)
             if self.time_order and isinstance(self.time_order, str):
@@ -204,7 +204,8 @@ class Projector:
 def not_its_row(projector: str, table: Table, writer: str) -> str:
     return (
         f"{table.row.__name__} is written by {writer}, so no fold of {projector} can take it; "
-        f"to make rows from it, {_DERIVE}"
+        f"to look it up or make rows from it, {_DERIVE}. "
+        "For a second table with its columns, write a subclass with another `table`"
     )
 
 
