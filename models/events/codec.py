@@ -41,7 +41,7 @@ class _Decoder:
         self._converters = [(field, field_converter(field.type, stored=stored)) for field in fields]
         self._may_be_null = [one.encode_name for one in fields if one.required and takes(type_info(one.type), None)]
         self._nests_times = any(holds_instants(field.type) for field in fields if field not in times)
-        self._with_decimals = [field.encode_name for field in fields if holds_decimals(field.type)]
+        self._with_decimals = _with_decimals(event_class)
         self._times = [field.name for field in times]  # They need no more than a look, unless they have an offset.
         self._normalizers = [
             (field.name, field.encode_name, normalize)
@@ -65,18 +65,13 @@ class _Decoder:
             except Exception:  # Reading it field by field finds the reason.
                 pass
         sent = fields_of(text)
-        return self._field_by_field(self._nulls(text) | sent | self._exact(text, sent))
+        return self._field_by_field(self._nulls(text) | sent | _exact(self._with_decimals, text, sent))
 
     def _normal(self, event: Event) -> Event:
         for name, sent_as, normalize in self._normalizers:
             if (value := getattr(event, name)) is not None:
                 force_setattr(event, name, _named(sent_as, normalize, value))
         return event
-
-    def _exact(self, text: str, sent: Mapping[str, Any]) -> dict[str, Any]:
-        """The fields that hold a `Decimal`, read again without passing through a float."""
-        exact = exact_value_of(text) if self._with_decimals else {}
-        return {name: exact[name] for name in self._with_decimals if name in sent}
 
     def _nulls(self, text: str) -> dict[str, Any]:
         """A required field that may be None has to be sent, so there alone null is not the same as absent."""
@@ -134,8 +129,19 @@ class _UpcastingDecoder(_Decoder):
             raise Invalid(storable(f"{self._name} raised {error!r}"[:1000])) from error
         if not isinstance(today, dict):
             raise Invalid(f"{self._name} must return the fields, as a dict")
-        today |= self._exact(text, today)
+        today |= _exact(self._with_decimals, text, today)
         return {name: value for name, value in today.items() if value is not None or name in self._may_be_null}
+
+
+@cache
+def _with_decimals(event_class: type[Event]) -> list[str]:
+    return [field.encode_name for field in msgspec.structs.fields(event_class) if holds_decimals(field.type)]
+
+
+def _exact(names: list[str], text: str, sent: Mapping[str, Any]) -> dict[str, Any]:
+    """These fields, read again without passing through a float."""
+    exact = exact_value_of(text) if names else {}
+    return {name: exact[name] for name in names if name in sent}
 
 
 def _named(name: str, convert: Converter, value: Any) -> Any:
@@ -186,6 +192,11 @@ class Codec:
     def decode_new(self, event_type: str, text: str) -> Event:
         """An event that is being appended. It gives what `decode` does, but refuses more: see `field_converter`."""
         return self._of_new.get(event_type, decode_envelope)(text)
+
+    def fields(self, event_type: str, text: str) -> dict[str, Any]:
+        """As they were sent. A fraction is a float, except within a field that is declared to hold a `Decimal`."""
+        sent = fields_of(text)
+        return sent | _exact(_with_decimals(self.classes.get(event_type, Event)), text, sent)
 
     def envelope(self, event_type: str, text: str) -> Event:
         """Only the envelope of an event in the journal. It runs none of the class's code, and needs no other field."""

@@ -12,7 +12,6 @@ from typing_extensions import TypedDict
 
 from models.errors import Invalid
 from models.events.corrections import Correction
-from models.events.documents import fields_of
 from models.events.message import Entry
 from models.projection.changes import Change, State
 from models.projection.columns import sortable
@@ -117,9 +116,9 @@ class _Fold:
                         self.stepper.step(readable)
 
 
-def _fields(entry: Entry) -> dict[str, Any]:
+def _fields(service: Service, entry: Entry) -> dict[str, Any]:
     with suppress(Invalid):
-        return fields_of(entry.text)
+        return service.registry.parser.codec.fields(entry.event_type, entry.text)
     return {}
 
 
@@ -174,7 +173,7 @@ def steps(service: Service, key: str, chosen: Filter | None = None, table: str |
     for entry in every:
         if chosen and (
             entry.position < (chosen.from_position or 0)
-            or (not chosen.matches_content(codec, entry) and _fields(entry))
+            or (not chosen.matches_content(codec, entry) and _fields(service, entry))
         ):
             passed.append(entry)
             continue
@@ -190,9 +189,8 @@ def _step(service: Service, folds: list[_Fold], entry: Entry, correction: Correc
     meant = correction.replacement if correction else entry
     unreadable = _why_unreadable(service, meant) if meant else None
     corrected = {"as": state_of(correction), "by": correction.event_id} if correction else None
-    step = Step(
-        entry.position, entry.event_type, occurred_at(service, entry), _fields(entry), [], {}, corrected, unreadable
-    )
+    at, fields = occurred_at(service, entry), _fields(service, entry)
+    step = Step(entry.position, entry.event_type, at, fields, [], {}, corrected, unreadable)
     for fold in folds:
         if own := fold.as_corrected(entry):
             if not unreadable and not fold.reason_to_leave_out(entry):

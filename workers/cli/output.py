@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import is_dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from enum import Enum
@@ -42,6 +43,8 @@ def shown(value: Any) -> str:
             return shown(value.value)
         case Decimal():
             return f"{value:f}"
+    if isinstance(value, dict | msgspec.Struct) or is_dataclass(value):
+        value = msgspec.to_builtins(value, enc_hook=str)
     return printable(str(value))
 
 
