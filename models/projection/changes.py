@@ -1,6 +1,7 @@
 """Sets of rows, and the differences between two of them."""
 
 from collections.abc import Collection, Iterator, Mapping
+from operator import ne
 from typing import Any
 
 from msgspec import Struct
@@ -26,8 +27,8 @@ class Change(Struct, gc=False):
     def columns(self) -> list[tuple[str, Any, Any]]:
         """Each column that differs, with its value before and after. A row that does not exist has its defaults."""
         before, after = (astuple(row or self.table.row(*self.key)) for row in (self.before, self.after))
-        names = self.table.row.__struct_fields__
-        return [(name, old, new) for name, old, new in zip(names, before, after, strict=True) if old != new]
+        values = list(zip(self.table.columns, before, after, strict=True))[len(self.key) :]
+        return [(column.name, old, new) for column, old, new in values if column.differs(old, new)]
 
 
 class Steps(Struct):
@@ -39,11 +40,11 @@ class Steps(Struct):
     states: list[tuple[int, str]]
 
 
-def differences(stored: State, folded: State) -> Iterator[Change]:
-    """The changes that would turn one state into the other."""
+def differences(stored: State, folded: State, *, exact: bool = False) -> Iterator[Change]:
+    """The changes that would turn one state into the other. A write is `exact`, and a check goes by value."""
     for table in {**stored, **folded}:
-        before, after = stored.get(table, {}), folded.get(table, {})
-        yield from (Change(table, key, before.get(key), row) for key, row in after.items() if before.get(key) != row)
+        before, after, differs = stored.get(table, {}), folded.get(table, {}), table.differs if exact else ne
+        yield from (Change(table, key, old, row) for key, row in after.items() if differs(old := before.get(key), row))
         yield from (Change(table, key, row, None) for key, row in before.items() if key not in after)
 
 

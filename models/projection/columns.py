@@ -17,7 +17,7 @@ from uuid import UUID
 import msgspec
 from msgspec import inspect
 
-from models.events.nested import parts_of
+from models.events.nested import holds_decimals, parts_of
 from models.events.normalizing import in_utc, normalizer
 from models.events.values import bare
 from models.projection.intervals import interval_in
@@ -188,6 +188,19 @@ class Column:
             cause = f": {error!s:.500}"
         kind = self.declared.__name__ if isinstance(self.declared, type) else self.declared or self
         return f"is a column of {kind}, so it cannot hold {value!r:.500}{cause}"
+
+    @cached_property
+    def has_decimals(self) -> bool:
+        return self.sql_type == "numeric" or (self.declared is not None and holds_decimals(self.declared))
+
+    def differs(self, old: Any, new: Any) -> bool:
+        """As `!=`, except that 1.5 differs from 1.50, as it does for a reader of the table."""
+        if (unequal := bool(old != new)) or not self.has_decimals or old is new:
+            return unequal
+        try:
+            return repr(self.as_stored(old)) != repr(self.as_stored(new))
+        except (TypeError, ValueError, ArithmeticError, msgspec.MsgspecError):  # The write says what is wrong.
+            return True
 
     def as_stored(self, value: Any) -> Any:
         return None if value is None else self.kind.as_stored(value)

@@ -187,8 +187,9 @@ class Driver:
     def changes(self) -> Iterator[Change]:
         """How the rows that were touched differ from the stored ones."""
         for table, rows in self.rows.items():
+            differs = table.differs
             for key, row in rows.items():
-                if (before := rows.stored.get(key)) != row:
+                if differs(before := rows.stored.get(key), row):
                     yield Change(table, key, before, row)
             for key in rows.deleted.intersection(rows.stored).difference(rows):
                 yield Change(table, key, rows.stored[key], None)

@@ -119,7 +119,7 @@ class IncrementalFold:
             return False
         for row_id in step.rows:
             after = driver.rows[row_id[0]].existing(row_id[1])
-            if row_id not in step.after or step.after[row_id] != after:
+            if row_id not in step.after or row_id[0].differs(step.after[row_id], after):
                 self._grow(_size(after) - _size(step.after.get(row_id)))
                 step.after[row_id] = after
                 self._pass_on(step, order, row_id)

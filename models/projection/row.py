@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import starmap
-from operator import attrgetter
+from operator import attrgetter, ne
 from typing import Any, ClassVar
 
 import msgspec
@@ -94,6 +94,16 @@ class Table:
     @cached_property
     def checked(self) -> list[Column]:
         return [column for column in self.columns if column.kind.checked]
+
+    @cached_property
+    def differs(self) -> Callable[[Row | None, Row | None], bool]:
+        """Whether one row must be written over the other. See `Column.differs`."""
+        if not (exact := [(one.differs, one.name) for one in self.columns[len(self.key) :] if one.has_decimals]):
+            return ne
+        return lambda old, new: (
+            old != new
+            or (old is not None and any(test(getattr(old, name), getattr(new, name)) for test, name in exact))
+        )
 
     @cached_property
     def _copiers(self) -> list[tuple[str, Callable[[Any], Any]]]:

@@ -37,7 +37,7 @@ class Stepper:
             orders = [self._watermarks[key], *(time_order(event) for _, event in decoded if self._projector.time_order)]
             if orders != sorted(orders):
                 refolded = fold_all(self._projector, self._calendar, [*self.applied[key], *entries])
-                changes = list(differences(owned_by(self.state, [key]), refolded))
+                changes = list(differences(owned_by(self.state, [key]), refolded, exact=True))
             else:
                 self._driver.apply(decoded)
                 changes = list(self._driver.changes())

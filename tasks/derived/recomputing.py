@@ -119,7 +119,10 @@ class Recomputation:
         def write(source_keys: Sequence[Key]) -> None:
             self._changes += self._write(tx, source_keys, stored)
 
-        differing = [key for key, own in self._computed.items() if len(own) > 1 or own[0][1] != stored[key]]
+        def differs(old: Rows, new: Rows) -> bool:
+            return old.keys() != new.keys() or any(map(self._derived.table.differs, map(old.get, new), new.values()))
+
+        differing = [key for key, own in self._computed.items() if len(own) > 1 or differs(stored[key], own[0][1])]
         refused = [key for key, _ in bisection.culprits(tx, differing, write, Unwritable)]
         for key in refused:  # A state on the way may be to blame.
             del self._computed[key][:-1]
@@ -139,7 +142,7 @@ class Recomputation:
             targets = {key: wanted for *_, key, wanted in run}
             before = {own: row for key in targets for own, row in present.get(key, stored[key]).items()}
             after = {own: row for wanted in targets.values() for own, row in wanted.items()}
-            if changes := list(differences({table: before}, {table: after})):
+            if changes := list(differences({table: before}, {table: after}, exact=True)):
                 outbox.caused_by(tx, max(one[2] for one in run))
                 outbox.store(self._service, tx, changes)
                 written += changes

@@ -134,7 +134,7 @@ class Refold:
         """For each of the keys that folded well and differs from its `stored` rows, the changes that repair it."""
         differing = defaultdict(list)
         folded = self._driver.rows if len(keys) == len(self._through) else owned_by(self._driver.rows, keys)
-        for change in differences(stored, folded):
+        for change in differences(stored, folded, exact=True):
             if change.ordering_key not in self.failures:
                 differing[change.ordering_key].append(change)
         return differing

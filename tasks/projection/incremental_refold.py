@@ -136,7 +136,7 @@ class IncrementalRefold(Refold):
         for table, row_keys in suspects.items():
             stored = rows.load(tx, table, row_keys)
             for row_key in row_keys:
-                if (before := stored.get(row_key)) != (after := fold.row((table, row_key))):
+                if table.differs(before := stored.get(row_key), after := fold.row((table, row_key))):
                     differing.setdefault(table.ordering_key(row_key), []).append(Change(table, row_key, before, after))
         for key in differing.keys() & self._kept:
             histories[key].unsure = {(change.table, change.key) for change in differing[key]}

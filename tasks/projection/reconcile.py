@@ -83,7 +83,8 @@ def reconcile(
         ):
             keys = _settled(tx, projector, doubtful - tombstones.erased(tx, doubtful, began))
             refold.fold(tx, through := positions(tx, projector, keys))
-            outcome.changes = [change for own in refold.differences(tx, through).values() for change in own]
+            found = (change for own in refold.differences(tx, through).values() for change in own)
+            outcome.changes = [change for change in found if change.before != change.after]  # 1.5 passes for 1.50.
             outcome.failures = [refold.failures[key] for key in through if key in refold.failures]
     while doubtful and repair:
         with locked(service, projector, next(iter(doubtful)), watchdog) as (tx, lane):

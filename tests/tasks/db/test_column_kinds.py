@@ -16,7 +16,7 @@ from tasks.db import rows
 from tasks.refold import rebuild_jobs
 from tests import ledger
 from tests.doubles.bigquery_fixtures import bigquery, flush, switch_on  # noqa: F401
-from tests.events import amended, recalled, voided
+from tests.events import amended, event, recalled, voided
 from tests.ledger import ACCOUNT, Booking, Side, booked
 
 SOURCE = Path(ledger.__file__).read_text()
@@ -71,7 +71,8 @@ def test_values_come_back_as_they_went_in_for_folds_reactions_and_commands(site)
     site.project()
     site.cli("show", "ann", "--at", "2024-03-02")
     assert '"123456789012345678.30"' in site.cli("show", "--key", "user:ann", "--at", "2024-03-02", "--json").stdout
-    assert "level 1; state used" in site.cli("history", "ann").stdout
+    assert "level 1; state used" in (history := site.cli("history", "ann").stdout)
+    assert "totals {'count': 1}; prices {'debit': '123456789012345678.10'}" in history
     assert str(ACCOUNT) in site.cli("export", "ann").stdout
     site.cli("verify")
     site.sql("""UPDATE bookings SET totals = '{"count": 9}', level = 0 WHERE side = 'debit'""")
@@ -160,8 +161,8 @@ def test_each_kind_reaches_bigquery(site, bigquery):  # noqa: F811
 
 
 def test_money_keeps_its_digits_through_an_amendment_the_archive_and_an_export(site, new_site):
-    def line(event, digits):
-        return json.dumps(event).replace('"PRICE"', digits).encode()
+    def line(sent, digits):
+        return json.dumps(sent).replace('"PRICE"', digits).encode()
 
     site.load("tests.ledger")
     first, second = booked(price="PRICE"), booked(price="PRICE")
@@ -170,6 +171,8 @@ def test_money_keeps_its_digits_through_an_amendment_the_archive_and_an_export(s
     site.project()
     assert site.json("archive", "--days", 0)["events"] == 2
     assert site.append([line(first, "1.50")]).duplicate == 1
+    step = json.loads(site.cli("history", "ann", "--json").stdout.splitlines()[1])
+    assert step["event"]["price"] == "100000000000000000.000000001"
     site.cli("verify")
     (other := new_site()).load("tests.ledger")
     (exported := site.folder / "events.jsonl").write_text(site.cli("events", "export").stdout)
@@ -181,3 +184,57 @@ def test_money_keeps_its_digits_through_an_amendment_the_archive_and_an_export(s
     site.react()
     site.cli("erase", "ann", "--yes")
     assert not stored(site)
+
+
+PRICES = """
+from decimal import Decimal
+from models import Event, Id, Money, Projector, Row, derived
+
+class Priced(Event, frozen=True):
+    user_id: Id
+    price: Money
+
+class Price(Row):
+    table = "prices"
+    user_id: str
+    price: Decimal = Decimal(0)
+
+class Listed(Row):
+    table = "listed_prices"
+    user_id: str
+    prices: list[Decimal] = []
+
+pricing = Projector("pricing", inline=INLINE)
+
+@pricing.on
+def priced(event: Priced, row: Price):
+    row.price = event.price
+
+@derived
+def listed(row: Price) -> Listed:
+    return Listed(row.user_id, [row.price])
+"""
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_the_zeros_of_a_decimal_do_not_depend_on_batching(site, inline):
+    def price_after(*events):
+        site.append(events)
+        site.project()
+        site.derive()
+        [(price, listed)] = site.sql("SELECT price::text, prices FROM prices JOIN listed_prices USING (user_id)")
+        assert listed == [price]
+        return price
+
+    (module := site.folder / f"prices_{inline}.py").write_text(PRICES.replace("INLINE", str(inline)))
+    site.load(module)
+    events = [event("Priced", user_id="ann", price=f"1.5{'0' * zeros}") for zeros in range(6)]
+    assert list(map(price_after, events)) == [one["price"] for one in events]
+    assert price_after(*map(voided, events[:1:-1])) == "1.50"
+    assert "price 1.5 -> 1.50" in site.cli("history", "ann").stdout
+    site.sql("UPDATE prices SET price = 1.5")
+    site.derive()
+    site.cli("verify")  # It goes by value, since arithmetic on a row that was stored in between can give other zeros.
+    with site.service.database.transaction() as tx:
+        rebuild_jobs.start(site.service, tx, site.service.registry.projector("pricing"))
+    assert price_after() == "1.50"
