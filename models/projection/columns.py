@@ -174,6 +174,15 @@ class Column:
     def is_single(self) -> bool:
         return is_single(self.sql_type)
 
+    def is_found_by(self, annotation: Any) -> bool:
+        """False if it is certain that no value of that type equals one of this column."""
+        if (other := column_of(self.name, annotation)) is None or not other.is_single:
+            return True
+        if isinstance(other.declared, type) and not issubclass(other.declared, str | int):
+            return other.declared is self.declared
+        widens = other.sql_type == "bigint" and self.sql_type in ("double precision", "numeric")
+        return widens or other.sql_type == self.sql_type
+
     def holds(self, value: Any) -> bool:
         """Whether PostgreSQL would take the value, and give it back unchanged."""
         return self.refusal(value) is None

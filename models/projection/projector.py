@@ -10,6 +10,7 @@ from types import NoneType
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from msgspec import Struct
+from msgspec.structs import fields
 
 from models.errors import BadDeclaration
 from models.events.calendar import Calendar
@@ -254,7 +255,9 @@ def _check_owner(fold: str, event_class: type[Event], table: Table) -> None:
 
 def _check_key(fold: str, event_class: type[Event], table: Table) -> None:
     event, row = event_class.__name__, table.row.__name__
-    for name in table.key[1:]:
+    sent = {one.name: one.type for one in fields(event_class)}
+    for column in table.columns[1 : len(table.key)]:
+        name = column.name
         if derive := getattr(table.row, f"{name}_of", None):
             if len(signature(derive).parameters) != 2:
                 raise BadDeclaration(f"{row}.{name}_of must be a static method that takes (event, calendar)")
@@ -262,4 +265,9 @@ def _check_key(fold: str, event_class: type[Event], table: Table) -> None:
             raise BadDeclaration(
                 f"{fold}: {event} has no {name}; give {row} a static {name}_of(event, calendar), "
                 f"or give {name} a default if it is no part of the key, or take all the key's rows as list[{row}]"
+            )
+        elif name in sent and not column.is_found_by(sent[name]):
+            raise BadDeclaration(
+                f"{fold}: {event}.{name} and {row}.{name} have different types, so the event would not find its row; "
+                f"give them one type, or give {row} a static {name}_of(event, calendar) that converts it"
             )

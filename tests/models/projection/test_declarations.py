@@ -1,6 +1,7 @@
 """A newcomer's mistakes, each met at import by an error that says what to change."""
 
 import re
+from contextlib import nullcontext
 from textwrap import dedent
 
 import pytest
@@ -131,6 +132,21 @@ def test_a_fold_that_could_reach_from_one_part_into_another_is_refused(fields, r
     declare(source.replace('"mine"', '"mine", time_order=True'))
     with pytest.raises(BadDeclaration, match=re.escape(advice)):
         declare(source.replace('"mine"', '"mine", time_order="item_id"'))
+
+
+@pytest.mark.parametrize(
+    ("sent", "kept", "fits"),
+    [
+        *((sent, "str", False) for sent in ("UUID", "Enum('Side', {'A': 'a'})", "Count")),
+        *(("Money", "float", False), ("Id", "UUID", False)),
+        *((sent, "str", True) for sent in ("StrEnum('Side', 'a')", "Literal['a'] | None", "object")),
+        *(("Count", "Money", True), ("Id", "Literal['a']", True)),
+    ],
+)
+def test_a_part_of_the_key_needs_the_type_that_the_event_gives_it(sent, kept, fits):
+    source = "from enum import *\nfrom typing import Literal\nfrom uuid import UUID\n" + GOOD
+    with nullcontext() if fits else pytest.raises(BadDeclaration, match="give them one type, or give Likes a static"):
+        declare(source.replace("item_id: Id", f"item_id: {sent}").replace("item_id: str", f"item_id: {kept}"))
 
 
 def test_only_another_version_of_a_projector_may_take_its_rows():
