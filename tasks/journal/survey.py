@@ -135,11 +135,11 @@ def is_merged(key: str) -> str:
     return f"EXISTS (SELECT FROM projection_engine.aliases WHERE ordering_key = {key} OFFSET 0)"
 
 
-def has_merge(key: str, received_by: str) -> str:
-    """The same for an entry of a merge that came by a time."""
+def has_merge(key: str, received_from: str, received_by: str) -> str:
+    """The same for an entry of a merge, or of its void, that came between two times."""
     return f"""EXISTS (
         SELECT FROM projection_engine.journal
-        WHERE ordering_key = {key} AND {OF_A_MERGE} AND received_at <= {received_by} OFFSET 0
+        WHERE ordering_key = {key} AND {OF_A_MERGE} AND received_at BETWEEN {received_from} AND {received_by} OFFSET 0
     )"""
 
 

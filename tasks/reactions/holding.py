@@ -75,8 +75,10 @@ def _for_derived(derived: Derived, source: Table, between: set[Table]) -> Iterat
         yield _Hold(f"at IS NOT NULL AND {failed.exists(name, 'planned.ordering_key')}", _FAILED.format(name))
     else:  # A group may count a merged user's rows under both ids, until the rows of both have been recomputed.
         key = '"Owed".ordering_key'
-        is_merged = f"{survey.is_merged(key)} AND {survey.has_merge(key, _MERGED_BY)}"
-        yield _Hold(owed.exists(name, f"(({before_due}) OR ({is_merged}))"), _OWED.format(name))
+        # The user who stays, or who is unmerged, has other changes later, which must not hold messages for ever.
+        start = f"""CASE WHEN {survey.is_merged(key)} THEN '-infinity' ELSE "Owed".since - interval '1 minute' END"""
+        moved = survey.has_merge(key, start, _MERGED_BY)
+        yield _Hold(owed.exists(name, f"(({before_due}) OR {moved})"), _OWED.format(name))
 
 
 def _for_projector(tx: Statements, projector: Projector, source: Table, between: set[Table]) -> Iterator[_Hold]:

@@ -285,3 +285,16 @@ def test_a_worker_is_woken_to_send_a_classs_goal(site, receiver):
     site.append([*joined, *(recalled(user, quality=5, at=at) for user in (ANN, GUEST) * 10)])
     [body] = until(lambda: receiver.bodies)
     assert (body["class_id"], body["learners"], body["points"]) == ("red", 2, 100)
+
+
+def test_a_half_derived_unmerge_sends_nothing(site):
+    of_copies = Rollup("copied", copies, by=["item_id"], **SUM)
+    deploy(site, copies, of_copies, notify(of_copies), lanes=2)
+    happen(site, new(), new(GUEST), merge := now(merged(GUEST, ANN)))
+    site.derive()
+    site.append([now(voided(merge))])
+    lanes.project(site.service, site.service.registry.projector("grading"), lane_of(f"user:{GUEST}", 2))
+    site.derive()
+    assert happen(site) == []
+    site.derive()
+    assert happen(site) == ["1", "2"]
