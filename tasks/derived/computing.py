@@ -41,11 +41,14 @@ def compute(
         derived.time_limit,
         lambda: made > MOST_ROWS or monotonic() > ends,
     )
-    questions: dict[Key, asking.Question[Rows]] = {key: asking.Question(key, states) for key, states in asked.items()}
-    for key, error in (errors or {}).items():
-        questions[key].error = error
+    gone: Answers = {key: [{}] for key, states in asked.items() if len(states) == 1 and states[0][0] is None}
+    questions: dict[Key, asking.Question[Rows]] = {
+        key: asking.Question(key, states, errors.get(key, "") if errors else "")
+        for key, states in asked.items()
+        if key not in gone
+    }
     asking.ask(service, function, questions.values(), alive)
-    return {key: one.answers for key, one in questions.items() if len(one.answers) == len(one.states)}
+    return {key: one.answers for key, one in questions.items() if len(one.answers) == len(one.states)} | gone
 
 
 def stored(tx: Statements, derived: Derived, source_keys: Sequence[Key]) -> dict[Key, Rows]:

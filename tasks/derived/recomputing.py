@@ -89,11 +89,7 @@ class Recomputation:
 
     def _compute(self) -> None:
         """A state on the way that fails is passed over."""
-        errors = {
-            key: one.error
-            for key, one in self._failed.items()
-            if key in self._stages and key not in self._work.forgiven
-        }
+        errors = {key: one.error for key, one in self._failed.items() if key not in self._work.forgiven}
         asked = {key: [stage.inputs for stage in own] for key, own in self._stages.items()}
         found = computing.compute(self._service, self._derived, asked, self._service.database.keep_alive, errors)
         for key, answers in found.items():

@@ -51,7 +51,8 @@ def take(tx: Statements, derived: Derived, size: int, bounds: Sequence[int]) -> 
         work.entries.setdefault(key, []).append(entry)
         work.causes[key] = max(entry.cause, work.causes.get(key, HISTORY))
     work.horizon = changed[-1].id if len(changed) == size else work.horizon
-    room = max(max(size - len(work.causes), size // 4) // max(len(by_input), 1), 1)
+    # Less than a whole round, since a source row that changes now waits for its end.
+    room = max(max(size * 3 // 4 - len(work.causes), size // 4) // max(len(by_input), 1), 1)
     for number, entries in by_input.items():
         if number == FILL:
             _take_fill(tx, derived, entries[0], room, work)

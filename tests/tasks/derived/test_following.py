@@ -22,7 +22,7 @@ EXAMPLES = [ROOT / f"examples/{name}.py" for name in ("badges", "categories", "r
 
 @pytest.fixture
 def small_rounds(monkeypatch):
-    monkeypatch.setattr(sink, "_POLICY", replace(sink._POLICY, batch_size=8))
+    monkeypatch.setattr(sink, "_POLICY", replace(sink._POLICY, batch_size=11))
 
 
 def one_round(site):
