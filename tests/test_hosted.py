@@ -13,8 +13,7 @@ from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import recalled
 from tests.site import Site
-from tests.together import declared
-from tests.together.live import Live
+from tests.together.live import Live, first_modules
 from tests.together.operations import *  # noqa: F403
 from tests.together.running import run
 
@@ -76,8 +75,9 @@ def site(postgres_server, redis_server, tmp_path):
 
 def test_the_whole_flow_agrees_with_the_model(site):
     with BigQueryDouble() as bigquery:
-        switch_on(site, bigquery, PROJECTOR_MODULES=declared.__name__)
-        outcome = run(lambda: nullcontext(Live(site, bigquery)), FLOW)
+        modules = first_modules(site.folder)
+        switch_on(site, bigquery, PROJECTOR_MODULES=",".join(map(str, modules)))
+        outcome = run(lambda: nullcontext(Live(site, bigquery, modules)), FLOW)
         assert (outcome.differences, outcome.performed) == ([], FLOW)
         assert site.value("SELECT count(*) FROM projection_engine.archived_ids") > 0
         for command in ("migrate", "plan", "verify", "status"):

@@ -93,9 +93,10 @@ def check_the_alerts_use_real_series(*texts):
 def test_the_compose_services_project_an_event_and_report_what_the_alerts_read(new_site):
     """Cloud Run's roles, but for its workers and servers, are the same processes, so these answer their probes too."""
     roles = compose_roles(BQ_SYNC_ENABLED="true", BQ_SYNC_PROJECT_ID="local")
-    (reacting := new_site()).load(ROOT / "examples/reminders.py")  # The Compose file deploys no reaction.
+    # The Compose file deploys no reaction and no derived table.
+    (reacting := new_site()).load(ROOT / "examples/reminders.py", ROOT / "examples/badges.py")
     with serving(reacting) as api:
-        of_reactions = "\n".join(line for line in api.get("/metrics").text.splitlines() if "_reaction_" in line)
+        of_sinks = "\n".join(re.findall(r".*_(?:reaction|derived)_.*", api.get("/metrics").text))
     with PubSubDouble() as pubsub, BigQueryDouble() as bigquery:
         project = roles["bridge"].environment["PUBSUB_PROJECT_ID"]
         site = new_site(migrated=False, PUBSUB_PROJECT_ID=project, PUBSUB_EMULATOR_HOST=pubsub.host)
@@ -111,7 +112,7 @@ def test_the_compose_services_project_an_event_and_report_what_the_alerts_read(n
         with running(containers) as services:
             check_an_event_goes_through(site, services)
             until(lambda: site.rows("projection_engine.bq_sync_queue", table_name="journal"))
-            check_the_alerts_use_real_series(get(services["api"].port, "/metrics").text, of_reactions)
+            check_the_alerts_use_real_series(get(services["api"].port, "/metrics").text, of_sinks)
             check_the_logs_are_json(services)
             check_each_probe_fails_with_its_process(services)
 
