@@ -125,7 +125,7 @@ class Recomputation:
         self._errors.update(bisection.culprits(tx, refused, write, Unwritable))
 
     def _write(self, tx: Transaction, source_keys: Sequence[Key], stored: dict[Key, Rows]) -> list[Change]:
-        """One write for each run of stages whose causes are of one rank."""
+        """One write for each run of stages whose causes are of one rank. The states before the changes go apart."""
         table, written, bounds = self._derived.table, list[Change](), self._bounds
         staged = [
             (stage.order, outbox.rank(bounds, stage.cause), stage.cause, key, wanted)
@@ -133,7 +133,7 @@ class Recomputation:
             for stage, wanted in self._computed[key]
         ]
         present = dict[Key, Rows]()
-        for _, group in groupby(sorted(staged, key=lambda one: one[:2]), lambda one: one[1]):
+        for _, group in groupby(sorted(staged, key=lambda one: one[:2]), lambda one: (one[1], bool(one[0]))):
             run = list(group)
             targets = {key: wanted for *_, key, wanted in run}
             before = {own: row for key in targets for own, row in present.get(key, stored[key]).items()}

@@ -123,3 +123,12 @@ def test_a_total_over_several_rows_passes_through_its_states_in_their_order(site
     old = [recalled(item=item) for item in ("cat", "dog", "oak", "dog")]
     arrive(site, [*old[:3], recalled(at=now()), old[3], recalled(item="oak", at=now())], together)
     assert outside.sent == ["sum 4", "sum 6"]
+
+
+def test_the_state_from_before_a_notify_is_history_to_it_even_if_later_history_undoes_it(site):
+    levels.deploy(site)
+    site.append([recalled()])
+    site.project()
+    levels.deploy(site, notifies=["level"])
+    arrive(site, [rule(2), rule(1, at=now())], "round")
+    assert outside.sent == []
