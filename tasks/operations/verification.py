@@ -14,6 +14,7 @@ from models.projection.changes import Change
 from models.projection.columns import key_text
 from models.projection.derived import Derived
 from models.projection.projector import Projector
+from models.projection.row import Table
 from tasks.audit import actions
 from tasks.derived import checking, records, sink, sources
 from tasks.derived.sources import Span
@@ -278,25 +279,25 @@ def _verify_records(service: Service, projector: Projector, chunk: chunks.Chunk,
         log.error("the engine's records differ from the journal's events; run `projections verify`")
 
 
+def _root_of(table: Table) -> Table:
+    return _root_of(table.source) if table.source else table
+
+
 def _verify_derived(service: Service, projector: Projector, chunk: chunks.Chunk, starts_a_round: bool) -> None:
     """Those whose sources come from its rows: the chunk's keys in each, or once a round all of one with no owner."""
-    for name, derived in service.registry.derived.items():
-        root, record = derived.source, records.of(service.database, name)
-        while root.source:
-            root = root.source
-        if (
-            root not in projector.tables
-            or records.why_fenced(service, derived, record)
-            or not (record and record.filled)
-        ):
+    database = service.database
+    tables = [one for one in service.registry.derived.values() if _root_of(one.source) in projector.tables]
+    keys = [key for own in chunks.keys_in(database, projector, chunk) for key in own] if tables else []
+    for derived in tables:
+        name, record = derived.name, records.of(database, derived.name)
+        if records.why_fenced(service, derived, record) or not (record and record.filled):
             continue
-        keys = (key for own in chunks.keys_in(service.database, projector, chunk) for key in own)
         span = Span(owners=list(derived.table.owners_in(keys))) if derived.table.is_owned else Span()
-        found = (
-            _check_derived(service, derived, span, repair=False).differences if span.owners or starts_a_round else []
-        )
+        if not (span.owners or starts_a_round):
+            continue
+        found = _check_derived(service, derived, span, repair=False).differences
         if wrong := sum(one["kind"] != "failed" for one in found):  # Its dead letters name the others.
-            records.set_drift(service.database, name, wrong, at_least=True)
+            records.set_drift(database, name, wrong, at_least=True)
             log.error("%s differs from its inputs; run `projections verify %s`", name, name)
         if starts_a_round:
             _verify_rollups(service, derived)
