@@ -1,6 +1,6 @@
 """Creating and extending the tables and views that projectors declare."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 from zlib import crc32
@@ -33,7 +33,7 @@ class Index(NamedTuple):
         """Another migration may have built it. IF NOT EXISTS would also pass over another table's of that name."""
         table, kind = self.table.name, "UNIQUE INDEX" if self.unique else "INDEX"
         if self.name not in catalog.read(statements_on(connection), [table])[table].indexes:
-            connection.exec_driver_sql(f'CREATE {kind} "{self.name}" ON "{table}" ({_listed(self.columns)})')
+            connection.exec_driver_sql(f'CREATE {kind} "{self.name}" ON "{table}" ({listed(self.columns)})')
 
 
 def _indexes(table: Table) -> list[Index]:
@@ -41,7 +41,7 @@ def _indexes(table: Table) -> list[Index]:
     return [Index(table, names, unique) for unique, group in groups for names in dict.fromkeys(group)]
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     return ", ".join(f'"{name}"' for name in names)
 
 
@@ -89,7 +89,7 @@ def _create(connection: sa.Connection, table: Table) -> None:
     columns = ", ".join(_definition(connection, table, column) for column in table.columns)
     fillfactor = FILLFACTOR if len(table.key) > 1 else BUSY_FILLFACTOR
     connection.exec_driver_sql(
-        f'CREATE TABLE "{table.name}" ({columns}, PRIMARY KEY ({_listed(table.key)})) WITH (fillfactor = {fillfactor})'
+        f'CREATE TABLE "{table.name}" ({columns}, PRIMARY KEY ({listed(table.key)})) WITH (fillfactor = {fillfactor})'
     )
     connection.exec_driver_sql(f"""COMMENT ON TABLE "{table.name}" IS '{MARK}'""")
     for index in _indexes(table):

@@ -8,6 +8,7 @@ from functools import partial
 
 import sqlalchemy as sa
 
+from models.projection.row import Table
 from tasks.db.database import Statements
 from tasks.db.prepared import Frequent
 from tasks.db.schema import SCHEMA
@@ -102,6 +103,11 @@ class Trigger:
                 f'CREATE OR REPLACE TRIGGER "{self.name}_{event[0].lower()}" {when} {event} ON "{self.table}" '
                 f"{relations} FOR EACH STATEMENT EXECUTE FUNCTION {function}()"
             )
+
+
+def ordering_key(table: Table) -> str:
+    """SQL for that of the row which a statement is at. It is empty for a row that has no owner."""
+    return f"""'{table.prefix}' || "{table.owner}\"""" if table.is_owned else "''"
 
 
 def seal(tx: Statements) -> None:

@@ -9,12 +9,9 @@ import msgspec
 
 from models.projection.columns import key_text
 from models.projection.row import Key, Table
+from tasks.db.row_tables import listed
 
 _decode_exactly = msgspec.json.Decoder(list[tuple[Any, ...]], float_hook=Decimal).decode
-
-
-def listed(names: Iterable[str]) -> str:
-    return ", ".join(f'"{name}"' for name in names)
 
 
 def in_sql(table: Table) -> str:

@@ -14,9 +14,10 @@ import msgspec
 from models.projection.changes import Steps
 from models.projection.derived import Derived
 from models.projection.row import Key, Table
-from tasks.db import arrays
+from tasks.db import arrays, triggers
 from tasks.db.database import Statements, Transaction
 from tasks.db.prepared import Frequent
+from tasks.db.row_tables import listed
 from tasks.db.triggers import Trigger
 from tasks.derived import keys, records
 from tasks.projection import rollups
@@ -126,8 +127,8 @@ def trigger_name(name: str, number: int) -> str:
 
 def trigger(service: Service, derived: Derived, number: int) -> Trigger:
     table = derived.inputs[number]
-    names, watched = keys.listed(table.key), records.IS_WATCHED.format(derived.name)
-    ordering_key = f"""'{table.prefix}' || "{table.owner}\"""" if table.is_owned else "''"
+    names, watched = listed(table.key), records.IS_WATCHED.format(derived.name)
+    ordering_key = triggers.ordering_key(table)
     state = 'CASE WHEN "Watched" THEN to_json("Row")::text END'
 
     def action(before: str | None, after: str | None) -> str:

@@ -1,7 +1,6 @@
 """A derived table as a sink of the outbox. It has a queue and a lock of its own, so its trouble holds up no other."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from time import sleep
@@ -63,19 +62,13 @@ def _send(service: Service, derived: Derived, batch: Sequence[int]) -> None:
         recomputation.run()
 
 
-@contextmanager
-def _alone(service: Service, derived: Derived) -> Iterator[Service]:
-    with loop.locked(service, destination(service, derived), wait=True) as alone:
-        assert alone
-        yield alone
-
-
 def recompute(service: Service, derived: Derived, source_keys: Collection[Key]) -> None:
     """For an operator: from this process, and even during a pause."""
     left = list(source_keys)
     while left:
         work = taking.Work(dict.fromkeys(left[:SOURCES_AT_A_TIME], HISTORY), forgiven=set(left[:SOURCES_AT_A_TIME]))
-        with _alone(service, derived) as alone:
+        with loop.locked(service, destination(service, derived), wait=True) as alone:
+            assert alone
             done = Recomputation(alone, derived, lambda *_: work).run()  # noqa: B023
         left = [key for key in left if key not in done]
     service.wake([wake_up(derived.name)])  # In place of the tasks that found the lock held.

@@ -12,7 +12,7 @@ from models.projection.row import Key, Row, Table
 from tasks.db import arrays, rows
 from tasks.db.database import Statements
 from tasks.db.errors import Problem, Unwritable
-from tasks.db.row_tables import Index
+from tasks.db.row_tables import Index, listed
 from tasks.derived import keys
 from tasks.derived.owed import Place
 
@@ -28,7 +28,7 @@ class Span:
 
 def page(tx: Statements, derived: Derived, span: Span, limit: int) -> list[str]:
     """The first keys of the span that have a source row or a derived row. The second kind finds orphans."""
-    source, names = derived.source, keys.listed(derived.source.key)
+    source, names = derived.source, listed(derived.source.key)
     conditions = [
         *([f"({names}) > ({keys.parts_in_sql(source, '%(after)s', source.key)})"] if span.after else ()),
         *([f"({names}) <= ({keys.parts_in_sql(source, '%(through)s', source.key)})"] if span.through else ()),
@@ -42,7 +42,7 @@ def page(tx: Statements, derived: Derived, span: Span, limit: int) -> list[str]:
 
 def spans(tx: Statements, derived: Derived, size: int) -> list[Span]:
     """They cover every key, and each has about this many source rows."""
-    source, names = derived.source, keys.listed(derived.source.key)
+    source, names = derived.source, listed(derived.source.key)
     numbered = f'SELECT {names}, row_number() OVER (ORDER BY {names}) "Place" FROM "{source.name}"'
     edges = tx.values(
         f'SELECT {keys.in_sql(source)} FROM ({numbered}) "Keys" WHERE "Place" % {size} = 0 ORDER BY "Place"'
@@ -70,14 +70,14 @@ def indexes(derived: Derived) -> list[Index]:
 def looks_up(table: Table, key: str) -> str:
     """A condition on a source row: that it looks up the row of `table` whose key the SQL expression gives."""
     names = matched(table)
-    return f"({keys.listed(names)}) = ({keys.parts_in_sql(table, key, names)})" if names else "true"
+    return f"({listed(names)}) = ({keys.parts_in_sql(table, key, names)})" if names else "true"
 
 
 @cache
 def _dependants_query(derived: Derived, table: Table) -> str:
     source, order = derived.source, _order(derived, table) or derived.source.key
-    names, wanted = keys.listed(order), looks_up(table, '"Key"')
-    own = f'SELECT {keys.listed(source.key)} FROM "{source.name}" WHERE {wanted}'
+    names, wanted = listed(order), looks_up(table, '"Key"')
+    own = f'SELECT {listed(source.key)} FROM "{source.name}" WHERE {wanted}'
     later = f"""({names}) > ({keys.parts_in_sql(source, '"After"', order)})"""
     return f"""
         SELECT ARRAY(

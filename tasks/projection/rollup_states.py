@@ -10,6 +10,7 @@ from models.projection.rollup import Rollup
 from models.projection.row import Key, Row, Table
 from tasks.db import rows
 from tasks.db.database import Transaction
+from tasks.db.row_tables import listed
 from tasks.projection import rollups
 from tasks.projection.rollup_sql import Sql
 from tasks.runtime.service import Service
@@ -90,7 +91,6 @@ def _extremes_without(
     if not rollup.extremes:
         return {}
     table, source = rollup.table, rollup.source
-    names = ", ".join(f'"{name}"' for name in source.key)
-    others = f"({names}) NOT IN (SELECT * FROM {rollups.unnested(keys, source.columns)})"
+    others = f"({listed(source.key)}) NOT IN (SELECT * FROM {rollups.unnested(keys, source.columns)})"
     found = tx.rows(Sql(service, rollup).extremes_of(rollups.unnested(groups, table.columns), others))
     return dict(zip(groups, found, strict=True))

@@ -68,7 +68,7 @@ def trigger(service: Service, reaction: Declared) -> Trigger:
     pairs = ", ".join(f"""'{name}', "{name}\"""" for name in table.key)
     key = f"jsonb_build_object({pairs})"
     # Planning takes the ordering key from the state. Only an erasure needs this one, so a row with no owner has none.
-    ordering_key = f"""'{table.prefix}' || "{table.owner}\"""" if table.is_owned else "''"
+    ordering_key = triggers.ordering_key(table)
     trace = f"{_TRACES} ->> ({ordering_key})" if table.is_owned else _ONLY_TRACE
     is_history = _IS_HISTORY
     if under := rollups_under(service, reaction):  # A group that is not filled yet shows nothing of its past.
