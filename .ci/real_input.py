@@ -31,6 +31,10 @@ REASON_WORDS = dict(zip(BAD_LINES, (SHARED / "cases/rejected.reasons").read_text
 CASES = [line for line in chain(*zip_longest(ACCEPTED.read_bytes().splitlines(), BAD_LINES)) if line]
 PATIENCE_SECONDS = 300
 ORDERS = 100
+_OF_THE_LOG = """
+    SELECT total_reviews, (SELECT count(*) FROM learning_stats_daily WHERE user_id = it.user_id), longest_streak
+    FROM user_progress_view it WHERE user_id = 'from-csv'
+"""
 
 # Each statement returns the rows that it damaged; then how `verify` must name each of them.
 _ONE_ITEM = "(user_id, item_id) = (SELECT user_id, item_id FROM item_progress_view ORDER BY 1 {0}, 2 {0} LIMIT 1)"
@@ -59,8 +63,8 @@ def require(condition, complaint):
         sys.exit(f"real-input failed: {complaint}")
 
 
-def run(stack, *command, status=0):
-    options = {"env": stack.environment, "cwd": stack.folder, "timeout": PATIENCE_SECONDS}
+def run(stack, *command, status=0, **variables):
+    options = {"env": stack.environment | variables, "cwd": stack.folder, "timeout": PATIENCE_SECONDS}
     done = subprocess.run(command, capture_output=True, text=True, **options)
     require(done.returncode == status, f"{command} exited with {done.returncode}\n{done.stdout}{done.stderr}")
     return done
@@ -166,6 +170,15 @@ def identities_in_any_order(scratch):
         run(stack, *PROJECTIONS, "ingest", ACCEPTED, "--wait")
         run(stack, *PROJECTIONS, "verify")
         print(f"identities in {ORDERS} orders: {compare(stack, log)}", flush=True)
+        the_log_as_it_is(stack)
+
+
+def the_log_as_it_is(stack):
+    command = "ingest", SHARED / "data/review-log.csv", "--set", "user_id=from-csv", "--wait"
+    run(stack, *PROJECTIONS, *command, PROJECTOR_MODULES=str(Path("examples/review_log.py").resolve()))
+    found = stack.service.database.rows(_OF_THE_LOG)
+    require(found == [(12_580, 50, 6)], f"the log in CSV gives these reviews, study days and longest streak: {found}")
+    print("the log in CSV, through the example reader: 12,580 reviews, 50 study days, a streak of 6", flush=True)
 
 
 def main():

@@ -43,7 +43,7 @@ def test_the_page_shows_each_example_as_it_is():
 @pytest.mark.parametrize(
     ("page", "names"),
     [
-        ("readers", ["binary_protobuf", "test_binary_protobuf"]),
+        ("readers", ["binary_protobuf", "test_binary_protobuf", "review_log"]),
         ("rollups", ["difficulty", "test_difficulty", "classes"]),
         ("derived-tables", ["badges", "test_badges", "categories", "retention"]),
         ("reactions", ["milestones", "test_milestones", "reminders", "search"]),

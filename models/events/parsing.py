@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from models.errors import Invalid
-from models.events import correction_keys, devices, notices
+from models.errors import Invalid, storable
+from models.events import cells, correction_keys, devices, notices
 from models.events.attributes import checked, context_in, values_of
 from models.events.calendar import Calendar
 from models.events.codec import Codec, as_invalid, upcaster_of
@@ -64,6 +64,8 @@ class Parser:
             self._add(batch, message)
         for rejection in batch.invalid:
             rejection.other_users = self.owners.of_invalid(rejection.message)
+            if cells.ROW in (rejection.message.attributes or ()):
+                rejection.reason = cells.with_cure(rejection.reason)
         soon = received_at + _NOTICED_AHEAD
         for parsed in [parsed for parsed in batch.valid if parsed.event.occurred_at > soon]:
             parsed.notices += (notices.AHEAD,)
@@ -108,10 +110,10 @@ class Parser:
         sent = parsed.amended_type if parsed.target_id else parsed.event_type
         return None if sent in self.open_types else sent
 
-    def route(self, data: bytes) -> tuple[str, str] | None:
+    def route(self, data: bytes, attributes: Mapping[str, str] | None = None) -> tuple[str, str] | None:
         """The type and ordering key to publish a message with, if it has them. The rest of it may be invalid."""
         with suppress(Invalid):
-            parsed = self.parse(Message(data))
+            parsed = self.parse(Message(data, attributes))
             return parsed.event_type, parsed.ordering_key
         with suppress(Invalid):
             if (sent := Unwrapped(fields_of(text_of(data)), {}, self.types)).event_type:
@@ -121,6 +123,8 @@ class Parser:
     def _add(self, batch: ParsedBatch, message: Message, depth: int = 0) -> None:
         try:
             attributes = message.attributes
+            if attributes and cells.FAULT in attributes:
+                raise Invalid(storable(attributes[cells.FAULT][:1000]))
             unread = not attributes or ALREADY_READ not in attributes
             if self._readers and unread and self._add_with_readers(batch, message):
                 return
@@ -128,7 +132,8 @@ class Parser:
             if attributes and not unread and attributes[ALREADY_READ] == VERBATIM:
                 event_type = type_in((fields := fields_of(text)).get("event_type"))
                 return batch.valid.append(self._checked(message, text, event_type, fields, (), batch.received_at))
-            if parsed := self._plain(message, text, attribute, batch.received_at):
+            is_row = attributes and cells.ROW in attributes
+            if not is_row and (parsed := self._plain(message, text, attribute, batch.received_at)):
                 return batch.valid.append(parsed)
             values = values_of(attributes) if attributes else {}
             if not text and "specversion" in (context := context_in(values)):  # A CloudEvent's data is optional.
@@ -202,6 +207,8 @@ class Parser:
             raise Invalid("event_type is missing")
         declared, event_class = self.types.fields(event_type), self.codec.classes.get(event_type)
         upcast = upcaster_of(event_class) if event_class else None
+        if message.attributes and cells.ROW in message.attributes:
+            sent.fields = cells.typed(declared, sent.fields, message.attributes[cells.ROW])
 
         def respelled(names: Collection[str]) -> Parsed:
             spelling = Respelling(self._calendar)

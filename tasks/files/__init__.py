@@ -5,36 +5,39 @@ import select
 import sys
 import time
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from io import BufferedIOBase, BufferedReader
 from os import PathLike, fspath, fstat
 
 from models.events.message import Message
 from tasks.db.errors import Problem
-from tasks.files.layout import split
+from tasks.files.layout import split, split_file
 
 MAX_BATCH_BYTES = 8_000_000
 _CHUNK_BYTES = 256 * 1024
 _GZIP_MAGIC = b"\x1f\x8b"
-_LINES_SUFFIXES = (".jsonl", ".ndjson")
 # A pipe holds only 64 KB, so even a fast writer needs a moment to fill it again.
 _PIPE_GRACE_SECONDS = 0.02
 
 
 def read_batches(
-    path: str | PathLike[str], size: int, on_progress: Callable[[int, int | None], object] | None = None
+    path: str | PathLike[str],
+    size: int,
+    on_progress: Callable[[int, int | None], object] | None = None,
+    added: Mapping[str, str] | None = None,
 ) -> Iterator[list[Message]]:
     """Batches of up to `size` messages from a file, gzipped or not; `-` is standard input.
 
     If the file cannot be read to its end, the messages before the fault are yielded, and then Problem is raised.
     After each batch, `on_progress` is called with the bytes read and the file's size (None for a pipe).
+    Each row of a CSV file gets the `added` fields that it has no value for.
     """
     name = fspath(path)
     try:
         with _open(name) as file:
             stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(_GZIP_MAGIC) else file
-            pieces = split(_chunks(stream), named_lines=name.lower().removesuffix(".gz").endswith(_LINES_SUFFIXES))
+            pieces = split_file(_chunks(stream), name.lower().removesuffix(".gz"), added or {})
             for batch in _batches(pieces, size, partial(_has_more, file)):
                 yield batch
                 if on_progress:

@@ -1,21 +1,40 @@
-"""Detect from its first bytes whether a text is JSON Lines, an array, or objects laid out in some other way."""
+"""Detect from its first bytes whether a text is CSV, JSON Lines, an array, or objects laid out in some other way."""
 
 import re
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from io import IncrementalNewlineDecoder
 from itertools import chain
 
 from models.events.message import Message
 from tasks.db.errors import Problem
 from tasks.files.lines import LONGEST_LINE, is_joined, split_lines
+from tasks.files.rows import split_rows
 from tasks.files.values import after_object, split_values
 
-_WIDE_TEXT = re.compile(rb"(?:\xff\xfe|\xfe\xff)?\0{0,3}[{\[\s]\0")
+_WIDE_TEXT = re.compile(rb"(?:\xff\xfe|\xfe\xff)\0{0,3}[ -~]\0|(?:\xff\xfe|\xfe\xff)?\0{0,3}[{\[\s]\0")
 _LINE_END = re.compile(rb"\n|\r[^\r\n]|\r\r\r")  # CRLF that was converted twice has two CRs.
 _ARRAY_OF_OBJECTS = re.compile(rb"\[\s*(?=\{)")
+_JSON_START = re.compile(rb'\s*+(?:\{|\[\s*+(?:[{\]]|\Z)|"\{)')
+_HEADER = re.compile(rb'\s*+(?:sep=.|(?:[\w ".\x80-\xff-]*+[,;\t]){2,}+[\w ".\x80-\xff-]*+)(?:[\r\n]|\Z)')
+_FIRST_LINE = re.compile(rb"\s*+(?:[{\[]\s*+\S|[^\r\n]++[\r\n])")  # Or enough of it to see that it is JSON.
 
 _Splitter = Callable[[Iterable[bytes], int], Iterator[list[Message]]]
+
+
+def split_file(chunks: Iterator[bytes], name: str, added: Mapping[str, str]) -> Iterator[list[Message]]:
+    """What does not start as JSON is CSV if its name says so, it starts with a header, or fields are to be added."""
+    head = _opening(chunks)
+    while not _FIRST_LINE.match(head) and len(head) <= LONGEST_LINE and (chunk := next(chunks, b"")):
+        head += chunk
+    chunks, named_lines = chain([head], chunks), name.endswith((".jsonl", ".ndjson"))
+    is_json = named_lines or name.endswith(".json") or _JSON_START.match(head)
+    if not is_json and (name.endswith((".csv", ".tsv")) or added or _HEADER.match(head)):
+        yield from split_rows(chunks, added)
+    elif added:
+        raise Problem("--set is for the rows of a CSV file, and this is JSON; add the field with jq or a reader")
+    else:
+        yield from split(chunks, named_lines=named_lines)
 
 
 def split(chunks: Iterator[bytes], *, named_lines: bool = False) -> Iterator[list[Message]]:

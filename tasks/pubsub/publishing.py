@@ -14,7 +14,7 @@ from tasks.pubsub.client import PubSub, explained, retrying
 
 MAX_REQUEST_MESSAGES = 1000
 MAX_DATA_BYTES = 9_500_000  # A request holds 10 MB, which leaves room for the largest set of attributes.
-_MESSAGE_OVERHEAD_BYTES = 2100  # At most: an ordering key, a type, and their framing.
+_MESSAGE_OVERHEAD_BYTES = 2100  # At most: an ordering key, a type or a row's fault, and their framing.
 _PARALLEL_KEYS = 8
 
 _Outgoing = dict[str, Any]  # The fields of a PubsubMessage.
@@ -28,8 +28,9 @@ def publish(pubsub: PubSub, parser: Parser, messages: Iterable[Message]) -> None
     """
     by_key: defaultdict[str, list[_Outgoing]] = defaultdict(list)
     for message in messages:
-        event_type, key = parser.route(message.data) or ("", "")
-        attributes = {"event_type": event_type} if event_type and not event_type.startswith(JSON_STARTS) else None
+        event_type, key = parser.route(message.data, message.attributes) or ("", "")
+        typed = {"event_type": event_type} if event_type and not event_type.startswith(JSON_STARTS) else {}
+        attributes = {**(message.attributes or {}), **typed}
         by_key[key].append({"data": message.data[:MAX_DATA_BYTES], "attributes": attributes, "ordering_key": key})
 
     # All messages of a request must share their ordering key, so only different keys can go side by side.

@@ -17,6 +17,7 @@ from tasks.ingest import intake, notices
 from tasks.ingest.dry_run import DryRun
 from tasks.operations import exporting
 from workers.bootstrap import registry_of
+from workers.cli.added_fields import set_option
 from workers.cli.connected import checked_service
 from workers.cli.output import print_json, printable, progress_bars
 from workers.cli.status import wait_and_report
@@ -30,8 +31,9 @@ _Append = Callable[[Iterable[list[Message]]], Iterable[Receipt]]
 @click.option("--wait", is_flag=True, help="Return only once the read models show these events.")
 @click.option("--history", is_flag=True, help="Send no messages for these events, however recent they are.")
 @click.option("--dry-run", is_flag=True, help="Store nothing, and print each event as it is read. Needs no database.")
-def ingest(files: tuple[str, ...], wait: bool, history: bool, dry_run: bool) -> None:
-    """Append files of events to the journal: JSON Lines or a JSON array, gzipped or not; - is standard input.
+@set_option
+def ingest(files: tuple[str, ...], added: dict[str, str], wait: bool, history: bool, dry_run: bool) -> None:
+    """Append files of events to the journal: JSON Lines, a JSON array or CSV, gzipped or not; - is standard input.
 
     Valid events are appended even if others are rejected, and ingesting a file twice changes nothing. The exit status
     is 1 if any message was rejected or must wait for a strict projector, or any file could not be read to its end.
@@ -50,7 +52,7 @@ def ingest(files: tuple[str, ...], wait: bool, history: bool, dry_run: bool) -> 
         dry = DryRun(registry_of(settings).parser, _print_as_read)
     counts: Counter[str] = Counter()
     try:
-        whole = [_ingest_file(append, file, settings.batch_size, counts) for file in files]
+        whole = [_ingest_file(append, file, added, settings.batch_size, counts) for file in files]
     finally:
         click.echo(f"{'nothing was stored; ' * dry_run}{_summary(counts)}", err=dry_run)
     if counts["waiting"]:
@@ -61,7 +63,7 @@ def ingest(files: tuple[str, ...], wait: bool, history: bool, dry_run: bool) -> 
         raise click.exceptions.Exit(1)
 
 
-def _ingest_file(append: _Append, file: str, batch_size: int, counts: Counter[str]) -> bool:
+def _ingest_file(append: _Append, file: str, added: dict[str, str], batch_size: int, counts: Counter[str]) -> bool:
     """False if the file could not be read to its end."""
     noticed = list[Noticed]()
     try:
@@ -71,7 +73,7 @@ def _ingest_file(append: _Append, file: str, batch_size: int, counts: Counter[st
             def advance(read: int, size: int | None) -> None:
                 bars.update(bar, completed=read, total=size, note=_summary(counts))
 
-            for receipt in append(read_batches(file, batch_size, advance)):
+            for receipt in append(read_batches(file, batch_size, advance, added)):
                 counts.update(accepted=receipt.accepted, duplicate=receipt.duplicate, erased=receipt.erased)
                 counts.update(rejected=len(receipt.rejections), dropped=receipt.dropped, waiting=len(receipt.waiting))
                 noticed = notices.summed([*noticed, *receipt.notices])

@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 
 import click
 
+from models.events.cells import FAULT
+from models.events.message import Message
 from tasks.audit import actions
 from tasks.db.errors import Problem
 from tasks.files import label, read_batches
@@ -12,6 +14,7 @@ from tasks.pubsub import admin, publishing
 from tasks.pubsub.client import PubSub
 from workers import bootstrap
 from workers.bridge import run_bridge
+from workers.cli.added_fields import set_option
 from workers.cli.output import printable
 from workers.settings import load_settings
 
@@ -24,20 +27,27 @@ def bridge() -> None:
 
 @click.command()
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
-def publish(files: tuple[str, ...]) -> None:
+@set_option
+def publish(files: tuple[str, ...], added: dict[str, str]) -> None:
     """Send files of events to PUBSUB_TOPIC. They are read as by `ingest`; - is standard input."""
     published = 0
     with PubSub(settings := load_settings()) as client:
         topic, parser = client.topic, bootstrap.registry_of(settings).parser
         try:
             for file in files:
-                for batch in read_batches(file, settings.batch_size):
+                for batch in read_batches(file, settings.batch_size, added=added):
                     publishing.publish(client, parser, batch)
                     published += len(batch)
-                    for line in (message.line for message in batch if len(message.data) > publishing.MAX_DATA_BYTES):
-                        click.echo(printable(f"{label(file)}: line {line}: too large for Pub/Sub; cut short"), err=True)
+                    for message in filter(_fault, batch):
+                        click.echo(printable(f"{label(file)}: line {message.line}: {_fault(message)}"), err=True)
         finally:
             click.echo(f"{published} published to {topic}")
+
+
+def _fault(message: Message) -> str | None:
+    """One that the bridge is sure to reject it for, whatever readers and types it has."""
+    too_large = len(message.data) > publishing.MAX_DATA_BYTES
+    return "too large for Pub/Sub; cut short" if too_large else (message.attributes or {}).get(FAULT)
 
 
 @click.group()

@@ -3,7 +3,9 @@ import json
 import pytest
 
 from models.events.message import Message
+from models.events.parsing import NO_CLOCK
 from tasks.db.errors import NotFound
+from tasks.files.rows import split_rows
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.publishing import MAX_DATA_BYTES, publish
 from tests.events import PARSER
@@ -22,6 +24,18 @@ def test_events_carry_their_type_and_ordering_key_and_invalid_lines_go_too(any_p
     assert got[by_item.data].attributes == {"event_type": "VocabularyItemCreated"}
     assert "" != got[by_user.data].ordering_key != got[by_item.data].ordering_key != ""
     assert (got[b"\xff not JSON"].attributes, got[b"\xff not JSON"].ordering_key) == ({}, "")
+
+
+def test_a_row_is_still_read_as_one_after_pubsub(pubsub):
+    set_up(pubsub)
+    text = b'event_id;occurred_at;item_id;title;tags\ne;2024-03-01T09:00:00Z;cat;Cat;{a,b}\n"e;;;;\n'
+    rows = [one for piece in split_rows([text], {"event_type": "VocabularyItemCreated"}) for one in piece]
+    publish(pubsub, PARSER, rows)
+    got = pubsub.receive("progress-projection", 2)
+    batch = PARSER.parse_all([Message(one.data, dict(one.attributes)) for one in got], NO_CLOCK)
+    assert [one.event.tags for one in batch.valid] == [("a", "b")]
+    assert [one.reason[:21] for one in batch.invalid] == ["a quote is not closed"]
+    assert {one.ordering_key for one in got} == {"item:cat", ""}
 
 
 def test_a_keys_order_holds_across_requests(pubsub):

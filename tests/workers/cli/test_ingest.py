@@ -105,3 +105,22 @@ def test_an_ingest_frozen_in_mid_copy_does_not_block_others_for_ever(site):
     assert "run this again" in frozen.log.read_text()
     assert site.cli("ingest", path).stdout == "4 accepted, 0 duplicate, 0 rejected\n"
     assert entries.head(site.service.database) == 5
+
+
+def test_csv_gives_the_events_that_json_does_and_a_bad_row_stays_rejected(site):
+    events = [one for one in EVENTS if one["event_type"] == "ItemRecalled"]
+    names = [name for name in events[0] if name != "event_type"]
+    rows = [names, ["too few"], *([str(one[name]) for name in names] for one in events)]
+    path = saved(site, "reviews.CSV.gz", gzip.compress("\n".join(map(";".join, rows)).encode()))
+    options = path, "--set", "event_type=ItemRecalled"
+    assert site.cli("ingest", *options, "--dry-run", status=1).stdout.count('"recall_quality"') == 2
+    result = site.cli("ingest", *options, "--history", status=1)
+    assert result.stdout == "2 accepted, 0 duplicate, 1 rejected\n"
+    assert result.stderr.startswith(f"{path}: line 2: the header on line 1 has")
+    assert site.sql("SELECT history FROM projection_engine.journal") == [(True,), (True,)]
+    again = site.cli("ingest", path, saved(site, "all.jsonl", LINES), status=1)
+    assert "--set event_type=VALUE" in again.stderr
+    assert again.stdout == "2 accepted, 2 duplicate, 3 rejected\n"
+    assert site.cli("ingest", *options, status=1).stdout == "0 accepted, 2 duplicate, 1 rejected\n"
+    assert outcome(site) == [("猫", 2, 1, 6)]
+    assert "NAME=VALUE" in site.cli("ingest", path, "--set", "event_type", status=2).stderr

@@ -1,0 +1,105 @@
+"""Rows of a CSV file. Every cell is text, so only the declared kind of its field can say what it means."""
+
+import csv
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from decimal import Decimal
+from typing import Any
+
+from msgspec import inspect
+
+from models.errors import Invalid
+from models.events.documents import value_in_string
+from models.events.names import Fields
+from models.events.nested import takes
+from models.events.spelling import extra_of
+from models.events.values import bare, located, shown
+
+# A row's attributes. They stay with it through Pub/Sub, the quarantine and a reread.
+ROW = "projections_csv"  # The separator between its cells.
+FAULT = "projections_csv_fault"  # Why it must be rejected.
+
+_TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_WHOLE = re.compile(r"[+-]?[0-9]{1,30}")
+_FRACTION = re.compile(r"[+-]?[0-9]{1,100}(?:[.,][0-9]{1,100})?(?:[eE][+-]?[0-9]{1,3})?")
+_MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
+_ID_AS_FLOAT = re.compile(r"[0-9]+[.,]0+|[0-9](?:[.,][0-9]+)?[eE]\+[0-9]+")
+_NOT_SINCE_1970 = re.compile(r"[0-9]{1,6}(?:[.,][0-9]+)?|(?:19|20)[0-9]{10}(?:[0-9]{2})?|[0-9.,]+[eE]\+?[0-9]+")
+_MISSING = re.compile(r"(\w+) is missing(?:; protobuf's .*)?")
+_NOT_NESTED = re.compile(r'\w+ must be (?:a list|an object), not ".*')
+
+
+def typed(declared: Fields, sent: Mapping[str, Any], separator: str) -> dict[str, Any]:
+    """The fields as JSON would have them. A cell in no known form stays, for the codec to reject with its reason."""
+    fields = dict(sent)
+    for name, value in sent.items():
+        if isinstance(value, str) and name in declared.kinds:
+            try:
+                fields[name] = _value(declared.kinds[name], name, value, separator)
+            except Invalid as invalid:
+                raise located(name, invalid) from None
+    return fields
+
+
+def with_cure(reason: str) -> str:
+    """A row's rejection, with what to do about it in a CSV file."""
+    if not (missing := _MISSING.fullmatch(reason)):
+        return f'{reason}; write it as JSON, such as ["a", "b"]' if _NOT_NESTED.fullmatch(reason) else reason
+    if (name := missing[1]) == "event_id":
+        return "event_id is missing; add a column with an id for each row, or a reader that makes one from its cells"
+    return f"{name} is missing; fill in a column of that name, or give every row one with --set {name}=VALUE"
+
+
+def _value(declared: inspect.Type, name: str, text: str, separator: str) -> Any:
+    members = union.types if isinstance(union := bare(declared), inspect.UnionType) else (declared,)
+    for member in members:
+        extra = {**extra_of(declared), **extra_of(member)}
+        is_id = "id" in extra or (isinstance(member, inspect.AnyType) and name in ("user_id", "item_id"))
+        if is_id and _ID_AS_FLOAT.fullmatch(text):
+            raise Invalid(f"is {shown(text)}, an id that was saved as a number; export that column as text")
+        if isinstance(bare(member), inspect.DateTimeType) and _NOT_SINCE_1970.fullmatch(text):
+            raise Invalid(f"is {shown(text)}, a time that was saved as a number; write it like 2026-05-04T12:00:00Z")
+        if isinstance(bare(member), inspect.DecimalType) and _FRACTION.fullmatch(text):
+            return str(_number(text, separator))
+        if "names" in extra and _WHOLE.fullmatch(text):
+            return int(text)
+    if takes(declared, text):
+        return text
+    found = (_as_kind(bare(member), name, text, separator) for member in members)
+    return next((value for value in found if value is not None), text)
+
+
+def _as_kind(kind: inspect.Type, name: str, text: str, separator: str) -> Any:
+    """None if the text is no value of this kind."""
+    match kind:
+        case inspect.BoolType():
+            return _TRUTH.get(text.lower())
+        case inspect.IntType() | inspect.FloatType():
+            return _number(text, separator)
+        case inspect.EnumType() | inspect.LiteralType():
+            return int(text) if _WHOLE.fullmatch(text) and takes(kind, int(text)) else None
+        case inspect.CollectionType() if (items := _array_items(text)) is not None:
+            return [None if one == "NULL" else _value(kind.item_type, name, one, ",") for one in items]
+    if text.startswith(("[", "{")):
+        with suppress(Invalid):
+            return value if takes(kind, value := value_in_string(text)) else None
+    return None
+
+
+def _number(text: str, separator: str) -> int | Decimal | None:
+    """Spreadsheets separate cells with semicolons where the comma is the decimal mark, and the point groups digits."""
+    if _WHOLE.fullmatch(text):
+        return int(text)
+    if (mark := _MAY_BE_THOUSANDS.fullmatch(text)) and (mark[1] == "," or separator == ";"):
+        cure = "save the file with commas between cells, decimal points and no thousands separators"
+        raise Invalid(f"is {shown(text)}, in which {shown(mark[1])} may mark decimals or thousands; {cure}")
+    return Decimal(text.replace(",", ".")) if _FRACTION.fullmatch(text) else None
+
+
+def _array_items(text: str) -> list[str] | None:
+    """Of an array with one dimension, as PostgreSQL writes it: `{a,"b c"}`."""
+    if text.startswith("{") and text.endswith("}") and not text.startswith("{{"):
+        with suppress(csv.Error):
+            return next(csv.reader([text[1:-1]], escapechar="\\", skipinitialspace=True, strict=True))
+    return None

@@ -1,0 +1,161 @@
+"""Split CSV into messages: for each row, a JSON object of its cells under the header's names."""
+
+import csv
+import json
+import re
+from codecs import BOM_UTF8
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+
+from models.events.cells import FAULT, ROW
+from models.events.documents import TOO_LARGE
+from models.events.message import Message
+from models.events.names import folded
+from models.events.values import shown
+from tasks.db.errors import Problem
+from tasks.files.lines import LONGEST_LINE
+from tasks.files.values import MAX_KEPT_BYTES
+
+_SEPARATORS = ",;\t|"
+_ABSENT = frozenset(("", "NULL", r"\N"))
+_WORKBOOKS = ("PK\x03\x04", "\udcd0\udccf\x11")  # How .xlsx and .ods, and .xls, start.
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
+_NOT_A_NAME = re.compile(r"[+-]?[0-9][0-9.,:/ TZ+-]*")
+_SHORTENED = (
+    r"-?[0-9](?:[.,][0-9]+)?E\+0?(?:1[1-9]|[2-9][0-9])"  # From 12 digits on, a spreadsheet saves the first few.
+)
+_SPOILED = re.compile(rf"({_SHORTENED})|#(?:N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|#{{4,}})")
+_ESCAPE = re.compile(r"\\[\\nrt]")
+_BAD_QUOTE = 'a quote is not closed where its cell ends; put the whole cell in quotes, and write a quote in it as ""'
+_SAVE = "save it as CSV in UTF-8"
+_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+def split_rows(chunks: Iterable[bytes], added: Mapping[str, str]) -> Iterator[list[Message]]:
+    """For each chunk, the rows that it completes. Each gets the `added` fields that it has no value for."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_KEPT_BYTES))
+    table, lines, first = _Table(added), list[str](), 1
+    for more in chain(_lines(chunks), [None]):
+        lines += more or ()
+        found, at = [], 0
+        while at < len(lines):
+            cells, end = table.record(lines, at)
+            if end > len(lines) and more is not None and sum(map(len, lines[at:])) < LONGEST_LINE:
+                break  # The quote may be closed in the next chunk.
+            if message := table.message(lines[at], cells, first + at):
+                found.append(message)
+            at = at + 1 if cells is None else end  # The lines after a bad quote are rows of their own.
+        lines, first = lines[at:], first + at
+        yield found
+    if first > 1 and not table.names:
+        raise Problem("it has no header; its first row must name two or more columns, with commas between them")
+
+
+def _lines(chunks: Iterable[bytes]) -> Iterator[list[str]]:
+    """Bytes that are not UTF-8 are carried along, so that they cost only their own row."""
+    rest = b""
+    for chunk in chain(chunks, [b""]):
+        lines = (rest + chunk).splitlines(keepends=True)
+        rest = lines.pop() if chunk and not chunk.endswith(b"\n") else b""
+        if len(rest) > LONGEST_LINE:  # Its last byte may be the CR that ends it.
+            rest = rest[:LONGEST_LINE] + rest[-1:]
+        yield [line.removeprefix(BOM_UTF8).rstrip(b"\r\n").decode(errors="surrogateescape") + "\n" for line in lines]
+
+
+class _Table:
+    def __init__(self, added: Mapping[str, str]) -> None:
+        self.names, self._header = list[str](), set[str]()  # The second has them as they are written.
+        self._added, self._separator = added, ","
+
+    def record(self, lines: list[str], at: int) -> tuple[list[str] | None, int]:
+        """The cells of the row that starts there, or None if its quotes are wrong, and the index after its end."""
+        if not self.names:
+            self._separator = max(_SEPARATORS, key=lines[at].count)
+        source = map(lines.__getitem__, range(at, len(lines) + 1))
+        reader = csv.reader(source, delimiter=self._separator, skipinitialspace=True, strict=True)
+        try:
+            cells = next(reader)
+        except IndexError:
+            return None, len(lines) + 1
+        except csv.Error:
+            return None, at + 1
+        if reader.line_num > 1 and self.names and self._swallows_rows(cells, lines[at + 1 : at + reader.line_num]):
+            return None, at + 1
+        return [cell.strip() for cell in cells], at + reader.line_num
+
+    def _swallows_rows(self, cells: list[str], later_lines: list[str]) -> bool:
+        """Two stray quotes make one cell of all that is between them. Without them, its lines are whole rows."""
+        if not self._fits(len(cells)):
+            return any(not any(self.names[line.count(self._separator) + 1 :]) for line in later_lines)
+        first, *_, last = self._separator.join(cell if "\n" in cell else "" for cell in cells).split("\n")
+        return all(self._fits(line.count(self._separator) + 1) for line in (first, last))
+
+    def _fits(self, count: int) -> bool:
+        """A cell too many counts even if it is empty, since a stray separator may have moved the others."""
+        return count <= len(self.names) and not any(self.names[count:])
+
+    def message(self, text: str, cells: list[str] | None, line: int) -> Message | None:
+        """None for the header, and for a row that is empty or above it. `text` is the row's first line."""
+        if not self.names or (cells and cells[0] in self._header and {*cells} == self._header):  # Files may be joined.
+            self._look_for_header(text, cells, line)
+            return None
+        if cells is None or _is_cut(text):
+            return self._unsplit(line, TOO_LARGE if _is_cut(text) else _BAD_QUOTE)
+        if not any(cells):
+            return None
+        if not self._fits(len(cells)):
+            counts = f"the header on line {self._line} has {len(self.names)} cells, but the row has {len(cells)}"
+            return self._unsplit(line, f"{counts}; quote any cell with a separator, and put nothing above the header")
+        # pandas and R number the rows in a first column that has no name.
+        if unnamed := [at for at in self._unnamed if 0 < at < len(cells) and cells[at]]:
+            cause = f"column {unnamed[0] + 1} has a value, but no name in the header on line {self._line}"
+            return self._unsplit(line, f"{cause}; name it, and put nothing above the header")
+        row = {name: cell for name, cell in zip(self.names, cells, strict=False) if name and cell not in _ABSENT}
+        data = _encode(self._filling | row)
+        fault = self._fault(row, data)
+        attributes = self._attributes | {FAULT: fault} if fault else self._attributes
+        return Message(data.encode(errors="surrogateescape"), attributes, None, line)
+
+    def _unsplit(self, line: int, fault: str) -> Message:
+        """Its cells are left out, because an erasure could not tell whose they are."""
+        return Message(b'{"line":%d}' % line, self._attributes | {FAULT: fault}, None, line)
+
+    def _fault(self, row: dict[str, str], data: str) -> str | None:
+        """What no reader should be left to notice."""
+        if not data.isascii() and _NOT_TEXT.search(data):
+            return f"the row is not UTF-8 text; {_SAVE}"
+        for name, cell in row.items():
+            if spoiled := _SPOILED.fullmatch(cell):
+                if spoiled[1]:
+                    return f"{name[:60]} is a long number that a spreadsheet has rounded; export that column as text"
+                return f"{name[:60]} is a spreadsheet's error, {cell[:10]}; correct the cell"
+            if self._separator == "\t" and (escape := _ESCAPE.search(cell)):
+                cure = "export the file with commas between cells"
+                return f"{name[:60]} has {escape[0]}, which is an escape in a dump but not in a spreadsheet; {cure}"
+        return None
+
+    def _look_for_header(self, text: str, cells: list[str] | None, line: int) -> None:
+        """A row with one cell is a title, a comment or Excel's `sep=`."""
+        if text.startswith(_WORKBOOKS):
+            raise Problem(f"it is a workbook or a zip archive; {_SAVE}")
+        names = ["_".join(cell.split()) for cell in cells or ()]
+        if cells is None or _is_cut(text):
+            raise Problem(f"line {line}: {TOO_LARGE if _is_cut(text) else _BAD_QUOTE}")
+        if sum(map(bool, names)) < 2:
+            return
+        if _NOT_TEXT.search("".join(names)):
+            raise Problem(f"line {line}: the header is not UTF-8 text; {_SAVE}")
+        if value := next(filter(_NOT_A_NAME.fullmatch, cells), None):
+            cure = "start the file with a row that names the columns"
+            raise Problem(f"line {line} is not a header, since it has the value {shown(value)}; {cure}")
+        if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+            raise Problem(f"line {line}: the header has {shown(twice[0])} twice; rename or remove one")
+        self.names, self._header, self._line, self._attributes = names, {*cells}, line, {ROW: self._separator}
+        self._unnamed = [at for at, name in enumerate(names) if not name]
+        spelled = {folded(name): name for name in names}
+        self._filling = {spelled.get(folded(name), name): value for name, value in self._added.items()}
+
+
+def _is_cut(line: str) -> bool:
+    return len(line) > LONGEST_LINE // 4 and len(line.encode(errors="surrogateescape")) > LONGEST_LINE - len(BOM_UTF8)
