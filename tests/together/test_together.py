@@ -1,4 +1,4 @@
-"""Random sequences of every operation, on a real service and on a plain model. See docs/testing.md."""
+"""Random sequences of every operation, on a real service and on a plain model. See docs/contributing.md."""
 
 import logging
 import os
