@@ -16,7 +16,7 @@ $(UV):
 .venv/installed: requirements/dev.lock pyproject.toml | $(UV)
 	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --require-hashes -r requirements/dev.lock
 	$(UV) pip install --quiet --python $(BIN)/python --no-deps --editable .
-	$(BIN)/python -m compileall -q models tasks workers celeryconfig.py projections_cli.py
+	$(BIN)/python -m compileall -q models tasks workers projections_pytest celeryconfig.py projections_cli.py
 	touch $@
 
 demo: install

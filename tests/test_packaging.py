@@ -27,10 +27,12 @@ def files_in(*folders):
 
 
 def test_the_wheel_has_all_the_code_its_static_files_and_the_migrations(packed):
-    wanted = files_in("models", "tasks", "workers") | {f"tasks/{name}" for name in files_in("alembic")}
+    wanted = files_in("models", "tasks", "workers", "projections_pytest") | {
+        f"tasks/{name}" for name in files_in("alembic")
+    }
     assert {name for name in wanted | MODULES if "/." not in name} - packed == set()
 
 
 def test_the_wheel_installs_nothing_else(packed):
-    assert {name.partition("/")[0] for name in packed} == {"models", "tasks", "workers", *MODULES}
+    assert {name.partition("/")[0] for name in packed} == {"models", "tasks", "workers", "projections_pytest", *MODULES}
     assert not [name for name in packed if name.endswith(".pyc")]

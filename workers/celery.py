@@ -43,6 +43,7 @@ app = App(
     "projections",
     include=["tasks.celery_tasks.wakeups", "tasks.celery_tasks.commands", "tasks.celery_tasks.bigquery"],
     changes={"worker_consumer": "workers.fleet.consumer:Consumer"},
+    fixups=[],  # Or DJANGO_SETTINGS_MODULE, if an app has left it set, would load that app into the worker.
 )
 app.config_from_object("celeryconfig")
 app.steps["consumer"].add(Timers)

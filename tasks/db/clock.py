@@ -6,16 +6,14 @@ from time import monotonic
 
 from tasks.db.database import Database
 
-_FRESH_SECONDS = 5
-
 
 class Clock:
     def __init__(self) -> None:
         self._reading: tuple[datetime | None, float] = None, -inf
 
-    def now(self, database: Database) -> datetime:
+    def now(self, database: Database, max_age: float) -> datetime:
         """Counted on from a recent reading, so that most calls cost no round trip."""
         read, at = self._reading
-        if read is None or monotonic() - at > _FRESH_SECONDS:
+        if read is None or monotonic() - at >= max_age:
             read, at = self._reading = database.value("SELECT clock_timestamp()"), monotonic()
         return read + timedelta(seconds=monotonic() - at)

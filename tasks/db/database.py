@@ -48,7 +48,7 @@ _CUT_OFF_FROZEN = """
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = session_user AND application_name = %(name)s
       AND state IN ('active', 'idle in transaction (aborted)') AND wait_event IN ('ClientRead', 'ClientWrite')
-      AND state_change < clock_timestamp() - %(seconds)s * interval '1 second'
+      AND state_change < statement_timestamp() - %(seconds)s * interval '1 second'
 """
 _LIMIT_STATEMENTS = """
     SELECT set_config('statement_timeout', ceil(1000 * least(

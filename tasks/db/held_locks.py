@@ -11,7 +11,7 @@ from tasks.db.schema import SCHEMA
 _LOCKS = """
     WITH locks AS MATERIALIZED (SELECT * FROM pg_locks)
     SELECT relname, relnamespace = to_regnamespace(%(schema)s), mode, granted,
-           extract(epoch FROM clock_timestamp() - coalesce(waitstart, xact_start))::float,
+           extract(epoch FROM statement_timestamp() - coalesce(waitstart, xact_start))::float,
            ARRAY(SELECT transactionid::text FROM locks own
                  WHERE own.virtualtransaction = held.virtualtransaction AND locktype = 'transactionid' AND own.granted),
            CASE WHEN EXISTS (SELECT FROM locks own WHERE own.pid = held.pid AND NOT own.granted)

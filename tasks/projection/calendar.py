@@ -38,7 +38,7 @@ def replace(tx: Statements, calendar: Calendar) -> None:
 
 def record(service: Service) -> None:
     """The offsets take a while to work out, so that is done before any lock is taken."""
-    calendar, year = service.settings.calendar, datetime.now(UTC).year
+    calendar, year = service.settings.calendar, service.now().year
     if service.database.value(_ZONES_VERSION) == (
         version := f"{tzdata.IANA_VERSION}, {len(ZONE_NAMES)} zones, from {year}"
     ):

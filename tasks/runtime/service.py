@@ -74,7 +74,7 @@ class Service:
 
     def now(self) -> datetime:
         """By the database's clock. Do not call it in a transaction."""
-        return self.clock.now(self.database)
+        return self.clock.now(self.database, self.timing.clock_reading)
 
     def batch_size(self, projector: Projector) -> int:
         return projector.batch_size or self.settings.batch_size

@@ -28,6 +28,7 @@ class Timing:
     """In seconds."""
 
     database: Annotated[DatabaseTiming, NoDecode] = field(default_factory=DatabaseTiming)
+    clock_reading: SecondsOrZero = 5  # How long a process counts on from one reading of the database's clock.
 
     # Workers, beat and Redis
     heartbeat_interval: Seconds = 2  # Between the heartbeats of a worker or of beat.

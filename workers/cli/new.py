@@ -24,7 +24,10 @@ from workers.settings import load_settings
 @click.argument("name")
 def new(name: str) -> None:
     """Write a small projector to NAME.py and its test to test_NAME.py, in this folder. It overwrites nothing."""
-    texts = {Path(f"{name}.py"): _render("projector", name), Path(f"test_{name}.py"): _render("test", name)}
+    # A `models` of the project's own hides `models.testing` from its tests. The fixture needs neither.
+    test = "import pytest\n" if name_clash(["models"], Path.cwd()) else _render("test", name)
+    test += _render("service_test", name)
+    texts = {Path(f"{name}.py"): _render("projector", name), Path(f"test_{name}.py"): test}
     try:
         if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name):  # This leaves room for the table's suffix.
             raise Problem(f"{name!r} must start with a letter, and have up to 40 lower-case letters, digits and _")
@@ -33,8 +36,6 @@ def new(name: str) -> None:
         _check_unused(name)
     except Problem as error:
         raise Problem(f"nothing was written, so choose another NAME: {error}") from None
-    if clash := name_clash(["models"], Path.cwd()):
-        raise Problem(f"nothing was written, because its test could not run here: {clash}")
     for path, text in texts.items():
         try:
             with path.open("x") as file:

@@ -69,7 +69,7 @@ class Broker:
         """Used only for sending. Celery is imported on first use, so that read-only commands start faster."""
         from celery import Celery
 
-        return Celery(set_as_current=False, changes=connection_config(self._settings))
+        return Celery(set_as_current=False, fixups=[], changes=connection_config(self._settings))
 
     def wake(self, work: Iterable[Work]) -> None:
         if (work := list(work)) and monotonic() >= self._quiet_until:

@@ -20,7 +20,7 @@ from tasks.reactions.senders import cause_of
 def sender(
     notify: Notify, name: str, queue: str, broker: str, transport_options: dict[str, Any]
 ) -> Callable[[Delivery], None]:
-    app, limit = Celery(set_as_current=False, changes={"task_publish_retry": False}), notify.time_limit
+    app, limit = Celery(set_as_current=False, fixups=[], changes={"task_publish_retry": False}), notify.time_limit
     urls = [broker] if broker.startswith("sentinel:") else broker.strip(";").split(";")
     pools = deque(_connection(url, transport_options, limit).Pool() for url in urls)
 

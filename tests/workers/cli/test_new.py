@@ -35,11 +35,12 @@ def shell(command):
     return done.stdout
 
 
-def test_the_test_that_it_writes_passes(tmp_path):
+def test_the_tests_that_need_no_server_pass(tmp_path):
+    """`tests/plugin` runs the other."""
     name = "coin_purse".ljust(40, "s")
     test, *_ = printed_commands(name)
     assert {path.name for path in tmp_path.iterdir()} == {f"{name}.py", f"test_{name}.py"}
-    assert "2 passed" in shell(f"{test} --disable-plugin-autoload")
+    assert "2 passed, 1 deselected" in shell(f"{test} --disable-plugin-autoload -p projections -m 'not projections'")
 
 
 @pytest.mark.slow
@@ -59,7 +60,6 @@ def test_the_commands_that_it_prints_work(tmp_path):
         ("coins.py", "coins.py already exists"),
         ("test_coins.py", "test_coins.py already exists"),
         ("coins/__init__.py", "existing module or folder coins"),
-        ("models.py", "models.py has the same name as"),
     ],
 )
 def test_a_file_in_the_way_is_kept_and_nothing_is_written(tmp_path, file, words):

@@ -1,0 +1,180 @@
+"""The service of one pytest session. Its public methods are what `projections_pytest` calls."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
+from datetime import datetime, timedelta
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import monotonic, sleep
+from typing import Any
+
+import msgspec
+import requests
+
+from tasks.db.database import APPLICATION_NAME
+from tasks.db.errors import Problem
+from tasks.deploy import registration
+from tasks.deploy.migrate import migrate
+from tasks.journal import entries
+from tasks.outbox import waking
+from tasks.projection import calendar
+from tasks.reactions import status
+from tasks.reactions.outbox import sink_name
+from workers.bootstrap import connect
+from workers.http import tokens
+from workers.local.stack.ports import LOOPBACK, listens
+from workers.local.stack.servers import Postgres, Redis
+from workers.local.testing import clock, environment, processes, reading, waiting
+from workers.local.testing.receiver import Receiver
+from workers.local.testing.snapshot import Snapshot
+from workers.settings import load_settings
+
+_START_SECONDS = 120
+_POSTGRES = {"fsync": "off", "full_page_writes": "off", "shared_buffers": "32MB"}
+_END_SESSIONS = """
+    SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
+    WHERE application_name = %s AND pid <> pg_backend_pid()
+"""
+
+
+class Host:
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="projections-")))
+        self._receiver = Receiver(self._folder)
+        self._test = ExitStack()
+
+    def start(self, modules: Sequence[str], variables: Mapping[str, str], folders: Sequence[str]) -> dict[str, str]:
+        postgres, redis = Postgres(self._folder / "postgres", **_POSTGRES), Redis(self._folder / "redis")
+        environment.adopt(modules, variables, folders, DATABASE_URL=postgres.url, REDIS_URL=redis.url)
+        os.chdir(self._folder)
+        os.environ["PROJECTIONS_DATA_DIR"] = str(self._folder)
+        self._service = connect(settings := load_settings())
+        processes.preload()
+        for server in (redis, postgres):
+            self._cleanup.callback(server.stop)
+            server.start()
+        self._cleanup.enter_context(self._test)
+        self._deploy()
+        self._url = f"http://{LOOPBACK}:{settings.metrics_port}"
+        self._api_token = tokens.api_token(settings).decode()
+        secrets = {"api_token": self._api_token, "token_secret": settings.token_secrets[0].get_secret_value()}
+        return {"url": self._url, "database_url": postgres.url, **secrets}
+
+    def _deploy(self) -> None:
+        service = self._service
+        clock.install(service.database)
+        migrate(service)
+        clock.adapt_views(service.database)
+        registration.take_over(service, service.registry.queues)
+        for name in service.registry.reactions:  # A new one first goes over its table, which is empty.
+            waking.deliver(service, sink_name(name))
+        self._snapshot = Snapshot(service.database)
+
+    def reset(self) -> None:
+        service = self._service
+        self._test.close()
+        # The servers may not have read all that the killed processes sent.
+        self._until(lambda: service.database.value(_END_SESSIONS, [APPLICATION_NAME]), _START_SECONDS)
+        service.broker.client_kill_filter(_type="normal", skipme=True)
+        service.broker.flushall()
+        self._snapshot.restore(service.database)
+        self._receiver.clear()
+        self._rejections, self._numbers = waiting.Rejections(service), count(1)
+        self._processes = processes.Processes(self._folder)
+        self._test.callback(self._processes.kill)
+        self._until(self._starting, _START_SECONDS)
+
+    def _starting(self) -> str | None:
+        self._processes.check()
+        queues, heartbeats = set(self._service.registry.queues), self._service.heartbeats
+        is_up = listens(self._service.settings.metrics_port) and heartbeats.served(queues) == queues
+        return None if is_up and heartbeats.beat_runs() else "the service had not started"
+
+    def _until(self, unfinished: Callable[[], object], timeout: float) -> None:
+        started = monotonic()
+        while cause := unfinished():
+            if (waited := monotonic() - started) > timeout:
+                raise Problem(f"after {timeout:g} s, {cause}")
+            sleep(min(0.005 + waited / 10, 0.1))
+
+    def log(self) -> str:
+        return self._processes.log.read_text(errors="replace")
+
+    def send(self, events: Sequence[tuple[str | bytes, bool]], timeout: float) -> Any:
+        """Each is a message, and whether that came from a dict."""
+        now = self.now()
+        lines = [self._completed(text, now) if is_dict else text for text, is_dict in events]
+        body = b"\n".join(line.encode() if isinstance(line, str) else line for line in lines)
+        answer = self.request("POST", "/api/events", None, {"data": body, "timeout": timeout})
+        if not answer.ok:
+            raise Problem(answer.json()["detail"])
+        if rejections := (receipt := answer.json())["rejections"]:
+            raise Problem("\n".join(f"event {one['index'] + 1} was rejected: {one['reason']}" for one in rejections))
+        return receipt
+
+    def _completed(self, text: str | bytes, now: datetime) -> bytes:
+        """Events of one time are ordered by their ids, so those rise."""
+        filled = {"event_id": f"sent-{next(self._numbers):06}", "occurred_at": now}
+        return msgspec.json.encode(filled | msgspec.json.decode(text, type=dict[str, msgspec.Raw]))
+
+    def wait(self, timeout: float) -> None:
+        self._until(self._working, timeout)
+        self._receiver.collect()
+        self._rejections.check()
+
+    def _working(self) -> str | None:
+        self._processes.check()
+        return waiting.unfinished(self._service)
+
+    def rows(self, name: str, columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return reading.rows(self._service, name, columns)
+
+    def sql(self, statement: str, parameters: Any) -> list[dict[str, Any]]:
+        return reading.sql(self._service, statement, parameters)
+
+    def messages(self, notify: str | None) -> list[dict[str, Any]]:
+        return self._receiver.messages(notify and self._declared("notify", notify))
+
+    def mirrored(self, mirror: str) -> list[dict[str, Any]]:
+        return self._receiver.rows(self._declared("mirror", mirror))
+
+    def _declared(self, kind: str, name: str) -> str:
+        if name not in (names := [one.name for one in self._service.registry.reactions.values() if one.kind == kind]):
+            raise Problem(f"there is no {kind} {name!r}; the loaded modules declare {', '.join(names) or 'none'}")
+        return name
+
+    def now(self) -> datetime:
+        return self._service.now()
+
+    def move(self, where: timedelta | str, timeout: float) -> None:
+        """It stops at each timer on the way, since a message is not sent after its `until`."""
+        self.wait(timeout)
+        service, now = self._service, self.now()
+        target = now + where if isinstance(where, timedelta) else datetime.fromisoformat(where)
+        if not target.tzinfo:
+            raise Problem(f"{where} has no UTC offset; add Z or one such as +09:00")
+        if target < now and entries.head(service.database):
+            raise Problem(f"the clock is at {now:%F %T}Z, and cannot go back once there are events; move it first")
+        stop = None
+        while stop != target:
+            timers = (one.next_at for one in status.status(service) if one.next_at and one.state != "paused")
+            clock.set_to(service.database, stop := min([target, *timers]))
+            calendar.record(service)
+            self.wait(timeout)
+
+    def token(self, scopes: Sequence[str], seconds: int, user_id: str | None) -> str:
+        return tokens.mint(self._service.settings, scopes, seconds, user_id, None)
+
+    def request(self, method: str, path: str, token: str | None, options: dict[str, Any]) -> requests.Response:
+        token = self._api_token if token is None else token
+        headers = ({"Authorization": f"Bearer {token}"} if token else {}) | options.pop("headers", {})
+        with requests.Session() as session, self._rejections.answered() if method.upper() == "POST" else nullcontext():
+            session.trust_env = False
+            return session.request(method, f"{self._url}/{path.lstrip('/')}", headers=headers, **options)
+
+    def run(self, arguments: Sequence[str], folder: str, expected: int, timeout: float) -> str:
+        with self._rejections.answered():
+            return self._processes.run(arguments, Path(folder), expected, timeout)
