@@ -5,7 +5,7 @@ and tab, and sends it like any other client.
 """
 
 import re
-from contextlib import suppress
+from contextlib import closing, suppress
 from ipaddress import ip_address
 
 from starlette.datastructures import Headers
@@ -15,7 +15,7 @@ from starlette.websockets import WebSocketClose
 from tasks.runtime.settings import EngineSettings
 from workers.http import tokens
 from workers.http.responses import refusal
-from workers.http.uploads import Uploads
+from workers.http.uploads import Body, Uploads
 
 _MONITORING_PATHS = ("/health", "/metrics")
 _POLICY = (
@@ -59,13 +59,13 @@ class Guard:
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *_HEADERS]
+                body.close()  # A stream must not keep its room.
             await send(message)
 
         headers = Headers(scope=scope)
         refused = self._refused(scope, headers)
-        length = None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
-        with self._uploads.limited(receive, length, scope["path"]) as receive_limited:
-            await (refusal(*refused) if refused else self._app)(scope, receive_limited, send_guarded)
+        with closing(Body(self._uploads, receive, headers, scope["path"])) as body:
+            await (refusal(*refused) if refused else self._app)(scope, body.receive, send_guarded)
 
     def _refused(self, scope: Scope, headers: Headers) -> tuple[int, str] | None:
         path = scope["path"]

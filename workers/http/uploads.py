@@ -1,14 +1,14 @@
 """Limits on request bodies: their size, the time that they may take, and the memory that all of them may hold."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from anyio import move_on_after
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive
 
 from tasks.runtime.timing import Timing
+from workers.http.gzip_bodies import Unpacking
 
 MAX_BODY_BYTES = 10 * 2**20
 MAX_PUSH_BYTES = 15 * 2**20  # Pub/Sub's largest message, 10 MB, in base64 and with the most attributes.
@@ -25,17 +25,10 @@ class Uploads:
         self._free = MAX_BYTES_IN_FLIGHT
         self._freed = asyncio.Event()
 
-    @contextmanager
-    def limited(self, receive: Receive, length: int | None, path: str) -> Iterator[Receive]:
-        """The body keeps its room until the request has been answered. A chunked body has no `length`."""
-        body = _Body(self, receive, length, MAX_PUSH_BYTES if path == PUSH_PATH else MAX_BODY_BYTES)
-        try:
-            yield body.receive
-        finally:
-            if body.reserved:
-                self._free += body.reserved
-                self._freed.set()
-                self._freed = asyncio.Event()
+    def release(self, size: int) -> None:
+        self._free += size
+        self._freed.set()
+        self._freed = asyncio.Event()
 
     async def reserve(self, size: int) -> int:
         with move_on_after(seconds := self.timing.upload_queue):
@@ -46,24 +39,43 @@ class Uploads:
         raise HTTPException(503, f"other large uploads left no room for {seconds:g} s; send the body again")
 
 
-class _Body:
-    def __init__(self, uploads: Uploads, receive: Receive, length: int | None, limit: int) -> None:
-        self._uploads, self._receive, self._most_bytes, self._limit = uploads, receive, length or limit, limit
-        self._received, self._complete = 0, False
-        self._seconds_left = uploads.timing.upload_total
-        self.reserved = 0
+class Body:
+    """It keeps its room until it is closed. The limit holds both for what is sent and for what that unpacks to."""
+
+    def __init__(self, uploads: Uploads, receive: Receive, headers: Headers, path: str) -> None:
+        self._uploads, self._receive = uploads, receive
+        self._limit = MAX_PUSH_BYTES if path == PUSH_PATH else MAX_BODY_BYTES
+        self._length = None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
+        encoding = ", ".join(headers.getlist("content-encoding")).lower()
+        # Pub/Sub compresses no push. There the header is a publisher's attribute, and the data must stay as it is.
+        is_packed = encoding not in ("", "identity") and self._length != 0 and path != PUSH_PATH
+        self._unpacking = Unpacking(self._next_in_time, encoding) if is_packed else None
+        self._most_bytes = self._limit if is_packed else self._length or self._limit
+        self._sent = self._received = self._reserved = 0
+        self._complete, self._seconds_left = False, uploads.timing.upload_total
 
     async def receive(self) -> Message:
         if self._complete:  # A stream now waits for its client to leave, which has no deadline.
             return await self._receive()
-        self._check_size(self._most_bytes)
-        message = await self._next_in_time()
+        self._check_size(self._length or 0)
+        message = await (self._unpacking.receive() if self._unpacking else self._next_in_time())
         self._received += len(message.get("body", b""))
         self._complete = not message.get("more_body")
-        self._check_size(self._received)
-        if self._received > SMALL_BYTES and not self.reserved:
-            self.reserved = await self._uploads.reserve(self._most_bytes)
+        self._check_size(max(self._received, self._sent))
+        if self._received > SMALL_BYTES and not self._reserved:
+            self._reserved = await self._uploads.reserve(self._received if self._complete else self._most_bytes)
+        if self._complete:
+            self._keep(self._received)
         return message
+
+    def close(self) -> None:
+        self._keep(0)
+        self._unpacking = None  # It refers to this body, so only the garbage collector would free its buffers.
+
+    def _keep(self, size: int) -> None:
+        if self._reserved > size:
+            self._uploads.release(self._reserved - size)
+            self._reserved = size
 
     def _check_size(self, size: int) -> None:
         if size > self._limit:
@@ -75,6 +87,7 @@ class _Body:
         with move_on_after(min(timing.upload_silence, self._seconds_left)):
             message = await self._receive()
             self._seconds_left -= now() - started
+            self._sent += len(message.get("body", b""))
             return message
         limits = f"it may pause for {timing.upload_silence:g} s, and take {timing.upload_total:g} s in all"
         raise HTTPException(408, f"the body came too slowly: {limits}. Nothing was stored", {"Connection": "close"})

@@ -57,11 +57,13 @@ def test_a_rejected_message_can_be_found_shown_and_offered_again(api):
     assert "no rejected message 999" in refusal(api.get("/api/rejected/999"), 404)
 
 
-@pytest.mark.parametrize("chunked", [False, True])
-def test_ten_megabytes_are_taken_and_one_byte_more_is_not(site, api, chunked):
+@pytest.mark.parametrize("form", ["plain", "chunked", "gzip"])
+def test_ten_megabytes_are_taken_and_one_byte_more_is_not(site, api, form):
     def send(size):
         body = (lines([recalled()]) + (b" " * 1023 + b"\n") * 10_240)[:size]
-        return api.post("/api/events", content=iter([body]) if chunked else body)
+        if form == "gzip":
+            return api.post("/api/events", content=gzip.compress(body, 1), headers={"Content-Encoding": "gzip"})
+        return api.post("/api/events", content=iter([body]) if form == "chunked" else body)
 
     position = answer(send(LIMIT))["position"]
     assert "10 MB" in refusal(send(LIMIT + 1), 413)
@@ -74,7 +76,7 @@ def test_ten_megabytes_are_taken_and_one_byte_more_is_not(site, api, chunked):
         (b" \n", 400, "empty"),
         (json.dumps([recalled(), recalled()])[:-1], 400, "cut short"),
         (json.dumps(recalled()).encode("utf-16"), 400, "UTF-16"),
-        (gzip.compress(lines([recalled()])), 415, "uncompressed"),
+        (gzip.compress(lines([recalled()])), 415, "with Content-Encoding: gzip"),
         (lines([recalled()]) + b"1\n" * 200_000, 413, "200,000 messages"),
     ],
     ids=["empty", "cut short", "UTF-16", "gzip", "too many"],

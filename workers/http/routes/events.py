@@ -99,8 +99,8 @@ async def append_events(request: Request, context: Context, caller: Caller) -> J
     Give `position` to a read as `min_position` to see these events in it. Sending a body again changes nothing.
     """
     body = await request.body()
-    if request.headers.get("content-encoding", "identity") != "identity" or body.startswith(_GZIP_MAGIC):
-        raise HTTPException(415, "send the body uncompressed, without Content-Encoding")
+    if body.startswith(_GZIP_MAGIC):
+        raise HTTPException(415, "the body is gzip; send it with Content-Encoding: gzip, or uncompressed")
     traceparent = tracing.tracer() and request.headers.get("traceparent")
     attributes = _attributes(request.headers)
     receipt = await context.append.in_steps(_append(context.service, body, attributes, traceparent, caller))
