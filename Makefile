@@ -78,7 +78,7 @@ bench-release: install
 	$(BIN)/python -m benchmarks.release long
 
 bench-long: install
-	$(BIN)/python -m benchmarks corrections fairness rollups derived reactions live-rows archive tuning appends cache fleet scale soak
+	$(BIN)/python -m benchmarks corrections fairness rollups derived reactions live-rows sync archive tuning appends cache fleet scale soak
 	$(BIN)/python -m benchmarks.reads
 	$(BIN)/python -m benchmarks.bigquery
 

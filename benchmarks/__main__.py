@@ -22,6 +22,7 @@ from benchmarks import (
     rollups,
     scale,
     soak,
+    sync,
     throughput,
     tuning,
 )
@@ -40,6 +41,7 @@ PARTS: dict[str, Callable[[Ground, int, int], object]] = {
     "derived": derived.run,
     "reactions": lambda on, events, _: reactions.run(on, events // 20, events * 5 // 2),
     "live-rows": lambda on, events, _: live_rows.run(on, events // 200, events / 10_000),
+    "sync": lambda on, events, rounds: sync.run(on, events // 10, rounds),
     "archive": lambda on, events, _: archive.run(on, events),
     "tuning": lambda on, events, rounds: tuning.run(on, events // 2, rounds),
     "appends": lambda on, events, rounds: appends.run(on, events // 2, rounds),

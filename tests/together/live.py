@@ -26,6 +26,7 @@ from tests.interleaving import locking
 from tests.readings import reasons
 from tests.together import chain, declared
 from tests.together.declared import outside
+from tests.together.device import Device
 from tests.together.journal import PREFIX
 
 _TIMES = """
@@ -51,7 +52,7 @@ class Live:
         vars(outside).update(vars(declared.Outside()))
         self.site, self.bigquery, self.batch = site, bigquery, []
         self._modules, self._has_failed = list(modules), False
-        self._switched_off = set()
+        self._switched_off, self.device = set(), Device()
 
     def append(self):
         """Send the events that wait in `batch`. If a merge among them begins an erasure, the workers finish it."""

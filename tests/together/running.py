@@ -48,6 +48,7 @@ def _apply(operation, live, before, outcome):
         troubles.before_erasures(live, after)
         outcome.effects[type(operation).__name__] += bool(operation.perform(live, before, after))
         outcome.differences += [*comparison.attempts(after), *operation.differences(live, after)]
+        outcome.differences += live.device.differences(live, after, operation)
     except Exception as error:
         outcome.differences.append(f"{type(error).__name__} was raised in {operation}:\n{traceback.format_exc()}")
         outcome.raised = True

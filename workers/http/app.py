@@ -14,6 +14,7 @@ from fastapi import APIRouter, FastAPI
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.gzip import GZipMiddleware
 from starlette.routing import Router
 from starlette.types import ASGIApp
 
@@ -33,6 +34,7 @@ from workers.http.routes import (
     projectors,
     push,
     reactions,
+    sync,
     tables,
     users,
 )
@@ -63,7 +65,8 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
                 task.cancel()
 
     app = Router(default=_routes(), lifespan=lifespan, redirect_slashes=False)
-    guarded, origins = Guard(app, service.settings), service.settings.cors_origins
+    compressing = GZipMiddleware(app, minimum_size=1000, compresslevel=4)  # It leaves streams alone.
+    guarded, origins = Guard(compressing, service.settings), service.settings.cors_origins
     if not origins:
         return guarded
     return CORSMiddleware(guarded, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["Retry-After"])
@@ -109,6 +112,7 @@ def _api() -> APIRouter:
         learners,
         users,
         tables,
+        sync,
         live,
         access,
         probes,

@@ -19,6 +19,7 @@ from fastapi import HTTPException
 from tasks.db.errors import Problem
 from tasks.queries import row_watches
 from tasks.queries.row_watches import Asked, Update, Watch
+from tasks.queries.sync_cursors import Cursor
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import ROWS_CHANGED
 from workers.http import frames
@@ -30,6 +31,7 @@ _RECHECK_SHARE = 0.1  # Of the loop's time.
 _ROUND_ROWS = 2000  # Whole subscriptions are read until about this many rows, so that signals do not wait for long.
 _UNKNOWN_ROWS = 50
 _BYTES_AS_A_ROW = 2**14  # So that a round of large rows is bounded too.
+_ID_BYTES_AS_A_ROW = 100  # A client chooses the ids in its cursor.
 _BACKLOG_ROWS = 20  # With more changes than this, a slow subscriber is read whole, which is bounded in bytes.
 _TICK_SECONDS = 0.25  # Between the checks for subscriptions that are due to be read whole.
 _PAUSE_SECONDS = 0.01  # Between rounds, so that each has several changes.
@@ -40,7 +42,9 @@ class _Subscriber(Subscriber):
     viewer: Viewer
     watches: Sequence[Watch]
     keys: set[str]  # Those under which it is indexed.
+    cursor: Cursor | None  # If it started from one. Its watches share their rows with it.
     rows: int = 0
+    other_rows: int = 0  # What else its cursor counts as in the quota.
 
 
 class RowFeed(Feed[_Subscriber]):
@@ -52,8 +56,17 @@ class RowFeed(Feed[_Subscriber]):
         self._recheck_at = 0.0
         self._tables = {table.name: table for table in service.registry.tables}
 
-    async def stream(self, share: Share, viewer: Viewer, watches: Sequence[Watch]) -> AsyncGenerator[bytes, None]:
-        subscriber = _Subscriber(share, viewer, watches, set())
+    async def stream(
+        self, share: Share, viewer: Viewer, watches: Sequence[Watch], cursor: Cursor | None
+    ) -> AsyncGenerator[bytes, None]:
+        subscriber = _Subscriber(share, viewer, watches, set(), cursor)
+        if cursor:
+            subscriber.other_rows = sum(
+                1 + len(one) // _ID_BYTES_AS_A_ROW for rows in cursor.tables.values() for one in rows
+            )
+            for watch in watches:
+                watch.known = cursor.tables.setdefault(watch.relation.name, {})
+                subscriber.other_rows -= len(watch.known)
         self._index(subscriber)
         self._checked[subscriber], self._stale[subscriber] = monotonic(), None
         try:
@@ -68,7 +81,7 @@ class RowFeed(Feed[_Subscriber]):
 
     def _index(self, subscriber: _Subscriber) -> None:
         """A merge gives a watch a second key."""
-        subscriber.rows = sum(len(watch.known or ()) for watch in subscriber.watches)
+        subscriber.rows = subscriber.other_rows + sum(len(watch.known or ()) for watch in subscriber.watches)
         subscriber.share.hold(subscriber.share.quotas.rows, subscriber.rows)
         keys = {key for watch in subscriber.watches for key in (watch.ordering_key, watch.merged_into) if key}
         for key in subscriber.keys - keys:
@@ -144,20 +157,21 @@ class RowFeed(Feed[_Subscriber]):
             self._hand_out(subscriber, {watch: found[watch] for watch in subscriber.watches if watch in found})
 
     def _hand_out(self, subscriber: _Subscriber, found: dict[Watch, Update | Problem | None]) -> None:
-        held, share, own = subscriber.rows, subscriber.share, list[Update | Problem]()
-        for watch, update in found.items():
-            if update and self._is_ready(subscriber):
-                own.append(update)
-            else:  # If others have taken the room since the round began, the update is lost, so a reset must follow.
-                watch.changed, watch.known, self._stale[subscriber] = None, None if update else watch.known, None
-        self._index(subscriber)
+        held, share, own, is_last = subscriber.rows, subscriber.share, list[bytes](), False
         try:
+            for watch, update in found.items():
+                if update and self._is_ready(subscriber):
+                    own.append(_taken(watch, update, subscriber.cursor))
+                else:  # If others have taken the room since the round began, it is read again later.
+                    watch.changed, self._stale[subscriber] = None, None
+            self._index(subscriber)
             if subscriber.rows > held:
                 share.check(share.quotas.rows)
         except HTTPException as refusal:
-            own = [Problem(refusal.detail)]
-        chunk = b"".join(_frame(subscriber.viewer, one) for one in own)
-        self._give(subscriber, chunk, is_last=not all(isinstance(one, Update) for one in own))
+            own, is_last = [frames.dropped(refusal.detail)], True
+        except Problem as problem:
+            own, is_last = [*own, frames.dropped(seen(subscriber.viewer, "cause", str(problem)))], True
+        self._give(subscriber, b"".join(own), is_last=is_last)
 
 
 def _size(watch: Watch) -> int:
@@ -166,7 +180,13 @@ def _size(watch: Watch) -> int:
     return max(rows, watch.allowance // _BYTES_AS_A_ROW)
 
 
-def _frame(viewer: Viewer, update: Update | Problem) -> bytes:
-    if isinstance(update, Update):
-        return frames.frame("rows", update)
-    return frames.dropped(seen(viewer, "cause", str(update)))
+def _taken(watch: Watch, update: Update | Problem, cursor: Cursor | None) -> bytes:
+    """The update's frame. Its id is the length of the cursor, by which a retry with an earlier one is recognised."""
+    if isinstance(update, Problem):
+        raise update
+    watch.take(update)
+    data = {"table": update.table, "reset": update.reset, "rows": update.rows, "deleted": update.deleted}
+    if cursor is None:
+        return frames.frame("rows", data)
+    data["cursor"] = cursor.after(update.table, update.digests, update.deleted)
+    return frames.frame("rows", data, cursor.length)

@@ -1,7 +1,7 @@
 """From what a client asks to follow, and its token, to a stream of frames. Both kinds of connection use this."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager, closing
 from time import time
 from typing import Annotated
@@ -9,11 +9,12 @@ from typing import Annotated
 from fastapi import HTTPException
 from pydantic import Field
 
+from models.events.keys import prefix_of
 from tasks.db.arguments import key_of
 from tasks.db.errors import Gone, NotFound, Problem
 from tasks.journal import archive, cursors, entries, tombstones
 from tasks.journal.cursors import Cursor, Interest
-from tasks.queries import relations
+from tasks.queries import relations, sync_cursors
 from tasks.queries.row_watches import Watch
 from workers.http import frames
 from workers.http.access import check_may_read, own_key
@@ -26,6 +27,7 @@ from workers.http.visibility import Viewer
 
 Stream = AsyncGenerator[bytes, None]
 MAX_TABLES = 20
+CursorText = Annotated[str, Field(max_length=sync_cursors.MAX_LENGTH)]
 _SMALL_BYTES = 4096
 _Names = Annotated[list[Name], Field(max_length=100)]  # A stream keeps them for its whole life.
 
@@ -37,23 +39,42 @@ class Subscription(Strict):
     ordering_key: str | None = Field(None, max_length=300, description="In place of a user, such as `item:cat`.")
     event_type: _Names = Field([], description="Only events of these types, and their updates.")
     after: Serial | None = Field(None, description="Start after this position. Default: the head.")
+    cursor: CursorText | None = Field(None, description="Start the rows from this sync cursor, which may be empty.")
 
 
 @asynccontextmanager
 async def open_stream(
-    context: ServerContext, access: Access, client: Client, asked: Subscription, resumed: int | None = None
+    context: ServerContext,
+    access: Access,
+    client: Client,
+    asked: Subscription,
+    resumed: int | None = None,
+    long_cursor: Callable[[Share], Awaitable[str]] | None = None,
 ) -> AsyncIterator[Stream]:
-    """Raises whatever refuses it. The stream ends when the token does."""
+    """Raises whatever refuses it. The stream ends when the token does. `long_cursor` receives one outside the URL."""
     key = key_of(asked.user_id, asked.ordering_key)
     async with context.admitted(access, context.quotas.streams) as share:
         if asked.table:
+            _check_is_for_rows(asked, bool(long_cursor))
+            watches = await watches_of(context, access, asked.table, key)
+            cursor = await _cursor(context, await long_cursor(share) if long_cursor else asked.cursor, resumed)
+            share.hold(context.quotas.rows, 0)  # Its text counted while it arrived.
             share.check(context.quotas.rows)
-            stream = context.row_feed.stream(share, Viewer.of(access), await _watches(context, access, asked, key))
+            stream = context.row_feed.stream(share, Viewer.of(access), watches, cursor)
+        elif long_cursor or asked.cursor is not None:
+            raise HTTPException(422, "a cursor is for rows, so give table; events resume with after")
         else:
             stream = context.feed.stream(share, *await _of_events(context, access, asked, key, resumed))
         client.must_give_way = share.must_give_way
         with closing(client):
             yield _paced(stream, share, client, access.expires)
+
+
+def _check_is_for_rows(asked: Subscription, has_long_cursor: bool) -> None:
+    if asked.source or asked.event_type or asked.after is not None:
+        raise HTTPException(422, "table cannot be combined with source, event_type or after; open a stream for each")
+    if has_long_cursor and asked.cursor is not None:
+        raise HTTPException(422, "the cursor is given twice; leave it out of the URL")
 
 
 async def _followed(context: ServerContext, access: Access, key: str | None) -> str | None:
@@ -62,19 +83,34 @@ async def _followed(context: ServerContext, access: Access, key: str | None) -> 
     return await own_key(context, access, None) or key
 
 
-async def _watches(context: ServerContext, access: Access, asked: Subscription, key: str | None) -> list[Watch]:
-    if asked.source or asked.event_type or asked.after is not None:
-        raise HTTPException(422, "table cannot be combined with source, event_type or after; open a stream for each")
+async def watches_of(
+    context: ServerContext, access: Access, names: list[str], key: str | None, *, or_all_rows: bool = False
+) -> list[Watch]:
+    """With `or_all_rows`, a relation whose rows are not users' is read whole if it is shared, or if no key is meant."""
     watches = []
-    for name in dict.fromkeys(asked.table):
+    for name in dict.fromkeys(names):
         check_may_read(access, relation := await context.read(relations.named, context.service, name))
-        if (own := key if relation.shared and key else await _followed(context, access, key)) is None:
+        own = key if relation.shared and key else await _followed(context, access, key)
+        can_be_whole = or_all_rows and relation.owner != "user_id"
+        if own and relation.owner and own.startswith(prefix_of(relation.owner)):
+            watches.append(Watch(relation, own))
+        elif can_be_whole and (relation.shared or not own):
+            watches.append(Watch(relation, ""))
+        elif own is None:
             raise HTTPException(422, "say whose rows: give user_id or ordering_key")
-        if relation.owner is None or not own.startswith((watch := Watch(relation, own)).prefix):
+        else:
             whose = f"belong to a {relation.owner}" if relation.owner else "have no user_id"
-            raise HTTPException(422, f"the rows of {name} {whose}, so that key has none")
-        watches.append(watch)
+            advice = "; for all of them, name no key or declare it as shared" if can_be_whole else ""
+            raise HTTPException(422, f"the rows of {name} {whose}, so that key has none{advice}")
     return watches
+
+
+async def _cursor(context: ServerContext, text: str | None, resumed: int | None) -> sync_cursors.Cursor | None:
+    if text is None:
+        return None
+    if resumed not in (None, len(text)):  # A library has repeated the first request by itself.
+        raise Problem("the cursor is not that of the last event that was received; reconnect with the present one")
+    return await context.tables(sync_cursors.read, text)
 
 
 async def _of_events(

@@ -7,10 +7,11 @@ from models import Event, Id, Instant, Live, Projector, Rollup, Row
 VIEWS = {
     "twice": 'SELECT user_id, size AS "odd ""name"" %s", size AS "limit" FROM books, generate_series(1, 2)',
     "ranks": "SELECT user_id, rank() OVER (ORDER BY sum(size) DESC NULLS LAST) FROM books GROUP BY user_id",
+    "by_size": "SELECT user_id, size, title FROM books",
     "slow": "SELECT user_id, pg_sleep(1)::text AS nap FROM books",
     "failing": "SELECT user_id, 1 / (size - size) AS never FROM books",
 }
-shelf = Projector("shelf", views=VIEWS, shared=["ranks"])
+shelf = Projector("shelf", views=VIEWS, view_keys={"by_size": ["size"]}, shared=["ranks"])  # That key is not unique.
 sizes = Live("sizes", state=list, shared=True)
 
 

@@ -59,7 +59,10 @@ def test_a_read_with_a_position_waits_for_the_end_of_the_chain(site, api):
     asked = {"user_id": "cy", "min_position": site.append([recalled("cy", "owl")]).position, "timeout": 0}
     site.project()
     assert "category_items" in refusal(api.get("/api/tables/category_badges", params=asked), 409)
+    assert "category_items" in refusal(api.post("/api/sync", json=asked | {"tables": ["category_badges"]}), 409)
     site.derive()
+    synced = answer(api.post("/api/sync", json=asked | {"tables": ["category_badges", "pairs"]}))["tables"]
+    assert [list(one["rows"]) for one in synced.values()] == [['["cy",""]'], ['["owl","cy"]']]
     assert answer(api.get("/api/tables/category_badges", params=asked))["items"] == [{"user_id": "cy", "category": ""}]
 
 

@@ -53,7 +53,7 @@ def try_out(api, operation, mode):
         if isinstance(case.query, dict) and any(one.name == "timeout" for one in operation.query):
             case.query["timeout"] = 0
         if operation.path == "/api/live":  # A stream never ends, so only its status is read.
-            with api.stream("GET", operation.path, params=case.query) as response:
+            with api.stream(operation.method, operation.path, params=case.query, json={"cursor": ""}) as response:
                 assert response.status_code < 500
             return
         declared = {one.name.lower() for one in operation.headers}  # One that is made up could break HTTP itself.

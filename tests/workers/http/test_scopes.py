@@ -57,7 +57,7 @@ OPEN_TO = {
     "write": {"append_events"},
     "erase": {"erase_user", "erasure_forecast"},
     "read": {"list_events", "show_event", "event_changes", "wait", "progress", "due", "stats", "freshness", "live"}
-    | {"user_history", "past_state", "export_user", "list_tables", "read_table"},
+    | {"user_history", "past_state", "export_user", "list_tables", "read_table", "sync_tables", "live_from_cursor"},
     "": {"show_token"},
 }
 OUTSIDE_THE_API = {"health", "liveness", "metrics", "push"}
@@ -295,6 +295,18 @@ def test_route_list_tables(call):
 
 def test_route_read_table(call):
     assert call("tables/notes?user_id=alice")["items"] == [{"user_id": ALICE, "text": "alice-note"}]
+
+
+def test_route_sync_tables(call):
+    found = call("sync", {"tables": ["notes"], "user_id": ALICE})["tables"]
+    assert found == {
+        "notes": {"rows": {'["alice","alice-note"]': {"user_id": ALICE, "text": "alice-note"}}, "deleted": []}
+    }
+
+
+def test_route_live_from_cursor(call):
+    first = call("live?table=notes&user_id=alice", {"cursor": ""}, read=lambda response: next(frames_of(response)))
+    assert list(first["data"]["rows"]) == ['["alice","alice-note"]']
 
 
 def through(last, frames):

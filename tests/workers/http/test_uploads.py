@@ -1,7 +1,9 @@
-"""Clients that send slowly, or stop."""
+"""Clients that send slowly, stop, or compress."""
 
+import gzip
 import json
 import socket
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPResponse
@@ -10,7 +12,7 @@ import pytest
 
 from tests.events import recalled
 from tests.site import PATIENCE_SECONDS, until
-from tests.workers.http.serving import TOKEN, answer, listening, refusal, serving
+from tests.workers.http.serving import TOKEN, answer, frames_of, listening, refusal, serving
 from workers.http import protocol, uploads
 
 LARGE = 2**20
@@ -140,3 +142,34 @@ def test_large_bodies_take_turns(site, room_for_one, monkeypatch):
             until(lambda: len(asked) == 5)
             assert not any(one.done() for one in waiting)
         assert [answer(one.result())["accepted"] for one in waiting] == [1] * 4
+
+
+def test_a_stream_gives_back_the_room_of_its_body(site, room_for_one):
+    url, body = "/api/live?table=user_item_totals&user_id=ann", json.dumps({"cursor": ""}).ljust(LARGE)
+    with serving(site, TIMING__UPLOAD_QUEUE=0.2) as api, api.stream("POST", url, content=body) as response:
+        assert next(frames := frames_of(response))["event"] == "rows" and frames
+        assert answer(post_large(api))["accepted"] == 1
+
+
+def test_gzip_bodies_are_unpacked_within_the_limits_and_bad_ones_store_nothing(site):
+    def post(content, encoding="gzip", path="/api/events"):
+        headers = {"Content-Encoding": encoding, "Content-Type": "application/json"}
+        return api.post(path, content=content, headers=headers)
+
+    first, second = (gzip.compress(json.dumps(recalled()).ljust(LARGE).encode() + b"\n") for _ in range(2))
+    with serving(site) as api:
+        for body in (first[:-1], first[:30], first + second[:5]):
+            assert "cut short" in refusal(post(body), 400)
+        for body in (b"{} " * 9, first[:-8] + bytes(8), first + b"rubbish"):
+            assert "not valid gzip" in refusal(post(body), 400)
+        assert "'br'; send the body as gzip" in refusal(post(first, "br"), 415)
+        assert "10,000 gzip files" in refusal(post(gzip.compress(b"") * 10_001), 413)
+        tracemalloc.start()
+        try:
+            assert "10 MB" in refusal(post(gzip.compress(bytes(LARGE)) * 2000), 413)
+            assert tracemalloc.get_traced_memory()[1] < 30 * 2**20
+        finally:
+            tracemalloc.stop()
+        assert answer(post(iter([first[:7], first[7:] + second[:1], second[1:]]), "GZIP"))["accepted"] == 2
+        asked = gzip.compress(b'{"tables": ["user_item_totals"], "user_id": "nobody"}')
+        assert answer(post(asked, path="/api/sync"))["tables"] == {"user_item_totals": {"rows": {}, "deleted": []}}

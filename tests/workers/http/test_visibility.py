@@ -124,6 +124,8 @@ def test_a_token_sees_exactly_the_markers_that_are_for_it(api, urls, token):
     headers, expected = TOKENS[token]
     with client(api.base_url, token=None) as stranger:
         answers = [stranger.get(url, headers=headers).text for url in urls]
+        for body in ({"tables": [name], "user_id": user} for name in ("words", "numbers") for user in (ALICE, BRUNO)):
+            answers.append(stranger.post("/api/sync", json=body, headers=headers).text)
         assert markers([*answers, *read_streams(stranger, headers)]) == expected
 
 

@@ -3,28 +3,34 @@
 import asyncio
 import json
 from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
+from anyio import move_on_after
 from fastapi import APIRouter, Header, HTTPException, Query, Request, Response, WebSocket, WebSocketDisconnect
 from pydantic import ValidationError
 from sse_starlette import EventSourceResponse
 from starlette.types import Receive, Scope, Send
 
 from tasks.db.errors import Problem
+from tasks.queries import sync_cursors
 from workers.http import frames, tokens
 from workers.http.access import Caller, needs, require
 from workers.http.context import Context, ServerContext
 from workers.http.guard import bearer_of
 from workers.http.inputs import Serial, only_utf8
 from workers.http.protocol import Client
-from workers.http.quotas import RETRY_SECONDS
+from workers.http.quotas import RETRY_SECONDS, Share
 from workers.http.responses import status_and_cause
 from workers.http.subscriptions import Stream, Subscription, open_stream
 from workers.http.visibility import Viewer
 
 _REPEATABLE = ("source", "table", "event_type")
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}}
+_CURSOR = {"type": "object", "properties": {"cursor": {"type": "string"}}, "required": ["cursor"]}
+_CURSOR_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _CURSOR}}}}
+_LENGTH_AS_A_ROW = 10  # A row takes at least this much of a cursor.
 
 router = APIRouter(tags=["Streams"])
 
@@ -56,6 +62,47 @@ async def live(
     return EventStream(open_stream(context, caller, request.state.client, asked, last_event_id))
 
 
+@router.post(
+    "/live", response_class=Response, responses=_STREAM, dependencies=needs("read"), openapi_extra=_CURSOR_BODY
+)
+async def live_from_cursor(
+    request: Request,
+    context: Context,
+    caller: Caller,
+    asked: Annotated[Subscription, Query()],
+    last_event_id: Annotated[Serial | None, Header(description="If it is sent, it must fit the cursor.")] = None,
+) -> EventStream:
+    """One key's rows, starting from a sync cursor that is too long for the URL."""
+    in_body = partial(_cursor_in_body, request)
+    return EventStream(open_stream(context, caller, request.state.client, asked, last_event_id, in_body))
+
+
+async def _cursor_in_body(request: Request, _: Share) -> str:
+    """FastAPI would keep a body that it had read for as long as the stream lasts."""
+    body = b"".join([piece async for piece in request.stream()])
+    try:
+        return msgspec.json.decode(body, type=dict[str, str])["cursor"]
+    except (ValueError, msgspec.MsgspecError, KeyError):
+        raise HTTPException(422, 'the body must be {"cursor": "..."}; the rest goes in the URL') from None
+
+
+async def _cursor_in_messages(socket: WebSocket, length: str, share: Share) -> str:
+    """A socket's messages are limited to a small size, because anyone can send one before their token is known."""
+    if not (length.isdecimal() and len(length) < 10 and int(length) <= sync_cursors.MAX_LENGTH):
+        raise HTTPException(422, f"cursor_length must be a whole number up to {sync_cursors.MAX_LENGTH}")
+    share.check(share.quotas.rows)
+    share.hold(share.quotas.rows, int(length) // _LENGTH_AS_A_ROW)
+    text = bytearray()
+    with move_on_after(seconds := share.quotas.timing.upload_total):
+        while len(text) < int(length):
+            if (message := await socket.receive())["type"] == "websocket.disconnect":
+                raise WebSocketDisconnect
+            if not (piece := message.get("text") or "").startswith("{"):  # A token, where none had to be read.
+                text += piece.encode()
+        return text.decode()
+    raise HTTPException(408, f"only {len(text)} of the cursor's {length} characters came within {seconds:g} s")
+
+
 @router.websocket("/live/ws")
 async def live_socket(socket: WebSocket) -> None:
     """A refusal closes it with 4000 plus the status that HTTP would give."""
@@ -64,7 +111,9 @@ async def live_socket(socket: WebSocket) -> None:
     with suppress(WebSocketDisconnect):
         try:
             access, asked = await _asked(socket, context)
-            async with open_stream(context, access, client, asked) as stream:
+            length = socket.query_params.get("cursor_length")
+            in_messages = None if length is None else partial(_cursor_in_messages, socket, length)
+            async with open_stream(context, access, client, asked, long_cursor=in_messages) as stream:
                 await _serve(socket, client, stream)
         except (HTTPException, Problem, ValidationError) as error:
             status, cause = status_and_cause(error, Viewer.of(access))
@@ -87,7 +136,7 @@ async def _asked(socket: WebSocket, context: ServerContext) -> tuple[tokens.Acce
             raise tokens.BadToken('send {"token": "..."} as the first message, or an Authorization header') from None
     require(access := tokens.access_of(settings, token), "read")
     only_utf8(socket)
-    given = {name: query.getlist(name) for name in query}
+    given = {name: query.getlist(name) for name in query if name != "cursor_length"}
     asked = {name: values if name in _REPEATABLE or len(values) > 1 else values[0] for name, values in given.items()}
     return access, Subscription.model_validate(asked)
 

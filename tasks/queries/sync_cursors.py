@@ -1,0 +1,111 @@
+"""A sync cursor says which rows a client holds: the id of each, and a digest of its content.
+
+It has the ids themselves, because an answer must name the rows that are gone. It is parts joined by dots, each of which
+changes what the earlier ones say, so a stream keeps a client's cursor true by sending only a part to append. It needs
+no signature: a client that forges one learns nothing, and misleads only itself.
+"""
+
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from hashlib import blake2b
+
+import msgspec
+import zstandard
+
+from tasks.db.errors import BadRequest, Problem
+
+DIGEST_BYTES = 8
+UNKNOWN = bytes(DIGEST_BYTES)  # For a row that must be sent again, whatever it holds.
+MAX_ROWS = 200_000
+MAX_LENGTH = 8 * 2**20  # It must fit in a request.
+_MAX_UNPACKED = 16 * 2**20
+_SHORT = 4096  # A cursor below this length is not worth replacing.
+
+Digests = dict[str, bytes]  # By the row's id.
+
+
+class _Table(msgspec.Struct, array_like=True):
+    ids: str  # A line for each.
+    digests: bytes
+    deleted: str
+
+
+class _Part(msgspec.Struct, array_like=True, tag=1):  # The tag is the format.
+    at: int  # The length of the cursor before it, which shows a part that was skipped or appended twice.
+    tables: dict[str, _Table]
+
+
+def digest(row: bytes) -> bytes:
+    return blake2b(row, digest_size=DIGEST_BYTES).digest()
+
+
+@dataclass
+class Cursor:
+    tables: dict[str, Digests] = field(default_factory=dict)
+    length: int = 0  # Of the client's text.
+    first_part: int = 0  # The length of that.
+
+    def whole(self) -> str:
+        """The text that replaces the client's. It leaves room for as much again in further parts."""
+        plain = _plain(0, {name: _table(rows) for name, rows in self.tables.items() if rows})
+        text, rows = _packed(plain), sum(map(len, self.tables.values()))
+        if 2 * max(rows / MAX_ROWS, len(plain) / _MAX_UNPACKED, len(text) / MAX_LENGTH) > 1:
+            raise Problem(f"{rows:,} rows are too many for one cursor; keep a cursor for each table")
+        self.length = self.first_part = len(text)
+        return text
+
+    def after(self, name: str, changed: Digests, deleted: list[str]) -> str:
+        """For a change that `tables` already has: a part to append, or the whole text once the parts outgrow it."""
+        text = "." + _packed(_plain(self.length, {name: _table(changed, deleted)}))
+        if not self.length or self.length + len(text) > max(2 * self.first_part, _SHORT):
+            return self.whole()
+        self.length += len(text)
+        return text
+
+
+def _table(rows: Mapping[str, bytes], deleted: Iterable[str] = ()) -> _Table:
+    ids = sorted(rows)  # They pack better so.
+    return _Table("\n".join(ids), b"".join(map(rows.__getitem__, ids)), "\n".join(deleted))
+
+
+def _plain(at: int, tables: dict[str, _Table]) -> bytes:
+    return msgspec.msgpack.encode(_Part(at, tables))
+
+
+def _packed(plain: bytes) -> str:
+    return urlsafe_b64encode(zstandard.ZstdCompressor(6, write_checksum=True).compress(plain)).decode().rstrip("=")
+
+
+def read(text: str | None) -> Cursor:
+    try:
+        return _read(text) if text else Cursor()
+    except (ValueError, zstandard.ZstdError, msgspec.DecodeError):
+        raise BadRequest(
+            "the cursor is damaged or incomplete; forget the rows that it stands for, and start again without it"
+        ) from None
+
+
+def _read(text: str) -> Cursor:
+    cursor, unpack = Cursor(first_part=len(text.partition(".")[0])), zstandard.ZstdDecompressor().decompress
+    bytes_left, rows_left = _MAX_UNPACKED, MAX_ROWS
+    for piece in text.split(".", MAX_ROWS):
+        packed = urlsafe_b64decode(piece + "==")
+        if not 0 < zstandard.frame_content_size(packed) <= bytes_left:
+            raise ValueError
+        part = msgspec.msgpack.decode(plain := unpack(packed, allow_extra_data=False), type=_Part)
+        bytes_left -= len(plain)
+        rows_left -= sum(len(one.digests) // DIGEST_BYTES or 1 for one in part.tables.values())
+        if part.at != cursor.length or rows_left < 0:
+            raise ValueError
+        for name, table in part.tables.items():
+            _apply(table, cursor.tables.setdefault(name, {}))
+        cursor.length += len(piece) + bool(cursor.length)
+    return cursor
+
+
+def _apply(table: _Table, rows: Digests) -> None:
+    digests = [table.digests[at : at + DIGEST_BYTES] for at in range(0, len(table.digests), DIGEST_BYTES)]
+    rows.update(zip(table.ids.split("\n", len(digests)) if table.ids else (), digests, strict=True))
+    for row_id in table.deleted.split("\n", len(rows)):
+        rows.pop(row_id, None)

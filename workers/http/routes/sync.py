@@ -1,0 +1,56 @@
+"""Bringing a device that was offline up to date."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request
+from pydantic import BaseModel, Field
+
+from tasks.db.arguments import key_of
+from tasks.queries import sync
+from tasks.queries.read_your_writes import Write
+from workers.http.access import Caller, needs, own_key
+from workers.http.context import Context
+from workers.http.inputs import BodySerial, Name, Serial, Strict, Timeout
+from workers.http.responses import Json
+from workers.http.subscriptions import MAX_TABLES, CursorText, watches_of
+from workers.http.waiting import WAIT_SECONDS, wait_for_write
+
+router = APIRouter(tags=["Tables"])
+
+
+class SyncRequest(Strict):
+    tables: list[Name] = Field(min_length=1, max_length=MAX_TABLES, description="Tables, views or rollups.")
+    user_id: Name | None = Field(None, description="Whose rows. Default: the token's user.")
+    ordering_key: str | None = Field(None, max_length=300, description="In place of a user, such as `item:cat`.")
+    cursor: CursorText | None = Field(None, description="The last answer's. Leave it out the first time.")
+    min_position: BodySerial | None = Field(None, description="In place of the query's.")
+    timeout: Timeout | None = None
+
+
+class TableChanges(BaseModel):
+    rows: dict[str, dict[str, Any]] = Field(description="The rows to store, each under its id.")
+    deleted: list[str] = Field(description="The ids of the rows to remove.")
+
+
+class SyncAnswer(BaseModel):
+    cursor: str = Field(description="Store it together with the changes, and send it the next time.")
+    tables: dict[str, TableChanges]
+
+
+@router.post("/sync", response_model=SyncAnswer, dependencies=needs("read"))
+async def sync_tables(
+    request: Request,
+    context: Context,
+    caller: Caller,
+    asked: SyncRequest,
+    min_position: Annotated[Serial | None, Query(description="First wait for the user's events up to here.")] = None,
+    timeout: Timeout = WAIT_SECONDS,
+) -> Json:
+    """How a user's rows differ from those that the cursor stands for, from one snapshot."""
+    key = key_of(asked.user_id, asked.ordering_key)
+    watches = await watches_of(context, caller, asked.tables, key, or_all_rows=True)
+    if positions := {min_position, asked.min_position} - {None}:
+        whose = await own_key(context, caller, None) or (key if all(one.ordering_key for one in watches) else None)
+        write = Write(max(one or 0 for one in positions), whose)
+        await wait_for_write(context, request, write, timeout if asked.timeout is None else asked.timeout)
+    return Json(await context.tables(sync.since, context.service, watches, asked.cursor))
