@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from time import monotonic
 from typing import Any
 
@@ -31,7 +32,7 @@ _RECHECK_SHARE = 0.1  # Of the loop's time.
 _ROUND_ROWS = 2000  # Whole subscriptions are read until about this many rows, so that signals do not wait for long.
 _UNKNOWN_ROWS = 50
 _BYTES_AS_A_ROW = 2**14  # So that a round of large rows is bounded too.
-_ID_BYTES_AS_A_ROW = 100  # A client chooses the ids in its cursor.
+_ID_BYTES_AS_A_ROW = 100  # A client chooses the names and ids in its cursor.
 _BACKLOG_ROWS = 20  # With more changes than this, a slow subscriber is read whole, which is bounded in bytes.
 _TICK_SECONDS = 0.25  # Between the checks for subscriptions that are due to be read whole.
 _PAUSE_SECONDS = 0.01  # Between rounds, so that each has several changes.
@@ -61,9 +62,8 @@ class RowFeed(Feed[_Subscriber]):
     ) -> AsyncGenerator[bytes, None]:
         subscriber = _Subscriber(share, viewer, watches, set(), cursor)
         if cursor:
-            subscriber.other_rows = sum(
-                1 + len(one) // _ID_BYTES_AS_A_ROW for rows in cursor.tables.values() for one in rows
-            )
+            texts = chain(cursor.tables, *cursor.tables.values())
+            subscriber.other_rows = sum(1 + len(one) // _ID_BYTES_AS_A_ROW for one in texts)
             for watch in watches:
                 watch.known = cursor.tables.setdefault(watch.relation.name, {})
                 subscriber.other_rows -= len(watch.known)

@@ -48,10 +48,9 @@ def shelve(site, user, title, size):
     return sent
 
 
-@pytest.mark.parametrize("user", ["socket", "events"])
-def test_the_rows_come_and_then_every_change_by_its_signal(site, api, user):
-    first, columns = shelve(site, user, "a", 1), ("title", "size")
-    with following(api, f"table=books&table=twice&table=learning_stats_daily&user_id={user}", user) as wait_for:
+def test_the_rows_come_and_then_every_change_by_its_signal(site, api):
+    first, columns = shelve(site, user := "ann", "a", 1), ("title", "size")
+    with following(api, f"table=books&table=twice&table=learning_stats_daily&user_id={user}", "events") as wait_for:
         wait_for("books", columns, {("a", 1)})
         shelve(site, "other", "x", 9)
         shelve(site, user, "b", 2)

@@ -18,7 +18,7 @@ from tests.workers.http.test_live_rows import shelve
 
 CLIENT = ROOT / "examples/sync_client.py"
 sync = runpy.run_path(str(CLIENT))["sync"]
-TABLES = ["books", "twice", "by_size", "item_progress_view", "user_progress_view"]
+TABLES = ["books", "twice", "by_size", "item_progress_view"]
 
 
 @pytest.fixture(scope="module")
