@@ -25,7 +25,16 @@ demo: install
 test: install
 	$(BIN)/pytest -q --numprocesses 3 --dist loadfile -m "not slow"
 
-test-slow: install
+# The generator of TypeScript clients and the compiler. Without npm, Node.js comes from conda-forge.
+TYPESCRIPT := build/typescript
+
+$(TYPESCRIPT)/installed: tests/workers/http/clients/package.json | install
+	command -v npm >/dev/null || $(BIN)/python workers/local/stack/fetch.py "nodejs=22" build/node
+	mkdir -p $(TYPESCRIPT) && cp $< $(TYPESCRIPT)
+	PATH="$$PATH:$(CURDIR)/build/node/bin" npm install --prefix $(TYPESCRIPT) --loglevel error --no-audit --no-fund --no-package-lock --ignore-scripts
+	touch $@
+
+test-slow: install $(TYPESCRIPT)/installed
 	$(BIN)/pytest -q --numprocesses 2 --dist loadfile -m slow
 
 # What .ci/run runs after `demo` and `test`. The longest come first, since they run side by side.

@@ -29,6 +29,7 @@ COMMANDS = {
     "Develop": {
         "new": ("new", "Write a small projector and its test into this folder."),
         "plan": ("plan", "Say what deploying this code would do to the tables."),
+        "openapi": ("openapi", "Print the API's schema, with your tables and event types."),
     },
     "Send events": {
         "ingest": ("ingest", "Append files of events to the journal."),

@@ -34,6 +34,7 @@ from workers.http.routes import (
     projectors,
     push,
     reactions,
+    schema,
     sync,
     tables,
     users,
@@ -72,12 +73,18 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
     return CORSMiddleware(guarded, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["Retry-After"])
 
 
+def generic_schema() -> dict[str, Any]:
+    return _routes().openapi()
+
+
 @cache
 def _routes() -> FastAPI:
     """They take half a second to build, and are the same for every service."""
     app = FastAPI(
         title="Progress projection service",
         version=version("progress-projection-service"),
+        description=schema.WITHOUT_A_TOKEN,
+        openapi_url=None,
         docs_url=None,  # FastAPI's own pages load their scripts from other hosts.
         redoc_url=None,
         redirect_slashes=False,
@@ -87,6 +94,7 @@ def _routes() -> FastAPI:
     )
     app.include_router(probes.open_router)
     app.include_router(push.router)
+    app.include_router(schema.router)
     app.include_router(_api())
     app.get("/", include_in_schema=False)(lambda: FileResponse(STATIC / "index.html"))
     app.get("/docs", include_in_schema=False)(lambda: FileResponse(STATIC / "reference.html"))

@@ -69,16 +69,21 @@ class Guard:
 
     def _refused(self, scope: Scope, headers: Headers) -> tuple[int, str] | None:
         path = scope["path"]
-        if path.startswith("/api") or (self._is_rebound(headers) and path.startswith(_MONITORING_PATHS)):
+        monitors = path.startswith(_MONITORING_PATHS) and self._is_rebound(headers)
+        if path.startswith("/api") or monitors or (path == "/openapi.json" and self._claims_access(headers)):
             try:
                 scope["access"] = access = tokens.access_of(self._settings, bearer_of(headers))
             except tokens.BadToken as bad:
                 return 401, str(bad)
             if self._is_foreign(headers):
                 return 403, "without API_TOKEN, only requests to localhost that come from no other site are answered"
-            if not path.startswith("/api") and "operate" not in access.scopes:
+            if monitors and "operate" not in access.scopes:
                 return 403, "this needs the scope operate, which the token lacks"
         return None
+
+    def _claims_access(self, headers: Headers) -> bool:
+        """The schema is open to all, but says more to a caller whom `/api` would answer."""
+        return bool(bearer_of(headers)) or not (tokens.are_required(self._settings) or self._is_foreign(headers))
 
     def _is_rebound(self, headers: Headers) -> bool:
         """DNS rebinding: another site can point its own name at 127.0.0.1, but the Host header then shows that name."""

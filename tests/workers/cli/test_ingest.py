@@ -38,13 +38,12 @@ def outcome(site):
     )
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-def test_every_layout_gives_the_same_rows_and_twice_changes_nothing(site, name):
-    path = saved(site, name, LAYOUTS[name])
-    assert site.cli("ingest", path).stdout == "4 accepted, 0 duplicate, 0 rejected\n"
+def test_every_layout_gives_the_same_events_and_twice_changes_nothing(site):
+    paths = [saved(site, name, content) for name, content in LAYOUTS.items()]
+    assert site.cli("ingest", paths[-1]).stdout == "4 accepted, 0 duplicate, 0 rejected\n"
     assert outcome(site) == [("猫", 2, 1, 6)]
     before = site.tables()
-    assert site.cli("ingest", path, saved(site, "again", LINES)).stdout == "0 accepted, 8 duplicate, 0 rejected\n"
+    assert site.cli("ingest", *paths, saved(site, "again", LINES)).stdout == "0 accepted, 28 duplicate, 0 rejected\n"
     site.project()
     assert site.tables() == before
 

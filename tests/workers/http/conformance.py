@@ -8,7 +8,8 @@ from jsonschema import Draft202012Validator
 def conforming(document):
     for schema in document["components"]["schemas"].values():
         schema.setdefault("additionalProperties", "properties" not in schema)
-    patterns = {re.sub(r"\{\w+\}", "(?s:.+)", path): item for path, item in document["paths"].items()}
+    paths = sorted(document["paths"].items(), key=lambda one: "{" in one[0])  # A table's own path comes first.
+    patterns = {re.sub(r"\{\w+\}", "(?s:.+)", path): item for path, item in paths}
 
     def check(response):
         method, path, status = response.request.method.lower(), response.url.path, str(response.status_code)

@@ -17,7 +17,7 @@ from tasks.journal import entries
 from tests.site import PATIENCE_SECONDS, until
 from tests.workers.http.conformance import conforming
 from workers import bootstrap
-from workers.http.app import create_app
+from workers.http.app import create_app, generic_schema
 from workers.http.server import connection_options, set_socket_options
 
 TOKEN = "open sesame"
@@ -63,8 +63,7 @@ def serving(site, token=TOKEN, **variables):
         try:
             until(lambda: server.started)
             with client(f"http://127.0.0.1:{listener.getsockname()[1]}", token) as api:
-                schema = api.get("/openapi.json", headers={"Connection": "close"})  # Or a short keep-alive races.
-                api.event_hooks["response"] = [conforming(schema.json())]
+                api.event_hooks["response"] = [conforming(json.loads(json.dumps(generic_schema())))]
                 yield api
         finally:
             server.should_exit = True

@@ -1,15 +1,17 @@
-"""Generated requests, valid and not, against every operation of the OpenAPI document."""
+"""The OpenAPI document: generated requests against every operation, and generated clients with a team's types."""
 
-import importlib
+import json
 import os
+import shutil
 import subprocess
 import sys
-from datetime import date
+from functools import partial
 from pathlib import Path
 
 import hypothesis
 import pytest
 import schemathesis
+from jsonschema import Draft202012Validator
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import (
     content_type_conformance,
@@ -17,11 +19,22 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
-from tests.events import recalled, scheduled
-from tests.workers.http.serving import TOKEN, answer
+from tests.events import created, event, recalled, scheduled
+from tests.site import ROOT
+from tests.workers.http.conformance import conforming
+from tests.workers.http.serving import TOKEN, answer, bearing, client, serving
+from workers.http.app import generic_schema
 
 pytestmark = pytest.mark.slow
 CHECKS = [not_a_server_error, status_code_conformance, content_type_conformance, response_schema_conformance]
+PACKAGES = ROOT / "build/typescript/node_modules"
+
+
+@pytest.fixture(scope="module")
+def api(site):
+    site.load(ROOT / "examples/inventory.py", "tests.workers.http.orders")
+    with serving(site) as api:
+        yield api
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +43,7 @@ def document(site, api):
     site.append([first := recalled("0"), first | {"recall_quality": 0}, scheduled("0"), b"rejected"])
     site.project()
     config = schemathesis.Config.from_dict({"seed": 1, "generation": {"database": "none"}})
-    return schemathesis.openapi.from_dict(answer(api.get("/openapi.json")), config=config)
+    return schemathesis.openapi.from_dict(json.loads(json.dumps(generic_schema())), config=config)
 
 
 def test_every_answer_is_as_the_schema_says(api, document):
@@ -66,18 +79,84 @@ def try_out(api, operation, mode):
     return statuses
 
 
-def test_a_generated_client_sends_an_event_and_reads_typed_progress(site, api, tmp_path, monkeypatch):
-    (schema := tmp_path / "openapi.json").write_bytes(api.get("/openapi.json").content)
-    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
-    options = ["--path", schema, "--meta", "none", "--output-path", tmp_path / "generated", "--fail-on-warning"]
-    subprocess.run(["openapi-python-client", "generate", *options], check=True)
-    monkeypatch.syspath_prepend(tmp_path)
-    generated, models, append, progress = (
-        importlib.import_module(f"generated{name}")
-        for name in ("", ".models", ".api.events.append_events", ".api.users.progress")
+def run(*command, cwd):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], str(ROOT / "build/node/bin")])
+    done = subprocess.run(command, cwd=cwd, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_rows_and_events_are_as_their_types_say(site, api):
+    document = answer(api.get("/openapi.json"))
+    line = {"sku": "a", "price": 1.5, "parts": [{"sku": "b", "price": "0.10", "unitCount": 2}]}
+    full = event("Ordered", user_id="full", lines=[line], size=2, due="2025-01-06T09:00:00Z", shelf={"at": [1, "a"]})
+    body = document["paths"]["/api/events"]["post"]["requestBody"]["content"]["application/json"]["schema"]
+    is_valid = Draft202012Validator(body | {"components": document["components"]}).is_valid
+    good = [full, event("Ordered", user_id="bare", lines=[]), event("Receipt", user_id="r"), event("Other")]
+    good += [recalled("full", session_id="s"), scheduled("full"), created()]
+    bad = [full | one for one in ({"size": 3}, {"colour": "blue"}, {"lines": [{"sku": "a"}]}, {"user_id": ""})]
+    assert is_valid(good) and not any(map(is_valid, bad))
+    receipt = answer(api.post("/api/events", json=good + bad))
+    assert (receipt["accepted"], receipt["rejected"]) == (len(good), len(bad))
+    site.project()
+    site.derive()
+    check, filled = conforming(document), set()
+    for name in site.service.registry.relations:
+        assert f"/api/tables/{name}" in document["paths"]
+        check(response := api.get(f"/api/tables/{name}"))
+        filled.update([name] if answer(response)["items"] else [])
+    assert filled > {"orders", "order_kinds", "ordered_skus", "by_colour", "user_progress_view"}
+    schemas = document["components"]["schemas"]
+    assert "accepted" in schemas["Receipt"]["properties"] and "user_id" in schemas["Receipt2"]["properties"]
+    assert [schemas["Ordered"]["properties"][name]["default"] for name in ("colour", "size")] == ["red", 1]
+    assert schemas["Line"]["required"] == ["sku", "price"] and len(schemas["StoredLine"]["required"]) == 4
+
+
+def test_the_command_needs_no_server_and_gives_what_the_server_does(site, api):
+    printed = site.run("openapi", DATABASE_URL="", REDIS_URL="").stdout
+    assert json.loads(printed) == answer(api.get("/openapi.json"))
+    for_users = answer(api.get("/openapi.json", headers=bearing("read write", sub="ann")))
+    assert json.loads(site.cli("openapi", "--for-users").stdout) == for_users
+
+
+def test_a_caller_sees_only_the_types_that_it_may_use(site, api):
+    def seen(response):
+        schemas = answer(response)["components"]["schemas"]
+        found = {name for name in ("StockRow", "OrdersRow", "StockReceived", "Ordered") if name in schemas}
+        assert ("stock" in response.text.lower()) == any(name.startswith("Stock") for name in found)
+        return found
+
+    with client(api.base_url, token=None) as stranger:
+        get = partial(stranger.get, "/openapi.json")
+        assert seen(get(headers=bearing("read"))) == {"StockRow", "OrdersRow"}
+        assert seen(get(headers=bearing("write"))) == {"StockReceived", "Ordered"}
+        assert seen(get(headers=bearing("read write", sub="ann"))) == {"OrdersRow", "Ordered"}
+        assert seen(get()) == set()
+        assert get(headers={"Authorization": "Bearer wrong"}).status_code == 401
+    with serving(site, token="") as open_to_all:
+        assert len(seen(open_to_all.get("/openapi.json"))) == 4
+        assert seen(open_to_all.get("/openapi.json", headers={"Sec-Fetch-Site": "cross-site"})) == set()
+
+
+@pytest.fixture
+def folder(api, tmp_path):
+    (tmp_path / "openapi.json").write_bytes(api.get("/openapi.json").content)
+    return shutil.copytree(Path(__file__).parent / "clients", tmp_path, dirs_exist_ok=True)
+
+
+def test_a_generated_python_client_has_the_true_types_and_talks_to_the_server(site, api, folder):
+    options = "--path", "openapi.json", "--meta", "none", "--output-path", "generated", "--fail-on-warning"
+    run("openapi-python-client", "generate", *options, cwd=folder)
+    run("mypy", "--strict", "--follow-imports", "silent", "--cache-dir", os.devnull, "use.py", cwd=folder)
+    site.append([recalled("projected")])
+    site.project()
+    run(sys.executable, "use.py", str(api.base_url), TOKEN, cwd=folder)
+
+
+@pytest.mark.skipif(not PACKAGES.exists(), reason="the generator is missing; `make test-slow` installs it")
+def test_a_generated_typescript_client_has_the_true_types(folder):
+    (folder / "node_modules").symlink_to(PACKAGES)
+    run(
+        PACKAGES / ".bin/openapi-typescript", "openapi.json", "-o", "api.ts", "--default-non-nullable=false", cwd=folder
     )
-    with generated.AuthenticatedClient(str(api.base_url), TOKEN, httpx_args={"trust_env": False}) as client:
-        receipt = append.sync(client=client, body=models.Event.from_dict(recalled("typed")))
-        site.project()
-        found = progress.sync("typed", client=client, min_position=receipt.position)
-    assert (receipt.accepted, found.total_reviews, found.last_study_date) == (1, 1, date(2024, 3, 1))
+    options = "--strict", "--noEmit", "--skipLibCheck", "--module", "nodenext", "--target", "es2022"
+    run(PACKAGES / ".bin/tsc", *options, "use.ts", cwd=folder)

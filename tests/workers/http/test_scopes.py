@@ -48,6 +48,7 @@ from tests.workers.http.two_users import (
 )
 from workers import bootstrap
 from workers.http import routes
+from workers.http.app import generic_schema
 from workers.http.tokens import SCOPES
 
 AS_ALICE = bearing("read write erase", sub=ALICE)
@@ -60,7 +61,7 @@ OPEN_TO = {
     | {"user_history", "past_state", "export_user", "list_tables", "read_table", "sync_tables", "live_from_cursor"},
     "": {"show_token"},
 }
-OUTSIDE_THE_API = {"health", "liveness", "metrics", "push"}
+OUTSIDE_THE_API = {"show_schema", "health", "liveness", "metrics", "push"}
 TABLES = """
     SELECT format('%I.%I', schemaname, tablename) FROM pg_tables WHERE schemaname IN ('public', 'projection_engine')
 """
@@ -99,7 +100,7 @@ def stranger(api):
 
 @pytest.fixture(scope="module")
 def operations(api):
-    paths = answer(api.get("/openapi.json"))["paths"]
+    paths = generic_schema()["paths"]
     return {one["operationId"]: (method, path, one) for path in paths for method, one in paths[path].items()}
 
 

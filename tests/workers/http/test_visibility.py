@@ -15,6 +15,7 @@ from tests.events import amended, event, merged, recalled, voided
 from tests.workers.http import marked
 from tests.workers.http.serving import answer, bearing, client, frames_of, serving, socket_to
 from tests.workers.http.two_users import newcomer
+from workers.http.app import generic_schema
 
 ALICE, BRUNO = "alice", "OTHER_user"
 OWN = {"OWN_text", "OWN_amended", "OWN_reason"}
@@ -85,7 +86,7 @@ def paths(site):
 @pytest.fixture(scope="module")
 def urls(site, api):
     known, found = paths(site), []
-    for template, methods in answer(api.get("/openapi.json"))["paths"].items():
+    for template, methods in generic_schema()["paths"].items():
         if "get" in methods and template != "/api/live":
             start, parameter, end = re.fullmatch(r"([^{]*)(\{\w+\})?(.*)", template).groups("")
             values = known.get(template) or (known[start + parameter] if parameter else [""])

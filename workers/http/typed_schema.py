@@ -1,0 +1,152 @@
+"""The OpenAPI document with the team's own tables and event types, as far as a token may use them.
+
+It adds no route. A table's path is the generic route's, with the name filled in.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
+from typing import Any, get_type_hints
+from urllib.parse import quote
+
+from msgspec import inspect
+from msgspec.structs import replace
+
+from models.events.corrections import Amended, Voided
+from models.events.envelope import Event, type_name
+from models.projection.columns import PYTHON_TYPES, Column
+from models.projection.row import Table
+from tasks.queries import relations
+from tasks.queries.relations import Relation
+from tasks.queries.table_pages import is_comparable
+from tasks.runtime.service import Service
+from workers.http.access import may_read
+from workers.http.json_schemas import (
+    NULL,
+    Components,
+    Names,
+    Schema,
+    any_of,
+    described,
+    list_of,
+    object_of,
+    reference,
+)
+from workers.http.tokens import Access
+
+_GENERIC_PATH = "/api/tables/{name}"
+_RANGES = ("gt", "gte", "lt", "lte")
+# What a view can have besides the kinds of column, and the Python type that is written the same way.
+_OF_SQL_TYPE: dict[str, Any] = PYTHON_TYPES | {
+    "integer": int,
+    "smallint": int,
+    "real": float,
+    "character varying": str,
+    "character": str,
+    "name": str,
+    "timestamp without time zone": str,
+    "time without time zone": str,
+    "time with time zone": str,
+    "bytea": bytes,
+    "jsonb": Any,
+    "uuid[]": str,  # The driver leaves it as PostgreSQL writes it.
+}
+
+
+def typed_schema(generic: Schema, service: Service, access: Access) -> Schema:
+    document = deepcopy(generic)
+    document["info"].pop("description", None)
+    components = Components(document["components"]["schemas"])
+    if "write" in access.scopes:
+        _add_events(document, components, _event_classes(service, access))
+    if "read" in access.scopes:
+        readable = [one for one in relations.every(service) if may_read(access, one)]
+        _add_tables(document, components, readable, {table.name: table for table in service.registry.tables})
+    return document
+
+
+def _event_classes(service: Service, access: Access) -> list[type[Event]]:
+    parser = service.registry.parser
+    classes = set(parser.codec.classes.values())
+    if access.user_id is not None:
+        classes = {Voided, Amended, *(parser.codec.classes[name] for name in parser.open_types)}
+    return sorted(classes, key=type_name)
+
+
+def _add_events(document: Schema, components: Components, classes: list[type[Event]]) -> None:
+    """`Event` stays, for a type that is not declared."""
+
+    def schema_of(event_class: type[Event], name: str) -> Schema:
+        kind = inspect.type_info(event_class)
+        assert isinstance(kind, inspect.StructType)
+        return components.record(replace(kind, tag=type_name(event_class)), name, sent=True)
+
+    declared = components.add(
+        "DeclaredEvent", lambda _: {"oneOf": [components.add(one.__name__, partial(schema_of, one)) for one in classes]}
+    )
+    document["components"]["schemas"]["Event"]["properties"]["event_type"]["not"] = {
+        "enum": list(map(type_name, classes))
+    }
+    one = [declared, reference("Event")]
+    body = document["paths"]["/api/events"]["post"]["requestBody"]["content"]["application/json"]
+    body["schema"] = {"oneOf": [*one, list_of({"oneOf": one})]}
+
+
+def _add_tables(document: Schema, components: Components, readable: list[Relation], tables: dict[str, Table]) -> None:
+    paths = document["paths"]
+    generic = paths[_GENERIC_PATH]["get"]
+    options = [one for one in generic["parameters"] if one["name"] not in ("name", "filters", "user_id")]
+    operations = Names(one["operationId"] for path in paths.values() for one in path.values())
+    for relation in readable:
+        columns = dict(_columns(components, relation, table := tables.get(relation.name)))
+        properties = {one.name: any_of(columns[one.name], *[NULL] * one.nullable) for one in relation.columns}
+        row = components.add(f"{relation.name} Row", object_of(properties) | (described(table.row) if table else {}))
+        page = object_of({"items": list_of(row), "next_cursor": any_of({"type": "string"}, NULL)})
+        content = {"application/json": {"schema": components.add(f"{relation.name} Page", page)}}
+        operation = generic | {
+            "operationId": operations.new(f"read_{relation.name}_rows"),
+            "summary": f"Read the {relation.kind} {relation.name}",
+            "parameters": [*_filters(relation, columns, [one["name"] for one in options]), *options],
+            "responses": generic["responses"] | {"200": generic["responses"]["200"] | {"content": content}},
+        }
+        paths[_GENERIC_PATH.format(name=quote(relation.name, safe=""))] = {"get": operation}
+
+
+def _columns(components: Components, relation: Relation, table: Table | None) -> Iterator[tuple[str, Schema]]:
+    """The schema of each column's values, NULL apart."""
+    declared = {one.name: _annotation(table, one) for one in table.columns} if table else {}
+    for column in relation.columns:
+        place, single = f"{relation.name} {column.name}", re.sub(r"(?<!uuid)\[\]$", "", column.sql_type)
+        kind = declared.get(column.name) or inspect.type_info(_OF_SQL_TYPE.get(single, Any))
+        schema = (
+            {"type": "number", "format": "decimal"} if single == "numeric" else components.of(kind, place, sent=False)
+        )
+        if single != column.sql_type and schema:  # A view's array can hold NULL.
+            schema = list_of(schema if table else any_of(schema, NULL))
+        yield column.name, schema
+
+
+def _annotation(table: Table, column: Column) -> inspect.Type | None:
+    """Where it says more than the SQL type. A column keeps none for a dict of JSON values."""
+    if column.declared is not None:
+        return inspect.type_info(column.declared)
+    if column.sql_type != "jsonb":
+        return None
+    with suppress(TypeError, NameError):
+        kind = inspect.type_info(get_type_hints(table.row)[column.name])
+        members = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
+        return next(one for one in members if not isinstance(one, inspect.NoneType))
+    return inspect.type_info(dict)
+
+
+def _filters(relation: Relation, columns: dict[str, Schema], options: list[str]) -> Iterator[Schema]:
+    for column in filter(is_comparable, relation.columns):
+        name, value = column.name, columns[column.name] or {"type": "string"}
+        found = {f"{name}.eq" if name in options else name: list_of(value)}
+        if column.sql_type not in ("boolean", "uuid") and "$ref" not in value and name != relation.owner:
+            found |= {f"{name}.{comparison}": value for comparison in _RANGES}
+        if column.nullable:
+            found[f"{name}.null"] = {"type": "boolean"}
+        yield from ({"name": one, "in": "query", "schema": schema} for one, schema in found.items())
