@@ -63,7 +63,8 @@ def typed_schema(generic: Schema, service: Service, access: Access) -> Schema:
         _add_events(document, components, _event_classes(service, access))
     if "read" in access.scopes:
         readable = [one for one in relations.every(service) if may_read(access, one)]
-        _add_tables(document, components, readable, {table.name: table for table in service.registry.tables})
+        tables = {table.name: table for table in service.registry.tables}
+        _add_sync(document, components, dict(_add_tables(document, components, readable, tables)))
     return document
 
 
@@ -94,7 +95,10 @@ def _add_events(document: Schema, components: Components, classes: list[type[Eve
     body["schema"] = {"oneOf": [*one, list_of({"oneOf": one})]}
 
 
-def _add_tables(document: Schema, components: Components, readable: list[Relation], tables: dict[str, Table]) -> None:
+def _add_tables(
+    document: Schema, components: Components, readable: list[Relation], tables: dict[str, Table]
+) -> Iterator[tuple[str, Schema]]:
+    """Gives each one's name and the schema of its rows."""
     paths = document["paths"]
     generic = paths[_GENERIC_PATH]["get"]
     options = [one for one in generic["parameters"] if one["name"] not in ("name", "filters", "user_id")]
@@ -112,6 +116,16 @@ def _add_tables(document: Schema, components: Components, readable: list[Relatio
             "responses": generic["responses"] | {"200": generic["responses"]["200"] | {"content": content}},
         }
         paths[_GENERIC_PATH.format(name=quote(relation.name, safe=""))] = {"get": operation}
+        yield relation.name, row
+
+
+def _add_sync(document: Schema, components: Components, rows: dict[str, Schema]) -> None:
+    schemas, tables = document["components"]["schemas"], {}
+    deleted = list_of({"type": "string"})
+    for name, row in rows.items():
+        by_id = components.add(f"{name} Rows", {"type": "object", "additionalProperties": row})
+        tables[name] = components.add(f"{name} Changes", object_of({"rows": by_id, "deleted": deleted}))
+    schemas["SyncAnswer"]["properties"]["tables"] = components.add("SyncedTables", object_of(tables, required=()))
 
 
 def _columns(components: Components, relation: Relation, table: Table | None) -> Iterator[tuple[str, Schema]]:

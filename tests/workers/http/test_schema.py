@@ -104,6 +104,8 @@ def test_rows_and_events_are_as_their_types_say(site, api):
         assert f"/api/tables/{name}" in document["paths"]
         check(response := api.get(f"/api/tables/{name}"))
         filled.update([name] if answer(response)["items"] else [])
+    check(response := api.post("/api/sync", json={"tables": ["orders", "order_kinds"], "user_id": "full"}))
+    assert all(changes["rows"] for changes in answer(response)["tables"].values())
     assert filled > {"orders", "order_kinds", "ordered_skus", "by_colour", "user_progress_view"}
     schemas = document["components"]["schemas"]
     assert "accepted" in schemas["Receipt"]["properties"] and "user_id" in schemas["Receipt2"]["properties"]

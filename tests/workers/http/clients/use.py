@@ -6,7 +6,7 @@ from typing import assert_type
 
 from generated import AuthenticatedClient, models
 from generated.api.events import append_events
-from generated.api.tables import read_orders_rows, read_stock_rows, read_table
+from generated.api.tables import read_orders_rows, read_stock_rows, read_table, sync_tables
 from generated.api.users import progress
 
 AT = datetime(2024, 3, 1, 9, tzinfo=UTC)
@@ -35,6 +35,9 @@ def right(client: AuthenticatedClient) -> None:
     assert assert_type(order.colour, models.Colour) is models.Colour.GREEN
     assert (assert_type(order.due, datetime | None), assert_type(order.day, date | None)) == (AT, AT.date())
     assert (assert_type(order.total, float), assert_type(order.lines[0].price, str)) == (1.1, "1.10")
+    synced = sync_tables.sync(client=client, body=models.SyncRequest(tables=["orders"], user_id="typed"))
+    assert isinstance(synced, models.SyncAnswer) and isinstance(changes := synced.tables.orders, models.OrdersChanges)
+    assert assert_type(changes.rows['["typed"]'], models.OrdersRow) == order
     assert isinstance(read_table.sync("stock", client=client), models.RowPage)
     found = progress.sync("projected", client=client)
     assert isinstance(found, models.Progress) and (found.total_reviews, found.last_study_date) == (1, AT.date())

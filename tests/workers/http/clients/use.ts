@@ -32,3 +32,8 @@ order.lines[0].price satisfies string;
 order.total satisfies number;
 // @ts-expect-error: it can be null
 order.due satisfies string;
+
+const { tables } = (await api.POST("/api/sync", { body: { tables: ["orders"], user_id: "ann" } })).data!;
+tables.orders!.rows["id"].paid satisfies boolean;
+// @ts-expect-error: a synced row has its table's type
+tables.orders!.rows["id"].paid satisfies string;
