@@ -16,7 +16,7 @@ $(UV):
 .venv/installed: requirements/dev.lock pyproject.toml | $(UV)
 	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --require-hashes -r requirements/dev.lock
 	$(UV) pip install --quiet --python $(BIN)/python --no-deps --editable .
-	$(BIN)/python -m compileall -q models tasks workers projections_pytest celeryconfig.py projections_cli.py
+	$(BIN)/python -m compileall -q models tasks workers projections_pytest celeryconfig.py projections_cli.py projections_client.py
 	touch $@
 
 demo: install
@@ -87,7 +87,7 @@ bench-release: install
 	$(BIN)/python -m benchmarks.release long
 
 bench-long: install
-	$(BIN)/python -m benchmarks corrections fairness rollups derived reactions live-rows sync archive tuning appends cache fleet scale soak
+	$(BIN)/python -m benchmarks inbox corrections fairness rollups derived reactions live-rows sync archive tuning appends cache fleet scale soak
 	$(BIN)/python -m benchmarks.reads
 	$(BIN)/python -m benchmarks.bigquery
 

@@ -7,6 +7,7 @@ from alembic import context
 
 import tasks.bigquery.schema  # These declare their tables on the same metadata.
 import tasks.derived.schema
+import tasks.inbox.schema
 import tasks.journal.schema
 import tasks.outbox.records
 import tasks.reactions.schema  # noqa: F401

@@ -1,5 +1,6 @@
 """The fault-free reference run: one process folds the same events in another database, without Celery or Pub/Sub."""
 
+import json
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -47,11 +48,16 @@ def calm_run(rig: Rig, feed: Feed) -> Service:
     return calm
 
 
+def _digest(stored: Whole) -> int:
+    """`jsonb` reorders the fields of an event that is recorded in the inbox."""
+    return hash((stored.event_id, json.dumps(json.loads(stored.text), sort_keys=True)))
+
+
 def compare(stormy: Service, calm: Service) -> tuple[int, list[str]]:
     """Return the number of rows in the reference run, and a line for each table that differs."""
     tables = [table.name for projector in calm.registry.with_rows() for table in projector.tables]
     tables += [*calm.registry.derived, *calm.registry.rollups]
-    journals = {sum(hash((one.event_id, one.text)) for one in stored_events(service)) for service in (stormy, calm)}
+    journals = {sum(map(_digest, stored_events(service))) for service in (stormy, calm)}
     total, differences = 0, ["the journal differs from the calm run's"] * (len(journals) - 1)
     for name, relation in ({"event_gaps_view": _GAPS} | {name: name for name in tables}).items():
         found, expected = _rows(stormy, relation), _rows(calm, relation)

@@ -26,7 +26,7 @@ _DOWN_SECONDS = (0.0, 1.5)
 _OBSTRUCTED_SECONDS = (1.0, 3.0)  # Longer than a lane waits for a lock, and than a runner's tick.
 _SILENT_SECONDS = 0.5  # So that the recovery covers events that were sent into the black hole.
 _LOCK_MODES = ("SHARE", "ACCESS EXCLUSIVE")  # What CREATE INDEX and ALTER TABLE take.
-_ENGINE_TABLES = ("journal", "checkpoints", "stale_users", "owed_rows")
+_ENGINE_TABLES = ("journal", "checkpoints", "stale_users", "owed_rows", "inbox")
 _LANES = (1, 2, 3, 4, 7)
 _BIGQUERY_ERRORS = (
     *("unavailable", "internal", "rate_limit", "quota", "denied", "not_found"),
@@ -95,12 +95,11 @@ class Faults:
 
     @fault
     def kill_bridge(self, chance: Random) -> str:
-        bridge = self._rig.processes["bridge"]
-        caught = aim.catch(self._rig, [bridge], aim.Gate.APPEND)
-        if caught and (committed := chance.random() < 0.5):
-            aim.let_commit(self._rig, caught)
-        _crash(bridge, chance)
-        return _MISSED if not caught else "just after a commit" if committed else "holding the append lock"
+        return self._kill_in_an_append([self._rig.processes["bridge"]], chance)
+
+    @fault
+    def kill_mid_move(self, chance: Random) -> str:
+        return self._kill_in_an_append(self._workers(), chance)
 
     @fault
     def kill_beat(self, chance: Random) -> str:
@@ -232,6 +231,13 @@ class Faults:
 
     def _in_a_lane(self) -> aim.Caught | None:
         return aim.catch(self._rig, self._workers(), aim.Gate.LANE)
+
+    def _kill_in_an_append(self, children: list[Child], chance: Random) -> str:
+        caught = aim.catch(self._rig, children, aim.Gate.APPEND)
+        if caught and (committed := chance.random() < 0.5):
+            aim.let_commit(self._rig, caught)
+        _crash(caught.child if caught else children[0], chance)
+        return _MISSED if not caught else "just after a commit" if committed else "holding the append lock"
 
     def _packed(self) -> int:
         with suppress(Outage):

@@ -1,7 +1,11 @@
-"""A publisher that sends simulated learners' events at a steady rate, for as long as the run lasts."""
+"""An app that sends simulated learners' events at a steady rate, for as long as the run lasts.
+
+It publishes most of them. The others it records in the inbox, after a rollback of an event that must never arrive.
+"""
 
 from collections import deque
 from collections.abc import Iterator
+from contextlib import closing
 from datetime import date, timedelta
 from functools import partial
 from itertools import count, islice
@@ -9,10 +13,13 @@ from time import monotonic, sleep
 from typing import Any
 
 import msgspec
+import psycopg2
 
 from chaos.corrections import with_corrections
 from chaos.rig import Rig
 from models.events.message import Message
+from projections_client import record
+from tasks.db.errors import translated
 from tasks.journal import lookup
 from tasks.pubsub.client import PubSub
 from tasks.pubsub.publishing import publish
@@ -21,6 +28,7 @@ from workers.local.simulation import simulate
 USERS, DAYS_A_TERM = 200, 20
 _TICK_SECONDS = 0.1
 _REPEATED = 2000
+_RECORDED_EVERY = 5  # Events.
 
 
 class Feed:
@@ -62,9 +70,23 @@ class Feed:
                 self._recent += messages
                 if self._repeat:
                     self._repeat, messages = False, [*messages, *self._recent]
+                self._rig.insist(partial(self._record, messages[::_RECORDED_EVERY]))
+                del messages[::_RECORDED_EVERY]
                 self._rig.insist(partial(publish, client, self._rig.service.registry.parser, messages))
                 due += _TICK_SECONDS
                 sleep(max(0, due - monotonic()))
+
+    def _record(self, messages: list[Message]) -> None:
+        events = [msgspec.json.decode(message.data) for message in messages]
+        try:
+            with closing(psycopg2.connect(self._rig.postgres.url)) as app:
+                record(app, events[0] | {"event_id": "rolled back"})
+                app.rollback()
+                for event in events:
+                    record(app, event)
+                app.commit()
+        except psycopg2.Error as error:
+            raise translated(error) from None
 
     def _next(self) -> list[Message]:
         events = list(islice(self._source, self._per_tick))

@@ -26,6 +26,7 @@ _UNFINISHED = """
     SELECT 'a rebuild of ' || projector || ' is running' FROM projection_engine.rebuilds WHERE state = 'running'
     UNION ALL SELECT name || ' is changing its lanes' FROM projection_engine.projectors WHERE wanted_lanes IS NOT NULL
     UNION ALL SELECT derived || ' has rows to recompute' FROM projection_engine.owed_rows
+    UNION ALL SELECT 'the inbox has entries' FROM projection_engine.inbox
     UNION ALL SELECT 'cache keys wait to be deleted' FROM projection_engine.stale_users LIMIT 1
 """
 _WRONGS = """

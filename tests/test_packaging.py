@@ -9,7 +9,7 @@ import pytest
 
 from tests.site import ROOT
 
-MODULES = {"celeryconfig.py", "projections_cli.py"}
+MODULES = {"celeryconfig.py", "projections_cli.py", "projections_client.py"}
 
 
 @pytest.fixture(scope="module")

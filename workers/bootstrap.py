@@ -14,6 +14,7 @@ from tasks.db import search_path
 from tasks.db.database import Database
 from tasks.db.errors import Problem
 from tasks.derived.extension import DerivedTables
+from tasks.inbox.extension import Inbox
 from tasks.pubsub.extension import PubSubExtension
 from tasks.reactions.extension import Reactions
 from tasks.runtime import tracing
@@ -28,7 +29,7 @@ def registry_of(settings: Settings) -> Registry:
     cache = Cache(*learning.CACHE_PREFIXES, enabled=_invalidates(settings))
     modules = [learning.MODULE, *settings.projector_modules] if settings.learning_models else settings.projector_modules
     reactions = Reactions(partial(senders.sender, settings))
-    extensions = [cache, BigQuerySync(settings), PubSubExtension(settings), DerivedTables(), reactions]
+    extensions = [cache, BigQuerySync(settings), PubSubExtension(settings), DerivedTables(), reactions, Inbox()]
     return load_registry(modules, extensions, settings)
 
 

@@ -532,6 +532,21 @@ tests:
               summary: badges has dead letters
               runbook: docs/runbook.md#a-derived-table-is-late-or-stale
 
+  - name: ProjectionInboxLate ignores one slow transaction
+    interval: 1m
+    input_series:
+      - series: projection_inbox_latency_seconds
+        values: 0 3600 0 0 0 60+60x10
+    alert_rule_test:
+      - {eval_time: 3m, alertname: ProjectionInboxLate}
+      - eval_time: 8m
+        alertname: ProjectionInboxLate
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: Events that an app has recorded wait in the inbox
+              runbook: docs/runbook.md#the-inbox-is-held-up
+
   - name: ProjectionReactionRefused names the reaction
     interval: 1m
     input_series:

@@ -108,6 +108,14 @@ groups:
           summary: "The bridge runs but cannot pull from {{ $labels.subscription }}"
           runbook: docs/runbook.md#the-bridge-is-silent
 
+      - alert: ProjectionInboxLate
+        expr: max(projection_inbox_latency_seconds) > 10
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Events that an app has recorded wait in the inbox
+          runbook: docs/runbook.md#the-inbox-is-held-up
+
       - alert: ProjectionQueueUnserved
         expr: max by (queue) (projection_queue_served) == 0
         for: 2m

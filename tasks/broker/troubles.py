@@ -7,6 +7,7 @@ from msgspec import Struct, json
 from redis import Redis, RedisError
 
 WAITING = "waiting"  # In place of a task: events wait for a strict projector.
+INBOX = "inbox"  # The same: a runner cannot move some of the inbox's entries.
 SERVER_FULL = "server full"  # The same: a server has reached a limit on streams or waits, which is the cause.
 UNAUTHENTICATED = "unauthenticated"  # The same: a push had no valid token, or push is off. Anyone can cause it.
 _KEY = "projections:troubles"

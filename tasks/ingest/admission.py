@@ -40,6 +40,7 @@ class Admission:
     batch: ParsedBatch
     progress: inline.Progress = field(default_factory=inline.Progress)
     limit: float = inf  # After so many seconds under the lock, it raises `Overrun`.
+    once_locked: Callable[[Transaction], None] = lambda tx: None
     seconds: float = 0  # How long it held the lock.
     # What must follow the commit. That talks to other services, so the caller runs it, after the turn.
     actions: list[Callable[[], object]] = field(default_factory=list)
@@ -55,6 +56,7 @@ class Admission:
                 ):
                     merging.before_the_lock(tx)
                     locked, started = append_lock.lock(service, tx), monotonic()
+                    self.once_locked(tx)
                     if self.limit < inf:
                         tx.limit_statements(self.limit + service.timing.inline_lock_wait)
                         tx.deadline = started + self.limit

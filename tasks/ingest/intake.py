@@ -11,6 +11,7 @@ from time import monotonic, sleep
 from models.events import history
 from models.events.message import Message, Receipt
 from models.events.parsed import Parsed, ParsedBatch
+from tasks.db.database import Transaction
 from tasks.db.errors import Damaged, Outage, Overrun, Problem, TooSlow
 from tasks.ingest import inline, quarantine
 from tasks.ingest.admission import Admission, Repeated
@@ -22,6 +23,9 @@ from tasks.runtime import tracing
 from tasks.runtime.service import Service
 
 OnCommit = Callable[[], object] | None
+# For a sender whose messages are in the database. It is called in each transaction, under the append lock, with the
+# `index` of each message that will still lack a verdict after the commit.
+Settle = Callable[[Transaction, set[int]], None] | None
 
 
 class Unchecked(Outage):
@@ -56,8 +60,8 @@ def mend_merges(service: Service, keys: Collection[str]) -> None:
 class Appender:
     """Appends one sender's batches in order. Events that must wait stay in `line`, and later batches try them again."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, service: Service, settle: Settle = None) -> None:
+        self._service, self._settle = service, settle
         self._slices = Slices(service.timing.append_slice)
         self.line = Line()
 
@@ -96,7 +100,7 @@ class Appender:
 
     def slices(self, batch: ParsedBatch, on_commit: OnCommit = None) -> Iterator[Receipt]:
         """A receipt for each transaction, of which there is at least one. Between them it holds no lock."""
-        appending = _Appending(self._service, self._slices, self.line, batch)
+        appending = _Appending(self._service, self._slices, self.line, batch, self._settle)
         while not appending.is_done:
             if (committed := appending.try_slice()) is None:
                 continue
@@ -111,8 +115,8 @@ class Appender:
 class _Appending:
     """What is left of one batch."""
 
-    def __init__(self, service: Service, slices: Slices, line: Line, batch: ParsedBatch) -> None:
-        self._service, self._slices, self._progress = service, slices, inline.Progress()
+    def __init__(self, service: Service, slices: Slices, line: Line, batch: ParsedBatch, settle: Settle) -> None:
+        self._service, self._slices, self._settle, self._progress = service, slices, settle, inline.Progress()
         self._before, self._events = line, batch.valid
         if line.waiting and monotonic() >= line.retry_at:
             self._before, self._events = Line(), [*(parsed for parsed, _ in line.waiting), *batch.valid]
@@ -130,6 +134,12 @@ class _Appending:
         tried, size = ParsedBatch(rest.received_at, [*map(copy, some)], invalid, rest.dropped), len(some) + len(invalid)
         admission = Admission(service, tried, progress, service.timing.append_slice if size > 1 else inf)
         self._progress = inline.Progress()
+        if settle := self._settle:
+            left = [*rest.valid[len(some) :], *(one for one, _ in self.line.waiting)]
+            unsettled = {one.message.index for one in left} | {
+                one.message.index for one in rest.invalid[len(invalid) :]
+            }
+            admission.once_locked = lambda tx: settle(tx, unsettled)
         try:
             with tracing.spans("append", _traced(some)):
                 receipt = admission.commit()

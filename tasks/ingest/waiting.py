@@ -51,9 +51,9 @@ class Line:
             return self, events
         line, free = replace(self, waiting=[*self.waiting], keys={**self.keys}), []
         reasons = {projector.name: reason for projector, reason in self.stopped.items()}
-        merged = aliases.of_keys(service.database, {key for parsed in events for key in _keys_of(parsed)})
+        merged = aliases.of_keys(service.database, {key for parsed in events for key in keys_of(parsed)})
         for parsed in events:
-            keys = {one for key in _keys_of(parsed) for one in (key, merged.resolved(key))}
+            keys = {one for key in keys_of(parsed) for one in (key, merged.resolved(key))}
             if own := reasons.get(parsed.waits_for or ""):
                 line.keys |= dict.fromkeys(keys, f"it is behind an event of its key, which waits: {own}")
                 line.waiting.append((parsed, own))
@@ -69,5 +69,5 @@ def described(waiting: list[Rejection]) -> str:
     return f"{counted(len(waiting), 'event')} must wait, the first because {waiting[0].reason}"
 
 
-def _keys_of(parsed: Parsed) -> list[str]:
+def keys_of(parsed: Parsed) -> list[str]:
     return [parsed.named_key, *([user_key(parsed.event.into_user_id)] if isinstance(parsed.event, Merged) else ())]

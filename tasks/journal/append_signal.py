@@ -17,15 +17,17 @@ class Tail:
         self._subscribe: Any = broker.pubsub
         self._name = channel(broker, name)
         self._channel: Any = None
+        self.timed_out = False  # Whether the last wait heard nothing, on a subscription that works.
 
     def wait(self, seconds: float = LOOK_ANYWAY_SECONDS) -> list[bytes]:
         """The signals that came. A new subscription's confirmation ends a wait too, so no append slips in before it."""
-        signals: list[bytes] = []
+        signals, self.timed_out = list[bytes](), False
         try:
             if self._channel is None:
                 self._channel = self._subscribe()
                 self._channel.subscribe(self._name)
             told = self._channel.get_message(timeout=max(seconds, 0))
+            self.timed_out = not told
             while told:
                 signals += [told["data"]] * (told["type"] == "message")
                 told = self._channel.get_message(timeout=0)

@@ -22,6 +22,7 @@ from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Busy, Problem, Unwritable
 from tasks.derived import failed, owed
 from tasks.derived import records as derived
+from tasks.inbox import erasing as inbox
 from tasks.ingest import quarantine
 from tasks.journal import aliases, append_lock, browsing, entries, gaps, merges, strays, survey, tombstones, writing
 from tasks.journal.segments import DAMAGED
@@ -125,6 +126,7 @@ def _finish_each(service: Service) -> list[str]:
 
 def finish(service: Service, key: str) -> dict[str, Any]:
     """The events go before the rows: a lane that has read some still holds its lock, and later ones find none."""
+    recorded = inbox.erase(service, key)
     unsearched = _claim_strays(service, key)
     _note_former_keys(service, key)
     for extension in extensions_of(service):
@@ -133,7 +135,7 @@ def finish(service: Service, key: str) -> dict[str, Any]:
     if positions := browsing.positions_of(service.database, [key], 0, entries.head(service.database)):
         actions.forget_events(service.database, key)
         dead_letters.erase_elsewhere(service.database, key, positions)
-    events = writing.delete_key(service.database, key)
+    events = recorded + writing.delete_key(service.database, key)
     deleted = sum(_forget_rows(service, key, one) for one in projector_state.of_all(service.database).values())
     deleted += _forget_derived_rows(service, key)
     removed: dict[str, Any] = {"events": events, "rows": deleted, **_forget_messages(service, key)}

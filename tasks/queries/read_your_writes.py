@@ -11,6 +11,8 @@ from models.plurals import counted
 from tasks.broker import troubles
 from tasks.db.errors import Outage, Problem
 from tasks.derived import progress, sink
+from tasks.inbox import entries as inbox
+from tasks.inbox.extension import obstacle
 from tasks.journal import entries, named_events
 from tasks.journal.append_signal import Tail
 from tasks.projection import checkpoints, lane_state, parked_keys
@@ -40,6 +42,7 @@ class Write:
     ordering_key: str | None = None
     event_id: str | None = None
     rows_only: bool = True  # Whether to leave out the projectors that keep no rows, such as the copy to BigQuery.
+    recorded: int = 0  # An id in the inbox. If set, the write is only the move of the entries up to it.
 
 
 @dataclass(frozen=True)
@@ -55,9 +58,13 @@ class Look:
 def look(service: Service, write: Write, *, explain: bool = False, applied_by: datetime | None = None) -> Look:
     """Does not wait. `explain` also checks for workers, and `applied_by` is that of an earlier look."""
     position, key = write.position, write.ordering_key
+    if write.recorded:
+        return Look(_in_the_inbox(service, write.recorded))
     if write.event_id is not None:
         if not (named := named_events.find(service.database, [write.event_id], key)):
-            return Look([Holdup("", f"the event {write.event_id!r} has not arrived, or it was rejected")])
+            missing = Holdup("", f"the event {write.event_id!r} has not arrived, or it was rejected")
+            held = _in_the_inbox(service, inbox.last_id(service.database)) if explain else []
+            return Look([missing, *(one for one in held if one.unserved)])
         position, key = named[-1].position, named[-1].ordering_key
     head, key, left = (entries.head(service.database), None, []) if key is None else _of_key(service, key, position)
     if position > head:  # No worker can help, as when a failover has lost commits.
@@ -74,6 +81,14 @@ def look(service: Service, write: Write, *, explain: bool = False, applied_by: d
         return Look([*left, *found], position, key)
     applied_by, left = _of_derived(service, key, applied_by, explain=explain or key is None)
     return Look(left, position, key, applied_by)
+
+
+def _in_the_inbox(service: Service, last: int) -> list[Holdup]:
+    if not inbox.any_through(service.database, last):
+        return []
+    cause = obstacle(service)
+    reason = f"the inbox is held up: {cause}" if cause else "the inbox has events to move"
+    return [Holdup(troubles.INBOX, reason, unserved=bool(cause))]
 
 
 def _behind_lookups(service: Service, key: str | None, position: int) -> list[Holdup]:
@@ -216,7 +231,7 @@ class Wait:
                 notify(one.reason)
             elif one.projector in self._service.registry.derived:
                 self._service.wake([sink.wake_up(one.projector)])
-            elif not one.unserved and not one.stuck:
+            elif not one.unserved and not one.stuck and one.projector in self._service.registry.projectors:
                 with suppress(Outage):
                     checkpoints.wake_behind(self._service, self._service.registry.projector(one.projector))
 
@@ -224,9 +239,18 @@ class Wait:
 def wait_for_projectors(
     service: Service, timeout: float | None = None, notify: Callable[[str], object] = lambda _: None
 ) -> int:
-    """Wait for all that is in the journal now, and return its position. Raises `Problem` with what holds it up."""
-    write = Write(entries.head(service.database), rows_only=False)
-    wait = Wait(service, write, inf if timeout is None else timeout, notify)
+    """Wait for all that is in the inbox and the journal now, and return its position.
+
+    Raises `Problem` with what holds it up.
+    """
+    ends = monotonic() + (inf if timeout is None else timeout)
+    if recorded := inbox.last_id(service.database):
+        _wait_out(service, Wait(service, Write(0, recorded=recorded), ends - monotonic(), notify))
+    timeout = max(ends - monotonic(), 0)
+    return _wait_out(service, Wait(service, Write(entries.head(service.database), rows_only=False), timeout, notify))
+
+
+def _wait_out(service: Service, wait: Wait) -> int:
     with closing(Tail(service.broker, ADVANCED.task)) as signals:
         while (found := wait.outcome()) is None:
             sleep(wait.rest)

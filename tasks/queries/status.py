@@ -216,6 +216,8 @@ def _add_troubles(service: Service, found: list[ProjectorStatus]) -> list[str]:
     for trouble in troubles.current(service.broker):
         if trouble.task == troubles.WAITING and not trouble.projector:
             others.append(f"a bridge holds events back: {trouble.cause}")
+        elif trouble.task == troubles.INBOX:
+            others.append(f"the inbox is held up: {trouble.cause}")
         elif trouble.task == troubles.SERVER_FULL:
             others.append(f"a server has just reached its limit of {trouble.cause}; run more servers")
         elif trouble.task == troubles.UNAUTHENTICATED:

@@ -60,6 +60,7 @@ class Timing:
     runner_step: Seconds = 0.1  # A projector that takes longer for a small batch drops out to tasks of its own.
     runner_tick: Seconds = 1  # Between its renewals of the leases. It then also polls, and admits projectors.
     runner_lease: Seconds = 3  # Appends send tasks again this long after the last renewal.
+    inbox_poll: Seconds = 0.05  # Between its looks at the inbox, once an app has used that.
 
     # Health
     health_answer: Seconds = 1.6  # How long /health waits for its inputs, so that it answers within 2 s.

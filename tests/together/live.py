@@ -6,11 +6,15 @@ from dataclasses import replace
 from datetime import timedelta
 from unittest import mock
 
+import psycopg2
+
 from models.events.message import Message
 from tasks.audit import actors
 from tasks.bigquery import operations as bigquery_operations
 from tasks.deploy import migrate
 from tasks.derived import sink
+from tasks.inbox.entries import Cursor
+from tasks.inbox.moving import Mover
 from tasks.ingest import intake
 from tasks.journal import entries, tombstones
 from tasks.journal.selection import Selection
@@ -53,15 +57,33 @@ class Live:
         self.site, self.bigquery, self.batch = site, bigquery, []
         self._modules, self._has_failed = list(modules), False
         self._switched_off, self.device = set(), Device()
+        self._apps, self._cursor = {}, Cursor()
 
     def append(self):
         """Send the events that wait in `batch`. If a merge among them begins an erasure, the workers finish it."""
         batch, self.batch = self.batch, []
         receipt = batch and self.site.append(batch)
-        if batch and tombstones.unfinished(self.site.service.database):
+        if batch:
+            self._finish_erasures()
+        return receipt
+
+    def _finish_erasures(self):
+        if tombstones.unfinished(self.site.service.database):
             sweep.maintain(self.site.service)
             self.move_time(timedelta(minutes=1))  # BigQuery's delete waits for inserts that may be in flight.
-        return receipt
+
+    def app(self, slow):
+        """One of an app's two connections."""
+        if slow not in self._apps:
+            self._apps[slow] = psycopg2.connect(self.site.variables["DATABASE_URL"])
+        return self._apps[slow]
+
+    def move_inbox(self):
+        """Its cursor lasts through deploys, so no new one makes up for an entry that was passed over."""
+        (mover := Mover(self.site.service)).cursor = self._cursor
+        mover.move_all()
+        self._cursor = mover.cursor
+        self._finish_erasures()
 
     def append_while_hindered(self, events, locked):
         """The indexes of those that must wait, while the strict projector is paused or its table is locked."""

@@ -113,13 +113,16 @@ class _Send(Operation):
         event = self.event(model)
         model.receive(event, history=self.imported or event["occurred_at"] < _instant(LONG_AGO / 2))
 
-    def perform(self, live, before, after):
-        sent = dict(self.event(before))
+    def message(self, model):
+        sent = dict(self.event(model))
         source, device = sent.pop("source", None), sent.pop("device", None)
         mark = "|".join(OPEN_TYPES) if is_correction(sent) else "true"
         sent = {"specversion": "1.0", "source": source, "data": sent} if source else sent
         sent = {"data": sent, "attributes": {"projections_device": mark}} if device else sent
-        live.batch.append(sent | {"projections_history": True} if self.imported else sent)
+        return sent | {"projections_history": True} if self.imported else sent
+
+    def perform(self, live, before, after):
+        live.batch.append(self.message(before))
         if not self.batched:
             live.append()
         return before.journal.effective() != after.journal.effective()
@@ -402,12 +405,13 @@ class Erase(Operation):
         live.side_effects()
         live.deliver(after, retry=True)
         pending = live.site.json("erase", self.user, "--yes", status=None).get("pending", [])
-        expected = ("it is paused", traces.UNMERGED, traces.REREAD)
+        expected = ("it is paused", traces.UNMERGED, traces.REREAD, traces.INBOX)
         assert all(any(one in cause for one in expected) for cause in pending), pending
         return removed["events"] and removed["rows"]
 
     def differences(self, live, model):
-        return traces.of_the_erased(live, model)
+        yield from traces.in_the_inbox(live, self.user)
+        yield from traces.of_the_erased(live, model)
 
 
 class Readmit(Operation):

@@ -5,7 +5,7 @@ from collections import Counter
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
-from tests.together import comparison, troubles
+from tests.together import comparison, recording, troubles
 from tests.together.model import Model
 from tests.together.operations import CatchUp, Mend, Resume, Retry
 
@@ -25,7 +25,8 @@ def run(new_service, operations):
         for operation in operations:
             model = _apply(operation, live, model, outcome)
         ending = Outcome(differences=outcome.differences, raised=outcome.raised)
-        for operation in [*map(Resume, sorted(model.paused)), troubles.Restore(), Mend(), Retry(), CatchUp()]:
+        releases = [recording.Move(), *map(Resume, sorted(model.paused)), troubles.Restore(), Mend(), Retry()]
+        for operation in [*releases, CatchUp()]:
             model = _apply(operation, live, model, ending)
     return replace(outcome, raised=ending.raised)
 
@@ -37,7 +38,7 @@ def _apply(operation, live, before, outcome):
     try:
         if not hasattr(operation, "batched"):
             live.append()
-        if not operation.is_possible(live, before):
+        if not operation.is_possible(live, before) or recording.is_left_out(operation, before):
             return before
         operation.expect(after := deepcopy(before))
         if troubles.is_left_out(operation, before, after):

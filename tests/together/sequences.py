@@ -56,6 +56,7 @@ from tests.together.operations import (
     Unmerge,
     Void,
 )
+from tests.together.recording import partly_recorded
 from tests.together.tables import CHAIN, TABLES
 from tests.together.troubles import REFERABLE, Corrupt, Refer, Restore
 
@@ -443,4 +444,4 @@ def sequence(seed):
     operations = [Deploy(reaction) for reaction in REACTIONS if dice.chance(0.7)]
     while len(operations) < LENGTH:
         operations += dice.choices(list(_DRAWS), weights)[0](dice)
-    return operations
+    return list(partly_recorded(operations, seed))

@@ -4,6 +4,7 @@ import pytest
 
 from tests.together.deriving import *  # noqa: F403
 from tests.together.operations import *  # noqa: F403
+from tests.together.recording import Move, Record
 from tests.together.running import run
 from tests.together.troubles import Corrupt, Refer, Restore
 
@@ -13,6 +14,15 @@ pytestmark = pytest.mark.slow
 _TIMER = Deploy("timers"), Append(1, "annika", "alarm"), CatchUp()
 _CANCEL = Append(2, "annika", "alarm", value=0)
 SEQUENCES = {
+    "a merge and its users' events wait in the inbox through an erasure": [
+        Append(1, "gustav"),
+        Record(Append(2, "annika", aggregate="shared")),
+        Record(Append(3, "annika"), slowly=True),
+        Record(Merge(4, "gustav", "annika")),
+        Append(5, "bobby", aggregate="shared", version=2),
+        Erase("annika"),
+        Move(fully=False),
+    ],
     "a merge that has no effect does not make history send a message": [
         Deploy("milestones"),
         Merge(1, "lizzy", "gustav"),

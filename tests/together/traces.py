@@ -9,6 +9,7 @@ from tests.together.model import PROJECTORS
 
 UNMERGED = "has yet to refold a user"
 REREAD = "events that a reread moved"
+INBOX = "the inbox has yet to move"
 _TABLES = """
     SELECT oid::regclass::text FROM pg_class
     WHERE relkind IN ('r', 'm') AND relnamespace::regnamespace::text !~ '^(pg_|information_schema)'
@@ -41,6 +42,13 @@ def _ids_in(event):
     return [event["event_id"], *[target_of(event)] * ("event" in event)]
 
 
+def in_the_inbox(live, user):
+    """An item's event is not the user's, though it names them."""
+    for (event,) in live.site.sql("SELECT event FROM projection_engine.inbox"):
+        if f'"user_id": "{user}"' in event and '"title"' not in event:
+            yield f"the inbox still holds {event[:300]}"
+
+
 def of_the_erased(live, model):
     """Their ids, and those of their events. An event under someone else's key stays, whomever it names, and
     so do the gaps of its aggregate."""
@@ -51,6 +59,8 @@ def of_the_erased(live, model):
     excuses = {word: [own for event in kept if word in str(event) for own in _ids_in(event)] for word in words}
     aggregates = {event["aggregate_id"] for event in kept if "aggregate_id" in event}
     pending = live.pending_erasures()
+    if INBOX in str(pending):
+        return  # A merge into the person waits there.
     if UNMERGED in str(pending) and any(model.level[name] < len(model.arrivals) for name in PROJECTORS):
         return  # Another user's rows, and all that follows from them, may still show the person.
     rebuilding = [one for one in pending if REREAD in one and any(model.reread.values())]
@@ -60,6 +70,8 @@ def of_the_erased(live, model):
     )
     for place, text in _everything(live):
         if pending and place in _WHILE_A_MIRROR_IS_PAUSED:
+            continue
+        if place == "projection_engine.inbox":  # What is recorded after an erasure is dropped only when it is moved.
             continue
         if rebuilding and place == "projection_engine.tombstones":
             continue

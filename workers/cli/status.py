@@ -8,6 +8,7 @@ import click
 
 from tasks.db.errors import Busy
 from tasks.derived import status as derived
+from tasks.inbox.extension import Inbox
 from tasks.journal import gaps as missing
 from tasks.monitoring import locks, queues, upkeep
 from tasks.queries.read_your_writes import wait_for_projectors
@@ -38,12 +39,13 @@ def status(as_json: bool) -> None:
     try:
         found, reacting = read_status(service := checked_service()), reactions.status(service)
         built, erasures = derived.status(service), [one.text for one in upkeep.erasures(service).findings]
+        inbox = [one.text for one in service.extension(Inbox).report(service).findings]
     except Busy as busy:
         raise Busy("; ".join([str(busy), *held])) from None
     stuck = [] if found.redis_problem else queues.status_lines(service)
     if as_json:
         more = {"locks": held, "derived": built, "reactions": reacting, "erasures": erasures, "queues": stuck}
-        return print_json(asdict(found) | more)
+        return print_json(asdict(found) | more | {"inbox": inbox})
     click.echo(f"journal head {found.head}\n")
     headings = ("projector", "kind", "version", "lanes", "state", "pending", "lag", "parked")
     print_table(headings, map(_row, found.projectors))
@@ -55,7 +57,7 @@ def status(as_json: bool) -> None:
         print_reactions(reacting)
     of_derived = [finding.text for one in built for finding in derived.findings(service.timing, one)]
     of_reactions = [finding.text for one in reacting for finding in reactions.findings(service.timing, one)]
-    if notes := [*held, *stuck, *_notes(service, found), *of_derived, *of_reactions, *erasures]:
+    if notes := [*held, *stuck, *inbox, *_notes(service, found), *of_derived, *of_reactions, *erasures]:
         click.echo("\n" + "\n".join(map(printable, notes)))
     return None
 
@@ -107,7 +109,7 @@ def _notes_on(one: ProjectorStatus) -> Iterator[str]:
 @click.command()
 @click.option("--timeout", type=_Seconds(), metavar="S", help="Give up after this many seconds.")
 def wait(timeout: float | None) -> None:
-    """Wait until every projector and derived table reflects all that is in the journal now.
+    """Wait until every projector and derived table reflects all that is in the inbox and the journal now.
 
     If a user is parked, a projector is paused or no worker serves a queue, waiting cannot help, so the command names
     the cause and exits with 1.

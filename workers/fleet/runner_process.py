@@ -1,7 +1,7 @@
 """The runner's process: one more child of a worker, beside its pool, so that neither waits for the other.
 
-It also sweeps the projectors that have a lease, which beat leaves out. While no worker can take their tasks, as when
-Redis is down, it runs those by itself. Like a pool process, it is replaced if a fold ends it.
+It also polls the inbox, and sweeps the projectors that have a lease, which beat leaves out. While no worker can take
+their tasks, as when Redis is down, it runs those by itself. Like a pool process, it is replaced if a fold ends it.
 """
 
 import logging
@@ -21,6 +21,7 @@ from billiard.context import Process
 from celery.concurrency.prefork import process_initializer
 
 from tasks.db.errors import Outage
+from tasks.inbox.polling import Poller
 from tasks.journal.append_signal import Tail
 from tasks.projection.runner import Runner
 from tasks.runtime.service import Service
@@ -75,6 +76,7 @@ class _Loop:
         self._service: Service = replace(self._fleet, wake=self._wake)
         app.service = lambda: self._service
         self.runner, self._tail = Runner(self._service, hostname), Tail(self._service.broker)
+        self.inbox = Poller(self._service, hostname)
         self._queues = {projector.name for projector in self._service.worker.projectors}
         self._alone = False  # No worker takes the tasks of those queues.
         self._tasks: dict[str, Work] = {}  # First in, first out, with no task twice.
@@ -90,18 +92,27 @@ class _Loop:
         if self._tasks:
             work = self._tasks.pop(next(iter(self._tasks)))
             self._app.tasks[work.task].apply(kwargs=work.arguments)
-        seconds = 0 if more or self._tasks else max(self._tick_at - monotonic(), 0)
+        ends = 0 if more or self._tasks else min(self._tick_at, monotonic() + _POLL_SECONDS if self._alone else inf)
+        while self._rest(ends) and monotonic() < ends:
+            pass
+
+    def _rest(self, ends: float) -> bool:
+        """Look at the inbox, and wait until that is due again. False if an append was signalled meanwhile."""
+        self.inbox.poll_if_due()
+        seconds = max(min(ends, self.inbox.due_at) - monotonic(), 0)
         if self._alone or not self.runner.members:
             self._tail.close()
-            sleep(min(seconds, _POLL_SECONDS) if self._alone else seconds)
-        else:
-            self._tail.wait(seconds)
+            sleep(seconds)
+            return True
+        self._tail.wait(seconds)
+        return self._tail.timed_out
 
     def _tick(self) -> None:
         service, self._alone = self._service, True
         with suppress(Outage):
             self._alone = service.heartbeats.served(self._queues) != self._queues
         leased = self.runner.renew(with_redis=not self._alone)
+        self.inbox.renew(with_redis=not self._alone)
         self._tick_at = (now := monotonic()) + service.timing.runner_tick
         for one in service.worker.projectors if self._alone else leased:
             if self._alone or now - self._swept_at.setdefault(one.name, now) >= service.sweep_interval(one):
@@ -130,3 +141,4 @@ def _run(app: Any, hostname: str, worker_pid: int, deadline: Any) -> None:
             loop.turn()
     finally:
         loop.runner.release(loop.runner.members)
+        loop.inbox.release()

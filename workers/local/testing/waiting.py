@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from math import inf
 
 from tasks.db.errors import Problem
+from tasks.inbox import entries as inbox
 from tasks.ingest import rejected
 from tasks.journal import entries
 from tasks.journal.selection import Selection
@@ -19,7 +20,10 @@ from tasks.runtime.service import Service
 def unfinished(service: Service) -> str | None:
     """What is still under way. Each stage is asked before those that it feeds. Raises `Problem` if one is stuck."""
     database = service.database
-    if rebuilds := rebuild_jobs.progress(database):
+    if recorded := inbox.last_id(database):
+        holdups = look(service, Write(0, recorded=recorded)).holdups
+        busy = None if holdups else "the inbox has just been moved"
+    elif rebuilds := rebuild_jobs.progress(database):
         holdups, busy = [], f"{rebuilds[0]['projector']} is being rebuilt"
     else:
         holdups, busy = look(service, Write(entries.head(database))).holdups, None

@@ -1,0 +1,70 @@
+"""Moving entries through the ordinary append. The transaction that gives an entry its verdict deletes it.
+
+Any number of processes may move at once. Each reads in order, and the append lock decides which gets an entry.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from time import monotonic
+
+from models.events.message import Message, Rejection
+from tasks.db.database import Transaction
+from tasks.inbox import entries
+from tasks.ingest.intake import Appender
+from tasks.runtime.service import Service
+
+
+class Taken(Exception):
+    """Another process has moved some of the entries."""
+
+
+class Mover:
+    """An entry that waits for a strict projector stays in the inbox, and its events in the appender's line."""
+
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.cursor = entries.Cursor()
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self._appender = Appender(self._service, self._delete_settled)
+        self._held: set[int] = set()  # The ids of the entries that it has read and not yet moved.
+        self.rewind()
+
+    def rewind(self) -> None:
+        self.cursor = replace(self.cursor, seen=None, unread=0)
+
+    @property
+    def waiting(self) -> list[Rejection]:
+        return self._appender.line.messages
+
+    def move(self) -> bool:
+        """Move one page. True if there is more to do at once."""
+        line, found = self._appender.line, list[Message]()
+        if not line.is_full:
+            found, self.cursor = entries.read(self._service.impatient().database, self.cursor)
+        new = [one for one in found if one.index not in self._held]
+        if new or (line.waiting and monotonic() >= line.retry_at):
+            with suppress(Taken):
+                self.append(new)
+        return self.cursor.unread is not None and not self._appender.line.is_full
+
+    def move_all(self) -> None:
+        while self.move():
+            pass
+
+    def append(self, messages: Sequence[Message]) -> None:
+        self._held.update(one.index for one in messages)
+        try:
+            self._appender.append(messages)
+        except BaseException:
+            self._start_again()
+            raise
+
+    def _delete_settled(self, tx: Transaction, unsettled: set[int]) -> None:
+        if settled := self._held - unsettled:
+            if entries.delete(tx, settled) < len(settled):
+                raise Taken
+            tx.after_commit.insert(0, partial(self._held.difference_update, settled))

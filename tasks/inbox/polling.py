@@ -1,0 +1,81 @@
+"""Looking for new entries, which a worker's runner does between its steps.
+
+The app's commit cannot signal them: NOTIFY would take a lock that all commits share, and PgBouncer cannot LISTEN.
+"""
+
+import logging
+from contextlib import suppress
+from math import inf
+from time import monotonic
+
+from redis import RedisError
+
+from tasks.broker import troubles
+from tasks.db.errors import Outage, Problem
+from tasks.inbox.moving import Mover
+from tasks.ingest.waiting import described
+from tasks.projection.background import TaskFailed, reported
+from tasks.runtime.service import Service
+
+log = logging.getLogger(__name__)
+
+_LEASE = "projections:inbox"
+
+
+class Poller:
+    """The lease only saves work, so without Redis every runner polls."""
+
+    def __init__(self, service: Service, name: str) -> None:
+        self._service, self._name, self._mover = service, name.encode(), Mover(service)
+        self._error: Exception | None = None
+        self._is_reported = True  # A process that this one replaces may have left a trouble.
+        self._rewind_at = 0.0
+        self.due_at = inf  # By the monotonic clock.
+
+    def poll_if_due(self) -> None:
+        if (now := monotonic()) < self.due_at:
+            return
+        timing, mover = self._service.timing, self._mover
+        if now >= self._rewind_at:  # After a failover, transactions' numbers can be used again.
+            self._rewind_at = now + self._service.settings.flush_interval_seconds
+            mover.rewind()
+        try:
+            more, self._error = mover.move(), None
+        except Exception as error:
+            self._error = error if mover.cursor.ever_used or not isinstance(error, Outage) else None
+            self.due_at = monotonic() + timing.waiting_retry
+        else:
+            self.due_at = now if more else now + (timing.inbox_poll if mover.cursor.ever_used else timing.runner_tick)
+
+    def renew(self, *, with_redis: bool) -> None:
+        """A runner that is held up lets its lease run out, since one with newer code may get further."""
+        waiting = self._mover.waiting
+        trouble = self._error or (Problem(described(waiting)) if waiting else None)
+        if trouble or (self._is_reported and with_redis):
+            self._report(trouble)
+        if with_redis and not trouble and not self._take_lease():
+            self.due_at = inf
+        elif self.due_at == inf:
+            self.due_at = 0
+
+    def release(self) -> None:
+        with suppress(RedisError):
+            if self.due_at < inf:
+                self._service.broker.delete(_LEASE)
+
+    def _take_lease(self) -> bool:
+        broker, milliseconds = self._service.broker, round(self._service.timing.runner_lease * 1000)
+        with suppress(RedisError):
+            if broker.get(_LEASE) not in (None, self._name):
+                return False
+            broker.set(_LEASE, self._name, px=milliseconds)
+        return True
+
+    def _report(self, trouble: Exception | None) -> None:
+        self._is_reported = trouble is not None
+        try:
+            with reported(self._service, troubles.INBOX, troubles.INBOX, None):
+                if trouble:
+                    raise trouble
+        except TaskFailed:
+            log.exception("The inbox's events could not be moved")
