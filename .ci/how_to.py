@@ -96,7 +96,7 @@ def follow(stack):
 
 def main():
     require(Path(models.__file__).is_relative_to(sys.prefix), f"{models.__file__} is not the installed wheel's")
-    [up] = on_page(r"^PROJECTOR_MODULES=.* projections up$")
+    [up] = on_page(r"^PROJECTOR_MODULES=.* projections up --reload$")
     with subprocess.Popen(["env", *shlex.split(up)], env=ENVIRONMENT) as stack:
         try:
             follow(stack)

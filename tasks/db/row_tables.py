@@ -36,7 +36,7 @@ class Index(NamedTuple):
             connection.exec_driver_sql(f'CREATE {kind} "{self.name}" ON "{table}" ({listed(self.columns)})')
 
 
-def _indexes(table: Table) -> list[Index]:
+def indexes_of(table: Table) -> list[Index]:
     groups = ((False, table.indexes), (True, table.unique))
     return [Index(table, names, unique) for unique, group in groups for names in dict.fromkeys(group)]
 
@@ -72,7 +72,7 @@ def steps(connection: sa.Connection, table: Table, stored: Stored | None) -> lis
 
 def missing_indexes(table: Table, stored: Stored | None) -> list[Index]:
     """A new table lacks none, since it is created with them."""
-    return [index for index in _indexes(table) if stored and index.name not in stored.indexes]
+    return [index for index in indexes_of(table) if stored and index.name not in stored.indexes]
 
 
 def as_migrated(connection: sa.Connection, table: Table, stored: Stored | None) -> str | None:
@@ -92,8 +92,14 @@ def _create(connection: sa.Connection, table: Table) -> None:
         f'CREATE TABLE "{table.name}" ({columns}, PRIMARY KEY ({listed(table.key)})) WITH (fillfactor = {fillfactor})'
     )
     connection.exec_driver_sql(f"""COMMENT ON TABLE "{table.name}" IS '{MARK}'""")
-    for index in _indexes(table):
+    for index in indexes_of(table):
         index.create(connection)
+
+
+def has_column(stored: Stored, column: Column) -> bool:
+    """Of that name and type."""
+    found = stored.columns.get(column.name)
+    return found is not None and found.sql_type == column.sql_type.replace("timestamptz", "timestamp with time zone")
 
 
 def _extensions(connection: sa.Connection, table: Table, stored: Stored) -> Iterator[Step]:
@@ -106,7 +112,7 @@ def _extensions(connection: sa.Connection, table: Table, stored: Stored) -> Iter
         name = f"{table.name}.{column.name}"
         if column.name not in found:
             yield f"add the column {name}", partial(alter, f"ADD {_definition(connection, table, column)}")
-        elif found[column.name].sql_type != column.sql_type.replace("timestamptz", "timestamp with time zone"):
+        elif not has_column(stored, column):
             raise Problem(f"{name} has another type than in {table.row.__name__}; {advice}")
     for name, reflected in found.items():
         optional = declared[name].nullable if name in declared else not reflected.has_default

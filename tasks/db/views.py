@@ -57,6 +57,16 @@ def replace(connection: sa.Connection, name: str, query: str) -> None:
             log.warning("the query of the view %s does not give %s, which will be NULL", name, ", ".join(missing))
 
 
+def has_columns_of(connection: sa.Connection, name: str, query: str) -> bool:
+    """False also if the view is missing, or if the query needs something that the migration has yet to add."""
+    try:
+        wanted = _tried(connection, name, query).columns
+    except Problem:
+        return False
+    exists = statements_on(connection).value("SELECT to_regclass(quote_ident(%s))", [name])
+    return bool(exists) and list(_definition(connection, f'"{name}"').columns.items()) == list(wanted.items())
+
+
 def _fitted(wanted: _Definition, stored: _Definition) -> str:
     columns = (
         column if column in wanted.columns else f"{null} AS {column}"

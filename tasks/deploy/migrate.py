@@ -1,5 +1,6 @@
 """Bringing a database up to date: a step of its own, which keeps no reader waiting for long."""
 
+from collections.abc import Callable
 from functools import partial
 from operator import methodcaller
 
@@ -17,11 +18,18 @@ from tasks.runtime.service import Service
 
 
 def migrate(
-    service: Service, *, adopt_calendar: bool = False, lock_wait: float = schema_changes.DEADLINE_SECONDS
+    service: Service,
+    *,
+    adopt_calendar: bool = False,
+    lock_wait: float = schema_changes.DEADLINE_SECONDS,
+    first: Callable[[sa.Connection], object] = lambda _: None,
 ) -> None:
-    """`lock_wait` is how many seconds each step may keep trying for its locks."""
+    """`lock_wait` is how many seconds each step may keep trying for its locks.
+
+    `first` runs in the transaction that changes the read models' schema, before those changes.
+    """
     database, failure = service.database, "the migration failed and changed nothing"
-    for index in schema_changes.apply(database, partial(_change_schema, service), lock_wait, failure):
+    for index in schema_changes.apply(database, partial(_change_schema, service, first), lock_wait, failure):
         _build_index(service, index, lock_wait)
     _add_fences(service, lock_wait)
     calendar.record(service)
@@ -33,13 +41,16 @@ def migrate(
     deployment.fill(service)
 
 
-def _change_schema(service: Service, connection: sa.Connection) -> list[row_tables.Index]:
+def _change_schema(
+    service: Service, first: Callable[[sa.Connection], object], connection: sa.Connection
+) -> list[row_tables.Index]:
     tx = schema_changes.statements_on(connection)
     if (encoding := tx.value("SHOW server_encoding")) != "UTF8":
         raise Problem(f"the database's encoding is {encoding}, and events can hold any text; create it as UTF8")
     search_path.check_for_migration(tx)
     if not migrations.up_to_date(tx):
         migrations.upgrade(connection)
+    first(connection)
     steps, created = trigger_steps(service, connection), columns.missing(tx, service.registry.with_rows())
     indexes = row_tables.create_missing(connection, service.registry.tables, service.registry.views)
     for _, apply in steps:

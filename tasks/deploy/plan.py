@@ -1,7 +1,8 @@
 """What deploying this process's code would do to the database. It writes nothing, so it works on a replica."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sized
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,11 +20,12 @@ from tasks.db.schema_changes import statements_on
 from tasks.deploy import misfits
 from tasks.deploy.migrate import trigger_steps
 from tasks.derived import checking, deployment, records, sources
-from tasks.journal import entries, lookup, merges
+from tasks.journal import entries, lookup, merges, survey
 from tasks.operations import verification
 from tasks.projection import calendar, checkpoints, columns, projector_state, reconcile, rollups
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.projection.from_scratch import Refold
+from tasks.projection.parking import Failure
 from tasks.projection.projector_state import State
 from tasks.refold import chunks, rebuild_jobs
 from tasks.runtime.service import Service
@@ -112,7 +114,7 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
         found.left_behind += set(state.existing_tables) - declared
         if (own := shadows[projector.name]) is not None:
             found.projectors[projector.name] = ProjectorPlan(_why_rebuilt(service, projector, state, recorded))
-            _fold(service, projector, own, found.projectors[projector.name], everything)
+            list(_folding(service, projector, own, found.projectors[projector.name], everything))
     found.left_behind += records.of_all(database).keys() - service.registry.derived.keys()
     for derived in service.registry.derived.values() if None not in shadows.values() else ():
         _plan_derived(service, derived, ChainMap(*filter(None, shadows.values())), found, everything)
@@ -196,7 +198,7 @@ def _plan_derived(
     reason = deployment.why_filled(service, database, derived, record)
     reason = reason or (record and records.changes(service, derived, record).get("calendar")) or None
     every = sources.spans(_AsMigrated(database, shadows), derived, CHUNK_EVENTS)
-    step = 1 if everything else -(-len(every) // SAMPLED_CHUNKS)
+    step = _step(every, everything)
     changing = {*rollups.unkept(service, database), *(name for name, one in found.planned.items() if one.rebuild)}
     own = found.derived[derived.name] = ProjectorPlan(reason, whole=step == 1, tables={derived.name: TablePlan()})
     own.changing_inputs = [one.name for one in service.registry.upstream(derived.table) if one.name in changing]
@@ -211,6 +213,10 @@ def _plan_derived(
                 own.failures.append({"ordering_key": one.ordering_key, "key": list(key), "error": one.error})
 
 
+def _step(parts: Sized, everything: bool) -> int:
+    return 1 if everything else -(-len(parts) // SAMPLED_CHUNKS)
+
+
 def _count(name: str, changes: list[Change], found: ProjectorPlan) -> None:
     for one in verification.described(name, reconcile.Outcome(changes=changes)):
         table, kind = found.tables[one["table"]], {"missing": "appear", "changed": "change", "extra": "go"}[one["kind"]]
@@ -218,11 +224,12 @@ def _count(name: str, changes: list[Change], found: ProjectorPlan) -> None:
         table.examples += [{"kind": kind, "key": one["key"], "columns": one["columns"]}] if count <= _EXAMPLES else []
 
 
-def _fold(
+def _folding(
     service: Service, projector: Projector, shadows: dict[str, str], found: ProjectorPlan, everything: bool
-) -> None:
+) -> Generator[None]:
+    """Adds to `found`, and yields after each group of keys."""
     every = chunks.plan(service.database, projector, CHUNK_EVENTS)
-    step = 1 if everything else -(-len(every) // SAMPLED_CHUNKS)
+    step = _step(every, everything)
     found.whole, found.tables = step == 1, {table.name: TablePlan() for table in projector.tables}
     watchdog = Watchdog(service, projector)
     with watchdog.running(0):
@@ -233,6 +240,36 @@ def _fold(
                     watchdog.holding(tx),
                 ):
                     _compare(_AsMigrated(tx, shadows), Refold(service, projector, watchdog), projector, keys, found)
+                yield
+
+
+def changes_rows(service: Service, writer: Projector | Derived) -> bool:
+    """Whether this code gives other rows than the stored ones, or fails. It looks at every key until it knows."""
+    database = service.database
+    if isinstance(writer, Derived):
+        for span in sources.spans(database, writer, CHUNK_EVENTS):
+            for source_keys in checking.pages(database, writer, span):
+                with database.transaction(snapshot=True) as tx:
+                    checked = checking.compare(service, tx, writer, source_keys)
+                if checked.failures or any(checked.changes.values()):
+                    return True
+        return False
+    found = ProjectorPlan(None)
+    with closing(_folding(service, writer, {}, found, everything=True)) as groups:
+        return any(found.leaves_wrong_rows or found.failing_keys for _ in groups)
+
+
+def first_new_failure(service: Service, projector: Projector) -> Failure | None:
+    """In a sample of the keys, of one that is not parked. It reads no rows, so their tables need not fit."""
+    database, watchdog = service.database, Watchdog(service, projector)
+    every, parked = chunks.plan(database, projector, CHUNK_EVENTS), set(checkpoints.parked_keys(database, projector))
+    with watchdog.running(0):
+        for chunk in every[:: _step(every, everything=False)]:
+            keys, refold = set(survey.keys_between(database, *chunk, 0)) - parked, Refold(service, projector, watchdog)
+            refold.fold(database, dict.fromkeys(keys, entries.head(database)))
+            if refold.failures:
+                return next(iter(refold.failures.values()))
+    return None
 
 
 def _compare(tx: Statements, refold: Refold, projector: Projector, keys: list[str], found: ProjectorPlan) -> None:

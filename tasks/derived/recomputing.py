@@ -18,6 +18,7 @@ from tasks.derived.stages import Stage
 from tasks.derived.taking import Work
 from tasks.projection import history, outbox, rollups
 from tasks.projection.outbox import HISTORY
+from tasks.projection.parking import raised_at
 from tasks.refold import rebuild_jobs
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import ADVANCED
@@ -153,9 +154,9 @@ class Recomputation:
             last, earlier = self._stages[key][-1], self._failed.get(key)
             cause, entries = self._to_keep[key]() if self.record.watched else (last.cause, [])
             failed.record(tx, self._derived, key, last.inputs[0], error, cause, entries, earlier)
-        if new := len(self._errors.keys() - self._failed.keys()):
-            name = self._derived.name
-            log.error("%s failed on %s; see `projections dlq list --projector %s`", name, counted(new, "row"), name)
+        if new := [error for key, error in self._errors.items() if key not in self._failed]:
+            name, how = self._derived.name, f"{counted(len(new), 'row')}{raised_at(new[0])}"
+            log.error("%s failed on %s; see `projections dlq list --projector %s`", name, how, name)
             self._service.wake_after(tx, *self._service.registry.after_dead_letter)
 
     def _advance_fills(self, tx: Transaction) -> None:

@@ -47,8 +47,11 @@ class Report:
             self.reasons[position] = reason
 
 
-def reread(service: Service, event_type: str | None = None, *, apply: bool) -> Report:
-    """Without `apply` it writes nothing. If it is interrupted, what it has changed is still refolded."""
+def reread(service: Service, event_type: str | None = None, *, apply: bool, may_delete: bool = True) -> Report:
+    """Without `apply` it writes nothing. If it is interrupted, what it has changed is still refolded.
+
+    Without `may_delete`, a page of events in which one would be deleted is only counted.
+    """
     report = Report()
     for page in _changed(service, event_type, report):
         with service.database.transaction(snapshot=not apply) as tx:
@@ -57,7 +60,9 @@ def reread(service: Service, event_type: str | None = None, *, apply: bool) -> R
             types = {name for old, new in plan.changes for name in (old.event_type, new.event_type)}
             with_rows = service.registry.with_rows()
             affected = [one.name for one in with_rows if types & {*(one.event_types or ()), VOIDED, AMENDED}]
-            if locked and plan.changes:
+            if (plan.erased or plan.duplicates) and not may_delete:
+                affected = []
+            elif locked and plan.changes:
                 _store(service, tx, plan, affected)
                 locked.awaits_targets = corrections.any_waiting(tx)
                 locked.save(tx)

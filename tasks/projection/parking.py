@@ -1,9 +1,11 @@
 """Parking one key in one projector from its first failure, and releasing it. The caller holds the key's lane."""
 
 import logging
+import sysconfig
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from traceback import format_exception
+from pathlib import Path
+from traceback import extract_tb, format_exception
 from typing import Any
 
 from models.errors import storable
@@ -28,6 +30,11 @@ _OWN_WORDS = {
     "WorkerLost": "a fold ended its process",
 }
 _CAUSES_SHOWN = 3
+_NOT_THE_TEAMS = (
+    *(f"{Path(__file__).parents[2] / package}/" for package in ("models", "tasks", "workers")),
+    *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
+    "<",
+)
 
 _PARK = """
     INSERT INTO projection_engine.parked (projector, ordering_key, position, dead_letter_id, retry_at)
@@ -87,18 +94,25 @@ class Failure:
     traceback: str = ""
     refusal: str | None = None  # The reason to give if the event can still be rejected.
     counts: bool = True  # Only an event that fails alone uses up an attempt.
+    where: str = ""
 
     @classmethod
     def of(cls, ordering_key: str, position: int, error: BaseException) -> "Failure":
         lines = format_exception(error)
         refusal = storable(str(error))[:1000] if isinstance(error, Refused | UniqueViolation) else None
         summary = storable(f"{type(error).__name__}: {error}")[:1000]
-        return cls(ordering_key, position, summary, storable("".join(lines))[-20_000:], refusal)
+        return cls(ordering_key, position, summary, storable("".join(lines))[-20_000:], refusal, where=raised_at(error))
 
     @classmethod
     def crash(cls, ordering_key: str, position: int, *, alone: bool) -> "Failure":
         error = "WorkerLost: the process died or hung while folding this event"
         return cls(ordering_key, position, error, "No traceback: see the worker's log at the time.", counts=alone)
+
+
+def raised_at(error: BaseException) -> str:
+    """Words to append: the last line of the team's own code that the error went through. They name no user."""
+    own = [frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith(_NOT_THE_TEAMS)]
+    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
 
 
 def past_cap(service: Service, tx: Transaction, lane: Lane, keys: Sequence[str]) -> Sequence[str]:
@@ -150,8 +164,8 @@ def _park(tx: Transaction, lane: Lane, failure: Failure, position: int) -> float
         lane.parked.add(key)
         counters.count_error(lane.counters, record["event_type"], lane.projector.event_types or ())
         kind = failure.error.partition(":")[0]  # The rest may name the user, and no erasure reaches a log.
-        where = f"at position {failure.position} ({state})"
-        log.warning("%s failed %s with %r; see `projections dlq show %d`", name, where, kind, letter_id)
+        how = f"at position {failure.position} ({state}) with {kind!r}{failure.where}"
+        log.warning("%s failed %s; see `projections dlq show %d`", name, how, letter_id)
     return delay
 
 

@@ -1,5 +1,6 @@
 """What the database records of each projector, also of those that this process does not load."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from psycopg2.extras import Json
@@ -56,6 +57,16 @@ _SETTLE = """
     WHERE name = %(name)s;
     DELETE FROM projection_engine.time_marks WHERE projector = %(name)s AND latest = %(unordered)s
 """
+_FORGET = """
+    DELETE FROM projection_engine.checkpoints WHERE projector = %(name)s;
+    DELETE FROM projection_engine.parked WHERE projector = %(name)s;
+    DELETE FROM projection_engine.dead_letters WHERE projector = %(name)s AND state IN ('retrying', 'dead');
+    DELETE FROM projection_engine.time_marks WHERE projector = %(name)s;
+    DELETE FROM projection_engine.projectors WHERE name = %(name)s
+"""
+_DISOWN = (
+    "UPDATE projection_engine.projectors SET owners = owners - %(tables)s::text[] WHERE owners ?| %(tables)s::text[]"
+)
 _SET_DRIFT = "UPDATE projection_engine.projectors SET drift = greatest(CASE WHEN %s THEN drift END, %s) WHERE name = %s"
 
 
@@ -124,6 +135,16 @@ def add(tx: Statements, projector: Projector) -> None:
     owners = Json({table.name: table.owner for table in projector.tables})
     declared = {"name": projector.name, "version": projector.version, "lanes": projector.lanes, "owners": owners}
     tx.run(_ADD, declared | {"columns": sorted(projector.columns)})
+
+
+def disown(tx: Statements, tables: Collection[str]) -> None:
+    """They were dropped, and another projector may take their names."""
+    tx.run(_DISOWN, {"tables": list(tables)})
+
+
+def forget(tx: Statements, name: str) -> None:
+    """Its tables were dropped. If it comes back it is new, but the events that were discarded stay so."""
+    tx.run(_FORGET, {"name": name})
 
 
 def lock(tx: Transaction, name: str) -> State:

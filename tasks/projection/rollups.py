@@ -70,6 +70,12 @@ def remove_trigger(service: Service, rollup: Rollup, connection: sa.Connection) 
     connection.exec_driver_sql(triggers.drop(_trigger(service, rollup).name))
 
 
+def forget(tx: Statements, name: str) -> None:
+    """Its trigger and its record, if there is a rollup of that name."""
+    if tx.run("DELETE FROM projection_engine.rollups WHERE name = %s", [name]).rowcount:
+        tx.run(triggers.drop(f"rollup_{name}"))
+
+
 def mark_unfilled(tx: Statements, rollup: Rollup) -> None:
     tx.run(_SET_FILLED, [rollup.name, False])
 

@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping, Sequence
 from models.projection.driver import Decoded, time_order
 from models.projection.projector import Projector
 from tasks.db import arrays
-from tasks.db.database import Transaction
+from tasks.db.database import Statements, Transaction
 
 UNORDERED = "~"  # The watermark under a projector that needs no time order. It sorts after every event.
 
@@ -44,3 +44,7 @@ def record(tx: Transaction, projector: Projector, marks: Mapping[str, str]) -> N
 def forget(tx: Transaction, projector: Projector, keys: Collection[str]) -> None:
     if projector.time_order:
         tx.run(_FORGET, [projector.name, arrays.array(keys)])
+
+
+def forget_all(tx: Statements, projector: Projector) -> None:
+    tx.run("DELETE FROM projection_engine.time_marks WHERE projector = %s", [projector.name])

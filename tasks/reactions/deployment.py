@@ -17,7 +17,7 @@ from tasks.db.triggers import Step, Trigger
 from tasks.journal.entries import HEAD
 from tasks.outbox import records
 from tasks.projection import rollups, sink_letters
-from tasks.reactions.outbox import Declared, locked, sink_name, wake_up, why_fenced
+from tasks.reactions.outbox import Declared, Outbox, locked, sink_name, wake_up, why_fenced
 from tasks.reactions.sending import RETRY_NOW, WANTS_NO_MORE
 from tasks.runtime.service import Service
 
@@ -120,6 +120,10 @@ def _empty(tx: Statements, name: str) -> None:
     sink_letters.discard_all(tx, name)
 
 
+def deployed(tx: Statements) -> list[str]:
+    return tx.values("SELECT name FROM projection_engine.reactions")
+
+
 def stored_of(tx: Statements, name: str) -> dict[str, object] | None:
     return next(iter(tx.records(_STORED, [name])), None)
 
@@ -129,10 +133,22 @@ def set_paused(service: Service, name: str, paused: bool) -> None:
     with locked(service, declared(service, name)) as outbox:
         outbox.state["paused"] = paused
         if not paused:
-            problem = outbox.pace.problem
-            outbox.pace = replace(outbox.pace, wait=0, problem=problem and problem.removesuffix(WANTS_NO_MORE))
-            outbox.tx.run(RETRY_NOW, [name])
-            service.wake_after(outbox.tx, wake_up(name))
+            _end_waits(outbox)
+
+
+def after_edit(service: Service, reaction: Declared) -> None:
+    """Retries are due now. A notify also goes over every row, as for a new version, which sends nothing old."""
+    with locked(service, reaction) as outbox:
+        if not isinstance(reaction, Mirror):
+            outbox.state["backfill_after"] = ""
+        _end_waits(outbox)
+
+
+def _end_waits(outbox: Outbox) -> None:
+    problem = outbox.pace.problem
+    outbox.pace = replace(outbox.pace, wait=0, problem=problem and problem.removesuffix(WANTS_NO_MORE))
+    outbox.tx.run(RETRY_NOW, [outbox.reaction.name])
+    outbox.service.wake_after(outbox.tx, wake_up(outbox.reaction.name))
 
 
 @actions.recorded("resend")
@@ -152,12 +168,13 @@ def retire(service: Service, name: str) -> dict[str, object]:
         raise Problem(f"{name} is still declared; remove it from the code and deploy that first")
     if not stored_of(service.database, name):
         raise NotFound(f"there is no reaction {name!r}; see `projections reactions`")
-
-    def remove(connection: sa.Connection) -> None:
-        connection.exec_driver_sql(triggers.drop(f"reaction_{name}"))
-        _empty(tx := schema_changes.statements_on(connection), name)
-        tx.run(_FORGET, {"name": name})
-        records.forget(tx, sink_name(name))
-
-    schema_changes.apply(service.database, remove, schema_changes.DEADLINE_SECONDS, f"{name} was not retired")
+    failure = f"{name} was not retired"
+    schema_changes.apply(service.database, partial(remove, name), schema_changes.DEADLINE_SECONDS, failure)
     return {"reaction": name, "retired": True}
+
+
+def remove(name: str, connection: sa.Connection) -> None:
+    connection.exec_driver_sql(triggers.drop(f"reaction_{name}"))
+    _empty(tx := schema_changes.statements_on(connection), name)
+    tx.run(_FORGET, {"name": name})
+    records.forget(tx, sink_name(name))

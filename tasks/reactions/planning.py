@@ -1,5 +1,6 @@
 """From the recorded states of rows to what must be sent. It needs no receiver, so it goes on through any outage."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from tasks.db import arrays, rows
 from tasks.outbox import asking
 from tasks.projection.parking import Failure
 from tasks.reactions.outbox import THE_ROW, Outbox, Planned, Settled, key_of
+
+log = logging.getLogger(__name__)
 
 STATES_AT_A_TIME = 2000
 
@@ -228,6 +231,8 @@ def _plan_messages(outbox: Outbox, histories: dict[_Place, _History]) -> None:
     outbox.settle(passed := [pair for pair, _ in settled.items() - before.items()], "passed")
     outbox.counts["passed"] += len(passed)
     failures = {place: one.failure for place, one in histories.items() if one.failure}
+    for where in {one.where for one in failures.values()}:
+        log.error("the messages of %s failed on a row%s; see `projections dlq list`", outbox.reaction.name, where)
     for one in _planned_for(outbox, list(failures)) if failures else ():
         if one.name == THE_ROW:
             failure = failures[one.ordering_key, one.row_digest]

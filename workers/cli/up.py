@@ -9,6 +9,7 @@ from contextlib import suppress
 import click
 
 from workers.cli.output import print_fields
+from workers.local.reload.stack import ReloadingStack
 from workers.local.stack.interrupts import interrupt_on_signals
 from workers.local.stack.stack import Stack
 from workers.logs import configure_logging
@@ -18,7 +19,9 @@ log = logging.getLogger(__name__)
 
 
 @click.command()
-def up() -> None:
+@click.option("--reload", is_flag=True, help="Apply each edit to your modules or .env, and rebuild what it changes.")
+@click.option("--disposable-database", is_flag=True, help="Let --reload drop and rebuild read models in DATABASE_URL.")
+def up(reload: bool, disposable_database: bool) -> None:
     """Run PostgreSQL, Redis, the workers, beat, the console and Flower, and the bridge if Pub/Sub is configured.
 
     It stays in the foreground and restarts whatever dies; Ctrl-C stops it all. The data is kept in
@@ -28,9 +31,16 @@ def up() -> None:
     configure_logging(settings)
     log.setLevel(logging.INFO)  # The addresses are wanted at any LOG_LEVEL.
     interrupt_on_signals()
-    with suppress(KeyboardInterrupt), Stack(settings, quiet=False) as stack:
+    stack = ReloadingStack(settings, disposable_database) if reload else Stack(settings, quiet=False)
+
+    def announce() -> None:
         _announce(stack, addresses(stack, own_token=settings.api_token is None))
+
+    with suppress(KeyboardInterrupt), stack:
         with suppress(KeyboardInterrupt):
+            if isinstance(stack, ReloadingStack):
+                stack.follow_edits(announce)
+            announce()
             while True:
                 signal.pause()
         log.info("Stopping; the data stays in %s", stack.folder)

@@ -203,6 +203,8 @@ def test_events_that_come_under_one_key_and_id_are_sorted_out_as_at_the_append(s
     )
     site.append([first, of_user("bob", event_id="1", title="conflict"), from_source("/d", other_source)])
     site.append([repeat := of_user("cy", event_id="1")])
+    site.configure(EVENT_TYPE_PREFIXES="progress.")
+    assert reread.reread(site.service, apply=True, may_delete=False).duplicates == 1  # And it is left for the next.
     report = reread_with(site, "progress.")
     assert (report["changed"], report["duplicates"]) == ({"VocabularyItemCreated": 2}, 1)
     assert "an event with other content" in report["reasons"]["2"] and titles(site) == {"cat": "d"}

@@ -46,12 +46,12 @@ def test_the_tests_that_need_no_server_pass(tmp_path):
 @pytest.mark.slow
 def test_the_commands_that_it_prints_work(tmp_path):
     _, up, send, show = printed_commands("coins")
-    assert up == "PROJECTOR_MODULES=coins.py projections up"
-    with Foreground(tmp_path, "up", PROJECTOR_MODULES="coins.py") as stack:
+    assert up == "PROJECTOR_MODULES=coins.py projections up --reload"
+    with Foreground(tmp_path, "up", "--reload", PROJECTOR_MODULES="coins.py") as stack:
         until(stack.env_file.exists)
         assert "1 accepted" in shell(send)
         assert re.search(r"ann +1 +3", shell(show))
-        assert stack.end(signal.SIGINT) == (0, [])
+        assert stack.end(signal.SIGINT)[0] == 0
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import uuid
 
 import pytest
 
+from tasks.deploy import plan as planning
 from tests.events import recalled
 
 FIRST = """
@@ -97,3 +98,16 @@ def test_an_index_that_cannot_hold_a_stored_row_is_an_obstacle(site, index, caus
     site.cli("erase", "other", "--yes")
     site.cli("plan")
     site.cli("migrate")
+
+
+def test_a_reload_finds_a_change_of_one_key_that_no_sample_would_reach(site, monkeypatch):
+    monkeypatch.setattr(planning, "CHUNK_EVENTS", 1)
+    monkeypatch.setattr(planning, "SAMPLED_CHUNKS", 1)
+    site.load(module(site, FIRST))
+    site.append([recalled(user) for user in QUALITIES])
+    site.project()
+    for user, differs in (("nobody", False), ("same", True)):
+        edited = site.connect(
+            PROJECTOR_MODULES=str(module(site, FIRST.replace("+= 1", f"+= 1 + (event.user_id == {user!r})")))
+        )
+        assert planning.changes_rows(edited, edited.registry.projector("tally")) == differs

@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from threading import RLock, Thread
@@ -45,6 +45,7 @@ class Child:
         self.command = command
         self.environment = environment
         self.log = self.folder / f"{name}.log" if quiet else None
+        self.popen: Callable[..., Any] = subprocess.Popen
         self._record = self.folder / f"{name}.process"
         self._process: subprocess.Popen[bytes] | None = None
         self._guard: subprocess.Popen[bytes] | None = None
@@ -177,7 +178,7 @@ class Child:
         shared = None if sys.stderr.isatty() else subprocess.PIPE
         with self.log.open("ab") if self.log else nullcontext(shared) as log:
             errors = None if log is None else subprocess.STDOUT
-            self._process = subprocess.Popen(
+            self._process = self.popen(
                 command, stdin=stdin, stdout=log, stderr=errors, process_group=self._guard.pid, **options
             )
         if self._process.stdout:

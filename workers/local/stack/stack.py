@@ -69,13 +69,8 @@ class Stack:
             cleanup.enter_context(locked(self.folder))
             self._set(api_token=self.settings.api_token or self._saved("api-token"))
             self._set(token_secrets=self.settings.token_secrets or (self._saved("token-secret"),))
-            servers = self._own_servers()
-            self.service = connect(self.settings)
-            self.environment = child_environment(self.settings, self._inherited)
-            self._start(servers, cleanup)
-            cleanup.enter_context(supervising(self.children.values()))
+            self._run(self._own_servers(), cleanup)
             cleanup.callback(self.env_file.unlink, missing_ok=True)
-            write_private(self.env_file, env_file_text(self.settings, self.urls))
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -104,17 +99,31 @@ class Stack:
         self._set(**{name: SecretStr(server.url) for name, server in needed.items()})
         return {server.name: server for server in needed.values()}
 
-    def _start(self, servers: Mapping[str, Child], cleanup: ExitStack) -> None:
+    def _write_env_file(self) -> None:
+        write_private(self.env_file, env_file_text(self.settings, self.urls))
+
+    def _own_processes(self) -> list[Child]:
         children = [self._child(name, command) for name, command in self._commands.items()]
         web = {child.name: child for child in children if isinstance(child, WebServer)}
         if web.keys() == set(WEB):  # For the console's link.
             web["api"].environment = {**self.environment, "FLOWER_URL": web["flower"].url}
+        return children
+
+    def _run(self, servers: Mapping[str, Child], cleanup: ExitStack) -> None:
+        self.service = connect(self.settings)
+        self.environment = child_environment(self.settings, self._inherited)
+        children = self._own_processes()
         self._start_server(servers.get("redis"), cleanup)
         self._launch([child for child in children if child.name in _NEED_NO_DATABASE], cleanup)
         self._start_server(servers.get("postgres"), cleanup)
         cleanup.callback(self.service.database.close)
         interruptibly(lambda: migrate(self.service))
         self._launch(children, cleanup)
+        self._wait_until_ready(children)
+        cleanup.enter_context(supervising(self.children.values()))
+        self._write_env_file()
+
+    def _wait_until_ready(self, children: Sequence[Child]) -> None:
         for child in children:
             if child.name == "worker":
                 self._wait_until_consuming(child)

@@ -1,0 +1,79 @@
+"""The second step of a reload, once only the new code runs: rebuild what it would have made otherwise.
+
+It compares rows, not code, so it needs no record of earlier code, and sees an edit wherever that was made.
+"""
+
+import logging
+from collections.abc import Iterator
+from time import sleep
+
+from models.plurals import counted
+from tasks.deploy import plan
+from tasks.derived import failed, records
+from tasks.operations.reread import reread
+from tasks.projection import checkpoints, parking, projector_state, watermarks
+from tasks.reactions import deployment as reactions
+from tasks.refold import rebuild_jobs, retries
+from tasks.runtime.service import Service
+from workers.local.reload.deploying import REBUILDING, own_projectors
+
+log = logging.getLogger(__package__)
+
+_POLL_SECONDS = 0.05
+_EDITED = "its code gives other rows"
+
+
+def refresh(service: Service) -> None:
+    database, registry = service.database, service.registry
+    for reaction in registry.reactions.values():
+        reactions.after_edit(service, reaction)
+    rebuilt = {*_start_rebuilds(service), *_reread(service)}
+    while any(_can_end(service, one) for one in rebuild_jobs.progress(database)):
+        sleep(_POLL_SECONDS)
+    for projector in registry.with_rows():
+        for key in checkpoints.parked_keys(database, projector) if projector.name not in rebuilt else ():
+            retries.attempt(service, projector, key)
+        if parked := checkpoints.parked_keys(database, projector):
+            cause = ", ".join(parking.in_own_words(parking.causes(database, projector)))
+            log.error("%s has parked %s, as %s", projector.name, counted(len(parked), "key"), cause)
+    log.info("Up to date")
+
+
+def _start_rebuilds(service: Service) -> Iterator[str]:
+    database, own = service.database, own_projectors(service)
+    states = projector_state.of_all(database)
+    for projector in dict.fromkeys([*own, *service.registry.with_rows()]):
+        owed = states[projector.name].rebuild_owed  # Earlier code may have done part of it.
+        if owed or (projector in own and plan.changes_rows(service, projector)):
+            with database.transaction() as tx:
+                checkpoints.lock_all(service, tx, projector.name)
+                rebuild_jobs.owe(service, tx, projector, owed or _EDITED)
+            if not owed:
+                log.info(REBUILDING, projector.name, _EDITED)
+            yield projector.name
+        elif not projector.time_order:
+            watermarks.forget_all(database, projector)  # They would be stale if it went back to time order.
+    for name, derived in service.registry.derived.items():
+        if failed.counts(database, name)[0] or plan.changes_rows(service, derived):
+            rebuild_jobs.request(service, [name])
+            log.info(REBUILDING, name, _EDITED)
+            yield name
+
+
+def _reread(service: Service) -> list[str]:
+    """An unfinished reader must not cost an event, so whatever would delete one is left to the command."""
+    report = reread(service, apply=True, may_delete=False)
+    if deleted := report.erased + report.duplicates:
+        log.warning(
+            "Not all stored events were read again, since that would delete %s as repeated or erased; "
+            "`projections events reread` does so",
+            counted(deleted, "event"),
+        )
+    for name in report.projectors:
+        log.info(REBUILDING, name, "stored events are read differently")
+    return report.projectors
+
+
+def _can_end(service: Service, rebuild: rebuild_jobs.Rebuild) -> bool:
+    """That of a paused derived table waits for the operator."""
+    return not ((record := records.of(service.database, rebuild["projector"])) and record.paused)
