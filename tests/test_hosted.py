@@ -8,7 +8,7 @@ import pytest
 
 from tasks.deploy.migrate import migrate
 from tasks.operations import sweep
-from tests.databases import administer, copy_of
+from tests.deploy.vm import existing_database
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import recalled
@@ -55,21 +55,12 @@ INVALID_INDEXES = "SELECT relname FROM pg_index JOIN pg_class ON oid = indexreli
 
 @pytest.fixture
 def site(postgres_server, redis_server, tmp_path):
-    """Its role has what docs/deployment.md asks for, and does not own the database."""
-    role = f"service_{uuid.uuid4().hex}"
-    administer(postgres_server, f"CREATE ROLE {role} LOGIN PASSWORD 'hosted'")
-    with copy_of(postgres_server, "template0") as url:
-        address, name = url.partition("@")[2], url.rpartition("/")[2]
-        with closing(psycopg2.connect(url)) as provider, provider:
-            provider.cursor().execute(f"""
-                CREATE PUBLICATION everything FOR ALL TABLES;
-                GRANT CREATE ON DATABASE {name} TO {role}; GRANT CREATE ON SCHEMA public TO {role};
-                REVOKE TEMPORARY ON DATABASE {name} FROM PUBLIC
-            """)
-        urls = {"DATABASE_URL": f"postgresql://{role}:hosted@{address}", "REDIS_URL": redis_server.url}
+    """Its role has only what docs/vm.md gives it, and the read models are in a schema of their own."""
+    with existing_database(postgres_server, "CREATE PUBLICATION everything FOR ALL TABLES") as database:
+        urls = {"DATABASE_URL": database.url("projection_service"), "REDIS_URL": redis_server.url}
         with closing(Site(tmp_path / "hosted", **urls)) as site:
             site.service.cache.flushall()
-            assert site.value("SHOW is_superuser") == "off"
+            assert site.sql("SELECT current_setting('is_superuser'), current_schema()") == [("off", "read_models")]
             yield site
 
 

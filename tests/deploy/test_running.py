@@ -2,12 +2,14 @@
 
 import json
 import re
+import shutil
 from contextlib import ExitStack, contextmanager
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests import events
+from tests.deploy import vm
 from tests.deploy.containers import Container, get
 from tests.deploy.roles import COMPOSE_VARIABLES, Secret, alerts, cloud_run_roles, compose_roles
 from tests.doubles.bigquery import BigQueryDouble
@@ -141,3 +143,30 @@ def test_cloud_run_s_api_takes_a_device_s_event_and_only_the_other_server_stream
             assert answer(api.get("/api/status"))["subscription_connected"] is None
         check_the_logs_are_json(services)
         check_each_probe_fails_with_its_process(services)
+
+
+def test_the_systemd_units_run_in_an_app_s_database_as_the_how_to_says(postgres_server, site):
+    """The bridge's command is the one that the local stack runs."""
+    (folder := site.folder / "run").mkdir()
+    shutil.copy(ROOT / "examples/leaderboard.py", folder)
+    roles = vm.units()
+    assert roles.pop("bridge").command == ["projections", "bridge"]
+    with vm.existing_database(postgres_server) as database, ExitStack() as cleanup:
+        ours = {"DATABASE_URL": database.url("projection_service"), "REDIS_URL": site.variables["REDIS_URL"]}
+        units = containers_of(roles, site, ours | {"API_TOKEN": TOKEN, "TOKEN_SECRETS": SECRETS[0]})
+        units.pop("migrate").run_to_its_end()
+        for unit in units.values():
+            cleanup.callback(unit.kill)
+            unit.launch()
+        database.run("app_owner", vm.LET_THE_APP_IN)
+        units["api"].wait_until_ready()
+        with client(f"http://127.0.0.1:{units['api'].port}", TOKEN) as api:
+            answer(api.post("/api/events", json=events.recalled("ann", quality=4)))
+            until(lambda: database.run("app_user", "SELECT user_id FROM read_models.weekly_leaderboard") == [("ann",)])
+            until(lambda: api.get("/health").json()["status"] == "healthy")
+        assert database.run("app_user", "SELECT total_reviews FROM read_models.user_progress_view") == [(1,)]
+        check_the_logs_are_json(units)
+        for unit in units.values():
+            unit.ask_to_stop()
+        until(lambda: not any(unit.running for unit in units.values()))
+        assert {unit.status for unit in units.values()} <= {0, -15}
