@@ -45,7 +45,9 @@ def check_for_migration(tx: Statements) -> None:
         if place.schemas != [place.found_in]:
             raise _refusal(tx, place)
     schemas = sorted({one.schemas[0] for one in places}) or tx.values(_FIRST_SCHEMA)
-    if schemas and (current := tx.value("SELECT quote_ident(current_schema())")) not in schemas:
+    if not (current := tx.value("SELECT quote_ident(current_schema())")) and not schemas:
+        raise Problem(f"{_path(tx)}, which has no schema that exists and on which the role has USAGE")
+    if schemas and current not in schemas:
         raise Problem(
             f"the read models are in the schema {schemas[0]}, but {_path(tx)}, which would create new tables in "
             f"{current or 'no schema'}; {_cure(schemas[0])}"

@@ -158,10 +158,10 @@ def test_the_systemd_units_run_in_an_app_s_database_as_the_how_to_says(postgres_
         for unit in units.values():
             cleanup.callback(unit.kill)
             unit.launch()
-        database.run("app_owner", vm.LET_THE_APP_IN)
+        database.run("app_owner", vm.LET_THE_APP_IN + vm.LET_THE_APP_RECORD)
         units["api"].wait_until_ready()
         with client(f"http://127.0.0.1:{units['api'].port}", TOKEN) as api:
-            answer(api.post("/api/events", json=events.recalled("ann", quality=4)))
+            database.run("app_user", f"SELECT projection_engine.record('{json.dumps(events.recalled('ann'))}')")
             until(lambda: database.run("app_user", "SELECT user_id FROM read_models.weekly_leaderboard") == [("ann",)])
             until(lambda: api.get("/health").json()["status"] == "healthy")
         assert database.run("app_user", "SELECT total_reviews FROM read_models.user_progress_view") == [(1,)]

@@ -13,6 +13,8 @@ from tests.site import ROOT
 
 PAGE = (ROOT / "docs/vm.md").read_text()
 SET_UP, LET_THE_APP_IN = re.findall(r"```sql\n(.*?)```", PAGE, re.DOTALL)
+_INBOX = (ROOT / "docs/inbox.md").read_text()
+LET_THE_APP_RECORD = re.search(r"```sql\n(GRANT.*?)```", _INBOX, re.DOTALL)[1].replace("TO app;", "TO app_user;")
 SETTINGS = dict(line.split("=", 1) for line in re.search(r"```ini\n(.*?)```", PAGE, re.DOTALL)[1].splitlines())
 
 

@@ -77,3 +77,9 @@ def test_a_rollup_whose_trigger_looks_in_a_renamed_schema_is_named_and_mended(si
     assert "the rollup item_difficulty may be wrong" in site.cli("status").stdout
     site.cli("migrate")
     assert site.value("SELECT learners FROM item_difficulty") == 1
+
+
+def test_a_first_migration_says_when_the_search_path_has_no_schema_that_it_may_use(new_site):
+    site = new_site(migrated=False)
+    site.variables["DATABASE_URL"] += "?options=-csearch_path%3Dmissing"
+    assert "has no schema that exists and on which the role has USAGE" in site.cli("migrate", status=1).stderr
