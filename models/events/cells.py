@@ -21,6 +21,7 @@ ROW = "projections_csv"  # The separator between its cells.
 FAULT = "projections_csv_fault"  # Why it must be rejected.
 
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
+_MAY_BE_NO_TEXT = re.compile(rf"[\[{{]|(?:[0-9.,e+-]++|{'|'.join(_TRUTH)})\Z", re.IGNORECASE)
 _WHOLE = re.compile(r"[+-]?[0-9]{1,30}")
 _FRACTION = re.compile(r"[+-]?[0-9]{1,100}(?:[.,][0-9]{1,100})?(?:[eE][+-]?[0-9]{1,3})?")
 _MAY_BE_THOUSANDS = re.compile(r"[+-]?[1-9][0-9]{0,2}([.,])[0-9]{3}")
@@ -30,11 +31,13 @@ _MISSING = re.compile(r"(\w+) is missing(?:; protobuf's .*)?")
 _NOT_NESTED = re.compile(r'\w+ must be (?:a list|an object), not ".*')
 
 
-def typed(declared: Fields, sent: Mapping[str, Any], separator: str) -> dict[str, Any]:
-    """The fields as JSON would have them. A cell in no known form stays, for the codec to reject with its reason."""
+def typed(declared: Fields, sent: dict[str, Any], attributes: Mapping[str, str] | None) -> dict[str, Any]:
+    """A row's fields as JSON would have them. A cell in no known form stays, for the codec to reject."""
+    if not attributes or (separator := attributes.get(ROW)) is None:
+        return sent
     fields = dict(sent)
     for name, value in sent.items():
-        if isinstance(value, str) and name in declared.kinds:
+        if isinstance(value, str) and name in declared.kinds and _MAY_BE_NO_TEXT.match(value):
             try:
                 fields[name] = _value(declared.kinds[name], name, value, separator)
             except Invalid as invalid:

@@ -132,8 +132,8 @@ class Parser:
             if attributes and not unread and attributes[ALREADY_READ] == VERBATIM:
                 event_type = type_in((fields := fields_of(text)).get("event_type"))
                 return batch.valid.append(self._checked(message, text, event_type, fields, (), batch.received_at))
-            is_row = attributes and cells.ROW in attributes
-            if not is_row and (parsed := self._plain(message, text, attribute, batch.received_at)):
+            quick = self._plain_row if attributes and cells.ROW in attributes else self._plain
+            if parsed := quick(message, text, attribute, batch.received_at):
                 return batch.valid.append(parsed)
             values = values_of(attributes) if attributes else {}
             if not text and "specversion" in (context := context_in(values)):  # A CloudEvent's data is optional.
@@ -201,14 +201,25 @@ class Parser:
         except (msgspec.DecodeError, Invalid):
             return None
 
+    def _plain_row(self, message: Message, text: str, attribute: str | None, received_at: datetime) -> Parsed | None:
+        """The quick way, for a CSV row that is plain once its cells have their kinds."""
+        with suppress(Invalid):
+            sent = as_object(exact_value_of(text))
+            plain = cells.typed(self.types.fields(str(attribute or sent.get("event_type"))), sent, message.attributes)
+            if parsed := self._plain(
+                message, text if plain == sent else text_of(encoded(plain)), attribute, received_at
+            ):
+                parsed.rewritten = parsed.text is not text
+            return parsed
+        return None
+
     def _in_any_form(self, message: Message, text: str, document: dict[str, Any], received_at: datetime) -> Parsed:
         sent = Unwrapped(document, message.attributes or {}, self.types)
         if (event_type := sent.event_type) is None:
             raise Invalid("event_type is missing")
         declared, event_class = self.types.fields(event_type), self.codec.classes.get(event_type)
         upcast = upcaster_of(event_class) if event_class else None
-        if message.attributes and cells.ROW in message.attributes:
-            sent.fields = cells.typed(declared, sent.fields, message.attributes[cells.ROW])
+        sent.fields = cells.typed(declared, sent.fields, message.attributes)
 
         def respelled(names: Collection[str]) -> Parsed:
             spelling = Respelling(self._calendar)

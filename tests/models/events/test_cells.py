@@ -37,7 +37,12 @@ CELLS = {"event_type": "Ordered", "event_id": "1", "occurred_at": "2025-01-06 09
 
 
 def read(separator=",", **cells):
-    return PARSER.parse(Message(json.dumps(CELLS | {"count": "1"} | cells).encode(), {ROW: separator})).event
+    """A time as PostgreSQL prints it needs the slow way, and a plain one does not. Both must agree."""
+    slow, quick = (CELLS | {"count": "1"} | at | cells for at in ({}, {"occurred_at": "2025-01-06T09:00:00Z"}))
+    parsed = PARSER.parse(Message(json.dumps(quick).encode(), {ROW: separator}))
+    assert parsed.event == PARSER.parse(Message(json.dumps(slow).encode(), {ROW: separator})).event
+    assert parsed.rewritten and parsed.event == PARSER.codec.decode(parsed.event_type, parsed.text)
+    return parsed.event
 
 
 @pytest.mark.parametrize(
