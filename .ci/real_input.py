@@ -152,9 +152,12 @@ def other_forms(through_pubsub):
         require(not stack.service.database.rows("SELECT FROM projection_engine.rejected"), "a shape was rejected")
         entrance = "through Pub/Sub" if double else "by file"
         print(f"shapes, corrections and identities, {entrance}: {compare(stack, plain, *corrections)}", flush=True)
+        if not double:
+            identities_in_any_order(stack, plain, *corrections)
+            the_log_as_it_is(stack)
 
 
-def identities_in_any_order(scratch):
+def identities_in_any_order(stack, *earlier):
     """Each order has users of its own, and arrives an event at a time, so one service can take them all."""
     events = list(map(json.loads, (SHARED / "cases/identities.jsonl").read_text().splitlines()))
     orders = [events[::-1], *(Random(seed).sample(events, len(events)) for seed in range(ORDERS - 1))]
@@ -163,14 +166,12 @@ def identities_in_any_order(scratch):
         for number, order in enumerate(orders)
     ]
     rounds = [[json.dumps(one).encode() for one in turn] for turn in zip(*renamed, strict=True)]
-    (log := Path(scratch, "identities.jsonl")).write_bytes(b"\n".join(chain(*rounds)))
-    with running(0, through_pubsub=False) as (stack, _):
-        for lines in rounds:
-            require(not intake.append(stack.service, map(Message, lines)).rejections, "an identity was rejected")
-        run(stack, *PROJECTIONS, "ingest", ACCEPTED, "--wait")
-        run(stack, *PROJECTIONS, "verify")
-        print(f"identities in {ORDERS} orders: {compare(stack, log)}", flush=True)
-        the_log_as_it_is(stack)
+    (log := stack.folder / "identities.jsonl").write_bytes(b"\n".join(chain(*rounds)))
+    for lines in rounds:
+        require(not intake.append(stack.service, map(Message, lines)).rejections, "an identity was rejected")
+    run(stack, *PROJECTIONS, "wait")
+    run(stack, *PROJECTIONS, "verify")
+    print(f"identities in {ORDERS} orders: {compare(stack, *earlier, log)}", flush=True)
 
 
 def the_log_as_it_is(stack):
@@ -195,7 +196,6 @@ def main():
         runs = [(in_order, 0, False), (in_order, 4, True), (scrambled, 0, True), (scrambled, 4, False)]
         for number, (log, day_starts_at, through_pubsub) in enumerate(runs):
             one_run(log, cases, day_starts_at, through_pubsub, then_damage=not number)
-        identities_in_any_order(scratch)
     for through_pubsub in (False, True):
         other_forms(through_pubsub)
 
