@@ -13,7 +13,7 @@ _TABLE = """
         event text NOT NULL,
         erased_keys text[]
     ) WITH (vacuum_truncate = off);
-    CREATE INDEX inbox_by_transaction ON projection_engine.inbox (xid, id);
+    CREATE INDEX inbox_by_transaction ON projection_engine.inbox (xid);
     CREATE INDEX inbox_of_the_erased ON projection_engine.inbox (id) WHERE erased_keys IS NOT NULL
 """
 # The parser lets a plain name win, so filling one in must not hide an id or a time that came in another form. Those are
@@ -32,19 +32,24 @@ _RECORD = """
             RAISE null_value_not_allowed USING MESSAGE = 'projection_engine.record was given NULL in place of an event';
         END IF;
         IF jsonb_typeof(event) = 'object' AND (event_id IS NULL OR NOT has_time) THEN
-            WITH outer_fields AS (
-                SELECT translate(lower(key COLLATE "C"), '_-', '') AS name, value FROM jsonb_each(event)
-            ), fields AS (
-                SELECT name, value, 0 AS depth FROM outer_fields
-                UNION ALL SELECT translate(lower(own.key COLLATE "C"), '_-', ''), own.value, 1
-                FROM outer_fields, jsonb_each(value) own
-                WHERE jsonb_typeof(outer_fields.value) = 'object' AND (name IN ('metadata', 'data', 'payload')
-                    OR (SELECT count(*) FROM outer_fields) = 1)
-            )
-            SELECT (array_agg(value ORDER BY name = 'id', depth)
-                    FILTER (WHERE name = 'eventid' OR name = 'id' AND NOT is_typed))[1],
-                   bool_or(name = 'occurredat' OR name = 'time' AND NOT is_typed)
-            INTO event_id, has_time FROM fields WHERE value <> 'null';
+            -- The query takes twice as long as all the rest, and most events have nothing for it to find.
+            IF NOT is_typed
+                OR (event - 'event_id' - 'occurred_at')::text COLLATE "C" ~* '"(event[_-]*id|occurred[_-]*at)"'
+            THEN
+                WITH outer_fields AS (
+                    SELECT translate(lower(key COLLATE "C"), '_-', '') AS name, value FROM jsonb_each(event)
+                ), fields AS (
+                    SELECT name, value, 0 AS depth FROM outer_fields
+                    UNION ALL SELECT translate(lower(own.key COLLATE "C"), '_-', ''), own.value, 1
+                    FROM outer_fields, jsonb_each(value) own
+                    WHERE jsonb_typeof(outer_fields.value) = 'object' AND (
+                        name IN ('metadata', 'data', 'payload') OR (SELECT count(*) FROM outer_fields) = 1)
+                )
+                SELECT (array_agg(value ORDER BY name = 'id', depth)
+                        FILTER (WHERE name = 'eventid' OR name = 'id' AND NOT is_typed))[1],
+                       bool_or(name = 'occurredat' OR name = 'time' AND NOT is_typed)
+                INTO event_id, has_time FROM fields WHERE value <> 'null';
+            END IF;
             IF event_id IS NULL THEN
                 event_id := to_jsonb(gen_random_uuid());
                 event := event || jsonb_build_object('event_id', event_id);

@@ -15,14 +15,15 @@ SINCE = "SELECT recorded_at FROM projection_engine.inbox ORDER BY id"
 
 # A page starts at the first entry of the transactions that have ended since the last one. Starting at the table's first
 # would be right too, but while any transaction stays open, that passes over every entry deleted since it began.
+# `id + 0` keeps the planner from looking for that minimum along the primary key.
 _READ = Frequent(f"""
     WITH snapshots AS (SELECT %(seen)s::pg_snapshot AS seen, pg_current_snapshot() AS now), ended AS (
         SELECT id FROM projection_engine.inbox
         WHERE xid >= (SELECT pg_snapshot_xmax(seen)::text::bigint FROM snapshots)
           AND xid < (SELECT pg_snapshot_xmax(now)::text::bigint FROM snapshots)
-        UNION ALL
-        SELECT (SELECT id FROM projection_engine.inbox WHERE xid = open::text::bigint ORDER BY xid, id LIMIT 1)
-        FROM snapshots, pg_snapshot_xip(seen) open WHERE pg_visible_in_snapshot(open, now)
+        UNION ALL SELECT id FROM projection_engine.inbox WHERE xid = ANY(ARRAY(
+            SELECT open::text::bigint FROM snapshots, pg_snapshot_xip(seen) open WHERE pg_visible_in_snapshot(open, now)
+        ))
     ), page AS (
         SELECT *, row_number() OVER by_id <= %(most)s::int
                   AND sum(octet_length(event)) OVER by_id - octet_length(event) < {_PAGE_BYTES} AS fits

@@ -14,6 +14,6 @@ Table(
     required("recorded_at", TIME, func.clock_timestamp()),
     required("event", Text),
     Column("erased_keys", sa.ARRAY(Text)),
-    Index("inbox_by_transaction", "xid", "id"),
+    Index("inbox_by_transaction", "xid"),
     Index("inbox_of_the_erased", "id", postgresql_where="erased_keys IS NOT NULL"),
 )
