@@ -1,26 +1,16 @@
 """The tests' PostgreSQL, which is tuned to make and drop a database for each test."""
 
-import hashlib
-import hmac
 import shutil
 import tempfile
 import uuid
-from base64 import b64encode
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
 import psycopg2
 
-from workers.local.stack.servers import Postgres
+from workers.local.testing.postgres import QuickPostgres
 
-# Without fsync, a commit still survives `kill -9` of the server, though not a crash of the machine.
-SETTINGS = {
-    "fsync": "off",
-    "full_page_writes": "off",
-    "shared_buffers": "32MB",  # Making and dropping a database each scan all of them.
-    "max_wal_size": "128MB",
-}
 MEMORY = Path("/dev/shm")
 ROOM_NEEDED = 2**30  # A container's /dev/shm often holds only 64 MB.
 
@@ -30,22 +20,12 @@ def disposable_postgres():
     """It keeps its files in memory where there is room, which halves the cost of a database."""
     in_memory = MEMORY.is_dir() and shutil.disk_usage(MEMORY).free > ROOM_NEEDED
     with tempfile.TemporaryDirectory(prefix="projections-tests-", dir=MEMORY if in_memory else None) as folder:
-        server = Postgres(Path(folder), **SETTINGS)
+        server = QuickPostgres(Path(folder))
         server.start()
         try:
-            administer(server, f"ALTER ROLE CURRENT_USER PASSWORD '{_quick_verifier(server.password)}'")
             yield server
         finally:
             server.stop()  # A server that is killed leaves its shared memory behind.
-
-
-def _quick_verifier(password):
-    """The password as SCRAM stores it (RFC 5802), with one round of hashing. The usual 4,096 double a login's cost."""
-    salt = b"salt"
-    salted = hashlib.pbkdf2_hmac("sha256", password.encode(), salt, 1)
-    client_key, server_key = (hmac.digest(salted, name, "sha256") for name in (b"Client Key", b"Server Key"))
-    parts = (b64encode(part).decode() for part in (salt, hashlib.sha256(client_key).digest(), server_key))
-    return "SCRAM-SHA-256$1:{}${}:{}".format(*parts)
 
 
 def administer(server, sql):

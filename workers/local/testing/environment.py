@@ -21,6 +21,7 @@ _DEFAULTS = {
     "WORKER_COUNT": "1",
     "FLUSH_INTERVAL_SECONDS": "1",
     "VERIFY_INTERVAL_SECONDS": "0",
+    "TIMING__RUNNER_TICK": "0.2",
     "LOG_LEVEL": "warning",
     "PYTHONUNBUFFERED": "1",
     # A busy machine must not pass for an outage.

@@ -25,14 +25,14 @@ from tasks.reactions.outbox import sink_name
 from workers.bootstrap import connect
 from workers.http import tokens
 from workers.local.stack.ports import LOOPBACK, listens
-from workers.local.stack.servers import Postgres, Redis
+from workers.local.stack.servers import Redis
 from workers.local.testing import clock, environment, processes, reading, waiting
+from workers.local.testing.postgres import QuickPostgres
 from workers.local.testing.receiver import Receiver
 from workers.local.testing.snapshot import Snapshot
 from workers.settings import load_settings
 
 _START_SECONDS = 120
-_POSTGRES = {"fsync": "off", "full_page_writes": "off", "shared_buffers": "32MB"}
 _END_SESSIONS = """
     SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity
     WHERE application_name = %s AND pid <> pg_backend_pid()
@@ -47,7 +47,7 @@ class Host:
         self._test = ExitStack()
 
     def start(self, modules: Sequence[str], variables: Mapping[str, str], folders: Sequence[str]) -> dict[str, str]:
-        postgres, redis = Postgres(self._folder / "postgres", **_POSTGRES), Redis(self._folder / "redis")
+        postgres, redis = QuickPostgres(self._folder / "postgres"), Redis(self._folder / "redis")
         environment.adopt(modules, variables, folders, DATABASE_URL=postgres.url, REDIS_URL=redis.url)
         os.chdir(self._folder)
         os.environ["PROJECTIONS_DATA_DIR"] = str(self._folder)
@@ -98,7 +98,7 @@ class Host:
         while cause := unfinished():
             if (waited := monotonic() - started) > timeout:
                 raise Problem(f"after {timeout:g} s, {cause}")
-            sleep(min(0.005 + waited / 10, 0.1))
+            sleep(min(0.01 + waited / 10, 0.1))
 
     def log(self) -> str:
         return self._processes.log.read_text(errors="replace")

@@ -20,11 +20,17 @@ _ROLES = {
     "worker": ["celery", "--quiet", "worker", "--without-gossip", "--without-mingle"],
     "beat": ["celery", "--quiet", "beat"],
 }
+# Each process would import these as it starts. One that does not exist is passed over.
+_LAZY_IMPORTS = """
+    anyio._backends._asyncio cffi.cparser uvicorn.lifespan.on celery.bin.celery celery.apps.worker celery.apps.beat
+    celery.app.amqp celery.backends.redis workers.fleet.beat workers.cli.serve
+"""
+_PRELOADED = "workers.local.testing.preloaded"
 
 
 def preload() -> None:
     """It goes on in the background, with this process's present environment and folder."""
-    forkserver.set_forkserver_preload(["workers.local.testing.preloaded"])
+    forkserver.set_forkserver_preload([*_LAZY_IMPORTS.split(), __name__, _PRELOADED])
     forkserver.ensure_running()
 
 
@@ -76,7 +82,7 @@ def _run(group: int, arguments: Sequence[str], folder: Path, outputs: Sequence[P
     os.chdir(folder)
     for descriptor, path in enumerate(outputs, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
-    assert "workers.local.testing.preloaded" in sys.modules, "the fork server has not replaced the reactions' senders"
+    assert _PRELOADED in sys.modules, "the fork server has not replaced the reactions' senders"
     if arguments in (_ROLES["worker"], _ROLES["beat"]):
         from workers.celery import app
 
