@@ -10,8 +10,8 @@ from pathlib import Path
 from tasks.broker.names import forget_processes
 from tasks.db.errors import Problem
 from workers.bootstrap import connect
-from workers.local.reload import forking
 from workers.local.reload.watching import SEARCH_PATH_FILE, DotEnv, saves, source_folders
+from workers.local.stack import forking
 from workers.local.stack.child import Child
 from workers.local.stack.environment import child_environment
 from workers.local.stack.stack import Stack
