@@ -62,7 +62,7 @@ def projections(_projections_connection: Connection, request: pytest.FixtureRequ
     __tracebackhide__ = True
     _projections_connection.call("reset")
     yield Projections(_projections_connection)
-    request.node.add_report_section("teardown", "service log", _projections_connection.call("log"))
+    request.node.add_report_section("teardown", "service log", _projections_connection.call("finish"))
 
 
 @pytest.fixture(autouse=True)

@@ -53,5 +53,6 @@ class Connection:
         return result
 
     def close(self) -> None:
+        """It says so, since a process that a test has forked would keep the input open."""
         with suppress(BrokenPipeError), self._errors:
-            self._host.communicate()
+            self._host.communicate(pickle.dumps(None))

@@ -14,6 +14,7 @@ import requests
 import models
 import tasks
 import workers
+from projections_client import record
 from projections_pytest import ServiceError
 
 pytestmark = pytest.mark.projections("shop.py")
@@ -77,6 +78,7 @@ def test_a_test_leaves_all_kinds_of_state(app, projections):
     with pytest.raises(ServiceError, match="shop failed on user:broken"):
         projections.send(paid("broken"))
     projections.send(paid("slow"), wait=False)
+    record(app, paid("late"))
 
 
 def test_the_next_finds_none_of_it(app, projections, at_first):
@@ -123,6 +125,20 @@ def test_time_moves_for_timers_views_and_events(projections):
     assert projections.send(STUDIED | {"occurred_at": "2025-03-01T09:00:00Z"})["accepted"] == 1
     with pytest.raises(ServiceError, match="cannot go back"):
         projections.advance(hours=-1)
+
+
+def test_an_apps_events_count_once_committed(app, projections):
+    projections.move_to("2025-01-06T09:00:00Z")
+    app.cursor().execute("BEGIN")
+    record(app, paid())
+    assert projections.rows("wallets") == []
+    app.cursor().execute("COMMIT")
+    assert [one.name for one in projections.messages()] == ["welcome"]
+    assert '"2025-01-06T09:0' in projections.run("events", "export")
+    record(app, paid(amount="much"))
+    with pytest.raises(ServiceError, match="an event was rejected: amount"):
+        projections.wait()
+    projections.wait()
 
 
 def test_a_token_is_for_its_user_and_mistakes_have_a_cause(projections):

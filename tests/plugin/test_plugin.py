@@ -70,7 +70,7 @@ def test_a_teams_tests_pass_beside_its_own_models_and_leave_nothing_when_pytest_
             assert run.poll() is None, (tmp_path / "output").read_text()
             started = psutil.Process(run.pid).children(recursive=True)
             os.killpg(run.pid, signal.SIGKILL)
-        assert (tmp_path / "output").read_text() == "." * 8
+        assert (tmp_path / "output").read_text() == "." * 9
         theirs.setblocking(False)
         with pytest.raises(BlockingIOError):
             theirs.accept()

@@ -43,7 +43,10 @@ class ReloadingStack(Stack):
             )
         log.setLevel(logging.INFO)
         logging.getLogger("watchfiles").setLevel(logging.WARNING)
-        forking.start_server()
+        # The fork server never imports the team's modules, so each fork reads them afresh.
+        forking.start_server(
+            "workers.local.reload.deploying", "workers.local.reload.refreshing", "workers.fleet.flower_server"
+        )
         self.service = connect(self.settings.model_copy(update={"projector_modules": (), "learning_models": False}))
         for server in servers.values():
             self._start_server(server, cleanup)

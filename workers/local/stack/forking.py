@@ -1,7 +1,4 @@
-"""Start the service's processes as forks of one that has imported the engine, which saves over a second on each.
-
-That process never imports the team's modules, so each fork reads them afresh.
-"""
+"""Start the service's processes as forks of one that has imported the engine, which saves over a second on each."""
 
 import os
 import runpy
@@ -11,24 +8,20 @@ import sys
 from collections.abc import Mapping, Sequence
 from multiprocessing import connection, forkserver, get_context, resource_tracker
 from pathlib import Path
+from typing import Any
 
-_PRELOADED = [
-    "workers.local.reload.deploying",
-    "workers.local.reload.refreshing",
-    "workers.cli.serve",
-    "workers.http.server",
-    "workers.fleet.flower_server",
-    "celery.bin.celery",
-    "celery.apps.worker",
-    "celery.backends.redis",
-    "tasks.celery_tasks.commands",
-]
+# The processes import these as they start. One that does not exist is passed over.
+_PRELOADED = """
+    workers.cli.serve workers.http.server workers.fleet.beat tasks.celery_tasks.commands celery.bin.celery
+    celery.apps.worker celery.apps.beat celery.app.amqp celery.backends.redis anyio._backends._asyncio cffi.cparser
+"""
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
-def start_server() -> None:
+def start_server(*modules: str) -> None:
+    """It imports these too, in the background, with this process's present environment and folder."""
     os.environ["PYTHONSAFEPATH"] = "1"  # The working directory may have a `models` or a `tasks` of the team's.
-    forkserver.set_forkserver_preload(_PRELOADED)
+    forkserver.set_forkserver_preload([__name__, *_PRELOADED.split(), *modules])
     resource_tracker.ensure_running()  # First, because starting it unblocks the signals.
     # It inherits the mask, so a signal to the whole group leaves it to report its children's ends. It ends with us.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
@@ -43,7 +36,8 @@ class Forked:
         self,
         command: Sequence[str],
         *,
-        stdout: object,
+        stdout: Any,
+        stderr: Any,
         process_group: int,
         cwd: Path,
         env: Mapping[str, str],
@@ -51,12 +45,14 @@ class Forked:
     ) -> None:
         reader, writer = connection.Pipe(duplex=False)
         with reader, writer:
-            output = writer if stdout == subprocess.PIPE else None
+            is_piped = stdout == subprocess.PIPE
+            output = writer if is_piped else stdout and _sendable(stdout)
+            errors = output if stderr == subprocess.STDOUT else stderr and _sendable(stderr)
             self._process = get_context("forkserver").Process(
-                target=_run, args=(command[2:], process_group, cwd, dict(env), output)
+                target=_run, args=(command[2:], process_group, cwd, dict(env), (output, errors))
             )
             self._process.start()
-            self.stdout = output and os.fdopen(os.dup(reader.fileno()), "rb")
+            self.stdout = os.fdopen(os.dup(reader.fileno()), "rb") if is_piped else None
         assert self._process.pid
         self.pid = self._process.pid
 
@@ -70,9 +66,11 @@ class Forked:
         os.kill(self.pid, number)
 
 
-def _run(
-    arguments: Sequence[str], group: int, folder: Path, variables: dict[str, str], output: connection.Connection | None
-) -> None:
+def _sendable(file: Any) -> connection.Connection:
+    return connection.Connection(os.dup(file.fileno()), readable=False)
+
+
+def _run(arguments: Sequence[str], group: int, folder: Path, variables: dict[str, str], outputs: Sequence[Any]) -> None:
     os.setpgid(0, group)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     os.chdir(folder)
@@ -81,8 +79,8 @@ def _run(
     os.environ.update(variables, PYTHONDONTWRITEBYTECODE="1")
     sys.dont_write_bytecode = True
     sys.path += [path for path in variables.get("PYTHONPATH", "").split(os.pathsep) if path and path not in sys.path]
-    if output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
+    for descriptor, output in enumerate(outputs, 1):
+        if output:
+            os.dup2(output.fileno(), descriptor)
     sys.argv = list(arguments)
     runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)

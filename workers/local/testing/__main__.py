@@ -19,8 +19,8 @@ def _read(calls: SimpleQueue[Any], source: Any) -> None:
     """However pytest ends, the input closes. That also interrupts a call."""
     try:
         with suppress(EOFError):
-            while True:
-                calls.put(pickle.load(source))
+            while call := pickle.load(source):
+                calls.put(call)
     finally:
         signal.pthread_kill(main_thread().ident or 0, signal.SIGINT)
 

@@ -24,10 +24,12 @@ from tasks.reactions import status
 from tasks.reactions.outbox import sink_name
 from workers.bootstrap import connect
 from workers.http import tokens
-from workers.local.stack.ports import LOOPBACK, listens
+from workers.local.stack import forking
+from workers.local.stack.ports import LOOPBACK
 from workers.local.stack.servers import Redis
-from workers.local.testing import clock, environment, processes, reading, waiting
+from workers.local.testing import clock, environment, reading, waiting
 from workers.local.testing.postgres import QuickPostgres
+from workers.local.testing.processes import Processes
 from workers.local.testing.receiver import Receiver
 from workers.local.testing.snapshot import Snapshot
 from workers.settings import load_settings
@@ -44,7 +46,6 @@ class Host:
         self._cleanup = cleanup
         self._folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="projections-")))
         self._receiver = Receiver(self._folder)
-        self._test = ExitStack()
 
     def start(self, modules: Sequence[str], variables: Mapping[str, str], folders: Sequence[str]) -> dict[str, str]:
         postgres, redis = QuickPostgres(self._folder / "postgres"), Redis(self._folder / "redis")
@@ -52,11 +53,12 @@ class Host:
         os.chdir(self._folder)
         os.environ["PROJECTIONS_DATA_DIR"] = str(self._folder)
         self._service = connect(settings := load_settings())
-        processes.preload()
+        forking.start_server("workers.local.testing.preloaded")
         for server in (redis, postgres):
             self._cleanup.callback(server.stop)
             server.start()
-        self._cleanup.enter_context(self._test)
+        self._processes = Processes(self._service, self._folder)
+        self._cleanup.callback(self._processes.kill)
         self._deploy()
         self._url = f"http://{LOOPBACK}:{settings.metrics_port}"
         self._api_token = tokens.api_token(settings).decode()
@@ -75,7 +77,7 @@ class Host:
 
     def reset(self) -> None:
         service = self._service
-        self._test.close()
+        self._processes.kill()
         # The servers may not have read all that the killed processes sent.
         self._until(lambda: service.database.value(_END_SESSIONS, [APPLICATION_NAME]), _START_SECONDS)
         service.broker.client_kill_filter(_type="normal", skipme=True)
@@ -83,15 +85,8 @@ class Host:
         self._snapshot.restore(service.database)
         self._receiver.clear()
         self._rejections, self._numbers = waiting.Rejections(service), count(1)
-        self._processes = processes.Processes(self._folder)
-        self._test.callback(self._processes.kill)
-        self._until(self._starting, _START_SECONDS)
-
-    def _starting(self) -> str | None:
-        self._processes.check()
-        queues, heartbeats = set(self._service.registry.queues), self._service.heartbeats
-        is_up = listens(self._service.settings.metrics_port) and heartbeats.served(queues) == queues
-        return None if is_up and heartbeats.beat_runs() else "the service had not started"
+        self._processes.launch()
+        self._until(self._processes.starting, _START_SECONDS)
 
     def _until(self, unfinished: Callable[[], object], timeout: float) -> None:
         started = monotonic()
@@ -100,8 +95,10 @@ class Host:
                 raise Problem(f"after {timeout:g} s, {cause}")
             sleep(min(0.01 + waited / 10, 0.1))
 
-    def log(self) -> str:
-        return self._processes.log.read_text(errors="replace")
+    def finish(self) -> str:
+        """End a test's processes, and return their log."""
+        self._processes.kill()
+        return self._processes.log()
 
     def send(self, events: Sequence[tuple[str | bytes, bool]], timeout: float) -> Any:
         """Each is a message, and whether that came from a dict."""

@@ -1,4 +1,4 @@
-"""What the fork server imports once, so that each test's processes start in a moment."""
+"""What the fork server imports once, so that each test's processes start in a moment, with no real sender."""
 
 import gc
 from pathlib import Path

@@ -19,19 +19,14 @@ from tasks.runtime.service import Service
 
 def unfinished(service: Service) -> str | None:
     """What is still under way. Each stage is asked before those that it feeds. Raises `Problem` if one is stuck."""
-    database = service.database
-    if recorded := inbox.last_id(database):
-        holdups = look(service, Write(0, recorded=recorded)).holdups
-        busy = None if holdups else "the inbox has just been moved"
-    elif rebuilds := rebuild_jobs.progress(database):
-        holdups, busy = [], f"{rebuilds[0]['projector']} is being rebuilt"
-    else:
-        holdups, busy = look(service, Write(entries.head(database))).holdups, None
-    reasons = "\n".join(one.reason for one in holdups)
-    busy = busy or reasons or _unsent(service)
+    recorded, rebuilds = inbox.last_id(database := service.database), rebuild_jobs.progress(database)
+    holdups = look(service, Write(0, recorded=recorded)).holdups if recorded else []
+    holdups = holdups or look(service, Write(entries.head(database))).holdups
+    reasons = [*(one.reason for one in holdups), *(f"{one['projector']} is being rebuilt" for one in rebuilds)]
+    busy = "\n".join(reasons) or _unsent(service)
     _check_dead_letters(service)
     if any(one.stuck for one in holdups):
-        raise Problem(reasons)
+        raise Problem(busy)
     return busy
 
 
