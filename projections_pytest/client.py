@@ -1,5 +1,6 @@
 """What a test can do with the service."""
 
+import logging
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -9,6 +10,8 @@ from projections_pytest.connection import Connection
 
 if TYPE_CHECKING:
     from requests import Response
+
+log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
 
@@ -42,6 +45,8 @@ class Projections:
             (msgspec.json.encode(dict(one)), True) if isinstance(one, Mapping) else (one, False) for one in events
         ]
         receipt: Record = self._call("send", encoded, self.timeout)
+        for notice in receipt["notices"]:  # Such as a mistyped event type, which is accepted.
+            log.warning("%s", notice)
         if wait:
             self.wait()
         return receipt
