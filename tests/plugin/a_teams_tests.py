@@ -142,7 +142,7 @@ def test_an_apps_events_count_once_committed(app, projections):
 
 
 def test_a_token_is_for_its_user_and_mistakes_have_a_cause(projections, caplog):
-    projections.send(paid(event_type="Payd"), wait=False)
+    projections.send(RECALLED | {"event_type": "ItemRecaled"}, wait=False)
     assert "nothing handles this type" in caplog.text
     projections.send(paid(), paid("bo"))
     answer = projections.request("GET", "/api/tables/wallets", token=projections.token(user_id="ann"))

@@ -20,10 +20,10 @@ pytestmark = pytest.mark.slow
 
 BIN = Path(sys.executable).parent
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--disable-plugin-autoload", "-p", "projections"]
+ALL_PASSED = "." * 9 + "waiting"
 LAST_TEST = """
 def test_pytest_is_killed(projections):
-    open("waiting", "w").close()
-    input()
+    input("waiting")
 """
 
 
@@ -49,7 +49,7 @@ def test_a_teams_tests_pass_beside_its_own_models_and_leave_nothing_when_pytest_
     (tmp_path / "test_zz.py").write_text(LAST_TEST)
     (tmp_path / "pytest.ini").write_text("[pytest]\nprojections_modules = categories.py pulse")
 
-    with socket.create_server(("127.0.0.1", 0)) as theirs, (tmp_path / "output").open("w") as output:
+    with socket.create_server(("127.0.0.1", 0)) as theirs:
         address = f"127.0.0.1:{theirs.getsockname()[1]}"
         variables = {
             **dict.fromkeys(("REDIS_URL", "CELERY_BROKER_URL"), f"redis://{address}"),
@@ -64,13 +64,13 @@ def test_a_teams_tests_pass_beside_its_own_models_and_leave_nothing_when_pytest_
             "PYTHONPATH": ".",
             "TMPDIR": str(scratch),
         }
-        options = {"cwd": tmp_path, "env": os.environ | variables, "stdout": output, "stderr": output}
+        options = {"cwd": tmp_path, "env": os.environ | variables, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([*PYTEST, "-x", "-s"], stdin=subprocess.PIPE, process_group=0, **options) as run:
-            until(lambda: run.poll() is not None or (tmp_path / "waiting").exists())
-            assert run.poll() is None, (tmp_path / "output").read_text()
+            if (said := run.stdout.read(len(ALL_PASSED))) != ALL_PASSED:
+                run.stdin.close()
+                pytest.fail(said + run.stdout.read())
             started = psutil.Process(run.pid).children(recursive=True)
             os.killpg(run.pid, signal.SIGKILL)
-        assert (tmp_path / "output").read_text() == "." * 9
         theirs.setblocking(False)
         with pytest.raises(BlockingIOError):
             theirs.accept()
