@@ -62,16 +62,16 @@ def build_gates(rig: Rig) -> None:
 def catch(rig: Rig, children: Collection[Child], gate: Gate) -> Caught | None:
     """Suspend the first process of `children` that blocks at the gate. Return None if none does in `AIM_SECONDS`."""
     database, deadline = rig.service.database.spare, monotonic() + AIM_SECONDS
-    with database.transaction(idle=2 * AIM_SECONDS) as keeper:
-        keeper.run(_CLOSE, [int(gate)])
-        while monotonic() < deadline:
-            waiting = _at_the_gate(rig, gate)
-            for child, process, port, _ in _connections(children) if waiting else ():
+    while monotonic() < deadline:  # Another process at the gate may hold the append lock, so it is let through.
+        with database.transaction(idle=2 * AIM_SECONDS) as keeper:
+            keeper.run(_CLOSE, [int(gate)])
+            while not (waiting := _at_the_gate(rig, gate)) and monotonic() < deadline:
+                sleep(0.02)
+            for child, process, port, _ in _connections(children):
                 if port in waiting:
                     process.suspend()
                     role = "a pool process" if process.nice() > psutil.Process().nice() else "the runner"
                     return Caught(child, process, waiting[port], role)
-            sleep(0.02)
     return None
 
 
