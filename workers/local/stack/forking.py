@@ -15,6 +15,7 @@ _PRELOADED = """
     workers.cli.serve workers.http.server workers.fleet.beat tasks.celery_tasks.commands celery.bin.celery
     celery.apps.worker celery.apps.beat celery.app.amqp celery.backends.redis anyio._backends._asyncio cffi.cparser
 """
+_SEARCH_PATH = sys.path.copy()  # The server's. `multiprocessing` gives a fork that of the process which asked for it.
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
@@ -78,7 +79,7 @@ def _run(arguments: Sequence[str], group: int, folder: Path, variables: dict[str
     # Bytecode counts as fresh if its source has the same size and was saved in the same second.
     os.environ.update(variables, PYTHONDONTWRITEBYTECODE="1")
     sys.dont_write_bytecode = True
-    sys.path += [path for path in variables.get("PYTHONPATH", "").split(os.pathsep) if path and path not in sys.path]
+    sys.path[:] = dict.fromkeys([*filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)), *_SEARCH_PATH])
     for descriptor, output in enumerate(outputs, 1):
         if output:
             os.dup2(output.fileno(), descriptor)
