@@ -1,4 +1,4 @@
-"""Runs the shell blocks of the manual's pages as they stand, each page beside a stack in a folder of its own.
+"""Runs the shell blocks of the manual's pages as they stand, beside a stack in an empty folder.
 
 Google's services are the tests' doubles. Lines that run `make`, or activate the environment, are left out.
 """
@@ -19,7 +19,8 @@ from workers.local.stack.programs import postgres_programs
 from workers.settings import Settings
 
 ROOT = Path(__file__).parent.parent
-PAGES = ("README.md", "docs/commands.md", "docs/local-stack.md", "docs/api.md", "docs/pubsub.md", "docs/bigquery.md")
+# Those that are joined by + share a stack, which takes ten seconds of CPU to start.
+PAGES = ("README.md+docs/pubsub.md", "docs/commands.md", "docs/local-stack.md+docs/api.md", "docs/bigquery.md")
 PAGES += ("docs/recipes.md", "examples/camera/README.md")
 # What stays in the foreground of another terminal goes to the background here.
 OPENING = """
@@ -31,7 +32,8 @@ curl() { command curl --fail-with-body --noproxy '*' "$@"; }
 
 
 def script(page):
-    text = "".join(re.findall(r"^```sh\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL))
+    text = "".join((ROOT / name).read_text() for name in page.split("+"))
+    text = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
     text = re.sub(r"^((\S+=\S+ )*make |\. \.venv).*\n", "", text, flags=re.MULTILINE)
     if not re.search(r"^(\S+ )?projections up\b", text, re.MULTILINE):
         text = f"projections up\n{text}"

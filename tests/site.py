@@ -27,6 +27,7 @@ from tests.waiting import until
 from workers import bootstrap
 from workers.bootstrap import connect
 from workers.cli import main
+from workers.local.stack import forking
 from workers.local.stack.child import Child
 from workers.local.stack.stack import CELERY, PROJECTIONS
 from workers.settings import Settings
@@ -111,6 +112,10 @@ class Site:
 
     def start(self, name, *command, **variables):
         child = Child(f"{name}-{len(self.children)}", self.folder / "run", command, self.environment(**variables))
+        if command[: len(CELERY)] == CELERY or command[: len(PROJECTIONS)] == PROJECTIONS:
+            with mock.patch.dict(os.environ):  # It sets a variable that other processes must not inherit.
+                forking.start_server()
+            child.popen = forking.Forked  # That saves the second that the imports take.
         self.children.append(child)
         child.start()
         return child

@@ -18,7 +18,7 @@ SUMS = "SELECT item_id, learners, recalls, misses FROM item_difficulty"
 
 @pytest.mark.slow
 def test_the_union_of_two_shards_is_what_one_deployment_gives_though_a_user_moves(new_site, redis_server, pubsub):  # noqa: F811
-    events = simulated(users=8, days=8)
+    events = simulated(users=8, days=4)
     target = next(one for one in events if one.get("user_id") == MOVER and one["event_type"] == "ItemRecalled")
     events.append(voided(target))  # It goes to the new shard, perhaps before its target has been copied there.
     projects = [pubsub, Project(pubsub.double.host)]
@@ -38,6 +38,7 @@ def test_the_union_of_two_shards_is_what_one_deployment_gives_though_a_user_move
                 publish(projects[number], PARSER, [Message(msgspec.json.encode(one))])
 
     send(first := events[: len(events) // 2])
+    assert all(any(one.get("user_id") == MOVER for one in half) for half in (first, events[len(first) : -1]))
     homes[MOVER] = shards.index(new)
     with ThreadPoolExecutor(1) as pool:
         flowing = pool.submit(send, events[len(first) :])

@@ -10,7 +10,9 @@ from playwright.sync_api import expect, sync_playwright
 from tests.site import PATIENCE_SECONDS
 from tests.workers.http.serving import TOKEN
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+# The whole browser loads its own interface for each page, which costs a second of CPU.
+PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")
+CHROMIUM = next(filter(None, map(shutil.which, PROGRAMS)), None)
 FLAGS = ["--disable-gpu", "--disable-software-rasterizer", "--in-process-gpu", "--disable-quic"]
 IN_CHROMIUM = [
     pytest.mark.slow,

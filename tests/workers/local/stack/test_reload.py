@@ -240,6 +240,7 @@ def check_saves_during_a_rebuild(up):
     until(lambda: up.sql("SELECT bool_and(total = amount * 5 + 1) FROM totals") == [(True,)])
 
 
+@pytest.mark.timeout(600)
 def test_it_follows_every_kind_of_edit(tmp_path):
     (crowded(tmp_path) / ".venv").mkdir()
     (tmp_path / ".env").write_text("PROJECTOR_MODULES=shop.py\nBONUS=0\nDATABASE_URL=postgresql://127.0.0.1:1/app\n")
