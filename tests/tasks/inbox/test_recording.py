@@ -19,6 +19,7 @@ import pytest
 import sqlalchemy
 import sqlalchemy.orm
 from psycopg.rows import dict_row, scalar_row
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from projections_client import record, record_async
 from tests.events import recalled
@@ -37,13 +38,26 @@ def reviewed(site):
 
 
 def test_each_event_gets_an_id_of_its_own_and_a_later_time(site):
-    ids = commit(site, BARE, BARE | {"event_id": None, "occurred_at": None}, BARE | {"id": 7, "time": "noon"})
+    not_its_own = [
+        BARE | {"event_id": None, "occurred_at": None},
+        BARE | {"id": 7, "time": "noon", "metadata": {"id": 8}},
+        BARE | {"concert": {"event_id": 7}, "payload": '{"event_id": 7'},
+        {"type": "ItemRecalled", "data": FIELDS | {"concert": {"event_id": 7}}},
+        {"ItemRecalled": FIELDS, "app": {"id": 7}},
+    ]
+    with transaction(site) as app:
+        app.cursor().execute("SET LOCAL TimeZone = 'Asia/Tokyo'; SET LOCAL DateStyle = 'ISO, DMY'")
+        ids = [record(app, one) for one in (BARE, *not_its_own)]
     times = site.sql("SELECT (event::jsonb ->> 'occurred_at')::timestamptz FROM projection_engine.inbox ORDER BY id")
-    assert times == sorted(set(times)) and len({*map(uuid.UUID, ids)}) == 3
-    assert (reviewed(site), journal(site), site.value(LEFT)) == ([(3, *times[-1])], ids, 0)
+    assert times == sorted(set(times)) and len({*map(uuid.UUID, ids)}) == 6
+    assert site.value("SELECT now()") - timedelta(hours=1) < times[-1][0] < site.value("SELECT now()")
+    assert (reviewed(site), journal(site), site.value(LEFT)) == ([(6, *times[-1])], ids, 0)
 
 
 def test_an_id_and_a_time_in_any_form_are_kept(site):
+    def own(event_id):
+        return FIELDS | {"event_id": event_id, "occurred_at": THEN}
+
     cloudevent = {"specversion": "1.0", "source": "/app", "type": "ItemRecalled", "id": "4", "time": THEN}
     forms = [
         BARE | {"event_id": 1, "occurred_at": THEN},
@@ -51,10 +65,18 @@ def test_an_id_and_a_time_in_any_form_are_kept(site):
         BARE | {"metadata": {"event_id": "3", "occurredAt": THEN}},
         cloudevent | {"data": FIELDS | {"id": "the row's"}},
         {"event_type": "ItemRecalled", "payload": FIELDS | {"event_id": "5", "occurred_at": THEN}},
-        {"ItemRecalled": FIELDS | {"event_id": "6", "occurred_at": THEN}},
+        {"ItemRecalled": FIELDS | {"id": "6", "time": THEN}},
+        {"event_type": "ItemRecalled", "payload": json.dumps(own("7"))},
+        {"schema": {}, "payload": {"type": "ItemRecalled", "data": own("8")}},
+        {"ItemRecalled": own("9"), "version": 1},
+        {"event_type": "ItemRecalled", "item_recalled": own("a")},
+        BARE | {"metadata": {"id": "b", "time": THEN}},
+        {"metadata": {"type": "ItemRecalled", "id": "c", "time": THEN}, "data": FIELDS | {"id": "the row's"}},
+        cloudevent | {"id": "d", "event_type": "ItemRecalled", "data": FIELDS},
+        {"data": FIELDS, "attributes": {"event_type": "ItemRecalled", "event_id": "e", "occurred_at": THEN}},
     ]
-    assert commit(site, *forms) == [*"123456"]
-    assert (reviewed(site), journal(site)) == ([(6, datetime.fromisoformat(THEN))], [*"123456"])
+    assert commit(site, *forms) == (ids := [*"123456789abcde"])
+    assert (reviewed(site), journal(site)) == ([(len(ids), datetime.fromisoformat(THEN))], ids)
 
 
 def test_a_correction_gets_another_id_than_its_target(site):
@@ -133,6 +155,7 @@ def test_each_driver_records_in_its_own_transaction(site):
         psycopg.connect(url, row_factory=scalar_row),
         *(engine.connect() for engine in engines),
         sqlalchemy.orm.Session(engines[0]),
+        sqlalchemy.orm.scoped_session(sqlalchemy.orm.sessionmaker(engines[0])),
     ):
         with closing(connection):
             record(connection, odd)
@@ -144,9 +167,12 @@ def test_each_driver_records_in_its_own_transaction(site):
         async with await psycopg.AsyncConnection.connect(url) as connection:
             with pytest.raises(TypeError, match="record_async"):
                 record(connection, odd)
-            return await record_async(connection, odd)
+            kept.append(await record_async(connection, odd))
+        engine = create_async_engine(engines[1].url, poolclass=sqlalchemy.NullPool)
+        async with AsyncSession(engine) as session, session.begin():
+            kept.append(await record_async(session, odd))
 
-    kept.append(asyncio.run(asynchronously()))
+    asyncio.run(asynchronously())
     assert site.sql("SELECT DISTINCT event::jsonb ->> 'note' FROM projection_engine.inbox") == [(odd["note"],)]
     move(site)
     assert journal(site) == kept
