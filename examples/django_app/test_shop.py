@@ -17,8 +17,8 @@ def buy_tea(client):
     return lambda: client.post(f"/buy/{tea.pk}", follow=True)
 
 
-def test_the_page_after_an_order_shows_its_points(ann, buy_tea):
-    assert "You have 4 points" in buy_tea().text
+def test_the_page_after_an_order_shows_its_points(ann, buy_tea, caplog):
+    assert "You have 4 points" in buy_tea().text and "does not show the order" not in caplog.text
 
 
 def test_an_order_that_is_rolled_back_earns_nothing(ann, buy_tea, projections):

@@ -16,7 +16,7 @@ def database_at(address):
     } | login
 
 
-DATABASES = {"default": database_at(os.environ.get("DATABASE_URL", ""))}
+DATABASES = {"default": database_at(os.environ.get("DATABASE_URL", "")) | {"ATOMIC_REQUESTS": True}}
 PROJECTIONS_URL = os.environ.get("API_URL")
 PROJECTIONS_SECRET = os.environ.get("TOKEN_SECRETS", "").split(",")[0]
 

@@ -29,10 +29,10 @@ def buy(request, product_id):
             order = Order.objects.create(user=request.user, product=product)
             placed = {"user_id": request.user.pk, "order_id": order.pk, "cents": product.cents}
             event_id = record(connection, {"event_type": "OrderPlaced", **placed})
+            transaction.on_commit(lambda: _wait_for(request.user, event_id))  # Until then the service cannot see it.
             Product.objects.filter(pk=product.pk).update(stock=F("stock") - 1)
     except IntegrityError:  # The stock would be negative. The order and its event are both rolled back.
         return HttpResponse("Sold out", status=409)
-    _wait_for(request.user, event_id)
     return redirect("home")
 
 
