@@ -18,6 +18,7 @@ from tests.doubles.bigquery_rows import differences
 from tests.doubles.pubsub_fixtures import pubsub  # noqa: F401
 from tests.doubles.receiver import SECRET, Receiver
 from tests.events import created, recalled
+from tests.recording import commit
 from tests.site import until
 from tests.trail import trails
 from tests.workers.http.serving import answer, listening, serving
@@ -102,7 +103,7 @@ def test_the_whole_service_needs_only_one_connection(site, trail, api, bigquery,
     events = [recalled(user, at=datetime.now(UTC).isoformat()) for user in users * 10]
     trail.break_on(events[105], "kill")
     site.service.cache.mset(cached := {"user_progress:user 1": "stale", "due_items:user 1:today": "stale"})
-    (file := site.folder / "events.json").write_text(json.dumps(events[:-1]))
+    (file := site.folder / "events.json").write_text(json.dumps(events[:-2]))
     site.cli("publish", file)
 
     until(lambda: site.rows("projection_engine.dead_letters", published=True))
@@ -110,6 +111,7 @@ def test_the_whole_service_needs_only_one_connection(site, trail, api, bigquery,
     assert json.loads(letter.data)["event_id"] == events[105]["event_id"]
     trail.fix()
     assert [one["outcome"] for one in site.json("dlq", "retry", "--all")] == ["released"]
+    commit(site, events[-2])
     until(lambda: trail.applied() == trails(events[:-1]))
     with listening(api, source="journal") as frames:
         assert answer(api.post("/api/events", json=events[-1]))["accepted"] == 1

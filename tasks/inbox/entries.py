@@ -1,7 +1,8 @@
 """The queries on the inbox. An entry is a message whose `index` is its id, and it stays until it has been moved."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from datetime import datetime
 
 from models.events.message import Message
 from tasks.db import arrays
@@ -33,7 +34,7 @@ _READ = Frequent(f"""
         ) found WINDOW by_id AS (ORDER BY id)
     )
     SELECT pg_current_snapshot()::text, min(id) FILTER (WHERE NOT fits),
-           (SELECT is_called FROM projection_engine.inbox_id_seq),
+           (SELECT is_called FROM projection_engine.inbox_id_seq), pg_postmaster_start_time(), now(),
            array_agg(event) FILTER (WHERE fits), array_agg(recorded_at) FILTER (WHERE fits),
            array_agg(id) FILTER (WHERE fits)
     FROM page
@@ -55,13 +56,27 @@ class Cursor:
     seen: str | None = None
     unread: int | None = 0
     ever_used: bool = False  # Whether anything was ever recorded.
+    server_start: datetime | None = None
+    caught_up_at: datetime | None = None  # Any entry that has not been read was committed after this.
 
 
-def read(tx: Statements, cursor: Cursor) -> tuple[list[Message], Cursor]:
-    """The next committed entries, in the order in which they were recorded. Some may have been read before."""
-    *state, events, times, ids = tx.row(_READ, {"seen": cursor.seen, "unread": cursor.unread, "most": PAGE})
+def read(tx: Statements, cursor: Cursor, *, is_full: bool = False) -> tuple[list[Message], Cursor]:
+    """The next committed entries, in the order in which they were recorded. Some may have been read before.
+
+    Each counts as published at its commit, as far as that is known, so that a long transaction is not taken for lag.
+    """
+    asked, since = {"seen": cursor.seen, "unread": cursor.unread, "most": 0 if is_full else PAGE}, cursor.caught_up_at
+    seen, unread, ever_used, server_start, now, events, times, ids = tx.row(_READ, asked)
     found = sorted(zip(ids, events, times, strict=True)) if ids else []
-    return [Message(event.encode(), published_at=at, index=number) for number, event, at in found], Cursor(*state)
+    page = [Message(event.encode(), published_at=max(at, since or at), index=number) for number, event, at in found]
+    return page, Cursor(seen, unread, ever_used, server_start, now if unread is None else since)
+
+
+def pages(tx: Statements) -> Iterator[list[Message]]:
+    cursor = Cursor()
+    while cursor.unread is not None:
+        page, cursor = read(tx, cursor)
+        yield page
 
 
 def delete(tx: Statements, ids: Collection[int]) -> int:

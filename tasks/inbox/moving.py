@@ -4,7 +4,6 @@ Any number of processes may move at once. Each reads in order, and the append lo
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from time import monotonic
@@ -17,7 +16,7 @@ from tasks.runtime.service import Service
 
 
 class Taken(Exception):
-    """Another process has moved some of the entries."""
+    """Some entries that were read are no longer there, as when another process has moved them."""
 
 
 class Mover:
@@ -31,7 +30,7 @@ class Mover:
     def _start_again(self) -> None:
         self._appender = Appender(self._service, self._delete_settled)
         self._held: set[int] = set()  # The ids of the entries that it has read and not yet moved.
-        self.rewind()
+        self.cursor = entries.Cursor(ever_used=self.cursor.ever_used)
 
     def rewind(self) -> None:
         self.cursor = replace(self.cursor, seen=None, unread=0)
@@ -42,13 +41,18 @@ class Mover:
 
     def move(self) -> bool:
         """Move one page. True if there is more to do at once."""
-        line, found = self._appender.line, list[Message]()
-        if not line.is_full:
-            found, self.cursor = entries.read(self._service.impatient().database, self.cursor)
-        new = [one for one in found if one.index not in self._held]
-        if new or (line.waiting and monotonic() >= line.retry_at):
-            with suppress(Taken):
+        line, before = self._appender.line, self.cursor
+        try:
+            found, self.cursor = entries.read(self._service.impatient().database, before, is_full=line.is_full)
+            if before.server_start not in (None, self.cursor.server_start):
+                raise Taken  # After a failover, the numbers of entries and of transactions can be used again.
+            new = [one for one in found if one.index not in self._held]
+            if new or (line.waiting and monotonic() >= line.retry_at):
                 self.append(new)
+        except Exception as error:
+            self._start_again()
+            if not isinstance(error, Taken):
+                raise
         return self.cursor.unread is not None and not self._appender.line.is_full
 
     def move_all(self) -> None:
@@ -57,11 +61,7 @@ class Mover:
 
     def append(self, messages: Sequence[Message]) -> None:
         self._held.update(one.index for one in messages)
-        try:
-            self._appender.append(messages)
-        except BaseException:
-            self._start_again()
-            raise
+        self._appender.append(messages)
 
     def _delete_settled(self, tx: Transaction, unsettled: set[int]) -> None:
         if settled := self._held - unsettled:

@@ -36,7 +36,7 @@ class Poller:
         if (now := monotonic()) < self.due_at:
             return
         timing, mover = self._service.timing, self._mover
-        if now >= self._rewind_at:  # After a failover, transactions' numbers can be used again.
+        if now >= self._rewind_at:  # An entry from a dump has the number of a transaction long past.
             self._rewind_at = now + self._service.settings.flush_interval_seconds
             mover.rewind()
         try:

@@ -1,4 +1,4 @@
-"""Appending to the journal: the one way in, for Pub/Sub, HTTP and files alike."""
+"""Appending to the journal: the one way in, for Pub/Sub, HTTP, files and the inbox alike."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from copy import copy
@@ -9,7 +9,7 @@ from multiprocessing.pool import ThreadPool
 from time import monotonic, sleep
 
 from models.events import history
-from models.events.message import Message, Receipt
+from models.events.message import Message, Receipt, Rejection
 from models.events.parsed import Parsed, ParsedBatch
 from tasks.db.database import Transaction
 from tasks.db.errors import Damaged, Outage, Overrun, Problem, TooSlow
@@ -135,11 +135,9 @@ class _Appending:
         admission = Admission(service, tried, progress, service.timing.append_slice if size > 1 else inf)
         self._progress = inline.Progress()
         if settle := self._settle:
-            left = [*rest.valid[len(some) :], *(one for one, _ in self.line.waiting)]
-            unsettled = {one.message.index for one in left} | {
-                one.message.index for one in rest.invalid[len(invalid) :]
-            }
-            admission.once_locked = lambda tx: settle(tx, unsettled)
+            left: list[Parsed | Rejection] = [*rest.valid[len(some) :], *rest.invalid[len(invalid) :]]
+            left += (parsed for parsed, _ in self.line.waiting)
+            admission.once_locked = lambda tx: settle(tx, {one.message.index for one in left})
         try:
             with tracing.spans("append", _traced(some)):
                 receipt = admission.commit()

@@ -22,7 +22,7 @@ from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Busy, Problem, Unwritable
 from tasks.derived import failed, owed
 from tasks.derived import records as derived
-from tasks.inbox import erasing as inbox
+from tasks.inbox import of_a_key as inbox
 from tasks.ingest import quarantine
 from tasks.journal import aliases, append_lock, browsing, entries, gaps, merges, strays, survey, tombstones, writing
 from tasks.journal.segments import DAMAGED

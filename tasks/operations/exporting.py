@@ -27,6 +27,7 @@ from tasks.db.arguments import checked_time, named
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound
 from tasks.derived import records as derived
+from tasks.inbox import of_a_key as inbox
 from tasks.ingest import quarantine
 from tasks.journal import aliases, append_lock, browsing, entries, merges, originals, tombstones
 from tasks.journal.segments import OnDamaged
@@ -138,6 +139,10 @@ def of_person(service: Service, key: str) -> dict[str, Any]:
             "rows": _rows(tx, keys),
             "dead_letters": [_without_digest(one) for one in dead_letters.of_keys(tx, keys)],
             "rejected": [_own_part(one, users) for one in quarantine.rejected_of(tx, users)],
+            "inbox": [
+                {"recorded_at": entry.published_at, "event": _WITHHELD if is_shared else entry.data.decode()}
+                for entry, is_shared in inbox.held_on(tx, service.registry.parser, keys)
+            ],
         }
         for extension in extensions_of(service):
             held |= extension.held_on(tx, keys)

@@ -237,14 +237,18 @@ class Wait:
 
 
 def wait_for_projectors(
-    service: Service, timeout: float | None = None, notify: Callable[[str], object] = lambda _: None
+    service: Service,
+    timeout: float | None = None,
+    notify: Callable[[str], object] = lambda _: None,
+    *,
+    with_inbox: bool = True,
 ) -> int:
     """Wait for all that is in the inbox and the journal now, and return its position.
 
     Raises `Problem` with what holds it up.
     """
     ends = monotonic() + (inf if timeout is None else timeout)
-    if recorded := inbox.last_id(service.database):
+    if with_inbox and (recorded := inbox.last_id(service.database)):
         _wait_out(service, Wait(service, Write(0, recorded=recorded), ends - monotonic(), notify))
     timeout = max(ends - monotonic(), 0)
     return _wait_out(service, Wait(service, Write(entries.head(service.database), rows_only=False), timeout, notify))

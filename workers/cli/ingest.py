@@ -58,7 +58,7 @@ def ingest(files: tuple[str, ...], added: dict[str, str], wait: bool, history: b
     if counts["waiting"]:
         raise Outage("the waiting events are not stored; run this again once their projector can check them")
     if wait and service:
-        wait_and_report(service)
+        wait_and_report(service, with_inbox=False)
     if counts["rejected"] or not all(whole):
         raise click.exceptions.Exit(1)
 

@@ -117,8 +117,10 @@ def wait(timeout: float | None) -> None:
     wait_and_report(checked_service(), timeout)
 
 
-def wait_and_report(service: Service, timeout: float | None = None) -> None:
-    position = wait_for_projectors(service, timeout, lambda text: click.echo(f"waiting: {text}", err=True))
+def wait_and_report(service: Service, timeout: float | None = None, *, with_inbox: bool = True) -> None:
+    position = wait_for_projectors(
+        service, timeout, lambda text: click.echo(f"waiting: {text}", err=True), with_inbox=with_inbox
+    )
     click.echo(f"caught up to position {position}")
 
 

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 
@@ -51,6 +53,29 @@ def test_an_open_transaction_holds_nobody_up_and_its_commit_is_not_passed_over(s
         assert journal(site) == quick + second
     mover.move_all()
     assert (journal(site), site.value(LEFT)) == (quick + second + first, 0)
+
+
+def test_the_time_before_the_commit_is_no_lag_and_the_time_without_a_worker_is(site):
+    def lag_of_an_old_event(mover):
+        commit(site, recalled())
+        site.sql("UPDATE projection_engine.inbox SET recorded_at = now() - interval '1 hour'")
+        mover.move_all()
+        return site.value("SELECT now() - received_at FROM projection_engine.journal ORDER BY position DESC LIMIT 1")
+
+    assert lag_of_an_old_event(mover := Mover(site.service)) > timedelta(minutes=30) > lag_of_an_old_event(mover)
+
+
+def test_after_a_failover_the_numbers_of_entries_and_transactions_may_be_used_again(handles):
+    handles.cli("pause", "handles")
+    commit(handles, claim("ann"))
+    mover = move(handles)
+    handles.sql("TRUNCATE projection_engine.inbox RESTART IDENTITY")  # The standby never had it.
+    ids = commit(handles, recalled("bo"), recalled("bo"))
+    handles.sql("UPDATE projection_engine.inbox SET xid = 3")
+    ids += commit(handles, recalled("bo"))
+    mover.cursor = replace(mover.cursor, server_start=handles.value("SELECT now()"))
+    mover.move_all()
+    assert (journal(handles), mover.waiting) == (ids, [])
 
 
 def test_a_page_is_bounded_in_bytes(site):
@@ -111,6 +136,8 @@ def test_what_holds_the_inbox_up_shows_in_health_status_and_waits(handles):
     handles.cli("pause", "handles")
     held = "the inbox is held up: 1 event must wait, the first because handles must check it"
     assert held in status_after_a_poll()
+    (file := handles.folder / "other.json").write_text(json.dumps(event("Unrelated", user_id="bo")))
+    assert "caught up" in handles.cli("ingest", file, "--wait").stdout
     with serving(handles) as api:
         asked = {"event_id": event_id, "timeout": 0}
         assert held in answer(api.get("/api/wait", params=asked), 409)["detail"]
@@ -142,6 +169,14 @@ def test_an_erasure_takes_the_user_s_entries_and_later_ones_are_dropped(handles)
         assert handles.value(LEFT) == 1
     move(handles)
     assert (journal(handles), handles.rows("event_gaps_view"), handles.json("rejected", "list")) == ([kept], [], [])
+
+
+def test_a_person_s_export_has_their_entries_and_nobody_else_s(handles, monkeypatch):
+    monkeypatch.setattr(entries, "PAGE", 2)
+    own = [recalled("ann"), recalled("ann", quality=9)]
+    commit(handles, recalled("bo"), *own, {"events": [recalled("ann"), recalled("bo")]}, merged("guest", "ann"))
+    *shown, upload, merge = (one["event"] for one in json.loads(handles.cli("export", "ann").stdout)["inbox"])
+    assert [*map(json.loads, shown)] == own and upload == merge == "(withheld, because it also names someone else)"
 
 
 def test_an_entry_that_also_concerns_someone_else_keeps_the_erasure_pending(handles):

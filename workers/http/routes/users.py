@@ -79,6 +79,7 @@ class Export(BaseModel):
     messages: list[status.MessageRecord] = Field(description="Without `operate`, only those that were sent.")
     dead_letters: list[dict[str, Any]] | None = Field(description="Null without `operate`.")
     rejected: list[dict[str, Any]] | None = Field(description="Null without `operate`.")
+    inbox: list[dict[str, Any]] | None = Field(description="Recorded and not yet moved. Null without `operate`.")
 
 
 class Unmerging(Strict):

@@ -1,0 +1,56 @@
+"""The entries that concern one person or key, for an export and an erasure."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+
+from models.events.keys import user_key, user_of
+from models.events.message import Message
+from models.events.parsed import ParsedBatch
+from models.events.parsing import NO_CLOCK, Parser
+from tasks.db.database import Statements
+from tasks.inbox import entries
+from tasks.inbox.moving import Mover, Taken
+from tasks.ingest import intake, sifting
+from tasks.ingest.waiting import keys_of
+from tasks.runtime.service import Service
+
+
+def held_on(tx: Statements, parser: Parser, keys: Collection[str]) -> Iterator[tuple[Message, bool]]:
+    """Each entry that names one of these keys, and whether it also names another user."""
+    for page in entries.pages(tx):
+        named = _keys_by_entry(parser, parser.parse_all(page, NO_CLOCK))
+        for entry in page:
+            if not (own := named[entry.index]).isdisjoint(keys):
+                yield entry, any(map(user_of, own.difference(keys)))
+
+
+def erase(service: Service, key: str) -> int:
+    """The key has its tombstone. Returns the number of its entries that are gone.
+
+    They go through the append, which drops their events and so opens no gap. An entry that also holds something that
+    must be kept, such as another user's event, is marked and left in its turn.
+    """
+    database, parser, count = service.database, service.registry.parser, 0
+    while True:
+        with suppress(Taken):  # Then the entries are read again.
+            for page in filter(None, entries.pages(database)):
+                named = _keys_by_entry(parser, batch := intake.parse(service, page))
+                valid, invalid, _ = sifting.sift(database, parser, batch.valid, batch.invalid)
+                own = {index for index, keys in named.items() if key in keys}
+                if kept := own & {*(one.message.index for one in valid), *(one.message.index for one in invalid)}:
+                    entries.mark_erased(database, kept, key)
+                if gone := [one for one in page if one.index in own and one.index not in kept]:
+                    Mover(service).append(gone)
+                    count += len(gone)
+            return count
+
+
+def _keys_by_entry(parser: Parser, batch: ParsedBatch) -> dict[int, set[str]]:
+    named = defaultdict[int, set[str]](set)
+    for one in batch.valid:
+        stray = parser.stray_user(one)
+        named[one.message.index].update(keys_of(one), [user_key(stray)] if stray else ())
+    for rejection in batch.invalid:
+        named[rejection.message.index].update(map(user_key, rejection.user_ids))
+    return named
