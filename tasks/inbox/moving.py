@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from time import monotonic
 
-from models.events.message import Message, Rejection
+from models.events.message import Message
 from tasks.db.database import Transaction
 from tasks.inbox import entries
 from tasks.ingest.intake import Appender
@@ -36,8 +36,9 @@ class Mover:
         self.cursor = replace(self.cursor, seen=None, unread=0)
 
     @property
-    def waiting(self) -> list[Rejection]:
-        return self._appender.line.messages
+    def waiting(self) -> str | None:
+        """Why the first event in the line waits."""
+        return next((reason for _, reason in self._appender.line.waiting), None)
 
     def move(self) -> bool:
         """Move one page. True if there is more to do at once."""

@@ -13,7 +13,6 @@ from redis import RedisError
 from tasks.broker import troubles
 from tasks.db.errors import Outage, Problem
 from tasks.inbox.moving import Mover
-from tasks.ingest.waiting import described
 from tasks.projection.background import TaskFailed, reported
 from tasks.runtime.service import Service
 
@@ -49,8 +48,8 @@ class Poller:
 
     def renew(self, *, with_redis: bool) -> None:
         """A runner that is held up lets its lease run out, since one with newer code may get further."""
-        waiting = self._mover.waiting
-        trouble = self._error or (Problem(described(waiting)) if waiting else None)
+        waiting = self._mover.waiting  # With their number in it, the log would have a new line at each tick.
+        trouble = self._error or (Problem(f"events must wait, the first because {waiting}") if waiting else None)
         if trouble or (self._is_reported and with_redis):
             self._report(trouble)
         if with_redis and not trouble and not self._take_lease():

@@ -18,7 +18,7 @@ from models.projection.changes import differences
 from tasks.audit import actions
 from tasks.db import rows
 from tasks.db.arguments import checked_id
-from tasks.db.database import Statements, Transaction
+from tasks.db.database import Transaction
 from tasks.db.errors import Busy, Problem, Unwritable
 from tasks.derived import failed, owed
 from tasks.derived import records as derived
@@ -56,7 +56,7 @@ def erase(service: Service, key: str) -> Erasure:
     Nothing in the result names them, because Celery keeps it.
     """
     with actions.recording(service, "erase", key=key) as entry:
-        unknown = why_unknown(service.database, key)
+        unknown = why_unknown(service, key)
         # A tombstone that came with an export may be of someone who has merges here.
         if not tombstones.is_finished(service.database, key) or aliases.of_person(service.database, key) != [key]:
             leave_tombstone(service, key)
@@ -80,10 +80,12 @@ def _finish_now(service: Service, keys: list[str]) -> dict[str, Any]:
     return removed
 
 
-def why_unknown(tx: Statements, key: str) -> str | None:
+def why_unknown(service: Service, key: str) -> str | None:
     """None if the service holds a message of the key's. A mistyped id would be banned, so callers ask."""
-    own = aliases.resolved(tx, key)
+    own = aliases.resolved(tx := service.database, key)
     if survey.has_events(tx, None, own, 0, entries.head(tx)) or quarantine.holds(tx, key):
+        return None
+    if any(inbox.held_on(tx, service.registry.parser, [key])):
         return None
     return "this id was erased before" if tombstones.erased(tx, [key]) else "the service has never seen this id"
 

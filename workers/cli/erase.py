@@ -22,7 +22,7 @@ def erase(user: str | None, ordering_key: str | None, yes: bool, as_json: bool) 
     """
     service, key = checked_service(), one_key(user, ordering_key)
     if not yes:
-        if unknown := erasure.why_unknown(service.database, key):
+        if unknown := erasure.why_unknown(service, key):
             click.echo(f"warning: {unknown}; check the id", err=True)
         click.confirm(f"Erase {named(key)} for good, and drop all their later events?", abort=True, err=True)
     result = erasure.erase(service, key)

@@ -75,7 +75,7 @@ def test_after_a_failover_the_numbers_of_entries_and_transactions_may_be_used_ag
     ids += commit(handles, recalled("bo"))
     mover.cursor = replace(mover.cursor, server_start=handles.value("SELECT now()"))
     mover.move_all()
-    assert (journal(handles), mover.waiting) == (ids, [])
+    assert (journal(handles), mover.waiting) == (ids, None)
 
 
 def test_a_page_is_bounded_in_bytes(site):
@@ -112,7 +112,7 @@ def test_a_key_waits_for_a_strict_projector_in_order_and_a_second_mover_repeats_
     assert handles.sql("SELECT user_id, handle FROM user_handles") == [("cy", "inu")]
 
 
-def test_what_holds_the_inbox_up_shows_in_health_status_and_waits(handles):
+def test_what_holds_the_inbox_up_shows_in_health_status_and_waits(handles, caplog):
     handles.configure(TIMING__COMMAND_GIVE_UP=0.1, TIMING__WAITING_RETRY=0.001, TIMING__DATABASE__BRIEF_LOCK_WAIT=0.05)
     service, [event_id] = handles.service, commit(handles, claim("ann"))
     assert readings.reasons(service, "the inbox") == []
@@ -134,8 +134,11 @@ def test_what_holds_the_inbox_up_shows_in_health_status_and_waits(handles):
     poller = Poller(service, "a worker")
     service.heartbeats.announce_queues(service.registry.queues)
     handles.cli("pause", "handles")
-    held = "the inbox is held up: 1 event must wait, the first because handles must check it"
-    assert held in status_after_a_poll()
+    held = "the inbox is held up: events must wait, the first because handles must check it"
+    assert "must wait" in status_after_a_poll()
+    commit(handles, claim("cy", "inu"))
+    shown = status_after_a_poll()
+    assert caplog.text.count("will be tried again") == 1 and held in shown
     (file := handles.folder / "other.json").write_text(json.dumps(event("Unrelated", user_id="bo")))
     assert "caught up" in handles.cli("ingest", file, "--wait").stdout
     with serving(handles) as api:
@@ -182,8 +185,8 @@ def test_a_person_s_export_has_their_entries_and_nobody_else_s(handles, monkeypa
 def test_an_entry_that_also_concerns_someone_else_keeps_the_erasure_pending(handles):
     handles.append([recalled("guest")])
     commit(handles, {"events": [recalled("ann"), theirs := recalled("bo")]}, merged("guest", "ann"))
-    [cause] = handles.json("erase", "ann", "--yes", status=1)["pending"]
-    assert "the inbox has yet to move" in cause
+    [cause] = (result := handles.json("erase", "ann", "--yes", status=1))["pending"]
+    assert "the inbox has yet to move" in cause and "warnings" not in result
     move(handles)
     sweep.maintain(handles.service)  # The merge has begun the guest's erasure.
     assert "pending" not in handles.json("erase", "ann", "--yes")
