@@ -112,6 +112,18 @@ def test_a_key_waits_for_a_strict_projector_in_order_and_a_second_mover_repeats_
     assert handles.sql("SELECT user_id, handle FROM user_handles") == [("cy", "inu")]
 
 
+def test_a_full_line_takes_no_more_entries_and_passes_over_none(handles, monkeypatch):
+    monkeypatch.setattr("tasks.ingest.waiting.MAX_EVENTS", 1)
+    handles.configure(TIMING__WAITING_RETRY=0.001)
+    handles.cli("pause", "handles")
+    ids, mover = commit(handles, claim("ann")), move(handles)
+    ids += commit(handles, recalled("bo"))
+    assert (mover.move(), mover.move(), journal(handles)) == (False, False, [])
+    handles.cli("resume", "handles")
+    until(lambda: not mover.move() and not mover.waiting)
+    assert journal(handles) == ids
+
+
 def test_what_holds_the_inbox_up_shows_in_health_status_and_waits(handles, caplog):
     handles.configure(TIMING__COMMAND_GIVE_UP=0.1, TIMING__WAITING_RETRY=0.001, TIMING__DATABASE__BRIEF_LOCK_WAIT=0.05)
     service, [event_id] = handles.service, commit(handles, claim("ann"))
