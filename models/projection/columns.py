@@ -30,7 +30,10 @@ _NUMERIC_DIGITS, _NUMERIC_PLACES = 131_072, 16_383
 _JSON = inspect.StrType | inspect.IntType | inspect.FloatType | inspect.BoolType | inspect.NoneType | inspect.AnyType
 _SLICE = operator.itemgetter(slice(None))
 _encode = msgspec.json.encode
-_encode_key = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
+# A view can have NaN or Infinity, which JSON lacks. As a decimal it becomes null, as it does as a float.
+as_json = msgspec.json.Encoder(
+    decimal_format=lambda number: msgspec.Raw(str(number)) if number.is_finite() else None, enc_hook=str
+).encode
 
 
 def _same(value: Any) -> Any:
@@ -312,7 +315,7 @@ def sortable(key: Any) -> list[Any]:
 
 def key_text(key: Any) -> str:
     """JSON that is the same for equal keys, however a decimal or a time in them is written."""
-    return _encode_key([_without_zeros(part) if type(part) is Decimal else in_utc(part) for part in key]).decode()
+    return as_json([_without_zeros(part) if type(part) is Decimal else in_utc(part) for part in key]).decode()
 
 
 def _without_zeros(number: Decimal) -> Decimal:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import msgspec
 
 from models.events.keys import digest_of, prefix_of
-from models.projection.columns import key_text
+from models.projection.columns import as_json, key_text
 from models.projection.row import Key
 from tasks.db import arrays, rows
 from tasks.db.database import Statements
@@ -21,7 +21,6 @@ from tasks.runtime.service import Service
 MAX_ROWS = 50_000  # Of one key, in one table.
 MAX_BYTES = 32 * 2**20  # The same, as PostgreSQL writes them in text.
 _GROWTH = 16
-_encode = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
 
 _Rows = dict[str, bytes]  # Each row as JSON, by its id.
 
@@ -138,7 +137,7 @@ def _read(
     if some := [(watch, keys) for watch, keys in asked if keys]:
         table = next(one for one in service.registry.tables if one.name == relation.name)
         found = rows.load_plain(tx, table, {key for _, keys in some for key in keys})
-        encoded = {key_text(row[name] for name in table.key): _encode(row) for row in found}
+        encoded = {key_text(row[name] for name in table.key): as_json(row) for row in found}
         for watch, keys in some:
             ids = list(map(key_text, keys))
             yield watch, {one: encoded[one] for one in ids if one in encoded}, ids
@@ -172,7 +171,7 @@ def _owned(tx: Statements, relation: Relation, source: str, owners: set[str]) ->
     sql = f'SELECT "Owner", own.* FROM unnest(%s::text[]) "Owner", LATERAL ({own}) own'
     found, seen = defaultdict[str, _Rows](dict), Counter[tuple[str, str]]()
     for owner, *values in tx.rows(sql, [arrays.array(owners)]):
-        data = _encode(row := dict(zip(names, values, strict=True)))
+        data = as_json(row := dict(zip(names, values, strict=True)))
         row_id = key_text(row[name] for name in relation.key) if relation.key else digest_of(data.decode())[:8].hex()
         if row_id in found[owner] or not relation.key:
             seen[owner, row_id] += 1

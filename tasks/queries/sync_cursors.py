@@ -5,10 +5,13 @@ changes what the earlier ones say, so a stream keeps a client's cursor true by s
 no signature: a client that forges one learns nothing, and misleads only itself.
 """
 
+import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
+from binascii import hexlify, unhexlify
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from typing import Annotated
 
 import msgspec
 import zstandard
@@ -21,19 +24,23 @@ MAX_ROWS = 200_000
 MAX_LENGTH = 8 * 2**20  # It must fit in a request.
 _MAX_UNPACKED = 16 * 2**20
 _SHORT = 4096  # A cursor below this length is not worth replacing.
+_MAX_TABLES = 1000
+_MARK = b"\x01"  # The 16 bytes of a UUID follow it. An id is JSON, and so has no control character.
+_UUID = re.compile(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_MARKED_UUID = re.compile(_MARK + rb"(.{4})(.{2})(.{2})(.{2})(.{6})", re.DOTALL)
 
 Digests = dict[str, bytes]  # By the row's id.
 
 
 class _Table(msgspec.Struct, array_like=True):
-    ids: str  # A line for each.
+    ids: bytes  # A line for each. Compression would leave a UUID at 24 bytes, so those are marked instead.
     digests: bytes
     deleted: str
 
 
 class _Part(msgspec.Struct, array_like=True, tag=1):  # The tag is the format.
     at: int  # The length of the cursor before it, which shows a part that was skipped or appended twice.
-    tables: dict[str, _Table]
+    tables: Annotated[dict[str, _Table], msgspec.Meta(max_length=_MAX_TABLES)]
 
 
 def digest(row: bytes) -> bytes:
@@ -50,7 +57,7 @@ class Cursor:
         """The text that replaces the client's. It leaves room for as much again in further parts."""
         plain = _plain(0, {name: _table(rows) for name, rows in self.tables.items() if rows})
         text, rows = _packed(plain), sum(map(len, self.tables.values()))
-        if 2 * max(rows / MAX_ROWS, len(plain) / _MAX_UNPACKED, len(text) / MAX_LENGTH) > 1:
+        if 2 * max(rows / MAX_ROWS, _unpacked_size(plain) / _MAX_UNPACKED, len(text) / MAX_LENGTH) > 1:
             raise Problem(f"{rows:,} rows are too many for one cursor; keep a cursor for each table")
         self.length = self.first_part = len(text)
         return text
@@ -66,11 +73,16 @@ class Cursor:
 
 def _table(rows: Mapping[str, bytes], deleted: Iterable[str] = ()) -> _Table:
     ids = sorted(rows)  # They pack better so.
-    return _Table("\n".join(ids), b"".join(map(rows.__getitem__, ids)), "\n".join(deleted))
+    lines = _UUID.sub(lambda found: _MARK + unhexlify(found[0].replace(b"-", b"")), "\n".join(ids).encode())
+    return _Table(lines, b"".join(map(rows.__getitem__, ids)), "\n".join(deleted))
 
 
 def _plain(at: int, tables: dict[str, _Table]) -> bytes:
     return msgspec.msgpack.encode(_Part(at, tables))
+
+
+def _unpacked_size(plain: bytes) -> int:
+    return len(plain) + 19 * plain.count(_MARK)
 
 
 def _packed(plain: bytes) -> str:
@@ -94,9 +106,9 @@ def _read(text: str) -> Cursor:
         if not 0 < zstandard.frame_content_size(packed) <= bytes_left:
             raise ValueError
         part = msgspec.msgpack.decode(plain := unpack(packed, allow_extra_data=False), type=_Part)
-        bytes_left -= len(plain)
+        bytes_left -= _unpacked_size(plain)
         rows_left -= sum(len(one.digests) // DIGEST_BYTES or 1 for one in part.tables.values())
-        if part.at != cursor.length or rows_left < 0:
+        if part.at != cursor.length or min(rows_left, bytes_left) < 0:
             raise ValueError
         for name, table in part.tables.items():
             _apply(table, cursor.tables.setdefault(name, {}))
@@ -106,6 +118,7 @@ def _read(text: str) -> Cursor:
 
 def _apply(table: _Table, rows: Digests) -> None:
     digests = [table.digests[at : at + DIGEST_BYTES] for at in range(0, len(table.digests), DIGEST_BYTES)]
-    rows.update(zip(table.ids.split("\n", len(digests)) if table.ids else (), digests, strict=True))
+    lines = _MARKED_UUID.sub(lambda found: b"-".join(map(hexlify, found.groups())), table.ids).decode()
+    rows.update(zip(lines.split("\n", len(digests)) if lines else (), digests, strict=True))
     for row_id in table.deleted.split("\n", len(rows)):
         rows.pop(row_id, None)

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import msgspec
 from fastapi import Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -11,18 +10,18 @@ from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from models.projection.columns import as_json
 from tasks.db.errors import BadRequest, Gone, NotFound, Outage, Problem
 from workers.http.tokens import BadToken
 from workers.http.visibility import Viewer, seen
 
-_encode = msgspec.json.Encoder(decimal_format="number", enc_hook=str).encode
 _MAX_REPORTED_FAULTS = 5
 _STATUSES = {BadToken: 401, NotFound: 404, Gone: 410, BadRequest: 422, Outage: 503}
 
 
 class Json(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return _encode(content)
+        return as_json(content)
 
 
 class Refusal(BaseModel):

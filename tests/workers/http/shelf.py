@@ -9,9 +9,11 @@ VIEWS = {
     "ranks": "SELECT user_id, rank() OVER (ORDER BY sum(size) DESC NULLS LAST) FROM books GROUP BY user_id",
     "by_size": "SELECT user_id, size, title FROM books",
     "slow": "SELECT user_id, pg_sleep(1)::text AS nap FROM books",
+    "endless": "SELECT user_id, 'NaN'::numeric AS ratio, ARRAY['Infinity'::numeric] AS most FROM books",
     "failing": "SELECT user_id, 1 / (size - size) AS never FROM books",
 }
-shelf = Projector("shelf", views=VIEWS, view_keys={"by_size": ["size"]}, shared=["ranks"])  # That key is not unique.
+KEYS = {"by_size": ["size"], "endless": ["ratio"]}  # They are not unique.
+shelf = Projector("shelf", views=VIEWS, view_keys=KEYS, shared=["ranks"])
 sizes = Live("sizes", state=list, shared=True)
 
 

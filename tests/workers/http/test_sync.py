@@ -6,6 +6,7 @@ import runpy
 from contextlib import contextmanager
 from copy import deepcopy
 from unittest import mock
+from uuid import uuid4
 
 import pytest
 import zstandard
@@ -94,6 +95,29 @@ def test_a_damaged_cursor_is_refused_or_means_the_same(api):
     bomb = sync_cursors.urlsafe_b64encode(zstandard.compress(bytes(2**25))).decode()
     for one in (text[:-5], part, text + part + part, text + ".", "猫", bomb):
         assert "start again without it" in refusal(post(api, ["books"], user_id="ed", cursor=one), 422)
+
+
+def test_a_uuid_takes_little_more_of_a_cursor_than_its_16_bytes():
+    ids = [f'["{user}","{uuid4()}"]' for user in (uuid4(), str(uuid4()).upper()) for _ in range(500)]
+    cursor = sync_cursors.Cursor({"books": {one: sync_cursors.digest(one.encode()) for one in ids}})
+    assert len(text := cursor.whole()) < 35 * len(ids) and sync_cursors.read(text).tables == cursor.tables
+
+
+@pytest.mark.parametrize("many", ["tables", "UUIDs"])
+def test_a_short_cursor_cannot_unpack_to_much_work(many):
+    ids = f'["{uuid4()}"]' * 500_000 * (many == "UUIDs")
+    tables = dict.fromkeys(map(str, range(1 if ids else 2000)), sync_cursors._table({ids or "a": bytes(8)}))
+    with pytest.raises(sync_cursors.BadRequest):
+        sync_cursors.read(sync_cursors._packed(sync_cursors._plain(0, tables)))
+
+
+def test_a_number_that_json_lacks_is_null_in_a_page_a_sync_and_a_stream(site, api):
+    shelve(site, "nan", "a", 1)
+    sync(api, ["endless"], saved := {}, user_id="nan")
+    assert_current(api, saved, "nan", ["endless"])
+    assert list(saved["tables"]["endless"].values()) == [{"user_id": "nan", "ratio": None, "most": [None]}]
+    with from_cursor(api, "table=endless&user_id=nan", "", "POST") as frames:
+        assert next(frames)["data"]["rows"] == saved["tables"]["endless"]
 
 
 def test_all_tables_are_from_one_snapshot(site, api):
