@@ -132,8 +132,7 @@ class Parser:
             if attributes and not unread and attributes[ALREADY_READ] == VERBATIM:
                 event_type = type_in((fields := fields_of(text)).get("event_type"))
                 return batch.valid.append(self._checked(message, text, event_type, fields, (), batch.received_at))
-            quick = self._plain_row if attributes and cells.ROW in attributes else self._plain
-            if parsed := quick(message, text, attribute, batch.received_at):
+            if parsed := self._quickly(message, text, attribute, batch.received_at):
                 return batch.valid.append(parsed)
             values = values_of(attributes) if attributes else {}
             if not text and "specversion" in (context := context_in(values)):  # A CloudEvent's data is optional.
@@ -168,7 +167,8 @@ class Parser:
             source = message if len(events) == 1 else replace(message, data=data, attributes=marked)
             try:
                 text = text_of(data)
-                parsed = self._in_any_form(source, text, exact_value_of(text), batch.received_at)
+                parsed = self._quickly(source, text, None, batch.received_at)
+                parsed = parsed or self._in_any_form(source, text, exact_value_of(text), batch.received_at)
             except Invalid as reason:
                 reasons.append(f"event {number} of {len(events)}: {reason}" if len(events) > 1 else str(reason))
             else:
@@ -201,8 +201,10 @@ class Parser:
         except (msgspec.DecodeError, Invalid):
             return None
 
-    def _plain_row(self, message: Message, text: str, attribute: str | None, received_at: datetime) -> Parsed | None:
-        """The quick way, for a CSV row that is plain once its cells have their kinds."""
+    def _quickly(self, message: Message, text: str, attribute: str | None, received_at: datetime) -> Parsed | None:
+        """A plain event, or a CSV row that is plain once its cells have their kinds."""
+        if not message.attributes or cells.ROW not in message.attributes:
+            return self._plain(message, text, attribute, received_at)
         with suppress(Invalid):
             sent = as_object(exact_value_of(text))
             plain = cells.typed(self.types.fields(str(attribute or sent.get("event_type"))), sent, message.attributes)

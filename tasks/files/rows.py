@@ -28,6 +28,7 @@ _SHORTENED = (
 _SPOILED = re.compile(rf"({_SHORTENED})|#(?:N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|#{{4,}})")
 _ESCAPE = re.compile(r"\\[\\nrt]")
 _BAD_QUOTE = 'a quote is not closed where its cell ends; put the whole cell in quotes, and write a quote in it as ""'
+_NOT_KEPT = "Its cells are not kept, so correct it and load the file again"
 _SAVE = "save it as CSV in UTF-8"
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
@@ -43,7 +44,7 @@ def split_rows(chunks: Iterable[bytes], added: Mapping[str, str]) -> Iterator[li
             cells, end = table.record(lines, at)
             if end > len(lines) and more is not None and sum(map(len, lines[at:])) < LONGEST_LINE:
                 break  # The quote may be closed in the next chunk.
-            if message := table.message(lines[at], cells, first + at):
+            if message := table.message(lines[at], cells, first + at, first + end - 1):
                 found.append(message)
             at = at + 1 if cells is None else end  # The lines after a bad quote are rows of their own.
         lines, first = lines[at:], first + at
@@ -72,6 +73,8 @@ class _Table:
         """The cells of the row that starts there, or None if its quotes are wrong, and the index after its end."""
         if not self.names:
             self._separator = max(_SEPARATORS, key=lines[at].count)
+        if '"' not in lines[at]:
+            return lines[at][:-1].split(self._separator), at + 1
         source = map(lines.__getitem__, range(at, len(lines) + 1))
         reader = csv.reader(source, delimiter=self._separator, skipinitialspace=True, strict=True)
         try:
@@ -80,24 +83,26 @@ class _Table:
             return None, len(lines) + 1
         except csv.Error:
             return None, at + 1
-        if reader.line_num > 1 and self.names and self._swallows_rows(cells, lines[at + 1 : at + reader.line_num]):
-            return None, at + 1
-        return [cell.strip() for cell in cells], at + reader.line_num
+        counts = (line.count(self._separator) + 1 for line in lines[at + 1 : at + reader.line_num])
+        if self.names and not self._fits(len(cells)) and any(not any(self.names[count:]) for count in counts):
+            return None, at + 1  # Two stray quotes have made one cell of whole rows.
+        return cells, at + reader.line_num
 
-    def _swallows_rows(self, cells: list[str], later_lines: list[str]) -> bool:
-        """Two stray quotes make one cell of all that is between them. Without them, its lines are whole rows."""
-        if not self._fits(len(cells)):
-            return any(not any(self.names[line.count(self._separator) + 1 :]) for line in later_lines)
-        first, *_, last = self._separator.join(cell if "\n" in cell else "" for cell in cells).split("\n")
+    def _may_be_rows(self, cells: list[str]) -> bool:
+        """Whether its first and last line would be rows without the quotes. In prose, a space follows a comma."""
+        own = (cell if self._is_spaced else cell.replace(self._separator + " ", "") for cell in cells)
+        first, *_, last = self._separator.join(cell if "\n" in cell else "" for cell in own).split("\n")
         return all(self._fits(line.count(self._separator) + 1) for line in (first, last))
 
     def _fits(self, count: int) -> bool:
         """A cell too many counts even if it is empty, since a stray separator may have moved the others."""
         return count <= len(self.names) and not any(self.names[count:])
 
-    def message(self, text: str, cells: list[str] | None, line: int) -> Message | None:
+    def message(self, text: str, written: list[str] | None, line: int, last_line: int) -> Message | None:
         """None for the header, and for a row that is empty or above it. `text` is the row's first line."""
-        if not self.names or (cells and cells[0] in self._header and {*cells} == self._header):  # Files may be joined.
+        cells = written and [cell.strip() for cell in written]
+        # Files may be joined, and need not have quite the same columns.
+        if not self.names or 2 * len(self._header.intersection(cells or ())) > len(self._header):
             self._look_for_header(text, cells, line)
             return None
         if cells is None or _is_cut(text):
@@ -107,6 +112,9 @@ class _Table:
         if not self._fits(len(cells)):
             counts = f"the header on line {self._line} has {len(self.names)} cells, but the row has {len(cells)}"
             return self._unsplit(line, f"{counts}; quote any cell with a separator, and put nothing above the header")
+        if last_line > line and self._may_be_rows(written or []):
+            cure = "remove the quotes if they are stray, or else use another separator"
+            return self._unsplit(line, f"it goes on to line {last_line}, in a quoted cell that looks like rows; {cure}")
         # pandas and R number the rows in a first column that has no name.
         if unnamed := [at for at in self._unnamed if 0 < at < len(cells) and cells[at]]:
             cause = f"column {unnamed[0] + 1} has a value, but no name in the header on line {self._line}"
@@ -119,13 +127,13 @@ class _Table:
 
     def _unsplit(self, line: int, fault: str) -> Message:
         """Its cells are left out, because an erasure could not tell whose they are."""
-        return Message(b'{"line":%d}' % line, self._attributes | {FAULT: fault}, None, line)
+        return Message(b'{"line":%d}' % line, self._attributes | {FAULT: f"{fault}. {_NOT_KEPT}"}, None, line)
 
     def _fault(self, row: dict[str, str], data: str) -> str | None:
         """What no reader should be left to notice."""
         if not data.isascii() and _NOT_TEXT.search(data):
             return f"the row is not UTF-8 text; {_SAVE}"
-        for name, cell in row.items():
+        for name, cell in row.items() if "E+" in data or "#" in data or "\\" in data else ():
             if spoiled := _SPOILED.fullmatch(cell):
                 if spoiled[1]:
                     return f"{name[:60]} is a long number that a spreadsheet has rounded; export that column as text"
@@ -151,7 +159,8 @@ class _Table:
             raise Problem(f"line {line} is not a header, since it has the value {shown(value)}; {cure}")
         if twice := [name for name, count in Counter(names).items() if name and count > 1]:
             raise Problem(f"line {line}: the header has {shown(twice[0])} twice; rename or remove one")
-        self.names, self._header, self._line, self._attributes = names, {*cells}, line, {ROW: self._separator}
+        self.names, self._header, self._line, self._attributes = names, {*cells} - {""}, line, {ROW: self._separator}
+        self._is_spaced = self._separator + " " in text
         self._unnamed = [at for at, name in enumerate(names) if not name]
         spelled = {folded(name): name for name in names}
         self._filling = {spelled.get(folded(name), name): value for name, value in self._added.items()}

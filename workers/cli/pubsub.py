@@ -30,7 +30,7 @@ def bridge() -> None:
 @set_option
 def publish(files: tuple[str, ...], added: dict[str, str]) -> None:
     """Send files of events to PUBSUB_TOPIC. They are read as by `ingest`; - is standard input."""
-    published = 0
+    published, has_bad_rows = 0, False
     with PubSub(settings := load_settings()) as client:
         topic, parser = client.topic, bootstrap.registry_of(settings).parser
         try:
@@ -38,10 +38,13 @@ def publish(files: tuple[str, ...], added: dict[str, str]) -> None:
                 for batch in read_batches(file, settings.batch_size, added=added):
                     publishing.publish(client, parser, batch)
                     published += len(batch)
+                    has_bad_rows |= any(FAULT in (message.attributes or ()) for message in batch)
                     for message in filter(_fault, batch):
                         click.echo(printable(f"{label(file)}: line {message.line}: {_fault(message)}"), err=True)
         finally:
             click.echo(f"{published} published to {topic}")
+    if has_bad_rows:
+        raise click.exceptions.Exit(1)
 
 
 def _fault(message: Message) -> str | None:

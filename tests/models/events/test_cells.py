@@ -1,4 +1,5 @@
 import json
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Literal
 
@@ -33,11 +34,11 @@ class Ordered(Event, frozen=True):
 
 
 PARSER = Parser([Ordered])
-CELLS = {"event_type": "Ordered", "event_id": "1", "occurred_at": "2025-01-06 09:00:00+00", "user_id": "007"}
+CELLS = {"event_type": "Ordered", "event_id": "1", "occurred_at": "2025-01-06 09:00:00 UTC", "user_id": "007"}
 
 
 def read(separator=",", **cells):
-    """A time as PostgreSQL prints it needs the slow way, and a plain one does not. Both must agree."""
+    """A time as BigQuery prints it needs the slow way, and a plain one does not. Both must agree."""
     slow, quick = (CELLS | {"count": "1"} | at | cells for at in ({}, {"occurred_at": "2025-01-06T09:00:00Z"}))
     parsed = PARSER.parse(Message(json.dumps(quick).encode(), {ROW: separator}))
     assert parsed.event == PARSER.parse(Message(json.dumps(slow).encode(), {ROW: separator})).event
@@ -62,6 +63,9 @@ def read(separator=",", **cells):
         ("tags", '["a", "b"]', ("a", "b")),
         ("tags", r'{a,"b, \"c\""}', ("a", 'b, "c"')),
         ("tags", "{}", ()),
+        ("tags", '{"NULL",""}', ("NULL", "")),
+        ("due", "2025-01-06 18:00:00.5+09", datetime(2025, 1, 6, 9, 0, 0, 500_000, UTC)),
+        ("due", "0001-01-01 00:00:00+00", None),
         ("flags", "{t,f}", (True, False)),
         ("lines", '[{"sku": 7, "count": 2}]', (Line("7", 2),)),
         ("first", '{"sku": "a", "count": 2}', Line("a", 2)),
@@ -83,6 +87,7 @@ def test_a_cell_is_read_as_the_kind_of_its_field(name, cell, value):
         ({"count": "1.000", "separator": ";"}, "may mark decimals or thousands"),
         ({"gift": "maybe"}, "gift is wrong"),
         ({"tags": "a, b"}, "tags must be a list, .*; write it as JSON"),
+        ({"tags": "{a,NULL}"}, "must be text, not null"),
         ({"tags": '{"a": 1}'}, "tags must be a list"),
         ({"count": None}, "count is missing; .* --set count=VALUE$"),
         ({"event_type": None}, "--set event_type=VALUE"),

@@ -1,4 +1,5 @@
 import json
+import re
 from codecs import BOM_UTF8
 
 import pytest
@@ -80,14 +81,28 @@ def test_added_fields_fill_only_what_a_row_lacks_however_its_column_is_spelled()
 def test_a_bad_row_is_rejected_alone(row, cause):
     first, fault, *others = read(b"id,word,note,\n1,a,\n" + row + b'\n3,c,\n4,"d",\n').items()
     assert fault[0] == 3 and cause in fault[1]
+    assert fault[1].endswith("load the file again") == (not re.search("UTF-8|spreadsheet", cause))  # Cells are gone.
     assert [fields["id"] for _, fields in (first, *others)] == ["1", "3", "4"]
 
 
-@pytest.mark.parametrize("last", ['4,d",x', '4,d,x"', "4,d,x", pytest.param(f"4,d,{'x' * 9999}\n" * 300, id="long")])
+@pytest.mark.parametrize("last", ['4,d,x"', "4,d,x", pytest.param(f"4,d,{'x' * 9999}\n" * 300, id="long")])
 def test_an_open_quote_swallows_no_row_even_if_a_later_one_closes_it(last):
     found = read(f'id,word,note\n1,"a,x\n2,b,x\n\n3,c,x\n{last}')
     assert "a quote is not closed" in found.pop(2)
     assert [fields["id"] for fields in found.values()] == ["2", "3", *"4" * len(last.splitlines())]
+
+
+def test_no_row_is_made_of_the_lines_in_a_cell_that_is_quoted_rightly():
+    assert read('note,id,word\n"yes, no, or\nmaybe",1,a\n')[2]["note"] == "yes, no, or\nmaybe"
+    assert read('id,word,note\n1,a,"see:\nyes, no, maybe"\n')[2]["note"] == "see:\nyes, no, maybe"
+    for lines in ('1,"a,x\n2,b,x\n3,c",x', '1,a,"x\n2,forged,x\n3,c,x"'):  # Two stray quotes would look the same.
+        found = read(f"id,word,note\n{lines}\n4,d,x\n")
+        assert list(found) == [2, 5] and "it goes on to line 4" in found[2]
+    assert "it goes on to line 3" in read('id, word, note\n1, "a, x\n2, b", x\n')[2]
+
+
+def test_a_joined_file_with_other_columns_is_read_by_its_own_header():
+    assert read("id,word,price\n1,a,5\nid,word,weight\n2,id,7\n")[4] == {"id": "2", "word": "id", "weight": "7"}
 
 
 def test_a_long_cell_is_whole_and_a_backslash_is_doubtful_only_between_tabs():

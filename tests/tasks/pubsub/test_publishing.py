@@ -5,7 +5,6 @@ import pytest
 from models.events.message import Message
 from models.events.parsing import NO_CLOCK
 from tasks.db.errors import NotFound
-from tasks.files.rows import split_rows
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.publishing import MAX_DATA_BYTES, publish
 from tests.events import PARSER
@@ -26,11 +25,13 @@ def test_events_carry_their_type_and_ordering_key_and_invalid_lines_go_too(any_p
     assert (got[b"\xff not JSON"].attributes, got[b"\xff not JSON"].ordering_key) == ({}, "")
 
 
-def test_a_row_is_still_read_as_one_after_pubsub(pubsub):
+def test_a_row_is_still_read_as_one_after_pubsub(pubsub, site):
     set_up(pubsub)
-    text = b'event_id;occurred_at;item_id;title;tags\ne;2024-03-01T09:00:00Z;cat;Cat;{a,b}\n"e;;;;\n'
-    rows = [one for piece in split_rows([text], {"event_type": "VocabularyItemCreated"}) for one in piece]
-    publish(pubsub, PARSER, rows)
+    site.configure(**pubsub.env)
+    text = 'event_id;occurred_at;item_id;title;tags\ne;2024-03-01T09:00:00Z;cat;Cat;{a,b}\n"e;;;;\n'
+    (path := site.folder / "items.csv").write_text(text)
+    printed = site.cli("publish", path, "--set", "event_type=VocabularyItemCreated", status=1).stderr
+    assert printed.startswith(f"{path}: line 3: a quote is not closed") and printed.endswith("load the file again\n")
     got = pubsub.receive("progress-projection", 2)
     batch = PARSER.parse_all([Message(one.data, dict(one.attributes)) for one in got], NO_CLOCK)
     assert [one.event.tags for one in batch.valid] == [("a", "b")]
