@@ -7,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 from random import Random
 
 from models.events.message import Message
+from tasks.files.rows import split_rows
 from tasks.ingest import intake
 from tests import damage
 from tests.together import comparison, traces
@@ -99,13 +100,21 @@ class Operation:
         return ()
 
 
+def _as_row(event):
+    """In a carrier, so that it can share a batch with the others. Its time is as PostgreSQL writes it."""
+    event = event | {"occurred_at": event["occurred_at"].replace("T", " ").replace("+00:00", "+00")}
+    text = "\n".join(";".join(map(str, line)) for line in (event, event.values()))
+    [row] = [one for piece in split_rows([text.encode()], {}) for one in piece]
+    return {"data": row.data.decode(), "attributes": row.attributes}
+
+
 class _Send(Operation):
     """An event. With `batched`, it goes in one append with the next. With `imported`, it is a line of an export.
 
-    With `device`, it has the mark that a user's token gives it.
+    With `device`, it has the mark that a user's token gives it. With `row`, it comes in a CSV file.
     """
 
-    imported = device = False
+    imported = device = row = False
 
     def event(self, model): ...
 
@@ -117,6 +126,7 @@ class _Send(Operation):
         sent = dict(self.event(model))
         source, device = sent.pop("source", None), sent.pop("device", None)
         mark = "|".join(OPEN_TYPES) if is_correction(sent) else "true"
+        sent = _as_row(sent) if self.row else sent
         sent = {"specversion": "1.0", "source": source, "data": sent} if source else sent
         sent = {"data": sent, "attributes": {"projections_device": mark}} if device else sent
         return sent | {"projections_history": True} if self.imported else sent
@@ -142,6 +152,7 @@ class Append(_Send):
     batched: bool = False
     imported: bool = False
     device: bool = False
+    row: bool = False
 
     def event(self, model):
         event_type, own = KINDS[self.kind]

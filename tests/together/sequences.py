@@ -444,4 +444,11 @@ def sequence(seed):
     operations = [Deploy(reaction) for reaction in REACTIONS if dice.chance(0.7)]
     while len(operations) < LENGTH:
         operations += dice.choices(list(_DRAWS), weights)[0](dice)
-    return list(partly_recorded(operations, seed))
+    return [_partly_as_row(one) for one in partly_recorded(operations, seed)]
+
+
+def _partly_as_row(operation):
+    """The model does not know that the cells of an undeclared type are all text."""
+    if type(operation) is not Append or operation.kind == "unknown" or operation.prefixed or operation.device:
+        return operation
+    return replace(operation, row=operation.number % 3 == 0)
