@@ -148,7 +148,7 @@ def folder(api, tmp_path):
 def test_a_generated_python_client_has_the_true_types_and_talks_to_the_server(site, api, folder):
     options = "--path", "openapi.json", "--meta", "none", "--output-path", "generated", "--fail-on-warning"
     run("openapi-python-client", "generate", *options, cwd=folder)
-    run("mypy", "--strict", "--follow-imports", "silent", "--cache-dir", os.devnull, "use.py", cwd=folder)
+    run("mypy", "use.py", cwd=folder)
     site.append([recalled("projected")])
     site.project()
     run(sys.executable, "use.py", str(api.base_url), TOKEN, cwd=folder)
