@@ -21,13 +21,14 @@ def released():
 
 
 @pytest.mark.parametrize("error", ["ZeroDivisionError", "Hung: levels did not return within 0.3 s", "Unwritable"])
-def test_the_row_keeps_its_old_rows_and_is_named_everywhere_until_it_is_retried(site, released, error):
+def test_the_row_keeps_its_old_rows_and_is_named_everywhere_until_it_is_retried(site, released, error, caplog):
     levels.deploy(site, time_limit=0.3)
     happen(site, recalled())
     fail = {"Z": lambda: 1 / 0, "H": released.wait, "U": lambda: "\0"}[error[0]]
     outside.note = lambda row: fail() if row.user_id == "ann" else ""
     happen(site, recalled("al"), recalled(), recalled("bo"))
     assert stored(site) == ["al cat 1", "ann cat 1", "bo cat 1"]
+    assert error[0] != "Z" or "levels failed on 1 row (test_failures.py, line " in caplog.text
     [letter] = site.json("dlq", "list", "--projector", "levels")
     assert (letter["kind"], letter["ordering_key"], letter["event_id"]) == ("row", "user:ann", '["ann","cat"]')
     assert reasons(site.service, f"levels is stale for 1 source row, as one failed with {error}")

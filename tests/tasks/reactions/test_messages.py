@@ -176,12 +176,13 @@ def test_a_refused_message_is_a_dead_letter_to_retry_or_discard(site):
 
 
 @pytest.mark.parametrize("by", ["retry", "change"])
-def test_a_row_on_which_messages_fails_is_a_dead_letter_and_its_news_is_not_lost(site, by):
+def test_a_row_on_which_messages_fails_is_a_dead_letter_and_its_news_is_not_lost(site, by, caplog):
     outside.broken = raising(KeyError("bug"), lambda row: row.user_id == "ann")
     happen(site, alarm(), alarm("bo"))
     happen(site, alarm(text="later"))
     [letter] = site.json("dlq", "list")
     assert (outside.sent, letter["error"]) == (["bo a"], "KeyError: 'bug'")
+    assert re.search(r"failed on a row \(\w+\.py, line \d+\)", caplog.text)
     outside.broken = lambda _: None
     if by == "retry":
         assert replay.replay(site.service, dead_letter_id=letter["id"])["ok"]

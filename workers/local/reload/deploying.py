@@ -27,7 +27,10 @@ REBUILDING = "Rebuilding %s, as %s"
 def deploy(service: Service, *, try_folds: bool) -> None:
     if try_folds and migrations.up_to_date(service.database):
         _try_folds(service)
-    migrate(service, adopt_calendar=True, first=partial(drop_leftovers, service))
+    dropped: set[str] = set()
+    migrate(service, adopt_calendar=True, first=partial(drop_leftovers, service, dropped))
+    if gone := dropped - service.registry.relations:
+        log.info("Dropped %s, which the code no longer declares", ", ".join(sorted(gone)))
     for projector in service.registry.with_rows():
         with service.database.transaction() as tx:
             if projector_state.of(tx, projector.name).version > projector.version:  # As after an undo.

@@ -28,8 +28,8 @@ _BUILT_BY_OTHERS = """
 """
 
 
-def drop_leftovers(service: Service, connection: sa.Connection) -> None:
-    """In the migration's transaction, which then creates whatever is declared and missing."""
+def drop_leftovers(service: Service, report: set[str], connection: sa.Connection) -> None:
+    """In the migration's transaction, which then creates what is missing. `report` gets the dropped tables' names."""
     tx, registry = statements_on(connection), service.registry
     of_others = set(tx.values(_BUILT_BY_OTHERS, [catalog.MARK]))
     is_view = dict(tx.rows(_MARKED, [catalog.MARK]))
@@ -37,6 +37,7 @@ def drop_leftovers(service: Service, connection: sa.Connection) -> None:
     fitting = {table for table in registry.tables if table.name in stored and _fits(service, tx, table, stored)}
     kept = fitting - {one for table in set(registry.tables) - fitting for one in registry.downstream(table)}
     dropped = stored.keys() - {table.name for table in kept}
+    report.update(dropped)
     for name in reactions.deployed(tx):
         if name not in registry.reactions or registry.reactions[name].source.name in dropped:
             reactions.remove(name, connection)

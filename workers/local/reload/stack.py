@@ -13,6 +13,7 @@ from workers.bootstrap import connect
 from workers.local.reload.watching import SEARCH_PATH_FILE, DotEnv, saves, source_folders
 from workers.local.stack import forking
 from workers.local.stack.child import Child
+from workers.local.stack.commands import CELERY
 from workers.local.stack.environment import child_environment
 from workers.local.stack.stack import Stack
 from workers.local.stack.supervisor import supervising
@@ -30,6 +31,7 @@ class ReloadingStack(Stack):
     def __init__(self, settings: Settings, disposable_database: bool) -> None:
         super().__init__(settings, quiet=False)
         self._disposable_database = disposable_database
+        self._commands["worker"] = (*CELERY, "--quiet", *self._commands["worker"][len(CELERY) :])  # No banner.
         self._dot_env = DotEnv()
         self._serving: list[Child] = []
         self._stopping, self._supervision = ExitStack(), ExitStack()  # Of those.

@@ -9,7 +9,7 @@ import httpx
 import psycopg2
 import pytest
 
-from tests.site import PATIENCE_SECONDS, until
+from tests.site import PATIENCE_SECONDS, ROOT, until
 from tests.workers.local.stack.foreground import Foreground, crowded
 from workers.local.stack.processes import is_alive
 
@@ -277,5 +277,12 @@ def test_it_follows_every_kind_of_edit(tmp_path):
         assert up.end(signal.SIGTERM)[0] == 0 and "Restarting" not in up.output
 
 
-def test_it_refuses_a_database_that_is_not_its_own(site):
+def test_it_changes_a_database_that_is_not_its_own_only_with_consent(site, tmp_path):
+    site.load(ROOT / "examples/leaderboard.py")
     assert "--disposable-database" in site.run("up", "--reload", status=1).stderr
+    assert site.value("SELECT to_regclass('weekly_points')")
+    with Foreground(
+        tmp_path, "up", "--reload", "--disposable-database", DATABASE_URL=site.variables["DATABASE_URL"]
+    ) as up:
+        up.says("Dropped weekly_points,").says("Up to date").end(signal.SIGINT)
+    assert not site.value("SELECT to_regclass('weekly_points')")
