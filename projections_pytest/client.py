@@ -33,13 +33,15 @@ class Projections:
         self.database_url = connection.addresses["database_url"]
         self.api_token = connection.addresses["api_token"]
         self.token_secret = connection.addresses["token_secret"]
-        self.timeout = 30.0  # The seconds that a wait, a request or a command may take.
+        self.timeout = 30.0  # The seconds that a wait, a statement, a request or a command may take.
 
     def send(self, *events: Mapping[str, Any] | str | bytes, wait: bool = True) -> Record:
         """Returns the receipt. A dict gets an `event_id` and an `occurred_at` if it lacks them."""
         __tracebackhide__ = True
         import msgspec
 
+        if wrong := [type(one).__name__ for one in events if not isinstance(one, Mapping | str | bytes)]:
+            raise TypeError(f"each argument of send is one event, as a dict or as JSON text, not a {wrong[0]}")
         # As JSON, since the service may be unable to import the classes of the values.
         encoded = [
             (msgspec.json.encode(dict(one)), True) if isinstance(one, Mapping) else (one, False) for one in events
@@ -60,7 +62,7 @@ class Projections:
         """After a wait: those rows of a table or view that have these values, in the order of their keys."""
         __tracebackhide__ = True
         self.wait()
-        return cast(list[Record], self._call("rows", table, columns))
+        return cast(list[Record], self._call("rows", table, columns, self.timeout))
 
     def row(self, table: str, /, **columns: Any) -> Record:
         """The only such row."""
@@ -72,7 +74,7 @@ class Projections:
     def sql(self, statement: str, parameters: Any = None) -> list[Record]:
         """Run a statement now, with no wait. Its placeholders are `%s` or `%(name)s`."""
         __tracebackhide__ = True
-        return cast(list[Record], self._call("sql", statement, parameters))
+        return cast(list[Record], self._call("sql", statement, parameters, self.timeout))
 
     def messages(self, notify: str | None = None) -> list[Sent]:
         """After a wait: what one notify, or all, have sent in this test."""

@@ -1,6 +1,7 @@
 """`test_plugin.py` runs these, in order, in a folder that has its own `models`, `tasks` and `workers`."""
 
 import json
+import signal
 import sys
 from contextlib import closing
 from datetime import UTC, date, datetime, timedelta
@@ -79,6 +80,8 @@ def test_a_test_leaves_all_kinds_of_state(app, projections):
         projections.send(paid("broken"))
     projections.send(paid("slow"), wait=False)
     record(app, paid("late"))
+    app.cursor().execute("BEGIN")
+    record(app, paid("uncommitted"))
 
 
 def test_the_next_finds_none_of_it(app, projections, at_first):
@@ -86,7 +89,10 @@ def test_the_next_finds_none_of_it(app, projections, at_first):
     assert abs(projections.now() - datetime.now(UTC)) < timedelta(minutes=5)
     assert projections.messages() == projections.mirrored("search") == []
     assert b'"recalls":1,' in first_pulse(projections)
-    projections.send(paid(), paid("guest"), {**paid("cy", 2), "event_id": "once"})
+    record(app, paid())
+    app.cursor().execute("COMMIT")
+    projections.wait()
+    projections.send(paid("guest"), {**paid("cy", 2), "event_id": "once"})
     assert [row["user_id"] for row in projections.rows("wallets")] == ["ann", "cy", "guest"]
     assert [one.body["user_id"] for one in projections.messages("thanks")] == ["ann", "cy", "guest"]
     assert projections.rows("orders") == [{"id": 7}]
@@ -106,13 +112,22 @@ def test_rows_are_typed_and_follow_a_chain(projections):
     assert projections.rows("wallets", order=None) == []
     assert [row["title"] for row in projections.mirrored("search")] == ["Cat"]
     projections.run("verify")
+    projections.send(paid("slow"), wait=False)
+    projections.timeout = 3600
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        projections.wait()
+    assert projections.sql("SELECT user_id FROM wallets") == [{"user_id": "ann"}]  # That wait has been given up.
 
 
 def test_time_moves_for_timers_views_and_events(projections):
     projections.move_to("2025-01-06T09:00:00Z")
     with pytest.raises(ServiceError, match=r"event 2 was rejected: .*occurred_at"):
         projections.send(STUDIED, STUDIED | {"occurred_at": "2025-03-01T09:00:00Z"})
-    projections.send(paid())
+    in_other_forms = paid(eventId="own", metadata={"occurredAt": "2024-12-24T00:00:00Z"})
+    projections.send(in_other_forms)
+    assert projections.send(paid(event_id="own", occurred_at="2024-12-24T00:00:00Z"))["duplicate"] == 1
     projections.move_to("2025-01-07T19:58:00Z")
     assert projections.messages("reminders") == []
     assert projections.row("user_streak_view")["current_streak"] == 1
@@ -151,6 +166,12 @@ def test_a_token_is_for_its_user_and_mistakes_have_a_cause(projections, caplog):
     assert projections.request("POST", "/api/events", json=paid()).json()["rejected"] == 1
     with pytest.raises(ServiceError, match=r"no table or view walets; .* wallets"):
         projections.rows("walets")
+    with pytest.raises(ServiceError, match=r'(?s)^column "userid" does not exist.*Perhaps you meant .*user_id'):
+        projections.sql("SELECT userid FROM wallets")
+    with pytest.raises(TypeError, match="not a list"):
+        projections.send([paid()])
+    with pytest.raises(ServiceError, match="is a stream"):
+        projections.request("GET", "/api/live?source=pulse")
     with pytest.raises(ServiceError, match="there is no notify 'thank'"):
         projections.messages("thank")
     with pytest.raises(ServiceError, match=r"(?s)status 1.*there is no projector 'nobody'"):

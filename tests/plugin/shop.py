@@ -29,7 +29,7 @@ class Wallet(Row):
 @shop.on
 def paid(event: Paid, wallet: Wallet) -> None:
     if event.user_id == "slow":
-        sleep(4)
+        sleep(99)
     if event.user_id == "broken":
         raise ValueError("no wallet for this user")
     wallet.balance, wallet.order = wallet.balance + event.amount, event.order

@@ -40,7 +40,7 @@ def main() -> None:
     calls = SimpleQueue[Any]()
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
         Thread(target=_read, args=[calls, source], daemon=True).start()
-        host = Host(cleanup)
+        host = Host(cleanup, calls.empty)
         try:
             while True:
                 answers.write(_answer(host, *calls.get()))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from datetime import datetime, timedelta
 from itertools import count
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing import Any
 import msgspec
 import requests
 
+from models.errors import Invalid
+from models.events.unwrapping import Unwrapped
 from tasks.db.database import APPLICATION_NAME
 from tasks.db.errors import Problem
 from tasks.deploy import registration
@@ -42,8 +44,9 @@ _END_SESSIONS = """
 
 
 class Host:
-    def __init__(self, cleanup: ExitStack) -> None:
-        self._cleanup = cleanup
+    def __init__(self, cleanup: ExitStack, is_awaited: Callable[[], bool]) -> None:
+        """`is_awaited` turns false when pytest gives a call up, as after Ctrl-C or a test's timeout."""
+        self._cleanup, self._is_awaited = cleanup, is_awaited
         self._folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="projections-")))
         self._receiver = Receiver(self._folder)
 
@@ -91,7 +94,7 @@ class Host:
     def _until(self, unfinished: Callable[[], object], timeout: float) -> None:
         started = monotonic()
         while cause := unfinished():
-            if (waited := monotonic() - started) > timeout:
+            if (waited := monotonic() - started) > timeout or not self._is_awaited():
                 raise Problem(f"after {timeout:g} s, {cause}")
             sleep(min(0.01 + waited / 10, 0.1))
 
@@ -113,9 +116,12 @@ class Host:
         return receipt
 
     def _completed(self, text: str | bytes, now: datetime) -> bytes:
-        """Events of one time are ordered by their ids, so those rise."""
+        """Events of one time are ordered by their ids, so those rise. A plain name would hide one in another form."""
         filled = {"event_id": f"sent-{next(self._numbers):06}", "occurred_at": now}
-        return msgspec.json.encode(filled | msgspec.json.decode(text, type=dict[str, msgspec.Raw]))
+        with suppress(Invalid):
+            sent = Unwrapped(msgspec.json.decode(text), {}, self._service.registry.parser.types).fields
+            filled = {name: value for name, value in filled.items() if sent.get(name) is None}
+        return msgspec.json.encode(msgspec.json.decode(text, type=dict[str, msgspec.Raw]) | filled)
 
     def wait(self, timeout: float) -> None:
         self._until(self._working, timeout)
@@ -126,11 +132,11 @@ class Host:
         self._processes.check()
         return waiting.unfinished(self._service)
 
-    def rows(self, name: str, columns: Mapping[str, Any]) -> list[dict[str, Any]]:
-        return reading.rows(self._service, name, columns)
+    def rows(self, name: str, columns: Mapping[str, Any], timeout: float) -> list[dict[str, Any]]:
+        return reading.rows(self._service, name, columns, timeout)
 
-    def sql(self, statement: str, parameters: Any) -> list[dict[str, Any]]:
-        return reading.sql(self._service, statement, parameters)
+    def sql(self, statement: str, parameters: Any, timeout: float) -> list[dict[str, Any]]:
+        return reading.sql(self._service, statement, parameters, timeout)
 
     def messages(self, notify: str | None) -> list[dict[str, Any]]:
         return self._receiver.messages(notify and self._declared("notify", notify))
@@ -170,7 +176,12 @@ class Host:
         headers = ({"Authorization": f"Bearer {token}"} if token else {}) | options.pop("headers", {})
         with requests.Session() as session, self._rejections.answered() if method.upper() == "POST" else nullcontext():
             session.trust_env = False
-            return session.request(method, f"{self._url}/{path.lstrip('/')}", headers=headers, **options)
+            url, options["stream"] = f"{self._url}/{path.lstrip('/')}", True
+            with session.request(method, url, headers=headers, **options) as answer:
+                if answer.headers.get("Content-Type", "").startswith("text/event-stream"):
+                    raise Problem(f"{path} is a stream, which never ends; read it from `projections.url` yourself")
+                _ = answer.content
+        return answer
 
     def run(self, arguments: Sequence[str], folder: str, expected: int, timeout: float) -> str:
         with self._rejections.answered():

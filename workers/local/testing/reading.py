@@ -15,14 +15,18 @@ _NAME = "SELECT coalesce(to_regclass(quote_ident(%(name)s)), to_regclass(%(name)
 register_uuid()  # type: ignore[no-untyped-call]
 
 
-def sql(service: Service, statement: str, parameters: Any = None) -> list[dict[str, Any]]:
+def sql(service: Service, statement: str, parameters: Any, timeout: float) -> list[dict[str, Any]]:
     with service.database.transaction(by_key=False) as tx:
-        cursor = tx.run(statement, parameters)
+        tx.limit_statements(timeout)
+        try:
+            cursor = tx.run(statement, parameters)
+        except Exception as error:  # In the driver's words, since the engine's advice is for its own statements.
+            raise Problem(str(error.__context__ or error).strip()) from None
     names = [column.name for column in cursor.description or ()]
     return [dict(zip(names, map(_plain, row), strict=True)) for row in cursor] if names else []
 
 
-def rows(service: Service, name: str, columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+def rows(service: Service, name: str, columns: Mapping[str, Any], timeout: float) -> list[dict[str, Any]]:
     if not (relation := service.database.value(_NAME, {"name": name})):
         declared = ", ".join(sorted(service.registry.relations))
         raise Problem(f"there is no table or view {name}; the loaded modules declare {declared}")
@@ -30,7 +34,7 @@ def rows(service: Service, name: str, columns: Mapping[str, Any]) -> list[dict[s
     where = " AND ".join(f"{relations.quoted(one)} IS NOT DISTINCT FROM %s" for one in columns) or "true"
     order = ", ".join(map(relations.quoted, key)) or 'to_jsonb("Row")'
     values = [value.value if isinstance(value, Enum) else value for value in columns.values()]
-    return sql(service, f'SELECT * FROM {relation} "Row" WHERE {where} ORDER BY {order}', values)
+    return sql(service, f'SELECT * FROM {relation} "Row" WHERE {where} ORDER BY {order}', values, timeout)
 
 
 def _plain(value: Any) -> Any:
