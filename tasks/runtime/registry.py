@@ -189,7 +189,7 @@ def _load(name: str) -> ModuleType:
         sys.path.append(str(folder))
     try:
         loaded = import_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         clash = name_clash(folder=folder) if isinstance(error, ImportError | AttributeError) else None
         hint = f". Note that {clash}" if clash else ""
         raise Problem(f"PROJECTOR_MODULES: {name} cannot be loaded: {_located(error)}{hint}") from None
@@ -209,7 +209,7 @@ def _is_own_event_type(thing: Any) -> bool:
     return isinstance(thing, type) and issubclass(thing, Event) and not thing.__module__.startswith("models.")
 
 
-def _located(error: Exception) -> str:
+def _located(error: BaseException) -> str:
     """The error with the module's line that raised it, in place of a traceback."""
     lines = [frame for frame in extract_tb(error.__traceback__) if frame.name == "<module>"]
     text = str(error) if isinstance(error, BadDeclaration) else f"{type(error).__name__}: {error}"

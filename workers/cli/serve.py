@@ -6,9 +6,10 @@ from workers.http.server import run_server
 
 
 @click.command()
-def serve() -> None:
+@click.option("--listener", type=int, hidden=True, help="The descriptor of a socket that listens already.")
+def serve(listener: int | None) -> None:
     """Serve health, metrics, the API and the console on BIND_HOST:METRICS_PORT, until SIGTERM or Ctrl-C.
 
     Without API_TOKEN or TOKEN_SECRETS it listens only on loopback.
     """
-    run_server()
+    run_server(listener)

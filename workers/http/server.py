@@ -31,7 +31,7 @@ _MAX_HEADER_BYTES = 160 * 2**10  # An unwrapped push has up to 100 attributes of
 _UNSENT_BYTES = 2**15  # In the kernel, which would take megabytes for each client that does not read.
 
 
-def run_server() -> None:
+def run_server(descriptor: int | None = None) -> None:
     service = bootstrap.service()
     configure_logging(service.settings)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)  # For streams.
@@ -39,7 +39,7 @@ def run_server() -> None:
     logging.getLogger("uvicorn.error").addFilter(lambda record: '"WebSocket %s"' not in str(record.msg))
     if taken := OWN_NAMES & set(service.registry.live):
         raise Problem(f"a live projector cannot be named {min(taken)}, which /api/live uses itself; rename it")
-    with _listen(service.settings) as listener:
+    with _listen(service.settings, descriptor) as listener:
         config = uvicorn.Config(
             create_app(service, _head(service)),
             log_config=None,
@@ -62,12 +62,14 @@ def connection_options(timing: Timing) -> dict[str, Any]:
     return {**http, "timeout_keep_alive": timing.http_keep_alive, **websockets}
 
 
-def _listen(settings: EngineSettings) -> socket.socket:
+def _listen(settings: EngineSettings, descriptor: int | None) -> socket.socket:
     host, port = settings.bind_host.strip("[]"), settings.metrics_port
     if not tokens.are_required(settings) and not is_loopback(host):
         raise Problem(f"BIND_HOST is {host}, which others can reach, but API_TOKEN is not set; set it to a long secret")
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        is_given = descriptor is not None
+        listener = socket.socket(fileno=descriptor) if is_given else socket.create_server((host, port), family=family)
     except OSError as error:
         raise Problem(f"cannot listen on {host}:{port} ({error.strerror}); set BIND_HOST or METRICS_PORT") from None
     set_socket_options(listener, settings.timing)

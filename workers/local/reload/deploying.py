@@ -17,7 +17,7 @@ from tasks.projection import projector_state
 from tasks.projection.parking import Failure
 from tasks.refold import rebuild_jobs
 from tasks.runtime.service import Service
-from workers.local.reload.leftovers import drop_leftovers
+from workers.local.reload.leftovers import drop_leftovers, read_models
 
 log = logging.getLogger(__package__)
 
@@ -27,10 +27,10 @@ REBUILDING = "Rebuilding %s, as %s"
 def deploy(service: Service, *, try_folds: bool) -> None:
     if try_folds and migrations.up_to_date(service.database):
         _try_folds(service)
-    dropped: set[str] = set()
-    migrate(service, adopt_calendar=True, first=partial(drop_leftovers, service, dropped))
-    if gone := dropped - service.registry.relations:
-        log.info("Dropped %s, which the code no longer declares", ", ".join(sorted(gone)))
+    before = read_models(service.database)
+    migrate(service, adopt_calendar=True, first=partial(drop_leftovers, service))
+    if dropped := before.keys() - read_models(service.database).keys():
+        log.warning("Dropped %s, which no module in PROJECTOR_MODULES declares", ", ".join(sorted(dropped)))
     for projector in service.registry.with_rows():
         with service.database.transaction() as tx:
             if projector_state.of(tx, projector.name).version > projector.version:  # As after an undo.

@@ -28,16 +28,20 @@ _BUILT_BY_OTHERS = """
 """
 
 
-def drop_leftovers(service: Service, report: set[str], connection: sa.Connection) -> None:
-    """In the migration's transaction, which then creates what is missing. `report` gets the dropped tables' names."""
+def read_models(tx: Statements) -> dict[str, bool]:
+    """For each that is stored, whether it is a view."""
+    return dict(tx.rows(_MARKED, [catalog.MARK]))
+
+
+def drop_leftovers(service: Service, connection: sa.Connection) -> None:
+    """In the migration's transaction, which then creates whatever is declared and missing."""
     tx, registry = statements_on(connection), service.registry
     of_others = set(tx.values(_BUILT_BY_OTHERS, [catalog.MARK]))
-    is_view = dict(tx.rows(_MARKED, [catalog.MARK]))
+    is_view = read_models(tx)
     stored = catalog.read(tx, [name for name in is_view if not is_view[name]])
     fitting = {table for table in registry.tables if table.name in stored and _fits(service, tx, table, stored)}
     kept = fitting - {one for table in set(registry.tables) - fitting for one in registry.downstream(table)}
     dropped = stored.keys() - {table.name for table in kept}
-    report.update(dropped)
     for name in reactions.deployed(tx):
         if name not in registry.reactions or registry.reactions[name].source.name in dropped:
             reactions.remove(name, connection)
@@ -52,9 +56,8 @@ def drop_leftovers(service: Service, report: set[str], connection: sa.Connection
         if name not in registry.views or not views.has_columns_of(connection, name, registry.views[name]):
             tx.run(f'DROP VIEW IF EXISTS "{name}" CASCADE')
     for name, state in projector_state.of_all(tx).items():
-        if (
-            name not in registry.projectors and state.columns
-        ):  # A feeder has none, and keeps its place while it is switched off.
+        # A feeder has no columns, and keeps its place while it is switched off.
+        if name not in registry.projectors and state.columns:
             rebuild_jobs.cancel_all(tx, name)
             projector_state.forget(tx, name)
     if lost := of_others - set(tx.values(_BUILT_BY_OTHERS, [catalog.MARK])):

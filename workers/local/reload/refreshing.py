@@ -10,8 +10,10 @@ from time import sleep
 from models.plurals import counted
 from tasks.deploy import plan
 from tasks.derived import failed, records
+from tasks.journal import entries
 from tasks.operations.reread import reread
 from tasks.projection import checkpoints, parking, projector_state, watermarks
+from tasks.queries.status import status
 from tasks.reactions import deployment as reactions
 from tasks.refold import rebuild_jobs, retries
 from tasks.runtime.service import Service
@@ -28,7 +30,8 @@ def refresh(service: Service) -> None:
     for reaction in registry.reactions.values():
         reactions.after_edit(service, reaction)
     rebuilt = {*_start_rebuilds(service), *_reread(service)}
-    while any(_can_end(service, one) for one in rebuild_jobs.progress(database)):
+    head = entries.head(database)
+    while any(_can_end(service, one) for one in rebuild_jobs.progress(database)) or _is_catching_up(service, head):
         sleep(_POLL_SECONDS)
     for projector in registry.with_rows():
         for key in checkpoints.parked_keys(database, projector) if projector.name not in rebuilt else ():
@@ -69,9 +72,21 @@ def _reread(service: Service) -> list[str]:
             "`projections events reread` does so",
             counted(deleted, "event"),
         )
+    if report.unreadable:
+        log.warning(
+            "This code rejects %s, which it leaves unchanged; `projections events reread` says why",
+            counted(report.unreadable, "stored event"),
+        )
     for name in report.projectors:
         log.info(REBUILDING, name, "stored events are read differently")
     return report.projectors
+
+
+def _is_catching_up(service: Service, position: int) -> bool:
+    """A projector that is new, or has a new name, folds the journal with no rebuild."""
+    names = {projector.name for projector in service.registry.with_rows()}
+    working = (one for one in status(service, position).projectors if one.state in ("running", "catching_up"))
+    return any(one.pending_events and one.name in names and not one.troubles for one in working)
 
 
 def _can_end(service: Service, rebuild: rebuild_jobs.Rebuild) -> bool:

@@ -15,6 +15,7 @@ from workers.local.stack import forking
 from workers.local.stack.child import Child
 from workers.local.stack.commands import CELERY
 from workers.local.stack.environment import child_environment
+from workers.local.stack.ports import free_port, listen
 from workers.local.stack.stack import Stack
 from workers.local.stack.supervisor import supervising
 from workers.settings import Settings, load_settings
@@ -22,6 +23,7 @@ from workers.settings import Settings, load_settings
 log = logging.getLogger(__package__)
 
 _STEP = (sys.executable, "-m", "workers.local.reload")
+_ANSWER_SECONDS = 1
 _KEPT = ("database_url", "redis_url", "api_token", "token_secrets", "metrics_port", "flower_port")
 
 
@@ -102,8 +104,14 @@ class ReloadingStack(Stack):
                 on_ready()
 
     def _replace_processes(self) -> None:
-        """The old ones are killed, which loses nothing, and is seconds quicker than letting them finish."""
+        """The API may finish its answers. The others are killed, which loses nothing, and is seconds quicker."""
         self._supervision.close()
+        if not self._listeners:  # This process holds the API's port, so that a request waits for the new code.
+            host = self.settings.bind_host
+            listener = listen(host, free_port(self.settings.metrics_port, host))
+            self._listeners["api"] = self._cleanup.enter_context(listener)
+        if api := self.children.get("api"):
+            api.stop(_ANSWER_SECONDS)
         for child in self._serving:
             child.kill()
         self._stopping.close()

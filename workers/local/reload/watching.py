@@ -17,7 +17,7 @@ _NOT_SOURCE = {"site-packages", "dist-packages", "node_modules", "__pycache__"}
 _TICK_MILLISECONDS = 50
 # `.env` is often the app's too, so it cannot point the stack at a server. The addresses and the logins stay as well.
 _NOT_FROM_THE_FILE = re.compile(
-    r"(DATABASE|REDIS|CELERY_BROKER|FLOWER)_URL|PUBSUB_\w+|BQ_SYNC_\w+|BIND_HOST|(METRICS|FLOWER)_PORT|API_TOKEN"
+    r"(DATABASE|REDIS|FLOWER)_URL|(CELERY|OTEL|PUBSUB|BQ_SYNC)_\w+|PG[A-Z]+|BIND_HOST|(METRICS|FLOWER)_PORT|API_TOKEN"
     r"|TOKEN_SECRETS|PROJECTIONS_DATA_DIR",
     re.IGNORECASE,
 )
@@ -37,15 +37,18 @@ def source_folders(search_path: Iterable[str]) -> set[Path]:
 def saves(folders: set[Path], data_folder: Path) -> Generator[list[str]]:
     """Twenty times a second, the names of the files that were saved or deleted meanwhile."""
 
-    def counts(_: Change, name: str) -> bool:
+    def counts(change: Change, name: str) -> bool:
         path = Path(name)
-        if path.suffix != ".py":
+        is_new_folder = change == Change.added and path.is_dir()  # Nothing reports the files that it came with.
+        if path.suffix != ".py" and not is_new_folder:
             return path == Path(".env").absolute()
         inside = [one for one in (path, *path.parents) if not any(folder.is_relative_to(one) for folder in folders)]
-        return not any(
+        if any(
             one.name.startswith(".") or one.name in _NOT_SOURCE or one == data_folder or (one / "pyvenv.cfg").exists()
             for one in inside
-        )
+        ):
+            return False
+        return not is_new_folder or any(file.endswith(".py") for _, _, files in os.walk(path) for file in files)
 
     for changes in watch(
         *folders,

@@ -37,20 +37,21 @@ class Forked:
         self,
         command: Sequence[str],
         *,
+        stdin: int = subprocess.DEVNULL,
         stdout: Any,
         stderr: Any,
         process_group: int,
         cwd: Path,
         env: Mapping[str, str],
-        **_: object,
     ) -> None:
         reader, writer = connection.Pipe(duplex=False)
         with reader, writer:
             is_piped = stdout == subprocess.PIPE
-            output = writer if is_piped else stdout and _sendable(stdout)
-            errors = output if stderr == subprocess.STDOUT else stderr and _sendable(stderr)
+            output = writer if is_piped else stdout and _sendable(stdout.fileno())
+            errors = output if stderr == subprocess.STDOUT else stderr and _sendable(stderr.fileno())
+            source = None if stdin == subprocess.DEVNULL else _sendable(stdin)
             self._process = get_context("forkserver").Process(
-                target=_run, args=(command[2:], process_group, cwd, dict(env), (output, errors))
+                target=_run, args=(command[2:], process_group, cwd, dict(env), (source, output, errors))
             )
             self._process.start()
             self.stdout = os.fdopen(os.dup(reader.fileno()), "rb") if is_piped else None
@@ -67,11 +68,11 @@ class Forked:
         os.kill(self.pid, number)
 
 
-def _sendable(file: Any) -> connection.Connection:
-    return connection.Connection(os.dup(file.fileno()), readable=False)
+def _sendable(descriptor: int) -> connection.Connection:
+    return connection.Connection(os.dup(descriptor), readable=False)
 
 
-def _run(arguments: Sequence[str], group: int, folder: Path, variables: dict[str, str], outputs: Sequence[Any]) -> None:
+def _run(arguments: Sequence[str], group: int, folder: Path, variables: dict[str, str], streams: Sequence[Any]) -> None:
     os.setpgid(0, group)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     os.chdir(folder)
@@ -80,8 +81,8 @@ def _run(arguments: Sequence[str], group: int, folder: Path, variables: dict[str
     os.environ.update(variables, PYTHONDONTWRITEBYTECODE="1")
     sys.dont_write_bytecode = True
     sys.path[:] = dict.fromkeys([*filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)), *_SEARCH_PATH])
-    for descriptor, output in enumerate(outputs, 1):
-        if output:
-            os.dup2(output.fileno(), descriptor)
+    for descriptor, stream in enumerate(streams):
+        if stream:
+            os.dup2(stream.fileno(), descriptor)
     sys.argv = list(arguments)
     runpy.run_module(arguments[0], run_name="__main__", alter_sys=True)

@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
+from socket import socket
 from typing import Self
 
 from pydantic import SecretStr
@@ -57,6 +58,7 @@ class Stack:
         self.children: dict[str, Child] = {}
         self._commands = {name: line for name, line in commands(settings).items() if name not in without}
         self._commands |= extra or {}
+        self._listeners: dict[str, socket] = {}
         self._drain_seconds = drain_seconds
         self._quiet = quiet
         self._inherited = inherited
@@ -143,7 +145,8 @@ class Stack:
         if name not in WEB:
             return Child(name, folder, command, self.environment, quiet=self._quiet)
         address = self.settings.bind_host, getattr(self.settings, PORT_SETTINGS[name])
-        return WebServer(name, folder, command, self.environment, address, quiet=self._quiet)
+        listener = self._listeners.get(name)
+        return WebServer(name, folder, command, self.environment, address, quiet=self._quiet, listener=listener)
 
     def _wait_until_consuming(self, child: Child) -> None:
         queues, served = set(self.service.registry.queues), self.service.heartbeats.served

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from socket import socket
 
 import psutil
 
@@ -24,10 +25,13 @@ class WebServer(Child):
         address: tuple[str, int],
         *,
         quiet: bool,
+        listener: socket | None = None,
     ) -> None:
+        """Given a `listener`, it serves that, and connections wait there while it does not run."""
         super().__init__(name, folder, command, environment, quiet=quiet)
         self.host, usual = address
-        self.port = free_port(usual, self.host)
+        self._listener = listener
+        self.port: int = listener.getsockname()[1] if listener else free_port(usual, self.host)
 
     @property
     def url(self) -> str:
@@ -46,6 +50,8 @@ class WebServer(Child):
         try:
             super().wait_until_ready()
         except Problem:
+            if self._listener:
+                raise
             lost, self.port = self.port, free_port(self.port, self.host)
             if self.port == lost:
                 raise
@@ -54,4 +60,7 @@ class WebServer(Child):
 
     def _launch(self) -> None:
         self.environment = {**(self.environment or {}), PORT_SETTINGS[self.name].upper(): str(self.port)}
-        super()._launch()
+        if self._listener:
+            self._spawn([*self.command, "--listener=0"], self._listener.fileno(), cwd=self.folder, env=self.environment)
+        else:
+            super()._launch()

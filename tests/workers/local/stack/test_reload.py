@@ -1,6 +1,7 @@
 """One stack, and every kind of edit in turn."""
 
 import json
+import os
 import re
 import signal
 from contextlib import closing
@@ -11,6 +12,8 @@ import pytest
 
 from tests.site import PATIENCE_SECONDS, ROOT, until
 from tests.workers.local.stack.foreground import Foreground, crowded
+from workers.local.reload.watching import DotEnv, saves
+from workers.local.stack.ports import listens
 from workers.local.stack.processes import is_alive
 
 pytestmark = pytest.mark.slow
@@ -98,11 +101,13 @@ ENDED = re.compile("Up to date|Waiting for the next save")
 class Reloading(Foreground):
     def __init__(self, folder):
         super().__init__(folder, "up", "--reload")
+        self.port = None
 
     def outcome(self, since=0):
         """The log of the last reload that began after that point, once it has ended."""
 
         def last():
+            assert not self.port or listens(self.port)  # A request waits for the new code, and is never refused.
             text = self.output[since:]
             return text.rpartition("Reloading after")[2] if "Reloading after" in text or not since else ""
 
@@ -179,6 +184,7 @@ def check_mistakes(up):
     up.sql("CREATE VIEW mine AS SELECT orders FROM totals")
     for old, new, words, line in [
         ("def thanks(row):", "def thanks(row)", "SyntaxError", "def thanks"),
+        ("import os", "import os; raise SystemExit", "SystemExit", "import os"),
         ("row: Total) -> None", "row) -> None", "annotate each row", "@shop.on"),
         ("orders += 1", "orders += 1 // (event.amount - 9)", "ZeroDivisionError", "orders +="),
         ("amount: Count", "amount: Count\n    shop_id: Id", "fails on the stored event", "class Bought"),
@@ -214,16 +220,19 @@ def check_projectors(up):
     assert up.rebuilds("visits.py", (" // (event.amount != 7777)", "")) == set()
     assert up.sql("SELECT sum(times) FROM visits") == up.sql("SELECT count(*) FROM totals")
     up.rebuilds("visits.py", ('Projector("visits"', 'Projector("calls"'))
-    until(lambda: up.sql("SELECT sum(times) FROM visits") == up.sql("SELECT count(*) FROM totals"))
+    assert up.sql("SELECT sum(times) FROM visits") == up.sql("SELECT count(*) FROM totals")
     assert up.rebuilds(".env", (",visits", ""), ("BONUS=0", "BONUS=1")) == {"shop"}
     assert (up.columns("visits"), up.total("u8")) == ({}, 9)
+    assert re.findall(r"Dropped (\w+)", up.output) == ["visits"]
     assert not up.sql("SELECT FROM projection_engine.checkpoints WHERE projector IN ('visits', 'calls')")
 
 
 def check_a_reaction_and_a_removed_column(up):
     timer = 'Message("thanks", at=datetime(2999, 1, 1, tzinfo=UTC)) if row.total == 3 else Message("hello")'
     removed = ("    purchases: int = 0\n", ""), ("    row.purchases += 1\n", "")
+    removed += (('"tina"}', '"tina"}["a mistake"]'),)
     assert up.rebuilds("shop.py", ('Message("thanks") if row.total > 1000 else None', timer), *removed) == set()
+    assert up.output.count("This code rejects 1 stored event") == 1
     assert up.columns("totals").keys() == {"user_id", "amount", "total"}
     up.buy("last", 1)
     until(lambda: "last" in (up.folder / "sent").read_text())
@@ -249,6 +258,7 @@ def test_it_follows_every_kind_of_edit(tmp_path):
         assert f"No module named 'rates' (shop.py, line {line_of(up, 'shop.py', 'from rates')})" in up.outcome()
         assert "Up to date" in up.save("rates.py", RATES)
         env, servers = up.says("Ready").env, up.pids()
+        up.port = int(env["API_URL"].rpartition(":")[2])
         up.post({"till": 1}, *(bought(f"u{number}", number) for number in range(10)))
         up.buy("rich", 5000)
         until(lambda: up.sql("SELECT count(*) FROM tiers") == [(12,)] and (tmp_path / "sent").exists())
@@ -277,6 +287,26 @@ def test_it_follows_every_kind_of_edit(tmp_path):
         assert up.end(signal.SIGTERM)[0] == 0 and "Restarting" not in up.output
 
 
+def test_a_folder_that_is_moved_into_place_is_a_save(tmp_path):
+    for name in ("project/shop.py", "lib/inner/rates.py", "pictures/cat.png"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).touch()
+    with closing(saves({(project := tmp_path / "project")}, project / "data")) as ticks:
+        next(ticks)
+        for name in ("pictures", "lib"):
+            (tmp_path / name).rename(project / name)
+        assert until(lambda: next(ticks)) == ["lib"]
+
+
+def test_an_apps_dot_env_cannot_point_a_library_at_its_servers(tmp_path, monkeypatch):
+    names = "CELERY_RESULT_BACKEND", "CELERY_BROKER_WRITE_URL", "PGHOSTADDR", "OTEL_EXPORTER_OTLP_ENDPOINT", "BONUS"
+    (tmp_path / ".env").write_text("".join(f"{name}=theirs\n" for name in names))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", {})
+    DotEnv().load()
+    assert os.environ == {"BONUS": "theirs"}
+
+
 def test_it_changes_a_database_that_is_not_its_own_only_with_consent(site, tmp_path):
     site.load(ROOT / "examples/leaderboard.py")
     assert "--disposable-database" in site.run("up", "--reload", status=1).stderr
@@ -284,5 +314,5 @@ def test_it_changes_a_database_that_is_not_its_own_only_with_consent(site, tmp_p
     with Foreground(
         tmp_path, "up", "--reload", "--disposable-database", DATABASE_URL=site.variables["DATABASE_URL"]
     ) as up:
-        up.says("Dropped weekly_points,").says("Up to date").end(signal.SIGINT)
+        up.says("Dropped weekly_leaderboard, weekly_points,").says("Up to date").end(signal.SIGINT)
     assert not site.value("SELECT to_regclass('weekly_points')")
