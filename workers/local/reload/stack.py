@@ -23,7 +23,7 @@ from workers.settings import Settings, load_settings
 log = logging.getLogger(__package__)
 
 _STEP = (sys.executable, "-m", "workers.local.reload")
-_ANSWER_SECONDS = 1
+_ANSWER_SECONDS = 0.5  # An open stream, such as the console's, uses all of it.
 _KEPT = ("database_url", "redis_url", "api_token", "token_secrets", "metrics_port", "flower_port")
 
 
