@@ -18,7 +18,7 @@ OWNERS = {
     "outbox/records.py": "sinks",
     "ingest": "rejected",
     "ingest/notices.py": "notices",
-    "inbox/entries.py": "inbox",
+    "inbox": "inbox",
     "refold": "rebuilds rebuild_chunks",
     "derived": "derived_tables owed_rows failed_rows",
     "bigquery": "bq_sync_queue bq_tables bq_counts bq_erasures bq_erased_events",

@@ -4,6 +4,7 @@ from tasks.db.catalog import MARK
 from tasks.db.database import Database, Statements
 from tasks.db.errors import Busy, Problem
 from tasks.db.schema import SCHEMA
+from tasks.inbox import stale
 from workers.local.testing import clock
 
 _TABLES = f"""
@@ -15,19 +16,8 @@ _TABLES = f"""
 _SEQUENCES = f"""
     SELECT format('SELECT setval(''%I.%I'', %s, %L);', schemaname, sequencename, coalesce(last_value, start_value),
                   last_value IS NOT NULL)
-    FROM pg_sequences WHERE schemaname = '{SCHEMA}' AND sequencename <> 'inbox_id_seq'
+    FROM pg_sequences WHERE schemaname = '{SCHEMA}' AND sequencename <> '{stale.IDS}'
 """
-# A test may leave an event uncommitted. So the inbox's ids are not reset, and a later commit drops that event.
-_DROP_STALE_EVENTS = f"""
-    CREATE SEQUENCE {clock.SCHEMA}.last_stale MINVALUE 0;
-    CREATE FUNCTION {clock.SCHEMA}.drop_stale() RETURNS trigger SECURITY DEFINER LANGUAGE plpgsql AS 'BEGIN
-        DELETE FROM {SCHEMA}.inbox WHERE id = new.id AND id <= (SELECT last_value FROM {clock.SCHEMA}.last_stale);
-        RETURN NULL;
-    END';
-    CREATE CONSTRAINT TRIGGER drop_stale AFTER INSERT ON {SCHEMA}.inbox INITIALLY DEFERRED
-    FOR EACH ROW EXECUTE FUNCTION {clock.SCHEMA}.drop_stale()
-"""
-_MARK_STALE = f"SELECT setval('{clock.SCHEMA}.last_stale', last_value) FROM {SCHEMA}.inbox_id_seq WHERE is_called"
 # Any write changes the number of rows, or the ids of the transactions that wrote them.
 _FINGERPRINT = "(SELECT count(*) || ' ' || coalesce(sum(xmin::text::bigint), 0) FROM {})"
 
@@ -42,7 +32,7 @@ class Snapshot:
                 if tx.value(f"SELECT EXISTS (TABLE {table})"):
                     tx.run(f"CREATE TABLE {copy} AS TABLE {table}")
                     self._restoring[table] += f"INSERT INTO {table} OVERRIDING SYSTEM VALUE TABLE {copy};"
-            tx.run(_DROP_STALE_EVENTS)
+            stale.install(tx, clock.SCHEMA)
             self._sequences = "".join(tx.values(_SEQUENCES))
             self._fingerprints = self._read_fingerprints(tx)
 
@@ -57,7 +47,7 @@ class Snapshot:
 
     def _restore(self, database: Database) -> None:
         with database.transaction(by_key=False) as tx:
-            tx.run(_MARK_STALE)
+            stale.mark(tx, clock.SCHEMA)
             tx.run("SET LOCAL session_replication_role = replica")  # No trigger fires, nor any foreign key.
             changed = self._read_fingerprints(tx).items() - self._fingerprints.items()
             tx.run("".join(self._restoring[table] for table, _ in changed) + self._sequences)
