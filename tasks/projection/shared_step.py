@@ -15,6 +15,7 @@ from models.events.message import Entry
 from models.projection.driver import TimedOut
 from models.projection.projector import Projector
 from tasks.db.database import Transaction
+from tasks.db.errors import Outage
 from tasks.journal import entries
 from tasks.projection import checkpoints, outbox
 from tasks.projection.batch import Batch, Shared
@@ -70,7 +71,8 @@ def advance(service: Service, tx: Transaction, lanes: Sequence[Lane], end: int, 
         except (Exception, TimedOut) as error:
             name = lane.projector.name
             service.worker.apart_until[name] = monotonic() + _TIME_APART * (monotonic() - started)
-            log.info("%s goes on in tasks of its own for a while, after %s", name, type(error).__name__)
+            cause = error if isinstance(error, Outage) else type(error).__name__  # A fold's error may quote an event.
+            log.info("%s goes on in tasks of its own for a while: %s", name, cause)
             raise DroppedOut(lane.projector) from None
         reached.append(max(lane.position, int(min(end, applied))))
     checkpoints.move(tx, list(zip(lanes, reached, strict=True)))

@@ -80,5 +80,5 @@ def test_workers_go_on_after_losing_their_connections_in_the_middle_of_a_batch(s
     site.append(events := [recalled(f"user {number % 8}") for number in range(40)])
 
     until(lambda: trail.applied() == trails(events))
-    assert "a connection was dropped" in site.children[0].log.read_text()
+    until(lambda: "a connection was dropped" in site.children[0].log.read_text())
     assert trail.letters() == []

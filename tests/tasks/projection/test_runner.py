@@ -163,6 +163,21 @@ def test_the_others_go_on_without_it_and_it_joins_again_once_level_and_rested(si
     assert trail.applied() == trails(events + later)
 
 
+def test_the_log_of_a_drop_out_has_the_cause_of_an_outage_but_not_the_text_of_a_folds_error(site, trail, caplog):
+    caplog.set_level("INFO", shared_step.__name__)
+    locked, failing = (started(site, names=["trail"], TIMING__DATABASE__BRIEF_LOCK_WAIT="0.05") for _ in "ab")
+    site.append([event := recalled()])
+    with locking(site, "LOCK trail"):
+        settle(locked)
+    trail.break_on(event, "raise")
+    failing.renew()
+    settle(failing)
+
+    outage, error = (line for line in caplog.messages if "tasks of its own" in line)
+    assert "lock" in outage
+    assert "no such luck" not in error
+
+
 def test_a_lane_that_someone_holds_is_passed_over_and_then_brought_level(site, trail):
     runner = started(site)
     site.append(events := [recalled(), recalled(OTHER)])
