@@ -200,6 +200,7 @@ def export(live, model, event_type):
     for line in map(json.loads, live.site.cli("events", "export", "--type", event_type).stdout.splitlines()):
         event = line.get("data", line) | {"source": line.get("attributes", {}).get("ce-source")}
         event |= {"device": True} if "projections_device" in line.get("attributes", {}) else {}
+        event.pop("projections_history", None)  # It is no part of the content, by which two events are the same.
         kind, _, key = event.pop("ordering_key", "").partition(":")
         copy.receive(event | ({f"{kind}_id": key} if kind else {}))
     chosen = [one for one in journal.kept() if is_correction(one) or journal.type_of(one) == event_type]

@@ -354,6 +354,12 @@ SEQUENCES = {
         Round("labels"),
         Wait(user="bobby"),
     ],
+    "an event that two merged users sent from different sources counts once in an export": [
+        Append(1, "annika"),
+        Duplicate(1, user="bobby", source="/phone"),
+        Merge(2, "bobby", "annika"),
+        Export(),
+    ],
 }
 
 
