@@ -10,6 +10,7 @@ from models.projection.derived import Derived
 from models.projection.row import Key, Row
 from tasks.db import arrays
 from tasks.db.database import Statements
+from tasks.db.row_tables import listed
 from tasks.derived import keys
 from tasks.derived.owed import Pending
 from tasks.projection import dead_letters, sink_letters
@@ -59,6 +60,16 @@ def among(tx: Statements, derived: Derived, source_keys: Collection[Key]) -> dic
     found = list(starmap(Failed, tx.rows(_OF_KEYS, [derived.name, wanted])))
     by_key = zip(keys.decode(derived.source, [one.key for one in found]), found, strict=True)
     return {key: one for key, one in by_key if key in source_keys}
+
+
+def without_a_source(tx: Statements, derived: Derived) -> list[Key]:
+    source = derived.source
+    same = f"({listed(source.key)}) = ({keys.parts_in_sql(source, 'failed_rows.key', source.key)})"
+    gone = f"""
+        SELECT key FROM projection_engine.failed_rows
+        WHERE derived = %s AND NOT EXISTS (SELECT FROM "{source.name}" "Source" WHERE {same})
+    """
+    return keys.decode(source, tx.values(gone, [derived.name]))
 
 
 def of_letter(tx: Statements, letter_id: int) -> Failed | None:

@@ -170,4 +170,6 @@ class Recomputation:
                 if not rebuild_jobs.advance(tx, entry.rebuild_id, counts, ended=ended):
                     owed.drop_fill(tx, name, entry.rebuild_id)
             if ended and entry.is_whole:
+                # A fill finds keys by their rows, and these may have none, as after a write with the trigger off.
+                owed.add(tx, self._derived, dict.fromkeys(failed.without_a_source(tx, self._derived), HISTORY))
                 records.update(tx, name, drift=0, **({} if entry.rebuild_id else {"filled": True}))
