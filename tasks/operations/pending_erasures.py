@@ -9,7 +9,7 @@ from redis import RedisError
 from tasks.broker import results
 from tasks.db.errors import Outage, Problem
 from tasks.journal import merges, tombstones
-from tasks.projection import projector_state, reconcile
+from tasks.projection import projector_state, reconcile, rollups
 from tasks.refold import rebuild_jobs
 from tasks.runtime.extension import Holder, extensions_of
 from tasks.runtime.service import Service
@@ -23,6 +23,7 @@ def holders(service: Service, keys: Collection[str]) -> list[Holder]:
         *(one for extension in extensions_of(service) for one in extension.holding(service, keys)),
         *_behind_an_unmerge(service, keys),
         *_behind_a_reread(service, keys),
+        *_in_stale_rollups(service, keys),
         *(
             Holder(held, f"the rebuild of {name} has the id as the edge of a chunk, until it ends", by_itself=True)
             for name, held in rebuild_jobs.at_edges(service.database, keys).items()
@@ -48,6 +49,16 @@ def _behind_a_reread(service: Service, keys: Collection[str]) -> Iterator[Holder
             running = any(one["projector"] == name and one["whole"] for one in rebuild_jobs.progress(service.database))
             step = "its rebuild is running" if running else f"run `projections rebuild {name}`"
             yield Holder(keys, f"the rows of {name} still show events that a reread moved; {step}", by_itself=running)
+
+
+def _in_stale_rollups(service: Service, keys: Collection[str]) -> Iterator[Holder]:
+    """Groups and extremes are values of source rows, such as a user's id. Counts and sums name nobody."""
+    for rollup in rollups.stale(service, service.database):
+        if rollup.by or rollup.extremes:
+            cause = (
+                f"the rollup {rollup.name} may still show values of their rows, until `projections migrate` mends it"
+            )
+            yield Holder(keys, cause, by_itself=True)
 
 
 def release(service: Service, keys: Collection[str]) -> list[Holder]:

@@ -102,6 +102,12 @@ def unkept(service: Service, tx: Statements) -> dict[str, str]:
     return {name: cause for name, one in service.registry.rollups.items() if (cause := _fault(service, tx, one))}
 
 
+def stale(service: Service, tx: Statements) -> list[Rollup]:
+    """Those that may differ from their sources. `migrate` takes one from unkept to unfilled, hence the order."""
+    names = {*unkept(service, tx), *unfilled(service, tx)}
+    return [one for name, one in service.registry.rollups.items() if name in names and tx.value(_EXISTS, [name])]
+
+
 def is_deployed(service: Service, tx: Statements, rollup: Rollup) -> bool:
     return _fault(service, tx, rollup) is None
 

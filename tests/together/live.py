@@ -56,7 +56,7 @@ class Live:
         vars(outside).update(vars(declared.Outside()))
         self.site, self.bigquery, self.batch = site, bigquery, []
         self._modules, self._has_failed = list(modules), False
-        self._switched_off, self.device = set(), Device()
+        self.switched_off, self.device = set(), Device()
         self._apps, self._cursor = {}, Cursor()
 
     def append(self):
@@ -132,19 +132,19 @@ class Live:
 
     def _load(self):
         self.site.load(*self._modules)
-        self._switched_off.clear()
+        self.switched_off.clear()
 
     def switch_off(self, table, follower):
         self.site.sql(f"ALTER TABLE {table} DISABLE TRIGGER USER")
-        self._switched_off.add(follower)
+        self.switched_off.add(follower)
 
     def mend_triggers(self):
         """As an operator does, whom health must have told."""
-        if self._switched_off:
+        if self.switched_off:
             said = str(reasons(self.site.service, "is missing or disabled"))
-            assert all(name in said for name in self._switched_off), f"health does not name {self._switched_off}"
+            assert all(name in said for name in self.switched_off), f"health does not name {self.switched_off}"
             migrate.migrate(self.site.service)
-            self._switched_off.clear()
+            self.switched_off.clear()
 
     def reread(self, with_prefix):
         self.site.configure(EVENT_TYPE_PREFIXES=PREFIX if with_prefix else "")

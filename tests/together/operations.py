@@ -416,7 +416,7 @@ class Erase(Operation):
         live.side_effects()
         live.deliver(after, retry=True)
         pending = live.site.json("erase", self.user, "--yes", status=None).get("pending", [])
-        expected = ("it is paused", traces.UNMERGED, traces.REREAD, traces.INBOX)
+        expected = ("it is paused", traces.UNMERGED, traces.REREAD, traces.INBOX, traces.ROLLUP)
         assert all(any(one in cause for one in expected) for cause in pending), pending
         return removed["events"] and removed["rows"]
 

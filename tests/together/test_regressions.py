@@ -360,6 +360,21 @@ SEQUENCES = {
         Merge(2, "bobby", "annika"),
         Export(),
     ],
+    "an erasure waits for a rollup whose trigger is off": [
+        Append(1, "annika"),
+        CatchUp(),
+        SwitchOff("tallies"),
+        Erase("annika"),
+    ],
+    "a fill closes the letter of a source row that went while the trigger was off": [
+        Refuse("annika"),
+        Append(1, "annika"),
+        Step("tally"),
+        Round("labels"),
+        Merge(2, "annika", "gustav"),
+        SwitchOff("tallies"),
+        CatchUp(),
+    ],
 }
 
 

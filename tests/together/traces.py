@@ -10,6 +10,7 @@ from tests.together.model import PROJECTORS
 UNMERGED = "has yet to refold a user"
 REREAD = "events that a reread moved"
 INBOX = "the inbox has yet to move"
+ROLLUP = "may still show values of their rows"
 _TABLES = """
     SELECT oid::regclass::text FROM pg_class
     WHERE relkind IN ('r', 'm') AND relnamespace::regnamespace::text !~ '^(pg_|information_schema)'
@@ -61,6 +62,8 @@ def of_the_erased(live, model):
     pending = live.pending_erasures()
     if INBOX in str(pending):
         return  # A merge into the person waits there.
+    if ROLLUP in str(pending) and live.switched_off:
+        return  # So may all that is built on that rollup.
     if UNMERGED in str(pending) and any(model.level[name] < len(model.arrivals) for name in PROJECTORS):
         return  # Another user's rows, and all that follows from them, may still show the person.
     rebuilding = [one for one in pending if REREAD in one and any(model.reread.values())]

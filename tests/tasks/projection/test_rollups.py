@@ -193,6 +193,21 @@ def test_a_sum_that_overflows_is_refused_with_its_key_and_holds_up_nobody(site, 
     assert site.value("SELECT count FROM a") == 1
 
 
+@pytest.mark.parametrize("naming", ["by=['user_id']", "minima={'first': 'user_id'}"])
+def test_an_erasure_is_pending_while_a_rollup_that_missed_it_may_name_the_user(site, naming):
+    declare(site, f"a = Rollup('a', ItemProgress, {naming})")
+    site.cli("migrate")
+    site.append([recalled("ann"), recalled("bo")])
+    site.project()
+    site.sql("ALTER TABLE item_progress_view DISABLE TRIGGER rollup_a_d")
+
+    assert "the rollup a" in site.cli("erase", "ann", "--yes", status=1).output
+    assert "ann" in str(site.rows("a"))
+    site.cli("migrate")
+    site.cli("erase", "ann", "--yes")
+    assert "ann" not in str(site.rows("a"))
+
+
 def test_a_number_that_is_not_finite_has_a_group(site):
     site.append([recalled("ann"), recalled("bo")])
     site.project()
