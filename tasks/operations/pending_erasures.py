@@ -53,12 +53,13 @@ def _behind_a_reread(service: Service, keys: Collection[str]) -> Iterator[Holder
 
 def _in_stale_rollups(service: Service, keys: Collection[str]) -> Iterator[Holder]:
     """Groups and extremes are values of source rows, such as a user's id. Counts and sums name nobody."""
-    for rollup in rollups.stale(service, service.database):
+    unreleased = list(tombstones.times(service.database, keys))  # The others had left every rollup before this.
+    for rollup in rollups.stale(service, service.database) if unreleased else ():
         if rollup.by or rollup.extremes:
             cause = (
                 f"the rollup {rollup.name} may still show values of their rows, until `projections migrate` mends it"
             )
-            yield Holder(keys, cause, by_itself=True)
+            yield Holder(unreleased, cause, by_itself=True)
 
 
 def release(service: Service, keys: Collection[str]) -> list[Holder]:

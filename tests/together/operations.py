@@ -434,7 +434,7 @@ class Readmit(Operation):
         may_be_complete = self.user in model.journal.erased and "mirror" not in model.paused
         may_be_complete &= not any(model.reread.values())
         return may_be_complete and not any(
-            cause in str(live.pending_erasures()) for cause in (traces.UNMERGED, traces.REREAD)
+            cause in str(live.pending_erasures()) for cause in (traces.UNMERGED, traces.REREAD, traces.ROLLUP)
         )
 
     def expect(self, model):

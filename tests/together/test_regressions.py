@@ -366,6 +366,11 @@ SEQUENCES = {
         SwitchOff("tallies"),
         Erase("annika"),
     ],
+    "a rollup that goes stale later does not reopen an erasure": [
+        Erase("annika"),
+        SwitchOff("tallies"),
+        Readmit("annika"),
+    ],
     "a fill closes the letter of a source row that went while the trigger was off": [
         Refuse("annika"),
         Append(1, "annika"),
