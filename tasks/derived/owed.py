@@ -204,6 +204,11 @@ def by_place(
     return pending
 
 
+def with_states(tx: Statements, name: str, entry: Pending) -> Pending:
+    states = tx.value(f"SELECT states {_OF_ONE} AND input = %s AND id = %s", [name, entry.input, entry.id])
+    return entry._replace(states=states)
+
+
 def settle(tx: Transaction, name: str, done: Collection[Entry | Pending], reached: Mapping[Entry, str]) -> None:
     """Call it before the rows are written."""
     asked = {"done_inputs": [one.input for one in done], "done_ids": [one.id for one in done]}

@@ -54,12 +54,15 @@ class Timelines:
 
     def _go_back(self, key: Key, work: Work) -> None:
         """To the row's state at the horizon, so that its later changes do not overtake those of other rows."""
-        own = self._pending[SOURCE, key] = [one for one in self.of_source(key) if one.id <= work.horizon]
+        place, first = (SOURCE, key), self.of_source(key)[0]
+        own = self._pending[place] = [one for one in self.of_source(key) if one.id <= work.horizon]
         if not (own or key in work.entries):
             self.later.add(key)
+            return
+        # Its entries so far may have no states, as when they are older than the notify.
+        entry, side = (own[-1], 1) if own else (owed.with_states(self._tx, self._derived.name, first), 0)
         with suppress(msgspec.ValidationError, ValueError):
-            for row in self._states((SOURCE, key), own[-1])[1:] if own else ():
-                self._earlier[key] = self._inputs(key, {(SOURCE, key): row})
+            self._earlier[key] = self._inputs(key, {place: self._states(place, entry)[side]})
 
     def of_source(self, key: Key) -> list[Pending]:
         """The recomputation of the row settles these."""

@@ -371,6 +371,13 @@ SEQUENCES = {
         SwitchOff("tallies"),
         Readmit("annika"),
     ],
+    "news is sent when a round ends between it and a change from before the notify": [
+        Append(1, "annika"),
+        Step("tally"),
+        Deploy("awards"),
+        Append(2, "annika"),
+        Wait(),
+    ],
     "a fill closes the letter of a source row that went while the trigger was off": [
         Refuse("annika"),
         Append(1, "annika"),
