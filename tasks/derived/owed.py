@@ -38,7 +38,7 @@ _ADD = f"""
     FROM unnest(%s::text[], %s::text[], %s::bigint[]) sent (key, ordering_key, cause)
 """
 _ADD_STEPS = f"""
-    {_INSERT} SELECT name, number - 1, key, ordering_key, cause, now(), states
+    {_INSERT} SELECT name, number - 1, key, ordering_key, coalesce(cause, {_CAUSE}), now(), states
     FROM unnest(%s::text[], %s::text[], %s::text[], %s::bigint[], %s::text[])
         WITH ORDINALITY sent (input, key, ordering_key, cause, states, place)
     JOIN ({records.WATCHED_INPUTS}) watched (name, input, number) USING (input) ORDER BY place
@@ -164,12 +164,16 @@ def add(tx: Statements, derived: Derived, causes: Mapping[Key, int]) -> None:
 
 
 def add_steps(tx: Statements, of_rows: Sequence[Steps]) -> None:
-    """The states that rows go through within one write, which a trigger cannot see."""
+    """The states that rows go through within one write, which a trigger cannot see.
+
+    Each row ends at its stored state, with the write's own cause. Otherwise, if the write leaves the row as it is, no
+    entry would follow, and the row would seem to have reached that state by its last step, which may be history.
+    """
     sent = [
         (one.table.name, keys.encode(one.key), ordering_key(one.table, one.key), cause, f"[{before},{state}]")
         for one in of_rows
         if (before := msgspec.json.encode(one.before).decode())
-        for cause, state in one.states
+        for cause, state in [*one.states, *[(None, before)] * (one.before is not None)]
     ]
     if sent:
         tx.run(_ADD_STEPS, arrays.columns(sent))

@@ -257,10 +257,10 @@ class Causes:
                 self._bytes += len(state)
 
     def _hand_over(self, cause: int) -> None:
+        outbox.caused_by(self._tx, cause)
         if steps := [one for one in self._steps.values() if one.states]:
             for extension in extensions_of(self._service):
                 extension.on_steps(self._tx, steps)
-        outbox.caused_by(self._tx, cause)
 
 
 def _by_key(events: Iterable[Entry]) -> dict[str, _Run]:

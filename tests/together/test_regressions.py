@@ -378,6 +378,15 @@ SEQUENCES = {
         Append(2, "annika"),
         Wait(),
     ],
+    "news is sent along a chain when a second merge refolds a row through history and leaves it as it was": [
+        Deploy("awards"),
+        Append(1, "annika"),
+        Merge(2, "annika", "gustav"),
+        Append(3, "gustav", imported=True),
+        Append(4, "annika"),
+        Append(5, "bobby"),
+        Merge(6, "bobby", "gustav"),
+    ],
     "a fill closes the letter of a source row that went while the trigger was off": [
         Refuse("annika"),
         Append(1, "annika"),
