@@ -19,6 +19,7 @@ from models.events.envelope import (
     known_names,
     named_numbers,
 )
+from models.events.personal import Personal
 from models.events.readers import reader
 from models.projection.derived import derived
 from models.projection.exports import Export, Field
@@ -84,6 +85,7 @@ __all__ = [
     "Mirror",
     "Money",
     "Notify",
+    "Personal",
     "Projector",
     "Refused",
     "RetryAfter",

@@ -18,6 +18,7 @@ from models.events.envelope import DueTime, Event, Instant, by_type_name
 from models.events.keys import key_fields
 from models.events.nested import field_converter, holds_decimals, holds_instants, takes
 from models.events.normalizing import in_utc, normalizer
+from models.events.personal import personal_fields
 from models.events.values import Converter, located, missing
 
 Upcaster = Callable[[dict[str, Any]], Any]
@@ -31,6 +32,7 @@ class _Decoder:
 
     def __init__(self, event_class: type[Event], stored: bool = True) -> None:
         key_fields(event_class)  # A class that cannot be keyed is refused at load, not at its first event.
+        personal_fields(event_class)  # So is a field that cannot be personal.
         fields = msgspec.structs.fields(event_class)
         times = [field for field in fields if field.type in (Instant, Instant | None, DueTime, DueTime | None)]
         self._class = event_class

@@ -13,6 +13,7 @@ import msgspec
 from models.errors import BadDeclaration
 from models.events.keys import digest_of, prefix_of
 from models.events.normalizing import normalizer
+from models.events.personal import personal_fields
 from models.projection.columns import CHOICES, Column, column_of, key_text
 from models.projection.intervals import interval_in
 
@@ -90,6 +91,11 @@ class Table:
     def owners_in(self, ordering_keys: Iterable[str]) -> set[str]:
         """The values that the owner column has in the rows of these ordering keys."""
         return {key.removeprefix(self.prefix) for key in ordering_keys if key.startswith(self.prefix)}
+
+    @cached_property
+    def personal(self) -> frozenset[str]:
+        """The columns that are marked `Personal`."""
+        return frozenset(personal_fields(self.row))
 
     @cached_property
     def checked(self) -> list[Column]:
@@ -173,6 +179,7 @@ def table_of(row: type[Row]) -> Table:
     if row.__struct_config__.frozen or row.__match_args__ != row.__struct_fields__:
         raise BadDeclaration(f"{row.__name__} cannot be frozen or kw_only; put the key's fields first, then the others")
     fields = msgspec.structs.fields(row)
+    personal_fields(row)  # A column that cannot be personal is refused at load.
     columns = tuple(_column(row, field) for field in fields)
     key = tuple(field.name for field in fields if field.required)
     if not key:

@@ -101,6 +101,19 @@ class Extension(Manifest):
     def on_rewrite(self, service: Service, tx: Transaction, before: Mapping[int, tuple[str, str]]) -> None:
         """The events at these positions were changed or deleted. Each had this `event_id` and ordering key."""
 
+    def on_redaction(
+        self, service: Service, tx: Transaction, events: Mapping[int, tuple[str, str]], refolded: Collection[str]
+    ) -> None:
+        """An operator removed a field from the events at these positions, each given with its id and ordering key.
+
+        No copy may keep it. The keys in `refolded` lost a field that folds can read, so their rows may have it too,
+        until each projector has applied the journal as it is now.
+        """
+
+    def redacting(self, service: Service) -> Iterable[Holder]:
+        """What may still have a field that was redacted, or that has become personal. It may read only PostgreSQL."""
+        return ()
+
     def on_worker_start(self, service: Service, queues: Collection[str]) -> None:
         """A worker is about to serve these queues."""
 
