@@ -90,7 +90,9 @@ class Types:
         return name.removeprefix(prefix)
 
     def fields(self, event_type: str | None) -> EventFields:
-        return _fields_of(self.classes.get(event_type or "", _Undeclared))
+        return fields_of_class(self.classes.get(event_type or ""))
 
 
-_fields_of = cache(EventFields)
+@cache
+def fields_of_class(event_class: type[Event] | None) -> EventFields:
+    return EventFields(event_class or _Undeclared)
