@@ -23,6 +23,7 @@ from models.events.personal import Personal
 from models.events.readers import reader
 from models.projection.derived import derived
 from models.projection.exports import Export, Field
+from models.projection.group import Group, Shared
 from models.projection.live import Live, Summary
 from models.projection.projector import Delete, Projector, Refused, RetryPolicy
 from models.projection.reactions import Delivery, Message, Mirror, Notify, RetryAfter, RowChange
@@ -69,6 +70,7 @@ __all__ = [
     "Event",
     "Export",
     "Field",
+    "Group",
     "Id",
     "Instant",
     "Int64",
@@ -96,6 +98,7 @@ __all__ = [
     "Row",
     "RowChange",
     "Setting",
+    "Shared",
     "Summary",
     "Topic",
     "UserSessionTotals",

@@ -23,9 +23,13 @@ class SentAs(NamedTuple):
         return self.from_device and self.event_type.startswith(RESERVED)
 
 
-def open_types(classes: Mapping[str, type[Event]]) -> list[str]:
+def is_open(event_class: type[Event]) -> bool:
     """`from_devices` is not inherited, so that borrowing an open type's fields opens nothing."""
-    return sorted(name for name, event_class in classes.items() if vars(event_class).get("from_devices") is True)
+    return vars(event_class).get("from_devices") is True
+
+
+def open_types(classes: Mapping[str, type[Event]]) -> list[str]:
+    return sorted(name for name, event_class in classes.items() if is_open(event_class))
 
 
 def marked(attributes: Mapping[str, str] | None, correctable: Iterable[str] = ()) -> dict[str, str]:

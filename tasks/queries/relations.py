@@ -55,7 +55,7 @@ def named(service: Service, name: str) -> Relation:
 
 
 def _relation(service: Service, name: str, declarer: Maker, table: Table | None) -> Relation:
-    shared = declarer.shared is True or name in (declarer.shared or ())
+    shared = name in service.registry.shared
     if table and table.is_owned and not isinstance(declarer, Rollup):
         return Relation(name, "table", _columns_of(table), list(table.key), table.owner, shared)
     columns = _columns_of(table) if table else [Column(*row) for row in service.database.rows(_COLUMNS, [name])]

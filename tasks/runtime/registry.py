@@ -16,6 +16,7 @@ from models.events.readers import Reader
 from models.projection import lineage
 from models.projection.derived import Derived
 from models.projection.exports import Export
+from models.projection.group import Group, Shared
 from models.projection.live import Live
 from models.projection.projector import Projector, not_its_row
 from models.projection.reactions import Mirror, Notify
@@ -86,6 +87,25 @@ class Registry:
         self.rollups = {one.name: one for one in self.makers if isinstance(one, Rollup)}
         self.derived = {one.name: one for one in self.makers if isinstance(one, Derived)}
         self.event_types = frozenset(self.parser.codec.classes)
+        self._add_readers([thing for thing in things if isinstance(thing, Group | Shared)])
+
+    def _add_readers(self, declared: list[Group | Shared]) -> None:
+        """Who besides its owner may read a row."""
+        if unknown := {name for one in declared for name in one.tables or ()} - self.relations:
+            raise Problem(f"a Group or Shared names {min(unknown)}, but no loaded module has that table or view")
+        self.shared = {name for one in declared if isinstance(one, Shared) for name in one.tables}
+        for maker in self.makers:
+            own = [*maker.views, *(table.name for table in maker.tables)]
+            self.shared.update(own if maker.shared is True else set(own).intersection(maker.shared or ()))
+        groups = [one for one in declared if isinstance(one, Group)]
+        _check_distinct("groups", [one.name for one in groups])
+        self.groups = {one.name: one for one in groups}
+        self.personal_columns = frozenset(name for table in self.tables for name in table.personal)
+        try:
+            for group in groups:
+                group.check(self.upstream(group.table), self.personal_columns)
+        except BadDeclaration as error:
+            raise Problem(str(error)) from None
 
     def projector(self, name: str) -> Projector:
         if name in self.live:
@@ -100,8 +120,8 @@ class Registry:
     def maker(self, table: Table) -> Maker:
         if table not in self._makers:
             raise Problem(
-                f"a rollup, derived table or reaction is declared on {table.row.__name__}, which no loaded projector "
-                "writes; add its module to PROJECTOR_MODULES, or for a built-in row set LEARNING_MODELS=true"
+                f"a group, rollup, derived table or reaction is declared on {table.row.__name__}, which no loaded "
+                "projector writes; add its module to PROJECTOR_MODULES, or for a built-in row set LEARNING_MODELS=true"
             )
         return self._makers[table]
 
@@ -201,7 +221,8 @@ def _load(name: str) -> ModuleType:
 
 
 def _is_declaration(thing: Any) -> bool:
-    return isinstance(thing, Maker | Live | Mirror | Notify | Export | Reader) or _is_own_event_type(thing)
+    kinds = Maker | Live | Mirror | Notify | Export | Reader | Group | Shared
+    return isinstance(thing, kinds) or _is_own_event_type(thing)
 
 
 def _is_own_event_type(thing: Any) -> bool:

@@ -1,0 +1,135 @@
+"""Declaring who else may read rows: the tokens of a group, such as a class or a school, or every token."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+from uuid import UUID
+
+from models.errors import BadDeclaration, Invalid
+from models.events.devices import is_open
+from models.events.envelope import Event
+from models.events.values import read_id
+from models.projection.derived import Derived
+from models.projection.lineage import Maker
+from models.projection.projector import Projector, check_name
+from models.projection.rollup import Rollup
+from models.projection.row import Row, Table, source_of
+
+Source = type[Row] | Rollup | Derived
+
+# The types that a group's column can have, each with what reads its value in a claim.
+_READERS: dict[str, Callable[[str], object]] = {"text": str, "bigint": int, "uuid": UUID}
+
+
+class Shared:
+    """Lets a user's token read all rows of tables that are declared elsewhere, such as the built-in `ItemMapping`."""
+
+    def __init__(self, *tables: Source | str) -> None:
+        self.tables = _names("Shared", tables)
+
+
+class Group:
+    """Its members are the users who have a row in `of` with the group's id in the column `by`. See docs/groups.md."""
+
+    def __init__(
+        self,
+        name: str,
+        of: Source,
+        *,
+        by: str,
+        tables: Collection[Source | str] | None = None,
+        personal: Collection[str] = (),
+        trusts: Collection[type[Event]] = (),
+    ) -> None:
+        check_name(name)
+        self.name, self.by, self.table = name, by, source_of(own := f"group {name}", of)
+        for option, given in (("tables", () if tables is None else tables), ("personal", personal), ("trusts", trusts)):
+            if not isinstance(given, list | tuple | set | frozenset):
+                raise BadDeclaration(f"{own}: {option} must be a list")
+        self.tables = None if tables is None else _names(own, tables)
+        self.personal, self.trusts = frozenset(personal), frozenset(trusts)
+        types, row = {one.name: one.sql_type for one in self.table.columns}, self.table.row.__name__
+        if types.get("user_id") != "text":
+            raise BadDeclaration(f"{own}: {row} needs a column `user_id: str`, which names the member")
+        if not isinstance(by, str) or by == "user_id" or types.get(by) not in _READERS or by in self.table.personal:
+            raise BadDeclaration(
+                f"{own}: by must name the column of {row} that holds the group's id: one str, int or UUID that is not "
+                "Personal. For a user in several groups, keep a row for each"
+            )
+        self.sql_type = types[by]
+
+    def lists(self, name: str) -> bool:
+        return self.tables is None or name in self.tables
+
+    def columns_in(self, name: str, columns: Collection[str], owner: str | None) -> tuple[str, ...]:
+        """Those that make a row of this table, view or rollup the group's. With none, the group reads nothing of it.
+
+        `owner` is the column of a table's ordering key. Views and rollups have none.
+        """
+        if not self.lists(name):
+            return ()
+        if owner == "user_id":
+            return (owner,)
+        if self.by in columns and (owner in (None, self.by) or self.tables is not None):
+            return (self.by, "user_id") if "user_id" in columns else (self.by,)
+        return ("user_id",) if owner is None and "user_id" in columns else ()
+
+    def check(self, upstream: Iterable[Maker], personal: Collection[str]) -> None:
+        """`upstream` has all that the table of members is made from, and `personal` the names of such columns."""
+        own, makers = f"group {self.name}", list(upstream)
+        if unknown := self.personal.difference(personal):
+            raise BadDeclaration(f"{own}: personal names {min(map(str, unknown))}, but no such column is Personal")
+        tables = {self.table, *(table for one in makers for table in one.inputs)}
+        if spanning := sorted(one.name for one in tables if not one.is_owned):
+            raise BadDeclaration(
+                f"{own}: its members depend on {spanning[0]}, whose rows span ordering keys, so nothing could tell "
+                "that one user's membership is up to date; make them from tables whose rows each have one owner"
+            )
+        deciding = (kind for one in makers if isinstance(one, Projector) for kind in deciding_types(one, tables))
+        if risky := sorted({one.__name__ for one in deciding if is_open(one) and one not in self.trusts}):
+            raise BadDeclaration(
+                f"{own}: {risky[0]} has `from_devices = True` and can change {self.table.name}, so users could choose "
+                f"their own {self.name}. Let your backend send it, or allow that with trusts=[{', '.join(risky)}]"
+            )
+
+
+class Claim(NamedTuple):
+    """One group, such as `class:c1`."""
+
+    group: Group
+    value: str
+
+    def __str__(self) -> str:
+        return f"{self.group.name}:{self.value}"
+
+
+def read_claim(groups: Mapping[str, Group], given: Any) -> Claim:
+    if not isinstance(given, str) or ":" not in given:
+        raise Invalid(f"{given!a:.60} is no group; write its name and its id, such as class:c1")
+    name, _, value = given.partition(":")
+    if (group := groups.get(name)) is None:
+        raise Invalid(f"no group called {name!a:.60} is declared; there are {', '.join(groups) or 'none'}")
+    try:
+        value = read_id(value)
+    except Invalid as invalid:
+        raise Invalid(f"the id of the {name} {invalid}") from None
+    with suppress(ValueError):
+        if not isinstance(read := _READERS[group.sql_type](value), int) or (str(read) == value and abs(read) < 2**63):
+            return Claim(group, str(read))
+    raise Invalid(f"the id of the {name} must be a {'UUID' if group.sql_type == 'uuid' else 'whole number'}")
+
+
+def deciding_types(projector: Projector, tables: Collection[Table]) -> list[type[Event]]:
+    """The types that can change these tables. A fold can copy between any of the rows that it takes."""
+    folds = [(kind, set(fold.tables)) for kind, own in projector.folds.items() for fold in own]
+    reached = set(tables)
+    while more := {table for _, taken in folds if taken & reached for table in taken} - reached:
+        reached |= more
+    return list(dict.fromkeys(kind for kind, taken in folds if taken & reached))
+
+
+def _names(where: str, tables: Iterable[Any]) -> frozenset[str]:
+    try:
+        return frozenset(one if isinstance(one, str) else source_of(where, one).name for one in tables)
+    except BadDeclaration:
+        raise BadDeclaration(f"{where}: give each table as its row class, its rollup, or its name") from None
