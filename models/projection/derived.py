@@ -53,6 +53,7 @@ class Derived:
         self.name, self.tables = self.table.name, [self.table]
         self.inputs = [self.source, *(one.table for one in self.lookups)]
         self.table.build_on(self.source)
+        self.table.inherits = lambda: [name for table in self.inputs for name in table.personal]
         lineage.last_declared[self.table] = self
 
     def _read_signature(self) -> None:

@@ -1,7 +1,7 @@
 """Declaring an export: which table's rows go to which BigQuery table, and in what shape."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, Self
@@ -9,7 +9,7 @@ from typing import Any, Self
 from models.errors import BadDeclaration
 from models.projection.columns import Column
 from models.projection.rollup import Rollup
-from models.projection.row import Row, table_of
+from models.projection.row import Row, Table, table_of
 
 TYPES = ("STRING", "INT64", "FLOAT64", "NUMERIC", "BIGNUMERIC", "BOOL", "TIMESTAMP", "DATE", "JSON")
 MODES = ("NULLABLE", "REQUIRED", "REPEATED")
@@ -98,12 +98,31 @@ class Export:
 
     @classmethod
     def of(cls, row: type[Row] | Rollup, table: str, *, omit: Collection[str] = ()) -> Self:
-        """The change log of a projector's rows, or of a rollup."""
+        """The change log of a projector's rows, or of a rollup, without their personal columns."""
         source = row.table if isinstance(row, Rollup) else table_of(row)
         if unknown := set(omit).difference(source.row.__struct_fields__):
             raise BadDeclaration(f"export {table}: {source.row.__name__} has no {min(unknown)} to omit")
+        omit = {*omit, *source.personal.difference(source.key)}
         fields = [_field_of(column, source.key) for column in source.columns if column.name not in omit]
         return cls(source.name, table, fields, key=source.key, cluster_by=source.key[:MAX_CLUSTER_COLUMNS])
+
+    def source_among(self, tables: Iterable[Table]) -> Table | None:
+        return next((one for one in tables if one.name == self.source.rpartition(".")[2]), None)
+
+    def check_personal(self, tables: Iterable[Table]) -> None:
+        """Call it once everything is declared, since a later fold can make a column personal."""
+        if not (source := self.source_among(tables)):
+            return
+        if keys := source.personal.intersection(source.key):
+            raise BadDeclaration(
+                f"export {self.table}: {source.name} cannot be exported, because {min(keys)} in its key is personal; "
+                "remove the export, and drop its table in BigQuery if it has one"
+            )
+        if named := source.personal.intersection(field.name for field in self.fields):
+            raise BadDeclaration(
+                f"export {self.table}: {source.name}.{min(named)} is personal, or is made from a personal field; "
+                "remove it from the export's fields, or name it in `omit`"
+            )
 
     @cached_property
     def schema(self) -> tuple[Field, ...]:

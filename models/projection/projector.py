@@ -17,6 +17,7 @@ from models.events.calendar import Calendar
 from models.events.corrections import CORRECTIONS
 from models.events.envelope import Event, Id, by_type_name
 from models.events.keys import SLOTS, key_fields
+from models.events.personal import personal_fields
 from models.projection import lineage
 from models.projection.columns import Column, alternatives
 from models.projection.row import NAME, NEEDS_AN_OWNER, Row, Table, is_row_class, table_of
@@ -168,7 +169,13 @@ class Projector:
         vars(self).pop("event_types", None)
         self.tables += [table for table in dict.fromkeys(fold.tables) if table not in self.tables]
         lineage.last_declared.update(dict.fromkeys(fold.tables, self))
+        for table in fold.tables:
+            table.inherits = self._personal_names
         return function
+
+    def _personal_names(self) -> set[str]:
+        """Those of its events' personal fields. An owner column holds an ordering key, whatever its name."""
+        return {name for one in self.folds for name in personal_fields(one)} - {table.owner for table in self.tables}
 
     def _check_writer(self, fold: str, table: Table) -> None:
         """Another version has the same name. A projector that is not at its module's top level is never loaded."""

@@ -83,6 +83,7 @@ class Rollup:
         for own in (name, *self.sums, *self.extremes, *self.views):
             check_name(own)
         self.table = self._table(indexes)
+        self.table.inherits = self._personal_columns
         # A group is set to zero before it is deleted. Triggers on the table must pass over rows that fail this.
         self.exists: Formula | None = (
             Formula("boolean", f'("{count}" > 0)', lambda row: getattr(row, count) > 0) if by else None
@@ -130,6 +131,11 @@ class Rollup:
         row: Any = msgspec.defstruct(self.name, fields, bases=(Row,))
         key = tuple(self.groups)
         return Table(row, self.name, columns, key, getter(key), (), tuple(map(tuple, indexes)), (), self.source)
+
+    def _personal_columns(self) -> list[str]:
+        """Those whose formula reads a personal column. Even a sum shows the value of a group that has one row."""
+        formulas = self.groups | self.sums | {name: one.value for name, one in self.extremes.items()}
+        return [name for read in self.source.personal for name, one in formulas.items() if f'"{read}"' in one.sql]
 
     @property
     def counted(self) -> str:

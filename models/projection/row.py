@@ -55,6 +55,7 @@ class Table:
     indexes: tuple[tuple[str, ...], ...] = ()
     unique: tuple[tuple[str, ...], ...] = ()
     source: "Table | None" = None  # That of a rollup or a derived table.
+    inherits: Callable[[], Iterable[str]] = tuple  # The names under which its maker may put personal values in it.
 
     def build_on(self, source: "Table") -> None:
         self.source = source
@@ -92,10 +93,10 @@ class Table:
         """The values that the owner column has in the rows of these ordering keys."""
         return {key.removeprefix(self.prefix) for key in ordering_keys if key.startswith(self.prefix)}
 
-    @cached_property
+    @property
     def personal(self) -> frozenset[str]:
-        """The columns that are marked `Personal`."""
-        return frozenset(personal_fields(self.row))
+        """The columns that are marked `Personal` or inherit the mark. It grows while folds are being declared."""
+        return frozenset([*personal_fields(self.row), *self.inherits()]).intersection(self.row.__struct_fields__)
 
     @cached_property
     def checked(self) -> list[Column]:
