@@ -92,6 +92,15 @@ class Group:
                 f"their own {self.name}. Let your backend send it, or allow that with trusts=[{', '.join(risky)}]"
             )
 
+    def check_listed(self, tables: Iterable[Table]) -> None:
+        for table in tables:
+            names, owner = [one.name for one in table.columns], table.owner if table.is_owned else None
+            if table.name in (self.tables or ()) and not self.columns_in(table.name, names, owner):
+                raise BadDeclaration(
+                    f"group {self.name}: the rows of {table.name} are not users' and have no {self.by}, so none is "
+                    "the group's; take it out of tables, or declare it as shared"
+                )
+
 
 class Claim(NamedTuple):
     """One group, such as `class:c1`."""

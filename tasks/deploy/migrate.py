@@ -10,7 +10,7 @@ from tasks.db import formats, migrations, row_tables, schema_changes, search_pat
 from tasks.db.database import Statements
 from tasks.db.errors import Outage, Problem, Unwritable
 from tasks.db.triggers import Step
-from tasks.deploy import misfits, registration
+from tasks.deploy import implied_indexes, misfits, registration
 from tasks.derived import deployment
 from tasks.projection import calendar, columns, projector_state, rollups
 from tasks.runtime.extension import extensions_of
@@ -60,7 +60,7 @@ def _change_schema(
     for statement, is_locked in _missing_fences(service, tx).items():
         if is_locked:
             tx.run(statement)
-    return [*indexes, *deployment.missing_indexes(service, tx)]
+    return [*indexes, *implied_indexes.missing(service, tx)]
 
 
 def _build_index(service: Service, index: row_tables.Index, lock_wait: float) -> None:

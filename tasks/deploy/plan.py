@@ -17,7 +17,7 @@ from tasks.db import catalog, migrations, row_tables, rows, schema_changes, sear
 from tasks.db.database import Parameters, Statements
 from tasks.db.errors import Problem
 from tasks.db.schema_changes import statements_on
-from tasks.deploy import misfits
+from tasks.deploy import implied_indexes, misfits
 from tasks.deploy.migrate import trigger_steps
 from tasks.derived import checking, deployment, records, sources
 from tasks.journal import entries, lookup, merges, survey
@@ -92,7 +92,7 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
         schema_changes.statements_on(connection).limit_lock_waits(database.lock_wait)
         makers = [one for one in service.registry.makers if one.tables]
         shadows = {one.name: _plan_schema(connection, one.tables, one.views, found) for one in makers}
-        found.schema += map(_building, deployment.missing_indexes(service, statements_on(connection)))
+        found.schema += map(_building, implied_indexes.missing(service, statements_on(connection)))
         for rollup in service.registry.rollups.values():
             found.schema += rollups.index_steps(service, statements_on(connection), rollup).values()
         try:

@@ -6,13 +6,12 @@ from functools import partial
 import sqlalchemy as sa
 
 from models.projection.derived import Derived
-from tasks.db import catalog, triggers
+from tasks.db import triggers
 from tasks.db.database import Statements
 from tasks.db.errors import Problem
-from tasks.db.row_tables import Index
 from tasks.db.schema_changes import statements_on
 from tasks.db.triggers import Step
-from tasks.derived import failed, owed, records, sink, sources
+from tasks.derived import failed, owed, records, sink
 from tasks.derived.records import Record
 from tasks.outbox import records as paces
 from tasks.projection import projector_state
@@ -87,13 +86,6 @@ def _forget(tx: Statements, name: str, inputs: int) -> None:
     records.forget(tx, name)
     _drop_work(tx, name)
     paces.forget(tx, sink.sink_name(name))
-
-
-def missing_indexes(service: Service, tx: Statements) -> list[Index]:
-    wanted = {index.name: index for one in service.registry.derived.values() for index in sources.indexes(one)}
-    stored = catalog.read(tx, {index.table.name for index in wanted.values()}) if wanted else {}
-    built = {name for table in stored.values() for name in table.indexes}
-    return [index for name, index in wanted.items() if name not in built]
 
 
 def fill(service: Service) -> None:

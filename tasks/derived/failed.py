@@ -19,6 +19,10 @@ from tasks.projection.parking import Failure
 _SELECT = "SELECT dead_letter_id, key, cause, error, discarded, changes FROM projection_engine.failed_rows"
 _OF_KEYS = f"{_SELECT} WHERE derived = %s AND ordering_key = ANY(%s::text[])"
 _ANY = "SELECT EXISTS (SELECT FROM projection_engine.failed_rows WHERE derived = %s)"
+_HOLDING = """
+    SELECT DISTINCT ordering_key FROM projection_engine.failed_rows
+    WHERE derived = ANY(%s::text[]) AND NOT discarded
+"""
 _SAVE = """
     INSERT INTO projection_engine.failed_rows VALUES (%s, %s, %s, %s, %s, %s, false, %s)
     ON CONFLICT (dead_letter_id) DO UPDATE
@@ -51,6 +55,11 @@ def exists(name: str, ordering_key: str | None) -> str:
     """SQL for whether there is an open one: of the key that this expression gives, or of any."""
     of_key = f"AND failed_rows.ordering_key = {ordering_key}" if ordering_key else ""
     return f"EXISTS (SELECT FROM projection_engine.failed_rows WHERE derived = '{name}' AND NOT discarded {of_key})"
+
+
+def ordering_keys(tx: Statements, names: Collection[str]) -> set[str]:
+    """Those with an open one in these derived tables."""
+    return set(tx.values(_HOLDING, [list(names)])) if names else set()
 
 
 def among(tx: Statements, derived: Derived, source_keys: Collection[Key]) -> dict[Key, Failed]:

@@ -1,5 +1,6 @@
 """Looking at the lanes of all projectors, which needs no lock. `checkpoints` locks and moves them."""
 
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from models.events.keys import slot_of
@@ -34,6 +35,13 @@ _OF_KEY = Frequent(f"""
     )
 """)
 
+# A short backlog is searched once, which usually saves looking at each key.
+_BEHIND_AMONG = f"""
+    SELECT key FROM unnest(%(keys)s::text[]) key
+    WHERE ({HEAD} - %(after)s > 20000 OR {survey.has_any_unapplied("'infinity'")})
+      AND {survey.has_unapplied("key", "'infinity'")}
+"""
+
 
 class LaneState(NamedTuple):
     projector: str
@@ -55,6 +63,11 @@ def any_far_behind(tx: Statements) -> bool:
 def of_first_lanes(tx: Statements) -> list[tuple[Any, ...]]:
     """Each projector's name, its number of lanes, its first lane's position, and whether an operator has paused it."""
     return tx.rows(_FIRST_LANES)
+
+
+def behind_among(tx: Statements, types: Sequence[str], positions: list[int], keys: Collection[str]) -> list[str]:
+    """The keys with a correction, or an event of these types, after the position of their lane."""
+    return tx.values(_BEHIND_AMONG, survey.unapplied_by(types, positions) | {"keys": arrays.array(keys)})
 
 
 def behind_on_key(service: Service, named: str, through: int, key: str | None = None) -> tuple[int, str, list[Any]]:

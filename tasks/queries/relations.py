@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from models.projection.group import Group
 from models.projection.rollup import Rollup
 from models.projection.row import Table
 from tasks.db.errors import NotFound, Problem
@@ -36,6 +37,11 @@ class Relation:
 
     def column(self, name: str) -> Column | None:
         return next((one for one in self.columns if one.name == name), None)
+
+    def columns_for(self, group: Group) -> tuple[str, ...]:
+        """See `Group.columns_in`."""
+        owner = self.owner if self.kind == "table" else None
+        return group.columns_in(self.name, [one.name for one in self.columns], owner)
 
 
 def _declared(service: Service) -> Iterator[tuple[str, Maker, Table | None]]:

@@ -104,6 +104,7 @@ class Registry:
         try:
             for group in groups:
                 group.check(self.upstream(group.table), self.personal_columns)
+                group.check_listed(table for table in self.tables if table.name not in self.shared)
         except BadDeclaration as error:
             raise Problem(str(error)) from None
 
@@ -221,7 +222,7 @@ def _load(name: str) -> ModuleType:
 
 
 def _is_declaration(thing: Any) -> bool:
-    kinds = Maker | Live | Mirror | Notify | Export | Reader | Group | Shared
+    kinds = (Maker, Live, Mirror, Notify, Export, Reader, Group, Shared)
     return isinstance(thing, kinds) or _is_own_event_type(thing)
 
 

@@ -91,6 +91,7 @@ class Timing:
     table_read: Seconds = 5  # The statement timeout for a page of a table.
     row_read: Seconds = 2  # The same for followed rows, whose other subscribers wait meanwhile.
     row_recheck: Seconds = 2  # The least time between whole reads of followed rows, which make up for lost signals.
+    membership_wait: SecondsOrZero = 1  # For a change of a group's members to be applied, before they are left out.
     event_search: SecondsOrZero = 2  # A search of the journal then returns what it has, and where to go on.
 
     # Pub/Sub
