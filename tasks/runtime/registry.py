@@ -80,6 +80,8 @@ class Registry:
         self.after_dead_letter = [work for one in extensions for work in one.after_dead_letter]
         try:
             self.makers = self._upstream(makers)  # Each comes after its inputs.
+            for export in exports:
+                export.check_personal(self.tables)
             readers = [thing for thing in things if isinstance(thing, Reader)]
             self.parser = Parser(event_classes, readers, settings.event_type_prefixes, settings.calendar)
         except BadDeclaration as error:
