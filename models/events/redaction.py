@@ -59,7 +59,7 @@ def redacted_from(text: str) -> list[str]:
 
 
 def pruned(value: Any, spellings: Collection[str], removed: list[Any]) -> Any:
-    """A JSON value without these folded names at any depth, even in JSON within a string. `removed` gains the values."""
+    """A JSON value without these folded names at any depth, even in a string of JSON. `removed` gains the values."""
     before = len(removed)
     match value:
         case dict():
