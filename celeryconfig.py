@@ -8,6 +8,7 @@ if "workers.celery" not in sys.modules:  # `celery` without -A loads any `celery
 
 from kombu import Queue
 
+from tasks.operations.expiring import policy_of
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 from workers.bootstrap import exiting_on_problem, service
 from workers.fleet import transport
@@ -59,6 +60,8 @@ beat_schedule = {
 if (_days := _settings.archive_after_days) is not None:
     # Seldom, so that each run finds many events of a key to compress together.
     beat_schedule["archive"] = _every(min(max(_days * 8640, 10), 3600), "archive_old_events")
+if policy_of(_registry.parser.codec):
+    beat_schedule["redact"] = _every(_settings.flush_interval_seconds, "redact_expired")
 for _name, _projector in _registry.projectors.items():
     beat_schedule[f"sweep {_name}"] = _every(service().sweep_interval(_projector), "sweep", projector=_name)
     if _projector.tables and _settings.verify_interval_seconds:

@@ -21,6 +21,10 @@ REDACTED = "projections_redacted"  # A stored event lists here what it has lost,
 STAND_IN = "redacted"  # In the place of a field that the class requires.
 
 
+class Identifying(Invalid):
+    """The field is one without which the event would be another, or none."""
+
+
 class Redacted(NamedTuple):
     fields: dict[str, Any]
     values: list[Any]  # What was removed.
@@ -31,7 +35,7 @@ class Redacted(NamedTuple):
 
 
 def without(codec: Codec, event_type: str, text: str, names: Collection[str]) -> Redacted:
-    """Raises `Invalid` for a field that identifies the event, or if the text is no JSON object."""
+    """Raises `Invalid` if that cannot be done."""
     fields, values = as_object(exact_value_of(text)), list[Any]()
     return Redacted(_event(codec, event_type, fields, set(map(folded, names)), values), values)
 
@@ -50,12 +54,38 @@ def amended_type(event_type: str, text: str) -> str | None:
     return str(as_object(as_object(exact_value_of(text)).get("event")).get("event_type"))
 
 
-def redacted_from(text: str) -> list[str]:
+def as_folded(event_type: str, text: str) -> tuple[str, str]:
+    """Its type and text, or those of the event that an amendment holds."""
+    inner = amended_type(event_type, text)
+    return (event_type, text) if inner is None else (inner, encoded(exact_value_of(text)["event"]).decode())
+
+
+def marked(event_type: str, fields: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """An amendment has the mark in its event, which is what a fold is given."""
+    if event_type == AMENDED:
+        return fields | {"event": marked("", fields["event"], names)}
+    return fields | {REDACTED: sorted({*_mark_in(fields), *names})}
+
+
+def redacted_from(event_type: str, text: str) -> list[str]:
     """The names in its mark, which a sender may have written too."""
     with suppress(Invalid):
-        if REDACTED in text and isinstance(names := as_object(exact_value_of(text)).get(REDACTED), list):
-            return [name for name in names if isinstance(name, str)]
+        if REDACTED in text:
+            fields = as_object(exact_value_of(text))
+            return _mark_in(as_object(fields.get("event")) if event_type == AMENDED else fields)
     return []
+
+
+def _mark_in(fields: dict[str, Any]) -> list[str]:
+    names = fields.get(REDACTED)
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
+
+
+def as_compared(codec: Codec, event_type: str, text: str, names: Collection[str]) -> str:
+    """The text that an event has in common with a copy from which these fields were redacted."""
+    with suppress(Invalid):
+        return without(codec, event_type, text, [*names, REDACTED]).text
+    return text
 
 
 def pruned(value: Any, spellings: Collection[str], removed: list[Any]) -> Any:
@@ -89,9 +119,11 @@ def _event(
 ) -> dict[str, Any]:
     declared = fields_of_class(event_class := codec.classes.get(event_type))
     if fixed := sorted(name for name in _identifying(event_class, declared) if folded(name) in spellings):
-        raise Invalid(f"{fixed[0]} identifies the event or is in its envelope, so it cannot be redacted")
+        raise Identifying(f"{fixed[0]} identifies the event or is in its envelope, so it cannot be redacted")
     own = [name for name in declared.kinds if folded(name) in spellings]
-    kept = pruned({name: one for name, one in sent.items() if name not in declared.kinds}, spellings, removed)
+    kept: dict[str, Any] = pruned(
+        {name: one for name, one in sent.items() if name not in declared.kinds}, spellings, removed
+    )
     within = spellings - set(map(folded, own))
     for name, value in ((name, one) for name, one in sent.items() if name in declared.kinds):
         if event_type == AMENDED and name == "event":
@@ -112,8 +144,8 @@ def _event(
 
 def _identifying(event_class: type[Event] | None, declared: EventFields) -> set[str]:
     if event_class is None or event_class in CORRECTIONS:
-        return {*declared.kinds, REDACTED} - {"reason"}
-    return {*declared.envelope.values(), *(one.encode_name for one in key_fields(event_class)), REDACTED}
+        return declared.kinds.keys() - {"reason"}
+    return {*declared.envelope.values(), *(one.encode_name for one in key_fields(event_class))}
 
 
 def _in_an_old_version(

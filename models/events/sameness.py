@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import Any, cast
 
 from msgspec import Struct, inspect, msgpack, to_builtins
-from msgspec.structs import astuple, fields
+from msgspec.structs import astuple, fields, replace
 
 from models.events.codec import Codec
 from models.events.corrections import as_merged
@@ -22,6 +22,8 @@ from models.events.message import Entry
 from models.events.names import folded
 from models.events.notices import SHARED_ID
 from models.events.parsed import Parsed
+from models.events.personal import personal_fields
+from models.events.redaction import as_compared, redacted_from
 from models.events.shapes import known_names_of
 from models.events.sources import source_of
 
@@ -118,15 +120,31 @@ def once_each(
 
 
 def _settle(codec: Codec, kept: dict[int, Entry], tied: list[int], break_ties: bool) -> None:
-    firsts = dict[Hashable, tuple[int, Event]]()
+    """Events that differ only in personal or redacted fields are equal. Whose values count is not left to arrival."""
+    firsts, ranks, redacted = dict[Hashable, tuple[int, Event]](), dict[Hashable, Any](), defaultdict(set)
+    for entry in map(kept.__getitem__, tied):
+        redacted[entry.event_type].update(redacted_from(entry.event_type, entry.text))
     for at in tied:
-        entry = kept[at]
-        event = as_merged(codec.decode(entry.event_type, entry.text), entry.ordering_key)
-        if firsts.setdefault(_content(entry.event_type, entry.text, event), (at, event))[0] != at:
+        event_type, text, key = (entry := kept[at]).event_type, entry.text, entry.ordering_key
+        event = compared = as_merged(codec.decode(event_type, text), key)
+        if names := redacted[event_type]:
+            compared = as_merged(codec.decode(event_type, text := as_compared(codec, event_type, text, names)), key)
+        content, rank = (
+            _content(event_type, text, compared),
+            (len(redacted_from(event_type, entry.text)), _personal(event)),
+        )
+        if (first := firsts.setdefault(content, (at, event))[0]) != at:
             del kept[at]
+        if rank > ranks.setdefault(content, rank):
+            firsts[content], ranks[content], kept[first] = (first, event), rank, replace(kept[first], text=entry.text)
     if break_ties:
         ordered = sorted(firsts.values(), key=lambda one: [encode(one[1]) for encode in _TIE_BREAKERS])
         kept |= {place: kept[at] for (place, _), (at, _) in zip(firsts.values(), ordered, strict=True)}
+
+
+def _personal(event: Event) -> list[tuple[bool, bytes]]:
+    values = (getattr(event, name) for name in personal_fields(type(event)))
+    return [(one is not None, _TIE_BREAKERS[-1](one)) for one in values]
 
 
 def _content(event_type: str, text: str, event: Event) -> Hashable:
@@ -134,7 +152,9 @@ def _content(event_type: str, text: str, event: Event) -> Hashable:
         return event_type, event.occurred_at, _frozen(content_in(text))
     values = zip(astuple(event), _known_names(type(event)), strict=True)
     return type(event), *(
-        folded(one) if names and one and folded(one) in names else _frozen(one) for one, names in values
+        folded(one) if names and one and folded(one) in names else _frozen(one)
+        for one, names in values
+        if names is not None
     )
 
 
@@ -154,5 +174,11 @@ def _frozen(value: Any) -> Hashable:
 
 
 @cache
-def _known_names(event_class: type[Event]) -> list[set[str]]:
-    return [set(map(folded, known_names_of(inspect.type_info(one.type)))) for one in fields(event_class)]
+def _known_names(event_class: type[Event]) -> list[set[str] | None]:
+    """For each field. None for a personal one, which is no part of the content."""
+    return [
+        None
+        if one.name in personal_fields(event_class)
+        else set(map(folded, known_names_of(inspect.type_info(one.type))))
+        for one in fields(event_class)
+    ]

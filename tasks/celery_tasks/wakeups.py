@@ -3,7 +3,7 @@
 from functools import partial
 
 from tasks.celery_tasks.decorators import wake_up
-from tasks.operations import archiving, verification
+from tasks.operations import archiving, expiring, verification
 from tasks.operations import sweep as periodic
 from tasks.outbox import waking
 from tasks.projection import lanes
@@ -49,6 +49,11 @@ def maintain(service: Service) -> None:
 @wake_up
 def archive_old_events(service: Service) -> None:
     archiving.archive_when_due(service)
+
+
+@wake_up
+def redact_expired(service: Service) -> None:
+    expiring.redact_expired(service)
 
 
 @wake_up

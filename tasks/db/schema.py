@@ -11,6 +11,7 @@ metadata = sa.MetaData(schema=SCHEMA)
 
 ID = Text(collation="C")
 TIME = sa.DateTime(timezone=True)
+_LONG_AGO = sa.text("to_timestamp((0)::double precision)")
 
 
 def required(name: str, kind: Any, default: Any = None) -> Column[Any]:
@@ -43,6 +44,8 @@ Table(
     required("user_ids", sa.ARRAY(Text)),
     required("reason", Text),
     required("rejected_at", TIME, func.now()),
+    required("redact_at", TIME, _LONG_AGO),
+    Index("rejected_by_redaction", "redact_at"),
     Index("rejected_by_time", "rejected_at"),
     Index("rejected_for_damage", "id", postgresql_where="starts_with(reason, 'it needs events that cannot be read: ')"),
 )
@@ -113,6 +116,8 @@ Table(
     required("last_failed_at", TIME, func.now()),
     Column("closed_at", TIME),
     required("published", Boolean, "false"),
+    required("redact_at", TIME, _LONG_AGO),
+    Index("dead_letters_by_redaction", "redact_at"),
     Index("dead_letters_by_key", "ordering_key"),
     Index("dead_letters_by_state", "state", "id"),
     Index("dead_letters_unpublished", "id", postgresql_where=sa.text("NOT published")),

@@ -1,15 +1,20 @@
 """Telling new events from duplicates and conflicts of stored ones. The caller holds the append lock."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 
+from msgspec.structs import astuple, replace
+
 from models.errors import Invalid
+from models.events.codec import Codec
 from models.events.corrections import ERASED, Merged
-from models.events.devices import can_repeat
+from models.events.devices import SentAs, can_repeat
 from models.events.notices import SHARED_ID
 from models.events.parsed import Parsed
 from models.events.parsing import Parser
+from models.events.redacted_messages import event_without
+from models.events.redaction import as_compared, redacted_from
 from models.events.sameness import Arrivals, Sorted, content_of, identity_of, stored_content
 from models.events.sources import source_of
 from tasks.db import formats
@@ -18,6 +23,7 @@ from tasks.journal import aliases, lookup
 from tasks.journal.stored_text import Whole
 
 _ELSEWHERE = 3  # How many events of other keys are compared with one that has their id.
+_REDACTED = 10  # How many redacted events of one key and id are. A sender can write the mark too, on any number.
 
 
 def sort_out(tx: Transaction, parser: Parser, valid: list[Parsed]) -> Sorted:
@@ -42,9 +48,14 @@ def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -
     same, other, places = set[int](), set[int](), _places(tx, events)
     by_text = _Index(lambda one: (one.sent_as, one.text), events)
     by_content, by_identity = _Index(content_of), _Index(identity_of)  # Only of events that are no exact copies.
+    sent_to, redacted = dict(places), Counter[tuple[str, str]]()
     for stored in lookup.under_keys(tx, set(places)):
         same.update(by_text.take((stored.sent_as, stored.text)))
         left = [one for one in places.pop((stored.ordering_key, stored.event_id), ()) if id(one) not in same]
+        if names := redacted_from(stored.event_type, stored.text):
+            redacted[place := (stored.ordering_key, stored.event_id)] += 1
+            if redacted[place] <= _REDACTED:
+                same.update(_redelivered(parser.codec, stored, names, sent_to[place]))
         by_content.add(left)
         by_identity.add(left)
         if stored.event_id in by_content.event_ids:
@@ -61,6 +72,24 @@ def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -
         if alike := by_bytes.events.get(stored.message.data):
             same.update(_Index(content_of, alike).take(_as_read_today(parser, stored)))
     return same, other
+
+
+def _redelivered(codec: Codec, stored: Whole, names: list[str], sent: list[Parsed]) -> Iterator[int]:
+    """The `id` of each that equals a redacted event. A conflict loses those fields too, so none brings them back."""
+
+    def content(sent_as: SentAs, text: str) -> Hashable:
+        return stored_content(codec, sent_as, as_compared(codec, sent_as.event_type, text, names))
+
+    kept = content(stored.sent_as, stored.text)
+    for one in sent:
+        if kept is not None and content(one.sent_as, one.text) == kept:
+            yield id(one)
+        elif one.sent_as == stored.sent_as and source_of(one.message) == source_of(stored.message):
+            with suppress(Invalid):
+                if cleaned := event_without(codec, one.event_type, one.text, one.message, names):
+                    text, (data, attributes) = cleaned.message.data.decode(), astuple(cleaned.message)[:2]
+                    one.event, one.text, one.rewritten = codec.decode(one.event_type, text), text, False
+                    one.message = replace(one.message, data=data, attributes=attributes)
 
 
 def _is_same_merge(parser: Parser, stored: Whole, sent: Parsed) -> bool:

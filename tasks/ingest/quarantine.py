@@ -11,12 +11,17 @@ from models.events.parsed import Parsed, ParsedBatch
 from models.events.parsing import NO_CLOCK, Parser
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
+from tasks.journal.kept_messages import KeptMessages
 from tasks.journal.selection import MENTIONS, messages
 from tasks.journal.writing import attributes_text
 from tasks.projection import dead_letters
 
 # How the reason starts when only a damaged segment keeps a message out. An index has this text, so it cannot change.
 NEEDS_A_SEGMENT = "it needs events that cannot be read: "
+
+KEPT = KeptMessages(
+    "projection_engine.rejected", "NULL, NULL, ARRAY(SELECT 'user:' || unnest(user_ids)), rejected_at", ("reason",)
+)
 
 _KEEP_REJECTED = """
     INSERT INTO projection_engine.rejected (digest, data, attributes, user_ids, reason)
@@ -27,7 +32,6 @@ _KEEP_REJECTED = """
 """
 # `user_ids` has those that were made out when the message came, perhaps by a release or before its type was declared.
 _DOUBTFUL = f"SELECT id, data, attributes FROM projection_engine.rejected WHERE (user_ids = '{{}}' OR {MENTIONS})"
-_OF_USERS = "SELECT * FROM projection_engine.rejected WHERE user_ids && %s::text[] ORDER BY id"
 _HOLDS = "SELECT EXISTS (SELECT FROM projection_engine.rejected WHERE %s = ANY(user_ids))"
 _FORGET_REJECTED = "DELETE FROM projection_engine.rejected WHERE %s = ANY(user_ids) OR id = ANY(%s::bigint[])"
 _WAITS = f"starts_with(reason, '{NEEDS_A_SEGMENT}')"
@@ -67,7 +71,7 @@ def conflict(parsed: Parsed) -> Rejection:
 
 
 def rejected_of(tx: Statements, user_ids: list[str | None]) -> list[dict[str, Any]]:
-    return tx.records(_OF_USERS, [user_ids])
+    return KEPT.records(tx, "user_ids && %s::text[]", user_ids)
 
 
 def holds(tx: Statements, key: str) -> bool:

@@ -1,9 +1,10 @@
-"""The messages that stored events came in: their source, and storing what they are read as today."""
+"""The messages that stored events came in: their source, and storing what a reread or a redaction makes of them."""
 
 from collections.abc import Collection, Mapping
 
 from models.events.envelope import RESERVED
 from models.events.keys import slot_of
+from models.events.message import Message
 from models.events.parsed import Parsed
 from models.events.sources import source_of
 from tasks.db import arrays, formats
@@ -19,6 +20,11 @@ _REPLACE = f"""
     FROM unnest(%s::bigint[], %s::text[], %s::text[], %s::text[], %s::int[])
         read (position, text, event_type, ordering_key, slot)
     WHERE stored.position = read.position RETURNING stored.position
+"""
+_OVERWRITE = """
+    UPDATE projection_engine.journal stored SET data = decode(new.data, 'hex'), attributes = new.sent, original = NULL
+    FROM unnest(%s::bigint[], %s::text[], %s::text[]) new (position, data, sent)
+    WHERE stored.position = new.position RETURNING stored.position
 """
 _REWRITES = "SELECT rewrites FROM projection_engine.head"
 _COUNT_REWRITE = "UPDATE projection_engine.head SET rewrites = rewrites + 1"
@@ -38,6 +44,14 @@ def replace(tx: Transaction, events: Mapping[int, Parsed], deleted: Collection[i
     packing.unpack(tx, [*events, *deleted])
     writing.withdraw(tx, *deleted)
     return tx.values(_REPLACE, arrays.columns(rows)) if rows else []
+
+
+def overwrite(tx: Transaction, messages: Mapping[int, Message]) -> None:
+    """By position, under the append lock and the archive's. Each is the plain form, and no original is kept."""
+    count_rewrite(tx)
+    new = {at: (one.data, writing.attributes_text(one.attributes)) for at, one in messages.items()}
+    done = tx.values(_OVERWRITE, arrays.columns((at, data.hex(), sent) for at, (data, sent) in new.items()))
+    packing.overwrite(tx, {at: new[at] for at in new.keys() - done})
 
 
 def count_rewrite(tx: Transaction) -> None:

@@ -148,6 +148,17 @@ def unpack(tx: Transaction, positions: Collection[int]) -> None:
         tx.run(_PUT_BACK + ", ".join(["%s"] * len(rows)), rows)
 
 
+def overwrite(tx: Transaction, new: Mapping[int, tuple[bytes, str | None]]) -> None:
+    """Give archived events this data and these attributes, and no original. They stay in their segments."""
+    for number, _, events in archive.read(tx, archive.ids_at(tx, new.keys()), "FOR UPDATE"):
+        for position in segments.intact(events).keys() & new.keys():
+            (events[position].data, events[position].attributes), events[position].original = new[position], None
+        tx.run(
+            "UPDATE projection_engine.segments SET data = %s WHERE id = %s",
+            [segments.packed([*events.values()]), number],
+        )
+
+
 def delete_segments(tx: Transaction, ids: Sequence[int]) -> list[int]:
     """Returns the positions of their events."""
     return [position for _, events in _take_out(tx, ids) for position in events]

@@ -133,6 +133,18 @@ Table(
     Column("digest", Uuid),  # Its aggregate's, once that has an event from a device.
     Index("gaps_by_age", "noticed_at"),
 )
+# See `tasks.journal.expiries`. `problem` says why the last attempt failed.
+Table(
+    "expiries",
+    metadata,
+    key("position", BigInteger),
+    required("due_at", TIME),
+    Column("problem", Text),
+    Index("expiries_by_time", "due_at"),
+    Index("expiries_failing", "position", postgresql_where="problem IS NOT NULL"),
+)
+# `policy` is the declared fields and their times, as JSON.
+Table("expiry_scan", metadata, *only_row(), required("policy", Text), required("position", BigInteger))
 # How many of these records `verify` has found wrong. It has no row until then.
 Table("journal_drift", metadata, *only_row(), required("records", BigInteger))
 # Erased users. The key itself stays only while something else holds it too. `person` is the digest of the key that

@@ -19,6 +19,7 @@ WINDOW = 2**19  # No segment spans this many positions, which bounds the search 
 MOST_EVENTS, MOST_BYTES = 256, 2**20
 DIGEST = "hashtextextended({}, 0)"  # Of an event's id. It only finds segments to look in, so a collision does no harm.
 DAMAGED = f"{RESERVED}Damaged"  # The type of a placeholder for an event in a damaged segment. Its text is the cause.
+DAMAGE = "of the archive is damaged"
 
 OnDamaged = Callable[[int, str], object]  # Is told the position of an event that cannot be read, and the cause.
 
@@ -53,12 +54,12 @@ def unpacked(segment_id: int, first: int, offsets: Sequence[int], data: memoryvi
 
 
 def why_damaged(segment_id: int) -> str:
-    return f"segment {segment_id} of the archive is damaged; restore its `data` from a backup"
+    return f"segment {segment_id} {DAMAGE}; restore its `data` from a backup"
 
 
 def named_in(error: str) -> int | None:
     """The damaged segment that this error is about, if it is about one."""
-    found = re.match(r"(?:Damaged: )?segment ([0-9]{1,18}) of the archive is damaged", error)
+    found = re.match(rf"(?:Damaged: )?segment ([0-9]{{1,18}}) {DAMAGE}", error)
     return int(found[1]) if found else None
 
 

@@ -14,6 +14,7 @@ from tasks.db.errors import Outage, Problem
 from tasks.deploy import registration
 from tasks.journal import append_lock
 from tasks.monitoring import locks, queues, upkeep
+from tasks.operations import expiring
 from tasks.projection import lane_state
 from tasks.queries.status import Status, status
 from tasks.runtime.extension import Report, extensions_of
@@ -142,6 +143,6 @@ def _stored(service: Service, *, ask_redis: bool) -> Stored:
     counters: dict[str | None, Counter[str]] = defaultdict(Counter, {None: append_lock.stored_counters(database)})
     for lane in lane_state.of_all(database):
         counters[lane.projector].update(lane.counters)
-    reports = [upkeep.erasures(service), upkeep.totals(service)]
+    reports = [upkeep.erasures(service), upkeep.totals(service), expiring.report(service)]
     reports += (one.report(service) for one in extensions_of(service))
     return Stored(status(service, ask_redis=ask_redis), counters, reports)

@@ -31,6 +31,7 @@ from tasks.journal import (
     browsing,
     corrections,
     entries,
+    expiries,
     gaps,
     lookup,
     merges,
@@ -40,7 +41,7 @@ from tasks.journal import (
     tombstones,
 )
 from tasks.journal.stored_text import Whole, device_mark
-from tasks.operations import erasure
+from tasks.operations import erasure, expiring
 from tasks.projection import lanes
 from tasks.refold.whole_records import Fault
 from tasks.runtime.extension import extensions_of
@@ -72,6 +73,8 @@ class Audit:
         self._types: dict[int, str] = {}
         self._reserved: dict[int, audit.Stored] = {}
         self._last_mark: dict[str, int] = {}
+        self._policy, self._expiring = expiring.policy_of(parser.codec), dict[int, str]()
+        self._scanned = expiries.scanned(tx, expiring.as_text(self._policy)) or 0
         keys = self._not_erased(keys) - audit.with_damage(tx, keys)  # The check of the archive names the segment.
         for event in audit.events_of(tx, keys):
             self._note(event)
@@ -82,6 +85,9 @@ class Audit:
         self._check_keys()
         self._check_corrections(keys)
         self._check_repeats()
+        self._unplanned = self._expiring.keys() - expiries.planned(tx, self._expiring) if self._expiring else set()
+        for position in sorted(self._unplanned):
+            self._found(self._expiring[position], f"the redaction of the event at position {position} is not planned")
 
     def _found(self, key: str, text: str) -> None:
         self.faults.append(Fault(key, text))
@@ -107,6 +113,8 @@ class Audit:
             self._reserved[event.position] = event
         if event.event_type == MOVED:
             return
+        if event.position <= self._scanned and expiring.will_lose_a_field(self._parser.codec, self._policy, event):
+            self._expiring[event.position] = key
         self._positions[key, event.event_id].append(event.position)
         self._types[event.position] = intern(event.event_type)
         named = self._parser.named_key(event.event_type, event.text) or key
@@ -219,6 +227,7 @@ class Audit:
         audit.set_slots(tx, self._slots)
         audit.set_keys(tx, self._misplaced_merges)
         audit.mark(tx, self._unmarked)
+        expiries.look_again(tx, self._unplanned)
         corrections.forget(tx, self._to_record)
         corrections.record(tx, {position: one for position, one in self._to_record.items() if one})
         originals.replace(tx, {}, self._repeats)

@@ -9,7 +9,7 @@ from models.errors import Invalid
 from models.events.corrections import AMENDED, MERGED, MOVED, VOIDED
 from models.events.envelope import RESERVED
 from tasks.db.database import Transaction
-from tasks.journal import aliases, append_lock, browsing, corrections, entries, gaps, moves, originals
+from tasks.journal import aliases, append_lock, browsing, corrections, entries, expiries, gaps, moves, originals
 from tasks.journal.stored_text import PAGE_BYTES
 from tasks.operations import reread_moves
 from tasks.operations.reread_moves import Change, Plan
@@ -120,6 +120,7 @@ def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -
     corrections.link(tx, {(old.ordering_key, old.event_id) for old, _ in plan.changes})
     moves.mark(tx, {(new.ordering_key, new.target_id or new.event.event_id) for _, new in plan.changes})
     gaps.record(tx, [kept[position] for position in replaced], ())
+    expiries.look_again(tx, replaced)
     discards.follow_events(tx, {old.ordering_key for old, _ in plan.changes})
     before = {old.position: (old.event_id, old.ordering_key) for old, _ in plan.changes}
     for extension in extensions_of(service):

@@ -13,9 +13,10 @@ from models.events.envelope import RESERVED
 from models.events.message import Message
 from tasks.db import arrays
 from tasks.db.arguments import checked_serial
-from tasks.db.database import Statements
+from tasks.db.database import Statements, Transaction
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import append_lock, lookup, segments
+from tasks.journal.kept_messages import KeptMessage, KeptMessages
 from tasks.journal.selection import FIRST, MENTIONS, Bytes, Paging, Selection, messages, with_message
 from tasks.projection import checkpoints
 from tasks.runtime.extension import extensions_of, runner_of
@@ -32,6 +33,12 @@ _KIND = f"""
     CASE WHEN projector IS NULL THEN 'conflict' WHEN position IS NOT NULL THEN 'fold'
          WHEN event_type = '{DERIVED}' THEN 'row' ELSE 'message' END
 """
+KEPT = KeptMessages(
+    "projection_engine.dead_letters",
+    "position, CASE WHEN position IS NOT NULL THEN event_type END, ARRAY[ordering_key], first_failed_at",
+    ("error", "traceback"),
+    where="projector IS NULL OR position IS NOT NULL",
+)
 _SUMMARY = f"""
     id, {_KIND} AS kind, state, projector, ordering_key, position, event_id, event_type, error, attempts,
     first_failed_at, last_failed_at, closed_at
@@ -80,7 +87,6 @@ _DOUBTFUL_CONFLICTS = f"""
     WHERE projector IS NULL AND (NOT starts_with(ordering_key, 'user:') OR {MENTIONS})
 """
 _CONFLICTS = "SELECT count(*) FROM projection_engine.dead_letters WHERE state = 'dead' AND projector IS NULL"
-_OF_KEYS = "SELECT * FROM projection_engine.dead_letters WHERE ordering_key = ANY(%s::text[]) ORDER BY id"
 _DELETE = "DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])"
 _ERASE_ELSEWHERE = """
     WITH letters AS (
@@ -212,7 +218,13 @@ def any_of(tx: Statements, key: str) -> bool:
 
 
 def of_keys(tx: Statements, keys: list[str]) -> list[dict[str, Any]]:
-    return tx.records(_OF_KEYS, [keys])
+    return KEPT.records(tx, "ordering_key = ANY(%s::text[])", keys)
+
+
+def of_redacted(tx: Transaction, keys: Collection[str], positions: Collection[int]) -> Iterator[KeptMessage]:
+    """Those of these keys or events, other than conflicts."""
+    chosen = "projector IS NOT NULL AND (ordering_key = ANY(%(keys)s::text[]) OR position = ANY(%(at)s::bigint[]))"
+    return KEPT.locked(tx, chosen, {"keys": arrays.array(keys), "at": arrays.array(positions)})
 
 
 def delete(tx: Statements, ids: Collection[int]) -> int:

@@ -48,6 +48,12 @@ def positions(tx: Statements, projector: Projector, keys: Collection[str]) -> di
     return known
 
 
+def yet_to_refold(tx: Statements, projector: Projector, keys: Collection[str]) -> set[str]:
+    """Those of the keys whose rows may be from before a merge, a repair or a redaction."""
+    owned = dict.fromkeys(filter(projector.owns, keys), 0)
+    return merges.still_merging(tx, owned | positions(tx, projector, owned))
+
+
 def _settled(tx: Statements, projector: Projector, keys: Collection[str]) -> set[str]:
     """Without the keys of a merge that the projector has not reached. It will refold those when it does."""
     return set(keys) - merges.still_merging(tx, positions(tx, projector, keys))

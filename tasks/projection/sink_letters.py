@@ -18,6 +18,7 @@ _DISCARD_ALL = """
 """
 _LAST_FAILURE = "SELECT max(last_failed_at) FROM projection_engine.dead_letters WHERE projector = %s AND state = 'dead'"
 _UNPUBLISHED = "FROM projection_engine.dead_letters WHERE NOT published AND state <> 'retrying' ORDER BY id"
+_TO_PUBLISH = "id, projector, position, event_type, error, data, attributes"
 FIRST_UNPUBLISHED = f"SELECT last_failed_at {_UNPUBLISHED} LIMIT 1"
 _PUBLISHED = "UPDATE projection_engine.dead_letters SET published = true WHERE id = ANY(%s::bigint[])"
 
@@ -38,7 +39,7 @@ def last_failure(tx: Statements, name: str) -> datetime | None:
 
 
 def unpublished(tx: Statements, limit: int) -> list[dict[str, Any]]:
-    return tx.records(f"SELECT id, projector, error, data, attributes {_UNPUBLISHED} LIMIT %s", [limit])
+    return tx.records(f"SELECT {_TO_PUBLISH} {_UNPUBLISHED} LIMIT %s", [limit])
 
 
 def waiting_to_be_published(tx: Statements) -> Waiting:

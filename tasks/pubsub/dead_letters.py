@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
+from models.events.message import Message
+from models.events.redacted_messages import Kept
 from tasks.outbox.policy import Halve
 from tasks.projection import sink_letters
 from tasks.pubsub.client import PubSub, Refused
 from tasks.pubsub.publishing import send
 from tasks.pubsub.settings import PubSubSettings
+from tasks.runtime.registry import Registry
 from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
@@ -26,7 +29,7 @@ def publish(service: Service, letters: Sequence[_Letter]) -> None:
     """If the topic also refuses the short stand-in for a letter, the topic is at fault, and the letter waits."""
     with PubSub(service.settings_as(PubSubSettings)) as pubsub:
         try:
-            _send(pubsub, [_message(letter) for letter in letters])
+            _send(pubsub, [_message(service, letter) for letter in letters])
         except Refused as refusal:
             if len(letters) > 1:
                 raise Halve(str(refusal)) from None
@@ -39,13 +42,21 @@ def _send(pubsub: PubSub, messages: list[dict[str, Any]]) -> None:
     send(pubsub, pubsub.dead_letter_topic, messages, {"retry": None, "timeout": _CALL_SECONDS})
 
 
-def _message(letter: _Letter) -> dict[str, Any]:
-    about = _about(letter)
-    type_first = sorted(
-        json.loads(letter["attributes"] or "{}").items(), key=lambda attribute: attribute[0] != "event_type"
-    )
+def _message(service: Service, letter: _Letter) -> dict[str, Any]:
+    about, message = _about(letter), _without_personal(service.registry, letter)
+    type_first = sorted((message.attributes or {}).items(), key=lambda attribute: attribute[0] != "event_type")
     original = ((name, _cut(value)) for name, value in type_first if _may_be_sent(name))
-    return {"data": bytes(letter["data"]), "attributes": dict(islice(original, MAX_ATTRIBUTES - len(about))) | about}
+    return {"data": message.data, "attributes": dict(islice(original, MAX_ATTRIBUTES - len(about))) | about}
+
+
+def _without_personal(registry: Registry, letter: _Letter) -> Message:
+    """A reaction's message can have a personal value under any name, so such a letter goes without its data."""
+    message, position = Message(bytes(letter["data"]), json.loads(letter["attributes"] or "{}")), letter["position"]
+    if letter["projector"] and position is None:
+        maker = registry.reactions.get(letter["projector"]) or registry.derived.get(letter["projector"])
+        return Message(b"") if any(one.personal for one in ([maker.source] if maker else registry.tables)) else message
+    kept = Kept(registry.parser, message, letter["event_type"] if position else None)
+    return cleaned.message if (cleaned := kept.without([name for name, _ in kept.personal])) else message
 
 
 def _about(letter: _Letter) -> dict[str, str]:

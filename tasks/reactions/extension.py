@@ -1,6 +1,6 @@
 """What reactions add to the engine. It is always loaded, since an erasure must also reach those that are not."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from models.projection.changes import Change
@@ -9,7 +9,7 @@ from tasks.db.database import Statements, Transaction
 from tasks.outbox.sink import Destination
 from tasks.outbox.waking import Delivering
 from tasks.reactions import deployment, erasure, missed, running, status, steps
-from tasks.reactions.outbox import Outbox, wake_up
+from tasks.reactions.outbox import Outbox, cut_errors, wake_up
 from tasks.reactions.senders import Factory, Senders
 from tasks.runtime.service import Service
 
@@ -41,6 +41,11 @@ class Reactions(Delivering):
 
     def on_mend(self, service: Service, tx: Transaction, table: Table) -> None:
         _wake(service, tx, service.registry.downstream(table))
+
+    def on_redaction(
+        self, service: Service, tx: Transaction, events: Mapping[int, tuple[str, str]], refolded: Collection[str]
+    ) -> None:
+        cut_errors(tx, refolded)
 
     def held_on(self, tx: Statements, ordering_keys: Sequence[str]) -> Mapping[str, Any]:
         return {"messages": list(map(vars, status.of_keys(tx, ordering_keys)))}

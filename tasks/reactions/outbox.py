@@ -77,6 +77,10 @@ _SETTLE = f"""
     INSERT INTO projection_engine.settled (reaction, ordering_key, name, outcome)
     SELECT %s, *, %s FROM unnest(%s::text[], %s::text[]) {_REPLACE_PASSED}
 """
+_CUT_ERRORS = """
+    UPDATE projection_engine.planned SET error = split_part(error, ': ', 1) || ': (redacted)'
+    WHERE ordering_key = ANY(%s::text[]) AND strpos(error, ': ') > 0
+"""
 _MAKE_DEAD = """
     UPDATE projection_engine.planned
     SET due_at = NULL, retry_at = NULL, attempts = attempts + 1, error = %s, dead_letter_id = %s WHERE id = %s
@@ -185,3 +189,8 @@ def locked(service: Service, reaction: Declared) -> Iterator[Outbox]:
     with service.database.transaction() as tx:
         yield (outbox := Outbox(service, tx, reaction))
         outbox.save()
+
+
+def cut_errors(tx: Transaction, keys: Collection[str]) -> None:
+    """A receiver's answer may quote a field that is redacted. The refold replaces the messages' bodies."""
+    tx.run(_CUT_ERRORS, [arrays.array(keys)])

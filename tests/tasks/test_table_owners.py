@@ -10,6 +10,7 @@ OWNERS = {
     "db": "formats revision",
     "journal": """
         journal head segments archived_ids damaged_segments corrections aliases tombstones aggregates gaps journal_drift
+        expiries expiry_scan
     """,
     "audit/actions.py": "actions",
     "projection": "projectors checkpoints parked dead_letters discards time_marks calendar",

@@ -1,8 +1,6 @@
 """Searching everything that the service stores for what is left of erased people."""
 
-import msgspec
-import zstandard
-
+from tests.searching import in_tables
 from tests.together.declared import outside
 from tests.together.journal import PLACEHOLDER, target_of
 from tests.together.model import PROJECTORS
@@ -11,28 +9,14 @@ UNMERGED = "has yet to refold a user"
 REREAD = "events that a reread moved"
 INBOX = "the inbox has yet to move"
 ROLLUP = "may still show values of their rows"
-_TABLES = """
-    SELECT oid::regclass::text FROM pg_class
-    WHERE relkind IN ('r', 'm') AND relnamespace::regnamespace::text !~ '^(pg_|information_schema)'
-"""
 _WHILE_A_MIRROR_IS_PAUSED = {
     "the mirror",
     *(f"projection_engine.{table}" for table in ("planned", "row_states", "tombstones")),
 }
 
 
-def _texts(row):
-    """A row's text, and that of each event if it is a segment of the archive."""
-    plain = [bytes(value) if isinstance(value, memoryview) else value for value in row]
-    packed = [value for value in plain if isinstance(value, bytes) and value.startswith(zstandard.FRAME_HEADER)]
-    yield str([value for value in plain if value not in packed])
-    for segment in packed:
-        yield from map(str, msgspec.msgpack.decode(zstandard.decompress(segment)))
-
-
 def _everything(live):
-    for (table,) in live.site.sql(_TABLES):
-        yield from ((table, text) for row in live.site.sql(f"SELECT * FROM {table}") for text in _texts(row))
+    yield from in_tables(live.site)
     for table, rows in live.bigquery.rows.items():
         yield from ((f"BigQuery's {table}", str(row)) for row in rows)
     yield from (("the mirror", str(key)) for key in outside.copy)

@@ -17,7 +17,7 @@ from tasks.operations import exporting
 from tasks.operations import reread as rereading
 from tasks.queries import event_types, stored_events
 from tasks.queries.stored_events import Filter
-from workers.cli import correcting
+from workers.cli import correcting, redact
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import POSITION, event_filters
 from workers.cli.output import (
@@ -39,6 +39,7 @@ def events() -> None:
 
 events.add_command(correcting.void)
 events.add_command(correcting.restore)
+events.add_command(redact.redact)
 
 
 @events.command("list")

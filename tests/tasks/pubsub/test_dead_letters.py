@@ -13,6 +13,8 @@ from tasks.outbox import waking
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.extension import TOPIC, PubSubExtension
 from tests.events import recalled
+from tests.payments import buy
+from tests.searching import holding
 
 MONITORING = "progress-events-dlq-monitoring"
 
@@ -117,3 +119,27 @@ def test_full_paths_without_a_project_id_count_as_pubsub(site):
     conflict(site)
     sweep.maintain(replace(service, wake=woken.extend))
     assert [work.arguments for work in woken] == [{"destination": TOPIC}]
+
+
+def test_personal_fields_stay_behind(site, pubsub):
+    join(site, pubsub)
+    site.load("tests.payments", LEARNING_MODELS="false")
+    email, first = "ann@example.com", buy("bo", note="refuse", email="bo@example.com")
+    site.append([first])
+    site.project()
+    site.react()
+    site.append([buy("cy")])
+    site.project()
+    site.react()
+    wrapped = {"event_type": "Bought", "data": buy(cents=13, mail=email) | {"event_type": None}}
+    intake.append(site.service, [Message(json.dumps(wrapped).encode(), {"reply_to": email, "trace": "t1"})])
+    site.append([first | {"cents": 6}])
+    site.project()
+    site.sql("UPDATE projection_engine.dead_letters SET state = 'dead'")
+    assert publish_dead_letters(site.service) == 3
+    found = {one.attributes.get("dead_letter_projector"): one for one in pubsub.receive(MONITORING, 3)}
+    assert "example.com" not in str([(one.data, dict(one.attributes)) for one in found.values()])
+    assert found["receipts"].data == b""
+    assert (json.loads(found["buyers"].data)["cents"], found["buyers"].attributes["trace"]) == (13, "t1")
+    assert json.loads(found[None].data)["cents"] == 6
+    assert holding(site, email) == ["contacts", "dead_letters", "journal"]

@@ -9,6 +9,7 @@ from tasks.inbox import entries as inbox
 from tasks.ingest import rejected
 from tasks.journal import entries
 from tasks.journal.selection import Selection
+from tasks.operations import expiring
 from tasks.outbox import records, waking
 from tasks.projection import dead_letters
 from tasks.queries.read_your_writes import Write, look
@@ -19,6 +20,9 @@ from tasks.runtime.service import Service
 
 def unfinished(service: Service) -> str | None:
     """What is still under way. Each stage is asked before those that it feeds. Raises `Problem` if one is stuck."""
+    if expiring.is_behind(service):
+        service.wake([expiring.WORK])
+        return "personal fields are being redacted"
     recorded, rebuilds = inbox.last_id(database := service.database), rebuild_jobs.progress(database)
     holdups = look(service, Write(0, recorded=recorded)).holdups if recorded else []
     holdups = holdups or look(service, Write(entries.head(database))).holdups

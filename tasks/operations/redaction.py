@@ -1,0 +1,141 @@
+"""`events redact`: removing a field that should never have been sent, wherever the service has it."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+
+from models.errors import Invalid
+from models.events.corrections import AMENDED, MOVED
+from models.events.names import folded
+from models.events.redacted_messages import Kept
+from models.events.redaction import REDACTED, amended_type
+from models.plurals import counted
+from tasks.audit import actions
+from tasks.db.arguments import checked_id
+from tasks.db.errors import Problem
+from tasks.journal import aliases, browsing, corrections, entries, lookup
+from tasks.journal.kept_messages import KeptMessage
+from tasks.journal.stored_text import Whole
+from tasks.operations.correcting import pinned
+from tasks.operations.redacting import KEPT, Redactor
+from tasks.projection import lanes, reconcile
+from tasks.queries import stored_events
+from tasks.queries.stored_events import Filter
+from tasks.runtime.extension import extensions_of
+from tasks.runtime.service import Service
+
+
+@dataclass
+class Outcome:
+    events: int = 0  # With amendments.
+    messages: int = 0  # Dead letters and rejected messages.
+    failed: dict[int, str] = field(default_factory=dict)  # Why each of these events keeps the field, by position.
+    pending: list[str] = field(default_factory=list)  # What may still have it, and why.
+
+
+def forecast(service: Service, chosen: Filter, names: Sequence[str]) -> Outcome:
+    return _redact(service, pinned(service, chosen), names, apply=False)
+
+
+def redact(service: Service, chosen: Filter, names: Sequence[str]) -> Outcome:
+    """It can be stopped at any point. Repeating it redacts what is left, and says what is still pending."""
+    with actions.recording(service, "redact", chosen=chosen, fields=list(names)) as entry:
+        outcome = _redact(service, pinned(service, chosen), names, apply=True)
+        entry["ok"], entry["pending"] = not outcome.failed, bool(outcome.pending)
+    return outcome
+
+
+def _redact(service: Service, chosen: Filter, names: Sequence[str], *, apply: bool) -> Outcome:
+    names, outcome, keys = [checked_id("the field's name", one).strip() for one in names], Outcome(), set[str]()
+    if not names or {"", folded(REDACTED)} & set(map(folded, names)):
+        raise Problem(f"name a field to redact, other than {REDACTED}")
+    surely = bool(chosen.event_ids)
+    redactor = Redactor(service, lambda _: names, outcome.failed.__setitem__, by_operator=True, surely=surely)
+    for page in _events(service, chosen, outcome):
+        outcome.events += redactor.redact(page) if apply else sum(1 for _ in redactor.needed(page))
+        keys.update(one.ordering_key for one in page)
+    outcome.messages = _in_kept_messages(service, chosen, names, apply=apply)
+    if apply:
+        outcome.pending = list(_pending(service, keys))
+    return outcome
+
+
+def _events(service: Service, chosen: Filter, outcome: Outcome) -> Iterator[list[Whole]]:
+    """The chosen events, and the amendments that name them or hold an event of the chosen type, each once."""
+    database, seen, on_damaged = service.database, set[int](), outcome.failed.__setitem__
+
+    def unseen(events: Collection[Whole]) -> list[Whole]:
+        new = [one for one in events if one.event_type != MOVED and one.position not in seen]
+        seen.update(one.position for one in new if one.event_type == AMENDED)
+        return new
+
+    for page in stored_events.pages(service, database, chosen, on_damaged):
+        yield unseen([event for event, _ in page])
+        naming = [at for event, effect in page if effect for at in corrections.naming(database, event.position)]
+        yield from map(unseen, browsing.pages(database, sorted(set(naming)), AMENDED))
+    if chosen.event_type and not chosen.event_ids:
+        for page in stored_events.pages(service, database, replace(chosen, event_type=AMENDED), on_damaged):
+            yield unseen([event for event, _ in page if _amends_to(event, chosen.event_type)])
+
+
+def _amends_to(event: Whole, event_type: str) -> bool:
+    try:
+        return amended_type(event.event_type, event.text) == event_type
+    except Invalid:
+        return True  # It is then reported.
+
+
+def _in_kept_messages(service: Service, chosen: Filter, names: Sequence[str], *, apply: bool) -> int:
+    """Conflicts and rejected messages have no position, so a range of positions stands for its time of arrival."""
+    database, count = service.database, 0
+    keys = chosen.ordering_key and set(aliases.of_person(database, chosen.ordering_key))
+    first, last = chosen.from_position or 1, chosen.to_position
+    since = lookup.received_by(database, first - 1) if first > 1 else None
+    until = lookup.received_by(database, last + 1) if last is not None and last < entries.head(database) else None
+    for table in KEPT:
+        for one in (one for one in table.all(database) if one.stored_as is None):
+            if (keys and keys.isdisjoint(one.ordering_keys)) or not _within(one.arrived_at, since, until):
+                continue
+            kept = Kept(service.registry.parser, one.message)
+            if _matches(chosen, one, kept) and kept.without(names):
+                count += 1
+                with database.transaction() as tx:  # Beat may have redacted another field meanwhile.
+                    for locked in table.locked(tx, "id = %(id)s", {"id": one.id}) if apply else ():
+                        if cleaned := Kept(service.registry.parser, locked.message).without(names):
+                            table.replace(tx, locked, *cleaned)
+    return count
+
+
+def _matches(chosen: Filter, one: KeptMessage, kept: Kept) -> bool:
+    """Where a message is too broken to read, it is enough that it has the text."""
+    sent = one.message.data.decode(errors="replace") + str(one.message.attributes)
+
+    def has(value: object, wanted: Collection[str | None]) -> bool:
+        texts = [text for text in wanted if text]
+        return not texts or (any(text in sent for text in texts) if value is None else str(value) in texts)
+
+    return (
+        has(kept.envelope("event_id"), chosen.event_ids)
+        and has(kept.event_type, [chosen.event_type])
+        and has(kept.fields.get("item_id"), [chosen.item_id])
+        and _within(kept.occurred_at, chosen.since, chosen.until)
+        and _within(one.arrived_at, chosen.received_since, chosen.received_until)
+    )
+
+
+def _within(at: datetime | None, since: datetime | None, until: datetime | None) -> bool:
+    return at is None or ((since is None or at >= since) and (until is None or at < until))
+
+
+def _pending(service: Service, keys: Collection[str]) -> Iterator[str]:
+    """It first refolds what it can in this process."""
+    database, head = service.database, entries.head(service.database)
+    for projector in service.registry.with_rows():
+        if behind := reconcile.yet_to_refold(database, projector, keys):
+            lanes.catch_up(service, projector, behind, head)
+            if behind := reconcile.yet_to_refold(database, projector, behind):
+                yield (
+                    f"the projector {projector.name} has yet to refold {counted(len(behind), 'key')}; "
+                    "`projections status` says whether it is paused or has parked them"
+                )
+    yield from (one.text for extension in extensions_of(service) for one in extension.redacting(service))
