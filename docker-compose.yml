@@ -52,7 +52,8 @@ services:
   postgres:
     image: postgres:17
     restart: unless-stopped
-    command: [postgres, -c, max_connections=200, -c, shared_buffers=256MB]
+    # The last two keep failing rows and statements, which may hold personal values, out of PostgreSQL's log.
+    command: postgres -c max_connections=200 -c shared_buffers=256MB -c log_error_verbosity=terse -c log_min_error_statement=panic
     shm_size: 256m
     environment:
       POSTGRES_USER: projections

@@ -4,7 +4,10 @@ import json
 import logging
 import sys
 from datetime import UTC, datetime
+from typing import Any
 
+from models.events.concealing import traceback_of
+from tasks.db.errors import without_values
 from tasks.runtime.settings import EngineSettings
 from workers.cli.output import printable
 
@@ -19,7 +22,16 @@ _CHATTY = (
 )
 
 
-class JsonLines(logging.Formatter):
+# At the level debug these log what they carry: queries, frames, messages, and tasks' arguments and results.
+_CARRIERS = ("uvicorn", "websockets", "celery", "kombu", "amqp", "google", "urllib3", "flower", "tornado")
+
+
+class _Concealing(logging.Formatter):
+    def formatException(self, ei: Any) -> str:
+        return without_values(traceback_of(ei[1])).rstrip() if ei[1] else ""
+
+
+class JsonLines(_Concealing):
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
@@ -31,7 +43,7 @@ class JsonLines(logging.Formatter):
         return json.dumps(line | ({"exception": self.formatException(record.exc_info)} if record.exc_info else {}))
 
 
-class Readable(logging.Formatter):
+class Readable(_Concealing):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return f"{self.formatTime(record, '%H:%M:%S')} {record.levelname:<7} {printable(record.message)}"
 
@@ -41,6 +53,8 @@ def configure_logging(settings: EngineSettings) -> None:
     handler.setFormatter(Readable() if sys.stderr.isatty() else JsonLines())
     logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
+    for name in _CARRIERS if settings.log_level == "debug" else ():
+        logging.getLogger(name).setLevel(logging.INFO)
     if settings.log_level == "info":
         for name in _CHATTY:
             logging.getLogger(name).setLevel(logging.WARNING)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from datetime import UTC
 from functools import cache
 from inspect import signature
@@ -13,12 +14,14 @@ from msgspec.inspect import type_info
 from msgspec.structs import force_setattr
 
 from models.errors import BadDeclaration, Invalid, storable
+from models.events.concealing import conceal, mask_repr
 from models.events.documents import encoded, exact_value_of, fields_of
 from models.events.envelope import DueTime, Event, Instant, by_type_name
 from models.events.keys import key_fields
-from models.events.nested import field_converter, holds_decimals, holds_instants, takes
+from models.events.masking import parts_in
+from models.events.nested import Record, field_converter, holds_decimals, holds_instants, parts_of, takes
 from models.events.normalizing import in_utc, normalizer
-from models.events.personal import personal_fields
+from models.events.personal import personal_fields, personal_names
 from models.events.values import Converter, located, missing
 
 Upcaster = Callable[[dict[str, Any]], Any]
@@ -32,7 +35,8 @@ class _Decoder:
 
     def __init__(self, event_class: type[Event], stored: bool = True) -> None:
         key_fields(event_class)  # A class that cannot be keyed is refused at load, not at its first event.
-        personal_fields(event_class)  # So is a field that cannot be personal.
+        if personal := personal_fields(event_class):  # So is a field that cannot be personal.
+            mask_repr(event_class, personal.keys)
         fields = msgspec.structs.fields(event_class)
         times = [field for field in fields if field.type in (Instant, Instant | None, DueTime, DueTime | None)]
         self._class = event_class
@@ -81,7 +85,14 @@ class _Decoder:
         return {name: None for name in self._may_be_null if name in names}
 
     def _field_by_field(self, sent: Mapping[str, Any]) -> Event:
-        values = {}
+        values: dict[str, Any] = {}
+        try:
+            return self._built(sent, values)
+        except Invalid as invalid:
+            conceal(invalid, [*personal_values(self._class, sent), *map(values.get, personal_fields(self._class))])
+            raise
+
+    def _built(self, sent: Mapping[str, Any], values: dict[str, Any]) -> Event:
         for field, read in self._converters:
             if field.encode_name in sent:
                 values[field.name] = _named(field.encode_name, read, sent[field.encode_name])
@@ -117,10 +128,14 @@ class _UpcastingDecoder(_Decoder):
         sent = fields_of(text, keep_digits=bool(self._with_decimals))
         sent.pop("event_type", None)  # It may have come as an attribute, so no upcaster may rely on it.
         envelope = {name: sent[name] for name in self._envelope if name in sent}
-        today = self._upcasted(sent)
-        if changed := [name for name in self._envelope if name in today and today[name] != envelope.get(name)]:
-            raise Invalid(f"{self._name} changed {changed[0]}, but it must leave the envelope as it was sent")
-        return self._field_by_field(self._nulls(text) | today | envelope)
+        try:
+            today = self._upcasted(sent)
+            if changed := [name for name in self._envelope if name in today and today[name] != envelope.get(name)]:
+                raise Invalid(f"{self._name} changed {changed[0]}, but it must leave the envelope as it was sent")
+            return self._field_by_field(self._nulls(text) | today | envelope)
+        except Invalid as invalid:
+            conceal(invalid, personal_values(self._class, fields_of(text)))  # The upcaster may have changed `sent`.
+            raise
 
     def _upcasted(self, sent: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -133,6 +148,22 @@ class _UpcastingDecoder(_Decoder):
             raise Invalid(f"{self._name} must return the fields, as a dict")
         today |= _exact(self._with_decimals, text, today)
         return {name: value for name, value in today.items() if value is not None or name in self._may_be_null}
+
+
+def personal_values(event_class: type[Event], sent: Mapping[str, Any]) -> list[Any]:
+    """An upcaster may make a personal field from any field that the class does not declare, so those count too."""
+    if not (personal := personal_names(event_class)):
+        return []
+    known = {"event_type", *event_class.__struct_encode_fields__} if upcaster_of(event_class) else sent.keys()
+    found = parts_in(value for name, value in sent.items() if name in personal or name not in known)
+    names = _nested_names(event_class)
+    return [value for value in found if not (isinstance(value, str) and value in names)]
+
+
+@cache
+def _nested_names(event_class: type[Event]) -> set[str]:
+    records = (part for part in parts_of(type_info(event_class)) if isinstance(part, Record))
+    return {field.encode_name for record in records for field in record.fields}
 
 
 @cache
@@ -199,6 +230,16 @@ class Codec:
         """As they were sent. A fraction is a float, except within a field that is declared to hold a `Decimal`."""
         sent = fields_of(text)
         return sent | _exact(_with_decimals(self.classes.get(event_type, Event)), text, sent)
+
+    def personal_values(self, event_type: str, text: str) -> list[Any]:
+        """As they were sent, and as a fold gets them."""
+        found, event_class = list[Any](), self.classes.get(event_type, Event)
+        if personal := personal_fields(event_class):
+            with suppress(Invalid):
+                found += personal_values(event_class, self.fields(event_type, text))
+                event = self.decode(event_type, text)
+                found += (getattr(event, name) for name in personal)
+        return found
 
     def envelope(self, event_type: str, text: str) -> Event:
         """Only the envelope of an event in the journal. It runs none of the class's code, and needs no other field."""

@@ -13,7 +13,8 @@ from models.errors import Invalid, storable
 from models.events import cells, correction_keys, devices, notices
 from models.events.attributes import checked, context_in, values_of
 from models.events.calendar import Calendar
-from models.events.codec import Codec, as_invalid, upcaster_of
+from models.events.codec import Codec, as_invalid, personal_values, upcaster_of
+from models.events.concealing import conceal
 from models.events.corrections import CORRECTIONS, ERASED, Amended, Merged, Voided
 from models.events.documents import (
     MAX_MESSAGE_BYTES,
@@ -26,11 +27,13 @@ from models.events.documents import (
 )
 from models.events.envelope import RESERVED, Event
 from models.events.keys import is_placeholder, ordering_key_in, ordering_key_of, user_of
+from models.events.masking import masked, parts_in
 from models.events.message import Message, Rejection
 from models.events.names import Types, type_in
 from models.events.notices import Notice
 from models.events.owners import FALLBACK_PREFIXES, Owners
 from models.events.parsed import ALREADY_READ, VERBATIM, Parsed, ParsedBatch
+from models.events.personal import personal_fields
 from models.events.readers import Reader, carried_by
 from models.events.shapes import shape_of
 from models.events.spelling import Respelling, is_a_time, plain_name
@@ -56,6 +59,7 @@ class Parser:
         self.types = Types(self.codec.classes, prefixes)
         self.owners, self.open_types = Owners(self.types), devices.open_types(self.codec.classes)
         self._readers, self._calendar = readers, calendar or Calendar()
+        self.has_personal = any(map(personal_fields, self.codec.classes.values()))
         self._shape = lru_cache(maxsize=1024)(partial(shape_of, self.types))
 
     def parse_all(self, messages: Iterable[Message], received_at: datetime) -> ParsedBatch:
@@ -152,15 +156,29 @@ class Parser:
         except Invalid as reason:
             batch.invalid.append(Rejection(message, str(reason)))
         except Exception as error:  # It would come again with each redelivery, and hold up its whole batch for good.
-            batch.invalid.append(Rejection(message, f"{UNEXPECTED}: {error!a}"[:1000]))
+            cause = masked(ascii(error)[:1000], self._may_be_personal(message))
+            batch.invalid.append(Rejection(message, f"{UNEXPECTED}: {cause}"[:1000]))
+
+    def _may_be_personal(self, message: Message) -> list[Any]:
+        """Before it has been read, nothing tells which of a message's values are."""
+        if not self.has_personal:
+            return []
+        contents = message.data
+        with suppress(Invalid):
+            contents = exact_value_of(text_of(message.data))
+        return list(parts_in([contents, message.attributes], keys=False))
 
     def _add_with_readers(self, batch: ParsedBatch, message: Message) -> bool:
         """False if they all pass. Of several events, none keeps the message, which may hold other users' events."""
         if len(message.data) > MAX_MESSAGE_BYTES:
             raise Invalid(TOO_LARGE)
         results = (one.events_in(message.data, message.attributes) for one in self._readers)
-        if (events := next((result for result in results if result is not None), None)) is None:
-            return False
+        try:
+            if (events := next((result for result in results if result is not None), None)) is None:
+                return False
+        except Invalid as invalid:
+            conceal(invalid, self._may_be_personal(message))
+            raise
         batch.dropped += not events
         reasons, marked = [], {**(message.attributes or {}), ALREADY_READ: "true"}
         for number, data in enumerate(events, 1):
@@ -221,7 +239,6 @@ class Parser:
             raise Invalid("event_type is missing")
         declared, event_class = self.types.fields(event_type), self.codec.classes.get(event_type)
         upcast = upcaster_of(event_class) if event_class else None
-        sent.fields = cells.typed(declared, sent.fields, message.attributes)
 
         def respelled(names: Collection[str]) -> Parsed:
             spelling = Respelling(self._calendar)
@@ -236,11 +253,18 @@ class Parser:
             parsed.rewritten = parsed.text is not text
             return parsed
 
-        if upcast:  # What is a time today may have been something else, such as a number of days, in an old version.
-            times = {name for name, kind in declared.kinds.items() if is_a_time(kind, sent.fields.get(name))}
-            with suppress(Invalid):
-                return respelled([name for name in declared.kinds if name not in times - {*declared.envelope.values()}])
-        return respelled(declared.kinds)
+        try:
+            sent.fields = cells.typed(declared, sent.fields, message.attributes)
+            if upcast:  # What is a time today may have been something else, such as a count of days, in an old version.
+                times = {name for name, kind in declared.kinds.items() if is_a_time(kind, sent.fields.get(name))}
+                with suppress(Invalid):
+                    return respelled(
+                        [one for one in declared.kinds if one not in times - {*declared.envelope.values()}]
+                    )
+            return respelled(declared.kinds)
+        except Invalid as invalid:
+            conceal(invalid, personal_values(event_class or Event, sent.fields))
+            raise
 
     def _notices(self, event_type: str, names: Iterable[str]) -> tuple[Notice, ...]:
         return self._shape(event_type, *[name for name in names if len(name) <= 64][: _LONGEST_SHAPE // 64]).notices
@@ -258,7 +282,8 @@ class Parser:
         try:
             event.check(received_at)
         except Exception as error:
-            raise as_invalid(type(event), error) from None
+            conceal(invalid := as_invalid(type(event), error), self.codec.personal_values(event_type, text))
+            raise invalid from None
         if event.event_id.startswith(RESERVED):
             raise Invalid(f"event_id starts with {RESERVED}, which is reserved for the service's own entries")
         if type(event) is Event:

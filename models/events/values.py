@@ -167,5 +167,7 @@ def shown(value: Any) -> str:
     """A short quotation that is safe in any log, terminal or column."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
+    if isinstance(value, str) and '":' in value:  # JSON in a string, which may be a whole event with personal fields.
+        value = f"{value.partition(':')[0]}:..."
     text = json.dumps(value, default=float)
     return text if len(text) <= 60 else f"{text[:57]}..."

@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
+from contextlib import suppress
+from functools import cache, partial, wraps
 from itertools import islice, product
 from operator import attrgetter, getitem
 from typing import Any, NoReturn, cast
@@ -10,6 +11,7 @@ from typing import Any, NoReturn, cast
 from msgspec.structs import fields
 
 from models.events.calendar import Calendar
+from models.events.concealing import conceal
 from models.events.envelope import Event
 from models.projection.columns import plain, sortable
 from models.projection.projector import Delete, Fold
@@ -87,7 +89,7 @@ class BoundFold:
         self._rows = [rows[table] for table in fold.singles]
         self.lists = [cast(ListedRows, rows[table]) for table in fold.lists]
         self.hides_lists = False
-        self._function, self._optional, self._listed, self._made = fold.function, fold.optional, fold.listed, made
+        self._function, self._optional, self._listed, self._made = _concealing(fold), fold.optional, fold.listed, made
         self._owner = fold.tables[0].owner
         self._calendar = (calendar,) if fold.takes_calendar else ()
         names = {name for table in fold.singles for name in table.key if not hasattr(table.row, f"{name}_of")}
@@ -168,6 +170,36 @@ class BoundFold:
                     rows.remove(key)
                 return None
         raise TypeError(f"{name} must return None, or Delete of one or more rows that it was handed")
+
+
+@cache
+def _concealing(fold: Fold) -> Callable[..., Delete | None]:
+    """The function itself, unless it takes a personal column. It may overwrite that and then quote the old value."""
+    function, handed = fold.function, enumerate(fold.tables, 1)
+    if not (readers := [(at, attrgetter(*table.personal)) for at, table in handed if table.personal]):
+        return function
+
+    def values_in(arguments: Sequence[Any]) -> list[Any]:
+        found: list[Any] = []
+        for at, read in readers:
+            if issubclass(type(rows := arguments[at]), Row):
+                found.append(read(rows))
+            elif type(rows) is list:
+                found += map(read, rows)
+        return found
+
+    @wraps(function)
+    def call(*arguments: Any) -> Delete | None:
+        before = values_in(arguments)
+        try:
+            return function(*arguments)
+        except Exception as error:
+            conceal(error, before)
+            with suppress(AttributeError):  # It may have put anything in a list.
+                conceal(error, values_in(arguments))
+            raise
+
+    return call
 
 
 @cache

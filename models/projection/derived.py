@@ -9,6 +9,7 @@ from typing import Any, TypedDict, Unpack, get_args, get_origin, get_type_hints,
 
 from models.errors import BadDeclaration
 from models.events.calendar import Calendar
+from models.events.concealing import conceal
 from models.projection import lineage
 from models.projection.changes import State
 from models.projection.columns import Column, alternatives
@@ -116,6 +117,9 @@ class Derived:
         if source is None:
             return [None] * len(self.inputs)
         return [source, *[state[one.table].get(one.key_of(source)) for one in self.lookups]]
+
+    def conceal(self, error: BaseException, inputs: Inputs) -> None:
+        conceal(error, [table.personal_values(row) for table, row in zip(self.inputs, inputs, strict=True)])
 
     def rows_of(self, inputs: Inputs, calendar: Calendar) -> dict[Key, Row]:
         """The function gets copies, since other source rows look up the same rows."""

@@ -13,6 +13,7 @@ from msgspec import inspect, structs
 
 from models.events.calendar import Calendar
 from models.events.codec import Codec
+from models.events.concealing import conceal
 from models.events.corrections import as_merged
 from models.events.envelope import Event
 from models.events.keys import user_of
@@ -229,6 +230,7 @@ class Driver:
     def fail(self, entry: Entry, error: BaseException) -> None:
         if entry.position < self._failed_at.get(entry.ordering_key, inf):
             self._failed_at[entry.ordering_key] = entry.position
+            conceal(error, self._codec.personal_values(entry.event_type, entry.text))
             self._on_failure(entry, error)
 
 

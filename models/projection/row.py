@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from models.errors import BadDeclaration
+from models.events.concealing import conceal, mask_repr, masked_fields
 from models.events.keys import digest_of, prefix_of
 from models.events.normalizing import normalizer
 from models.events.personal import personal_fields
@@ -57,6 +58,9 @@ class Table:
     source: "Table | None" = None  # That of a rollup or a derived table.
     inherits: Callable[[], Iterable[str]] = tuple  # The names under which its maker may put personal values in it.
 
+    def __post_init__(self) -> None:
+        mask_repr(self.row, lambda: self.personal)
+
     def build_on(self, source: "Table") -> None:
         self.source = source
         for cached in ("owner_at", "prefix"):
@@ -98,6 +102,16 @@ class Table:
         """The columns that are marked `Personal` or inherit the mark. It grows while folds are being declared."""
         return frozenset([*personal_fields(self.row), *self.inherits()]).intersection(self.row.__struct_fields__)
 
+    def shown_key(self, key: Key) -> Key:
+        """For a report. A rollup's key can be personal, and so can that of a table which is built on it."""
+        return tuple(masked_fields(dict(zip(self.key, key, strict=True)), self.personal).values())
+
+    def shown_ordering_key(self, key: Key) -> str:
+        return self.ordering_key(key if self.is_owned else self.shown_key(key))
+
+    def personal_values(self, *rows: Row | None) -> list[Any]:
+        return [getattr(row, name) for name in self.personal for row in rows if row is not None]
+
     @cached_property
     def checked(self) -> list[Column]:
         return [column for column in self.columns if column.kind.checked]
@@ -124,6 +138,7 @@ class Table:
                 try:
                     setattr(twin, name, copy(value))
                 except (ValueError, msgspec.MsgspecError) as error:
+                    conceal(error, self.personal_values(row))
                     raise Outdated(
                         f"{self.name}.{name} holds a value that {self.row.__name__} does not allow: {error}; "
                         "run `projections rebuild`, or raise the version"

@@ -1,6 +1,6 @@
 """The operator's commands as tasks, for `celery call`, Flower and other programs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -46,7 +46,7 @@ def dlq_list(
 
 @command
 def dlq_show(service: Service, dead_letter_id: int) -> Any:
-    return dead_letters.show(service, dead_letter_id)
+    return _for_redis(service, dead_letters.show(service, dead_letter_id), f"dlq show {dead_letter_id}")
 
 
 @command
@@ -63,7 +63,7 @@ def rejected_list(
 
 @command
 def rejected_show(service: Service, rejected_id: int) -> Any:
-    return rejected.show(service, rejected_id)
+    return _for_redis(service, rejected.show(service, rejected_id), f"rejected show {rejected_id}")
 
 
 @command
@@ -131,6 +131,14 @@ def unmerge(service: Service, user_id: str, reason: str | None = None) -> Any:
 @command
 def reactions_resend(service: Service, reaction: str) -> Any:
     return deployment.resend(service, reaction)
+
+
+def _for_redis(service: Service, record: Mapping[str, Any], command: str) -> Mapping[str, Any]:
+    """A result stays in Redis and in Flower, which no redaction reaches."""
+    if not (service.registry.parser.has_personal or any(table.personal for table in service.registry.tables)):
+        return record
+    withheld = {"data": f"(withheld, because it may be personal; run `projections {command}`)", "attributes": {}}
+    return {name: value for name, value in record.items() if name != "data_base64"} | withheld
 
 
 def _named(projector: str | None) -> Sequence[str]:

@@ -1,6 +1,10 @@
 """Error classes, and which of them each of PostgreSQL's errors is. A `Problem` is reported without a traceback."""
 
+import re
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Self
+
+from models.events.masking import MASK
 
 if TYPE_CHECKING:
     import psycopg2
@@ -75,6 +79,17 @@ DISK_FULL = "53100"
 _SCHEMA_MISSING = ("3F000", "42P01", "42703")
 _DEPLOYMENT_FAULTS = ("42", "0A", "55000")  # Such as a missing function, or a table that a publication cannot update.
 _ABOUT_ONE_ROW = ("exec_stmt_raise", "ExecWithCheckOptions")  # A trigger's RAISE, whatever its code; a row's policy.
+_VALUES = re.compile(r"(Failing row contains |Key \((.*?)\)=)\(.*\)", re.DOTALL)
+
+
+def without_values(text: str, columns: Collection[str] | None = None) -> str:
+    """PostgreSQL's error without the row or key that it quotes. A key stays if it has none of these columns."""
+
+    def blanked(found: re.Match[str]) -> str:
+        stays = found[2] and columns is not None and set(re.findall(r"\w+", found[2])).isdisjoint(columns)
+        return found[0] if stays else found[1] + MASK
+
+    return _VALUES.sub(blanked, text)
 
 
 def ends_the_transaction(error: Exception) -> bool:

@@ -10,13 +10,14 @@ from msgspec.msgpack import encode
 from msgspec.structs import astuple
 
 from models.errors import storable
+from models.events.concealing import conceal, told
 from models.projection.changes import Change, State
 from models.projection.columns import Column
 from models.projection.row import Key, Row, Table
 from models.projection.uniqueness import Unique
 from tasks.db import arrays
 from tasks.db.database import Statements
-from tasks.db.errors import Problem, Unwritable
+from tasks.db.errors import Problem, Unwritable, without_values
 from tasks.db.prepared import Frequent
 
 
@@ -129,8 +130,20 @@ def _by_key(table: Table, found: Iterable[tuple[object, ...]]) -> dict[Key, Row]
     return {table.key_of(row): row for row in table.rows_of(found)}
 
 
-def write(tx: Statements, changes: Iterable[Change], max_bytes: int) -> None:
+def write(tx: Statements, changes: Sequence[Change], max_bytes: int) -> None:
     """The caller holds the lane's lock, so it knows which rows exist and needs no upsert."""
+    try:
+        _write(tx, changes, max_bytes)
+    except Unwritable as error:
+        tables = {table for table in {one.table for one in changes} if table.personal}
+        conceal(error, [one.table.personal_values(one.before, one.after) for one in changes if one.table in tables])
+        if tables:  # PostgreSQL writes values in its own way, and may quote those of another row.
+            error.args = (without_values(str(error), {name for table in tables for name in table.personal}),)
+            error.args = (told(error),)
+        raise
+
+
+def _write(tx: Statements, changes: Iterable[Change], max_bytes: int) -> None:
     by_table: dict[Table, tuple[list[Key], list[Row], list[Row]]] = defaultdict(lambda: ([], [], []))
     for change in changes:
         deleted, updated, inserted = by_table[change.table]

@@ -17,7 +17,7 @@ import sqlalchemy as sa
 
 from tasks.db import held_locks
 from tasks.db.database import DECLARE_FORMAT, Database, Transaction
-from tasks.db.errors import Busy, Problem, translated
+from tasks.db.errors import Busy, Problem, translated, without_values
 from tasks.db.held_locks import BLOCKING_WRITES, MODES, Lock
 
 T = TypeVar("T")
@@ -85,7 +85,7 @@ def _attempt(
             return change(connection)
     except sa.exc.DBAPIError as error:
         if not isinstance(error.orig, psycopg2.OperationalError):
-            raise Problem(f"{failure}: {error.orig}") from None
+            raise Problem(f"{failure}: {without_values(str(error.orig))}") from None
         if isinstance(cause := translated(error.orig), Busy) or error.orig.pgcode == _DEADLOCK:
             raise _Blocked(error.statement or "") from None
         raise (type(cause) if isinstance(cause, Problem) else Problem)(f"{failure}: {cause}") from None

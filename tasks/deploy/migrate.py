@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from tasks.db import formats, migrations, row_tables, schema_changes, search_path, triggers
 from tasks.db.database import Statements
-from tasks.db.errors import Outage, Problem, Unwritable
+from tasks.db.errors import Outage, Problem, Unwritable, without_values
 from tasks.db.triggers import Step
 from tasks.deploy import implied_indexes, misfits, registration
 from tasks.derived import deployment
@@ -88,7 +88,7 @@ def _fill_rollups(service: Service, lock_wait: float) -> None:
             misfit = None if isinstance(error, Outage) else misfits.of_rollup(service, rollup)
             if not misfit and isinstance(error, Problem):
                 raise
-            failure = f"the rollup {rollup.name} cannot be filled ({error})"
+            failure = f"the rollup {rollup.name} cannot be filled ({without_values(str(error))})"
             schema_changes.apply(service.database, partial(rollups.remove_trigger, service, rollup), lock_wait, failure)
             causes.append(misfit or failure)
     if causes:

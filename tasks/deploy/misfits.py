@@ -26,7 +26,7 @@ def of_rollup(service: Service, rollup: Rollup, rows: str | None = None) -> str 
                 if key := tx.row(_largest_share(rollup, name, relation)):
                     return (
                         f"the rollup {rollup.name} cannot hold its sum {name}, which is beyond 64 bits; the largest "
-                        f"share is from {rollup.source.ordering_key(key)!r}, so correct that key's events, "
+                        f"share is from {rollup.source.shown_ordering_key(key)!r}, so correct that key's events, "
                         "or leave its rows out with `where`"
                     )
             return f"the rollup {rollup.name} cannot be computed: {error} Change its formulas"
@@ -59,9 +59,11 @@ def of_index(service: Service, index: Index, rows: str | None = None) -> str | N
     with service.database.transaction(snapshot=True, by_key=False) as tx:
         tx.run(_UNLIMITED)
         if key := tx.row(large):
-            cause = f"a row of {table.ordering_key(key)!r} is too large for it"
+            cause = f"a row of {table.shown_ordering_key(key)!r} is too large for it"
         elif keys := index.unique and tx.rows(repeated):
-            cause = f"rows of {' and '.join(sorted({repr(table.ordering_key(key)) for key in keys}))} share a value"
+            cause = (
+                f"rows of {' and '.join(sorted({repr(table.shown_ordering_key(key)) for key in keys}))} share a value"
+            )
         else:
             return None
     return f"the index {index.name} cannot be built: {cause}; correct the events behind that, or leave the index out"

@@ -31,7 +31,11 @@ def compute(
 
     def call(inputs: Inputs) -> Rows:
         nonlocal made
-        made += len(given := derived.rows_of(inputs, calendar))
+        try:
+            made += len(given := derived.rows_of(inputs, calendar))
+        except BaseException as error:
+            derived.conceal(error, inputs)
+            raise
         return given
 
     function = asking.Function(

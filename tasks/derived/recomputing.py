@@ -153,6 +153,7 @@ class Recomputation:
         for key, error in self._errors.items():
             last, earlier = self._stages[key][-1], self._failed.get(key)
             cause, entries = self._to_keep[key]() if self.record.watched else (last.cause, [])
+            self._derived.conceal(error, last.inputs)  # It may have put a personal value in any column.
             failed.record(tx, self._derived, key, last.inputs[0], error, cause, entries, earlier)
         if new := [error for key, error in self._errors.items() if key not in self._failed]:
             name, how = self._derived.name, f"{counted(len(new), 'row')}{raised_at(new[0])}"

@@ -154,9 +154,9 @@ class _Table:
             return
         if _NOT_TEXT.search("".join(names)):
             raise Problem(f"line {line}: the header is not UTF-8 text; {_SAVE}")
-        if value := next(filter(_NOT_A_NAME.fullmatch, cells), None):
+        if column := next((at for at, cell in enumerate(cells, 1) if _NOT_A_NAME.fullmatch(cell)), None):
             cure = "start the file with a row that names the columns"
-            raise Problem(f"line {line} is not a header, since it has the value {shown(value)}; {cure}")
+            raise Problem(f"line {line} is not a header, since column {column} has a number or a time; {cure}")
         if twice := [name for name, count in Counter(names).items() if name and count > 1]:
             raise Problem(f"line {line}: the header has {shown(twice[0])} twice; rename or remove one")
         self.names, self._header, self._line, self._attributes = names, {*cells} - {""}, line, {ROW: self._separator}

@@ -10,6 +10,7 @@ from typing import Any, Literal, NotRequired, cast
 
 from typing_extensions import TypedDict
 
+from models.events.masking import MASK
 from models.projection.changes import Change
 from models.projection.columns import key_text
 from models.projection.derived import Derived
@@ -140,7 +141,7 @@ def check(service: Service, job: Job) -> VerifyReport:
 
 
 def _row_of(difference: Difference) -> tuple[Any, ...]:
-    return difference.get("table"), *difference.get("key", {}).values()
+    return difference.get("table"), difference["ordering_key"], *difference.get("key", {}).values()
 
 
 def _check_rows(service: Service, job: Job) -> VerifyReport:
@@ -176,7 +177,7 @@ def _check_derived(service: Service, derived: Derived, span: Span, *, repair: bo
         report.repaired += len(changes) * repair
         report.differences += described(derived.name, reconcile.Outcome(changes))
         for key, failure in checked.failures.items():
-            error = f"the row {key_text(key)} of {derived.source.name}: {failure.error}"
+            error = f"the row {key_text(derived.source.shown_key(key))} of {derived.source.name}: {failure.error}"
             report.differences.append(
                 Difference(projector=derived.name, ordering_key=failure.ordering_key, kind="failed", error=error)
             )
@@ -319,8 +320,8 @@ def described(name: str, outcome: reconcile.Outcome) -> Iterator[Difference]:
 
     for change in outcome.changes:
         kind = "missing" if change.before is None else "extra" if change.after is None else "changed"
-        key = dict(zip(change.table.key, change.key, strict=True))
-        yield item(kind, change.ordering_key, table=change.table.name, key=key, columns=_columns(change))
+        key = dict(zip((table := change.table).key, table.shown_key(change.key), strict=True))
+        yield item(kind, table.shown_ordering_key(change.key), table=table.name, key=key, columns=_columns(change))
     for failure in outcome.failures:
         yield item("failed", failure.ordering_key, error=f"position {failure.position}: {failure.error}")
     for skipped in outcome.skipped:
@@ -330,7 +331,10 @@ def described(name: str, outcome: reconcile.Outcome) -> Iterator[Difference]:
 def _columns(change: Change) -> dict[str, ColumnDifference]:
     types, found = {column.name: column for column in change.table.columns}, dict[str, ColumnDifference]()
     for name, stored, expected in change.columns() if change.before is not None and change.after is not None else ():
-        if not types[name].holds(expected):
+        is_held = types[name].holds(expected)
+        if name in change.table.personal:
+            stored, expected = (None if value is None else MASK for value in (stored, expected))
+        if not is_held:
             expected = f"{expected!r}, which a column of {types[name]} cannot give back; correct the fold"
         found[name] = {"stored": stored, "expected": expected}
     return found

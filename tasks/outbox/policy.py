@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
+from models.events.concealing import told
 from models.projection.reactions import RetryAfter
 from tasks.db.errors import Outage, Problem
 
@@ -68,4 +69,4 @@ class Pace:
 
 def cause_of(error: BaseException) -> str:
     """For health and the log, so without the text of an error that is not ours."""
-    return str(error)[:1000] if isinstance(error, Problem | RetryAfter) else type(error).__name__
+    return told(error)[:1000] if isinstance(error, Problem | RetryAfter) else type(error).__name__

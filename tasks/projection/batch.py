@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from math import inf
 from time import monotonic
 
+from models.events.concealing import conceal
 from models.events.corrections import MERGED, MOVED
 from models.events.message import Entry
 from models.projection import uniqueness
@@ -106,6 +107,7 @@ class Batch:
         ordinary = [entry for entry in entries if entry.ordering_key not in self._late] if self._late else entries
         if self._shared is None:
             for entry, error in bisection.culprits(self._tx, self._open(ordinary), self._store, blame):
+                conceal(error, self._service.registry.parser.codec.personal_values(entry.event_type, entry.text))
                 self._failed(entry, error)
         elif ordinary:
             self._store(ordinary)

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
+from models.events.concealing import conceal
 from models.events.corrections import Correction, corrected
 from models.events.envelope import RESERVED
 from models.events.message import Entry
@@ -153,9 +154,16 @@ class Refold:
             outbox.store(self._service, tx, [change for key in some for change in differing[key]])
 
         for key, error in bisection.culprits(tx, list(differing), write, Unwritable):
+            conceal(error, self._personal_values(tx, key))
             self.failures[key] = Failure.of(key, self._first_unwritable(tx, key, reflected[key]), error)
             del differing[key]
         return [change for own in differing.values() for change in own]
+
+    def _personal_values(self, tx: Statements, key: str) -> Iterator[object]:
+        """Those of all its events, since a fold may have put one in any column."""
+        parser = self._service.registry.parser
+        for entry in self._entries(tx, {key: (0, self._through[key])}) if parser.has_personal else ():
+            yield parser.codec.personal_values(entry.event_type, entry.text)
 
     def _first_unwritable(self, tx: Transaction, key: str, reflected: int) -> int:
         """The position of the event or correction that makes the rows unwritable, or NO_EVENT."""

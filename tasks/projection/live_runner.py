@@ -15,7 +15,7 @@ from models.events.corrections import as_merged
 from models.events.envelope import EPOCH, Event, by_type_name
 from models.events.message import Entry
 from models.projection.live import Live, Summary
-from tasks.db.errors import Outage
+from tasks.db.errors import Outage, Problem
 from tasks.journal import aliases, entries, originals, tombstones
 from tasks.journal.append_signal import Tail
 from tasks.journal.segments import DAMAGED
@@ -128,7 +128,10 @@ class Runner:
         if position < self._started_at or monotonic() < self._report_at:
             return []
         self._report_at = monotonic() + _REPORT_SECONDS
-        return [Update(position, None, None, _json(summary.report(self._state, now)))]
+        try:
+            return [Update(position, None, None, _json(summary.report(self._state, now)))]
+        except Exception as error:  # It ends the process, and the server starts another.
+            raise Problem(f"the report of {summary.name} failed: {_without_its_text(error)}") from None
 
 
 def _json(value: Any) -> msgspec.Raw:

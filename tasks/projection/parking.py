@@ -5,10 +5,11 @@ import sysconfig
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from traceback import extract_tb, format_exception
+from traceback import extract_tb
 from typing import Any
 
 from models.errors import storable
+from models.events.concealing import told, traceback_of
 from models.projection.projector import Projector, Refused
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
@@ -98,10 +99,10 @@ class Failure:
 
     @classmethod
     def of(cls, ordering_key: str, position: int, error: BaseException) -> "Failure":
-        lines = format_exception(error)
-        refusal = storable(str(error))[:1000] if isinstance(error, Refused | UniqueViolation) else None
-        summary = storable(f"{type(error).__name__}: {error}")[:1000]
-        return cls(ordering_key, position, summary, storable("".join(lines))[-20_000:], refusal, where=raised_at(error))
+        text, traceback = storable(told(error)), storable(traceback_of(error))
+        refusal = text[:1000] if isinstance(error, Refused | UniqueViolation) else None
+        summary = storable(f"{type(error).__name__}: {text}")[:1000]
+        return cls(ordering_key, position, summary, traceback[-20_000:], refusal, where=raised_at(error))
 
     @classmethod
     def crash(cls, ordering_key: str, position: int, *, alone: bool) -> "Failure":

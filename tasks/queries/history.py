@@ -11,6 +11,7 @@ from msgspec.structs import asdict
 from typing_extensions import TypedDict
 
 from models.errors import Invalid
+from models.events.concealing import told
 from models.events.corrections import Correction
 from models.events.message import Entry
 from models.projection.changes import Change, State
@@ -89,7 +90,7 @@ class _Fold:
         except Outage:
             raise
         except Exception as error:
-            self.error = str(error) if isinstance(error, Problem) else f"its fold raises {error!r}"
+            self.error = str(error) if isinstance(error, Problem) else f"its fold raises {told(error, repr)}"
 
     def as_corrected(self, entry: Entry) -> Entry | None:
         """None if the projector has nothing to fold in its place."""

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import starmap, takewhile, zip_longest
@@ -12,6 +13,7 @@ from uuid import UUID
 
 import msgspec
 
+from models.events.concealing import conceal
 from models.events.keys import digest_of
 from models.projection.columns import key_text
 from models.projection.reactions import Mirror, Notify
@@ -243,9 +245,14 @@ def _asked(outbox: Outbox, notify: Notify, histories: dict[_Place, _History]) ->
     """Fills in what each state calls for. Returns the rows that there was time for."""
 
     def call(text: str) -> _Called:
-        row = notify.source.row_from_json(text)
-        messages = notify.called_for(row, outbox.service.settings.calendar)
-        return {name: _Wanted(one.json, one.at, one.until) for name, one in messages.items()}
+        try:
+            messages = notify.called_for(notify.source.row_from_json(text), outbox.service.settings.calendar)
+            return {name: _Wanted(one.json, one.at, one.until) for name, one in messages.items()}
+        except BaseException as error:
+            conceal(error, map(msgspec.json.decode(text).get, notify.source.personal))
+            with suppress(Exception):  # Reading the row may be what failed.
+                conceal(error, notify.source.personal_values(notify.source.row_from_json(text)))
+            raise
 
     questions = {
         place: asking.Question[_Called](

@@ -10,6 +10,8 @@ from time import monotonic
 
 import msgspec
 
+from models.events.concealing import conceal, told
+from models.events.masking import parts_in
 from models.projection.projector import Refused
 from models.projection.reactions import Delivery, Mirror, Notify, RetryAfter, RowChange
 from tasks.db import arrays, rows
@@ -109,7 +111,12 @@ def _of_rows(outbox: Outbox, mirror: Mirror, planned: list[Planned]) -> Round:
 
     def call(batch: Group) -> None:
         found = ((keys[one.id], current.get(keys[one.id])) for one in batch)
-        mirror.send([RowChange(key, row and table.copy(row), version) for key, row in found])
+        try:
+            mirror.send([RowChange(key, row and table.copy(row), version) for key, row in found])
+        except BaseException as error:
+            conceal(error, table.personal_values(*(current.get(keys[one.id]) for one in batch)))
+            conceal(error, [msgspec.json.decode(one.body).get(name) for name in table.personal for one in batch])
+            raise
 
     return _round(outbox, [[batch] for own in batches.values() for batch in own], call)
 
@@ -145,7 +152,12 @@ def _of_messages(outbox: Outbox, notify: Notify, planned: list[Planned], send: S
         message_id, body = ids[one.pair], msgspec.json.decode(one.body)
         parents: list[tracing.Parent] = [(one.trace, {"message_id": message_id})] if one.trace else []
         with tracing.spans(f"send {notify.name}", parents) as traceparents:
-            send(notify, Delivery(message_id, one.ordering_key, one.name, body, *traceparents))
+            try:
+                send(notify, Delivery(message_id, one.ordering_key, one.name, body, *traceparents))
+            except BaseException as error:
+                if notify.source.personal:  # Nothing tells which parts of the message were made from those columns.
+                    conceal(error, parts_in([one.name, msgspec.json.decode(one.body)], keys=False))
+                raise
 
     return _round(outbox, list(by_key.values()), call)
 
@@ -217,5 +229,5 @@ def _cause(error: BaseException, *, is_down: bool = False) -> str:
 def _text(error: BaseException) -> str:
     if isinstance(error, Suspected):
         return refusals.SUSPECT + _text(error.refusal).removeprefix("Refused: ")
-    text = f"Refused: {error}" if isinstance(error, Declined) else Failure.of("", 0, error).error
+    text = f"Refused: {told(error)}" if isinstance(error, Declined) else Failure.of("", 0, error).error
     return text.removeprefix("Outage: ").removeprefix("Problem: ")

@@ -10,6 +10,7 @@ import msgspec
 from celery import Celery
 from kombu import Connection
 
+from models.events.masking import MASK
 from models.projection.reactions import Delivery, Notify
 from tasks.broker import urls
 from tasks.db.errors import Outage, Problem
@@ -30,6 +31,8 @@ def sender(
         if b'"__type__":' in msgspec.json.encode(arguments):
             raise Declined("the body has a key __type__, which Celery would not read as text")
         options: dict[str, Any] = {"task_id": delivery.id, "headers": delivery.trace_headers, "ignore_result": True}
+        if notify.source.personal:  # What the app's workers log, and its Flower shows.
+            options["kwargsrepr"] = repr(dict.fromkeys(arguments, MASK))
         with (pool := pools[0]).acquire() as connection:
             # The app declares its queue, with arguments that we do not know. AMQP confirms a message even if there is
             # no such queue, but first returns one that is mandatory.

@@ -5,6 +5,7 @@ import json
 import ssl
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 
 import pytest
 import redis
@@ -14,10 +15,12 @@ from kombu.exceptions import OperationalError
 
 from models import CeleryTask, Delivery, Refused
 from tasks.db.errors import Problem
+from tests.careless import welcome
 from tests.doubles import amqp
 from tests.events import studied
 from tests.site import until
 from tests.tasks.reactions.test_senders import DELIVERY, send, sending_by
+from workers import senders
 from workers.fleet.broker import connection_config
 from workers.local.stack.ports import free_port
 from workers.local.stack.programs import redis_program
@@ -46,6 +49,13 @@ def test_the_body_is_the_tasks_arguments_and_text_stays_text(redis_server, broke
     for body in ([1], {"note": {"__type__": "bytes", "__value__": "x"}}):
         with pytest.raises(Refused):
             send(sender, delivery=Delivery("msg_2", "user:ann", "odd", body))
+
+
+def test_what_the_apps_logs_and_flower_show_has_no_value_if_the_table_has_personal_columns(redis_server, broker):
+    task = CeleryTask("app.greet", broker=redis_server.url)
+    post = senders.sender(Settings(), replace(welcome, send=task), **vars(task))
+    post(Delivery("msg_1", "user:ann", "welcome", {"to": "ann@example.com"}))
+    assert json.loads(broker.rpop("celery"))["headers"]["kwargsrepr"] == "{'to': '(personal)'}"
 
 
 def test_it_has_the_apps_transport_options_and_ignores_our_own_broker(redis_server, broker, monkeypatch, nobody):

@@ -37,6 +37,8 @@ POSTGRES_SETTINGS = {
     "jit": "off",
     "timezone": "UTC",
     "log_checkpoints": "off",
+    "log_error_verbosity": "terse",  # A failing row, and the statement that wrote it, may hold personal values.
+    "log_min_error_statement": "panic",
 }
 LEFTOVER_SECONDS = 30
 
