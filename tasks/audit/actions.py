@@ -1,7 +1,7 @@
 """The record of operators' changes and of exports: who, what and when. An action is recorded before it starts."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
 from datetime import datetime
@@ -19,6 +19,7 @@ from tasks.db import arrays
 from tasks.db.database import Database, Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import lookup, tombstones
+from tasks.journal.selection import sought
 from tasks.runtime.service import Service
 
 P = ParamSpec("P")
@@ -46,9 +47,13 @@ _EXPORTED = """
 _END = "UPDATE projection_engine.actions SET outcome = %s WHERE id = %s"
 _DROP = "DELETE FROM projection_engine.actions WHERE id = %s"
 _WHERE = "SELECT id, who, details FROM projection_engine.actions WHERE {} ORDER BY id FOR UPDATE"
-_NAMING = _WHERE.format(
-    "who = 'user ' || %(id)s OR strpos(details::text, left(substr(to_jsonb(%(id)s::text)::text, 2), -1)) > 0"
-)
+_MAY_NAME = """
+    SELECT id, who, details FROM projection_engine.actions WHERE EXISTS (
+        SELECT FROM unnest(%s::text[]) sought
+        WHERE strpos(who, sought) > 0 OR strpos(details::text, left(substr(to_jsonb(sought)::text, 2), -1)) > 0
+    )
+"""
+_NUMBERED = _WHERE.format("id = ANY(%s::bigint[])")
 _NAMING_EVENTS = _WHERE.format(
     "details ->> 'event_id' = ANY(%(ids)s::text[]) OR details -> 'event_ids' ?| %(ids)s::text[]"
 )
@@ -126,8 +131,8 @@ def record_export(service: Service, **chosen: Any) -> None:
 
 
 def _forget_erased(tx: Statements, details: dict[str, Any], who: str) -> None:
-    for key in tombstones.erased(tx, _keys_in(details, who)):
-        forget(tx, key)
+    if keys := tombstones.erased(tx, _keys_in(details, who)):
+        forget(tx, keys)
 
 
 def _details(given: Mapping[str, Any]) -> Any:
@@ -167,11 +172,20 @@ def _json(details: Any) -> str:
     return msgspec.json.encode(details).decode()
 
 
-def forget(tx: Statements, ordering_key: str) -> None:
-    """Take an erased key out of the record."""
-    for number, who, details in tx.rows(_NAMING, {"id": ordering_key.partition(":")[2]}):
+def forget(tx: Statements, ordering_keys: Collection[str]) -> None:
+    """Take erased keys out of the record."""
+    ids = {key: key.partition(":")[2] for key in ordering_keys}
+
+    def named(who: str, details: dict[str, Any]) -> list[str]:
+        text = " ".join(str(details[name]) for name in details.keys() & _FREE_TEXT)
+        return sorted(ids.keys() & _keys_in(details, who) | {key for key in (ids if text else ()) if ids[key] in text})
+
+    numbers = [number for number, *entry in tx.rows(_MAY_NAME, [sought(ids.values())]) if named(*entry)]
+    for number, who, details in tx.rows(_NUMBERED, [numbers]):
         before = [who, _json(details)]
-        if (after := [_blank_key(details, who, ordering_key), _json(details)]) != before:
+        for key in named(who, details):
+            who = _blank_key(details, who, key)
+        if (after := [who, _json(details)]) != before:
             tx.run(_REWRITE, [*after, number])
 
 
@@ -188,13 +202,14 @@ def _blank_key(details: dict[str, Any], who: str, ordering_key: str) -> str:
     return f"user {ERASED}" if acted else who
 
 
-def forget_events(database: Database, ordering_key: str) -> None:
-    """Take out the ids of the key's events, while those are still stored. An id that others have too is also theirs."""
-    if own := lookup.ids_only_of(database, ordering_key, set(database.values(_EVENT_IDS))):
+def forget_events(database: Database, ordering_keys: Collection[str]) -> None:
+    """Take out the ids of the keys' events, while those are still stored. An id that others have too is also theirs."""
+    if own := lookup.ids_only_of(database, ordering_keys, set(database.values(_EVENT_IDS))):
         with database.transaction() as tx:
             for number, who, details in tx.rows(_NAMING_EVENTS, {"ids": arrays.array(own)}):
-                _blank_word(details, ordering_key.partition(":")[2])
-                _blank_events(details, own)
+                for key in {key for event_id in _event_ids(details) for key in own.get(event_id, ())}:
+                    _blank_word(details, key.partition(":")[2])
+                _blank_events(details, own.keys() & _event_ids(details))
                 tx.run(_REWRITE, [who, _json(details), number])
 
 

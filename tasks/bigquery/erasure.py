@@ -1,7 +1,7 @@
 """Erasing a user: clearing the queue at once, and recording what `deleting` has to remove from BigQuery."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from datetime import datetime
 from uuid import uuid4
 
@@ -14,6 +14,7 @@ from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
 
 EVENTS_AT_ONCE = 20_000
+_KEYS_AT_ONCE = 200
 BUFFERED = "streaming buffer"
 
 NOTED = "FROM projection_engine.bq_erased_events WHERE user_id = ANY(%(users)s::text[])"
@@ -43,29 +44,40 @@ _WAITING = """
 """
 _NOTE_EVENTS = """
     INSERT INTO projection_engine.bq_erased_events (user_id, position, event_id)
-    SELECT %s, * FROM unnest(%s::bigint[], %s::text[]) ON CONFLICT DO NOTHING
+    SELECT * FROM unnest(%s::text[], %s::bigint[], %s::text[]) ON CONFLICT DO NOTHING
 """
 
 
-def note_events(service: Service, ordering_key: str) -> None:
-    """Call it before the key's events are deleted. A merge or a reread may have left copies under any user.
+def note_events(service: Service, ordering_keys: Sequence[str]) -> None:
+    """Call it before the keys' events are deleted. A merge or a reread may have left copies under any user.
 
-    Other users' merges into this one are included. They are sent again once they no longer name the user.
+    Other users' merges into these are included. They are sent again once they no longer name the user.
     """
     if was_ever_on(service, database := service.database):
-        positions = browsing.positions_of(database, [ordering_key], 0, entries.head(database))
-        positions += [position for position, _ in merges.stored_into(database, service.registry.parser, ordering_key)]
-        for start in range(0, len(positions), EVENTS_AT_ONCE):
-            with database.transaction() as tx:
-                found = lookup.identities(tx, positions[start : start + EVENTS_AT_ONCE], placeholders=True)
-                erase_events(service, tx, {one.position: one.event_id for one in found}, _name_of(ordering_key))
+        found = merges.stored_into(database, service.registry.parser, ordering_keys)
+        _note(service, {position: merge.into_user_id for position, merge in found})
+        for keys in arrays.chunks(ordering_keys, _KEYS_AT_ONCE):
+            _note(service, dict.fromkeys(browsing.positions_of(database, keys, 0, entries.head(database))))
+
+
+def _note(service: Service, users: Mapping[int, str | None]) -> None:
+    """Each position has the user whose erasure it is a part of, unless that is the event's own key."""
+    for positions in arrays.chunks(list(users), EVENTS_AT_ONCE):
+        with service.database.transaction() as tx:
+            found = lookup.identities(tx, positions, placeholders=True)
+            _record_events(service, tx, [(users[at] or _name_of(key), at, event_id) for at, key, event_id, _ in found])
 
 
 def erase_events(service: Service, tx: Statements, events: Mapping[int, str], user_id: str | None = None) -> None:
     """Have every copy of these events deleted, given their ids by position. With no user, a random id stands in."""
+    user_id = user_id or str(uuid4())
+    _record_events(service, tx, [(user_id, *event) for event in events.items()])
+
+
+def _record_events(service: Service, tx: Statements, events: Sequence[tuple[str, int, str]]) -> None:
     if events:
-        tx.run(_NOTE_EVENTS, [user_id := user_id or str(uuid4()), *arrays.columns(events.items())])
-        record(service, tx, {user_id: None})
+        tx.run(_NOTE_EVENTS, arrays.columns(events))
+        record(service, tx, {user_id: None for user_id, _, _ in events})
 
 
 def _name_of(ordering_key: str) -> str:
@@ -77,10 +89,10 @@ def was_ever_on(service: Service, tx: Statements) -> bool:
     return bool(tx.value(_EVER_ON, [bool(settings_of(service).bq_sync_enabled)]))
 
 
-def erase_user(service: Service, tx: Statements, ordering_key: str) -> None:
-    """Call it once the user's events and rows are gone. It is safe to repeat."""
-    if (user_id := user_of(ordering_key)) is not None and was_ever_on(service, tx):
-        record(service, tx, {user_id: None} | clear(tx, {user_id}))
+def erase_users(service: Service, tx: Statements, ordering_keys: Sequence[str]) -> None:
+    """Call it once the users' events and rows are gone. It is safe to repeat."""
+    if (users := set(filter(None, map(user_of, ordering_keys)))) and was_ever_on(service, tx):
+        record(service, tx, dict.fromkeys(users) | clear(tx, users))
 
 
 def clear(tx: Statements, users: Collection[str]) -> dict[str, datetime | None]:

@@ -43,7 +43,7 @@ class BigQuerySync(Delivering):
     schema_steps = staticmethod(schema_steps)
     on_worker_start = staticmethod(switch.worker_starts)
     before_erasure = staticmethod(erasure.note_events)
-    on_erasure = staticmethod(erasure.erase_user)
+    on_erasure = staticmethod(erasure.erase_users)
     holding = staticmethod(erasure.holding)
 
     def __init__(self, settings: SyncSettings) -> None:

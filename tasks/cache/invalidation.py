@@ -73,9 +73,8 @@ class Cache(Delivering):
         of_users = (change for change in changes if change.table.prefix == prefix)
         self._mark_stale(service, tx, {one.key[one.table.owner_at or 0] for one in of_users})
 
-    def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
-        if (user_id := user_of(ordering_key)) is not None:
-            self._mark_stale(service, tx, [user_id])
+    def on_erasure(self, service: Service, tx: Transaction, ordering_keys: Sequence[str]) -> None:
+        self._mark_stale(service, tx, list(filter(None, map(user_of, ordering_keys))))
 
     def after_erasure(self, service: Service) -> None:
         for cache in self.destinations(service):

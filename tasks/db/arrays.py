@@ -1,8 +1,8 @@
 """Columns of values as PostgreSQL array literals, so that a whole batch is one statement with a few parameters."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -10,7 +10,13 @@ from models.projection.columns import plain
 from models.projection.intervals import interval_text
 from tasks.db.errors import Unwritable
 
+Item = TypeVar("Item")
+
 _encode = msgspec.json.Encoder().encode
+
+
+def chunks(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
+    return (items[start : start + size] for start in range(0, len(items), size))
 
 
 def array(values: Iterable[Any]) -> str:

@@ -119,8 +119,8 @@ def drop(tx: Statements, name: str) -> None:
     sink_letters.close(tx, tx.values(_DELETE.format("derived = %s"), [name]), "discarded")
 
 
-def erase(tx: Statements, ordering_key: str) -> None:
-    tx.run(_DELETE.format("ordering_key = %s"), [ordering_key])
+def erase(tx: Statements, ordering_keys: Collection[str]) -> None:
+    tx.run(_DELETE.format("ordering_key = ANY(%s::text[])"), [arrays.array(ordering_keys)])
 
 
 def counts(tx: Statements, name: str) -> tuple[int, int, str | None]:

@@ -80,8 +80,9 @@ _SETTLE = Frequent(f"""
 """)
 _OF_ONE = "FROM projection_engine.owed_rows WHERE derived = %s"
 _ERASE = """
-    DELETE FROM projection_engine.owed_rows WHERE ordering_key = %(key)s AND derived = ANY(%(owned)s::text[]);
-    UPDATE projection_engine.owed_rows SET after = NULL WHERE after::jsonb ? %(id)s
+    DELETE FROM projection_engine.owed_rows
+    WHERE ordering_key = ANY(%(keys)s::text[]) AND derived = ANY(%(owned)s::text[]);
+    UPDATE projection_engine.owed_rows SET after = NULL WHERE after::jsonb ?| %(ids)s::text[]
 """
 _HOLDING = """
     SELECT derived, array_agg(DISTINCT ordering_key) FROM projection_engine.owed_rows
@@ -243,9 +244,10 @@ def waiting(tx: Statements, name: str) -> Waiting:
     return Waiting.read(tx, f"SELECT since {_OF_ONE} AND input >= 0 ORDER BY input DESC, id", [name])
 
 
-def erase(tx: Statements, key: str, owned: Collection[str]) -> None:
-    """Entries stay where other owners' rows look up the key's. One that has stopped at its row starts again."""
-    tx.run(_ERASE, {"key": key, "id": key.partition(":")[2], "owned": arrays.array(owned)})
+def erase(tx: Statements, keys: Collection[str], owned: Collection[str]) -> None:
+    """Entries stay where other owners' rows look up the keys'. One that has stopped at a row of theirs starts again."""
+    ids = arrays.array(key.partition(":")[2] for key in keys)
+    tx.run(_ERASE, {"keys": arrays.array(keys), "ids": ids, "owned": arrays.array(owned)})
 
 
 def exists(name: str, condition: str) -> str:

@@ -1,7 +1,7 @@
 """The entries that concern one person or key, for an export and an erasure."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Set
 from contextlib import suppress
 
 from models.events.keys import user_key, user_of
@@ -25,8 +25,8 @@ def held_on(tx: Statements, parser: Parser, keys: Collection[str]) -> Iterator[t
                 yield entry, any(map(user_of, own.difference(keys)))
 
 
-def erase(service: Service, key: str) -> int:
-    """The key has its tombstone. Returns the number of its entries that are gone.
+def erase(service: Service, keys: Set[str]) -> int:
+    """The keys have their tombstones. Returns the number of their entries that are gone.
 
     They go through the append, which drops their events and so opens no gap. An entry that also holds something that
     must be kept, such as another user's event, is marked and left in its turn.
@@ -37,9 +37,10 @@ def erase(service: Service, key: str) -> int:
             for page in filter(None, entries.pages(database)):
                 named = _keys_by_entry(parser, batch := intake.parse(service, page))
                 valid, invalid, _ = sifting.sift(database, parser, batch.valid, batch.invalid)
-                own = {index for index, keys in named.items() if key in keys}
-                if kept := own & {*(one.message.index for one in valid), *(one.message.index for one in invalid)}:
-                    entries.mark_erased(database, kept, key)
+                own = {index for index in named if named[index] & keys}
+                kept = own & {*(one.message.index for one in valid), *(one.message.index for one in invalid)}
+                for key in {key for index in kept for key in named[index] & keys}:
+                    entries.mark_erased(database, [index for index in kept if key in named[index]], key)
                 if gone := [one for one in page if one.index in own and one.index not in kept]:
                     Mover(service).append(gone)
                     count += len(gone)

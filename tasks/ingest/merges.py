@@ -103,8 +103,7 @@ class Merging:
         self._apply(tx, locked, plan)
         rekey(tx, new)
         # As the erasure would have done, had the merge arrived before it. The workers finish it.
-        for owner in plan.people.to_erase:
-            tombstones.add(tx, locked, owner)
+        if tombstones.add(tx, locked, plan.people.to_erase):
             self.service.wake_after(tx, MAINTAIN)
         first = [one for one in own if isinstance(one.event, Merged)]
         _notice_those_without_effect(first, plan.people)

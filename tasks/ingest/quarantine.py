@@ -1,6 +1,6 @@
 """The quarantine: rejected messages and conflicts, which do not enter the journal. Each is kept only once."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from hashlib import sha256
 from typing import Any
 
@@ -12,7 +12,7 @@ from models.events.parsing import NO_CLOCK, Parser
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.journal.kept_messages import KeptMessages
-from tasks.journal.selection import MENTIONS, messages
+from tasks.journal.selection import MENTIONS, messages, sought
 from tasks.journal.writing import attributes_text
 from tasks.projection import dead_letters
 
@@ -33,7 +33,10 @@ _KEEP_REJECTED = """
 # `user_ids` has those that were made out when the message came, perhaps by a release or before its type was declared.
 _DOUBTFUL = f"SELECT id, data, attributes FROM projection_engine.rejected WHERE (user_ids = '{{}}' OR {MENTIONS})"
 _HOLDS = "SELECT EXISTS (SELECT FROM projection_engine.rejected WHERE %s = ANY(user_ids))"
-_FORGET_REJECTED = "DELETE FROM projection_engine.rejected WHERE %s = ANY(user_ids) OR id = ANY(%s::bigint[])"
+_FORGET_REJECTED = """
+    DELETE FROM projection_engine.rejected
+    WHERE EXISTS (SELECT FROM unnest(user_ids) named WHERE named = ANY(%s::text[])) OR id = ANY(%s::bigint[])
+"""
 _WAITS = f"starts_with(reason, '{NEEDS_A_SEGMENT}')"
 _AWAITED = f"SELECT DISTINCT reason FROM projection_engine.rejected WHERE {_WAITS}"
 _PRUNE = f"DELETE FROM projection_engine.rejected WHERE rejected_at < now() - %s * interval '1 day' AND NOT {_WAITS}"
@@ -89,21 +92,21 @@ def prune(tx: Statements, days: float) -> None:
     tx.run(_PRUNE, [days])
 
 
-def forget_rejected(tx: Statements, parser: Parser, user_id: str) -> int:
-    """Delete the messages that name the user, as they are read today. Returns their number."""
+def forget_rejected(tx: Statements, parser: Parser, users: Set[str]) -> int:
+    """Delete the messages that name one of the users, as they are read today. Returns their number."""
     named = [
         number
-        for number, batch in _read_again(parser, messages(tx, _DOUBTFUL, {"text": literal_part(user_id)}))
-        if any(user_id in one.user_ids for one in [*batch.invalid, *(one.rejected("") for one in batch.valid)])
-        or user_id in _owners(parser, batch)
+        for number, batch in _read_again(parser, messages(tx, _DOUBTFUL, {"texts": sought(map(literal_part, users))}))
+        if any(users & set(one.user_ids) for one in [*batch.invalid, *(one.rejected("") for one in batch.valid)])
+        or users & set(_owners(parser, batch))
     ]
-    return int(tx.run(_FORGET_REJECTED, [user_id, arrays.array(named)]).rowcount)
+    return int(tx.run(_FORGET_REJECTED, [arrays.array(users), arrays.array(named)]).rowcount)
 
 
-def forget_stray_conflicts(tx: Statements, parser: Parser, user_id: str) -> int:
-    """Delete the user's conflicts that are under another key, as after an unmerge. Returns their number."""
-    found = _read_again(parser, dead_letters.doubtful_conflicts(tx, literal_part(user_id)))
-    return dead_letters.delete(tx, [number for number, batch in found if user_id in _owners(parser, batch)])
+def forget_stray_conflicts(tx: Statements, parser: Parser, users: Set[str]) -> int:
+    """Delete the users' conflicts that are under another key, as after an unmerge. Returns their number."""
+    found = _read_again(parser, dead_letters.doubtful_conflicts(tx, sought(map(literal_part, users))))
+    return dead_letters.delete(tx, [number for number, batch in found if users & set(_owners(parser, batch))])
 
 
 def _owners(parser: Parser, batch: ParsedBatch) -> list[str | None]:

@@ -11,7 +11,7 @@ RESOLVED = "coalesce((SELECT into_key FROM projection_engine.aliases WHERE order
 _ALL = "SELECT ordering_key, into_key FROM projection_engine.aliases"
 _KNOWN = f"{_ALL} WHERE ordering_key = ANY(%s::text[])"
 _MERGED_INTO = f"{_ALL} WHERE into_key = ANY(%s::text[]) ORDER BY position, ordering_key"
-_FORGET = "DELETE FROM projection_engine.aliases WHERE into_key = %s"
+_FORGET = "DELETE FROM projection_engine.aliases WHERE into_key = ANY(%s::text[])"
 # `position` is the journal's head before the append that gave the key its present owner.
 _STORE = """
     INSERT INTO projection_engine.aliases SELECT *, %(position)s FROM unnest(%(keys)s::text[], %(owners)s::text[])
@@ -47,8 +47,8 @@ def of_people(tx: Statements, keys: Collection[str]) -> dict[str, str]:
     return {owner: owner for owner in owners.values()} | merged_into(tx, set(owners.values())) | owners
 
 
-def forget(tx: Transaction, final_key: str) -> None:
-    tx.run(_FORGET, [final_key])
+def forget(tx: Transaction, final_keys: Collection[str]) -> None:
+    tx.run(_FORGET, [arrays.array(final_keys)])
 
 
 def store(tx: Transaction, owners: Mapping[str, str], position: int) -> None:

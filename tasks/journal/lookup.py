@@ -42,8 +42,8 @@ HOLDERS = f"""(
     FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("id")}
 ) holders (key)"""
 _ONLY_OF = f"""
-    SELECT id FROM unnest(%(ids)s::text[]) id
-    WHERE EXISTS (SELECT FROM {HOLDERS} WHERE key = %(key)s) AND NOT EXISTS (SELECT FROM {HOLDERS} WHERE key <> %(key)s)
+    SELECT id, ARRAY(SELECT DISTINCT key FROM {HOLDERS}) FROM unnest(%(ids)s::text[]) id
+    WHERE EXISTS (SELECT FROM {HOLDERS}) AND NOT EXISTS (SELECT FROM {HOLDERS} WHERE key <> ALL(%(keys)s::text[]))
 """
 _RECEIVED_AT = """
     SELECT position, received_at FROM projection_engine.journal WHERE position <= %s ORDER BY position DESC LIMIT 1
@@ -69,9 +69,9 @@ def known_ids(tx: Statements, event_ids: Collection[str]) -> set[str]:
     return set(tx.values(_KNOWN, [arrays.array(event_ids)]))
 
 
-def ids_only_of(tx: Statements, ordering_key: str, event_ids: Collection[str]) -> set[str]:
-    """Those that this key's events have, and no other's. It reads no segment."""
-    return set(tx.values(_ONLY_OF, {"key": ordering_key, "ids": arrays.array(event_ids)})) if event_ids else set()
+def ids_only_of(tx: Statements, keys: Collection[str], event_ids: Collection[str]) -> dict[str, list[str]]:
+    """Those that these keys' events have, and no other's, each with its keys. It reads no segment."""
+    return dict(tx.rows(_ONLY_OF, {"keys": arrays.array(keys), "ids": arrays.array(event_ids)})) if event_ids else {}
 
 
 def with_ids(tx: Statements, event_ids: Collection[str], most: int | None = None) -> Iterator[Whole]:

@@ -10,14 +10,15 @@ from dataclasses import dataclass, field
 from models.errors import Invalid
 from models.events.corrections import ERASED, MERGED, MOVED, VOIDED, Merged, Voided
 from models.events.documents import encoded
-from models.events.keys import user_key
+from models.events.keys import user_of
 from models.events.merges import ERASED_KEY, Merge, People
 from models.events.message import Entry
 from models.events.parsed import Parsed
 from models.events.parsing import Parser
 from tasks.db import arrays
-from tasks.db.database import Statements, Transaction
+from tasks.db.database import Statements
 from tasks.journal import aliases, corrections, lookup, tombstones
+from tasks.journal.selection import MENTIONS, sought
 from tasks.journal.stored_text import ESCAPED, unescaped
 
 OF_A_MERGE = f"event_type IN ('{MERGED}', '{MOVED}')"  # These entries have an index of their own, and never move.
@@ -42,8 +43,9 @@ _JOINED = f"""
     )
 """
 _MAY_NAME = f"""
-    SELECT position, {ESCAPED} FROM projection_engine.journal
-    WHERE {OF_A_MERGE} AND event_type = '{MERGED}' AND (position(%s IN data) > 0 OR position('\\x5c' IN data) > 0)
+    SELECT ordering_key, position, {ESCAPED} FROM projection_engine.journal
+    WHERE {OF_A_MERGE} AND event_type = '{MERGED}' AND ({MENTIONS} OR position('\\x5c' IN data) > 0)
+      AND (ordering_key, position) > (%(key)s, %(after)s) ORDER BY ordering_key, position LIMIT 10000
 """
 _REPLACE = "UPDATE projection_engine.journal SET data = %s, original = NULL, attributes = NULL WHERE position = %s"
 
@@ -126,17 +128,20 @@ def into_the_erased(merge: Merged) -> bytes:
     return encoded({"event_type": MERGED, **kept, "into_user_id": ERASED})
 
 
-def forget_into(tx: Transaction, parser: Parser, erased_key: str) -> None:
-    """Another user's merge into this one stays, since it takes effect if an earlier one is voided."""
-    for position, merge in stored_into(tx, parser, erased_key):
+def forget_into(tx: Statements, parser: Parser, erased_keys: Collection[str]) -> None:
+    """Another user's merge into one of these stays, since it takes effect if an earlier one is voided."""
+    for position, merge in stored_into(tx, parser, erased_keys):
         tx.run(_REPLACE, [into_the_erased(merge), position])
 
 
-def stored_into(tx: Statements, parser: Parser, key: str) -> Iterator[tuple[int, Merged]]:
-    """The merges that name this key as `into_user_id`, with their positions."""
-    for position, text in tx.rows(_MAY_NAME, [key.partition(":")[2].encode()]):
-        if (merge := _decoded(parser, text)) and user_key(merge.into_user_id) == key:
-            yield position, merge
+def stored_into(tx: Statements, parser: Parser, keys: Collection[str]) -> Iterator[tuple[int, Merged]]:
+    """The merges that name one of these keys as `into_user_id`, with their positions."""
+    users, key, position = set(filter(None, map(user_of, keys))), "", 0
+    while users and (page := tx.rows(_MAY_NAME, {"texts": sought(users), "key": key, "after": position})):
+        for _, at, text in page:
+            if (merge := _decoded(parser, text)) and merge.into_user_id in users:
+                yield at, merge
+        key, position, _ = page[-1]
 
 
 def behind(tx: Statements, keys: Collection[str]) -> list[int]:

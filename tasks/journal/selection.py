@@ -2,7 +2,7 @@
 
 import json
 from base64 import b64encode
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NotRequired
 
@@ -14,7 +14,12 @@ from tasks.db.database import Statements
 from tasks.db.errors import Problem
 from tasks.journal import aliases
 
-MENTIONS = "position(convert_to(%(text)s, 'UTF8') IN data) > 0 OR strpos(attributes, %(text)s) > 0"
+# With the parameter `texts`, from `sought`.
+MENTIONS = """EXISTS (
+    SELECT FROM unnest(%(texts)s::text[]) sought
+    WHERE position(convert_to(sought, 'UTF8') IN data) > 0 OR strpos(attributes, sought) > 0
+)"""
+_MOST_SOUGHT = 20
 _PAGE = 50  # Messages. One may be as large as Pub/Sub allows.
 
 
@@ -72,6 +77,11 @@ def with_message(record: dict[str, Any]) -> dict[str, Any]:
     text = data.decode(errors="backslashreplace")
     exact = {} if text.encode() == data else {"data_base64": b64encode(data).decode()}
     return record | {"data": text, "attributes": json.loads(record["attributes"] or "{}")} | exact
+
+
+def sought(texts: Iterable[str]) -> list[str]:
+    """What a search should look for. Beyond a few texts it is quicker to take everything, and so to look for ""."""
+    return sorted(distinct) if len(distinct := set(texts)) <= _MOST_SOUGHT else [""]
 
 
 def messages(tx: Statements, query: str, parameters: dict[str, Any]) -> Iterator[list[Message]]:

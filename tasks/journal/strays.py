@@ -1,19 +1,20 @@
 """Strays: a user's events that are stored under another key, because no field that keys events names the user."""
 
 import json
+from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 
 from models.errors import Invalid
 from models.events.corrections import VOIDED
 from models.events.documents import fields_of
-from models.events.keys import slot_of
+from models.events.keys import slot_of, user_key, user_of
 from models.events.owners import FALLBACK_PREFIXES, Owners, literal_part
 from tasks.db import arrays
-from tasks.db.database import Database, Statements, Transaction
+from tasks.db.database import Statements, Transaction
 from tasks.journal import archive, browsing, corrections, entries, packing
-from tasks.journal.segments import OnDamaged, is_damaged
-from tasks.journal.selection import MENTIONS
+from tasks.journal.segments import OnDamaged, Packed, is_damaged
+from tasks.journal.selection import MENTIONS, sought
 
 _UNDER_PREFIX = "ordering_key >= %(prefix)s AND ordering_key < left(%(prefix)s, -1) || ';'"
 _MENTIONING = f"SELECT position FROM projection_engine.journal WHERE {_UNDER_PREFIX} AND ({MENTIONS})"
@@ -21,28 +22,31 @@ _SEGMENTS = f"SELECT id FROM projection_engine.segments WHERE {_UNDER_PREFIX}"
 _MOVE = "UPDATE projection_engine.journal SET ordering_key = %s, slot = %s WHERE position = ANY(%s::bigint[])"
 
 
-def of_user(database: Database, owners: Owners, user_id: str, on_damaged: OnDamaged) -> list[int]:
-    """Their positions, with those of their voids. It searches every event that is under a fallback key."""
-    positions, ids = list[int](), dict[str, set[str]]()
-    for event in browsing.at(database, _mentioning(database, literal_part(user_id)), on_damaged):
-        if owners.of_event(event.event_type, event.text, json.loads(event.attributes or "{}")) == user_id:
-            positions.append(event.position)
-            ids.setdefault(event.ordering_key, set()).add(event.event_id)
-    for page in entries.of_keys(database, [VOIDED], dict.fromkeys(ids, (0, entries.head(database))), placeholders=True):
-        for void in page:
-            with suppress(Invalid):
-                if str(fields_of(void.text).get("voided_event_id")) in ids[void.ordering_key]:
-                    positions.append(void.position)
-    return positions
+def of_keys(tx: Statements, owners: Owners, keys: Collection[str], on_damaged: OnDamaged) -> dict[str, list[int]]:
+    """For each that has any, their positions and those of their voids. It searches all events under fallback keys."""
+    users, found = set(filter(None, map(user_of, keys))), defaultdict[str, list[int]](list)
+    owner_of = dict[tuple[str, str], set[str]]()  # By an event's key and id.
+    for event in browsing.at(tx, _mentioning(tx, sought(map(literal_part, users))) if users else (), on_damaged):
+        if (user := owners.of_event(event.event_type, event.text, json.loads(event.attributes or "{}"))) in users:
+            found[user_key(user)].append(event.position)
+            owner_of.setdefault((event.ordering_key, event.event_id), set()).add(user_key(user))
+    spans = dict.fromkeys((key for key, _ in owner_of), (0, entries.head(tx)))
+    for void in (one for page in entries.of_keys(tx, [VOIDED], spans, placeholders=True) for one in page):
+        with suppress(Invalid):
+            for key in owner_of.get((void.ordering_key, str(fields_of(void.text).get("voided_event_id"))), ()):
+                found[key].append(void.position)
+    return found
 
 
-def _mentioning(tx: Statements, text: str) -> set[int]:
-    found, data = set[int](), text.encode()
+def _mentioning(tx: Statements, texts: list[str]) -> set[int]:
+    def mentions(event: Packed) -> bool:
+        return any(text.encode() in event.data or text in (event.attributes or "") for text in texts)
+
+    found = set[int]()
     for prefix in FALLBACK_PREFIXES:
-        found.update(tx.values(_MENTIONING, {"prefix": prefix, "text": text}))
+        found.update(tx.values(_MENTIONING, {"prefix": prefix, "texts": texts}))
         for *_, events in archive.read(tx, tx.values(_SEGMENTS, {"prefix": prefix})):
-            own = (at for at, one in events.items() if data in one.data or text in (one.attributes or ""))
-            found.update(events if is_damaged(events) else own)
+            found.update(events if is_damaged(events) else (at for at, one in events.items() if mentions(one)))
     return found
 
 

@@ -4,7 +4,7 @@ One is unfinished while the engine deletes its key's data, then pending while an
 released. Only a released one can be readmitted.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import datetime
 
 from models.events.keys import by_digest, digest_of
@@ -14,7 +14,8 @@ from tasks.journal import aliases
 from tasks.journal.append_lock import Head
 
 _ADD = """
-    INSERT INTO projection_engine.tombstones AS known (digest, ordering_key, person) VALUES (%s, %s, %s)
+    INSERT INTO projection_engine.tombstones AS known (digest, ordering_key, person)
+    SELECT * FROM unnest(%s::uuid[], %s::text[], %s::uuid[])
     ON CONFLICT (digest) DO UPDATE SET ordering_key = excluded.ordering_key, finished_at = NULL, readmitted_at = NULL,
         started_at = CASE WHEN known.ordering_key IS NULL THEN now() ELSE known.started_at END,
         person = CASE WHEN known.person IS NOT NULL THEN excluded.person END
@@ -35,12 +36,10 @@ _OF_PERSON = f"""
         SELECT coalesce(person, digest) FROM projection_engine.tombstones WHERE digest = %s
     ) ORDER BY 1
 """
-_IS_FINISHED = """
-    SELECT EXISTS (
-        SELECT FROM projection_engine.tombstones WHERE digest = %s AND finished_at IS NOT NULL AND readmitted_at IS NULL
-    )
+_FINISH = """
+    UPDATE projection_engine.tombstones SET ordering_key = key, finished_at = clock_timestamp()
+    FROM unnest(%s::uuid[], %s::text[]) sent (digest, key) WHERE tombstones.digest = sent.digest
 """
-_FINISH = "UPDATE projection_engine.tombstones SET ordering_key = %s, finished_at = clock_timestamp() WHERE digest = %s"
 _RELEASE = """
     UPDATE projection_engine.tombstones SET ordering_key = NULL, former_keys = NULL
     WHERE ordering_key = ANY(%s::text[]) AND finished_at IS NOT NULL
@@ -50,8 +49,9 @@ _ADD_FORMER = """
     WHERE digest = %s
 """
 _FORGET_FORMER = """
-    UPDATE projection_engine.tombstones SET former_keys = array_remove(former_keys, %(key)s)
-    WHERE ordering_key IS NOT NULL AND %(key)s = ANY(former_keys)
+    UPDATE projection_engine.tombstones
+    SET former_keys = ARRAY(SELECT unnest(former_keys) EXCEPT SELECT unnest(%(keys)s::text[]))
+    WHERE ordering_key IS NOT NULL AND former_keys && %(keys)s::text[]
 """
 _FORMER = f"SELECT ordering_key, former_keys {_NAMED} AND ordering_key = ANY(%s::text[]) AND former_keys <> '{{}}'"
 _COUNT = "UPDATE projection_engine.head SET erasures = erasures + 1"
@@ -61,6 +61,10 @@ _ERASED = f"""
     SELECT {_HEX} FROM projection_engine.tombstones WHERE digest = ANY(%(digests)s::uuid[])
         AND CASE WHEN %(since)s IS NULL THEN readmitted_at IS NULL ELSE coalesce(finished_at >= %(since)s, true) END
 """
+_FINISHED = f"""
+    SELECT {_HEX} FROM projection_engine.tombstones
+    WHERE digest = ANY(%s::uuid[]) AND finished_at IS NOT NULL AND readmitted_at IS NULL
+"""
 _READMISSIONS = f"SELECT {_HEX}, readmitted_at FROM projection_engine.tombstones WHERE digest = ANY(%s::uuid[])"
 _ALL = f"SELECT {_HEX}, readmitted_at FROM projection_engine.tombstones ORDER BY readmitted_at NULLS FIRST, digest"
 _READMIT = """
@@ -69,16 +73,16 @@ _READMIT = """
 """
 
 
-def add(tx: Transaction, locked: Head, ordering_key: str) -> list[str]:
-    """For all the keys of this person, which it returns. The caller saves `locked`.
+def add(tx: Transaction, locked: Head, ordering_keys: Collection[str]) -> list[str]:
+    """For all the keys of these people, which it returns. The caller saves `locked`.
 
     Each tombstone holds its key itself for now, so that an interrupted erasure can be resumed.
     """
-    for key in (keys := aliases.of_person(tx, ordering_key)):
-        tx.run(_ADD, [digest_of(key).hex(), key, digest_of(keys[0]).hex()])
-    aliases.forget(tx, keys[0])
-    locked.has_tombstones = True
-    return keys
+    if owners := aliases.of_people(tx, ordering_keys):
+        tx.run(_ADD, arrays.columns((digest_of(key).hex(), key, digest_of(owners[key]).hex()) for key in owners))
+        aliases.forget(tx, set(owners.values()))
+        locked.has_tombstones = True
+    return list(owners)
 
 
 def any_by_a_release(tx: Statements) -> bool:
@@ -86,10 +90,10 @@ def any_by_a_release(tx: Statements) -> bool:
     return bool(tx.value(_BY_A_RELEASE))
 
 
-def finish(tx: Statements, ordering_key: str) -> None:
-    """The engine has deleted all that it had of the key. A mirror or another copy may not have yet."""
-    tx.run(_FINISH, [ordering_key, digest_of(ordering_key).hex()])
-    tx.run(_FORGET_FORMER, {"key": ordering_key})
+def finish(tx: Statements, ordering_keys: Collection[str]) -> None:
+    """The engine has deleted all that it had of the keys. A mirror or another copy may not have yet."""
+    tx.run(_FINISH, arrays.columns(by_digest(ordering_keys).items()))
+    tx.run(_FORGET_FORMER, {"keys": arrays.array(ordering_keys)})
 
 
 def reopen(tx: Statements, ordering_key: str) -> None:
@@ -97,8 +101,9 @@ def reopen(tx: Statements, ordering_key: str) -> None:
     tx.run(_REOPEN, [ordering_key, digest_of(ordering_key).hex()])
 
 
-def is_finished(tx: Statements, ordering_key: str) -> bool:
-    return bool(tx.value(_IS_FINISHED, [digest_of(ordering_key).hex()]))
+def finished(tx: Statements, ordering_keys: Iterable[str]) -> set[str]:
+    keys = by_digest(ordering_keys)
+    return {keys[digest] for digest in tx.values(_FINISHED, [arrays.array(keys)])}
 
 
 def pending(tx: Statements) -> dict[str, float]:

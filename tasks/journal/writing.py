@@ -20,7 +20,7 @@ _DELETE_AT = """
     DELETE FROM projection_engine.journal WHERE position = ANY(%(positions)s::bigint[]);
     UPDATE projection_engine.corrections SET target = NULL WHERE target = ANY(%(positions)s::bigint[])
 """
-_SOME_OF_KEY = "SELECT position FROM projection_engine.journal WHERE ordering_key = %s LIMIT 10000"
+_SOME_OF_KEYS = "SELECT position FROM projection_engine.journal WHERE ordering_key = ANY(%s::text[]) LIMIT 10000"
 _SEGMENTS_AT_ONCE = 40
 _HEADER, _TRAILER, _NULL = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff", b"\xff\xff\xff\xff"
 _POSTGRES_EPOCH, _MICROSECOND = datetime(2000, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
@@ -70,14 +70,15 @@ def withdraw(tx: Transaction, *positions: int) -> None:
     tx.run(_DELETE_AT, {"positions": arrays.array(positions)})
 
 
-def delete_key(database: Database, ordering_key: str) -> int:
+def delete_keys(database: Database, ordering_keys: Sequence[str]) -> int:
     """In many short transactions, during which nothing is archived. Returns the number of events."""
     total = 0
     while True:
         with database.transaction() as tx:
             tx.advisory_lock(packing.LOCK, wait=True)
-            archived = archive.ids_after(tx, {ordering_key: 0})[:_SEGMENTS_AT_ONCE]
-            if not (positions := [*tx.values(_SOME_OF_KEY, [ordering_key]), *packing.delete_segments(tx, archived)]):
+            archived = archive.ids_after(tx, dict.fromkeys(ordering_keys, 0))[:_SEGMENTS_AT_ONCE]
+            recent = tx.values(_SOME_OF_KEYS, [arrays.array(ordering_keys)])
+            if not (positions := [*recent, *packing.delete_segments(tx, archived)]):
                 return total
             withdraw(tx, *positions)
         total += len(positions)

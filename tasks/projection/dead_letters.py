@@ -88,16 +88,18 @@ _DOUBTFUL_CONFLICTS = f"""
 """
 _CONFLICTS = "SELECT count(*) FROM projection_engine.dead_letters WHERE state = 'dead' AND projector IS NULL"
 _DELETE = "DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])"
+_ERASE = "DELETE FROM projection_engine.dead_letters WHERE ordering_key = ANY(%s::text[])"
 _ERASE_ELSEWHERE = """
     WITH letters AS (
         UPDATE projection_engine.dead_letters SET state = 'retrying', event_id = '', data = '', attributes = NULL,
             error = 'the event was erased', traceback = ''
-        WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> %(key)s RETURNING id
+        WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> ALL(%(keys)s::text[]) RETURNING id
     ) UPDATE projection_engine.parked SET retry_at = now() WHERE dead_letter_id IN (TABLE letters);
     DELETE FROM projection_engine.dead_letters
-    WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> %(key)s
+    WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> ALL(%(keys)s::text[])
       AND id NOT IN (SELECT dead_letter_id FROM projection_engine.parked);
-    DELETE FROM projection_engine.discards WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> %(key)s
+    DELETE FROM projection_engine.discards
+    WHERE position = ANY(%(at)s::bigint[]) AND ordering_key <> ALL(%(keys)s::text[])
 """
 _PRUNE = """
     DELETE FROM projection_engine.dead_letters
@@ -208,9 +210,9 @@ def count_conflicts(tx: Statements) -> int:
     return int(tx.value(_CONFLICTS))
 
 
-def doubtful_conflicts(tx: Statements, text: str) -> Iterator[list[Message]]:
-    """Those that may be a user's: they hold this text, or their key is of another kind."""
-    return messages(tx, _DOUBTFUL_CONFLICTS, {"text": text})
+def doubtful_conflicts(tx: Statements, texts: list[str]) -> Iterator[list[Message]]:
+    """Those that may be a user's: they hold one of these texts, or their key is of another kind."""
+    return messages(tx, _DOUBTFUL_CONFLICTS, {"texts": texts})
 
 
 def any_of(tx: Statements, key: str) -> bool:
@@ -231,13 +233,13 @@ def delete(tx: Statements, ids: Collection[int]) -> int:
     return int(tx.run(_DELETE, [arrays.array(ids)]).rowcount)
 
 
-def erase(tx: Statements, key: str) -> int:
-    return int(tx.run("DELETE FROM projection_engine.dead_letters WHERE ordering_key = %s", [key]).rowcount)
+def erase(tx: Statements, keys: Collection[str]) -> int:
+    return int(tx.run(_ERASE, [arrays.array(keys)]).rowcount)
 
 
-def erase_elsewhere(tx: Statements, key: str, positions: Collection[int]) -> None:
-    """Those of the key's events that are under another key. A retry removes one on which that key is still parked."""
-    tx.run(_ERASE_ELSEWHERE, {"key": key, "at": arrays.array(positions)})
+def erase_elsewhere(tx: Statements, keys: Collection[str], positions: Collection[int]) -> None:
+    """Those of the keys' events that are under another key. A retry removes one on which that key is still parked."""
+    tx.run(_ERASE_ELSEWHERE, {"keys": arrays.array(keys), "at": arrays.array(positions)})
 
 
 def prune(tx: Statements, days: float) -> None:

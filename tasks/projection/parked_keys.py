@@ -31,9 +31,9 @@ _HOLDING_BACK = """
     WHERE least(parked.position + 1, letter.position) <= %s GROUP BY parked.projector
 """
 _ERASE = """
-    DELETE FROM projection_engine.parked WHERE projector = %(projector)s AND ordering_key = %(key)s;
-    DELETE FROM projection_engine.discards WHERE projector = %(projector)s AND ordering_key = %(key)s;
-    DELETE FROM projection_engine.time_marks WHERE projector = %(projector)s AND ordering_key = %(key)s
+    DELETE FROM projection_engine.parked WHERE projector = %(projector)s AND ordering_key = ANY(%(keys)s::text[]);
+    DELETE FROM projection_engine.discards WHERE projector = %(projector)s AND ordering_key = ANY(%(keys)s::text[]);
+    DELETE FROM projection_engine.time_marks WHERE projector = %(projector)s AND ordering_key = ANY(%(keys)s::text[])
 """
 
 
@@ -63,6 +63,6 @@ def holding_back(tx: Statements, position: int) -> list[tuple[Any, ...]]:
     return tx.rows(_HOLDING_BACK, [position])
 
 
-def erase(tx: Statements, projector: str, key: str) -> None:
-    """With its discards and its watermark. The caller holds every lane."""
-    tx.run(_ERASE, {"projector": projector, "key": key})
+def erase(tx: Statements, projector: str, keys: Collection[str]) -> None:
+    """With their discards and their watermarks. The caller holds every lane."""
+    tx.run(_ERASE, {"projector": projector, "keys": arrays.array(keys)})

@@ -195,6 +195,6 @@ def move_sample(tx: Statements, projector: Projector, key: str) -> None:
     tx.run("UPDATE projection_engine.projectors SET verified_up_to = %s WHERE name = %s", [key, projector.name])
 
 
-def restart_samples_at(tx: Statements, key: str) -> None:
-    """Those that have stopped at this key, and so hold its id."""
-    tx.run("UPDATE projection_engine.projectors SET verified_up_to = '' WHERE verified_up_to = %s", [key])
+def restart_samples_at(tx: Statements, keys: Collection[str]) -> None:
+    """Those that have stopped at one of these keys, and so hold its id."""
+    tx.run("UPDATE projection_engine.projectors SET verified_up_to = '' WHERE verified_up_to = ANY(%s)", [list(keys)])

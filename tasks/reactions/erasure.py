@@ -12,18 +12,18 @@ from tasks.runtime.service import Service
 # What a mirror has yet to send stays, since that is how it learns of the deletions.
 _ERASE = """
     SELECT FROM projection_engine.reactions ORDER BY name FOR UPDATE;
-    DELETE FROM projection_engine.row_states WHERE ordering_key = %(key)s
+    DELETE FROM projection_engine.row_states WHERE ordering_key = ANY(%(keys)s::text[])
         AND reaction = ANY(ARRAY(SELECT name FROM projection_engine.reactions WHERE kind = 'notify'));
-    DELETE FROM projection_engine.planned WHERE ordering_key = %(key)s
+    DELETE FROM projection_engine.planned WHERE ordering_key = ANY(%(keys)s::text[])
         AND reaction IN (SELECT name FROM projection_engine.reactions WHERE kind = 'notify');
     UPDATE projection_engine.planned SET due_at = coalesce(due_at, now()), dead_letter_id = NULL, error = NULL
-    WHERE ordering_key = %(key)s;
-    DELETE FROM projection_engine.attempted WHERE ordering_key = %(key)s;
-    DELETE FROM projection_engine.settled WHERE ordering_key = %(key)s
+    WHERE ordering_key = ANY(%(keys)s::text[]);
+    DELETE FROM projection_engine.attempted WHERE ordering_key = ANY(%(keys)s::text[]);
+    DELETE FROM projection_engine.settled WHERE ordering_key = ANY(%(keys)s::text[])
 """
 # It compares each column of the key, as `prefix_of` would make an ordering key of it.
 _RESTART_BACKFILLS = """
-    UPDATE projection_engine.reactions SET backfill_after = '' WHERE %s IN (
+    UPDATE projection_engine.reactions SET backfill_after = '' WHERE %s::text[] && ARRAY(
         SELECT regexp_replace(key, '_id$', '') || ':' || value FROM json_each_text(nullif(backfill_after, '')::json)
     )
 """
@@ -38,11 +38,11 @@ _UNSENT = """
 """
 
 
-def erase(service: Service, tx: Transaction, ordering_key: str) -> None:
-    """A backfill that has stopped at one of the key's rows holds its id, so it starts again."""
-    tx.run(_ERASE, {"key": ordering_key})
+def erase(service: Service, tx: Transaction, ordering_keys: Collection[str]) -> None:
+    """A backfill that has stopped at one of the keys' rows holds its id, so it starts again."""
+    tx.run(_ERASE, {"keys": (keys := arrays.array(ordering_keys))})
     service.wake_after(tx, *map(wake_up, service.registry.reactions))
-    tx.run(_RESTART_BACKFILLS, [ordering_key])
+    tx.run(_RESTART_BACKFILLS, [keys])
 
 
 def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import astuple
 
-from models.events.keys import prefix_of
 from models.projection.changes import Change
 from models.projection.row import Row, Table
 from tasks.db import rows
@@ -30,10 +29,10 @@ def record_changes(service: Service, tx: Transaction, changes: Sequence[Change])
             _record(service, tx, reaction, before.values(), after.values())
 
 
-def record_erasure(service: Service, tx: Transaction, table: str, column: str, owner: str) -> None:
+def record_erasure(service: Service, tx: Transaction, table: str, ordering_keys: Sequence[str]) -> None:
     tables = [one for one in service.registry.tables if one.name == table]
     if off := _not_firing(service, tx, tables):
-        stored = rows.load_owned(tx, tables, [prefix_of(column) + owner])
+        stored = rows.load_owned(tx, tables, ordering_keys)
         deleting = {one: Course(own, [dict.fromkeys(own)]) for one, own in stored.items()}
         for reaction, (before, (after,)) in _courses(service, tx, off, deleting).items():
             _record(service, tx, reaction, before.values(), after.values())

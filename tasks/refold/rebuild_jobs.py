@@ -204,8 +204,9 @@ def at_edges(tx: Statements, keys: Collection[str]) -> dict[str, list[str]]:
     return dict(tx.rows(_AT_EDGES, [arrays.array(keys)]))
 
 
-def erase(tx: Statements, key: str) -> None:
-    tx.run(f"DELETE FROM projection_engine.rebuilds WHERE ordering_key = %s; {_DROP_CHUNKS}", [key])
+def erase(tx: Statements, keys: Collection[str]) -> None:
+    of_keys = "DELETE FROM projection_engine.rebuilds WHERE ordering_key = ANY(%s::text[])"
+    tx.run(f"{of_keys}; {_DROP_CHUNKS}", [arrays.array(keys)])
 
 
 def prune(tx: Statements, days: float) -> None:

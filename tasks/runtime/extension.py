@@ -75,8 +75,8 @@ class Extension(Manifest):
     def on_mend(self, service: Service, tx: Transaction, table: Table) -> None:
         """A rollup was filled or mended, of which only the triggers on its table know the changes."""
 
-    def before_rows_erased(self, service: Service, tx: Transaction, table: str, column: str, owner: str) -> None:
-        """An erasure is about to delete the rows that have this value in this column, with no `on_change`."""
+    def before_rows_erased(self, service: Service, tx: Transaction, table: str, ordering_keys: Sequence[str]) -> None:
+        """An erasure is about to delete these keys' rows from this table, with no `on_change`."""
 
     def news_after(self, tx: Statements, tables: Sequence[Table]) -> Mapping[Table, list[int]]:
         """For those of the tables whose history it tells from news: the positions up to which all is history to it."""
@@ -85,11 +85,11 @@ class Extension(Manifest):
     def on_steps(self, tx: Transaction, of_rows: Sequence[Steps]) -> None:
         """Rows of those tables are about to be written with history and news at once."""
 
-    def before_erasure(self, service: Service, ordering_key: str) -> None:
-        """The key has its tombstone, and its events are about to be deleted. After a crash this is called again."""
+    def before_erasure(self, service: Service, ordering_keys: Sequence[str]) -> None:
+        """The keys have tombstones, and their events are about to be deleted. After a crash this is called again."""
 
-    def on_erasure(self, service: Service, tx: Transaction, ordering_key: str) -> None:
-        """The key's events and rows are gone. After a crash this is called again."""
+    def on_erasure(self, service: Service, tx: Transaction, ordering_keys: Sequence[str]) -> None:
+        """The keys' events and rows are gone. After a crash this is called again."""
 
     def after_erasure(self, service: Service) -> None:
         """An operator waits for an erasure. Do now what would otherwise be left to the workers."""
