@@ -19,7 +19,7 @@ from models.events.envelope import (
     known_names,
     named_numbers,
 )
-from models.events.personal import Personal
+from models.events.personal import NotPersonal, Personal
 from models.events.readers import reader
 from models.projection.derived import derived
 from models.projection.exports import Export, Field
@@ -86,6 +86,7 @@ __all__ = [
     "Message",
     "Mirror",
     "Money",
+    "NotPersonal",
     "Notify",
     "Personal",
     "Projector",

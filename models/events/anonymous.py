@@ -1,89 +1,169 @@
-"""Anonymising events for a test environment: ids are replaced consistently, and free text is dropped."""
+"""Anonymising events for a test environment: ids and text get pseudonyms, and personal fields are left out."""
 
-import hmac
+import re
+from collections import Counter
 from collections.abc import Mapping
-from decimal import Decimal
+from contextlib import suppress
+from functools import partial
 from typing import Any
+from uuid import UUID
 
-from msgspec import inspect
+from msgspec import NODEFAULT, inspect
 
+from models.errors import Invalid
+from models.events import old_versions
 from models.events.codec import upcaster_of
 from models.events.corrections import AMENDED
+from models.events.documents import encoded
 from models.events.envelope import RESERVED
 from models.events.keys import key_fields
-from models.events.names import Fields, Types, folded
-from models.events.nested import Record
+from models.events.masking import parts_in
+from models.events.message import Message
+from models.events.names import Fields, folded
+from models.events.nested import Record, parts_of, takes
+from models.events.parsed import ALREADY_READ, VERBATIM
+from models.events.parsing import Parser
+from models.events.personal import is_marked_safe, personal_names
+from models.events.pseudonyms import Pseudonyms, admits
 from models.events.spelling import extra_of, member_for
 from models.events.values import bare
+from models.plurals import counted
 
-_REDACTED = "redacted"  # In the place of free text that is required.
+_REDACTED = "redacted"  # In the place of a required value that can have no pseudonym.
 _DROPPED = object()
+_MOST_REPORTED = 20
+_ANY = inspect.AnyType()
+_NUMBER_OR_TIME = re.compile(r"[+-]?P?T?[0-9.][0-9TZDHMSEtze:.+ -]*")
+_NO_TEXT = (
+    *(inspect.IntType, inspect.FloatType, inspect.DecimalType, inspect.BoolType),
+    *(inspect.DateTimeType, inspect.DateType, inspect.TimeType, inspect.TimeDeltaType),
+)
 
 
 class Anonymiser:
-    """Whoever lacks the secret cannot tell which id a pseudonym stands for."""
+    def __init__(self, parser: Parser, secret: bytes) -> None:
+        self._parser, classes = parser, parser.codec.classes.values()
+        self._ids = {"user_id", "item_id", *(field.encode_name for one in classes for field in key_fields(one))}
+        kinds = [part for one in classes for part in parts_of(inspect.type_info(one))]
+        self._pseudonyms = Pseudonyms(secret, (kind for kind in kinds if isinstance(kind, inspect.StrType)))
+        # An event that lacks the field gets its default, so one that states the default must keep it.
+        fields = [field for kind in kinds if isinstance(kind, Record) for field in kind.fields]
+        defaults = (one.default if one.default_factory is NODEFAULT else one.default_factory() for one in fields)
+        self._defaults = {"", *(text for text in parts_in(defaults) if type(text) is str)}
+        self._own = set[str]()  # The faults of the event in hand.
+        self._faults = Counter[tuple[str, str]]()  # By the event's type.
 
-    def __init__(self, types: Types, secret: bytes) -> None:
-        self._types, self._secret = types, secret
-        self._ids = {
-            "user_id",
-            "item_id",
-            *(field.encode_name for one in types.classes.values() for field in key_fields(one)),
-        }
+    def event(self, sent: dict[str, Any]) -> dict[str, Any]:
+        self._own = set()
+        made = self._event(sent)
+        if (refusal := self._refusal(made)) and not self._refusal(sent):
+            self._own = {f"rejected by `ingest`, since {refusal}"}
+        self._faults.update((sent["event_type"], fault) for fault in self._own)
+        return made
 
-    def event(self, sent: Mapping[str, Any]) -> dict[str, Any]:
-        declared = self._types.fields(event_type := sent["event_type"])
-        event_class = self._types.classes.get(event_type)
-        # Without the numbers of an old version, its upcaster would fail.
-        numbers = sent.keys() - declared.kinds.keys() if event_class and upcaster_of(event_class) else ()
-        kept = {name: sent[name] for name in numbers if isinstance(sent[name], int | Decimal)}
-        kept |= {name: sent[name] for name in ("event_type", declared.envelope["timezone"]) if name in sent}
+    def report(self) -> list[str]:
+        """What the copy will lack or get wrong."""
+        listed = self._faults.most_common(_MOST_REPORTED)
+        lines = [f"{counted(count, 'event')} of the type {name!r}: {fault}" for (name, fault), count in listed]
+        lines += [f"and {more:,} more faults"] if (more := self._faults.total() - sum(dict(listed).values())) else []
+        return lines and [*lines, "if a field's text is safe to copy, mark it NotPersonal and export again"]
+
+    def pseudonym(self, sent: Any) -> Any:
+        if sent is None:
+            return None
+        text = encoded(sent).decode() if not isinstance(sent, str) else sent
+        return text if text in self._defaults else self._pseudonyms.of(text)
+
+    def _refusal(self, fields: dict[str, Any]) -> str | None:
+        try:
+            self._parser.parse(Message(encoded(fields), {ALREADY_READ: VERBATIM}, imported=True))
+        except Invalid as invalid:
+            return re.sub(r"\b[0-9a-f]{32}\b", "...", str(invalid))  # So that like reasons are counted together.
+        return None
+
+    def _event(self, sent: dict[str, Any]) -> dict[str, Any]:
+        event_class = self._parser.codec.classes.get(sent["event_type"])
+        if event_class and upcaster_of(event_class):
+            with suppress(Invalid):
+                made, is_right = old_versions.anonymised(self._parser.codec, sent, self._declared_part, self.pseudonym)
+                self._own |= (
+                    set() if is_right else {"`upcast` cannot read the anonymised fields as it reads the real ones"}
+                )
+                return made
+        return self._declared_part(sent)
+
+    def _declared_part(self, sent: Mapping[str, Any]) -> dict[str, Any]:
+        declared = self._parser.types.fields(event_type := sent["event_type"])
+        event_class = self._parser.codec.classes.get(event_type)
+        kept = {name: sent[name] for name in ("event_type", declared.envelope["timezone"]) if name in sent}
         if event_type.startswith(RESERVED):
             kept |= {name: self.pseudonym(sent[name]) for name in self._ids & sent.keys()}
             kind, _, key_id = (sent.get("ordering_key") or "").partition(":")
             kept |= {"ordering_key": f"{kind}:{self.pseudonym(key_id)}"} if kind else {}
-            kept |= {"event": self.event(sent["event"])} if event_type == AMENDED else {}
-        return self._record(declared, sent) | kept
+            kept |= {"event": self._event(sent["event"])} if event_type == AMENDED else {}
+        others = sent.keys() - kept.keys() - (personal_names(event_class).keys() if event_class else set())
+        return self._record(declared, {name: sent[name] for name in others}, False) | kept
 
-    def pseudonym(self, sent: Any) -> str | None:
-        return None if sent is None else hmac.digest(self._secret, ascii(str(sent)).encode(), "sha256")[:16].hex()
+    def _record(self, declared: Fields, sent: Mapping[str, Any], safe: bool) -> dict[str, Any]:
+        made = {}
+        for name in (name for name in declared.kinds if name in sent):
+            kind = bare(member_for(declared.kinds[name], sent[name]))
+            if name not in self._ids or isinstance(kind, inspect.UUIDType) or sent[name] is None:
+                value = self._value(declared.kinds[name], sent[name], safe and name not in self._ids)
+            elif isinstance(kind, inspect.IntType):
+                value = self._pseudonyms.of_number(sent[name], kind)
+            else:
+                value = self.pseudonym(sent[name])
+            is_misfit = isinstance(kind, inspect.StrType) and isinstance(value, str) and not admits(kind, value)
+            if is_misfit and name not in declared.required:
+                self._own.add(f"{name} is left out, because no pseudonym fits its constraints")
+            elif value is not _DROPPED or name in declared.required:
+                made[name] = _REDACTED if value is _DROPPED else value
+        return made
 
-    def _record(self, declared: Fields, sent: Mapping[str, Any]) -> dict[str, Any]:
-        values = {
-            name: self.pseudonym(sent[name]) if name in self._ids else self._value(kind, sent[name])
-            for name, kind in declared.kinds.items()
-            if name in sent
-        }
-        kept = {name: value for name, value in values.items() if value is not _DROPPED or name in declared.required}
-        return {name: _REDACTED if value is _DROPPED else value for name, value in kept.items()}
-
-    def _value(self, declared: inspect.Type, value: Any) -> Any:
+    def _value(self, declared: inspect.Type, value: Any, safe: bool) -> Any:
         kind = member_for(declared, value)
+        safe = (safe or is_marked_safe(kind)) and "id" not in extra_of(kind)
+        part = partial(self._value, safe=safe)
         match (inner := bare(kind)), value:
             case _, None:
                 return None
-            case inspect.StrType(), _ if "id" in extra_of(kind):
-                return self.pseudonym(value)
             case inspect.UUIDType(), _:
+                with suppress(ValueError):
+                    value = str(UUID(str(value)))
                 return self.pseudonym(value)
-            case inspect.StrType(), _:
-                return value if folded(str(value)) in map(folded, extra_of(kind).get("names", ())) else _DROPPED
-            case inspect.CollectionType(item_type=item), list():
-                return [one for one in (self._value(item, one) for one in value) if one is not _DROPPED]
-            case inspect.TupleType(item_types=items), list():
-                return [_REDACTED if one is _DROPPED else one for one in map(self._value, items, value)]
-            case inspect.DictType(key_type=keys, value_type=item), dict():
-                is_text = isinstance(bare(keys), inspect.StrType | inspect.AnyType)
-                pairs = (
-                    (self.pseudonym(key) if is_text else key, self._value(item, one)) for key, one in value.items()
-                )
-                return {key: one for key, one in pairs if one is not _DROPPED}
+            case inspect.EnumType() | inspect.LiteralType(), _:
+                return value if takes(inner, value) else _DROPPED
+            case _, str() if folded(value) in map(folded, extra_of(kind).get("names", ())):
+                return value
+            case (inspect.StrType(), _) | (inspect.AnyType() | inspect.RawType(), str()):
+                return value if safe else self.pseudonym(value)
             case _, dict() if isinstance(inner, Record):
-                return self._record(Fields(inner.fields), value)
-        return value if isinstance(inner, _NO_TEXT) else _DROPPED
+                tag = {inner.tag_field: inner.tag} if isinstance(inner, inspect.StructType) and inner.tag_field else {}
+                return tag | self._record(Fields(inner.fields), value, safe)
+            case _, list() if isinstance(inner, Record | inspect.TupleType):
+                return [_REDACTED if one is _DROPPED else one for one in map(part, _by_position(inner), value)]
+            case inspect.CollectionType() | inspect.AnyType() | inspect.RawType(), list():
+                items = (part(getattr(inner, "item_type", _ANY), one) for one in value)
+                return [one for one in items if one is not _DROPPED]
+            case inspect.DictType() | inspect.AnyType() | inspect.RawType(), dict():
+                keys, item = (inner.key_type, inner.value_type) if isinstance(inner, inspect.DictType) else (_ANY, _ANY)
+                pairs = ((self._key(keys, key, safe), part(item, one)) for key, one in value.items())
+                return {key: one for key, one in pairs if _DROPPED not in (key, one)}
+            case _, str() if isinstance(inner, _NO_TEXT):  # An old event may have any text there.
+                return value if _NUMBER_OR_TIME.fullmatch(value) else _DROPPED
+            case _, dict() | list():
+                return _DROPPED
+        return value if safe or isinstance(inner, _NO_TEXT) or isinstance(value, bool) else _DROPPED
+
+    def _key(self, kind: inspect.Type, key: str, safe: bool) -> Any:
+        """JSON writes a number as text there."""
+        is_choice = isinstance(bare(kind), inspect.EnumType | inspect.LiteralType)
+        return key if is_choice and _NUMBER_OR_TIME.fullmatch(key) else self._value(kind, key, safe)
 
 
-_NO_TEXT = (
-    *(inspect.IntType, inspect.FloatType, inspect.DecimalType, inspect.BoolType, inspect.EnumType, inspect.LiteralType),
-    *(inspect.DateTimeType, inspect.DateType, inspect.TimeType, inspect.TimeDeltaType),
-)
+def _by_position(kind: Record | inspect.TupleType) -> list[inspect.Type]:
+    if isinstance(kind, inspect.TupleType):
+        return list(kind.item_types)
+    tag = [inspect.LiteralType((kind.tag,))] if isinstance(kind, inspect.StructType) and kind.tag is not None else []
+    return [*tag, *(field.type for field in kind.fields)]

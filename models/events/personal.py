@@ -8,12 +8,16 @@ from types import UnionType
 from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
 
 import msgspec
+from msgspec import inspect
 
 from models.errors import BadDeclaration
 from models.events.envelope import Event
 from models.events.keys import key_fields
+from models.events.values import bare
 
 MOST_DAYS = 36_500
+
+NotPersonal = msgspec.Meta(extra={"not_personal": True})  # For `Annotated`: an anonymised export keeps this text.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,11 +41,15 @@ def personal_fields(declared: type[msgspec.Struct]) -> dict[str, Personal]:
         where = f"{declared.__name__}.{field.name}"
         if _as_mark(field.default):
             raise BadDeclaration(f"{where}: write `{field.name}: Annotated[str | None, Personal] = None`")
+        if NotPersonal in (field.type, field.default):
+            raise BadDeclaration(f"{where}: write `{field.name}: Annotated[str, NotPersonal]`")
         marks = set(_marks(field.type, set()))
         if any(is_nested for is_nested, _ in marks):
             raise BadDeclaration(f"{where} has Personal within its type; mark the whole field instead")
         if not marks:
             continue
+        if is_marked_safe(kind := inspect.type_info(field.type)) or any(map(is_marked_safe, _members(kind))):
+            raise BadDeclaration(f"{where} is marked both Personal and NotPersonal; keep one")
         if len(marks) > 1:
             raise BadDeclaration(f"{where} is marked Personal twice; keep one")
         if field.name in keys or (is_event and field.name in Event.__struct_fields__):
@@ -60,6 +68,14 @@ def personal_names(event_class: type[Event]) -> dict[str, Personal]:
     """The same, by the names that the fields have in the plain form."""
     sent_as = dict(zip(event_class.__struct_fields__, event_class.__struct_encode_fields__, strict=True))
     return {sent_as[name]: mark for name, mark in personal_fields(event_class).items()}
+
+
+def is_marked_safe(kind: inspect.Type) -> bool:
+    return isinstance(kind, inspect.Metadata) and "not_personal" in (kind.extra or ())
+
+
+def _members(kind: inspect.Type) -> tuple[inspect.Type, ...]:
+    return union.types if isinstance(union := bare(kind), inspect.UnionType) else ()
 
 
 def _as_mark(thing: Any) -> Personal | None:

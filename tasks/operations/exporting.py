@@ -1,7 +1,6 @@
 """Exporting the journal as JSON Lines that `ingest` takes, and everything that is held on one person."""
 
 import re
-import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -44,15 +43,14 @@ _WITHHELD = "(withheld, because it also names someone else)"
 _READER_SECONDS = 3600  # How long whoever reads the export may pause.
 
 
-def lines(service: Service, chosen: Filter, on_damaged: OnDamaged, *, anonymise: bool) -> Iterator[bytes]:
+def lines(service: Service, chosen: Filter, on_damaged: OnDamaged, anonymiser: Anonymiser | None) -> Iterator[bytes]:
     """From one snapshot. A full export starts with the digests of the erased keys, unless it is anonymised.
 
     Merges into erased users come last. Ahead of the void or merge that overrules it, one would erase its user.
     """
     parser, last = service.registry.parser, list[bytes]()
-    anonymiser = Anonymiser(parser.types, secrets.token_bytes(32)) if anonymise else None
     with service.database.transaction(snapshot=True, idle=_READER_SECONDS) as tx:
-        for digest, since in tombstones.digests(tx).items() if chosen.is_everything and not anonymise else ():
+        for digest, since in tombstones.digests(tx).items() if chosen.is_everything and not anonymiser else ():
             yield encoded({"projections_erased": digest} | ({"readmitted_at": since} if since else {}))
         discarded = discards.by_position(tx)
         pages = browsing.pages(tx, _positions(service, tx, chosen, on_damaged), on_damaged=on_damaged)

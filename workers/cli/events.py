@@ -1,5 +1,6 @@
 """`projections events`."""
 
+import secrets
 import sys
 from collections import Counter
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from typing import Any
 
 import click
 
+from models.events.anonymous import Anonymiser
 from models.plurals import counted
 from tasks.audit import actions
 from tasks.db.arguments import checked_id, key_of
@@ -86,10 +88,10 @@ def show(event_id: str, user_id: str | None, ordering_key: str | None, position:
 
 @events.command()
 @event_filters
-@click.option("--anonymise", is_flag=True, help="Replace ids consistently, and drop free text and undeclared fields.")
+@click.option("--anonymise", is_flag=True, help="Give ids and text pseudonyms; drop personal and undeclared fields.")
 @click.option("--json", "as_json", is_flag=True, help="The output is JSON Lines in any case.")
 def export(chosen: Filter, anonymise: bool, as_json: bool) -> None:
-    """Write events as JSON Lines that `ingest` takes, from one snapshot. Exits with 1 if any is damaged."""
+    """Write events as JSON Lines that `ingest` takes, from one snapshot. Exits with 1 if a copy would be incomplete."""
     damaged = []
 
     def leave_out(position: int, reason: str) -> None:
@@ -103,9 +105,12 @@ def export(chosen: Filter, anonymise: bool, as_json: bool) -> None:
         if chosen.ordering_key:
             raise
         click.echo(printable(f"warning: {problem}"), err=True)  # This is how a read-only or full database is rescued.
-    lines = exporting.lines(service, chosen, leave_out, anonymise=anonymise)
-    sys.stdout.buffer.writelines(line + b"\n" for line in lines)
-    raise click.exceptions.Exit(bool(damaged))
+    anonymiser = Anonymiser(service.registry.parser, secrets.token_bytes(32)) if anonymise else None
+    sys.stdout.buffer.writelines(line + b"\n" for line in exporting.lines(service, chosen, leave_out, anonymiser))
+    faults = anonymiser.report() if anonymiser else []
+    for fault in faults:
+        click.echo(printable(fault), err=True)
+    raise click.exceptions.Exit(bool(damaged or faults))
 
 
 @events.command()

@@ -7,6 +7,7 @@ import pytest
 from models import RetryPolicy
 from tasks.refold import replay
 from tests.events import amended, created, event, merged, recalled, simulated, started, voided
+from tests.site import ROOT
 from tests.workers.http.serving import answer, serving
 from workers.fleet import remote_commands
 
@@ -172,6 +173,31 @@ def test_an_anonymised_export_keeps_the_numbers_and_no_id_or_text(site, new_site
     assert copy.sql(
         "SELECT total_reviews, successful_reviews FROM item_progress_view JOIN item_mapping USING (item_id)"
     ) == [(2, 1)]
+
+
+def test_the_rollups_of_an_anonymised_copy_have_the_same_groups_and_figures(site, new_site):
+    categories = {"cat": "SECRET pets", "dog": "SECRET pets", "rice": "SECRET food", "odd": None}
+    sent = [created(item, category=category) for item, category in categories.items()]
+    sent += [recalled("ann", item) for item in ["cat"] * 60 + ["dog"] * 41 + ["rice", "odd"]]
+    sent += [recalled("bo", "rice"), recalled("bo", "dog"), amended(sent[1], category="SECRET food")]
+    site.load(module := ROOT / "examples/categories.py")
+    site.append(sent)
+    (file := site.folder / "all.jsonl").write_bytes(site.cli("events", "export", "--anonymise").stdout_bytes)
+    (copy := new_site()).load(module)
+    copy.cli("ingest", file)
+    by_category = "SELECT count(*), sum(items), sum(recalls), category = '' FROM category_recalls GROUP BY category"
+    for one in (site, copy):
+        one.project()
+        one.derive()
+        assert sorted(one.sql(by_category)) == [(1, 1, 1, True), (1, 1, 60, False), (2, 4, 44, False)]
+    assert b"SECRET" not in file.read_bytes()
+
+
+def test_an_anonymised_export_says_what_the_copy_will_reject(site):
+    site.load("tests.models.events.test_anonymous")
+    site.append([event("Placed", user_id="ann", link="https://a")])
+    done = site.cli("events", "export", "--anonymise", status=1)
+    assert "1 event of the type 'Placed': rejected by `ingest`, since link is no address" in done.stderr
 
 
 def test_a_person_s_export_has_all_their_ids_and_nobody_else(studied):

@@ -1,0 +1,90 @@
+"""Anonymising an event whose class has an upcaster, which alone knows what the fields of an old version mean."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from types import CodeType
+from typing import Any
+
+import msgspec
+
+from models.errors import Invalid
+from models.events.codec import Codec, envelope_names, upcaster_of
+from models.events.documents import as_object, encoded, exact_value_of
+from models.events.masking import parts_in
+from models.events.personal import personal_fields
+
+Document = dict[str, Any]
+
+_STAND_INS = (None, 0, 1, "")
+
+
+def anonymised(
+    codec: Codec, sent: Document, declared_part: Callable[[Document], Document], pseudonym: Callable[[str], str]
+) -> tuple[Document, bool]:
+    """The event, and whether the upcaster reads it as it should. Raises `Invalid` if it cannot read the original.
+
+    That is today's form, unless the upcaster misreads it, as when it needs a version's number. Then it is the old
+    form, with only the fields that the upcaster needs for those that are not personal.
+    """
+    event_class = codec.classes[event_type := sent["event_type"]]
+    original, personal = codec.decode(event_type, encoded(sent).decode()), personal_fields(event_class)
+    today = declared_part(as_object(exact_value_of(encoded(original).decode())) | {"event_type": event_type})
+    try:
+        wanted = msgspec.json.decode(
+            encoded({name: today[name] for name in today.keys() - {"event_type"}}), type=event_class
+        )
+    except Exception:  # The class's own code may refuse a pseudonym.
+        return today, False
+
+    def is_right(fields: Document) -> bool:
+        with suppress(Invalid):
+            read = codec.decode(event_type, encoded(fields).decode())
+            names = (name for name in event_class.__struct_fields__ if name not in personal)
+            return all(getattr(read, name) == getattr(wanted, name) for name in names)
+        return False
+
+    if is_right(today):
+        return today, True
+    code = getattr(upcaster_of(event_class), "__code__", None)
+    own_words = {*event_class.__struct_encode_fields__, *_constants(code)}
+    values = _replaced(list(sent.values()), lambda text: text if text in own_words else pseudonym(text))
+    old = dict(zip(sent, values, strict=True)) | declared_part(sent)
+    if is_right(old):
+        _reduce(old, lambda: is_right(old), {"event_type", *envelope_names(event_class).values()})
+        read = codec.decode(event_type, encoded(old).decode())
+        filled = (name for name in personal if getattr(read, name) != getattr(wanted, name))
+        if not any(_shares_a_value(getattr(read, name), getattr(original, name)) for name in filled):
+            return old, True
+    return today, False
+
+
+def _shares_a_value(now: Any, was: Any) -> bool:
+    before = [part for part in parts_in([was], keys=False) if part not in _STAND_INS]
+    return any(part in before for part in parts_in([now], keys=False))
+
+
+def _constants(code: CodeType | None) -> Iterator[Any]:
+    """Such as a version's name. They are code, not data."""
+    for constant in parts_in(code.co_consts if code else ()):
+        yield from _constants(constant) if isinstance(constant, CodeType) else [constant]
+
+
+def _replaced(value: Any, replace: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {replace(name): _replaced(one, replace) for name, one in value.items()}
+    if isinstance(value, list):
+        return [_replaced(one, replace) for one in value]
+    return replace(value) if isinstance(value, str) else value
+
+
+def _reduce(value: Any, is_right: Callable[[], bool], fixed: Collection[str] = ()) -> None:
+    """In place, remove or blank every field that makes no difference."""
+    for name in [name for name in value if name not in fixed] if isinstance(value, dict) else ():
+        sent = value.pop(name)
+        for stand_in in (*_STAND_INS, sent):
+            if is_right():
+                break
+            value[name] = stand_in
+        _reduce(value.get(name), is_right)
+    for one in value if isinstance(value, list) else ():
+        _reduce(one, is_right)
