@@ -10,7 +10,7 @@ from typing import Any
 from chaos.calm import stored_events
 from chaos.rig import Rig
 from models.projection.exports import Export
-from tasks.bigquery.encoding import Queued, encoder_of
+from tasks.bigquery.encoding import Encoder, Queued
 from tasks.bigquery.journal_export import EVENTS
 from tasks.bigquery.status import status
 
@@ -51,7 +51,8 @@ class Warehouse:
     def _wrong_keys(self, export: Export) -> list[_Key]:
         with self._rig.service.database.transaction(snapshot=True, by_key=False) as tx:
             stored = tx.values(_ROWS.format(export.source))
-        rows = (encoded.values for text in stored if (encoded := encoder_of(export)(Queued(0, 0, "UPDATE", text))))
+        encode = Encoder(export)
+        rows = (encoded.values for text in stored if (encoded := encode(Queued(0, 0, "UPDATE", text))))
         expected = {tuple(row[name] for name in export.key): _fields(export, row) for row in rows}
         latest = self._latest[export.source].items()
         found = {key: _fields(export, row) for key, row in latest if row["change_operation"] != "DELETE"}

@@ -1,12 +1,14 @@
 """Backfill: queueing the rows that existed before the sync was turned on, without stopping their writers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from models.projection.exports import Export
 from tasks.bigquery import journal_export, source_tables, switch, synced_flags
+from tasks.bigquery.changes import payload_of
 from tasks.bigquery.journal_export import EVENTS
 from tasks.bigquery.source_tables import Source
+from tasks.db import arrays
 from tasks.db.errors import Busy, NotFound, Problem
 from tasks.journal import lookup
 from tasks.journal.segments import OnDamaged
@@ -17,9 +19,8 @@ ROWS_AT_ONCE = 1000
 # The stamp depends on the count, so it is drawn once every row is locked.
 _QUEUE_NEXT = """
     WITH locked AS MATERIALIZED (
-        SELECT {aliased}, {record_id} AS record_id, {user_id} AS user_id, to_json(source.*)::text AS payload,
-               {wanted} AS wanted
-        FROM {relation} source WHERE {after} ORDER BY {key} LIMIT %(limit)s FOR SHARE {nowait}
+        SELECT {aliased}, {record_id} AS record_id, {user_id} AS user_id, {payload}::text AS payload, {wanted} AS wanted
+        FROM {relation} source WHERE {after} AND {among} ORDER BY {key} LIMIT %(limit)s FOR SHARE {nowait}
     ), stamped AS MATERIALIZED (
         SELECT projection_engine.bq_stamp() AS stamp FROM (SELECT count(*) AS rows FROM locked) counted WHERE rows > 0
     ), queued AS (
@@ -27,7 +28,7 @@ _QUEUE_NEXT = """
         SELECT %(table)s, record_id, 'INSERT', user_id, payload, stamp, %(flag_in)s FROM locked, stamped WHERE wanted
         RETURNING id
     )
-    SELECT (SELECT count(*) FROM queued), {aliases} FROM locked ORDER BY ({aliases}) DESC LIMIT 1
+    SELECT (SELECT count(*) FROM queued), ARRAY[{texts}] FROM locked ORDER BY ({aliases}) DESC LIMIT 1
 """
 # A BigQuery table that is not a change log would show each backfilled row twice.
 _NEVER_QUEUED = f"synced_to_bq IS NOT true AND NOT EXISTS ({synced_flags.changes_of('%(table)s', '{}::text')})"
@@ -54,7 +55,7 @@ def backfill(service: Service, names: Collection[str] = ()) -> Iterator[tuple[st
         elif (source := source_tables.describe(service.database, export)) is None or not source.key:
             unfit.append(f"{export.source} {'has no primary key' if source else 'is not in this database'}")
         elif export.source in needed or export.key or source.has_flag:
-            queued = _queue_all(service, export, source)
+            queued = sum(count for count, _ in pages(service, export, source))
             service.database.run(_DONE, [export.source])
             yield export.source, queued
     if unfit := unfit + [f"some events are left out, because {cause}" for cause in sorted(set(damaged.values()))]:
@@ -71,23 +72,43 @@ def _queue_events(service: Service, on_damaged: OnDamaged) -> int:
         total, position = total + len(page), page[-1].position
 
 
-def _queue_all(service: Service, export: Export, source: Source) -> int:
-    """This waits for a lock only while it holds no other, so it cannot deadlock with a lane or an application."""
-    total, limit, last = 0, ROWS_AT_ONCE, None
-    flag_in = export.source if source.has_flag and len(source.key) == 1 else None
+def pages(
+    service: Service,
+    export: Export,
+    source: Source,
+    last: Sequence[str] | None = None,
+    among: tuple[str, Collection[str]] | None = None,
+    *,
+    patient: bool = True,
+) -> Iterator[tuple[int, list[str]]]:
+    """Queue the rows after the key `last`, or only those with one of some values in a column.
+
+    It yields each page's count and last key. It waits for a lock only while it holds no other, so it cannot deadlock
+    with a lane or an application.
+    """
+    limit, flag_in = ROWS_AT_ONCE, export.source if source.has_flag and len(source.key) == 1 else None
+    asked: dict[str, Any] = {"table": export.source, "flag_in": flag_in, "among": among and arrays.array(among[1])}
+    table = export.source_among(service.registry.tables)
+    parts = {
+        "payload": payload_of(table, "source"),
+        "among": f'source."{among[0]}" = ANY(%(among)s::text[])' if among else "true",
+    }
     while True:
-        asked: dict[str, Any] = {"table": export.source, "flag_in": flag_in, "limit": limit, "last": last}
+        statement = _statement(export, source, parts, first=last is None, wait=limit == 1)
         try:
-            found = service.database.row(_statement(export, source, first=last is None, wait=limit == 1), asked)
+            found = service.database.row(statement, asked | {"limit": limit, "last": last and tuple(last)})
         except Busy:
+            if limit == 1 and not patient:
+                raise
             limit = max(1, limit // 8)
             continue
         if found is None:
-            return total
-        total, limit, last = total + found[0], min(ROWS_AT_ONCE, limit * 2), found[1:]
+            return
+        yield found
+        limit, last = min(ROWS_AT_ONCE, limit * 2), found[1]
 
 
-def _statement(export: Export, source: Source, *, first: bool, wait: bool) -> str:
+def _statement(export: Export, source: Source, parts: dict[str, str], *, first: bool, wait: bool) -> str:
     columns = source.key_columns
     key, aliases = ", ".join(columns), [f"key_{number}" for number in range(len(columns))]
     return _QUEUE_NEXT.format(
@@ -98,6 +119,8 @@ def _statement(export: Export, source: Source, *, first: bool, wait: bool) -> st
         key=key,
         aliased=", ".join(f"{column} AS {alias}" for column, alias in zip(columns, aliases, strict=True)),
         aliases=", ".join(aliases),
+        texts=", ".join(f"{alias}::text" for alias in aliases),
+        **parts,
         after="true" if first else f"({key}) > %(last)s",
         nowait="" if wait else "NOWAIT",
     )

@@ -29,6 +29,14 @@ _QUEUE = """
 """
 
 
+def payload_of(table: Table | None, alias: str) -> str:
+    """SQL for a row as JSON. A failed row stays in the queue, where a personal column would outlast its `keep_days`."""
+    if not (table and (personal := table.personal)):
+        return f"to_json({alias}.*)"
+    kept = ", ".join(f'{alias}."{column.name}"' for column in table.columns if column.name not in personal)
+    return f"(SELECT to_json(kept.*) FROM (SELECT {kept}) kept)"
+
+
 def _queue(table: Table, before: str | None, after: str | None) -> str:
     only_key = ", ".join(f"'{name}', \"{name}\"" for name in table.key)
     return _QUEUE.format(
@@ -36,7 +44,7 @@ def _queue(table: Table, before: str | None, after: str | None) -> str:
         key=", ".join(f'"{name}"' for name in table.key),
         operation="DELETE" if after is None else "INSERT" if before is None else "UPDATE",
         user="user_id::text" if "user_id" in table.key else "NULL",
-        payload="to_json(written.*)" if after else f"json_build_object({only_key})",
+        payload=payload_of(table, "written") if after else f"json_build_object({only_key})",
         relation=after or before,
     )
 

@@ -1,7 +1,7 @@
 """Google's client, and its errors sorted by what to do about them. Import it late: the library is large."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
@@ -33,6 +33,8 @@ _IS_NAMED = f"({_AT} || event_id IN UNNEST(@events) OR {_AT} IN UNNEST(@events))
 _DELETE_EVENTS = f"""DELETE FROM `{{0}}` WHERE {_IS_NAMED} OR (
     `position` IS NULL AND event_id IN (SELECT event_id FROM `{{0}}` WHERE origin IS NULL AND {_IS_NAMED})
 )"""
+# A reread can change an event's type, so its earlier copies are also found through the one that was sent again.
+_OR_RESENT = f"OR {_AT} || event_id IN (SELECT {_AT} || event_id FROM `{{}}` WHERE change_stamp >= {{}} AND {{}})"
 
 
 class BigQuery:
@@ -76,15 +78,38 @@ class BigQuery:
         path, named = f"{self.dataset}.{table}", [f"{position} {event_id}" for position, event_id in events]
         self._run(path, _DELETE_EVENTS.format(path), "events", named)
 
+    def delete_older(self, export: Export, scopes: Sequence[tuple[int, str, Sequence[str]]]) -> None:
+        """For each scope, the changes before its stamp whose field has one of its values; with no field, all those."""
+        path, conditions, parameters = f"{self.dataset}.{export.table}", [], dict[str, Sequence[str]]()
+        for number, (stamp, field, values) in enumerate(scopes):
+            among = f"`{field}` IN UNNEST(@ids{number})" if field else "true"
+            resent = _OR_RESENT.format(path, stamp, among) if field == "event_type" else ""
+            conditions.append(f"(change_stamp < {stamp:d} AND ({among} {resent}))")
+            parameters |= {f"ids{number}": values} if field else {}
+        self._query(path, f"DELETE FROM `{path}` WHERE {' OR '.join(conditions)}", parameters)
+
+    def empty_columns(self, table: str, names: Collection[str]) -> None:
+        """Those that the table has. A row without a value is left alone, since it may be in the streaming buffer."""
+        with explained(path := f"{self.dataset}.{table}"):
+            found = self.find(self.client.get_table, path)
+        columns = [one for one in (found.schema if found else ()) if one.name.lower() in map(str.lower, names)]
+        if is_list := {f"`{one.name}`": one.mode == "REPEATED" for one in columns}:
+            emptied = ", ".join(f"{name} = {'[]' if is_list[name] else 'NULL'}" for name in is_list)
+            filled = (f"ARRAY_LENGTH({name}) > 0" if is_list[name] else f"{name} IS NOT NULL" for name in is_list)
+            self._query(path, f"UPDATE `{path}` SET {emptied} WHERE {' OR '.join(filled)}", {})
+
+    def _query(self, path: str, query: str, lists: dict[str, Sequence[str]]) -> None:
+        parameters = [bigquery.ArrayQueryParameter(name, "STRING", values) for name, values in lists.items()]
+        if len(json.dumps([one.to_api_repr() for one in parameters])) > MAX_PARAMETER_BYTES:
+            raise TooLarge("the ids do not fit in a request")
+        config = bigquery.QueryJobConfig(query_parameters=parameters)
+        with explained(path, "roles/bigquery.dataEditor and roles/bigquery.jobUser"):
+            job = self.client.query(query, config, api_method="QUERY", job_retry=None, **self.once)
+            job.result(job_retry=None, **self.once)
+
     def _run(self, path: str, query: str, name: str, values: Sequence[str]) -> None:
         def run(some: Sequence[str]) -> None:
-            parameter = bigquery.ArrayQueryParameter(name, "STRING", some)
-            if len(json.dumps(parameter.to_api_repr())) > MAX_PARAMETER_BYTES:
-                raise TooLarge("the ids do not fit in a request")
-            config = bigquery.QueryJobConfig(query_parameters=[parameter])
-            with explained(path, "roles/bigquery.dataEditor and roles/bigquery.jobUser"):
-                job = self.client.query(query, config, api_method="QUERY", job_retry=None, **self.once)
-                job.result(job_retry=None, **self.once)
+            self._query(path, query, {name: some})
 
         for _, error in bisection.failing(values, run, lambda error: isinstance(error, TooLarge)):
             raise error

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from models.errors import storable
 from models.events.keys import user_of
 from models.projection.exports import Export
-from tasks.bigquery.encoding import Queued, encoder_of
+from tasks.bigquery import withholding
+from tasks.bigquery.encoding import Encoder, Queued
 from tasks.bigquery.erasure import BUFFERED, EVENTS_AT_ONCE, NOTED, clear, record
 from tasks.bigquery.journal_export import EVENTS, queue
 from tasks.bigquery.settings import settings_of
@@ -93,10 +94,11 @@ SINK = Sink("deletes in bigquery", _delete_due, Policy(items_wait=True))
 
 def _label_queued_rows(service: Service, users: set[str]) -> None:
     """The queue does not know a row's user if the source has no `user_id` column, so ask the row's export."""
-    exports = {name: one for name, one in service.registry.exports.items() if _has_users(one)}
-    asked = {"tables": arrays.array(exports), "after": 0}
+    exports = filter(_has_users, service.registry.exports.values())
+    encoders = {one.source: Encoder(one, withholding.before_sending(service, one)) for one in exports}
+    asked = {"tables": arrays.array(encoders), "after": 0}
     while rows := service.database.rows(_UNLABELLED, asked):
-        owners = [(row[0], encoder_of(exports[table]).user_of(Queued(*row))) for table, *row in rows]
+        owners = [(row[0], encoders[table].user_of(Queued(*row))) for table, *row in rows]
         if theirs := [(number, user_id) for number, user_id in owners if user_id in users]:
             service.database.run(_LABEL, arrays.columns(theirs))
         asked["after"] = owners[-1][0]

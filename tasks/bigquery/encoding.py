@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import ROUND_HALF_UP, Context, Decimal, InvalidOperation
-from functools import cache, partial
+from functools import partial
 from math import isfinite
 from typing import Any, NamedTuple
 
@@ -117,8 +117,8 @@ def _converter(field: Field) -> Callable[[Any], Any]:
 
 
 class Encoder:
-    def __init__(self, export: Export) -> None:
-        self._export = export
+    def __init__(self, export: Export, withhold: Callable[[dict[str, Any]], dict[str, Any]] | None = None) -> None:
+        self._export, self._withhold = export, withhold
         self._converters = {field.name: _converter(field) for field in export.schema}
         exact = any(field.type.endswith("NUMERIC") for field in export.fields)
         self._decode = msgspec.json.Decoder(dict[str, Any], float_hook=Decimal if exact else None).decode
@@ -155,6 +155,8 @@ class Encoder:
                 row = {name: row.get(name) for name in IDENTIFYING}
             elif queued.operation == "DELETE":
                 row = {name: row[name] for name in export.key}
+            elif self._withhold:
+                row = self._withhold(row)
             made = dict(export.payload(row)) if export.payload and queued.operation != "DELETE" else {}
         except Exception as error:
             raise Unsendable(f"the row cannot be made into a payload: {type(error).__name__}: {error}") from None
@@ -165,9 +167,6 @@ class Encoder:
             row["change_operation"], row["change_stamp"] = queued.operation, queued.stamp
             row["changed_at"] = EPOCH + timedelta(microseconds=queued.stamp)
         return row
-
-
-encoder_of = cache(Encoder)
 
 
 def batches(rows: Iterable[Encoded], size: int) -> Iterator[list[Encoded]]:

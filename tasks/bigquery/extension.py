@@ -1,11 +1,11 @@
 """What the BigQuery sync adds to the engine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from models.plurals import counted
 from models.projection.changes import Change
-from tasks.bigquery import erasure, flushing, switch
+from tasks.bigquery import erasure, flushing, redactions, switch
 from tasks.bigquery.changes import faults, queue_rows, schema_steps
 from tasks.bigquery.journal_export import ANALYTICS, EVENTS, queue_entries, queue_rewritten
 from tasks.bigquery.settings import BIGQUERY_QUEUE, SyncSettings
@@ -14,7 +14,7 @@ from tasks.db.database import Transaction
 from tasks.journal import lookup
 from tasks.outbox.sink import Destination
 from tasks.outbox.waking import Delivering
-from tasks.runtime.extension import Finding, Report, Verdict
+from tasks.runtime.extension import Finding, Holder, Report, Verdict
 from tasks.runtime.manifest import Feeder
 from tasks.runtime.service import Service
 
@@ -44,7 +44,8 @@ class BigQuerySync(Delivering):
     on_worker_start = staticmethod(switch.worker_starts)
     before_erasure = staticmethod(erasure.note_events)
     on_erasure = staticmethod(erasure.erase_users)
-    holding = staticmethod(erasure.holding)
+    on_redaction = staticmethod(redactions.of_events)
+    redacting = staticmethod(redactions.pending)
 
     def __init__(self, settings: SyncSettings) -> None:
         self._enabled = bool(settings.bq_sync_enabled)
@@ -65,9 +66,18 @@ class BigQuerySync(Delivering):
             deleted = before.keys() - {one.position for one in now}
             erasure.erase_events(service, tx, {position: before[position][0] for position in deleted})
 
+    def holding(self, service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
+        yield from erasure.holding(service, ordering_keys)
+        yield from redactions.pending(service, ordering_keys)
+
     def report(self, service: Service) -> Report:
-        if not (found := status(service))["enabled"]:
-            return Report()
+        found = status(service)
+        redacting = [
+            Finding.because("healthy" if one.by_itself else "degraded", one.cause, one.error)
+            for one in (redactions.pending(service) if found["redactions"] else ())
+        ]
+        if not found["enabled"]:
+            return Report(redacting)
         pending, overdue, failed = found["queueStats"]["pending"], found["overdueCount"], found["queueStats"]["failed"]
         figures = pending, overdue, failed, found["oldestPendingSeconds"] or 0.0
         reasons, erasures = list(faults(service)), found["erasures"]
@@ -79,7 +89,7 @@ class BigQuerySync(Delivering):
         note = f"{counted(erasures['pending'], 'erasure')} waiting for BigQuery; `projections bq status` says why"
         notes = [Finding("healthy", note)] if erasures["pending"] else []
         return Report(
-            [Finding("degraded", reason) for reason in reasons] + notes,  # The read models are unaffected.
+            [Finding("degraded", reason) for reason in reasons] + notes + redacting,  # No read model suffers.
             {"bigquery": BigQueryHealth(verdict, reasons, *figures, found["lastSyncAt"])},
             [(name, (), figure) for name, figure in zip(_METRICS, [*figures, erasures["pending"]], strict=True)],
         )

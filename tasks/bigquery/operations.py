@@ -7,7 +7,7 @@ from typing import Any
 
 from tasks.audit import actions
 from tasks.bigquery import backfill as backfilling
-from tasks.bigquery import deleting, flushing, switch
+from tasks.bigquery import deleting, flushing, redacting, redactions, switch
 from tasks.bigquery.settings import BIGQUERY_QUEUE
 from tasks.bigquery.status import status
 from tasks.bigquery.synced_flags import changes_of
@@ -53,7 +53,7 @@ def flush(
     """Send what is queued, from this process, for about `seconds` at most. Tables in backoff are tried once."""
     with actions.recording(service, "bq flush") as entry:
         switch.require_settings(service)
-        service.database.run(deleting.END_WAITS)
+        service.database.run(f"{deleting.END_WAITS}; {redacting.END_WAITS}")
         rows = waking.flush(service, flushing.destination(service), wait=True, seconds=seconds, on_pass=on_sent)
         stuck = defaultdict[str, list[str]](list)
         for name, table in status(service)["tableStats"].items():
@@ -85,7 +85,12 @@ def retry(service: Service, ids: Collection[int] | None = None) -> dict[str, Any
 
 @actions.recorded("bq clear-failed")
 def clear_failed(service: Service, everything: bool = False) -> dict[str, Any]:
-    """Delete the invalid rows. Rows that failed in an outage are retried, so only `everything` deletes those."""
+    """Delete the invalid rows. Rows that failed in an outage are retried, so only `everything` deletes those.
+
+    `everything` also forgets the redactions that an operator had to carry out.
+    """
+    if everything:
+        redactions.give_up(service.database)
     return {"ok": True, "clearedCount": service.database.value(_CLEAR, [everything])}
 
 

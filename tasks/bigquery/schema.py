@@ -71,6 +71,8 @@ Table(
     Column("last_sync_at", TIME),
     Column("last_error", Text),
     Column("last_error_at", TIME),
+    required("withheld", ARRAY(Text), "{}"),  # See `withholding`.
+    Column("withheld_for", TIME),
 )
 # Erased users whose rows are still to be deleted from BigQuery. `done` lists the tables that have none left. It holds
 # only while `done_for` equals `due_at`, so it lapses when any process, a release's too, records the erasure again.
@@ -86,3 +88,22 @@ Table(
 )
 # The events of each of those erasures, which may have copies under any user.
 Table("bq_erased_events", metadata, key("user_id", ID), key("position", BigInteger), required("event_id", ID))
+# Copies that may have a redacted or personal field. Each starts with one id, and `waits_for` its key's rows to be
+# recomputed. Those that are ready become one with a `cutoff`. `last_queued` is the queue's id after its last resend.
+Table(
+    "bq_redactions",
+    metadata,
+    serial(),
+    required("table_name", ID),
+    required("field", Text),
+    required("ids", ARRAY(Text)),
+    required("ordering_keys", ARRAY(Text)),
+    Column("waits_for", Text),
+    Column("refolded_at", TIME),
+    Column("cutoff", BigInteger),
+    Column("resume", ARRAY(Text)),
+    Column("last_queued", BigInteger),
+    required("is_resent", Boolean, "false"),
+    required("due_at", TIME, func.now()),
+    Column("problem", Text),
+)

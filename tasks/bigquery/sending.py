@@ -6,8 +6,8 @@ from functools import partial
 
 from models.errors import storable
 from models.projection.exports import Export
-from tasks.bigquery import claims, synced_flags
-from tasks.bigquery.encoding import Encoded, Queued, Unsendable, batches, encoder_of
+from tasks.bigquery import claims, synced_flags, withholding
+from tasks.bigquery.encoding import Encoded, Encoder, Queued, Unsendable, batches
 from tasks.bigquery.settings import settings_of
 from tasks.db.database import Statements
 from tasks.db.errors import Outage, Problem, Unwritable
@@ -24,7 +24,10 @@ _UNKNOWN_COLUMN = (
     "{} does not accept a column yet ({}); a new column takes BigQuery some minutes. "
     "If it has not been added, run `projections bq setup`"
 )
-_SYNCED = "UPDATE projection_engine.bq_tables SET last_sync_at = now() WHERE table_name = %s"
+_SYNCED = f"""
+    UPDATE projection_engine.bq_tables
+    SET last_sync_at = now(), withheld_for = CASE WHEN {withholding.IS_CURRENT} THEN now() END WHERE table_name = %s
+"""
 _ERRED = "UPDATE projection_engine.bq_tables SET last_error = %s, last_error_at = now() WHERE table_name = %s"
 
 
@@ -74,7 +77,7 @@ class _Claimed:
         self._completed, self._invalid = set[int](), dict[int, str]()
 
     def encoded(self) -> Iterator[Encoded]:
-        encode = encoder_of(self._export)
+        encode = Encoder(self._export, withholding.before_sending(self._service, self._export))
         for row in self._rows:
             try:
                 if encoded := encode(row):

@@ -57,6 +57,7 @@ class SyncFields(BaseModel):
     bq_sync_timeout_seconds: float = Field(20, gt=0, le=600)
     bq_sync_retry_seconds: float = Field(5, gt=0, le=600)
     bq_sync_retention_hours: float = Field(24, ge=0, le=1_000_000)
+    bq_sync_declared_fields_only: bool = False
 
     @property
     def longest_wait(self) -> float:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from datetime import datetime, timedelta
 from typing import Any
 
+from tasks.bigquery import redactions
 from tasks.bigquery.sending import sink_name
 from tasks.bigquery.settings import settings_of
 from tasks.outbox import records
@@ -53,6 +54,7 @@ def status(service: Service) -> dict[str, Any]:
         "overdueCount": total["overdue"],
         "oldestPendingSeconds": max((age for age in ages if age is not None), default=None),
         "erasures": {"pending": erasures, "problem": erasure_problem},
+        "redactions": [one.text for one in redactions.pending(service)],
     }
 
 

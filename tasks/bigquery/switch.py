@@ -7,7 +7,7 @@ import logging
 from collections.abc import Collection
 
 from models.projection.exports import Export
-from tasks.bigquery import source_tables
+from tasks.bigquery import source_tables, withholding
 from tasks.bigquery.journal_export import EVENTS
 from tasks.bigquery.settings import BIGQUERY_QUEUE, settings_of
 from tasks.db.database import Transaction
@@ -40,6 +40,8 @@ def worker_starts(service: Service, queues: Collection[str]) -> None:
         switch_on(service)
     elif enabled is False and BIGQUERY_QUEUE in queues and service.database.run(_OFF).rowcount:
         log.warning("BigQuery sync is now off: changes are no longer queued, and will need `projections bq backfill`")
+    for export in () if enabled else service.registry.exports.values():  # Whoever sends may lack its classes.
+        withholding.record(service, export)
 
 
 def switch_on(service: Service, *, only_new: bool = False) -> None:
@@ -47,6 +49,7 @@ def switch_on(service: Service, *, only_new: bool = False) -> None:
     for name, export in service.registry.exports.items():
         if name not in known:
             _switch_on(service, export)
+        withholding.record(service, export)
 
 
 def _switch_on(service: Service, export: Export) -> None:

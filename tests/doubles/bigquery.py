@@ -11,6 +11,7 @@ import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from math import inf
 from time import monotonic
 
 import msgspec
@@ -67,9 +68,10 @@ class BigQueryDouble:
         self.max_request_bytes, self.oversize_fault = MAX_REQUEST_BYTES, "too_large"
         self.streaming_buffer_seconds = 0
         self.buffered_users = set()  # Their rows are in the streaming buffer, whatever the time.
-        self.deletes = []  # The table of each DELETE statement, also of one that fails.
+        self.deletes = []  # The table of each DELETE or UPDATE statement, also of one that fails.
         self.refuses_deletes = {}  # The name of an error, by table.
         self.hanging = threading.Event()
+        self.buffered_after = inf  # So are the rows with a later `change_stamp`.
         self._streamed_at = {}
         self._faults = []
         self._healed = threading.Event()
@@ -191,15 +193,23 @@ class BigQueryDouble:
         if table in self.refuses_deletes:
             raise Refusal(*ERRORS[self.refuses_deletes[table]])
         try:
-            doomed = set(numbers_selected(query, _found(self.tables, table, "Table"), rows, body["queryParameters"]))
+            doomed = set(
+                numbers_selected(query, _found(self.tables, table, "Table"), rows, body.get("queryParameters", ()))
+            )
         except ValueError as error:
             raise Refusal(400, "invalidQuery", str(error)) from None
         kept = [row for number, row in enumerate(rows) if number not in doomed]
         recent = doomed and monotonic() < self._streamed_at[table] + self.streaming_buffer_seconds
+        recent = recent or any(int(rows[number].get("change_stamp", 0)) > self.buffered_after for number in doomed)
         if recent or any(rows[number].get("user_id") in self.buffered_users for number in doomed):
             words = f"UPDATE or DELETE statement over table {table} would affect rows in the streaming buffer"
             raise Refusal(400, "invalidQuery", f"{words}, which is not supported")
-        self.rows[table] = kept
+        if query.startswith("UPDATE"):
+            emptied = re.findall(r"`(\w+)` = (?:NULL|\[])", query)
+            for number in doomed:
+                rows[number] = {name: value for name, value in rows[number].items() if name not in emptied}
+        else:
+            self.rows[table] = kept
 
 
 def _found(resources, name, kind):

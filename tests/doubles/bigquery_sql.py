@@ -6,9 +6,10 @@ import sqlite3
 from contextlib import closing
 
 TABLE = re.compile(r"`[^`]+\.(\w+)`")
-_TYPES = {"STRING": "TEXT", "INT64": "INTEGER", "DATE": "TEXT"}  # The only ones that a key or a condition uses.
+_TYPES = {"STRING": "TEXT", "INT64": "INTEGER", "DATE": "TEXT", "BOOL": "INTEGER"}  # Those that conditions use.
 _DIALECT = {
     r"^DELETE|^SELECT \* EXCEPT \(.*?\)": "SELECT row_number",
+    r"^UPDATE (\S+) SET .*? WHERE": r"SELECT row_number FROM \1 WHERE",
     TABLE.pattern: "source",
     r" AS STRING\)": " AS TEXT)",
     r"UNNEST\((@\w+)\)": r"(SELECT value FROM json_each(\1))",
@@ -16,7 +17,7 @@ _DIALECT = {
 
 
 def numbers_selected(query, table, rows, parameters=()):
-    """The indexes of the rows that a view shows or a delete removes. Raises `ValueError` for an invalid query."""
+    """The indexes of the rows that a view shows or a statement changes. Raises `ValueError` for an invalid query."""
     kinds = {field["name"]: field["type"] for field in table["schema"]["fields"] if field["mode"] != "REPEATED"}
     for column in re.findall(r"(\w+) IN UNNEST\(@", query):
         if kinds[column] != "STRING":

@@ -22,7 +22,7 @@ OWNERS = {
     "inbox": "inbox",
     "refold": "rebuilds rebuild_chunks",
     "derived": "derived_tables owed_rows failed_rows",
-    "bigquery": "bq_sync_queue bq_tables bq_counts bq_erasures bq_erased_events",
+    "bigquery": "bq_sync_queue bq_tables bq_counts bq_erasures bq_erased_events bq_redactions",
     "cache": "stale_users",
     "pubsub": "bridges",
     "reactions": "reactions row_states planned settled attempted",

@@ -71,6 +71,7 @@ def status(as_json: bool) -> None:
             "last sync": found["lastSyncAt"],
             "last error": found["lastError"] and f"{found['lastErrorAt']} {found['lastError']}",
             "users to delete": [fact for fact in found["erasures"].values() if fact],
+            "redactions": found["redactions"],
         }
     )
     tables = [(name, t["pending"], t["synced"], t["failed"], _advice(t)) for name, t in found["tableStats"].items()]
@@ -116,7 +117,12 @@ def retry(ids: tuple[int, ...]) -> None:
 
 
 @bq.command("clear-failed")
-@click.option("--all", "everything", is_flag=True, help="Also drop rows that failed only because of an outage.")
+@click.option(
+    "--all",
+    "everything",
+    is_flag=True,
+    help="Also drop rows that failed only in an outage, and redactions that you made by hand.",
+)
 def clear_failed(everything: bool) -> None:
     """Drop the rows that failed as invalid.
 

@@ -18,6 +18,7 @@ from tests.doubles.bigquery_fixtures import CAMERA, flush, stats
 from tests.doubles.bigquery_rows import differences
 from tests.events import from_source, merged, recalled, simulated, voided
 from tests.site import ROOT, until
+from tests.tasks.bigquery import wallets
 from workers.local.stack.child import Child
 from workers.local.stack.ports import LOOPBACK, free_port, listens
 
@@ -175,3 +176,24 @@ def test_events_that_share_an_id_are_shown_apart_and_erased_apart(site):
     assert operations.status(site.service)["erasures"] == {"pending": 0, "problem": None}
     assert query(site, "SELECT * FROM learning_progress.events WHERE position IN (1, 4)") == []
     assert events("events_latest") == {"ann": 1}
+
+
+@pytest.mark.skipif(bool(REAL_PROJECT), reason="the streaming buffer holds a delete up for half an hour or more")
+def test_a_redacted_field_and_a_newly_personal_one_leave_the_earlier_copies(site):
+    def emails(table):
+        drain(site)
+        site.sql("UPDATE projection_engine.bq_redactions SET due_at = now()")
+        flush(site)
+        assert operations.status(site.service)["redactions"] == []
+        return set(re.findall(r"\w+@x", str(query(site, f"SELECT * FROM learning_progress.{table}"))))
+
+    site.load(wallets.module(site, wallets.PLAIN))
+    site.cli("bq", "setup")
+    site.append([sent := wallets.paid(email="ann@x"), wallets.paid("bob", email="bob@x")])
+    assert emails("events") == emails("wallets") == {"ann@x", "bob@x"}
+    site.cli("events", "redact", sent["event_id"], "--field", "email", "--yes", status=1)
+    assert emails("events") == emails("wallets") == {"bob@x"}
+    site.load(wallets.module(site, wallets.PERSONAL))
+    assert emails("events") == emails("wallets") == set()
+    assert len(query(site, "SELECT * FROM learning_progress.wallets_latest")) == 2
+    assert len(query(site, "SELECT * FROM learning_progress.events_latest WHERE event_type = 'Paid'")) == 2

@@ -63,6 +63,7 @@ class SyncStatus:
     overdueCount: int
     oldestPendingSeconds: float | None
     erasures: WaitingErasures
+    redactions: list[str]
 
 
 @dataclass

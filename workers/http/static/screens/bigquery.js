@@ -82,7 +82,7 @@ const FAILED = {
   Actions: ({ id }) => html`<${Action} label="Retry" about="row ${id}" run=${() => retry([id])} />`,
 };
 
-function Queue({ enabled, queueStats, tableStats, lastSyncAt, lastError, lastErrorAt, erasures }) {
+function Queue({ enabled, queueStats, tableStats, lastSyncAt, lastError, lastErrorAt, erasures, redactions }) {
   if (!enabled) return html`<div class="card"><${Empty}>${"The sync is off. `BQ_SYNC_ENABLED` turns it on."}<//></div>`;
   const figure = ([state, rows]) =>
     html`<${Figure} label=${state[0].toUpperCase() + state.slice(1)} tone=${state === "failed" && rows ? "bad" : ""}>${number(rows)}<//>`;
@@ -94,6 +94,7 @@ function Queue({ enabled, queueStats, tableStats, lastSyncAt, lastError, lastErr
     <div class="page">
       <dl class="figures wide">${Object.entries(queueStats).map(figure)}</dl>
       ${erasures.problem && html`<p class="warning wide text">An erasure waits: ${erasures.problem}</p>`}
+      ${redactions.map((one) => html`<p class="warning wide text"><${Sentence}>${one}<//></p>`)}
       <${Card} title="Tables" about=${lastSyncAt ? `last synced ${time(lastSyncAt)}` : "not synced yet"}
         actions=${html`<${Action} label="Flush" about="the BigQuery queue" run=${flush} />`}>
         ${lastError && html`<p class="muted text">Last error, at ${time(lastErrorAt)}: ${lastError}</p>`}

@@ -1,0 +1,145 @@
+"""Recording which copies in BigQuery may have a redacted or personal field. `redacting` removes them.
+
+A redaction covers the rows of one table whose `field` is among its `ids`.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from models.events.corrections import AMENDED
+from models.projection.exports import Export
+from models.projection.row import Table
+from tasks.bigquery.erasure import BUFFERED, was_ever_on
+from tasks.bigquery.journal_export import EVENTS
+from tasks.bigquery.settings import settings_of
+from tasks.db import arrays
+from tasks.db.database import Statements, Transaction
+from tasks.journal import corrections, lookup, merges, tombstones
+from tasks.runtime.extension import Holder
+from tasks.runtime.service import Service
+
+ALL_ROWS = ""
+COLUMNS = "*"  # Its ids are columns, which are emptied in all rows.
+BY_HAND = "remove the field there yourself, and then run `projections bq clear-failed --all`"
+
+_ADD = """
+    INSERT INTO projection_engine.bq_redactions (table_name, field, ids, ordering_keys)
+    SELECT %s, %s, array_remove(ARRAY[id], NULL), array_remove(ARRAY[key], NULL)
+    FROM unnest(%s::text[], %s::text[]) added (id, key)
+"""
+# The error of one row is also given to the others of its request.
+_CLEAR_ERRORS = """
+    UPDATE projection_engine.bq_sync_queue SET last_error = 'a redaction removed the error; retry the row to see it'
+    WHERE table_name = %(table)s AND sync_status IN ('pending', 'failed') AND last_error IS NOT NULL;
+    UPDATE projection_engine.bq_tables SET last_error = NULL, last_error_at = NULL
+    WHERE table_name = %(table)s AND last_error IS NOT NULL
+"""
+_DROP = f"""
+    DELETE FROM projection_engine.bq_sync_queue WHERE table_name = %(table)s AND sync_status IN ('pending', 'failed')
+    AND CASE %(field)s WHEN '{ALL_ROWS}' THEN true WHEN 'user_id' THEN user_id = ANY(%(ids)s::text[])
+        ELSE payload::json ->> %(field)s = ANY(%(ids)s::text[]) END
+"""
+IS_SENT = """NOT EXISTS (
+    SELECT FROM projection_engine.bq_sync_queue
+    WHERE table_name = own.table_name AND sync_status IN ('pending', 'syncing') AND id <= own.last_queued
+)"""
+_PENDING = f"""
+    SELECT table_name, waits_for, cutoff IS NOT NULL AND NOT (is_resent AND {IS_SENT}), problem,
+           array_remove(array_agg(DISTINCT key), NULL)
+    FROM projection_engine.bq_redactions own
+    LEFT JOIN unnest(CASE WHEN %(keys)s IS NOT NULL THEN ordering_keys END) key ON true
+    WHERE %(keys)s IS NULL OR key IN (SELECT unnest(%(keys)s::text[])) GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4
+"""
+_GIVE_UP = "DELETE FROM projection_engine.bq_redactions WHERE strpos(problem, %s) > 0"
+
+
+def of_events(
+    service: Service, tx: Transaction, events: Mapping[int, tuple[str, str]], refolded: Collection[str]
+) -> None:
+    """Events go by id, since an amendment's text was sent under every event that it ever applied to."""
+    if not events or not was_ever_on(service, tx):
+        return
+    named = {(event_id, key) for key, event_id in corrections.named_by(tx, events)}
+    _add(tx, EVENTS, "event_id", named.union(events.values()))
+    if not refolded:
+        return
+    types = {one.event_type for one in lookup.identities(tx, events)}
+    reached = _reached(service, types.union(*corrections.types_touched(tx, events).values()))
+    # The change logs keep the rows that these events made under another user, before a merge or during one.
+    keys = set(merges.plan(tx, service.registry.parser, refolded).before)
+    keys -= tombstones.erased(tx, keys).difference(refolded)
+    for export in service.registry.exports.values():
+        if (table := export.source_among(reached)) and reached[table] and table.owner in export.key:
+            _add(tx, export, table.owner, {(one, table.prefix + one) for one in table.owners_in(keys)})
+        elif table:
+            _add(tx, export, ALL_ROWS, {(None, key if export.key else None) for key in keys})
+
+
+def _reached(service: Service, types: set[str]) -> dict[Table, bool]:
+    """The tables that events of these types can change, and whether they change only the rows of their own key."""
+    folding = (one for one in service.registry.with_rows() if types.intersection(one.event_types or ()))
+    found = {table: True for projector in folding for table in projector.tables}
+    for maker in service.registry.makers:
+        if inputs := [one for one in maker.inputs if one in found]:
+            [table] = maker.tables
+            found[table] = table.is_owned and all(found[one] and one.prefix == table.prefix for one in inputs)
+    return found
+
+
+def of_personal(tx: Statements, export: Export, names: Collection[str]) -> None:
+    """These columns have become personal, or some fields of these event types."""
+    if export is EVENTS:
+        _add(tx, export, "event_type", [(name, None) for name in {*names, AMENDED}])
+    elif export.payload:  # It may have put them into any field.
+        _add(tx, export, ALL_ROWS, [(None, None)])
+    else:
+        _add(tx, export, COLUMNS, [(name, None) for name in names])
+
+
+def _add(tx: Statements, export: Export, field: str, ids_and_keys: Collection[tuple[str | None, str | None]]) -> None:
+    if ids_and_keys:
+        ids, keys = arrays.columns(ids_and_keys)
+        tx.run(_ADD, [export.source, field, ids, keys])
+        if field != ALL_ROWS:  # Other keys' changes must not wait for this one's refold.
+            clear_queue(tx, export, field, ids)
+
+
+def clear_queue(tx: Statements, export: Export, field: str, ids: str) -> None:
+    """The present rows are queued in their place later. An event's entry has no payload, so it can stay."""
+    tx.run(_CLEAR_ERRORS, asked := {"table": export.source, "field": field, "ids": ids})
+    if export is not EVENTS and field != COLUMNS:
+        tx.run(_DROP, asked)
+
+
+def pending(service: Service, ordering_keys: Collection[str] | None = None) -> Iterator[Holder]:
+    """All, or only those that name these keys."""
+    asked = {"keys": None if ordering_keys is None else arrays.array(ordering_keys)}
+    found = dict[tuple[str, bool, str | None], tuple[list[str], set[str]]]()
+    for table, waits_for, is_resending, problem, keys in service.database.rows(_PENDING, asked):
+        tables, held = found.setdefault(_why(service, waits_for, is_resending, problem), ([], set()))
+        tables += [table] if table not in tables else []
+        held.update(keys)
+    for (why, usual, error), (tables, held) in found.items():
+        cause = f"a redaction in BigQuery's copy of {', '.join(tables)} is not complete, because {why}"
+        yield Holder(held, cause, by_itself=usual, error=error)
+
+
+def _why(
+    service: Service, waits_for: str | None, is_resending: bool, problem: str | None
+) -> tuple[str, bool, str | None]:
+    """The cause, whether it needs no operator, and the error."""
+    if not settings_of(service).bq_sync_enabled:
+        return "the sync is off; set BQ_SYNC_ENABLED until it is done", False, None
+    if problem and BUFFERED in problem:
+        return "BigQuery refuses to change rows that were streamed in the last half hour or so", True, None
+    if problem:
+        return "it failed", False, problem
+    if waits_for:
+        return f"{waits_for} has yet to recompute the rows", True, None
+    if is_resending:
+        return "the present rows are being sent again first", True, None
+    return "it waits for inserts that may be in flight, and for a flush", True, None
+
+
+def give_up(tx: Statements) -> None:
+    """Forget those that only an operator can carry out."""
+    tx.run(_GIVE_UP, [BY_HAND])

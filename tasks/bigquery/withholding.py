@@ -1,0 +1,87 @@
+"""What BigQuery never gets: personal columns and fields, and with a setting all fields that no class declares.
+
+The database records each table's personal names before anything is sent without them, and a new one starts a redaction.
+A process with older classes takes its missing names out of the record, so the next newer process starts another.
+"""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from models.errors import Invalid
+from models.events.corrections import AMENDED
+from models.events.declared import only_declared, only_envelope
+from models.events.documents import as_object, encoded, exact_value_of
+from models.events.names import folded
+from models.events.parsing import Parser
+from models.events.personal import personal_names
+from models.events.redaction import amended_type, pruned, without_personal
+from models.projection.exports import Export
+from tasks.bigquery import redactions
+from tasks.bigquery.journal_export import EVENTS
+from tasks.bigquery.settings import settings_of
+from tasks.db import arrays
+from tasks.runtime.service import Service
+
+Withhold = Callable[[dict[str, Any]], dict[str, Any]]
+
+# A release sends without keeping this record, and shows that by moving `last_sync_at` alone.
+IS_CURRENT = "withheld_for IS NOT DISTINCT FROM last_sync_at"
+_RECORDED = f"SELECT withheld, {IS_CURRENT} FROM projection_engine.bq_tables WHERE table_name = %s"
+_RECORD = """
+    UPDATE projection_engine.bq_tables known SET withheld = %s::text[], withheld_for = last_sync_at
+    WHERE table_name = %s RETURNING last_sync_at IS NOT NULL OR EXISTS (
+        SELECT FROM projection_engine.bq_sync_queue WHERE table_name = known.table_name AND attempted_at IS NOT NULL
+    )
+"""
+
+
+def record(service: Service, export: Export) -> set[str]:
+    """Returns the personal columns, or for events each `type|field`."""
+    recorded, is_current = service.database.row(_RECORDED, [export.source]) or ((), True)
+    if (names := _personal(service, export, recorded)) != set(recorded) or not is_current:
+        with service.database.transaction() as tx:
+            recorded, is_current = tx.row(f"{_RECORDED} FOR UPDATE", [export.source]) or ((), True)
+            names = _personal(service, export, recorded)
+            was_sent = tx.value(_RECORD, [arrays.array(names), export.source])
+            if was_sent and (new := names.difference(recorded if is_current else ())):
+                redactions.of_personal(tx, export, {one.partition("|")[0] for one in new})
+    return names
+
+
+def _personal(service: Service, export: Export, recorded: Collection[str]) -> set[str]:
+    """The record stands for the classes that this process has not loaded."""
+    if export is not EVENTS:
+        table = export.source_among(service.registry.tables)
+        return set(table.personal if table else recorded)
+    classes = service.registry.parser.codec.classes
+    own = {f"{event_type}|{name}" for event_type, one in classes.items() for name in personal_names(one)}
+    return own | {one for one in recorded if one.partition("|")[0] not in classes}
+
+
+def before_sending(service: Service, export: Export) -> Withhold | None:
+    """What to do to each queued row before anything else sees it."""
+    names = record(service, export)
+    if export is not EVENTS:
+        return (lambda row: {name: value for name, value in row.items() if name not in names}) if names else None
+    declared_only, personal = settings_of(service).bq_sync_declared_fields_only, dict[str, set[str]]()
+    for event_type, name in (folded(one).split("|", 1) for one in names):
+        personal.setdefault(event_type, set()).add(name)
+    return partial(_event, service.registry.parser, personal, declared_only) if names or declared_only else None
+
+
+def _event(parser: Parser, personal: dict[str, set[str]], declared_only: bool, row: dict[str, Any]) -> dict[str, Any]:
+    """Only its class can find an event's personal fields. If it cannot read the event, only the envelope is sent."""
+    codec, event_type, text = parser.codec, row["event_type"], row["data"]
+    own_type = amended_type(event_type, text) or event_type
+    names = personal.get(folded(parser.types.meant_by(own_type)), set())
+    with suppress(Invalid):
+        if own_type in codec.classes or not names:
+            text = without_personal(codec, event_type, text)
+            if declared_only:
+                text = encoded(only_declared(codec, event_type, as_object(exact_value_of(text)))).decode()
+            return row | {"data": text}
+    sent = as_object(exact_value_of(text))
+    kept = only_envelope(sent) | ({"event": only_envelope(sent["event"])} if event_type == AMENDED else {})
+    return row | {"data": encoded(pruned(kept, names, [])).decode()}
