@@ -157,7 +157,7 @@ def _start(service: Service, export: Export, ready: Sequence[_Redaction]) -> Non
     with service.database.transaction(by_key=False) as tx:
         tx.run(_FINISH, [_ids(ready)])
         tx.run(_START, [export.source, field, ids, keys, field == COLUMNS, wait])
-        redactions.clear_queue(tx, export, field, ids)
+        redactions.clear_queue(tx, export.source, field, ids)
         if export is not EVENTS and field != COLUMNS:  # A fold can put a field into a row's key.
             tx.run(_FORGET_KEYS, [export.source, field, ids])
 

@@ -21,6 +21,7 @@ ALL_ROWS = ""
 COLUMNS = "*"  # Its ids are columns, which are emptied in all rows.
 BY_HAND = "remove the field there yourself, and then run `projections bq clear-failed --all`"
 
+_SOURCES = "SELECT table_name FROM projection_engine.bq_tables"
 _ADD = """
     INSERT INTO projection_engine.bq_redactions (table_name, field, ids, ordering_keys)
     SELECT %s, %s, array_remove(ARRAY[id], NULL), array_remove(ARRAY[key], NULL)
@@ -37,6 +38,10 @@ _DROP = f"""
     DELETE FROM projection_engine.bq_sync_queue WHERE table_name = %(table)s AND sync_status IN ('pending', 'failed')
     AND CASE %(field)s WHEN '{ALL_ROWS}' THEN true WHEN 'user_id' THEN user_id = ANY(%(ids)s::text[])
         ELSE payload::json ->> %(field)s = ANY(%(ids)s::text[]) END
+"""
+_DROP_COLUMNS = """
+    UPDATE projection_engine.bq_sync_queue SET payload = (payload::jsonb - %(ids)s::text[])::text
+    WHERE table_name = %(table)s AND sync_status IN ('pending', 'failed') AND payload::jsonb ?| %(ids)s::text[]
 """
 IS_SENT = """NOT EXISTS (
     SELECT FROM projection_engine.bq_sync_queue
@@ -59,7 +64,7 @@ def of_events(
     if not events or not was_ever_on(service, tx):
         return
     named = {(event_id, key) for key, event_id in corrections.named_by(tx, events)}
-    _add(tx, EVENTS, "event_id", named.union(events.values()))
+    _add(tx, EVENTS.source, "event_id", named.union(events.values()))
     if not refolded:
         return
     types = {one.event_type for one in lookup.identities(tx, events)}
@@ -67,11 +72,14 @@ def of_events(
     # The change logs keep the rows that these events made under another user, before a merge or during one.
     keys = set(merges.plan(tx, service.registry.parser, refolded).before)
     keys -= tombstones.erased(tx, keys).difference(refolded)
-    for export in service.registry.exports.values():
-        if (table := export.source_among(reached)) and reached[table] and table.owner in export.key:
-            _add(tx, export, table.owner, {(one, table.prefix + one) for one in table.owners_in(keys)})
-        elif table:
-            _add(tx, export, ALL_ROWS, {(None, key if export.key else None) for key in keys})
+    exports, tables = service.registry.exports, {table.name: table for table in reached}
+    for source in {*exports, *tx.values(_SOURCES)}:  # Only the workers may have loaded an export.
+        if table := tables.get(source.rpartition(".")[2]):
+            key = exports[source].key if source in exports else table.key
+            if reached[table] and table.owner in key:
+                _add(tx, source, table.owner, {(one, table.prefix + one) for one in table.owners_in(keys)})
+            else:
+                _add(tx, source, ALL_ROWS, {(None, one if key else None) for one in keys})
 
 
 def _reached(service: Service, types: set[str]) -> dict[Table, bool]:
@@ -88,26 +96,26 @@ def _reached(service: Service, types: set[str]) -> dict[Table, bool]:
 def of_personal(tx: Statements, export: Export, names: Collection[str]) -> None:
     """These columns have become personal, or some fields of these event types."""
     if export is EVENTS:
-        _add(tx, export, "event_type", [(name, None) for name in {*names, AMENDED}])
+        _add(tx, export.source, "event_type", [(name, None) for name in {*names, AMENDED}])
     elif export.payload:  # It may have put them into any field.
-        _add(tx, export, ALL_ROWS, [(None, None)])
+        _add(tx, export.source, ALL_ROWS, [(None, None)])
     else:
-        _add(tx, export, COLUMNS, [(name, None) for name in names])
+        _add(tx, export.source, COLUMNS, [(name, None) for name in names])
 
 
-def _add(tx: Statements, export: Export, field: str, ids_and_keys: Collection[tuple[str | None, str | None]]) -> None:
+def _add(tx: Statements, source: str, field: str, ids_and_keys: Collection[tuple[str | None, str | None]]) -> None:
     if ids_and_keys:
         ids, keys = arrays.columns(ids_and_keys)
-        tx.run(_ADD, [export.source, field, ids, keys])
+        tx.run(_ADD, [source, field, ids, keys])
         if field != ALL_ROWS:  # Other keys' changes must not wait for this one's refold.
-            clear_queue(tx, export, field, ids)
+            clear_queue(tx, source, field, ids)
 
 
-def clear_queue(tx: Statements, export: Export, field: str, ids: str) -> None:
+def clear_queue(tx: Statements, source: str, field: str, ids: str) -> None:
     """The present rows are queued in their place later. An event's entry has no payload, so it can stay."""
-    tx.run(_CLEAR_ERRORS, asked := {"table": export.source, "field": field, "ids": ids})
-    if export is not EVENTS and field != COLUMNS:
-        tx.run(_DROP, asked)
+    tx.run(_CLEAR_ERRORS, asked := {"table": source, "field": field, "ids": ids})
+    if source != EVENTS.source:
+        tx.run(_DROP_COLUMNS if field == COLUMNS else _DROP, asked)
 
 
 def pending(service: Service, ordering_keys: Collection[str] | None = None) -> Iterator[Holder]:

@@ -94,6 +94,7 @@ def test_copies_that_were_sent_before_the_mark_go_and_the_other_history_stays(si
 
     deploy(site, bigquery, PERSONAL, EXTREMES)
     assert "events" not in bigquery.deletes and operations.status(site.service)["redactions"]
+    assert EMAIL not in str(queue(site))
     when_due(site)
     assert (leaks(bigquery), sorted(bigquery.deletes)) == (set(), ["events", "last", "wallets"])
     assert [row["balance"] for row in bigquery.rows["wallets"]] == [5, 15, 20]

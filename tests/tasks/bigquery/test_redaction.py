@@ -10,7 +10,7 @@ from tasks.operations.erasure import erase
 from tests.doubles.bigquery_fixtures import one_pass, queue
 from tests.events import amended, event, merged
 from tests.readings import notes
-from tests.tasks.bigquery.wallets import EMAIL, PLAIN, deploy, leaks, paid, passes, send, when_due
+from tests.tasks.bigquery.wallets import EMAIL, PLAIN, deploy, leaks, module, paid, passes, send, when_due
 
 BUILT_ON_IT = """
 class Contact(Row):
@@ -167,3 +167,16 @@ def test_a_table_without_a_key_is_left_to_the_operator(site, bigquery):
     assert leaks(bigquery) == {"wallets"} and redactions.BY_HAND in pending(site)
     site.cli("bq", "clear-failed", "--all")
     assert pending(site) == ""
+
+
+def test_an_export_that_only_the_workers_declare_is_redacted_too(wallets, bigquery):
+    send(wallets, sent := paid())
+    workers = wallets.connect()
+    wallets.configure(PROJECTOR_MODULES=module(wallets, PLAIN, "del log"))
+    redact(wallets, sent)
+    when_due(wallets)
+    assert "no export is declared for wallets" in pending(wallets)
+    passes(workers)
+    wallets.sql("UPDATE projection_engine.bq_redactions SET due_at = now()")
+    passes(workers)
+    assert (leaks(bigquery), pending(wallets), balances(bigquery, "ann")) == (set(), "", [5])
