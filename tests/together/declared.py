@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from enum import Enum
+from typing import Annotated
 
 import msgspec
 from msgspec import Struct, defstruct
@@ -23,6 +24,7 @@ from models import (
     Message,
     Mirror,
     Notify,
+    Personal,
     Projector,
     RetryPolicy,
     Rollup,
@@ -30,6 +32,8 @@ from models import (
 )
 
 LONG_SECONDS = 1800  # No retry falls due unless the test moves time.
+FIRST_DAY = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=10)
+EXPIRED_BEFORE = FIRST_DAY + timedelta(hours=35)  # The middle of the times that events have.
 
 
 @dataclass
@@ -53,6 +57,8 @@ class AlarmSet(Event, frozen=True):
     user_id: Id
     item_id: Id
     hour: Count  # 0 cancels it.
+    note: str | None = None
+    email: Annotated[str | None, Personal(keep_days=(datetime.now(UTC) - EXPIRED_BEFORE) / timedelta(days=1))] = None
 
 
 class Grade(Enum):
@@ -108,6 +114,8 @@ class Alarm(Row):
     item_id: str
     hour: int = 0
     stamp: str = ""
+    note: str | None = None
+    email: str | None = None
 
 
 class Medal(Row):
@@ -151,6 +159,7 @@ own_reviews = Rollup(
 shared_reviews = Rollup("shared_reviews", own_reviews, by=["item_id"], count="learners", sums={"recalls": "recalls"})
 session_types = Rollup("session_types", LearningSession, by=["session_type"], count="learners")
 exported_tallies = Export.of(Tally, "tallies")
+exported_alarms = Export.of(Alarm, "alarms", omit=["email"])
 exported_rollup = Export.of(item_tallies, "item_tallies")
 
 
@@ -212,7 +221,7 @@ def add_start(event: LearningSessionStarted, row: Starts) -> None:
 def set_alarm(event: AlarmSet, row: Alarm) -> None:
     _fail_if_told(alarm, event)
     if event.stamp > row.stamp:
-        row.hour, row.stamp = event.hour, event.stamp
+        row.hour, row.stamp, row.note, row.email = event.hour, event.stamp, event.note, event.email
 
 
 def wallet_with(column):

@@ -17,6 +17,7 @@ class Model:
     sent: dict = field(default_factory=dict)  # The first event that was sent with each id, even if it was erased.
     all_sent: list = field(default_factory=list)
     inbox: list = field(default_factory=list)  # The operations that recorded what has yet to be moved.
+    redacted: set = field(default_factory=set)  # Pairs of an index in the journal and a value that its event lost.
     hour: int = 0
     arrivals: list = field(default_factory=list)  # The hour at which each of the journal's events arrived.
     history: set = field(default_factory=set)  # The indexes of those that are old or were imported.

@@ -3,7 +3,7 @@
 import json
 from copy import deepcopy
 from dataclasses import MISSING, dataclass, fields
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from random import Random
 
 from models.events.message import Message
@@ -11,7 +11,7 @@ from tasks.files.rows import split_rows
 from tasks.ingest import intake
 from tests import damage
 from tests.together import comparison, traces
-from tests.together.declared import outside
+from tests.together.declared import FIRST_DAY, outside
 from tests.together.journal import AMENDED, MERGED, OPEN_TYPES, PREFIX, VOIDED, by_time, is_correction
 from tests.together.model import PROJECTORS
 from tests.together.tables import (
@@ -42,11 +42,10 @@ TAMPERING = {
 }
 _TOO_LONG_FOR_AN_INDEX = Random(0).randbytes(1600).hex()
 LONG_AGO = -1000  # Hours. An event that occurred this early is history.
-_FIRST_DAY = datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0) - timedelta(days=10)
 
 
 def _instant(hours):
-    return (_FIRST_DAY + timedelta(hours=hours)).isoformat()
+    return (FIRST_DAY + timedelta(hours=hours)).isoformat()
 
 
 def event_id(number):
@@ -154,12 +153,18 @@ class Append(_Send):
     device: bool = False
     row: bool = False
 
+    def texts(self, number):
+        """Only the message with this number has these values. A type with a prefix is not known to have an email."""
+        texts = {"note": f"note{number:04}"} | ({} if self.prefixed else {"email": f"mail{number:04}@example"})
+        return texts if self.kind == "alarm" else {}
+
     def event(self, model):
         event_type, own = KINDS[self.kind]
         return (
             {"event_type": PREFIX * self.prefixed + event_type, "event_id": event_id(self.number)}
             | {"occurred_at": _instant(self.at), "user_id": self.user, "session_id": f"session-{self.item}"}
             | own(self.item, self.value)
+            | self.texts(self.number)
             | ({"timezone": self.zone} if self.zone else {})
             | ({"aggregate_id": self.aggregate, "aggregate_version": self.version} if self.aggregate else {})
             | ({"device": True} if self.device else {})
@@ -223,7 +228,8 @@ class Amend(_Send):
 
     def event(self, model):
         key = self.by.item if self.by.kind == "create" else self.by.user
-        return _correction(AMENDED, self.number, key, self.at, self.device) | {"event": self.by.event(model)}
+        event = self.by.event(model) | self.by.texts(self.number)
+        return _correction(AMENDED, self.number, key, self.at, self.device) | {"event": event}
 
 
 class Merge(_Send):

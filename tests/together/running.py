@@ -5,7 +5,7 @@ from collections import Counter
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
-from tests.together import comparison, recording, troubles
+from tests.together import comparison, recording, redacting, troubles
 from tests.together.model import Model
 from tests.together.operations import CatchUp, Mend, Resume, Retry
 
@@ -49,6 +49,7 @@ def _apply(operation, live, before, outcome):
         troubles.before_erasures(live, after)
         outcome.effects[type(operation).__name__] += bool(operation.perform(live, before, after))
         outcome.differences += [*comparison.attempts(after), *operation.differences(live, after)]
+        outcome.differences += redacting.differences(live, after) if isinstance(operation, CatchUp) else ()
         outcome.differences += live.device.differences(live, after, operation)
     except Exception as error:
         outcome.differences.append(f"{type(error).__name__} was raised in {operation}:\n{traceback.format_exc()}")

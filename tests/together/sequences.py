@@ -57,6 +57,7 @@ from tests.together.operations import (
     Void,
 )
 from tests.together.recording import partly_recorded
+from tests.together.redacting import with_redactions
 from tests.together.tables import CHAIN, TABLES
 from tests.together.troubles import REFERABLE, Corrupt, Refer, Restore
 
@@ -444,7 +445,7 @@ def sequence(seed):
     operations = [Deploy(reaction) for reaction in REACTIONS if dice.chance(0.7)]
     while len(operations) < LENGTH:
         operations += dice.choices(list(_DRAWS), weights)[0](dice)
-    return [_partly_as_row(one) for one in partly_recorded(operations, seed)]
+    return [_partly_as_row(one) for one in partly_recorded(with_redactions(operations, seed), seed)]
 
 
 def _partly_as_row(operation):

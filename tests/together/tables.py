@@ -25,7 +25,7 @@ def _local(event):
     return _time(event).astimezone(ZoneInfo(event.get("timezone", "UTC")))
 
 
-def _latest(events):
+def latest(events):
     return max(events, key=lambda one: (one.get("aggregate_version", 0), _time(one), one["event_id"]), default={})
 
 
@@ -72,11 +72,11 @@ def score(events):
 
 
 def alarm(events):
-    return {"hour": _latest(events)["hour"]}
+    return {"hour": latest(events)["hour"]}
 
 
 def item_progress(events):
-    recalls, schedule = _of(events, RECALLED), _latest(_of(events, SCHEDULED))
+    recalls, schedule = _of(events, RECALLED), latest(_of(events, SCHEDULED))
     return {
         "total_reviews": len(recalls),
         "successful_reviews": sum(one["recall_quality"] >= 3 for one in recalls),
@@ -89,14 +89,14 @@ def item_progress(events):
 
 
 def calendar(events):
-    return {"scheduled_for": datetime.fromisoformat(_latest(events)["scheduled_for"])}
+    return {"scheduled_for": datetime.fromisoformat(latest(events)["scheduled_for"])}
 
 
 def session(events):
-    completion = _latest(_of(events, COMPLETED))
+    completion = latest(_of(events, COMPLETED))
     return {
-        "planned_items": _latest(_of(events, STARTED)).get("planned_items"),
-        "session_type": _latest(_of(events, STARTED)).get("session_type"),
+        "planned_items": latest(_of(events, STARTED)).get("planned_items"),
+        "session_type": latest(_of(events, STARTED)).get("session_type"),
         "actual_items": len(_of(events, RECALLED)),
         "duration_minutes": completion["duration_seconds"] // 60 if completion else None,
         "status": "completed" if completion else "active",
@@ -121,7 +121,7 @@ def streak(events):
 
 
 def item(events):
-    return {"title": _latest(events)["title"]}
+    return {"title": latest(events)["title"]}
 
 
 class Table(NamedTuple):
