@@ -202,7 +202,11 @@ class Live:
     def side_effects(self):
         """All but the reactions."""
         self.site.clear_the_cache()
-        return bigquery_operations.flush(self.site.service)["flushedCount"]
+        flushed = bigquery_operations.flush(self.site.service)["flushedCount"]
+        for _ in range(3):  # A redaction waits for its refold, sends the rows again, and waits before it deletes.
+            if self.site.sql("UPDATE projection_engine.bq_redactions SET due_at = now() RETURNING 1"):
+                bigquery_operations.flush(self.site.service)
+        return flushed
 
     def pending_erasures(self):
         sweep.maintain(self.site.service)

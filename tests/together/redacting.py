@@ -10,7 +10,7 @@ from tests.together.journal import AMENDED
 from tests.together.operations import Amend, Append, Operation
 from tests.together.tables import ALARM, latest
 
-_QUEUES = ("alarms", "projection_engine.row_states")
+_QUEUES = ("alarms", "projection_engine.row_states", "projection_engine.bq_sync_queue")
 
 
 def _held(event):
@@ -71,8 +71,10 @@ def differences(live, model):
     """Once the workers have caught up."""
     gone, doubtful = _gone(model), {value for _, value in model.redacted}
     is_behind = model.may_be_parked("alarm") or not model.paused.isdisjoint({"alarm", "timers"})
-    for place, text in in_tables(live.site) if gone and not model.corrupt else ():
-        if "bq_" not in place and not (is_behind and place in _QUEUES):
+    copies = [(f"BigQuery's {table}", str(row)) for table, rows in live.bigquery.rows.items() for row in rows]
+    yield from (f"{place} has a personal value: {text[:300]}" for place, text in copies if "@" in text)
+    for place, text in [*in_tables(live.site), *copies] if gone and not model.corrupt else ():
+        if not (is_behind and (place in _QUEUES or place == "BigQuery's alarms")):
             yield from (f"{place} still holds {value}: {text[:300]}" for value in gone if value in text)
     if "alarm" in model.paused:
         return
