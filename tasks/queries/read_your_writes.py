@@ -10,7 +10,7 @@ from time import monotonic, sleep
 from models.plurals import counted
 from tasks.broker import troubles
 from tasks.db.errors import Outage, Problem
-from tasks.derived import progress, sink
+from tasks.derived import failed, progress, sink
 from tasks.inbox import entries as inbox
 from tasks.inbox.extension import obstacle
 from tasks.journal import entries, named_events
@@ -43,6 +43,7 @@ class Write:
     event_id: str | None = None
     rows_only: bool = True  # Whether to leave out the projectors that keep no rows, such as the copy to BigQuery.
     recorded: int = 0  # An id in the inbox. If set, the write is only the move of the entries up to it.
+    among: frozenset[str] | None = None  # For a group's wait for all keys. Only these hold it up by failing.
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def look(service: Service, write: Write, *, explain: bool = False, applied_by: d
     if position > head:  # No worker can help, as when a failover has lost commits.
         reason = f"there is no position {position} yet; the journal's head is at {head}"
         return Look([Holdup("", reason, unserved=True)])
+    if key is None and write.among is not None:
+        return _for_a_group(service, position, write.among, applied_by)
     if key is None:
         keeping_rows = {projector.name for projector in service.registry.with_rows()}
         left = [one for one in holdups(service, position) if one.projector in keeping_rows or not write.rows_only]
@@ -81,6 +84,23 @@ def look(service: Service, write: Write, *, explain: bool = False, applied_by: d
         return Look([*left, *found], position, key)
     applied_by, left = _of_derived(service, key, applied_by, explain=explain or key is None)
     return Look(left, position, key, applied_by)
+
+
+def _for_a_group(service: Service, position: int, keys: frozenset[str], by: datetime | None) -> Look:
+    """Its reasons tell nothing of other keys, not even how many events they have."""
+    database, projectors = service.database, service.registry.with_rows()
+    lanes = checkpoints.read(service, database, projectors)
+    late = {lane.projector: lane.paused for lane in lanes if lane.position < position}
+    left = [
+        _key_behind("", one.name, False, False, late[one]) for one in late if not backlog(database, one, position).empty
+    ]
+    troubled = failed.ordering_keys(database, service.registry.derived).union(*(lane.parked for lane in lanes))
+    for key in sorted(troubled & keys):
+        left = left or look(service, Write(position, key)).holdups
+    if left:
+        return Look(left, position)
+    by, behind = progress.behind(service, None, by)
+    return Look([_derived_behind(service, None, one, False) for one in behind if one.is_owed], position, None, by)
 
 
 def _in_the_inbox(service: Service, last: int) -> list[Holdup]:

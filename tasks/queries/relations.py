@@ -17,6 +17,18 @@ _COLUMNS = """
     SELECT attname, replace(format_type(atttypid, NULL), 'timestamp with time zone', 'timestamptz'), true
     FROM pg_attribute WHERE attrelid = to_regclass(quote_ident(%s)) AND attnum > 0 ORDER BY attnum
 """
+# The columns that a view uses, also through other views. A use of a whole row (`varattno 0`) counts as all of them.
+_USED = """
+    WITH RECURSIVE used (relation, number) AS (
+        SELECT to_regclass(quote_ident(%s))::oid, 0
+        UNION SELECT refobjid, CASE WHEN strpos(ev_action::text, ':varattno 0 ') > 0 THEN 0 ELSE refobjsubid END
+        FROM used JOIN pg_rewrite ON ev_class = relation
+        JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = pg_rewrite.oid
+        WHERE refclassid = 'pg_class'::regclass AND (refobjsubid > 0 OR strpos(ev_action::text, ':varattno 0 ') > 0)
+    )
+    SELECT relname, attname FROM used JOIN pg_class ON oid = relation
+    JOIN pg_attribute ON attrelid = relation AND number IN (0, attnum)
+"""
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,15 @@ def _relation(service: Service, name: str, declarer: Maker, table: Table | None)
     columns = [replace(one, nullable=False) if one.name in key else one for one in columns]
     kind: Kind = "view" if not table else "rollup" if isinstance(declarer, Rollup) else "table"
     return Relation(name, kind, columns, key, owner, shared)
+
+
+def personal_columns(service: Service, relation: Relation) -> frozenset[str]:
+    """A table's own, or those that a view uses."""
+    personal = {table.name: table.personal for table in service.registry.tables}
+    if relation.kind != "view":
+        return personal[relation.name]
+    used = service.database.rows(_USED, [relation.name]) if service.registry.personal_columns else ()
+    return frozenset(column for table, column in used if column in personal.get(table, ()))
 
 
 def _columns_of(table: Table) -> list[Column]:

@@ -1,41 +1,58 @@
 """Reading some ordering keys' rows, and comparing them with what each client holds, for live rows and for sync."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache, partial
+from time import monotonic
+from typing import cast
 
 import msgspec
 
-from models.events.keys import digest_of, prefix_of
+from models.events.keys import digest_of, prefix_of, user_key, user_of
 from models.projection.columns import as_json, key_text
 from models.projection.row import Key
 from tasks.db import arrays, rows
 from tasks.db.database import Statements
 from tasks.db.errors import Outage, Problem, Unwritable
 from tasks.journal import aliases
+from tasks.queries.groups import Forbidden, People, Roll
 from tasks.queries.relations import Relation, quoted
+from tasks.queries.sights import Sight, Sql
 from tasks.queries.sync_cursors import Digests, digest
 from tasks.runtime.service import Service
 
 MAX_ROWS = 50_000  # Of one key, in one table.
 MAX_BYTES = 32 * 2**20  # The same, as PostgreSQL writes them in text.
 _GROWTH = 16
+_REST = 4  # After a whole read for a group, which can be a school, for each second that it took.
+_SETTLING_SECONDS = 0.02  # Between the looks at a change of members that is not applied yet.
 
 _Rows = dict[str, bytes]  # Each row as JSON, by its id.
 
 
 @dataclass(eq=False)
 class Watch:
-    """One client's view of one key in one relation."""
+    """One client's view of one key in one relation, or of all the rows that its groups read there."""
 
     relation: Relation
-    ordering_key: str  # Empty for all rows of the relation, which only a sync reads.
+    ordering_key: str  # Empty for all rows of the relation that the client may read.
+    sight: Sight | None = None  # If the rows are read through groups. Each read then checks who is a member.
     merged_into: str | None = None  # The key whose rows it shows instead, as of the last read.
     known: Digests | None = None  # The rows that the client holds. None if that is not known.
     is_new: bool = True  # Its first update is given even if it is empty.
     changed: set[Key] | None = None  # The rows to read again. None stands for all.
     allowance: int = MAX_BYTES // _GROWTH**2  # The bytes that a whole read may take. It grows when they do not fit.
+    # The rest is for groups, as of the last whole read.
+    members: set[str] = field(default_factory=set)  # The keys whose changes can concern it.
+    withheld: set[str] = field(default_factory=set)
+    settling_since: float | None = None
+    rests_until: float = 0  # By the monotonic clock.
+
+    @property
+    def named(self) -> tuple[str, ...]:
+        return (self.ordering_key,) if user_of(self.ordering_key) else ()
 
     @property
     def prefix(self) -> str:
@@ -63,42 +80,77 @@ class Update:
 
 
 Asked = tuple[Watch, set[Key] | None]
+Outcome = tuple[Watch, Update | Problem | None]
+Rolls = Callable[[People, tuple[str, ...]], Roll]
 
 
-def updates(service: Service, asked: Sequence[Asked]) -> Iterator[tuple[Watch, Update | Problem | None]]:
+def rolls_in(service: Service, tx: Statements) -> Rolls:
+    return cache(lambda people, named: people.roll(service, tx, named))
+
+
+def updates(service: Service, asked: Sequence[Asked]) -> Iterator[Outcome]:
     """A watch whose rows are as they were is left out. A relation that cannot be read fails only its own watches.
 
-    None means that its allowance has grown, and that it must be read whole again.
+    None means that it must be read whole again: its allowance has grown, or its groups' members are changing.
     """
-    by_relation = defaultdict[str, list[Asked]](list)
-    for one in asked:
-        by_relation[one[0].relation.name].append(one)
-    for own in by_relation.values():
-        relation = own[0][0].relation
+    alike = defaultdict[object, list[Asked]](list)
+    for watch, keys in asked:
+        alike[watch.relation.name, watch.sight and watch.sight.claims].append((watch, keys))
+    for own in alike.values():
+        relation, has_groups = own[0][0].relation, bool(own[0][0].sight)
         try:
             with _naming(relation), service.database.transaction(snapshot=True, by_key=relation.kind == "table") as tx:
                 tx.run(f"SET LOCAL statement_timeout = {service.timing.row_read * 1000:.0f}")
-                found = list(_read(service, tx, own))
+                read = _for_groups if has_groups else partial(_read, source=Sql(quoted(relation.name)))
+                found = list(read(service, tx, own))
         except Problem as problem:
-            yield from ((watch, problem) for watch, _ in own)
-        else:
-            for watch, now, ids in found:
-                if now is None:
-                    yield watch, _outgrown(watch)
-                elif update := _compared(watch, now, ids):
-                    yield watch, update
+            found = [(watch, problem) for watch, _ in own]
+        yield from found
 
 
-def whole(service: Service, tx: Statements, watch: Watch) -> Update:
+def whole(service: Service, tx: Statements, watch: Watch, rolls: Rolls) -> Update:
     """The first update of a watch, read in the caller's snapshot."""
-    watch.allowance = MAX_BYTES
+    watch.allowance, source = MAX_BYTES, Sql(quoted(watch.relation.name))
+    if watch.sight:
+        source = _source(watch, watch.sight, rolls(watch.sight.people, watch.named))
     with _naming(watch.relation):
-        [(_, now, _)] = _read(service, tx, [(watch, None)])
-    update = _outgrown(watch) if now is None else _compared(watch, now, None)
+        [(_, update)] = _read(service, tx, [(watch, None)], source)
     if isinstance(update, Problem):
         raise update
     assert update
     return update
+
+
+def _for_groups(service: Service, tx: Statements, asked: list[Asked]) -> Iterator[Outcome]:
+    """The members come from the snapshot of the rows, so nothing that follows a user's leaving is ever given."""
+    rolls = rolls_in(service, tx)
+    for watch, keys in asked:
+        sight, started = cast(Sight, watch.sight), monotonic()
+        # Single rows are read from the table itself, so that is only for members' rows with nothing to hide.
+        people, is_plain = sight.people, watch.relation.owner == "user_id" and not sight.personal
+        owners = {user_key(key[watch.relation.key.index("user_id")]) for key in keys or ()} if is_plain else set()
+        if not (owners and owners <= people.keys(roll := rolls(people, watch.named or tuple(owners)))):
+            keys, roll = None, rolls(people, watch.named)
+        watch.settling_since = watch.settling_since or started if roll.is_settling else None
+        if watch.settling_since and started < watch.settling_since + service.timing.membership_wait:
+            watch.rests_until = started + _SETTLING_SECONDS
+            yield watch, None
+            continue
+        try:
+            yield from _read(service, tx, [(watch, keys)], _source(watch, sight, roll, is_whole=keys is None))
+        except Forbidden as refusal:
+            yield watch, refusal
+        if keys is None:
+            watch.rests_until = monotonic() + _REST * (monotonic() - started)
+
+
+def _source(watch: Watch, sight: Sight, roll: Roll, *, is_whole: bool = True) -> Sql:
+    sight.people.check(roll, watch.named)
+    if is_whole:
+        watch.withheld = sight.people.withheld(roll)
+        own = {prefix_of(one.group.by) + one.value for one in sight.claims}  # As of a table that a class owns.
+        watch.members = own | roll.owners | sight.people.keys(roll)
+    return sight.source(roll, is_named=bool(watch.named))
 
 
 @contextmanager
@@ -121,12 +173,21 @@ def _too_large(watch: Watch, limit: str) -> Problem:
     return Problem(f"{who} over {limit} rows in {watch.relation.name}; read them in pages")
 
 
-def _read(
-    service: Service, tx: Statements, asked: list[Asked]
+def _read(service: Service, tx: Statements, asked: list[Asked], source: Sql) -> Iterator[Outcome]:
+    for watch, now, ids in _found(service, tx, asked, source):
+        if now is None:
+            yield watch, _outgrown(watch)
+        elif update := _compared(watch, now, ids):
+            yield watch, update
+
+
+def _found(
+    service: Service, tx: Statements, asked: list[Asked], source: Sql
 ) -> Iterator[tuple[Watch, _Rows | None, list[str] | None]]:
     """Each watch, its rows unless they exceed its allowance, and the ids that were looked for if not all of them."""
     relation = asked[0][0].relation
-    source = f'"{relation.name}" "Row"' + (f' WHERE "{relation.owner}" = "Owner"' if asked[0][0].ordering_key else "")
+    where = f' WHERE "{relation.owner}" = "Owner"' if asked[0][0].ordering_key else ""
+    source = Sql(f'{source.text} "Row"{where}', source.values)
     merged = aliases.of_keys(tx, {watch.ordering_key for watch, _ in asked})
     asked = [(watch, _follow(watch, merged.resolved(watch.ordering_key), keys)) for watch, keys in asked]
     if entire := [watch for watch, keys in asked if keys is None]:
@@ -145,32 +206,34 @@ def _read(
 
 def _follow(watch: Watch, owner: str, changed: set[Key] | None) -> set[Key] | None:
     """Returns the rows to read, which are all of them if a merge or its void has changed whose they are."""
+    if not watch.ordering_key:
+        return changed
     before, watch.merged_into = watch.merged_into, None if owner == watch.ordering_key else owner
     is_partial = changed is not None and before == watch.merged_into
     at = watch.relation.key.index(str(watch.relation.owner)) if changed else 0
     return {key for key in changed or () if key[at] == watch.owner} if is_partial else None
 
 
-def _fitting(tx: Statements, source: str, allowances: set[tuple[str, int]]) -> set[tuple[str, int]]:
+def _fitting(tx: Statements, source: Sql, allowances: set[tuple[str, int]]) -> set[tuple[str, int]]:
     """The owners whose rows fit, each with its allowance. PostgreSQL stops at the first row that does not."""
     sql = f"""
         SELECT * FROM unnest(%s::text[], %s::bigint[]) wanted ("Owner", "Allowance") WHERE (
             SELECT true FROM (
                 SELECT sum(octet_length(("Row".*)::text)) OVER (ROWS UNBOUNDED PRECEDING) AS bytes
-                FROM {source} LIMIT {MAX_ROWS + 1}
+                FROM {source.text} LIMIT {MAX_ROWS + 1}
             ) sums WHERE bytes > "Allowance" LIMIT 1
         ) IS NULL
     """
-    return set(tx.rows(sql, arrays.columns(allowances)))
+    return set(tx.rows(sql, [*arrays.columns(allowances), *source.values]))
 
 
-def _owned(tx: Statements, relation: Relation, source: str, owners: set[str]) -> dict[str, _Rows]:
+def _owned(tx: Statements, relation: Relation, source: Sql, owners: set[str]) -> dict[str, _Rows]:
     """Without a key, a row's id is a digest of the row. Ids that repeat are numbered, as a view's key can do too."""
     names = [one.name for one in relation.columns]
-    own = f"SELECT {', '.join(map(quoted, names))} FROM {source} LIMIT {MAX_ROWS + 1}"
+    own = f"SELECT {', '.join(map(quoted, names))} FROM {source.text} LIMIT {MAX_ROWS + 1}"
     sql = f'SELECT "Owner", own.* FROM unnest(%s::text[]) "Owner", LATERAL ({own}) own'
     found, seen = defaultdict[str, _Rows](dict), Counter[tuple[str, str]]()
-    for owner, *values in tx.rows(sql, [arrays.array(owners)]):
+    for owner, *values in tx.rows(sql, [arrays.array(owners), *source.values]):
         data = as_json(row := dict(zip(names, values, strict=True)))
         row_id = key_text(row[name] for name in relation.key) if relation.key else digest_of(data.decode())[:8].hex()
         if row_id in found[owner] or not relation.key:

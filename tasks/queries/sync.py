@@ -32,9 +32,10 @@ def since(service: Service, watches: Sequence[Watch], given: str | None) -> Sync
     with service.database.transaction(snapshot=True, by_key=False) as tx:
         tx.limit_statements(service.timing.table_read)
         tx.deadline = monotonic() + service.timing.http_read
+        rolls = row_watches.rolls_in(service, tx)
         for watch in watches:
             watch.known = cursor.tables.setdefault(watch.relation.name, {})
-            watch.take(update := row_watches.whole(service, tx, watch))
+            watch.take(update := row_watches.whole(service, tx, watch, rolls))
             if (room := room - sum(map(len, update.rows.values()))) < 0 and tables:
                 raise Problem(f"the answer would have over {row_watches.MAX_BYTES >> 20} MB; ask for fewer tables")
             tables[update.table] = Difference(update.rows, update.deleted)

@@ -13,6 +13,7 @@ from models.projection.intervals import interval_in, interval_text
 from tasks.db.database import Statements
 from tasks.db.errors import BadRequest, Problem, TooSlow, Unwritable
 from tasks.queries.relations import Column, Relation, quoted
+from tasks.queries.sights import Sql
 from tasks.runtime.service import Service
 
 PAGE_BYTES = 8 * 2**20
@@ -59,6 +60,7 @@ class RowPage:
 def read(
     service: Service,
     relation: Relation,
+    source: Sql,
     filters: Mapping[str, Sequence[str]],
     order: str,
     limit: int,
@@ -68,7 +70,7 @@ def read(
     terms, label = _terms(relation, order), f"{relation.name} {order}"
     after = _decoded(cursor, label, len(terms)) if cursor else _Cursor(label, [], 0)
     conditions = [_condition(relation, name, values) for name, values in filters.items()]
-    found = _fetch(service, relation, terms, conditions, after.place, limit + after.equals + 1)
+    found = _fetch(service, relation, source, terms, conditions, after.place, limit + after.equals + 1)
     given = len(list(takewhile(lambda row: row[0] == after.place, found[: after.equals])))
     page, size = found[given : given + 1], 0
     for row in found[given + 1 : given + limit]:
@@ -166,7 +168,13 @@ def _ranges(terms: Sequence[_Term], place: _Place) -> Iterator[list[_Sql]]:
 
 
 def _fetch(
-    service: Service, relation: Relation, terms: list[_Term], conditions: list[_Sql], place: _Place, limit: int
+    service: Service,
+    relation: Relation,
+    source: Sql,
+    terms: list[_Term],
+    conditions: list[_Sql],
+    place: _Place,
+    limit: int,
 ) -> list[tuple[Any, ...]]:
     """Each row's place, its size and its columns."""
     order = ", ".join(f"{one.sql}{' DESC' * one.descending}{' NULLS LAST' * one.nullable}" for one in terms)
@@ -178,8 +186,8 @@ def _fetch(
             tx.run(f"SET LOCAL statement_timeout = {service.timing.table_read * 1000:.0f}")
             for bounds in _ranges(terms, place):
                 where = " AND ".join(sql for sql, _ in (*conditions, *bounds)) or "true"
-                values = [one for _, own in (*conditions, *bounds) for one in own]
-                page = f'SELECT {selected} FROM "{relation.name}" "Row" WHERE {where} ORDER BY {order} LIMIT %s'
+                values = [one for _, own in (source, *conditions, *bounds) for one in own]
+                page = f'SELECT {selected} FROM {source.text} "Row" WHERE {where} ORDER BY {order} LIMIT %s'
                 _check_values(tx, page, values)
                 sized = f'SELECT *, sum("Size") OVER (ROWS UNBOUNDED PRECEDING) - "Size" AS "Before" FROM ({page}) page'
                 bounded = f'SELECT "Place", "Size", {columns} FROM ({sized}) sized WHERE "Before" <= {PAGE_BYTES}'

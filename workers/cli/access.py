@@ -6,6 +6,7 @@ import re
 import click
 
 from tasks.audit import actions as record
+from workers import bootstrap
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, limit_option, print_records
 from workers.http import tokens
@@ -17,14 +18,19 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 @click.command()
 @click.option("--scope", "scopes", multiple=True, required=True, help="read, write, operate or erase. May be repeated.")
 @click.option("--user", "user_id", metavar="USER", help="Limit read, write and erase to this user.")
+@click.option("--group", "groups", multiple=True, metavar="NAME:ID", help="Read this group's rows. May be repeated.")
 @click.option("--name", metavar="NAME", help="Who holds it, for the record of actions.")
 @click.option("--expires", default="1h", show_default=True, metavar="TIME", help="Such as 90s, 15m, 1h or 30d.")
-def token(scopes: tuple[str, ...], user_id: str | None, name: str | None, expires: str) -> None:
+def token(
+    scopes: tuple[str, ...], user_id: str | None, groups: tuple[str, ...], name: str | None, expires: str
+) -> None:
     """Print a token for the HTTP API, signed with the first of TOKEN_SECRETS."""
     if not (lifetime := re.fullmatch(r"([1-9][0-9]{0,8})([smhd]?)", expires.strip().lower())):
         raise click.BadParameter("write a number and s, m, h or d, such as 1h", param_hint="--expires")
     seconds = int(lifetime[1]) * _UNITS[lifetime[2] or "s"]
-    click.echo(tokens.mint(load_settings(), re.split(r"[\s,]+", " ".join(scopes).strip()), seconds, user_id, name))
+    settings, wanted = load_settings(), re.split(r"[\s,]+", " ".join(scopes).strip())
+    claims = tokens.read_groups(bootstrap.registry_of(settings).groups, groups) if groups else None
+    click.echo(tokens.mint(settings, wanted, seconds, user_id, name, claims))
 
 
 @click.command()

@@ -11,7 +11,7 @@ from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
 from workers.cli.output import print_json
 from workers.http.app import generic_schema
-from workers.http.tokens import Access
+from workers.http.tokens import Access, read_groups
 from workers.http.typed_schema import typed_schema
 from workers.local.stack.commands import commands
 from workers.local.stack.interrupts import interrupt_on_signals
@@ -21,13 +21,16 @@ from workers.settings import Settings, load_settings
 
 @click.command()
 @click.option("--for-users", is_flag=True, help="Only the tables and event types that a user's token may use.")
-def openapi(for_users: bool) -> None:
+@click.option("--group", "groups", multiple=True, metavar="NAME:ID", help="Only what this group's token may read.")
+def openapi(for_users: bool, groups: tuple[str, ...]) -> None:
     """Print the API's schema with the tables and event types of PROJECTOR_MODULES, for a generator of clients.
 
     It needs no server. Only PostgreSQL knows a view's columns, so without DATABASE_URL it starts one for a moment.
     """
     with _service(load_settings()) as service:
-        print_json(typed_schema(generic_schema(), service, Access("command", user_id="any" if for_users else None)))
+        claims = read_groups(service.registry.groups, groups) if groups else None
+        access = Access("command", user_id="any" if for_users else None, groups=claims)
+        print_json(typed_schema(generic_schema(), service, access))
 
 
 @contextmanager

@@ -67,7 +67,7 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
 
     app = Router(default=_routes(), lifespan=lifespan, redirect_slashes=False)
     compressing = GZipMiddleware(app, minimum_size=1000, compresslevel=4)  # It leaves streams alone.
-    guarded, origins = Guard(compressing, service.settings), service.settings.cors_origins
+    guarded, origins = Guard(compressing, service), service.settings.cors_origins
     if not origins:
         return guarded
     return CORSMiddleware(guarded, origins, ["GET", "POST", "DELETE"], ["*"], expose_headers=["Retry-After"])

@@ -10,7 +10,6 @@ from typing import Annotated, ParamSpec, TypeVar
 from anyio import CapacityLimiter, move_on_after, to_thread
 from fastapi import Depends, Request
 
-from models.events.keys import user_key
 from models.events.message import Message, Receipt
 from tasks.db.errors import Outage
 from tasks.ingest import intake
@@ -104,9 +103,11 @@ class ServerContext:
     async def admitted(self, access: Access, quota: Quota) -> AsyncIterator[Share]:
         """Count one more stream or wait, or raise the refusal. Merged users count as one."""
         person: list[str] = []
-        if access.user_id is not None:
-            merged = await self.read(aliases.of_person, self.service.database, own := user_key(access.user_id))
+        if own := access.own:
+            merged = await self.read(aliases.of_person, self.service.database, own)
             person = list(dict.fromkeys([own, *merged]))
+        elif access.is_limited:  # It has a user's limits. Many such tokens may have one name.
+            person = [f"({access.who}) {' '.join(map(str, access.groups or ()))}"]
         with closing(Share(self.quotas, access, person)) as share:
             share.check(quota)
             share.hold(quota, 1)

@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
-from tasks.runtime.settings import EngineSettings
+from tasks.runtime.service import Service
 from workers.http import tokens
 from workers.http.responses import refusal
 from workers.http.uploads import Body, Uploads
@@ -44,9 +44,9 @@ def bearer_of(headers: Headers) -> bytes:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: EngineSettings) -> None:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
-        self._settings = settings
+        self._settings, self._groups = (settings := service.settings), service.registry.groups
         self._on_loopback = is_loopback(settings.bind_host)
         self._uploads = Uploads(settings.timing)
 
@@ -72,7 +72,7 @@ class Guard:
         monitors = path.startswith(_MONITORING_PATHS) and self._is_rebound(headers)
         if path.startswith("/api") or monitors or (path == "/openapi.json" and self._claims_access(headers)):
             try:
-                scope["access"] = access = tokens.access_of(self._settings, bearer_of(headers))
+                scope["access"] = access = tokens.access_of(self._settings, bearer_of(headers), self._groups)
             except tokens.BadToken as bad:
                 return 401, str(bad)
             if self._is_foreign(headers):

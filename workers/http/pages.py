@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel, Field
 
 Item = TypeVar("Item")
+WITHHELD: Any = Field(0, description="Given if members are left out because they may have left the token's groups.")
 
 
 class Items(BaseModel, Generic[Item]):

@@ -12,11 +12,12 @@ from starlette.requests import ClientDisconnect
 
 from models.projection.columns import as_json
 from tasks.db.errors import BadRequest, Gone, NotFound, Outage, Problem
+from tasks.queries.groups import Forbidden
 from workers.http.tokens import BadToken
 from workers.http.visibility import Viewer, seen
 
 _MAX_REPORTED_FAULTS = 5
-_STATUSES = {BadToken: 401, NotFound: 404, Gone: 410, BadRequest: 422, Outage: 503}
+_STATUSES = {BadToken: 401, Forbidden: 403, NotFound: 404, Gone: 410, BadRequest: 422, Outage: 503}
 
 
 class Json(JSONResponse):

@@ -5,6 +5,7 @@ so spare time goes to reading whole subscriptions again, in turn. While a subscr
 changes merge, so it costs no more memory however slow it is.
 """
 
+import asyncio
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import suppress
@@ -47,6 +48,11 @@ class _Subscriber(Subscriber):
     rows: int = 0
     other_rows: int = 0  # What else its cursor counts as in the quota.
 
+    @property
+    def rest(self) -> float:
+        """The seconds until it may be read again."""
+        return max((watch.rests_until for watch in self.watches), default=0) - monotonic()
+
 
 class RowFeed(Feed[_Subscriber]):
     def __init__(self, service: Service) -> None:
@@ -56,6 +62,8 @@ class RowFeed(Feed[_Subscriber]):
         self._stale: dict[_Subscriber, None] = {}
         self._recheck_at = 0.0
         self._tables = {table.name: table for table in service.registry.tables}
+        groups = {one.table for one in service.registry.groups.values()}
+        self._of_members = {one for one in service.registry.tables if groups & service.registry.changing_with([one])}
 
     async def stream(
         self, share: Share, viewer: Viewer, watches: Sequence[Watch], cursor: Cursor | None
@@ -80,10 +88,13 @@ class RowFeed(Feed[_Subscriber]):
             del self._checked[subscriber]
 
     def _index(self, subscriber: _Subscriber) -> None:
-        """A merge gives a watch a second key."""
-        subscriber.rows = subscriber.other_rows + sum(len(watch.known or ()) for watch in subscriber.watches)
+        """A merge gives a watch a second key, and a group those of its members."""
+        members = set[str]().union(*(watch.members for watch in subscriber.watches))
+        known = sum(len(watch.known or ()) for watch in subscriber.watches)
+        subscriber.rows = subscriber.other_rows + known + len(members)
         subscriber.share.hold(subscriber.share.quotas.rows, subscriber.rows)
         keys = {key for watch in subscriber.watches for key in (watch.ordering_key, watch.merged_into) if key}
+        keys |= members
         for key in subscriber.keys - keys:
             self._by_key[key].discard(subscriber)
             if not self._by_key[key]:
@@ -105,7 +116,8 @@ class RowFeed(Feed[_Subscriber]):
                 owner = key[0 if len(key) < len(table.key) else table.owner_at or 0]
                 for subscriber in self._by_key.get(f"{table.prefix}{owner}", ()):
                     for watch in subscriber.watches:
-                        if watch.relation.kind != "table" or len(key) < len(table.key):
+                        may_have_left = watch.sight and table in self._of_members
+                        if watch.relation.kind != "table" or len(key) < len(table.key) or may_have_left:
                             watch.changed = None
                         elif watch.relation.name == name and watch.changed is not None:
                             watch.changed.add(table.key_from_json(key))
@@ -124,9 +136,12 @@ class RowFeed(Feed[_Subscriber]):
             self._recheck_at = started + (monotonic() - started) / _RECHECK_SHARE
         return _PAUSE_SECONDS if stale else 0
 
+    def _is_due(self, subscriber: _Subscriber) -> bool:
+        return self._is_ready(subscriber) and subscriber.rest <= 0
+
     def _next_stale(self) -> list[_Subscriber]:
         ready, room = [], _ROUND_ROWS
-        for subscriber in filter(self._is_ready, self._stale):
+        for subscriber in filter(self._is_due, self._stale):
             if not (rows := sum(_size(watch) for watch in subscriber.watches if watch.changed is None)) or room > 0:
                 ready.append(subscriber)
                 room -= rows
@@ -137,7 +152,7 @@ class RowFeed(Feed[_Subscriber]):
         for subscriber, checked in self._checked.items():
             if room <= 0 or checked > before:
                 return
-            if self._is_ready(subscriber):
+            if self._is_due(subscriber):
                 for watch in subscriber.watches:
                     watch.changed, room = None, room - _size(watch)
                 yield subscriber
@@ -155,6 +170,8 @@ class RowFeed(Feed[_Subscriber]):
         found = await to_thread.run_sync(lambda: dict(row_watches.updates(self._service, asked)), limiter=self._thread)
         for subscriber in ready:
             self._hand_out(subscriber, {watch: found[watch] for watch in subscriber.watches if watch in found})
+            if (rest := subscriber.rest) > 0:
+                asyncio.get_running_loop().call_later(rest + _PAUSE_SECONDS, self.wakeup.set)
 
     def _hand_out(self, subscriber: _Subscriber, found: dict[Watch, Update | Problem | None]) -> None:
         held, share, own, is_last = subscriber.rows, subscriber.share, list[bytes](), False
@@ -177,7 +194,7 @@ class RowFeed(Feed[_Subscriber]):
 def _size(watch: Watch) -> int:
     """What reading it whole costs, in rows. Each read of a view counts as many."""
     rows = _UNKNOWN_ROWS if watch.known is None else len(watch.known) + (2 if watch.relation.kind == "table" else 20)
-    return max(rows, watch.allowance // _BYTES_AS_A_ROW)
+    return max(rows + len(watch.members), watch.allowance // _BYTES_AS_A_ROW)
 
 
 def _taken(watch: Watch, update: Update | Problem, cursor: Cursor | None) -> bytes:

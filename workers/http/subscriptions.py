@@ -1,7 +1,7 @@
 """From what a client asks to follow, and its token, to a stream of frames. Both kinds of connection use this."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager, closing
 from time import time
 from typing import Annotated
@@ -14,16 +14,18 @@ from tasks.db.arguments import key_of
 from tasks.db.errors import Gone, NotFound, Problem
 from tasks.journal import archive, cursors, entries, tombstones
 from tasks.journal.cursors import Cursor, Interest
-from tasks.queries import relations, sync_cursors
+from tasks.queries import sync_cursors
+from tasks.queries.groups import People
 from tasks.queries.row_watches import Watch
 from workers.http import frames
-from workers.http.access import check_may_read, own_key
+from workers.http.access import is_own, named_sight, own_key, people_of
 from workers.http.context import ServerContext
 from workers.http.inputs import Name, Serial, Strict
 from workers.http.protocol import Client
 from workers.http.quotas import Share
 from workers.http.tokens import Access
 from workers.http.visibility import Viewer
+from workers.http.waiting import settled_roll
 
 Stream = AsyncGenerator[bytes, None]
 MAX_TABLES = 20
@@ -35,7 +37,7 @@ _Names = Annotated[list[Name], Field(max_length=100)]  # A stream keeps them for
 class Subscription(Strict):
     source: _Names = Field([], description="`journal`, or a live projector. Default: all, unless `table` is given.")
     table: list[Name] = Field([], max_length=MAX_TABLES, description="Follow one key's rows in these tables or views.")
-    user_id: Name | None = Field(None, description="Only this user's. Default: the token's user, if it has one.")
+    user_id: Name | None = Field(None, description="Only this user's. Default: the token's user and groups.")
     ordering_key: str | None = Field(None, max_length=300, description="In place of a user, such as `item:cat`.")
     event_type: _Names = Field([], description="Only events of these types, and their updates.")
     after: Serial | None = Field(None, description="Start after this position. Default: the head.")
@@ -57,6 +59,7 @@ async def open_stream(
         if asked.table:
             _check_is_for_rows(asked, bool(long_cursor))
             watches = await watches_of(context, access, asked.table, key)
+            await check_members(context, watches)
             cursor = await _cursor(context, await long_cursor(share) if long_cursor else asked.cursor, resumed)
             share.hold(context.quotas.rows, 0)  # Its text counted while it arrived.
             share.check(context.quotas.rows)
@@ -89,8 +92,12 @@ async def watches_of(
     """With `or_all_rows`, a relation whose rows are not users' is read whole if it is shared, or if no key is meant."""
     watches = []
     for name in dict.fromkeys(names):
-        check_may_read(access, relation := await context.read(relations.named, context.service, name))
-        own = key if relation.shared and key else await _followed(context, access, key)
+        sight = await context.read(named_sight, context.service, access, name)
+        relation = sight.relation
+        if sight.claims and (whose := await _through_groups(context, access, relation.owner, key)) is not None:
+            watches.append(Watch(relation, whose, sight))
+            continue
+        own = key if sight.is_whole and (key or not access.own) else await _followed(context, access, key)
         can_be_whole = or_all_rows and relation.owner != "user_id"
         if own and relation.owner and own.startswith(prefix_of(relation.owner)):
             watches.append(Watch(relation, own))
@@ -103,6 +110,28 @@ async def watches_of(
             advice = "; for all of them, name no key or declare it as shared" if can_be_whole else ""
             raise HTTPException(422, f"the rows of {name} {whose}, so that key has none{advice}")
     return watches
+
+
+async def _through_groups(context: ServerContext, access: Access, owner: str | None, key: str | None) -> str | None:
+    """The key whose rows are meant, or an empty text for all that the token reads. None if no group comes into it."""
+    if key and owner and key.startswith(prefix_of(owner)):
+        return None if await is_own(context, access, key) else key
+    return None if key and owner == "user_id" else ""
+
+
+def people_in(watches: Sequence[Watch], own: str | None) -> People:
+    claims = (claim for watch in watches if watch.sight for claim in watch.sight.people.claims)
+    return People(own, tuple(dict.fromkeys(claims)))
+
+
+async def check_members(context: ServerContext, watches: Sequence[Watch]) -> None:
+    """Each read checks again, but this waits for a change of members, and refuses before a stream has begun."""
+    if (people := people_in(watches, None)).claims:
+        named = {key for watch in watches if watch.sight for key in watch.named}
+        roll = await settled_roll(context, people, named)
+        for watch in watches:
+            if watch.sight:
+                People(None, watch.sight.people.claims).check(roll, watch.named)
 
 
 async def _cursor(context: ServerContext, text: str | None, resumed: int | None) -> sync_cursors.Cursor | None:
@@ -120,15 +149,16 @@ async def _of_events(
     if unknown := sources - {frames.JOURNAL, *lives}:
         raise NotFound(f"there is no source {min(unknown)!r}; there are {', '.join([frames.JOURNAL, *lives])}")
     everyones = key is None and bool(sources) and all(name in lives and lives[name].shared for name in sources)
-    key = None if everyones else await _followed(context, access, key)
-    interest = Interest(key, frozenset(asked.event_type), limited=access.user_id is not None)
+    may_share = not access.is_limited or people_of(access) != People(None)
+    key = None if everyones and may_share else await _followed(context, access, key)
+    interest = Interest(key, frozenset(asked.event_type), limited=access.is_limited)
     filtered = bool(key or asked.event_type)  # A summary covers all events, so it cannot be filtered.
     available = {
         frames.JOURNAL,
         *(name for name, one in context.feed.projectors.items() if not (one.on_demand and filtered)),
     }
     if unfilterable := sorted(sources - available):
-        if access.user_id is not None and not lives[unfilterable[0]].shared:
+        if access.is_limited and not lives[unfilterable[0]].shared:
             raise HTTPException(403, f"the token is for one user, and {unfilterable[0]} is not declared as shared")
         raise Problem(f"{unfilterable[0]} sums up all events, so it cannot be filtered by user or type")
     head = await context.read(entries.head, database := context.service.database)

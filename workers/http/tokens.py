@@ -1,6 +1,6 @@
-"""Tokens: API_TOKEN, which may do everything, and JWTs that carry scopes, an expiry and optionally one user."""
+"""Tokens: API_TOKEN, which may do everything, and JWTs with scopes, an expiry, and optionally a user and groups."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from hashlib import sha256
 from hmac import compare_digest
@@ -10,7 +10,9 @@ from typing import Any
 
 import jwt
 
-from models.errors import storable
+from models.errors import Invalid, storable
+from models.events.keys import user_key
+from models.projection.group import Claim, Group, read_claim
 from tasks.db.arguments import checked_id
 from tasks.db.errors import Problem
 from tasks.runtime.settings import EngineSettings
@@ -19,6 +21,7 @@ SCOPES = ("read", "write", "operate", "erase")
 # The server's clock may be behind the signer's, so `iat` is not checked. An id may be a number, as in an event.
 _CHECKS: Any = {"require": ["exp"], "verify_iat": False, "verify_sub": False, "verify_aud": False}
 _LEEWAY_SECONDS = 60  # For `nbf`, which libraries set to the signer's present time.
+MAX_GROUPS = 100
 _LATEST_EXPIRY = 10**11  # The year 5138 in seconds, and 1973 in milliseconds.
 
 
@@ -32,6 +35,17 @@ class Access:
     scopes: frozenset[str] = frozenset(SCOPES)
     user_id: str | None = None
     expires: float = inf  # Seconds since 1970.
+    groups: tuple[Claim, ...] | None = None  # An empty list limits the token too.
+
+    @property
+    def own(self) -> str | None:
+        """The ordering key of its user."""
+        return None if self.user_id is None else user_key(self.user_id)
+
+    @property
+    def is_limited(self) -> bool:
+        """A token without a user need not be for everyone, so ask this."""
+        return self.user_id is not None or self.groups is not None
 
 
 def api_token(settings: EngineSettings) -> bytes:
@@ -47,7 +61,14 @@ def _secrets(settings: EngineSettings) -> list[bytes]:
     return [secret.get_secret_value().encode(errors="surrogateescape") for secret in settings.token_secrets]
 
 
-def mint(settings: EngineSettings, scopes: Collection[str], seconds: int, user_id: str | None, name: str | None) -> str:
+def mint(
+    settings: EngineSettings,
+    scopes: Collection[str],
+    seconds: int,
+    user_id: str | None,
+    name: str | None,
+    groups: Collection[Claim] | None = None,
+) -> str:
     if not settings.token_secrets:
         raise Problem("TOKEN_SECRETS is not set; set it to a secret of at least 32 bytes, here and for the server")
     if unknown := set(scopes).difference(SCOPES):
@@ -55,14 +76,15 @@ def mint(settings: EngineSettings, scopes: Collection[str], seconds: int, user_i
     claims: dict[str, Any] = {"exp": int(time()) + seconds, "scope": " ".join(dict.fromkeys(scopes))}
     if claims["exp"] >= _LATEST_EXPIRY:
         raise Problem("the token would expire after the year 5000; give a shorter lifetime")
-    _check_limit(scopes, user_id)
+    _check_limit(scopes, user_id, groups)
     claims |= {"aud": settings.token_audience} if settings.token_audience else {}
     claims |= {} if user_id is None else {"sub": checked_id("the user's id", user_id)}
     claims |= {} if name is None else {"name": checked_id("the name", name)}
+    claims |= {} if groups is None else {"groups": list(map(str, groups))}
     return jwt.encode(claims, _secrets(settings)[0], "HS256")
 
 
-def access_of(settings: EngineSettings, token: bytes) -> Access:
+def access_of(settings: EngineSettings, token: bytes, declared: Mapping[str, Group]) -> Access:
     if not are_required(settings):
         return Access("anonymous")
     if token and compare_digest(token, api_token(settings)):
@@ -71,7 +93,7 @@ def access_of(settings: EngineSettings, token: bytes) -> Access:
         try:
             claims = jwt.decode(token, secret, ["HS256"], _CHECKS, leeway=_LEEWAY_SECONDS)
             _check_audience(claims.get("aud"), settings.token_audience)
-            return _granted(claims, token)
+            return _granted(claims, token, declared)
         except (jwt.InvalidSignatureError, RecursionError):
             continue
         except jwt.ExpiredSignatureError:
@@ -81,8 +103,8 @@ def access_of(settings: EngineSettings, token: bytes) -> Access:
     raise BadToken("send `Authorization: Bearer` with the server's API_TOKEN, or a token signed with its TOKEN_SECRETS")
 
 
-def _granted(claims: dict[str, Any], token: bytes) -> Access:
-    """A `sub` that is empty or null is refused, since a backend's mistake must not give a token for all users."""
+def _granted(claims: dict[str, Any], token: bytes, declared: Mapping[str, Group]) -> Access:
+    """A malformed `sub` or `groups`, even null, is refused: a backend's mistake must not give a token for everyone."""
     if not isinstance(scope := claims.get("scope", ""), str):
         raise Problem("scope must be text, with spaces between the scopes")
     if (expires := float(claims["exp"])) <= time():  # The library gives it the leeway too.
@@ -90,10 +112,20 @@ def _granted(claims: dict[str, Any], token: bytes) -> Access:
     if expires >= _LATEST_EXPIRY:
         raise Problem("exp must be in seconds since 1970, not in milliseconds")
     user_id = checked_id("sub", claims["sub"]) if "sub" in claims else None
-    _check_limit(scope.split(), user_id)
+    groups = read_groups(declared, claims["groups"]) if "groups" in claims else None
+    _check_limit(scope.split(), user_id, groups)
     name = claims.get("name") if isinstance(claims.get("name"), str) else None
     who = f"user {user_id}" if user_id else f"token {name or sha256(token).hexdigest()[:8]}"
-    return Access(storable(who[:300]), frozenset(scope.split()).intersection(SCOPES), user_id, expires)
+    return Access(storable(who[:300]), frozenset(scope.split()).intersection(SCOPES), user_id, expires, groups)
+
+
+def read_groups(declared: Mapping[str, Group], given: Any) -> tuple[Claim, ...]:
+    if not isinstance(given, list | tuple) or len(given) > MAX_GROUPS:
+        raise Problem(f'groups must be a list of up to {MAX_GROUPS}, such as ["class:c1"]')
+    try:
+        return tuple(sorted({read_claim(declared, one) for one in given}, key=str))
+    except Invalid as invalid:
+        raise Problem(str(invalid)) from None
 
 
 def _check_audience(claimed: Any, own: str | None) -> None:
@@ -103,6 +135,8 @@ def _check_audience(claimed: Any, own: str | None) -> None:
         raise Problem("its aud must be the server's TOKEN_AUDIENCE")
 
 
-def _check_limit(scopes: Collection[str], user_id: str | None) -> None:
+def _check_limit(scopes: Collection[str], user_id: str | None, groups: Collection[Claim] | None) -> None:
     if user_id is not None and "operate" in scopes:
         raise Problem("operate acts on everyone, so it cannot be for one user (sub); say who holds it with name")
+    if groups is not None and "operate" in scopes:
+        raise Problem("operate acts on everyone, so it cannot be limited to groups")

@@ -18,11 +18,10 @@ from models.events.corrections import Amended, Voided
 from models.events.envelope import Event, type_name
 from models.projection.columns import PYTHON_TYPES, Column
 from models.projection.row import Table
-from tasks.queries import relations
 from tasks.queries.relations import Relation
 from tasks.queries.table_pages import is_comparable
 from tasks.runtime.service import Service
-from workers.http.access import may_read
+from workers.http.access import sights_of
 from workers.http.json_schemas import (
     NULL,
     Components,
@@ -59,10 +58,10 @@ def typed_schema(generic: Schema, service: Service, access: Access) -> Schema:
     document = deepcopy(generic)
     document["info"].pop("description", None)
     components = Components(document["components"]["schemas"])
-    if "write" in access.scopes:
+    if "write" in access.scopes and (access.user_id or not access.is_limited):
         _add_events(document, components, _event_classes(service, access))
     if "read" in access.scopes:
-        readable = [one for one in relations.every(service) if may_read(access, one)]
+        readable = [one.relation for one in sights_of(service, access)]
         tables = {table.name: table for table in service.registry.tables}
         _add_sync(document, components, dict(_add_tables(document, components, readable, tables)))
     return document
@@ -71,7 +70,7 @@ def typed_schema(generic: Schema, service: Service, access: Access) -> Schema:
 def _event_classes(service: Service, access: Access) -> list[type[Event]]:
     parser = service.registry.parser
     classes = set(parser.codec.classes.values())
-    if access.user_id is not None:
+    if access.is_limited:
         classes = {Voided, Amended, *(parser.codec.classes[name] for name in parser.open_types)}
     return sorted(classes, key=type_name)
 
@@ -108,6 +107,7 @@ def _add_tables(
         properties = {one.name: any_of(columns[one.name], *[NULL] * one.nullable) for one in relation.columns}
         row = components.add(f"{relation.name} Row", object_of(properties) | (described(table.row) if table else {}))
         page = object_of({"items": list_of(row), "next_cursor": any_of({"type": "string"}, NULL)})
+        page["properties"]["withheld"] = document["components"]["schemas"]["RowPage"]["properties"]["withheld"]
         content = {"application/json": {"schema": components.add(f"{relation.name} Page", page)}}
         operation = generic | {
             "operationId": operations.new(f"read_{relation.name}_rows"),

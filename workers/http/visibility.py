@@ -34,11 +34,11 @@ _WHY_UNCHECKED = re.compile(r"(could not check it|and cannot now): .*", re.DOTAL
 @dataclass(frozen=True)
 class Viewer:
     operates: bool = False
-    keys: Collection[str] | None = None  # For a user's token, those of all who are merged with its user.
+    keys: Collection[str] | None = None  # For a limited token, those of all who are merged with its user.
 
     @classmethod
     def of(cls, access: Access | None, keys: Collection[str] = ()) -> "Viewer":
-        return cls("operate" in access.scopes, None if access.user_id is None else keys) if access else cls(keys=())
+        return cls("operate" in access.scopes, keys if access.is_limited else None) if access else cls(keys=())
 
 
 def seen(viewer: Viewer, kind: Kind, record: Any) -> Any:

@@ -1,13 +1,17 @@
-"""A request's wait for a write. Between looks, it holds no thread and no connection."""
+"""A request's wait for a write, or for a group's members. Between looks, it holds no thread and no connection."""
 
 import asyncio
+from collections.abc import Collection
 from contextlib import AsyncExitStack
+from time import monotonic
 
 from anyio import move_on_after
 from fastapi import Request
 
 from tasks.db.errors import Problem
+from tasks.queries.groups import People, Roll
 from tasks.queries.read_your_writes import Look, Wait, Write
+from tasks.runtime.service import Service
 from workers.http.context import ServerContext
 from workers.http.visibility import Viewer, seen
 
@@ -33,3 +37,52 @@ async def wait_for_write(context: ServerContext, request: Request, write: Write,
         return found
     reasons = (seen(Viewer.of(access), "cause", one.reason) if one.projector else one.reason for one in found.holdups)
     raise Problem((f"the wait ran out after {timeout:g} s: " if wait.is_late else "") + "; ".join(reasons))
+
+
+async def wait_for_people(
+    context: ServerContext, request: Request, people: People, named: Collection[str], position: int, timeout: float
+) -> Look:
+    """A wait for a limited token. It refuses nobody, since the write may be what makes them a member.
+
+    The wait for one key tells something about that user, so it is used only for a user whom the token reads already.
+    """
+    if people.own and not people.claims and not named:
+        return await wait_for_write(context, request, Write(position, people.own), timeout)
+    roll = await context.read(_roll, context.service, people, named)
+    keys, wanted = people.keys(roll), set(map(roll.merged.resolved, named))
+    key = next(iter(named)) if len(wanted) == 1 and wanted <= keys else None
+    return await wait_for_write(context, request, Write(position, key, among=frozenset(keys)), timeout)
+
+
+async def checked_roll(
+    context: ServerContext,
+    request: Request,
+    people: People,
+    named: Collection[str],
+    position: int | None,
+    timeout: float,
+) -> Roll:
+    """Refuses unless the named users are among these people once the position has been reached."""
+    if position is not None:
+        if not people.claims:
+            people.check(await settled_roll(context, people, named), named)
+        await wait_for_people(context, request, people, named, position, timeout)
+    people.check(roll := await settled_roll(context, people, named), named)
+    return roll
+
+
+async def settled_roll(context: ServerContext, people: People, named: Collection[str]) -> Roll:
+    """Any correction puts a member in doubt until it is applied. This brief wait keeps them from vanishing."""
+    started = monotonic()
+    while (roll := await context.read(_roll, context.service, people, named)).is_settling:
+        if (waited := monotonic() - started) >= context.service.timing.membership_wait:
+            break
+        await asyncio.sleep(min(0.005 + waited / 2, 0.25))
+    return roll
+
+
+def _roll(service: Service, people: People, named: Collection[str]) -> Roll:
+    if not people.claims:
+        return people.roll(service, service.database, named)
+    with service.database.transaction(snapshot=True) as tx:
+        return people.roll(service, tx, named)

@@ -1,8 +1,9 @@
 """Declarations that put marker text into each kind of record. A marker's first word says who may see it."""
 
 from datetime import UTC, datetime
+from typing import Annotated
 
-from models import Event, Id, Live, Message, Mirror, Notify, Projector, RetryAfter, RetryPolicy, Row
+from models import Event, Group, Id, Live, Message, Mirror, Notify, Personal, Projector, RetryAfter, RetryPolicy, Row
 
 words = Projector(
     "words",
@@ -11,6 +12,7 @@ words = Projector(
     views={"numbers": "SELECT user_id, ('SECRET_view ' || text)::int AS number FROM words"},
 )
 rule = Projector("rule", inline=True)
+classes = Projector("classes", views={"greetings": "SELECT user_id, 'dear ' || email AS text FROM seats"})
 echo = Live("echo", state=list)
 
 
@@ -23,6 +25,25 @@ class Said(Event, frozen=True):
 class Checked(Event, frozen=True):
     from_devices = True
     user_id: Id
+
+
+class Seated(Event, frozen=True):
+    user_id: Id
+    class_id: Id
+    note: str = ""
+    email: Annotated[str | None, Personal] = None
+
+
+class Seat(Row):
+    table = "seats"
+    user_id: str
+    class_id: str = ""
+    email: str | None = None
+
+
+@classes.on
+def seated(event: Seated, row: Seat):
+    row.class_id, row.email = event.class_id, event.email
 
 
 class Word(Row):
@@ -63,3 +84,5 @@ def _send(_):
 
 told = Notify("told", Word, _messages, _send)
 copy = Mirror("copy", Word, _send)
+teachers = Group("class", Seat, by="class_id")
+classmates = Group("classmates", Seat, by="class_id", tables=[Seat])

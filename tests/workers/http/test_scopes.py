@@ -125,6 +125,10 @@ def refused_tokens(scope, user, *, limited):
         yield bearing(f"{scope} operate", sub=user), 401, "the token is not valid: operate acts on everyone"
         for headers in (bearing(""), bearing(others), bearing(others.replace("operate", ""), sub=user)):
             yield headers, 403, f"this needs the scope {scope},"
+    if scope == "operate":
+        yield bearing(scope, groups=[]), 401, "the token is not valid: operate acts on everyone"
+    elif limited:
+        yield bearing(scope, groups=[]), 403, ""
     if limited:
         yield bearing(scope, sub=BRUNO), 403, "the token is for"
 

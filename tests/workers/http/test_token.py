@@ -82,10 +82,10 @@ def test_with_an_audience_only_tokens_for_it_are_valid(site):
     minted = tokens.mint(settings, ["read"], 60, "ann", None)
     others = {str(aud): bearing("read", aud=aud)["Authorization"][7:] for aud in (None, "billing", ["a", "progress"])}
     for valid in (minted, TOKEN, others.pop("['a', 'progress']")):
-        assert "read" in tokens.access_of(settings, valid.encode()).scopes
+        assert "read" in tokens.access_of(settings, valid.encode(), {}).scopes
     for token in others.values():
         with pytest.raises(tokens.BadToken, match=r"aud.*TOKEN_AUDIENCE"):
-            tokens.access_of(settings, token.encode())
+            tokens.access_of(settings, token.encode(), {})
 
 
 def test_the_command_mints_with_the_first_secret_and_an_older_one_is_still_valid(site, api, monkeypatch):

@@ -1,10 +1,12 @@
 """Every kind of token reads every route and stream, on a site with marker text in every kind of record.
 
 Alice may see the markers that start with OWN, a reader of all users also OTHER, and only an operator SECRET.
+Her class sees the rows of hers that are not personal, and none of Carla's, whose leaving is not applied yet.
 """
 
 import re
 from contextlib import contextmanager
+from itertools import product
 from unittest import mock
 
 import pytest
@@ -18,8 +20,10 @@ from tests.workers.http.two_users import newcomer
 from workers.http.app import generic_schema
 
 ALICE, BRUNO = "alice", "OTHER_user"
-OWN = {"OWN_text", "OWN_amended", "OWN_reason"}
+OWN = {"OWN_text", "OWN_amended", "OWN_reason", "OWN_event", "OWN_email"}
+HER_ROWS = {"OWN_text", "OWN_amended"}
 OTHER = {BRUNO, "OTHER_text", "OTHER_amended", "OTHER_reason", "OTHER_field", "OTHER_attribute", "OTHER_merge"}
+OTHER |= {"OTHER_left"}
 SECRET = {f"SECRET_{one}" for one in ("fold", "view", "sender", "timer", "planned", "body", "conflict", "rejected")}
 SECRET |= {"SECRET_trouble", "SECRET_rule"}
 TOKENS = {
@@ -27,6 +31,12 @@ TOKENS = {
     "no scope": (bearing(""), set()),
     "user": (bearing("read write erase", sub=ALICE), OWN),
     "user's guest": (bearing("read write erase", sub="guest"), OWN),
+    "her class": (bearing("read write erase", groups=["class:c1"]), HER_ROWS),
+    "her classmate": (bearing("read write erase", groups=["classmates:c1"], sub="dora"), set()),
+    "her class's teacher": (bearing("read write erase", groups=["class:c1"], sub="dora"), HER_ROWS),
+    "user and class": (bearing("read write erase", groups=["class:c1"], sub=ALICE), OWN),
+    "another class": (bearing("read write erase", groups=["class:c3"]), set()),
+    "no groups": (bearing("read write erase", groups=[]), set()),
     "erase": (bearing("erase"), {BRUNO}),
     "read": (bearing("read"), OWN | OTHER),
     "read and operate": (bearing("read operate"), OWN | OTHER | SECRET),
@@ -39,7 +49,7 @@ def said(user, text, **fields):
 
 @pytest.fixture(scope="module")
 def api(site):
-    site.load(marked.__name__, HISTORY_AFTER_DAYS=36_500, TIMING__ERASURE_WAIT=0.01)
+    site.load(marked.__name__, HISTORY_AFTER_DAYS=36_500, TIMING__ERASURE_WAIT=0.01, TIMING__MEMBERSHIP_WAIT=0)
     site.react()
     with serving(site) as api:
         own, merge = said(ALICE, "OWN_text"), merged(ALICE, BRUNO) | {"reason": "OTHER_merge"}
@@ -55,12 +65,14 @@ def api(site):
         site.append([notes, own | {"text": "SECRET_conflict"}, said(ALICE, ["SECRET_rejected"])])
         answer(api.post("/api/events", json=voided(third, reason="OWN_reason"), headers=TOKENS["user"][0]))
         site.cli("events", "void", first["event_id"], "--user", ALICE, "--reason", "OTHER_reason", "--yes")
-        site.append([event("Checked", user_id=ALICE)])
+        seat = event("Seated", user_id=ALICE, class_id="c1", note="OWN_event", email="OWN_email")
+        others = [event("Seated", user_id=user, class_id=to) for user, to in ((BRUNO, "c2"), ("carla", "c1"))]
+        site.append([event("Checked", user_id=ALICE), seat, *others, said("carla", "OTHER_left")])
         site.project()
         site.react()
-        site.append([said(ALICE, "fail")])
+        site.append([said(ALICE, "fail"), said("dora", "fail")])
         site.project()
-        site.append([recalled(ALICE)])
+        site.append([recalled(ALICE), event("Seated", user_id="carla", class_id="c2")])
         troubles.record(site.service.broker, "x", troubles.Trouble("project", "stats", "SECRET_trouble"), 900)
         yield api
 
@@ -73,7 +85,7 @@ def paths(site):
     return {
         "/api/events/{id}": [f"{one}?position={at}" for at, one in events],
         "/api/changes/{position}": [at for at, _ in events],
-        "/api/tables/{name}": ["words", "numbers", f"words?min_position={head}&timeout=0"],
+        "/api/tables/{name}": ["words", "numbers", "seats", "greetings", f"words?min_position={head}&timeout=0"],
         "/api/wait": [f"?position={head}&timeout=0"],
         "/api/dead-letters/{id}": [one for (one,) in ids["dead_letters"]],
         "/api/rejected/{id}": [one for (one,) in ids["rejected"]],
@@ -107,6 +119,7 @@ def following(stranger, headers, query, websocket):
 def read_streams(stranger, headers):
     ends = {"source=journal&after=0": "'fail'", "source=echo&after=0": "'fail'"}
     ends |= {f"table={name}&user_id={ALICE}": "" for name in ("words", "numbers")}
+    ends |= dict.fromkeys(["table=words", "table=seats", "table=words&user_id=carla"], "")
     for query, end in ends.items():
         for websocket in (False, True):
             with following(stranger, headers, query, websocket) as frames:
@@ -125,7 +138,8 @@ def test_a_token_sees_exactly_the_markers_that_are_for_it(api, urls, token):
     headers, expected = TOKENS[token]
     with client(api.base_url, token=None) as stranger:
         answers = [stranger.get(url, headers=headers).text for url in urls]
-        for body in ({"tables": [name], "user_id": user} for name in ("words", "numbers") for user in (ALICE, BRUNO)):
+        for name, user in product(("words", "numbers", "seats"), (ALICE, BRUNO, None)):
+            body = {"tables": [name], "user_id": user}
             answers.append(stranger.post("/api/sync", json=body, headers=headers).text)
         assert markers([*answers, *read_streams(stranger, headers)]) == expected
 

@@ -20,15 +20,16 @@ class Grant:
     who: str
     scopes: list[str]
     user_id: str | None
+    groups: list[str] | None
     exp: float | None
 
 
-@router.get("/token", response_model=Grant, dependencies=needs())
+@router.get("/token", response_model=Grant, dependencies=needs(limited="groups"))
 async def show_token(caller: Caller) -> Json:
     """What the token allows. Any valid token may ask."""
-    return Json(
-        Grant(caller.who, sorted(caller.scopes), caller.user_id, caller.expires if caller.expires < inf else None)
-    )
+    groups = None if caller.groups is None else list(map(str, caller.groups))
+    expires = caller.expires if caller.expires < inf else None
+    return Json(Grant(caller.who, sorted(caller.scopes), caller.user_id, groups, expires))
 
 
 @router.get("/actions", response_model=Listing[actions.Action], dependencies=needs("operate"))

@@ -55,7 +55,7 @@ EVENT = {
 _EVENT = {"$ref": "#/components/schemas/Event"}
 _BODY = {"application/json": {"schema": {"oneOf": [_EVENT, {"type": "array", "items": _EVENT}]}, "example": _EXAMPLE}}
 
-router = APIRouter(tags=["Events"], dependencies=needs("write"))
+router = APIRouter(tags=["Events"], dependencies=needs("write", limited="user"))
 
 
 @dataclass
@@ -123,7 +123,8 @@ def _append(
         if traceparent:
             message.attributes = {**(message.attributes or {}), "traceparent": traceparent[:100]}
     total, appender, parsed = AppendReceipt(), intake.Appender(service), list[ParsedBatch]()
-    if caller.user_id is not None:
+    if caller.is_limited:
+        assert caller.user_id is not None
         for messages in batches:
             parsed.append((yield from _parse(service, messages)))
         devices.admit(service, caller.user_id, [one for batch in parsed for one in batch.valid])

@@ -12,13 +12,13 @@ from tasks.operations import correcting
 from tasks.queries import event_types, history, stored_events
 from tasks.queries.read_your_writes import Write
 from tasks.queries.stored_events import Filter
-from workers.http.access import Caller, Viewing, needs, own_key
+from workers.http.access import Caller, Viewing, needs, own_key, people_of
 from workers.http.context import Context, ServerContext
 from workers.http.inputs import MAX_PAGE, Limit, Name, Offset, Order, Reason, Serial, Strict, Timeout
 from workers.http.pages import Items, Listing, Stretch, listing
 from workers.http.responses import Json
 from workers.http.visibility import seen
-from workers.http.waiting import WAIT_SECONDS, wait_for_write
+from workers.http.waiting import WAIT_SECONDS, checked_roll, wait_for_write
 
 router = APIRouter(tags=["Events"])
 
@@ -61,7 +61,7 @@ class Reached:
     position: int
 
 
-@router.get("/events", response_model=Stretch[stored_events.EventSummary], dependencies=needs("read"))
+@router.get("/events", response_model=Stretch[stored_events.EventSummary], dependencies=needs("read", limited="user"))
 async def list_events(context: Context, caller: Caller, asked: Annotated[Search, Query()]) -> Json:
     """Stored events. For the next page give `next_position` as `from_position`, or as `to_position` if newest first."""
     chosen = asked.chosen(context)
@@ -91,7 +91,7 @@ async def _correct(context: ServerContext, asked: Correcting, *, restore: bool) 
     return Json(await context.command(correcting.forecast, context.service, chosen, restore=restore))
 
 
-@router.get("/events/{id:text}", response_model=stored_events.StoredEvent, dependencies=needs("read"))
+@router.get("/events/{id:text}", response_model=stored_events.StoredEvent, dependencies=needs("read", limited="user"))
 async def show_event(
     context: Context,
     caller: Caller,
@@ -110,7 +110,7 @@ async def show_event(
     return Json(seen(viewer, "event", found))
 
 
-@router.get("/changes/{position}", response_model=history.Step, dependencies=needs("read"))
+@router.get("/changes/{position}", response_model=history.Step, dependencies=needs("read", limited="user"))
 async def event_changes(context: Context, caller: Caller, viewer: Viewing, position: Serial) -> Json:
     """The rows and columns that the event at a position changed."""
     key = await context.read(history.key_at, context.service, position)
@@ -118,7 +118,7 @@ async def event_changes(context: Context, caller: Caller, viewer: Viewing, posit
     return Json(seen(viewer, "step", await context.fold(history.step_at, context.service, key, position)))
 
 
-@router.get("/wait", response_model=Reached, dependencies=needs("read"))
+@router.get("/wait", response_model=Reached, dependencies=needs("read", limited="groups"))
 async def wait(
     request: Request,
     context: Context,
@@ -132,7 +132,11 @@ async def wait(
     """Answer once the tables reflect a position or an event. 409, with the cause, if they do not in time."""
     if (position is None) == (event_id is None):
         raise HTTPException(422, "give either position or event_id, with user_id or ordering_key if you like")
-    write = Write(position or 0, await own_key(context, caller, key_of(user_id, ordering_key)), event_id)
+    key = key_of(user_id, ordering_key)
+    if position is not None and caller.groups is not None and (key or not caller.own):
+        await checked_roll(context, request, people_of(caller), [key] if key else [], position, timeout)
+        return Json(Reached(position))
+    write = Write(position or 0, await own_key(context, caller, key), event_id)
     return Json(Reached((await wait_for_write(context, request, write, timeout)).position))
 
 

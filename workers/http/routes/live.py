@@ -50,7 +50,7 @@ class EventStream(EventSourceResponse):
             await super().__call__(scope, receive, send)
 
 
-@router.get("/live", response_class=Response, responses=_STREAM, dependencies=needs("read"))
+@router.get("/live", response_class=Response, responses=_STREAM, dependencies=needs("read", limited="groups"))
 async def live(
     request: Request,
     context: Context,
@@ -63,7 +63,11 @@ async def live(
 
 
 @router.post(
-    "/live", response_class=Response, responses=_STREAM, dependencies=needs("read"), openapi_extra=_CURSOR_BODY
+    "/live",
+    response_class=Response,
+    responses=_STREAM,
+    dependencies=needs("read", limited="groups"),
+    openapi_extra=_CURSOR_BODY,
 )
 async def live_from_cursor(
     request: Request,
@@ -134,7 +138,7 @@ async def _asked(socket: WebSocket, context: ServerContext) -> tuple[tokens.Acce
             token = msgspec.json.decode(first or "", type=dict[str, str])["token"].encode()
         except (msgspec.MsgspecError, KeyError):
             raise tokens.BadToken('send {"token": "..."} as the first message, or an Authorization header') from None
-    require(access := tokens.access_of(settings, token), "read")
+    require(access := tokens.access_of(settings, token, context.service.registry.groups), "read")
     only_utf8(socket)
     given = {name: query.getlist(name) for name in query if name != "cursor_length"}
     asked = {name: values if name in _REPEATABLE or len(values) > 1 else values[0] for name, values in given.items()}

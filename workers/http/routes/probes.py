@@ -47,7 +47,7 @@ router = APIRouter(tags=["Health"], dependencies=needs("operate"))
 def _is_operator(settings: EngineSettings, request: Request) -> bool:
     """A bad token counts as none, so that one that has expired breaks no probe."""
     with suppress(tokens.BadToken):
-        access = tokens.access_of(settings, bearer_of(request.headers))
+        access = tokens.access_of(settings, bearer_of(request.headers), {})  # No token for groups operates.
         return tokens.are_required(settings) and "operate" in access.scopes
     return False
 

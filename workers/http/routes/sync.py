@@ -8,19 +8,20 @@ from pydantic import BaseModel, Field
 from tasks.db.arguments import key_of
 from tasks.queries import sync
 from tasks.queries.read_your_writes import Write
-from workers.http.access import Caller, needs, own_key
+from workers.http.access import Caller, needs
 from workers.http.context import Context
 from workers.http.inputs import BodySerial, Name, Serial, Strict, Timeout
+from workers.http.pages import WITHHELD
 from workers.http.responses import Json
-from workers.http.subscriptions import MAX_TABLES, CursorText, watches_of
-from workers.http.waiting import WAIT_SECONDS, wait_for_write
+from workers.http.subscriptions import MAX_TABLES, CursorText, check_members, people_in, watches_of
+from workers.http.waiting import WAIT_SECONDS, wait_for_people, wait_for_write
 
 router = APIRouter(tags=["Tables"])
 
 
 class SyncRequest(Strict):
     tables: list[Name] = Field(min_length=1, max_length=MAX_TABLES, description="Tables, views or rollups.")
-    user_id: Name | None = Field(None, description="Whose rows. Default: the token's user.")
+    user_id: Name | None = Field(None, description="Whose rows. Default: those of the token's user and groups.")
     ordering_key: str | None = Field(None, max_length=300, description="In place of a user, such as `item:cat`.")
     cursor: CursorText | None = Field(None, description="The last answer's. Leave it out the first time.")
     min_position: BodySerial | None = Field(None, description="In place of the query's.")
@@ -35,9 +36,10 @@ class TableChanges(BaseModel):
 class SyncAnswer(BaseModel):
     cursor: str = Field(description="Store it together with the changes, and send it the next time.")
     tables: dict[str, TableChanges]
+    withheld: int = WITHHELD
 
 
-@router.post("/sync", response_model=SyncAnswer, dependencies=needs("read"))
+@router.post("/sync", response_model=SyncAnswer, dependencies=needs("read", limited="groups"))
 async def sync_tables(
     request: Request,
     context: Context,
@@ -50,7 +52,14 @@ async def sync_tables(
     key = key_of(asked.user_id, asked.ordering_key)
     watches = await watches_of(context, caller, asked.tables, key, or_all_rows=True)
     if positions := {min_position, asked.min_position} - {None}:
-        whose = await own_key(context, caller, None) or (key if all(one.ordering_key for one in watches) else None)
-        write = Write(max(one or 0 for one in positions), whose)
-        await wait_for_write(context, request, write, timeout if asked.timeout is None else asked.timeout)
-    return Json(await context.tables(sync.since, context.service, watches, asked.cursor))
+        position, timeout = max(one or 0 for one in positions), timeout if asked.timeout is None else asked.timeout
+        if caller.is_limited:
+            named = {key for one in watches if one.sight for key in one.named}
+            await wait_for_people(context, request, people_in(watches, caller.own), named, position, timeout)
+        else:
+            whose = key if all(one.ordering_key for one in watches) else None
+            await wait_for_write(context, request, Write(position, whose), timeout)
+    await check_members(context, watches)
+    synced = await context.tables(sync.since, context.service, watches, asked.cursor)
+    withheld = set[str]().union(*(one.withheld for one in watches))
+    return Json(vars(synced) | {"withheld": len(withheld)} if withheld else synced)

@@ -1,5 +1,6 @@
 """One user through time, and what can be done to them. None of it needs the learning models."""
 
+from collections.abc import Awaitable, Callable
 from datetime import datetime
 from itertools import islice
 from typing import Annotated, Any
@@ -13,19 +14,21 @@ from tasks.journal import aliases
 from tasks.learning import learners
 from tasks.operations import correcting, erasure, exporting, merging, readmission
 from tasks.queries import history, read_your_writes
+from tasks.queries.groups import People
 from tasks.queries.read_your_writes import Write
 from tasks.queries.stored_events import Filter, SentEvent
 from tasks.reactions import status
-from workers.http.access import Caller, Viewing, needs, own_key
-from workers.http.context import Context
+from workers.http.access import Caller, Viewing, is_own, needs, own_key, people_of
+from workers.http.context import Context, ServerContext
 from workers.http.inputs import Limit, Name, Reason, Serial, Strict, Timeout
 from workers.http.pages import Items, Stretch
 from workers.http.responses import Json
+from workers.http.tokens import Access
 from workers.http.visibility import Viewer, seen
-from workers.http.waiting import WAIT_SECONDS, wait_for_write
+from workers.http.waiting import WAIT_SECONDS, checked_roll, wait_for_write
 
 _BY_QUERY = "The user's id, for ids such as `.` and `..` that a path cannot hold. Put `-` in the path."
-
+_MIN_POSITION = "First wait for the user's events up to here."
 
 router = APIRouter(prefix="/users/{id:text}", tags=["Users"])
 
@@ -42,21 +45,36 @@ async def _named(
 Named = Annotated[str, Depends(_named)]
 
 
-async def _readable(
-    request: Request,
-    context: Context,
-    caller: Caller,
-    key: Named,
-    min_position: Annotated[Serial | None, Query(description="First wait for the user's events up to here.")] = None,
-    timeout: Timeout = WAIT_SECONDS,
-) -> str:
-    await own_key(context, caller, key)
-    if min_position is not None:
-        return str((await wait_for_write(context, request, Write(min_position, key), timeout)).ordering_key)
-    return await context.read(aliases.resolved, context.service.database, key)
+def readable(people: Callable[[ServerContext, Access], Awaitable[People]] | None = None) -> Any:
+    """A dependency: the key of a user whom the token may read, after any merge.
+
+    For a limited token that is its own user, or one of those that `people` gives.
+    """
+
+    async def key_of(
+        request: Request,
+        context: Context,
+        caller: Caller,
+        key: Named,
+        min_position: Annotated[Serial | None, Query(description=_MIN_POSITION)] = None,
+        timeout: Timeout = WAIT_SECONDS,
+    ) -> str:
+        if people and caller.groups is not None and not await is_own(context, caller, key):
+            roll = await checked_roll(context, request, await people(context, caller), [key], min_position, timeout)
+            return roll.merged.resolved(key)
+        await own_key(context, caller, key)
+        if min_position is not None:
+            return str((await wait_for_write(context, request, Write(min_position, key), timeout)).ordering_key)
+        return await context.read(aliases.resolved, context.service.database, key)
+
+    return Depends(key_of)
 
 
-Readable = Annotated[str, Depends(_readable)]  # The key of a user whom the token may read, after any merge.
+async def _all_members(_: ServerContext, access: Access) -> People:
+    return people_of(access)
+
+
+Readable = Annotated[str, readable()]
 
 
 class Freshness(BaseModel):
@@ -91,14 +109,14 @@ class Merging(Unmerging):
     into_user_id: Name
 
 
-@router.get("/freshness", response_model=Freshness, dependencies=needs("read"))
-async def freshness(context: Context, key: Readable) -> Json:
+@router.get("/freshness", response_model=Freshness, dependencies=needs("read", limited="groups"))
+async def freshness(context: Context, key: Annotated[str, readable(_all_members)]) -> Json:
     """Why the user's rows lack some of their events, if they do."""
     reasons = await context.read(read_your_writes.why_stale, context.service, key)
     return Json({"user_id": user_of(key), "holdups": reasons})
 
 
-@router.get("/history", response_model=Stretch[history.Step], dependencies=needs("read"))
+@router.get("/history", response_model=Stretch[history.Step], dependencies=needs("read", limited="user"))
 async def user_history(
     context: Context,
     viewer: Viewing,
@@ -118,7 +136,7 @@ async def user_history(
     return Json({"items": steps, "next_position": found[limit].position if found[limit:] else None})
 
 
-@router.get("/state", response_model=PastState, dependencies=needs("read"))
+@router.get("/state", response_model=PastState, dependencies=needs("read", limited="user"))
 async def past_state(
     context: Context,
     viewer: Viewing,
@@ -132,7 +150,7 @@ async def past_state(
     return Json({"at": then.instant, "progress": progress, "rows": history.by_table(then.state)} | notes)
 
 
-@router.get("/export", response_model=Export, dependencies=needs("read"))
+@router.get("/export", response_model=Export, dependencies=needs("read", limited="user"))
 async def export_user(context: Context, viewer: Viewing, key: Readable) -> Json:
     """What is held on one person. It is complete only for a token that also has `operate`."""
     return Json(seen(viewer, "export", await context.fold(exporting.of_person, context.service, key)))
@@ -161,7 +179,7 @@ async def unmerge_user(context: Context, key: Named, asked: Unmerging) -> Json:
     return Json(await context.command(merging.unmerge, context.service, str(user_of(key)), asked.reason))
 
 
-@router.get("/erasure", response_model=correcting.Erasable, dependencies=needs("erase"))
+@router.get("/erasure", response_model=correcting.Erasable, dependencies=needs("erase", limited="user"))
 async def erasure_forecast(context: Context, caller: Caller, key: Named) -> Json:
     """Whom and how many events an erasure would remove now."""
     await own_key(context, caller, key)
@@ -173,7 +191,7 @@ _PENDING: dict[int | str, dict[str, Any]] = {
 }
 
 
-@router.post("/erase", response_model=erasure.Erasure, responses=_PENDING, dependencies=needs("erase"))
+@router.post("/erase", response_model=erasure.Erasure, responses=_PENDING, dependencies=needs("erase", limited="user"))
 async def erase_user(context: Context, caller: Caller, key: Named) -> Json:
     """Remove the user for good, and drop their later events. A token that is for one user may erase only them."""
     await own_key(context, caller, key)

@@ -1,0 +1,111 @@
+"""Which rows and columns of a table, view or rollup a token reads. Pages, sync and live rows all select from this."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from models.events.keys import user_of
+from models.projection.group import Claim, Group
+from tasks.db import arrays
+from tasks.queries import relations
+from tasks.queries.groups import People, Roll
+from tasks.queries.relations import Relation, quoted
+from tasks.runtime.service import Service
+
+
+class Sql(NamedTuple):
+    text: str
+    values: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Sight:
+    """All rows if `is_whole`. Otherwise those of the user `own`, and those of the groups in `claims`."""
+
+    relation: Relation
+    is_whole: bool = False
+    own: str | None = None
+    claims: tuple[Claim, ...] = ()
+    personal: frozenset[str] = frozenset()  # The columns that a group reads as NULL, unless it names them.
+
+    @classmethod
+    def limited(
+        cls, service: Service, relation: Relation, own: str | None, claims: Collection[Claim]
+    ) -> "Sight | None":
+        """None if neither the user nor any of the groups reads anything of it."""
+        if relation.shared and (own or any(one.group.lists(relation.name) for one in claims)):
+            return cls(relation, is_whole=True)
+        claims = [one for one in claims if relation.columns_for(one.group)]
+        personal = relations.personal_columns(service, relation) if claims else frozenset[str]()
+        # A key cannot be NULL, and nothing tells which of a view's columns come from the personal ones.
+        needed = personal if relation.kind == "view" else personal.intersection(relation.key)
+        reading = tuple(one for one in claims if needed <= one.group.personal)
+        hidden = frozenset(name for name in personal if any(name not in one.group.personal for one in reading))
+        columns = [replace(one, nullable=True) if one.name in hidden else one for one in relation.columns]
+        own = own if relation.owner == "user_id" else None
+        return cls(replace(relation, columns=columns), False, own, reading, hidden) if own or reading else None
+
+    @property
+    def people(self) -> People:
+        """Those who have rows in it. A group's members do not matter to rows that name no user."""
+        return People(self.own, tuple(one for one in self.claims if "user_id" in self.relation.columns_for(one.group)))
+
+    def source(self, roll: Roll, *, is_named: bool = False) -> Sql:
+        """What to select from, in place of the relation. `is_named` says that the caller will filter by user."""
+        name = quoted(self.relation.name)
+        if self.is_whole:
+            return Sql(name)
+        own = [roll.merged.resolved(self.own)] if self.own else []
+        by_column = [one for one in self.claims if one.group.by in self.relation.columns_for(one.group)]
+        # A member gets just the group's rows. To find their others, a view would rank every group there is.
+        users = set(own if is_named or not any(roll.members[one] >= set(own) for one in by_column) else ())
+        users = users.union(*(roll.members[one] for one in self.claims if one not in by_column))
+        where = _joined(" OR ", [self._rows_of(one, roll) for one in by_column] + [_of_users(users)] * bool(users))
+        if not users and len({one.group for one in by_column}) == 1:  # PostgreSQL takes only this into such a view.
+            where = _joined(" AND ", [self._with(by_column[0].group, [one.value for one in by_column]), where])
+        columns = list(self._columns(roll, own))
+        selected = ", ".join(one.text for one in columns)
+        values = (*(value for one in columns for value in one.values), *where.values)
+        return Sql(f"(SELECT {selected} FROM {name} WHERE {where.text})", values)
+
+    def _columns(self, roll: Roll, own: list[str]) -> Iterator[Sql]:
+        for column in self.relation.columns:
+            name = quoted(column.name)
+            if column.name not in self.personal:
+                yield Sql(name)
+                continue
+            shown = [self._rows_of(one, roll) for one in self.claims if column.name in one.group.personal]
+            when = _joined(" OR ", shown + [_of_users(own)] * bool(own))
+            yield Sql(f"CASE WHEN {when.text} THEN {name} END AS {name}", when.values)
+
+    def _rows_of(self, claim: Claim, roll: Roll) -> Sql:
+        """A row that names both a group and a user is the group's only while that user is a member."""
+        names = self.relation.columns_for(claim.group)
+        if claim.group.by not in names:
+            return _of_users(roll.members[claim])
+        members = [_joined(" OR ", [Sql("user_id IS NULL"), _of_users(roll.members[claim])])] * ("user_id" in names)
+        return _joined(" AND ", [self._with(claim.group, [claim.value]), *members])
+
+    def _with(self, group: Group, values: list[str]) -> Sql:
+        """A view may give the column another type, and is then compared as text."""
+        kind = next(one.sql_type for one in self.relation.columns if one.name == group.by)
+        fits = kind == group.sql_type or (group.sql_type == "bigint" and kind in ("integer", "smallint", "numeric"))
+        column = quoted(group.by)
+        return _among(column, group.sql_type, values) if fits else _among(f"{column}::text", "text", values)
+
+
+def _of_users(keys: Collection[str]) -> Sql:
+    return _among("user_id::text", "text", [str(user_of(key)) for key in sorted(keys)])
+
+
+def _among(column: str, sql_type: str, values: list[str]) -> Sql:
+    """With `=`, PostgreSQL can take the order of the rows from the rest of an index."""
+    if len(values) == 1:
+        return Sql(f"{column} = %s::{sql_type}", (values[0],))
+    return Sql(f"{column} = ANY(%s::{sql_type}[])", (arrays.array(values),))
+
+
+def _joined(operator: str, conditions: list[Sql]) -> Sql:
+    """With no conditions, it is false."""
+    text = operator.join(one.text for one in conditions) or "false"
+    return Sql(f"({text})", tuple(value for one in conditions for value in one.values))
