@@ -105,13 +105,15 @@ def test_copies_that_were_sent_before_the_mark_go_and_the_other_history_stays(si
 
 def test_a_payload_function_does_not_see_a_personal_column_and_its_earlier_rows_go(site, bigquery):
     send(deploy(site, bigquery, PLAIN, WHOLE_ROW), paid(), paid("bob"))
+    older = site.connect()
+    when_due(deploy(site, bigquery, PERSONAL, WHOLE_ROW))
     site.append([paid()])
-    site.project()
-    deploy(site, bigquery, PERSONAL, WHOLE_ROW)
-    when_due(site)
+    site.project(older)  # It queues the row with the address.
+    passes(site.service)
     assert [json.loads(row["all"]) for row in bigquery.rows["wallets"]] == [
-        {"user_id": "ann", "balance": 10},
+        {"user_id": "ann", "balance": 5},
         {"user_id": "bob", "balance": 5},
+        {"user_id": "ann", "balance": 10},
     ]
     assert list(stats(site)) == ["completed"]
 
