@@ -107,9 +107,10 @@ class Anonymiser:
     def _record(self, declared: Fields, sent: Mapping[str, Any], safe: bool) -> dict[str, Any]:
         made = {}
         for name in (name for name in declared.kinds if name in sent):
-            kind = bare(member_for(declared.kinds[name], sent[name]))
-            if name not in self._ids or isinstance(kind, inspect.UUIDType) or sent[name] is None:
-                value = self._value(declared.kinds[name], sent[name], safe and name not in self._ids)
+            kind = bare(member := member_for(declared.kinds[name], sent[name]))
+            is_id = name in self._ids or "id" in extra_of(member)
+            if not is_id or isinstance(kind, inspect.UUIDType) or sent[name] is None:
+                value = self._value(member, sent[name], safe)
             elif isinstance(kind, inspect.IntType):
                 value = self._pseudonyms.of_number(sent[name], kind)
             else:

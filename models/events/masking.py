@@ -15,6 +15,7 @@ import msgspec
 MASK = "(personal)"
 
 _RUN = 12  # So many characters in common with a value are taken for a quotation of it.
+_FEW_RUNS = 200  # Searching the values for each is then quicker than going through the values once.
 _LONGEST_NAME = 100  # The words of a longer value are too likely to be the text's own.
 _ESCAPE = re.compile(r"(?:(?:\\++x|%)[0-9a-fA-F]{2})+|(?:\\++u[0-9a-fA-F]{4})+|\\++U000[0-9a-f]{5}|\\++[nrtNRT]?")
 _PIECE = re.compile(rf"{re.escape(MASK)}|{_ESCAPE.pattern}|.", re.DOTALL)
@@ -77,7 +78,10 @@ def _spans(plain: str, texts: set[str]) -> Iterator[tuple[int, int]]:
     whole = set(map(_plain, texts))
     joined = "\0" + "\0".join(whole)
     runs = {plain[at : at + _RUN] for at in range(len(plain) - _RUN + 1)}
-    common = runs.intersection(joined[at : at + _RUN] for at in range(len(joined)))
+    if len(runs) < _FEW_RUNS:
+        common = {run for run in runs if run in joined}
+    else:
+        common = runs.intersection(joined[at : at + _RUN] for at in range(len(joined)))
     yield from ((at, at + _RUN) for at in range(len(plain)) if plain[at : at + _RUN] in common)
     yield from (one.span() for one in _QUOTED.finditer(plain) if any(map(str.isalnum, one[0])) and one[0] in joined)
     for cut in {found.start() for found in _CUT.finditer(plain)}:
@@ -95,7 +99,7 @@ def _words(text: str) -> Iterator[str]:
 
 def _plain(text: str) -> str:
     """The same however often it was escaped, since it has no backslashes."""
-    return _ESCAPE.sub(_unescaped, text).casefold()
+    return (_ESCAPE.sub(_unescaped, text) if "\\" in text or "%" in text else text).casefold()
 
 
 def _unescaped(escape: re.Match[str]) -> str:

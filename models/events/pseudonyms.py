@@ -6,6 +6,7 @@ A pseudonym must therefore meet the constraints of every declared field that the
 import hmac
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from random import Random
 from string import ascii_lowercase, ascii_uppercase, digits
 from uuid import UUID
@@ -32,8 +33,9 @@ class Pseudonyms:
         self._kinds = list({repr(kind): kind for kind in kinds if kind != StrType()}.values())
         self._given: dict[str, str] = {}  # Only those that could collide.
         self._taken = set[str]()
+        self.of = lru_cache(maxsize=2**16)(self._of)
 
-    def of(self, text: str) -> str:
+    def _of(self, text: str) -> str:
         digest = hmac.digest(self._secret, ascii(text).encode(), "sha256")[:16]
         usual = str(UUID(bytes=digest, version=4)) if _UUID.fullmatch(text) else digest.hex()
         kinds = [kind for kind in self._kinds if admits(kind, text)]

@@ -59,6 +59,11 @@ def test_parts_and_other_kinds_of_value_are_found(text, value, expected):
     assert masked(text, [value]) == expected
 
 
+def test_a_long_text_is_searched_too():
+    before = " ".join(map(str, range(300)))
+    assert masked(f"{before} quick brown fox!", ["the quick brown fox jumps"]) == f"{before}(personal)!"
+
+
 def test_the_rest_of_the_text_stays():
     text = "the wallet has not enough funds: 120 of 'EUR'\\n (personal)"
     assert masked(text, [None, "", " ", 12, "all", "it has the look of a sentence", "personal", []]) == text
