@@ -31,12 +31,17 @@ class Device:
         synced = sync.since(service, watches, self.cursor)
         self.cursor = synced.cursor
         for name, rows in self.tables.items():
-            rows.update(synced.tables[name].rows)
-            for row_id in synced.tables[name].deleted:
-                del rows[row_id]
             stored = live.site.rows(name, **{"user_id": owner} if name in _OF_A_USER else {})
-            if (held := _counted(rows.values())) != (expected := _counted(stored)):
-                yield f"the device of {self.user} has {[*held - expected]} in {name}, and lacks {[*expected - held]}"
+            yield from differing(f"the device of {self.user}", name, rows, synced.tables[name], stored)
+
+
+def differing(device, name, rows, changes, stored):
+    """Applies the changes to the rows that a device holds."""
+    rows.update(changes.rows)
+    for row_id in changes.deleted:
+        del rows[row_id]
+    if (held := _counted(rows.values())) != (expected := _counted(stored)):
+        yield f"{device} has {[*held - expected]} in {name}, and lacks {[*expected - held]}"
 
 
 def _counted(rows):

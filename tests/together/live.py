@@ -28,7 +28,7 @@ from tasks.refold import rebuild_jobs, replay
 from tasks.runtime.service import Worker
 from tests.interleaving import locking
 from tests.readings import reasons
-from tests.together import chain, declared
+from tests.together import chain, declared, teacher
 from tests.together.declared import outside
 from tests.together.device import Device
 from tests.together.journal import PREFIX
@@ -48,7 +48,7 @@ def _labels_module(folder, version):
 
 
 def first_modules(folder):
-    return [declared.__name__, chain.__name__, _labels_module(folder, 1)]
+    return [declared.__name__, chain.__name__, teacher.__name__, _labels_module(folder, 1)]
 
 
 class Live:
@@ -56,7 +56,7 @@ class Live:
         vars(outside).update(vars(declared.Outside()))
         self.site, self.bigquery, self.batch = site, bigquery, []
         self._modules, self._has_failed = list(modules), False
-        self.switched_off, self.device = set(), Device()
+        self.switched_off, self.device, self.teacher = set(), Device(), teacher.Teacher()
         self._apps, self._cursor = {}, Cursor()
 
     def append(self):

@@ -51,6 +51,7 @@ def _apply(operation, live, before, outcome):
         outcome.differences += [*comparison.attempts(after), *operation.differences(live, after)]
         outcome.differences += redacting.differences(live, after) if isinstance(operation, CatchUp) else ()
         outcome.differences += live.device.differences(live, after, operation)
+        outcome.differences += live.teacher.differences(live, after, operation)
     except Exception as error:
         outcome.differences.append(f"{type(error).__name__} was raised in {operation}:\n{traceback.format_exc()}")
         outcome.raised = True
