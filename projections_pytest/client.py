@@ -103,10 +103,17 @@ class Projections:
         time = datetime.fromisoformat(time) if isinstance(time, str) else time
         self._call("move", time.isoformat(), self.timeout)
 
-    def token(self, *scopes: str, user_id: str | None = None, expires: timedelta = timedelta(hours=1)) -> str:
+    def token(
+        self,
+        *scopes: str,
+        user_id: str | None = None,
+        groups: list[str] | None = None,
+        expires: timedelta = timedelta(hours=1),
+    ) -> str:
         """A token for the HTTP API, by default to read and write. It expires by the real clock."""
         __tracebackhide__ = True
-        return cast(str, self._call("token", scopes or ("read", "write"), round(expires.total_seconds()), user_id))
+        seconds = round(expires.total_seconds())
+        return cast(str, self._call("token", scopes or ("read", "write"), seconds, user_id, groups))
 
     def request(self, method: str, path: str, *, token: str | None = None, **options: Any) -> "Response":
         """Call the HTTP API with this token, or else as an operator. The options are those of `requests.request`."""

@@ -15,6 +15,7 @@ import models
 import models.testing
 from models import Projector
 from models.testing import check_any_order, given
+from tasks.queries.groups import members
 from tests.events import event, recalled, simulated
 from tests.site import ROOT
 
@@ -87,6 +88,18 @@ def test_the_sample_events_give_the_pages_leaderboard(site):
     [query] = re.findall(r'psql .* -c "(.*)"', PAGE)
     shown = [line.replace("|", " ").split() for line in blocks("text")[0].splitlines()[2:]]
     assert [list(map(str, row)) for row in site.sql(query)] == shown
+
+
+def test_a_class_and_a_school_of_the_example_read_their_students(site):
+    example = (EXAMPLES / "school.py").read_text()
+    assert example in (ROOT / "docs/groups.md").read_text() and example.count("\n") < 40
+    site.load(EXAMPLES / "school.py")
+    seats = [("ann", "c1", 2), ("ann", "c2", 1), ("bo", "c2", 1)]
+    fields = ({"at": f"2024-03-0{day}T09:00:00Z", "user_id": user, "class_id": to} for user, to, day in seats)
+    site.append(event("StudentEnrolled", school_id="s1", **one) for one in fields)
+    site.project()
+    found = [members(site.service, site.service.database, one) for one in ("class:c1", "class:c2", "school:s1")]
+    assert found == [["user:ann"], ["user:bo"], ["user:ann", "user:bo"]]
 
 
 def test_a_taken_or_reserved_handle_is_rejected_by_the_append(site):

@@ -22,10 +22,13 @@ _READERS: dict[str, Callable[[str], object]] = {"text": str, "bigint": int, "uui
 
 
 class Shared:
-    """Lets a user's token read all rows of tables that are declared elsewhere, such as the built-in `ItemMapping`."""
+    """Lets a user's token read all rows of tables that are declared elsewhere, such as the built-in `ItemMapping`.
 
-    def __init__(self, *tables: Source | str) -> None:
-        self.tables = _names("Shared", tables)
+    What has or uses a `Personal` column can be shared only in this way, with that column named in `personal`.
+    """
+
+    def __init__(self, *tables: Source | str, personal: Collection[str] = ()) -> None:
+        self.tables, self.personal = _names("Shared", tables), frozenset(_listed("Shared", "personal", personal))
 
 
 class Group:
@@ -43,11 +46,9 @@ class Group:
     ) -> None:
         check_name(name)
         self.name, self.by, self.table = name, by, source_of(own := f"group {name}", of)
-        for option, given in (("tables", () if tables is None else tables), ("personal", personal), ("trusts", trusts)):
-            if not isinstance(given, list | tuple | set | frozenset):
-                raise BadDeclaration(f"{own}: {option} must be a list")
-        self.tables = None if tables is None else _names(own, tables)
-        self.personal, self.trusts = frozenset(personal), frozenset(trusts)
+        self.tables = None if tables is None else _names(own, _listed(own, "tables", tables))
+        self.personal = frozenset(_listed(own, "personal", personal))
+        self.trusts = frozenset(_listed(own, "trusts", trusts))
         types, row = {one.name: one.sql_type for one in self.table.columns}, self.table.row.__name__
         if types.get("user_id") != "text":
             raise BadDeclaration(f"{own}: {row} needs a column `user_id: str`, which names the member")
@@ -142,3 +143,14 @@ def _names(where: str, tables: Iterable[Any]) -> frozenset[str]:
         return frozenset(one if isinstance(one, str) else source_of(where, one).name for one in tables)
     except BadDeclaration:
         raise BadDeclaration(f"{where}: give each table as its row class, its rollup, or its name") from None
+
+
+def _listed(where: str, option: str, given: Collection[Any]) -> Collection[Any]:
+    if not isinstance(given, list | tuple | set | frozenset):
+        raise BadDeclaration(f"{where}: {option} must be a list")
+    return given
+
+
+def why_not_shared(name: str, personal: Iterable[str]) -> str:
+    advice = f'leave them out, or declare Shared("{name}", personal={sorted(personal)})'
+    return f"{name} is shared, but would show every user personal columns; {advice}"

@@ -49,13 +49,13 @@ class People:
             return found
         people, erased = aliases.of_people(tx, named) if named else None, set(tombstones.unfinished(tx))
         for group in dict.fromkeys(one.group for one in self.claims):
-            rows = _rows(tx, group, [one.value for one in self.claims if one.group is group], people)
+            rows = _rows(tx, group, claims := {one.value: one for one in self.claims if one.group is group}, people)
             stale = stale_keys.among(service, tx, group.table, owners := {owner for _, owner, _ in rows})
             found.owners |= owners
             found.is_settling |= not all(stale.values())
             for value, owner, member in rows:
                 if member not in erased:
-                    (found.withheld if owner in stale else found.members)[Claim(group, value)].add(member)
+                    (found.withheld if owner in stale else found.members)[claims[value]].add(member)
         return found
 
     def keys(self, roll: Roll) -> set[str]:

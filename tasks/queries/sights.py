@@ -34,7 +34,8 @@ class Sight:
     ) -> "Sight | None":
         """None if neither the user nor any of the groups reads anything of it."""
         if relation.shared and (own or any(one.group.lists(relation.name) for one in claims)):
-            return cls(relation, is_whole=True)
+            is_declared = relations.personal_columns(service, relation) <= service.registry.shared[relation.name]
+            return cls(relation, is_whole=True) if is_declared else None
         claims = [one for one in claims if relation.columns_for(one.group)]
         personal = relations.personal_columns(service, relation) if claims else frozenset[str]()
         # A key cannot be NULL, and nothing tells which of a view's columns come from the personal ones.

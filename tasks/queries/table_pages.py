@@ -188,7 +188,8 @@ def _fetch(
                 where = " AND ".join(sql for sql, _ in (*conditions, *bounds)) or "true"
                 values = [one for _, own in (source, *conditions, *bounds) for one in own]
                 page = f'SELECT {selected} FROM {source.text} "Row" WHERE {where} ORDER BY {order} LIMIT %s'
-                _check_values(tx, page, values)
+                if conditions or bounds:
+                    _check_values(tx, page, values)
                 sized = f'SELECT *, sum("Size") OVER (ROWS UNBOUNDED PRECEDING) - "Size" AS "Before" FROM ({page}) page'
                 bounded = f'SELECT "Place", "Size", {columns} FROM ({sized}) sized WHERE "Before" <= {PAGE_BYTES}'
                 found += tx.rows(bounded, [*values, limit - len(found)])

@@ -16,7 +16,7 @@ from models.events.readers import Reader
 from models.projection import lineage
 from models.projection.derived import Derived
 from models.projection.exports import Export
-from models.projection.group import Group, Shared
+from models.projection.group import Group, Shared, why_not_shared
 from models.projection.live import Live
 from models.projection.projector import Projector, not_its_row
 from models.projection.reactions import Mirror, Notify
@@ -95,10 +95,15 @@ class Registry:
         """Who besides its owner may read a row."""
         if unknown := {name for one in declared for name in one.tables or ()} - self.relations:
             raise Problem(f"a Group or Shared names {min(unknown)}, but no loaded module has that table or view")
-        self.shared = {name for one in declared if isinstance(one, Shared) for name in one.tables}
+        self.shared = dict[str, frozenset[str]]()  # Each with the personal columns that it may show.
         for maker in self.makers:
             own = [*maker.views, *(table.name for table in maker.tables)]
-            self.shared.update(own if maker.shared is True else set(own).intersection(maker.shared or ()))
+            self.shared |= {name: frozenset() for name in own if maker.shared is True or name in (maker.shared or ())}
+        for one in (one for one in declared if isinstance(one, Shared)):
+            self.shared |= {name: one.personal.union(self.shared.get(name, ())) for name in one.tables}
+        for table in self.tables:
+            if not table.personal <= self.shared.get(table.name, table.personal):
+                raise Problem(why_not_shared(table.name, table.personal))
         groups = [one for one in declared if isinstance(one, Group)]
         _check_distinct("groups", [one.name for one in groups])
         self.groups = {one.name: one for one in groups}

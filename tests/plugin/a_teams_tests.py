@@ -163,6 +163,7 @@ def test_a_token_is_for_its_user_and_mistakes_have_a_cause(projections, caplog):
     answer = projections.request("GET", "/api/tables/wallets", token=projections.token(user_id="ann"))
     assert [row["user_id"] for row in answer.json()["items"]] == ["ann"]
     assert projections.request("GET", "/api/tables/wallets", token="").status_code == 401
+    assert projections.request("GET", "/api/tables/wallets", token=projections.token(groups=[])).status_code == 403
     assert projections.request("POST", "/api/events", json=paid()).json()["rejected"] == 1
     with pytest.raises(ServiceError, match=r"no table or view walets; .* wallets"):
         projections.rows("walets")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from fastapi import Depends, HTTPException, Request, Security
 from fastapi.security import HTTPBearer
 
+from models.projection.group import why_not_shared
 from tasks.audit import actors
 from tasks.journal import aliases
 from tasks.queries import relations
@@ -97,11 +98,13 @@ def sights_of(service: Service, access: Access) -> list[Sight]:
 def named_sight(service: Service, access: Access, name: str) -> Sight:
     if sight := sight_of(service, access, relation := relations.named(service, name)):
         return sight
+    personal = relations.personal_columns(service, relation)
+    if not personal <= service.registry.shared.get(name, personal):
+        raise HTTPException(403, why_not_shared(name, personal))
     if access.groups is None:
         raise HTTPException(403, f"the token is for one user, and {name} is not declared as shared")
     if any(relation.columns_for(one.group) for one in access.groups):
-        names = sorted(relations.personal_columns(service, relation))
-        raise HTTPException(403, f"{name} is made from personal columns; to read it, a group needs personal={names}")
+        raise HTTPException(403, f"{name} uses personal columns; a group needs personal={sorted(personal)} to read it")
     raise HTTPException(403, f"none of the token's groups reads {name}; see GET /api/tables")
 
 

@@ -203,6 +203,7 @@ def _taken(watch: Watch, update: Update | Problem, cursor: Cursor | None) -> byt
         raise update
     watch.take(update)
     data = {"table": update.table, "reset": update.reset, "rows": update.rows, "deleted": update.deleted}
+    data |= {"withheld": len(watch.withheld)} if watch.withheld else {}
     if cursor is None:
         return frames.frame("rows", data)
     data["cursor"] = cursor.after(update.table, update.digests, update.deleted)

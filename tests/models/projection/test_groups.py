@@ -109,6 +109,7 @@ def test_the_projectors_other_tables_may_come_from_devices():
         (lambda: [Group("class", Plain, by="class_id", personal=["mail"])], "no such column is Personal"),
         (lambda: [Group("class", Ranked, by="class_id")], "depend on sizes, whose rows span"),
         (lambda: [Group("class", Plain, by="class_id") for _ in "12"], "two groups are named class"),
+        (lambda: [Shared(Seat)], "seats is shared, but would show every user personal columns"),
         (lambda: [Shared("typo")], "names typo, but no loaded module"),
     ],
 )
@@ -118,4 +119,4 @@ def test_a_mistake_is_refused_with_its_cause(declare, cause):
 
 
 def test_the_catalog_is_shared_only_if_that_is_declared():
-    assert (load().shared, load(Shared(ItemMapping, sizes)).shared) == (set(), {"item_mapping", "sizes"})
+    assert (load().shared, load(Shared(ItemMapping, sizes)).shared) == ({}, {"item_mapping": set(), "sizes": set()})

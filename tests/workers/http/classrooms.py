@@ -87,6 +87,8 @@ VIEWS = {
     "years": "SELECT year::int, house::text, count(*) FROM enrolments GROUP BY 1, 2",
     "contacts": "SELECT user_id, upper(email) AS address FROM scores",
     "letters": "SELECT user_id, address || '!' AS line FROM contacts",
+    "directory": "SELECT DISTINCT email FROM scores",
+    "register": "SELECT DISTINCT email FROM scores",
     "dumps": "SELECT user_id, to_jsonb(scores) AS everything FROM scores",
 }
 office = Projector("office", time_order=True, retry=RetryPolicy(0))
@@ -133,4 +135,4 @@ years = Group("year", Enrolment, by="year")
 houses = Group("house", Enrolment, by="house")
 schools = Group("school", Pupil, by="school_id")
 clubs = Group("club", ClubMember, by="club_id")
-catalog = Shared(ItemMapping)
+catalog, directory = Shared(ItemMapping, "register"), Shared("directory", personal=["email"])

@@ -268,6 +268,12 @@ def test_the_catalog_can_be_shared(api, it):
         assert len(answer(api.post("/api/sync", json={"tables": ["item_mapping"]}, headers=headers))["tables"]) == 1
 
 
+def test_a_view_of_personal_columns_is_shared_only_if_they_are_named(api, it):
+    for headers in (bearing("read", sub=it.ann), it.teacher):
+        assert column(api, headers, "directory", "email", email=f"{it.cy}@x") == [f"{it.cy}@x"]
+        assert "would show every user personal columns" in refusal(get(api, headers, "tables/register"), 403)
+
+
 def test_migrate_builds_the_indexes(site, api):
     names = {name for (name,) in site.sql("SELECT indexname FROM pg_indexes WHERE schemaname = 'public'")}
     wanted = {f"enrolments_{one}_user_id_idx" for one in ("class_id", "year", "house")}
@@ -429,6 +435,7 @@ def test_signals_alone_keep_a_groups_stream_right(site, api, it):
         scores.until("points", [2, 11])
         apply_only(site, "progress", left(it.bo), recalled(it.bo, "secret"))
         items.until("user_id", [it.ann])
+        assert '"withheld": 1' in items.text
         apply(site)
         scores.until("points", [11])
         assert "@x" not in scores.text and "secret" not in items.text

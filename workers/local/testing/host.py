@@ -168,8 +168,9 @@ class Host:
             calendar.record(service)
             self.wait(timeout)
 
-    def token(self, scopes: Sequence[str], seconds: int, user_id: str | None) -> str:
-        return tokens.mint(self._service.settings, scopes, seconds, user_id, None)
+    def token(self, scopes: Sequence[str], seconds: int, user_id: str | None, groups: list[str] | None) -> str:
+        claims = None if groups is None else tokens.read_groups(self._service.registry.groups, groups)
+        return tokens.mint(self._service.settings, scopes, seconds, user_id, None, claims)
 
     def request(self, method: str, path: str, token: str | None, options: dict[str, Any]) -> requests.Response:
         token = self._api_token if token is None else token
