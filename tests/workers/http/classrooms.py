@@ -1,6 +1,7 @@
 """Groups of every kind: by a projector's table, a derived one with a lookup, a roster, and ids of each type."""
 
 from collections.abc import Iterator
+from datetime import datetime
 from typing import Annotated
 from uuid import UUID
 
@@ -10,6 +11,7 @@ from models import (
     Group,
     Id,
     ItemMapping,
+    Live,
     Personal,
     Projector,
     RetryPolicy,
@@ -117,6 +119,13 @@ def changed(event: ClubChanged, row: ClubMember):
 def scored(event: Scored, row: Score):
     assert event.points >= 0
     row.points, row.email = row.points + event.points, event.email or row.email
+
+
+bell = Live("bell", state=list, shared=True)
+
+
+@bell.on
+def rung(event: ClubChanged, state: list, now: datetime): ...
 
 
 @derived

@@ -253,6 +253,7 @@ def test_personal_columns_are_null_unless_the_group_names_them(api, it):
         assert len(answer(get(api, carer, f"tables/{name}"))["items"]) == 2
 
 
+@pytest.mark.slow
 def test_the_schema_has_what_the_groups_read_and_hidden_columns_can_be_null(site, api, it):
     document = answer(api.get("/openapi.json", headers=bearing("read write", groups=[f"class:{it.red}"])))
     schemas = document["components"]["schemas"]
@@ -266,6 +267,14 @@ def test_the_catalog_can_be_shared(api, it):
     for headers in (bearing("read", sub=it.ann), it.teacher):
         assert column(api, headers, "item_mapping", "item_id") == ["cat"]
         assert len(answer(api.post("/api/sync", json={"tables": ["item_mapping"]}, headers=headers))["tables"]) == 1
+
+
+def test_a_shared_live_projector_is_for_groups_with_no_limit_of_tables(api, it):
+    with following(api, it.teacher, source="bell") as stream:
+        assert next(stream.frames)["event"] == "ready"
+    for headers in (reader(), reader(f"classmates:{it.red}")):
+        with api.stream("GET", "/api/live?source=bell", headers=headers) as response:
+            assert response.status_code == 403
 
 
 def test_a_view_of_personal_columns_is_shared_only_if_they_are_named(api, it):
@@ -407,7 +416,7 @@ def test_a_device_syncs_the_whole_group_and_drops_whoever_leaves(site, api, it):
     assert held()[0] == [(1, None), (3, None)]
 
 
-@pytest.mark.parametrize("websocket", [False, True])
+@pytest.mark.parametrize("websocket", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_stream_of_the_group_follows_its_members(site, api, it, websocket):
     with following(api, it.teacher, websocket, table="item_progress_view") as copy:
         copy.until("user_id", [it.ann, it.bo])

@@ -133,7 +133,10 @@ def markers(texts):
     return {found for text in texts for found in re.findall(r"(?:OWN|OTHER|SECRET)_[a-z]+", text)}
 
 
-@pytest.mark.parametrize("token", TOKENS)
+_SLOW = ("user and class", "another class")
+
+
+@pytest.mark.parametrize("token", [pytest.param(one, marks=[pytest.mark.slow] * (one in _SLOW)) for one in TOKENS])
 def test_a_token_sees_exactly_the_markers_that_are_for_it(api, urls, token):
     headers, expected = TOKENS[token]
     with client(api.base_url, token=None) as stranger:
