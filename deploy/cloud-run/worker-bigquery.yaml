@@ -37,6 +37,7 @@ spec:
             - {name: PUBSUB_ENDPOINT, value: "${PUBSUB_ENDPOINT}"}
             - {name: STUDY_TIMEZONE, value: "${STUDY_TIMEZONE}"}
             - {name: DAY_STARTS_AT, value: "${DAY_STARTS_AT}"}
+            - {name: ERASE_INACTIVE_AFTER_DAYS, value: "${ERASE_INACTIVE_AFTER_DAYS}"}
             - {name: BQ_SYNC_ENABLED, value: "${BQ_SYNC_ENABLED}"}
             - {name: BQ_SYNC_PROJECT_ID, value: "${PROJECT_ID}"}
           startupProbe:

@@ -16,6 +16,7 @@ from models.events.message import Entry
 VOIDED, AMENDED, MERGED = (f"{RESERVED}{name}" for name in ("Voided", "Amended", "Merged"))
 MOVED = f"{RESERVED}Moved"  # The append adds one under each user who gains or loses events by a merge or its void.
 ERASED = f"{RESERVED}erased"  # In a stored merge, it stands for an `into_user_id` that has been erased.
+INACTIVE = f"{RESERVED}inactive"  # The same for one that was erased for inactivity. Such a merge has no effect.
 
 
 class _OfAnEvent(Event, frozen=True, kw_only=True):

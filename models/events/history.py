@@ -46,5 +46,11 @@ def mark(events: Iterable[Parsed], now: datetime, days: float) -> None:
         parsed.history = (
             message.history
             or (min(message.published_at, now) if message.published_at else now) - parsed.event.occurred_at > age
-            or (HISTORY in (attributes := message.attributes or {}) and values_of(attributes)[HISTORY] in _TRUE)
+            or (HISTORY in (message.attributes or ()) and is_declared(message))
         )
+
+
+def is_declared(message: Message) -> bool:
+    """Whether its sender calls it history, whatever its age."""
+    attributes = message.attributes or {}
+    return message.history or (HISTORY in attributes and values_of(attributes)[HISTORY] in _TRUE)

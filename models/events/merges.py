@@ -3,11 +3,11 @@
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from models.events.corrections import ERASED, Merged
+from models.events.corrections import ERASED, INACTIVE, Merged
 from models.events.keys import user_key
 from models.events.notices import MERGE_CIRCLE, MERGED_BEFORE, Notice
 
-ERASED_KEY = user_key(ERASED)
+ERASED_KEY, INACTIVE_KEY = user_key(ERASED), user_key(INACTIVE)
 
 
 class Merge(NamedTuple):
@@ -47,7 +47,9 @@ class People(Aliases):
         self, merges: Iterable[Merge], voided: Collection[tuple[str, str]] = (), erased: Collection[str] = ()
     ) -> None:
         super().__init__()
-        self.standing = sorted(one for one in merges if (one.old, one.event_id) not in voided)
+        self.standing = sorted(
+            one for one in merges if (one.old, one.event_id) not in voided and one.into != INACTIVE_KEY
+        )
         self.in_effect: dict[str, Merge] = {}  # By the key that it merges.
         self.to_erase: set[str] = set()
         for merge in self.standing:

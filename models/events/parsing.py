@@ -15,7 +15,7 @@ from models.events.attributes import checked, context_in, values_of
 from models.events.calendar import Calendar
 from models.events.codec import Codec, as_invalid, personal_values, upcaster_of
 from models.events.concealing import conceal
-from models.events.corrections import CORRECTIONS, ERASED, Amended, Merged, Voided
+from models.events.corrections import CORRECTIONS, ERASED, INACTIVE, Amended, Merged, Voided
 from models.events.documents import (
     MAX_MESSAGE_BYTES,
     TOO_LARGE,
@@ -297,7 +297,7 @@ class Parser:
         if parsed.message.attributes == _AMENDING:
             raise Invalid("it is a correction, and corrections cannot be corrected")
         if isinstance(event := parsed.event, Merged):
-            exported = event.into_user_id == ERASED and parsed.message.imported
+            exported = event.into_user_id in (ERASED, INACTIVE) and parsed.message.imported
             if event.user_id.startswith(RESERVED) or (event.into_user_id.startswith(RESERVED) and not exported):
                 raise Invalid(f"a user id in the merge starts with {RESERVED}, which is reserved")
         elif isinstance(event, Voided):

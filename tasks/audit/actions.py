@@ -26,7 +26,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 ERASED = "(erased)"
-_FREE_TEXT, _EVENT_FIELDS = ("reason", "error"), ("event_id", "event_ids")
+_FREE_TEXT, _EVENT_FIELDS = ("reason", "error", "group"), ("event_id", "event_ids")
 # An id that is long, or mixes letters and digits, is taken for that id wherever it stands alone in a text.
 _DISTINCTIVE = re.compile(r".{8,}|(?=.*[0-9])(?=.*[^\W\d_]).{4,}", re.DOTALL)
 _LONGEST_TEXT = 1000

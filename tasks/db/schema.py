@@ -47,7 +47,17 @@ Table(
     required("redact_at", TIME, _LONG_AGO),
     Index("rejected_by_redaction", "redact_at"),
     Index("rejected_by_time", "rejected_at"),
+    Index("rejected_held", "id", postgresql_where="starts_with(reason, 'it is kept, and will be appended')"),
     Index("rejected_for_damage", "id", postgresql_where="starts_with(reason, 'it needs events that cannot be read: ')"),
+)
+# Beat's search for inactive people. It has a row while that is on.
+Table(
+    "retention",
+    metadata,
+    *only_row(),
+    required("days", sa.Double),
+    required("reached", sa.BigInteger),
+    required("due_at", TIME),
 )
 Table(
     "calendar",

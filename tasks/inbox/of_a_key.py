@@ -25,6 +25,20 @@ def held_on(tx: Statements, parser: Parser, keys: Collection[str]) -> Iterator[t
                 yield entry, any(map(user_of, own.difference(keys)))
 
 
+class Watch:
+    """The keys that entries have named. Each look reads only what was committed since the last."""
+
+    def __init__(self, parser: Parser) -> None:
+        self._parser, self._cursor, self._keys = parser, entries.Cursor(), set[str]()
+
+    def named(self, tx: Statements) -> set[str]:
+        while True:
+            page, self._cursor = entries.read(tx, self._cursor)
+            self._keys.update(*_keys_by_entry(self._parser, self._parser.parse_all(page, NO_CLOCK)).values())
+            if self._cursor.unread is None:
+                return self._keys
+
+
 def erase(service: Service, keys: Set[str]) -> int:
     """The keys have their tombstones. Returns the number of their entries that are gone.
 

@@ -15,7 +15,7 @@ from models.events.parsed import Parsed, ParsedBatch
 from tasks.db import formats
 from tasks.db.database import Transaction
 from tasks.ingest import duplicates, inline, marking, merges, notices, quarantine, sifting, unapplied
-from tasks.journal import append_lock, corrections, gaps, survey, writing
+from tasks.journal import append_lock, corrections, gaps, imports, survey, writing
 from tasks.projection import lane_state
 from tasks.projection.counters import OTHER
 from tasks.runtime.service import Service
@@ -85,7 +85,7 @@ class Admission:
         if locked.has_tombstones:
             valid, invalid, erased = sifting.sift(tx, service.registry.parser, valid, invalid)
             merges.hide_the_erased(service, tx, valid)
-        gone = len(erased) + len(batch.invalid) - len(invalid)
+        gone = len(batch.valid) + len(batch.invalid) - len(valid) - len(invalid)
         accepted, repeated, conflicts, refused = self._admit(tx, locked, merging, valid)
         gaps.record(tx, accepted, erased)
         useless = unapplied.among(tx, service.registry.parser, accepted) if locked.awaits_targets else []
@@ -136,6 +136,7 @@ class Admission:
         if service.registry.reactions and any(parsed.history for parsed in new):
             formats.require(tx, "events were marked as history, which must send no messages")
         writing.insert(tx, new, locked.position, now)
+        imports.record(tx, new)
         if marked:
             tx.limit_lock_waits(service.timing.inline_lock_wait)  # A long move may hold a correction's row.
             marking.record(tx, marked)

@@ -8,7 +8,7 @@ from msgspec.structs import astuple, replace
 
 from models.errors import Invalid
 from models.events.codec import Codec
-from models.events.corrections import ERASED, Merged
+from models.events.corrections import ERASED, INACTIVE, Merged
 from models.events.devices import SentAs, can_repeat
 from models.events.notices import SHARED_ID
 from models.events.parsed import Parsed
@@ -97,7 +97,7 @@ def _is_same_merge(parser: Parser, stored: Whole, sent: Parsed) -> bool:
     with suppress(Invalid):
         if isinstance(sent.event, Merged) and stored.event_type == sent.event_type:
             kept = parser.codec.decode(stored.event_type, stored.text)
-            return isinstance(kept, Merged) and ERASED in (kept.into_user_id, sent.event.into_user_id)
+            return isinstance(kept, Merged) and bool({ERASED, INACTIVE} & {kept.into_user_id, sent.event.into_user_id})
     return False
 
 

@@ -54,10 +54,11 @@ def hide_the_erased(service: Service, tx: Transaction, events: Sequence[Parsed])
     """A merge into an erased user is kept, without that user's id."""
     if found := [(one, one.event) for one in events if isinstance(one.event, Merged)]:
         known = tombstones.readmissions(tx, {user_key(merge.into_user_id) for _, merge in found})
+        inactive = tombstones.inactive(tx, known)
         for parsed, merge in found:
             times = sifting.times_of(service.registry.parser, parsed)
             if sifting.is_barred(known, user_key(merge.into_user_id), times):
-                data = merges.into_the_erased(merge)
+                data = merges.into_the_erased(merge, inactive)
                 parsed.message = msgspec.structs.replace(parsed.message, data=data, attributes=None)
                 parsed.text, parsed.rewritten = data.decode(), False
                 parsed.event = service.registry.parser.codec.decode(parsed.event_type, parsed.text)

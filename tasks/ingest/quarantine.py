@@ -1,6 +1,8 @@
 """The quarantine: rejected messages and conflicts, which do not enter the journal. Each is kept only once."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence, Set
+from datetime import datetime
 from hashlib import sha256
 from typing import Any
 
@@ -18,6 +20,8 @@ from tasks.projection import dead_letters
 
 # How the reason starts when only a damaged segment keeps a message out. An index has this text, so it cannot change.
 NEEDS_A_SEGMENT = "it needs events that cannot be read: "
+# The same for a message that waits for an erasure to end.
+HELD = "it is kept, and will be appended once its user's erasure for inactivity is complete"
 
 KEPT = KeptMessages(
     "projection_engine.rejected", "NULL, NULL, ARRAY(SELECT 'user:' || unnest(user_ids)), rejected_at", ("reason",)
@@ -32,14 +36,27 @@ _KEEP_REJECTED = """
 """
 # `user_ids` has those that were made out when the message came, perhaps by a release or before its type was declared.
 _DOUBTFUL = f"SELECT id, data, attributes FROM projection_engine.rejected WHERE (user_ids = '{{}}' OR {MENTIONS})"
+_NAMES_ONE = "EXISTS (SELECT FROM unnest(user_ids) named WHERE named = ANY(%(users)s::text[]))"
+_RECENT = f"""
+    SELECT data, attributes, user_ids FROM projection_engine.rejected WHERE rejected_at >= %(since)s AND {_NAMES_ONE}
+"""
+_IS_HELD = "starts_with(reason, 'it is kept, and will be appended')"
+_HELD = f"""
+    SELECT id, digest, user_ids FROM projection_engine.rejected
+    WHERE {_IS_HELD} AND (%(users)s IS NULL OR {_NAMES_ONE})
+"""
+HELD_SINCE = f"SELECT rejected_at FROM projection_engine.rejected WHERE {_IS_HELD} ORDER BY id"
 _HOLDS = "SELECT EXISTS (SELECT FROM projection_engine.rejected WHERE %s = ANY(user_ids))"
-_FORGET_REJECTED = """
-    DELETE FROM projection_engine.rejected
-    WHERE EXISTS (SELECT FROM unnest(user_ids) named WHERE named = ANY(%s::text[])) OR id = ANY(%s::bigint[])
+_FORGET_REJECTED = f"""
+    DELETE FROM projection_engine.rejected WHERE ({_NAMES_ONE} OR id = ANY(%(ids)s::bigint[]))
+        AND NOT ({_IS_HELD} AND NOT user_ids && %(banned)s::text[])
 """
 _WAITS = f"starts_with(reason, '{NEEDS_A_SEGMENT}')"
 _AWAITED = f"SELECT DISTINCT reason FROM projection_engine.rejected WHERE {_WAITS}"
-_PRUNE = f"DELETE FROM projection_engine.rejected WHERE rejected_at < now() - %s * interval '1 day' AND NOT {_WAITS}"
+_PRUNE = f"""
+    DELETE FROM projection_engine.rejected
+    WHERE rejected_at < now() - %s * interval '1 day' AND NOT {_WAITS} AND NOT {_IS_HELD}
+"""
 
 
 def digest(message: Message) -> bytes:
@@ -54,7 +71,9 @@ def _kept(message: Message) -> tuple[str, str, str | None]:
 
 
 def keep_rejected(tx: Transaction, rejections: Sequence[Rejection]) -> None:
-    if rows := [(*_kept(one.message), arrays.array(one.user_ids), one.reason) for one in rejections]:
+    """Of the reasons for one message the last stays, so that is the one by which it is held."""
+    ordered = sorted(rejections, key=lambda one: one.reason == HELD)
+    if rows := [(*_kept(one.message), arrays.array(one.user_ids), one.reason) for one in ordered]:
         tx.run(_KEEP_REJECTED, arrays.columns({row[0]: row for row in rows}.values()))
 
 
@@ -77,6 +96,17 @@ def rejected_of(tx: Statements, user_ids: list[str | None]) -> list[dict[str, An
     return KEPT.records(tx, "user_ids && %s::text[]", user_ids)
 
 
+def recent(tx: Statements, user_ids: list[str | None], since: datetime) -> Iterator[tuple[Message, list[str]]]:
+    """Their rejected messages since then, each with its users."""
+    for data, attributes, users in tx.rows(_RECENT, {"users": arrays.array(user_ids), "since": since}):
+        yield Message(bytes(data), json.loads(attributes or "{}")), users
+
+
+def held(tx: Statements, user_ids: list[str] | None = None) -> list[tuple[int, memoryview, list[str]]]:
+    """The id, digest and users of each message that is held."""
+    return tx.rows(_HELD, {"users": user_ids and arrays.array(user_ids)})
+
+
 def holds(tx: Statements, key: str) -> bool:
     """Whether it has a rejected message or any dead letter of this key."""
     return bool(tx.value(_HOLDS, [user_of(key)])) or dead_letters.any_of(tx, key)
@@ -88,19 +118,20 @@ def awaited_segments(tx: Statements) -> list[str]:
 
 
 def prune(tx: Statements, days: float) -> None:
-    """A message that waits for a damaged segment stays, because it is valid and its sender will not repeat it."""
+    """A message that waits for a damaged segment or an erasure stays, since its sender will not repeat it."""
     tx.run(_PRUNE, [days])
 
 
-def forget_rejected(tx: Statements, parser: Parser, users: Set[str]) -> int:
-    """Delete the messages that name one of the users, as they are read today. Returns their number."""
+def forget_rejected(tx: Statements, parser: Parser, users: Set[str], inactive: Set[str]) -> int:
+    """Delete the messages that name one of the users, as they are read today, except those held for the inactive."""
     named = [
         number
         for number, batch in _read_again(parser, messages(tx, _DOUBTFUL, {"texts": sought(map(literal_part, users))}))
         if any(users & set(one.user_ids) for one in [*batch.invalid, *(one.rejected("") for one in batch.valid)])
         or users & set(_owners(parser, batch))
     ]
-    return int(tx.run(_FORGET_REJECTED, [arrays.array(users), arrays.array(named)]).rowcount)
+    asked = {"users": arrays.array(users), "ids": arrays.array(named), "banned": arrays.array(users - inactive)}
+    return int(tx.run(_FORGET_REJECTED, asked).rowcount)
 
 
 def forget_stray_conflicts(tx: Statements, parser: Parser, users: Set[str]) -> int:

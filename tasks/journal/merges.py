@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from models.errors import Invalid
-from models.events.corrections import ERASED, MERGED, MOVED, VOIDED, Merged, Voided
+from models.events.corrections import ERASED, INACTIVE, MERGED, MOVED, VOIDED, Merged, Voided
 from models.events.documents import encoded
-from models.events.keys import user_of
-from models.events.merges import ERASED_KEY, Merge, People
+from models.events.keys import user_key, user_of
+from models.events.merges import ERASED_KEY, INACTIVE_KEY, Merge, People
 from models.events.message import Entry
 from models.events.parsed import Parsed
 from models.events.parsing import Parser
@@ -73,7 +73,7 @@ def plan(
     """
     merges, before = [Merge.of(one.event) for one in new if isinstance(one.event, Merged)], dict[str, str]()
     reached = {*keys, *(one.named_key for one in new), *(one.into for one in merges)}
-    while reached := reached - before.keys() - {ERASED_KEY}:
+    while reached := reached - before.keys() - {ERASED_KEY, INACTIVE_KEY}:
         members = aliases.of_people(tx, reached)
         found = list(_stored(tx, parser, {key: members[key] for key in members.keys() - before.keys()}))
         before, reached = before | members, {one.into for one in found}
@@ -83,7 +83,8 @@ def plan(
     naming = {(owners.get(one.old, one.old), one.event_id) for one in merges for owners in places}
     for target_id, text in corrections.voids_naming(tx, naming):
         voided.add((parser.named_key(VOIDED, text) or "", target_id))
-    people = People(merges, voided, tombstones.erased(tx, {one.into for one in merges}))
+    inactive = tombstones.inactive(tx, erased := tombstones.erased(tx, {one.into for one in merges}))
+    people = People((one for one in merges if one.into not in inactive), voided, erased)  # As `forget_into` leaves it.
     return Plan(before, {key: people.resolved(key) for key in before}, people)
 
 
@@ -122,16 +123,18 @@ def joined(tx: Statements, key: str, through: int) -> list[str]:
     return tx.values(_JOINED, {"key": key, "through": through})
 
 
-def into_the_erased(merge: Merged) -> bytes:
+def into_the_erased(merge: Merged, inactive: Collection[str]) -> bytes:
     """The merge without the id of the erased user that it goes into, and without any text that may describe them."""
     kept = {"event_id": merge.event_id, "occurred_at": merge.occurred_at, "user_id": merge.user_id}
-    return encoded({"event_type": MERGED, **kept, "into_user_id": ERASED})
+    into = INACTIVE if user_key(merge.into_user_id) in inactive else ERASED
+    return encoded({"event_type": MERGED, **kept, "into_user_id": into})
 
 
 def forget_into(tx: Statements, parser: Parser, erased_keys: Collection[str]) -> None:
     """Another user's merge into one of these stays, since it takes effect if an earlier one is voided."""
+    inactive = tombstones.inactive(tx, erased_keys)
     for position, merge in stored_into(tx, parser, erased_keys):
-        tx.run(_REPLACE, [into_the_erased(merge), position])
+        tx.run(_REPLACE, [into_the_erased(merge, inactive), position])
 
 
 def stored_into(tx: Statements, parser: Parser, keys: Collection[str]) -> Iterator[tuple[int, Merged]]:

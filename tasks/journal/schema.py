@@ -159,5 +159,15 @@ Table(
     Column("person", Uuid),
     Column("readmitted_at", TIME),
     Column("former_keys", ARRAY(Text)),  # Those that may have had its events, until the tombstone is released.
+    Column("part_of", Text),  # The group that it was erased with, or "inactivity", until the same time.
+    Column("returns_from", TIME),  # For an inactive person, what `readmitted_at` becomes then.
     Index("tombstones_unfinished", "ordering_key", postgresql_where="ordering_key IS NOT NULL"),
+)
+# Runs of positions. See `tasks.journal.imports`.
+Table(
+    "imports",
+    metadata,
+    key("first", BigInteger),
+    required("last", BigInteger),
+    required("imported_at", TIME, func.now()),
 )

@@ -18,15 +18,31 @@ from tasks.journal.selection import MENTIONS, sought
 
 _UNDER_PREFIX = "ordering_key >= %(prefix)s AND ordering_key < left(%(prefix)s, -1) || ';'"
 _MENTIONING = f"SELECT position FROM projection_engine.journal WHERE {_UNDER_PREFIX} AND ({MENTIONS})"
+_LATER = """
+    SELECT position FROM projection_engine.journal WHERE position > %s AND ordering_key || '' LIKE ANY(%s::text[])
+"""
 _SEGMENTS = f"SELECT id FROM projection_engine.segments WHERE {_UNDER_PREFIX}"
 _MOVE = "UPDATE projection_engine.journal SET ordering_key = %s, slot = %s WHERE position = ANY(%s::bigint[])"
 
 
-def of_keys(tx: Statements, owners: Owners, keys: Collection[str], on_damaged: OnDamaged) -> dict[str, list[int]]:
-    """For each that has any, their positions and those of their voids. It searches all events under fallback keys."""
+def of_keys(
+    tx: Statements,
+    owners: Owners,
+    keys: Collection[str],
+    on_damaged: OnDamaged = lambda *_: None,
+    after: int | None = None,
+) -> dict[str, list[int]]:
+    """For each that has any, their positions and those of their voids.
+
+    It searches all events under fallback keys, or only those that have just come, `after` a position.
+    """
     users, found = set(filter(None, map(user_of, keys))), defaultdict[str, list[int]](list)
+    if after is None:
+        suspects = _mentioning(tx, sought(map(literal_part, users))) if users else set()
+    else:
+        suspects = set(tx.values(_LATER, [after, [f"{prefix}%" for prefix in FALLBACK_PREFIXES]]))
     owner_of = dict[tuple[str, str], set[str]]()  # By an event's key and id.
-    for event in browsing.at(tx, _mentioning(tx, sought(map(literal_part, users))) if users else (), on_damaged):
+    for event in browsing.at(tx, suspects, on_damaged):
         if (user := owners.of_event(event.event_type, event.text, json.loads(event.attributes or "{}"))) in users:
             found[user_key(user)].append(event.position)
             owner_of.setdefault((event.ordering_key, event.event_id), set()).add(user_key(user))

@@ -1,7 +1,7 @@
 """Tombstones: the digests of erased users, whose messages are dropped before anything is stored.
 
 One is unfinished while the engine deletes its key's data, then pending while anything else holds the key, and then
-released. Only a released one can be readmitted.
+released. Only a released one can be readmitted. That of an inactive person is readmitted by its release.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -14,15 +14,19 @@ from tasks.journal import aliases
 from tasks.journal.append_lock import Head
 
 _ADD = """
-    INSERT INTO projection_engine.tombstones AS known (digest, ordering_key, person)
-    SELECT * FROM unnest(%s::uuid[], %s::text[], %s::uuid[])
+    INSERT INTO projection_engine.tombstones AS known (digest, ordering_key, person, part_of, returns_from)
+    SELECT *, %s, %s::timestamptz FROM unnest(%s::uuid[], %s::text[], %s::uuid[])
     ON CONFLICT (digest) DO UPDATE SET ordering_key = excluded.ordering_key, finished_at = NULL, readmitted_at = NULL,
+        part_of = coalesce(excluded.part_of, known.part_of),
+        returns_from = CASE WHEN excluded.returns_from < known.readmitted_at THEN known.readmitted_at
+                            ELSE excluded.returns_from END,
         started_at = CASE WHEN known.ordering_key IS NULL THEN now() ELSE known.started_at END,
         person = CASE WHEN known.person IS NOT NULL THEN excluded.person END
 """
 _ADD_FINISHED = """
-    INSERT INTO projection_engine.tombstones (digest, person, finished_at, readmitted_at)
-    SELECT digest, digest, now(), since FROM unnest(%s::uuid[], %s::timestamptz[]) sent (digest, since)
+    INSERT INTO projection_engine.tombstones (digest, person, finished_at, readmitted_at, returns_from)
+    SELECT digest, digest, now(), since, CASE WHEN digest = ANY(%s::uuid[]) THEN since END
+    FROM unnest(%s::uuid[], %s::timestamptz[]) sent (digest, since)
     ON CONFLICT DO NOTHING
 """
 _BY_A_RELEASE = "SELECT EXISTS (SELECT FROM projection_engine.tombstones WHERE person IS NULL)"
@@ -41,7 +45,8 @@ _FINISH = """
     FROM unnest(%s::uuid[], %s::text[]) sent (digest, key) WHERE tombstones.digest = sent.digest
 """
 _RELEASE = """
-    UPDATE projection_engine.tombstones SET ordering_key = NULL, former_keys = NULL
+    UPDATE projection_engine.tombstones
+    SET ordering_key = NULL, former_keys = NULL, part_of = NULL, readmitted_at = coalesce(readmitted_at, returns_from)
     WHERE ordering_key = ANY(%s::text[]) AND finished_at IS NOT NULL
 """
 _ADD_FORMER = """
@@ -63,23 +68,38 @@ _ERASED = f"""
 """
 _FINISHED = f"""
     SELECT {_HEX} FROM projection_engine.tombstones
-    WHERE digest = ANY(%s::uuid[]) AND finished_at IS NOT NULL AND readmitted_at IS NULL
+    WHERE digest = ANY(%s::uuid[]) AND finished_at IS NOT NULL AND readmitted_at IS NULL AND returns_from IS NULL
 """
+_INACTIVE = f"""
+    SELECT {_HEX}, returns_from FROM projection_engine.tombstones
+    WHERE digest = ANY(%s::uuid[]) AND returns_from IS NOT NULL
+"""
+_PART_OF = f"SELECT ordering_key, coalesce(person, digest)::text {_NAMED} AND part_of = %s"
 _READMISSIONS = f"SELECT {_HEX}, readmitted_at FROM projection_engine.tombstones WHERE digest = ANY(%s::uuid[])"
-_ALL = f"SELECT {_HEX}, readmitted_at FROM projection_engine.tombstones ORDER BY readmitted_at NULLS FIRST, digest"
+_ALL = f"""
+    SELECT {_HEX}, coalesce(readmitted_at, returns_from), returns_from IS NOT NULL FROM projection_engine.tombstones
+    ORDER BY 2 NULLS FIRST, digest
+"""
 _READMIT = """
     UPDATE projection_engine.tombstones SET readmitted_at = coalesce(readmitted_at, %s, clock_timestamp())
     WHERE digest = %s AND ordering_key IS NULL RETURNING readmitted_at
 """
 
 
-def add(tx: Transaction, locked: Head, ordering_keys: Collection[str]) -> list[str]:
+def add(
+    tx: Transaction,
+    locked: Head,
+    ordering_keys: Collection[str],
+    part_of: str | None = None,
+    returns_from: datetime | None = None,
+) -> list[str]:
     """For all the keys of these people, which it returns. The caller saves `locked`.
 
     Each tombstone holds its key itself for now, so that an interrupted erasure can be resumed.
     """
     if owners := aliases.of_people(tx, ordering_keys):
-        tx.run(_ADD, arrays.columns((digest_of(key).hex(), key, digest_of(owners[key]).hex()) for key in owners))
+        rows = ((digest_of(key).hex(), key, digest_of(owner).hex()) for key, owner in owners.items())
+        tx.run(_ADD, [part_of, returns_from, *arrays.columns(rows)])
         aliases.forget(tx, set(owners.values()))
         locked.has_tombstones = True
     return list(owners)
@@ -102,8 +122,20 @@ def reopen(tx: Statements, ordering_key: str) -> None:
 
 
 def finished(tx: Statements, ordering_keys: Iterable[str]) -> set[str]:
+    """Those that were erased on request, and of which the engine has nothing left."""
     keys = by_digest(ordering_keys)
     return {keys[digest] for digest in tx.values(_FINISHED, [arrays.array(keys)])}
+
+
+def inactive(tx: Statements, ordering_keys: Iterable[str]) -> dict[str, datetime]:
+    """Those whose last erasure was for inactivity, each with the time from which its events count as new."""
+    keys = by_digest(ordering_keys)
+    return {keys[digest]: since for digest, since in tx.rows(_INACTIVE, [arrays.array(keys)])} if keys else {}
+
+
+def part_of(tx: Statements, name: str) -> dict[str, str]:
+    """The keys of a mass erasure that are not yet released, each with a digest that stands for its person."""
+    return dict(tx.rows(_PART_OF, [name]))
 
 
 def pending(tx: Statements) -> dict[str, float]:
@@ -145,14 +177,14 @@ def erasures(tx: Statements) -> int:
     return int(tx.value("SELECT erasures FROM projection_engine.head"))
 
 
-def digests(tx: Statements) -> dict[str, datetime | None]:
-    """Every tombstone's, with the time of its readmission. Those that have none come first."""
-    return dict(tx.rows(_ALL))
+def digests(tx: Statements) -> list[tuple[str, datetime | None, bool]]:
+    """Every tombstone's, the time of its readmission, and whether it was for inactivity. The banned come first."""
+    return tx.rows(_ALL)
 
 
-def add_finished(tx: Statements, found: Mapping[str, datetime | None]) -> None:
+def add_finished(tx: Statements, found: Mapping[str, datetime | None], of_inactive: Iterable[str] = ()) -> None:
     """Another service's `digests`. A tombstone that is here already stays as it is."""
-    tx.run(_ADD_FINISHED, [arrays.array(found), arrays.array(found.values())])
+    tx.run(_ADD_FINISHED, [arrays.array(of_inactive), arrays.array(found), arrays.array(found.values())])
 
 
 def unfinished(tx: Statements) -> list[str]:

@@ -3,11 +3,11 @@
 from collections import Counter
 
 from models.plurals import counted
-from tasks.ingest import notices
+from tasks.ingest import notices, quarantine
 from tasks.journal import gaps, tombstones
-from tasks.operations import pending_erasures
+from tasks.operations import pending_erasures, retention
 from tasks.projection.counters import OTHER
-from tasks.runtime.extension import Finding, Holder, Report, Sample
+from tasks.runtime.extension import Finding, Holder, Report, Sample, Verdict
 from tasks.runtime.service import Service
 from tasks.runtime.waiting import Waiting
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
@@ -37,6 +37,13 @@ def erasures(service: Service) -> Report:
         is_stalled = not one.by_itself and max(map(pending.__getitem__, one.keys)) >= service.timing.work_stalled
         text = f"{counted(len(one.keys), 'erasure')} not complete: {one.cause}"
         findings.append(Finding.because("degraded" if is_stalled else "healthy", text, one.error))
+    if (held := Waiting.read(service.database, quarantine.HELD_SINCE)).count:
+        text = (
+            f"{counted(held.count, 'message')} held for up to {held.seconds:,.0f} s, of inactive people who came back"
+        )
+        verdict: Verdict = "degraded" if held.seconds >= service.timing.work_stalled else "healthy"
+        findings.append(Finding(verdict, f"{text}; beat appends them once their erasure is complete"))
+    findings += retention.findings(service)
     return Report(findings, samples=[("unfinished_erasures", (), unfinished.count + len(held_up))])
 
 

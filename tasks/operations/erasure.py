@@ -16,7 +16,7 @@ from tasks.operations.removal import Removal, without_ids
 from tasks.runtime.service import Service
 
 WORKERS_LOCK = "finish erasures"
-_BEGUN = "the erasure has begun, and the workers will finish it once this is put right"
+BEGUN = "the erasure has begun, and the workers will finish it once this is put right"
 
 
 class Erasure(TypedDict):
@@ -35,9 +35,11 @@ def erase(service: Service, key: str) -> Erasure:
     """
     with actions.recording(service, "erase", key=key) as entry:
         unknown = why_unknown(service, key)
+        keys = tombstones.of_person(service.database, key)
         # A tombstone that came with an export may be of someone who has merges here.
-        if not tombstones.finished(service.database, [key]) or aliases.of_person(service.database, key) != [key]:
-            leave_tombstone(service, key)
+        merged = [key] if aliases.of_person(service.database, key) != [key] else []
+        if needed := {*merged, *keys} - tombstones.finished(service.database, keys).difference(merged):
+            leave_tombstone(service, *needed)
         result = finish(service, *(keys := tombstones.of_person(service.database, key)))
         if unknown and not any(result.values()):
             result["warnings"] = [f"{unknown}; later events with it are dropped"]
@@ -48,14 +50,14 @@ def erase(service: Service, key: str) -> Erasure:
 
 def finish(service: Service, *keys: str) -> Erasure:
     """For keys that have their tombstones. If one fails, this raises once it has done the others."""
-    removal = Removal(service, service.timing.erasure_wait)
+    removal = Removal(service, service.timing.erasure_lock_wait)
     try:
         removal.run(keys)
         for error in removal.failures:
             raise error
     except (Problem, Unwritable) as error:
         kind = type(error) if isinstance(error, Problem) else Problem
-        raise kind(f"{_BEGUN}: {without_ids(keys, error)}") from None
+        raise kind(f"{BEGUN}: {without_ids(keys, error)}") from None
     return cast(Erasure, dict(removal.counts) | ({"warnings": removal.warnings} if removal.warnings else {}))
 
 
@@ -69,14 +71,14 @@ def why_unknown(service: Service, key: str) -> str | None:
     return "this id was erased before" if tombstones.erased(tx, [key]) else "the service has never seen this id"
 
 
-def leave_tombstone(service: Service, key: str) -> list[str]:
-    """Under the append lock, so that every message of the key is either stored before it or dropped.
+def leave_tombstone(service: Service, *people: str, part_of: str | None = None) -> list[str]:
+    """Under the append lock, so that every message of a key is either stored before it or dropped.
 
-    Returns all the keys of the person, each of which gets one.
+    Returns all the keys of the people, each of which gets one.
     """
     with service.database.transaction() as tx:
         locked = append_lock.lock(service, tx)
-        keys = tombstones.add(tx, locked, [key])
+        keys = tombstones.add(tx, locked, people, part_of)
         locked.save(tx)
     return keys
 

@@ -38,7 +38,9 @@ from tasks.queries.stored_events import Filter
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 
-_ERASED = re.compile(rb'\{"projections_erased":"([0-9a-f]{32})"(?:,"readmitted_at":"([0-9TZ:.+-]{20,32})")?\}')
+_ERASED = re.compile(
+    rb'\{"projections_erased":"([0-9a-f]{32})"(?:,"readmitted_at":"([0-9TZ:.+-]{20,32})"(,"inactive":true)?)?\}'
+)
 _WITHHELD = "(withheld, because it also names someone else)"
 _READER_SECONDS = 3600  # How long whoever reads the export may pause.
 
@@ -50,8 +52,9 @@ def lines(service: Service, chosen: Filter, on_damaged: OnDamaged, anonymiser: A
     """
     parser, last = service.registry.parser, list[bytes]()
     with service.database.transaction(snapshot=True, idle=_READER_SECONDS) as tx:
-        for digest, since in tombstones.digests(tx).items() if chosen.is_everything and not anonymiser else ():
-            yield encoded({"projections_erased": digest} | ({"readmitted_at": since} if since else {}))
+        for digest, since, inactive in tombstones.digests(tx) if chosen.is_everything and not anonymiser else ():
+            more = {"readmitted_at": since, "inactive": inactive}
+            yield encoded({"projections_erased": digest} | {name: value for name, value in more.items() if value})
         discarded = discards.by_position(tx)
         pages = browsing.pages(tx, _positions(service, tx, chosen, on_damaged), on_damaged=on_damaged)
         for event in (one for page in pages for one in page):
@@ -109,12 +112,13 @@ def importing(
         for message in batch:
             message.imported, message.history = True, history
         if batch and _ERASED.fullmatch(batch[0].data):  # They come first.
-            digests = dict(_tombstone(found) for message in batch if (found := _ERASED.fullmatch(message.data)))
+            found = [line for message in batch if (line := _ERASED.fullmatch(message.data))]
+            digests = dict(map(_tombstone, found))
             batch[:] = [message for message in batch if not _ERASED.fullmatch(message.data)]
             if service:
                 with service.database.transaction() as tx:
                     locked = append_lock.lock(service, tx)
-                    tombstones.add_finished(tx, digests)
+                    tombstones.add_finished(tx, digests, (line[1].decode() for line in found if line[3]))
                     if any(digests.values()):
                         formats.require(tx, "an erased user was readmitted")
                     locked.has_tombstones = True
@@ -128,6 +132,14 @@ def _tombstone(line: re.Match[bytes]) -> tuple[str, datetime | None]:
 
 
 def of_person(service: Service, key: str) -> dict[str, Any]:
+    held = held_on(service, key)
+    if not any(found for name, found in held.items() if name != "user_ids"):
+        raise NotFound(f"the service holds nothing on {named(key)}")
+    actions.record_export(service, ordering_key=key)
+    return held
+
+
+def held_on(service: Service, key: str) -> dict[str, Any]:
     with service.database.transaction(snapshot=True, idle=_READER_SECONDS) as tx:
         keys = aliases.of_person(tx, key)
         users = [user_of(one) for one in keys]
@@ -144,9 +156,6 @@ def of_person(service: Service, key: str) -> dict[str, Any]:
         }
         for extension in extensions_of(service):
             held |= extension.held_on(tx, keys)
-    if not any(held.values()):
-        raise NotFound(f"the service holds nothing on {named(key)}")
-    actions.record_export(service, ordering_key=key)
     return {"user_ids": users, **held}
 
 

@@ -6,7 +6,7 @@ from typing_extensions import TypedDict
 
 from models.events.corrections import MERGED, VOIDED
 from models.events.keys import is_placeholder, user_of
-from models.events.merges import ERASED_KEY
+from models.events.merges import ERASED_KEY, INACTIVE_KEY
 from models.events.merges import Merge as StoredMerge
 from tasks.audit import actions
 from tasks.db.arguments import key_of_user, named
@@ -83,7 +83,7 @@ def _to_undo(service: Service, key: str) -> tuple[Unmerge, list[StoredMerge]]:
             some = ", ".join(repr(user_of(one)) for one in guests[:5]) + ", ..." * (len(guests) > 5)
             raise Problem(f"{named(key)} is merged into nobody; unmerge one of the ids merged into them: {some}")
         raise Problem(f"{named(key)} is not merged into anyone")
-    into = dict.fromkeys(str(user_of(one.into)) for one in own if one.into != ERASED_KEY)
+    into = dict.fromkeys(str(user_of(one.into)) for one in own if one.into not in (ERASED_KEY, INACTIVE_KEY))
     return Unmerge(from_user_id=str(user_of(plan.before[key])), merges=len(own), into_user_ids=[*into], done=False), own
 
 

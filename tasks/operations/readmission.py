@@ -1,14 +1,18 @@
 """Letting an erased id be used again. What occurred before that stays erased, however often it is sent."""
 
+from contextlib import suppress
 from datetime import datetime
 
 from typing_extensions import TypedDict
 
+from models.events.keys import user_key
 from tasks.audit import actions
 from tasks.db import formats
 from tasks.db.arguments import named
 from tasks.db.errors import BadRequest, NotFound, Problem
+from tasks.ingest import quarantine, rejected
 from tasks.journal import append_lock, tombstones
+from tasks.journal.selection import Selection
 from tasks.operations import erasure, pending_erasures
 from tasks.runtime.service import Service
 
@@ -38,3 +42,13 @@ def readmit(service: Service, key: str, since: datetime | None = None) -> Readmi
             raise Problem(f"{_NOT_COMPLETE}; run `projections erase` again, which says why")
         formats.require(tx, "an erased user was readmitted")
     return {"since": since, "changed": True}
+
+
+def append_held(service: Service) -> None:
+    """The messages of inactive people who came back during their erasure, once that is complete."""
+    held = {number: set(map(user_key, users)) for number, _, users in quarantine.held(service.database)}
+    inactive = tombstones.inactive(service.database, set[str]().union(*held.values()))
+    waiting = tombstones.erased(service.database, inactive) if inactive else set()
+    if ready := [number for number, keys in held.items() if not keys & waiting]:
+        with suppress(NotFound):  # Another process is appending them.
+            rejected.retry(service, Selection(ids=ready))

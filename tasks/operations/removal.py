@@ -250,7 +250,8 @@ def _forget_messages(service: Service, keys: Sequence[str]) -> dict[str, int]:
     if user_of(keys[0]) is None:
         return {"dead_letters": letters}
     letters += quarantine.forget_stray_conflicts(database, parser, users := set(_ids(keys)))
-    return {"dead_letters": letters, "rejected": quarantine.forget_rejected(database, parser, users)}
+    inactive = set(_ids([*tombstones.inactive(database, keys)]))
+    return {"dead_letters": letters, "rejected": quarantine.forget_rejected(database, parser, users, inactive)}
 
 
 def _forget_the_rest(service: Service, keys: Sequence[str]) -> None:

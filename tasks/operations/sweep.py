@@ -1,12 +1,13 @@
 """Beat's periodic tasks: find the work that PostgreSQL says is waiting, in case its wake-up was lost."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 from models.projection.projector import Projector
 from tasks.ingest import notices, quarantine, rejected, unapplied
 from tasks.journal import damage, segments
 from tasks.journal.selection import Selection
-from tasks.operations import erasure
+from tasks.operations import erasure, readmission, retention
 from tasks.projection import checkpoints, dead_letters, lane_count, parked_keys, parking, projector_state
 from tasks.refold import rebuild_jobs
 from tasks.runtime.extension import extensions_of
@@ -41,13 +42,13 @@ def sweep(service: Service, projector: Projector) -> None:
 
 
 def maintain(service: Service) -> None:
-    try:
+    with ExitStack() as whatever_fails:  # These run last, in the opposite order.
+        for step in (readmission.append_held, erasure.finish_all, retention.erase_when_due):
+            whatever_fails.callback(step, service)
         for extension in extensions_of(service):
             extension.on_maintenance(service)
         unapplied.notice_the_overdue(service)
         _watch_the_archive(service)
-    finally:
-        erasure.finish_all(service)
 
 
 def _watch_the_archive(service: Service) -> None:

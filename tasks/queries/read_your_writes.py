@@ -44,6 +44,10 @@ class Write:
     rows_only: bool = True  # Whether to leave out the projectors that keep no rows, such as the copy to BigQuery.
     recorded: int = 0  # An id in the inbox. If set, the write is only the move of the entries up to it.
     among: frozenset[str] | None = None  # For a group's wait for all keys. Only these hold it up by failing.
+    makers: frozenset[str] | None = None  # If set, only these projectors and derived tables count.
+
+    def minding(self, holdups: list[Holdup]) -> list[Holdup]:
+        return [one for one in holdups if self.makers is None or one.projector in self.makers]
 
 
 @dataclass(frozen=True)
@@ -79,11 +83,11 @@ def look(service: Service, write: Write, *, explain: bool = False, applied_by: d
     elif left and explain:
         unserved = {one.projector: one for one in reversed(holdups(service, position)) if one.unserved}
         left = [one if one.stuck else unserved.get(one.projector, one) for one in left]
-    if left or (left := _behind_lookups(service, key, position)):
+    if (left := write.minding(left)) or (left := _behind_lookups(service, key, position)):
         found = _of_derived(service, key, None, explain=True)[1] if all(one.stuck for one in left) else []
-        return Look([*left, *found], position, key)
+        return Look([*left, *write.minding(found)], position, key)
     applied_by, left = _of_derived(service, key, applied_by, explain=explain or key is None)
-    return Look(left, position, key, applied_by)
+    return Look(write.minding(left), position, key, applied_by)
 
 
 def _for_a_group(service: Service, position: int, keys: frozenset[str], by: datetime | None) -> Look:
@@ -262,6 +266,7 @@ def wait_for_projectors(
     notify: Callable[[str], object] = lambda _: None,
     *,
     with_inbox: bool = True,
+    makers: frozenset[str] | None = None,
 ) -> int:
     """Wait for all that is in the inbox and the journal now, and return its position.
 
@@ -271,7 +276,8 @@ def wait_for_projectors(
     if with_inbox and (recorded := inbox.last_id(service.database)):
         _wait_out(service, Wait(service, Write(0, recorded=recorded), ends - monotonic(), notify))
     timeout = max(ends - monotonic(), 0)
-    return _wait_out(service, Wait(service, Write(entries.head(service.database), rows_only=False), timeout, notify))
+    write = Write(entries.head(service.database), rows_only=False, makers=makers)
+    return _wait_out(service, Wait(service, write, timeout, notify))
 
 
 def _wait_out(service: Service, wait: Wait) -> int:

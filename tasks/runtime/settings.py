@@ -47,6 +47,7 @@ class EngineSettings(BaseSettings, TimingSettings):
     gap_grace_seconds: float = Field(300, ge=0, le=10**9)
     retention_days: float = Field(30, gt=0, le=36_500)
     archive_after_days: float | None = Field(None, ge=0, le=36_500)
+    erase_inactive_after_days: float | None = Field(None, gt=0, le=36_500)
     history_after_days: float = Field(30, gt=0, le=36_500)
     verify_interval_seconds: float = Field(60, ge=0, allow_inf_nan=False)
 

@@ -53,6 +53,8 @@ class Timing:
     waiting_retry: Seconds = 1  # Between the tries of events that wait for a strict projector.
     erasure_lock_wait: Seconds = 2  # For a table in an erasure. All of the projector's lanes wait meanwhile.
     erasure_wait: SecondsOrZero = 10  # For the workers' part of an erasure, before it is reported as pending.
+    retention_interval: SecondsOrZero = 86400  # Between beat's searches for inactive people.
+    import_grace: SecondsOrZero = 86400  # To those, a newer import is activity, since the rest of it may be to come.
     cache_delay: SecondsOrZero = 0.2  # Before cache keys are deleted, so that one task serves many changes.
     cache_scan_delay: SecondsOrZero = 1  # The same for the scan of the cache.
 

@@ -23,6 +23,7 @@ CLOUD_RUN_VARIABLES = {
     "INGRESS": "internal",
     "TOKEN_AUDIENCE": "projections",
     "CORS_ORIGINS": "",
+    "ERASE_INACTIVE_AFTER_DAYS": "",
     "PUBSUB_SUBSCRIPTION": "progress-projection",
     "PUBSUB_ENDPOINT": "",
     "PUBSUB_PUSH_AUDIENCE": "",

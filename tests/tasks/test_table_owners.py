@@ -10,7 +10,7 @@ OWNERS = {
     "db": "formats revision",
     "journal": """
         journal head segments archived_ids damaged_segments corrections aliases tombstones aggregates gaps journal_drift
-        expiries expiry_scan
+        expiries expiry_scan imports
     """,
     "audit/actions.py": "actions",
     "projection": "projectors checkpoints parked dead_letters discards time_marks calendar",
@@ -20,6 +20,7 @@ OWNERS = {
     "ingest": "rejected",
     "ingest/notices.py": "notices",
     "inbox": "inbox",
+    "operations/retention.py": "retention",
     "refold": "rebuilds rebuild_chunks",
     "derived": "derived_tables owed_rows failed_rows",
     "bigquery": "bq_sync_queue bq_tables bq_counts bq_erasures bq_erased_events bq_redactions",

@@ -1,0 +1,59 @@
+"""Exporting every member of a group, one at a time. What a killed run leaves cannot be taken for the whole."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from models.events.keys import digest_of, user_of
+from tasks.audit import actions
+from tasks.db.errors import Problem
+from tasks.operations import exporting
+from tasks.runtime.service import Service
+
+_OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{16}\.json|writing")
+
+
+def document(service: Service, group: str, people: Sequence[str]) -> Iterator[str]:
+    """The pieces of one JSON document, with a line for each person. It is valid only with its last piece."""
+    actions.record_export(service, group=group, people=len(people))
+    yield f'{{"group": {json.dumps(group)}, "people": ['
+    for number, key in enumerate(people):
+        yield f"{',' if number else ''}\n{_of_person(service, key)}"
+    yield "\n]}\n"
+
+
+def to_folder(service: Service, group: str, people: Sequence[str], folder: Path) -> int:
+    """A file for each person. The folder gets its name last. Returns how many files an earlier run had written."""
+    partial, files = folder.with_name(f"{folder.name}.partial"), {_file_name(key): key for key in people}
+    actions.record_export(service, group=group, people=len(people))
+    try:
+        partial.mkdir(0o700, parents=True, exist_ok=True)
+        found = {one.name for one in partial.iterdir()}
+        if foreign := sorted(name for name in found if not _OWN_FILE.fullmatch(name)):
+            raise Problem(f"{partial} holds {foreign[0]}, which is no part of an export; choose another folder")
+        for name in found - files.keys():  # They have left the group, or were erased.
+            (partial / name).unlink()
+        for name in sorted(files.keys() - found):
+            with (partial / "writing").open("w", encoding="utf-8") as file:
+                print(_of_person(service, files[name]), file=file, flush=True)
+                os.fsync(file.fileno())
+            (partial / "writing").rename(partial / name)
+        partial.rename(folder)
+    except OSError as error:
+        raise Problem(f"the export cannot be written to {folder}: {error.strerror}") from None
+    return len(found & files.keys())
+
+
+def _of_person(service: Service, key: str) -> str:
+    """A member may have no events of their own, as when a roster under another key names them."""
+    return json.dumps(msgspec.to_builtins(exporting.held_on(service, key)))
+
+
+def _file_name(key: str) -> str:
+    """The digest tells apart the ids that differ only in case, or in what a file's name cannot hold."""
+    readable = re.sub(r"[^A-Za-z0-9_-]", "_", str(user_of(key)))[:80]
+    return f"{readable}-{digest_of(key).hex()[:16]}.json"

@@ -1,0 +1,99 @@
+"""Erasing many people on one command: a group, or those who are inactive.
+
+Their tombstones say what they are part of until they are released, so a second run finds what the first one left.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from time import monotonic, sleep
+from typing import Any, NotRequired, cast
+
+from models.plurals import counted
+from tasks.audit import actions
+from tasks.db.errors import Busy, Outage, Problem
+from tasks.journal import aliases, tombstones
+from tasks.operations import erasure, membership, pending_erasures, readmission
+from tasks.operations.inactivity import INACTIVITY, Search
+from tasks.operations.removal import Removal, without_ids
+from tasks.runtime.service import Service
+
+
+class MassErasure(erasure.Erasure):
+    people: int  # Whose erasure this run began.
+    resumed: int  # Whose erasure an earlier run had begun, and was not complete.
+    unfinished: NotRequired[list[str]]  # The keys that still have events or rows.
+
+
+def of_group(service: Service, group: str, people: Sequence[str]) -> MassErasure:
+    """`people` are those who were counted. One who has left since is spared, and one who has joined is not erased."""
+    warnings = list[str]()
+
+    def begin(alone: Service) -> list[str]:
+        now, merged = set(membership.current(alone, group)), aliases.of_keys(alone.database, people)
+        shown = set(map(merged.resolved, people))
+        if left := len(shown - now):
+            warnings.append(f"{left:,} of those who were counted are no longer members, and were left alone")
+        if joined := len(now - shown):
+            warnings.append(f"{joined:,} joined after the count, and were not erased; run this again")
+        erasure.leave_tombstone(alone, *(chosen := sorted(now & shown)), part_of=group)
+        return chosen
+
+    return _erase(service, group, begin, warnings, group=group, people=len(people))
+
+
+def of_inactive(search: Search, people: Sequence[str], days: float) -> MassErasure:
+    """`people` are those who were counted."""
+    warnings = list[str]()
+
+    def begin(alone: Service) -> list[str]:
+        if spared := len(people) - len(chosen := replace(search, service=alone).leave_tombstones(people)):
+            warnings.append(f"{spared:,} of those who were counted are no longer inactive, and were left alone")
+        return chosen
+
+    return _erase(search.service, INACTIVITY, begin, warnings, inactive_days=days, people=len(people))
+
+
+def begun(service: Service, part_of: str) -> int:
+    """How many people an earlier run has begun to erase, and are not gone yet."""
+    return len(set(tombstones.part_of(service.database, part_of).values()))
+
+
+def _erase(
+    service: Service, part_of: str, begin: Callable[[Service], list[str]], warnings: list[str], **details: Any
+) -> MassErasure:
+    with actions.recording(service, "erase", **details) as entry:
+        with _instead_of_the_workers(service) as alone:
+            resumed, people = begun(alone, part_of), begin(alone)
+            keys = tombstones.part_of(alone.database, part_of)
+            removal = Removal(alone, patience=10 * service.timing.erasure_lock_wait)
+            try:
+                removal.run([key for key in tombstones.unfinished(alone.database) if key in keys])
+            except Outage as outage:
+                raise Outage(f"{erasure.BEGUN}: {without_ids(keys, outage)}") from None
+        unfinished = sorted(keys.keys() & tombstones.unfinished(service.database))
+        pending = pending_erasures.wait_for(service, keys.keys() - unfinished)
+        if unfinished:
+            causes = dict.fromkeys(without_ids(keys, error) for error in removal.failures[:10])
+            pending.insert(0, "; ".join([f"events or rows of {counted(len(unfinished), 'id')} are left", *causes]))
+        try:
+            readmission.append_held(service)
+        except Problem as problem:
+            warnings.append(f"the workers will append the events of those who have come back: {problem}")
+        entry["pending"] = bool(pending)
+    more = {"warnings": warnings + removal.warnings, "pending": pending, "unfinished": unfinished}
+    counts = {"people": len(people), "resumed": resumed, **removal.counts}
+    return cast(MassErasure, counts | {name: found for name, found in more.items() if found})
+
+
+@contextmanager
+def _instead_of_the_workers(service: Service) -> Iterator[Service]:
+    """Only the holder of their lock may finish an inactive person's erasure, or another might delete new events."""
+    ends = monotonic() + service.timing.command_result
+    while monotonic() < ends:
+        with service.exclusively(erasure.WORKERS_LOCK, idle=60) as alone:
+            if alone:
+                yield alone
+                return
+        sleep(0.1)
+    raise Busy("another process is still finishing erasures, so this one has not begun; run it again")

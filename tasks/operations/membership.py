@@ -1,0 +1,36 @@
+"""A group's members for an operator who is about to act on them, and so must not get a list that is out of date."""
+
+from collections.abc import Iterator
+
+from models.projection.projector import Projector
+from tasks.db.errors import Problem
+from tasks.journal import tombstones
+from tasks.projection import projector_state
+from tasks.queries import groups, read_your_writes
+from tasks.refold import rebuild_jobs
+from tasks.runtime.service import Service
+
+
+def current(service: Service, group: str) -> list[str]:
+    """Once the table of members reflects the inbox and the journal as they are now. Otherwise it raises the cause."""
+    makers = service.registry.upstream(groups.claim_of(service, group).group.table)
+    try:
+        read_your_writes.wait_for_projectors(service, makers=frozenset(one.name for one in makers))
+        for cause in _being_rebuilt(service, [one for one in makers if isinstance(one, Projector)]):
+            raise Problem(cause)
+    except Problem as problem:
+        raise Problem(f"the members of {group} are not up to date, so nothing was done: {problem}") from None
+    members = groups.members(service, service.database, group)
+    erased = tombstones.erased(service.database, members) - tombstones.inactive(service.database, members).keys()
+    return [key for key in members if key not in erased]
+
+
+def _being_rebuilt(service: Service, projectors: list[Projector]) -> Iterator[str]:
+    states, running = projector_state.of_all(service.database), rebuild_jobs.progress(service.database)
+    for projector in projectors:
+        if any(one["projector"] == projector.name for one in running):
+            yield f"{projector.name} is being rebuilt; wait for that to end"
+        elif owed := states[projector.name].rebuild_owed:
+            yield f"{projector.name} needs a rebuild, because {owed}; run `projections rebuild {projector.name}`"
+        elif unfilled := states[projector.name].why_unfilled(projector):
+            yield f"{projector.name} {unfilled}"
