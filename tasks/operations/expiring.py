@@ -25,7 +25,8 @@ from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
 
 WORK = Work("projections.redact_expired", MAINTENANCE_QUEUE, merge="redact")
-_SCAN_STEP, _DUE_AT_ONCE = 20_000, 2000
+_SCAN_STEP = 20_000
+_DUE_AT_ONCE = 10_000  # In a backlog, the more events are taken together, the less often a key is refolded.
 _RETRY = timedelta(minutes=5)
 
 
