@@ -47,6 +47,7 @@ def test_the_page_shows_each_example_as_it_is():
         ("readers", ["binary_protobuf", "test_binary_protobuf", "review_log"]),
         ("rollups", ["difficulty", "test_difficulty", "classes"]),
         ("derived-tables", ["badges", "test_badges", "categories", "retention"]),
+        ("privacy", ["wallet"]),
         ("reactions", ["milestones", "test_milestones", "reminders", "search"]),
     ],
 )
