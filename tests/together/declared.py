@@ -14,6 +14,7 @@ from models import (
     Delete,
     Event,
     Export,
+    Group,
     Id,
     ItemProgress,
     ItemRecalled,
@@ -158,6 +159,7 @@ own_reviews = Rollup(
 )
 shared_reviews = Rollup("shared_reviews", own_reviews, by=["item_id"], count="learners", sums={"recalls": "recalls"})
 session_types = Rollup("session_types", LearningSession, by=["session_type"], count="learners")
+learners = Group("item", Tally, by="item_id", trusts=[ItemRecalled, ItemStudied])
 exported_tallies = Export.of(Tally, "tallies")
 exported_alarms = Export.of(Alarm, "alarms", omit=["email"])
 exported_rollup = Export.of(item_tallies, "item_tallies")

@@ -8,6 +8,7 @@ PREFIX = "old."  # A type with it is unknown to the service, unless EVENT_TYPE_P
 PLACEHOLDER = "undefined"
 OPEN_TYPES = ("ItemRecalled", "ItemStudied", "ReviewScheduled", "LearningSessionStarted", "LearningSessionCompleted")
 _SOMEONE_ERASED = "someone-erased"  # Whom a merge into an erased user names once that user is readmitted.
+_NOBODY = "someone-inactive"  # The same for one who was erased for inactivity. Such a merge has no effect.
 
 
 def by_time(event):
@@ -53,6 +54,7 @@ class Journal:
     merged: dict = field(default_factory=dict)
     erased: set = field(default_factory=set)
     readmitted: dict = field(default_factory=dict)  # The time from which each counts.
+    inactive: set = field(default_factory=set)  # Those of them whose last erasure was for inactivity.
     reads_prefix: bool = False
     versions: dict = field(default_factory=lambda: defaultdict(set))  # Those received, by aggregate.
     senders: dict = field(default_factory=lambda: defaultdict(set))  # The keys that they named.
@@ -85,7 +87,7 @@ class Journal:
         """Those that are not voided, in the order of arrival."""
         voids = (one for one in self.kept() if one["event_type"] == VOIDED and not one.get("device"))
         voided = {(one.get("user_id"), target_of(one)) for one in voids}
-        merges = (one for one in self.kept() if one["event_type"] == MERGED)
+        merges = (one for one in self.kept() if one["event_type"] == MERGED and one["into_user_id"] != _NOBODY)
         return [one for one in merges if (one["user_id"], one["event_id"]) not in voided]
 
     def receive(self, event):
@@ -99,7 +101,8 @@ class Journal:
             event.get("into_user_id") in self.readmitted
             and event["occurred_at"] < self.readmitted[event["into_user_id"]]
         ):
-            event = event | {"into_user_id": _SOMEONE_ERASED}
+            is_inactive = event["into_user_id"] in self.inactive - self.erased
+            event = event | {"into_user_id": _NOBODY if is_inactive else _SOMEONE_ERASED}
         self.events.append(None if self._is_before_readmission(event) else event)
         self.merged = merged_by(sorted(self.merges(), key=by_time))
         self._drop_erased()
@@ -123,9 +126,19 @@ class Journal:
         self.erased |= self.ids_of(user)
         self._drop_erased()
 
+    def erase_inactive(self, ids, cutoff):
+        self.events = [one if one and self.key_of(one) not in ids else None for one in self.events]
+        self.events = [
+            one | {"into_user_id": _NOBODY} if one and one.get("into_user_id") in ids else one for one in self.events
+        ]
+        self.merged = {old: new for old, new in self.merged.items() if old not in ids}
+        self.readmitted |= {user: max(cutoff, self.readmitted.get(user, "")) for user in ids}
+        self.inactive |= ids
+
     def readmit(self, user, since):
         self.erased = self.erased - {user} | {_SOMEONE_ERASED}
         self.readmitted[user] = since
+        self.inactive -= {user}
         self.events = [
             one | {"into_user_id": _SOMEONE_ERASED} if one and one.get("into_user_id") == user else one
             for one in self.events

@@ -37,7 +37,7 @@ _TIMES = """
     SELECT attrelid::regclass::text, string_agg(format('%1$I = %1$I - %%(by)s', attname), ', ')
     FROM pg_attribute JOIN pg_class ON pg_class.oid = attrelid
     WHERE relnamespace = 'projection_engine'::regnamespace AND relkind = 'r' AND relname <> 'zone_offsets'
-      AND attname <> 'readmitted_at' AND atttypid = 'timestamptz'::regtype GROUP BY 1
+      AND attname NOT IN ('readmitted_at', 'returns_from') AND atttypid = 'timestamptz'::regtype GROUP BY 1
 """
 
 

@@ -14,6 +14,7 @@ from tests.together.deriving import (
     TamperWithRows,
     Wait,
 )
+from tests.together.erasing import with_mass_erasures
 from tests.together.journal import PLACEHOLDER
 from tests.together.model import REACTIONS
 from tests.together.operations import (
@@ -445,6 +446,7 @@ def sequence(seed):
     operations = [Deploy(reaction) for reaction in REACTIONS if dice.chance(0.7)]
     while len(operations) < LENGTH:
         operations += dice.choices(list(_DRAWS), weights)[0](dice)
+    operations = with_mass_erasures(operations, seed)
     return [_partly_as_row(one) for one in partly_recorded(with_redactions(operations, seed), seed)]
 
 

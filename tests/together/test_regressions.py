@@ -3,6 +3,7 @@
 import pytest
 
 from tests.together.deriving import *  # noqa: F403
+from tests.together.erasing import EraseGroup, EraseInactive
 from tests.together.operations import *  # noqa: F403
 from tests.together.recording import Move, Record
 from tests.together.running import run
@@ -14,6 +15,21 @@ pytestmark = pytest.mark.slow
 _TIMER = Deploy("timers"), Append(1, "annika", "alarm"), CatchUp()
 _CANCEL = Append(2, "annika", "alarm", value=0)
 SEQUENCES = {
+    "an inactive person comes back during their erasure, and then goes with a group": [
+        Deploy("mirror"),
+        Append(1, "annika"),
+        Append(2, "gustav"),
+        Merge(3, "gustav", "annika"),
+        Append(4, "bobby", item="dog", at=70),
+        Archive(),
+        CatchUp(),
+        EraseInactive(45, Append(5, "annika", at=70)),
+        Duplicate(1),
+        Append(6, "gustav", at=50),
+        CatchUp(),
+        EraseGroup("cat"),
+        Append(7, "annika", at=70),
+    ],
     "a merge and its users' events wait in the inbox through an erasure": [
         Append(1, "gustav"),
         Record(Append(2, "annika", aggregate="shared")),
