@@ -21,7 +21,8 @@ _ADD = """
         returns_from = CASE WHEN excluded.returns_from < known.readmitted_at THEN known.readmitted_at
                             ELSE excluded.returns_from END,
         started_at = CASE WHEN known.ordering_key IS NULL THEN now() ELSE known.started_at END,
-        person = CASE WHEN known.person IS NOT NULL THEN excluded.person END
+        person = CASE WHEN known.person IS NOT NULL AND known.ordering_key IS NULL THEN excluded.person
+                      ELSE known.person END
 """
 _ADD_FINISHED = """
     INSERT INTO projection_engine.tombstones (digest, person, finished_at, readmitted_at, returns_from)

@@ -16,6 +16,7 @@ from tasks.journal import aliases, tombstones
 from tasks.operations import erasure, membership, pending_erasures, readmission
 from tasks.operations.inactivity import INACTIVITY, Search
 from tasks.operations.removal import Removal, without_ids
+from tasks.queries import groups
 from tasks.runtime.service import Service
 
 
@@ -36,7 +37,11 @@ def of_group(service: Service, group: str, people: Sequence[str]) -> MassErasure
             warnings.append(f"{left:,} of those who were counted are no longer members, and were left alone")
         if joined := len(now - shown):
             warnings.append(f"{joined:,} joined after the count, and were not erased; run this again")
-        erasure.leave_tombstone(alone, *(chosen := sorted(now & shown)), part_of=group)
+        # A member whose own erasure is stuck is not counted, but the group is not gone while they have rows.
+        left_out = set(groups.members(alone, alone.database, group)) - now
+        unfinished = left_out.intersection(tombstones.unfinished(alone.database))
+        stuck = {key for member in unfinished for key in tombstones.of_person(alone.database, member)}
+        erasure.leave_tombstone(alone, *(chosen := sorted(now & shown)), *stuck, part_of=group)
         return chosen
 
     return _erase(service, group, begin, warnings, group=group, people=len(people))
@@ -64,7 +69,7 @@ def _erase(
 ) -> MassErasure:
     with actions.recording(service, "erase", **details) as entry:
         with _instead_of_the_workers(service) as alone:
-            resumed, people = begun(alone, part_of), begin(alone)
+            people = begin(alone)
             keys = tombstones.part_of(alone.database, part_of)
             removal = Removal(alone, patience=10 * service.timing.erasure_lock_wait)
             try:
@@ -82,7 +87,7 @@ def _erase(
             warnings.append(f"the workers will append the events of those who have come back: {problem}")
         entry["pending"] = bool(pending)
     more = {"warnings": warnings + removal.warnings, "pending": pending, "unfinished": unfinished}
-    counts = {"people": len(people), "resumed": resumed, **removal.counts}
+    counts = {"people": len(people), "resumed": len(set(keys.values())) - len(people), **removal.counts}
     return cast(MassErasure, counts | {name: found for name, found in more.items() if found})
 
 

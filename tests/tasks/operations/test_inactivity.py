@@ -38,7 +38,7 @@ def items(site):
     return [(row["user_id"], row["item_id"]) for row in site.rows("item_progress_view")]
 
 
-def test_the_count_comes_first_and_the_erased_come_back_without_their_old_events(site, new_site):
+def test_the_count_comes_first_and_the_erased_come_back_without_their_old_events(site):
     ingest(site, *(old := [recalled(USER), recalled("guest"), merged("guest", USER)]), recalled("bo", at=ago(99)))
     site.project()
     assert "1 user had no event since" in site.cli(*ERASE[:-1], input="n\n", status=1).stderr
@@ -101,7 +101,7 @@ def test_whoever_becomes_active_just_before_the_lock_is_spared(site, monkeypatch
     assert (len(people), found.leave_tombstones(people)) == (5, ["user:old"])
 
 
-def test_events_that_arrive_during_the_erasure_are_held_and_then_appended_in_order(site, monkeypatch):
+def test_events_that_arrive_during_the_erasure_are_held_and_then_appended_in_order(site):
     ingest(site, old := recalled(USER), recalled("banned"))
     site.append([recalled("guest", "of the guest", at=ago(1))])
     site.project()
@@ -166,7 +166,7 @@ def test_beat_goes_through_the_users_in_slices_and_waits_for_an_import_to_settle
     assert site.append([recalled("b", at=ago(0))]).accepted == 1
 
 
-def test_health_and_status_say_when_beat_s_search_fails(site, monkeypatch):
+def test_health_and_status_say_when_beat_s_search_fails(site):
     site.configure(ERASE_INACTIVE_AFTER_DAYS=100)
     site.sql("ALTER TABLE projection_engine.imports RENAME TO lost")
     run_task(site.service, wakeups.maintain)
@@ -179,6 +179,13 @@ def test_health_and_status_say_when_beat_s_search_fails(site, monkeypatch):
     assert reasons(site.service, "inactive") == []
 
 
-@pytest.mark.parametrize("days", ["0", "-1", "nan", "1e99"])
-def test_a_senseless_number_of_days_is_refused(site, days):
-    assert "above 0" in site.cli("erase", "--inactive-days", days, "--yes", status=1).stderr
+def test_a_senseless_number_of_days_is_refused(site):
+    for days in ("0", "-1", "nan", "1e99"):
+        assert "above 0" in site.cli("erase", "--inactive-days", days, "--yes", status=1).stderr
+
+
+def test_a_request_during_the_erasure_bans_all_the_person_s_ids(site):
+    ingest(site, recalled(USER), merged("guest", USER))
+    search(site).leave_tombstones([f"user:{USER}"])
+    site.cli("erase", "guest", "--yes")
+    assert (traces(site), site.append([recalled(user, at=ago(0)) for user in (USER, "guest")]).erased) == (set(), 2)

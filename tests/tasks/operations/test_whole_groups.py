@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tasks.journal import tombstones
-from tasks.operations import exporting, mass_erasure, membership, removal, sweep
+from tasks.operations import erasure, exporting, mass_erasure, membership, removal, sweep
 from tests.events import event, merged, recalled
 from tests.site import ROOT
 from tests.tasks.operations.test_erasure import USER, invalid, renaming, send, traces, unkeyed  # noqa: F401
@@ -91,6 +91,7 @@ def test_a_second_run_or_beat_finishes_after_a_kill(site, monkeypatch, step):
 
 def test_one_member_whose_rows_cannot_be_deleted_holds_up_no_other(site):
     site.sql("CREATE TABLE badges (user_id text REFERENCES user_item_totals); INSERT INTO badges VALUES (%s)", [USER])
+    erasure.leave_tombstone(site.service, f"user:{USER}")  # On their own request, earlier.
     said = site.cli(*ERASE, status=1).stdout
     assert "rows of 1 id are left" in said and "badges" in said and f"unfinished: user:{USER}" in said
     assert (tombstones.unfinished(site.service.database), users(site)) == ([f"user:{USER}"], [USER, "cy"])
