@@ -243,8 +243,12 @@ class Codec:
 
     def envelope(self, event_type: str, text: str) -> Event:
         """Only the envelope of an event in the journal. It runs none of the class's code, and needs no other field."""
+        return decode_envelope(self.renamed_envelope(event_type, text) or text)
+
+    def renamed_envelope(self, event_type: str, text: str) -> str | None:
+        """JSON with the envelope under its usual names, if the class gives it others."""
         names = envelope_names(self.classes.get(event_type, Event))
         if all(name == sent_as for name, sent_as in names.items()):
-            return decode_envelope(text)
+            return None
         sent = fields_of(text)
-        return decode_envelope(json.dumps({name: sent.get(sent_as, sent.get(name)) for name, sent_as in names.items()}))
+        return json.dumps({name: sent.get(sent_as, sent.get(name)) for name, sent_as in names.items()})

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -74,6 +74,7 @@ class Export:
     partition_by: str | None = None
     cluster_by: Sequence[str] = ()
     payload: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
+    omits_personal: bool = False  # Otherwise a field that is a personal column is refused.
 
     def __post_init__(self) -> None:
         _check_name(self.table)
@@ -102,27 +103,30 @@ class Export:
         source = row.table if isinstance(row, Rollup) else table_of(row)
         if unknown := set(omit).difference(source.row.__struct_fields__):
             raise BadDeclaration(f"export {table}: {source.row.__name__} has no {min(unknown)} to omit")
-        omit = {*omit, *source.personal.difference(source.key)}
         fields = [_field_of(column, source.key) for column in source.columns if column.name not in omit]
-        return cls(source.name, table, fields, key=source.key, cluster_by=source.key[:MAX_CLUSTER_COLUMNS])
+        cluster_by = source.key[:MAX_CLUSTER_COLUMNS]
+        return cls(source.name, table, fields, key=source.key, cluster_by=cluster_by, omits_personal=True)
 
     def source_among(self, tables: Iterable[Table]) -> Table | None:
         return next((one for one in tables if one.name == self.source.rpartition(".")[2]), None)
 
-    def check_personal(self, tables: Iterable[Table]) -> None:
+    def without_personal(self, tables: Iterable[Table]) -> Self:
         """Call it once everything is declared, since a later fold can make a column personal."""
         if not (source := self.source_among(tables)):
-            return
+            return self
         if keys := source.personal.intersection(source.key):
             raise BadDeclaration(
                 f"export {self.table}: {source.name} cannot be exported, because {min(keys)} in its key is personal; "
                 "remove the export, and drop its table in BigQuery if it has one"
             )
-        if named := source.personal.intersection(field.name for field in self.fields):
+        if not (named := source.personal.intersection(field.name for field in self.fields)):
+            return self
+        if not self.omits_personal:
             raise BadDeclaration(
                 f"export {self.table}: {source.name}.{min(named)} is personal, or is made from a personal field; "
-                "remove it from the export's fields, or name it in `omit`"
+                "remove it from the export's fields"
             )
+        return replace(self, fields=[field for field in self.fields if field.name not in named])
 
     @cached_property
     def schema(self) -> tuple[Field, ...]:

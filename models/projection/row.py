@@ -102,8 +102,16 @@ class Table:
         """The columns that are marked `Personal` or inherit the mark. It grows while folds are being declared."""
         return frozenset([*personal_fields(self.row), *self.inherits()]).intersection(self.row.__struct_fields__)
 
+    def check_key_for(self, follower: str) -> None:
+        """A derived table or a reaction keeps its source's keys in records that are listed, and outlast the rows."""
+        if personal := self.personal.intersection(self.key):
+            raise BadDeclaration(
+                f"{follower} cannot be built on {self.name}, because {min(personal)} in its key is personal, and dead "
+                "letters would keep and show it; group or key the rows by a column that is not personal"
+            )
+
     def shown_key(self, key: Key) -> Key:
-        """For a report. A rollup's key can be personal, and so can that of a table which is built on it."""
+        """For a report. A rollup's key can be personal, and so can a key that inherits the mark."""
         return tuple(masked_fields(dict(zip(self.key, key, strict=True)), self.personal).values())
 
     def shown_ordering_key(self, key: Key) -> str:

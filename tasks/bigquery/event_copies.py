@@ -119,4 +119,5 @@ def _copy(
         row["origin"] = digest_of(json.dumps(origin)).hex()
         if user_of(event.ordering_key) == claimed.user_id and (sent := _as_corrected(event, effect)):
             row |= {"event_type": sent.event_type, "data": sent.text, "received_at": event.received_at.isoformat()}
+            row["envelope"] = parser.codec.renamed_envelope(sent.event_type, sent.text)
     return Queued(claimed.id, claimed.stamp, "INSERT" if sent else "DELETE", msgspec.json.encode(row).decode())

@@ -39,7 +39,7 @@ SELECT * EXCEPT (change_rank, last_of_position, last_of_id) FROM (
 
 
 def _with_envelope(row: dict[str, Any]) -> dict[str, Any]:
-    event = decode_envelope(row["data"])
+    event = decode_envelope(row.get("envelope") or row["data"])
     envelope = {name: getattr(event, name) for name in ("occurred_at", "aggregate_id", "aggregate_version")}
     return envelope | {"data": msgspec.Raw(row["data"])}
 

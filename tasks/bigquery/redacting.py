@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from models.errors import storable
 from models.projection.exports import Export
-from tasks.bigquery import backfill, journal_export, redactions, source_tables
+from tasks.bigquery import backfill, journal_export, redactions, source_tables, switch
 from tasks.bigquery.erasure import BUFFERED
 from tasks.bigquery.journal_export import EVENTS
 from tasks.bigquery.redactions import ALL_ROWS, BY_HAND, COLUMNS, IS_SENT
@@ -165,6 +165,9 @@ def _start(service: Service, export: Export, ready: Sequence[_Redaction]) -> Non
 def _resend(service: Service, export: Export, one: _Redaction) -> Iterator[Sequence[object]]:
     """Queue the present rows in pages, and yield the place after each."""
     if export is not EVENTS:
+        if not one.resume:  # A row that an open batch has inserted may be stamped before the cutoff, and is not seen.
+            with service.database.transaction() as tx:
+                switch.lock_writer(service, tx, export)
         if source := source_tables.describe(service.database, export):
             among = (one.field, one.ids) if one.field != ALL_ROWS else None
             yield from (last for _, last in backfill.pages(service, export, source, one.resume, among, patient=False))

@@ -43,16 +43,16 @@ _DROP_COLUMNS = """
     UPDATE projection_engine.bq_sync_queue SET payload = (payload::jsonb - %(ids)s::text[])::text
     WHERE table_name = %(table)s AND sync_status IN ('pending', 'failed') AND payload::jsonb ?| %(ids)s::text[]
 """
-IS_SENT = """NOT EXISTS (
-    SELECT FROM projection_engine.bq_sync_queue
-    WHERE table_name = own.table_name AND sync_status IN ('pending', 'syncing') AND id <= own.last_queued
-)"""
+_QUEUED = "SELECT FROM projection_engine.bq_sync_queue WHERE table_name = own.table_name AND id <= own.last_queued"
+_HAS_FAILED = f"EXISTS ({_QUEUED} AND sync_status = 'failed' AND stamp > own.cutoff)"
+# Deleting the earlier copies of a row that has failed would take it out of the `_latest` view.
+IS_SENT = f"NOT EXISTS ({_QUEUED} AND sync_status IN ('pending', 'syncing')) AND NOT {_HAS_FAILED}"
 _PENDING = f"""
-    SELECT table_name, waits_for, cutoff IS NOT NULL AND NOT (is_resent AND {IS_SENT}), problem,
+    SELECT table_name, waits_for, cutoff IS NOT NULL AND NOT (is_resent AND {IS_SENT}), {_HAS_FAILED}, problem,
            array_remove(array_agg(DISTINCT key), NULL)
     FROM projection_engine.bq_redactions own
     LEFT JOIN unnest(CASE WHEN %(keys)s IS NOT NULL THEN ordering_keys END) key ON true
-    WHERE %(keys)s IS NULL OR key IN (SELECT unnest(%(keys)s::text[])) GROUP BY 1, 2, 3, 4 ORDER BY 1, 2, 3, 4
+    WHERE %(keys)s IS NULL OR key IN (SELECT unnest(%(keys)s::text[])) GROUP BY 1, 2, 3, 4, 5 ORDER BY 1, 2, 3, 4, 5
 """
 _GIVE_UP = "DELETE FROM projection_engine.bq_redactions WHERE strpos(problem, %s) > 0"
 
@@ -122,8 +122,8 @@ def pending(service: Service, ordering_keys: Collection[str] | None = None) -> I
     """All, or only those that name these keys."""
     asked = {"keys": None if ordering_keys is None else arrays.array(ordering_keys)}
     found = dict[tuple[str, bool, str | None], tuple[list[str], set[str]]]()
-    for table, waits_for, is_resending, problem, keys in service.database.rows(_PENDING, asked):
-        tables, held = found.setdefault(_why(service, waits_for, is_resending, problem), ([], set()))
+    for table, *state, keys in service.database.rows(_PENDING, asked):
+        tables, held = found.setdefault(_why(service, *state), ([], set()))
         tables += [table] if table not in tables else []
         held.update(keys)
     for (why, usual, error), (tables, held) in found.items():
@@ -132,7 +132,7 @@ def pending(service: Service, ordering_keys: Collection[str] | None = None) -> I
 
 
 def _why(
-    service: Service, waits_for: str | None, is_resending: bool, problem: str | None
+    service: Service, waits_for: str | None, is_resending: bool, has_failed: bool, problem: str | None
 ) -> tuple[str, bool, str | None]:
     """The cause, whether it needs no operator, and the error."""
     if not settings_of(service).bq_sync_enabled:
@@ -143,6 +143,9 @@ def _why(
         return "it failed", False, problem
     if waits_for:
         return f"{waits_for} has yet to recompute the rows", True, None
+    if has_failed:
+        advice = "remove the cause and run `projections bq retry`, or give them up with `bq clear-failed`"
+        return f"rows that it sends again have failed; {advice}", False, None
     if is_resending:
         return "the present rows are being sent again first", True, None
     return "it waits for inserts that may be in flight, and for a flush", True, None

@@ -55,12 +55,17 @@ def switch_on(service: Service, *, only_new: bool = False) -> None:
 def _switch_on(service: Service, export: Export) -> None:
     """With the table's writers locked, so that each of their batches is either seen here or queued."""
     with service.database.transaction() as tx:
-        for writer in (service.registry.writer(one) for one in service.registry.tables if one.name == export.source):
-            if writer.name in service.registry.derived:
-                derived.of(tx, writer.name, lock=True)
-            else:
-                checkpoints.lock_all(service, tx, writer.name)
+        lock_writer(service, tx, export)
         tx.run(_ON, [export.source, _has_unqueued_rows(tx, export)])
+
+
+def lock_writer(service: Service, tx: Transaction, export: Export) -> None:
+    """Wait for the batches that are writing the source table, if the service writes it."""
+    for writer in (service.registry.writer(one) for one in service.registry.tables if one.name == export.source):
+        if writer.name in service.registry.derived:
+            derived.of(tx, writer.name, lock=True)
+        else:
+            checkpoints.lock_all(service, tx, writer.name)
 
 
 def _has_unqueued_rows(tx: Transaction, export: Export) -> bool:

@@ -1,7 +1,8 @@
 """What BigQuery never gets: personal columns and fields, and with a setting all fields that no class declares.
 
 The database records each table's personal names before anything is sent without them, and a new one starts a redaction.
-A process with older classes takes its missing names out of the record, so the next newer process starts another.
+A name leaves the record only when a process declares it without the mark. If that process has older classes, the next
+newer one records the name again, which starts another redaction.
 """
 
 from collections.abc import Callable, Collection
@@ -16,7 +17,7 @@ from models.events.documents import as_object, encoded, exact_value_of
 from models.events.names import folded
 from models.events.parsing import Parser
 from models.events.personal import personal_names
-from models.events.redaction import amended_type, pruned, without_personal
+from models.events.redaction import amended_type, pruned, without, without_personal
 from models.projection.exports import Export
 from tasks.bigquery import redactions
 from tasks.bigquery.journal_export import EVENTS
@@ -51,13 +52,14 @@ def record(service: Service, export: Export) -> set[str]:
 
 
 def _personal(service: Service, export: Export, recorded: Collection[str]) -> set[str]:
-    """The record stands for the classes that this process has not loaded."""
+    """The record stands for what this process does not declare. Events can have a field that their class lacks."""
     if export is not EVENTS:
         table = export.source_among(service.registry.tables)
-        return set(table.personal if table else recorded)
-    classes = service.registry.parser.codec.classes
-    own = {f"{event_type}|{name}" for event_type, one in classes.items() for name in personal_names(one)}
-    return own | {one for one in recorded if one.partition("|")[0] not in classes}
+        return {*table.personal, *set(recorded).difference(table.row.__struct_fields__)} if table else set(recorded)
+    classes = service.registry.parser.codec.classes.items()
+    own = {f"{event_type}|{name}" for event_type, one in classes for name in personal_names(one)}
+    declared = {f"{event_type}|{name}" for event_type, one in classes for name in one.__struct_encode_fields__}
+    return own | (set(recorded) - declared)
 
 
 def before_sending(service: Service, export: Export) -> Withhold | None:
@@ -81,6 +83,8 @@ def _event(parser: Parser, personal: dict[str, set[str]], declared_only: bool, r
             text = without_personal(codec, event_type, text)
             if declared_only:
                 text = encoded(only_declared(codec, event_type, as_object(exact_value_of(text)))).decode()
+            elif names and (undeclared := names.difference(map(folded, parser.types.fields(own_type).kinds))):
+                text = without(codec, event_type, text, undeclared).text
             return row | {"data": text}
     sent = as_object(exact_value_of(text))
     kept = only_envelope(sent) | ({"event": only_envelope(sent["event"])} if event_type == AMENDED else {})

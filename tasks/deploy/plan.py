@@ -210,8 +210,7 @@ def _plan_derived(
             own.failing_keys += len(checked.failures)
             _count(derived.name, [change for changes in checked.changes.values() for change in changes], own)
             for key, one in list(checked.failures.items())[: _FAILURES - len(own.failures)]:
-                shown = list(derived.source.shown_key(key))
-                own.failures.append({"ordering_key": one.ordering_key, "key": shown, "error": one.error})
+                own.failures.append({"ordering_key": one.ordering_key, "key": list(key), "error": one.error})
 
 
 def _step(parts: Sized, everything: bool) -> int:

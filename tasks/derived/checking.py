@@ -43,7 +43,7 @@ def compare(service: Service, tx: Statements, derived: Derived, source_keys: lis
             del asked[key]
             (answer,) = answers[key]
             if isinstance(answer, BaseException) and key not in discarded:
-                checked.failures[key] = Failure.of(derived.source.shown_ordering_key(key), 0, answer)
+                checked.failures[key] = Failure.of(derived.source.ordering_key(key), 0, answer)
             elif answer != stored and (stored or key not in discarded):  # PostgreSQL may be what refuses its rows.
                 wanted = answer if isinstance(answer, dict) else {}
                 checked.changes[key] = list(differences({derived.table: stored}, {derived.table: wanted}))

@@ -6,11 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from models.errors import Invalid
+from models.events.codec import Codec
 from models.events.corrections import AMENDED, MERGED, MOVED, VOIDED
 from models.events.envelope import RESERVED
+from models.events.parsed import Parsed
+from models.events.redaction import as_folded
 from tasks.db.database import Transaction
 from tasks.journal import aliases, append_lock, browsing, corrections, entries, expiries, gaps, moves, originals
-from tasks.journal.stored_text import PAGE_BYTES
+from tasks.journal.stored_text import PAGE_BYTES, Whole
 from tasks.operations import reread_moves
 from tasks.operations.reread_moves import Change, Plan
 from tasks.projection import checkpoints, discards
@@ -108,6 +111,12 @@ def _old_versions(service: Service, plan: Plan) -> Iterator[gaps.Version]:
                 yield from gaps.versions_of([service.registry.parser.codec.envelope(old.event_type, old.text)])
 
 
+def _has_other_personal(codec: Codec, old: Whole, new: Parsed) -> bool:
+    """Whether a value counts as personal that did not, as when the event's type was not a declared one."""
+    was, now = (codec.personal_values(*as_folded(one.event_type, one.text)) for one in (old, new))
+    return any(value is not None and value not in was for value in now)
+
+
 def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -> None:
     """Every lane is held, so that none is in the middle of an event that changes or moves to another lane."""
     for projector in sorted(service.registry.projectors.values(), key=lambda one: not one.inline):
@@ -123,8 +132,11 @@ def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -
     expiries.look_again(tx, replaced)
     discards.follow_events(tx, {old.ordering_key for old, _ in plan.changes})
     before = {old.position: (old.event_id, old.ordering_key) for old, _ in plan.changes}
+    codec = service.registry.parser.codec
+    now_personal = {at: before[at] for at, (old, new) in plan.replaced.items() if _has_other_personal(codec, old, new)}
     for extension in extensions_of(service):
         extension.on_rewrite(service, tx, before)
+        extension.on_redaction(service, tx, now_personal, ())  # Their copies were made with those values.
     staying = {old.position for old, new in plan.replaced.values() if new.ordering_key == old.ordering_key}
     leaving = {old.event_type for old, _ in plan.changes if old.position not in staying}
     for projector in map(service.registry.projector, affected):

@@ -177,7 +177,7 @@ def _check_derived(service: Service, derived: Derived, span: Span, *, repair: bo
         report.repaired += len(changes) * repair
         report.differences += described(derived.name, reconcile.Outcome(changes))
         for key, failure in checked.failures.items():
-            error = f"the row {key_text(derived.source.shown_key(key))} of {derived.source.name}: {failure.error}"
+            error = f"the row {key_text(key)} of {derived.source.name}: {failure.error}"
             report.differences.append(
                 Difference(projector=derived.name, ordering_key=failure.ordering_key, kind="failed", error=error)
             )

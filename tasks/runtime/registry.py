@@ -68,7 +68,6 @@ class Registry:
         for one in makers:
             _check_access(one)
         self.extensions = extensions
-        self.exports = {export.source: export for export in exports}
         self.projectors = {projector.name: projector for projector in projectors}
         self.live: dict[str, Live[Any]] = {projector.name: projector for projector in live}
         self.views = dict(views)
@@ -80,8 +79,9 @@ class Registry:
         self.after_dead_letter = [work for one in extensions for work in one.after_dead_letter]
         try:
             self.makers = self._upstream(makers)  # Each comes after its inputs.
-            for export in exports:
-                export.check_personal(self.tables)
+            self.exports = {export.source: export.without_personal(self.tables) for export in exports}
+            for follower in chain[Derived | Mirror | Notify](derived, reactions):
+                follower.source.check_key_for(follower.name)
             readers = [thing for thing in things if isinstance(thing, Reader)]
             self.parser = Parser(event_classes, readers, settings.event_type_prefixes, settings.calendar)
         except BadDeclaration as error:

@@ -1,13 +1,19 @@
 """Personal fields and columns, and undeclared fields, stay out of BigQuery."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tasks.bigquery import operations
+from models.projection.changes import Change
+from tasks.bigquery import operations, redactions
 from tasks.db.errors import Problem
+from tasks.operations.reread import reread
+from tasks.projection import checkpoints, outbox
 from tests.doubles.bigquery_fixtures import queue, stats
 from tests.events import amended, event
+from tests.interleaving import WAITING_FOR_A_LOCK
+from tests.site import until
 from tests.tasks.bigquery.wallets import EMAIL, PERSONAL, PLAIN, deploy, leaks, paid, passes, send, when_due
 
 EXTREMES = """
@@ -18,6 +24,22 @@ WHOLE_ROW = """
 log = Export("wallets", "wallets", [Field("user_id"), Field("all", "JSON")], key=["user_id"], payload=lambda row: {
     "all": dict(row)
 })
+"""
+WITHOUT_THE_FIELD = """
+class Paid(Event, frozen=True, tag="paid.v1"):
+    user_id: Id
+    amount: int = 0
+
+del wallets, log
+"""
+RENAMED = """
+from msgspec import field
+from models.events.envelope import Instant
+
+class Tapped(Event, frozen=True, kw_only=True):
+    event_id: Id = field(name="ref")
+    occurred_at: Instant = field(name="at")
+    user_id: Id
 """
 
 
@@ -132,3 +154,55 @@ def test_what_a_worker_with_older_classes_or_of_a_release_sends_goes_too(site, b
     site.sql("UPDATE projection_engine.bq_tables SET last_sync_at = now() WHERE table_name = 'wallets'")
     when_due(site)
     assert leaks(bigquery) == set()
+
+
+def test_a_field_that_its_class_no_longer_has_or_does_not_have_yet_is_withheld_until_it_is_unmarked(site, bigquery):
+    send(deploy(site, bigquery, PERSONAL), first := paid())
+    send(deploy(site, bigquery, PERSONAL, WITHOUT_THE_FIELD), amended(first, amount=7))
+    assert (leaks(bigquery), data(bigquery)[first["event_id"]]) == (set(), less(first, "email") | {"amount": 7})
+    when_due(deploy(site, bigquery, PERSONAL))
+    assert bigquery.deletes == []
+    send(deploy(site, bigquery, PLAIN), paid())
+    assert leaks(bigquery) == {"events", "wallets"}
+
+
+def test_a_reread_that_makes_a_field_personal_removes_the_earlier_copies(site, bigquery):
+    send(deploy(site, bigquery, PERSONAL), sent := paid(event_type="com.shop.Paid"))
+    assert leaks(bigquery) == {"events"}
+    site.configure(EVENT_TYPE_PREFIXES="com.shop.")
+    reread(site.service, apply=True)
+    when_due(site)
+    assert (leaks(bigquery), bigquery.deletes, data(bigquery)[sent["event_id"]]["amount"]) == (set(), ["events"], 5)
+
+
+def test_rows_that_cannot_be_sent_again_keep_their_earlier_copies_and_the_status_says_so(site, bigquery):
+    needs_it = WHOLE_ROW.replace("dict(row)", 'row["email"]')
+    send(deploy(site, bigquery, PLAIN, needs_it), paid())
+    when_due(deploy(site, bigquery, PERSONAL, needs_it))
+    assert len(bigquery.view("wallets_latest")) == 1
+    [held] = redactions.pending(site.service)
+    assert "projections bq retry" in held.cause and not held.by_itself
+    operations.retry(deploy(site, bigquery, PERSONAL, WHOLE_ROW).service)
+    when_due(site)
+    assert (leaks(bigquery), len(bigquery.view("wallets_latest"))) == (set(), 1)
+
+
+def test_a_row_that_is_being_inserted_as_a_redaction_starts_is_not_lost(site, bigquery):
+    send(deploy(site, bigquery, PLAIN, WHOLE_ROW), paid())
+    flusher = deploy(site, bigquery, PERSONAL, WHOLE_ROW).connect()
+    [table] = site.service.registry.tables
+    with ThreadPoolExecutor() as pool, site.service.database.transaction() as tx:
+        checkpoints.lock_all(site.service, tx, "wallets")
+        outbox.store(site.service, tx, [Change(table, ("bob",), None, table.row("bob"))])
+        flush = pool.submit(passes, flusher)
+        until(lambda: flush.done() or flusher.database.value(WAITING_FOR_A_LOCK))
+    when_due(site)
+    assert sorted(row["user_id"] for row in bigquery.view("wallets_latest")) == ["ann", "bob"]
+
+
+@pytest.mark.parametrize("declared_only", ["false", "true"])
+def test_a_class_may_rename_its_envelope(site, bigquery, declared_only):
+    deploy(site, bigquery, PERSONAL, RENAMED, BQ_SYNC_DECLARED_FIELDS_ONLY=declared_only)
+    send(site, {"event_type": "Tapped", "ref": "a", "at": "2026-03-01T09:00:00Z", "user_id": "ann"})
+    [row] = bigquery.view("events_latest")
+    assert (row["event_id"], row["occurred_at"][:13], json.loads(row["data"])["ref"]) == ("a", "2026-03-01T09", "a")
