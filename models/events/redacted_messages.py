@@ -17,7 +17,7 @@ from models.events.names import folded
 from models.events.parsed import ALREADY_READ
 from models.events.parsing import NO_CLOCK, Parser
 from models.events.personal import Personal, personal_names
-from models.events.redaction import REDACTED, Identifying, leaves, marked, pruned, without
+from models.events.redaction import REDACTED, Identifying, identifying, leaves, marked, pruned, without
 from models.events.sources import SOURCE_ATTRIBUTE, source_of
 from models.events.unwrapping import Unwrapped
 
@@ -98,6 +98,10 @@ class Kept:
             return times.instant_in(self.envelope("occurred_at"))
         return None
 
+    def is_identified_by(self, names: Collection[str]) -> bool:
+        own = identifying(self._parser.codec, self.event_type, self.fields)
+        return not set(map(folded, own)).isdisjoint(map(folded, names))
+
     @property
     def _classes(self) -> list[Any]:
         """Those that it may be of."""
@@ -125,7 +129,8 @@ class Kept:
         if data is None and message.data.lstrip().startswith(b"{") and not _says(message.data, names):
             data = message.data
         if data is None or may_be_renamed or _says(self._as_read, names):
-            data = encoded({REDACTED: sorted(names)})
+            was = self.envelope("event_id") or self.fields.get("was")  # An operator can still find it by that.
+            data = encoded({REDACTED: sorted(names), "was": was if isinstance(was, str) else None})
         attributes = _attributes(message.attributes or {}, names, values)
         is_same = (data, attributes) == (message.data, message.attributes or {})
         return None if is_same else Cleaned(Message(data, attributes or None), values)

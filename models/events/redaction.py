@@ -12,13 +12,15 @@ from models.errors import Invalid
 from models.events.codec import Codec, upcaster_of
 from models.events.corrections import AMENDED, CORRECTIONS
 from models.events.documents import as_object, encoded, exact_value_of, value_in_string
-from models.events.envelope import Event
 from models.events.keys import key_fields
-from models.events.names import EventFields, fields_of_class, folded
+from models.events.names import fields_of_class, folded
 from models.events.personal import personal_names
 
 REDACTED = "projections_redacted"  # A stored event lists here what it has lost, so a redelivery is still a duplicate.
 STAND_IN = "redacted"  # In the place of a field that the class requires.
+
+Document = dict[str, Any]
+Path = tuple[str, ...]  # The names that lead to a value in nested objects.
 
 
 class Identifying(Invalid):
@@ -118,7 +120,7 @@ def _event(
     codec: Codec, event_type: str, sent: dict[str, Any], spellings: set[str], removed: list[Any]
 ) -> dict[str, Any]:
     declared = fields_of_class(event_class := codec.classes.get(event_type))
-    if fixed := sorted(name for name in _identifying(event_class, declared) if folded(name) in spellings):
+    if fixed := sorted(name for name in identifying(codec, event_type, sent) if folded(name) in spellings):
         raise Identifying(f"{fixed[0]} identifies the event or is in its envelope, so it cannot be redacted")
     own = [name for name in declared.kinds if folded(name) in spellings]
     kept: dict[str, Any] = pruned(
@@ -133,58 +135,89 @@ def _event(
         elif name in declared.required:
             kept[name] = STAND_IN if value is not None else None
             removed += [value] if value != kept[name] else []
-        elif value is not None:
+        elif value not in (None, ""):
             removed.append(value)
     kept = {name: kept[name] for name in sent if name in kept}
     if event_class and upcaster_of(event_class):
         for name in own:
-            kept = _in_an_old_version(codec, event_type, kept, name, removed)
+            kept = _Upcast(codec, event_type, name).without(kept, removed)
     return kept
 
 
-def _identifying(event_class: type[Event] | None, declared: EventFields) -> set[str]:
-    if event_class is None or event_class in CORRECTIONS:
-        return declared.kinds.keys() - {"reason"}
-    return {*declared.envelope.values(), *(one.encode_name for one in key_fields(event_class))}
+def identifying(codec: Codec, event_type: str | None, sent: Collection[str]) -> set[str]:
+    """The fields that make it this event. An amendment's event has its key, and a void has its target's key itself."""
+    declared = fields_of_class(event_class := codec.classes.get(event_type or ""))
+    if event_class is None:
+        return set(declared.kinds)
+    if event_type == AMENDED:
+        keys = set[str]()
+    elif event_class in CORRECTIONS:
+        of_targets = {folded(field.encode_name) for one in codec.classes.values() for field in key_fields(one)}
+        keys = {name for name in sent if name in declared.kinds or folded(name) in of_targets} - {"reason"}
+    else:
+        keys = {field.encode_name for field in key_fields(event_class)}
+    return keys | set(declared.envelope.values())
 
 
-def _in_an_old_version(
-    codec: Codec, event_type: str, sent: dict[str, Any], name: str, removed: list[Any]
-) -> dict[str, Any]:
-    """An upcaster may fill the field from others. The first change that affects nothing else is taken."""
+class _Upcast:
+    """An event's upcaster may need a field, or fill it from those of an old version. Only trying it shows which."""
 
-    def read(fields: dict[str, Any]) -> dict[str, Any]:
-        return as_object(exact_value_of(encoded(codec.decode(event_type, encoded(fields).decode())).decode()))
+    def __init__(self, codec: Codec, event_type: str, name: str) -> None:
+        self._codec, self._type, self._name = codec, event_type, name
+        self._declared = fields_of_class(codec.classes[event_type])
 
-    declared = fields_of_class(codec.classes[event_type])
-    value = (others := read(sent)).pop(name)
-    if not (texts := [str(one).casefold() for one in leaves(value)]) or value == STAND_IN:
-        return sent
-
-    def emptied(fields: dict[str, Any], blank: bool) -> dict[str, Any]:
-        found = {name: emptied(one, blank) if isinstance(one, dict) else one for name, one in fields.items()}
-        feeding = {name for name, one in found.items() if _feeds(one, texts)}
-        return {name: "" if name in feeding else one for name, one in found.items() if blank or name not in feeding}
-
-    known, unknown = (
-        {key: one for key, one in sent.items() if (key in declared.kinds) is own} for own in (True, False)
-    )
-    today = others | ({name: STAND_IN} if name in declared.required else {})
-    for changed in (known | emptied(unknown, False), known | emptied(unknown, True), today):
-        with suppress(Invalid):
-            left = (after := read(changed)).pop(name)
-            if after == others and left != value:
+    def without(self, sent: Document, removed: list[Any]) -> Document:
+        """Its sources are dropped, or else blanked, or else the event takes today's form. No other field may change."""
+        if self._read(sent) is None:
+            sent = sent | {self._name: ""}
+        value, others = self._read_or_raise(sent)
+        texts = [str(one).casefold() for one in leaves(value)]
+        undeclared = {name: one for name, one in sent.items() if name not in self._declared.kinds}
+        sources = [path for path, one in _paths(undeclared) if self._is_source(sent, path, one, texts)]
+        if value == STAND_IN or not (sources or any(map(str.isalnum, "".join(texts)))):
+            return sent
+        for changed in (_changed(sent, sources, None), _changed(sent, sources, "")) if sources else ():
+            if (after := self._read(changed)) and after[1] == others and after[0] != value:
                 removed.append(value)
-                return changed
-            if after == others and changed is today:  # The value is a default.
-                return sent
-    raise Invalid(f"{event_type}.upcast makes {name} from other fields, and cannot read the event without them")
+                return self.without(changed, removed)  # The rest of the value may have another source.
+        today = others | {name: sent[name] for name in ("event_type", REDACTED) if name in sent}
+        today |= {self._name: STAND_IN} if self._name in self._declared.required else {}
+        if not (after := self._read(today)) or after[1] != others:
+            cause = f"makes {self._name} from other fields, and cannot read the event without them"
+            raise Invalid(f"{self._type}.upcast {cause}")
+        if after[0] == value:  # It is a default.
+            return sent
+        removed.append(value)
+        return today
+
+    def _is_source(self, sent: Document, path: Path, own: Any, texts: list[str]) -> bool:
+        """It is a copy of the value, or a part that the upcaster reads. A part such as `en` can be there by chance."""
+        parts = [str(one).strip().casefold() for one in leaves(own)]
+        is_part = any(isinstance(one, str) for one in leaves(own)) and any(one in "\0".join(texts) for one in parts)
+        is_copy = not set(parts).isdisjoint(texts)
+        return is_copy or (is_part and self._read(_changed(sent, [path], None)) != self._read(sent))
+
+    def _read_or_raise(self, sent: Document) -> tuple[Any, Document]:
+        """The field's value, and the other fields, as a fold gets them."""
+        event = as_object(exact_value_of(encoded(self._codec.decode(self._type, encoded(sent).decode())).decode()))
+        return event.pop(self._name, None), event
+
+    def _read(self, sent: Document) -> tuple[Any, Document] | None:
+        with suppress(Invalid):
+            return self._read_or_raise(sent)
+        return None
 
 
-def _feeds(sent: Any, texts: list[str]) -> bool:
-    parts = [] if isinstance(sent, dict) else list(leaves(sent))
-    return any(
-        str(one).strip().casefold() in text if isinstance(one, str) else str(one) == text
-        for one in parts
-        for text in texts
-    )
+def _paths(fields: Document, above: Path = ()) -> Iterator[tuple[Path, Any]]:
+    for name, value in fields.items():
+        yield from _paths(value, (*above, name)) if isinstance(value, dict) else [((*above, name), value)]
+
+
+def _changed(fields: Document, paths: Collection[Path], blank: str | None, above: Path = ()) -> Document:
+    """With `blank` at those paths, or without them if that is None."""
+    own = ((name, (*above, name), value) for name, value in fields.items())
+    return {
+        name: blank if path in paths else _changed(value, paths, blank, path) if isinstance(value, dict) else value
+        for name, path, value in own
+        if blank is not None or path not in paths
+    }

@@ -1,9 +1,10 @@
-"""What keeps an erasure pending: the rows of other keys that looked up the erased key's."""
+"""What keeps an erasure or a redaction pending: derived rows that still show what their inputs have lost."""
 
 from collections.abc import Collection, Iterator
+from datetime import datetime
 
 from models.projection.derived import Derived
-from tasks.derived import owed, records
+from tasks.derived import failed, owed, records
 from tasks.journal import tombstones
 from tasks.projection import sink_letters
 from tasks.runtime.extension import Holder
@@ -28,6 +29,20 @@ def holders(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder
             yield Holder(held, f"{cause}; retry or discard them, see `projections dlq list --projector {name}`")
 
 
+def behind_on(service: Service, ordering_keys: Collection[str], by: datetime) -> Iterator[Holder]:
+    """Each table is asked after its inputs here too."""
+    database = service.database
+    for name, derived in service.registry.derived.items():
+        held = set(dict(owed.holding(database, ordering_keys)).get(name, ()))
+        if (prefixes := _looked_up(service, derived)) and owed.any_before(database, name, by):
+            held.update(key for key in ordering_keys if key.startswith(prefixes))
+        if held:
+            yield _recomputing(service, name, held, "these keys' rows")
+        elif held := failed.ordering_keys(database, [name]).intersection(ordering_keys):
+            cause = f"the derived table {name} has failed on these keys' rows, and keeps the earlier ones"
+            yield Holder(held, f"{cause}; see `projections dlq list --projector {name}`")
+
+
 def _looked_up(service: Service, derived: Derived) -> tuple[str, ...]:
     """The prefixes of the keys whose rows reach this table through a lookup by another key's row."""
     links = (one for one in service.registry.upstream(derived.table) if isinstance(one, Derived))
@@ -39,8 +54,10 @@ def _looked_up(service: Service, derived: Derived) -> tuple[str, ...]:
     )
 
 
-def _recomputing(service: Service, name: str, keys: Collection[str]) -> Holder:
-    holder = Holder(keys, f"the derived table {name} has yet to recompute the rows that looked theirs up")
+def _recomputing(
+    service: Service, name: str, keys: Collection[str], rows: str = "the rows that looked theirs up"
+) -> Holder:
+    holder = Holder(keys, f"the derived table {name} has yet to recompute {rows}")
     if (record := records.of(service.database, name)) is None:
         holder.cause += ", but it was dropped; run `projections migrate`"
     elif record.paused:

@@ -19,6 +19,7 @@ from tasks.runtime.service import Service
 class DerivedTables(Delivering):
     schema_steps = staticmethod(deployment.schema_steps)
     holding = staticmethod(erasing.holders)
+    behind_on = staticmethod(erasing.behind_on)
     on_steps = staticmethod(owed.add_steps)
     report = staticmethod(status.report)
 

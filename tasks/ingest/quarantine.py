@@ -27,12 +27,18 @@ KEPT = KeptMessages(
     "projection_engine.rejected", "NULL, NULL, ARRAY(SELECT 'user:' || unnest(user_ids)), rejected_at", ("reason",)
 )
 
-_KEEP_REJECTED = """
+_IS_HELD = "starts_with(reason, 'it is kept, and will be appended')"
+_WAITS = f"starts_with(reason, '{NEEDS_A_SEGMENT}')"
+# If the stored message differs, it was redacted, and the redelivery's reason could quote what it has lost.
+_KEEP_REJECTED = f"""
     INSERT INTO projection_engine.rejected (digest, data, attributes, user_ids, reason)
     SELECT decode(digest, 'hex'), decode(data, 'hex'), attributes, user_ids::text[], reason
     FROM unnest(%s::text[], %s::text[], %s::text[], %s::text[], %s::text[])
         sent (digest, data, attributes, user_ids, reason)
-    ON CONFLICT (digest) DO UPDATE SET reason = excluded.reason WHERE rejected.reason <> excluded.reason
+    ON CONFLICT (digest) DO UPDATE SET reason = excluded.reason WHERE rejected.reason <> excluded.reason AND (
+        (rejected.data, rejected.attributes) IS NOT DISTINCT FROM (excluded.data, excluded.attributes)
+        OR (SELECT {_IS_HELD} OR {_WAITS} FROM (VALUES (excluded.reason)) sent (reason))
+    )
 """
 # `user_ids` has those that were made out when the message came, perhaps by a release or before its type was declared.
 _DOUBTFUL = f"SELECT id, data, attributes FROM projection_engine.rejected WHERE (user_ids = '{{}}' OR {MENTIONS})"
@@ -40,7 +46,6 @@ _NAMES_ONE = "EXISTS (SELECT FROM unnest(user_ids) named WHERE named = ANY(%(use
 _RECENT = f"""
     SELECT data, attributes, user_ids FROM projection_engine.rejected WHERE rejected_at >= %(since)s AND {_NAMES_ONE}
 """
-_IS_HELD = "starts_with(reason, 'it is kept, and will be appended')"
 _HELD = f"""
     SELECT id, digest, user_ids FROM projection_engine.rejected
     WHERE {_IS_HELD} AND (%(users)s IS NULL OR {_NAMES_ONE})
@@ -51,7 +56,6 @@ _FORGET_REJECTED = f"""
     DELETE FROM projection_engine.rejected WHERE ({_NAMES_ONE} OR id = ANY(%(ids)s::bigint[]))
         AND NOT ({_IS_HELD} AND NOT user_ids && %(banned)s::text[])
 """
-_WAITS = f"starts_with(reason, '{NEEDS_A_SEGMENT}')"
 _AWAITED = f"SELECT DISTINCT reason FROM projection_engine.rejected WHERE {_WAITS}"
 _PRUNE = f"""
     DELETE FROM projection_engine.rejected

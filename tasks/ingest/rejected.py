@@ -42,6 +42,13 @@ _UNCHECKED = """
     ) recent WHERE starts_with(reason, split_part(reason, ' ', 1) || ' could not check it') GROUP BY 1
 """
 _REMOVE = "DELETE FROM projection_engine.rejected WHERE id = ANY(%s::bigint[])"
+# A redacted message has the digest of its original, to keep a redelivery out. So it stays, and its new copy goes.
+_KEEP_REDACTED = """
+    WITH copies AS (DELETE FROM projection_engine.rejected WHERE digest = ANY(%(digests)s) RETURNING digest, reason)
+    UPDATE projection_engine.rejected SET reason = copies.reason
+    FROM unnest(%(ids)s::bigint[], %(digests)s::bytea[]) redacted (id, digest) JOIN copies USING (digest)
+    WHERE rejected.id = redacted.id
+"""
 
 
 class Rejected(TypedDict):
@@ -103,8 +110,10 @@ def retry(service: Service, selection: Selection, everything: bool = False) -> R
         receipt = reduce(Receipt.then, appender.slices(_parsed(service, messages))).then(appender.give_up())
         waiting = {one.message.index for one in receipt.waiting}
         again = {quarantine.digest(rejection.message) for rejection in receipt.rejections}
-        done = [number for number, _, _, digest in page if bytes(digest) not in again and number not in waiting]
-        service.database.run(_REMOVE, [done])
+        digests = {one.index: quarantine.digest(one) for one in messages}
+        service.database.run(_REMOVE, [[one for one in digests if digests[one] not in again and one not in waiting]])
+        if redacted := {one: digests[one] for one, _, _, stored in page if bytes(stored) != digests[one] in again}:
+            service.database.run(_KEEP_REDACTED, {"ids": list(redacted), "digests": list(redacted.values())})
         counts.update(accepted=receipt.accepted, duplicate=receipt.duplicate, rejected=len(receipt.rejections))
         counts.update(dropped=receipt.dropped, waiting=len(waiting))
         after = page[-1][0]

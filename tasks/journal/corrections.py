@@ -111,6 +111,10 @@ def waiting_at(tx: Statements, positions: Collection[int]) -> list[Waiting]:
     return list(map(Waiting._make, tx.rows(f"{_WAITING} position = ANY(%s::bigint[])", [arrays.array(positions)])))
 
 
+def waiting_for(tx: Statements, target_ids: Collection[str]) -> list[Waiting]:
+    return list(map(Waiting._make, tx.rows(f"{_WAITING} target_id = ANY(%s::text[])", [arrays.array(target_ids)])))
+
+
 def unnoticed(tx: Statements, target_ids: Collection[str]) -> list[Waiting]:
     sql = f"{_WAITING} NOT noticed AND target_id = ANY(%s::text[]) ORDER BY position"
     return list(map(Waiting._make, tx.rows(sql, [arrays.array(target_ids)])))

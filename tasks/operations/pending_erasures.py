@@ -1,6 +1,6 @@
 """What still holds a key after its events and rows are deleted. Its tombstone names the key until nothing does."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from time import monotonic, sleep
 
@@ -86,9 +86,14 @@ def wait_for(service: Service, keys: Collection[str]) -> list[str]:
     for extension in extensions_of(service):
         with suppress(Problem):  # What it could not do is pending.
             extension.after_erasure(service)
+    return wait_for_workers(service, lambda: release(service, keys))
+
+
+def wait_for_workers(service: Service, look: Callable[[], list[Holder]]) -> list[str]:
+    """Look until nothing is left that a worker will do in a moment. Returns what is pending, and why."""
     ends = monotonic() + service.timing.erasure_wait
     while True:
-        found = release(service, keys)
+        found = look()
         queues = {one.queue for one in found if one.queue}
         try:
             served = service.heartbeats.served(queues) if queues else set()

@@ -13,15 +13,16 @@ from models.plurals import counted
 from tasks.audit import actions
 from tasks.db.arguments import checked_id
 from tasks.db.errors import Problem
-from tasks.journal import aliases, browsing, corrections, entries, lookup
+from tasks.journal import aliases, browsing, corrections, entries, lookup, named_events
 from tasks.journal.kept_messages import KeptMessage
 from tasks.journal.stored_text import Whole
 from tasks.operations.correcting import pinned
+from tasks.operations.pending_erasures import wait_for_workers
 from tasks.operations.redacting import KEPT, Redactor
 from tasks.projection import lanes, reconcile
 from tasks.queries import stored_events
 from tasks.queries.stored_events import Filter
-from tasks.runtime.extension import extensions_of
+from tasks.runtime.extension import Holder, extensions_of
 from tasks.runtime.service import Service
 
 
@@ -49,6 +50,7 @@ def _redact(service: Service, chosen: Filter, names: Sequence[str], *, apply: bo
     names, outcome, keys = [checked_id("the field's name", one).strip() for one in names], Outcome(), set[str]()
     if not names or {"", folded(REDACTED)} & set(map(folded, names)):
         raise Problem(f"name a field to redact, other than {REDACTED}")
+    _check_ids(service, chosen)
     surely = bool(chosen.event_ids)
     redactor = Redactor(service, lambda _: names, outcome.failed.__setitem__, by_operator=True, surely=surely)
     for page in _events(service, chosen, outcome):
@@ -60,6 +62,26 @@ def _redact(service: Service, chosen: Filter, names: Sequence[str], *, apply: bo
     return outcome
 
 
+def _check_ids(service: Service, chosen: Filter) -> None:
+    """An id may be only that of a rejected message, or of the event in an amendment that waits for it."""
+    database, unknown = service.database, set(chosen.event_ids).difference(_stored_ids(service, chosen))
+    unknown.difference_update(one.target_id for one in _waiting(service, chosen))
+    for one in (one for table in KEPT for one in table.all(database)) if unknown else ():
+        kept = Kept(service.registry.parser, one.message)
+        unknown = {event_id for event_id in unknown if not _matches(Filter([event_id]), one, kept)}
+    named_events.require(database, unknown, chosen.ordering_key)
+
+
+def _stored_ids(service: Service, chosen: Filter) -> list[str]:
+    return [one.event_id for one in named_events.find(service.database, chosen.event_ids, chosen.ordering_key)]
+
+
+def _waiting(service: Service, chosen: Filter) -> list[corrections.Waiting]:
+    keys = chosen.ordering_key and aliases.of_person(service.database, chosen.ordering_key)
+    found = corrections.waiting_for(service.database, chosen.event_ids)
+    return [one for one in found if one.event_type == AMENDED and (not keys or one.ordering_key in keys)]
+
+
 def _events(service: Service, chosen: Filter, outcome: Outcome) -> Iterator[list[Whole]]:
     """The chosen events, and the amendments that name them or hold an event of the chosen type, each once."""
     database, seen, on_damaged = service.database, set[int](), outcome.failed.__setitem__
@@ -69,6 +91,10 @@ def _events(service: Service, chosen: Filter, outcome: Outcome) -> Iterator[list
         seen.update(one.position for one in new if one.event_type == AMENDED)
         return new
 
+    if chosen.event_ids:
+        yield from map(unseen, browsing.pages(database, sorted(one.position for one in _waiting(service, chosen))))
+        if not (chosen := replace(chosen, event_ids=_stored_ids(service, chosen))).event_ids:
+            return
     for page in stored_events.pages(service, database, chosen, on_damaged):
         yield unseen([event for event, _ in page])
         naming = [at for event, effect in page if effect for at in corrections.naming(database, event.position)]
@@ -97,7 +123,7 @@ def _in_kept_messages(service: Service, chosen: Filter, names: Sequence[str], *,
             if (keys and keys.isdisjoint(one.ordering_keys)) or not _within(one.arrived_at, since, until):
                 continue
             kept = Kept(service.registry.parser, one.message)
-            if _matches(chosen, one, kept) and kept.without(names):
+            if _matches(chosen, one, kept) and not kept.is_identified_by(names) and kept.without(names):
                 count += 1
                 with database.transaction() as tx:  # Beat may have redacted another field meanwhile.
                     for locked in table.locked(tx, "id = %(id)s", {"id": one.id}) if apply else ():
@@ -138,4 +164,13 @@ def _pending(service: Service, keys: Collection[str]) -> Iterator[str]:
                     f"the projector {projector.name} has yet to refold {counted(len(behind), 'key')}; "
                     "`projections status` says whether it is paused or has parked them"
                 )
+    by, left = database.value("SELECT now()"), set(keys)
+
+    def look() -> list[Holder]:
+        """A key that was once free stays so, however many events it gets."""
+        found = [one for extension in extensions_of(service) for one in extension.behind_on(service, left, by)]
+        left.intersection_update(key for one in found for key in one.keys)
+        return found
+
+    yield from wait_for_workers(service, look)
     yield from (one.text for extension in extensions_of(service) for one in extension.redacting(service))

@@ -1,6 +1,7 @@
-"""Erasing a key from the reactions, and what is left of it: the deletions that mirrors have yet to take."""
+"""Erasing a key from the reactions, and what is left of it: what they have yet to take in or send."""
 
 from collections.abc import Collection, Iterator
+from datetime import datetime
 
 from tasks.db import arrays
 from tasks.db.database import Transaction
@@ -31,6 +32,7 @@ _UNSENT = """
     SELECT name, paused, state, array_agg(DISTINCT ordering_key) FROM (
         SELECT reaction, ordering_key, CASE WHEN due_at IS NULL THEN 'dead' WHEN attempts > 0 THEN 'failing' END
         FROM projection_engine.planned WHERE ordering_key = ANY(%(keys)s::text[])
+            AND reaction IN (SELECT name FROM projection_engine.reactions WHERE kind <> 'notify')
         UNION ALL
         SELECT reaction, ordering_key, NULL FROM projection_engine.row_states WHERE ordering_key = ANY(%(keys)s::text[])
     ) unsent (name, ordering_key, state) JOIN projection_engine.reactions USING (name)
@@ -46,8 +48,17 @@ def erase(service: Service, tx: Transaction, ordering_keys: Collection[str]) -> 
 
 
 def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
+    return _unsent(service, ordering_keys, "the mirror {} has yet to delete the rows")
+
+
+def behind_on(service: Service, ordering_keys: Collection[str], by: datetime) -> Iterator[Holder]:
+    """A notify's waiting messages are replaced once it has taken in the rows."""
+    return _unsent(service, ordering_keys, "the reaction {} has yet to take in these keys' rows")
+
+
+def _unsent(service: Service, ordering_keys: Collection[str], cause: str) -> Iterator[Holder]:
     for name, paused, state, keys in service.database.rows(_UNSENT, {"keys": arrays.array(ordering_keys)}):
-        holder = Holder(keys, f"the mirror {name} has yet to delete the rows")
+        holder = Holder(keys, cause.format(name))
         if state == "dead":
             holder.cause += f", but its receiver refused that; run `projections dlq retry --projector {name}`"
         elif paused:

@@ -22,6 +22,7 @@ class Reactions(Delivering):
     before_rows_erased = staticmethod(missed.record_erasure)
     on_erasure = staticmethod(erasure.erase)
     holding = staticmethod(erasure.holding)
+    behind_on = staticmethod(erasure.behind_on)
     report = staticmethod(status.report)
 
     def __init__(self, factory: Factory) -> None:

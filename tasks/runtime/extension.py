@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
 from models.projection.changes import Change, Steps
@@ -45,7 +46,7 @@ class Report:
 
 @dataclass
 class Holder:
-    """Something that still holds data of erased keys."""
+    """Something that still holds data of erased keys, or a redacted field."""
 
     keys: Collection[str]
     cause: str  # What it is and why. Anyone can read it. It has no colon, since what follows one is withheld.
@@ -112,6 +113,10 @@ class Extension(Manifest):
 
     def redacting(self, service: Service) -> Iterable[Holder]:
         """What may still have a field that was redacted, or that has become personal. It may read only PostgreSQL."""
+        return ()
+
+    def behind_on(self, service: Service, ordering_keys: Collection[str], by: datetime) -> Iterable[Holder]:
+        """What has yet to follow the changes that were made to these keys' rows by then, and so has earlier values."""
         return ()
 
     def on_worker_start(self, service: Service, queues: Collection[str]) -> None:

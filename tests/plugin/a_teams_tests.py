@@ -125,13 +125,15 @@ def test_time_moves_for_timers_views_and_events(projections):
     projections.move_to("2025-01-06T09:00:00Z")
     with pytest.raises(ServiceError, match=r"event 2 was rejected: .*occurred_at"):
         projections.send(STUDIED, STUDIED | {"occurred_at": "2025-03-01T09:00:00Z"})
-    in_other_forms = paid(eventId="own", metadata={"occurredAt": "2024-12-24T00:00:00Z"})
+    in_other_forms = paid(eventId="own", email="ann@example.com", metadata={"occurredAt": "2024-12-24T00:00:00Z"})
     projections.send(in_other_forms)
     assert projections.send(paid(event_id="own", occurred_at="2024-12-24T00:00:00Z"))["duplicate"] == 1
     projections.move_to("2025-01-07T19:58:00Z")
     assert projections.messages("reminders") == []
     assert projections.row("user_streak_view")["current_streak"] == 1
-    projections.advance(days=60)  # Far past the message's `until`.
+    assert "ann@example.com" in projections.run("events", "export")
+    projections.advance(days=60)  # Far past the message's `until`, and the email's `keep_days`.
+    assert "ann@example.com" not in projections.run("events", "export")
     assert [(one.ordering_key, one.name) for one in projections.messages("reminders")] == [
         ("user:ann", "streak_ends_2025-01-07")
     ]

@@ -4,9 +4,10 @@ import os
 from decimal import Decimal
 from pathlib import Path
 from time import sleep
+from typing import Annotated
 from uuid import UUID
 
-from models import Event, Id, Message, Notify, Projector, Row
+from models import Event, Id, Message, Notify, Personal, Projector, Row
 
 shop = Projector(
     "shop", views={"shop_days": "SELECT user_id, current_date AS day, 'CURRENT_DATE' AS word FROM wallets"}
@@ -17,6 +18,7 @@ class Paid(Event, frozen=True):
     user_id: Id
     amount: Decimal
     order: UUID | None = None
+    email: Annotated[str | None, Personal(keep_days=30)] = None
 
 
 class Wallet(Row):

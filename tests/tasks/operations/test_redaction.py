@@ -27,8 +27,11 @@ def settle(site):
     site.react()
 
 
-def redact(site, *arguments, status=0):
-    return site.json("events", "redact", *arguments, "--yes", status=status)
+def redact(site, *arguments, status=None):
+    """With no worker, a derived table or a reaction is often still pending."""
+    outcome = site.json("events", "redact", *arguments, "--yes", status=status)
+    assert status or not outcome["failed"]
+    return outcome
 
 
 def test_it_goes_from_the_event_its_amendments_the_archive_and_all_that_copied_it(site):
@@ -44,13 +47,20 @@ def test_it_goes_from_the_event_its_amendments_the_archive_and_all_that_copied_i
 
     asked = site.cli("events", "redact", first["event_id"], "--field", "note", input="n\n", status=1)
     assert "Remove 'note' for good from 2 events?" in asked.output
-    assert redact(site, first["event_id"], "--field", "note") == {
+    site.cli("pause", "labels")
+    assert redact(site, first["event_id"], "--field", "note", status=1) == {
         "events": 2,
         "messages": 0,
         "failed": {},
-        "pending": [],
+        "pending": [
+            "the derived table labels has yet to recompute these keys' rows, but it is paused; "
+            "run `projections resume labels`",
+            "the reaction receipts has yet to take in these keys' rows; no worker serves the queue receipts",
+        ],
     }
+    site.cli("resume", "labels")
     settle(site)
+    assert redact(site, first["event_id"], "--field", "note", status=0)["pending"] == []
     assert holding(site, SECRET) == []
     assert [(row["cents"], row["note"]) for row in site.rows("buyers")] == [(7, None), (5, "keep me")]
     shown = site.json("events", "show", first["event_id"])
@@ -69,8 +79,8 @@ def test_it_goes_from_the_event_its_amendments_the_archive_and_all_that_copied_i
     assert holding(site, SECRET) == []
     assert "0 of" in site.cli("events", "reread", "--yes").output
     site.cli("verify")
-    [action, *_] = [one for one in site.json("actions") if one["action"] == "redact"]
-    assert (action["outcome"], action["details"]["fields"]) == ("done", ["note"])
+    recorded = [one for one in site.json("actions") if one["action"] == "redact"]
+    assert {(one["outcome"], *one["details"]["fields"]) for one in recorded} >= {("done", "note"), ("pending", "note")}
 
 
 def test_a_filter_reaches_undeclared_fields_waiting_amendments_conflicts_and_rejected_messages(site):
@@ -93,6 +103,19 @@ def test_a_filter_reaches_undeclared_fields_waiting_amendments_conflicts_and_rej
     assert holding(site, SECRET[:-3]) == []
 
 
+def test_an_id_may_be_only_that_of_a_rejected_message_or_of_the_event_in_a_waiting_amendment(site):
+    site.append([invalid := buy(cents=SECRET), amend(awaited := buy(), note=SECRET)])
+    assert redact(site, "--user", "ann", "--field", "user_id", status=1)["messages"] == 0
+    assert "the journal has no event 'typo'" in site.cli("events", "redact", "typo", "--field", "x", status=1).output
+    assert redact(site, awaited["event_id"], "--field", "note")["events"] == 1
+    assert [redact(site, invalid["event_id"], "--field", "cents")["messages"] for _ in range(2)] == [1, 0]
+    for _ in range(2):  # Its reason quoted the value.
+        site.append([invalid])
+        assert holding(site, SECRET) == []
+        site.cli("rejected", "retry", "--all", status=1)
+    assert len(site.json("rejected", "list")) == 1
+
+
 def test_an_undeclared_type_loses_it_too_and_its_export_keeps_a_redelivery_out(site, new_site):
     other_site = new_site()
     site.append([sent := event("Seen", user_id="ann", token=SECRET, price=1.50)])
@@ -113,13 +136,13 @@ def test_dead_letters_lose_it_and_a_parked_key_is_pending_until_it_is_refolded(s
     settle(site)
     assert {"dead_letters", "buyers"} <= set(holding(site, SECRET))
     outcome = redact(site, "--user", "ann", "--field", "note", status=1)
-    assert (outcome["events"], len(outcome["pending"])) == (2, 1)
+    assert outcome["events"] == 2
     assert outcome["pending"][0].startswith("the projector buyers has yet to refold 1 key")
     assert "dead_letters" not in holding(site, SECRET)
     site.cli("events", "void", failing["event_id"], "--yes")
     site.cli("dlq", "retry", "--projector", "buyers", status=None)
     settle(site)
-    assert redact(site, "--user", "ann", "--field", "note")["events"] == 0
+    assert redact(site, "--user", "ann", "--field", "note", status=0)["events"] == 0
     assert holding(site, SECRET) == []
 
 

@@ -20,11 +20,11 @@ from tasks.runtime.service import Service
 
 def unfinished(service: Service) -> str | None:
     """What is still under way. Each stage is asked before those that it feeds. Raises `Problem` if one is stuck."""
-    if expiring.is_behind(service):
-        service.wake([expiring.WORK])
-        return "personal fields are being redacted"
     recorded, rebuilds = inbox.last_id(database := service.database), rebuild_jobs.progress(database)
     holdups = look(service, Write(0, recorded=recorded)).holdups if recorded else []
+    if not holdups and expiring.is_behind(service):
+        service.wake([expiring.WORK])
+        return "personal fields are being redacted"
     holdups = holdups or look(service, Write(entries.head(database))).holdups
     reasons = [*(one.reason for one in holdups), *(f"{one['projector']} is being rebuilt" for one in rebuilds)]
     busy = "\n".join(reasons) or _unsent(service)
