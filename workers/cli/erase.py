@@ -49,7 +49,7 @@ def erase(
     It exits with 0 only once they are gone. Otherwise it says what is pending; the workers go on with that, and
     running this again says whether they are done.
     """
-    if sum(one is not None for one in (user, ordering_key, group, days)) > 1 or (trust_clocks and days is None):
+    if sum(one is not None for one in (user or ordering_key, group, days)) > 1 or (trust_clocks and days is None):
         raise click.UsageError("give one of USER, --key, --group and --inactive-days; --trust-clocks is for the last")
     service = checked_service()
     result: erasure.Erasure

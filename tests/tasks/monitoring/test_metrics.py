@@ -90,7 +90,7 @@ def test_every_table_of_the_engine_and_every_queue_has_a_gauge(site):
     site.append([recalled(), *(b"rejected %d" % number * 50 for number in range(200))])
     site.sql("ANALYZE projection_engine.rejected")
     with site.service.database.transaction() as tx:
-        tx.run("LOCK projection_engine.rejected")
+        tx.run("LOCK projection_engine.time_marks")  # Measuring a table must not wait for it.
         found = scrape(site.service)
     tables = {name for (name,) in site.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'projection_engine'")}
     assert {labels[0] for name, *labels in found if name == "table_bytes"} == tables
