@@ -8,6 +8,7 @@ from uuid import UUID
 from models.errors import BadDeclaration, Invalid
 from models.events.devices import is_open
 from models.events.envelope import Event
+from models.events.keys import prefix_of
 from models.events.values import read_id
 from models.projection.derived import Derived
 from models.projection.lineage import Maker
@@ -108,6 +109,11 @@ class Claim(NamedTuple):
 
     group: Group
     value: str
+
+    @property
+    def key(self) -> str:
+        """The ordering key of the rows that the group itself owns, as in a table of classes."""
+        return prefix_of(self.group.by) + self.value
 
     def __str__(self) -> str:
         return f"{self.group.name}:{self.value}"

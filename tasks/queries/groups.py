@@ -62,6 +62,12 @@ class People:
         own = {roll.merged.resolved(self.own)} if self.own else set()
         return own.union(*(roll.members[one] for one in self.claims))
 
+    def awaited(self, roll: Roll) -> set[str]:
+        """The keys that hold up a wait by failing. A learner's is not held up by a classmate."""
+        own = People(self.own).keys(roll)
+        claims = [one for one in self.claims if one.group.tables is None or own.isdisjoint(roll.members[one])]
+        return own.union(*(roll.members[one] | {one.key} for one in claims))
+
     def withheld(self, roll: Roll) -> set[str]:
         return set[str]().union(*(roll.withheld[one] for one in self.claims)) - self.keys(roll)
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from math import inf
 from time import monotonic, sleep
 
+from models.events.keys import user_of
 from models.plurals import counted
 from tasks.broker import troubles
 from tasks.db.errors import Outage, Problem
@@ -91,7 +92,7 @@ def look(service: Service, write: Write, *, explain: bool = False, applied_by: d
 
 
 def _for_a_group(service: Service, position: int, keys: frozenset[str], by: datetime | None) -> Look:
-    """Its reasons tell nothing of other keys, not even how many events they have."""
+    """Its reasons tell nothing of other keys, and name no user, since the token may read only the group's totals."""
     database, projectors = service.database, service.registry.with_rows()
     lanes = checkpoints.read(service, database, projectors)
     late = {lane.projector: lane.paused for lane in lanes if lane.position < position}
@@ -100,7 +101,8 @@ def _for_a_group(service: Service, position: int, keys: frozenset[str], by: date
     ]
     troubled = failed.ordering_keys(database, service.registry.derived).union(*(lane.parked for lane in lanes))
     for key in sorted(troubled & keys):
-        left = left or look(service, Write(position, key)).holdups
+        who, found = "a member" if user_of(key) else key, [] if left else look(service, Write(position, key)).holdups
+        left += [replace(one, reason=one.reason.replace(key, who)) for one in found]
     if left:
         return Look(left, position)
     by, behind = progress.behind(service, None, by)

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from time import monotonic
 from typing import cast
 
@@ -42,7 +42,7 @@ class Watch:
     merged_into: str | None = None  # The key whose rows it shows instead, as of the last read.
     known: Digests | None = None  # The rows that the client holds. None if that is not known.
     is_new: bool = True  # Its first update is given even if it is empty.
-    changed: set[Key] | None = None  # The rows to read again. None stands for all.
+    changed: set[Key] | None = None  # The rows to read again, or see `is_read_by_member`. None stands for all.
     allowance: int = MAX_BYTES // _GROWTH**2  # The bytes that a whole read may take. It grows when they do not fit.
     # The rest is for groups, as of the last whole read.
     members: set[str] = field(default_factory=set)  # The keys whose changes can concern it.
@@ -53,6 +53,18 @@ class Watch:
     @property
     def named(self) -> tuple[str, ...]:
         return (self.ordering_key,) if user_of(self.ordering_key) else ()
+
+    @cached_property
+    def is_read_by_member(self) -> bool:
+        """Whether a change has it read that member's rows again, not the whole group's. `changed` then has user ids.
+
+        It is for the rows that cannot be read singly. A ranking within the group cannot be read in this way either.
+        """
+        relation, sight = self.relation, self.sight
+        if not sight or self.ordering_key or (relation.kind == "table" and not sight.personal):
+            return False
+        is_users = all(relation.columns_for(one.group) == ("user_id",) for one in sight.claims)
+        return is_users and relation.owner == "user_id" and relation.key[:1] == ["user_id"]
 
     @property
     def prefix(self) -> str:
@@ -91,7 +103,7 @@ def rolls_in(service: Service, tx: Statements) -> Rolls:
 def updates(service: Service, asked: Sequence[Asked]) -> Iterator[Outcome]:
     """A watch whose rows are as they were is left out. A relation that cannot be read fails only its own watches.
 
-    None means that it must be read whole again: its allowance has grown, or its groups' members are changing.
+    None means that it must be read whole again: its allowance has grown, or its groups' members may have changed.
     """
     alike = defaultdict[object, list[Asked]](list)
     for watch, keys in asked:
@@ -128,8 +140,12 @@ def _for_groups(service: Service, tx: Statements, asked: list[Asked]) -> Iterato
         sight, started = cast(Sight, watch.sight), monotonic()
         # Single rows are read from the table itself, so that is only for members' rows with nothing to hide.
         people, is_plain = sight.people, watch.relation.owner == "user_id" and not sight.personal
-        owners = {user_key(key[watch.relation.key.index("user_id")]) for key in keys or ()} if is_plain else set()
+        partly = keys if is_plain or watch.is_read_by_member else None
+        owners = {user_key(key[watch.relation.key.index("user_id")]) for key in partly or ()}
         if not (owners and owners <= people.keys(roll := rolls(people, watch.named or tuple(owners)))):
+            if keys and started < watch.rests_until:
+                yield watch, None
+                continue
             keys, roll = None, rolls(people, watch.named)
         watch.settling_since = watch.settling_since or started if roll.is_settling else None
         if watch.settling_since and started < watch.settling_since + service.timing.membership_wait:
@@ -148,8 +164,7 @@ def _source(watch: Watch, sight: Sight, roll: Roll, *, is_whole: bool = True) ->
     sight.people.check(roll, watch.named)
     if is_whole:
         watch.withheld = sight.people.withheld(roll)
-        own = {prefix_of(one.group.by) + one.value for one in sight.claims}  # As of a table that a class owns.
-        watch.members = own | roll.owners | sight.people.keys(roll)
+        watch.members = {one.key for one in sight.claims} | roll.owners | sight.people.keys(roll)
     return sight.source(roll, is_named=bool(watch.named))
 
 
@@ -190,18 +205,25 @@ def _found(
     source = Sql(f'{source.text} "Row"{where}', source.values)
     merged = aliases.of_keys(tx, {watch.ordering_key for watch, _ in asked})
     asked = [(watch, _follow(watch, merged.resolved(watch.ordering_key), keys)) for watch, keys in asked]
-    if entire := [watch for watch, keys in asked if keys is None]:
+    if entire := {watch: keys for watch, keys in asked if keys is None or watch.is_read_by_member}:
         fitting = _fitting(tx, source, {(watch.owner, watch.allowance) for watch in entire})
         owned = _owned(tx, relation, source, {owner for owner, _ in fitting})
-        for watch in entire:
-            yield watch, owned.get(watch.owner, {}) if (watch.owner, watch.allowance) in fitting else None, None
-    if some := [(watch, keys) for watch, keys in asked if keys]:
+        for watch, users in entire.items():
+            now = owned.get(watch.owner, {}) if (watch.owner, watch.allowance) in fitting else None
+            yield watch, now, None if users is None else _ids_of(watch, users)
+    if some := [(watch, keys) for watch, keys in asked if keys and watch not in entire]:
         table = next(one for one in service.registry.tables if one.name == relation.name)
         found = rows.load_plain(tx, table, {key for _, keys in some for key in keys})
         encoded = {key_text(row[name] for name in table.key): as_json(row) for row in found}
         for watch, keys in some:
             ids = list(map(key_text, keys))
             yield watch, {one: encoded[one] for one in ids if one in encoded}, ids
+
+
+def _ids_of(watch: Watch, users: set[Key]) -> list[str]:
+    """Those of the client's rows whose key starts with one of the users."""
+    starts = tuple(key_text(one).removesuffix("]") for one in users)
+    return [row_id for row_id in watch.known or () if row_id.startswith(starts)]
 
 
 def _follow(watch: Watch, owner: str, changed: set[Key] | None) -> set[Key] | None:

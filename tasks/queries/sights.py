@@ -58,10 +58,11 @@ class Sight:
             return Sql(name)
         own = [roll.merged.resolved(self.own)] if self.own else []
         by_column = [one for one in self.claims if one.group.by in self.relation.columns_for(one.group)]
-        # A member gets just the group's rows. To find their others, a view would rank every group there is.
-        users = set(own if is_named or not any(roll.members[one] >= set(own) for one in by_column) else ())
+        # To find the token's user in other groups, a view would rank every group there is.
+        users = set(() if by_column and self.relation.kind == "view" and not is_named else own)
         users = users.union(*(roll.members[one] for one in self.claims if one not in by_column))
-        where = _joined(" OR ", [self._rows_of(one, roll) for one in by_column] + [_of_users(users)] * bool(users))
+        of_groups = [self._rows_of(one, roll.members[one].union(own)) for one in by_column]
+        where = _joined(" OR ", of_groups + [_of_users(users)] * bool(users))
         if not users and len({one.group for one in by_column}) == 1:  # PostgreSQL takes only this into such a view.
             where = _joined(" AND ", [self._with(by_column[0].group, [one.value for one in by_column]), where])
         columns = list(self._columns(roll, own))
@@ -75,17 +76,17 @@ class Sight:
             if column.name not in self.personal:
                 yield Sql(name)
                 continue
-            shown = [self._rows_of(one, roll) for one in self.claims if column.name in one.group.personal]
+            shown = [self._rows_of(one, roll.members[one]) for one in self.claims if column.name in one.group.personal]
             when = _joined(" OR ", shown + [_of_users(own)] * bool(own))
             yield Sql(f"CASE WHEN {when.text} THEN {name} END AS {name}", when.values)
 
-    def _rows_of(self, claim: Claim, roll: Roll) -> Sql:
+    def _rows_of(self, claim: Claim, members: Collection[str]) -> Sql:
         """A row that names both a group and a user is the group's only while that user is a member."""
         names = self.relation.columns_for(claim.group)
         if claim.group.by not in names:
-            return _of_users(roll.members[claim])
-        members = [_joined(" OR ", [Sql("user_id IS NULL"), _of_users(roll.members[claim])])] * ("user_id" in names)
-        return _joined(" AND ", [self._with(claim.group, [claim.value]), *members])
+            return _of_users(members)
+        of_members = [_joined(" OR ", [Sql("user_id IS NULL"), _of_users(members)])] * ("user_id" in names)
+        return _joined(" AND ", [self._with(claim.group, [claim.value]), *of_members])
 
     def _with(self, group: Group, values: list[str]) -> Sql:
         """A view may give the column another type, and is then compared as text."""

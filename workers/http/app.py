@@ -55,9 +55,8 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[dict[str, ServerContext]]:
         context = ServerContext(service)
-        feeds = context.feed, context.row_feed
         async with asyncio.TaskGroup() as group:
-            loops = [one.serve() for one in feeds] + [one.signals.listen() for one in feeds]
+            loops = [one.serve() for one in context.feeds] + [one.signals.listen() for one in context.feeds]
             loops.append(context.advanced.listen())
             loops += (one.run(position) for one in context.feed.projectors.values())
             running = [group.create_task(_stop_server_on_failure(loop)) for loop in loops]

@@ -84,7 +84,9 @@ class ServerContext:
         self.service = service
         self.feed = EventFeed(service)
         self.row_feed = RowFeed(service)
-        self.quotas = Quotas(service, [self.feed.wakeup.set, self.row_feed.wakeup.set])
+        self.large_groups_feed = RowFeed(service)  # A whole read of a school must not delay a learner's rows.
+        self.feeds = self.feed, self.row_feed, self.large_groups_feed
+        self.quotas = Quotas(service, [one.wakeup.set for one in self.feeds])
         self.advanced = Signals(service, ADVANCED.task, LOOK_ANYWAY_SECONDS)
         self.readings = Readings(service)
         self.read = Threads(max(service.settings.database_max_connections // 4, 1), service.timing.http_read)

@@ -18,6 +18,7 @@ import msgspec
 from anyio import to_thread
 from fastapi import HTTPException
 
+from models.projection.row import Key
 from tasks.db.errors import Problem
 from tasks.queries import row_watches
 from tasks.queries.row_watches import Asked, Update, Watch
@@ -35,6 +36,7 @@ _UNKNOWN_ROWS = 50
 _BYTES_AS_A_ROW = 2**14  # So that a round of large rows is bounded too.
 _ID_BYTES_AS_A_ROW = 100  # A client chooses the names and ids in its cursor.
 _BACKLOG_ROWS = 20  # With more changes than this, a slow subscriber is read whole, which is bounded in bytes.
+_CHANGED_MEMBERS = 100  # With more, a group is read whole.
 _TICK_SECONDS = 0.25  # Between the checks for subscriptions that are due to be read whole.
 _PAUSE_SECONDS = 0.01  # Between rounds, so that each has several changes.
 
@@ -50,7 +52,7 @@ class _Subscriber(Subscriber):
 
     @property
     def rest(self) -> float:
-        """The seconds until it may be read again."""
+        """The seconds until it may be read whole again."""
         return max((watch.rests_until for watch in self.watches), default=0) - monotonic()
 
 
@@ -116,15 +118,18 @@ class RowFeed(Feed[_Subscriber]):
                 owner = key[0 if len(key) < len(table.key) else table.owner_at or 0]
                 for subscriber in self._by_key.get(f"{table.prefix}{owner}", ()):
                     for watch in subscriber.watches:
-                        may_have_left = watch.sight and table in self._of_members
-                        if watch.relation.kind != "table" or len(key) < len(table.key) or may_have_left:
+                        is_single_row = watch.relation.kind == "table" and len(key) == len(table.key)
+                        if watch.sight and table in self._of_members:
                             watch.changed = None
-                        elif watch.relation.name == name and watch.changed is not None:
-                            watch.changed.add(table.key_from_json(key))
-                            most = _ROUND_ROWS if self._is_ready(subscriber) else _BACKLOG_ROWS
-                            watch.changed = watch.changed if len(watch.changed) < most else None
-                        else:
+                        elif is_single_row and watch.relation.name != name:
                             continue
+                        elif watch.is_read_by_member and table.prefix == watch.prefix:
+                            _add(watch, (owner,), _CHANGED_MEMBERS)
+                        elif is_single_row:
+                            most = _ROUND_ROWS if self._is_ready(subscriber) else _BACKLOG_ROWS
+                            _add(watch, table.key_from_json(key), most)
+                        else:
+                            watch.changed = None
                         self._stale[subscriber] = None
 
     async def _round(self) -> float:
@@ -137,7 +142,8 @@ class RowFeed(Feed[_Subscriber]):
         return _PAUSE_SECONDS if stale else 0
 
     def _is_due(self, subscriber: _Subscriber) -> bool:
-        return self._is_ready(subscriber) and subscriber.rest <= 0
+        resting = (one.changed is None and one.rests_until > monotonic() for one in subscriber.watches)
+        return self._is_ready(subscriber) and not any(resting)
 
     def _next_stale(self) -> list[_Subscriber]:
         ready, room = [], _ROUND_ROWS
@@ -152,7 +158,7 @@ class RowFeed(Feed[_Subscriber]):
         for subscriber, checked in self._checked.items():
             if room <= 0 or checked > before:
                 return
-            if self._is_due(subscriber):
+            if self._is_ready(subscriber) and subscriber.rest <= 0:
                 for watch in subscriber.watches:
                     watch.changed, room = None, room - _size(watch)
                 yield subscriber
@@ -189,6 +195,12 @@ class RowFeed(Feed[_Subscriber]):
         except Problem as problem:
             own, is_last = [*own, frames.dropped(seen(subscriber.viewer, "cause", str(problem)))], True
         self._give(subscriber, b"".join(own), is_last=is_last)
+
+
+def _add(watch: Watch, key: Key, most: int) -> None:
+    if watch.changed is not None:
+        watch.changed.add(key)
+        watch.changed = watch.changed if len(watch.changed) < most else None
 
 
 def _size(watch: Watch) -> int:

@@ -31,6 +31,7 @@ Stream = AsyncGenerator[bytes, None]
 MAX_TABLES = 20
 CursorText = Annotated[str, Field(max_length=sync_cursors.MAX_LENGTH)]
 _SMALL_BYTES = 4096
+_LARGE_GROUP = 200  # Members.
 _Names = Annotated[list[Name], Field(max_length=100)]  # A stream keeps them for its whole life.
 
 
@@ -59,11 +60,12 @@ async def open_stream(
         if asked.table:
             _check_is_for_rows(asked, bool(long_cursor))
             watches = await watches_of(context, access, asked.table, key)
-            await check_members(context, watches)
+            is_large = await check_members(context, watches) > _LARGE_GROUP
             cursor = await _cursor(context, await long_cursor(share) if long_cursor else asked.cursor, resumed)
             share.hold(context.quotas.rows, 0)  # Its text counted while it arrived.
             share.check(context.quotas.rows)
-            stream = context.row_feed.stream(share, Viewer.of(access), watches, cursor)
+            feed = context.large_groups_feed if is_large else context.row_feed
+            stream = feed.stream(share, Viewer.of(access), watches, cursor)
         elif long_cursor or asked.cursor is not None:
             raise HTTPException(422, "a cursor is for rows, so give table; events resume with after")
         else:
@@ -119,19 +121,20 @@ async def _through_groups(context: ServerContext, access: Access, owner: str | N
     return None if key and owner == "user_id" else ""
 
 
-def people_in(watches: Sequence[Watch], own: str | None) -> People:
-    claims = (claim for watch in watches if watch.sight for claim in watch.sight.people.claims)
-    return People(own, tuple(dict.fromkeys(claims)))
+async def check_members(context: ServerContext, watches: Sequence[Watch]) -> int:
+    """Each read checks again, but this waits for a change of members, and refuses before a stream has begun.
 
-
-async def check_members(context: ServerContext, watches: Sequence[Watch]) -> None:
-    """Each read checks again, but this waits for a change of members, and refuses before a stream has begun."""
-    if (people := people_in(watches, None)).claims:
-        named = {key for watch in watches if watch.sight for key in watch.named}
-        roll = await settled_roll(context, people, named)
-        for watch in watches:
-            if watch.sight:
-                People(None, watch.sight.people.claims).check(roll, watch.named)
+    Returns the number of members that are followed.
+    """
+    claims = dict.fromkeys(claim for watch in watches if watch.sight for claim in watch.sight.people.claims)
+    if not claims:
+        return 0
+    people, named = People(None, tuple(claims)), {key for watch in watches if watch.sight for key in watch.named}
+    roll = await settled_roll(context, people, named)
+    for watch in watches:
+        if watch.sight:
+            People(None, watch.sight.people.claims).check(roll, watch.named)
+    return len(people.keys(roll))
 
 
 async def _cursor(context: ServerContext, text: str | None, resumed: int | None) -> sync_cursors.Cursor | None:

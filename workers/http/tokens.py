@@ -22,6 +22,9 @@ SCOPES = ("read", "write", "operate", "erase")
 _CHECKS: Any = {"require": ["exp"], "verify_iat": False, "verify_sub": False, "verify_aud": False}
 _LEEWAY_SECONDS = 60  # For `nbf`, which libraries set to the signer's present time.
 MAX_GROUPS = 100
+# A server that knows no groups ignores their claim, and would take a token with no `sub` as one for everyone.
+# It also ignores a scope that it does not know, so there `groups:read` grants nothing.
+_WITH_GROUPS = "groups:"
 _LATEST_EXPIRY = 10**11  # The year 5138 in seconds, and 1973 in milliseconds.
 
 
@@ -73,7 +76,9 @@ def mint(
         raise Problem("TOKEN_SECRETS is not set; set it to a secret of at least 32 bytes, here and for the server")
     if unknown := set(scopes).difference(SCOPES):
         raise Problem(f"there is no scope {min(unknown)!r}; there are {', '.join(SCOPES)}")
-    claims: dict[str, Any] = {"exp": int(time()) + seconds, "scope": " ".join(dict.fromkeys(scopes))}
+    prefix = _WITH_GROUPS if groups is not None and user_id is None else ""
+    claims: dict[str, Any] = {"exp": int(time()) + seconds}
+    claims["scope"] = " ".join(prefix + one for one in dict.fromkeys(scopes))
     if claims["exp"] >= _LATEST_EXPIRY:
         raise Problem("the token would expire after the year 5000; give a shorter lifetime")
     _check_limit(scopes, user_id, groups)
@@ -113,10 +118,11 @@ def _granted(claims: dict[str, Any], token: bytes, declared: Mapping[str, Group]
         raise Problem("exp must be in seconds since 1970, not in milliseconds")
     user_id = checked_id("sub", claims["sub"]) if "sub" in claims else None
     groups = read_groups(declared, claims["groups"]) if "groups" in claims else None
-    _check_limit(scope.split(), user_id, groups)
+    scopes = frozenset(one if groups is None else one.removeprefix(_WITH_GROUPS) for one in scope.split())
+    _check_limit(scopes, user_id, groups)
     name = claims.get("name") if isinstance(claims.get("name"), str) else None
     who = f"user {user_id}" if user_id else f"token {name or sha256(token).hexdigest()[:8]}"
-    return Access(storable(who[:300]), frozenset(scope.split()).intersection(SCOPES), user_id, expires, groups)
+    return Access(storable(who[:300]), scopes.intersection(SCOPES), user_id, expires, groups)
 
 
 def read_groups(declared: Mapping[str, Group], given: Any) -> tuple[Claim, ...]:

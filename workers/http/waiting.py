@@ -51,7 +51,8 @@ async def wait_for_people(
     roll = await context.read(_roll, context.service, people, named)
     keys, wanted = people.keys(roll), set(map(roll.merged.resolved, named))
     key = next(iter(named)) if len(wanted) == 1 and wanted <= keys else None
-    return await wait_for_write(context, request, Write(position, key, among=frozenset(keys)), timeout)
+    among = frozenset(people.awaited(roll) | (wanted & keys))
+    return await wait_for_write(context, request, Write(position, key, among=among), timeout)
 
 
 async def checked_roll(

@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count
+from threading import Event
 from types import SimpleNamespace
 from unittest import mock
 from uuid import uuid4
@@ -17,10 +18,10 @@ from tasks.broker.names import channel
 from tasks.db.errors import Problem
 from tasks.operations import erasure
 from tasks.projection import lanes
-from tasks.queries import groups
+from tasks.queries import groups, row_watches
 from tasks.runtime.wakeups import ROWS_CHANGED
 from tests.events import created, event, merged, recalled, scheduled, voided
-from tests.site import until
+from tests.site import PATIENCE_SECONDS, until
 from tests.workers.http import classrooms
 from tests.workers.http.serving import SECRETS, answer, bearing, frames_of, refusal, serving, socket_to
 from workers import bootstrap
@@ -133,6 +134,14 @@ def test_the_command_mints_a_token_that_names_its_groups(site, api):
     assert "cannot be limited to groups" in site.cli("token", *options, "--scope", "operate", status=1).output
 
 
+def test_a_minted_token_with_no_user_has_no_scope_that_a_server_without_groups_knows(site, api, it):
+    token = site.cli("token", "--scope", "read write", "--group", f"class:{it.red}").stdout.strip()
+    assert jwt.decode(token, SECRETS[0], ["HS256"])["scope"] == "groups:read groups:write"
+    assert column(api, {"Authorization": f"Bearer {token}"}, "scores") == [it.ann, it.bo]
+    assert "needs the scope read" in refusal(get(api, bearing("groups:read"), "tables/scores"), 403)
+    refusal(get(api, bearing("groups:operate", groups=[]), "status"), 401)
+
+
 @pytest.mark.parametrize(
     ("claim", "cause"),
     [
@@ -236,8 +245,14 @@ def test_a_learner_sees_the_classs_ranking_and_no_classmates_reviews(api, it):
 def test_a_token_with_a_user_reads_that_users_rows_as_well(api, it):
     both = reader(f"class:{it.red}", sub=it.cy)
     assert column(api, both, "scores") == [it.ann, it.bo, it.cy]
-    assert column(api, both, "ranking") == [it.cy, it.ann, it.bo]
+    assert column(api, both, "ranking") == [it.ann, it.bo]
+    assert column(api, both, "ranking", user_id=it.cy) == [it.cy]
     assert {one["ordering_key"] for one in answer(get(api, both, "events"))["items"]} == {f"user:{it.cy}"}
+
+
+def test_a_learner_who_is_withheld_keeps_their_own_row_of_the_class(site, api, it):
+    site.append([left(it.bo)])
+    assert column(api, reader(f"classmates:{it.red}", sub=it.bo), "ranking") == [it.ann, it.bo]
 
 
 def test_personal_columns_are_null_unless_the_group_names_them(api, it):
@@ -315,9 +330,10 @@ def test_a_roster_that_a_club_keeps_follows_merges_and_departures(site, api, it)
     assert column(api, club, "scores") == []
 
 
-@pytest.mark.parametrize("how", ["leaves", "is voided", "is merged", "is parked"])
+@pytest.mark.parametrize("how", ["leaves", "is voided", "is merged", "is merged into", "is parked"])
 def test_a_member_is_left_out_as_soon_as_the_journal_has_a_change(site, api, it, how):
     changes = {"leaves": left(it.bo), "is voided": voided(it.events[it.bo]), "is merged": merged(it.bo, it.cy)}
+    changes["is merged into"] = merged(it.cy, it.bo)
     site.append([changes.get(how) or left(it.bo, "fail"), recalled(it.ann)])
     if how == "is parked":
         site.project()
@@ -366,7 +382,10 @@ def test_a_read_waits_briefly_for_a_correction_to_be_applied(site, api, it):
 
 
 def streamed(api, headers):
-    with mock.patch("workers.http.subscriptions.check_members"), following(api, headers, table="scores") as copy:
+    with (
+        mock.patch("workers.http.subscriptions.check_members", return_value=0),
+        following(api, headers, table="scores") as copy,
+    ):
         return [row["user_id"] for row in next(copy.frames)["data"]["rows"].values()]
 
 
@@ -398,6 +417,28 @@ def test_a_groups_wait_is_not_held_up_by_a_stranger_and_tells_nothing_of_them(si
     asked["min_position"] += 1
     assert "is parked in scoring" in refusal(get(api, it.teacher, "tables/scores", **asked), 409)
     assert "is parked" in refusal(api.post("/api/sync", json={"tables": ["scores"]} | asked, headers=it.teacher), 409)
+
+
+def test_a_wait_for_rows_that_name_no_user_covers_the_members(site, api, it):
+    asked = {"min_position": site.append([scored(it.bo, it.red, -1)]).position, "timeout": 0}
+    teacher = reader(f"class:{it.red}", sub=it.cy)
+    for cause in ("scoring has not got there yet", "a member is parked in scoring"):
+        assert cause in refusal(get(api, teacher, "tables/class_points", **asked), 409)
+        assert cause in refusal(api.post("/api/sync", json={"tables": ["class_points"]} | asked, headers=teacher), 409)
+        apply(site)
+
+
+def test_a_parked_classmate_does_not_hold_up_a_learner(site, api, it):
+    asked = {"min_position": site.append([scored(it.bo, it.red, -1), scored(it.ann, it.red, 5)]).position, "timeout": 0}
+    apply(site)
+    assert column(api, reader(f"classmates:{it.red}", sub=it.ann), "ranking", order="rank", **asked) == [it.ann, it.bo]
+    refusal(get(api, reader(f"classmates:{it.red}", sub=it.bo), "tables/ranking", **asked), 409)
+
+
+def test_freshness_quotes_an_error_only_to_an_operator(api, it):
+    with mock.patch("tasks.queries.read_your_writes.why_stale", return_value=["pupils is failing: a secret"]):
+        told = [answer(of_user(api, one, "freshness", it.ann))["holdups"] for one in (it.teacher, {})]
+    assert told == [["pupils is failing: (needs an operate token)"], ["pupils is failing: a secret"]]
 
 
 # Sync and live rows
@@ -450,6 +491,25 @@ def test_signals_alone_keep_a_groups_stream_right(site, api, it):
         assert "@x" not in scores.text and "secret" not in items.text
 
 
+def test_a_change_reads_only_that_members_rows_of_a_view(site, api, it):
+    with (
+        mock.patch.dict(api.timing, row_recheck=3600),
+        mock.patch.object(row_watches, "updates", wraps=row_watches.updates) as reads,
+        following(api, it.teacher, table="review_calendar_view") as copy,
+    ):
+        copy.until("user_id", [it.ann, it.bo])
+        until(lambda: site.service.broker.pubsub_numsub(channel(site.service.broker, ROWS_CHANGED))[0][1])
+        apply(site, scheduled(it.ann, "dog"))
+        copy.until("item_id", ["cat", "cat", "dog"])
+        site.sql("DELETE FROM item_progress_view WHERE user_id = %s AND item_id = 'cat'", [it.ann])
+        apply(site, recalled(it.ann, "dog"))
+        copy.until("user_id", [it.ann, it.bo])
+        assert {(it.ann,)} in [keys for call in reads.call_args_list for _, keys in call.args[1]]
+        apply_only(site, "progress", left(it.bo), scheduled(it.bo, "secret"))
+        copy.until("user_id", [it.ann])
+        assert "secret" not in copy.text
+
+
 @pytest.mark.parametrize("how", ["leaves", "has yet to leave", "loses the row"])
 def test_a_stream_of_one_member_ends_when_they_leave(site, api, it, how):
     with following(api, it.teacher, how == "leaves", table="scores", user_id=it.bo) as copy:
@@ -463,6 +523,29 @@ def test_a_stream_of_one_member_ends_when_they_leave(site, api, it, how):
         last = next(copy.frames)
         assert last["event"] == "dropped" and last["data"]["reason"].startswith((NO_MEMBER, UNSURE))
     refusal(get(api, it.teacher, "live", table="scores", user_id=it.bo), 403)
+
+
+def test_a_slow_read_of_a_large_group_does_not_delay_other_streams(api, it):
+    read, is_reading, may_finish = row_watches.updates, Event(), Event()
+
+    def slow(service, asked):
+        if any(watch.sight for watch, _ in asked):
+            is_reading.set()
+            assert may_finish.wait(PATIENCE_SECONDS * 2)
+        return read(service, asked)
+
+    with (
+        mock.patch.object(row_watches, "updates", slow),
+        mock.patch("workers.http.subscriptions._LARGE_GROUP", 1),
+        following(api, it.teacher, table="scores") as school,
+    ):
+        try:
+            until(is_reading.is_set)
+            with following(api, bearing("read", sub=it.cy), table="scores") as own:
+                own.until("points", [3])
+        finally:
+            may_finish.set()
+        school.until("points", [1, 2])
 
 
 def test_a_groups_token_has_a_users_quota(api, it):

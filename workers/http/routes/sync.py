@@ -7,13 +7,14 @@ from pydantic import BaseModel, Field
 
 from tasks.db.arguments import key_of
 from tasks.queries import sync
+from tasks.queries.groups import People
 from tasks.queries.read_your_writes import Write
 from workers.http.access import Caller, needs
 from workers.http.context import Context
 from workers.http.inputs import BodySerial, Name, Serial, Strict, Timeout
 from workers.http.pages import WITHHELD
 from workers.http.responses import Json
-from workers.http.subscriptions import MAX_TABLES, CursorText, check_members, people_in, watches_of
+from workers.http.subscriptions import MAX_TABLES, CursorText, check_members, watches_of
 from workers.http.waiting import WAIT_SECONDS, wait_for_people, wait_for_write
 
 router = APIRouter(tags=["Tables"])
@@ -55,7 +56,8 @@ async def sync_tables(
         position, timeout = max(one or 0 for one in positions), timeout if asked.timeout is None else asked.timeout
         if caller.is_limited:
             named = {key for one in watches if one.sight for key in one.named}
-            await wait_for_people(context, request, people_in(watches, caller.own), named, position, timeout)
+            claims = dict.fromkeys(claim for one in watches if one.sight for claim in one.sight.claims)
+            await wait_for_people(context, request, People(caller.own, tuple(claims)), named, position, timeout)
         else:
             whose = key if all(one.ordering_key for one in watches) else None
             await wait_for_write(context, request, Write(position, whose), timeout)

@@ -77,7 +77,8 @@ async def read_table(
     elif min_position is not None and sight.is_whole:
         await wait_for_people(context, request, People(caller.own), (), min_position, timeout)
     if not sight.is_whole:
-        roll = await checked_roll(context, request, sight.people, named, min_position, timeout)
+        people = sight.people if min_position is None else People(caller.own, sight.claims)
+        roll = await checked_roll(context, request, people, named, min_position, timeout)
     else:
         roll = await settled_roll(context, People(None), named) if named else Roll(Aliases())
     if named:  # A merged user stands for the one that they went into.

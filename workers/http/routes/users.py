@@ -110,10 +110,10 @@ class Merging(Unmerging):
 
 
 @router.get("/freshness", response_model=Freshness, dependencies=needs("read", limited="groups"))
-async def freshness(context: Context, key: Annotated[str, readable(_all_members)]) -> Json:
+async def freshness(context: Context, caller: Caller, key: Annotated[str, readable(_all_members)]) -> Json:
     """Why the user's rows lack some of their events, if they do."""
     reasons = await context.read(read_your_writes.why_stale, context.service, key)
-    return Json({"user_id": user_of(key), "holdups": reasons})
+    return Json({"user_id": user_of(key), "holdups": [seen(Viewer.of(caller), "cause", one) for one in reasons]})
 
 
 @router.get("/history", response_model=Stretch[history.Step], dependencies=needs("read", limited="user"))
