@@ -87,7 +87,7 @@ bench-release: install
 	$(BIN)/python -m benchmarks.release long
 
 bench-long: install
-	$(BIN)/python -m benchmarks inbox corrections fairness rollups derived reactions live-rows sync groups archive tuning appends cache fleet scale soak
+	$(BIN)/python -m benchmarks inbox corrections erasure fairness rollups derived reactions live-rows sync groups archive tuning appends cache fleet scale soak
 	$(BIN)/python -m benchmarks.reads
 	$(BIN)/python -m benchmarks.bigquery
 

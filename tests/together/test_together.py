@@ -14,7 +14,7 @@ from tests.together.shrinking import shrink
 
 pytestmark = pytest.mark.slow
 
-USUAL_SEEDS = 1, 2, 3, 5, 11, 12, 13, 19, 20  # Few, but between them every operation has an effect.
+USUAL_SEEDS = 1, 2, 3, 11, 30, 36, 40, 41  # Few, but between them every operation has an effect.
 ENOUGH_SEEDS = 100  # Of any others, for the same.
 SHRINKING_RUNS = 200
 

@@ -449,7 +449,7 @@ def test_a_device_syncs_the_whole_group_and_drops_whoever_leaves(site, api, it):
 
     def held(**options):
         sync(device, ["scores", "class_points"], saved, **options)
-        return [[(row["points"], row.get("email")) for row in rows.values()] for rows in saved["tables"].values()]
+        return [sorted((row["points"], row.get("email")) for row in rows.values()) for rows in saved["tables"].values()]
 
     assert held() == [[(1, None), (2, None)]] * 2
     assert held(user_id=it.bo) == [[(2, None)], [(1, None), (2, None)]]
