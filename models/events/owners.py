@@ -12,7 +12,7 @@ from models.events.codec import upcaster_of
 from models.events.corrections import AMENDED
 from models.events.documents import as_object, exact_value_of, text_of, users_named
 from models.events.envelope import RESERVED, Event
-from models.events.keys import PREFIXES, key_fields
+from models.events.keys import PREFIXES, key_fields, prefix_of
 from models.events.message import Message
 from models.events.names import Types, folded
 from models.events.unwrapping import CONTAINERS, Unwrapped
@@ -28,16 +28,22 @@ def literal_part(user_id: str) -> str:
 
 
 class Owners:
-    def __init__(self, types: Types) -> None:
+    """With `any_key`, an event that is keyed by something else, such as an order, is also its `user_id`'s."""
+
+    def __init__(self, types: Types, *, any_key: bool = False) -> None:
         self._types = types
         self._field_of = {name: field for name, one in types.classes.items() if (field := _user_field(one))}
+        keyed_by = {name: key_fields(types.classes[name])[0].name for name in self._field_of}
+        self._owned = {name for name, field in keyed_by.items() if any_key or field == "user_id"}
+        others = {prefix_of(keyed_by[name]) for name in self._owned} - {PREFIXES["user_id"]}
+        self.prefixes = sorted({*FALLBACK_PREFIXES, *others})  # Of the keys under which `of_event` can find a user.
         # In a type that nobody declares, any name that a declared type gives the field counts. `id` is the event's.
         self._spellings = sorted({*map(folded, self._field_of.values())} - {"userid", "id"})
         self._upcasts = any(upcaster_of(types.classes[name]) for name in self._field_of)
         self._renames = self._upcasts or {*self._field_of.values()} != {"user_id"}
 
     def of_event(self, event_type: str, text: str, attributes: Mapping[str, str] | None) -> str | None:
-        """For an event under one of the fallback keys. A declared type that is not keyed by its user has none."""
+        """For an event under a key that is no user's."""
         with suppress(Invalid):
             if event_type == AMENDED:
                 inner = as_object(as_object(exact_value_of(text)).get("event"))
@@ -55,8 +61,8 @@ class Owners:
         may_be_wrapped = any(folded(name) in (*CONTAINERS, folded(event_type)) for name in document)
         if may_be_wrapped or event_type in self._types.classes:  # Unwrapping is slow, and the append lock may be held.
             fields = (sent := Unwrapped(document, attributes, self._types)).fields
-            if event_class := self._types.classes.get(event_type):
-                return self._declared_user(sent) if key_fields(event_class)[0].name == "user_id" else None
+            if event_type in self._types.classes:
+                return self._declared_user(sent) if event_type in self._owned else None
         metadata = [one for name, one in fields.items() if folded(name) == "metadata" and isinstance(one, dict)]
         return _first_user([fields, *metadata, values_of(attributes)], self._spellings)
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from models.events.keys import user_key, user_of
 from models.events.message import Message
+from models.events.owners import Owners
 from models.events.parsed import ParsedBatch
 from models.events.parsing import NO_CLOCK, Parser
 from tasks.db.database import Statements
@@ -28,13 +29,16 @@ def held_on(tx: Statements, parser: Parser, keys: Collection[str]) -> Iterator[t
 class Watch:
     """The keys that entries have named. Each look reads only what was committed since the last."""
 
-    def __init__(self, parser: Parser) -> None:
-        self._parser, self._cursor, self._keys = parser, entries.Cursor(), set[str]()
+    def __init__(self, parser: Parser, owners: Owners) -> None:
+        self._parser, self._owners, self._cursor, self._keys = parser, owners, entries.Cursor(), set[str]()
 
     def named(self, tx: Statements) -> set[str]:
         while True:
             page, self._cursor = entries.read(tx, self._cursor)
-            self._keys.update(*_keys_by_entry(self._parser, self._parser.parse_all(page, NO_CLOCK)).values())
+            batch = self._parser.parse_all(page, NO_CLOCK)
+            others = (one for one in batch.valid if user_of(one.ordering_key) is None)
+            users = (self._owners.of_event(one.event_type, one.text, one.message.attributes) for one in others)
+            self._keys.update(map(user_key, filter(None, users)), *_keys_by_entry(self._parser, batch).values())
             if self._cursor.unread is None:
                 return self._keys
 

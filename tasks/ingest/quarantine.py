@@ -1,12 +1,12 @@
 """The quarantine: rejected messages and conflicts, which do not enter the journal. Each is kept only once."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from datetime import datetime
 from hashlib import sha256
 from typing import Any
 
-from models.events.keys import user_of
+from models.events.keys import user_key, user_of
 from models.events.message import Message, Rejection
 from models.events.owners import literal_part
 from models.events.parsed import Parsed, ParsedBatch
@@ -47,7 +47,7 @@ _RECENT = f"""
     SELECT data, attributes, user_ids FROM projection_engine.rejected WHERE rejected_at >= %(since)s AND {_NAMES_ONE}
 """
 _HELD = f"""
-    SELECT id, digest, user_ids FROM projection_engine.rejected
+    SELECT id, data, attributes, user_ids FROM projection_engine.rejected
     WHERE {_IS_HELD} AND (%(users)s IS NULL OR {_NAMES_ONE})
 """
 HELD_SINCE = f"SELECT rejected_at FROM projection_engine.rejected WHERE {_IS_HELD} ORDER BY id"
@@ -100,15 +100,22 @@ def rejected_of(tx: Statements, user_ids: list[str | None]) -> list[dict[str, An
     return KEPT.records(tx, "user_ids && %s::text[]", user_ids)
 
 
-def recent(tx: Statements, user_ids: list[str | None], since: datetime) -> Iterator[tuple[Message, list[str]]]:
-    """Their rejected messages since then, each with its users."""
-    for data, attributes, users in tx.rows(_RECENT, {"users": arrays.array(user_ids), "since": since}):
-        yield Message(bytes(data), json.loads(attributes or "{}")), users
+def _message(data: memoryview, attributes: str | None) -> Message:
+    return Message(bytes(data), json.loads(attributes or "{}"))
 
 
-def held(tx: Statements, user_ids: list[str] | None = None) -> list[tuple[int, memoryview, list[str]]]:
-    """The id, digest and users of each message that is held."""
-    return tx.rows(_HELD, {"users": user_ids and arrays.array(user_ids)})
+def recent(tx: Statements, keys: Collection[str], since: datetime) -> Iterator[tuple[Message, list[str]]]:
+    """These users' rejected messages and conflicts since then, each with its users' keys."""
+    for data, attributes, users in tx.rows(_RECENT, {"users": arrays.array(map(user_of, keys)), "since": since}):
+        yield _message(data, attributes), list(map(user_key, users))
+    for data, attributes, key in dead_letters.recent_conflicts(tx, keys, since):
+        yield _message(data, attributes), [key]
+
+
+def held(tx: Statements, user_ids: list[str] | None = None) -> list[tuple[int, bytes, list[str]]]:
+    """The id, digest and users of each message that is held. After a redaction, that is not the stored digest."""
+    found = tx.rows(_HELD, {"users": user_ids and arrays.array(user_ids)})
+    return [(number, digest(_message(data, attributes)), users) for number, data, attributes, users in found]
 
 
 def holds(tx: Statements, key: str) -> bool:

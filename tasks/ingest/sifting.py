@@ -33,7 +33,7 @@ def sift(
     inactive = tombstones.inactive(tx, known)
     waiting, known = {key for key in inactive if known[key] is None}, known | inactive
     found = quarantine.held(tx, list(filter(None, map(user_of, inactive)))) if inactive else []
-    held = {bytes(digest): users for _, digest, users in found}
+    held = {digest: users for _, digest, users in found}
     # To keep their order, later events stay behind the held ones until those have been appended.
     behind = waiting | {user_key(user) for users in held.values() for user in users} & inactive.keys()
     free, gone = list[Parsed](), list[Parsed]()

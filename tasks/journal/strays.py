@@ -9,7 +9,7 @@ from models.errors import Invalid
 from models.events.corrections import VOIDED
 from models.events.documents import fields_of
 from models.events.keys import slot_of, user_key, user_of
-from models.events.owners import FALLBACK_PREFIXES, Owners, literal_part
+from models.events.owners import Owners, literal_part
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.journal import archive, browsing, corrections, entries, packing
@@ -34,13 +34,13 @@ def of_keys(
 ) -> dict[str, list[int]]:
     """For each that has any, their positions and those of their voids.
 
-    It searches all events under fallback keys, or only those that have just come, `after` a position.
+    It searches all events under the owners' prefixes, or only those that have just come, `after` a position.
     """
     users, found = set(filter(None, map(user_of, keys))), defaultdict[str, list[int]](list)
     if after is None:
-        suspects = _mentioning(tx, sought(map(literal_part, users))) if users else set()
+        suspects = _mentioning(tx, owners.prefixes, sought(map(literal_part, users))) if users else set()
     else:
-        suspects = set(tx.values(_LATER, [after, [f"{prefix}%" for prefix in FALLBACK_PREFIXES]]))
+        suspects = set(tx.values(_LATER, [after, [f"{prefix}%" for prefix in owners.prefixes]]))
     owner_of = dict[tuple[str, str], set[str]]()  # By an event's key and id.
     for event in browsing.at(tx, suspects, on_damaged):
         if (user := owners.of_event(event.event_type, event.text, json.loads(event.attributes or "{}"))) in users:
@@ -54,12 +54,12 @@ def of_keys(
     return found
 
 
-def _mentioning(tx: Statements, texts: list[str]) -> set[int]:
+def _mentioning(tx: Statements, prefixes: list[str], texts: list[str]) -> set[int]:
     def mentions(event: Packed) -> bool:
         return any(text.encode() in event.data or text in (event.attributes or "") for text in texts)
 
     found = set[int]()
-    for prefix in FALLBACK_PREFIXES:
+    for prefix in prefixes:
         found.update(tx.values(_MENTIONING, {"prefix": prefix, "texts": texts}))
         for *_, events in archive.read(tx, tx.values(_SEGMENTS, {"prefix": prefix})):
             found.update(events if is_damaged(events) else (at for at, one in events.items() if mentions(one)))

@@ -36,9 +36,11 @@ _UNFINISHED = f"SELECT ordering_key {_NAMED} AND finished_at IS NULL"
 _PENDING = f"SELECT ordering_key, extract(epoch FROM now() - started_at)::float {_NAMED} AND finished_at IS NOT NULL"
 _TIMES = f"SELECT ordering_key, started_at, coalesce(finished_at, now()) {_NAMED} AND ordering_key = ANY(%s::text[])"
 UNFINISHED_SINCE = f"SELECT started_at {_NAMED} AND finished_at IS NULL ORDER BY 1"
+# An erasure that began later is of an id that has come back, as a person of its own.
 _OF_PERSON = f"""
-    SELECT ordering_key {_NAMED} AND coalesce(person, digest) = (
-        SELECT coalesce(person, digest) FROM projection_engine.tombstones WHERE digest = %s
+    SELECT ordering_key {_NAMED} AND EXISTS (
+        SELECT FROM projection_engine.tombstones own WHERE own.digest = %s AND own.started_at >= tombstones.started_at
+            AND coalesce(own.person, own.digest) = coalesce(tombstones.person, tombstones.digest)
     ) ORDER BY 1
 """
 _FINISH = """

@@ -40,7 +40,8 @@ def erase(service: Service, key: str) -> Erasure:
         merged = [key] if aliases.of_person(service.database, key) != [key] else []
         if needed := {*merged, *keys} - tombstones.finished(service.database, keys).difference(merged):
             leave_tombstone(service, *needed)
-        result = finish(service, *(keys := tombstones.of_person(service.database, key)))
+            keys = list(dict.fromkeys([*keys, *tombstones.of_person(service.database, key)]))
+        result = finish(service, *keys)
         if unknown and not any(result.values()):
             result["warnings"] = [f"{unknown}; later events with it are dropped"]
         if pending := pending_erasures.wait_for(service, keys):

@@ -1,9 +1,11 @@
 """Exporting every member of a group, one at a time. What a killed run leaves cannot be taken for the whole."""
 
+import fcntl
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -32,20 +34,34 @@ def to_folder(service: Service, group: str, people: Sequence[str], folder: Path)
     actions.record_export(service, group=group, people=len(people))
     try:
         partial.mkdir(0o700, parents=True, exist_ok=True)
-        found = {one.name for one in partial.iterdir()}
-        if foreign := sorted(name for name in found if not _OWN_FILE.fullmatch(name)):
-            raise Problem(f"{partial} holds {foreign[0]}, which is no part of an export; choose another folder")
-        for name in found - files.keys():  # They have left the group, or were erased.
-            (partial / name).unlink()
-        for name in sorted(files.keys() - found):
-            with (partial / "writing").open("w", encoding="utf-8") as file:
-                print(_of_person(service, files[name]), file=file, flush=True)
-                os.fsync(file.fileno())
-            (partial / "writing").rename(partial / name)
-        partial.rename(folder)
+        with _locked(partial):
+            found = {one.name for one in partial.iterdir()}
+            if foreign := sorted(name for name in found if not _OWN_FILE.fullmatch(name)):
+                raise Problem(f"{partial} holds {foreign[0]}, which is no part of an export; choose another folder")
+            for name in found - files.keys():  # They have left the group, or were erased.
+                (partial / name).unlink()
+            for name in sorted(files.keys() - found):
+                with (partial / "writing").open("w", encoding="utf-8") as file:
+                    print(_of_person(service, files[name]), file=file, flush=True)
+                    os.fsync(file.fileno())
+                (partial / "writing").rename(partial / name)
+            partial.rename(folder)
     except OSError as error:
         raise Problem(f"the export cannot be written to {folder}: {error.strerror}") from None
     return len(found & files.keys())
+
+
+@contextmanager
+def _locked(partial: Path) -> Iterator[None]:
+    """Two runs share the file `writing`, so one could give it the name of the wrong person."""
+    descriptor = os.open(partial, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    except BlockingIOError:
+        raise Problem(f"another export is writing to {partial}; wait for it to end") from None
+    finally:
+        os.close(descriptor)
 
 
 def _of_person(service: Service, key: str) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
 from models.errors import Invalid
-from models.events.keys import user_key, user_of
+from models.events.owners import Owners
 from tasks.db import formats
 from tasks.db.arrays import chunks
 from tasks.db.database import Statements
@@ -45,6 +45,7 @@ class Search:
 
     def __post_init__(self) -> None:
         self._imported = Imported(self.service.database, self.imported_before)
+        self._named = Owners(self.service.registry.parser.types, any_key=True)
 
     def all(self) -> list[str]:
         return self.inactive([key for suspects, _ in self.pages("") for key in suspects])
@@ -77,7 +78,7 @@ class Search:
                 locked = append_lock.lock(service, tx)
                 owners = aliases.of_people(tx, inactive)
                 active = activity.since(tx, owners, seen) | self._outside_the_journal(tx, owners, inbox)
-                active |= strays.of_keys(tx, service.registry.parser.owners, owners, after=seen).keys()
+                active |= strays.of_keys(tx, self._named, owners, after=seen).keys()
                 spared = {owners[key] for key in active}
                 if chosen := [key for key in inactive if owners[key] == key and key not in spared]:
                     formats.require(tx, "inactive people were erased, and may come back")
@@ -90,23 +91,23 @@ class Search:
         """Those who are inactive, and how far that has read the journal and the inbox."""
         parser = self.service.registry.parser
         with self.service.database.transaction(snapshot=True, idle=_SNAPSHOT_SECONDS) as tx:
-            owners, seen, inbox = aliases.of_people(tx, people), entries.head(tx), Watch(parser)
+            owners, seen, inbox = aliases.of_people(tx, people), entries.head(tx), Watch(parser, self._named)
             active = {owners[key] for key in self._outside_the_journal(tx, owners, inbox)}
             for event in activity.every(tx, owners, seen):
                 if (person := owners[event.ordering_key]) not in active and self._counts(event, person):
                     active.add(person)
             left = [key for key in owners if owners[key] not in active]
-            for key, positions in strays.of_keys(tx, parser.owners, left).items():
+            for key, positions in strays.of_keys(tx, self._named, left).items():
                 if any(self._counts(one, owners[key]) for one in browsing.at(tx, positions)):
                     active.add(owners[key])
         return [key for key in people if owners[key] == key and key not in active], seen, inbox
 
     def _outside_the_journal(self, tx: Statements, keys: Collection[str], inbox: Watch) -> set[str]:
-        """Those who are erased already, have an entry in the inbox, or have sent something new that was rejected."""
+        """Those who are erased already, have an entry in the inbox, or sent something new that is in quarantine."""
         found = tombstones.erased(tx, keys) | inbox.named(tx)
-        for message, users in quarantine.recent(tx, list(map(user_of, keys)), self.cutoff):
+        for message, senders in quarantine.recent(tx, keys, self.cutoff):
             if not (time := sifting.time_in(self.service.registry.parser, message)) or time >= self.cutoff:
-                found.update(map(user_key, users))
+                found.update(senders)
         return found.intersection(keys)
 
     def _counts(self, event: Whole, person: str) -> bool:

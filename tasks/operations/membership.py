@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from models.projection.projector import Projector
 from tasks.db.errors import Problem
 from tasks.journal import tombstones
-from tasks.projection import projector_state
+from tasks.projection import projector_state, rollups
 from tasks.queries import groups, read_your_writes
 from tasks.refold import rebuild_jobs
 from tasks.runtime.service import Service
@@ -18,6 +18,8 @@ def current(service: Service, group: str) -> list[str]:
         read_your_writes.wait_for_projectors(service, makers=frozenset(one.name for one in makers))
         for cause in _being_rebuilt(service, [one for one in makers if isinstance(one, Projector)]):
             raise Problem(cause)
+        for rollup in (one for one in rollups.stale(service, service.database) if one in makers):
+            raise Problem(f"the rollup {rollup.name} may differ from its source; run `projections migrate`")
     except Problem as problem:
         raise Problem(f"the members of {group} are not up to date, so nothing was done: {problem}") from None
     members = groups.members(service, service.database, group)

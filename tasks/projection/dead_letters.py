@@ -86,6 +86,10 @@ _DOUBTFUL_CONFLICTS = f"""
     SELECT id, data, attributes FROM projection_engine.dead_letters
     WHERE projector IS NULL AND (NOT starts_with(ordering_key, 'user:') OR {MENTIONS})
 """
+_RECENT_CONFLICTS = """
+    SELECT data, attributes, ordering_key FROM projection_engine.dead_letters
+    WHERE projector IS NULL AND ordering_key = ANY(%s::text[]) AND first_failed_at >= %s
+"""
 _CONFLICTS = "SELECT count(*) FROM projection_engine.dead_letters WHERE state = 'dead' AND projector IS NULL"
 _DELETE = "DELETE FROM projection_engine.dead_letters WHERE id = ANY(%s::bigint[])"
 _ERASE = "DELETE FROM projection_engine.dead_letters WHERE ordering_key = ANY(%s::text[])"
@@ -208,6 +212,11 @@ def add_conflicts(tx: Statements, rows: Collection[tuple[str | None, ...]]) -> N
 
 def count_conflicts(tx: Statements) -> int:
     return int(tx.value(_CONFLICTS))
+
+
+def recent_conflicts(tx: Statements, keys: Collection[str], since: datetime) -> list[tuple[memoryview, str, str]]:
+    """The data, attributes and key of each."""
+    return tx.rows(_RECENT_CONFLICTS, [arrays.array(keys), since])
 
 
 def doubtful_conflicts(tx: Statements, texts: list[str]) -> Iterator[list[Message]]:

@@ -1,6 +1,7 @@
 """Erasing people who have had no event for a while, by command and by beat."""
 
 import json
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -79,6 +80,34 @@ def test_who_counts_as_active(site, archived):
     assert site.json(*ERASE, "--trust-clocks")["people"] == 4
 
 
+def test_an_event_under_another_key_or_a_conflict_shows_that_its_user_is_active(site, monkeypatch):
+    def ordered(user, days=0):
+        return event("Ordered", ago(days), order_id=f"of-{user}", buyer=user)
+
+    def arrive():
+        site.append([ordered("last moment")])
+        commit(site, ordered("inbox"))
+
+    (module := site.folder / f"orders_{site.folder.name}.py").write_text(
+        "import msgspec\n"
+        "from models import Event, Id\n"
+        "class Ordered(Event, frozen=True):\n"
+        "    keyed_by = 'order_id'\n"
+        "    order_id: Id\n"
+        "    user_id: Id = msgspec.field(name='buyer')\n"
+    )
+    site.load(module)
+    users, first = ("archived", "buyer", "inbox", "last moment", "old"), recalled("conflict")
+    ingest(site, first, *map(recalled, users), ordered("old", 101), ordered("archived", 99))
+    site.project()
+    site.cli("archive", "--days", 0)
+    site.append([ordered("buyer"), first | {"occurred_at": ago(0)}])
+    people, check = search(site).all(), inactivity.Search._check
+    assert list(map(user_of, people)) == ["inbox", "last moment", "old"]
+    monkeypatch.setattr(inactivity.Search, "_check", lambda *given: (check(*given), elsewhere(arrive))[0])
+    assert search(site).leave_tombstones(people) == ["user:old"]
+
+
 def test_a_person_whose_events_cannot_be_read_is_spared(site):
     ingest(site, recalled("ann"))
     site.cli("archive", "--days", 0)
@@ -126,6 +155,25 @@ def test_events_that_arrive_during_the_erasure_are_held_and_then_appended_in_ord
     assert stored[-1] == (later["event_id"],)
     assert (site.json("rejected", "list"), site.append([recalled("banned", at=ago(0))]).erased) == ([], 1)
     site.cli("verify")
+
+
+def test_a_held_event_is_appended_although_it_was_redacted_meanwhile(site):
+    ingest(site, recalled(USER))
+    search(site).leave_tombstones([f"user:{USER}"])
+    site.append([held := recalled(USER, "held", at=ago(0), api_key="hunter2")])
+    site.cli("events", "redact", held["event_id"], "--field", "api_key", "--yes")
+    site.cli(*ERASE)
+    assert (items(site), site.json("rejected", "list")) == ([(USER, "held")], [])
+    assert "hunter2" not in site.cli("export", USER).stdout
+
+
+def test_a_request_of_an_id_that_came_back_on_its_own_does_not_ban_its_former_host(site):
+    ingest(site, recalled(USER), merged("guest", USER))
+    site.cli(*ERASE)
+    ingest(site, recalled(USER, at=ago(99)))
+    replace(search(site), cutoff=inactivity.cutoff(site.service, 50)).leave_tombstones([f"user:{USER}"])
+    site.cli("erase", "guest", "--yes")
+    assert [site.append([recalled(user, at=ago(0))]).erased for user in (USER, "guest")] == [0, 1]
 
 
 def test_no_merge_into_an_inactive_person_erases_an_active_one_here_or_in_a_copy(site, new_site):

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from tasks.db.errors import Problem
 from tasks.journal import tombstones
-from tasks.operations import erasure, exporting, mass_erasure, membership, removal, sweep
+from tasks.operations import erasure, exporting, group_export, mass_erasure, membership, removal, sweep
 from tests.events import event, merged, recalled
 from tests.site import ROOT
 from tests.tasks.operations.test_erasure import USER, invalid, renaming, send, traces, unkeyed  # noqa: F401
@@ -121,6 +122,17 @@ def test_nothing_is_done_while_the_members_may_be_out_of_date(site):
     assert users(site) == [USER, "bo", "cy"]
 
 
+def test_nothing_is_done_by_a_rollup_of_members_that_is_not_kept(site):
+    (module := site.folder / f"campus_{site.folder.name}.py").write_text(
+        f"{(ROOT / 'examples/school.py').read_text()}from models import Rollup\n"
+        "seats = Rollup('seats', Enrolment, by=['school_id', 'user_id'], count='number')\n"
+        "campuses = Group('campus', seats, by='school_id')\n"
+    )
+    site.load(module)
+    site.sql("ALTER TABLE enrolments DISABLE TRIGGER USER")
+    assert "the rollup seats" in site.cli("erase", "--group", "campus:s2", "--yes", status=1).stderr
+
+
 def test_only_those_who_were_counted_and_are_still_members_are_erased(site):
     counted = membership.current(site.service, "school:s2")
     site.append([enrolled(*move, "2024-04-01T00:00:00Z") for move in (("bo", "s1"), ("cy", "s2"))])
@@ -141,8 +153,14 @@ def test_an_export_to_a_folder_appears_only_when_a_run_has_completed_it(site, mo
     site.append([enrolled("../Di"), enrolled("zoe")])
     site.project()
     folder, held_on = site.folder / "s2", exporting.held_on
+
+    def last(*_):
+        with pytest.raises(Problem, match="another export is writing"):
+            group_export.to_folder(site.service, "school:s2", [], folder)
+        kill()
+
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(exporting, "held_on", lambda service, key: (kill if "zoe" in key else held_on)(service, key))
+        patch.setattr(exporting, "held_on", lambda service, key: (last if "zoe" in key else held_on)(service, key))
         site.cli(*EXPORT, "--to", folder)
     assert not folder.exists()
     site.cli("erase", "bo", "--yes")
