@@ -62,8 +62,12 @@ class Ground:
     def preloaded(self) -> AbstractContextManager[Service]:
         return self.empty("preloaded")
 
-    def _administer(self, *statements: str) -> None:
-        with closing(psycopg2.connect(self.postgres.url)) as connection:
+    def vacuum(self) -> None:
+        """After a load, or autovacuum would do it during the first measurements."""
+        self._administer("VACUUM ANALYZE", url=self.settings().database)
+
+    def _administer(self, *statements: str, url: str | None = None) -> None:
+        with closing(psycopg2.connect(url or self.postgres.url)) as connection:
             connection.autocommit = True
             for statement in statements:
                 connection.cursor().execute(statement)

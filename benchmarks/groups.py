@@ -25,7 +25,7 @@ def run(ground: Ground, learners: int) -> None:
         out.writelines(msgspec.json.encode(one) + b"\n" for one in _events(learners))
     with ground.running(("flower",), metrics_port=0, projector_modules=(str(ROOT / "examples/school.py"),)) as stack:
         command(stack, "ingest", file, "--wait")
-        stack.service.database.run("ANALYZE")  # As autovacuum would within a minute.
+        ground.vacuum()
         with httpx.Client(base_url=stack.urls["api"], timeout=60, trust_env=False) as api:
             measure(stack, api, "class", CLASS, learners, 300)
             measure(stack, api, "school", SCHOOL, learners, 40)
