@@ -84,7 +84,7 @@ def _redelivered(codec: Codec, stored: Whole, names: list[str], sent: list[Parse
     for one in sent:
         if kept is not None and content(one.sent_as, one.text) == kept:
             yield id(one)
-        elif one.sent_as == stored.sent_as and source_of(one.message) == source_of(stored.message):
+        elif can_repeat(stored.sent_as, one.sent_as) and source_of(one.message) == source_of(stored.message):
             with suppress(Invalid):
                 if cleaned := event_without(codec, one.event_type, one.text, one.message, names):
                     text, (data, attributes) = cleaned.message.data.decode(), astuple(cleaned.message)[:2]

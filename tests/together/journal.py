@@ -28,7 +28,7 @@ def _without(event, *names):
 
 
 def _content(event):
-    return _without(event, "source", "device", "follows", "stays")
+    return _without(event, "source", "device", "follows", "stays", "plain")
 
 
 def final(merged, user):
@@ -70,7 +70,13 @@ class Journal:
         return {self.owner(user)} | {old for old, new in self.merged.items() if new == self.owner(user)}
 
     def type_of(self, event):
-        return event["event_type"].removeprefix(PREFIX if event.get("stays", self.reads_prefix) else "")
+        reads_prefix = event.get("plain") or event.get("stays", self.reads_prefix)
+        return event["event_type"].removeprefix(PREFIX if reads_prefix else "")
+
+    def drop_original(self, at):
+        """As a redaction does, so that no reread can give the event its prefix back."""
+        if self.type_of(event := self.events[at]) != event["event_type"]:
+            self.events[at] = event | {"plain": True}
 
     def key_as_sent(self, event):
         by_item = self.type_of(event) == "VocabularyItemCreated" or "user_id" not in event
@@ -113,7 +119,7 @@ class Journal:
             is_correction(event) or self.type_of(event) != self.type_of(earlier)
         ):
             return False
-        same = event == _without(earlier, "follows", "stays")
+        same = event == _without(earlier, "follows", "stays", "plain")
         return (
             same or self._alike(event, earlier, _content) or self._alike(event, earlier, lambda one: one.get("source"))
         )

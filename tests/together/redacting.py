@@ -25,7 +25,9 @@ class _Redaction(Operation):
         return not model.corrupt
 
     def expect(self, model):
-        model.redacted |= set(self.chosen(model))
+        for at, value in set(self.chosen(model)) - model.redacted:
+            model.redacted.add((at, value))
+            model.journal.drop_original(at)
 
     def _alarms(self, model, name):
         found = ((at, one) for at, one in enumerate(model.journal.events) if one)

@@ -6,6 +6,7 @@ from tests.together.deriving import *  # noqa: F403
 from tests.together.erasing import EraseGroup, EraseInactive
 from tests.together.operations import *  # noqa: F403
 from tests.together.recording import Move, Record
+from tests.together.redacting import Redact
 from tests.together.running import run
 from tests.together.troubles import Corrupt, Refer, Restore
 
@@ -411,6 +412,13 @@ SEQUENCES = {
         Merge(2, "annika", "gustav"),
         SwitchOff("tallies"),
         CatchUp(),
+    ],
+    "a redacted event stays as it was last read, and a redelivery that is read otherwise does not restore the field": [
+        Append(1, "gustav", "alarm", prefixed=True),
+        Reread(),
+        Redact("gustav"),
+        Reread(),
+        Duplicate(1),
     ],
 }
 
