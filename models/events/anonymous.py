@@ -16,7 +16,6 @@ from models.events.codec import upcaster_of
 from models.events.corrections import AMENDED
 from models.events.documents import encoded
 from models.events.envelope import RESERVED
-from models.events.keys import key_fields
 from models.events.masking import parts_in
 from models.events.message import Message
 from models.events.names import Fields, folded
@@ -43,7 +42,7 @@ _NO_TEXT = (
 class Anonymiser:
     def __init__(self, parser: Parser, secret: bytes) -> None:
         self._parser, classes = parser, parser.codec.classes.values()
-        self._ids = {"user_id", "item_id", *(field.encode_name for one in classes for field in key_fields(one))}
+        self._ids = {"user_id", "item_id", *parser.codec.key_names}
         kinds = [part for one in classes for part in parts_of(inspect.type_info(one))]
         self._pseudonyms = Pseudonyms(secret, (kind for kind in kinds if isinstance(kind, inspect.StrType)))
         # An event that lacks the field gets its default, so one that states the default must keep it.

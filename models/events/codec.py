@@ -15,7 +15,7 @@ from msgspec.structs import force_setattr
 
 from models.errors import BadDeclaration, Invalid, storable
 from models.events.concealing import conceal, mask_repr
-from models.events.documents import encoded, exact_value_of, fields_of
+from models.events.documents import as_object, encoded, exact_value_of, fields_of
 from models.events.envelope import DueTime, Event, Instant, by_type_name
 from models.events.keys import key_fields
 from models.events.masking import parts_in
@@ -150,6 +150,11 @@ class _UpcastingDecoder(_Decoder):
         return {name: value for name, value in today.items() if value is not None or name in self._may_be_null}
 
 
+def todays_form(event: Event) -> dict[str, Any]:
+    """Its fields as JSON values, as a sender of the present version would write them."""
+    return as_object(exact_value_of(encoded(event).decode()))
+
+
 def personal_values(event_class: type[Event], sent: Mapping[str, Any]) -> list[Any]:
     """An upcaster may make a personal field from any field that the class does not declare, so those count too."""
     if not (personal := personal_names(event_class)):
@@ -215,12 +220,17 @@ class Codec:
 
     def __init__(self, event_classes: Iterable[type[Event]]) -> None:
         self.classes = by_type_name(event_classes)
+        self.key_names = frozenset(field.encode_name for one in self.classes.values() for field in key_fields(one))
         self._of_stored = {name: _decoder_of(event_class, True) for name, event_class in self.classes.items()}
         self._of_new = {name: _decoder_of(event_class, False) for name, event_class in self.classes.items()}
 
     def decode(self, event_type: str, text: str) -> Event:
         """An event in the journal."""
         return self._of_stored.get(event_type, decode_envelope)(text)
+
+    def decode_fields(self, event_type: str, fields: Mapping[str, Any]) -> Event:
+        """The same, from its parsed JSON."""
+        return self.decode(event_type, encoded(fields).decode())
 
     def decode_new(self, event_type: str, text: str) -> Event:
         """An event that is being appended. It gives what `decode` does, but refuses more: see `field_converter`."""

@@ -6,11 +6,10 @@ from typing import Any
 from msgspec import inspect
 
 from models.errors import Invalid
-from models.events.codec import Codec, upcaster_of
+from models.events.codec import Codec, todays_form, upcaster_of
 from models.events.corrections import AMENDED, CORRECTIONS
-from models.events.documents import as_object, encoded, exact_value_of
+from models.events.documents import as_object
 from models.events.envelope import Event
-from models.events.keys import key_fields
 from models.events.names import fields_of_class
 from models.events.nested import Record
 from models.events.spelling import member_for
@@ -23,15 +22,14 @@ def only_declared(codec: Codec, event_type: str, sent: Mapping[str, Any]) -> dic
         return only_envelope(sent)
     if upcaster_of(event_class):
         try:
-            today = as_object(exact_value_of(encoded(codec.decode(event_type, encoded(sent).decode())).decode()))
+            today = todays_form(codec.decode_fields(event_type, sent))
         except Invalid:
             return only_envelope(sent)
         sent = {name: value for name, value in today.items() if value is not None}
     kinds = fields_of_class(event_class).kinds
     kept = {name: _value(kinds[name], value) for name, value in sent.items() if name in kinds}
     if event_class in CORRECTIONS:  # It names its target's key as the target's class does.
-        keys = {field.encode_name for one in codec.classes.values() for field in key_fields(one)}
-        kept |= {name: sent[name] for name in keys & sent.keys()}
+        kept |= {name: sent[name] for name in codec.key_names & sent.keys()}
     if event_type == AMENDED:
         inner = as_object(sent.get("event"))
         kept["event"] = only_declared(codec, str(inner.get("event_type")), inner)

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from models.errors import Invalid
-from models.events.codec import Codec, envelope_names, upcaster_of
-from models.events.documents import as_object, encoded, exact_value_of
+from models.events.codec import Codec, envelope_names, todays_form, upcaster_of
+from models.events.documents import encoded
 from models.events.masking import parts_in
 from models.events.personal import personal_fields
 
@@ -27,8 +27,8 @@ def anonymised(
     form, with only the fields that the upcaster needs for those that are not personal.
     """
     event_class = codec.classes[event_type := sent["event_type"]]
-    original, personal = codec.decode(event_type, encoded(sent).decode()), personal_fields(event_class)
-    today = declared_part(as_object(exact_value_of(encoded(original).decode())) | {"event_type": event_type})
+    original, personal = codec.decode_fields(event_type, sent), personal_fields(event_class)
+    today = declared_part(todays_form(original) | {"event_type": event_type})
     try:
         wanted = msgspec.json.decode(
             encoded({name: today[name] for name in today.keys() - {"event_type"}}), type=event_class
@@ -38,7 +38,7 @@ def anonymised(
 
     def is_right(fields: Document) -> bool:
         with suppress(Invalid):
-            read = codec.decode(event_type, encoded(fields).decode())
+            read = codec.decode_fields(event_type, fields)
             names = (name for name in event_class.__struct_fields__ if name not in personal)
             return all(getattr(read, name) == getattr(wanted, name) for name in names)
         return False
@@ -51,7 +51,7 @@ def anonymised(
     old = dict(zip(sent, values, strict=True)) | declared_part(sent)
     if is_right(old):
         _reduce(old, lambda: is_right(old), {"event_type", *envelope_names(event_class).values()})
-        read = codec.decode(event_type, encoded(old).decode())
+        read = codec.decode_fields(event_type, old)
         filled = (name for name in personal if getattr(read, name) != getattr(wanted, name))
         if not any(_shares_a_value(getattr(read, name), getattr(original, name)) for name in filled):
             return old, True

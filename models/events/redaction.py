@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from models.errors import Invalid
-from models.events.codec import Codec, upcaster_of
+from models.events.codec import Codec, todays_form, upcaster_of
 from models.events.corrections import AMENDED, CORRECTIONS
 from models.events.documents import as_object, encoded, exact_value_of, value_in_string
 from models.events.keys import key_fields
@@ -152,7 +152,7 @@ def identifying(codec: Codec, event_type: str | None, sent: Collection[str]) -> 
     if event_type == AMENDED:
         keys = set[str]()
     elif event_class in CORRECTIONS:
-        of_targets = {folded(field.encode_name) for one in codec.classes.values() for field in key_fields(one)}
+        of_targets = set(map(folded, codec.key_names))
         keys = {name for name in sent if name in declared.kinds or folded(name) in of_targets} - {"reason"}
     else:
         keys = {field.encode_name for field in key_fields(event_class)}
@@ -199,7 +199,7 @@ class _Upcast:
 
     def _read_or_raise(self, sent: Document) -> tuple[Any, Document]:
         """The field's value, and the other fields, as a fold gets them."""
-        event = as_object(exact_value_of(encoded(self._codec.decode(self._type, encoded(sent).decode())).decode()))
+        event = todays_form(self._codec.decode_fields(self._type, sent))
         return event.pop(self._name, None), event
 
     def _read(self, sent: Document) -> tuple[Any, Document] | None:

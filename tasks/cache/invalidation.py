@@ -114,8 +114,8 @@ class Cache(Delivering):
         return Round([[user_ids]], send, more=len(ids) == limit) if ids else Round()
 
     def _unlink(self, service: Service, user_ids: Sequence[str]) -> None:
-        for start in range(0, len(user_ids), _KEYS_PER_CALL):
-            service.cache.unlink(*(self.exact_prefix + one for one in user_ids[start : start + _KEYS_PER_CALL]))
+        for some in arrays.chunks(user_ids, _KEYS_PER_CALL):
+            service.cache.unlink(*(self.exact_prefix + one for one in some))
 
     def _scan(self, service: Service, user_ids: Sequence[str]) -> None:
         cursor, prefix, users = 0, self.pattern_prefix.encode(), {one.encode() for one in user_ids}

@@ -135,7 +135,7 @@ def reactions_resend(service: Service, reaction: str) -> Any:
 
 def _for_redis(service: Service, record: Mapping[str, Any], command: str) -> Mapping[str, Any]:
     """A result stays in Redis and in Flower, which no redaction reaches."""
-    if not (service.registry.parser.has_personal or any(table.personal for table in service.registry.tables)):
+    if not (service.registry.parser.has_personal or service.registry.personal_columns):
         return record
     withheld = {"data": f"(withheld, because it may be personal; run `projections {command}`)", "attributes": {}}
     return {name: value for name, value in record.items() if name != "data_base64"} | withheld

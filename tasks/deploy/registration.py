@@ -71,8 +71,7 @@ def adopt_calendar(service: Service) -> None:
     own = service.settings.calendar
     with service.database.transaction() as tx:
         if calendar.recorded(tx, lock=True) != own:
-            for projector in sorted(service.registry.projectors.values(), key=lambda one: not one.inline):
-                checkpoints.lock_all(service, tx, projector.name)
+            checkpoints.lock_every_projector(service, tx)
             calendar.replace(tx, own)
             for projector in service.registry.with_rows():
                 rebuild_jobs.owe(service, tx, projector, f"the calendar changed to {own}")

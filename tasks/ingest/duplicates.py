@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from models.errors import Invalid
 from models.events.codec import Codec
@@ -87,9 +87,9 @@ def _redelivered(codec: Codec, stored: Whole, names: list[str], sent: list[Parse
         elif can_repeat(stored.sent_as, one.sent_as) and source_of(one.message) == source_of(stored.message):
             with suppress(Invalid):
                 if cleaned := event_without(codec, one.event_type, one.text, one.message, names):
-                    text, (data, attributes) = cleaned.message.data.decode(), astuple(cleaned.message)[:2]
+                    text = cleaned.message.data.decode()
                     one.event, one.text, one.rewritten = codec.decode(one.event_type, text), text, False
-                    one.message = replace(one.message, data=data, attributes=attributes)
+                    one.message = replace(one.message, data=cleaned.message.data, attributes=cleaned.message.attributes)
 
 
 def _is_same_merge(parser: Parser, stored: Whole, sent: Parsed) -> bool:

@@ -1,6 +1,5 @@
 """The quarantine: rejected messages and conflicts, which do not enter the journal. Each is kept only once."""
 
-import json
 from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from datetime import datetime
 from hashlib import sha256
@@ -14,7 +13,7 @@ from models.events.parsing import NO_CLOCK, Parser
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.journal.kept_messages import KeptMessages
-from tasks.journal.selection import MENTIONS, messages, sought
+from tasks.journal.selection import MENTIONS, message_in, messages, sought
 from tasks.journal.writing import attributes_text
 from tasks.projection import dead_letters
 
@@ -100,22 +99,18 @@ def rejected_of(tx: Statements, user_ids: list[str | None]) -> list[dict[str, An
     return KEPT.records(tx, "user_ids && %s::text[]", user_ids)
 
 
-def _message(data: memoryview, attributes: str | None) -> Message:
-    return Message(bytes(data), json.loads(attributes or "{}"))
-
-
 def recent(tx: Statements, keys: Collection[str], since: datetime) -> Iterator[tuple[Message, list[str]]]:
     """These users' rejected messages and conflicts since then, each with its users' keys."""
     for data, attributes, users in tx.rows(_RECENT, {"users": arrays.array(map(user_of, keys)), "since": since}):
-        yield _message(data, attributes), list(map(user_key, users))
+        yield message_in(data, attributes), list(map(user_key, users))
     for data, attributes, key in dead_letters.recent_conflicts(tx, keys, since):
-        yield _message(data, attributes), [key]
+        yield message_in(data, attributes), [key]
 
 
 def held(tx: Statements, user_ids: list[str] | None = None) -> list[tuple[int, bytes, list[str]]]:
     """The id, digest and users of each message that is held. After a redaction, that is not the stored digest."""
     found = tx.rows(_HELD, {"users": user_ids and arrays.array(user_ids)})
-    return [(number, digest(_message(data, attributes)), users) for number, data, attributes, users in found]
+    return [(number, digest(message_in(data, attributes)), users) for number, data, attributes, users in found]
 
 
 def holds(tx: Statements, key: str) -> bool:

@@ -1,6 +1,5 @@
 """Looking at rejected messages, and offering them to the journal again."""
 
-import json
 from collections import Counter
 from datetime import datetime
 from functools import reduce
@@ -16,10 +15,8 @@ from tasks.db.arguments import checked_serial
 from tasks.db.database import Statements
 from tasks.db.errors import NotFound
 from tasks.ingest import intake, quarantine, suspects
-from tasks.journal.selection import FIRST, Bytes, Paging, Selection, with_message
+from tasks.journal.selection import FIRST, PAGE, Bytes, Paging, Selection, message_in, with_message
 from tasks.runtime.service import Service
-
-_PAGE = 50  # Messages. One may be as large as Pub/Sub allows.
 
 # An inline projector's refusal starts with its name.
 _KIND = "CASE WHEN reason ~ '^[a-z0-9_]+ (refused it|could not check it)' THEN 'refused' ELSE 'invalid' END"
@@ -33,7 +30,7 @@ _CHOSEN = f"""
       AND (%(error)s IS NULL OR strpos(lower(reason), lower(%(error)s)) > 0)
       AND (%(kind)s IS NULL OR {_KIND} = %(kind)s)
 """
-_NEXT = f"SELECT id, data, attributes, digest {_CHOSEN} AND id > %(after)s ORDER BY id LIMIT {_PAGE}"
+_NEXT = f"SELECT id, data, attributes, digest {_CHOSEN} AND id > %(after)s ORDER BY id LIMIT {PAGE}"
 _ONE = f"SELECT {_SUMMARY}, data, attributes FROM projection_engine.rejected WHERE id = %s"
 _UNCHECKED = """
     SELECT split_part(reason, ' ', 1), count(*) FROM (
@@ -106,7 +103,7 @@ def retry(service: Service, selection: Selection, everything: bool = False) -> R
     appender = intake.Appender(service)
     suspects.forget(service)
     while page := service.database.rows(_NEXT, _asked(service, selection) | {"after": after}):
-        messages = [Message(bytes(data), json.loads(sent or "{}"), index=number) for number, data, sent, _ in page]
+        messages = [message_in(data, sent, number) for number, data, sent, _ in page]
         receipt = reduce(Receipt.then, appender.slices(_parsed(service, messages))).then(appender.give_up())
         waiting = {one.message.index for one in receipt.waiting}
         again = {quarantine.digest(rejection.message) for rejection in receipt.rejections}

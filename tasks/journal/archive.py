@@ -72,8 +72,7 @@ def through(tx: Statements) -> int:
 
 def read(tx: Statements, ids: Sequence[int], lock: str = "") -> Iterator[tuple[int, str, dict[int, Packed]]]:
     """Each segment's id, key and events, in the order given. One that was erased meanwhile is left out."""
-    for start in range(0, len(ids), _AT_ONCE):
-        some = ids[start : start + _AT_ONCE]
+    for some in arrays.chunks(ids, _AT_ONCE):
         found = {row[0]: row for row in tx.rows(f"{_READ} {lock}", [arrays.array(some)])}
         for number, key, *stored in (found[one] for one in some if one in found):
             yield number, key, segments.unpacked(number, *stored)

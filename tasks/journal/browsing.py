@@ -54,8 +54,8 @@ def pages(
         at = event.received_at
         return event_type in (None, event.event_type) and not (since and at < since) and not (until and at >= until)
 
-    for start in range(0, len(positions), _AT_ONCE):
-        left = list(positions[start : start + _AT_ONCE])
+    for some in arrays.chunks(positions, _AT_ONCE):
+        left = list(some)
         while left:
             with archive.snapshot(tx) as view:
                 page, end = _page(view, left, asked, matches, on_damaged is not None)

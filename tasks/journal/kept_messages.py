@@ -1,6 +1,5 @@
 """Reading and rewriting the messages that are kept outside the journal, for redaction. Each table's owner has one."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,10 +10,10 @@ from models.events.masking import masked
 from models.events.message import Message
 from tasks.db.database import Statements, Transaction
 from tasks.journal import segments
+from tasks.journal.selection import PAGE, message_in
 from tasks.journal.writing import attributes_text
 
 NEVER = datetime(9000, 1, 1, tzinfo=UTC)
-_PAGE = 50  # Messages. One may be as large as Pub/Sub allows.
 
 
 class KeptMessage(NamedTuple):
@@ -49,15 +48,14 @@ class KeptMessages:
 
     def due(self, tx: Transaction) -> list[KeptMessage]:
         """A page of them."""
-        return list(islice(self.locked(tx, f"({self.where}) AND redact_at <= now()", {}), _PAGE))
+        return list(islice(self.locked(tx, f"({self.where}) AND redact_at <= now()", {}), PAGE))
 
     def _read(self, tx: Statements, condition: str, parameters: dict[str, Any], lock: str) -> Iterator[KeptMessage]:
         columns, after = f"id, data, attributes, {self.described}, {', '.join(self.errors)}", 0
-        sql = f"SELECT {columns} FROM {self.table} WHERE ({condition}) AND id > %(after)s ORDER BY id LIMIT {_PAGE}"
+        sql = f"SELECT {columns} FROM {self.table} WHERE ({condition}) AND id > %(after)s ORDER BY id LIMIT {PAGE}"
         while page := tx.rows(f"{sql} {lock}", parameters | {"after": after}):
             for after, data, attributes, position, stored_as, keys, arrived_at, *errors in page:
-                message = Message(bytes(data), json.loads(attributes or "{}") or None)
-                yield KeptMessage(after, message, position, stored_as, keys, arrived_at, errors)
+                yield KeptMessage(after, message_in(data, attributes), position, stored_as, keys, arrived_at, errors)
 
     def replace(self, tx: Statements, kept: KeptMessage, message: Message, values: list[Any]) -> None:
         """Its digest stays, so a redelivery does not store it again."""

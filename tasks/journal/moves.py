@@ -61,8 +61,8 @@ class Move:
         """Gives each part once it has moved. This transaction has already looked at the events up to `seen`."""
         spans = {key: seen if key in self._parted else 0 for key in self.keys}
         recent = tx.rows(_MOVABLE, [arrays.array(spans), arrays.array(spans.values())]) if spans else []
-        for start in range(0, len(recent), _AT_ONCE):
-            if moves := self._of_recent(tx, dict(recent[start : start + _AT_ONCE])):
+        for some in arrays.chunks(recent, _AT_ONCE):
+            if moves := self._of_recent(tx, dict(some)):
                 yield _settled(tx, {row[0]: row[1:] for row in tx.rows(_MOVE, arrays.columns(moves))})
         for moved in packing.rekey(tx, spans, self._owner):  # Second, so that none is archived in between.
             yield _settled(tx, moved)

@@ -171,10 +171,9 @@ def rekey(
 
     It gives each part once that has moved: each event's id, old key and new key, by its position.
     """
-    ids = archive.ids_after(tx, spans)
-    for start in range(0, len(ids), _REKEYED_AT_ONCE):
+    for ids in arrays.chunks(archive.ids_after(tx, spans), _REKEYED_AT_ONCE):
         moved, whole = dict[int, tuple[str, str, str]](), list[tuple[int, str, int]]()
-        for number, key, events in archive.read(tx, ids[start : start + _REKEYED_AT_ONCE], "FOR UPDATE"):
+        for number, key, events in archive.read(tx, ids, "FOR UPDATE"):
             if key not in spans:  # Another merge has just moved it.
                 continue
             groups = defaultdict[str, dict[int, Packed]](dict)

@@ -20,7 +20,7 @@ MENTIONS = """EXISTS (
     WHERE position(convert_to(sought, 'UTF8') IN data) > 0 OR strpos(attributes, sought) > 0
 )"""
 _MOST_SOUGHT = 20
-_PAGE = 50  # Messages. One may be as large as Pub/Sub allows.
+PAGE = 50  # Messages. One may be as large as Pub/Sub allows.
 
 
 @dataclass(frozen=True)
@@ -84,9 +84,14 @@ def sought(texts: Iterable[str]) -> list[str]:
     return sorted(distinct) if len(distinct := set(texts)) <= _MOST_SOUGHT else [""]
 
 
+def message_in(data: memoryview, attributes: str | None, index: int = 0) -> Message:
+    """From the columns of a dead letter or a rejected message."""
+    return Message(bytes(data), json.loads(attributes or "{}"), index=index)
+
+
 def messages(tx: Statements, query: str, parameters: dict[str, Any]) -> Iterator[list[Message]]:
     """In pages, each message with its id as its index. `query` selects id, data and attributes, and ends in a WHERE."""
-    sql, after = f"{query} AND id > %(after)s ORDER BY id LIMIT {_PAGE}", 0
+    sql, after = f"{query} AND id > %(after)s ORDER BY id LIMIT {PAGE}", 0
     while page := tx.rows(sql, parameters | {"after": after}):
-        yield [Message(bytes(data), json.loads(sent or "{}"), index=number) for number, data, sent in page]
+        yield [message_in(data, sent, number) for number, data, sent in page]
         after = page[-1][0]

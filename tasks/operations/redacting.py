@@ -1,7 +1,7 @@
 """Redaction: rewriting stored events without some fields, and refolding their keys. Operators and beat both use it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from models.errors import Invalid
@@ -10,7 +10,7 @@ from models.events.message import Message
 from models.events.parsed import ParsedBatch
 from models.events.redacted_messages import Cleaned, event_without
 from models.events.redaction import amended_type, as_folded
-from tasks.db import formats
+from tasks.db import arrays, formats
 from tasks.db.database import Transaction
 from tasks.ingest import inline, quarantine
 from tasks.ingest.admission import Admission
@@ -73,9 +73,9 @@ class Redactor:
     def redact(self, events: Iterable[Whole]) -> int:
         """Returns how many it changed. A key's events go together, so that it is refolded once."""
         wanted = [one.event.position for one in sorted(self.needed(events), key=lambda one: one.event.ordering_key)]
-        return sum(self._store(wanted[start : start + _AT_ONCE]) for start in range(0, len(wanted), _AT_ONCE))
+        return sum(map(self._store, arrays.chunks(wanted, _AT_ONCE)))
 
-    def _store(self, positions: list[int]) -> int:
+    def _store(self, positions: Sequence[int]) -> int:
         """The events are read again under the locks, since a merge, a reread or an erasure may have come between."""
         service, now = self._service, self._service.now()
         with service.database.transaction(idle=inline.idle_limit(service)) as tx:
@@ -84,8 +84,7 @@ class Redactor:
             if not (found := list(self.needed(browsing.at(tx, positions, self._on_failure)))):
                 return 0
             if self._by_operator:  # A lane may be making a dead letter of one. Only beat would look at that again.
-                for one in sorted(service.registry.projectors.values(), key=lambda one: not one.inline):
-                    checkpoints.lock_all(service, tx, one.name)
+                checkpoints.lock_every_projector(service, tx)
             formats.require(tx, "stored events were redacted")
             tx.limit_lock_waits(service.timing.inline_lock_wait)  # A long merge may hold the rows, and want the lock.
             originals.overwrite(tx, {one.event.position: one.cleaned.message for one in found})

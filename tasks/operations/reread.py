@@ -119,8 +119,7 @@ def _has_other_personal(codec: Codec, old: Whole, new: Parsed) -> bool:
 
 def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -> None:
     """Every lane is held, so that none is in the middle of an event that changes or moves to another lane."""
-    for projector in sorted(service.registry.projectors.values(), key=lambda one: not one.inline):
-        checkpoints.lock_all(service, tx, projector.name)
+    checkpoints.lock_every_projector(service, tx)
     kept = {position: new for position, (_, new) in plan.replaced.items()}
     gaps.erase(tx, {*_old_versions(service, plan)} - {*gaps.versions_of(new.event for new in kept.values())})
     replaced = originals.replace(tx, kept, [*plan.erased, *plan.duplicates])

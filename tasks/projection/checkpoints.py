@@ -185,6 +185,12 @@ def lock_all(service: Service, tx: Transaction, name: str) -> list[tuple[int, in
     return lanes
 
 
+def lock_every_projector(service: Service, tx: Transaction) -> None:
+    """All lanes of each, those of inline projectors first."""
+    for projector in sorted(service.registry.projectors.values(), key=lambda one: not one.inline):
+        lock_all(service, tx, projector.name)
+
+
 @contextmanager
 def _waiting_for_a_batch(service: Service, tx: Transaction) -> Iterator[None]:
     """A lane is normally held for a whole batch, so it is waited for longer than a table."""

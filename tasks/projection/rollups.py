@@ -137,8 +137,8 @@ def mend(service: Service, rollup: Rollup) -> list[Change]:
     with service.exclusively(f"mend {rollup.name}", wait=True) as alone:
         assert alone
         changes = differences(alone, rollup)
-        for start in range(0, len(changes), _GROUPS_AT_A_TIME):
-            _add(alone, rollup, changes[start : start + _GROUPS_AT_A_TIME])
+        for some in arrays.chunks(changes, _GROUPS_AT_A_TIME):
+            _add(alone, rollup, some)
         with alone.database.transaction() as tx:
             tx.run(_LOCK, [rollup.name])  # A migration may be changing its formula.
             if is_deployed(alone, tx, rollup):
@@ -153,7 +153,7 @@ def mend_all(service: Service, writer: Projector | Derived) -> int:
     return sum(len(mend(service, one)) for one in kept)
 
 
-def _add(service: Service, rollup: Rollup, changes: list[Change]) -> None:
+def _add(service: Service, rollup: Rollup, changes: Sequence[Change]) -> None:
     sql, columns, keys = Sql(service, rollup), rollup.table.columns, [one.key for one in changes]
     with localcontext(EXACT):
         records = [

@@ -1,6 +1,5 @@
 """Copy dead letters to the dead-letter topic. A letter is marked only once Pub/Sub has it, so it may go twice."""
 
-import json
 import logging
 from collections.abc import Sequence
 from itertools import islice
@@ -8,6 +7,7 @@ from typing import Any
 
 from models.events.message import Message
 from models.events.redacted_messages import Kept
+from tasks.journal.selection import message_in
 from tasks.outbox.policy import Halve
 from tasks.projection import sink_letters
 from tasks.pubsub.client import PubSub, Refused
@@ -51,7 +51,7 @@ def _message(service: Service, letter: _Letter) -> dict[str, Any]:
 
 def _without_personal(registry: Registry, letter: _Letter) -> Message:
     """A reaction's message can have a personal value under any name, so such a letter goes without its data."""
-    message, position = Message(bytes(letter["data"]), json.loads(letter["attributes"] or "{}")), letter["position"]
+    message, position = message_in(letter["data"], letter["attributes"]), letter["position"]
     if letter["projector"] and position is None:
         maker = registry.reactions.get(letter["projector"]) or registry.derived.get(letter["projector"])
         return Message(b"") if any(one.personal for one in ([maker.source] if maker else registry.tables)) else message
