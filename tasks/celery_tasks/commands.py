@@ -14,7 +14,7 @@ from tasks.ingest import rejected
 from tasks.journal.selection import Selection
 from tasks.operations import control, correcting, erasure, merging, verification
 from tasks.projection import dead_letters
-from tasks.queries.stored_events import Filter
+from tasks.queries.event_filter import Filter
 from tasks.reactions import deployment
 from tasks.refold import rebuild_jobs
 from tasks.refold import replay as replays

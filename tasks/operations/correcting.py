@@ -24,7 +24,8 @@ from tasks.journal import aliases, browsing, entries, lookup
 from tasks.journal.segments import OnDamaged
 from tasks.journal.stored_text import Whole
 from tasks.queries import stored_events
-from tasks.queries.stored_events import Filter, Found
+from tasks.queries.event_filter import Filter
+from tasks.queries.stored_events import Found
 from tasks.runtime.service import Service
 
 _SAMPLE = 5

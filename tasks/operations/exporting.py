@@ -34,7 +34,7 @@ from tasks.journal.selection import with_message
 from tasks.journal.stored_text import Whole, device_mark
 from tasks.projection import dead_letters, discards, projector_state
 from tasks.queries import stored_events
-from tasks.queries.stored_events import Filter
+from tasks.queries.event_filter import Filter
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 

@@ -21,7 +21,7 @@ from tasks.operations.pending_erasures import wait_for_workers
 from tasks.operations.redacting import KEPT, Redactor
 from tasks.projection import lanes, reconcile
 from tasks.queries import stored_events
-from tasks.queries.stored_events import Filter
+from tasks.queries.event_filter import Filter
 from tasks.runtime.extension import Holder, extensions_of
 from tasks.runtime.service import Service
 

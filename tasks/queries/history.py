@@ -26,7 +26,8 @@ from tasks.db.errors import BadRequest, NotFound, Outage, Problem
 from tasks.journal import corrections, entries, lookup
 from tasks.projection import checkpoints, discards, reconcile
 from tasks.projection.from_scratch import may_repeat
-from tasks.queries.stored_events import Filter, occurred_at, state_of
+from tasks.queries.event_filter import Filter
+from tasks.queries.stored_events import occurred_at, state_of
 from tasks.runtime.service import Service
 
 

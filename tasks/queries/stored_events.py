@@ -1,32 +1,28 @@
 """Finding stored events, and saying what became of one."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass
 from datetime import datetime
-from functools import partial
 from time import monotonic
-from typing import Any, Literal
+from typing import Literal
 
 from typing_extensions import TypedDict
 
 from models.errors import Invalid
-from models.events.calendar import Calendar
-from models.events.codec import Codec
 from models.events.corrections import Correction as Effect
-from models.events.documents import fields_of
 from models.events.envelope import RESERVED
 from models.events.message import Entry
 from models.projection.projector import Projector
-from tasks.db.arguments import checked_id, checked_serial, checked_time, key_of
+from tasks.db.arguments import checked_id
 from tasks.db.database import Statements
-from tasks.db.errors import BadRequest, NotFound, Problem
+from tasks.db.errors import NotFound, Problem
 from tasks.ingest import unapplied
 from tasks.journal import aliases, browsing, corrections, entries, lookup, named_events
 from tasks.journal.segments import OnDamaged
 from tasks.journal.stored_text import Whole
 from tasks.projection import checkpoints, discards, reconcile
+from tasks.queries.event_filter import Filter
 from tasks.runtime.service import Service
 
 Found = tuple[Whole, Effect | None]  # An event, and the correction that is in effect for it.
@@ -56,56 +52,6 @@ class Correction(EventSummary):
 class StoredEvent(SentEvent):
     corrections: list[Correction]
     projectors: dict[str, str]
-
-
-@dataclass(frozen=True)
-class Filter:
-    """Every part that is given must match the event as it was sent. A range of times excludes its end."""
-
-    event_ids: Sequence[str] = ()
-    ordering_key: str | None = None
-    event_type: str | None = None
-    item_id: str | None = None
-    from_position: int | None = None
-    to_position: int | None = None
-    since: datetime | None = None
-    until: datetime | None = None
-    received_since: datetime | None = None
-    received_until: datetime | None = None
-
-    @classmethod
-    def of(cls, calendar: Calendar, user_id: Any = None, ordering_key: Any = None, **parts: Any) -> "Filter":
-        """From what an operator gave, with times as text."""
-        if unknown := parts.keys() - cls.__dataclass_fields__.keys():
-            raise BadRequest(f"there is no filter {min(unknown)!r}")
-        if not isinstance(ids := parts.pop("event_ids", ()), list | tuple):
-            raise BadRequest("event_ids must be a list")
-        checks: dict[str, Callable[[str, Any], Any]] = {
-            "type": checked_id,
-            "id": checked_id,
-            "position": checked_serial,
-        }
-        given = {name: value for name, value in parts.items() if value is not None}
-        checked = {
-            name: checks.get(name.split("_")[-1], partial(checked_time, calendar))(name, given[name]) for name in given
-        }
-        return cls(tuple(checked_id("an event_id", one) for one in ids), key_of(user_id, ordering_key), **checked)
-
-    @property
-    def is_everything(self) -> bool:
-        return all(part in (None, ()) for part in astuple(self))
-
-    def matches_content(self, codec: Codec, event: Entry | Whole) -> bool:
-        """An event that cannot be read matches no item or time."""
-        try:
-            if self.item_id is not None and str(fields_of(event.text).get("item_id")) != self.item_id:
-                return False
-            if self.since is None and self.until is None:
-                return True
-            at = codec.envelope(event.event_type, event.text).occurred_at
-        except Invalid:
-            return False
-        return (self.since is None or at >= self.since) and (self.until is None or at < self.until)
 
 
 def pages(

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from tasks.db.arguments import MAX_SERIAL
-from tasks.queries.stored_events import Filter
+from tasks.queries.event_filter import Filter
 from workers import bootstrap
 from workers.cli.selection_options import key_option
 

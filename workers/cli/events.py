@@ -18,7 +18,7 @@ from tasks.ingest.notices import described
 from tasks.operations import exporting
 from tasks.operations import reread as rereading
 from tasks.queries import event_types, stored_events
-from tasks.queries.stored_events import Filter
+from tasks.queries.event_filter import Filter
 from workers.cli import correcting, redact
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import POSITION, event_filters

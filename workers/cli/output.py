@@ -15,6 +15,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TaskProgressColumn, TextColumn
 
+from workers.outcomes import Outcome
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 limit_option = click.option(
     "--limit", type=click.IntRange(1, 10**9), default=100, show_default=True, metavar="N", help="List at most N."
@@ -79,6 +81,13 @@ def progress_bars(*extra: ProgressColumn) -> Progress:
 
 def print_result(result: Any, text: str, as_json: bool) -> None:
     print_json(result) if as_json else click.echo(text)
+
+
+def print_outcome(result: Any, outcome: Outcome, as_json: bool) -> None:
+    """Print a line for each part. Exit with 1 unless all that was asked for now holds."""
+    print_result(result, "\n".join(printable(str(part)) for part in outcome.parts), as_json)
+    if not outcome.ok:
+        raise click.exceptions.Exit(1)
 
 
 def print_records(

@@ -6,7 +6,7 @@ import click
 
 from models.plurals import counted
 from tasks.operations import correcting, redaction
-from tasks.queries.stored_events import Filter
+from tasks.queries.event_filter import Filter
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import event_filters
 from workers.cli.output import json_option, print_result, printable

@@ -8,9 +8,9 @@ from tasks.db.errors import NotFound
 from tasks.journal import aliases
 from tasks.learning import learners
 from tasks.learning.learners import Learner
+from tasks.queries.event_filter import Filter
 from tasks.queries.history import Past, Step, by_table, past, point, present, steps
 from tasks.queries.read_your_writes import holdups_of_key
-from tasks.queries.stored_events import Filter
 from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import item_option, since_option, until_option

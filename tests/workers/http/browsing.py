@@ -64,8 +64,8 @@ def click(page, *names):
 
 
 def told(page, tone, text):
-    expect(page.locator(f"#outcomes p.{tone}", has_text=text)).to_be_visible()
-    click(page.locator("#outcomes p", has_text=text), "Dismiss")
+    expect(page.locator(f"#outcomes > .{tone}", has_text=text)).to_be_visible()
+    click(page.locator("#outcomes > div", has_text=text), "Dismiss")
 
 
 def region(page, name):

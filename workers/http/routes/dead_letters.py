@@ -1,4 +1,4 @@
-"""Dead letters and rejected messages."""
+"""Dead letters."""
 
 from dataclasses import replace
 from typing import Annotated, Literal, Self
@@ -6,7 +6,6 @@ from typing import Annotated, Literal, Self
 from fastapi import APIRouter, Depends, Path, Query
 from pydantic import Field, model_validator
 
-from tasks.ingest import rejected
 from tasks.journal.selection import Paging, Selection
 from tasks.projection import dead_letters
 from workers.fleet import remote_commands
@@ -87,25 +86,3 @@ async def discard_dead_letters(context: Context, choice: Choice) -> Json:
 async def show_dead_letter(context: Context, number: Number) -> Json:
     """One letter, with its event and its traceback."""
     return Json(await context.read(dead_letters.show, context.service, number))
-
-
-@router.get("/rejected", response_model=Listing[rejected.Rejected])
-async def list_rejected(
-    context: Context, chosen: Filter, paging: Paged, kind: RejectedKind | None = None, limit: Limit = 100
-) -> Json:
-    """Messages that were invalid, or that an inline projector refused."""
-    asked = context.service, replace(chosen, kind=kind)
-    found = await context.read(rejected.select, *asked, limit, paging)
-    return Json(listing(found, paging.offset, await context.read(rejected.count, *asked)))
-
-
-@router.post("/rejected/retry", response_model=rejected.Retried)
-async def retry_rejected(context: Context, choice: Choice) -> Json:
-    """Try to append rejected messages again."""
-    return Json(await context.command(rejected.retry, context.service, choice.selection, choice.all))
-
-
-@router.get("/rejected/{id}", response_model=rejected.WholeRejected)
-async def show_rejected(context: Context, number: Number) -> Json:
-    """One rejected message, with its bytes."""
-    return Json(await context.read(rejected.show, context.service, number))

@@ -7,15 +7,14 @@ from fastapi import APIRouter, HTTPException, Path, Query, Request
 from pydantic import Field
 
 from tasks.db.arguments import key_of
-from tasks.journal import gaps
 from tasks.operations import correcting
-from tasks.queries import event_types, history, stored_events
+from tasks.queries import history, stored_events
+from tasks.queries.event_filter import Filter
 from tasks.queries.read_your_writes import Write
-from tasks.queries.stored_events import Filter
 from workers.http.access import Caller, Viewing, needs, own_key, people_of
 from workers.http.context import Context, ServerContext
-from workers.http.inputs import MAX_PAGE, Limit, Name, Offset, Order, Reason, Serial, Strict, Timeout
-from workers.http.pages import Items, Listing, Stretch, listing
+from workers.http.inputs import MAX_PAGE, Name, Order, Reason, Serial, Strict, Timeout
+from workers.http.pages import Stretch
 from workers.http.responses import Json
 from workers.http.visibility import seen
 from workers.http.waiting import WAIT_SECONDS, checked_roll, wait_for_write
@@ -138,28 +137,3 @@ async def wait(
         return Json(Reached(position))
     write = Write(position or 0, await own_key(context, caller, key), event_id)
     return Json(Reached((await wait_for_write(context, request, write, timeout)).position))
-
-
-@router.get("/event-types", response_model=Items[event_types.EventType], dependencies=needs("operate"))
-async def list_event_types(context: Context) -> Json:
-    """Every type that was received, with its count, what handles it, and its notices. It reads the whole journal."""
-    return Json({"items": await context.command(event_types.received, context.service)})
-
-
-@router.get("/notices", response_model=Listing[event_types.Notice], dependencies=needs("operate"))
-async def list_notices(context: Context, limit: Limit = 100, offset: Offset = 0) -> Json:
-    """Accepted events that were probably not meant as they were read, by kind and type, the latest first."""
-    found = await context.read(event_types.noticed, context.service)
-    return Json(listing(found[offset : offset + limit], offset, len(found)))
-
-
-@router.get("/gaps", response_model=Listing[gaps.Gap], dependencies=needs("operate"))
-async def list_gaps(
-    context: Context,
-    older_than: Annotated[float, Query(ge=0, le=10**9, description="Only gaps at least this many seconds old.")] = 0,
-    limit: Limit = 100,
-    offset: Offset = 0,
-) -> Json:
-    """The versions of each aggregate that never arrived, the oldest gap first."""
-    found = await context.read(gaps.oldest, context.service.database, older_than, limit, offset)
-    return Json(listing(found, offset, await context.read(gaps.count, context.service.database, older_than)))

@@ -1,8 +1,6 @@
 """One user through time, and what can be done to them. None of it needs the learning models."""
 
 from collections.abc import Awaitable, Callable
-from datetime import datetime
-from itertools import islice
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request
@@ -11,17 +9,16 @@ from pydantic import BaseModel, Field
 from models.events.keys import user_of
 from tasks.db.arguments import key_of_user
 from tasks.journal import aliases
-from tasks.learning import learners
 from tasks.operations import correcting, erasure, exporting, merging, readmission
-from tasks.queries import history, read_your_writes
+from tasks.queries import read_your_writes
 from tasks.queries.groups import People
 from tasks.queries.read_your_writes import Write
-from tasks.queries.stored_events import Filter, SentEvent
+from tasks.queries.stored_events import SentEvent
 from tasks.reactions import status
 from workers.http.access import Caller, Viewing, is_own, needs, own_key, people_of
 from workers.http.context import Context, ServerContext
-from workers.http.inputs import Limit, Name, Reason, Serial, Strict, Timeout
-from workers.http.pages import Items, Stretch
+from workers.http.inputs import Name, Reason, Serial, Strict, Timeout
+from workers.http.pages import Items
 from workers.http.responses import Json
 from workers.http.tokens import Access
 from workers.http.visibility import Viewer, seen
@@ -82,14 +79,6 @@ class Freshness(BaseModel):
     holdups: list[str]  # Why the user's rows lack some of their events. Empty if they have all.
 
 
-class PastState(BaseModel):
-    at: datetime
-    progress: learners.Progress | None  # None if the user had none, or if the learning models are off.
-    rows: dict[str, list[dict[str, Any]]]
-    left_out: dict[str, str]
-    unreadable: dict[str, str]
-
-
 class Export(BaseModel):
     user_ids: list[str]
     events: list[SentEvent]
@@ -114,40 +103,6 @@ async def freshness(context: Context, caller: Caller, key: Annotated[str, readab
     """Why the user's rows lack some of their events, if they do."""
     reasons = await context.read(read_your_writes.why_stale, context.service, key)
     return Json({"user_id": user_of(key), "holdups": [seen(Viewer.of(caller), "cause", one) for one in reasons]})
-
-
-@router.get("/history", response_model=Stretch[history.Step], dependencies=needs("read", limited="user"))
-async def user_history(
-    context: Context,
-    viewer: Viewing,
-    key: Readable,
-    item_id: Name | None = None,
-    table: Name | None = None,
-    since: Name | None = None,
-    until: Name | None = None,
-    from_position: Serial = 0,
-    limit: Limit = 100,
-) -> Json:
-    """The user's events in the journal's order, each with the rows and columns that it changed."""
-    calendar = context.service.settings.calendar
-    chosen = Filter.of(calendar, item_id=item_id, since=since, until=until, from_position=from_position)
-    found = await context.fold(lambda: list(islice(history.steps(context.service, key, chosen, table), limit + 1)))
-    steps = [seen(viewer, "step", one) for one in found[:limit]]
-    return Json({"items": steps, "next_position": found[limit].position if found[limit:] else None})
-
-
-@router.get("/state", response_model=PastState, dependencies=needs("read", limited="user"))
-async def past_state(
-    context: Context,
-    viewer: Viewing,
-    key: Readable,
-    at: Annotated[Name, Query(description="A time, a day's end, or a position.")],
-) -> Json:
-    """The user's rows as they were. Nothing is written."""
-    then = await context.fold(history.past, context.service, key, history.point(context.service, "at", at))
-    progress = await context.read(learners.past_progress, context.service, str(user_of(key)), then)
-    notes = seen(viewer, "past", {"left_out": then.left_out, "unreadable": then.unreadable})
-    return Json({"at": then.instant, "progress": progress, "rows": history.by_table(then.state)} | notes)
 
 
 @router.get("/export", response_model=Export, dependencies=needs("read", limited="user"))

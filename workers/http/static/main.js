@@ -1,88 +1,53 @@
-// The frame: signing in, the navigation, whether the server still answers, and which screen is shown.
+// The frame: the navigation, whether the server still answers, and which screen is shown.
 
-import { Conversation, forgetActions, Scopes } from "./parts/action.js";
-import { get } from "./parts/api.js";
+import { Conversation } from "./parts/action.js";
+import { endLoads, probe } from "./parts/api.js";
+import { USER } from "./parts/filters.js";
+import { Grant, isLimited, mayOpen, startOf, useGrant } from "./parts/grant.js";
 import { useLoad } from "./parts/load.js";
-import { decoded, keepScrollInAddress, link, place } from "./parts/place.js";
-import { announce, html, render, useEffect, useEvents, useState } from "./parts/preact.js";
+import { keepScrollInAddress, link, place } from "./parts/place.js";
+import { announce, html, render, useEffect, useEvents, useLayoutEffect } from "./parts/preact.js";
+import { isSignedOut, Login, leave, watchForTokens } from "./parts/session.js";
 import { ThemeButton } from "./parts/theme.js";
 import { Empty, Title } from "./parts/widgets.js";
+import { OperatorActions } from "./screens/actions.js";
 import { BigQuery } from "./screens/bigquery.js";
 import { DeadLetters } from "./screens/dead-letters.js";
 import { Events } from "./screens/events.js";
-import { Learner } from "./screens/learner.js";
-import { Gaps, Notices, OperatorActions } from "./screens/lists.js";
+import { Groups } from "./screens/groups.js";
+import { Inbox } from "./screens/inbox.js";
+import { Learners } from "./screens/learners.js";
+import { Gaps, Notices } from "./screens/lists.js";
+import { TableMap } from "./screens/map.js";
 import { Overview } from "./screens/overview.js";
 import { Reactions } from "./screens/reactions.js";
 import { Rejected } from "./screens/rejected.js";
+import { Tables } from "./screens/tables.js";
 import { Verify } from "./screens/verify.js";
 
-const TOKEN = "#token=";
 const SCREENS = {
-  "": { label: "Overview", scope: "operate", Screen: Overview },
-  "dead-letters": { label: "Dead letters", scope: "operate", Screen: DeadLetters },
-  rejected: { label: "Rejected", scope: "operate", Screen: Rejected },
-  gaps: { label: "Gaps", scope: "operate", Screen: Gaps },
-  notices: { label: "Notices", scope: "operate", Screen: Notices },
-  events: { label: "Events", scope: "read", Screen: Events },
-  reactions: { label: "Reactions", scope: "operate", Screen: Reactions },
-  bigquery: { label: "BigQuery", scope: "operate", Screen: BigQuery },
-  verify: { label: "Verify", scope: "operate", Screen: Verify },
-  actions: { label: "Actions", scope: "operate", Screen: OperatorActions },
-  learners: { Screen: Learner },
+  "": ["Overview", Overview],
+  map: ["Map", TableMap],
+  learners: ["Learners", Learners],
+  groups: ["Groups", Groups],
+  events: ["Events", Events],
+  tables: ["Tables", Tables],
+  "dead-letters": ["Dead letters", DeadLetters],
+  rejected: ["Rejected", Rejected],
+  gaps: ["Gaps", Gaps],
+  notices: ["Notices", Notices],
+  inbox: ["Inbox", Inbox],
+  reactions: ["Reactions", Reactions],
+  bigquery: ["BigQuery", BigQuery],
+  verify: ["Verify", Verify],
+  actions: ["Actions", OperatorActions],
 };
-let signedOut = false;
-
-function signIn(token) {
-  sessionStorage.token = token;
-  signedOut = false;
-  announce("moved");
-}
-
-function takeTokenFromAddress() {
-  if (!location.hash.startsWith(TOKEN)) return;
-  const token = decoded(location.hash.slice(TOKEN.length));
-  history.replaceState(null, "", "#/");
-  signIn(token);
-}
-
-function signOut() {
-  signedOut = true;
-  sessionStorage.removeItem("token");
-  forgetActions();
-  document.title = "Projections";
-  announce("moved");
-}
-
-function Login() {
-  const [problem, setProblem] = useState("");
-  useEffect(() => document.querySelector("#token").focus(), []);
-  function onSubmit(event) {
-    event.preventDefault();
-    const token = new FormData(event.currentTarget).get("token").trim();
-    sessionStorage.token = token;
-    get("token").then(
-      () => signIn(token),
-      (error) =>
-        setProblem(error.status === 401 ? "That token is not this server's, or it has expired." : error.message),
-    );
-  }
-  return html`
-    <form id="login" class="card" onSubmit=${onSubmit}>
-      <h1>Sign in</h1>
-      <p class="muted">Give the server's <code>API_TOKEN</code>, or a token from <code>projections token</code>.</p>
-      <label for="token">API token</label>
-      <input id="token" name="token" type="password" autocomplete="current-password" required />
-      <p class="bad" role="alert">${problem}</p>
-      <button class="primary">Sign in</button>
-    </form>
-  `;
-}
 
 function Find() {
   function onSubmit(event) {
     event.preventDefault();
-    location.hash = link("learners", new FormData(event.currentTarget).get("id"));
+    const typed = new FormData(event.currentTarget).get("id");
+    location.hash = link("learners", typed.startsWith(USER) ? typed.slice(USER.length) : typed);
     event.currentTarget.reset();
   }
   return html`
@@ -95,49 +60,66 @@ function Find() {
 }
 
 function Bar({ children }) {
-  const leave = () => {
-    history.replaceState(null, "", "#/");
-    signOut();
-  };
+  const grant = useGrant();
   return html`
     <header class="bar">
       <a class="brand" href="#/"><img src="static/icon.svg" alt="" width="26" height="26" />Projections</a>
       ${children}
       <nav aria-label="More">
-        <a href="docs">API</a><a href="metrics">Metrics</a><${ThemeButton} />
-        ${!signedOut && sessionStorage.token && html`<button type="button" class="quiet" onClick=${leave}>Sign out</button>`}
+        <a href="docs">API</a>${mayOpen(grant, "") && html`<a href="metrics">Metrics</a>`}<${ThemeButton} />
+        ${!isSignedOut() && sessionStorage.token && html`<button type="button" class="quiet" onClick=${leave}>Sign out</button>`}
       </nav>
     </header>
   `;
 }
 
-function Current({ scopes }) {
-  const { screen, id } = place();
-  const exists = Object.hasOwn(SCREENS, screen) && (screen !== "learners" || id !== "");
-  const { label, scope, Screen } = exists ? SCREENS[screen] : {};
+function whyClosed(grant) {
+  if (!startOf(grant)) return "The console needs a token with the scope read, operate or erase, and this one has none.";
+  const limit = isLimited(grant) ? ", and is only for some users" : "";
+  return `Your token cannot open this. Its scopes are ${grant.scopes.join(", ")}${limit}.`;
+}
+
+function Current() {
+  const [grant, { screen, id }] = [useGrant(), place()];
+  const [label, Screen] = Object.hasOwn(SCREENS, screen) ? SCREENS[screen] : ["Not found"];
+  const [allowed, start] = [mayOpen(grant, screen, id), startOf(grant)];
+  useLayoutEffect(() => endLoads, [screen, id]);
   useEffect(() => {
+    if (screen === "" && !allowed && start) {
+      history.replaceState(null, "", link(...start));
+      announce("moved");
+    }
     document.title = [id, label, "Projections"].filter(Boolean).join(" · ");
     if (!document.activeElement.matches("input")) document.querySelector("main h1")?.focus({ preventScroll: true });
   }, [screen, id]);
-  if (Screen && (!scope || scopes.includes(scope))) return html`<${Screen} key=${`${screen} ${id}`} id=${id} />`;
-  const why = Screen ? `This needs the scope ${scope}, which the token lacks.` : "There is no such screen.";
-  return html`<${Title}>${label ?? "Not found"}<//><div class="card wide"><${Empty}>${why}<//></div>`;
+  if (Screen && allowed) return html`<${Screen} key=${`${screen} ${id}`} id=${id} />`;
+  if (screen === "" && start) return null;
+  const why = Screen ? whyClosed(grant) : "There is no such screen.";
+  return html`<${Title}>${label}<//><div class="card wide"><${Empty}>${why}<//></div>`;
+}
+
+function Screens() {
+  const grant = useGrant();
+  const tab = ([name, [label]]) => {
+    const id = name === "learners" && !mayOpen(grant, name) ? (grant.user_id ?? "") : "";
+    const current = name === place().screen ? "page" : null;
+    return mayOpen(grant, name, id) && html`<a href=${link(name, id)} aria-current=${current}>${label}</a>`;
+  };
+  return html`<nav class="tabs screens" aria-label="Screens">${Object.entries(SCREENS).map(tab)}</nav>`;
 }
 
 /** The server is asked each second, so that one which has frozen shows within five. */
 function Console() {
-  const { data: grant, error, at } = useLoad([], () => get("token", {}, 3), 1);
-  const scopes = grant?.scopes ?? [];
-  const tab = ([name, { label, scope }]) =>
-    scopes.includes(scope) &&
-    html`<a href=${link(name)} aria-current=${name === place().screen ? "page" : null}>${label}</a>`;
+  const { data, error, at } = useLoad([], () => probe("token", 3), 1);
+  const unknown = useGrant();
+  const grant = data ?? unknown;
   const since = at ? ` Everything below is from ${new Date(at).toLocaleTimeString("en-GB")} or earlier.` : "";
   return html`
-    <${Scopes.Provider} value=${scopes}>
-      <${Bar}><${Find} /><//>
-      <nav class="tabs screens" aria-label="Screens">${Object.entries(SCREENS).map(tab)}</nav>
+    <${Grant.Provider} value=${grant}>
+      <${Bar}>${(!data || mayOpen(grant, "learners")) && html`<${Find} />`}<//>
+      <${Screens} />
       ${error && html`<p id="cut-off" role="alert"><b>Cut off:</b> ${error.message}.${since} Trying again.</p>`}
-      <main class=${error ? "page cut-off" : "page"}>${grant && html`<${Current} scopes=${scopes} />`}</main>
+      <main class=${error ? "page cut-off" : "page"}>${data && html`<${Current} />`}</main>
       <${Conversation} />
     <//>
   `;
@@ -145,7 +127,7 @@ function Console() {
 
 function Frame() {
   useEvents("hashchange", "popstate", "moved");
-  return signedOut ? html`<${Bar} /><main><${Login} /></main>` : html`<${Console} key=${sessionStorage.token} />`;
+  return isSignedOut() ? html`<${Bar} /><main><${Login} /></main>` : html`<${Console} key=${sessionStorage.token} />`;
 }
 
 addEventListener("keydown", (event) => {
@@ -154,8 +136,6 @@ addEventListener("keydown", (event) => {
     document.querySelector("#find input")?.focus();
   }
 });
-addEventListener("hashchange", takeTokenFromAddress);
-addEventListener("signed-out", signOut);
-takeTokenFromAddress();
+watchForTokens();
 keepScrollInAddress();
 render(html`<${Frame} />`, document.body);

@@ -1,35 +1,46 @@
 // The one way to do something: ask if need be, do it, and say what really happened.
 
-import { announce, createContext, html, useContext, useEvents, useLayoutEffect, useRef, useState } from "./preact.js";
-import { Sentence } from "./widgets.js";
+import { LEFT } from "./api.js";
+import { useScope } from "./grant.js";
+import { change } from "./place.js";
+import { announce, html, useEvents, useLayoutEffect, useRef, useState } from "./preact.js";
+import { Sentence, Text } from "./widgets.js";
 
 const SUCCESS_MS = 10_000;
-export const Scopes = createContext([]);
-export const useScope = (scope) => useContext(Scopes).includes(scope);
+const TONES = { failed: "bad", pending: "warn", warning: "warn", unchanged: "warn", done: "good" };
 
-let [outcomes, question] = [JSON.parse(sessionStorage.failures ?? "[]"), null];
-for (const name of ["hashchange", "popstate"]) addEventListener(name, () => question?.answer(null));
+let [outcomes, question, visits] = [JSON.parse(sessionStorage.outcomes ?? "[]"), null, 0];
 
-export const done = (text) => ({ tone: "good", text });
-export const notDone = (text) => ({ tone: "bad", text });
+/** A question belongs to the page on which its button was pressed. */
+function leavePage() {
+  visits += 1;
+  question?.answer(null);
+}
+for (const name of ["hashchange", "popstate"]) addEventListener(name, leavePage);
+
+/** For what the page finds out by itself, without asking the server to act. `kind` is one of `TONES`. */
+export const found = (kind, text) => ({ outcome: { parts: [{ kind, text }] } });
+
+const toneOf = ({ parts }) => TONES[Object.keys(TONES).find((kind) => parts.some((part) => part.kind === kind))];
 
 function setOutcomes(latest) {
   outcomes = latest;
-  const failures = latest.filter((one) => one.tone === "bad");
-  if (failures.length) sessionStorage.failures = JSON.stringify(failures);
-  else sessionStorage.removeItem("failures");
+  const lasting = latest.filter((one) => toneOf(one) !== "good");
+  if (lasting.length) sessionStorage.outcomes = JSON.stringify(lasting);
+  else sessionStorage.removeItem("outcomes");
   announce("told");
 }
 
 const dismiss = (outcome) => setOutcomes(outcomes.filter((one) => one !== outcome));
 
 export function forgetActions() {
-  question?.answer(null);
+  leavePage();
   setOutcomes([]);
 }
 
 /** Resolves to the values of the dialog's fields if `confirm` is pressed, and otherwise to null. */
-export function ask(title, body, confirm) {
+function ask(title, body, confirm) {
+  question?.answer(null);
   return new Promise((resolve) => {
     const answer = (values) => {
       question = null;
@@ -41,14 +52,32 @@ export function ask(title, body, confirm) {
   });
 }
 
-function failed(label, error) {
-  const unknown = !error.status || error.status === 503;
-  return notDone(
-    `${label}: ${error.message}.${unknown ? " It may still have been done; look before you repeat it." : ""}`,
-  );
+function thisPage() {
+  const visit = visits;
+  const whileHere =
+    (act) =>
+    async (...given) =>
+      visit === visits ? act(...given) : null;
+  return { ask: whileHere(ask), change: whileHere(change) };
 }
 
-/** A button, if the token has the scope. `run` gives `done(...)`, `notDone(...)`, or nothing if it was called off. */
+function failed(error) {
+  if (error === LEFT) return;
+  const { message, status, changes } = error;
+  const unknown = changes && (!status || status === 503);
+  return found("failed", unknown ? `${message}. It may still have been done; look before you repeat it` : message);
+}
+
+function tell(outcome) {
+  const others = outcomes.filter((one) => toneOf(one) !== "good" && JSON.stringify(one) !== JSON.stringify(outcome));
+  setOutcomes([...others, outcome]);
+  if (toneOf(outcome) === "good") setTimeout(() => dismiss(outcome), SUCCESS_MS);
+}
+
+/**
+ * A button, if the token has the scope. `run` gets the page's `ask` and `change`, which do nothing once the user has
+ * gone to another. It gives the server's answer, which has an `outcome`, or nothing if the action was called off.
+ */
 export function Action({ label, about, scope = "operate", type = "button", run }) {
   const [busy, setBusy] = useState(false);
   async function onClick(event) {
@@ -56,12 +85,10 @@ export function Action({ label, about, scope = "operate", type = "button", run }
     if (busy) return;
     setBusy(true);
     const token = sessionStorage.token;
-    const outcome = await run().catch((error) => failed(`${label} ${about}`, error));
+    const answer = await run(thisPage()).catch(failed);
     setBusy(false);
     announce("changed");
-    if (!outcome || token !== sessionStorage.token) return;
-    setOutcomes([...outcomes.filter((one) => one.tone === "bad" && one.text !== outcome.text), outcome]);
-    if (outcome.tone === "good") setTimeout(() => dismiss(outcome), SUCCESS_MS);
+    if (answer?.outcome && token === sessionStorage.token) tell({ action: `${label} ${about}`, ...answer.outcome });
   }
   // A button that is disabled would lose the focus.
   const button = html`<button type=${type} aria-label="${label} ${about}" aria-disabled=${busy} onClick=${onClick}>${label}</button>`;
@@ -82,7 +109,7 @@ function Dialog({ title, body, confirm, answer }) {
   return html`
     <dialog ref=${box} aria-labelledby="question" onCancel=${() => close(null)}>
       <form onSubmit=${onSubmit}>
-        <h2 id="question" class="text">${title}</h2>
+        <h2 id="question"><${Text}>${title}<//></h2>
         ${body}
         <div class="actions">
           <button type="button" onClick=${() => close(null)}>${confirm ? "Cancel" : "Close"}</button>
@@ -93,12 +120,16 @@ function Dialog({ title, body, confirm, answer }) {
   `;
 }
 
-/** The open question, and the outcomes. A failure stays until it is dismissed. */
+/** The open question, and the outcomes. All but a plain success stay until they are dismissed. */
 export function Conversation() {
   useEvents("told");
+  const part = ({ kind, text, cause }) =>
+    html`<li class="text ${TONES[kind]}"><${Sentence}>${cause ? `${text}: ${cause}` : text}<//></li>`;
   const outcome = (one) => html`
-    <p class=${one.tone}><span class="text"><${Sentence}>${one.text}<//></span>
-      <button type="button" class="quiet" onClick=${() => dismiss(one)}>Dismiss</button></p>
+    <div class=${toneOf(one)}>
+      <div><b><${Text}>${one.action}<//></b><ul>${one.parts.map(part)}</ul></div>
+      <button type="button" class="quiet" onClick=${() => dismiss(one)}>Dismiss</button>
+    </div>
   `;
   return html`
     <div id="outcomes" role="status">${outcomes.map(outcome)}</div>

@@ -2,12 +2,36 @@
 
 import { announce } from "./preact.js";
 
-/** With no `status`, there was no answer. */
+/** With no `status`, there was no answer. `changes` is true if the request could have changed something. */
 export class Failure extends Error {
-  constructor(message, status) {
+  constructor(message, status, changes = false) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, changes });
   }
+}
+
+// A browser has six connections to a server. While PostgreSQL hangs, loads would take them all, and the page could not
+// ask why. So loads share three, which leaves one each for the token, the status and an action.
+const places = { free: 3, waiting: [] };
+
+async function inTurn(load) {
+  if (places.free > 0) places.free -= 1;
+  else await new Promise((resolve) => places.waiting.push(resolve));
+  try {
+    return await load();
+  } finally {
+    if (places.waiting.length) places.waiting.shift()();
+    else places.free += 1;
+  }
+}
+
+export const LEFT = new Failure("the screen was left");
+let screen = new AbortController();
+
+/** Ends the loads of the screen that the user has left, so that they hold no connection. */
+export function endLoads() {
+  screen.abort();
+  screen = new AbortController();
 }
 
 export const given = (query) => Object.fromEntries(Object.entries(query).filter(([, value]) => (value ?? "") !== ""));
@@ -20,36 +44,45 @@ function authorization() {
 // A column can have more digits than a JavaScript number. With `exact`, so can every other value of the answer.
 const COLUMN_VALUES = new Set(["stored", "expected", "before", "after"]);
 
-export async function request(method, path, { query = {}, body, seconds = 10, exact = false } = {}) {
-  const [token, signal] = [sessionStorage.token, AbortSignal.timeout(seconds * 1000)];
+/** A request that is `urgent` does not wait for other loads, and outlasts its screen. */
+export async function request(method, path, { query = {}, body, seconds = 10, exact = false, urgent = true } = {}) {
+  const [token, deadline] = [sessionStorage.token, AbortSignal.timeout(seconds * 1000)];
+  const signal = urgent ? deadline : AbortSignal.any([deadline, screen.signal]);
   const headers = { ...authorization(), "Content-Type": "application/json" };
-  let [response, text] = [];
-  try {
+  const changes = method !== "GET" && !body?.dry_run;
+  async function exchange() {
     const address = `api/${path}?${new URLSearchParams(given(query))}`;
-    response = await fetch(address, { method, headers, signal, body: body && JSON.stringify(body) });
-    text = await response.text();
-  } catch {
-    throw new Failure(
-      signal.aborted ? `the server did not answer within ${seconds} s` : "the server cannot be reached",
-    );
+    const response = await fetch(address, { method, headers, signal, body: body && JSON.stringify(body) });
+    return [response, await response.text()];
   }
-  if (response.status === 401 && token === sessionStorage.token) announce("signed-out");
+  const [response, text] = await (urgent ? exchange() : inTurn(exchange)).catch(() => {
+    if (signal.aborted && !deadline.aborted) throw LEFT;
+    const silent = deadline.aborted ? `did not answer within ${seconds} s` : "cannot be reached";
+    throw new Failure(`the server ${silent}`, undefined, changes);
+  });
   if (response.headers.get("content-type") !== "application/json") {
-    throw new Failure(`the answer was ${response.status}, and not one of the API's`);
+    throw new Failure(`the answer was ${response.status}, and not one of the API's`, undefined, changes);
   }
-  if (!response.ok) throw new Failure(JSON.parse(text).detail, response.status);
+  if (!response.ok) {
+    const { detail } = JSON.parse(text);
+    if (response.status === 401 && token === sessionStorage.token) announce("signed-out", token && detail);
+    throw new Failure(detail, response.status, changes);
+  }
   return JSON.parse(text, (name, value, context) => {
     const source = (exact || COLUMN_VALUES.has(name)) && typeof value === "number" && context?.source;
     return source && source.length > 15 && source !== String(value) ? JSON.rawJSON(source) : value;
   });
 }
 
-export const get = (path, query, seconds) => request("GET", path, { query, seconds });
+export const get = (path, query, seconds) => request("GET", path, { query, seconds, urgent: false });
+export const probe = (path, seconds) => request("GET", path, { seconds });
 export const post = (path, body = {}, query = {}) => request("POST", path, { body, query, seconds: 130 });
 
 /** The first update of a summary's stream. */
-export async function summary(source) {
-  const options = { headers: authorization(), signal: AbortSignal.timeout(10_000) };
+export const summary = (source) => inTurn(() => firstUpdate(source));
+
+async function firstUpdate(source) {
+  const options = { headers: authorization(), signal: AbortSignal.any([AbortSignal.timeout(10_000), screen.signal]) };
   try {
     const response = await fetch(`api/live?source=${source}`, options);
     if (!response.ok) throw new Failure((await response.json()).detail, response.status);

@@ -14,4 +14,4 @@ export function useEvents(...names) {
   }, []);
 }
 
-export const announce = (name) => dispatchEvent(new Event(name));
+export const announce = (name, detail) => dispatchEvent(new CustomEvent(name, { detail }));

@@ -1,21 +1,32 @@
 // The parts that several screens are made of.
 
-import { change, link, place } from "./place.js";
+import { USER } from "./filters.js";
+import { mayOpen, useGrant } from "./grant.js";
+import { link } from "./place.js";
 import { html } from "./preact.js";
 import { value } from "./words.js";
 
 export const TONES = { healthy: "good", degraded: "warn", unhealthy: "bad" };
-const USER = "user:";
+
+/** Any word with a digit or a joining mark may be an id, so it stays on one line if a line can hold it. */
+const unbroken = (text) =>
+  String(text)
+    .split(/(\s+)/)
+    .map((word) =>
+      /[\d_:-]./.test(word) ? html`<span class=${word.length > 24 ? "long-word" : "word"}>${word}</span>` : word,
+    );
 
 /** The server's messages quote commands in backticks. */
 export const Sentence = ({ children }) =>
   String(children)
     .split("`")
-    .map((part, index) => (index % 2 ? html`<code>${part}</code>` : part));
+    .map((part, index) => (index % 2 ? html`<code>${unbroken(part)}</code>` : unbroken(part)));
 
 export const Empty = ({ children }) => html`<p class="empty text"><${Sentence}>${children}<//></p>`;
 export const Pill = ({ tone, children }) => html`<span class="pill ${tone}">${children}</span>`;
-export const Text = ({ children }) => html`<bdi class="text">${children}</bdi>`;
+export const Text = ({ children }) => html`<bdi class="text">${unbroken([children].flat().join(""))}</bdi>`;
+/** An id never breaks across lines. One that is too long for its place ends in an ellipsis. */
+export const Id = ({ children }) => html`<bdi class="id" title=${children}>${children}</bdi>`;
 export const Code = ({ title, children }) => html`<h3>${title}</h3><pre tabindex="0">${children}</pre>`;
 
 export const Card = ({ title, about, actions, span = "wide", children }) => html`
@@ -27,7 +38,7 @@ export const Card = ({ title, about, actions, span = "wide", children }) => html
 
 export const Title = ({ about, actions, children }) => html`
   <header class="title wide">
-    <div><h1 class="text" tabindex="-1"><bdi>${children}</bdi></h1>${about && html`<p class="muted text">${about}</p>`}</div>
+    <div><h1 tabindex="-1"><${Id}>${children}<//></h1>${about && html`<p class="muted text">${about}</p>`}</div>
     <div class="actions">${actions}</div>
   </header>
 `;
@@ -43,13 +54,17 @@ export const Facts = ({ of }) => html`
   <dl class="facts">${Object.entries(of).map(([name, fact]) => html`<dt>${name}</dt><dd class="text">${fact}</dd>`)}</dl>
 `;
 
-export const LearnerLink = ({ id }) => html`<a class="text" href=${link("learners", id)}><bdi>${id}</bdi></a>`;
+/** A link to a screen, or plain text if the token cannot open that. */
+export const Link = ({ to, id = "", query, children }) =>
+  mayOpen(useGrant(), to, id) ? html`<a href=${link(to, id, query)}>${children}</a>` : children;
+
+export const LearnerLink = ({ id }) => html`<${Link} to="learners" id=${id}><${Id}>${id}<//><//>`;
 export const EventLink = ({ id, position }) =>
-  html`<a class="text" href=${link("events", id, { position })}><bdi>${id}</bdi></a>`;
+  html`<${Link} to="events" id=${id} query=${{ position }}><${Id}>${id}<//><//>`;
 
 export function KeyLink({ of }) {
   if (of?.startsWith(USER)) return html`<${LearnerLink} id=${of.slice(USER.length)} />`;
-  return of ? html`<a class="text" href=${link("events", "", { ordering_key: of })}><bdi>${of}</bdi></a>` : "–";
+  return of ? html`<${Link} to="events" query=${{ ordering_key: of }}><${Id}>${of}<//><//>` : "–";
 }
 
 /** `columns` maps each heading to a function of the row. A heading that starts with # is over numbers. */
@@ -75,28 +90,4 @@ export function Table({ columns, rows, identity = (_, index) => index }) {
 }
 
 export const columnsOf = (row) =>
-  Object.fromEntries(
-    Object.keys(row).map((name) => [name, (one) => html`<bdi class="value">${value(one[name])}</bdi>`]),
-  );
-
-/** A form whose values are the address's parameters. A field is a label, or a label with its choices. */
-export function Filters({ fields, submit = "Search" }) {
-  const { query } = place();
-  const onSubmit = (event) => {
-    event.preventDefault();
-    const pages = Object.keys(query).flatMap((name) => (name.endsWith("page") ? [[name, null]] : []));
-    change(Object.fromEntries([...new FormData(event.currentTarget), ...pages]));
-  };
-  const field = ([name, about]) => {
-    const [label, choices] = Array.isArray(about) ? about : [about];
-    const options = Object.entries(choices ?? {}).map(
-      ([choice, text]) => html`<option value=${choice} defaultSelected=${choice === query[name]}>${text}</option>`,
-    );
-    const input = html`<input name=${name} defaultValue=${query[name] ?? ""} autocomplete="off" spellcheck=${false} />`;
-    return html`<label key=${`${name} ${query[name]}`}>${label}${choices ? html`<select name=${name}>${options}</select>` : input}</label>`;
-  };
-  return html`<form class="filters" onSubmit=${onSubmit}>${Object.entries(fields).map(field)}<button>${submit}</button></form>`;
-}
-
-/** The values that the address has for these fields. */
-export const chosen = (fields) => Object.fromEntries(Object.entries(place().query).filter(([name]) => name in fields));
+  Object.fromEntries(Object.keys(row).map((name) => [name, (one) => html`<${Id}>${value(one[name])}<//>`]));

@@ -1,6 +1,6 @@
 // The queue of rows for BigQuery.
 
-import { Action, ask, done, notDone } from "../parts/action.js";
+import { Action } from "../parts/action.js";
 import { get, post, request } from "../parts/api.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";

@@ -1,10 +1,11 @@
 // Dead letters, with retry and discard for one or for all that match.
 
-import { Action, ask, done, notDone } from "../parts/action.js";
+import { Action } from "../parts/action.js";
 import { get, given, post } from "../parts/api.js";
+import { chosen, Filters } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { html } from "../parts/preact.js";
-import { Card, Code, chosen, Facts, Filters, KeyLink, Pill, Text, Title } from "../parts/widgets.js";
+import { Card, Code, Facts, KeyLink, Pill, Text, Title } from "../parts/widgets.js";
 import { count, pairs, time } from "../parts/words.js";
 
 const FIELDS = { user_id: "User", projector: "Projector or reaction", error: "Error contains" };

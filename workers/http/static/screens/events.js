@@ -1,25 +1,13 @@
 // The event explorer: search the journal, and look at one event.
 
-import { Action, ask, done, notDone } from "../parts/action.js";
+import { Action } from "../parts/action.js";
 import { get, post } from "../parts/api.js";
+import { chosen, Filters } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { link, place } from "../parts/place.js";
 import { html } from "../parts/preact.js";
-import {
-  Card,
-  Code,
-  chosen,
-  Empty,
-  EventLink,
-  Facts,
-  Filters,
-  KeyLink,
-  Pill,
-  Table,
-  Text,
-  Title,
-} from "../parts/widgets.js";
+import { Card, Code, Empty, EventLink, Facts, KeyLink, Pill, Table, Text, Title } from "../parts/widgets.js";
 import { count, pairs, time, value } from "../parts/words.js";
 
 const FIELDS = {

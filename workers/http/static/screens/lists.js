@@ -1,9 +1,9 @@
-// The screens that are one list: gaps, notices, and what operators did.
+// The screens that are one list: gaps and notices.
 
 import { PagedList } from "../parts/list.js";
 import { html } from "../parts/preact.js";
-import { EventLink, Pill, Sentence, Text, Title } from "../parts/widgets.js";
-import { duration, number, pairs, time } from "../parts/words.js";
+import { EventLink, Sentence, Text, Title } from "../parts/widgets.js";
+import { duration, number, time } from "../parts/words.js";
 
 const screen = (title, about, path, columns) => () =>
   html`
@@ -32,17 +32,5 @@ export const Notices = screen(
     "#Events": (one) => number(one.count),
     Latest: (one) =>
       html`${one.event_id && html`<${EventLink} id=${one.event_id} position=${one.position} />`}<small>${time(one.noticed_at)}</small>`,
-  },
-);
-
-export const OperatorActions = screen(
-  "Actions",
-  "Operators' changes and every export, by route, command or task, the latest first.",
-  "actions",
-  {
-    When: (one) => html`<time>${time(one.at)}</time>`,
-    Who: (one) => html`<${Text}>${one.who}<//><small>by ${one.via}</small>`,
-    Action: (one) => html`<b>${one.action}</b><small class="text">${pairs(one.details)}</small>`,
-    Outcome: (one) => html`<${Pill} tone=${{ done: "good", failed: "bad" }[one.outcome] ?? "muted"}>${one.outcome}<//>`,
   },
 );

@@ -1,24 +1,24 @@
-// Health, the headline figures, the charts and who is studying.
+// Health, the headline figures and the charts.
 
-import { useScope } from "../parts/action.js";
-import { get, summary } from "../parts/api.js";
-import { Loaded, useLoad } from "../parts/load.js";
+import { get, probe } from "../parts/api.js";
+import { useScope } from "../parts/grant.js";
+import { useLoad } from "../parts/load.js";
 import { link } from "../parts/place.js";
 import { Plot } from "../parts/plot.js";
 import { html } from "../parts/preact.js";
-import { Card, Empty, Figure, LearnerLink, Sentence, TONES } from "../parts/widgets.js";
+import { Card, Figure, Sentence, TONES } from "../parts/widgets.js";
 import { count, number } from "../parts/words.js";
 import { syncTroubles } from "./bigquery.js";
+import { Studying } from "./learners.js";
 import { DerivedTables, endedBadly, outcomeOf, Projectors } from "./projectors.js";
 
 const [RATE_SECONDS, KEPT_SECONDS, GAP_SECONDS] = [4, 120, 6];
 const APART = ["paused", "catching_up"];
 const LISTS = { "dead-letters": "dead letter", rejected: "rejected message", gaps: "gap", notices: "notice" };
-const byName = new Intl.Collator("en", { numeric: true }).compare;
 
 /** The status, and the readings of the last two minutes, each with the rates over the few before it. */
 async function read({ readings = [] } = {}) {
-  const [status, time] = [await get("status", {}, 3.5), performance.now() / 1000];
+  const [status, time] = [await probe("status", 3.5), performance.now() / 1000];
   const kept = readings.filter((one) => time - one.time < KEPT_SECONDS);
   const before = kept.find((one) => time - one.time < RATE_SECONDS && one.status.position !== null);
   const rate = (of) => {
@@ -127,22 +127,6 @@ function Chart({ title, about, health, of }) {
 
 const lagOf = ({ status: { projectors } }, name) =>
   APART.includes(projectors[name]?.state) ? 0 : projectors[name]?.lag_seconds;
-
-function Studying() {
-  const state = useLoad([], () => summary("activity"), 2);
-  function people({ learners, studying_now }) {
-    if (!learners.length) return html`<${Empty}>Nobody.<//>`;
-    const [ids, more] = [learners.map((one) => one.user_id).sort(byName), studying_now - learners.length];
-    const person = (id) => html`<li key=${id}><${LearnerLink} id=${id} /></li>`;
-    return html`<ul class="people">${ids.map(person)}${more > 0 && html`<li class="muted">and ${number(more)} more</li>`}</ul>`;
-  }
-  const off = state.error?.status === 404 && html`<${Empty}>The learning models are off.<//>`;
-  return html`
-    <${Card} title="Studying now" about="learners with an event in the last five minutes">
-      ${off || html`<${Loaded} state=${state}>${people}<//>`}
-    <//>
-  `;
-}
 
 export function Overview() {
   const [health, ends] = [useLoad([], read, 1), useLoad([], readLooseEnds)];

@@ -1,6 +1,6 @@
 // Each projector and derived table with its rebuilds, and what can be done to it.
 
-import { Action, ask, done, notDone } from "../parts/action.js";
+import { Action } from "../parts/action.js";
 import { get, post } from "../parts/api.js";
 import { link } from "../parts/place.js";
 import { series } from "../parts/plot.js";

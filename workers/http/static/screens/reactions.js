@@ -1,6 +1,6 @@
 // Mirrors and messages: how each stands, and what one user was sent.
 
-import { Action, ask, done } from "../parts/action.js";
+import { Action } from "../parts/action.js";
 import { get, post } from "../parts/api.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { link } from "../parts/place.js";

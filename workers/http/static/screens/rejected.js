@@ -1,10 +1,11 @@
 // Messages that the journal refused.
 
-import { Action, ask, done, notDone } from "../parts/action.js";
+import { Action } from "../parts/action.js";
 import { get, post } from "../parts/api.js";
+import { chosen, Filters } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { html } from "../parts/preact.js";
-import { Code, chosen, Facts, Filters, LearnerLink, Text, Title } from "../parts/widgets.js";
+import { Code, Facts, LearnerLink, Text, Title } from "../parts/widgets.js";
 import { count, pairs, time } from "../parts/words.js";
 
 const FIELDS = {

@@ -1,12 +1,13 @@
 // Comparing the tables with the journal, and repairing them. The run's id is in the address, so its report stays.
 
-import { Action, ask } from "../parts/action.js";
+import { Action } from "../parts/action.js";
 import { get, given, post } from "../parts/api.js";
+import { chosen } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { change, place } from "../parts/place.js";
 import { html, useRef } from "../parts/preact.js";
-import { Card, chosen, Empty, KeyLink, Text, Title } from "../parts/widgets.js";
+import { Card, Empty, KeyLink, Text, Title } from "../parts/widgets.js";
 import { count, duration, number, pairs, value } from "../parts/words.js";
 
 const FIELDS = { projector: "Only this projector, rollup or derived table", user_id: "Only this user" };

@@ -1,0 +1,71 @@
+// Signing in and out. The address stays as it is, so a link that was shared opens once a token is given.
+
+import { forgetActions } from "./action.js";
+import { probe } from "./api.js";
+import { decoded } from "./place.js";
+import { announce, html, useEffect, useState } from "./preact.js";
+
+const TOKEN = "#token=";
+let refusal = null; // While signed out: why the server refused the last token, or "".
+
+export const isSignedOut = () => refusal !== null;
+
+function signIn(token) {
+  sessionStorage.token = token;
+  refusal = null;
+  announce("moved");
+}
+
+function signOut(why) {
+  refusal = why ?? "";
+  sessionStorage.removeItem("token");
+  forgetActions();
+  document.title = "Projections";
+  announce("moved");
+}
+
+export function leave() {
+  history.replaceState(null, "", "#/");
+  signOut();
+}
+
+/** Someone who is asked for a token may paste the link that `projections up` prints over the one that they opened. */
+function takeTokenFromAddress(event) {
+  if (!location.hash.startsWith(TOKEN)) return;
+  const token = decoded(location.hash.slice(TOKEN.length));
+  history.replaceState(null, "", (isSignedOut() && new URL(event.oldURL).hash) || "#/");
+  signIn(token);
+}
+
+export function watchForTokens() {
+  addEventListener("hashchange", takeTokenFromAddress);
+  addEventListener("signed-out", ({ detail }) => signOut(detail));
+  takeTokenFromAddress();
+}
+
+const explained = (why) =>
+  why.startsWith("the token") ? `T${why.slice(1)}. Give another.` : why && "That token is not this server's.";
+
+export function Login() {
+  const [problem, setProblem] = useState();
+  useEffect(() => document.querySelector("#token").focus(), []);
+  function onSubmit(event) {
+    event.preventDefault();
+    const token = new FormData(event.currentTarget).get("token").trim();
+    sessionStorage.token = token;
+    probe("token").then(
+      () => signIn(token),
+      (error) => setProblem(error.status === 401 ? explained(error.message) : error.message),
+    );
+  }
+  return html`
+    <form id="login" class="card" onSubmit=${onSubmit}>
+      <h1>Sign in</h1>
+      <p class="muted">Give the server's <code>API_TOKEN</code>, or a token from <code>projections token</code>.</p>
+      <label for="token">API token</label>
+      <input id="token" name="token" type="password" autocomplete="current-password" required />
+      <p class="bad" role="alert">${problem ?? explained(refusal ?? "")}</p>
+      <button class="primary">Sign in</button>
+    </form>
+  `;
+}

@@ -1,0 +1,4 @@
+import { html } from "../parts/preact.js";
+import { Title } from "../parts/widgets.js";
+
+export const Groups = () => html`<${Title}>Groups<//>`;
