@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import is_dataclass
+from dataclasses import dataclass, is_dataclass
 from datetime import datetime
 from functools import wraps
 from inspect import signature
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar, cast
 
 import msgspec
 from typing_extensions import TypedDict
@@ -15,18 +15,22 @@ from typing_extensions import TypedDict
 from models.errors import storable
 from models.events.keys import PREFIXES, user_key
 from tasks.audit import actors
+from tasks.audit.entries import Entry
 from tasks.db import arrays
+from tasks.db.arguments import key_of_user
 from tasks.db.database import Database, Statements
 from tasks.db.errors import NotFound, Problem
-from tasks.journal import lookup, tombstones
+from tasks.journal import aliases, lookup, tombstones
 from tasks.journal.selection import sought
 from tasks.runtime.service import Service
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
+State = Literal["started", "done", "pending", "failed"]
+
 ERASED = "(erased)"
-_FREE_TEXT, _EVENT_FIELDS = ("reason", "error", "group"), ("event_id", "event_ids")
+_FREE_TEXT, _EVENT_FIELDS = ("reason", "error", "group", "cause"), ("event_id", "event_ids")
 # An id that is long, or mixes letters and digits, is taken for that id wherever it stands alone in a text.
 _DISTINCTIVE = re.compile(r".{8,}|(?=.*[0-9])(?=.*[^\W\d_]).{4,}", re.DOTALL)
 _LONGEST_TEXT = 1000
@@ -44,7 +48,7 @@ _EXPORTED = """
         jsonb_build_object('times', sum(times) + 1, 'first_at', min(first_at))
     ), 'done' FROM earlier
 """
-_END = "UPDATE projection_engine.actions SET outcome = %s WHERE id = %s"
+_END = "UPDATE projection_engine.actions SET outcome = %s, details = details || %s::jsonb WHERE id = %s"
 _DROP = "DELETE FROM projection_engine.actions WHERE id = %s"
 _WHERE = "SELECT id, who, details FROM projection_engine.actions WHERE {} ORDER BY id FOR UPDATE"
 _MAY_NAME = """
@@ -63,7 +67,20 @@ _EVENT_IDS = """
     WHERE jsonb_typeof(details -> 'event_ids') = 'array'
 """
 _REWRITE = "UPDATE projection_engine.actions SET who = %s, details = %s WHERE id = %s"
-_LATEST = "SELECT * FROM projection_engine.actions ORDER BY id DESC OFFSET %s LIMIT %s"
+_FOUND = """
+    FROM projection_engine.actions
+    WHERE (%(action)s IS NULL OR action = %(action)s) AND (%(outcome)s IS NULL OR outcome = %(outcome)s)
+      AND (%(keys)s::text[] IS NULL OR EXISTS (
+          SELECT FROM jsonb_each_text(details)
+          WHERE CASE WHEN key LIKE '%%user\\_id' THEN 'user:' || value WHEN key LIKE '%%key' THEN value END
+              = ANY(%(keys)s)
+      ))
+      AND (%(text)s IS NULL OR EXISTS (
+          SELECT FROM (SELECT value FROM jsonb_each_text(details) UNION ALL VALUES (who), (action)) words
+          WHERE strpos(lower(value), lower(%(text)s)) > 0
+      ))
+"""
+_NAMES = ("name", "names", "projector", "projectors", "tables", "group", "event_type")
 
 
 class Action(TypedDict):
@@ -73,11 +90,26 @@ class Action(TypedDict):
     via: Literal["route", "command", "task"]
     action: str
     details: dict[str, Any]
-    outcome: Literal["started", "done", "pending", "failed"]
+    outcome: State
+    ordering_keys: list[str]  # The users or other keys that it was about.
+    subject: str  # Those keys, and the projectors, tables or types that it named, in words.
+    counts: dict[str, int]
+    cause: str | None  # Why it failed or is pending.
 
 
-def recorded(action: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """For a function that takes the service first. Its other arguments are the details."""
+@dataclass(frozen=True)
+class Search:
+    user_id: str | None = None
+    action: str | None = None
+    outcome: State | None = None
+    text: str | None = None  # To find in who acted, in the action's name or in its details.
+
+
+def recorded(action: str, listing: str | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """For a function that takes the service first. Its other arguments are the details.
+
+    The counts are the numbers in its result. If that is a list, `listing` says of what.
+    """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @wraps(function)
@@ -85,7 +117,7 @@ def recorded(action: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
             given = signature(function).bind(*arguments, **named).arguments
             with recording(given.pop("service"), action, **given) as entry:
                 result = function(*arguments, **named)
-                entry["ok"] = not isinstance(result, dict) or result.get("ok", True)
+                entry.count({listing: len(result)} if isinstance(result, list) and listing else result)
                 return result
 
         return run
@@ -94,25 +126,26 @@ def recorded(action: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 
 
 @contextmanager
-def recording(service: Service, action: str, /, **given: Any) -> Iterator[dict[str, bool]]:
+def recording(service: Service, action: str, /, **given: Any) -> Iterator[Entry]:
     """Its steps are not recorded again. An action on something that does not exist changed nothing, and is left out."""
-    entry, actor = {"ok": True}, actors.current.get()
+    actor = actors.current.get()
+    entry = Entry(actor and storable(actor.who))
     if actor is None or tombstones.erased(service.database, _keys_in({}, actor.who)):  # They only ask if it is done.
         yield entry
         return
     details = _details(given)
-    number = service.database.value(_START, [storable(actor.who), actor.via, action, _json(details)])
+    number = service.database.value(_START, [entry.who, actor.via, action, _json(details)])
     try:
         with actors.acting(None):
             yield entry
     except BaseException as error:
-        entry["ok"] = False
+        entry.note_error(error)
         if isinstance(error, NotFound):
             service.database.run(_DROP, [number])
         raise
     finally:
         with suppress(Problem), service.database.transaction() as tx:  # Otherwise it stays `started`, which is true.
-            tx.run(_END, ["failed" if not entry["ok"] else "pending" if entry.get("pending") else "done", number])
+            tx.run(_END, [entry.outcome, _json(_details({"counts": entry.counts, "cause": entry.cause})), number])
             _forget_erased(tx, details, actor.who)
 
 
@@ -140,7 +173,7 @@ def _details(given: Mapping[str, Any]) -> Any:
     for name, value in given.items():
         flat |= vars(value) if is_dataclass(value) else {name: value}
     plain = msgspec.to_builtins(flat, enc_hook=str)
-    stated = {name: value for name, value in plain.items() if value is not False and value not in (None, [], ())}
+    stated = {name: value for name, value in plain.items() if value is not False and value not in (None, [], (), {})}
     return _each_text(stated, lambda text: storable(text[:_LONGEST_TEXT]))
 
 
@@ -230,9 +263,30 @@ def _blank_word(details: dict[str, Any], word: str, lookbehind: str = "") -> Non
         details[name] = _each_text(details[name], lambda text: alone.sub(ERASED, text))
 
 
-def latest(service: Service, limit: int, offset: int = 0) -> list[Action]:
-    return service.database.records(_LATEST, [offset, limit])
+def _asked(service: Service, search: Search) -> dict[str, Any]:
+    keys = search.user_id and aliases.of_person(service.database, key_of_user(search.user_id))
+    return vars(search) | {"keys": keys and arrays.array(keys)}
 
 
-def count(service: Service) -> int:
-    return int(service.database.value("SELECT count(*) FROM projection_engine.actions"))
+def latest(service: Service, search: Search, limit: int, offset: int = 0) -> list[Action]:
+    sql = f"SELECT * {_FOUND} ORDER BY id DESC OFFSET %(offset)s LIMIT %(limit)s"
+    return list(
+        map(_shown, service.database.records(sql, _asked(service, search) | {"offset": offset, "limit": limit}))
+    )
+
+
+def count(service: Service, search: Search) -> int:
+    return int(service.database.value(f"SELECT count(*) {_FOUND}", _asked(service, search)))
+
+
+def _shown(record: Any) -> Action:
+    details = record["details"]
+    ended = {"counts": details.pop("counts", {}), "cause": details.pop("cause", None)}
+    keys = [key for _, key in sorted(_subjects(details).items(), key=lambda item: item[0].startswith("into"))]
+    names = [str(one) for name in _NAMES if (value := details.get(name)) for one in _listed(value)]
+    subject = ", ".join([*keys, *[ERASED] * (ERASED in details.values()), *names])
+    return cast(Action, record | ended | {"ordering_keys": keys, "subject": subject})
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -3,19 +3,20 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from math import inf
+from time import monotonic
 from typing import Any
 
 from tasks.audit import actions
 from tasks.bigquery import backfill as backfilling
 from tasks.bigquery import deleting, flushing, redacting, redactions, switch
 from tasks.bigquery.settings import BIGQUERY_QUEUE
-from tasks.bigquery.status import status
+from tasks.bigquery.status import oldest_unsent_seconds, status
 from tasks.bigquery.synced_flags import changes_of
 from tasks.db import arrays
 from tasks.outbox import waking
 from tasks.runtime.service import Service
 
-__all__ = ["backfill", "clear_failed", "failed_rows", "flush", "retry", "status"]
+__all__ = ["after_flush", "backfill", "clear_failed", "failed_rows", "flush", "retry", "status"]
 
 _LARGEST_ID = 2**63 - 1
 _OF_ANY_TABLE = "table_name = ANY(ARRAY(SELECT table_name FROM projection_engine.bq_tables))"
@@ -51,17 +52,33 @@ def flush(
     service: Service, seconds: float = inf, on_sent: Callable[[int], object] = lambda rows: None
 ) -> dict[str, Any]:
     """Send what is queued, from this process, for about `seconds` at most. Tables in backoff are tried once."""
+    began = monotonic()
     with actions.recording(service, "bq flush") as entry:
         switch.require_settings(service)
         service.database.run(f"{deleting.END_WAITS}; {redacting.END_WAITS}")
         rows = waking.flush(service, flushing.destination(service), wait=True, seconds=seconds, on_pass=on_sent)
-        stuck = defaultdict[str, list[str]](list)
-        for name, table in status(service)["tableStats"].items():
-            if table["problem"]:
-                stuck[table["problem"]].append(name)
-        entry["ok"] = not stuck
-    problems = [f"{', '.join(names)}: {problem}" for problem, names in stuck.items()]
-    return {"ok": not problems, "flushedCount": rows} | ({"problems": problems} if problems else {})
+        entry.count({"rows": rows})
+        if stuck := [name for name, table in status(service)["tableStats"].items() if table["problem"]]:
+            entry.fail(f"nothing can be sent to {', '.join(stuck)}; `projections bq status` says why")
+    return after_flush(service, rows, began)
+
+
+def after_flush(service: Service, rows: int, began: float, *problems: str) -> dict[str, Any]:
+    """What is left in the queue. `began` is by `monotonic`, and tells the rows that came later from the others."""
+    found, stuck = status(service), defaultdict[str, list[str]](list)
+    for name, table in found["tableStats"].items():
+        if table["problem"]:
+            stuck[table["problem"]].append(name)
+    problems += tuple(f"{', '.join(names)}: {problem}" for problem, names in stuck.items())
+    oldest = oldest_unsent_seconds(service)
+    return {
+        "ok": not problems,
+        "flushedCount": rows,
+        "left": found["queueStats"],
+        "drained": oldest is None or oldest < monotonic() - began,
+        "oldestSeconds": oldest,
+        "retryAt": min(filter(None, (table["retryAt"] for table in found["tableStats"].values())), default=None),
+    } | ({"problems": list(problems)} if problems else {})
 
 
 @actions.recorded("bq backfill")
@@ -91,7 +108,8 @@ def clear_failed(service: Service, everything: bool = False) -> dict[str, Any]:
     """
     if everything:
         redactions.give_up(service.database)
-    return {"ok": True, "clearedCount": service.database.value(_CLEAR, [everything])}
+    cleared = service.database.value(_CLEAR, [everything])
+    return {"ok": True, "clearedCount": cleared, "keptCount": status(service)["queueStats"]["failed"]}
 
 
 def failed_rows(service: Service, limit: int = 10, offset: int = 0) -> list[dict[str, Any]]:

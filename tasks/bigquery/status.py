@@ -7,6 +7,7 @@ from typing import Any
 from tasks.bigquery import redactions
 from tasks.bigquery.sending import sink_name
 from tasks.bigquery.settings import settings_of
+from tasks.db.database import Statements
 from tasks.outbox import records
 from tasks.outbox.policy import Pace
 from tasks.runtime.service import Service
@@ -20,9 +21,9 @@ _COUNTS = """
     FROM projection_engine.bq_counts GROUP BY 1, 2
 """
 _TABLES = "SELECT *, now() FROM projection_engine.bq_tables"
-_OLDEST_PENDING = """
+_OLDEST = """
     SELECT greatest(0, extract(epoch FROM now() - created_at))::float FROM projection_engine.bq_sync_queue
-    WHERE table_name = %s AND sync_status BETWEEN 'pending' AND 'pending' ORDER BY sync_status, id LIMIT 1
+    WHERE table_name = %(table)s AND sync_status BETWEEN %(state)s AND %(state)s ORDER BY sync_status, id LIMIT 1
 """
 _ERASURES = "SELECT count(*), max(problem) FROM projection_engine.bq_erasures"
 
@@ -35,7 +36,7 @@ def status(service: Service) -> dict[str, Any]:
             counts[name].update({state: rows, "overdue": overdue if state == "pending" else 0})
         tables: dict[str, dict[str, Any]] = {table["table_name"]: table for table in tx.records(_TABLES)}
         paces = {name: records.read(tx, sink_name(name)) for name in tables}
-        ages = [tx.value(_OLDEST_PENDING, [name]) for name, count in counts.items() if count["pending"]]
+        ages = [_age(tx, name, "pending") for name, count in counts.items() if count["pending"]]
         erasures, erasure_problem = tx.row(_ERASURES)
     total = sum(counts.values(), Counter[str]())
     declared = {*tables, *(service.registry.exports if settings.bq_sync_enabled else ())}
@@ -56,6 +57,18 @@ def status(service: Service) -> dict[str, Any]:
         "erasures": {"pending": erasures, "problem": erasure_problem},
         "redactions": [one.text for one in redactions.pending(service)],
     }
+
+
+def oldest_unsent_seconds(service: Service) -> float | None:
+    """Of the rows that are pending or in flight."""
+    with service.database.transaction(snapshot=True) as tx:
+        ages = [_age(tx, table["table_name"], state) for table in tx.records(_TABLES) for state in STATUSES[:2]]
+    return max((age for age in ages if age is not None), default=None)
+
+
+def _age(tx: Statements, table: str, state: str) -> float | None:
+    seconds: float | None = tx.value(_OLDEST, {"table": table, "state": state})
+    return seconds
 
 
 def _table(count: Counter[str], table: dict[str, Any], pace: Pace, *, declared: bool) -> dict[str, Any]:

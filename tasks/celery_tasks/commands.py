@@ -110,12 +110,13 @@ def erase(service: Service, user_id: str | None = None, ordering_key: str | None
 
 @command
 def events_void(service: Service, reason: str | None = None, **chosen: Any) -> Any:
-    return correcting.correct(service, Filter.of(service.settings.calendar, **chosen), reason, restore=False)
+    return correcting.correct(service, Filter.of(service.settings.calendar, **chosen), reason, "void")
 
 
 @command
-def events_restore(service: Service, reason: str | None = None, **chosen: Any) -> Any:
-    return correcting.correct(service, Filter.of(service.settings.calendar, **chosen), reason, restore=True)
+def events_restore(service: Service, reason: str | None = None, as_sent: bool = False, **chosen: Any) -> Any:
+    how: correcting.How = "as_sent" if as_sent else "restore"
+    return correcting.correct(service, Filter.of(service.settings.calendar, **chosen), reason, how)
 
 
 @command

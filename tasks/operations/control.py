@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from time import sleep
+from typing import NotRequired
 
 from typing_extensions import TypedDict
 
@@ -18,6 +19,7 @@ from tasks.runtime.wakeups import retry_parked
 class Paused(TypedDict):
     projector: str
     paused: bool
+    parked_at_cap: NotRequired[int]  # It has this many parked keys, and so pauses again at the next that fails.
 
 
 @actions.recorded("pause")
@@ -28,7 +30,12 @@ def pause(service: Service, name: str) -> Paused:
 
 @actions.recorded("resume")
 def resume(service: Service, name: str) -> Paused:
-    return _set_paused(service, name, None)
+    resumed = _set_paused(service, name, None)
+    if projector := service.registry.projectors.get(name):
+        _, _, parked, _ = projector_state.counts(service.database, projector)
+        if parked >= service.settings.max_parked_keys:
+            resumed["parked_at_cap"] = parked
+    return resumed
 
 
 def _set_paused(service: Service, name: str, paused: str | None) -> Paused:

@@ -4,29 +4,33 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, Literal
 from uuid import uuid4
 
 from typing_extensions import TypedDict
 
 from models.errors import Invalid
-from models.events.corrections import AMENDED, MERGED, VOIDED
+from models.events.corrections import AMENDED, MERGED, VOIDED, Correction, in_effect
 from models.events.documents import encoded, exact_value_of
 from models.events.envelope import EPOCH, RESERVED
 from models.events.keys import user_of
 from models.events.message import Message
 from models.events.parsed import ALREADY_READ
 from models.events.sameness import once_each
+from models.plurals import counted
 from tasks.audit import actions
 from tasks.db.errors import Problem
 from tasks.ingest import intake
-from tasks.journal import aliases, browsing, entries, lookup
+from tasks.journal import aliases, browsing, corrections, entries, lookup
 from tasks.journal.segments import OnDamaged
 from tasks.journal.stored_text import Whole
 from tasks.queries import stored_events
 from tasks.queries.event_filter import Filter
 from tasks.queries.stored_events import Found
 from tasks.runtime.service import Service
+
+# A restore takes back a void, so that the event counts as it did before. `as_sent` also takes back its amendments.
+How = Literal["void", "restore", "as_sent"]
 
 _SAMPLE = 5
 _MAX_REASON = 1000
@@ -36,16 +40,18 @@ _MAX_REASON = 1000
 class Forecast:
     events: int
     sample: list[stored_events.EventSummary]
+    amended: int  # Those that a restore leaves as they are, because they count as amended.
     to_position: int  # Give it with the correction, so that events which arrive meanwhile are left alone.
 
 
 @dataclass
-class Outcome:
+class Corrected:
     corrected: int
     rejected: int  # As by an inline rule. They are kept with the other rejected messages.
     reasons: list[str]  # The first few.
     position: int
     waiting: int = 0  # A strict projector cannot check these now. Nothing is stored, so repeat the command later.
+    amended: int = 0  # As in the forecast.
 
 
 class Erasable(TypedDict):
@@ -61,79 +67,86 @@ def pinned(service: Service, chosen: Filter) -> Filter:
     return replace(chosen, to_position=head if chosen.to_position is None else min(head, chosen.to_position))
 
 
-def forecast(service: Service, chosen: Filter, *, restore: bool) -> Forecast:
+def forecast(service: Service, chosen: Filter, how: How) -> Forecast:
     """Of a filter that is `pinned`."""
-    found = Forecast(0, [], chosen.to_position or 0)
-    _check_namesakes(service, chosen, restore)
-    for page in _open(service, chosen, restore):
+    found = Forecast(0, [], 0, chosen.to_position or 0)
+    _check_namesakes(service, chosen, how)
+    for page, amended in _open(service, chosen, how):
         found.events += len(page)
+        found.amended += amended
         found.sample += [stored_events.summary(service, one) for one in page[: _SAMPLE - len(found.sample)]]
     return found
 
 
-def correct(service: Service, chosen: Filter, reason: str | None, *, restore: bool) -> Outcome:
-    """Void the events, or restore them to what was first sent. Repeating it corrects only those that are left."""
-    with actions.recording(service, "restore" if restore else "void", chosen=chosen, reason=reason) as entry:
-        outcome = _correct(service, chosen, reason, restore)
-        entry["ok"] = not (outcome.rejected or outcome.waiting)
-    return outcome
+def correct(service: Service, chosen: Filter, reason: str | None, how: How) -> Corrected:
+    """Repeating it corrects only the events that are left."""
+    action = "void" if how == "void" else "restore"
+    with actions.recording(service, action, chosen=chosen, reason=reason, as_sent=how == "as_sent") as entry:
+        done = _correct(service, pinned(service, chosen), notes(reason, entry.who), how)
+        entry.count({"events": done.corrected})
+        if done.rejected or done.waiting:
+            entry.fail(f"{counted(done.rejected, 'correction')} rejected, and {done.waiting:,} could not be checked")
+    return done
 
 
-def _correct(service: Service, chosen: Filter, reason: str | None, restore: bool) -> Outcome:
-    outcome, appender = Outcome(0, 0, [], entries.head(service.database)), intake.Appender(service)
-    _check_namesakes(service, chosen := pinned(service, chosen), restore)
+def _correct(service: Service, chosen: Filter, noted: dict[str, str | None], how: How) -> Corrected:
+    done, appender = Corrected(0, 0, [], entries.head(service.database)), intake.Appender(service)
+    _check_namesakes(service, chosen, how)
     damaged = dict[int, str]()
-    for page in _open(service, chosen, restore, damaged.__setitem__):
-        now = service.now()
-        ordered = page if restore else reversed(page)  # Under an inline rule, later events can depend on earlier ones.
-        keys = _keys_as_sent(service, [event for event, _ in page])
-        messages = as_messages([_correction(one, keys[one[0].position], now, restore) for one in ordered], reason)
-        receipt = appender.append(messages).then(appender.give_up())
-        outcome.corrected += receipt.accepted
-        outcome.rejected += len(receipt.rejections)
-        outcome.waiting += len(receipt.waiting)
-        outcome.reasons += [one.reason for one in receipt.rejections + receipt.waiting][
-            : _SAMPLE - len(outcome.reasons)
-        ]
-        outcome.position = receipt.position
-    outcome.waiting += len(damaged)
-    outcome.reasons += sorted(set(damaged.values()))[:_SAMPLE]
-    return outcome
+    for page, amended in _open(service, chosen, how, damaged.__setitem__):
+        done.amended += amended
+        if page:
+            receipt = appender.append(as_messages(_corrections(service, page, how), noted)).then(appender.give_up())
+            done.corrected += receipt.accepted
+            done.rejected += len(receipt.rejections)
+            done.waiting += len(receipt.waiting)
+            done.reasons += [one.reason for one in receipt.rejections + receipt.waiting][: _SAMPLE - len(done.reasons)]
+            done.position = receipt.position
+    done.waiting += len(damaged)
+    done.reasons += sorted(set(damaged.values()))[:_SAMPLE]
+    return done
 
 
 def _open(
-    service: Service, chosen: Filter, restore: bool, on_damaged: OnDamaged = lambda *_: None
-) -> Iterator[list[Found]]:
-    """Only the pass that corrects them reports the events in damaged segments."""
+    service: Service, chosen: Filter, how: How, on_damaged: OnDamaged = lambda *_: None
+) -> Iterator[tuple[list[Found], int]]:
+    """Each page's events that would change, and how many amended ones a restore passes over.
 
-    def would_change(found: Found) -> bool:
-        event, correction = found
-        if event.event_type.startswith(RESERVED):
-            if chosen.event_ids and event.event_type == MERGED:
-                raise Problem(f"{event.event_id!r} is a merge; undo it with `projections unmerge`")
-            if chosen.event_ids:
-                raise Problem(f"{event.event_id!r} is a correction, which cannot be corrected; name the event itself")
-            return False
-        if correction and correction.from_device:  # Even if it has the same effect, the user could take it back.
-            return True
-        if not restore:
-            return correction is None or correction.event_type is not None
-        return correction is not None and not (correction.replacement and _same(correction.replacement.text, found))
-
-    pages = stored_events.pages(service, service.database, chosen, on_damaged)
-    return filter(None, (list(filter(would_change, page)) for page in pages))
+    Only the pass that corrects them reports the events in damaged segments.
+    """
+    for page in stored_events.pages(service, service.database, chosen, on_damaged):
+        page = [one for one in page if _can_be_corrected(one[0], is_named=bool(chosen.event_ids))]
+        amended = sum(stored_events.counts_as(*one) == "amended" for one in page) if how == "restore" else 0
+        yield [one for one in page if _would_change(one, how)], amended
 
 
-def _check_namesakes(service: Service, chosen: Filter, restore: bool) -> None:
+def _can_be_corrected(event: Whole, *, is_named: bool) -> bool:
+    if is_named and event.event_type == MERGED:
+        raise Problem(f"{event.event_id!r} is a merge; undo it with `projections unmerge`")
+    if is_named and event.event_type.startswith(RESERVED):
+        raise Problem(f"{event.event_id!r} is a correction, which cannot be corrected; name the event itself")
+    return not event.event_type.startswith(RESERVED)
+
+
+def _would_change(found: Found, how: How) -> bool:
+    state, correction = stored_events.counts_as(*found), found[1]
+    if how == "restore":
+        return state == "voided"
+    if correction and correction.from_device:  # Even if it has the same effect, the user could take it back.
+        return True
+    return state != ("voided" if how == "void" else None)
+
+
+def _check_namesakes(service: Service, chosen: Filter, how: How) -> None:
     """A correction applies to every event of its key with that id, so all of those must be meant."""
     database, parser = service.database, service.registry.parser
-    for page in _open(service, chosen, restore):
+    for page, _ in _open(service, chosen, how):
         alike = defaultdict[tuple[str, str], list[int]](list)
         for one in sorted(lookup.identities_under(database, {(one.ordering_key, one.event_id) for one, _ in page})):
             alike[one.ordering_key, one.event_id] += [] if one.event_type.startswith(RESERVED) else [one.position]
         for (key, event_id), positions in (item for item in alike.items() if len(item[1]) > 1):
             events = [one.entry for found in browsing.pages(database, positions) for one in found]
-            if restore and len(list(once_each(parser.codec, events, [key]))) > 1:
+            if how != "void" and len(list(once_each(parser.codec, events, [key]))) > 1:
                 raise Problem(
                     f"{key!r} has different events {event_id!r}, which cannot be restored, because an amendment would "
                     "replace them all with one; send them again with new ids"
@@ -146,15 +159,16 @@ def _check_namesakes(service: Service, chosen: Filter, restore: bool) -> None:
                 )
 
 
-def _as_first_sent(found: Found) -> Any:
+def _restored(event: Whole, amendment: Correction | None) -> Any:
+    """It names the user that the event was sent with, so that it stays with the event through an unmerge."""
     try:
-        return exact_value_of(found[0].text) | {"event_type": found[0].event_type}
+        sent = exact_value_of(event.text) | {"event_type": event.event_type}
+        if not (amended := amendment and amendment.replacement):
+            return sent
+        fields = exact_value_of(amended.text) | {"event_type": amended.event_type}
+        return fields | {name: sent[name] for name in {"user_id"} & sent.keys() & fields.keys()}
     except (Invalid, TypeError):
-        raise Problem(f"the event at position {found[0].position} is damaged, so it cannot be restored") from None
-
-
-def _same(text: str, found: Found) -> bool:
-    return bool(exact_value_of(text) == _as_first_sent(found))
+        raise Problem(f"the event at position {event.position} is damaged, so it cannot be restored") from None
 
 
 def _keys_as_sent(service: Service, events: list[Whole]) -> dict[int, str]:
@@ -164,26 +178,38 @@ def _keys_as_sent(service: Service, events: list[Whole]) -> dict[int, str]:
     return {one.position: key if known.resolved(key) == one.ordering_key else one.ordering_key for one, key in sent}
 
 
-def _correction(found: Found, key: str, now: datetime, restore: bool) -> dict[str, Any]:
-    """It must be later than the one in effect, whose sender's clock may have been ahead."""
-    event, earlier = found
-    after = int(earlier.stamp.split()[0]) if earlier and not earlier.from_device else 0
-    at = max(now, EPOCH + timedelta(microseconds=after + 1))
-    if restore:
-        return {"event_type": AMENDED, "occurred_at": at, "event": _as_first_sent(found)}
-    return {
-        "event_type": VOIDED,
-        "occurred_at": at,
-        "voided_event_id": event.event_id,
-        "ordering_key": key,
-    }
+def _corrections(service: Service, page: list[Found], how: How) -> list[dict[str, Any]]:
+    now, events = service.now(), [event for event, _ in page]
+    if how == "void":
+        keys = _keys_as_sent(service, events)
+        return [
+            {"event_type": VOIDED, "occurred_at": _after(earlier, now), "voided_event_id": event.event_id}
+            | {"ordering_key": keys[event.position]}
+            for event, earlier in reversed(page)  # Under an inline rule, later events can depend on earlier ones.
+        ]
+    every = corrections.joined_at(service.database, [one.position for one in events]) if how == "restore" else []
+    before = in_effect(one for one in every if one.event_type)
+    return [
+        {"event_type": AMENDED, "occurred_at": _after(earlier, now), "event": _restored(one, before.get(one.position))}
+        for one, earlier in page
+    ]
 
 
-def as_messages(events: list[dict[str, Any]], reason: str | None) -> list[Message]:
+def _after(earlier: Correction | None, now: datetime) -> datetime:
+    """A correction must be later than the one in effect, whose sender's clock may have been ahead."""
+    stamp = int(earlier.stamp.split()[0]) if earlier and not earlier.from_device else 0
+    return max(now, EPOCH + timedelta(microseconds=stamp + 1))
+
+
+def notes(reason: str | None, author: str | None) -> dict[str, str | None]:
+    """The fields that say why an operator made a correction, and who did."""
     if reason is not None and not (isinstance(reason, str) and len(reason) <= _MAX_REASON):
         raise Problem(f"the reason must be text of at most {_MAX_REASON:,} characters")
-    whole = (event | {"event_id": str(uuid4()), "reason": reason} for event in events)
-    return [Message(encoded(event), {ALREADY_READ: "true"}) for event in whole]
+    return {"reason": reason} | ({"author": author} if author else {})
+
+
+def as_messages(events: list[dict[str, Any]], noted: dict[str, str | None]) -> list[Message]:
+    return [Message(encoded(one | {"event_id": str(uuid4())} | noted), {ALREADY_READ: "true"}) for one in events]
 
 
 def erasure_forecast(service: Service, key: str) -> Erasable:

@@ -8,11 +8,10 @@ from typing_extensions import TypedDict
 from models.plurals import counted
 from tasks.audit import actions
 from tasks.db.errors import Outage, Problem, Unwritable
-from tasks.inbox import of_a_key as inbox
-from tasks.ingest import quarantine
-from tasks.journal import aliases, append_lock, entries, survey, tombstones
+from tasks.journal import aliases, append_lock, tombstones
 from tasks.operations import pending_erasures
 from tasks.operations.removal import Removal, without_ids
+from tasks.queries import standing
 from tasks.runtime.service import Service
 
 WORKERS_LOCK = "finish erasures"
@@ -45,7 +44,9 @@ def erase(service: Service, key: str) -> Erasure:
         if unknown and not any(result.values()):
             result["warnings"] = [f"{unknown}; later events with it are dropped"]
         if pending := pending_erasures.wait_for(service, keys):
-            result["pending"], entry["pending"] = pending, True
+            result["pending"] = pending
+        entry.count(result)
+        entry.leave_pending(*pending)
     return result
 
 
@@ -64,12 +65,10 @@ def finish(service: Service, *keys: str) -> Erasure:
 
 def why_unknown(service: Service, key: str) -> str | None:
     """None if the service holds a message of the key's. A mistyped id would be banned, so callers ask."""
-    own = aliases.resolved(tx := service.database, key)
-    if survey.has_events(tx, None, own, 0, entries.head(tx)) or quarantine.holds(tx, key):
-        return None
-    if any(inbox.held_on(tx, service.registry.parser, [key])):
-        return None
-    return "this id was erased before" if tombstones.erased(tx, [key]) else "the service has never seen this id"
+    state = standing.state_of(service, key)
+    if state in ("erased", "erasing"):
+        return "this id was erased before"
+    return "the service has never seen this id" if state == "unknown" else None
 
 
 def leave_tombstone(service: Service, *people: str, part_of: str | None = None) -> list[str]:

@@ -85,7 +85,8 @@ def _erase(
             readmission.append_held(service)
         except Problem as problem:
             warnings.append(f"the workers will append the events of those who have come back: {problem}")
-        entry["pending"] = bool(pending)
+        entry.count({"people": len(people), **removal.counts})
+        entry.leave_pending(*pending)
     more = {"warnings": warnings + removal.warnings, "pending": pending, "unfinished": unfinished}
     counts = {"people": len(people), "resumed": len(set(keys.values())) - len(people), **removal.counts}
     return cast(MassErasure, counts | {name: found for name, found in more.items() if found})

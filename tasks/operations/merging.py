@@ -14,6 +14,7 @@ from tasks.db.errors import NotFound, Problem
 from tasks.ingest import intake
 from tasks.journal import aliases, browsing, entries, merges, tombstones
 from tasks.operations import correcting
+from tasks.queries import standing
 from tasks.runtime.service import Service
 
 
@@ -21,8 +22,10 @@ class Merge(TypedDict):
     into_user_id: str
     events: int
     events_there: int
+    near: list[str]  # Known ids that the operator may have meant in place of one that has no events or has spaces.
     done: bool
     position: NotRequired[int]
+    already: NotRequired[bool]  # It was done before this request.
 
 
 class Unmerge(TypedDict):
@@ -47,27 +50,34 @@ def merge_forecast(service: Service, user_id: str, into_user_id: str) -> Merge:
     if final == old:
         raise Problem(f"{cannot}, who is already merged into them; that would close a circle")
     if owner not in (old, final):
-        raise Problem(f"{cannot}: they are already merged into {named(owner)}; undo that with `projections unmerge`")
+        raise Problem(
+            f"{cannot}, because they are already merged into {named(owner)}; undo that with `projections unmerge`"
+        )
     moving, present = (len(browsing.positions_of(database, [key], 0, entries.head(database))) for key in (old, final))
     if not moving and not present:
         raise NotFound(f"the journal has no events of {named(old)} or of {named(final)}; check the ids")
     done = owner == final
-    return {"into_user_id": str(user_of(final)), "events": 0 if done else moving, "events_there": present, "done": done}
+    doubtful = [one for one, events in ((user_id, moving), (into_user_id, present)) if not events or one != one.strip()]
+    near = [] if done else [one for given in doubtful for one in standing.near(service, given)]
+    return Merge(
+        into_user_id=str(user_of(final)), events=0 if done else moving, events_there=present, near=near, done=done
+    )
 
 
-@actions.recorded("merge")
 def merge(service: Service, user_id: str, into_user_id: str, reason: str | None = None) -> Merge:
-    if (found := merge_forecast(service, user_id, into_user_id))["done"]:
-        return found | {"position": entries.head(service.database)}
-    sent = {"event_type": MERGED, "occurred_at": service.now(), "user_id": user_id}
-    position = _append(service, [sent | {"into_user_id": into_user_id}], reason, "merged")
-    if not merge_forecast(service, user_id, into_user_id)["done"]:
-        raise Problem("the merge was stored, but another correction has undone it; see `projections events list`")
+    with actions.recording(service, "merge", user_id=user_id, into_user_id=into_user_id, reason=reason) as entry:
+        if (found := merge_forecast(service, user_id, into_user_id))["done"]:
+            return found | {"position": entries.head(service.database), "already": True}
+        sent = {"event_type": MERGED, "occurred_at": service.now(), "user_id": user_id, "into_user_id": into_user_id}
+        position = _append(service, [sent], correcting.notes(reason, entry.who), "merged")
+        if not merge_forecast(service, user_id, into_user_id)["done"]:
+            raise Problem("the merge was stored, but another correction has undone it; see `projections events list`")
+        entry.count({"events": found["events"]})
     return found | {"done": True, "position": position}
 
 
-def _append(service: Service, events: list[dict[str, Any]], reason: str | None, verb: str) -> int:
-    if (receipt := intake.append(service, correcting.as_messages(events, reason))).accepted < len(events):
+def _append(service: Service, events: list[dict[str, Any]], noted: dict[str, str | None], verb: str) -> int:
+    if (receipt := intake.append(service, correcting.as_messages(events, noted))).accepted < len(events):
         cause = receipt.rejections[0].reason if receipt.rejections else "the user was erased"
         raise Problem(f"nothing was {verb}: {cause}")
     return receipt.position
@@ -92,15 +102,20 @@ def unmerge_forecast(service: Service, user_id: str) -> Unmerge:
     return _to_undo(service, key_of_user(user_id))[0]
 
 
-@actions.recorded("unmerge")
 def unmerge(service: Service, user_id: str, reason: str | None = None) -> Unmerge:
     """The user's events return to them, with those of the ids that were merged into them."""
-    (found, own), now = _to_undo(service, key := key_of_user(user_id)), service.now()
-    sent = {"event_type": VOIDED, "occurred_at": now, "user_id": user_id}
-    voids = [sent | {"voided_event_id": one.event_id} for one in reversed(own)]  # So that no later one takes effect.
-    if not voids:
-        raise Problem(f"no merge in the journal explains the alias of {named(key)}; run `projections verify --repair`")
-    position = _append(service, voids, reason, "unmerged")
-    if (owner := aliases.resolved(service.database, key)) != key:
-        raise Problem(f"the merges were voided, but another has since merged {named(key)} into {named(owner)}")
+    with actions.recording(service, "unmerge", user_id=user_id, reason=reason) as entry:
+        (found, own), now = _to_undo(service, key := key_of_user(user_id)), service.now()
+        sent = {"event_type": VOIDED, "occurred_at": now, "user_id": user_id}
+        voids = [
+            sent | {"voided_event_id": one.event_id} for one in reversed(own)
+        ]  # So that no later one takes effect.
+        if not voids:
+            raise Problem(
+                f"no merge in the journal explains the alias of {named(key)}; run `projections verify --repair`"
+            )
+        position = _append(service, voids, correcting.notes(reason, entry.who), "unmerged")
+        if (owner := aliases.resolved(service.database, key)) != key:
+            raise Problem(f"the merges were voided, but another has since merged {named(key)} into {named(owner)}")
+        entry.count(found)
     return found | {"done": True, "position": position}

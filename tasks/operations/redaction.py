@@ -27,39 +27,42 @@ from tasks.runtime.service import Service
 
 
 @dataclass
-class Outcome:
+class Redacted:
     events: int = 0  # With amendments.
     messages: int = 0  # Dead letters and rejected messages.
     failed: dict[int, str] = field(default_factory=dict)  # Why each of these events keeps the field, by position.
     pending: list[str] = field(default_factory=list)  # What may still have it, and why.
 
 
-def forecast(service: Service, chosen: Filter, names: Sequence[str]) -> Outcome:
+def forecast(service: Service, chosen: Filter, names: Sequence[str]) -> Redacted:
     return _redact(service, pinned(service, chosen), names, apply=False)
 
 
-def redact(service: Service, chosen: Filter, names: Sequence[str]) -> Outcome:
+def redact(service: Service, chosen: Filter, names: Sequence[str]) -> Redacted:
     """It can be stopped at any point. Repeating it redacts what is left, and says what is still pending."""
     with actions.recording(service, "redact", chosen=chosen, fields=list(names)) as entry:
-        outcome = _redact(service, pinned(service, chosen), names, apply=True)
-        entry["ok"], entry["pending"] = not outcome.failed, bool(outcome.pending)
-    return outcome
+        redacted = _redact(service, pinned(service, chosen), names, apply=True)
+        entry.count(redacted)
+        entry.leave_pending(*redacted.pending)
+        if redacted.failed:
+            entry.fail(f"{counted(len(redacted.failed), 'event')} could not be redacted")
+    return redacted
 
 
-def _redact(service: Service, chosen: Filter, names: Sequence[str], *, apply: bool) -> Outcome:
-    names, outcome, keys = [checked_id("the field's name", one).strip() for one in names], Outcome(), set[str]()
+def _redact(service: Service, chosen: Filter, names: Sequence[str], *, apply: bool) -> Redacted:
+    names, redacted, keys = [checked_id("the field's name", one).strip() for one in names], Redacted(), set[str]()
     if not names or {"", folded(REDACTED)} & set(map(folded, names)):
         raise Problem(f"name a field to redact, other than {REDACTED}")
     _check_ids(service, chosen)
     surely = bool(chosen.event_ids)
-    redactor = Redactor(service, lambda _: names, outcome.failed.__setitem__, by_operator=True, surely=surely)
-    for page in _events(service, chosen, outcome):
-        outcome.events += redactor.redact(page) if apply else sum(1 for _ in redactor.needed(page))
+    redactor = Redactor(service, lambda _: names, redacted.failed.__setitem__, by_operator=True, surely=surely)
+    for page in _events(service, chosen, redacted):
+        redacted.events += redactor.redact(page) if apply else sum(1 for _ in redactor.needed(page))
         keys.update(one.ordering_key for one in page)
-    outcome.messages = _in_kept_messages(service, chosen, names, apply=apply)
+    redacted.messages = _in_kept_messages(service, chosen, names, apply=apply)
     if apply:
-        outcome.pending = list(_pending(service, keys))
-    return outcome
+        redacted.pending = list(_pending(service, keys))
+    return redacted
 
 
 def _check_ids(service: Service, chosen: Filter) -> None:
@@ -82,9 +85,9 @@ def _waiting(service: Service, chosen: Filter) -> list[corrections.Waiting]:
     return [one for one in found if one.event_type == AMENDED and (not keys or one.ordering_key in keys)]
 
 
-def _events(service: Service, chosen: Filter, outcome: Outcome) -> Iterator[list[Whole]]:
+def _events(service: Service, chosen: Filter, redacted: Redacted) -> Iterator[list[Whole]]:
     """The chosen events, and the amendments that name them or hold an event of the chosen type, each once."""
-    database, seen, on_damaged = service.database, set[int](), outcome.failed.__setitem__
+    database, seen, on_damaged = service.database, set[int](), redacted.failed.__setitem__
 
     def unseen(events: Collection[Whole]) -> list[Whole]:
         new = [one for one in events if one.event_type != MOVED and one.position not in seen]

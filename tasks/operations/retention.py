@@ -50,7 +50,7 @@ def _go_on(service: Service, days: float, reached: int) -> None:
             actors.acting(actors.Actor("beat", "task")),
             actions.recording(service, "erase", inactive_days=days, people=len(people)) as entry,
         ):
-            entry["pending"] = True
+            entry.leave_pending("the workers finish it")
     reached = positions[max(spared)] if (spared := positions.keys() - people) else reached
     pause = min(timedelta(seconds=timing.retention_interval), timedelta(days=days))
     service.database.run(_SAVE, [days, 0, pause] if is_done else [days, reached, timedelta()])

@@ -11,12 +11,14 @@ from typing import Any, Literal, NotRequired, cast
 from typing_extensions import TypedDict
 
 from models.events.masking import MASK
+from models.plurals import counted
 from models.projection.changes import Change
 from models.projection.columns import key_text
 from models.projection.derived import Derived
 from models.projection.projector import Projector
 from models.projection.row import Table
 from tasks.audit import actions
+from tasks.audit.entries import Entry
 from tasks.derived import checking, records, sink, sources
 from tasks.derived.sources import Span
 from tasks.journal import aliases, audit, damage, entries, segments
@@ -217,7 +219,9 @@ def summed(
     """The counts over all jobs. What a repair leaves differing is recorded as each projector's drift."""
     total, drift, names = VerifyReport.empty(), Counter[str](), sorted({job.projector for job in jobs if job.repair})
     projectors = [name for name in names if name != audit.NAME]
-    with actions.recording(service, "repair", projectors=projectors, key=key) if names else nullcontext():
+    with (
+        actions.recording(service, "repair", projectors=projectors, key=key) if names else nullcontext(Entry()) as entry
+    ):
         for job, report in zip(jobs, reports, strict=True):
             each(report)
             total.keys += report.keys
@@ -225,6 +229,9 @@ def summed(
             total.repaired += report.repaired
             total.cut |= report.cut
             drift[job.projector] += report.differing - report.repaired
+        entry.count(total)
+        if left := total.differing - total.repaired:
+            entry.fail(f"{counted(left, 'difference')} could not be repaired")
     one_key = all(job.chunk == chunks.of_key(job.chunk[0]) for job in jobs)
     for name, rows in drift.items() if names else ():
         if name == audit.NAME:

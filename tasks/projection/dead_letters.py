@@ -51,6 +51,12 @@ _CHOSEN = f"""
       AND (%(error)s IS NULL OR strpos(lower(error), lower(%(error)s)) > 0)
       AND (%(kind)s IS NULL OR {_KIND} = %(kind)s)
 """
+_FATE = """
+    SELECT coalesce((SELECT state FROM projection_engine.dead_letters WHERE id = %(id)s), 'resolved') AS state, (
+        SELECT dead_letter_id FROM projection_engine.parked
+        WHERE projector = %(projector)s AND ordering_key = %(ordering_key)s AND dead_letter_id <> %(id)s
+    ) AS next_id
+"""
 _ONE = f"SELECT {_SUMMARY}, traceback, data, attributes FROM projection_engine.dead_letters WHERE id = %s"
 _NEW_LETTER = """
     INSERT INTO projection_engine.dead_letters
@@ -166,6 +172,12 @@ def show(service: Service, letter_id: int) -> WholeDeadLetter:
     if not (found := service.database.records(_ONE, [checked_serial("a dead letter's id", letter_id)])):
         raise NotFound(f"there is no dead letter {letter_id}; see `projections dlq list`")
     return cast(WholeDeadLetter, with_message(found[0]))
+
+
+def fate(service: Service, letter: DeadLetter) -> dict[str, Any]:
+    """Its `state` now, and the `next_id` that parks its key. One that was resolved while it was retrying is gone."""
+    found: dict[str, Any] = service.database.records(_FATE, dict(letter))[0]
+    return found
 
 
 def _can_be_skipped(service: Service, letter: DeadLetter) -> bool:

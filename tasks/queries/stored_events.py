@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
 from time import monotonic
-from typing import Literal
+from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
-from models.errors import Invalid
+from models.errors import Invalid, storable
 from models.events.corrections import Correction as Effect
+from models.events.documents import as_object, exact_value_of
 from models.events.envelope import RESERVED
 from models.events.message import Entry
 from models.projection.projector import Projector
@@ -27,15 +28,23 @@ from tasks.runtime.service import Service
 
 Found = tuple[Whole, Effect | None]  # An event, and the correction that is in effect for it.
 
+_COUNTED_AT_ONCE = 5000
+
 
 class EventSummary(TypedDict):
     position: int
     event_id: str
     event_type: str
     ordering_key: str
+    item_id: str | None
     occurred_at: datetime | None
     received_at: datetime
     corrected: Literal["voided", "amended"] | None
+
+
+class Counted(TypedDict):
+    total: int
+    next_position: int | None  # If there was no time to count all: the events up to here are not counted.
 
 
 class SentEvent(EventSummary):
@@ -47,10 +56,20 @@ class SentEvent(EventSummary):
 class Correction(EventSummary):
     plain: str
     in_effect: bool
+    effect: Literal["voided", "amended", "restored"]  # An amendment restores an event if it says what was first sent.
+    reason: str | None
+    author: str | None  # The operator who made it, or what its publisher gave as `author`.
+    from_device: bool
+
+
+class Amended(TypedDict):
+    before: Any
+    after: Any
 
 
 class StoredEvent(SentEvent):
     corrections: list[Correction]
+    amended: dict[str, Amended]  # The fields that the amendment in effect changes.
     projectors: dict[str, str]
 
 
@@ -87,6 +106,18 @@ def stretch(
     return [summary(service, one) for one in found[:limit]], following, sorted(set(damaged.values()))
 
 
+def count(service: Service, chosen: Filter) -> Counted:
+    """From the newest back, for as long as a search may take."""
+    positions, total = _positions(service.database, chosen), 0
+    ends = monotonic() + service.timing.event_search
+    for end in range(len(positions), 0, -_COUNTED_AT_ONCE):
+        if end < len(positions) and monotonic() > ends:
+            return Counted(total=total, next_position=positions[end - 1])
+        part = positions[max(end - _COUNTED_AT_ONCE, 0) : end]
+        total += sum(map(len, _pages_at(service, service.database, chosen, part, lambda *_: None)))
+    return Counted(total=total, next_position=None)
+
+
 def _positions(tx: Statements, chosen: Filter) -> Sequence[int]:
     head = entries.head(tx)
     after, through = max((chosen.from_position or 1) - 1, 0), head if chosen.to_position is None else chosen.to_position
@@ -121,14 +152,40 @@ def summary(service: Service, found: Found) -> EventSummary:
         event_id=event.event_id,
         event_type=event.event_type,
         ordering_key=event.ordering_key,
+        item_id=_text(_sent_fields(event).get("item_id")),
         occurred_at=occurred_at(service, event),
         received_at=event.received_at,
-        corrected=state_of(correction),
+        corrected=counts_as(event, correction),
     )
 
 
 def state_of(correction: Effect | None) -> Literal["voided", "amended"] | None:
     return None if correction is None else "voided" if correction.event_type is None else "amended"
+
+
+def counts_as(event: Entry | Whole, correction: Effect | None) -> Literal["voided", "amended"] | None:
+    """None if it counts as it was sent, as it does once it is restored."""
+    if correction and correction.event_type is None:
+        return "voided"
+    return "amended" if amended_fields(event, correction) else None
+
+
+def amended_fields(event: Entry | Whole, correction: Effect | None) -> dict[str, Amended]:
+    if not (meant := correction and correction.replacement):
+        return {}
+    before, after = _sent_fields(event), _sent_fields(meant)
+    changed = (name for name in before | after if before.get(name) != after.get(name))
+    return {name: Amended(before=before.get(name), after=after.get(name)) for name in changed}
+
+
+def _sent_fields(event: Entry | Whole) -> dict[str, Any]:
+    with suppress(Invalid):
+        return as_object(exact_value_of(event.text)) | {"event_type": event.event_type}
+    return {}
+
+
+def _text(value: Any) -> str | None:
+    return storable(str(value)) if isinstance(value, str | int) else None
 
 
 def occurred_at(service: Service, event: Entry | Whole) -> datetime | None:
@@ -148,15 +205,26 @@ def show(service: Service, event_id: str, key: str | None = None, position: int 
     with service.database.transaction(snapshot=True) as tx:
         position = _position_of(tx, checked_id("the event_id", event_id), key, position)
         [[(event, correction)]] = _pages_at(service, tx, Filter(), [position])
-        naming = list(browsing.at(tx, corrections.naming(tx, event.position)))
-        in_effect = correction and correction.position
-        listed = [
-            Correction(**summary(service, (one, None)), in_effect=one.position == in_effect, plain=one.text)
-            for one in naming
-        ]
+        every = {one.position: one for one in corrections.joined_at(tx, [position]) if one.target == position}
+        naming = browsing.at(tx, every)
+        listed = [_correction(service, event, one, every[one.position], correction) for one in naming]
         idle = unapplied.why(tx, service.registry.parser, event)
         outcomes = {one.name: idle or _outcome(tx, one, event, correction) for one in service.registry.with_rows()}
-    return {**as_sent(service, (event, correction)), "corrections": listed, "projectors": outcomes}
+    changes = amended_fields(event, correction)
+    return {**as_sent(service, (event, correction)), "corrections": listed, "amended": changes, "projectors": outcomes}
+
+
+def _correction(service: Service, target: Whole, own: Whole, effect: Effect, in_effect: Effect | None) -> Correction:
+    fields = _sent_fields(own)
+    return Correction(
+        **summary(service, (own, None)),
+        plain=own.text,
+        in_effect=bool(in_effect and in_effect.position == own.position),
+        effect=counts_as(target, effect) or "restored",
+        reason=_text(fields.get("reason")),
+        author=None if effect.from_device else _text(fields.get("author")),
+        from_device=effect.from_device,
+    )
 
 
 def _outcome(tx: Statements, projector: Projector, event: Whole, correction: Effect | None) -> str:
@@ -171,6 +239,6 @@ def _outcome(tx: Statements, projector: Projector, event: Whole, correction: Eff
         return "held: its key is parked" if key in checkpoints.parked_keys(tx, projector) else "waiting"
     applied = corrections.of_keys(tx, {key: through}).get(event.position)
     pending = "" if applied == correction else "; a correction is waiting"
-    if applied is None:
+    if (state := counts_as(event, applied)) is None:
         return f"applied{pending}"
-    return f"{'applied: as' if applied.event_type in types else 'skipped:'} {state_of(applied)}{pending}"
+    return f"{'applied: as' if applied and applied.event_type in types else 'skipped:'} {state}{pending}"

@@ -76,7 +76,7 @@ class Rebuild(TypedDict):
     seconds_left: float | None
 
 
-@actions.recorded("rebuild")
+@actions.recorded("rebuild", listing="rebuilds")
 def request(
     service: Service,
     projectors: Collection[str] = (),
@@ -188,7 +188,7 @@ def runners(rebuild: Rebuild) -> list[Work]:
     return [rebuild_chunks(rebuild["projector"], rebuild["id"], runner) for runner in range(rebuild["parallelism"])]
 
 
-@actions.recorded("cancel rebuild")
+@actions.recorded("cancel rebuild", listing="rebuilds")
 def cancel(service: Service, names: Collection[str] = (), only: int | None = None) -> list[Rebuild]:
     """The keys that were already rebuilt keep their new rows."""
     chosen = [projector.name for projector in service.registry.writers(names)]

@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tasks.audit import actions
+from tasks.audit.entries import Entry
 from tasks.db.arguments import MAX_SERIAL, checked_id, named
 from tasks.db.errors import NotFound, Problem
 from tasks.journal import aliases, named_events, survey
@@ -13,7 +14,6 @@ from tasks.runtime.extension import runner_of
 from tasks.runtime.service import Service
 
 
-@actions.recorded("replay")
 def replay(
     service: Service, key: str | None = None, event_id: str | None = None, dead_letter_id: int | None = None
 ) -> dict[str, Any]:
@@ -22,21 +22,38 @@ def replay(
             "name exactly one of user_id, ordering_key, event_id and dead_letter_id, or an event with its key"
         )
     if dead_letter_id is not None:
-        return _replay_letter(service, dead_letters.show(service, dead_letter_id))
+        letter = dead_letters.show(service, dead_letter_id)
+        with actions.recording(service, "replay", **_named(letter)) as entry:
+            return _noted(entry, _replay_letter(service, letter))
     if key is None or event_id is not None:
         key = named_events.require(service.database, [checked_id("event_id", event_id)], key)[0].ordering_key
     elif not survey.has_events(service.database, None, key, 0, MAX_SERIAL):
         raise NotFound(f"the journal has no {named(key).removeprefix('the ')}")
-    key = aliases.resolved(service.database, key)
-    return _result(key, _refold(service, key, list(service.registry.projectors)) | _retry_rows(service, key))
+    with actions.recording(service, "replay", key=key, event_id=event_id) as entry:
+        key = aliases.resolved(service.database, key)
+        attempts = _refold(service, key, list(service.registry.projectors)) | _retry_rows(service, key)
+        return _noted(entry, _result(key, attempts))
 
 
-@actions.recorded("discard")
 def discard(service: Service, dead_letter_id: int) -> dict[str, Any]:
-    """Skip the event for good, and apply those that were held behind it."""
-    letter = dead_letters.discard(service, dead_letter_id)
-    declared = [name for name in service.registry.projectors if name == letter["projector"]]
-    return _replay(service, letter["ordering_key"], declared)
+    """Skip the event for good, and apply those that were held behind it. It is done even if one of those fails."""
+    with actions.recording(service, "discard", **_named(dead_letters.show(service, dead_letter_id))) as entry:
+        letter = dead_letters.discard(service, dead_letter_id)
+        entry.count({"dead_letters": 1})
+        declared = [name for name in service.registry.projectors if name == letter["projector"]]
+        return _replay(service, letter["ordering_key"], declared)
+
+
+def _named(letter: dead_letters.DeadLetter) -> dict[str, Any]:
+    return {"dead_letter_id": letter["id"], "key": letter["ordering_key"], "projector": letter["projector"]}
+
+
+def _noted(entry: Entry, result: dict[str, Any]) -> dict[str, Any]:
+    attempts = result["projectors"]
+    entry.count({"rows_changed": sum(one["rows_changed"] for one in attempts.values())})
+    if failed := [name for name, one in attempts.items() if one["error"]]:
+        entry.fail(f"it still fails in {', '.join(failed)}; `projections dlq list` has the error")
+    return result
 
 
 def _replay_letter(service: Service, letter: dead_letters.DeadLetter) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from typing import Any, get_args
 
 import click
 
@@ -34,12 +35,20 @@ def token(
 
 
 @click.command()
+@click.option("--user", "user_id", metavar="USER", help="Only those about this user.")
+@click.option("--action", metavar="NAME", help="Such as void, merge or 'bq flush'.")
+@click.option("--outcome", type=click.Choice(get_args(record.State)))
+@click.option("--text", metavar="TEXT", help="Text to find in who acted, or in the details.")
 @limit_option
 @json_option
-def actions(limit: int, as_json: bool) -> None:
+def actions(limit: int, as_json: bool, **search: Any) -> None:
     """List operators' changes and every export, by route, command or task, the latest first."""
-    found = record.latest(checked_service(), limit + 1)
-    brief = [one | {"details": json.dumps(one["details"], ensure_ascii=False)} for one in found]
-    print_records(
-        found if as_json else brief, "actions", as_json, ("at", "who", "via", "action", "outcome", "details"), limit
-    )
+    found = record.latest(checked_service(), record.Search(**search), limit + 1)
+    columns = "at", "who", "via", "action", "subject", "outcome", "counts", "cause", "details"
+    print_records(found if as_json else list(map(_brief, found)), "actions", as_json, columns, limit)
+
+
+def _brief(action: record.Action) -> dict[str, Any]:
+    counts = [f"{name} {count:,}" for name, count in action["counts"].items()]
+    details = json.dumps(action["details"], ensure_ascii=False)
+    return {**action, "subject": action["subject"] or None, "counts": counts, "details": details}

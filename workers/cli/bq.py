@@ -7,13 +7,13 @@ import click
 
 from models.plurals import counted
 from tasks.audit import actions
-from tasks.bigquery import backfill as backfilling
 from tasks.bigquery import operations
 from tasks.bigquery.settings import settings_of
 from tasks.db.errors import Problem
 from workers import bootstrap
 from workers.cli.connected import checked_service
-from workers.cli.output import duration, json_option, print_fields, print_json, print_table, printable
+from workers.cli.output import duration, json_option, print_fields, print_json, print_outcome, print_table, printable
+from workers.outcomes import bigquery as outcomes
 
 
 @click.group()
@@ -97,13 +97,7 @@ def flush() -> None:
 
     A table that is backing off is tried once. The command fails if a table still cannot be sent to.
     """
-    service = checked_service()
-    click.echo(f"{operations.flush(service)['flushedCount']} flushed")
-    found = operations.status(service)
-    if failed := found["queueStats"]["failed"]:
-        click.echo(f"{failed} failed; see `projections bq status`")
-    if waiting := [f"{name}: {table['problem']}" for name, table in found["tableStats"].items() if table["problem"]]:
-        raise Problem("\n".join(["some tables cannot be sent to", *map(printable, waiting)]))
+    print_outcome(None, outcomes.of_flush(operations.flush(checked_service())), False)
 
 
 @bq.command()
@@ -111,9 +105,7 @@ def flush() -> None:
 def retry(ids: tuple[int, ...]) -> None:
     """Queue failed rows again: these, or all of them."""
     count = operations.retry(checked_service(), ids or None)["retriedCount"]
-    click.echo(f"{count} queued again")
-    if count < len(set(ids)):
-        raise Problem(f"no failed row has {len(set(ids)) - count} of these ids; see `projections bq status`")
+    print_outcome(None, outcomes.of_retry(count, len(set(ids))), False)
 
 
 @bq.command("clear-failed")
@@ -128,10 +120,8 @@ def clear_failed(everything: bool) -> None:
 
     Rows that failed only because of an outage are kept, because they are sent once BigQuery is back.
     """
-    service = checked_service()
-    click.echo(f"{operations.clear_failed(service, everything)['clearedCount']} cleared")
-    if kept := operations.status(service)["queueStats"]["failed"]:
-        click.echo(f"{kept} kept, because they failed only in an outage; --all drops them too")
+    result = operations.clear_failed(checked_service(), everything)
+    print_outcome(None, outcomes.of_clearing(result["clearedCount"], result["keptCount"]), False)
 
 
 @bq.command()
@@ -141,6 +131,4 @@ def backfill(tables: tuple[str, ...]) -> None:
 
     TABLE is a table in PostgreSQL. Events need no backfill; name `journal` to send them all again.
     """
-    with actions.recording(service := checked_service(), "bq backfill", tables=tables):
-        for table, count in backfilling.backfill(service, tables):
-            click.echo(f"{table}: {count} queued")
+    print_outcome(None, outcomes.of_backfill(operations.backfill(checked_service(), tables)), False)

@@ -4,7 +4,8 @@ import click
 
 from tasks.operations import control
 from workers.cli.connected import checked_service
-from workers.cli.output import json_option, print_result
+from workers.cli.output import json_option, print_outcome
+from workers.outcomes.control import of_lanes, of_pause
 
 
 @click.command()
@@ -12,7 +13,7 @@ from workers.cli.output import json_option, print_result
 @json_option
 def pause(projector: str, as_json: bool) -> None:
     """Stop a projector once its batches in flight have ended, or stop a reaction. Its work waits."""
-    print_result(control.pause(checked_service(), projector), f"{projector} is paused", as_json)
+    print_outcome(result := control.pause(checked_service(), projector), of_pause(result), as_json)
 
 
 @click.command()
@@ -20,7 +21,7 @@ def pause(projector: str, as_json: bool) -> None:
 @json_option
 def resume(projector: str, as_json: bool) -> None:
     """Resume a paused projector or reaction from where it stopped."""
-    print_result(control.resume(checked_service(), projector), f"{projector} is running", as_json)
+    print_outcome(result := control.resume(checked_service(), projector), of_pause(result), as_json)
 
 
 @click.command()
@@ -32,5 +33,5 @@ def lanes(projector: str, count: int, as_json: bool) -> None:
     service = checked_service()
     control.set_lanes(service, projector, count)
     changed = control.wait_for_lanes(service, projector)
-    text = f"{projector} has {count} lanes" if changed else f"{projector} will have {count} lanes once it runs again"
-    print_result({"projector": projector, "lanes": count, "changed": changed}, text, as_json)
+    result = {"projector": projector, "lanes": count, "changed": changed}
+    print_outcome(result, of_lanes(projector, count, changed=changed), as_json)

@@ -9,7 +9,8 @@ from tasks.operations import correcting, merging
 from tasks.queries.event_filter import Filter
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import event_filters
-from workers.cli.output import json_option, print_result, printable, shown
+from workers.cli.output import json_option, print_outcome, print_warnings, shown
+from workers.outcomes import corrections, people
 
 _reason = click.option("--reason", metavar="TEXT", help="Why; it is kept in the journal with the correction.")
 _yes = click.option("--yes", is_flag=True, help="Do not ask first.")
@@ -23,32 +24,29 @@ def _of_events(function: Callable[..., None]) -> click.Command:
 @_of_events
 def void(chosen: Filter, reason: str | None, yes: bool, as_json: bool) -> None:
     """Make the read models as if these events had never been sent. They stay in the journal."""
-    _correct(chosen, reason, yes, as_json, restore=False)
+    _correct(chosen, reason, yes, as_json, "void")
 
 
 @_of_events
-def restore(chosen: Filter, reason: str | None, yes: bool, as_json: bool) -> None:
-    """Make voided or amended events count again as they were first sent."""
-    _correct(chosen, reason, yes, as_json, restore=True)
+@click.option("--as-sent", is_flag=True, help="Also take back their amendments.")
+def restore(chosen: Filter, reason: str | None, as_sent: bool, yes: bool, as_json: bool) -> None:
+    """Make voided events count again as they did before the void."""
+    _correct(chosen, reason, yes, as_json, "as_sent" if as_sent else "restore")
 
 
-def _correct(chosen: Filter, reason: str | None, yes: bool, as_json: bool, *, restore: bool) -> None:
-    service, verb = checked_service(), "restore" if restore else "void"
+def _correct(chosen: Filter, reason: str | None, yes: bool, as_json: bool, how: correcting.How) -> None:
+    service, verb = checked_service(), "Void" if how == "void" else "Restore"
     chosen = correcting.pinned(service, chosen)
-    if not yes and (forecast := correcting.forecast(service, chosen, restore=restore)).events:
+    if not yes and (forecast := correcting.forecast(service, chosen, how)).events:
         for one in forecast.sample:
             click.echo(
                 "  ".join(shown(one[name]) for name in ("event_id", "event_type", "ordering_key", "occurred_at")),
                 err=True,
             )
         more = f", of which these are the first {len(forecast.sample)}" * (forecast.events > len(forecast.sample))
-        click.confirm(f"{verb.capitalize()} {counted(forecast.events, 'event')}{more}?", abort=True, err=True)
-    outcome = correcting.correct(service, chosen, reason, restore=restore)
-    lines = [f"{'restored' if restore else 'voided'} {counted(outcome.corrected, 'event')}"]
-    left = {"rejected": outcome.rejected, "must wait, so run this again later": outcome.waiting}
-    lines += [f"{count:,} {fate}:" for fate, count in left.items() if count] + outcome.reasons
-    print_result(outcome, "\n".join(map(printable, lines)), as_json)
-    raise click.exceptions.Exit(any(left.values()))
+        click.confirm(f"{verb} {counted(forecast.events, 'event')}{more}?", abort=True, err=True)
+    done = correcting.correct(service, chosen, reason, how)
+    print_outcome(done, corrections.of_correction(how, done), as_json)
 
 
 @click.command()
@@ -65,9 +63,10 @@ def merge(old: str, new: str, reason: str | None, yes: bool, as_json: bool) -> N
     if not yes and not forecast["done"]:
         moving = f"{counted(forecast['events'], 'event')} of {old!r}, and all their later ones"
         there = f"{into}, who has {forecast['events_there']:,}"
+        print_warnings(people.of_merge(old, forecast))
         click.confirm(f"Move {moving}, to {there}?", abort=True, err=True)
     done = merging.merge(service, old, new, reason)
-    print_result(done, f"{old!r} is merged into {into}; {counted(done['events'], 'event')} moved", as_json)
+    print_outcome(done, people.of_merge(old, done), as_json)
 
 
 @click.command()
@@ -84,5 +83,4 @@ def unmerge(user: str, reason: str | None, yes: bool, as_json: bool) -> None:
         voiding = f"voiding {merges} into {', '.join(map(repr, forecast['into_user_ids']))}"
         click.confirm(f"Take the events of {user!r} back from {owner!r}, by {voiding}?", abort=True, err=True)
     done = merging.unmerge(service, user, reason)
-    voided = counted(done["merges"], "merge")
-    print_result(done, f"{user!r} is no longer merged into {done['from_user_id']!r}; voided {voided}", as_json)
+    print_outcome(done, people.of_unmerge(user, done), as_json)

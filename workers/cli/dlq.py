@@ -12,12 +12,13 @@ from workers.cli.output import (
     limit_option,
     print_fields,
     print_json,
+    print_outcome,
     print_records,
-    print_table,
     printable,
 )
 from workers.cli.selection_options import filters, key_option, targets
 from workers.fleet import remote_commands
+from workers.outcomes import repairs
 
 
 @click.group()
@@ -59,7 +60,7 @@ def show(letter_id: int, as_json: bool) -> None:
 def retry(everything: bool, as_json: bool, **chosen: Any) -> None:
     """Apply the events, and their keys' later events, exactly once. Exits with 1 if any fails again."""
     checked_service()
-    _report(remote_commands.retry_dead_letters(Selection(**chosen), everything), as_json)
+    _report("resolved", remote_commands.retry_dead_letters(Selection(**chosen), everything), as_json)
 
 
 @dlq.command()
@@ -68,13 +69,16 @@ def retry(everything: bool, as_json: bool, **chosen: Any) -> None:
 def discard(everything: bool, as_json: bool, **chosen: Any) -> None:
     """Make the projector skip the events permanently, and apply their keys' later events."""
     checked_service()
-    _report(remote_commands.discard_dead_letters(Selection(**chosen), everything), as_json)
+    _report("discarded", remote_commands.discard_dead_letters(Selection(**chosen), everything), as_json)
 
 
-def _report(outcomes: list[remote_commands.Attempt], as_json: bool) -> None:
-    print_records(outcomes, "dead letters", as_json)
-    if any(outcome["error"] for outcome in outcomes):
-        raise click.exceptions.Exit(1)
+def _report(wanted: repairs.Wanted, attempts: list[remote_commands.Attempt], as_json: bool) -> None:
+    if attempts and not as_json:
+        print_records(
+            attempts, "dead letters", False, ("id", "projector", "ordering_key", "state", "rows_changed", "error")
+        )
+        click.echo()
+    print_outcome(attempts, repairs.of_dead_letters(wanted, attempts), as_json)
 
 
 @click.command()
@@ -90,10 +94,4 @@ def replay(as_json: bool, **named: Any) -> None:
         raise click.UsageError("give exactly one of --user, --key, --event and --dead-letter, or --event with its key")
     checked_service()
     result = remote_commands.run_one("replay", **given)
-    if as_json:
-        print_json(result)
-    else:
-        rows = [(name, result["ordering_key"], *attempt.values()) for name, attempt in result["projectors"].items()]
-        print_table(("projector", "ordering_key", "outcome", "rows_changed", "error"), rows)
-    if not result["ok"]:
-        raise click.exceptions.Exit(1)
+    print_outcome(result, repairs.of_replay(result), as_json)

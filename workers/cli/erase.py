@@ -1,8 +1,5 @@
 """`projections erase` and `readmit`."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
-
 import click
 
 from models.plurals import counted
@@ -11,10 +8,9 @@ from tasks.operations import erasure, inactivity, mass_erasure, membership, read
 from tasks.queries import groups
 from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
-from workers.cli.output import json_option, print_result, printable, shown
+from workers.cli.output import json_option, print_outcome, printable, shown
 from workers.cli.selection_options import key_option
-
-_MOST_NAMED = 10
+from workers.outcomes.people import of_erasure, of_readmission
 
 
 @click.command()
@@ -59,9 +55,7 @@ def erase(
         result = _of_inactive(service, days, trust_clocks, yes)
     else:
         result = _of_one(service, one_key(user, ordering_key), yes)
-    print_result(result, "\n".join(map(printable, _lines(result))), as_json)
-    if "pending" in result:
-        raise SystemExit(1)
+    print_outcome(result, of_erasure(result), as_json)
 
 
 def _of_one(service: Service, key: str, yes: bool) -> erasure.Erasure:
@@ -101,19 +95,6 @@ def _tell(service: Service, part_of: str, count: str) -> None:
     click.echo(printable(count), err=True)
 
 
-def _lines(result: Mapping[str, Any]) -> Iterator[str]:
-    numbers = {what: n for what, n in result.items() if isinstance(n, int) and (n or what != "resumed")}
-    counts = ", ".join(f"{what.replace('_', ' ')} {n:,}" for what, n in numbers.items())
-    if "pending" in result:
-        yield f"not erased yet; {'' if 'people' in result else 'removed '}so far: {counts}"
-    else:
-        yield "nobody to erase" if result.get("people") == result.get("resumed") == 0 else f"erased: {counts}"
-    yield from (f"pending: {cause}" for cause in result.get("pending", ()))
-    if left := result.get("unfinished"):
-        yield f"unfinished: {', '.join(left[:_MOST_NAMED])}" + (", and more" if len(left) > _MOST_NAMED else "")
-    yield from (f"warning: {warning}" for warning in result.get("warnings", ()))
-
-
 @click.command()
 @click.argument("user", required=False)
 @key_option
@@ -124,5 +105,4 @@ def readmit(user: str | None, ordering_key: str | None, since: str | None, as_js
     service, key = checked_service(), one_key(user, ordering_key)
     start = None if since is None else checked_time(service.settings.calendar, "--since", since)
     result = readmission.readmit(service, key, start)
-    done = "readmitted" if result["changed"] else "readmitted already"
-    print_result(result, f"{done}: events that occur from {result['since'].isoformat()} on are accepted", as_json)
+    print_outcome(result, of_readmission(result), as_json)

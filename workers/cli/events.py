@@ -30,6 +30,7 @@ from workers.cli.output import (
     print_records,
     print_table,
     printable,
+    shown,
 )
 from workers.cli.selection_options import key_option
 
@@ -79,11 +80,15 @@ def show(event_id: str, user_id: str | None, ordering_key: str | None, position:
     if as_json:
         return print_json(found)
     corrections, projectors = found.pop("corrections"), found.pop("projectors")
+    found["amended"] = [
+        f"{name} {shown(one['before'])} -> {shown(one['after'])}" for name, one in found["amended"].items()
+    ]
     print_fields(found | {"original": "the same" if found["original"] == found["plain"] else found["original"]})
     click.echo()
     print_table(("projector", "outcome"), projectors.items())
     click.echo()
-    return print_records(corrections, "corrections", False, ("position", "event_type", "in_effect", "plain"))
+    columns = "position", "effect", "in_effect", "author", "reason", "plain"
+    return print_records(corrections, "corrections", False, columns)
 
 
 @events.command()

@@ -15,6 +15,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TaskProgressColumn, TextColumn
 
+from models.plurals import duration as duration
 from workers.outcomes import Outcome
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -50,13 +51,6 @@ def shown(value: Any) -> str:
     return printable(str(value))
 
 
-def duration(seconds: float) -> str:
-    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.1f} s"
-
-
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     """Rows are never wrapped or truncated, so that an id can be copied and a line can be searched for."""
     lines = [[heading.upper() for heading in headings], *([shown(cell) for cell in row] for row in rows)]
@@ -88,6 +82,11 @@ def print_outcome(result: Any, outcome: Outcome, as_json: bool) -> None:
     print_result(result, "\n".join(printable(str(part)) for part in outcome.parts), as_json)
     if not outcome.ok:
         raise click.exceptions.Exit(1)
+
+
+def print_warnings(outcome: Outcome) -> None:
+    for part in outcome.parts:
+        click.echo(printable(f"warning: {part}"), err=True)
 
 
 def print_records(

@@ -7,8 +7,9 @@ import click
 from tasks.db.arguments import checked_id, one_key
 from tasks.reactions import deployment, status
 from workers.cli.connected import checked_service
-from workers.cli.output import duration, json_option, print_records, print_result, print_table, printable
+from workers.cli.output import duration, json_option, print_outcome, print_records, print_result, print_table, printable
 from workers.cli.selection_options import key_option
+from workers.outcomes.control import of_resend
 
 
 @click.group(invoke_without_command=True)
@@ -64,7 +65,7 @@ def show(user: str | None, ordering_key: str | None, as_json: bool) -> None:
 @json_option
 def resend(mirror: str, as_json: bool) -> None:
     """Make a mirror send every row again, as after its copy was lost."""
-    print_result(deployment.resend(checked_service(), mirror), f"{mirror} will send every row again", as_json)
+    print_outcome(deployment.resend(checked_service(), mirror), of_resend(mirror), as_json)
 
 
 @reactions.command()

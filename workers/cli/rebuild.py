@@ -14,7 +14,8 @@ from tasks.queries.status import status
 from tasks.refold import rebuild_jobs
 from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
-from workers.cli.output import duration, json_option, print_result, progress_bars
+from workers.cli.output import duration, json_option, print_outcome, print_result, progress_bars
+from workers.outcomes.control import of_cancelled, of_started, work_of
 
 _ADVICE = "`projections rebuild --follow` shows it, and `projections rebuild --cancel` ends it"
 
@@ -39,16 +40,14 @@ def rebuild(projectors: tuple[str, ...], follow: bool, cancel: bool, as_json: bo
     if (follow or cancel) and (follow == cancel or any(options.values())):
         raise click.UsageError("--follow and --cancel cannot be combined with each other or with a rebuild's options")
     if cancel:
-        return _report(rebuild_jobs.cancel(service, projectors), as_json)
+        return print_outcome(ended := rebuild_jobs.cancel(service, projectors), of_cancelled(ended), as_json)
     if follow:
         names = [projector.name for projector in service.registry.writers(projectors)]
         ids = [one["id"] for one in rebuild_jobs.progress(service.database) if one["projector"] in names]
     else:
         ids = rebuild_jobs.request(service, projectors, **options)
         if not ids and service.registry.writers(projectors):
-            return print_result(
-                [], "that user was erased or has no rows there, so there is nothing to rebuild", as_json
-            )
+            return print_outcome([], of_started([]), as_json)
     ended = _follow(service, ids)
     _report(ended, as_json)
     raise click.exceptions.Exit(any(one["state"] != "done" or one["keys_failed"] for one in ended))
@@ -110,8 +109,4 @@ def _report(ended: list[rebuild_jobs.Rebuild], as_json: bool) -> None:
 
 
 def _outcome(one: rebuild_jobs.Rebuild) -> str:
-    done, failed = ("keys refolded", "are parked") if one["parallelism"] else ("source rows recomputed", "failed")
-    counts = f"{one['keys']} {done}, {one['rows_changed']} rows changed"
-    if one["keys_failed"]:
-        counts += f"; {one['keys_failed']} kept their old rows and {failed}, see `projections dlq list`"
-    return f"{one['projector']}: {one['state']} after {duration(one['seconds'])}, {counts}"
+    return f"{one['projector']}: {one['state']} after {duration(one['seconds'])}, {work_of(one)}"

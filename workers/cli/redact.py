@@ -1,15 +1,13 @@
 """`projections events redact`."""
 
-from collections import Counter
-
 import click
 
-from models.plurals import counted
 from tasks.operations import correcting, redaction
 from tasks.queries.event_filter import Filter
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import event_filters
-from workers.cli.output import json_option, print_result, printable
+from workers.cli.output import json_option, print_outcome
+from workers.outcomes.corrections import extent, of_redaction
 
 
 @click.command()
@@ -27,20 +25,6 @@ def redact(chosen: Filter, names: tuple[str, ...], yes: bool, as_json: bool) -> 
     service, fields = checked_service(), ", ".join(map(repr, names))
     chosen = correcting.pinned(service, chosen)
     if not yes and ((forecast := redaction.forecast(service, chosen, names)).events or forecast.messages):
-        click.confirm(f"Remove {fields} for good from {_counts(forecast)}?", abort=True, err=True)
-    outcome = redaction.redact(service, chosen, names)
-    found = outcome.events or outcome.messages
-    lines = [
-        f"removed {fields} from {_counts(outcome)}" if found else f"no chosen event that can be redacted has {fields}"
-    ]
-    first = {cause: position for position, cause in sorted(outcome.failed.items(), reverse=True)}
-    for cause, count in Counter(outcome.failed.values()).most_common(10):
-        lines.append(f"not redacted: {counted(count, 'event')}, the first at position {first[cause]}: {cause}")
-    lines += (f"pending: {cause}" for cause in outcome.pending)
-    print_result(outcome, "\n".join(map(printable, lines)), as_json)
-    raise click.exceptions.Exit(bool(outcome.failed or outcome.pending))
-
-
-def _counts(outcome: redaction.Outcome) -> str:
-    others = f", and {outcome.messages:,} of the conflicts and rejected messages" if outcome.messages else ""
-    return counted(outcome.events, "event") + others
+        click.confirm(f"Remove {fields} for good from {extent(forecast)}?", abort=True, err=True)
+    done = redaction.redact(service, chosen, names)
+    print_outcome(done, of_redaction(names, done), as_json)

@@ -25,6 +25,8 @@ class Attempt(TypedDict):
     rows_changed: int
     error: str | None
     was: str  # The letter's state before, so that one which was closed already can be told apart.
+    state: str  # Its state afterwards.
+    next_id: int | None  # The letter of another event, on which the key is parked now.
 
 
 def run(work: Sequence[Work]) -> list[Any]:
@@ -92,4 +94,4 @@ def _outcome(letter: DeadLetter, result: Any) -> Attempt:
     else:
         attempt = result["projectors"].get(letter["projector"], {"outcome": "closed", "rows_changed": 0, "error": None})
     named = {"id": letter["id"], "projector": letter["projector"], "ordering_key": letter["ordering_key"]}
-    return cast(Attempt, named | attempt | {"was": letter["state"]})
+    return cast(Attempt, named | attempt | {"was": letter["state"]} | dead_letters.fate(bootstrap.service(), letter))

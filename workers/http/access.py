@@ -43,6 +43,11 @@ def require(access: Access, scope: str) -> None:
         raise HTTPException(403, f"this needs the scope {scope}, which the token lacks")
 
 
+def require_any(access: Access, *scopes: str) -> None:
+    if access.scopes.isdisjoint(scopes):
+        raise HTTPException(403, f"this needs one of the scopes {', '.join(scopes)}, which the token lacks")
+
+
 def needs(*scopes: str, limited: Literal["user", "groups"] | None = None, any_parameters: bool = False) -> list[Any]:
     """A route's checks. They are one dependency, since each costs more than its work. The scopes show in the schema.
 

@@ -9,11 +9,11 @@ from workers.http.responses import Json
 from workers.outcomes import Outcome
 
 
-def with_outcome(result: Any) -> Any:
+def with_outcome(result: Any, name: str | None = None) -> Any:
     """The response model for a result of this type, which is a dataclass, a TypedDict or a pydantic model."""
     required = TypeAdapter(result).json_schema().get("required", ())
-    fields: dict[str, Any] = {name: (kind, ... if name in required else None) for name, kind in _types(result).items()}
-    return create_model(result.__name__, **fields, outcome=(Outcome, ...))
+    fields: dict[str, Any] = {one: (kind, ... if one in required else None) for one, kind in _types(result).items()}
+    return create_model(name or result.__name__, **fields, outcome=(Outcome, ...))
 
 
 def _types(result: Any) -> dict[str, Any]:

@@ -19,10 +19,11 @@ from models.events.documents import as_object, encoded, exact_value_of
 from models.events.keys import user_key
 from models.events.message import Entry
 from tasks.monitoring.open_answer import WITHHELD
+from tasks.operations.redaction import Redacted
 from tasks.queries.history import Step
 from workers.http.tokens import Access
 
-Kind = Literal["event", "entry", "step", "past", "export", "erasure", "rejection", "cause"]
+Kind = Literal["event", "entry", "step", "past", "export", "erasure", "redaction", "rejection", "cause"]
 Record = dict[str, Any]
 
 _CORRECTIONS = (VOIDED, AMENDED, MERGED)
@@ -64,7 +65,8 @@ def _event(viewer: Viewer, event: Record) -> Record:
     if viewer.keys is None or event["event_type"] not in _CORRECTIONS or mark_in(event.get("attributes")):
         return event
     text = _correction_text(viewer.keys, event["plain"])
-    return event | {"plain": text} | ({"original": text, "attributes": {}} if "original" in event else {})
+    notes = dict.fromkeys(event.keys() & {"reason", "author"})
+    return event | notes | {"plain": text} | ({"original": text, "attributes": {}} if "original" in event else {})
 
 
 def _entry(viewer: Viewer, entry: Entry) -> Entry:
@@ -100,6 +102,11 @@ def _erasure(viewer: Viewer, result: Record) -> Record:
     }
 
 
+def _redaction(viewer: Viewer, done: Redacted) -> Redacted:
+    failed = {position: _cause(viewer, cause) for position, cause in done.failed.items()}
+    return replace(done, failed=failed, pending=[_cause(viewer, one) for one in done.pending])
+
+
 def _rejection(viewer: Viewer, reason: str) -> str:
     """The reason for which a rule refuses an event is meant for its sender. That for which it cannot run is not."""
     return reason if viewer.keys is None else _WHY_UNCHECKED.sub(rf"\1: {WITHHELD}", reason)
@@ -118,6 +125,7 @@ _RULES: dict[Kind, Callable[[Viewer, Any], Any]] = {
     "past": _past,
     "export": _export,
     "erasure": _erasure,
+    "redaction": _redaction,
     "rejection": _rejection,
     "cause": _cause,
 }

@@ -38,3 +38,8 @@ class Outcome:
     def of(cls, *parts: Part | None, otherwise: str = "nothing was done") -> "Outcome":
         given = [part for part in parts if part] or [Part("unchanged", otherwise)]
         return cls(not any(part.kind in ("pending", "failed") for part in given), given)
+
+    @classmethod
+    def of_warnings(cls, *parts: Part | None) -> "Outcome":
+        """For a dry run that would have an effect: what the operator should know first, which may be nothing."""
+        return cls(True, [part for part in parts if part])

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from math import inf
+from typing import Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 
 from tasks.audit import actions
 from workers.http.access import Caller, needs
 from workers.http.context import Context
-from workers.http.inputs import Limit, Offset
+from workers.http.inputs import Limit, Name, Offset
 from workers.http.pages import Listing, listing
 from workers.http.responses import Json
 
@@ -33,7 +34,16 @@ async def show_token(caller: Caller) -> Json:
 
 
 @router.get("/actions", response_model=Listing[actions.Action], dependencies=needs("operate"))
-async def list_actions(context: Context, limit: Limit = 100, offset: Offset = 0) -> Json:
+async def list_actions(
+    context: Context,
+    user_id: Name | None = None,
+    action: Name | None = None,
+    outcome: actions.State | None = None,
+    text: Annotated[Name | None, Query(description="Text to find in who acted, or in the details.")] = None,
+    limit: Limit = 100,
+    offset: Offset = 0,
+) -> Json:
     """Operators' changes and every export, by route, command or task, the latest first."""
-    found = await context.read(actions.latest, context.service, limit, offset)
-    return Json(listing(found, offset, await context.read(actions.count, context.service)))
+    asked = context.service, actions.Search(user_id, action, outcome, text)
+    found = await context.read(actions.latest, *asked, limit, offset)
+    return Json(listing(found, offset, await context.read(actions.count, *asked)))

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from time import monotonic
 from typing import Annotated
 
 from anyio import move_on_after
@@ -12,8 +13,10 @@ from tasks.bigquery import operations
 from workers.http.access import needs
 from workers.http.context import Context
 from workers.http.inputs import MAX_PAGE, BodySerial, Limit, Name, Offset, Strict, Timeout
+from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import page
 from workers.http.responses import Json
+from workers.outcomes import bigquery as outcomes
 
 _FLUSH_SECONDS = 20
 
@@ -86,6 +89,10 @@ class FailedRows:
 class Flushed:
     ok: bool
     flushedCount: int
+    left: QueueStats
+    drained: bool  # No row that was queued before the flush is still pending or in flight.
+    oldestSeconds: float | None  # Of those that are.
+    retryAt: datetime | None  # The end of the first backoff.
     problems: list[str] | None = None  # Only if it is not ok.
 
 
@@ -104,6 +111,7 @@ class RetriedRows:
 class Cleared:
     ok: bool
     clearedCount: int
+    keptCount: int
 
 
 @router.get("/status", response_model=SyncStatus)
@@ -112,27 +120,30 @@ async def sync_status(context: Context) -> Json:
     return Json(await context.read(operations.status, context.service))
 
 
-@router.post("/retry", response_model=RetriedRows)
+@router.post("/retry", response_model=with_outcome(RetriedRows))
 async def retry_rows(context: Context, rows: Annotated[Rows | None, Body()] = None) -> Json:
     """Make failed rows pending again."""
-    return Json(await context.command(operations.retry, context.service, rows.ids if rows else None))
+    result = await context.command(operations.retry, context.service, ids := rows.ids if rows else None)
+    return reported(result, outcomes.of_retry(result["retriedCount"], len(set(ids or ()))))
 
 
-@router.post("/flush", response_model=Flushed)
+@router.post("/flush", response_model=with_outcome(Flushed))
 async def flush(context: Context, timeout: Timeout = _FLUSH_SECONDS + 5) -> Json:
     """Send what is queued now, for about 20 s at most. After `timeout` it answers, whatever BigQuery is doing."""
-    sent: list[int] = []
+    sent, began, result = list[int](), monotonic(), None
     with move_on_after(timeout):
-        seconds = min(_FLUSH_SECONDS, timeout / 2)
-        return Json(await context.command(operations.flush, context.service, seconds, sent.append))
-    silence = f"BigQuery has not answered within {timeout:g} s; the flush goes on, and the status will show its outcome"
-    return Json(Flushed(False, sum(sent), [silence]))
+        result = await context.command(operations.flush, context.service, min(_FLUSH_SECONDS, timeout / 2), sent.append)
+    if result is None:
+        silence = f"BigQuery has not answered within {timeout:g} s, and the flush goes on"
+        result = await context.read(operations.after_flush, context.service, sum(sent), began, silence)
+    return reported(result, outcomes.of_flush(result))
 
 
-@router.post("/backfill", response_model=Backfilled)
+@router.post("/backfill", response_model=with_outcome(Backfilled))
 async def backfill(context: Context, asked: Tables) -> Json:
     """Queue every row of these tables, or of those that have rows from before the sync."""
-    return Json(Backfilled(await context.command(operations.backfill, context.service, asked.tables)))
+    queued = await context.command(operations.backfill, context.service, asked.tables)
+    return reported(Backfilled(queued), outcomes.of_backfill(queued))
 
 
 @router.get("/failed", response_model=FailedRows)
@@ -142,7 +153,7 @@ async def list_failed_rows(context: Context, limit: Limit = 100, offset: Offset 
     return Json(page(found, limit, offset) | {"more": len(found) > limit})
 
 
-@router.delete("/failed", response_model=Cleared)
+@router.delete("/failed", response_model=with_outcome(Cleared))
 async def clear_failed_rows(
     request: Request,
     context: Context,
@@ -151,4 +162,5 @@ async def clear_failed_rows(
     """Drop the rows that BigQuery found invalid."""
     if (await request.body()).strip() not in (b"", b"{}"):
         raise HTTPException(422, "this takes no body: it drops every invalid row, and cannot choose among them")
-    return Json(await context.command(operations.clear_failed, context.service, everything))
+    result = await context.command(operations.clear_failed, context.service, everything)
+    return reported(result, outcomes.of_clearing(result["clearedCount"], result["keptCount"]))

@@ -12,8 +12,10 @@ from workers.fleet import remote_commands
 from workers.http.access import needs
 from workers.http.context import Context
 from workers.http.inputs import MAX_PAGE, BodySerial, Limit, Name, Offset, Order, Serial, Strict
+from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Items, Listing, listing
 from workers.http.responses import Json
+from workers.outcomes.repairs import of_dead_letters
 
 router = APIRouter(tags=["Dead letters"], dependencies=needs("operate"))
 State = Literal["retrying", "dead", "resolved", "discarded"]
@@ -52,6 +54,7 @@ async def _paging(offset: Offset = 0, order: Order = "oldest") -> Paging:
 
 
 Filter = Annotated[Selection, Depends(_filter)]
+Attempts = with_outcome(Items[remote_commands.Attempt])
 Paged = Annotated[Paging, Depends(_paging)]
 
 
@@ -70,16 +73,18 @@ async def list_dead_letters(
     return Json(listing(found, paging.offset, await context.read(dead_letters.count, *asked)))
 
 
-@router.post("/dead-letters/retry", response_model=Items[remote_commands.Attempt])
+@router.post("/dead-letters/retry", response_model=Attempts)
 async def retry_dead_letters(context: Context, choice: Choice) -> Json:
     """Have the workers refold each letter's key, and give each outcome."""
-    return Json({"items": await context.command(remote_commands.retry_dead_letters, choice.selection, choice.all)})
+    attempts = await context.command(remote_commands.retry_dead_letters, choice.selection, choice.all)
+    return reported({"items": attempts}, of_dead_letters("resolved", attempts))
 
 
-@router.post("/dead-letters/discard", response_model=Items[remote_commands.Attempt])
+@router.post("/dead-letters/discard", response_model=Attempts)
 async def discard_dead_letters(context: Context, choice: Choice) -> Json:
     """Make the projector skip these events permanently, and apply their keys' later events."""
-    return Json({"items": await context.command(remote_commands.discard_dead_letters, choice.selection, choice.all)})
+    attempts = await context.command(remote_commands.discard_dead_letters, choice.selection, choice.all)
+    return reported({"items": attempts}, of_dead_letters("discarded", attempts))
 
 
 @router.get("/dead-letters/{id}", response_model=dead_letters.WholeDeadLetter)

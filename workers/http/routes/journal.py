@@ -7,17 +7,21 @@ from fastapi import APIRouter, HTTPException, Path, Query, Request
 from pydantic import Field
 
 from tasks.db.arguments import key_of
-from tasks.operations import correcting
+from tasks.operations import correcting, redaction
 from tasks.queries import history, stored_events
 from tasks.queries.event_filter import Filter
 from tasks.queries.read_your_writes import Write
 from workers.http.access import Caller, Viewing, needs, own_key, people_of
 from workers.http.context import Context, ServerContext
 from workers.http.inputs import MAX_PAGE, Name, Order, Reason, Serial, Strict, Timeout
+from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Stretch
 from workers.http.responses import Json
-from workers.http.visibility import seen
+from workers.http.tokens import Access
+from workers.http.visibility import Viewer, seen
 from workers.http.waiting import WAIT_SECONDS, checked_roll, wait_for_write
+from workers.outcomes import Outcome
+from workers.outcomes.corrections import of_correction, of_forecast, of_redaction
 
 router = APIRouter(tags=["Events"])
 
@@ -43,16 +47,44 @@ class Conditions(Strict):
         given = self.model_dump(include={*Conditions.model_fields})
         return Filter.of(context.service.settings.calendar, **given, **more)
 
+    async def readable(self, context: ServerContext, access: Access) -> Filter:
+        chosen = self.chosen(context)
+        return replace(chosen, ordering_key=await own_key(context, access, chosen.ordering_key))
+
 
 class Search(Conditions):
     order: Order = "oldest"
     limit: int = Field(100, ge=1, le=MAX_PAGE)
 
 
-class Correcting(Conditions):
+class Choosing(Conditions):
     event_ids: list[Name] = Field([], min_length=1, max_length=MAX_PAGE)
+    dry_run: bool = Field(False, description="Only say which events it would change.")
+
+    async def pinned(self, context: ServerContext) -> Filter:
+        if (chosen := self.chosen(context, event_ids=self.event_ids)).is_everything:
+            raise HTTPException(422, "say which events: give event_ids, or a filter")
+        return await context.read(correcting.pinned, context.service, chosen)
+
+
+class Correcting(Choosing):
     reason: Reason = None
-    dry_run: bool = Field(False, description="Only say which events it would correct.")
+
+
+class Restoring(Correcting):
+    as_sent: bool = Field(False, description="Also take back their amendments.")
+
+
+class Redacting(Choosing):
+    fields: list[Name] = Field(min_length=1, max_length=MAX_PAGE)
+
+
+@dataclass
+class Redacted(redaction.Redacted):
+    to_position: int = 0  # Give a dry run's with the redaction, so that events which arrive meanwhile are left alone.
+
+
+Corrected = with_outcome(correcting.Corrected) | with_outcome(correcting.Forecast)
 
 
 @dataclass
@@ -63,31 +95,46 @@ class Reached:
 @router.get("/events", response_model=Stretch[stored_events.EventSummary], dependencies=needs("read", limited="user"))
 async def list_events(context: Context, caller: Caller, asked: Annotated[Search, Query()]) -> Json:
     """Stored events. For the next page give `next_position` as `from_position`, or as `to_position` if newest first."""
-    chosen = asked.chosen(context)
-    chosen = replace(chosen, ordering_key=await own_key(context, caller, chosen.ordering_key))
+    chosen = await asked.readable(context, caller)
     found = await context.tables(stored_events.stretch, context.service, chosen, asked.limit, asked.order == "newest")
     return Json(dict(zip(("items", "next_position", "unreadable"), found, strict=True)))
 
 
-@router.post("/events/void", response_model=correcting.Outcome | correcting.Forecast, dependencies=needs("operate"))
+@router.get("/event-count", response_model=stored_events.Counted, dependencies=needs("read", limited="user"))
+async def count_events(context: Context, caller: Caller, asked: Annotated[Conditions, Query()]) -> Json:
+    """How many stored events match. A long count ends early: to go on, give `next_position` as `to_position`."""
+    return Json(await context.tables(stored_events.count, context.service, await asked.readable(context, caller)))
+
+
+@router.post("/events/void", response_model=Corrected, dependencies=needs("operate"))
 async def void_events(context: Context, asked: Correcting) -> Json:
     """Make the read models as if these events had never been sent. They stay in the journal."""
-    return await _correct(context, asked, restore=False)
+    return await _correct(context, asked, "void")
 
 
-@router.post("/events/restore", response_model=correcting.Outcome | correcting.Forecast, dependencies=needs("operate"))
-async def restore_events(context: Context, asked: Correcting) -> Json:
-    """Make voided or amended events count again as they were first sent."""
-    return await _correct(context, asked, restore=True)
+@router.post("/events/restore", response_model=Corrected, dependencies=needs("operate"))
+async def restore_events(context: Context, asked: Restoring) -> Json:
+    """Make voided events count again as they did before the void."""
+    return await _correct(context, asked, "as_sent" if asked.as_sent else "restore")
 
 
-async def _correct(context: ServerContext, asked: Correcting, *, restore: bool) -> Json:
-    if (chosen := asked.chosen(context, event_ids=asked.event_ids)).is_everything:
-        raise HTTPException(422, "say which events: give event_ids, or a filter")
-    if not asked.dry_run:
-        return Json(await context.command(correcting.correct, context.service, chosen, asked.reason, restore=restore))
-    chosen = await context.read(correcting.pinned, context.service, chosen)
-    return Json(await context.command(correcting.forecast, context.service, chosen, restore=restore))
+async def _correct(context: ServerContext, asked: Correcting, how: correcting.How) -> Json:
+    chosen = await asked.pinned(context)
+    if asked.dry_run:
+        found = await context.command(correcting.forecast, context.service, chosen, how)
+        return reported(found, of_forecast(how, found))
+    done = await context.command(correcting.correct, context.service, chosen, asked.reason, how)
+    return reported(done, of_correction(how, done))
+
+
+@router.post("/events/redact", response_model=with_outcome(Redacted), dependencies=needs("erase"))
+async def redact_events(context: Context, caller: Caller, asked: Redacting) -> Json:
+    """Remove fields from stored events for good, and from their amendments, dead letters, rows and copies."""
+    chosen, work = await asked.pinned(context), redaction.forecast if asked.dry_run else redaction.redact
+    done = seen(Viewer.of(caller), "redaction", await context.command(work, context.service, chosen, asked.fields))
+    is_foreseen = asked.dry_run and (done.events or done.messages)
+    outcome = Outcome.of_warnings() if is_foreseen else of_redaction(asked.fields, done)
+    return reported(vars(done) | {"to_position": chosen.to_position}, outcome)
 
 
 @router.get("/events/{id:text}", response_model=stored_events.StoredEvent, dependencies=needs("read", limited="user"))

@@ -20,8 +20,11 @@ from workers.fleet import remote_commands
 from workers.http.access import needs
 from workers.http.context import Context
 from workers.http.inputs import MAX_PAGE, Name, Serial, Strict, Timeout
+from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Items
 from workers.http.responses import Json
+from workers.outcomes.control import of_cancelled, of_lanes, of_pause, of_started
+from workers.outcomes.repairs import of_replay
 
 _VERIFY_SECONDS = 20
 
@@ -81,40 +84,44 @@ class Verification:
 
 
 Rebuilds = Items[rebuild_jobs.Rebuild]
+ChangedRebuilds = with_outcome(Rebuilds, "ChangedRebuilds")
+Paused = with_outcome(control.Paused)
 _UNFINISHED: dict[int | str, Any] = {202: {"model": Verification, "description": "Not finished; see `progress`."}}
 
 
-@router.post("/projectors/{name}/pause", response_model=control.Paused)
+@router.post("/projectors/{name}/pause", response_model=Paused)
 async def pause(context: Context, name: Name) -> Json:
     """Stop a projector once its batches in flight have ended. Its events wait in the journal."""
-    return Json(await context.command(control.pause, context.service, name))
+    return reported(result := await context.command(control.pause, context.service, name), of_pause(result))
 
 
-@router.post("/projectors/{name}/resume", response_model=control.Paused)
+@router.post("/projectors/{name}/resume", response_model=Paused)
 async def resume(context: Context, name: Name) -> Json:
     """Resume a paused projector."""
-    return Json(await context.command(control.resume, context.service, name))
+    return reported(result := await context.command(control.resume, context.service, name), of_pause(result))
 
 
-@router.post("/projectors/{name}/lanes", status_code=202, response_model=Lanes)
+@router.post("/projectors/{name}/lanes", status_code=202, response_model=with_outcome(Lanes, "RequestedLanes"))
 async def set_lanes(context: Context, name: Name, asked: Lanes) -> Json:
     """Change how many workers can fold a projector at once. Its workers make the change while events flow."""
     await context.command(control.set_lanes, context.service, name, asked.lanes)
-    return Json(asked.model_dump(), 202)
+    return reported(asked.model_dump(), of_lanes(name, asked.lanes, changed=False), 202)
 
 
-@router.post("/replay", response_model=Replayed)
+@router.post("/replay", response_model=with_outcome(Replayed))
 async def replay(context: Context, asked: Key) -> Json:
     """Have a worker refold one user or key in every projector, and release it if it is parked."""
     key = one_key(asked.user_id, asked.ordering_key)
-    return Json(await context.command(remote_commands.run_one, "replay", ordering_key=key))
+    result = await context.command(remote_commands.run_one, "replay", ordering_key=key)
+    return reported(result, of_replay(result))
 
 
-@router.post("/rebuilds", status_code=202, response_model=Rebuilds)
+@router.post("/rebuilds", status_code=202, response_model=ChangedRebuilds)
 async def start_rebuilds(context: Context, asked: RebuildRequest) -> Json:
     """Start a rebuild of each projector on the workers. Follow them with `GET /api/rebuilds`."""
     ids = await context.command(rebuild_jobs.request, context.service, **asked.model_dump())
-    return Json({"items": await context.read(rebuild_jobs.progress, context.service.database, ids)}, 202)
+    started = await context.read(rebuild_jobs.progress, context.service.database, ids)
+    return reported({"items": started}, of_started(started), 202)
 
 
 @router.get("/rebuilds", response_model=Rebuilds)
@@ -127,10 +134,11 @@ async def list_rebuilds(
     return Json({"items": await context.read(rebuild_jobs.progress, context.service.database, ids or None)})
 
 
-@router.post("/rebuilds/cancel", response_model=Rebuilds)
+@router.post("/rebuilds/cancel", response_model=ChangedRebuilds)
 async def cancel_rebuilds(context: Context, asked: Cancellation) -> Json:
     """End running rebuilds. Keys that were already refolded keep their new rows."""
-    return Json({"items": await context.command(rebuild_jobs.cancel, context.service, asked.projectors, asked.id)})
+    ended = await context.command(rebuild_jobs.cancel, context.service, asked.projectors, asked.id)
+    return reported({"items": ended}, of_cancelled(ended))
 
 
 @router.post("/verify", response_model=Verification, responses=_UNFINISHED)

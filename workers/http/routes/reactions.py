@@ -9,8 +9,11 @@ from tasks.reactions import deployment, status
 from workers.http.access import needs
 from workers.http.context import Context
 from workers.http.inputs import Name
+from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Items
 from workers.http.responses import Json
+from workers.http.routes.projectors import Paused
+from workers.outcomes.control import of_pause, of_resend
 
 router = APIRouter(prefix="/reactions", tags=["Reactions"], dependencies=needs("operate"))
 
@@ -27,19 +30,21 @@ async def list_reactions(context: Context) -> Json:
     return Json({"items": await context.read(status.status, context.service)})
 
 
-@router.post("/{name}/pause", response_model=control.Paused)
+@router.post("/{name}/pause", response_model=Paused)
 async def pause_reaction(context: Context, name: Name) -> Json:
     """Stop sending. Nothing is lost meanwhile."""
-    return Json(await context.command(control.pause, context.service, deployment.declared(context.service, name).name))
+    result = await context.command(control.pause, context.service, deployment.declared(context.service, name).name)
+    return reported(result, of_pause(result))
 
 
-@router.post("/{name}/resume", response_model=control.Paused)
+@router.post("/{name}/resume", response_model=Paused)
 async def resume_reaction(context: Context, name: Name) -> Json:
     """Go on sending, and retry at once whatever is failing."""
-    return Json(await context.command(control.resume, context.service, deployment.declared(context.service, name).name))
+    result = await context.command(control.resume, context.service, deployment.declared(context.service, name).name)
+    return reported(result, of_pause(result))
 
 
-@router.post("/{name}/resend", response_model=Resending)
+@router.post("/{name}/resend", response_model=with_outcome(Resending))
 async def resend_mirror(context: Context, name: Name) -> Json:
     """Make a mirror send every row again."""
-    return Json(await context.command(deployment.resend, context.service, name))
+    return reported(await context.command(deployment.resend, context.service, name), of_resend(name))

@@ -1,6 +1,7 @@
 """One user through time, and what can be done to them. None of it needs the learning models."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request
@@ -10,19 +11,21 @@ from models.events.keys import user_of
 from tasks.db.arguments import key_of_user
 from tasks.journal import aliases
 from tasks.operations import correcting, erasure, exporting, merging, readmission
-from tasks.queries import read_your_writes
+from tasks.queries import read_your_writes, standing
 from tasks.queries.groups import People
 from tasks.queries.read_your_writes import Write
 from tasks.queries.stored_events import SentEvent
 from tasks.reactions import status
-from workers.http.access import Caller, Viewing, is_own, needs, own_key, people_of
+from workers.http.access import Caller, Viewing, is_own, needs, own_key, people_of, require_any
 from workers.http.context import Context, ServerContext
 from workers.http.inputs import Name, Reason, Serial, Strict, Timeout
+from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Items
 from workers.http.responses import Json
 from workers.http.tokens import Access
 from workers.http.visibility import Viewer, seen
 from workers.http.waiting import WAIT_SECONDS, checked_roll, wait_for_write
+from workers.outcomes import people as outcomes
 
 _BY_QUERY = "The user's id, for ids such as `.` and `..` that a path cannot hold. Put `-` in the path."
 _MIN_POSITION = "First wait for the user's events up to here."
@@ -98,6 +101,15 @@ class Merging(Unmerging):
     into_user_id: Name
 
 
+@router.get("/standing", response_model=standing.Standing, dependencies=needs(limited="user"))
+async def user_standing(context: Context, caller: Caller, key: Named) -> Json:
+    """Whether the id is known, merged or erased, and which known ids are like it. Needs read, operate or erase."""
+    require_any(caller, "read", "operate", "erase")
+    await own_key(context, caller, key)
+    found = await context.read(standing.of_user, context.service, str(user_of(key)))
+    return Json(replace(found, near=[]) if caller.is_limited else found)
+
+
 @router.get("/freshness", response_model=Freshness, dependencies=needs("read", limited="groups"))
 async def freshness(context: Context, caller: Caller, key: Annotated[str, readable(_all_members)]) -> Json:
     """Why the user's rows lack some of their events, if they do."""
@@ -117,21 +129,26 @@ async def user_messages(context: Context, key: Named) -> Json:
     return Json({"items": await context.read(status.of_person, context.service, key)})
 
 
-@router.post("/merge", response_model=merging.Merge, dependencies=needs("operate"))
+@router.post("/merge", response_model=with_outcome(merging.Merge), dependencies=needs("operate"))
 async def merge_user(context: Context, key: Named, asked: Merging) -> Json:
     """Make every event of this user, earlier or later, count as another's."""
     users = str(user_of(key)), asked.into_user_id
     if asked.dry_run:
-        return Json(await context.read(merging.merge_forecast, context.service, *users))
-    return Json(await context.command(merging.merge, context.service, *users, asked.reason))
+        result = await context.read(merging.merge_forecast, context.service, *users)
+    else:
+        result = await context.command(merging.merge, context.service, *users, asked.reason)
+    return reported(result, outcomes.of_merge(users[0], result))
 
 
-@router.post("/unmerge", response_model=merging.Unmerge, dependencies=needs("operate"))
+@router.post("/unmerge", response_model=with_outcome(merging.Unmerge), dependencies=needs("operate"))
 async def unmerge_user(context: Context, key: Named, asked: Unmerging) -> Json:
     """Void this user's merges, so that their events count as their own again."""
+    user_id = str(user_of(key))
     if asked.dry_run:
-        return Json(await context.read(merging.unmerge_forecast, context.service, str(user_of(key))))
-    return Json(await context.command(merging.unmerge, context.service, str(user_of(key)), asked.reason))
+        result = await context.read(merging.unmerge_forecast, context.service, user_id)
+    else:
+        result = await context.command(merging.unmerge, context.service, user_id, asked.reason)
+    return reported(result, outcomes.of_unmerge(user_id, result))
 
 
 @router.get("/erasure", response_model=correcting.Erasable, dependencies=needs("erase", limited="user"))
@@ -141,20 +158,22 @@ async def erasure_forecast(context: Context, caller: Caller, key: Named) -> Json
     return Json(await context.read(correcting.erasure_forecast, context.service, key))
 
 
+Erasure = with_outcome(erasure.Erasure)
 _PENDING: dict[int | str, dict[str, Any]] = {
-    202: {"model": erasure.Erasure, "description": "Not complete: `pending` says why. Ask again to see if it is."}
+    202: {"model": Erasure, "description": "Not complete: `pending` says why. Ask again to see if it is."}
 }
 
 
-@router.post("/erase", response_model=erasure.Erasure, responses=_PENDING, dependencies=needs("erase", limited="user"))
+@router.post("/erase", response_model=Erasure, responses=_PENDING, dependencies=needs("erase", limited="user"))
 async def erase_user(context: Context, caller: Caller, key: Named) -> Json:
     """Remove the user for good, and drop their later events. A token that is for one user may erase only them."""
     await own_key(context, caller, key)
-    result = await context.command(erasure.erase, context.service, key)
-    return Json(seen(Viewer.of(caller), "erasure", result), 202 if "pending" in result else 200)
+    result = seen(Viewer.of(caller), "erasure", await context.command(erasure.erase, context.service, key))
+    return reported(result, outcomes.of_erasure(result), 202 if "pending" in result else 200)
 
 
-@router.post("/readmit", response_model=readmission.Readmission, dependencies=needs("operate"))
+@router.post("/readmit", response_model=with_outcome(readmission.Readmission), dependencies=needs("operate"))
 async def readmit_user(context: Context, key: Named) -> Json:
     """Accept the erased user's events that occur from now on. Earlier ones are still dropped."""
-    return Json(await context.command(readmission.readmit, context.service, key))
+    result = await context.command(readmission.readmit, context.service, key)
+    return reported(result, outcomes.of_readmission(result))

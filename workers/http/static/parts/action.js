@@ -21,6 +21,7 @@ for (const name of ["hashchange", "popstate"]) addEventListener(name, leavePage)
 /** For what the page finds out by itself, without asking the server to act. `kind` is one of `TONES`. */
 export const found = (kind, text) => ({ outcome: { parts: [{ kind, text }] } });
 
+const inWords = ({ text, cause }) => (cause ? `${text}: ${cause}` : text);
 const toneOf = ({ parts }) => TONES[Object.keys(TONES).find((kind) => parts.some((part) => part.kind === kind))];
 
 function setOutcomes(latest) {
@@ -95,6 +96,10 @@ export function Action({ label, about, scope = "operate", type = "button", run }
   return useScope(scope) && button;
 }
 
+/** In a question: what the server's dry run says that the operator should know first. */
+export const Warnings = ({ of }) =>
+  of.outcome.parts.map((part) => html`<p class="warning text"><${Sentence}>${inWords(part)}<//></p>`);
+
 function Dialog({ title, body, confirm, answer }) {
   const box = useRef();
   useLayoutEffect(() => box.current.showModal(), []);
@@ -123,8 +128,7 @@ function Dialog({ title, body, confirm, answer }) {
 /** The open question, and the outcomes. All but a plain success stay until they are dismissed. */
 export function Conversation() {
   useEvents("told");
-  const part = ({ kind, text, cause }) =>
-    html`<li class="text ${TONES[kind]}"><${Sentence}>${cause ? `${text}: ${cause}` : text}<//></li>`;
+  const part = (one) => html`<li class="text" data-kind=${one.kind}><${Sentence}>${inWords(one)}<//></li>`;
   const outcome = (one) => html`
     <div class=${toneOf(one)}>
       <div><b><${Text}>${one.action}<//></b><ul>${one.parts.map(part)}</ul></div>

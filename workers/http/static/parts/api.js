@@ -36,6 +36,9 @@ export function endLoads() {
 
 export const given = (query) => Object.fromEntries(Object.entries(query).filter(([, value]) => (value ?? "") !== ""));
 
+const parameters = (query) =>
+  Object.entries(given(query)).flatMap(([name, all]) => [all].flat().map((one) => [name, one]));
+
 function authorization() {
   const bytes = new TextEncoder().encode(sessionStorage.token ?? "");
   return bytes.length ? { Authorization: `Bearer ${String.fromCharCode(...bytes)}` } : {};
@@ -51,7 +54,7 @@ export async function request(method, path, { query = {}, body, seconds = 10, ex
   const headers = { ...authorization(), "Content-Type": "application/json" };
   const changes = method !== "GET" && !body?.dry_run;
   async function exchange() {
-    const address = `api/${path}?${new URLSearchParams(given(query))}`;
+    const address = `api/${path}?${new URLSearchParams(parameters(query))}`;
     const response = await fetch(address, { method, headers, signal, body: body && JSON.stringify(body) });
     return [response, await response.text()];
   }

@@ -14,15 +14,17 @@ export function meant(name, typed) {
   return name === "item_id" ? text.replace(/^item:/, "") : text;
 }
 
-/** Only what was edited is read, since a link can have put any id into the address. */
+/** The fields that differ from the address. The others are not read again, since a link can put any id there. */
+export function edited(form) {
+  const shown = (name) => (place().query[name] ?? "").replace(/[\r\n]/g, "");
+  const fields = [...new FormData(form)].filter(([name, typed]) => typed !== shown(name));
+  return Object.fromEntries(fields.map(([name, typed]) => [name, meant(name, typed)]));
+}
+
 function search(form) {
-  const { query } = place();
-  const edited = [...new FormData(form)].filter(
-    ([name, typed]) => typed !== (query[name] ?? "").replace(/[\r\n]/g, ""),
-  );
-  const pages = Object.keys(query).flatMap((name) => (name.endsWith("page") ? [[name, null]] : []));
-  const values = edited.map(([name, typed]) => [name, meant(name, typed)]);
-  if (values.length || pages.length) change(Object.fromEntries([...values, ...pages]));
+  const pages = Object.keys(place().query).flatMap((name) => (name.endsWith("page") ? [[name, null]] : []));
+  const changes = { ...edited(form), ...Object.fromEntries(pages) };
+  if (Object.keys(changes).length) change(changes);
 }
 
 /** A field is a label, or a label with its choices. */
@@ -31,7 +33,6 @@ export function Filters({ fields, submit = "Search" }) {
   const onSubmit = (event) => {
     event.preventDefault();
     search(event.currentTarget);
-    event.currentTarget.reset();
   };
   const field = ([name, about]) => {
     const [label, choices] = Array.isArray(about) ? about : [about];

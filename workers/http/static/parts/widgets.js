@@ -54,9 +54,16 @@ export const Facts = ({ of }) => html`
   <dl class="facts">${Object.entries(of).map(([name, fact]) => html`<dt>${name}</dt><dd class="text">${fact}</dd>`)}</dl>
 `;
 
-/** A link to a screen, or plain text if the token cannot open that. */
-export const Link = ({ to, id = "", query, children }) =>
-  mayOpen(useGrant(), to, id) ? html`<a href=${link(to, id, query)}>${children}</a>` : children;
+/** What the states that a list shows mean, and what helps. */
+export function Explained({ meanings, shown }) {
+  const used = Object.entries(meanings).filter(([state]) => shown.includes(state));
+  const facts = Object.fromEntries(used.map(([state, meaning]) => [state, html`<${Sentence}>${meaning}<//>`]));
+  return used.length > 0 && html`<div class="explained"><${Facts} of=${facts} /></div>`;
+}
+
+/** A link to a screen. If the token cannot open that, it is plain text, or nothing if it is `optional`. */
+export const Link = ({ to, id = "", query, optional, children }) =>
+  mayOpen(useGrant(), to, id) ? html`<a href=${link(to, id, query)}>${children}</a>` : !optional && children;
 
 export const LearnerLink = ({ id }) => html`<${Link} to="learners" id=${id}><${Id}>${id}<//><//>`;
 export const EventLink = ({ id, position }) =>

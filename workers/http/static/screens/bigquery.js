@@ -5,10 +5,11 @@ import { get, post, request } from "../parts/api.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { html } from "../parts/preact.js";
-import { Card, Empty, Figure, Pill, Sentence, Table, Text, Title } from "../parts/widgets.js";
+import { Card, Empty, Figure, Id, Pill, Sentence, Table, Text, Title } from "../parts/widgets.js";
 import { count, number, time } from "../parts/words.js";
 
 const FLUSH_SECONDS = 4;
+const STATES = { pending: "Pending", syncing: "In flight", completed: "Sent", failed: "Failed" };
 
 export function syncTroubles({ enabled, queueStats, tableStats, erasures }) {
   const tables = (has) =>
@@ -25,59 +26,36 @@ export function syncTroubles({ enabled, queueStats, tableStats, erasures }) {
   return enabled ? found.filter(Boolean) : [];
 }
 
-async function flush() {
-  const { flushedCount, problems = [] } = await post("bq-sync/flush", {}, { timeout: FLUSH_SECONDS });
-  const { failed, pending } = (await get("bq-sync/status")).queueStats;
-  const troubles = [...problems, ...(failed ? [`${count(failed, "row")} failed`] : [])];
-  return (troubles.length ? notDone : done)(
-    [`${count(flushedCount, "row")} sent, ${number(pending)} pending`, ...troubles].join("; "),
-  );
+const flush = () => post("bq-sync/flush", {}, { timeout: FLUSH_SECONDS });
+const retry = (ids) => post("bq-sync/retry", { ids });
+
+async function clear({ ask }) {
+  const body = html`<p>The rows that BigQuery found invalid will never be sent.</p>`;
+  return (await ask("Clear the invalid rows?", body, "Clear")) && request("DELETE", "bq-sync/failed");
 }
 
-async function retry(ids) {
-  const { retriedCount } = await post("bq-sync/retry", { ids });
-  return retriedCount
-    ? done(`${count(retriedCount, "row")} pending again.`)
-    : notDone("Nothing was retried: no such row has failed any more.");
-}
-
-async function clear() {
-  if (
-    !(await ask(
-      "Clear the invalid rows?",
-      html`<p>The rows that BigQuery found invalid will never be sent.</p>`,
-      "Clear",
-    ))
-  )
-    return;
-  const { clearedCount } = await request("DELETE", "bq-sync/failed");
-  return clearedCount
-    ? done(`${count(clearedCount, "row")} cleared.`)
-    : notDone("Nothing was cleared: no failed row is invalid.");
-}
-
-async function backfill(table) {
-  if (!(await ask(`Backfill ${table}?`, html`<p>Every row that it has now is queued for BigQuery.</p>`, "Backfill")))
-    return;
-  const { queued } = await post("bq-sync/backfill", { tables: [table] });
-  return done(`${count(queued[table] ?? 0, "row")} of ${table} queued.`);
+async function backfill(table, { ask }) {
+  const body = html`<p>Every row that it has now is queued for BigQuery.</p>`;
+  return (await ask(`Backfill ${table}?`, body, "Backfill")) && post("bq-sync/backfill", { tables: [table] });
 }
 
 const TABLE = {
-  Table: ({ name, problem }) =>
-    html`<b>${name}</b>${problem && html`<p class="bad text"><${Sentence}>${problem}<//></p>`}`,
+  Table: ({ name, problem, retryAt }) => html`
+    <b class="name">${name}</b>${problem && html`<p class="bad text"><${Sentence}>${problem}<//></p>`}
+    ${retryAt && html`<small>next attempt at <time>${time(retryAt)}</time></small>`}
+  `,
   "#Pending": (one) => number(one.pending),
   "#Synced": (one) => number(one.synced),
   "#Failed": (one) => number(one.failed),
   Actions: ({ name, needsBackfill }) =>
     needsBackfill &&
     html`
-      <div class="actions"><${Pill} tone="warn">needs a backfill<//><${Action} label="Backfill" about=${name} run=${() => backfill(name)} /></div>
+      <div class="actions"><${Pill} tone="warn">needs a backfill<//><${Action} label="Backfill" about=${name} run=${(page) => backfill(name, page)} /></div>
     `,
 };
 
 const FAILED = {
-  Row: (one) => html`<b>${one.table}</b><small class="text">${one.recordId}</small>`,
+  Row: (one) => html`<b>${one.table}</b><small><${Id}>${one.recordId}<//></small>`,
   Error: (one) => html`<${Text}>${one.error}<//> ${one.invalid && html`<${Pill} tone="bad">invalid<//>`}`,
   Actions: ({ id }) => html`<${Action} label="Retry" about="row ${id}" run=${() => retry([id])} />`,
 };
@@ -85,7 +63,7 @@ const FAILED = {
 function Queue({ enabled, queueStats, tableStats, lastSyncAt, lastError, lastErrorAt, erasures, redactions }) {
   if (!enabled) return html`<div class="card"><${Empty}>${"The sync is off. `BQ_SYNC_ENABLED` turns it on."}<//></div>`;
   const figure = ([state, rows]) =>
-    html`<${Figure} label=${state[0].toUpperCase() + state.slice(1)} tone=${state === "failed" && rows ? "bad" : ""}>${number(rows)}<//>`;
+    html`<${Figure} label=${STATES[state]} tone=${state === "failed" && rows ? "bad" : ""}>${number(rows)}<//>`;
   const tables = Object.entries(tableStats).map(([name, one]) => ({ name, ...one }));
   const actions = () => html`
     <${Action} label="Retry all" about="failed rows" run=${() => retry(null)} /><${Action} label="Clear" about="invalid rows" run=${clear} />

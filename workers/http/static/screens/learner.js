@@ -1,124 +1,122 @@
-// One learner: whether their rows are up to date, their history and rows, and what can be done to them.
+// One learner: who the id is, whether their rows are up to date, and the tabs that the token can read.
 
-import { Action } from "../parts/action.js";
-import { get, post, request } from "../parts/api.js";
+import { get } from "../parts/api.js";
 import { Filters } from "../parts/filters.js";
-import { useScope } from "../parts/grant.js";
+import { coversUser, useGrant } from "../parts/grant.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { link, place } from "../parts/place.js";
 import { html } from "../parts/preact.js";
-import { Card, Empty, LearnerLink, Sentence, Title } from "../parts/widgets.js";
-import { count, pairs } from "../parts/words.js";
-import { REASON } from "./events.js";
+import { Card, Empty, Id, Link, Sentence, Title } from "../parts/widgets.js";
+import { time } from "../parts/words.js";
 import { History, Past } from "./history.js";
+import { LearnerAction } from "./learner-actions.js";
 import { Progress } from "./progress.js";
 import { Messages } from "./reactions.js";
 
-// The id goes in the query, because a browser would read `..` in a path as a step up.
-const send = (what, user_id, body) => post(`users/-/${what}`, body, { user_id });
+const OFFERED = {
+  known: ["Export", "Replay", "Merge", "Erase"],
+  merged: ["Export", "Replay", "Unmerge", "Erase"],
+  waiting: ["Export", "Erase"],
+  erasing: ["Check erasure"],
+  erased: ["Readmit"],
+  unknown: [],
+};
+const ABSENT = {
+  waiting: "This learner has no events yet. Only rejected messages or entries of the inbox name them.",
+  erasing: "This learner is being erased. Their events are dropped, but something still holds their data.",
+  erased: "This learner was erased. Nothing of theirs is kept, and their events are dropped.",
+  unknown: "There is no such learner.",
+};
 
-async function download(user_id) {
-  const held = await request("GET", "users/-/export", { query: { user_id }, seconds: 70, exact: true });
-  const href = URL.createObjectURL(new Blob([JSON.stringify(held, null, 2)], { type: "application/json" }));
-  Object.assign(document.createElement("a"), { href, download: `${user_id}.json` }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 10_000);
-  const lacks = held.dead_letters
-    ? ""
-    : " It lacks dead letters, rejected and unsent messages, which need the scope operate.";
-  return done(`The export has ${count(held.events.length, "event")}.${lacks}`);
-}
+/** In quotes where spaces at its ends could not be seen. */
+const Spelled = ({ id }) => html`<${Link} to="learners" id=${id}><${Id}>${id === id.trim() ? id : `"${id}"`}<//><//>`;
 
-async function merge(id) {
-  const into = await ask(
-    `Merge ${id} into whom?`,
-    html`<label>The user who stays<input name="into_user_id" required /></label>`,
-    "Continue",
-  );
-  if (!into) return;
-  const forecast = await send("merge", id, { ...into, dry_run: true });
-  if (forecast.done) return notDone(`Nothing was merged: ${id} already is ${forecast.into_user_id}.`);
-  const moving = `${count(forecast.events, "event")} and all later ones move to ${forecast.into_user_id}, who has ${forecast.events_there}.`;
-  const asked = await ask(
-    `Merge ${id} into ${forecast.into_user_id}?`,
-    html`<p class="text">${moving}</p>${REASON}`,
-    "Merge",
-  );
-  if (!asked) return;
-  const merged = await send("merge", id, { ...into, reason: asked.reason || null });
-  return done(`${id} is merged into ${merged.into_user_id}; ${count(merged.events, "event")} moved.`);
-}
-
-async function erase(id) {
-  const { user_ids, events } = await get("users/-/erasure", { user_id: id }, 60);
-  const body = html`
-    ${user_ids.length > 1 && html`<p class="warning text">These ids are one person, and all are erased: ${user_ids.join(", ")}.</p>`}
-    ${events === 0 && html`<p class="warning">The journal has no event of this user. Check the id.</p>`}
-    <p>Their ${count(events, "event")}, their rows and their messages are removed for good, and their later events are dropped.</p>
-    <label>Type erase to confirm<input name="word" pattern="erase" required autocomplete="off" /></label>
+function Absent({ user_id, state, accepted_since, near }) {
+  const returned =
+    accepted_since &&
+    state === "unknown" &&
+    `This learner was erased. Events from ${time(accepted_since)} on are accepted, and none has come.`;
+  const rejected = html`<p><${Link} to="rejected" query=${{ user_id }} optional>Their rejected messages<//></p>`;
+  const asKey = html`<p><${Link} to="events" query=${{ ordering_key: user_id }} optional>Events of the key <${Id}>${user_id}<//><//></p>`;
+  return html`
+    <div class="card wide empty" role="status">
+      <p>${returned || ABSENT[state]}${user_id !== user_id.trim() && " The id has a space at its start or end."}</p>
+      ${near.map((id) => html`<p>Did you mean <${Spelled} id=${id} />?</p>`)}
+      ${state === "waiting" && rejected}${state === "unknown" && /^\w+:./.test(user_id) && asKey}
+    </div>
   `;
-  if (!(await ask(`Erase ${id}?`, body, "Erase"))) return;
-  const { warnings = [], pending, ...removed } = await send("erase", id);
-  const counts = pairs(removed).replaceAll("_", " ");
-  const outcome = pending ? `Not erased yet: ${pending.join("; ")}. Removed so far: ${counts}` : `Erased ${counts}`;
-  return (pending || warnings.length ? notDone : done)([outcome, ...warnings].join(". Note: "));
 }
 
-async function replay(user_id) {
-  const { ok, projectors } = await post("replay", { user_id });
-  const outcomes = Object.entries(projectors).map(
-    ([name, one]) => `${name} ${one.outcome}${one.error ? `: ${one.error}` : ""}`,
+function Merges({ state, into_user_id, merged_user_ids }) {
+  if (state === "merged")
+    return html`<p class="warning wide">This user was merged into <${Spelled} id=${into_user_id} />, whose figures these are.</p>`;
+  const guests = merged_user_ids.slice(0, 20).map((id, index) => html`${index > 0 && ", "}<${Spelled} id=${id} />`);
+  const more = merged_user_ids.length - guests.length;
+  return (
+    guests.length > 0 &&
+    html`<p class="wide muted">Merged into this user: ${guests}${more > 0 && ` and ${more} more`}</p>`
   );
-  return (ok ? done : notDone)(`${outcomes.join("; ")}.`);
 }
 
 function Freshness({ id }) {
   const { data, error } = useLoad(id, () => get("users/-/freshness", { user_id: id }));
+  if (error?.status === 403) return; // A group that is limited to some tables may not ask.
   if (error) return html`<p class="warning wide text" role="status">These figures may be stale: ${error.message}.</p>`;
   const why = data?.holdups.length > 0 && `These figures are stale: ${data.holdups.join(". ")}.`;
-  return html`
-    ${data && data.user_id !== id && html`<p class="warning wide">This user was merged into <${LearnerLink} id=${data.user_id} />.</p>`}
-    ${why && html`<p class="warning wide text" role="status"><${Sentence}>${why}<//></p>`}
-  `;
+  const letters =
+    /dlq/.test(why) && html` <${Link} to="dead-letters" query=${{ user_id: id }} optional>Their dead letters<//>`;
+  return why && html`<p class="warning wide text" role="status"><${Sentence}>${why}<//>${letters}</p>`;
 }
 
-function Rows({ id }) {
-  const state = useLoad([], () => get("tables"), 60);
-  function rows({ items }) {
-    const names = items.filter((one) => one.owner === "user_id").map((one) => one.name);
-    if (!names.length) return html`<${Empty}>No table has rows of users.<//>`;
-    return html`
+function Rows({ id, tables }) {
+  const names = tables.filter((one) => one.owner === "user_id").map((one) => one.name);
+  if (!names.length) return html`<${Card} title="Rows"><${Empty}>No table has rows of users.<//><//>`;
+  return html`
+    <${Card} title="Rows">
       <${Filters} fields=${{ table: ["Table or view", Object.fromEntries(names.map((name) => [name, name]))] }} submit="Show" />
       <${PagedList} path="tables/${encodeURIComponent(place().query.table ?? names[0])}" query=${{ user_id: id }} start="cursor" noun="rows" empty="No rows." />
-    `;
-  }
-  return html`<${Card} title="Rows"><${Loaded} state=${state}>${rows}<//><//>`;
+    <//>
+  `;
 }
 
-const TABS = {
-  "": ["Progress", Progress],
-  history: ["History", History],
-  past: ["Earlier state", Past],
-  rows: ["Rows", Rows],
-  messages: ["Messages", Messages],
-};
+const PROGRESS_TABLES = ["user_progress_view", "learning_stats_daily", "review_calendar_view"];
+
+function Tabs({ id, tables }) {
+  const grant = useGrant();
+  const [reads, names] = [grant.scopes.includes("read"), tables.map((one) => one.name)];
+  const tabs = [
+    PROGRESS_TABLES.every((name) => names.includes(name)) && ["", "Progress", Progress],
+    reads && coversUser(grant, id) && ["history", "History", History],
+    reads && coversUser(grant, id) && ["past", "Earlier state", Past],
+    reads && ["rows", "Rows", Rows],
+    grant.scopes.includes("operate") && ["messages", "Messages", Messages],
+  ].filter(Boolean);
+  const [current, , Tab] = tabs.find(([name]) => name === place().query.tab) ?? tabs[0] ?? [];
+  const tab = ([name, label]) =>
+    html`<a href=${link("learners", id, { tab: name })} aria-current=${name === current ? "page" : null}>${label}</a>`;
+  return html`
+    ${reads && html`<${Freshness} id=${id} />`}
+    ${Tab && html`<nav class="tabs wide" aria-label="The learner">${tabs.map(tab)}</nav><${Tab} id=${id} tables=${tables} />`}
+  `;
+}
+
+/** A group gives only its members' rows, so its token learns nothing more of the id, and can do nothing to it. */
+async function read(grant, id, last) {
+  const tables = last?.tables ?? (grant.scopes.includes("read") ? (await get("tables")).items : []);
+  return { tables, standing: coversUser(grant, id) ? await get("users/-/standing", { user_id: id }) : null };
+}
 
 export function Learner({ id }) {
-  const [mayRead, mayOperate] = [useScope("read"), useScope("operate")];
-  const tabs = Object.entries(TABS).filter(([name]) => (name === "messages" ? mayOperate : mayRead));
-  const [current, [, Tab] = []] = tabs.find(([name]) => name === place().query.tab) ?? tabs[0] ?? [];
-  const tab = ([name, [label]]) =>
-    html`<a href=${link("learners", id, { tab: name })} aria-current=${name === current ? "page" : null}>${label}</a>`;
-  const actions = html`
-    <${Action} label="Export" about=${id} scope="read" run=${() => download(id)} />
-    <${Action} label="Replay" about=${id} run=${() => replay(id)} />
-    <${Action} label="Merge" about=${id} run=${() => merge(id)} />
-    <${Action} label="Erase" about=${id} scope="erase" run=${() => erase(id)} />
+  const grant = useGrant();
+  const state = useLoad(id, (last) => read(grant, id, last));
+  const offered = OFFERED[state.data?.standing?.state] ?? [];
+  const actions = offered.map((label) => html`<${LearnerAction} key=${label} label=${label} id=${id} />`);
+  const page = ({ standing, tables }) => html`
+    <div class="page">
+      ${standing && html`<${Merges} ...${standing} />`}
+      ${standing && standing.state in ABSENT ? html`<${Absent} ...${standing} />` : html`<${Tabs} id=${id} tables=${tables} />`}
+    </div>
   `;
-  return html`
-    <${Title} actions=${actions}>${id}<//>
-    ${mayRead && html`<${Freshness} id=${id} />`}
-    <nav class="tabs wide" aria-label="The learner">${tabs.map(tab)}</nav>
-    ${Tab && html`<${Tab} id=${id} />`}
-  `;
+  return html`<${Title} actions=${actions}>${id}<//><div class="wide"><${Loaded} state=${state}>${page}<//></div>`;
 }

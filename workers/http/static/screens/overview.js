@@ -9,6 +9,7 @@ import { html } from "../parts/preact.js";
 import { Card, Figure, Sentence, TONES } from "../parts/widgets.js";
 import { count, number } from "../parts/words.js";
 import { syncTroubles } from "./bigquery.js";
+import { OPEN } from "./dead-letters.js";
 import { Studying } from "./learners.js";
 import { DerivedTables, endedBadly, outcomeOf, Projectors } from "./projectors.js";
 
@@ -39,7 +40,10 @@ async function read({ readings = [] } = {}) {
 
 /** What health does not count against the service, but an operator should see. */
 async function readLooseEnds() {
-  const totals = Object.keys(LISTS).map(async (path) => [path, (await get(path, { limit: 1 })).total]);
+  const totals = Object.keys(LISTS).map(async (path) => [
+    path,
+    (await get(path, { limit: 1, state: path === "dead-letters" ? OPEN : null })).total,
+  ]);
   const [rebuilds, sync, ...found] = await Promise.all([
     get("rebuilds", { latest: true }),
     get("bq-sync/status"),

@@ -1,7 +1,7 @@
 // Each projector and derived table with its rebuilds, and what can be done to it.
 
 import { Action } from "../parts/action.js";
-import { get, post } from "../parts/api.js";
+import { post, probe } from "../parts/api.js";
 import { link } from "../parts/place.js";
 import { series } from "../parts/plot.js";
 import { html } from "../parts/preact.js";
@@ -21,43 +21,36 @@ export function outcomeOf({ state, chunks, chunks_done, keys, keys_failed, rows_
   return `${ended}${left}: ${count(keys, "key")}, ${number(keys_failed)} failed, ${count(rows_changed, "row")} changed`;
 }
 
-const runningRebuild = async (name) => (await get("rebuilds")).items.find((one) => one.projector === name);
+const runningRebuild = async (name) => (await probe("rebuilds")).items.find((one) => one.projector === name);
 
-async function rebuild(name, how = "Every key is refolded from the journal") {
+async function rebuild(name, how, page) {
   const running = await runningRebuild(name);
   const words = running
     ? `It has done ${running.chunks_done} of ${running.chunks ?? "its"} chunks. A new one cancels it and starts from the beginning.`
     : `${how}. Readers keep their rows, and new events keep flowing.`;
   const title = running ? `A rebuild of ${name} is running. Start again?` : `Rebuild ${name}?`;
-  if (!(await ask(title, html`<p>${words}</p>`, running ? "Start again" : "Rebuild"))) return;
+  if (!(await page.ask(title, html`<p>${words}</p>`, running ? "Start again" : "Rebuild"))) return;
   const now = await runningRebuild(name);
-  if (now && now.id !== running?.id) return rebuild(name, how); // Someone started it while the question was open.
-  await post("rebuilds", { projectors: [name] });
-  return done(`A rebuild of ${name} is requested. Its outcome will stay in the list.`);
+  if (now && now.id !== running?.id) return rebuild(name, how, page); // Someone started it while the question was open.
+  return post("rebuilds", { projectors: [name] });
 }
 
-async function cancel({ id, projector }) {
-  if ((await post("rebuilds/cancel", { projectors: [projector], id })).items.length)
-    return done(`The rebuild of ${projector} is cancelled.`);
-  const [ended] = (await get("rebuilds", { id })).items;
-  return notDone(`Nothing was cancelled: the rebuild of ${projector} had ended. It ${outcomeOf(ended)}.`);
-}
+const Rebuild = ({ name, how }) =>
+  html`<${Action} label="Rebuild" about=${name} run=${(page) => rebuild(name, how, page)} />`;
+
+const cancel = ({ id, projector }) => post("rebuilds/cancel", { projectors: [projector], id });
 
 /** For a projector, a derived table or a reaction. */
 export function Pause({ path, name, state }) {
   const [label, verb] = state.startsWith("paused") ? ["Resume", "resume"] : ["Pause", "pause"];
-  const run = async () =>
-    done(`${name} is ${(await post(`${path}/${name}/${verb}`)).paused ? "paused" : "no longer paused"}.`);
-  return html`<${Action} label=${label} about=${name} run=${run} />`;
+  return html`<${Action} label=${label} about=${name} run=${() => post(`${path}/${name}/${verb}`)} />`;
 }
 
 const Lanes = ({ name, lanes }) => {
-  async function run() {
+  async function run({ ask }) {
     const field = html`<label>Lanes<input name="lanes" type="number" min="1" max="1024" defaultValue=${lanes} required /></label>`;
     const asked = await ask(`How many workers may fold ${name} at once?`, field, "Change");
-    if (!asked) return;
-    await post(`projectors/${name}/lanes`, { lanes: Number(asked.lanes) });
-    return done(`${name} will have ${count(Number(asked.lanes), "lane")} once its workers have made the change.`);
+    return asked && post(`projectors/${name}/lanes`, { lanes: Number(asked.lanes) });
   }
   return html`<${Action} label="Lanes" about="of ${name}" run=${run} />`;
 };
@@ -105,7 +98,7 @@ export function DerivedTables({ status, rebuilds }) {
       !one.state.startsWith("not_") &&
       html`
       <div class="actions">
-        <${Action} label="Rebuild" about=${one.name} run=${() => rebuild(one.name, "Every row is recomputed")} />
+        <${Rebuild} name=${one.name} how="Every row is recomputed" />
         <${Pause} path="projectors" ...${one} />
       </div>
     `,
@@ -133,7 +126,7 @@ export function Projectors({ status, rates, rebuilds }) {
     Actions: (one) => html`
       <div class="actions">
         ${one.kind !== "inline" && html`<${Lanes} ...${one} />`}
-        ${one.keeps_rows && html`<${Action} label="Rebuild" about=${one.name} run=${() => rebuild(one.name)} />`}
+        ${one.keeps_rows && html`<${Rebuild} name=${one.name} how="Every key is refolded from the journal" />`}
         <${Pause} path="projectors" ...${one} />
       </div>
     `,

@@ -2,10 +2,10 @@
 
 import { Action } from "../parts/action.js";
 import { get, given, post } from "../parts/api.js";
-import { chosen } from "../parts/filters.js";
+import { chosen, edited } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
-import { change, place } from "../parts/place.js";
+import { place } from "../parts/place.js";
 import { html, useRef } from "../parts/preact.js";
 import { Card, Empty, KeyLink, Text, Title } from "../parts/widgets.js";
 import { count, duration, number, pairs, value } from "../parts/words.js";
@@ -17,7 +17,7 @@ const SILENT_SECONDS = 10;
 /** What the run in the address covers. An address that was cut short does not say. */
 const scope = () => pairs(chosen(FIELDS)) || (place().query.all ? "all tables" : null);
 
-async function start(asked, repair) {
+async function start(asked, repair, { ask, change }) {
   const body = html`<p class="text">It covers ${scope()}. The rows and records that differ are replaced by what the journal gives. Readers keep working.</p>`;
   if (repair && !(await ask("Repair the rows?", body, "Repair"))) return;
   const { id } = await post("verify", { ...asked, repair }, { timeout: 0 });
@@ -33,7 +33,8 @@ function difference({ kind, error, columns }) {
 
 const COLUMNS = {
   Key: (one) => html`<${KeyLink} of=${one.ordering_key} />`,
-  Row: (one) => html`<b>${one.table ?? one.projector}</b><small class="text">${pairs(one.key ?? {})}</small>`,
+  Row: (one) =>
+    html`<b class="name">${one.table ?? one.projector}</b><small><${Text}>${pairs(one.key ?? {})}<//></small>`,
   Difference: difference,
 };
 
@@ -58,7 +59,7 @@ function Report({ keys, differing, repaired, differences, cut }) {
   return html`
     <div class="pager">
       <p class=${left ? "bad" : keys || differing ? "good" : "warn"} role="status">${keys || differing ? verdict : "There was nothing to compare."}</p>
-      ${left > 0 && scope() && html`<${Action} label="Repair" about="the rows that differ" run=${() => start(chosen(FIELDS), true)} />`}
+      ${left > 0 && scope() && html`<${Action} label="Repair" about="the rows that differ" run=${(page) => start(chosen(FIELDS), true, page)} />`}
     </div>
     ${cut && html`<p class="warning">The list is cut: these are the first ${number(differences.length)}. Repair mends all of them.</p>`}
     ${differing > 0 && html`<${PagedList} items=${differences} noun="differences" columns=${COLUMNS} />`}
@@ -76,7 +77,7 @@ export function Verify() {
   const [{ query }, form] = [place(), useRef()];
   const field = ([name, label]) =>
     html`<label>${label}<input key=${query.run} name=${name} defaultValue=${query[name] ?? ""} /></label>`;
-  const run = () => start(given(Object.fromEntries(new FormData(form.current))), false);
+  const run = (page) => start(given({ ...chosen(FIELDS), ...edited(form.current) }), false, page);
   return html`
     <${Title} about="A worker folds the journal from empty, and compares the result with the tables.">Verify<//>
     <form class="card wide filters" ref=${form}>

@@ -1,0 +1,68 @@
+"""What the service knows of a user's id: whether it has events, was merged or was erased, and which ids are like it."""
+
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from models.events.keys import PREFIXES, user_key, user_of
+from tasks.inbox import of_a_key as inbox
+from tasks.ingest import quarantine
+from tasks.journal import aliases, entries, survey, tombstones
+from tasks.runtime.service import Service
+
+# waiting: only rejected messages, conflicts or inbox entries name it. erasing: something still holds its data.
+State = Literal["known", "merged", "waiting", "erasing", "erased", "unknown"]
+_PREFIX = PREFIXES["user_id"]
+
+
+@dataclass
+class Standing:
+    user_id: str
+    state: State
+    into_user_id: str | None  # Whom its events count for, if it is merged.
+    merged_user_ids: list[str]  # The other ids whose events count for the same user.
+    accepted_since: datetime | None  # It was erased, and its events from this time on are accepted.
+    near: list[str]  # If it has no events: the ids with events that differ only as a pasted or retyped id does.
+
+
+def state_of(service: Service, key: str) -> State:
+    database = service.database
+    if tombstones.erased(database, [key]):
+        return "erasing" if tombstones.times(database, [key]) else "erased"
+    if aliases.resolved(database, key) != key:
+        return "merged"
+    if _has_events(service, key):
+        return "known"
+    is_named = quarantine.holds(database, key) or any(inbox.held_on(database, service.registry.parser, [key]))
+    return "waiting" if is_named else "unknown"
+
+
+def of_user(service: Service, user_id: str) -> Standing:
+    state = state_of(service, key := user_key(user_id))
+    owner, *others = (str(user_of(one)) for one in aliases.of_person(service.database, key))
+    return Standing(
+        user_id,
+        state,
+        into_user_id=owner if state == "merged" else None,
+        merged_user_ids=[one for one in others if one != user_id],
+        accepted_since=tombstones.readmissions(service.database, [key]).get(key),
+        near=[] if state in ("known", "merged") else near(service, user_id),
+    )
+
+
+def near(service: Service, user_id: str) -> list[str]:
+    others = (user_key(one) for one in dict.fromkeys(_spellings(user_id)) if one and one != user_id)
+    known = aliases.of_keys(service.database, keys := list(others))
+    return [str(user_of(key)) for key in keys if _has_events(service, known.resolved(key))]
+
+
+def _spellings(user_id: str) -> Iterator[str]:
+    visible = "".join(one for one in unicodedata.normalize("NFKC", user_id) if unicodedata.category(one) != "Cf")
+    for text in (user_id.strip(), visible.strip().strip("\"'`,.;").removeprefix(_PREFIX)):
+        yield from (text, text.lower(), text.upper(), text.capitalize(), f"{text} ", f" {text}", _PREFIX + text)
+
+
+def _has_events(service: Service, key: str) -> bool:
+    return survey.has_events(service.database, None, key, 0, entries.head(service.database))
