@@ -73,8 +73,7 @@ def _heading(text: str) -> None:
 
 def _play_history(run: Demo) -> list[Event]:
     _heading(f"{LEARNERS} learners, each in another time zone, study Japanese for {DAYS} days")
-    now = datetime.now(UTC)
-    events = [event for event in simulate(LEARNERS, DAYS, SEED, now.date()) if event["occurred_at"] <= now]
+    events = list(simulate(LEARNERS, DAYS, SEED, datetime.now(UTC).date()))
     run.play(events)
     repeated = len(events) - len({event["event_id"] for event in events})
     click.echo(f"{len(events):,} events were projected; {repeated} were repeats, and some came late\n")

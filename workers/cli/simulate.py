@@ -15,12 +15,13 @@ EARLIEST_DAY = date(1970, 1, 2)  # The vocabulary is created the day before, and
 @click.command()
 @click.option("--users", type=click.IntRange(1, 10**9), default=20, show_default=True, help="How many learners.")
 @click.option("--days", type=click.IntRange(min=1), default=30, show_default=True, help="How long they study.")
-@click.option("--seed", type=int, default=1, show_default=True, help="The same options give the same bytes.")
+@click.option("--seed", type=int, default=1, show_default=True, help="The same options give the same events.")
 @click.option("--until", type=click.DateTime(["%Y-%m-%d"]), help="The last day of study.  [default: today, in UTC]")
 def simulate(users: int, days: int, seed: int, until: datetime | None) -> None:
     """Write simulated learners' events to standard output, as JSON Lines.
 
     The learners live in several time zones and review by SM-2. A few events come late and a few come twice.
+    No event is from the future, so a day that has not ended everywhere is written only up to now.
     """
     events = simulation.simulate(users, days, seed, _last_day(until, days))
     sys.stdout.buffer.writelines(msgspec.json.encode(event) + b"\n" for event in events)

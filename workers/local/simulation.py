@@ -136,8 +136,16 @@ class Learner:
         }
 
 
-def simulate(users: int, days: int, seed: int, last_day: date) -> Iterator[Event]:
-    """Events in the order they arrive. Their times are datetimes, which `msgspec.json.encode` writes as RFC 3339."""
+def simulate(users: int, days: int, seed: int, last_day: date, now: datetime | None = None) -> Iterator[Event]:
+    """Events in the order they arrive. Their times are datetimes, which `msgspec.json.encode` writes as RFC 3339.
+
+    Those that would occur after `now` are left out. They are each learner's last versions, so that leaves no gap.
+    """
+    now = now or datetime.now(UTC)
+    return (event for event in _whole_days(users, days, seed, last_day) if event["occurred_at"] <= now)
+
+
+def _whole_days(users: int, days: int, seed: int, last_day: date) -> Iterator[Event]:
     dates = [last_day - timedelta(days=ago) for ago in reversed(range(days))]
     # Part of every id, so that two simulations sent to one journal never give one id to different events.
     run = f"{Random(f'{seed} {dates[0]}').getrandbits(40):010x}"

@@ -7,6 +7,8 @@ import msgspec
 import pytest
 from click.testing import CliRunner
 
+from models.events.message import Message
+from tests.events import PARSER
 from workers.cli import main
 from workers.local import simulation
 from workers.local.simulation import Card, simulate, simulate_live
@@ -30,10 +32,9 @@ def test_the_same_options_give_the_same_bytes_and_another_seed_other_events():
     assert ids and other_ids and not ids & other_ids
 
 
-def test_it_ends_today():
-    before = datetime.now(UTC).date().isoformat()
-    last = max(json.loads(line)["occurred_at"][:10] for line in run("--days=1").stdout.splitlines())
-    assert last in (before, datetime.now(UTC).date().isoformat())
+def test_it_goes_on_until_now():
+    times = [json.loads(line)["occurred_at"] for line in run("--days=3").stdout.splitlines()]
+    assert timedelta() <= datetime.now(UTC) - max(map(datetime.fromisoformat, times)) < timedelta(days=1)
 
 
 @pytest.mark.parametrize("option", ["--until=2999-01-01", "--days=99999999999", "--users=0"])
@@ -92,3 +93,16 @@ def test_live_events_occur_when_they_are_asked_for_and_are_all_valid(site):
     assert {(one["scheduled_for"] - one["occurred_at"]).days - one["interval_days"] for one in schedules} == {0}
     receipt = site.append(map(msgspec.json.encode, live))
     assert receipt.duplicate and not receipt.rejections
+
+
+@pytest.mark.parametrize("time", ["00:00", "00:40", "05:30", "11:05", "17:20", "23:59"])
+@pytest.mark.parametrize("days_ago", [0, 1])
+def test_at_any_time_of_day_nothing_is_from_the_future_or_missing(time, days_ago):
+    now, last_day = datetime.fromisoformat(f"{DAY}T{time}Z"), DAY - timedelta(days=days_ago)
+    sent, versions = list(simulate(20, 4, 1, last_day, now)), defaultdict(set)
+    batch = PARSER.parse_all([Message(msgspec.json.encode(event)) for event in sent], now)
+    assert (batch.invalid, [one.notices for one in batch.valid if one.notices]) == ([], [])
+    assert sent == [event for event in simulate(20, 4, 1, last_day) if event["occurred_at"] <= now]
+    for event in (one for one in sent if "user_id" in one):
+        versions[event["user_id"]].add(event["aggregate_version"])
+    assert [max(own) - len(own) for own in versions.values()] == [0] * 20
