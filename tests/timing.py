@@ -21,6 +21,7 @@ PATIENT = Timing(
     table_read=60,
     row_read=60,
     event_search=60,
+    link_search=20,
     pubsub_call=30,
     bridge_silence=60,
 )

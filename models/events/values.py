@@ -13,7 +13,7 @@ import msgspec
 from msgspec import inspect
 
 from models.errors import Invalid
-from models.events.envelope import MAX_ID_LENGTH, MAX_INT64
+from models.events.envelope import MAX_ID_LENGTH, MAX_INT64, MAX_NUMBER
 
 Converter = Callable[[Any], Any]
 
@@ -37,6 +37,11 @@ class _InvalidPart(Invalid):
 def read_id(value: Any) -> str:
     """As a field of the kind `Id` is read. The caller puts the field's name before its errors."""
     return _text(_ID, {"id": True}, value)
+
+
+def read_count(value: Any) -> int:
+    """The same for the kind `Count`."""
+    return int(_number(inspect.IntType(ge=0, le=MAX_NUMBER), (), value))
 
 
 def plain_converter(kind: inspect.Type, *, partly: bool = False) -> Converter | None:

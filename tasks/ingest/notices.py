@@ -1,16 +1,21 @@
 """Counting the notices of accepted events, by kind and event type."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from msgspec.structs import replace
+from typing_extensions import TypedDict
 
 from models.events.message import Noticed
 from models.events.notices import in_both_cases, in_other_case
 from models.events.parsed import Parsed
 from models.plurals import counted
+from tasks.audit import actions
 from tasks.db import arrays
+from tasks.db.arguments import checked_id
 from tasks.db.database import Statements, Transaction
+from tasks.db.errors import Problem
+from tasks.runtime.service import Service
 
 MAX_KEPT = 200
 
@@ -28,6 +33,19 @@ _LATEST = """
     WHERE %(hours)s IS NULL OR noticed_at > now() - %(hours)s * interval '1 hour' ORDER BY position DESC, kind
 """
 _PRUNE = "DELETE FROM projection_engine.notices WHERE noticed_at < now() - %s * interval '1 day'"
+_CHOSEN = """
+    FROM projection_engine.notices
+    WHERE (%(type)s IS NULL OR event_type = %(type)s) AND (%(kind)s IS NULL OR kind = %(kind)s)
+"""
+_DISMISS = f"""
+    WITH gone AS (DELETE {_CHOSEN} AND (%(seen)s IS NULL OR position = %(seen)s) RETURNING kind)
+    SELECT count(*) AS dismissed, (SELECT count(*) {_CHOSEN}) - count(*) AS renewed FROM gone
+"""
+
+
+class Dismissed(TypedDict):
+    dismissed: int
+    renewed: int  # These stay, because their latest event is no longer the one that was seen.
 
 
 def mark_both_cases(events: Sequence[Parsed], known: Callable[[Collection[str]], set[str]]) -> None:
@@ -70,6 +88,17 @@ def latest(tx: Statements, hours: float | None = None) -> list[Any]:
 
 def described(event_type: str, count: int, text: str) -> str:
     return f"{counted(count, 'event')} of the type {event_type!r}: {text}"
+
+
+@actions.recorded("dismiss notices")
+def dismiss(
+    service: Service, event_type: str | None, kind: str | None, position: int | None = None, everything: bool = False
+) -> Dismissed:
+    """A new event that causes one brings it back, counted from 1. `position` is that of its latest event, as seen."""
+    if not (event_type or kind or everything):
+        raise Problem("say which: give a type, a kind, or --all")
+    chosen = {"type": event_type and checked_id("the type", event_type), "kind": kind and checked_id("the kind", kind)}
+    return cast(Dismissed, service.database.records(_DISMISS, chosen | {"seen": position})[0])
 
 
 def prune(tx: Statements, days: float) -> None:

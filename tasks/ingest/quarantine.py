@@ -26,18 +26,24 @@ KEPT = KeptMessages(
     "projection_engine.rejected", "NULL, NULL, ARRAY(SELECT 'user:' || unnest(user_ids)), rejected_at", ("reason",)
 )
 
+_AS_KEPT = ("id", "digest", "data", "attributes", "user_ids", "reason", "rejected_at")
 _IS_HELD = "starts_with(reason, 'it is kept, and will be appended')"
 _WAITS = f"starts_with(reason, '{NEEDS_A_SEGMENT}')"
+# Its sender will not repeat it, so it must stay until the service appends it.
+ONLY_WAITS = f"({_IS_HELD} OR {_WAITS})"
 # If the stored message differs, it was redacted, and the redelivery's reason could quote what it has lost.
+_HAS_NEW_REASON = f"""rejected.reason <> excluded.reason AND (
+    (rejected.data, rejected.attributes) IS NOT DISTINCT FROM (excluded.data, excluded.attributes)
+    OR (SELECT {ONLY_WAITS} FROM (VALUES (excluded.reason)) sent (reason))
+)"""
 _KEEP_REJECTED = f"""
     INSERT INTO projection_engine.rejected (digest, data, attributes, user_ids, reason)
     SELECT decode(digest, 'hex'), decode(data, 'hex'), attributes, user_ids::text[], reason
     FROM unnest(%s::text[], %s::text[], %s::text[], %s::text[], %s::text[])
         sent (digest, data, attributes, user_ids, reason)
-    ON CONFLICT (digest) DO UPDATE SET reason = excluded.reason WHERE rejected.reason <> excluded.reason AND (
-        (rejected.data, rejected.attributes) IS NOT DISTINCT FROM (excluded.data, excluded.attributes)
-        OR (SELECT {_IS_HELD} OR {_WAITS} FROM (VALUES (excluded.reason)) sent (reason))
-    )
+    ON CONFLICT (digest) DO UPDATE
+    SET dismissed = false, reason = CASE WHEN {_HAS_NEW_REASON} THEN excluded.reason ELSE rejected.reason END
+    WHERE rejected.dismissed OR {_HAS_NEW_REASON}
 """
 # `user_ids` has those that were made out when the message came, perhaps by a release or before its type was declared.
 _DOUBTFUL = f"SELECT id, data, attributes FROM projection_engine.rejected WHERE (user_ids = '{{}}' OR {MENTIONS})"
@@ -52,13 +58,13 @@ _HELD = f"""
 HELD_SINCE = f"SELECT rejected_at FROM projection_engine.rejected WHERE {_IS_HELD} ORDER BY id"
 _HOLDS = "SELECT EXISTS (SELECT FROM projection_engine.rejected WHERE %s = ANY(user_ids))"
 _FORGET_REJECTED = f"""
-    DELETE FROM projection_engine.rejected WHERE ({_NAMES_ONE} OR id = ANY(%(ids)s::bigint[]))
+    DELETE FROM projection_engine.rejected
+    WHERE ({_NAMES_ONE} OR id = ANY(%(ids)s::bigint[]) OR ordering_key = ANY(%(keys)s::text[]))
         AND NOT ({_IS_HELD} AND NOT user_ids && %(banned)s::text[])
 """
 _AWAITED = f"SELECT DISTINCT reason FROM projection_engine.rejected WHERE {_WAITS}"
 _PRUNE = f"""
-    DELETE FROM projection_engine.rejected
-    WHERE rejected_at < now() - %s * interval '1 day' AND NOT {_WAITS} AND NOT {_IS_HELD}
+    DELETE FROM projection_engine.rejected WHERE rejected_at < now() - %s * interval '1 day' AND NOT {ONLY_WAITS}
 """
 
 
@@ -96,7 +102,9 @@ def conflict(parsed: Parsed) -> Rejection:
 
 
 def rejected_of(tx: Statements, user_ids: list[str | None]) -> list[dict[str, Any]]:
-    return KEPT.records(tx, "user_ids && %s::text[]", user_ids)
+    """Without what was worked out from each, which may name someone else."""
+    found = KEPT.records(tx, "user_ids && %s::text[]", user_ids)
+    return [{name: one[name] for name in _AS_KEPT} for one in found]
 
 
 def recent(tx: Statements, keys: Collection[str], since: datetime) -> Iterator[tuple[Message, list[str]]]:
@@ -137,7 +145,7 @@ def forget_rejected(tx: Statements, parser: Parser, users: Set[str], inactive: S
         or users & set(_owners(parser, batch))
     ]
     asked = {"users": arrays.array(users), "ids": arrays.array(named), "banned": arrays.array(users - inactive)}
-    return int(tx.run(_FORGET_REJECTED, asked).rowcount)
+    return int(tx.run(_FORGET_REJECTED, asked | {"keys": arrays.array(map(user_key, users))}).rowcount)
 
 
 def forget_stray_conflicts(tx: Statements, parser: Parser, users: Set[str]) -> int:

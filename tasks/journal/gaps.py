@@ -67,17 +67,21 @@ _TAKE = """
         ) hit WHERE missing_from <= version
     ) filled
     WHERE (gaps.aggregate_id, gaps.missing_to) = (filled.aggregate_id, filled.missing_to)
-    RETURNING gaps.aggregate_id, gaps.missing_from, gaps.missing_to, noticed_at
+    RETURNING gaps.aggregate_id, gaps.missing_from, gaps.missing_to, noticed_at, next_position
 """
 _ADD = """
-    INSERT INTO projection_engine.gaps (aggregate_id, missing_from, missing_to, noticed_at, digest)
-    SELECT id, first, last, coalesce(at, now()), digest
-    FROM unnest(%s::text[], %s::int[], %s::int[], %s::timestamptz[], %s::uuid[]) sent (id, first, last, at, digest)
+    INSERT INTO projection_engine.gaps (aggregate_id, missing_from, missing_to, noticed_at, digest, next_position)
+    SELECT id, first, last, coalesce(at, now()), digest, position
+    FROM unnest(%s::text[], %s::int[], %s::int[], %s::timestamptz[], %s::uuid[], %s::bigint[])
+        sent (id, first, last, at, digest, position)
 """
 _OLDER_THAN = "FROM projection_engine.shown_gaps WHERE noticed_at <= now() - %s * interval '1 second'"
 _OLDEST = f"""
     SELECT aggregate_id, missing_from, missing_to, noticed_at,
-           extract(epoch FROM now() - noticed_at)::float AS age_seconds
+           extract(epoch FROM now() - noticed_at)::float AS age_seconds, (
+               SELECT next_position FROM projection_engine.gaps
+               WHERE (aggregate_id, missing_to) = (shown_gaps.aggregate_id, shown_gaps.missing_to)
+           )
     {_OLDER_THAN} ORDER BY noticed_at, aggregate_id, missing_from LIMIT %s OFFSET %s
 """
 
@@ -142,8 +146,8 @@ def _receive(tx: Transaction, events: Sequence[Parsed], *, stored: bool) -> None
             if stored or listed or (listed is None and is_recorded):
                 runs.append((aggregate_id, previous + 1, versions[-1], None))
             reused += [aggregate_id] if stored and has_erased and versions[0] <= previous else []
-    if late:
-        runs += tx.rows(_TAKE, arrays.columns(late))
+    taken = tx.rows(_TAKE, arrays.columns(late)) if late else []
+    runs += (row[:4] for row in taken)
     if reused or unlisted:
         erased = erased_versions(tx, [*reused, *unlisted])
         runs += [(name, *run, None) for name, top in unlisted.items() for run in outside(erased.get(name, []), top)]
@@ -153,7 +157,9 @@ def _receive(tx: Transaction, events: Sequence[Parsed], *, stored: bool) -> None
     left = [(name, *run, at) for name, first, last, at in runs for run in still_missing((first, last), received[name])]
     if left:
         of_devices = {ids[row[0]]: row[0] for row in raised if row[4]}
-        tx.run(_ADD, arrays.columns((*gap, of_devices.get(gap[0])) for gap in left))
+        following = {(name, last): position for name, _, last, _, position in taken}
+        following |= {(name, version - 1): one.position for (name, version), one in sent}
+        tx.run(_ADD, arrays.columns((*gap, of_devices.get(gap[0]), following.get((gap[0], gap[2]))) for gap in left))
 
 
 def erase(tx: Transaction, versions: Iterable[Version]) -> None:
@@ -181,8 +187,9 @@ def _set_erased(tx: Transaction, erased: Mapping[str, list[Run]], *, list_again:
     tx.run(_SET_ERASED, [list_again, arrays.array(by_digest(erased)), arrays.array(ends)])
 
 
-def oldest(tx: Statements, older_than: float, limit: int | None, offset: int = 0) -> list[Gap]:
-    return tx.records(_OLDEST, [older_than, limit, offset])
+def oldest(tx: Statements, older_than: float, limit: int | None, offset: int = 0) -> list[tuple[Gap, int | None]]:
+    """Each with the position of the event that follows it."""
+    return [(gap, gap.pop("next_position")) for gap in tx.records(_OLDEST, [older_than, limit, offset])]
 
 
 def count(tx: Statements, older_than: float) -> int:

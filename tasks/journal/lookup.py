@@ -41,6 +41,11 @@ HOLDERS = f"""(
     SELECT (SELECT ordering_key FROM projection_engine.segments WHERE segments.id = segment)
     FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("id")}
 ) holders (key)"""
+# For a query that has `key` and `id`: about how many events have both. It reads no segment.
+COUNT_UNDER_KEY = f"""(SELECT count(*) FROM projection_engine.journal WHERE {UNDER_KEY}) + (
+    SELECT count(*) FROM (SELECT {DIGEST.format("id")}) wanted (hash), projection_engine.archived_ids
+    JOIN projection_engine.segments ON segments.id = segment WHERE digest = hash AND ordering_key = key
+)"""
 _ONLY_OF = f"""
     SELECT id, ARRAY(SELECT DISTINCT key FROM {HOLDERS}) FROM unnest(%(ids)s::text[]) id
     WHERE EXISTS (SELECT FROM {HOLDERS}) AND NOT EXISTS (SELECT FROM {HOLDERS} WHERE key <> ALL(%(keys)s::text[]))

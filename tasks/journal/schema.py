@@ -131,7 +131,9 @@ Table(
     required("missing_from", Integer),
     required("noticed_at", TIME, func.now()),
     Column("digest", Uuid),  # Its aggregate's, once that has an event from a device.
+    Column("next_position", BigInteger),  # Of the event that follows it: 0 if none is known, NULL until searched for.
     Index("gaps_by_age", "noticed_at"),
+    Index("gaps_unsearched", "noticed_at", postgresql_where="next_position IS NULL"),
 )
 # See `tasks.journal.expiries`. `problem` says why the last attempt failed.
 Table(

@@ -4,8 +4,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from models.projection.projector import Projector
-from tasks.ingest import notices, quarantine, rejected, unapplied
-from tasks.journal import damage, segments
+from tasks.ingest import notices, quarantine, rejected, resent, unapplied
+from tasks.journal import damage, gap_search, segments
 from tasks.journal.selection import Selection
 from tasks.operations import erasure, readmission, retention
 from tasks.projection import checkpoints, dead_letters, lane_count, parked_keys, parking, projector_state
@@ -43,6 +43,8 @@ def sweep(service: Service, projector: Projector) -> None:
 
 def maintain(service: Service) -> None:
     with ExitStack() as whatever_fails:  # These run last, in the opposite order.
+        for step in (gap_search.find_next_events, resent.among_all):
+            whatever_fails.callback(step, service)
         for step in (readmission.append_held, erasure.finish_all, retention.erase_when_due):
             whatever_fails.callback(step, service)
         for extension in extensions_of(service):

@@ -11,8 +11,9 @@ from models.projection.projector import Projector
 from tasks.broker import full_disk, heartbeats, troubles
 from tasks.db.database import Statements
 from tasks.db.errors import Outage
-from tasks.ingest import notices, rejected
-from tasks.journal import audit, damage, entries
+from tasks.ingest import notices, rejected, resent
+from tasks.journal import audit, damage, entries, gaps
+from tasks.journal.selection import Selection
 from tasks.outbox import waking
 from tasks.projection import calendar, dead_letters, parking, projector_state, rollups
 from tasks.projection.counters import OTHER
@@ -97,7 +98,7 @@ class Status:
             words = f"{counted(one['count'], 'event')} of {named} got the notice {one['kind']}"
             yield Finding("healthy", words, notices.described(one["event_type"], one["count"], one["text"]))
         if more := len(self.notices[_NOTICES_SHOWN:]):
-            yield Finding("healthy", f"there are {more} more notices; see `projections events types`")
+            yield Finding("healthy", f"there are {more} more notices; see `projections notices list`")
 
 
 def status(service: Service, through: int | None = None, *, ask_redis: bool = True) -> Status:
@@ -122,6 +123,16 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
     return Status(
         head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled, unkept, full, damaged, drift
     )
+
+
+def list_totals(service: Service) -> dict[str, int]:
+    """The length of each list that the console's overview counts."""
+    resent.among_the_newest(service)
+    return {
+        "rejected": rejected.count(service, Selection()),
+        "gaps": gaps.count(service.database, 0),
+        "notices": len(notices.latest(service.database)),
+    }
 
 
 def _of(

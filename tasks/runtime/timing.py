@@ -50,6 +50,7 @@ class Timing:
     lane_retry: Seconds = 2  # Until a lane that met someone else's lock tries again.
     inline_lock_wait: Seconds = 1  # For an inline projector's tables. All other appends wait meanwhile.
     append_slice: SecondsOrZero = 1  # An append that has held the lock for this long goes on in smaller transactions.
+    link_search: Seconds = 1  # For each search that links rejected messages or gaps to the journal's events.
     waiting_retry: Seconds = 1  # Between the tries of events that wait for a strict projector.
     erasure_lock_wait: Seconds = 2  # For a table in an erasure. All of the projector's lanes wait meanwhile.
     erasure_wait: SecondsOrZero = 10  # For the workers' part of an erasure, before it is reported as pending.

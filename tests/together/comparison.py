@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import replace
 from datetime import datetime
 
+from tasks.ingest import resent
+from tasks.queries import gaps as listed_gaps
 from tests.together.declared import outside
 from tests.together.journal import Journal, is_correction
 from tests.together.messages import Call
@@ -47,6 +49,18 @@ def attempts(model):
     outside.attempts.clear()
 
 
+def _keys_of_gaps(live, model):
+    """A gap that has a key has that of an event which follows it."""
+    resent.among_all(live.site.service)  # So that erasures and redactions meet what that stores.
+    for gap in listed_gaps.oldest(live.site.service, 0, 1000):
+        version = gap["aggregate_id"], gap["missing_to"] + 1
+        following = (
+            one for one in model.journal.kept() if (one.get("aggregate_id"), one.get("aggregate_version")) == version
+        )
+        if (key := gap["ordering_key"]) and key.partition(":")[2] not in map(model.journal.key_of, following):
+            yield f"the gap before {version} names {key}"
+
+
 def caught_up(live, model):
     """Once the workers have nothing left to do."""
     letters = live.letters()
@@ -78,6 +92,7 @@ def caught_up(live, model):
     doubtful = model.journal.doubtful_aggregates(model.all_sent) - {aggregate for aggregate, _ in gaps}
     expected_gaps = {key: gap for key, gap in model.journal.gaps().items() if key[0] not in doubtful}
     yield from _differences("event_gaps_view", gaps, expected_gaps)
+    yield from _keys_of_gaps(live, model)
     if "mirror" in model.deployed - model.paused:
         yield from _differences("the mirror", outside.copy, _only(expected["tallies"], ["recalls", "points"]))
     if "reviews" in model.deployed:

@@ -54,7 +54,8 @@ COMMANDS = {
     },
     "Mend": {
         "dlq": ("dlq", "List, show, retry or discard dead letters."),
-        "rejected": ("rejected", "List, show or retry rejected messages."),
+        "rejected": ("rejected", "List, show, retry or dismiss rejected messages."),
+        "notices": ("notices", "List or dismiss the notices of odd events."),
         "replay": ("dlq", "Refold a user, or the user of an event or dead letter."),
         "pause": ("control", "Stop a projector or a reaction; its work waits."),
         "resume": ("control", "Let a paused projector or reaction go on."),

@@ -1,15 +1,15 @@
 """`projections rejected`."""
 
-from typing import Any
+from typing import Any, get_args
 
 import click
 
-from tasks.db.errors import Outage
 from tasks.ingest import rejected as quarantined
 from tasks.journal.selection import Selection
 from workers.cli.connected import checked_service
-from workers.cli.output import json_option, limit_option, print_fields, print_json, print_records, print_result
+from workers.cli.output import json_option, limit_option, print_fields, print_json, print_outcome, print_records
 from workers.cli.selection_options import filters, targets
+from workers.outcomes import rejected as outcomes
 
 
 @click.group()
@@ -19,11 +19,18 @@ def rejected() -> None:
 
 @rejected.command("list")
 @filters
+@click.option(
+    "--state",
+    type=click.Choice(get_args(quarantined.State)),
+    default="open",
+    show_default=True,
+    help="A message that was later sent correctly is resent.",
+)
 @limit_option
 @json_option
-def list_messages(limit: int, as_json: bool, **chosen: Any) -> None:
+def list_messages(state: quarantined.State, limit: int, as_json: bool, **chosen: Any) -> None:
     """List rejected messages with their reasons, the oldest first."""
-    messages = quarantined.select(checked_service(), Selection(**chosen), limit + 1)
+    messages = quarantined.select(checked_service(), Selection(**chosen), limit + 1, state=state)
     print_records(messages, "rejected messages", as_json, ("id", "rejected_at", "user_ids", "reason"), limit)
 
 
@@ -41,8 +48,13 @@ def show(message_id: int, as_json: bool) -> None:
 def retry(everything: bool, as_json: bool, **chosen: Any) -> None:
     """Try to append the messages again. Exits with 1 if any is still rejected, or must wait."""
     counts = quarantined.retry(checked_service(), Selection(**chosen), everything)
-    print_result(counts, ", ".join(f"{count} {outcome}" for outcome, count in counts.items()), as_json)
-    if "waiting" in counts:
-        raise Outage("a strict projector cannot check the waiting ones now, so they stay; see `projections status`")
-    if counts["rejected"]:
-        raise click.exceptions.Exit(1)
+    print_outcome(counts, outcomes.retried(counts), as_json)
+
+
+@rejected.command()
+@targets
+@json_option
+def dismiss(everything: bool, as_json: bool, **chosen: Any) -> None:
+    """Stop counting the messages. Exits with 1 if any stays, since it only waits for a segment or an erasure."""
+    counts = quarantined.dismiss(checked_service(), Selection(**chosen), everything)
+    print_outcome(counts, outcomes.dismissed(counts), as_json)

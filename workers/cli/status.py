@@ -6,13 +6,14 @@ from typing import Any
 
 import click
 
+from models.plurals import counted
 from tasks.db.errors import Busy
 from tasks.derived import status as derived
 from tasks.inbox.extension import Inbox
-from tasks.journal import gaps as missing
 from tasks.monitoring import locks, queues, upkeep
+from tasks.queries import gaps as missing
 from tasks.queries.read_your_writes import wait_for_projectors
-from tasks.queries.status import ProjectorStatus, Status
+from tasks.queries.status import ProjectorStatus, Status, list_totals
 from tasks.queries.status import status as read_status
 from tasks.reactions import status as reactions
 from tasks.runtime.service import Service
@@ -20,6 +21,12 @@ from workers import bootstrap
 from workers.cli.connected import checked_service
 from workers.cli.output import duration, json_option, limit_option, print_json, print_records, print_table, printable
 from workers.cli.reactions import print_reactions
+
+_LISTS = {
+    "rejected": ("rejected message", "rejected list"),
+    "gaps": ("gap", "gaps"),
+    "notices": ("notice", "notices list"),
+}
 
 
 class _Seconds(click.ParamType):  # type: ignore[type-arg]  # Older versions of click take no argument here.
@@ -37,7 +44,8 @@ def status(as_json: bool) -> None:
     """Show the journal's head and, for each projector, its pending events, its lag and what is parked."""
     held = [one.text for one in locks.report(bootstrap.service()).findings]
     try:
-        found, reacting = read_status(service := checked_service()), reactions.status(service)
+        totals = list_totals(service := checked_service())
+        found, reacting = read_status(service), reactions.status(service)
         built, erasures = derived.status(service), [one.text for one in upkeep.erasures(service).findings]
         inbox = [one.text for one in service.extension(Inbox).report(service).findings]
     except Busy as busy:
@@ -45,7 +53,7 @@ def status(as_json: bool) -> None:
     stuck = [] if found.redis_problem else queues.status_lines(service)
     if as_json:
         more = {"locks": held, "derived": built, "reactions": reacting, "erasures": erasures, "queues": stuck}
-        return print_json(asdict(found) | more | {"inbox": inbox})
+        return print_json(asdict(found) | more | {"inbox": inbox, "totals": totals})
     click.echo(f"journal head {found.head}\n")
     headings = ("projector", "kind", "version", "lanes", "state", "pending", "lag", "parked")
     print_table(headings, map(_row, found.projectors))
@@ -57,7 +65,10 @@ def status(as_json: bool) -> None:
         print_reactions(reacting)
     of_derived = [finding.text for one in built for finding in derived.findings(service.timing, one)]
     of_reactions = [finding.text for one in reacting for finding in reactions.findings(service.timing, one)]
-    if notes := [*held, *stuck, *inbox, *_notes(service, found), *of_derived, *of_reactions, *erasures]:
+    listed = [
+        f"{counted(totals[name], noun)}; see `projections {to}`" for name, (noun, to) in _LISTS.items() if totals[name]
+    ]
+    if notes := [*held, *stuck, *inbox, *_notes(service, found), *of_derived, *of_reactions, *erasures, *listed]:
         click.echo("\n" + "\n".join(map(printable, notes)))
     return None
 
@@ -130,7 +141,10 @@ def wait_and_report(service: Service, timeout: float | None = None, *, with_inbo
 @json_option
 def gaps(older_than: float, limit: int, as_json: bool) -> None:
     """List the versions of each aggregate that never arrived, the oldest gap first. A gap blocks nothing."""
-    found = missing.oldest(checked_service().database, older_than, limit + 1)
-    rows = [(g["aggregate_id"], g["missing_from"], g["missing_to"], duration(g["age_seconds"])) for g in found]
-    brief = [dict(zip(("aggregate", "from", "to", "age"), row, strict=True)) for row in rows]
-    print_records(found if as_json else brief, "gaps", as_json, limit=limit)
+    found = missing.oldest(checked_service(), older_than, limit + 1)
+    print_records(found if as_json else list(map(_gap_row, found)), "gaps", as_json, limit=limit)
+
+
+def _gap_row(gap: missing.Gap) -> dict[str, Any]:
+    run = {"aggregate": gap["aggregate_id"], "from": gap["missing_from"], "to": gap["missing_to"]}
+    return run | {"age": duration(gap["age_seconds"]), "key": gap["ordering_key"], "rejected": gap["rejected_ids"]}

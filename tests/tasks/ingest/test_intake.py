@@ -112,8 +112,8 @@ def test_gaps_are_listed_with_their_age_until_they_are_filled(site):
     site.append([versions[3]])
 
     assert [line.split() for line in site.cli("gaps").stdout.splitlines()[1:]] == [
-        ["deck", "2", "2", "3", "h"],
-        ["deck", "4", "5", "3", "h"],
+        ["deck", "2", "2", "3", "h", "user:ann", "-"],
+        ["deck", "4", "5", "3", "h", "user:ann", "-"],
     ]
     assert site.json("gaps", "--older-than", 20_000) == []
     site.append(versions.values())

@@ -212,6 +212,8 @@ def test_a_parked_key_s_events_are_rejected(site):
     assert "its key is parked" in site.append([reserve()]).rejections[0].reason
     assert any("rejected 1 event that it could not check" in one for one in reasons(site))
     assert len(site.json("rejected", "list", "--projector", "inventory")) == 1
+    site.cli("rejected", "dismiss", "--projector", "inventory")
+    assert not any("that it could not check" in one for one in reasons(site))
 
 
 @pytest.mark.slow

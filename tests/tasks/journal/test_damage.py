@@ -217,6 +217,7 @@ def test_what_waits_for_a_segment_outlasts_the_retention_and_the_loss_of_redis(s
     site.sql("UPDATE projection_engine.rejected SET rejected_at = now() - interval '1 year'")
     sweep.prune(site.service)
     site.service.broker.flushdb()
+    assert site.json("rejected", "dismiss", "--all", status=1) == {"dismissed": 0, "closed": 0, "waiting": 1}
     assert len(site.json("rejected", "list")) == len(site.json("status")["damage"]) == 1
     mend(site)
     assert (trail.applied()["ann"], site.json("rejected", "list")) == ([events[1]["event_id"]], [])

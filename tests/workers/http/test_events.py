@@ -53,6 +53,7 @@ def test_a_rejected_message_can_be_found_shown_and_offered_again(api):
     assert page["more"]
     assert json.loads(answer(api.get(f"/api/rejected/{first['id']}"))["data"]) == bad
     again = answer(api.post("/api/rejected/retry", json={"user_id": "rex"}))
+    assert again.pop("outcome")["parts"][0]["text"] == "2 messages rejected again"
     assert again == {"accepted": 0, "duplicate": 0, "rejected": 2}
     assert "no rejected message 999" in refusal(api.get("/api/rejected/999"), 404)
 

@@ -8,27 +8,42 @@ from tasks.ingest import rejected
 from workers.http.access import needs
 from workers.http.context import Context
 from workers.http.inputs import Limit
+from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Listing, listing
 from workers.http.responses import Json
 from workers.http.routes.dead_letters import Choice, Filter, Number, Paged, RejectedKind
+from workers.outcomes import rejected as outcomes
 
 router = APIRouter(tags=["Dead letters"], dependencies=needs("operate"))
 
 
 @router.get("/rejected", response_model=Listing[rejected.Rejected])
 async def list_rejected(
-    context: Context, chosen: Filter, paging: Paged, kind: RejectedKind | None = None, limit: Limit = 100
+    context: Context,
+    chosen: Filter,
+    paging: Paged,
+    kind: RejectedKind | None = None,
+    state: rejected.State = "open",
+    limit: Limit = 100,
 ) -> Json:
-    """Messages that were invalid, or that an inline projector refused."""
+    """Messages that were invalid, or that an inline projector refused. One sent correctly since is `resent`."""
     asked = context.service, replace(chosen, kind=kind)
-    found = await context.read(rejected.select, *asked, limit, paging)
-    return Json(listing(found, paging.offset, await context.read(rejected.count, *asked)))
+    found = await context.read(rejected.select, *asked, limit, paging, state)
+    return Json(listing(found, paging.offset, await context.read(rejected.count, *asked, state)))
 
 
-@router.post("/rejected/retry", response_model=rejected.Retried)
+@router.post("/rejected/retry", response_model=with_outcome(rejected.Retried))
 async def retry_rejected(context: Context, choice: Choice) -> Json:
     """Try to append rejected messages again."""
-    return Json(await context.command(rejected.retry, context.service, choice.selection, choice.all))
+    counts = await context.command(rejected.retry, context.service, choice.selection, choice.all)
+    return reported(counts, outcomes.retried(counts))
+
+
+@router.post("/rejected/dismiss", response_model=with_outcome(rejected.Dismissed))
+async def dismiss_rejected(context: Context, choice: Choice) -> Json:
+    """Stop counting rejected messages. One that only waits for a damaged segment or an erasure stays."""
+    counts = await context.command(rejected.dismiss, context.service, choice.selection, choice.all)
+    return reported(counts, outcomes.dismissed(counts))
 
 
 @router.get("/rejected/{id}", response_model=rejected.WholeRejected)

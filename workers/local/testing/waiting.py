@@ -70,7 +70,7 @@ class Rejections:
             self._known |= self._all() - before
 
     def _all(self) -> set[tuple[int, str]]:
-        invalid = rejected.select(self._service, Selection())
+        invalid = rejected.select(self._service, Selection(), state=None)
         letters = dead_letters.select(self._service, Selection())
         conflicts = {(one["id"], one["error"]) for one in letters if one["kind"] == "conflict"}
         return {(one["id"], one["reason"]) for one in invalid} | conflicts

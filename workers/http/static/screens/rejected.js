@@ -1,62 +1,107 @@
-// Messages that the journal refused.
+// Messages that the journal refused: their list, and one with its bytes.
 
-import { Action } from "../parts/action.js";
+import { Action, found } from "../parts/action.js";
 import { get, post } from "../parts/api.js";
-import { chosen, Filters } from "../parts/filters.js";
+import { chosen, Filters, Stated, searched } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
+import { Loaded, useLoad } from "../parts/load.js";
 import { html } from "../parts/preact.js";
-import { Code, Facts, LearnerLink, Text, Title } from "../parts/widgets.js";
+import { Code, Facts, Id, KeyLink, LearnerLink, Link, Pill, Sentence, Text, Title } from "../parts/widgets.js";
 import { count, pairs, time } from "../parts/words.js";
 
+const STATES = {
+  open: ["warn", "open", "Retry helps once the cause has gone. Otherwise have it sent again, corrected."],
+  waits: ["muted", "waiting", "The service appends it when the wait is over, so it cannot be dismissed."],
+  resent: ["good", "sent correctly", "The journal has since accepted an event with its id and key."],
+  dismissed: ["muted", "dismissed", "It counts again if the same message is rejected again."],
+};
 const FIELDS = {
   user_id: "User",
   error: "Cause contains",
   kind: ["Kind", { "": "any", invalid: "invalid", refused: "refused by a rule" }],
+  state: ["State", { "": "open", resent: "sent correctly", dismissed: "dismissed" }],
+};
+const EFFECTS = {
+  Retry: "Each is offered to the journal again, as it was sent.",
+  Dismiss: "They stop counting, and stay under the state “dismissed”. Those that only wait are left as they are.",
 };
 
-async function retry(choice) {
-  const { accepted, duplicate, rejected, dropped = 0, waiting = 0 } = await post("rejected/retry", choice);
-  const counts = { accepted, "already stored": duplicate, "dropped by a reader": dropped, "rejected again": rejected };
-  counts["waiting for a strict projector"] = waiting;
-  const parts = Object.entries(counts).flatMap(([what, times]) => (times ? `${count(times, "message")} ${what}` : []));
-  if (!parts.length)
-    return notDone("Nothing was stored: no rejected message matches any more, or its user was erased.");
-  return (rejected || waiting ? notDone : done)(`${parts.join("; ")}.`);
-}
+const stateOf = (one) => STATES[one.waits ? "waits" : one.state];
+const act = (verb, choice) => post(`rejected/${verb.toLowerCase()}`, choice);
 
-async function show(id) {
-  const one = await get(`rejected/${id}`);
-  const facts = { Cause: one.reason, Received: time(one.rejected_at), Attributes: pairs(one.attributes) || "none" };
-  const exact = one.data_base64 && html`<${Code} title="They are not UTF-8. In base64">${one.data_base64}<//>`;
-  await ask(
-    `Rejected message ${id}`,
-    html`<${Facts} of=${facts} /><${Code} title=${count(one.bytes, "byte")}>${one.data}<//>${exact}`,
+export const RejectedLink = ({ id }) => html`<${Link} to="rejected" id=${String(id)}><${Id}>${`Message ${id}`}<//><//>`;
+
+async function actOnAll(verb, ask) {
+  const { state = "open", ...filters } = searched(FIELDS);
+  const total = state === "open" && (await get("rejected", { ...filters, limit: 1 })).total;
+  if (!total) return found("unchanged", "no open message matches");
+  const body = html`<${Stated} fields=${FIELDS} values=${filters} /><p>${EFFECTS[verb]}</p>`;
+  return (
+    (await ask(`${verb} ${count(total, "rejected message")}?`, body, verb)) && act(verb, { ...filters, all: true })
   );
 }
 
+function actionsOn({ id, state, waits }) {
+  const action = (verb) =>
+    html`<${Action} key=${verb} label=${verb} about="rejected message ${id}" run=${() => act(verb, { ids: [id] })} />`;
+  return [state !== "resent" && action("Retry"), state === "open" && !waits && action("Dismiss")];
+}
+
+function Senders({ user_ids, ordering_key }) {
+  if (!user_ids.length) return html`<${KeyLink} of=${ordering_key} />`;
+  return user_ids.slice(0, 5).map((id) => html`<p><${LearnerLink} id=${id} /></p>`);
+}
+
 const COLUMNS = {
-  Received: (one) => html`<time>${time(one.rejected_at)}</time>`,
-  Users: (one) => one.user_ids.slice(0, 5).map((id) => html`<p><${LearnerLink} id=${id} /></p>`),
+  Message: (one) => html`<${RejectedLink} id=${one.id} /><small><time>${time(one.rejected_at)}</time></small>`,
+  From: (one) => html`<${Senders} ...${one} />`,
   Cause: (one) => html`<${Text}>${one.reason}<//>`,
-  "#Bytes": (one) => one.bytes,
-  Actions: ({ id }) => html`
-    <div class="actions">
-      <${Action} label="Show" about="rejected message ${id}" run=${() => show(id)} />
-      <${Action} label="Retry" about="rejected message ${id}" run=${() => retry({ ids: [id] })} />
-    </div>
-  `,
+  Actions: (one) => html`<div class="actions">${actionsOn(one)}</div>`,
 };
 
-export function Rejected() {
+function List() {
   const filters = chosen(FIELDS);
-  const actions = ({ total }) =>
-    html`<${Action} label="Retry all ${total}" about="rejected messages" run=${() => retry({ ...filters, all: true })} />`;
+  const all = (verb) =>
+    html`<${Action} label="${verb} all" about="rejected messages" run=${({ ask }) => actOnAll(verb, ask)} />`;
   return html`
-    <${Title} about="They are not in the journal. Retry helps once the cause has gone; otherwise send them again, corrected.">Rejected messages<//>
+    <${Title} about="They are not in the journal. Retry helps once the cause has gone. One that is sent again, corrected, stops counting.">Rejected messages<//>
     <div class="card wide">
       <${Filters} fields=${FIELDS} />
       <${PagedList} path="rejected" query=${{ ...filters, order: "newest" }} noun="rejected messages" columns=${COLUMNS}
-        identity=${(one) => one.id} actions=${actions} empty=${Object.keys(filters).length ? "None match." : "None."} />
+        identity=${(one) => one.id} actions=${() => (filters.state ?? "open") === "open" && Object.keys(EFFECTS).map(all)}
+        empty=${Object.keys(filters).length ? "None match." : "None are open."} />
     </div>
   `;
 }
+
+function Message(one) {
+  const [tone, state, meaning] = stateOf(one);
+  const { event_id, ordering_key } = one;
+  const event = html`<${Id}>${event_id ?? "cannot be made out"}<//>`;
+  const facts = {
+    State: html`<${Pill} tone=${tone}>${state}<//> <${Sentence}>${meaning}<//>`,
+    Cause: html`<${Text}>${one.reason}<//>`,
+    Received: time(one.rejected_at),
+    From: html`<${Senders} ...${one} />`,
+    "Event id":
+      one.state === "resent" ? html`<${Link} to="events" id=${event_id} query=${{ ordering_key }}>${event}<//>` : event,
+    Attributes: pairs(one.attributes) || "none",
+  };
+  return html`
+    <${Facts} of=${facts} />
+    <h2>As it was sent</h2>
+    <${Code} title=${count(one.bytes, "byte")}>${one.data}<//>
+    ${one.data_base64 && html`<${Code} title="They are not UTF-8. In base64">${one.data_base64}<//>`}
+  `;
+}
+
+function One({ id }) {
+  const message = useLoad([id], () => get(`rejected/${encodeURIComponent(id)}`), 10);
+  const about = html`<${Link} to="rejected">All rejected messages<//>`;
+  return html`
+    <${Title} about=${about} actions=${message.data && actionsOn(message.data)}>${`Rejected message ${id}`}<//>
+    <div class="card wide"><${Loaded} state=${message}>${Message}<//></div>
+  `;
+}
+
+export const Rejected = ({ id }) => (id ? html`<${One} id=${id} />` : html`<${List} />`);
