@@ -7,6 +7,8 @@ import { html, useEffect, useRef } from "./preact.js";
 import { columnsOf, Empty, Table } from "./widgets.js";
 import { number } from "./words.js";
 
+const BETWEEN_STARTS = ".";
+
 const slice = (items, offset, size) => ({
   items: items.slice(offset, offset + size),
   total: items.length,
@@ -15,13 +17,15 @@ const slice = (items, offset, size) => ({
 
 /**
  * The rows come from `path`, unless they are given as `items`. A list that has a `start` goes on from where the
- * answer says, which it sends as that parameter. Any other is paged by offset, and its answer or its caller
- * gives the `total`. `actions` and `columns` can be left out.
+ * answer says, which it sends as that parameter. Its address has the start of each page so far, since a cursor
+ * leads only forwards. Any other list is paged by offset. The answer or the caller gives the `total`, which a list
+ * with a `start` can do without. `actions` and `columns` can be left out.
  */
 export function PagedList({ path, items, query = {}, name = "page", size = 20, start, seconds, ...shown }) {
   const page = place().query[name];
   const offset = start ? 0 : (Math.max(Number.parseInt(page, 10) || 1, 1) - 1) * size;
-  const asked = { ...query, limit: size, ...(start ? { [start]: page } : { offset }) };
+  const starts = start && page ? page.split(BETWEEN_STARTS) : [];
+  const asked = { ...query, limit: size, ...(start ? { [start]: starts.at(-1) } : { offset }) };
   const state = useLoad(
     [path, asked],
     async () => (items ? slice(items, offset, size) : get(path, asked, 20)),
@@ -30,7 +34,7 @@ export function PagedList({ path, items, query = {}, name = "page", size = 20, s
   // The last page stays, marked as busy, until the next has come. That keeps the focus and the scroll position.
   const [kept, list] = [useRef({}), JSON.stringify([path, query])];
   const turning = !state.id && kept.current.list === list;
-  if (state.id) kept.current = { list, state, offset };
+  if (state.id) kept.current = { list, state, offset, starts };
   const total = shown.total ?? (turning ? kept.current.state : state).data?.total;
   const last = Math.max(Math.ceil(total / size), 1);
   const pastTheEnd = offset > 0 && state.data?.items.length === 0;
@@ -43,11 +47,22 @@ export function PagedList({ path, items, query = {}, name = "page", size = 20, s
       onClick=${() => to === undefined || change({ [name]: to })}>${label}</button>
   `;
 
-  function pager({ items, ...answer }) {
-    if (start) {
-      const next = answer.next_position ?? answer.next_cursor ?? undefined;
-      return (page || next) && [turn("First", page ? null : undefined), turn("Next", next)];
-    }
+  function pagerByStart({ items, next_position, next_cursor }) {
+    const [{ starts }, next] = [kept.current, next_position ?? next_cursor];
+    const to = (own) => own.join(BETWEEN_STARTS);
+    const hasPages = starts.length > 0 || Boolean(next);
+    const where = [hasPages && `Page ${starts.length + 1}`, items.length > 0 && total && `${number(total)} in all`];
+    return [
+      html`<span class="muted">${where.filter(Boolean).join(" · ")}</span>`,
+      hasPages && [
+        turn("First", starts.length ? null : undefined),
+        turn("Previous", starts.length ? to(starts.slice(0, -1)) : undefined),
+        turn("Next", next ? to([...starts, next]) : undefined),
+      ],
+    ];
+  }
+
+  function pagerByOffset({ items, ...answer }) {
     const { offset } = kept.current;
     const [current, more] = [offset / size + 1, answer.next_offset !== null];
     return [
@@ -69,7 +84,7 @@ export function PagedList({ path, items, query = {}, name = "page", size = 20, s
 
   return html`
     <${Loaded} state=${turning ? kept.current.state : state}>${(answer) => html`
-      <div class="pager" aria-busy=${turning}><div class="actions">${answer.items.length > 0 && shown.actions?.(answer)}</div>${pager(answer)}</div>
+      <div class="pager" aria-busy=${turning}><div class="actions">${answer.items.length > 0 && shown.actions?.(answer)}</div>${(start ? pagerByStart : pagerByOffset)(answer)}</div>
       ${answer.unreadable?.map((cause) => html`<p role="status">Some events are left out: ${cause}.</p>`)}
       ${rows(answer)}
     `}<//>
