@@ -1,6 +1,8 @@
-"""Ids as an operator gives them, checked before they reach a query."""
+"""Ids and times as an operator gives them, checked before they reach a query."""
 
-from datetime import UTC, datetime
+import re
+from contextlib import suppress
+from datetime import UTC, date, datetime
 from typing import Any
 
 from models.errors import Invalid
@@ -11,6 +13,8 @@ from models.events.values import read_id
 from tasks.db.errors import BadRequest
 
 MAX_SERIAL = 2**63 - 1
+_MONTHS = "january february march april may june july august september october november december"
+_DAY_IN_WORDS = re.compile(r"(?:[a-z]{3,9},? )?([0-9]{1,2}) ([a-z]{3,9}),? ([0-9]{4})")
 
 
 def checked_id(what: str, given: Any) -> str:
@@ -53,12 +57,34 @@ def checked_serial(what: str, given: Any) -> int:
     return int(text)
 
 
-def checked_time(calendar: Calendar, what: str, given: Any) -> datetime:
-    """A bare date is the start of that study day."""
+def _day_in_words(text: str) -> date | None:
+    """As the console writes a date: `27 Dec 2026`, `3 Sept 2026` or `Sun, 27 Dec 2026`."""
+    if found := _DAY_IN_WORDS.fullmatch(" ".join(text.lower().split())):
+        with suppress(ValueError):
+            month = [name.startswith(found[2]) for name in _MONTHS.split()].index(True) + 1
+            return date(int(found[3]), month, int(found[1]))
+    return None
+
+
+def time_or_day(what: str, given: Any) -> datetime | date | None:
+    """None if it is neither."""
     try:
-        day = day_in(given)
-        if instant := (calendar.start_of(day, None).astimezone(UTC) if day else instant_in(given)):
-            return instant
-    except (Invalid, OverflowError) as invalid:
+        return (day_in(given.strip()) or _day_in_words(given) if isinstance(given, str) else None) or instant_in(given)
+    except Invalid as invalid:
         raise BadRequest(f"{what} {invalid}") from None
+
+
+def checked_time_or_day(what: str, given: Any) -> datetime | date:
+    if found := time_or_day(what, given):
+        return found
     raise BadRequest(f"{what} must be a time such as 2026-05-04T12:00:00Z or a date, not {str(given)[:40]!r}")
+
+
+def checked_time(calendar: Calendar, what: str, given: Any) -> datetime:
+    """For the service's own times, such as that of arrival. A bare date is the start of that day in STUDY_TIMEZONE."""
+    if isinstance(found := checked_time_or_day(what, given), datetime):
+        return found
+    try:
+        return calendar.start_of(found, None).astimezone(UTC)
+    except OverflowError:
+        raise BadRequest(f"{what} is outside the years 1 to 9999") from None

@@ -1,16 +1,17 @@
 """One learner's read models, as a screen would query them: now, or as they were."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime, timedelta
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from typing_extensions import TypedDict
 
+from models.events.envelope import type_name
 from models.events.keys import user_key, user_of
 from models.learning.progress import progress
-from models.learning.stats import UserStreak
+from models.learning.stats import StudyEvent, UserStreak
 from models.projection.intervals import interval_text
 from models.projection.row import table_of
 from tasks.db.arguments import checked_id
@@ -18,7 +19,8 @@ from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
 from tasks.db.prepared import Frequent
 from tasks.journal import aliases
-from tasks.queries.history import Past
+from tasks.queries import history
+from tasks.queries.history import Past, Point
 from tasks.runtime.service import Service
 
 # The page is cut before titles are joined to it.
@@ -130,15 +132,37 @@ def _views(service: Service) -> tuple[str, ...]:
     return _VIEWS if service.registry.projectors.get(progress.name) is progress else ()
 
 
-def as_of(service: Service, user_id: str, past: Past) -> Learner:
+def are_on(service: Service) -> bool:
+    return bool(_views(service))
+
+
+def past(service: Service, key: str, at: Point) -> Past:
+    """A learner's zone is that of their last study event."""
+    if not are_on(service) or user_of(key) is None:
+        return history.past(service, key, at)
+    return with_learners_day(service, key, history.past(service, key, at, set(map(type_name, get_args(StudyEvent)))))
+
+
+def with_learners_day(service: Service, key: str, past: Past) -> Past:
+    """Today is as the views would have taken it from these rows, unless a day was asked for."""
+    if past.is_end_of_day:
+        return past
+    zone = _zone_in(service, str(user_of(key)), past)
+    return replace(past, timezone=zone, day=service.settings.calendar.study_day(past.instant, zone))
+
+
+def _zone_in(service: Service, user_id: str, past: Past) -> str:
     days = past.state.get(table_of(UserStreak), {}).get((user_id,))
-    zone = getattr(days, "timezone", None) or service.settings.study_timezone
-    today = service.settings.calendar.study_day(past.instant, zone)
-    return Learner(service, user_id, _shadows(service, service.database, past, zone, today))
+    return getattr(days, "timezone", None) or service.settings.study_timezone
 
 
-def _shadows(service: Service, tx: Statements, past: Past, zone: str, today: date) -> str:
-    parts = [f"study_today_view AS (SELECT {_literal(tx, zone)} AS timezone, date '{today}' AS today)"]
+def as_of(service: Service, user_id: str, past: Past) -> Learner:
+    return Learner(service, user_id, _shadows(service, service.database, user_id, past))
+
+
+def _shadows(service: Service, tx: Statements, user_id: str, past: Past) -> str:
+    zone = _literal(tx, _zone_in(service, user_id, past))
+    parts = [f"study_today_view AS (SELECT {zone} AS timezone, date '{past.day}' AS today)"]
     for projector in service.registry.with_rows():
         for table in (table for table in projector.tables if table.owner == "user_id"):
             rows = _literal(tx, msgspec.json.encode(list(map(_fields, past.state.get(table, {}).values()))).decode())

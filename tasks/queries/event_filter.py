@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
-from datetime import datetime
+from datetime import date, datetime
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,30 @@ from models.events.calendar import Calendar
 from models.events.codec import Codec
 from models.events.documents import fields_of
 from models.events.message import Entry
-from tasks.db.arguments import checked_id, checked_serial, checked_time, key_of
+from tasks.db.arguments import checked_id, checked_serial, checked_time, checked_time_or_day, key_of
 from tasks.db.errors import BadRequest
 from tasks.journal.stored_text import Whole
+
+
+class DayStart:
+    """The start of a study day, which each event has in its own zone. The record of actions keeps it as its text."""
+
+    def __init__(self, calendar: Calendar, day: date) -> None:
+        self._calendar, self._day = calendar, day
+
+    def is_reached(self, at: datetime, zone: str | None) -> bool:
+        return self._calendar.study_day(at, zone) >= self._day
+
+    def __str__(self) -> str:
+        return str(self._day)
+
+
+def _bound(calendar: Calendar, what: str, given: Any) -> datetime | DayStart:
+    return found if isinstance(found := checked_time_or_day(what, given), datetime) else DayStart(calendar, found)
+
+
+def _has_reached(bound: datetime | DayStart, at: datetime, zone: str | None) -> bool:
+    return at >= bound if isinstance(bound, datetime) else bound.is_reached(at, zone)
 
 
 @dataclass(frozen=True)
@@ -26,8 +47,8 @@ class Filter:
     item_id: str | None = None
     from_position: int | None = None
     to_position: int | None = None
-    since: datetime | None = None
-    until: datetime | None = None
+    since: datetime | DayStart | None = None
+    until: datetime | DayStart | None = None
     received_since: datetime | None = None
     received_until: datetime | None = None
 
@@ -39,14 +60,12 @@ class Filter:
         if not isinstance(ids := parts.pop("event_ids", ()), list | tuple):
             raise BadRequest("event_ids must be a list")
         checks: dict[str, Callable[[str, Any], Any]] = {
-            "type": checked_id,
-            "id": checked_id,
-            "position": checked_serial,
+            **dict.fromkeys(("event_type", "item_id"), checked_id),
+            **dict.fromkeys(("from_position", "to_position"), checked_serial),
+            **dict.fromkeys(("since", "until"), partial(_bound, calendar)),
+            **dict.fromkeys(("received_since", "received_until"), partial(checked_time, calendar)),
         }
-        given = {name: value for name, value in parts.items() if value is not None}
-        checked = {
-            name: checks.get(name.split("_")[-1], partial(checked_time, calendar))(name, given[name]) for name in given
-        }
+        checked = {name: checks[name](name, value) for name, value in parts.items() if value is not None}
         return cls(tuple(checked_id("an event_id", one) for one in ids), key_of(user_id, ordering_key), **checked)
 
     @property
@@ -60,7 +79,11 @@ class Filter:
                 return False
             if self.since is None and self.until is None:
                 return True
-            at = codec.envelope(event.event_type, event.text).occurred_at
+            envelope = codec.envelope(event.event_type, event.text)
         except Invalid:
             return False
-        return (self.since is None or at >= self.since) and (self.until is None or at < self.until)
+        return self.matches_time(envelope.occurred_at, envelope.timezone)
+
+    def matches_time(self, at: datetime, zone: str | None) -> bool:
+        has_begun = self.since is None or _has_reached(self.since, at, zone)
+        return has_begun and not (self.until and _has_reached(self.until, at, zone))

@@ -1,10 +1,11 @@
 """One ordering key through time: its rows at some point, and what each event changed. Nothing is written."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from datetime import date, datetime, timedelta
+from dataclasses import dataclass, replace
+from datetime import date, datetime
 from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
 from msgspec.structs import asdict
@@ -20,23 +21,39 @@ from models.projection.driver import counted
 from models.projection.projector import Projector
 from models.projection.row import Key, Row, Table
 from models.projection.stepping import Stepper, fold_all
-from tasks.db import rows
-from tasks.db.arguments import checked_serial
+from tasks.db import arrays, rows
+from tasks.db.arguments import checked_serial, time_or_day
 from tasks.db.errors import BadRequest, NotFound, Outage, Problem
-from tasks.journal import corrections, entries, lookup
+from tasks.journal import browsing, corrections, entries, lookup
 from tasks.projection import checkpoints, discards, reconcile
 from tasks.projection.from_scratch import may_repeat
+from tasks.queries import day_ends
 from tasks.queries.event_filter import Filter
-from tasks.queries.stored_events import occurred_at, state_of
+from tasks.queries.stored_events import Amended, amended_fields, counts_as, occurred_at
 from tasks.runtime.service import Service
+
+Point = datetime | date | int
+
+_STEPS_AT_ONCE = 200
 
 
 @dataclass(frozen=True)
 class Past:
-    state: State
+    asked: Point
     instant: datetime
+    timezone: str  # The key's zone at that instant.
+    day: date  # Its study day in that zone.
+    state: State
     left_out: dict[str, str]  # The projectors that cannot fold these events, and why.
     unreadable: dict[int, str]  # The events that are left out because they cannot be decoded, by position, and why.
+
+    @property
+    def position(self) -> int | None:
+        return self.asked if isinstance(self.asked, int) else None
+
+    @property
+    def is_end_of_day(self) -> bool:
+        return type(self.asked) is date
 
 
 class ColumnChange(TypedDict):
@@ -59,8 +76,13 @@ class Step:
     event: dict[str, Any]
     changes: list[ChangedRow]
     left_out: dict[str, str]  # The projectors that have not applied it: "discarded", "waiting", or an error.
-    corrected: dict[str, str | None] | None  # `as` voided or amended, and `by` which event.
+    corrected: dict[str, str | None] | None  # `as` voided, amended or restored, and `by` which event.
     unreadable: str | None  # Why it cannot be decoded. The later steps' changes are then those without it.
+    received_at: datetime | None
+    counted_at: datetime | None  # Its `occurred_at` as amended.
+    study_day: date | None  # That of `counted_at`, in the event's own zone.
+    timezone: str | None
+    amended: dict[str, Amended]  # The fields that the amendment in effect changes.
 
 
 class _Fold:
@@ -95,7 +117,7 @@ class _Fold:
 
     def as_corrected(self, entry: Entry) -> Entry | None:
         """None if the projector has nothing to fold in its place."""
-        meant = self._effect[entry.position].replacement if entry.position in self._effect else entry
+        meant = _meant(entry, self._effect.get(entry.position))
         return meant if meant and meant.event_type in self._types and entry.position not in self._repeats else None
 
     def reason_to_leave_out(self, entry: Entry) -> str | None:
@@ -143,56 +165,119 @@ def present(service: Service, key: str) -> State:
         return rows.load_owned(tx, tables, [key])
 
 
-def past(service: Service, key: str, at: datetime | int) -> Past:
-    """From the events up to a position, or from those that, as corrected, had occurred by a time."""
-    head = entries.head(service.database)
-    instant = at if isinstance(at, datetime) else 1 <= at <= head and lookup.received_by(service.database, at)
-    if not instant:
-        raise Problem(f"there is no position {at}; the journal's head is at {head}")
-    through, state, unreadable = at if isinstance(at, int) else head, dict[Table, dict[Key, Row]](), dict[int, str]()
+def past(service: Service, key: str, at: Point, setting_zone: Collection[str] = ()) -> Past:
+    """From the events up to a position, or from those that, as corrected, had occurred by a time or a day's end."""
+    head, calendar = entries.head(service.database), service.settings.calendar
+    through = at if isinstance(at, int) else head
     every = _events(service, key, through)
+    effect = corrections.of_keys(service.database, {key: through})
+    meant = filter(None, (_meant(one, effect.get(one.position)) for one in every))
+    zones = day_ends.zones_of(service.registry.parser.codec, calendar, meant, setting_zone)
+    instant = _instant(service, at, head, zones)
+    zone = day_ends.zone_at(zones, instant)
+
+    def counts(entry: Entry) -> bool:
+        return isinstance(at, int) or (occurred_at(service, entry) or instant) <= instant
+
+    day = at if type(at) is date else calendar.study_day(instant, zone)
+    return Past(at, instant, zone, day, *_folded(service, key, through, every, counts))
+
+
+def known_at(service: Service, key: str, then: Past, through: int, counts: Callable[[Entry], bool]) -> Past:
+    """The same moment, from only those events and corrections that the journal held up to a position."""
+    state, left_out, unreadable = _folded(service, key, through, _events(service, key, through), counts)
+    return replace(then, state=state, left_out=left_out, unreadable=unreadable)
+
+
+def _instant(service: Service, at: Point, head: int, zones: day_ends.Zones) -> datetime:
+    if not isinstance(at, int):
+        return at if isinstance(at, datetime) else day_ends.end_of(service.settings.calendar, zones, at)
+    if received := 1 <= at <= head and lookup.received_by(service.database, at):
+        return received
+    raise Problem(f"there is no position {at}; the journal's head is at {head}")
+
+
+def _meant(entry: Entry, correction: Correction | None) -> Entry | None:
+    return correction.replacement if correction else entry
+
+
+def _folded(
+    service: Service, key: str, through: int, every: list[Entry], counts: Callable[[Entry], bool]
+) -> tuple[State, dict[str, str], dict[int, str]]:
+    state, unreadable = dict[Table, dict[Key, Row]](), dict[int, str]()
     for fold in (folds := [_Fold(service, one, key, through, every) for one in service.registry.with_rows()]):
-        own = [one for one in fold.kept(every) if isinstance(at, int) or (occurred_at(service, one) or at) <= at]
+        own = list(filter(counts, fold.kept(every)))
         unreadable |= {entry.position: why for entry in own if (why := _why_unreadable(service, entry))}
         with fold.noting_errors():
             readable = (entry for entry in own if entry.position not in unreadable)
             state.update(fold_all(fold.projector, service.settings.calendar, readable))
-    return Past(state, instant, {fold.projector.name: fold.error for fold in folds if fold.error}, unreadable)
+    return state, {fold.projector.name: fold.error for fold in folds if fold.error}, unreadable
 
 
-def steps(service: Service, key: str, chosen: Filter | None = None, table: str | None = None) -> Iterator[Step]:
-    """In the journal's order. A corrected event shows what it changes as corrected, and its correction nothing."""
-    head, codec = entries.head(service.database), service.registry.parser.codec
-    projectors = [one for one in service.registry.with_rows() if table is None or table in (t.name for t in one.tables)]
-    if table is not None and not projectors:
-        raise NotFound(f"no projector has a table called {table!r}")
-    every = _events(service, key, head)
-    folds, effect = (
-        [_Fold(service, one, key, head, every) for one in projectors],
-        corrections.of_keys(service.database, {key: head}),
-    )
-    passed = list[Entry]()
-    for entry in every:
-        if chosen and (
-            entry.position < (chosen.from_position or 0)
-            or (not chosen.matches_content(codec, entry) and _fields(service, entry))
-        ):
-            passed.append(entry)
-            continue
-        for fold in folds if passed else ():
-            fold.pass_over(passed, partial(_why_unreadable, service))
-        passed, step = [], _step(service, folds, entry, effect.get(entry.position))
-        step.changes[:] = [change for change in step.changes if table in (None, change["table"])]
-        if table is None or step.changes or step.left_out:
-            yield step
+class _Steps:
+    """A corrected event shows what it changes as corrected, and its correction nothing."""
+
+    def __init__(self, service: Service, key: str, chosen: Filter, table: str | None) -> None:
+        self._service, self._key, self._table, self._head = service, key, table, entries.head(service.database)
+        projectors = service.registry.with_rows()
+        self._projectors = [one for one in projectors if table is None or table in (t.name for t in one.tables)]
+        if table is not None and not self._projectors:
+            raise NotFound(f"no projector has a table called {table!r}")
+        self._every = _events(service, key, self._head)
+        self._effect = corrections.of_keys(service.database, {key: self._head})
+        self.chosen = [place for place, entry in enumerate(self._every) if self._is_chosen(chosen, entry)]
+
+    def _is_chosen(self, chosen: Filter, entry: Entry) -> bool:
+        """An amended event matches as it was sent and as it counts. One that cannot be read may be the one sought."""
+        last = self._head if chosen.to_position is None else chosen.to_position
+        if not (chosen.from_position or 0) <= entry.position <= last:
+            return False
+        forms = filter(None, (entry, _meant(entry, self._effect.get(entry.position))))
+        codec = self._service.registry.parser.codec
+        return any(chosen.matches_content(codec, one) for one in forms) or not _fields(self._service, entry)
+
+    def at(self, places: Sequence[int]) -> Iterator[Step]:
+        """`places` are indexes into the key's events, and must rise."""
+        service, every, folded = self._service, self._every, 0
+        folds = [_Fold(service, one, self._key, self._head, every) for one in self._projectors]
+        for some in arrays.chunks(places, _STEPS_AT_ONCE):
+            stored = browsing.at(service.database, (every[place].position for place in some))
+            received = {one.position: one.received_at for one in stored}
+            for place in some:
+                for fold in folds:
+                    fold.pass_over(every[folded:place], partial(_why_unreadable, service))
+                entry, folded = every[place], place + 1
+                step = _step(service, folds, entry, self._effect.get(entry.position), received.get(entry.position))
+                step.changes[:] = [change for change in step.changes if self._table in (None, change["table"])]
+                if self._table is None or step.changes or step.left_out:
+                    yield step
 
 
-def _step(service: Service, folds: list[_Fold], entry: Entry, correction: Correction | None) -> Step:
-    meant = correction.replacement if correction else entry
+def steps(service: Service, key: str, chosen: Filter, table: str | None = None) -> Iterator[Step]:
+    """In the journal's order."""
+    own = _Steps(service, key, chosen, table)
+    return own.at(own.chosen)
+
+
+def page(service: Service, key: str, chosen: Filter, table: str | None, limit: int, newest_first: bool) -> list[Step]:
+    """A fold only runs forwards, so the newest are sought in ever longer ends of the history."""
+    own, size = _Steps(service, key, chosen, table), limit
+    if not newest_first:
+        return list(islice(own.at(own.chosen), limit))
+    while len(found := list(own.at(own.chosen[-size:]))) < limit and size < len(own.chosen):
+        size *= 4
+    return found[::-1][:limit]
+
+
+def _step(
+    service: Service, folds: list[_Fold], entry: Entry, correction: Correction | None, received_at: datetime | None
+) -> Step:
+    meant, state = _meant(entry, correction), counts_as(entry, correction) or "restored"
     unreadable = _why_unreadable(service, meant) if meant else None
-    corrected = {"as": state_of(correction), "by": correction.event_id} if correction else None
-    at, fields = occurred_at(service, entry), _fields(service, entry)
-    step = Step(entry.position, entry.event_type, at, fields, [], {}, corrected, unreadable)
+    corrected: dict[str, str | None] | None = {"as": state, "by": correction.event_id} if correction else None
+    sent = entry.position, entry.event_type, occurred_at(service, entry), _fields(service, entry)
+    when = received_at, *_when(service, meant or entry)
+    step = Step(*sent, [], {}, corrected, unreadable, *when, amended_fields(entry, correction))
     for fold in folds:
         if own := fold.as_corrected(entry):
             if not unreadable and not fold.reason_to_leave_out(entry):
@@ -203,25 +288,23 @@ def _step(service: Service, folds: list[_Fold], entry: Entry, correction: Correc
     return step
 
 
-def point(service: Service, what: str, text: str) -> datetime | int:
-    """A bare date is the end of that study day in STUDY_TIMEZONE."""
+def _when(service: Service, entry: Entry) -> tuple[datetime | None, date | None, str | None]:
+    calendar = service.settings.calendar
+    with suppress(Invalid):
+        event = service.registry.parser.codec.envelope(entry.event_type, entry.text)
+        zone = event.timezone or calendar.timezone
+        return event.occurred_at, calendar.study_day(event.occurred_at, zone), zone
+    return None, None, None
+
+
+def point(what: str, text: str) -> Point:
     if (text := text.strip()).isdigit():
         return checked_serial("a position", text)
-    try:
-        if len(text) <= len("2026-05-04"):
-            begins = service.settings.calendar.start_of(date.fromisoformat(text), None)
-            instant = begins + timedelta(days=1, microseconds=-1)
-        else:
-            instant = datetime.fromisoformat(text)
-    except (ValueError, OverflowError):
-        raise BadRequest(
-            f"{what} {text!r} is no time or position; write 2026-05-04T12:00:00Z, 2026-05-04 or 1234"
-        ) from None
-    if instant.tzinfo is None:
-        raise BadRequest(f"{what} {text!r} has no UTC offset; add Z or +09:00")
-    if not 1970 <= instant.year < 9000:
+    if (found := time_or_day(f"{what} {text!r}", text)) is None:
+        raise BadRequest(f"{what} {text!r} is no time or position; write 2026-05-04T12:00:00Z, 2026-05-04 or 1234")
+    if not 1970 <= found.year < 9000:
         raise BadRequest(f"{what} {text!r} is outside the years 1970 to 8999")
-    return instant
+    return found
 
 
 def _changed_row(change: Change) -> ChangedRow:

@@ -12,9 +12,9 @@ from workers import bootstrap
 from workers.cli.selection_options import key_option
 
 POSITION = click.IntRange(0, MAX_SERIAL)
-_TIME = "A time with an offset, or a date, which means the start of that study day"
-since_option = click.option("--since", metavar="TIME", help=f"Occurred at or after. {_TIME}.")
-until_option = click.option("--until", metavar="TIME", help="Occurred before.")
+_TIME = "A time with an offset, or a date, which means the start of that study day in"
+since_option = click.option("--since", metavar="TIME", help=f"Occurred at or after. {_TIME} each event's own zone.")
+until_option = click.option("--until", metavar="TIME", help="Occurred before, so a date itself is left out.")
 item_option = click.option("--item", "item_id", metavar="ITEM", help="Only events that name this item.")
 _OPTIONS = (
     click.option("--user", "user_id", metavar="USER"),
@@ -25,8 +25,8 @@ _OPTIONS = (
     click.option("--to-position", type=POSITION, metavar="N", help="At or before this position."),
     since_option,
     until_option,
-    click.option("--received-since", metavar="TIME"),
-    click.option("--received-until", metavar="TIME"),
+    click.option("--received-since", metavar="TIME", help=f"Arrived at or after. {_TIME} STUDY_TIMEZONE."),
+    click.option("--received-until", metavar="TIME", help="Arrived before."),
 )
 
 

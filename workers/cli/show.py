@@ -9,7 +9,7 @@ from tasks.journal import aliases
 from tasks.learning import learners
 from tasks.learning.learners import Learner
 from tasks.queries.event_filter import Filter
-from tasks.queries.history import Past, Step, by_table, past, point, present, steps
+from tasks.queries.history import Past, Step, by_table, point, present, steps
 from tasks.queries.read_your_writes import holdups_of_key
 from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
@@ -24,14 +24,14 @@ _LAST_POSITION = 2**63 - 1
 @click.command()
 @click.argument("user", required=False)
 @key_option
-@click.option("--at", metavar="TIME|POSITION", help="As of a time (2026-05-04T12:00Z), a day's end or a position.")
+@click.option("--at", metavar="WHEN", help="As of a time (2026-05-04T12:00Z), the end of a study day, or a position.")
 @click.option("--table", metavar="NAME", help="Print the user's rows of this table or view instead.")
 @json_option
 def show(user: str | None, ordering_key: str | None, at: str | None, table: str | None, as_json: bool) -> None:
     """Show a user's progress, streak and due reviews, or with --key all the rows of any ordering key.
 
     With --at they are folded from the events that had occurred by that time, or that the journal held up to that
-    position. Nothing is written.
+    position. A date ends in the user's own zone. Nothing is written.
     """
     service = checked_service()
     key = aliases.resolved(service.database, one_key(user, ordering_key))
@@ -51,7 +51,9 @@ def show(user: str | None, ordering_key: str | None, at: str | None, table: str 
 
 
 def _past(service: Service, key: str, at: str) -> Past:
-    then = past(service, key, point(service, "--at", at))
+    then = learners.past(service, key, point("--at", at))
+    part = "the end of" if then.is_end_of_day else "during"
+    click.echo(f"as of {shown(then.instant)}, {part} {then.day} in {then.timezone}", err=True)
     for projector, reason in then.left_out.items():
         click.echo(printable(f"the rows of {projector} are left out: {reason}"), err=True)
     for position, reason in then.unreadable.items():
@@ -76,6 +78,7 @@ def print_learner(learner: Learner) -> None:
     row = learner.progress()
     click.secho(printable(learner.user_id), bold=True)
     click.echo(
+        f"day       {row['today']} in {row['timezone']}\n"
         f"items     {row['total_items_learned']} learned, {row['items_mastered']} mastered "
         f"({row['mastery_percentage']:.0f}%), {row['items_in_review']} in review\n"
         f"recall    {row['average_recall_rate']:.0%} of {row['total_reviews']} reviews\n"
@@ -83,7 +86,7 @@ def print_learner(learner: Learner) -> None:
         f"open sessions {row['active_sessions']}\n"
         f"streak    current {row['current_streak']}, longest {row['longest_streak']}, "
         f"last studied {shown(row['last_study_date'])}\n"
-        f"due       {row['items_due_today']} today ({row['today']} in {row['timezone']}), "
+        f"due       {row['items_due_today']} today, "
         f"{row['items_overdue']} overdue, earliest {shown(row['next_review_date'])}"
     )
     if due := learner.due(_DUE_SHOWN):
@@ -120,8 +123,10 @@ def history(user: str | None, ordering_key: str | None, table: str | None, as_js
 def _print_step(step: Step) -> None:
     event_id = shown(step.event.get("event_id"))
     click.secho(f"{step.position}  {shown(step.occurred_at)}  {shown(step.event_type)}  {event_id}", bold=True)
+    click.echo(f"    study day {shown(step.study_day)} in {shown(step.timezone)}, arrived {shown(step.received_at)}")
     if step.corrected:
-        click.echo(f"    {step.corrected['as']} by {shown(step.corrected['by'])}")
+        new = (f"; {shown(name)} {shown(one['before'])} -> {shown(one['after'])}" for name, one in step.amended.items())
+        click.echo(f"    {step.corrected['as']} by {shown(step.corrected['by'])}{''.join(new)}")
     if step.unreadable:
         click.echo(f"    cannot be read, so the changes below are without it: {printable(step.unreadable)}")
     for change in step.changes:

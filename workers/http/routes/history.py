@@ -1,19 +1,18 @@
 """One user through time. None of it needs the learning models."""
 
-from datetime import datetime
-from itertools import islice
+import datetime as dt
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from models.events.keys import user_of
-from tasks.learning import learners
+from tasks.learning import learners, streaks
 from tasks.queries import history
 from tasks.queries.event_filter import Filter
 from workers.http.access import Viewing, needs
 from workers.http.context import Context
-from workers.http.inputs import Limit, Name, Serial
+from workers.http.inputs import Limit, Name, Order, Serial
 from workers.http.pages import Stretch
 from workers.http.responses import Json
 from workers.http.routes.users import Readable
@@ -23,11 +22,14 @@ router = APIRouter(prefix="/users/{id:text}", tags=["Users"])
 
 
 class PastState(BaseModel):
-    at: datetime
+    at: dt.datetime
+    date: dt.date = Field(description="The user's study day at that time.")
+    timezone: str
     progress: learners.Progress | None  # None if the user had none, or if the learning models are off.
     rows: dict[str, list[dict[str, Any]]]
     left_out: dict[str, str]
     unreadable: dict[str, str]
+    streak: streaks.Streak | None = Field(description="Given with `explain`, if the learning models are on.")
 
 
 @router.get("/history", response_model=Stretch[history.Step], dependencies=needs("read", limited="user"))
@@ -40,12 +42,17 @@ async def user_history(
     since: Name | None = None,
     until: Name | None = None,
     from_position: Serial = 0,
+    to_position: Serial | None = None,
+    order: Order = "oldest",
     limit: Limit = 100,
 ) -> Json:
-    """The user's events in the journal's order, each with the rows and columns that it changed."""
-    calendar = context.service.settings.calendar
-    chosen = Filter.of(calendar, item_id=item_id, since=since, until=until, from_position=from_position)
-    found = await context.fold(lambda: list(islice(history.steps(context.service, key, chosen, table), limit + 1)))
+    """The user's events, each with the rows and columns that it changed.
+
+    For the next page give `next_position` as `from_position`, or as `to_position` if newest first.
+    """
+    positions = {"from_position": from_position, "to_position": to_position}
+    chosen = Filter.of(context.service.settings.calendar, item_id=item_id, since=since, until=until, **positions)
+    found = await context.fold(history.page, context.service, key, chosen, table, limit + 1, order == "newest")
     steps = [seen(viewer, "step", one) for one in found[:limit]]
     return Json({"items": steps, "next_position": found[limit].position if found[limit:] else None})
 
@@ -55,10 +62,14 @@ async def past_state(
     context: Context,
     viewer: Viewing,
     key: Readable,
-    at: Annotated[Name, Query(description="A time, a day's end, or a position.")],
+    at: Annotated[Name, Query(description="A time, a position, or a date: the end of the user's own study day.")],
+    explain: Annotated[bool, Query(description="Also give the days and events behind the streak.")] = False,
 ) -> Json:
     """The user's rows as they were. Nothing is written."""
-    then = await context.fold(history.past, context.service, key, history.point(context.service, "at", at))
-    progress = await context.read(learners.past_progress, context.service, str(user_of(key)), then)
+    service = context.service
+    then = await context.fold(learners.past, service, key, history.point("at", at))
+    progress = await context.read(learners.past_progress, service, str(user_of(key)), then)
+    streak = await context.fold(streaks.explained, service, key, then) if explain else None
     notes = seen(viewer, "past", {"left_out": then.left_out, "unreadable": then.unreadable})
-    return Json({"at": then.instant, "progress": progress, "rows": history.by_table(then.state)} | notes)
+    when = {"at": then.instant, "date": then.day, "timezone": then.timezone}
+    return Json(when | {"progress": progress, "rows": history.by_table(then.state), "streak": streak} | notes)
