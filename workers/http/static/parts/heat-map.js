@@ -1,4 +1,4 @@
-// A year of study days. The pointer or the arrow keys pick a day.
+// A year of study days. The pointer or the arrow keys pick a day, and a click or Enter opens it.
 
 import { html, useState } from "./preact.js";
 import { count, day } from "./words.js";
@@ -12,12 +12,15 @@ const recalls = (stats) => QUALITIES.reduce((sum, quality) => sum + stats[`recal
 const described = (stats) =>
   `${count(recalls(stats), "review")}, ${count(stats.new_items, "new item")}, ${stats.total_study_time_minutes} min`;
 
-export function HeatMap({ days, last }) {
+/** `addressOf` gives the screen of a date, if the token may open that. */
+export function HeatMap({ days, last, addressOf }) {
   const end = Date.parse(last);
   const [chosen, choose] = useState(end);
   const start = end - (((new Date(end).getUTCDay() + 6) % 7) + (WEEKS - 1) * 7) * DAY;
   const studied = new Map(days.map((stats) => [Date.parse(stats.date), stats]));
   const most = Math.max(1, ...days.filter((stats) => Date.parse(stats.date) >= start).map(recalls));
+
+  const open = (time) => addressOf && location.assign(addressOf(new Date(time).toISOString().slice(0, 10)));
 
   function cell(_, index) {
     const [time, x, y] = [start + index * DAY, Math.floor(index / 7) * CELL, TOP + (index % 7) * CELL];
@@ -26,11 +29,12 @@ export function HeatMap({ days, last }) {
     return html`
       ${opensMonth && html`<text x=${x} y=${TOP - 5}>${day(time, { month: "short" })}</text>`}
       <rect class="level-${level} ${time === chosen ? "chosen" : ""}" x=${x} y=${y} width=${CELL - 3} height=${CELL - 3} rx="3"
-        onPointerOver=${() => choose(time)} />
+        onPointerOver=${() => choose(time)} onClick=${() => open(time)} />
     `;
   }
 
   function onKeyDown(event) {
+    if (event.key === "Enter") open(chosen);
     if (!STEPS[event.key]) return;
     event.preventDefault();
     choose(Math.min(Math.max(chosen + STEPS[event.key] * DAY, start), end));
@@ -38,8 +42,8 @@ export function HeatMap({ days, last }) {
 
   return html`
     <div class="heat-map" tabindex="0" role="group" onKeyDown=${onKeyDown}
-      aria-label="Reviews per day, with Monday at the top. Arrow keys move through the days.">
-      <svg class="heat" viewBox="0 0 ${WEEKS * CELL} ${TOP + 7 * CELL}" aria-hidden="true">
+      aria-label="Reviews per day, with Monday at the top. Arrow keys move through the days${addressOf ? ", and Enter opens one" : ""}.">
+      <svg class="heat ${addressOf ? "opens" : ""}" viewBox="0 0 ${WEEKS * CELL} ${TOP + 7 * CELL}" aria-hidden="true">
         ${Array.from({ length: (end - start) / DAY + 1 }, cell)}
       </svg>
     </div>

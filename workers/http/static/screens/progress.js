@@ -1,9 +1,11 @@
 // A learner's progress, their days of study, and the reviews that are due.
 
 import { get } from "../parts/api.js";
+import { coversUser, useGrant } from "../parts/grant.js";
 import { HeatMap, QUALITIES } from "../parts/heat-map.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
+import { link } from "../parts/place.js";
 import { Plot } from "../parts/plot.js";
 import { html } from "../parts/preact.js";
 import { Card, Figure, Pill, Text } from "../parts/widgets.js";
@@ -62,10 +64,12 @@ function Habits({ days }) {
 
 export function Progress({ id }) {
   const state = useLoad(id, () => read(id));
+  const addressOf = coversUser(useGrant(), id) && ((at) => link("learners", id, { tab: "past", at }));
   const cards = ({ progress, days }) => html`
     <div class="page">
+      <p class="wide as-of"><b>${day(progress.today)} in ${progress.timezone}</b> <span class="muted">the learner's today</span></p>
       <${Figures} of=${progress} />
-      <${Card} title="Study days" about="the year to ${day(lastShown(progress))}"><${HeatMap} days=${days} last=${lastShown(progress)} /><//>
+      <${Card} title="Study days" about="the year to ${day(lastShown(progress))}${addressOf ? "; click a day to see its figures" : ""}"><${HeatMap} days=${days} last=${lastShown(progress)} addressOf=${addressOf} /><//>
       <${Card} title="Reviews due" span="major">
         <${PagedList} path="users/-/due" query=${{ user_id: id }} size=${10} total=${progress.items_due_today + progress.items_overdue}
           noun="reviews" columns=${DUE} identity=${(one) => one.item_id} empty="Nothing is due." />
