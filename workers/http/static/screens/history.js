@@ -4,8 +4,8 @@ import { chosen, Filters } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { html } from "../parts/preact.js";
 import { Card, EventLink, Id, Link, Pill, Text } from "../parts/widgets.js";
-import { day, time, value } from "../parts/words.js";
-import { Changes } from "./events.js";
+import { count, day, time, value } from "../parts/words.js";
+import { Changes } from "./changes.js";
 
 export { Past } from "./past.js";
 
@@ -37,9 +37,16 @@ function Corrects({ id, step: { event_type, event } }) {
   `;
 }
 
+/** The rows are folded away, so that a day's events can be read down the page. A trouble is always shown. */
+function Changed({ step }) {
+  const changes = html`<${Changes} step=${step} />`;
+  if (!step.changes.length || Object.keys(step.left_out).length) return changes;
+  return html`<details class="changed"><summary>${count(step.changes.length, "row")}</summary>${changes}</details>`;
+}
+
 const columnsFor = (id) => ({
   Event: (step) => html`
-    <${Text}>${step.event_type}<//> ${step.corrected && html`<${Pill} tone="warn">${step.corrected.as}<//>`}
+    <${Id}>${step.event_type}<//> ${step.corrected && html`<${Pill} tone="warn">${step.corrected.as}<//>`}
     <small>${step.event.event_id !== undefined && html`<${EventLink} id=${String(step.event.event_id)} position=${step.position} />`}</small>
     ${Object.entries(step.amended).map(newValue)}
   `,
@@ -47,10 +54,10 @@ const columnsFor = (id) => ({
   Grade: (step) => field(step, "recall_quality"),
   Occurred: (step) => html`
     <time>${time(step.counted_at)}</time>
-    ${step.study_day && html`<small><${Text}>${day(step.study_day)} in ${step.timezone}<//></small>`}
+    ${step.study_day && html`<small class="name">${day(step.study_day)} in ${step.timezone}</small>`}
   `,
   Arrived: (step) => html`<time>${time(step.received_at)}</time><small>position ${step.position}</small>`,
-  Changed: (step) => html`<${Object.hasOwn(CORRECTS, step.event_type) ? Corrects : Changes} id=${id} step=${step} />`,
+  Changed: (step) => html`<${Object.hasOwn(CORRECTS, step.event_type) ? Corrects : Changed} id=${id} step=${step} />`,
 });
 
 export function History({ id }) {

@@ -45,7 +45,7 @@ function Days({ id, date, streak: { first, last, missed, days }, revisions }) {
   function cell({ date: own, reviews }, index) {
     const kind = own === missed ? "missed" : own >= first && own <= last ? "run" : reviews === null ? "" : "studied";
     const words = reviews !== null ? count(reviews, "review") : own === missed ? "missed" : "no study";
-    const causes = [...new Set(revisions.filter((one) => one.date === own).map((one) => one.cause.split(" ")[0]))];
+    const changes = revisions.filter((one) => one.date === own);
     const skipped = index > 0 && (Date.parse(own) - Date.parse(days[index - 1].date)) / DAY - 1;
     return html`
       ${skipped > 0 && html`<li class="skipped">${count(skipped, "day")} more</li>`}
@@ -54,7 +54,7 @@ function Days({ id, date, streak: { first, last, missed, days }, revisions }) {
           <small>${day(own, { weekday: "short" })}</small>
           <b>${day(own, { day: "numeric", month: "short" })}</b>
           <small>${words}</small>
-          ${causes.map((cause) => html`<small class="warn">${cause}</small>`)}
+          ${changes.map((one) => html`<small class="warn">${number(one.events)} ${one.cause}</small>`)}
         <//>
       </li>
     `;
