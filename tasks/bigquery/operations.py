@@ -81,9 +81,15 @@ def after_flush(service: Service, rows: int, began: float, *problems: str) -> di
     } | ({"problems": list(problems)} if problems else {})
 
 
-@actions.recorded("bq backfill")
-def backfill(service: Service, tables: Collection[str] = ()) -> dict[str, int]:
-    return dict(backfilling.backfill(service, tables))
+def backfill(
+    service: Service, tables: Collection[str] = (), on_queued: Callable[[dict[str, int]], object] = lambda table: None
+) -> dict[str, int]:
+    """If a table cannot be read, this raises once it has done the others."""
+    with actions.recording(service, "bq backfill", tables=tables) as entry:
+        for table, rows in backfilling.backfill(service, tables):
+            entry.counts[table] = rows
+            on_queued({table: rows})
+    return entry.counts
 
 
 @actions.recorded("bq retry")

@@ -131,4 +131,9 @@ def backfill(tables: tuple[str, ...]) -> None:
 
     TABLE is a table in PostgreSQL. Events need no backfill; name `journal` to send them all again.
     """
-    print_outcome(None, outcomes.of_backfill(operations.backfill(checked_service(), tables)), False)
+
+    def tell(queued: dict[str, int]) -> None:
+        print_outcome(None, outcomes.of_backfill(queued), False)
+
+    if not operations.backfill(checked_service(), tables, tell):
+        tell({})

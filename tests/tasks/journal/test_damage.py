@@ -140,7 +140,7 @@ def test_commands_over_the_whole_journal_go_on_and_say_what_they_left_out(site, 
         listed = answer(api.get("/api/events"))
     assert len(listed["items"]) == 4 and CAUSE in listed["unreadable"][0]
     assert "changed 1 event" in partly("reread", "--yes")
-    assert "voided 4 events" in partly("void", "--type", "ItemRecalled", "--yes")
+    assert "4 events voided" in partly("void", "--type", "ItemRecalled", "--yes")
     assert site.json("archive", "--days", 0)["events"] == 1
 
 

@@ -89,7 +89,7 @@ def test_a_rebuild_can_be_limited_to_a_user_or_to_keys_with_recent_events(site, 
 def test_a_cancelled_rebuild_stops(site, calm):
     site.sql(DAMAGE)
     [rebuild_id] = rebuild_jobs.request(site.service, ["progress"])
-    assert "progress: cancelled" in site.cli("rebuild", "--cancel").stdout
+    assert "the rebuild of progress is cancelled" in site.cli("rebuild", "--cancel").stdout
 
     rebuild_worker.run(site.service, site.service.registry.projector("progress"), rebuild_id, 0)
     assert site.rows("item_progress_view")[0]["total_reviews"] == 99

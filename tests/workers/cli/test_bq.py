@@ -25,8 +25,8 @@ def test_check_fails_until_setup_has_created_what_is_missing(site, bigquery):
     assert site.cli("bq", "setup").output == site.cli("bq", "check").output
 
     assert "run `projections bq backfill`" in site.cli("bq", "status").output
-    assert "item_mapping: 1 queued" in site.cli("bq", "backfill").output
-    assert site.cli("bq", "flush").output == "1 flushed\n"
+    assert "1 row of item_mapping queued" in site.cli("bq", "backfill").output
+    assert site.cli("bq", "flush").output == "1 row sent\n"
     assert site.json("bq", "status")["queueStats"] == {"pending": 0, "syncing": 0, "completed": 1, "failed": 0}
 
     bigquery.fail("unauthorized")
@@ -75,21 +75,21 @@ def test_setup_updates_an_earlier_release_s_view_of_events(synced, bigquery, key
 def test_failed_rows_are_shown_retried_and_cleared(synced, bigquery):
     fields(bigquery, "item_mapping")[2]["type"] = "INT64"
     synced.append([created("bad", "\x1b[2J\nforged")])
-    assert "1 failed" in synced.cli("bq", "flush").output
+    assert "1 row failed" in synced.cli("bq", "flush").output
     shown = synced.cli("bq", "status").output
     assert shown.splitlines()[-1].split()[:3] == ["1", "item_mapping", '["bad"]']
     assert "Cannot convert value: \\x1b[2J\\nforged" in shown
     assert "no failed row has 1 of these ids" in synced.cli("bq", "retry", 7, status=1).output
     for ids in ([], [1]):
-        assert synced.cli("bq", "retry", *ids).output == "1 queued again\n"
+        assert synced.cli("bq", "retry", *ids).output == "1 row queued again\n"
         flush(synced)
 
     synced.append([created("unlucky", "1")])
     bigquery.fail("unavailable")
     for _ in range(5):
         assert "item_mapping: BigQuery answered 503" in synced.cli("bq", "flush", status=1).output
-    assert synced.cli("bq", "clear-failed").output.startswith("1 cleared\n1 kept")
-    assert synced.cli("bq", "clear-failed", "--all").output == "1 cleared\n"
+    assert synced.cli("bq", "clear-failed").output.startswith("1 row cleared\n1 row kept")
+    assert synced.cli("bq", "clear-failed", "--all").output == "1 row cleared\n"
     assert stats(synced) == {}
 
 
@@ -97,4 +97,4 @@ def test_backfill_names_each_table_that_it_cannot_read_and_does_the_others(camer
     camera.sql("DROP TABLE detection_logs; ALTER TABLE is21_logs DROP CONSTRAINT is21_logs_pkey")
     told = camera.cli("bq", "backfill", status=1).output
     assert "detection_logs is not in this database; is21_logs has no primary key" in told
-    assert "ai_summary_cache: 0 queued" in told
+    assert "0 rows of ai_summary_cache queued" in told

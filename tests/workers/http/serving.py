@@ -77,6 +77,13 @@ def answer(response, status=200):
     return response.json()
 
 
+def result(response, status=200):
+    """An action's answer without its `outcome`, which must say that it worked."""
+    found = answer(response, status)
+    assert found.pop("outcome")["ok"]
+    return found
+
+
 def refusal(response, status):
     return answer(response, status)["detail"]
 

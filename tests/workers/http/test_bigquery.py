@@ -6,7 +6,7 @@ from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import created
 from tests.site import until
-from tests.workers.http.serving import answer, refusal, serving
+from tests.workers.http.serving import answer, refusal, result, serving
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def test_rows_are_flushed_and_failed_ones_retried_or_cleared(site, api, bigquery
     assert status["queueStats"] == {"pending": 3, "syncing": 0, "completed": 0, "failed": 0}
     assert (status["lastSyncAt"], status["lastErrorAt"], status["lastError"]) == (None, None, None)
 
-    assert answer(api.post("/api/bq-sync/flush")) == {"ok": True, "flushedCount": 1}
+    assert result(api.post("/api/bq-sync/flush")).items() >= {"ok": True, "flushedCount": 1}.items()
     status = answer(api.get("/api/bq-sync/status"))
     assert status["queueStats"] == {"pending": 0, "syncing": 0, "completed": 1, "failed": 2}
     assert status["tableStats"]["item_mapping"].items() >= {"pending": 0, "synced": 1}.items()
@@ -37,10 +37,11 @@ def test_rows_are_flushed_and_failed_ones_retried_or_cleared(site, api, bigquery
 
     title["type"] = "STRING"
     first, _ = answer(api.get("/api/bq-sync/failed"))["items"]
-    assert answer(api.post("/api/bq-sync/retry", json={"ids": []})) == {"ok": True, "retriedCount": 0}
-    assert answer(api.post("/api/bq-sync/retry", json={"ids": [first["id"], 999]})) == {"ok": True, "retriedCount": 1}
-    assert answer(api.delete("/api/bq-sync/failed")) == {"ok": True, "clearedCount": 1}
-    assert answer(api.post("/api/bq-sync/flush")) == {"ok": True, "flushedCount": 1}
+    assert result(api.post("/api/bq-sync/retry", json={"ids": []})) == {"ok": True, "retriedCount": 0}
+    retried = answer(api.post("/api/bq-sync/retry", json={"ids": [first["id"], 999]}))
+    assert (retried["retriedCount"], retried["outcome"]["parts"][1]["text"]) == (1, "no failed row has 1 of these ids")
+    assert result(api.delete("/api/bq-sync/failed")) == {"ok": True, "clearedCount": 1, "keptCount": 0}
+    assert result(api.post("/api/bq-sync/flush")).items() >= {"ok": True, "flushedCount": 1}.items()
     assert [row["item_id"] for row in bigquery.rows["item_mapping"]] == ["a", "b"]
 
 

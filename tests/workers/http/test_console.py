@@ -36,6 +36,8 @@ SCREENS = [
     "bigquery",
     "verify",
     "actions",
+    "learners",
+    "learners/eve%20",
 ]
 SCREENS += [f"learners/eve?tab={tab}" for tab in ("", "history", "past&at=2030-01-01", "rows", "messages")]
 
@@ -134,7 +136,7 @@ def test_a_learners_figures_are_those_of_the_command_and_cover_every_day(site, p
     page.keyboard.type("/")
     page.keyboard.insert_text("田中")
     page.keyboard.press("Enter")
-    expect(page.locator("main")).to_contain_text("there is no progress for the user '田中'")
+    expect(page.locator("main")).to_contain_text("There is no such learner.")
 
 
 def test_a_page_of_reviews_is_in_the_address_and_outlasts_a_slow_poll_and_a_shrinking_list(site, browser, api, page):
@@ -232,7 +234,6 @@ def test_a_frozen_server_is_cut_off_by_the_pages_own_deadline_and_its_charts_are
 
 def test_controls_that_the_token_does_not_allow_are_not_offered(browser, api):
     with signed_in(browser, api.base_url, bearing("read")["Authorization"].split()[1]) as page:
-        expect(page.get_by_role("navigation", name="Screens")).to_have_text("Events")
         for screen, offered in (("learners/eve", ["Export"]), ("events/shown", [])):
             settled(page, screen)
             expect(page.locator("main .actions button")).to_have_text(offered)

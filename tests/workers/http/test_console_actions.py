@@ -71,7 +71,7 @@ def test_dead_letters_are_paged_searched_and_acted_on_with_their_true_outcome(si
     page.goto("/#/dead-letters")
     expect(folds := region(page, "Events that a projector failed on")).to_contain_text("1\N{EN DASH}20 of 25")
     press(page, f"Retry dead letter {failing['id']}")
-    told(page, "bad", "1 failed again: ValueError: no such luck")
+    told(page, "bad", "1 dead letter failed again: ValueError: no such luck")
     press(page, f"Discard dead letter {discarded['id']}")
     for named in (discarded["event_id"], discarded["ordering_key"], "trail"):
         expect(page.get_by_role("dialog")).to_contain_text(named)
@@ -80,16 +80,16 @@ def test_dead_letters_are_paged_searched_and_acted_on_with_their_true_outcome(si
     with frozen(page, re.compile(r"/api/dead-letters\?")):
         replay.discard(site.service, gone["id"])
         click(page, f"Retry dead letter {gone['id']}")
-        told(page, "bad", "1 had already been discarded")
+        told(page, "warn", "1 dead letter had already been discarded")
     trail.fix()
     page.get_by_label("User", exact=True).fill(failing["ordering_key"].removeprefix("user:"))
-    click(page, "Search", "Retry all 1 events that a projector failed on")
+    click(page, "Retry all events that a projector failed on", "Retry")
     told(page, "good", "1 dead letter resolved")
     page.go_back()
-    click(page, "Retry all 22 events that a projector failed on")
+    click(page, "Retry all events that a projector failed on", "Retry")
     told(page, "good", "22 dead letters resolved")
     expect(folds).to_contain_text("None.")
-    click(page, "Discard all 21 conflicts on an event_id", "Discard")
+    click(page, "Discard all conflicts on an event_id", "Discard")
     told(page, "good", "21 dead letters discarded")
 
 
@@ -117,10 +117,10 @@ def test_a_rebuild_asks_before_it_starts_again_and_its_outcome_stays(site, trail
     expect(region(page, "Projectors").locator("tr", has_text="trail")).to_contain_text("1 failed")
     page.goto("/#/learners/refolded")
     click(page, "Replay refolded")
-    told(page, "bad", "trail failed: ValueError")
+    told(page, "bad", "trail still fails: ValueError")
     trail.fix()
     click(page, "Replay refolded")
-    told(page, "good", "trail released")
+    told(page, "good", "trail has released the key")
 
 
 def test_a_cancel_that_comes_too_late_says_so(site, page):
@@ -130,7 +130,7 @@ def test_a_cancel_that_comes_too_late_says_so(site, page):
     told(page, "good", "is requested")
     page.route("**/api/rebuilds/cancel*", lambda route: (site.cli("rebuild", "--cancel"), route.continue_()))
     click(page, "Cancel the rebuild of sessions")
-    told(page, "bad", "Nothing was cancelled")
+    told(page, "warn", "nothing was cancelled")
 
 
 def test_verify_lists_differences_says_when_the_list_is_cut_and_repairs(site, page):
@@ -207,8 +207,8 @@ def test_a_learner_is_looked_into_exported_merged_and_erased(site, page):
     page.locator(".warning").get_by_role("link", name="host").click()
     click(page, "Erase host")
     answer(page, "erase")
-    told(page, "bad", "Not erased yet: BigQuery still has the rows")
-    expect(page.locator("main")).to_contain_text("there is no progress")
+    told(page, "warn", "pending: BigQuery still has the rows")
+    expect(page.locator("main")).to_contain_text("This learner is being erased")
 
 
 def test_a_reaction_and_a_projector_are_paused_and_lanes_are_changed(site, page):
@@ -231,24 +231,24 @@ def test_a_derived_table_is_listed_paused_and_rebuilt(page):
 
 def test_an_erasure_names_everyone_it_removes_and_its_question_does_not_outlive_the_screen(site, page):
     site.append([recalled("one"), recalled("other"), merged("one", "other")])
-    page.goto("/#/learners/nobody")
-    click(page, "Erase nobody")
-    expect(dialog := page.get_by_role("dialog")).to_contain_text("no event of this user")
+    page.goto("/#/learners/other")
+    click(page, "Erase other")
+    expect(dialog := page.get_by_role("dialog")).to_be_visible()
     page.goto("/#/learners/one")
     expect(dialog).to_have_count(0)
     click(page, "Erase one")
     expect(dialog).to_contain_text(re.compile("all are erased: other, one.*3 events"))
-    page.goto("/#/learners/")
-    expect(page.locator("h1")).to_have_text("Not found")
 
 
-def test_every_failure_stays_until_it_is_dismissed(page):
+def test_every_failure_stays_until_it_is_dismissed(site, page):
+    site.append(recalled(f"absent{number}") for number in range(4))
+    page.route("**/api/replay?*", lambda route: route.abort())
     for number in range(4):
         page.goto(f"/#/learners/absent{number}")
         click(page, f"Replay absent{number}")
-        expect(page.locator("#outcomes p.bad")).to_have_count(number + 1)
+        expect(page.locator("#outcomes > .bad")).to_have_count(number + 1)
     page.reload()
-    expect(page.locator("#outcomes p.bad")).to_have_count(4)
+    expect(page.locator("#outcomes > .bad")).to_have_count(4)
 
 
 def test_a_history_says_when_it_was_loaded_and_a_page_turn_keeps_the_focus(site, page):

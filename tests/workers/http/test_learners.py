@@ -11,7 +11,7 @@ from tasks.queries import read_your_writes
 from tasks.runtime.wakeups import APPENDED, ROWS_CHANGED
 from tests.events import created, recalled, scheduled
 from tests.site import until
-from tests.workers.http.serving import HOSTILE_IDS, answer, listening, refusal, serving, socket_to
+from tests.workers.http.serving import HOSTILE_IDS, answer, listening, refusal, result, serving, socket_to
 from workers import bootstrap
 
 
@@ -131,9 +131,9 @@ def test_a_position_that_does_not_exist_is_not_taken_as_reached(api):
 
 
 def test_a_pause_ends_the_wait_at_once(api):
-    assert answer(api.post("/api/projectors/stats/pause")) == {"projector": "stats", "paused": True}
+    assert result(api.post("/api/projectors/stats/pause")) == {"projector": "stats", "paused": True}
     read = api.get("/api/users/pam/stats", params={"min_position": send(api, recalled("pam")), "timeout": 60})
-    assert answer(api.post("/api/projectors/stats/resume")) == {"projector": "stats", "paused": False}
+    assert result(api.post("/api/projectors/stats/resume")) == {"projector": "stats", "paused": False}
     assert "stats is paused" in refusal(read, 409)
     assert "ran out" not in read.text
 

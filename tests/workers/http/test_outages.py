@@ -1,16 +1,19 @@
 """A whole stack, each part of which stops in turn. /health must name the cause, and recover."""
 
 import json
+import re
 import subprocess
 import sys
 from contextlib import closing, contextmanager
 
 import psutil
 import pytest
+from playwright.sync_api import expect
 
 from tests.events import recalled
 from tests.site import ROOT, Site, until
 from tests.timing import TIMING
+from tests.workers.http.browsing import CHROMIUM, chromium, signed_in
 from tests.workers.http.serving import TOKEN, answer, client, listening, refusal, serving
 from workers.local.stack.stack import WORKER, Stack
 from workers.settings import Settings
@@ -176,6 +179,24 @@ def test_health_answers_while_postgresql_and_redis_hang(stack, api, tmp_path):
         found = health(hurried)
     assert (found["status"], found["database_connected"], found["redis_connected"]) == ("unhealthy", False, False)
     assert found["reasons"] == ["PostgreSQL did not answer within 0.3 s", "Redis did not answer within 0.3 s"]
+    recovers(api)
+
+
+@pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH; .ci/browser installs Debian's")
+def test_the_console_names_a_frozen_postgresql_and_is_not_cut_off(stack, api):
+    """Loads that hang must leave the browser a connection for asking why."""
+    with chromium() as browser, signed_in(browser, api.base_url) as page:
+        expect(page.locator("#connections")).to_contain_text("PostgreSQLconnected")
+        hanging = set()
+        page.on("request", lambda one: re.search(r"/api/(token|status)\?", one.url) or hanging.add(one))
+        for ending in ("requestfinished", "requestfailed"):
+            page.on(ending, lambda one: hanging.discard(one))
+        with frozen(stack, "postgres"):
+            expect(page.locator("#reasons")).to_contain_text("PostgreSQL")
+            for _ in range(4):
+                page.wait_for_event("response", lambda response: "/api/token" in response.url)
+            expect(page.locator("#health h1")).to_have_text("Unhealthy")
+            assert 0 < len(hanging) <= 3
     recovers(api)
 
 

@@ -56,11 +56,13 @@ ALICES_EVENTS = [one["event_id"] for one in events_of(ALICE)] + ["alice-failure"
 ORIGIN = "https://app.test"
 OPEN_TO = {
     "write": {"append_events"},
-    "erase": {"erase_user", "erasure_forecast"},
+    "erase": {"erase_user", "erasure_forecast", "redact_events"},
     "read": {"list_events", "show_event", "event_changes", "wait", "progress", "due", "stats", "freshness", "live"}
+    | {"count_events"}
     | {"user_history", "past_state", "export_user", "list_tables", "read_table", "sync_tables", "live_from_cursor"},
-    "": {"show_token"},
+    "": {"show_token", "user_standing"},
 }
+FOR_EVERYONE_ONLY = {"redact_events"}  # Besides those of `operate`.
 OUTSIDE_THE_API = {"show_schema", "health", "liveness", "metrics", "push"}
 TABLES = """
     SELECT format('%I.%I', schemaname, tablename) FROM pg_tables WHERE schemaname IN ('public', 'projection_engine')
@@ -136,7 +138,8 @@ def refused_tokens(scope, user, *, limited):
 def pytest_generate_tests(metafunc):
     """The tokens that are allowed. `operate` is not for one user."""
     if "call" in metafunc.fixturenames:
-        for_users = scope_for(metafunc.function.__name__.removeprefix("test_route_")) != "operate"
+        route = metafunc.function.__name__.removeprefix("test_route_")
+        for_users = scope_for(route) != "operate" and route not in FOR_EVERYONE_ONLY
         metafunc.parametrize("call", ["API_TOKEN", "scope", *(["user"] if for_users else [])], indirect=True)
 
 
@@ -167,6 +170,8 @@ def call(request, api, stranger, operations, state):
             found = read(response)
         if request.param == "user":
             assert BRUNO not in str(found)
+        if isinstance(found, dict) and "outcome" in found:
+            assert found.pop("outcome")["parts"]
         return found
 
     call.token, call.count = request.param, 0
@@ -205,6 +210,16 @@ def test_route_show_token(call):
     has(call("token"), scopes=granted[0], user_id=granted[1])
 
 
+def test_route_user_standing(stranger):
+    """Any scope but `write` will do."""
+    ask = partial(stranger.get, "/api/users/alice/standing")
+    for headers in (bearing("read"), bearing("operate"), bearing("erase"), bearing("read", sub=ALICE)):
+        has(answer(ask(headers=headers)), state="known", merged_user_ids=["alice-guest"])
+    for headers in (bearing(""), bearing("write"), bearing("read", sub=BRUNO), bearing("read", groups=[])):
+        assert ALICE not in refusal(ask(headers=headers), 403)
+    refusal(ask(), 401)
+
+
 # write
 
 
@@ -214,6 +229,12 @@ def test_route_append_events(site, call):
 
 
 # erase
+
+
+def test_route_redact_events(site, call):
+    site.append([sent := recalled(newcomer(), note="secret")])
+    has(call("events/redact", {"event_ids": [sent["event_id"]], "fields": ["note"]}, named=False), events=1)
+    assert "secret" not in str(site.rows("projection_engine.journal", event_id=sent["event_id"]))
 
 
 def test_route_erasure_forecast(call):
@@ -239,6 +260,10 @@ def sent_by_alice(event_ids):
 
 def test_route_list_events(call):
     assert sent_by_alice(column(call("events?user_id=alice"), "event_id")) == ALICES_EVENTS
+
+
+def test_route_count_events(api, call):
+    assert call("event-count?user_id=alice")["total"] == len(answer(api.get("/api/events?user_id=alice"))["items"])
 
 
 def test_route_show_event(call):
@@ -361,7 +386,7 @@ def test_route_void_events(api, site, call):
 def test_route_restore_events(api, site, call):
     site.append([sent := recalled(newcomer()), voided(sent)])
     has(call("events/restore", {"event_ids": [sent["event_id"]]}), corrected=1, rejected=0)
-    assert answer(api.get(f"/api/events/{sent['event_id']}"))["corrected"] == "amended"
+    assert answer(api.get(f"/api/events/{sent['event_id']}"))["corrected"] is None
 
 
 def test_route_readmit_user(site, call):
@@ -610,7 +635,7 @@ def test_route_retry_rows(site, call):
 
 def test_route_clear_failed_rows(site, call):
     number = failed_row(site)
-    assert call("bq-sync/failed") == {"ok": True, "clearedCount": 1}
+    assert call("bq-sync/failed") == {"ok": True, "clearedCount": 1, "keptCount": 0}
     assert queue(site, id=number) == []
 
 
