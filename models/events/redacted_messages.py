@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from models.errors import Invalid
 from models.events import cells, times
 from models.events.attributes import as_attribute, values_of
+from models.events.calendar import ZONE_NAMES
 from models.events.codec import Codec, upcaster_of
 from models.events.corrections import AMENDED
 from models.events.documents import as_object, encoded, exact_value_of, text_of
@@ -97,6 +98,12 @@ class Kept:
         with suppress(Invalid):
             return times.instant_in(self.envelope("occurred_at"))
         return None
+
+    @property
+    def timezone(self) -> str | None:
+        """None also if it names no zone that exists."""
+        zone = times.zone_in(str(self.envelope("timezone")))
+        return zone if zone in ZONE_NAMES else None
 
     def is_identified_by(self, names: Collection[str]) -> bool:
         own = identifying(self._parser.codec, self.event_type, self.fields)

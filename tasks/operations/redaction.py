@@ -147,7 +147,7 @@ def _matches(chosen: Filter, one: KeptMessage, kept: Kept) -> bool:
         has(kept.envelope("event_id"), chosen.event_ids)
         and has(kept.event_type, [chosen.event_type])
         and has(kept.fields.get("item_id"), [chosen.item_id])
-        and _within(kept.occurred_at, chosen.since, chosen.until)
+        and (kept.occurred_at is None or chosen.matches_time(kept.occurred_at, kept.timezone))
         and _within(one.arrived_at, chosen.received_since, chosen.received_until)
     )
 

@@ -159,10 +159,6 @@ def summary(service: Service, found: Found) -> EventSummary:
     )
 
 
-def state_of(correction: Effect | None) -> Literal["voided", "amended"] | None:
-    return None if correction is None else "voided" if correction.event_type is None else "amended"
-
-
 def counts_as(event: Entry | Whole, correction: Effect | None) -> Literal["voided", "amended"] | None:
     """None if it counts as it was sent, as it does once it is restored."""
     if correction and correction.event_type is None:

@@ -103,6 +103,18 @@ def test_a_filter_reaches_undeclared_fields_waiting_amendments_conflicts_and_rej
     assert holding(site, SECRET[:-3]) == []
 
 
+def test_a_date_is_the_study_day_of_a_rejected_message_too(site):
+    zones = ("Asia/Tokyo", "UTC", "+99:30")
+    sent = [
+        buy(occurred_at="2024-03-01T20:00:00Z", cents=cents, timezone=zone, api_key=SECRET)
+        for zone in zones
+        for cents in (5, "many")
+    ]
+    site.append(sent)
+    found = redact(site, "--since", "2024-03-02", "--field", "api_key")
+    assert (found["events"], found["messages"]) == (1, 1)
+
+
 def test_an_id_may_be_only_that_of_a_rejected_message_or_of_the_event_in_a_waiting_amendment(site):
     site.append([invalid := buy(cents=SECRET), amend(awaited := buy(), note=SECRET)])
     assert redact(site, "--user", "ann", "--field", "user_id", status=1)["messages"] == 0

@@ -11,8 +11,6 @@ import { count, number, time } from "../parts/words.js";
 import { Correct } from "./corrections.js";
 import { Corrected, OneEvent } from "./event.js";
 
-export { Changes } from "./changes.js";
-
 const FIELDS = {
   user_id: "User",
   ordering_key: "Key, such as item:cat",

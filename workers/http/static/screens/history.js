@@ -7,8 +7,6 @@ import { Card, EventLink, Id, Link, Pill, Text } from "../parts/widgets.js";
 import { count, day, time, value } from "../parts/words.js";
 import { Changes } from "./changes.js";
 
-export { Past } from "./past.js";
-
 const FIELDS = {
   item_id: "Item",
   since: "Since, such as 4 May 2026",

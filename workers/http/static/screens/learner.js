@@ -9,8 +9,9 @@ import { link, place } from "../parts/place.js";
 import { html } from "../parts/preact.js";
 import { Card, Empty, Id, Link, Sentence, Title } from "../parts/widgets.js";
 import { time } from "../parts/words.js";
-import { History, Past } from "./history.js";
+import { History } from "./history.js";
 import { LearnerAction } from "./learner-actions.js";
+import { Past } from "./past.js";
 import { Progress } from "./progress.js";
 import { Messages } from "./reactions.js";
 
