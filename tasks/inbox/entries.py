@@ -60,12 +60,13 @@ class Cursor:
     caught_up_at: datetime | None = None  # Any entry that has not been read was committed after this.
 
 
-def read(tx: Statements, cursor: Cursor, *, is_full: bool = False) -> tuple[list[Message], Cursor]:
+def read(tx: Statements, cursor: Cursor, *, most: int | None = None) -> tuple[list[Message], Cursor]:
     """The next committed entries, in the order in which they were recorded. Some may have been read before.
 
     Each counts as published at its commit, as far as that is known, so that a long transaction is not taken for lag.
     """
-    asked, since = {"seen": cursor.seen, "unread": cursor.unread, "most": 0 if is_full else PAGE}, cursor.caught_up_at
+    asked = {"seen": cursor.seen, "unread": cursor.unread, "most": PAGE if most is None else most}
+    since = cursor.caught_up_at
     seen, unread, ever_used, server_start, now, events, times, ids = tx.row(_READ, asked)
     found = sorted(zip(ids, events, times, strict=True)) if ids else []
     page = [Message(event.encode(), published_at=max(at, since or at), index=number) for number, event, at in found]

@@ -44,7 +44,8 @@ class Mover:
         """Move one page. True if there is more to do at once."""
         line, before = self._appender.line, self.cursor
         try:
-            found, self.cursor = entries.read(self._service.impatient().database, before, is_full=line.is_full)
+            most = 0 if line.is_full else entries.PAGE
+            found, self.cursor = entries.read(self._service.impatient().database, before, most=most)
             if before.server_start not in (None, self.cursor.server_start):
                 raise Taken  # After a failover, the numbers of entries and of transactions can be used again.
             new = [one for one in found if one.index not in self._held]

@@ -7,12 +7,28 @@ from typing import Literal
 from models.projection.group import Group
 from models.projection.rollup import Rollup
 from models.projection.row import Table
+from tasks.db import arrays
 from tasks.db.errors import NotFound, Problem
 from tasks.runtime.registry import Maker
 from tasks.runtime.service import Service
 
 Kind = Literal["table", "view", "rollup"]
 
+_COMPARABLE = (
+    "text",
+    "bigint",
+    "integer",
+    "smallint",
+    "numeric",
+    "double",
+    "real",
+    "bool",
+    "date",
+    "time",
+    "interval",
+    "uuid",
+    "char",
+)
 _COLUMNS = """
     SELECT attname, replace(format_type(atttypid, NULL), 'timestamp with time zone', 'timestamptz'), true
     FROM pg_attribute WHERE attrelid = to_regclass(quote_ident(%s)) AND attnum > 0 ORDER BY attnum
@@ -29,6 +45,16 @@ _USED = """
     SELECT relname, attname FROM used JOIN pg_class ON oid = relation
     JOIN pg_attribute ON attrelid = relation AND number IN (0, attnum)
 """
+# The relations that each view reads, also through other views.
+_READ = """
+    WITH RECURSIVE used (name, relation) AS (
+        SELECT name, to_regclass(quote_ident(name))::oid FROM unnest(%s::text[]) name
+        UNION SELECT name, refobjid FROM used JOIN pg_rewrite ON ev_class = relation
+        JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = pg_rewrite.oid
+        WHERE refclassid = 'pg_class'::regclass
+    )
+    SELECT name, array_agg(relname::text) FROM used JOIN pg_class ON oid = relation GROUP BY name
+"""
 
 
 @dataclass(frozen=True)
@@ -36,6 +62,11 @@ class Column:
     name: str
     sql_type: str
     nullable: bool
+    comparable: bool  # Whether it can be filtered and ordered by.
+
+    @classmethod
+    def of(cls, name: str, sql_type: str, nullable: bool) -> "Column":
+        return cls(name, sql_type, nullable, sql_type.startswith(_COMPARABLE) and not sql_type.endswith("]"))
 
 
 @dataclass
@@ -46,6 +77,7 @@ class Relation:
     key: list[str]  # Empty for a view that declares none.
     owner: str | None  # The column that says whose row it is: that of its ordering key, or else any `user_id`.
     shared: bool  # Whether a token that is for one user may read all its rows.
+    derived: bool = False  # Whether it is a derived table.
 
     def column(self, name: str) -> Column | None:
         return next((one for one in self.columns if one.name == name), None)
@@ -73,10 +105,10 @@ def named(service: Service, name: str) -> Relation:
 
 
 def _relation(service: Service, name: str, declarer: Maker, table: Table | None) -> Relation:
-    shared = name in service.registry.shared
+    shared, derived = name in service.registry.shared, name in service.registry.derived
     if table and table.is_owned and not isinstance(declarer, Rollup):
-        return Relation(name, "table", _columns_of(table), list(table.key), table.owner, shared)
-    columns = _columns_of(table) if table else [Column(*row) for row in service.database.rows(_COLUMNS, [name])]
+        return Relation(name, "table", _columns_of(table), list(table.key), table.owner, shared, derived)
+    columns = _columns_of(table) if table else [Column.of(*row) for row in service.database.rows(_COLUMNS, [name])]
     if not columns:
         raise Problem(f"the view {name} does not exist yet; run `projections migrate`")
     owner = "user_id" if any((one.name, one.sql_type) == ("user_id", "text") for one in columns) else None
@@ -87,7 +119,7 @@ def _relation(service: Service, name: str, declarer: Maker, table: Table | None)
         )
     columns = [replace(one, nullable=False) if one.name in key else one for one in columns]
     kind: Kind = "view" if not table else "rollup" if isinstance(declarer, Rollup) else "table"
-    return Relation(name, kind, columns, key, owner, shared)
+    return Relation(name, kind, columns, key, owner, shared, derived)
 
 
 def personal_columns(service: Service, relation: Relation) -> frozenset[str]:
@@ -99,8 +131,12 @@ def personal_columns(service: Service, relation: Relation) -> frozenset[str]:
     return frozenset(column for table, column in used if column in personal.get(table, ()))
 
 
+def read_by_views(service: Service) -> dict[str, list[str]]:
+    return dict(service.database.rows(_READ, [arrays.array(service.registry.views)]))
+
+
 def _columns_of(table: Table) -> list[Column]:
-    return [Column(one.name, one.sql_type, one.nullable) for one in table.columns]
+    return [Column.of(one.name, one.sql_type, one.nullable) for one in table.columns]
 
 
 def quoted(name: str) -> str:

@@ -19,21 +19,6 @@ from tasks.runtime.service import Service
 PAGE_BYTES = 8 * 2**20
 COMPARISONS = {"eq": "IN", "gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "null": "IS"}
 _VIEW_ORDER_COLUMNS = 3
-_COMPARABLE = (
-    "text",
-    "bigint",
-    "integer",
-    "smallint",
-    "numeric",
-    "double",
-    "real",
-    "bool",
-    "date",
-    "time",
-    "interval",
-    "uuid",
-    "char",
-)
 
 _Place = list[str | None]  # A row's values in the columns of the order, as text.
 _Sql = tuple[str, list[Any]]
@@ -97,7 +82,7 @@ def _decoded(cursor: str, label: str, width: int) -> _Cursor:
 
 
 def is_comparable(column: Column) -> bool:
-    return column.sql_type.startswith(_COMPARABLE) and not column.sql_type.endswith("]")
+    return column.comparable
 
 
 def _column(relation: Relation, name: str) -> Column:

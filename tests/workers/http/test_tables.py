@@ -43,7 +43,7 @@ def read(api, name, **query):
 def test_tables_views_and_rollups_are_listed_with_their_columns(api):
     listed = {one["name"]: one for one in answer(api.get("/api/tables"))["items"]}
     assert [listed[name]["kind"] for name in ("books", "twice", "per_title")] == ["table", "view", "rollup"]
-    assert listed["books"]["columns"][2] == {"name": "size", "sql_type": "bigint", "nullable": True}
+    assert listed["books"]["columns"][2] == {"name": "size", "sql_type": "bigint", "nullable": True, "comparable": True}
     assert "salaries" not in listed
 
 

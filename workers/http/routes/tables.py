@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException, Query, Request
+from fastapi import APIRouter, Depends, HTTPException, Query, Request
 from pydantic import BaseModel
 
 from models.events.keys import prefix_of, user_of
@@ -17,9 +17,11 @@ from workers.http.context import Context
 from workers.http.inputs import Limit, Name, Serial, Timeout
 from workers.http.pages import WITHHELD, Items
 from workers.http.responses import Json
+from workers.http.routes.groups import for_group, held_claim
+from workers.http.tokens import Access
 from workers.http.waiting import WAIT_SECONDS, checked_roll, settled_roll, wait_for_people, wait_for_write
 
-_OPTIONS = ("user_id", "order", "limit", "cursor", "min_position", "timeout")
+_OPTIONS = ("user_id", "order", "limit", "cursor", "min_position", "timeout", "as_group")
 _FILTERS: dict[str, Any] = {
     "name": "filters",
     "in": "query",
@@ -38,8 +40,19 @@ class RowPage(BaseModel):
     withheld: int = WITHHELD
 
 
+async def _reader(
+    context: Context,
+    caller: Caller,
+    as_group: Annotated[str | None, Query(description="Read only what this group does, such as `class:c1`.")] = None,
+) -> Access:
+    return caller if as_group is None else for_group(caller, held_claim(context.service, caller, as_group))
+
+
+Reader = Annotated[Access, Depends(_reader)]
+
+
 @router.get("/tables", response_model=Items[Relation], dependencies=needs("read", limited="groups"))
-async def list_tables(context: Context, caller: Caller) -> Json:
+async def list_tables(context: Context, caller: Reader) -> Json:
     """The tables, views and rollups that the token may read, with their columns."""
     return Json({"items": [one.relation for one in await context.read(sights_of, context.service, caller)]})
 
@@ -53,7 +66,7 @@ async def list_tables(context: Context, caller: Caller) -> Json:
 async def read_table(
     request: Request,
     context: Context,
-    caller: Caller,
+    caller: Reader,
     name: Name,
     user_id: Annotated[tuple[Name, ...], Query(description="The filter on the column `user_id`.")] = (),
     order: Annotated[str, Query(max_length=1000, description="Columns, with `-` for descending: `-points,week`.")] = "",
