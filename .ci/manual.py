@@ -29,10 +29,22 @@ trap 'kill $(jobs -p); wait' EXIT
 ready() { until [ -e .projections/env ]; do kill -0 $!; sleep 0.1; done; }
 curl() { command curl --fail-with-body --noproxy '*' "$@"; }
 """
+# A new user's overview must have nothing to warn of. Health's findings and the lists are what it shows.
+AFTER_THE_README = """
+```sh
+(
+    . .projections/env
+    has() { curl -s -H "Authorization: Bearer $API_TOKEN" "$API_URL/api/$1" | tee answer | grep -F "$2" || ! cat answer; }
+    has status '"status":"healthy","reasons":[],"notes":[]'
+    for list in dead-letters rejected gaps notices; do has $list '"total":0,'; done
+)
+```
+"""
+CHECKS = {"README.md": AFTER_THE_README}
 
 
 def script(page):
-    text = "".join((ROOT / name).read_text() for name in page.split("+"))
+    text = "".join((ROOT / name).read_text() + CHECKS.get(name, "") for name in page.split("+"))
     text = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
     text = re.sub(r"^((\S+=\S+ )*make |\. \.venv).*\n", "", text, flags=re.MULTILINE)
     if not re.search(r"^(\S+ )?projections up\b", text, re.MULTILINE):

@@ -157,7 +157,10 @@ def _whole_days(users: int, days: int, seed: int, last_day: date) -> Iterator[Ev
 
 
 def simulate_live(numbers: Iterable[int], seed: int, now: Callable[[], datetime]) -> Iterator[Event]:
-    """The learners of those numbers study for ever, side by side. An event's time is when it is generated."""
+    """The learners of those numbers study for ever, side by side. An event's time is when it is generated.
+
+    None is late, since its gap would be a warning on the console for as long as that took.
+    """
     today = now().date()
     run = f"{Random(f'live {seed} {now()}').getrandbits(40):010x}"
     network = Random(run)
@@ -169,7 +172,7 @@ def simulate_live(numbers: Iterable[int], seed: int, now: Callable[[], datetime]
         for _ in range(LIVE_EVENTS_A_DAY):
             yield _shifted_to(next(network.choice(studying)), now())
 
-    return _deliver((day() for _ in count()), network)
+    return _deliver((day() for _ in count()), network, late_share=0)
 
 
 def _study_every_day(learner: Learner, first_day: date) -> Iterator[Event]:
@@ -199,15 +202,15 @@ def _vocabulary(run: str, first_day: date, size: int) -> Iterator[Event]:
         }
 
 
-def _deliver(days: Iterable[Iterable[Event]], network: Random) -> Iterator[Event]:
+def _deliver(days: Iterable[Iterable[Event]], network: Random, late_share: float = LATE_SHARE) -> Iterator[Event]:
     """Every event arrives; a few do so days late, and a few twice."""
     delayed: defaultdict[int, list[Event]] = defaultdict(list)
     for today, events in enumerate(days):
         for event in events:
             draw = network.random()
-            if draw >= LATE_SHARE:
+            if draw >= late_share:
                 yield event
-            if draw < LATE_SHARE + REPEATED_SHARE:
+            if draw < late_share + REPEATED_SHARE:
                 delayed[today + network.randint(0, 3)].append(event)
         yield from delayed.pop(today, ())
     for events in delayed.values():

@@ -14,6 +14,7 @@ import pytest
 
 from tasks.db.errors import Problem
 from tests.site import PATIENCE_SECONDS, until
+from tests.workers.http.serving import client
 from tests.workers.local.stack.foreground import Foreground, crowded, read_env
 from workers.local.demo import prove
 from workers.local.emulator import find_emulator
@@ -50,7 +51,7 @@ def test_the_demo_proves_its_outcome_and_touches_nothing_of_the_user_s(tmp_path,
     sent, repeats = re.search(r"([\d,]+) events were projected.* (\d+) were repeats", demo.output).groups()
     assert f"journal head {int(sent.replace(',', '')) - int(repeats)}\n" in demo.output
     assert re.search(r"usr_1 +Asia/Tokyo +[1-9]", demo.output)
-    assert PROVED in demo.output
+    assert PROVED in demo.output and "; see `projections" not in demo.output
     assert "their-token" not in demo.output
     assert not list(temporary.iterdir())
     assert not (tmp_path / ".projections").exists()
@@ -72,6 +73,8 @@ def test_the_live_demo_goes_on_until_ctrl_c_and_needs_no_emulator(tmp_path, temp
             until(
                 lambda: cursor.execute(f"{newcomers} AND last_activity > now() - interval '1 min'") or cursor.rowcount
             )
+        with client(env["API_URL"], env["API_TOKEN"]) as api:
+            assert [api.get(f"/api/{name}").json()["total"] for name in ("rejected", "gaps", "notices")] == [0, 0, 0]
         assert demo.end(signal.SIGINT) == (0, [])
     assert not list(temporary.iterdir())
 

@@ -95,6 +95,14 @@ def test_live_events_occur_when_they_are_asked_for_and_are_all_valid(site):
     assert receipt.duplicate and not receipt.rejections
 
 
+def test_live_events_never_leave_a_gap():
+    versions = defaultdict(list)
+    for event in islice(simulate_live([7, 8], 1, lambda: datetime.fromisoformat(f"{DAY}T00:00Z")), 3000):
+        versions[event.get("user_id")].append(event.get("aggregate_version"))
+    for user in ("usr_7", "usr_8"):
+        assert list(dict.fromkeys(versions[user])) == list(range(1, max(versions[user]) + 1))
+
+
 @pytest.mark.parametrize("time", ["00:00", "00:40", "05:30", "11:05", "17:20", "23:59"])
 @pytest.mark.parametrize("days_ago", [0, 1])
 def test_at_any_time_of_day_nothing_is_from_the_future_or_missing(time, days_ago):
