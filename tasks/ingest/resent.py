@@ -18,7 +18,7 @@ from tasks.journal.selection import PAGE, messages
 from tasks.runtime.service import Service
 
 NEWEST = 500  # So many are looked at before a list is read.
-_SAMPLE = 20_000  # Beat takes so many at a time, at random, so that its work has a bound and none is left out for good.
+_SAMPLE = 5000  # Beat takes so many at a time, at random, so that its work has a bound and none is left out for good.
 
 _NEWEST = f"SELECT id FROM projection_engine.rejected ORDER BY id DESC LIMIT {NEWEST}"
 _ANY = f"SELECT id FROM projection_engine.rejected ORDER BY random() LIMIT {_SAMPLE}"

@@ -6,7 +6,7 @@ import { chosen, Filters, Stated, searched } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { html } from "../parts/preact.js";
-import { Code, Facts, Id, KeyLink, LearnerLink, Link, Pill, Sentence, Text, Title } from "../parts/widgets.js";
+import { Card, Code, Facts, Id, KeyLink, LearnerLink, Link, Pill, Sentence, Text, Title } from "../parts/widgets.js";
 import { count, pairs, time } from "../parts/words.js";
 
 const STATES = {
@@ -89,8 +89,7 @@ function Message(one) {
   };
   return html`
     <${Facts} of=${facts} />
-    <h2>As it was sent</h2>
-    <${Code} title=${count(one.bytes, "byte")}>${one.data}<//>
+    <${Code} title="As it was sent, ${count(one.bytes, "byte")}">${one.data}<//>
     ${one.data_base64 && html`<${Code} title="They are not UTF-8. In base64">${one.data_base64}<//>`}
   `;
 }
@@ -100,7 +99,7 @@ function One({ id }) {
   const about = html`<${Link} to="rejected">All rejected messages<//>`;
   return html`
     <${Title} about=${about} actions=${message.data && actionsOn(message.data)}>${`Rejected message ${id}`}<//>
-    <div class="card wide"><${Loaded} state=${message}>${Message}<//></div>
+    <${Card} title="The message"><${Loaded} state=${message}>${Message}<//><//>
   `;
 }
 
