@@ -94,11 +94,12 @@ Table(
     Column("shut_out_at", TIME),
     required("owners", JSONB, "{}"),
     required("verified_up_to", Text, ""),
-    required("drift", BigInteger, "0"),
+    required("drift", BigInteger, "0"),  # Only older processes use it.
     Column("rebuild_owed", Text),  # Why the rows may differ from what the deployed folds make of the journal.
     required("history_through", BigInteger, "0"),  # The journal's head when the projector was first deployed.
     *(Column(name, sa.ARRAY(Text)) for name in ("columns", "migrated_columns", "unfilled_columns")),
 )
+Table("drift", metadata, key("name", ID), key("digest", sa.Uuid), required("rows", BigInteger))
 Table("rollups", metadata, key("name", ID), required("filled", Boolean))
 Table(
     "checkpoints",

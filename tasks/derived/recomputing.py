@@ -16,7 +16,7 @@ from tasks.derived import computing, failed, owed, records, sources, stages
 from tasks.derived.computing import Rows
 from tasks.derived.stages import Stage
 from tasks.derived.taking import Work
-from tasks.projection import history, outbox, rollups
+from tasks.projection import drift, history, outbox, rollups
 from tasks.projection.outbox import HISTORY
 from tasks.projection.parking import raised_at
 from tasks.refold import rebuild_jobs
@@ -173,4 +173,6 @@ class Recomputation:
             if ended and entry.is_whole:
                 # A fill finds keys by their rows, and these may have none, as after a write with the trigger off.
                 owed.add(tx, self._derived, dict.fromkeys(failed.without_a_source(tx, self._derived), HISTORY))
-                records.update(tx, name, drift=0, **({} if entry.rebuild_id else {"filled": True}))
+                drift.clear(tx, name)
+                if not entry.rebuild_id:
+                    records.update(tx, name, filled=True)

@@ -11,6 +11,7 @@ from models.projection.reactions import Notify
 from tasks.db.database import Statements
 from tasks.db.errors import Problem
 from tasks.db.prepared import Frequent
+from tasks.projection import drift
 from tasks.runtime.service import Service
 
 
@@ -26,7 +27,6 @@ class Record:
     filled: bool
     paused: bool
     epoch: int
-    drift: int
 
     def owns(self, ordering_key: str) -> bool:
         return self.owner is not None and ordering_key.startswith(prefix_of(self.owner))
@@ -130,11 +130,6 @@ def interrupt(tx: Statements, name: str) -> None:
     tx.run("UPDATE projection_engine.derived_tables SET epoch = epoch + 1 WHERE name = %s", [name])
 
 
-def set_drift(tx: Statements, name: str, rows: int, *, at_least: bool) -> None:
-    sql = "UPDATE projection_engine.derived_tables SET drift = greatest(%s, drift * %s::int) WHERE name = %s"
-    tx.run(sql, [rows, at_least, name])
-
-
 def dropped(tx: Statements) -> list[tuple[str, list[str]]]:
     """The name and the inputs of each whose table is gone."""
     return tx.rows(_DROPPED)
@@ -142,3 +137,4 @@ def dropped(tx: Statements) -> list[tuple[str, list[str]]]:
 
 def forget(tx: Statements, name: str) -> None:
     tx.run("DELETE FROM projection_engine.derived_tables WHERE name = %s", [name])
+    drift.clear(tx, name)

@@ -19,7 +19,6 @@ Table(
     required("filled", Boolean, "false"),
     required("paused", Boolean, "false"),
     required("epoch", BigInteger, "0"),  # When it rises, what was computed before is dropped.
-    required("drift", Integer, "0"),
 )
 Table(
     "owed_rows",

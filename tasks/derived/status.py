@@ -8,6 +8,7 @@ from models.plurals import counted
 from tasks.db.database import Statements
 from tasks.derived import deployment, failed, owed, records, sink
 from tasks.derived.records import Record
+from tasks.projection import drift
 from tasks.runtime.extension import Finding, Report, Verdict
 from tasks.runtime.service import Service
 from tasks.runtime.timing import Timing
@@ -68,7 +69,7 @@ def _of(service: Service, tx: Statements, name: str, record: Record | None) -> D
     }
     state = next(one for one, holds in states.items() if holds)
     dead, discarded, error = failed.counts(tx, name)
-    figures = waiting.count, round(waiting.seconds, 3), dead, discarded, record.drift
+    figures = waiting.count, round(waiting.seconds, 3), dead, discarded, drift.totals(tx)[name]
     cause = problem if state == "failing" else None
     return DerivedStatus(name, record.inputs[0], record.version, state, *figures, shut_out, cause, error)
 

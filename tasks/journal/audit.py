@@ -63,11 +63,6 @@ _HEAD = {
     "awaits_targets": "EXISTS (SELECT FROM projection_engine.corrections WHERE target IS NULL AND number = 0)",
     "archived_through": "(SELECT max(last) FROM projection_engine.segments)",
 }
-_DRIFT = "SELECT coalesce((SELECT records FROM projection_engine.journal_drift), 0)"
-_SET_DRIFT = """
-    INSERT INTO projection_engine.journal_drift AS known (records) VALUES (%s)
-    ON CONFLICT (only_row) DO UPDATE SET records = greatest(excluded.records, CASE WHEN %s THEN known.records END)
-"""
 
 
 class Stored(NamedTuple):
@@ -190,12 +185,3 @@ def too_low_in_head(tx: Statements) -> list[str]:
 def raise_in_head(tx: Transaction, names: Collection[str]) -> None:
     for name in names:
         tx.run(f"UPDATE projection_engine.head SET {name} = greatest({name}, {_HEAD[name]})")
-
-
-def drift(tx: Statements) -> int:
-    """How many records a check has found wrong since the last whole repair."""
-    return int(tx.value(_DRIFT))
-
-
-def set_drift(tx: Statements, records: int, *, at_least: bool) -> None:
-    tx.run(_SET_DRIFT, [records, at_least])

@@ -147,8 +147,6 @@ Table(
 )
 # `policy` is the declared fields and their times, as JSON.
 Table("expiry_scan", metadata, *only_row(), required("policy", Text), required("position", BigInteger))
-# How many of these records `verify` has found wrong. It has no row until then.
-Table("journal_drift", metadata, *only_row(), required("records", BigInteger))
 # Erased users. The key itself stays only while something else holds it too. `person` is the digest of the key that
 # this one was merged into, or its own. It is NULL if a release made the tombstone.
 Table(

@@ -19,11 +19,12 @@ from models.projection.projector import Projector
 from models.projection.row import Table
 from tasks.audit import actions
 from tasks.audit.entries import Entry
+from tasks.db.errors import Problem, Unwritable
 from tasks.derived import checking, records, sink, sources
 from tasks.derived.sources import Span
 from tasks.journal import aliases, audit, damage, entries, segments
 from tasks.operations import key_records
-from tasks.projection import projector_state, reconcile, rollups
+from tasks.projection import drift, projector_state, reconcile, rollups
 from tasks.projection.fold_watchdog import Watchdog, idle_limit
 from tasks.refold import chunks, rebuild_jobs, whole_records
 from tasks.runtime.service import Service
@@ -216,31 +217,36 @@ def summed(
     each: Callable[[VerifyReport], object],
     key: str | None,
 ) -> VerifyReport:
-    """The counts over all jobs. What a repair leaves differing is recorded as each projector's drift."""
-    total, drift, names = VerifyReport.empty(), Counter[str](), sorted({job.projector for job in jobs if job.repair})
-    projectors = [name for name in names if name != audit.NAME]
-    with (
-        actions.recording(service, "repair", projectors=projectors, key=key) if names else nullcontext(Entry()) as entry
-    ):
+    """The counts over all jobs. They settle the drift of what they cover."""
+    total, left = VerifyReport.empty(), Counter[tuple[str, str | None]]()
+    names = sorted({job.projector for job in jobs if job.repair})
+    record = actions.recording(service, "repair", projectors=[one for one in names if one != audit.NAME], key=key)
+    with record if names else nullcontext(Entry()) as entry:
         for job, report in zip(jobs, reports, strict=True):
             each(report)
             total.keys += report.keys
             total.differing += report.differing
             total.repaired += report.repaired
             total.cut |= report.cut
-            drift[job.projector] += report.differing - report.repaired
+            if not job.rollup:  # One that differs is marked as unfilled.
+                left[job.projector, key and job.chunk[0]] += report.differing - report.repaired
         entry.count(total)
-        if left := total.differing - total.repaired:
-            entry.fail(f"{counted(left, 'difference')} could not be repaired")
-    one_key = all(job.chunk == chunks.of_key(job.chunk[0]) for job in jobs)
-    for name, rows in drift.items() if names else ():
-        if name == audit.NAME:
-            audit.set_drift(service.database, rows, at_least=one_key)
-        elif name in service.registry.derived:
-            records.set_drift(service.database, name, rows, at_least=one_key)
-        else:
-            projector_state.set_drift(service.database, name, rows, at_least=one_key)
+        if unrepaired := total.differing - total.repaired:
+            entry.fail(f"{counted(unrepaired, 'difference')} could not be repaired")
+    for (name, covered), rows in left.items():
+        if names or not rows:
+            _settle_drift(service, name, covered, rows)
     return total
+
+
+def _settle_drift(service: Service, name: str, key: str | None, rows: int) -> None:
+    """Of one key or of all. A role or a replica that cannot write may still verify."""
+    try:
+        with service.database.transaction() as tx:
+            drift.clear(tx, name, None if key is None else [key])
+            drift.record(tx, name, {key: rows})
+    except (Problem, Unwritable) as error:
+        log.warning("the drift of %s stays in health, because it cannot be updated from here: %s", name, error)
 
 
 def verify_sample(service: Service, projector: Projector) -> None:
@@ -270,7 +276,7 @@ def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> Non
     damage.note(database, (one.error for one in failures))
     drifted += [one.ordering_key for one in failures if not segments.named_in(one.error)]  # Health names those.
     if drifted:
-        projector_state.set_drift(database, projector.name, len(drifted), at_least=True)
+        drift.record(database, projector.name, Counter(drifted))
         log.error("%s differs from the journal; run `projections verify %s`", projector.name, projector.name)
 
 
@@ -282,8 +288,8 @@ def _verify_records(service: Service, projector: Projector, chunk: chunks.Chunk,
     if starts_a_round and projector is with_rows[0] and entries.head(service.database) <= SAMPLED_WHOLE_UP_TO:
         jobs.append(Job(audit.NAME, chunks.ALL_KEYS, stage=_WHOLE_RECORDS))
     found = (one for job in jobs for one in _check_records(service, job).differences)
-    if wrong := sum(not segments.named_in(one["error"]) for one in found):
-        audit.set_drift(service.database, wrong, at_least=True)
+    if wrong := Counter(one["ordering_key"] for one in found if not segments.named_in(one["error"])):
+        drift.record(service.database, audit.NAME, wrong)
         log.error("the engine's records differ from the journal's events; run `projections verify`")
 
 
@@ -304,8 +310,8 @@ def _verify_derived(service: Service, projector: Projector, chunk: chunks.Chunk,
         if not (span.owners or starts_a_round):
             continue
         found = _check_derived(service, derived, span, repair=False).differences
-        if wrong := sum(one["kind"] != "failed" for one in found):  # Its dead letters name the others.
-            records.set_drift(database, name, wrong, at_least=True)
+        if wrong := Counter(one["ordering_key"] for one in found if one["kind"] != "failed"):  # Those are dead letters.
+            drift.record(database, name, wrong)
             log.error("%s differs from its inputs; run `projections verify %s`", name, name)
         if starts_a_round:
             _verify_rollups(service, derived)

@@ -10,13 +10,13 @@ from models.projection.projector import Projector
 from tasks.db import formats
 from tasks.db.database import Statements, Transaction
 from tasks.journal.entries import HEAD
-from tasks.projection import watermarks
+from tasks.projection import drift, watermarks
 from tasks.projection.columns import listed
 
 EVENTS_MOVED = "a reread took events away from their keys"  # Erasures wait for this one, so no other replaces it.
 
 _OF_ALL = """
-    SELECT name, version, declared_lanes, wanted_lanes, paused, drift, verified_up_to, rebuild_owed,
+    SELECT name, version, declared_lanes, wanted_lanes, paused, verified_up_to, rebuild_owed,
            columns, migrated_columns, unfilled_columns,
            shut_out, coalesce(extract(epoch FROM now() - shut_out_at)::float, 0), owners,
            ARRAY(SELECT own FROM jsonb_object_keys(owners) own WHERE to_regclass(quote_ident(own)) IS NOT NULL)
@@ -53,7 +53,7 @@ _OWE = f"""
     DELETE FROM projection_engine.time_marks WHERE projector = %(name)s
 """
 _SETTLE = """
-    UPDATE projection_engine.projectors SET rebuild_owed = NULL, drift = 0, unfilled_columns = NULL
+    UPDATE projection_engine.projectors SET rebuild_owed = NULL, unfilled_columns = NULL
     WHERE name = %(name)s;
     DELETE FROM projection_engine.time_marks WHERE projector = %(name)s AND latest = %(unordered)s
 """
@@ -67,7 +67,6 @@ _FORGET = """
 _DISOWN = (
     "UPDATE projection_engine.projectors SET owners = owners - %(tables)s::text[] WHERE owners ?| %(tables)s::text[]"
 )
-_SET_DRIFT = "UPDATE projection_engine.projectors SET drift = greatest(CASE WHEN %s THEN drift END, %s) WHERE name = %s"
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,6 @@ class State:
     declared_lanes: int = 0
     wanted_lanes: int | None = None
     paused: str | None = None
-    drift: int = 0
     verified_up_to: str = ""
     rebuild_owed: str | None = None
     columns: list[str] | None = None  # Every writer has exactly these. A release recorded none.
@@ -145,6 +143,7 @@ def disown(tx: Statements, tables: Collection[str]) -> None:
 def forget(tx: Statements, name: str) -> None:
     """Its tables were dropped. If it comes back it is new, but the events that were discarded stay so."""
     tx.run(_FORGET, {"name": name})
+    drift.clear(tx, name)
 
 
 def lock(tx: Transaction, name: str) -> State:
@@ -185,10 +184,7 @@ def owe_rebuild(tx: Transaction, projector: Projector, reason: str) -> None:
 def settle_rebuild(tx: Transaction, projector: Projector) -> None:
     """A whole rebuild is done."""
     tx.run(_SETTLE, {"name": projector.name, "unordered": watermarks.UNORDERED})
-
-
-def set_drift(tx: Statements, name: str, rows: int, *, at_least: bool) -> None:
-    tx.run(_SET_DRIFT, [at_least, rows, name])
+    drift.clear(tx, projector.name)
 
 
 def move_sample(tx: Statements, projector: Projector, key: str) -> None:

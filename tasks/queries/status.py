@@ -15,7 +15,7 @@ from tasks.ingest import notices, rejected, resent
 from tasks.journal import audit, damage, entries, gaps
 from tasks.journal.selection import Selection
 from tasks.outbox import waking
-from tasks.projection import calendar, dead_letters, parking, projector_state, rollups
+from tasks.projection import calendar, dead_letters, drift, parking, projector_state, rollups
 from tasks.projection.counters import OTHER
 from tasks.projection.projector_state import State
 from tasks.queries.backlog import backlog
@@ -104,7 +104,7 @@ class Status:
 def status(service: Service, through: int | None = None, *, ask_redis: bool = True) -> Status:
     """`through` counts only the events up to that position as pending."""
     with service.database.transaction(snapshot=True) as tx:
-        head, drift = entries.head(tx), audit.drift(tx)
+        head, drifted = entries.head(tx), drift.totals(tx)[audit.NAME]
         built_with, conflicts = calendar.recorded(tx) or service.settings.calendar, dead_letters.count_conflicts(tx)
         noticed, unfilled = notices.latest(tx, _NOTICED_HOURS), rollups.unfilled(service, tx)
         running, end = rebuild_jobs.progress(tx), head if through is None else min(head, through)
@@ -121,7 +121,7 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
     lag = max((one.lag_seconds for one in current), default=0.0)
     damaged = damage.lines(service.database)
     return Status(
-        head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled, unkept, full, damaged, drift
+        head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled, unkept, full, damaged, drifted
     )
 
 
@@ -168,7 +168,7 @@ def _of(
         lanes=lanes,
         parked=parked,
         dead_letters=dead,
-        drift=state.drift,
+        drift=drift.totals(tx)[projector.name],
     )
 
 

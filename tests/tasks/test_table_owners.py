@@ -9,12 +9,13 @@ from tests.site import ROOT
 OWNERS = {
     "db": "formats revision",
     "journal": """
-        journal head segments archived_ids damaged_segments corrections aliases tombstones aggregates gaps journal_drift
+        journal head segments archived_ids damaged_segments corrections aliases tombstones aggregates gaps
         expiries expiry_scan imports
     """,
     "audit/actions.py": "actions",
     "projection": "projectors checkpoints parked dead_letters discards time_marks calendar",
     "projection/calendar.py": "zone_offsets",
+    "projection/drift.py": "drift",
     "projection/rollups.py": "rollups",
     "outbox/records.py": "sinks",
     "ingest": "rejected",

@@ -67,9 +67,7 @@ def test_no_refold_takes_the_events_for_absent(site, trail, events):
     right = trail.applied()
     flip(site)
     verification.verify_sample(site.service, trail.projector)
-    assert len(reasons(site.service, CAUSE)) == 1 and not site.value(
-        "SELECT sum(drift) FROM projection_engine.projectors"
-    )
+    assert len(reasons(site.service, CAUSE)) == 1 and not site.value("SELECT sum(rows) FROM projection_engine.drift")
     assert {one["ordering_key"] for one in site.json("verify", status=1)["differences"]} == {"user:ann", None}
     assert site.json("verify", "--user", "bob")["differing"] == 0 and CAUSE in site.cli("status").stdout
     for command in (("history", "ann"), ("show", "ann", "--at", 5), ("export", "ann")):

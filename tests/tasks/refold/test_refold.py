@@ -3,7 +3,7 @@ import pytest
 from models.events.keys import slot_of
 from tasks.db.errors import Problem
 from tasks.operations import verification
-from tasks.projection import lanes
+from tasks.projection import drift, lanes
 from tasks.refold import rebuild_jobs, rebuild_worker
 from tests.events import created, recalled
 from tests.interleaving import deliver, during_fold
@@ -182,8 +182,21 @@ def test_the_rotating_sample_comes_round_to_every_key(site, trail, monkeypatch):
     def drift_after(samples):
         for _ in range(samples):
             verification.verify_sample(site.service, trail.projector)
-        return site.value("SELECT drift FROM projection_engine.projectors WHERE name = 'trail'")
+        return drift.totals(site.service.database)["trail"]
 
     assert drift_after(4) == 0
     site.sql("UPDATE trail SET mark = 'x' WHERE user_id = 'user 8'")
     assert (drift_after(1), drift_after(3)) == (0, 1)
+
+    site.sql("UPDATE trail SET mark = 'x' WHERE user_id IN ('user 0', 'user 4')")
+    assert drift_after(8) == 3
+    for user, left in (("user 1", 3), ("user 8", 2)):
+        site.cli("verify", "--user", user, "--repair")
+        assert drift_after(0) == left
+    site.cli("verify", "--user", "user 0", status=1)
+    site.sql("UPDATE trail SET mark = ''")
+    assert drift_after(0) == 2 and "differed from the journal" in site.cli("status").output
+    site.cli("verify", "--user", "user 0")
+    assert drift_after(0) == 1
+    site.cli("verify")
+    assert drift_after(0) == 0 and "differ" not in site.cli("status").output
