@@ -86,7 +86,7 @@ def _worst(findings: list[Finding]) -> Verdict:
 def _detail(service: Service, one: ProjectorStatus, stored: Stored) -> ProjectorHealth:
     applied = stored.counters[one.name]["batch_sum"]
     keeps_rows = bool(service.registry.projectors[one.name].tables)
-    findings = [*_of_projector(service.timing, one), *([no_worker(one.name)] if one.served is False else ())]
+    findings = [*of_projector(service.timing, one), *([no_worker(one.name)] if one.served is False else ())]
     return ProjectorHealth(**vars(one), status=_worst(findings), events_applied=applied, keeps_rows=keeps_rows)
 
 
@@ -114,13 +114,13 @@ def _of_servers(reading: Reading) -> Iterator[Finding]:
 
 def _of_stored(service: Service, stored: Stored) -> Iterator[Finding]:
     for one in stored.status.projectors:
-        yield from _of_projector(service.timing, one)
+        yield from of_projector(service.timing, one)
     for report in stored.reports:
         yield from report.findings
     yield from stored.status.findings(service.registry.event_types)
 
 
-def _of_projector(timing: Timing, one: ProjectorStatus) -> Iterator[Finding]:
+def of_projector(timing: Timing, one: ProjectorStatus) -> Iterator[Finding]:
     name, waiting = one.name, f"{'' if one.pending_exact else 'about '}{counted(one.pending_events, 'event')} waiting"
     if one.shut_out and one.state in ("shut_out", "paused_at_cap"):  # The cap's advice fails until this is fixed.
         yield Finding("unhealthy", f"{name} is stopped: {one.shut_out}")

@@ -81,15 +81,11 @@ def _decoded(cursor: str, label: str, width: int) -> _Cursor:
     return found
 
 
-def is_comparable(column: Column) -> bool:
-    return column.comparable
-
-
 def _column(relation: Relation, name: str) -> Column:
     if (column := relation.column(name)) is None:
         names = ", ".join(one.name for one in relation.columns)
         raise BadRequest(f"{relation.name} has no column {name[:100]!r}; it has {names}")
-    if not is_comparable(column):
+    if not column.comparable:
         raise BadRequest(f"{name} is of the type {column.sql_type}, which cannot be filtered or ordered by")
     return column
 
@@ -97,7 +93,7 @@ def _column(relation: Relation, name: str) -> Column:
 def _terms(relation: Relation, order: str) -> list[_Term]:
     """The order that was asked for, and then enough to make it the same every time."""
     wanted = {part.strip().removeprefix("-"): part.strip().startswith("-") for part in order.split(",") if order}
-    leading = [one.name for one in filter(is_comparable, relation.columns)][:_VIEW_ORDER_COLUMNS]
+    leading = [one.name for one in relation.columns if one.comparable][:_VIEW_ORDER_COLUMNS]
     last = next(reversed(wanted.values()), False)
     wanted |= {name: last for name in relation.key or leading if name not in wanted}
     terms = [_Term(quoted(name), down, _column(relation, name).nullable) for name, down in wanted.items()]

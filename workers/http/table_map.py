@@ -102,7 +102,7 @@ def _projector_stands(timing: Timing, node: MapNode, one: ProjectorStatus) -> No
     node.waiting, node.lag_seconds, node.dead_letters = one.pending_events, one.lag_seconds, one.dead_letters
     node.stands(
         one.state,
-        health._of_projector(timing, one),
+        health.of_projector(timing, one),
         failing=one.troubles,
         behind=one.lag_seconds >= timing.lag_degraded,
         partly_stuck=one.parked,

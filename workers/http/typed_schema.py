@@ -19,7 +19,6 @@ from models.events.envelope import Event, type_name
 from models.projection.columns import PYTHON_TYPES, Column
 from models.projection.row import Table
 from tasks.queries.relations import Relation
-from tasks.queries.table_pages import is_comparable
 from tasks.runtime.service import Service
 from workers.http.access import sights_of
 from workers.http.json_schemas import (
@@ -156,7 +155,7 @@ def _annotation(table: Table, column: Column) -> inspect.Type | None:
 
 
 def _filters(relation: Relation, columns: dict[str, Schema], options: list[str]) -> Iterator[Schema]:
-    for column in filter(is_comparable, relation.columns):
+    for column in (one for one in relation.columns if one.comparable):
         name, value = column.name, columns[column.name] or {"type": "string"}
         found = {f"{name}.eq" if name in options else name: list_of(value)}
         if column.sql_type not in ("boolean", "uuid") and "$ref" not in value and name != relation.owner:

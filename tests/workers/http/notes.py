@@ -2,7 +2,7 @@
 
 from datetime import datetime
 
-from models import Event, Id, Live, Message, Mirror, Notify, Projector, RetryPolicy, Rollup, Row
+from models import Event, Group, Id, Live, Message, Mirror, Notify, Projector, RetryPolicy, Rollup, Row
 
 failing = set()
 notes = Projector("notes", lanes=1, retry=RetryPolicy(0), views={"texts": "SELECT text FROM notes"})
@@ -34,5 +34,6 @@ def echoed(event: Noted, state: list, now: datetime):
 
 per_user = Rollup("notes_per_user", Note, by=["user_id"], count="notes")
 per_text = Rollup("notes_per_text", Note, by=["text"], count="notes")
+writers = Group("writers", Note, by="text", trusts=[Noted])
 told = Notify("told", Note, lambda note: [Message(note.text, note.text)], lambda delivery: None)
 copy = Mirror("copy", Note, lambda changes: None)

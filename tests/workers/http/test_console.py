@@ -26,6 +26,9 @@ MARKUP = HOSTILE_IDS[0]
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
 SCREENS = [
     "",
+    "map",
+    "tables",
+    "groups",
     "dead-letters",
     "rejected",
     "gaps",
@@ -247,7 +250,7 @@ def test_every_screen_passes_axe_and_has_its_controls_within_the_width(page, sch
     for screen in SCREENS:
         settled(page, screen)
         assert not (results := Axe().run(page)).violations_count, f"{screen}: {results.generate_report()}"
-        assert page.locator("a, button, input, select").evaluate_all(outside) == [], screen
+        assert page.locator(":is(a, button, input, select):not(.grid *)").evaluate_all(outside) == [], screen
         assert page.evaluate("document.documentElement.scrollWidth") <= width, screen
     settled(page, "learners/eve")
     assert page.locator(".heat-map").evaluate("box => box.firstChild.getBoundingClientRect().right") <= width

@@ -59,7 +59,8 @@ OPEN_TO = {
     "erase": {"erase_user", "erasure_forecast", "redact_events"},
     "read": {"list_events", "show_event", "event_changes", "wait", "progress", "due", "stats", "freshness", "live"}
     | {"count_events"}
-    | {"user_history", "past_state", "export_user", "list_tables", "read_table", "sync_tables", "live_from_cursor"},
+    | {"user_history", "past_state", "export_user", "list_tables", "read_table", "sync_tables", "live_from_cursor"}
+    | {"list_group_kinds", "list_groups", "list_members"},
     "": {"show_token", "user_standing"},
 }
 FOR_EVERYONE_ONLY = {"redact_events"}  # Besides those of `operate`.
@@ -325,6 +326,32 @@ def test_route_list_tables(call):
 
 def test_route_read_table(call):
     assert call("tables/notes?user_id=alice")["items"] == [{"user_id": ALICE, "text": "alice-note"}]
+
+
+def test_route_list_group_kinds(call):
+    assert column(call("groups/kinds", named=False), "name") == ([] if call.token == "user" else ["writers"])
+
+
+def test_route_list_groups(call):
+    found = call("groups?kind=writers&search=alice-note", named=False)
+    assert column(found, "members") == ([] if call.token == "user" else [1])
+
+
+def test_route_list_members(call):
+    found = call("groups/members?group=writers:alice-note", named=False, status=403 if call.token == "user" else 200)
+    assert (ALICE in str(found)) == (call.token != "user")
+
+
+def test_route_show_map(call):
+    assert {one["name"]: one["source"] for one in call("map")["items"]}["told"] == "notes"
+
+
+def test_route_show_inbox(call):
+    has(call("inbox"), paused=[], waiting_exact=True)
+
+
+def test_route_list_inbox(call):
+    has(call("inbox/entries"), next_cursor=None)
 
 
 def test_route_sync_tables(call):

@@ -22,7 +22,7 @@ from workers.http.waiting import settled_roll
 
 Search = Annotated[str, Query(max_length=400, pattern="^[^\x00]*$", description="A part of the id, in either case.")]
 
-router = APIRouter(prefix="/groups", dependencies=needs("read", limited="groups"))
+router = APIRouter(prefix="/groups", tags=["Groups"], dependencies=needs("read", limited="groups"))
 
 
 @dataclass

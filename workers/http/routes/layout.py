@@ -11,10 +11,8 @@ from workers.http.context import Context
 from workers.http.inputs import Limit, Serial
 from workers.http.pages import Items
 from workers.http.responses import Json
-from workers.http.routes import groups
 
 router = APIRouter(tags=["Tables"])
-router.include_router(groups.router)
 
 
 @router.get("/map", response_model=Items[table_map.MapNode], dependencies=needs("operate"))

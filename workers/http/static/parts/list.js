@@ -1,11 +1,11 @@
 // The one paged list. Its page is a parameter of the address.
 
-import { get } from "./api.js";
+import { request } from "./api.js";
 import { Loaded, useLoad } from "./load.js";
 import { change, place } from "./place.js";
 import { html, useEffect, useRef } from "./preact.js";
 import { columnsOf, Empty, Table } from "./widgets.js";
-import { number } from "./words.js";
+import { count, number } from "./words.js";
 
 const BETWEEN_STARTS = ".";
 
@@ -15,11 +15,18 @@ const slice = (items, offset, size) => ({
   next_offset: offset + size < items.length ? offset + size : null,
 });
 
+const withheld = (members) => html`
+  <p class="warning" role="status">
+    ${count(members, "member")} may have left the group, and a token for it does not read them until that is settled.
+  </p>
+`;
+
 /**
  * The rows come from `path`, unless they are given as `items`. A list that has a `start` goes on from where the
  * answer says, which it sends as that parameter. Its address has the start of each page so far, since a cursor
  * leads only forwards. Any other list is paged by offset. The answer or the caller gives the `total`, which a list
- * with a `start` can do without. `actions` and `columns` can be left out.
+ * with a `start` can do without. `actions` and `columns` can be left out, and `table` draws the rows another way.
+ * With `exact`, numbers keep all their digits.
  */
 export function PagedList({ path, items, query = {}, name = "page", size = 20, start, seconds, ...shown }) {
   const page = place().query[name];
@@ -28,7 +35,10 @@ export function PagedList({ path, items, query = {}, name = "page", size = 20, s
   const asked = { ...query, limit: size, ...(start ? { [start]: starts.at(-1) } : { offset }) };
   const state = useLoad(
     [path, asked],
-    async () => (items ? slice(items, offset, size) : get(path, asked, 20)),
+    async () =>
+      items
+        ? slice(items, offset, size)
+        : request("GET", path, { query: asked, seconds: 20, exact: shown.exact, urgent: false }),
     seconds,
   );
   // The last page stays, marked as busy, until the next has come. That keeps the focus and the scroll position.
@@ -77,6 +87,7 @@ export function PagedList({ path, items, query = {}, name = "page", size = 20, s
 
   function rows({ items, next_position }) {
     const { columns = items.length && columnsOf(items[0]), identity, empty } = shown;
+    if (items.length && shown.table) return shown.table(items);
     if (items.length) return html`<${Table} columns=${columns} rows=${items} identity=${identity} />`;
     if (next_position) return html`<${Empty}>None in this stretch of the journal. Next searches on.<//>`;
     return html`<${Empty}>${pastTheEnd ? "Loading…" : page && start ? "There are no more." : empty}<//>`;
@@ -86,6 +97,7 @@ export function PagedList({ path, items, query = {}, name = "page", size = 20, s
     <${Loaded} state=${turning ? kept.current.state : state}>${(answer) => html`
       <div class="pager" aria-busy=${turning}><div class="actions">${answer.items.length > 0 && shown.actions?.(answer)}</div>${(start ? pagerByStart : pagerByOffset)(answer)}</div>
       ${answer.unreadable?.map((cause) => html`<p role="status">Some events are left out: ${cause}.</p>`)}
+      ${answer.withheld > 0 && withheld(answer.withheld)}
       ${rows(answer)}
     `}<//>
   `;
