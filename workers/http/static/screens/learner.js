@@ -3,7 +3,6 @@
 import { get } from "../parts/api.js";
 import { Filters } from "../parts/filters.js";
 import { coversUser, useGrant } from "../parts/grant.js";
-import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { link, place } from "../parts/place.js";
 import { html } from "../parts/preact.js";
@@ -14,6 +13,7 @@ import { LearnerAction } from "./learner-actions.js";
 import { Past } from "./past.js";
 import { Progress } from "./progress.js";
 import { Messages } from "./reactions.js";
+import { TableRows } from "./tables.js";
 
 const OFFERED = {
   known: ["Export", "Replay", "Merge", "Erase"],
@@ -76,7 +76,7 @@ function Rows({ id, tables }) {
   return html`
     <${Card} title="Rows">
       <${Filters} fields=${{ table: ["Table or view", Object.fromEntries(names.map((name) => [name, name]))] }} submit="Show" />
-      <${PagedList} path="tables/${encodeURIComponent(place().query.table ?? names[0])}" query=${{ user_id: id }} start="cursor" noun="rows" empty="No rows." />
+      <${TableRows} name=${place().query.table ?? names[0]} fixed=${{ user_id: id }} />
     <//>
   `;
 }
@@ -102,9 +102,17 @@ function Tabs({ id, tables }) {
   `;
 }
 
+/** Of another member, a token reads what its groups do. Groups of one kind all read the same tables. */
+async function tablesOf(grant, id) {
+  if (!grant.scopes.includes("read")) return [];
+  const kinds = coversUser(grant, id) ? [[]] : [...Map.groupBy(grant.groups, (claim) => claim.split(":")[0]).values()];
+  const lists = await Promise.all(kinds.map(([as_group]) => get("tables", { as_group })));
+  return lists.flatMap(({ items }) => items);
+}
+
 /** A group gives only its members' rows, so its token learns nothing more of the id, and can do nothing to it. */
 async function read(grant, id, last) {
-  const tables = last?.tables ?? (grant.scopes.includes("read") ? (await get("tables")).items : []);
+  const tables = last?.tables ?? (await tablesOf(grant, id));
   return { tables, standing: coversUser(grant, id) ? await get("users/-/standing", { user_id: id }) : null };
 }
 
