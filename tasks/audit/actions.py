@@ -80,7 +80,8 @@ _FOUND = """
           WHERE strpos(lower(value), lower(%(text)s)) > 0
       ))
 """
-_NAMES = ("name", "names", "projector", "projectors", "tables", "group", "event_type")
+_NAMES = ("name", "names", "projector", "projectors", "tables", "group", "event_type", *_EVENT_FIELDS)
+_MOST_NAMED = 5
 
 
 class Action(TypedDict):
@@ -92,7 +93,7 @@ class Action(TypedDict):
     details: dict[str, Any]
     outcome: State
     ordering_keys: list[str]  # The users or other keys that it was about.
-    subject: str  # Those keys, and the projectors, tables or types that it named, in words.
+    subject: str  # Those keys, and the projectors, tables, types or events that it named, in words.
     counts: dict[str, int]
     cause: str | None  # Why it failed or is pending.
 
@@ -284,7 +285,8 @@ def _shown(record: Any) -> Action:
     ended = {"counts": details.pop("counts", {}), "cause": details.pop("cause", None)}
     keys = [key for _, key in sorted(_subjects(details).items(), key=lambda item: item[0].startswith("into"))]
     names = [str(one) for name in _NAMES if (value := details.get(name)) for one in _listed(value)]
-    subject = ", ".join([*keys, *[ERASED] * (ERASED in details.values()), *names])
+    more = [f"and {len(rest):,} more"] if (rest := names[_MOST_NAMED:]) else []
+    subject = ", ".join([*keys, *[ERASED] * (ERASED in details.values()), *names[:_MOST_NAMED], *more])
     return cast(Action, record | ended | {"ordering_keys": keys, "subject": subject})
 
 

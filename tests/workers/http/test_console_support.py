@@ -95,7 +95,7 @@ def test_a_merge_into_an_id_with_a_space_warns_and_is_undone(site, page):
     expect(page.get_by_role("dialog")).to_contain_text(re.compile("has a space.*no events.*may have meant 'bob'"))
     click(page, "Merge")
     told(page, "warn", "if that was a mistake, unmerge 'guest'")
-    expect(page.locator("main")).to_contain_text('merged into "bob "')
+    expect(page.locator(".warning q")).to_have_text("bob")
     click(page, "Unmerge guest", "Unmerge")
     told(page, "good", "no longer merged")
     expect(actions(page)).to_have_text(["Export", "Replay", "Merge", "Erase"])
@@ -196,7 +196,7 @@ def test_a_learner_is_listed_while_still_being_retried_and_the_states_are_explai
     page.get_by_role("link", name="1 dead letter", exact=True).click()
     page.get_by_label("User", exact=True).fill("user:pia")
     click(page, "Search")
-    expect(page.locator("tbody")).to_contain_text(re.compile("pia.*trail.*retrying"))
+    expect(page.locator("tbody")).to_contain_text(re.compile("pia.*trail.*retrying.*no such luckItemRecalled"))
     expect(page.locator(".explained")).to_contain_text(re.compile("workers try again.*no attempts left"))
 
 

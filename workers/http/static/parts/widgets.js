@@ -24,9 +24,16 @@ export const Sentence = ({ children }) =>
 
 export const Empty = ({ children }) => html`<p class="empty text"><${Sentence}>${children}<//></p>`;
 export const Pill = ({ tone, children }) => html`<span class="pill ${tone}">${children}</span>`;
-export const Text = ({ children }) => html`<bdi class="text">${unbroken([children].flat().join(""))}</bdi>`;
-/** An id never breaks across lines. One that is too long for its place ends in an ellipsis. */
-export const Id = ({ children }) => html`<bdi class="id" title=${children}>${children}</bdi>`;
+export const Text = ({ children }) =>
+  html`<bdi class="text">${unbroken(
+    [children]
+      .flat()
+      .filter((one) => one !== false)
+      .join(""),
+  )}</bdi>`;
+/** An id never breaks across lines. One too long for its place ends in an ellipsis, and quotes show outer spaces. */
+export const Id = ({ children }) =>
+  html`<bdi class="id" title=${children}>${/^\s|\s$/.test(children) ? html`<q>${children}</q>` : children}</bdi>`;
 export const Code = ({ title, children }) => html`<h3>${title}</h3><pre tabindex="0">${children}</pre>`;
 
 export const Card = ({ title, about, actions, span = "wide", children }) => html`

@@ -26,7 +26,7 @@ const counted = ([what, times]) => html`<p><span class="name">${what.replaceAll(
 
 const COLUMNS = {
   When: (one) => html`<time>${time(one.at)}</time>`,
-  Who: (one) => html`<${Text}>${one.who}<//><small>by ${one.via}</small>`,
+  Who: (one) => html`<${Text}>${one.who}<//><small class="name">by ${one.via}</small>`,
   Action: (one) => html`<b class="name">${one.action}</b><small><${Text}>${pairs(one.details)}<//></small>`,
   Subject,
   Count: (one) => Object.entries(one.counts).map(counted),

@@ -6,7 +6,7 @@ import { coversUser, useGrant } from "../parts/grant.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { link, place } from "../parts/place.js";
 import { html } from "../parts/preact.js";
-import { Card, Empty, Id, Link, Sentence, Title } from "../parts/widgets.js";
+import { Card, Empty, Id, LearnerLink, Link, Sentence, Title } from "../parts/widgets.js";
 import { time } from "../parts/words.js";
 import { History } from "./history.js";
 import { LearnerAction } from "./learner-actions.js";
@@ -30,9 +30,6 @@ const ABSENT = {
   unknown: "There is no such learner.",
 };
 
-/** In quotes where spaces at its ends could not be seen. */
-const Spelled = ({ id }) => html`<${Link} to="learners" id=${id}><${Id}>${id === id.trim() ? id : `"${id}"`}<//><//>`;
-
 function Absent({ user_id, state, accepted_since, near }) {
   const returned =
     accepted_since &&
@@ -43,7 +40,7 @@ function Absent({ user_id, state, accepted_since, near }) {
   return html`
     <div class="card wide empty" role="status">
       <p>${returned || ABSENT[state]}${user_id !== user_id.trim() && " The id has a space at its start or end."}</p>
-      ${near.map((id) => html`<p>Did you mean <${Spelled} id=${id} />?</p>`)}
+      ${near.map((id) => html`<p>Did you mean <${LearnerLink} id=${id} />?</p>`)}
       ${state === "waiting" && rejected}${state === "unknown" && /^\w+:./.test(user_id) && asKey}
     </div>
   `;
@@ -51,8 +48,8 @@ function Absent({ user_id, state, accepted_since, near }) {
 
 function Merges({ state, into_user_id, merged_user_ids }) {
   if (state === "merged")
-    return html`<p class="warning wide">This user was merged into <${Spelled} id=${into_user_id} />, whose figures these are.</p>`;
-  const guests = merged_user_ids.slice(0, 20).map((id, index) => html`${index > 0 && ", "}<${Spelled} id=${id} />`);
+    return html`<p class="warning wide">This user was merged into <${LearnerLink} id=${into_user_id} />, whose figures these are.</p>`;
+  const guests = merged_user_ids.slice(0, 20).map((id, index) => html`${index > 0 && ", "}<${LearnerLink} id=${id} />`);
   const more = merged_user_ids.length - guests.length;
   return (
     guests.length > 0 &&
