@@ -8,11 +8,7 @@ import { Id } from "../parts/widgets.js";
 import { count, number } from "../parts/words.js";
 
 const CORRECTIONS = {
-  Void: [
-    "void",
-    {},
-    "The read models will be as if it had never been sent. It stays in the journal, and can be restored.",
-  ],
+  Void: ["void", {}, "A voided event counts as never sent. It stays in the journal, and can be restored."],
   Restore: ["restore", {}, "A voided event will count as it did before the void, with any amendment that it had."],
   "Restore as sent": ["restore", { as_sent: true }, "It will count as it was first sent, without its amendments."],
 };
