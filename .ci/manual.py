@@ -34,7 +34,7 @@ AFTER_THE_README = """
 ```sh
 (
     . .projections/env
-    has() { curl -s -H "Authorization: Bearer $API_TOKEN" "$API_URL/api/$1" | tee answer | grep -F "$2" || ! cat answer; }
+    has() { curl -s -H "Authorization: Bearer $API_TOKEN" "$API_URL/api/$1" | tee body | grep -F "$2" || ! cat body; }
     has status '"status":"healthy","reasons":[],"notes":[]'
     for list in dead-letters rejected gaps notices; do has $list '"total":0,'; done
 )
