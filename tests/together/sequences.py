@@ -61,6 +61,7 @@ from tests.together.recording import partly_recorded
 from tests.together.redacting import with_redactions
 from tests.together.tables import CHAIN, TABLES
 from tests.together.troubles import REFERABLE, Corrupt, Refer, Restore
+from tests.together.undoing import with_undoing
 
 USERS = ("annika", "bobby", "gustav", "kimiko", "lizzy")  # None is part of another word that the service stores.
 LENGTH = 90
@@ -446,7 +447,7 @@ def sequence(seed):
     operations = [Deploy(reaction) for reaction in REACTIONS if dice.chance(0.7)]
     while len(operations) < LENGTH:
         operations += dice.choices(list(_DRAWS), weights)[0](dice)
-    operations = with_mass_erasures(operations, seed)
+    operations = with_undoing(with_mass_erasures(operations, seed), seed)
     return [_partly_as_row(one) for one in partly_recorded(with_redactions(operations, seed), seed)]
 
 

@@ -101,8 +101,8 @@ def test_rejections_gaps_and_notices_keep_a_healthy_service_from_saying_so(page)
         page.goto("/#/")
         page.get_by_role("link", name=link, exact=True).click()
         expect(page.locator("tbody")).to_contain_text(cause)
-    page.get_by_role("button", name="Show rejected message").click()
-    expect(page.locator("dialog pre")).to_have_text("<b>")
+    page.get_by_role("link", name="Message").click()
+    expect(page.locator("main pre")).to_have_text("<b>")
     page.unroute_all(behavior="ignoreErrors")
 
 

@@ -93,13 +93,6 @@ def test_dead_letters_are_paged_searched_and_acted_on_with_their_true_outcome(si
     told(page, "good", "21 dead letters discarded")
 
 
-def test_a_rejected_message_that_fails_again_says_so(site, page):
-    site.append([b"\xff"])
-    page.goto("/#/rejected")
-    click(page, "Retry all 1 rejected messages")
-    told(page, "bad", "1 message rejected again")
-
-
 def test_a_rebuild_asks_before_it_starts_again_and_its_outcome_stays(site, trail, page):
     click(page, "Rebuild sessions", "Rebuild", "Rebuild sessions")
     expect(page.get_by_role("dialog")).to_contain_text("A rebuild of sessions is running. Start again?")

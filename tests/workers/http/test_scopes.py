@@ -507,6 +507,18 @@ def test_route_show_rejected(site, call):
     assert "alice-nonsense" in call(f"rejected/{number}")["data"]
 
 
+def test_route_dismiss_rejected(site, call):
+    site.append([recalled(user := newcomer(), quality=9)])
+    has(call("rejected/dismiss", {"user_id": user}), dismissed=1, closed=0, waiting=0)
+    assert site.value("SELECT dismissed FROM projection_engine.rejected WHERE %s = ANY(user_ids)", [user])
+
+
+def test_route_dismiss_notices(site, call):
+    site.append([recalled(newcomer()) | {"event_type": "ItemStudid"}])
+    has(call("notices/dismiss", {"event_type": "ItemStudid"}), dismissed=1, renewed=0)
+    assert site.rows("projection_engine.notices", event_type="ItemStudid") == []
+
+
 def test_route_retry_rejected(site, call):
     sent = recalled(user := newcomer())
     site.append([sent | {"recall_quality": 9}])
