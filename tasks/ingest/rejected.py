@@ -34,10 +34,10 @@ _SUMMARY = f"""
 """
 _CHOSEN = f"""
     FROM projection_engine.rejected
-    WHERE (%(ids)s IS NULL OR id = ANY(%(ids)s::bigint[]))
+    WHERE (%(ids)s IS NULL OR id = ANY(%(ids)s::bigint[])) AND id <= coalesce(%(to_id)s, id)
       AND (%(projector)s IS NULL OR starts_with(reason, %(projector)s || ' refused it')
            OR starts_with(reason, %(projector)s || ' could not check it'))
-      AND (%(users)s::text[] IS NULL OR user_ids && %(users)s::text[])
+      AND (%(users)s::text[] IS NULL OR user_ids && %(users)s::text[] OR ordering_key = ANY(%(keys)s::text[]))
       AND (%(error)s IS NULL OR strpos(lower(reason), lower(%(error)s)) > 0)
       AND (%(kind)s IS NULL OR {_KIND} = %(kind)s)
       AND (%(state)s IS NULL OR {_STATE} = %(state)s)
@@ -108,7 +108,7 @@ class Dismissed(TypedDict):
 
 def _asked(service: Service, selection: Selection, state: State | None) -> dict[str, Any]:
     keys = selection.person(service.database)
-    return selection.parameters() | {"users": [user_of(key) for key in keys] if keys else None, "state": state}
+    return selection.parameters() | {"keys": keys, "users": keys and list(map(user_of, keys)), "state": state}
 
 
 def _targets(service: Service, selection: Selection, everything: bool) -> dict[str, Any]:
@@ -167,10 +167,17 @@ def dismiss(service: Service, selection: Selection, everything: bool = False) ->
     return cast(Dismissed, service.database.records(_DISMISS, _targets(service, selection, everything))[0])
 
 
-@actions.recorded("retry rejected")
 def retry(service: Service, selection: Selection, everything: bool = False) -> Retried:
     """Useful once the cause has gone: a clock was ahead, a zone was new, or a rule has changed."""
-    asked, counts, after = _targets(service, selection, everything), Counter[str](), 0
+    with actions.recording(service, "retry rejected", selection=selection, everything=everything) as entry:
+        entry.count(counts := _retry(service, _targets(service, selection, everything)))
+        if counts["rejected"] or "waiting" in counts:
+            entry.fail("some were rejected again, or must wait; `projections rejected list` says why")
+    return counts
+
+
+def _retry(service: Service, asked: dict[str, Any]) -> Retried:
+    counts, after = Counter[str](), 0
     appender = intake.Appender(service)
     suspects.forget(service)
     while page := service.database.rows(_NEXT, asked | {"after": after}):

@@ -9,7 +9,7 @@ from typing import Any, NotRequired
 from typing_extensions import TypedDict
 
 from models.events.message import Message
-from tasks.db.arguments import checked_id, checked_serial, key_of_user
+from tasks.db.arguments import checked_id, checked_serial, key_of
 from tasks.db.database import Statements
 from tasks.db.errors import Problem
 from tasks.journal import aliases
@@ -32,6 +32,8 @@ class Selection:
     user_id: str | None = None
     error: str | None = None
     kind: str | None = None
+    ordering_key: str | None = None  # In place of a user.
+    to_id: int | None = None  # It leaves out those that came after the operator looked.
 
     def parameters(self) -> dict[str, Any]:
         return {
@@ -39,12 +41,15 @@ class Selection:
             "projector": None if self.projector is None else checked_id("the projector's name", self.projector),
             "user_id": None if self.user_id is None else checked_id("the user's id", self.user_id),
             "kind": self.kind,
+            "ordering_key": self.ordering_key,
+            "to_id": self.to_id,
             "error": None if self.error is None else checked_id("the text to find", self.error),
         }
 
     def person(self, tx: Statements) -> list[str] | None:
         """The ordering keys of the user and of those who were merged with them."""
-        return None if self.user_id is None else aliases.of_person(tx, key_of_user(self.user_id))
+        key = key_of(self.user_id, self.ordering_key)
+        return None if key is None else aliases.of_person(tx, key)
 
     def check_deliberate(self, everything: bool) -> None:
         """An action on all of them must be asked for explicitly."""

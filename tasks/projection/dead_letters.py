@@ -45,7 +45,7 @@ _SUMMARY = f"""
 """
 _CHOSEN = f"""
     FROM projection_engine.dead_letters
-    WHERE state = ANY(%(states)s) AND (%(ids)s IS NULL OR id = ANY(%(ids)s::bigint[]))
+    WHERE state = ANY(%(states)s) AND (%(ids)s IS NULL OR id = ANY(%(ids)s::bigint[])) AND id <= coalesce(%(to_id)s, id)
       AND (%(projector)s IS NULL OR projector = %(projector)s)
       AND (%(keys)s::text[] IS NULL OR ordering_key = ANY(%(keys)s::text[]))
       AND (%(error)s IS NULL OR strpos(lower(error), lower(%(error)s)) > 0)

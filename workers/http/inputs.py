@@ -37,6 +37,7 @@ BodySerial = Annotated[Serial, Field(strict=True)]  # Strict, or JSON's `true` w
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE, description="The maximum number of items.")]
 Offset = Annotated[int, Query(ge=0, le=10**9, description="Items to skip: the last page's `next_offset`.")]
 Order = Literal["oldest", "newest"]
+OtherKey = Annotated[str | None, Field(max_length=300, description="In place of a user, such as `item:cat`.")]
 Reason = Annotated[
     str | None, Field(max_length=1000, pattern="^[^\x00]*$", description="Why; it is kept in the journal.")
 ]

@@ -40,6 +40,10 @@ SCREENS = [
     "verify",
     "actions",
     "learners",
+    "map",
+    "inbox",
+    "groups",
+    "tables/item_progress_view",
     "learners/eve%20",
 ]
 SCREENS += [f"learners/eve?tab={tab}" for tab in ("", "history", "past&at=2030-01-01", "rows", "messages")]

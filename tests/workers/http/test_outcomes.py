@@ -265,3 +265,15 @@ def test_an_id_is_known_merged_erased_or_unknown_with_its_near_matches(site, api
     assert said(api.post("/api/users/gone/erase"), 202)[0][0] == "pending"
     assert standing(api, "gone", headers=bearing("erase"))["state"] == "erasing"
     assert last_action(api, action="erase")["cause"] and last_action(api, action="erase")["counts"]["events"] == 1
+
+
+def test_rejected_messages_are_chosen_by_key_and_none_that_came_later_is_acted_on(site, api):
+    site.append([created("odd", title=None), recalled("odd", quality=9)])
+    [seen] = answer(api.get("/api/rejected", params={"ordering_key": "item:odd"}))["items"]
+    site.append([created("odd", title=None)])
+    chosen = {"ordering_key": "item:odd", "to_id": seen["id"]}
+    assert said(api.post("/api/rejected/retry", json=chosen)) == [("failed", "1 message rejected again")]
+    retry = last_action(api)
+    assert (retry["subject"], retry["outcome"], retry["counts"]["rejected"]) == ("item:odd", "failed", 1)
+    assert said(api.post("/api/rejected/dismiss", json=chosen)) == [("done", "1 message dismissed")]
+    assert len(site.json("rejected", "list", "--key", "item:odd")) == 1

@@ -11,7 +11,7 @@ from tasks.projection import dead_letters
 from workers.fleet import remote_commands
 from workers.http.access import needs
 from workers.http.context import Context
-from workers.http.inputs import MAX_PAGE, BodySerial, Limit, Name, Offset, Order, Serial, Strict
+from workers.http.inputs import MAX_PAGE, BodySerial, Limit, Name, Offset, Order, OtherKey, Serial, Strict
 from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Items, Listing, listing
 from workers.http.responses import Json
@@ -30,23 +30,27 @@ class Choice(Strict):
     ids: list[BodySerial] = Field([], min_length=1, max_length=MAX_PAGE, examples=[[1]])
     projector: Name | None = None
     user_id: Name | None = None
+    ordering_key: OtherKey = None
     error: Name | None = Field(None, description="Text to find in the error, in any letter case.")
     kind: LetterKind | RejectedKind | None = None
+    to_id: BodySerial | None = Field(None, description="Leave out those that came after this one.")
     all: bool = Field(False, description="Needed to choose every one.")
 
     @model_validator(mode="after")
     def _require_a_condition(self) -> Self:
-        if not (self.ids or self.projector or self.user_id or self.error or self.kind or self.all):
+        if not (self.ids or self.projector or self.user_id or self.ordering_key or self.error or self.kind or self.all):
             raise ValueError('say which: give ids, a filter, or "all": true')
         return self
 
     @property
     def selection(self) -> Selection:
-        return Selection(self.ids, self.projector, self.user_id, self.error, self.kind)
+        return Selection(self.ids, self.projector, self.user_id, self.error, self.kind, self.ordering_key, self.to_id)
 
 
-async def _filter(projector: Name | None = None, user_id: Name | None = None, error: Name | None = None) -> Selection:
-    return Selection((), projector, user_id, error)
+async def _filter(
+    projector: Name | None = None, user_id: Name | None = None, ordering_key: OtherKey = None, error: Name | None = None
+) -> Selection:
+    return Selection((), projector, user_id, error, ordering_key=ordering_key)
 
 
 async def _paging(offset: Offset = 0, order: Order = "oldest") -> Paging:

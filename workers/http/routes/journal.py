@@ -13,7 +13,7 @@ from tasks.queries.event_filter import Filter
 from tasks.queries.read_your_writes import Write
 from workers.http.access import Caller, Viewing, needs, own_key, people_of
 from workers.http.context import Context, ServerContext
-from workers.http.inputs import MAX_PAGE, Name, Order, Reason, Serial, Strict, Timeout
+from workers.http.inputs import MAX_PAGE, Name, Order, OtherKey, Reason, Serial, Strict, Timeout
 from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Stretch
 from workers.http.responses import Json
@@ -26,14 +26,13 @@ from workers.outcomes.corrections import of_correction, of_forecast, of_redactio
 router = APIRouter(tags=["Events"])
 
 Whose = Annotated[Name | None, Query(description="Only this user's events. Other users may have the same event_id.")]
-OtherKey = Annotated[str | None, Query(max_length=300, description="In place of a user, such as `item:cat`.")]
 
 
 class Conditions(Strict):
     """Every one that is given must match. A time is RFC 3339 or a date, and a range of times excludes its end."""
 
     user_id: Name | None = None
-    ordering_key: str | None = Field(None, max_length=300, description="In place of a user, such as `item:cat`.")
+    ordering_key: OtherKey = None
     event_type: Name | None = None
     item_id: Name | None = None
     from_position: Serial | None = None

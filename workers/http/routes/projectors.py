@@ -19,7 +19,7 @@ from workers import bootstrap
 from workers.fleet import remote_commands
 from workers.http.access import needs
 from workers.http.context import Context
-from workers.http.inputs import MAX_PAGE, Name, Serial, Strict, Timeout
+from workers.http.inputs import MAX_PAGE, Name, OtherKey, Serial, Strict, Timeout
 from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Items
 from workers.http.responses import Json
@@ -49,7 +49,7 @@ class Cancellation(Projectors):
 
 class Key(Strict):
     user_id: Name | None = None
-    ordering_key: str | None = Field(None, max_length=300, description="In place of a user, such as `item:cat`.")
+    ordering_key: OtherKey = None
 
 
 class Verify(Key):

@@ -8,7 +8,12 @@ import { html } from "../parts/preact.js";
 import { Card, Code, EventLink, Explained, Facts, Id, KeyLink, Pill, Text, Title } from "../parts/widgets.js";
 import { count, number, time } from "../parts/words.js";
 
-const FIELDS = { user_id: "User", projector: "Projector or reaction", error: "Error contains" };
+const FIELDS = {
+  user_id: "User",
+  ordering_key: "Key, such as item:cat",
+  projector: "Projector or reaction",
+  error: "Error contains",
+};
 const STATES = {
   state: [
     "State",

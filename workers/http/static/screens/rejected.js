@@ -17,6 +17,7 @@ const STATES = {
 };
 const FIELDS = {
   user_id: "User",
+  ordering_key: "Key, such as item:cat",
   error: "Cause contains",
   kind: ["Kind", { "": "any", invalid: "invalid", refused: "refused by a rule" }],
   state: ["State", { "": "open", resent: "sent correctly", dismissed: "dismissed" }],
@@ -33,11 +34,12 @@ export const RejectedLink = ({ id }) => html`<${Link} to="rejected" id=${String(
 
 async function actOnAll(verb, ask) {
   const { state = "open", ...filters } = searched(FIELDS);
-  const total = state === "open" && (await get("rejected", { ...filters, limit: 1 })).total;
+  const { total, items } = state === "open" ? await get("rejected", { ...filters, order: "newest", limit: 1 }) : {};
   if (!total) return found("unchanged", "no open message matches");
   const body = html`<${Stated} fields=${FIELDS} values=${filters} /><p>${EFFECTS[verb]}</p>`;
   return (
-    (await ask(`${verb} ${count(total, "rejected message")}?`, body, verb)) && act(verb, { ...filters, all: true })
+    (await ask(`${verb} ${count(total, "rejected message")}?`, body, verb)) &&
+    act(verb, { ...filters, all: true, to_id: items[0].id })
   );
 }
 
