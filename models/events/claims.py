@@ -1,15 +1,17 @@
 """Which event a rejected message was meant to be, as far as that can be made out."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from models.errors import Invalid
-from models.events.documents import as_object, exact_value_of, text_of
+from models.events.documents import as_object, exact_value_of, fields_of, text_of
 from models.events.envelope import RESERVED, Count
 from models.events.keys import ordering_key_in
 from models.events.message import Message
 from models.events.parsing import NO_CLOCK, Parser
+from models.events.sources import source_of
+from models.events.times import instant_in
 from models.events.unwrapping import Unwrapped
 from models.events.values import read_count, read_id
 
@@ -25,31 +27,44 @@ class Claim(NamedTuple):
     aggregate_version: Count | None = None
 
 
+class _Read(NamedTuple):
+    event_type: str = ""
+    ordering_key: str | None = None
+    fields: Mapping[str, Any] = {}
+
+
 def claim_of(parser: Parser, message: Message) -> Claim:
-    """A message that holds several events claims nothing, since no one event makes up for it."""
+    """A correction fills no gap."""
+    event_type, key, fields = _read(parser, message)
+    event_id, aggregate_id = (_if_valid(read_id, fields.get(name)) for name in ("event_id", "aggregate_id"))
+    if event_type.startswith(RESERVED):
+        return Claim(key, event_id)
+    return Claim(key, event_id, aggregate_id, _if_valid(read_count, fields.get("aggregate_version")))
+
+
+def makes_up_for(parser: Parser, accepted: Message, rejected: Message) -> bool:
+    """For two with one id and one person. Another source, or a merged user, may have used the id for another event."""
+    new, old = _read(parser, accepted), _read(parser, rejected)
+    if source_of(accepted) != source_of(rejected) or old.event_type not in ("", new.event_type):
+        return False
+    times = {_if_valid(instant_in, one.fields.get("occurred_at")) for one in (new, old)}
+    return new.ordering_key == old.ordering_key or (len(times) == 1 and None not in times)
+
+
+def _read(parser: Parser, message: Message) -> _Read:
+    """Of a message that holds several events it reads nothing, since no one event makes up for it."""
     batch = parser.parse_all([message], NO_CLOCK)
     if len(batch.valid) + len(batch.invalid) != 1:
-        return Claim()
+        return _Read()
     if batch.valid:
-        one, event = batch.valid[0], batch.valid[0].event
-        return _claim(one.event_type, one.ordering_key, event.event_id, event.aggregate_id, event.aggregate_version)
+        return _Read(batch.valid[0].event_type, batch.valid[0].ordering_key, fields_of(batch.valid[0].text))
     with suppress(Exception):  # Reading it has failed once, perhaps unexpectedly.
-        return _of_invalid(parser, batch.invalid[0].as_read or message.data, message)
-    return Claim()
-
-
-def _of_invalid(parser: Parser, data: bytes, message: Message) -> Claim:
-    sent = Unwrapped(as_object(exact_value_of(text_of(data))), message.attributes or {}, parser.types)
-    fields, event_type = sent.fields, sent.event_type or ""
-    event_class = None if event_type.startswith(RESERVED) else parser.codec.classes.get(event_type)
-    key = _if_valid(ordering_key_in, fields, event_class)
-    event_id, aggregate_id = (_if_valid(read_id, fields.get(name)) for name in ("event_id", "aggregate_id"))
-    return _claim(event_type, key, event_id, aggregate_id, _if_valid(read_count, fields.get("aggregate_version")))
-
-
-def _claim(event_type: str, key: str | None, event_id: str | None, aggregate: str | None, version: int | None) -> Claim:
-    """A correction fills no gap."""
-    return Claim(key, event_id) if event_type.startswith(RESERVED) else Claim(key, event_id, aggregate, version)
+        document = as_object(exact_value_of(text_of(batch.invalid[0].as_read or message.data)))
+        sent = Unwrapped(document, message.attributes or {}, parser.types)
+        event_type = sent.event_type or ""
+        event_class = None if event_type.startswith(RESERVED) else parser.codec.classes.get(event_type)
+        return _Read(event_type, _if_valid(ordering_key_in, sent.fields, event_class), sent.fields)
+    return _Read()
 
 
 def _if_valid(read: Callable[..., T], *arguments: Any) -> T | None:

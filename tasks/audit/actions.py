@@ -81,6 +81,17 @@ _FOUND = """
       ))
 """
 _NAMES = ("name", "names", "projector", "projectors", "tables", "group", "event_type", *_EVENT_FIELDS)
+_BOUNDS = (
+    "ids",
+    "since",
+    "until",
+    "received_since",
+    "received_until",
+    "from_position",
+    "error",
+    "kind",
+    "inactive_days",
+)
 _MOST_NAMED = 5
 
 
@@ -93,7 +104,7 @@ class Action(TypedDict):
     details: dict[str, Any]
     outcome: State
     ordering_keys: list[str]  # The users or other keys that it was about.
-    subject: str  # Those keys, and the projectors, tables, types or events that it named, in words.
+    subject: str  # Those keys, with what else it named or its conditions.
     counts: dict[str, int]
     cause: str | None  # Why it failed or is pending.
 
@@ -106,10 +117,13 @@ class Search:
     text: str | None = None  # To find in who acted, in the action's name or in its details.
 
 
-def recorded(action: str, listing: str | None = None) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def recorded(
+    action: str, listing: str | None = None, *, fails_by: str | None = None
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """For a function that takes the service first. Its other arguments are the details.
 
-    The counts are the numbers in its result. If that is a list, `listing` says of what.
+    The counts are the numbers in its result. If that is a list, `listing` says of what. It has failed if the count
+    `fails_by` is not 0.
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
@@ -119,6 +133,8 @@ def recorded(action: str, listing: str | None = None) -> Callable[[Callable[P, T
             with recording(given.pop("service"), action, **given) as entry:
                 result = function(*arguments, **named)
                 entry.count({listing: len(result)} if isinstance(result, list) and listing else result)
+                if left := entry.counts.get(fails_by or ""):
+                    entry.fail(f"it passed over {left:,} that were {fails_by}")
                 return result
 
         return run
@@ -285,9 +301,11 @@ def _shown(record: Any) -> Action:
     ended = {"counts": details.pop("counts", {}), "cause": details.pop("cause", None)}
     keys = [key for _, key in sorted(_subjects(details).items(), key=lambda item: item[0].startswith("into"))]
     names = [str(one) for name in _NAMES if (value := details.get(name)) for one in _listed(value)]
+    if not keys:
+        names += (f"{name} {one}" for name in _BOUNDS if (value := details.get(name)) for one in _listed(value))
     more = [f"and {len(rest):,} more"] if (rest := names[_MOST_NAMED:]) else []
     subject = ", ".join([*keys, *[ERASED] * (ERASED in details.values()), *names[:_MOST_NAMED], *more])
-    return cast(Action, record | ended | {"ordering_keys": keys, "subject": subject})
+    return cast(Action, record | ended | {"ordering_keys": keys, "subject": subject or "all"})
 
 
 def _listed(value: Any) -> list[Any]:

@@ -58,9 +58,11 @@ def flush(
         service.database.run(f"{deleting.END_WAITS}; {redacting.END_WAITS}")
         rows = waking.flush(service, flushing.destination(service), wait=True, seconds=seconds, on_pass=on_sent)
         entry.count({"rows": rows})
-        if stuck := [name for name, table in status(service)["tableStats"].items() if table["problem"]]:
-            entry.fail(f"nothing can be sent to {', '.join(stuck)}; `projections bq status` says why")
-    return after_flush(service, rows, began)
+        if not (result := after_flush(service, rows, began))["ok"]:
+            entry.fail("some tables cannot be sent to; `projections bq status` says why")
+        elif not result["drained"]:
+            entry.leave_pending("earlier rows are still unsent")
+    return result
 
 
 def after_flush(service: Service, rows: int, began: float, *problems: str) -> dict[str, Any]:

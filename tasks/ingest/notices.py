@@ -90,7 +90,7 @@ def described(event_type: str, count: int, text: str) -> str:
     return f"{counted(count, 'event')} of the type {event_type!r}: {text}"
 
 
-@actions.recorded("dismiss notices")
+@actions.recorded("dismiss notices", fails_by="renewed")
 def dismiss(
     service: Service, event_type: str | None, kind: str | None, position: int | None = None, everything: bool = False
 ) -> Dismissed:

@@ -108,7 +108,11 @@ class Dismissed(TypedDict):
 
 def _asked(service: Service, selection: Selection, state: State | None) -> dict[str, Any]:
     keys = selection.person(service.database)
-    return selection.parameters() | {"keys": keys, "users": keys and list(map(user_of, keys)), "state": state}
+    return selection.parameters() | {
+        "keys": keys,
+        "users": [user_of(key) for key in keys] if keys else None,
+        "state": state,
+    }
 
 
 def _targets(service: Service, selection: Selection, everything: bool) -> dict[str, Any]:
@@ -161,7 +165,7 @@ def _whole(service: Service, message_id: int) -> WholeRejected:
     return cast(WholeRejected, with_message(found[0]))
 
 
-@actions.recorded("dismiss rejected")
+@actions.recorded("dismiss rejected", fails_by="waiting")
 def dismiss(service: Service, selection: Selection, everything: bool = False) -> Dismissed:
     """They stop counting until they are rejected again, and are kept for as long as the others."""
     return cast(Dismissed, service.database.records(_DISMISS, _targets(service, selection, everything))[0])

@@ -10,7 +10,7 @@ from datetime import datetime
 from time import monotonic
 from typing import NamedTuple
 
-from models.events.claims import claim_of
+from models.events.claims import claim_of, makes_up_for
 from tasks.db import arrays
 from tasks.db.errors import Damaged, Problem
 from tasks.journal import aliases, lookup
@@ -22,10 +22,8 @@ _SAMPLE = 5000  # Beat takes so many at a time, at random, so that its work has 
 
 _NEWEST = f"SELECT id FROM projection_engine.rejected ORDER BY id DESC LIMIT {NEWEST}"
 _ANY = f"SELECT id FROM projection_engine.rejected ORDER BY random() LIMIT {_SAMPLE}"
-_UNREAD = """
-    SELECT id, data, attributes FROM projection_engine.rejected
-    WHERE id = ANY(%(ids)s::bigint[]) AND same_id_events IS NULL
-"""
+_BY_ID = "SELECT id, data, attributes FROM projection_engine.rejected WHERE id = ANY(%(ids)s::bigint[])"
+_UNREAD = f"{_BY_ID} AND same_id_events IS NULL"
 # A reader of a list must not wait for an erasure or a redaction.
 _IS_FREE = """rejected.id = number AND number IN (
     SELECT id FROM projection_engine.rejected WHERE id = ANY(%s::bigint[]) FOR NO KEY UPDATE SKIP LOCKED
@@ -96,13 +94,17 @@ def _steps(service: Service, chosen: list[int]) -> Iterator[int]:
 def _decide(service: Service, changed: Sequence[_Changed]) -> int:
     """One whose event is in a damaged segment stays as it is until that is mended."""
     try:
-        stored = lookup.under_keys(service.database, {(key, one.event_id) for one in changed for key in one.keys})
-        found = [(one.ordering_key, one.event_id, one.received_at) for one in stored]
+        stored = list(lookup.under_keys(service.database, {(key, one.event_id) for one in changed for key in one.keys}))
     except Damaged:
         return sum(_decide(service, [one]) for one in changed) if len(changed) > 1 else 0
 
+    asked = {"ids": arrays.array(one.number for one in changed)}
+    sent = {one.index: one for page in messages(service.database, _BY_ID, asked) for one in page}
+
     def is_resent(one: _Changed) -> bool:
-        return any(key in one.keys and event_id == one.event_id and at > one.rejected_at for key, event_id, at in found)
+        alike = (event for event in stored if event.ordering_key in one.keys and event.event_id == one.event_id)
+        later = [event.message for event in alike if event.received_at > one.rejected_at] if one.number in sent else []
+        return any(makes_up_for(service.registry.parser, event, sent[one.number]) for event in later)
 
     columns = arrays.columns((one.number, one.events, is_resent(one)) for one in changed)
     return int(service.database.run(_DECIDE, [*columns, columns[0]]).rowcount)

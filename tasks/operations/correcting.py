@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any, Literal
 from uuid import uuid4
@@ -11,7 +12,7 @@ from typing_extensions import TypedDict
 
 from models.errors import Invalid
 from models.events.corrections import AMENDED, MERGED, VOIDED, Correction, in_effect
-from models.events.documents import encoded, exact_value_of
+from models.events.documents import encoded, exact_value_of, fields_of
 from models.events.envelope import EPOCH, RESERVED
 from models.events.keys import user_of
 from models.events.message import Message
@@ -29,7 +30,8 @@ from tasks.queries.event_filter import Filter
 from tasks.queries.stored_events import Found
 from tasks.runtime.service import Service
 
-# A restore takes back a void, so that the event counts as it did before. `as_sent` also takes back its amendments.
+# A restore takes back the voids of the events that it names, and of the others only operators' voids. So it undoes a
+# void with the same filter. `as_sent` takes back every void and amendment.
 How = Literal["void", "restore", "as_sent"]
 
 _SAMPLE = 5
@@ -37,10 +39,18 @@ _MAX_REASON = 1000
 
 
 @dataclass
+class LeftAlone:
+    """The chosen events that a restore passes over, although they do not count as they were sent."""
+
+    amended: int = 0
+    voided: int = 0  # By their publisher or their user.
+
+
+@dataclass
 class Forecast:
     events: int
     sample: list[stored_events.EventSummary]
-    amended: int  # Those that a restore leaves as they are, because they count as amended.
+    left: LeftAlone
     to_position: int  # Give it with the correction, so that events which arrive meanwhile are left alone.
 
 
@@ -51,7 +61,7 @@ class Corrected:
     reasons: list[str]  # The first few.
     position: int
     waiting: int = 0  # A strict projector cannot check these now. Nothing is stored, so repeat the command later.
-    amended: int = 0  # As in the forecast.
+    left: LeftAlone = field(default_factory=LeftAlone)
 
 
 class Erasable(TypedDict):
@@ -69,11 +79,10 @@ def pinned(service: Service, chosen: Filter) -> Filter:
 
 def forecast(service: Service, chosen: Filter, how: How) -> Forecast:
     """Of a filter that is `pinned`."""
-    found = Forecast(0, [], 0, chosen.to_position or 0)
+    found = Forecast(0, [], LeftAlone(), chosen.to_position or 0)
     _check_namesakes(service, chosen, how)
-    for page, amended in _open(service, chosen, how):
+    for page in _open(service, chosen, how, found.left):
         found.events += len(page)
-        found.amended += amended
         found.sample += [stored_events.summary(service, one) for one in page[: _SAMPLE - len(found.sample)]]
     return found
 
@@ -93,31 +102,47 @@ def _correct(service: Service, chosen: Filter, noted: dict[str, str | None], how
     done, appender = Corrected(0, 0, [], entries.head(service.database)), intake.Appender(service)
     _check_namesakes(service, chosen, how)
     damaged = dict[int, str]()
-    for page, amended in _open(service, chosen, how, damaged.__setitem__):
-        done.amended += amended
-        if page:
-            receipt = appender.append(as_messages(_corrections(service, page, how), noted)).then(appender.give_up())
-            done.corrected += receipt.accepted
-            done.rejected += len(receipt.rejections)
-            done.waiting += len(receipt.waiting)
-            done.reasons += [one.reason for one in receipt.rejections + receipt.waiting][: _SAMPLE - len(done.reasons)]
-            done.position = receipt.position
+    for page in _open(service, chosen, how, done.left, damaged.__setitem__):
+        receipt = appender.append(as_messages(_corrections(service, page, how), noted)).then(appender.give_up())
+        done.corrected += receipt.accepted
+        done.rejected += len(receipt.rejections)
+        done.waiting += len(receipt.waiting)
+        done.reasons += [one.reason for one in receipt.rejections + receipt.waiting][: _SAMPLE - len(done.reasons)]
+        done.position = receipt.position
     done.waiting += len(damaged)
     done.reasons += sorted(set(damaged.values()))[:_SAMPLE]
     return done
 
 
 def _open(
-    service: Service, chosen: Filter, how: How, on_damaged: OnDamaged = lambda *_: None
-) -> Iterator[tuple[list[Found], int]]:
-    """Each page's events that would change, and how many amended ones a restore passes over.
-
-    Only the pass that corrects them reports the events in damaged segments.
-    """
+    service: Service, chosen: Filter, how: How, left: LeftAlone, on_damaged: OnDamaged = lambda *_: None
+) -> Iterator[list[Found]]:
+    """The events that would change. Only the pass that corrects them reports those in damaged segments."""
     for page in stored_events.pages(service, service.database, chosen, on_damaged):
         page = [one for one in page if _can_be_corrected(one[0], is_named=bool(chosen.event_ids))]
-        amended = sum(stored_events.counts_as(*one) == "amended" for one in page) if how == "restore" else 0
-        yield [one for one in page if _would_change(one, how)], amended
+        changing = [one for one in page if _would_change(one, how)]
+        if how == "restore":
+            staying = set() if chosen.event_ids else _voided_by_others(service, changing)
+            changing = [one for one in changing if one[0].position not in staying]
+            left.voided += len(staying)
+            left.amended += sum(stored_events.counts_as(*one) == "amended" for one in page)
+        if changing:
+            yield changing
+
+
+def _voided_by_others(service: Service, page: list[Found]) -> set[int]:
+    """The positions of the events that would be voided even if no operator had voided them."""
+    every = corrections.joined_at(service.database, [event.position for event, _ in page])
+    voids = browsing.at(service.database, {one.position for one in every if not (one.event_type or one.from_device)})
+    operators = {one.position for one in voids if _has_an_author(one)}
+    rest = in_effect(one for one in every if one.position not in operators)
+    return {target for target, one in rest.items() if one.event_type is None}
+
+
+def _has_an_author(void: Whole) -> bool:
+    with suppress(Invalid):
+        return bool(fields_of(void.text).get("author"))
+    return False
 
 
 def _can_be_corrected(event: Whole, *, is_named: bool) -> bool:
@@ -140,7 +165,7 @@ def _would_change(found: Found, how: How) -> bool:
 def _check_namesakes(service: Service, chosen: Filter, how: How) -> None:
     """A correction applies to every event of its key with that id, so all of those must be meant."""
     database, parser = service.database, service.registry.parser
-    for page, _ in _open(service, chosen, how):
+    for page in _open(service, chosen, how, LeftAlone()):
         alike = defaultdict[tuple[str, str], list[int]](list)
         for one in sorted(lookup.identities_under(database, {(one.ordering_key, one.event_id) for one, _ in page})):
             alike[one.ordering_key, one.event_id] += [] if one.event_type.startswith(RESERVED) else [one.position]
@@ -205,7 +230,7 @@ def notes(reason: str | None, author: str | None) -> dict[str, str | None]:
     """The fields that say why an operator made a correction, and who did."""
     if reason is not None and not (isinstance(reason, str) and len(reason) <= _MAX_REASON):
         raise Problem(f"the reason must be text of at most {_MAX_REASON:,} characters")
-    return {"reason": reason} | ({"author": author} if author else {})
+    return {"reason": reason, "author": author or "an operator"}
 
 
 def as_messages(events: list[dict[str, Any]], noted: dict[str, str | None]) -> list[Message]:

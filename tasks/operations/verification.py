@@ -218,7 +218,7 @@ def summed(
     key: str | None,
 ) -> VerifyReport:
     """The counts over all jobs. They settle the drift of what they cover."""
-    total, left = VerifyReport.empty(), Counter[tuple[str, str | None]]()
+    total, left = VerifyReport.empty(), Counter[str]()
     names = sorted({job.projector for job in jobs if job.repair})
     record = actions.recording(service, "repair", projectors=[one for one in names if one != audit.NAME], key=key)
     with record if names else nullcontext(Entry()) as entry:
@@ -229,21 +229,21 @@ def summed(
             total.repaired += report.repaired
             total.cut |= report.cut
             if not job.rollup:  # One that differs is marked as unfilled.
-                left[job.projector, key and job.chunk[0]] += report.differing - report.repaired
+                left[job.projector] += report.differing - report.repaired
         entry.count(total)
         if unrepaired := total.differing - total.repaired:
             entry.fail(f"{counted(unrepaired, 'difference')} could not be repaired")
-    for (name, covered), rows in left.items():
+    for name, rows in left.items():
         if names or not rows:
-            _settle_drift(service, name, covered, rows)
+            _settle_drift(service, name, key, rows)
     return total
 
 
 def _settle_drift(service: Service, name: str, key: str | None, rows: int) -> None:
-    """Of one key or of all. A role or a replica that cannot write may still verify."""
+    """Of one person or of all. A role or a replica that cannot write may still verify."""
     try:
         with service.database.transaction() as tx:
-            drift.clear(tx, name, None if key is None else [key])
+            drift.clear(tx, name, None if key is None else aliases.of_person(tx, key))
             drift.record(tx, name, {key: rows})
     except (Problem, Unwritable) as error:
         log.warning("the drift of %s stays in health, because it cannot be updated from here: %s", name, error)

@@ -51,4 +51,4 @@ def actions(limit: int, as_json: bool, **search: Any) -> None:
 def _brief(action: record.Action) -> dict[str, Any]:
     counts = [f"{name} {count:,}" for name, count in action["counts"].items()]
     details = json.dumps(action["details"], ensure_ascii=False)
-    return {**action, "subject": action["subject"] or None, "counts": counts, "details": details}
+    return {**action, "counts": counts, "details": details}

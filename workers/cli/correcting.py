@@ -28,9 +28,12 @@ def void(chosen: Filter, reason: str | None, yes: bool, as_json: bool) -> None:
 
 
 @_of_events
-@click.option("--as-sent", is_flag=True, help="Also take back their amendments.")
+@click.option("--as-sent", is_flag=True, help="Take back every void and amendment, whoever made it.")
 def restore(chosen: Filter, reason: str | None, as_sent: bool, yes: bool, as_json: bool) -> None:
-    """Make voided events count again as they did before the void."""
+    """Make voided events count again as they did before the void.
+
+    A filter takes back only operators' voids. To take back a publisher's or a user's, name the event.
+    """
     _correct(chosen, reason, yes, as_json, "as_sent" if as_sent else "restore")
 
 
@@ -43,6 +46,7 @@ def _correct(chosen: Filter, reason: str | None, yes: bool, as_json: bool, how: 
                 "  ".join(shown(one[name]) for name in ("event_id", "event_type", "ordering_key", "occurred_at")),
                 err=True,
             )
+        print_warnings(corrections.of_forecast(how, forecast))
         more = f", of which these are the first {len(forecast.sample)}" * (forecast.events > len(forecast.sample))
         click.confirm(f"{verb} {counted(forecast.events, 'event')}{more}?", abort=True, err=True)
     done = correcting.correct(service, chosen, reason, how)

@@ -6,8 +6,8 @@ from tasks.operations import correcting, redaction
 from tasks.queries.event_filter import Filter
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import event_filters
-from workers.cli.output import json_option, print_outcome
-from workers.outcomes.corrections import extent, of_redaction
+from workers.cli.output import json_option, print_outcome, print_warnings
+from workers.outcomes.corrections import extent, of_redaction, of_redaction_forecast
 
 
 @click.command()
@@ -25,6 +25,7 @@ def redact(chosen: Filter, names: tuple[str, ...], yes: bool, as_json: bool) -> 
     service, fields = checked_service(), ", ".join(map(repr, names))
     chosen = correcting.pinned(service, chosen)
     if not yes and ((forecast := redaction.forecast(service, chosen, names)).events or forecast.messages):
+        print_warnings(of_redaction_forecast(names, forecast))
         click.confirm(f"Remove {fields} for good from {extent(forecast)}?", abort=True, err=True)
     done = redaction.redact(service, chosen, names)
     print_outcome(done, of_redaction(names, done), as_json)

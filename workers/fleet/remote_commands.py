@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from time import monotonic, sleep
-from typing import Any, Literal, cast
+from typing import Any, Literal, NotRequired, cast
 
 from typing_extensions import TypedDict
 
@@ -26,6 +26,7 @@ class Attempt(TypedDict):
     error: str | None
     was: str  # The letter's state before, so that one which was closed already can be told apart.
     state: str  # Its state afterwards.
+    unanswered: NotRequired[bool]  # The error is not the event's: the task was refused, or no worker answered.
     next_id: int | None  # The letter of another event, on which the key is parked now.
 
 
@@ -90,7 +91,7 @@ def _outcome(letter: DeadLetter, result: Any) -> Attempt:
     if isinstance(result, NotFound):  # It was still retrying when it was selected, and has succeeded since.
         attempt = {"outcome": "released", "rows_changed": 0, "error": None}
     elif isinstance(result, Problem):
-        attempt = {"outcome": "failed", "rows_changed": 0, "error": str(result)}
+        attempt = {"outcome": "failed", "rows_changed": 0, "error": str(result), "unanswered": True}
     else:
         attempt = result["projectors"].get(letter["projector"], {"outcome": "closed", "rows_changed": 0, "error": None})
     named = {"id": letter["id"], "projector": letter["projector"], "ordering_key": letter["ordering_key"]}

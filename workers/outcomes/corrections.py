@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from models.plurals import counted
-from tasks.operations.correcting import Corrected, Forecast, How
+from tasks.operations.correcting import Corrected, Forecast, How, LeftAlone
 from tasks.operations.redaction import Redacted
-from workers.outcomes import Outcome, Part
+from workers.outcomes import Kind, Outcome, Part
 
 _MOST_CAUSES = 10
 
@@ -19,7 +19,7 @@ def of_correction(how: How, done: Corrected) -> Outcome:
         Part.counting(
             "pending", done.waiting, "event", "must wait, so do this again later", None if done.rejected else causes
         ),
-        _still_amended(done.amended),
+        *_left_alone(done.left),
         otherwise=f"nothing was {fate}: no chosen event is left that this would change",
     )
 
@@ -27,13 +27,17 @@ def of_correction(how: How, done: Corrected) -> Outcome:
 def of_forecast(how: How, found: Forecast) -> Outcome:
     """A forecast's outcome is what to know beforehand."""
     if not found.events:
-        return of_correction(how, Corrected(0, 0, [], found.to_position, amended=found.amended))
-    return Outcome.of_warnings(_still_amended(found.amended))
+        return of_correction(how, Corrected(0, 0, [], found.to_position, left=found.left))
+    return Outcome.of_warnings(*_left_alone(found.left))
 
 
-def _still_amended(events: int) -> Part | None:
-    advice = "to take an amendment back, restore the event as it was first sent (`--as-sent`)"
-    return Part.counting("unchanged", events, "amended event", f"left as amended; {advice}")
+def _left_alone(left: LeftAlone) -> list[Part | None]:
+    amended = "left as amended; to take an amendment back, restore the event as it was first sent (`--as-sent`)"
+    voided = "left voided, as its publisher or its user wanted; to restore one all the same, name its id"
+    return [
+        Part.counting("unchanged", left.amended, "amended event", amended),
+        Part.counting("unchanged", left.voided, "event", voided),
+    ]
 
 
 def extent(found: Redacted) -> str:
@@ -43,14 +47,24 @@ def extent(found: Redacted) -> str:
 
 def of_redaction(names: Sequence[str], done: Redacted) -> Outcome:
     fields = ", ".join(map(repr, names))
-    first = {cause: position for position, cause in sorted(done.failed.items(), reverse=True)}
     return Outcome.of(
         Part("done", f"removed {fields} from {extent(done)}", done.events)
         if done.events or done.messages
         else Part("unchanged", f"no chosen event that can be redacted has {fields}"),
-        *(
-            Part("failed", f"not redacted: {counted(count, 'event')}, the first at position {first[why]}", count, why)
-            for why, count in Counter(done.failed.values()).most_common(_MOST_CAUSES)
-        ),
+        *_not_redacted("failed", done),
         *(Part("pending", "pending", cause=cause) for cause in done.pending),
     )
+
+
+def of_redaction_forecast(names: Sequence[str], found: Redacted) -> Outcome:
+    if found.events or found.messages:
+        return Outcome.of_warnings(*_not_redacted("warning", found))
+    return of_redaction(names, found)
+
+
+def _not_redacted(kind: Kind, done: Redacted) -> list[Part]:
+    first = {cause: position for position, cause in sorted(done.failed.items(), reverse=True)}
+    return [
+        Part(kind, f"not redacted: {counted(count, 'event')}, the first at position {first[cause]}", count, cause)
+        for cause, count in Counter(done.failed.values()).most_common(_MOST_CAUSES)
+    ]

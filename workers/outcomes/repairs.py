@@ -31,7 +31,9 @@ def of_dead_letters(wanted: Wanted, attempts: Sequence[Attempt]) -> Outcome:
 
 def _fate(wanted: Wanted, one: Attempt) -> tuple[Kind, str]:
     if one["state"] in OPEN:
-        return "failed", "failed again" if wanted == "resolved" else "not discarded"
+        if wanted == "discarded":
+            return "failed", "not discarded"
+        return "failed", "not retried" if one.get("unanswered") else "failed again"
     if one["was"] not in OPEN:
         return "unchanged", f"had already been {one['was']}"
     return ("done", wanted) if one["state"] == wanted else ("unchanged", f"had just been {one['state']} by another")

@@ -8,7 +8,7 @@ from models.events.claims import Claim, claim_of
 from models.events.message import Message
 from tasks.ingest import resent
 from tasks.operations import sweep
-from tests.events import PARSER, event, merged, recalled, voided
+from tests.events import PARSER, event, from_source, merged, recalled, voided
 from tests.readings import notes
 from tests.searching import holding
 from tests.tasks.journal.test_damage import flip
@@ -82,6 +82,16 @@ def test_it_follows_merges_and_their_undoing(site):
     site.append([counted, voided(own)])
     assert states(site) == ["resent"] * 3
     site.cli("unmerge", "guest", "--yes")
+    assert states(site) == ["resent", "open", "resent"]
+
+
+def test_another_event_that_happens_to_have_its_id_does_not_make_up_for_a_message(site):
+    first, second, third = sent = [recalled(user) for user in ("ann", "bob", "cy")]
+    site.append([from_source("phone", broken(first)), broken(second), broken(third)])
+    guests = third | {"user_id": "guest", "occurred_at": "2024-02-02T00:00:00Z"}
+    site.append([from_source("web", first), second | {"event_type": "ItemStudied"}, guests, merged("guest", "cy")])
+    assert states(site) == ["open"] * len(sent)
+    site.append([from_source("phone", first | {"recall_quality": 1}), third])
     assert states(site) == ["resent", "open", "resent"]
 
 

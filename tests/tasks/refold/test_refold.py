@@ -196,7 +196,9 @@ def test_the_rotating_sample_comes_round_to_every_key(site, trail, monkeypatch):
     site.cli("verify", "--user", "user 0", status=1)
     site.sql("UPDATE trail SET mark = ''")
     assert drift_after(0) == 2 and "differed from the journal" in site.cli("status").output
-    site.cli("verify", "--user", "user 0")
+    site.cli("merge", "user 0", "user 1", "--yes")
+    site.project()
+    site.cli("verify", "--user", "user 1")
     assert drift_after(0) == 1
     site.cli("verify")
     assert drift_after(0) == 0 and "differ" not in site.cli("status").output

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from tasks.db.errors import Problem
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import amended, created, merged, recalled, voided
@@ -69,6 +70,20 @@ def test_restoring_all_that_were_voided_gives_the_figures_and_labels_from_before
     site.cli("events", "restore", "--user", "rae", "--as-sent", "--yes")
     assert (qualities(site, "rae"), labels(api, "rae")) == ([[0, 1, 1, 1, 0, 0]], [None] * 3)
     site.cli("verify", "--user", "rae")
+
+
+def test_restoring_by_a_filter_leaves_what_a_publisher_or_the_user_had_voided(site, api):
+    by_publisher, by_user, _ = sent = [recalled("viv", quality=n) for n in (1, 2, 3)]
+    site.append([*sent, voided(by_publisher)])
+    answer(api.post("/api/events", json=voided(by_user, author="viv"), headers=bearing("write", sub="viv")))
+    before = qualities(site, "viv")
+    site.cli("events", "void", "--user", "viv", "--yes")
+    done, (kind, words) = said(api.post("/api/events/restore", json={"user_id": "viv"}))
+    assert (done, kind, words[:20]) == (("done", "1 event restored"), "unchanged", "2 events left voided")
+    assert qualities(site, "viv") == before == [[0, 0, 0, 1, 0, 0]]
+    site.cli("events", "restore", by_publisher["event_id"], "--yes")
+    site.cli("events", "restore", "--user", "viv", "--as-sent", "--yes")
+    assert qualities(site, "viv") == [[0, 1, 1, 1, 0, 0]]
 
 
 def test_a_restored_amendment_stays_with_its_event_through_an_unmerge(site, api):
@@ -175,6 +190,15 @@ def test_a_letter_that_is_closed_is_told_apart_from_the_next_event_that_fails(si
     assert said(api.post(f"/api/dead-letters/{verb}", json={"user_id": user}))[0][0] == "unchanged"
 
 
+def test_a_retry_that_no_worker_took_is_not_said_to_have_failed_again(site, trail, api):
+    parked_twice(site, trail, "untried")
+    with mock.patch.object(Broker, "submit", side_effect=Problem("no worker serves the queue trail")):
+        parts = said(api.post("/api/dead-letters/retry", json={"user_id": "untried"}))
+    assert parts == [("failed", "1 dead letter not retried: no worker serves the queue trail")]
+    trail.fix()
+    site.cli("dlq", "retry", "--user", "untried")
+
+
 def test_resuming_a_projector_at_its_cap_says_that_it_will_pause_again(site, trail, api):
     for event in (events := [recalled(f"capped-{number}") for number in range(CAP + 1)]):
         trail.break_on(event)
@@ -209,7 +233,7 @@ def test_a_flush_while_bigquery_hangs_gives_the_rows_in_flight_the_next_attempt_
     bigquery.fail("unavailable")
     assert "1 pending; " in (words := site.cli("bq", "flush", status=1).output) and "the next attempt is at 20" in words
     bigquery.heal()
-    assert last_action(api, action="bq flush")["cause"].startswith("nothing can be sent to item_mapping")
+    assert last_action(api, action="bq flush")["cause"].startswith("some tables cannot be sent to")
 
 
 def test_a_field_is_redacted_only_with_the_scope_erase_and_only_from_what_the_dry_run_saw(site, api):
@@ -218,6 +242,8 @@ def test_a_field_is_redacted_only_with_the_scope_erase_and_only_from_what_the_dr
     assert "scope erase" in refusal(api.post("/api/events/redact", json=asked, headers=bearing("operate")), 403)
     assert "everyone" in refusal(api.post("/api/events/redact", json=asked, headers=bearing("erase", sub="red")), 403)
     foreseen = answer(api.post("/api/events/redact", json=asked | {"dry_run": True}))
+    required = said(api.post("/api/events/redact", json=asked | {"fields": ["note", "item_id"], "dry_run": True}))
+    assert "not redacted: " in required[-1][1]
     site.append([recalled("red", note="later")])
     parts = said(api.post("/api/events/redact", json=asked | {"to_position": foreseen["to_position"]}))
     assert (foreseen["events"], parts[0]) == (1, ("done", "removed 'note' from 1 event"))
@@ -240,6 +266,8 @@ def test_actions_are_searched_and_name_their_subject_count_and_cause_but_no_erro
         "next_offset": None,
     }
     assert [one["id"] for one in site.json("actions", "--user", "sam", "--outcome", "failed")] == [merge["id"]]
+    site.cli("events", "void", "--since", "2031-01-01", "--yes")
+    assert last_action(api)["subject"] == "since 2031-01-01"
     assert answer(api.get("/api/actions", params={"text": "%"}))["total"] == 0
 
 

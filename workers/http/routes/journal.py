@@ -20,8 +20,7 @@ from workers.http.responses import Json
 from workers.http.tokens import Access
 from workers.http.visibility import Viewer, seen
 from workers.http.waiting import WAIT_SECONDS, checked_roll, wait_for_write
-from workers.outcomes import Outcome
-from workers.outcomes.corrections import of_correction, of_forecast, of_redaction
+from workers.outcomes.corrections import of_correction, of_forecast, of_redaction, of_redaction_forecast
 
 router = APIRouter(tags=["Events"])
 
@@ -71,7 +70,7 @@ class Correcting(Choosing):
 
 
 class Restoring(Correcting):
-    as_sent: bool = Field(False, description="Also take back their amendments.")
+    as_sent: bool = Field(False, description="Take back every void and amendment, whoever made it.")
 
 
 class Redacting(Choosing):
@@ -131,8 +130,7 @@ async def redact_events(context: Context, caller: Caller, asked: Redacting) -> J
     """Remove fields from stored events for good, and from their amendments, dead letters, rows and copies."""
     chosen, work = await asked.pinned(context), redaction.forecast if asked.dry_run else redaction.redact
     done = seen(Viewer.of(caller), "redaction", await context.command(work, context.service, chosen, asked.fields))
-    is_foreseen = asked.dry_run and (done.events or done.messages)
-    outcome = Outcome.of_warnings() if is_foreseen else of_redaction(asked.fields, done)
+    outcome = (of_redaction_forecast if asked.dry_run else of_redaction)(asked.fields, done)
     return reported(vars(done) | {"to_position": chosen.to_position}, outcome)
 
 

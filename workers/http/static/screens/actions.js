@@ -19,7 +19,7 @@ const MEANINGS = {
 
 function Subject({ ordering_keys, subject }) {
   const others = subject.slice(ordering_keys.join(", ").length).replace(/^, /, "");
-  return html`${ordering_keys.map((key) => html`<p><${KeyLink} of=${key} /></p>`)}<${Text}>${others || (subject ? "" : "–")}<//>`;
+  return html`${ordering_keys.map((key) => html`<p><${KeyLink} of=${key} /></p>`)}<${Text}>${others}<//>`;
 }
 
 const counted = ([what, times]) => html`<p><span class="name">${what.replaceAll("_", " ")} ${number(times)}</span></p>`;

@@ -46,7 +46,7 @@ async function redact({ choice, stated }, { ask }) {
   const forecast = await post("events/redact", { ...choice, fields, dry_run: true });
   const { events, messages, to_position } = forecast;
   const body = html`
-    ${stated}<p class="text">It goes for good from the journal, and from rows, dead letters and copies that hold it.</p>
+    ${stated}<${Warnings} of=${forecast} /><p class="text">It goes for good from the journal, and from rows, dead letters and copies that hold it.</p>
     ${messages > 0 && html`<p>So it does from ${number(messages)} of the conflicts and rejected messages.</p>`}${typedWord("redact")}
   `;
   // With nothing left to remove, the redaction only says whether an earlier one is complete.
