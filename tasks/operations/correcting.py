@@ -216,6 +216,7 @@ def _corrections(service: Service, page: list[Found], how: How) -> list[dict[str
     before = in_effect(one for one in every if one.event_type)
     return [
         {"event_type": AMENDED, "occurred_at": _after(earlier, now), "event": _restored(one, before.get(one.position))}
+        | {"restores": True}  # So that a history can tell it from an amendment that says something new.
         for one, earlier in page
     ]
 

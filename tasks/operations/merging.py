@@ -12,7 +12,7 @@ from tasks.audit import actions
 from tasks.db.arguments import key_of_user, named
 from tasks.db.errors import NotFound, Problem
 from tasks.ingest import intake
-from tasks.journal import aliases, browsing, entries, merges, tombstones
+from tasks.journal import aliases, entries, merges, tombstones
 from tasks.operations import correcting
 from tasks.queries import standing
 from tasks.runtime.service import Service
@@ -53,7 +53,7 @@ def merge_forecast(service: Service, user_id: str, into_user_id: str) -> Merge:
         raise Problem(
             f"{cannot}, because they are already merged into {named(owner)}; undo that with `projections unmerge`"
         )
-    moving, present = (len(browsing.positions_of(database, [key], 0, entries.head(database))) for key in (old, final))
+    moving, present = (standing.count_events(service, key) for key in (old, final))
     if not moving and not present:
         raise NotFound(f"the journal has no events of {named(old)} or of {named(final)}; check the ids")
     done = owner == final

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
+from models.events.corrections import MOVED
 from models.events.keys import PREFIXES, user_key, user_of
 from tasks.inbox import of_a_key as inbox
 from tasks.ingest import quarantine
-from tasks.journal import aliases, entries, survey, tombstones
+from tasks.journal import aliases, browsing, entries, lookup, tombstones
 from tasks.runtime.service import Service
 
 # waiting: only rejected messages, conflicts or inbox entries name it. erasing: something still holds its data.
 State = Literal["known", "merged", "waiting", "erasing", "erased", "unknown"]
+_LOOKED_AT = 100
 _PREFIX = PREFIXES["user_id"]
 
 
@@ -33,7 +35,7 @@ def state_of(service: Service, key: str) -> State:
         return "erasing" if tombstones.times(database, [key]) else "erased"
     if aliases.resolved(database, key) != key:
         return "merged"
-    if _has_events(service, key):
+    if count_events(service, key):
         return "known"
     is_named = quarantine.holds(database, key) or any(inbox.held_on(database, service.registry.parser, [key]))
     return "waiting" if is_named else "unknown"
@@ -55,7 +57,7 @@ def of_user(service: Service, user_id: str) -> Standing:
 def near(service: Service, user_id: str) -> list[str]:
     others = (user_key(one) for one in dict.fromkeys(_spellings(user_id)) if one and one != user_id)
     known = aliases.of_keys(service.database, keys := list(others))
-    return [str(user_of(key)) for key in keys if _has_events(service, known.resolved(key))]
+    return [str(user_of(key)) for key in keys if count_events(service, known.resolved(key))]
 
 
 def _spellings(user_id: str) -> Iterator[str]:
@@ -64,5 +66,8 @@ def _spellings(user_id: str) -> Iterator[str]:
         yield from (text, text.lower(), text.upper(), text.capitalize(), f"{text} ", f" {text}", _PREFIX + text)
 
 
-def _has_events(service: Service, key: str) -> bool:
-    return survey.has_events(service.database, None, key, 0, entries.head(service.database))
+def count_events(service: Service, key: str) -> int:
+    """An id that a merge has only passed through has none, although the merge and its void left entries there."""
+    positions = browsing.positions_of(database := service.database, [key], 0, entries.head(database))
+    first = lookup.identities(database, positions[:_LOOKED_AT], placeholders=True)
+    return len(positions) - sum(one.event_type == MOVED for one in first)

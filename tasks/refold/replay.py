@@ -24,7 +24,10 @@ def replay(
     if dead_letter_id is not None:
         letter = dead_letters.show(service, dead_letter_id)
         with actions.recording(service, "replay", **_named(letter)) as entry:
-            return _noted(entry, _replay_letter(service, letter))
+            result = _noted(entry, _replay_letter(service, letter))
+            if letter["state"] in dead_letters.OPEN and dead_letters.fate(service, letter)["next_id"]:
+                entry.fail("the dead letter is resolved, but the next event fails too")
+            return result
     if key is None or event_id is not None:
         key = named_events.require(service.database, [checked_id("event_id", event_id)], key)[0].ordering_key
     elif not survey.has_events(service.database, None, key, 0, MAX_SERIAL):

@@ -28,7 +28,16 @@ Record = dict[str, Any]
 
 _CORRECTIONS = (VOIDED, AMENDED, MERGED)
 # A correction's other fields, such as its reason, are notes of whoever sent it.
-_OF_A_CORRECTION = {"event_type", "event_id", "occurred_at", "user_id", "ordering_key", "voided_event_id", "event"}
+_OF_A_CORRECTION = {
+    "event_type",
+    "event_id",
+    "occurred_at",
+    "user_id",
+    "ordering_key",
+    "voided_event_id",
+    "event",
+    "restores",
+}
 _WHY_UNCHECKED = re.compile(r"(could not check it|and cannot now): .*", re.DOTALL)
 
 

@@ -32,7 +32,7 @@ def of_forecast(how: How, found: Forecast) -> Outcome:
 
 
 def _left_alone(left: LeftAlone) -> list[Part | None]:
-    amended = "left as amended; to take an amendment back, restore the event as it was first sent (`--as-sent`)"
+    amended = 'left as amended; to take an amendment back, use "Restore as sent" on its page, or `--as-sent`'
     voided = "left voided, as its publisher or its user wanted; to restore one all the same, name its id"
     return [
         Part.counting("unchanged", left.amended, "amended event", amended),
@@ -48,11 +48,10 @@ def extent(found: Redacted) -> str:
 def of_redaction(names: Sequence[str], done: Redacted) -> Outcome:
     fields = ", ".join(map(repr, names))
     return Outcome.of(
-        Part("done", f"removed {fields} from {extent(done)}", done.events)
-        if done.events or done.messages
-        else Part("unchanged", f"no chosen event that can be redacted has {fields}"),
+        Part("done", f"removed {fields} from {extent(done)}", done.events) if done.events or done.messages else None,
         *_not_redacted("failed", done),
         *(Part("pending", "pending", cause=cause) for cause in done.pending),
+        otherwise=f"no chosen event that can be redacted has {fields}",
     )
 
 

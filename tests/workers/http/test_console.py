@@ -213,7 +213,7 @@ def test_going_back_at_once_on_a_busy_machine_keeps_the_position(page):
 def test_a_learner_whose_rows_are_stale_says_why(site, page):
     page.goto("/#/learners/parked")
     expect(page.locator(".warning")).to_contain_text(
-        re.compile("These figures are stale: .*user:parked is parked in trail")
+        re.compile("Some of this learner's tables are behind: .*user:parked is parked in trail")
     )
     site.cli("pause", "stats")
     site.append([recalled("waiting", session_id="s")])

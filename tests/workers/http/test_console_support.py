@@ -72,6 +72,8 @@ def test_void_all_takes_the_form_as_it_is_states_it_and_restore_all_keeps_an_ame
     page.get_by_role("link", name=hours[1]["event_id"]).click()
     expect(region(page, "New values").locator("tbody td")).to_have_text(["recall_quality", "4", "0"])
     expect(region(page, "Corrections")).to_contain_text(re.compile("voided.*API_TOKEN.*a bad release"))
+    page.goto("/#/learners/hana?tab=history")
+    expect(page.locator("tbody tr").first).to_contain_text("Restores")
 
 
 def test_a_field_is_redacted(site, page):
@@ -198,6 +200,31 @@ def test_a_learner_is_listed_while_still_being_retried_and_the_states_are_explai
     click(page, "Search")
     expect(page.locator("tbody")).to_contain_text(re.compile("pia.*trail.*retrying.*no such luckItemRecalled"))
     expect(page.locator(".explained")).to_contain_text(re.compile("workers try again.*no attempts left"))
+    page.get_by_label("State").select_option("discarded")
+    click(page, "Discard all events that a projector failed on")
+    told(page, "warn", "no open dead letter matches")
+
+
+def test_an_event_is_opened_by_its_id_and_the_user_in_the_form(site, page):
+    site.append([recalled(user, event_id="same") for user in ("one", "two")])
+    page.goto("/#/events")
+    page.get_by_label("User", exact=True).fill("two")
+    page.get_by_label("Event id").fill("same ")
+    click(page, "Open")
+    expect(region(page, "Event")).to_contain_text("Keytwo")
+
+
+def test_actions_and_loads_that_hang_leave_the_page_its_connections_for_asking_why(site, page):
+    site.append(recalled(f"invalid {number}", quality=9) for number in range(6))
+    page.goto("/#/rejected")
+    expect(buttons := page.get_by_role("button", name=re.compile("^Retry rejected message"))).to_have_count(6)
+    held = []
+    page.route("**/api/rejected**", lambda route: held.append(route))
+    for button in buttons.all():
+        button.click()
+    for _ in range(2):
+        page.wait_for_event("response", lambda response: "/api/token" in response.url)
+    assert len(held) == 4
 
 
 @pytest.mark.parametrize("width", [360, 800])

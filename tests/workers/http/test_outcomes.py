@@ -9,7 +9,7 @@ import pytest
 from tasks.db.errors import Problem
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
-from tests.events import amended, created, merged, recalled, voided
+from tests.events import amended, created, event, merged, recalled, voided
 from tests.workers.http.serving import answer, bearing, refusal, serving
 from tests.workers.http.test_scopes import run_here
 from workers import bootstrap
@@ -150,6 +150,7 @@ def test_a_merge_into_a_doubtful_id_warns_before_and_after_and_can_be_undone(sit
     assert rest == (doubts and [*warnings, ("warning", f"if that was a mistake, unmerge {guest!r}")])
     assert said(api.post(path, json={"into_user_id": into}))[0][0] == "unchanged"
     assert said(api.post(f"/api/users/{guest}/unmerge", json={}))[0][0] == "done"
+    assert standing(api, into)["state"] == ("unknown" if doubts else "known")
 
 
 def parked_twice(site, trail, user):
@@ -181,6 +182,8 @@ def test_a_letter_that_is_closed_is_told_apart_from_the_next_event_that_fails(si
         ("done", f"1 dead letter {fate}"),
         ("failed", f"the next event fails too (see dead letter {open_letter(site, user)}): ValueError: no such luck"),
     ]
+    recorded = {"discard": None, "retry": "the dead letter is resolved, but the next event fails too"}
+    assert last_action(api, user_id=user)["cause"] == recorded[verb]
     assert said(api.post(f"/api/dead-letters/{verb}", json=ids))[0] == (
         "unchanged",
         f"1 dead letter had already been {fate}",
@@ -237,13 +240,13 @@ def test_a_flush_while_bigquery_hangs_gives_the_rows_in_flight_the_next_attempt_
 
 
 def test_a_field_is_redacted_only_with_the_scope_erase_and_only_from_what_the_dry_run_saw(site, api):
-    site.append([recalled("red", note="secret"), recalled("red")])
+    site.append([recalled("red", note="secret"), event("Odd", user_id="red", item_id="k")])
     asked = {"user_id": "red", "fields": ["note"]}
     assert "scope erase" in refusal(api.post("/api/events/redact", json=asked, headers=bearing("operate")), 403)
     assert "everyone" in refusal(api.post("/api/events/redact", json=asked, headers=bearing("erase", sub="red")), 403)
     foreseen = answer(api.post("/api/events/redact", json=asked | {"dry_run": True}))
-    required = said(api.post("/api/events/redact", json=asked | {"fields": ["note", "item_id"], "dry_run": True}))
-    assert "not redacted: " in required[-1][1]
+    required = said(api.post("/api/events/redact", json=asked | {"fields": ["item_id"], "dry_run": True}))
+    assert [(kind, words[:21]) for kind, words in required] == [("warning", "not redacted: 1 event")]
     site.append([recalled("red", note="later")])
     parts = said(api.post("/api/events/redact", json=asked | {"to_position": foreseen["to_position"]}))
     assert (foreseen["events"], parts[0]) == (1, ("done", "removed 'note' from 1 event"))

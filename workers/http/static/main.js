@@ -2,7 +2,7 @@
 
 import { Conversation } from "./parts/action.js";
 import { endLoads, probe } from "./parts/api.js";
-import { USER } from "./parts/filters.js";
+import { meantId } from "./parts/filters.js";
 import { Grant, isLimited, mayOpen, startOf, useGrant } from "./parts/grant.js";
 import { useLoad } from "./parts/load.js";
 import { keepScrollInAddress, link, place } from "./parts/place.js";
@@ -43,11 +43,13 @@ const SCREENS = {
   actions: ["Actions", OperatorActions],
 };
 
+/** A limited token is told of no near match. */
 function Find() {
+  const grant = useGrant();
   function onSubmit(event) {
     event.preventDefault();
     const typed = new FormData(event.currentTarget).get("id");
-    location.hash = link("learners", typed.startsWith(USER) ? typed.slice(USER.length) : typed);
+    location.hash = link("learners", meantId(isLimited(grant) ? typed.trim() : typed));
     event.currentTarget.reset();
   }
   return html`

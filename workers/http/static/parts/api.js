@@ -10,20 +10,26 @@ export class Failure extends Error {
   }
 }
 
-// A browser has six connections to a server. While PostgreSQL hangs, loads would take them all, and the page could not
-// ask why. So loads share three, which leaves one each for the token, the status and an action.
-const places = { free: 3, waiting: [] };
-
-async function inTurn(load) {
-  if (places.free > 0) places.free -= 1;
-  else await new Promise((resolve) => places.waiting.push(resolve));
-  try {
-    return await load();
-  } finally {
-    if (places.waiting.length) places.waiting.shift()();
-    else places.free += 1;
-  }
+/** Gives a function that runs work, no more than `free` pieces at once. */
+function limiter(free) {
+  const waiting = [];
+  return async (work) => {
+    if (free > 0) free -= 1;
+    else await new Promise((resolve) => waiting.push(resolve));
+    try {
+      return await work();
+    } finally {
+      if (waiting.length) waiting.shift()();
+      else free += 1;
+    }
+  };
 }
+
+// A browser has six connections to a server. While PostgreSQL hangs, requests would take them all, and the page could
+// not ask why. So two are kept for the token and the status, and loads leave one of the other four to actions.
+const [asAction, amongLoads] = [limiter(4), limiter(3)];
+const asLoad = (work) => amongLoads(() => asAction(work));
+const asProbe = (work) => work();
 
 export const LEFT = new Failure("the screen was left");
 let screen = new AbortController();
@@ -47,10 +53,10 @@ function authorization() {
 // A column can have more digits than a JavaScript number. With `exact`, so can every other value of the answer.
 const COLUMN_VALUES = new Set(["stored", "expected", "before", "after"]);
 
-/** A request that is `urgent` does not wait for other loads, and outlasts its screen. */
-export async function request(method, path, { query = {}, body, seconds = 10, exact = false, urgent = true } = {}) {
+/** Only a load ends with its screen. */
+export async function request(method, path, { query = {}, body, seconds = 10, exact = false, send = asAction } = {}) {
   const [token, deadline] = [sessionStorage.token, AbortSignal.timeout(seconds * 1000)];
-  const signal = urgent ? deadline : AbortSignal.any([deadline, screen.signal]);
+  const signal = send === asLoad ? AbortSignal.any([deadline, screen.signal]) : deadline;
   const headers = { ...authorization(), "Content-Type": "application/json" };
   const changes = method !== "GET" && !body?.dry_run;
   async function exchange() {
@@ -58,7 +64,7 @@ export async function request(method, path, { query = {}, body, seconds = 10, ex
     const response = await fetch(address, { method, headers, signal, body: body && JSON.stringify(body) });
     return [response, await response.text()];
   }
-  const [response, text] = await (urgent ? exchange() : inTurn(exchange)).catch(() => {
+  const [response, text] = await send(exchange).catch(() => {
     if (signal.aborted && !deadline.aborted) throw LEFT;
     const silent = deadline.aborted ? `did not answer within ${seconds} s` : "cannot be reached";
     throw new Failure(`the server ${silent}`, undefined, changes);
@@ -77,12 +83,12 @@ export async function request(method, path, { query = {}, body, seconds = 10, ex
   });
 }
 
-export const get = (path, query, seconds) => request("GET", path, { query, seconds, urgent: false });
-export const probe = (path, seconds) => request("GET", path, { seconds });
+export const get = (path, query, seconds) => request("GET", path, { query, seconds, send: asLoad });
+export const probe = (path, seconds) => request("GET", path, { seconds, send: asProbe });
 export const post = (path, body = {}, query = {}) => request("POST", path, { body, query, seconds: 130 });
 
 /** The first update of a summary's stream. */
-export const summary = (source) => inTurn(() => firstUpdate(source));
+export const summary = (source) => asLoad(() => firstUpdate(source));
 
 async function firstUpdate(source) {
   const options = { headers: authorization(), signal: AbortSignal.any([AbortSignal.timeout(10_000), screen.signal]) };

@@ -14,6 +14,9 @@ export function meant(name, typed) {
   return name === "item_id" ? text.replace(/^item:/, "") : text;
 }
 
+/** A learner's id. Spaces around it stay, so that the server can say what is wrong and which id is near. */
+export const meantId = (typed) => (typed === typed.trim() ? meant("user_id", typed) : typed);
+
 /** The fields that differ from the address. The others are not read again, since a link can put any id there. */
 export function edited(form) {
   const shown = (name) => (place().query[name] ?? "").replace(/[\r\n]/g, "");

@@ -5,7 +5,7 @@ import { get, post } from "../parts/api.js";
 import { chosen, Filters, Stated, searched } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { html } from "../parts/preact.js";
-import { Card, Code, EventLink, Explained, Facts, Id, KeyLink, Pill, Text, Title } from "../parts/widgets.js";
+import { Card, Code, EventLink, Explained, Facts, Id, KeyLink, Link, Pill, Text, Title } from "../parts/widgets.js";
 import { count, number, time } from "../parts/words.js";
 
 const FIELDS = {
@@ -41,6 +41,10 @@ const KINDS = {
 };
 export const OPEN = ["dead", "retrying"];
 
+/** The number of a projector's, a derived table's or a reaction's dead letters, as a link to them. */
+export const letters = (projector, total) =>
+  total ? html`<${Link} to="dead-letters" query=${{ projector }}>${number(total)}<//>` : 0;
+
 const facts = (one) => ({
   Event: html`<${Id}>${one.event_type}<//> <${Id}>${one.event_id}<//>`,
   "User or key": html`<${Id}>${one.ordering_key}<//>`,
@@ -57,13 +61,15 @@ async function discard(one, { ask }) {
   );
 }
 
+const areOpen = ({ state = "dead" }) => OPEN.includes(state);
 const queryOf = (kind, { state, ...filters }) => ({ ...filters, kind, state: state ?? OPEN });
 
 /** It acts only on those that are counted in the question, not on any that come meanwhile. */
 async function actOnAll(label, kind, { ask }) {
   const values = searched(SEARCH);
-  const { items, total } = await get("dead-letters", { ...queryOf(kind, values), limit: MOST_AT_ONCE });
-  if (!total) return found("unchanged", "nothing was done: no dead letter matches");
+  const query = { ...queryOf(kind, values), limit: MOST_AT_ONCE };
+  const { items, total } = areOpen(values) ? await get("dead-letters", query) : {};
+  if (!total) return found("unchanged", "nothing was done: no open dead letter matches");
   const first = total > items.length ? `the first ${number(items.length)} of ` : "";
   const body = html`
     <${Stated} fields=${SEARCH} values=${values} /><p>The oldest is:</p><${Facts} of=${facts(items[0])} />
@@ -109,7 +115,7 @@ function OfKind({ kind }) {
   const [values, [title]] = [chosen(SEARCH), KINDS[kind]];
   const all = (label) =>
     html`<${Action} label="${label} all" about=${title.toLowerCase()} run=${(page) => actOnAll(label, kind, page)} />`;
-  const actions = () => OPEN.includes(values.state ?? "dead") && [kind !== "conflict" && all("Retry"), all("Discard")];
+  const actions = () => areOpen(values) && [kind !== "conflict" && all("Retry"), all("Discard")];
   return html`
     <${Card} title=${title}>
       <${PagedList} path="dead-letters" query=${{ ...queryOf(kind, values), order: "newest" }} name="${kind}_page" noun=${title.toLowerCase()}

@@ -48,7 +48,7 @@ function allThatMatch() {
 
 function open(event) {
   event.preventDefault();
-  const { user_id, ordering_key } = chosen(FIELDS);
+  const { user_id, ordering_key } = searched(FIELDS);
   location.hash = link("events", meant("id", new FormData(event.currentTarget).get("id")), { user_id, ordering_key });
 }
 

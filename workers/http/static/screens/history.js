@@ -30,7 +30,7 @@ function Corrects({ id, step: { event_type, event } }) {
   const target = event.voided_event_id ?? event.event?.event_id;
   const notes = [event.reason, event.author && `by ${value(event.author)}`].filter(Boolean).map(value);
   return html`
-    ${CORRECTS[event_type]} <${Link} to="events" id=${String(target)} query=${{ user_id: id }}><${Id}>${String(target)}<//><//>
+    ${event.restores === true ? "Restores" : CORRECTS[event_type]} <${Link} to="events" id=${String(target)} query=${{ user_id: id }}><${Id}>${String(target)}<//><//>
     <small><${Text}>${notes.join(", ")}<//></small>
   `;
 }

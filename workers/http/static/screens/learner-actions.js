@@ -2,7 +2,7 @@
 
 import { Action, found, Warnings } from "../parts/action.js";
 import { get, post, request } from "../parts/api.js";
-import { USER } from "../parts/filters.js";
+import { meantId } from "../parts/filters.js";
 import { html } from "../parts/preact.js";
 import { Id, Text } from "../parts/widgets.js";
 import { count, number } from "../parts/words.js";
@@ -26,7 +26,7 @@ async function merge(id, { ask }) {
   const field = html`<label>The user who stays<input name="into" required autocomplete="off" /></label>`;
   const { into } = (await ask(`Merge ${id} into whom?`, field, "Continue")) ?? {};
   if (!into) return;
-  const into_user_id = into.startsWith(USER) ? into.slice(USER.length) : into;
+  const into_user_id = meantId(into);
   const forecast = await send("merge", id, { into_user_id, dry_run: true });
   if (forecast.done) return forecast;
   const body = html`

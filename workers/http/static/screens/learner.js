@@ -61,7 +61,7 @@ function Freshness({ id }) {
   const { data, error } = useLoad(id, () => get("users/-/freshness", { user_id: id }));
   if (error?.status === 403) return; // A group that is limited to some tables may not ask.
   if (error) return html`<p class="warning wide text" role="status">These figures may be stale: ${error.message}.</p>`;
-  const why = data?.holdups.length > 0 && `These figures are stale: ${data.holdups.join(". ")}.`;
+  const why = data?.holdups.length > 0 && `Some of this learner's tables are behind: ${data.holdups.join(". ")}.`;
   const letters =
     /dlq/.test(why) && html` <${Link} to="dead-letters" query=${{ user_id: id }} optional>Their dead letters<//>`;
   return why && html`<p class="warning wide text" role="status"><${Sentence}>${why}<//>${letters}</p>`;

@@ -98,7 +98,8 @@ function Summary({ all }) {
     </button>
   `;
   if (!troubled.length) return html`<p class="summary">Everything is running.</p>`;
-  if (all.some(({ state }) => state === "unknown")) return html`<p class="warning">${MEANINGS.unknown}</p>`;
+  if (all.some(({ state }) => state === "unknown"))
+    return html`<p class="warning">The states cannot be read now. The overview says why.</p>`;
   return html`<p class="summary">${troubled.map(button)}${held > 0 && `${number(held)} more held up`}</p>`;
 }
 

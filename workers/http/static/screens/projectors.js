@@ -1,12 +1,12 @@
 // Each projector and derived table with its rebuilds, and what can be done to it.
 
 import { Action } from "../parts/action.js";
-import { post, probe } from "../parts/api.js";
-import { link } from "../parts/place.js";
+import { post, request } from "../parts/api.js";
 import { series } from "../parts/plot.js";
 import { html } from "../parts/preact.js";
 import { Card, Empty, Pill, Table, TONES } from "../parts/widgets.js";
 import { count, duration, number, time } from "../parts/words.js";
+import { letters } from "./dead-letters.js";
 
 export const endedBadly = ({ state, keys_failed }) => state !== "running" && (state !== "done" || keys_failed > 0);
 
@@ -21,7 +21,7 @@ export function outcomeOf({ state, chunks, chunks_done, keys, keys_failed, rows_
   return `${ended}${left}: ${count(keys, "key")}, ${number(keys_failed)} failed, ${count(rows_changed, "row")} changed`;
 }
 
-const runningRebuild = async (name) => (await probe("rebuilds")).items.find((one) => one.projector === name);
+const runningRebuild = async (name) => (await request("GET", "rebuilds")).items.find((one) => one.projector === name);
 
 async function rebuild(name, how, page) {
   const running = await runningRebuild(name);
@@ -91,8 +91,7 @@ export function DerivedTables({ status, rebuilds }) {
     State: (one) => html`<${Pill} tone=${tones[one.state] ?? "bad"}>${one.state.replaceAll("_", " ")}<//>`,
     "#Waiting": (one) => number(one.waiting),
     "#Lag": (one) => duration(one.oldest_seconds),
-    "#Failed": ({ name, dead_letters }) =>
-      dead_letters ? html`<a href=${link("dead-letters", "", { projector: name })}>${number(dead_letters)}</a>` : 0,
+    "#Failed": ({ name, dead_letters }) => letters(name, dead_letters),
     "Last rebuild": (one) => lastRebuild(one.name, running(one.name), rebuilds),
     Actions: (one) =>
       !one.state.startsWith("not_") &&
@@ -120,8 +119,7 @@ export function Projectors({ status, rates, rebuilds }) {
     "#Events/s": (one) => number(rates[one.name]),
     "#Pending": (one) => (one.pending_exact ? "" : "~") + number(one.pending_events),
     "#Lag": (one) => duration(one.lag_seconds),
-    "#Parked": (one) =>
-      one.parked ? html`<a href=${link("dead-letters", "", { projector: one.name })}>${number(one.parked)}</a>` : 0,
+    "#Parked": (one) => letters(one.name, one.parked),
     "Last rebuild": (one) => lastRebuild(one.name, one.rebuilds, rebuilds),
     Actions: (one) => html`
       <div class="actions">

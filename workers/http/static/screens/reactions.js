@@ -2,12 +2,11 @@
 
 import { Action } from "../parts/action.js";
 import { get, post } from "../parts/api.js";
-import { USER } from "../parts/filters.js";
 import { Loaded, useLoad } from "../parts/load.js";
-import { link } from "../parts/place.js";
 import { html } from "../parts/preact.js";
 import { Card, Empty, Explained, Id, Link, Pill, Sentence, Table, Text, Title } from "../parts/widgets.js";
 import { duration, number, time, value } from "../parts/words.js";
+import { letters } from "./dead-letters.js";
 import { Pause } from "./projectors.js";
 
 const TONES = { running: "good", sent: "good", backfilling: "accent", planned: "accent", due: "accent" };
@@ -39,8 +38,7 @@ const REACTION = {
     html`<${State} ...${one} />${one.cause && html`<small class="text"><${Sentence}>${one.cause}<//></small>`}`,
   "#Waiting": (one) => number(one.waiting),
   "#Oldest": (one) => duration(one.oldest_seconds),
-  "#Refused": (one) =>
-    one.dead_letters ? html`<a href=${link("dead-letters", "", { projector: one.name })}>${one.dead_letters}</a>` : 0,
+  "#Refused": (one) => letters(one.name, one.dead_letters),
   "#Sent": (one) => number(one.totals.sent),
   "#Expired": (one) => number(one.totals.expired),
   "Next timer": (one) => html`<time>${time(one.next_at)}</time>`,
@@ -59,7 +57,7 @@ const MESSAGE = {
   Message: (one) =>
     html`<${Text}>${one.name || "a row"}<//>${one.body !== null && html`<small><${Text}>${value(one.body)}<//></small>`}`,
   State: (one) => html`<${State} ...${one} />${one.error && html`<small><${Text}>${one.error}<//></small>`}
-    ${one.state === "dead" && html`<small><${Link} to="dead-letters" query=${{ projector: one.reaction, user_id: one.ordering_key.slice(USER.length) }}>Retry or discard it<//></small>`}`,
+    ${one.state === "dead" && html`<small><${Link} to="dead-letters" query=${{ projector: one.reaction, ordering_key: one.ordering_key }}>Retry or discard it<//></small>`}`,
   At: (one) => html`<time>${time(one.at)}</time>`,
   Until: (one) => html`<time>${time(one.until)}</time>`,
 };
