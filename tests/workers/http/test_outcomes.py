@@ -154,8 +154,8 @@ def test_a_merge_into_a_doubtful_id_warns_before_and_after_and_can_be_undone(sit
 
 
 def parked_twice(site, trail, user):
-    for event in (events := [recalled(user), recalled(user), recalled(user)])[:2]:
-        trail.break_on(event)
+    for one in (events := [recalled(user), recalled(user), recalled(user)])[:2]:
+        trail.break_on(one)
     site.append(events)
     site.project()
     return events
@@ -203,8 +203,8 @@ def test_a_retry_that_no_worker_took_is_not_said_to_have_failed_again(site, trai
 
 
 def test_resuming_a_projector_at_its_cap_says_that_it_will_pause_again(site, trail, api):
-    for event in (events := [recalled(f"capped-{number}") for number in range(CAP + 1)]):
-        trail.break_on(event)
+    for one in (events := [recalled(f"capped-{number}") for number in range(CAP + 1)]):
+        trail.break_on(one)
     site.append(events)
     site.project()
     done, (kind, words) = said(api.post("/api/projectors/trail/resume"))
