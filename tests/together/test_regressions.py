@@ -9,6 +9,7 @@ from tests.together.recording import Move, Record
 from tests.together.redacting import Redact
 from tests.together.running import run
 from tests.together.troubles import Corrupt, Refer, Restore
+from tests.together.undoing import VoidAndRestore
 
 pytestmark = pytest.mark.slow
 
@@ -16,6 +17,15 @@ pytestmark = pytest.mark.slow
 _TIMER = Deploy("timers"), Append(1, "annika", "alarm"), CatchUp()
 _CANCEL = Append(2, "annika", "alarm", value=0)
 SEQUENCES = {
+    "a restored amendment outlasts the archive and an unmerge": [
+        Append(1, "gustav"),
+        Merge(2, "gustav", "annika"),
+        Amend(3, Append(1, "annika", value=3)),
+        Archive(),
+        VoidAndRestore("annika", 1),
+        CatchUp(),
+        Unmerge("gustav"),
+    ],
     "an inactive person comes back during their erasure, and then goes with a group": [
         Deploy("mirror"),
         Append(1, "annika"),

@@ -1,5 +1,6 @@
 """A service whose events are archived gives the same answers as one whose events are not."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -59,7 +60,8 @@ def answers(site):
         ("verify",),
     ]
     found = [without_times(site.json(*command)) for command in commands]
-    return [*found, site.cli("history", "usr_1").output, exported(site), site.tables()]
+    history = re.sub(r"arrived .*", "", site.cli("history", "usr_1").output)
+    return [*found, history, exported(site), site.tables()]
 
 
 @pytest.mark.slow

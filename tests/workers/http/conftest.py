@@ -8,6 +8,7 @@ from models import RetryPolicy
 from tests.databases import copy_of
 from tests.site import Site
 from tests.trail import Deployment
+from tests.workers.http.browsing import chromium, signed_in
 from tests.workers.http.serving import serving
 
 
@@ -30,3 +31,15 @@ def api(site):
 @pytest.fixture(scope="module")
 def trail(site):
     return Deployment(site).deploy(retry=RetryPolicy(0))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser, api):
+    with signed_in(browser, api.base_url) as page:
+        yield page

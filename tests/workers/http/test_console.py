@@ -17,7 +17,7 @@ from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import created, event, recalled, scheduled, voided
 from tests.site import PROJECTIONS, until
-from tests.workers.http.browsing import IN_CHROMIUM, chromium, click, press, region, signed_in
+from tests.workers.http.browsing import IN_CHROMIUM, click, press, region, signed_in
 from tests.workers.http.serving import HOSTILE_IDS, TOKEN, bearing, serving
 from workers.local.stack.ports import free_port
 
@@ -60,18 +60,6 @@ def api(site, trail):
         site.cli("resume", "stats")
         with serving(site, FLOWER_URL="http://flower.test/") as api:
             yield api
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, api):
-    with signed_in(browser, api.base_url) as page:
-        yield page
 
 
 def settled(page, screen):

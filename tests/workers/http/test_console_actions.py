@@ -12,7 +12,7 @@ from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import created, merged, recalled
 from tests.site import ROOT, until
-from tests.workers.http.browsing import IN_CHROMIUM, chromium, click, frozen, press, region, signed_in, told
+from tests.workers.http.browsing import IN_CHROMIUM, click, frozen, press, region, told
 from tests.workers.http.serving import HOSTILE_IDS, serving
 
 pytestmark = IN_CHROMIUM
@@ -37,18 +37,6 @@ def api(site, trail, bigquery):
     site.worker("progress", "stats", "trail", "reminders", "badges", "maintenance", concurrency=1)
     with serving(site) as api:
         yield api
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, api):
-    with signed_in(browser, api.base_url) as page:
-        yield page
 
 
 def answer(page, text):

@@ -7,22 +7,10 @@ from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
 from tests.events import amended, recalled, voided
-from tests.workers.http.browsing import IN_CHROMIUM, chromium, click, region, signed_in
+from tests.workers.http.browsing import IN_CHROMIUM, click, region
 from tests.workers.http.studying import arrive, review, study
 
 pytestmark = IN_CHROMIUM
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, api):
-    with signed_in(browser, api.base_url) as page:
-        yield page
 
 
 def test_a_day_of_the_heat_map_leads_to_one_screen_that_explains_its_streak(site, page):

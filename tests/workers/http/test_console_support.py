@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.events import amended, recalled
 from tests.site import until
-from tests.workers.http.browsing import IN_CHROMIUM, chromium, click, region, signed_in, told
+from tests.workers.http.browsing import IN_CHROMIUM, click, region, signed_in, told
 from tests.workers.http.serving import TOKEN, bearing, serving
 
 pytestmark = IN_CHROMIUM
@@ -22,18 +22,6 @@ def api(site, trail):
     site.project()
     with serving(site) as api:
         yield api
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, api):
-    with signed_in(browser, api.base_url) as page:
-        yield page
 
 
 def token(scope, **claims):

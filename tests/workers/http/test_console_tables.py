@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from tests.events import event, recalled
 from tests.recording import commit
 from tests.workers.http import ledger
-from tests.workers.http.browsing import IN_CHROMIUM, chromium, click, press, region, signed_in
+from tests.workers.http.browsing import IN_CHROMIUM, click, press, region, signed_in
 from tests.workers.http.serving import HOSTILE_IDS, bearing, serving
 
 pytestmark = IN_CHROMIUM
@@ -31,18 +31,6 @@ def api(site):
     commit(site, event("HandleClaimed", user_id=MARKUP, handle="neko"))
     with serving(site) as api:
         yield api
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser, api):
-    with signed_in(browser, api.base_url) as page:
-        yield page
 
 
 def add_filter(page, column, comparison, value=None):

@@ -48,7 +48,11 @@ async def list_notices(context: Context, limit: Limit = 100, offset: Offset = 0)
     return Json(listing(found[offset : offset + limit], offset, len(found)))
 
 
-@router.post("/notices/dismiss", response_model=with_outcome(notices.Dismissed), dependencies=needs("operate"))
+@router.post(
+    "/notices/dismiss",
+    response_model=with_outcome(notices.Dismissed, "DismissedNotices"),
+    dependencies=needs("operate"),
+)
 async def dismiss_notices(context: Context, choice: NoticeChoice) -> Json:
     """Remove notices. One comes back when a new event causes it."""
     chosen = choice.event_type, choice.kind, choice.position, choice.all
