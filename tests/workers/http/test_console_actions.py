@@ -174,7 +174,7 @@ def test_a_learner_is_looked_into_exported_merged_and_erased(site, page):
         ("history", "total_reviews 1 → 2"),
         ("past&at=2024-03-02", "of 1"),
         ("rows&table=trail", "event_ids"),
-        ("messages", "planned"),
+        ("messages", "Its time has not come"),
     ):
         page.goto(f"/#/learners/guest?tab={tab}")
         expect(page.locator("main")).to_contain_text(words)

@@ -122,6 +122,12 @@ def test_a_teacher_starts_on_their_group_and_is_refused_nothing(browser, api):
         page.get_by_role("link", name="a/b").click()
         expect(first_column(page, "Members").get_by_role("link")).to_have_text([MARKUP, "ann"])
         expect(page.get_by_role("row", name="ann")).to_contain_text("100%")
+        page.get_by_role("link", name="ann", exact=True).click()
+        expect(page.get_by_role("navigation", name="The learner").get_by_role("link")).to_have_text(
+            ["Progress", "Rows"]
+        )
+        expect(page.locator(".figures")).to_contain_text("100%")
+        page.go_back()
         page.get_by_role("link", name="richest").click()
         expect(first_column(page)).to_have_count(20)
         expect(first_column(page).get_by_role("link")).to_have_count(0)
