@@ -234,4 +234,4 @@ def test_no_id_breaks_across_lines(site, page, width):
     for screen in ("events?user_id=usr_10", "events/evt-0123456789-abcdef", "actions", "learners/usr_10?tab=history"):
         page.goto(f"/#/{screen}")
         expect(page.locator("tbody").first).to_be_visible()
-        assert set(page.evaluate(lines)) == {1}, screen
+        assert max(page.evaluate(lines)) == 1, screen  # One that is folded away has no line.
