@@ -217,6 +217,8 @@ def export(live, model, event_type):
         event |= {"device": True} if "projections_device" in line.get("attributes", {}) else {}
         event.pop("projections_history", None)  # It is no part of the content, by which two events are the same.
         kind, _, key = event.pop("ordering_key", "").partition(":")
+        if event.get("restores"):  # Only the event in it names the key.
+            kind, key = "user", event["event"]["user_id"]
         copy.receive(event | ({f"{kind}_id": key} if kind else {}))
     chosen = [one for one in journal.kept() if is_correction(one) or journal.type_of(one) == event_type]
     yield from _events(f"an export of {event_type}", copy.effective(), replace(journal, events=chosen).effective())

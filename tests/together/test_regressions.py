@@ -23,6 +23,7 @@ SEQUENCES = {
         Amend(3, Append(1, "annika", value=3)),
         Archive(),
         VoidAndRestore("annika", 1),
+        Export(),
         CatchUp(),
         Unmerge("gustav"),
     ],

@@ -42,7 +42,10 @@ def by_the_contract(events, today, starts_at):
     }
 
 
-@pytest.mark.parametrize(("starts_at", "days", "last_day"), [(0, 11, date(2025, 11, 3)), (9, 24, date(2025, 3, 31))])
+@pytest.mark.parametrize(
+    ("starts_at", "days", "last_day"),
+    [(0, 11, date(2025, 11, 3)), pytest.param(9, 24, date(2025, 3, 31), marks=pytest.mark.slow)],
+)
 def test_each_day_of_learners_in_tokyo_berlin_and_new_york_agrees_with_the_contract(
     new_site, starts_at, days, last_day
 ):
