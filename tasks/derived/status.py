@@ -47,11 +47,12 @@ class DerivedStatus:
 def status(service: Service) -> list[DerivedStatus]:
     """Those that this process declares, and then any others that are deployed."""
     with service.database.transaction(snapshot=True) as tx:
-        stored = records.of_all(tx)
-        return [_of(service, tx, name, stored.get(name)) for name in {**service.registry.derived, **stored}]
+        stored, drifted = records.of_all(tx), drift.totals(tx)
+        names = {**service.registry.derived, **stored}
+        return [_of(service, tx, name, stored.get(name), drifted[name]) for name in names]
 
 
-def _of(service: Service, tx: Statements, name: str, record: Record | None) -> DerivedStatus:
+def _of(service: Service, tx: Statements, name: str, record: Record | None, drifted: int) -> DerivedStatus:
     derived = service.registry.derived.get(name)
     shut_out = records.why_fenced(service, derived, record) if derived else None
     if record is None:
@@ -69,7 +70,7 @@ def _of(service: Service, tx: Statements, name: str, record: Record | None) -> D
     }
     state = next(one for one, holds in states.items() if holds)
     dead, discarded, error = failed.counts(tx, name)
-    figures = waiting.count, round(waiting.seconds, 3), dead, discarded, drift.totals(tx)[name]
+    figures = waiting.count, round(waiting.seconds, 3), dead, discarded, drifted
     cause = problem if state == "failing" else None
     return DerivedStatus(name, record.inputs[0], record.version, state, *figures, shut_out, cause, error)
 

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any, Literal
@@ -10,9 +9,8 @@ from uuid import uuid4
 
 from typing_extensions import TypedDict
 
-from models.errors import Invalid
 from models.events.corrections import AMENDED, MERGED, VOIDED, Correction, in_effect
-from models.events.documents import encoded, exact_value_of, fields_of
+from models.events.documents import encoded
 from models.events.envelope import EPOCH, RESERVED
 from models.events.keys import user_of
 from models.events.message import Message
@@ -27,7 +25,7 @@ from tasks.journal.segments import OnDamaged
 from tasks.journal.stored_text import Whole
 from tasks.queries import stored_events
 from tasks.queries.event_filter import Filter
-from tasks.queries.stored_events import Found
+from tasks.queries.stored_events import Found, sent_fields
 from tasks.runtime.service import Service
 
 # A restore takes back the voids of the events that it names, and of the others only operators' voids. So it undoes a
@@ -134,15 +132,9 @@ def _voided_by_others(service: Service, page: list[Found]) -> set[int]:
     """The positions of the events that would be voided even if no operator had voided them."""
     every = corrections.joined_at(service.database, [event.position for event, _ in page])
     voids = browsing.at(service.database, {one.position for one in every if not (one.event_type or one.from_device)})
-    operators = {one.position for one in voids if _has_an_author(one)}
+    operators = {one.position for one in voids if sent_fields(one).get("author")}
     rest = in_effect(one for one in every if one.position not in operators)
     return {target for target, one in rest.items() if one.event_type is None}
-
-
-def _has_an_author(void: Whole) -> bool:
-    with suppress(Invalid):
-        return bool(fields_of(void.text).get("author"))
-    return False
 
 
 def _can_be_corrected(event: Whole, *, is_named: bool) -> bool:
@@ -184,16 +176,13 @@ def _check_namesakes(service: Service, chosen: Filter, how: How) -> None:
                 )
 
 
-def _restored(event: Whole, amendment: Correction | None) -> Any:
+def _restored(event: Whole, amendment: Correction | None) -> dict[str, Any]:
     """It names the user that the event was sent with, so that it stays with the event through an unmerge."""
-    try:
-        sent = exact_value_of(event.text) | {"event_type": event.event_type}
-        if not (amended := amendment and amendment.replacement):
-            return sent
-        fields = exact_value_of(amended.text) | {"event_type": amended.event_type}
-        return fields | {name: sent[name] for name in {"user_id"} & sent.keys() & fields.keys()}
-    except (Invalid, TypeError):
-        raise Problem(f"the event at position {event.position} is damaged, so it cannot be restored") from None
+    sent, amended = sent_fields(event), amendment and amendment.replacement
+    fields = sent_fields(amended) if amended else sent
+    if not (sent and fields):
+        raise Problem(f"the event at position {event.position} is damaged, so it cannot be restored")
+    return fields | {name: sent[name] for name in {"user_id"} & sent.keys() & fields.keys()}
 
 
 def _keys_as_sent(service: Service, events: list[Whole]) -> dict[int, str]:

@@ -107,9 +107,8 @@ def unmerge(service: Service, user_id: str, reason: str | None = None) -> Unmerg
     with actions.recording(service, "unmerge", user_id=user_id, reason=reason) as entry:
         (found, own), now = _to_undo(service, key := key_of_user(user_id)), service.now()
         sent = {"event_type": VOIDED, "occurred_at": now, "user_id": user_id}
-        voids = [
-            sent | {"voided_event_id": one.event_id} for one in reversed(own)
-        ]  # So that no later one takes effect.
+        # The latest first, so that no later one takes effect.
+        voids = [sent | {"voided_event_id": one.event_id} for one in reversed(own)]
         if not voids:
             raise Problem(
                 f"no merge in the journal explains the alias of {named(key)}; run `projections verify --repair`"

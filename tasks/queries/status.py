@@ -104,13 +104,13 @@ class Status:
 def status(service: Service, through: int | None = None, *, ask_redis: bool = True) -> Status:
     """`through` counts only the events up to that position as pending."""
     with service.database.transaction(snapshot=True) as tx:
-        head, drifted = entries.head(tx), drift.totals(tx)[audit.NAME]
+        head, drifted = entries.head(tx), drift.totals(tx)
         built_with, conflicts = calendar.recorded(tx) or service.settings.calendar, dead_letters.count_conflicts(tx)
         noticed, unfilled = notices.latest(tx, _NOTICED_HOURS), rollups.unfilled(service, tx)
         running, end = rebuild_jobs.progress(tx), head if through is None else min(head, through)
         recorded, unkept = projector_state.of_all(tx), rollups.unkept(service, tx)
         states = {one: recorded.get(name, State(name)) for name, one in service.registry.projectors.items()}
-        found = [_of(service, tx, one, state, running, end) for one, state in states.items()]
+        found = [_of(service, tx, one, state, running, end, drifted[one.name]) for one, state in states.items()]
         _add_unchecked(service, tx, found)
     redis_problem = _add_workers(service, found, states, built_with) if ask_redis else None
     current = [one for one in found if one.state not in EXPECTED_BACKLOG]
@@ -121,7 +121,19 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
     lag = max((one.lag_seconds for one in current), default=0.0)
     damaged = damage.lines(service.database)
     return Status(
-        head, pending, lag, conflicts, found, redis_problem, others, noticed, unfilled, unkept, full, damaged, drifted
+        head,
+        pending,
+        lag,
+        conflicts,
+        found,
+        redis_problem,
+        others,
+        noticed,
+        unfilled,
+        unkept,
+        full,
+        damaged,
+        drifted[audit.NAME],
     )
 
 
@@ -136,7 +148,13 @@ def list_totals(service: Service) -> dict[str, int]:
 
 
 def _of(
-    service: Service, tx: Statements, projector: Projector, state: State, running: list[rebuild_jobs.Rebuild], end: int
+    service: Service,
+    tx: Statements,
+    projector: Projector,
+    state: State,
+    running: list[rebuild_jobs.Rebuild],
+    end: int,
+    drifted: int,
 ) -> ProjectorStatus:
     behind, lags = backlog(tx, projector, end), dict[str, float]()
     for event_type, lag in behind.lags.items():
@@ -168,7 +186,7 @@ def _of(
         lanes=lanes,
         parked=parked,
         dead_letters=dead,
-        drift=drift.totals(tx)[projector.name],
+        drift=drifted,
     )
 
 

@@ -152,7 +152,7 @@ def summary(service: Service, found: Found) -> EventSummary:
         event_id=event.event_id,
         event_type=event.event_type,
         ordering_key=event.ordering_key,
-        item_id=_text(_sent_fields(event).get("item_id")),
+        item_id=_text(sent_fields(event).get("item_id")),
         occurred_at=occurred_at(service, event),
         received_at=event.received_at,
         corrected=counts_as(event, correction),
@@ -169,12 +169,13 @@ def counts_as(event: Entry | Whole, correction: Effect | None) -> Literal["voide
 def amended_fields(event: Entry | Whole, correction: Effect | None) -> dict[str, Amended]:
     if not (meant := correction and correction.replacement):
         return {}
-    before, after = _sent_fields(event), _sent_fields(meant)
+    before, after = sent_fields(event), sent_fields(meant)
     changed = (name for name in before | after if before.get(name) != after.get(name))
     return {name: Amended(before=before.get(name), after=after.get(name)) for name in changed}
 
 
-def _sent_fields(event: Entry | Whole) -> dict[str, Any]:
+def sent_fields(event: Entry | Whole) -> dict[str, Any]:
+    """With its type, and every digit of its numbers. Empty if it is damaged."""
     with suppress(Invalid):
         return as_object(exact_value_of(event.text)) | {"event_type": event.event_type}
     return {}
@@ -211,7 +212,7 @@ def show(service: Service, event_id: str, key: str | None = None, position: int 
 
 
 def _correction(service: Service, target: Whole, own: Whole, effect: Effect, in_effect: Effect | None) -> Correction:
-    fields = _sent_fields(own)
+    fields = sent_fields(own)
     return Correction(
         **summary(service, (own, None)),
         plain=own.text,

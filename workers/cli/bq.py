@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
-from models.plurals import counted
+from models.plurals import counted, duration
 from tasks.audit import actions
 from tasks.bigquery import operations
 from tasks.bigquery.settings import settings_of
 from tasks.db.errors import Problem
 from workers import bootstrap
 from workers.cli.connected import checked_service
-from workers.cli.output import duration, json_option, print_fields, print_json, print_outcome, print_table, printable
+from workers.cli.output import json_option, print_fields, print_json, print_outcome, print_table, printable
 from workers.outcomes import bigquery as outcomes
 
 

@@ -30,7 +30,7 @@ from workers.cli.output import (
     print_records,
     print_table,
     printable,
-    shown,
+    shown_change,
 )
 from workers.cli.selection_options import key_option
 
@@ -80,9 +80,7 @@ def show(event_id: str, user_id: str | None, ordering_key: str | None, position:
     if as_json:
         return print_json(found)
     corrections, projectors = found.pop("corrections"), found.pop("projectors")
-    found["amended"] = [
-        f"{name} {shown(one['before'])} -> {shown(one['after'])}" for name, one in found["amended"].items()
-    ]
+    found["amended"] = [shown_change(name, one) for name, one in found["amended"].items()]
     print_fields(found | {"original": "the same" if found["original"] == found["plain"] else found["original"]})
     click.echo()
     print_table(("projector", "outcome"), projectors.items())

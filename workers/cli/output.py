@@ -15,7 +15,6 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TaskProgressColumn, TextColumn
 
-from models.plurals import duration as duration
 from workers.outcomes import Outcome
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -49,6 +48,10 @@ def shown(value: Any) -> str:
     if isinstance(value, dict | msgspec.Struct) or is_dataclass(value):
         value = msgspec.to_builtins(value, enc_hook=str)
     return printable(str(value))
+
+
+def shown_change(name: str, change: Mapping[str, Any]) -> str:
+    return f"{shown(name)} {shown(change['before'])} -> {shown(change['after'])}"
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import click
 
+from models.plurals import duration
 from tasks.db.arguments import checked_id, one_key
 from tasks.reactions import deployment, status
 from workers.cli.connected import checked_service
-from workers.cli.output import duration, json_option, print_outcome, print_records, print_result, print_table, printable
+from workers.cli.output import json_option, print_outcome, print_records, print_result, print_table, printable
 from workers.cli.selection_options import key_option
 from workers.outcomes.control import of_resend
 

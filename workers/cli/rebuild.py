@@ -8,13 +8,14 @@ from typing import Any
 
 import click
 
+from models.plurals import duration
 from tasks.db.errors import Outage, Problem
 from tasks.derived import status as derived
 from tasks.queries.status import status
 from tasks.refold import rebuild_jobs
 from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
-from workers.cli.output import duration, json_option, print_outcome, print_result, progress_bars
+from workers.cli.output import json_option, print_outcome, print_result, progress_bars
 from workers.outcomes.control import of_cancelled, of_started, work_of
 
 _ADVICE = "`projections rebuild --follow` shows it, and `projections rebuild --cancel` ends it"

@@ -14,7 +14,7 @@ from tasks.queries.read_your_writes import holdups_of_key
 from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import item_option, since_option, until_option
-from workers.cli.output import json_option, print_json, print_records, print_table, printable, shown
+from workers.cli.output import json_option, print_json, print_records, print_table, printable, shown, shown_change
 from workers.cli.selection_options import key_option
 
 _DUE_SHOWN = 10
@@ -125,7 +125,7 @@ def _print_step(step: Step) -> None:
     click.secho(f"{step.position}  {shown(step.occurred_at)}  {shown(step.event_type)}  {event_id}", bold=True)
     click.echo(f"    study day {shown(step.study_day)} in {shown(step.timezone)}, arrived {shown(step.received_at)}")
     if step.corrected:
-        new = (f"; {shown(name)} {shown(one['before'])} -> {shown(one['after'])}" for name, one in step.amended.items())
+        new = (f"; {shown_change(name, one)}" for name, one in step.amended.items())
         click.echo(f"    {step.corrected['as']} by {shown(step.corrected['by'])}{''.join(new)}")
     if step.unreadable:
         click.echo(f"    cannot be read, so the changes below are without it: {printable(step.unreadable)}")
@@ -133,7 +133,7 @@ def _print_step(step: Step) -> None:
         row = f"{change['table']} {shown(list(change['key'].values())[1:])}".removesuffix(" -")
         kind, values = change["kind"], change["columns"].items()
         if kind == "changed":
-            columns = [f"{name} {shown(one['before'])} -> {shown(one['after'])}" for name, one in values]
+            columns = [shown_change(name, one) for name, one in values]
         else:
             columns = [kind, *(f"{name} {shown(one['after'])}" for name, one in values if kind == "new")]
         if columns:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from models.plurals import counted
+from models.plurals import counted, duration
 from tasks.db.errors import Busy
 from tasks.derived import status as derived
 from tasks.inbox.extension import Inbox
@@ -19,7 +19,7 @@ from tasks.reactions import status as reactions
 from tasks.runtime.service import Service
 from workers import bootstrap
 from workers.cli.connected import checked_service
-from workers.cli.output import duration, json_option, limit_option, print_json, print_records, print_table, printable
+from workers.cli.output import json_option, limit_option, print_json, print_records, print_table, printable
 from workers.cli.reactions import print_reactions
 
 _LISTS = {

@@ -6,6 +6,7 @@ import pytest
 
 from models import RetryPolicy
 from tests.databases import copy_of
+from tests.doubles.bigquery import BigQueryDouble
 from tests.site import Site
 from tests.trail import Deployment
 from tests.workers.http.browsing import chromium, signed_in
@@ -43,3 +44,9 @@ def browser():
 def page(browser, api):
     with signed_in(browser, api.base_url) as page:
         yield page
+
+
+@pytest.fixture(scope="module")
+def bigquery():
+    with BigQueryDouble() as double:
+        yield double

@@ -2,17 +2,10 @@
 
 import pytest
 
-from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import created
 from tests.site import until
 from tests.workers.http.serving import answer, refusal, result, serving
-
-
-@pytest.fixture(scope="module")
-def bigquery():
-    with BigQueryDouble() as double:
-        yield double
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,6 @@ import pytest
 from playwright.sync_api import expect
 
 from tasks.refold import rebuild_jobs, replay
-from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import created, merged, recalled
 from tests.site import ROOT, until
@@ -17,12 +16,6 @@ from tests.workers.http.serving import HOSTILE_IDS, serving
 
 pytestmark = IN_CHROMIUM
 MARKUP = HOSTILE_IDS[0]
-
-
-@pytest.fixture(scope="module")
-def bigquery():
-    with BigQueryDouble() as double:
-        yield double
 
 
 @pytest.fixture(scope="module")

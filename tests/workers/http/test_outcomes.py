@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 
 from tasks.db.errors import Problem
-from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import amended, created, event, merged, recalled, voided
 from tests.workers.http.serving import answer, bearing, refusal, serving
@@ -16,12 +15,6 @@ from workers import bootstrap
 from workers.fleet.broker import Broker
 
 CAP = 3
-
-
-@pytest.fixture(scope="module")
-def bigquery():
-    with BigQueryDouble() as double:
-        yield double
 
 
 @pytest.fixture(scope="module")

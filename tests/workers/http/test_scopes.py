@@ -20,7 +20,6 @@ from models.events.keys import digest_of
 from tasks.celery_tasks import commands
 from tasks.journal import tombstones
 from tasks.refold import rebuild_jobs
-from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import queue, switch_on
 from tests.events import amended, created, merged, recalled, voided
 from tests.workers.http import notes
@@ -68,12 +67,6 @@ OUTSIDE_THE_API = {"show_schema", "health", "liveness", "metrics", "push"}
 TABLES = """
     SELECT format('%I.%I', schemaname, tablename) FROM pg_tables WHERE schemaname IN ('public', 'projection_engine')
 """
-
-
-@pytest.fixture(scope="module")
-def bigquery():
-    with BigQueryDouble() as double:
-        yield double
 
 
 def run_here(broker, work):

@@ -6,7 +6,6 @@ import grpc
 import pytest
 
 from tasks.pubsub.admin import set_up
-from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.doubles.pubsub import PubSubDouble
 from tests.doubles.pubsub_fixtures import Project
@@ -29,12 +28,6 @@ def pubsub():
     with PubSubDouble() as double, Project(double.host, double) as project:
         set_up(project)
         yield project
-
-
-@pytest.fixture(scope="module")
-def bigquery():
-    with BigQueryDouble() as double:
-        yield double
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import { announce } from "./preact.js";
 
 /** With no `status`, there was no answer. `changes` is true if the request could have changed something. */
-export class Failure extends Error {
+class Failure extends Error {
   constructor(message, status, changes = false) {
     super(message);
     Object.assign(this, { status, changes });
