@@ -14,6 +14,7 @@ from tests.together.deriving import (
     TamperWithRows,
     Wait,
 )
+from tests.together.dismissing import with_dismissals
 from tests.together.erasing import with_mass_erasures
 from tests.together.journal import PLACEHOLDER
 from tests.together.model import REACTIONS
@@ -448,7 +449,8 @@ def sequence(seed):
     while len(operations) < LENGTH:
         operations += dice.choices(list(_DRAWS), weights)[0](dice)
     operations = with_undoing(with_mass_erasures(operations, seed), seed)
-    return [_partly_as_row(one) for one in partly_recorded(with_redactions(operations, seed), seed)]
+    operations = with_dismissals(partly_recorded(with_redactions(operations, seed), seed))
+    return list(map(_partly_as_row, operations))
 
 
 def _partly_as_row(operation):

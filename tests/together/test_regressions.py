@@ -3,6 +3,7 @@
 import pytest
 
 from tests.together.deriving import *  # noqa: F403
+from tests.together.dismissing import Dismiss
 from tests.together.erasing import EraseGroup, EraseInactive
 from tests.together.operations import *  # noqa: F403
 from tests.together.recording import Move, Record
@@ -17,6 +18,17 @@ pytestmark = pytest.mark.slow
 _TIMER = Deploy("timers"), Append(1, "annika", "alarm"), CatchUp()
 _CANCEL = Append(2, "annika", "alarm", value=0)
 SEQUENCES = {
+    "a message that waits for a damaged segment outlasts a dismissal, and an erasure takes a dismissed one": [
+        Append(1, "annika"),
+        Append(2, "annika", item="dog"),
+        CatchUp(),
+        Corrupt("annika"),
+        Void(3, "annika", 1),
+        Reject("bobby"),
+        Dismiss(),
+        Restore(),
+        Erase("bobby"),
+    ],
     "a restored amendment outlasts the archive and an unmerge": [
         Append(1, "gustav"),
         Merge(2, "gustav", "annika"),
