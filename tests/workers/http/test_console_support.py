@@ -173,8 +173,8 @@ def test_an_expired_token_says_so_and_a_shared_link_keeps_its_place_through_sign
         page.keyboard.press("Enter")
         expect(page.get_by_label("User", exact=True)).to_have_value("bob")
         click(page, "Sign out")
-        page.goto(shared)
-        page.goto(f"/#token={quote(TOKEN)}")
+        # The browser reports the first change of the address only after the second has been made.
+        page.evaluate("links => links.forEach((link) => location.assign(link))", [shared, f"/#token={quote(TOKEN)}"])
         expect(page.get_by_label("User", exact=True)).to_have_value("bob")
 
 

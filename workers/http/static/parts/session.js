@@ -29,18 +29,21 @@ export function leave() {
   signOut();
 }
 
-/** Someone who is asked for a token may paste the link that `projections up` prints over the one that they opened. */
-function takeTokenFromAddress(event) {
-  if (!location.hash.startsWith(TOKEN)) return;
-  const token = decoded(location.hash.slice(TOKEN.length));
-  history.replaceState(null, "", (isSignedOut() && new URL(event.oldURL).hash) || "#/");
-  signIn(token);
+/**
+ * Someone who is asked for a token may paste the link that `projections up` prints over the one that they opened.
+ * Both addresses come from the event, because `location` may have changed again by the time that it is delivered.
+ */
+function takeTokenFromAddress({ oldURL, newURL }) {
+  const { hash } = new URL(newURL);
+  if (!hash.startsWith(TOKEN)) return;
+  if (location.hash === hash) history.replaceState(null, "", (isSignedOut() && new URL(oldURL).hash) || "#/");
+  signIn(decoded(hash.slice(TOKEN.length)));
 }
 
 export function watchForTokens() {
   addEventListener("hashchange", takeTokenFromAddress);
   addEventListener("signed-out", ({ detail }) => signOut(detail));
-  takeTokenFromAddress();
+  takeTokenFromAddress({ newURL: location.href });
 }
 
 const explained = (why) =>
