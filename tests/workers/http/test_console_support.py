@@ -215,6 +215,15 @@ def test_actions_and_loads_that_hang_leave_the_page_its_connections_for_asking_w
     assert len(held) == 4
 
 
+def test_a_list_that_hangs_gives_up_its_connection_when_its_screen_is_left(page):
+    page.evaluate("() => { AbortSignal.timeout = () => new AbortController().signal; }")  # No deadline may end it.
+    page.route("**/api/gaps?limit=20&*", lambda route: None)
+    with page.expect_request("**/api/gaps?limit=20&*") as sent:
+        page.goto("/#/gaps")
+    with page.expect_event("requestfailed", lambda request: request == sent.value):
+        page.goto("/#/notices")
+
+
 @pytest.mark.parametrize("width", [360, 800])
 def test_no_id_breaks_across_lines(site, page, width):
     site.cli("events", "void", "--user", "usr_10", "--reason", "a long reason " * 9 + "about usr_10", "--yes")

@@ -83,7 +83,7 @@ export async function request(method, path, { query = {}, body, seconds = 10, ex
   });
 }
 
-export const get = (path, query, seconds) => request("GET", path, { query, seconds, send: asLoad });
+export const get = (path, query, seconds, exact) => request("GET", path, { query, seconds, exact, send: asLoad });
 export const probe = (path, seconds) => request("GET", path, { seconds, send: asProbe });
 export const post = (path, body = {}, query = {}) => request("POST", path, { body, query, seconds: 130 });
 

@@ -1,6 +1,6 @@
 // The one paged list. Its page is a parameter of the address.
 
-import { request } from "./api.js";
+import { get } from "./api.js";
 import { Loaded, useLoad } from "./load.js";
 import { change, place } from "./place.js";
 import { html, useEffect, useRef } from "./preact.js";
@@ -35,10 +35,7 @@ export function PagedList({ path, items, query = {}, name = "page", size = 20, s
   const asked = { ...query, limit: size, ...(start ? { [start]: starts.at(-1) } : { offset }) };
   const state = useLoad(
     [path, asked],
-    async () =>
-      items
-        ? slice(items, offset, size)
-        : request("GET", path, { query: asked, seconds: 20, exact: shown.exact, urgent: false }),
+    async () => (items ? slice(items, offset, size) : get(path, asked, 20, shown.exact)),
     seconds,
   );
   // The last page stays, marked as busy, until the next has come. That keeps the focus and the scroll position.
