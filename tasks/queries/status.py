@@ -79,11 +79,8 @@ class Status:
         """Those that concern no one projector."""
         if self.disk_full:
             yield Finding("unhealthy", "PostgreSQL's disk is full", self.disk_full)
-        for name, cause in self.unkept_rollups.items():
-            yield Finding("degraded", f"the rollup {name} may be wrong: {cause}; run `projections migrate`")
-        for name in sorted(set(self.unfilled_rollups) - self.unkept_rollups.keys()):
-            state = f"the rollup {name} is not filled yet, or was found to differ from its table"
-            yield Finding("degraded", f"{state}; unless `projections migrate` is still running, run it")
+        for name in (*self.unkept_rollups, *sorted(set(self.unfilled_rollups) - self.unkept_rollups.keys())):
+            yield from self.findings_of_rollup(name)
         yield from (Finding("degraded", line) for line in self.damage)
         yield from (trouble_finding("healthy", trouble) for trouble in self.troubles)
         if self.drift:
@@ -99,6 +96,13 @@ class Status:
             yield Finding("healthy", words, notices.described(one["event_type"], one["count"], one["text"]))
         if more := len(self.notices[_NOTICES_SHOWN:]):
             yield Finding("healthy", f"there are {more} more notices; see `projections notices list`")
+
+    def findings_of_rollup(self, name: str) -> Iterator[Finding]:
+        if cause := self.unkept_rollups.get(name):
+            yield Finding("degraded", f"the rollup {name} may be wrong: {cause}; run `projections migrate`")
+        elif name in self.unfilled_rollups:
+            state = f"the rollup {name} is not filled yet, or was found to differ from its table"
+            yield Finding("degraded", f"{state}; unless `projections migrate` is still running, run it")
 
 
 def status(service: Service, through: int | None = None, *, ask_redis: bool = True) -> Status:

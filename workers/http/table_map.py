@@ -113,7 +113,7 @@ def _projector_stands(timing: Timing, node: MapNode, one: ProjectorStatus) -> No
 
 def _rollup_stands(node: MapNode, status: Status) -> None:
     """It changes in its source's transactions, so nothing waits for it."""
-    findings = [one for one in status.findings(()) if one.words.startswith(f"the rollup {node.name} ")]
+    findings = list(status.findings_of_rollup(node.name))
     node.lag_seconds = 0
     node.stands("running", findings, outdated=findings)
 
