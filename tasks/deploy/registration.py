@@ -73,5 +73,6 @@ def adopt_calendar(service: Service) -> None:
         if calendar.recorded(tx, lock=True) != own:
             checkpoints.lock_every_projector(service, tx)
             calendar.replace(tx, own)
+            projector_state.clear_shut_out(tx)
             for projector in service.registry.with_rows():
                 rebuild_jobs.owe(service, tx, projector, f"the calendar changed to {own}")

@@ -24,8 +24,7 @@ def sweep(service: Service, projector: Projector) -> None:
         if not (lanes := checkpoints.read(service, tx, [projector])):
             return checkpoints.check_known(tx, projector.name)
         retries_are_due, rebuilds = parked_keys.due(tx, projector), rebuild_jobs.progress(tx)
-    if fenced := lanes[0].fenced:
-        projector_state.shut_out(service.database, projector.name, fenced)
+    if lanes[0].fenced and (fenced := _record_refusal(service, projector)):
         raise checkpoints.Fenced(fenced)
     if lanes[0].paused:
         parking.lift_cap(service, projector)
@@ -39,6 +38,15 @@ def sweep(service: Service, projector: Projector) -> None:
     for rebuild in rebuilds:
         if rebuild["projector"] == projector.name:
             service.wake(rebuild_jobs.runners(rebuild))
+
+
+def _record_refusal(service: Service, projector: Projector) -> str | None:
+    """Why this process may not write, read again under the lock, since a deploy may just have ended the refusal."""
+    with service.database.transaction() as tx:
+        projector_state.lock(tx, projector.name)
+        if fenced := next((lane.fenced for lane in checkpoints.read(service, tx, [projector])), None):
+            projector_state.shut_out(tx, projector.name, fenced)
+    return fenced
 
 
 def maintain(service: Service) -> None:

@@ -172,8 +172,13 @@ def set_paused(tx: Transaction, name: str, paused: str | None) -> None:
     tx.run("UPDATE projection_engine.projectors SET paused = %s WHERE name = %s", [paused, name])
 
 
-def shut_out(tx: Statements, name: str, reason: str) -> None:
+def shut_out(tx: Transaction, name: str, reason: str) -> None:
     tx.run("UPDATE projection_engine.projectors SET shut_out = %s, shut_out_at = now() WHERE name = %s", [reason, name])
+
+
+def clear_shut_out(tx: Transaction) -> None:
+    """For every projector. A worker that is still refused records that again at its next sweep."""
+    tx.run("UPDATE projection_engine.projectors SET shut_out = NULL, shut_out_at = NULL")
 
 
 def owe_rebuild(tx: Transaction, projector: Projector, reason: str) -> None:

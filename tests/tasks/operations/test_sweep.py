@@ -5,13 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import psycopg2
+import pytest
 
 from models import RetryPolicy
 from tasks.broker.names import queue_key
+from tasks.deploy import registration
 from tasks.operations import sweep
+from tasks.projection import projector_state
+from tasks.projection.checkpoints import Fenced
 from tasks.refold import rebuild_jobs
 from tests.events import recalled
-from tests.interleaving import deliver
+from tests.interleaving import WAITING_FOR_A_LOCK, deliver
 from tests.site import until
 from tests.trail import trails
 
@@ -91,3 +95,34 @@ def test_sweeps_do_not_multiply_the_tasks_of_a_rebuild(site):
     for _ in range(3):
         sweep.sweep(site.service, site.service.registry.projector("stats"))
     assert site.service.broker.llen(queue_key("stats")) == 2
+
+
+def refusal(site):
+    return projector_state.of(site.service.database, "trail").shut_out
+
+
+def test_a_sweep_that_overlaps_the_adoption_of_its_version_records_no_refusal(site, trail):
+    old, projector, onlooker = site.service, trail.projector, site.connect().database
+    trail.deploy(version=2).site.take_over()
+    with pytest.raises(Fenced):
+        sweep.sweep(old, projector)
+    assert "--adopt" in refusal(site)
+
+    with ThreadPoolExecutor(1) as pool, old.database.transaction() as tx:
+        rebuild_jobs.adopt_version(old, tx, projector)
+        overlapping = pool.submit(sweep.sweep, old, projector)
+        until(lambda: onlooker.value(WAITING_FOR_A_LOCK))
+
+    assert refusal(site) is None
+    assert overlapping.exception() is None
+
+
+def test_a_refusal_for_another_calendar_ends_when_the_database_adopts_that_calendar(site, trail):
+    in_tokyo = site.connect(STUDY_TIMEZONE="Asia/Tokyo")
+    with pytest.raises(Fenced):
+        sweep.sweep(in_tokyo, trail.projector)
+    assert "Asia/Tokyo" in refusal(site)
+
+    registration.adopt_calendar(in_tokyo)
+
+    assert refusal(site) is None
