@@ -1,4 +1,4 @@
-# The whole service, a container for each process. Needs API_TOKEN and POSTGRES_PASSWORD: see docs/deployment.md.
+# The whole service, a container for each process. Needs API_TOKEN and POSTGRES_PASSWORD: see docs/how-to/deployment.md.
 name: projections
 
 x-settings: &settings

@@ -1,4 +1,4 @@
-"""Recording an event in an app's own transaction. See docs/inbox.md.
+"""Recording an event in an app's own transaction. See docs/how-to/inbox.md.
 
 This module imports only the standard library, so it can also be copied into an app that does not install the service.
 """

@@ -20,8 +20,13 @@ from workers.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 # Those that are joined by + share a stack, which takes ten seconds of CPU to start.
-PAGES = ("README.md+docs/pubsub.md", "docs/commands.md", "docs/local-stack.md+docs/api.md", "docs/bigquery.md")
-PAGES += ("docs/recipes.md", "examples/camera/README.md")
+PAGES = (
+    "README.md+docs/how-to/pubsub.md",
+    "docs/reference/commands.md",
+    "docs/how-to/local-stack.md+docs/reference/api.md",
+    "docs/how-to/bigquery.md",
+)
+PAGES += ("docs/how-to/recipes.md", "examples/camera/README.md")
 # What stays in the foreground of another terminal goes to the background here.
 OPENING = """
 set -euo pipefail

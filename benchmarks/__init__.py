@@ -1,1 +1,1 @@
-"""The measurements of docs/performance.md. Every timed run ends by checking its tables."""
+"""The measurements of docs/explanation/performance.md. Every timed run ends by checking its tables."""

@@ -17,7 +17,7 @@ from tasks.derived import sink
 from tasks.files import read_batches
 from tasks.ingest import intake
 from tasks.journal import browsing, entries
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 from tasks.projection import lanes
 from tasks.runtime.service import Service
 from workers.bootstrap import connect
@@ -48,7 +48,7 @@ def calm_run(rig: Rig, feed: Feed) -> Service:
     return calm
 
 
-def _digest(stored: Whole) -> int:
+def _digest(stored: JournalRow) -> int:
     """`jsonb` reorders the fields of an event that is recorded in the inbox."""
     return hash((stored.event_id, json.dumps(json.loads(stored.text), sort_keys=True)))
 
@@ -71,7 +71,7 @@ def compare(stormy: Service, calm: Service) -> tuple[int, list[str]]:
     return total, differences
 
 
-def stored_events(service: Service) -> Iterator[Whole]:
+def stored_events(service: Service) -> Iterator[JournalRow]:
     """Also those in the archive, but not the service's own entries, whose number depends on the batches."""
     pages = browsing.pages(service.database, range(1, entries.head(service.database) + 1))
     return (one for one in chain.from_iterable(pages) if one.event_type != MOVED)

@@ -1,4 +1,4 @@
-"""The pytest plugin: the fixture `projections` gives a test a running service. See docs/testing.md.
+"""The pytest plugin: the fixture `projections` gives a test a running service. See docs/how-to/testing.md.
 
 pytest imports this in every run, beside a project's own `models` or `tasks`. So it imports only pytest and the standard
 library, and the service runs in other processes (`workers.local.testing`).

@@ -1,4 +1,4 @@
-"""What docs/redis.md says: the table of the service's keys and channels, and how to set up a client."""
+"""What docs/how-to/redis.md says: the table of the service's keys and channels, and how to set up a client."""
 
 import re
 
@@ -6,7 +6,7 @@ from celery import Celery
 
 from tests.site import ROOT
 
-_CELLS = re.findall(r"^\| (`projections:.*?) \|", (ROOT / "docs/redis.md").read_text(), re.MULTILINE)
+_CELLS = re.findall(r"^\| (`projections:.*?) \|", (ROOT / "docs/how-to/redis.md").read_text(), re.MULTILINE)
 NAMES = re.findall(r"`(.*?)`", " ".join(_CELLS))
 
 

@@ -11,7 +11,7 @@ from tests.site import ROOT
 from workers.cli import main
 from workers.settings import Settings
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/**/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("examples/**/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -59,7 +59,7 @@ def test_every_setting_is_documented():
 
 def test_the_timing_is_documented_with_its_defaults():
     rows = re.findall(
-        r"^\| `([A-Z_]+)` \| ([\d.]+) \|", (ROOT / "docs/settings.md").read_text().split("## Timing")[1], re.M
+        r"^\| `([A-Z_]+)` \| ([\d.]+) \|", (ROOT / "docs/reference/settings.md").read_text().split("## Timing")[1], re.M
     )
     assert {f"TIMING__{name}": float(default) for name, default in rows} == Timing().by_variable()
     assert set(re.findall(r"TIMING__[A-Z_]*[A-Z]", MANUAL)) <= Timing().by_variable().keys()
@@ -69,4 +69,4 @@ def test_every_task_that_gives_a_result_is_documented():
     tasks = [one for module in (commands, bigquery) for one in vars(module).values() if hasattr(one, "apply_async")]
     names = [task.name.removeprefix("projections.") for task in tasks if not task.ignore_result]
     assert "replay" in names
-    assert [name for name in names if f"`{name}`" not in (ROOT / "docs/commands.md").read_text()] == []
+    assert [name for name in names if f"`{name}`" not in (ROOT / "docs/reference/commands.md").read_text()] == []

@@ -21,7 +21,9 @@ from tests.site import ROOT
 
 EXAMPLES = ROOT / "examples"
 MODULES = [EXAMPLES / f"{name}.py" for name in ("leaderboard", "handles", "trouble", "pulse")]
-PAGE = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("projectors", "projector-kinds", "python-api"))
+PAGE = "".join(
+    (ROOT / f"docs/{name}.md").read_text() for name in ("tutorial", "how-to/projector-kinds", "reference/python-api")
+)
 LEARNING_EVENTS = [kind for kind in models.Event.__subclasses__() if kind.__module__ == "models.learning.events"]
 
 
@@ -52,7 +54,7 @@ def test_the_page_shows_each_example_as_it_is():
     ],
 )
 def test_the_other_pages_show_their_examples_as_they_are(page, names):
-    shown = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    shown = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/how-to/{page}.md").read_text(), re.DOTALL)
     assert shown == [(EXAMPLES / f"{name}.py").read_text() for name in names]
     assert max(block.count("\n") for block in shown) < 40
 
@@ -93,7 +95,7 @@ def test_the_sample_events_give_the_pages_leaderboard(site):
 
 def test_a_class_and_a_school_of_the_example_read_their_students(site):
     example = (EXAMPLES / "school.py").read_text()
-    assert example in (ROOT / "docs/groups.md").read_text() and example.count("\n") < 40
+    assert example in (ROOT / "docs/how-to/groups.md").read_text() and example.count("\n") < 40
     site.load(EXAMPLES / "school.py")
     seats = [("ann", "c1", 2), ("ann", "c2", 1), ("bo", "c2", 1)]
     fields = ({"at": f"2024-03-0{day}T09:00:00Z", "user_id": user, "class_id": to} for user, to, day in seats)
@@ -126,7 +128,7 @@ def test_projectors_added_later_catch_up_to_the_rows_that_the_test_helpers_give(
 
 
 def test_the_events_page_has_every_field_and_true_reasons(site):
-    page = (ROOT / "docs/events.md").read_text()
+    page = (ROOT / "docs/reference/events.md").read_text()
     for kind in (models.Event, *LEARNING_EVENTS):
         [row] = re.findall(rf"^\| `{kind.__name__}` \| \*\*.*", page, re.MULTILINE) or [page]
         for field in msgspec.structs.fields(kind):

@@ -55,7 +55,7 @@ INVALID_INDEXES = "SELECT relname FROM pg_index JOIN pg_class ON oid = indexreli
 
 @pytest.fixture
 def site(postgres_server, redis_server, tmp_path):
-    """Its role has only what docs/vm.md gives it, and the read models are in a schema of their own."""
+    """Its role has only what docs/how-to/vm.md gives it, and the read models are in a schema of their own."""
     with existing_database(postgres_server, "CREATE PUBLICATION everything FOR ALL TABLES") as database:
         urls = {"DATABASE_URL": database.url("projection_service"), "REDIS_URL": redis_server.url}
         with closing(Site(tmp_path / "hosted", **urls)) as site:

@@ -30,7 +30,9 @@ search = Mirror("search", Alarm, _copy)
 
 def steps():
     """By number, each step's blocks of commands."""
-    section = re.search(r"## Restoring a backup\n(.*?)\n## ", (ROOT / "docs/runbook.md").read_text(), re.DOTALL)[1]
+    section = re.search(r"## Restoring a backup\n(.*?)\n## ", (ROOT / "docs/how-to/runbook.md").read_text(), re.DOTALL)[
+        1
+    ]
     found = re.findall(r"^(\d)\. (.*?)(?=^\d\. |\Z)", section, re.DOTALL | re.MULTILINE)
     return {int(number): re.findall(r"```sh\n(.*?)\n *```", text, re.DOTALL) for number, text in found}
 

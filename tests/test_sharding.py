@@ -1,4 +1,4 @@
-"""The recipe in docs/sharding.md: two whole deployments share the users, and one user moves while events flow."""
+"""The manual's recipe for sharding: two deployments share the users, and one user moves while events flow."""
 
 from concurrent.futures import ThreadPoolExecutor
 from zlib import crc32

@@ -34,7 +34,7 @@ def is_setting(variable: str) -> bool:
 def _cause(error: Mapping[str, Any]) -> str:
     variable = "__".join(part for part in error["loc"] if isinstance(part, str)).upper()
     causes = {
-        "unexpected_keyword_argument": "there is no such setting; docs/settings.md lists them",
+        "unexpected_keyword_argument": "there is no such setting; docs/reference/settings.md lists them",
         "dataclass_type": f"this names a group of settings; set each as {variable}__NAME",
     }
     return f"{variable}: {causes.get(error['type'], error['msg'].removeprefix('Value error, '))}"

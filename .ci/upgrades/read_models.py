@@ -7,7 +7,7 @@ from versions import query
 
 BUILT_IN = ("user_progress_view", "item_progress_view", "review_calendar_view", "learning_session_view", "item_mapping")
 BUILT_IN += ("learning_stats_daily", "user_streak_view", "event_gaps_view")
-# The columns that docs/read-models.md calls internal, and the one that changes at midnight.
+# The columns that docs/reference/read-models.md calls internal, and the one that changes at midnight.
 NOT_COMPARED = re.compile(r"\w*stamp|timed_reviews|total_response_time_ms|next_review_day|\w+_time_seconds|today")
 
 

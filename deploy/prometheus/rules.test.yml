@@ -19,7 +19,7 @@ tests:
           - exp_labels: {projector: stats, severity: warning}
             exp_annotations:
               summary: stats lags by over 30 s
-              runbook: docs/runbook.md#lag
+              runbook: docs/how-to/runbook.md#lag
 
   - name: lag is critical above 300 s
     interval: 1m
@@ -34,7 +34,7 @@ tests:
           - exp_labels: {projector: stats, severity: critical}
             exp_annotations:
               summary: stats lags by over 5 minutes
-              runbook: docs/runbook.md#lag
+              runbook: docs/how-to/runbook.md#lag
 
   - name: a backlog is over 10,000 events, and two servers do not double it
     interval: 1m
@@ -51,7 +51,7 @@ tests:
           - exp_labels: {projector: stats, severity: warning}
             exp_annotations:
               summary: Over 10,000 events wait for stats
-              runbook: docs/runbook.md#lag
+              runbook: docs/how-to/runbook.md#lag
 
   - name: errors add up over event types, but not over servers, and successes do not count
     interval: 1m
@@ -72,7 +72,7 @@ tests:
           - exp_labels: {projector: stats, severity: warning}
             exp_annotations:
               summary: stats fails on an event more than once in 10 s
-              runbook: docs/runbook.md#a-user-is-parked
+              runbook: docs/how-to/runbook.md#a-user-is-parked
 
   - name: one dead letter is enough
     interval: 1m
@@ -87,7 +87,7 @@ tests:
           - exp_labels: {projector: stats, severity: warning}
             exp_annotations:
               summary: stats has users parked behind dead letters
-              runbook: docs/runbook.md#a-user-is-parked
+              runbook: docs/how-to/runbook.md#a-user-is-parked
 
   - name: a pause at the cap is critical, and an operator's is not
     interval: 1m
@@ -104,7 +104,7 @@ tests:
           - exp_labels: {projector: stats, severity: critical}
             exp_annotations:
               summary: stats has paused at its cap on parked keys
-              runbook: docs/runbook.md#a-bad-deploy
+              runbook: docs/how-to/runbook.md#a-bad-deploy
 
   - name: being shut out counts only when it outlasts a deploy
     interval: 1m
@@ -119,7 +119,7 @@ tests:
           - exp_labels: {projector: stats, severity: critical}
             exp_annotations:
               summary: All workers of stats are fenced, because their version or calendar differs from the database's
-              runbook: docs/runbook.md#a-projector-is-shut-out
+              runbook: docs/how-to/runbook.md#a-projector-is-shut-out
 
   - name: one row of drift is enough
     interval: 1m
@@ -134,7 +134,7 @@ tests:
           - exp_labels: {projector: stats, severity: warning}
             exp_annotations:
               summary: Rows of stats differ from the journal
-              runbook: docs/runbook.md#drift
+              runbook: docs/how-to/runbook.md#drift
 
   - name: new rejections warn, and old ones do not
     interval: 1m
@@ -149,7 +149,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Messages were rejected in the last 15 minutes
-              runbook: docs/runbook.md#rejected-messages
+              runbook: docs/how-to/runbook.md#rejected-messages
 
   - name: one conflict is enough
     interval: 1m
@@ -164,7 +164,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Events have reused an event_id with other content
-              runbook: docs/runbook.md#conflicts
+              runbook: docs/how-to/runbook.md#conflicts
 
   - name: only gaps past the grace period warn
     interval: 1m
@@ -181,7 +181,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Events are missing for longer than the grace period
-              runbook: docs/runbook.md#gaps
+              runbook: docs/how-to/runbook.md#gaps
 
   - name: a silent bridge raises one alert, not two
     interval: 1m
@@ -199,7 +199,7 @@ tests:
           - exp_labels: {subscription: s, severity: critical}
             exp_annotations:
               summary: No bridge reports for s
-              runbook: docs/runbook.md#the-bridge-is-silent
+              runbook: docs/how-to/runbook.md#the-bridge-is-silent
 
   - name: a bridge that never reported is silent
     interval: 1m
@@ -214,7 +214,7 @@ tests:
           - exp_labels: {subscription: s, severity: critical}
             exp_annotations:
               summary: No bridge reports for s
-              runbook: docs/runbook.md#the-bridge-is-silent
+              runbook: docs/how-to/runbook.md#the-bridge-is-silent
 
   - name: a bridge that reports a problem is not silent
     interval: 1m
@@ -232,7 +232,7 @@ tests:
           - exp_labels: {subscription: s, severity: critical}
             exp_annotations:
               summary: The bridge runs but cannot pull from s
-              runbook: docs/runbook.md#the-bridge-is-silent
+              runbook: docs/how-to/runbook.md#the-bridge-is-silent
 
   - name: a queue without a worker is named
     interval: 1m
@@ -249,7 +249,7 @@ tests:
           - exp_labels: {queue: stats, severity: warning}
             exp_annotations:
               summary: No worker serves the queue stats
-              runbook: docs/runbook.md#no-worker-serves-a-queue
+              runbook: docs/how-to/runbook.md#no-worker-serves-a-queue
 
   - name: beat may restart, but not stay away
     interval: 1m
@@ -264,7 +264,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Beat is not running
-              runbook: docs/runbook.md#beat-has-stopped
+              runbook: docs/how-to/runbook.md#beat-has-stopped
 
   - name: Redis is away
     interval: 1m
@@ -279,7 +279,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: Redis does not answer
-              runbook: docs/runbook.md#redis-is-away
+              runbook: docs/how-to/runbook.md#redis-is-away
 
   - name: PostgreSQL being away raises one alert, not two
     interval: 1m
@@ -297,7 +297,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: PostgreSQL does not answer
-              runbook: docs/runbook.md#postgresql-is-away
+              runbook: docs/how-to/runbook.md#postgresql-is-away
 
   - name: ProjectionDiskFull waits for a minute
     interval: 1m
@@ -312,7 +312,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: PostgreSQL's disk is full
-              runbook: docs/runbook.md#the-disk-is-full
+              runbook: docs/how-to/runbook.md#the-disk-is-full
 
   - name: PostgreSQL answers but cannot be read
     interval: 1m
@@ -330,7 +330,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: PostgreSQL answers but its metrics cannot be read, so most alerts cannot fire
-              runbook: docs/runbook.md#there-are-no-metrics
+              runbook: docs/how-to/runbook.md#there-are-no-metrics
 
   - name: a scrape that fails is noticed
     interval: 1m
@@ -345,7 +345,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: No API server is being scraped, so no other alert can fire
-              runbook: docs/runbook.md#there-are-no-metrics
+              runbook: docs/how-to/runbook.md#there-are-no-metrics
 
   - name: only overdue rows are a backlog for BigQuery
     interval: 1m
@@ -362,7 +362,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Over 1,000 rows have waited for BigQuery for over two flush intervals
-              runbook: docs/runbook.md#bigquery
+              runbook: docs/how-to/runbook.md#bigquery
 
   - name: over 10 failed rows are critical
     interval: 1m
@@ -377,7 +377,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: Over 10 rows have failed to reach BigQuery
-              runbook: docs/runbook.md#bigquery
+              runbook: docs/how-to/runbook.md#bigquery
 
   - name: BigQuery is late after 5 minutes
     interval: 1m
@@ -392,7 +392,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: BigQuery is over 5 minutes behind
-              runbook: docs/runbook.md#bigquery
+              runbook: docs/how-to/runbook.md#bigquery
 
   - name: ProjectionBlockedByLock waits for 2 minutes
     interval: 1m
@@ -407,7 +407,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: Another session's lock holds up the service
-              runbook: docs/runbook.md#a-lock-holds-up-work
+              runbook: docs/how-to/runbook.md#a-lock-holds-up-work
 
   - name: ProjectionCannotWork waits for 2 minutes
     interval: 1m
@@ -422,7 +422,7 @@ tests:
           - exp_labels: {projector: stats, severity: warning}
             exp_annotations:
               summary: stats keeps failing, through no fault of an event
-              runbook: docs/runbook.md#a-projector-cannot-work
+              runbook: docs/how-to/runbook.md#a-projector-cannot-work
 
   - name: ProjectionRebuildOwed waits for 5 minutes
     interval: 1m
@@ -437,7 +437,7 @@ tests:
           - exp_labels: {projector: stats, severity: warning}
             exp_annotations:
               summary: stats has outdated rows and is not being rebuilt
-              runbook: docs/runbook.md#a-rebuild-is-owed
+              runbook: docs/how-to/runbook.md#a-rebuild-is-owed
 
   - name: ProjectionTaskFailing waits for 10 minutes
     interval: 1m
@@ -452,7 +452,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: A background task keeps failing
-              runbook: docs/runbook.md#background-work-is-stalled
+              runbook: docs/how-to/runbook.md#background-work-is-stalled
 
   - name: ProjectionErasureUnfinished waits for 10 minutes
     interval: 1m
@@ -467,7 +467,7 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: An erasure has not finished
-              runbook: docs/runbook.md#an-erasure-does-not-finish
+              runbook: docs/how-to/runbook.md#an-erasure-does-not-finish
 
   - name: ProjectionReactionLate names the reaction
     interval: 1m
@@ -482,7 +482,7 @@ tests:
           - exp_labels: {reaction: milestones, severity: warning}
             exp_annotations:
               summary: milestones has had something to send for over 5 minutes
-              runbook: docs/runbook.md#a-reaction-fails
+              runbook: docs/how-to/runbook.md#a-reaction-fails
 
   - name: ProjectionReactionFailing names the reaction
     interval: 1m
@@ -497,7 +497,7 @@ tests:
           - exp_labels: {reaction: milestones, severity: warning}
             exp_annotations:
               summary: milestones has kept failing for 10 minutes
-              runbook: docs/runbook.md#a-reaction-fails
+              runbook: docs/how-to/runbook.md#a-reaction-fails
 
   - name: ProjectionDerivedLate names the table, unless it is paused
     interval: 1m
@@ -514,7 +514,7 @@ tests:
           - exp_labels: {table: badges, severity: warning}
             exp_annotations:
               summary: badges is over 5 minutes behind
-              runbook: docs/runbook.md#a-derived-table-is-late-or-stale
+              runbook: docs/how-to/runbook.md#a-derived-table-is-late-or-stale
       - {eval_time: 18m, alertname: ProjectionDerivedLate}
 
   - name: ProjectionDerivedStale names the table
@@ -530,7 +530,7 @@ tests:
           - exp_labels: {table: badges, severity: warning}
             exp_annotations:
               summary: badges has dead letters
-              runbook: docs/runbook.md#a-derived-table-is-late-or-stale
+              runbook: docs/how-to/runbook.md#a-derived-table-is-late-or-stale
 
   - name: ProjectionInboxLate ignores one slow transaction
     interval: 1m
@@ -545,7 +545,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: Events that an app has recorded wait in the inbox
-              runbook: docs/runbook.md#the-inbox-is-held-up
+              runbook: docs/how-to/runbook.md#the-inbox-is-held-up
 
   - name: ProjectionReactionRefused names the reaction
     interval: 1m
@@ -560,4 +560,4 @@ tests:
           - exp_labels: {reaction: milestones, severity: warning}
             exp_annotations:
               summary: milestones has dead letters
-              runbook: docs/runbook.md#a-reaction-fails
+              runbook: docs/how-to/runbook.md#a-reaction-fails

@@ -30,7 +30,7 @@ class Lookup:
 
 @dataclass(eq=False)
 class Derived:
-    """It has the name of its table. docs/derived-tables.md explains each option."""
+    """It has the name of its table. docs/how-to/derived-tables.md explains each option."""
 
     function: Callable[..., Any]
     _: KW_ONLY

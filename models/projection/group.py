@@ -33,7 +33,7 @@ class Shared:
 
 
 class Group:
-    """Its members are the users who have a row in `of` with the group's id in the column `by`. See docs/groups.md."""
+    """Its members are the users who have a row in `of` with the group's id in the column `by`."""
 
     def __init__(
         self,

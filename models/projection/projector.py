@@ -69,7 +69,7 @@ class Fold:
 
 
 Function = TypeVar("Function", bound=Callable[..., Delete | None])
-_DERIVE = "declare a derived table with @derived (see docs/derived-tables.md)"
+_DERIVE = "declare a derived table with @derived (see docs/how-to/derived-tables.md)"
 _NUMBERS: dict[str, tuple[Any, str]] = {
     "version": (int, "a whole number"),
     "lanes": (int, "a whole number"),
@@ -81,7 +81,7 @@ _NUMBERS: dict[str, tuple[Any, str]] = {
 
 @dataclass(eq=False)
 class Projector:
-    """A read model and how to keep it. docs/python-api.md explains each option."""
+    """A read model and how to keep it. docs/reference/python-api.md explains each option."""
 
     name: str
     _: KW_ONLY

@@ -88,7 +88,7 @@ class RowChange:
 
 @dataclass(eq=False)
 class Reaction:
-    """docs/reactions.md explains each option."""
+    """docs/how-to/reactions.md explains each option."""
 
     name: str
     of: type[Row] | Rollup | Derived

@@ -40,7 +40,7 @@ class Extreme(NamedTuple):
 
 
 class Rollup:
-    """A table with a row for each group. docs/rollups.md explains each option."""
+    """A table with a row for each group. docs/how-to/rollups.md explains each option."""
 
     def __init__(
         self,

@@ -25,7 +25,7 @@ class Unique(NamedTuple):
     exact: bool  # False if a list or a document is given by its `repr`.
 
 
-def in_turn(driver: Driver, decoded: Iterable[Decoded], passing: set[Unique]) -> Iterator[Decoded]:
+def checked_one_by_one(driver: Driver, decoded: Iterable[Decoded], passing: set[Unique]) -> Iterator[Decoded]:
     """For `driver.apply`. `passing` gains what a row takes and then gives up, which no stored row may have."""
     takers: dict[Unique, Key] = {}
     for pair in decoded:

@@ -20,7 +20,7 @@ from tasks.bigquery import journal_export
 from tasks.bigquery.encoding import Queued
 from tasks.db.database import Database, Statements
 from tasks.journal import aliases, browsing, corrections, lookup, originals
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 
 _NO_ORIGIN = ""  # For a delete that is about one position only. NULL is the origin of what a release sent.
 
@@ -64,8 +64,8 @@ def _with_positions(tx: Statements, claimed: Sequence[Claimed]) -> list[Claimed]
 
 
 def _namesakes(
-    tx: Statements, claimed: Sequence[Claimed], stored: Mapping[int, Whole], effect: Mapping[int, Correction]
-) -> list[Whole]:
+    tx: Statements, claimed: Sequence[Claimed], stored: Mapping[int, JournalRow], effect: Mapping[int, Correction]
+) -> list[JournalRow]:
     """The events of each key and id that may have equal ones, which only a merge or an amendment brings about."""
     merged = set(aliases.merged_into(tx, {one.ordering_key for one in stored.values()}).values())
     suspects = (one for one in stored.values() if one.ordering_key in merged or one.position in effect)
@@ -74,7 +74,7 @@ def _namesakes(
     return list(lookup.under_keys(tx, pairs)) if pairs else []
 
 
-def _affected(rewritten: Sequence[Claimed], namesakes: Iterable[Whole]) -> Iterator[Whole]:
+def _affected(rewritten: Sequence[Claimed], namesakes: Iterable[JournalRow]) -> Iterator[JournalRow]:
     """An event that comes to a user, or leaves, can change which of the others with its id count."""
     ids, sent = {(one.user_id, one.event_id) for one in rewritten}, {(one.user_id, one.position) for one in rewritten}
     for one in namesakes:
@@ -82,11 +82,11 @@ def _affected(rewritten: Sequence[Claimed], namesakes: Iterable[Whole]) -> Itera
             yield one
 
 
-def _as_corrected(event: Whole, effect: Mapping[int, Correction]) -> Entry | None:
+def _as_corrected(event: JournalRow, effect: Mapping[int, Correction]) -> Entry | None:
     return effect[event.position].replacement if event.position in effect else event.entry
 
 
-def _repeats(codec: Codec, events: Iterable[Whole], effect: Mapping[int, Correction]) -> Iterator[int]:
+def _repeats(codec: Codec, events: Iterable[JournalRow], effect: Mapping[int, Correction]) -> Iterator[int]:
     """The positions of those that differ from an earlier one only in `user_id`, and so do not count."""
     groups = defaultdict(list)
     for event in sorted(events):
@@ -105,7 +105,11 @@ def _repeats(codec: Codec, events: Iterable[Whole], effect: Mapping[int, Correct
 
 
 def _copy(
-    parser: Parser, claimed: Claimed, event: Whole | None, effect: Mapping[int, Correction], repeats: Collection[int]
+    parser: Parser,
+    claimed: Claimed,
+    event: JournalRow | None,
+    effect: Mapping[int, Correction],
+    repeats: Collection[int],
 ) -> Queued:
     """An erased event has no payload."""
     if not (claimed.position and claimed.event_id) or (event is None and claimed.operation != "DELETE"):

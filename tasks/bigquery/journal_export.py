@@ -12,7 +12,7 @@ from models.projection.exports import Export, Field
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 from tasks.journal import corrections, lookup
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 
 ANALYTICS = "analytics"  # The projector that queues the events.
 IDENTIFYING = ("user_id", "event_id", "position", "origin")  # What a delete carries.
@@ -93,7 +93,7 @@ def queue_rewritten(
         queue(tx, [*now, *lookup.identities(tx, set(corrections.targets_of(tx, before)) - before.keys())], "UPDATE")
 
 
-def queue(tx: Statements, events: Iterable[lookup.Identity | Whole], operation: str = "INSERT") -> None:
+def queue(tx: Statements, events: Iterable[lookup.Identity | JournalRow], operation: str = "INSERT") -> None:
     _queue(tx, [(one.event_id, user_of(one.ordering_key), one.position) for one in events], operation)
 
 

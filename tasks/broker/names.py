@@ -1,4 +1,4 @@
-"""How the service keeps apart from others on one Redis. docs/redis.md lists every key and channel."""
+"""How the service keeps apart from others on one Redis. docs/how-to/redis.md lists every key and channel."""
 
 from contextlib import suppress
 

@@ -183,7 +183,7 @@ class Database(Statements):
         self.on_connect: Callable[[Statements], None] = lambda tx: None  # It may refuse a connection of the pool.
         self.on_full_disk: Callable[[str], None] = lambda error: None
 
-    def impatient(self, lock_wait: float = 0) -> "Database":
+    def with_short_lock_timeout(self, lock_wait: float = 0) -> "Database":
         """The same connections, with brief lock waits."""
         twin = copy(self)
         twin.lock_wait = lock_wait or self._timing.brief_lock_wait

@@ -53,7 +53,9 @@ def _take(derived: Derived, service: Service, pace: Pace) -> Round:
         # No backoff, which would also hold up the workers that have the deployed code. One of those may be next.
         service.wake([replace(wake_up(derived.name), merge=f"pass on {derived.name}", delay=_PASS_ON_SECONDS)])
         raise Problem(cause)
-    return Round([[range(pace.batch_size(_POLICY))]], partial(_send, service.impatient(), derived), more=True)
+    return Round(
+        [[range(pace.batch_size(_POLICY))]], partial(_send, service.with_short_lock_timeout(), derived), more=True
+    )
 
 
 def _send(service: Service, derived: Derived, batch: Sequence[int]) -> None:

@@ -45,7 +45,7 @@ class Mover:
         line, before = self._appender.line, self.cursor
         try:
             most = 0 if line.is_full else entries.PAGE
-            found, self.cursor = entries.read(self._service.impatient().database, before, most=most)
+            found, self.cursor = entries.read(self._service.with_short_lock_timeout().database, before, most=most)
             if before.server_start not in (None, self.cursor.server_start):
                 raise Taken  # After a failover, the numbers of entries and of transactions can be used again.
             new = [one for one in found if one.index not in self._held]

@@ -20,7 +20,7 @@ from models.events.sources import source_of
 from tasks.db import formats
 from tasks.db.database import Transaction
 from tasks.journal import aliases, lookup
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 
 _ELSEWHERE = 3  # How many events of other keys are compared with one that has their id.
 _REDACTED = 10  # How many redacted events of one key and id are. A sender can write the mark too, on any number.
@@ -74,7 +74,7 @@ def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -
     return same, other
 
 
-def _redelivered(codec: Codec, stored: Whole, names: list[str], sent: list[Parsed]) -> Iterator[int]:
+def _redelivered(codec: Codec, stored: JournalRow, names: list[str], sent: list[Parsed]) -> Iterator[int]:
     """The `id` of each that equals a redacted event. A conflict loses those fields too, so none brings them back."""
 
     def content(sent_as: SentAs, text: str) -> Hashable:
@@ -92,7 +92,7 @@ def _redelivered(codec: Codec, stored: Whole, names: list[str], sent: list[Parse
                     one.message = replace(one.message, data=cleaned.message.data, attributes=cleaned.message.attributes)
 
 
-def _is_same_merge(parser: Parser, stored: Whole, sent: Parsed) -> bool:
+def _is_same_merge(parser: Parser, stored: JournalRow, sent: Parsed) -> bool:
     """A merge into an erased user loses that user's id. After a restore, either of its two copies may still have it."""
     with suppress(Invalid):
         if isinstance(sent.event, Merged) and stored.event_type == sent.event_type:
@@ -125,7 +125,7 @@ def _places(tx: Transaction, events: list[Parsed]) -> dict[tuple[str, str], list
     return places
 
 
-def _as_read_today(parser: Parser, stored: Whole) -> Hashable:
+def _as_read_today(parser: Parser, stored: JournalRow) -> Hashable:
     """Its content. It may have been read with other readers or settings, and a redelivery is no conflict."""
     with suppress(Invalid):
         return content_of(parser.parse(stored.message))

@@ -1,4 +1,4 @@
-"""Tracing a crash in an inline fold. The append is rolled back, so its events are recognised when they return.
+"""Isolating a crash in an inline fold. The append is rolled back, so its events are recognised when they return.
 
 The events of a first crash become suspects, and an append that holds one is traced. Whatever a traced crash names is a
 culprit, which no append folds again. Other appends, in between, change neither list.
@@ -31,11 +31,11 @@ def watch(
     marker = _marker(service, projector)
     known = marker.read() or _Known()
     if crash := watchdog.crash:
-        listed = known.culprits if crash.tracing else known.suspects
+        listed = known.culprits if crash.isolating else known.suspects
         listed[:] = [*listed, *crash.digests][-_MOST:]
         marker.write(known)
     watchdog.digests = {position: digest_of(" ".join(one))[:8].hex() for position, one in identities.items()}
-    watchdog.tracing = not set(known.suspects).isdisjoint(watchdog.digests.values())
+    watchdog.isolating = not set(known.suspects).isdisjoint(watchdog.digests.values())
     culprits = set(known.culprits)
     return watchdog, [position for position, digest in watchdog.digests.items() if digest in culprits]
 

@@ -15,7 +15,7 @@ from tasks.db.database import Statements, Transaction
 from tasks.ingest import notices
 from tasks.journal import append_lock, browsing, corrections, lookup, merges
 from tasks.journal.corrections import Waiting
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 from tasks.runtime.service import Service
 
 _SAMPLE = 3  # Events with the target's id, among which the cause is looked for.
@@ -46,7 +46,7 @@ def _cause(correction: Waiting, types_with_the_id: list[str], has_met_target: bo
     return kinds.NO_KEY if keyless else kinds.TARGET_ELSEWHERE
 
 
-def why(tx: Statements, parser: Parser, entry: Whole) -> str | None:
+def why(tx: Statements, parser: Parser, entry: JournalRow) -> str | None:
     """Why this entry has no effect, if it is a correction that has none."""
     if entry.event_type == MERGED:
         people = merges.plan(tx, parser, [entry.ordering_key]).people

@@ -6,7 +6,7 @@ from models.events.corrections import MOVED
 from tasks.db import arrays
 from tasks.db.database import Statements
 from tasks.journal import archive, browsing, segments, survey
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 
 # Hops along both indexes from key to key, so it reads one entry of each however many events a user has.
 _USERS = f"""
@@ -47,7 +47,7 @@ def _positions(tx: Statements, keys: Collection[str], after: int, limit: int | N
     return tx.rows(_IN_THE_TABLE, {"keys": arrays.array(keys), "after": after, "limit": limit})
 
 
-def latest(tx: Statements, keys: Collection[str]) -> Iterator[Whole]:
+def latest(tx: Statements, keys: Collection[str]) -> Iterator[JournalRow]:
     """One event of each key that has any: the last to arrive, or nearly so."""
     recent = dict(_positions(tx, keys, 0, 1))
     yield from browsing.at(tx, recent.values())
@@ -56,7 +56,7 @@ def latest(tx: Statements, keys: Collection[str]) -> Iterator[Whole]:
         yield segments.whole(position := max(events), key, events[position], placeholders=True)
 
 
-def every(tx: Statements, keys: Collection[str], through: int) -> Iterator[Whole]:
+def every(tx: Statements, keys: Collection[str], through: int) -> Iterator[JournalRow]:
     """An event in a damaged segment comes as a placeholder."""
     for some in arrays.chunks(sorted(keys), 200):
         yield from browsing.at(tx, (position for _, position in _positions(tx, some, 0, None)))

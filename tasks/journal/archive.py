@@ -18,7 +18,7 @@ from tasks.db import arrays
 from tasks.db.database import Database, Statements
 from tasks.journal import segments
 from tasks.journal.segments import DAMAGED, DIGEST, WINDOW, Packed
-from tasks.journal.stored_text import PAGE_BYTES, Whole
+from tasks.journal.stored_text import PAGE_BYTES, JournalRow
 
 THROUGH = "(SELECT archived_through FROM projection_engine.head)"  # No later position is in the archive.
 _AT_ONCE = 64  # Segments.
@@ -78,7 +78,7 @@ def read(tx: Statements, ids: Sequence[int], lock: str = "") -> Iterator[tuple[i
             yield number, key, segments.unpacked(number, *stored)
 
 
-def of_keys(tx: Statements, spans: Sequence[tuple[str, int, int]], placeholders: bool = False) -> Iterator[Whole]:
+def of_keys(tx: Statements, spans: Sequence[tuple[str, int, int]], placeholders: bool = False) -> Iterator[JournalRow]:
     """Key after key, each one's events after one position and through another. After a merge, segments overlap."""
     bounds, waiting = {key: range(after + 1, end + 1) for key, after, end in spans}, list[tuple[str, int, Packed]]()
     for _, key, events in read(tx, tx.values(_OF_KEYS, arrays.columns(spans))):
@@ -90,7 +90,7 @@ def of_keys(tx: Statements, spans: Sequence[tuple[str, int, int]], placeholders:
         yield _next(waiting, placeholders)
 
 
-def _next(waiting: list[tuple[str, int, Packed]], placeholders: bool) -> Whole:
+def _next(waiting: list[tuple[str, int, Packed]], placeholders: bool) -> JournalRow:
     key, position, event = heappop(waiting)
     return segments.whole(position, key, event, placeholders=placeholders)
 
@@ -103,9 +103,9 @@ def between(
     *lane: int,
     among: Set[int] | None = None,
     placeholders: bool = False,
-) -> tuple[list[Whole], int]:
+) -> tuple[list[JournalRow], int]:
     """The wanted events in order, and the position that they reach, which is before `end` if they fill a page."""
-    found, size = list[Whole](), 0
+    found, size = list[JournalRow](), 0
     for _, key, events in read(tx, _ids_between(tx, after, end, among, *lane)):
         if lane and lane_of(key, lane[1]) != lane[0]:  # A merge has just moved it.
             continue
@@ -123,7 +123,7 @@ def between(
     return sorted(found, key=attrgetter("position")), end
 
 
-def _size(event: Whole) -> int:
+def _size(event: JournalRow) -> int:
     return len(event.text) + len(event.original or b"")
 
 
@@ -147,12 +147,12 @@ def ids_at(tx: Statements, positions: Set[int]) -> list[int]:
     return sorted({one for span in spans_of(positions) for one in _ids_between(tx, *span, positions)})
 
 
-def at(tx: Statements, positions: Set[int], placeholders: bool = False) -> Iterator[Whole]:
+def at(tx: Statements, positions: Set[int], placeholders: bool = False) -> Iterator[JournalRow]:
     for _, key, events in read(tx, ids_at(tx, positions)):
         yield from (segments.whole(at, key, events[at], placeholders=placeholders) for at in events.keys() & positions)
 
 
-def with_ids(tx: Statements, event_ids: Collection[str], most: int | None = None) -> Iterator[Whole]:
+def with_ids(tx: Statements, event_ids: Collection[str], most: int | None = None) -> Iterator[JournalRow]:
     """With `most` it gives a sample, from at most so many segments for each id, and passes over a damaged one."""
     wanted = set(event_ids)
     for _, key, events in read(tx, tx.values(_WITH_IDS, [arrays.array(wanted), most]) if wanted else ()):
@@ -160,7 +160,7 @@ def with_ids(tx: Statements, event_ids: Collection[str], most: int | None = None
         yield from (segments.whole(at, key, one) for at, one in readable.items() if one.event_id in wanted)
 
 
-def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> Iterator[Whole]:
+def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> Iterator[JournalRow]:
     """The events with these keys and ids. No other key's segment is read."""
     for _, key, events in read(tx, tx.values(_UNDER_KEYS, arrays.columns(pairs)) if pairs else ()):
         own = segments.intact(events).items()

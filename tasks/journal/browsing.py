@@ -9,7 +9,7 @@ from tasks.db import arrays
 from tasks.db.database import Statements
 from tasks.journal import archive, segments
 from tasks.journal.segments import OnDamaged, Packed
-from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, Whole, whole_of
+from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, JournalRow, whole_of
 
 _AT_ONCE = 10_000
 _OF_KEYS = """
@@ -34,7 +34,7 @@ def positions_of(tx: Statements, keys: Sequence[str], after: int, through: int) 
     return tx.values(_OF_KEYS, {"keys": arrays.array(keys), "after": after, "through": through})
 
 
-def at(tx: Statements, positions: Iterable[int], on_damaged: OnDamaged | None = None) -> Iterator[Whole]:
+def at(tx: Statements, positions: Iterable[int], on_damaged: OnDamaged | None = None) -> Iterator[JournalRow]:
     return (event for page in pages(tx, sorted(positions), on_damaged=on_damaged) for event in page)
 
 
@@ -45,7 +45,7 @@ def pages(
     received: tuple[datetime | None, datetime | None] = (None, None),
     *,
     on_damaged: OnDamaged | None = None,
-) -> Iterator[list[Whole]]:
+) -> Iterator[list[JournalRow]]:
     """`positions` must rise. With `on_damaged`, an event in a damaged segment is told to that, and left out."""
     asked = {"type": event_type, "since": received[0], "until": received[1]}
     since, until = received
@@ -69,7 +69,7 @@ def pages(
 
 def _page(
     tx: Statements, left: list[int], asked: dict[str, Any], matches: Callable[[Packed], bool], placeholders: bool
-) -> tuple[dict[int, Whole], int]:
+) -> tuple[dict[int, JournalRow], int]:
     """The first of these events, by position, and the position that they reach."""
     page = {row[0]: whole_of(row) for row in tx.rows(_PAGE, asked | {"positions": arrays.array(left)})}
     end = max(page, default=left[-1])

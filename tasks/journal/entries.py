@@ -14,7 +14,7 @@ from tasks.db.database import Statements
 from tasks.db.prepared import Frequent
 from tasks.journal import archive
 from tasks.journal.segments import DAMAGED, Packed
-from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, Whole, entry_of
+from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, JournalRow, entry_of
 
 PAGE_EVENTS = 10_000
 
@@ -80,7 +80,7 @@ class Mention:
     texts: Sequence[str]
     types: Sequence[str]
 
-    def picks(self, one: Whole) -> bool:
+    def picks(self, one: JournalRow) -> bool:
         always = one.refolds or one.event_type == DAMAGED or one.event_type in self.types
         return always or any(text in one.text for text in self.texts)
 
@@ -143,7 +143,7 @@ def _split(spans: list[_Span], last: Entry) -> tuple[list[_Span], list[_Span]]:
 
 
 def _with_archived(
-    recent: list[Entry], archived: Iterator[Whole], types: Sequence[str] | None
+    recent: list[Entry], archived: Iterator[JournalRow], types: Sequence[str] | None
 ) -> Iterator[list[Entry]]:
     if (first := next(archived, None)) is None:
         yield recent

@@ -11,7 +11,7 @@ from tasks.db.database import Statements, Transaction
 from tasks.db.prepared import Frequent
 from tasks.journal import archive, browsing, packing, segments
 from tasks.journal.segments import DAMAGED, DIGEST, OnDamaged
-from tasks.journal.stored_text import ESCAPED, Whole, whole_of
+from tasks.journal.stored_text import ESCAPED, JournalRow, whole_of
 
 _STORED = f"""
     SELECT position, ordering_key, event_type, {ESCAPED}, event_id, received_at, attributes
@@ -63,7 +63,7 @@ class Identity(NamedTuple):
     event_type: str
 
 
-def at(tx: Statements, position: int) -> Whole | None:
+def at(tx: Statements, position: int) -> JournalRow | None:
     """None if the event was erased or refused, and a placeholder if its segment is damaged."""
     recent = map(whole_of, tx.rows(f"{_STORED} WHERE position = %s", [position]))
     return next(chain(recent, archive.at(tx, {position}, placeholders=True)), None)
@@ -79,19 +79,19 @@ def ids_only_of(tx: Statements, keys: Collection[str], event_ids: Collection[str
     return dict(tx.rows(_ONLY_OF, {"keys": arrays.array(keys), "ids": arrays.array(event_ids)})) if event_ids else {}
 
 
-def with_ids(tx: Statements, event_ids: Collection[str], most: int | None = None) -> Iterator[Whole]:
+def with_ids(tx: Statements, event_ids: Collection[str], most: int | None = None) -> Iterator[JournalRow]:
     """Any number of events can have an id. With `most`, it gives only about so many for each."""
     recent = tx.values(_WITH_IDS, [arrays.array(event_ids), most]) if event_ids else []
     return _whole(tx, recent, archive.with_ids(tx, event_ids, most))
 
 
-def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> Iterator[Whole]:
+def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> Iterator[JournalRow]:
     """The events with these keys, after merges, and ids."""
     recent = tx.values(_UNDER_KEYS, arrays.columns(pairs)) if pairs else []
     return _whole(tx, recent, archive.under_keys(tx, pairs))
 
 
-def _whole(tx: Statements, recent: list[int], archived: Iterable[Whole]) -> Iterator[Whole]:
+def _whole(tx: Statements, recent: list[int], archived: Iterable[JournalRow]) -> Iterator[JournalRow]:
     yield from browsing.at(tx, known := set(recent))
     yield from (one for one in archived if one.position not in known)
 
@@ -101,7 +101,7 @@ def identities_under(tx: Statements, pairs: Collection[tuple[str, str]]) -> set[
     return found.union(map(_identity, archive.under_keys(tx, pairs)))
 
 
-def _identity(event: Whole) -> Identity:
+def _identity(event: JournalRow) -> Identity:
     return Identity(event.position, event.ordering_key, event.event_id, event.event_type)
 
 

@@ -10,7 +10,7 @@ from models.events.sources import source_of
 from tasks.db import arrays, formats
 from tasks.db.database import Statements, Transaction
 from tasks.journal import packing, writing
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 
 _REPLACE = f"""
     UPDATE projection_engine.journal stored
@@ -30,7 +30,7 @@ _REWRITES = "SELECT rewrites FROM projection_engine.head"
 _COUNT_REWRITE = "UPDATE projection_engine.head SET rewrites = rewrites + 1"
 
 
-def source(event: Whole) -> str | None:
+def source(event: JournalRow) -> str | None:
     """The CloudEvents source. Few events have one, so the others are not read."""
     sent = (event.text, event.attributes or "", bytes(event.original or b"").decode(errors="replace"))
     return source_of(event.message) if any("source" in one.lower() for one in sent) else None

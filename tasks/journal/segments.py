@@ -13,7 +13,7 @@ import zstandard
 
 from models.events.envelope import EPOCH, RESERVED
 from tasks.db.errors import Damaged
-from tasks.journal.stored_text import Whole, text_of
+from tasks.journal.stored_text import JournalRow, text_of
 
 WINDOW = 2**19  # No segment spans this many positions, which bounds the search for those that hold a position.
 MOST_EVENTS, MOST_BYTES = 256, 2**20
@@ -74,15 +74,15 @@ def intact(events: dict[int, Packed]) -> dict[int, Packed]:
     return events
 
 
-def without_damaged(events: Sequence[Whole], on_damaged: OnDamaged) -> list[Whole]:
+def without_damaged(events: Sequence[JournalRow], on_damaged: OnDamaged) -> list[JournalRow]:
     for one in events:
         if one.event_type == DAMAGED:
             on_damaged(one.position, one.text)
     return [one for one in events if one.event_type != DAMAGED]
 
 
-def whole(position: int, key: str, one: Packed, *, placeholders: bool = False) -> Whole:
+def whole(position: int, key: str, one: Packed, *, placeholders: bool = False) -> JournalRow:
     if one.event_type == DAMAGED and not placeholders:
         raise Damaged(one.data.decode())
     rest = one.event_id, one.received_at, one.attributes, one.original, one.refolds, one.history
-    return Whole(position, key, one.event_type, text_of(one.data), *rest)
+    return JournalRow(position, key, one.event_type, text_of(one.data), *rest)

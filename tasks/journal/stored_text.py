@@ -17,7 +17,7 @@ PAGE_BYTES = 8 * 2**20
 _NOT_TEXT = "(not UTF-8 text) "
 
 
-class Whole(NamedTuple):
+class JournalRow(NamedTuple):
     """All that is stored of an event."""
 
     position: int
@@ -50,9 +50,9 @@ def device_mark(attributes: str | None) -> str | None:
     return mark_in(json.loads(attributes)) if attributes and FROM_DEVICE in attributes else None
 
 
-def whole_of(row: tuple[Any, ...]) -> Whole:
+def whole_of(row: tuple[Any, ...]) -> JournalRow:
     """From its columns, with the text escaped."""
-    return Whole(row[0], row[1], row[2], unescaped(row[3]), *row[4:])
+    return JournalRow(row[0], row[1], row[2], unescaped(row[3]), *row[4:])
 
 
 def text_of(data: bytes) -> str:

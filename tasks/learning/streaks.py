@@ -17,7 +17,7 @@ from models.projection.changes import State
 from models.projection.row import table_of
 from tasks.db import rows
 from tasks.journal import aliases, browsing, corrections, entries, merges
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 from tasks.learning.learners import Progress, are_on, past_progress, with_learners_day
 from tasks.projection import discards, reconcile
 from tasks.queries import history
@@ -131,7 +131,7 @@ def _dates(asked: dt.date, today: dt.date, runs: list[_Run | None]) -> list[dt.d
     return sorted(day for day in near if day <= max(asked, today))
 
 
-def _senders(service: Service, key: str, own: list[Whole]) -> dict[int, str]:
+def _senders(service: Service, key: str, own: list[JournalRow]) -> dict[int, str]:
     """By position, the key that each event was sent with, for those that a merge has brought."""
     if not (merged := aliases.merged_into(service.database, [key])):
         return {}
@@ -139,7 +139,7 @@ def _senders(service: Service, key: str, own: list[Whole]) -> dict[int, str]:
     return {position: sender for position, sender in named if sender and sender in merged}
 
 
-def _as_known(service: Service, key: str, own: list[Whole], senders: dict[int, str], past: Past) -> Past:
+def _as_known(service: Service, key: str, own: list[JournalRow], senders: dict[int, str], past: Past) -> Past:
     through = past.position or max((one.position for one in own if one.received_at <= past.instant), default=0)
     joined = {key, *merges.joined(service.database, key, through)}
     known = history.known_at(service, key, past, through, lambda entry: senders.get(entry.position, key) in joined)
@@ -149,14 +149,14 @@ def _as_known(service: Service, key: str, own: list[Whole], senders: dict[int, s
 def _revisions(
     service: Service,
     key: str,
-    own: list[Whole],
+    own: list[JournalRow],
     effect: dict[int, Correction],
     senders: dict[int, str],
     dates: set[dt.date],
 ) -> list[Revision]:
     received = {one.position: one.received_at for one in own}
     unapplied = _unapplied(service, key, own)
-    groups = defaultdict[_Revised, list[tuple[Whole, dt.datetime]]](list)
+    groups = defaultdict[_Revised, list[tuple[JournalRow, dt.datetime]]](list)
     for event in (one for one in own if not one.event_type.startswith(RESERVED)):
         correction = effect.get(event.position)
         with suppress(Invalid):  # `Past.unreadable` reports it.
@@ -168,7 +168,7 @@ def _revisions(
     return [_revision(revised, groups[revised]) for revised in groups if revised.date in dates]
 
 
-def _unapplied(service: Service, key: str, own: list[Whole]) -> dict[int, Cause]:
+def _unapplied(service: Service, key: str, own: list[JournalRow]) -> dict[int, Cause]:
     """By position, the study events that are in no day's figures."""
     through = reconcile.positions(service.database, stats, [key]).get(key, 0)
     discarded = discards.of_keys(service.database, stats, [key]).get(key, ())
@@ -176,13 +176,13 @@ def _unapplied(service: Service, key: str, own: list[Whole]) -> dict[int, Cause]
     return {at: "discarded" if at in discarded else "waiting" for at in positions if at in discarded or at > through}
 
 
-def _revision(revised: _Revised, events: list[tuple[Whole, dt.datetime]]) -> Revision:
+def _revision(revised: _Revised, events: list[tuple[JournalRow, dt.datetime]]) -> Revision:
     sample = [NamedEvent(one.position, one.event_id, one.event_type) for one, _ in events[:_SAMPLE]]
     return Revision(*revised, max(at for _, at in events), len(events), sample)
 
 
 def _causes(
-    service: Service, event: Whole, correction: Correction | None, sender: str | None, unapplied: Cause | None
+    service: Service, event: JournalRow, correction: Correction | None, sender: str | None, unapplied: Cause | None
 ) -> Iterator[_Revised]:
     """An event is late if it arrived after its study day had ended in its own zone."""
     sent, sent_for = _dated(service, event)
@@ -202,7 +202,7 @@ def _causes(
         yield _Revised(day, "late")
 
 
-def _dated(service: Service, stored: Entry | Whole) -> tuple[Event, dt.date]:
+def _dated(service: Service, stored: Entry | JournalRow) -> tuple[Event, dt.date]:
     event, calendar = service.registry.parser.codec.decode(stored.event_type, stored.text), service.settings.calendar
     if isinstance(event, StudyEvent):
         return event, DailyStats.date_of(event, calendar)

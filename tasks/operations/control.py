@@ -47,7 +47,7 @@ def _set_paused(service: Service, name: str, paused: str | None) -> Paused:
             projector_state.set_paused(tx, name, paused)
             service.wake_after(tx, retry_parked(name))
         if paused is None:
-            _wake_after_appends(service.impatient(), name)
+            _wake_after_appends(service.with_short_lock_timeout(), name)
     return {"projector": name, "paused": paused is not None}
 
 

@@ -22,7 +22,7 @@ from tasks.db.errors import Problem
 from tasks.ingest import intake
 from tasks.journal import aliases, browsing, corrections, entries, lookup
 from tasks.journal.segments import OnDamaged
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 from tasks.queries import stored_events
 from tasks.queries.event_filter import Filter
 from tasks.queries.stored_events import Found, sent_fields
@@ -137,7 +137,7 @@ def _voided_by_others(service: Service, page: list[Found]) -> set[int]:
     return {target for target, one in rest.items() if one.event_type is None}
 
 
-def _can_be_corrected(event: Whole, *, is_named: bool) -> bool:
+def _can_be_corrected(event: JournalRow, *, is_named: bool) -> bool:
     if is_named and event.event_type == MERGED:
         raise Problem(f"{event.event_id!r} is a merge; undo it with `projections unmerge`")
     if is_named and event.event_type.startswith(RESERVED):
@@ -176,7 +176,7 @@ def _check_namesakes(service: Service, chosen: Filter, how: How) -> None:
                 )
 
 
-def _restored(event: Whole, amendment: Correction | None) -> dict[str, Any]:
+def _restored(event: JournalRow, amendment: Correction | None) -> dict[str, Any]:
     """It names the user that the event was sent with, so that it stays with the event through an unmerge."""
     sent, amended = sent_fields(event), amendment and amendment.replacement
     fields = sent_fields(amended) if amended else sent
@@ -185,7 +185,7 @@ def _restored(event: Whole, amendment: Correction | None) -> dict[str, Any]:
     return fields | {name: sent[name] for name in {"user_id"} & sent.keys() & fields.keys()}
 
 
-def _keys_as_sent(service: Service, events: list[Whole]) -> dict[int, str]:
+def _keys_as_sent(service: Service, events: list[JournalRow]) -> dict[int, str]:
     """By position. A void that names the key that its event was sent with stays with it through an unmerge."""
     sent = [(one, service.registry.parser.named_key(one.event_type, one.text) or one.ordering_key) for one in events]
     known = aliases.of_keys(service.database, {key for _, key in sent})

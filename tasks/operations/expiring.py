@@ -18,7 +18,7 @@ from models.plurals import counted
 from tasks.journal import audit, browsing, entries, expiries
 from tasks.journal.kept_messages import KeptMessages
 from tasks.journal.segments import DAMAGED
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 from tasks.operations.redacting import KEPT, Redactor
 from tasks.runtime.extension import Finding, Report
 from tasks.runtime.service import Service
@@ -75,7 +75,7 @@ class _Expiry:
         self._service, self._database, self._policy = service, service.database, policy
         self._now: datetime = service.database.value("SELECT now()")
 
-    def _times(self, event: Entry | Whole, received_at: datetime) -> dict[str, datetime]:
+    def _times(self, event: Entry | JournalRow, received_at: datetime) -> dict[str, datetime]:
         """When each field is due. A clock that is ahead, or an amendment, does not prolong that."""
         event_type, text, start = event.event_type, event.text, received_at
         with suppress(Invalid):

@@ -31,7 +31,7 @@ from tasks.ingest import quarantine
 from tasks.journal import aliases, append_lock, browsing, entries, merges, originals, tombstones
 from tasks.journal.segments import OnDamaged
 from tasks.journal.selection import with_message
-from tasks.journal.stored_text import Whole, device_mark
+from tasks.journal.stored_text import JournalRow, device_mark
 from tasks.projection import dead_letters, discards, projector_state
 from tasks.queries import stored_events
 from tasks.queries.event_filter import Filter
@@ -85,7 +85,7 @@ def _positions(service: Service, tx: Statements, chosen: Filter, on_damaged: OnD
     return sorted(found)
 
 
-def _contents(parser: Parser, event: Whole, anonymiser: Anonymiser | None) -> tuple[dict[str, Any], str | None]:
+def _contents(parser: Parser, event: JournalRow, anonymiser: Anonymiser | None) -> tuple[dict[str, Any], str | None]:
     """Its fields and its source."""
     plain, source = as_object(exact_value_of(event.text)) | {"event_type": event.event_type}, originals.source(event)
     if anonymiser is None:

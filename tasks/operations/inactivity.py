@@ -19,7 +19,7 @@ from tasks.ingest import quarantine, sifting
 from tasks.journal import activity, aliases, append_lock, browsing, entries, strays, tombstones
 from tasks.journal.imports import Imported
 from tasks.journal.segments import DAMAGED
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 from tasks.operations.removal import ROUND
 from tasks.runtime.service import Service
 
@@ -110,7 +110,7 @@ class Search:
                 found.update(senders)
         return found.intersection(keys)
 
-    def _counts(self, event: Whole, person: str) -> bool:
+    def _counts(self, event: JournalRow, person: str) -> bool:
         """Whether it shows that the person has been active since the cutoff."""
         try:
             occurred_at = self.service.registry.parser.codec.envelope(event.event_type, event.text).occurred_at

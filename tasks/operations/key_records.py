@@ -40,7 +40,7 @@ from tasks.journal import (
     survey,
     tombstones,
 )
-from tasks.journal.stored_text import Whole, device_mark
+from tasks.journal.stored_text import JournalRow, device_mark
 from tasks.operations import erasure, expiring
 from tasks.projection import lanes
 from tasks.refold.whole_records import Fault
@@ -196,7 +196,7 @@ class Audit:
 
     def _check_repeats(self) -> None:
         """The first of them stands. A later one that the append would have kept out is a repeat."""
-        alike = {pair: list[Whole]() for pair, positions in self._positions.items() if len(positions) > 1}
+        alike = {pair: list[JournalRow]() for pair, positions in self._positions.items() if len(positions) > 1}
         for event in browsing.at(self._tx, (at for pair in alike for at in self._positions[pair])):
             alike[event.ordering_key, event.event_id].append(event)
         for (key, event_id), events in alike.items():
@@ -212,7 +212,7 @@ class Audit:
                 self._recounted |= {parsed.position, first.position}
                 self._lost_versions |= {*gaps.versions_of([parsed.event])} - {*gaps.versions_of([first.event])}
 
-    def _as_sent(self, events: Collection[Whole]) -> Iterator[Parsed]:
+    def _as_sent(self, events: Collection[JournalRow]) -> Iterator[Parsed]:
         """Without those that cannot be read, or whose key as it was sent is not known."""
         for one in sorted(events, key=attrgetter("position")):
             named = self._parser.named_key(one.event_type, one.text) or ""

@@ -15,7 +15,7 @@ from tasks.db.database import Transaction
 from tasks.ingest import inline, quarantine
 from tasks.ingest.admission import Admission
 from tasks.journal import append_lock, browsing, originals, packing, tombstones
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 from tasks.projection import checkpoints, dead_letters
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
@@ -23,11 +23,11 @@ from tasks.runtime.service import Service
 KEPT = (dead_letters.KEPT, quarantine.KEPT)
 _AT_ONCE = 200  # Events in one transaction, which holds the append lock.
 
-NamesOf = Callable[[Whole], Collection[str]]
+NamesOf = Callable[[JournalRow], Collection[str]]
 
 
 class Redaction(NamedTuple):
-    event: Whole
+    event: JournalRow
     names: Collection[str]
     cleaned: Cleaned
 
@@ -47,7 +47,7 @@ class Redactor:
         self._service, self._codec = service, service.registry.parser.codec
         self._names_of, self._on_failure, self._by_operator, self._surely = names_of, on_failure, by_operator, surely
 
-    def needed(self, events: Iterable[Whole]) -> Iterator[Redaction]:
+    def needed(self, events: Iterable[JournalRow]) -> Iterator[Redaction]:
         for event in events:
             try:
                 if (names := self._names_of(event)) and (cleaned := self._cleaned(event, names)):
@@ -55,7 +55,7 @@ class Redactor:
             except Invalid as invalid:
                 self._on_failure(event.position, str(invalid))
 
-    def _cleaned(self, event: Whole, names: Collection[str]) -> Cleaned | None:
+    def _cleaned(self, event: JournalRow, names: Collection[str]) -> Cleaned | None:
         cleaned = event_without(self._codec, event.event_type, event.text, event.message, names, surely=self._surely)
         after = cleaned and self._read(event.event_type, cleaned.message.data.decode())
         if isinstance(after, Invalid) and not isinstance(self._read(event.event_type, event.text), Invalid):
@@ -70,7 +70,7 @@ class Redactor:
         except Invalid as invalid:
             return invalid
 
-    def redact(self, events: Iterable[Whole]) -> int:
+    def redact(self, events: Iterable[JournalRow]) -> int:
         """Returns how many it changed. A key's events go together, so that it is refolded once."""
         wanted = [one.event.position for one in sorted(self.needed(events), key=lambda one: one.event.ordering_key)]
         return sum(map(self._store, arrays.chunks(wanted, _AT_ONCE)))

@@ -15,7 +15,7 @@ from tasks.db.arguments import checked_id
 from tasks.db.errors import Problem
 from tasks.journal import aliases, browsing, corrections, entries, lookup, named_events
 from tasks.journal.kept_messages import KeptMessage
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 from tasks.operations.correcting import pinned
 from tasks.operations.pending_erasures import wait_for_workers
 from tasks.operations.redacting import KEPT, Redactor
@@ -85,11 +85,11 @@ def _waiting(service: Service, chosen: Filter) -> list[corrections.Waiting]:
     return [one for one in found if one.event_type == AMENDED and (not keys or one.ordering_key in keys)]
 
 
-def _events(service: Service, chosen: Filter, redacted: Redacted) -> Iterator[list[Whole]]:
+def _events(service: Service, chosen: Filter, redacted: Redacted) -> Iterator[list[JournalRow]]:
     """The chosen events, and the amendments that name them or hold an event of the chosen type, each once."""
     database, seen, on_damaged = service.database, set[int](), redacted.failed.__setitem__
 
-    def unseen(events: Collection[Whole]) -> list[Whole]:
+    def unseen(events: Collection[JournalRow]) -> list[JournalRow]:
         new = [one for one in events if one.event_type != MOVED and one.position not in seen]
         seen.update(one.position for one in new if one.event_type == AMENDED)
         return new
@@ -107,7 +107,7 @@ def _events(service: Service, chosen: Filter, redacted: Redacted) -> Iterator[li
             yield unseen([event for event, _ in page if _amends_to(event, chosen.event_type)])
 
 
-def _amends_to(event: Whole, event_type: str) -> bool:
+def _amends_to(event: JournalRow, event_type: str) -> bool:
     try:
         return amended_type(event.event_type, event.text) == event_type
     except Invalid:

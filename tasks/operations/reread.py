@@ -13,7 +13,7 @@ from models.events.parsed import Parsed
 from models.events.redaction import as_folded
 from tasks.db.database import Transaction
 from tasks.journal import aliases, append_lock, browsing, corrections, entries, expiries, gaps, moves, originals
-from tasks.journal.stored_text import PAGE_BYTES, Whole
+from tasks.journal.stored_text import PAGE_BYTES, JournalRow
 from tasks.operations import reread_moves
 from tasks.operations.reread_moves import Change, Plan
 from tasks.projection import checkpoints, discards
@@ -111,7 +111,7 @@ def _old_versions(service: Service, plan: Plan) -> Iterator[gaps.Version]:
                 yield from gaps.versions_of([service.registry.parser.codec.envelope(old.event_type, old.text)])
 
 
-def _has_other_personal(codec: Codec, old: Whole, new: Parsed) -> bool:
+def _has_other_personal(codec: Codec, old: JournalRow, new: Parsed) -> bool:
     """Whether a value counts as personal that did not, as when the event's type was not a declared one."""
     was, now = (codec.personal_values(*as_folded(one.event_type, one.text)) for one in (old, new))
     return any(value is not None and value not in was for value in now)

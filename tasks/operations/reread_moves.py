@@ -18,9 +18,9 @@ from tasks.db.database import Transaction
 from tasks.ingest import sifting
 from tasks.ingest.merges import rekey
 from tasks.journal import browsing, corrections, lookup, merges
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 
-Change = tuple[Whole, Parsed]
+Change = tuple[JournalRow, Parsed]
 _Place = tuple[str, str]  # An ordering key and an event's id.
 
 
@@ -55,11 +55,11 @@ def plan(tx: Transaction, parser: Parser, page: Sequence[Change]) -> Plan:
     return found
 
 
-def _named_key(parser: Parser, old: Whole) -> str:
+def _named_key(parser: Parser, old: JournalRow) -> str:
     return parser.named_key(old.event_type, old.text) or old.ordering_key
 
 
-def _moves(parser: Parser, old: Whole, new: Parsed) -> bool:
+def _moves(parser: Parser, old: JournalRow, new: Parsed) -> bool:
     return (new.ordering_key, new.named_key) != (old.ordering_key, _named_key(parser, old))
 
 
@@ -104,7 +104,7 @@ def _with_followers(
 
 
 def _followers(
-    tx: Transaction, parser: Parser, moving: list[Change], targets: set[int], followers: list[Whole]
+    tx: Transaction, parser: Parser, moving: list[Change], targets: set[int], followers: list[JournalRow]
 ) -> list[Change]:
     first = moving[0][1]
     following = [(one, _naming(parser, one, first.named_key, first.event.event_id)) for one in followers]
@@ -122,7 +122,7 @@ def _followers(
     return able
 
 
-def _naming(parser: Parser, correction: Whole, key: str, target_id: str) -> Parsed | None:
+def _naming(parser: Parser, correction: JournalRow, key: str, target_id: str) -> Parsed | None:
     """The correction with a text that names this key. That is its own message, if it is read so today."""
     with suppress(Invalid):
         today = parser.parse(correction.message)
@@ -134,7 +134,7 @@ def _naming(parser: Parser, correction: Whole, key: str, target_id: str) -> Pars
     return None
 
 
-def _from_the_text(parser: Parser, stored: Whole, **changes: str | None) -> Parsed:
+def _from_the_text(parser: Parser, stored: JournalRow, **changes: str | None) -> Parsed:
     fields = as_object(exact_value_of(stored.text)) | {"event_type": stored.event_type} | changes
     kept = {name: value for name, value in fields.items() if value is not None}
     parsed = parser.parse(Message(encoded(kept), {ALREADY_READ: "true"}))
@@ -167,7 +167,7 @@ def _move(tx: Transaction, parser: Parser, planned: Iterator[list[Change]], foun
                 there[new.identity][old.position] = new
 
 
-def _as_it_will_be(parser: Parser, stored: Whole) -> Parsed | None:
+def _as_it_will_be(parser: Parser, stored: JournalRow) -> Parsed | None:
     """As it is read today, unless it is a correction or would be rejected."""
     with suppress(Invalid):
         if not stored.event_type.startswith(RESERVED):
@@ -177,7 +177,7 @@ def _as_it_will_be(parser: Parser, stored: Whole) -> Parsed | None:
     return None
 
 
-def _is_duplicate(old: Whole, new: Parsed, there: dict[int, Parsed]) -> bool:
+def _is_duplicate(old: JournalRow, new: Parsed, there: dict[int, Parsed]) -> bool:
     """Raises `Invalid` for a conflict. The rules are those of the append."""
     others = [one for position, one in there.items() if position != old.position]
     if others and content_of(new) in map(content_of, others):

@@ -17,7 +17,7 @@ from tasks.runtime.wakeups import project_lane, retry_parked
 
 def sweep(service: Service, projector: Projector) -> None:
     """Runs on the projector's own queue, so a worker that serves only that queue heals it too."""
-    service = service.impatient()
+    service = service.with_short_lock_timeout()
     with service.database.transaction() as tx:
         service.database.cut_off_frozen(tx)
         rebuild_jobs.adopt_columns(service, tx, projector)  # This worker may have started before `migrate` ran.

@@ -251,7 +251,7 @@ def _settle_drift(service: Service, name: str, key: str | None, rows: int) -> No
 
 def verify_sample(service: Service, projector: Projector) -> None:
     """One at a time for each projector, so that samples cannot pile up."""
-    with service.impatient().exclusively(
+    with service.with_short_lock_timeout().exclusively(
         name := f"sample {projector.name}", idle=idle_limit(service, projector)
     ) as alone:
         if alone and not any(one["projector"] == projector.name for one in rebuild_jobs.progress(alone.database)):

@@ -126,7 +126,7 @@ class _Asker(threading.Thread, Generic[Answer]):
         """False if this thread was left behind."""
         # One that has hung gets little time again, since other rows wait meanwhile.
         limit = 1 if question.error and question.had(Hung) else self._limit
-        number = question.number if self._watchdog.tracing else None
+        number = question.number if self._watchdog.isolating else None
         for state in question.states[len(question.answers) :]:
             self._watchdog.folding(number)
             self._under_way[deadline := self._ticks + limit] = question

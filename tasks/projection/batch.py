@@ -171,7 +171,7 @@ class Batch:
             self._marks |= watermarks.late_keys(self._tx, projector, decoded)
             self._late.update(self._marks)
             decoded = [pair for pair in decoded if pair[0].ordering_key not in self._late]
-        touched = driver.keys(decoded, singly=watchdog.tracing)
+        touched = driver.keys(decoded, singly=watchdog.isolating)
         watchdog.pause()
         for table, keys in touched.items():
             driver.rows[table].stored = rows.load(self._tx, table, keys)
@@ -179,7 +179,9 @@ class Batch:
             driver.rows[table].stored |= rows.load_owned(self._tx, [table], ordering_keys)[table]
         pairs, has_unique = self._until_overdue(decoded), any(table.unique for table in projector.tables)
         passing = set[uniqueness.Unique]()
-        failed = driver.apply(uniqueness.in_turn(driver, pairs, passing) if self._appending and has_unique else pairs)
+        failed = driver.apply(
+            uniqueness.checked_one_by_one(driver, pairs, passing) if self._appending and has_unique else pairs
+        )
         while failed:  # Their earlier events are decoded again too, because a row can share a list with its event.
             failed = driver.apply(driver.decode(one for one in self._open(entries) if one.ordering_key in failed))
         watchdog.pause()

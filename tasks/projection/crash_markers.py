@@ -22,7 +22,7 @@ class Crash(Struct, frozen=True):
     """What a process was doing."""
 
     events: int
-    tracing: bool = False
+    isolating: bool = False
     position: int | None = None
     digests: list[str] = []  # Of the events' ids, in an append: a crash rolls back their positions.
 

@@ -1,6 +1,6 @@
 """The watchdog over folds, which stops one that overruns, and traces one that kills its process to its event.
 
-Whoever finds a crash marker that the last holder of the lock left works in tracing mode: it writes each event's
+Whoever finds a crash marker that the last holder of the lock left works in isolating mode: it writes each event's
 position to the marker before folding it, so a second crash identifies the event.
 """
 
@@ -66,9 +66,11 @@ class Watchdog:
         self._slice_ends = 0.0
         self._slice_started = False
         self.crash = self._marker.read() if self._marker else None
-        self.tracing = self.crash is not None
-        self.suspect: int | None = None  # An event whose position goes in the marker even when not tracing.
-        self.answerable: int | None = None  # The event to blame for a crash outside any fold, as while writing rows.
+        self.isolating = self.crash is not None
+        self.suspect: int | None = None  # An event whose position goes in the marker even when not isolating.
+        self.blamed_position: int | None = (
+            None  # The event to blame for a crash outside any fold, as while writing rows.
+        )
         self.digests: Mapping[int, str] = {}  # See `Crash.digests`. By position.
         self.overdue = False
         self.last: int | None = None  # The position of the last event whose fold was begun.
@@ -76,7 +78,7 @@ class Watchdog:
     @property
     def crashed_outside_folds(self) -> bool:
         """Whether the last crash was traced, and to no fold. That suggests a row or a batch too large for memory."""
-        return self.crash is not None and self.crash.tracing and self.crash.position is None
+        return self.crash is not None and self.crash.isolating and self.crash.position is None
 
     @contextmanager
     def running(self, events: int) -> Iterator[None]:
@@ -105,7 +107,7 @@ class Watchdog:
     def still_to_search(self, events: int) -> None:
         """The cause of the last crash is among this many next events, so the next holder goes on halving them."""
         if self._marker and events > 0:
-            self._marker.write(Crash(events, tracing=True))
+            self._marker.write(Crash(events, isolating=True))
 
     @contextmanager
     def holding(self, tx: Statements) -> Iterator[None]:
@@ -119,8 +121,8 @@ class Watchdog:
     def folding(self, position: int | None) -> None:
         """Call before each event; with None, before the projector's code runs on many."""
         self._fold_started, self._thread.value = None, 0
-        if self.tracing or self._marked is not None or (position and position == self.suspect):
-            self._mark(position if self.tracing or (position and position == self.suspect) else None)
+        if self.isolating or self._marked is not None or (position and position == self.suspect):
+            self._mark(position if self.isolating or (position and position == self.suspect) else None)
         now = monotonic()
         if now >= self._slice_ends:
             self._next_slice()
@@ -133,7 +135,7 @@ class Watchdog:
         if self._slice_started and self._may_end_process:
             faulthandler.cancel_dump_traceback_later()
         self._slice_started, self._slice_ends = False, 0.0
-        if mark and (self._marked or self.answerable):
+        if mark and (self._marked or self.blamed_position):
             self._mark(None)
 
     def keep_alive(self) -> None:
@@ -153,7 +155,7 @@ class Watchdog:
     def _mark(self, position: int | None) -> None:
         if self._marker:
             digests = [self.digests[position]] if position and position in self.digests else [*self.digests.values()]
-            self._marker.write(Crash(self._events, self.tracing, position or self.answerable, digests))
+            self._marker.write(Crash(self._events, self.isolating, position or self.blamed_position, digests))
             self._marked = position
 
     def _clear(self) -> None:

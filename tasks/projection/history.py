@@ -227,7 +227,7 @@ class Causes:
                 refolded += (Refolded(key, one.through, one.cause, one.part, by_owner[key]) for key, one in own.items())
         if refolded:
             # Another lane may delete a merged user's rows.
-            rollups.take_turn(self._service, self._tx, self._rollups[0])
+            rollups.lock_for_writing(self._service, self._tx, self._rollups[0])
             former = rows.load_owned(self._tx, self._watched, into := aliases.merged_into(self._tx, keys))
             stored = {table: stored[table] | former[table] for table in self._watched}
             self._follow(stored, moments.of_refolds(stored, refolded, into))

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 def project(service: Service, projector: Projector, slot: int) -> None:
     """One batch of the slot's lane. For more it queues up again, so that it starves no other."""
-    service = service.impatient()
+    service = service.with_short_lock_timeout()
     if (lane := _run_batch(service, projector, slot)) is None:
         return
     if lane.position == lane.barrier:
@@ -141,7 +141,7 @@ def _advance(service: Service, tx: Transaction, lane: Lane, end: int) -> int:
     if crash and crash.position:
         _blame(tx, batch, lane, page.entries, crash.position)
     elif crash and len(page.entries) == 1:
-        watchdog.answerable = page.entries[0].position
+        watchdog.blamed_position = page.entries[0].position
     with watchdog.running(len(page.entries)):
         batch.apply(page.entries)
     watchdog.still_to_search(to_search - len(page.entries))

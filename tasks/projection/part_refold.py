@@ -76,10 +76,10 @@ class PartRefold(Refold):
             self._plans[key] = parts.plan(history, self._first_new[key])
 
     def _carry_out(self, tx: Statements, plans: Sequence[parts.Plan]) -> None:
-        driver, tracing = self._driver, self._watchdog.tracing
+        driver, isolating = self._driver, self._watchdog.isolating
         from_empty = [pair for plan in plans for pair in plan.from_empty]
         onto_stored = [pair for plan in plans for pair in plan.onto_stored]
-        emptied, continued = driver.keys(from_empty, singly=tracing), driver.keys(onto_stored, singly=tracing)
+        emptied, continued = driver.keys(from_empty, singly=isolating), driver.keys(onto_stored, singly=isolating)
         driver.hide_lists()
         driver.apply(from_empty)
         self._watchdog.pause()

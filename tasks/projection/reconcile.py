@@ -132,7 +132,7 @@ def in_background(
 
 def answer_for(tx: Statements, projector: Projector, watchdog: Watchdog, key: str) -> None:
     """Until further notice the work is on this key alone, so any crash is its fault."""
-    watchdog.answerable = watchdog.suspect or entries.first_of_key(tx, projector.event_types, key)
+    watchdog.blamed_position = watchdog.suspect or entries.first_of_key(tx, projector.event_types, key)
     watchdog.pause()
 
 

@@ -42,7 +42,7 @@ def follow(
     courses = dict(sources)
     for rollup in chain:
         if rollup.source in courses and rollups.is_deployed(service, tx, rollup):
-            rollups.take_turn(service, tx, rollup)
+            rollups.lock_for_writing(service, tx, rollup)
             courses[rollup.table] = _course(service, tx, rollup, courses[rollup.source])
     return {table: course for table, course in courses.items() if table not in sources}
 

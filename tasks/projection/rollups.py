@@ -162,7 +162,7 @@ def _add(service: Service, rollup: Rollup, changes: Sequence[Change]) -> None:
         ]
     with service.database.transaction() as tx:
         outbox.caused_by(tx, outbox.HISTORY)
-        take_turn(service, tx, rollup)
+        lock_for_writing(service, tx, rollup)
         tx.run(sql.mend(unnested(records, columns)))
         of_these = f"({sql.groups}) IN (SELECT * FROM {unnested(keys, columns)})"
         tx.run(f"DELETE FROM {sql.table} WHERE {of_these} AND {sql.is_empty}")
@@ -174,7 +174,7 @@ def _announce(service: Service, tx: Transaction, rollup: Rollup) -> None:
         extension.on_mend(service, tx, rollup.table)
 
 
-def take_turn(service: Service, tx: Statements, rollup: Rollup) -> None:
+def lock_for_writing(service: Service, tx: Statements, rollup: Rollup) -> None:
     """Nobody else changes it, or the other rollups of its writer, until the transaction ends."""
     tx.run(f"SELECT {Sql(service, rollup).turn}")
 

@@ -27,7 +27,9 @@ class Runner:
 
     def __init__(self, service: Service, name: str) -> None:
         service = replace(service, expendable=False)  # Its worker times it, which costs less than a watchdog thread.
-        self._service = service.impatient(min(service.timing.runner_step, service.timing.database.brief_lock_wait))
+        self._service = service.with_short_lock_timeout(
+            min(service.timing.runner_step, service.timing.database.brief_lock_wait)
+        )
         self._name = name.encode()
         self._to_reach: dict[Projector, int] = {}
         self.members: set[Projector] = set()

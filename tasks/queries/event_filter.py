@@ -13,7 +13,7 @@ from models.events.documents import fields_of
 from models.events.message import Entry
 from tasks.db.arguments import checked_id, checked_serial, checked_time, checked_time_or_day, key_of
 from tasks.db.errors import BadRequest
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 
 
 class DayStart:
@@ -72,7 +72,7 @@ class Filter:
     def is_everything(self) -> bool:
         return all(part in (None, ()) for part in astuple(self))
 
-    def matches_content(self, codec: Codec, event: Entry | Whole) -> bool:
+    def matches_content(self, codec: Codec, event: Entry | JournalRow) -> bool:
         """An event that cannot be read matches no item or time."""
         try:
             if self.item_id is not None and str(fields_of(event.text).get("item_id")) != self.item_id:

@@ -21,12 +21,12 @@ from tasks.db.errors import NotFound, Problem
 from tasks.ingest import unapplied
 from tasks.journal import aliases, browsing, corrections, entries, lookup, named_events
 from tasks.journal.segments import OnDamaged
-from tasks.journal.stored_text import Whole
+from tasks.journal.stored_text import JournalRow
 from tasks.projection import checkpoints, discards, reconcile
 from tasks.queries.event_filter import Filter
 from tasks.runtime.service import Service
 
-Found = tuple[Whole, Effect | None]  # An event, and the correction that is in effect for it.
+Found = tuple[JournalRow, Effect | None]  # An event, and the correction that is in effect for it.
 
 _COUNTED_AT_ONCE = 5000
 
@@ -159,14 +159,14 @@ def summary(service: Service, found: Found) -> EventSummary:
     )
 
 
-def counts_as(event: Entry | Whole, correction: Effect | None) -> Literal["voided", "amended"] | None:
+def counts_as(event: Entry | JournalRow, correction: Effect | None) -> Literal["voided", "amended"] | None:
     """None if it counts as it was sent, as it does once it is restored."""
     if correction and correction.event_type is None:
         return "voided"
     return "amended" if amended_fields(event, correction) else None
 
 
-def amended_fields(event: Entry | Whole, correction: Effect | None) -> dict[str, Amended]:
+def amended_fields(event: Entry | JournalRow, correction: Effect | None) -> dict[str, Amended]:
     if not (meant := correction and correction.replacement):
         return {}
     before, after = sent_fields(event), sent_fields(meant)
@@ -174,7 +174,7 @@ def amended_fields(event: Entry | Whole, correction: Effect | None) -> dict[str,
     return {name: Amended(before=before.get(name), after=after.get(name)) for name in changed}
 
 
-def sent_fields(event: Entry | Whole) -> dict[str, Any]:
+def sent_fields(event: Entry | JournalRow) -> dict[str, Any]:
     """With its type, and every digit of its numbers. Empty if it is damaged."""
     with suppress(Invalid):
         return as_object(exact_value_of(event.text)) | {"event_type": event.event_type}
@@ -185,7 +185,7 @@ def _text(value: Any) -> str | None:
     return storable(str(value)) if isinstance(value, str | int) else None
 
 
-def occurred_at(service: Service, event: Entry | Whole) -> datetime | None:
+def occurred_at(service: Service, event: Entry | JournalRow) -> datetime | None:
     with suppress(Invalid):
         return service.registry.parser.codec.envelope(event.event_type, event.text).occurred_at
     return None
@@ -211,7 +211,9 @@ def show(service: Service, event_id: str, key: str | None = None, position: int 
     return {**as_sent(service, (event, correction)), "corrections": listed, "amended": changes, "projectors": outcomes}
 
 
-def _correction(service: Service, target: Whole, own: Whole, effect: Effect, in_effect: Effect | None) -> Correction:
+def _correction(
+    service: Service, target: JournalRow, own: JournalRow, effect: Effect, in_effect: Effect | None
+) -> Correction:
     fields = sent_fields(own)
     return Correction(
         **summary(service, (own, None)),
@@ -224,7 +226,7 @@ def _correction(service: Service, target: Whole, own: Whole, effect: Effect, in_
     )
 
 
-def _outcome(tx: Statements, projector: Projector, event: Whole, correction: Effect | None) -> str:
+def _outcome(tx: Statements, projector: Projector, event: JournalRow, correction: Effect | None) -> str:
     key, types = event.ordering_key, projector.event_types or ()
     is_correction = event.event_type.startswith(RESERVED) and projector.owns(key)
     if not (is_correction or event.event_type in types or (correction and correction.event_type in types)):

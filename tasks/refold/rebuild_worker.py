@@ -59,7 +59,7 @@ class _Rebuild:
 def run(service: Service, projector: Projector, rebuild_id: int, runner: int) -> None:
     """A runner is a chain of tasks. Two with one number soon meet at its lock, and one of them ends there."""
     slice_ends = monotonic() + _SLICE_SECONDS
-    with service.impatient().exclusively(
+    with service.with_short_lock_timeout().exclusively(
         f"rebuild {rebuild_id} {runner}", idle=idle_limit(service, projector)
     ) as alone:
         while (more := alone and _step(alone, projector, rebuild_id, runner)) and monotonic() < slice_ends:

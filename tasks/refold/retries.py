@@ -29,7 +29,7 @@ class Attempt:
 
 
 def retry_due(service: Service, projector: Projector) -> None:
-    service, slice_ends = service.impatient(), monotonic() + service.timing.task_slice
+    service, slice_ends = service.with_short_lock_timeout(), monotonic() + service.timing.task_slice
     for tried, key in enumerate(parked_keys.due(service.database, projector)):
         if tried and monotonic() > slice_ends:
             return service.wake([retry_parked(projector.name)])
@@ -71,7 +71,7 @@ def _attempt(service: Service, projector: Projector, key: str) -> Attempt:
     failure = Failure.crash(key, crashed_at, alone=True) if crashed_at else None
     refold = Refold(service, projector, watchdog)
     with watchdog.running(1):
-        if watchdog.tracing and not failure:
+        if watchdog.isolating and not failure:
             reconcile.answer_for(database, projector, watchdog, key)
         if projector.tables and not failure:
             refold.fold(database, reconcile.lane_positions(database, projector, [key]))

@@ -68,9 +68,9 @@ class Service:
         with self.database.exclusively(name, wait=wait, idle=idle, pause=pause) as session:
             yield replace(self, database=session) if session else None
 
-    def impatient(self, lock_wait: float = 0) -> "Service":
+    def with_short_lock_timeout(self, lock_wait: float = 0) -> "Service":
         """For background work, which is started again later: it gives up a worker rather than wait for a lock."""
-        return replace(self, database=self.database.impatient(lock_wait))
+        return replace(self, database=self.database.with_short_lock_timeout(lock_wait))
 
     def now(self) -> datetime:
         """By the database's clock. Do not call it in a transaction."""

@@ -10,7 +10,7 @@ import yaml
 from tests.site import ROOT
 
 MANIFESTS = sorted((ROOT / "deploy" / "cloud-run").glob("*.yaml"))
-# What docs/deployment.md has the operator set.
+# What docs/how-to/deployment.md has the operator set.
 CLOUD_RUN_VARIABLES = {
     "PROJECT_ID": "my-project",
     "IMAGE": "projections:1",

@@ -17,7 +17,7 @@ from workers.http import quotas
 from workers.settings import Settings
 
 QUEUES = registry_of(Settings(bq_sync_enabled=True, bq_sync_project_id="any")).queues
-RUNBOOK = ROOT / "docs" / "runbook.md"
+RUNBOOK = ROOT / "docs/how-to/runbook.md"
 FOR_TOKENS = ("TOKEN_SECRETS", "TOKEN_AUDIENCE", "CORS_ORIGINS")
 FOR_PUSH = ("PUBSUB_PUSH_AUDIENCE", "PUBSUB_PUSH_SERVICE_ACCOUNT")
 both = pytest.mark.parametrize("roles", [compose_roles(), cloud_run_roles()], ids=["compose", "cloud run"])
@@ -60,7 +60,7 @@ def test_streams_and_waits_cannot_take_all_of_an_instance_s_requests(name, kept_
 
 
 def test_the_release_steps_name_every_service_and_secret():
-    manual = (ROOT / "docs" / "deployment.md").read_text()
+    manual = (ROOT / "docs/how-to/deployment.md").read_text()
     in_order = re.search("for role in (.*); do", manual)[1].split()
     assert sorted(in_order) == sorted(SERVICES) and in_order[:2] == ["beat", "worker-upkeep"]
     values = {value for role in cloud_run_roles().values() for value in role.environment.values()}
@@ -149,7 +149,7 @@ def test_the_build_context_is_what_the_wheel_needs_and_nothing_else():
 @pytest.mark.parametrize("name", alerts())
 def test_an_alert_links_to_the_runbook_entry_that_names_it(name):
     entries = [entry.partition("\n") for entry in RUNBOOK.read_text().split("\n## ")]
-    by_link = {f"docs/runbook.md#{heading.lower().replace(' ', '-')}": text for heading, _, text in entries}
+    by_link = {f"docs/how-to/runbook.md#{heading.lower().replace(' ', '-')}": text for heading, _, text in entries}
     assert f"`{name}`" in by_link[alerts()[name]["annotations"]["runbook"]]
 
 
@@ -178,5 +178,5 @@ def test_each_release_makes_a_revision_and_keeps_the_invoker_setting(name):
     assert "${DEPLOYED_AT}" in written["spec"]["template"]["metadata"]["labels"].values()
     invoker = written["metadata"]["annotations"].get("run.googleapis.com/invoker-iam-disabled")
     assert invoker == ("${INVOKER_IAM_DISABLED}" if name in ("api", "streams", "flower") else None)
-    exported = " ".join(re.findall("^export .*", (ROOT / "docs" / "deployment.md").read_text(), re.MULTILINE))
+    exported = " ".join(re.findall("^export .*", (ROOT / "docs/how-to/deployment.md").read_text(), re.MULTILINE))
     assert set(re.findall(r"\$\{(\w+)", text)) <= set(re.findall(r"(\w+)=", exported))

@@ -1,4 +1,4 @@
-"""What docs/vm.md and the systemd units say, with the names and addresses of a test's own servers."""
+"""What docs/how-to/vm.md and the systemd units say, with the names and addresses of a test's own servers."""
 
 import re
 import shlex
@@ -11,9 +11,9 @@ from tests.databases import administer, copy_of
 from tests.deploy.roles import Role
 from tests.site import ROOT
 
-PAGE = (ROOT / "docs/vm.md").read_text()
+PAGE = (ROOT / "docs/how-to/vm.md").read_text()
 SET_UP, LET_THE_APP_IN = re.findall(r"```sql\n(.*?)```", PAGE, re.DOTALL)
-_INBOX = (ROOT / "docs/inbox.md").read_text()
+_INBOX = (ROOT / "docs/how-to/inbox.md").read_text()
 LET_THE_APP_RECORD = re.search(r"```sql\n(GRANT.*?)```", _INBOX, re.DOTALL)[1].replace("TO app;", "TO app_user;")
 SETTINGS = dict(line.split("=", 1) for line in re.search(r"```ini\n(.*?)```", PAGE, re.DOTALL)[1].splitlines())
 

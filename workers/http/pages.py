@@ -25,7 +25,7 @@ class Listing(Page[Item], Generic[Item]):
     more: bool = Field(description="Whether there is a next page.")
 
 
-class Stretch(Items[Item], Generic[Item]):
+class PositionPage(Items[Item], Generic[Item]):
     next_position: int | None = Field(description="Where the next page starts. It can follow a page that is empty.")
     unreadable: list[str] = Field([], description="Why events that may belong in this page are left out.")
 

@@ -1,4 +1,4 @@
-"""docs/readers.md: attributes that are encoded as JSON, and a binary CloudEvent with no data."""
+"""docs/how-to/readers.md: attributes that are encoded as JSON, and a binary CloudEvent with no data."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""docs/readers.md: every other form gives the event of the plain form, and what is ambiguous is rejected."""
+"""docs/how-to/readers.md: every other form gives the event of the plain form, and what is ambiguous is rejected."""
 
 import json
 from base64 import b64encode

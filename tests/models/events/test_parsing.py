@@ -1,4 +1,4 @@
-"""docs/events.md, rule by rule: what is accepted, what it means, and the reason for each rejection."""
+"""docs/reference/events.md, rule by rule: what is accepted, what it means, and the reason for each rejection."""
 
 import json
 from datetime import UTC, datetime, timedelta

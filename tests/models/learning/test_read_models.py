@@ -1,4 +1,4 @@
-"""docs/read-models.md on real PostgreSQL: each column's value, and the same rows however the events arrive."""
+"""The read models on real PostgreSQL: each column's value, and the same rows however the events arrive."""
 
 import re
 from datetime import UTC, date, datetime, timedelta
@@ -13,7 +13,7 @@ from tasks.deploy.migrate import migrate
 from tests.events import completed, created, event, recalled, scheduled, started, studied
 from tests.site import ROOT
 
-PAGE = (ROOT / "docs/read-models.md").read_text()
+PAGE = (ROOT / "docs/reference/read-models.md").read_text()
 READ_MODELS = re.findall(r"^## `(\w+)`", PAGE, re.MULTILINE)
 LARGEST = 2_147_483_647
 

@@ -102,7 +102,9 @@ def test_the_views_equal_postgresql_and_the_documented_queries_agree_with_it(sit
         stored = site.value("SELECT count(*) FROM projection_engine.journal")
         print(f"\nFrom {'the review log' if SHARED.exists() else 'a simulation'}: events {stored:,}, {compared}")
 
-    daily, hardest, types = re.findall(r"```sql\n(-- .+?)```", (ROOT / "docs" / "bigquery.md").read_text(), re.DOTALL)
+    daily, hardest, types = re.findall(
+        r"```sql\n(-- .+?)```", (ROOT / "docs/how-to/bigquery.md").read_text(), re.DOTALL
+    )
     assert [tuple(row.values()) for row in query(site, daily)] == site.sql("""
         SELECT date, count(*), sum(new_items), sum(total_study_time_minutes) FROM learning_stats_daily
         GROUP BY 1 ORDER BY 1

@@ -59,7 +59,7 @@ def test_enqueue_joins_the_transaction_of_any_kind_of_connection(camera):
 
 def test_the_documented_grants_are_enough_for_an_application_s_own_role(camera):
     number = detect(camera, queued=False)
-    grants = re.findall(r"^GRANT .+;$", (ROOT / "docs" / "bigquery.md").read_text(), re.MULTILINE)
+    grants = re.findall(r"^GRANT .+;$", (ROOT / "docs/how-to/bigquery.md").read_text(), re.MULTILINE)
     camera.sql(f"""
         CREATE ROLE app; GRANT SELECT, UPDATE ON detection_logs TO app; {"".join(grants)}
         SET LOCAL ROLE app; SELECT projection_engine.enqueue('detection_logs', {number});

@@ -54,7 +54,7 @@ def test_times_are_sent_in_utc():
 
 @pytest.mark.parametrize("export", EXPORTS, ids=lambda export: export.table)
 def test_the_docs_name_every_column(export):
-    section = (ROOT / "docs" / "bigquery.md").read_text().partition(f"### `{export.table}`")[2].partition("\n#")[0]
+    section = (ROOT / "docs/how-to/bigquery.md").read_text().partition(f"### `{export.table}`")[2].partition("\n#")[0]
     rows = re.findall(r"^\| (`.+`) \| (\w+)(?:, repeated)? \|", section, re.MULTILINE)
     named = {(name, kind) for names, kind in rows for name in re.findall(r"`(\w+)`", names)}
     assert named == {(field.name, field.type) for field in export.fields}

@@ -13,7 +13,7 @@ def test_a_thread_that_holds_a_connection_gets_no_other_until_it_lets_go(site):
     database = site.service.database
     ways = [
         lambda: database.run("SELECT"),
-        lambda: database.impatient().run("SELECT"),
+        lambda: database.with_short_lock_timeout().run("SELECT"),
         lambda: database.spare.run("SELECT"),
         lambda: database.connect().close(),
         lambda: database.connect_monitored().close(),

@@ -118,7 +118,11 @@ def test_what_cannot_be_kept_is_refused_at_once(site, event, cause):
 
 def test_the_documented_grant_is_needed_and_lets_a_trigger_record_and_nothing_else(site):
     grant, trigger = (
-        next(one for one in re.findall(r"```sql\n(.*?)```", (ROOT / "docs/inbox.md").read_text(), re.S) if word in one)
+        next(
+            one
+            for one in re.findall(r"```sql\n(.*?)```", (ROOT / "docs/how-to/inbox.md").read_text(), re.S)
+            if word in one
+        )
         for word in ("GRANT", "TRIGGER")
     )
     with closing(psycopg2.connect(site.variables["DATABASE_URL"])) as app, app.cursor() as cursor:  # Never committed.
@@ -133,7 +137,7 @@ def test_the_documented_grant_is_needed_and_lets_a_trigger_record_and_nothing_el
                 cursor.execute("ROLLBACK TO attempt")
                 return True
 
-        cursor.execute("GRANT USAGE ON SCHEMA projection_engine TO app")  # As docs/bigquery.md has an app do.
+        cursor.execute("GRANT USAGE ON SCHEMA projection_engine TO app")  # As docs/how-to/bigquery.md has an app do.
         assert is_refused(order := "INSERT INTO orders VALUES (7, 'ann', 250)")
         cursor.execute("REVOKE USAGE ON SCHEMA projection_engine FROM app; " + grant)
         assert not is_refused(order) and is_refused(LEFT) and is_refused("DELETE FROM projection_engine.inbox")

@@ -189,7 +189,7 @@ def test_an_early_amendment_that_is_refused_is_reported_however_the_batch_is_cut
 def test_a_strict_rule_rejects_a_deadly_event_until_an_operator_retries_it(site):
     rules, deadly = load(site), named()
     digest = digest_of(f"user:ann {deadly['event_id']}")[:8].hex()
-    Marker(site.service, "append names", Crash).write(Crash(1, tracing=True, digests=[digest]))
+    Marker(site.service, "append names", Crash).write(Crash(1, isolating=True, digests=[digest]))
     [rejection] = site.append([deadly, deadly | {"user_id": "bo"}]).rejections
     assert (rejection.message.line, len(rules.folded)) == (1, 1) and "WorkerLost" in rejection.reason
     assert site.json("rejected", "retry", "--all")["accepted"] == 1

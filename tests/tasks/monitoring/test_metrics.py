@@ -80,7 +80,9 @@ def test_what_cannot_be_read_is_left_out_rather_than_zero(site, nobody):
 
 
 def test_the_manual_lists_exactly_the_metrics_and_their_labels():
-    rows = re.findall(r"^\| `projection_(\w+)` \|([^|]*)\|", (ROOT / "docs/monitoring.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\| `projection_(\w+)` \|([^|]*)\|", (ROOT / "docs/how-to/monitoring.md").read_text(), re.MULTILINE
+    )
     assert {name: tuple(re.findall(r"\w+", labels)) for name, labels in rows} == {
         name: labels for name, (labels, _) in declared(registry_of(Settings.model_construct())).items()
     }

@@ -40,7 +40,9 @@ def assert_current(api, saved, user, tables=TABLES):
 
 
 def test_the_page_shows_the_client_as_it_is():
-    assert re.findall(r"```python\n(.*?)```", (ROOT / "docs/sync.md").read_text(), re.DOTALL) == [CLIENT.read_text()]
+    assert re.findall(r"```python\n(.*?)```", (ROOT / "docs/how-to/sync.md").read_text(), re.DOTALL) == [
+        CLIENT.read_text()
+    ]
 
 
 def test_a_device_has_the_servers_rows_after_anything(site, api):

@@ -13,7 +13,7 @@ from tasks.queries.event_filter import Filter
 from workers.http.access import Viewing, needs
 from workers.http.context import Context
 from workers.http.inputs import Limit, Name, Order, Serial
-from workers.http.pages import Stretch
+from workers.http.pages import PositionPage
 from workers.http.responses import Json
 from workers.http.routes.users import Readable
 from workers.http.visibility import seen
@@ -32,7 +32,7 @@ class PastState(BaseModel):
     streak: streaks.Streak | None = Field(description="Given with `explain`, if the learning models are on.")
 
 
-@router.get("/history", response_model=Stretch[history.Step], dependencies=needs("read", limited="user"))
+@router.get("/history", response_model=PositionPage[history.Step], dependencies=needs("read", limited="user"))
 async def user_history(
     context: Context,
     viewer: Viewing,

@@ -15,7 +15,7 @@ from workers.http.access import Caller, Viewing, needs, own_key, people_of
 from workers.http.context import Context, ServerContext
 from workers.http.inputs import MAX_PAGE, Name, Order, OtherKey, Reason, Serial, Strict, Timeout
 from workers.http.outcomes import reported, with_outcome
-from workers.http.pages import Stretch
+from workers.http.pages import PositionPage
 from workers.http.responses import Json
 from workers.http.tokens import Access
 from workers.http.visibility import Viewer, seen
@@ -90,7 +90,9 @@ class Reached:
     position: int
 
 
-@router.get("/events", response_model=Stretch[stored_events.EventSummary], dependencies=needs("read", limited="user"))
+@router.get(
+    "/events", response_model=PositionPage[stored_events.EventSummary], dependencies=needs("read", limited="user")
+)
 async def list_events(context: Context, caller: Caller, asked: Annotated[Search, Query()]) -> Json:
     """Stored events. For the next page give `next_position` as `from_position`, or as `to_position` if newest first."""
     chosen = await asked.readable(context, caller)

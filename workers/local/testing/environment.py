@@ -37,7 +37,7 @@ _DEFAULTS = {
 def adopt(modules: Sequence[str], given: Mapping[str, str], folders: Sequence[str], **own: str) -> None:
     """Make it this process's environment. `given` is from pytest's configuration, and `folders` have the modules."""
     if refused := [name for name in given if not _is_taken(name)]:
-        raise Problem(f"projections_settings cannot set {refused[0]}; docs/testing.md lists what it can")
+        raise Problem(f"projections_settings cannot set {refused[0]}; docs/how-to/testing.md lists what it can")
     inherited = {name: value for name, value in os.environ.items() if _is_taken(name)}
     sys.path[:] = dict.fromkeys(str(Path(folder).absolute()) for folder in (*sys.path, *folders))
     own |= {"PROJECTOR_MODULES": ",".join(modules), "PYTHONPATH": os.pathsep.join(sys.path)}

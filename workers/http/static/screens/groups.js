@@ -40,7 +40,7 @@ function Every({ kinds }) {
   const current = kinds.find(({ name }) => name === place().query.kind) ?? kinds[0];
   const tab = ({ name }) =>
     html`<a href=${link("groups", "", { kind: name })} aria-current=${name === current.name ? "page" : null}>${name}</a>`;
-  if (!current) return html`<${Only}>No group is declared. docs/groups.md says how to declare one.<//>`;
+  if (!current) return html`<${Only}>No group is declared. docs/how-to/groups.md says how to declare one.<//>`;
   const query = { kind: current.name, ...chosen(SEARCH) };
   return html`
     <div class="page">
