@@ -5,7 +5,7 @@ UV_VERSION := 0.13.15
 export NO_GCE_CHECK := true
 
 .PHONY: install demo test test-slow test-model test-bigquery check check-all upgrade manual examples real-input
-.PHONY: chaos chaos-long bench bench-release bench-long lint lock
+.PHONY: chaos chaos-long bench bench-release bench-long docs lint lock
 
 install: .venv/installed
 
@@ -54,6 +54,9 @@ upgrade examples real-input: install
 
 manual: install
 	PYTHONPATH=. $(BIN)/python .ci/manual.py
+
+docs: install
+	$(BIN)/python -m docs.generate
 
 MODEL_SEEDS ?= 1-300
 

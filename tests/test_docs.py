@@ -5,6 +5,7 @@ import re
 import click
 import pytest
 
+from docs import generate
 from tasks.celery_tasks import bigquery, commands
 from tasks.runtime.timing import Timing
 from tests.site import ROOT
@@ -48,6 +49,13 @@ def test_every_command_and_option_that_is_shown_exists(page):
 def test_every_source_file_that_is_named_exists(page):
     for path in re.findall(r"`((?:models|tasks|workers|deploy|benchmarks|tests)/[\w./-]*)`", page.read_text()):
         assert (ROOT / path).exists(), path
+
+
+def test_the_generated_pages_are_current():
+    expected = generate.pages()
+    assert {page for page in PAGES if page.read_text().startswith(generate.NOTICE)} == expected.keys()
+    for page, text in expected.items():
+        assert page.read_text() == text, f"{page.name} is out of date; run `make docs`"
 
 
 def test_every_setting_is_documented():
