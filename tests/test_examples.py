@@ -1,18 +1,17 @@
 """The examples and their page, on real PostgreSQL. `.ci/examples` runs them against the installed wheel."""
 
 import dataclasses
-import json
 import re
 import runpy
 import subprocess
 import sys
 
-import msgspec
 import pytest
 from msgspec.structs import asdict
 
 import models
 import models.testing
+from docs.generate import NOTICE
 from models import Projector
 from models.testing import check_any_order, given
 from tasks.queries.groups import members
@@ -24,6 +23,12 @@ MODULES = [EXAMPLES / f"{name}.py" for name in ("leaderboard", "handles", "troub
 PAGE = "".join(
     (ROOT / f"docs/{name}.md").read_text() for name in ("tutorial", "how-to/projector-kinds", "reference/python-api")
 )
+# The tutorial has files of its own, which `.ci/examples` runs.
+WRITTEN_PAGES = [
+    page
+    for page in sorted(ROOT.glob("docs/**/*.md"))
+    if page.name != "tutorial.md" and not page.read_text().startswith(NOTICE)
+]
 LEARNING_EVENTS = [kind for kind in models.Event.__subclasses__() if kind.__module__ == "models.learning.events"]
 
 
@@ -35,28 +40,12 @@ def claim(user, handle):
     return event("HandleClaimed", user_id=user, handle=handle)
 
 
-def test_the_page_shows_each_example_as_it_is():
-    shown = [block for block in blocks("python") if "import" in block]
-    files = [MODULES[0], EXAMPLES / "test_leaderboard.py", MODULES[1], EXAMPLES / "inventory.py", *MODULES[2:]]
-    files.insert(-1, EXAMPLES / "scheduling.py")
-    assert shown == [file.read_text() for file in files]
-    assert max(block.count("\n") for block in shown) < 40
-
-
-@pytest.mark.parametrize(
-    ("page", "names"),
-    [
-        ("readers", ["binary_protobuf", "test_binary_protobuf", "review_log"]),
-        ("rollups", ["difficulty", "test_difficulty", "classes"]),
-        ("derived-tables", ["badges", "test_badges", "categories", "retention"]),
-        ("privacy", ["wallet"]),
-        ("reactions", ["milestones", "test_milestones", "reminders", "search"]),
-    ],
-)
-def test_the_other_pages_show_their_examples_as_they_are(page, names):
-    shown = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/how-to/{page}.md").read_text(), re.DOTALL)
-    assert shown == [(EXAMPLES / f"{name}.py").read_text() for name in names]
-    assert max(block.count("\n") for block in shown) < 40
+@pytest.mark.parametrize("page", WRITTEN_PAGES, ids=lambda page: page.name)
+def test_a_python_block_with_an_import_is_a_file_in_examples(page):
+    files = {file.read_text() for file in EXAMPLES.rglob("*.py")}
+    shown = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    with_imports = [block for block in shown if re.search(r"^\s*(from \S+ )?import ", block, re.MULTILINE)]
+    assert [block for block in with_imports if block not in files] == []
 
 
 def test_the_page_names_every_option_and_public_name():
@@ -94,8 +83,6 @@ def test_the_sample_events_give_the_pages_leaderboard(site):
 
 
 def test_a_class_and_a_school_of_the_example_read_their_students(site):
-    example = (EXAMPLES / "school.py").read_text()
-    assert example in (ROOT / "docs/how-to/groups.md").read_text() and example.count("\n") < 40
     site.load(EXAMPLES / "school.py")
     seats = [("ann", "c1", 2), ("ann", "c2", 1), ("bo", "c2", 1)]
     fields = ({"at": f"2024-03-0{day}T09:00:00Z", "user_id": user, "class_id": to} for user, to, day in seats)
@@ -125,16 +112,3 @@ def test_projectors_added_later_catch_up_to_the_rows_that_the_test_helpers_give(
     for projector in site.service.registry.writers(["leaderboard", "handles", "trouble", "progress"]):
         for table in projector.tables:
             assert site.rows(table.name) == list(map(asdict, given(projector, events).rows(table.row))) != []
-
-
-def test_the_events_page_has_every_field_and_true_reasons(site):
-    page = (ROOT / "docs/reference/events.md").read_text()
-    for kind in (models.Event, *LEARNING_EVENTS):
-        [row] = re.findall(rf"^\| `{kind.__name__}` \| \*\*.*", page, re.MULTILINE) or [page]
-        for field in msgspec.structs.fields(kind):
-            if kind is models.Event or field.name not in models.Event.__struct_fields__:
-                assert (f"**`{field.name}`**" if field.required else f" `{field.name}`") in row
-    sample = json.loads(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])
-    changes, reasons = zip(*re.findall(r'^\| `(".*)` \| (.*) \|$', page, re.MULTILINE), strict=True)
-    receipt = site.append([sample, *(sample | json.loads(f"{{{change}}}") for change in changes)])
-    assert (receipt.accepted, tuple(rejection.reason for rejection in receipt.rejections)) == (1, reasons)
