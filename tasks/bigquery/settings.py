@@ -45,19 +45,37 @@ def _path(given: Path) -> Path:
 class SyncFields(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    bq_sync_enabled: bool | None = None  # Unset follows the database: see `switch`.
+    # BigQuery
+    bq_sync_enabled: bool | None = None
+    """Whether this process sends to BigQuery. The database records whether changes are queued: `bq setup`, `bq
+    backfill` or a worker's start with `true` turns queueing on for every process, and the start of a worker on the
+    queue `bigquery` with `false` turns it off. Unsetting it stops the sending but not the queueing."""
     bq_sync_project_id: str | None = None
+    """The Google Cloud project of the dataset. It is required when the sync is enabled."""
     bq_sync_dataset_id: str = "learning_progress"
+    """The dataset's name, without the project."""
     bq_sync_location: str | None = None
+    """The location in which `projections bq setup` creates the dataset. If it is unset, BigQuery chooses."""
     bq_sync_batch_size: int = Field(100, ge=1, le=10_000)
+    """The most rows in one request. A request also stays under 10 MB."""
     bq_sync_concurrency: int = Field(1, ge=1, le=10)
+    """The most requests in flight for each table."""
     bq_sync_interval_seconds: float = Field(30, gt=0, le=86_400)
+    """How often beat starts a flush."""
     bq_sync_credentials_path: Annotated[Path, AfterValidator(_path)] | None = None
+    """A service account's key file. In the YAML file, the path is relative to that file. If it is unset, Google's
+    application default credentials are used."""
     bq_sync_api_endpoint: str | None = None
+    """The address of an emulator. If it is set, no credentials are used."""
     bq_sync_timeout_seconds: float = Field(20, gt=0, le=600)
+    """The timeout of one request."""
     bq_sync_retry_seconds: float = Field(5, gt=0, le=600)
+    """The first backoff after an error. The other backoffs scale with it."""
     bq_sync_retention_hours: float = Field(24, ge=0, le=1_000_000)
+    """How long completed rows stay in the queue. The totals still count them afterwards."""
     bq_sync_declared_fields_only: bool = False
+    """Whether an event's `data` has only the fields that its class declares. Every process that flushes needs the same
+    value. It does not change the copies that were already sent."""
 
     @property
     def longest_wait(self) -> float:
@@ -74,6 +92,8 @@ class SyncFields(BaseModel):
 
 class SyncSettings(SyncFields):
     bq_sync_config: Annotated[Path, AfterValidator(_path)] | None = None
+    """A YAML file whose `bq_sync:` block has any of the other BigQuery settings, in lower case and without the prefix,
+    such as `batch_size: 500`. Environment variables override the file."""
 
     @model_validator(mode="before")
     @classmethod

@@ -15,14 +15,25 @@ SecondsOrZero = Annotated[float, Field(ge=0, le=86_400, allow_inf_nan=False)]
 class DatabaseTiming:
     """In seconds."""
 
-    lock_wait: Seconds = 10  # The longest wait for a lock. The append lock gets three times as long.
-    brief_lock_wait: Seconds = 0.5  # For work that beat starts again, which must not keep its process from other work.
-    plan_lifetime: SecondsOrZero = 5  # A prepared plan that was made for a small table can be slow on a large one.
+    # PostgreSQL
+    lock_wait: Seconds = 10
+    """The longest wait for a lock. An append waits three times as long for the append lock."""
+    brief_lock_wait: Seconds = 0.5
+    """The longest wait for a lock in background work, which is tried again later."""
+    plan_lifetime: SecondsOrZero = 5
+    """How long a prepared statement's plan is kept. A plan that was made for a small table can be slow later."""
 
-    monitor_tick: Seconds = 0.5  # Between the connection monitor's looks at the statements that are waiting.
-    monitor_quiet: Seconds = 2  # The silence after which it asks the server about a statement.
-    monitor_uncounted: Seconds = 15  # The same where the system counts no bytes, so that a transfer looks like silence.
-    monitor_confirm: Seconds = 1  # It asks twice, since the result may have been on its way the first time.
-    monitor_probe: Seconds = 5  # How long the server may take to answer the monitor.
-    monitor_unreachable: Seconds = 15  # The silence that is allowed while new connections hang too.
-    monitor_unknown: Seconds = 120  # The same while the server cannot be asked, as when PgBouncer's pool is full.
+    monitor_tick: Seconds = 0.5
+    """How often the connection monitor checks the statements that are waiting for an answer."""
+    monitor_quiet: Seconds = 2
+    """How long a connection may be silent before the monitor asks the server about its statement."""
+    monitor_uncounted: Seconds = 15
+    """The same limit on systems other than Linux, where a long transfer cannot be told from silence."""
+    monitor_confirm: Seconds = 1
+    """How long the monitor waits to ask again before it drops a connection, in case the result was on its way."""
+    monitor_probe: Seconds = 5
+    """How long the server may take to answer the monitor."""
+    monitor_unreachable: Seconds = 15
+    """How long a connection may be silent while new connections hang too."""
+    monitor_unknown: Seconds = 120
+    """How long a connection may be silent while the server cannot be asked, as when PgBouncer's pool is full."""
