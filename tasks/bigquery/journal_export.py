@@ -15,6 +15,7 @@ from tasks.journal import corrections, lookup
 from tasks.journal.stored_text import JournalRow
 
 ANALYTICS = "analytics"  # The projector that queues the events.
+VIEW_KEY = ("user_id", "event_id", "origin")  # `events_latest` has one row for each of these.
 IDENTIFYING = ("user_id", "event_id", "position", "origin")  # What a delete carries.
 
 _QUEUE = """
@@ -26,14 +27,14 @@ _IS_ON = "SELECT enabled FROM projection_engine.bq_tables WHERE table_name = 'jo
 # A copy is superseded by a later one of its position; of its origin, since an event that is sent again after a restore
 # gets another position; and by a delete with no position, which a release that had unique ids sent.
 # Every window has `user_id`, because BigQuery applies a filter first only if they all partition by that column.
-_VIEW = """\
+_VIEW = f"""\
 SELECT * EXCEPT (change_rank, last_of_position, last_of_id) FROM (
   SELECT *,
-    ROW_NUMBER() OVER (PARTITION BY `user_id`, `event_id`, `origin` ORDER BY change_stamp DESC) AS change_rank,
+    ROW_NUMBER() OVER (PARTITION BY `{"`, `".join(VIEW_KEY)}` ORDER BY change_stamp DESC) AS change_rank,
     MAX(change_stamp) OVER (PARTITION BY `user_id`, `event_id`, `position`) AS last_of_position,
     MAX(CASE WHEN `position` IS NULL THEN change_stamp ELSE 0 END)
       OVER (PARTITION BY `user_id`, `event_id`) AS last_of_id
-  FROM `{}.events`
+  FROM `{{}}.events`
 ) WHERE change_rank = 1 AND change_stamp = last_of_position AND change_stamp > last_of_id
   AND change_operation != 'DELETE'"""
 

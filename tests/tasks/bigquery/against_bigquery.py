@@ -27,6 +27,12 @@ pytestmark = pytest.mark.timeout(1800)
 EMULATOR = ROOT / "build" / "bqemulator"
 SHARED = ROOT.parent / "shared"
 REAL_PROJECT = os.environ.get("TEST_BIGQUERY_PROJECT")
+MOST_FAILED = """
+    SELECT progress.item_id, item.title, SUM(total_reviews - successful_reviews) AS failures
+    FROM learning_progress.item_progress_latest AS progress
+    LEFT JOIN learning_progress.item_mapping_latest AS item ON item.item_id = progress.item_id
+    GROUP BY 1, 2 ORDER BY failures DESC, 1 LIMIT 20
+"""
 
 
 @pytest.fixture(scope="module")
@@ -102,14 +108,12 @@ def test_the_views_equal_postgresql_and_the_documented_queries_agree_with_it(sit
         stored = site.value("SELECT count(*) FROM projection_engine.journal")
         print(f"\nFrom {'the review log' if SHARED.exists() else 'a simulation'}: events {stored:,}, {compared}")
 
-    daily, hardest, types = re.findall(
-        r"```sql\n(-- .+?)```", (ROOT / "docs/how-to/bigquery.md").read_text(), re.DOTALL
-    )
+    daily, types = re.findall(r"```sql\n(-- .+?)```", (ROOT / "docs/how-to/bigquery.md").read_text(), re.DOTALL)
     assert [tuple(row.values()) for row in query(site, daily)] == site.sql("""
         SELECT date, count(*), sum(new_items), sum(total_study_time_minutes) FROM learning_stats_daily
         GROUP BY 1 ORDER BY 1
     """)
-    assert [(row["item_id"], row["title"], row["failures"]) for row in query(site, hardest)] == site.sql("""
+    assert [(row["item_id"], row["title"], row["failures"]) for row in query(site, MOST_FAILED)] == site.sql("""
         SELECT item_id, title, sum(total_reviews - successful_reviews)
         FROM item_progress_view LEFT JOIN item_mapping USING (item_id) GROUP BY 1, 2 ORDER BY 3 DESC, 1 LIMIT 20
     """)

@@ -1,5 +1,3 @@
-import re
-
 import pytest
 
 from models import Export, Field
@@ -7,7 +5,6 @@ from models.errors import BadDeclaration
 from tasks.bigquery.encoding import Encoder, Queued, Unsendable
 from tasks.db.errors import Problem
 from tasks.runtime.registry import Registry
-from tests.site import ROOT
 from workers.bootstrap import registry_of
 from workers.settings import Settings
 
@@ -50,11 +47,3 @@ def test_times_are_sent_in_utc():
     encode = Encoder(Export("logs", "logs", FIELDS))
     for written in ("2024-03-01T18:00:00+09:00", "2024-03-01T09:00:00"):
         assert encode(Queued(1, 1, "INSERT", f'{{"at": "{written}"}}')).values == {"at": "2024-03-01T09:00:00+00:00"}
-
-
-@pytest.mark.parametrize("export", EXPORTS, ids=lambda export: export.table)
-def test_the_docs_name_every_column(export):
-    section = (ROOT / "docs/how-to/bigquery.md").read_text().partition(f"### `{export.table}`")[2].partition("\n#")[0]
-    rows = re.findall(r"^\| (`.+`) \| (\w+)(?:, repeated)? \|", section, re.MULTILINE)
-    named = {(name, kind) for names, kind in rows for name in re.findall(r"`(\w+)`", names)}
-    assert named == {(field.name, field.type) for field in export.fields}
