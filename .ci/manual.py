@@ -1,6 +1,6 @@
-"""Runs the shell blocks of the manual's pages as they stand, beside a stack in an empty folder.
+"""Runs the shell blocks of the manual's pages as they are written, against a local stack in an empty folder.
 
-Google's services are the tests' doubles. Lines that run `make`, or activate the environment, are left out.
+Google's services are replaced by the tests' doubles. Lines that run `make` or activate the environment are left out.
 """
 
 import os
@@ -19,22 +19,22 @@ from workers.local.stack.programs import postgres_programs
 from workers.settings import Settings
 
 ROOT = Path(__file__).parent.parent
-# Those that are joined by + share a stack, which takes ten seconds of CPU to start.
+# Pages that are joined by + share a stack, which takes ten seconds of CPU to start.
 PAGES = (
     "README.md+docs/how-to/pubsub.md",
-    "docs/reference/commands.md",
+    "docs/how-to/operating.md",
     "docs/how-to/local-stack.md+docs/reference/api.md",
     "docs/how-to/bigquery.md",
 )
 PAGES += ("docs/how-to/recipes.md", "examples/camera/README.md")
-# What stays in the foreground of another terminal goes to the background here.
+# A command that the reader would leave running in another terminal runs in the background here.
 OPENING = """
 set -euo pipefail
 trap 'kill $(jobs -p); wait' EXIT
 ready() { until [ -e .projections/env ]; do kill -0 $!; sleep 0.1; done; }
 curl() { command curl --fail-with-body --noproxy '*' "$@"; }
 """
-# A new user's overview must have nothing to warn of. Health's findings and the lists are what it shows.
+# After the README's steps, the console's overview must show no warning. It shows health's findings and these lists.
 AFTER_THE_README = """
 ```sh
 (

@@ -1,1 +1,1 @@
-"""The Celery tasks: each a few lines around one plain function. Their names and arguments are public."""
+"""The Celery tasks, each a few lines around one plain function. The operators' tasks are a public interface."""

@@ -1,4 +1,4 @@
-"""The two kinds of task. A task's function takes the service first; its name is `projections.` and the function's."""
+"""The two kinds of task. A task's function takes the service first, and the task is named `projections.FUNCTION`."""
 
 from collections.abc import Callable
 from inspect import signature
@@ -14,11 +14,11 @@ from tasks.projection.background import reported
 
 
 def wake_up(function: Callable[..., object], **options: Any) -> Any:
-    """Its work is recorded in PostgreSQL and beat finds it again, so it has no result and needs no Celery retry."""
+    """Declare a background task. It has no result or retry, since its work is in PostgreSQL, where beat finds it."""
 
     def run(task: Any, *arguments: Any, **named: Any) -> None:
         service, projector = task.app.service(), named.get("projector")
-        # Whoever sent it, so that a runner's sweep clears the failure of beat's.
+        # The name leaves out the sender, so that a sweep by the runner clears the failure of a sweep from beat.
         name = f"{task.name} {projector} {named.get('lane', named.get('destination'))}"
         with reported(service, name, function.__name__, projector):
             function(service, *arguments, **named)
@@ -27,7 +27,7 @@ def wake_up(function: Callable[..., object], **options: Any) -> Any:
 
 
 def command(function: Callable[..., object], **options: Any) -> Any:
-    """An operator's request. Its result says what was done."""
+    """Declare a task that operators call. Its docstring goes into docs/reference/commands.md."""
 
     def run(task: Any, *arguments: Any, **named: Any) -> Any:
         try:
@@ -43,4 +43,6 @@ def command(function: Callable[..., object], **options: Any) -> Any:
 
 def _declare(function: Callable[..., object], run: Callable[..., Any], **options: Any) -> Any:
     run.__name__, run.__module__, run.__doc__ = function.__name__, function.__module__, function.__doc__
-    return shared_task(name=f"projections.{function.__name__}", bind=True, **options)(run)
+    return shared_task(name=f"projections.{function.__name__}", bind=True, function=staticmethod(function), **options)(
+        run
+    )

@@ -14,10 +14,10 @@ import click
 from tasks.audit import actors
 from tasks.db.errors import Problem
 
-# Heading -> command -> (its module in this package, what it is for).
+# Heading -> command -> (its module in this package, its line in `projections --help`).
 COMMANDS = {
     "Run": {
-        "demo": ("demo", "Play a simulation on a stack of its own and show the outcome."),
+        "demo": ("demo", "Run a simulation on a temporary stack and show the result."),
         "up": ("up", "Run PostgreSQL, Redis and the whole service on this machine."),
         "migrate": ("migrate", "Bring the database up to date."),
         "bridge": ("pubsub", "Move messages from Pub/Sub into the journal."),
@@ -28,7 +28,7 @@ COMMANDS = {
     },
     "Develop": {
         "new": ("new", "Write a small projector and its test into this folder."),
-        "plan": ("plan", "Say what deploying this code would do to the tables."),
+        "plan": ("plan", "Show what deploying this code would do to the tables."),
         "openapi": ("openapi", "Print the API's schema, with your tables and event types."),
     },
     "Send events": {
@@ -37,34 +37,34 @@ COMMANDS = {
         "simulate": ("simulate", "Write simulated learners' events to standard output."),
         "pubsub": ("pubsub", "Create the topics and subscriptions, or redeliver from a time."),
     },
-    "Export": {
+    "Export data": {
         "export": ("export", "Write everything that is held on one person."),
-        "bq": ("bq", "Set up, watch and mend the sync to BigQuery."),
+        "bq": ("bq", "Set up, monitor and repair the sync to BigQuery."),
     },
-    "Look": {
-        "status": ("status", "Show the journal's head and how far each projector is."),
+    "Inspect": {
+        "status": ("status", "Show the journal's head and each projector's state and lag."),
         "wait": ("status", "Wait until every projector has caught up."),
         "show": ("show", "Show a user's progress, streak and due reviews, now or in the past."),
         "history": ("show", "List a user's events with what each changed."),
-        "events": ("events", "List, show, export, void, restore or reread stored events."),
+        "events": ("events", "List, show, export, correct, redact or reread stored events."),
         "gaps": ("status", "List the events that never arrived."),
-        "reactions": ("reactions", "List mirrors and messages, show a key's, or resend a mirror."),
+        "reactions": ("reactions", "List, inspect, resend or retire reactions."),
         "actions": ("access", "List operators' changes and every export."),
-        "verify": ("verify", "Prove that the tables equal the journal."),
+        "verify": ("verify", "Check that the tables match the journal, or repair them."),
     },
-    "Mend": {
+    "Repair": {
         "dlq": ("dlq", "List, show, retry or discard dead letters."),
         "rejected": ("rejected", "List, show, retry or dismiss rejected messages."),
-        "notices": ("notices", "List or dismiss the notices of odd events."),
+        "notices": ("notices", "List or dismiss the notices about suspicious events."),
         "replay": ("dlq", "Refold a user, or the user of an event or dead letter."),
-        "pause": ("control", "Stop a projector or a reaction; its work waits."),
-        "resume": ("control", "Let a paused projector or reaction go on."),
+        "pause": ("control", "Pause a projector, a derived table or a reaction."),
+        "resume": ("control", "Resume a projector, a derived table or a reaction."),
         "lanes": ("control", "Change a projector's parallelism."),
         "rebuild": ("rebuild", "Refold projectors from the journal while they run."),
         "merge": ("correcting", "Make one user's events count as another's."),
         "unmerge": ("correcting", "Undo the merge of a user."),
-        "archive": ("archive", "Pack old events, and give their room back."),
-        "erase": ("erase", "Remove a user for good."),
+        "archive": ("archive", "Compress old events to free disk space."),
+        "erase": ("erase", "Permanently remove a user, a group or inactive people."),
         "readmit": ("erase", "Accept an erased user's new events."),
     },
 }

@@ -9,10 +9,13 @@ from workers.cli.output import json_option, print_result
 
 
 @click.command()
-@click.option("--days", type=float, required=True, metavar="N", help="Pack the events received over N days ago.")
+@click.option("--days", type=float, required=True, metavar="N", help="Archive the events received over N days ago.")
 @json_option
 def archive(days: float, as_json: bool) -> None:
-    """Pack old events into compressed segments, and give their room back. Nothing is lost, and appends go on."""
+    """Move old events into compressed segments, and free their disk space.
+
+    Archived events still count everywhere, and appends continue meanwhile.
+    """
     if not 0 <= days <= 36_500:
         raise click.BadParameter("must be from 0 to 36,500", param_hint="--days")
     done = archiving.archive(checked_service(), days)

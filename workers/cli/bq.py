@@ -25,7 +25,8 @@ def bq() -> None:
 def check() -> None:
     """Compare BigQuery with the declared exports.
 
-    It tries the connection, the dataset, each table and each view, and fails if anything is missing or differs.
+    It checks the connection, the dataset, each table and each view. The exit status is 1 if anything is missing or
+    differs.
     """
     from tasks.bigquery import admin
 
@@ -34,9 +35,10 @@ def check() -> None:
 
 @bq.command()
 def setup() -> None:
-    """Create the dataset, tables and views that are missing.
+    """Create the dataset, tables, columns and views that are missing, and start to queue changes.
 
-    It also starts the queueing of changes. Nothing is ever dropped.
+    It also updates views that an earlier release created, and it drops nothing. Run it for each release, after
+    `projections migrate`.
     """
     from tasks.bigquery import admin
 
@@ -56,7 +58,12 @@ def _report(findings: Iterable[tuple[str, str, bool]]) -> None:
 @bq.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Show the queue, and why a table cannot be sent to."""
+    """Show the queue's totals, each table's problem, and the first ten failed rows.
+
+    The JSON has `enabled`, `queueStats`, `lastSyncAt`, `lastErrorAt`, `lastError`, `oldestPendingSeconds`,
+    `overdueCount` (rows pending for more than two intervals), `tableStats` (by PostgreSQL table), `erasures` (users
+    still to be deleted from BigQuery) and `redactions` (why any is not complete).
+    """
     service = checked_service()
     found = operations.status(service)
     if as_json:
@@ -81,8 +88,8 @@ def status(as_json: bool) -> None:
 
 
 def _advice(table: dict[str, Any]) -> str | None:
-    older = "has rows from before the sync; run `projections bq backfill`"
-    return table["problem"] or (older if table["needsBackfill"] else None)
+    backfill_advice = "has rows from before the sync; run `projections bq backfill`"
+    return table["problem"] or (backfill_advice if table["needsBackfill"] else None)
 
 
 def _section(headings: tuple[str, ...], rows: list[Any]) -> None:
@@ -95,7 +102,8 @@ def _section(headings: tuple[str, ...], rows: list[Any]) -> None:
 def flush() -> None:
     """Send what is queued now, from this process.
 
-    A table that is backing off is tried once. The command fails if a table still cannot be sent to.
+    It first waits up to 10 s for a flush that is under way, and it tries each table that is in backoff once. The exit
+    status is 1 if a table is still in backoff, or if a row that was queued earlier is still unsent.
     """
     print_outcome(None, outcomes.of_flush(operations.flush(checked_service())), False)
 
@@ -103,7 +111,7 @@ def flush() -> None:
 @bq.command()
 @click.argument("ids", metavar="[ID]...", nargs=-1, type=int)
 def retry(ids: tuple[int, ...]) -> None:
-    """Queue failed rows again: these, or all of them."""
+    """Queue the failed rows with these IDs again, or all failed rows. `projections bq status` shows the ids."""
     count = operations.retry(checked_service(), ids or None)["retriedCount"]
     print_outcome(None, outcomes.of_retry(count, len(set(ids))), False)
 
@@ -113,12 +121,12 @@ def retry(ids: tuple[int, ...]) -> None:
     "--all",
     "everything",
     is_flag=True,
-    help="Also drop rows that failed only in an outage, and redactions that you made by hand.",
+    help="Also drop the rows that failed in an outage, and record that you have made the redactions left to you.",
 )
 def clear_failed(everything: bool) -> None:
-    """Drop the rows that failed as invalid.
+    """Drop the queued rows that BigQuery refused as invalid.
 
-    Rows that failed only because of an outage are kept, because they are sent once BigQuery is back.
+    Rows that failed only because of an outage are kept, and are sent once BigQuery is back.
     """
     result = operations.clear_failed(checked_service(), everything)
     print_outcome(None, outcomes.of_clearing(result["clearedCount"], result["keptCount"]), False)
@@ -127,13 +135,14 @@ def clear_failed(everything: bool) -> None:
 @bq.command()
 @click.argument("tables", metavar="[TABLE]...", nargs=-1)
 def backfill(tables: tuple[str, ...]) -> None:
-    """Queue the rows that were there before sync was on.
+    """Queue the present rows of each TABLE, or of all exported tables.
 
-    TABLE is a table in PostgreSQL. Events need no backfill; name `journal` to send them all again.
+    Run it after you turn the sync on, and after you restore a backup. TABLE is the name in PostgreSQL. Events need no
+    backfill, but you can name `journal` to send them all again.
     """
 
-    def tell(queued: dict[str, int]) -> None:
+    def report(queued: dict[str, int]) -> None:
         print_outcome(None, outcomes.of_backfill(queued), False)
 
-    if not operations.backfill(checked_service(), tables, tell):
-        tell({})
+    if not operations.backfill(checked_service(), tables, report):
+        report({})

@@ -12,7 +12,10 @@ from workers.outcomes.control import of_lanes, of_pause
 @click.argument("projector")
 @json_option
 def pause(projector: str, as_json: bool) -> None:
-    """Stop a projector once its batches in flight have ended, or stop a reaction. Its work waits."""
+    """Pause PROJECTOR, which may also name a derived table or a reaction.
+
+    A projector first finishes its batches in flight. New work waits until `projections resume`, and none is lost.
+    """
     print_outcome(result := control.pause(checked_service(), projector), of_pause(result), as_json)
 
 
@@ -20,7 +23,7 @@ def pause(projector: str, as_json: bool) -> None:
 @click.argument("projector")
 @json_option
 def resume(projector: str, as_json: bool) -> None:
-    """Resume a paused projector or reaction from where it stopped."""
+    """Resume PROJECTOR, which may also name a derived table or a reaction, from where it stopped."""
     print_outcome(result := control.resume(checked_service(), projector), of_pause(result), as_json)
 
 
@@ -29,7 +32,10 @@ def resume(projector: str, as_json: bool) -> None:
 @click.argument("count", metavar="N", type=int)
 @json_option
 def lanes(projector: str, count: int, as_json: bool) -> None:
-    """Change how many workers can work on a projector at once. Events keep flowing meanwhile."""
+    """Give PROJECTOR N lanes, so that N worker processes can run it at once.
+
+    Events keep flowing during the change. The number lasts until `lanes` changes in the projector's code.
+    """
     service = checked_service()
     control.set_lanes(service, projector, count)
     changed = control.wait_for_lanes(service, projector)

@@ -40,12 +40,12 @@ NEXT = {
 
 
 @click.command()
-@click.option("--live", is_flag=True, help="Then keep learners studying, to watch on the console, until Ctrl-C.")
+@click.option("--live", is_flag=True, help="Afterwards, keep sending events for the console to show, until Ctrl-C.")
 @click.pass_context
 def demo(context: click.Context, live: bool) -> None:
-    """Play simulated learners on a stack of its own, show the outcome, and prove that it is exact.
+    """Run simulated learners on a temporary stack, show their read models, and verify them.
 
-    It touches none of your data, servers or subscriptions, and removes its own when it ends.
+    It touches none of your data, servers or subscriptions, and removes the stack when it ends.
     """
     interrupt_on_signals()
     click.secho("Starting PostgreSQL, Redis and Celery workers in a temporary folder", bold=True)

@@ -23,12 +23,22 @@ from workers.outcomes import repairs
 
 @click.group()
 def dlq() -> None:
-    """Dead letters: events that a projector failed on or that reuse an event_id, and messages that were refused."""
+    """List, show, retry or discard dead letters.
+
+    A dead letter is an event that a projector failed on, an event that reuses an event_id, or work that a derived table
+    or a reaction has given up on.
+    """
 
 
 @dlq.command("list")
 @filters
-@click.option("--state", type=click.Choice([*dead_letters.STATES, "all"]), default="dead", show_default=True)
+@click.option(
+    "--state",
+    type=click.Choice([*dead_letters.STATES, "all"]),
+    default="dead",
+    show_default=True,
+    help="Only dead letters in this state.",
+)
 @limit_option
 @json_option
 def list_letters(state: str, limit: int, as_json: bool, **chosen: Any) -> None:
@@ -45,7 +55,7 @@ def list_letters(state: str, limit: int, as_json: bool, **chosen: Any) -> None:
 @click.argument("letter_id", metavar="ID", type=int)
 @json_option
 def show(letter_id: int, as_json: bool) -> None:
-    """Show a dead letter with its event and traceback."""
+    """Show the dead letter ID with its event, error, traceback, attempts and times."""
     letter: dict[str, Any] = {**dead_letters.show(checked_service(), letter_id)}
     if as_json:
         return print_json(letter)
@@ -58,7 +68,11 @@ def show(letter_id: int, as_json: bool) -> None:
 @targets
 @json_option
 def retry(everything: bool, as_json: bool, **chosen: Any) -> None:
-    """Apply the events, and their keys' later events, exactly once. Exits with 1 if any fails again."""
+    """Apply dead letters' events again, and then the events that wait behind them. No event counts twice.
+
+    Choose the dead letters by ID, by filters, or with --all. A worker does the work, because workers have the deployed
+    code and recover if an event crashes a process. The exit status is 1 if an event fails again.
+    """
     checked_service()
     _report("resolved", remote_commands.retry_dead_letters(Selection(**chosen), everything), as_json)
 
@@ -67,7 +81,11 @@ def retry(everything: bool, as_json: bool, **chosen: Any) -> None:
 @targets
 @json_option
 def discard(everything: bool, as_json: bool, **chosen: Any) -> None:
-    """Make the projector skip the events permanently, and apply their keys' later events."""
+    """Make the projector skip dead letters' events permanently, in later rebuilds too.
+
+    Choose the dead letters by ID, by filters, or with --all. A worker then applies the events that wait behind them.
+    The exit status is 1 if one of those events fails.
+    """
     checked_service()
     _report("discarded", remote_commands.discard_dead_letters(Selection(**chosen), everything), as_json)
 
@@ -82,13 +100,17 @@ def _report(wanted: repairs.Wanted, attempts: list[remote_commands.Attempt], as_
 
 
 @click.command()
-@click.option("--user", "user_id", metavar="USER")
+@click.option("--user", "user_id", metavar="USER", help="Refold this user.")
 @key_option
-@click.option("--event", "event_id", metavar="EVENT_ID")
-@click.option("--dead-letter", "dead_letter_id", metavar="ID", type=int)
+@click.option("--event", "event_id", metavar="EVENT_ID", help="Refold the ordering key of this event.")
+@click.option("--dead-letter", "dead_letter_id", metavar="ID", type=int, help="Refold the key of this dead letter.")
 @json_option
 def replay(as_json: bool, **named: Any) -> None:
-    """Refold one user or key from the journal and release it if it is parked. No event is applied twice."""
+    """Refold one user or other ordering key on a worker, and release it if it is parked. No event counts twice.
+
+    Give one of the options, or --event with --user or --key if several keys have that id. The exit status is 1 if a
+    fold still fails.
+    """
     given = {name: value for name, value in named.items() if value is not None}
     if len(given) != 1 and given.keys() not in ({"event_id", "user_id"}, {"event_id", "ordering_key"}):
         raise click.UsageError("give exactly one of --user, --key, --event and --dead-letter, or --event with its key")

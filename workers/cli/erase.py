@@ -8,7 +8,7 @@ from tasks.operations import erasure, inactivity, mass_erasure, membership, read
 from tasks.queries import groups
 from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
-from workers.cli.output import json_option, print_outcome, printable, shown
+from workers.cli.output import confirm, json_option, print_note, print_outcome, shown, yes_option
 from workers.cli.selection_options import key_option
 from workers.outcomes.people import of_erasure, of_readmission
 
@@ -27,9 +27,9 @@ from workers.outcomes.people import of_erasure, of_readmission
 @click.option(
     "--trust-clocks",
     is_flag=True,
-    help="With --inactive-days, count every event from when it occurred, as for an import, however late it arrived.",
+    help="With --inactive-days, date every event by when it occurred, however late it arrived.",
 )
-@click.option("--yes", is_flag=True, help="Do not ask first.")
+@yes_option
 @json_option
 def erase(
     user: str | None,
@@ -40,44 +40,47 @@ def erase(
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Remove all that is held on a user, and drop their later events. Or do that for a group, or for inactive people.
+    """Permanently remove all that is held on USER, and drop their later events.
 
-    It exits with 0 only once they are gone. Otherwise it says what is pending; the workers go on with that, and
-    running this again says whether they are done.
+    In place of USER, give --key, --group or --inactive-days. The command asks first. The exit status is 0 only once the
+    data is gone. Otherwise the command says what is pending, the workers continue with that, and you can run it again
+    to check.
     """
     if sum(one is not None for one in (user or ordering_key, group, days)) > 1 or (trust_clocks and days is None):
         raise click.UsageError("give one of USER, --key, --group and --inactive-days; --trust-clocks is for the last")
     service = checked_service()
     result: erasure.Erasure
     if group is not None:
-        result = _of_group(service, str(groups.claim_of(service, group)), yes)
+        result = _erase_group(service, str(groups.claim_of(service, group)), yes)
     elif days is not None:
-        result = _of_inactive(service, days, trust_clocks, yes)
+        result = _erase_inactive(service, days, trust_clocks, yes)
     else:
-        result = _of_one(service, one_key(user, ordering_key), yes)
+        result = _erase_one(service, one_key(user, ordering_key), yes)
     print_outcome(result, of_erasure(result), as_json)
 
 
-def _of_one(service: Service, key: str, yes: bool) -> erasure.Erasure:
+def _erase_one(service: Service, key: str, yes: bool) -> erasure.Erasure:
     if not yes:
         if unknown := erasure.why_unknown(service, key):
             click.echo(f"warning: {unknown}; check the id", err=True)
-        click.confirm(f"Erase {named(key)} for good, and drop all their later events?", abort=True, err=True)
+        confirm(f"Erase {named(key)} for good, and drop all their later events?")
     return erasure.erase(service, key)
 
 
-def _of_group(service: Service, group: str, yes: bool) -> erasure.Erasure:
+def _erase_group(service: Service, group: str, yes: bool) -> erasure.Erasure:
     people = membership.current(service, group)
-    _tell(service, group, f"{group} has {counted(len(people), 'member')}")
+    _print_count(service, group, f"{group} has {counted(len(people), 'member')}")
     if people and not yes:
-        click.confirm("Erase them for good, and drop all their later events?", abort=True, err=True)
+        confirm("Erase them for good, and drop all their later events?")
     return mass_erasure.of_group(service, group, people)
 
 
-def _of_inactive(service: Service, days: float, trust_clocks: bool, yes: bool) -> erasure.Erasure:
+def _erase_inactive(service: Service, days: float, trust_clocks: bool, yes: bool) -> erasure.Erasure:
     search = inactivity.Search(service, inactivity.cutoff(service, days), trust_clocks)
     people = search.all()
-    _tell(service, inactivity.INACTIVITY, f"{counted(len(people), 'user')} had no event since {shown(search.cutoff)}")
+    _print_count(
+        service, inactivity.INACTIVITY, f"{counted(len(people), 'user')} had no event since {shown(search.cutoff)}"
+    )
     for spared, why in (
         (search.late, "whose old events arrived since then, as from a wrong clock; see --trust-clocks"),
         (search.unreadable, "with events that cannot be read; see `projections verify`"),
@@ -85,14 +88,14 @@ def _of_inactive(service: Service, days: float, trust_clocks: bool, yes: bool) -
         if spared:
             click.echo(f"not counted: {counted(len(spared), 'user')} {why}", err=True)
     if people and not yes:
-        click.confirm("Erase all that is held on them? They may come back with new events.", abort=True, err=True)
+        confirm("Erase all that is held on them? They may come back with new events.")
     return mass_erasure.of_inactive(search, people, days)
 
 
-def _tell(service: Service, part_of: str, count: str) -> None:
+def _print_count(service: Service, part_of: str, count: str) -> None:
     if begun := mass_erasure.begun(service, part_of):
         count += f"; the erasure of {begun:,} more has begun, and is not complete"
-    click.echo(printable(count), err=True)
+    print_note(count)
 
 
 @click.command()
@@ -101,7 +104,7 @@ def _tell(service: Service, part_of: str, count: str) -> None:
 @click.option("--since", metavar="TIME", help="The time of an earlier readmission, to repeat it after a restore.")
 @json_option
 def readmit(user: str | None, ordering_key: str | None, since: str | None, as_json: bool) -> None:
-    """Accept an erased user's events that occur from now on. Earlier ones are still dropped."""
+    """Accept the events of the erased USER that occur from now on. Earlier events are still dropped."""
     service, key = checked_service(), one_key(user, ordering_key)
     start = None if since is None else checked_time(service.settings.calendar, "--since", since)
     result = readmission.readmit(service, key, start)

@@ -23,21 +23,27 @@ from workers.cli import correcting, redact
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import POSITION, event_filters
 from workers.cli.output import (
+    confirm,
     json_option,
     limit_option,
     print_fields,
     print_json,
+    print_note,
     print_records,
     print_table,
     printable,
     shown_change,
+    yes_option,
 )
 from workers.cli.selection_options import key_option
 
 
 @click.group()
 def events() -> None:
-    """The events in the journal."""
+    """Inspect, export and correct the events in the journal.
+
+    Filters match an event as it was first sent. Without a user, a key or positions, they read the whole journal.
+    """
 
 
 events.add_command(correcting.void)
@@ -50,7 +56,10 @@ events.add_command(redact.redact)
 @limit_option
 @json_option
 def list_events(chosen: Filter, limit: int, as_json: bool) -> None:
-    """List events in the journal's order. For the next page, give --from-position."""
+    """List events in the journal's order, and print the option for the next page.
+
+    The exit status is 1 if events were left out because an archive segment is damaged.
+    """
     service, damaged = checked_service(), dict[int, str]()
     pages = stored_events.pages(service, service.database, chosen, damaged.__setitem__)
     found = list(islice(chain.from_iterable(pages), limit + 1))
@@ -69,12 +78,12 @@ def _exit_if_damaged(counts: Counter[str]) -> None:
 
 @events.command()
 @click.argument("event_id")
-@click.option("--user", "user_id", metavar="USER", help="Whose event it is, if several have the id.")
+@click.option("--user", "user_id", metavar="USER", help="The event's user, if several events have the id.")
 @key_option
-@click.option("--position", type=POSITION, metavar="N", help="Its position, if several have the id.")
+@click.option("--position", type=POSITION, metavar="N", help="The event's position, if several have the id.")
 @json_option
 def show(event_id: str, user_id: str | None, ordering_key: str | None, position: int | None, as_json: bool) -> None:
-    """Show an event as it was sent and as it was read, its corrections, and what each projector did with it."""
+    """Show the event EVENT_ID as it was sent and as it was read, its corrections, and what each projector did."""
     key = key_of(user_id, ordering_key)
     found: dict[str, Any] = {**stored_events.show(checked_service(), event_id, key, position)}
     if as_json:
@@ -91,15 +100,22 @@ def show(event_id: str, user_id: str | None, ordering_key: str | None, position:
 
 @events.command()
 @event_filters
-@click.option("--anonymise", is_flag=True, help="Give ids and text pseudonyms; drop personal and undeclared fields.")
-@click.option("--json", "as_json", is_flag=True, help="The output is JSON Lines in any case.")
+@click.option(
+    "--anonymise", is_flag=True, help="Replace ids and text with pseudonyms, and drop personal and undeclared fields."
+)
+@click.option("--json", "as_json", is_flag=True, help="No effect: the output is always JSON Lines.")
 def export(chosen: Filter, anonymise: bool, as_json: bool) -> None:
-    """Write events as JSON Lines that `ingest` takes, from one snapshot. Exits with 1 if a copy would be incomplete."""
+    """Write events from one snapshot to standard output, as JSON Lines that `projections ingest` accepts.
+
+    Each event is marked as history, so ingesting the export sends no messages. A filtered export also has the
+    corrections and merges that apply to its events. The exit status is 1 if a copy made from the export would be
+    incomplete.
+    """
     damaged = []
 
     def leave_out(position: int, reason: str) -> None:
         damaged.append(position)
-        click.echo(printable(f"the event at position {position} cannot be read and is left out: {reason}"), err=True)
+        print_note(f"the event at position {position} cannot be read and is left out: {reason}")
 
     service = checked_service()
     try:
@@ -107,19 +123,19 @@ def export(chosen: Filter, anonymise: bool, as_json: bool) -> None:
     except Problem as problem:
         if chosen.ordering_key:
             raise
-        click.echo(printable(f"warning: {problem}"), err=True)  # This is how a read-only or full database is rescued.
+        print_note(f"warning: {problem}")  # An export must still be able to rescue a read-only or full database.
     anonymiser = Anonymiser(service.registry.parser, secrets.token_bytes(32)) if anonymise else None
     sys.stdout.buffer.writelines(line + b"\n" for line in exporting.lines(service, chosen, leave_out, anonymiser))
     faults = anonymiser.report() if anonymiser else []
     for fault in faults:
-        click.echo(printable(fault), err=True)
+        print_note(fault)
     raise click.exceptions.Exit(bool(damaged or faults))
 
 
 @events.command()
 @json_option
 def types(as_json: bool) -> None:
-    """List every type that was received, with its count, what handles it, and its notices."""
+    """List every event type in the journal, with its count, the projectors that handle it, and its notices."""
     found = event_types.received(checked_service())
     print_records(found, "events", as_json, ("event_type", "events", "last_received_at", "handled_by"))
     for row in found if not as_json else ():
@@ -130,10 +146,15 @@ def types(as_json: bool) -> None:
 
 @events.command()
 @click.option("--type", "event_type", metavar="TYPE", help="Only the events that are stored as this type.")
-@click.option("--yes", is_flag=True, help="Do not ask first.")
+@yes_option
 @json_option
 def reread(event_type: str | None, yes: bool, as_json: bool) -> None:
-    """Apply today's readers and settings to the stored events, and refold the projectors of those that change."""
+    """Apply the current readers and settings to stored events, and rebuild the projectors that this affects.
+
+    The command shows what would change, and asks. It uses this process's PROJECTOR_MODULES and EVENT_TYPE_PREFIXES, so
+    an event is also changed back if a reader or prefix is missing here. The exit status is 1 if an archive segment is
+    damaged.
+    """
     service = checked_service()
     event_type = event_type and checked_id("the type", event_type)
     report = rereading.reread(service, event_type, apply=False)
@@ -142,11 +163,12 @@ def reread(event_type: str | None, yes: bool, as_json: bool) -> None:
     click.echo("\n".join(map(printable, _forecast(report))), err=as_json)
     if report.changed or report.erased or report.duplicates:
         if not yes:
-            click.confirm("Change them?", abort=True, err=True)
+            confirm("Change them?")
         with actions.recording(service, "reread", event_type=event_type):
             report = rereading.reread(service, event_type, apply=True)
         follow = f"; {', '.join(report.projectors)} will be refolded, which `projections rebuild --follow` shows"
-        click.echo(f"changed {counted(report.changed.total(), 'event')}{follow * bool(report.projectors)}", err=as_json)
+        changed = f"changed {counted(report.changed.total(), 'event')}"
+        click.echo(changed + follow if report.projectors else changed, err=as_json)
     if as_json:
         print_json(vars(report) | {"changed": dict(report.changed), "damaged": dict(report.damaged)})
     _exit_if_damaged(report.damaged)
@@ -156,9 +178,9 @@ def _forecast(report: rereading.Report) -> Iterator[str]:
     yield f"{report.changed.total():,} of {counted(report.events, 'event')} will change"
     yield from (f"  {count:,} read as {event_type}" for event_type, count in report.changed.most_common(20))
     if report.erased:
-        yield f"{counted(report.erased, 'event')} will be deleted, being of an erased user or key"
+        yield f"{counted(report.erased, 'event')} will be deleted, because their user or key was erased"
     if report.duplicates:
-        yield f"{counted(report.duplicates, 'event')} will be deleted, being equal to another that is stored"
+        yield f"{counted(report.duplicates, 'event')} will be deleted, as duplicates of other stored events"
     if report.unreadable:
         yield f"{counted(report.unreadable, 'event')} would be rejected today or cannot move, and will stay unchanged"
         yield from (f"  position {position}: {reason}" for position, reason in report.reasons.items())

@@ -33,16 +33,17 @@ _Append = Callable[[Iterable[list[Message]]], Iterable[Receipt]]
 @click.option("--dry-run", is_flag=True, help="Store nothing, and print each event as it is read. Needs no database.")
 @set_option
 def ingest(files: tuple[str, ...], added: dict[str, str], wait: bool, history: bool, dry_run: bool) -> None:
-    """Append files of events to the journal: JSON Lines, a JSON array or CSV, gzipped or not; - is standard input.
+    """Append each FILE of events to the journal. A file is JSON Lines, a JSON array or CSV, and may be gzipped.
 
-    Valid events are appended even if others are rejected, and ingesting a file twice changes nothing. The exit status
-    is 1 if any message was rejected or must wait for a strict projector, or any file could not be read to its end.
+    A FILE of - is standard input. Valid events are appended even if others are rejected, and ingesting a file twice
+    changes nothing. The exit status is 1 if any message was rejected or must wait for a strict projector, or if a file
+    could not be read to its end.
     """
     if wait and dry_run:
         raise click.UsageError("--dry-run stores nothing, so there is nothing to --wait for")
     settings = load_settings()
     service = None if dry_run else checked_service()
-    appender = service and intake.Appender(service)  # One for all files, so that a key keeps its order across them.
+    appender = service and intake.Appender(service)  # Shared, so that a key's order holds across files.
 
     def append(batches: Iterable[list[Message]]) -> Iterable[Receipt]:
         batches = exporting.importing(service, batches, history)
@@ -52,19 +53,19 @@ def ingest(files: tuple[str, ...], added: dict[str, str], wait: bool, history: b
         dry = DryRun(registry_of(settings).parser, _print_as_read)
     counts: Counter[str] = Counter()
     try:
-        whole = [_ingest_file(append, file, added, settings.batch_size, counts) for file in files]
+        read_to_end = [_ingest_file(append, file, added, settings.batch_size, counts) for file in files]
     finally:
-        click.echo(f"{'nothing was stored; ' * dry_run}{_summary(counts)}", err=dry_run)
+        click.echo(f"nothing was stored; {_summary(counts)}" if dry_run else _summary(counts), err=dry_run)
     if counts["waiting"]:
         raise Outage("the waiting events are not stored; run this again once their projector can check them")
     if wait and service:
         wait_and_report(service, with_inbox=False)
-    if counts["rejected"] or not all(whole):
+    if counts["rejected"] or not all(read_to_end):
         raise click.exceptions.Exit(1)
 
 
 def _ingest_file(append: _Append, file: str, added: dict[str, str], batch_size: int, counts: Counter[str]) -> bool:
-    """False if the file could not be read to its end."""
+    """Returns False if the file could not be read to its end."""
     noticed = list[Noticed]()
     try:
         with progress_bars(TimeRemainingColumn()) as bars:
@@ -94,7 +95,7 @@ def _notice(file: str, one: Noticed) -> str:
 
 
 def _print_as_read(parsed: Parsed) -> None:
-    """The fields that projectors would get. A type that nobody declares has only its envelope."""
+    """Print the fields that projectors would get. An event of an undeclared type has only its envelope."""
     read = {"line": parsed.message.line, "event_type": parsed.event_type, "ordering_key": parsed.ordering_key}
     fields = {name: value for name, value in asdict(parsed.event).items() if value is not None}
     print_json(read | {"declared": type(parsed.event) is not Event, "fields": fields}, indent=None)
@@ -107,4 +108,4 @@ def _summary(counts: Counter[str]) -> str:
 
 def _print_errors(lines: list[str]) -> None:
     if lines:
-        click.echo("\n".join(map(printable, lines)), file=sys.stderr)  # While a bar shows, this writes above it.
+        click.echo("\n".join(map(printable, lines)), file=sys.stderr)  # Rich prints this above a progress bar.

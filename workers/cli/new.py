@@ -23,8 +23,11 @@ from workers.settings import load_settings
 @click.command()
 @click.argument("name")
 def new(name: str) -> None:
-    """Write a small projector to NAME.py and its test to test_NAME.py, in this folder. It overwrites nothing."""
-    # A `models` of the project's own hides `models.testing` from its tests. The fixture needs neither.
+    """Write a small working projector to NAME.py, and its test to test_NAME.py, in the current folder.
+
+    It overwrites nothing, and prints how to run the projector.
+    """
+    # If the user's project has its own `models`, tests cannot import `models.testing`, so write only the service test.
     test = "import pytest\n" if name_clash(["models"], Path.cwd()) else _render("test", name)
     test += _render("service_test", name)
     texts = {Path(f"{name}.py"): _render("projector", name), Path(f"test_{name}.py"): test}

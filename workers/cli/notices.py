@@ -2,7 +2,7 @@
 
 import click
 
-from tasks.ingest import notices as counted
+from tasks.ingest import notices as stored_notices
 from tasks.queries import event_types
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, print_outcome, print_records
@@ -11,7 +11,7 @@ from workers.outcomes import notices as outcomes
 
 @click.group()
 def notices() -> None:
-    """Events that were accepted, but probably not meant as they were read."""
+    """List or dismiss notices. A notice reports events that were accepted, but probably not read as intended."""
 
 
 @notices.command("list")
@@ -23,11 +23,14 @@ def list_notices(as_json: bool) -> None:
 
 
 @notices.command()
-@click.option("--type", "event_type", metavar="TYPE", help="Only those of this event type.")
-@click.option("--kind", metavar="KIND", help="Only those of this kind.")
-@click.option("--all", "everything", is_flag=True, help="All of them.")
+@click.option("--type", "event_type", metavar="TYPE", help="Only notices of this event type.")
+@click.option("--kind", metavar="KIND", help="Only notices of this kind.")
+@click.option("--all", "everything", is_flag=True, help="Dismiss every notice.")
 @json_option
 def dismiss(event_type: str | None, kind: str | None, everything: bool, as_json: bool) -> None:
-    """Remove notices. One comes back when a new event causes it."""
-    counts = counted.dismiss(checked_service(), event_type, kind, everything=everything)
+    """Remove notices. A notice comes back when a new event causes it.
+
+    The exit status is 1 if new events renewed a notice while it was being dismissed.
+    """
+    counts = stored_notices.dismiss(checked_service(), event_type, kind, everything=everything)
     print_outcome(counts, outcomes.dismissed(counts), as_json)

@@ -21,11 +21,18 @@ from workers.settings import Settings, load_settings
 
 @click.command()
 @click.option("--for-users", is_flag=True, help="Only the tables and event types that a user's token may use.")
-@click.option("--group", "groups", multiple=True, metavar="NAME:ID", help="Only what this group's token may read.")
+@click.option(
+    "--group",
+    "groups",
+    multiple=True,
+    metavar="NAME:ID",
+    help="Only what a token for this group may read, such as class:any. May be repeated.",
+)
 def openapi(for_users: bool, groups: tuple[str, ...]) -> None:
-    """Print the API's schema with the tables and event types of PROJECTOR_MODULES, for a generator of clients.
+    """Print the API's OpenAPI schema, with the tables and event types of PROJECTOR_MODULES, for client generators.
 
-    It needs no server. Only PostgreSQL knows a view's columns, so without DATABASE_URL it starts one for a moment.
+    It needs no HTTP server. Only PostgreSQL knows a view's columns, so without DATABASE_URL the command starts a
+    temporary PostgreSQL.
     """
     with _service(load_settings()) as service:
         claims = read_groups(service.registry.groups, groups) if groups else None

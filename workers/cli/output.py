@@ -1,4 +1,4 @@
-"""What commands print. Control characters in users' text are escaped, so it cannot move the cursor or forge a line."""
+"""What commands print and ask. Control characters are escaped, so that an id cannot move the cursor or forge a line."""
 
 import json
 import sys
@@ -18,8 +18,14 @@ from rich.progress import BarColumn, Progress, ProgressColumn, TaskProgressColum
 from workers.outcomes import Outcome
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_option = click.option("--yes", is_flag=True, help="Do not ask for confirmation.")
 limit_option = click.option(
-    "--limit", type=click.IntRange(1, 10**9), default=100, show_default=True, metavar="N", help="List at most N."
+    "--limit",
+    type=click.IntRange(1, 10**9),
+    default=100,
+    show_default=True,
+    metavar="N",
+    help="List at most N entries.",
 )
 
 
@@ -76,12 +82,21 @@ def progress_bars(*extra: ProgressColumn) -> Progress:
     return Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
 
 
+def print_note(text: str) -> None:
+    """Print a line on standard error, where it does not mix with the command's result."""
+    click.echo(printable(text), err=True)
+
+
+def confirm(question: str) -> None:
+    click.confirm(question, abort=True, err=True)
+
+
 def print_result(result: Any, text: str, as_json: bool) -> None:
     print_json(result) if as_json else click.echo(text)
 
 
 def print_outcome(result: Any, outcome: Outcome, as_json: bool) -> None:
-    """Print a line for each part. Exit with 1 unless all that was asked for now holds."""
+    """Print a line for each part of the outcome. Exit with 1 if any part failed or is pending."""
     print_result(result, "\n".join(printable(str(part)) for part in outcome.parts), as_json)
     if not outcome.ok:
         raise click.exceptions.Exit(1)
@@ -89,7 +104,7 @@ def print_outcome(result: Any, outcome: Outcome, as_json: bool) -> None:
 
 def print_warnings(outcome: Outcome) -> None:
     for part in outcome.parts:
-        click.echo(printable(f"warning: {part}"), err=True)
+        print_note(f"warning: {part}")
 
 
 def print_records(

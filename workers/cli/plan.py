@@ -12,13 +12,13 @@ from workers.cli.output import json_option, print_result, printable, shown
 
 
 @click.command()
-@click.option("--all", "everything", is_flag=True, help="Fold every key, not a sample.")
+@click.option("--all", "everything", is_flag=True, help="Fold every key, instead of a sample of about 20,000 events.")
 @json_option
 def plan(everything: bool, as_json: bool) -> None:
-    """Say what deploying this code would do: schema changes, rebuilds, and the rows that would differ.
+    """Show what deploying this code would do: the schema changes, the rebuilds, and the rows that would differ.
 
-    It writes nothing. The exit status is 1 if the deploy would be refused, if an event would fail, or if rows would
-    differ and no rebuild would start.
+    It writes nothing, so it also works on a replica. The exit status is 1 if the deploy would be refused, if an event
+    would fail, or if rows would differ and no rebuild would start.
     """
     found = make_plan(bootstrap.service(), everything=everything)
     print_result(found, "\n".join(map(printable, _lines(found))), as_json)

@@ -15,8 +15,9 @@ from workers.liveness import Probe
 def probed(role: str, options: tuple[str, ...]) -> None:
     """Run a worker, beat or the bridge, and answer GET /livez on BIND_HOST:METRICS_PORT, for a container's probe.
 
-    `projections probed worker -Q stats` is `celery -A workers worker -Q stats` with that port. The answer is 503 while
-    the process starts, and once its main loop has stalled for TIMING__LOOP_STALL. Lag and outages leave it 200.
+    Any CELERY OPTION is passed on, so `projections probed worker -Q stats` is `celery -A workers worker -Q stats` with
+    that port. The answer is 503 while the process starts, and once its main loop has stalled for TIMING__LOOP_STALL. It
+    stays 200 during lag and outages.
     """
     if role == "bridge" and options:
         raise click.UsageError("the bridge takes no options")

@@ -15,13 +15,16 @@ from tasks.pubsub.client import PubSub
 from workers import bootstrap
 from workers.bridge import run_bridge
 from workers.cli.added_fields import set_option
-from workers.cli.output import printable
+from workers.cli.output import print_note, printable
 from workers.settings import load_settings
 
 
 @click.command()
 def bridge() -> None:
-    """Move messages from the subscriptions in PUBSUB_SUBSCRIPTION into the journal, until stopped."""
+    """Move messages from the subscriptions in PUBSUB_SUBSCRIPTION into the journal, until SIGTERM or Ctrl-C.
+
+    The exit status is 1 if every subscription is missing or refused from the start.
+    """
     run_bridge()
 
 
@@ -29,7 +32,11 @@ def bridge() -> None:
 @click.argument("files", metavar="FILE...", nargs=-1, required=True)
 @set_option
 def publish(files: tuple[str, ...], added: dict[str, str]) -> None:
-    """Send files of events to PUBSUB_TOPIC. They are read as by `ingest`; - is standard input."""
+    """Send each FILE of events to PUBSUB_TOPIC. Files are read as by `projections ingest`, which is much faster.
+
+    Invalid lines are sent too, so that the bridge rejects and keeps them. The exit status is 1 if a CSV row is
+    malformed.
+    """
     published, has_bad_rows = 0, False
     with PubSub(settings := load_settings()) as client:
         topic, parser = client.topic, bootstrap.registry_of(settings).parser
@@ -40,7 +47,7 @@ def publish(files: tuple[str, ...], added: dict[str, str]) -> None:
                     published += len(batch)
                     has_bad_rows |= any(FAULT in (message.attributes or ()) for message in batch)
                     for message in filter(_fault, batch):
-                        click.echo(printable(f"{label(file)}: line {message.line}: {_fault(message)}"), err=True)
+                        print_note(f"{label(file)}: line {message.line}: {_fault(message)}")
         finally:
             click.echo(f"{published} published to {topic}")
     if has_bad_rows:
@@ -48,21 +55,21 @@ def publish(files: tuple[str, ...], added: dict[str, str]) -> None:
 
 
 def _fault(message: Message) -> str | None:
-    """One that the bridge is sure to reject it for, whatever readers and types it has."""
+    """Why the bridge is sure to reject the message, whichever readers and event types it has loaded."""
     too_large = len(message.data) > publishing.MAX_DATA_BYTES
     return "too large for Pub/Sub; cut short" if too_large else (message.attributes or {}).get(FAULT)
 
 
 @click.group()
 def pubsub() -> None:
-    """Create the topics and subscriptions, or redeliver from a time."""
+    """Create the topics and subscriptions, or have messages delivered again."""
 
 
 @pubsub.command()
 def setup() -> None:
     """Create the topics and subscriptions that are missing.
 
-    Those that exist are never changed; it says where they differ.
+    It never changes an existing topic or subscription, but reports where its configuration differs.
     """
     with PubSub(load_settings()) as client:
         for outcome in admin.set_up(client):
@@ -72,13 +79,14 @@ def setup() -> None:
 @pubsub.command()
 @click.argument("time")
 def seek(time: str) -> None:
-    """Deliver again everything published since TIME, such as 2026-05-04T12:00:00Z.
+    """Have Pub/Sub deliver again everything that was published since TIME, such as 2026-05-04T12:00:00Z.
 
-    After restoring a backup, give a time before the oldest message that it lacks. Pub/Sub counts every message
-    older than TIME as acked, so too early is harmless and too late loses events.
+    After restoring a backup, give a time before the oldest message that the backup lacks. An earlier time is harmless,
+    because the journal drops duplicates. A later time loses events, because Pub/Sub counts every older message as
+    acked.
     """
     since, settings = _instant(time), load_settings()
-    # The command needs no database, so it is recorded only where one is set.
+    # The command needs no database, so the action is recorded only if DATABASE_URL is set.
     record = actions.recording(bootstrap.service(), "pubsub seek", since=since) if settings.database_url else None
     with record or nullcontext(), PubSub(settings) as client:
         for outcome in admin.seek(client, since):

@@ -8,7 +8,16 @@ from models.plurals import duration
 from tasks.db.arguments import checked_id, one_key
 from tasks.reactions import deployment, status
 from workers.cli.connected import checked_service
-from workers.cli.output import json_option, print_outcome, print_records, print_result, print_table, printable
+from workers.cli.output import (
+    confirm,
+    json_option,
+    print_outcome,
+    print_records,
+    print_result,
+    print_table,
+    printable,
+    yes_option,
+)
 from workers.cli.selection_options import key_option
 from workers.outcomes.control import of_resend
 
@@ -17,7 +26,10 @@ from workers.outcomes.control import of_resend
 @json_option
 @click.pass_context
 def reactions(context: click.Context, as_json: bool) -> None:
-    """Mirrors and messages. With no command, it lists them. `pause`, `resume` and `dlq` take their names too."""
+    """List, inspect, resend or retire reactions. With no command, it lists them.
+
+    The commands `pause`, `resume` and `dlq` also take a reaction's name.
+    """
     if context.invoked_subcommand is None:
         context.invoke(list_reactions, as_json=as_json)
 
@@ -25,7 +37,7 @@ def reactions(context: click.Context, as_json: bool) -> None:
 @reactions.command("list")
 @json_option
 def list_reactions(as_json: bool) -> None:
-    """List the reactions, with what waits and what fails."""
+    """List each reaction with its state, its waiting and failing work, and its next timer."""
     if not (found := status.status(service := checked_service())) or as_json:
         return print_result(found, "no reactions", as_json)
     print_reactions(found)
@@ -49,7 +61,7 @@ def _row(one: status.ReactionStatus) -> tuple[object, ...]:
 @key_option
 @json_option
 def show(user: str | None, ordering_key: str | None, as_json: bool) -> None:
-    """Show what was sent for a user or key, and what is planned or failing, with the error."""
+    """Show what reactions have sent for USER, and what is planned, held or failing, with the cause."""
     service = checked_service()
     ownerless = tuple(table.prefix for table in service.registry.tables if not table.is_owned)
     key = (
@@ -65,16 +77,19 @@ def show(user: str | None, ordering_key: str | None, as_json: bool) -> None:
 @click.argument("mirror")
 @json_option
 def resend(mirror: str, as_json: bool) -> None:
-    """Make a mirror send every row again, as after its copy was lost."""
+    """Make MIRROR send every row again, as after its copy was lost. It deletes nothing from the copy."""
     print_outcome(deployment.resend(checked_service(), mirror), of_resend(mirror), as_json)
 
 
 @reactions.command()
 @click.argument("name")
-@click.option("--yes", is_flag=True, help="Do not ask first.")
+@yes_option
 @json_option
 def retire(name: str, yes: bool, as_json: bool) -> None:
-    """Remove a reaction that is no longer declared, with its trigger, what waits and the record of what it sent."""
+    """Remove the reaction NAME from the database, after it was taken out of the code.
+
+    This drops its trigger, its waiting work and the record of what it has sent. The command asks first.
+    """
     if not yes:
-        click.confirm(f"Drop what {name!r} has yet to send, and its record of what it sent?", abort=True, err=True)
+        confirm(f"Drop what {name!r} has yet to send, and its record of what it sent?")
     print_result(deployment.retire(checked_service(), checked_id("the name", name)), f"{name} is retired", as_json)

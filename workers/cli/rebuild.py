@@ -23,19 +23,38 @@ _ADVICE = "`projections rebuild --follow` shows it, and `projections rebuild --c
 
 @click.command()
 @click.argument("projectors", metavar="[PROJECTOR]...", nargs=-1)
-@click.option("--user", "user_id", metavar="USER", help="Only this user.")
-@click.option("--from-position", type=int, default=0, metavar="N", help="Only keys with an event at or after N.")
-@click.option("--batch-size", type=int, metavar="N", help="Events per chunk.  [default: 2000]")
-@click.option("--parallelism", type=int, metavar="N", help="Chunks at once per projector.  [default: its lanes]")
-@click.option("--adopt", is_flag=True, help="First accept this release's version, even an older one: for a rollback.")
-@click.option("--follow", is_flag=True, help="Start nothing; wait for the rebuilds that are running.")
-@click.option("--cancel", is_flag=True, help="End the rebuilds that are running.")
+@click.option("--user", "user_id", metavar="USER", help="Rebuild only this user.")
+@click.option(
+    "--from-position",
+    type=int,
+    default=0,
+    metavar="N",
+    help="Rebuild only the keys that have an event at or after position N, each in full.",
+)
+@click.option(
+    "--batch-size",
+    type=int,
+    metavar="N",
+    help="The number of events in a chunk, by default 2,000. Larger chunks delay new events for longer.",
+)
+@click.option(
+    "--parallelism",
+    type=int,
+    metavar="N",
+    help="The number of a projector's chunks that run at once, by default its number of lanes.",
+)
+@click.option(
+    "--adopt", is_flag=True, help="First accept the version in this code, even if it is older, as in a rollback."
+)
+@click.option("--follow", is_flag=True, help="Start nothing, and wait for the rebuilds that are running.")
+@click.option("--cancel", is_flag=True, help="Cancel the rebuilds that are running.")
 @json_option
 def rebuild(projectors: tuple[str, ...], follow: bool, cancel: bool, as_json: bool, **options: Any) -> None:
-    """Refold projectors and recompute derived tables on the workers, and wait for the end.
+    """Have the workers refold every key of each PROJECTOR, or of all projectors, and wait until they finish.
 
-    Events keep flowing meanwhile.
-    Readers see a user's old rows or new rows, never none. The exit status is 1 unless every key was refolded.
+    A rebuild corrects the rows that differ and removes the rows that no event produces. It also takes a derived table's
+    name. Events keep flowing meanwhile, and readers always see either a key's old rows or its new rows. The rebuild
+    continues after Ctrl-C or a crash. The exit status is 1 unless every key was refolded.
     """
     service = checked_service()
     if (follow or cancel) and (follow == cancel or any(options.values())):
@@ -50,7 +69,7 @@ def rebuild(projectors: tuple[str, ...], follow: bool, cancel: bool, as_json: bo
         if not ids and service.registry.writers(projectors):
             return print_outcome([], of_started([]), as_json)
     ended = _follow(service, ids)
-    _report(ended, as_json)
+    print_result(ended, "\n".join(map(_outcome, ended)) or "no rebuild is running", as_json)
     raise click.exceptions.Exit(any(one["state"] != "done" or one["keys_failed"] for one in ended))
 
 
@@ -61,14 +80,18 @@ def _follow(service: Service, ids: list[int]) -> list[rebuild_jobs.Rebuild]:
             bars = {number: bar.add_task("", total=None, note="") for number in ids}
             for running in _polled(service, ids):
                 for one in running:
-                    done: dict[str, Any] = {"completed": one["chunks_done"], "total": one["chunks"], "note": _left(one)}
+                    done: dict[str, Any] = {
+                        "completed": one["chunks_done"],
+                        "total": one["chunks"],
+                        "note": _time_left(one),
+                    }
                     bar.update(bars[one["id"]], description=one["projector"], **done)
     except KeyboardInterrupt:
         raise Problem(f"the rebuild is still running; {_ADVICE}") from None
     return running
 
 
-def _left(one: rebuild_jobs.Rebuild) -> str:
+def _time_left(one: rebuild_jobs.Rebuild) -> str:
     return "" if one["seconds_left"] is None else f"about {duration(one['seconds_left'])} left"
 
 
@@ -101,12 +124,10 @@ def _report_progress(service: Service, running: list[rebuild_jobs.Rebuild]) -> b
         served = True
         service.wake(rebuild_jobs.runners(one))  # In case beat is not running.
         if not sys.stderr.isatty():
-            click.echo(f"{name}: {one['chunks_done']} of {one['chunks'] or '?'} chunks {_left(one)}".rstrip(), err=True)
+            click.echo(
+                f"{name}: {one['chunks_done']} of {one['chunks'] or '?'} chunks {_time_left(one)}".rstrip(), err=True
+            )
     return served
-
-
-def _report(ended: list[rebuild_jobs.Rebuild], as_json: bool) -> None:
-    print_result(ended, "\n".join(map(_outcome, ended)) or "no rebuild is running", as_json)
 
 
 def _outcome(one: rebuild_jobs.Rebuild) -> str:

@@ -14,7 +14,7 @@ from workers.outcomes import rejected as outcomes
 
 @click.group()
 def rejected() -> None:
-    """Messages that are not valid events, or that an inline projector refused."""
+    """List, show, retry or dismiss the messages that were not valid events, or that an inline projector refused."""
 
 
 @rejected.command("list")
@@ -24,7 +24,7 @@ def rejected() -> None:
     type=click.Choice(get_args(quarantined.State)),
     default="open",
     show_default=True,
-    help="A message that was later sent correctly is resent.",
+    help="Only messages in this state. `resent` means that the event was later sent correctly.",
 )
 @limit_option
 @json_option
@@ -38,7 +38,7 @@ def list_messages(state: quarantined.State, limit: int, as_json: bool, **chosen:
 @click.argument("message_id", metavar="ID", type=int)
 @json_option
 def show(message_id: int, as_json: bool) -> None:
-    """Show a rejected message with its bytes."""
+    """Show the rejected message ID with its bytes and the reason."""
     (print_json if as_json else print_fields)(quarantined.show(checked_service(), message_id))
 
 
@@ -46,7 +46,10 @@ def show(message_id: int, as_json: bool) -> None:
 @targets
 @json_option
 def retry(everything: bool, as_json: bool, **chosen: Any) -> None:
-    """Try to append the messages again. Exits with 1 if any is still rejected, or must wait."""
+    """Validate and append rejected messages again, as after a change to an event type.
+
+    Choose the messages by ID, by filters, or with --all. The exit status is 1 if any is rejected again or must wait.
+    """
     counts = quarantined.retry(checked_service(), Selection(**chosen), everything)
     print_outcome(counts, outcomes.retried(counts), as_json)
 
@@ -55,6 +58,10 @@ def retry(everything: bool, as_json: bool, **chosen: Any) -> None:
 @targets
 @json_option
 def dismiss(everything: bool, as_json: bool, **chosen: Any) -> None:
-    """Stop counting the messages. Exits with 1 if any stays, since it only waits for a segment or an erasure."""
+    """Stop counting rejected messages as open.
+
+    Choose the messages by ID, by filters, or with --all. A message that only waits for a damaged archive segment or for
+    an erasure cannot be dismissed, and makes the exit status 1.
+    """
     counts = quarantined.dismiss(checked_service(), Selection(**chosen), everything)
     print_outcome(counts, outcomes.dismissed(counts), as_json)

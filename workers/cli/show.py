@@ -3,7 +3,7 @@
 import click
 
 from models.projection.changes import State
-from tasks.db.arguments import named, one_key
+from tasks.db.arguments import MAX_SERIAL, named, one_key
 from tasks.db.errors import NotFound
 from tasks.journal import aliases
 from tasks.learning import learners
@@ -14,29 +14,40 @@ from tasks.queries.read_your_writes import holdups_of_key
 from tasks.runtime.service import Service
 from workers.cli.connected import checked_service
 from workers.cli.event_filters import item_option, since_option, until_option
-from workers.cli.output import json_option, print_json, print_records, print_table, printable, shown, shown_change
+from workers.cli.output import (
+    json_option,
+    print_json,
+    print_note,
+    print_records,
+    print_table,
+    printable,
+    shown,
+    shown_change,
+)
 from workers.cli.selection_options import key_option
 
 _DUE_SHOWN = 10
-_LAST_POSITION = 2**63 - 1
 
 
 @click.command()
 @click.argument("user", required=False)
 @key_option
-@click.option("--at", metavar="WHEN", help="As of a time (2026-05-04T12:00Z), the end of a study day, or a position.")
+@click.option(
+    "--at", metavar="WHEN", help="Show the state as of a time (2026-05-04T12:00Z), a date (2026-05-04) or a position."
+)
 @click.option("--table", metavar="NAME", help="Print the user's rows of this table or view instead.")
 @json_option
 def show(user: str | None, ordering_key: str | None, at: str | None, table: str | None, as_json: bool) -> None:
-    """Show a user's progress, streak and due reviews, or with --key all the rows of any ordering key.
+    """Show the progress, streak and due reviews of USER, or with --key all the rows of any ordering key.
 
-    With --at they are folded from the events that had occurred by that time, or that the journal held up to that
-    position. A date ends in the user's own zone. Nothing is written.
+    With --at, the rows are folded from the events that had occurred by that time, or that the journal held up to that
+    position. Nothing is written. A date means the end of that study day, in the zone of the user's last study event by
+    then. Without study events, the zone is that of the last event that names a zone, or else STUDY_TIMEZONE.
     """
     service = checked_service()
     key = aliases.resolved(service.database, one_key(user, ordering_key))
-    for holdup in (holdup for holdup in holdups_of_key(service, key, _LAST_POSITION) if holdup.stuck):
-        click.echo(printable(f"not up to date: {holdup.reason}"), err=True)
+    for holdup in (holdup for holdup in holdups_of_key(service, key, MAX_SERIAL) if holdup.stuck):
+        print_note(f"not up to date: {holdup.reason}")
     then = None if at is None else _past(service, key, at)
     if user is None:
         return _print_rows(key, then.state if then else present(service, key), table, as_json)
@@ -55,9 +66,9 @@ def _past(service: Service, key: str, at: str) -> Past:
     part = "the end of" if then.is_end_of_day else "during"
     click.echo(f"as of {shown(then.instant)}, {part} {then.day} in {then.timezone}", err=True)
     for projector, reason in then.left_out.items():
-        click.echo(printable(f"the rows of {projector} are left out: {reason}"), err=True)
+        print_note(f"the rows of {projector} are left out: {reason}")
     for position, reason in then.unreadable.items():
-        click.echo(printable(f"the event at position {position} cannot be read and is left out: {reason}"), err=True)
+        print_note(f"the event at position {position} cannot be read and is left out: {reason}")
     return then
 
 
@@ -105,12 +116,14 @@ def print_learner(learner: Learner) -> None:
 @click.option("--table", metavar="NAME", help="Only the changes to this table.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each event, one per line.")
 def history(user: str | None, ordering_key: str | None, table: str | None, as_json: bool, **parts: str | None) -> None:
-    """List a user's or key's events in the journal's order, each with the rows and columns that it changed."""
+    """List the events of USER in the journal's order, each with the rows and columns that it changed.
+
+    A corrected event is marked, and shows what it changes as corrected. The filters match an amended event both as sent
+    and as amended. The exit status is 1 if no event matches.
+    """
     service, listed = checked_service(), 0
-    key, chosen = (
-        aliases.resolved(service.database, one_key(user, ordering_key)),
-        Filter.of(service.settings.calendar, **parts),
-    )
+    key = aliases.resolved(service.database, one_key(user, ordering_key))
+    chosen = Filter.of(service.settings.calendar, **parts)
     for step in steps(service, key, chosen, table):
         listed += 1
         print_json(step, indent=None) if as_json else _print_step(step)

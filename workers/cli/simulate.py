@@ -13,10 +13,33 @@ EARLIEST_DAY = date(1970, 1, 2)  # The vocabulary is created the day before, and
 
 
 @click.command()
-@click.option("--users", type=click.IntRange(1, 10**9), default=20, show_default=True, help="How many learners.")
-@click.option("--days", type=click.IntRange(min=1), default=30, show_default=True, help="How long they study.")
-@click.option("--seed", type=int, default=1, show_default=True, help="The same options give the same events.")
-@click.option("--until", type=click.DateTime(["%Y-%m-%d"]), help="The last day of study.  [default: today, in UTC]")
+@click.option(
+    "--users",
+    type=click.IntRange(1, 10**9),
+    default=20,
+    show_default=True,
+    metavar="N",
+    help="The number of learners, who are named usr_1, usr_2 and so on.",
+)
+@click.option(
+    "--days",
+    type=click.IntRange(min=1),
+    default=30,
+    show_default=True,
+    metavar="N",
+    help="The number of days of study.",
+)
+@click.option(
+    "--seed",
+    type=int,
+    default=1,
+    show_default=True,
+    metavar="N",
+    help="The random seed. The same options give the same events.",
+)
+@click.option(
+    "--until", type=click.DateTime(["%Y-%m-%d"]), metavar="DATE", help="The last day of study, by default today in UTC."
+)
 def simulate(users: int, days: int, seed: int, until: datetime | None) -> None:
     """Write simulated learners' events to standard output, as JSON Lines.
 

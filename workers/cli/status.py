@@ -41,34 +41,46 @@ class _Seconds(click.ParamType):  # type: ignore[type-arg]  # Older versions of 
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
-    """Show the journal's head and, for each projector, its pending events, its lag and what is parked."""
-    held = [one.text for one in locks.report(bootstrap.service()).findings]
+    """Show the journal's head, the state and lag of each projector, derived table and reaction, and any problems.
+
+    The count of pending events is exact up to 20,000 positions behind the head. Beyond that it is an estimate, marked
+    with ~. The exit status is 0 even if there are problems.
+    """
+    held_locks = [one.text for one in locks.report(bootstrap.service()).findings]
     try:
         totals = list_totals(service := checked_service())
         found, reacting = read_status(service), reactions.status(service)
-        built, erasures = derived.status(service), [one.text for one in upkeep.erasures(service).findings]
+        derived_tables, erasures = derived.status(service), [one.text for one in upkeep.erasures(service).findings]
         inbox = [one.text for one in service.extension(Inbox).report(service).findings]
     except Busy as busy:
-        raise Busy("; ".join([str(busy), *held])) from None
+        raise Busy("; ".join([str(busy), *held_locks])) from None
     stuck = [] if found.redis_problem else queues.status_lines(service)
     if as_json:
-        more = {"locks": held, "derived": built, "reactions": reacting, "erasures": erasures, "queues": stuck}
+        more = {
+            "locks": held_locks,
+            "derived": derived_tables,
+            "reactions": reacting,
+            "erasures": erasures,
+            "queues": stuck,
+        }
         return print_json(asdict(found) | more | {"inbox": inbox, "totals": totals})
     click.echo(f"journal head {found.head}\n")
     headings = ("projector", "kind", "version", "lanes", "state", "pending", "lag", "parked")
     print_table(headings, map(_row, found.projectors))
-    if built:
+    if derived_tables:
         click.echo()
-        print_table(("derived table", "source", "version", "state", "waiting", "lag", "dead"), map(_derived_row, built))
+        print_table(
+            ("derived table", "source", "version", "state", "waiting", "lag", "dead"), map(_derived_row, derived_tables)
+        )
     if reacting:
         click.echo()
         print_reactions(reacting)
-    of_derived = [finding.text for one in built for finding in derived.findings(service.timing, one)]
+    of_derived = [finding.text for one in derived_tables for finding in derived.findings(service.timing, one)]
     of_reactions = [finding.text for one in reacting for finding in reactions.findings(service.timing, one)]
     listed = [
         f"{counted(totals[name], noun)}; see `projections {to}`" for name, (noun, to) in _LISTS.items() if totals[name]
     ]
-    if notes := [*held, *stuck, *inbox, *_notes(service, found), *of_derived, *of_reactions, *erasures, *listed]:
+    if notes := [*held_locks, *stuck, *inbox, *_notes(service, found), *of_derived, *of_reactions, *erasures, *listed]:
         click.echo("\n" + "\n".join(map(printable, notes)))
     return None
 
@@ -118,12 +130,12 @@ def _notes_on(one: ProjectorStatus) -> Iterator[str]:
 
 
 @click.command()
-@click.option("--timeout", type=_Seconds(), metavar="S", help="Give up after this many seconds.")
+@click.option("--timeout", type=_Seconds(), metavar="S", help="Give up after S seconds.")
 def wait(timeout: float | None) -> None:
-    """Wait until every projector and derived table reflects all that is in the inbox and the journal now.
+    """Wait until every projector and derived table has applied all that is in the inbox and the journal now.
 
-    If a user is parked, a projector is paused or no worker serves a queue, waiting cannot help, so the command names
-    the cause and exits with 1.
+    If a key is parked, a projector is paused or no worker serves a queue, waiting cannot help. The command then names
+    the cause and exits with 1, as it does at the timeout.
     """
     wait_and_report(checked_service(), timeout)
 
@@ -136,11 +148,16 @@ def wait_and_report(service: Service, timeout: float | None = None, *, with_inbo
 
 
 @click.command()
-@click.option("--older-than", type=_Seconds(), default=0, metavar="S", help="Only gaps at least this old.")
+@click.option(
+    "--older-than", type=_Seconds(), default=0, metavar="S", help="Only gaps that are at least S seconds old."
+)
 @limit_option
 @json_option
 def gaps(older_than: float, limit: int, as_json: bool) -> None:
-    """List the versions of each aggregate that never arrived, the oldest gap first. A gap blocks nothing."""
+    """List the aggregate versions that have not arrived, the oldest gap first. A gap blocks nothing.
+
+    Each gap has its age, its ordering key, and the rejected messages that would have filled it.
+    """
     found = missing.oldest(checked_service(), older_than, limit + 1)
     print_records(found if as_json else list(map(_gap_row, found)), "gaps", as_json, limit=limit)
 

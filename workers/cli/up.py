@@ -19,17 +19,20 @@ log = logging.getLogger(__name__)
 
 
 @click.command()
-@click.option("--reload", is_flag=True, help="Apply each edit to your modules or .env, and rebuild what it changes.")
+@click.option(
+    "--reload", is_flag=True, help="Apply each edit of your modules or .env, and rebuild the tables that it affects."
+)
 @click.option("--disposable-database", is_flag=True, help="Let --reload drop and rebuild read models in DATABASE_URL.")
 def up(reload: bool, disposable_database: bool) -> None:
     """Run PostgreSQL, Redis, the workers, beat, the console and Flower, and the bridge if Pub/Sub is configured.
 
-    It stays in the foreground and restarts whatever dies; Ctrl-C stops it all. The data is kept in
-    PROJECTIONS_DATA_DIR, where other commands find the stack. If DATABASE_URL or REDIS_URL is set, that server is used.
+    It migrates the database, stays in the foreground and restarts any process that dies. Ctrl-C stops them all. The
+    data is kept in PROJECTIONS_DATA_DIR, where other commands find the stack. If DATABASE_URL or REDIS_URL is set, that
+    server is used instead of a local server.
     """
     settings = load_settings(local_stack=False)
     configure_logging(settings)
-    log.setLevel(logging.INFO)  # The addresses are wanted at any LOG_LEVEL.
+    log.setLevel(logging.INFO)  # Print the addresses at any LOG_LEVEL.
     interrupt_on_signals()
     stack = ReloadingStack(settings, disposable_database) if reload else Stack(settings, quiet=False)
 

@@ -29,24 +29,26 @@ _KINDS = {"missing": "the row is missing", "extra": "no event explains this row"
 
 @click.command()
 @click.argument("projectors", metavar="[PROJECTOR]...", nargs=-1)
-@click.option("--user", help="Only this user.")
+@click.option("--user", metavar="USER", help="Check only this user.")
 @key_option
-@click.option("--repair", is_flag=True, help="Also write the right rows and records.")
+@click.option("--repair", is_flag=True, help="Also write the correct rows and records.")
 @json_option
 def verify(
     projectors: tuple[str, ...], user: str | None, ordering_key: str | None, repair: bool, as_json: bool
 ) -> None:
-    """Fold the journal from empty and name each row and column that differs from it. Needs no worker.
+    """Refold each PROJECTOR, or all projectors, and name every stored row and column that differs.
 
-    With no PROJECTOR, it first checks the engine's own records, such as corrections, merges and gaps.
+    With no PROJECTOR, it first checks the engine's own records, such as corrections, merges and gaps. It needs no
+    worker, and without --repair it changes no row, so it also works on a replica. Where it finds no difference, it
+    clears the drift that health reports.
 
-    The exit status is 1 if any differs, or with --repair if any could not be repaired.
+    The exit status is 1 if anything differs, or with --repair if anything could not be repaired.
     """
     service = checked_service()
     for rebuild in rebuild_jobs.progress(service.database):
         click.echo(f"{rebuild['projector']} is being rebuilt, so rows that it has not reached may differ", err=True)
     for name in (name for name, one in derived.of_all(service.database).items() if not one.filled):
-        click.echo(f"{name} is being filled, so rows that this has not reached may differ", err=True)
+        click.echo(f"{name} is being filled, so rows that the fill has not reached may differ", err=True)
     jobs = verification.plan(service, projectors, key := key_of(user, ordering_key), repair)
     prefixes = chain(['{"differences": ['], repeat(","))  # The JSON is written as the differences are found.
 
