@@ -1,4 +1,4 @@
-"""Ids and times as an operator gives them, checked before they reach a query."""
+"""Checking the ids and times that an operator gives, before they reach a query."""
 
 import re
 from contextlib import suppress
@@ -29,7 +29,7 @@ def key_of_user(user_id: Any) -> str:
 
 
 def key_of(user_id: Any = None, ordering_key: Any = None) -> str | None:
-    """The ordering key that is named in one of the two ways, if any."""
+    """The ordering key for a user's id or for a key's text. None if neither is given."""
     if ordering_key is None:
         return None if user_id is None else key_of_user(user_id)
     if user_id is not None:
@@ -47,6 +47,7 @@ def one_key(user_id: Any, ordering_key: Any) -> str:
 
 
 def named(ordering_key: str) -> str:
+    """The key as a message names it: "the user 'u1'" or "the key 'deck:d1'"."""
     return f"the key {ordering_key!r}" if (user := user_of(ordering_key)) is None else f"the user {user!r}"
 
 
@@ -58,7 +59,7 @@ def checked_serial(what: str, given: Any) -> int:
 
 
 def _day_in_words(text: str) -> date | None:
-    """As the console writes a date: `27 Dec 2026`, `3 Sept 2026` or `Sun, 27 Dec 2026`."""
+    """Parse a date as the console writes it: `27 Dec 2026`, `3 Sept 2026` or `Sun, 27 Dec 2026`."""
     if found := _DAY_IN_WORDS.fullmatch(" ".join(text.lower().split())):
         with suppress(ValueError):
             month = [name.startswith(found[2]) for name in _MONTHS.split()].index(True) + 1
@@ -67,7 +68,7 @@ def _day_in_words(text: str) -> date | None:
 
 
 def time_or_day(what: str, given: Any) -> datetime | date | None:
-    """None if it is neither."""
+    """Parse a time or a date. Returns None if the value is neither."""
     try:
         return (day_in(given.strip()) or _day_in_words(given) if isinstance(given, str) else None) or instant_in(given)
     except Invalid as invalid:
@@ -81,7 +82,10 @@ def checked_time_or_day(what: str, given: Any) -> datetime | date:
 
 
 def checked_time(calendar: Calendar, what: str, given: Any) -> datetime:
-    """For the service's own times, such as that of arrival. A bare date is the start of that day in STUDY_TIMEZONE."""
+    """Parse a time to compare with the service's own, such as arrival times.
+
+    A bare date means the start of that day in STUDY_TIMEZONE.
+    """
     if isinstance(found := checked_time_or_day(what, given), datetime):
         return found
     try:

@@ -20,7 +20,7 @@ def chunks(items: Sequence[Item], size: int) -> Iterator[Sequence[Item]]:
 
 
 def array(values: Iterable[Any]) -> str:
-    """Text, numbers, booleans, dates or None. Their JSON is also a valid array literal, unless it has escapes."""
+    """An array literal of text, numbers, booleans, dates or None. Their JSON serves as one, unless it has escapes."""
     listed = values if isinstance(values, list | tuple) else list(values)
     encoded = _encode(listed)
     if b"\\" in encoded:
@@ -47,14 +47,14 @@ _AS_TEXT: dict[str, Callable[[Any], str]] = {
 
 
 def text(value: Any, sql_type: str) -> str:
-    """One value of a row class, for a statement to cast."""
+    """One value of a row as text, for a statement to cast."""
     if write := _AS_TEXT.get(sql_type):
         return write(value)
     return value if isinstance(value := plain(value), str) else _encode(value).decode().strip('"')
 
 
 def column(values: Sequence[Any], sql_type: str) -> str:
-    """A column of a row class. Arrays cannot nest, so lists and objects go as text for the statement to cast."""
+    """One column of rows as an array literal. Arrays cannot nest, so lists and objects are sent as text."""
     if write := _AS_TEXT.get(sql_type):
         return array([None if value is None else write(value) for value in values])
     literal = array(values)

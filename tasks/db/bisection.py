@@ -12,9 +12,10 @@ Item = TypeVar("Item")
 def failing(
     items: Sequence[Item], attempt: Callable[[Sequence[Item]], object], is_blamed: Callable[[Exception], bool]
 ) -> Iterator[tuple[Item, Exception]]:
-    """Attempt the items in order, in runs, and yield each that fails alone. An error that is not blamed ends it.
+    """Attempt the items in order, and yield each item that fails alone, with its error.
 
-    A run that fails is halved, and the run after one that succeeds is twice as long.
+    A run of items that fails is halved, and the run after a success is twice as long. An error for which `is_blamed` is
+    false is raised.
     """
     start, size = 0, len(items)
     while run := items[start : start + size]:
@@ -32,7 +33,7 @@ def failing(
 def culprits(
     tx: Transaction, items: Sequence[Item], write: Callable[[Sequence[Item]], object], blame: type[Exception]
 ) -> Iterator[tuple[Item, Exception]]:
-    """The same for writes. A run that fails is rolled back."""
+    """Like `failing`, for writes: each run has a savepoint, and is rolled back if it fails."""
 
     def attempt(run: Sequence[Item]) -> None:
         with tx.savepoint():

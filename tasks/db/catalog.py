@@ -1,4 +1,4 @@
-"""Projectors' tables and views as the database has them. Reading this takes one query, and no lock on any of them."""
+"""Reading projectors' tables and views from PostgreSQL's catalog, in one query that locks none of them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tasks.db.database import Statements
 from tasks.db.errors import Problem
 
-MARK = "Kept by a projector."  # The start of the comment on each such table or view.
+MARK = "Kept by a projector."  # The comment on every projector's table or view starts with this text.
 
 _RELATIONS = """
     SELECT name, coalesce(obj_description(relation, 'pg_class'), ''),
@@ -37,7 +37,7 @@ class Stored:
 
 
 def read(tx: Statements, names: Iterable[str]) -> dict[str, Stored]:
-    """Those of the tables or views that exist. Raises `Problem` if one is not a projector's.
+    """The named tables and views that exist. Raises `Problem` if one of them does not belong to a projector.
 
     The database may be shared, and a rebuild would empty a table that only happens to have the same name.
     """

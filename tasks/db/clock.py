@@ -1,4 +1,4 @@
-"""The database's clock, which is the only one that all of a fleet's machines share."""
+"""The database's clock, which is the only clock that all machines of a fleet share."""
 
 from datetime import datetime, timedelta
 from math import inf
@@ -12,7 +12,7 @@ class Clock:
         self._reading: tuple[datetime | None, float] = None, -inf
 
     def now(self, database: Database, max_age: float) -> datetime:
-        """Counted on from a recent reading, so that most calls cost no round trip."""
+        """The last reading plus the time since then, so that most calls need no round trip."""
         read, at = self._reading
         if read is None or monotonic() - at >= max_age:
             read, at = self._reading = database.value("SELECT clock_timestamp()"), monotonic()

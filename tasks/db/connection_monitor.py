@@ -66,7 +66,7 @@ class _Cursor(psycopg2.extensions.cursor):
 
 
 class MonitoredConnection(psycopg2.extensions.connection):
-    """It is in autocommit, so that BEGIN and COMMIT are statements like any other."""
+    """A connection in autocommit mode, so that BEGIN and COMMIT are monitored like any other statement."""
 
     def __init__(self, timing: DatabaseTiming, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -88,7 +88,7 @@ class _Wait:
     connection: MonitoredConnection
     alive_at: float  # The last sign of progress.
     byte_counts: bytes = b""
-    missed_at: float | None = None  # When the server first said that it is not working on it.
+    missed_at: float | None = None  # When the server first said that it is not working on the statement.
 
     @property
     def silence(self) -> float:
@@ -98,6 +98,7 @@ class _Wait:
         self.alive_at, self.missed_at = monotonic(), None
 
     def is_suspect(self) -> bool:
+        """Whether the statement has been silent for so long that the server should be asked about it."""
         counts = b""
         with suppress(OSError, psycopg2.Error, AttributeError), self._socket() as shared:  # Only Linux has TCP_INFO.
             counts = shared.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO_BYTES.stop)[_TCP_INFO_BYTES]
@@ -108,19 +109,20 @@ class _Wait:
         return self.silence >= (timing.monitor_quiet if any(counts) else timing.monitor_uncounted)
 
     def is_lost(self, working: bool) -> bool:
+        """Whether the server has denied working on the statement for `monitor_confirm` seconds."""
         if working:
             self.progressed()
             return False
         self.missed_at = self.missed_at or monotonic()
-        return monotonic() - self.missed_at >= self.connection.timing.monitor_confirm and self.goes_on()
+        return monotonic() - self.missed_at >= self.connection.timing.monitor_confirm and self.is_current()
 
-    def goes_on(self) -> bool:
+    def is_current(self) -> bool:
         return self.connection.wait is self
 
     def interrupt(self, why: str) -> None:
         """Shutting the socket down wakes the thread that waits on it."""
         with suppress(OSError, psycopg2.Error), self._socket() as shared:
-            if self.goes_on():
+            if self.is_current():
                 self.connection.why_dropped = f"a connection was dropped after {self.silence:.0f} s of silence; {why}"
                 shared.shutdown(socket.SHUT_RDWR)
 
@@ -129,7 +131,10 @@ class _Wait:
 
 
 class ConnectionMonitor:
-    """Its thread runs while it has open connections. A forked child has no thread, and leaves its parent's alone."""
+    """Watches its connections from a thread, which runs while any of them is open.
+
+    A forked child has no such thread, and leaves its parent's connections alone.
+    """
 
     def __init__(self, connect: Callable[..., Any], timing: DatabaseTiming) -> None:
         self._connect, self._timing = connect, timing
@@ -148,7 +153,7 @@ class ConnectionMonitor:
         return connection
 
     def distrusts(self, connection: MonitoredConnection) -> bool:
-        """Whatever lost one connection has probably lost all that were open then."""
+        """Whether the connection was open when another was lost. The same cause has probably broken it too."""
         return connection.opened_at < self._lost_at
 
     def _run(self) -> None:
@@ -158,7 +163,7 @@ class ConnectionMonitor:
             sleep(self._timing.monitor_tick)
 
     def _current_waits(self) -> list[_Wait] | None:
-        """None once every connection is closed."""
+        """The waits in progress, or None once every connection is closed."""
         with self._lock:
             waits = [one.wait for one in self._connections if not one.closed]
             self._running = bool(waits)
@@ -200,7 +205,7 @@ class _Unreachable(Exception):
 
 @contextmanager
 def _probe(connect: Callable[..., Any], seconds: float) -> Iterator[Callable[[str, list[str]], list[str]]]:
-    """A function that runs a query on a new connection. That is asynchronous, so that its own waits have a deadline."""
+    """Open a new connection, and give a function that queries it. It is asynchronous, so its waits can time out."""
 
     def ask(sql: str, tags: list[str]) -> list[str]:
         cursor = connection.cursor()

@@ -1,9 +1,9 @@
 """Pooled transactions on PostgreSQL.
 
-PgBouncer may sit in between, with a pool of any size. So settings are made with SET LOCAL, and no code may ask for a
-connection while it holds one: work that needs several transactions under one lock uses `Database.exclusively`.
-`Database` refuses a thread that does. It cannot see a holder that waits for another thread, so give that thread the
-holder's connection.
+PgBouncer may sit in between, with a pool of any size. So settings are made with SET LOCAL, and `Database` refuses a
+second connection to a thread that already holds one. Work that needs several transactions under one lock uses
+`Database.exclusively`. The check cannot see a thread that holds a connection while it waits for another thread, so pass
+the connection to that other thread.
 """
 
 import io
@@ -36,13 +36,14 @@ FORMAT = 3  # The highest stored format that this code understands. See `tasks.d
 DECLARE_FORMAT = f"SET LOCAL projection_engine.format = {FORMAT};"
 _STYLES = "SET LOCAL timezone = 'UTC'; SET LOCAL intervalstyle = postgres; SET LOCAL extra_float_digits = 1;"
 _SETTINGS = f"SET LOCAL jit = off; {_STYLES} {DECLARE_FORMAT}"
-# The engine reads and writes by key. A table can outgrow its statistics in a second, so the planner gets no choice.
+# The engine reads and writes by key. A table can outgrow its statistics in a second, so the planner is forced to use
+# indexes.
 _BY_KEY = """
     SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_hashjoin = off;
     SET LOCAL enable_mergejoin = off; SET LOCAL max_parallel_workers_per_gather = 0;
 """
-# No server timeout ends a client that froze during a COPY, while reading a result, or just after an error, which undoes
-# SET LOCAL. It would keep its locks.
+# No server timeout ends a client that froze during a COPY, while reading a result, or just after an error (which undoes
+# SET LOCAL). Such a client would keep its locks.
 _CUT_OFF_FROZEN = """
     SELECT pg_stat_clear_snapshot();
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
@@ -59,13 +60,13 @@ _END_HOLDER = "SELECT pg_terminate_backend(pid) FROM pg_locks WHERE pid = %s AND
 
 
 class SecondConnection(RuntimeError):
-    """A mistake in the code, which would wait for ever behind a pooler that has no other connection free."""
+    """A thread asked for a second connection. This bug would hang behind a pooler that has no connection free."""
 
 
 class Statements:
     """The ways to run a statement and take its result."""
 
-    deadline = inf  # By the monotonic clock. A transaction starts no statement after it.
+    deadline = inf  # A time on the monotonic clock, after which a transaction starts no more statements.
 
     def run(self, sql: str, parameters: Parameters = None) -> Any:
         """Returns the cursor, which holds the whole result."""
@@ -96,7 +97,7 @@ class Statements:
         return [dict(zip(names, row, strict=True)) for row in cursor]
 
     def keep_alive(self) -> None:
-        """For a holder of locks: raise if they are lost, and otherwise restart its idle time."""
+        """Restart the session's idle timeout. Raises if the session, and with it any lock, has been lost."""
         self.run("SELECT")
 
 
@@ -108,7 +109,7 @@ class Transaction(Statements):
 
     def run(self, sql: str, parameters: Parameters = None, *, before: str = "") -> Any:
         if monotonic() > self.deadline:
-            raise Overrun("the transaction has used up its slice of time")
+            raise Overrun("the transaction has run past its time limit")
         try:
             cursor = self._connection.cursor()
             if isinstance(sql, Frequent):
@@ -122,7 +123,7 @@ class Transaction(Statements):
         return cursor
 
     def queue(self, sql: str, parameters: Parameters = None) -> None:
-        """Save a round trip: it is sent with the next statement or the commit, which raises any error of its."""
+        """Send the statement together with the next statement or the commit, which also raises its error."""
         with _translating():
             self._connection.queued += self._connection.cursor().mogrify(sql, parameters) + b";"
 
@@ -147,7 +148,7 @@ class Transaction(Statements):
         return _advisory(self, function, name)
 
     def limit_statements(self, seconds: float) -> None:
-        """A shorter `statement_timeout` stays."""
+        """Set `statement_timeout` for this transaction, unless it is shorter already."""
         self.queue(_LIMIT_STATEMENTS, [seconds])
 
     def limit_lock_waits(self, seconds: float) -> None:
@@ -167,7 +168,7 @@ def _lock_timeout(seconds: float) -> str:
 
 
 class Database(Statements):
-    """A statement run on it directly is a transaction of its own."""
+    """A pool of connections. A statement that is run on it directly is a transaction of its own."""
 
     def __init__(self, url: str, max_connections: int, frozen_after: float, timing: DatabaseTiming) -> None:
         self._url = url
@@ -176,34 +177,34 @@ class Database(Statements):
             self._connect, pool_size=max_connections, max_overflow=0, timeout=30, reset_on_return=None, use_lifo=True
         )
         self._spare: Database | None = None
-        self._holders: set[int] = set()  # The threads that have a connection of the pool. Copies share it.
+        self._holders: set[int] = set()  # The threads that hold a connection. Copies share this set.
         self._timing = timing
         self.lock_wait = timing.lock_wait
         self.frozen_after = frozen_after
-        self.on_connect: Callable[[Statements], None] = lambda tx: None  # It may refuse a connection of the pool.
+        self.on_connect: Callable[[Statements], None] = lambda tx: None  # Raises to refuse a new connection.
         self.on_full_disk: Callable[[str], None] = lambda error: None
 
     def with_short_lock_timeout(self, lock_wait: float = 0) -> "Database":
-        """The same connections, with brief lock waits."""
+        """A copy that shares the pool, but waits only briefly for locks."""
         twin = copy(self)
         twin.lock_wait = lock_wait or self._timing.brief_lock_wait
         return twin
 
     def connect(self) -> Any:
         """A plain connection outside the pool, whose waits have no deadline."""
-        self._refuse_a_holder()
+        self._refuse_second_connection()
         with _translating():
             return _open(self._url)
 
     def connect_monitored(self) -> MonitoredConnection:
-        """A connection outside the pool. Its user sends BEGIN and COMMIT as statements."""
-        self._refuse_a_holder()
+        """A monitored connection outside the pool. The caller sends BEGIN and COMMIT as statements."""
+        self._refuse_second_connection()
         with _translating():
             connection = self._monitor.connect()
         connection.on_full_disk = self.on_full_disk
         return connection
 
-    def _refuse_a_holder(self) -> None:
+    def _refuse_second_connection(self) -> None:
         if get_ident() in self._holders:
             raise SecondConnection(
                 "this thread asked for a database connection while it holds one; "
@@ -222,16 +223,16 @@ class Database(Statements):
 
     @property
     def spare(self) -> "Database":
-        """One more connection, for asking why all those of the pool are stuck."""
-        self._refuse_a_holder()
+        """A separate pool of one connection, for finding out why all connections of the main pool are stuck."""
+        self._refuse_second_connection()
         self._spare = self._spare or Database(self._url, 1, self.frozen_after, self._timing)
         return self._spare
 
     @contextmanager
     def _borrowed(self) -> Iterator[Transaction]:
-        """A connection that is still alive: a server restart leaves dead ones in the pool."""
-        self._refuse_a_holder()
-        thread = get_ident()  # A generator may be closed by another.
+        """Borrow a live connection from the pool, skipping dead ones such as a server restart leaves."""
+        self._refuse_second_connection()
+        thread = get_ident()  # Another thread may close this generator.
         while True:
             try:
                 pooled = self._pool.connect()
@@ -267,7 +268,7 @@ class Database(Statements):
     def transaction(
         self, *, snapshot: bool = False, by_key: bool = True, idle: float = 0, lock_wait: float = 0
     ) -> Iterator[Transaction]:
-        """READ COMMITTED, or one read-only snapshot. The server ends one that stays idle, as when frozen."""
+        """A READ COMMITTED transaction, or a read-only snapshot. The server ends it if this process freezes."""
         mode = "REPEATABLE READ READ ONLY" if snapshot else "READ COMMITTED"
         waits = _lock_timeout(lock_wait or self.lock_wait) + self._idle_timeout(idle)
         settings = f"{_SETTINGS} {_BY_KEY if by_key else ''} {waits}"
@@ -290,11 +291,11 @@ class Database(Statements):
     def exclusively(
         self, name: str, *, wait: bool = False, idle: float = 0, pause: float = 0
     ) -> Iterator["Database | None"]:
-        """Hold a named lock through many transactions, which must all use the database that this gives.
+        """Hold a named lock across many transactions, which must all use the `Database` that this yields.
 
-        It gives None if the lock is held and `wait` is not set. The lock ends with the process, and also when the
-        process runs no statement for `idle` seconds. `pause` allows longer between its transactions, where it has
-        locked no row, as for a call to another service.
+        Yields None if the lock is taken and `wait` is not set. The lock is released if the process ends, or runs no
+        statement for `idle` seconds. Between transactions, when no row is locked, it may instead be idle for `pause`
+        seconds, for example to call another service.
         """
         with self._borrowed() as tx:
             pid = tx.value(f"BEGIN; {self._idle_timeout(idle)} SELECT pg_backend_pid()")
@@ -314,16 +315,16 @@ class Database(Statements):
 
 
 class _Session(Database):
-    """One connection, on which threads take turns.
+    """A `Database` with a single connection, which its threads use one at a time.
 
-    Each COMMIT is sent together with the next BEGIN. PgBouncer thus never sees the connection outside a transaction, so
-    it neither gives it to another client nor keeps it, with its lock, if this client dies.
+    Each COMMIT is sent together with the next BEGIN, so PgBouncer never sees the connection outside a transaction. It
+    therefore neither gives the connection to another client, nor keeps it, with its lock, if this client dies.
     """
 
     def __init__(self, database: Database, connection: Any, pid: int, idle: float, pause: float) -> None:
         vars(self).update(vars(database))
         self._connection, self._pid, self._idle, self._pause = connection, pid, idle, pause
-        self._turn, self._in_use, self._ended = RLock(), False, False
+        self._thread_lock, self._in_use, self._ended = RLock(), False, False
         self._held: set[str] = set()
 
     def run(self, sql: str, parameters: Parameters = None) -> Any:
@@ -335,7 +336,7 @@ class _Session(Database):
 
     @contextmanager
     def _committing(self, begin: str) -> Iterator[Transaction]:
-        with self._turn:
+        with self._thread_lock:
             assert not self._in_use, "a transaction is open on this connection; run the statement in it"
             assert not self._ended, "the lock has been released, and its connection is back in the pool"
             tx, between, self._in_use = Transaction(self._connection), f"BEGIN; {self._idle_timeout(self._pause)}", True
@@ -350,7 +351,7 @@ class _Session(Database):
                 self._in_use = False
 
     def _roll_back(self, then: str) -> None:
-        """If that fails the connection is closed, so that nothing more is done without the lock."""
+        """If the rollback fails, close the connection, so that no more work is done without the lock."""
         tx, self._connection.queued = Transaction(self._connection), b""
         with suppress(Problem):
             if self._connection.closed or self._connection.info.transaction_status:
@@ -370,12 +371,12 @@ class _Session(Database):
         try:
             yield self
         finally:
-            with self._turn, suppress(Problem):  # Otherwise the lock ends with the session.
+            with self._thread_lock, suppress(Problem):  # Otherwise the lock ends with the session.
                 self._held.discard(name)
                 _advisory(self, "pg_advisory_unlock", name)
 
     def lock(self, name: str, wait: bool) -> bool:
-        with self._turn:
+        with self._thread_lock:
             if name in self._held:  # PostgreSQL would grant it to the same session again.
                 assert not wait, f"{name} is held by this session, so waiting for it cannot help"
                 return False
@@ -384,7 +385,7 @@ class _Session(Database):
             return granted
 
     def end(self) -> None:
-        with self._turn:
+        with self._thread_lock:
             self._ended = True
             self._roll_back("BEGIN; SELECT pg_advisory_unlock_all()")
 
@@ -393,7 +394,7 @@ def _open(url: str, **driver_options: Any) -> Any:
     try:
         options = {"connect_timeout": 5, "keepalives_idle": 10, "keepalives_interval": 5, "keepalives_count": 3}
         options |= {"tcp_user_timeout": 30_000, **psycopg2.extensions.parse_dsn(url)}
-    except psycopg2.Error:  # Its text quotes the URL.
+    except psycopg2.Error:  # The driver's error would quote the URL, with its password.
         raise Problem("DATABASE_URL cannot be read; write postgresql://USER:PASSWORD@HOST:PORT/NAME") from None
     named: dict[str, Any] = {**options, "application_name": APPLICATION_NAME, "client_encoding": "UTF8"}
     return psycopg2.connect(**named, **driver_options)

@@ -1,4 +1,4 @@
-"""Error classes, and which of them each of PostgreSQL's errors is. A `Problem` is reported without a traceback."""
+"""The service's error classes, and the translation of PostgreSQL's errors into them."""
 
 import re
 from collections.abc import Collection
@@ -11,12 +11,15 @@ if TYPE_CHECKING:
 
 
 class Problem(Exception):
-    """Something the operator can put right. The message says what happened, to what, and what to do."""
+    """An error that the operator can put right, which is reported without a traceback.
+
+    The message says what happened, to what, and what to do.
+    """
 
     is_public = False
 
     def public(self) -> Self:
-        """Mark it as quoting nothing that others chose, so that health may show it to a caller with no token."""
+        """Mark the message as free of outside text, so that health may show it to a caller with no token."""
         self.is_public = True
         return self
 
@@ -26,15 +29,15 @@ class NotFound(Problem):
 
 
 class Gone(Problem):
-    """It was there, and can no longer be had in this way."""
+    """The thing that was asked for once existed, but is no longer available."""
 
 
 class BadRequest(Problem):
-    """What was asked for is wrong in itself, whatever the state of the service."""
+    """The request is invalid, whatever the state of the service."""
 
 
 class StillFailing(Problem):
-    """A task did its work, and found that the trouble remains. Its arguments are the cause and its whole result."""
+    """A task ran, but the failure that it retried remains. The arguments are the cause and the task's result."""
 
     def __str__(self) -> str:
         return str(self.args[0])
@@ -53,7 +56,7 @@ class Busy(Outage):
 
 
 class TooSlow(Outage):
-    """PostgreSQL cancelled a statement, usually at `statement_timeout`. A smaller one may succeed."""
+    """PostgreSQL cancelled a statement, usually at `statement_timeout`. A smaller batch may succeed."""
 
 
 class DiskFull(Outage):
@@ -78,12 +81,13 @@ _OUTAGES = ("08", "25006", "25P03", "25P04", "28", "3D", "40", "53", "57", "58",
 DISK_FULL = "53100"
 _SCHEMA_MISSING = ("3F000", "42P01", "42703")
 _DEPLOYMENT_FAULTS = ("42", "0A", "55000")  # Such as a missing function, or a table that a publication cannot update.
-_ABOUT_ONE_ROW = ("exec_stmt_raise", "ExecWithCheckOptions")  # A trigger's RAISE, whatever its code; a row's policy.
+# Errors from a trigger's RAISE, with any code, or from a row security policy.
+_ABOUT_ONE_ROW = ("exec_stmt_raise", "ExecWithCheckOptions")
 _VALUES = re.compile(r"(Failing row contains |Key \((.*?)\)=)\(.*\)", re.DOTALL)
 
 
 def without_values(text: str, columns: Collection[str] | None = None) -> str:
-    """PostgreSQL's error without the row or key that it quotes. A key stays if it has none of these columns."""
+    """Mask the row or key that PostgreSQL quotes in an error. Given `columns`, a key with none of them is kept."""
 
     def blanked(found: re.Match[str]) -> str:
         stays = found[2] and columns is not None and set(re.findall(r"\w+", found[2])).isdisjoint(columns)
@@ -93,7 +97,7 @@ def without_values(text: str, columns: Collection[str] | None = None) -> str:
 
 
 def ends_the_transaction(error: Exception) -> bool:
-    """Whether it is the fault of no item in a batch, so that trying fewer cannot help."""
+    """Whether no item of a batch is to blame for the error, so that a smaller batch would fail too."""
     return isinstance(error, Problem) and not isinstance(error, Damaged)
 
 

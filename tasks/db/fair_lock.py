@@ -1,4 +1,4 @@
-"""A lock that threads get in the order in which they asked, so that one that asks again at once lets the others in."""
+"""A first-come, first-served thread lock. A thread that releases it and asks again goes behind the waiting ones."""
 
 from collections import deque
 from collections.abc import Iterator

@@ -1,11 +1,20 @@
 """Stored formats, and the fence by which PostgreSQL refuses the writes of a process that would misread the data.
 
-Every transaction of the service declares `FORMAT`. A trigger on each table compares that with the recorded formats,
-and so does the view `alembic_version`, which a process reads when it starts and before it migrates.
-Sessions with another application name, such as an operator's or an app's, are not checked.
+The table `formats` records the lowest format that a process must understand. `migrate` does not raise it, so a rollback
+of the code works until the first write that older code would misread calls `require`. A release that adds a format
+raises `FORMAT` in `tasks.db.database`.
 
-Raising the format needs no lock. A process can misread new data only after its commit, and the trigger of any write
-that follows sees the record, which was committed with the data.
+Every transaction of the service declares `FORMAT`. The fence, a trigger on each table, compares that with the record.
+So does the view `alembic_version`, which a process reads when it starts and before it migrates. The refusal has
+SQLSTATE 25006, which every release treats as an outage. Sessions with another application name, such as an operator's
+or an app's, are not checked.
+
+Formats 1 (release a8baeaa) and 2 (577a331) declare nothing. Format 1 is recognised by setting no `lock_timeout`, so it
+passes for format 2 if its role has a default one. Format 2 records nothing either, so the fence looks for archived,
+corrected or merged events itself.
+
+Raising the format needs no lock. A process can misread new data only after that data is committed, and the trigger of
+its next write then sees the record, which was committed with the data.
 """
 
 from collections.abc import Iterable
@@ -35,10 +44,13 @@ _FENCE = """
 
 
 def require(tx: Transaction, cause: str) -> None:
-    """Call this in the transaction that stores what a release would misread. `cause` follows the word "because"."""
+    """Raise the recorded format, in the transaction that stores data which an older release would misread.
+
+    `cause` completes a sentence after the word "because".
+    """
     tx.run(_REQUIRE, {"format": FORMAT, "cause": cause})
 
 
 def missing_fences(tx: Statements, row_tables: Iterable[str]) -> dict[str, bool]:
-    """The statement for each table that has no fence, and whether this transaction has locked that table already."""
+    """Map the statement that creates each missing fence to whether this transaction has locked its table already."""
     return {_FENCE.format(table): locked for table, locked in tx.rows(_UNFENCED, [arrays.array(row_tables)])}

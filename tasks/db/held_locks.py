@@ -1,4 +1,4 @@
-"""The locks that other sessions hold on tables, or queue for, and how to name them. Asking takes no such lock."""
+"""Finding and describing the table locks that other sessions hold or wait for. The queries take no such lock."""
 
 import re
 from collections.abc import Collection
@@ -47,7 +47,7 @@ BLOCKING_WRITES = MODES[4:]
 
 @dataclass(frozen=True)
 class Holder:
-    """A transaction. Without pg_read_all_stats, the state of another role's session is hidden."""
+    """The transaction behind a lock. Without pg_read_all_stats, the state of another role's session is hidden."""
 
     transaction: str
     pid: int | None
@@ -97,7 +97,7 @@ class Lock:
 
 
 def on_tables(tx: Statements, names: Collection[str]) -> list[Lock]:
-    """Those on the engine's tables, and on the tables and views of these names."""
+    """The locks on the engine's tables, and on the tables and views with these names."""
     found = tx.rows(_LOCKS, {"schema": SCHEMA, "names": list(names)})
     return [
         Lock(table, bool(of_engine), _as_in_sql(mode), granted, seconds, xids, waits_for, Holder(*holder))
@@ -106,7 +106,7 @@ def on_tables(tx: Statements, names: Collection[str]) -> list[Lock]:
 
 
 def holder_of(tx: Statements, name: str) -> Holder | None:
-    """Who holds a named lock."""
+    """The transaction that holds a named advisory lock, if any."""
     found = tx.row(_HOLDER, [lock_key(name)])
     return Holder(*found) if found else None
 

@@ -1,4 +1,4 @@
-"""The engine's Alembic migrations: which the database has, and running the rest."""
+"""Checking and running the engine's Alembic migrations."""
 
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,7 @@ MIGRATIONS = _PACKAGE / "alembic" if (_PACKAGE / "alembic").is_dir() else _PACKA
 
 
 def up_to_date(tx: Statements) -> bool:
-    """Revisions are numbered, so this check needs no Alembic, and accepts a database that a later release migrated."""
+    """Whether the database has this code's latest revision or a later one. Revisions are numbered in order."""
     migrated = tx.value("SELECT to_regclass('projection_engine.alembic_version')")
     return bool(migrated and (tx.value("SELECT version_num FROM projection_engine.alembic_version") or "") >= _latest())
 

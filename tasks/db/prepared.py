@@ -11,17 +11,17 @@ from functools import lru_cache
 from time import monotonic
 from typing import Any
 
-PREPARED_AFTER = 1  # Runs within a plan's lifetime.
+PREPARED_AFTER = 1  # A statement is prepared once it has run more often than this within `plan_lifetime`.
 _MOST_CHARACTERS = 20_000  # In a statement's parameters.
 _PLACEHOLDER = re.compile(r"%%|%s|%\((\w+)\)s")
 
 
 class Frequent(str):
-    """One statement that every batch runs. PostgreSQL must be able to infer the types of its parameters."""
+    """Marks a single statement as worth preparing. PostgreSQL must be able to infer the types of its parameters."""
 
 
 class Plans:
-    """Those of one connection."""
+    """The prepared statements of one connection."""
 
     def __init__(self, lifetime: float) -> None:
         self._lifetime = lifetime
@@ -31,7 +31,7 @@ class Plans:
         self._names: dict[str, str] = {}
 
     def execute(self, cursor: Any, sql: Frequent, parameters: Any, before: str = "") -> None:
-        """`before` is sent with each statement that may wait for a lock."""
+        """Run the statement, prepared if it is due. `before` is SQL to send ahead of anything that may take a lock."""
         text, keys = _numbered(sql)
         values = [parameters[key] for key in keys] if parameters else []
         if sum(len(one) for one in values if isinstance(one, str)) > _MOST_CHARACTERS or not self._is_due(cursor, sql):

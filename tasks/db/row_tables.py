@@ -30,7 +30,7 @@ class Index(NamedTuple):
         return name if len(name) <= 63 else f"{name[:54]}_{crc32(name.encode()):08x}"
 
     def create(self, connection: sa.Connection) -> None:
-        """Another migration may have built it. IF NOT EXISTS would also pass over another table's of that name."""
+        """Build the index unless it exists. IF NOT EXISTS would be fooled by another table's index of that name."""
         table, kind = self.table.name, "UNIQUE INDEX" if self.unique else "INDEX"
         if self.name not in catalog.read(statements_on(connection), [table])[table].indexes:
             connection.exec_driver_sql(f'CREATE {kind} "{self.name}" ON "{table}" ({listed(self.columns)})')
@@ -64,19 +64,19 @@ def create_missing(connection: sa.Connection, tables: Sequence[Table], queries: 
 
 
 def steps(connection: sa.Connection, table: Table, stored: Stored | None) -> list[Step]:
-    """What the table needs, in words and as a function. Raises `Problem` if it cannot be made to fit."""
+    """The steps that create or extend the table. Raises `Problem` if it cannot be made to fit its row class."""
     if stored:
-        return list(_extensions(connection, table, stored))
+        return list(_alterations(connection, table, stored))
     return [(f"create the table {table.name}", partial(_create, connection, table))]
 
 
 def missing_indexes(table: Table, stored: Stored | None) -> list[Index]:
-    """A new table lacks none, since it is created with them."""
+    """The indexes that an existing table lacks. A new table is created with its indexes."""
     return [index for index in indexes_of(table) if stored and index.name not in stored.indexes]
 
 
 def as_migrated(connection: sa.Connection, table: Table, stored: Stored | None) -> str | None:
-    """A query for what the table will hold after its `steps`. None if it has every column already."""
+    """A query for what the table will hold after its `steps`. None if it already has every column."""
     found = stored.columns if stored else {}
     if not (new := [column for column in table.columns if column.name not in found]):
         return None
@@ -97,12 +97,12 @@ def _create(connection: sa.Connection, table: Table) -> None:
 
 
 def has_column(stored: Stored, column: Column) -> bool:
-    """Of that name and type."""
+    """Whether the table has a column of that name and type."""
     found = stored.columns.get(column.name)
     return found is not None and found.sql_type == column.sql_type.replace("timestamptz", "timestamp with time zone")
 
 
-def _extensions(connection: sa.Connection, table: Table, stored: Stored) -> Iterator[Step]:
+def _alterations(connection: sa.Connection, table: Table, stored: Stored) -> Iterator[Step]:
     found, alter = stored.columns, partial(_alter, connection, table)
     advice = "give it a new table name"
     if stored.key != table.key:
@@ -117,7 +117,7 @@ def _extensions(connection: sa.Connection, table: Table, stored: Stored) -> Iter
     for name, reflected in found.items():
         optional = declared[name].nullable if name in declared else not reflected.has_default
         if optional and reflected.not_null:
-            quoted = connection.dialect.identifier_preparer.quote(name)  # Another's migration may have chosen it.
+            quoted = connection.dialect.identifier_preparer.quote(name)  # Another tool may have named it.
             yield f"let {table.name}.{name} be NULL", partial(alter, f"ALTER {quoted} DROP NOT NULL")
 
 
@@ -133,7 +133,7 @@ def _definition(connection: sa.Connection, table: Table, column: Column) -> str:
 
 
 def _default(connection: sa.Connection, table: Table, column: Column) -> str:
-    """What a column holds in the rows of a release that does not know it, whether an earlier or a later one, as SQL."""
+    """The column's default as SQL. It fills the rows written by any release that does not know the column."""
     value = getattr(table.row(*table.key), column.name)
     value = None if value is None else arrays.text(value, column.sql_type)
     return str(statements_on(connection).value("SELECT quote_nullable(%s::text)", [value])).replace("%", "%%")

@@ -1,4 +1,4 @@
-"""Reading and writing projectors' rows in bulk: a statement per table to read, and one to write them all."""
+"""Reading and writing projectors' rows in bulk: one statement reads each table, and one statement writes them all."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -75,18 +75,18 @@ def load(tx: Statements, table: Table, keys: Collection[Key]) -> dict[Key, Row]:
     return _by_key(table, tx.rows(_sql(table).by_key, _parameters(table, keys))) if keys else {}
 
 
-def load_under(tx: Statements, table: Table, beginnings: Collection[Key], most: int | None = None) -> dict[Key, Row]:
-    """The rows whose keys start with one of these, which are of one length, in the order of these."""
-    if not beginnings:
+def load_under(tx: Statements, table: Table, prefixes: Collection[Key], most: int | None = None) -> dict[Key, Row]:
+    """The rows whose keys start with one of these prefixes, in the prefixes' order. All must have one length."""
+    if not prefixes:
         return {}
-    key = table.columns[: len(next(iter(beginnings)))]
+    key = table.columns[: len(next(iter(prefixes)))]
     own = f'FROM "{table.name}" stored WHERE ({_names(key, "stored.")}) = ({_names(key, "sent.")}) OFFSET 0'
     sql = f"SELECT found.* FROM {_unnested(key)}, LATERAL (SELECT {_names(table.columns, 'stored.')} {own}) found"
-    return _by_key(table, tx.rows(Frequent(f"{sql} LIMIT {most or 'ALL'}"), _parameters(table, beginnings)))
+    return _by_key(table, tx.rows(Frequent(f"{sql} LIMIT {most or 'ALL'}"), _parameters(table, prefixes)))
 
 
 def load_plain(tx: Statements, table: Table, keys: Collection[Key]) -> list[dict[str, Any]]:
-    """The rows as any reader of the table gets them, without their class."""
+    """The rows as dicts of stored values, without converting them to their row class."""
     return tx.records(_sql(table).by_key, _parameters(table, keys)) if keys else []
 
 
@@ -102,7 +102,7 @@ def load_owned(tx: Statements, tables: Iterable[Table], ordering_keys: Collectio
 
 
 def has_any(tx: Statements, entries: Iterable[Unique]) -> bool:
-    """Whether a stored row has one of these entries of a unique index."""
+    """Whether any of these values is already taken in its unique index."""
     by_index = defaultdict(list)
     for entry in entries:
         by_index[entry.table, entry.names].append(entry.values)
@@ -131,7 +131,7 @@ def _by_key(table: Table, found: Iterable[tuple[object, ...]]) -> dict[Key, Row]
 
 
 def write(tx: Statements, changes: Sequence[Change], max_bytes: int) -> None:
-    """The caller holds the lane's lock, so it knows which rows exist and needs no upsert."""
+    """Write the changes. The caller holds the lane's lock, so it knows which rows exist and needs no upsert."""
     try:
         _write(tx, changes, max_bytes)
     except Unwritable as error:
@@ -171,9 +171,10 @@ def _write(tx: Statements, changes: Iterable[Change], max_bytes: int) -> None:
 
 
 def _together(statements: Sequence[str], *, in_order: bool) -> str:
-    """Triggers run at the end of a statement, so with a single one a lane holds up others at a rollup only briefly.
+    """Combine the writes into one statement, unless they must run `in_order`.
 
-    The parts of one statement run in no fixed order, though, and a unique value must be given up before it is taken.
+    Triggers run at the end of a statement, so a single statement holds a rollup's lock only briefly. But its parts run
+    in no fixed order, and a unique value must be given up before another row takes it.
     """
     if len(statements) == 1:
         return Frequent(statements[0])
@@ -190,7 +191,7 @@ def _check_values(table: Table, written: list[Row]) -> None:
 
 
 def _check_size(table: Table, written: list[Row], max_bytes: int) -> None:
-    """Before the rows become a statement, which takes several copies of them."""
+    """Refuse an oversized row before it is copied several times into a statement."""
     with suppress(TypeError, ValueError, OverflowError):  # `_parameters` reports a value that cannot be encoded.
         if len(encode(written)) > max_bytes and (size := max(len(encode(row)) for row in written)) > max_bytes:
             raise Unwritable(f"a row of {table.name} has {size:,} bytes, and MAX_ROW_BYTES is {max_bytes:,}")

@@ -1,4 +1,4 @@
-"""The engine's tables, apart from the journal's. A test shows that the migrations make exactly these."""
+"""The engine's tables, apart from the journal's. A test checks that the migrations create exactly these."""
 
 from typing import Any
 
@@ -59,7 +59,7 @@ Table(
     Index("rejected_held", "id", postgresql_where="starts_with(reason, 'it is kept, and will be appended')"),
     Index("rejected_for_damage", "id", postgresql_where="starts_with(reason, 'it needs events that cannot be read: ')"),
 )
-# Beat's search for inactive people. It has a row while that is on.
+# The progress of beat's search for inactive users. It has a row only while that search is enabled.
 Table(
     "retention",
     metadata,
@@ -114,7 +114,7 @@ Table(
 )
 # Watermarks, for a projector that needs time order: no applied event of the key sorts after `latest`.
 Table("time_marks", metadata, _projector(), key("ordering_key", ID), required("latest", ID))
-# A conflict on an event_id has no projector and no position, and a digest so that it is kept once.
+# A conflict over an event_id has no projector or position. Its digest keeps it from being stored twice.
 Table(
     "dead_letters",
     metadata,
@@ -188,7 +188,8 @@ Table(
     required("first_key", ID),
     required("end_key", ID),
 )
-# Users whose cache keys must go, a row per transaction. The exact keys go first, then those that take a SCAN.
+# Users whose cache keys must be deleted, in one row per transaction. The exact keys are deleted first, and then the
+# patterns that need a SCAN.
 Table(
     "stale_users",
     metadata,
@@ -220,7 +221,7 @@ Table(
     required("outcome", Text, "started"),
     Index("actions_exports", "who", postgresql_where="action = 'export'"),
 )
-# A process must understand the highest of these. Rows are only added, so raising it waits for nobody.
+# A process must understand the highest format here. Rows are only added, so raising the format waits for no lock.
 Table(
     "formats",
     metadata,

@@ -1,7 +1,7 @@
-"""Changing the schema while others read it.
+"""Changing the schema while other sessions read it.
 
 DDL waits for every open transaction that has read its table, and new readers queue behind the DDL. So an attempt waits
-only briefly. After one fails, the next is made when the transactions that were in its way have ended.
+only briefly for its locks. If it fails, the next attempt is made once the blocking transactions have ended.
 """
 
 import logging
@@ -25,7 +25,8 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 DEADLINE_SECONDS = 60
-# Each attempt's lock_timeout. The last outlasts a lane's batch, and deadlock_timeout, after which autovacuum gives way.
+# The lock_timeout of each attempt. The last is longer than a lane's batch, and than deadlock_timeout, after which
+# autovacuum gives way.
 _LOCK_WAITS = (0.25, 0.5, 1.0, 2.0)
 _POLL_SECONDS = 0.25
 _UNKNOWN_SECONDS = 6 * 3600  # An index build can take hours, and may leave PgBouncer no connection to ask on.
@@ -43,7 +44,7 @@ class _Blocked(Exception):
 
 @contextmanager
 def connected(database: Database) -> Iterator[sa.Connection]:
-    """A transaction for SQLAlchemy and Alembic, which only the schema needs."""
+    """A transaction on a SQLAlchemy connection, which only schema changes and Alembic need."""
     with closing(database.connect_monitored()) as monitored:
         monitored.unknown_seconds = _UNKNOWN_SECONDS
         options: dict[str, Any] = {"poolclass": sa.StaticPool, "isolation_level": "AUTOCOMMIT"}
@@ -80,7 +81,7 @@ def _attempt(
 ) -> T:
     try:
         with connected(database) as connection:
-            _take_turn(statements_on(connection), deadline, failure)
+            _lock_migrations(statements_on(connection), deadline, failure)
             statements_on(connection).limit_lock_waits(lock_wait)
             return change(connection)
     except sa.exc.DBAPIError as error:
@@ -93,7 +94,7 @@ def _attempt(
         raise _Blocked("SELECT version_num FROM projection_engine.alembic_version") from None
 
 
-def _take_turn(tx: Transaction, deadline: float, failure: str) -> None:
+def _lock_migrations(tx: Transaction, deadline: float, failure: str) -> None:
     while not tx.advisory_lock("migrate"):
         if monotonic() >= deadline and (holder := held_locks.holder_of(tx, "migrate")):
             raise Problem(f"{failure}: another migration is running in {holder}. Run this one again when it has ended")
@@ -101,11 +102,11 @@ def _take_turn(tx: Transaction, deadline: float, failure: str) -> None:
 
 
 def _wait_for_blockers(database: Database, statement: str, lock_wait: float, deadline: float) -> str:
-    """Wait, outside the lock's queue, for the transactions that were in the way. Returns what they were."""
+    """Wait for the blocking transactions to end, without queueing for the lock. Returns a description of them."""
     blockers = _blockers(database, statement, lock_wait)
     cause = _describe(statement, blockers)
     log.warning("%s; the migration waits", cause)
-    sleep(max(0, min(2 * lock_wait, deadline - monotonic())))  # The turn of those who queued behind the attempt.
+    sleep(max(0, min(2 * lock_wait, deadline - monotonic())))  # Let the readers that queued behind the attempt run.
     awaited = {lock.holder.transaction for lock in blockers if not lock.holder.is_autovacuum}
     while left := [lock for lock in _blockers(database, statement, 0) if lock.holder.transaction in awaited]:
         if monotonic() >= deadline:
@@ -121,7 +122,7 @@ def _describe(statement: str, blockers: list[Lock]) -> str:
 
 
 def _blockers(database: Database, statement: str, older_than: float) -> list[Lock]:
-    """PostgreSQL does not say which lock timed out, so these are the conflicting ones on what the statement names."""
+    """The locks that conflict with the statement, on the tables that it names. PostgreSQL does not report them."""
     words = re.findall(r"\w+", statement)
     strongest: dict[tuple[str, str], Lock] = {}
     for lock in sorted(held_locks.on_tables(database, words), key=lambda one: MODES.index(one.mode)):

@@ -1,6 +1,6 @@
-"""Refusing a `search_path` under which the read models' names would mean other tables, or none.
+"""Refusing a `search_path` under which the read models' names would resolve to other tables, or to none.
 
-The catalog says where they are, since each has the mark. So this needs no record, and holds after a schema is renamed.
+Each read model has `MARK` in its comment, so the catalog shows where they are, even after a schema is renamed.
 """
 
 from collections.abc import Collection
@@ -28,7 +28,10 @@ class _Place(NamedTuple):
 
 
 def check(tx: Statements, declared: Collection[str]) -> None:
-    """Of two copies, the one in the first migration's schema counts. A retired table may be moved anywhere."""
+    """Raise `Problem` if this session would not find the declared read models.
+
+    If a table is in two schemas, the copy in the first migration's schema counts. A retired table may be anywhere.
+    """
     places = _places(tx)
     finds_none = not any(one.found_in in one.schemas for one in places)
     for place in places:
@@ -40,7 +43,7 @@ def check(tx: Statements, declared: Collection[str]) -> None:
 
 
 def check_for_migration(tx: Statements) -> None:
-    """Stricter, because an erasure must find every table, and a new table must be made beside the others."""
+    """A stricter `check`, because an erasure must find every table, and new tables must join the existing ones."""
     for place in (places := _places(tx)):
         if place.schemas != [place.found_in]:
             raise _refusal(tx, place)
@@ -50,7 +53,7 @@ def check_for_migration(tx: Statements) -> None:
     if schemas and current not in schemas:
         raise Problem(
             f"the read models are in the schema {schemas[0]}, but {_path(tx)}, which would create new tables in "
-            f"{current or 'no schema'}; {_cure(schemas[0])}"
+            f"{current or 'no schema'}; {_advice(schemas[0])}"
         )
 
 
@@ -68,7 +71,7 @@ def _refusal(tx: Statements, place: _Place) -> Problem:
         )
     found = f"finds {place.found_in}.{name} first" if place.found_in else "does not find it"
     return Problem(
-        f"{name} is in the schema {schemas[0]}, but {_path(tx)}, which {found}; {_cure(schemas[0])}. "
+        f"{name} is in the schema {schemas[0]}, but {_path(tx)}, which {found}; {_advice(schemas[0])}. "
         f"If the table is retired, remove its comment '{MARK}'"
     )
 
@@ -77,7 +80,7 @@ def _path(tx: Statements) -> str:
     return f"this process's search_path is {tx.value('SHOW search_path')}"
 
 
-def _cure(schema: str) -> str:
+def _advice(schema: str) -> str:
     return (
         f"put {schema} first, in the options of DATABASE_URL or with ALTER ROLE ... SET search_path, "
         "and see that the role has USAGE on it"

@@ -1,6 +1,6 @@
-"""Triggers on a table, by which rollups and reactions follow its rows.
+"""The statement triggers through which rollups, derived tables and reactions follow a table's rows.
 
-They are in the database so that every writer obeys them, also a process that was deployed before they were declared.
+They run in the database so that they see every write, even by a process deployed before they were declared.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,8 +13,8 @@ from tasks.db.database import Statements
 from tasks.db.prepared import Frequent
 from tasks.db.schema import SCHEMA
 
-Step = tuple[str, Callable[[], object]]  # A change to the schema, in words and as a function.
-# Given the relations that hold the rows before and after a statement, where there are any, it gives PL/pgSQL.
+Step = tuple[str, Callable[[], object]]  # A change to the schema: its description, and the function that makes it.
+# Returns PL/pgSQL, given the names of the relations with the rows before and after a statement (or None).
 Action = Callable[[str | None, str | None], str]
 
 _EVENTS = {
@@ -24,8 +24,9 @@ _EVENTS = {
     "TRUNCATE": ("BEFORE", ""),
 }
 _PREAMBLE = "#variable_conflict use_column"
-# A function's comment is its seal: its oid, and the schema and row version of each of its triggers. Switching a trigger
-# off and on again changes that version. A restore changes the oid too, and leaves no seal until the next migration.
+# A trigger function's comment is its seal, which shows whether its triggers were touched since `migrate`. It holds the
+# function's oid, and the schema and row version of each trigger. Disabling and enabling a trigger changes the row
+# version. A restore changes the oid too, so the function counts as unsealed until the next migration.
 _FUNCTIONS = f"""
     SELECT pg_proc.oid, proname, prosrc, obj_description(pg_proc.oid, 'pg_proc') AS seal, array_agg(tgrelid) AS tables,
            pg_proc.oid || ' ' || string_agg(
@@ -57,7 +58,7 @@ _DEFINE = """
 
 
 class Trigger:
-    """`needs` is an SQL condition. Where it fails, as after its target was dropped, the trigger does nothing."""
+    """`needs` is an SQL condition. While it is false, as when the target table is gone, the trigger does nothing."""
 
     def __init__(self, name: str, table: str, action: Action, needs: str = "true") -> None:
         self.name, self.table, self.action = name, table, action
@@ -72,7 +73,7 @@ class Trigger:
         self.body = f"{_PREAMBLE}\nBEGIN {chosen} RETURN NULL; END"
 
     def fault(self, tx: Statements) -> str | None:
-        """Why it may not have followed every write as this process declares it. The words follow "the trigger"."""
+        """Why the trigger may have missed or mishandled a write, in words that follow "the trigger". None if sound."""
         body, elsewhere, was_changed = self._stored(tx)
         if body not in (None, self.body):
             return "differs from what this code declares"
@@ -81,7 +82,7 @@ class Trigger:
         return "was disabled or changed after the last migration" if was_changed else None
 
     def fires(self, tx: Statements) -> bool:
-        """Whether it follows writes now, whatever it may have missed before."""
+        """Whether the trigger is active now, whatever it may have missed before."""
         return bool(tx.value(_FIRES, [self.table, self.name, self.body]))
 
     def _stored(self, tx: Statements) -> tuple[str | None, bool, bool]:
@@ -92,7 +93,7 @@ class Trigger:
             yield words, partial(self._install, connection, tx)
 
     def _install(self, connection: sa.Connection, tx: Statements) -> None:
-        """It waits for the table's writers, so each of their transactions is wholly before or wholly after it."""
+        """This waits for the table's writers, so each transaction has the trigger for all its writes or for none."""
         function = f'{SCHEMA}."{self.name}"'
         if self._stored(tx)[1]:  # It is on another table.
             connection.exec_driver_sql(drop(self.name))
@@ -106,12 +107,12 @@ class Trigger:
 
 
 def ordering_key(table: Table) -> str:
-    """SQL for that of the row which a statement is at. It is empty for a row that has no owner."""
+    """SQL for the ordering key of the current row. It gives empty text for a row that has no owner."""
     return f"""'{table.prefix}' || "{table.owner}\"""" if table.is_owned else "''"
 
 
 def seal(tx: Statements) -> None:
-    """Note the present state of the triggers that were just installed, or that have no seal for another reason."""
+    """Seal the triggers that have no seal, such as those that were just installed."""
     for name, state in tx.rows(_UNSEALED):
         tx.run(f'COMMENT ON FUNCTION {SCHEMA}."{name}" IS %s', [state])
 

@@ -1,7 +1,7 @@
-"""Creating and replacing projectors' views. None is ever dropped, so its grants and the views built on it stay.
+"""Creating and replacing projectors' views. A view is never dropped, so its grants and dependent views survive.
 
-PostgreSQL lets a view gain columns only at its end, and lose none. So a view keeps the columns that it has, in their
-order, and those that the query does not give, as after a rollback, are NULL.
+PostgreSQL lets a view gain columns only at its end, and lose none. So a view keeps its columns in their order, and a
+column that the query no longer gives, as after a rollback, is NULL.
 """
 
 import logging
@@ -40,7 +40,7 @@ def create(connection: sa.Connection, name: str, query: str) -> None:
 
 
 def replace(connection: sa.Connection, name: str, query: str) -> None:
-    """A view that is as it should be is left alone, since replacing it would wait for all its readers."""
+    """Replace the view only if it differs from the query, since replacing it waits for all its readers."""
     stored, wanted = _definition(connection, f'"{name}"'), _tried(connection, name, query)
     missing = [column for column in stored.columns if column not in wanted.columns]
     if list(wanted.columns)[: len(stored.columns)] != list(stored.columns):
@@ -58,7 +58,7 @@ def replace(connection: sa.Connection, name: str, query: str) -> None:
 
 
 def has_columns_of(connection: sa.Connection, name: str, query: str) -> bool:
-    """False also if the view is missing, or if the query needs something that the migration has yet to add."""
+    """Whether the view exists with exactly the query's columns. False if the query cannot run before migrating."""
     try:
         wanted = _tried(connection, name, query).columns
     except Problem:
@@ -76,7 +76,7 @@ def _fitted(wanted: _Definition, stored: _Definition) -> str:
 
 
 def _tried(connection: sa.Connection, name: str, query: str) -> _Definition:
-    """PostgreSQL rewrites a view's text, so the query is compared as a view too."""
+    """The definition that a view of this query would have. PostgreSQL rewrites the text, so a trial view is made."""
     with connection.begin_nested() as trial:
         _define(connection, name, f"CREATE VIEW {SCHEMA}.trial AS {query}")
         definition = _definition(connection, f"{SCHEMA}.trial")
@@ -98,7 +98,7 @@ def _define(connection: sa.Connection, name: str, statement: str) -> None:
 
 
 def seems_unchanged(connection: sa.Connection, name: str, query: str) -> bool:
-    """Without writing: whether the view has the query's columns and plan. A rewording that changes neither passes."""
+    """Whether the view has the same columns and plan as the query. Unlike `replace`, this writes nothing."""
 
     def described(sql: str) -> tuple[list[str], list[str]]:
         columns = list(connection.exec_driver_sql(f"SELECT * FROM ({sql}) it LIMIT 0").keys())

@@ -26,7 +26,7 @@ _WAKE_ALL_EVERY = 10_000  # Positions. A lane with no events of its own must als
 
 
 class Repeated(Exception):
-    """These events have the id of one that was just refused. Each must be judged in its turn, so it begins a slice."""
+    """These events have the id of an event that was just refused. Each must start a new slice, to be judged anew."""
 
     def __init__(self, events: list[Parsed]) -> None:
         self.events = events
@@ -34,24 +34,24 @@ class Repeated(Exception):
 
 @dataclass
 class Admission:
-    """It changes the batch's events, even if it is rolled back."""
+    """One attempt to append a slice. It modifies the batch's events, even if its transaction is rolled back."""
 
     service: Service
     batch: ParsedBatch
     progress: inline.Progress = field(default_factory=inline.Progress)
-    limit: float = inf  # After so many seconds under the lock, it raises `Overrun`.
+    limit: float = inf  # After this many seconds under the lock, `commit` raises `Overrun`.
     once_locked: Callable[[Transaction], None] = lambda tx: None
     seconds: float = 0  # How long it held the lock.
-    # What must follow the commit. That talks to other services, so the caller runs it, after the turn.
+    # Actions for after the commit. They call other services, so the caller runs them once all locks are released.
     actions: list[Callable[[], object]] = field(default_factory=list)
 
     def commit(self, suspects: Collection[str] = ()) -> Receipt:
         service, merging = self.service, merges.Merging(self.service, suspects)
         for tries_left in reversed(range(_MOVE_TRIES)):
-            turn = service.append_turn.held(append_lock.longest_wait(service), "this process's earlier appends")
+            in_process = service.append_turn.held(append_lock.longest_wait(service), "this process's earlier appends")
             try:
                 with (
-                    nullcontext() if merging.ahead else turn,
+                    nullcontext() if merging.ahead else in_process,
                     service.database.transaction(idle=inline.idle_limit(service)) as tx,
                 ):
                     merging.before_the_lock(tx)
@@ -106,14 +106,14 @@ class Admission:
     def _admit(
         self, tx: Transaction, locked: append_lock.Head, merging: merges.Merging, valid: list[Parsed]
     ) -> tuple[list[Parsed], list[Parsed], list[Parsed], list[Rejection]]:
-        """The accepted events, duplicates, conflicts and refusals."""
+        """Store the new events. Returns the accepted events, duplicates, conflicts and refusals."""
         service, now = self.service, self.batch.received_at
         if merging.suspects:
             self._insert(tx, locked, merging.carry_out(tx, locked, [], now))
         if not valid:
             return [], [], [], []
         found = duplicates.sort_out(tx, service.registry.parser, valid)
-        refused = dict[int, Rejection]()  # By the `id` of the event.
+        refused = dict[int, Rejection]()  # By the Python `id()` of the event.
         for part, segment in enumerate(merges.segments(service, tx, found.new)):
             if part:
                 merges.rekey(tx, segment)
@@ -166,7 +166,7 @@ def _counted(service: Service, accepted: list[Parsed], repeated: list[Parsed], r
 
 
 def _wake_ups(service: Service, events: Sequence[Parsed], lanes: dict[str, int]) -> Iterator[Work]:
-    """A task per event and interested projector, merged into one for each lane."""
+    """One wake-up for each lane that has any of these events to apply."""
     for name, count in lanes.items():
         types, woken = service.registry.projectors[name].event_types, set[int]()
         for parsed in events:

@@ -1,4 +1,4 @@
-"""What an append to an empty journal would make of some messages. It needs no database, and runs no inline rule."""
+"""Showing what an append to an empty journal would do with some messages, with no database and no inline folds."""
 
 from collections.abc import Callable, Iterable
 from datetime import UTC, datetime

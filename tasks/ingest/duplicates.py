@@ -22,12 +22,12 @@ from tasks.db.database import Transaction
 from tasks.journal import aliases, lookup
 from tasks.journal.stored_text import JournalRow
 
-_ELSEWHERE = 3  # How many events of other keys are compared with one that has their id.
-_REDACTED = 10  # How many redacted events of one key and id are. A sender can write the mark too, on any number.
+_ELSEWHERE = 3  # The most events of other keys that are compared with a new event that has their id.
+_REDACTED = 10  # The most redacted events compared for one key and id. A sender can forge the mark on any number.
 
 
 def sort_out(tx: Transaction, parser: Parser, valid: list[Parsed]) -> Sorted:
-    """The new events keep their order."""
+    """Sort the events into new ones, which keep their order, duplicates and conflicts."""
     ids = lookup.known_ids(tx, {parsed.event.event_id for parsed in valid})
     known = [parsed for parsed in valid if parsed.event.event_id in ids] if ids else []
     same, other = _against_the_stored(tx, parser, known) if known else (set(), set())
@@ -44,7 +44,7 @@ def sort_out(tx: Transaction, parser: Parser, valid: list[Parsed]) -> Sorted:
 
 
 def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -> tuple[set[int], set[int]]:
-    """The `id` of each duplicate, and of each event that has the key, id and source of a stored one."""
+    """The Python `id()`s of the duplicates, and of the events with the key, id and source of a stored event."""
     same, other, places = set[int](), set[int](), _places(tx, events)
     by_text = _Index(lambda one: (one.sent_as, one.text), events)
     by_content, by_identity = _Index(content_of), _Index(identity_of)  # Only of events that are no exact copies.
@@ -75,7 +75,7 @@ def _against_the_stored(tx: Transaction, parser: Parser, events: list[Parsed]) -
 
 
 def _redelivered(codec: Codec, stored: JournalRow, names: list[str], sent: list[Parsed]) -> Iterator[int]:
-    """The `id` of each that equals a redacted event. A conflict loses those fields too, so none brings them back."""
+    """Yield the `id()` of each sent event that equals a redacted one. A conflicting event is redacted too."""
 
     def content(sent_as: SentAs, text: str) -> Hashable:
         return stored_content(codec, sent_as, as_compared(codec, sent_as.event_type, text, names))
@@ -93,7 +93,7 @@ def _redelivered(codec: Codec, stored: JournalRow, names: list[str], sent: list[
 
 
 def _is_same_merge(parser: Parser, stored: JournalRow, sent: Parsed) -> bool:
-    """A merge into an erased user loses that user's id. After a restore, either of its two copies may still have it."""
+    """Whether two merges may be the same, given that a merge into an erased user has lost that user's id."""
     with suppress(Invalid):
         if isinstance(sent.event, Merged) and stored.event_type == sent.event_type:
             kept = parser.codec.decode(stored.event_type, stored.text)
@@ -116,7 +116,7 @@ class _Index:
 
 
 def _places(tx: Transaction, events: list[Parsed]) -> dict[tuple[str, str], list[Parsed]]:
-    """Where an event with the identity of each would lie: a merge under its own key, and any other under its owner."""
+    """Group the events by the key and id under which a stored copy would be. A merge stays under its own key."""
     known = aliases.of_keys(tx, [one.ordering_key for one in events if isinstance(one.event, Merged)])
     places = defaultdict(list)
     for parsed in events:
@@ -126,7 +126,7 @@ def _places(tx: Transaction, events: list[Parsed]) -> dict[tuple[str, str], list
 
 
 def _as_read_today(parser: Parser, stored: JournalRow) -> Hashable:
-    """Its content. It may have been read with other readers or settings, and a redelivery is no conflict."""
+    """The stored message's content under the present readers and settings, so that a redelivery still matches."""
     with suppress(Invalid):
         return content_of(parser.parse(stored.message))
     return None

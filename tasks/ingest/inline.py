@@ -1,7 +1,7 @@
-"""Inline projectors: the append runs their step itself, if they have applied everything before it.
+"""Inline projectors, which the append steps in its own transaction if they have applied all earlier events.
 
-When one cannot run, as when it is paused or its table is locked, its events must wait, or are rejected. If it is not
-strict, they are left to the workers. Each event gets the verdict that it would get if it were appended alone.
+If a strict projector cannot run, as when it is paused or its table is locked, its events wait or are rejected. Any
+other projector's events are left to the workers. Each event gets the verdict that it would get if appended alone.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -35,13 +35,13 @@ PAUSED = "it is paused"
 _BEHIND = "it has earlier events to apply; see `projections status`"
 _OF_A_MERGE = (MERGED, MOVED)
 _MAY_CONCERN_ANY = {*_OF_A_MERGE, DAMAGED}
-_LOOK_BACK = 100_000  # Positions. A lane that is further behind counts as catching up, even if none of them is its own.
-_LOOKED_AT = 1000  # The same for corrections.
+_LOOK_BACK = 100_000  # A lane more positions behind than this counts as behind, even if it ignores all those events.
+_LOOKED_AT = 1000  # Likewise for a lane with more corrections than this to examine.
 _SHOWN_SECONDS = 60
 
 
 class NotReady(Problem):
-    """It leaves the append only for a strict projector, with the events that must wait for it."""
+    """An inline projector cannot run now. For a strict projector it leaves the append, with the events that wait."""
 
     def __init__(self, projector: Projector, reason: str) -> None:
         super().__init__(reason)
@@ -49,7 +49,7 @@ class NotReady(Problem):
         self.events: list[Parsed] = []
 
     def report(self, service: Service) -> None:
-        """`status` sees a pause and a backlog for itself."""
+        """Record the cause as a `Trouble`, unless it is a pause or a backlog, which `status` shows anyway."""
         if str(self) not in (PAUSED, _BEHIND):
             name = self.projector.name
             trouble = troubles.Trouble(troubles.WAITING, name, str(self))
@@ -58,11 +58,11 @@ class NotReady(Problem):
 
 @dataclass
 class Progress:
-    """What lasts from one slice of a batch to the next. A rollback must discard it."""
+    """The state that lasts from one slice of a batch to the next. A rollback must discard it."""
 
     memories: dict[Projector, Memory] = field(default_factory=dict)
     last: Parsed | None = None  # The event that was last folded.
-    withdrawn: dict[int, str] = field(default_factory=dict)  # Stored amendments that were refused: why, by position.
+    withdrawn: dict[int, str] = field(default_factory=dict)  # By position: why each stored amendment was refused.
 
 
 def idle_limit(service: Service) -> float:
@@ -76,7 +76,7 @@ def idle_limit(service: Service) -> float:
 def apply(
     service: Service, tx: Transaction, new: Sequence[Parsed], after: int, reached: Mapping[str, int], progress: Progress
 ) -> tuple[set[str], dict[int, str]]:
-    """The projectors that have applied the events, and the reason for each refused one, by its index in `new`."""
+    """Run the inline projectors. Returns the names of those now at the head, and refusals by index in `new`."""
     inline = [one for one in service.registry.projectors.values() if one.inline and new]
     involved = {projector: own for projector, own in _concerning(tx, inline, new).items() if own}
     folding = _Folding(service, tx, dict(enumerate(new, after + 1)) if involved else {}, after, reached, progress)
@@ -92,7 +92,7 @@ def apply(
 def _concerning(
     tx: Transaction, projectors: Sequence[Projector], events: Sequence[Entry | Parsed]
 ) -> dict[Projector, set[int]]:
-    """The positions of the events that can change each one's rows. A correction of another type's event cannot."""
+    """For each projector, the positions of the events and corrections that can change its rows."""
     marked = [one for one in events if one.refolds and any(p.owns(one.ordering_key) for p in projectors)]
     touched = corrections.types_touched(tx, [one.position for one in marked]) if marked else {}
     found = {}
@@ -108,10 +108,11 @@ def _concerning(
 
 
 def _runs(own: Sequence[Entry], *, unique: bool) -> Iterator[list[Entry]]:
-    """A refold checks only where it ends, so a correction shares no run with another event of its key.
+    """Split the entries into runs that can each be applied as one batch.
 
-    Refolds are written after the rest of a run, so under a unique index they share one only with each other.
-    The entries of merges share one, so that a unique value leaves the old user before it reaches the new.
+    A refold validates only the final rows, so a correction shares no run with another event of its key. Refolds are
+    written after the rest of a run, so under a unique index corrections share a run only with each other. The entries
+    of merges share a run, so that a unique value leaves the old user before it reaches the new user.
     """
     for (of_merges, _), alike in groupby(
         own, lambda one: (one.event_type in _OF_A_MERGE, unique and bool(one.refolds))
@@ -138,18 +139,18 @@ class _Folding:
     refused: dict[int, str] = field(default_factory=dict)
 
     def run(self, own: Mapping[Projector, set[int]]) -> list[Lane]:
-        """Returns the lanes of those that were ready. One that is not undoes the work, which is redone without it."""
+        """Apply the events and return the lanes. If a projector is not ready, roll back and repeat without it."""
         if not own:
             return []
         self._own, service, memories = own, self._service, self._progress.memories
         for projector in [one for one, memory in memories.items() if not memory.is_current(self._tx)]:
             del memories[projector]
-        # Senders try again and again, and the other appends must not wait long each time.
+        # Senders keep retrying, so wait less for a projector that was just blocked, or other appends would starve.
         hindered = service.hindered.intersection(one.name for one in own)
         wait = max(service.timing.inline_lock_wait / (20 if hindered else 1), 0.001)
         self._tx.run(f"SAVEPOINT inline; SET LOCAL lock_timeout = '{wait}s'")
         try:
-            held = self._sift([self._hold(projector) for projector in own])
+            held = self._apply_in_runs([self._hold(projector) for projector in own])
         except NotReady as not_ready:
             self._do_without(not_ready, wait)
             return self.run({one: own[one] for one in own if one is not not_ready.projector})
@@ -160,7 +161,7 @@ class _Folding:
         return held
 
     def _do_without(self, not_ready: NotReady, waited: float) -> None:
-        """No rule can refuse a merge, so none waits."""
+        """Roll back, or raise if the projector's events must wait. No rule can refuse a merge, so merges never wait."""
         projector = not_ready.projector
         unchecked = [entry.position for entry in self._entries([projector]) if entry.event_type not in _OF_A_MERGE]
         if projector.strict and str(not_ready) not in (PAUSED, _BEHIND):
@@ -194,7 +195,7 @@ class _Folding:
             raise NotReady(projector, "the database does not know it; run `projections migrate`")
         if self._is_behind(projector):
             raise NotReady(projector, _BEHIND)
-        with _own_trouble(projector, alone=True):
+        with _as_not_ready(projector, alone=True):
             lane = checkpoints.try_lock(self._service, self._tx, projector, 0, wait=True)
         if lane is None:
             raise NotReady(projector, "its lanes were just replaced")
@@ -204,8 +205,11 @@ class _Folding:
             raise NotReady(projector, "its lanes are being merged into one")
         return lane
 
-    def _sift(self, held: list[Lane]) -> list[Lane]:
-        """Apply the events in runs. Only one that is refused alone is rejected, so no verdict depends on it."""
+    def _apply_in_runs(self, held: list[Lane]) -> list[Lane]:
+        """Apply the events in runs.
+
+        An event is rejected only if it is refused alone, so batching changes no verdict.
+        """
 
         def apply_run(run: Sequence[Entry]) -> None:
             held[:] = [self._advanced(lane, run) for lane in held]
@@ -228,7 +232,7 @@ class _Folding:
         return held
 
     def _reject_amendment_of(self, entry: Entry, reason: str, refused: dict[int, str]) -> bool:
-        """One that came before its target could not be checked then, and has had no effect. False if there is none."""
+        """Reject an amendment that arrived before this entry, and so was never checked. False if there is none."""
         earlier = (one for one in corrections.joined_at(self._tx, [entry.position]) if one.position < entry.position)
         correction = in_effect(earlier).get(entry.position)
         amendments = [correction.position] if correction and correction.event_type else []
@@ -241,7 +245,7 @@ class _Folding:
         return True
 
     def _advanced(self, lane: Lane, run: Sequence[Entry]) -> Lane:
-        """Returns a copy of the lane, since another projector may yet refuse the run."""
+        """Apply the run. Returns a copy of the lane, since another projector may yet refuse the run."""
         lane = replace(lane, position=run[0].position - 1, counters=lane.counters.copy(), parked=lane.parked.copy())
         projector = lane.projector
         if not (own := [entry for entry in run if entry.position in self._own[projector]]):
@@ -255,7 +259,7 @@ class _Folding:
         batch = Batch(self._service, self._tx, lane, watchdog, appending=True, refold=self._refold(lane, own))
         first = {entry.ordering_key: entry.position for entry in reversed(own)} if culprits else {}
         try:
-            with _own_trouble(projector, alone=len(own) == 1), watchdog.running(len(own)):
+            with _as_not_ready(projector, alone=len(own) == 1), watchdog.running(len(own)):
                 for position in reversed(culprits):
                     if (key := self._events[position].ordering_key) not in lane.parked:
                         batch.crashed_on(key, position, first[key])
@@ -276,13 +280,13 @@ class _Folding:
 
 
 @contextmanager
-def _own_trouble(projector: Projector, *, alone: bool) -> Iterator[None]:
-    """Trouble that is this projector's, rather than the whole database's. A slow statement first halves the append."""
+def _as_not_ready(projector: Projector, *, alone: bool) -> Iterator[None]:
+    """Turn a failure of this projector alone into `NotReady`. A slow statement does so only for a single event."""
     try:
         yield
-    except (Problem, PastCap) as trouble:
-        if isinstance(trouble, Damaged) and projector.strict:  # It is one key's, so no other's events must wait.
+    except (Problem, PastCap) as error:
+        if isinstance(error, Damaged) and projector.strict:  # It concerns one key, so other keys need not wait.
             raise
-        if isinstance(trouble, Outage) and not (isinstance(trouble, Busy) or (isinstance(trouble, TooSlow) and alone)):
+        if isinstance(error, Outage) and not (isinstance(error, Busy) or (isinstance(error, TooSlow) and alone)):
             raise
-        raise NotReady(projector, str(trouble)) from None
+        raise NotReady(projector, str(error)) from None

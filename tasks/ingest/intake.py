@@ -23,13 +23,13 @@ from tasks.runtime import tracing
 from tasks.runtime.service import Service
 
 OnCommit = Callable[[], object] | None
-# For a sender whose messages are in the database. It is called in each transaction, under the append lock, with the
-# `index` of each message that will still lack a verdict after the commit.
+# A callback for a sender whose messages are in the database, such as the inbox. It runs in each transaction, under the
+# append lock, with the `index` of each message that will still lack a verdict after the commit.
 Settle = Callable[[Transaction, set[int]], None] | None
 
 
 class Unchecked(Outage):
-    """Some events must wait for a strict projector, and were not stored. The receipt tells of them, and of the rest."""
+    """Some events must wait for a strict projector, and were not stored. The receipt lists them and the others."""
 
     def __init__(self, receipt: Receipt) -> None:
         super().__init__(described(receipt.waiting))
@@ -70,7 +70,7 @@ class Appender:
         return reduce(Receipt.then, self.slices(parse(self._service, messages), on_commit))
 
     def give_up(self) -> Receipt:
-        """Hand the waiting events back to the sender. Any that would be behind them must wait from now on."""
+        """Hand the waiting events back to the sender. Later events of their keys are not stored either."""
         if waiting := self.line.messages:
             self.line = replace(self.line, waiting=[], retry_at=inf)
         return Receipt(waiting=waiting)
@@ -79,7 +79,7 @@ class Appender:
         """Append batch after batch, reading and parsing the next while the database takes the last."""
         parsed = (parse(self._service, batch) for batch in batches)
         try:
-            with ThreadPool(1) as pool:  # Unlike an executor, it does not wait at its end for a pipe that is silent.
+            with ThreadPool(1) as pool:  # Unlike an executor, it does not wait on exit for a read of a silent pipe.
                 ahead = pool.apply_async(next, (parsed, None))
                 while (current := ahead.get()) is not None:
                     ahead = pool.apply_async(next, (parsed, None))
@@ -91,7 +91,7 @@ class Appender:
             raise
 
     def _wait_out(self) -> Iterator[Receipt]:
-        """A pause is not waited for, since only an operator ends it."""
+        """Retry the waiting events until `command_give_up`. A pause is not waited for, as only an operator ends it."""
         ends = monotonic() + self._service.timing.command_give_up
         while self.line.retry_at < ends and any(inline.PAUSED not in why for why in self.line.stopped.values()):
             sleep(max(self.line.retry_at - monotonic(), 0))
@@ -99,7 +99,7 @@ class Appender:
         yield self.give_up()
 
     def slices(self, batch: ParsedBatch, on_commit: OnCommit = None) -> Iterator[Receipt]:
-        """A receipt for each transaction, of which there is at least one. Between them it holds no lock."""
+        """Append a batch, and yield a receipt for each of its one or more transactions. No lock is held at a yield."""
         appending = _Appending(self._service, self._slices, self.line, batch, self._settle)
         while not appending.is_done:
             if (committed := appending.try_slice()) is None:
@@ -120,15 +120,18 @@ class _Appending:
         self._before, self._events = line, batch.valid
         if line.waiting and monotonic() >= line.retry_at:
             self._before, self._events = Line(), [*(parsed for parsed, _ in line.waiting), *batch.valid]
-            cut_before(self._events[1:2])  # The first alone shows whether its projector can check them now.
+            cut_before(self._events[1:2])  # Try the first event alone, to see whether its projector is ready.
         self._before.claim(self._events)
         self.line, free = self._before.joined_by(service, self._events)
         self._rest = ParsedBatch(batch.received_at, [*free], [*batch.invalid], batch.dropped)
-        self._amendments: dict[int, Parsed] = {}  # Those that it has stored, by position.
+        self._amendments: dict[int, Parsed] = {}  # The amendments that this batch has stored, by position.
         self.is_done = False
 
     def try_slice(self) -> tuple[Receipt, list[Callable[[], object]]] | None:
-        """Its receipt, and what must follow the commit. None if it was rolled back, and the next will differ."""
+        """Append the next slice. Returns its receipt and its actions for after the commit.
+
+        Returns None if the slice was rolled back. The next attempt then has a different slice.
+        """
         service, rest, progress = self._service, self._rest, self._progress
         some, invalid = self._slices.next(rest.valid, rest.invalid)
         tried, size = ParsedBatch(rest.received_at, [*map(copy, some)], invalid, rest.dropped), len(some) + len(invalid)
@@ -163,14 +166,14 @@ class _Appending:
         return None
 
     def _refused_later(self, stored: ParsedBatch, progress: inline.Progress) -> Receipt:
-        """An amendment is checked when its target arrives, which may be in a later slice."""
+        """A receipt for amendments that an earlier slice accepted, but that were refused when their target arrived."""
         own = self._amendments
         own |= {one.position: one for one in stored.valid if one.amended_type}
         refused = [own.pop(at).rejected(reason) for at, reason in progress.withdrawn.items() if at in own]
         return Receipt(accepted=-len(refused), rejections=refused)
 
     def _hold_back(self, not_ready: inline.NotReady, unchecked: list[Parsed], untried: list[Parsed]) -> None:
-        """The line is formed anew, since these events may come before some that are in it."""
+        """Put the unchecked events in the line. It is rebuilt, since they may precede events that are in it."""
         not_ready.report(self._service)
         for parsed in unchecked:
             parsed.waits_for = not_ready.projector.name

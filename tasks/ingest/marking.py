@@ -16,7 +16,7 @@ _MARKED_TYPES = frozenset({VOIDED, AMENDED, MERGED, MOVED})
 
 
 def mark(tx: Transaction, locked: Head, new: Sequence[Parsed]) -> dict[int, Parsed]:
-    """By position: corrections, their targets, events that may repeat another, and those discarded in an export."""
+    """Mark corrections, their targets, possible duplicates and imported discards. Returns them by position."""
     named = {parsed.target_id for parsed in new if parsed.target_id}
     if locked.awaits_targets:
         named |= corrections.awaited(tx, [parsed.event.event_id for parsed in new])
@@ -35,7 +35,7 @@ def mark(tx: Transaction, locked: Head, new: Sequence[Parsed]) -> dict[int, Pars
 
 
 def _repeated(tx: Transaction, new: Sequence[Parsed]) -> set[tuple[str, str]]:
-    """The keys and ids that more than one event has."""
+    """The pairs of key and event_id that more than one event has."""
     if not (shared := {(one.ordering_key, one.event.event_id) for one in new if SHARED_ID in one.notices}):
         return shared
     counts = Counter((one.ordering_key, one.event.event_id) for one in new)
@@ -44,7 +44,7 @@ def _repeated(tx: Transaction, new: Sequence[Parsed]) -> set[tuple[str, str]]:
 
 
 def record(tx: Transaction, marked: Mapping[int, Parsed]) -> None:
-    """Once they are in the journal."""
+    """Store the marked events' corrections and discards, once the events are in the journal."""
     corrections.record(tx, marked)
     discards.add(tx, [(name, one.ordering_key, at) for at, one in marked.items() for name in _discarded_by(one)])
 

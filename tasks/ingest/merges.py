@@ -1,7 +1,10 @@
-"""Merges and their voids at the append: bringing the aliases in line with them, and moving the events.
+"""Merges and their voids at the append: updating the aliases, and moving events to the keys that now own them.
 
-A long history would hold the append lock for too long. So the append is rolled back and begun again: it first moves
-the events, and then takes the lock and checks that the same move is still called for.
+A moved event's text still names the user that it was sent for. Each key that gains or loses events gets a marked entry,
+at which every projector refolds it: the merge itself, or an entry of the type `projections.Moved`.
+
+Moving a long history would hold the append lock for too long. So the append is rolled back and begun again: it first
+moves the events, and then takes the lock and checks that the same move is still called for.
 """
 
 from collections.abc import Collection, Sequence
@@ -30,7 +33,7 @@ from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTAIN
 
-MOST_UNDER_THE_LOCK = 5000  # Events.
+MOST_UNDER_THE_LOCK = 5000  # The most events that are moved while the append lock is held.
 
 
 class LongMove(TooSlow):
@@ -42,6 +45,7 @@ class LongMove(TooSlow):
 
 
 def rekey(tx: Transaction, events: Sequence[Parsed]) -> None:
+    """Give each event the ordering key that its user has been merged into."""
     known = aliases.of_keys(tx, {parsed.named_key for parsed in events})
     for parsed in events:
         if not isinstance(parsed.event, Merged):
@@ -51,7 +55,7 @@ def rekey(tx: Transaction, events: Sequence[Parsed]) -> None:
 
 
 def hide_the_erased(service: Service, tx: Transaction, events: Sequence[Parsed]) -> None:
-    """A merge into an erased user is kept, without that user's id."""
+    """Remove an erased user's id from any merge into that user. The merge itself is kept."""
     if found := [(one, one.event) for one in events if isinstance(one.event, Merged)]:
         known = tombstones.readmissions(tx, {user_key(merge.into_user_id) for _, merge in found})
         inactive = tombstones.inactive(tx, known)
@@ -65,7 +69,7 @@ def hide_the_erased(service: Service, tx: Transaction, events: Sequence[Parsed])
 
 
 def segments(service: Service, tx: Transaction, new: list[Parsed]) -> list[list[Parsed]]:
-    """`carry_out` puts merges first. Where an inline rule could tell, the events before a merge go in on their own."""
+    """Split the events before each merge if an inline projector would notice that `carry_out` puts merges first."""
     own = [one for one in new if type(one.event) is Merged or (type(one.event) is Voided and one.device_mark is None)]
     ids = {one.identity for one in own if type(one.event) is Merged}
     ids |= merges.ids_under(tx, {one.named_key for one in own if type(one.event) is Voided})
@@ -83,8 +87,8 @@ class Merging:
 
     service: Service
     suspects: Collection[str] = ()  # Keys whose aliases or events may be wrong, and are to be put right.
-    ahead: Plan | None = None  # Its events move before the lock is taken.
-    _seen: int = 0  # The journal's head at that time.
+    ahead: Plan | None = None  # A plan whose events are moved before the append lock is taken.
+    _seen: int = 0  # The journal's head when that move began.
     _changed: set[str] = field(default_factory=set)  # The keys that have gained or lost events.
 
     def before_the_lock(self, tx: Transaction) -> None:
@@ -97,13 +101,13 @@ class Merging:
             raise LongMove(None)
 
     def carry_out(self, tx: Transaction, locked: Head, new: list[Parsed], now: datetime) -> list[Parsed]:
-        """The entries to insert. The merges come first, and then one under each key that gains or loses events."""
+        """Apply the merges, and return the entries to insert: merges, then `Moved` entries, then the other events."""
         if not (own := [one for one in new if one.of_a_merge]) and not self.suspects:
             return new
         plan = merges.plan(tx, self.service.registry.parser, self.suspects, own, self.ahead)
         self._apply(tx, locked, plan)
         rekey(tx, new)
-        # As the erasure would have done, had the merge arrived before it. The workers finish it.
+        # Erase a user who merges into an erased one, as if the merge had come first. The workers finish the erasure.
         if tombstones.add(tx, locked, plan.people.to_erase):
             self.service.wake_after(tx, MAINTAIN)
         first = [one for one in own if isinstance(one.event, Merged)]
@@ -141,7 +145,7 @@ class Merging:
 
 
 def _notice_those_without_effect(new: list[Parsed], people: People) -> None:
-    """A stored merge that loses its effect is reported with the new one that overtakes it."""
+    """Add a notice to each new merge that has no effect, or that takes the effect from a stored merge."""
     arrived = [(one, Merge.of(one.event)) for one in new if isinstance(one.event, Merged)]
     idle = set(people.standing) - set(people.in_effect.values())
     stored = idle - {merge for _, merge in arrived}
@@ -154,7 +158,7 @@ def _notice_those_without_effect(new: list[Parsed], people: People) -> None:
 
 
 def _link_recent(tx: Transaction, keys: Collection[str], after: int, through: int) -> None:
-    """The entries that others appended during the move were linked as if it had not happened."""
+    """Link the corrections that were appended during the move again, since they were linked under the old keys."""
     positions = browsing.positions_of(tx, list(keys), after, through)
     pairs = {(one.ordering_key, one.event_id) for one in lookup.identities(tx, positions)}
     corrections.link(tx, pairs := pairs | corrections.named_by(tx, positions))
@@ -162,7 +166,7 @@ def _link_recent(tx: Transaction, keys: Collection[str], after: int, through: in
 
 
 def moved(key: str, position: int, cause: Parsed | None, now: datetime) -> Parsed:
-    """With no cause it is a repair's, which sends no messages."""
+    """A `Moved` entry for the key. Without a `cause` it belongs to a repair, and sends no messages."""
     prefix, occurred_at = (MOVED, cause.event.occurred_at) if cause else (merges.REPAIR, now)
     event = Event(event_id=f"{prefix}:{position}", occurred_at=occurred_at)
     data = encoded({"event_type": MOVED, "event_id": event.event_id, "occurred_at": event.occurred_at})

@@ -45,11 +45,11 @@ _DISMISS = f"""
 
 class Dismissed(TypedDict):
     dismissed: int
-    renewed: int  # These stay, because their latest event is no longer the one that was seen.
+    renewed: int  # Notices that stay, because a newer event has caused them since they were seen.
 
 
 def mark_both_cases(events: Sequence[Parsed], known: Callable[[Collection[str]], set[str]]) -> None:
-    """For UUID ids that arrive in both letter cases. `known` gives those of some keys that have events, new or old."""
+    """Add a notice to events whose UUID key also occurs in the other letter case. `known` picks keys with events."""
     others = {other: key for key in {parsed.ordering_key for parsed in events} if (other := in_other_case(key))}
     doubled = {others[other] for other in known(others)}
     for parsed in events if doubled else ():
@@ -67,7 +67,7 @@ def of_events(events: Iterable[Parsed]) -> list[Noticed]:
 
 
 def summed(found: Iterable[Noticed]) -> list[Noticed]:
-    """One for each kind and type, of which only the latest are kept."""
+    """Add up the notices for each kind and event type, and keep the latest MAX_KEPT totals."""
     totals: dict[tuple[str, str], Noticed] = {}
     for one in found:
         earlier = totals.pop((one.kind, one.event_type), None)
@@ -76,7 +76,7 @@ def summed(found: Iterable[Noticed]) -> list[Noticed]:
 
 
 def record(tx: Transaction, found: Sequence[Noticed]) -> None:
-    """The example is kept as a position, so that erasing its event leaves nothing here."""
+    """Store the counts. An example event is kept only as a position, so erasing the event leaves nothing here."""
     if found:
         rows = [(one.event_type, one.kind, one.count, one.text, one.position) for one in found]
         tx.run(_COUNT, arrays.columns(rows))
@@ -94,9 +94,9 @@ def described(event_type: str, count: int, text: str) -> str:
 def dismiss(
     service: Service, event_type: str | None, kind: str | None, position: int | None = None, everything: bool = False
 ) -> Dismissed:
-    """A new event that causes one brings it back, counted from 1. `position` is that of its latest event, as seen."""
+    """Dismiss notices until a new event causes them. With `position`, only if that is still their latest event."""
     if not (event_type or kind or everything):
-        raise Problem("say which: give a type, a kind, or --all")
+        raise Problem("say which notices to dismiss: give a type, a kind, or --all")
     chosen = {"type": event_type and checked_id("the type", event_type), "kind": kind and checked_id("the kind", kind)}
     return cast(Dismissed, service.database.records(_DISMISS, chosen | {"seen": position})[0])
 

@@ -17,9 +17,9 @@ from tasks.journal.selection import MENTIONS, message_in, messages, sought
 from tasks.journal.writing import attributes_text
 from tasks.projection import dead_letters
 
-# How the reason starts when only a damaged segment keeps a message out. An index has this text, so it cannot change.
+# The start of the reason for a message that waits for a damaged segment. An index has this text, so it cannot change.
 NEEDS_A_SEGMENT = "it needs events that cannot be read: "
-# The same for a message that waits for an erasure to end.
+# The reason for a message that waits for an erasure to end. An index has its start too.
 HELD = "it is kept, and will be appended once its user's erasure for inactivity is complete"
 
 KEPT = KeptMessages(
@@ -29,9 +29,9 @@ KEPT = KeptMessages(
 _AS_KEPT = ("id", "digest", "data", "attributes", "user_ids", "reason", "rejected_at")
 _IS_HELD = "starts_with(reason, 'it is kept, and will be appended')"
 _WAITS = f"starts_with(reason, '{NEEDS_A_SEGMENT}')"
-# Its sender will not repeat it, so it must stay until the service appends it.
+# The sender of such a message will not repeat it, so it must stay until the service appends it.
 ONLY_WAITS = f"({_IS_HELD} OR {_WAITS})"
-# If the stored message differs, it was redacted, and the redelivery's reason could quote what it has lost.
+# If the stored message differs, it was redacted, and the redelivery's reason could quote the redacted value.
 _HAS_NEW_REASON = f"""rejected.reason <> excluded.reason AND (
     (rejected.data, rejected.attributes) IS NOT DISTINCT FROM (excluded.data, excluded.attributes)
     OR (SELECT {ONLY_WAITS} FROM (VALUES (excluded.reason)) sent (reason))
@@ -45,7 +45,7 @@ _KEEP_REJECTED = f"""
     SET dismissed = false, reason = CASE WHEN {_HAS_NEW_REASON} THEN excluded.reason ELSE rejected.reason END
     WHERE rejected.dismissed OR {_HAS_NEW_REASON}
 """
-# `user_ids` has those that were made out when the message came, perhaps by a release or before its type was declared.
+# `user_ids` may be incomplete: an older release may have stored the message, or its type was not declared yet.
 _DOUBTFUL = f"SELECT id, data, attributes FROM projection_engine.rejected WHERE (user_ids = '{{}}' OR {MENTIONS})"
 _NAMES_ONE = "EXISTS (SELECT FROM unnest(user_ids) named WHERE named = ANY(%(users)s::text[]))"
 _RECENT = f"""
@@ -69,7 +69,7 @@ _PRUNE = f"""
 
 
 def digest(message: Message) -> bytes:
-    """Attributes count, because they can hold the envelope. Digests are stored, so this can never change."""
+    """Identifies a message, with its attributes, which can hold the envelope. Digests are stored: never change this."""
     others = dict(message.attributes or {})
     event_type = ascii(others.pop("event_type", None))
     return sha256(f"{event_type}{attributes_text(others) or ''}".encode() + message.data).digest()
@@ -80,7 +80,7 @@ def _kept(message: Message) -> tuple[str, str, str | None]:
 
 
 def keep_rejected(tx: Transaction, rejections: Sequence[Rejection]) -> None:
-    """Of the reasons for one message the last stays, so that is the one by which it is held."""
+    """Store the rejected messages. If a message was rejected for several reasons, HELD takes precedence."""
     ordered = sorted(rejections, key=lambda one: one.reason == HELD)
     if rows := [(*_kept(one.message), arrays.array(one.user_ids), one.reason) for one in ordered]:
         tx.run(_KEEP_REJECTED, arrays.columns({row[0]: row for row in rows}.values()))
@@ -102,7 +102,7 @@ def conflict(parsed: Parsed) -> Rejection:
 
 
 def rejected_of(tx: Statements, user_ids: list[str | None]) -> list[dict[str, Any]]:
-    """Without what was worked out from each, which may name someone else."""
+    """The users' rejected messages, without the columns derived from them, which may name someone else."""
     found = KEPT.records(tx, "user_ids && %s::text[]", user_ids)
     return [{name: one[name] for name in _AS_KEPT} for one in found]
 
@@ -116,13 +116,13 @@ def recent(tx: Statements, keys: Collection[str], since: datetime) -> Iterator[t
 
 
 def held(tx: Statements, user_ids: list[str] | None = None) -> list[tuple[int, bytes, list[str]]]:
-    """The id, digest and users of each message that is held. After a redaction, that is not the stored digest."""
+    """The id, digest and users of each held message. After a redaction, this digest differs from the stored one."""
     found = tx.rows(_HELD, {"users": user_ids and arrays.array(user_ids)})
     return [(number, digest(message_in(data, attributes)), users) for number, data, attributes, users in found]
 
 
 def holds(tx: Statements, key: str) -> bool:
-    """Whether it has a rejected message or any dead letter of this key."""
+    """Whether this key has a rejected message or a dead letter."""
     return bool(tx.value(_HOLDS, [user_of(key)])) or dead_letters.any_of(tx, key)
 
 
@@ -132,12 +132,12 @@ def awaited_segments(tx: Statements) -> list[str]:
 
 
 def prune(tx: Statements, days: float) -> None:
-    """A message that waits for a damaged segment or an erasure stays, since its sender will not repeat it."""
+    """Delete old messages, except those that wait for a damaged segment or an erasure."""
     tx.run(_PRUNE, [days])
 
 
 def forget_rejected(tx: Statements, parser: Parser, users: Set[str], inactive: Set[str]) -> int:
-    """Delete the messages that name one of the users, as they are read today, except those held for the inactive."""
+    """Delete the messages that name any of the users when parsed today, except held messages of `inactive` users."""
     named = [
         number
         for number, batch in _read_again(parser, messages(tx, _DOUBTFUL, {"texts": sought(map(literal_part, users))}))

@@ -20,7 +20,7 @@ from tasks.ingest import intake, quarantine, resent, suspects
 from tasks.journal.selection import FIRST, PAGE, Bytes, Paging, Selection, message_in, with_message
 from tasks.runtime.service import Service
 
-State = Literal["open", "resent", "dismissed"]  # Only the open ones count.
+State = Literal["open", "resent", "dismissed"]  # Only open messages are counted.
 
 _MOST_FOR_A_GAP = 5
 _STATE = f"""CASE
@@ -82,8 +82,8 @@ class Rejected(TypedDict):
     reason: str
     bytes: int
     state: State
-    waits: bool  # For a damaged segment or an erasure. The service appends it afterwards.
-    ordering_key: str | None  # This and the next are those that it claims, if they can be made out.
+    waits: bool  # Whether it waits for a damaged segment or an erasure, after which the service appends it.
+    ordering_key: str | None  # The key and id that the message claims, if they can be read.
     event_id: str | None
 
 
@@ -102,8 +102,8 @@ class Retried(TypedDict):
 
 class Dismissed(TypedDict):
     dismissed: int
-    closed: int  # They had stopped counting already.
-    waiting: int  # These cannot be dismissed.
+    closed: int  # Messages that were dismissed or resent already.
+    waiting: int  # Messages that the service has yet to append, which cannot be dismissed.
 
 
 def _asked(service: Service, selection: Selection, state: State | None) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def _asked(service: Service, selection: Selection, state: State | None) -> dict[
 
 
 def _targets(service: Service, selection: Selection, everything: bool) -> dict[str, Any]:
-    """A message that no longer counts is chosen only by its id."""
+    """The query parameters for the messages to act on. A message that is not open is chosen only by its id."""
     selection.check_deliberate(everything)
     resent.among_the_newest(service)
     for message_id in selection.ids:
@@ -137,7 +137,7 @@ def select(
 
 
 def count(service: Service, selection: Selection, state: State | None = "open") -> int:
-    """As of the last search for those that were sent again."""
+    """Count the messages. Unlike `select`, this does not first search for messages that were resent."""
     return int(service.database.value(f"SELECT count(*) {_CHOSEN}", _asked(service, selection, state)))
 
 
@@ -167,12 +167,12 @@ def _whole(service: Service, message_id: int) -> WholeRejected:
 
 @actions.recorded("dismiss rejected", fails_by="waiting")
 def dismiss(service: Service, selection: Selection, everything: bool = False) -> Dismissed:
-    """They stop counting until they are rejected again, and are kept for as long as the others."""
+    """Stop counting the messages, unless they are rejected again. They are kept as long as other messages."""
     return cast(Dismissed, service.database.records(_DISMISS, _targets(service, selection, everything))[0])
 
 
 def retry(service: Service, selection: Selection, everything: bool = False) -> Retried:
-    """Useful once the cause has gone: a clock was ahead, a zone was new, or a rule has changed."""
+    """Append the messages again, for use once the cause has gone, such as a fast clock or a rule that has changed."""
     with actions.recording(service, "retry rejected", selection=selection, everything=everything) as entry:
         entry.count(counts := _retry(service, _targets(service, selection, everything)))
         if counts["rejected"] or "waiting" in counts:
@@ -200,7 +200,7 @@ def _retry(service: Service, asked: dict[str, Any]) -> Retried:
 
 
 def _parsed(service: Service, messages: list[Message]) -> ParsedBatch:
-    """A device's type may have been closed since, or its message may now be read as another."""
+    """Parse the messages, and reject any that a device sent with a type that devices may no longer send."""
     batch = intake.parse(service, messages)
     events, batch.valid = batch.valid, []
     for one in events:

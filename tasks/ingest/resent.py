@@ -1,7 +1,8 @@
-"""Finding the rejected messages that were later sent correctly. Appends do nothing for this.
+"""Finding the rejected messages that were later sent correctly, at no cost to appends.
 
-Each message is read once for its `Claim`. `same_id_events` is NULL until then, and afterwards the number of events that
-had its id under its key when `resent` was decided. It is decided again whenever that number changes, as in an unmerge.
+Each message is read once for its `Claim`, and `same_id_events` is NULL until then. Afterwards that column holds the
+number of events with the claimed key and id when `resent` was decided. If that number changes, as in an unmerge,
+`resent` is decided again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,8 +18,8 @@ from tasks.journal import aliases, lookup
 from tasks.journal.selection import PAGE, messages
 from tasks.runtime.service import Service
 
-NEWEST = 500  # So many are looked at before a list is read.
-_SAMPLE = 5000  # Beat takes so many at a time, at random, so that its work has a bound and none is left out for good.
+NEWEST = 500  # How many of the newest messages are checked before a list is read.
+_SAMPLE = 5000  # Beat checks a random sample, so that its work is bounded and no message is left out for good.
 
 _NEWEST = f"SELECT id FROM projection_engine.rejected ORDER BY id DESC LIMIT {NEWEST}"
 _ANY = f"SELECT id FROM projection_engine.rejected ORDER BY random() LIMIT {_SAMPLE}"
@@ -35,7 +36,7 @@ _STORE_CLAIMS = f"""
         sent (number, key, event, aggregate, version)
     WHERE {_IS_FREE}
 """
-# A merge lies under the key that it names, and any other event under the key that this one went into.
+# A merge is stored under the key that it names. Any other event is stored under the key that this was merged into.
 _CHANGED = f"""
     SELECT number, id, keys, rejected_at, events FROM (
         SELECT id AS number, event_id AS id, rejected_at, same_id_events,
@@ -60,7 +61,7 @@ class _Changed(NamedTuple):
 
 
 def among_the_newest(service: Service) -> None:
-    """For a reader, so that it need not wait for beat. It can still read where it cannot write."""
+    """Check the newest messages, so that a reader need not wait for beat. On a read-only database, do nothing."""
     with suppress(Problem):
         _look(service, _NEWEST, monotonic() + service.timing.link_search)
 
@@ -72,7 +73,7 @@ def among_all(service: Service) -> None:
 
 
 def _look(service: Service, which: str, ends: float) -> bool:
-    """Whether anything changed."""
+    """Check the messages that the query `which` selects. Returns whether any changed."""
     changed = 0
     for count in _steps(service, service.database.values(which)):
         changed += count
@@ -92,7 +93,7 @@ def _steps(service: Service, chosen: list[int]) -> Iterator[int]:
 
 
 def _decide(service: Service, changed: Sequence[_Changed]) -> int:
-    """One whose event is in a damaged segment stays as it is until that is mended."""
+    """Decide `resent` for each message. A message whose event is in a damaged segment is left as it is."""
     try:
         stored = list(lookup.under_keys(service.database, {(key, one.event_id) for one in changed for key in one.keys}))
     except Damaged:

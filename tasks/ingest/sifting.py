@@ -1,6 +1,6 @@
-"""Dropping the messages of erased users before anything is stored. A readmitted user loses only the earlier ones.
+"""Dropping the messages of erased users before anything is stored. A readmitted user loses only earlier messages.
 
-An inactive person's new events are held among the rejected messages while their erasure could still delete them.
+An inactive user's new events are held among the rejected messages for as long as the erasure could delete them.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ from tasks.journal import tombstones
 def sift(
     tx: Statements, parser: Parser, valid: list[Parsed], invalid: list[Rejection]
 ) -> tuple[list[Parsed], list[Rejection], list[Parsed]]:
-    """The valid and invalid messages that may be stored, and the events that may not."""
+    """Returns the valid events to append, the rejections to keep, and the erased users' events to drop."""
     senders, named = _senders(parser, valid), [list(map(user_key, rejection.user_ids)) for rejection in invalid]
     into = {id(one): user_key(one.event.into_user_id) for one in valid if isinstance(one.event, Merged)}
     keys = {*senders, *(one.ordering_key for one in valid), *into.values(), *(key for own in named for key in own)}
@@ -67,7 +67,7 @@ def _senders(parser: Parser, events: Sequence[Parsed]) -> list[str]:
 
 
 def _is_dropped(known: Mapping[str, datetime | None], parser: Parser, one: Parsed, sender: str) -> bool:
-    """The time counts only for the user that an event names: a guest of a readmitted user was never erased."""
+    """Whether the event is an erased user's. Its time counts only for the sender, not for a user it was merged into."""
     if sender not in known and one.ordering_key not in known:
         return False
     return is_barred(known, sender, times_of(parser, one)) or is_barred(known, one.ordering_key, iter(()))
@@ -81,14 +81,14 @@ def is_barred(readmissions: Mapping[str, datetime | None], key: str, times: Iter
 
 
 def times_of(parser: Parser, parsed: Parsed) -> Iterator[datetime | None]:
-    """The time of publishing gives away an earlier event from a clock that was ahead."""
+    """The times to compare with a readmission. The publish time exposes an old event from a clock that ran ahead."""
     yield from (parsed.event.occurred_at, parsed.message.published_at)
     if isinstance(parsed.event, Amended):
         yield time_in(parser, Message(encoded(exact_value_of(parsed.text)["event"])))
 
 
 def _times_of_invalid(parser: Parser, rejection: Rejection) -> Iterator[datetime | None]:
-    """One with no time to tell by counts as new, so that its sender learns what is wrong with it."""
+    """An invalid message with no readable time counts as new, so that its sender learns what is wrong with it."""
     yield rejection.message.published_at
     yield time_in(parser, Message(rejection.as_read) if rejection.as_read else rejection.message)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from models.events.message import Rejection
 from models.events.parsed import Parsed
 
-_FIRST = 20_000  # Messages.
+_FIRST = 20_000  # The most messages in the first slice.
 _GROWTH = 4
 
 
@@ -20,12 +20,12 @@ class Slices:
         return some, invalid[: self._size - len(some)] if len(some) == len(valid) else []
 
     def took(self, size: int, seconds: float) -> None:
-        """A slice of this many messages was committed."""
+        """Adapt the size to the time for which a committed slice of `size` messages held the lock."""
         fits = max(int(size * self._aim / max(seconds, 1e-6)), 1)
         self._size = fits if seconds > self._aim else max(self._size, min(fits, _GROWTH * size))
 
     def failed(self, events: list[Parsed], size: int, last: int | None) -> None:
-        """It overran or met a damaged segment. The event at the index `last`, if known, is suspect and goes alone."""
+        """Shrink the slices after an overrun or a damaged segment. The suspect at index `last` gets a slice alone."""
         if last is None:
             self._size = max(size // _GROWTH, 1)
         else:

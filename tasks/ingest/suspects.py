@@ -1,7 +1,7 @@
 """Isolating a crash in an inline fold. The append is rolled back, so its events are recognised when they return.
 
-The events of a first crash become suspects, and an append that holds one is traced. Whatever a traced crash names is a
-culprit, which no append folds again. Other appends, in between, change neither list.
+The events of a first crash become suspects, and an append that contains a suspect folds in isolating mode. The event
+that a second crash identifies is a culprit, which no append folds again. Other appends change neither list.
 """
 
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from tasks.projection.crash_markers import Marker
 from tasks.projection.fold_watchdog import Watchdog
 from tasks.runtime.service import Service
 
-_MOST = 50_000  # In each list. The oldest are forgotten.
+_MOST = 50_000  # The most events in each list. The oldest are forgotten.
 
 
 class _Known(Struct):
@@ -41,7 +41,7 @@ def watch(
 
 
 def forget(service: Service) -> None:
-    """A strict projector rejects its culprits, and an operator's retry must fold them again."""
+    """Forget strict projectors' suspects and culprits, so that an operator's retry folds those events again."""
     for marker in (_marker(service, one) for one in service.registry.projectors.values() if one.strict):
         if marker.read():
             marker.clear()

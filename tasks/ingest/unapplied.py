@@ -1,4 +1,4 @@
-"""Voids and amendments that have no effect: why, and the one notice that each gets."""
+"""Explaining why a void or an amendment has no effect, and giving each such correction one notice."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -18,12 +18,12 @@ from tasks.journal.corrections import Waiting
 from tasks.journal.stored_text import JournalRow
 from tasks.runtime.service import Service
 
-_SAMPLE = 3  # Events with the target's id, among which the cause is looked for.
+_SAMPLE = 3  # How many events with the target's id are examined for the cause.
 _AT_ONCE = 1000
 
 
 def causes(tx: Statements, parser: Parser, waiting: Collection[Waiting]) -> dict[int, Notice]:
-    """By position, for corrections that are linked to no event. A void of a merge has its effect, and is left out."""
+    """By position, why each of these corrections is linked to no event. Voids of merges work, and are left out."""
     voids = browsing.at(tx, (one.position for one in waiting if one.event_type == VOIDED and one.device_mark is None))
     named = {one.position: parser.named_key(VOIDED, one.text) or "" for one in voids}
     of_merges, types = merges.ids_under(tx, set(named.values())), defaultdict(list)
@@ -65,7 +65,7 @@ def why(tx: Statements, parser: Parser, entry: JournalRow) -> str | None:
 
 
 def among(tx: Transaction, parser: Parser, accepted: Sequence[Parsed]) -> list[Noticed]:
-    """For the new corrections, and for earlier ones that name a new event. One whose target is missing may wait."""
+    """Notices for new corrections, and for earlier ones that name a new event. A missing target gets none yet."""
     if not (marked := [parsed for parsed in accepted if parsed.refolds or parsed.of_a_merge]):
         return []
     by_id = {one.event.event_id: one.message.line for one in marked}
@@ -80,7 +80,7 @@ def among(tx: Transaction, parser: Parser, accepted: Sequence[Parsed]) -> list[N
 
 
 def notice_the_overdue(service: Service) -> None:
-    """Beat's look for corrections that have waited too long, or that an unmerge has parted from their target."""
+    """Give a notice to each correction that has waited too long, or that an unmerge has parted from its target."""
     if not corrections.overdue(service.database, service.timing.correction_wait, 1):
         return
     with service.database.transaction() as tx:

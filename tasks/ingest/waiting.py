@@ -1,6 +1,6 @@
-"""One sender's events that wait for a strict projector. They are stored nowhere, so they remain the sender's.
+"""One sender's events that wait for a strict projector. They are only in memory, so the sender must keep them.
 
-The later events of a key wait behind its first, so that each key keeps its order.
+A key's later events wait behind its first waiting event, so that each key keeps its order.
 """
 
 from collections.abc import Iterable
@@ -16,14 +16,14 @@ from models.projection.projector import Projector
 from tasks.journal import aliases
 from tasks.runtime.service import Service
 
-MAX_EVENTS = 20_000  # That a sender holds in memory.
+MAX_EVENTS = 20_000  # The most waiting events that a sender holds in memory.
 MAX_BYTES = 32 * 2**20
 
 
 @dataclass
 class Line:
     waiting: list[tuple[Parsed, str]] = field(default_factory=list)  # In order, each with its reason.
-    stopped: dict[Projector, str] = field(default_factory=dict)  # Why each cannot check events.
+    stopped: dict[Projector, str] = field(default_factory=dict)  # Why each stopped projector cannot check events.
     keys: dict[str, str] = field(default_factory=dict)  # The reason for each key that has a waiting event.
     retry_at: float = 0  # By the monotonic clock.
 
@@ -36,17 +36,18 @@ class Line:
         return len(self.waiting) >= MAX_EVENTS or sum(len(one.text) for one, _ in self.waiting) >= MAX_BYTES
 
     def stopping(self, service: Service, projector: Projector, reason: str) -> "Line":
+        """A copy of the line in which this projector is stopped."""
         stopped = self.stopped | {projector: f"{projector.name} must check it, and cannot now: {reason}"}
         return replace(self, stopped=stopped, retry_at=max(self.retry_at, monotonic() + service.timing.waiting_retry))
 
     def claim(self, events: Iterable[Parsed]) -> None:
-        """The stopped projectors' own types need no attempt to show that they must wait."""
+        """Mark the events of the stopped projectors' types as waiting, without trying them."""
         names = {event_type: one.name for one in self.stopped for event_type in one.event_types or ()}
         for parsed in events if names else ():
             parsed.waits_for = names.get(parsed.event_type, parsed.waits_for)
 
     def joined_by(self, service: Service, events: list[Parsed]) -> tuple["Line", list[Parsed]]:
-        """The line with those of the events that must wait, and the others."""
+        """Returns a copy of the line with the events that must wait added, and the events that need not wait."""
         if not self.stopped:
             return self, events
         line, free = replace(self, waiting=[*self.waiting], keys={**self.keys}), []

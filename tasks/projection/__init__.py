@@ -1,1 +1,1 @@
-"""Keeping rows up to date: checkpoints, lanes, parking, refold and the outbox."""
+"""Keeping rows up to date: checkpoints, lanes, the runner, parking, refolds and rollups."""

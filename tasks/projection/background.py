@@ -1,4 +1,4 @@
-"""Reporting the failure of background work, which has no caller to tell: in `status`, health and the log."""
+"""Reporting failures of background work, which has no caller to tell, to `status`, health and the log."""
 
 import logging
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class TaskFailed(Exception):
 
 @contextmanager
 def reported(service: Service, name: str, task: str, projector: str | None) -> Iterator[None]:
-    """A `Problem` ends here. The trouble shows until work of the same name succeeds."""
+    """Record a failure as a `Trouble`, which shows until work of the same name succeeds. A `Problem` is not raised."""
     broker = service.broker
     try:
         yield
@@ -36,7 +36,7 @@ def reported(service: Service, name: str, task: str, projector: str | None) -> I
             troubles.record(broker, name, trouble, 15 + 3 * service.settings.flush_interval_seconds)
         if not isinstance(error, Problem):
             raise TaskFailed(type(error).__name__).with_traceback(error.__traceback__) from None
-        _log_once_a_while(service.logged_at, f"projections.{task} will be tried again: {error}")
+        _log_throttled(service.logged_at, f"projections.{task} will be tried again: {error}")
     else:
         troubles.clear(broker, name)
 
@@ -47,7 +47,7 @@ def _cause(error: Exception) -> str:
     return storable(f"{type(error).__name__}: {without_values(told(error))}")[:1000] + "; see the worker's log"
 
 
-def _log_once_a_while(logged_at: dict[str, float], text: str) -> None:
+def _log_throttled(logged_at: dict[str, float], text: str) -> None:
     now = monotonic()
     for old in [line for line, at in list(logged_at.items()) if now - at > _REPEAT_SECONDS]:
         logged_at.pop(old, None)

@@ -35,11 +35,11 @@ class Shared:
     """What the batches of a shared step have in common."""
 
     events: SharedEvents = field(default_factory=dict)
-    changes: list[Change] = field(default_factory=list)  # Their sinks are told of them all at once.
+    changes: list[Change] = field(default_factory=list)  # Collected, so that sinks are told of them all at once.
 
 
 class FoldFailed(Exception):
-    """In a shared step, which parks no key."""
+    """An event failed in a shared step, which cannot park a key."""
 
 
 class PastCap(Exception):
@@ -51,10 +51,12 @@ class PastCap(Exception):
 
 
 class Batch:
-    """While `appending`, the events can still be refused, and none may be left for a later batch.
+    """Applies some of a lane's events to its rows.
 
-    It then raises `NotTogether` if an event might pass here that would be refused if each were applied alone.
-    In a shared step, any failure ends the transaction.
+    `appending` is for inline projectors. Events can then still be refused, and none may be left for a later batch. It
+    raises `NotTogether` if an event could pass in this batch but be refused when applied alone.
+
+    `shared` is for a shared step, in which any failure ends the transaction.
     """
 
     def __init__(
@@ -71,9 +73,10 @@ class Batch:
         self._service, self._tx, self._lane, self._watchdog = service, tx, lane, watchdog
         self._appending, self._shared, self._new_refold = appending, shared, refold
         self._later = shared.changes if shared else None
-        self._held_from: dict[str, int] = dict.fromkeys(lane.parked, 0)  # The key's events from there on must wait.
-        self._late: set[str] = set()  # The keys that are refolded instead.
-        self._marks: dict[str, str] = {}  # The watermarks of those that have only a late event, or none to go by.
+        # By key: the position from which its events must wait.
+        self._held_from: dict[str, int] = dict.fromkeys(lane.parked, 0)
+        self._late: set[str] = set()  # The keys to refold, whose events cannot be folded onto the stored rows.
+        self._marks: dict[str, str] = {}  # The watermarks of the keys that `watermarks.late_keys` found.
         self._corrected: set[str] = set()
         self._merged: set[str] = set()
         self._folded_up_to = 0
@@ -87,7 +90,7 @@ class Batch:
     def _apply(self, entries: Sequence[Entry]) -> None:
         started, entries = monotonic(), self._note_corrections(entries)
         if len(parts := self._causes().in_writes(entries)) > 1:
-            self._later = None  # Sinks must be told of one row's changes one after the other.
+            self._later = None  # Sinks must get each row's changes in order, so they cannot be collected.
         for number, part in enumerate(parts):
             if number == MOST_WRITES and not self._appending:
                 self.end = min(self.end, part[0].position)
@@ -127,12 +130,12 @@ class Batch:
         self._held_from[failure.ordering_key] = held_from or failure.position
 
     def crashed_on(self, key: str, position: int, first: int) -> None:
-        """A process died folding this event. `first` is the position of the key's first event in this batch."""
+        """Record that a process died folding this event. `first` is the key's first position in this batch."""
         held_from = first if self._lane.projector.time_order else max(first, position)
         self.fail(Failure.crash(key, position, alone=False), held_from)
 
     def _note_corrections(self, entries: Sequence[Entry]) -> Sequence[Entry]:
-        """Returns the entries without the corrections of keys that this projector has no rows for."""
+        """Note the keys that need a refold. Returns the entries, less corrections of keys with no rows here."""
         projector = self._lane.projector
         if not projector.tables or not (marked := [entry for entry in entries if entry.refolds]):
             return entries
@@ -154,6 +157,7 @@ class Batch:
             self.end = min(self.end, max(entry.position, self._folded_up_to) + 1)
 
     def _is_open(self, entry: Entry) -> bool:
+        """Whether the entry is still to be applied in this batch."""
         return entry.position < min(self.end, self._held_from.get(entry.ordering_key, inf))
 
     def _open(self, entries: Sequence[Entry]) -> Sequence[Entry]:
@@ -182,7 +186,9 @@ class Batch:
         failed = driver.apply(
             uniqueness.checked_one_by_one(driver, pairs, passing) if self._appending and has_unique else pairs
         )
-        while failed:  # Their earlier events are decoded again too, because a row can share a list with its event.
+        # Fold the failed keys' earlier events again. They are decoded anew, because a row can share a list with its
+        # event.
+        while failed:
             failed = driver.apply(driver.decode(one for one in self._open(entries) if one.ordering_key in failed))
         watchdog.pause()
         if passing and rows.has_any(self._tx, passing):
@@ -199,7 +205,7 @@ class Batch:
         return Causes(self._service, self._tx, self._lane, self._watchdog)
 
     def _until_overdue(self, decoded: list[Decoded]) -> Iterator[Decoded]:
-        """Slow folds end the batch after one time slice, so that their work is committed."""
+        """Yield the events until the watchdog says that time is up, so that the work of slow folds gets committed."""
         watchdog = self._watchdog
         watchdog.overdue = False
         for pair in decoded:
@@ -239,7 +245,7 @@ class Batch:
             watermarks.record(self._tx, self._lane.projector, folded)
 
     def _refold_parts(self, late: Sequence[Entry], spans: Mapping[str, tuple[int, int]]) -> Collection[str]:
-        """Returns the keys for which it was enough to refold the parts that their events are in."""
+        """Refold only the parts that the late events belong to. Returns the keys for which that was enough."""
         marks = {key: mark for key, mark in self._marks.items() if mark != watermarks.UNORDERED}
         refold = PartRefold(self._service, self._lane.projector, self._watchdog)
         if not (changes := refold.changes(self._tx, [one for one in late if one.ordering_key in marks], marks)):

@@ -37,7 +37,7 @@ def replace(tx: Statements, calendar: Calendar) -> None:
 
 
 def record(service: Service) -> None:
-    """The offsets take a while to work out, so that is done before any lock is taken."""
+    """Record the calendar if it is new, and the zones' offsets. Computing them is slow, so it precedes any lock."""
     calendar, year = service.settings.calendar, service.now().year
     if service.database.value(_ZONES_VERSION) == (
         version := f"{tzdata.IANA_VERSION}, {len(ZONE_NAMES)} zones, from {year}"

@@ -1,6 +1,6 @@
-"""Lanes' checkpoint rows. Whoever holds one's lock is the only writer of that lane's rows.
+"""Lanes' checkpoint rows. Whoever holds the lock on a checkpoint is the only writer of that lane's rows.
 
-Locks are taken in one order: the append lock, then lanes in ascending order, then a projector's own row.
+Locks are taken in one order: the append lock, then lanes in ascending order, then the projector's own row.
 """
 
 from collections import Counter
@@ -33,8 +33,8 @@ _TRY_LOCK_BESIDE = f"""
       AND projector IN (SELECT name FROM projection_engine.projectors WHERE paused IS NULL AND barrier IS NULL)
     LIMIT %s FOR UPDATE SKIP LOCKED
 """
-# A statement of its own, so that it sees all that was committed before the lock was granted.
-_SURROUNDINGS = Frequent(f"""
+# This is a separate statement, so that it sees everything that was committed before the lock was granted.
+_PROJECTOR_STATE = Frequent(f"""
     SELECT name, {HEAD}, barrier, paused, rebuild_owed IS NOT NULL, history_through,
            version, columns, study_timezone, day_starts_at,
            ARRAY(SELECT ordering_key FROM projection_engine.parked WHERE projector = name)
@@ -55,7 +55,7 @@ _BEHIND = f"""
     SELECT lane FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector
     WHERE name = %s AND paused IS NULL AND position < {HEAD}
 """
-# It locks the projector's row too, so that a pause or a new version that came after the statement's snapshot is seen.
+# The projector's row is locked too, to see a pause or a new version that came after the statement's snapshot.
 _PASS_OVER = Frequent("""
     UPDATE projection_engine.checkpoints SET position = %(through)s, caught_up = true, updated_at = now()
     WHERE lane = 0 AND projector = (
@@ -70,12 +70,12 @@ _PARKED = "SELECT ordering_key FROM projection_engine.parked WHERE projector = %
 
 
 class Fenced(Problem):
-    """This process may not write: its projector's version or columns, or its calendar, are not the database's."""
+    """This process may not write, because its projector's version, columns or calendar differ from the database's."""
 
 
 @dataclass
 class Lane:
-    """A locked lane, and what its holder must know."""
+    """A lane's checkpoint, with the state of its projector that the lock's holder needs."""
 
     projector: Projector
     number: int
@@ -89,7 +89,7 @@ class Lane:
     history_through: int  # The events up to here were stored before the projector was first deployed.
     fenced: str | None  # Why this process may not write the lane.
     parked: set[str]
-    numbers: set[int]  # Its own, and those of other locked lanes at its position that move with it.
+    numbers: set[int]  # This lane's number, and those of other locked lanes that move together with it.
 
     @property
     def name(self) -> str:
@@ -97,7 +97,7 @@ class Lane:
 
     @property
     def is_free(self) -> bool:
-        """Whether this process may take it all the way to the head."""
+        """Whether this process may advance the lane all the way to the head."""
         return not (self.paused or self.fenced) and self.barrier is None
 
     @property
@@ -112,7 +112,7 @@ class Lane:
 
 
 def move(tx: Transaction, moves: Sequence[tuple[Lane, int]]) -> None:
-    """In the transaction that wrote the rows, which is what makes each event count exactly once."""
+    """Move the checkpoints. Doing so in the transaction that wrote the rows makes each event count exactly once."""
     records = []
     for lane, position in moves:
         lane.position = position
@@ -129,20 +129,20 @@ def try_lock(service: Service, tx: Transaction, projector: Projector, slot: int,
 
 
 def try_lock_behind(service: Service, tx: Transaction, projectors: Sequence[Projector]) -> list[Lane]:
-    """Their lanes that are short of the head, and that nobody else holds."""
+    """Lock the projectors' lanes that are behind the head, skipping any that another transaction holds."""
     return _lanes(service, tx, projectors, tx.rows(_TRY_LOCK_BEHIND, [_names(projectors)]))
 
 
 def try_lock_beside(
     service: Service, tx: Transaction, projectors: Sequence[Projector], lane: Lane, through: int, most: int
 ) -> list[Lane]:
-    """Their lanes that have the same keys as this one, at a position from its own through another."""
+    """Lock up to `most` of the projectors' lanes that have `lane`'s keys, and are between it and `through`."""
     asked = [_names(projectors), lane.number, lane.lanes, lane.position, through, most]
     return _lanes(service, tx, projectors, tx.rows(_TRY_LOCK_BESIDE, asked))
 
 
 def read(service: Service, tx: Statements, projectors: Sequence[Projector]) -> list[Lane]:
-    """All their lanes, without locks."""
+    """Read all lanes of the projectors, without locking them."""
     return _lanes(service, tx, projectors, tx.rows(_READ, [_names(projectors)]))
 
 
@@ -151,8 +151,8 @@ def _names(projectors: Sequence[Projector]) -> str:
 
 
 def _lanes(service: Service, tx: Statements, projectors: Sequence[Projector], rows: list[Any]) -> list[Lane]:
-    """In the order of the projectors, so that all transactions take the locks of their tables in one order."""
-    around = {name: rest for name, *rest in tx.rows(_SURROUNDINGS, [_names(projectors)])} if rows else {}
+    """Build the lanes in the projectors' order, so that all transactions lock their tables in the same order."""
+    around = {name: rest for name, *rest in tx.rows(_PROJECTOR_STATE, [_names(projectors)])} if rows else {}
     found = []
     for projector in (one for one in projectors if one.name in around):
         head, barrier, paused, owed, history, version, kept, timezone, day_starts_at, parked = around[projector.name]
@@ -167,7 +167,7 @@ def _lanes(service: Service, tx: Statements, projectors: Sequence[Projector], ro
 
 
 def lock(service: Service, tx: Transaction, projector: Projector, slot: int) -> Lane:
-    """Wait for the lane. Tasks that find it locked meanwhile leave, so it is woken afterwards."""
+    """Wait for the lane's lock. The lane is woken after the commit, because tasks that find it locked give up."""
     with _waiting_for_a_batch(service, tx):
         while (lane := try_lock(service, tx, projector, slot, wait=True)) is None:  # The lanes were just replaced.
             check_known(tx, projector.name)
@@ -176,7 +176,7 @@ def lock(service: Service, tx: Transaction, projector: Projector, slot: int) -> 
 
 
 def lock_all(service: Service, tx: Transaction, name: str) -> list[tuple[int, int, bool, dict[str, float]]]:
-    """Each lane's `lanes`, `position`, `caught_up` and counters."""
+    """Lock every lane of a projector. Returns each lane's `lanes`, `position`, `caught_up` and counters."""
     with _waiting_for_a_batch(service, tx):
         while not (lanes := tx.rows(_LOCK_ALL, [name])) or len(lanes) != lanes[0][0]:
             check_known(tx, name)
@@ -186,14 +186,14 @@ def lock_all(service: Service, tx: Transaction, name: str) -> list[tuple[int, in
 
 
 def lock_every_projector(service: Service, tx: Transaction) -> None:
-    """All lanes of each, those of inline projectors first."""
+    """Lock all lanes of all projectors, starting with the inline projectors as an append does."""
     for projector in sorted(service.registry.projectors.values(), key=lambda one: not one.inline):
         lock_all(service, tx, projector.name)
 
 
 @contextmanager
 def _waiting_for_a_batch(service: Service, tx: Transaction) -> Iterator[None]:
-    """A lane is normally held for a whole batch, so it is waited for longer than a table."""
+    """Allow a longer lock wait than for a table, because a lane is normally held for a whole batch."""
     tx.limit_lock_waits(6 * service.database.lock_wait)
     yield
     tx.limit_lock_waits(service.database.lock_wait)
@@ -211,7 +211,7 @@ def wake_behind(service: Service, projector: Projector) -> None:
 
 
 def pass_over(tx: Transaction, projector: Projector, after: int, through: int) -> bool:
-    """Move its only lane past new events of which none is its own. False if the lane is held, stopped or behind."""
+    """Move an inline projector's lane past new events that it ignores. False if it is locked, stopped or behind."""
     asked = {"name": projector.name, "version": projector.version, "after": after, "through": through}
     return bool(tx.run(_PASS_OVER, asked).rowcount)
 
@@ -221,7 +221,7 @@ def parked_keys(tx: Statements, projector: Projector) -> list[str]:
 
 
 def check_may_write(service: Service, tx: Statements, projector: Projector) -> None:
-    """An early check that saves useless work. The binding one is made when the lane is locked."""
+    """Raise `Fenced` early, to save useless work. The binding check is made when the lane is locked."""
     if not (lanes := read(service, tx, [projector])):
         check_known(tx, projector.name)
     elif lanes[0].fenced:

@@ -1,7 +1,7 @@
-"""The columns that a projector's writers keep, each as `table.column`. They change hands as a version does.
+"""Which columns a projector writes, each as `table.column`, and how a deploy hands them over to new code.
 
-`migrate` records the columns of its code, and the running release goes on. The first worker that has exactly those
-adopts them, which fences every process that has others. So an old worker that restarts cannot take them back.
+`migrate` records the columns of its code, while the running release carries on. The first worker with exactly those
+columns adopts them, which fences every process that has others. So an old worker that restarts cannot take them back.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -12,7 +12,7 @@ from tasks.db.database import Statements
 
 _NAMED = 3
 
-# A release recorded nothing. Its rows are taken to be right in the declared columns that existed.
+# Older releases recorded no columns. Their rows are assumed to be right in the declared columns that existed.
 _MIGRATE = """
     UPDATE projection_engine.projectors SET migrated_columns = %(own)s::text[], columns = ARRAY(
         SELECT unnest(coalesce(columns, %(own)s::text[])) EXCEPT SELECT unnest(%(created)s::text[])
@@ -23,7 +23,7 @@ _MIGRATE = """
 
 
 def missing(tx: Statements, projectors: Iterable[Projector]) -> dict[Projector, frozenset[str]]:
-    """The columns of each that `migrate` has yet to create."""
+    """For each projector, the columns that `migrate` has yet to create."""
     declared = {one: [table.name for table in one.tables] for one in projectors}
     stored = catalog.read(tx, (name for names in declared.values() for name in names))
     found = {f"{name}.{column}" for name, table in stored.items() for column in table.columns}
@@ -31,7 +31,7 @@ def missing(tx: Statements, projectors: Iterable[Projector]) -> dict[Projector, 
 
 
 def record_migration(tx: Statements, created: Mapping[Projector, Collection[str]]) -> None:
-    """In the transaction that creates them, so that no crash can hide that they are new."""
+    """Record the columns in the transaction that creates them, so that no crash can hide that they are new."""
     for one, new in created.items():
         tx.run(_MIGRATE, {"name": one.name, "version": one.version, "own": sorted(one.columns), "created": list(new)})
 

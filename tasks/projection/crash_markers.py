@@ -1,7 +1,7 @@
-"""Crash markers: written before folds start and removed when they end, so one that outlives its lock means a crash.
+"""Crash markers. One is written before folds start and removed after them, so a marker left behind means a crash.
 
-They are in Redis because a crash rolls back whatever its transaction wrote, and a second database connection could
-deadlock behind a pooler. They are only clues: losing one costs one more crash, and no row depends on them.
+Markers are in Redis because a crash rolls back whatever its transaction wrote, and a second database connection could
+deadlock behind a pooler. They are only clues: losing a marker costs one more crash, and no row depends on them.
 """
 
 from collections.abc import Callable
@@ -19,12 +19,12 @@ _KEPT_SECONDS = 86_400
 
 
 class Crash(Struct, frozen=True):
-    """What a process was doing."""
+    """The content of a crash marker: what a process was folding."""
 
     events: int
     isolating: bool = False
     position: int | None = None
-    digests: list[str] = []  # Of the events' ids, in an append: a crash rolls back their positions.
+    digests: list[str] = []  # Identify the events of an append, whose positions a crash rolls back.
 
 
 class Marker(Generic[Clue]):
@@ -43,7 +43,7 @@ class Marker(Generic[Clue]):
         if self._ask(lambda: self._redis.set(self._key, json.encode(clue), ex=_KEPT_SECONDS)):
             self._exists = True
         else:
-            self.clear()  # An older one would blame the wrong event.
+            self.clear()  # An older marker would blame the wrong event.
 
     def clear(self) -> None:
         if self._exists:

@@ -161,7 +161,7 @@ def count(service: Service, selection: Selection, states: Sequence[str]) -> int:
 
 
 def select_open(service: Service, selection: Selection, everything: bool) -> list[DeadLetter]:
-    """The letters to act on. Those named by id must exist, and are taken in any state."""
+    """The open letters to act on. A letter that is named by its id must exist, and may be in any state."""
     selection.check_deliberate(everything)
     for letter_id in selection.ids:
         show(service, letter_id)
@@ -175,20 +175,23 @@ def show(service: Service, letter_id: int) -> WholeDeadLetter:
 
 
 def fate(service: Service, letter: DeadLetter) -> dict[str, Any]:
-    """Its `state` now, and the `next_id` that parks its key. One that was resolved while it was retrying is gone."""
+    """The letter's `state` now, and the `next_id` of any other letter that parks its key.
+
+    A letter that was resolved while it was still retrying has been deleted, and counts as resolved.
+    """
     found: dict[str, Any] = service.database.records(_FATE, dict(letter))[0]
     return found
 
 
 def _can_be_skipped(service: Service, letter: DeadLetter) -> bool:
-    """A refold applies every correction, whatever is discarded, and a damaged segment is not one event."""
+    """False for a correction, which a refold applies even if it is discarded, and for a failure of no one event."""
     projector = service.registry.projectors.get(letter["projector"] or "")
     of_no_event = letter["position"] == NO_EVENT or letter["event_type"].startswith(RESERVED)
     return not (projector and ((projector.tables and of_no_event) or segments.named_in(letter["error"])))
 
 
 def discard(service: Service, letter_id: int) -> WholeDeadLetter:
-    """The projector skips this event from now on, in rebuilds too. Its key's retry becomes due."""
+    """Make the projector skip this event from now on, in rebuilds too, and make the key's retry due."""
     letter = show(service, letter_id)
     if letter["state"] in OPEN and not _can_be_skipped(service, letter):
         raise Problem(
@@ -212,7 +215,7 @@ def discard(service: Service, letter_id: int) -> WholeDeadLetter:
 
 
 def record(tx: Statements, letter_id: int | None, failure: Mapping[str, Any]) -> int | None:
-    """Add a failure to its letter, or make one if it has none. Returns the letter's id, unless it has been deleted."""
+    """Add a failure to its letter, or create the letter. Returns its id, or None if it has been deleted."""
     asked = {"position": None, "attributes": None, "state": "dead", "counts": True, **failure, "id": letter_id}
     return cast(int | None, tx.value(_FAILED_AGAIN if letter_id else _NEW_LETTER, asked))
 
@@ -227,12 +230,12 @@ def count_conflicts(tx: Statements) -> int:
 
 
 def recent_conflicts(tx: Statements, keys: Collection[str], since: datetime) -> list[tuple[memoryview, str, str]]:
-    """The data, attributes and key of each."""
+    """The data, attributes and key of each conflict that these keys have had since that time."""
     return tx.rows(_RECENT_CONFLICTS, [arrays.array(keys), since])
 
 
 def doubtful_conflicts(tx: Statements, texts: list[str]) -> Iterator[list[Message]]:
-    """Those that may be a user's: they hold one of these texts, or their key is of another kind."""
+    """The conflicts that may belong to a user: they contain one of these texts, or their key is not a user's."""
     return messages(tx, _DOUBTFUL_CONFLICTS, {"texts": texts})
 
 
@@ -245,7 +248,7 @@ def of_keys(tx: Statements, keys: list[str]) -> list[dict[str, Any]]:
 
 
 def of_redacted(tx: Transaction, keys: Collection[str], positions: Collection[int]) -> Iterator[KeptMessage]:
-    """Those of these keys or events, other than conflicts."""
+    """Lock and yield the letters of these keys or positions, other than conflicts."""
     chosen = "projector IS NOT NULL AND (ordering_key = ANY(%(keys)s::text[]) OR position = ANY(%(at)s::bigint[]))"
     return KEPT.locked(tx, chosen, {"keys": arrays.array(keys), "at": arrays.array(positions)})
 
@@ -259,7 +262,10 @@ def erase(tx: Statements, keys: Collection[str]) -> int:
 
 
 def erase_elsewhere(tx: Statements, keys: Collection[str], positions: Collection[int]) -> None:
-    """Those of the keys' events that are under another key. A retry removes one on which that key is still parked."""
+    """Erase the letters of these events that are stored under other keys.
+
+    A letter on which the other key is still parked is only blanked. That key's retry then removes it.
+    """
     tx.run(_ERASE_ELSEWHERE, {"keys": arrays.array(keys), "at": arrays.array(positions)})
 
 

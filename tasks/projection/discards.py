@@ -25,7 +25,7 @@ _MOVE = """
 
 
 def add(tx: Statements, discarded: Collection[tuple[str, str, int]]) -> None:
-    """Each is a projector's name, an ordering key and a position."""
+    """Each item is a projector's name, an ordering key and a position."""
     if discarded:
         tx.run(_ADD, arrays.columns(discarded))
 
@@ -40,7 +40,7 @@ def by_position(tx: Statements) -> dict[int, list[str]]:
 
 
 def follow_events(tx: Statements, keys: Collection[str]) -> None:
-    """Those of these keys follow their events, which may have moved."""
+    """Move these keys' discards to the keys that their events now have."""
     events = lookup.identities(tx, tx.values(_POSITIONS, [arrays.array(keys)]))
     if found := [(one.position, one.ordering_key) for one in events]:
         tx.run(_MOVE, [*arrays.columns(found), arrays.array(keys)])

@@ -1,6 +1,6 @@
 """Drift: the rows and records that a check found to differ from the journal, until a later check finds them right.
 
-It is kept by the digest of each key, so that a check of one user settles that user's share and no other's.
+Drift is counted for each key's digest, so that a check of one user clears only that user's count.
 """
 
 from collections import Counter
@@ -10,7 +10,7 @@ from models.events.keys import digest_of
 from tasks.db import arrays
 from tasks.db.database import Statements
 
-_OF_NO_KEY = "0" * 32  # Only a check of everything settles it.
+_OF_NO_KEY = "0" * 32  # Drift that belongs to no key. Only a check of everything clears it.
 
 _TOTALS = "SELECT name, sum(rows)::bigint FROM projection_engine.drift GROUP BY name"
 _RECORD = """
@@ -23,18 +23,18 @@ _KNOWN = """
 
 
 def totals(tx: Statements) -> Counter[str]:
-    """By the name of a projector or derived table, or that of the engine's own records."""
+    """The number of drifted rows for each projector or derived table, and for the engine's own records."""
     return Counter(dict(tx.rows(_TOTALS)))
 
 
 def record(tx: Statements, name: str, rows: Mapping[str | None, int] | Mapping[str, int]) -> None:
-    """By ordering key."""
+    """`rows` gives the number of drifted rows for each ordering key."""
     if found := sorted((digest_of(key).hex() if key else _OF_NO_KEY, count) for key, count in rows.items() if count):
         tx.run(_RECORD, [name, *arrays.columns(found)])
 
 
 def clear(tx: Statements, name: str, keys: Collection[str] | None = None) -> None:
-    """That of these keys, or all. Where there is none, it writes nothing."""
+    """Clear the drift of these keys, or of all keys. If there is none, nothing is written."""
     asked = {"name": name, "digests": None if keys is None else arrays.array(digest_of(key).hex() for key in keys)}
     if tx.value(f"SELECT EXISTS (SELECT {_KNOWN})", asked):
         tx.run(f"DELETE {_KNOWN}", asked)

@@ -1,7 +1,8 @@
-"""The watchdog over folds, which stops one that overruns, and traces one that kills its process to its event.
+"""The watchdog over folds. It stops a fold that overruns, and isolates the event whose fold kills the process.
 
-Whoever finds a crash marker that the last holder of the lock left works in isolating mode: it writes each event's
-position to the marker before folding it, so a second crash identifies the event.
+A process that finds a crash marker from the lock's last holder works in isolating mode. It writes each event's position
+to the marker before folding it, so a second crash identifies the event. If the second crash is outside any fold, as
+while writing a huge row, the lane halves its batch until one event is left.
 """
 
 import ctypes
@@ -34,15 +35,15 @@ def idle_limit(service: Service, projector: Projector) -> float:
 
 
 def interrupt(thread: ctypes.c_ulong) -> None:
-    """Raise TimedOut in another thread, as soon as that runs Python code.
+    """Raise TimedOut in another thread, as soon as that thread runs Python code.
 
-    The call reads the id while it holds the GIL. So once the thread has set that to 0, it is not interrupted.
+    The call reads the thread's id while it holds the GIL. So a thread that has set the id to 0 is not interrupted.
     """
     ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(TimedOut))
 
 
 class Watchdog:
-    """With a name, it keeps a crash marker, whose lock the caller holds in `held`. Otherwise it only limits time."""
+    """Limits the time of each fold. Given a `name`, it also keeps a crash marker, under the lock that `held` has."""
 
     def __init__(
         self,
@@ -53,7 +54,7 @@ class Watchdog:
         limit: float = inf,
     ) -> None:
         self._limit, self._timing = min(of.time_limit, limit), service.timing
-        # A system call in any other thread cannot be interrupted, and would hold up the appends behind it.
+        # Outside the main thread a system call cannot be interrupted, and would hold up the appends behind it.
         self._in_main_thread = threading.current_thread() is threading.main_thread()
         self._may_end_process = service.expendable or not self._in_main_thread
         self._held = [held] if held else []
@@ -62,22 +63,21 @@ class Watchdog:
         self._marked: int | None = None
         self._fold_started: float | None = None
         self._stopped: float | None = None  # When the last fold that overran was started.
-        self._thread = ctypes.c_ulong()  # The one to interrupt. The end of a fold clears it.
+        self._thread = ctypes.c_ulong()  # The thread to interrupt. The end of a fold sets it to 0.
         self._slice_ends = 0.0
         self._slice_started = False
         self.crash = self._marker.read() if self._marker else None
         self.isolating = self.crash is not None
         self.suspect: int | None = None  # An event whose position goes in the marker even when not isolating.
-        self.blamed_position: int | None = (
-            None  # The event to blame for a crash outside any fold, as while writing rows.
-        )
-        self.digests: Mapping[int, str] = {}  # See `Crash.digests`. By position.
-        self.overdue = False
+        # The event to blame for a crash outside any fold, as while writing rows.
+        self.blamed_position: int | None = None
+        self.digests: Mapping[int, str] = {}  # The values for `Crash.digests`, by position.
+        self.overdue = False  # Whether the folds have run for longer than `task_slice`.
         self.last: int | None = None  # The position of the last event whose fold was begun.
 
     @property
     def crashed_outside_folds(self) -> bool:
-        """Whether the last crash was traced, and to no fold. That suggests a row or a batch too large for memory."""
+        """Whether the last crash happened while isolating, but in no fold. A row or batch may not fit in memory."""
         return self.crash is not None and self.crash.isolating and self.crash.position is None
 
     @contextmanager
@@ -105,13 +105,13 @@ class Watchdog:
         self._clear()
 
     def still_to_search(self, events: int) -> None:
-        """The cause of the last crash is among this many next events, so the next holder goes on halving them."""
+        """Record that one of the next `events` events caused the last crash, so that the next batch halves them."""
         if self._marker and events > 0:
             self._marker.write(Crash(events, isolating=True))
 
     @contextmanager
     def holding(self, tx: Statements) -> Iterator[None]:
-        """Keep this transaction alive."""
+        """Keep this transaction from timing out while folds run."""
         self._held.append(tx)
         try:
             yield
@@ -119,7 +119,7 @@ class Watchdog:
             self._held.pop()
 
     def folding(self, position: int | None) -> None:
-        """Call before each event; with None, before the projector's code runs on many."""
+        """Call this before folding each event, or with None before the projector's code runs on many events."""
         self._fold_started, self._thread.value = None, 0
         if self.isolating or self._marked is not None or (position and position == self.suspect):
             self._mark(position if self.isolating or (position and position == self.suspect) else None)
@@ -130,7 +130,7 @@ class Watchdog:
         self._fold_started, self.last = now, position or self.last
 
     def pause(self, *, mark: bool = True) -> None:
-        """Call before waiting for the database, which is no event's fault."""
+        """Stop the clock. Call this before waiting for the database, so that no event is blamed for the wait."""
         self._fold_started, self._thread.value = None, 0
         if self._slice_started and self._may_end_process:
             faulthandler.cancel_dump_traceback_later()
@@ -182,7 +182,7 @@ class Watchdog:
 
     @contextmanager
     def _watched(self, tick: float) -> Iterator[None]:
-        """Signals reach only the main thread. Another is stopped by an exception that a third thread sets for it."""
+        """Interrupt overruns outside the main thread, which signals do not reach, from a watching thread."""
         ended, thread = threading.Event(), threading.get_ident()
 
         def watch() -> None:

@@ -24,13 +24,13 @@ from tasks.runtime.service import Service
 
 
 def may_repeat(tx: Statements, keys: Collection[str], effect: Mapping[int, Correction]) -> set[str]:
-    """The keys whose events a merge may have made equal, or an amendment that applies to several."""
+    """The keys that may have duplicate events, because of a merge or an amendment with several targets."""
     amended = Counter((one.ordering_key, one.position) for one in effect.values() if one.event_type)
     return {*aliases.merged_into(tx, keys).values(), *(key for (key, _), targets in amended.items() if targets > 1)}
 
 
 class Refold:
-    """The rows that some keys have according to the journal alone, or to those of its events that `takes` picks."""
+    """Computes some keys' rows from the journal alone. `takes` can restrict it to some of their events."""
 
     def __init__(
         self, service: Service, projector: Projector, watchdog: Watchdog, takes: Callable[[Entry], bool] | None = None
@@ -44,17 +44,17 @@ class Refold:
         self._effect: dict[str, dict[int, Correction]] = {}
         self._discards: dict[str, set[int]] = {}
         self._may_repeat: set[str] = set()
-        self._marked: set[str] = set()  # Keys with a marked event that is not corrected, and so may share its id.
+        self._marked: set[str] = set()  # Keys with a marked but uncorrected event, which may be a duplicate.
         self.watermarks: dict[str, str] = {}
         self.failures: dict[str, Failure] = {}
 
     def fold(self, tx: Statements, through: Mapping[str, int]) -> None:
-        """Bring each key to its position. A key that was folded before goes on from there, if that is equivalent."""
+        """Fold each key up to its position. A key that was folded before continues, if that gives the same rows."""
         self._fold(tx, through)
         while again := self._marked.intersection(through) - self._may_repeat:
             self._may_repeat |= again
             self._forget(again)
-            self._fold(tx, through)  # All the keys, since a merge in between makes each of them start again.
+            self._fold(tx, through)  # Pass all keys, since a merge in the meantime restarts every one.
 
     def _fold(self, tx: Statements, through: Mapping[str, int]) -> None:
         rewrites, effect = originals.rewrites(tx), corrections.of_keys(tx, through)
@@ -84,19 +84,19 @@ class Refold:
                 of_keys.pop(key, None)
 
     def _take_corrections(self, effect: Mapping[int, Correction], keys: Collection[str]) -> set[str]:
-        """Returns the keys for which they are not those of the last fold."""
+        """Remember the corrections. Returns the keys whose corrections have changed since the last fold."""
         before = {key: self._effect.pop(key) for key in keys if key in self._effect}
         for target, correction in effect.items():
             self._effect.setdefault(correction.ordering_key, {})[target] = correction
         return {key for key in keys if before.get(key) != self._effect.get(key)}
 
     def _outdated(self, key: str, through: Mapping[str, int], discarded: Mapping[str, set[int]]) -> bool:
-        needs_all = self._projector.time_order or key in self._may_repeat  # To sort them, or to find repeats.
+        needs_all = self._projector.time_order or key in self._may_repeat  # To sort the events, or to find duplicates.
         anew = needs_all and self._through[key] < through[key] and key not in self.failures
         return anew or self._through[key] > through[key] or discarded.get(key) != self._discards.get(key)
 
     def _entries(self, tx: Statements, spans: Mapping[str, tuple[int, int]]) -> Iterator[Entry]:
-        """The events as corrected and without repeats, less those that were discarded."""
+        """The events with corrections applied, less duplicates and discarded events."""
         found = self._stored(tx, spans)
         own = ((one, spans[key][0]) for key in spans.keys() & self._effect for one in self._effect[key].values())
         if effect := {one.target: one for one, after in own if one.target > after}:
@@ -118,7 +118,7 @@ class Refold:
             self._watchdog.pause()
 
     def _damaged(self, placeholder: Entry) -> None:
-        """Its key fails there, since nothing tells what the event was."""
+        """Fail the key at an event in a damaged segment, since the event's content is unknown."""
         self._driver.fail(placeholder, Damaged(placeholder.text))
 
     def _is_kept(self, entry: Entry) -> bool:
@@ -132,7 +132,7 @@ class Refold:
         self.failures[entry.ordering_key] = Failure.of(entry.ordering_key, entry.position, error)
 
     def compare(self, stored: State, keys: Collection[str]) -> dict[str, list[Change]]:
-        """For each of the keys that folded well and differs from its `stored` rows, the changes that repair it."""
+        """The changes that would repair `stored`, for each key that was folded without failure and differs."""
         differing = defaultdict(list)
         folded = self._driver.rows if len(keys) == len(self._through) else owned_by(self._driver.rows, keys)
         for change in differences(stored, folded, exact=True):
@@ -144,9 +144,9 @@ class Refold:
         return self.compare(rows.load_owned(tx, self._projector.tables, keys), keys)
 
     def store(self, tx: Transaction, reflected: Mapping[str, int]) -> list[Change]:
-        """Write the differences of these keys, given the position that each one's stored rows reflect.
+        """Write the differences of these keys. `reflected` gives the position that each key's stored rows reflect.
 
-        A key whose rows cannot be written keeps its old ones and joins the failures.
+        A key whose new rows cannot be written keeps its old rows, and is added to `failures`.
         """
         differing = self.differences(tx, reflected)
 
@@ -160,7 +160,7 @@ class Refold:
         return [change for own in differing.values() for change in own]
 
     def _personal_values(self, tx: Statements, key: str) -> Iterator[object]:
-        """Those of all its events, since a fold may have put one in any column."""
+        """The personal values in all the key's events, since a fold may have copied one into any column."""
         parser = self._service.registry.parser
         for entry in self._entries(tx, {key: (0, self._through[key])}) if parser.has_personal else ():
             yield parser.codec.personal_values(entry.event_type, entry.text)
@@ -173,7 +173,7 @@ class Refold:
         marks = [entry.position for entry in unapplied if entry.event_type.startswith(RESERVED)]
         if deleting := not self._unwritable(tx, key, reflected, deleting=True):
             suspects = sorted(position for position in (*events, *marks) if position > reflected)
-        else:  # A merge or new code has changed the past. A part of the past lacks later rows, so none is deleted.
+        else:  # A merge or new code has changed earlier rows. A shorter refold lacks later rows, so skip deletions.
             suspects = events if self._unwritable(tx, key, through, deleting=False) else marks[:1]
         first = bisect_left(suspects[:-1], True, key=lambda last: self._unwritable(tx, key, last, deleting=deleting))
         return suspects[first] if suspects else NO_EVENT

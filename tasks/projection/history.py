@@ -1,12 +1,12 @@
-"""Telling reactions which changes are news, before the rows are written.
+"""Telling reactions which changes are news and which are history, before the rows are written.
 
-A write has one cause: the position of its last event that is news, or HISTORY. Where that is not true of all that it
-does to a key, the states that the key's rows go through are folded in memory, and handed over with their own causes.
-So what is sent does not depend on where a batch ends, and the table is still written once.
+A write declares one cause: the position of its last event that is news, or HISTORY. If a key's events in the write are
+a mix of news and history, the states that its rows pass through are folded in memory, and are handed to the reactions
+with their own causes. So the messages do not depend on where a batch ends, and the table is written once.
 
-A rollup's states follow from those of its source. But a row that several keys share also depends on the order of their
-events, so a batch that feeds one makes a write for each run of history or news. So does one that feeds a rollup of a
-derived table.
+A rollup's states are computed from the states of its source. But a row that several keys share also depends on the
+order of their events. A batch that feeds such a row, or a rollup of a derived table, therefore makes a separate write
+for each run of history or news.
 """
 
 from collections import defaultdict, deque
@@ -38,15 +38,15 @@ from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 
 # Past these limits, the rest of a key's history is taken to have arrived before the rest of its news.
-MOST_BYTES = 8 * 2**20  # Of the states that one write goes through.
-MOST_REFOLDS = 8  # Of one key.
-MOST_WRITES = 100  # Of one batch, which then ends.
+MOST_BYTES = 8 * 2**20  # The most bytes of intermediate states in one write.
+MOST_REFOLDS = 8  # The most intermediate refolds of one key.
+MOST_WRITES = 100  # The most writes in one batch, which then ends.
 
 _Run = list[Entry]  # Events of one key that are history to the same reactions.
 
 
 class _Fold(NamedTuple):
-    """A state of one key's rows, to be folded from empty."""
+    """Describes one intermediate state of a key's rows, which is to be folded from empty."""
 
     through: int
     cause: int
@@ -55,7 +55,7 @@ class _Fold(NamedTuple):
 
 
 def news_bounds(service: Service, tx: Statements, table: Table) -> list[int]:
-    """For each notify on the table or on one that is built on it: the position up to which all is history to it."""
+    """For each notify on the table or downstream of it, the position up to which every event is history."""
     return sorted(chain(*_notified(service, tx, service.registry.downstream(table)).values()))
 
 
@@ -64,7 +64,7 @@ def _notified(service: Service, tx: Statements, tables: Sequence[Table]) -> dict
 
 
 class Causes:
-    """For one write by the holder of a lane."""
+    """Works out and declares the causes of one write. The caller holds the lane."""
 
     def __init__(self, service: Service, tx: Transaction, lane: Lane, watchdog: Watchdog) -> None:
         self._service, self._tx, self._lane, self._watchdog = service, tx, lane, watchdog
@@ -72,21 +72,21 @@ class Causes:
         self._bytes = 0
 
     def in_writes(self, events: Sequence[Entry]) -> Sequence[Sequence[Entry]]:
-        """A batch's events, in the parts that must be written one after the other."""
+        """Split a batch's events into the parts that must be written one after the other."""
         is_shared = len(events) > 1 and any(
             self._needs_order(one) and self._is_watched(one) for one in self._downstream
         )
         return self._runs(events) if is_shared else [events]
 
     def _needs_order(self, table: Table) -> bool:
-        """Whether its states depend on the order of several rows' changes, and cannot be computed here."""
+        """Whether the table's states depend on the order of several rows' changes, and so cannot be computed here."""
         registry = self._service.registry
         return not table.is_owned or (
             table.name in registry.rollups and registry.writer(table).name in registry.derived
         )
 
     def of_fold(self, applied: Sequence[Entry], stored: State) -> None:
-        """These events were folded onto the `stored` rows."""
+        """Declare the causes for events that were folded onto the `stored` rows."""
         cause = next((self._cause(entry) for entry in reversed(applied) if not entry.history), HISTORY)
         if cause != HISTORY and len(applied) > 1 and self._watched:
             top = self._rank(cause)
@@ -95,7 +95,7 @@ class Causes:
         self._hand_over(cause)
 
     def of_refold(self, spans: Mapping[str, tuple[int, int]], unapplied: Iterable[Entry]) -> None:
-        """Each key was refolded, from rows that reflect one position to another. Call this after the fold."""
+        """Declare the causes for a refold, after its fold. `spans` has each key's old and new position."""
         pending = _by_key(entry for entry in unapplied if entry.ordering_key in spans)
         # A merge moves events at once, so a refold sees its effect even before the lane has reached it.
         moves = _by_key(merges.unapplied(self._tx, {key: after for key, (after, _) in spans.items()}))
@@ -117,6 +117,7 @@ class Causes:
         return _notified(self._service, self._tx, self._downstream)
 
     def _is_watched(self, table: Table) -> bool:
+        """Whether a notify depends on the table, directly or through other tables."""
         return any(one in self._notified for one in self._service.registry.downstream(table))
 
     @cached_property
@@ -169,7 +170,7 @@ class Causes:
         self._follow(stored, passed)
 
     def _folds(self, key: str, after: int, through: int, pending: _Run, moves: _Run, top: int) -> list[_Fold]:
-        """What a new version makes of the events that were applied is history too."""
+        """The states to fold for one key. If a rebuild is owed, the new code's past rows count as history."""
         parser, folds = self._service.registry.parser, list[_Fold]()
         # A key's own merge leaves it empty, or has no effect.
         moves = [one for one in moves if one.event_type == MOVED]
@@ -196,7 +197,7 @@ class Causes:
         return folds
 
     def _before_a_move(self, key: str, through: int) -> _Run:
-        """Without the news that was voided. Folded again, it would call for messages that were withdrawn."""
+        """The key's events up to a merge, less voided news, which would bring back messages that were withdrawn."""
         voided = {at for at, one in corrections.of_keys(self._tx, {key: through}).items() if one.event_type is None}
         found = entries.of_key(self._tx, self._lane.projector.event_types, key, 0, through)
         return [entry for entry in found if entry.position not in voided or self._cause(entry) == HISTORY]
@@ -210,7 +211,7 @@ class Causes:
             yield _Fold(through, self._cause(run[-1]), partial(_is_among, among, later))
 
     def _refold(self, folds: Mapping[str, list[_Fold]]) -> None:
-        """All keys' first folds together, then their second ones, and so on."""
+        """Fold and note the intermediate states: the first state of every key together, then the second, and so on."""
         keys = [key for key in folds if folds[key]]
         stored = rows.load_owned(self._tx, self._watched, keys) if keys else {}
         refolded = list[Refolded]()
@@ -248,7 +249,7 @@ class Causes:
     def _note(self, table: Table, key: Key, stored: Mapping[Key, Row], row: Row | None, cause: int) -> None:
         if row is None:
             return
-        with suppress(TypeError, ValueError, OverflowError):  # A state that could not be stored calls for nothing.
+        with suppress(TypeError, ValueError, OverflowError):  # A state that cannot be stored sends no message.
             if (steps := self._steps.get((table, key))) is None:
                 steps = self._steps[table, key] = Steps(table, key, stored.get(key), [])
             state = msgspec.json.encode(row).decode()

@@ -1,6 +1,6 @@
 """Refolds for the append, which checks a key's corrections one at a time and so refolds the key for each.
 
-From a key's third refold on, its fold is kept in memory, and only the entries since the last one are read.
+From a key's third refold on, its fold is kept in memory, and only the entries since the last refold are read.
 """
 
 from collections import Counter, defaultdict
@@ -26,13 +26,13 @@ _PLAIN_REFOLDS = 2
 
 
 def _since(link: Correction) -> int:
-    """The position from which it applies."""
+    """The position from which a correction applies."""
     return max(link.position, link.target)
 
 
 @dataclass
 class _History:
-    """One key's entries up to `settled`. Later ones may yet be refused, so they are read again each time."""
+    """One key's entries up to `settled`. Later entries may yet be refused, so they are read again each time."""
 
     settled: int = 0
     events: dict[int, Entry] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class _History:
     unsure: set[RowId] | None = None  # Rows whose last write may have been rolled back. None stands for all.
 
     def update(self, found: list[Entry], links: list[Correction], settled: int) -> dict[int, Entry | None]:
-        """Take in what follows `self.settled`. Returns what now counts at each position where that may have changed."""
+        """Add the entries after `self.settled`. Returns the event now in effect at each position that may differ."""
         events, earlier = {one.position: one for one in found}, [self.effect.get(one.target) for one in links]
         effect, counting = in_effect([*filter(None, earlier), *links]), {}
         for at in self.unsettled.union(events, effect):
@@ -56,7 +56,7 @@ class _History:
 
 
 class Memory:
-    """What one projector's refolds keep, through the transactions of one batch. A rollback must discard it."""
+    """The folds that one projector keeps across the transactions of a batch. A rollback must discard them."""
 
     def __init__(self, service: Service, projector: Projector, rewrites: int) -> None:
         self.fold = IncrementalFold(projector, service.settings.calendar)
@@ -72,7 +72,7 @@ class Memory:
 
 
 class IncrementalRefold(Refold):
-    """No entry up to the position `settled` can still be refused."""
+    """A refold that reuses `memory`. Entries up to the position `settled` can no longer be refused."""
 
     def __init__(self, service: Service, projector: Projector, watchdog: Watchdog, memory: Memory, settled: int):
         super().__init__(service, projector, watchdog)
@@ -101,7 +101,7 @@ class IncrementalRefold(Refold):
         earlier = corrections.of_keys(tx, new).values() if new else ()
         for link in chain(earlier, corrections.joined_at(tx, [entry.position for entry in recent])):
             links[link.ordering_key] += [link] if _since(link) <= through[link.ordering_key] else []
-        # These were applied without this memory, so it does not know which rows a correction of one must take back.
+        # These events were applied without the memory, so it cannot know which rows a correction of them affects.
         unseen = {entry.position for entry in recent if not entry.refolds}
         for key in [key for key, own in links.items() if any(link.target in unseen for link in own)]:
             memory.histories[key].unsure = None
@@ -143,7 +143,7 @@ class IncrementalRefold(Refold):
         return differing
 
     def _first_unwritable(self, tx: Transaction, key: str, reflected: int) -> int:
-        if self._projector.strict:  # It refuses the run, whichever event is blamed.
+        if self._projector.strict:  # A strict projector refuses the whole run, whichever event is blamed.
             return self._kept.get(key) or self._through[key]
         if key in self._kept:
             super().fold(tx, {key: self._kept[key]})

@@ -1,4 +1,4 @@
-"""Changing the number of a projector's lanes while events flow: they stop at a barrier, and are replaced there."""
+"""Changing the number of a projector's lanes while events flow. The lanes stop at a barrier and are replaced there."""
 
 from collections import Counter
 

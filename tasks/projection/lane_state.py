@@ -1,4 +1,4 @@
-"""Looking at the lanes of all projectors, which needs no lock. `checkpoints` locks and moves them."""
+"""Reading the state of all projectors' lanes, without locks. `checkpoints` locks and moves them."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -56,7 +56,7 @@ def of_all(tx: Statements, stalled_after: float = 0) -> list[LaneState]:
 
 
 def any_far_behind(tx: Statements) -> bool:
-    """Among the projectors that are not paused."""
+    """Whether any projector that is not paused has all its lanes over 1,000 positions behind the head."""
     return tx.row(_FAR_BEHIND) is not None
 
 
@@ -71,10 +71,10 @@ def behind_among(tx: Statements, types: Sequence[str], positions: list[int], key
 
 
 def behind_on_key(service: Service, named: str, through: int, key: str | None = None) -> tuple[int, str, list[Any]]:
-    """The head, whom the named key belongs to, and the projectors that have yet to apply some of that one's events.
+    """The head, the key that `named` resolves to, and the projectors that have yet to apply that key's events.
 
-    Each of those has its name, whether the key is parked, whether it will be retried, and the projector's `paused`.
-    One statement, and so one snapshot. It is repeated for a merged key, since only Python computes a key's slot.
+    Each projector is a list: its name, whether the key is parked, whether it will be retried, and its `paused`. All
+    come from one snapshot. The query is repeated for a merged key, since only Python can compute a key's slot.
     """
     key = key or named
     types = {one.name: one.event_types for one in service.registry.with_rows() if one.owns(key)}

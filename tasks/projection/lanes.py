@@ -23,29 +23,29 @@ log = logging.getLogger(__name__)
 
 
 def project(service: Service, projector: Projector, slot: int) -> None:
-    """One batch of the slot's lane. For more it queues up again, so that it starves no other."""
+    """Apply one batch of the slot's lane. If more is left, queue another task, so that other lanes are not starved."""
     service = service.with_short_lock_timeout()
     if (lane := _run_batch(service, projector, slot)) is None:
         return
     if lane.position == lane.barrier:
         lane_count.replace_if_due(service, projector)
-    # A task that found the lane locked has left, so the holder looks again once it has let go.
+    # Check again after releasing the lane, because a task that found it locked has given up.
     elif lane.position < entries.head(service.database):
         service.wake([project_lane(projector.name, lane.number)])
 
 
 def catch_up(service: Service, projector: Projector, keys: Collection[str], position: int) -> None:
-    """Bring the keys' lanes to a position in this process. One that is paused, or held for long, is left."""
+    """Bring the keys' lanes to a position, in this process. A lane that is paused or stays locked is skipped."""
     lanes = len(checkpoints.of_lanes(service.database, projector)) or 1
     for slot in {lane_of(key, lanes) for key in keys}:
         reached = -1
         with suppress(Busy):
-            while (lane := _step_in_turn(service, projector, slot, position)) and reached < lane.position < position:
+            while (lane := _step_when_free(service, projector, slot, position)) and reached < lane.position < position:
                 reached = lane.position
 
 
-def _step_in_turn(service: Service, projector: Projector, slot: int, position: int) -> Lane | None:
-    """It waits for whoever holds the lane, since that may be a worker that is fenced and gets nowhere."""
+def _step_when_free(service: Service, projector: Projector, slot: int, position: int) -> Lane | None:
+    """Step the lane, waiting for its lock if need be. The holder may be a fenced worker that makes no progress."""
     ends = monotonic() + service.database.lock_wait
     while (lane := _fitting_step(service, projector, slot)) is None and monotonic() < ends:
         with service.database.transaction() as tx:
@@ -62,8 +62,8 @@ def _run_batch(service: Service, projector: Projector, slot: int) -> Lane | None
             and projector.inline
             and 0 < entries.head(service.database) - lane.position <= _size(service, projector)
         ):
-            # Hold appends for the last stretch, so that they find the lane at the head. The step before this one has
-            # shown that the lane can move, so appends do not wait for a lane that is itself waiting.
+            # Block appends during the last batch, so that the next append finds the lane at the head. The previous step
+            # has shown that the lane can move, so appends do not wait for a lane that is stuck.
             lane = _fitting_step(service, projector, slot, holding_appends=True)
     except Busy:
         lanes = len(checkpoints.of_lanes(service.database, projector)) or 1
@@ -106,7 +106,7 @@ def step(
     holding_appends: bool = False,
     share: bool = False,
 ) -> Lane | None:
-    """Returns None if the lane is someone else's or may not move."""
+    """Apply one batch in one transaction. Returns None if the lane is locked or paused."""
     with service.database.transaction(idle=idle_limit(service, projector)) as tx:
         if holding_appends:
             append_lock.lock(service, tx)

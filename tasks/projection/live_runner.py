@@ -23,7 +23,7 @@ from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
 
-LOOKS_BACK = 20_000  # The most positions from which a state is made, at a summary's start or when it is made again.
+LOOKS_BACK = 20_000  # The most positions that are read to build a state, when a summary starts or a state is rebuilt.
 _WINDOW = 2000  # Positions per read.
 _REPORT_SECONDS = 1.0
 _LOG_SECONDS = 30
@@ -40,7 +40,7 @@ class Update(msgspec.Struct, array_like=True, gc=False):
 
 
 class Runner:
-    """Starts after `position`, or with None at the head. A fold that raises costs only that event."""
+    """Follows the journal after `position`, or from the head if that is None. An event whose fold raises is skipped."""
 
     def __init__(self, service: Service, live: Live[Any], position: int | None) -> None:
         self._service = service
@@ -50,12 +50,12 @@ class Runner:
         self._report_at = self._log_at = 0.0
         self._started_at = self._head = 0
         self._first = position or 0  # The state is of events after this position.
-        self._sent_through = 0  # The updates up to here were given before the state was made again.
-        self._borrowed: dict[str, str] = {}  # For each merged key, the one under which the state has its events.
-        self._rewrites: int | None = None  # When those were last checked.
+        self._sent_through = 0  # Updates up to this position were sent before the state was rebuilt.
+        self._merged_into: dict[str, str] = {}  # Maps each merged key to the key under which the state has its events.
+        self._rewrites: int | None = None  # The journal's count of rewrites when those merges were last checked.
         self.position = position
         self.failures = 0
-        self.erasures: int | None = None  # How many the state takes into account.
+        self.erasures: int | None = None  # The number of erasures that the state reflects.
 
     def follow(self) -> Iterator[list[Update]]:
         """Yields the updates of each step, and never ends."""
@@ -89,16 +89,16 @@ class Runner:
         return updates + self._report(summary, through, now) if summary else updates
 
     def _has_voided_merge(self) -> bool:
-        """Whether the state mixes two people. It is asked after the events are read, so none of them escapes it."""
-        if not self._borrowed or (rewrites := originals.rewrites(self._service.database)) == self._rewrites:
+        """Whether a merge in the state was voided. Call this after reading events, so that no unmerge is missed."""
+        if not self._merged_into or (rewrites := originals.rewrites(self._service.database)) == self._rewrites:
             return False
-        now = aliases.of_keys(self._service.database, {*self._borrowed, *self._borrowed.values()})
+        now = aliases.of_keys(self._service.database, {*self._merged_into, *self._merged_into.values()})
         self._rewrites = rewrites
-        return any(now.resolved(named) != now.resolved(key) for named, key in self._borrowed.items())
+        return any(now.resolved(named) != now.resolved(key) for named, key in self._merged_into.items())
 
     def _start_again(self, position: int) -> None:
-        """After an erasure or an unmerge, the state is made again from the latest of the events as they are now."""
-        self._borrowed.clear()
+        """After an erasure or an unmerge, rebuild the state from the latest events as they are now stored."""
+        self._merged_into.clear()
         self._state, self._report_at = self._live.state(), 0
         self._started_at = self._sent_through = max(position, self._sent_through)
         self.position = max(self._first, self._sent_through - LOOKS_BACK)
@@ -113,12 +113,14 @@ class Runner:
             if not values and merged is event:
                 return []
             named = self._service.registry.parser.named_key(event_type, entry.text) or key
-            if named != key and self._borrowed.get(named) != key:
-                self._borrowed[named], self._rewrites = key, None
+            if named != key and self._merged_into.get(named) != key:
+                self._merged_into[named], self._rewrites = key, None
             return [Update(position, key, event_type, _json(value), named) for value in values]
         except Exception as error:
-            self.failures += position > self._sent_through
-            if position > self._sent_through and monotonic() >= self._log_at:
+            if position <= self._sent_through:  # It was counted before the state was rebuilt.
+                return []
+            self.failures += 1
+            if monotonic() >= self._log_at:
                 self._log_at = monotonic() + _LOG_SECONDS
                 cause = str(error) if isinstance(error, Invalid) else _without_its_text(error)
                 log.error("%s skips position %d; %d so far: %s", self._live.name, position, self.failures, cause)
@@ -130,16 +132,16 @@ class Runner:
         self._report_at = monotonic() + _REPORT_SECONDS
         try:
             return [Update(position, None, None, _json(summary.report(self._state, now)))]
-        except Exception as error:  # It ends the process, and the server starts another.
+        except Exception as error:  # This ends the process, and the server starts another.
             raise Problem(f"the report of {summary.name} failed: {_without_its_text(error)}") from None
 
 
 def _json(value: Any) -> msgspec.Raw:
-    """Encoded at once, because the value may be part of the state, which the next fold changes."""
+    """Encode at once, because the value may be part of the state, which the next fold changes."""
     return msgspec.Raw(msgspec.json.encode(value))
 
 
 def _without_its_text(error: Exception) -> str:
-    """The text may name the user, and no erasure reaches a log."""
+    """The error's class and place. Its text may name a user, and an erasure cannot reach the logs."""
     place = extract_tb(error.__traceback__)[-1]
     return f"{type(error).__name__} in {place.name} ({place.filename}, line {place.lineno})"

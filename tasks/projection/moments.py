@@ -1,4 +1,4 @@
-"""The states that one write's keys go through, as one series of edits, from which the states of rollups follow."""
+"""The intermediate states of one write's keys, as a series of edits from which rollups' states are computed."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,21 +11,24 @@ from models.projection.changes import State
 from models.projection.row import Table
 from tasks.projection.rollup_states import Edit
 
-Part = Literal["past", "own", "gained"]  # A key's events that were applied, or those of one side of a merge.
+# Which of a key's events a refold takes: those already applied, or one side of a merge.
+Part = Literal["past", "own", "gained"]
 
 
 class Moment(NamedTuple):
+    """One intermediate state: the rows that changed, and the cause of the change."""
+
     cause: int
     edits: Mapping[Table, Edit]
 
     @classmethod
     def of(cls, cause: int, edits: Mapping[Table, Edit]) -> "Moment":
-        """It copies the rows. One that could not be stored changes no rollup."""
+        """Copy the rows, leaving out any that could not be stored and so would change no rollup."""
         return cls(cause, {table: _storable_copies(table, edit) for table, edit in edits.items()})
 
 
 class Refolded(NamedTuple):
-    """The rows that one key's events up to a position give, or a part of those events."""
+    """The rows that result from one key's events up to a position, or from a `part` of those events."""
 
     ordering_key: str
     through: int
@@ -35,7 +38,11 @@ class Refolded(NamedTuple):
 
 
 def of_refolds(stored: State, refolded: Sequence[Refolded], into: Mapping[str, str]) -> Iterator[Moment]:
-    """Each event counts once: a user who went `into` a key has its gained part, in place of their stored rows."""
+    """Turn refolded states into a series of edits.
+
+    `into` maps merged users to their new keys. Such a user's stored rows are replaced by the new key's gained part, so
+    that each event counts once.
+    """
     last = by_owner(stored, {one.ordering_key for one in refolded}, into)
     former, parts = {key: old for old, key in into.items()}, defaultdict[str, dict[str, State]](dict)
     for key, _, cause, part, rows in sorted(refolded, key=lambda one: 0 if one.part == "past" else one.through):
@@ -49,7 +56,7 @@ def of_refolds(stored: State, refolded: Sequence[Refolded], into: Mapping[str, s
 
 
 def by_owner(state: State, ordering_keys: Iterable[str], into: Mapping[str, str]) -> dict[str, State]:
-    """Each key's rows, with those of the keys that went `into` it."""
+    """Split the rows by ordering key. A merged key's rows go to the key that it was merged `into`."""
     found: dict[str, State] = {key: {table: {} for table in state} for key in ordering_keys}
     for table, rows in state.items():
         for key, row in rows.items():

@@ -13,22 +13,22 @@ from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import rows_changed
 
-HISTORY = 0  # The cause of a change that is no news, as in a rebuild.
+HISTORY = 0  # The cause of a change that is not news, as in a rebuild.
 
 
 def rank(bounds: Sequence[int], cause: int) -> int:
-    """Causes of one rank are history to the same notifies. The higher the rank, the fewer those are."""
+    """The number of notifies to which a cause is news. `bounds` are the positions at which they were deployed."""
     return bisect_left(bounds, cause)
 
 
 def caused_by(tx: Transaction, position: int) -> None:
-    """Call it before each write of rows. The triggers of reactions record this with each row's state."""
+    """Declare the cause before each write of rows. Reactions' triggers record it with each row's state."""
     history = "on" if position == HISTORY else "off"
     tx.queue(f"SET LOCAL projections.history = '{history}'; SET LOCAL projections.position = {position:d}")
 
 
 def store(service: Service, tx: Transaction, changes: Sequence[Change], later: list[Change] | None = None) -> None:
-    """With `later` the changes are added to that list, and the caller must `follow_up` on it before the commit."""
+    """Write rows and tell the extensions. If `later` is given, the caller must `follow_up` on it before committing."""
     rows.write(tx, changes, service.settings.max_row_bytes)
     for extension in extensions_of(service) if changes else ():
         extension.on_write(service, tx, changes)

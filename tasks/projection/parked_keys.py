@@ -1,4 +1,4 @@
-"""Looking at parked keys, which needs no lock. `parking` parks and releases them."""
+"""Reading parked keys, without locks. `parking` parks and releases them."""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -13,7 +13,7 @@ _OF_KEYS = """
     FROM projection_engine.parked JOIN projection_engine.dead_letters letter ON letter.id = dead_letter_id
     WHERE parked.projector = %s AND parked.ordering_key = ANY(%s::text[])
 """
-# At the cap retries go on, so that a passing fault clears; an operator's pause stops them.
+# Retries go on at MAX_PARKED_KEYS, so that a passing fault clears by itself. An operator's pause stops them.
 _DUE = """
     SELECT ordering_key FROM projection_engine.parked JOIN projection_engine.projectors ON name = projector
     WHERE projector = %(projector)s AND retry_at <= clock_timestamp() AND paused IS DISTINCT FROM 'operator'
@@ -64,5 +64,5 @@ def holding_back(tx: Statements, position: int) -> list[tuple[Any, ...]]:
 
 
 def erase(tx: Statements, projector: str, keys: Collection[str]) -> None:
-    """With their discards and their watermarks. The caller holds every lane."""
+    """Delete the keys' parking, discards and watermarks. The caller holds every lane."""
     tx.run(_ERASE, {"projector": projector, "keys": arrays.array(keys)})

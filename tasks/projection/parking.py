@@ -1,4 +1,4 @@
-"""Parking one key in one projector from its first failure, and releasing it. The caller holds the key's lane."""
+"""Parking a key in one projector at its first failure, and releasing it. The caller holds the key's lane."""
 
 import logging
 import sysconfig
@@ -31,7 +31,7 @@ _OWN_WORDS = {
     "WorkerLost": "a fold ended its process",
 }
 _CAUSES_SHOWN = 3
-_NOT_THE_TEAMS = (
+_LIBRARY_PATHS = (
     *(f"{Path(__file__).parents[2] / package}/" for package in ("models", "tasks", "workers")),
     *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")),
     "<",
@@ -42,7 +42,7 @@ _PARK = """
     VALUES (%s, %s, %s, %s, clock_timestamp() + %s * interval '1 second')
     ON CONFLICT (projector, ordering_key) DO UPDATE SET position = excluded.position, retry_at = excluded.retry_at
 """
-# An event that went through before its retries ran out never was a dead letter.
+# A letter is deleted if its event succeeded before the retries ran out, since it never was dead.
 _RELEASE = """
     WITH released AS (
         DELETE FROM projection_engine.parked WHERE projector = %s AND ordering_key = ANY(%s::text[])
@@ -93,7 +93,7 @@ class Failure:
     position: int
     error: str
     traceback: str = ""
-    refusal: str | None = None  # The reason to give if the event can still be rejected.
+    refusal: str | None = None  # The reason to give if the append can still reject the event.
     counts: bool = True  # Only an event that fails alone uses up an attempt.
     where: str = ""
 
@@ -111,8 +111,8 @@ class Failure:
 
 
 def raised_at(error: BaseException) -> str:
-    """Words to append: the last line of the team's own code that the error went through. They name no user."""
-    own = [frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith(_NOT_THE_TEAMS)]
+    """The last line of the team's own code in the traceback, as text to append to a log line. It names no user."""
+    own = [frame for frame in extract_tb(error.__traceback__) if not frame.filename.startswith(_LIBRARY_PATHS)]
     return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
 
 
@@ -126,7 +126,7 @@ def past_cap(service: Service, tx: Transaction, lane: Lane, keys: Sequence[str])
 
 
 def lift_cap(service: Service, projector: Projector) -> None:
-    """At half the cap, so that a few releases do not restart a projector that is still broken."""
+    """Resume the projector at half of MAX_PARKED_KEYS, so that a few releases do not restart broken code."""
     if lanes := service.database.value(_LIFT_CAP, [projector.name, service.settings.max_parked_keys // 2]):
         log.info("%s is running again: enough of its parked keys were released", projector.name)
         service.wake([project_lane(projector.name, lane) for lane in range(lanes)])
@@ -147,13 +147,14 @@ def _park(tx: Transaction, lane: Lane, failure: Failure, position: int) -> float
     name, key = lane.projector.name, failure.ordering_key
     before = parked_keys.of_keys(tx, lane.projector, [key]).get(key)
     _, letter_id, failed_at, attempts, discarded = before or (0, None, 0, 0, False)
-    # A discarded event still has to be read, and `dlq list` shows no discarded letter.
+    # A damaged segment fails even a discarded event. That needs a new letter, as `dlq list` hides discarded ones.
     if letter_id and (failed_at != failure.position or (discarded and segments.named_in(failure.error))):
-        if failure.position < failed_at:  # The later event is still unsolved, and will fail anew when its turn comes.
+        if failure.position < failed_at:  # The later event is not resolved, and will fail again when it is reached.
             tx.run(_SUPERSEDE, [letter_id])
         release(tx, lane, [key])
         letter_id, attempts = None, 0
-    attempts += failure.counts
+    if failure.counts:
+        attempts += 1
     delay = lane.projector.retry.delay(attempts)
     state = "dead" if delay is None else "retrying"
     event = lookup.at(tx, failure.position)  # None if it was erased meanwhile.
@@ -171,7 +172,7 @@ def _park(tx: Transaction, lane: Lane, failure: Failure, position: int) -> float
 
 
 def causes(tx: Statements, projector: Projector) -> list[str]:
-    """Why its keys are parked: the latest error of each class, and then the other recent ones."""
+    """Why the projector's keys are parked: the latest error of each class, and then other recent errors."""
     errors, by_class = tx.values(_ERRORS, [projector.name]), dict[str, str]()
     for error in errors:
         by_class.setdefault(error.partition(":")[0], error)
@@ -179,12 +180,12 @@ def causes(tx: Statements, projector: Projector) -> list[str]:
 
 
 def in_own_words(errors: Iterable[str]) -> list[str]:
-    """A fold chooses the class of its error too."""
+    """Fixed descriptions of the errors, safe to show to anyone. Even an error's class name is a fold's choice."""
     return list(dict.fromkeys(_OWN_WORDS.get(error.partition(":")[0], "a fold failed") for error in errors))
 
 
 def retry_now(service: Service, tx: Transaction, lane: Lane, ordering_keys: Collection[str]) -> None:
-    """For the keys among these that are parked, since a correction may have removed the cause."""
+    """Retry any of these keys that are parked, since a correction may have removed the cause."""
     if parked := lane.parked.intersection(ordering_keys):
         tx.run(_RETRY_NOW, [lane.projector.name, arrays.array(parked)])
         service.wake_after(tx, retry_parked(lane.projector.name))
@@ -196,7 +197,7 @@ def awaited_segments(tx: Statements) -> list[str]:
 
 
 def retry_those_failing(tx: Statements, error: str) -> None:
-    """The sweep finds them due."""
+    """Make the keys whose error contains this text due for a retry. The next sweep finds them."""
     tx.run(_RETRY_FAILING, [error])
 
 

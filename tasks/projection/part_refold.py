@@ -1,6 +1,10 @@
-"""Refolding only the parts of a key that its late events belong to.
+"""Refolding only the parts of a key that its late events belong to, as with `time_order="item_id"`.
 
-It is a short cut to the rows that a refold of the whole key gives. A key for which anything goes wrong is left to that.
+The refold reads the part's events, and the events whose folds take all rows. If the new events sort last among these,
+they are folded onto the stored rows. Otherwise the part is folded from empty. The other parts' rows are missing then,
+so a fold of all rows gets a placeholder for its list, which raises if it is read.
+
+This is only a short cut. After any failure, the caller refolds the whole key.
 """
 
 from collections import defaultdict
@@ -20,11 +24,11 @@ from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.from_scratch import Refold
 from tasks.runtime.service import Service
 
-_MOST_TEXTS = 20  # Searching each event for more costs as much as decoding it.
+_MOST_TEXTS = 20  # Searching each event for more texts than this costs as much as decoding it.
 
 
 class PartRefold(Refold):
-    """For one call of `changes`."""
+    """An instance serves one call of `changes`."""
 
     def __init__(self, service: Service, projector: Projector, watchdog: Watchdog) -> None:
         super().__init__(service, projector, watchdog)
@@ -34,9 +38,9 @@ class PartRefold(Refold):
         self._plans: dict[str, parts.Plan] = {}
 
     def changes(self, tx: Statements, new: Sequence[Entry], marks: Mapping[str, str]) -> dict[str, list[Change]]:
-        """What the events do to each key's stored rows, which must reflect all its earlier ones and have these marks.
+        """The changes that the new events make to each key's rows. A key that is left out must be refolded whole.
 
-        A key that is left out must be refolded whole.
+        The stored rows must reflect all earlier events of the key, and `marks` must be their watermarks.
         """
         through, latest = dict[str, int](), dict(marks)
         for part, (entry, event) in self._with_parts(self._driver.decode(new)):
@@ -58,7 +62,7 @@ class PartRefold(Refold):
         return found
 
     def _with_parts(self, decoded: Iterable[Decoded]) -> Iterator[tuple[Any, Decoded]]:
-        """A part can come from the projector's code, which can fail."""
+        """Pair each event with its part. That can run the projector's code, so it can fail the key."""
         for entry, event in decoded:
             self._watchdog.folding(entry.position)
             try:
@@ -69,7 +73,7 @@ class PartRefold(Refold):
                 yield part, (entry, event)
 
     def _apply(self, decoded: Iterable[Decoded]) -> None:
-        """Only plans, since `fold` may read a key twice."""
+        """Only make plans here, since `fold` may read a key twice. `_carry_out` applies them."""
         for key, own in groupby(decoded, lambda pair: pair[0].ordering_key):
             wanted = {parts.EVERY, *self._wanted[key]}
             history = [one for one in self._with_parts(own) if one[0] in wanted]

@@ -1,4 +1,4 @@
-"""What the database records of each projector, also of those that this process does not load."""
+"""What the database records about each projector, including projectors that this process does not load."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -13,7 +13,8 @@ from tasks.journal.entries import HEAD
 from tasks.projection import drift, watermarks
 from tasks.projection.columns import listed
 
-EVENTS_MOVED = "a reread took events away from their keys"  # Erasures wait for this one, so no other replaces it.
+# Erasures wait while this is the reason for a rebuild, so no other reason may replace it.
+EVENTS_MOVED = "a reread took events away from their keys"
 
 _OF_ALL = """
     SELECT name, version, declared_lanes, wanted_lanes, paused, verified_up_to, rebuild_owed,
@@ -80,10 +81,10 @@ class State:
     paused: str | None = None
     verified_up_to: str = ""
     rebuild_owed: str | None = None
-    columns: list[str] | None = None  # Every writer has exactly these. A release recorded none.
-    migrated_columns: list[str] | None = None  # Those of the code that `migrate` last ran with.
-    unfilled_columns: list[str] | None = None  # Those of `columns` that wait for a whole rebuild.
-    shut_out: str | None = None  # Why a worker was last refused, that many seconds ago.
+    columns: list[str] | None = None  # The columns that every writer must have. Older releases recorded none.
+    migrated_columns: list[str] | None = None  # The columns of the code that last ran `migrate`.
+    unfilled_columns: list[str] | None = None  # The columns whose values wait for a whole rebuild.
+    shut_out: str | None = None  # Why a worker was last refused, `shut_out_seconds` ago.
     shut_out_seconds: float = 0
     owners: dict[str, str] = field(default_factory=dict)  # The owner column of each table that it has ever had.
     existing_tables: list[str] = field(default_factory=list)
@@ -123,25 +124,25 @@ def of(tx: Statements, name: str) -> State:
 
 
 def counts(tx: Statements, projector: Projector) -> tuple[int, bool, int, int]:
-    """Its lanes, whether all have caught up once, its parked keys, and those of them with no retry left."""
+    """The number of lanes, whether all have once caught up, and the numbers of parked keys and of dead ones."""
     lanes, caught_up, parked, dead = tx.row(_COUNTS, {"name": projector.name})
     return lanes, bool(caught_up), parked, dead
 
 
 def add(tx: Statements, projector: Projector) -> None:
-    """A new projector gets its checkpoints, at the start of the journal. A known one only gains its new tables."""
+    """Register a projector, with its checkpoints at the start of the journal. A known one only gains new tables."""
     owners = Json({table.name: table.owner for table in projector.tables})
     declared = {"name": projector.name, "version": projector.version, "lanes": projector.lanes, "owners": owners}
     tx.run(_ADD, declared | {"columns": sorted(projector.columns)})
 
 
 def disown(tx: Statements, tables: Collection[str]) -> None:
-    """They were dropped, and another projector may take their names."""
+    """Forget who owned these dropped tables, so that another projector may take their names."""
     tx.run(_DISOWN, {"tables": list(tables)})
 
 
 def forget(tx: Statements, name: str) -> None:
-    """Its tables were dropped. If it comes back it is new, but the events that were discarded stay so."""
+    """Forget a projector whose tables were dropped. If it returns it starts anew, but keeps its discards."""
     tx.run(_FORGET, {"name": name})
     drift.clear(tx, name)
 
@@ -157,7 +158,7 @@ def adopt(tx: Transaction, projector: Projector) -> frozenset[str]:
     unfilled = (new := own - before.kept_columns(projector)) | own.intersection(before.unfilled_columns or ())
     adopted = {"name": projector.name, "version": projector.version, "own": sorted(own), "unfilled": sorted(unfilled)}
     tx.run(_ADOPT, adopted)
-    if new and projector.version == before.version:  # A release compares only versions.
+    if new and projector.version == before.version:  # Older releases compare only versions, and would keep writing.
         formats.require(tx, f"{projector.name} got new columns")
     return new
 
@@ -177,17 +178,17 @@ def shut_out(tx: Transaction, name: str, reason: str) -> None:
 
 
 def clear_shut_out(tx: Transaction) -> None:
-    """For every projector. A worker that is still refused records that again at its next sweep."""
+    """Clear it for every projector. A worker that is still refused records that again at its next sweep."""
     tx.run("UPDATE projection_engine.projectors SET shut_out = NULL, shut_out_at = NULL")
 
 
 def owe_rebuild(tx: Transaction, projector: Projector, reason: str) -> None:
-    """Until a whole rebuild is done, lanes refold each key before they add to its rows. The caller holds them all."""
+    """Make lanes refold each key before adding to its rows, until a whole rebuild ends. The caller holds all lanes."""
     tx.run(_OWE, {"name": projector.name, "reason": reason})
 
 
 def settle_rebuild(tx: Transaction, projector: Projector) -> None:
-    """A whole rebuild is done."""
+    """Record that a whole rebuild has ended."""
     tx.run(_SETTLE, {"name": projector.name, "unordered": watermarks.UNORDERED})
     drift.clear(tx, projector.name)
 
@@ -197,5 +198,5 @@ def move_sample(tx: Statements, projector: Projector, key: str) -> None:
 
 
 def restart_samples_at(tx: Statements, keys: Collection[str]) -> None:
-    """Those that have stopped at one of these keys, and so hold its id."""
+    """Restart any sampled verify that has stopped at one of these keys, so that its record does not keep the id."""
     tx.run("UPDATE projection_engine.projectors SET verified_up_to = '' WHERE verified_up_to = ANY(%s)", [list(keys)])

@@ -1,11 +1,11 @@
 """The mechanism behind rebuild and verify: fold keys from empty, and compare with the stored rows.
 
-The long part needs no lock. Only a key that differs is looked at again, with the events that arrived meanwhile. To
-report, that takes a snapshot, so it works on a replica. To repair, it takes the lane's lock, so readers see each key
-either before or after.
+The first pass takes no lock. A key that differs is then compared again, with the events that arrived meanwhile. To
+report a difference, the second pass uses a snapshot, so it works on a replica. To repair one, it takes the lane's lock,
+so readers see either the key's old rows or its new rows.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -28,7 +28,7 @@ from tasks.runtime.service import Service
 class Outcome:
     changes: list[Change] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # Parked by an earlier refold; only a retry helps these.
+    skipped: list[str] = field(default_factory=list)  # Keys that an earlier refold parked. They need a retry.
     past_cap: bool = False  # Some failures could not be parked.
 
 
@@ -49,13 +49,13 @@ def positions(tx: Statements, projector: Projector, keys: Collection[str]) -> di
 
 
 def yet_to_refold(tx: Statements, projector: Projector, keys: Collection[str]) -> set[str]:
-    """Those of the keys whose rows may be from before a merge, a repair or a redaction."""
+    """The given keys whose rows may date from before a merge, a repair or a redaction."""
     owned = dict.fromkeys(filter(projector.owns, keys), 0)
     return merges.still_merging(tx, owned | positions(tx, projector, owned))
 
 
 def _settled(tx: Statements, projector: Projector, keys: Collection[str]) -> set[str]:
-    """Without the keys of a merge that the projector has not reached. It will refold those when it does."""
+    """The keys, less those of a merge that the projector has not reached. It will refold them when it gets there."""
     return set(keys) - merges.still_merging(tx, positions(tx, projector, keys))
 
 
@@ -71,7 +71,7 @@ def locked(service: Service, projector: Projector, key: str, watchdog: Watchdog)
 def reconcile(
     service: Service, projector: Projector, keys: Collection[str], watchdog: Watchdog, *, repair: bool
 ) -> Outcome:
-    """With `repair`, differences are written, and a key that fails keeps its rows and parks."""
+    """With `repair`, write the differences, and park any key that fails, leaving its rows as they are."""
     with service.database.transaction(snapshot=True) as snapshot:
         began: datetime = snapshot.value("SELECT now()")
         checkpoints.check_may_write(service, snapshot, projector)
@@ -90,7 +90,8 @@ def reconcile(
             keys = _settled(tx, projector, doubtful - tombstones.erased(tx, doubtful, began))
             refold.fold(tx, through := positions(tx, projector, keys))
             found = (change for own in refold.differences(tx, through).values() for change in own)
-            outcome.changes = [change for change in found if change.before != change.after]  # 1.5 passes for 1.50.
+            # A decimal's scale alone, as in 1.5 and 1.50, is not reported.
+            outcome.changes = [change for change in found if change.before != change.after]
             outcome.failures = [refold.failures[key] for key in through if key in refold.failures]
     while doubtful and repair:
         with locked(service, projector, next(iter(doubtful)), watchdog) as (tx, lane):
@@ -116,22 +117,22 @@ def _repair(service: Service, tx: Transaction, lane: Lane, refold: Refold, keys:
 
 
 def in_background(
-    service: Service, projector: Projector, name: str, groups: Iterable[list[str]], *, repair: bool
+    service: Service, projector: Projector, name: str, groups: Iterable[Sequence[str]], *, repair: bool
 ) -> list[Outcome]:
-    """Reconcile groups of keys, and park any key that kills the process. `service` holds the lock of that name."""
+    """Reconcile groups of keys, and park any key that kills the process. `service` holds the lock called `name`."""
     watchdog, outcomes = Watchdog(service, projector, service.database, name), []
     if watchdog.crash and watchdog.crash.position:
         _blame(service, projector, watchdog, watchdog.crash.position)
     with watchdog.running(0):
         for keys in ([key] for group in groups for key in group) if watchdog.crashed_outside_folds else groups:
             if watchdog.crashed_outside_folds:
-                answer_for(service.database, projector, watchdog, keys[0])
+                blame_crashes_on(service.database, projector, watchdog, keys[0])
             outcomes.append(reconcile(service, projector, keys, watchdog, repair=repair))
     return outcomes
 
 
-def answer_for(tx: Statements, projector: Projector, watchdog: Watchdog, key: str) -> None:
-    """Until further notice the work is on this key alone, so any crash is its fault."""
+def blame_crashes_on(tx: Statements, projector: Projector, watchdog: Watchdog, key: str) -> None:
+    """Blame any crash from now on on this key, because the work that follows is on this key alone."""
     watchdog.blamed_position = watchdog.suspect or entries.first_of_key(tx, projector.event_types, key)
     watchdog.pause()
 

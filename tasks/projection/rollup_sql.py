@@ -7,7 +7,7 @@ from models.projection.formulas import Formula
 from models.projection.rollup import Extreme, Rollup
 from tasks.runtime.service import Service
 
-# Text can be too long for an index, so the index for an extreme has only its beginning. These count characters.
+# Text can be too long for an index, so the index for an extreme holds only this many leading characters.
 _INDEXED_OF_GROUPS, _INDEXED_OF_A_VALUE = 280, 200
 _MOST_TEXTS_WITH_WHOLE_IDS = 3  # With more text columns in `by`, a long id is shortened.
 
@@ -22,12 +22,12 @@ class Sql:
         self.columns = ", ".join([self.groups, *self.sums, *self.extremes])
         spare = [] if rollup.by else [f"NOT {self.groups}"]
         self.is_empty = " AND ".join([*spare, *(f"{name} = 0" for name in self.sums)])
-        # Writers take turns, because a transaction writes groups in several statements, and so not in one order.
-        self.turn = f"projection_engine.take_turn('rollups of {writer.name}')"
+        # One writer at a time, since a transaction writes groups in several statements and so could deadlock.
+        self.lock = f"projection_engine.take_turn('rollups of {writer.name}')"
         self._texts = [name for name, one in rollup.groups.items() if one.sql_type == "text"]
 
     def shares(self, relation: str, sign: int, *more: str) -> str:
-        """What each of these rows adds to its group."""
+        """A query for what each row of the relation adds to its group."""
         rollup = self._rollup
         groups = [one.sql for one in rollup.groups.values()]
         sums = [f"{sign} * coalesce({one.sql}, 0)" for one in rollup.sums.values()]
@@ -35,11 +35,11 @@ class Sql:
         return f"SELECT {', '.join([*groups, *sums, *values, *more])} FROM {relation} WHERE {rollup.counted}"
 
     def _trimmed(self, name: str, total: str) -> str:
-        """The scale of a sum would otherwise show which values were once in it."""
+        """Trim a numeric sum's scale, which would otherwise depend on values that have since left it."""
         return f"trim_scale({total})" if self._rollup.sums[name.strip('"')].sql_type == "numeric" else total
 
     def _add(self, changes: str) -> str:
-        """Gives the places of the groups that are left empty."""
+        """A statement that adds the changes to the groups, and returns the ctids of the groups that are left empty."""
         sums = [f"{name} = {self._trimmed(name, f'stored.{name} + excluded.{name}')}" for name in self.sums]
         return f"""
             WITH written AS (
@@ -55,7 +55,7 @@ class Sql:
         sides = [(relation, sign) for relation, sign in ((before, -1), (after, 1)) if relation]
         return f"""
             DECLARE "Emptied" tid[]; BEGIN
-                PERFORM {self.turn};
+                PERFORM {self.lock};
                 {self._add(self._with_extremes(sides) if self.extremes else self._of_sums(sides))} INTO "Emptied";
                 IF "Emptied" IS NOT NULL THEN DELETE FROM {self.table} WHERE ctid = ANY("Emptied"); END IF;
             END;
@@ -68,9 +68,10 @@ class Sql:
                 HAVING {" OR ".join(f"sum({name}) <> 0" for name in self.sums)}"""
 
     def _with_extremes(self, sides: list[tuple[str, int]]) -> str:
-        """An extreme is looked up only if a row that had it has gone, and no row has come with one as good.
+        """A query for the changes to groups that have a minimum or maximum.
 
-        The lookup sees this transaction's rows and the committed ones. Any other writer has yet to take its turn.
+        An extreme is looked up in the source only if a row that held it has gone, and no new row equals or beats it.
+        The lookup runs under the rollup's lock, so it sees exactly the writes whose triggers have run.
         """
         shares = " UNION ALL ".join(self.shares(relation, sign, str(sign)) for relation, sign in sides)
         totals = [f"{self._trimmed(name, f'sum({name})')} AS {name}" for name in self.sums]
@@ -102,12 +103,12 @@ class Sql:
         return self._add(f'SELECT {values} FROM {differences} "Change" ({", ".join([self.groups, *self.sums])})')
 
     def extremes_of(self, groups: str, where: str) -> str:
-        """The extremes of each of these groups in turn, over those of the source's rows that meet a condition."""
+        """A query for the extremes of each group, in order, over the source rows that meet a condition."""
         values = ", ".join(self._lookup(one, where) for one in self.extremes.values())
         return f'SELECT {values} FROM {groups} WITH ORDINALITY "Change" ({self.groups}, "Place") ORDER BY "Place"'
 
     def _lookup(self, extreme: Extreme, where: str = "true") -> str:
-        """The extreme of the group "Change", from the source."""
+        """A subquery that finds the extreme of the group "Change" in the source."""
         rollup, value, function = self._rollup, _ordered(extreme.value), "max" if extreme.is_maximum else "min"
         same = [f'{_ordered(one)} = "Change"."{name}"' for name, one in rollup.groups.items() if rollup.by]
         rows = f'FROM "{rollup.source.name}" WHERE {" AND ".join([rollup.where.sql, where, *same])}'
@@ -126,12 +127,12 @@ class Sql:
 
     @property
     def _is_within_one_key(self) -> bool:
-        """Then a group's rows are few, and the source's primary key finds them."""
+        """Whether each group lies within one ordering key, so that the source's primary key finds its few rows."""
         is_whole = len(self._texts) <= _MOST_TEXTS_WITH_WHOLE_IDS
         return self._rollup.table.is_owned and self._rollup.source.owner_at == 0 and is_whole
 
     def _indexed(self, group: str, sql: str | None = None) -> str:
-        """A shortened text starts as the whole one does."""
+        """The expression by which a grouping column is indexed. Text is cut to a prefix."""
         sql = sql or self._rollup.by[group].sql
         return f'left({sql}, {_INDEXED_OF_GROUPS // len(self._texts)}) COLLATE "C"' if group in self._texts else sql
 
@@ -144,7 +145,7 @@ class Sql:
             yield f"{rollup.name}_{crc32(definition.encode()):08x}_idx", definition
 
     def totals(self, relation: str) -> str:
-        """The query for its groups over these rows."""
+        """A query for the rollup's groups over the relation's rows."""
         rollup, shares = self._rollup, self.shares(relation, 1)
         if not rollup.by:
             shares += f" UNION ALL SELECT true{', 0' * len(self.sums)}{', NULL' * len(self.extremes)}"
@@ -158,7 +159,7 @@ class Sql:
         )
 
     def differences(self) -> str:
-        """Each group that differs: its key, its stored values and its right ones. A side that lacks it has NULLs."""
+        """A query for each wrong group: its key, its stored values and its right values. A missing side is NULL."""
         totals, names = self.totals(f'"{self._rollup.source.name}"'), [*self.sums, *self.extremes]
         stored, right = (", ".join(f"{side}.{name}" for name in names) for side in ("stored", "wanted"))
         return f"""

@@ -1,4 +1,4 @@
-"""What rollups would hold in other states of their sources' rows. A trigger sees only the states that are written."""
+"""Computing what rollups would hold in their sources' intermediate states, which no trigger sees."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -15,7 +15,7 @@ from tasks.projection import rollups
 from tasks.projection.rollup_sql import Sql
 from tasks.runtime.service import Service
 
-Edit = Mapping[Key, Row | None]  # Rows that take the place of those with their keys. None deletes one.
+Edit = Mapping[Key, Row | None]  # New rows by key. None deletes the row.
 
 
 class Course(NamedTuple):
@@ -26,7 +26,7 @@ class Course(NamedTuple):
 
 
 def leading_to(service: Service, sources: Collection[Table], wanted: Collection[Table]) -> list[Rollup]:
-    """Of the rollups that change with these sources, those on the way to a wanted table. Each is after its source."""
+    """The rollups between these sources and a wanted table, each listed after its own source."""
     found = list[Rollup]()
     for rollup in service.registry.rollups.values():
         changes = rollup.source in sources or any(one.table is rollup.source for one in found)
@@ -38,7 +38,7 @@ def leading_to(service: Service, sources: Collection[Table], wanted: Collection[
 def follow(
     service: Service, tx: Transaction, chain: Sequence[Rollup], sources: Mapping[Table, Course]
 ) -> dict[Table, Course]:
-    """Each rollup's course, edit for edit. From then on only this transaction can change its stored rows."""
+    """Each rollup's edits, one for each edit of the sources. The rollups stay locked until the transaction ends."""
     courses = dict(sources)
     for rollup in chain:
         if rollup.source in courses and rollups.is_deployed(service, tx, rollup):
@@ -60,7 +60,7 @@ def _course(service: Service, tx: Transaction, rollup: Rollup, source: Course) -
     first = {group: rollup.row_of(group, members[group].values()) for group in groups}
 
     def row_now(group: Key) -> Row | None:
-        """The stored sums without the edited rows' first shares and with their present ones."""
+        """The group's row: its stored sums, with the edited rows' old shares replaced by their present shares."""
         own = rollup.row_of(group, members[group].values())
         with localcontext(EXACT):
             for name in rollup.sums:

@@ -2,6 +2,8 @@
 
 So a rollup's difference from its GROUP BY never changes by itself. Filling and repairing therefore read that difference
 in one snapshot, and add it later, while the lanes go on. The extremes of a group that differs are looked up then.
+
+A group is set to zero before it is deleted, so a trigger on a rollup filters its rows with `existing`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -47,7 +49,7 @@ def _trigger(service: Service, rollup: Rollup) -> Trigger:
 
 
 def schema_steps(service: Service, connection: sa.Connection) -> Iterator[Step]:
-    """Call it before the tables are created, and apply the steps after that."""
+    """Call this before the tables are created, and apply the steps afterwards."""
     tx = statements_on(connection)
     for rollup in service.registry.rollups.values():
         words = f"keep {rollup.name} by a trigger on {rollup.source.name}"
@@ -57,7 +59,7 @@ def schema_steps(service: Service, connection: sa.Connection) -> Iterator[Step]:
 
 
 def index_steps(service: Service, tx: Statements, rollup: Rollup) -> dict[str, str]:
-    """The statements that give the source the indexes for the rollup's extremes and no others, each with its words."""
+    """The statements that create and drop the source's indexes for the rollup's extremes, with their descriptions."""
     wanted, stored = dict(Sql(service, rollup).indexes()), tx.values(_INDEXES, [rollup.name])
     steps = {f'DROP INDEX IF EXISTS "{name}"': f"drop the index {name}" for name in stored if name not in wanted}
     for name in sorted(wanted.keys() - stored):
@@ -71,7 +73,7 @@ def remove_trigger(service: Service, rollup: Rollup, connection: sa.Connection) 
 
 
 def forget(tx: Statements, name: str) -> None:
-    """Its trigger and its record, if there is a rollup of that name."""
+    """Drop the trigger and the record of the rollup with that name, if there is one."""
     if tx.run("DELETE FROM projection_engine.rollups WHERE name = %s", [name]).rowcount:
         tx.run(triggers.drop(f"rollup_{name}"))
 
@@ -86,7 +88,7 @@ def is_any_unfilled(names: Iterable[str]) -> str:
 
 
 def existing(service: Service, table: Table, relation: str) -> str:
-    """For a trigger on any table: the relation without a rollup's groups that are about to be deleted."""
+    """SQL for a trigger's relation. If the table is a rollup, it omits the emptied groups that await deletion."""
     if not (isinstance(rollup := service.registry.maker(table), Rollup) and rollup.exists):
         return relation
     # A join, because it may stand with or without an alias.
@@ -98,12 +100,12 @@ def unfilled(service: Service, tx: Statements) -> list[str]:
 
 
 def unkept(service: Service, tx: Statements) -> dict[str, str]:
-    """Those that the database does not keep as this process declares them, each with the cause."""
+    """The rollups whose table or trigger is not as this process declares it, each with the cause."""
     return {name: cause for name, one in service.registry.rollups.items() if (cause := _fault(service, tx, one))}
 
 
 def stale(service: Service, tx: Statements) -> list[Rollup]:
-    """Those that may differ from their sources. `migrate` takes one from unkept to unfilled, hence the order."""
+    """The rollups that may differ from their sources. `migrate` turns unkept into unfilled, so read in that order."""
     names = {*unkept(service, tx), *unfilled(service, tx)}
     return [one for name, one in service.registry.rollups.items() if name in names and tx.value(_EXISTS, [name])]
 
@@ -119,7 +121,7 @@ def _fault(service: Service, tx: Statements, rollup: Rollup) -> str | None:
 
 
 def differences(service: Service, rollup: Rollup) -> list[Change]:
-    """From one snapshot, so it works on a replica."""
+    """The groups that differ from the source. This reads one snapshot, so it works on a replica."""
     if not is_deployed(service, service.database, rollup):
         raise Problem(f"the database does not keep {rollup.name} as this code declares it; run `projections migrate`")
     with service.database.transaction(snapshot=True, by_key=False) as tx:
@@ -133,7 +135,7 @@ def differences(service: Service, rollup: Rollup) -> list[Change]:
 
 
 def mend(service: Service, rollup: Rollup) -> list[Change]:
-    """In one process at a time, since two would each add the difference."""
+    """Repair the rollup. Only one process does so at a time, since two would each add the difference."""
     with service.exclusively(f"mend {rollup.name}", wait=True) as alone:
         assert alone
         changes = differences(alone, rollup)
@@ -148,7 +150,7 @@ def mend(service: Service, rollup: Rollup) -> list[Change]:
 
 
 def mend_all(service: Service, writer: Projector | Derived) -> int:
-    """Those that change with the writer's rows. Returns how many groups differed."""
+    """Repair the rollups that are built on the writer's rows. Returns how many groups differed."""
     kept = [one for one in service.registry.rollups_of(writer) if is_deployed(service, service.database, one)]
     return sum(len(mend(service, one)) for one in kept)
 
@@ -175,12 +177,12 @@ def _announce(service: Service, tx: Transaction, rollup: Rollup) -> None:
 
 
 def lock_for_writing(service: Service, tx: Statements, rollup: Rollup) -> None:
-    """Nobody else changes it, or the other rollups of its writer, until the transaction ends."""
-    tx.run(f"SELECT {Sql(service, rollup).turn}")
+    """Lock this rollup, and the other rollups of its projector or derived table, until the transaction ends."""
+    tx.run(f"SELECT {Sql(service, rollup).lock}")
 
 
 def unnested(records: Sequence[Sequence[object]], columns: Sequence[Column]) -> str:
-    """A relation with no parameters, because a formula can hold a `%`. A number in a key may be NaN or infinite."""
+    """SQL for the records, written as literals because a formula can hold a `%`. A key may be NaN or infinite."""
     sent = [
         arrays.column([str(one) if isinstance(one, float) else one for one in values], column.sql_type)
         for values, column in zip(zip(*records, strict=True), columns, strict=False)

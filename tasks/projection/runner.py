@@ -2,7 +2,9 @@
 
 A Celery task costs more than a small batch does. So while a projector is a **member** of a runner, its lease in Redis
 tells appends to send it no task. A projector joins only once its tasks have applied all that was in the journal when
-the runner last looked. So an event that ends the runner's process is next met by a task, which can trace the crash.
+the runner last looked. So an event that kills the runner is next met by a task, which can isolate the crash.
+
+A member leaves when it drops out of a shared step, is paused or fenced, has a backlog, or is changing its lanes.
 """
 
 from collections.abc import Iterable, Sequence
@@ -23,10 +25,11 @@ from tasks.runtime.wakeups import ADVANCED, project_lane, runner_lease
 
 
 class Runner:
-    """The leases only save work. Without Redis each worker's runner takes all it can, and the lanes' locks decide."""
+    """Leases only save work. Without Redis, every runner takes all its projectors, and the lanes' locks decide."""
 
     def __init__(self, service: Service, name: str) -> None:
-        service = replace(service, expendable=False)  # Its worker times it, which costs less than a watchdog thread.
+        # The worker kills a runner that hangs, which costs less than a watchdog thread.
+        service = replace(service, expendable=False)
         self._service = service.with_short_lock_timeout(
             min(service.timing.runner_step, service.timing.database.brief_lock_wait)
         )
@@ -48,7 +51,7 @@ class Runner:
         except DroppedOut as dropped:
             self.release([dropped.projector])
             return True
-        except Problem:  # The tasks will meet it too, and report it.
+        except Problem:  # The projectors' tasks will meet the same problem, and report it.
             leaving, lanes = set(members), []
         self.release(leaving)
         return any(lane.position < lane.head for lane in lanes)
@@ -76,10 +79,10 @@ class Runner:
         return [one for one in served if one in self.members or one not in free]
 
     def release(self, projectors: Iterable[Projector]) -> None:
-        """End their leases, and send the tasks that appends did not."""
+        """End the projectors' leases, and send the tasks that appends did not send."""
         self.members -= (leaving := set(projectors))
         self._delete_leases(leaving)
-        with suppress(Problem):  # Then the sweep will.
+        with suppress(Problem):  # If this fails, the sweep wakes them.
             for projector in leaving:
                 checkpoints.wake_behind(self._service, projector)
 
@@ -93,7 +96,8 @@ class Runner:
                 self.members.add(projector)
             elif lanes[0].is_free:
                 self._to_reach[projector] = head
-                if projector not in last_heads or head - position <= BACKLOG:  # A backlog's tasks send each other.
+                # In a backlog, each task queues the next.
+                if projector not in last_heads or head - position <= BACKLOG:
                     self._service.wake(project_lane(projector.name, one.number) for one in lanes if one.position < head)
 
     def _delete_leases(self, projectors: Iterable[Projector]) -> None:
@@ -103,7 +107,7 @@ class Runner:
 
 
 def _joined(lanes: Iterable[Lane]) -> list[Lane]:
-    """A projector's lanes at one position are stepped as one."""
+    """Combine each projector's lanes that are at the same position, so that they are stepped as one."""
     firsts: dict[tuple[Projector, int], Lane] = {}
     for lane in lanes:
         if (first := firsts.setdefault((lane.projector, lane.position), lane)) is not lane:

@@ -1,7 +1,7 @@
 """Stepping several projectors in one transaction, with one read of the journal and one decode of each event.
 
-It handles no trouble. A projector that fails, is slow or meets a lock **drops out**: the transaction is rolled back,
-and the projector's own tasks, which can park a key, halve a batch and report the cause, take over for a while.
+A shared step recovers from no failure. A projector that fails, is slow or meets a lock **drops out**: the transaction
+is rolled back, and the projector's own tasks take over for a while. They can park a key, halve a batch and report why.
 """
 
 import logging
@@ -39,7 +39,7 @@ def may_share(service: Service, projector: Projector) -> bool:
 
 
 def companions(service: Service, tx: Transaction, lane: Lane, end: int) -> list[Lane]:
-    """Lock other projectors' lanes that have the same backlog before them, but leave work for each idle process."""
+    """Lock other projectors' lanes that face the same backlog, but leave enough lanes for the other processes."""
     if end - lane.position <= BACKLOG:
         return []
     worker, registry = service.worker, service.registry
@@ -54,7 +54,7 @@ def companions(service: Service, tx: Transaction, lane: Lane, end: int) -> list[
 
 
 def advance(service: Service, tx: Transaction, lanes: Sequence[Lane], end: int, *, in_runner: bool = False) -> None:
-    """Apply the next batch to all of these. Outside the runner they have one number, and keep crash markers."""
+    """Apply the next batch to all the lanes. Outside the runner, they have the same number and keep crash markers."""
     projectors, first = {lane.projector for lane in lanes}, lanes[0]
     types = {kind for one in projectors for kind in one.event_types or ()}
     asked = None if any(one.event_types is None for one in projectors) else sorted(types)
@@ -66,7 +66,7 @@ def advance(service: Service, tx: Transaction, lanes: Sequence[Lane], end: int, 
         started, own = monotonic(), _own(lane, page.entries, any_lane=in_runner)
         try:
             applied = _apply(service, tx, lane, own, shared, in_runner) if own else inf
-            if lane is lanes[-1]:  # Whichever row is at fault if this fails, each task then tries alone.
+            if lane is lanes[-1]:  # If this fails, the last projector drops out, whichever was at fault.
                 outbox.follow_up(service, tx, shared.changes)
         except (Exception, TimedOut) as error:
             name = lane.projector.name
@@ -86,7 +86,7 @@ def _own(lane: Lane, page: list[Entry], *, any_lane: bool) -> list[Entry]:
 
 
 def _apply(service: Service, tx: Transaction, lane: Lane, own: list[Entry], shared: Shared, in_runner: bool) -> float:
-    """Returns the position up to which the batch goes, if slow folds have ended it early."""
+    """Apply the lane's entries. Returns the last position reached if slow folds ended the batch early, else inf."""
     if in_runner:
         limit = service.timing.runner_step * (1 + len(own) / 1000)
         tx.deadline, watchdog = monotonic() + limit, Watchdog(service, lane.projector, tx, limit=limit)

@@ -1,4 +1,4 @@
-"""Dead letters as the integrations use them: those of messages that a receiver refused, and those to be published."""
+"""The sinks' queries on dead letters: closing the letters of refused messages, and finding letters to publish."""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -33,7 +33,7 @@ def discard_all(tx: Statements, reaction: str) -> None:
 
 
 def last_failure(tx: Statements, name: str) -> datetime | None:
-    """Among its open letters."""
+    """When the latest open letter of this reaction or derived table failed."""
     failed_at: datetime | None = tx.value(_LAST_FAILURE, [name])
     return failed_at
 

@@ -1,4 +1,4 @@
-"""A span for the fold of each event that came with a trace."""
+"""An OpenTelemetry span for the fold of each event that came with a trace context."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from tasks.runtime import tracing
 
 @contextmanager
 def folding(tx: Transaction, projector: str, entries: Sequence[Entry]) -> Iterator[None]:
-    """The reactions' triggers read `projections.traces`, and so put a message under its key's last traced fold."""
+    """Open the spans. Reactions' triggers read `projections.traces`, to put a message under its key's last span."""
     if not tracing.tracer():
         yield
         return

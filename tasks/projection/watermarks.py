@@ -1,8 +1,8 @@
 """Watermarks, by which a lane knows whether it may fold an event onto a key's stored rows.
 
-No applied event of a key sorts after its watermark. A key without one is refolded, so removing one is always safe.
-A projector that needs no time order uses them only while a rebuild is owed: a new version or calendar removes them all,
-so that no event is folded onto rows that the old one made.
+No applied event of a key sorts after its watermark. A key without a watermark is refolded, so removing one is always
+safe. A projector that needs no time order uses watermarks only while a rebuild is owed: a new version or calendar
+removes them all, so that no event is folded onto rows that the old code made.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -26,7 +26,7 @@ _FORGET = "DELETE FROM projection_engine.time_marks WHERE projector = %s AND ord
 
 
 def late_keys(tx: Transaction, projector: Projector, decoded: Sequence[Decoded]) -> dict[str, str]:
-    """The keys whose events cannot be folded onto their rows as they come. Each has its watermark, or UNORDERED."""
+    """The keys whose events cannot be folded onto their stored rows, each with its watermark or UNORDERED."""
     keys = {entry.ordering_key for entry, _ in decoded}
     stored = dict(tx.rows(_MARKS, [projector.name, arrays.array(keys)]))
     marks = stored.copy()

@@ -1,1 +1,1 @@
-"""What folds keys again: rebuild, retry, replay, and the checks of `verify`."""
+"""Operations that refold keys: rebuild, retry and replay. Also the checks of the journal's own records."""

@@ -1,16 +1,17 @@
 """Cutting a projector's ordering keys into ranges, so that a refold of everything needs little memory at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from models.projection.projector import Projector
+from tasks.db import arrays
 from tasks.db.database import Statements
 from tasks.journal import survey
 
 Chunk = tuple[str, str]  # From the first key up to, but not including, the second.
 
 ALL_KEYS = "", "\U0010ffff"
-MAX_KEYS = 5000  # In one refold. Only rows that no event explains can make a chunk hold many more.
+MAX_KEYS = 5000  # The most keys in one refold. Only rows without events can give a chunk many more.
 
 _OWNERS = """
     SELECT DISTINCT "{owner}" FROM "{table}" WHERE "{owner}" >= %(first)s AND (%(end)s IS NULL OR "{owner}" < %(end)s)
@@ -22,7 +23,7 @@ def of_key(ordering_key: str) -> Chunk:
 
 
 def _whole(projector: Projector) -> list[Chunk]:
-    """A range for each kind of key that its rows belong to: `user;` follows every `user:...`."""
+    """One range for each kind of key that the projector's rows belong to. `user;` sorts after every `user:...`."""
     return [(prefix, f"{prefix[:-1]};") for prefix in sorted({table.prefix for table in projector.tables})]
 
 
@@ -35,14 +36,17 @@ def plan(tx: Statements, projector: Projector, size: int) -> list[Chunk]:
 
 
 def following(tx: Statements, projector: Projector, key: str, size: int) -> Chunk:
-    """The chunk that starts at this key; after the last, the first again."""
+    """The chunk that starts at this key. Past the last key, it wraps around to the first chunk."""
     whole = _whole(projector)
     first, end = next(((max(first, key), end) for first, end in whole if key < end), whole[0])
     return cut(tx, first, end, size, limit=2)[0]
 
 
-def keys_in(tx: Statements, projector: Projector, chunk: Chunk, from_position: int = 0) -> Iterator[list[str]]:
-    """The keys with an event at or after that position; from the start, also those that have only rows."""
+def keys_in(tx: Statements, projector: Projector, chunk: Chunk, from_position: int = 0) -> Iterator[Sequence[str]]:
+    """The chunk's keys with an event at or after the position, in groups.
+
+    From the start of the journal, this includes keys that have rows but no events.
+    """
     first, end = chunk
     keys = set(survey.keys_between(tx, first, end, from_position))
     for table in projector.tables if from_position <= 1 else ():
@@ -50,5 +54,4 @@ def keys_in(tx: Statements, projector: Projector, chunk: Chunk, from_position: i
             bounds = {"first": first[len(prefix) :], "end": end[len(prefix) :] if end.startswith(prefix) else None}
             owners = tx.values(_OWNERS.format(table=table.name, owner=table.owner), bounds)
             keys.update(prefix + owner for owner in owners)
-    ordered = sorted(keys)
-    return (ordered[start : start + MAX_KEYS] for start in range(0, len(ordered), MAX_KEYS))
+    return arrays.chunks(sorted(keys), MAX_KEYS)

@@ -19,7 +19,7 @@ from tasks.runtime.extension import runner_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import Work, rebuild_chunks
 
-CHUNK_EVENTS = 2000  # Few, because new events wait for the same workers.
+CHUNK_EVENTS = 2000  # Chunks are small, because new events wait for the same workers.
 MAX_BATCH_SIZE = 1_000_000
 MAX_PARALLELISM = 256
 
@@ -117,20 +117,20 @@ def request(
 
 
 def _start_derived(service: Service, tx: Transaction, name: str, key: str | None) -> int:
-    """It has no runners, since the table's own sink does the work."""
+    """Start a derived table's rebuild. It needs no rebuild tasks, since the table's own sink does the work."""
     rebuild_id = _record(tx, name, key, 0, CHUNK_EVENTS, 0)
-    if runner := runner_of(service, name):
-        runner.rebuild(service, tx, name, rebuild_id, key)
+    if extension := runner_of(service, name):
+        extension.rebuild(service, tx, name, rebuild_id, key)
     return rebuild_id
 
 
 def advance(tx: Statements, rebuild_id: int, counts: Mapping[str, int], *, ended: bool) -> bool:
-    """Count a chunk of a derived table. Returns False if its rebuild was cancelled."""
+    """Record one finished chunk of a derived table's rebuild. Returns False if the rebuild was cancelled."""
     return bool(tx.run(_ADVANCE, {**counts, "id": rebuild_id, "ended": ended}).rowcount)
 
 
 def adopt_version(service: Service, tx: Transaction, projector: Projector) -> None:
-    """With every lane locked, so that no other version's write lands after this one's rebuild has looked."""
+    """Record this process's version. All lanes are locked, so the old version cannot write behind the rebuild."""
     checkpoints.lock_all(service, tx, projector.name)
     projector_state.adopt(tx, projector)
     if projector.tables:
@@ -138,7 +138,7 @@ def adopt_version(service: Service, tx: Transaction, projector: Projector) -> No
 
 
 def adopt_columns(service: Service, tx: Transaction, projector: Projector) -> None:
-    """If they are those that `migrate` deployed, and no worker has adopted them yet. A new one starts a rebuild."""
+    """Adopt the projector's columns if `migrate` has just deployed them. A new column starts a rebuild."""
     if projector_state.of(tx, projector.name).columns_are_due(projector):
         checkpoints.lock_all(service, tx, projector.name)
         still_due = projector_state.lock(tx, projector.name).columns_are_due(projector)
@@ -161,22 +161,22 @@ def start(
     batch_size: int | None = None,
     parallelism: int | None = None,
 ) -> int:
-    runners = 1 if ordering_key else parallelism or projector.lanes
+    chains = 1 if ordering_key else parallelism or projector.lanes
     size = batch_size or min(CHUNK_EVENTS, service.batch_size(projector))
-    rebuild_id = _record(tx, projector.name, ordering_key, from_position, size, runners)
+    rebuild_id = _record(tx, projector.name, ordering_key, from_position, size, chains)
     service.wake_after(tx, rebuild_chunks(projector.name, rebuild_id, 0))
     return rebuild_id
 
 
-def _record(tx: Statements, name: str, key: str | None, from_position: int, batch_size: int, runners: int) -> int:
-    if key is None and not from_position:  # A rebuild of everything makes those that are running needless.
+def _record(tx: Statements, name: str, key: str | None, from_position: int, batch_size: int, chains: int) -> int:
+    if key is None and not from_position:  # A whole rebuild makes the running ones needless.
         cancel_all(tx, name)
-    asked = {"projector": name, "key": key, "from_position": from_position, "parallelism": runners}
+    asked = {"projector": name, "key": key, "from_position": from_position, "parallelism": chains}
     return int(tx.value(_START, asked | {"batch_size": batch_size}))
 
 
 def progress(tx: Statements, ids: Collection[int] | None = None) -> list[Rebuild]:
-    """Of these rebuilds, or of all that are running."""
+    """The progress of the rebuilds with these ids, or of all that are running."""
     return cast(list[Rebuild], tx.records(_PROGRESS, {"ids": None if ids is None else list(ids)}))
 
 
@@ -185,12 +185,12 @@ def latest_ids(tx: Statements) -> list[int]:
 
 
 def runners(rebuild: Rebuild) -> list[Work]:
-    return [rebuild_chunks(rebuild["projector"], rebuild["id"], runner) for runner in range(rebuild["parallelism"])]
+    return [rebuild_chunks(rebuild["projector"], rebuild["id"], chain) for chain in range(rebuild["parallelism"])]
 
 
 @actions.recorded("cancel rebuild", listing="rebuilds")
 def cancel(service: Service, names: Collection[str] = (), only: int | None = None) -> list[Rebuild]:
-    """The keys that were already rebuilt keep their new rows."""
+    """Cancel running rebuilds. The keys that were already rebuilt keep their new rows."""
     chosen = [projector.name for projector in service.registry.writers(names)]
     return progress(service.database, service.database.values(_CANCEL, [chosen, only]))
 
@@ -200,7 +200,7 @@ def cancel_all(tx: Statements, name: str) -> None:
 
 
 def at_edges(tx: Statements, keys: Collection[str]) -> dict[str, list[str]]:
-    """Those of the keys at which a chunk of a running rebuild starts or ends, by projector."""
+    """By projector, the given keys at which a chunk of a running rebuild starts or ends."""
     return dict(tx.rows(_AT_EDGES, [arrays.array(keys)]))
 
 

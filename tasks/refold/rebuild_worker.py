@@ -1,4 +1,4 @@
-"""The work of a rebuild. Its chunks wait in a table, so it goes on after any crash, on whichever workers there are."""
+"""Doing the work of a rebuild. Its chunks wait in a table, so any worker can resume it after a crash."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -24,13 +24,13 @@ _PLAN = """
     UPDATE projection_engine.rebuilds SET chunks = cardinality(%(firsts)s::text[]), rows_changed = %(mended)s
     WHERE id = %(id)s
 """
-# Each runner holds at most one chunk, so one of these is free.
+# Each chain of tasks holds at most one chunk, so at least one of these chunks is free.
 _NEXT = """
     SELECT number FROM projection_engine.rebuild_chunks WHERE rebuild_id = %(id)s
     ORDER BY number LIMIT (SELECT parallelism FROM projection_engine.rebuilds WHERE id = %(id)s)
 """
 _CHUNK = "SELECT first_key, end_key FROM projection_engine.rebuild_chunks WHERE rebuild_id = %s AND number = %s"
-# It fails at the cap on parked keys, since it would only go on to park everyone.
+# The rebuild fails at MAX_PARKED_KEYS, since it would only go on to park every key.
 _DONE = """
     WITH done AS (
         DELETE FROM projection_engine.rebuild_chunks WHERE rebuild_id = %(id)s AND number = %(number)s RETURNING 1
@@ -56,26 +56,29 @@ class _Rebuild:
     started_at: datetime
 
 
-def run(service: Service, projector: Projector, rebuild_id: int, runner: int) -> None:
-    """A runner is a chain of tasks. Two with one number soon meet at its lock, and one of them ends there."""
+def run(service: Service, projector: Projector, rebuild_id: int, chain: int) -> None:
+    """Refold chunks for a moment, and then queue the next task of this chain.
+
+    A rebuild has `parallelism` numbered chains. If a chain is started twice, one copy ends at its lock.
+    """
     slice_ends = monotonic() + _SLICE_SECONDS
     with service.with_short_lock_timeout().exclusively(
-        f"rebuild {rebuild_id} {runner}", idle=idle_limit(service, projector)
+        f"rebuild {rebuild_id} {chain}", idle=idle_limit(service, projector)
     ) as alone:
-        while (more := alone and _step(alone, projector, rebuild_id, runner)) and monotonic() < slice_ends:
+        while (more := alone and _step(alone, projector, rebuild_id, chain)) and monotonic() < slice_ends:
             pass
     if more:
-        service.wake([rebuild_chunks(projector.name, rebuild_id, runner)])
+        service.wake([rebuild_chunks(projector.name, rebuild_id, chain)])
 
 
-def _step(service: Service, projector: Projector, rebuild_id: int, runner: int) -> bool:
+def _step(service: Service, projector: Projector, rebuild_id: int, chain: int) -> bool:
     if (found := service.database.row(_RUNNING, [rebuild_id, projector.name])) is None:
         return False
     rebuild = _Rebuild(*found)
     if rebuild.chunks is None:
-        if runner == 0:
+        if chain == 0:
             _plan(service, projector, rebuild)
-        return runner == 0
+        return chain == 0
     for number in service.database.values(_NEXT, {"id": rebuild.id}):
         with service.exclusively(name := f"rebuild {rebuild.id} chunk {number}") as free:
             if free:

@@ -1,4 +1,4 @@
-"""Replay: refold an ordering key, or that of an event or a dead letter. What is already applied counts once."""
+"""Replaying an ordering key, an event or a dead letter. Each refolds the key, so no event counts twice."""
 
 from dataclasses import asdict
 from typing import Any
@@ -39,7 +39,7 @@ def replay(
 
 
 def discard(service: Service, dead_letter_id: int) -> dict[str, Any]:
-    """Skip the event for good, and apply those that were held behind it. It is done even if one of those fails."""
+    """Skip the event for good, and apply the events held behind it. The discard stands even if one of them fails."""
     with actions.recording(service, "discard", **_named(dead_letters.show(service, dead_letter_id))) as entry:
         letter = dead_letters.discard(service, dead_letter_id)
         entry.count({"dead_letters": 1})
@@ -65,8 +65,8 @@ def _replay_letter(service: Service, letter: dead_letters.DeadLetter) -> dict[st
             f"dead letter {letter['id']} is a conflict, and the first event with that event_id stands; "
             "send its content again under a new event_id if it is wanted, then discard it"
         )
-    if runner := runner_of(service, letter["projector"]):
-        error = runner.retry(service, letter)
+    if extension := runner_of(service, letter["projector"]):
+        error = extension.retry(service, letter)
         outcome = "failed" if error else "released" if letter["state"] in dead_letters.OPEN else "unchanged"
         return _result(letter["ordering_key"], {letter["projector"]: retries.Attempt(outcome, error=error)})
     return _replay(service, letter["ordering_key"], [letter["projector"]])
@@ -81,12 +81,12 @@ def _refold(service: Service, key: str, names: list[str]) -> dict[str, retries.A
 
 
 def _retry_rows(service: Service, key: str) -> dict[str, retries.Attempt]:
-    """The key's rows on which derived tables have failed."""
+    """Retry the key's source rows on which a derived table has failed."""
     errors = dict[str, str | None]()
     for letter in dead_letters.of_keys(service.database, [key]):
         is_open = letter["event_type"] == dead_letters.DERIVED and letter["state"] in dead_letters.OPEN
-        if is_open and (runner := runner_of(service, name := letter["projector"])):
-            errors[name] = runner.retry(service, letter) or errors.get(name)
+        if is_open and (extension := runner_of(service, name := letter["projector"])):
+            errors[name] = extension.retry(service, letter) or errors.get(name)
     return {name: retries.Attempt("failed" if error else "released", error=error) for name, error in errors.items()}
 
 

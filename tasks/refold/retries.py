@@ -1,4 +1,4 @@
-"""Trying a key again: refold it up to its lane's checkpoint and release it. Replay is the same, parked or not."""
+"""Retrying a key: refold it up to its lane's checkpoint, and release it if it is parked."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ def retry_due(service: Service, projector: Projector) -> None:
 
 
 def attempt(service: Service, projector: Projector, key: str) -> Attempt:
-    """One attempt now, whether or not one is due."""
+    """Retry the key now, whether or not a retry is due."""
     with service.exclusively(_name(projector, key), wait=True, idle=idle_limit(service, projector)) as alone:
         assert alone
         tried = _attempt(alone, projector, key)
@@ -52,7 +52,7 @@ def attempt(service: Service, projector: Projector, key: str) -> Attempt:
 
 
 def _wake_if_due_again(service: Service, projector: Projector, key: str) -> None:
-    """A task that found the key's lock held has left, so the holder looks again once it has let go."""
+    """Check again after releasing the key's lock, because a task that found it held has given up."""
     if parked_keys.due(service.database, projector, key) and not tombstones.erased(service.database, [key]):
         service.wake([retry_parked(projector.name)])
 
@@ -72,7 +72,7 @@ def _attempt(service: Service, projector: Projector, key: str) -> Attempt:
     refold = Refold(service, projector, watchdog)
     with watchdog.running(1):
         if watchdog.isolating and not failure:
-            reconcile.answer_for(database, projector, watchdog, key)
+            reconcile.blame_crashes_on(database, projector, watchdog, key)
         if projector.tables and not failure:
             refold.fold(database, reconcile.lane_positions(database, projector, [key]))
         with reconcile.locked(service, projector, key, watchdog) as (tx, lane):
@@ -90,7 +90,10 @@ def _attempt(service: Service, projector: Projector, key: str) -> Attempt:
 def _refold(
     tx: Transaction, lane: Lane, refold: Refold, causes: Callable[[], Causes], key: str, reflected: int
 ) -> tuple[Failure | None, int, int]:
-    """Take the rows as far as they go: to the checkpoint, or to just before the event that fails."""
+    """Refold the key to the checkpoint, or to just before the event that fails.
+
+    Returns the failure, the position that the rows now reflect, and the number of rows changed.
+    """
     through, failure = lane.position, None
     watermarks.forget(tx, lane.projector, [key])
     while True:
@@ -104,7 +107,8 @@ def _refold(
         changed = len(refold.store(tx, {key: reflected}))
         if key not in refold.failures:
             return failure, through, changed
-        failure = failure or refold.failures[key]  # Further back, an event may fail that a later correction takes back.
+        # Keep the first failure: a shorter refold may fail on an event that a later correction voids.
+        failure = failure or refold.failures[key]
         if (through := refold.failures[key].position - 1) <= reflected or lane.projector.time_order:
             return failure, reflected, 0
 

@@ -27,7 +27,7 @@ class Fault:
 
 
 def check(service: Service, *, repair: bool) -> Iterator[Fault]:
-    """It reads the whole journal in one snapshot."""
+    """Yield each fault, and mend it if `repair` is set. This reads the whole journal in one snapshot."""
     with closing(Received()) as received, closing(Received()) as wrong:
         with service.database.transaction(snapshot=True, by_key=False) as tx:
             surplus, too_low = audit.with_surplus_ids(tx), audit.too_low_in_head(tx)
@@ -52,7 +52,7 @@ def check(service: Service, *, repair: bool) -> Iterator[Fault]:
 
 
 def unreadable_versions(service: Service, events: int) -> list[gaps.Version]:
-    """The versions that so many unreadable events may have. It reads the whole journal, to rule out the others."""
+    """The aggregate versions that this many unreadable events could have. This reads the whole journal."""
     with closing(Received()) as received, service.database.transaction(snapshot=True) as tx:
         _read(service, tx, 0, received)
         received.add_those_with_gaps(tx)
@@ -61,7 +61,10 @@ def unreadable_versions(service: Service, events: int) -> list[gaps.Version]:
 
 
 def _read(service: Service, tx: Statements, after: int, received: Received) -> tuple[list[int], list[int]]:
-    """Note the versions of the later events. Returns the segments whose ids are not indexed, and the damaged ones."""
+    """Add the versions of the events after a position to `received`.
+
+    Returns the segments whose ids are not indexed, and the damaged segments.
+    """
     for page in audit.recent_after(tx, after):
         _note(service, page, received)
     lacking, damaged, ids = list[int](), list[int](), list[tuple[int, str]]()
@@ -90,14 +93,14 @@ def _note(service: Service, events: Iterable[audit.Stored], received: Received) 
 
 def _envelope(service: Service, event: audit.Stored) -> Event | None:
     codec = service.registry.parser.codec
-    for read in (codec.decode, codec.envelope):  # The first is quicker, and the second needs less to be valid.
+    for read in (codec.decode, codec.envelope):  # `decode` is faster, but `envelope` accepts more.
         with suppress(Invalid):
             return read(event.event_type, event.text)
     return None
 
 
 def _mend_gaps(service: Service, aggregate_ids: Iterator[str], received: Received, head: int) -> None:
-    """`received` reaches `head`. It is brought up to date first, and once more under the lock."""
+    """Mend these aggregates' gaps. `received` is complete up to `head`, and is brought up to date for each group."""
     while some := list(islice(aggregate_ids, _MENDED_AT_ONCE)):
         with service.database.transaction(snapshot=True) as tx:
             _read(service, tx, head, received)
