@@ -7,8 +7,9 @@ from typing import Any
 
 Event = dict[str, Any]
 
-_SHARE = 0.01  # Of their recalls, for each kind of correction.
-# A correction refolds its user's whole history. So they become rarer, or a long run's load would grow without limit.
+_SHARE = 0.01  # The share of those users' recalls that gets each kind of correction.
+# A correction refolds its user's whole history. So corrections become rarer, or a long run's load would grow without
+# limit.
 _RARER_EVERY = 100_000  # Events.
 _HELD_EVENTS = 500  # How far apart a correction and its target are sent.
 

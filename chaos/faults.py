@@ -1,4 +1,7 @@
-"""The faults. Each method returns what it hit. Every fault but a freeze is over when its method returns."""
+"""The kinds of fault. Each method returns a description of what it hit, and its docstring is shown by `--help`.
+
+Every fault but a freeze is over when its method returns.
+"""
 
 import signal
 from collections.abc import Callable
@@ -10,7 +13,7 @@ from time import sleep
 from typing import Any
 from urllib.parse import urlsplit
 
-from chaos import aim
+from chaos import gates
 from chaos.feed import USERS, Feed
 from chaos.rig import Rig
 from tasks.db.errors import Busy, Outage
@@ -57,7 +60,7 @@ class Faults:
         self._rig = rig
         self._feed = feed
         self._frozen: Child | None = None
-        aim.build_gates(rig)
+        gates.build_gates(rig)
 
     def thaw(self) -> None:
         if self._frozen:
@@ -66,27 +69,30 @@ class Faults:
 
     @fault
     def kill_worker(self, chance: Random) -> str:
+        """Kill a worker whose lane has written rows, but not committed."""
         caught = self._in_a_lane()
         _crash(caught.child if caught else self._workers()[0], chance)
         return f"{caught.child.name}, holding a lane" if caught else _MISSED
 
     @fault
     def kill_pool_process(self, chance: Random) -> str:
+        """Kill one process of a worker at that same point."""
         if caught := self._in_a_lane():
             caught.process.kill()
         return f"{caught.role} of {caught.child.name}, holding a lane" if caught else _MISSED
 
     @fault
     def kill_after_commit(self, chance: Random) -> str:
+        """Kill a pool process or a runner just after a lane's commit."""
         if not (caught := self._in_a_lane()):
             return _MISSED
-        aim.let_commit(self._rig, caught)
+        gates.let_commit(self._rig, caught)
         caught.process.kill()
         return f"{caught.role} of {caught.child.name}, just after a lane's commit"
 
     @fault
     def freeze_worker(self, chance: Random) -> str:
-        """Suspend a worker until the service has recovered without it. It resumes to find its transaction aborted."""
+        """Suspend a worker that holds a lane, until the service has recovered without it."""
         self.thaw()
         caught = self._in_a_lane()
         self._frozen = caught.child if caught else self._workers()[0]
@@ -95,45 +101,55 @@ class Faults:
 
     @fault
     def kill_bridge(self, chance: Random) -> str:
+        """Kill the bridge just before or after an append's commit."""
         return self._kill_in_an_append([self._rig.processes["bridge"]], chance)
 
     @fault
     def kill_mid_move(self, chance: Random) -> str:
+        """Kill a worker just before or after it commits entries from the inbox."""
         return self._kill_in_an_append(self._workers(), chance)
 
     @fault
     def kill_beat(self, chance: Random) -> str:
+        """Kill beat."""
         return _crash(self._rig.processes["beat"], chance)
 
     @fault
     def restart_redis(self, chance: Random) -> str:
+        """Kill Redis, which comes back empty."""
         return _crash(self._rig.redis, chance)
 
     @fault
     def wipe_redis(self, chance: Random) -> str:
+        """Send Redis FLUSHALL."""
         self._rig.service.cache.flushall()
         return "FLUSHALL"
 
     @fault
     def crash_postgres(self, chance: Random) -> str:
+        """Kill PostgreSQL."""
         return _crash(self._rig.postgres, chance)
 
     @fault
     def fill_redis(self, chance: Random) -> str:
+        """Hold Redis at maxmemory for up to 3 s."""
         with redis_faults.full(self._rig.redis):
             sleep(seconds := chance.uniform(*_OBSTRUCTED_SECONDS))
         return f"at maxmemory for {seconds:.1f} s"
 
     @fault
     def black_hole_redis(self, chance: Random) -> str:
+        """Keep every connection to Redis open but silent. New connections work."""
         return self._black_hole("redis")
 
     @fault
     def black_hole_postgres(self, chance: Random) -> str:
+        """Keep every connection to PostgreSQL open but silent. New connections work."""
         return self._black_hole("postgres")
 
     @fault
     def lock_table(self, chance: Random) -> str:
+        """Lock a read model or an engine table for up to 3 s, as DDL would."""
         service = self._rig.service
         tables = [table.name for writer in service.registry.writers() for table in writer.tables]
         table = chance.choice([*tables, *(f"projection_engine.{name}" for name in _ENGINE_TABLES)])
@@ -148,6 +164,7 @@ class Faults:
 
     @fault
     def stop_pubsub(self, chance: Random) -> str:
+        """Drop Pub/Sub's connections, and refuse new ones for up to 1.5 s."""
         self._rig.pubsub.stop()
         sleep(seconds := chance.uniform(*_DOWN_SECONDS))
         self._rig.pubsub.start()
@@ -155,6 +172,7 @@ class Faults:
 
     @fault
     def lose_acks(self, chance: Random) -> str:
+        """Lose acks, so that Pub/Sub delivers messages again."""
         self._rig.pubsub.lose_acks = 1.0
         sleep(seconds := chance.uniform(0.2, 0.6))
         self._rig.pubsub.lose_acks = 0.0
@@ -162,18 +180,20 @@ class Faults:
 
     @fault
     def repeat_messages(self, chance: Random) -> str:
+        """Publish the last 2,000 messages again."""
         self._feed.repeat_recent()
         return "the latest are published again"
 
     @fault
     def rebuild(self, chance: Random) -> str:
+        """Rebuild a projector or a derived table."""
         name = chance.choice(self._rig.service.registry.writers()).name
         self._request(partial(rebuild_jobs.request, self._rig.service, [name]))
         return name
 
     @fault
     def archive(self, chance: Random) -> str:
-        """All events so far are packed, whatever the lanes have reached, and the process is killed while it works."""
+        """Archive every event so far, kill the command while it works, and run it again."""
         environment = self._rig.processes["beat"].environment
         child = Child("archive", self._rig.folder / "run", (*PROJECTIONS, "archive", "--days", "0"), environment)
         before, share = self._packed(), chance.random()
@@ -195,6 +215,7 @@ class Faults:
 
     @fault
     def change_lanes(self, chance: Random) -> str:
+        """Give a projector from 1 to 7 lanes."""
         projectors = self._rig.service.registry.projectors.values()
         name, lanes = chance.choice([one.name for one in projectors if not one.inline]), chance.choice(_LANES)
         self._request(partial(control.set_lanes, self._rig.service, name, lanes))
@@ -202,6 +223,7 @@ class Faults:
 
     @fault
     def fail_bigquery(self, chance: Random) -> str:
+        """Fail several BigQuery requests with errors, quotas, dropped connections or lost replies."""
         errors = {kind: chance.randint(1, 6) for kind in chance.sample(_BIGQUERY_ERRORS, 3)}
         for kind, times in errors.items():
             self._rig.bigquery.fail(kind, times)
@@ -209,10 +231,11 @@ class Faults:
 
     @fault
     def kill_mid_request(self, chance: Random) -> str:
+        """Kill the workers that are waiting for an answer from BigQuery."""
         bigquery, port = self._rig.bigquery, urlsplit(self._rig.bigquery.url).port
         bigquery.fail("hang", times=1)
-        hanging = bigquery.hanging.wait(aim.AIM_SECONDS)
-        senders = aim.talking_to(port, self._workers())
+        hanging = bigquery.hanging.wait(gates.CATCH_SECONDS)
+        senders = gates.talking_to(port, self._workers())
         for worker in senders:
             worker.kill()
         bigquery.heal()
@@ -229,13 +252,13 @@ class Faults:
     def _workers(self) -> list[Child]:
         return [one for name, one in self._rig.processes.items() if name.startswith("worker") and one != self._frozen]
 
-    def _in_a_lane(self) -> aim.Caught | None:
-        return aim.catch(self._rig, self._workers(), aim.Gate.LANE)
+    def _in_a_lane(self) -> gates.Caught | None:
+        return gates.catch(self._rig, self._workers(), gates.Gate.LANE)
 
     def _kill_in_an_append(self, children: list[Child], chance: Random) -> str:
-        caught = aim.catch(self._rig, children, aim.Gate.APPEND)
+        caught = gates.catch(self._rig, children, gates.Gate.APPEND)
         if caught and (committed := chance.random() < 0.5):
-            aim.let_commit(self._rig, caught)
+            gates.let_commit(self._rig, caught)
         _crash(caught.child if caught else children[0], chance)
         return _MISSED if not caught else "just after a commit" if committed else "holding the append lock"
 

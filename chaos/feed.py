@@ -1,6 +1,6 @@
 """An app that sends simulated learners' events at a steady rate, for as long as the run lasts.
 
-It publishes most of them. The others it records in the inbox, after a rollback of an event that must never arrive.
+It publishes four in five events. It records the rest in the inbox, after rolling back an event that must never arrive.
 """
 
 from collections import deque

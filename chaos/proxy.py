@@ -1,6 +1,6 @@
-"""The proxies through which the service reaches PostgreSQL and Redis, so that a fault can lose its connections.
+"""The proxies through which the service reaches PostgreSQL and Redis, so that a fault can silence its connections.
 
-Each is a process, because in this one every round trip would wait for the threads of the publisher and the doubles.
+Each proxy is a process. As a thread here, it would delay every round trip behind the publisher and the doubles.
 """
 
 import os
@@ -21,7 +21,7 @@ _OPEN_FILES = 24_000  # The proxy keeps every socket until it ends.
 
 
 class Proxy(Child):
-    """Its log has its own port, and then for each connection the port that the server sees and the client's port."""
+    """The log has the proxy's port, and then two ports for each connection: the server's view, and the client's."""
 
     def __init__(self, server: Postgres | Redis) -> None:
         command = (sys.executable, "-m", "chaos.proxy", str(server.port))
@@ -36,7 +36,7 @@ class Proxy(Child):
         return bool(self._ports())
 
     def client_ports(self) -> dict[int, int]:
-        """By the port that the server sees."""
+        """Each client's own port, by the port that the server sees."""
         ports = self._ports()
         return dict(zip(ports[1::2], ports[2::2], strict=False))
 

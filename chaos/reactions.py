@@ -53,7 +53,7 @@ class FlakyReceiver(Receiver):
         [kind] = self._chance.choices(list(_ANSWERS), list(_ANSWERS.values()))
         if kind in (500, 503, "asks for a pause"):
             return kind if isinstance(kind, int) else (429, {"retry-after": "1"})
-        sleep(1.5 * (kind == "hangs"))
+        sleep(1.5 if kind == "hangs" else 0)
         if isinstance(body, dict):
             self._arrived.add((body["user_id"], body["reviews"]))
         else:

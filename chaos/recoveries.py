@@ -1,4 +1,7 @@
-"""Timing recoveries: from the end of a fault until every table reflects every event sent by then."""
+"""Timing recoveries: from the end of a fault until every table reflects every event sent by then.
+
+Events keep flowing meanwhile, and a frozen worker stays frozen. Rebuilds and BigQuery's queue are not waited for.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,7 +22,7 @@ _POLL_SECONDS = 0.2
 @dataclass
 class Recovery:
     kind: str
-    sent: list[str]  # The events sent since the recovery before it began, while they are not in the journal.
+    sent: list[str]  # The ids sent since the previous recovery began that are not yet in the journal.
     began: float = field(default_factory=monotonic)
     head: int | None = None
     applied_by: datetime | None = None
@@ -32,7 +35,7 @@ class Recovery:
 
 
 class Recoveries:
-    """One thread times them all, while later faults are injected. It only polls, and wakes no worker."""
+    """One thread times all recoveries, while later faults are injected. It only polls, and wakes no worker."""
 
     def __init__(self, rig: Rig, feed: Feed) -> None:
         self._rig, self._feed = rig, feed
@@ -56,7 +59,7 @@ class Recoveries:
             yield f"{kind:20} {len(seconds):6} {median(seconds):5.1f} s {max(seconds):6.1f} s"
 
     def _watch(self) -> None:
-        """Each covers the events of those before it, so they end in order."""
+        """Each recovery covers the events of the earlier ones, so they end in order."""
         while not self._rig.over:
             if oldest := next((one for one in self._all if not one.ended), None):
                 if not (obstacle := self._obstacle(oldest)):

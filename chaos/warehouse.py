@@ -7,7 +7,7 @@ from threading import Lock
 from time import sleep
 from typing import Any
 
-from chaos.calm import stored_events
+from chaos.reference import stored_events
 from chaos.rig import Rig
 from models.projection.exports import Export
 from tasks.bigquery.encoding import Encoder, Queued

@@ -1,4 +1,4 @@
-"""Suspending a process just before or after a commit. It is mostly idle, and killing it while idle proves little.
+"""Suspending a process just before or after a commit, since killing it while it is idle would prove little.
 
 A trigger makes each lane and append transaction take an advisory lock, the "gate", at its last write before the commit.
 The lock is free except while a fault holds it to catch a process there.
@@ -16,7 +16,7 @@ import psutil
 from chaos.rig import Rig
 from workers.local.stack.child import Child
 
-AIM_SECONDS = 20  # A process may have to start first.
+CATCH_SECONDS = 20  # A process may have to start first.
 _STEP_SECONDS = 0.0001
 
 
@@ -60,10 +60,10 @@ def build_gates(rig: Rig) -> None:
 
 
 def catch(rig: Rig, children: Collection[Child], gate: Gate) -> Caught | None:
-    """Suspend the first process of `children` that blocks at the gate. Return None if none does in `AIM_SECONDS`."""
-    database, deadline = rig.service.database.spare, monotonic() + AIM_SECONDS
+    """Suspend the first process of `children` that blocks at the gate. Return None if none does in `CATCH_SECONDS`."""
+    database, deadline = rig.service.database.spare, monotonic() + CATCH_SECONDS
     while monotonic() < deadline:  # Another process at the gate may hold the append lock, so it is let through.
-        with database.transaction(idle=2 * AIM_SECONDS) as keeper:
+        with database.transaction(idle=2 * CATCH_SECONDS) as keeper:
             keeper.run(_CLOSE, [int(gate)])
             while not (waiting := _at_the_gate(rig, gate)) and monotonic() < deadline:
                 sleep(0.02)
@@ -76,7 +76,7 @@ def catch(rig: Rig, children: Collection[Child], gate: Gate) -> Caught | None:
 
 
 def _at_the_gate(rig: Rig, gate: Gate) -> dict[int | None, str]:
-    """The transactions that wait there, by their client's port."""
+    """The transactions that wait at the gate, by their client's port."""
     rows = rig.service.database.rows(_AT_THE_GATE, [int(gate)])
     ports = rig.proxies["postgres"].client_ports() if rows else {}
     return {ports.get(port): transaction for port, transaction in rows}

@@ -8,16 +8,17 @@ from statistics import median
 from time import monotonic, sleep
 
 from chaos import Failed
-from chaos.calm import calm_run, compare
 from chaos.faults import KINDS, Faults
 from chaos.feed import USERS, Feed
 from chaos.reader import Reader
 from chaos.recoveries import Recoveries
+from chaos.reference import compare, reference_run
 from chaos.rig import STUCK_SECONDS, Rig
 from chaos.warehouse import Warehouse
 from tasks.pubsub.client import PubSub
 
-_TARGETS = (("median", median, 10), ("longest", max, 30))  # Seconds.
+# In seconds. A miss is reported but does not fail the run, because a busy machine can cause it.
+_TARGETS = (("median", median, 10), ("longest", max, 30))
 _PLANNED_SECONDS_A_FAULT = 2.7  # Includes the fault's share of a recovery. Used only to set the event rate.
 _GAP_SECONDS = (0.0, 0.5)
 _SLOWEST_EVENTS_A_SECOND = 1000  # A rebuild or BigQuery sync that is slower than this counts as stuck.
@@ -29,7 +30,7 @@ _UNFINISHED = """
     UNION ALL SELECT 'the inbox has entries' FROM projection_engine.inbox
     UNION ALL SELECT 'cache keys wait to be deleted' FROM projection_engine.stale_users LIMIT 1
 """
-_WRONGS = """
+_VIOLATIONS = """
     SELECT concat_ws(': ', 'a dead letter', projector, error) FROM projection_engine.dead_letters
     UNION ALL SELECT 'a rejected message: ' || reason FROM projection_engine.rejected
     UNION ALL SELECT 'a rebuild of ' || projector || ' failed' FROM projection_engine.rebuilds WHERE state = 'failed'
@@ -55,7 +56,7 @@ class Plan:
             yield faults
 
 
-class Storm:
+class Run:
     def __init__(self, rig: Rig, plan: Plan) -> None:
         self._rig, self._plan, self._started = rig, plan, monotonic()
         self._feed = Feed(rig, plan.seed, plan.events / (plan.faults * _PLANNED_SECONDS_A_FAULT))
@@ -68,10 +69,10 @@ class Storm:
         recoveries, spans = zip(*map(self._round, self._plan.rounds()), strict=True)
         self._feed.finish(self._plan.events)
         self._catch_up()
-        self._say("the faults are over; making the calm run")
+        self._say("the faults are over; making the reference run")
         rows = self._judge()
         print(f"\n{self._plan.faults} faults, {self._feed.events:,} events of {USERS} users, seed {self._plan.seed}")
-        print(f"{rows:,} rows equal the calm run's; no dead letters; nothing fell in {self._reader.reads:,} reads")
+        print(f"{rows:,} rows equal the reference run's; no dead letters; nothing fell in {self._reader.reads:,} reads")
         print(f"all {len(self._warehouse.changes):,} changes reached BigQuery")
         print(self._rig.receiver.summary())
         print("", *self._recoveries.by_kind(), "", sep="\n")
@@ -98,27 +99,31 @@ class Storm:
 
     def _judge(self) -> int:
         rig, database = self._rig, self._rig.service.database
-        calm = calm_run(rig, self._feed)
+        reference = reference_run(rig, self._feed)
         patience = STUCK_SECONDS + self._feed.events / _SLOWEST_EVENTS_A_SECOND
         rig.wait_out(lambda: None if all(one.done() for one in self._faults.requests) else "a request has no answer")
         rig.wait_out(lambda: database.value(_UNFINISHED), patience)
         rig.wait_out(self._warehouse.unsent, patience)
         rig.wait_out(lambda: rig.receiver.unsent(rig.service), patience)
-        rows, wrongs = compare(rig.service, calm)
-        wrongs += [*database.values(_WRONGS), *self._warehouse.differences(), *rig.receiver.differences(rig.service)]
+        rows, violations = compare(rig.service, reference)
+        violations += [
+            *database.values(_VIOLATIONS),
+            *self._warehouse.differences(),
+            *rig.receiver.differences(rig.service),
+        ]
         # A rebuild repairs wrong rows, and so would hide them from the comparison.
         if (mended := database.value(_MENDED)) > self._faults.damaged_rows:
-            wrongs.append(
+            violations.append(
                 f"rebuilds mended {mended} rows, but only {self._faults.damaged_rows} were damaged on purpose"
             )
         with PubSub(rig.service.settings) as client:
             watching = [
                 one for one in rig.pubsub.subscriptions.values() if one.config.topic == client.dead_letter_topic
             ]
-        wrongs += [f"the dead-letter topic has {one.unacked} messages" for one in watching if one.unacked]
+        violations += [f"the dead-letter topic has {one.unacked} messages" for one in watching if one.unacked]
         rig.check()
-        if wrongs:
-            raise Failed("\n".join(wrongs))
+        if violations:
+            raise Failed("\n".join(violations))
         return rows
 
     def _say(self, text: str) -> None:
