@@ -1,6 +1,6 @@
 """Cutting a projector's ordering keys into ranges, so that a refold of everything needs little memory at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 
 from models.projection.projector import Projector
@@ -42,7 +42,7 @@ def following(tx: Statements, projector: Projector, key: str, size: int) -> Chun
     return cut(tx, first, end, size, limit=2)[0]
 
 
-def keys_in(tx: Statements, projector: Projector, chunk: Chunk, from_position: int = 0) -> Iterator[Sequence[str]]:
+def keys_in(tx: Statements, projector: Projector, chunk: Chunk, from_position: int = 0) -> Iterator[list[str]]:
     """The chunk's keys with an event at or after the position, in groups.
 
     From the start of the journal, this includes keys that have rows but no events.
@@ -54,4 +54,4 @@ def keys_in(tx: Statements, projector: Projector, chunk: Chunk, from_position: i
             bounds = {"first": first[len(prefix) :], "end": end[len(prefix) :] if end.startswith(prefix) else None}
             owners = tx.values(_OWNERS.format(table=table.name, owner=table.owner), bounds)
             keys.update(prefix + owner for owner in owners)
-    return arrays.chunks(sorted(keys), MAX_KEYS)
+    return map(list, arrays.chunks(sorted(keys), MAX_KEYS))
