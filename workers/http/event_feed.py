@@ -18,7 +18,7 @@ from tasks.runtime.service import Service
 from tasks.runtime.wakeups import APPENDED
 from workers.http import frames
 from workers.http.feed import Feed, Subscriber
-from workers.http.live_projectors import LiveProjector, Step
+from workers.http.live_projectors import LiveProjector, LiveStatus, Step
 from workers.http.quotas import Share
 from workers.http.visibility import Viewer, seen
 
@@ -43,6 +43,9 @@ class EventFeed(Feed[_Client]):
     def __init__(self, service: Service) -> None:
         super().__init__(service, APPENDED.task, LOOK_ANYWAY_SECONDS)
         self.projectors = {name: LiveProjector(live, self.wakeup.set) for name, live in service.registry.live.items()}
+
+    def statuses(self) -> dict[str, LiveStatus]:
+        return {name: projector.report() for name, projector in self.projectors.items()}
 
     async def stream(self, share: Share, cursor: Cursor, sources: Collection[str]) -> AsyncGenerator[bytes, None]:
         steps = {one: one.subscribe(cursor.position) for name, one in self.projectors.items() if name in sources}

@@ -33,15 +33,29 @@ def _storable(text: str) -> str:
 
 Name = Annotated[str, Field(min_length=1, max_length=MAX_ID_LENGTH), AfterValidator(_storable)]
 Serial = Annotated[int, Field(ge=0, le=MAX_SERIAL)]
-BodySerial = Annotated[Serial, Field(strict=True)]  # Strict, or JSON's `true` would be read as 1.
+BodySerial = Annotated[Serial, Field(strict=True)]  # Without `strict`, JSON's `true` would be read as 1.
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE, description="The maximum number of items.")]
-Offset = Annotated[int, Query(ge=0, le=10**9, description="Items to skip: the last page's `next_offset`.")]
-Order = Literal["oldest", "newest"]
-OtherKey = Annotated[str | None, Field(max_length=300, description="In place of a user, such as `item:cat`.")]
-Reason = Annotated[
-    str | None, Field(max_length=1000, pattern="^[^\x00]*$", description="Why; it is kept in the journal.")
+Offset = Annotated[int, Query(ge=0, le=10**9, description="The previous page's `next_offset`.")]
+Order = Annotated[Literal["oldest", "newest"], Field(description="Whether the oldest or the newest comes first.")]
+PageCursor = Annotated[str | None, Query(description="The previous page's `next_cursor`.")]
+MinPosition = Annotated[
+    Serial | None, Query(description="Before reading, wait until the events up to this position are applied.")
 ]
-Timeout = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="How long to wait, in seconds.")]
+UserFilter = Annotated[Name | None, Field(description="Only this user.")]
+ProjectorFilter = Annotated[Name | None, Field(description="Only this projector.")]
+ItemFilter = Annotated[Name | None, Field(description="Only events with this `item_id`.")]
+FromPosition = Annotated[Serial | None, Field(description="Only events at or after this position.")]
+ToPosition = Annotated[Serial | None, Field(description="Only events at or before this position.")]
+Since = Annotated[Name | None, Field(description="Only events that occurred at or after this time or study day.")]
+Until = Annotated[Name | None, Field(description="Only events that occurred before this time or study day.")]
+DryRun = Annotated[bool, Field(description="Report what would happen, and change nothing.")]
+OtherKey = Annotated[
+    str | None, Field(max_length=300, description="An ordering key instead of a user, such as `item:cat`.")
+]
+Reason = Annotated[
+    str | None, Field(max_length=1000, pattern="^[^\x00]*$", description="The reason, which is kept in the journal.")
+]
+Timeout = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="How long to wait, in seconds, up to 60.")]
 
 
 class Strict(BaseModel):
@@ -51,7 +65,11 @@ class Strict(BaseModel):
 
 
 def only_declared_parameters(request: Request) -> None:
-    """A mistyped `min_position` would give a stale read, and `DELETE ...?id=7` would act on everything."""
+    """Refuse unknown and repeated query parameters.
+
+    If they were ignored, a mistyped `min_position` would give a stale read, and `DELETE ...?id=7` would act on
+    everything.
+    """
     operations = (one for path in request.app.openapi()["paths"].values() for one in path.values())
     operation = next(one for one in operations if one["operationId"] == request.scope["route"].name)
     known = {one["name"]: one["schema"] for one in operation.get("parameters", ()) if one["in"] == "query"}
@@ -63,7 +81,7 @@ def only_declared_parameters(request: Request) -> None:
 
 
 def only_utf8(request: HTTPConnection) -> None:
-    """Invalid UTF-8 would be decoded with replacement characters, which could give another user's id."""
+    """Refuse a URL that is not UTF-8. Decoding it with replacement characters could give another user's id."""
     try:
         unquote_to_bytes(request.scope["raw_path"] + b"?" + request.scope["query_string"]).decode()
     except UnicodeDecodeError:

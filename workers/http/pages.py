@@ -1,11 +1,11 @@
-"""The forms in which the API gives lists."""
+"""The response models of paged lists."""
 
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel, Field
 
 Item = TypeVar("Item")
-WITHHELD: Any = Field(0, description="Given if members are left out because they may have left the token's groups.")
+WITHHELD: Any = Field(0, description="The number of members omitted because they may have left the group.")
 
 
 class Items(BaseModel, Generic[Item]):
@@ -26,7 +26,7 @@ class Listing(Page[Item], Generic[Item]):
 
 
 class PositionPage(Items[Item], Generic[Item]):
-    next_position: int | None = Field(description="Where the next page starts. It can follow a page that is empty.")
+    next_position: int | None = Field(description="Where the next page starts. Even an empty page can have one.")
     unreadable: list[str] = Field([], description="Why events that may belong in this page are left out.")
 
 
@@ -36,5 +36,5 @@ def listing(items: list[Any], offset: int, total: int) -> dict[str, Any]:
 
 
 def page(items: list[Any], limit: int, offset: int) -> dict[str, Any]:
-    """`items` has one more than `limit` if there is a next page."""
+    """Build a page from a query for `limit + 1` items. The extra item shows that there is a next page."""
     return {"items": items[:limit], "next_offset": offset + limit if len(items) > limit else None}

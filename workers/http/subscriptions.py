@@ -20,7 +20,7 @@ from tasks.queries.row_watches import Watch
 from workers.http import frames
 from workers.http.access import is_own, named_sight, own_key, people_of
 from workers.http.context import ServerContext
-from workers.http.inputs import Name, Serial, Strict
+from workers.http.inputs import Name, OtherKey, Serial, Strict
 from workers.http.protocol import Client
 from workers.http.quotas import Share
 from workers.http.tokens import Access
@@ -37,12 +37,12 @@ _Names = Annotated[list[Name], Field(max_length=100)]  # A stream keeps them for
 
 class Subscription(Strict):
     source: _Names = Field([], description="`journal`, or a live projector. Default: all, unless `table` is given.")
-    table: list[Name] = Field([], max_length=MAX_TABLES, description="Follow one key's rows in these tables or views.")
-    user_id: Name | None = Field(None, description="Only this user's. Default: the token's user and groups.")
-    ordering_key: str | None = Field(None, max_length=300, description="In place of a user, such as `item:cat`.")
+    table: list[Name] = Field([], max_length=MAX_TABLES, description="Follow the rows of up to 20 tables or views.")
+    user_id: Name | None = Field(None, description="Only this user. Default: the token's user and groups.")
+    ordering_key: OtherKey = None
     event_type: _Names = Field([], description="Only events of these types, and their updates.")
-    after: Serial | None = Field(None, description="Start after this position. Default: the head.")
-    cursor: CursorText | None = Field(None, description="Start the rows from this sync cursor, which may be empty.")
+    after: Serial | None = Field(None, description="Start after this position. Default: the journal's head.")
+    cursor: CursorText | None = Field(None, description="Start from this sync cursor. Empty means no rows.")
 
 
 @asynccontextmanager

@@ -1,1 +1,1 @@
-"""Each route is a few lines around a function that the command line uses too."""
+"""The routes. Their docstrings and parameter descriptions become the OpenAPI document and docs/reference/routes.md."""

@@ -27,7 +27,7 @@ class Grant:
 
 @router.get("/token", response_model=Grant, dependencies=needs(limited="groups"))
 async def show_token(caller: Caller) -> Json:
-    """What the token allows. Any valid token may ask."""
+    """Show what the request's token allows."""
     groups = None if caller.groups is None else list(map(str, caller.groups))
     expires = caller.expires if caller.expires < inf else None
     return Json(Grant(caller.who, sorted(caller.scopes), caller.user_id, groups, expires))
@@ -36,14 +36,23 @@ async def show_token(caller: Caller) -> Json:
 @router.get("/actions", response_model=Listing[actions.Action], dependencies=needs("operate"))
 async def list_actions(
     context: Context,
-    user_id: Name | None = None,
-    action: Name | None = None,
-    outcome: actions.State | None = None,
+    user_id: Annotated[Name | None, Query(description="Only actions about this user.")] = None,
+    action: Annotated[Name | None, Query(description="The action's name, such as `void` or `export`.")] = None,
+    outcome: Annotated[
+        actions.State | None, Query(description="`started` means running or interrupted; `pending` means incomplete.")
+    ] = None,
     text: Annotated[Name | None, Query(description="Text to find in who acted, or in the details.")] = None,
     limit: Limit = 100,
     offset: Offset = 0,
 ) -> Json:
-    """Operators' changes and every export, by route, command or task, the latest first."""
+    """List operators' changes and all exports, the latest first.
+
+    `who` is `API_TOKEN`, `user` and a token's `sub`, or `token` and its `name` or the start of its SHA-256. For a
+    command it is the system's user and host, and for a Celery task the sender's process and host.
+
+    A user's exports with their own token share one entry. An export or erasure of many users is one entry, with a count
+    and no ids. `cause` never quotes an error or a value, because redaction does not reach this record.
+    """
     asked = context.service, actions.Search(user_id, action, outcome, text)
     found = await context.read(actions.latest, *asked, limit, offset)
     return Json(listing(found, offset, await context.read(actions.count, *asked)))

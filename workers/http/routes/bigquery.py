@@ -24,11 +24,13 @@ router = APIRouter(prefix="/bq-sync", tags=["BigQuery"], dependencies=needs("ope
 
 
 class Tables(Strict):
-    tables: list[Name] = Field([], min_length=1, max_length=MAX_PAGE)
+    tables: list[Name] = Field(
+        [], min_length=1, max_length=MAX_PAGE, description="Default: the tables that need a backfill."
+    )
 
 
 class Rows(Strict):
-    ids: list[BodySerial] | None = Field(None, description="Default: every failed row.", examples=[[1]])
+    ids: list[BodySerial] | None = Field(None, description="Ids of failed rows. Default: all.", examples=[[1]])
 
 
 @dataclass
@@ -91,9 +93,9 @@ class Flushed:
     flushedCount: int
     left: QueueStats
     drained: bool  # No row that was queued before the flush is still pending or in flight.
-    oldestSeconds: float | None  # Of those that are.
-    retryAt: datetime | None  # The end of the first backoff.
-    problems: list[str] | None = None  # Only if it is not ok.
+    oldestSeconds: float | None  # The age of the oldest such row.
+    retryAt: datetime | None  # When the earliest backoff ends.
+    problems: list[str] | None = None  # Given only if `ok` is false.
 
 
 @dataclass
@@ -116,20 +118,24 @@ class Cleared:
 
 @router.get("/status", response_model=SyncStatus)
 async def sync_status(context: Context) -> Json:
-    """The queue's counts, in all and by table, with the last success and the last error."""
+    """Show the queue's counts, in total and by table, with the last success and the last error."""
     return Json(await context.read(operations.status, context.service))
 
 
 @router.post("/retry", response_model=with_outcome(RetriedRows))
 async def retry_rows(context: Context, rows: Annotated[Rows | None, Body()] = None) -> Json:
-    """Make failed rows pending again."""
+    """Queue failed rows again. Without a body, this retries every failed row."""
     result = await context.command(operations.retry, context.service, ids := rows.ids if rows else None)
     return reported(result, outcomes.of_retry(result["retriedCount"], len(set(ids or ()))))
 
 
 @router.post("/flush", response_model=with_outcome(Flushed))
 async def flush(context: Context, timeout: Timeout = _FLUSH_SECONDS + 5) -> Json:
-    """Send what is queued now, for about 20 s at most. After `timeout` it answers, whatever BigQuery is doing."""
+    """Send the queued rows now, for about 20 s at most. The answer comes within `timeout`, even if BigQuery hangs.
+
+    If sending failed, `ok` is false and `problems` says why. `left` counts the queue afterwards, and `drained` says
+    whether every row that was queued before the request has left the queue.
+    """
     sent, began, result = list[int](), monotonic(), None
     with move_on_after(timeout):
         result = await context.command(operations.flush, context.service, min(_FLUSH_SECONDS, timeout / 2), sent.append)
@@ -141,14 +147,14 @@ async def flush(context: Context, timeout: Timeout = _FLUSH_SECONDS + 5) -> Json
 
 @router.post("/backfill", response_model=with_outcome(Backfilled))
 async def backfill(context: Context, asked: Tables) -> Json:
-    """Queue every row of these tables, or of those that have rows from before the sync."""
+    """Queue every row of these tables. By default, take the tables with rows from before the sync was enabled."""
     queued = await context.command(operations.backfill, context.service, asked.tables)
     return reported(Backfilled(queued), outcomes.of_backfill(queued))
 
 
 @router.get("/failed", response_model=FailedRows)
 async def list_failed_rows(context: Context, limit: Limit = 100, offset: Offset = 0) -> Json:
-    """Failed rows, with their ids and errors."""
+    """List failed rows, with their ids and errors."""
     found = await context.read(operations.failed_rows, context.service, limit + 1, offset)
     return Json(page(found, limit, offset) | {"more": len(found) > limit})
 
@@ -157,9 +163,9 @@ async def list_failed_rows(context: Context, limit: Limit = 100, offset: Offset 
 async def clear_failed_rows(
     request: Request,
     context: Context,
-    everything: Annotated[bool, Query(alias="all", description="Also those that failed in an outage.")] = False,
+    everything: Annotated[bool, Query(alias="all", description="Also drop rows that failed in an outage.")] = False,
 ) -> Json:
-    """Drop the rows that BigQuery found invalid."""
+    """Drop all failed rows that BigQuery found invalid."""
     if (await request.body()).strip() not in (b"", b"{}"):
         raise HTTPException(422, "this takes no body: it drops every invalid row, and cannot choose among them")
     result = await context.command(operations.clear_failed, context.service, everything)

@@ -11,7 +11,19 @@ from tasks.projection import dead_letters
 from workers.fleet import remote_commands
 from workers.http.access import needs
 from workers.http.context import Context
-from workers.http.inputs import MAX_PAGE, BodySerial, Limit, Name, Offset, Order, OtherKey, Serial, Strict
+from workers.http.inputs import (
+    MAX_PAGE,
+    BodySerial,
+    Limit,
+    Name,
+    Offset,
+    Order,
+    OtherKey,
+    ProjectorFilter,
+    Serial,
+    Strict,
+    UserFilter,
+)
 from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Items, Listing, listing
 from workers.http.responses import Json
@@ -21,20 +33,21 @@ router = APIRouter(tags=["Dead letters"], dependencies=needs("operate"))
 State = Literal["retrying", "dead", "resolved", "discarded"]
 LetterKind = Literal["fold", "conflict", "message", "row"]
 RejectedKind = Literal["invalid", "refused"]
-Number = Annotated[Serial, Path(alias="id")]
+Number = Annotated[Serial, Path(alias="id", description="The `id` from the list.")]
+ErrorFilter = Annotated[Name | None, Field(description="Text to find in the error, in any letter case.")]
 
 
 class Choice(Strict):
-    """Every field that is given must match. An empty `ids` is refused, since it would be taken for no condition."""
+    """Every given field must match. An empty `ids` is refused, so that it cannot be mistaken for "all"."""
 
-    ids: list[BodySerial] = Field([], min_length=1, max_length=MAX_PAGE, examples=[[1]])
-    projector: Name | None = None
-    user_id: Name | None = None
+    ids: list[BodySerial] = Field([], min_length=1, max_length=MAX_PAGE, description="Only these ids.", examples=[[1]])
+    projector: ProjectorFilter = None
+    user_id: UserFilter = None
     ordering_key: OtherKey = None
-    error: Name | None = Field(None, description="Text to find in the error, in any letter case.")
-    kind: LetterKind | RejectedKind | None = None
-    to_id: BodySerial | None = Field(None, description="Leave out those that came after this one.")
-    all: bool = Field(False, description="Needed to choose every one.")
+    error: ErrorFilter = None
+    kind: LetterKind | RejectedKind | None = Field(None, description="Only this kind.")
+    to_id: BodySerial | None = Field(None, description="Skip higher ids, which arrived after you read the list.")
+    all: bool = Field(False, description="Select everything. Required if there is no other condition.")
 
     @model_validator(mode="after")
     def _require_a_condition(self) -> Self:
@@ -48,7 +61,10 @@ class Choice(Strict):
 
 
 async def _filter(
-    projector: Name | None = None, user_id: Name | None = None, ordering_key: OtherKey = None, error: Name | None = None
+    projector: ProjectorFilter = None,
+    user_id: UserFilter = None,
+    ordering_key: OtherKey = None,
+    error: ErrorFilter = None,
 ) -> Selection:
     return Selection((), projector, user_id, error, ordering_key=ordering_key)
 
@@ -67,11 +83,15 @@ async def list_dead_letters(
     context: Context,
     chosen: Filter,
     paging: Paged,
-    kind: LetterKind | None = None,
-    state: Annotated[tuple[State, ...], Query()] = ("dead",),
+    kind: Annotated[LetterKind | None, Query(description="Only this kind.")] = None,
+    state: Annotated[tuple[State, ...], Query(description="Only these states.")] = ("dead",),
     limit: Limit = 100,
 ) -> Json:
-    """Dead letters: events that a fold failed on, conflicts on an event_id, and messages that were refused."""
+    """List dead letters.
+
+    The kinds are `fold` (a fold failed on an event), `conflict` (an `event_id` was reused with other content),
+    `message` (a reaction's message was refused) and `row` (a row of a mirror or derived table failed).
+    """
     asked = context.service, replace(chosen, kind=kind), state
     found = await context.read(dead_letters.select, *asked, limit, paging)
     return Json(listing(found, paging.offset, await context.read(dead_letters.count, *asked)))
@@ -79,19 +99,23 @@ async def list_dead_letters(
 
 @router.post("/dead-letters/retry", response_model=Attempts)
 async def retry_dead_letters(context: Context, choice: Choice) -> Json:
-    """Have the workers refold each letter's key, and give each outcome."""
+    """Have the workers retry the selected dead letters.
+
+    Each item has the dead letter's new `state`, the `outcome` of its key's refold, and `next_id` if another event now
+    parks the key.
+    """
     attempts = await context.command(remote_commands.retry_dead_letters, choice.selection, choice.all)
     return reported({"items": attempts}, of_dead_letters("resolved", attempts))
 
 
 @router.post("/dead-letters/discard", response_model=Attempts)
 async def discard_dead_letters(context: Context, choice: Choice) -> Json:
-    """Make the projector skip these events permanently, and apply their keys' later events."""
+    """Make the projector skip the selected events permanently, and apply their keys' later events."""
     attempts = await context.command(remote_commands.discard_dead_letters, choice.selection, choice.all)
     return reported({"items": attempts}, of_dead_letters("discarded", attempts))
 
 
 @router.get("/dead-letters/{id}", response_model=dead_letters.WholeDeadLetter)
 async def show_dead_letter(context: Context, number: Number) -> Json:
-    """One letter, with its event and its traceback."""
+    """Show one dead letter, with its event and traceback."""
     return Json(await context.read(dead_letters.show, context.service, number))

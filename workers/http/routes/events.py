@@ -24,7 +24,7 @@ from workers.http.responses import Json, Refusal
 from workers.http.tokens import Access
 from workers.http.visibility import Viewer, seen
 
-MAX_MESSAGES = 200_000  # 10 MB holds fewer valid events. This bounds the rejections that one body can store.
+MAX_MESSAGES = 200_000  # More than the valid events that fit in 10 MB. It bounds the rejections per body.
 _PARSED_AT_ONCE = 500
 _GZIP_MAGIC = b"\x1f\x8b"
 _EXAMPLE = {
@@ -46,7 +46,7 @@ _ENVELOPE = {
     "aggregate_version": {"type": "integer"},
 }
 EVENT = {
-    "description": "The plain form: the envelope, and beside it the fields of the type.",
+    "description": "An event in its plain form: the envelope's fields, together with those of its type.",
     "type": "object",
     "properties": _ENVELOPE,
     "required": ["event_type", "event_id", "occurred_at"],
@@ -79,7 +79,7 @@ class Receipt:
 
 @dataclass
 class Unfinished(Receipt):
-    """A strict projector cannot check the events in `waiting` now. They are not stored; the others are."""
+    """A strict projector cannot check the events in `waiting` now, so those are not stored. The others are."""
 
     detail: str
     waiting: list[Rejection]
@@ -89,14 +89,25 @@ class Unfinished(Receipt):
     "/events",
     response_model=Receipt,
     responses={
-        503: {"model": Unfinished | Refusal, "description": "Some or all were not stored; send the body again."}
+        503: {"model": Unfinished | Refusal, "description": "Some events were not stored. Send the body again."}
     },
     openapi_extra={"requestBody": {"required": True, "content": _BODY}},
 )
 async def append_events(request: Request, context: Context, caller: Caller) -> Json:
-    """Append one event, an array or JSON Lines, up to 10 MB. Valid events are stored even if others are rejected.
+    """Append one event, an array of events or JSON Lines. The answer comes once the events are in the journal.
 
-    Give `position` to a read as `min_position` to see these events in it. Sending a body again changes nothing.
+    Each message is accepted or rejected separately, so the status is 200 even if some are rejected. Sending a body
+    again changes nothing. With a `ce-specversion` header or a protobuf `Content-Type`, the body is one message.
+
+    - `position` is the journal's head after the append. Pass it to a read as `min_position`.
+    - `rejections` gives each rejected message's `line` (from 1), `index` (from 0) and `reason`. A known `event_id` with
+      other content is rejected.
+    - `erased` counts events of erased users, and `dropped` counts messages in which a reader found no event. Neither is
+      stored.
+    - `notices` describes what was accepted but probably not intended.
+
+    If a strict projector cannot check some events now, the status is 503 and `waiting` lists them. The others are
+    stored.
     """
     body = await request.body()
     if body.startswith(_GZIP_MAGIC):
@@ -108,7 +119,7 @@ async def append_events(request: Request, context: Context, caller: Caller) -> J
 
 
 def _attributes(headers: Mapping[str, str]) -> dict[str, str]:
-    """Those of a body that is one message, which its headers describe. Empty for any other body."""
+    """The message attributes in the headers, if the body is a single binary CloudEvent or protobuf message."""
     content_type = headers.get("content-type", "")
     is_one = "ce-specversion" in headers or "protobuf" in content_type
     return cloudevents.attributes_in(headers) | {"content-type": content_type} if is_one else {}
@@ -117,6 +128,7 @@ def _attributes(headers: Mapping[str, str]) -> dict[str, str]:
 def _append(
     service: Service, body: bytes, attributes: Mapping[str, str], traceparent: str | None, caller: Access
 ) -> Iterator[Receipt | None]:
+    """Append the body for `Threads.in_steps`: yield None between slices of work, and then the receipt."""
     batches = [[Message(body, attributes, line=1)]] if attributes else _batches(body, service.settings.batch_size)
     for index, message in enumerate(chain.from_iterable(batches)):
         message.index = index
@@ -128,7 +140,7 @@ def _append(
         for messages in batches:
             parsed.append((yield from _parse(service, messages)))
         devices.admit(service, caller.user_id, [one for batch in parsed for one in batch.valid])
-        for batch in parsed:  # These are not kept, since a retry could accept one that the token may not send.
+        for batch in parsed:  # A device's invalid messages are not stored, since a retry would skip the token's check.
             total.rejections, batch.invalid = total.rejections + batch.invalid, []
     for messages in batches:
         for receipt in appender.slices(parsed.pop(0) if parsed else (yield from _parse(service, messages))):
@@ -152,7 +164,7 @@ def _parse(service: Service, messages: list[Message]) -> Generator[None, None, P
 
 
 def _answer(total: AppendReceipt) -> Receipt:
-    rejections, waiting = _listed(total.rejections), _listed(total.waiting)
+    rejections, waiting = _in_body_order(total.rejections), _in_body_order(total.waiting)
     noticed = [notices.described(one.event_type, one.count, one.text) for one in notices.summed(total.notices)]
     fields = total.position, total.accepted, total.duplicate, total.erased, len(rejections), rejections, total.dropped
     if not waiting:
@@ -160,7 +172,7 @@ def _answer(total: AppendReceipt) -> Receipt:
     return Unfinished(*fields, noticed, f"{described(total.waiting)}; send the body again", waiting)
 
 
-def _listed(messages: list[InvalidMessage]) -> list[Rejection]:
+def _in_body_order(messages: list[InvalidMessage]) -> list[Rejection]:
     found = (Rejection(one.message.line, one.message.index, one.reason) for one in messages)
     return sorted(found, key=lambda rejection: rejection.index)
 

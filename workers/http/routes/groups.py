@@ -1,4 +1,4 @@
-"""The kinds of group, the groups, and their members. A limited token gets only the groups that it holds."""
+"""Listing kinds of group, groups and members. A limited token gets only the groups that it holds."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -14,13 +14,15 @@ from tasks.queries.sights import Sight
 from tasks.runtime.service import Service
 from workers.http.access import Caller, needs, sight_of
 from workers.http.context import Context
-from workers.http.inputs import Limit, Name, Offset
+from workers.http.inputs import Limit, Name, Offset, PageCursor
 from workers.http.pages import WITHHELD, Items, Listing, listing
 from workers.http.responses import Json
 from workers.http.tokens import Access
 from workers.http.waiting import settled_roll
 
-Search = Annotated[str, Query(max_length=400, pattern="^[^\x00]*$", description="A part of the id, in either case.")]
+Search = Annotated[
+    str, Query(max_length=400, pattern="^[^\x00]*$", description="Text to find in the id, in any letter case.")
+]
 
 router = APIRouter(prefix="/groups", tags=["Groups"], dependencies=needs("read", limited="groups"))
 
@@ -28,9 +30,9 @@ router = APIRouter(prefix="/groups", tags=["Groups"], dependencies=needs("read",
 @dataclass
 class GroupKind:
     name: str
-    table: str  # That of its members.
+    table: str  # The table that defines the members.
     by: str
-    reads_members: bool  # Whether this token may list them.
+    reads_members: bool  # Whether this token may list the members.
     reads_progress: bool
 
 
@@ -39,6 +41,7 @@ class Members(Listing[Member]):
 
 
 def held_claim(service: Service, access: Access, text: str) -> Claim:
+    """Parse a group such as `class:c1`. Refuse a limited token that does not hold the group."""
     claim = claim_of(service, text)
     if access.is_limited and claim not in (access.groups or ()):
         raise HTTPException(403, "the token is not for this group")
@@ -46,6 +49,7 @@ def held_claim(service: Service, access: Access, text: str) -> Claim:
 
 
 def for_group(access: Access, claim: Claim) -> Access:
+    """The same token's access, narrowed to one group."""
     return replace(access, user_id=None, groups=(claim,))
 
 
@@ -69,7 +73,7 @@ def _kinds(service: Service, access: Access) -> list[GroupKind]:
 
 @router.get("/kinds", response_model=Items[GroupKind])
 async def list_group_kinds(context: Context, caller: Caller) -> Json:
-    """The declared kinds of group, such as `class`, and what the token reads of their members."""
+    """List the declared kinds of group, and whether the token may read their members and their progress."""
     return Json({"items": await context.read(_kinds, context.service, caller)})
 
 
@@ -77,12 +81,12 @@ async def list_group_kinds(context: Context, caller: Caller) -> Json:
 async def list_groups(
     context: Context,
     caller: Caller,
-    kind: Name,
+    kind: Annotated[Name, Query(description="The kind of group, such as `class`.")],
     search: Search = "",
     limit: Limit = 100,
-    cursor: Annotated[str | None, Query(description="The last page's `next_cursor`.")] = None,
+    cursor: PageCursor = None,
 ) -> Json:
-    """The groups of one kind, with the number of their members."""
+    """List the groups of one kind, with their numbers of members. A limited token gets only the groups it holds."""
     service = context.service
     if caller.is_limited:
         claims = [one for one in caller.groups or () if one.group.name == kind]
@@ -96,16 +100,21 @@ async def list_groups(
 async def list_members(
     context: Context,
     caller: Caller,
-    group: Annotated[str, Query(description="Such as `class:c1`.")],
+    group: Annotated[str, Query(description="The group, such as `class:c1`.")],
     search: Search = "",
     limit: Limit = 100,
     offset: Offset = 0,
 ) -> Json:
-    """A group's members in the order of their ids, with their progress if the token reads that."""
+    """List a group's members by id, each with their progress if the token may read it.
+
+    A group that is declared with `tables` lists its members only if those include its table of members or
+    `user_progress_view`. A token that is not limited also gets the withheld members, marked as such.
+    """
     service = context.service
     claim = held_claim(service, caller, group)
     if caller.is_limited and not group_pages.names_members(claim.group):
-        raise HTTPException(403, f"the group's tables have neither {claim.group.table.name} nor {PROGRESS}")
+        cause = f"the group's tables have neither {claim.group.table.name} nor {PROGRESS}"
+        raise HTTPException(403, f"the token may not list the members, because {cause}")
     roll = await settled_roll(context, people := People(None, (claim,)), ())
     withheld = people.withheld(roll)
     keys = group_pages.matching(people.keys(roll) | (set() if caller.is_limited else withheld), search)

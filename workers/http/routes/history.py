@@ -1,4 +1,4 @@
-"""One user through time. None of it needs the learning models."""
+"""A user's history and past state. These routes also work without the learning models."""
 
 import datetime as dt
 from typing import Annotated, Any
@@ -12,13 +12,13 @@ from tasks.queries import history
 from tasks.queries.event_filter import Filter
 from workers.http.access import Viewing, needs
 from workers.http.context import Context
-from workers.http.inputs import Limit, Name, Order, Serial
+from workers.http.inputs import ItemFilter, Limit, Name, Order, Serial, Since, ToPosition, Until
 from workers.http.pages import PositionPage
 from workers.http.responses import Json
 from workers.http.routes.users import Readable
 from workers.http.visibility import seen
 
-router = APIRouter(prefix="/users/{id:text}", tags=["Users"])
+router = APIRouter(prefix="/users/{id:text}", tags=["Users"], dependencies=needs("read", limited="user"))
 
 
 class PastState(BaseModel):
@@ -32,24 +32,21 @@ class PastState(BaseModel):
     streak: streaks.Streak | None = Field(description="Given with `explain`, if the learning models are on.")
 
 
-@router.get("/history", response_model=PositionPage[history.Step], dependencies=needs("read", limited="user"))
+@router.get("/history", response_model=PositionPage[history.Step])
 async def user_history(
     context: Context,
     viewer: Viewing,
     key: Readable,
-    item_id: Name | None = None,
-    table: Name | None = None,
-    since: Name | None = None,
-    until: Name | None = None,
-    from_position: Serial = 0,
-    to_position: Serial | None = None,
+    item_id: ItemFilter = None,
+    table: Annotated[Name | None, Query(description="Only changes to this table.")] = None,
+    since: Since = None,
+    until: Until = None,
+    from_position: Annotated[Serial, Query(description="Only events at or after this position.")] = 0,
+    to_position: ToPosition = None,
     order: Order = "oldest",
     limit: Limit = 100,
 ) -> Json:
-    """The user's events, each with the rows and columns that it changed.
-
-    For the next page give `next_position` as `from_position`, or as `to_position` if newest first.
-    """
+    """List the user's events, each with the rows and columns that it changed."""
     positions = {"from_position": from_position, "to_position": to_position}
     chosen = Filter.of(context.service.settings.calendar, item_id=item_id, since=since, until=until, **positions)
     found = await context.fold(history.page, context.service, key, chosen, table, limit + 1, order == "newest")
@@ -57,15 +54,20 @@ async def user_history(
     return Json({"items": steps, "next_position": found[limit].position if found[limit:] else None})
 
 
-@router.get("/state", response_model=PastState, dependencies=needs("read", limited="user"))
+@router.get("/state", response_model=PastState)
 async def past_state(
     context: Context,
     viewer: Viewing,
     key: Readable,
-    at: Annotated[Name, Query(description="A time, a position, or a date: the end of the user's own study day.")],
+    at: Annotated[Name, Query(description="A time, a position, or a date, which means the end of that study day.")],
     explain: Annotated[bool, Query(description="Also give the days and events behind the streak.")] = False,
 ) -> Json:
-    """The user's rows as they were. Nothing is written."""
+    """Show the user's rows as they were at an earlier time. Nothing is written.
+
+    With `explain`, `streak` has the run of days, the missed day, the late and corrected events around them, and the
+    figures `as_known` from the events that had arrived by then. The learner saw those figures, unless a projector was
+    behind, its code has changed since, or a merge has been undone.
+    """
     service = context.service
     then = await context.fold(learners.past, service, key, history.point("at", at))
     progress = await context.read(learners.past_progress, service, str(user_of(key)), then)

@@ -1,4 +1,4 @@
-"""Looking into the journal, waiting for it to be applied, and taking events back."""
+"""Reading, correcting and redacting stored events, and waiting for them to be applied."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -13,7 +13,23 @@ from tasks.queries.event_filter import Filter
 from tasks.queries.read_your_writes import Write
 from workers.http.access import Caller, Viewing, needs, own_key, people_of
 from workers.http.context import Context, ServerContext
-from workers.http.inputs import MAX_PAGE, Name, Order, OtherKey, Reason, Serial, Strict, Timeout
+from workers.http.inputs import (
+    MAX_PAGE,
+    DryRun,
+    FromPosition,
+    ItemFilter,
+    Name,
+    Order,
+    OtherKey,
+    Reason,
+    Serial,
+    Since,
+    Strict,
+    Timeout,
+    ToPosition,
+    Until,
+    UserFilter,
+)
 from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import PositionPage
 from workers.http.responses import Json
@@ -24,62 +40,61 @@ from workers.outcomes.corrections import of_correction, of_forecast, of_redactio
 
 router = APIRouter(tags=["Events"])
 
-Whose = Annotated[Name | None, Query(description="Only this user's events. Other users may have the same event_id.")]
-
 
 class Conditions(Strict):
-    """Every one that is given must match. A time is RFC 3339 or a date, and a range of times excludes its end."""
+    """Every given condition must match. A time is in RFC 3339 format."""
 
-    user_id: Name | None = None
+    user_id: UserFilter = None
     ordering_key: OtherKey = None
-    event_type: Name | None = None
-    item_id: Name | None = None
-    from_position: Serial | None = None
-    to_position: Serial | None = None
-    since: Name | None = None
-    until: Name | None = None
-    received_since: Name | None = None
-    received_until: Name | None = None
+    event_type: Name | None = Field(None, description="Only events of this type.")
+    item_id: ItemFilter = None
+    from_position: FromPosition = None
+    to_position: ToPosition = None
+    since: Since = None
+    until: Until = None
+    received_since: Name | None = Field(None, description="Only events that arrived at or after this time or date.")
+    received_until: Name | None = Field(None, description="Only events that arrived before this time or date.")
 
-    def chosen(self, context: ServerContext, **more: Any) -> Filter:
+    def as_filter(self, context: ServerContext, **more: Any) -> Filter:
         given = self.model_dump(include={*Conditions.model_fields})
         return Filter.of(context.service.settings.calendar, **given, **more)
 
     async def readable(self, context: ServerContext, access: Access) -> Filter:
-        chosen = self.chosen(context)
+        chosen = self.as_filter(context)
         return replace(chosen, ordering_key=await own_key(context, access, chosen.ordering_key))
 
 
 class Search(Conditions):
     order: Order = "oldest"
-    limit: int = Field(100, ge=1, le=MAX_PAGE)
+    limit: int = Field(100, ge=1, le=MAX_PAGE, description="The maximum number of items.")
 
 
-class Choosing(Conditions):
-    event_ids: list[Name] = Field([], min_length=1, max_length=MAX_PAGE)
-    dry_run: bool = Field(False, description="Only say which events it would change.")
+class EventSelection(Conditions):
+    event_ids: list[Name] = Field([], min_length=1, max_length=MAX_PAGE, description="Only events with these ids.")
+    dry_run: DryRun = False
 
     async def pinned(self, context: ServerContext) -> Filter:
-        if (chosen := self.chosen(context, event_ids=self.event_ids)).is_everything:
+        if (chosen := self.as_filter(context, event_ids=self.event_ids)).is_everything:
             raise HTTPException(422, "say which events: give event_ids, or a filter")
         return await context.read(correcting.pinned, context.service, chosen)
 
 
-class Correcting(Choosing):
+class Correcting(EventSelection):
     reason: Reason = None
 
 
 class Restoring(Correcting):
-    as_sent: bool = Field(False, description="Take back every void and amendment, whoever made it.")
+    as_sent: bool = Field(False, description="Undo every void and amendment, whoever made it.")
 
 
-class Redacting(Choosing):
-    fields: list[Name] = Field(min_length=1, max_length=MAX_PAGE)
+class Redacting(EventSelection):
+    fields: list[Name] = Field(min_length=1, max_length=MAX_PAGE, description="The fields to remove.")
 
 
 @dataclass
 class Redacted(redaction.Redacted):
-    to_position: int = 0  # Give a dry run's with the redaction, so that events which arrive meanwhile are left alone.
+    # Pass a dry run's value to the real redaction, so that it skips events that arrive in between.
+    to_position: int = 0
 
 
 Corrected = with_outcome(correcting.Corrected) | with_outcome(correcting.Forecast)
@@ -94,7 +109,7 @@ class Reached:
     "/events", response_model=PositionPage[stored_events.EventSummary], dependencies=needs("read", limited="user")
 )
 async def list_events(context: Context, caller: Caller, asked: Annotated[Search, Query()]) -> Json:
-    """Stored events. For the next page give `next_position` as `from_position`, or as `to_position` if newest first."""
+    """List stored events. A long search returns a short or empty page after about 2 s."""
     chosen = await asked.readable(context, caller)
     found = await context.tables(stored_events.stretch, context.service, chosen, asked.limit, asked.order == "newest")
     return Json(dict(zip(("items", "next_position", "unreadable"), found, strict=True)))
@@ -102,19 +117,19 @@ async def list_events(context: Context, caller: Caller, asked: Annotated[Search,
 
 @router.get("/event-count", response_model=stored_events.Counted, dependencies=needs("read", limited="user"))
 async def count_events(context: Context, caller: Caller, asked: Annotated[Conditions, Query()]) -> Json:
-    """How many stored events match. A long count ends early: to go on, give `next_position` as `to_position`."""
+    """Count stored events. A long count stops after about 2 s; to continue, pass `next_position` as `to_position`."""
     return Json(await context.tables(stored_events.count, context.service, await asked.readable(context, caller)))
 
 
 @router.post("/events/void", response_model=Corrected, dependencies=needs("operate"))
 async def void_events(context: Context, asked: Correcting) -> Json:
-    """Make the read models as if these events had never been sent. They stay in the journal."""
+    """Void events, so that the read models are as if they had never been sent. The events stay in the journal."""
     return await _correct(context, asked, "void")
 
 
 @router.post("/events/restore", response_model=Corrected, dependencies=needs("operate"))
 async def restore_events(context: Context, asked: Restoring) -> Json:
-    """Make voided events count again as they did before the void."""
+    """Restore voided events, so that they count as they did before the void."""
     return await _correct(context, asked, "as_sent" if asked.as_sent else "restore")
 
 
@@ -129,7 +144,10 @@ async def _correct(context: ServerContext, asked: Correcting, how: correcting.Ho
 
 @router.post("/events/redact", response_model=with_outcome(Redacted), dependencies=needs("erase"))
 async def redact_events(context: Context, caller: Caller, asked: Redacting) -> Json:
-    """Remove fields from stored events for good, and from their amendments, dead letters, rows and copies."""
+    """Permanently remove fields from stored events, and from their amendments, dead letters, rows and copies.
+
+    A token that is limited to a user or to groups cannot redact.
+    """
     chosen, work = await asked.pinned(context), redaction.forecast if asked.dry_run else redaction.redact
     done = seen(Viewer.of(caller), "redaction", await context.command(work, context.service, chosen, asked.fields))
     outcome = (of_redaction_forecast if asked.dry_run else of_redaction)(asked.fields, done)
@@ -141,23 +159,31 @@ async def show_event(
     context: Context,
     caller: Caller,
     viewer: Viewing,
-    path_id: Annotated[Name, Path(alias="id")],
+    path_id: Annotated[Name, Path(alias="id", description="The event's id, percent-encoded.")],
     event_id: Annotated[
-        Name | None, Query(description="For an id that a path cannot hold. Put `-` in the path.")
+        Name | None, Query(description="For an id that a path cannot hold, such as `..`. Put `-` in the path.")
     ] = None,
-    user_id: Whose = None,
+    user_id: UserFilter = None,
     ordering_key: OtherKey = None,
-    position: Annotated[Serial | None, Query(description="Its position, if several events have the id.")] = None,
+    position: Annotated[Serial | None, Query(description="Picks among events with the same id.")] = None,
 ) -> Json:
-    """An event as it was sent and as it was read, its corrections, and what each projector did with it."""
+    """Show an event as it was sent and as it was parsed, its corrections, and what each projector did with it.
+
+    Different keys can use the same id. If they do, add `user_id`, `ordering_key` or `position`.
+    """
     key = await own_key(context, caller, key_of(user_id, ordering_key))
     found = await context.read(stored_events.show, context.service, event_id or path_id, key, position)
     return Json(seen(viewer, "event", found))
 
 
 @router.get("/changes/{position}", response_model=history.Step, dependencies=needs("read", limited="user"))
-async def event_changes(context: Context, caller: Caller, viewer: Viewing, position: Serial) -> Json:
-    """The rows and columns that the event at a position changed."""
+async def event_changes(
+    context: Context,
+    caller: Caller,
+    viewer: Viewing,
+    position: Annotated[Serial, Path(description="The event's position.")],
+) -> Json:
+    """Show the rows and columns that one event changed."""
     key = await context.read(history.key_at, context.service, position)
     await own_key(context, caller, key)
     return Json(seen(viewer, "step", await context.fold(history.step_at, context.service, key, position)))
@@ -168,15 +194,19 @@ async def wait(
     request: Request,
     context: Context,
     caller: Caller,
-    position: Annotated[Serial | None, Query(description="Wait for every event up to here.")] = None,
-    user_id: Whose = None,
+    position: Annotated[Serial | None, Query(description="Wait for the events up to this position.")] = None,
+    user_id: UserFilter = None,
     ordering_key: OtherKey = None,
     event_id: Annotated[Name | None, Query(description="Wait for this event, which need not have arrived.")] = None,
     timeout: Timeout = WAIT_SECONDS,
 ) -> Json:
-    """Answer once the tables reflect a position or an event. 409, with the cause, if they do not in time."""
+    """Wait until the tables reflect a position or an event. If they do not in time, the answer is 409 with the cause.
+
+    With a user or key, only that key's events are awaited. An `event_id` without one gets 409 if several keys have that
+    id. A user's token means its own user by default.
+    """
     if (position is None) == (event_id is None):
-        raise HTTPException(422, "give either position or event_id, with user_id or ordering_key if you like")
+        raise HTTPException(422, "give either position or event_id, and optionally user_id or ordering_key")
     key = key_of(user_id, ordering_key)
     if position is not None and caller.groups is not None and (key or not caller.own):
         await checked_roll(context, request, people_of(caller), [key] if key else [], position, timeout)

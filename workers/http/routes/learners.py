@@ -1,4 +1,4 @@
-"""A learner's read models, as their screens show them."""
+"""A learner's progress, due reviews and daily statistics. These routes answer 404 if the learning models are off."""
 
 from typing import Annotated, Any
 
@@ -24,7 +24,7 @@ router = APIRouter(prefix="/users/{id:text}", tags=["Users"], dependencies=needs
 
 
 def _with_rows_in(name: str) -> Any:
-    """A route shows what the token reads of this table or view."""
+    """A dependency that gives the user's key, if the token may read that user's rows of this table or view."""
 
     async def people(context: ServerContext, access: Access) -> People:
         sight = await context.read(named_sight, context.service, access, name)
@@ -40,7 +40,7 @@ def _learner(context: ServerContext, key: str) -> Learner:
 
 @router.get("/progress", response_model=Progress)
 async def progress(context: Context, key: Annotated[str, _with_rows_in("user_progress_view")]) -> Json:
-    """The user's row of `user_progress_view`. 404 if there is none; 409 if `min_position` is not reached."""
+    """Show the user's row of `user_progress_view`. The answer is 404 if the user has none."""
     return Json(await context.read(_learner(context, key).progress))
 
 
@@ -48,7 +48,7 @@ async def progress(context: Context, key: Annotated[str, _with_rows_in("user_pro
 async def due(
     context: Context, key: Annotated[str, _with_rows_in("review_calendar_view")], limit: Limit = 100, offset: Offset = 0
 ) -> Json:
-    """A page of the reviews that are due today or overdue, the oldest first."""
+    """List the user's reviews that are due today or overdue, the oldest first."""
     return Json(page(await context.read(_learner(context, key).due, limit + 1, offset), limit, offset))
 
 
@@ -56,5 +56,5 @@ async def due(
 async def stats(
     context: Context, key: Annotated[str, _with_rows_in("learning_stats_daily")], limit: Limit = 100, offset: Offset = 0
 ) -> Json:
-    """A page of the user's rows of `learning_stats_daily`, the newest first."""
+    """List the user's rows of `learning_stats_daily`, the newest first."""
     return Json(page(await context.read(_learner(context, key).days, limit + 1, offset), limit, offset))

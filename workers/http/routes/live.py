@@ -28,15 +28,19 @@ from workers.http.visibility import Viewer
 
 _REPEATABLE = ("source", "table", "event_type")
 _STREAM: dict[int | str, Any] = {200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}}
-_CURSOR = {"type": "object", "properties": {"cursor": {"type": "string"}}, "required": ["cursor"]}
+_CURSOR = {
+    "type": "object",
+    "properties": {"cursor": {"type": "string", "description": "The sync cursor."}},
+    "required": ["cursor"],
+}
 _CURSOR_BODY = {"requestBody": {"required": True, "content": {"application/json": {"schema": _CURSOR}}}}
-_LENGTH_AS_A_ROW = 10  # A row takes at least this much of a cursor.
+_CURSOR_LENGTH_PER_ROW = 10  # Characters. Each row takes at least this many in a cursor.
 
 router = APIRouter(tags=["Streams"])
 
 
 class EventStream(EventSourceResponse):
-    """It opens its stream only when it is sent, so that the stream's place is given back however it ends."""
+    """Opens its stream only when the response is sent, so that the stream's quota is released however it ends."""
 
     media_type = "text/event-stream"
 
@@ -56,9 +60,25 @@ async def live(
     context: Context,
     caller: Caller,
     asked: Annotated[Subscription, Query()],
-    last_event_id: Annotated[Serial | None, Header(description="Resume after this position.")] = None,
+    last_event_id: Annotated[Serial | None, Header(description="The same as `after`, and overrides it.")] = None,
 ) -> EventStream:
-    """Events, live projectors' updates, or one key's rows, as they happen. `/api/live/ws` is its WebSocket."""
+    """Stream rows (with `table`), or events and live projectors' updates, as server-sent events.
+
+    `/api/live/ws` is the same stream as a WebSocket, whose messages are JSON objects with `event`, `data` and `id`.
+    Each event's data is one line of JSON:
+
+    - `rows` has one `table`'s changes: `reset`, `rows` by id, and `deleted` ids. In a view without `view_keys`, a row's
+      id changes with the row.
+    - `ready` has the `position` after which a stream of events starts.
+    - `journal` has an `event`, with its `position`, `ordering_key` and `event_type`.
+    - An event named after a live projector has the `update` that its fold returned. The built-in `activity` is sent
+      each second, except on filtered streams.
+    - `missed` says that updates of the live projector `source` may have been lost, up to the position `through`.
+    - `dropped` has the `reason` why the stream ends.
+
+    A stream follows its user through merges. While the projectors have a backlog, streams of events slow down to leave
+    them the CPU.
+    """
     return EventStream(open_stream(context, caller, request.state.client, asked, last_event_id))
 
 
@@ -74,15 +94,17 @@ async def live_from_cursor(
     context: Context,
     caller: Caller,
     asked: Annotated[Subscription, Query()],
-    last_event_id: Annotated[Serial | None, Header(description="If it is sent, it must fit the cursor.")] = None,
+    last_event_id: Annotated[
+        Serial | None, Header(description="The last event's id. 409 unless it is the cursor's length.")
+    ] = None,
 ) -> EventStream:
-    """One key's rows, starting from a sync cursor that is too long for the URL."""
+    """Stream rows, starting from a sync cursor that is too long for the URL."""
     in_body = partial(_cursor_in_body, request)
     return EventStream(open_stream(context, caller, request.state.client, asked, last_event_id, in_body))
 
 
 async def _cursor_in_body(request: Request, _: Share) -> str:
-    """FastAPI would keep a body that it had read for as long as the stream lasts."""
+    """Read the body directly, because FastAPI would keep it in memory for as long as the stream lasts."""
     body = b"".join([piece async for piece in request.stream()])
     try:
         return msgspec.json.decode(body, type=dict[str, str])["cursor"]
@@ -91,17 +113,17 @@ async def _cursor_in_body(request: Request, _: Share) -> str:
 
 
 async def _cursor_in_messages(socket: WebSocket, length: str, share: Share) -> str:
-    """A socket's messages are limited to a small size, because anyone can send one before their token is known."""
+    """Receive a cursor in pieces. WebSocket messages are limited to a small size, since strangers can send them."""
     if not (length.isdecimal() and len(length) < 10 and int(length) <= sync_cursors.MAX_LENGTH):
         raise HTTPException(422, f"cursor_length must be a whole number up to {sync_cursors.MAX_LENGTH}")
     share.check(share.quotas.rows)
-    share.hold(share.quotas.rows, int(length) // _LENGTH_AS_A_ROW)
+    share.hold(share.quotas.rows, int(length) // _CURSOR_LENGTH_PER_ROW)
     text = bytearray()
     with move_on_after(seconds := share.quotas.timing.upload_total):
         while len(text) < int(length):
             if (message := await socket.receive())["type"] == "websocket.disconnect":
                 raise WebSocketDisconnect
-            if not (piece := message.get("text") or "").startswith("{"):  # A token, where none had to be read.
+            if not (piece := message.get("text") or "").startswith("{"):  # Skip a token message that was not needed.
                 text += piece.encode()
         return text.decode()
     raise HTTPException(408, f"only {len(text)} of the cursor's {length} characters came within {seconds:g} s")
@@ -109,12 +131,12 @@ async def _cursor_in_messages(socket: WebSocket, length: str, share: Share) -> s
 
 @router.websocket("/live/ws")
 async def live_socket(socket: WebSocket) -> None:
-    """A refusal closes it with 4000 plus the status that HTTP would give."""
+    """The WebSocket form of `/live`. A refusal closes the socket with the code 4000 plus the HTTP status."""
     await socket.accept()
     context, client, access = socket.state.context, socket.state.client, None
     with suppress(WebSocketDisconnect):
         try:
-            access, asked = await _asked(socket, context)
+            access, asked = await _read_request(socket, context)
             length = socket.query_params.get("cursor_length")
             in_messages = None if length is None else partial(_cursor_in_messages, socket, length)
             async with open_stream(context, access, client, asked, long_cursor=in_messages) as stream:
@@ -127,8 +149,11 @@ async def live_socket(socket: WebSocket) -> None:
             await socket.close(4000 + status)
 
 
-async def _asked(socket: WebSocket, context: ServerContext) -> tuple[tokens.Access, Subscription]:
-    """A browser cannot set a header, and a URL gets logged, so the token may come as the first message."""
+async def _read_request(socket: WebSocket, context: ServerContext) -> tuple[tokens.Access, Subscription]:
+    """Read the token and the subscription.
+
+    A browser cannot set a header, and URLs get logged, so the token may come as the first message.
+    """
     settings, query = context.service.settings, socket.query_params
     if not (token := bearer_of(socket.headers)) and tokens.are_required(settings):
         first = None
@@ -160,7 +185,7 @@ async def _send_all(socket: WebSocket, client: Client, stream: Stream) -> None:
         async for chunk in stream:
             for message in frames.as_messages(chunk):
                 await socket.send_text(message)
-                del message  # Or an idle client would keep it in memory.
+                del message  # Otherwise an idle stream would keep it in memory.
                 if not await client.has_taken_all():
                     return
     await socket.close()

@@ -45,9 +45,9 @@ router = APIRouter(tags=["Health"], dependencies=needs("operate"))
 
 
 def _is_operator(settings: EngineSettings, request: Request) -> bool:
-    """A bad token counts as none, so that one that has expired breaks no probe."""
+    """A bad token counts as no token, so that an expired token does not break a probe."""
     with suppress(tokens.BadToken):
-        access = tokens.access_of(settings, bearer_of(request.headers), {})  # No token for groups operates.
+        access = tokens.access_of(settings, bearer_of(request.headers), {})  # A group's token never has `operate`.
         return tokens.are_required(settings) and "operate" in access.scopes
     return False
 
@@ -60,9 +60,9 @@ async def _answer(context: ServerContext, *, for_operator: bool) -> dict[str, An
 @open_router.head("/health", include_in_schema=False)
 @open_router.get("/health", response_model=Answer, responses={503: {"model": Answer, "description": "Unhealthy."}})
 async def health(context: Context, request: Request) -> Json:
-    """The verdict and its reasons, within 2 s even when a service hangs. 503 if unhealthy.
+    """Show the service's health and the reasons, within 2 s even if a dependency hangs. The status is 503 if unhealthy.
 
-    It quotes errors, ids and other text from outside the service only to a token with the scope `operate`.
+    Errors, ids and other text from outside the service are shown only to a token with the scope `operate`.
     """
     found = await _answer(context, for_operator=_is_operator(context.service.settings, request))
     return Json(found, 503 if found["status"] == "unhealthy" else 200)
@@ -71,22 +71,20 @@ async def health(context: Context, request: Request) -> Json:
 @open_router.head("/livez", include_in_schema=False)
 @open_router.get("/livez", response_model=Alive)
 async def liveness() -> Json:
-    """200 for as long as this process answers. Use it for restarts: it depends on nothing else."""
+    """Answer 200 as long as this process runs. Use it as the liveness probe, because it depends on nothing else."""
     return Json({"status": "alive"})
 
 
 @open_router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(context: Context) -> Response:
-    """The whole fleet's metrics, in Prometheus' text format."""
+    """Show the whole fleet's metrics, in Prometheus' text format."""
     reading = await context.readings.within(context.service.timing.metrics_answer)
     return Response(exposition(context.service.registry, reading), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @router.get("/status", response_model=Status)
 async def status(context: Context) -> Json:
-    """What `/health` gives an operator, always with 200, and this server's own `live` projectors and `quotas`."""
+    """Show the body of `/health` with the status 200, plus this server's `live` projectors and use of its `quotas`."""
     found = await _answer(context, for_operator=True)
-    live = {name: one.report() for name, one in context.feed.projectors.items()}
-    return Json(
-        found | {"live": live, "quotas": context.quotas.report(), "flower_url": context.service.settings.flower_url}
-    )
+    of_server = {"live": context.feed.statuses(), "quotas": context.quotas.report()}
+    return Json(found | of_server | {"flower_url": context.service.settings.flower_url})

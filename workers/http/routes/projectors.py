@@ -1,4 +1,4 @@
-"""Pause and resume, rebuild and verify."""
+"""Pausing, replaying, rebuilding and verifying projectors."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -19,7 +19,7 @@ from workers import bootstrap
 from workers.fleet import remote_commands
 from workers.http.access import needs
 from workers.http.context import Context
-from workers.http.inputs import MAX_PAGE, Name, OtherKey, Serial, Strict, Timeout
+from workers.http.inputs import MAX_PAGE, Name, OtherKey, ProjectorFilter, Serial, Strict, Timeout, UserFilter
 from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Items
 from workers.http.responses import Json
@@ -28,37 +28,41 @@ from workers.outcomes.repairs import of_replay
 
 _VERIFY_SECONDS = 20
 
+ProjectorName = Annotated[Name, Path(description="The projector's name.")]
+
 router = APIRouter(tags=["Projectors"], dependencies=needs("operate"))
 
 
 class Projectors(Strict):
-    projectors: list[Name] = Field([], min_length=1, max_length=MAX_PAGE, description="Default: all that keep rows.")
+    projectors: list[Name] = Field([], min_length=1, max_length=MAX_PAGE, description="Projector names. Default: all.")
 
 
 class RebuildRequest(Projectors):
-    user_id: Name | None = None
-    from_position: Serial = Field(0, description="Only keys with an event at or after it.")
-    batch_size: int | None = Field(None, ge=1, le=rebuild_jobs.MAX_BATCH_SIZE)
-    parallelism: int | None = Field(None, ge=1, le=rebuild_jobs.MAX_PARALLELISM)
-    adopt: bool = Field(False, description="First accept this server's version, even an older one.")
+    user_id: UserFilter = None
+    from_position: Serial = Field(0, description="Only keys with an event at or after this position.")
+    batch_size: int | None = Field(None, ge=1, le=rebuild_jobs.MAX_BATCH_SIZE, description="Events per chunk.")
+    parallelism: int | None = Field(
+        None, ge=1, le=rebuild_jobs.MAX_PARALLELISM, description="Chunks at once per projector. Default: its lanes."
+    )
+    adopt: bool = Field(False, description="First adopt this server's version of the projector, even if it is older.")
 
 
 class Cancellation(Projectors):
-    id: Serial | None = Field(None, description="Only this rebuild, and not one that has replaced it.")
+    id: Serial | None = Field(None, description="Only this rebuild, not a later one of the same projector.")
 
 
 class Key(Strict):
-    user_id: Name | None = None
+    user_id: UserFilter = None
     ordering_key: OtherKey = None
 
 
 class Verify(Key):
-    projector: Name | None = None
-    repair: bool = False
+    projector: ProjectorFilter = None
+    repair: bool = Field(False, description="Also correct the rows that differ.")
 
 
 class Lanes(Strict):
-    lanes: int = Field(ge=1, le=SLOTS)
+    lanes: int = Field(ge=1, le=SLOTS, description="The number of lanes.")
 
 
 @dataclass
@@ -80,7 +84,7 @@ class Verification:
     id: UUID
     finished: bool
     report: VerifyReport | None
-    progress: TaskProgress | None  # Until it has finished.
+    progress: TaskProgress | None  # Given until the verification has finished.
 
 
 Rebuilds = Items[rebuild_jobs.Rebuild]
@@ -90,20 +94,20 @@ _UNFINISHED: dict[int | str, Any] = {202: {"model": Verification, "description":
 
 
 @router.post("/projectors/{name}/pause", response_model=Paused)
-async def pause(context: Context, name: Name) -> Json:
-    """Stop a projector once its batches in flight have ended. Its events wait in the journal."""
+async def pause(context: Context, name: ProjectorName) -> Json:
+    """Pause a projector once its running batches have ended. Its events wait in the journal."""
     return reported(result := await context.command(control.pause, context.service, name), of_pause(result))
 
 
 @router.post("/projectors/{name}/resume", response_model=Paused)
-async def resume(context: Context, name: Name) -> Json:
-    """Resume a paused projector."""
+async def resume(context: Context, name: ProjectorName) -> Json:
+    """Resume a paused projector. `parked_at_cap` is given if the next key that fails will pause it again."""
     return reported(result := await context.command(control.resume, context.service, name), of_pause(result))
 
 
 @router.post("/projectors/{name}/lanes", status_code=202, response_model=with_outcome(Lanes, "RequestedLanes"))
-async def set_lanes(context: Context, name: Name, asked: Lanes) -> Json:
-    """Change how many workers can fold a projector at once. Its workers make the change while events flow."""
+async def set_lanes(context: Context, name: ProjectorName, asked: Lanes) -> Json:
+    """Change how many workers can fold a projector at once. The answer is 202, and the workers make the change."""
     await context.command(control.set_lanes, context.service, name, asked.lanes)
     return reported(asked.model_dump(), of_lanes(name, asked.lanes, changed=False), 202)
 
@@ -118,7 +122,7 @@ async def replay(context: Context, asked: Key) -> Json:
 
 @router.post("/rebuilds", status_code=202, response_model=ChangedRebuilds)
 async def start_rebuilds(context: Context, asked: RebuildRequest) -> Json:
-    """Start a rebuild of each projector on the workers. Follow them with `GET /api/rebuilds`."""
+    """Start a rebuild of each projector on the workers. Follow the progress with `GET /api/rebuilds`."""
     ids = await context.command(rebuild_jobs.request, context.service, **asked.model_dump())
     started = await context.read(rebuild_jobs.progress, context.service.database, ids)
     return reported({"items": started}, of_started(started), 202)
@@ -126,9 +130,11 @@ async def start_rebuilds(context: Context, asked: RebuildRequest) -> Json:
 
 @router.get("/rebuilds", response_model=Rebuilds)
 async def list_rebuilds(
-    context: Context, ids: Annotated[tuple[Serial, ...], Query(alias="id")] = (), latest: bool = False
+    context: Context,
+    ids: Annotated[tuple[Serial, ...], Query(alias="id", description="Only these rebuilds.")] = (),
+    latest: Annotated[bool, Query(description="List each projector's last rebuild.")] = False,
 ) -> Json:
-    """The progress of these rebuilds, or of all that are running; with `latest`, of each projector's last one."""
+    """Show the progress of rebuilds, by default of those that are running."""
     if latest:
         ids += tuple(await context.read(rebuild_jobs.latest_ids, context.service.database)) or (0,)
     return Json({"items": await context.read(rebuild_jobs.progress, context.service.database, ids or None)})
@@ -136,7 +142,7 @@ async def list_rebuilds(
 
 @router.post("/rebuilds/cancel", response_model=ChangedRebuilds)
 async def cancel_rebuilds(context: Context, asked: Cancellation) -> Json:
-    """End running rebuilds. Keys that were already refolded keep their new rows."""
+    """Cancel running rebuilds. Keys that were already refolded keep their new rows."""
     ended = await context.command(rebuild_jobs.cancel, context.service, asked.projectors, asked.id)
     return reported({"items": ended}, of_cancelled(ended))
 
@@ -145,7 +151,10 @@ async def cancel_rebuilds(context: Context, asked: Cancellation) -> Json:
 async def verify(
     context: Context, asked: Annotated[Verify | None, Body()] = None, timeout: Timeout = _VERIFY_SECONDS
 ) -> Json:
-    """Have a worker compare the tables with the journal, and give the first 1,000 differences."""
+    """Have a worker compare the tables with the journal. The `report` lists the first 1,000 differences.
+
+    If the worker has not finished within `timeout`, the answer is 202 with `progress`. Poll `GET /api/verify/{id}`.
+    """
     asked = asked or Verify()
     context.service.registry.writers([asked.projector] if asked.projector else [])
     key_of(asked.user_id, asked.ordering_key)
@@ -154,8 +163,12 @@ async def verify(
 
 
 @router.get("/verify/{id}", response_model=Verification, responses=_UNFINISHED)
-async def verify_outcome(context: Context, task: Annotated[UUID, Path(alias="id")], timeout: Timeout = 0) -> Json:
-    """The report of a verify that took longer than its request. It is kept for a day."""
+async def verify_outcome(
+    context: Context,
+    task: Annotated[UUID, Path(alias="id", description="The `id` from `POST /api/verify`.")],
+    timeout: Timeout = 0,
+) -> Json:
+    """Show the progress or the report of a verification. Reports are kept for a day."""
     report = await context.results.in_steps(remote_commands.polls(str(task), timeout))
     if isinstance(report, Problem):
         raise report

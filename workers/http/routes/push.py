@@ -1,4 +1,4 @@
-"""Pub/Sub's push deliveries. They carry Google's token in place of API_TOKEN, so the route is outside /api."""
+"""Pub/Sub's push deliveries. They carry Google's token instead of the API's, so the route is outside /api."""
 
 import asyncio
 import logging
@@ -27,15 +27,17 @@ router = APIRouter()
 
 @router.post(PUSH_PATH, include_in_schema=False)
 async def push(request: Request, context: Context) -> Response:
-    """204 acks the message, and is sent only once it is in the journal, is a duplicate, or is kept as rejected."""
+    """204 acks the message. It is sent only once the message is in the journal, is a duplicate or is stored as
+    rejected.
+    """
     try:
         await _authenticate(request, context)
         await _append(context, message_of(await request.body(), dict(request.headers)))
     except Exception as error:
-        refused = isinstance(error, REFUSED)
-        await _show(
-            context, *status_and_cause(error, Viewer(operates=True)) if refused else (500, type(error).__name__)
-        )
+        status, cause = 500, type(error).__name__
+        if isinstance(error, REFUSED):
+            status, cause = status_and_cause(error, Viewer(operates=True))
+        await _report_refusal(context, status, cause)
         raise
     return Response(status_code=204)
 
@@ -54,15 +56,18 @@ async def _authenticate(request: Request, context: ServerContext) -> None:
 
 async def _append(context: ServerContext, message: Message) -> None:
     timing = context.service.timing
-    ends = monotonic() + timing.push_hold  # A refusal uses up a delivery attempt, so a brief trouble is waited out.
+    ends = monotonic() + timing.push_hold  # A refusal uses up a delivery attempt, so retry here for a while first.
     while reason := await context.pushes.append(message):
         if monotonic() + timing.waiting_retry > ends:
             raise Outage(f"the message must wait, because {reason}")
         await asyncio.sleep(timing.waiting_retry)
 
 
-async def _show(context: ServerContext, status: int, cause: str) -> None:
-    """Pub/Sub reads no answer, so a refusal shows in `status` and health. A stranger's 401 hides no other status."""
+async def _report_refusal(context: ServerContext, status: int, cause: str) -> None:
+    """Report a refused push in `status` and health, because Pub/Sub does not read the answer.
+
+    Each HTTP status is recorded separately, so that a stranger's 401 cannot hide a real failure.
+    """
     log.warning("a push was refused with %d: %r", status, cause)
     task = troubles.UNAUTHENTICATED if status in (401, 404) else "push"
     trouble, broker = troubles.Trouble(task, None, cause), context.service.broker

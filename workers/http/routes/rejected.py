@@ -1,8 +1,9 @@
 """Rejected messages."""
 
 from dataclasses import replace
+from typing import Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 
 from tasks.ingest import rejected
 from workers.http.access import needs
@@ -22,11 +23,11 @@ async def list_rejected(
     context: Context,
     chosen: Filter,
     paging: Paged,
-    kind: RejectedKind | None = None,
-    state: rejected.State = "open",
+    kind: Annotated[RejectedKind | None, Query(description="Only this kind.")] = None,
+    state: Annotated[rejected.State, Query(description="`resent` means sent correctly since.")] = "open",
     limit: Limit = 100,
 ) -> Json:
-    """Messages that were invalid, or that an inline projector refused. One sent correctly since is `resent`."""
+    """List rejected messages: those that were `invalid`, and those that an inline projector `refused`."""
     asked = context.service, replace(chosen, kind=kind)
     found = await context.read(rejected.select, *asked, limit, paging, state)
     return Json(listing(found, paging.offset, await context.read(rejected.count, *asked, state)))
@@ -34,19 +35,23 @@ async def list_rejected(
 
 @router.post("/rejected/retry", response_model=with_outcome(rejected.Retried))
 async def retry_rejected(context: Context, choice: Choice) -> Json:
-    """Try to append rejected messages again."""
+    """Try again to append the selected messages."""
     counts = await context.command(rejected.retry, context.service, choice.selection, choice.all)
     return reported(counts, outcomes.retried(counts))
 
 
 @router.post("/rejected/dismiss", response_model=with_outcome(rejected.Dismissed))
 async def dismiss_rejected(context: Context, choice: Choice) -> Json:
-    """Stop counting rejected messages. One that only waits for a damaged segment or an erasure stays."""
+    """Stop counting the selected messages as open.
+
+    A message that is only waiting for a damaged archive segment or an erasure stays open, and is counted in `waiting`.
+    `closed` counts the messages that were no longer open.
+    """
     counts = await context.command(rejected.dismiss, context.service, choice.selection, choice.all)
     return reported(counts, outcomes.dismissed(counts))
 
 
 @router.get("/rejected/{id}", response_model=rejected.WholeRejected)
 async def show_rejected(context: Context, number: Number) -> Json:
-    """One rejected message, with its bytes."""
+    """Show one rejected message, with its bytes."""
     return Json(await context.read(rejected.show, context.service, number))

@@ -1,4 +1,4 @@
-"""The OpenAPI document. The names of a team's tables, columns and event types are only for those who may use them."""
+"""The OpenAPI document. It names an application's tables and event types only to tokens that may use them."""
 
 from fastapi import APIRouter, Request
 

@@ -1,8 +1,8 @@
 """Bringing a device that was offline up to date."""
 
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Query, Request
+from fastapi import APIRouter, Request
 from pydantic import BaseModel, Field
 
 from tasks.db.arguments import key_of
@@ -11,7 +11,7 @@ from tasks.queries.groups import People
 from tasks.queries.read_your_writes import Write
 from workers.http.access import Caller, needs
 from workers.http.context import Context
-from workers.http.inputs import BodySerial, Name, Serial, Strict, Timeout
+from workers.http.inputs import BodySerial, MinPosition, Name, OtherKey, Strict, Timeout
 from workers.http.pages import WITHHELD
 from workers.http.responses import Json
 from workers.http.subscriptions import MAX_TABLES, CursorText, check_members, watches_of
@@ -21,12 +21,12 @@ router = APIRouter(tags=["Tables"])
 
 
 class SyncRequest(Strict):
-    tables: list[Name] = Field(min_length=1, max_length=MAX_TABLES, description="Tables, views or rollups.")
-    user_id: Name | None = Field(None, description="Whose rows. Default: those of the token's user and groups.")
-    ordering_key: str | None = Field(None, max_length=300, description="In place of a user, such as `item:cat`.")
-    cursor: CursorText | None = Field(None, description="The last answer's. Leave it out the first time.")
-    min_position: BodySerial | None = Field(None, description="In place of the query's.")
-    timeout: Timeout | None = None
+    tables: list[Name] = Field(min_length=1, max_length=MAX_TABLES, description="Up to 20 tables, views or rollups.")
+    user_id: Name | None = Field(None, description="The user. Default: the token's user and groups.")
+    ordering_key: OtherKey = None
+    cursor: CursorText | None = Field(None, description="The previous answer's `cursor`. Omit it at first.")
+    min_position: BodySerial | None = Field(None, description="As in the query. If both are given, the higher counts.")
+    timeout: Timeout | None = Field(None, description="As in the query, and overrides it.")
 
 
 class TableChanges(BaseModel):
@@ -35,7 +35,7 @@ class TableChanges(BaseModel):
 
 
 class SyncAnswer(BaseModel):
-    cursor: str = Field(description="Store it together with the changes, and send it the next time.")
+    cursor: str = Field(description="Save the cursor together with the changes, and send it next time.")
     tables: dict[str, TableChanges]
     withheld: int = WITHHELD
 
@@ -46,10 +46,18 @@ async def sync_tables(
     context: Context,
     caller: Caller,
     asked: SyncRequest,
-    min_position: Annotated[Serial | None, Query(description="First wait for the user's events up to here.")] = None,
+    min_position: MinPosition = None,
     timeout: Timeout = WAIT_SECONDS,
 ) -> Json:
-    """How a user's rows differ from those that the cursor stands for, from one snapshot."""
+    """Return the rows that differ from those that the cursor lists. All tables are read from one snapshot.
+
+    A table of users' rows gives only the user's rows, even if it is shared. Any other table gives all its rows if it is
+    shared, or if neither the request nor the token names a key.
+
+    After a merge, the device gets the rows of the user that it was merged into. After an erasure, all its rows are in
+    `deleted`. If a table is omitted and later named again, all its rows are sent again; to sync tables at different
+    times, keep a cursor for each set.
+    """
     key = key_of(asked.user_id, asked.ordering_key)
     watches = await watches_of(context, caller, asked.tables, key, or_all_rows=True)
     if positions := {min_position, asked.min_position} - {None}:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, HTTPException, Query, Request
+from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request
 from pydantic import BaseModel
 
 from models.events.keys import prefix_of, user_of
@@ -14,7 +14,7 @@ from tasks.queries.read_your_writes import Write
 from tasks.queries.relations import Relation
 from workers.http.access import Caller, named_sight, needs, sights_of
 from workers.http.context import Context
-from workers.http.inputs import Limit, Name, Serial, Timeout
+from workers.http.inputs import Limit, MinPosition, Name, PageCursor, Timeout
 from workers.http.pages import WITHHELD, Items
 from workers.http.responses import Json
 from workers.http.routes.groups import for_group, held_claim
@@ -25,7 +25,7 @@ _OPTIONS = ("user_id", "order", "limit", "cursor", "min_position", "timeout", "a
 _FILTERS: dict[str, Any] = {
     "name": "filters",
     "in": "query",
-    "description": "`COLUMN=VALUE`, which may be repeated, or `COLUMN.gt`, `.gte`, `.lt`, `.lte`, `.eq` and `.null`.",
+    "description": "Parameters named `COLUMN`, or `COLUMN.eq`, `.gt`, `.gte`, `.lt`, `.lte` or `.null`.",
     "style": "form",
     "explode": True,
     "schema": {"type": "object", "additionalProperties": {"type": "string"}},
@@ -43,7 +43,7 @@ class RowPage(BaseModel):
 async def _reader(
     context: Context,
     caller: Caller,
-    as_group: Annotated[str | None, Query(description="Read only what this group does, such as `class:c1`.")] = None,
+    as_group: Annotated[str | None, Query(description="Read as a token for this group, such as `class:c1`.")] = None,
 ) -> Access:
     return caller if as_group is None else for_group(caller, held_claim(context.service, caller, as_group))
 
@@ -53,7 +53,7 @@ Reader = Annotated[Access, Depends(_reader)]
 
 @router.get("/tables", response_model=Items[Relation], dependencies=needs("read", limited="groups"))
 async def list_tables(context: Context, caller: Reader) -> Json:
-    """The tables, views and rollups that the token may read, with their columns."""
+    """List the tables, views and rollups that the token may read, with their columns."""
     return Json({"items": [one.relation for one in await context.read(sights_of, context.service, caller)]})
 
 
@@ -67,15 +67,21 @@ async def read_table(
     request: Request,
     context: Context,
     caller: Reader,
-    name: Name,
-    user_id: Annotated[tuple[Name, ...], Query(description="The filter on the column `user_id`.")] = (),
-    order: Annotated[str, Query(max_length=1000, description="Columns, with `-` for descending: `-points,week`.")] = "",
+    name: Annotated[Name, Path(description="The name of the table, view or rollup.")],
+    user_id: Annotated[tuple[Name, ...], Query(description="Only the rows of these users.")] = (),
+    order: Annotated[
+        str, Query(max_length=1000, description="Sort columns, such as `-points,week`. `-` is descending.")
+    ] = "",
     limit: Limit = 100,
-    cursor: Annotated[str | None, Query(description="The last page's `next_cursor`.")] = None,
-    min_position: Annotated[Serial | None, Query(description="First wait for the events up to here.")] = None,
+    cursor: PageCursor = None,
+    min_position: MinPosition = None,
     timeout: Timeout = WAIT_SECONDS,
 ) -> Json:
-    """A page of rows. A token for a user or for groups gets only theirs, unless the table is shared."""
+    """Read a page of rows. A token for a user or for groups gets only their rows, unless the table is shared.
+
+    The default order is by the key, or by a view's first columns. NULL sorts last. A page ends early at 8 MB. An enum
+    is given as its value, and a view's `NaN` or `Infinity` as `null`.
+    """
     sight = await context.read(named_sight, context.service, caller, name)
     relation, filters = sight.relation, {one: request.query_params.getlist(one) for one in request.query_params}
     if repeated := [one for one in _OPTIONS if len(filters.pop(one, ())) > 1 and one != "user_id"]:
@@ -94,7 +100,7 @@ async def read_table(
         roll = await checked_roll(context, request, people, named, min_position, timeout)
     else:
         roll = await settled_roll(context, People(None), named) if named else Roll(Aliases())
-    if named:  # A merged user stands for the one that they went into.
+    if named:  # A merged user's rows are under the user that they were merged into.
         filters["user_id"] = [str(user_of(roll.merged.resolved(key))) for key in named]
     source = sight.source(roll, is_named=bool(named))
     page = await context.tables(table_pages.read, context.service, relation, source, filters, order, limit, cursor)

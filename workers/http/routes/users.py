@@ -1,4 +1,4 @@
-"""One user through time, and what can be done to them. None of it needs the learning models."""
+"""Exporting, merging and erasing a user. These routes also work without the learning models."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -18,7 +18,7 @@ from tasks.queries.stored_events import SentEvent
 from tasks.reactions import status
 from workers.http.access import Caller, Viewing, is_own, needs, own_key, people_of, require_any
 from workers.http.context import Context, ServerContext
-from workers.http.inputs import Name, Reason, Serial, Strict, Timeout
+from workers.http.inputs import DryRun, MinPosition, Name, Reason, Strict, Timeout
 from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Items
 from workers.http.responses import Json
@@ -27,8 +27,7 @@ from workers.http.visibility import Viewer, seen
 from workers.http.waiting import WAIT_SECONDS, checked_roll, wait_for_write
 from workers.outcomes import people as outcomes
 
-_BY_QUERY = "The user's id, for ids such as `.` and `..` that a path cannot hold. Put `-` in the path."
-_MIN_POSITION = "First wait for the user's events up to here."
+_BY_QUERY = "For an id that a path cannot hold, such as `..`. Put `-` in the path."
 
 router = APIRouter(prefix="/users/{id:text}", tags=["Users"])
 
@@ -46,9 +45,9 @@ Named = Annotated[str, Depends(_named)]
 
 
 def readable(people: Callable[[ServerContext, Access], Awaitable[People]] | None = None) -> Any:
-    """A dependency: the key of a user whom the token may read, after any merge.
+    """A dependency that gives the named user's key after merges, and waits for `min_position`.
 
-    For a limited token that is its own user, or one of those that `people` gives.
+    A limited token may name only its own user, or a group member that `people` returns.
     """
 
     async def key_of(
@@ -56,7 +55,7 @@ def readable(people: Callable[[ServerContext, Access], Awaitable[People]] | None
         context: Context,
         caller: Caller,
         key: Named,
-        min_position: Annotated[Serial | None, Query(description=_MIN_POSITION)] = None,
+        min_position: MinPosition = None,
         timeout: Timeout = WAIT_SECONDS,
     ) -> str:
         if people and caller.groups is not None and not await is_own(context, caller, key):
@@ -78,32 +77,36 @@ Readable = Annotated[str, readable()]
 
 
 class Freshness(BaseModel):
-    user_id: str  # After a merge, the user that this one went into.
-    holdups: list[str]  # Why the user's rows lack some of their events. Empty if they have all.
+    user_id: str  # After a merge, the user that this user was merged into.
+    holdups: list[str]  # Why the rows lack some of the user's events. Empty if they are up to date.
 
 
 class Export(BaseModel):
     user_ids: list[str]
     events: list[SentEvent]
     rows: dict[str, list[dict[str, Any]]]
-    messages: list[status.MessageRecord] = Field(description="Without `operate`, only those that were sent.")
+    messages: list[status.MessageRecord] = Field(description="Without `operate`, only sent messages.")
     dead_letters: list[dict[str, Any]] | None = Field(description="Null without `operate`.")
     rejected: list[dict[str, Any]] | None = Field(description="Null without `operate`.")
-    inbox: list[dict[str, Any]] | None = Field(description="Recorded and not yet moved. Null without `operate`.")
+    inbox: list[dict[str, Any]] | None = Field(description="Entries waiting in the inbox. Null without `operate`.")
 
 
 class Unmerging(Strict):
     reason: Reason = None
-    dry_run: bool = Field(False, description="Only say what would happen.")
+    dry_run: DryRun = False
 
 
 class Merging(Unmerging):
-    into_user_id: Name
+    into_user_id: Name = Field(description="The user for whom the events will count.")
 
 
 @router.get("/standing", response_model=standing.Standing, dependencies=needs(limited="user"))
 async def user_standing(context: Context, caller: Caller, key: Named) -> Json:
-    """Whether the id is known, merged or erased, and which known ids are like it. Needs read, operate or erase."""
+    """Show what the service knows of a user id. The token needs `read`, `operate` or `erase`.
+
+    `state` is `known`, `merged`, `erasing`, `erased`, `unknown`, or `waiting` if only rejected messages, conflicts or
+    the inbox name the id. `near` lists known ids that differ only in spaces, letter case or quotes.
+    """
     require_any(caller, "read", "operate", "erase")
     await own_key(context, caller, key)
     found = await context.read(standing.of_user, context.service, str(user_of(key)))
@@ -112,26 +115,29 @@ async def user_standing(context: Context, caller: Caller, key: Named) -> Json:
 
 @router.get("/freshness", response_model=Freshness, dependencies=needs("read", limited="groups"))
 async def freshness(context: Context, caller: Caller, key: Annotated[str, readable(_all_members)]) -> Json:
-    """Why the user's rows lack some of their events, if they do."""
+    """Show why the user's rows lack some of their events. `holdups` is empty if the rows are up to date."""
     reasons = await context.read(read_your_writes.why_stale, context.service, key)
     return Json({"user_id": user_of(key), "holdups": [seen(Viewer.of(caller), "cause", one) for one in reasons]})
 
 
 @router.get("/export", response_model=Export, dependencies=needs("read", limited="user"))
 async def export_user(context: Context, viewer: Viewing, key: Readable) -> Json:
-    """What is held on one person. It is complete only for a token that also has `operate`."""
+    """Export the data held on one person. The export is complete only if the token also has `operate`.
+
+    Without `operate`, `dead_letters`, `rejected` and `inbox` are `null`, and `messages` has only sent messages.
+    """
     return Json(seen(viewer, "export", await context.fold(exporting.of_person, context.service, key)))
 
 
 @router.get("/messages", response_model=Items[status.MessageRecord], dependencies=needs("operate"))
 async def user_messages(context: Context, key: Named) -> Json:
-    """What the reactions have sent for the user, and what is planned or failing."""
+    """List the reactions' sent, planned and failing messages for the user."""
     return Json({"items": await context.read(status.of_person, context.service, key)})
 
 
 @router.post("/merge", response_model=with_outcome(merging.Merge), dependencies=needs("operate"))
 async def merge_user(context: Context, key: Named, asked: Merging) -> Json:
-    """Make every event of this user, earlier or later, count as another's."""
+    """Make every past and future event of this user count for another user."""
     users = str(user_of(key)), asked.into_user_id
     if asked.dry_run:
         result = await context.read(merging.merge_forecast, context.service, *users)
@@ -153,20 +159,23 @@ async def unmerge_user(context: Context, key: Named, asked: Unmerging) -> Json:
 
 @router.get("/erasure", response_model=correcting.Erasable, dependencies=needs("erase", limited="user"))
 async def erasure_forecast(context: Context, caller: Caller, key: Named) -> Json:
-    """Whom and how many events an erasure would remove now."""
+    """Show which user ids and how many events an erasure would remove now."""
     await own_key(context, caller, key)
     return Json(await context.read(correcting.erasure_forecast, context.service, key))
 
 
 Erasure = with_outcome(erasure.Erasure)
 _PENDING: dict[int | str, dict[str, Any]] = {
-    202: {"model": Erasure, "description": "Not complete: `pending` says why. Ask again to see if it is."}
+    202: {"model": Erasure, "description": "The erasure is incomplete, and `pending` says why. Repeat the request."}
 }
 
 
 @router.post("/erase", response_model=Erasure, responses=_PENDING, dependencies=needs("erase", limited="user"))
 async def erase_user(context: Context, caller: Caller, key: Named) -> Json:
-    """Remove the user for good, and drop their later events. A token that is for one user may erase only them."""
+    """Erase the user permanently, and drop their later events. A user's token may erase only that user.
+
+    The answer is 202 with `pending` until the erasure is complete.
+    """
     await own_key(context, caller, key)
     result = seen(Viewer.of(caller), "erasure", await context.command(erasure.erase, context.service, key))
     return reported(result, outcomes.of_erasure(result), 202 if "pending" in result else 200)
@@ -174,6 +183,6 @@ async def erase_user(context: Context, caller: Caller, key: Named) -> Json:
 
 @router.post("/readmit", response_model=with_outcome(readmission.Readmission), dependencies=needs("operate"))
 async def readmit_user(context: Context, key: Named) -> Json:
-    """Accept the erased user's events that occur from now on. Earlier ones are still dropped."""
+    """Accept an erased user's events that occur from now on. Earlier events are still dropped."""
     result = await context.command(readmission.readmit, context.service, key)
     return reported(result, outcomes.of_readmission(result))
