@@ -1,4 +1,4 @@
-"""What a request's token allows. `Guard` has read the token; each route declares its scope with `needs`."""
+"""What a request's token allows. `Guard` has read the token, and each route declares its scopes with `needs`."""
 
 from typing import Annotated, Any, Literal
 
@@ -19,6 +19,7 @@ from workers.http.tokens import Access
 from workers.http.visibility import Viewer
 
 _BEARER = HTTPBearer(auto_error=False, description="API_TOKEN, or a token from `projections token`.")
+_NOT_FOR_USERS = "this needs a token that is not limited to one user (sub)"
 _ONLY_ROWS = "the token is for groups and has no user (sub), so it can only read their rows"
 
 
@@ -49,9 +50,12 @@ def require_any(access: Access, *scopes: str) -> None:
 
 
 def needs(*scopes: str, limited: Literal["user", "groups"] | None = None, any_parameters: bool = False) -> list[Any]:
-    """A route's checks. They are one dependency, since each costs more than its work. The scopes show in the schema.
+    """The dependency that checks a route's token and parameters, and puts the scopes in the OpenAPI document.
 
-    A limited token is refused, unless the route says that it limits one with a user, or also one with only groups.
+    The checks share one dependency, because FastAPI's overhead for a dependency exceeds their own cost.
+
+    A limited token is refused unless the route opts in, and then the route must restrict what the token gets.
+    `limited="user"` admits a token with a user, and `limited="groups"` also admits a token with only groups.
     """
 
     async def check(request: Request, _: Annotated[Any, Depends(_BEARER)]) -> None:
@@ -59,7 +63,7 @@ def needs(*scopes: str, limited: Literal["user", "groups"] | None = None, any_pa
         for scope in scopes:
             require(access, scope)
         if access.is_limited and limited != "groups" and not (limited and access.user_id):
-            raise HTTPException(403, "this needs a token for everyone" if access.user_id else _ONLY_ROWS)
+            raise HTTPException(403, _NOT_FOR_USERS if access.user_id else _ONLY_ROWS)
         actors.current.set(actors.Actor(access.who, "route"))
         only_utf8(request)
         if request.scope["query_string"] and not any_parameters:
@@ -69,9 +73,10 @@ def needs(*scopes: str, limited: Literal["user", "groups"] | None = None, any_pa
 
 
 async def own_key(context: ServerContext, access: Access, key: str | None) -> str | None:
-    """The key whose events a request may read: the one it names, or by default the token's user's.
+    """The key whose events a request may read: the key that it names, or by default that of the token's user.
 
-    Merged users are one. Groups give nothing here. None means all keys, and no limited token gets it.
+    Merged users count as one, and groups grant no events. None means all keys, and is never returned for a limited
+    token.
     """
     if not access.is_limited:
         return key
@@ -83,6 +88,7 @@ async def own_key(context: ServerContext, access: Access, key: str | None) -> st
 
 
 async def is_own(context: ServerContext, access: Access, key: str) -> bool:
+    """Whether the key is that of the token's user, or of a user who is merged with them."""
     if (own := access.own) is None or own == key:
         return own is not None
     merged = await context.read(aliases.of_keys, context.service.database, [own, key])
@@ -90,7 +96,7 @@ async def is_own(context: ServerContext, access: Access, key: str) -> bool:
 
 
 def sight_of(service: Service, access: Access, relation: Relation) -> Sight | None:
-    """What the token reads of a table, view or rollup. Every route and stream that gives rows goes through this."""
+    """The rows and columns that the token may read, or None. Every route and stream that gives rows calls this."""
     if not access.is_limited:
         return Sight(relation, is_whole=True)
     return Sight.limited(service, relation, access.own, access.groups or ())
@@ -101,6 +107,7 @@ def sights_of(service: Service, access: Access) -> list[Sight]:
 
 
 def named_sight(service: Service, access: Access, name: str) -> Sight:
+    """Like `sight_of`, but takes a name, and refuses with the cause if the token may read nothing."""
     if sight := sight_of(service, access, relation := relations.named(service, name)):
         return sight
     personal = relations.personal_columns(service, relation)
@@ -114,5 +121,5 @@ def named_sight(service: Service, access: Access, name: str) -> Sight:
 
 
 def people_of(access: Access) -> People:
-    """Those about whom a limited token may ask how far the read models are. A limit of tables rules that out."""
+    """The users whose freshness a limited token may ask about. Groups declared with `tables` do not count."""
     return People(access.own, tuple(one for one in access.groups or () if one.group.tables is None))

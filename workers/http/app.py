@@ -49,13 +49,13 @@ log = logging.getLogger(__name__)
 
 STATIC = Path(__file__).parent / "static"
 _REFUSALS: dict[int | str, dict[str, Any]] = {
-    "4XX": {"model": Refusal, "description": "Refused; `detail` says why."},
+    "4XX": {"model": Refusal, "description": "The request was refused, and `detail` says why."},
     503: {"model": Refusal, "description": "PostgreSQL or Redis is unavailable; it is safe to retry."},
 }
 
 
 def create_app(service: Service, position: int | None) -> ASGIApp:
-    """Live projectors see the events after `position`."""
+    """Build the server's ASGI application. Its live projectors start after `position`."""
 
     @asynccontextmanager
     async def lifespan(_: object) -> AsyncIterator[dict[str, ServerContext]]:
@@ -70,7 +70,7 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
                 task.cancel()
 
     app = Router(default=_routes(), lifespan=lifespan, redirect_slashes=False)
-    compressing = GZipMiddleware(app, minimum_size=1000, compresslevel=4)  # It leaves streams alone.
+    compressing = GZipMiddleware(app, minimum_size=1000, compresslevel=4)  # This does not compress streams.
     guarded, origins = Guard(compressing, service), service.settings.cors_origins
     if not origins:
         return guarded
@@ -78,12 +78,13 @@ def create_app(service: Service, position: int | None) -> ASGIApp:
 
 
 def generic_schema() -> dict[str, Any]:
+    """The OpenAPI document without an application's own tables and event types."""
     return _routes().openapi()
 
 
 @cache
 def _routes() -> FastAPI:
-    """They take half a second to build, and are the same for every service."""
+    """Cached, because the routes take half a second to build and do not depend on the service."""
     app = FastAPI(
         title="Progress projection service",
         version=version("progress-projection-service"),
@@ -108,7 +109,7 @@ def _routes() -> FastAPI:
 
 
 async def _stop_server_on_failure(loop: Awaitable[None]) -> None:
-    """A server whose streams have died would still look alive, so it exits for its supervisor to restart."""
+    """A server whose streams have died would still look alive, so exit and let the supervisor restart it."""
     try:
         await loop
     except Exception:

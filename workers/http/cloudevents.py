@@ -1,4 +1,4 @@
-"""The `ce-` headers of a binary CloudEvent, as the HTTP binding decodes them."""
+"""Decoding the `ce-` headers of a binary CloudEvent, as its HTTP binding specifies."""
 
 import re
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ def attributes_in(headers: Mapping[str, str]) -> dict[str, str]:
 
 
 def _decoded(name: str, sent: str) -> str:
-    """Quotes are removed first, and then one round of percent-encoding. A quote that this uncovers is data."""
+    """Remove the quotes, and then percent-decode once. A quote that appears only after decoding is data."""
     if (quoted := _QUOTED.fullmatch(sent)) is None and sent.startswith('"'):
         raise _refusal(name, "starts with a quote, but is not a quoted string; send a quote as %22")
     try:

@@ -1,4 +1,4 @@
-"""What the routes share: the service, and threads for its blocking functions."""
+"""The state that a server's routes share: the service, the feeds, and thread pools for blocking calls."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -21,7 +21,7 @@ from tasks.pubsub.settings import PubSubSettings
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import ADVANCED
 from workers.http.event_feed import EventFeed
-from workers.http.quotas import Quota, Quotas, Share
+from workers.http.quotas import Quota, Quotas, Usage
 from workers.http.row_feed import RowFeed
 from workers.http.shared_appends import SharedAppends
 from workers.http.signals import Signals
@@ -30,11 +30,11 @@ from workers.http.tokens import Access
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_STEPS_SECONDS = 0.05  # How long work in steps keeps its thread.
+_TIME_SLICE_SECONDS = 0.05  # How long `Threads.in_steps` keeps a thread before it queues again.
 
 
 class Threads:
-    """A small thread pool with a timeout. Each kind of work has one, so none can starve another of connections."""
+    """A small thread pool with a timeout. Each kind of work has its own, so no kind can take all the connections."""
 
     def __init__(self, count: int, seconds: float) -> None:
         self._limiter = CapacityLimiter(count)
@@ -47,19 +47,19 @@ class Threads:
         raise Outage(f"there was no answer within {self._seconds:g} s; /health may say why, and asking again is safe")
 
     async def in_steps(self, steps: Iterator[T | None]) -> T:
-        """The first result that is not None. Between steps the work queues up again, so it starves no other."""
+        """Return the first item of `steps` that is not None. Long work releases its thread between time slices."""
         result: T | None = None
         while result is None:
-            result = await self(lambda: _some_of(steps))
+            result = await self(lambda: _run_time_slice(steps))
         return result
 
 
-def _some_of(steps: Iterator[T | None]) -> T | None:
-    ends = monotonic() + _STEPS_SECONDS
+def _run_time_slice(steps: Iterator[T | None]) -> T | None:
+    ends = monotonic() + _TIME_SLICE_SECONDS
     return next(result for result in steps if result is not None or monotonic() > ends)
 
 
-def _appended(service: Service, messages: list[Message]) -> Iterator[Receipt | None]:
+def _append_in_steps(service: Service, messages: list[Message]) -> Iterator[Receipt | None]:
     appender = intake.Appender(service)
     for _ in appender.slices(intake.parse(service, messages)):
         yield None
@@ -67,7 +67,7 @@ def _appended(service: Service, messages: list[Message]) -> Iterator[Receipt | N
 
 
 class Readings:
-    """Concurrent requests share one read of the health inputs, so that none queues behind another."""
+    """Reads the inputs of health. Concurrent requests share one read, so that none queues behind another."""
 
     def __init__(self, service: Service) -> None:
         self._reader = Reader(service)
@@ -84,36 +84,36 @@ class ServerContext:
         self.service = service
         self.feed = EventFeed(service)
         self.row_feed = RowFeed(service)
-        self.large_groups_feed = RowFeed(service)  # A whole read of a school must not delay a learner's rows.
+        self.large_groups_feed = RowFeed(service)  # Separate, so that rereading a school does not delay a learner.
         self.feeds = self.feed, self.row_feed, self.large_groups_feed
         self.quotas = Quotas(service, [one.wakeup.set for one in self.feeds])
         self.advanced = Signals(service, ADVANCED.task, LOOK_ANYWAY_SECONDS)
         self.readings = Readings(service)
         self.read = Threads(max(service.settings.database_max_connections // 4, 1), service.timing.http_read)
         self.tables = Threads(2, service.timing.http_read)
-        self.fold = Threads(1, 60)
-        self.poll = Threads(2, service.timing.http_read)
-        self.results = Threads(2, service.timing.http_read)
+        self.fold = Threads(1, 60)  # History, past states and exports.
+        self.poll = Threads(2, service.timing.http_read)  # Checks whether a write has been applied.
+        self.results = Threads(2, service.timing.http_read)  # Polls for Celery results.
         self.append = Threads(3, 120)
         self.command = Threads(4, 300)
-        self.tokens = Threads(2, service.timing.http_read)
+        self.tokens = Threads(2, service.timing.http_read)  # Checks the OIDC tokens of Pub/Sub pushes.
         self.push_refusals = Threads(1, 1)
         self.push_tokens = PushTokens(service.settings_as(PubSubSettings))
-        self.pushes = SharedAppends(lambda messages: self.append.in_steps(_appended(service, messages)))
+        self.pushes = SharedAppends(lambda messages: self.append.in_steps(_append_in_steps(service, messages)))
 
     @asynccontextmanager
-    async def admitted(self, access: Access, quota: Quota) -> AsyncIterator[Share]:
-        """Count one more stream or wait, or raise the refusal. Merged users count as one."""
+    async def admitted(self, access: Access, quota: Quota) -> AsyncIterator[Usage]:
+        """Count one more stream or wait against the quota, or refuse it. Merged users count as one."""
         person: list[str] = []
         if own := access.own:
             merged = await self.read(aliases.of_person, self.service.database, own)
             person = list(dict.fromkeys([own, *merged]))
-        elif access.is_limited:  # It has a user's limits. Many such tokens may have one name.
+        elif access.is_limited:  # A group's token gets a user's limits, counted by its name and its groups.
             person = [f"({access.who}) {' '.join(map(str, access.groups or ()))}"]
-        with closing(Share(self.quotas, access, person)) as share:
-            share.check(quota)
-            share.hold(quota, 1)
-            yield share
+        with closing(Usage(self.quotas, access, person)) as usage:
+            usage.check(quota)
+            usage.hold(quota, 1)
+            yield usage
 
 
 async def _context(request: Request) -> ServerContext:

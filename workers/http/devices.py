@@ -1,4 +1,4 @@
-"""What a token that is for one user may append."""
+"""Which events a user's token may append."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -20,35 +20,39 @@ from tasks.runtime.service import Service
 
 
 def admit(service: Service, user_id: str, events: Sequence[Parsed]) -> None:
-    """Refuses the body unless the user may send every event, and marks them as a device's.
+    """Refuse the body unless the user may send every event in it, and mark the events as sent by a device.
 
-    The mark keeps a correction from applying to an event of a closed type that arrives later.
+    The mark keeps a device's correction from applying to an event of a closed type that arrives later.
     """
     own, parser = user_key(user_id), service.registry.parser
     merged = aliases.of_keys(service.database, {own, *(one.ordering_key for one in events)})
     targets = _types_of_targets(service, merged, own, events)
     for one in events:
-        theirs = merged.resolved(one.ordering_key) == merged.resolved(own)
-        if fault := _fault(parser, one, targets) if theirs else "is not that user's":
+        is_own = merged.resolved(one.ordering_key) == merged.resolved(own)
+        if cause := _why_refused(parser, one, targets) if is_own else "is not that user's":
             raise HTTPException(
-                403, f"the token is for one user, and line {one.message.line} {fault}. Nothing was stored"
+                403, f"the token is for one user, and line {one.message.line} {cause}. Nothing was stored"
             )
         attributes = devices.marked(one.message.attributes, parser.open_types if one.target_id else ())
         one.message = replace(one.message, attributes=attributes)
 
 
 def _types_of_targets(service: Service, merged: Aliases, own: str, events: Sequence[Parsed]) -> dict[str, set[str]]:
-    """Of the user's stored events that corrections name, by their id. A merge lies under the key that it names."""
+    """The types of the user's stored events that these corrections target, by event id.
+
+    Both the user's present key and the correction's own key are searched, because a merge is stored under the key that
+    it names.
+    """
     owner, found = merged.resolved(own), defaultdict[str, set[str]](set)
     mine = (one for one in events if merged.resolved(one.ordering_key) == owner)
     pairs = {(key, one.target_id) for one in mine if one.target_id for key in (owner, one.ordering_key)}
-    with suppress(Damaged):  # The append reports it.
+    with suppress(Damaged):  # The append will report the damage.
         for target in lookup.identities_under(service.database, pairs):
             found[target.event_id].add(target.event_type)
     return found
 
 
-def _fault(parser: Parser, event: Parsed, targets: Mapping[str, set[str]]) -> str | None:
+def _why_refused(parser: Parser, event: Parsed, targets: Mapping[str, set[str]]) -> str | None:
     if event.event_type == MERGED:
         return "is a merge"
     if closed := parser.closed_type(event):

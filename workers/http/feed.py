@@ -1,7 +1,7 @@
-"""The loop behind every stream. It serves its clients in rounds, so that they share their reads.
+"""The loop behind every stream. It serves its clients in rounds, so that they share database reads.
 
-A client gets its next chunk only when it has taken the last one, and while its quota has room. Events and rows each
-have a feed of their own, so that the pauses and slow reads of one do not delay the other.
+A client gets its next chunk only after it has received the previous chunk, and only while its quota has room. Events
+and rows have separate feeds, so that one's pauses and slow reads do not delay the other.
 """
 
 import asyncio
@@ -12,13 +12,13 @@ from typing import Generic, TypeVar
 from anyio import CapacityLimiter
 
 from tasks.runtime.service import Service
-from workers.http.quotas import Share
+from workers.http.quotas import Usage
 from workers.http.signals import Signals
 
 
 @dataclass(eq=False)
 class Subscriber:
-    share: Share
+    usage: Usage
     dropped: bool = field(default=False, init=False)
 
 
@@ -26,11 +26,11 @@ S = TypeVar("S", bound=Subscriber)
 
 
 class Feed(ABC, Generic[S]):
-    def __init__(self, service: Service, channel: str, look_anyway: float) -> None:
+    def __init__(self, service: Service, channel: str, poll_seconds: float) -> None:
         self._service, self._thread = service, CapacityLimiter(1)
-        self._waiting: dict[S, asyncio.Future[bytes]] = {}  # Those who have taken their last chunk, oldest first.
+        self._waiting: dict[S, asyncio.Future[bytes]] = {}  # Subscribers that await a chunk, oldest first.
         self.wakeup = asyncio.Event()
-        self.signals = Signals(service, channel, look_anyway, self._on_signals)
+        self.signals = Signals(service, channel, poll_seconds, self._on_signals)
 
     async def serve(self) -> None:
         while await self.wakeup.wait():
@@ -39,7 +39,7 @@ class Feed(ABC, Generic[S]):
 
     @abstractmethod
     async def _round(self) -> float:
-        """Read for those who are ready, and give them their chunks. Returns the pause before the next round."""
+        """Read for the ready subscribers, and give them their chunks. Return the seconds to pause afterwards."""
 
     def _on_signals(self, signals: list[bytes]) -> None:
         self.wakeup.set()
@@ -56,10 +56,10 @@ class Feed(ABC, Generic[S]):
         return subscriber in self._waiting and not self._waiting[subscriber].done()
 
     def _is_ready(self, subscriber: S) -> bool:
-        return self._is_waiting(subscriber) and subscriber.share.has_room
+        return self._is_waiting(subscriber) and subscriber.usage.has_room
 
     def _give(self, subscriber: S, chunk: bytes, *, is_last: bool = False) -> None:
         if chunk and self._is_waiting(subscriber):
             subscriber.dropped = is_last
             self._waiting[subscriber].set_result(chunk)
-            subscriber.share.buffer(len(chunk))
+            subscriber.usage.buffer(len(chunk))

@@ -1,7 +1,7 @@
-"""Middleware for authentication, the limits on bodies, and security headers.
+"""Middleware for authentication, limits on bodies, and security headers.
 
-There are no cookies: a browser sends those to every port of a host. The console keeps the token for its own origin
-and tab, and sends it like any other client.
+The API uses no cookies, because a browser would send them to every port of the host. The console stores the token in
+its tab, and sends it like any other client.
 """
 
 import re
@@ -53,13 +53,13 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket" and self._is_foreign(Headers(scope=scope)):
             return await WebSocketClose()(scope, receive, send)
-        if scope["type"] != "http":  # A WebSocket's route reads its token.
+        if scope["type"] != "http":  # The WebSocket route checks the token itself.
             return await self._app(scope, receive, send)
 
         async def send_guarded(message: Message) -> None:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], *_HEADERS]
-                body.close()  # A stream must not keep its room.
+                body.close()  # A long-lived stream must not keep its upload reservation.
             await send(message)
 
         headers = Headers(scope=scope)
@@ -68,32 +68,33 @@ class Guard:
             await (refusal(*refused) if refused else self._app)(scope, body.receive, send_guarded)
 
     def _refused(self, scope: Scope, headers: Headers) -> tuple[int, str] | None:
+        """The status and cause of a refusal, or None. If the path needs a token, set `scope["access"]`."""
         path = scope["path"]
-        monitors = path.startswith(_MONITORING_PATHS) and self._is_rebound(headers)
-        if path.startswith("/api") or monitors or (path == "/openapi.json" and self._claims_access(headers)):
+        is_foreign_probe = path.startswith(_MONITORING_PATHS) and self._is_rebound(headers)
+        if path.startswith("/api") or is_foreign_probe or (path == "/openapi.json" and self._claims_access(headers)):
             try:
                 scope["access"] = access = tokens.access_of(self._settings, bearer_of(headers), self._groups)
             except tokens.BadToken as bad:
                 return 401, str(bad)
             if self._is_foreign(headers):
                 return 403, "without API_TOKEN, only requests to localhost that come from no other site are answered"
-            if monitors and "operate" not in access.scopes:
+            if is_foreign_probe and "operate" not in access.scopes:
                 return 403, "this needs the scope operate, which the token lacks"
         return None
 
     def _claims_access(self, headers: Headers) -> bool:
-        """The schema is open to all, but says more to a caller whom `/api` would answer."""
+        """Whether a request for the schema is checked like a request to `/api`, and gets the typed schema."""
         return bool(bearer_of(headers)) or not (tokens.are_required(self._settings) or self._is_foreign(headers))
 
     def _is_rebound(self, headers: Headers) -> bool:
-        """DNS rebinding: another site can point its own name at 127.0.0.1, but the Host header then shows that name."""
+        """Detect DNS rebinding: another site can point its name at 127.0.0.1, but the Host header then has that name."""
         return self._on_loopback and not is_loopback(re.sub(r":[0-9]*\Z", "", headers.get("host", "localhost")))
 
     def _is_foreign(self, headers: Headers) -> bool:
-        """Where no token is needed, other sites must be kept out. Another port of this host is another site too."""
+        """Whether a server that needs no token was called from another site. Another port counts as another site."""
         if tokens.are_required(self._settings):
             return False
         own = f"http://{headers.get('host')}"
         origin, site = headers.get("origin", own), headers.get("sec-fetch-site", "none")
-        invited = origin != "*" and origin in self._settings.cors_origins
-        return self._is_rebound(headers) or not (invited or (origin == own and site in ("none", "same-origin")))
+        is_listed = origin != "*" and origin in self._settings.cors_origins
+        return self._is_rebound(headers) or not (is_listed or (origin == own and site in ("none", "same-origin")))

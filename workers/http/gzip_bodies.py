@@ -1,4 +1,4 @@
-"""Unpacking a request's body in small pieces, so that `workers.http.uploads` can stop it at the limit."""
+"""Unpacking a gzip request body in small pieces, so that `workers.http.uploads` can stop at the size limit."""
 
 import zlib
 
@@ -7,7 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Message, Receive
 
 _PIECE_BYTES = 64 * 2**10
-_MAX_MEMBERS = 10_000  # Files that were joined. An empty one costs time, and counts against no limit on bytes.
+_MAX_MEMBERS = 10_000  # Concatenated gzip files. Empty ones cost time without reaching the size limit.
 _GZIP = 16 + zlib.MAX_WBITS
 
 
@@ -27,10 +27,10 @@ class Unpacking:
             self._packed, self._more = message.get("body", b""), message.get("more_body", False)
         await checkpoint()
         piece = self._next_piece()
-        is_spent = not (self._more or self._packed)
-        if is_spent and not (piece or self._member.eof):
+        is_input_used_up = not (self._more or self._packed)
+        if is_input_used_up and not (piece or self._member.eof):
             raise HTTPException(400, "the gzip body is cut short. Nothing was stored")
-        return {"type": "http.request", "body": piece, "more_body": not (is_spent and self._member.eof)}
+        return {"type": "http.request", "body": piece, "more_body": not (is_input_used_up and self._member.eof)}
 
     def _next_piece(self) -> bytes:
         if self._member.eof and self._packed:

@@ -1,6 +1,6 @@
-"""JSON Schemas of the team's Python types, as the API reads and writes them.
+"""JSON Schemas for an application's Python types, as the API reads and writes them.
 
-msgspec's own differ: they describe only what it decodes, and know no names but those of its classes.
+msgspec's own schemas do not fit: they describe only what msgspec decodes, and name only classes.
 """
 
 import re
@@ -72,7 +72,7 @@ def capitalised(name: str) -> str:
 
 
 class Names:
-    """Generators change letter case and underscores, so names must differ in more than those."""
+    """Hands out unique names. Client generators normalise letter case and underscores, so names must differ in more."""
 
     def __init__(self, taken: Iterable[str]) -> None:
         self._taken = set(map(self._letters, taken))
@@ -89,9 +89,10 @@ class Names:
 
 
 class Components:
-    """Adds to a document's named schemas. Whatever a generator makes a class of gets a name here, so that none clash.
+    """Adds named schemas to a document. Every type that a generator turns into a class is named here, to avoid clashes.
 
-    A type is either `sent` in an event, or stored in a row. Then it has all its fields, and no limit is checked.
+    `sent` selects the form of a type in an event. Otherwise the type is described as stored in a row, where fields with
+    defaults are always present and constraints are not checked.
     """
 
     def __init__(self, schemas: dict[str, Schema]) -> None:
@@ -99,7 +100,7 @@ class Components:
         self._made: dict[Hashable, str] = {}
 
     def add(self, wanted: str, schema: Schema | Callable[[str], Schema], key: Hashable = None) -> Schema:
-        """A reference to the schema, which is added only once for a `key`. A function makes it from its name."""
+        """Add a schema, only once for each `key`, and return a reference to it. A callable gets the final name."""
         if key is None or key not in self._made:
             plain = capitalised(wanted)
             self._made[key] = name = self._names.new(plain if plain[:1].isalpha() else f"Type{plain}")
@@ -108,13 +109,13 @@ class Components:
         return reference(self._made[key])
 
     def of(self, declared: inspect.Type, place: str, *, sent: bool) -> Schema:
-        """`place` names a type that has no name of its own."""
-        schema = self._unlimited(kind := bare(declared), place, sent)
+        """The schema of a type. `place` is the name to use if the type has none."""
+        schema = self._without_constraints(kind := bare(declared), place, sent)
         limits = _LIMITS.get(schema.get("type", ""), {}) if sent else {}
         schema = schema | {word: one for name, word in limits.items() if (one := getattr(kind, name, None)) is not None}
         return schema | (getattr(declared, "extra_json_schema", None) or {})
 
-    def _unlimited(self, kind: inspect.Type, place: str, sent: bool) -> Schema:
+    def _without_constraints(self, kind: inspect.Type, place: str, sent: bool) -> Schema:
         def part(inner: inspect.Type, suffix: str = "") -> Schema:
             return self.of(inner, place + suffix, sent=sent)
 
@@ -124,7 +125,7 @@ class Components:
             case inspect.CollectionType():
                 return list_of(part(kind.item_type, "Item"))
             case inspect.TupleType():
-                return _by_position([part(one, "Item") for one in kind.item_types], len(kind.item_types))
+                return _tuple_of([part(one, "Item") for one in kind.item_types], len(kind.item_types))
             case inspect.DictType():
                 values = part(kind.value_type, "Value")
                 return self.add(place, {"type": "object", "additionalProperties": values or True})
@@ -133,7 +134,7 @@ class Components:
             case inspect.LiteralType():
                 groups = ([one for one in kind.values if type(one) is of] for of in (str, int))
                 return any_of(*(self.add(place, _choice(values)) for values in groups if values))
-            case inspect.DateTimeType(tz=False):  # The format would promise an offset.
+            case inspect.DateTimeType(tz=False):  # The format `date-time` would promise an offset.
                 return {"type": "string"}
             case inspect.DecimalType() if sent:
                 return any_of(_SCALARS[inspect.DecimalType], {"type": "number"})
@@ -156,7 +157,7 @@ class Components:
             if field.required or (has_default and not omits):
                 required.append(field.encode_name)
         if isinstance(kind, inspect.NamedTupleType) or getattr(kind, "array_like", False):
-            return _by_position(list(properties.values()), len(required))
+            return _tuple_of(list(properties.values()), len(required))
         closed = {"additionalProperties": False} if getattr(kind, "forbid_unknown_fields", False) else {}
         return object_of(properties, required) | closed | (described(kind.cls) if config else {})
 
@@ -167,8 +168,8 @@ def described(declared: type) -> Schema:
 
 
 def _default(field: inspect.Field) -> Schema:
-    """Only a single value, since generators refuse others."""
-    with suppress(TypeError):  # It has none.
+    """A field's default, if it is a scalar. Client generators refuse other defaults."""
+    with suppress(TypeError):  # The field has no default.
         if isinstance(value := msgspec.json.decode(msgspec.json.encode(field.default)), str | int | float):
             return {"default": value}
     return {}
@@ -178,7 +179,7 @@ def _choice(values: list[Any]) -> Schema:
     return {"type": "string" if isinstance(values[0], str) else "integer", "enum": values}
 
 
-def _by_position(items: list[Schema], required: int) -> Schema:
-    """A generator that knows no tuples reads `items`."""
+def _tuple_of(items: list[Schema], required: int) -> Schema:
+    """The schema of a tuple. `items` is for generators that do not understand `prefixItems`."""
     positions = {"prefixItems": items, "items": any_of(*items)} if items else {"items": {}}
     return {"type": "array", **positions, "minItems": required, "maxItems": len(items)}

@@ -14,7 +14,7 @@ from tasks.projection.live_runner import Runner
 from workers import bootstrap
 from workers.logs import configure_logging
 
-_NICENESS = 10  # On a busy machine, the projectors that keep rows come first.
+_NICENESS = 10  # On a busy machine, the projectors that write rows take priority.
 
 
 class StepHeader(msgspec.Struct, array_like=True):
@@ -23,7 +23,7 @@ class StepHeader(msgspec.Struct, array_like=True):
     position: int | None
     failures: int
     size: int
-    erasures: int = 0  # How many the updates take into account.
+    erasures: int = 0  # The number of erasures that the updates already reflect.
 
 
 def main(name: str, position: str | None = None) -> None:

@@ -1,4 +1,4 @@
-"""The server's side of a live projector: it keeps the process running and buffers the latest updates."""
+"""The server's side of a live projector: it keeps the projector's process running, and buffers its latest updates."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 KEPT_BYTES = 8 * 2**20
 KEPT_STEPS = 5000
-_LINGER_SECONDS = 10  # So that a page that reloads finds its summary still running.
+_LINGER_SECONDS = 10  # Keep a summary running this long without subscribers, in case a page is reloading.
 _RESTART_SECONDS = (1, 2, 5, 15, 60)
 
 
@@ -47,23 +47,23 @@ class Step:
         return found
 
     def _of_person(self, keys: frozenset[str]) -> list[Update]:
-        """One that was made from two people's events, under a merge that is now void, is neither's."""
+        """The updates of these merged keys. An update made under a merge that is now void belongs to neither user."""
         found = (one for key in keys for one in self._by_key.get(key, ()) if one.named_key in keys)
         return sorted(found, key=attrgetter("position"))
 
     def frames(self, interest: Interest, after: int, person: frozenset[str] | None, *, with_ids: bool) -> bytes:
-        """`person` has the keys that are merged with that of the interest, if it names one."""
+        """The frames for one client. If `interest` names a key, `person` holds the keys that are merged with it."""
         own = self._of_person(person or frozenset()) if interest.ordering_key else self._by_key[None]
         wanted = (
             one for one in own if interest.takes_type(one.event_type) and (one.position > after or not one.event_type)
         )
-        if interest.limited and not interest.ordering_key:  # The updates are shared, but not whose events caused them.
+        if interest.limited and not interest.ordering_key:  # Sharing the updates does not share who caused them.
             wanted = (msgspec.structs.replace(one, ordering_key=None) for one in wanted)
         return frames.of_updates(self.name, wanted, with_ids=with_ids)
 
 
 class Missed(Step):
-    """A placeholder for the updates up to its position, which are not available."""
+    """Stands in for the updates up to `position`, which are not available."""
 
     def __init__(self, name: str, position: int) -> None:
         super().__init__(name, position, b"")
@@ -103,20 +103,20 @@ class LiveProjector:
         return LiveStatus(state, self._header.position, self._header.failures, self._restarts, self.subscribers)
 
     def subscribe(self, after: int) -> int:
-        """The number of the first step to send. A summary's subscriber starts with the latest."""
+        """Return the number of the first step to send. A summary's subscriber starts with the latest step."""
         self.subscribers += 1
         self._wanted.set()
         kept = min(len(self._steps), 1) if self.on_demand else sum(step.position > after for step in self._steps)
         return self.steps_made - kept
 
     def note_erasures(self, count: int) -> None:
-        """After a new one the buffer is emptied, because any update in it may tell of the person."""
+        """Empty the buffer after a new erasure, because any buffered update may mention the erased person."""
         if count > self._erasures:
             self._missed_through = max([self._missed_through, *(step.position for step in self._steps)])
             self._erasures, self._steps, self._bytes = count, deque(), 0
 
     def missed(self) -> Step:
-        """The updates before the buffer. A summary misses none, because its latest report replaces the earlier ones."""
+        """The updates from before the buffer. A summary misses none, since only its latest report counts."""
         return Missed(self.name, 0 if self.on_demand else self._missed_through)
 
     def unsubscribe(self) -> None:
@@ -124,12 +124,12 @@ class LiveProjector:
         self._wanted_until = monotonic() + _LINGER_SECONDS
 
     def steps_from(self, number: int) -> list[Step] | None:
-        """None if some of them are no longer kept."""
+        """The steps from this number on, or None if some have left the buffer."""
         count = self.steps_made - number
         return None if count > len(self._steps) else list(islice(reversed(self._steps), count))[::-1]
 
     async def run(self, position: int | None) -> None:
-        """After a crash the process restarts at the journal's head, because the same event could crash it again."""
+        """Keep the process running. After a crash it restarts at the journal's head, to skip the event that crashed it."""
         self._missed_through = position or 0
         while True:
             while self.on_demand and not self.subscribers:

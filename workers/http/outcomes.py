@@ -1,4 +1,4 @@
-"""The answer to an action: its result's own fields, and `outcome`, which says in words what happened."""
+"""The answer to an operator's action: the fields of its result, plus `outcome`, which describes it in words."""
 
 from collections.abc import Mapping
 from typing import Any, get_type_hints
@@ -10,7 +10,7 @@ from workers.outcomes import Outcome
 
 
 def with_outcome(result: Any, name: str | None = None) -> Any:
-    """The response model for a result of this type, which is a dataclass, a TypedDict or a pydantic model."""
+    """Build the response model for a result type, which is a dataclass, a TypedDict or a pydantic model."""
     required = TypeAdapter(result).json_schema().get("required", ())
     fields: dict[str, Any] = {one: (kind, ... if one in required else None) for one, kind in _types(result).items()}
     return create_model(name or result.__name__, **fields, outcome=(Outcome, ...))

@@ -1,4 +1,7 @@
-"""What streams and waits may hold of one server, for each user and in all. Only the event loop's thread uses this."""
+"""Limits on what streams and waiting requests may hold on one server, for each user and in total.
+
+Only the event loop's thread uses this module, so it needs no locks.
+"""
 
 import asyncio
 from collections import Counter
@@ -20,22 +23,22 @@ MAX_BYTES, BYTES_OF_A_USER = 128 * 2**20, 4 * 2**20
 RETRY_SECONDS = 5
 SPARE_LOGINS = 20
 _SHOWN_SECONDS = 60
-_OPERATORS = "operators"  # They count as one holder.
+_OPERATORS = "operators"  # All tokens with `operate` count as one holder.
 
 
 @dataclass(eq=False)
 class Quota:
     what: str
     limit: int
-    of_a_user: int  # Operators can have this much even when the server is full.
-    of_a_token: int | None = None  # For a token that is not for one user.
+    of_a_user: int  # The limit for one user. Operators get this much even when the server is full.
+    of_a_token: int | None = None  # The limit for a token that is not limited to a user or groups.
     used: int = 0
     by_holder: Counter[str] = field(default_factory=Counter)
 
 
 class Quotas:
     def __init__(self, service: Service, on_room: Sequence[Callable[[], object]]) -> None:
-        """`on_room` is called when a stream that had to wait for its next chunk may have one."""
+        """`on_room` is called when unsent bytes are freed, so that blocked streams can get their next chunk."""
         self._service, self.on_room, self.timing = service, on_room, service.timing
         self.streams = Quota("streams", service.settings.max_streams, STREAMS_OF_A_USER)
         self.waits = Quota("waiting requests", service.settings.max_waits, WAITS_OF_A_USER)
@@ -49,7 +52,7 @@ class Quotas:
         return {name: {"used": one.used, "limit": one.limit} for name, one in quotas.items()}
 
     def report_full(self, what: str, limit: int) -> None:
-        """For `status` and health, which any server can then give."""
+        """Record in Redis that this server is full, so that `status` and every server's health can report it."""
         if monotonic() >= self._reported_at.get(what, -_SHOWN_SECONDS) + _SHOWN_SECONDS / 2:
             self._reported_at[what] = monotonic()
             trouble = troubles.Trouble(troubles.SERVER_FULL, None, f"{limit:,} {what}")
@@ -62,9 +65,9 @@ class Quotas:
 
     @contextmanager
     def login(self) -> Iterator[None]:
-        """Around the wait for a socket's token, which it cuts short at the deadline.
+        """Limit the wait for a WebSocket's token, in time and in the number of waiting sockets.
 
-        Nothing tells whose these sockets are, so the oldest gives way: a client that sends its token at once gets in.
+        These sockets have no known owner, so the oldest is evicted. A client that sends its token at once gets in.
         """
         with move_on_after(self.timing.socket_login) as scope:
             self._logins[scope] = None
@@ -74,22 +77,22 @@ class Quotas:
             try:
                 yield
             finally:
-                gave_way = self._logins.pop(scope, True)
-        if gave_way and scope.cancelled_caught:
+                was_evicted = self._logins.pop(scope, True)
+        if was_evicted and scope.cancelled_caught:
             raise self.full("sockets that have sent no token", limit)
 
 
-class Share:
-    """What one stream or wait holds."""
+class Usage:
+    """The amount of each quota that one stream or waiting request holds."""
 
     def __init__(self, quotas: Quotas, access: Access, person: Sequence[str]) -> None:
-        """For a user's token, `person` has its key, and then the keys that are merged with it."""
+        """For a user's token, `person` holds the user's key, followed by the keys that are merged with it."""
         self.quotas, self._is_a_user = quotas, bool(person)
         self._holders = person or [_OPERATORS if "operate" in access.scopes else f"({access.who})"]
         self._held, self._buffered_at = Counter[Quota](), 0.0
 
     def _limit_reached(self, quota: Quota) -> tuple[int, bool] | None:
-        """The limit, and whether it is the holder's own."""
+        """The limit that is reached, if any, and whether it is the holder's limit rather than the server's."""
         held = sum(quota.by_holder[holder] for holder in self._holders)
         if self._holders[0] == _OPERATORS and held < quota.of_a_user:
             return None
@@ -99,6 +102,7 @@ class Share:
         return (quota.limit, False) if quota.used >= quota.limit else None
 
     def check(self, quota: Quota) -> None:
+        """Refuse if the quota is used up: 429 for the holder's limit, and 503 for the server's."""
         match self._limit_reached(quota):
             case (0, _):
                 raise HTTPException(404, "this server has MAX_STREAMS=0; use the one that serves streams")
@@ -108,7 +112,7 @@ class Share:
                 raise self.quotas.full(quota.what, limit)
 
     def hold(self, quota: Quota, amount: int) -> None:
-        """In place of what it held before."""
+        """Set the amount that is held, replacing the previous amount."""
         change, self._held[quota] = amount - self._held[quota], amount
         quota.used += change
         quota.by_holder[holder := self._holders[0]] += change
@@ -117,11 +121,11 @@ class Share:
 
     @property
     def has_room(self) -> bool:
-        """Whether it may be given a chunk, of whatever size. So a limit is passed by one chunk at most."""
+        """Whether the stream may get another chunk of any size. A limit is therefore exceeded by one chunk at most."""
         return not self.quotas.unsent.used or self._limit_reached(self.quotas.unsent) is None
 
     def buffer(self, size: int) -> None:
-        """Count its chunk until the client has taken it, and then 0."""
+        """Count a chunk as unsent. Call this again with 0 when the client has received the chunk."""
         unsent = self.quotas.unsent
         was_full = unsent.used >= unsent.limit or not self.has_room
         self.hold(unsent, size)
@@ -131,8 +135,8 @@ class Share:
         for wake in self.quotas.on_room if was_full and not size else ():
             wake()
 
-    def must_give_way(self) -> bool:
-        """Whether it has kept a chunk for too long on a full server, where every other stream waits for room."""
+    def blocks_others(self) -> bool:
+        """Whether the client has held a chunk too long while the server is full, so that other streams are waiting."""
         unsent, is_late = self.quotas.unsent, monotonic() > self._buffered_at + self.quotas.timing.slow_client
         return is_late and self._held[unsent] > 0 and unsent.used >= unsent.limit
 

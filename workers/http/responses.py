@@ -30,11 +30,12 @@ class Refusal(BaseModel):
 
 
 def refusal(status: int, cause: str, headers: Mapping[str, str] | None = None) -> Json:
-    advice = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status, {})
-    return Json({"detail": cause.encode(errors="backslashreplace").decode()}, status, {**advice, **(headers or {})})
+    defaults = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(status, {})
+    return Json({"detail": cause.encode(errors="backslashreplace").decode()}, status, {**defaults, **(headers or {})})
 
 
 def status_and_cause(error: Exception, viewer: Viewer) -> tuple[int, str]:
+    """The HTTP status for an error, and as much of its text as the viewer may see."""
     match error:
         case HTTPException():
             return error.status_code, error.detail
@@ -43,7 +44,7 @@ def status_and_cause(error: Exception, viewer: Viewer) -> tuple[int, str]:
         case ClientDisconnect():
             return 400, "the body was cut short"
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 409)
-    may_quote = status in (409, 503) and error.__context__  # It stands for another error, such as PostgreSQL's.
+    may_quote = status in (409, 503) and error.__context__  # It may quote the error that caused it.
     return status, seen(viewer, "cause", str(error)) if may_quote else str(error)
 
 

@@ -1,8 +1,8 @@
-"""The feed of rows.
+"""The feed of live rows.
 
-A commit's signal says which rows to read again. It may be lost, and a view can change with other keys or with the date,
-so spare time goes to reading whole subscriptions again, in turn. While a subscriber has not taken its last chunk, its
-changes merge, so it costs no more memory however slow it is.
+Each commit publishes a signal that says which rows to read again. Signals can be lost, and a view can change with other
+keys or with the date, so spare time is used to reread whole subscriptions, the least recently read first. While a
+subscriber has not received its previous chunk, its changes are merged, so a slow client costs no more memory.
 """
 
 import asyncio
@@ -27,53 +27,55 @@ from tasks.runtime.service import Service
 from tasks.runtime.wakeups import ROWS_CHANGED
 from workers.http import frames
 from workers.http.feed import Feed, Subscriber
-from workers.http.quotas import Share
+from workers.http.quotas import Usage
 from workers.http.visibility import Viewer, seen
 
-_RECHECK_SHARE = 0.1  # Of the loop's time.
-_ROUND_ROWS = 2000  # Whole subscriptions are read until about this many rows, so that signals do not wait for long.
-_UNKNOWN_ROWS = 50
-_BYTES_AS_A_ROW = 2**14  # So that a round of large rows is bounded too.
-_ID_BYTES_AS_A_ROW = 100  # A client chooses the names and ids in its cursor.
-_BACKLOG_ROWS = 20  # With more changes than this, a slow subscriber is read whole, which is bounded in bytes.
-_CHANGED_MEMBERS = 100  # With more, a group is read whole.
-_TICK_SECONDS = 0.25  # Between the checks for subscriptions that are due to be read whole.
-_PAUSE_SECONDS = 0.01  # Between rounds, so that each has several changes.
+_RECHECK_FRACTION = 0.1  # The fraction of the loop's time that periodic rereads may take.
+_ROUND_ROWS = 2000  # A round reads about this many rows in full, so that signals do not wait long.
+_UNKNOWN_ROWS = 50  # The assumed size of a watch that has not been read yet.
+_BYTES_PER_ROW = 2**14  # This many bytes count as a row, so that a round of large rows is bounded too.
+_ID_BYTES_PER_ROW = 100  # Long names and ids in a client's cursor count as extra rows in its quota.
+_BACKLOG_ROWS = 20  # After this many changes, a slow subscriber gets a full read, whose size is bounded.
+_CHANGED_MEMBERS = 100  # After this many members have changed, a group gets a full read.
+_TICK_SECONDS = 0.25  # The interval between checks for subscriptions that are due for a full read.
+_PAUSE_SECONDS = 0.01  # The pause between rounds, so that changes are batched.
 
 
 @dataclass(eq=False)
 class _Subscriber(Subscriber):
     viewer: Viewer
     watches: Sequence[Watch]
-    keys: set[str]  # Those under which it is indexed.
-    cursor: Cursor | None  # If it started from one. Its watches share their rows with it.
+    keys: set[str]  # The ordering keys under which `RowFeed._by_key` lists this subscriber.
+    cursor: Cursor | None  # The sync cursor, if the stream started from one. It shares its digests with the watches.
     rows: int = 0
-    other_rows: int = 0  # What else its cursor counts as in the quota.
+    other_rows: int = 0  # The rest of the cursor, such as tables that are not followed, as rows of the quota.
 
     @property
     def rest(self) -> float:
-        """The seconds until it may be read whole again."""
+        """The seconds until the next full read is allowed."""
         return max((watch.rests_until for watch in self.watches), default=0) - monotonic()
 
 
 class RowFeed(Feed[_Subscriber]):
     def __init__(self, service: Service) -> None:
         super().__init__(service, ROWS_CHANGED, _TICK_SECONDS)
-        self._checked: dict[_Subscriber, float] = {}  # When each was last read whole, the longest ago first.
+        self._checked: dict[_Subscriber, float] = {}  # The time of each subscriber's last full read, oldest first.
         self._by_key = defaultdict[str, set[_Subscriber]](set)
-        self._stale: dict[_Subscriber, None] = {}
+        self._stale: dict[_Subscriber, None] = {}  # An ordered set of the subscribers with unread changes.
         self._recheck_at = 0.0
         self._tables = {table.name: table for table in service.registry.tables}
         groups = {one.table for one in service.registry.groups.values()}
-        self._of_members = {one for one in service.registry.tables if groups & service.registry.changing_with([one])}
+        self._membership_tables = {
+            one for one in service.registry.tables if groups & service.registry.changing_with([one])
+        }
 
     async def stream(
-        self, share: Share, viewer: Viewer, watches: Sequence[Watch], cursor: Cursor | None
+        self, usage: Usage, viewer: Viewer, watches: Sequence[Watch], cursor: Cursor | None
     ) -> AsyncGenerator[bytes, None]:
-        subscriber = _Subscriber(share, viewer, watches, set(), cursor)
+        subscriber = _Subscriber(usage, viewer, watches, set(), cursor)
         if cursor:
             texts = chain(cursor.tables, *cursor.tables.values())
-            subscriber.other_rows = sum(1 + len(one) // _ID_BYTES_AS_A_ROW for one in texts)
+            subscriber.other_rows = sum(1 + len(one) // _ID_BYTES_PER_ROW for one in texts)
             for watch in watches:
                 watch.known = cursor.tables.setdefault(watch.relation.name, {})
                 subscriber.other_rows -= len(watch.known)
@@ -90,11 +92,11 @@ class RowFeed(Feed[_Subscriber]):
             del self._checked[subscriber]
 
     def _index(self, subscriber: _Subscriber) -> None:
-        """A merge gives a watch a second key, and a group those of its members."""
+        """Update the subscriber's quota and its entries in `_by_key`, which change with merges and group members."""
         members = set[str]().union(*(watch.members for watch in subscriber.watches))
         known = sum(len(watch.known or ()) for watch in subscriber.watches)
         subscriber.rows = subscriber.other_rows + known + len(members)
-        subscriber.share.hold(subscriber.share.quotas.rows, subscriber.rows)
+        subscriber.usage.hold(subscriber.usage.quotas.rows, subscriber.rows)
         keys = {key for watch in subscriber.watches for key in (watch.ordering_key, watch.merged_into) if key}
         keys |= members
         for key in subscriber.keys - keys:
@@ -107,11 +109,13 @@ class RowFeed(Feed[_Subscriber]):
 
     def _on_signals(self, signals: list[bytes]) -> None:
         for signal in signals:
-            with suppress(msgspec.MsgspecError, KeyError, TypeError):  # It may be from a release with other tables.
-                self._note(msgspec.json.decode(signal, type=dict[str, list[list[Any]]]))
+            # The signal may come from a release with other tables.
+            with suppress(msgspec.MsgspecError, KeyError, TypeError):
+                self._mark_changed(msgspec.json.decode(signal, type=dict[str, list[list[Any]]]))
         self.wakeup.set()
 
-    def _note(self, changed: dict[str, list[list[Any]]]) -> None:
+    def _mark_changed(self, changed: dict[str, list[list[Any]]]) -> None:
+        """Mark the watches that these changed keys affect. `watch.changed = None` asks for a full read."""
         for name, keys in changed.items():
             table = self._tables[name]
             for key in keys:
@@ -119,15 +123,15 @@ class RowFeed(Feed[_Subscriber]):
                 for subscriber in self._by_key.get(f"{table.prefix}{owner}", ()):
                     for watch in subscriber.watches:
                         is_single_row = watch.relation.kind == "table" and len(key) == len(table.key)
-                        if watch.sight and table in self._of_members:
+                        if watch.sight and table in self._membership_tables:
                             watch.changed = None
                         elif is_single_row and watch.relation.name != name:
                             continue
                         elif watch.is_read_by_member and table.prefix == watch.prefix:
-                            _add(watch, (owner,), _CHANGED_MEMBERS)
+                            _add_change(watch, (owner,), _CHANGED_MEMBERS)
                         elif is_single_row:
                             most = _ROUND_ROWS if self._is_ready(subscriber) else _BACKLOG_ROWS
-                            _add(watch, table.key_from_json(key), most)
+                            _add_change(watch, table.key_from_json(key), most)
                         else:
                             watch.changed = None
                         self._stale[subscriber] = None
@@ -138,7 +142,7 @@ class RowFeed(Feed[_Subscriber]):
             self.wakeup.set()
         if (started := monotonic()) >= self._recheck_at and (due := list(self._rechecks())):
             await self._serve(due)
-            self._recheck_at = started + (monotonic() - started) / _RECHECK_SHARE
+            self._recheck_at = started + (monotonic() - started) / _RECHECK_FRACTION
         return _PAUSE_SECONDS if stale else 0
 
     def _is_due(self, subscriber: _Subscriber) -> bool:
@@ -148,7 +152,10 @@ class RowFeed(Feed[_Subscriber]):
     def _next_stale(self) -> list[_Subscriber]:
         ready, room = [], _ROUND_ROWS
         for subscriber in filter(self._is_due, self._stale):
-            if not (rows := sum(_size(watch) for watch in subscriber.watches if watch.changed is None)) or room > 0:
+            if (
+                not (rows := sum(_read_cost(watch) for watch in subscriber.watches if watch.changed is None))
+                or room > 0
+            ):
                 ready.append(subscriber)
                 room -= rows
         return ready
@@ -160,7 +167,7 @@ class RowFeed(Feed[_Subscriber]):
                 return
             if self._is_ready(subscriber) and subscriber.rest <= 0:
                 for watch in subscriber.watches:
-                    watch.changed, room = None, room - _size(watch)
+                    watch.changed, room = None, room - _read_cost(watch)
                 yield subscriber
 
     async def _serve(self, ready: list[_Subscriber]) -> None:
@@ -180,37 +187,41 @@ class RowFeed(Feed[_Subscriber]):
                 asyncio.get_running_loop().call_later(rest + _PAUSE_SECONDS, self.wakeup.set)
 
     def _hand_out(self, subscriber: _Subscriber, found: dict[Watch, Update | Problem | None]) -> None:
-        held, share, own, is_last = subscriber.rows, subscriber.share, list[bytes](), False
+        held, usage, parts, is_last = subscriber.rows, subscriber.usage, list[bytes](), False
         try:
             for watch, update in found.items():
                 if update and self._is_ready(subscriber):
-                    own.append(_taken(watch, update, subscriber.cursor))
-                else:  # If others have taken the room since the round began, it is read again later.
+                    parts.append(_apply_update(watch, update, subscriber.cursor))
+                else:  # A full read is needed, or other streams have used up the quota meanwhile.
                     watch.changed, self._stale[subscriber] = None, None
             self._index(subscriber)
             if subscriber.rows > held:
-                share.check(share.quotas.rows)
+                usage.check(usage.quotas.rows)
         except HTTPException as refusal:
-            own, is_last = [frames.dropped(refusal.detail)], True
+            parts, is_last = [frames.dropped(refusal.detail)], True
         except Problem as problem:
-            own, is_last = [*own, frames.dropped(seen(subscriber.viewer, "cause", str(problem)))], True
-        self._give(subscriber, b"".join(own), is_last=is_last)
+            parts, is_last = [*parts, frames.dropped(seen(subscriber.viewer, "cause", str(problem)))], True
+        self._give(subscriber, b"".join(parts), is_last=is_last)
 
 
-def _add(watch: Watch, key: Key, most: int) -> None:
+def _add_change(watch: Watch, key: Key, most: int) -> None:
+    """Note a changed key. When `most` keys have changed, ask for a full read instead."""
     if watch.changed is not None:
         watch.changed.add(key)
         watch.changed = watch.changed if len(watch.changed) < most else None
 
 
-def _size(watch: Watch) -> int:
-    """What reading it whole costs, in rows. Each read of a view counts as many."""
+def _read_cost(watch: Watch) -> int:
+    """The cost of a full read of the watch, in rows. A view has a higher fixed cost than a table."""
     rows = _UNKNOWN_ROWS if watch.known is None else len(watch.known) + (2 if watch.relation.kind == "table" else 20)
-    return max(rows + len(watch.members), watch.allowance // _BYTES_AS_A_ROW)
+    return max(rows + len(watch.members), watch.allowance // _BYTES_PER_ROW)
 
 
-def _taken(watch: Watch, update: Update | Problem, cursor: Cursor | None) -> bytes:
-    """The update's frame. Its id is the length of the cursor, by which a retry with an earlier one is recognised."""
+def _apply_update(watch: Watch, update: Update | Problem, cursor: Cursor | None) -> bytes:
+    """Apply the update to the watch, and return its frame.
+
+    With a cursor, the frame's id is the cursor's length. That exposes a client that reconnects with an older cursor.
+    """
     if isinstance(update, Problem):
         raise update
     watch.take(update)

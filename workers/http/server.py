@@ -27,15 +27,16 @@ from workers.logs import configure_logging
 log = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 3
-_MAX_HEADER_BYTES = 160 * 2**10  # An unwrapped push has up to 100 attributes of 1,280 bytes.
-_UNSENT_BYTES = 2**15  # In the kernel, which would take megabytes for each client that does not read.
+_MAX_HEADER_BYTES = 160 * 2**10  # An unwrapped push has up to 100 attributes of 1,280 bytes as headers.
+_UNSENT_BYTES = 2**15  # The kernel would otherwise buffer megabytes for each client that does not read.
 
 
 def run_server(descriptor: int | None = None) -> None:
     service = bootstrap.service()
     configure_logging(service.settings)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)  # For streams.
-    # This line would log a socket's query.
+    # Each stream needs a file descriptor.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    # Uvicorn's log line for a WebSocket would include the query, which has users' ids.
     logging.getLogger("uvicorn.error").addFilter(lambda record: '"WebSocket %s"' not in str(record.msg))
     if taken := OWN_NAMES & set(service.registry.live):
         raise Problem(f"a live projector cannot be named {min(taken)}, which /api/live uses itself; rename it")
@@ -78,13 +79,13 @@ def _listen(settings: EngineSettings, descriptor: int | None) -> socket.socket:
 
 def set_socket_options(listener: socket.socket, timing: Timing) -> None:
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    if sys.platform == "linux":  # Closing waits for unsent bytes, which a client that has stopped reading never takes.
+    if sys.platform == "linux":  # Closing a socket waits for unsent bytes, which a stalled client never reads.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(3 * timing.slow_client * 1000))
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
 
 
 def _head(service: Service) -> int | None:
-    """None during an outage: the server starts anyway, so that /health can report it."""
+    """The journal's head, or None during an outage. The server starts anyway, so that /health can report the outage."""
     try:
         registration.check(service)
         return entries.head(service.database)

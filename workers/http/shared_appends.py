@@ -1,4 +1,4 @@
-"""Group commit: messages that arrive while an append is under way share the next one."""
+"""Group commit for Pub/Sub pushes: messages that arrive during an append share the next append."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -19,13 +19,13 @@ class _Group:
 class SharedAppends:
     def __init__(self, append: Callable[[list[Message]], Awaitable[Receipt]]) -> None:
         self._append = append
-        self._turn = asyncio.Lock()
-        self._oversized = asyncio.Lock()  # Storing such a message takes over ten times its size in memory.
+        self._append_lock = asyncio.Lock()
+        self._oversized = asyncio.Lock()  # One at a time, since storing one takes over ten times its size in memory.
         self._open: _Group | None = None
 
     async def append(self, message: Message) -> str | None:
-        """Returns None once the message is committed, or else why it must wait. Raises what its append raised."""
-        if len(message.data) > SMALL_BYTES:  # It may hold many events, which would hold up every later group.
+        """Return None once the message is committed, or the reason why it must wait. Errors of the append propagate."""
+        if len(message.data) > SMALL_BYTES:  # A large message may hold many events, and would delay a shared append.
             async with self._oversized if len(message.data) > MAX_MESSAGE_BYTES else nullcontext():
                 receipt = await self._append([message])
         else:
@@ -38,6 +38,6 @@ class SharedAppends:
         return next((one.reason for one in receipt.waiting if one.message.index == message.index), None)
 
     async def _run(self, group: _Group) -> Receipt:
-        async with self._turn:
+        async with self._append_lock:
             self._open = None
             return await self._append(group.messages)

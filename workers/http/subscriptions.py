@@ -1,4 +1,4 @@
-"""From what a client asks to follow, and its token, to a stream of frames. Both kinds of connection use this."""
+"""Turning a client's request and token into a stream of frames, for both server-sent events and WebSockets."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
@@ -22,7 +22,7 @@ from workers.http.access import is_own, named_sight, own_key, people_of
 from workers.http.context import ServerContext
 from workers.http.inputs import Name, OtherKey, Serial, Strict
 from workers.http.protocol import Client
-from workers.http.quotas import Share
+from workers.http.quotas import Usage
 from workers.http.tokens import Access
 from workers.http.visibility import Viewer
 from workers.http.waiting import settled_roll
@@ -31,8 +31,8 @@ Stream = AsyncGenerator[bytes, None]
 MAX_TABLES = 20
 CursorText = Annotated[str, Field(max_length=sync_cursors.MAX_LENGTH)]
 _SMALL_BYTES = 4096
-_LARGE_GROUP = 200  # Members.
-_Names = Annotated[list[Name], Field(max_length=100)]  # A stream keeps them for its whole life.
+_LARGE_GROUP = 200  # A stream that follows more members than this uses the feed for large groups.
+_Names = Annotated[list[Name], Field(max_length=100)]  # Bounded, since a stream keeps the names in memory.
 
 
 class Subscription(Strict):
@@ -52,27 +52,30 @@ async def open_stream(
     client: Client,
     asked: Subscription,
     resumed: int | None = None,
-    long_cursor: Callable[[Share], Awaitable[str]] | None = None,
+    long_cursor: Callable[[Usage], Awaitable[str]] | None = None,
 ) -> AsyncIterator[Stream]:
-    """Raises whatever refuses it. The stream ends when the token does. `long_cursor` receives one outside the URL."""
+    """Open a stream that ends when the token expires, or raise the refusal.
+
+    `resumed` is the `Last-Event-ID`. `long_cursor` receives a cursor that is sent outside the URL.
+    """
     key = key_of(asked.user_id, asked.ordering_key)
-    async with context.admitted(access, context.quotas.streams) as share:
+    async with context.admitted(access, context.quotas.streams) as usage:
         if asked.table:
             _check_is_for_rows(asked, bool(long_cursor))
             watches = await watches_of(context, access, asked.table, key)
             is_large = await check_members(context, watches) > _LARGE_GROUP
-            cursor = await _cursor(context, await long_cursor(share) if long_cursor else asked.cursor, resumed)
-            share.hold(context.quotas.rows, 0)  # Its text counted while it arrived.
-            share.check(context.quotas.rows)
+            cursor = await _cursor(context, await long_cursor(usage) if long_cursor else asked.cursor, resumed)
+            usage.hold(context.quotas.rows, 0)  # Release what the cursor's text held while it arrived.
+            usage.check(context.quotas.rows)
             feed = context.large_groups_feed if is_large else context.row_feed
-            stream = feed.stream(share, Viewer.of(access), watches, cursor)
+            stream = feed.stream(usage, Viewer.of(access), watches, cursor)
         elif long_cursor or asked.cursor is not None:
             raise HTTPException(422, "a cursor is for rows, so give table; events resume with after")
         else:
-            stream = context.feed.stream(share, *await _of_events(context, access, asked, key, resumed))
-        client.must_give_way = share.must_give_way
+            stream = context.feed.stream(usage, *await _of_events(context, access, asked, key, resumed))
+        client.blocks_others = usage.blocks_others
         with closing(client):
-            yield _paced(stream, share, client, access.expires)
+            yield _paced(stream, usage, client, access.expires)
 
 
 def _check_is_for_rows(asked: Subscription, has_long_cursor: bool) -> None:
@@ -83,7 +86,7 @@ def _check_is_for_rows(asked: Subscription, has_long_cursor: bool) -> None:
 
 
 async def _followed(context: ServerContext, access: Access, key: str | None) -> str | None:
-    """A user's token follows its own user, because a merge that lets it name another can be voided."""
+    """The key to follow. A user's token follows its own user even if it names a merged id, as a merge can be voided."""
     await own_key(context, access, key)
     return await own_key(context, access, None) or key
 
@@ -91,7 +94,11 @@ async def _followed(context: ServerContext, access: Access, key: str | None) -> 
 async def watches_of(
     context: ServerContext, access: Access, names: list[str], key: str | None, *, or_all_rows: bool = False
 ) -> list[Watch]:
-    """With `or_all_rows`, a relation whose rows are not users' is read whole if it is shared, or if no key is meant."""
+    """Build a watch for each named table, or refuse if the token may not read it.
+
+    With `or_all_rows`, a table whose rows do not belong to users is read in full if it is shared, or if neither the
+    request nor the token names a key.
+    """
     watches = []
     for name in dict.fromkeys(names):
         sight = await context.read(named_sight, context.service, access, name)
@@ -115,16 +122,16 @@ async def watches_of(
 
 
 async def _through_groups(context: ServerContext, access: Access, owner: str | None, key: str | None) -> str | None:
-    """The key whose rows are meant, or an empty text for all that the token reads. None if no group comes into it."""
+    """The key that the token reads through its groups, or "" for all their rows. None if its groups are not needed."""
     if key and owner and key.startswith(prefix_of(owner)):
         return None if await is_own(context, access, key) else key
     return None if key and owner == "user_id" else ""
 
 
 async def check_members(context: ServerContext, watches: Sequence[Watch]) -> int:
-    """Each read checks again, but this waits for a change of members, and refuses before a stream has begun.
+    """Refuse unless the named users are in the token's groups, and return the number of members that are followed.
 
-    Returns the number of members that are followed.
+    Each read checks again. This first check waits for a pending change of members, and refuses before a stream starts.
     """
     claims = dict.fromkeys(claim for watch in watches if watch.sight for claim in watch.sight.people.claims)
     if not claims:
@@ -140,20 +147,21 @@ async def check_members(context: ServerContext, watches: Sequence[Watch]) -> int
 async def _cursor(context: ServerContext, text: str | None, resumed: int | None) -> sync_cursors.Cursor | None:
     if text is None:
         return None
-    if resumed not in (None, len(text)):  # A library has repeated the first request by itself.
-        raise Problem("the cursor is not that of the last event that was received; reconnect with the present one")
+    if resumed not in (None, len(text)):  # The client's library has repeated the first request by itself.
+        raise Problem("the cursor is not that of the last event that was received; reconnect with the latest cursor")
     return await context.tables(sync_cursors.read, text)
 
 
 async def _of_events(
     context: ServerContext, access: Access, asked: Subscription, key: str | None, resumed: int | None
 ) -> tuple[Cursor, set[str]]:
+    """Check a request for events, and return the journal cursor to start from and the sources to follow."""
     lives, sources = context.service.registry.live, set(asked.source)
     if unknown := sources - {frames.JOURNAL, *lives}:
         raise NotFound(f"there is no source {min(unknown)!r}; there are {', '.join([frames.JOURNAL, *lives])}")
-    everyones = key is None and bool(sources) and all(name in lives and lives[name].shared for name in sources)
+    all_shared = key is None and bool(sources) and all(name in lives and lives[name].shared for name in sources)
     may_share = not access.is_limited or people_of(access) != People(None)
-    key = None if everyones and may_share else await _followed(context, access, key)
+    key = None if all_shared and may_share else await _followed(context, access, key)
     interest = Interest(key, frozenset(asked.event_type), limited=access.is_limited)
     filtered = bool(key or asked.event_type)  # A summary covers all events, so it cannot be filtered.
     available = {
@@ -177,8 +185,8 @@ async def _of_events(
     return Cursor(interest, position), sources or available
 
 
-async def _paced(stream: Stream, share: Share, client: Client, expires: float) -> Stream:
-    """Each chunk counts against the quota until the client has taken it."""
+async def _paced(stream: Stream, usage: Usage, client: Client, expires: float) -> Stream:
+    """Yield each chunk only after the client has received the previous one. Until then it counts against the quota."""
     async with aclosing(stream):
         while (left := expires - time()) > 0:
             try:
@@ -189,10 +197,10 @@ async def _paced(stream: Stream, share: Share, client: Client, expires: float) -
             except TimeoutError:
                 break
             yield chunk
-            if not await client.has_taken_all():
+            if not await client.drain():
                 return
             is_large, chunk = len(chunk) > _SMALL_BYTES, b""
-            share.buffer(0)
+            usage.buffer(0)
             if is_large:
-                yield chunk  # Whoever sends the chunks keeps the last one in memory, however long the stream is idle.
+                yield chunk  # An empty chunk makes the sender drop its reference to the large one.
     yield frames.dropped("the token has expired")

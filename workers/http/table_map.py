@@ -1,4 +1,4 @@
-"""The map of the tables: what each is made from, how it stands, and what holds it up further back."""
+"""The map of tables: what each is made from, its state, and what holds it up upstream."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ _NEED_A_WORKER = ("running", "behind", "catching_up", "filling", "backfilling")
 @dataclass
 class MapView:
     name: str
-    held_by: list[str]  # A view can read the tables of other nodes than its own.
+    held_by: list[str]  # A view can also read other nodes' tables.
 
 
 @dataclass
@@ -39,28 +39,28 @@ class MapNode:
     event_types: list[str] | None = field(default_factory=list)  # None means all.
     tables: list[str] = field(default_factory=list)
     views: list[MapView] = field(default_factory=list)
-    state: str = "unknown"  # It is `running` only if all that it is made from is running too.
-    waiting: int | None = None  # Its own events, changes or messages.
-    lag_seconds: float | None = None  # The greatest of its own and of all that it is made from.
+    state: str = "unknown"  # `running` only if everything upstream is running too.
+    waiting: int | None = None  # The events, changes or messages that wait for this node.
+    lag_seconds: float | None = None  # The maximum of its own lag and the lag upstream.
     dead_letters: int = 0
-    causes: list[str] = field(default_factory=list)  # What health says of it.
-    held_by: list[str] = field(default_factory=list)  # The nodes further back that are in trouble themselves.
+    causes: list[str] = field(default_factory=list)  # Health's findings about this node.
+    held_by: list[str] = field(default_factory=list)  # The upstream nodes that have a problem of their own.
 
-    def stands(self, state: str, findings: Iterable[Finding], **troubles: object) -> None:
-        """If it is running, its state is the first of the troubles that holds."""
-        self.state = next((name for name, holds in troubles.items() if holds and state == "running"), state)
+    def set_state(self, state: str, findings: Iterable[Finding], **conditions: object) -> None:
+        """Set the state. `running` is replaced by the name of the first condition that is true."""
+        self.state = next((name for name, holds in conditions.items() if holds and state == "running"), state)
         self.causes = [one.text for one in findings]
 
 
 def nodes(service: Service, reading: Reading, live: Mapping[str, LiveStatus]) -> list[MapNode]:
-    """Each comes after those that it is made from."""
+    """The nodes of the map, each after the nodes that it is made from."""
     found = list(map(_of_maker, service.registry.makers))
     found += (MapNode(one.name, one.kind, one.source.name) for one in service.registry.reactions.values())
     if isinstance(reading.stored, Stored):
         found = _with_states(service.timing, reading.stored, found)
         if isinstance(reading.fleet, Report):
             _mark_unserved(reading.fleet, found)
-        _pass_on(found, relations.read_by_views(service))
+        _propagate(found, relations.read_by_views(service))
     return found + [_of_live(one, live[name]) for name, one in service.registry.live.items()]
 
 
@@ -82,25 +82,25 @@ def _of_live(projector: Live[Any], status: LiveStatus) -> MapNode:
 
 
 def _with_states(timing: Timing, stored: Stored, declared: list[MapNode]) -> list[MapNode]:
-    """It adds what is deployed and not declared here."""
+    """Set the nodes' states, and add nodes for what is deployed but not declared in this process."""
     named = {one.name: one for one in declared if one.kind != "rollup"}  # A rollup may have a reaction's name.
     fields = {name: value for report in stored.reports for name, value in report.fields.items()}
     for projector in stored.status.projectors:
-        _projector_stands(timing, named[projector.name], projector)
+        _set_projector_state(timing, named[projector.name], projector)
     for rollup in (one for one in declared if one.kind == "rollup"):
-        _rollup_stands(rollup, stored.status)
+        _set_rollup_state(rollup, stored.status)
     for name, one in fields["derived"].items():
         node = named.setdefault(name, MapNode(name, "derived", one.source))
-        _follower_stands(timing, node, one, derived.findings(timing, one), outdated=one.shut_out, drifted=one.drift)
+        _set_sink_state(timing, node, one, derived.findings(timing, one), outdated=one.shut_out, drifted=one.drift)
     for name, one in fields["reactions"].items():
         node = named.setdefault(name, MapNode(name, one.kind, one.source))
-        _follower_stands(timing, node, one, reactions.findings(timing, one))
+        _set_sink_state(timing, node, one, reactions.findings(timing, one))
     return declared + [one for one in named.values() if one not in declared]
 
 
-def _projector_stands(timing: Timing, node: MapNode, one: ProjectorStatus) -> None:
+def _set_projector_state(timing: Timing, node: MapNode, one: ProjectorStatus) -> None:
     node.waiting, node.lag_seconds, node.dead_letters = one.pending_events, one.lag_seconds, one.dead_letters
-    node.stands(
+    node.set_state(
         one.state,
         health.of_projector(timing, one),
         failing=one.troubles,
@@ -111,23 +111,23 @@ def _projector_stands(timing: Timing, node: MapNode, one: ProjectorStatus) -> No
     )
 
 
-def _rollup_stands(node: MapNode, status: Status) -> None:
-    """It changes in its source's transactions, so nothing waits for it."""
+def _set_rollup_state(node: MapNode, status: Status) -> None:
+    """A rollup changes in its source's transaction, so it has no lag of its own."""
     findings = list(status.findings_of_rollup(node.name))
     node.lag_seconds = 0
-    node.stands("running", findings, outdated=findings)
+    node.set_state("running", findings, outdated=findings)
 
 
-def _follower_stands(
+def _set_sink_state(
     timing: Timing,
     node: MapNode,
     one: derived.DerivedStatus | reactions.ReactionStatus,
     findings: Iterable[Finding],
-    **troubles: object,
+    **conditions: object,
 ) -> None:
     node.waiting, node.lag_seconds, node.dead_letters = one.waiting, one.oldest_seconds, one.dead_letters
     is_late = one.oldest_seconds >= timing.lag_degraded
-    node.stands(one.state, findings, behind=is_late, partly_stuck=one.dead_letters, **troubles)
+    node.set_state(one.state, findings, behind=is_late, partly_stuck=one.dead_letters, **conditions)
 
 
 def _mark_unserved(fleet: Report, found: list[MapNode]) -> None:
@@ -138,16 +138,16 @@ def _mark_unserved(fleet: Report, found: list[MapNode]) -> None:
                 node.state = "no_worker"
 
 
-def _pass_on(found: list[MapNode], read_by_views: Mapping[str, list[str]]) -> None:
-    """A node with nothing waiting is still only as fresh as its inputs."""
+def _propagate(found: list[MapNode], read_by_views: Mapping[str, list[str]]) -> None:
+    """Propagate lag and problems downstream, since a node with no backlog is only as fresh as its inputs."""
     makers = {table: node for node in found for table in node.tables}
-    troubled = {node.name for node in found if node.tables and node.state != "running"}
+    unhealthy = {node.name for node in found if node.tables and node.state != "running"}
 
     def inputs(tables: Iterable[str | None]) -> list[MapNode]:
         return [makers[table] for table in tables if table in makers]
 
     def holding(nodes: list[MapNode]) -> Iterator[str]:
-        return (name for one in nodes for name in (*one.held_by, one.name) if name in troubled)
+        return (name for one in nodes for name in (*one.held_by, one.name) if name in unhealthy)
 
     for node in found:
         before = inputs([node.source, *node.lookups])

@@ -18,41 +18,43 @@ from tasks.db.errors import Problem
 from tasks.runtime.settings import EngineSettings
 
 SCOPES = ("read", "write", "operate", "erase")
-# The server's clock may be behind the signer's, so `iat` is not checked. An id may be a number, as in an event.
+# `iat` is not checked, since the server's clock may be behind. `sub` may be a number, as in an event.
 _CHECKS: Any = {"require": ["exp"], "verify_iat": False, "verify_sub": False, "verify_aud": False}
 _LEEWAY_SECONDS = 60  # For `nbf`, which libraries set to the signer's present time.
 MAX_GROUPS = 100
-# A server that knows no groups ignores their claim, and would take a token with no `sub` as one for everyone.
-# It also ignores a scope that it does not know, so there `groups:read` grants nothing.
+# An older server ignores the claim `groups`, and would treat a token without `sub` as unlimited.
+# It also ignores unknown scopes, so there `groups:read` grants nothing.
 _WITH_GROUPS = "groups:"
 _LATEST_EXPIRY = 10**11  # The year 5138 in seconds, and 1973 in milliseconds.
 
 
 class BadToken(Problem):
-    """It is missing, wrong or expired. The text never quotes it."""
+    """The token is missing, wrong or expired. The error's text never quotes the token."""
 
 
 @dataclass(frozen=True)
 class Access:
+    """What a token allows, and `who` holds it for the record of actions."""
+
     who: str
     scopes: frozenset[str] = frozenset(SCOPES)
     user_id: str | None = None
     expires: float = inf  # Seconds since 1970.
-    groups: tuple[Claim, ...] | None = None  # An empty list limits the token too.
+    groups: tuple[Claim, ...] | None = None  # An empty tuple also limits the token.
 
     @property
     def own(self) -> str | None:
-        """The ordering key of its user."""
+        """The ordering key of the token's user."""
         return None if self.user_id is None else user_key(self.user_id)
 
     @property
     def is_limited(self) -> bool:
-        """A token without a user need not be for everyone, so ask this."""
+        """Whether the token is limited to a user or to groups. A token without a user can still be limited."""
         return self.user_id is not None or self.groups is not None
 
 
 def api_token(settings: EngineSettings) -> bytes:
-    """Empty if none is set. A secret that was read from a file often ends in a line break."""
+    """API_TOKEN, or empty if it is not set. It is stripped, since a secret from a file often ends in a line break."""
     return settings.api_token.get_secret_value().strip().encode(errors="surrogateescape") if settings.api_token else b""
 
 
@@ -109,10 +111,10 @@ def access_of(settings: EngineSettings, token: bytes, declared: Mapping[str, Gro
 
 
 def _granted(claims: dict[str, Any], token: bytes, declared: Mapping[str, Group]) -> Access:
-    """A malformed `sub` or `groups`, even null, is refused: a backend's mistake must not give a token for everyone."""
+    """Refuse a malformed `sub` or `groups`, even null, so that a mistake cannot give an unlimited token."""
     if not isinstance(scope := claims.get("scope", ""), str):
         raise Problem("scope must be text, with spaces between the scopes")
-    if (expires := float(claims["exp"])) <= time():  # The library gives it the leeway too.
+    if (expires := float(claims["exp"])) <= time():  # PyJWT would apply the leeway to `exp` too.
         raise jwt.ExpiredSignatureError
     if expires >= _LATEST_EXPIRY:
         raise Problem("exp must be in seconds since 1970, not in milliseconds")

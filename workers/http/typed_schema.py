@@ -1,6 +1,6 @@
-"""The OpenAPI document with the team's own tables and event types, as far as a token may use them.
+"""The OpenAPI document with an application's own tables and event types, as far as a token may use them.
 
-It adds no route. A table's path is the generic route's, with the name filled in.
+This adds no routes. A table's path is that of the generic route, with the table's name filled in.
 """
 
 import re
@@ -36,7 +36,7 @@ from workers.http.tokens import Access
 
 _GENERIC_PATH = "/api/tables/{name}"
 _RANGES = ("gt", "gte", "lt", "lte")
-# What a view can have besides the kinds of column, and the Python type that is written the same way.
+# The Python type with the same JSON form as each SQL type, including types that only views can have.
 _OF_SQL_TYPE: dict[str, Any] = PYTHON_TYPES | {
     "integer": int,
     "smallint": int,
@@ -49,7 +49,7 @@ _OF_SQL_TYPE: dict[str, Any] = PYTHON_TYPES | {
     "time with time zone": str,
     "bytea": bytes,
     "jsonb": Any,
-    "uuid[]": str,  # The driver leaves it as PostgreSQL writes it.
+    "uuid[]": str,  # psycopg2 returns this type as PostgreSQL's text.
 }
 
 
@@ -75,7 +75,7 @@ def _event_classes(service: Service, access: Access) -> list[type[Event]]:
 
 
 def _add_events(document: Schema, components: Components, classes: list[type[Event]]) -> None:
-    """`Event` stays, for a type that is not declared."""
+    """Add a schema for each event class. The generic `Event` remains for undeclared types."""
 
     def schema_of(event_class: type[Event], name: str) -> Schema:
         kind = inspect.type_info(event_class)
@@ -96,14 +96,14 @@ def _add_events(document: Schema, components: Components, classes: list[type[Eve
 def _add_tables(
     document: Schema, components: Components, readable: list[Relation], tables: dict[str, Table]
 ) -> Iterator[tuple[str, Schema]]:
-    """Gives each one's name and the schema of its rows."""
+    """Add a path for each table, and yield the table's name and the schema of its rows."""
     paths = document["paths"]
     generic = paths[_GENERIC_PATH]["get"]
     options = [one for one in generic["parameters"] if one["name"] not in ("name", "filters", "user_id")]
     operations = Names(one["operationId"] for path in paths.values() for one in path.values())
     for relation in readable:
         columns = dict(_columns(components, relation, table := tables.get(relation.name)))
-        properties = {one.name: any_of(columns[one.name], *[NULL] * one.nullable) for one in relation.columns}
+        properties = columns | {one.name: any_of(columns[one.name], NULL) for one in relation.columns if one.nullable}
         row = components.add(f"{relation.name} Row", object_of(properties) | (described(table.row) if table else {}))
         page = object_of({"items": list_of(row), "next_cursor": any_of({"type": "string"}, NULL)})
         page["properties"]["withheld"] = document["components"]["schemas"]["RowPage"]["properties"]["withheld"]
@@ -128,7 +128,7 @@ def _add_sync(document: Schema, components: Components, rows: dict[str, Schema])
 
 
 def _columns(components: Components, relation: Relation, table: Table | None) -> Iterator[tuple[str, Schema]]:
-    """The schema of each column's values, NULL apart."""
+    """The schema of each column's non-NULL values."""
     declared = {one.name: _annotation(table, one) for one in table.columns} if table else {}
     for column in relation.columns:
         place, single = f"{relation.name} {column.name}", re.sub(r"(?<!uuid)\[\]$", "", column.sql_type)
@@ -142,7 +142,7 @@ def _columns(components: Components, relation: Relation, table: Table | None) ->
 
 
 def _annotation(table: Table, column: Column) -> inspect.Type | None:
-    """Where it says more than the SQL type. A column keeps none for a dict of JSON values."""
+    """The column's Python type, if it says more than the SQL type. For a plain JSON column, the row class has it."""
     if column.declared is not None:
         return inspect.type_info(column.declared)
     if column.sql_type != "jsonb":

@@ -1,4 +1,4 @@
-"""Limits on request bodies: their size, the time that they may take, and the memory that all of them may hold."""
+"""Limits on request bodies: the size and duration of each, and the memory that all of them hold together."""
 
 import asyncio
 
@@ -14,11 +14,11 @@ MAX_BODY_BYTES = 10 * 2**20
 MAX_PUSH_BYTES = 15 * 2**20  # Pub/Sub's largest message, 10 MB, in base64 and with the most attributes.
 PUSH_PATH = "/pubsub/push"
 MAX_BYTES_IN_FLIGHT = 64 * 2**20
-SMALL_BYTES = 64 * 2**10  # Uvicorn buffers this much for any connection, so a smaller body needs no room.
+SMALL_BYTES = 64 * 2**10  # Uvicorn buffers this much anyway, so a smaller body needs no reservation.
 
 
 class Uploads:
-    """A large body is not read on until there is room for all of it, so half-read ones cannot block each other."""
+    """The memory budget for large bodies. A body reserves its full size, so half-read bodies cannot deadlock."""
 
     def __init__(self, timing: Timing) -> None:
         self.timing = timing
@@ -40,14 +40,14 @@ class Uploads:
 
 
 class Body:
-    """It keeps its room until it is closed. The limit holds both for what is sent and for what that unpacks to."""
+    """One request's body, which keeps its reservation until closed. The size limit applies both packed and unpacked."""
 
     def __init__(self, uploads: Uploads, receive: Receive, headers: Headers, path: str) -> None:
         self._uploads, self._receive = uploads, receive
         self._limit = MAX_PUSH_BYTES if path == PUSH_PATH else MAX_BODY_BYTES
         self._length = None if "transfer-encoding" in headers else int(headers.get("content-length", 0))
         encoding = ", ".join(headers.getlist("content-encoding")).lower()
-        # Pub/Sub compresses no push. There the header is a publisher's attribute, and the data must stay as it is.
+        # Pub/Sub never compresses a push. There the header is a publisher's attribute, so the data stays as it is.
         is_packed = encoding not in ("", "identity") and self._length != 0 and path != PUSH_PATH
         self._unpacking = Unpacking(self._next_in_time, encoding) if is_packed else None
         self._most_bytes = self._limit if is_packed else self._length or self._limit
@@ -55,7 +55,7 @@ class Body:
         self._complete, self._seconds_left = False, uploads.timing.upload_total
 
     async def receive(self) -> Message:
-        if self._complete:  # A stream now waits for its client to leave, which has no deadline.
+        if self._complete:  # A stream is waiting for the client to disconnect, which has no deadline.
             return await self._receive()
         self._check_size(self._length or 0)
         message = await (self._unpacking.receive() if self._unpacking else self._next_in_time())
@@ -65,14 +65,14 @@ class Body:
         if self._received > SMALL_BYTES and not self._reserved:
             self._reserved = await self._uploads.reserve(self._received if self._complete else self._most_bytes)
         if self._complete:
-            self._keep(self._received)
+            self._shrink_reservation(self._received)
         return message
 
     def close(self) -> None:
-        self._keep(0)
-        self._unpacking = None  # It refers to this body, so only the garbage collector would free its buffers.
+        self._shrink_reservation(0)
+        self._unpacking = None  # Break the reference cycle, so that the buffers are freed at once.
 
-    def _keep(self, size: int) -> None:
+    def _shrink_reservation(self, size: int) -> None:
         if self._reserved > size:
             self._uploads.release(self._reserved - size)
             self._reserved = size

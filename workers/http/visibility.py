@@ -1,7 +1,7 @@
-"""What a token sees of a record that it may read. `workers.http.access` decides which records those are.
+"""Which parts of a record a token sees. `workers.http.access` decides which records the token may read at all.
 
-Only an operator sees dead letters, unsent messages, and errors, whose text can quote a secret or any user's data.
-A user also does not see what others wrote about a correction, or the id of someone whom they are not merged with.
+Only an operator sees dead letters, unsent messages and the text of errors, which can quote a secret or any user's data.
+A user also does not see what others wrote about a correction, or the id of a user whom they are not merged with.
 """
 
 import re
@@ -27,8 +27,8 @@ Kind = Literal["event", "entry", "step", "past", "export", "erasure", "redaction
 Record = dict[str, Any]
 
 _CORRECTIONS = (VOIDED, AMENDED, MERGED)
-# A correction's other fields, such as its reason, are notes of whoever sent it.
-_OF_A_CORRECTION = {
+# The fields of a correction that a user sees. The others, such as `reason`, are the sender's notes.
+_VISIBLE_CORRECTION_FIELDS = {
     "event_type",
     "event_id",
     "occurred_at",
@@ -44,7 +44,7 @@ _WHY_UNCHECKED = re.compile(r"(could not check it|and cannot now): .*", re.DOTAL
 @dataclass(frozen=True)
 class Viewer:
     operates: bool = False
-    keys: Collection[str] | None = None  # For a limited token, those of all who are merged with its user.
+    keys: Collection[str] | None = None  # The keys merged with the token's user. None if the token is not limited.
 
     @classmethod
     def of(cls, access: Access | None, keys: Collection[str] = ()) -> "Viewer":
@@ -52,13 +52,16 @@ class Viewer:
 
 
 def seen(viewer: Viewer, kind: Kind, record: Any) -> Any:
+    """The record as the viewer may see it. Every route and stream filters its records through this function."""
     return record if viewer.operates else _RULES[kind](viewer, record)
 
 
 def _correction(keys: Collection[str], fields: Record) -> Record:
     is_own = user_key(str(fields.get("into_user_id"))) in keys
     return {
-        name: value for name, value in fields.items() if name in _OF_A_CORRECTION or (is_own and name == "into_user_id")
+        name: value
+        for name, value in fields.items()
+        if name in _VISIBLE_CORRECTION_FIELDS or (is_own and name == "into_user_id")
     }
 
 
@@ -100,7 +103,7 @@ def _past(_: Viewer, past: Record) -> Record:
 
 def _export(viewer: Viewer, held: Record) -> Record:
     events = [_event(viewer, one) for one in held["events"]]
-    sent = [one for one in held["messages"] if one["state"] == "sent"]  # Their bodies are not kept.
+    sent = [one for one in held["messages"] if one["state"] == "sent"]  # A sent message's body is not stored.
     own = {"user_ids": held["user_ids"], "events": events, "rows": held["rows"], "messages": sent}
     return dict.fromkeys(held) | own
 
@@ -117,12 +120,12 @@ def _redaction(viewer: Viewer, done: Redacted) -> Redacted:
 
 
 def _rejection(viewer: Viewer, reason: str) -> str:
-    """The reason for which a rule refuses an event is meant for its sender. That for which it cannot run is not."""
+    """A user may see why a rule refused their event, but not the error that kept the rule from running."""
     return reason if viewer.keys is None else _WHY_UNCHECKED.sub(rf"\1: {WITHHELD}", reason)
 
 
 def _cause(_: Viewer, text: str) -> str:
-    """The service's own words come before the first colon, and any error that it quotes after it."""
+    """Hide the text after the first colon, where the service's own words end and a quoted error begins."""
     words, colon, _quoted = text.partition(": ")
     return f"{words}: {WITHHELD}" if colon else text
 

@@ -1,4 +1,4 @@
-"""A request's wait for a write, or for a group's members. Between looks, it holds no thread and no connection."""
+"""Waiting for a write, or for a change of a group's members. Between polls, a request holds no thread or connection."""
 
 import asyncio
 from collections.abc import Collection
@@ -19,15 +19,15 @@ WAIT_SECONDS = 5
 
 
 async def wait_for_write(context: ServerContext, request: Request, write: Write, timeout: float) -> Look:
-    """Only a request that has to wait counts against the quota."""
-    wait, access, share = Wait(context.service, write, timeout), request.scope["access"], None
+    """Wait until the write is applied, or raise the cause. Only a request that has to wait counts against the quota."""
+    wait, access, usage = Wait(context.service, write, timeout), request.scope["access"], None
     async with AsyncExitStack() as cleanup:
         advanced = context.advanced.next
         while (found := await context.poll(wait.outcome)) is None:
             if await request.is_disconnected():
                 raise Problem("the client has left")
-            if share is None:
-                share = await cleanup.enter_async_context(context.admitted(access, context.quotas.waits))
+            if usage is None:
+                usage = await cleanup.enter_async_context(context.admitted(access, context.quotas.waits))
                 cleanup.enter_context(context.advanced.needed())
             await asyncio.sleep(wait.rest)
             with move_on_after(wait.poll):
@@ -42,9 +42,9 @@ async def wait_for_write(context: ServerContext, request: Request, write: Write,
 async def wait_for_people(
     context: ServerContext, request: Request, people: People, named: Collection[str], position: int, timeout: float
 ) -> Look:
-    """A wait for a limited token. It refuses nobody, since the write may be what makes them a member.
+    """Wait for a position on behalf of a limited token. No user is refused here, as the write may make them a member.
 
-    The wait for one key tells something about that user, so it is used only for a user whom the token reads already.
+    Waiting for a single key reveals something about that user, so it is done only if the token may already read them.
     """
     if people.own and not people.claims and not named:
         return await wait_for_write(context, request, Write(position, people.own), timeout)
@@ -63,7 +63,7 @@ async def checked_roll(
     position: int | None,
     timeout: float,
 ) -> Roll:
-    """Refuses unless the named users are among these people once the position has been reached."""
+    """Wait for the position, if any, and then refuse unless the named users are among `people`."""
     if position is not None:
         if not people.claims:
             people.check(await settled_roll(context, people, named), named)
@@ -73,7 +73,7 @@ async def checked_roll(
 
 
 async def settled_roll(context: ServerContext, people: People, named: Collection[str]) -> Roll:
-    """Any correction puts a member in doubt until it is applied. This brief wait keeps them from vanishing."""
+    """Read the groups' members. Wait briefly for pending changes first, so that members are rarely withheld."""
     started = monotonic()
     while (roll := await context.read(_roll, context.service, people, named)).is_settling:
         if (waited := monotonic() - started) >= context.service.timing.membership_wait:

@@ -170,7 +170,7 @@ def test_a_change_of_rows_that_finds_no_room_comes_later_as_a_reset(site, api):
     query, token = "table=learning_session_view", token_of("duo")
     with socket_to(api, query, token) as (_, first), socket_to(api, query, token) as (_, second):
         assert next(first)["data"]["rows"] == next(second)["data"]["rows"] == {}
-        with mock.patch.object(quotas.Share, "has_room", property(lambda own: not own.quotas.unsent.used)):
+        with mock.patch.object(quotas.Usage, "has_room", property(lambda own: not own.quotas.unsent.used)):
             start_sessions(site, "duo", 1)
             updates = [next(first)["data"], next(second)["data"]]
     assert [(len(one["rows"]), one["reset"]) for one in updates] == [(1, False)] * 2

@@ -21,7 +21,7 @@ from workers.http.context import Context, ServerContext
 from workers.http.guard import bearer_of
 from workers.http.inputs import Serial, only_utf8
 from workers.http.protocol import Client
-from workers.http.quotas import RETRY_SECONDS, Share
+from workers.http.quotas import RETRY_SECONDS, Usage
 from workers.http.responses import status_and_cause
 from workers.http.subscriptions import Stream, Subscription, open_stream
 from workers.http.visibility import Viewer
@@ -103,7 +103,7 @@ async def live_from_cursor(
     return EventStream(open_stream(context, caller, request.state.client, asked, last_event_id, in_body))
 
 
-async def _cursor_in_body(request: Request, _: Share) -> str:
+async def _cursor_in_body(request: Request, _: Usage) -> str:
     """Read the body directly, because FastAPI would keep it in memory for as long as the stream lasts."""
     body = b"".join([piece async for piece in request.stream()])
     try:
@@ -112,14 +112,14 @@ async def _cursor_in_body(request: Request, _: Share) -> str:
         raise HTTPException(422, 'the body must be {"cursor": "..."}; the rest goes in the URL') from None
 
 
-async def _cursor_in_messages(socket: WebSocket, length: str, share: Share) -> str:
+async def _cursor_in_messages(socket: WebSocket, length: str, usage: Usage) -> str:
     """Receive a cursor in pieces. WebSocket messages are limited to a small size, since strangers can send them."""
     if not (length.isdecimal() and len(length) < 10 and int(length) <= sync_cursors.MAX_LENGTH):
         raise HTTPException(422, f"cursor_length must be a whole number up to {sync_cursors.MAX_LENGTH}")
-    share.check(share.quotas.rows)
-    share.hold(share.quotas.rows, int(length) // _CURSOR_LENGTH_PER_ROW)
+    usage.check(usage.quotas.rows)
+    usage.hold(usage.quotas.rows, int(length) // _CURSOR_LENGTH_PER_ROW)
     text = bytearray()
-    with move_on_after(seconds := share.quotas.timing.upload_total):
+    with move_on_after(seconds := usage.quotas.timing.upload_total):
         while len(text) < int(length):
             if (message := await socket.receive())["type"] == "websocket.disconnect":
                 raise WebSocketDisconnect
@@ -186,7 +186,7 @@ async def _send_all(socket: WebSocket, client: Client, stream: Stream) -> None:
             for message in frames.as_messages(chunk):
                 await socket.send_text(message)
                 del message  # Otherwise an idle stream would keep it in memory.
-                if not await client.has_taken_all():
+                if not await client.drain():
                     return
     await socket.close()
 

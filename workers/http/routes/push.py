@@ -27,9 +27,7 @@ router = APIRouter()
 
 @router.post(PUSH_PATH, include_in_schema=False)
 async def push(request: Request, context: Context) -> Response:
-    """204 acks the message. It is sent only once the message is in the journal, is a duplicate or is stored as
-    rejected.
-    """
+    """204 acks the message, so it is sent only once the message is journaled, a duplicate, or stored as rejected."""
     try:
         await _authenticate(request, context)
         await _append(context, message_of(await request.body(), dict(request.headers)))
