@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from urllib.parse import unquote_to_bytes
 
 from fastapi import HTTPException, Query, Request
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.requests import HTTPConnection
 
@@ -15,6 +15,7 @@ from tasks.db.errors import Problem
 
 MAX_PAGE = 1000
 MAX_WAIT_SECONDS = 60
+_BY_QUERY = "For an id that a path cannot hold, such as `..`. Put `-` in the path."
 
 
 class _AnyText(PathConvertor):
@@ -41,6 +42,7 @@ PageCursor = Annotated[str | None, Query(description="The previous page's `next_
 MinPosition = Annotated[
     Serial | None, Query(description="Before reading, wait until the events up to this position are applied.")
 ]
+IdInQuery = Annotated[Name | None, Query(description=_BY_QUERY)]
 UserFilter = Annotated[Name | None, Field(description="Only this user.")]
 ProjectorFilter = Annotated[Name | None, Field(description="Only this projector.")]
 ItemFilter = Annotated[Name | None, Field(description="Only events with this `item_id`.")]
@@ -62,6 +64,21 @@ class Strict(BaseModel):
     """Unknown fields are refused, because a mistyped filter must not turn into an action on everything."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_stray_booleans(cls, value: object, info: ValidationInfo) -> object:
+        """Pydantic would read `true` as 1, and `{"from_position": true}` would then select every event."""
+        if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
+            raise ValueError("cannot be true or false")
+        return value
+
+
+def id_from_path_or_query(in_path: str, parameter: str, in_query: str | None) -> str:
+    """Clients and proxies rewrite paths such as `..`, so an id can also be sent in the query, with `-` in the path."""
+    if in_query is not None and in_path != "-":
+        raise HTTPException(422, f"{parameter} needs `-` in place of the id in the path")
+    return in_query or in_path
 
 
 def only_declared_parameters(request: Request) -> None:

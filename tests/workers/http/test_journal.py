@@ -72,3 +72,22 @@ def test_lists_have_a_total_pages_an_order_and_kinds(site, api):
         assert (page["items"][0]["id"], page["total"], page["next_offset"], page["more"]) == (ids[1], 3, 2, True)
         assert [get(api, path, kind=kind)["total"] for kind in kinds] == [3, 0]
         assert get(api, f"{path}/{ids[0]}")["kind"] == kinds[0]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("events/void", {"from_position": True, "dry_run": True}),
+        ("rebuilds/cancel", {"id": True}),
+        ("projectors/progress/lanes", {"lanes": True}),
+        ("sync", {"tables": ["user_item_totals"], "user_id": "ann", "timeout": False}),
+    ],
+)
+def test_true_and_false_are_not_taken_for_numbers(api, path, body):
+    assert "cannot be true or false" in refusal(api.post(f"/api/{path}", json=body), 422)
+
+
+def test_an_id_in_the_query_does_not_silently_replace_the_one_in_the_path(site, api):
+    site.append([recalled("two", event_id="in-path"), recalled("two", event_id="in-query")])
+    assert get(api, "events/-", event_id="in-query")["event_id"] == "in-query"
+    assert "needs `-`" in refusal(api.get("/api/events/in-path?event_id=in-query"), 422)

@@ -17,6 +17,7 @@ from workers.http.inputs import (
     MAX_PAGE,
     DryRun,
     FromPosition,
+    IdInQuery,
     ItemFilter,
     Name,
     Order,
@@ -29,6 +30,7 @@ from workers.http.inputs import (
     ToPosition,
     Until,
     UserFilter,
+    id_from_path_or_query,
 )
 from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import PositionPage
@@ -160,9 +162,7 @@ async def show_event(
     caller: Caller,
     viewer: Viewing,
     path_id: Annotated[Name, Path(alias="id", description="The event's id, percent-encoded.")],
-    event_id: Annotated[
-        Name | None, Query(description="For an id that a path cannot hold, such as `..`. Put `-` in the path.")
-    ] = None,
+    event_id: IdInQuery = None,
     user_id: UserFilter = None,
     ordering_key: OtherKey = None,
     position: Annotated[Serial | None, Query(description="Picks among events with the same id.")] = None,
@@ -171,8 +171,9 @@ async def show_event(
 
     Different keys can use the same id. If they do, add `user_id`, `ordering_key` or `position`.
     """
+    event_id = id_from_path_or_query(path_id, "event_id", event_id)
     key = await own_key(context, caller, key_of(user_id, ordering_key))
-    found = await context.read(stored_events.show, context.service, event_id or path_id, key, position)
+    found = await context.read(stored_events.show, context.service, event_id, key, position)
     return Json(seen(viewer, "event", found))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, HTTPException, Path, Query, Request
+from fastapi import APIRouter, Depends, Path, Request
 from pydantic import BaseModel, Field
 
 from models.events.keys import user_of
@@ -18,7 +18,7 @@ from tasks.queries.stored_events import SentEvent
 from tasks.reactions import status
 from workers.http.access import Caller, Viewing, is_own, needs, own_key, people_of, require_any
 from workers.http.context import Context, ServerContext
-from workers.http.inputs import DryRun, MinPosition, Name, Reason, Strict, Timeout
+from workers.http.inputs import DryRun, IdInQuery, MinPosition, Name, Reason, Strict, Timeout, id_from_path_or_query
 from workers.http.outcomes import reported, with_outcome
 from workers.http.pages import Items
 from workers.http.responses import Json
@@ -27,18 +27,14 @@ from workers.http.visibility import Viewer, seen
 from workers.http.waiting import WAIT_SECONDS, checked_roll, wait_for_write
 from workers.outcomes import people as outcomes
 
-_BY_QUERY = "For an id that a path cannot hold, such as `..`. Put `-` in the path."
-
 router = APIRouter(prefix="/users/{id:text}", tags=["Users"])
 
 
 async def _named(
     path_id: Annotated[Name, Path(alias="id", description="The user's id, percent-encoded.")],
-    user_id: Annotated[Name | None, Query(description=_BY_QUERY)] = None,
+    user_id: IdInQuery = None,
 ) -> str:
-    if user_id is not None and path_id != "-":
-        raise HTTPException(422, "user_id needs `-` in the place of the path's id")
-    return key_of_user(user_id or path_id)
+    return key_of_user(id_from_path_or_query(path_id, "user_id", user_id))
 
 
 Named = Annotated[str, Depends(_named)]
