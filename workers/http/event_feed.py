@@ -47,14 +47,16 @@ class EventFeed(Feed[_Client]):
     def statuses(self) -> dict[str, LiveStatus]:
         return {name: projector.report() for name, projector in self.projectors.items()}
 
-    async def stream(self, usage: Usage, cursor: Cursor, sources: Collection[str]) -> AsyncGenerator[bytes, None]:
+    async def stream(
+        self, usage: Usage, cursor: Cursor, sources: Collection[str], *, is_resumed: bool
+    ) -> AsyncGenerator[bytes, None]:
         steps = {one: one.subscribe(cursor.position) for name, one in self.projectors.items() if name in sources}
         client = _Client(usage, cursor, frames.JOURNAL in sources, cursor.position, steps)
         try:
             ready = b"retry: 1000\n" + frames.frame("ready", {"position": cursor.position}, cursor.position)
-            yield ready + b"".join(
-                one.missed().frames(cursor.interest, cursor.position, None, with_ids=False) for one in steps
-            )
+            # With the journal as a source, the id that the client resumes from can be ahead of its last update.
+            may_have_skipped = is_resumed and client.follows_journal
+            yield ready + b"".join(one.missed(cursor.position, may_have_skipped=may_have_skipped) for one in steps)
             with self.signals.needed() if client.follows_journal else nullcontext():
                 while not client.dropped:
                     yield await self._next_chunk(client)

@@ -35,6 +35,10 @@ def dropped(reason: str) -> bytes:
     return frame("dropped", {"reason": reason})
 
 
+def missed(source: str, through: int) -> bytes:
+    return frame("missed", {"source": source, "through": through})
+
+
 def as_messages(chunk: bytes) -> Iterator[str]:
     """Convert server-sent events to WebSocket messages."""
     for found in _FRAME.finditer(chunk):

@@ -87,7 +87,7 @@ class Guard:
         return bool(bearer_of(headers)) or not (tokens.are_required(self._settings) or self._is_foreign(headers))
 
     def _is_rebound(self, headers: Headers) -> bool:
-        """Detect DNS rebinding: another site can point its name at 127.0.0.1, but the Host header then has that name."""
+        """Detect DNS rebinding: another site can point its name at 127.0.0.1, but Host then shows that name."""
         return self._on_loopback and not is_loopback(re.sub(r":[0-9]*\Z", "", headers.get("host", "localhost")))
 
     def _is_foreign(self, headers: Headers) -> bool:

@@ -69,7 +69,7 @@ class Missed(Step):
         super().__init__(name, position, b"")
 
     def frames(self, interest: Interest, after: int, person: frozenset[str] | None, *, with_ids: bool) -> bytes:
-        return frames.frame("missed", {"source": self.name, "through": self.position}) if after < self.position else b""
+        return frames.missed(self.name, self.position) if after < self.position else b""
 
 
 @dataclass
@@ -115,9 +115,14 @@ class LiveProjector:
             self._missed_through = max([self._missed_through, *(step.position for step in self._steps)])
             self._erasures, self._steps, self._bytes = count, deque(), 0
 
-    def missed(self) -> Step:
-        """The updates from before the buffer. A summary misses none, since only its latest report counts."""
-        return Missed(self.name, 0 if self.on_demand else self._missed_through)
+    def missed(self, after: int, *, may_have_skipped: bool) -> bytes:
+        """The frame `missed`, if a client that starts after this position may lack updates.
+
+        A summary misses nothing, because only its latest report counts.
+        """
+        if self.on_demand or not (may_have_skipped or after < self._missed_through):
+            return b""
+        return frames.missed(self.name, max(after, self._missed_through))
 
     def unsubscribe(self) -> None:
         self.subscribers -= 1
@@ -129,7 +134,7 @@ class LiveProjector:
         return None if count > len(self._steps) else list(islice(reversed(self._steps), count))[::-1]
 
     async def run(self, position: int | None) -> None:
-        """Keep the process running. After a crash it restarts at the journal's head, to skip the event that crashed it."""
+        """Keep the process running. After a crash it restarts at the journal's head, past the event that crashed it."""
         self._missed_through = position or 0
         while True:
             while self.on_demand and not self.subscribers:

@@ -20,7 +20,7 @@ _MAX_UNSENT_PONGS = 100
 
 
 class Client:
-    """A request's `state.client`. It watches the write buffer, because ASGI does not say when sent bytes have left it."""
+    """A request's `state.client`. It watches the write buffer, since ASGI does not say when bytes have left it."""
 
     def __init__(self, transport: asyncio.Transport, slow_seconds: float) -> None:
         self.transport, self._slow_seconds = transport, slow_seconds

@@ -72,7 +72,8 @@ async def open_stream(
         elif long_cursor or asked.cursor is not None:
             raise HTTPException(422, "a cursor is for rows, so give table; events resume with after")
         else:
-            stream = context.feed.stream(usage, *await _of_events(context, access, asked, key, resumed))
+            start, sources = await _of_events(context, access, asked, key, resumed)
+            stream = context.feed.stream(usage, start, sources, is_resumed=bool(resumed or asked.after))
         client.blocks_others = usage.blocks_others
         with closing(client):
             yield _paced(stream, usage, client, access.expires)

@@ -132,6 +132,16 @@ def test_a_live_projector_s_updates_are_filtered_and_resumable(site, api):
         assert next(frames) == second
 
 
+@pytest.mark.parametrize("way", ["Last-Event-ID", "after"])
+def test_a_client_that_resumes_from_the_journal_s_id_is_told_that_updates_may_be_lost(site, api, way):
+    """The journal's event can arrive before its update, and the connection can break between the two."""
+    position = site.append([recalled("mixed"), recalled("mixed")]).position - 1
+    headers, query = ({}, {way: position}) if way == "after" else ({way: str(position)}, {})
+    with listening(api, headers, user_id="mixed", **query) as frames:
+        first = next(frames)
+    assert (first["event"], first["data"]) == ("missed", {"source": "echo", "through": position})
+
+
 def test_only_an_event_s_last_update_has_its_id_so_a_resume_skips_none(site, api):
     with listening(api, source="echo", user_id="twice") as frames:
         position = site.append([studied("twice")]).position
