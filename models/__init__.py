@@ -1,4 +1,4 @@
-"""Events, rows, and projectors as pure folds. These names are the API for writing a projector."""
+"""The public Python API: what you need to declare events, projectors, and the tables and reactions built on them."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

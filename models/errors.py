@@ -1,4 +1,4 @@
-"""What can be wrong with a message or a declaration."""
+"""The errors for an invalid message and for a faulty declaration."""
 
 
 class Invalid(ValueError):
@@ -10,5 +10,5 @@ class BadDeclaration(TypeError):
 
 
 def storable(text: str) -> str:
-    """An error can quote a value with NUL or a lone surrogate in it, which PostgreSQL would refuse."""
+    """Escape NUL and lone surrogates, which an error text can quote but PostgreSQL cannot store."""
     return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""Numbers in messages."""
+"""Formats counts and durations for messages to the user."""
 
 
 def counted(number: int, noun: str) -> str:

@@ -27,7 +27,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _modules(session: pytest.Session) -> list[str]:
-    """A file's path is relative to the place that names it."""
+    """The modules for the service to load. A file's path is relative to the place that names it."""
     config = session.config
     named = [(config.invocation_params.dir, name) for name in os.environ.get("PROJECTOR_MODULES", "").split(",")]
     named += [((config.inipath or Path()).parent, name) for name in config.getini("projections_modules")]
@@ -52,13 +52,26 @@ def _projections_connection(request: pytest.FixtureRequest) -> Iterator[Connecti
 
 @pytest.fixture(scope="session")
 def projections_database_url(_projections_connection: Connection) -> str:
-    """The database of the fixture `projections`, for an app to keep its own tables in."""
+    """The URL of the test service's database, in which your app can keep its own tables. It lasts for the session."""
     return _projections_connection.addresses["database_url"]
 
 
 @pytest.fixture
 def projections(_projections_connection: Connection, request: pytest.FixtureRequest) -> Iterator[Projections]:
-    """A running service with your modules, which has seen no event."""
+    """A running service that has loaded your modules and has seen no event. Its value is a `Projections`.
+
+    Only these settings reach it, from `projections_settings` in pytest's configuration or else from the environment:
+    `LEARNING_MODELS`, `EVENT_TYPE_PREFIXES`, `STUDY_TIMEZONE`, `DAY_STARTS_AT`, `HISTORY_AFTER_DAYS`,
+    `GAP_GRACE_SECONDS`, `BATCH_SIZE`, `MAX_*`, `API_TOKEN`, `TOKEN_*`, `CORS_ORIGINS`, `LOG_LEVEL` and `TIMING__*`.
+    Variables of your own reach your modules.
+
+    Before each test, and before its other fixtures, the service's processes are replaced, Redis is emptied, and the
+    engine's tables, the read models and the clock are reset. An event that an earlier test recorded in the inbox but
+    commits only now is dropped. Your app's own tables and any change to the schema are left alone.
+
+    The servers use a temporary folder and free ports, and each pytest-xdist worker has its own. They stop with pytest,
+    even if it is killed.
+    """
     __tracebackhide__ = True
     _projections_connection.call("reset")
     yield Projections(_projections_connection)
@@ -67,7 +80,7 @@ def projections(_projections_connection: Connection, request: pytest.FixtureRequ
 
 @pytest.fixture(autouse=True)
 def _projections_first(request: pytest.FixtureRequest) -> None:
-    """The reset comes before a test's other fixtures, or it would remove the events that they record."""
+    """Reset the service before a test's other fixtures run, or the reset would remove the events that they record."""
     __tracebackhide__ = True
     if "projections" in request.fixturenames:
         request.getfixturevalue("projections")

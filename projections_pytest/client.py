@@ -17,7 +17,10 @@ Record = dict[str, Any]
 
 
 class Sent(NamedTuple):
-    """A message that a notify sent."""
+    """A message that a `Notify` sent. It has the name of its `reaction`, and the fields of a `Delivery`.
+
+    These are `ordering_key`, `name`, `body` and `id`.
+    """
 
     reaction: str
     ordering_key: str
@@ -27,16 +30,29 @@ class Sent(NamedTuple):
 
 
 class Projections:
+    """The value of the fixture `projections`.
+
+    Attributes:
+        url: The address of the HTTP server, for a client of your own or a stream.
+        database_url: The URL of the database.
+        api_token: The operator's token.
+        token_secret: The secret with which your app can sign tokens.
+        timeout: The seconds that a wait, a statement, a request or a command may take. A test can change it from 30.
+    """
+
     def __init__(self, connection: Connection) -> None:
         self._call = connection.call
         self.url = connection.addresses["url"]
         self.database_url = connection.addresses["database_url"]
         self.api_token = connection.addresses["api_token"]
         self.token_secret = connection.addresses["token_secret"]
-        self.timeout = 30.0  # The seconds that a wait, a statement, a request or a command may take.
+        self.timeout = 30.0
 
     def send(self, *events: Mapping[str, Any] | str | bytes, wait: bool = True) -> Record:
-        """Returns the receipt. A dict gets an `event_id` and an `occurred_at` if it lacks them."""
+        """Append `events`, wait for them unless `wait` is false, and return the receipt.
+
+        A dict gets an `event_id` and an `occurred_at` if it lacks them. JSON text is sent as it is.
+        """
         __tracebackhide__ = True
         import msgspec
 
@@ -54,51 +70,61 @@ class Projections:
         return receipt
 
     def wait(self) -> None:
-        """Until every committed event is applied and every due message is sent. It fails at once if one cannot be."""
+        """Wait until every committed event is applied, through derived tables too, and every due message is sent."""
         __tracebackhide__ = True
         self._call("wait", self.timeout)
 
     def rows(self, table: str, /, **columns: Any) -> list[Record]:
-        """After a wait: those rows of a table or view that have these values, in the order of their keys."""
+        """Wait, and return the rows of `table` whose `columns` have these values, as dicts sorted by key.
+
+        It reads any table or view. The values have Python types, such as `date`, `Decimal` and `UUID`.
+        """
         __tracebackhide__ = True
         self.wait()
         return cast(list[Record], self._call("rows", table, columns, self.timeout))
 
     def row(self, table: str, /, **columns: Any) -> Record:
-        """The only such row."""
+        """Wait, and return the one row of `table` whose `columns` have these values. Fail unless there is one."""
         __tracebackhide__ = True
         rows = self.rows(table, **columns)
         assert len(rows) == 1, f"{table} has {len(rows)} rows with {columns}, not one"
         return rows[0]
 
     def sql(self, statement: str, parameters: Any = None) -> list[Record]:
-        """Run a statement now, with no wait. Its placeholders are `%s` or `%(name)s`."""
+        """Run `statement` without waiting, and return its rows. `parameters` fill its `%s` or `%(name)s`."""
         __tracebackhide__ = True
         return cast(list[Record], self._call("sql", statement, parameters, self.timeout))
 
     def messages(self, notify: str | None = None) -> list[Sent]:
-        """After a wait: what one notify, or all, have sent in this test."""
+        """Wait, and return a `Sent` for each message of this test, or only for those of the reaction `notify`.
+
+        Messages that were sent during the same wait are sorted by reaction and ordering key.
+        """
         __tracebackhide__ = True
         self.wait()
         return [Sent(**one) for one in self._call("messages", notify)]
 
     def mirrored(self, mirror: str) -> list[Record]:
-        """After a wait: the rows that the mirror's copy would hold."""
+        """Wait, and return the rows that the copy kept by `mirror` would hold."""
         __tracebackhide__ = True
         self.wait()
         return cast(list[Record], self._call("mirrored", mirror))
 
     def now(self) -> datetime:
-        """By the service's clock, in UTC."""
+        """Return the time on the service's clock, in UTC. It starts at the real time and keeps running."""
         return cast(datetime, self._call("now"))
 
     def advance(self, by: timedelta = timedelta(), /, **units: float) -> None:
-        """Move the clock on, as in `advance(days=1)`. Each timer on the way fires at its time."""
+        """Move the clock forward `by` a `timedelta`, or by its `units`, as in `advance(days=1)`.
+
+        Each timer on the way fires at its own time. In the database, `now()` and `clock_timestamp()` follow this clock,
+        and so does `current_date` in a declared view.
+        """
         __tracebackhide__ = True
         self._call("move", by + timedelta(**units), self.timeout)
 
     def move_to(self, time: datetime | str) -> None:
-        """The same, to a time with a UTC offset. It may be in the past until the first event is sent."""
+        """Move the clock to `time`, which needs a UTC offset. It can go back only until the first event is sent."""
         __tracebackhide__ = True
         time = datetime.fromisoformat(time) if isinstance(time, str) else time
         self._call("move", time.isoformat(), self.timeout)
@@ -110,17 +136,27 @@ class Projections:
         groups: list[str] | None = None,
         expires: timedelta = timedelta(hours=1),
     ) -> str:
-        """A token for the HTTP API, by default to read and write. It expires by the real clock."""
+        """Return a token for the HTTP API.
+
+        Args:
+            scopes: The token's scopes. The default is `read` and `write`.
+            user_id: Limits the token to this user.
+            groups: The groups whose rows it reads, such as `["class:c1"]`.
+            expires: Its lifetime, by the real clock.
+        """
         __tracebackhide__ = True
         seconds = round(expires.total_seconds())
         return cast(str, self._call("token", scopes or ("read", "write"), seconds, user_id, groups))
 
     def request(self, method: str, path: str, *, token: str | None = None, **options: Any) -> "Response":
-        """Call the HTTP API with this token, or else as an operator. The options are those of `requests.request`."""
+        """Call the HTTP API, with the `method`, `path` and `options` of `requests.request`. It refuses a stream.
+
+        Without a `token` it acts as an operator, and `token=""` sends no token.
+        """
         __tracebackhide__ = True
         return cast("Response", self._call("request", method, path, token, {"timeout": self.timeout} | options))
 
     def run(self, *arguments: object, status: int = 0) -> str:
-        """Run `projections` with these arguments, and return its output. It fails on another exit status."""
+        """Run the command `projections` with `arguments`, and return its output. Fail unless it exits with `status`."""
         __tracebackhide__ = True
         return cast(str, self._call("run", list(map(str, arguments)), str(Path.cwd()), status, self.timeout))

@@ -1,4 +1,4 @@
-"""The process that hosts the service, and calls of its methods. It stops the service when its input closes."""
+"""Starts the process that hosts the service, and calls its methods over a pipe."""
 
 import os
 import pickle
@@ -12,7 +12,12 @@ from typing import Any
 
 
 class ServiceError(AssertionError):
-    """The service rejected an event, cannot apply one, or could not do what the test asked."""
+    """Raised by the fixture as soon as something goes wrong. It is an `AssertionError`.
+
+    The cause can be a module that does not load, a rejected event (reported once, even if your app sent it), a failing
+    fold, derived table or `messages` function (reported at every wait until it is retried or discarded), a wait for a
+    paused projector, or a command with an unexpected exit status.
+    """
 
 
 class Connection:
@@ -53,6 +58,6 @@ class Connection:
         return result
 
     def close(self) -> None:
-        """It says so, since a process that a test has forked would keep the input open."""
+        """Tell the host to stop. Closing the pipe is not enough, since a process that a test forked may hold it."""
         with suppress(BrokenPipeError), self._errors:
             self._host.communicate(pickle.dumps(None))

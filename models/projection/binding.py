@@ -17,7 +17,7 @@ from models.projection.columns import plain, sortable
 from models.projection.projector import Delete, Fold
 from models.projection.row import Key, Row, Table, getter
 
-MAX_ROWS_PER_EVENT = 1000  # For one fold, where a `<field>_of` gives a list.
+MAX_ROWS_PER_EVENT = 1000  # The most calls of one fold for one event, when a `<field>_of` returns a list.
 SEVERAL = frozenset({list, tuple, set, frozenset})
 
 KeyFunction = Callable[[Event], Key | list[Key]]
@@ -45,11 +45,11 @@ class Rows(dict[Key, Row]):
 
 
 class ListedRows(Rows):
-    """Those of a table that some fold takes as a list. `stored` must have all the rows of that event's key."""
+    """The rows of a table that a fold takes as a list. `stored` must hold every row of the event's ordering key."""
 
     def __init__(self, table: Table) -> None:
         super().__init__(table)
-        self.by_owner: dict[str, set[Key]] | None = None  # Made when first needed. Some of the keys may have no row.
+        self.by_owner: dict[str, set[Key]] | None = None  # Built on first use. It may list deleted rows.
 
     def __missing__(self, key: Key) -> Row:
         if self.by_owner is not None:
@@ -57,7 +57,7 @@ class ListedRows(Rows):
         return super().__missing__(key)
 
     def of_owner(self, owner: str) -> dict[Key, Row]:
-        """In the order of their keys, which does not depend on where a batch began or on the database's collation."""
+        """One owner's rows, sorted in Python so that neither batching nor the database's collation sets the order."""
         if self.by_owner is None:
             self.by_owner = defaultdict(set)
             for key in (*self.stored, *self):
@@ -67,11 +67,11 @@ class ListedRows(Rows):
 
 
 class _WasRead(BaseException):
-    """It is not an `Exception`, so that the fold's own handlers let it pass."""
+    """A fold read a `_HiddenList`. It is not an `Exception`, so the fold's own handlers do not catch it."""
 
 
 class _HiddenList:
-    """Stands for a list of rows. A fold that never reads it would do the same whichever rows it held."""
+    """Replaces a list whose rows were not all loaded. That is safe as long as the fold never reads the list."""
 
     def _read(self, *_: object) -> NoReturn:
         raise _WasRead
@@ -80,7 +80,7 @@ class _HiddenList:
 
 
 class BoundFold:
-    """`made` gains each `Delete` that is made while the fold runs."""
+    """A fold for one event class, with the rows that it works on. `made` collects each `Delete` that it creates."""
 
     def __init__(
         self, fold: Fold, event_class: type[Event], rows: Mapping[Table, Rows], calendar: Calendar, made: list[Delete]
@@ -116,7 +116,7 @@ class BoundFold:
             self._delete(outcome, keys)
 
     def _run_for_each(self, event: Event) -> None:
-        """The general case, of which `run` does the usual one faster."""
+        """Handle lists of keys, optional rows and lists of rows. `run` is the fast path for a fold with none."""
         found = [key_of(event) for _, key_of in self.sources]
         if sum(type(keys) is list for keys in found) > 1:
             raise TypeError(f"two rows of {self._function.__name__} have a list of keys; give each a fold of its own")
@@ -174,7 +174,7 @@ class BoundFold:
 
 @cache
 def _concealing(fold: Fold) -> Callable[..., Delete | None]:
-    """The function itself, unless it takes a personal column. It may overwrite that and then quote the old value."""
+    """Wrap a fold that takes personal columns, so that its errors quote neither their old nor their new values."""
     function, handed = fold.function, enumerate(fold.tables, 1)
     if not (readers := [(at, attrgetter(*table.personal)) for at, table in handed if table.personal]):
         return function
@@ -195,7 +195,7 @@ def _concealing(fold: Fold) -> Callable[..., Delete | None]:
             return function(*arguments)
         except Exception as error:
             conceal(error, before)
-            with suppress(AttributeError):  # It may have put anything in a list.
+            with suppress(AttributeError):  # The fold may have put something other than a row in a list.
                 conceal(error, values_in(arguments))
             raise
 
@@ -214,7 +214,7 @@ def _key_function(table: Table, calendar: Calendar) -> KeyFunction:
     owner = attrgetter(table.owner)
     if len(derived) == 1 and (only := derived[0]):
         return lambda event: (
-            _spread(table, (owner(event), part))
+            _expand_key(table, (owner(event), part))
             if type(part := only(event, calendar)) in SEVERAL
             else (owner(event), part)
         )
@@ -225,13 +225,13 @@ def _key_function(table: Table, calendar: Calendar) -> KeyFunction:
 
     def key_of(event: Event) -> Key | list[Key]:
         key = owner(event), *[part(event) for part in parts]
-        return key if SEVERAL.isdisjoint(map(type, key)) else _spread(table, key)
+        return key if SEVERAL.isdisjoint(map(type, key)) else _expand_key(table, key)
 
     return key_of
 
 
-def _spread(table: Table, key: Key) -> list[Key]:
-    """Every combination of the parts' values, each once. A set is sorted, since its own order differs by process."""
+def _expand_key(table: Table, key: Key) -> list[Key]:
+    """Every distinct combination of the key parts' values. Sets are sorted, as their order differs by process."""
     parts = (sorted(part, key=plain) if isinstance(part, set | frozenset) else part for part in key)
     choices = (dict.fromkeys(part) if type(part) in SEVERAL else [part] for part in parts)
     if len(keys := list(islice(product(*choices), MAX_ROWS_PER_EVENT + 1))) > MAX_ROWS_PER_EVENT:

@@ -13,7 +13,7 @@ State = Mapping[Table, dict[Key, Row]]
 
 
 class Change(Struct, gc=False):
-    """A row before and after; None where it does not exist."""
+    """One row before and after a change. Either side is None if the row does not exist then."""
 
     table: Table
     key: Key
@@ -32,7 +32,10 @@ class Change(Struct, gc=False):
 
 
 class Steps(Struct):
-    """States that a row goes through within one write, as JSON. Each has its cause: a position, or 0 for history."""
+    """The states that a row passes through within one write, as JSON.
+
+    Each state comes with the position of the event that caused it, or with 0 if that event is history.
+    """
 
     table: Table
     key: Key
@@ -41,7 +44,7 @@ class Steps(Struct):
 
 
 def differences(stored: State, folded: State, *, exact: bool = False) -> Iterator[Change]:
-    """The changes that would turn one state into the other. A write is `exact`, and a check goes by value."""
+    """The changes that turn `stored` into `folded`. Writes pass `exact`, under which 1.5 differs from 1.50."""
     for table in {**stored, **folded}:
         before, after, differs = stored.get(table, {}), folded.get(table, {}), table.differs if exact else ne
         yield from (Change(table, key, old, row) for key, row in after.items() if differs(old := before.get(key), row))

@@ -42,14 +42,14 @@ def _same(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Kind:
-    """`read` and `copy` raise `ValueError` for a stored value that the type no longer allows."""
+    """How one Python type is stored. `read` and `copy` raise `ValueError` for a value that it no longer allows."""
 
     python_type: Any
     sql_type: str
-    holds: Callable[[Any], bool]  # It may also raise, to say why not.
-    checked: bool = False  # Whether each write asks `holds`, because PostgreSQL would take values that it should not.
-    read: Callable[[Any], Any] | None = None  # From what the driver gives.
-    copy: Callable[[Any], Any] | None = None  # For a fold, which may change it in place.
+    holds: Callable[[Any], bool]  # Whether the column can hold a value. It may raise to give a reason.
+    checked: bool = False  # Whether every write calls `holds`, because PostgreSQL would accept a bad value.
+    read: Callable[[Any], Any] | None = None  # Converts the value that psycopg2 returns.
+    copy: Callable[[Any], Any] | None = None  # Copies a value for a fold, which may change it in place.
     as_stored: Callable[[Any], Any] = _same  # What a value is once it has been written and read.
 
 
@@ -126,7 +126,7 @@ PYTHON_TYPES = {kind.sql_type: kind.python_type for kind in _KINDS}
 
 
 def _choice(declared: Any, sql_type: str) -> Kind:
-    """An enum or a `Literal`, which is stored as its value."""
+    """The kind of an enum or a `Literal`, which is stored as its value."""
     if isinstance(declared, type):
         return Kind(declared, sql_type, lambda one: type(one) is declared, checked=True, read=declared, copy=declared)
     allowed = get_args(declared)
@@ -143,7 +143,7 @@ def _choice(declared: Any, sql_type: str) -> Kind:
 
 
 def _document(declared: Any) -> Kind:
-    """Any other type is stored as the JSON that msgspec makes of it, in which a `Decimal` is text."""
+    """The kind of any other type, which is stored as msgspec's JSON. A `Decimal` in it becomes a string."""
     decode, normal = msgspec.json.Decoder(declared).decode, normalizer(declared, stored=True) or _same
 
     def read(value: Any) -> Any:
@@ -178,7 +178,7 @@ class Column:
         return is_single(self.sql_type)
 
     def is_found_by(self, annotation: Any) -> bool:
-        """False if it is certain that no value of that type equals one of this column."""
+        """Whether an event field with this annotation could equal a value of this column."""
         if (other := column_of(self.name, annotation)) is None or not other.is_single:
             return True
         if isinstance(other.declared, type) and not issubclass(other.declared, str | int):
@@ -191,7 +191,7 @@ class Column:
         return self.refusal(value) is None
 
     def refusal(self, value: Any) -> str | None:
-        """Why it cannot hold the value, in words that follow the column's name."""
+        """Why the column cannot hold the value, worded to follow the column's name. None if it can."""
         try:
             if self.nullable if value is None else self.kind.holds(value):
                 return None
@@ -218,14 +218,14 @@ class Column:
         return None if value is None else self.kind.as_stored(value)
 
     def read(self, value: Any) -> Any:
-        """A value that the type no longer allows stays as it is stored, so that a refold can replace it."""
+        """Convert a stored value. A value that the type no longer allows is left as it is, for a refold to replace."""
         if value is not None and self.kind.read:
             with suppress(ValueError, msgspec.MsgspecError):
                 return self.kind.read(value)
         return value
 
     def from_json(self, value: Any) -> Any:
-        """A single value as PostgreSQL or msgspec wrote it in JSON, with any fraction decoded as a `Decimal`."""
+        """Convert a scalar from JSON that PostgreSQL or msgspec wrote. Fractions must be decoded as `Decimal`."""
         if self.sql_type == "interval":
             return interval_in(value)
         plain = in_utc(msgspec.convert(value, PYTHON_TYPES[self.sql_type]))
@@ -245,7 +245,7 @@ def alternatives(annotation: Any) -> tuple[Any, ...]:
 
 
 def column_of(name: str, annotation: Any) -> Column | None:
-    """None if no column can hold the type."""
+    """The column for a field with this annotation, or None if no column can hold the type."""
     members = _members(annotation)
     if not (types := [one for one in members if one is not NoneType]):
         return None
@@ -261,7 +261,7 @@ def column_of(name: str, annotation: Any) -> Column | None:
 
 
 def _members(annotation: Any) -> list[Any]:
-    """The types of a union, without their constraints and new names."""
+    """The types of a union, with `Annotated`, `NewType` and aliases unwrapped."""
     if get_origin(annotation) is Annotated:
         return _members(get_args(annotation)[0])
     if named := getattr(annotation, "__supertype__", None) or getattr(annotation, "__value__", None):
@@ -314,7 +314,7 @@ def sortable(key: Any) -> list[Any]:
 
 
 def key_text(key: Any) -> str:
-    """JSON that is the same for equal keys, however a decimal or a time in them is written."""
+    """A key as JSON that is the same for equal keys, however their decimals and times are written."""
     return as_json([_without_zeros(part) if type(part) is Decimal else in_utc(part) for part in key]).decode()
 
 

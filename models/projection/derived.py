@@ -24,13 +24,13 @@ Inputs = Sequence[Row | None]  # A source row, and the row that each lookup foun
 @dataclass(frozen=True)
 class Lookup:
     table: Table
-    key_of: Callable[[Row], Key]  # Of the row that a source row looks up. It finds none if a part is None.
+    key_of: Callable[[Row], Key]  # From a source row to the key that it looks up. A key with None finds no row.
     required: bool
 
 
 @dataclass(eq=False)
 class Derived:
-    """It has the name of its table. docs/how-to/derived-tables.md explains each option."""
+    """What `@derived` returns. Its `name` is that of its table, and `derived` describes the options."""
 
     function: Callable[..., Any]
     _: KW_ONLY
@@ -122,7 +122,7 @@ class Derived:
         conceal(error, [table.personal_values(row) for table, row in zip(self.inputs, inputs, strict=True)])
 
     def rows_of(self, inputs: Inputs, calendar: Calendar) -> dict[Key, Row]:
-        """The function gets copies, since other source rows look up the same rows."""
+        """Call the function for one source row. It gets copies, because other source rows look up the same rows."""
         if (source := inputs[0]) is None:
             return {}
         arguments: list[Row | None] = [self.source.copy(source)]
@@ -157,12 +157,12 @@ def _key_getter(table: Table) -> Callable[[Row], Key]:
 
 
 def _key_type(column: Column) -> str:
-    """An enum's member is not equal to its value, so it would find no row of another type."""
+    """The type that a lookup must match. An enum counts as its own type, as a member does not equal its value."""
     return column.declared.__name__ if isinstance(column.declared, EnumType) else column.sql_type
 
 
 def _table_in(hint: Any) -> Table | None:
-    """Of a row class, with or without `| None`."""
+    """The table of an annotation that is a row class, with or without `| None`."""
     kinds = [kind for kind in alternatives(hint) if kind is not NoneType]
     return table_of(kinds[0]) if len(kinds) == 1 and is_row_class(kinds[0]) else None
 
@@ -180,5 +180,21 @@ def derived(function: Callable[..., Any], /) -> Derived: ...
 @overload
 def derived(**options: Unpack[_Options]) -> Callable[[Callable[..., Any]], Derived]: ...
 def derived(function: Any = None, /, **options: Any) -> Any:
-    """Declare a table by a function: `def f(source: ARow, found: Another | None) -> Iterator[ItsRow]`."""
+    """Decorate a pure function to declare a derived table: `def f(source: ARow, found: Another) -> Iterator[NewRow]`.
+
+    - The first parameter is the source: a row of a projector or of a derived table, or `a_rollup.Row`.
+    - Each further row is a lookup, found by the source's columns that have the names of its key. If the row is missing,
+      a parameter with `| None` gets `None`. Without `| None`, the source row has no derived rows.
+    - An optional last parameter takes the `Calendar`.
+    - The result is annotated `Iterator[NewRow]`, `list[NewRow]`, `NewRow` or `NewRow | None`, and has up to 10,000
+      rows. The row class declares the table. Its key must start with the source's key, and it cannot have `unique`.
+
+    Args:
+        function: The decorated function. Write `@derived`, or `@derived(version=2)` to give options.
+        version: Raise it when the function changes. `projections migrate` then recomputes every row.
+        time_limit: Seconds for one call, up to 60. The table's other rows wait meanwhile.
+        views: As for a `Projector`.
+        view_keys: As for a `Projector`.
+        shared: As for a `Projector`.
+    """
     return Derived(function, **options) if function is not None else lambda given: Derived(given, **options)

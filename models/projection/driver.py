@@ -35,7 +35,7 @@ _SCALARS = (
 
 
 class TimedOut(BaseException):
-    """Raised into a fold that overruns. It is not an `Exception`, so that the fold's own handlers let it pass."""
+    """Raised into a fold that overruns. It is not an `Exception`, so the fold's own handlers do not catch it."""
 
     def __str__(self) -> str:
         return super().__str__() or "the fold ran past its time limit"
@@ -69,8 +69,8 @@ def _is_immutable(event_class: type[Event]) -> bool:
 class Driver:
     """Folds events onto `rows`, in memory. When an event fails, its key's later events are skipped.
 
-    `on_failure` is told of that event. `before_each` is told the position of each event before the projector's code
-    runs on it, or None before that code runs on many events at once.
+    `on_failure` is called with the failed event. `before_each` is called with an event's position before the
+    projector's code runs on that event, or with None before that code runs on many events at once.
     """
 
     def __init__(
@@ -95,7 +95,7 @@ class Driver:
         self._failed_at: dict[str, int] = {}
 
     def decode(self, entries: Iterable[Entry], shared: SharedEvents | None = None) -> Iterator[Decoded]:
-        """`shared` keeps the events for other projectors, unless their class has a value that a fold could change."""
+        """Decode entries. `shared` caches the events for other projectors, unless a fold could mutate them."""
         decode, owners = self._codec.decode, self._owners
         kept = {
             name: shared.setdefault((kind, owners[kind]), {})
@@ -122,29 +122,29 @@ class Driver:
                 yield pair
 
     def in_fold_order(self, decoded: Iterable[Decoded]) -> Iterable[Decoded]:
-        """Sorts each key's events, which must come together, if the projector asks for time order."""
+        """Sort each key's events if the projector asks for time order. Each key's events must be adjacent."""
         if not self._time_order:
             return decoded
         by_key = groupby(decoded, lambda pair: pair[0].ordering_key)
         return (pair for _, own in by_key for pair in sorted(own, key=lambda pair: time_order(pair[1])))
 
     def keys(self, decoded: Sequence[Decoded], *, singly: bool = False) -> dict[Table, set[Key]]:
-        """The single rows that these events take. A key can come from the projector's code, so this too can fail."""
+        """The keys of the single rows that these events need. A `<field>_of` that raises fails its event."""
         if not singly:
             self._before_each(None)
             with suppress(Exception, TimedOut):
                 return self._keys([event for _, event in decoded])
-        for entry, event in filter(self._is_open, decoded):
+        for entry, event in filter(self._precedes_failure, decoded):
             self._before_each(entry.position)
             try:
                 self._keys([event])
             except (Exception, TimedOut) as error:
                 self.fail(entry, error)
         self._before_each(None)
-        return self._keys([event for _, event in filter(self._is_open, decoded)])
+        return self._keys([event for _, event in filter(self._precedes_failure, decoded)])
 
     def lists(self, decoded: Iterable[Decoded]) -> dict[Table, set[str]]:
-        """For each table, the ordering keys of which one of these events takes all rows."""
+        """For each table, the ordering keys whose rows these events' folds take as a list."""
         found = defaultdict[Table, set[str]](set)
         for entry, event in decoded if self._listed else ():
             for fold in self._folds[type(event)]:
@@ -160,17 +160,17 @@ class Driver:
         return keys
 
     def hide_lists(self) -> None:
-        """Only some of each key's rows will be here, so an event whose fold reads a list of them is to fail."""
+        """Fail any event whose fold reads a list of rows. Call this when only some of a key's rows are loaded."""
         for fold in chain(*self._folds.values()):
             fold.hides_lists = bool(fold.lists)
 
     def apply(self, decoded: Iterable[Decoded]) -> set[str]:
-        """Returns the keys whose fold failed. It may have half changed their rows, so those are dropped."""
+        """Fold the events, and return the ordering keys that failed. Their half-changed rows are discarded."""
         folds, before_each, failed_at, broken = self._folds, self._before_each, self._failed_at, set[str]()
         outer = DELETES_MADE.set(self._deletes)
         try:
             for entry, event in decoded:
-                if failed_at and (entry.ordering_key in broken or not self._is_open((entry, event))):
+                if failed_at and (entry.ordering_key in broken or not self._precedes_failure((entry, event))):
                     continue
                 before_each(entry.position)
                 try:
@@ -224,7 +224,7 @@ class Driver:
                     keys[rows.table].update(found)
         return keys
 
-    def _is_open(self, pair: Decoded) -> bool:
+    def _precedes_failure(self, pair: Decoded) -> bool:
         return pair[0].position < self._failed_at.get(pair[0].ordering_key, inf)
 
     def fail(self, entry: Entry, error: BaseException) -> None:
@@ -235,7 +235,7 @@ class Driver:
 
 
 def counted(projector: Projector, entries: Iterable[Entry], keys: Container[str]) -> Iterator[Entry]:
-    """The entries without repeats, for keys whose events may share an id. A strict rule takes ties as they arrived."""
+    """Drop repeated event ids within `keys`. A strict projector without time order keeps ties in arrival order."""
     break_ties = bool(projector.time_order) or not projector.strict
     return once_each(Codec(projector.folds), entries, keys, break_ties=break_ties)
 

@@ -37,7 +37,14 @@ def _check_name(name: str) -> None:
 
 @dataclass(frozen=True)
 class Field:
-    """A column in BigQuery. `default` is a BigQuery expression, which fills the column where a row has no value."""
+    """A column of an exported table in BigQuery.
+
+    Args:
+        name: The column's name. It takes its value from the source column of the same name.
+        type: STRING, INT64, FLOAT64, NUMERIC, BIGNUMERIC, BOOL, TIMESTAMP, DATE or JSON.
+        mode: NULLABLE, REQUIRED or REPEATED.
+        default: A BigQuery expression that fills the column when a row has no value.
+    """
 
     name: str
     type: str = "STRING"
@@ -60,10 +67,19 @@ CHANGE_FIELDS = (
 
 @dataclass(frozen=True, eq=False)
 class Export:
-    """With a `key`, the table is a change log with a `_latest` view. Without one, it gets exactly `fields`.
+    """Copies the rows of a PostgreSQL table to BigQuery. For a projector's table, use `Export.of`.
 
-    A field takes the source column of its name. `payload` is given the row as JSON values, and returns the fields that
-    are named or made otherwise.
+    Args:
+        source: The PostgreSQL table, as `table` or `schema.table`.
+        table: The BigQuery table.
+        fields: The BigQuery table's columns, as a list of `Field`.
+        key: The source's primary key. With a key, the BigQuery table is a change log with a `_latest` view. Without
+            one, it has exactly `fields`: an update appends a row, and a delete sends nothing.
+        partition_by: A TIMESTAMP or DATE field. The default for a change log is `changed_at`.
+        cluster_by: Up to four fields.
+        payload: A function that takes the row as JSON values, without its personal columns, and returns the fields that
+            are renamed or computed. It runs when the row is sent.
+        omits_personal: Leave out any field that is a personal column. By default such a field is refused at load.
     """
 
     source: str
@@ -74,7 +90,7 @@ class Export:
     partition_by: str | None = None
     cluster_by: Sequence[str] = ()
     payload: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None
-    omits_personal: bool = False  # Otherwise a field that is a personal column is refused.
+    omits_personal: bool = False
 
     def __post_init__(self) -> None:
         _check_name(self.table)
@@ -83,7 +99,7 @@ class Export:
         if not self.fields or not all(isinstance(field, Field) for field in self.fields):
             raise BadDeclaration(f"export {self.table}: fields must be a list of Field")
         if len({field.name.lower() for field in self.schema}) < len(self.schema):
-            raise BadDeclaration(f"export {self.table}: two fields have one name, or one has a change log's own")
+            raise BadDeclaration(f"export {self.table}: two fields have the same name, or one is a change log's column")
         self._check_layout({field.name: field for field in self.schema if field.mode != "REPEATED"})
 
     def _check_layout(self, single: Mapping[str, Field]) -> None:
@@ -99,7 +115,11 @@ class Export:
 
     @classmethod
     def of(cls, row: type[Row] | Rollup, table: str, *, omit: Collection[str] = ()) -> Self:
-        """The change log of a projector's rows, or of a rollup, without their personal columns."""
+        """Export the rows of `row`, a row class or a rollup, as a change log in the BigQuery table `table`.
+
+        Personal columns, and the columns named in `omit`, are left out. A `Decimal` becomes BIGNUMERIC, a `timedelta`
+        its seconds as NUMERIC, a `UUID` a STRING, and a struct JSON.
+        """
         source = row.table if isinstance(row, Rollup) else table_of(row)
         if unknown := set(omit).difference(source.row.__struct_fields__):
             raise BadDeclaration(f"export {table}: {source.row.__name__} has no {min(unknown)} to omit")
@@ -111,7 +131,7 @@ class Export:
         return next((one for one in tables if one.name == self.source.rpartition(".")[2]), None)
 
     def without_personal(self, tables: Iterable[Table]) -> Self:
-        """Call it once everything is declared, since a later fold can make a column personal."""
+        """The export without its personal fields. Call it last, since a later fold can make a column personal."""
         if not (source := self.source_among(tables)):
             return self
         if keys := source.personal.intersection(source.key):
@@ -141,7 +161,7 @@ class Export:
         return f"{self.table}_latest" if self.key else None
 
     def view_query(self, dataset: str) -> str:
-        """Deletes are dropped after the ranking: dropped before it, a deleted row's last state would come back."""
+        """The `_latest` view. It filters deletes after the ranking, or a deleted row's last state would return."""
         key = ", ".join(f"`{name}`" for name in self.key)
         return (
             "SELECT * EXCEPT (change_rank) FROM (\n"

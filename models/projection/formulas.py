@@ -64,7 +64,7 @@ def both(one: Formula, other: Formula) -> Formula:
 
 
 def exact_number(part: Formula) -> Formula:
-    """A condition is 1 where it holds."""
+    """Require a whole number or a decimal. A condition becomes 1 where it holds, and otherwise 0."""
     if part.sql_type == "boolean":
         return Formula("bigint", f"({part.sql} IS TRUE)::int::bigint", lambda row: int(part.of(row) is True))
     if part.sql_type not in _EXACT_NUMBERS:
@@ -76,7 +76,7 @@ def exact_number(part: Formula) -> Formula:
 
 
 def orderable(part: Formula) -> Formula:
-    """For a minimum or maximum. Of equal values it makes one, so that it does not matter which came first."""
+    """Require a type that has a minimum and a maximum. Equal values are normalised, so their order has no effect."""
     if part.sql_type == "boolean":
         return exact_number(part)
     if part.sql_type not in {*_NUMBERS, *_EXACT_NUMBERS, *_TIMES, "text"}:
@@ -85,7 +85,7 @@ def orderable(part: Formula) -> Formula:
 
 
 def trimmed(part: Formula) -> Formula:
-    """A decimal without the zeros that end its fraction, or a float without the sign of -0.0."""
+    """Normalise a number: remove a decimal's trailing zeros, and the sign of a float's -0.0."""
     if part.sql_type == "double precision":
         return Formula(part.sql_type, f"({part.sql} + 0)", _unless_null(operator.add, part, _literal(0.0), None))
     if part.sql_type != "numeric":
@@ -94,12 +94,12 @@ def trimmed(part: Formula) -> Formula:
 
 
 def trim_scale(value: Any) -> Any:
-    """As PostgreSQL's function. Adding zero undoes an exponent, as in 1E+2, and the sign of -0."""
+    """PostgreSQL's `trim_scale`. Adding zero removes an exponent, as in 1E+2, and the sign of -0."""
     return EXACT.add(EXACT.normalize(value), 0) if isinstance(value, Decimal) else value
 
 
 def shortened(part: Formula, most_bytes: int) -> Formula:
-    """Text of more bytes becomes its beginning, `...` and its SHA-256, so that different values stay different."""
+    """Replace text over `most_bytes` with its beginning, `...` and its SHA-256, so distinct values stay distinct."""
     kept = (most_bytes - 67) // 4  # Characters.
 
     def of(row: Row) -> str | None:
@@ -153,8 +153,8 @@ def _as_decimal(node: ast.expr, part: Formula) -> Formula:
     return _literal(Decimal(ast.unparse(node))) if is_literal else part
 
 
-def _meant_beside(other: Formula, node: ast.expr, part: Formula) -> Formula:
-    """Text in quotes stands for a UUID or an interval, and a value for an enum or `Literal` must be one of its own."""
+def _literal_typed_like(other: Formula, node: ast.expr, part: Formula) -> Formula:
+    """Read a literal as the type of `other`: quoted text as a UUID or an interval, or a value of its enum."""
     if not isinstance(node, ast.Constant) or (value := node.value) is None:
         return part
     try:
@@ -201,7 +201,7 @@ def _comparison(table: Table, op: ast.cmpop, one: ast.expr, other: ast.expr) -> 
     left, right = _compiled(table, one), _compiled(table, other)
     if "numeric" in (left.sql_type, right.sql_type):
         left, right = _as_decimal(one, left), _as_decimal(other, right)
-    left, right = _meant_beside(right, one, left), _meant_beside(left, other, right)
+    left, right = _literal_typed_like(right, one, left), _literal_typed_like(left, other, right)
     types = {left.sql_type, right.sql_type}
     are_numbers = types <= _NUMBERS or types <= _EXACT_NUMBERS
     if type(op) in _ORDERINGS and (are_numbers or (len(types) == 1 and types <= _TIMES)):

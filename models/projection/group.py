@@ -18,14 +18,16 @@ from models.projection.row import Row, Table, source_of
 
 Source = type[Row] | Rollup | Derived
 
-# The types that a group's column can have, each with what reads its value in a claim.
+# The types that a group's column can have, each with the function that parses a group's id in a token's claim.
 _READERS: dict[str, Callable[[str], object]] = {"text": str, "bigint": int, "uuid": UUID}
 
 
 class Shared:
-    """Lets a user's token read all rows of tables that are declared elsewhere, such as the built-in `ItemMapping`.
+    """Lets a user's token read every row of tables that are declared elsewhere, such as the built-in `ItemMapping`.
 
-    What has or uses a `Personal` column can be shared only in this way, with that column named in `personal`.
+    Args:
+        tables: Row classes, rollups, derived tables, or the names of tables and views.
+        personal: The `Personal` columns that may be shown. This is the only way to share a table that has any.
     """
 
     def __init__(self, *tables: Source | str, personal: Collection[str] = ()) -> None:
@@ -33,7 +35,18 @@ class Shared:
 
 
 class Group:
-    """Its members are the users who have a row in `of` with the group's id in the column `by`."""
+    """Declares a kind of group, such as a class. A token for `class:c1` reads the rows of that group's members.
+
+    Args:
+        name: The part of a token's claim before the colon.
+        of: The row class, derived table or rollup that lists the members in a column `user_id`. For a user in several
+            groups, it has a row for each.
+        by: The column of `of` that holds the group's id: text, a whole number or a UUID.
+        tables: The only tables, rollups and views that the group may read. The default is all.
+        personal: The `Personal` columns that the group may read.
+        trusts: Event classes that may decide membership although they have `from_devices = True`. Any other such class
+            is refused at load, because users could choose their own group with it.
+    """
 
     def __init__(
         self,
@@ -64,9 +77,9 @@ class Group:
         return self.tables is None or name in self.tables
 
     def columns_in(self, name: str, columns: Collection[str], owner: str | None) -> tuple[str, ...]:
-        """Those that make a row of this table, view or rollup the group's. With none, the group reads nothing of it.
+        """The columns that decide whether a row of `name` belongs to the group. Empty if the group cannot read it.
 
-        `owner` is the column of a table's ordering key. Views and rollups have none.
+        `owner` is the column that holds a table's ordering key. It is None for views and rollups.
         """
         if not self.lists(name):
             return ()
@@ -77,7 +90,10 @@ class Group:
         return ("user_id",) if owner is None and "user_id" in columns else ()
 
     def check(self, upstream: Iterable[Maker], personal: Collection[str]) -> None:
-        """`upstream` has all that the table of members is made from, and `personal` the names of such columns."""
+        """Refuse a membership that a device could change, or that cannot be known to be current.
+
+        `upstream` is everything that the table of members is built from. `personal` names all personal columns.
+        """
         own, makers = f"group {self.name}", list(upstream)
         if unknown := self.personal.difference(personal):
             raise BadDeclaration(f"{own}: personal names {min(map(str, unknown))}, but no such column is Personal")
@@ -136,7 +152,7 @@ def read_claim(groups: Mapping[str, Group], given: Any) -> Claim:
 
 
 def deciding_types(projector: Projector, tables: Collection[Table]) -> list[type[Event]]:
-    """The types that can change these tables. A fold can copy between any of the rows that it takes."""
+    """The event types that can change these tables, given that a fold can copy between any rows that it takes."""
     folds = [(kind, set(fold.tables)) for kind, own in projector.folds.items() for fold in own]
     reached = set(tables)
     while more := {table for _, taken in folds if taken & reached for table in taken} - reached:

@@ -1,4 +1,4 @@
-"""Folds that are kept step by step, so that changing one event redoes only the steps whose rows it changes."""
+"""Keeps the rows after each folded event, so that a correction redoes only the steps that it affects."""
 
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
@@ -18,12 +18,12 @@ from models.projection.row import Key, Row, Table
 RowId = tuple[Table, Key]
 _Order = tuple[str, int]  # The event's time order, if the projector asks for that, and its position.
 
-_STEP_BYTES = 500  # Besides its text and rows.
+_STEP_BYTES = 500  # The memory that a step takes besides its event's text and its rows.
 MAX_BYTES = 40 * 2**20
 
 
 class CannotKeep(Exception):
-    """This key must be refolded from empty each time."""
+    """The key's steps cannot be kept in memory, so it must be refolded from empty each time."""
 
 
 class _Step(NamedTuple):
@@ -34,7 +34,7 @@ class _Step(NamedTuple):
 
 
 class IncrementalFold:
-    """Any step that is not stale has the rows that its event makes of those of the steps before it."""
+    """One step for each event. A step that is not stale holds the result of folding its event onto earlier steps."""
 
     def __init__(self, projector: Projector, calendar: Calendar) -> None:
         self.before_each: Callable[[int | None], object] = lambda _: None  # See `Driver`.
@@ -52,7 +52,7 @@ class IncrementalFold:
         self.watermarks: dict[str, str] = {}
 
     def row(self, row_id: RowId) -> Row | None:
-        """Once `fold` has succeeded for its key."""
+        """The row's final state. It is valid only after `fold` has succeeded for its key."""
         return self._steps[orders[-1]].after[row_id] if (orders := self._touching.get(row_id)) else None
 
     def put(self, position: int, entry: Entry | None) -> None:
@@ -84,7 +84,7 @@ class IncrementalFold:
         key, self._failure = entry.ordering_key, None
         self._driver.forget([key])
         touched = self._driver.keys(decoded := list(self._driver.decode([entry])))
-        # Of two events with one id, a refold may count only one. The rows in a list are not known beforehand.
+        # Steps cannot express a repeated id, which a refold may drop, or a list, whose rows are not known in advance.
         if self._failure or self._driver.lists(decoded) or (key, (event := decoded[0][1]).event_id) in self._ids:
             raise CannotKeep
         self._grow(_STEP_BYTES + len(entry.text))
@@ -104,7 +104,7 @@ class IncrementalFold:
         self._bytes -= _STEP_BYTES + len(step.entry.text) + sum(map(_size, step.after.values()))
         for row_id in step.rows:
             del self._touching[row_id][bisect_left(self._touching[row_id], order)]
-            self._pass_on(step, order, row_id)
+            self._propagate(step, order, row_id)
 
     def _redo(self, order: _Order, step: _Step) -> bool:
         driver = self._driver
@@ -122,10 +122,10 @@ class IncrementalFold:
             if row_id not in step.after or row_id[0].differs(step.after[row_id], after):
                 self._grow(_size(after) - _size(step.after.get(row_id)))
                 step.after[row_id] = after
-                self._pass_on(step, order, row_id)
+                self._propagate(step, order, row_id)
         return True
 
-    def _pass_on(self, step: _Step, order: _Order, row_id: RowId) -> None:
+    def _propagate(self, step: _Step, order: _Order, row_id: RowId) -> None:
         """The row has changed at this step, so the next step that touches it is stale."""
         orders = self._touching[row_id]
         if (at := bisect_right(orders, order)) < len(orders):

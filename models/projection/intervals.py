@@ -1,4 +1,4 @@
-"""A `timedelta` as PostgreSQL's `interval` is written."""
+"""Converts between `timedelta` and the text of PostgreSQL's `interval`."""
 
 import re
 from datetime import timedelta
@@ -9,13 +9,13 @@ _PRINTED = re.compile(r"(?=.)(?:([+-]?[0-9]+) days? ?)?(?:([+-]?)([0-9]+):([0-9]
 
 
 def interval_text(span: timedelta) -> str:
-    """Not ISO 8601, whose minus sign PostgreSQL does not read."""
+    """Format an interval for PostgreSQL, which cannot read the minus sign of ISO 8601."""
     sign, size = "-" if span.days < 0 else "", abs(span)
     return f"{sign}{size.days} days {sign}{size.seconds}.{size.microseconds:06} seconds"
 
 
 def interval_in(text: str) -> timedelta:
-    """As PostgreSQL prints it, or in ISO 8601. Raises `ValueError` for anything else, such as months."""
+    """Parse PostgreSQL's format or ISO 8601. Raises `ValueError` for anything else, such as months."""
     if not (found := _PRINTED.fullmatch(text)):
         return msgspec.convert(text, timedelta)
     days, sign, hours, minutes, seconds, fraction = found.groups("0")

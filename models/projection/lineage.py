@@ -17,7 +17,7 @@ class Maker(Protocol):
 
     @property
     def inputs(self) -> Sequence[Table]:
-        """The tables that it reads: its source, and then those that it looks up."""
+        """The tables that it reads: its source first, and then its lookups."""
 
 
 # For the test helpers, which have no registry: the maker that was last declared with each table.
@@ -33,7 +33,7 @@ def declared_maker(table: Table) -> Maker:
 
 
 def upstream(makers: Iterable[Maker], maker_of: Callable[[Table], Maker] = declared_maker) -> list[Maker]:
-    """These makers and all that they are built on, each after its inputs."""
+    """These makers and every maker that they are built on, sorted so that each comes after its inputs."""
     needs, waiting = dict[Maker, list[Maker]](), list(makers)
     for maker in waiting:
         if maker not in needs:

@@ -15,7 +15,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(eq=False)
 class Live(Generic[State]):
-    """`state` makes the state when a server starts; the projector then sees each event that is committed."""
+    """A projector that keeps its state in memory and streams updates to subscribers. It stores nothing.
+
+    Each `projections serve` runs its own copy, which starts at the head of the journal and sees events in journal
+    order. Nothing trims the state, so use a bounded structure such as a `deque` with `maxlen`. After an erasure, or an
+    unmerge of users whose events it has mixed, the state is rebuilt from the last 20,000 events.
+
+    Args:
+        name: The `source` that a client of `/api/live` subscribes to.
+        state: A function that returns the initial state.
+        shared: Whether a user's token may receive the updates that other users' events cause.
+    """
 
     name: str
     _: KW_ONLY
@@ -30,7 +40,11 @@ class Live(Generic[State]):
         self.folds: dict[type[Event], list[Callable[..., Any]]] = {}
 
     def on(self, function: Function) -> Function:
-        """Add a fold: `def fold(event: AnEvent, state: State, now: datetime)`. What it returns is an update."""
+        """Decorate a `function` to add it as a fold: `def fold(event: AnEvent, state: State, now: datetime)`.
+
+        `now` is the time at which the journal received the event. Any result but `None` goes to the subscribers as
+        JSON. A fold that raises skips that event. A fold on `Event` itself sees every type.
+        """
         event_classes, rest = read_signature(function)
         if len(rest) != 2:
             raise BadDeclaration(f"{function.__name__} must take an event, the state and the time")
@@ -46,7 +60,12 @@ class Live(Generic[State]):
 
 @dataclass(eq=False, kw_only=True)
 class Summary(Live[State]):
-    """Runs only while it has subscribers, starting from the events of the last `window`. It reports once a second."""
+    """A `Live` projector that sends a report once a second, and runs only while it has subscribers.
+
+    Args:
+        window: It starts by folding the events of this recent period.
+        report: A function `report(state, now)`, whose result is sent.
+    """
 
     window: timedelta
     report: Callable[[State, datetime], Any]

@@ -1,7 +1,8 @@
-"""Time order within a part of the key, such as each card: which events a late one makes it necessary to fold again.
+"""Works out which events to refold after a late event, for a projector with `time_order="field"`.
 
-The rows are those of folding all the key's events in time order. A fold of single rows stays within one part, so
-parts affect each other only through an event that takes all rows. That event belongs to `EVERY` part.
+A *part* is one value of that field, such as one card. The result must equal a fold of all the key's events in time
+order. A fold of single rows stays within one part, so parts affect each other only through an event whose fold takes a
+list of all rows. Such an event belongs to the special part `EVERY`.
 """
 
 from collections.abc import Collection, Sequence
@@ -21,7 +22,7 @@ EVERY = object()
 
 
 class Plan(NamedTuple):
-    """For one key. Each list is in time order, and no part is in both."""
+    """The events to fold for one ordering key. Each list is in time order, and no part is in both lists."""
 
     from_empty: list[Decoded]
     onto_stored: list[Decoded]
@@ -32,7 +33,9 @@ class Parts:
         self._name, self._calendar = str(projector.time_order), calendar
         self._derive = getattr(projector.tables[0].row, f"{self._name}_of", None)
         self._of_every = {kind for kind, folds in projector.folds.items() if folds[0].lists}
-        self._spelled = not self._derive and all(map(self._spells_it, projector.folds.keys() - self._of_every))
+        self._is_verbatim = not self._derive and all(
+            map(self._has_part_verbatim, projector.folds.keys() - self._of_every)
+        )
         self.types_of_every = list(by_type_name(self._of_every))
 
     def of(self, event: Event) -> Any:
@@ -44,19 +47,20 @@ class Parts:
         return part
 
     def texts(self, parts: Collection[Any]) -> list[str] | None:
-        """The JSON of each event of these parts contains one of these. None if only decoding it can tell."""
-        return ["\\", *parts] if self._spelled and all(type(part) is str and part for part in parts) else None
+        """Substrings of which the JSON of every event in these parts contains one. None if events must be decoded."""
+        return ["\\", *parts] if self._is_verbatim and all(type(part) is str and part for part in parts) else None
 
-    def _spells_it(self, kind: type[Event]) -> bool:
+    def _has_part_verbatim(self, kind: type[Event]) -> bool:
         own = (one for one in fields(kind) if one.name == self._name and one.default_factory is NODEFAULT)
         plain = any(one.type in (Id, Id | None, str, str | None) and one.default in (NODEFAULT, None) for one in own)
         return plain and not upcaster_of(kind) and not hasattr(kind, "__post_init__")
 
 
 def plan(history: Sequence[tuple[Any, Decoded]], first_new: int) -> Plan:
-    """`history` has the events of the new ones' parts and of `EVERY`, in time order and each with its part.
+    """Split a key's events into those to refold from empty rows and those to apply to the stored rows.
 
-    The stored rows reflect the events before the position `first_new`, and no later one is of `EVERY`.
+    `history` pairs each event with its part, in time order. It covers `EVERY` and the parts that have a new event. The
+    stored rows reflect the events before the position `first_new`. No event from that position on belongs to `EVERY`.
     """
     begun, late = set[Any](), set[Any]()
     for part, (entry, _) in history:

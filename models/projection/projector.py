@@ -24,11 +24,15 @@ from models.projection.row import NAME, NEEDS_AN_OWNER, Row, Table, is_row_class
 
 
 class Refused(Exception):
-    """Raised by an inline projector's fold to have the event rejected, with this text as the reason."""
+    """Raise it in an inline projector's fold to reject the event. Its text is the reason that the sender gets."""
 
 
 class Delete(Struct, frozen=True):
-    """Returned by a fold to remove one of the rows it was handed, or several."""
+    """Return it from a fold to remove rows. A `Delete` that is created but not returned fails the fold.
+
+    Args:
+        row: One of the rows that the fold received, or several, as in `Delete(cards)` or `Delete(cards[10:])`.
+    """
 
     row: Row | Iterable[Row]
 
@@ -36,11 +40,19 @@ class Delete(Struct, frozen=True):
         DELETES_MADE.get([]).append(self)
 
 
-DELETES_MADE = ContextVar[list[Delete]]("deletes_made")  # By the fold that is running, which must return them.
+DELETES_MADE = ContextVar[list[Delete]]("deletes_made")  # Those that the running fold has created and must return.
 
 
 @dataclass(frozen=True)
 class RetryPolicy:
+    """How often a projector retries a failing event before it makes a dead letter of it.
+
+    Args:
+        retries: The number of retries after the first failure.
+        first_delay: Seconds before the first retry.
+        last_delay: Seconds before the last retry. The delays in between grow geometrically.
+    """
+
     retries: int = 3
     first_delay: float = 0.1
     last_delay: float = 5.0
@@ -50,7 +62,7 @@ class RetryPolicy:
             raise BadDeclaration("a RetryPolicy needs retries >= 0 and 0 < first_delay <= last_delay")
 
     def delay(self, attempts: int) -> float | None:
-        """Seconds to wait after that many failures, growing evenly from first to last; None once none are left."""
+        """Seconds to wait after this many failed attempts, or None if no retry is left."""
         if attempts > self.retries:
             return None
         share = max(attempts - 1, 0) / max(self.retries - 1, 1)
@@ -59,13 +71,15 @@ class RetryPolicy:
 
 @dataclass(frozen=True)
 class Fold:
+    """A fold function, and what its signature asks for."""
+
     function: Callable[..., Delete | None]
     tables: tuple[Table, ...]
     takes_calendar: bool
-    listed: tuple[bool, ...]  # For each table, whether the fold is handed a list of all the key's rows.
-    lists: tuple[Table, ...]  # Those tables.
-    singles: tuple[Table, ...]  # The others.
-    optional: tuple[bool, ...]  # For each of those, whether the fold is handed None in place of a new row.
+    listed: tuple[bool, ...]  # For each of `tables`, whether the fold takes a list of all the key's rows.
+    lists: tuple[Table, ...]  # The tables that it takes as lists.
+    singles: tuple[Table, ...]  # The tables of which it takes one row.
+    optional: tuple[bool, ...]  # For each of `singles`, whether the fold gets None if the row does not exist.
 
 
 Function = TypeVar("Function", bound=Callable[..., Delete | None])
@@ -81,14 +95,41 @@ _NUMBERS: dict[str, tuple[Any, str]] = {
 
 @dataclass(eq=False)
 class Projector:
-    """A read model and how to keep it. docs/reference/python-api.md explains each option."""
+    """Maintains tables by folding events into their rows. Add folds with `@projector.on`.
+
+    Args:
+        name: Identifies the projector in commands and metrics, and names its Celery queue. Names of projectors, tables
+            and views start with a letter and have up to 48 lower-case letters, digits and underscores.
+        version: Raise it when the same events should now give different rows. The deploy then rebuilds the tables.
+        inline: Run the folds in the transaction that appends the events, where they can reject an event.
+        strict: What happens to an inline projector's events while it cannot check them. With `True`, the default for an
+            inline projector, they wait with their sender. With `"reject"` they are rejected. With either, an event is
+            rejected if its key is parked or its fold fails. With `False` it is always accepted, and its key is parked
+            if the fold later fails or refuses it.
+        time_order: With `True`, each ordering key's events are folded by `occurred_at`, then `aggregate_version`, then
+            `event_id`, and a late event refolds the key. The name of a key field, such as `"item_id"`, gives the same
+            rows, but a late event refolds only the events with its value of that field. Every row class must then have
+            the field in its key, and an event type's folds take single rows or lists, not both. The whole key is still
+            refolded after a correction, a merge, a new version, a repair or a retry, when a new event's fold takes a
+            list, when a refolded event's fold reads its list, and when a `<field>_of` returns a list.
+        lanes: How many workers can fold at once, up to 1,024. An inline projector has one lane.
+        batch_size: The most events in one transaction. The default is the setting `BATCH_SIZE`.
+        poll_interval: Seconds between checks for a lane that is behind because its wake-up was lost. The default is the
+            setting `FLUSH_INTERVAL_SECONDS`.
+        retry: How often a failing event is retried before it becomes a dead letter.
+        time_limit: Seconds that one event's folds may take before they count as failed.
+        views: The SQL views to create, as a dict from a view's name to its `SELECT`.
+        view_keys: For each view, the columns that identify a row and are never NULL. The HTTP API needs them to page
+            and stream the view.
+        shared: The names of the tables and views of which a user's token may read every row, or `True` for all.
+    """
 
     name: str
     _: KW_ONLY
     version: int = 1
     inline: bool = False
-    strict: bool | Literal["reject"] | None = None  # By default the same as `inline`.
-    time_order: bool | str = False  # Or the field of the rows' keys within which the order matters.
+    strict: bool | Literal["reject"] | None = None
+    time_order: bool | str = False
     lanes: int = 2
     batch_size: int | None = None
     poll_interval: float | None = None
@@ -123,12 +164,12 @@ class Projector:
 
     @cached_property
     def event_types(self) -> list[str] | None:
-        """The types it handles; None means all."""
+        """The names of the event types that it handles. A subclass returns None if it handles every type."""
         return list(by_type_name(self.folds))
 
     @property
     def columns(self) -> frozenset[str]:
-        """Each as `table.column`."""
+        """The columns of all its tables, each as `table.column`."""
         return frozenset(f"{table.name}.{column.name}" for table in self.tables for column in table.columns)
 
     @property
@@ -136,11 +177,27 @@ class Projector:
         return ()
 
     def owns(self, ordering_key: str) -> bool:
-        """Whether it can have rows of this kind of key."""
+        """Whether its tables can hold rows for an ordering key with this prefix."""
         return any(ordering_key.startswith(table.prefix) for table in self.tables)
 
     def on(self, function: Function) -> Function:
-        """Add a fold: `def fold(event: AnEvent | Another, row: ARow, ..., calendar: Calendar) -> None`."""
+        """Decorate a `function` to add it as a fold: `def fold(event: AnEvent | Another, row: ARow) -> None`.
+
+        The annotations say which event types the fold handles and which rows it needs. The fold changes the rows in
+        place. Several folds for one event type run in the order of their declaration.
+
+        - A parameter `row: ARow` gets the stored row, or a new row with the defaults.
+        - A parameter `row: ARow | None` gets `None` if the row does not exist, and creates no row.
+        - A parameter `rows: list[ARow]` gets all of the ordering key's rows in that table, sorted by key. Each such
+          event costs time in proportion to the number of rows.
+        - An optional last parameter `calendar: Calendar` gives study days and local times.
+        - To remove rows, return a `Delete`.
+        - The fold is not called for an event that lacks an optional field of a row's key.
+
+        A fold must be pure: it uses no clock, random numbers or I/O, because it can run more than once for an event. If
+        it raises, exceeds `time_limit` or crashes its worker, the event's key is parked in this projector, and all
+        other keys continue.
+        """
         event_classes, rest = read_signature(function)
         takes_calendar = rest[-1:] == [Calendar]
         hints = rest[:-1] if takes_calendar else rest
@@ -174,11 +231,15 @@ class Projector:
         return function
 
     def _personal_names(self) -> set[str]:
-        """Those of its events' personal fields. An owner column holds an ordering key, whatever its name."""
+        """The personal fields of its events. Owner columns are left out, because they hold ordering keys."""
         return {name for one in self.folds for name in personal_fields(one)} - {table.owner for table in self.tables}
 
     def _check_writer(self, fold: str, table: Table) -> None:
-        """Another version has the same name. A projector that is not at its module's top level is never loaded."""
+        """Refuse a table that another projector writes.
+
+        A projector with the same name is another version of this one. A projector that is not at its module's top level
+        is never loaded. Neither is a conflict.
+        """
         other = lineage.last_declared.get(table, self)
         if other.name != self.name and (not isinstance(other, Projector) or other._is_at_top_level()):
             raise BadDeclaration(f"{fold}: {not_its_row(self.name, table, other.name)}")
@@ -188,7 +249,7 @@ class Projector:
         return any(value is self for names in modules for value in names.values())
 
     def _check_parts(self, part: str, fold: Fold, event_class: type[Event]) -> None:
-        """No fold of single rows may reach from one part into another."""
+        """With `time_order="field"`, refuse a fold of single rows that could touch two values of the field."""
         start = f'{fold.function.__name__}: {self.name} has time_order="{part}"'
         first = (self.tables or fold.tables)[0].row
         for table in fold.tables:
@@ -223,7 +284,7 @@ def check_name(name: str) -> None:
 
 
 def read_signature(function: Callable[..., Any]) -> tuple[tuple[type[Event], ...], list[Any]]:
-    """The event types of the first parameter, and the annotations of the others."""
+    """Return the event types of a fold's first parameter, and the annotations of its other parameters."""
     if isinstance(function, type):
         raise BadDeclaration(f"`on` takes no arguments; annotate the fold's first parameter with {function.__name__}")
     if iscoroutinefunction(function) or isgeneratorfunction(function):
@@ -271,7 +332,7 @@ def _check_key(fold: str, event_class: type[Event], table: Table) -> None:
         elif not hasattr(event_class, name):
             raise BadDeclaration(
                 f"{fold}: {event} has no {name}; give {row} a static {name}_of(event, calendar), "
-                f"or give {name} a default if it is no part of the key, or take all the key's rows as list[{row}]"
+                f"or give {name} a default if it is not part of the key, or take all the key's rows as list[{row}]"
             )
         elif name in sent and not column.is_found_by(sent[name]):
             raise BadDeclaration(

@@ -26,7 +26,12 @@ _COUNTS = {"concurrency": 64, "batch_size": 10_000}
 
 
 class RetryAfter(Exception):
-    """Raised by a sender when the receiver asks for a pause. The whole reaction waits that many seconds."""
+    """Raise it in a sender to pause the whole reaction, as when the receiver asks for that.
+
+    Args:
+        seconds: How long the reaction waits.
+        reason: The cause that the reaction's status shows.
+    """
 
     def __init__(self, seconds: float, reason: str = "the receiver asked for a pause") -> None:
         super().__init__(reason)
@@ -35,7 +40,14 @@ class RetryAfter(Exception):
 
 @dataclass(frozen=True)
 class Message:
-    """Each name is sent once for each ordering key: not before `at`, and not after `until`."""
+    """A message that a row calls for. A `Notify` sends each name once for each ordering key.
+
+    Args:
+        name: Identifies the message within its ordering key, in up to 200 characters.
+        body: Any value that encodes to at most 1 MB of JSON.
+        at: Send it no earlier than this time. If the row stops calling for the message first, it is withdrawn.
+        until: Do not send it after this time.
+    """
 
     name: str
     body: Any = None
@@ -64,7 +76,15 @@ class Message:
 
 @dataclass(frozen=True)
 class Delivery:
-    """A message as its sender gets it. `id` is the same at every attempt, and `body` is made of JSON values."""
+    """A message as a sender function receives it.
+
+    Args:
+        id: The same at every attempt, so that the receiver can drop duplicates.
+        ordering_key: The ordering key of the row that called for the message, such as `user:ann`.
+        name: The message's name.
+        body: The message's body, as JSON values.
+        traceparent: The W3C trace context, if the message belongs to an OpenTelemetry trace.
+    """
 
     id: str
     ordering_key: str
@@ -79,7 +99,13 @@ class Delivery:
 
 @dataclass(frozen=True)
 class RowChange:
-    """A row's present state, or None if it was deleted. A later change of the same row has a greater `version`."""
+    """A changed row, as a mirror's function receives it.
+
+    Args:
+        key: The row's primary key, as a tuple.
+        row: The row's present state, or `None` if it was deleted.
+        version: A number that is greater for each later change of the same row.
+    """
 
     key: Key
     row: Any
@@ -88,7 +114,17 @@ class RowChange:
 
 @dataclass(eq=False)
 class Reaction:
-    """docs/how-to/reactions.md explains each option."""
+    """The options that `Mirror` and `Notify` share.
+
+    Args:
+        name: Identifies the reaction in commands and metrics.
+        of: The source: a row class, a rollup or a derived table.
+        version: Raise it to have the reaction go over every row again. Workers with another version stop sending.
+        time_limit: Seconds for one call of the sender.
+        first_delay: Seconds before the first retry. The delay doubles after each failure, and each wait is shortened at
+            random by up to half.
+        last_delay: The longest delay between retries, in seconds.
+    """
 
     name: str
     of: type[Row] | Rollup | Derived
@@ -118,7 +154,7 @@ class Reaction:
         return min(self.first_delay * (1 << min(failures - 1, 40)), self.last_delay)
 
     def id_of(self, ordering_key: str, name: str) -> str:
-        """Receivers deduplicate by it, so this can never change."""
+        """The id of a message. Receivers deduplicate by it, so the formula can never change."""
         return f"msg_{digest_of(chr(0).join((self.name, ordering_key, name))).hex()}"
 
     def _check_function(self, function: Any, what: str, *, may_yield: bool = False) -> None:
@@ -130,6 +166,13 @@ class Reaction:
 
 @dataclass(eq=False)
 class Mirror(Reaction):
+    """A reaction that keeps a copy of a table in another system, such as a search index.
+
+    Args:
+        send: A function that takes a list of `RowChange` and applies it to the copy. If it raises, it is retried.
+        batch_size: The most rows in one call of `send`.
+    """
+
     send: Callable[[list[RowChange]], object]
     _: KW_ONLY
     batch_size: int = 500
@@ -141,7 +184,14 @@ class Mirror(Reaction):
 
 @dataclass(eq=False)
 class Notify(Reaction):
-    """`messages` takes a row, and optionally the calendar, and gives the messages that the row's state calls for."""
+    """A reaction that sends the messages that a row's state calls for, each at least once.
+
+    Args:
+        messages: A pure function that takes a row, and optionally the `Calendar`. It returns or yields up to 1,000
+            `Message` objects, or returns one or `None`.
+        send: A `Webhook`, a `Topic`, a `CeleryTask`, or a function that takes a `Delivery`.
+        concurrency: How many ordering keys' messages are sent at once, up to 64.
+    """
 
     messages: Callable[..., Iterable[Message] | Message | None]
     send: Sender | Callable[[Delivery], object]
@@ -158,7 +208,7 @@ class Notify(Reaction):
             raise BadDeclaration(f"reaction {self.name}: messages must take a row, and optionally a Calendar")
 
     def called_for(self, row: Row, calendar: Calendar) -> dict[str, Message]:
-        """By name, in the order given."""
+        """The messages that a row calls for, by name and in the function's order."""
         given: Any = self.messages(*(row, calendar)[: self._arguments])
         found = [given] if isinstance(given, Message) else list(islice(given or (), MAX_MESSAGES_PER_ROW + 1))
         if len(found) > MAX_MESSAGES_PER_ROW:

@@ -27,11 +27,13 @@ from models.projection.formulas import (
 from models.projection.projector import check_name
 from models.projection.row import ONLY_ROW, Key, Row, Table, getter, source_of
 
-_KEY_BYTES = 2400  # For all the text in a group's key. An index entry holds 2,704, with the sums that may be in it.
+_KEY_BYTES = 2400  # The limit for all text in a group's key. An index entry holds 2,704 bytes, and may include sums.
 _ZEROS: dict[str | None, tuple[type, Any]] = {"bigint": (int, 0), "numeric": (Decimal, Decimal(0))}
 
 
 class Extreme(NamedTuple):
+    """A column that holds a group's minimum or maximum."""
+
     value: Formula
     is_maximum: bool
 
@@ -40,7 +42,32 @@ class Extreme(NamedTuple):
 
 
 class Rollup:
-    """A table with a row for each group. docs/how-to/rollups.md explains each option."""
+    """A table of counts, sums, minima and maxima over another table, with one row for each group.
+
+    A *formula* is a Python expression over the source's columns, given as text. It may use numbers, quoted text,
+    `None`, `+`, `-`, `*`, `//` by a whole number, comparisons, `in (...)`, `and`, `or` and `not`. A condition counts as
+    1 where it holds. A comparison with NULL is false, except for `is None`. Sums and arithmetic are exact, so they take
+    whole numbers and `Decimal` columns, but not floats. A row class can name formulas for its rollups to use as
+    columns: `formulas = {"mastered": "interval_days >= 30"}`.
+
+    To annotate a function that takes the rollup's rows, use `the_rollup.Row`.
+
+    Args:
+        name: The name of the rollup and of its table.
+        of: The source: a row class, a derived table or another rollup.
+        by: The columns to group by, which become the table's key. A source row with NULL in one of them is left out.
+            Without `by`, the table always has one row, whose key is `only_row`.
+        where: A formula that selects the source rows to count.
+        count: The name of the column that counts a group's rows. A group with no rows left is deleted.
+        sums: A dict from a column's name to the formula that it sums. NULL adds nothing.
+        minima: A dict from a column's name to a formula whose least value it holds, or NULL if no row has a value. It
+            works on numbers, dates, times, intervals and text, which is compared by code point.
+        maxima: The same for the greatest value.
+        indexes: The indexes to create, each as a list of columns.
+        views: As for a `Projector`. Means and ranks are views over the sums.
+        view_keys: As for a `Projector`.
+        shared: As for a `Projector`.
+    """
 
     def __init__(
         self,
@@ -84,7 +111,7 @@ class Rollup:
             check_name(own)
         self.table = self._table(indexes)
         self.table.inherits = self._personal_columns
-        # A group is set to zero before it is deleted. Triggers on the table must pass over rows that fail this.
+        # A group is set to zero before it is deleted. Triggers on the table skip rows that fail this condition.
         self.exists: Formula | None = (
             Formula("boolean", f'("{count}" > 0)', lambda row: getattr(row, count) > 0) if by else None
         )
@@ -133,7 +160,7 @@ class Rollup:
         return Table(row, self.name, columns, key, getter(key), (), tuple(map(tuple, indexes)), (), self.source)
 
     def _personal_columns(self) -> list[str]:
-        """Those whose formula reads a personal column. Even a sum shows the value of a group that has one row."""
+        """The columns whose formula reads a personal column. Even a sum reveals the value if a group has one row."""
         formulas = self.groups | self.sums | {name: one.value for name, one in self.extremes.items()}
         return [name for read in self.source.personal for name, one in formulas.items() if f'"{read}"' in one.sql]
 
@@ -143,12 +170,12 @@ class Rollup:
         return " AND ".join([self.where.sql, *(f"{one.sql} IS NOT NULL" for one in self.groups.values())])
 
     def group_of(self, row: Row) -> Key | None:
-        """None for a row that does not count, as with NULL in a grouping column."""
+        """The key of a source row's group, or None if the row fails `where` or has NULL in a grouping column."""
         group = tuple(one.of(row) for one in self.groups.values()) if self.where.of(row) else (None,)
         return None if None in group else group
 
     def rows_of(self, rows: Iterable[Row]) -> dict[Key, Row]:
-        """Its rows for these rows of its source: what the database computes with GROUP BY."""
+        """Compute the rollup's rows from these source rows, as the database does with GROUP BY."""
         members: dict[Key, list[Row]] = {} if self.by else {(True,): []}
         for row in rows:
             if (group := self.group_of(row)) is not None:

@@ -1,4 +1,4 @@
-"""Rows: what a projector keeps. A row class is also the declaration of its table."""
+"""The `Row` base class, and the `Table` that the engine derives from each row class."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,26 +21,57 @@ from models.projection.intervals import interval_in
 Key = tuple[Any, ...]
 
 NAME = re.compile(r"[a-z][a-z0-9_]{0,47}")
-_MOST_KEY_BYTES = 800  # As in the longest id. Message ids are made from ordering keys, so this can never change.
-ONLY_ROW = "only_row"  # The key of a rollup that has one group. It is always true.
+_MOST_KEY_BYTES = 800  # The longest id's size. Message ids are made from ordering keys, so this can never change.
+ONLY_ROW = "only_row"  # The key column of a rollup without `by`. Its value is always true.
 NEEDS_AN_OWNER = "must start with `user_id: str`, or with its events' own key as a str"
 
 
-class Outdated(Exception):
+class OutdatedValue(Exception):
     """A stored value no longer fits its row class, as when a member of an enum was removed."""
 
 
 class Row(msgspec.Struct, gc=False):
-    """The fields without a default are the key, and the first of them says whose row it is: usually `user_id`.
+    """Subclass it to declare a table. Each field is a column, and the fields without a default are the primary key.
 
-    A key's value is the event's field of the same name, or else what the static method `<field>_of(event, calendar)`
-    returns, which can be a list for several rows. A row exists once a fold has been handed it.
+    The first field names the row's ordering key: `user_id`, the event class's `keyed_by`, or for events without a user
+    `item_id`, `aggregate_id` or `event_id`. A fold can take only rows of its event's ordering key.
+
+    Each further key field takes its value from the event's attribute of the same name and type. To compute the value
+    instead, add a static method `<field>_of(event, calendar)`. If that returns a list, the fold is called once for each
+    distinct value, up to 1,000 times. Only one of a fold's rows may use such a list.
+
+    A column is `NOT NULL` unless its type has `| None`. The types are stored as follows:
+
+    - `str`, `int`, `float` and `bool` become `text`, `bigint`, `double precision` and `boolean`.
+    - `date`, `datetime`, `timedelta` and `UUID` become `date`, `timestamptz`, `interval` and `uuid`.
+    - `Decimal` and `Money` become `numeric`. A change from 1.5 to 1.50 is written, but keys and `verify` compare by
+      value.
+    - An `Enum` or `Literal` becomes `text` or `bigint`. Its values must be all text or all whole numbers.
+    - `list[str]`, `list[int]` and `list[float]` become arrays, which cannot be part of the key.
+    - A `msgspec.Struct`, a dataclass, a union of tagged structs, and any other `list[...]` or `dict[...]` become
+      `jsonb`, which cannot be part of the key. The fold gets the value back with its declared types.
+    - A plain `dict` becomes `jsonb`, and holds only text keys and JSON values.
+
+    Numbers must be finite, a `datetime` needs a time zone, and a row can have up to `MAX_ROW_BYTES`. A value that its
+    column cannot hold parks the key. So does a stored value that the class no longer allows, such as a removed member
+    of an enum, until a rebuild replaces it.
+
+    A stored row comes back with its times in UTC and its dicts' keys in another order. The test helpers fail a fold
+    that depends on either.
+
+    Attributes:
+        table: The table's name. It is required.
+        indexes: The indexes to create, each as a tuple of fields: `(("week",), ("item_id", "points"))`.
+        unique: Unique indexes, in the same form. A violation rejects the event in an inline projector, and parks the
+            key in an async projector.
+        bookkeeping_columns: Fields that only the folds need, such as `("stamp",)`. `projections history` leaves out
+            their changes.
     """
 
     table: ClassVar[str]
     indexes: ClassVar[tuple[tuple[str, ...], ...]] = ()
     unique: ClassVar[tuple[tuple[str, ...], ...]] = ()
-    bookkeeping_columns: ClassVar[tuple[str, ...]] = ()  # `history` does not show their changes.
+    bookkeeping_columns: ClassVar[tuple[str, ...]] = ()
 
 
 @dataclass(eq=False)
@@ -55,8 +86,8 @@ class Table:
     containers: tuple[str, ...]
     indexes: tuple[tuple[str, ...], ...] = ()
     unique: tuple[tuple[str, ...], ...] = ()
-    source: "Table | None" = None  # That of a rollup or a derived table.
-    inherits: Callable[[], Iterable[str]] = tuple  # The names under which its maker may put personal values in it.
+    source: "Table | None" = None  # The table that a rollup or a derived table is built on.
+    inherits: Callable[[], Iterable[str]] = tuple  # Returns the names of columns that inherit the `Personal` mark.
 
     def __post_init__(self) -> None:
         mask_repr(self.row, lambda: self.personal)
@@ -68,7 +99,7 @@ class Table:
 
     @cached_property
     def owner_at(self) -> int | None:
-        """Which part of the key holds the ordering key of the events behind a row. None if a row spans several."""
+        """The index of the key column that holds the ordering key, or None if a row spans several ordering keys."""
         if (source := self.source) is None:
             return 0
         return self.key.index(source.owner) if source.is_owned and source.owner in self.key else None
@@ -86,7 +117,7 @@ class Table:
         return prefix_of(self.owner) if self.is_owned else f"{self.name}/"
 
     def ordering_key(self, key: Key) -> str:
-        """A row that has no owner stands for itself. Its key is shortened if an index could not hold it."""
+        """A row with no owner gets an ordering key made from its own key, shortened if necessary to fit an index."""
         if self.owner_at is not None:
             return f"{self.prefix}{key[self.owner_at]}"
         if len((text := key_text(key)).encode()) > _MOST_KEY_BYTES:
@@ -99,11 +130,11 @@ class Table:
 
     @property
     def personal(self) -> frozenset[str]:
-        """The columns that are marked `Personal` or inherit the mark. It grows while folds are being declared."""
+        """The columns that are marked `Personal` or inherit the mark. Not cached, as a later fold can add some."""
         return frozenset([*personal_fields(self.row), *self.inherits()]).intersection(self.row.__struct_fields__)
 
     def check_key_for(self, follower: str) -> None:
-        """A derived table or a reaction keeps its source's keys in records that are listed, and outlast the rows."""
+        """Refuse a derived table or a reaction on a personal key, which its dead letters would keep and show."""
         if personal := self.personal.intersection(self.key):
             raise BadDeclaration(
                 f"{follower} cannot be built on {self.name}, because {min(personal)} in its key is personal, and dead "
@@ -111,7 +142,7 @@ class Table:
             )
 
     def shown_key(self, key: Key) -> Key:
-        """For a report. A rollup's key can be personal, and so can a key that inherits the mark."""
+        """The key with its personal values masked, for a report."""
         return tuple(masked_fields(dict(zip(self.key, key, strict=True)), self.personal).values())
 
     def shown_ordering_key(self, key: Key) -> str:
@@ -126,7 +157,7 @@ class Table:
 
     @cached_property
     def differs(self) -> Callable[[Row | None, Row | None], bool]:
-        """Whether one row must be written over the other. See `Column.differs`."""
+        """A function that tells whether a new row must be written over the old row. See `Column.differs`."""
         if not (exact := [(one.differs, one.name) for one in self.columns[len(self.key) :] if one.has_decimals]):
             return ne
         return lambda old, new: (
@@ -139,7 +170,7 @@ class Table:
         return [(column.name, copy) for column in self.columns if (copy := column.kind.copy)]
 
     def copy(self, row: Row) -> Row:
-        """For a user's function, which may change the row, and must not meet a value that its class does not allow."""
+        """Copy a row for user code, which may change it. Raises if the class no longer allows a stored value."""
         twin = msgspec.structs.replace(row)
         for name, copy in self._copiers:
             if (value := getattr(row, name)) is not None:
@@ -147,7 +178,7 @@ class Table:
                     setattr(twin, name, copy(value))
                 except (ValueError, msgspec.MsgspecError) as error:
                     conceal(error, self.personal_values(row))
-                    raise Outdated(
+                    raise OutdatedValue(
                         f"{self.name}.{name} holds a value that {self.row.__name__} does not allow: {error}; "
                         "run `projections rebuild`, or raise the version"
                     ) from None
@@ -158,7 +189,7 @@ class Table:
         return [(at, column) for at, column in enumerate(self.columns) if column.kind.read]
 
     def rows_of(self, records: Iterable[Sequence[Any]]) -> Iterator[Row]:
-        """From all the columns, as the database's driver gives them."""
+        """Build rows from records that have every column, as psycopg2 returns them."""
         return starmap(self.row, map(self._read, records) if self._read_at else records)
 
     def _read(self, record: Sequence[Any]) -> list[Any]:
@@ -172,7 +203,7 @@ class Table:
         return normalizer(self.row, stored=True)
 
     def row_from_json(self, text: str) -> Row:
-        """As PostgreSQL's `to_jsonb` or msgspec wrote it."""
+        """Decode a row that PostgreSQL's `to_jsonb` or msgspec encoded."""
         data: str | bytes = text
         if spans := [column.name for column in self.columns if column.sql_type == "interval"]:
             fields: dict[str, Any] = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
@@ -182,7 +213,7 @@ class Table:
         return self._normal(row) if self._normal else row
 
     def key_from_json(self, parts: Iterable[Any]) -> Key:
-        """See `Column.from_json`."""
+        """Decode a key from its JSON values."""
         return tuple(column.from_json(part) for column, part in zip(self.columns, parts, strict=False))
 
 
@@ -224,7 +255,7 @@ def is_row_class(thing: Any) -> bool:
 
 
 def source_of(name: str, row: Any) -> Table:
-    """The table that the rollup or reaction of this name is declared on."""
+    """The table of `row`, which is a row class, a rollup or a derived table. `name` starts the error message."""
     if isinstance(table := getattr(row, "table", None), Table):  # A rollup or a derived table.
         return table
     if not is_row_class(row):

@@ -8,7 +8,11 @@ from models.errors import BadDeclaration
 
 @dataclass(frozen=True)
 class Setting:
-    """An environment variable, which is read by the worker that sends."""
+    """Stands for an environment variable in a sender's option. The worker that sends reads the variable.
+
+    Args:
+        name: The variable's name.
+    """
 
     name: str
 
@@ -22,7 +26,13 @@ class Sender:
 
 @dataclass(frozen=True)
 class Webhook(Sender):
-    """Posts the body as JSON, signed by the Standard Webhooks scheme with each of the space-separated secrets."""
+    """Posts a message's body as JSON, signed by the Standard Webhooks scheme.
+
+    Args:
+        url: The receiver's HTTP or HTTPS address. Redirects are not followed.
+        secret: The signing key in base64, with or without `whsec_` in front. To rotate it, give several keys separated
+            by spaces, and each one signs.
+    """
 
     url: str | Setting = field(repr=False)
     secret: str | Setting = field(repr=False)
@@ -30,14 +40,25 @@ class Webhook(Sender):
 
 @dataclass(frozen=True)
 class Topic(Sender):
-    """Publishes the body as JSON to a Pub/Sub topic, given by its name or its full path."""
+    """Publishes a message's body as JSON to Pub/Sub.
+
+    Args:
+        name: The topic's name or its full path.
+    """
 
     name: str | Setting
 
 
 @dataclass(frozen=True)
 class CeleryTask(Sender):
-    """Sends a task whose keyword arguments are the body. `broker` and `transport_options` are those of its app."""
+    """Sends a task to another Celery app, with the message's body as its keyword arguments.
+
+    Args:
+        name: The task's name.
+        queue: The queue to send it to.
+        broker: The URL of that app's broker. It is required.
+        transport_options: That app's `broker_transport_options`.
+    """
 
     name: str
     queue: str | Setting = "celery"

@@ -11,14 +11,14 @@ from models.projection.projector import Projector
 
 
 def fold_all(projector: Projector, calendar: Calendar, entries: Iterable[Entry]) -> State:
-    """The rows that these events make from empty. Each key's events must come together."""
+    """The rows that these events produce from empty tables. Each key's events must be adjacent."""
     driver = Driver(projector, calendar)
     driver.apply(driver.in_fold_order(driver.decode(entries)))
     return driver.rows
 
 
 class Stepper:
-    """Keeps in `state` what a lane would keep in its tables."""
+    """Applies events step by step, and keeps in `state` the rows that a lane would store."""
 
     def __init__(self, projector: Projector, calendar: Calendar) -> None:
         self._projector, self._calendar = projector, calendar

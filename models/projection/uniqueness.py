@@ -1,6 +1,7 @@
-"""Which events may be written together under a unique index, with the verdicts that they would get one at a time.
+"""Decides whether events can share one write under a unique index, and still be judged as if written one by one.
 
-The index sees only where a write ends. So it misses a clash over a value that one event takes and a later one gives up.
+The index sees only the final rows of a write. It therefore misses a conflict over a value that one event takes and a
+later event gives up.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
@@ -13,7 +14,7 @@ from models.projection.row import Key, Row, Table
 
 
 class NotTogether(Exception):
-    """These events must be applied in smaller runs. It is never raised for one event."""
+    """These events must be applied in smaller groups. It is never raised for a single event."""
 
 
 class Unique(NamedTuple):
@@ -26,7 +27,10 @@ class Unique(NamedTuple):
 
 
 def checked_one_by_one(driver: Driver, decoded: Iterable[Decoded], passing: set[Unique]) -> Iterator[Decoded]:
-    """For `driver.apply`. `passing` gains what a row takes and then gives up, which no stored row may have."""
+    """Yield events to `driver.apply`, and raise `NotTogether` if two of them use the same unique value.
+
+    `passing` collects the values that a row takes and then gives up. The caller checks that no stored row has them.
+    """
     takers: dict[Unique, Key] = {}
     for pair in decoded:
         keys = [(table, key) for table, own in driver.touched([pair]).items() if table.unique for key in own]
@@ -58,7 +62,7 @@ def _hashable(value: object) -> Hashable:
 
 
 def _current(rows: Rows, key: Key) -> Row | None:
-    """It makes no copy, which can fail, and must then fail in the fold."""
+    """The row as it is now. It is not copied, because a failure to copy must be raised in the fold."""
     return rows.get(key) or (None if key in rows.deleted else rows.stored.get(key))
 
 

@@ -1,4 +1,9 @@
-"""Testing a projector with no server. Events are dicts, JSON text or `Event` objects, read by the real parser."""
+"""Test projectors with no server.
+
+An event can be a dict, JSON text or an `Event`, and goes through the real parser. Duplicates are dropped. An event that
+the journal would reject raises `ValueError`, except that times in the future are allowed. A value that its column
+cannot hold fails the test. Views are not run.
+"""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import date, datetime
@@ -38,7 +43,10 @@ _numbers = count(1)
 
 
 def event(event_type: type[Event] | str, at: datetime | str = "2025-01-06T12:00:00Z", **fields: Any) -> dict[str, Any]:
-    """An event that occurred `at` that time. Its `event_id` sorts after those of the events made before it."""
+    """Return a dict for an event of `event_type` that occurred `at` that time and has these `fields`.
+
+    It gets a new `event_id`, which sorts after those of the events made before it.
+    """
     name = event_type if isinstance(event_type, str) else type_name(event_type)
     return {"event_type": name, "event_id": f"event-{next(_numbers):06}", "occurred_at": at, **fields}
 
@@ -54,13 +62,13 @@ class Projected:
         self._skipped = sorted({one.event_type for one in journal if type(one.event) not in {*handled, *CORRECTIONS}})
 
     def rows(self, row_class: type[AnyRow]) -> list[AnyRow]:
-        """The rows of one table, which may be one that this is built on, in the order of their keys."""
+        """Return the rows of `row_class` in the order of their keys. It may be any table in the chain."""
         if (rows := self._state.get(table_of(row_class))) is None:
             raise TypeError(f"no fold of {self._maker.name} takes a {row_class.__name__}")
         return [row for key in sorted(rows, key=sortable) if isinstance(row := rows[key], row_class)]
 
     def expect(self, *rows: Row, refused: Sequence[str] = ()) -> None:
-        """Fail unless these are all the rows. `refused` has a part of the reason for each refused event, in order."""
+        """Fail unless `rows` are all the rows. `refused` lists part of the reason for each refused event, in order."""
         __tracebackhide__ = True
         expected: dict[Table, dict[Key, Row]] = {}
         for row in rows:
@@ -80,9 +88,9 @@ class Projected:
 
 
 def given(projector: Maker, events: Iterable[Sent], *, calendar: Calendar = _DEFAULT_CALENDAR) -> Projected:
-    """Fold events that arrive in this order. Follow it with `.expect(row, ...)` or `.rows(RowClass)`.
+    """Fold `events` as if they arrived one by one, in this `calendar`. Call `.expect` or `.rows` on the result.
 
-    A derived table or a rollup can stand for the projector. All that it is built on is then computed too.
+    `projector` can also be a derived table or a rollup. Everything that it is built on is then computed too.
     """
     return Projected(projector, _journal(projector, events, calendar), calendar)
 
@@ -95,7 +103,10 @@ def read(
     types: Iterable[type[Event]] = (),
     calendar: Calendar = _DEFAULT_CALENDAR,
 ) -> list[Event]:
-    """The events that the journal gets from a message, with this reader loaded. A rejection raises `ValueError`."""
+    """Return the events that `reader` makes of a message's `data` and `attributes`, or raise `ValueError`.
+
+    `types` lists your own event classes. `calendar` is needed only to read a bare date as a `DueTime`.
+    """
     if not isinstance(reader, Reader):
         raise BadDeclaration("put @reader above the function")
     batch = parser_for(types, calendar, reader).parse_all([Message(as_bytes(data), attributes)], NO_CLOCK)
@@ -107,7 +118,7 @@ def read(
 
 
 def updates(live: Live[Any], events: Iterable[Sent]) -> list[Any]:
-    """What a live projector's subscribers get, as JSON values, if each event arrives the moment it occurs."""
+    """Return the updates that `live` sends to its subscribers for these `events`, as JSON values."""
     state = live.state()
     seen = [parsed.event for parsed in journaled(events, parser_for(live.folds, None))]
     encoded = [msgspec.json.encode(update) for one in seen for update in live.apply(one, state, one.occurred_at)]
@@ -115,7 +126,7 @@ def updates(live: Live[Any], events: Iterable[Sent]) -> list[Any]:
 
 
 def totals(rollup: Rollup, events: Iterable[Sent], *, calendar: Calendar = _DEFAULT_CALENDAR) -> list[dict[str, Any]]:
-    """The rows of a rollup's table after these events, in the order of their groups."""
+    """Return the rows of `rollup` after these `events` in this `calendar`, as dicts in the order of their keys."""
     return list(map(msgspec.structs.asdict, given(rollup, events, calendar=calendar).rows(rollup.Row)))
 
 
@@ -127,9 +138,12 @@ def messages(
     history: Iterable[Sent] = (),
     calendar: Calendar = _DEFAULT_CALENDAR,
 ) -> list[Delivery]:
-    """What is sent by that time, if each event arrives the moment it occurs. The default time is the last event's.
+    """Return each `Delivery` that `notify` makes, if each of the `events` arrives the moment it occurs.
 
-    `history` is imported before those events, as by `ingest --history`.
+    Args:
+        by: The time at which to stop. The default is the time of the last event.
+        history: Events to import first, as `projections ingest --history` does.
+        calendar: The calendar of the folds and of the `messages` function.
     """
     if (until := datetime.fromisoformat(by) if isinstance(by, str) else by) and until.tzinfo is None:
         raise ValueError("`by` has no UTC offset; add Z or +09:00")
@@ -146,7 +160,15 @@ def check_any_order(
     shuffles: int = 100,
     seed: int = 0,
 ) -> None:
-    """Shuffle and repeat the events. If the rows depend on the order, fail with the smallest case that shows it."""
+    """Fail if the rows of `projector` depend on the order in which `events` arrive, and show the smallest such case.
+
+    It shuffles, repeats and leaves out events. `projector` can also be a derived table or a rollup.
+
+    Args:
+        calendar: The calendar of the folds.
+        shuffles: How many orders to try.
+        seed: The seed of the random orders.
+    """
     __tracebackhide__ = True
     if len(journal := _handled(_journal(projector, events, calendar), handled_by(projector))) < 2:
         raise ValueError(f"check_any_order needs two or more events that {projector.name} handles")
@@ -223,7 +245,7 @@ def _explained(projector: Projector, journal: list[Parsed], order: Order, one: S
 def _advice(projector: Projector, journal: list[Parsed], order: Order, changes: list[Change]) -> str:
     values = [(old, new) for change in changes for _, old, new in change.columns()]
     if len({journal[number].ordering_key for number in order}) > 1 or projector.time_order:
-        return "A uniqueness rule or a refusal goes by arrival. If that is meant, leave these events out of the check."
+        return "Uniqueness rules and refusals depend on arrival order. If that is intended, leave these events out."
     if values and all(type(old) is type(new) is float and isclose(old, new) for old, new in values):
         return "Sums of floats round differently in each order. Sum whole numbers, and divide afterwards."
     return "Keep the latest value with its event.stamp, use sums, minima and maxima, or declare time_order=True."

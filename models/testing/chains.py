@@ -1,4 +1,4 @@
-"""A table and all that it is built on, in memory."""
+"""Computes a table, and every table that it is built on, in memory."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ from models.testing.in_memory import Tables, as_stored, check_storable
 
 
 def projectors_of(maker: Maker) -> list[Projector]:
-    """Strict ones come first, since no other sees an event that one of them refuses."""
+    """The projectors behind a table. Strict projectors come first, since no other sees an event that they refuse."""
     if isinstance(maker, Live):
         raise TypeError(f"{maker.name} is live, so it keeps no rows; test it with updates({maker.name}, events)")
     if not isinstance(maker, Projector | Rollup | Derived):

@@ -34,7 +34,7 @@ def parser_for(event_classes: Iterable[type[Event]], calendar: Calendar | None, 
 
 
 def journaled(events: Iterable[Sent], parser: Parser) -> list[Parsed]:
-    """The events without their duplicates. One that the journal would reject is a mistake in the test."""
+    """Parse the events and drop duplicates. An event that the journal would reject raises, as a mistake in the test."""
     if isinstance(events, Mapping | str | bytes | Event):
         raise TypeError("pass a list of events, even if there is only one")
     journal, arrivals = list[Parsed](), Arrivals()
@@ -67,7 +67,7 @@ class Tables:
             for parsed in arrivals:
                 if id(parsed) not in self._accepted:
                     self.arrive(parsed)
-        else:  # It refuses nothing, so every refold can be done beforehand.
+        else:  # An async projector refuses nothing, so the corrections can be applied before folding.
             self._fold(settled(list({id(one): one for one in arrivals}.values()), projector))
 
     @property
@@ -75,7 +75,7 @@ class Tables:
         return self._stepper.state
 
     def in_one_batch(self) -> State:
-        """The same events folded with no store in between, as a refold does."""
+        """Fold the same events without storing the rows between events, as a refold does."""
         return fold_all(self._projector, self._calendar, chain.from_iterable(self._stepper.applied.values()))
 
     def arrive(self, parsed: Parsed) -> None:

@@ -18,9 +18,10 @@ from models.testing.settling import has_corrections, people_of
 def sent(
     notify: Notify, history: Sequence[Parsed], news: Sequence[Parsed], by: datetime | None, calendar: Calendar
 ) -> Iterator[Delivery]:
-    """Each event arrives the moment it occurs, and the receiver takes each message the moment it is due.
+    """Yield the deliveries, assuming that each event arrives when it occurs and each message is sent when due.
 
-    The history is imported just before the first of the news, or without any, when its own last event occurred.
+    `history` is imported just before the first event of `news`. If there is none, it is imported at the time of its own
+    last event.
     """
     chain, people = Chain(declared_maker(table := notify.source), [], calendar), people_of([])
     news = sorted((one for one in news if by is None or one.event.occurred_at <= by), key=_time_of)

@@ -1,4 +1,4 @@
-"""Applying the corrections among some events, as the journal and a refold do between them."""
+"""Applies voids, amendments and merges to a list of events, as the journal and a refold do together."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def people_of(journal: Sequence[Parsed]) -> People:
 
 
 def settled(journal: Sequence[Parsed], projector: Projector) -> list[Entry]:
-    """The projector's events that count, in the journal's order."""
+    """The events that the projector folds once corrections are applied, in journal order."""
     people, targets = people_of(journal), defaultdict(list)
     entries = [Entry(at, people.resolved(one.ordering_key), one.event_type, one.text) for at, one in enumerate(journal)]
     for one, entry in zip(journal, entries, strict=True):

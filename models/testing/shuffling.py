@@ -1,11 +1,11 @@
-"""Searching for two arrival orders of the same events that end differently, with as few events as can be."""
+"""Searches for the fewest events whose order of arrival changes the rows."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, combinations, islice
 from random import Random
 
 Order = list[int]  # Events by their number. A number that comes again is a redelivery.
-Differs = Callable[[Order], bool]  # Whether an order ends otherwise than the same events do in ascending order.
+Differs = Callable[[Order], bool]  # Whether an order gives other rows than the same events in ascending order.
 
 MOST_PAIRS = 5000
 
@@ -24,17 +24,17 @@ def smallest_difference(count: int, differs: Differs, shuffles: int, seed: int) 
 
 
 def _shuffled(numbers: Sequence[int], shuffles: int, random: Random) -> Iterator[Order]:
-    """Every other order leaves some events out, since a later event can hide what two earlier ones did."""
+    """Yield orders to try. Half of them leave events out, since a later event can hide an earlier difference."""
     yield list(reversed(numbers))
-    for turn in range(shuffles):
-        order = random.sample(numbers, random.randint(2, len(numbers)) if turn % 2 else len(numbers))
+    for attempt in range(shuffles):
+        order = random.sample(numbers, random.randint(2, len(numbers)) if attempt % 2 else len(numbers))
         order += random.choices(order, k=len(order) // 4 + 1)
         random.shuffle(order)
         yield order
 
 
 def _shrunk(order: Order, differs: Differs) -> Order:
-    """Leave out runs of arrivals, long ones first, until each that is left is needed."""
+    """Remove runs of arrivals, longest first, until every remaining arrival is needed for the difference."""
     while True:
         sizes = (len(order) >> halvings for halvings in range(1, len(order).bit_length()))
         shorter = (order[:start] + order[start + size :] for size in sizes for start in range(0, len(order), size))

@@ -25,7 +25,7 @@ from workers.logs import configure_logging
 from workers.settings import is_setting, load_settings
 
 TIMEOUT_SECONDS = 120
-# These say only where the pages are served. Any other setting could lead to the user's data.
+# The demo keeps only these of the user's settings. Any other could point it at the user's data.
 _KEPT = {"bind_host", "metrics_port", "flower_port", "api_token"}
 _LIBRARIES = ("CELERY_", "PG", "GOOGLE_")
 
@@ -50,7 +50,7 @@ class Demo:
 
 @contextmanager
 def running(say: Callable[[str], object]) -> Iterator[Demo]:
-    """Replaces this process's environment variables, so that other commands called here find the demo's stack."""
+    """Run the demo's stack. This replaces the process's environment, so that commands called here find that stack."""
     with ExitStack() as cleanup:
         _forget_the_users_settings()
         folder = cleanup.enter_context(TemporaryDirectory(prefix="projections-demo-"))
@@ -83,7 +83,7 @@ def _through_emulator(cleanup: ExitStack, say: Callable[[str], object]) -> Calla
 
 
 def prove(service: Service, events: Sequence[Event]) -> verification.VerifyReport:
-    """The journal holds exactly what was sent, once each, and the tables equal a fold of it from empty."""
+    """Check that the journal holds each sent event exactly once, and that the tables pass `verify`."""
     sent = {event["event_id"] for event in events}
     journaled = [one.event_id for one in lookup.identities(service.database, range(entries.head(service.database) + 1))]
     if sorted(journaled) != sorted(sent):

@@ -33,7 +33,7 @@ WORDS = {
 DECK = [(category, word) for category, words in WORDS.items() for word in words.split()]
 DECK += [("prices", f"{yen}円") for yen in range(10, 5000, 10)]
 
-COHORT = 1000  # Learners who are simulated side by side; memory depends on this and not on their total.
+COHORT = 1000  # How many learners are simulated at once. This bounds the memory, whatever their total.
 LIVE_EVENTS_A_DAY = 10  # In a live simulation, a delay of one "day" lasts this many events.
 LATE_SHARE = 0.03
 REPEATED_SHARE = 0.02
@@ -51,7 +51,7 @@ class Card:
     interval_days: int = 0
 
     def review(self, quality: int, day: date) -> None:
-        """SM-2."""
+        """Schedule the next review by the SM-2 algorithm."""
         self.repetitions = self.repetitions + 1 if quality >= 3 else 0
         grown = min(round(self.interval_days * self.easiness), LONGEST_INTERVAL_DAYS)
         self.interval_days = {0: 1, 1: 1, 2: 6}.get(self.repetitions, grown)
@@ -137,9 +137,9 @@ class Learner:
 
 
 def simulate(users: int, days: int, seed: int, last_day: date, now: datetime | None = None) -> Iterator[Event]:
-    """Events in the order they arrive. Their times are datetimes, which `msgspec.json.encode` writes as RFC 3339.
+    """Yield events in order of arrival. Their times are datetimes, which `msgspec.json.encode` writes as RFC 3339.
 
-    Those that would occur after `now` are left out. They are each learner's last versions, so that leaves no gap.
+    Events after `now` are left out. They have each learner's highest versions, so leaving them out opens no gap.
     """
     now = now or datetime.now(UTC)
     return (event for event in _whole_days(users, days, seed, last_day) if event["occurred_at"] <= now)
@@ -157,9 +157,9 @@ def _whole_days(users: int, days: int, seed: int, last_day: date) -> Iterator[Ev
 
 
 def simulate_live(numbers: Iterable[int], seed: int, now: Callable[[], datetime]) -> Iterator[Event]:
-    """The learners of those numbers study for ever, side by side. An event's time is when it is generated.
+    """Yield the events of these learners without end. Each event occurs at the time when it is generated.
 
-    None is late, since its gap would be a warning on the console for as long as that took.
+    No event is late, because the console would warn of its gap until it arrived.
     """
     today = now().date()
     run = f"{Random(f'live {seed} {now()}').getrandbits(40):010x}"

@@ -71,7 +71,7 @@ MISTAKES = [
     ("user_id: str", "week: date", "Likes must start with `user_id: str`"),
     ("item_id: str", "item_id: str | None", "the fields without a default are its key"),
     ("item_id: str", DAY, "Likes.day_of must be a static method that takes (event, calendar)"),
-    ("count: int = 0", "count: int", "give count a default if it is no part of the key"),
+    ("count: int = 0", "count: int", "give count a default if it is not part of the key"),
     ("count: int = 0", "count: __import__('typing').Literal['a', 1] = 1", "Likes.count cannot be a column"),
     ("count: int = 0", "count: Money = 0.5", "Likes.count cannot hold its default, 0.5"),
     ("count: int = 0", "count: set[str] = set()", "Likes.count cannot be a column; use str, int"),

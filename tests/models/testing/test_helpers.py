@@ -229,7 +229,7 @@ def test_the_order_check_reports_a_fold_that_raises_in_one_order():
 
 def test_the_order_check_says_that_uniqueness_goes_by_arrival():
     lines = failure(check_any_order, projector(add, inline=True), [paid(1, code="x"), paid(1, "bo", code="x")])
-    assert lines[-1].startswith("A uniqueness rule or a refusal goes by arrival")
+    assert lines[-1].startswith("Uniqueness rules and refusals depend on arrival order")
 
 
 def test_the_order_check_notices_a_fold_that_is_not_pure():

@@ -1,1 +1,1 @@
-"""`projections up --reload`: a local stack that follows the edits to a team's modules."""
+"""`projections up --reload`: a local stack that applies each edit to the user's modules."""

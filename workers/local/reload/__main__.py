@@ -1,6 +1,6 @@
-"""The two steps of a reload, each a process that loads the team's code: `deploy [--try-folds]` and `refresh`.
+"""Runs one step of a reload, `deploy [--try-folds]` or `refresh`, in a process that loads the user's code.
 
-The service's processes are replaced between them, and only if the first succeeds.
+The stack replaces the service's processes between the two steps, if `deploy` has succeeded.
 """
 
 import json

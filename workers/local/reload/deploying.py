@@ -33,7 +33,9 @@ def deploy(service: Service, *, try_folds: bool) -> None:
         log.warning("Dropped %s, which no module in PROJECTOR_MODULES declares", ", ".join(sorted(dropped)))
     for projector in service.registry.with_rows():
         with service.database.transaction() as tx:
-            if projector_state.of(tx, projector.name).version > projector.version:  # As after an undo.
+            if (
+                projector_state.of(tx, projector.name).version > projector.version
+            ):  # The user has undone a raise of the version.
                 rebuild_jobs.adopt_version(service, tx, projector)
     registration.take_over(service, service.registry.queues)
     for name, state in projector_state.of_all(service.database).items():
@@ -42,7 +44,7 @@ def deploy(service: Service, *, try_folds: bool) -> None:
 
 
 def own_projectors(service: Service) -> list[Projector]:
-    """The team's, starting with the one whose file was saved last."""
+    """The user's projectors, without the built-in ones. The most recently saved comes first."""
 
     def saved_at(projector: Projector) -> float:
         modules = {fold.function.__module__ for folds in projector.folds.values() for fold in folds}
@@ -53,7 +55,7 @@ def own_projectors(service: Service) -> list[Projector]:
 
 
 def _try_folds(service: Service) -> None:
-    """If a changed reader rewrites the stored events, the folds cannot be judged by them as they are now."""
+    """Refuse an edit whose folds fail on stored events, unless a changed reader is about to rewrite those events."""
     for projector in own_projectors(service):
         if failure := plan.first_new_failure(service, projector):
             if reread(service, apply=False).changed:
@@ -65,7 +67,7 @@ def _try_folds(service: Service) -> None:
 
 
 def _described(service: Service, failure: Failure) -> str:
-    """The error's text may name a user, so it is shown only on a terminal."""
+    """Describe a failure. The error's text may contain user data, so it is included only on a terminal."""
     error, where = failure.error if sys.stderr.isatty() else failure.error.partition(":")[0], failure.where
     if not where and (event := lookup.at(service.database, failure.position)):
         kind = service.registry.parser.codec.classes.get(event.event_type)

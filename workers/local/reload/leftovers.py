@@ -1,4 +1,4 @@
-"""Drop what `migrate` would refuse or leave behind. All of it can be computed again from the journal."""
+"""Drops the read models that `migrate` would refuse or leave behind. The journal can rebuild all of them."""
 
 from collections.abc import Iterator, Mapping
 
@@ -29,12 +29,12 @@ _BUILT_BY_OTHERS = """
 
 
 def read_models(tx: Statements) -> dict[str, bool]:
-    """For each that is stored, whether it is a view."""
+    """Map the name of each stored read model to whether it is a view."""
     return dict(tx.rows(_MARKED, [catalog.MARK]))
 
 
 def drop_leftovers(service: Service, connection: sa.Connection) -> None:
-    """In the migration's transaction, which then creates whatever is declared and missing."""
+    """Run this in the migration's transaction, which then creates whatever is declared but missing."""
     tx, registry = statements_on(connection), service.registry
     of_others = set(tx.values(_BUILT_BY_OTHERS, [catalog.MARK]))
     is_view = read_models(tx)
@@ -50,13 +50,13 @@ def drop_leftovers(service: Service, connection: sa.Connection) -> None:
         rollups.forget(tx, name)
     projector_state.disown(tx, dropped)
     for table in kept:
-        for statement in _narrowing(table, stored[table.name]):
+        for statement in _drop_statements(table, stored[table.name]):
             tx.run(statement)
     for name in filter(is_view.get, is_view):
         if name not in registry.views or not views.has_columns_of(connection, name, registry.views[name]):
             tx.run(f'DROP VIEW IF EXISTS "{name}" CASCADE')
     for name, state in projector_state.of_all(tx).items():
-        # A feeder has no columns, and keeps its place while it is switched off.
+        # A projector without columns feeds a sink, and keeps its checkpoint while that sink is switched off.
         if name not in registry.projectors and state.columns:
             rebuild_jobs.cancel_all(tx, name)
             projector_state.forget(tx, name)
@@ -65,7 +65,7 @@ def drop_leftovers(service: Service, connection: sa.Connection) -> None:
 
 
 def _fits(service: Service, tx: Statements, table: Table, stored: Mapping[str, catalog.Stored]) -> bool:
-    """Whether it keeps its rows. A projector's table does so when only other columns than its key's change."""
+    """Whether the stored table can be kept. A projector's table is kept if its key and its projector are unchanged."""
     maker, found = service.registry.maker(table), stored[table.name]
     unfit = _unfit_columns(table, found)
     owners = [name for name, state in projector_state.of_all(tx).items() if table.name in state.owners]
@@ -80,9 +80,9 @@ def _unfit_columns(table: Table, stored: catalog.Stored) -> set[str]:
     return stored.columns.keys() - {one.name for one in table.columns if row_tables.has_column(stored, one)}
 
 
-def _narrowing(table: Table, stored: catalog.Stored) -> Iterator[str]:
+def _drop_statements(table: Table, stored: catalog.Stored) -> Iterator[str]:
     for name in _unfit_columns(table, stored):
         yield f'ALTER TABLE "{table.name}" DROP "{name}" CASCADE'
     for name in stored.indexes - {index.name for index in row_tables.indexes_of(table)}:
-        if name.startswith(f"{table.name}_") and name.endswith("_key"):  # A unique one would go on refusing rows.
+        if name.startswith(f"{table.name}_") and name.endswith("_key"):  # A unique index would still refuse rows.
             yield f'DROP INDEX IF EXISTS "{name}"'

@@ -1,6 +1,6 @@
-"""The second step of a reload, once only the new code runs: rebuild what it would have made otherwise.
+"""The second step of a reload, once only the new code runs: rebuild the tables whose rows the edit changes.
 
-It compares rows, not code, so it needs no record of earlier code, and sees an edit wherever that was made.
+It compares rows, not code, so it needs no record of earlier code and notices an edit in any file.
 """
 
 import logging
@@ -46,7 +46,7 @@ def _start_rebuilds(service: Service) -> Iterator[str]:
     database, own = service.database, own_projectors(service)
     states = projector_state.of_all(database)
     for projector in dict.fromkeys([*own, *service.registry.with_rows()]):
-        owed = states[projector.name].rebuild_owed  # Earlier code may have done part of it.
+        owed = states[projector.name].rebuild_owed  # Restart it, since older code may have done part.
         if owed or (projector in own and plan.changes_rows(service, projector)):
             with database.transaction() as tx:
                 checkpoints.lock_all(service, tx, projector.name)
@@ -55,7 +55,7 @@ def _start_rebuilds(service: Service) -> Iterator[str]:
                 log.info(REBUILDING, projector.name, _EDITED)
             yield projector.name
         elif not projector.time_order:
-            watermarks.forget_all(database, projector)  # They would be stale if it went back to time order.
+            watermarks.forget_all(database, projector)  # They would be stale if time order came back.
     for name, derived in service.registry.derived.items():
         if failed.counts(database, name)[0] or plan.changes_rows(service, derived):
             rebuild_jobs.request(service, [name])
@@ -64,7 +64,7 @@ def _start_rebuilds(service: Service) -> Iterator[str]:
 
 
 def _reread(service: Service) -> list[str]:
-    """An unfinished reader must not cost an event, so whatever would delete one is left to the command."""
+    """Reread the stored events, but delete none: a half-written reader must not cause the loss of an event."""
     report = reread(service, apply=True, may_delete=False)
     if deleted := report.erased + report.duplicates:
         log.warning(
@@ -83,12 +83,12 @@ def _reread(service: Service) -> list[str]:
 
 
 def _is_catching_up(service: Service, position: int) -> bool:
-    """A projector that is new, or has a new name, folds the journal with no rebuild."""
+    """Whether a projector is still behind `position`. A new or renamed projector catches up without a rebuild."""
     names = {projector.name for projector in service.registry.with_rows()}
     working = (one for one in status(service, position).projectors if one.state in ("running", "catching_up"))
     return any(one.pending_events and one.name in names and not one.troubles for one in working)
 
 
 def _can_end(service: Service, rebuild: rebuild_jobs.Rebuild) -> bool:
-    """That of a paused derived table waits for the operator."""
+    """False for the rebuild of a paused derived table, which waits until the operator resumes it."""
     return not ((record := records.of(service.database, rebuild["projector"])) and record.paused)

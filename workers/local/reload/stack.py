@@ -1,4 +1,4 @@
-"""A stack that replaces the service's processes after each save. Its own process never loads the team's code."""
+"""A stack that replaces the service's processes after each save. Its own process never loads the user's code."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ from workers.settings import Settings, load_settings
 log = logging.getLogger(__package__)
 
 _STEP = (sys.executable, "-m", "workers.local.reload")
-_ANSWER_SECONDS = 0.5  # An open stream, such as the console's, uses all of it.
+_ANSWER_SECONDS = 0.5  # How long the API may finish its responses. An open stream always uses all of this time.
 _KEPT = ("database_url", "redis_url", "api_token", "token_secrets", "metrics_port", "flower_port")
 
 
@@ -36,7 +36,7 @@ class ReloadingStack(Stack):
         self._commands["worker"] = (*CELERY, "--quiet", *self._commands["worker"][len(CELERY) :])  # No banner.
         self._dot_env = DotEnv()
         self._serving: list[Child] = []
-        self._stopping, self._supervision = ExitStack(), ExitStack()  # Of those.
+        self._stopping, self._supervision = ExitStack(), ExitStack()  # Both are for `_serving`.
         self._step: Child | None = None
 
     def _run(self, servers: Mapping[str, Child], cleanup: ExitStack) -> None:
@@ -47,7 +47,7 @@ class ReloadingStack(Stack):
             )
         log.setLevel(logging.INFO)
         logging.getLogger("watchfiles").setLevel(logging.WARNING)
-        # The fork server never imports the team's modules, so each fork reads them afresh.
+        # The fork server never imports the user's modules, so each fork reads them afresh.
         forking.start_server(
             "workers.local.reload.deploying", "workers.local.reload.refreshing", "workers.fleet.flower_server"
         )
@@ -60,19 +60,21 @@ class ReloadingStack(Stack):
         cleanup.callback(self._end_step)
 
     def follow_edits(self, on_ready: Callable[[], object]) -> None:
-        """Until it is interrupted. The code is first loaded once the watch has begun, so that no save is missed."""
+        """Apply edits until interrupted. The watch starts before the first load of the code, so no save is missed."""
         modules = [str(Path(name).parent) for name in self.settings.projector_modules if name.endswith(".py")]
         folders = source_folders([*sys.path, *modules])
         while True:
             with closing(saves(folders, self.folder.resolve())) as ticks:
                 for tick, saved in enumerate(ticks):
                     if saved:
-                        log.info("Reloading after a change to %s", ", ".join(saved[:3]) + ", ..." * (len(saved) > 3))
+                        log.info(
+                            "Reloading after a change to %s", ", ".join([*saved[:3], "..."] if saved[3:] else saved)
+                        )
                     try:
                         if saved or not tick:
                             self._deploy()
                         elif self._step and not self._step.running:
-                            self._go_on(self._step, on_ready)
+                            self._after_step(self._step, on_ready)
                             if more := self._imported_from() - folders:
                                 folders = folders | more
                                 break
@@ -81,19 +83,19 @@ class ReloadingStack(Stack):
                         self._say_not_applied()
 
     def _deploy(self) -> None:
-        """A step that is under way is killed: the next one starts from whatever the database holds."""
+        """Start the deploy step. Killing a running step is safe, as each step starts from what the database holds."""
         self._end_step()
         self._dot_env.load()
         kept = {name: getattr(self.settings, name) for name in _KEPT}
         self.settings = load_settings(local_stack=False).model_copy(update=kept)
         # At the default level, each start of the processes would bury the outcome under ten lines.
         self.environment = {"LOG_LEVEL": "warning"} | child_environment(self.settings, self._inherited)
-        self._begin_step("deploy", *["--try-folds"] * any(child.running for child in self._serving))
+        self._begin_step("deploy", *(["--try-folds"] if self._is_serving() else []))
 
-    def _go_on(self, ended: Child, on_ready: Callable[[], object]) -> None:
+    def _after_step(self, ended: Child, on_ready: Callable[[], object]) -> None:
         self._end_step()
         if ended.status != 0:
-            if ended.status != 1:  # With 1, it has logged the cause.
+            if ended.status != 1:  # With status 1, the step has logged the cause itself.
                 log.error("The step %s", ended.exit_report())
             self._say_not_applied()
         elif ended.name == "deploy":
@@ -104,7 +106,7 @@ class ReloadingStack(Stack):
                 on_ready()
 
     def _replace_processes(self) -> None:
-        """The API may finish its answers. The others are killed, which loses nothing, and is seconds quicker."""
+        """Let the API finish its responses, and kill the other processes, which loses nothing and saves seconds."""
         self._supervision.close()
         if not self._listeners:  # This process holds the API's port, so that a request waits for the new code.
             host = self.settings.bind_host
@@ -118,7 +120,7 @@ class ReloadingStack(Stack):
         forget_processes(self.service.broker)
         self._serving = self._own_processes()
         self.children |= {child.name: child for child in self._serving}
-        if self.env_file.exists():  # They fall back on it for a variable that is no longer set.
+        if self.env_file.exists():  # The new processes would read a removed variable from the old file.
             self._write_env_file()
         self._launch(self._serving, self._stopping)
         try:
@@ -128,8 +130,11 @@ class ReloadingStack(Stack):
         self._write_env_file()
 
     def _say_not_applied(self) -> None:
-        running = any(child.running for child in self._serving)
-        log.warning("Waiting for the next save%s", "; the last code that loaded keeps running" * running)
+        fallback = "; the last code that loaded keeps running" if self._is_serving() else ""
+        log.warning("Waiting for the next save%s", fallback)
+
+    def _is_serving(self) -> bool:
+        return any(child.running for child in self._serving)
 
     def _child(self, name: str, command: Sequence[str]) -> Child:
         child = super()._child(name, command)

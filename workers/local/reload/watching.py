@@ -11,11 +11,11 @@ from watchfiles import Change, watch
 
 from tasks.db.errors import Problem
 
-SEARCH_PATH_FILE = "search-path.json"  # A step leaves its `sys.path` there, which the team's modules may have extended.
+SEARCH_PATH_FILE = "search-path.json"  # Each step writes its `sys.path` here, which the user's modules may extend.
 _ENGINE = Path(__file__).parents[3]
 _NOT_SOURCE = {"site-packages", "dist-packages", "node_modules", "__pycache__"}
 _TICK_MILLISECONDS = 50
-# `.env` is often the app's too, so it cannot point the stack at a server. The addresses and the logins stay as well.
+# The user's app often shares `.env`, so the file must not choose the stack's servers, addresses or secrets.
 _NOT_FROM_THE_FILE = re.compile(
     r"(DATABASE|REDIS|FLOWER)_URL|(CELERY|OTEL|PUBSUB|BQ_SYNC)_\w+|PG[A-Z]+|BIND_HOST|(METRICS|FLOWER)_PORT|API_TOKEN"
     r"|TOKEN_SECRETS|PROJECTIONS_DATA_DIR",
@@ -35,11 +35,11 @@ def source_folders(search_path: Iterable[str]) -> set[Path]:
 
 
 def saves(folders: set[Path], data_folder: Path) -> Generator[list[str]]:
-    """Twenty times a second, the names of the files that were saved or deleted meanwhile."""
+    """Yield the names of the files that were saved or deleted, or an empty list, about twenty times a second."""
 
     def counts(change: Change, name: str) -> bool:
         path = Path(name)
-        is_new_folder = change == Change.added and path.is_dir()  # Nothing reports the files that it came with.
+        is_new_folder = change == Change.added and path.is_dir()  # The files in a new folder get no event.
         if path.suffix != ".py" and not is_new_folder:
             return path == Path(".env").absolute()
         inside = [one for one in (path, *path.parents) if not any(folder.is_relative_to(one) for folder in folders)]
@@ -62,7 +62,7 @@ def saves(folders: set[Path], data_folder: Path) -> Generator[list[str]]:
 
 
 class DotEnv:
-    """Keeps this process's environment in step with `.env`. A variable that was given another value keeps it."""
+    """Keeps this process's environment in step with `.env`. A variable that the shell set differently wins."""
 
     def __init__(self) -> None:
         read = self._read()  # A shell that has read the file has the same values.

@@ -26,7 +26,7 @@ GUARD = "trap '' HUP INT QUIT TERM; read _; kill -s {signal} 0; kill -s CONT 0"
 
 
 class Child:
-    """Runs `command` in `folder`. Its output goes to `NAME.log` there, or if not `quiet` to where the parent's goes."""
+    """Runs `command` in `folder`. If `quiet`, its output goes to `NAME.log` there, and otherwise to the parent's."""
 
     stop_signal = signal.SIGTERM
     orphan_signal = signal.SIGKILL
@@ -113,7 +113,7 @@ class Child:
             self.kill()
 
     def kill(self) -> None:
-        """kill -9 it and all that it started. If it is dead already, that removes what it left behind."""
+        """Send SIGKILL to the child and its descendants. If it is already dead, clean up what it left behind."""
         with self.lock:
             if self._guard is None:
                 return
@@ -129,7 +129,7 @@ class Child:
             self._record.unlink(missing_ok=True)
 
     def wait(self) -> None:
-        """Until the latest run has ended."""
+        """Wait until the latest run has ended."""
         if self._process:
             self._process.wait()
 

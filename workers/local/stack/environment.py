@@ -12,12 +12,12 @@ from pydantic import SecretStr
 from tasks.db.errors import Problem
 from workers.settings import Settings, is_setting
 
-# What every command must agree with the stack on. The calendar is shared even when it is the default.
+# The variables in the `env` file, on which every command must agree with the stack.
 SHARED = re.compile(
     r"\w+_URL|API_TOKEN|TOKEN_\w+|STUDY_TIMEZONE|DAY_STARTS_AT|PROJECTOR_MODULES|LEARNING_MODELS"
     r"|EVENT_TYPE_PREFIXES|HISTORY_AFTER_DAYS|PUBSUB_\w+|BQ_SYNC_\w+|TIMING__\w+"
 )
-ALWAYS = {"study_timezone", "day_starts_at"}
+ALWAYS = {"study_timezone", "day_starts_at"}  # Written even when they have their defaults.
 # A shell and a dotenv reader agree on quoted text only if it has none of these.
 UNQUOTABLE = re.compile(r"['\\\r\n]|\$(?=\{)")
 UNQUOTABLE_IN_DOUBLE = re.compile(r'["\\\r\n$`]')

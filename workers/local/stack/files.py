@@ -18,7 +18,7 @@ def write_private(path: Path, text: str) -> None:
 
 
 def try_lock(descriptor: int) -> bool:
-    """The lock lasts until every process that shares the descriptor has closed it or died, so it is never stale."""
+    """Take the lock if it is free. It ends when every process with the descriptor closes it or dies."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

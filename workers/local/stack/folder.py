@@ -22,7 +22,7 @@ def locked(folder: Path) -> Iterator[None]:
             (folder / "env").unlink(missing_ok=True)
         except OSError as error:
             raise Problem(f"cannot use {folder} as PROJECTIONS_DATA_DIR: {error.strerror}") from None
-        for record in folder.glob("*/*.process"):  # The last run may have had children that this one has not.
+        for record in folder.glob("*/*.process"):  # The previous stack may have run other children.
             Child(record.stem, record.parent).kill_orphan()
         yield
 

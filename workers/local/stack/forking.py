@@ -1,4 +1,4 @@
-"""Start the service's processes as forks of one that has imported the engine, which saves over a second on each."""
+"""Starts the service's processes from a fork server that has imported the engine, which saves a second on each."""
 
 import os
 import runpy
@@ -10,28 +10,28 @@ from multiprocessing import connection, forkserver, get_context, resource_tracke
 from pathlib import Path
 from typing import Any
 
-# The processes import these as they start. One that does not exist is passed over.
+# Modules that the processes import as they start. The fork server skips any that does not exist.
 _PRELOADED = """
     workers.cli.serve workers.http.server workers.fleet.beat tasks.celery_tasks.commands celery.bin.celery
     celery.apps.worker celery.apps.beat celery.app.amqp celery.backends.redis anyio._backends._asyncio cffi.cparser
 """
-_SEARCH_PATH = sys.path.copy()  # The server's. `multiprocessing` gives a fork that of the process which asked for it.
+_SEARCH_PATH = sys.path.copy()  # The fork server's path. `multiprocessing` would give a fork the caller's path.
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 def start_server(*modules: str) -> None:
-    """It imports these too, in the background, with this process's present environment and folder."""
-    os.environ["PYTHONSAFEPATH"] = "1"  # The working directory may have a `models` or a `tasks` of the team's.
+    """Start the fork server with this process's environment and folder. It also preloads `modules`."""
+    os.environ["PYTHONSAFEPATH"] = "1"  # The working directory may have a `models` or a `tasks` of the user's.
     forkserver.set_forkserver_preload([__name__, *_PRELOADED.split(), *modules])
     resource_tracker.ensure_running()  # First, because starting it unblocks the signals.
-    # It inherits the mask, so a signal to the whole group leaves it to report its children's ends. It ends with us.
+    # The server inherits this mask, so it survives a signal to the whole group and can report its children's exits.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     forkserver.ensure_running()
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class Forked:
-    """What a `Child` needs of `subprocess.Popen`, for a command of the form `python -m MODULE ...`."""
+    """The part of `subprocess.Popen` that a `Child` uses, for a command of the form `python -m MODULE ...`."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ def _run(arguments: Sequence[str], group: int, folder: Path, variables: dict[str
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     os.chdir(folder)
     os.environ.clear()
-    # Bytecode counts as fresh if its source has the same size and was saved in the same second.
+    # Write no bytecode: Python would take it for current after an edit of the same size within the same second.
     os.environ.update(variables, PYTHONDONTWRITEBYTECODE="1")
     sys.dont_write_bytecode = True
     sys.path[:] = dict.fromkeys([*filter(None, variables.get("PYTHONPATH", "").split(os.pathsep)), *_SEARCH_PATH])

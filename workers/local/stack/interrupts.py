@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 
 def interrupt_on_signals() -> None:
-    """Make each of them raise KeyboardInterrupt."""
+    """Make SIGINT, SIGTERM and SIGHUP raise KeyboardInterrupt."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.

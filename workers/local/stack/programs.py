@@ -74,7 +74,7 @@ def _postgres_folders() -> Iterator[Path]:
 
 
 def _version(program: Path, **account: Any) -> tuple[int, int]:
-    """Major and minor. Zeros if the account cannot run the program, as when it lies in root's home."""
+    """The major and minor version, or zeros if the account cannot run the program, as in root's home."""
     try:
         banner = subprocess.run([program.absolute(), "--version"], capture_output=True, text=True, cwd="/", **account)
     except OSError:
@@ -126,7 +126,7 @@ def cache_folder() -> Path:
 
 
 def cache_candidates() -> list[Path]:
-    """Root's cache must be readable by the user `nobody`. The fallback is for a user with no writable home."""
+    """The usual cache folder, then a fallback for a user with no writable home. `nobody` must reach root's cache."""
     usual = (os.environ.get("XDG_CACHE_HOME") or "~/.cache") if os.geteuid() else "/var/cache"
     home = Path(os.path.expanduser(usual))  # noqa: PTH111 - Path.expanduser raises for a user who has no home
     spare = Path(tempfile.gettempdir(), f"{CACHE_NAME}-{os.geteuid()}")

@@ -44,7 +44,7 @@ LEFTOVER_SECONDS = 30
 
 
 class Server(Child):
-    """Its password, and its port while that is free, are kept in its folder, so a saved URL goes on working."""
+    """A server that keeps its password and its port in its folder, so that its URL survives a restart."""
 
     @cached_property
     def password(self) -> str:
@@ -70,7 +70,7 @@ class Server(Child):
 
 
 class Redis(Server):
-    """It saves nothing: Redis holds only wake-ups, so every start is also a wipe."""
+    """Redis without persistence. It holds only wake-ups, so every start may begin empty."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__("redis", folder)
@@ -104,7 +104,7 @@ class Postgres(Server):
 
     @property
     def programs(self) -> Path:
-        """The folder of the programs that suit its data, `pg_dump` and `psql` among them."""
+        """The folder of the PostgreSQL programs, including `pg_dump` and `psql`, whose version matches the data."""
         version = self.data / "PG_VERSION"
         return postgres_programs(int(version.read_bytes())) if version.exists() else postgres_programs()
 

@@ -32,14 +32,15 @@ _NEED_NO_DATABASE = ("beat", "flower")  # These start while the database is crea
 
 
 class Stack:
-    """Entering returns once the workers consume and HTTP is served. Until the block ends, a child that dies restarts.
+    """Runs the service within a `with` block, and restarts any child that dies. Entering waits until it is ready.
 
-    `children` has `postgres` and `redis`, unless the settings name servers; `worker`, `beat`, `api`, `flower` and, with
-    Pub/Sub, `bridge`, less those in `without`; and the commands in `extra`, which replace any of the same name.
+    `children` has `postgres` and `redis`, unless the settings name other servers. It also has `worker`, `beat`, `api`,
+    `flower` and, with Pub/Sub, `bridge`, except for the names in `without`. The commands in `extra` are added, and
+    replace any child of the same name.
 
     Once entered, `settings` has both URLs and the token, `urls` has the addresses of `api` and `flower`, `environment`
-    is what the children got, and `service` is connected. A `quiet` stack's children write to log files instead of this
-    process's output. At the end, the service's processes get `drain_seconds` to finish before they are killed.
+    is the children's environment, and `service` is connected. If `quiet`, the children write to log files instead of
+    this process's output. On exit, the service's processes get `drain_seconds` to finish before they are killed.
     """
 
     def __init__(

@@ -18,7 +18,7 @@ STEADY_SECONDS = 10  # A child that has run this long is restarted at once.
 
 @contextmanager
 def supervising(children: Iterable[Child]) -> Iterator[None]:
-    """Each child has a thread, which ends with the child's first exit after the block."""
+    """Restart these children while the block runs. Each has a thread, which ends at its next exit after the block."""
     stopping = Event()
     try:
         for child in children:
@@ -36,7 +36,7 @@ def _keep_running(child: Child, stopping: Event) -> None:
     delay, restarted_at = 0.0, -inf
     while not stopping.is_set():
         child.wait()
-        with child.lock:  # Stopping the child takes it too, so no restart can follow that.
+        with child.lock:  # Stopping a child also takes this lock, so a stopped child is never restarted.
             if child.running or stopping.is_set():
                 continue
             child.kill()

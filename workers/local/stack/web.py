@@ -27,7 +27,7 @@ class WebServer(Child):
         quiet: bool,
         listener: socket | None = None,
     ) -> None:
-        """Given a `listener`, it serves that, and connections wait there while it does not run."""
+        """With a `listener`, the child serves that socket, and connections queue on it while the child is down."""
         super().__init__(name, folder, command, environment, quiet=quiet)
         self.host, usual = address
         self._listener = listener
@@ -46,7 +46,7 @@ class WebServer(Child):
         return False
 
     def wait_until_ready(self) -> None:
-        """Two stacks that start together both find the usual port free. The one that fails to bind it picks another."""
+        """Retry on another port if the first was lost, as when two stacks start together and pick the same port."""
         try:
             super().wait_until_ready()
         except Problem:

@@ -16,7 +16,7 @@ from workers.local.testing.host import Host
 
 
 def _read(calls: SimpleQueue[Any], source: Any) -> None:
-    """However pytest ends, the input closes. That also interrupts a call."""
+    """Queue the calls. When pytest ends in any way, the input closes, and this interrupts the main thread."""
     try:
         with suppress(EOFError):
             while call := pickle.load(source):

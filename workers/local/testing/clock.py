@@ -1,4 +1,4 @@
-"""A clock that a test can move. The service has one clock, the database's, so this replaces that.
+"""A clock that a test can move. The service reads the time only from the database, so this changes it there.
 
 In the test's own database, `now()` and `clock_timestamp()` become functions that add an offset. That is done before the
 migration, so that views and defaults use them too. `statement_timestamp()` stays real, for the ages of sessions.
@@ -37,14 +37,14 @@ def install(tx: Statements) -> None:
 
 
 def adapt_views(tx: Statements) -> None:
-    """SQL's keywords for the time call no function, so the declared views get `now()` in their place."""
+    """Replace keywords such as CURRENT_DATE in the declared views with `now()`, since keywords call no function."""
     for name, query in tx.rows(_VIEWS, [MARK]):
         if (adapted := _QUOTED_OR_KEYWORD.sub(lambda found: _KEYWORDS.get(found[1], found[0]), query)) != query:
             tx.run(f"CREATE OR REPLACE VIEW {name} AS {adapted}")
 
 
 def set_to(tx: Statements, time: datetime) -> None:
-    """It runs on from there."""
+    """Set the clock, which keeps running from that time."""
     tx.run(
         f"UPDATE {TABLE} SET seconds_ahead = extract(epoch FROM %s - real_now())", [time + timedelta(microseconds=1)]
     )

@@ -1,4 +1,4 @@
-"""The settings of a test's service: of the team's own, only those that name no server, file or account."""
+"""The environment of a test's service. It inherits no setting that names a server, a file or an account."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from tasks.db.errors import Problem
 from workers.local.stack.ports import free_port
 from workers.settings import is_setting
 
-_TAKEN = re.compile(
+_INHERITED_SETTINGS = re.compile(
     r"LEARNING_MODELS|EVENT_TYPE_PREFIXES|STUDY_TIMEZONE|DAY_STARTS_AT|HISTORY_AFTER_DAYS|GAP_GRACE_SECONDS"
     r"|MAX_\w+|BATCH_SIZE|API_TOKEN|TOKEN_\w+|CORS_ORIGINS|LOG_LEVEL|TIMING__\w+"
 )
@@ -35,10 +35,10 @@ _DEFAULTS = {
 
 
 def adopt(modules: Sequence[str], given: Mapping[str, str], folders: Sequence[str], **own: str) -> None:
-    """Make it this process's environment. `given` is from pytest's configuration, and `folders` have the modules."""
-    if refused := [name for name in given if not _is_taken(name)]:
-        raise Problem(f"projections_settings cannot set {refused[0]}; docs/how-to/testing.md lists what it can")
-    inherited = {name: value for name, value in os.environ.items() if _is_taken(name)}
+    """Replace this process's environment. `given` is from pytest's configuration, and `folders` hold the modules."""
+    if refused := [name for name in given if not _is_inherited(name)]:
+        raise Problem(f"projections_settings cannot set {refused[0]}; docs/reference/python-api.md lists what it can")
+    inherited = {name: value for name, value in os.environ.items() if _is_inherited(name)}
     sys.path[:] = dict.fromkeys(str(Path(folder).absolute()) for folder in (*sys.path, *folders))
     own |= {"PROJECTOR_MODULES": ",".join(modules), "PYTHONPATH": os.pathsep.join(sys.path)}
     own |= {"METRICS_PORT": str(free_port()), "TIMING__CLOCK_READING": "0"}
@@ -47,5 +47,5 @@ def adopt(modules: Sequence[str], given: Mapping[str, str], folders: Sequence[st
     os.environ.update(_DEFAULTS | inherited | made | dict(given) | own)
 
 
-def _is_taken(name: str) -> bool:
-    return bool(_TAKEN.fullmatch(name)) or not (is_setting(name) or _OF_LIBRARIES.fullmatch(name))
+def _is_inherited(name: str) -> bool:
+    return bool(_INHERITED_SETTINGS.fullmatch(name)) or not (is_setting(name) or _OF_LIBRARIES.fullmatch(name))

@@ -45,7 +45,7 @@ _END_SESSIONS = """
 
 class Host:
     def __init__(self, cleanup: ExitStack, is_awaited: Callable[[], bool]) -> None:
-        """`is_awaited` turns false when pytest gives a call up, as after Ctrl-C or a test's timeout."""
+        """`is_awaited` returns false once pytest has abandoned the call, as after Ctrl-C or a test's timeout."""
         self._cleanup, self._is_awaited = cleanup, is_awaited
         self._folder = Path(cleanup.enter_context(TemporaryDirectory(prefix="projections-")))
         self._receiver = Receiver(self._folder)
@@ -74,7 +74,7 @@ class Host:
         migrate(service)
         clock.adapt_views(service.database)
         registration.take_over(service, service.registry.queues)
-        for name in service.registry.reactions:  # A new one first goes over its table, which is empty.
+        for name in service.registry.reactions:  # A new reaction first scans its table, which is empty.
             waking.deliver(service, sink_name(name))
         self._snapshot = Snapshot(service.database)
 
@@ -104,7 +104,7 @@ class Host:
         return self._processes.log()
 
     def send(self, events: Sequence[tuple[str | bytes, bool]], timeout: float) -> Any:
-        """Each is a message, and whether that came from a dict."""
+        """Post the events. Each comes as its JSON text, and a flag that says whether the test gave it as a dict."""
         now = self.now()
         lines = [self._completed(text, now) if is_dict else text for text, is_dict in events]
         body = b"\n".join(line.encode() if isinstance(line, str) else line for line in lines)
@@ -116,7 +116,10 @@ class Host:
         return receipt
 
     def _completed(self, text: str | bytes, now: datetime) -> bytes:
-        """Events of one time are ordered by their ids, so those rise. A plain name would hide one in another form."""
+        """Add `event_id` and `occurred_at` unless the event has them under any spelling.
+
+        The ids rise, because events with the same time are ordered by id.
+        """
         filled = {"event_id": f"sent-{next(self._numbers):06}", "occurred_at": now}
         with suppress(Invalid):
             sent = Unwrapped(msgspec.json.decode(text), {}, self._service.registry.parser.types).fields
@@ -153,7 +156,7 @@ class Host:
         return self._service.now()
 
     def move(self, where: timedelta | str, timeout: float) -> None:
-        """It stops at each timer on the way, since a message is not sent after its `until`."""
+        """Move the clock, stopping at each timer on the way, since a message is not sent after its `until`."""
         self.wait(timeout)
         service, now = self._service, self.now()
         target = now + where if isinstance(where, timedelta) else datetime.fromisoformat(where)

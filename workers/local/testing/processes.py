@@ -1,4 +1,4 @@
-"""One test's processes. Each test gets new ones, so nothing that is cached or under way can reach the next."""
+"""The processes of one test. Each test gets new processes, so no cache or unfinished work reaches the next."""
 
 import os
 import signal
@@ -46,7 +46,7 @@ class Processes:
         return "".join(log.read_text(errors="replace") for log in self._logs)
 
     def run(self, arguments: Sequence[str], folder: Path, status: int, timeout: float) -> str:
-        """A command joins the worker's process group, so it too ends with the test."""
+        """Run a command in the worker's process group, so that it also ends with the test."""
         group, line = os.getpgid(self._children[0].pid), [*PROJECTIONS, *arguments]
         with TemporaryFile("w+") as output, TemporaryFile("w+") as errors:
             command = Forked(line, stdout=output, stderr=errors, process_group=group, cwd=folder, env=os.environ)

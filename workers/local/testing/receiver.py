@@ -45,7 +45,7 @@ class Receiver:
         self._received, self._offset = [], 0
 
     def collect(self) -> None:
-        """Keys are served side by side, so what is new is sorted, to be the same in every run."""
+        """Read the new deliveries. Keys are sent concurrently, so sort them to get the same order in every run."""
         data, found = self._path.read_bytes()[self._offset :], []
         stream = BytesIO(data)
         while stream.tell() < len(data):

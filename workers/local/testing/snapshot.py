@@ -1,4 +1,4 @@
-"""The service's tables as they were before any event, and putting that back. An app's own tables are left alone."""
+"""Saves the service's tables before any event, and restores them between tests. An app's tables are left alone."""
 
 from tasks.db.catalog import MARK
 from tasks.db.database import Database, Statements

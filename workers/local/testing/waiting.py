@@ -19,7 +19,10 @@ from tasks.runtime.service import Service
 
 
 def unfinished(service: Service) -> str | None:
-    """What is still under way. Each stage is asked before those that it feeds. Raises `Problem` if one is stuck."""
+    """Describe the work that is still under way, or raise `Problem` if it is stuck.
+
+    Each stage is checked before the stages that it feeds, so work that moves on meanwhile is not missed.
+    """
     recorded, rebuilds = inbox.last_id(database := service.database), rebuild_jobs.progress(database)
     holdups = look(service, Write(0, recorded=recorded)).holdups if recorded else []
     if not holdups and expiring.is_behind(service):
@@ -38,7 +41,7 @@ def _unsent(service: Service) -> str | None:
     destinations = service.extension(Reactions).destinations(service)
     waits = records.waits(service.database, [sink for one in destinations for sink in one.sinks])
     due = [one for one in destinations if waits.get(one.name, inf) <= 0]
-    waking.wake_due(service, due)  # After a move of the clock, nothing else would before the next `maintain`.
+    waking.wake_due(service, due)  # After the clock moves, only the next `maintain` would wake them.
     return f"the {due[0].name} has messages to send; see `projections reactions`" if due else None
 
 
@@ -50,7 +53,7 @@ def _check_dead_letters(service: Service) -> None:
 
 
 class Rejections:
-    """Each rejected event fails a test once, unless the test has had its reason in an answer."""
+    """Fails a test once for each rejected event, unless a response has already given the test the reason."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
