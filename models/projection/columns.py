@@ -118,7 +118,7 @@ _KINDS = (
     Kind(list[str], "text[]", partial(_all, _is_text), copy=_SLICE, as_stored=list),
     Kind(list[int], "bigint[]", partial(_all, _is_bigint), copy=_SLICE, as_stored=list),
     Kind(list[float], "double precision[]", partial(_all, _is_double), checked=True, copy=_SLICE, as_stored=list),
-    Kind(dict, "jsonb", _is_object, copy=_copied, as_stored=_as_jsonb),
+    Kind(dict, "jsonb", _is_object, checked=True, copy=_copied, as_stored=_as_jsonb),
 )
 _OF_SQL_TYPE = {kind.sql_type: kind for kind in _KINDS}
 SQL_TYPES = {kind.python_type: kind.sql_type for kind in _KINDS}

@@ -92,6 +92,8 @@ MISTAKES = {
     "row.last = str(ACCOUNT)": "last is a column of uuid, so it cannot hold '0",
     "row.waited = 5": "waited is a column of interval NOT NULL, so it cannot hold 5",
     "row.weights = [float('inf')]": "cannot hold [inf]",
+    "row.extra = {1: 'one'}": "extra is a column of jsonb NOT NULL, so it cannot hold {1: 'one'}",
+    "row.extra = {'price': Decimal(1)}": "cannot hold {'price': Decimal('1')}",
     "row.totals.count = '1'": "cannot hold Totals(count='1'): Expected `int`, got `str` - at `$.count`",
     "row.lines[0].price = 0.1": "it would come back as [Line(price=Decimal('0.1')",
     "row.first.at = datetime(2024, 3, 1)": "it would come back as Line(",
@@ -100,7 +102,8 @@ MISTAKES = {
 
 def test_a_value_that_would_not_come_back_parks_its_key_and_fails_in_the_helpers(site):
     mistaken = f"    exec({list(MISTAKES)}[int(event.user_id)])\n    row.prices["
-    module = release(site, "mistaken_ledger", ("    row.prices[", mistaken))
+    plain_dict = "    weights:", "    extra: dict = {}\n    weights:"
+    module = release(site, "mistaken_ledger", ("    row.prices[", mistaken), plain_dict)
     site.append(events := [booked(str(number)) for number in range(len(MISTAKES))])
     site.project()
     errors = dict(site.sql("SELECT ordering_key, error FROM projection_engine.dead_letters"))
