@@ -1,25 +1,26 @@
-"""Runs the commands of the given pages in the working directory, with Python standing in for psql and curl."""
+"""Follows the tutorial in the working directory, against the installed package. Usage: how_to.py PAGE
 
-import json
+An `sh` block is run, and a `text` block after it must match the end of its output, where `...` matches the rest of a
+line. Any other block is appended to the file that the sentence before it names. The caller has installed the package,
+so the lines that do that are skipped.
+"""
+
 import os
 import re
 import shlex
 import subprocess
 import sys
-import time
-from contextlib import closing
+from contextlib import ExitStack
 from pathlib import Path
-from urllib.request import ProxyHandler, Request, build_opener
-
-import psycopg2
 
 import models
+from workers.local.stack.ports import free_port
+from workers.local.stack.processes import eventually
 
-PAGE = "".join(Path(name).read_text() for name in sys.argv[1:])
-PATIENCE_SECONDS = 300
-ENV_FILE = Path(".projections/env")
-TAKEN = {"event_type": "HandleClaimed", "event_id": "taken", "occurred_at": "2025-01-14T09:00:00Z"}
-TAKEN |= {"user_id": "bo", "handle": "NEKO"}
+PATIENCE_SECONDS = 120
+RECEIVER_PORT = 8099
+LOG = Path("up.log").absolute()
+INSTALLING = re.compile(r"^(python3 -m venv |\. \.venv/bin/activate|pip install ).*\n", re.MULTILINE)
 # None of the caller's settings, which could name real servers.
 INHERITED = re.compile(r"HOME|USER|LANG|TMPDIR|XDG_\w+|SSL_\w+|\w*CONDA\w*|\w+_PROXY", re.IGNORECASE)
 ENVIRONMENT = {name: value for name, value in os.environ.items() if INHERITED.fullmatch(name)} | {
@@ -32,78 +33,74 @@ ENVIRONMENT = {name: value for name, value in os.environ.items() if INHERITED.fu
 
 def require(condition, complaint):
     if not condition:
-        sys.exit(f"examples failed: {complaint}")
+        sys.exit(f"{LOG.read_text() if LOG.exists() else ''}\nthe tutorial failed: {complaint}")
 
 
-def on_page(pattern):
-    found = re.findall(pattern, PAGE, re.MULTILINE)
-    require(found, f"the page has nothing like {pattern}")
-    return found
+def run(script):
+    """Run a block, and stay in the folder in which it ends, as the reader's shell does."""
+    command = ["timeout", str(PATIENCE_SECONDS), "bash", "-euo", "pipefail", "-c", f"{script}pwd"]
+    done = subprocess.run(command, env=ENVIRONMENT, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    print(f"$ {script}{done.stdout}{done.stderr}", flush=True)
+    require(done.returncode == 0, f"the block exited with {done.returncode}")
+    *lines, folder = done.stdout.splitlines()
+    os.chdir(folder)
+    return "".join(f"{line.rstrip()}\n" for line in lines)
 
 
-def run(command, status=0, events=()):
-    lines = "".join(f"{json.dumps(event)}\n" for event in events)
-    options = {"env": ENVIRONMENT, "timeout": PATIENCE_SECONDS, "capture_output": True, "text": True}
-    done = subprocess.run(shlex.split(command), input=lines, **options)
-    print(f"$ {command}\n{done.stdout}{done.stderr}", end="", flush=True)
-    require(done.returncode == status, f"`{command}` exited with {done.returncode}")
-    return done.stdout + done.stderr
+class Stack:
+    """`projections up --reload`, as in the reader's first terminal."""
+
+    def __init__(self, command):
+        with LOG.open("w") as log:
+            self._process = subprocess.Popen(shlex.split(command), env=ENVIRONMENT, stdout=log, stderr=log)
+        self._saved_at = 0  # The log's length when a file was last saved.
+
+    def note_save(self):
+        self._saved_at = len(LOG.read_text())
+
+    def wait_until_up_to_date(self):
+        def outcome():
+            latest = LOG.read_text()[self._saved_at :].rpartition("Reloading after")[2]
+            return re.findall("Up to date|Waiting for the next save", latest)
+
+        eventually(lambda: outcome() or self._process.poll() is not None, PATIENCE_SECONDS)
+        require(outcome() == ["Up to date"], "`projections up` did not load the code")
+
+    def close(self):
+        self._process.terminate()
+        require(self._process.wait() == 0, f"`projections up` exited with {self._process.returncode}")
 
 
-def check_tables(variables):
-    def query(sql):
-        with closing(psycopg2.connect(variables["DATABASE_URL"])) as connection, connection.cursor() as cursor:
-            cursor.execute(sql)
-            return [" ".join(map(str, row)) for row in cursor]
-
-    shown = [" ".join(line.replace("|", " ").split()) for line in on_page(r"^ 2025-.*")]
-    for sql, expected in {
-        on_page(r'^psql .* -c "(.*)"')[0]: shown,
-        "SELECT user_id, handle FROM user_handles": ["ann neko"],
-        "SELECT user_id, item_id, misses FROM trouble_items": ["ann cat 1"],
-    }.items():
-        require((rows := query(sql)) == expected, f"{sql} gave {rows}, not {expected}")
-
-
-def check_stream(variables):
-    [path] = on_page(r'^curl .*"\$API_URL(.*)"')
-    [sent] = on_page(r"^echo '(.*)' \| projections ingest -$")
-    request = Request(variables["API_URL"] + path, headers={"Authorization": f"Bearer {variables['API_TOKEN']}"})
-    with build_opener(ProxyHandler({})).open(request, timeout=PATIENCE_SECONDS) as stream:
-        run("projections ingest -", events=[json.loads(sent)])
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while (line := stream.readline()) != b"event: pulse\n":
-            require(line and time.monotonic() < deadline, "the live projector sent no update")
-        data = stream.readline().decode().strip()
-    require([data] == on_page(r"^data: .*"), f"the live projector sent {data}")
-
-
-def follow(stack):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not ENV_FILE.exists():
-        require(stack.poll() is None and time.monotonic() < deadline, "`projections up` did not get ready")
-        time.sleep(0.1)
-    variables = dict(word.split("=", 1) for word in shlex.split(ENV_FILE.read_text()))
-    for command in on_page(r"^projections .*"):
-        run(command)
-    check_tables(variables)
-    check_stream(variables)
-    taken = run("projections ingest -", 1, [TAKEN])
-    require("handles refused it" in taken, "a handle that is taken was not refused")
-    for command in ("lanes leaderboard 8", "rebuild leaderboard handles trouble", "verify"):
-        run(f"projections {command}")
+def follow(page, cleanup):
+    stack, output = None, ""
+    for prose, language, block in re.findall(r"(.*?)^```(\w+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL):
+        if stack and "Ctrl-C" in prose:
+            stack = cleanup.close()
+        if language == "text":
+            pattern = re.escape(block).replace(re.escape("..."), ".*")
+            require(re.search(rf"(?m)^{pattern}\Z", output), f"the page shows\n{block}but the output was\n{output}")
+        elif language != "sh":
+            require(named := re.search(r"`([\w.]+)`:\s*\Z", prose), f"no file is named for\n{block}")
+            if stack:
+                stack.note_save()
+            with Path(named[1]).open("a") as file:
+                file.write(block)
+        elif block.startswith("projections up"):
+            stack = Stack(block)
+            cleanup.callback(stack.close)
+        else:
+            if stack:
+                stack.wait_until_up_to_date()
+            output = run(INSTALLING.sub("", block))
 
 
 def main():
-    require(Path(models.__file__).is_relative_to(sys.prefix), f"{models.__file__} is not the installed wheel's")
-    [up] = on_page(r"^PROJECTOR_MODULES=.* projections up --reload$")
-    with subprocess.Popen(["env", *shlex.split(up)], env=ENVIRONMENT) as stack:
-        try:
-            follow(stack)
-        finally:
-            stack.terminate()
-    require(stack.returncode == 0, f"`projections up` exited with {stack.returncode}")
-    print("examples passed")
+    require(Path(models.__file__).is_relative_to(sys.prefix), f"{models.__file__} is not the installed package's")
+    # If another program has the receiver's port, it must not get the webhook.
+    page = Path(sys.argv[1]).read_text().replace(str(RECEIVER_PORT), str(free_port(RECEIVER_PORT)))
+    with ExitStack() as cleanup:
+        follow(page, cleanup)
+    print("the tutorial passed")
 
 
 main()

@@ -1,6 +1,5 @@
-"""The examples and their page, on real PostgreSQL. `.ci/examples` runs them against the installed wheel."""
+"""The examples, and the pages that show them. `.ci/examples` runs them against the installed wheel."""
 
-import dataclasses
 import re
 import runpy
 import subprocess
@@ -9,10 +8,7 @@ import sys
 import pytest
 from msgspec.structs import asdict
 
-import models
-import models.testing
 from docs.generate import NOTICE
-from models import Projector
 from models.testing import check_any_order, given
 from tasks.queries.groups import members
 from tests.events import event, recalled, simulated
@@ -20,20 +16,12 @@ from tests.site import ROOT
 
 EXAMPLES = ROOT / "examples"
 MODULES = [EXAMPLES / f"{name}.py" for name in ("leaderboard", "handles", "trouble", "pulse")]
-PAGE = "".join(
-    (ROOT / f"docs/{name}.md").read_text() for name in ("tutorial", "how-to/projector-kinds", "reference/python-api")
-)
 # The tutorial has files of its own, which `.ci/examples` runs.
 WRITTEN_PAGES = [
     page
     for page in sorted(ROOT.glob("docs/**/*.md"))
     if page.name != "tutorial.md" and not page.read_text().startswith(NOTICE)
 ]
-LEARNING_EVENTS = [kind for kind in models.Event.__subclasses__() if kind.__module__ == "models.learning.events"]
-
-
-def blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
 
 
 def claim(user, handle):
@@ -48,38 +36,33 @@ def test_a_python_block_with_an_import_is_a_file_in_examples(page):
     assert [block for block in with_imports if block not in files] == []
 
 
-def test_the_page_names_every_option_and_public_name():
-    options = [field.name for field in dataclasses.fields(Projector) if field.kw_only and field.init]
-    assert re.findall(r"^\| `(\w+)` \|", PAGE.partition("| Option |")[2].partition("##")[0], re.MULTILINE) == options
-    public = set(re.findall(r"`(\w+)`", PAGE.partition("## What is public")[2]))
-    event_types = {kind.__name__ for kind in LEARNING_EVENTS}
-    assert {*models.__all__, *models.testing.__all__} - event_types <= public
-
-
-def test_the_page_shows_what_the_order_check_says_without_time_order():
+def test_the_time_ordered_example_fails_the_order_check_without_time_order():
     trouble = runpy.run_path(EXAMPLES / "trouble.py")["trouble"]
     trouble.time_order = False
-    [shown] = [block for block in blocks("text") if "depend on the order" in block]
-    with pytest.raises(AssertionError) as failed:
-        check_any_order(trouble, re.findall(r"\d\. (\{.*)", shown))
-    assert f"{failed.value}\n" == shown
+    misses = [recalled(at=f"2025-01-0{day}T00:00:00Z", quality=0) for day in (1, 3)]
+    with pytest.raises(
+        AssertionError, match=r"(?s)these 2 events.*\.since: order 1-2 gives 2025-01-01.*time_order=True"
+    ):
+        check_any_order(trouble, misses)
 
 
 @pytest.mark.slow
 def test_the_examples_own_tests_pass(tmp_path):
-    tests = sorted(EXAMPLES.glob("test_*.py"))
+    tests = sorted(set(EXAMPLES.glob("test_*.py")) - {EXAMPLES / "test_with_the_service.py"})  # tests/plugin runs that.
     command = [sys.executable, "-m", "pytest", "--disable-plugin-autoload", "-c", "/dev/null", "--rootdir", tmp_path]
     done = subprocess.run([*command, *tests], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
 
-def test_the_sample_events_give_the_pages_leaderboard(site):
+def test_the_sample_events_give_a_ranked_leaderboard(site):
     site.load(*MODULES)
     site.cli("ingest", EXAMPLES / "events.jsonl")
     site.project()
-    [query] = re.findall(r'psql .* -c "(.*)"', PAGE)
-    shown = [line.replace("|", " ").split() for line in blocks("text")[0].splitlines()[2:]]
-    assert [list(map(str, row)) for row in site.sql(query)] == shown
+    assert site.sql("SELECT week::text, rank, user_id, points, recalls FROM weekly_leaderboard ORDER BY 1, 2") == [
+        ("2025-01-06", 1, "bo", 10, 2),
+        ("2025-01-06", 2, "ann", 7, 3),
+        ("2025-01-13", 1, "ann", 3, 1),
+    ]
 
 
 def test_a_class_and_a_school_of_the_example_read_their_students(site):

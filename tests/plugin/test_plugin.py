@@ -43,9 +43,7 @@ def test_a_teams_tests_pass_beside_its_own_models_and_leave_nothing_when_pytest_
         shutil.copy(ROOT / f"examples/{name}.py", tmp_path)
     shutil.copy(ROOT / "tests/plugin/shop.py", tmp_path)
     shutil.copy(ROOT / "tests/plugin/a_teams_tests.py", tmp_path / "test_a_team.py")
-    (tmp_path / "test_page.py").write_text(
-        re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/how-to/testing.md").read_text())[0]
-    )
+    shutil.copy(ROOT / "examples/test_with_the_service.py", tmp_path / "test_page.py")
     (tmp_path / "test_zz.py").write_text(LAST_TEST)
     (tmp_path / "pytest.ini").write_text("[pytest]\nprojections_modules = categories.py pulse")
 
