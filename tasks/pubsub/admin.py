@@ -1,6 +1,7 @@
 """Create the topics and subscriptions, and rewind the subscriptions."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from google.pubsub_v1 import Subscription, Topic
 
 from tasks.db.errors import Problem
 from tasks.pubsub.client import PubSub, explained, retrying
+from tasks.pubsub.subscription import Subscription as Puller
 
 ACK_DEADLINE_SECONDS = 10  # The shortest that Pub/Sub allows. It applies until the bridge leases what it has pulled.
 RETENTION = timedelta(days=7)
@@ -57,7 +59,7 @@ def set_up(pubsub: PubSub) -> list[str]:
         message_retention_duration=RETENTION,
         expiration_policy={},
     )
-    subscriptions = [Subscription(name=path, **events) for path in pubsub.subscriptions]
+    subscriptions = [Subscription(name=path, **events) for path in pubsub.named_subscriptions]
     dead_letters = Topic(name=pubsub.dead_letter_topic, message_retention_duration=DEAD_LETTER_RETENTION)
     ensure = partial(_ensure, retrying(pubsub.timing))
     return [
@@ -98,12 +100,27 @@ def seek(pubsub: PubSub, time: datetime) -> Iterator[str]:
         raise Problem(f"{time.isoformat()} is in the future; seeking there would discard every waiting message")
     for path in pubsub.subscriptions:
         with explained("seek", path, _ROLE):
-            kept = _acked_retention(pubsub.subscriber.get_subscription(request={"subscription": path}, **options))
-            if not kept:
+            found = pubsub.subscriber.get_subscription(request={"subscription": path}, **options)
+            if not (kept := _acked_retention(found)):
                 raise Problem(f"{path} keeps no acked messages, nor does its topic, so a seek can bring nothing back")
+            if not any(getattr(found, field) for field in _NOT_PULLED):
+                _refuse_to_discard(Puller(pubsub, path), time)
             pubsub.subscriber.seek(request={"subscription": path, "time": time}, **options)
         shortfall = f", but only the last {_days(kept)} are kept" if time < now - kept else ""
         yield f"{path}: delivering again from {time.isoformat()}{shortfall}"
+
+
+def _refuse_to_discard(subscription: Puller, time: datetime) -> None:
+    """A seek acks every older message. Pub/Sub cannot list the waiting ones, so a trial pull samples them."""
+    delivery = subscription.pull(wait=False)
+    with suppress(Problem):  # The leases also end by themselves.
+        subscription.extend(delivery.ack_ids, 0)
+    oldest = min((message.published_at or time for message in delivery.messages), default=time)
+    if oldest < time:
+        raise Problem(
+            f"{subscription.path} still holds a message from {oldest.isoformat()}, which the seek would discard; "
+            "seek to an earlier time, or let the bridge catch up first"
+        )
 
 
 def _acked_retention(subscription: Any) -> timedelta:

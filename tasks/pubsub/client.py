@@ -80,10 +80,17 @@ class PubSub:
         return self.path_of("topics", self.settings.pubsub_dlq_topic)
 
     @property
+    def named_subscriptions(self) -> list[str]:
+        """The paths in PUBSUB_SUBSCRIPTION. A service that uses only push has none."""
+        names = (name for name in self.settings.pubsub_subscription if name != "none")
+        return list(dict.fromkeys(self.path_of("subscriptions", name) for name in names))
+
+    @property
     def subscriptions(self) -> list[str]:
-        if not self.settings.pubsub_subscription:
-            raise Problem("PUBSUB_SUBSCRIPTION names no subscription")
-        return list(dict.fromkeys(self.path_of("subscriptions", name) for name in self.settings.pubsub_subscription))
+        """The same paths, for a command that needs at least one."""
+        if not (paths := self.named_subscriptions):
+            raise Problem("PUBSUB_SUBSCRIPTION names no subscription; set it to the subscriptions to use")
+        return paths
 
     def path_of(self, kind: str, name: str) -> str:
         if name.startswith("projects/"):

@@ -4,7 +4,7 @@ Pulls are unary: with ordering on, the streaming client hands over a key's messa
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -14,6 +14,7 @@ from google.api_core.exceptions import DeadlineExceeded
 from google.pubsub_v1 import AcknowledgeRequest, ModifyAckDeadlineRequest, PullResponse
 
 from models.events.message import Message
+from tasks.db.arrays import chunks
 from tasks.pubsub.client import PubSub, Refused, explained, retrying
 
 MAX_PULL_MESSAGES = 1000
@@ -54,8 +55,8 @@ class Subscription:
         return Delivery(messages, [each.ack_id for each in received], size, time.monotonic(), age)
 
     def acknowledge(self, ack_ids: list[str]) -> None:
-        def ack(some: list[str]) -> None:
-            request = AcknowledgeRequest.pb()(subscription=self.path, ack_ids=some)
+        def ack(chunk: Sequence[str]) -> None:
+            request = AcknowledgeRequest.pb()(subscription=self.path, ack_ids=chunk)
             options = retrying(self._timing, self._timing.pubsub_call)
             self._client.acknowledge(request=AcknowledgeRequest.wrap(request), **options)
 
@@ -64,20 +65,20 @@ class Subscription:
     def extend(self, ack_ids: list[str], seconds: int) -> None:
         """Set the messages' leases to end `seconds` from now, whether that is sooner or later than before."""
 
-        def lease(some: list[str]) -> None:
-            request = ModifyAckDeadlineRequest.pb()(subscription=self.path, ack_ids=some, ack_deadline_seconds=seconds)
+        def lease(chunk: Sequence[str]) -> None:
+            request = ModifyAckDeadlineRequest.pb()(subscription=self.path, ack_ids=chunk, ack_deadline_seconds=seconds)
             wrapped = ModifyAckDeadlineRequest.wrap(request)
             self._client.modify_ack_deadline(request=wrapped, retry=None, timeout=self._timing.pubsub_call)
 
         self._in_requests("extend leases on", lease, ack_ids)
 
-    def _in_requests(self, action: str, call: Callable[[list[str]], None], ack_ids: list[str]) -> None:
+    def _in_requests(self, action: str, call: Callable[[Sequence[str]], None], ack_ids: list[str]) -> None:
         """With exactly-once delivery, one expired id makes its request fail. The later requests are still sent."""
         refusal = None
-        for start in range(0, len(ack_ids), _MAX_ACK_IDS):
+        for chunk in chunks(ack_ids, _MAX_ACK_IDS):
             try:
                 with self._explained(action):
-                    call(ack_ids[start : start + _MAX_ACK_IDS])
+                    call(chunk)
             except Refused as error:
                 refusal = error
         if refusal:

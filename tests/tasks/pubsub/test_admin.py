@@ -119,3 +119,19 @@ def test_seek_refuses_where_it_could_only_lose_messages(pubsub):
     with pytest.raises(Problem, match="in the future"):
         list(seek(pubsub, datetime.now(UTC) + timedelta(hours=1)))
     assert pubsub.double.calls["Seek"] == 0
+
+
+def test_seek_refuses_to_discard_a_message_that_still_waits(pubsub):
+    set_up(pubsub)
+    send(pubsub, pubsub.topic, [{"data": b"not in the journal yet"}])
+    with pytest.raises(Problem, match="would discard"):
+        list(seek(pubsub, datetime.now(UTC)))
+    assert [message.data for message in pubsub.receive("progress-projection", 1)] == [b"not in the journal yet"]
+
+
+def test_none_is_not_taken_for_the_name_of_a_subscription(pubsub):
+    with PubSub(pubsub.settings_with(pubsub_subscription="none")) as push_only:
+        created = [line.partition(": ")[0].rpartition("/")[2] for line in set_up(push_only)]
+        assert created == ["progress-events", "progress-events-dlq", "progress-events-dlq-monitoring"]
+        with pytest.raises(Problem, match="names no subscription"):
+            list(seek(push_only, datetime.now(UTC)))
