@@ -36,7 +36,7 @@ def record(connection: Any, event: Mapping[str, Any]) -> str:
 
 
 async def record_async(connection: Any, event: Mapping[str, Any]) -> str:
-    """The same for psycopg 3's `AsyncConnection`, and SQLAlchemy's `AsyncConnection` or `AsyncSession`."""
+    """Like `record`, for psycopg 3's `AsyncConnection`, or SQLAlchemy's `AsyncConnection` or `AsyncSession`."""
     if not _is_async(connection):
         raise TypeError(f"record_async takes an async connection or session, not {type(connection).__name__}")
     if hasattr(connection, "scalar"):
@@ -54,7 +54,7 @@ def _for_sqlalchemy(event: Mapping[str, Any]) -> tuple[Any, dict[str, str]]:
 
 
 def _id_in(row: Any) -> str:
-    """The app may have chosen any kind of row for its connection."""
+    """Get the id from a row of any kind, since the app chooses its connection's row factory."""
     event_id: str = row["event_id"] if isinstance(row, Mapping) else row if isinstance(row, str) else row[0]
     return event_id
 

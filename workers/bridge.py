@@ -106,7 +106,7 @@ def _keep_reporting(service: Service, relay: Relay, stopping: Callable[[], bool]
 
 
 def _report(service: Service, subscription: str, problem: str | None, *, recovered: bool) -> None:
-    """Health reads the heartbeat in PostgreSQL. A problem also goes to Redis, since PostgreSQL may be its cause."""
+    """Record the heartbeat in PostgreSQL. A problem also goes to Redis, since PostgreSQL may be its cause."""
     broker, name = service.broker, f"bridge {subscription}"
     if problem:
         troubles.record(broker, name, Trouble("bridge", None, problem), service.timing.bridge_silence)

@@ -1,4 +1,4 @@
-"""A camera service's tables, exported to BigQuery tables that another team owns: no `key`, so no columns are added."""
+"""A camera service's exports. Another team owns the BigQuery tables, so they set no `key`, which would add columns."""
 
 from models import Export, Field
 

@@ -11,7 +11,7 @@ from uuid import UUID
 from msgspec import NODEFAULT, inspect
 
 from models.errors import Invalid
-from models.events import old_versions
+from models.events import anonymous_upcasts
 from models.events.codec import upcaster_of
 from models.events.corrections import AMENDED
 from models.events.documents import encoded
@@ -24,11 +24,11 @@ from models.events.parsed import ALREADY_READ, VERBATIM
 from models.events.parsing import Parser
 from models.events.personal import is_marked_safe, personal_names
 from models.events.pseudonyms import Pseudonyms, admits
-from models.events.spelling import extra_of, member_for
-from models.events.values import bare
+from models.events.redaction import STAND_IN
+from models.events.spelling import member_for
+from models.events.values import bare, extra_of
 from models.plurals import counted
 
-_REDACTED = "redacted"  # In the place of a required value that can have no pseudonym.
 _DROPPED = object()
 _MOST_REPORTED = 20
 _ANY = inspect.AnyType()
@@ -45,23 +45,23 @@ class Anonymiser:
         self._ids = {"user_id", "item_id", *parser.codec.key_names}
         kinds = [part for one in classes for part in parts_of(inspect.type_info(one))]
         self._pseudonyms = Pseudonyms(secret, (kind for kind in kinds if isinstance(kind, inspect.StrType)))
-        # An event that lacks the field gets its default, so one that states the default must keep it.
+        # A default gets no pseudonym, so that stating it still means the same as omitting the field.
         fields = [field for kind in kinds if isinstance(kind, Record) for field in kind.fields]
         defaults = (one.default if one.default_factory is NODEFAULT else one.default_factory() for one in fields)
         self._defaults = {"", *(text for text in parts_in(defaults) if type(text) is str)}
-        self._own = set[str]()  # The faults of the event in hand.
-        self._faults = Counter[tuple[str, str]]()  # By the event's type.
+        self._event_faults = set[str]()
+        self._faults = Counter[tuple[str, str]]()  # Counted by event type and fault.
 
     def event(self, sent: dict[str, Any]) -> dict[str, Any]:
-        self._own = set()
+        self._event_faults = set()
         made = self._event(sent)
         if (refusal := self._refusal(made)) and not self._refusal(sent):
-            self._own = {f"rejected by `ingest`, since {refusal}"}
-        self._faults.update((sent["event_type"], fault) for fault in self._own)
+            self._event_faults = {f"rejected by `ingest`, since {refusal}"}
+        self._faults.update((sent["event_type"], fault) for fault in self._event_faults)
         return made
 
     def report(self) -> list[str]:
-        """What the copy will lack or get wrong."""
+        """Lines that tell the user what the anonymised copy lacks or gets wrong."""
         listed = self._faults.most_common(_MOST_REPORTED)
         lines = [f"{counted(count, 'event')} of the type {name!r}: {fault}" for (name, fault), count in listed]
         lines += [f"and {more:,} more faults"] if (more := self._faults.total() - sum(dict(listed).values())) else []
@@ -77,17 +77,18 @@ class Anonymiser:
         try:
             self._parser.parse(Message(encoded(fields), {ALREADY_READ: VERBATIM}, imported=True))
         except Invalid as invalid:
-            return re.sub(r"\b[0-9a-f]{32}\b", "...", str(invalid))  # So that like reasons are counted together.
+            return re.sub(r"\b[0-9a-f]{32}\b", "...", str(invalid))  # Without the pseudonyms, equal reasons add up.
         return None
 
     def _event(self, sent: dict[str, Any]) -> dict[str, Any]:
         event_class = self._parser.codec.classes.get(sent["event_type"])
         if event_class and upcaster_of(event_class):
             with suppress(Invalid):
-                made, is_right = old_versions.anonymised(self._parser.codec, sent, self._declared_part, self.pseudonym)
-                self._own |= (
-                    set() if is_right else {"`upcast` cannot read the anonymised fields as it reads the real ones"}
+                made, is_right = anonymous_upcasts.anonymised(
+                    self._parser.codec, sent, self._declared_part, self.pseudonym
                 )
+                if not is_right:
+                    self._event_faults.add("`upcast` cannot read the anonymised fields as it reads the real ones")
                 return made
         return self._declared_part(sent)
 
@@ -116,9 +117,9 @@ class Anonymiser:
                 value = self.pseudonym(sent[name])
             is_misfit = isinstance(kind, inspect.StrType) and isinstance(value, str) and not admits(kind, value)
             if is_misfit and name not in declared.required:
-                self._own.add(f"{name} is left out, because no pseudonym fits its constraints")
+                self._event_faults.add(f"{name} is left out, because no pseudonym fits its constraints")
             elif value is not _DROPPED or name in declared.required:
-                made[name] = _REDACTED if value is _DROPPED else value
+                made[name] = STAND_IN if value is _DROPPED else value
         return made
 
     def _value(self, declared: inspect.Type, value: Any, safe: bool) -> Any:
@@ -142,7 +143,7 @@ class Anonymiser:
                 tag = {inner.tag_field: inner.tag} if isinstance(inner, inspect.StructType) and inner.tag_field else {}
                 return tag | self._record(Fields(inner.fields), value, safe)
             case _, list() if isinstance(inner, Record | inspect.TupleType):
-                return [_REDACTED if one is _DROPPED else one for one in map(part, _by_position(inner), value)]
+                return [STAND_IN if one is _DROPPED else one for one in map(part, _by_position(inner), value)]
             case inspect.CollectionType() | inspect.AnyType() | inspect.RawType(), list():
                 items = (part(getattr(inner, "item_type", _ANY), one) for one in value)
                 return [one for one in items if one is not _DROPPED]
@@ -150,14 +151,14 @@ class Anonymiser:
                 keys, item = (inner.key_type, inner.value_type) if isinstance(inner, inspect.DictType) else (_ANY, _ANY)
                 pairs = ((self._key(keys, key, safe), part(item, one)) for key, one in value.items())
                 return {key: one for key, one in pairs if _DROPPED not in (key, one)}
-            case _, str() if isinstance(inner, _NO_TEXT):  # An old event may have any text there.
+            case _, str() if isinstance(inner, _NO_TEXT):  # An old event may hold any text in such a field.
                 return value if _NUMBER_OR_TIME.fullmatch(value) else _DROPPED
             case _, dict() | list():
                 return _DROPPED
         return value if safe or isinstance(inner, _NO_TEXT) or isinstance(value, bool) else _DROPPED
 
     def _key(self, kind: inspect.Type, key: str, safe: bool) -> Any:
-        """JSON writes a number as text there."""
+        """Anonymise a dict's key. JSON writes a numeric enum key as text, which is kept."""
         is_choice = isinstance(bare(kind), inspect.EnumType | inspect.LiteralType)
         return key if is_choice and _NUMBER_OR_TIME.fullmatch(key) else self._value(kind, key, safe)
 

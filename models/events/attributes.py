@@ -12,11 +12,11 @@ JSON_STARTS = ('"', "{")
 
 
 class _Broken(str):
-    """It starts with a quote, but is no JSON string. That is an error only in an attribute that is used."""
+    """An attribute that starts with a quote but is not a JSON string. It is an error only if it is used."""
 
 
 def values_of(attributes: Mapping[str, str]) -> dict[str, Any]:
-    """A bare `null` is JSON only beside other values that are."""
+    """Decode the attributes. A bare `null` counts as JSON only if another attribute is JSON too."""
     decoded = {name: _value_of(text) for name, text in attributes.items() if text.startswith(JSON_STARTS)}
     if any(value != attributes[name] for name, value in decoded.items()):
         decoded |= {name: None for name, text in attributes.items() if text == "null"}
@@ -40,7 +40,7 @@ def checked(field: str, value: Any) -> Any:
 
 
 def as_attribute(text: str) -> str:
-    """The attribute whose value is exactly this text."""
+    """Encode text so that `values_of` gives it back unchanged."""
     return json.dumps(text) if text.startswith(JSON_STARTS) else text
 
 

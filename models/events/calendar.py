@@ -33,7 +33,7 @@ def zone_named(name: str) -> tzinfo:
 
 @dataclass(frozen=True, slots=True)
 class Calendar:
-    """`STUDY_TIMEZONE` and `DAY_STARTS_AT`."""
+    """Maps instants to study days, using the settings `STUDY_TIMEZONE` and `DAY_STARTS_AT`."""
 
     timezone: str = "UTC"
     day_starts_at: int = 0

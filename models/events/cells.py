@@ -13,13 +13,12 @@ from models.errors import Invalid
 from models.events.documents import value_in_string
 from models.events.names import Fields
 from models.events.nested import takes
-from models.events.spelling import extra_of
 from models.events.times import instant_in
-from models.events.values import bare, located, shown
+from models.events.values import bare, extra_of, located, members_of, shown
 
-# A row's attributes. They stay with it through Pub/Sub, the quarantine and a reread.
-ROW = "projections_csv"  # The separator between its cells.
-FAULT = "projections_csv_fault"  # Why it must be rejected.
+# The attributes of a row's message. They survive Pub/Sub, the quarantine and a reread.
+ROW = "projections_csv"  # Marks a CSV row, and holds its separator.
+FAULT = "projections_csv_fault"  # Why the row must be rejected.
 
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y", "1"), True) | dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _DUMPED_TIME = re.compile(r"[12][0-9-]{9} [0-9:.]{8,15}[+-][0-9]{2}")  # As PostgreSQL writes it.
@@ -37,7 +36,7 @@ _NOT_NESTED = re.compile(r'\w+ must be (?:a list|an object), not ".*')
 
 
 def typed(declared: Fields, sent: dict[str, Any], attributes: Mapping[str, str] | None) -> dict[str, Any]:
-    """A row's fields as JSON would have them. A cell in no known form stays, for the codec to reject."""
+    """Convert a row's cells to JSON values. An unrecognised cell stays text, for the codec to reject."""
     if not attributes or (separator := attributes.get(ROW)) is None:
         return sent
     fields, of_digits = dict(sent), _of_digits(declared)
@@ -54,8 +53,8 @@ def typed(declared: Fields, sent: dict[str, Any], attributes: Mapping[str, str] 
     return fields
 
 
-def with_cure(reason: str) -> str:
-    """A row's rejection, with what to do about it in a CSV file."""
+def with_csv_advice(reason: str) -> str:
+    """Extend a row's rejection reason with how to fix it in a CSV file."""
     if not (missing := _MISSING.fullmatch(reason)):
         return f'{reason}; write it as JSON, such as ["a", "b"]' if _NOT_NESTED.fullmatch(reason) else reason
     if (name := missing[1]) == "event_id":
@@ -65,21 +64,17 @@ def with_cure(reason: str) -> str:
 
 @cache
 def _of_digits(declared: Fields) -> dict[str, type]:
-    """What `_value` makes of a whole number, for the fields in which that is always the same."""
+    """For each field that is only text or only an integer, the type that a cell of digits becomes."""
     found: dict[str, type] = {}
     for name, kind in declared.kinds.items():
-        kinds = {type(bare(member)) for member in _members(kind)} - {inspect.NoneType}
+        kinds = {type(bare(member)) for member in members_of(kind)} - {inspect.NoneType}
         if kinds in ({inspect.IntType}, {inspect.StrType}):
             found[name] = type(_value(kind, name, "1", ","))
     return found
 
 
-def _members(declared: inspect.Type) -> tuple[inspect.Type, ...]:
-    return union.types if isinstance(union := bare(declared), inspect.UnionType) else (declared,)
-
-
 def _value(declared: inspect.Type, name: str, text: str, separator: str) -> Any:
-    for member in (members := _members(declared)):
+    for member in (members := members_of(declared)):
         extra = {**extra_of(declared), **extra_of(member)}
         is_id = "id" in extra or (isinstance(member, inspect.AnyType) and name in ("user_id", "item_id"))
         if is_id and _ID_AS_FLOAT.fullmatch(text):
@@ -87,7 +82,7 @@ def _value(declared: inspect.Type, name: str, text: str, separator: str) -> Any:
         if isinstance(bare(member), inspect.DateTimeType) and _NOT_SINCE_1970.fullmatch(text):
             raise Invalid(f"is {shown(text)}, a time that was saved as a number; write it like 2026-05-04T12:00:00Z")
         if bare(member) == _INSTANT and _DUMPED_TIME.fullmatch(text) and (instant := instant_in(text)):
-            return instant.isoformat()  # So that a dump's rows take the quick way.
+            return instant.isoformat()  # This keeps a dump's rows on the parser's fast path.
         if isinstance(bare(member), inspect.DecimalType) and _FRACTION.fullmatch(text):
             return str(_number(text, separator))
         if "names" in extra and _WHOLE.fullmatch(text):
@@ -99,7 +94,7 @@ def _value(declared: inspect.Type, name: str, text: str, separator: str) -> Any:
 
 
 def _as_kind(kind: inspect.Type, name: str, text: str, separator: str) -> Any:
-    """None if the text is no value of this kind."""
+    """Convert a cell to this kind, or return None if it is not such a value."""
     match kind:
         case inspect.BoolType():
             return _TRUTH.get(text.lower())
@@ -116,16 +111,16 @@ def _as_kind(kind: inspect.Type, name: str, text: str, separator: str) -> Any:
 
 
 def _number(text: str, separator: str) -> int | Decimal | None:
-    """Spreadsheets separate cells with semicolons where the comma is the decimal mark, and the point groups digits."""
+    """Parse a number. In a file with semicolons, a point may group thousands, so `1.234` is ambiguous."""
     if _WHOLE.fullmatch(text):
         return int(text)
     if (mark := _MAY_BE_THOUSANDS.fullmatch(text)) and (mark[1] == "," or separator == ";"):
-        cure = "save the file with commas between cells, decimal points and no thousands separators"
-        raise Invalid(f"is {shown(text)}, in which {shown(mark[1])} may mark decimals or thousands; {cure}")
+        advice = "save the file with commas between cells, decimal points and no thousands separators"
+        raise Invalid(f"is {shown(text)}, in which {shown(mark[1])} may mark decimals or thousands; {advice}")
     return Decimal(text.replace(",", ".")) if _FRACTION.fullmatch(text) else None
 
 
 def _array_items(text: str) -> list[str | None]:
-    """Of an array with one dimension, as PostgreSQL writes it: `{a,"b c",NULL}`."""
+    """The items of a one-dimensional PostgreSQL array, such as `{a,"b c",NULL}`."""
     items = _ARRAY_ITEM.findall(text, 1)
     return [None if plain == "NULL" else plain or re.sub(r"(?s)\\(.)", r"\1", quoted) for quoted, plain in items]

@@ -16,7 +16,7 @@ from msgspec.structs import force_setattr
 from models.errors import BadDeclaration, Invalid, storable
 from models.events.concealing import conceal, mask_repr
 from models.events.documents import as_object, encoded, exact_value_of, fields_of
-from models.events.envelope import DueTime, Event, Instant, by_type_name
+from models.events.envelope import DueTime, Event, Instant, by_type_name, sent_names
 from models.events.keys import key_fields
 from models.events.masking import parts_in
 from models.events.nested import Record, field_converter, holds_decimals, holds_instants, parts_of, takes
@@ -31,11 +31,11 @@ _TIME_PAST_MICROSECONDS = re.compile(r":[0-9]{2}\.[0-9]{7}")
 
 
 class _Decoder:
-    """Reads one event type. The usual spelling takes one msgspec call; any other is read field by field."""
+    """Decodes one event type: in one msgspec call if possible, and otherwise field by field."""
 
     def __init__(self, event_class: type[Event], stored: bool = True) -> None:
         key_fields(event_class)  # A class that cannot be keyed is refused at load, not at its first event.
-        if personal := personal_fields(event_class):  # So is a field that cannot be personal.
+        if personal := personal_fields(event_class):  # This too refuses a bad declaration at load.
             mask_repr(event_class, personal.keys)
         fields = msgspec.structs.fields(event_class)
         times = [field for field in fields if field.type in (Instant, Instant | None, DueTime, DueTime | None)]
@@ -48,7 +48,7 @@ class _Decoder:
         self._may_be_null = [one.encode_name for one in fields if one.required and takes(type_info(one.type), None)]
         self._nests_times = any(holds_instants(field.type) for field in fields if field not in times)
         self._with_decimals = _with_decimals(event_class)
-        self._times = [field.name for field in times]  # They need no more than a look, unless they have an offset.
+        self._times = [field.name for field in times]  # Top-level times, which `decode` converts to UTC itself.
         self._normalizers = [
             (field.name, field.encode_name, normalize)
             for field in fields
@@ -58,7 +58,7 @@ class _Decoder:
         self._past_microseconds = re.compile(rf'("(?:{names})"\s*:\s*"[^"]{{19}}\.[0-9]{{6}})[0-9]+')
 
     def decode(self, text: str) -> Event:
-        # An escape can hide a NUL, or a time from the pattern that stops msgspec from rounding nanoseconds up.
+        # A \u escape needs the slow path: it may be a NUL, or hide nanoseconds that msgspec would round up.
         if "\\" not in text or not re.search(r"\\u00[0-7]", text):
             try:
                 cut = self._past_microseconds.sub(r"\1", text) if "." in text and _MANY_DECIMALS.search(text) else text
@@ -80,7 +80,7 @@ class _Decoder:
         return event
 
     def _nulls(self, text: str) -> dict[str, Any]:
-        """A required field that may be None has to be sent, so there alone null is not the same as absent."""
+        """The required, nullable fields that were sent. Only for these does null differ from absent."""
         names = json.loads(text, parse_int=str) if self._may_be_null else ()
         return {name: None for name in self._may_be_null if name in names}
 
@@ -98,7 +98,7 @@ class _Decoder:
                 values[field.name] = _named(field.encode_name, read, sent[field.encode_name])
             elif field.required:
                 raise located(field.encode_name, missing(type_info(field.type)))
-        for name, sent_as, normalize in self._normalizers:  # Before `__post_init__` can stumble over a NaN.
+        for name, sent_as, normalize in self._normalizers:  # Check decimals before `__post_init__` meets a NaN.
             if sent_as in self._with_decimals and name in values:
                 _named(sent_as, normalize, values[name])
         try:
@@ -111,7 +111,7 @@ class _Decoder:
 
 
 class _UpcastingDecoder(_Decoder):
-    """Gives the fields to the class's `upcast` first. The envelope stays as sent, since it is also read alone."""
+    """Runs the class's `upcast` first. It may not change the envelope, which is also decoded separately."""
 
     def __init__(self, event_class: type[Event], stored: bool, upcast: Upcaster) -> None:
         super().__init__(event_class, stored)
@@ -126,7 +126,7 @@ class _UpcastingDecoder(_Decoder):
 
     def decode(self, text: str) -> Event:
         sent = fields_of(text, keep_digits=bool(self._with_decimals))
-        sent.pop("event_type", None)  # It may have come as an attribute, so no upcaster may rely on it.
+        sent.pop("event_type", None)  # The type may come as an attribute, so upcasters never see it.
         envelope = {name: sent[name] for name in self._envelope if name in sent}
         try:
             today = self._upcasted(sent)
@@ -151,12 +151,12 @@ class _UpcastingDecoder(_Decoder):
 
 
 def todays_form(event: Event) -> dict[str, Any]:
-    """Its fields as JSON values, as a sender of the present version would write them."""
+    """The event's fields as JSON values, as a sender of the current version would write them."""
     return as_object(exact_value_of(encoded(event).decode()))
 
 
 def personal_values(event_class: type[Event], sent: Mapping[str, Any]) -> list[Any]:
-    """An upcaster may make a personal field from any field that the class does not declare, so those count too."""
+    """The personal values in a message. If the class has an upcaster, any undeclared field may hold one."""
     if not (personal := personal_names(event_class)):
         return []
     known = {"event_type", *event_class.__struct_encode_fields__} if upcaster_of(event_class) else sent.keys()
@@ -177,7 +177,7 @@ def _with_decimals(event_class: type[Event]) -> list[str]:
 
 
 def _exact(names: list[str], text: str, sent: Mapping[str, Any]) -> dict[str, Any]:
-    """These fields, read again without passing through a float."""
+    """Read the named fields again, with fractions as `Decimal` so that no digit is lost."""
     exact = exact_value_of(text) if names else {}
     return {name: exact[name] for name in names if name in sent}
 
@@ -197,9 +197,8 @@ def as_invalid(event_class: type[Event], error: Exception) -> Invalid:
 
 @cache
 def envelope_names(event_class: type[Event]) -> dict[str, str]:
-    """The name that each field of the envelope has in the class's messages. It can declare them again, renamed."""
-    names = zip(event_class.__struct_fields__, event_class.__struct_encode_fields__, strict=True)
-    return {name: sent_as for name, sent_as in names if name in Event.__struct_fields__}
+    """Map each envelope field to its name in the class's messages, since a class can rename them."""
+    return {name: sent_as for name, sent_as in sent_names(event_class).items() if name in Event.__struct_fields__}
 
 
 def upcaster_of(event_class: type[Event]) -> Upcaster | None:
@@ -225,24 +224,24 @@ class Codec:
         self._of_new = {name: _decoder_of(event_class, False) for name, event_class in self.classes.items()}
 
     def decode(self, event_type: str, text: str) -> Event:
-        """An event in the journal."""
+        """Decode an event that is stored in the journal."""
         return self._of_stored.get(event_type, decode_envelope)(text)
 
     def decode_fields(self, event_type: str, fields: Mapping[str, Any]) -> Event:
-        """The same, from its parsed JSON."""
+        """Decode a stored event from its parsed JSON."""
         return self.decode(event_type, encoded(fields).decode())
 
     def decode_new(self, event_type: str, text: str) -> Event:
-        """An event that is being appended. It gives what `decode` does, but refuses more: see `field_converter`."""
+        """Decode an arriving event. This is stricter than `decode`: see `field_converter`."""
         return self._of_new.get(event_type, decode_envelope)(text)
 
     def fields(self, event_type: str, text: str) -> dict[str, Any]:
-        """As they were sent. A fraction is a float, except within a field that is declared to hold a `Decimal`."""
+        """The fields as sent. A fraction is a float, except in a field that is declared to hold a `Decimal`."""
         sent = fields_of(text)
         return sent | _exact(_with_decimals(self.classes.get(event_type, Event)), text, sent)
 
     def personal_values(self, event_type: str, text: str) -> list[Any]:
-        """As they were sent, and as a fold gets them."""
+        """The event's personal values, both as they were sent and as a fold receives them."""
         found, event_class = list[Any](), self.classes.get(event_type, Event)
         if personal := personal_fields(event_class):
             with suppress(Invalid):
@@ -252,11 +251,11 @@ class Codec:
         return found
 
     def envelope(self, event_type: str, text: str) -> Event:
-        """Only the envelope of an event in the journal. It runs none of the class's code, and needs no other field."""
+        """Decode only a stored event's envelope. This runs none of the class's code, and needs no other field."""
         return decode_envelope(self.renamed_envelope(event_type, text) or text)
 
     def renamed_envelope(self, event_type: str, text: str) -> str | None:
-        """JSON with the envelope under its usual names, if the class gives it others."""
+        """The envelope as JSON with the standard names, or None if the class does not rename it."""
         names = envelope_names(self.classes.get(event_type, Event))
         if all(name == sent_as for name, sent_as in names.items()):
             return None

@@ -1,7 +1,7 @@
 """Keeping personal values out of errors.
 
-Whoever has handed personal values to code that raised notes them on the error, with `conceal`. Whoever turns an error
-into text calls `told` or `traceback_of`, which mask them.
+A caller that passed personal values to code that raised attaches them to the error with `conceal`. Code that turns an
+error into text calls `told` or `traceback_of`, which mask those values.
 """
 
 import re
@@ -16,11 +16,11 @@ from models.events.masking import MASK, masked, parts_in
 
 _NOTE = "_personal_values"
 _MOST_NOTED = 10_000  # Code may raise one error object again and again.
-_LONGEST = 2000  # Of a text that is masked.
+_LONGEST = 2000  # Characters. Masking is slow, so a longer text is cut first.
 
 
 def conceal(error: BaseException, values: Iterable[Any]) -> None:
-    """A reason for rejection is masked at once, since many quote it."""
+    """Attach values to mask. An `Invalid` is masked at once, because many callers quote its text."""
     if values := list(parts_in(values)):
         vars(error)[_NOTE] = [*values, *vars(error).get(_NOTE, ())[:_MOST_NOTED]]
         if isinstance(error, Invalid):
@@ -28,12 +28,13 @@ def conceal(error: BaseException, values: Iterable[Any]) -> None:
 
 
 def told(error: BaseException, write: Callable[[BaseException], str] = str) -> str:
+    """The error's text, with the attached personal values masked."""
     values = _noted(error)
     return masked(write(error)[:_LONGEST], values) if values else write(error)
 
 
 def traceback_of(error: BaseException) -> str:
-    """Its frames quote only code, so they stay, as do the names of the errors' classes."""
+    """A traceback with personal values masked. Frames and exception names hold no data, so they stay."""
     parts = format_exception(error)
     if values := _noted(error):
         classes = "|".join(re.escape(type(one).__name__) for one in _chain(error))
@@ -48,7 +49,7 @@ def _noted(error: BaseException) -> list[Any]:
 
 
 def _chain(error: BaseException) -> list[BaseException]:
-    """The error, and those that led to it."""
+    """The error, with its causes, contexts and grouped errors."""
     chain = [error]
     for one in chain:
         inner = (one.__cause__, one.__context__, *(one.exceptions if isinstance(one, BaseExceptionGroup) else ()))
@@ -61,7 +62,7 @@ def masked_fields(fields: Mapping[str, Any], personal: Collection[str]) -> dict[
 
 
 def mask_repr(declared: type[msgspec.Struct], personal: Callable[[], Collection[str]]) -> None:
-    """So that the team's own code can log an event or a row. A class that has its own `__repr__` keeps it."""
+    """Mask personal fields in the class's repr, so that user code can log it. A custom `__repr__` is kept."""
 
     def __repr__(self: msgspec.Struct) -> str:
         if type(self) is not declared or not (names := personal()):

@@ -13,19 +13,19 @@ from models.events.values import read_id
 
 
 def of_void(void: Voided, fields: Mapping[str, Any], classes: Iterable[type[Event]]) -> str:
-    """With none named, the target is an event that has no other key than its own id."""
+    """The key of a void's target. If the void names no key, the target is taken to be keyed by its own id."""
     return next(_named(void, fields, classes), PREFIXES["event_id"] + void.voided_event_id)
 
 
 def check_amendment(amendment: Amended, fields: Mapping[str, Any], classes: Iterable[type[Event]], key: str) -> None:
-    """Its own `aggregate_id` may be that of the stream that it was sent in."""
+    """Refuse an amendment that names another key than its event's. Its `aggregate_id` alone may differ."""
     named = list(_named(amendment, fields, classes))
     if key not in named and any(not one.startswith(PREFIXES["aggregate_id"]) for one in named):
         raise Invalid("event has another ordering key than the amendment names; void it, and send a new event")
 
 
 def _named(event: Voided | Amended, fields: Mapping[str, Any], classes: Iterable[type[Event]]) -> Iterator[str]:
-    """In order of preference. The classes' own keys come after a user and an item."""
+    """The keys that a correction names, best first: user, item, any `keyed_by` field, then aggregate."""
     if event.ordering_key is not None:
         yield key_from_text(event.ordering_key)
         return

@@ -14,13 +14,13 @@ from models.events.keys import is_placeholder, user_of
 from models.events.message import Entry
 
 VOIDED, AMENDED, MERGED = (f"{RESERVED}{name}" for name in ("Voided", "Amended", "Merged"))
-MOVED = f"{RESERVED}Moved"  # The append adds one under each user who gains or loses events by a merge or its void.
+MOVED = f"{RESERVED}Moved"  # Appended for each user who gains or loses events when a merge is made or voided.
 ERASED = f"{RESERVED}erased"  # In a stored merge, it stands for an `into_user_id` that has been erased.
-INACTIVE = f"{RESERVED}inactive"  # The same for one that was erased for inactivity. Such a merge has no effect.
+INACTIVE = f"{RESERVED}inactive"  # Likewise for a user erased for inactivity. Such a merge has no effect.
 
 
-class _OfAnEvent(Event, frozen=True, kw_only=True):
-    """It names its target's key by the usual fields, or whole in `ordering_key`."""
+class _EventCorrection(Event, frozen=True, kw_only=True):
+    """A correction of one event. It names the target's key by the usual id fields, or in `ordering_key`."""
 
     user_id: Id | None = None
     item_id: Id | None = None
@@ -28,11 +28,11 @@ class _OfAnEvent(Event, frozen=True, kw_only=True):
     reason: str | None = None
 
 
-class Voided(_OfAnEvent, frozen=True, kw_only=True, tag=VOIDED):
+class Voided(_EventCorrection, frozen=True, kw_only=True, tag=VOIDED):
     voided_event_id: Id
 
 
-class Amended(_OfAnEvent, frozen=True, kw_only=True, tag=AMENDED):
+class Amended(_EventCorrection, frozen=True, kw_only=True, tag=AMENDED):
     event: dict[str, Any]
 
 
@@ -64,10 +64,10 @@ class Correction(msgspec.Struct):
     """A void or an amendment, joined to the event that it names. Both are under `ordering_key`."""
 
     ordering_key: str
-    target: int  # A position.
-    stamp: str  # Its `time_stamp`.
-    event_type: str | None  # That of the event in the target's place. None for a void.
-    text: str  # The amendment's own.
+    target: int  # The target's position.
+    stamp: str  # The correction's `time_stamp`.
+    event_type: str | None  # The type of the replacement event. None for a void.
+    text: str  # The amendment's whole text.
     from_device: bool
     position: int = 0
 
@@ -81,18 +81,18 @@ class Correction(msgspec.Struct):
             return None
         try:
             text = bytes(msgspec.json.decode(self.text, type=_Amendment).event).decode()
-        except msgspec.DecodeError:  # It is damaged, and must fail in the fold like any other such event.
+        except msgspec.DecodeError:  # The amendment is damaged. Pass it on, so that the fold reports it.
             text = self.text
         return Entry(self.target, self.ordering_key, self.event_type, text)
 
 
 def in_effect(corrections: Iterable[Correction]) -> dict[int, Correction]:
-    """For each target, the one that counts: the latest, but a device's yields to any other."""
+    """The correction that counts for each target: the latest, except that one from a device always loses."""
     return {one.target: one for one in sorted(corrections, key=lambda one: (not one.from_device, one.stamp, one.text))}
 
 
 def corrected(entries: Iterable[Entry], effect: Mapping[int, Correction], types: Collection[str]) -> Iterator[Entry]:
-    """The events of these types, as if they had been sent right. `entries` must be sorted by key and position."""
+    """The events of these types, with corrections applied. `entries` must be sorted by key and position."""
     order = attrgetter("ordering_key", "position")
     replacements = [entry for one in effect.values() if one.event_type in types and (entry := one.replacement)]
     kept = (entry for entry in entries if entry.position not in effect and entry.event_type in types)
@@ -100,7 +100,7 @@ def corrected(entries: Iterable[Entry], effect: Mapping[int, Correction], types:
 
 
 def as_merged(event: Event, ordering_key: str) -> Event:
-    """A merge moves an event to another user's key and leaves its text as it was sent."""
+    """Give the event the `user_id` of its key. A merge changes an event's key, but not its stored text."""
     user_id = user_of(ordering_key)
     if user_id is None or getattr(event, "user_id", user_id) == user_id:
         return event

@@ -17,7 +17,7 @@ from models.events.values import bare
 
 
 def only_declared(codec: Codec, event_type: str, sent: Mapping[str, Any]) -> dict[str, Any]:
-    """An old version is upcast first, since only that tells which of its fields are declared."""
+    """Drop undeclared fields. An old version is upcast first, since the class declares only current names."""
     if (event_class := codec.classes.get(event_type)) is None:
         return only_envelope(sent)
     if upcaster_of(event_class):
@@ -28,7 +28,7 @@ def only_declared(codec: Codec, event_type: str, sent: Mapping[str, Any]) -> dic
         sent = {name: value for name, value in today.items() if value is not None}
     kinds = fields_of_class(event_class).kinds
     kept = {name: _value(kinds[name], value) for name, value in sent.items() if name in kinds}
-    if event_class in CORRECTIONS:  # It names its target's key as the target's class does.
+    if event_class in CORRECTIONS:  # A correction may name its target by any class's key field.
         kept |= {name: sent[name] for name in codec.key_names & sent.keys()}
     if event_type == AMENDED:
         inner = as_object(sent.get("event"))
@@ -37,13 +37,13 @@ def only_declared(codec: Codec, event_type: str, sent: Mapping[str, Any]) -> dic
 
 
 def only_envelope(sent: Mapping[str, Any]) -> dict[str, Any]:
-    """With the field that gives an undeclared event its key."""
+    """Keep only the envelope and the field that gives an undeclared event its ordering key."""
     names = {"event_type", *Event.__struct_fields__, "item_id" if sent.get("user_id") is None else "user_id"}
     return {name: value for name, value in sent.items() if name in names}
 
 
 def _value(declared: inspect.Type, value: Any) -> Any:
-    """A `dict` or `Any` declares all that is in it. A record declares only its fields."""
+    """Drop the undeclared fields of nested records. A `dict` or `Any` keeps all its contents."""
     match (kind := bare(member_for(declared, value))), value:
         case inspect.CollectionType(item_type=item), list():
             return [_value(item, one) for one in value]

@@ -1,7 +1,7 @@
 """Events that came with a user's own token, and so from a device that the user controls.
 
-An attribute marks them, so the mark follows an event into the archive, the quarantine and exports. On a correction
-it lists the types that were open to devices then, so that a later declaration does not change what it applies to.
+An attribute marks these events, so the mark follows them into the archive, the quarantine and exports. A correction's
+mark lists the types that devices could send when it arrived, so that later declarations do not change its effect.
 """
 
 from collections.abc import Iterable, Mapping
@@ -19,12 +19,12 @@ class SentAs(NamedTuple):
 
     @property
     def is_device_correction(self) -> bool:
-        """It has less effect than the same correction from elsewhere, so the two are different events."""
+        """A device's correction has less effect than a backend's, so the two are never duplicates."""
         return self.from_device and self.event_type.startswith(RESERVED)
 
 
 def is_open(event_class: type[Event]) -> bool:
-    """`from_devices` is not inherited, so that borrowing an open type's fields opens nothing."""
+    """Whether devices may send this type. `from_devices` is not inherited, so a subclass is closed by default."""
     return vars(event_class).get("from_devices") is True
 
 

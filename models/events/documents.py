@@ -15,6 +15,8 @@ from models.errors import Invalid
 from models.events.envelope import Event, type_name
 from models.events.values import read_id, shown
 
+Document = dict[str, Any]
+
 MAX_MESSAGE_BYTES = 2**20
 TOO_LARGE = "the message is too large; the limit is 1 MB"
 MAX_DEPTH = 64
@@ -33,8 +35,8 @@ def text_of(data: bytes) -> str:
     try:
         text = data.decode()
     except UnicodeDecodeError as error:
-        cure = "save it as UTF-8" if data.lstrip(b"\xff\xfe\0 ").startswith(b"{") else _NEEDS_A_READER
-        raise Invalid(f"the message is not JSON in UTF-8 (byte {error.start + 1}); {cure}") from None
+        advice = "save it as UTF-8" if data.lstrip(b"\xff\xfe\0 ").startswith(b"{") else _NEEDS_A_READER
+        raise Invalid(f"the message is not JSON in UTF-8 (byte {error.start + 1}); {advice}") from None
     if ("[" in text or text.find("{", 1) > 0) and _too_deep(text):
         raise Invalid(f"the message is nested too deep; the limit is {MAX_DEPTH} levels")
     return text
@@ -67,7 +69,7 @@ def _decimal(literal: str) -> Decimal | float:
 _EXACT_DECODER = json.JSONDecoder(parse_int=_integer, parse_float=_decimal, parse_constant=_Constant)
 
 
-class _Written(float):
+class _FloatWithDigits(float):
     """A float that remembers its digits, for code that expects floats and may pass them on to a `Decimal` field."""
 
     def __init__(self, literal: str) -> None:
@@ -75,28 +77,28 @@ class _Written(float):
 
 
 def _digits_of(value: Any) -> Decimal | float:
-    if not isinstance(value, _Written):
+    if not isinstance(value, _FloatWithDigits):
         raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
     return value.exact
 
 
-_KEEPING_DECODER = json.JSONDecoder(parse_int=_integer, parse_float=_Written, parse_constant=_Constant)
+_KEEPING_DECODER = json.JSONDecoder(parse_int=_integer, parse_float=_FloatWithDigits, parse_constant=_Constant)
 _encode = msgspec.json.Encoder(decimal_format="number", enc_hook=_digits_of).encode
 
 
 def fields_of(text: str, *, keep_digits: bool = False) -> dict[str, Any]:
-    """The fields of a JSON object, without those that are null. With `keep_digits`, `encoded` loses none of a float."""
+    """A JSON object's non-null fields. With `keep_digits`, `encoded` writes each float with its original digits."""
     fields = as_object(_decoded(_KEEPING_DECODER if keep_digits else _DECODER, text))
     return {name: value for name, value in fields.items() if value is not None}
 
 
 def exact_value_of(text: str) -> Any:
-    """Fractions become `Decimal`, so that `encoded` gives back every digit."""
+    """Parse JSON with fractions as `Decimal`, so that `encoded` gives back every digit."""
     return _decoded(_EXACT_DECODER, text)
 
 
 def value_in_string(text: str) -> Any:
-    """JSON inside a JSON string, whose depth the message's own check has not seen."""
+    """Parse JSON that came inside a JSON string. Its size and depth have not been checked yet."""
     return exact_value_of(text_of(text.encode(errors="surrogatepass")))
 
 
@@ -120,8 +122,8 @@ def _decoded(decoder: json.JSONDecoder, text: str) -> Any:
     try:
         document = decoder.decode(text)
     except json.JSONDecodeError as error:
-        cure = f"; {_NEEDS_A_READER}" if error.pos < 8 and _CONTROL.search(text, 0, 200) else ""
-        raise Invalid(f"the message is not valid JSON: {error.msg} (character {error.pos + 1}){cure}") from None
+        advice = f"; {_NEEDS_A_READER}" if error.pos < 8 and _CONTROL.search(text, 0, 200) else ""
+        raise Invalid(f"the message is not valid JSON: {error.msg} (character {error.pos + 1}){advice}") from None
     if "NaN" in text or "Infinity" in text:
         for name, value in document.items() if isinstance(document, dict) else [("the message", document)]:
             if _holds_constant(value):
@@ -136,7 +138,7 @@ def _holds_constant(value: Any) -> bool:
 
 
 def users_named(data: bytes, spellings: Iterable[str] = ()) -> list[str]:
-    """Every `user_id` that can be made out in a message, however broken the rest of it is.
+    """Every `user_id` that can be found in a message, even if it is not valid JSON.
 
     `spellings` are other names of that field, without `_` and `-`.
     """
@@ -156,7 +158,7 @@ def _user_field(*spellings: str) -> re.Pattern[bytes]:
 
 
 def _exact(literal: str) -> tuple[Decimal | str]:
-    """Wrapped, because Python has `True == 1` and JSON does not."""
+    """A number for comparing. The tuple keeps it apart from a boolean, since Python has `True == 1`."""
     try:
         return (Decimal(literal),)
     except InvalidOperation:

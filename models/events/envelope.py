@@ -53,12 +53,12 @@ class Event(Struct, frozen=True, kw_only=True, gc=False, tag_field="event_type",
 
     @property
     def stamp(self) -> str:
-        """Text that is greatest for the latest event: by version, then time, then id."""
+        """Text that sorts events by version, then time, then id. The latest event has the greatest stamp."""
         return f"{self.aggregate_version or 0:010} {self.time_stamp}"
 
     @property
     def time_stamp(self) -> str:
-        """Text that is greatest for the event that occurred last: by time, then id."""
+        """Text that sorts events by `occurred_at`, then id."""
         return f"{(self.occurred_at - EPOCH) // _MICROSECOND:017} {self.event_id}"
 
     def check(self, received_at: datetime) -> None:
@@ -72,14 +72,14 @@ class Event(Struct, frozen=True, kw_only=True, gc=False, tag_field="event_type",
 
 
 def type_name(event_class: type[Event]) -> str:
-    """The `event_type` of a class's events. A tag that it only inherits is its parent's name, not its own."""
+    """The `event_type` of a class's events. An inherited tag names the parent, so it is ignored."""
     tag = event_class.__struct_config__.tag
     inherited = [parent.__struct_config__.tag for parent in event_class.__mro__[1:] if issubclass(parent, Event)]
     return event_class.__name__ if tag is None or tag in inherited else str(tag)
 
 
 def by_type_name(event_classes: Iterable[type[Event]]) -> dict[str, type[Event]]:
-    """The class that reads each `event_type`. One with a tag also reads those sent or stored under its own name."""
+    """Map each `event_type` to its class. A class with a tag also reads events that use its class name."""
     classes: dict[str, type[Event]] = {}
     for event_class in event_classes:
         reserved = type_name(event_class).startswith(RESERVED)
@@ -95,6 +95,11 @@ def by_type_name(event_classes: Iterable[type[Event]]) -> dict[str, type[Event]]
             if classes.setdefault(name, event_class) is not event_class:
                 raise BadDeclaration(f"two event types are named {name}; rename one")
     return classes
+
+
+def sent_names(event_class: type[Event]) -> dict[str, str]:
+    """Map each field's Python name to its name in messages."""
+    return dict(zip(event_class.__struct_fields__, event_class.__struct_encode_fields__, strict=True))
 
 
 def stated_key(event_class: type[Event]) -> str | None:

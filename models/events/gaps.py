@@ -12,7 +12,7 @@ class Senders:
     """Who sent an aggregate's versions."""
 
     key: str | None  # None if its events name several keys.
-    trusted: int = 0  # The highest version that came from no device.
+    trusted: int = 0  # The highest version that did not come from a device.
     has_device: bool = False
 
     def add(self, key: str, version: int, from_device: bool) -> None:
@@ -24,12 +24,12 @@ class Senders:
             self.trusted = version
 
     def hides(self, gap: Run) -> bool:
-        """A device's version opens a gap only in an aggregate that is its user's alone."""
+        """Whether to ignore the gap. A device's version opens one only if the aggregate has a single key."""
         return self.key is None and self.has_device and gap[1] > self.trusted
 
 
 def senders_of(sent: Iterable[tuple[str, str, int, bool]]) -> dict[str, Senders]:
-    """By aggregate. Each event is its aggregate's id, its key as sent, its version, and whether a device sent it."""
+    """Group events by aggregate. Each is given as (aggregate id, key as sent, version, is from a device)."""
     found = dict[str, Senders]()
     for aggregate_id, key, version, from_device in sent:
         (found.get(aggregate_id) or found.setdefault(aggregate_id, Senders(key))).add(key, version, from_device)
@@ -37,7 +37,7 @@ def senders_of(sent: Iterable[tuple[str, str, int, bool]]) -> dict[str, Senders]
 
 
 def still_missing(run: Run, received: Sequence[int]) -> Iterator[Run]:
-    """What is left of a run of missing versions once these, in ascending order, have arrived."""
+    """What is left of a run of missing versions after `received`, which is sorted, has arrived."""
     first, last = run
     for version in received[bisect_left(received, first) : bisect_right(received, last)]:
         if version > first:
@@ -48,7 +48,7 @@ def still_missing(run: Run, received: Sequence[int]) -> Iterator[Run]:
 
 
 def joined(runs: Iterable[Run]) -> list[Run]:
-    """The same versions in ascending runs, of which no two overlap or touch."""
+    """Sort the runs, and join those that overlap or touch."""
     found: list[Run] = []
     for first, last in sorted(runs):
         if found and first <= found[-1][1] + 1:
@@ -59,6 +59,6 @@ def joined(runs: Iterable[Run]) -> list[Run]:
 
 
 def outside(runs: Sequence[Run], highest: int) -> list[Run]:
-    """The versions from 1 to `highest` that none of these joined runs has."""
+    """The versions from 1 to `highest` that are in none of the runs, which must come from `joined`."""
     between = zip([0, *(last for _, last in runs)], [*(first for first, _ in runs), highest + 1], strict=True)
     return [(before + 1, after - 1) for before, after in between if after > before + 1]

@@ -1,4 +1,4 @@
-"""Which arriving events are history. They are folded like any other, but what they call for is not sent."""
+"""Marking arriving events as history. Such events are folded as usual, but trigger no outgoing messages."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,12 +17,12 @@ _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def as_exported(line: bytes) -> bytes:
-    """Each line has the mark, so that a part of an export is history too."""
+    """Mark one line of an export as history. Every line is marked, so that any part of the file is history too."""
     return line[:-1] + _ENDING
 
 
 def without_marks(messages: Iterable[Message]) -> Iterator[Message]:
-    """An export's mark is moved from the bytes to the message, since it is no part of the event's content."""
+    """Move an export's mark from each message's bytes to its `history` flag, since the mark is not content."""
     for message in messages:
         if _NAME in message.data and (data := _unmarked(message.data)):
             message.data, message.history = data, True
@@ -39,7 +39,7 @@ def _unmarked(data: bytes) -> bytes | None:
 
 
 def mark(events: Iterable[Parsed], now: datetime, days: float) -> None:
-    """An event from Pub/Sub arrived when it was published, however long it then waited."""
+    """Set each event's `history` flag. A Pub/Sub event's age is measured at its publish time, not at the append."""
     age = timedelta(days=days)
     for parsed in events:
         message = parsed.message
@@ -51,6 +51,6 @@ def mark(events: Iterable[Parsed], now: datetime, days: float) -> None:
 
 
 def is_declared(message: Message) -> bool:
-    """Whether its sender calls it history, whatever its age."""
+    """Whether the sender marked the message as history, whatever its age."""
     attributes = message.attributes or {}
     return message.history or (HISTORY in attributes and values_of(attributes)[HISTORY] in _TRUE)

@@ -22,7 +22,7 @@ _PLACEHOLDERS = {"", "undefined", "null", "none", "nil", "nan", "anonymous", "[o
 
 
 def prefix_of(field: str) -> str:
-    """The start of the keys that a field gives: `order:` for `order_id`. Keys are stored, so this can never change."""
+    """The key prefix for a field: `order:` for `order_id`. Keys are stored, so this can never change."""
     return f"{field.removesuffix('_id')}:"
 
 
@@ -45,7 +45,7 @@ def is_placeholder(user_id: str) -> bool:
 
 @cache
 def key_fields(event_class: type[Event]) -> tuple[FieldInfo, ...]:
-    """The fields that can key an event of this class, in order of preference. Rows belong to the first."""
+    """The fields that can key an event of this class, in order of preference. The first field owns the rows."""
     fields = {field.name: field for field in msgspec.structs.fields(event_class)}
     if (stated := stated_key(event_class)) is None:
         return tuple(fields[name] for name in PREFIXES if name in fields)
@@ -63,7 +63,7 @@ def ordering_key_of(event: Event) -> str:
 
 
 def ordering_key_in(sent: Mapping[str, Any], event_class: type[Event] | None = None) -> str:
-    """The key in a message's fields, of which the others may be invalid. With no class, any of the usual ids counts."""
+    """The key in a message whose other fields may be invalid. Without a class, any of the usual ids counts."""
     names = {field.name: field.encode_name for field in key_fields(event_class)} if event_class else {}
     return _first_key((name, sent.get(names.get(name, name))) for name in names or PREFIXES)
 
@@ -94,7 +94,7 @@ def digest_of(text: str) -> bytes:
 
 
 def by_digest(texts: Iterable[str]) -> dict[str, str]:
-    """Each text by its digest in hexadecimal, in their order."""
+    """Map each text's hexadecimal digest to the text, keeping their order."""
     return {digest_of(text).hex(): text for text in texts}
 
 
@@ -110,7 +110,7 @@ def lane_of(ordering_key: str, lanes: int) -> int:
 def key_from_text(text: str) -> str:
     kind, colon, given = text.partition(":")
     if not (colon and kind.isidentifier() and len(kind) <= 64):
-        raise Invalid(f"{text[:60]!a} is no ordering key; write its kind and its id, such as item:cat")
+        raise Invalid(f"{text[:60]!a} is not an ordering key; write its kind and its id, such as item:cat")
     try:
         return f"{kind}:{read_id(given)}"
     except Invalid as invalid:

@@ -1,4 +1,4 @@
-"""Blanking values in a text, such as an error's, in whichever way it has escaped them or cut them short."""
+"""Masking values in a text, such as an error message, even if the text has escaped or truncated them."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,9 +14,9 @@ import msgspec
 
 MASK = "(personal)"
 
-_RUN = 12  # So many characters in common with a value are taken for a quotation of it.
-_FEW_RUNS = 200  # Searching the values for each is then quicker than going through the values once.
-_LONGEST_NAME = 100  # The words of a longer value are too likely to be the text's own.
+_RUN = 12  # A run of this many characters that also occurs in a value counts as a quotation of it.
+_FEW_RUNS = 200  # Below this many runs, searching for each run is faster than scanning the values once.
+_LONGEST_NAME = 100  # The words of a longer value are not masked singly, since many would match by chance.
 _ESCAPE = re.compile(r"(?:(?:\\++x|%)[0-9a-fA-F]{2})+|(?:\\++u[0-9a-fA-F]{4})+|\\++U000[0-9a-f]{5}|\\++[nrtNRT]?")
 _PIECE = re.compile(rf"{re.escape(MASK)}|{_ESCAPE.pattern}|.", re.DOTALL)
 _QUOTED = re.compile(r"""(?<=(?<![0-9ac-z])['"])[^'"]+?(?=['"]|\.\.\.|\Z)""")
@@ -25,7 +25,7 @@ _WORD = re.compile(r"[^\W_]{3,}")
 
 
 def masked(text: str, values: Iterable[Any]) -> str:
-    """In any letter case. It also finds the parts of a nested value, and of a text, as its start or an email's host."""
+    """Mask the values in any letter case. Parts are masked too, such as a list's item or an email's host."""
     if not (texts := {one for part in parts_in(values) for one in _written(part) if one.strip()}):
         return text
     pieces = _PIECE.findall(text)
@@ -39,7 +39,7 @@ def masked(text: str, values: Iterable[Any]) -> str:
 
 
 def parts_in(values: Iterable[Any], *, keys: bool = True) -> Iterator[Any]:
-    """The single values within these, with or without the keys of dicts."""
+    """The scalars nested anywhere in these values, with or without the keys of dicts."""
     waiting, seen = list(values), set[int]()
     while waiting:
         if (value := waiting.pop()) is None or id(value) in seen:  # A list can contain itself.
@@ -59,7 +59,8 @@ def parts_in(values: Iterable[Any], *, keys: bool = True) -> Iterator[Any]:
 
 
 def _written(value: Any) -> Iterator[str]:
-    with suppress(Exception):  # It may be of any class.
+    """The ways in which Python or JSON might print the value."""
+    with suppress(Exception):  # The value's own `__str__` may raise.
         if isinstance(value, Enum):
             yield value.name
             value = value.value
@@ -75,6 +76,7 @@ def _written(value: Any) -> Iterator[str]:
 
 
 def _spans(plain: str, texts: set[str]) -> Iterator[tuple[int, int]]:
+    """The ranges of `plain` that quote one of the texts: long runs, quoted or truncated parts, and words."""
     whole = set(map(_plain, texts))
     joined = "\0" + "\0".join(whole)
     runs = {plain[at : at + _RUN] for at in range(len(plain) - _RUN + 1)}
@@ -93,12 +95,12 @@ def _spans(plain: str, texts: set[str]) -> Iterator[tuple[int, int]]:
 
 
 def _words(text: str) -> Iterator[str]:
-    """Those of a name or an address, but not those of a sentence."""
+    """The words to mask singly: all in a text without spaces, and otherwise those that are not in lower case."""
     return (word for word in _WORD.findall(text) if " " not in text or not word.islower())
 
 
 def _plain(text: str) -> str:
-    """The same however often it was escaped, since it has no backslashes."""
+    """Undo escapes and fold case. All backslashes go, so the result is the same however often it was escaped."""
     return (_ESCAPE.sub(_unescaped, text) if "\\" in text or "%" in text else text).casefold()
 
 
@@ -114,5 +116,5 @@ def _unescaped(escape: re.Match[str]) -> str:
 
 
 def _decoded(data: bytes) -> str:
-    """As UTF-8, and any other byte as the character that `ascii` writes so."""
+    """Decode UTF-8. An invalid byte becomes the character that `ascii` would print with the same escape."""
     return re.sub("[\udc80-\udcff]", lambda byte: chr(ord(byte[0]) - 0xDC00), data.decode(errors="surrogateescape"))

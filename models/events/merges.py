@@ -1,4 +1,4 @@
-"""Which merges take effect, and whom each user then belongs to. The order of their arrival plays no part."""
+"""Deciding which merges take effect, and which user each key ends up with. Arrival order makes no difference."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -11,7 +11,7 @@ ERASED_KEY, INACTIVE_KEY = user_key(ERASED), user_key(INACTIVE)
 
 
 class Merge(NamedTuple):
-    stamp: str  # Its `time_stamp`.
+    stamp: str  # The merge event's `time_stamp`.
     old: str  # An ordering key, as is `into`.
     into: str
     event_id: str
@@ -22,7 +22,7 @@ class Merge(NamedTuple):
 
 
 class Aliases:
-    """Which key each merged one went into."""
+    """Maps each merged key to the key that it was merged into."""
 
     def __init__(self, known: Iterable[tuple[str, str]] = ()) -> None:
         self._into = dict(known)
@@ -37,10 +37,10 @@ class Aliases:
 
 
 class People(Aliases):
-    """The result of some merges, taken in time order.
+    """The result of applying merges in time order.
 
-    `voided` has the key that each void was sent with, and the id that it names. A user who is merged into one of the
-    `erased` keys remains a key of their own, and is listed in `to_erase`.
+    `voided` holds each void's key as sent and its target's id. A user who is merged into one of the `erased` keys keeps
+    their own key, and is listed in `to_erase`.
     """
 
     def __init__(
@@ -61,5 +61,5 @@ class People(Aliases):
                     self._into[merge.old] = merge.into
 
     def why_idle(self, merge: Merge) -> Notice:
-        """For a standing merge that has no effect."""
+        """The notice for a merge that is not voided, but has no effect."""
         return MERGED_BEFORE if self.in_effect.get(merge.old, merge) < merge else MERGE_CIRCLE

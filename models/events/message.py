@@ -18,19 +18,19 @@ class Message(Struct, gc=False):
     attributes: Mapping[str, str] | None = None
     published_at: datetime | None = None
     line: int = 0  # Where it starts, if it came from a file or an HTTP body.
-    index: int = 0  # Its number in an HTTP body, or any other by which its sender knows it.
-    imported: bool = False  # From `ingest`, which alone may say that an event was discarded.
+    index: int = 0  # The caller's number for the message, such as its place in an HTTP body or its inbox id.
+    imported: bool = False  # It came from `ingest`, so the marks that an export writes are trusted.
     history: bool = False  # From an export or `ingest --history`.
 
 
 class Rejection(Struct):
     message: Message
     reason: str
-    as_read: bytes = b""  # What a reader made of it, which may show users that its own bytes do not.
-    other_users: Sequence[str] = ()  # Those that it names other than as `user_id`.
+    as_read: bytes = b""  # The reader's output, which may name users who cannot be found in the raw bytes.
+    other_users: Sequence[str] = ()  # Users that the message names in a field other than `user_id`.
 
     def __post_init__(self) -> None:
-        if self.message.history:  # Attributes are kept with it, so it is still history when it is retried.
+        if self.message.history:  # Only attributes are stored, and a retry must still be history.
             self.message = replace(self.message, attributes={**(self.message.attributes or {}), HISTORY: "true"})
 
     @property
@@ -39,7 +39,7 @@ class Rejection(Struct):
 
 
 class Noticed(Struct):
-    """The events of one type that got one kind of notice. The text and the rest are those of the latest."""
+    """A count of one kind of notice for one event type. The other fields describe the latest such event."""
 
     kind: str
     event_type: str
@@ -50,7 +50,7 @@ class Noticed(Struct):
 
 
 class Receipt(Struct):
-    """What became of a batch. Once the journal is projected up to `position`, all of the batch is."""
+    """The outcome of appending a batch. The read models reflect the batch once they reach `position`."""
 
     position: int = 0
     accepted: int = 0
@@ -59,7 +59,7 @@ class Receipt(Struct):
     rejections: list[Rejection] = []
     dropped: int = 0  # Messages in which a reader found no event.
     notices: list[Noticed] = []
-    waiting: list[Rejection] = []  # For a strict projector. These are stored nowhere, so they must be sent again.
+    waiting: list[Rejection] = []  # A strict projector could not check these. The sender must resend them.
 
     def then(self, later: "Receipt") -> "Receipt":
         """The receipt for this batch and the next together."""
@@ -76,5 +76,5 @@ class Entry(Struct, gc=False):
     ordering_key: str
     event_type: str
     text: str
-    refolds: bool | None = None  # It changes what earlier events of its key mean, or is itself corrected.
-    history: bool | None = None  # What it calls for is not sent.
+    refolds: bool | None = None  # The entry changes earlier events of its key, or is itself corrected.
+    history: bool | None = None  # The entry triggers no outgoing messages.

@@ -18,7 +18,7 @@ def folded(name: str) -> str:
 
 
 def _by_spelling(names: Collection[str]) -> dict[str, str]:
-    """Two names that differ only in spelling can each be sent only exactly."""
+    """Map folded spellings to names. Names that fold to the same spelling are left out, and must be sent exactly."""
     counts = Counter(map(folded, names))
     return {folded(name): name for name in names if counts[folded(name)] == 1}
 
@@ -36,7 +36,11 @@ class Fields:
         return name if name in self.kinds else self.by_spelling.get(folded(name), name)
 
     def gathered(self, objects: Sequence[Mapping[str, Any]], overruled: set[str]) -> dict[str, Any]:
-        """Their values under plain names. A plain name wins, the outermost first; `overruled` gains the contested."""
+        """Merge the objects' fields under their plain names.
+
+        A plain name wins over another spelling, and an earlier object over a later one. The name of each field that was
+        sent with different values is added to `overruled`.
+        """
         sent = [(name, self.meant_by(name), value) for one in objects for name, value in one.items()]
         found: dict[str, Any] = {}
         sent_as: dict[str, str] = {}
@@ -56,11 +60,11 @@ class EventFields(Fields):
         kind = inspect.type_info(event_class)
         assert isinstance(kind, inspect.StructType)
         super().__init__([*kind.fields, inspect.Field("event_type", "event_type", inspect.AnyType())])
-        self.envelope = envelope_names(event_class) | {"event_type": "event_type"}  # The plain name of each.
+        self.envelope = envelope_names(event_class) | {"event_type": "event_type"}  # Envelope names as sent.
 
 
 class _Undeclared(Event, frozen=True):
-    """What is looked for in an event of a type that no class declares."""
+    """The fields to look for in an event whose type no class declares."""
 
     user_id: Any
     item_id: Any = None

@@ -20,7 +20,10 @@ Record = inspect.StructType | inspect.DataclassType | inspect.TypedDictType | in
 
 
 def field_converter(annotation: Any, *, stored: bool) -> Converter:
-    """For a field of any type. A `stored` one may also hold what only msgspec has checked, such as NUL in a list."""
+    """A converter for a field of any type.
+
+    A `stored` event may hold values that only msgspec checked at its append, such as NUL in a list, so those pass.
+    """
     kind = inspect.type_info(annotation)
     if plain := plain_converter(kind):
         return plain
@@ -119,13 +122,13 @@ class _Converters:
                 return lambda value: json.loads(json.dumps(value, default=float))
         if isinstance(inner, Record):
             return self._record(inner)
-        return plain_converter(kind, partly=True) or _unchanged
+        return plain_converter(kind, partly=True) or unchanged
 
     def _record(self, kind: Record) -> Converter:
         if (converters := self._of_record.get(id(kind))) is None:
             converters = self._of_record[id(kind)] = []
             if isinstance(kind, inspect.StructType) and kind.array_like and kind.tag is not None:
-                converters.append(_unchanged)
+                converters.append(unchanged)
             converters.extend([self.of(field.type) for field in kind.fields])
         return (
             partial(_by_position, converters)
@@ -134,28 +137,29 @@ class _Converters:
         )
 
 
-def _unchanged(value: Any) -> Any:
+def unchanged(value: Any) -> Any:
     return value
 
 
 def _one_of(members: list[tuple[inspect.Type, Converter]], value: Any) -> Any:
-    """A member that takes the value as it was sent wins, so `"7"` stays text in an `Id | Count`."""
+    """Convert a union's value. A member that accepts it as sent wins, so `"7"` stays text in an `Id | Count`."""
     for member, read in members:
         if takes(member, value):
             return read(value)
     reasons = []
-    for read in (read for _, read in members if read is not _unchanged and not isinstance(value, dict | list)):
+    for read in (read for _, read in members if read is not unchanged and not isinstance(value, dict | list)):
         try:
             return read(value)
         except Invalid as invalid:
             reasons.append(invalid)
-    if len(reasons) == 1 and len(members) - any(takes(member, None) for member, _ in members) == 1:
+    is_optional = any(takes(member, None) for member, _ in members)
+    if len(reasons) == 1 and len(members) == (2 if is_optional else 1):
         raise reasons[0]
     return value  # msgspec says which kinds it expected.
 
 
 def _by_position(converters: list[Converter], value: Any) -> list[Any]:
-    items = each(_unchanged, value)
+    items = each(unchanged, value)
     read = [within(index, *pair) for index, pair in enumerate(zip(converters, items, strict=False))]
     return [*read, *items[len(converters) :]]
 

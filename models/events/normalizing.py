@@ -1,4 +1,4 @@
-"""What msgspec leaves undone in a value that it has decoded: putting each time in UTC, and checking each decimal.
+"""Finishing a value that msgspec has decoded: converting its times to UTC, and checking its decimals.
 
 A `stored` value is never refused here, because an earlier release may have accepted it.
 """
@@ -12,8 +12,8 @@ from msgspec import Struct, inspect
 from msgspec.structs import force_setattr
 
 from models.errors import Invalid
-from models.events.nested import Record, parts_of
-from models.events.values import NO_OFFSET, Converter, bare, within
+from models.events.nested import Record, parts_of, unchanged
+from models.events.values import NO_OFFSET, Converter, bare, extra_of, within
 
 DECIMAL_DIGITS = 100  # On each side of the point.
 MONEY_DIGITS, MONEY_PLACES = 18, 9  # Together they are within the 28 digits that Python computes with.
@@ -21,7 +21,7 @@ _SMALLEST_MONEY = Decimal(10) ** -MONEY_PLACES
 
 
 def normalizer(annotation: Any, *, stored: bool) -> Converter | None:
-    """None if the type holds neither. The converter changes structs in place, so it is only for fresh values."""
+    """None if the type holds no time or decimal. The converter changes structs in place, so pass it new values."""
     return _Normalizers(stored).of(inspect.type_info(annotation))
 
 
@@ -51,39 +51,38 @@ def _checked_decimal(is_money: bool, value: Any) -> Any:
 
 
 def _comparable_decimal(value: Any) -> Any:
-    """Even `==` raises for a signaling NaN, and the engine compares rows outside any fold."""
+    """Replace a signaling NaN, on which even `==` raises. The engine compares rows outside any fold."""
     return Decimal("NaN") if isinstance(value, Decimal) and value.is_snan() else value
 
 
-def _needs_it(kind: inspect.Type) -> bool:
+def _is_time_or_decimal(kind: inspect.Type) -> bool:
     return isinstance(kind, inspect.DecimalType) or (isinstance(kind, inspect.DateTimeType) and kind.tz is not False)
 
 
 class _Normalizers:
-    """Each converter passes over a value of another type, which belongs to another member of a union."""
+    """Each converter ignores values of other types, since those belong to another member of a union."""
 
     def __init__(self, stored: bool) -> None:
         self._stored = stored
         self._of_record: dict[int, list[tuple[inspect.Field, Converter]]] = {}  # A type can contain itself.
 
     def of(self, kind: inspect.Type) -> Converter | None:
-        if not any(map(_needs_it, parts_of(kind))):
+        if not any(map(_is_time_or_decimal, parts_of(kind))):
             return None
         match inner := bare(kind):
             case inspect.DateTimeType():
                 return in_utc if self._stored else partial(in_utc, stored=False)
             case inspect.DecimalType():
-                is_money = isinstance(kind, inspect.Metadata) and "money" in (kind.extra or ())
-                return _comparable_decimal if self._stored else partial(_checked_decimal, is_money)
+                return _comparable_decimal if self._stored else partial(_checked_decimal, "money" in extra_of(kind))
             case inspect.UnionType():
                 members = list(filter(None, map(self.of, inner.types)))
-                return members[0] if len(members) == 1 else partial(_in_turn, members)
+                return members[0] if len(members) == 1 else partial(_each_member, members)
             case inspect.CollectionType():
-                return partial(_items, self.of(inner.item_type) or _same)
+                return partial(_items, self.of(inner.item_type) or unchanged)
             case inspect.TupleType():
-                return partial(_by_position, [self.of(item) or _same for item in inner.item_types])
+                return partial(_by_position, [self.of(item) or unchanged for item in inner.item_types])
             case inspect.DictType():
-                return partial(_entries, self.of(inner.key_type) or _same, self.of(inner.value_type) or _same)
+                return partial(_entries, self.of(inner.key_type) or unchanged, self.of(inner.value_type) or unchanged)
         assert isinstance(inner, Record)
         if (fields := self._of_record.get(id(inner))) is None:
             fields = self._of_record[id(inner)] = []
@@ -93,11 +92,7 @@ class _Normalizers:
         return partial(_attributes, getattr(inner.cls, "__origin__", inner.cls), fields)
 
 
-def _same(value: Any) -> Any:
-    return value
-
-
-def _in_turn(members: list[Converter], value: Any) -> Any:
+def _each_member(members: list[Converter], value: Any) -> Any:
     for convert in members:
         value = convert(value)
     return value

@@ -1,17 +1,16 @@
-"""Notices: what was accepted, but was probably not meant. Their texts quote names, and never a user's values."""
+"""Notices about events that were accepted but are probably mistakes. They quote names, never a user's values."""
 
 from collections.abc import Collection, Iterable, Iterator
 from difflib import get_close_matches
-from re import fullmatch, sub
+from re import sub
 
 from msgspec import Struct
 
 from models.events.names import Fields, folded
-from models.events.values import shown
+from models.events.values import LOWER_CASE_UUID, shown
 
 _SUFFIX = r"(?<=.)(event)?(v?[0-9]+)?$"
 _UUID_LENGTH = 36
-_UUID = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 
 class Notice(Struct, frozen=True):
@@ -46,8 +45,8 @@ def of_unhandled_type(event_type: str, declared: Collection[str]) -> Iterator[No
     by_spelling = {folded(name): name for name in declared}
     for at in range(1, len(event_type)):
         if event_type[at] not in "_-" and (name := by_spelling.get(folded(event_type[at:]))):
-            cure = f"add {shown(event_type[:at])} to EVENT_TYPE_PREFIXES, and run `projections events reread`"
-            yield Notice("unhandled_type", f"nothing handles this type; if it means {name}, {cure}")
+            advice = f"add {shown(event_type[:at])} to EVENT_TYPE_PREFIXES, and run `projections events reread`"
+            yield Notice("unhandled_type", f"nothing handles this type; if it means {name}, {advice}")
             return
     by_letters, stem = {_letters(name): name for name in declared}, sub(_SUFFIX, "", _letters(event_type))
     endings = sorted(filter(stem.endswith, by_letters), key=len)
@@ -86,8 +85,8 @@ def in_both_cases(ordering_key: str) -> Notice:
 
 
 def in_other_case(ordering_key: str) -> str | None:
-    """The key as another platform would write it, if its id is a UUID."""
+    """The key with its id in the other letter case, or None if the id is not a UUID."""
     kind, _, sent = ordering_key.partition(":")
-    if len(sent) != _UUID_LENGTH or not fullmatch(_UUID, lower := sent.lower()) or lower == sent.upper():
+    if len(sent) != _UUID_LENGTH or not LOWER_CASE_UUID.fullmatch(lower := sent.lower()) or lower == sent.upper():
         return None
     return f"{kind}:{sent.upper() if sent == lower else lower}"

@@ -1,4 +1,4 @@
-"""Whose a message is, when its ordering key does not say. An erasure must find those too."""
+"""Finding the user of a message whose ordering key names no user, so that an erasure can remove it."""
 
 import json
 import re
@@ -11,12 +11,12 @@ from models.events.attributes import values_of
 from models.events.codec import upcaster_of
 from models.events.corrections import AMENDED
 from models.events.documents import as_object, exact_value_of, text_of, users_named
-from models.events.envelope import RESERVED, Event
+from models.events.envelope import RESERVED, sent_names
 from models.events.keys import PREFIXES, key_fields, prefix_of
 from models.events.message import Message
 from models.events.names import Types, folded
 from models.events.unwrapping import CONTAINERS, Unwrapped
-from models.events.values import read_id
+from models.events.values import if_valid, read_id
 
 # The keys that an event of an undeclared type gets when it has no `user_id`.
 FALLBACK_PREFIXES = tuple(prefix for field, prefix in PREFIXES.items() if field != "user_id")
@@ -28,31 +28,33 @@ def literal_part(user_id: str) -> str:
 
 
 class Owners:
-    """With `any_key`, an event that is keyed by something else, such as an order, is also its `user_id`'s."""
+    """Finds a message's user. With `any_key`, an event keyed by an order, say, also belongs to its `user_id`."""
 
     def __init__(self, types: Types, *, any_key: bool = False) -> None:
         self._types = types
-        self._field_of = {name: field for name, one in types.classes.items() if (field := _user_field(one))}
+        self._field_of = {
+            name: field for name, one in types.classes.items() if (field := sent_names(one).get("user_id"))
+        }
         keyed_by = {name: key_fields(types.classes[name])[0].name for name in self._field_of}
         self._owned = {name for name, field in keyed_by.items() if any_key or field == "user_id"}
         others = {prefix_of(keyed_by[name]) for name in self._owned} - {PREFIXES["user_id"]}
-        self.prefixes = sorted({*FALLBACK_PREFIXES, *others})  # Of the keys under which `of_event` can find a user.
-        # In a type that nobody declares, any name that a declared type gives the field counts. `id` is the event's.
+        self.prefixes = sorted({*FALLBACK_PREFIXES, *others})  # Key prefixes that `of_event` applies to.
+        # In an undeclared type, look for every name that a class gives `user_id`, except `id`, which is the event's.
         self._spellings = sorted({*map(folded, self._field_of.values())} - {"userid", "id"})
         self._upcasts = any(upcaster_of(types.classes[name]) for name in self._field_of)
         self._renames = self._upcasts or {*self._field_of.values()} != {"user_id"}
 
     def of_event(self, event_type: str, text: str, attributes: Mapping[str, str] | None) -> str | None:
-        """For an event under a key that is no user's."""
+        """The user of a valid event whose ordering key is not a user's."""
         with suppress(Invalid):
             if event_type == AMENDED:
                 inner = as_object(as_object(exact_value_of(text)).get("event"))
                 return self._of_document(inner, {})
-            if not event_type.startswith(RESERVED) and self._may_name_one(text, attributes):
+            if not event_type.startswith(RESERVED) and self._may_name_a_user(text, attributes):
                 return self._of_document(as_object(exact_value_of(text)) | {"event_type": event_type}, attributes or {})
         return None
 
-    def _may_name_one(self, text: str, attributes: Mapping[str, str] | None) -> bool:
+    def _may_name_a_user(self, text: str, attributes: Mapping[str, str] | None) -> bool:
         names = folded("".join([text, *(attributes or ())]))
         return self._upcasts or any(name in names for name in ("userid", *self._spellings))
 
@@ -71,15 +73,15 @@ class Owners:
         if fields.get(name) is None and (upcast := upcaster_of(self._types.classes[str(sent.event_type)])):
             with suppress(Exception):  # The fields may be anything.
                 fields = dict(upcast(json.loads(json.dumps(fields, default=float))))
-        return _as_id(fields.get(name))
+        return if_valid(read_id, fields.get(name))
 
     def of_invalid(self, message: Message) -> list[str]:
-        """The users that a rejected message names other than as `user_id`. Attributes count if its data names none."""
+        """The users that a rejected message names other than as `user_id`, in its data or else its attributes."""
         found, spellings, attributes = list[str](), self._spellings, message.attributes or {}
         values = values_of(attributes)
         if self._renames:
             typed = {"event_type": values["event_type"]} if "event_type" in values else {}
-            with suppress(Exception):  # Reading it has failed once, perhaps unexpectedly.
+            with suppress(Exception):  # The message was rejected, so reading it may raise anything.
                 sent = Unwrapped(as_object(exact_value_of(text_of(message.data))) | typed, attributes, self._types)
                 if sent.event_type in self._types.classes:
                     own = self._field_of.get(sent.event_type or "")
@@ -91,19 +93,8 @@ class Owners:
         return found
 
 
-def _user_field(event_class: type[Event]) -> str | None:
-    """The name that `user_id` has in the class's messages."""
-    return dict(zip(event_class.__struct_fields__, event_class.__struct_encode_fields__, strict=True)).get("user_id")
-
-
 def _first_user(places: Iterable[Mapping[str, Any]], spellings: Iterable[str]) -> str | None:
-    """An attribute may have the prefix of a CloudEvents extension."""
+    """The first valid user id in these places. `ce-userid`, a CloudEvents extension, counts too."""
     wanted, spelled = ("userid", "ceuserid", *spellings), ({folded(name): one[name] for name in one} for one in places)
-    found = (_as_id(one[name]) for one in spelled for name in wanted if name in one)
+    found = (if_valid(read_id, one[name]) for one in spelled for name in wanted if name in one)
     return next(filter(None, found), None)
-
-
-def _as_id(value: Any) -> str | None:
-    with suppress(Invalid):
-        return None if value is None else read_id(value)
-    return None

@@ -1,4 +1,4 @@
-"""What the parser makes of messages, and the attributes by which the service marks messages of its own."""
+"""The parser's results, and the attributes with which the service marks its own messages."""
 
 from datetime import datetime
 
@@ -10,9 +10,9 @@ from models.events.message import Message, Rejection
 from models.events.notices import Notice
 
 ALREADY_READ = "projections_already_read"  # A reader's output, which no reader may read again.
-# As its value: not even other forms are looked for, as in an export of the first release's events.
+# A value of ALREADY_READ that also turns off the built-in forms. Exports of the first release's events need it.
 VERBATIM = "verbatim"
-DISCARDED_BY = "projections_discarded_by"  # In an export: the projectors that skip the event, with commas between.
+DISCARDED_BY = "projections_discarded_by"  # In an export: a comma-separated list of projectors that skip the event.
 
 
 class Parsed(msgspec.Struct, gc=False):
@@ -27,12 +27,12 @@ class Parsed(msgspec.Struct, gc=False):
     amended_type: str | None = None
     # The append sets the rest.
     refolds: bool | None = None  # See `Entry`.
-    history: bool | None = None  # The same.
+    history: bool | None = None  # See `Entry`.
     merged_key: str | None = None  # The key that it was sent with, if a merge has given it another.
     of_a_merge: bool = False  # Whether it is a merge, or a void of one.
     position: int = 0
-    waits_for: str | None = None  # A strict projector that was found unable to check it.
-    starts_slice: bool = False  # It shares no transaction with the events before it.
+    waits_for: str | None = None  # The strict projector that could not check the event.
+    starts_slice: bool = False  # The event must start a new transaction.
 
     @property
     def named_key(self) -> str:
@@ -41,7 +41,7 @@ class Parsed(msgspec.Struct, gc=False):
 
     @property
     def identity(self) -> tuple[str, str]:
-        """With its source, this identifies the event."""
+        """The key and id, which identify the event together with its CloudEvents source."""
         return self.named_key, self.event.event_id
 
     @property

@@ -69,7 +69,7 @@ class Parser:
         for rejection in batch.invalid:
             rejection.other_users = self.owners.of_invalid(rejection.message)
             if cells.ROW in (rejection.message.attributes or ()):
-                rejection.reason = cells.with_cure(rejection.reason)
+                rejection.reason = cells.with_csv_advice(rejection.reason)
         soon = received_at + _NOTICED_AHEAD
         for parsed in [parsed for parsed in batch.valid if parsed.event.occurred_at > soon]:
             parsed.notices += (notices.AHEAD,)
@@ -80,7 +80,7 @@ class Parser:
         return batch
 
     def parse(self, message: Message, received_at: datetime = NO_CLOCK) -> Parsed:
-        """For a message that must hold exactly one event."""
+        """Parse a message that must hold exactly one event, or raise `Invalid`."""
         batch = self.parse_all([message], received_at)
         if batch.invalid:
             raise Invalid(batch.invalid[0].reason)
@@ -89,7 +89,7 @@ class Parser:
         return batch.valid[0]
 
     def named_key(self, event_type: str, text: str) -> str | None:
-        """The key that a stored event was sent with, whatever has been merged since. None if it cannot be read."""
+        """The key that a stored event was sent with, ignoring later merges. None if the event cannot be read."""
         with suppress(Invalid):
             event = self.codec.decode(event_type, text)
             if isinstance(event, Voided):
@@ -98,24 +98,24 @@ class Parser:
                 inner = encoded(exact_value_of(text)["event"]).decode()
                 return self.named_key(type_in(event.event.get("event_type")), inner)
             return ordering_key_in(fields_of(text)) if type(event) is Event else ordering_key_of(event)
-        with suppress(Invalid):  # Today's class refuses it, but its key may still be plain to see.
+        with suppress(Invalid):  # The current class refuses the event, but its key field may still be readable.
             if not event_type.startswith(RESERVED):
                 return ordering_key_in(fields_of(text), self.codec.classes.get(event_type))
         return None
 
     def stray_user(self, parsed: Parsed) -> str | None:
-        """The user of an event that is not keyed by them, because its type is undeclared and has no `user_id`."""
+        """The user of an event that has a fallback key, such as an undeclared type whose `user_id` is nested."""
         if not parsed.ordering_key.startswith(FALLBACK_PREFIXES):
             return None
         return self.owners.of_event(parsed.event_type, parsed.text, parsed.message.attributes)
 
     def closed_type(self, parsed: Parsed) -> str | None:
-        """Its type, or that of an amendment's event, unless a device may send that."""
+        """The event's type, or an amendment's inner type, if devices may not send it. Otherwise None."""
         sent = parsed.amended_type if parsed.target_id else parsed.event_type
         return None if sent in self.open_types else sent
 
     def route(self, data: bytes, attributes: Mapping[str, str] | None = None) -> tuple[str, str] | None:
-        """The type and ordering key to publish a message with, if it has them. The rest of it may be invalid."""
+        """The type and ordering key to publish a message with, if they can be read. The rest may be invalid."""
         with suppress(Invalid):
             parsed = self.parse(Message(data, attributes))
             return parsed.event_type, parsed.ordering_key
@@ -143,7 +143,7 @@ class Parser:
                 document = {name: checked(name, context[name]) for name in sorted(context)}
             else:
                 document = exact_value_of(text)
-            # A device's message was marked after its carriers were opened. One inside it would lack the mark.
+            # Never open a carrier in a device's message, because the messages inside would lack the device mark.
             if depth < MAX_WRAPPERS and not devices.mark_in(attributes) and (carried := carried_by(document)):
                 for data, own in carried:
                     self._add(
@@ -155,12 +155,12 @@ class Parser:
             batch.valid.append(self._in_any_form(message, text, document, batch.received_at))
         except Invalid as reason:
             batch.invalid.append(Rejection(message, str(reason)))
-        except Exception as error:  # It would come again with each redelivery, and hold up its whole batch for good.
+        except Exception as error:  # Raising would fail the whole batch again at every redelivery.
             cause = masked(ascii(error)[:1000], self._may_be_personal(message))
             batch.invalid.append(Rejection(message, f"{UNEXPECTED}: {cause}"[:1000]))
 
     def _may_be_personal(self, message: Message) -> list[Any]:
-        """Before it has been read, nothing tells which of a message's values are."""
+        """All the message's values, since any may be personal until its type is known."""
         if not self.has_personal:
             return []
         contents = message.data
@@ -169,7 +169,10 @@ class Parser:
         return list(parts_in([contents, message.attributes], keys=False))
 
     def _add_with_readers(self, batch: ParsedBatch, message: Message) -> bool:
-        """False if they all pass. Of several events, none keeps the message, which may hold other users' events."""
+        """Run the readers, and return False if all of them pass.
+
+        If a reader returns several events, none keeps the original message, because it may hold other users' events.
+        """
         if len(message.data) > MAX_MESSAGE_BYTES:
             raise Invalid(TOO_LARGE)
         results = (one.events_in(message.data, message.attributes) for one in self._readers)
@@ -179,7 +182,8 @@ class Parser:
         except Invalid as invalid:
             conceal(invalid, self._may_be_personal(message))
             raise
-        batch.dropped += not events
+        if not events:
+            batch.dropped += 1
         reasons, marked = [], {**(message.attributes or {}), ALREADY_READ: "true"}
         for number, data in enumerate(events, 1):
             source = message if len(events) == 1 else replace(message, data=data, attributes=marked)
@@ -198,7 +202,7 @@ class Parser:
         return True
 
     def _plain(self, message: Message, text: str, attribute: str | None, received_at: datetime) -> Parsed | None:
-        """The quick way, for a valid event that is surely in the plain form."""
+        """The fast path. Returns None unless the message is a valid event that is certainly in the plain form."""
         try:
             sent = _decode_object(text)
             event_type = sent.get("event_type") if attribute is None else attribute
@@ -220,7 +224,7 @@ class Parser:
             return None
 
     def _quickly(self, message: Message, text: str, attribute: str | None, received_at: datetime) -> Parsed | None:
-        """A plain event, or a CSV row that is plain once its cells have their kinds."""
+        """Try the fast path, after converting the cells if the message is a CSV row."""
         if not message.attributes or cells.ROW not in message.attributes:
             return self._plain(message, text, attribute, received_at)
         with suppress(Invalid):
@@ -255,7 +259,7 @@ class Parser:
 
         try:
             sent.fields = cells.typed(declared, sent.fields, message.attributes)
-            if upcast:  # What is a time today may have been something else, such as a count of days, in an old version.
+            if upcast:  # A time field may have held something else in an old version, so first try leaving it alone.
                 times = {name for name, kind in declared.kinds.items() if is_a_time(kind, sent.fields.get(name))}
                 with suppress(Invalid):
                     return respelled(

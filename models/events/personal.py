@@ -11,9 +11,9 @@ import msgspec
 from msgspec import inspect
 
 from models.errors import BadDeclaration
-from models.events.envelope import Event
+from models.events.envelope import Event, sent_names
 from models.events.keys import key_fields
-from models.events.values import bare
+from models.events.values import extra_of, members_of
 
 MOST_DAYS = 36_500
 
@@ -34,7 +34,7 @@ class Personal:
 
 @cache
 def personal_fields(declared: type[msgspec.Struct]) -> dict[str, Personal]:
-    """Those of an event class or a row class, by their names in Python."""
+    """The personal fields of an event class or a row class, by their Python names. Refuses a bad declaration."""
     found, is_event = dict[str, Personal](), issubclass(declared, Event)
     keys = [one.name for one in key_fields(declared)] if is_event else []
     for field in msgspec.structs.fields(declared):
@@ -48,7 +48,7 @@ def personal_fields(declared: type[msgspec.Struct]) -> dict[str, Personal]:
             raise BadDeclaration(f"{where} has Personal within its type; mark the whole field instead")
         if not marks:
             continue
-        if is_marked_safe(kind := inspect.type_info(field.type)) or any(map(is_marked_safe, _members(kind))):
+        if is_marked_safe(kind := inspect.type_info(field.type)) or any(map(is_marked_safe, members_of(kind))):
             raise BadDeclaration(f"{where} is marked both Personal and NotPersonal; keep one")
         if len(marks) > 1:
             raise BadDeclaration(f"{where} is marked Personal twice; keep one")
@@ -65,17 +65,12 @@ def personal_fields(declared: type[msgspec.Struct]) -> dict[str, Personal]:
 
 @cache
 def personal_names(event_class: type[Event]) -> dict[str, Personal]:
-    """The same, by the names that the fields have in the plain form."""
-    sent_as = dict(zip(event_class.__struct_fields__, event_class.__struct_encode_fields__, strict=True))
-    return {sent_as[name]: mark for name, mark in personal_fields(event_class).items()}
+    """An event class's personal fields, by their names in messages."""
+    return {sent_names(event_class)[name]: mark for name, mark in personal_fields(event_class).items()}
 
 
 def is_marked_safe(kind: inspect.Type) -> bool:
-    return isinstance(kind, inspect.Metadata) and "not_personal" in (kind.extra or ())
-
-
-def _members(kind: inspect.Type) -> tuple[inspect.Type, ...]:
-    return union.types if isinstance(union := bare(kind), inspect.UnionType) else ()
+    return "not_personal" in extra_of(kind)
 
 
 def _as_mark(thing: Any) -> Personal | None:
@@ -83,7 +78,7 @@ def _as_mark(thing: Any) -> Personal | None:
 
 
 def _marks(annotation: Any, seen: set[type], is_nested: bool = False) -> Iterator[tuple[bool, Personal]]:
-    """Each mark in a type, and whether it is on a part of the value. A type can contain itself."""
+    """Each `Personal` in an annotation, and whether it is nested. `seen` stops a type that contains itself."""
     origin, parts = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         yield from ((is_nested, mark) for one in parts[1:] if (mark := _as_mark(one)))

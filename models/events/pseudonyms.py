@@ -13,7 +13,8 @@ from uuid import UUID
 
 from msgspec.inspect import IntType, StrType
 
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+from models.events.values import LOWER_CASE_UUID
+
 _NO_LITERAL = re.compile(r"\\.|\[(?:\\.|[^\]])*\]|\(\?[^:)>]*")
 _RUNS = re.compile(r"[A-Za-z]+|.", re.DOTALL)
 _IDEOGRAPHS = "".join(map(chr, range(0x4E00, 0xA000)))  # For when the short pseudonyms in ASCII are used up.
@@ -31,13 +32,13 @@ class Pseudonyms:
     def __init__(self, secret: bytes, kinds: Iterable[StrType]) -> None:
         self._secret = secret
         self._kinds = list({repr(kind): kind for kind in kinds if kind != StrType()}.values())
-        self._given: dict[str, str] = {}  # Only those that could collide.
+        self._given: dict[str, str] = {}  # Only the pseudonyms drawn to fit a constraint, since those could collide.
         self._taken = set[str]()
         self.of = lru_cache(maxsize=2**16)(self._of)
 
     def _of(self, text: str) -> str:
         digest = hmac.digest(self._secret, ascii(text).encode(), "sha256")[:16]
-        usual = str(UUID(bytes=digest, version=4)) if _UUID.fullmatch(text) else digest.hex()
+        usual = str(UUID(bytes=digest, version=4)) if LOWER_CASE_UUID.fullmatch(text) else digest.hex()
         kinds = [kind for kind in self._kinds if admits(kind, text)]
         if all(admits(kind, usual) for kind in kinds):
             return usual
@@ -48,13 +49,13 @@ class Pseudonyms:
         return self._given[text]
 
     def of_number(self, number: object, kind: IntType) -> int:
-        """For an id that is declared as a number. Two may collide if its range is small."""
+        """The pseudonym of an id that is declared as an integer. Two may collide if the range is small."""
         least, most = kind.ge or 0, min(2**53, kind.le or 2**53)
         return Random(hmac.digest(self._secret, ascii(number).encode(), "sha256")).randint(least, max(least, most))
 
 
 def _candidates(text: str, kinds: list[StrType], random: Random) -> Iterator[str]:
-    """First those that meet the patterns too, and then those that only have an allowed length."""
+    """Possible pseudonyms: first those that match the fields' patterns, then those that only fit their lengths."""
     longest = min([32, *(kind.max_length for kind in kinds if kind.max_length is not None)])
     length = max([longest, *(kind.min_length or 0 for kind in kinds)])
 
@@ -72,6 +73,6 @@ def _candidates(text: str, kinds: list[StrType], random: Random) -> Iterator[str
 
 
 def _like(run: str, random: Random) -> str:
-    """Other letters and digits, with the same punctuation."""
+    """Random letters and digits in the same shape as `run`. Punctuation is kept."""
     alphabets = (digits if one.isdigit() else ascii_uppercase if one.isupper() else ascii_lowercase for one in run)
     return run if run.isascii() and not run.isalnum() else "".join(map(random.choice, alphabets))

@@ -1,4 +1,4 @@
-"""Readers: a team's own, which turn a message into events, and the built-in ones, which open carriers of messages."""
+"""User-defined readers, and the built-in code that opens carriers such as a Pub/Sub push body."""
 
 import binascii
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ class Reader(Generic[Result]):
         return self.function(data, attributes)
 
     def events_in(self, data: bytes, attributes: Mapping[str, str] | None) -> list[bytes] | None:
-        """Each as JSON. None if the reader passes."""
+        """The events that the reader finds, each as JSON. None if the reader passes."""
         name = f"the reader {getattr(self.function, '__name__', 'without a name')}"
         try:
             result: Any = self(data, dict(attributes or {}))
@@ -66,7 +66,7 @@ def _is_json(value: Any) -> bool:
 
 
 def _each_with(name: str, items: Any) -> list[Carried] | None:
-    """All must have the field, or a short list of anything else would become a great many rejected messages."""
+    """Split a list whose items all have this field. Any other list would become a flood of rejected messages."""
     alike = isinstance(items, list) and all(isinstance(one, dict) and name in one for one in items)
     return [(encoded(one), {}) for one in items] if alike else None
 
@@ -91,7 +91,7 @@ def _pubsub_delivery(document: Any) -> list[Carried] | None:
 
 
 def _pubsub_message(document: Any) -> list[Carried] | None:
-    """Alone, or as the row that a BigQuery subscription writes. Pub/Sub leaves out `data` if it is empty."""
+    """A bare Pub/Sub message, or a BigQuery subscription's row. Pub/Sub omits `data` if it is empty."""
     if not isinstance(document, dict) or not ("data" in document or "attributes" in document) or "type" in document:
         return None
     names = set(map(folded, document))
@@ -110,7 +110,7 @@ def pubsub_message(message: Mapping[str, Any]) -> Carried:
 
 
 def _from_base64(name: str, text: str) -> bytes:
-    """Either alphabet, padded or not."""
+    """Decode standard or URL-safe base64, with or without padding."""
     try:
         return binascii.a2b_base64(text.replace("-", "+").replace("_", "/") + "=" * (-len(text) % 4), strict_mode=True)
     except ValueError:

@@ -1,4 +1,4 @@
-"""Removing fields from a message as it was sent: its bytes, in any form and however broken, and its attributes."""
+"""Redacting fields from an original message's bytes and attributes, whatever its format and even if it is invalid."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -34,16 +34,17 @@ class Cleaned(NamedTuple):
 def event_without(
     codec: Codec, event_type: str, text: str, message: Message, names: Collection[str], *, surely: bool = False
 ) -> Cleaned | None:
-    """An event and the message that it came in. None if neither has the fields; with `surely`, binary data may.
+    """Redact an event and its original message. Returns None if neither has the fields.
 
-    The plain form replaces the original, since a reader may have taken a field from any part of that.
+    The plain form replaces the original, since a reader may have taken a field from any part of it. With `surely`, an
+    original that is not JSON is assumed to hold the fields.
     """
     fields, values = without(codec, event_type, text, names)
     is_rewritten, in_original = message.data != text.encode(), list[Any]()
     is_hidden = is_rewritten and _pruned(message.data, names, in_original) is None
     attributes = _attributes(message.attributes or {}, names, values := values + in_original)
     if not (
-        values or attributes != (message.attributes or {}) or (is_hidden and (surely or _says(message.data, names)))
+        values or attributes != (message.attributes or {}) or (is_hidden and (surely or _mentions(message.data, names)))
     ):
         return None
     if is_rewritten:
@@ -56,10 +57,10 @@ def event_without(
 
 
 class Kept:
-    """A dead letter's message or a rejected one, and what can be made out of it."""
+    """The message of a dead letter or a rejection, with whatever can be read from it."""
 
     def __init__(self, parser: Parser, message: Message, stored_as: str | None = None) -> None:
-        """With `stored_as`, it is the plain form of an event of that type."""
+        """Pass `stored_as`, an event type, if the message is already in the plain form."""
         self._parser, self._message, self._as_read = parser, message, b""
         self._event = None if stored_as is None else (stored_as, message.data.decode(errors="replace"))
         if stored_as is None:
@@ -72,7 +73,7 @@ class Kept:
 
     @cached_property
     def fields(self) -> dict[str, Any]:
-        """Under their plain names, or none. Those of an amendment are its event's."""
+        """The fields by their plain names, or {} if unreadable. For an amendment, those of its inner event."""
         with suppress(Invalid):
             if self._event:
                 found = as_object(exact_value_of(self._event[1])) | {"event_type": self._event[0]}
@@ -101,7 +102,7 @@ class Kept:
 
     @property
     def timezone(self) -> str | None:
-        """None also if it names no zone that exists."""
+        """The message's zone, or None if it names no zone that exists."""
         zone = times.zone_in(str(self.envelope("timezone")))
         return zone if zone in ZONE_NAMES else None
 
@@ -111,7 +112,7 @@ class Kept:
 
     @property
     def _classes(self) -> list[Any]:
-        """Those that it may be of."""
+        """The message's event class, or every class if its type is unknown."""
         return [one for name, one in self._parser.codec.classes.items() if self.event_type in (None, name)]
 
     @property
@@ -119,7 +120,7 @@ class Kept:
         return [pair for one in self._classes for pair in personal_names(one).items()]
 
     def without(self, names: Collection[str]) -> Cleaned | None:
-        """None if it does not have them. If they cannot be told from the rest, all of its data goes."""
+        """Redact the fields, or return None if there are none. If they cannot be located, all the data is dropped."""
         message, values = self._message, list[Any]()
         if not names or not (message.data or message.attributes):
             return None
@@ -133,10 +134,10 @@ class Kept:
         declared = self._parser.types.fields(self.event_type).by_spelling.keys() & map(folded, names)
         may_be_renamed = declared and any(map(upcaster_of, self._classes))
         data = _pruned(message.data, names, values)
-        if data is None and message.data.lstrip().startswith(b"{") and not _says(message.data, names):
+        if data is None and message.data.lstrip().startswith(b"{") and not _mentions(message.data, names):
             data = message.data
-        if data is None or may_be_renamed or _says(self._as_read, names):
-            was = self.envelope("event_id") or self.fields.get("was")  # An operator can still find it by that.
+        if data is None or may_be_renamed or _mentions(self._as_read, names):
+            was = self.envelope("event_id") or self.fields.get("was")  # Kept so that an operator can find the message.
             data = encoded({REDACTED: sorted(names), "was": was if isinstance(was, str) else None})
         attributes = _attributes(message.attributes or {}, names, values)
         is_same = (data, attributes) == (message.data, message.attributes or {})
@@ -144,7 +145,7 @@ class Kept:
 
 
 def _pruned(data: bytes, names: Collection[str], values: list[Any]) -> bytes | None:
-    """None if it is no JSON object."""
+    """The JSON object without these fields, whose values are added to `values`. None if the data is no object."""
     with suppress(Invalid):
         before = len(values)
         left = pruned(as_object(exact_value_of(text_of(data))), set(map(folded, names)), values)
@@ -152,15 +153,15 @@ def _pruned(data: bytes, names: Collection[str], values: list[Any]) -> bytes | N
     return None
 
 
-def _says(data: bytes, names: Collection[str]) -> bool:
+def _mentions(data: bytes, names: Collection[str]) -> bool:
     text = folded(data.decode(errors="replace"))
     return any(folded(name) in text for name in names)
 
 
 def _attributes(sent: Mapping[str, str], names: Collection[str], values: Sequence[Any]) -> dict[str, str]:
-    """Without those that have one of the names, or hold one of the values."""
+    """Drop the attributes that have one of the names, or that contain one of the values."""
     spellings = {prefix + folded(name) for name in names for prefix in ("", "ce")}
-    sought = [one for one in map(str, leaves(list(values))) if len(one) >= _SHORTEST_SOUGHT]
+    sought = [one for one in map(str, leaves(values)) if len(one) >= _SHORTEST_SOUGHT]
     left: dict[str, str] = pruned(dict(sent), spellings, [])
     return {
         name: text

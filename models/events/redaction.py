@@ -1,7 +1,7 @@
 """Removing fields from an event's plain form. A name matches in any spelling.
 
-A field that the class declares goes, with its namesakes in the parts that the class does not declare. Any other name
-goes at any depth. An amendment loses them in its event too.
+A declared field is removed at the top level, and also from inside undeclared fields. Any other name is removed at any
+depth. An amendment's inner event is redacted in the same way.
 """
 
 from collections.abc import Collection, Iterator
@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 from models.errors import Invalid
 from models.events.codec import Codec, todays_form, upcaster_of
 from models.events.corrections import AMENDED, CORRECTIONS
-from models.events.documents import as_object, encoded, exact_value_of, value_in_string
+from models.events.documents import Document, as_object, encoded, exact_value_of, value_in_string
 from models.events.keys import key_fields
+from models.events.masking import parts_in
 from models.events.names import fields_of_class, folded
 from models.events.personal import personal_names
 
-REDACTED = "projections_redacted"  # A stored event lists here what it has lost, so a redelivery is still a duplicate.
-STAND_IN = "redacted"  # In the place of a field that the class requires.
+REDACTED = "projections_redacted"  # Lists a stored event's redacted fields, so that a redelivery is still a duplicate.
+STAND_IN = "redacted"  # Replaces the value of a required field.
 
-Document = dict[str, Any]
 Path = tuple[str, ...]  # The names that lead to a value in nested objects.
 
 
 class Identifying(Invalid):
-    """The field is one without which the event would be another, or none."""
+    """The field is in the event's envelope or ordering key, so it cannot be redacted."""
 
 
 class Redacted(NamedTuple):
@@ -37,13 +37,13 @@ class Redacted(NamedTuple):
 
 
 def without(codec: Codec, event_type: str, text: str, names: Collection[str]) -> Redacted:
-    """Raises `Invalid` if that cannot be done."""
+    """Remove the named fields from an event, or raise `Invalid` if that is impossible."""
     fields, values = as_object(exact_value_of(text)), list[Any]()
     return Redacted(_event(codec, event_type, fields, set(map(folded, names)), values), values)
 
 
 def without_personal(codec: Codec, event_type: str, text: str) -> str:
-    """Raises `Invalid` if the event may have a personal field that cannot be removed."""
+    """Remove the event's personal fields, or raise `Invalid` if one of them cannot be removed."""
     event_class = codec.classes.get(amended_type(event_type, text) or event_type)
     if not (event_class and (names := personal_names(event_class))):
         return text
@@ -57,20 +57,20 @@ def amended_type(event_type: str, text: str) -> str | None:
 
 
 def as_folded(event_type: str, text: str) -> tuple[str, str]:
-    """Its type and text, or those of the event that an amendment holds."""
+    """The type and text that a fold receives: the event's own, or those of an amendment's inner event."""
     inner = amended_type(event_type, text)
     return (event_type, text) if inner is None else (inner, encoded(exact_value_of(text)["event"]).decode())
 
 
 def marked(event_type: str, fields: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """An amendment has the mark in its event, which is what a fold is given."""
+    """Record the redacted names in the event. An amendment records them in its inner event, which folds receive."""
     if event_type == AMENDED:
         return fields | {"event": marked("", fields["event"], names)}
     return fields | {REDACTED: sorted({*_mark_in(fields), *names})}
 
 
 def redacted_from(event_type: str, text: str) -> list[str]:
-    """The names in its mark, which a sender may have written too."""
+    """The names that the event lists as redacted. A sender can write that list too."""
     with suppress(Invalid):
         if REDACTED in text:
             fields = as_object(exact_value_of(text))
@@ -84,14 +84,14 @@ def _mark_in(fields: dict[str, Any]) -> list[str]:
 
 
 def as_compared(codec: Codec, event_type: str, text: str, names: Collection[str]) -> str:
-    """The text that an event has in common with a copy from which these fields were redacted."""
+    """The event's text without these fields, for comparing it with a copy from which they were redacted."""
     with suppress(Invalid):
         return without(codec, event_type, text, [*names, REDACTED]).text
     return text
 
 
 def pruned(value: Any, spellings: Collection[str], removed: list[Any]) -> Any:
-    """A JSON value without these folded names at any depth, even in a string of JSON. `removed` gains the values."""
+    """Remove the folded names at any depth, even from JSON in a string. Their values are added to `removed`."""
     before = len(removed)
     match value:
         case dict():
@@ -109,11 +109,8 @@ def pruned(value: Any, spellings: Collection[str], removed: list[Any]) -> Any:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict | list):
-        for one in value.values() if isinstance(value, dict) else value:
-            yield from leaves(one)
-    elif value not in (None, ""):
-        yield value
+    """The scalars in a JSON value, other than null and empty text."""
+    return (part for part in parts_in([value], keys=False) if part != "")
 
 
 def _event(
@@ -140,12 +137,12 @@ def _event(
     kept = {name: kept[name] for name in sent if name in kept}
     if event_class and upcaster_of(event_class):
         for name in own:
-            kept = _Upcast(codec, event_type, name).without(kept, removed)
+            kept = _UpcastRedaction(codec, event_type, name).without(kept, removed)
     return kept
 
 
 def identifying(codec: Codec, event_type: str | None, sent: Collection[str]) -> set[str]:
-    """The fields that make it this event. An amendment's event has its key, and a void has its target's key itself."""
+    """The envelope and key fields. A void holds its target's key; an amendment's key is in its inner event."""
     declared = fields_of_class(event_class := codec.classes.get(event_type or ""))
     if event_class is None:
         return set(declared.kinds)
@@ -159,15 +156,15 @@ def identifying(codec: Codec, event_type: str | None, sent: Collection[str]) -> 
     return keys | set(declared.envelope.values())
 
 
-class _Upcast:
-    """An event's upcaster may need a field, or fill it from those of an old version. Only trying it shows which."""
+class _UpcastRedaction:
+    """Redacts one field of a class with an upcaster. Only running the upcaster shows which old fields feed it."""
 
     def __init__(self, codec: Codec, event_type: str, name: str) -> None:
         self._codec, self._type, self._name = codec, event_type, name
         self._declared = fields_of_class(codec.classes[event_type])
 
     def without(self, sent: Document, removed: list[Any]) -> Document:
-        """Its sources are dropped, or else blanked, or else the event takes today's form. No other field may change."""
+        """Drop the field's sources, or else blank them, or else store the upcast form. No other field may change."""
         if self._read(sent) is None:
             sent = sent | {self._name: ""}
         value, others = self._read_or_raise(sent)
@@ -185,13 +182,13 @@ class _Upcast:
         if not (after := self._read(today)) or after[1] != others:
             cause = f"makes {self._name} from other fields, and cannot read the event without them"
             raise Invalid(f"{self._type}.upcast {cause}")
-        if after[0] == value:  # It is a default.
+        if after[0] == value:  # The value is only the field's default.
             return sent
         removed.append(value)
         return today
 
     def _is_source(self, sent: Document, path: Path, own: Any, texts: list[str]) -> bool:
-        """It is a copy of the value, or a part that the upcaster reads. A part such as `en` can be there by chance."""
+        """Whether `own` is a copy of the value, or a part of it that the upcaster really reads."""
         parts = [str(one).strip().casefold() for one in leaves(own)]
         is_part = any(isinstance(one, str) for one in leaves(own)) and any(one in "\0".join(texts) for one in parts)
         is_copy = not set(parts).isdisjoint(texts)
@@ -214,7 +211,7 @@ def _paths(fields: Document, above: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def _changed(fields: Document, paths: Collection[Path], blank: str | None, above: Path = ()) -> Document:
-    """With `blank` at those paths, or without them if that is None."""
+    """A copy with `blank` at the given paths, or without those paths if `blank` is None."""
     own = ((name, (*above, name), value) for name, value in fields.items())
     return {
         name: blank if path in paths else _changed(value, paths, blank, path) if isinstance(value, dict) else value

@@ -1,4 +1,4 @@
-"""What an event is that comes with a known `event_id`: a duplicate, a conflict, or another event."""
+"""Deciding whether an event with a known `event_id` is a duplicate, a conflict or a different event."""
 
 from collections import defaultdict
 from collections.abc import Container, Hashable, Iterable, Iterator
@@ -28,13 +28,13 @@ from models.events.shapes import known_names_of
 from models.events.sources import source_of
 
 _PLAIN = frozenset({str, int, float, datetime, type(None)})
-# The form of a message must play no part, so a decimal's text counts only where its value as a float does not decide.
+# A tie must not depend on how a message was written, so decimals are compared as floats first, and only then as text.
 _TIE_BREAKERS = (
     msgpack.Encoder(order="deterministic", decimal_format="number").encode,
     msgpack.Encoder(order="deterministic").encode,
 )
 
-Repeat = tuple[Parsed, Parsed | None]  # With the new event that it repeats, or None if that one is stored already.
+Repeat = tuple[Parsed, Parsed | None]  # A repeat and its original, which is None if it is already in the journal.
 
 
 @dataclass
@@ -45,11 +45,11 @@ class Sorted:
 
 
 class Arrivals:
-    """Sorts out events among themselves, in memory."""
+    """Finds duplicates and conflicts among arriving events in memory, without the journal."""
 
     def __init__(self) -> None:
         self._first: dict[str, Parsed] = {}  # By id. Nearly every event is only here.
-        self._repeated: set[str] = set()  # The ids whose events are also in the next two.
+        self._repeated: set[str] = set()  # The ids whose events are also in the two indexes below.
         self._by_content: dict[Hashable, Parsed] = {}
         self._by_identity = defaultdict[Hashable, list[Parsed]](list)
 
@@ -85,12 +85,12 @@ def identity_of(parsed: Parsed) -> tuple[str, str, str | None]:
 
 
 def content_of(parsed: Parsed) -> Hashable:
-    """Equal for duplicates. A declared type is compared by its declared fields, and any other as a JSON value."""
+    """A value that is equal for duplicates: a declared type's declared fields, or any other type's whole JSON."""
     return parsed.sent_as.is_device_correction, _content(parsed.event_type, parsed.text, parsed.event)
 
 
 def stored_content(codec: Codec, sent_as: SentAs, text: str) -> Hashable:
-    """None if the event cannot be read."""
+    """`content_of` for a stored event, or None if the event cannot be decoded."""
     with suppress(ValueError):
         return sent_as.is_device_correction, _content(sent_as.event_type, text, codec.decode(sent_as.event_type, text))
     return None
@@ -99,10 +99,10 @@ def stored_content(codec: Codec, sent_as: SentAs, text: str) -> Hashable:
 def once_each(
     codec: Codec, entries: Iterable[Entry], keys: Container[str], *, break_ties: bool = False
 ) -> Iterator[Entry]:
-    """Of events that a merge or an amendment has made equal, only the first counts. Only these keys are looked at.
+    """Drop events of `keys` that a merge or an amendment has made equal to an earlier event.
 
-    With `break_ties`, events with one id and time change places, so that their content decides which comes first.
-    Each key's entries must come together. One that cannot be decoded is kept, so that its fold reports the cause.
+    With `break_ties`, events with the same id and time are ordered by content instead of arrival. Entries must be
+    grouped by key. An entry that cannot be decoded is kept, so that its fold reports the cause.
     """
     for key, own in groupby(entries, attrgetter("ordering_key")):
         if key not in keys:
@@ -120,7 +120,11 @@ def once_each(
 
 
 def _settle(codec: Codec, kept: dict[int, Entry], tied: list[int], break_ties: bool) -> None:
-    """Events that differ only in personal or redacted fields are equal. Whose values count is not left to arrival."""
+    """Deduplicate events with the same id and time, in place.
+
+    Events that differ only in personal or redacted fields are equal. The most redacted copy wins, and then the one with
+    the greatest personal values, so that arrival order makes no difference.
+    """
     firsts, ranks, redacted = dict[Hashable, tuple[int, Event]](), dict[Hashable, Any](), defaultdict(set)
     for entry in map(kept.__getitem__, tied):
         redacted[entry.event_type].update(redacted_from(entry.event_type, entry.text))
@@ -175,7 +179,7 @@ def _frozen(value: Any) -> Hashable:
 
 @cache
 def _known_names(event_class: type[Event]) -> list[set[str] | None]:
-    """For each field. None for a personal one, which is no part of the content."""
+    """Each field's folded `known_names`, or None for a personal field, which is not part of the content."""
     return [
         None
         if one.name in personal_fields(event_class)

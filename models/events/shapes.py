@@ -1,4 +1,4 @@
-"""What follows from a message's type and the names of its fields alone, worked out once for each such shape."""
+"""Facts that depend only on a message's type and field names. The parser caches them for each such shape."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,14 +12,13 @@ from models.events.codec import upcaster_of
 from models.events.names import Types
 from models.events.nested import Record
 from models.events.notices import Notice
-from models.events.spelling import extra_of
-from models.events.values import bare
+from models.events.values import bare, extra_of, members_of
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
-    plain: bool  # Whether a message that decodes needs no rewriting, apart from the values of `named`.
-    named: tuple[tuple[str, tuple[str, ...]], ...] = ()  # Its text fields that have known names, with those.
+    plain: bool  # Whether a message that decodes is in the plain form, provided that the `named` values are.
+    named: tuple[tuple[str, tuple[str, ...]], ...] = ()  # Each text field with `known_names`, and those names.
     notices: tuple[Notice, ...] = ()
     optional_times: bool = False  # Whether it has a time that would count as left out if it were in year 1.
 
@@ -39,15 +38,14 @@ def shape_of(types: Types, event_type: str, *sent: str) -> Shape:
     if (event_class := types.classes.get(event_type)) is None:
         return Shape(plain, notices=tuple(notices.of_unhandled_type(event_type, types.classes)))
     found = tuple(notices.of_ignored_fields(sent, declared))
-    plain = plain and not (found and upcaster_of(event_class))  # Only running it shows whether it uses the field.
+    plain = plain and not (found and upcaster_of(event_class))  # The upcaster may use an "ignored" field.
     optional = (part for name in kinds.keys() - declared.required for part in _parts(kinds[name]))
     times = any(isinstance(bare(part), inspect.DateTimeType) for part in optional)
     return Shape(plain, tuple(named.items()), found, times)
 
 
 def known_names_of(kind: inspect.Type) -> tuple[str, ...]:
-    members = union.types if isinstance(union := bare(kind), inspect.UnionType) else [kind]
-    texts = [one for one in members if isinstance(bare(one), inspect.StrType)]
+    texts = [one for one in members_of(kind) if isinstance(bare(one), inspect.StrType)]
     return next((names for one in texts if (names := extra_of(one).get("names") or extra_of(kind).get("names"))), ())
 
 

@@ -13,7 +13,7 @@ SOURCE_ATTRIBUTE = "ce-source"
 
 
 def source_of(message: Message) -> str | None:
-    """It reads the message again, so it is for the rare event whose id is known."""
+    """The message's CloudEvents source. This parses the message again, so call it only for a repeated id."""
     with suppress(Invalid):
         if source := _in_document(exact_value_of(text_of(message.data))):
             return source
@@ -21,7 +21,7 @@ def source_of(message: Message) -> str | None:
 
 
 def _in_document(document: Any) -> str | None:
-    """That of the innermost CloudEvent, as for its id."""
+    """The source of the innermost CloudEvent, which is also the one that supplies the id."""
     source = None
     for _ in range(2 * MAX_WRAPPERS):
         if isinstance(document, str) and document.lstrip().startswith(("{", '"')):

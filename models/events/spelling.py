@@ -1,9 +1,9 @@
 """Rewriting an event's values, nested ones too, from the forms that publishers use into the plain form.
 
-A value that is plain already stays as it is. So does one in no known form, for the codec to reject with its reason.
+A value that is already plain is unchanged. So is an unrecognised value, which the codec then rejects with a reason.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC
 from decimal import Decimal, InvalidOperation
@@ -19,13 +19,13 @@ from models.events.envelope import MAX_NUMBER
 from models.events.names import EventFields, Fields, folded
 from models.events.nested import Record, takes
 from models.events.notices import Notice
-from models.events.values import bare, instant_of, located, within
+from models.events.values import bare, extra_of, instant_of, located, within
 
 _LONGEST_NAME = 200
 
 
 class Respelling:
-    """The work on one event."""
+    """Rewrites one event, and collects its notices."""
 
     def __init__(self, calendar: Calendar) -> None:
         self._calendar = calendar
@@ -93,16 +93,12 @@ class Respelling:
 
 
 def is_a_time(kind: inspect.Type, value: Any) -> bool:
-    """Whether respelling would take the value for a time that is kept."""
+    """Whether respelling would convert the value to a time, rather than ignore or drop it."""
     return bare(member_for(kind, value)) == inspect.DateTimeType(tz=True) and not times.is_year_one(value)
 
 
-def extra_of(kind: inspect.Type) -> Mapping[str, Any]:
-    return (kind.extra or {}) if isinstance(kind, inspect.Metadata) else {}
-
-
 def member_for(kind: inspect.Type, value: Any) -> inspect.Type:
-    """Of a union, the member that is meant for this value, or its only one besides None."""
+    """The member of a union that applies to this value. Any other type is returned as it is."""
     if not isinstance(union := bare(kind), inspect.UnionType):
         return kind
     members = [one for one in union.types if not isinstance(one, inspect.NoneType)]
@@ -134,7 +130,7 @@ def _named(kind: inspect.Type, field: str, value: str) -> Any:
 
 
 def plain_name(value: str, names: tuple[str, ...], field: str) -> str:
-    """For `named_numbers` and `known_names`, whose plain form already allows any letter case and underscores."""
+    """The plain spelling of a `named_numbers` or `known_names` value. Case and underscores are already plain."""
     return _plain_name(value, names, field) if len(value) <= _LONGEST_NAME else value
 
 
@@ -145,7 +141,7 @@ def _plain_name(value: str, names: tuple[str, ...], field: str) -> str:
 
 
 def _name_meant(value: str, names: tuple[str, ...], *prefixes: str) -> str:
-    """Protobuf puts the enum's name before each value. No other prefix is dropped, since it could be `NOT_`."""
+    """Match a name, allowing the enum-name prefix that protobuf adds. Any other prefix could be `NOT_`."""
     for prefix in ("", *map(folded, prefixes)):
         if meant := next((name for name in names if prefix + folded(name) == folded(value)), None):
             return meant

@@ -33,7 +33,7 @@ _ZONES = {
 
 
 def instant_in(value: Any) -> datetime | None:
-    """None if the value is no time in any known form. Raises `Invalid` if it is one, but is ambiguous."""
+    """Parse a time in any known form, or return None. Raises `Invalid` if the time is ambiguous."""
     try:
         instant = _of_object(value) if isinstance(value, dict) else _of_scalar(value)
         if instant and instant.tzinfo is None:

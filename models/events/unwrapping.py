@@ -11,7 +11,7 @@ from models.events.names import Types, folded
 MAX_WRAPPERS = 4
 CONTAINERS = ("data", "payload")
 _SHORT_NAMES = {"event_type": "type", "event_id": "id", "occurred_at": "time"}
-# What CloudEvents and Kafka Connect say about the message. Inside the wrapper, the same names are the event's own.
+# Fields with which CloudEvents and Kafka Connect describe a wrapper. In the innermost layer they are the event's own.
 _OF_THE_WRAPPER = {
     *_SHORT_NAMES.values(),
     "specversion",
@@ -24,7 +24,7 @@ _OF_THE_WRAPPER = {
 
 
 class Unwrapped:
-    """`fields` has them at one level, with the declared ones under their plain names."""
+    """A message with its wrappers removed. `fields` is flat, and has declared fields under their plain names."""
 
     def __init__(self, document: dict[str, Any], attributes: Mapping[str, str], types: Types) -> None:
         self._types, self._layers = types, [document]  # The outermost first.
@@ -44,7 +44,7 @@ class Unwrapped:
         self.overruled: set[str] = set()
         sent = self._types.fields(None).gathered([_only("eventtype", one) for one in self._layers], set())
         sent_type = (
-            sent.get("event_type") if top_level_only else _first(sent.get("event_type"), *self._aside("event_type"))
+            sent.get("event_type") if top_level_only else _first(sent.get("event_type"), *self._elsewhere("event_type"))
         )
         self.event_type = None if sent_type is None else self._types.meant_by(checked("event_type", sent_type))
         self._declared = declared = self._types.fields(self.event_type)
@@ -59,7 +59,7 @@ class Unwrapped:
 
     def _fill(self, name: str, plain: str) -> None:
         short = _SHORT_NAMES.get(name)
-        if (value := _first(*self._aside(name, self._declared.by_spelling))) is None:
+        if (value := _first(*self._elsewhere(name, self._declared.by_spelling))) is None:
             return
         self.fields[plain] = checked(plain, value)
         for sent_as, sent in _only(short, self._layers[0]).items():
@@ -69,8 +69,8 @@ class Unwrapped:
                 if len(self._layers) == 1 and sent_as not in self._declared.kinds:
                     del self.fields[sent_as]
 
-    def _aside(self, name: str, declared: Collection[str] = ()) -> Iterator[Any]:
-        """An envelope field's values from the other places that it may be in, the most trusted first."""
+    def _elsewhere(self, name: str, declared: Collection[str] = ()) -> Iterator[Any]:
+        """An envelope field's values from metadata, attributes and short names, the most trusted first."""
         metadata = [one for layer in self._layers for one in _only("metadata", layer).values() if isinstance(one, dict)]
         for source in (*metadata, self._attributes, self._context):
             yield from _only(folded(name), source).values()
@@ -94,12 +94,12 @@ class Unwrapped:
         return False
 
     def _is_container(self, name: str) -> bool:
-        """A field of that name that the type declares is one only if the type's other fields are missing."""
+        """Whether the field is a wrapper. A declared `data` or `payload` is one only if other fields are missing."""
         own = folded(name) in self._declared.by_spelling and self._lacking() <= {*self._declared.envelope.values()}
         return folded(name) in CONTAINERS and not own
 
     def _is_tag(self, name: str, layer: dict[str, Any]) -> bool:
-        """As in `{"ItemRecalled": {...}}`."""
+        """Whether the field's name is the event's type, as in `{"ItemRecalled": {...}}`."""
         if not isinstance(layer[name], dict) or not name.isprintable() or not 0 < len(name) <= 200:
             return False
         meant = self._types.meant_by(name)

@@ -4,10 +4,11 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import inspect
@@ -16,7 +17,9 @@ from models.errors import Invalid
 from models.events.envelope import MAX_ID_LENGTH, MAX_INT64, MAX_NUMBER
 
 Converter = Callable[[Any], Any]
+T = TypeVar("T")
 
+LOWER_CASE_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 NO_OFFSET = "has no UTC offset; add Z or +09:00"
 _OMITTED_ZERO = (
     "; protobuf's JSON leaves out a number that is zero, so if it was zero, "
@@ -31,22 +34,22 @@ _ID = inspect.StrType(min_length=1, max_length=MAX_ID_LENGTH)
 
 
 class _InvalidPart(Invalid):
-    """Its text starts with the path to the part, such as `[2].sku`, and so follows a name with no space."""
+    """An error in a nested value. Its text starts with a path such as `[2].sku`, which joins the field's name."""
 
 
 def read_id(value: Any) -> str:
-    """As a field of the kind `Id` is read. The caller puts the field's name before its errors."""
+    """Read a value as an `Id`. The caller adds the field's name to any error."""
     return _text(_ID, {"id": True}, value)
 
 
 def read_count(value: Any) -> int:
-    """The same for the kind `Count`."""
+    """Read a value as a `Count`. The caller adds the field's name to any error."""
     return int(_number(inspect.IntType(ge=0, le=MAX_NUMBER), (), value))
 
 
 def plain_converter(kind: inspect.Type, *, partly: bool = False) -> Converter | None:
-    """For text, numbers, times and tuples of them. With `partly`, the caller checks any further constraint."""
-    kind, extra = (kind.type, kind.extra or {}) if isinstance(kind, inspect.Metadata) else (kind, {})
+    """A converter for text, numbers, times and tuples of them. With `partly`, msgspec checks other constraints."""
+    kind, extra = bare(kind), extra_of(kind)
     match kind:
         case inspect.UnionType(types=(only, inspect.NoneType()) | (inspect.NoneType(), only)):
             read = plain_converter(only if isinstance(only, inspect.Metadata) else inspect.Metadata(only, extra=extra))
@@ -138,6 +141,21 @@ def bare(kind: inspect.Type) -> inspect.Type:
     return kind.type if isinstance(kind, inspect.Metadata) else kind
 
 
+def extra_of(kind: inspect.Type) -> dict[str, Any]:
+    return (kind.extra or {}) if isinstance(kind, inspect.Metadata) else {}
+
+
+def members_of(kind: inspect.Type) -> tuple[inspect.Type, ...]:
+    """A union's members, or any other type alone."""
+    return union.types if isinstance(union := bare(kind), inspect.UnionType) else (kind,)
+
+
+def if_valid(read: Callable[..., T], *arguments: Any) -> T | None:
+    with suppress(Invalid):
+        return read(*arguments)
+    return None
+
+
 def each(read_item: Converter, value: Any) -> tuple[Any, ...]:
     if not isinstance(value, list):
         raise Invalid(f"must be a list, not {shown(value)}")
@@ -145,7 +163,7 @@ def each(read_item: Converter, value: Any) -> tuple[Any, ...]:
 
 
 def within(step: int | str | list[str], read: Converter, value: Any) -> Any:
-    """Read a part of a value. An error gains the step to it: an index, a field's name, or a dict's key in a list."""
+    """Convert a nested value, and add `step` to any error's path: an index, a field's name, or `[dict_key]`."""
     try:
         return read(value)
     except Invalid as invalid:

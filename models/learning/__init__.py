@@ -1,6 +1,6 @@
 """The learning models: an ordinary projector module, loaded unless LEARNING_MODELS is false.
 
-Their folds commute: they keep sums, minima, maxima, sets, and the latest value with its stamp.
+Their folds work in any order, since they keep only sums, minima, maxima, sets, and the latest value with its stamp.
 """
 
 from models import Export

@@ -28,7 +28,7 @@ class Activity:
     latest: dict[str, Study] = field(default_factory=dict)
 
     def report(self, now: datetime) -> dict[str, Any]:
-        """Also forgets what has left the windows."""
+        """The current figures. This also drops entries that are older than their window."""
         self.arrivals = Counter({at: count for at, count in self.arrivals.items() if now - at < RATE_WINDOW})
         self.latest = {user: last for user, last in self.latest.items() if now - last.occurred_at < STUDY_WINDOW}
         named = nlargest(NAMED_LEARNERS, self.latest.values(), key=lambda last: last.occurred_at)

@@ -153,4 +153,5 @@ def scheduled(event: ReviewScheduled, item: ItemProgress, user: UserTotals, cale
         item.next_review_day = calendar.study_day(event.scheduled_for, event.timezone)
         item.difficulty = difficulty(event.easiness_factor)
         item.update_stability()
-        user.items_mastered += item.mastered - was_mastered
+        if item.mastered != was_mastered:
+            user.items_mastered += 1 if item.mastered else -1

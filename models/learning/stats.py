@@ -44,14 +44,15 @@ class UserStreak(Row):
     last_study_date: dt.date | None = None
     longest_streak: int = 0
     latest_streak: int = 0
-    runs: list[int] = []  # For each run of consecutive days in turn: its first day, and the day after its last.
+    runs: list[int] = []  # Sorted pairs of ordinals: each streak's first day, and the day after its last.
     timezone: str | None = None
     timezone_stamp: str = ""
 
     def add(self, date: dt.date) -> None:
+        """Add a study day, joining it to the streak on either side."""
         day, runs = date.toordinal(), self.runs
         at = bisect_right(runs, day)
-        if at % 2:
+        if at % 2:  # The day is already inside a streak.
             return
         start = at - 2 if at and runs[at - 1] == day else at
         stop = at + 2 if at < len(runs) and runs[at] == day + 1 else at

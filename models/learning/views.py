@@ -4,8 +4,8 @@
 _ZONE = "coalesce(days.timezone, (SELECT timezone FROM study_calendar_view))"
 _CLOCK = f"LEFT JOIN LATERAL (SELECT today FROM study_today_view WHERE timezone = {_ZONE} LIMIT 1) clock ON true"
 
-# The longest run that ends yesterday or later. Only if the latest run starts after today can an earlier one be that,
-# so only then is `runs` read. It holds pairs of a run's first day and the day after its last, with 0001-01-01 as 1.
+# The longest streak that ends yesterday or later. That is the latest streak, unless a fast device clock made one that
+# starts after today; only then is `runs` searched. See `UserStreak.runs`, in which 0001-01-01 is day 1.
 _CURRENT_STREAK = """
     CASE WHEN last_study_date - latest_streak::int >= today THEN (
              SELECT max(day - runs[place - 1]) FROM unnest(runs) WITH ORDINALITY AS bounds (day, place)

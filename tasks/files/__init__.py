@@ -83,7 +83,7 @@ def _has_more(file: BufferedReader, timeout: float) -> bool:
 
 
 def _batches(pieces: Iterable[list[Message]], size: int, has_more: Callable[[float], bool]) -> Iterator[list[Message]]:
-    """Regroup into batches bounded by count and by bytes. A batch also ends when the next read would block."""
+    """Regroup messages into batches bounded by count and bytes. A batch also ends when the next read would block."""
     batch: list[Message] = []
     room, due = MAX_BATCH_BYTES, 0.0
     try:

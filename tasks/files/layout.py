@@ -23,7 +23,7 @@ _Splitter = Callable[[Iterable[bytes], int], Iterator[list[Message]]]
 
 
 def split_file(chunks: Iterator[bytes], name: str, added: Mapping[str, str]) -> Iterator[list[Message]]:
-    """What does not start as JSON is CSV if its name says so, it starts with a header, or fields are to be added."""
+    """Split a file. Unless it looks like JSON, a `.csv` or `.tsv` name, a header or `--set` makes it CSV."""
     head = _opening(chunks)
     while not _FIRST_LINE.match(head) and len(head) <= LONGEST_LINE and (chunk := next(chunks, b"")):
         head += chunk
@@ -65,7 +65,7 @@ def _opening(chunks: Iterator[bytes]) -> bytes:
 
 
 def _with_line_feeds(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """If the first line ends in a lone CR, every line end becomes LF. In any other text a CR is JSON's white space."""
+    """If the first line ends in a lone CR, convert every line end to LF. Otherwise a CR is just white space."""
     held = b""
     for chunk in chunks:
         if line_end := _LINE_END.search(text := held + chunk):
@@ -80,7 +80,7 @@ def _with_line_feeds(chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def _recognise(head: bytes, *, final: bool = False) -> _Splitter | None:
-    """None until there is enough text to decide. JSON Lines with a broken first line must still count as JSON Lines."""
+    """Choose a splitter, or None if more text is needed. A broken first line must not hide JSON Lines."""
     first, newline, rest = head.partition(b"\n")
     first, following = first.rstrip(), rest.lstrip()[:1]
     array = _ARRAY_OF_OBJECTS.match(head)
@@ -100,7 +100,7 @@ def _recognise(head: bytes, *, final: bool = False) -> _Splitter | None:
 
 
 def _by_second_line(rest: bytes, *, final: bool) -> _Splitter | None:
-    """Inside a value, a comma or a closing bracket follows each object. A line without one is a message."""
+    """In one large value, a comma or bracket follows each object. Otherwise the text is JSON Lines."""
     second, newline, later = rest.lstrip(b"\r\n").partition(b"\n")
     if (after := after_object(second)) is None:
         return None if second.startswith(b"{") and not newline and not final else split_values

@@ -36,7 +36,7 @@ def is_joined(line: bytes | bytearray) -> bool:
 
 
 def _messages(lines: list[bytes], first: int, chunk: bytes) -> list[Message]:
-    """All but the first line are within `chunk`, so one search of it spares a search of each."""
+    """Turn lines into messages. All but the first are inside `chunk`, so searching it once covers them."""
     if BOM_UTF8 in chunk or lines[0].startswith(BOM_UTF8):  # Files were joined end to end.
         lines = [data.removeprefix(BOM_UTF8) for data in lines]
     messages = [

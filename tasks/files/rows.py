@@ -22,9 +22,7 @@ _ABSENT = frozenset(("", "NULL", r"\N"))
 _WORKBOOKS = ("PK\x03\x04", "\udcd0\udccf\x11")  # How .xlsx and .ods, and .xls, start.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _NOT_A_NAME = re.compile(r"[+-]?[0-9][0-9.,:/ TZ+-]*")
-_SHORTENED = (
-    r"-?[0-9](?:[.,][0-9]+)?E\+0?(?:1[1-9]|[2-9][0-9])"  # From 12 digits on, a spreadsheet saves the first few.
-)
+_SHORTENED = r"-?[0-9](?:[.,][0-9]+)?E\+0?(?:1[1-9]|[2-9][0-9])"  # Spreadsheets round from 12 digits on.
 _SPOILED = re.compile(rf"({_SHORTENED})|#(?:N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!|SPILL!|#{{4,}})")
 _ESCAPE = re.compile(r"\\[\\nrt]")
 _BAD_QUOTE = 'a quote is not closed where its cell ends; put the whole cell in quotes, and write a quote in it as ""'
@@ -36,7 +34,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 def split_rows(chunks: Iterable[bytes], added: Mapping[str, str]) -> Iterator[list[Message]]:
     """For each chunk, the rows that it completes. Each gets the `added` fields that it has no value for."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_KEPT_BYTES))
-    table, lines, first = _Table(added), list[str](), 1
+    table, lines, first = _CsvFile(added), list[str](), 1
     for more in chain(_lines(chunks), [None]):
         lines += more or ()
         found, at = [], 0
@@ -54,7 +52,7 @@ def split_rows(chunks: Iterable[bytes], added: Mapping[str, str]) -> Iterator[li
 
 
 def _lines(chunks: Iterable[bytes]) -> Iterator[list[str]]:
-    """Bytes that are not UTF-8 are carried along, so that they cost only their own row."""
+    """The lines that each chunk completes. Invalid UTF-8 is passed through, so that only its own row is rejected."""
     rest = b""
     for chunk in chain(chunks, [b""]):
         lines = (rest + chunk).splitlines(keepends=True)
@@ -64,13 +62,15 @@ def _lines(chunks: Iterable[bytes]) -> Iterator[list[str]]:
         yield [line.removeprefix(BOM_UTF8).rstrip(b"\r\n").decode(errors="surrogateescape") + "\n" for line in lines]
 
 
-class _Table:
+class _CsvFile:
+    """The current header and separator of a CSV file, and the conversion of its rows to messages."""
+
     def __init__(self, added: Mapping[str, str]) -> None:
-        self.names, self._header = list[str](), set[str]()  # The second has them as they are written.
+        self.names, self._header = list[str](), set[str]()  # `_header` has the names as written.
         self._added, self._separator = added, ","
 
     def record(self, lines: list[str], at: int) -> tuple[list[str] | None, int]:
-        """The cells of the row that starts there, or None if its quotes are wrong, and the index after its end."""
+        """Return the cells of the row at `lines[at]`, or None for bad quotes, and the index of the next line."""
         if not self.names:
             self._separator = max(_SEPARATORS, key=lines[at].count)
         if '"' not in lines[at]:
@@ -89,17 +89,17 @@ class _Table:
         return cells, at + reader.line_num
 
     def _may_be_rows(self, cells: list[str]) -> bool:
-        """Whether its first and last line would be rows without the quotes. In prose, a space follows a comma."""
+        """Whether a multi-line cell looks like rows between stray quotes. A comma and a space suggest prose."""
         own = (cell if self._is_spaced else cell.replace(self._separator + " ", "") for cell in cells)
         first, *_, last = self._separator.join(cell if "\n" in cell else "" for cell in own).split("\n")
         return all(self._fits(line.count(self._separator) + 1) for line in (first, last))
 
     def _fits(self, count: int) -> bool:
-        """A cell too many counts even if it is empty, since a stray separator may have moved the others."""
+        """Whether a row can have this many cells. Even an empty extra cell may mean that the others shifted."""
         return count <= len(self.names) and not any(self.names[count:])
 
     def message(self, text: str, written: list[str] | None, line: int, last_line: int) -> Message | None:
-        """None for the header, and for a row that is empty or above it. `text` is the row's first line."""
+        """A row's message. None for a header, an empty row or a row above the header. `text` is its first line."""
         cells = written and [cell.strip() for cell in written]
         # Files may be joined, and need not have quite the same columns.
         if not self.names or 2 * len(self._header.intersection(cells or ())) > len(self._header):
@@ -113,8 +113,10 @@ class _Table:
             counts = f"the header on line {self._line} has {len(self.names)} cells, but the row has {len(cells)}"
             return self._unsplit(line, f"{counts}; quote any cell with a separator, and put nothing above the header")
         if last_line > line and self._may_be_rows(written or []):
-            cure = "remove the quotes if they are stray, or else use another separator"
-            return self._unsplit(line, f"it goes on to line {last_line}, in a quoted cell that looks like rows; {cure}")
+            advice = "remove the quotes if they are stray, or else use another separator"
+            return self._unsplit(
+                line, f"it goes on to line {last_line}, in a quoted cell that looks like rows; {advice}"
+            )
         # pandas and R number the rows in a first column that has no name.
         if unnamed := [at for at in self._unnamed if 0 < at < len(cells) and cells[at]]:
             cause = f"column {unnamed[0] + 1} has a value, but no name in the header on line {self._line}"
@@ -126,11 +128,11 @@ class _Table:
         return Message(data.encode(errors="surrogateescape"), attributes, None, line)
 
     def _unsplit(self, line: int, fault: str) -> Message:
-        """Its cells are left out, because an erasure could not tell whose they are."""
+        """A message to reject. It omits the row's cells, because an erasure could not tell whose they are."""
         return Message(b'{"line":%d}' % line, self._attributes | {FAULT: f"{fault}. {_NOT_KEPT}"}, None, line)
 
     def _fault(self, row: dict[str, str], data: str) -> str | None:
-        """What no reader should be left to notice."""
+        """Why the row's values are damaged, if they are. This check applies even to rows that a reader handles."""
         if not data.isascii() and _NOT_TEXT.search(data):
             return f"the row is not UTF-8 text; {_SAVE}"
         for name, cell in row.items() if "E+" in data or "#" in data or "\\" in data else ():
@@ -139,12 +141,12 @@ class _Table:
                     return f"{name[:60]} is a long number that a spreadsheet has rounded; export that column as text"
                 return f"{name[:60]} is a spreadsheet's error, {cell[:10]}; correct the cell"
             if self._separator == "\t" and (escape := _ESCAPE.search(cell)):
-                cure = "export the file with commas between cells"
-                return f"{name[:60]} has {escape[0]}, which is an escape in a dump but not in a spreadsheet; {cure}"
+                advice = "export the file with commas between cells"
+                return f"{name[:60]} has {escape[0]}, which is an escape in a dump but not in a spreadsheet; {advice}"
         return None
 
     def _look_for_header(self, text: str, cells: list[str] | None, line: int) -> None:
-        """A row with one cell is a title, a comment or Excel's `sep=`."""
+        """Take this row as the header, unless it has only one cell, like a title or Excel's `sep=`."""
         if text.startswith(_WORKBOOKS):
             raise Problem(f"it is a workbook or a zip archive; {_SAVE}")
         names = ["_".join(cell.split()) for cell in cells or ()]
@@ -155,8 +157,8 @@ class _Table:
         if _NOT_TEXT.search("".join(names)):
             raise Problem(f"line {line}: the header is not UTF-8 text; {_SAVE}")
         if column := next((at for at, cell in enumerate(cells, 1) if _NOT_A_NAME.fullmatch(cell)), None):
-            cure = "start the file with a row that names the columns"
-            raise Problem(f"line {line} is not a header, since column {column} has a number or a time; {cure}")
+            advice = "start the file with a row that names the columns"
+            raise Problem(f"line {line} is not a header, since column {column} has a number or a time; {advice}")
         if twice := [name for name, count in Counter(names).items() if name and count > 1]:
             raise Problem(f"line {line}: the header has {shown(twice[0])} twice; rename or remove one")
         self.names, self._header, self._line, self._attributes = names, {*cells} - {""}, line, {ROW: self._separator}

@@ -68,7 +68,7 @@ def after_object(text: bytes) -> bytes | None:
 
 
 def _end_of_value(text: str, start: int, in_array: bool, *, final: bool) -> int | None:
-    """None if it takes more text to tell. `final` means that no more will come."""
+    """Where the value ends, or None if more text is needed. `final` means that no more will come."""
     try:
         end = _decode(text, start)[1]
     except JSONDecodeError as error:
@@ -82,7 +82,7 @@ def _end_of_value(text: str, start: int, in_array: bool, *, final: bool) -> int 
 
 
 def _end_of_broken(text: str, start: int, error: int, in_array: bool, *, final: bool) -> int | None:
-    """Where the next object starts that is neither a field's value nor the first item of a nested list."""
+    """Where a broken value ends: at the next object that is not a field's value or a nested list's first item."""
     # A line that was cut where a value should follow makes the decoder take the next line for that value.
     if (error < len(text) or final) and (taken := _OBJECT_LINE.search(text, start, error)):
         return taken.start()

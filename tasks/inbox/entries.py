@@ -1,4 +1,4 @@
-"""The queries on the inbox. An entry is a message whose `index` is its id, and it stays until it has been moved."""
+"""The queries on the inbox table. An entry is read as a `Message` whose `index` is the entry's id."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ _PAGE_BYTES = 16 * 2**20
 
 SINCE = "SELECT recorded_at FROM projection_engine.inbox ORDER BY id"
 
-# A page starts at the first entry of the transactions that have ended since the last one. Starting at the table's first
-# would be right too, but while any transaction stays open, that passes over every entry deleted since it began.
+# A page starts at the first entry of the transactions that have ended since the previous read. Starting at the lowest
+# id would also be correct, but while any transaction stays open, that would scan every dead row deleted since it began.
 # `id + 0` keeps the planner from looking for that minimum along the primary key.
 _READ = Frequent(f"""
     WITH snapshots AS (SELECT %(seen)s::pg_snapshot AS seen, pg_current_snapshot() AS now), ended AS (
@@ -63,7 +63,7 @@ class Cursor:
 def read(tx: Statements, cursor: Cursor, *, most: int | None = None) -> tuple[list[Message], Cursor]:
     """The next committed entries, in the order in which they were recorded. Some may have been read before.
 
-    Each counts as published at its commit, as far as that is known, so that a long transaction is not taken for lag.
+    `published_at` approximates the entry's commit time, so that an app's long transaction does not count as lag.
     """
     asked = {"seen": cursor.seen, "unread": cursor.unread, "most": PAGE if most is None else most}
     since = cursor.caught_up_at
@@ -85,7 +85,7 @@ def delete(tx: Statements, ids: Collection[int]) -> int:
 
 
 def last_id(tx: Statements) -> int:
-    """0 if the inbox is empty."""
+    """The highest id in the inbox, or 0 if it is empty."""
     return tx.value(_LAST) or 0
 
 

@@ -12,7 +12,7 @@ from tasks.runtime.waiting import MOST_COUNTED, Waiting
 
 _METRICS = {
     "inbox_pending_events": ((), "Events that an app has recorded and committed, and that are not in the journal yet."),
-    "inbox_latency_seconds": ((), "How long ago the oldest of those was recorded."),
+    "inbox_latency_seconds": ((), "How long ago the oldest pending event in the inbox was recorded."),
 }
 
 
@@ -37,7 +37,7 @@ class Inbox(Extension):
 
 
 def obstacle(service: Service) -> str | None:
-    """Why some entries are not being moved."""
+    """Why entries are not being moved, if that is known."""
     try:
         if not service.heartbeats.served(service.registry.projectors):
             return "no worker serves a projector"

@@ -12,7 +12,7 @@ from tasks.projection import projector_state
 from tasks.runtime.service import Service
 from tasks.runtime.waiting import MOST_COUNTED, Waiting
 
-MOST_EVENTS = 10  # Shown of one entry, of which a reader can make any number.
+MOST_EVENTS = 10  # The most events shown per entry. A reader can turn one entry into any number.
 
 
 @dataclass
@@ -30,7 +30,7 @@ class InboxEntry:
     recorded_at: datetime | None
     events: list[InboxEvent] = field(default_factory=list)
     more_events: int = 0
-    invalid: str | None = None  # Why it will be rejected, or a part of it.
+    invalid: str | None = None  # Why the entry, or one of its events, will be rejected.
 
 
 @dataclass
@@ -44,7 +44,7 @@ class InboxState:
     waiting: int
     waiting_exact: bool
     oldest_seconds: float
-    is_late: bool  # Whether health counts it against the service.
+    is_late: bool  # Whether the wait is long enough to degrade health.
     ever_used: bool
     cause: str | None  # Why entries are not being moved, if any waits and that is known.
     paused: list[str]  # The strict projectors that are paused, whose events must wait.
@@ -61,7 +61,7 @@ def state(service: Service) -> InboxState:
         is_late=waiting.seconds >= service.timing.lag_degraded,
         ever_used=cursor.ever_used,
         cause=obstacle(service) if waiting.count else None,
-        paused=[name for name in _checkers(service) if name in stored and stored[name].paused],
+        paused=[name for name in _strict_projectors(service) if name in stored and stored[name].paused],
     )
 
 
@@ -73,7 +73,7 @@ def page(service: Service, start: int, limit: int) -> InboxPage:
 
 def _described(service: Service, messages: list[Message]) -> list[InboxEntry]:
     found = {one.index: InboxEntry(one.index, one.published_at) for one in messages}
-    batch, checkers = service.registry.parser.parse_all(messages, NO_CLOCK), _checkers(service)
+    batch, checkers = service.registry.parser.parse_all(messages, NO_CLOCK), _strict_projectors(service)
     erased = tombstones.erased(service.database, (one.ordering_key for one in batch.valid))
     for one in batch.valid:
         if len((entry := found[one.message.index]).events) == MOST_EVENTS:
@@ -87,6 +87,6 @@ def _described(service: Service, messages: list[Message]) -> list[InboxEntry]:
     return list(found.values())
 
 
-def _checkers(service: Service) -> dict[str, list[str]]:
-    """The projectors that events wait for, with their types."""
+def _strict_projectors(service: Service) -> dict[str, list[str]]:
+    """The strict projectors, each with the event types that it checks."""
     return {name: one.event_types or [] for name, one in service.registry.projectors.items() if one.strict is True}

@@ -1,4 +1,4 @@
-"""Moving entries through the ordinary append. The transaction that gives an entry its verdict deletes it.
+"""Moving inbox entries into the journal. The transaction that accepts or rejects an entry also deletes it.
 
 Any number of processes may move at once. Each reads in order, and the append lock decides which gets an entry.
 """
@@ -15,12 +15,12 @@ from tasks.ingest.intake import Appender
 from tasks.runtime.service import Service
 
 
-class Taken(Exception):
+class EntriesGone(Exception):
     """Some entries that were read are no longer there, as when another process has moved them."""
 
 
 class Mover:
-    """An entry that waits for a strict projector stays in the inbox, and its events in the appender's line."""
+    """Moves entries. One that waits for a strict projector stays in the inbox, and in the appender's `line`."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -37,7 +37,7 @@ class Mover:
 
     @property
     def waiting(self) -> str | None:
-        """Why the first event in the line waits."""
+        """Why the first waiting event waits, if any does."""
         return next((reason for _, reason in self._appender.line.waiting), None)
 
     def move(self) -> bool:
@@ -47,13 +47,13 @@ class Mover:
             most = 0 if line.is_full else entries.PAGE
             found, self.cursor = entries.read(self._service.with_short_lock_timeout().database, before, most=most)
             if before.server_start not in (None, self.cursor.server_start):
-                raise Taken  # After a failover, the numbers of entries and of transactions can be used again.
+                raise EntriesGone  # After a failover, the numbers of entries and of transactions can be used again.
             new = [one for one in found if one.index not in self._held]
             if new or (line.waiting and monotonic() >= line.retry_at):
                 self.append(new)
         except Exception as error:
             self._start_again()
-            if not isinstance(error, Taken):
+            if not isinstance(error, EntriesGone):
                 raise
         return self.cursor.unread is not None and not self._appender.line.is_full
 
@@ -68,5 +68,5 @@ class Mover:
     def _delete_settled(self, tx: Transaction, unsettled: set[int]) -> None:
         if settled := self._held - unsettled:
             if entries.delete(tx, settled) < len(settled):
-                raise Taken
+                raise EntriesGone
             tx.after_commit.insert(0, partial(self._held.difference_update, settled))

@@ -11,7 +11,7 @@ from models.events.parsed import ParsedBatch
 from models.events.parsing import NO_CLOCK, Parser
 from tasks.db.database import Statements
 from tasks.inbox import entries
-from tasks.inbox.moving import Mover, Taken
+from tasks.inbox.moving import EntriesGone, Mover
 from tasks.ingest import intake, sifting
 from tasks.ingest.waiting import keys_of
 from tasks.runtime.service import Service
@@ -27,7 +27,7 @@ def held_on(tx: Statements, parser: Parser, keys: Collection[str]) -> Iterator[t
 
 
 class Watch:
-    """The keys that entries have named. Each look reads only what was committed since the last."""
+    """Collects the keys that inbox entries name. Each call reads only the entries committed since the last."""
 
     def __init__(self, parser: Parser, owners: Owners) -> None:
         self._parser, self._owners, self._cursor, self._keys = parser, owners, entries.Cursor(), set[str]()
@@ -44,14 +44,14 @@ class Watch:
 
 
 def erase(service: Service, keys: Set[str]) -> int:
-    """The keys have their tombstones. Returns the number of their entries that are gone.
+    """Remove the entries of keys that already have tombstones, and return how many were removed.
 
-    They go through the append, which drops their events and so opens no gap. An entry that also holds something that
-    must be kept, such as another user's event, is marked and left in its turn.
+    The entries go through the append, which drops their events without opening a gap. An entry that also holds
+    something to keep, such as another user's event, is only marked, and is moved in its usual order.
     """
     database, parser, count = service.database, service.registry.parser, 0
     while True:
-        with suppress(Taken):  # Then the entries are read again.
+        with suppress(EntriesGone):  # Then the entries are read again.
             for page in filter(None, entries.pages(database)):
                 named = _keys_by_entry(parser, batch := intake.parse(service, page))
                 valid, invalid, _ = sifting.sift(database, parser, batch.valid, batch.invalid)

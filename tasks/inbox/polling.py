@@ -1,4 +1,4 @@
-"""Looking for new entries, which a worker's runner does between its steps.
+"""Polling for new inbox entries, which a worker's runner does between its steps.
 
 The app's commit cannot signal them: NOTIFY would take a lock that all commits share, and PgBouncer cannot LISTEN.
 """
@@ -22,12 +22,12 @@ _LEASE = "projections:inbox"
 
 
 class Poller:
-    """The lease only saves work, so without Redis every runner polls."""
+    """Polls while it holds a Redis lease. The lease only saves work, so without Redis every runner polls."""
 
     def __init__(self, service: Service, name: str) -> None:
         self._service, self._name, self._mover = service, name.encode(), Mover(service)
         self._error: Exception | None = None
-        self._is_reported = True  # A process that this one replaces may have left a trouble.
+        self._is_reported = True  # A previous process may have left a `Trouble` to clear.
         self._rewind_at = 0.0
         self.due_at = inf  # By the monotonic clock.
 
@@ -35,7 +35,7 @@ class Poller:
         if (now := monotonic()) < self.due_at:
             return
         timing, mover = self._service.timing, self._mover
-        if now >= self._rewind_at:  # An entry from a dump has the number of a transaction long past.
+        if now >= self._rewind_at:  # The cursor would miss entries restored from a dump, which have old xids.
             self._rewind_at = now + self._service.settings.flush_interval_seconds
             mover.rewind()
         try:
@@ -47,12 +47,12 @@ class Poller:
             self.due_at = now if more else now + (timing.inbox_poll if mover.cursor.ever_used else timing.runner_tick)
 
     def renew(self, *, with_redis: bool) -> None:
-        """A runner that is held up lets its lease run out, since one with newer code may get further."""
-        waiting = self._mover.waiting  # With their number in it, the log would have a new line at each tick.
-        trouble = self._error or (Problem(f"events must wait, the first because {waiting}") if waiting else None)
-        if trouble or (self._is_reported and with_redis):
-            self._report(trouble)
-        if with_redis and not trouble and not self._take_lease():
+        """Report any failure, and renew the lease. A failing runner lets it expire, since newer code may succeed."""
+        waiting = self._mover.waiting  # No count is given, or every tick would log a new line.
+        failure = self._error or (Problem(f"events must wait, the first because {waiting}") if waiting else None)
+        if failure or (self._is_reported and with_redis):
+            self._report(failure)
+        if with_redis and not failure and not self._take_lease():
             self.due_at = inf
         elif self.due_at == inf:
             self.due_at = 0
@@ -70,11 +70,11 @@ class Poller:
             broker.set(_LEASE, self._name, px=milliseconds)
         return True
 
-    def _report(self, trouble: Exception | None) -> None:
-        self._is_reported = trouble is not None
+    def _report(self, failure: Exception | None) -> None:
+        self._is_reported = failure is not None
         try:
             with reported(self._service, troubles.INBOX, troubles.INBOX, None):
-                if trouble:
-                    raise trouble
+                if failure:
+                    raise failure
         except TaskFailed:
             log.exception("The inbox's events could not be moved")

@@ -5,7 +5,7 @@ from sqlalchemy import BigInteger, Column, Index, Table, Text, func
 
 from tasks.db.schema import TIME, metadata, required, serial
 
-# `xid` is the recording transaction. `erased_keys` marks an entry that an erasure had to leave for someone else's sake.
+# `xid` is the recording transaction. `erased_keys` marks an entry that an erasure kept, as it also names another user.
 Table(
     "inbox",
     metadata,

@@ -20,5 +20,5 @@ def install(tx: Statements, schema: str) -> None:
 
 
 def mark(tx: Statements, schema: str) -> None:
-    """Every entry that has been recorded so far is stale."""
+    """Mark every entry that has been recorded so far as stale."""
     tx.run(f"SELECT setval('{schema}.last_stale', last_value) FROM projection_engine.{IDS} WHERE is_called")

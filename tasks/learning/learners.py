@@ -61,7 +61,7 @@ class Progress(TypedDict):
     timezone: str
 
 
-# The columns are named, so that a prepared statement outlasts a view that gains one.
+# The columns are listed, so that the prepared statement stays valid when the view gains a column.
 _PROGRESS = Frequent(f"SELECT {', '.join(Progress.__annotations__)} FROM user_progress_view WHERE user_id = %(user)s")
 
 
@@ -75,7 +75,7 @@ class DueReview(TypedDict):
 
 @dataclass(frozen=True)
 class Learner:
-    """`shadows` is a WITH clause that replaces the tables with past rows, so that the real views compute on those."""
+    """Queries on one user. `shadows` is a WITH clause that substitutes past rows for the tables under the views."""
 
     service: Service
     user_id: str
@@ -83,12 +83,13 @@ class Learner:
 
     @classmethod
     def of_key(cls, service: Service, key: str) -> "Learner":
-        """A merged user's key gives the user that it went into."""
+        """The learner of an ordering key. A merged user resolves to the user that they were merged into."""
         return cls(service, user_of(aliases.resolved(service.database, key)) or "")
 
     def progress(self) -> Progress:
         if not (found := self._learning(_PROGRESS)):
-            raise NotFound(f"there is no progress for the user {self.user_id!r}{' at that point' * bool(self.shadows)}")
+            when = " at that point" if self.shadows else ""
+            raise NotFound(f"there is no progress for the user {self.user_id!r}{when}")
         row: Progress = found[0]
         return row
 
@@ -128,7 +129,7 @@ class Learner:
 
 
 def _views(service: Service) -> tuple[str, ...]:
-    """Empty if the learning models are off."""
+    """The built-in views' names, or none if the learning models are off."""
     return _VIEWS if service.registry.projectors.get(progress.name) is progress else ()
 
 
@@ -137,14 +138,14 @@ def are_on(service: Service) -> bool:
 
 
 def past(service: Service, key: str, at: Point) -> Past:
-    """A learner's zone is that of their last study event."""
+    """A key's rows at a past point. A learner's date is taken in the zone of their last study event."""
     if not are_on(service) or user_of(key) is None:
         return history.past(service, key, at)
     return with_learners_day(service, key, history.past(service, key, at, set(map(type_name, get_args(StudyEvent)))))
 
 
 def with_learners_day(service: Service, key: str, past: Past) -> Past:
-    """Today is as the views would have taken it from these rows, unless a day was asked for."""
+    """Set the past's day and zone as the views would have computed them, unless the caller asked for a day."""
     if past.is_end_of_day:
         return past
     zone = _zone_in(service, str(user_of(key)), past)

@@ -37,7 +37,7 @@ _SAMPLE = 2
 class StreakDay:
     date: dt.date
     reviews: int | None  # None if the learner did not study.
-    studied_as_known: bool | None  # By what had arrived at the time. None for a day after the date.
+    studied_as_known: bool | None  # Judged by the events that had arrived then. None after the date asked for.
 
 
 @dataclass
@@ -49,7 +49,7 @@ class NamedEvent:
 
 @dataclass
 class Revision:
-    """Events of one study day that came late, were corrected or are not applied, for one cause."""
+    """A group of one study day's events that arrived late, were corrected or are not applied, with the cause."""
 
     date: dt.date
     cause: Cause
@@ -61,10 +61,10 @@ class Revision:
 
 @dataclass
 class Streak:
-    first: dt.date | None  # The run that is the streak or, if that is 0, the last one before the date.
+    first: dt.date | None  # The streak's first day. If the streak is 0, the previous streak's.
     last: dt.date | None
-    missed: dt.date | None  # The day before that run or, if the streak is 0, after it. None before the first study.
-    days: list[StreakDay]  # Those around the date and around each break, so some between them may be left out.
+    missed: dt.date | None  # The missed day before the streak, or after it if it has ended.
+    days: list[StreakDay]  # The days around the date and around each break. Days between may be omitted.
     revisions: list[Revision]
     as_known: Progress | None  # From the events, corrections and merges that had arrived at the time.
 
@@ -82,7 +82,7 @@ class _Revised(NamedTuple):
 
 
 def explained(service: Service, key: str, past: Past) -> Streak | None:
-    """None if the days of study are not known."""
+    """Explain the learner's streak at a past point. None if the `stats` projector's rows are not available."""
     if not are_on(service) or stats.name in past.left_out:
         return None
     with service.database.transaction(snapshot=True) as tx:
@@ -132,7 +132,7 @@ def _dates(asked: dt.date, today: dt.date, runs: list[_Run | None]) -> list[dt.d
 
 
 def _senders(service: Service, key: str, own: list[JournalRow]) -> dict[int, str]:
-    """By position, the key that each event was sent with, for those that a merge has brought."""
+    """Map the position of each event that came from a merged user to the key that it was sent with."""
     if not (merged := aliases.merged_into(service.database, [key])):
         return {}
     named = ((one.position, service.registry.parser.named_key(one.event_type, one.text)) for one in own)
@@ -169,7 +169,7 @@ def _revisions(
 
 
 def _unapplied(service: Service, key: str, own: list[JournalRow]) -> dict[int, Cause]:
-    """By position, the study events that are in no day's figures."""
+    """Map the position of each study event that `stats` has not applied to the cause."""
     through = reconcile.positions(service.database, stats, [key]).get(key, 0)
     discarded = discards.of_keys(service.database, stats, [key]).get(key, ())
     positions = (one.position for one in own if one.event_type in (stats.event_types or ()))
@@ -184,7 +184,7 @@ def _revision(revised: _Revised, events: list[tuple[JournalRow, dt.datetime]]) -
 def _causes(
     service: Service, event: JournalRow, correction: Correction | None, sender: str | None, unapplied: Cause | None
 ) -> Iterator[_Revised]:
-    """An event is late if it arrived after its study day had ended in its own zone."""
+    """Why the event revised a day. It is late if it arrived after its study day had ended in its own zone."""
     sent, sent_for = _dated(service, event)
     if (meant := correction.replacement if correction else event) is None:
         yield _Revised(sent_for, "voided")

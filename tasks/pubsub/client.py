@@ -37,14 +37,14 @@ _TRANSIENT = (
     api.Cancelled,
     api.RetryError,
 )
-# gRPC reports every failure to refresh credentials as UNAVAILABLE. These texts in it mean that Google refused them.
+# gRPC reports every failed refresh of credentials as UNAVAILABLE. These texts mean that Google refused the credentials.
 _REFRESH_REFUSED = re.compile(
     r"(invalid_(grant|scope)|(invalid|unauthorized|deleted|disabled)_client|access_denied|admin_policy_enforced"
     r"|Reauthentication is needed|Unable to acquire impersonated credentials)[^'\"]*"
 )
 _FIX_CREDENTIALS = "replace the key in GOOGLE_APPLICATION_CREDENTIALS or log in again, and restart this process"
 
-# It would log a traceback for each failed refresh, whose cause `explained` already reports.
+# This logger would print a traceback for each failed refresh, whose cause `explained` already reports.
 logging.getLogger("grpc._plugin_wrapping").disabled = True
 
 

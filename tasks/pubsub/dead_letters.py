@@ -1,4 +1,4 @@
-"""Copy dead letters to the dead-letter topic. A letter is marked only once Pub/Sub has it, so it may go twice."""
+"""Copy dead letters to the dead-letter topic, at least once: each is marked only after Pub/Sub has accepted it."""
 
 import logging
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _Letter = dict[str, Any]
 
 
 def publish(service: Service, letters: Sequence[_Letter]) -> None:
-    """If the topic also refuses the short stand-in for a letter, the topic is at fault, and the letter waits."""
+    """Publish the letters. One that Pub/Sub refuses goes without its data; if that fails too, the letter waits."""
     with PubSub(service.settings_as(PubSubSettings)) as pubsub:
         try:
             _send(pubsub, [_message(service, letter) for letter in letters])
@@ -50,7 +50,7 @@ def _message(service: Service, letter: _Letter) -> dict[str, Any]:
 
 
 def _without_personal(registry: Registry, letter: _Letter) -> Message:
-    """A reaction's message can have a personal value under any name, so such a letter goes without its data."""
+    """Redact the letter. A reaction's message can hold personal values under any name, so its data is dropped."""
     message, position = message_in(letter["data"], letter["attributes"]), letter["position"]
     if letter["projector"] and position is None:
         maker = registry.reactions.get(letter["projector"]) or registry.derived.get(letter["projector"])
@@ -65,7 +65,7 @@ def _about(letter: _Letter) -> dict[str, str]:
 
 
 def _may_be_sent(name: str) -> bool:
-    """Pub/Sub adds attributes that a publisher may not send, and a message may have been a dead letter before."""
+    """Exclude the attributes that Pub/Sub reserves, and our own in case the message was a dead letter before."""
     return 0 < len(name.encode()) <= MAX_NAME_BYTES and not name.lower().startswith(("goog", _PREFIX))
 
 

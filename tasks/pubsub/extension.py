@@ -79,5 +79,5 @@ def _fault(timing: Timing, subscription: str, problem: str | None, silent_second
 
 
 def record_heartbeat(service: Service, subscription: str, problem: str | None) -> None:
-    """A bridge's heartbeat is in the database, because a bridge goes on working without the broker."""
+    """Record a bridge's heartbeat. It goes to PostgreSQL, because a bridge keeps working without Redis."""
     service.database.run(_RECORD, [subscription, problem])

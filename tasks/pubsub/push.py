@@ -62,7 +62,7 @@ class PushTokens:
             raise WrongCaller("the token's account is not PUBSUB_PUSH_SERVICE_ACCOUNT")
 
     def _certificate(self, key_id: str) -> str:
-        """Google rotates its keys, so an unknown one causes a fetch. Known ones serve while fetching fails."""
+        """Google rotates its keys, so an unknown key id causes a fetch. If that fails, cached keys stay in use."""
         with self._lock:
             outdated = key_id not in self._certificates or monotonic() - self._fetched_at > _FRESH_SECONDS
             if outdated and monotonic() - self._tried_at > self._settings.timing.push_keys_retry:
@@ -92,7 +92,7 @@ class _Pushed(msgspec.Struct, rename="camel"):
 
 
 class _Wrapped(msgspec.Struct):
-    """Decoding skips all other fields, so a large body that is no wrapper takes no more memory."""
+    """A push body. Decoding skips unknown fields, so a large unwrapped body costs no extra memory."""
 
     message: _Pushed
     subscription: str

@@ -53,14 +53,14 @@ class Relay:
         self._waiting: deque[Delivery] = deque()
         self._appending: list[Delivery] = []
         self._numbers = count()
-        self._unchecked: dict[int, str] = {}  # The ack ids of the messages in the journal's line, by their numbers.
+        self._unchecked: dict[int, str] = {}  # Ack ids of messages that wait for a strict projector, by message index.
         self._line_is_full = False
         self._committed: Queue[list[str] | None] = Queue(maxsize=_UNACKED_BATCHES)
         self._stopping = Event()
         self._stopped_at = 0.0
         self._pulls_over = False
         self._wanted_pulls = 1
-        self._pullers: dict[int, Thread] = {}  # By number. Those past the wanted count end after their pull.
+        self._pullers: dict[int, Thread] = {}  # By number. A puller beyond `_wanted_pulls` ends after its pull.
         self._appender, self._acker, self._leaser = map(
             self._thread, (self._keep_appending, self._keep_acking, self._keep_leasing)
         )
@@ -155,9 +155,9 @@ class Relay:
             while (deliveries := self._take_waiting()) or not self._pulls_over or self._waiting:
                 messages = [message for delivery in deliveries for message in delivery.messages]
                 ack_ids = [ack_id for delivery in deliveries for ack_id in delivery.ack_ids]
-                for message in messages:  # The events that a message holds keep its number.
+                for message in messages:  # Events inherit their message's index, which links them to its ack id.
                     message.index = next(self._numbers)
-                for start in range(0, len(messages) or 1, self._batch_size):  # With none, the line is tried again.
+                for start in range(0, len(messages) or 1, self._batch_size):  # An empty batch retries waiting events.
                     batch = slice(start, start + self._batch_size)
                     on_commit = partial(self._ack_committed, messages[batch], ack_ids[batch])
                     self._retry("append", partial(self._journal.append, messages[batch], on_commit))
@@ -197,14 +197,14 @@ class Relay:
             self._changed.wait(left)
 
     def _keep_acking(self) -> None:
-        """All that was committed during one request goes in the next."""
+        """Ack committed batches. Batches that commit during one request are combined in the next."""
         batches: list[list[str] | None] = []
         while None not in batches:
             try:
                 batches = [self._committed.get(timeout=_STUCK_SECONDS)]
                 batches += [self._committed.get() for _ in range(self._committed.qsize())]
                 self.subscription.acknowledge([ack_id for batch in batches for ack_id in batch or ()])
-            except Empty:  # Any messages whose ack failed have gone to another bridge.
+            except Empty:  # Messages whose ack failed have been redelivered by now, so clear that failure.
                 self._succeeded("ack")
             except Problem as problem:
                 self._failed("ack", problem, "the messages will be redelivered and dropped as duplicates")
@@ -219,7 +219,7 @@ class Relay:
             if time.monotonic() >= renew_at:
                 leased.clear()
                 renew_at = time.monotonic() + self._timing.bridge_renewal
-                self._lease(list(self._unchecked.values()))  # With no limit: no other bridge could append them.
+                self._lease(list(self._unchecked.values()))  # No time limit: no other bridge could append them.
             with self._changed:
                 self._changed.wait_for(lambda: not leased.issuperset(self._held()), renew_at - time.monotonic())
                 due = [delivery for delivery in self._held() if delivery not in leased]
@@ -231,7 +231,7 @@ class Relay:
             self.subscription.extend(ack_ids, self._timing.bridge_lease)
 
     def _worth_holding(self, delivery: Delivery) -> bool:
-        """An outage passes. Any other failure may be this bridge's own, so another bridge should get the messages."""
+        """Hold messages through an outage. Any other failure may be this bridge's own, so let another try them."""
         problem = self.problems.get("append")
         passing = problem is None or isinstance(problem, Outage)
         return passing and time.monotonic() - delivery.pulled_at < _MAX_HOLD_SECONDS

@@ -49,7 +49,7 @@ class Subscription:
                 # An idle subscription and a dead connection both time out. A pull that does not wait tells them apart.
                 response = self._pull(wait=False)
         received = PullResponse.pb(response).received_messages
-        messages = [_unwrap(each.message) for each in received]
+        messages = [_message_of(each.message) for each in received]
         size = sum(len(message.data) for message in messages)
         age = time.time() - received[-1].message.publish_time.ToMilliseconds() / 1000 if received else 0.0
         return Delivery(messages, [each.ack_id for each in received], size, time.monotonic(), age)
@@ -93,7 +93,7 @@ class Subscription:
         return explained(action, self.path, "roles/pubsub.subscriber")
 
 
-def _unwrap(raw: Any) -> Message:
+def _message_of(raw: Any) -> Message:
     attributes, published = raw.attributes, raw.publish_time
     return Message(
         raw.data,

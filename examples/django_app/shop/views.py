@@ -38,7 +38,7 @@ def buy(request, product_id):
 
 @require_POST
 def device_token(request):
-    """With this, the user's phone can sync their wallet from the service, and nobody else's."""
+    """Issue a token with which the user's phone can sync their own wallet from the service."""
     return JsonResponse({"url": settings.PROJECTIONS_URL, "token": _token(request.user)})
 
 
@@ -48,7 +48,7 @@ def _token(user):
 
 
 def _wait_for(user, event_id):
-    """So that the next page shows the points. If the service is down, the order stands and they come later."""
+    """Wait until the wallet shows the order. If the service is down, the order stands and the points come later."""
     url, headers = f"{settings.PROJECTIONS_URL}/api/wait", {"Authorization": f"Bearer {_token(user)}"}
     try:
         requests.get(url, {"event_id": event_id}, headers=headers, timeout=6).raise_for_status()

@@ -8,6 +8,8 @@ from tasks.pubsub.admin import seek, set_up
 from tasks.pubsub.client import PubSub
 from tasks.pubsub.publishing import send
 
+pytestmark = pytest.mark.filterwarnings("ignore:The return_immediately flag")
+
 
 def described(pubsub, name):
     return pubsub.subscriber.get_subscription(subscription=pubsub.path(name))

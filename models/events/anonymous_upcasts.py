@@ -1,4 +1,4 @@
-"""Anonymising an event whose class has an upcaster, which alone knows what the fields of an old version mean."""
+"""Anonymising an event whose class has an upcaster. Only the upcaster knows what an old version's fields mean."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -9,11 +9,9 @@ import msgspec
 
 from models.errors import Invalid
 from models.events.codec import Codec, envelope_names, todays_form, upcaster_of
-from models.events.documents import encoded
+from models.events.documents import Document, encoded
 from models.events.masking import parts_in
 from models.events.personal import personal_fields
-
-Document = dict[str, Any]
 
 _STAND_INS = (None, 0, 1, "")
 
@@ -21,10 +19,10 @@ _STAND_INS = (None, 0, 1, "")
 def anonymised(
     codec: Codec, sent: Document, declared_part: Callable[[Document], Document], pseudonym: Callable[[str], str]
 ) -> tuple[Document, bool]:
-    """The event, and whether the upcaster reads it as it should. Raises `Invalid` if it cannot read the original.
+    """Return the anonymised event, and whether the upcaster reads it correctly.
 
-    That is today's form, unless the upcaster misreads it, as when it needs a version's number. Then it is the old
-    form, with only the fields that the upcaster needs for those that are not personal.
+    The result is in the current form if the upcaster accepts that. Otherwise it is in the old form, with only the
+    fields that the upcaster needs to produce the non-personal values. Raises `Invalid` if the original is unreadable.
     """
     event_class = codec.classes[event_type := sent["event_type"]]
     original, personal = codec.decode_fields(event_type, sent), personal_fields(event_class)
@@ -64,7 +62,7 @@ def _shares_a_value(now: Any, was: Any) -> bool:
 
 
 def _constants(code: CodeType | None) -> Iterator[Any]:
-    """Such as a version's name. They are code, not data."""
+    """The literals in the upcaster's code, such as a version's name. They are not data, so they need no pseudonym."""
     for constant in parts_in(code.co_consts if code else ()):
         yield from _constants(constant) if isinstance(constant, CodeType) else [constant]
 
@@ -78,7 +76,7 @@ def _replaced(value: Any, replace: Callable[[str], str]) -> Any:
 
 
 def _reduce(value: Any, is_right: Callable[[], bool], fixed: Collection[str] = ()) -> None:
-    """In place, remove or blank every field that makes no difference."""
+    """Remove or blank, in place, every field without which `is_right` still holds."""
     for name in [name for name in value if name not in fixed] if isinstance(value, dict) else ():
         sent = value.pop(name)
         for stand_in in (*_STAND_INS, sent):
