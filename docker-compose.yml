@@ -1,6 +1,7 @@
 # The whole service, a container for each process. Needs API_TOKEN and POSTGRES_PASSWORD: see docs/how-to/deployment.md.
 name: projections
 
+# Add any other setting here. The values with ${...} come from .env.
 x-settings: &settings
   DATABASE_URL: postgresql://projections:${POSTGRES_PASSWORD:?set it to letters and digits}@postgres:5432/projections
   REDIS_URL: redis://redis:6379/0
@@ -24,6 +25,7 @@ x-timing: &timing
   retries: 6
   start_period: 60s
 
+# Compose restarts a container that exits. It only marks one that fails its health check as unhealthy.
 x-process: &process
   build: .
   init: true
@@ -53,7 +55,7 @@ services:
   postgres:
     image: postgres:17
     restart: unless-stopped
-    # The last two keep failing rows and statements, which may hold personal values, out of PostgreSQL's log.
+    # The last two options keep failing rows and statements, which may hold personal values, out of PostgreSQL's log.
     command: postgres -c max_connections=200 -c shared_buffers=256MB -c log_error_verbosity=terse -c log_min_error_statement=panic
     shm_size: 256m
     environment:
@@ -74,6 +76,7 @@ services:
       <<: *timing
       test: [CMD, redis-cli, -p, "6379", ping]
 
+  # The emulator keeps nothing. After it restarts, run `docker compose run --rm pubsub-setup`.
   pubsub:
     image: gcr.io/google.com/cloudsdktool/google-cloud-cli:emulators
     init: true
@@ -131,6 +134,8 @@ services:
     <<: *process
     command: projections probed worker -Q cache -c 2 -n cache@%h --without-gossip --without-mingle
 
+  # For BigQuery, mount a key into this service and name it in BQ_SYNC_CREDENTIALS_PATH. Then add BQ_SYNC_ENABLED=true,
+  # BQ_SYNC_PROJECT_ID and COMPOSE_PROFILES=bigquery to .env.
   worker-bigquery:
     <<: *process
     command: projections probed worker -Q bigquery -c 1 -n bigquery@%h --without-gossip --without-mingle

@@ -1,17 +1,16 @@
-"""What docs/how-to/redis.md says: the table of the service's keys and channels, and how to set up a client."""
+"""The documented keys and channels of the service, and a client that is set up as docs/how-to/redis.md says."""
 
 import re
 
 from celery import Celery
 
-from tests.site import ROOT
+from tasks.broker import names
 
-_CELLS = re.findall(r"^\| (`projections:.*?) \|", (ROOT / "docs/how-to/redis.md").read_text(), re.MULTILINE)
-NAMES = re.findall(r"`(.*?)`", " ".join(_CELLS))
+NAMES = [f"projections:{name}" for name in re.findall(r"^    (\S+)", names.__doc__, re.MULTILINE)]
 
 
 def documented(name):
-    """In the table, a word in capitals stands for anything."""
+    """In the list, a word in capitals stands for anything."""
     return any(re.fullmatch(re.sub("[A-Z]{2,}", ".+", re.escape(one)), name) for one in NAMES)
 
 

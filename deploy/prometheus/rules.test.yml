@@ -279,7 +279,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: Redis does not answer
-              runbook: docs/how-to/runbook.md#redis-is-away
+              runbook: docs/how-to/runbook.md#redis-is-unavailable
 
   - name: PostgreSQL being away raises one alert, not two
     interval: 1m
@@ -297,7 +297,7 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations:
               summary: PostgreSQL does not answer
-              runbook: docs/how-to/runbook.md#postgresql-is-away
+              runbook: docs/how-to/runbook.md#postgresql-is-unavailable
 
   - name: ProjectionDiskFull waits for a minute
     interval: 1m

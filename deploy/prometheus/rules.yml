@@ -178,7 +178,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Redis does not answer"
-          runbook: docs/how-to/runbook.md#redis-is-away
+          runbook: docs/how-to/runbook.md#redis-is-unavailable
 
       - alert: ProjectionDatabaseAway
         expr: max(projection_database_connected) == 0
@@ -186,7 +186,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "PostgreSQL does not answer"
-          runbook: docs/how-to/runbook.md#postgresql-is-away
+          runbook: docs/how-to/runbook.md#postgresql-is-unavailable
 
       - alert: ProjectionDiskFull
         expr: max(projection_disk_full) == 1

@@ -1,9 +1,11 @@
-"""The health verdict, with its reasons in words."""
+"""The health verdict and its reasons."""
 
 from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from models.plurals import counted
 from tasks.db.errors import Busy, Outage, Problem, TooSlow
@@ -17,7 +19,7 @@ from tasks.runtime.service import Service
 from tasks.runtime.timing import Timing
 
 _WORST_FIRST: tuple[Verdict, ...] = ("unhealthy", "degraded", "healthy")
-_STATES = {
+_PUBLIC_WORDING = {
     Busy: "cannot be read, because another session holds a lock",
     TooSlow: "cancelled a statement",
     Outage: "is not available",
@@ -36,24 +38,25 @@ class ProjectorHealth(ProjectorStatus):
 class Health:
     """A field is null if its source is unavailable."""
 
-    status: Verdict
-    reasons: list[str]
-    notes: list[str]
-    database_connected: bool
-    redis_connected: bool
-    lag_seconds: float | None
-    pending_events: int | None
-    position: int | None
-    projectors: dict[str, ProjectorHealth]
+    status: Annotated[Verdict, Field(description="`healthy`, `degraded` or `unhealthy`.")]
+    reasons: Annotated[list[str], Field(description="Why the service is not healthy, the worst reason first.")]
+    notes: Annotated[list[str], Field(description="Findings that do not affect `status`.")]
+    database_connected: Annotated[bool, Field(description="Whether PostgreSQL answers and is not read-only.")]
+    redis_connected: Annotated[bool, Field(description="Whether the broker and the cache both answer.")]
+    lag_seconds: Annotated[float | None, Field(description="The largest lag of any projector.")]
+    pending_events: Annotated[int | None, Field(description="The most events that wait for any one projector.")]
+    position: Annotated[int | None, Field(description="The position of the journal's latest event.")]
+    projectors: Annotated[dict[str, ProjectorHealth], Field(description="Each projector's state, by name.")]
     extensions: dict[str, Any]  # /health shows these beside the fields above.
 
 
-def judge(service: Service, reading: Reading, *, own_words: bool = False) -> Health:
+def judge(service: Service, reading: Reading, *, public: bool = False) -> Health:
+    """With `public`, the reasons and notes quote no error, id or other text from outside the service."""
     stored = reading.stored if isinstance(reading.stored, Stored) else None
-    findings = [*_of_servers(reading), *(_of_stored(service, stored) if stored else ())]
+    findings = [*_server_findings(reading), *(_stored_findings(service, stored) if stored else ())]
     fields = [one.fields for one in (stored.reports if stored else ())]
     findings.sort(key=lambda finding: _WORST_FIRST.index(finding.verdict))
-    texts = [(one.verdict, _in_own_words(one) if own_words else one.text) for one in findings]
+    texts = [(one.verdict, _public_text(one) if public else one.text) for one in findings]
     return Health(
         status=_worst(findings),
         reasons=[text for verdict, text in texts if verdict != "healthy"],
@@ -63,19 +66,21 @@ def judge(service: Service, reading: Reading, *, own_words: bool = False) -> Hea
         lag_seconds=stored.status.lag_seconds if stored else None,
         pending_events=stored.status.pending_events if stored else None,
         position=stored.status.head if stored else None,
-        projectors={one.name: _detail(service, one, stored) for one in stored.status.projectors} if stored else {},
+        projectors={one.name: _projector_health(service, one, stored) for one in stored.status.projectors}
+        if stored
+        else {},
         extensions=dict(ChainMap(*fields, *(dict(one.default_fields) for one in extensions_of(service)))),
     )
 
 
 def answer(service: Service, reading: Reading, *, for_operator: bool) -> dict[str, Any]:
     """The body of /health."""
-    fields = vars(judge(service, reading, own_words=not for_operator))
+    fields = vars(judge(service, reading, public=not for_operator))
     fields |= fields.pop("extensions")
     return fields if for_operator else only_own_words(fields)
 
 
-def _in_own_words(finding: Finding) -> str:
+def _public_text(finding: Finding) -> str:
     return f"{finding.words}; an operate token shows more" if finding.quoting else finding.words
 
 
@@ -83,36 +88,36 @@ def _worst(findings: list[Finding]) -> Verdict:
     return min((one.verdict for one in findings), key=_WORST_FIRST.index, default="healthy")
 
 
-def _detail(service: Service, one: ProjectorStatus, stored: Stored) -> ProjectorHealth:
+def _projector_health(service: Service, one: ProjectorStatus, stored: Stored) -> ProjectorHealth:
     applied = stored.counters[one.name]["batch_sum"]
     keeps_rows = bool(service.registry.projectors[one.name].tables)
     findings = [*of_projector(service.timing, one), *([no_worker(one.name)] if one.served is False else ())]
     return ProjectorHealth(**vars(one), status=_worst(findings), events_applied=applied, keeps_rows=keeps_rows)
 
 
-def _of_problem(verdict: Verdict, server: str, problem: Problem) -> Finding:
+def _problem_finding(verdict: Verdict, server: str, problem: Problem) -> Finding:
     if problem.is_public:
         return Finding(verdict, str(problem))
-    state = next(words for kind, words in _STATES.items() if isinstance(problem, kind))
+    state = next(words for kind, words in _PUBLIC_WORDING.items() if isinstance(problem, kind))
     return Finding(verdict, f"{server} {state}", str(problem))
 
 
-def _of_servers(reading: Reading) -> Iterator[Finding]:
+def _server_findings(reading: Reading) -> Iterator[Finding]:
     if isinstance(problem := reading.database or reading.stored, Problem):  # An unknown lag is as bad as too much.
-        yield _of_problem("unhealthy", "PostgreSQL", problem)
+        yield _problem_finding("unhealthy", "PostgreSQL", problem)
     if reading.cache:
-        yield _of_problem("degraded", "the cache's Redis", reading.cache)
+        yield _problem_finding("degraded", "the cache's Redis", reading.cache)
     if isinstance(reading.fleet, Report):
         yield from reading.fleet.findings
     else:
-        yield _of_problem("degraded", "Redis", reading.fleet)
+        yield _problem_finding("degraded", "Redis", reading.fleet)
     if isinstance(reading.locks, Report):
         yield from reading.locks.findings
     elif reading.database is None:
         yield Finding.because("healthy", "locks were not checked", str(reading.locks))
 
 
-def _of_stored(service: Service, stored: Stored) -> Iterator[Finding]:
+def _stored_findings(service: Service, stored: Stored) -> Iterator[Finding]:
     for one in stored.status.projectors:
         yield from of_projector(service.timing, one)
     for report in stored.reports:
@@ -122,7 +127,7 @@ def _of_stored(service: Service, stored: Stored) -> Iterator[Finding]:
 
 def of_projector(timing: Timing, one: ProjectorStatus) -> Iterator[Finding]:
     name, waiting = one.name, f"{'' if one.pending_exact else 'about '}{counted(one.pending_events, 'event')} waiting"
-    if one.shut_out and one.state in ("shut_out", "paused_at_cap"):  # The cap's advice fails until this is fixed.
+    if one.shut_out and one.state in ("shut_out", "paused_at_cap"):  # Retries fail until this is fixed.
         yield Finding("unhealthy", f"{name} is stopped: {one.shut_out}")
     elif one.shut_out:  # Some of its workers may still write, as in a rolling deploy.
         yield Finding("healthy", f"{name}: {one.shut_out}")

@@ -19,39 +19,43 @@ from tasks.runtime.registry import Registry
 
 STATES = ("running", "catching_up", "paused", "paused_at_cap", "shut_out")
 
-# Name, after `projection_` -> its labels, and what it is. A name that ends in `_total` is a counter.
+# Each metric's labels and description, by its name without the prefix `projection_`.
 METRICS: dict[str, tuple[tuple[str, ...], str]] = {
     "database_connected": ((), "1 if PostgreSQL answers and is not read-only."),
     "redis_connected": ((), "1 if the broker and the cache answer."),
     "state_readable": ((), "1 if the metrics that come from PostgreSQL are in this scrape."),
-    "blocking_locks": ((), "Locks that have held up the service's work for some seconds."),
-    "beat_running": ((), "1 if beat has been heard lately."),
+    "blocking_locks": ((), "Locks that have held up the service's work for TIMING__LOCK_HELD seconds."),
+    "beat_running": ((), "1 if beat has sent a recent heartbeat."),
     "queue_served": (("queue",), "1 if a worker consumes the queue."),
     "queue_length": (("queue",), "Tasks waiting in the broker."),
-    "disk_full": ((), "1 if a write has met a full disk in PostgreSQL, and no room has been found since."),
-    "journal_position": ((), "The journal's head."),
-    "journal_events_total": (("event_type", "status"), "Messages offered to the journal, by what became of them."),
+    "disk_full": ((), "1 if a write found PostgreSQL's disk full, and no probe has found free space since."),
+    "journal_position": ((), "The position of the journal's latest event."),
+    "journal_events_total": (
+        ("event_type", "status"),
+        "Messages received. The status is accepted, skipped (accepted, but of an undeclared type), duplicate, "
+        "rejected, erased or dropped (by a reader).",
+    ),
     "rejected_total": ((), "Messages that were rejected, conflicts included."),
-    "noticed_events": (("event_type", "kind"), "Accepted events that were probably not meant as they were read."),
-    "conflicts": ((), "Open dead letters for an event_id that came again with other content."),
-    "gaps": ((), "Runs of versions that have not arrived."),
+    "noticed_events": (("event_type", "kind"), "Accepted events that got a notice of a probable mistake."),
+    "conflicts": ((), "Open dead letters for an event_id that was reused with different content."),
+    "gaps": ((), "Ranges of aggregate versions that have not arrived."),
     "old_gaps": ((), "Gaps older than GAP_GRACE_SECONDS."),
-    "failing_tasks": ((), "Background tasks, other than lanes, retries and rebuilds, that have just failed."),
-    "unfinished_erasures": ((), "Erasures that have begun and not finished."),
+    "failing_tasks": ((), "Recent failures of tasks other than a projector's, and limits that a server just reached."),
+    "unfinished_erasures": ((), "Unfinished erasures, except those that only wait for a normal delay."),
     "table_bytes": (("table",), "The size of one of the engine's tables, as of its last vacuum or analyze."),
     "events_total": (("projector", "event_type", "status"), "Events applied (success) and failed attempts (error)."),
-    "event_processing_seconds": (("projector", "event_type"), "An event's share of its batch's time."),
+    "event_processing_seconds": (("projector", "event_type"), "Time per event, as its share of its batch's time."),
     "batch_size": (("projector",), "Events per transaction."),
     "lag_seconds": (("projector", "event_type"), "How long the oldest unprojected event has waited."),
-    "pending_events": (("projector",), "Events waiting to be applied."),
+    "pending_events": (("projector",), "Events waiting to be applied. A large backlog is estimated."),
     "held_events": (("projector",), "Events waiting behind a pause or a first catch-up; not counted as pending."),
-    "projector_state": (("projector", "state"), "1 for the state that the projector is in."),
+    "projector_state": (("projector", "state"), f"1 for the projector's state: {', '.join(STATES)}."),
     "rebuilds_running": (("projector",), "Rebuilds under way."),
     "rebuild_owed": (("projector",), "1 if some rows may be outdated and no rebuild that would renew them is running."),
-    "troubles": (("projector",), "Distinct causes for which its lanes, retries or rebuilds have just failed."),
-    "parked_keys": (("projector",), "Ordering keys that wait behind a failed event, retrying or dead."),
+    "troubles": (("projector",), "Distinct causes of recent failures in the projector's lanes, retries or rebuilds."),
+    "parked_keys": (("projector",), "Ordering keys that wait behind a failed event."),
     "dead_letters": (("projector",), "Failed events that have used up their retries."),
-    "drift_rows": (("projector",), "Rows that verify found to differ from the journal."),
+    "drift_rows": (("projector",), f"Rows that verify found wrong. The engine's own records count as {audit.NAME}."),
 }
 _HISTOGRAMS = ("event_processing_seconds", "batch_size")
 
@@ -60,14 +64,15 @@ def declared(registry: Registry) -> dict[str, tuple[tuple[str, ...], str]]:
     return METRICS | {name: one for extension in registry.extensions for name, one in extension.metrics.items()}
 
 
-def _family(name: str, labels: tuple[str, ...], meaning: str) -> Any:
+def family(name: str, labels: tuple[str, ...], meaning: str) -> Any:
+    """An empty Prometheus metric, whose type follows from its name."""
     kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
     return (HistogramMetricFamily if name in _HISTOGRAMS else kind)(f"projection_{name}", meaning, labels=labels)
 
 
 def exposition(registry: Registry, reading: Reading) -> bytes:
-    """Prometheus' text format. What cannot be read is left out, not reported as 0."""
-    families = {name: _family(name, *one) for name, one in declared(registry).items()}
+    """The metrics in Prometheus' text format. A metric that cannot be read is left out, not reported as 0."""
+    families = {name: family(name, *one) for name, one in declared(registry).items()}
     for name, labels, value in _samples(registry, reading):
         families[name].add_metric(labels, *(value if name in _HISTOGRAMS else [float(value)]))
     return generate_latest(SimpleNamespace(collect=families.values))
@@ -82,15 +87,15 @@ def _samples(registry: Registry, reading: Reading) -> Iterator[Sample]:
     if isinstance(reading.fleet, Report):
         yield from reading.fleet.samples
     if isinstance(stored := reading.stored, Stored):
-        yield from _of_journal(stored)
+        yield from _journal_samples(stored)
         yield from (sample for report in stored.reports for sample in report.samples)
         for one in stored.status.projectors:
             types = registry.projectors[one.name].event_types or [*sorted(registry.event_types), OTHER]
-            yield from _of_projector(one, types)
-            yield from _of_work(one.name, types, stored.counters[one.name])
+            yield from _state_samples(one, types)
+            yield from _counter_samples(one.name, types, stored.counters[one.name])
 
 
-def _of_journal(stored: Stored) -> Iterator[Sample]:
+def _journal_samples(stored: Stored) -> Iterator[Sample]:
     counters = stored.counters[None]
     yield "disk_full", (), bool(stored.status.disk_full)
     yield "journal_position", (), stored.status.head
@@ -101,9 +106,9 @@ def _of_journal(stored: Stored) -> Iterator[Sample]:
     yield "drift_rows", (audit.NAME,), stored.status.drift
 
 
-def _of_projector(one: ProjectorStatus, types: Iterable[str]) -> Iterator[Sample]:
+def _state_samples(one: ProjectorStatus, types: Iterable[str]) -> Iterator[Sample]:
     name, held = one.name, one.state in EXPECTED_BACKLOG
-    kinds = dict.fromkeys([*types, *one.lag_by_type])  # Corrections can wait too.
+    kinds = dict.fromkeys([*types, *one.lag_by_type])  # Corrections lag too, and are not among `types`.
     yield from (("lag_seconds", (name, kind), 0 if held else one.lag_by_type.get(kind, 0)) for kind in kinds)
     yield "pending_events", (name,), 0 if held else one.pending_events
     yield "held_events", (name,), one.pending_events if held else 0
@@ -116,7 +121,7 @@ def _of_projector(one: ProjectorStatus, types: Iterable[str]) -> Iterator[Sample
     yield "drift_rows", (name,), one.drift
 
 
-def _of_work(name: str, types: Iterable[str], counters: Counter[str]) -> Iterator[Sample]:
+def _counter_samples(name: str, types: Iterable[str], counters: Counter[str]) -> Iterator[Sample]:
     """Every series starts at 0, or `rate` would miss its first errors."""
     counted = [counter.split("|")[1] for counter in counters if counter.startswith("events|")]
     for kind in sorted({*types, *counted}):

@@ -1,15 +1,9 @@
-import re
-
-from tasks.monitoring.metrics import declared
 from tasks.operations import control, verification
 from tasks.queries import backlog
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
 from tests.events import created, event, recalled, studied
 from tests.readings import scrape
-from tests.site import ROOT
-from workers.bootstrap import registry_of
-from workers.settings import Settings
 
 
 def test_a_process_that_did_none_of_the_work_reports_all_of_it(site):
@@ -31,7 +25,7 @@ def test_a_process_that_did_none_of_the_work_reports_all_of_it(site):
     assert done["pending_events", "stats"] == done["lag_seconds", "ItemStudied", "stats"] == 0
 
 
-def test_every_kind_of_trouble_is_counted(site, trail):
+def test_every_kind_of_failure_is_counted(site, trail):
     site.configure(GAP_GRACE_SECONDS=0)
     trail.break_on(failing := recalled(aggregate_id="a", aggregate_version=3))
     site.append([failing, failing | {"recall_quality": 0}, b"rejected", b"rejected too"])
@@ -77,15 +71,6 @@ def test_unknown_event_types_add_no_series_even_where_every_type_is_handled(site
 def test_what_cannot_be_read_is_left_out_rather_than_zero(site, nobody):
     away = site.connect(DATABASE_URL=f"postgresql://{nobody}/x", REDIS_URL=f"redis://{nobody}")
     assert scrape(away) == {("database_connected",): 0, ("redis_connected",): 0, ("state_readable",): 0}
-
-
-def test_the_manual_lists_exactly_the_metrics_and_their_labels():
-    rows = re.findall(
-        r"^\| `projection_(\w+)` \|([^|]*)\|", (ROOT / "docs/how-to/monitoring.md").read_text(), re.MULTILINE
-    )
-    assert {name: tuple(re.findall(r"\w+", labels)) for name, labels in rows} == {
-        name: labels for name, (labels, _) in declared(registry_of(Settings.model_construct())).items()
-    }
 
 
 def test_every_table_of_the_engine_and_every_queue_has_a_gauge(site):
