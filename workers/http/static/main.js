@@ -1,9 +1,9 @@
-// The frame: the navigation, whether the server still answers, and which screen is shown.
+// The console's frame: the navigation, the check that the server answers, and the current screen.
 
-import { Conversation } from "./parts/action.js";
+import { DialogAndOutcomes } from "./parts/action.js";
 import { endLoads, probe } from "./parts/api.js";
-import { meantId } from "./parts/filters.js";
-import { Grant, isLimited, mayOpen, startOf, useGrant } from "./parts/grant.js";
+import { parseUserId } from "./parts/filters.js";
+import { Grant, isLimited, mayOpen, startScreen, useGrant } from "./parts/grant.js";
 import { useLoad } from "./parts/load.js";
 import { keepScrollInAddress, link, place } from "./parts/place.js";
 import { announce, html, render, useEffect, useEvents, useLayoutEffect } from "./parts/preact.js";
@@ -43,13 +43,13 @@ const SCREENS = {
   actions: ["Actions", OperatorActions],
 };
 
-/** A limited token is told of no near match. */
+/** The search box. The server suggests no similar ids to a limited token, so its input is trimmed here. */
 function Find() {
   const grant = useGrant();
   function onSubmit(event) {
     event.preventDefault();
     const typed = new FormData(event.currentTarget).get("id");
-    location.hash = link("learners", meantId(isLimited(grant) ? typed.trim() : typed));
+    location.hash = link("learners", parseUserId(isLimited(grant) ? typed.trim() : typed));
     event.currentTarget.reset();
   }
   return html`
@@ -75,8 +75,9 @@ function Bar({ children }) {
   `;
 }
 
-function whyClosed(grant) {
-  if (!startOf(grant)) return "The console needs a token with the scope read, operate or erase, and this one has none.";
+function whyForbidden(grant) {
+  if (!startScreen(grant))
+    return "The console needs a token with the scope read, operate or erase, and this one has none.";
   const limit = isLimited(grant) ? ", and is only for some users" : "";
   return `Your token cannot open this. Its scopes are ${grant.scopes.join(", ")}${limit}.`;
 }
@@ -84,7 +85,7 @@ function whyClosed(grant) {
 function Current() {
   const [grant, { screen, id }] = [useGrant(), place()];
   const [label, Screen] = Object.hasOwn(SCREENS, screen) ? SCREENS[screen] : ["Not found"];
-  const [allowed, start] = [mayOpen(grant, screen, id), startOf(grant)];
+  const [allowed, start] = [mayOpen(grant, screen, id), startScreen(grant)];
   useLayoutEffect(() => endLoads, [screen, id]);
   useEffect(() => {
     if (screen === "" && !allowed && start) {
@@ -96,7 +97,7 @@ function Current() {
   }, [screen, id]);
   if (Screen && allowed) return html`<${Screen} key=${`${screen} ${id}`} id=${id} />`;
   if (screen === "" && start) return null;
-  const why = Screen ? whyClosed(grant) : "There is no such screen.";
+  const why = Screen ? whyForbidden(grant) : "There is no such screen.";
   return html`<${Title}>${label}<//><div class="card wide"><${Empty}>${why}<//></div>`;
 }
 
@@ -110,7 +111,7 @@ function Screens() {
   return html`<nav class="tabs screens" aria-label="Screens">${Object.entries(SCREENS).map(tab)}</nav>`;
 }
 
-/** The server is asked each second, so that one which has frozen shows within five. */
+/** Polls the server every second, so that a frozen server is reported within five seconds. */
 function Console() {
   const { data, error, at } = useLoad([], () => probe("token", 3), 1);
   const unknown = useGrant();
@@ -122,7 +123,7 @@ function Console() {
       <${Screens} />
       ${error && html`<p id="cut-off" role="alert"><b>Cut off:</b> ${error.message}.${since} Trying again.</p>`}
       <main class=${error ? "page cut-off" : "page"}>${data && html`<${Current} />`}</main>
-      <${Conversation} />
+      <${DialogAndOutcomes} />
     <//>
   `;
 }

@@ -1,4 +1,4 @@
-// The API's reference. It takes the token that the console has in this tab, if any, which adds the team's own types.
+// The API reference. With the console's token, if this tab has one, the schema includes the team's own event types.
 
 async function show() {
   const { token } = sessionStorage;

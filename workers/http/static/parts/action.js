@@ -1,6 +1,6 @@
-// The one way to do something: ask if need be, do it, and say what really happened.
+// Buttons that act on the server, with their confirmation dialogs and outcomes.
 
-import { LEFT } from "./api.js";
+import { SCREEN_LEFT } from "./api.js";
 import { useScope } from "./grant.js";
 import { change } from "./place.js";
 import { announce, html, useEvents, useLayoutEffect, useRef, useState } from "./preact.js";
@@ -11,15 +11,15 @@ const TONES = { failed: "bad", pending: "warn", warning: "warn", unchanged: "war
 
 let [outcomes, question, visits] = [JSON.parse(sessionStorage.outcomes ?? "[]"), null, 0];
 
-/** A question belongs to the page on which its button was pressed. */
+/** Cancels the open dialog, which belongs to the page on which its button was pressed. */
 function leavePage() {
   visits += 1;
   question?.answer(null);
 }
 for (const name of ["hashchange", "popstate"]) addEventListener(name, leavePage);
 
-/** For what the page finds out by itself, without asking the server to act. `kind` is one of `TONES`. */
-export const found = (kind, text) => ({ outcome: { parts: [{ kind, text }] } });
+/** An outcome that the page determines itself, in the form of a server's answer. `kind` is a key of `TONES`. */
+export const localOutcome = (kind, text) => ({ outcome: { parts: [{ kind, text }] } });
 
 const inWords = ({ text, cause }) => (cause ? `${text}: ${cause}` : text);
 const toneOf = ({ parts }) => TONES[Object.keys(TONES).find((kind) => parts.some((part) => part.kind === kind))];
@@ -55,29 +55,32 @@ function ask(title, body, confirm) {
 
 function thisPage() {
   const visit = visits;
-  const whileHere =
+  const ifStillOnPage =
     (act) =>
-    async (...given) =>
-      visit === visits ? act(...given) : null;
-  return { ask: whileHere(ask), change: whileHere(change) };
+    async (...args) =>
+      visit === visits ? act(...args) : null;
+  return { ask: ifStillOnPage(ask), change: ifStillOnPage(change) };
 }
 
 function failed(error) {
-  if (error === LEFT) return;
+  if (error === SCREEN_LEFT) return;
   const { message, status, changes } = error;
   const unknown = changes && (!status || status === 503);
-  return found("failed", unknown ? `${message}. It may still have been done; look before you repeat it` : message);
+  return localOutcome(
+    "failed",
+    unknown ? `${message}. It may still have been done; look before you repeat it` : message,
+  );
 }
 
-function tell(outcome) {
+function showOutcome(outcome) {
   const others = outcomes.filter((one) => toneOf(one) !== "good" && JSON.stringify(one) !== JSON.stringify(outcome));
   setOutcomes([...others, outcome]);
   if (toneOf(outcome) === "good") setTimeout(() => dismiss(outcome), SUCCESS_MS);
 }
 
 /**
- * A button, if the token has the scope. `run` gets the page's `ask` and `change`, which do nothing once the user has
- * gone to another. It gives the server's answer, which has an `outcome`, or nothing if the action was called off.
+ * A button, shown if the token has the scope. `run` gets `ask` and `change`, which do nothing once the user has left
+ * the page. `run` returns the server's answer, which has an `outcome`, or nothing if the user cancelled.
  */
 export function Action({ label, about, scope = "operate", type = "button", run }) {
   const [busy, setBusy] = useState(false);
@@ -89,14 +92,15 @@ export function Action({ label, about, scope = "operate", type = "button", run }
     const answer = await run(thisPage()).catch(failed);
     setBusy(false);
     announce("changed");
-    if (answer?.outcome && token === sessionStorage.token) tell({ action: `${label} ${about}`, ...answer.outcome });
+    if (answer?.outcome && token === sessionStorage.token)
+      showOutcome({ action: `${label} ${about}`, ...answer.outcome });
   }
-  // A button that is disabled would lose the focus.
+  // This uses aria-disabled, because a disabled button would lose the focus.
   const button = html`<button type=${type} aria-label="${label} ${about}" aria-disabled=${busy} onClick=${onClick}>${label}</button>`;
   return useScope(scope) && button;
 }
 
-/** In a question: what the server's dry run says that the operator should know first. */
+/** The warnings of a dry run, for a confirmation dialog. */
 export const Warnings = ({ of }) =>
   of.outcome.parts.map((part) => html`<p class="warning text"><${Sentence}>${inWords(part)}<//></p>`);
 
@@ -125,8 +129,8 @@ function Dialog({ title, body, confirm, answer }) {
   `;
 }
 
-/** The open question, and the outcomes. All but a plain success stay until they are dismissed. */
-export function Conversation() {
+/** A plain success disappears by itself. Other outcomes stay until they are dismissed. */
+export function DialogAndOutcomes() {
   useEvents("told");
   const part = (one) => html`<li class="text" data-kind=${one.kind}><${Sentence}>${inWords(one)}<//></li>`;
   const outcome = (one) => html`

@@ -1,8 +1,8 @@
-// Talking to the server. Every request has a deadline. The token stays in this tab, and only this origin can read it.
+// Requests to the server. Every request has a deadline. The token stays in this tab, and only this origin can read it.
 
 import { announce } from "./preact.js";
 
-/** With no `status`, there was no answer. `changes` is true if the request could have changed something. */
+/** `status` is missing if the API did not answer. `changes` is true if the request could have changed something. */
 class Failure extends Error {
   constructor(message, status, changes = false) {
     super(message);
@@ -10,7 +10,7 @@ class Failure extends Error {
   }
 }
 
-/** Gives a function that runs work, no more than `free` pieces at once. */
+/** Returns a function that runs async work, at most `free` calls at once. */
 function limiter(free) {
   const waiting = [];
   return async (work) => {
@@ -25,35 +25,36 @@ function limiter(free) {
   };
 }
 
-// A browser has six connections to a server. While PostgreSQL hangs, requests would take them all, and the page could
-// not ask why. So two are kept for the token and the status, and loads leave one of the other four to actions.
-const [asAction, amongLoads] = [limiter(4), limiter(3)];
-const asLoad = (work) => amongLoads(() => asAction(work));
+// A browser opens six connections to a server, and requests that hang on PostgreSQL would take them all. So two are
+// reserved for the token and status probes. Actions may use the other four, and loads may use three of those.
+const [asAction, limitLoads] = [limiter(4), limiter(3)];
+const asLoad = (work) => limitLoads(() => asAction(work));
 const asProbe = (work) => work();
 
-export const LEFT = new Failure("the screen was left");
+export const SCREEN_LEFT = new Failure("the screen was left");
 let screen = new AbortController();
 
-/** Ends the loads of the screen that the user has left, so that they hold no connection. */
+/** Aborts the loads of the screen that the user has left, so that they hold no connection. */
 export function endLoads() {
   screen.abort();
   screen = new AbortController();
 }
 
-export const given = (query) => Object.fromEntries(Object.entries(query).filter(([, value]) => (value ?? "") !== ""));
+export const withoutEmpty = (query) =>
+  Object.fromEntries(Object.entries(query).filter(([, value]) => (value ?? "") !== ""));
 
 const parameters = (query) =>
-  Object.entries(given(query)).flatMap(([name, all]) => [all].flat().map((one) => [name, one]));
+  Object.entries(withoutEmpty(query)).flatMap(([name, all]) => [all].flat().map((one) => [name, one]));
 
 function authorization() {
   const bytes = new TextEncoder().encode(sessionStorage.token ?? "");
   return bytes.length ? { Authorization: `Bearer ${String.fromCharCode(...bytes)}` } : {};
 }
 
-// A column can have more digits than a JavaScript number. With `exact`, so can every other value of the answer.
+// These fields hold column values, which keep digits that a JavaScript number would lose. With `exact`, all fields do.
 const COLUMN_VALUES = new Set(["stored", "expected", "before", "after"]);
 
-/** Only a load ends with its screen. */
+/** A load is aborted when the user leaves the screen. Actions and probes are not. */
 export async function request(method, path, { query = {}, body, seconds = 10, exact = false, send = asAction } = {}) {
   const [token, deadline] = [sessionStorage.token, AbortSignal.timeout(seconds * 1000)];
   const signal = send === asLoad ? AbortSignal.any([deadline, screen.signal]) : deadline;
@@ -65,7 +66,7 @@ export async function request(method, path, { query = {}, body, seconds = 10, ex
     return [response, await response.text()];
   }
   const [response, text] = await send(exchange).catch(() => {
-    if (signal.aborted && !deadline.aborted) throw LEFT;
+    if (signal.aborted && !deadline.aborted) throw SCREEN_LEFT;
     const silent = deadline.aborted ? `did not answer within ${seconds} s` : "cannot be reached";
     throw new Failure(`the server ${silent}`, undefined, changes);
   });

@@ -1,18 +1,18 @@
-// The lines of a diagram. One goes from each element with `data-gives` to each that has the same `data-takes`.
+// The lines of a diagram. They join each element with `data-gives` to the elements whose `data-takes` matches.
 
 import { html, useLayoutEffect, useRef, useState } from "./preact.js";
 
-const LANE = 12; // How far from the nodes a line runs that must pass some.
+const DETOUR_MARGIN = 12; // The gap, in pixels, between a line and the nodes that it goes around.
 
 function curve([x1, y1], [x2, y2]) {
   const middle = (x1 + x2) / 2;
   return `M${x1} ${y1}C${middle} ${y1} ${middle} ${y2} ${x2} ${y2}`;
 }
 
-/** It ends at the side of the node that it can reach without passing behind it. */
+/** A line around other nodes. It ends at whichever side of its target it can reach without crossing the target. */
 function detour([x1, y1], [left, y2], [right]) {
-  const [lane, end] = left > x1 ? [left - LANE, left] : [Math.max(x1, right) + LANE, right];
-  return `M${x1} ${y1}H${lane}V${y2}H${end}`;
+  const [detourX, end] = left > x1 ? [left - DETOUR_MARGIN, left] : [Math.max(x1, right) + DETOUR_MARGIN, right];
+  return `M${x1} ${y1}H${detourX}V${y2}H${end}`;
 }
 
 function measured(box) {

@@ -1,36 +1,36 @@
-// Search forms. Their values are the address's parameters.
+// Search forms. Their values are kept in the URL's parameters.
 
-import { given } from "./api.js";
+import { withoutEmpty } from "./api.js";
 import { change, place } from "./place.js";
 import { html } from "./preact.js";
 
 export const USER = "user:";
 
-/** What was typed may be pasted from a page. In double quotes it is taken as it is, spaces too. */
-export function meant(name, typed) {
+/** Trims the text and drops a pasted `user:` or `item:` prefix. Text in double quotes is taken literally. */
+export function parseTyped(name, typed) {
   const text = typed.trim();
   if (/^".*"$/s.test(text)) return text.slice(1, -1);
   if (name.endsWith("user_id") && text.startsWith(USER)) return text.slice(USER.length);
   return name === "item_id" ? text.replace(/^item:/, "") : text;
 }
 
-/** A learner's id. Spaces around it stay, so that the server can say what is wrong and which id is near. */
-export const meantId = (typed) => (typed === typed.trim() ? meant("user_id", typed) : typed);
+/** Keeps spaces around the id, so that the server can point them out and suggest a similar id. */
+export const parseUserId = (typed) => (typed === typed.trim() ? parseTyped("user_id", typed) : typed);
 
-/** The fields that differ from the address. The others are not read again, since a link can put any id there. */
-export function edited(form) {
+/** The fields that differ from the URL. Unchanged fields are not parsed again, because that could alter a valid id. */
+export function editedFields(form) {
   const shown = (name) => (place().query[name] ?? "").replace(/[\r\n]/g, "");
   const fields = [...new FormData(form)].filter(([name, typed]) => typed !== shown(name));
-  return Object.fromEntries(fields.map(([name, typed]) => [name, meant(name, typed)]));
+  return Object.fromEntries(fields.map(([name, typed]) => [name, parseTyped(name, typed)]));
 }
 
 function search(form) {
   const pages = Object.keys(place().query).flatMap((name) => (name.endsWith("page") ? [[name, null]] : []));
-  const changes = { ...edited(form), ...Object.fromEntries(pages) };
+  const changes = { ...editedFields(form), ...Object.fromEntries(pages) };
   if (Object.keys(changes).length) change(changes);
 }
 
-/** A field is a label, or a label with its choices. */
+/** `fields` maps each name to a label, or to a label and its choices. */
 export function Filters({ fields, submit = "Search" }) {
   const { query } = place();
   const onSubmit = (event) => {
@@ -48,18 +48,18 @@ export function Filters({ fields, submit = "Search" }) {
   return html`<form class="filters search" onSubmit=${onSubmit}>${Object.entries(fields).map(field)}<button>${submit}</button></form>`;
 }
 
-/** The values that the address has for these fields. */
-export const chosen = (fields) =>
-  given(Object.fromEntries(Object.entries(place().query).filter(([name]) => Object.hasOwn(fields, name))));
+/** The values that the URL has for these fields. */
+export const filterValues = (fields) =>
+  withoutEmpty(Object.fromEntries(Object.entries(place().query).filter(([name]) => Object.hasOwn(fields, name))));
 
-/** For an action on all that match: search for what the form shows now, and give those values. */
-export function searched(fields) {
+/** Submits the form and returns its values, so that a bulk action applies to the filter that the user sees. */
+export function submitSearch(fields) {
   document.querySelector("main form.search").requestSubmit();
-  return chosen(fields);
+  return filterValues(fields);
 }
 
-/** The values in words, for a question such as "Void 12 events?". */
-export function Stated({ fields, values }) {
+/** The filter in words, for a dialog such as "Void 12 events?". */
+export function FilterSummary({ fields, values }) {
   const condition = ([name, value]) => {
     const [label, choices] = [fields[name]].flat();
     return html`<li>${label.split(",")[0]}: <b class="text">${choices?.[value] ?? value}</b></li>`;

@@ -7,7 +7,7 @@ export const useGrant = () => useContext(Grant);
 export const useScope = (scope) => useGrant().scopes.includes(scope);
 export const isLimited = ({ user_id, groups }) => user_id !== null || groups !== null;
 
-/** Whether the token may read the user's events, or erase them. A group gives only rows. */
+/** Whether the token may read the user's events, or erase them. A group's token reads only rows. */
 export const coversUser = (grant, id) => !isLimited(grant) || grant.user_id === id;
 
 const reads = ({ scopes }) => scopes.includes("read");
@@ -24,8 +24,8 @@ const OPENS = {
 
 export const mayOpen = (grant, screen, id = "") => (Object.hasOwn(OPENS, screen) ? OPENS[screen] : operates)(grant, id);
 
-/** The screen and id that the token starts on, if it can use any. */
-export function startOf(grant) {
+/** The first screen, and id, that the token may open. Undefined if it may open none. */
+export function startScreen(grant) {
   const own = grant.user_id === null ? [] : [["learners", grant.user_id]];
   const groups = (grant.groups ?? []).map((claim) => ["groups", claim]);
   return [[""], ...groups, ...own, ["learners"], ["tables"]].find((one) => mayOpen(grant, ...one));

@@ -12,7 +12,7 @@ const recalls = (stats) => QUALITIES.reduce((sum, quality) => sum + stats[`recal
 const described = (stats) =>
   `${count(recalls(stats), "review")}, ${count(stats.new_items, "new item")}, ${stats.total_study_time_minutes} min`;
 
-/** `addressOf` gives the screen of a date, if the token may open that. */
+/** `addressOf` returns the URL for a date. It is false if the token may not open a day. */
 export function HeatMap({ days, last, addressOf }) {
   const end = Date.parse(last);
   const [chosen, choose] = useState(end);

@@ -1,4 +1,4 @@
-// The one way to load data: again and again, each time with a deadline, and marked as stale when that fails.
+// Loading data by polling. Data is marked as stale when a poll fails.
 
 import { announce, html, useEffect, useState } from "./preact.js";
 import { Empty, Sentence } from "./widgets.js";
@@ -6,8 +6,8 @@ import { Empty, Sentence } from "./widgets.js";
 const SLOW_MS = 5000;
 const SLOW = new Error("the server is slow to answer");
 
-/** Ends after that time, or when an action has changed something or the tab is shown again. */
-function rest(seconds, signal) {
+/** Resolves after `seconds`, or sooner if an action changes something or the tab's visibility changes. */
+function waitForReload(seconds, signal) {
   return new Promise((resolve) => {
     const waiting = new AbortController();
     const end = () => resolve(waiting.abort());
@@ -18,8 +18,8 @@ function rest(seconds, signal) {
 }
 
 /**
- * Gives `data`, the time `at` which it came, and the latest `error`. `key` stands for what `load` asks: an answer
- * for an earlier key is never shown, however late it comes. A tab that nobody sees asks nothing.
+ * Returns `data`, the time `at` which it arrived, and the latest `error`. `key` identifies what `load` requests, and
+ * a late answer for an earlier key is dropped. A hidden tab does not poll.
  */
 export function useLoad(key, load, seconds = 3) {
   const id = JSON.stringify(key);
@@ -28,7 +28,7 @@ export function useLoad(key, load, seconds = 3) {
     const current = new AbortController();
     (async () => {
       for (let last = {}; !current.signal.aborted; ) {
-        const rested = rest(document.hidden ? Infinity : seconds, current.signal);
+        const reloadDue = waitForReload(document.hidden ? Infinity : seconds, current.signal);
         if (!document.hidden) {
           const show = (latest) => current.signal.aborted || setState(latest);
           const slow =
@@ -40,7 +40,9 @@ export function useLoad(key, load, seconds = 3) {
           clearTimeout(slow);
           show(last);
         }
-        await (last.error && !document.hidden ? Promise.race([rested, rest(5, current.signal)]) : rested);
+        await (last.error && !document.hidden
+          ? Promise.race([reloadDue, waitForReload(5, current.signal)])
+          : reloadDue);
       }
     })();
     return () => current.abort();

@@ -1,6 +1,6 @@
-// Where the user is. The screen, its filters, its page and the scroll position are all in the address.
+// Routing. The screen, its filters, its page and the scroll position are all kept in the URL.
 
-import { given } from "./api.js";
+import { withoutEmpty } from "./api.js";
 import { announce } from "./preact.js";
 
 const SCROLL = "y";
@@ -20,46 +20,46 @@ export function decoded(text) {
 }
 
 export function link(screen, id = "", query = {}) {
-  const search = String(new URLSearchParams(given(query)));
+  const search = String(new URLSearchParams(withoutEmpty(query)));
   return `#/${screen}${id && `/${encodeURIComponent(id.toWellFormed())}`}${search && `?${search}`}`;
 }
 
-/** Change some parameters, and stay at the same height. `replace` leaves no step for the Back button. */
+/** Changes some parameters, and keeps the scroll position. With `replace`, it adds no history entry. */
 export function change(parameters, { replace = false } = {}) {
   const { screen, id, query } = place();
   history[replace ? "replaceState" : "pushState"](null, "", link(screen, id, { ...query, ...parameters }));
   announce("moved");
 }
 
-/** A page grows as its data comes, so the position is sought until it is reached or the user takes over. */
+/** A page grows as its data loads, so the saved position is restored at each resize until the user takes over. */
 export function keepScrollInAddress() {
-  let [sought, timer] = [];
+  let [targetY, timer] = [];
   // Scroll anchoring moves the page when a warning comes in above, which would look like the user taking over.
-  const aimAt = (height) => {
-    sought = height;
+  const setTarget = (height) => {
+    targetY = height;
     document.documentElement.style.overflowAnchor = height === undefined ? "" : "none";
   };
-  const giveUp = () => aimAt(undefined);
+  const stopRestoring = () => setTarget(undefined);
   const seek = () => {
-    if (sought === undefined) return;
-    scrollTo(0, sought);
-    if (sought === 0) giveUp();
+    if (targetY === undefined) return;
+    scrollTo(0, targetY);
+    if (targetY === 0) stopRestoring();
   };
   const arrive = () => {
     clearTimeout(timer);
-    aimAt(Number(place().query[SCROLL]) || 0);
+    setTarget(Number(place().query[SCROLL]) || 0);
     seek();
   };
-  const note = () => change({ [SCROLL]: Math.round(scrollY) || null }, { replace: true });
+  const saveScroll = () => change({ [SCROLL]: Math.round(scrollY) || null }, { replace: true });
   history.scrollRestoration = "manual";
   new ResizeObserver(seek).observe(document.body);
   // `hashchange` alone comes too late: the timer could write the last screen's position into the new address.
   for (const name of ["popstate", "hashchange"]) addEventListener(name, arrive);
-  for (const name of ["wheel", "touchstart", "keydown", "pointerdown"]) addEventListener(name, giveUp);
+  for (const name of ["wheel", "touchstart", "keydown", "pointerdown"]) addEventListener(name, stopRestoring);
   addEventListener("scroll", () => {
     clearTimeout(timer);
-    if (scrollY > sought + 1) giveUp();
-    if (sought === undefined) timer = setTimeout(note, 150);
+    if (scrollY > targetY + 1) stopRestoring();
+    if (targetY === undefined) timer = setTimeout(saveScroll, 150);
   });
   arrive();
 }

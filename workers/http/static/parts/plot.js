@@ -38,7 +38,7 @@ function options(box, { bars, tick }, choose) {
   };
 }
 
-/** `lines` maps each name to its values at `xs`, with null where nothing was measured. `usual` is the legend's index. */
+/** `lines` maps each name to its values at `xs`, with null where nothing was measured. `usual` is the legend's default index. */
 export function Plot({ label, xs, lines, tick, bars, usual = xs.length - 1 }) {
   const [box, plot] = [useRef(), useRef()];
   const [chosen, choose] = useState(null);

@@ -4,7 +4,7 @@ export const { createContext, render } = preact;
 export const { useContext, useEffect, useLayoutEffect, useRef, useState } = preactHooks;
 export const html = htm.bind(preact.h);
 
-/** Draws the component again whenever the window gets one of these events. */
+/** Re-renders the component whenever the window gets one of these events. */
 export function useEvents(...names) {
   const [, setCount] = useState(0);
   useLayoutEffect(() => {

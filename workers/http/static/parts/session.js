@@ -1,4 +1,4 @@
-// Signing in and out. The address stays as it is, so a link that was shared opens once a token is given.
+// Signing in and out. Signing in keeps the URL, so a shared link opens once a token is given.
 
 import { forgetActions } from "./action.js";
 import { probe } from "./api.js";
@@ -30,8 +30,8 @@ export function leave() {
 }
 
 /**
- * Someone who is asked for a token may paste the link that `projections up` prints over the one that they opened.
- * Both addresses come from the event, because `location` may have changed again by the time that it is delivered.
+ * Signs in with a `#token=` link, as `projections up` prints. If it was pasted over a shared link, that link opens.
+ * Both URLs come from the event, because `location` may have changed again before the event is delivered.
  */
 function takeTokenFromAddress({ oldURL, newURL }) {
   const { hash } = new URL(newURL);

@@ -1,4 +1,4 @@
-// The parts that several screens are made of.
+// Components that several screens share.
 
 import { USER } from "./filters.js";
 import { mayOpen, useGrant } from "./grant.js";
@@ -8,7 +8,7 @@ import { value } from "./words.js";
 
 export const TONES = { healthy: "good", degraded: "warn", unhealthy: "bad" };
 
-/** Any word with a digit or a joining mark may be an id, so it stays on one line if a line can hold it. */
+/** A word with a digit, underscore, colon or hyphen may be an id, so it stays on one line if it fits. */
 const unbroken = (text) =>
   String(text)
     .split(/(\s+)/)
@@ -31,7 +31,7 @@ export const Text = ({ children }) =>
       .filter((one) => one !== false)
       .join(""),
   )}</bdi>`;
-/** An id never breaks across lines. One too long for its place ends in an ellipsis, and quotes show outer spaces. */
+/** An id never breaks across lines. A long id ends in an ellipsis, and an id with outer spaces is quoted. */
 export const Id = ({ children }) =>
   html`<bdi class="id" title=${children}>${/^\s|\s$/.test(children) ? html`<q>${children}</q>` : children}</bdi>`;
 export const Code = ({ title, children }) => html`<h3>${title}</h3><pre tabindex="0">${children}</pre>`;
@@ -61,14 +61,14 @@ export const Facts = ({ of }) => html`
   <dl class="facts">${Object.entries(of).map(([name, fact]) => html`<dt>${name}</dt><dd class="text">${fact}</dd>`)}</dl>
 `;
 
-/** What the states that a list shows mean, and what helps. */
-export function Explained({ meanings, shown }) {
+/** Explains the states that appear in a list. */
+export function StateMeanings({ meanings, shown }) {
   const used = Object.entries(meanings).filter(([state]) => shown.includes(state));
   const facts = Object.fromEntries(used.map(([state, meaning]) => [state, html`<${Sentence}>${meaning}<//>`]));
   return used.length > 0 && html`<div class="explained"><${Facts} of=${facts} /></div>`;
 }
 
-/** A link to a screen. If the token cannot open that, it is plain text, or nothing if it is `optional`. */
+/** A link to a screen. If the token cannot open the screen, the link is plain text, or is left out if `optional`. */
 export const Link = ({ to, id = "", query, optional, children }) =>
   mayOpen(useGrant(), to, id) ? html`<a href=${link(to, id, query)}>${children}</a>` : !optional && children;
 
@@ -81,7 +81,7 @@ export function KeyLink({ of }) {
   return of ? html`<${Link} to="events" query=${{ ordering_key: of }}><${Id}>${of}<//><//>` : "–";
 }
 
-/** `columns` maps each heading to a function of the row. A heading that starts with # is over numbers. */
+/** `columns` maps each heading to a function of the row. A heading that starts with # marks a numeric column. */
 export function Table({ columns, rows, identity = (_, index) => index }) {
   const cells = Object.entries(columns).map(([name, cell]) => ({
     name: name.replace(/^#/, ""),

@@ -1,4 +1,4 @@
-// Numbers and times in words.
+// Formatting numbers, times and values.
 
 export function number(value) {
   if (value === null || value === undefined) return "–";

@@ -1,9 +1,9 @@
-// What operators did.
+// The audit log of operators' actions.
 
-import { chosen, Filters } from "../parts/filters.js";
+import { Filters, filterValues } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { html } from "../parts/preact.js";
-import { Explained, KeyLink, Pill, Sentence, Text, Title } from "../parts/widgets.js";
+import { KeyLink, Pill, Sentence, StateMeanings, Text, Title } from "../parts/widgets.js";
 import { number, pairs, time } from "../parts/words.js";
 
 const TONES = { done: "good", failed: "bad", pending: "warn", started: "muted" };
@@ -35,14 +35,14 @@ const COLUMNS = {
 };
 
 export function OperatorActions() {
-  const filters = chosen(FIELDS);
+  const filters = filterValues(FIELDS);
   return html`
     <${Title} about="Operators' changes and every export, by route, command or task, the latest first.">Actions<//>
     <div class="card wide">
       <${Filters} fields=${FIELDS} />
       <${PagedList} path="actions" query=${filters} noun="actions" columns=${COLUMNS} identity=${(one) => one.id}
         empty=${Object.keys(filters).length ? "None match." : "None."} />
-      <${Explained} meanings=${MEANINGS} shown=${Object.keys(MEANINGS)} />
+      <${StateMeanings} meanings=${MEANINGS} shown=${Object.keys(MEANINGS)} />
     </div>
   `;
 }

@@ -11,7 +11,7 @@ import { count, number, time } from "../parts/words.js";
 const FLUSH_SECONDS = 4;
 const STATES = { pending: "Pending", syncing: "In flight", completed: "Sent", failed: "Failed" };
 
-export function syncTroubles({ enabled, queueStats, tableStats, erasures }) {
+export function syncProblems({ enabled, queueStats, tableStats, erasures }) {
   const tables = (has) =>
     Object.keys(tableStats)
       .filter((name) => has(tableStats[name]))

@@ -1,6 +1,6 @@
 // Voiding, restoring and redacting events: one, or all that a search finds.
 
-import { Action, found, Warnings } from "../parts/action.js";
+import { Action, localOutcome, Warnings } from "../parts/action.js";
 import { post } from "../parts/api.js";
 import { isLimited, useGrant } from "../parts/grant.js";
 import { html } from "../parts/preact.js";
@@ -12,10 +12,10 @@ const CORRECTIONS = {
   Restore: ["restore", {}, "A voided event will count as it did before the void, with any amendment that it had."],
   "Restore as sent": ["restore", { as_sent: true }, "It will count as it was first sent, without its amendments."],
 };
-const NO_FILTER = found("unchanged", "nothing was done: fill in the search first");
+const NO_FILTER = localOutcome("unchanged", "nothing was done: fill in the search first");
 
 export const REASON = html`<label>Reason, which is kept in the journal<input name="reason" maxlength="1000" /></label>`;
-export const typedWord = (word) =>
+export const confirmByTyping = (word) =>
   html`<label>Type ${word} to confirm<input name="word" pattern=${word} required autocomplete="off" /></label>`;
 
 function Sample({ events, sample }) {
@@ -47,15 +47,15 @@ async function redact({ choice, stated }, { ask }) {
   const { events, messages, to_position } = forecast;
   const body = html`
     ${stated}<${Warnings} of=${forecast} /><p class="text">It goes for good from the journal, and from rows, dead letters and copies that hold it.</p>
-    ${messages > 0 && html`<p>So it does from ${number(messages)} of the conflicts and rejected messages.</p>`}${typedWord("redact")}
+    ${messages > 0 && html`<p>So it does from ${number(messages)} of the conflicts and rejected messages.</p>`}${confirmByTyping("redact")}
   `;
-  // With nothing left to remove, the redaction only says whether an earlier one is complete.
+  // With nothing left to remove, no confirmation is needed: the request only checks an earlier redaction.
   const agreed =
     !(events || messages) || (await ask(`Remove ${fields.join(", ")} from ${count(events, "event")}?`, body, "Redact"));
   return agreed && post("events/redact", { ...choice, fields, to_position });
 }
 
-/** `choose` is called at the press. It gives the `choice` of events, and what the question must state of it. */
+/** `choose` runs on the click. It returns `choice`, which selects the events, and `stated`, shown in the dialog. */
 export function Correct({ name, label = name, about, choose }) {
   async function run(page) {
     const chosen = choose();

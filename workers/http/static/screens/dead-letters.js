@@ -1,11 +1,11 @@
 // Dead letters, with retry and discard for one or for all that match.
 
-import { Action, found } from "../parts/action.js";
+import { Action, localOutcome } from "../parts/action.js";
 import { get, post } from "../parts/api.js";
-import { chosen, Filters, Stated, searched } from "../parts/filters.js";
+import { FilterSummary, Filters, filterValues, submitSearch } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { html } from "../parts/preact.js";
-import { Card, Code, EventLink, Explained, Facts, Id, KeyLink, Link, Pill, Text, Title } from "../parts/widgets.js";
+import { Card, Code, EventLink, Facts, Id, KeyLink, Link, Pill, StateMeanings, Text, Title } from "../parts/widgets.js";
 import { count, number, time } from "../parts/words.js";
 
 const FIELDS = {
@@ -42,7 +42,7 @@ const KINDS = {
 export const OPEN = ["dead", "retrying"];
 
 /** The number of a projector's, a derived table's or a reaction's dead letters, as a link to them. */
-export const letters = (projector, total) =>
+export const deadLettersLink = (projector, total) =>
   total ? html`<${Link} to="dead-letters" query=${{ projector }}>${number(total)}<//>` : 0;
 
 const facts = (one) => ({
@@ -64,15 +64,15 @@ async function discard(one, { ask }) {
 const areOpen = ({ state = "dead" }) => OPEN.includes(state);
 const queryOf = (kind, { state, ...filters }) => ({ ...filters, kind, state: state ?? OPEN });
 
-/** It acts only on those that are counted in the question, not on any that come meanwhile. */
+/** Acts only on the dead letters that the dialog counted, not on any that arrive while it is open. */
 async function actOnAll(label, kind, { ask }) {
-  const values = searched(SEARCH);
+  const values = submitSearch(SEARCH);
   const query = { ...queryOf(kind, values), limit: MOST_AT_ONCE };
   const { items, total } = areOpen(values) ? await get("dead-letters", query) : {};
-  if (!total) return found("unchanged", "nothing was done: no open dead letter matches");
+  if (!total) return localOutcome("unchanged", "nothing was done: no open dead letter matches");
   const first = total > items.length ? `the first ${number(items.length)} of ` : "";
   const body = html`
-    <${Stated} fields=${SEARCH} values=${values} /><p>The oldest is:</p><${Facts} of=${facts(items[0])} />
+    <${FilterSummary} fields=${SEARCH} values=${values} /><p>The oldest is:</p><${Facts} of=${facts(items[0])} />
     ${label === "Discard" && html`<p>${KINDS[kind][1]}</p>`}
   `;
   const agreed = await ask(`${label} ${first}${count(total, "dead letter")}?`, body, label);
@@ -112,7 +112,7 @@ const COLUMNS = {
 };
 
 function OfKind({ kind }) {
-  const [values, [title]] = [chosen(SEARCH), KINDS[kind]];
+  const [values, [title]] = [filterValues(SEARCH), KINDS[kind]];
   const all = (label) =>
     html`<${Action} label="${label} all" about=${title.toLowerCase()} run=${(page) => actOnAll(label, kind, page)} />`;
   const actions = () => areOpen(values) && [kind !== "conflict" && all("Retry"), all("Discard")];
@@ -126,6 +126,6 @@ function OfKind({ kind }) {
 
 export const DeadLetters = () => html`
   <${Title} about="Work that failed, the newest first. A user is parked behind their failed event: that projector applies none of their later ones.">Dead letters<//>
-  <div class="card wide"><${Filters} fields=${SEARCH} /><${Explained} meanings=${MEANINGS} shown=${OPEN} /></div>
+  <div class="card wide"><${Filters} fields=${SEARCH} /><${StateMeanings} meanings=${MEANINGS} shown=${OPEN} /></div>
   ${Object.keys(KINDS).map((kind) => html`<${OfKind} kind=${kind} />`)}
 `;

@@ -40,7 +40,7 @@ function Actions({ event_id, event_type, ordering_key, corrected }) {
   return names.map((name) => html`<${Correct} key=${name} name=${name} about="event ${event_id}" choose=${choose} />`);
 }
 
-/** For an event that is itself a correction. */
+/** The reason and author, if the event is itself a correction. */
 function notes({ event_type, plain }) {
   if (!event_type.startsWith("projections.")) return {};
   const { reason, author } = JSON.parse(plain);

@@ -1,7 +1,7 @@
 // Searching the journal.
 
 import { get } from "../parts/api.js";
-import { chosen, Filters, meant, Stated, searched } from "../parts/filters.js";
+import { FilterSummary, Filters, filterValues, parseTyped, submitSearch } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { useLoad } from "../parts/load.js";
 import { link } from "../parts/place.js";
@@ -42,18 +42,21 @@ function Total({ filters }) {
 }
 
 function allThatMatch() {
-  const choice = searched(FIELDS);
-  return { choice, stated: html`<${Stated} fields=${FIELDS} values=${choice} />` };
+  const choice = submitSearch(FIELDS);
+  return { choice, stated: html`<${FilterSummary} fields=${FIELDS} values=${choice} />` };
 }
 
 function open(event) {
   event.preventDefault();
-  const { user_id, ordering_key } = searched(FIELDS);
-  location.hash = link("events", meant("id", new FormData(event.currentTarget).get("id")), { user_id, ordering_key });
+  const { user_id, ordering_key } = submitSearch(FIELDS);
+  location.hash = link("events", parseTyped("id", new FormData(event.currentTarget).get("id")), {
+    user_id,
+    ordering_key,
+  });
 }
 
 function Search() {
-  const filters = chosen(FIELDS);
+  const filters = filterValues(FIELDS);
   const all = (name) => html`<${Correct} name=${name} label="${name} all" about="that match" choose=${allThatMatch} />`;
   const byId = html`<form class="filters" onSubmit=${open}><label>Event id<input name="id" required /></label><button>Open</button></form>`;
   return html`

@@ -1,7 +1,7 @@
-// Classes, schools and other groups. The server first says what the token reads, so nothing is asked that it refuses.
+// Classes, schools and other groups. The screen first asks what the token may read, and requests only that.
 
 import { get } from "../parts/api.js";
-import { chosen, Filters } from "../parts/filters.js";
+import { Filters, filterValues } from "../parts/filters.js";
 import { isLimited, useGrant } from "../parts/grant.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
@@ -13,7 +13,7 @@ import { Staleness } from "./map.js";
 import { TableList } from "./tables.js";
 
 const SEARCH = { search: "Id contains" };
-const SECONDS = 15; // Each load counts a whole school's members.
+const SECONDS = 15; // Polled slowly, because each load may count a whole school's members.
 
 const GROUP = {
   Group: ({ group, id }) => html`<${Link} to="groups" id=${group}><${Id}>${id}<//><//>`,
@@ -34,14 +34,14 @@ const PROGRESS = {
   "#Last activity": ofProgress((one) => html`<time>${time(one.last_activity)}</time>`),
 };
 
-const Only = ({ children }) => html`<div class="card"><${Empty}>${children}<//></div>`;
+const EmptyCard = ({ children }) => html`<div class="card"><${Empty}>${children}<//></div>`;
 
-function Every({ kinds }) {
+function GroupList({ kinds }) {
   const current = kinds.find(({ name }) => name === place().query.kind) ?? kinds[0];
   const tab = ({ name }) =>
     html`<a href=${link("groups", "", { kind: name })} aria-current=${name === current.name ? "page" : null}>${name}</a>`;
-  if (!current) return html`<${Only}>No group is declared. docs/how-to/groups.md says how to declare one.<//>`;
-  const query = { kind: current.name, ...chosen(SEARCH) };
+  if (!current) return html`<${EmptyCard}>No group is declared. docs/how-to/groups.md says how to declare one.<//>`;
+  const query = { kind: current.name, ...filterValues(SEARCH) };
   return html`
     <div class="page">
       <nav class="tabs wide" aria-label="Kinds of group">${kinds.map(tab)}</nav>
@@ -55,7 +55,7 @@ function Every({ kinds }) {
 }
 
 function Members({ claim, kind }) {
-  const query = { group: claim, ...chosen(SEARCH) };
+  const query = { group: claim, ...filterValues(SEARCH) };
   if (!kind.reads_members)
     return html`<${Empty}>Your token reads only the tables below, and not who the members are.<//>`;
   return html`
@@ -66,10 +66,12 @@ function Members({ claim, kind }) {
   `;
 }
 
-function One({ claim, kinds }) {
+function GroupDetails({ claim, kinds }) {
   const [grant, kind] = [useGrant(), kinds.find(({ name }) => claim.startsWith(`${name}:`))];
-  if (isLimited(grant) && !grant.groups.includes(claim)) return html`<${Only}>Your token is not for this group.<//>`;
-  if (!kind) return html`<${Only}>No such kind of group is declared. Write a kind and an id, such as class:c1.<//>`;
+  if (isLimited(grant) && !grant.groups.includes(claim))
+    return html`<${EmptyCard}>Your token is not for this group.<//>`;
+  if (!kind)
+    return html`<${EmptyCard}>No such kind of group is declared. Write a kind and an id, such as class:c1.<//>`;
   return html`
     <div class="page">
       <${Staleness} name=${kind.reads_progress ? "user_progress_view" : kind.table} />
@@ -87,6 +89,6 @@ export function Groups({ id }) {
   const back = id && html`<${Link} to="groups" query=${{ kind: id.split(":")[0] }}>All groups<//>`;
   return html`
     <${Title} about=${about} actions=${back}>${id || "Groups"}<//>
-    <div class="wide"><${Loaded} state=${state}>${({ items }) => html`<${id ? One : Every} claim=${id} kinds=${items} />`}<//></div>
+    <div class="wide"><${Loaded} state=${state}>${({ items }) => html`<${id ? GroupDetails : GroupList} claim=${id} kinds=${items} />`}<//></div>
   `;
 }

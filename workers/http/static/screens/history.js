@@ -1,6 +1,6 @@
 // A learner's events, each with what it changed.
 
-import { chosen, Filters } from "../parts/filters.js";
+import { Filters, filterValues } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { html } from "../parts/preact.js";
 import { Card, EventLink, Id, Link, Pill, Text } from "../parts/widgets.js";
@@ -16,7 +16,7 @@ const FIELDS = {
 
 const CORRECTS = { "projections.Voided": "Voids", "projections.Amended": "Amends" };
 
-/** As the event counts now. */
+/** A field's value after any amendment. */
 function field({ event, amended }, name) {
   const found = Object.hasOwn(amended, name) ? amended[name].after : event[name];
   return (found ?? null) === null ? null : html`<${Id}>${value(found)}<//>`;
@@ -25,7 +25,7 @@ function field({ event, amended }, name) {
 const newValue = ([name, { before, after }]) =>
   html`<small class="warn"><${Text}>${name} ${value(before)} → ${value(after)}<//></small>`;
 
-/** A correction changes no row itself: the event that it names shows that. */
+/** A correction links to its target event, because the changed rows are shown there. */
 function Corrects({ id, step: { event_type, event } }) {
   const target = event.voided_event_id ?? event.event?.event_id;
   const notes = [event.reason, event.author && `by ${value(event.author)}`].filter(Boolean).map(value);
@@ -35,7 +35,7 @@ function Corrects({ id, step: { event_type, event } }) {
   `;
 }
 
-/** The rows are folded away, so that a day's events can be read down the page. A trouble is always shown. */
+/** The rows are collapsed to keep the list short, unless some projector's changes had to be left out. */
 function Changed({ step }) {
   const changes = html`<${Changes} step=${step} />`;
   if (!step.changes.length || Object.keys(step.left_out).length) return changes;
@@ -59,7 +59,7 @@ const columnsFor = (id) => ({
 });
 
 export function History({ id }) {
-  const query = { user_id: id, order: "newest", ...chosen(FIELDS) };
+  const query = { user_id: id, order: "newest", ...filterValues(FIELDS) };
   return html`
     <${Card} title="History" about="in order of arrival; a date is the study day in the event's own zone">
       <${Filters} fields=${FIELDS} />

@@ -1,14 +1,14 @@
-// What can be done to a learner.
+// The actions on a learner, such as export, merge and erase.
 
-import { Action, found, Warnings } from "../parts/action.js";
+import { Action, localOutcome, Warnings } from "../parts/action.js";
 import { get, post, request } from "../parts/api.js";
-import { meantId } from "../parts/filters.js";
+import { parseUserId } from "../parts/filters.js";
 import { html } from "../parts/preact.js";
 import { Id, Text } from "../parts/widgets.js";
 import { count, number } from "../parts/words.js";
-import { REASON, typedWord } from "./corrections.js";
+import { confirmByTyping, REASON } from "./corrections.js";
 
-// The id goes in the query, because a browser would read `..` in a path as a step up.
+// The id goes in the query, because a browser would read `..` in a path as the parent folder.
 const send = (what, user_id, body) => post(`users/-/${what}`, body, { user_id });
 
 async function download(user_id) {
@@ -19,14 +19,14 @@ async function download(user_id) {
   const lacks = held.dead_letters
     ? ""
     : ". It lacks dead letters, rejected and unsent messages, which need the scope operate";
-  return found("done", `the export has ${count(held.events.length, "event")}${lacks}`);
+  return localOutcome("done", `the export has ${count(held.events.length, "event")}${lacks}`);
 }
 
 async function merge(id, { ask }) {
   const field = html`<label>The user who stays<input name="into" required autocomplete="off" /></label>`;
   const { into } = (await ask(`Merge ${id} into whom?`, field, "Continue")) ?? {};
   if (!into) return;
-  const into_user_id = meantId(into);
+  const into_user_id = parseUserId(into);
   const forecast = await send("merge", id, { into_user_id, dry_run: true });
   if (forecast.done) return forecast;
   const body = html`
@@ -50,7 +50,7 @@ async function erase(id, { ask }) {
   const body = html`
     ${user_ids.length > 1 && html`<p class="warning">These ids are one person, and all are erased: <${Text}>${user_ids.join(", ")}<//>.</p>`}
     <p>Their ${count(events, "event")}, their rows and their messages are removed for good, and their later events are dropped.</p>
-    ${typedWord("erase")}
+    ${confirmByTyping("erase")}
   `;
   return (await ask(`Erase ${id}?`, body, "Erase")) && send("erase", id);
 }

@@ -1,4 +1,4 @@
-// One learner: who the id is, whether their rows are up to date, and the tabs that the token can read.
+// One learner: the state of the id, whether their rows are up to date, and the tabs that the token can read.
 
 import { get } from "../parts/api.js";
 import { Filters } from "../parts/filters.js";
@@ -59,7 +59,7 @@ function Merges({ state, into_user_id, merged_user_ids }) {
 
 function Freshness({ id }) {
   const { data, error } = useLoad(id, () => get("users/-/freshness", { user_id: id }));
-  if (error?.status === 403) return; // A group that is limited to some tables may not ask.
+  if (error?.status === 403) return; // A group's token that is limited to some tables may not read this.
   if (error) return html`<p class="warning wide text" role="status">These figures may be stale: ${error.message}.</p>`;
   const why = data?.holdups.length > 0 && `Some of this learner's tables are behind: ${data.holdups.join(". ")}.`;
   const letters =
@@ -99,7 +99,7 @@ function Tabs({ id, tables }) {
   `;
 }
 
-/** Of another member, a token reads what its groups do. Groups of one kind all read the same tables. */
+/** The tables that the token reads for this user. Groups of one kind read the same tables, so one request serves. */
 async function tablesOf(grant, id) {
   if (!grant.scopes.includes("read")) return [];
   const kinds = coversUser(grant, id) ? [[]] : [...Map.groupBy(grant.groups, (claim) => claim.split(":")[0]).values()];
@@ -107,7 +107,7 @@ async function tablesOf(grant, id) {
   return lists.flatMap(({ items }) => items);
 }
 
-/** A group gives only its members' rows, so its token learns nothing more of the id, and can do nothing to it. */
+/** A group's token reads only its members' rows, so it gets no `standing` and is offered no actions. */
 async function read(grant, id, last) {
   const tables = last?.tables ?? (await tablesOf(grant, id));
   return { tables, standing: coversUser(grant, id) ? await get("users/-/standing", { user_id: id }) : null };

@@ -1,4 +1,4 @@
-// The way to a learner: who is studying now. The search box is in the bar.
+// The learners who are studying now. The search box for other learners is in main.js.
 
 import { summary } from "../parts/api.js";
 import { isLimited, useGrant } from "../parts/grant.js";

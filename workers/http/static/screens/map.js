@@ -5,7 +5,7 @@ import { Edges } from "../parts/edges.js";
 import { useScope } from "../parts/grant.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { html } from "../parts/preact.js";
-import { Empty, Explained, Id, Link, Pill, Sentence, Title } from "../parts/widgets.js";
+import { Empty, Id, Link, Pill, Sentence, StateMeanings, Title } from "../parts/widgets.js";
 import { count, duration, number } from "../parts/words.js";
 
 const KINDS = { inline: "inline projector", live: "live projector", derived: "derived table" };
@@ -27,7 +27,7 @@ const MEANINGS = {
 
 const toneOf = ({ state }) => Object.keys(TONES).find((tone) => TONES[tone].includes(state)) ?? "bad";
 const stateOf = ({ state }) => state.replaceAll("_", " ");
-const isTroubled = ({ state }) => !["running", "idle", "held_up"].includes(state);
+const needsAttention = ({ state }) => !["running", "idle", "held_up"].includes(state);
 const isTable = ({ kind }) => kind === "derived" || kind === "rollup";
 const elementOf = ({ kind, name }) => `${kind}-${name}`;
 
@@ -42,9 +42,9 @@ function Name({ of }) {
 
 function Parts({ of }) {
   const table = (name) => html`<li data-gives=${name}><${TableLink} name=${name} /></li>`;
-  const isNews = (name) => name !== of.name && !of.held_by.includes(name);
+  const isNotShownYet = (name) => name !== of.name && !of.held_by.includes(name);
   const view = ({ name, held_by }) =>
-    html`<li><${TableLink} name=${name} /><small>view</small><${WaitsFor} names=${held_by.filter(isNews)} /></li>`;
+    html`<li><${TableLink} name=${name} /><small>view</small><${WaitsFor} names=${held_by.filter(isNotShownYet)} /></li>`;
   const parts = [...(isTable(of) ? [] : of.tables.map(table)), ...of.views.map(view)];
   return parts.length > 0 && html`<ul class="parts" aria-label="Tables and views of ${of.name}">${parts}</ul>`;
 }
@@ -75,7 +75,7 @@ function Types({ of }) {
   return types.length > 0 && html`<ul class="types" aria-label="Events that ${of.name} takes">${types}</ul>`;
 }
 
-/** In the order of its tables, so that their edges do not cross. */
+/** The nodes that read this node's tables, in the order of those tables so that the lines do not cross. */
 const followersOf = (node, all) => node.tables.flatMap((table) => all.filter(({ source }) => source === table));
 const depthOf = (node, all) => 1 + Math.max(0, ...followersOf(node, all).map((one) => depthOf(one, all)));
 
@@ -90,17 +90,17 @@ function Trees({ nodes, all, label }) {
 }
 
 function Summary({ all }) {
-  const troubled = all.filter(isTroubled);
+  const flagged = all.filter(needsAttention);
   const held = all.filter(({ state }) => state === "held_up").length;
   const button = (one) => html`
     <button type="button" onClick=${() => document.getElementById(elementOf(one)).focus()}>
       <i class="dot ${toneOf(one)}" />${one.name}: ${stateOf(one)}
     </button>
   `;
-  if (!troubled.length) return html`<p class="summary">Everything is running.</p>`;
+  if (!flagged.length) return html`<p class="summary">Everything is running.</p>`;
   if (all.some(({ state }) => state === "unknown"))
     return html`<p class="warning">The states cannot be read now. The overview says why.</p>`;
-  return html`<p class="summary">${troubled.map(button)}${held > 0 && `${number(held)} more held up`}</p>`;
+  return html`<p class="summary">${flagged.map(button)}${held > 0 && `${number(held)} more held up`}</p>`;
 }
 
 function diagram({ items: all }) {
@@ -111,11 +111,11 @@ function diagram({ items: all }) {
     <div class="map" tabindex="0" style=${{ "--depth": Math.max(...roots.map((one) => depthOf(one, all))) }}>
       <${Edges}><${Trees} nodes=${roots} all=${all} label="Projectors" /><//>
     </div>
-    <${Explained} meanings=${MEANINGS} shown=${all.map(stateOf)} />
+    <${StateMeanings} meanings=${MEANINGS} shown=${all.map(stateOf)} />
   `;
 }
 
-/** A warning if the table or view is not up to date. Only an operator's token may ask. */
+/** A warning if the table or view is not up to date. It needs the scope operate. */
 export const Staleness = ({ name }) => useScope("operate") && html`<${Warning} name=${name} />`;
 
 function Warning({ name }) {
@@ -123,7 +123,7 @@ function Warning({ name }) {
   const maker = all.find(({ tables }) => tables.includes(name));
   const held = (maker ?? all.flatMap(({ views }) => views).find((one) => one.name === name))?.held_by ?? [];
   const causes = all.filter(
-    (one) => one.tables.length && isTroubled(one) && (one === maker || held.includes(one.name)),
+    (one) => one.tables.length && needsAttention(one) && (one === maker || held.includes(one.name)),
   );
   const why = causes.map((one) => `${one.name}: ${stateOf(one)}`).join("; ");
   return (

@@ -8,16 +8,16 @@ import { Plot } from "../parts/plot.js";
 import { html } from "../parts/preact.js";
 import { Card, Figure, Sentence, TONES } from "../parts/widgets.js";
 import { count, number } from "../parts/words.js";
-import { syncTroubles } from "./bigquery.js";
+import { syncProblems } from "./bigquery.js";
 import { OPEN } from "./dead-letters.js";
 import { Studying } from "./learners.js";
 import { DerivedTables, endedBadly, outcomeOf, Projectors } from "./projectors.js";
 
 const [RATE_SECONDS, KEPT_SECONDS, GAP_SECONDS] = [4, 120, 6];
-const APART = ["paused", "catching_up"];
+const STATES_WITHOUT_LAG = ["paused", "catching_up"];
 const LISTS = { "dead-letters": "dead letter", rejected: "rejected message", gaps: "gap", notices: "notice" };
 
-/** The status, and the readings of the last two minutes, each with the rates over the few before it. */
+/** The status, and the readings of the last two minutes. Each reading has rates over the last `RATE_SECONDS`. */
 async function read({ readings = [] } = {}) {
   const [status, time] = [await probe("status", 3.5), performance.now() / 1000];
   const kept = readings.filter((one) => time - one.time < KEPT_SECONDS);
@@ -38,8 +38,8 @@ async function read({ readings = [] } = {}) {
   return { ...reading, readings: [...kept, ...gap, reading] };
 }
 
-/** What health does not count against the service, but an operator should see. */
-async function readLooseEnds() {
+/** Things that an operator should see, although they do not affect the health verdict. */
+async function readOpenItems() {
   const totals = Object.keys(LISTS).map(async (path) => [
     path,
     (await get(path, { limit: 1, state: path === "dead-letters" ? OPEN : null })).total,
@@ -52,31 +52,32 @@ async function readLooseEnds() {
   return { rebuilds: rebuilds.items, sync, totals: Object.fromEntries(found) };
 }
 
-function looseEnds({ data, error }) {
+function openItemLines({ data, error }) {
   if (error) return [`Rejected messages, gaps, notices and rebuilds cannot be read: ${error.message}`];
   const listed = Object.entries(data.totals).filter(([, total]) => total);
   return [
     ...listed.map(([path, total]) => html`<a href=${link(path)}>${count(total, LISTS[path])}</a>`),
     ...data.rebuilds.filter(endedBadly).map((one) => `The last rebuild of ${one.projector} ${outcomeOf(one)}`),
-    ...syncTroubles(data.sync).map((text) => html`<a href=${link("bigquery")}>BigQuery: ${text}</a>`),
+    ...syncProblems(data.sync).map((text) => html`<a href=${link("bigquery")}>BigQuery: ${text}</a>`),
   ];
 }
 
 const note = (text) => html`<span class="muted"><${Sentence}>${text}<//></span>`;
 
-function verdict(health, ends) {
+function verdict(health, openItems) {
   if (health.error) return ["bad", health.error.status ? "Unknown" : "Cut off", [health.error.message]];
   const status = health.data?.status;
-  if (!status || (status.status === "healthy" && !(ends.data || ends.error))) return ["muted", "Connecting", []];
-  const more = ends.data || ends.error ? looseEnds(ends) : [];
+  if (!status || (status.status === "healthy" && !(openItems.data || openItems.error)))
+    return ["muted", "Connecting", []];
+  const more = openItems.data || openItems.error ? openItemLines(openItems) : [];
   const lines = [...status.reasons, ...more, ...status.notes.map(note)];
   if (status.status === "healthy" && more.length) return ["warn", "Running, with things to look at", lines];
   const title = status.status[0].toUpperCase() + status.status.slice(1);
   return [TONES[status.status], title, lines.length ? lines : ["Everything is connected and up to date."]];
 }
 
-function Health({ health, ends }) {
-  const [tone, title, lines] = verdict(health, ends);
+function Health({ health, openItems }) {
+  const [tone, title, lines] = verdict(health, openItems);
   const status = health.error ? {} : (health.data?.status ?? {});
   const links = {
     PostgreSQL: status.database_connected,
@@ -130,11 +131,11 @@ function Chart({ title, about, health, of }) {
 }
 
 const lagOf = ({ status: { projectors } }, name) =>
-  APART.includes(projectors[name]?.state) ? 0 : projectors[name]?.lag_seconds;
+  STATES_WITHOUT_LAG.includes(projectors[name]?.state) ? 0 : projectors[name]?.lag_seconds;
 
 export function Overview() {
-  const [health, ends] = [useLoad([], read, 1), useLoad([], readLooseEnds)];
-  const known = ends.error ? undefined : ends.data;
+  const [health, openItems] = [useLoad([], read, 1), useLoad([], readOpenItems)];
+  const known = openItems.error ? undefined : openItems.data;
   const panels =
     health.data &&
     html`
@@ -146,5 +147,5 @@ export function Overview() {
       <${DerivedTables} ...${health.data} rebuilds=${known?.rebuilds ?? []} />
     </div>
   `;
-  return html`<${Health} health=${health} ends=${ends} />${panels}${useScope("read") && html`<${Studying} />`}`;
+  return html`<${Health} health=${health} openItems=${openItems} />${panels}${useScope("read") && html`<${Studying} />`}`;
 }

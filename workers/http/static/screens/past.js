@@ -23,7 +23,7 @@ function Rows({ tables }) {
   return html`<${Card} title="Rows">${every.length ? every : html`<${Empty}>The user had no rows then.<//>`}<//>`;
 }
 
-function Then({ id, at }) {
+function StateAt({ id, at }) {
   const state = useLoad([id, at], () => get("users/-/state", { user_id: id, at, explain: true }, 60), Infinity);
   const past = (then) => html`
     <div class="page">
@@ -41,6 +41,6 @@ export function Past({ id }) {
   const { at } = place().query;
   return html`
     <div class="wide"><${Filters} fields=${{ at: "A study day such as 4 May 2026, a time, or a position" }} submit="Show" /></div>
-    ${at ? html`<${Then} id=${id} at=${at} />` : html`<div class="card wide"><${Empty}>Give a date to see the figures at the end of that day, and what made the streak.<//></div>`}
+    ${at ? html`<${StateAt} id=${id} at=${at} />` : html`<div class="card wide"><${Empty}>Give a date to see the figures at the end of that day, and what made the streak.<//></div>`}
   `;
 }

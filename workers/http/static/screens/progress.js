@@ -25,7 +25,7 @@ async function read(user_id) {
   return { progress, days };
 }
 
-/** Today, unless the year up to it would miss the last study day. */
+/** The heat map's last day: today, or the last study day if that is in the future or long ago. */
 const lastShown = ({ today, last_study_date: last }) =>
   last && (last > today || Date.parse(today) - Date.parse(last) > 300 * 86_400_000) ? last : today;
 

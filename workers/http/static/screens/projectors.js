@@ -6,7 +6,7 @@ import { series } from "../parts/plot.js";
 import { html } from "../parts/preact.js";
 import { Card, Empty, Pill, Table, TONES } from "../parts/widgets.js";
 import { count, duration, number, time } from "../parts/words.js";
-import { letters } from "./dead-letters.js";
+import { deadLettersLink } from "./dead-letters.js";
 
 export const endedBadly = ({ state, keys_failed }) => state !== "running" && (state !== "done" || keys_failed > 0);
 
@@ -31,7 +31,7 @@ async function rebuild(name, how, page) {
   const title = running ? `A rebuild of ${name} is running. Start again?` : `Rebuild ${name}?`;
   if (!(await page.ask(title, html`<p>${words}</p>`, running ? "Start again" : "Rebuild"))) return;
   const now = await runningRebuild(name);
-  if (now && now.id !== running?.id) return rebuild(name, how, page); // Someone started it while the question was open.
+  if (now && now.id !== running?.id) return rebuild(name, how, page); // Another began while the dialog was open.
   return post("rebuilds", { projectors: [name] });
 }
 
@@ -40,7 +40,7 @@ const Rebuild = ({ name, how }) =>
 
 const cancel = ({ id, projector }) => post("rebuilds/cancel", { projectors: [projector], id });
 
-/** For a projector, a derived table or a reaction. */
+/** The Pause or Resume button of a projector, a derived table or a reaction. */
 export function Pause({ path, name, state }) {
   const [label, verb] = state.startsWith("paused") ? ["Resume", "resume"] : ["Pause", "pause"];
   return html`<${Action} label=${label} about=${name} run=${() => post(`${path}/${name}/${verb}`)} />`;
@@ -91,7 +91,7 @@ export function DerivedTables({ status, rebuilds }) {
     State: (one) => html`<${Pill} tone=${tones[one.state] ?? "bad"}>${one.state.replaceAll("_", " ")}<//>`,
     "#Waiting": (one) => number(one.waiting),
     "#Lag": (one) => duration(one.oldest_seconds),
-    "#Failed": ({ name, dead_letters }) => letters(name, dead_letters),
+    "#Failed": ({ name, dead_letters }) => deadLettersLink(name, dead_letters),
     "Last rebuild": (one) => lastRebuild(one.name, running(one.name), rebuilds),
     Actions: (one) =>
       !one.state.startsWith("not_") &&
@@ -119,7 +119,7 @@ export function Projectors({ status, rates, rebuilds }) {
     "#Events/s": (one) => number(rates[one.name]),
     "#Pending": (one) => (one.pending_exact ? "" : "~") + number(one.pending_events),
     "#Lag": (one) => duration(one.lag_seconds),
-    "#Parked": (one) => letters(one.name, one.parked),
+    "#Parked": (one) => deadLettersLink(one.name, one.parked),
     "Last rebuild": (one) => lastRebuild(one.name, one.rebuilds, rebuilds),
     Actions: (one) => html`
       <div class="actions">

@@ -1,19 +1,19 @@
-// Mirrors and messages: how each stands, and what one user was sent.
+// The state of each reaction, and the messages of one user.
 
 import { Action } from "../parts/action.js";
 import { get, post } from "../parts/api.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { html } from "../parts/preact.js";
-import { Card, Empty, Explained, Id, Link, Pill, Sentence, Table, Text, Title } from "../parts/widgets.js";
+import { Card, Empty, Id, Link, Pill, Sentence, StateMeanings, Table, Text, Title } from "../parts/widgets.js";
 import { duration, number, time, value } from "../parts/words.js";
-import { letters } from "./dead-letters.js";
+import { deadLettersLink } from "./dead-letters.js";
 import { Pause } from "./projectors.js";
 
 const TONES = { running: "good", sent: "good", backfilling: "accent", planned: "accent", due: "accent" };
-const TROUBLES = ["failing", "dead", "not_deployed", "not_declared"];
+const BAD_STATES = ["failing", "dead", "not_deployed", "not_declared"];
 
 const State = ({ state }) =>
-  html`<${Pill} tone=${TROUBLES.includes(state) ? "bad" : (TONES[state] ?? "muted")}>${state.replaceAll("_", " ")}<//>`;
+  html`<${Pill} tone=${BAD_STATES.includes(state) ? "bad" : (TONES[state] ?? "muted")}>${state.replaceAll("_", " ")}<//>`;
 
 const MEANINGS = {
   planned: "Its time has not come. A later event can still change or withdraw it.",
@@ -38,7 +38,7 @@ const REACTION = {
     html`<${State} ...${one} />${one.cause && html`<small class="text"><${Sentence}>${one.cause}<//></small>`}`,
   "#Waiting": (one) => number(one.waiting),
   "#Oldest": (one) => duration(one.oldest_seconds),
-  "#Refused": (one) => letters(one.name, one.dead_letters),
+  "#Refused": (one) => deadLettersLink(one.name, one.dead_letters),
   "#Sent": (one) => number(one.totals.sent),
   "#Expired": (one) => number(one.totals.expired),
   "Next timer": (one) => html`<time>${time(one.next_at)}</time>`,
@@ -66,7 +66,7 @@ function Listed({ path, query, columns, empty, meanings = {} }) {
   const state = useLoad([path, query], () => get(path, query));
   const list = ({ items }) =>
     items.length
-      ? html`<${Table} columns=${columns} rows=${items} /><${Explained} meanings=${meanings} shown=${items.map((one) => one.state)} />`
+      ? html`<${Table} columns=${columns} rows=${items} /><${StateMeanings} meanings=${meanings} shown=${items.map((one) => one.state)} />`
       : html`<${Empty}>${empty}<//>`;
   return html`<${Loaded} state=${state}>${list}<//>`;
 }

@@ -1,8 +1,8 @@
 // Messages that the journal refused: their list, and one with its bytes.
 
-import { Action, found } from "../parts/action.js";
+import { Action, localOutcome } from "../parts/action.js";
 import { get, post } from "../parts/api.js";
-import { chosen, Filters, Stated, searched } from "../parts/filters.js";
+import { FilterSummary, Filters, filterValues, submitSearch } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { html } from "../parts/preact.js";
@@ -33,10 +33,10 @@ const act = (verb, choice) => post(`rejected/${verb.toLowerCase()}`, choice);
 export const RejectedLink = ({ id }) => html`<${Link} to="rejected" id=${String(id)}><${Id}>${`Message ${id}`}<//><//>`;
 
 async function actOnAll(verb, ask) {
-  const { state = "open", ...filters } = searched(FIELDS);
+  const { state = "open", ...filters } = submitSearch(FIELDS);
   const { total, items } = state === "open" ? await get("rejected", { ...filters, order: "newest", limit: 1 }) : {};
-  if (!total) return found("unchanged", "no open message matches");
-  const body = html`<${Stated} fields=${FIELDS} values=${filters} /><p>${EFFECTS[verb]}</p>`;
+  if (!total) return localOutcome("unchanged", "no open message matches");
+  const body = html`<${FilterSummary} fields=${FIELDS} values=${filters} /><p>${EFFECTS[verb]}</p>`;
   return (
     (await ask(`${verb} ${count(total, "rejected message")}?`, body, verb)) &&
     act(verb, { ...filters, all: true, to_id: items[0].id })
@@ -62,7 +62,7 @@ const COLUMNS = {
 };
 
 function List() {
-  const filters = chosen(FIELDS);
+  const filters = filterValues(FIELDS);
   const all = (verb) =>
     html`<${Action} label="${verb} all" about="rejected messages" run=${({ ask }) => actOnAll(verb, ask)} />`;
   return html`
@@ -96,7 +96,7 @@ function Message(one) {
   `;
 }
 
-function One({ id }) {
+function MessageDetails({ id }) {
   const message = useLoad([id], () => get(`rejected/${encodeURIComponent(id)}`), 10);
   const about = html`<${Link} to="rejected">All rejected messages<//>`;
   return html`
@@ -105,4 +105,4 @@ function One({ id }) {
   `;
 }
 
-export const Rejected = ({ id }) => (id ? html`<${One} id=${id} />` : html`<${List} />`);
+export const Rejected = ({ id }) => (id ? html`<${MessageDetails} id=${id} />` : html`<${List} />`);

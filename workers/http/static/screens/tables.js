@@ -1,7 +1,7 @@
-// Any table, view or rollup. The address has the filters, as the API's own parameters, in `where`.
+// Any table, view or rollup. The URL's parameter `where` holds the filters, in the API's own syntax.
 
 import { get } from "../parts/api.js";
-import { chosen, Filters, meant } from "../parts/filters.js";
+import { Filters, filterValues, parseTyped } from "../parts/filters.js";
 import { isLimited, useGrant } from "../parts/grant.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
@@ -22,24 +22,24 @@ const options = (choices) => Object.entries(choices).map(([one, text]) => html`<
 const setFilters = (filters) => change({ where: String(new URLSearchParams(filters)), page: null });
 const setOrder = (order) => change({ order, page: null });
 
-function parted(name) {
+function parseFilterName(name) {
   const [, column = name, comparison = "eq"] = name.match(/^(.*)\.(eq|gte?|lte?|null)$/s) ?? [];
   return [column, comparison];
 }
 
-/** The filters and the order in the address, without any that were for another table's columns. */
-function asked({ columns }) {
+/** Reads them from the URL, and drops any that name another table's columns. */
+function filtersAndOrder({ columns }) {
   const { where, order = "" } = place().query;
   const has = (name) => columns.some((one) => one.name === name);
-  const filters = [...new URLSearchParams(where)].filter(([name]) => has(parted(name)[0]));
+  const filters = [...new URLSearchParams(where)].filter(([name]) => has(parseFilterName(name)[0]));
   return { filters, order: order.split(",").every((part) => has(part.replace(/^-/, ""))) ? order : "" };
 }
 
-/** A column can equal any of several values. Any other comparison takes the place of the one before. */
+/** A column can equal any of several values. Any other comparison replaces the previous one of its kind. */
 function addFilter(filters, form) {
   const { column, comparison, typed = "" } = Object.fromEntries(new FormData(form));
   const [name, text] =
-    comparison in NULLS ? [`${column}.null`, comparison] : [`${column}.${comparison}`, meant(column, typed)];
+    comparison in NULLS ? [`${column}.null`, comparison] : [`${column}.${comparison}`, parseTyped(column, typed)];
   const others = filters.filter((one) => one[0] !== name || (comparison === "eq" && one[1] !== text));
   setFilters([...others, [name, text]]);
 }
@@ -71,7 +71,7 @@ function Controls({ columns, filters, order }) {
 
 function Chips({ filters }) {
   function chip(filter) {
-    const [[column, comparison], text] = [parted(filter[0]), filter[1]];
+    const [[column, comparison], text] = [parseFilterName(filter[0]), filter[1]];
     const words = `${column} ${comparison === "null" ? NULLS[text] : `${COMPARISONS[comparison]} ${text || '""'}`}`;
     function remove(event) {
       event.target.closest(".rows").querySelector("select").focus();
@@ -82,8 +82,8 @@ function Chips({ filters }) {
   return filters.length > 0 && html`<ul class="chips" aria-label="Filters">${filters.map(chip)}</ul>`;
 }
 
-/** A shared table has users whom a limited token cannot open. */
-function mayFollow(grant, relation, column, id) {
+/** A shared table names users whose pages a limited token cannot open, so those ids get no link. */
+function linksToLearner(grant, relation, column, id) {
   if (!isLimited(grant)) return /(^|_)user_id$/.test(column);
   return column === "user_id" && (id === grant.user_id || !relation.shared);
 }
@@ -91,7 +91,7 @@ function mayFollow(grant, relation, column, id) {
 function Cell({ relation, column, of }) {
   const [grant, text] = [useGrant(), value(of)];
   if (of === null || of === "") return html`<i class="muted">${of === null ? text : "empty"}</i>`;
-  if (mayFollow(grant, relation, column.name, of)) return html`<${LearnerLink} id=${text} />`;
+  if (linksToLearner(grant, relation, column.name, of)) return html`<${LearnerLink} id=${text} />`;
   if (text.length <= LONG) return html`<${Id}>${text}<//>`;
   const whole = typeof of === "object" ? JSON.stringify(of, null, 2) : text;
   return html`<details><summary><bdi class="id">${text.slice(0, LONG)}…</bdi></summary><pre tabindex="0">${whole}</pre></details>`;
@@ -121,8 +121,8 @@ function Grid({ relation, columns, order, rows }) {
 function Rows({ relation, fixed }) {
   const unfixed = relation.columns.filter(({ name }) => !Object.hasOwn(fixed, name));
   const columns = unfixed.length ? unfixed : relation.columns;
-  const { filters, order } = asked(relation);
-  const byName = Map.groupBy(filters, ([name]) => parted(name).join("."));
+  const { filters, order } = filtersAndOrder(relation);
+  const byName = Map.groupBy(filters, ([name]) => parseFilterName(name).join("."));
   const where = Object.fromEntries([...byName].map(([name, own]) => [name, own.map(([, text]) => text)]));
   return html`
     <div class="rows">
@@ -159,7 +159,7 @@ function Columns({ of }) {
   return html`<${Card} title="Columns" about=${about}><${Table} columns=${columns} rows=${of.columns} /><//>`;
 }
 
-function One({ name }) {
+function TableDetails({ name }) {
   const { as_group } = place().query;
   const about = as_group && html`What <${Link} to="groups" id=${as_group}><${Id}>${as_group}<//><//> reads of it.`;
   const cards = (relation) => html`
@@ -193,9 +193,9 @@ export function TableList({ as_group, search = "" }) {
 }
 
 export function Tables({ id }) {
-  if (id) return html`<${One} name=${id} />`;
+  if (id) return html`<${TableDetails} name=${id} />`;
   return html`
     <${Title} about="The tables, views and rollups that your token reads.">Tables<//>
-    <div class="card wide"><${Filters} fields=${SEARCH} /><${TableList} ...${chosen(SEARCH)} /></div>
+    <div class="card wide"><${Filters} fields=${SEARCH} /><${TableList} ...${filterValues(SEARCH)} /></div>
   `;
 }

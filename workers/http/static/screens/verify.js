@@ -1,8 +1,8 @@
-// Comparing the tables with the journal, and repairing them. The run's id is in the address, so its report stays.
+// Comparing the tables with the journal, and repairing them. The run's id is in the URL, so its report survives a reload.
 
 import { Action } from "../parts/action.js";
-import { get, given, post } from "../parts/api.js";
-import { chosen, edited } from "../parts/filters.js";
+import { get, post, withoutEmpty } from "../parts/api.js";
+import { editedFields, filterValues } from "../parts/filters.js";
 import { PagedList } from "../parts/list.js";
 import { Loaded, useLoad } from "../parts/load.js";
 import { place } from "../parts/place.js";
@@ -14,8 +14,8 @@ const FIELDS = { projector: "Only this projector, rollup or derived table", user
 const KINDS = { missing: "the row is missing", extra: "no event explains this row" };
 const SILENT_SECONDS = 10;
 
-/** What the run in the address covers. An address that was cut short does not say. */
-const scope = () => pairs(chosen(FIELDS)) || (place().query.all ? "all tables" : null);
+/** What the run in the URL covers, or null if the URL was truncated. */
+const scope = () => pairs(filterValues(FIELDS)) || (place().query.all ? "all tables" : null);
 
 async function start(asked, repair, { ask, change }) {
   const body = html`<p class="text">It covers ${scope()}. The rows and records that differ are replaced by what the journal gives. Readers keep working.</p>`;
@@ -59,7 +59,7 @@ function Report({ keys, differing, repaired, differences, cut }) {
   return html`
     <div class="pager">
       <p class=${left ? "bad" : keys || differing ? "good" : "warn"} role="status">${keys || differing ? verdict : "There was nothing to compare."}</p>
-      ${left > 0 && scope() && html`<${Action} label="Repair" about="the rows that differ" run=${(page) => start(chosen(FIELDS), true, page)} />`}
+      ${left > 0 && scope() && html`<${Action} label="Repair" about="the rows that differ" run=${(page) => start(filterValues(FIELDS), true, page)} />`}
     </div>
     ${cut && html`<p class="warning">The list is cut: these are the first ${number(differences.length)}. Repair mends all of them.</p>`}
     ${differing > 0 && html`<${PagedList} items=${differences} noun="differences" columns=${COLUMNS} />`}
@@ -77,7 +77,7 @@ export function Verify() {
   const [{ query }, form] = [place(), useRef()];
   const field = ([name, label]) =>
     html`<label>${label}<input key=${query.run} name=${name} defaultValue=${query[name] ?? ""} /></label>`;
-  const run = (page) => start(given({ ...chosen(FIELDS), ...edited(form.current) }), false, page);
+  const run = (page) => start(withoutEmpty({ ...filterValues(FIELDS), ...editedFields(form.current) }), false, page);
   return html`
     <${Title} about="A worker folds the journal from empty, and compares the result with the tables.">Verify<//>
     <form class="card wide filters" ref=${form}>
