@@ -1,14 +1,18 @@
-"""Checking this process against the database's schema and calendar, and recording projectors' versions and lanes."""
+"""Checking that this process fits its database and broker, and recording projectors' versions and lanes."""
 
 from collections.abc import Collection
 
 from models.projection.projector import Projector
 from tasks.db import migrations, search_path
 from tasks.db.database import Transaction
-from tasks.db.errors import Problem
+from tasks.db.errors import Outage, Problem
 from tasks.projection import calendar, checkpoints, lane_count, projector_state
 from tasks.refold import rebuild_jobs
 from tasks.runtime.service import Service
+
+_MAY_READ_ID = "SELECT has_function_privilege('pg_control_system()', 'EXECUTE')"
+# A standby has the system identifier of its primary, so the id survives a failover.
+_DATABASE_ID = "SELECT system_identifier || '/' || current_database() FROM pg_control_system()"
 
 
 def check(service: Service) -> None:
@@ -24,8 +28,22 @@ def check(service: Service) -> None:
         ).public()
 
 
+def check_broker(service: Service) -> None:
+    """Raise `Outage` while workers of another database use the broker, since they would run this one's commands."""
+    if (theirs := service.heartbeats.announced_database()) and _database_id(service) not in (theirs, None):
+        raise Outage(
+            "workers of another PostgreSQL database use this broker; stop them, "
+            "or give each deployment its own CELERY_BROKER_URL"
+        ).public()
+
+
+def _database_id(service: Service) -> str | None:
+    """None if the provider has revoked the privilege, which every role has by default."""
+    return service.database.value(_DATABASE_ID) if service.database.value(_MAY_READ_ID) else None
+
+
 def check_queues(service: Service, queues: Collection[str]) -> None:
-    """A worker would listen on a mistyped queue for ever, and look healthy."""
+    """Raise `Problem` if none of the queues exists. A worker on a mistyped queue would look healthy and do nothing."""
     if queues and not set(queues) & set(service.registry.queues):
         raise Problem(f"there is no queue {', '.join(queues)}; there are {', '.join(service.registry.queues)}")
 
@@ -33,7 +51,7 @@ def check_queues(service: Service, queues: Collection[str]) -> None:
 def register(service: Service) -> None:
     """Give new projectors their checkpoints, at the start of the journal."""
     for projector in service.registry.projectors.values():
-        owned = projector_state.of(service.database, projector.name).owners  # Not read, as one may be locked.
+        owned = projector_state.of(service.database, projector.name).owners  # Skipped below: one may be locked.
         for table in projector.tables:
             if table.name not in owned and service.database.value(f'SELECT EXISTS (SELECT FROM "{table.name}")'):
                 raise Problem(
@@ -44,8 +62,10 @@ def register(service: Service) -> None:
 
 
 def take_over(service: Service, queues: Collection[str]) -> None:
-    """A worker starts on these queues: a higher version, other columns or other lanes take effect now."""
+    """Called when a worker starts. Its projectors' higher versions, new columns and lane counts take effect."""
     check(service)
+    check_broker(service)
+    service.heartbeats.database_id = _database_id(service)
     register(service)
     for projector in service.registry.projectors.values():
         if projector.name in queues:
@@ -68,6 +88,7 @@ def _take_over(service: Service, tx: Transaction, projector: Projector) -> None:
 
 
 def adopt_calendar(service: Service) -> None:
+    """Record this process's calendar in the database, and owe every projector a rebuild if the calendar changed."""
     own = service.settings.calendar
     with service.database.transaction() as tx:
         if calendar.recorded(tx, lock=True) != own:

@@ -1,4 +1,4 @@
-"""Run the commands that fold on the workers, which have the deployed code and survive a fold that crashes."""
+"""Sending commands to the workers. Folds run there, because workers have the deployed code and survive a crash."""
 
 from collections.abc import Iterator, Sequence
 from time import monotonic, sleep
@@ -7,6 +7,7 @@ from typing import Any, Literal, NotRequired, cast
 from typing_extensions import TypedDict
 
 from tasks.db.errors import NotFound, Problem
+from tasks.deploy import registration
 from tasks.journal.selection import Selection
 from tasks.projection import dead_letters
 from tasks.projection.dead_letters import DeadLetter
@@ -24,20 +25,26 @@ class Attempt(TypedDict):
     outcome: Literal["released", "mended", "unchanged", "failed", "closed"]
     rows_changed: int
     error: str | None
-    was: str  # The letter's state before, so that one which was closed already can be told apart.
+    was: str  # The dead letter's state before the attempt, which shows whether it was already closed.
     state: str  # Its state afterwards.
     unanswered: NotRequired[bool]  # The error is not the event's: the task was refused, or no worker answered.
-    next_id: int | None  # The letter of another event, on which the key is parked now.
+    next_id: int | None  # If a later event of the key failed, the id of its dead letter.
 
 
 def run(work: Sequence[Work]) -> list[Any]:
     """Each command's result, or the `Problem` that it raised."""
-    return [sent if isinstance(sent, Problem) else _result(sent) for sent in list(map(_submit, work))]
+    return [sent if isinstance(sent, Problem) else _result(sent) for sent in list(map(_try_submit, work))]
 
 
-def _submit(work: Work) -> str | Problem:
+def submit(work: Work) -> str:
+    """Send a command without waiting for it, and return its task id."""
+    registration.check_broker(bootstrap.service())
+    return bootstrap.broker().submit(work)
+
+
+def _try_submit(work: Work) -> str | Problem:
     try:
-        return bootstrap.broker().submit(work)
+        return submit(work)
     except Problem as problem:
         return problem
 
@@ -57,7 +64,7 @@ def _result(task_id: str) -> Any:
 
 
 def polls(task_id: str, seconds: float) -> Iterator[Any]:
-    """The wait for a task, in steps: None for each that finds no result, and then the result or `UNFINISHED`."""
+    """Poll for a task's result. Yields None after each empty poll, and finally the result or `UNFINISHED`."""
     ends = monotonic() + seconds
     while (result := bootstrap.broker().result(task_id)) is None and monotonic() < ends:
         sleep(_POLL_SECONDS)
@@ -77,8 +84,10 @@ def discard_dead_letters(selection: Selection, everything: bool = False) -> list
 
 
 def _for_each(task: str, letters: Sequence[DeadLetter], queues: Sequence[str] = ()) -> list[Attempt]:
-    """One task per dead letter, so that a crash affects only that one. Each goes to its projector's queue, or to the
-    maintenance queue if `queues` is given and lacks it, as for a retired projector."""
+    """Run one task per dead letter, so that a crash affects only that letter.
+
+    A task goes to its projector's queue, or to the maintenance queue if `queues` shows that the projector is retired.
+    """
     work = []
     for letter in letters:
         own = letter["projector"] if not queues or letter["projector"] in queues else None

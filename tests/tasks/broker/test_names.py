@@ -2,9 +2,11 @@ import re
 from contextlib import closing
 from dataclasses import replace
 
+import pytest
 from redis import ResponseError
 
-from tasks.broker.names import queue_key
+from tasks.broker.names import forget_processes, queue_key
+from tasks.db.errors import Outage
 from tasks.journal.append_signal import Tail
 from tasks.runtime.wakeups import APPENDED, MERGE_HEADER
 from tests import other_app, redis_faults
@@ -13,6 +15,7 @@ from tests.readings import notes, reasons
 from tests.redis_names import NAMES
 from tests.site import ROOT, until
 from workers.fleet import faults
+from workers.local.stack.stack import CELERY
 
 
 def test_every_name_in_the_source_is_documented():
@@ -64,3 +67,29 @@ def test_a_refusal_names_an_old_redis_and_quotes_no_task(site, redis_server, mon
         assert faults.refusal(site.service, [], error) is None
     monkeypatch.setattr(site.service.broker, "info", lambda _: {"redis_version": "6.0.16"})
     assert faults.refusal(site.service, [], error) == "Redis is version 6.0.16, and 6.2 or later is needed"
+
+
+def test_a_broker_that_workers_of_another_database_use_gets_no_worker_and_no_command(site, new_site):
+    staging = new_site()
+    site.take_over()
+    site.service.heartbeats.announce_queues(site.service.registry.queues)
+    site.take_over()
+
+    with pytest.raises(Outage, match="workers of another PostgreSQL database"):
+        staging.take_over()
+    refused = staging.cli("replay", "--user", "ann", status=1)
+    assert "its own CELERY_BROKER_URL" in refused.stderr
+    assert not site.service.broker.exists(queue_key("maintenance"))
+
+    forget_processes(site.service.broker)
+    staging.take_over()
+
+
+@pytest.mark.slow
+def test_a_worker_waits_until_the_workers_of_another_database_have_left_the_broker(site, new_site):
+    first = site.worker("stats", concurrency=1)
+    second = new_site().start("worker", *CELERY, "worker", "-c", "1", "-Q", "stats", "-n", "second@test")
+    until(lambda: "workers of another PostgreSQL database" in second.log.read_text())
+    assert "second@test ready" not in second.log.read_text()
+    first.stop()
+    until(lambda: "second@test ready" in second.log.read_text())
