@@ -1,4 +1,4 @@
-# One image for every role; the command chooses. See docs/how-to/deployment.md.
+# One image for every role, which the command selects. See docs/how-to/deployment.md.
 FROM python:3.11-slim-bookworm AS build
 WORKDIR /source
 COPY requirements/runtime.lock requirements/

@@ -42,7 +42,7 @@ spec:
             - {name: CORS_ORIGINS, value: "${CORS_ORIGINS}"}
             - {name: PUBSUB_PUSH_AUDIENCE, value: "${PUBSUB_PUSH_AUDIENCE}"}
             - {name: PUBSUB_PUSH_SERVICE_ACCOUNT, value: "${PUBSUB_PUSH_SERVICE_ACCOUNT}"}
-            # A stream or a wait counts as a request for its whole life. These leave most places to events and reads.
+            # A stream or a wait holds a request slot until it ends. These limits leave most slots for other requests.
             - {name: MAX_STREAMS, value: "0"}
             - {name: MAX_WAITS, value: "300"}
             - {name: BIND_HOST, value: "0.0.0.0"}

@@ -15,7 +15,7 @@ spec:
       template:
         spec:
           serviceAccountName: projections-service@${PROJECT_ID}.iam.gserviceaccount.com
-          maxRetries: 0  # It also runs operators' commands, which should not be repeated unasked.
+          maxRetries: 0  # The job also runs operators' commands, which must not be repeated automatically.
           timeoutSeconds: "3600"
           containers:
             - image: ${IMAGE}

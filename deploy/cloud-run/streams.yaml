@@ -1,4 +1,4 @@
-# Serves /api/live and /api/live/ws, so that streams take no places from events.
+# Serves /api/live and /api/live/ws, so that streams use none of the API's request slots.
 apiVersion: serving.knative.dev/v1
 kind: Service
 metadata:
@@ -21,7 +21,7 @@ spec:
     spec:
       serviceAccountName: projections-web@${PROJECT_ID}.iam.gserviceaccount.com
       containerConcurrency: 1000
-      timeoutSeconds: 3600  # Cloud Run's longest. Clients then reconnect and resume.
+      timeoutSeconds: 3600  # Cloud Run's maximum. Clients then reconnect and resume.
       containers:
         - image: ${IMAGE}
           command: [projections]
@@ -40,7 +40,7 @@ spec:
               valueFrom: {secretKeyRef: {name: projections-token-secrets, key: latest}}
             - {name: TOKEN_AUDIENCE, value: "${TOKEN_AUDIENCE}"}
             - {name: CORS_ORIGINS, value: "${CORS_ORIGINS}"}
-            # Below the concurrency, so that operators get in, and a refusal names its cause.
+            # Below containerConcurrency, so that operators can still connect and refused clients are told why.
             - {name: MAX_STREAMS, value: "750"}
             - {name: DATABASE_MAX_CONNECTIONS, value: "8"}
             - {name: BIND_HOST, value: "0.0.0.0"}

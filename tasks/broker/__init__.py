@@ -1,1 +1,1 @@
-"""What the service keeps in Redis beside Celery's queues. All of it may be lost."""
+"""What the service keeps in Redis beside Celery's queues. Losing it loses no event."""

@@ -4,7 +4,7 @@ from redis import exceptions
 
 from tasks.db.errors import Outage
 
-OLDEST_REDIS = (6, 2)  # kombu uses its commands.
+OLDEST_REDIS = (6, 2)  # kombu uses commands that older versions lack.
 FULL = "it is full (at `maxmemory`); free memory or raise the limit"
 _CAUSES: dict[type[Exception], str] = {
     exceptions.OutOfMemoryError: FULL,

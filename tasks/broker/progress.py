@@ -1,11 +1,11 @@
-"""How far a command's task has got. It is kept in place of the task's result until that is known."""
+"""How far a command's task has got. Celery stores this as the task's result until the task ends."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from redis import Redis
 
-STATE = "PROGRESS"  # The task's state in Celery meanwhile.
+STATE = "PROGRESS"  # The task's state in Celery until it ends.
 
 
 @dataclass
@@ -13,7 +13,7 @@ class TaskProgress:
     state: Literal["queued", "running", "unknown"]
     done: int = 0
     total: int | None = None
-    silent_seconds: int | None = None  # Since it last moved. A task whose worker was killed never moves again.
+    silent_seconds: int | None = None  # Since the last progress. It keeps growing if the worker was killed.
 
 
 def noted(broker: Redis, state: str, done: int = 0, total: int | None = None) -> dict[str, Any]:

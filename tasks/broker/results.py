@@ -1,4 +1,4 @@
-"""The results that Celery keeps of operators' commands. They are listed, so that erasure scans no keys."""
+"""An index of the commands' results in Celery, so that an erasure can remove them without scanning Redis."""
 
 import json
 from collections.abc import Collection, Iterator
@@ -12,8 +12,8 @@ from tasks.broker.names import CELERY_PREFIX
 from tasks.db.errors import Problem
 
 RESULT_SECONDS = 86_400
-_LISTED = "projections:results"  # The commands' task ids, each scored with the time at which it started.
-_OF_TASK = f"{CELERY_PREFIX}celery-task-meta-"
+_TASK_IDS = "projections:results"  # A sorted set, scored by the time at which each task started.
+_RESULT_PREFIX = f"{CELERY_PREFIX}celery-task-meta-"
 _WITHDRAWN = {
     "status": "FAILURE",
     "traceback": None,
@@ -26,19 +26,19 @@ _WITHDRAWN = {
 
 
 def note(broker: Redis, task_id: str) -> None:
-    with suppress(RedisError):  # Then the result cannot be stored either.
+    with suppress(RedisError):  # If Redis fails, the result cannot be stored either.
         clock: Any = broker.time()
         commands: Any = broker.pipeline(transaction=False)
-        commands.zadd(_LISTED, {task_id: clock[0]}).zremrangebyscore(_LISTED, 0, clock[0] - 2 * RESULT_SECONDS)
-        commands.expire(_LISTED, 2 * RESULT_SECONDS).execute()
+        commands.zadd(_TASK_IDS, {task_id: clock[0]}).zremrangebyscore(_TASK_IDS, 0, clock[0] - 2 * RESULT_SECONDS)
+        commands.expire(_TASK_IDS, 2 * RESULT_SECONDS).execute()
 
 
 def forget(broker: Redis, ordering_keys: Collection[str]) -> None:
-    """Withdraw every result that names one of the keys."""
+    """Replace each result that names one of the ordering keys with an error that says it was removed."""
     keys = set(ordering_keys)
     quoted = {quote(name) for key in keys for name in (key, key.partition(":")[2]) for quote in (repr, json.dumps)}
-    for task_id, _ in broker.zscan_iter(_LISTED):
-        stored: Any = broker.get(name := _OF_TASK.encode() + task_id)
+    for task_id, _ in broker.zscan_iter(_TASK_IDS):
+        stored: Any = broker.get(name := _RESULT_PREFIX.encode() + task_id)
         meta = json.loads(stored or "{}")
         if any(
             text in keys
@@ -50,7 +50,7 @@ def forget(broker: Redis, ordering_keys: Collection[str]) -> None:
 
 
 def _texts(field: str, value: Any) -> Iterator[tuple[str, str]]:
-    """Each text in a JSON value, with the name of its field."""
+    """Each string in a JSON value, with the name of its field."""
     if isinstance(value, str):
         yield field, value
     elif isinstance(value, dict):

@@ -6,23 +6,25 @@ from typing import Any
 from msgspec import Struct, json
 from redis import Redis, RedisError
 
-WAITING = "waiting"  # In place of a task: events wait for a strict projector.
-INBOX = "inbox"  # The same: a runner cannot move some of the inbox's entries.
-SERVER_FULL = "server full"  # The same: a server has reached a limit on streams or waits, which is the cause.
-UNAUTHENTICATED = "unauthenticated"  # The same: a push had no valid token, or push is off. Anyone can cause it.
+# Values of `Trouble.task` for work that is not a Celery task.
+WAITING = "waiting"  # Events wait for a strict projector.
+INBOX = "inbox"  # A runner cannot move some of the inbox's entries.
+SERVER_FULL = "server full"  # A server has reached a limit on streams or waits. The cause names the limit.
+UNAUTHENTICATED = "unauthenticated"  # A push had no valid token, or push is off. Anyone can cause this.
+
 _KEY = "projections:troubles"
-_KEPT_SECONDS = 3600  # At least. All troubles share the key, so a brief one must not make the others expire.
+_KEPT_SECONDS = 3600  # The key's shortest lifetime, so that a brief trouble does not make the others expire.
 
 
 class Trouble(Struct):
     task: str
     projector: str | None
     cause: str
-    until: float = 0  # By Redis's clock.
+    until: float = 0  # When the record expires, by Redis's clock.
 
 
 def record(broker: Redis, name: str, trouble: Trouble, seconds: float) -> None:
-    """It shows until the task of that name succeeds, or has not failed for that many seconds."""
+    """Report the trouble for `seconds`, or until `clear` is called with the same name."""
     with suppress(RedisError):
         clock: Any = broker.time()
         trouble.until = clock[0] + seconds
@@ -36,7 +38,7 @@ def clear(broker: Redis, name: str) -> None:
 
 
 def current(broker: Redis) -> list[Trouble]:
-    """Empty if Redis is unavailable, which is reported on its own."""
+    """Empty if Redis is unavailable, which is reported separately."""
     commands: Any = broker.pipeline(transaction=False)
     try:
         (now, _), recorded = commands.time().hvals(_KEY).execute()

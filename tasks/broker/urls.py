@@ -1,4 +1,4 @@
-"""From a Redis URL to a client, and to Celery's settings. `sentinel://` names Sentinels, which know the primary."""
+"""Building a Redis client, or Celery's settings, from a `redis://`, `rediss://` or `sentinel://` URL."""
 
 from typing import Any, NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
@@ -16,20 +16,22 @@ _UNREADABLE = (
 )
 
 
-class _Sentinels(NamedTuple):
+class _SentinelUrl(NamedTuple):
     login: str
     addresses: list[str]
     database: int
     master: str
-    own_login: dict[str, str]  # For the Sentinels themselves.
+    sentinel_login: dict[str, str]
 
 
-def _sentinels(url: str) -> _Sentinels:
+def _parse_sentinel_url(url: str) -> _SentinelUrl:
     try:
         parts = urlsplit(url)
         (login, at, addresses), options = parts.netloc.rpartition("@"), parse_qs(parts.query.replace("+", "%2B"))
         own = {"password": options["sentinel_password"][0]} if "sentinel_password" in options else {}
-        return _Sentinels(login + at, addresses.split(","), int(parts.path.strip("/") or 0), options["master"][0], own)
+        return _SentinelUrl(
+            login + at, addresses.split(","), int(parts.path.strip("/") or 0), options["master"][0], own
+        )
     except (ValueError, KeyError):
         raise Problem(_UNREADABLE) from None
 
@@ -42,31 +44,31 @@ def client(url: str, pool_size: int, timeout: float) -> Redis:
     }
     try:
         if url.startswith("sentinel:"):
-            return _through_sentinels(_sentinels(url), options)
+            return _through_sentinels(_parse_sentinel_url(url), options)
         pool = BlockingConnectionPool.from_url(url, max_connections=pool_size, timeout=timeout, **options)
-        pool.connection_class(**pool.connection_kwargs)  # It does not connect, but refuses options it does not know.
-    except (ValueError, TypeError):  # Its text may quote the URL.
+        pool.connection_class(**pool.connection_kwargs)  # Rejects unknown options now, without connecting.
+    except (ValueError, TypeError):  # The error's text may quote the URL, with its password.
         raise Problem(_UNREADABLE) from None
     return Redis(connection_pool=pool)
 
 
-def _through_sentinels(found: _Sentinels, options: dict[str, Any]) -> Redis:
+def _through_sentinels(found: _SentinelUrl, options: dict[str, Any]) -> Redis:
     addresses = [(host.strip("[]"), int(port)) for host, _, port in (one.rpartition(":") for one in found.addresses)]
     user, _, password = (unquote(part) or None for part in found.login.removesuffix("@").partition(":"))
     sentinel: Any = Sentinel
-    watching = sentinel(addresses, sentinel_kwargs=options | found.own_login, **options)
+    watching = sentinel(addresses, sentinel_kwargs=options | found.sentinel_login, **options)
     primary: Redis = watching.master_for(found.master, db=found.database, username=user, password=password)
     return primary
 
 
 def for_celery(url: str, timeout: float) -> tuple[str, dict[str, Any]]:
-    """The URL, and the transport's options."""
+    """The URL in Celery's form, and the transport options that go with it."""
     if url.startswith("sentinel:"):
-        found = _sentinels(url)
+        found = _parse_sentinel_url(url)
         urls = (f"sentinel://{found.login}{address}/{found.database}" for address in found.addresses)
         return ";".join(urls), {
             "master_name": found.master,
-            "sentinel_kwargs": found.own_login | {"socket_timeout": timeout},
+            "sentinel_kwargs": found.sentinel_login | {"socket_timeout": timeout},
         }
     if url.startswith("rediss:") and "ssl_cert_reqs" not in url:
         url += f"{'&' if '?' in url else '?'}ssl_cert_reqs=required"

@@ -1,1 +1,1 @@
-"""What a deploy does: migrate, plan and registration."""
+"""Deploying a release: previewing it, migrating the database, and registering its projectors."""

@@ -1,4 +1,4 @@
-"""Bringing a database up to date: a step of its own, which keeps no reader waiting for long."""
+"""Bringing a database up to date, in steps that keep no reader waiting for long."""
 
 from collections.abc import Callable
 from functools import partial
@@ -64,7 +64,7 @@ def _change_schema(
 
 
 def _build_index(service: Service, index: row_tables.Index, lock_wait: float) -> None:
-    """On its own, a build blocks only writers. After an ALTER TABLE, readers would wait for it too."""
+    """In its own transaction, the build blocks only writers. After an ALTER TABLE, it would block readers too."""
     failure = f"the migration made its other changes to the schema, but not the index {index.name}"
     try:
         schema_changes.apply(service.database, index.create, lock_wait, failure)
@@ -75,7 +75,7 @@ def _build_index(service: Service, index: row_tables.Index, lock_wait: float) ->
 
 
 def _fill_rollups(service: Service, lock_wait: float) -> None:
-    """One that cannot hold a stored row loses its trigger, which would fail every change of that row too."""
+    """If a rollup cannot hold a stored row, remove its trigger, which would otherwise fail each change to that row."""
     causes = []
     for rollup in service.registry.rollups.values():
         try:
@@ -96,13 +96,13 @@ def _fill_rollups(service: Service, lock_wait: float) -> None:
 
 
 def _missing_fences(service: Service, tx: Statements) -> dict[str, bool]:
-    """Also on the tables of every projector that was ever registered."""
+    """Includes the tables of projectors that this code no longer declares."""
     registered = (table for one in projector_state.of_all(tx).values() for table in one.owners)
     return formats.missing_fences(tx, [*(table.name for table in service.registry.tables), *registered])
 
 
 def _add_fences(service: Service, lock_wait: float) -> None:
-    """One table at a time: a transaction that locked them all would deadlock with the traffic."""
+    """Add the stored-format triggers one table at a time. Locking all tables would deadlock with running workers."""
     failure = "the migration made its other changes to the schema, but older processes are not fenced off yet"
     for statement in _missing_fences(service, service.database):
         schema_changes.apply(service.database, methodcaller("exec_driver_sql", statement), lock_wait, failure)

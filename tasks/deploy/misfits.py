@@ -1,6 +1,7 @@
-"""Stored rows that a new rollup or index cannot hold. `plan` looks for them, and `migrate` names them when it fails.
+"""Finding stored rows that a new rollup or index cannot hold. Each public function returns a message, or None.
 
-`rows` is a query for the table's rows, for one that lacks columns until it is migrated.
+`plan` calls them in advance, and `migrate` calls them to explain a failure. If the table has not been migrated yet,
+`rows` is a query that gives its rows with the new columns.
 """
 
 from models.projection.rollup import Rollup
@@ -10,14 +11,14 @@ from tasks.db.row_tables import Index
 from tasks.projection.rollup_sql import Sql
 from tasks.runtime.service import Service
 
-_MOST_INDEX_BYTES = 2696  # Of a B-tree's entry, after compression and without its header.
-_UNLIMITED = "SET LOCAL statement_timeout = 0;"
+_MOST_INDEX_BYTES = 2696  # The limit for a B-tree entry, after compression and without its header.
+_NO_TIMEOUT = "SET LOCAL statement_timeout = 0;"
 
 
 def of_rollup(service: Service, rollup: Rollup, rows: str | None = None) -> str | None:
     relation = _relation(rollup.source, rows)
     with service.database.transaction(snapshot=True, by_key=False) as tx:
-        tx.run(_UNLIMITED)
+        tx.run(_NO_TIMEOUT)
         try:
             with tx.savepoint():
                 tx.run(f'SELECT count("Totals") FROM ({Sql(service, rollup).totals(relation)}) "Totals"')
@@ -34,9 +35,9 @@ def of_rollup(service: Service, rollup: Rollup, rows: str | None = None) -> str 
 
 
 def _largest_share(rollup: Rollup, name: str, relation: str) -> str:
-    """The key of the row that adds most to a group that overflows. With `numeric`, the formulas themselves cannot."""
+    """A query for the row that adds most to an overflowing sum. It computes in `numeric`, which cannot overflow."""
     table, share = rollup.source, rollup.sums[name].sql
-    wide = ", ".join(f'"{one.name}"' + "::numeric" * (one.sql_type == "bigint") for one in table.columns)
+    wide = ", ".join(f'"{one.name}"::numeric' if one.sql_type == "bigint" else f'"{one.name}"' for one in table.columns)
     groups = ", ".join(one.sql for one in rollup.groups.values())
     return f"""
         SELECT {_key(table)} FROM (
@@ -57,7 +58,7 @@ def of_index(service: Service, index: Index, rows: str | None = None) -> str | N
         ) ORDER BY {_key(table)} LIMIT 2
     """
     with service.database.transaction(snapshot=True, by_key=False) as tx:
-        tx.run(_UNLIMITED)
+        tx.run(_NO_TIMEOUT)
         if key := tx.row(large):
             cause = f"a row of {table.shown_ordering_key(key)!r} is too large for it"
         elif keys := index.unique and tx.rows(repeated):

@@ -44,13 +44,13 @@ class TablePlan:
 
 @dataclass
 class ProjectorPlan:
-    rebuild: str | None  # Why one will start.
+    rebuild: str | None  # Why the deploy will start a rebuild, if it will.
     keys: int = 0
     whole: bool = True  # Whether every key was folded, rather than a sample.
     tables: dict[str, TablePlan] = field(default_factory=dict)
     failing_keys: int = 0
     failures: list[dict[str, Any]] = field(default_factory=list)  # The first few.
-    changing_inputs: list[str] = field(default_factory=list)  # A derived table is computed from these as they are now.
+    changing_inputs: list[str] = field(default_factory=list)  # A derived table's inputs that the deploy will change.
 
     @property
     def leaves_wrong_rows(self) -> bool:
@@ -63,7 +63,7 @@ class Plan:
     left_behind: list[str] = field(default_factory=list)  # Tables and columns that nothing will keep up to date.
     obstacles: list[str] = field(default_factory=list)  # What will stop the deploy, or kept this plan from folding.
     projectors: dict[str, ProjectorPlan] = field(default_factory=dict)
-    derived: dict[str, ProjectorPlan] = field(default_factory=dict)  # Their keys are those of source rows.
+    derived: dict[str, ProjectorPlan] = field(default_factory=dict)  # Here `keys` counts source rows.
 
     @property
     def planned(self) -> dict[str, ProjectorPlan]:
@@ -71,7 +71,7 @@ class Plan:
 
 
 class _AsMigrated(Statements):
-    """Runs queries as if the tables had their new columns, by hiding them behind a WITH clause."""
+    """Runs queries as if the tables had their new columns. `shadows` has a WITH query to stand in for each table."""
 
     def __init__(self, tx: Statements, shadows: Mapping[str, str]) -> None:
         self._tx, self._shadows = tx, shadows
@@ -92,7 +92,7 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
         schema_changes.statements_on(connection).limit_lock_waits(database.lock_wait)
         makers = [one for one in service.registry.makers if one.tables]
         shadows = {one.name: _plan_schema(connection, one.tables, one.views, found) for one in makers}
-        found.schema += map(_building, implied_indexes.missing(service, statements_on(connection)))
+        found.schema += map(_index_step, implied_indexes.missing(service, statements_on(connection)))
         for rollup in service.registry.rollups.values():
             found.schema += rollups.index_steps(service, statements_on(connection), rollup).values()
         try:
@@ -114,7 +114,7 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
         found.left_behind += set(state.existing_tables) - declared
         if (own := shadows[projector.name]) is not None:
             found.projectors[projector.name] = ProjectorPlan(_why_rebuilt(service, projector, state, recorded))
-            list(_folding(service, projector, own, found.projectors[projector.name], everything))
+            list(_compare_chunks(service, projector, own, found.projectors[projector.name], everything))
     found.left_behind += records.of_all(database).keys() - service.registry.derived.keys()
     for derived in service.registry.derived.values() if None not in shadows.values() else ():
         _plan_derived(service, derived, ChainMap(*filter(None, shadows.values())), found, everything)
@@ -126,7 +126,7 @@ def plan(service: Service, *, everything: bool = False) -> Plan:
 
 
 def _misfits(service: Service, shadows: Mapping[str, dict[str, str] | None], current: bool) -> Iterator[str | None]:
-    """For each index that will be built and each rollup that will be filled, why that will fail."""
+    """For each index to build and each rollup to fill: why that will fail, or None."""
     database, registry = service.database, service.registry
     tables = {one.name: one.tables for one in registry.makers}
     to_fill = (
@@ -151,14 +151,14 @@ def _why_rebuilt(service: Service, projector: Projector, state: State, recorded:
         return "the calendar changes"
     kept, missing = state.kept_columns(projector), columns.missing(service.database, [projector])
     if new := (projector.columns - kept) | missing[projector]:
-        return f"it has the new column{'s' * (len(new) > 1)} {columns.listed(new)}"
+        return f"it has the new {'columns' if len(new) > 1 else 'column'} {columns.listed(new)}"
     return None
 
 
 def _plan_schema(
     connection: sa.Connection, tables: list[Table], queries: Mapping[str, str], found: Plan
 ) -> dict[str, str] | None:
-    """Returns the queries that stand in for its tables, or None if `migrate` will refuse."""
+    """Add the tables' changes to `found`. Return the queries for `_AsMigrated`, or None if `migrate` will refuse."""
     try:
         stored = catalog.read(statements_on(connection), (table.name for table in tables))
         found.schema += _schema_changes(connection, tables, queries, stored)
@@ -178,7 +178,7 @@ def _schema_changes(
 ) -> Iterator[str]:
     for table in tables:
         yield from (words for words, _ in row_tables.steps(connection, table, stored.get(table.name)))
-        yield from map(_building, row_tables.missing_indexes(table, stored.get(table.name)))
+        yield from map(_index_step, row_tables.missing_indexes(table, stored.get(table.name)))
     stored_views = catalog.read(statements_on(connection), queries)
     for name, query in queries.items():
         if name not in stored_views:
@@ -187,7 +187,7 @@ def _schema_changes(
             yield f"replace the view {name}"
 
 
-def _building(index: row_tables.Index) -> str:
+def _index_step(index: row_tables.Index) -> str:
     return f"build the index {index.name}, which blocks writes to {index.table.name} meanwhile"
 
 
@@ -197,43 +197,43 @@ def _plan_derived(
     database, record = service.database, records.of(service.database, derived.name)
     reason = deployment.why_filled(service, database, derived, record)
     reason = reason or (record and records.changes(service, derived, record).get("calendar")) or None
-    every = sources.spans(_AsMigrated(database, shadows), derived, CHUNK_EVENTS)
-    step = _step(every, everything)
+    parts = sources.spans(_AsMigrated(database, shadows), derived, CHUNK_EVENTS)
+    stride = _sampling_stride(parts, everything)
     changing = {*rollups.unkept(service, database), *(name for name, one in found.planned.items() if one.rebuild)}
-    own = found.derived[derived.name] = ProjectorPlan(reason, whole=step == 1, tables={derived.name: TablePlan()})
+    own = found.derived[derived.name] = ProjectorPlan(reason, whole=stride == 1, tables={derived.name: TablePlan()})
     own.changing_inputs = [one.name for one in service.registry.upstream(derived.table) if one.name in changing]
-    for span in every[::step]:
+    for span in parts[::stride]:
         for source_keys in checking.pages(_AsMigrated(database, shadows), derived, span):
             with database.transaction(snapshot=True) as tx:
                 checked = checking.compare(service, _AsMigrated(tx, shadows), derived, source_keys)
             own.keys += checked.count
             own.failing_keys += len(checked.failures)
-            _count(derived.name, [change for changes in checked.changes.values() for change in changes], own)
+            _count_changes(derived.name, [change for changes in checked.changes.values() for change in changes], own)
             for key, one in list(checked.failures.items())[: _FAILURES - len(own.failures)]:
                 own.failures.append({"ordering_key": one.ordering_key, "key": list(key), "error": one.error})
 
 
-def _step(parts: Sized, everything: bool) -> int:
+def _sampling_stride(parts: Sized, everything: bool) -> int:
     return 1 if everything else -(-len(parts) // SAMPLED_CHUNKS)
 
 
-def _count(name: str, changes: list[Change], found: ProjectorPlan) -> None:
+def _count_changes(name: str, changes: list[Change], found: ProjectorPlan) -> None:
     for one in verification.described(name, reconcile.Outcome(changes=changes)):
         table, kind = found.tables[one["table"]], {"missing": "appear", "changed": "change", "extra": "go"}[one["kind"]]
         setattr(table, kind, count := getattr(table, kind) + 1)
         table.examples += [{"kind": kind, "key": one["key"], "columns": one["columns"]}] if count <= _EXAMPLES else []
 
 
-def _folding(
+def _compare_chunks(
     service: Service, projector: Projector, shadows: dict[str, str], found: ProjectorPlan, everything: bool
 ) -> Generator[None]:
-    """Adds to `found`, and yields after each group of keys."""
-    every = chunks.plan(service.database, projector, CHUNK_EVENTS)
-    step = _step(every, everything)
-    found.whole, found.tables = step == 1, {table.name: TablePlan() for table in projector.tables}
+    """Refold keys in memory and add the differences to `found`. Yields after each page, so a caller can stop early."""
+    parts = chunks.plan(service.database, projector, CHUNK_EVENTS)
+    stride = _sampling_stride(parts, everything)
+    found.whole, found.tables = stride == 1, {table.name: TablePlan() for table in projector.tables}
     watchdog = Watchdog(service, projector)
     with watchdog.running(0):
-        for chunk in every[::step]:
+        for chunk in parts[::stride]:
             for keys in chunks.keys_in(_AsMigrated(service.database, shadows), projector, chunk):
                 with (
                     service.database.transaction(snapshot=True, idle=idle_limit(service, projector)) as tx,
@@ -244,7 +244,7 @@ def _folding(
 
 
 def changes_rows(service: Service, writer: Projector | Derived) -> bool:
-    """Whether this code gives other rows than the stored ones, or fails. It looks at every key until it knows."""
+    """Whether this code fails, or gives rows that differ from the stored rows. Stops at the first difference."""
     database = service.database
     if isinstance(writer, Derived):
         for span in sources.spans(database, writer, CHUNK_EVENTS):
@@ -255,16 +255,16 @@ def changes_rows(service: Service, writer: Projector | Derived) -> bool:
                     return True
         return False
     found = ProjectorPlan(None)
-    with closing(_folding(service, writer, {}, found, everything=True)) as groups:
+    with closing(_compare_chunks(service, writer, {}, found, everything=True)) as groups:
         return any(found.leaves_wrong_rows or found.failing_keys for _ in groups)
 
 
 def first_new_failure(service: Service, projector: Projector) -> Failure | None:
-    """In a sample of the keys, of one that is not parked. It reads no rows, so their tables need not fit."""
+    """Fold a sample of unparked keys, and return the first failure. It works before the tables are migrated."""
     database, watchdog = service.database, Watchdog(service, projector)
-    every, parked = chunks.plan(database, projector, CHUNK_EVENTS), set(checkpoints.parked_keys(database, projector))
+    parts, parked = chunks.plan(database, projector, CHUNK_EVENTS), set(checkpoints.parked_keys(database, projector))
     with watchdog.running(0):
-        for chunk in every[:: _step(every, everything=False)]:
+        for chunk in parts[:: _sampling_stride(parts, everything=False)]:
             keys, refold = set(survey.keys_between(database, *chunk, 0)) - parked, Refold(service, projector, watchdog)
             refold.fold(database, dict.fromkeys(keys, entries.head(database)))
             if refold.failures:
@@ -278,7 +278,7 @@ def _compare(tx: Statements, refold: Refold, projector: Projector, keys: list[st
     for key in merges.still_merging(tx, through):
         del through[key]
     refold.fold(tx, through)
-    parked = set() if found.rebuild else set(checkpoints.parked_keys(tx, projector))  # A retry brings these up to date.
+    parked = set() if found.rebuild else set(checkpoints.parked_keys(tx, projector))  # Their rows lag until a retry.
     changes = [
         change
         for key, own in refold.compare(rows.load_owned(tx, projector.tables, through), through).items()
@@ -287,7 +287,7 @@ def _compare(tx: Statements, refold: Refold, projector: Projector, keys: list[st
     ]
     found.keys += len(through)
     found.failing_keys += len(refold.failures)
-    _count(projector.name, changes, found)
+    _count_changes(projector.name, changes, found)
     for failure in list(refold.failures.values())[: _FAILURES - len(found.failures)]:
         event = lookup.at(tx, failure.position)
         found.failures.append(

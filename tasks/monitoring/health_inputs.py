@@ -1,4 +1,4 @@
-"""The inputs to health and the metrics. Each service is asked on its own, so one that hangs hides no other."""
+"""The inputs to health and the metrics. Each check has its own thread, so a server that hangs delays no other check."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -29,16 +29,16 @@ class ReadOnly(Outage):
 
 @dataclass(frozen=True)
 class Stored:
-    """What PostgreSQL knows."""
+    """The service's state, as read from PostgreSQL."""
 
     status: Status
-    counters: dict[str | None, Counter[str]]
+    counters: dict[str | None, Counter[str]]  # By projector. The journal's counters are under None.
     reports: list[Report]
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A field that could not be read holds a `Problem` instead."""
+    """The outcome of every check. A check that failed or timed out gives a `Problem`."""
 
     database: Problem | None
     stored: Stored | Problem
@@ -52,7 +52,7 @@ class Reading:
 
 
 class SharedCheck(Generic[T]):
-    """Runs in a thread. Callers share a run that is under way, so a service that hangs costs one thread."""
+    """A check that runs in a thread. Concurrent callers share one run, so a server that hangs costs one thread."""
 
     def __init__(self, ask: Callable[[], T]) -> None:
         self._ask = ask
@@ -68,7 +68,7 @@ class SharedCheck(Generic[T]):
             return self._answer
 
     def recent(self, seconds: float) -> Future[T] | None:
-        """The last answer, if it came within that many seconds."""
+        """The last answer, unless it is older than `seconds`."""
         return self._last[0] if self._last and monotonic() - self._last[1] < seconds else None
 
     def _run(self, answer: Future[T]) -> None:
@@ -84,18 +84,18 @@ class Reader:
         self._service = service
         self._database = SharedCheck(lambda: _ping_database(service))
         self._stored = SharedCheck(lambda: _stored(service, ask_redis=True))
-        self._stored_alone = SharedCheck(lambda: _stored(service, ask_redis=False))
+        self._stored_without_redis = SharedCheck(lambda: _stored(service, ask_redis=False))
         self._fleet = SharedCheck(lambda: queues.report(service))
         self._cache = SharedCheck(lambda: _ping_cache(service))
         self._locks = SharedCheck(lambda: locks.report(service))
 
     def read(self, seconds: float) -> Reading:
-        """Returns within about `seconds`, whatever hangs."""
+        """Run all checks, and return within about `seconds` even if some hang."""
         ends, stale_after = monotonic() + seconds, self._service.timing.health_stale
         database, fleet, cache = self._database.start(), self._fleet.start(), self._cache.start()
         held = self._locks.start()
         redis_answers = bool(wait([fleet], seconds / 3).done) and not fleet.exception()
-        check = self._stored if redis_answers else self._stored_alone
+        check = self._stored if redis_answers else self._stored_without_redis
         stored = check.start()
         asked: list[Future[Any]] = [database, fleet, cache, stored, held]
         wait(asked, ends - monotonic())
@@ -115,9 +115,9 @@ class Reader:
         return replace(reading, database=None) if usable else reading
 
 
-def _outcome(answer: Future[T], silence: str) -> T | Problem:
+def _outcome(answer: Future[T], if_unfinished: str) -> T | Problem:
     try:
-        return answer.result() if answer.done() else Outage(silence).public()
+        return answer.result() if answer.done() else Outage(if_unfinished).public()
     except Problem as problem:
         return problem
 

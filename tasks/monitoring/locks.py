@@ -1,7 +1,7 @@
 """The locks that hold up the service's work, and the sessions that hold them.
 
-The service waits for a lock only briefly, so its waiters are seldom seen. This looks at the holders instead.
-A row lock is not listed anywhere, but its holder has a transaction id and a weak lock on the row's table.
+The service waits for a lock only briefly, so its waiting sessions are seldom visible. This module looks for holders.
+PostgreSQL does not list row locks, so they are inferred from a transaction id and a weak lock on the table.
 """
 
 from collections.abc import Iterator
@@ -17,14 +17,14 @@ from tasks.projection.lane_state import LaneState
 from tasks.runtime.extension import Finding, Report, Verdict
 from tasks.runtime.service import Service
 
-WATCH_SECONDS = 1  # A transaction whose age is hidden counts once it has been watched for this long.
-# The service's own sessions hold these rows as part of their work. A lane's may wait for a slow fold.
+WATCH_SECONDS = 1  # If this role cannot see a transaction's age, its lock must last this long to be reported.
+# By table, how long the service's own sessions may hold row locks unreported. A slow fold holds its checkpoint.
 OWN_SECONDS = {"head": 10, "checkpoints": 60}
 MOST_NAMED = 5
 
 
 def report(service: Service) -> Report:
-    """It answers even if every table is locked and every connection of the pool is waiting."""
+    """Uses the spare connection, so it works even if every connection of the pool is waiting for a lock."""
     database, least_age = service.database.spare, service.timing.lock_held
     owners = {
         name: writer.name
@@ -43,11 +43,11 @@ def report(service: Service) -> Report:
     findings: dict[str, list[Finding]] = {}
     for lock in _strongest(lasting):
         findings.setdefault(lock.holder.transaction, []).append(_finding(lock, found, checkpoints, owners))
-    return Report(list(_briefly(findings)))
+    return Report(list(_capped(findings)))
 
 
 def _may_block(lock: Lock, found: list[Lock]) -> bool:
-    if lock.holder.is_autovacuum:  # It gives way to whoever waits.
+    if lock.holder.is_autovacuum:  # Autovacuum cancels itself when another session waits.
         return False
     if lock.mode in BLOCKING_WRITES:
         return True
@@ -73,7 +73,7 @@ def _lasting(database: Database, locks: list[Lock], names: list[str], least_age:
 
 
 def _strongest(locks: list[Lock]) -> list[Lock]:
-    """One for each transaction and table."""
+    """The strongest lock of each transaction on each table."""
     weakest_first = sorted(locks, key=lambda lock: MODES.index(lock.mode))
     return list({(lock.holder.transaction, lock.qualified): lock for lock in weakest_first}.values())[::-1]
 
@@ -85,7 +85,7 @@ def _checkpoints(database: Database, stalled_after: float) -> list[LaneState]:
 
 
 def _finding(lock: Lock, found: list[Lock], checkpoints: list[LaneState], owners: dict[str, str]) -> Finding:
-    """A session's user and application name are for operators only."""
+    """The public wording leaves out the session's user and application name."""
     verdict, what, effect = _effect(lock, found, checkpoints, owners)
     ahead = {f"; ahead is {one.holder}" for one in found if not lock.granted and one.holder.pid in lock.waits_for}
     words = lock.describe(what, "another session") + effect
@@ -95,7 +95,7 @@ def _finding(lock: Lock, found: list[Lock], checkpoints: list[LaneState], owners
 def _effect(
     lock: Lock, found: list[Lock], checkpoints: list[LaneState], owners: dict[str, str]
 ) -> tuple[Verdict, str, str]:
-    """The verdict, what is locked unless that is the whole table, and what follows from it."""
+    """The verdict, a phrase for what is locked (empty for a whole table), and a phrase for the consequence."""
     if lock.mode in BLOCKING_WRITES:
         return "degraded", "", f", which blocks {'reads and writes' if lock.mode == MODES[-1] else 'writes'}"
     rows = f"row locks in {lock.qualified}"
@@ -112,8 +112,8 @@ def _effect(
     return "healthy", rows, f"; {owner} will wait if it needs one of those rows"
 
 
-def _briefly(by_transaction: dict[str, list[Finding]]) -> Iterator[Finding]:
-    """One session may have locked every table."""
+def _capped(by_transaction: dict[str, list[Finding]]) -> Iterator[Finding]:
+    """At most `MOST_NAMED` findings per transaction and a count of the rest, since one may lock every table."""
     for findings in by_transaction.values():
         findings.sort(key=lambda finding: finding.verdict == "healthy")
         yield from findings[:MOST_NAMED]

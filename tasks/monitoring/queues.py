@@ -1,4 +1,4 @@
-"""Who serves each queue, and what waits in it. Celery keeps each queue as a list."""
+"""Whether each queue has a worker, and how many tasks wait in it. Celery keeps each queue as a Redis list."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,9 +14,9 @@ from tasks.runtime.extension import Finding, Report, Sample, extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 
-_NEWEST = 20
+_ENTRIES_SEARCHED = 20
 _COMMAND_QUEUES = (MAINTENANCE_QUEUE, "bigquery")
-_WAKE_UP = re.compile(rb'"projections_(merge|periodic)":')  # Their headers. Nobody waits for these.
+_WAKE_UP = re.compile(rb'"projections_(merge|periodic)":')  # Headers that mark a wake-up, which is safe to lose.
 
 
 def report(service: Service) -> Report:
@@ -24,7 +24,7 @@ def report(service: Service) -> Report:
     queues, heartbeats = [queue for queue in service.registry.queues if queue not in unneeded], service.heartbeats
     served, lengths = heartbeats.served(queues), queue_lengths(service.broker, service.registry.queues)
     faults, beat = heartbeats.faults(queues), heartbeats.beat_runs()
-    findings = list(_hindrances(service.broker, faults))
+    findings = list(_broker_findings(service.broker, faults))
     if served or faults:
         findings += (no_worker(queue) for queue in queues if queue not in served and queue not in faults)
     else:
@@ -47,21 +47,21 @@ def queue_lengths(broker: Redis, queues: Sequence[str]) -> dict[str, int]:
     for queue in queues:
         pipeline.llen(queue_key(queue))
     try:
-        lengths = pipeline.execute(raise_on_error=False)  # A key that is no list shows as its worker's fault.
+        lengths = pipeline.execute(raise_on_error=False)  # The queue's worker reports a key of the wrong type.
     except RedisError as error:
         raise redis_outage(error) from None
     return {queue: length for queue, length in zip(queues, lengths, strict=True) if isinstance(length, int)}
 
 
 def status_lines(service: Service) -> list[str]:
-    """Empty if Redis is unavailable, which is reported on its own."""
+    """Empty if Redis is unavailable, which is reported separately."""
     with suppress(Outage):
         faults = service.heartbeats.faults(service.registry.queues)
-        return [one.text for one in _hindrances(service.broker, faults)]
+        return [one.text for one in _broker_findings(service.broker, faults)]
     return []
 
 
-def _hindrances(broker: Redis, faults: Mapping[str, str]) -> Iterator[Finding]:
+def _broker_findings(broker: Redis, faults: Mapping[str, str]) -> Iterator[Finding]:
     for cause in sorted(set(faults.values())):
         queues = ", ".join(queue for queue in faults if faults[queue] == cause)
         yield Finding.because("degraded", f"a worker of {queues} could not take tasks", cause)
@@ -72,8 +72,8 @@ def _hindrances(broker: Redis, faults: Mapping[str, str]) -> Iterator[Finding]:
 
 
 def _has_unprefixed_command(broker: Redis, queue: str) -> bool:
-    """A client that lacks the prefix gets no error, and what it sends, perhaps an erasure, never runs."""
-    with suppress(RedisError):  # The key may be the app's, of any type.
-        messages: Any = broker.lrange(queue, 0, _NEWEST - 1)
+    """A Celery client without the key prefix gets no error, but its command, perhaps an erasure, never runs."""
+    with suppress(RedisError):  # The key may belong to the app, and need not be a list.
+        messages: Any = broker.lrange(queue, 0, _ENTRIES_SEARCHED - 1)
         return any(b'"task": "projections.' in one and not _WAKE_UP.search(one) for one in messages)
     return False

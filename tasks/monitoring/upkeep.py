@@ -12,7 +12,7 @@ from tasks.runtime.service import Service
 from tasks.runtime.waiting import Waiting
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 
-# From the statistics, because the functions that measure a table wait for locks on it.
+# Sizes come from the planner's statistics, because pg_total_relation_size() waits for locks on the table.
 _TABLE_BYTES = """
     SELECT own.relname, sum(part.relpages) * current_setting('block_size')::bigint
     FROM pg_class own JOIN pg_class part ON part.oid = ANY(

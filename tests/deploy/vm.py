@@ -24,7 +24,7 @@ def units():
     for path in sorted((ROOT / "deploy/systemd").glob("projections-*.service")):
         [line] = re.findall("^ExecStart=/opt/projections/venv/bin/(.*)", path.read_text(), re.MULTILINE)
         name = path.stem.removeprefix("projections-")
-        found[name] = Role(shlex.split(line), SETTINGS, [{"port": 9092, "path": "/livez"}] * (name == "api"))
+        found[name] = Role(shlex.split(line), SETTINGS, [{"port": 9092, "path": "/livez"}] if name == "api" else [])
     return found
 
 

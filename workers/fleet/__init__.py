@@ -1,1 +1,1 @@
-"""What the Celery workers and beat need around them, and how other processes send to them."""
+"""The Celery workers, beat and Flower, and how other processes send them tasks."""

@@ -16,7 +16,7 @@ _ORIGIN = datetime.now(UTC) - timedelta(seconds=monotonic())
 
 
 def _steady_now() -> datetime:
-    """By the wall clock, beat would stand still for as long as that clock is set back."""
+    """A time that never goes back. On the wall clock, beat would stall whenever that clock was set back."""
     return _ORIGIN + timedelta(seconds=monotonic())
 
 
@@ -30,15 +30,15 @@ class Scheduler(beat.Scheduler):
         return entry
 
     def apply_async(self, entry: Any, *arguments: Any, **named: Any) -> Any:
-        """Runs do not pile up: none is sent to a queue that has no worker, or while the last one still waits.
+        """Send a periodic task, unless its queue has no worker or its previous run is still queued.
 
-        Celery's `expires` would have a worker compare beat's clock with its own, and drop every run if beat's is slow.
+        Celery's `expires` would also stop runs from piling up, but workers would drop them all if beat's clock is slow.
         """
         liveness.heartbeat()
         queue = self.app.amqp.router.route({}, entry.task, entry.args, entry.kwargs)["queue"].name
         work = sweep(queue) if entry.task == sweep(queue).task else Work(entry.task, queue)
         work = replace(work, merge=entry.options["headers"][MERGE_HEADER])
-        with suppress(Outage):  # Beat's heartbeat reports it.
+        with suppress(Outage):  # Health reports the outage, and the task is sent at its next interval.
             if bootstrap.service().heartbeats.served([queue]) and bootstrap.broker().needed([work]):
                 return super().apply_async(entry, *arguments, **named)
         return None

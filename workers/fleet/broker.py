@@ -1,4 +1,4 @@
-"""Sending to the fleet: wake-ups, which may be lost, and commands, whose results are awaited."""
+"""Sending tasks to the workers: wake-ups, which may be lost, and commands, whose results are awaited."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,8 +23,8 @@ from tasks.runtime.wakeups import APPENDED, MERGE_HEADER, PROJECT, Work
 
 log = logging.getLogger(__name__)
 
-_WAITING = "projections:queued:"
-_WAITING_MILLISECONDS = 10_000  # After its task is due. A task that a dead worker held is lost for no longer.
+_QUEUED_FLAG = "projections:queued:"
+_FLAG_MILLISECONDS = 10_000  # How long a flag outlives its task's due time, and so can suppress a lost task's resend.
 
 
 def connection_config(settings: EngineSettings) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Broker:
     def __init__(self, settings: EngineSettings, redis: Redis) -> None:
         self._settings = settings
         self._redis = redis
-        self._quiet_until = 0.0
+        self._paused_until = 0.0
 
     @cached_property
     def app(self) -> Any:
@@ -72,50 +72,51 @@ class Broker:
         return Celery(set_as_current=False, fixups=[], changes=connection_config(self._settings))
 
     def wake(self, work: Iterable[Work]) -> None:
-        if (work := list(work)) and monotonic() >= self._quiet_until:
+        if (work := list(work)) and monotonic() >= self._paused_until:
             try:
                 for one in self.needed(work):
                     self._send(one, ignore_result=True, countdown=one.delay or None, headers={MERGE_HEADER: one.merge})
             except Outage as outage:
-                self._quiet_until = monotonic() + self._settings.timing.wake_up_pause
+                self._paused_until = monotonic() + self._settings.timing.wake_up_pause
                 log.warning("%s. The workers will find this work on their next sweep", outage)
 
     def needed(self, work: Sequence[Work]) -> Sequence[Work]:
-        """Publish the signals. Of the tasks, return those that no runner stands for and that are not waiting yet."""
+        """Publish the signals. Return the tasks that are not covered by a runner's lease or already queued."""
         with _reaching_redis():
-            tasks = self._not_leased(work)
+            tasks = self._publish_and_drop_leased(work)
             merged = {one.merge: one for one in reversed(tasks) if one.merge}
-            return [one for one in tasks if not one.merge] + self._flagged([*reversed(merged.values())])
+            return [one for one in tasks if not one.merge] + self._flag_unqueued([*reversed(merged.values())])
 
-    def _not_leased(self, work: Sequence[Work]) -> list[Work]:
+    def _publish_and_drop_leased(self, work: Sequence[Work]) -> list[Work]:
         leases, pipeline = list({one.unless for one in work if one.unless}), self._redis.pipeline(transaction=False)
         if leases:
             pipeline.mget(leases)
-        for_a_runner = any(one.task == PROJECT for one in work)
-        signals = (one for one in [*work, *[APPENDED] * for_a_runner] if not one.queue)
+        signals = [one for one in work if not one.queue]
+        if any(one.task == PROJECT for one in work):
+            signals.append(APPENDED)  # A runner gets this signal in place of the task.
         for name, data in dict.fromkeys((one.task, one.arguments.get("data", "")) for one in signals):
             pipeline.publish(channel(self._redis, name), data)
         answers = pipeline.execute()
         held = set(compress(leases, answers[0])) if leases else set()
         return [one for one in work if one.queue and one.unless not in held]
 
-    def _flagged(self, work: Sequence[Work]) -> list[Work]:
-        """A flag counts only while its task can be waiting: until that is due, or while its queue is not empty."""
+    def _flag_unqueued(self, work: Sequence[Work]) -> list[Work]:
+        """Flag and return the tasks that are not queued. A flag is stale if its task is due and the queue is empty."""
         pipeline: Any = self._redis.pipeline(transaction=False)
         for one in work:
-            pipeline.pttl(f"{_WAITING}{one.merge}").exists(queue_key(one.queue))
+            pipeline.pttl(f"{_QUEUED_FLAG}{one.merge}").exists(queue_key(one.queue))
         answers = iter(pipeline.execute())
         asked = zip(work, answers, answers, strict=False)
-        fresh = [one for one, left, queued in asked if left <= (0 if queued else _WAITING_MILLISECONDS)]
+        fresh = [one for one, left, queued in asked if left <= (0 if queued else _FLAG_MILLISECONDS)]
         for one in fresh:
-            pipeline.set(f"{_WAITING}{one.merge}", 1, px=_WAITING_MILLISECONDS + round(one.delay * 1000))
+            pipeline.set(f"{_QUEUED_FLAG}{one.merge}", 1, px=_FLAG_MILLISECONDS + round(one.delay * 1000))
         pipeline.execute()
         return fresh
 
     def started(self, merge: str) -> None:
         """A task calls this before it looks for work, so that work that arrives later sends a new wake-up."""
         with suppress(RedisError):
-            self._redis.delete(_WAITING + merge)
+            self._redis.delete(_QUEUED_FLAG + merge)
 
     def _send(self, work: Work, **options: Any) -> Any:
         from kombu.exceptions import OperationalError

@@ -23,7 +23,7 @@ RETRY_SECONDS = 0.25
 
 
 def wait_for_redis(meanwhile: Callable[[], object] = lambda: None) -> None:
-    """Return once Redis takes writes. Celery's own pauses grow to 30 s, and it takes a full Redis for a working one."""
+    """Return once Redis takes writes. Celery's own backoff grows to 30 s, and it does not notice a full Redis."""
     reported = None
     while True:
         try:
@@ -46,7 +46,7 @@ class Consumer(consumer.Consumer):
         super().__init__(*arguments, **named)
         self.runner = RunnerProcess(self.app, self.hostname)
         self.connection_errors += (OperationalError,)  # Redis's errors, as kombu wraps them when it publishes.
-        self.refusal: str | None = None  # Why it could not consume, until it does again.
+        self.refusal: str | None = None  # Why Redis refuses this worker's commands. None while it consumes.
 
     @property
     def queues(self) -> list[str]:
@@ -65,7 +65,7 @@ class Consumer(consumer.Consumer):
         self._pause_if_refused(exc)
 
     def _pause_if_refused(self, error: Exception) -> None:
-        """Celery takes a refused command for a lost connection, and tries again at once and for ever."""
+        """Report the cause and pause. Celery treats a refused command as a lost connection, and retries at once."""
         service = bootstrap.service()
         if cause := faults.refusal(service, self.queues, error):
             if cause != self.refusal:
@@ -73,17 +73,17 @@ class Consumer(consumer.Consumer):
             self.refusal = cause
             service.heartbeats.announce_fault(self.queues, cause)
             liveness.heartbeat()
-            self._without_redis()
+            self._while_disconnected()
             sleep(service.timing.heartbeat_interval)
 
     def ensure_connected(self, conn: Any) -> Any:
-        """If Redis fails again just now, Celery restarts the consumer, which comes back here."""
-        wait_for_redis(self._without_redis)
+        """Connect once Redis works. If that fails, Celery restarts the consumer, which calls this again."""
+        wait_for_redis(self._while_disconnected)
         return conn.ensure_connection(max_retries=0, reraise_as_library_errors=False)
 
-    def _without_redis(self) -> None:
+    def _while_disconnected(self) -> None:
         state.maybe_shutdown()
-        self.runner.keep(self.projectors)
+        self.runner.ensure_running(self.projectors)
 
     def shutdown(self) -> None:
         self.runner.stop()
@@ -91,7 +91,7 @@ class Consumer(consumer.Consumer):
 
 
 class Timers(bootsteps.StartStopStep):
-    """On the consumer's own loop, so that a worker that has stopped consuming sends no heartbeat."""
+    """The worker's timers. They run on the consumer's loop, so a worker that stops consuming sends no heartbeat."""
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
     _timers: Sequence[Any] = ()
@@ -102,7 +102,7 @@ class Timers(bootsteps.StartStopStep):
             parent.timer.call_repeatedly(timing.heartbeat_interval, self._announce, (parent,)),
             parent.timer.call_repeatedly(timing.lost_task_check, self._replace_dead_children, (parent,)),
         ]
-        if not parent.refusal:  # After one, it must first have consumed for a while.
+        if not parent.refusal:  # After a refusal, the worker must consume for one interval first.
             self._announce(parent)
 
     def stop(self, parent: Any) -> None:
@@ -110,9 +110,9 @@ class Timers(bootsteps.StartStopStep):
             timer.cancel()
 
     def _replace_dead_children(self, consumer: Any) -> None:
-        """Celery looks for a task whose process has died only every 5 s, and its lane stands still meanwhile."""
+        """Celery checks for dead pool processes only every 5 s, and the lost task's lane would stall meanwhile."""
         consumer.pool.maintain_pool()
-        consumer.runner.keep(consumer.projectors)
+        consumer.runner.ensure_running(consumer.projectors)
 
     def _announce(self, consumer: Any) -> None:
         liveness.heartbeat()
@@ -128,5 +128,5 @@ class Timers(bootsteps.StartStopStep):
         consumer.refusal = None
         if not self._swept:
             self._swept = True
-            consumer.runner.keep(consumer.projectors)
+            consumer.runner.ensure_running(consumer.projectors)
             service.wake(map(sweep, consumer.projectors))  # Wake-ups were lost with the last connection or worker.

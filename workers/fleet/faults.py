@@ -1,4 +1,4 @@
-"""Why a worker cannot take tasks from a Redis that otherwise works, in words for `status`."""
+"""Explaining why a worker cannot take tasks from a Redis that otherwise works."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,14 +13,14 @@ from tasks.runtime.service import Service
 
 
 def refusal(service: Service, queues: Iterable[str], error: BaseException) -> str | None:
-    """None for an outage, such as a lost connection or a full Redis, which every process sees for itself."""
+    """Why Redis refused the command. None for an outage, such as a full Redis, which health detects by itself."""
     if not isinstance(answer := error.__cause__ or error, ResponseError):
         return None
     try:
         service.heartbeats.check_writable()
     except Outage:
         return None
-    said = str(answer).rpartition("caused error: ")[2]  # Before this, a pipeline's error quotes the task.
+    said = str(answer).rpartition("caused error: ")[2]  # Drop the start, which quotes the task's arguments.
     with suppress(RedisError):
         if said.startswith("WRONGTYPE"):
             keys = [key for key in map(queue_key, queues) if service.broker.type(key) not in (b"list", b"none")]

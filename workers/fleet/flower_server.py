@@ -56,7 +56,7 @@ def _listen(settings: EngineSettings) -> Any:
     options.address, options.port = settings.bind_host, settings.flower_port
     options.max_tasks, options.max_workers = KEPT_TASKS, KEPT_WORKERS
     options.enable_events = False  # The workers are already configured to send events.
-    app.conf.broker_use_ssl = app.connection().ssl  # Flower reads TLS options from there, and not from the URL.
+    app.conf.broker_use_ssl = app.connection().ssl  # Flower reads TLS options from this setting, not from the URL.
     try:
         options.basic_auth = _logins(settings)
         flower = Flower(capp=app, options=options, **web_settings)

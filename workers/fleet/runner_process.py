@@ -1,7 +1,7 @@
-"""The runner's process: one more child of a worker, beside its pool, so that neither waits for the other.
+"""The runner's process. It is a child of the worker outside the pool, so it never waits for a free pool process.
 
-It also polls the inbox, and sweeps the projectors that have a lease, which beat leaves out. While no worker can take
-their tasks, as when Redis is down, it runs those by itself. Like a pool process, it is replaced if a fold ends it.
+The process also polls the inbox, and sweeps the projectors that it has leased, which beat skips. While no worker can
+take those projectors' tasks, as when Redis is down, it runs the tasks itself. The worker replaces it if it crashes.
 """
 
 import logging
@@ -35,21 +35,21 @@ _DRAIN_SECONDS = 5
 
 
 class RunnerProcess:
-    """The worker's side."""
+    """The worker's handle on the process, which starts, watches and stops it."""
 
     def __init__(self, app: Any, hostname: str) -> None:
         self._app, self._hostname = app, hostname
         self._process: Any = None
         self._projectors: Sequence[str] = ()
-        self._deadline = RawValue("d", inf)  # For its present step. A fold that hangs in C code takes no signal.
+        self._deadline = RawValue("d", inf)  # Of the current step. A fold that hangs in C code must be killed.
 
-    def keep(self, projectors: Sequence[str]) -> None:
-        """Have one running for these projectors. They change when the worker is told to drop or add a queue."""
+    def ensure_running(self, projectors: Sequence[str]) -> None:
+        """Start the process, or replace it if it has died or hung, or if the worker's projectors have changed."""
         if self._process and not self._process.is_alive():
             log.warning("The runner has ended with status %s, so it is replaced", self._process.exitcode)
             self.stop(0)
         elif self._process and monotonic() > self._deadline.value:
-            log.warning("The runner has stood still in a step, so it is replaced")
+            log.warning("The runner has stalled in a step, so it is replaced")
             self.stop(0)
         if projectors != self._projectors or not self._process:
             self.stop()
@@ -78,12 +78,12 @@ class _Loop:
         self.runner, self._tail = Runner(self._service, hostname), Tail(self._service.broker)
         self.inbox = Poller(self._service, hostname)
         self._queues = {projector.name for projector in self._service.worker.projectors}
-        self._alone = False  # No worker takes the tasks of those queues.
+        self._standalone = False  # True while some of those queues have no worker, so this loop runs their tasks.
         self._tasks: dict[str, Work] = {}  # First in, first out, with no task twice.
         self._swept_at: dict[str, float] = {}
         self._tick_at = 0.0
 
-    def turn(self) -> None:
+    def run_once(self) -> None:
         if monotonic() >= self._tick_at:
             self._tick()
         self._deadline.value = monotonic() + self._service.timing.fold_grace + 10 * self._service.timing.runner_step
@@ -92,15 +92,17 @@ class _Loop:
         if self._tasks:
             work = self._tasks.pop(next(iter(self._tasks)))
             self._app.tasks[work.task].apply(kwargs=work.arguments)
-        ends = 0 if more or self._tasks else min(self._tick_at, monotonic() + _POLL_SECONDS if self._alone else inf)
-        while self._rest(ends) and monotonic() < ends:
+        ends = (
+            0 if more or self._tasks else min(self._tick_at, monotonic() + _POLL_SECONDS if self._standalone else inf)
+        )
+        while self._idle(ends) and monotonic() < ends:
             pass
 
-    def _rest(self, ends: float) -> bool:
-        """Look at the inbox, and wait until that is due again. False if an append was signalled meanwhile."""
+    def _idle(self, ends: float) -> bool:
+        """Poll the inbox, then wait until its next poll or `ends`. Return False if an append was signalled."""
         self.inbox.poll_if_due()
         seconds = max(min(ends, self.inbox.due_at) - monotonic(), 0)
-        if self._alone or not self.runner.members:
+        if self._standalone or not self.runner.members:
             self._tail.close()
             sleep(seconds)
             return True
@@ -108,37 +110,37 @@ class _Loop:
         return self._tail.timed_out
 
     def _tick(self) -> None:
-        service, self._alone = self._service, True
+        service, self._standalone = self._service, True
         with suppress(Outage):
-            self._alone = service.heartbeats.served(self._queues) != self._queues
-        leased = self.runner.renew(with_redis=not self._alone)
-        self.inbox.renew(with_redis=not self._alone)
+            self._standalone = service.heartbeats.served(self._queues) != self._queues
+        leased = self.runner.renew(with_redis=not self._standalone)
+        self.inbox.renew(with_redis=not self._standalone)
         self._tick_at = (now := monotonic()) + service.timing.runner_tick
-        for one in service.worker.projectors if self._alone else leased:
-            if self._alone or now - self._swept_at.setdefault(one.name, now) >= service.sweep_interval(one):
+        for one in service.worker.projectors if self._standalone else leased:
+            if self._standalone or now - self._swept_at.setdefault(one.name, now) >= service.sweep_interval(one):
                 self._swept_at[one.name] = now
                 self._queue([sweep(one.name)])
 
     def _wake(self, work: Iterable[Work]) -> None:
-        """Delayed work is left for the sweep that finds it due."""
-        if self._alone:
+        """Send the tasks, or queue them locally when standalone. A later sweep finds the delayed tasks."""
+        if self._standalone:
             self._queue([one for one in work if one.queue in self._queues and not one.delay])
         else:
             self._fleet.wake(work)
 
     def _queue(self, work: list[Work]) -> None:
-        for one in random.sample(work, len(work)):  # So that a task that ends the process is not always the first.
+        for one in random.sample(work, len(work)):  # Shuffled, so that a task that crashes cannot starve the others.
             self._tasks.setdefault(one.merge or f"{one.task} {one.arguments}", one)
 
 
 def _run(app: Any, hostname: str, worker_pid: int, deadline: Any) -> None:
-    """Where Linux's signal at a parent's death is missing, as on macOS, it ends by itself after its worker."""
+    """The process's main function. It checks that its worker lives, since macOS sends no signal when a parent dies."""
     process_initializer(app, hostname)
     loop = _Loop(app, hostname, deadline)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
         while os.getppid() == worker_pid:
-            loop.turn()
+            loop.run_once()
     finally:
         loop.runner.release(loop.runner.members)
         loop.inbox.release()

@@ -30,10 +30,10 @@ class Message(virtual.Message):
 
 
 class QoS(redis.QoS):
-    """Redis's record of the tasks that a worker holds only serves to repeat them, so the worker can do without it."""
+    """Tolerates failed writes to Redis's record of unacked tasks, which is needed only for redelivery."""
 
     def append(self, message: Any, delivery_tag: Any) -> None:
-        """The task has left its queue already, so it would be lost if it did not run."""
+        """Run the task even if it cannot be recorded, because it has already left its queue."""
         try:
             super().append(message, delivery_tag)
         except ResponseError:
@@ -49,7 +49,7 @@ class QoS(redis.QoS):
 
     @contextmanager
     def _releasing(self, delivery_tag: Any) -> Iterator[None]:
-        """kombu would count the task as held for ever, and a worker that holds its fill of tasks takes no more."""
+        """Free the task's prefetch slot even if Redis fails. Otherwise the worker would run out of slots."""
         try:
             yield
         finally:
@@ -60,7 +60,7 @@ class Channel(redis.Channel):
     Message, QoS = Message, QoS
 
     def _brpop_read(self, **options: Any) -> Any:
-        """An entry that another program has pushed would end the worker. It has left the queue already."""
+        """Discard a queue entry that is not a Celery task, which would otherwise crash the worker."""
         try:
             return super()._brpop_read(**options)  # type: ignore[misc]
         except (_NotATask, JSONDecodeError, UnicodeDecodeError):
@@ -74,7 +74,7 @@ class Channel(redis.Channel):
         return super()._connparams(*arguments, **named)  # type: ignore[misc]
 
     def _has_queue(self, queue: str, **_: Any) -> bool:
-        """kombu asks with EXISTS, which it does not prefix, and so would look at another app's key."""
+        """kombu uses EXISTS without the key prefix, and so would check another app's key."""
         return bool(self._size(queue))
 
 
@@ -91,7 +91,7 @@ class Transport(redis.Transport):
 
 
 class SentinelChannel(Channel, redis.SentinelChannel):
-    """It finds the primary through Redis Sentinel."""
+    """A channel that finds the primary through Redis Sentinel."""
 
 
 class SentinelTransport(Transport, redis.SentinelTransport):
