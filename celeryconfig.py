@@ -24,17 +24,23 @@ task_queues = [Queue(name, routing_key=name) for name in _registry.queues]
 task_default_queue = MAINTENANCE_QUEUE
 
 
-def _to_its_own_queue(name: str, args: Any, kwargs: Any, *_: Any, **__: Any) -> dict[str, str] | None:
-    folds = name.removeprefix("projections.") in ("project", "sweep", "retry_parked", "rebuild_chunks", "verify_sample")
-    return {"queue": kwargs["projector"]} if folds and "projector" in (kwargs or {}) else None
+def _to_the_projectors_queue(name: str, args: Any, kwargs: Any, *_: Any, **__: Any) -> dict[str, str] | None:
+    is_per_projector = name.removeprefix("projections.") in (
+        "project",
+        "sweep",
+        "retry_parked",
+        "rebuild_chunks",
+        "verify_sample",
+    )
+    return {"queue": kwargs["projector"]} if is_per_projector and "projector" in (kwargs or {}) else None
 
 
 task_routes = [
-    _to_its_own_queue,
+    _to_the_projectors_queue,
     {one.routed: {"queue": one.queue} for one in _registry.extensions if one.routed},
 ]
 
-# A task whose process dies goes back to its queue at once, so that the search for the event that killed it goes on.
+# A task whose process dies goes back to its queue at once, so that the event behind the crash is isolated.
 task_acks_late = True
 task_reject_on_worker_lost = True
 worker_lost_wait = 0.5
@@ -58,7 +64,7 @@ beat_schedule = {
     "prune": _every(min(600, _settings.retention_days * 86_400), "prune"),
 }
 if (_days := _settings.archive_after_days) is not None:
-    # Seldom, so that each run finds many events of a key to compress together.
+    # A tenth of the age, from 10 s to an hour. Rare runs find many events of a key to compress together.
     beat_schedule["archive"] = _every(min(max(_days * 8640, 10), 3600), "archive_old_events")
 if policy_of(_registry.parser.codec):
     beat_schedule["redact"] = _every(_settings.flush_interval_seconds, "redact_expired")

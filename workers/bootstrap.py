@@ -38,8 +38,8 @@ def _invalidates(settings: Settings) -> bool:
 
 
 def connect(settings: Settings) -> Service:
-    """Connections are made when they are first needed."""
-    tracing.tracer()  # So that a wrong setting stops the process now.
+    """Build a service. Its connections are opened when they are first needed."""
+    tracing.tracer()  # A wrong OTEL_ setting should stop the process at its start.
     timing = settings.timing
     database = Database(
         settings.database, settings.database_max_connections, settings.frozen_after_seconds, timing.database
@@ -78,7 +78,7 @@ def forget() -> None:
 
 
 def _after_fork() -> None:
-    """A child makes its own connections. It keeps the parent's alive, since closing them would end them for both."""
+    """A child opens its own connections. It never closes the inherited connections, which the parent still uses."""
     if service.cache_info().currsize:
         _inherited.append(service())
     forget()
@@ -90,7 +90,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 @contextmanager
 def exiting_on_problem() -> Iterator[None]:
-    """For code that Celery calls, which would print a traceback or carry on."""
+    """Exit with the message of a `Problem`. In its hooks, Celery would print a traceback or ignore the error."""
     try:
         yield
     except Problem as problem:

@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class App(Celery):
-    service: Callable[[], Service] = staticmethod(bootstrap.service)  # What tasks are handed. A child has its own.
-    concurrency = 1  # Of this worker's pool.
+    service: Callable[[], Service] = staticmethod(bootstrap.service)  # A pool process replaces this with its own.
+    concurrency = 1  # The size of this worker's pool.
 
     def on_configure(self) -> None:  # type: ignore[override]
         """Import our `celeryconfig` before Celery looks for one in the working directory."""
@@ -43,7 +43,7 @@ app = App(
     "projections",
     include=["tasks.celery_tasks.wakeups", "tasks.celery_tasks.commands", "tasks.celery_tasks.bigquery"],
     changes={"worker_consumer": "workers.fleet.consumer:Consumer"},
-    fixups=[],  # Or DJANGO_SETTINGS_MODULE, if an app has left it set, would load that app into the worker.
+    fixups=[],  # Otherwise Celery would load a Django app into the worker if DJANGO_SETTINGS_MODULE were set.
 )
 app.config_from_object("celeryconfig")
 app.steps["consumer"].add(Timers)
@@ -66,7 +66,7 @@ def _start_worker(instance: Any, **_: Any) -> None:
             sleep(1)
     service.database.close()
     app.concurrency = instance.concurrency
-    gc.freeze()  # Or the collector would write to every page that the children share.
+    gc.freeze()  # Otherwise the garbage collector would write to every page that the pool processes share.
 
 
 def _check_pool(pool: type, service: Service, queues: list[str]) -> None:
@@ -96,7 +96,7 @@ def _start_child(**_: Any) -> None:
     served = [projector for name, projector in service.registry.projectors.items() if name in queues]
     service = replace(service, expendable=True, worker=Worker(served, min(app.concurrency, os.cpu_count() or 1)))
     app.service = lambda: service
-    # Where cores are shared, appends, reads and the runner go first. Tasks then find fuller batches, which cost less.
+    # Lower the tasks' priority below appends, reads and the runner. Tasks then find fuller batches, which cost less.
     if current_process().name != runner_process.NAME:
         os.nice(5)
 
@@ -113,7 +113,7 @@ def _start_beat(sender: Any, **_: Any) -> None:
     wait_for_redis()
     Thread(target=_announce_beat, daemon=True).start()
     for entry in sender.scheduler.schedule.values():
-        if entry.task == "projections.sweep":  # Due at once, to make up for the time without beat.
+        if entry.task == "projections.sweep":  # Make it due at once, to find the work lost while beat was down.
             entry.last_run_at -= entry.schedule.run_every
 
 

@@ -21,7 +21,7 @@ _heartbeat_at = -math.inf
 
 
 def heartbeat() -> None:
-    """Called by the main loop, and by any loop in which it waits."""
+    """Record that the process is alive. The main loop calls this, and so does any loop that waits for a server."""
     global _heartbeat_at
     _heartbeat_at = monotonic()
 

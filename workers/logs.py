@@ -11,7 +11,7 @@ from tasks.db.errors import without_values
 from tasks.runtime.settings import EngineSettings
 from workers.cli.output import printable
 
-# These log every task or request, which Flower and the metrics show better.
+# These loggers log every task or request, which Flower and the metrics show better.
 _CHATTY = (
     "celery.app.trace",
     "celery.worker.strategy",
@@ -22,11 +22,13 @@ _CHATTY = (
 )
 
 
-# At the level debug these log what they carry: queries, frames, messages, and tasks' arguments and results.
-_CARRIERS = ("uvicorn", "websockets", "celery", "kombu", "amqp", "google", "urllib3", "flower", "tornado")
+# At the level debug these loggers would log personal data: queries, frames, messages, and tasks' arguments and results.
+_LOGGING_PAYLOADS = ("uvicorn", "websockets", "celery", "kombu", "amqp", "google", "urllib3", "flower", "tornado")
 
 
 class _Concealing(logging.Formatter):
+    """Removes personal values from tracebacks."""
+
     def formatException(self, ei: Any) -> str:
         return without_values(traceback_of(ei[1])).rstrip() if ei[1] else ""
 
@@ -53,7 +55,7 @@ def configure_logging(settings: EngineSettings) -> None:
     handler.setFormatter(Readable() if sys.stderr.isatty() else JsonLines())
     logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)
     logging.captureWarnings(True)
-    for name in _CARRIERS if settings.log_level == "debug" else ():
+    for name in _LOGGING_PAYLOADS if settings.log_level == "debug" else ():
         logging.getLogger(name).setLevel(logging.INFO)
     if settings.log_level == "info":
         for name in _CHATTY:

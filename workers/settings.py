@@ -24,11 +24,11 @@ class Settings(EngineSettings, SyncSettings, PubSubSettings):  # type: ignore[mi
 
 
 def load_settings(*, local_stack: bool = True) -> Settings:
-    """A variable that is unset comes from the running local stack's `env` file, if there is one."""
+    """Read the environment. A variable that is unset comes from the running local stack's `env` file, if it has one."""
     env_file = Path(os.environ.get("PROJECTIONS_DATA_DIR") or DEFAULT_DATA_DIR) / "env"
     try:
         return Settings(_env_file=env_file if local_stack else None)
-    except ValidationError as invalid:  # Its own text quotes the value, which may be a secret.
+    except ValidationError as invalid:  # Pydantic's own message quotes the value, which may be a secret.
         raise Problem("; ".join(map(_cause, invalid.errors()))) from None
 
 

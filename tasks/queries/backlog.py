@@ -1,4 +1,4 @@
-"""What a projector has yet to apply. It looks at a bounded window of the journal, however large the backlog."""
+"""What a projector has yet to apply. Only a bounded window of the journal is read, however large the backlog is."""
 
 from dataclasses import dataclass, field
 
@@ -12,7 +12,7 @@ WINDOW = 20_000  # Positions. Beyond it, counts are estimated from the mix of ev
 
 @dataclass
 class Backlog:
-    """Parked keys' events are left out. `lags` has, by event type, the seconds that the oldest has waited."""
+    """Events of parked keys are not counted. `lags` has, for each event type, how long its oldest event has waited."""
 
     position: int = 0
     pending: int = 0
@@ -29,7 +29,7 @@ def backlog(tx: Statements, projector: Projector, through: int) -> Backlog:
     found = Backlog(after := min(positions))
     if after >= through:
         return found
-    if after < archive.through(tx):  # Counting those would take as long as reading them.
+    if after < archive.through(tx):  # Counting archived events would take as long as reading them.
         return Backlog(after, through - after, exact=False, lags={"": survey.age_of_next(tx, after)})
     end, handled = min(through, after + WINDOW), 0
     parked = checkpoints.parked_keys(tx, projector)
@@ -40,6 +40,6 @@ def backlog(tx: Statements, projector: Projector, through: int) -> Backlog:
     if end < through:
         beyond = sum(max(through - max(position, end), 0) for position in positions) / len(positions)
         found.pending, found.exact = found.pending + round(beyond * (handled / WINDOW if found.lags else 1)), False
-        # Nothing waits within the window, but anything beyond it may. A lane that works is never that far back.
+        # If no event waits within the window, assume that the next event does. A working lane is never that far behind.
         found.lags = found.lags or {"": survey.age_of_next(tx, end)}
     return found

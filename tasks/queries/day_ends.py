@@ -10,15 +10,19 @@ from models.events.codec import Codec
 from models.events.envelope import RESERVED, Event
 from models.events.message import Entry
 
-Zones = list[tuple[datetime, str]]  # Each zone with the instant from which it holds. The first has always held.
+Zones = list[tuple[datetime, str]]  # Each zone with the instant from which it applies, in order.
 
 _ALWAYS, _NEVER = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
 
 
-def zones_of(codec: Codec, calendar: Calendar, own: Iterable[Entry], setting: Collection[str]) -> Zones:
-    """Events of the types in `setting` set the zone. If the key has none, every event that names a zone does."""
+def zones_of(codec: Codec, calendar: Calendar, own: Iterable[Entry], zone_types: Collection[str]) -> Zones:
+    """The zones that a key has been in.
+
+    Events of the types in `zone_types` decide the zone. If the key has no such event, every event that names a zone
+    does.
+    """
     events = sorted(_envelopes(codec, own), key=lambda one: one[1].time_stamp)
-    marks = [event for kind, event in events if kind in setting] or [event for _, event in events if event.timezone]
+    marks = [event for kind, event in events if kind in zone_types] or [event for _, event in events if event.timezone]
     zones = [(event.occurred_at, event.timezone or calendar.timezone) for event in marks]
     return [(_ALWAYS, zones[0][1] if zones else calendar.timezone), *zones]
 
@@ -34,7 +38,7 @@ def zone_at(zones: Zones, instant: datetime) -> str:
 
 
 def end_of(calendar: Calendar, zones: Zones, day: date) -> datetime:
-    """The last instant at which today was not yet after `day`. A flight can cut a day short, or reopen it."""
+    """The last instant at which the key's date was `day` or earlier. A flight can cut a day short, or reopen it."""
     ends = {zone: calendar.start_of(day + timedelta(days=1), zone).astimezone(UTC) for _, zone in zones}
     spans = zip(zones, [*(since for since, _ in zones[1:]), _NEVER], strict=True)
     return max(end for (since, zone), until in spans if since < (end := min(until, ends[zone]))) - timedelta.resolution

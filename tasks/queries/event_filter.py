@@ -1,4 +1,4 @@
-"""Which stored events an operator means."""
+"""The filter by which an operator chooses stored events."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
@@ -17,7 +17,7 @@ from tasks.journal.stored_text import JournalRow
 
 
 class DayStart:
-    """The start of a study day, which each event has in its own zone. The record of actions keeps it as its text."""
+    """The start of a study day, which is a different instant in each event's zone. The audit log stores its `str`."""
 
     def __init__(self, calendar: Calendar, day: date) -> None:
         self._calendar, self._day = calendar, day
@@ -54,7 +54,7 @@ class Filter:
 
     @classmethod
     def of(cls, calendar: Calendar, user_id: Any = None, ordering_key: Any = None, **parts: Any) -> "Filter":
-        """From what an operator gave, with times as text."""
+        """Check and convert an operator's arguments, in which times are text."""
         if unknown := parts.keys() - cls.__dataclass_fields__.keys():
             raise BadRequest(f"there is no filter {min(unknown)!r}")
         if not isinstance(ids := parts.pop("event_ids", ()), list | tuple):

@@ -30,7 +30,7 @@ class EventType(TypedDict):
 
 
 def noticed(service: Service) -> list[Notice]:
-    """The notices, the latest first, each with the id of its latest event unless that is erased or damaged."""
+    """The notices, the latest first. Each has the id of its latest event, unless that event is erased or damaged."""
     found = notices.latest(service.database)
     events = lookup.identities(service.database, [one["position"] for one in found], placeholders=True)
     examples = {one.position: one.event_id for one in events}
@@ -54,5 +54,5 @@ def _handlers(service: Service, event_type: str) -> list[str]:
     if event_type.startswith(RESERVED):
         return [one.name for one in registry.with_rows()]
     event_class = registry.parser.codec.classes.get(event_type)
-    lasting = [name for name, one in registry.projectors.items() if event_class in one.folds]
-    return lasting + [name for name, one in registry.live.items() if event_class in one.folds or Event in one.folds]
+    stored = [name for name, one in registry.projectors.items() if event_class in one.folds]
+    return stored + [name for name, one in registry.live.items() if event_class in one.folds or Event in one.folds]

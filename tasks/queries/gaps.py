@@ -1,4 +1,4 @@
-"""Gaps, each with whose it is and the rejected messages that would have filled it."""
+"""Gaps in aggregates' versions, each with its ordering key and the rejected messages that would have filled it."""
 
 from tasks.ingest import rejected
 from tasks.journal import gaps, lookup
@@ -6,8 +6,8 @@ from tasks.runtime.service import Service
 
 
 class Gap(gaps.Gap):
-    ordering_key: str | None  # That of the event which follows the gap, after merges, if that is known.
-    rejected_ids: list[int]  # The first few.
+    ordering_key: str | None  # The key of the event that follows the gap, after merges. None if it is unknown.
+    rejected_ids: list[int]  # Only the first few are listed.
 
 
 def oldest(service: Service, older_than: float, limit: int, offset: int = 0) -> list[Gap]:

@@ -1,4 +1,4 @@
-"""Groups and their members in pages, for a console. `groups` decides who is a member."""
+"""Pages of groups and of their members, for the console. The module `groups` decides who is a member."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ _SIZES = """
 class GroupSize:
     group: str  # Such as `class:c1`.
     id: str
-    members: int | None  # None if the token does not read who they are.
+    members: int | None  # None if the token may not list the members.
 
 
 @dataclass
@@ -38,18 +38,18 @@ class GroupPage:
 @dataclass
 class Member:
     user_id: str
-    withheld: bool  # They may have left, so only a token for everyone gets them.
-    progress: dict[str, Any] | None = None  # Their row of `user_progress_view`.
+    withheld: bool  # The user may have left the group, so only an unrestricted token gets this entry.
+    progress: dict[str, Any] | None = None  # The user's row of `user_progress_view`.
 
 
 def every(service: Service, group: Group, search: str, cursor: str | None, limit: int) -> GroupPage:
     """The groups of one kind that have a member, in the order of their ids."""
     start = cursor and claim_of(service, f"{group.name}:{_decoded(cursor)}").value
     with service.database.transaction(snapshot=True, by_key=False) as tx:
-        tx.run(f"SET LOCAL statement_timeout = {service.timing.table_read * 1000:.0f}")
+        tx.limit_statements(service.timing.table_read)
         sizes = _rows_counted(tx, group, search, start, limit + 1)
         claims = [Claim(group, value) for value in sizes]
-        if group.table.owner != "user_id":  # Such rows still name a user who was merged into another member.
+        if group.table.owner != "user_id":  # These rows keep a merged user's old id, so count after merges.
             roll = People(None, tuple(claims[:limit])).roll(service, tx)
             sizes = {one.value: len(roll.members[one] | roll.withheld[one]) for one in claims}
     return _page([GroupSize(str(one), one.value, sizes[one.value]) for one in claims], limit)
@@ -62,7 +62,7 @@ def _rows_counted(tx: Statements, group: Group, search: str, start: str | None, 
 
 
 def of_token(service: Service, claims: Collection[Claim], search: str, cursor: str | None, limit: int) -> GroupPage:
-    """A token's own groups, each with the number of members that it reads."""
+    """A token's own groups, each with the number of members whose rows the token may read."""
     start = _decoded(cursor or "")
     rest = (one for one in claims if search.lower() in one.value.lower() and one.value >= start)
     found = sorted(rest, key=str)[: limit + 1]
@@ -85,7 +85,7 @@ def _decoded(cursor: str) -> str:
 
 
 def names_members(group: Group) -> bool:
-    """Whether its token may list its members. One that reads only a leaderboard or totals may not."""
+    """Whether a group's token may list the members. A token that reads only a leaderboard or totals may not."""
     return group.lists(group.table.name) or group.lists(PROGRESS)
 
 
@@ -94,7 +94,7 @@ def matching(keys: Collection[str], search: str) -> list[str]:
 
 
 def members(service: Service, progress: Sight | None, claim: Claim, roll: Roll, keys: list[str]) -> list[Member]:
-    """`progress` is what the token reads of the learners' progress, if anything."""
+    """The members with these keys. `progress` is what the token may read of `user_progress_view`, if anything."""
     found = {key: Member(str(user_of(key)), key not in roll.members[claim]) for key in keys}
     if progress and keys:
         source = progress.source(Roll(roll.merged, {claim: set(keys)}), is_named=True)

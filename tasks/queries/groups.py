@@ -1,7 +1,7 @@
-"""Who is in a group, by its table of members.
+"""Who is in a group, according to the group's membership table.
 
-That table is behind the journal, so a user who has left can still be in it. A token therefore reads only the members
-whose rows there are up to date.
+That table lags behind the journal, so a user who has left can still be in it. A token therefore reads only the members
+whose membership rows are up to date.
 """
 
 from collections import defaultdict
@@ -21,18 +21,19 @@ from tasks.runtime.service import Service
 
 
 class Forbidden(Problem):
-    """The token may not read this. The text names no user."""
+    """The token may not read this. The message names no user."""
 
 
 @dataclass
 class Roll:
     """The members of some groups in one snapshot, as ordering keys after merges."""
 
-    merged: Aliases  # Of the keys that were asked about.
+    merged: Aliases  # The merges of the keys that were asked about.
     members: dict[Claim, set[str]] = field(default_factory=lambda: defaultdict(set))
-    withheld: dict[Claim, set[str]] = field(default_factory=lambda: defaultdict(set))  # They may have left.
-    is_settling: bool = False  # Whether some of those are likely to be decided in a moment.
-    owners: set[str] = field(default_factory=set)  # The ordering keys of the rows that say so.
+    # Members whose membership rows are stale, and who may therefore have left.
+    withheld: dict[Claim, set[str]] = field(default_factory=lambda: defaultdict(set))
+    is_settling: bool = False  # Whether some stale rows are likely to be up to date in a moment.
+    owners: set[str] = field(default_factory=set)  # The ordering keys of the membership rows.
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class People:
     claims: tuple[Claim, ...] = ()
 
     def roll(self, service: Service, tx: Statements, named: Collection[str] = ()) -> Roll:
-        """With `named` it covers only those users. If there are claims, it needs one snapshot."""
+        """Read the members, or only those among `named`. If there are claims, `tx` must be one snapshot."""
         found = Roll(aliases.of_keys(tx, [*named, self.own] if self.own else named))
         if not self.claims:
             return found
@@ -63,7 +64,7 @@ class People:
         return own.union(*(roll.members[one] for one in self.claims))
 
     def awaited(self, roll: Roll) -> set[str]:
-        """The keys that hold up a wait by failing. A learner's is not held up by a classmate."""
+        """The keys whose failure holds up this token's wait. A classmate's failure does not hold up a learner."""
         own = People(self.own).keys(roll)
         claims = [one for one in self.claims if one.group.tables is None or own.isdisjoint(roll.members[one])]
         return own.union(*(roll.members[one] | {one.key} for one in claims))
@@ -72,6 +73,7 @@ class People:
         return set[str]().union(*(roll.withheld[one] for one in self.claims)) - self.keys(roll)
 
     def check(self, roll: Roll, named: Collection[str]) -> None:
+        """Raise `Forbidden` unless the token may read all of the `named` keys."""
         if not (others := set(map(roll.merged.resolved, named)) - self.keys(roll)):
             return
         if others <= self.withheld(roll):
@@ -91,7 +93,7 @@ def claim_of(service: Service, text: str) -> Claim:
 def members(service: Service, tx: Statements, claim: str) -> list[str]:
     """The ordering keys of the members of a group such as `school:s2`, after merges.
 
-    It is as far behind as the table of members. `People.roll` tells whom that may concern.
+    The answer lags as the membership table does. `People.roll` tells which members may be out of date.
     """
     group, value = claim_of(service, claim)
     return sorted({member for _, _, member in _rows(tx, group, [value], None)})
@@ -100,7 +102,7 @@ def members(service: Service, tx: Statements, claim: str) -> list[str]:
 def _rows(
     tx: Statements, group: Group, values: Collection[str], people: Collection[str] | None
 ) -> list[tuple[str, str, str]]:
-    """Each membership's group, the ordering key of its row, and that of its member."""
+    """For each membership: the group's id, the row's ordering key, and the member's ordering key after merges."""
     table, by = group.table, f'"{group.by}"'
     sql = f"""
         SELECT {by}::text, "{table.owner}", user_id FROM "{table.name}"

@@ -1,4 +1,4 @@
-"""One ordering key through time: its rows at some point, and what each event changed. Nothing is written."""
+"""The history of one ordering key: its rows at a past point, and what each event changed. Nothing is written."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -42,7 +42,7 @@ class Past:
     asked: Point
     instant: datetime
     timezone: str  # The key's zone at that instant.
-    day: date  # Its study day in that zone.
+    day: date  # The study day of that instant, in that zone.
     state: State
     left_out: dict[str, str]  # The projectors that cannot fold these events, and why.
     unreadable: dict[int, str]  # The events that are left out because they cannot be decoded, by position, and why.
@@ -75,18 +75,18 @@ class Step:
     occurred_at: datetime | None
     event: dict[str, Any]
     changes: list[ChangedRow]
-    left_out: dict[str, str]  # The projectors that have not applied it: "discarded", "waiting", or an error.
-    corrected: dict[str, str | None] | None  # `as` voided, amended or restored, and `by` which event.
-    unreadable: str | None  # Why it cannot be decoded. The later steps' changes are then those without it.
+    left_out: dict[str, str]  # Why each projector has not applied the event: "discarded", "waiting" or an error.
+    corrected: dict[str, str | None] | None  # `as` is voided, amended or restored; `by` is the correction's id.
+    unreadable: str | None  # Why the event cannot be decoded. Later steps are then folded without it.
     received_at: datetime | None
-    counted_at: datetime | None  # Its `occurred_at` as amended.
-    study_day: date | None  # That of `counted_at`, in the event's own zone.
+    counted_at: datetime | None  # The event's `occurred_at` after any amendment.
+    study_day: date | None  # The study day of `counted_at`, in the event's own zone.
     timezone: str | None
     amended: dict[str, Amended]  # The fields that the amendment in effect changes.
 
 
 class _Fold:
-    """A projector's rows for the key, event by event, as far as the projector itself has got."""
+    """Folds one key's events for one projector, as far as the projector itself has applied them."""
 
     def __init__(self, service: Service, projector: Projector, key: str, limit: int | None, every: list[Entry]) -> None:
         self.projector = projector
@@ -98,8 +98,8 @@ class _Fold:
         self._effect = corrections.of_keys(service.database, {key: min(self._through, limit or self._through)})
         self._types = set(projector.event_types or ())
         self._discarded = discards.of_keys(service.database, projector, [key]).get(key, set())
-        self._repeats = set[int]()  # The positions of the events that count as an earlier one.
-        self._places = dict[int, int]()  # By position: where a refold takes the event.
+        self._repeats = set[int]()  # The positions of events that duplicate an earlier event, as after a merge.
+        self._places = dict[int, int]()  # Each position's place in the order in which a refold applies the events.
         if may_repeat(service.database, [key], self._effect) or any(one.refolds for one in every):
             own = list(filter(None, map(self.as_corrected, every)))
             self._places = {one.position: place for place, one in enumerate(counted(projector, own, [key]))}
@@ -107,7 +107,7 @@ class _Fold:
 
     @contextmanager
     def noting_errors(self) -> Iterator[None]:
-        """One projector's trouble does not hide what the others did."""
+        """Record an error instead of raising it, so that one projector's failure does not hide the others' results."""
         try:
             yield
         except Outage:
@@ -116,9 +116,13 @@ class _Fold:
             self.error = str(error) if isinstance(error, Problem) else f"its fold raises {told(error, repr)}"
 
     def as_corrected(self, entry: Entry) -> Entry | None:
-        """None if the projector has nothing to fold in its place."""
-        meant = _meant(entry, self._effect.get(entry.position))
-        return meant if meant and meant.event_type in self._types and entry.position not in self._repeats else None
+        """The event as its correction makes it, or None if the projector has nothing to fold for it."""
+        effective = _as_corrected(entry, self._effect.get(entry.position))
+        return (
+            effective
+            if effective and effective.event_type in self._types and entry.position not in self._repeats
+            else None
+        )
 
     def reason_to_leave_out(self, entry: Entry) -> str | None:
         if entry.position in self._discarded:
@@ -129,8 +133,8 @@ class _Fold:
         found = (entry for entry in map(self.as_corrected, own) if entry and not self.reason_to_leave_out(entry))
         return sorted(found, key=lambda entry: self._places.get(entry.position, 0))
 
-    def pass_over(self, own: list[Entry], unreadable: Callable[[Entry], object]) -> None:
-        """Apply events whose changes nobody asked for, which is much quicker in one step."""
+    def fast_forward(self, own: list[Entry], unreadable: Callable[[Entry], object]) -> None:
+        """Apply events whose changes are not listed, in one step, which is much quicker than a step for each."""
         if kept := self.kept(own):
             with self.noting_errors():
                 try:
@@ -166,13 +170,13 @@ def present(service: Service, key: str) -> State:
 
 
 def past(service: Service, key: str, at: Point, setting_zone: Collection[str] = ()) -> Past:
-    """From the events up to a position, or from those that, as corrected, had occurred by a time or a day's end."""
+    """Fold the events up to a position, or the events that had occurred by a time or a day's end, as corrected."""
     head, calendar = entries.head(service.database), service.settings.calendar
     through = at if isinstance(at, int) else head
     every = _events(service, key, through)
     effect = corrections.of_keys(service.database, {key: through})
-    meant = filter(None, (_meant(one, effect.get(one.position)) for one in every))
-    zones = day_ends.zones_of(service.registry.parser.codec, calendar, meant, setting_zone)
+    effective = filter(None, (_as_corrected(one, effect.get(one.position)) for one in every))
+    zones = day_ends.zones_of(service.registry.parser.codec, calendar, effective, setting_zone)
     instant = _instant(service, at, head, zones)
     zone = day_ends.zone_at(zones, instant)
 
@@ -184,7 +188,7 @@ def past(service: Service, key: str, at: Point, setting_zone: Collection[str] = 
 
 
 def known_at(service: Service, key: str, then: Past, through: int, counts: Callable[[Entry], bool]) -> Past:
-    """The same moment, from only those events and corrections that the journal held up to a position."""
+    """The moment `then`, folded from only the events and corrections that the journal held up to `through`."""
     state, left_out, unreadable = _folded(service, key, through, _events(service, key, through), counts)
     return replace(then, state=state, left_out=left_out, unreadable=unreadable)
 
@@ -197,7 +201,7 @@ def _instant(service: Service, at: Point, head: int, zones: day_ends.Zones) -> d
     raise Problem(f"there is no position {at}; the journal's head is at {head}")
 
 
-def _meant(entry: Entry, correction: Correction | None) -> Entry | None:
+def _as_corrected(entry: Entry, correction: Correction | None) -> Entry | None:
     return correction.replacement if correction else entry
 
 
@@ -215,7 +219,7 @@ def _folded(
 
 
 class _Steps:
-    """A corrected event shows what it changes as corrected, and its correction nothing."""
+    """The steps of one key. A corrected event shows its changes as corrected, and the correction shows no changes."""
 
     def __init__(self, service: Service, key: str, chosen: Filter, table: str | None) -> None:
         self._service, self._key, self._table, self._head = service, key, table, entries.head(service.database)
@@ -228,16 +232,16 @@ class _Steps:
         self.chosen = [place for place, entry in enumerate(self._every) if self._is_chosen(chosen, entry)]
 
     def _is_chosen(self, chosen: Filter, entry: Entry) -> bool:
-        """An amended event matches as it was sent and as it counts. One that cannot be read may be the one sought."""
+        """An amended event matches both as sent and as amended. An unreadable event always matches."""
         last = self._head if chosen.to_position is None else chosen.to_position
         if not (chosen.from_position or 0) <= entry.position <= last:
             return False
-        forms = filter(None, (entry, _meant(entry, self._effect.get(entry.position))))
+        forms = filter(None, (entry, _as_corrected(entry, self._effect.get(entry.position))))
         codec = self._service.registry.parser.codec
         return any(chosen.matches_content(codec, one) for one in forms) or not _fields(self._service, entry)
 
     def at(self, places: Sequence[int]) -> Iterator[Step]:
-        """`places` are indexes into the key's events, and must rise."""
+        """The steps at `places`, which are ascending indexes into the key's events."""
         service, every, folded = self._service, self._every, 0
         folds = [_Fold(service, one, self._key, self._head, every) for one in self._projectors]
         for some in arrays.chunks(places, _STEPS_AT_ONCE):
@@ -245,7 +249,7 @@ class _Steps:
             received = {one.position: one.received_at for one in stored}
             for place in some:
                 for fold in folds:
-                    fold.pass_over(every[folded:place], partial(_why_unreadable, service))
+                    fold.fast_forward(every[folded:place], partial(_why_unreadable, service))
                 entry, folded = every[place], place + 1
                 step = _step(service, folds, entry, self._effect.get(entry.position), received.get(entry.position))
                 step.changes[:] = [change for change in step.changes if self._table in (None, change["table"])]
@@ -254,13 +258,13 @@ class _Steps:
 
 
 def steps(service: Service, key: str, chosen: Filter, table: str | None = None) -> Iterator[Step]:
-    """In the journal's order."""
+    """The steps of the chosen events, in the journal's order."""
     own = _Steps(service, key, chosen, table)
     return own.at(own.chosen)
 
 
 def page(service: Service, key: str, chosen: Filter, table: str | None, limit: int, newest_first: bool) -> list[Step]:
-    """A fold only runs forwards, so the newest are sought in ever longer ends of the history."""
+    """The first or last `limit` steps. Folds only run forwards, so the last are sought in ever longer tails."""
     own, size = _Steps(service, key, chosen, table), limit
     if not newest_first:
         return list(islice(own.at(own.chosen), limit))
@@ -272,11 +276,11 @@ def page(service: Service, key: str, chosen: Filter, table: str | None, limit: i
 def _step(
     service: Service, folds: list[_Fold], entry: Entry, correction: Correction | None, received_at: datetime | None
 ) -> Step:
-    meant, state = _meant(entry, correction), counts_as(entry, correction) or "restored"
-    unreadable = _why_unreadable(service, meant) if meant else None
+    effective, state = _as_corrected(entry, correction), counts_as(entry, correction) or "restored"
+    unreadable = _why_unreadable(service, effective) if effective else None
     corrected: dict[str, str | None] | None = {"as": state, "by": correction.event_id} if correction else None
     sent = entry.position, entry.event_type, occurred_at(service, entry), _fields(service, entry)
-    when = received_at, *_when(service, meant or entry)
+    when = received_at, *_when(service, effective or entry)
     step = Step(*sent, [], {}, corrected, unreadable, *when, amended_fields(entry, correction))
     for fold in folds:
         if own := fold.as_corrected(entry):

@@ -27,42 +27,42 @@ _POLL_SECONDS = 0.25  # A signal can be lost, and a pause sends none.
 
 @dataclass(frozen=True)
 class Holdup:
-    """Why a projector does not reflect the position yet. If `stuck`, it will not without an operator."""
+    """Why a projector does not reflect a write yet."""
 
     projector: str
     reason: str
-    stuck: bool = False
-    unserved: bool = False
+    stuck: bool = False  # It will not catch up until an operator acts.
+    unserved: bool = False  # No worker can make progress now, so a wait without a timeout gives up after a while.
 
 
 @dataclass(frozen=True)
 class Write:
-    """A position, for one ordering key or for all; or the events with an id, which are that key's if one is given."""
+    """What to wait for: a position, for one ordering key or for all keys, or else the events with an id."""
 
     position: int
     ordering_key: str | None = None
     event_id: str | None = None
     rows_only: bool = True  # Whether to leave out the projectors that keep no rows, such as the copy to BigQuery.
-    recorded: int = 0  # An id in the inbox. If set, the write is only the move of the entries up to it.
-    among: frozenset[str] | None = None  # For a group's wait for all keys. Only these hold it up by failing.
+    recorded: int = 0  # If set, wait only until the inbox entries up to this id have moved to the journal.
+    among: frozenset[str] | None = None  # In a group's wait for all keys: the keys whose failure holds it up.
     makers: frozenset[str] | None = None  # If set, only these projectors and derived tables count.
 
-    def minding(self, holdups: list[Holdup]) -> list[Holdup]:
+    def relevant(self, holdups: list[Holdup]) -> list[Holdup]:
         return [one for one in holdups if self.makers is None or one.projector in self.makers]
 
 
 @dataclass(frozen=True)
 class Look:
-    """The tables reflect the write if there are no holdups."""
+    """The result of one check. The tables reflect the write if there are no holdups."""
 
     holdups: list[Holdup]
     position: int = 0
-    ordering_key: str | None = None  # After a merge, the key that the write's went into.
-    applied_by: datetime | None = None  # A time by which the projectors had applied it.
+    ordering_key: str | None = None  # The write's key, after merges.
+    applied_by: datetime | None = None  # A time by which the projectors had applied the write.
 
 
 def look(service: Service, write: Write, *, explain: bool = False, applied_by: datetime | None = None) -> Look:
-    """Does not wait. `explain` also checks for workers, and `applied_by` is that of an earlier look."""
+    """Check once, without waiting. `explain` also checks for workers, and `applied_by` comes from an earlier check."""
     position, key = write.position, write.ordering_key
     if write.recorded:
         return Look(_in_the_inbox(service, write.recorded))
@@ -84,23 +84,23 @@ def look(service: Service, write: Write, *, explain: bool = False, applied_by: d
     elif left and explain:
         unserved = {one.projector: one for one in reversed(holdups(service, position)) if one.unserved}
         left = [one if one.stuck else unserved.get(one.projector, one) for one in left]
-    if (left := write.minding(left)) or (left := _behind_lookups(service, key, position)):
+    if (left := write.relevant(left)) or (left := _behind_lookups(service, key, position)):
         found = _of_derived(service, key, None, explain=True)[1] if all(one.stuck for one in left) else []
-        return Look([*left, *write.minding(found)], position, key)
+        return Look([*left, *write.relevant(found)], position, key)
     applied_by, left = _of_derived(service, key, applied_by, explain=explain or key is None)
-    return Look(write.minding(left), position, key, applied_by)
+    return Look(write.relevant(left), position, key, applied_by)
 
 
 def _for_a_group(service: Service, position: int, keys: frozenset[str], by: datetime | None) -> Look:
-    """Its reasons tell nothing of other keys, and name no user, since the token may read only the group's totals."""
+    """The reasons name no user and no key outside the group, since the token may read only the group's totals."""
     database, projectors = service.database, service.registry.with_rows()
     lanes = checkpoints.read(service, database, projectors)
     late = {lane.projector: lane.paused for lane in lanes if lane.position < position}
     left = [
         _key_behind("", one.name, False, False, late[one]) for one in late if not backlog(database, one, position).empty
     ]
-    troubled = failed.ordering_keys(database, service.registry.derived).union(*(lane.parked for lane in lanes))
-    for key in sorted(troubled & keys):
+    failing = failed.ordering_keys(database, service.registry.derived).union(*(lane.parked for lane in lanes))
+    for key in sorted(failing & keys):
         who, found = "a member" if user_of(key) else key, [] if left else look(service, Write(position, key)).holdups
         left += [replace(one, reason=one.reason.replace(key, who)) for one in found]
     if left:
@@ -159,7 +159,7 @@ def why_stale(service: Service, ordering_key: str) -> list[str]:
 
 
 def holdups_of_key(service: Service, ordering_key: str, position: int) -> list[Holdup]:
-    """Empty once every read model reflects that key's events up to the position. Does not wait."""
+    """Why the read models do not reflect this key's events up to the position. Empty if they do."""
     return _of_key(service, ordering_key, position)[2]
 
 
@@ -175,7 +175,7 @@ def _key_behind(key: str, name: str, parked: bool, retrying: bool, paused: str |
 
 
 def holdups(service: Service, position: int) -> list[Holdup]:
-    """Empty once every projector has applied all events up to the position. Does not wait."""
+    """Why the projectors have not applied all events up to the position. Empty if they have."""
     projectors = {one.name: one for one in status(service, position).projectors}
     found = [_behind(service, one) for one in projectors.values() if one.pending_events or not one.pending_exact]
     for name, count, retrying in parked_keys.holding_back(service.database, position):
@@ -203,18 +203,18 @@ def _behind(service: Service, one: ProjectorStatus) -> Holdup:
 
 
 class Wait:
-    """The wait for a write. Its caller does the sleeping, so that a request needs no thread meanwhile.
+    """The wait for a write. The caller does the sleeping, so that a waiting request needs no thread.
 
-    Between looks the caller sleeps for `rest`, and then until the signal ADVANCED, for `poll` at most.
+    Between checks the caller sleeps for `rest` seconds, and then waits up to `poll` seconds for the signal ADVANCED.
 
-    An operator's wait has `notify`. It goes on through an outage, and for as long as any projector can get further.
+    An operator's wait has `notify`. It continues through an outage, and for as long as any projector can make progress.
     """
 
     def __init__(
         self, service: Service, write: Write, timeout: float = inf, notify: Callable[[str], object] | None = None
     ) -> None:
         self._service, self._write, self._timeout, self._notify = service, write, timeout, notify
-        self._started = self._served_at = self._attended_at = monotonic()
+        self._started = self._served_at = self._reported_at = monotonic()
         self._reported: set[str] = set()
         self._applied_by: datetime | None = None
         self.is_late = False
@@ -225,11 +225,11 @@ class Wait:
 
     @property
     def rest(self) -> float:
-        """It grows, so that a long wait does not look at each of the signals for other writes."""
+        """This grows with the wait, so that a long wait does not check again at every signal for other writes."""
         return min((monotonic() - self._started) / 10, self.poll)
 
     def outcome(self) -> Look | None:
-        """Looks once. None while the wait goes on; a look with holdups if it has given up."""
+        """Check once. Returns None while the wait continues, and a result with holdups if it has given up."""
         self.is_late, timing = not self.poll, self._service.timing
         try:
             found = look(self._service, self._write, explain=self.is_late, applied_by=self._applied_by)
@@ -244,12 +244,12 @@ class Wait:
         is_abandoned = self._timeout == inf and now - self._served_at >= timing.command_give_up
         if not left or self.is_late or is_abandoned or (all if self._notify else any)(one.stuck for one in left):
             return found
-        if self._notify and now - self._attended_at >= timing.wait_report:
-            self._attended_at = now
-            self._attend(left, self._notify)
+        if self._notify and now - self._reported_at >= timing.wait_report:
+            self._reported_at = now
+            self._report_and_wake(left, self._notify)
         return None
 
-    def _attend(self, left: list[Holdup], notify: Callable[[str], object]) -> None:
+    def _report_and_wake(self, left: list[Holdup], notify: Callable[[str], object]) -> None:
         """Report each projector without a worker once, and wake the others in case beat is not running."""
         for one in left:
             if one.unserved and one.projector not in self._reported:
@@ -270,9 +270,9 @@ def wait_for_projectors(
     with_inbox: bool = True,
     makers: frozenset[str] | None = None,
 ) -> int:
-    """Wait for all that is in the inbox and the journal now, and return its position.
+    """Wait until all that is in the inbox and the journal now has been applied, and return the position.
 
-    Raises `Problem` with what holds it up.
+    If the wait gives up, it raises `Problem` with the reasons.
     """
     ends = monotonic() + (inf if timeout is None else timeout)
     if with_inbox and (recorded := inbox.last_id(service.database)):

@@ -1,4 +1,4 @@
-"""The declared tables, views and rollups, which are all that the API may read of a database that can be shared."""
+"""The declared tables, views and rollups. The API reads nothing else, because an app may share the database."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -75,7 +75,7 @@ class Relation:
     kind: Kind
     columns: list[Column]
     key: list[str]  # Empty for a view that declares none.
-    owner: str | None  # The column that says whose row it is: that of its ordering key, or else any `user_id`.
+    owner: str | None  # The column that says whose row it is: the ordering key's column, or else `user_id`.
     shared: bool  # Whether a token that is for one user may read all its rows.
     derived: bool = False  # Whether it is a derived table.
 
@@ -123,7 +123,7 @@ def _relation(service: Service, name: str, declarer: Maker, table: Table | None)
 
 
 def personal_columns(service: Service, relation: Relation) -> frozenset[str]:
-    """A table's own, or those that a view uses."""
+    """A table's personal columns, or the personal columns that a view uses."""
     personal = {table.name: table.personal for table in service.registry.tables}
     if relation.kind != "view":
         return personal[relation.name]
@@ -140,5 +140,5 @@ def _columns_of(table: Table) -> list[Column]:
 
 
 def quoted(name: str) -> str:
-    """For a statement that takes parameters. A view's column can have any name."""
+    """Quote a name for a statement that takes parameters. A view's column can have any name, even with a %."""
     return '"' + name.replace('"', '""').replace("%", "%%") + '"'

@@ -1,4 +1,4 @@
-"""Reading some ordering keys' rows, and comparing them with what each client holds, for live rows and for sync."""
+"""Reads ordering keys' rows and compares them with what each client holds, for live rows and for sync."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -23,11 +23,11 @@ from tasks.queries.sights import Sight, Sql
 from tasks.queries.sync_cursors import Digests, digest
 from tasks.runtime.service import Service
 
-MAX_ROWS = 50_000  # Of one key, in one table.
-MAX_BYTES = 32 * 2**20  # The same, as PostgreSQL writes them in text.
-_GROWTH = 16
-_REST = 4  # After a whole read for a group, which can be a school, for each second that it took.
-_SETTLING_SECONDS = 0.02  # Between the looks at a change of members that is not applied yet.
+MAX_ROWS = 50_000  # The most rows that one watch may hold.
+MAX_BYTES = 32 * 2**20  # The most bytes of those rows, in PostgreSQL's text form.
+_GROWTH = 16  # The factor by which a watch's allowance grows.
+_REST = 4  # A group can be a whole school, so a full read is followed by a pause this many times as long.
+_SETTLING_SECONDS = 0.02  # How often to check whether a change of membership has been applied.
 
 _Rows = dict[str, bytes]  # Each row as JSON, by its id.
 
@@ -38,17 +38,17 @@ class Watch:
 
     relation: Relation
     ordering_key: str  # Empty for all rows of the relation that the client may read.
-    sight: Sight | None = None  # If the rows are read through groups. Each read then checks who is a member.
-    merged_into: str | None = None  # The key whose rows it shows instead, as of the last read.
+    sight: Sight | None = None  # Set if the rows are read through groups. Each read then checks the membership.
+    merged_into: str | None = None  # The key that `ordering_key` was merged into, as of the last read.
     known: Digests | None = None  # The rows that the client holds. None if that is not known.
-    is_new: bool = True  # Its first update is given even if it is empty.
-    changed: set[Key] | None = None  # The rows to read again, or see `is_read_by_member`. None stands for all.
-    allowance: int = MAX_BYTES // _GROWTH**2  # The bytes that a whole read may take. It grows when they do not fit.
-    # The rest is for groups, as of the last whole read.
-    members: set[str] = field(default_factory=set)  # The keys whose changes can concern it.
+    is_new: bool = True  # True until the first update, which is sent even if it is empty.
+    changed: set[Key] | None = None  # The rows to read again, or None for all. See also `is_read_by_member`.
+    allowance: int = MAX_BYTES // _GROWTH**2  # The bytes that a full read may take. It grows when the rows need more.
+    # The other fields are for watches of groups, as of the last full read.
+    members: set[str] = field(default_factory=set)  # The keys whose changes can affect the watch.
     withheld: set[str] = field(default_factory=set)
     settling_since: float | None = None
-    rests_until: float = 0  # By the monotonic clock.
+    rests_until: float = 0  # No full read starts before this time on the monotonic clock.
 
     @property
     def named(self) -> tuple[str, ...]:
@@ -56,9 +56,9 @@ class Watch:
 
     @cached_property
     def is_read_by_member(self) -> bool:
-        """Whether a change has it read that member's rows again, not the whole group's. `changed` then has user ids.
+        """Whether a change causes a read of one member's rows, not the whole group's. `changed` then holds user ids.
 
-        It is for the rows that cannot be read singly. A ranking within the group cannot be read in this way either.
+        This serves relations whose rows cannot be read singly. It cannot serve a ranking within the group.
         """
         relation, sight = self.relation, self.sight
         if not sight or self.ordering_key or (relation.kind == "table" and not sight.personal):
@@ -75,7 +75,7 @@ class Watch:
         return (self.merged_into or self.ordering_key).removeprefix(self.prefix)
 
     def take(self, update: "Update") -> None:
-        """The client is given the update."""
+        """Record that the client has been given the update."""
         self.known, self.is_new = {} if self.known is None else self.known, False
         self.known.update(update.digests)
         for row_id in update.deleted:
@@ -85,10 +85,10 @@ class Watch:
 @dataclass
 class Update:
     table: str
-    reset: bool  # Whether `rows` is all of them.
+    reset: bool  # Whether `rows` replaces all that the client holds.
     rows: dict[str, msgspec.Raw]
     deleted: list[str]
-    digests: Digests  # Of `rows`.
+    digests: Digests  # The digests of `rows`.
 
 
 Asked = tuple[Watch, set[Key] | None]
@@ -101,9 +101,9 @@ def rolls_in(service: Service, tx: Statements) -> Rolls:
 
 
 def updates(service: Service, asked: Sequence[Asked]) -> Iterator[Outcome]:
-    """A watch whose rows are as they were is left out. A relation that cannot be read fails only its own watches.
+    """Each watch's update. A watch with no change is left out, and an unreadable relation fails only its own watches.
 
-    None means that it must be read whole again: its allowance has grown, or its groups' members may have changed.
+    None asks for a full read of that watch, because its allowance has grown or its groups' members may have changed.
     """
     alike = defaultdict[object, list[Asked]](list)
     for watch, keys in asked:
@@ -111,8 +111,11 @@ def updates(service: Service, asked: Sequence[Asked]) -> Iterator[Outcome]:
     for own in alike.values():
         relation, has_groups = own[0][0].relation, bool(own[0][0].sight)
         try:
-            with _naming(relation), service.database.transaction(snapshot=True, by_key=relation.kind == "table") as tx:
-                tx.run(f"SET LOCAL statement_timeout = {service.timing.row_read * 1000:.0f}")
+            with (
+                _naming_errors(relation),
+                service.database.transaction(snapshot=True, by_key=relation.kind == "table") as tx,
+            ):
+                tx.limit_statements(service.timing.row_read)
                 read = _for_groups if has_groups else partial(_read, source=Sql(quoted(relation.name)))
                 found = list(read(service, tx, own))
         except Problem as problem:
@@ -125,7 +128,7 @@ def whole(service: Service, tx: Statements, watch: Watch, rolls: Rolls) -> Updat
     watch.allowance, source = MAX_BYTES, Sql(quoted(watch.relation.name))
     if watch.sight:
         source = _source(watch, watch.sight, rolls(watch.sight.people, watch.named))
-    with _naming(watch.relation):
+    with _naming_errors(watch.relation):
         [(_, update)] = _read(service, tx, [(watch, None)], source)
     if isinstance(update, Problem):
         raise update
@@ -134,11 +137,11 @@ def whole(service: Service, tx: Statements, watch: Watch, rolls: Rolls) -> Updat
 
 
 def _for_groups(service: Service, tx: Statements, asked: list[Asked]) -> Iterator[Outcome]:
-    """The members come from the snapshot of the rows, so nothing that follows a user's leaving is ever given."""
+    """Members and rows come from one snapshot, so a client never gets a change made after a user left the group."""
     rolls = rolls_in(service, tx)
     for watch, keys in asked:
         sight, started = cast(Sight, watch.sight), monotonic()
-        # Single rows are read from the table itself, so that is only for members' rows with nothing to hide.
+        # Single rows are read straight from the table, so only members' rows with no hidden column are read singly.
         people, is_plain = sight.people, watch.relation.owner == "user_id" and not sight.personal
         partly = keys if is_plain or watch.is_read_by_member else None
         owners = {user_key(key[watch.relation.key.index("user_id")]) for key in partly or ()}
@@ -169,14 +172,14 @@ def _source(watch: Watch, sight: Sight, roll: Roll, *, is_whole: bool = True) ->
 
 
 @contextmanager
-def _naming(relation: Relation) -> Iterator[None]:
+def _naming_errors(relation: Relation) -> Iterator[None]:
     try:
         yield
     except (Problem, Unwritable) as error:
         raise (Outage if isinstance(error, Outage) else Problem)(f"{relation.name} cannot be read: {error}") from None
 
 
-def _outgrown(watch: Watch) -> Problem | None:
+def _grow_allowance(watch: Watch) -> Problem | None:
     if watch.allowance >= MAX_BYTES:
         return _too_large(watch, f"{MAX_BYTES >> 20} MB of")
     watch.allowance *= _GROWTH
@@ -191,7 +194,7 @@ def _too_large(watch: Watch, limit: str) -> Problem:
 def _read(service: Service, tx: Statements, asked: list[Asked], source: Sql) -> Iterator[Outcome]:
     for watch, now, ids in _found(service, tx, asked, source):
         if now is None:
-            yield watch, _outgrown(watch)
+            yield watch, _grow_allowance(watch)
         elif update := _compared(watch, now, ids):
             yield watch, update
 
@@ -199,12 +202,12 @@ def _read(service: Service, tx: Statements, asked: list[Asked], source: Sql) -> 
 def _found(
     service: Service, tx: Statements, asked: list[Asked], source: Sql
 ) -> Iterator[tuple[Watch, _Rows | None, list[str] | None]]:
-    """Each watch, its rows unless they exceed its allowance, and the ids that were looked for if not all of them."""
+    """Yield each watch, its rows (None if they exceed its allowance), and the ids looked for (None if all were)."""
     relation = asked[0][0].relation
     where = f' WHERE "{relation.owner}" = "Owner"' if asked[0][0].ordering_key else ""
     source = Sql(f'{source.text} "Row"{where}', source.values)
     merged = aliases.of_keys(tx, {watch.ordering_key for watch, _ in asked})
-    asked = [(watch, _follow(watch, merged.resolved(watch.ordering_key), keys)) for watch, keys in asked]
+    asked = [(watch, _follow_merge(watch, merged.resolved(watch.ordering_key), keys)) for watch, keys in asked]
     if entire := {watch: keys for watch, keys in asked if keys is None or watch.is_read_by_member}:
         fitting = _fitting(tx, source, {(watch.owner, watch.allowance) for watch in entire})
         owned = _owned(tx, relation, source, {owner for owner, _ in fitting})
@@ -221,13 +224,13 @@ def _found(
 
 
 def _ids_of(watch: Watch, users: set[Key]) -> list[str]:
-    """Those of the client's rows whose key starts with one of the users."""
+    """The ids of the client's rows whose key starts with one of these users."""
     starts = tuple(key_text(one).removesuffix("]") for one in users)
     return [row_id for row_id in watch.known or () if row_id.startswith(starts)]
 
 
-def _follow(watch: Watch, owner: str, changed: set[Key] | None) -> set[Key] | None:
-    """Returns the rows to read, which are all of them if a merge or its void has changed whose they are."""
+def _follow_merge(watch: Watch, owner: str, changed: set[Key] | None) -> set[Key] | None:
+    """Return the rows to read. That is None, for all rows, if a merge or an unmerge has changed the watch's owner."""
     if not watch.ordering_key:
         return changed
     before, watch.merged_into = watch.merged_into, None if owner == watch.ordering_key else owner
@@ -237,7 +240,7 @@ def _follow(watch: Watch, owner: str, changed: set[Key] | None) -> set[Key] | No
 
 
 def _fitting(tx: Statements, source: Sql, allowances: set[tuple[str, int]]) -> set[tuple[str, int]]:
-    """The owners whose rows fit, each with its allowance. PostgreSQL stops at the first row that does not."""
+    """The owners whose rows fit within their allowance. PostgreSQL stops reading at the first row that exceeds it."""
     sql = f"""
         SELECT * FROM unnest(%s::text[], %s::bigint[]) wanted ("Owner", "Allowance") WHERE (
             SELECT true FROM (
@@ -250,7 +253,7 @@ def _fitting(tx: Statements, source: Sql, allowances: set[tuple[str, int]]) -> s
 
 
 def _owned(tx: Statements, relation: Relation, source: Sql, owners: set[str]) -> dict[str, _Rows]:
-    """Without a key, a row's id is a digest of the row. Ids that repeat are numbered, as a view's key can do too."""
+    """Each owner's rows by id. Without a key, the id is the row's digest. Repeated ids, as in a view, are numbered."""
     names = [one.name for one in relation.columns]
     own = f"SELECT {', '.join(map(quoted, names))} FROM {source.text} LIMIT {MAX_ROWS + 1}"
     sql = f'SELECT "Owner", own.* FROM unnest(%s::text[]) "Owner", LATERAL ({own}) own'

@@ -1,4 +1,4 @@
-"""Which rows and columns of a table, view or rollup a token reads. Pages, sync and live rows all select from this."""
+"""Which rows and columns of a table, view or rollup a token may read. Pages, sync and live rows all use this."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
@@ -14,31 +14,34 @@ from tasks.runtime.service import Service
 
 
 class Sql(NamedTuple):
+    """A piece of SQL with the values of its parameters."""
+
     text: str
     values: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
 class Sight:
-    """All rows if `is_whole`. Otherwise those of the user `own`, and those of the groups in `claims`."""
+    """What a token sees of a relation: all rows if `is_whole`, or else the rows of the user `own` and of `claims`."""
 
     relation: Relation
     is_whole: bool = False
     own: str | None = None
     claims: tuple[Claim, ...] = ()
-    personal: frozenset[str] = frozenset()  # The columns that a group reads as NULL, unless it names them.
+    personal: frozenset[str] = frozenset()  # The columns that read as NULL, except for a group that allows them.
 
     @classmethod
     def limited(
         cls, service: Service, relation: Relation, own: str | None, claims: Collection[Claim]
     ) -> "Sight | None":
-        """None if neither the user nor any of the groups reads anything of it."""
+        """The sight of a token for one user or some groups. None if the token may read nothing of the relation."""
         if relation.shared and (own or any(one.group.lists(relation.name) for one in claims)):
             is_declared = relations.personal_columns(service, relation) <= service.registry.shared[relation.name]
             return cls(relation, is_whole=True) if is_declared else None
         claims = [one for one in claims if relation.columns_for(one.group)]
         personal = relations.personal_columns(service, relation) if claims else frozenset[str]()
-        # A key cannot be NULL, and nothing tells which of a view's columns come from the personal ones.
+        # Hiding sets a column to NULL. A key cannot be NULL, and PostgreSQL does not say which of a view's columns come
+        # from personal columns. So in those cases only a group that allows the personal columns may read at all.
         needed = personal if relation.kind == "view" else personal.intersection(relation.key)
         reading = tuple(one for one in claims if needed <= one.group.personal)
         hidden = frozenset(name for name in personal if any(name not in one.group.personal for one in reading))
@@ -48,23 +51,24 @@ class Sight:
 
     @property
     def people(self) -> People:
-        """Those who have rows in it. A group's members do not matter to rows that name no user."""
+        """The people whose rows the token reads. A group's members do not matter to rows that name no user."""
         return People(self.own, tuple(one for one in self.claims if "user_id" in self.relation.columns_for(one.group)))
 
     def source(self, roll: Roll, *, is_named: bool = False) -> Sql:
-        """What to select from, in place of the relation. `is_named` says that the caller will filter by user."""
+        """The SQL to select from in place of the relation. `is_named` says that the caller will filter by user."""
         name = quoted(self.relation.name)
         if self.is_whole:
             return Sql(name)
         own = [roll.merged.resolved(self.own)] if self.own else []
         by_column = [one for one in self.claims if one.group.by in self.relation.columns_for(one.group)]
-        # To find the token's user in other groups, a view would rank every group there is.
+        # Leave out the user's own rows in other groups: to find them, a ranking view would compute every group.
         users = set(() if by_column and self.relation.kind == "view" and not is_named else own)
         users = users.union(*(roll.members[one] for one in self.claims if one not in by_column))
         of_groups = [self._rows_of(one, roll.members[one].union(own)) for one in by_column]
-        where = _joined(" OR ", of_groups + [_of_users(users)] * bool(users))
-        if not users and len({one.group for one in by_column}) == 1:  # PostgreSQL takes only this into such a view.
-            where = _joined(" AND ", [self._with(by_column[0].group, [one.value for one in by_column]), where])
+        where = _joined(" OR ", [*of_groups, _of_users(users)] if users else of_groups)
+        # PostgreSQL pushes only a plain condition on the group's column down into a ranking view, so add one.
+        if not users and len({one.group for one in by_column}) == 1:
+            where = _joined(" AND ", [self._in_groups(by_column[0].group, [one.value for one in by_column]), where])
         columns = list(self._columns(roll, own))
         selected = ", ".join(one.text for one in columns)
         values = (*(value for one in columns for value in one.values), *where.values)
@@ -77,7 +81,7 @@ class Sight:
                 yield Sql(name)
                 continue
             shown = [self._rows_of(one, roll.members[one]) for one in self.claims if column.name in one.group.personal]
-            when = _joined(" OR ", shown + [_of_users(own)] * bool(own))
+            when = _joined(" OR ", [*shown, _of_users(own)] if own else shown)
             yield Sql(f"CASE WHEN {when.text} THEN {name} END AS {name}", when.values)
 
     def _rows_of(self, claim: Claim, members: Collection[str]) -> Sql:
@@ -85,11 +89,11 @@ class Sight:
         names = self.relation.columns_for(claim.group)
         if claim.group.by not in names:
             return _of_users(members)
-        of_members = [_joined(" OR ", [Sql("user_id IS NULL"), _of_users(members)])] * ("user_id" in names)
-        return _joined(" AND ", [self._with(claim.group, [claim.value]), *of_members])
+        of_members = [_joined(" OR ", [Sql("user_id IS NULL"), _of_users(members)])] if "user_id" in names else []
+        return _joined(" AND ", [self._in_groups(claim.group, [claim.value]), *of_members])
 
-    def _with(self, group: Group, values: list[str]) -> Sql:
-        """A view may give the column another type, and is then compared as text."""
+    def _in_groups(self, group: Group, values: list[str]) -> Sql:
+        """The condition that a row is in one of these groups. A view's column of another type is compared as text."""
         kind = next(one.sql_type for one in self.relation.columns if one.name == group.by)
         fits = kind == group.sql_type or (group.sql_type == "bigint" and kind in ("integer", "smallint", "numeric"))
         column = quoted(group.by)
@@ -101,13 +105,13 @@ def _of_users(keys: Collection[str]) -> Sql:
 
 
 def _among(column: str, sql_type: str, values: list[str]) -> Sql:
-    """With `=`, PostgreSQL can take the order of the rows from the rest of an index."""
+    """A single value is compared with `=`, which lets PostgreSQL take the rows' order from the rest of an index."""
     if len(values) == 1:
         return Sql(f"{column} = %s::{sql_type}", (values[0],))
     return Sql(f"{column} = ANY(%s::{sql_type}[])", (arrays.array(values),))
 
 
 def _joined(operator: str, conditions: list[Sql]) -> Sql:
-    """With no conditions, it is false."""
+    """Join conditions with an operator. An empty list gives `false`."""
     text = operator.join(one.text for one in conditions) or "false"
     return Sql(f"({text})", tuple(value for one in conditions for value in one.values))

@@ -17,7 +17,7 @@ Stale = dict[str, bool]  # Each key, and whether it is stuck, so that a short wa
 
 
 def among(service: Service, tx: Statements, table: Table, keys: Collection[str]) -> Stale:
-    """It needs one snapshot. The table, and all that it is made from, must have owners."""
+    """The stale keys among `keys`. `tx` must be one snapshot, and the table and all its inputs must have owners."""
     if not keys:
         return {}
     if isinstance(maker := service.registry.maker(table), Projector):
@@ -49,7 +49,7 @@ def _owed(tx: Statements, derived: Derived, keys: Collection[str]) -> Stale:
 
 
 def _lookups(tx: Statements, source: Table, looked_up: Table, keys: Collection[str]) -> list[tuple[str, str]]:
-    """Each of the keys, with each key whose rows its rows look up."""
+    """Pairs of one of the keys and a key whose rows it looks up."""
     own, other = f'"{source.owner}"', f'"{looked_up.owner}"'
     sql = f'SELECT DISTINCT {own}, {other} FROM "{source.name}" WHERE {own} = ANY(%s::text[]) AND {other} IS NOT NULL'
     found = tx.rows(sql, [arrays.array(source.owners_in(keys))])

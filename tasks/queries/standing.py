@@ -13,9 +13,9 @@ from tasks.ingest import quarantine
 from tasks.journal import aliases, browsing, entries, lookup, tombstones
 from tasks.runtime.service import Service
 
-# waiting: only rejected messages, conflicts or inbox entries name it. erasing: something still holds its data.
+# waiting: only rejected messages, conflicts or inbox entries name the id. erasing: its erasure is not complete.
 State = Literal["known", "merged", "waiting", "erasing", "erased", "unknown"]
-_LOOKED_AT = 100
+_LOOKED_AT = 100  # How many of a key's first entries `count_events` checks for the markers that merges leave.
 _PREFIX = PREFIXES["user_id"]
 
 
@@ -23,10 +23,10 @@ _PREFIX = PREFIXES["user_id"]
 class Standing:
     user_id: str
     state: State
-    into_user_id: str | None  # Whom its events count for, if it is merged.
+    into_user_id: str | None  # The user whom this id was merged into, if any.
     merged_user_ids: list[str]  # The other ids whose events count for the same user.
-    accepted_since: datetime | None  # It was erased, and its events from this time on are accepted.
-    near: list[str]  # If it has no events: the ids with events that differ only as a pasted or retyped id does.
+    accepted_since: datetime | None  # If the id was erased and readmitted, the time from which its events count.
+    near: list[str]  # If the id has no events: known ids that differ from it only in case, spaces, quotes or the like.
 
 
 def state_of(service: Service, key: str) -> State:
@@ -67,7 +67,7 @@ def _spellings(user_id: str) -> Iterator[str]:
 
 
 def count_events(service: Service, key: str) -> int:
-    """An id that a merge has only passed through has none, although the merge and its void left entries there."""
+    """The number of a key's events. The markers that a merge and its void leave under a key are not counted."""
     positions = browsing.positions_of(database := service.database, [key], 0, entries.head(database))
     first = lookup.identities(database, positions[:_LOOKED_AT], placeholders=True)
     return len(positions) - sum(one.event_type == MOVED for one in first)

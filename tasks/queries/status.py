@@ -29,7 +29,7 @@ _PROJECTORS_TASKS = {
     "rebuild_chunks": "cannot go on with its rebuild",
     troubles.WAITING: "cannot check new events, so they must wait",
 }
-UNKNOWN_PUSHER = "a push from an unknown caller was refused"  # Anyone can cause this trouble, so it raises no alert.
+UNKNOWN_PUSHER = "a push from an unknown caller was refused"  # Anyone can cause this, so it raises no alert.
 _NOTICED_HOURS = 24
 _NOTICES_SHOWN = 10
 EXPECTED_BACKLOG = ("catching_up", "paused")  # In these states, a backlog counts toward neither lag nor pending.
@@ -54,7 +54,7 @@ class ProjectorStatus:
     served: bool | None  # Whether a worker consumes its queue; None while Redis is unavailable.
     shut_out: str | None  # Why some or all of its workers may not write.
     rebuilds: list[rebuild_jobs.Rebuild]
-    rebuild_owed: str | None  # Why some rows may be an older version's, until a whole rebuild is done.
+    rebuild_owed: str | None  # Why rows may still come from an older version, until a full rebuild is done.
     unfilled: str | None  # Which of its columns are new, and what will fill them.
     troubles: list[str]  # Why its lanes, retries or rebuilds have just failed, or why its events are not accepted.
 
@@ -67,16 +67,16 @@ class Status:
     conflicts: int
     projectors: list[ProjectorStatus] = field(default_factory=list)
     redis_problem: str | None = None
-    troubles: list[str] = field(default_factory=list)  # The same for the other background tasks.
-    notices: list[dict[str, Any]] = field(default_factory=list)  # Those given in the last day, the latest first.
+    troubles: list[str] = field(default_factory=list)  # Why other background tasks have just failed.
+    notices: list[dict[str, Any]] = field(default_factory=list)  # The notices of the last day, the latest first.
     unfilled_rollups: list[str] = field(default_factory=list)
     unkept_rollups: dict[str, str] = field(default_factory=dict)  # Why the database does not keep each as declared.
     disk_full: str | None = None
-    damage: list[str] = field(default_factory=list)  # The archive's damaged segments, in words.
-    drift: int = 0  # The engine's own records that verify found wrong.
+    damage: list[str] = field(default_factory=list)  # A description of each damaged archive segment.
+    drift: int = 0  # How many of the engine's own records `verify` found wrong.
 
     def findings(self, declared_types: Collection[str]) -> Iterator[Finding]:
-        """Those that concern no one projector."""
+        """The findings that do not belong to a single projector."""
         if self.disk_full:
             yield Finding("unhealthy", "PostgreSQL's disk is full", self.disk_full)
         for name in (*self.unkept_rollups, *sorted(set(self.unfilled_rollups) - self.unkept_rollups.keys())):
@@ -106,7 +106,7 @@ class Status:
 
 
 def status(service: Service, through: int | None = None, *, ask_redis: bool = True) -> Status:
-    """`through` counts only the events up to that position as pending."""
+    """If `through` is given, only the events up to that position count as pending."""
     with service.database.transaction(snapshot=True) as tx:
         head, drifted = entries.head(tx), drift.totals(tx)
         built_with, conflicts = calendar.recorded(tx) or service.settings.calendar, dead_letters.count_conflicts(tx)
@@ -114,30 +114,28 @@ def status(service: Service, through: int | None = None, *, ask_redis: bool = Tr
         running, end = rebuild_jobs.progress(tx), head if through is None else min(head, through)
         recorded, unkept = projector_state.of_all(tx), rollups.unkept(service, tx)
         states = {one: recorded.get(name, State(name)) for name, one in service.registry.projectors.items()}
-        found = [_of(service, tx, one, state, running, end, drifted[one.name]) for one, state in states.items()]
+        found = [
+            _of_projector(service, tx, one, state, running, end, drifted[one.name]) for one, state in states.items()
+        ]
         _add_unchecked(service, tx, found)
     redis_problem = _add_workers(service, found, states, built_with) if ask_redis else None
     current = [one for one in found if one.state not in EXPECTED_BACKLOG]
-    pending = max((one.pending_events for one in current), default=0)
-    others = _add_troubles(service, found) if ask_redis and not redis_problem else []
-    others += waking.failures(service)
-    full = full_disk.problem(service.broker, service.database) if ask_redis and not redis_problem else None
-    lag = max((one.lag_seconds for one in current), default=0.0)
-    damaged = damage.lines(service.database)
+    has_redis = ask_redis and not redis_problem
+    others = _add_troubles(service, found) if has_redis else []
     return Status(
-        head,
-        pending,
-        lag,
-        conflicts,
-        found,
-        redis_problem,
-        others,
-        noticed,
-        unfilled,
-        unkept,
-        full,
-        damaged,
-        drifted[audit.NAME],
+        head=head,
+        pending_events=max((one.pending_events for one in current), default=0),
+        lag_seconds=max((one.lag_seconds for one in current), default=0.0),
+        conflicts=conflicts,
+        projectors=found,
+        redis_problem=redis_problem,
+        troubles=others + waking.failures(service),
+        notices=noticed,
+        unfilled_rollups=unfilled,
+        unkept_rollups=unkept,
+        disk_full=full_disk.problem(service.broker, service.database) if has_redis else None,
+        damage=damage.lines(service.database),
+        drift=drifted[audit.NAME],
     )
 
 
@@ -151,7 +149,7 @@ def list_totals(service: Service) -> dict[str, int]:
     }
 
 
-def _of(
+def _of_projector(
     service: Service,
     tx: Statements,
     projector: Projector,
@@ -195,7 +193,7 @@ def _of(
 
 
 def _add_unchecked(service: Service, tx: Statements, found: list[ProjectorStatus]) -> None:
-    """Says which strict projectors keep new events out, and why."""
+    """Add to each strict projector's `troubles` why it is keeping new events out."""
     strict = [one for one in found if service.registry.projectors[one.name].strict]
     counts = rejected.unchecked(tx) if strict else {}
     for one in strict:
@@ -212,7 +210,7 @@ def _add_unchecked(service: Service, tx: Statements, found: list[ProjectorStatus
 def _add_workers(
     service: Service, found: list[ProjectorStatus], states: Mapping[Projector, State], built_with: Calendar
 ) -> str | None:
-    """Fills in `served` and `shut_out` from the heartbeats. Returns the error if Redis is unavailable."""
+    """Fill in `served` and `shut_out` from the heartbeats. Returns the error if Redis is unavailable."""
     editions = {one.name: heartbeats.edition(one.name, one.version, built_with) for one in found}
     shapes = {one.name: heartbeats.with_columns(one.name, state.kept_columns(one)) for one, state in states.items()}
     try:
@@ -244,7 +242,11 @@ def trouble_finding(verdict: Verdict, trouble: str) -> Finding:
 
 
 def _add_troubles(service: Service, found: list[ProjectorStatus]) -> list[str]:
-    """Fills in each projector's, and returns those that hold up no projector. Each starts with our own words."""
+    """Fill in each projector's `troubles`, and return the troubles that hold up no projector.
+
+    Each text has only the service's own words before its first colon, because `trouble_finding` shows that part to
+    anyone.
+    """
     by_name, others = {one.name: one for one in found}, list[str]()
     for trouble in troubles.current(service.broker):
         if trouble.task == troubles.WAITING and not trouble.projector:

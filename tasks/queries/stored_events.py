@@ -1,4 +1,4 @@
-"""Finding stored events, and saying what became of one."""
+"""Finding stored events, and reporting what each projector did with an event."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -44,7 +44,7 @@ class EventSummary(TypedDict):
 
 class Counted(TypedDict):
     total: int
-    next_position: int | None  # If there was no time to count all: the events up to here are not counted.
+    next_position: int | None  # If time ran out, the events up to this position are not counted.
 
 
 class SentEvent(EventSummary):
@@ -56,7 +56,7 @@ class SentEvent(EventSummary):
 class Correction(EventSummary):
     plain: str
     in_effect: bool
-    effect: Literal["voided", "amended", "restored"]  # An amendment restores an event if it says what was first sent.
+    effect: Literal["voided", "amended", "restored"]  # "restored" is an amendment back to the event as sent.
     reason: str | None
     author: str | None  # The operator who made it, or what its publisher gave as `author`.
     from_device: bool
@@ -76,7 +76,7 @@ class StoredEvent(SentEvent):
 def pages(
     service: Service, tx: Statements, chosen: Filter, on_damaged: OnDamaged | None = None
 ) -> Iterator[list[Found]]:
-    """Without `on_damaged`, a damaged segment that may hold a chosen event raises `Damaged`."""
+    """The chosen events, in pages. Without `on_damaged`, a damaged segment that may hold one raises `Damaged`."""
     yield from _pages_at(service, tx, chosen, _positions(tx, chosen), on_damaged)
 
 
@@ -93,7 +93,10 @@ def _pages_at(
 def stretch(
     service: Service, chosen: Filter, limit: int, newest_first: bool
 ) -> tuple[list[EventSummary], int | None, list[str]]:
-    """A page of summaries, where the next starts, and why events are left out. A long search ends early."""
+    """Return a page of summaries, the position where the next page starts, and why any events are left out.
+
+    The page is short if the search reaches TIMING__EVENT_SEARCH.
+    """
     damaged = dict[int, str]()
     positions, found = _positions(service.database, chosen)[:: -1 if newest_first else 1], list[Found]()
     start, size, ends = 0, limit + 1, monotonic() + service.timing.event_search
@@ -107,7 +110,7 @@ def stretch(
 
 
 def count(service: Service, chosen: Filter) -> Counted:
-    """From the newest back, for as long as a search may take."""
+    """Count the chosen events from the newest backwards, until TIMING__EVENT_SEARCH is reached."""
     positions, total = _positions(service.database, chosen), 0
     ends = monotonic() + service.timing.event_search
     for end in range(len(positions), 0, -_COUNTED_AT_ONCE):
@@ -160,7 +163,7 @@ def summary(service: Service, found: Found) -> EventSummary:
 
 
 def counts_as(event: Entry | JournalRow, correction: Effect | None) -> Literal["voided", "amended"] | None:
-    """None if it counts as it was sent, as it does once it is restored."""
+    """How the event is corrected. None if it counts as it was sent, as a restored event does."""
     if correction and correction.event_type is None:
         return "voided"
     return "amended" if amended_fields(event, correction) else None
@@ -175,7 +178,7 @@ def amended_fields(event: Entry | JournalRow, correction: Effect | None) -> dict
 
 
 def sent_fields(event: Entry | JournalRow) -> dict[str, Any]:
-    """With its type, and every digit of its numbers. Empty if it is damaged."""
+    """The event's fields and its type, with numbers at full precision. Empty if the event is damaged."""
     with suppress(Invalid):
         return as_object(exact_value_of(event.text)) | {"event_type": event.event_type}
     return {}

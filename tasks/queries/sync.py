@@ -1,4 +1,4 @@
-"""What a client that was offline must change to hold the present rows. It is one whole read of some watches."""
+"""What a client that was offline must change to hold the present rows. It is one full read of each watch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +26,8 @@ class Synced:
 
 def since(service: Service, watches: Sequence[Watch], given: str | None) -> Synced:
     cursor, tables, room = sync_cursors.read(given), dict[str, Difference](), row_watches.MAX_BYTES
-    # A client may keep or drop the rows of a table that it no longer asks for. With ids alone, either comes right.
+    # A client may keep or drop the rows of a table that it no longer asks for. The cursor keeps their ids but not their
+    # digests, so when the table is asked for again, all its rows are sent and the deleted rows are still named.
     for name in cursor.tables.keys() - {watch.relation.name for watch in watches}:
         cursor.tables[name] = dict.fromkeys(cursor.tables[name], sync_cursors.UNKNOWN)
     with service.database.transaction(snapshot=True, by_key=False) as tx:

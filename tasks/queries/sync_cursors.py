@@ -1,8 +1,8 @@
-"""A sync cursor says which rows a client holds: the id of each, and a digest of its content.
+"""A sync cursor says which rows a client holds: the id of each row, and a digest of its content.
 
-It has the ids themselves, because an answer must name the rows that are gone. It is parts joined by dots, each of which
-changes what the earlier ones say, so a stream keeps a client's cursor true by sending only a part to append. It needs
-no signature: a client that forges one learns nothing, and misleads only itself.
+The cursor has the ids themselves, because an answer must name the rows that are gone. Its text is a series of parts
+joined by dots, and each part amends the earlier parts. So a stream keeps a client's cursor current by sending only a
+part to append. A cursor needs no signature, because a client that forges it learns nothing and misleads only itself.
 """
 
 import re
@@ -19,9 +19,9 @@ import zstandard
 from tasks.db.errors import BadRequest, Problem
 
 DIGEST_BYTES = 8
-UNKNOWN = bytes(DIGEST_BYTES)  # For a row that must be sent again, whatever it holds.
+UNKNOWN = bytes(DIGEST_BYTES)  # The digest of a row that must be sent again, whatever its content.
 MAX_ROWS = 200_000
-MAX_LENGTH = 8 * 2**20  # It must fit in a request.
+MAX_LENGTH = 8 * 2**20  # A cursor must fit in a request.
 _MAX_UNPACKED = 16 * 2**20
 _SHORT = 4096  # A cursor below this length is not worth replacing.
 _MAX_TABLES = 1000
@@ -33,13 +33,13 @@ Digests = dict[str, bytes]  # By the row's id.
 
 
 class _Table(msgspec.Struct, array_like=True):
-    ids: bytes  # A line for each. Compression would leave a UUID at 24 bytes, so those are marked instead.
+    ids: bytes  # One id on each line. A UUID is packed into 16 bytes, since compression would leave it at 24.
     digests: bytes
     deleted: str
 
 
-class _Part(msgspec.Struct, array_like=True, tag=1):  # The tag is the format.
-    at: int  # The length of the cursor before it, which shows a part that was skipped or appended twice.
+class _Part(msgspec.Struct, array_like=True, tag=1):  # The tag is the version of the format.
+    at: int  # The cursor's length before this part, which reveals a part that was skipped or appended twice.
     tables: Annotated[dict[str, _Table], msgspec.Meta(max_length=_MAX_TABLES)]
 
 
@@ -50,11 +50,11 @@ def digest(row: bytes) -> bytes:
 @dataclass
 class Cursor:
     tables: dict[str, Digests] = field(default_factory=dict)
-    length: int = 0  # Of the client's text.
-    first_part: int = 0  # The length of that.
+    length: int = 0  # The length of the text that the client holds.
+    first_part: int = 0  # The length of that text's first part.
 
     def whole(self) -> str:
-        """The text that replaces the client's. It leaves room for as much again in further parts."""
+        """The text that replaces the client's cursor. It may use only half of each limit, to leave room for parts."""
         plain = _plain(0, {name: _table(rows) for name, rows in self.tables.items() if rows})
         text, rows = _packed(plain), sum(map(len, self.tables.values()))
         if 2 * max(rows / MAX_ROWS, _unpacked_size(plain) / _MAX_UNPACKED, len(text) / MAX_LENGTH) > 1:
@@ -63,7 +63,7 @@ class Cursor:
         return text
 
     def after(self, name: str, changed: Digests, deleted: list[str]) -> str:
-        """For a change that `tables` already has: a part to append, or the whole text once the parts outgrow it."""
+        """Encode a change that is already in `tables`: as a part to append, or whole once the parts are long."""
         text = "." + _packed(_plain(self.length, {name: _table(changed, deleted)}))
         if not self.length or self.length + len(text) > max(2 * self.first_part, _SHORT):
             return self.whole()
@@ -72,7 +72,7 @@ class Cursor:
 
 
 def _table(rows: Mapping[str, bytes], deleted: Iterable[str] = ()) -> _Table:
-    ids = sorted(rows)  # They pack better so.
+    ids = sorted(rows)  # Sorted ids compress better.
     lines = _UUID.sub(lambda found: _MARK + unhexlify(found[0].replace(b"-", b"")), "\n".join(ids).encode())
     return _Table(lines, b"".join(map(rows.__getitem__, ids)), "\n".join(deleted))
 

@@ -21,7 +21,6 @@ COMPARISONS = {"eq": "IN", "gt": ">", "gte": ">=", "lt": "<", "lte": "<=", "null
 _VIEW_ORDER_COLUMNS = 3
 
 _Place = list[str | None]  # A row's values in the columns of the order, as text.
-_Sql = tuple[str, list[Any]]
 
 
 class _Term(NamedTuple):
@@ -29,11 +28,15 @@ class _Term(NamedTuple):
     descending: bool
     nullable: bool
 
+    @property
+    def order(self) -> str:
+        return self.sql + (" DESC" if self.descending else "") + (" NULLS LAST" if self.nullable else "")
+
 
 class _Cursor(msgspec.Struct, array_like=True):
     order: str
     place: _Place
-    equals: int  # How many rows of that place were given. A view can have a row twice.
+    equals: int  # How many rows at that place were already returned. A view can have the same row twice.
 
 
 @dataclass
@@ -51,7 +54,7 @@ def read(
     limit: int,
     cursor: str | None,
 ) -> RowPage:
-    """A filter's name is a column, or a column, a dot and a comparison. `order` is like `-points,week`."""
+    """Read one page. A filter's name is like `points` or `points.gte`, and `order` is like `-points,week`."""
     terms, label = _terms(relation, order), f"{relation.name} {order}"
     after = _decoded(cursor, label, len(terms)) if cursor else _Cursor(label, [], 0)
     conditions = [_condition(relation, name, values) for name, values in filters.items()]
@@ -91,7 +94,7 @@ def _column(relation: Relation, name: str) -> Column:
 
 
 def _terms(relation: Relation, order: str) -> list[_Term]:
-    """The order that was asked for, and then enough to make it the same every time."""
+    """The order that was asked for, followed by enough columns to make it deterministic."""
     wanted = {part.strip().removeprefix("-"): part.strip().startswith("-") for part in order.split(",") if order}
     leading = [one.name for one in relation.columns if one.comparable][:_VIEW_ORDER_COLUMNS]
     last = next(reversed(wanted.values()), False)
@@ -100,7 +103,7 @@ def _terms(relation: Relation, order: str) -> list[_Term]:
     return terms if relation.key else [*terms, _Term('md5("Row"::text)', last, False)]
 
 
-def _condition(relation: Relation, name: str, values: Sequence[str]) -> _Sql:
+def _condition(relation: Relation, name: str, values: Sequence[str]) -> Sql:
     column, _, comparison = (name, "", "eq") if relation.column(name) or "." not in name else name.rpartition(".")
     sql = quoted(_column(relation, column).name)
     if comparison not in COMPARISONS:
@@ -108,44 +111,44 @@ def _condition(relation: Relation, name: str, values: Sequence[str]) -> _Sql:
     if _column(relation, column).sql_type == "interval":
         values = list(map(_as_interval, values))
     if comparison == "eq":
-        return f"{sql} IN %s", [tuple(values)]
+        return Sql(f"{sql} IN %s", (tuple(values),))
     if len(values) > 1:
         raise BadRequest(f"{name} is given {len(values)} times; give it once")
     if comparison != "null":
-        return f"{sql} {COMPARISONS[comparison]} %s", list(values)
+        return Sql(f"{sql} {COMPARISONS[comparison]} %s", tuple(values))
     if values[0] not in ("true", "false"):
         raise BadRequest(f"{name} must be true or false")
-    return f"{sql} IS {'NOT ' * (values[0] == 'false')}NULL", []
+    return Sql(f"{sql} IS NULL" if values[0] == "true" else f"{sql} IS NOT NULL")
 
 
 def _as_interval(text: str) -> str:
-    """So that a value can be sent back as it was given. PostgreSQL reads any other form itself."""
+    """Convert an interval from the form that the API returns. PostgreSQL parses any other form itself."""
     with suppress(ValueError, OverflowError, msgspec.ValidationError):
         return interval_text(interval_in(text))
     return text
 
 
-def _from(terms: Sequence[_Term], place: _Place) -> _Sql:
-    """The rows at this place or after it. NULL comes last in either direction."""
+def _at_or_after(terms: Sequence[_Term], place: _Place) -> Sql:
+    """The condition for the rows at this place or after it. NULL comes last in either direction."""
     if not terms:
-        return "true", []
-    (term, value), (rest, values) = (terms[0], place[0]), _from(terms[1:], place[1:])
+        return Sql("true")
+    (term, value), (rest, values) = (terms[0], place[0]), _at_or_after(terms[1:], place[1:])
     if value is None:
-        return f"({term.sql} IS NULL AND {rest})", values
-    later = f"{term.sql} {'<' if term.descending else '>'} %s" + f" OR {term.sql} IS NULL" * term.nullable
-    return f"({later} OR ({term.sql} = %s AND {rest}))", [value, value, *values]
+        return Sql(f"({term.sql} IS NULL AND {rest})", values)
+    later = f"{term.sql} {'<' if term.descending else '>'} %s" + (f" OR {term.sql} IS NULL" if term.nullable else "")
+    return Sql(f"({later} OR ({term.sql} = %s AND {rest}))", (value, value, *values))
 
 
-def _ranges(terms: Sequence[_Term], place: _Place) -> Iterator[list[_Sql]]:
-    """The rest of the rows, in parts that an index on the first column can find."""
+def _ranges(terms: Sequence[_Term], place: _Place) -> Iterator[list[Sql]]:
+    """Conditions for the remaining rows, split into ranges that an index on the first column can serve."""
     first = terms[0]
     if not place:
         yield []
         return
     if place[0] is not None:
-        yield [_from(terms, place), (f"{first.sql} {'<=' if first.descending else '>='} %s", [place[0]])]
+        yield [_at_or_after(terms, place), Sql(f"{first.sql} {'<=' if first.descending else '>='} %s", (place[0],))]
     if first.nullable:
-        yield [_from(terms, place), (f"{first.sql} IS NULL", [])]
+        yield [_at_or_after(terms, place), Sql(f"{first.sql} IS NULL")]
 
 
 def _fetch(
@@ -153,18 +156,18 @@ def _fetch(
     relation: Relation,
     source: Sql,
     terms: list[_Term],
-    conditions: list[_Sql],
+    conditions: list[Sql],
     place: _Place,
     limit: int,
 ) -> list[tuple[Any, ...]]:
     """Each row's place, its size and its columns."""
-    order = ", ".join(f"{one.sql}{' DESC' * one.descending}{' NULLS LAST' * one.nullable}" for one in terms)
+    order = ", ".join(one.order for one in terms)
     places, columns = (f"{one.sql}::text" for one in terms), ", ".join(quoted(one.name) for one in relation.columns)
     selected = f'ARRAY[{", ".join(places)}] AS "Place", octet_length("Row"::text) AS "Size", {columns}'
     found: list[tuple[Any, ...]] = []
     try:
         with service.database.transaction(snapshot=True, by_key=False) as tx:
-            tx.run(f"SET LOCAL statement_timeout = {service.timing.table_read * 1000:.0f}")
+            tx.limit_statements(service.timing.table_read)
             for bounds in _ranges(terms, place):
                 where = " AND ".join(sql for sql, _ in (*conditions, *bounds)) or "true"
                 values = [one for _, own in (source, *conditions, *bounds) for one in own]
@@ -177,16 +180,15 @@ def _fetch(
                 if len(found) == limit or sum(row[1] for row in found) > PAGE_BYTES:
                     break
     except TooSlow:
-        raise Problem(
-            f"reading {relation.name} took over {service.timing.table_read:g} s; filter and order by indexed columns"
-        ) from None
+        limits = f"{service.timing.table_read:g} s, or the database's statement_timeout"
+        raise Problem(f"reading {relation.name} took over {limits}; filter and order by indexed columns") from None
     except Unwritable as error:
         raise Problem(f"{relation.name} cannot be read: {error}") from None
     return found
 
 
 def _check_values(tx: Statements, page: str, values: list[Any]) -> None:
-    """PostgreSQL reads the values before any row, so an error with no rows is the request's and not the view's."""
+    """Run the query with LIMIT 0. An error then comes from the request's values, and not from the view's rows."""
     try:
         tx.run(page, [*values, 0])
     except Unwritable as error:

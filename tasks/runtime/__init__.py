@@ -1,1 +1,1 @@
-"""What every process has: settings, the registry, extensions, wake-ups, heartbeats and counters."""
+"""What every process has: the service with its settings, registry, extensions and wake-ups."""

@@ -17,16 +17,16 @@ if TYPE_CHECKING:
     from tasks.db.triggers import Step
 
 Verdict = Literal["healthy", "degraded", "unhealthy"]
-Sample = tuple[str, tuple[str, ...], Any]  # A metric's name, labels and value. A histogram's is its buckets and sum.
+Sample = tuple[str, tuple[str, ...], Any]  # A metric's name, labels and value, or a histogram's buckets and sum.
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One that leaves the service healthy is a note."""
+    """Something that health reports. A finding whose verdict is "healthy" is shown as a note."""
 
     verdict: Verdict
-    words: str  # Anyone can read these, so they hold only the service's own words, numbers and declared names.
-    quoting: str | None = None  # What an operator reads instead, if that quotes an error, an id or other foreign text.
+    words: str  # Public, so it holds only the service's own words, numbers and declared names.
+    quoting: str | None = None  # The fuller text for operators, which may quote an error, an id or other outside text.
 
     @property
     def text(self) -> str:
@@ -49,10 +49,12 @@ class Holder:
     """Something that still holds data of erased keys, or a redacted field."""
 
     keys: Collection[str]
-    cause: str  # What it is and why. Anyone can read it. It has no colon, since what follows one is withheld.
-    queue: str | None = None  # Set if a worker of this queue should be done with it in a moment.
-    by_itself: bool = False  # It needs no operator, however long it takes; or else health says so already.
-    error: str | None = None  # What the other service said.
+    cause: (
+        str  # What holds the data, and why. It is public, and has no colon, since health withholds text after a colon.
+    )
+    queue: str | None = None  # Set if a worker on this queue should remove the data in a moment.
+    by_itself: bool = False  # True if no operator is needed however long it takes, or if health reports it elsewhere.
+    error: str | None = None  # The outside service's error.
 
     @property
     def text(self) -> str:
@@ -61,30 +63,30 @@ class Holder:
 
 @dataclass
 class Extension(Manifest):
-    """Every part is optional."""
+    """The hooks that the engine calls. An extension overrides only the hooks that it needs."""
 
     def schema_steps(self, service: Service, connection: "Connection") -> Iterable["Step"]:
-        """What `migrate` must do for it. This is asked before the declared tables are made, and applied after."""
+        """The extension's steps for `migrate`. They are planned before the declared tables exist, and run after."""
         return ()
 
     def on_change(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
-        """Record what must follow from these rows, in the transaction that wrote them. They may be several writes'."""
+        """Record the work that follows from changed rows, in their transaction. One call may cover several writes."""
 
     def on_write(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
-        """The same directly after each write, while the transaction still declares that write's cause."""
+        """Like `on_change`, but called right after each write, while the transaction still names the write's cause."""
 
     def on_mend(self, service: Service, tx: Transaction, table: Table) -> None:
-        """A rollup was filled or mended, of which only the triggers on its table know the changes."""
+        """A rollup was filled or repaired in SQL, so only the triggers on its table saw which rows changed."""
 
     def before_rows_erased(self, service: Service, tx: Transaction, table: str, ordering_keys: Sequence[str]) -> None:
         """An erasure is about to delete these keys' rows from this table, with no `on_change`."""
 
     def news_after(self, tx: Statements, tables: Sequence[Table]) -> Mapping[Table, list[int]]:
-        """For those of the tables whose history it tells from news: the positions up to which all is history to it."""
+        """For each table where it treats history differently: the positions up to which every event is history."""
         return {}
 
     def on_steps(self, tx: Transaction, of_rows: Sequence[Steps]) -> None:
-        """Rows of those tables are about to be written with history and news at once."""
+        """Rows of the tables from `news_after` are about to be written from a mix of history and newer events."""
 
     def before_erasure(self, service: Service, ordering_keys: Sequence[str]) -> None:
         """The keys have tombstones, and their events are about to be deleted. After a crash this is called again."""
@@ -93,30 +95,30 @@ class Extension(Manifest):
         """The keys' events and rows are gone. After a crash this is called again."""
 
     def after_erasure(self, service: Service) -> None:
-        """An operator waits for an erasure. Do now what would otherwise be left to the workers."""
+        """An operator is waiting for an erasure, so do now what would otherwise be left to the workers."""
 
     def holding(self, service: Service, ordering_keys: Collection[str]) -> Iterable[Holder]:
-        """What it still has of these erased keys. It may read only PostgreSQL."""
+        """What still holds data of these erased keys. This hook may read only PostgreSQL."""
         return ()
 
     def on_rewrite(self, service: Service, tx: Transaction, before: Mapping[int, tuple[str, str]]) -> None:
-        """The events at these positions were changed or deleted. Each had this `event_id` and ordering key."""
+        """The events at these positions were changed or deleted. `before` has each one's earlier id and key."""
 
     def on_redaction(
         self, service: Service, tx: Transaction, events: Mapping[int, tuple[str, str]], refolded: Collection[str]
     ) -> None:
         """An operator removed a field from the events at these positions, each given with its id and ordering key.
 
-        No copy may keep it. The keys in `refolded` lost a field that folds can read, so their rows may have it too,
-        until each projector has applied the journal as it is now.
+        No copy may keep the field. The keys in `refolded` lost a field that folds can read, so their rows may hold its
+        value until each projector has applied the journal up to its present head.
         """
 
     def redacting(self, service: Service) -> Iterable[Holder]:
-        """What may still have a field that was redacted, or that has become personal. It may read only PostgreSQL."""
+        """What may still hold a field that was redacted or newly marked personal. It may read only PostgreSQL."""
         return ()
 
     def behind_on(self, service: Service, ordering_keys: Collection[str], by: datetime) -> Iterable[Holder]:
-        """What has yet to follow the changes that were made to these keys' rows by then, and so has earlier values."""
+        """What still holds earlier values of these keys' rows, because it lacks the changes made up to `by`."""
         return ()
 
     def on_worker_start(self, service: Service, queues: Collection[str]) -> None:
@@ -126,11 +128,11 @@ class Extension(Manifest):
         """Beat's periodic call, to find work whose wake-up was lost."""
 
     def held_on(self, tx: Statements, ordering_keys: Sequence[str]) -> Mapping[str, Any]:
-        """What it adds to the export of a person."""
+        """The extension's part of the export of the person with these keys."""
         return {}
 
     def runs(self, service: Service, name: str | None) -> bool:
-        """Whether this is its reaction or table. Then it is asked to pause that, and to retry its dead letters."""
+        """Whether it runs the reaction or table `name`. If so, it must implement the next three hooks."""
         return False
 
     def set_paused(self, service: Service, name: str, paused: bool) -> None:
@@ -140,14 +142,14 @@ class Extension(Manifest):
         raise NotImplementedError
 
     def retry(self, service: Service, letter: Mapping[str, Any]) -> str | None:
-        """Returns the error, if it failed again."""
+        """Retry a dead letter. Returns the error if it failed again."""
         raise NotImplementedError
 
     def discard(self, service: Service, tx: Transaction, letter: Mapping[str, Any]) -> None:
-        """A dead letter is being discarded, which may be one of its own."""
+        """A dead letter is being discarded. Every extension is told, whether or not the letter is its own."""
 
     def report(self, service: Service) -> Report:
-        """What it adds to health and the metrics. It may read only PostgreSQL."""
+        """What the extension adds to health and the metrics. This hook may read only PostgreSQL."""
         return Report()
 
 

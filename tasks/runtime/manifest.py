@@ -13,7 +13,7 @@ from tasks.runtime.wakeups import Work
 
 @dataclass(eq=False)
 class Feeder(Projector):
-    """A projector that keeps no rows: it hands every event on, in the lane's transaction. It is never refolded."""
+    """A projector that keeps no rows. It passes every event to `feed` in the lane's transaction, and never refolds."""
 
     feed: Callable[[Transaction, Sequence[Entry]], None] = field(kw_only=True)
 
@@ -30,6 +30,6 @@ class Manifest:
     periodic: Mapping[str, float] = field(default_factory=dict)  # A task's name, and the seconds between its runs.
     feeders: Sequence[Feeder] = ()
     exports: Sequence[Export] = ()
-    after_dead_letter: Sequence[Work] = ()
+    after_dead_letter: Sequence[Work] = ()  # Wake-ups to send when a dead letter is recorded.
     metrics: Mapping[str, tuple[tuple[str, ...], str]] = field(default_factory=dict)  # Labels and meaning, by name.
-    default_fields: Mapping[str, Any] = field(default_factory=dict)  # What /health shows if `report` does not say.
+    default_fields: Mapping[str, Any] = field(default_factory=dict)  # Defaults for the fields of its `report`.

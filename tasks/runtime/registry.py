@@ -1,4 +1,4 @@
-"""What this process has loaded: the makers of tables, reactions, event types, readers, exports and extensions."""
+"""What this process has loaded: projectors, rollups, derived tables, reactions, event types, readers and exports."""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
@@ -28,7 +28,7 @@ from tasks.runtime.manifest import Feeder, Manifest
 from tasks.runtime.settings import EngineSettings
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE
 
-Maker = Projector | Rollup | Derived
+Maker = Projector | Rollup | Derived  # Whatever declares and fills a table.
 
 
 class Registry:
@@ -36,27 +36,28 @@ class Registry:
         self, declared: Iterable[Any], extensions: Sequence[Manifest] = (), settings: EngineSettings | None = None
     ) -> None:
         settings = settings or EngineSettings.model_construct()
-        before, after = (chain(*(getattr(one, part) for one in extensions)) for part in ("exports", "feeders"))
-        things = {id(thing): thing for thing in chain(before, declared, after)}.values()
-        projectors = [thing for thing in things if isinstance(thing, Projector)]
-        live = [thing for thing in things if isinstance(thing, Live)]
-        exports = [thing for thing in things if isinstance(thing, Export)]
-        rollups = [thing for thing in things if isinstance(thing, Rollup)]
-        derived = [thing for thing in things if isinstance(thing, Derived)]
-        reactions = [thing for thing in things if isinstance(thing, Mirror | Notify)]
-        both: list[Projector | Live[Any]] = [*projectors, *live]
-        if idle := [one.name for one in both if not one.folds and not isinstance(one, Feeder)]:
+        built_in_exports = [export for one in extensions for export in one.exports]
+        feeders = [feeder for one in extensions for feeder in one.feeders]
+        unique = {id(thing): thing for thing in chain(built_in_exports, declared, feeders)}.values()
+        projectors = [thing for thing in unique if isinstance(thing, Projector)]
+        live = [thing for thing in unique if isinstance(thing, Live)]
+        exports = [thing for thing in unique if isinstance(thing, Export)]
+        rollups = [thing for thing in unique if isinstance(thing, Rollup)]
+        derived = [thing for thing in unique if isinstance(thing, Derived)]
+        reactions = [thing for thing in unique if isinstance(thing, Mirror | Notify)]
+        folding: list[Projector | Live[Any]] = [*projectors, *live]
+        if idle := [one.name for one in folding if not one.folds and not isinstance(one, Feeder)]:
             raise Problem(f"the projector {idle[0]} has no fold; put its `on` decorator above a function")
-        handled = [kind for projector in both for kind in projector.folds if kind is not Event]
-        event_classes = list(dict.fromkeys((*handled, *filter(_is_own_event_type, things))))
+        handled = [kind for projector in folding for kind in projector.folds if kind is not Event]
+        event_classes = list(dict.fromkeys((*handled, *filter(_is_own_event_type, unique))))
         reserved = [
             MAINTENANCE_QUEUE,
             *(one.queue for one in extensions if one.queue),
             *(one.name for one in reactions),
             *(one.name for one in derived),
         ]
-        _check_distinct("projectors or queues", [*(projector.name for projector in both), *reserved])
-        _check_distinct("projectors or rollups", [*(one.name for one in both), *(one.name for one in rollups)])
+        _check_distinct("projectors or queues", [*(projector.name for projector in folding), *reserved])
+        _check_distinct("projectors or rollups", [*(one.name for one in folding), *(one.name for one in rollups)])
         makers: list[Maker] = [*projectors, *rollups, *derived]
         self.tables = [table for one in makers for table in one.tables]
         self._makers = {table: one for one in makers for table in one.tables}
@@ -82,20 +83,20 @@ class Registry:
             self.exports = {export.source: export.without_personal(self.tables) for export in exports}
             for follower in chain[Derived | Mirror | Notify](derived, reactions):
                 follower.source.check_key_for(follower.name)
-            readers = [thing for thing in things if isinstance(thing, Reader)]
+            readers = [thing for thing in unique if isinstance(thing, Reader)]
             self.parser = Parser(event_classes, readers, settings.event_type_prefixes, settings.calendar)
         except BadDeclaration as error:
             raise Problem(str(error)) from None
         self.rollups = {one.name: one for one in self.makers if isinstance(one, Rollup)}
         self.derived = {one.name: one for one in self.makers if isinstance(one, Derived)}
         self.event_types = frozenset(self.parser.codec.classes)
-        self._add_readers([thing for thing in things if isinstance(thing, Group | Shared)])
+        self._add_sharing([thing for thing in unique if isinstance(thing, Group | Shared)])
 
-    def _add_readers(self, declared: list[Group | Shared]) -> None:
-        """Who besides its owner may read a row."""
+    def _add_sharing(self, declared: list[Group | Shared]) -> None:
+        """Record and check the declarations that let others than its owner read a row."""
         if unknown := {name for one in declared for name in one.tables or ()} - self.relations:
             raise Problem(f"a Group or Shared names {min(unknown)}, but no loaded module has that table or view")
-        self.shared = dict[str, frozenset[str]]()  # Each with the personal columns that it may show.
+        self.shared = dict[str, frozenset[str]]()  # Each shared relation, with the personal columns that it may show.
         for maker in self.makers:
             own = [*maker.views, *(table.name for table in maker.tables)]
             self.shared |= {name: frozenset() for name in own if maker.shared is True or name in (maker.shared or ())}
@@ -134,32 +135,32 @@ class Registry:
         return self._makers[table]
 
     def writer(self, table: Table) -> Projector | Derived:
-        """Whose transactions change the table. A rollup changes with its source."""
+        """The projector or derived table whose transactions change the table. A rollup changes with its source."""
         return self.writer(maker.source) if isinstance(maker := self.maker(table), Rollup) else maker
 
     def upstream(self, table: Table) -> list[Maker]:
-        """Its maker and all that this is built on, each after its inputs."""
+        """The table's maker and every maker that it is built on, each after its inputs."""
         return self._upstream([self.maker(table)])
 
     def _upstream(self, makers: Iterable[Maker]) -> list[Maker]:
         return cast(list[Maker], lineage.upstream(makers, self.maker))
 
     def downstream(self, table: Table) -> list[Table]:
-        """The table and all that are built on it."""
+        """The table and every table that is built on it."""
         found = [table]
         for maker in self.makers:
             found += maker.tables if any(one in found for one in maker.inputs) else ()
         return found
 
     def changing_with(self, tables: Iterable[Table]) -> set[Table]:
-        """These tables, and the rollups that a write of them changes."""
+        """These tables, and the rollups that change when they are written."""
         found = set(tables)
         for rollup in self.rollups.values():
             found.update(rollup.tables if rollup.source in found else ())
         return found
 
     def rollups_of(self, writer: Projector | Derived) -> list[Rollup]:
-        """Those that change in its transactions, each after its source."""
+        """The rollups that change in the writer's transactions, each after its source."""
         return [rollup for rollup in self.rollups.values() if self.writer(rollup.source) is writer]
 
     def with_rows(self) -> list[Projector]:
@@ -210,7 +211,7 @@ def load_registry(
 
 
 def _load(name: str) -> ModuleType:
-    """A module on the path or in the working directory, or a .py file."""
+    """Import a module from the path or the working directory, or a .py file."""
     path = Path(name).absolute()
     folder, module = (path.parent, path.stem) if name.endswith(".py") else (Path.cwd(), name)
     if str(folder) not in sys.path:

@@ -1,4 +1,4 @@
-"""Everything that the engine's functions are handed. `workers.bootstrap` makes it."""
+"""The settings, registry and connections that the engine's functions are handed. `workers.bootstrap` builds it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,12 +23,12 @@ Part = TypeVar("Part")
 
 @dataclass(frozen=True)
 class Worker:
-    """What a process knows of the worker that it belongs to, and what it has learned of the projectors."""
+    """What a pool process knows about its worker, and what it has learned about the projectors while running them."""
 
     projectors: Sequence[Projector] = ()
-    processes: int = 1  # How many of the pool can work at once.
+    processes: int = 1  # How many pool processes can run at once.
     apart_until: dict[str, float] = field(default_factory=dict)  # See `tasks.projection.shared_step`.
-    reduced_sizes: dict[str, int] = field(default_factory=dict)  # After PostgreSQL cancelled a statement as too slow.
+    reduced_sizes: dict[str, int] = field(default_factory=dict)  # Batch sizes, after a statement timed out.
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,9 @@ class Service:
     heartbeats: Heartbeats
     cache: Redis
     clock: Clock = field(default_factory=Clock)
-    expendable: bool = False  # True in a worker's pool process, which is replaced if it is ended to stop a fold.
+    expendable: bool = False  # True in a pool process, which may be ended to stop a fold, since Celery replaces it.
     worker: Worker = field(default_factory=Worker)
-    # Threads queue here rather than at the append lock, where each would hold a connection that the first one needs.
+    # Threads queue here before they take the append lock. Waiting in PostgreSQL, they would use up the connection pool.
     append_turn: FairLock = field(default_factory=FairLock)
     hindered: set[str] = field(default_factory=set)  # The inline projectors whose last step in an append could not run.
     logged_at: dict[str, float] = field(default_factory=dict)  # When each recent failure of a task was logged.
@@ -64,16 +64,16 @@ class Service:
     def exclusively(
         self, name: str, *, wait: bool = False, idle: float = 0, pause: float = 0
     ) -> Iterator["Service | None"]:
-        """This service on one connection that holds a named lock. See `Database.exclusively`."""
+        """Yield a copy of the service on one connection that holds a named lock. See `Database.exclusively`."""
         with self.database.exclusively(name, wait=wait, idle=idle, pause=pause) as session:
             yield replace(self, database=session) if session else None
 
     def with_short_lock_timeout(self, lock_wait: float = 0) -> "Service":
-        """For background work, which is started again later: it gives up a worker rather than wait for a lock."""
+        """A copy for background work, which is tried again later and so should not keep a worker waiting for a lock."""
         return replace(self, database=self.database.with_short_lock_timeout(lock_wait))
 
     def now(self) -> datetime:
-        """By the database's clock. Do not call it in a transaction."""
+        """The time by the database's clock. It may take a connection, so it is not for use inside a transaction."""
         return self.clock.now(self.database, self.timing.clock_reading)
 
     def batch_size(self, projector: Projector) -> int:
@@ -83,7 +83,7 @@ class Service:
         return projector.poll_interval or self.settings.flush_interval_seconds
 
     def wake_after(self, tx: Transaction, *work: Work) -> None:
-        """All of a transaction's wake-ups are sent together."""
+        """Send these wake-ups after the commit, together with the transaction's other wake-ups."""
         if work and not tx.wake_ups:
             tx.after_commit.append(lambda: self.wake(tx.wake_ups))
         tx.wake_ups += work

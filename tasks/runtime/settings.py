@@ -174,7 +174,11 @@ class EngineSettings(BaseSettings, TimingSettings):
 
 
 def _address(url: SecretStr, schemes: tuple[str, ...], advised: str) -> str:
-    """What follows the scheme. A client would take part of a badly encoded password for the host, and quote it."""
+    """The URL after its scheme.
+
+    A badly encoded password is refused here, because a client would take part of it for the host and quote that in
+    errors.
+    """
     scheme, _, address = url.get_secret_value().partition("://")
     if scheme not in schemes:
         raise ValueError(f"must start with {advised}")

@@ -11,8 +11,8 @@ from typing import Any
 from tasks.db.errors import Problem
 
 _TRACEPARENT = r"00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}"
-# As an attribute, with the prefix of CloudEvents or of Google's clients, or as a field of the event. Debezium's value
-# is itself JSON, so there it stands between escaped quotes.
+# A traceparent is an event's field or a message's attribute, which may have the prefix of CloudEvents or of Google's
+# clients. Debezium's value is itself JSON, so there the traceparent stands between escaped quotes.
 _NAMED = re.compile(rf'"(?:ce-|googclient_)?traceparent"\s*:\s*"(?:(?:[^"\\]|\\.){{0,500}}?\\")?({_TRACEPARENT})\\?"')
 
 Parent = tuple[str, Mapping[str, str | int]]  # A traceparent, and the attributes of the span to put under it.
@@ -20,7 +20,7 @@ Parent = tuple[str, Mapping[str, str | int]]  # A traceparent, and the attribute
 
 @cache
 def tracer() -> Any:
-    """None if tracing is off. It is on when the standard settings name an endpoint or an exporter."""
+    """The tracer, or None if tracing is off. It is on when the OTEL_ settings name an endpoint or an exporter."""
     has_endpoint = _setting("EXPORTER_OTLP_TRACES_ENDPOINT") or _setting("EXPORTER_OTLP_ENDPOINT")
     exporter = _setting("TRACES_EXPORTER") or ("otlp" if has_endpoint else "none")
     if exporter == "none" or _setting("SDK_DISABLED") == "true":
@@ -53,7 +53,7 @@ def parent_in(*json_texts: str | None) -> str | None:
 
 @contextmanager
 def spans(name: str, parents: Sequence[Parent]) -> Iterator[list[str]]:
-    """A span under each parent, for work that they share. Gives the new spans' traceparents."""
+    """Open a span under each parent, for work that they share. Yields the new spans' traceparents."""
     if not parents or not tracer():
         yield [traceparent for traceparent, _ in parents]
         return
@@ -67,7 +67,7 @@ def spans(name: str, parents: Sequence[Parent]) -> Iterator[list[str]]:
         yield [f"00-{one.trace_id:032x}-{one.span_id:016x}-{one.trace_flags:02x}" for one in contexts]
     except BaseException as error:
         for span in started:
-            span.set_status(StatusCode.ERROR, type(error).__name__)  # Its text may name a user.
+            span.set_status(StatusCode.ERROR, type(error).__name__)  # The error's text may name a user.
         raise
     finally:
         for span in started:

@@ -1,4 +1,4 @@
-"""What health and the metrics say of the records that some background work has yet to clear."""
+"""The size and age of a queue of background work, for health and the metrics."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ class Waiting:
     def findings(self, timing: Timing, work: str, queue: str) -> list[Finding]:
         if self.seconds < timing.work_stalled:
             return []
-        count = f"{'at least ' * (self.count == MOST_COUNTED)}{self.count:,}"
+        count = f"at least {self.count:,}" if self.count == MOST_COUNTED else f"{self.count:,}"
         advice = f"the notes name any task that fails; otherwise check the workers of the queue {queue}"
         waiting = f"{count} waiting for up to {self.seconds:,.0f} s"
         return [Finding("degraded", f"{work} is stalled, with {waiting}; {advice}")]

@@ -1,6 +1,6 @@
-"""Wake-ups. The work itself is recorded in PostgreSQL, so any of these may be lost, late or repeated.
+"""Wake-ups: the tasks and signals that announce work. The work is in PostgreSQL, so any may be lost or repeated.
 
-A task names no user or other key, because no erasure reaches the broker's queues or Flower.
+A wake-up's task names no user or other key, because no erasure reaches the broker's queues or Flower.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -15,14 +15,14 @@ class Work:
     task: str
     queue: str
     arguments: Mapping[str, str | int] = field(default_factory=dict)
-    merge: str | None = None  # While a task with this name waits in the queue, another is not sent.
+    merge: str | None = None  # The task is not sent while another task with this value waits in the queue.
     delay: float = 0
-    unless: str | None = None  # It is not sent while this lease is held. A runner gets a signal instead.
+    unless: str | None = None  # The task is not sent while this lease is held. The runner gets a signal instead.
 
 
 Wake = Callable[[Iterable[Work]], None]
 
-# Work without a queue is a signal to whoever listens on the channel of its name.
+# Work without a queue is a signal, which is published on the Redis channel that `task` names.
 APPENDED = Work("projections:appended", "")
 ADVANCED = Work("projections:advanced", "")  # A checkpoint has moved, which may end a wait for a write.
 ROWS_CHANGED = "projections:rows"
@@ -31,7 +31,7 @@ MAINTAIN = Work("projections.maintain", MAINTENANCE_QUEUE, merge="maintain")
 
 
 def rows_changed(keys_by_table: str) -> Work:
-    """As JSON. The first part of a key alone stands for all of that owner's rows."""
+    """The signal for changed rows, given their keys as JSON. A key's first part alone means all its owner's rows."""
     return Work(ROWS_CHANGED, "", {"data": keys_by_table})
 
 

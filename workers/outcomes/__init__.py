@@ -1,6 +1,6 @@
-"""What an operator's action did, in separate parts. The console and the commands both show these words.
+"""What an operator's action did, as a list of parts. The console and the commands both show these texts.
 
-Each module of this package has one function per action, from the action's result to its `Outcome`.
+Each module of this package has one function per action, which turns the action's result into its `Outcome`.
 """
 
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ Kind = Literal["done", "unchanged", "pending", "failed", "warning"]
 class Part:
     kind: Kind
     text: str
-    count: int | None = None  # Of the things that `text` is about.
-    cause: str | None = None  # It may quote an error.
+    count: int | None = None  # How many things `text` is about.
+    cause: str | None = None  # This may quote an error.
 
     @classmethod
     def counting(cls, kind: Kind, count: int, noun: str, fate: str, cause: str | None = None) -> "Part | None":
-        """Such as "2 events voided". None for a count of 0."""
+        """A part such as "2 events voided", or None for a count of 0."""
         return cls(kind, f"{counted(count, noun)} {fate}", count, cause) if count else None
 
     def __str__(self) -> str:
@@ -41,5 +41,5 @@ class Outcome:
 
     @classmethod
     def of_warnings(cls, *parts: Part | None) -> "Outcome":
-        """For a dry run that would have an effect: what the operator should know first, which may be nothing."""
+        """The outcome of a dry run that would have an effect. It has only warnings, and may have none."""
         return cls(True, [part for part in parts if part])

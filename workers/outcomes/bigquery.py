@@ -19,18 +19,18 @@ def of_flush(result: Mapping[str, Any]) -> Outcome:
 
 
 def _unsent(result: Mapping[str, Any]) -> Part | None:
-    flying, pending = result["left"]["syncing"], result["left"]["pending"]
+    in_flight, pending = result["left"]["syncing"], result["left"]["pending"]
     if result["oldestSeconds"] is None:
         return None
     if result["retryAt"]:
         attempt = f"is at {result['retryAt'][:19].replace('T', ' ')}Z"
     else:
         attempt = (
-            "follows when the request in flight is answered or times out" if flying else "is the workers' next flush"
+            "follows when the request in flight is answered or times out" if in_flight else "is the workers' next flush"
         )
-    waiting = f"{counted(flying, 'row')} in flight and {pending:,} pending"
+    waiting = f"{counted(in_flight, 'row')} in flight and {pending:,} pending"
     oldest = f"the oldest has waited {duration(result['oldestSeconds'])}"
-    return Part("pending", f"{waiting}; {oldest}, and the next attempt {attempt}", flying + pending)
+    return Part("pending", f"{waiting}; {oldest}, and the next attempt {attempt}", in_flight + pending)
 
 
 def of_retry(rows: int, named: int = 0) -> Outcome:

@@ -25,7 +25,7 @@ def of_correction(how: How, done: Corrected) -> Outcome:
 
 
 def of_forecast(how: How, found: Forecast) -> Outcome:
-    """A forecast's outcome is what to know beforehand."""
+    """What the operator should know before confirming a void or a restore."""
     if not found.events:
         return of_correction(how, Corrected(0, 0, [], found.to_position, left=found.left))
     return Outcome.of_warnings(*_left_alone(found.left))

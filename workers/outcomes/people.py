@@ -27,7 +27,7 @@ def of_merge(user_id: str, merge: Merge) -> Outcome:
 
 
 def _doubts(user_id: str, merge: Merge) -> Iterator[str]:
-    """An id with no events can be right: a guest may sign up before the new account sends anything."""
+    """Signs of a mistyped id. They only warn, since a guest may be merged into an account that has no events yet."""
     for one, events in ((user_id, merge["events"]), (merge["into_user_id"], merge["events_there"])):
         if one != one.strip():
             yield f"{one!r} has a space at its start or end"
@@ -47,7 +47,7 @@ def of_unmerge(user_id: str, unmerge: Unmerge) -> Outcome:
 
 
 def of_erasure(result: Mapping[str, Any]) -> Outcome:
-    """Of one person or of many."""
+    """The outcome of erasing one person or many."""
     numbers = {what: n for what, n in result.items() if isinstance(n, int) and (n or what != "resumed")}
     counts = ", ".join(f"{what.replace('_', ' ')} {n:,}" for what, n in numbers.items())
     if "pending" in result:

@@ -14,7 +14,7 @@ _REPLAYED = {"released": "has released the key", "mended": "has mended the rows"
 
 
 def of_dead_letters(wanted: Wanted, attempts: Sequence[Attempt]) -> Outcome:
-    """What became of each letter is told apart from whether its key moves again."""
+    """Report what became of each dead letter, and separately whether its key is still parked."""
     fates = defaultdict[tuple[Kind, str], list[Attempt]](list)
     for one in attempts:
         fates[_fate(wanted, one)].append(one)
@@ -24,7 +24,10 @@ def of_dead_letters(wanted: Wanted, attempts: Sequence[Attempt]) -> Outcome:
             for (kind, fate), own in sorted(fates.items())
         ),
         _still_parked([one for one in attempts if one["state"] not in OPEN and one["next_id"]]),
-        *(Part("failed", "its key still fails", cause=one["error"]) for one in _unexplained(wanted, attempts)[:1]),
+        *(
+            Part("failed", "its key still fails", cause=one["error"])
+            for one in _closed_but_failing(wanted, attempts)[:1]
+        ),
         otherwise="nothing was done: no open dead letter matches",
     )
 
@@ -39,8 +42,8 @@ def _fate(wanted: Wanted, one: Attempt) -> tuple[Kind, str]:
     return ("done", wanted) if one["state"] == wanted else ("unchanged", f"had just been {one['state']} by another")
 
 
-def _unexplained(wanted: Wanted, attempts: Sequence[Attempt]) -> list[Attempt]:
-    """Those that are closed as was asked, with an error that is not another event's."""
+def _closed_but_failing(wanted: Wanted, attempts: Sequence[Attempt]) -> list[Attempt]:
+    """The dead letters that were closed as asked, but whose key still fails with no later event to blame."""
     return [one for one in attempts if one["error"] and one["state"] == wanted and not one["next_id"]]
 
 
