@@ -236,7 +236,7 @@ def test_a_field_is_redacted_only_with_the_scope_erase_and_only_from_what_the_dr
     site.append([recalled("red", note="secret"), event("Odd", user_id="red", item_id="k")])
     asked = {"user_id": "red", "fields": ["note"]}
     assert "scope erase" in refusal(api.post("/api/events/redact", json=asked, headers=bearing("operate")), 403)
-    assert "everyone" in refusal(api.post("/api/events/redact", json=asked, headers=bearing("erase", sub="red")), 403)
+    assert "one user" in refusal(api.post("/api/events/redact", json=asked, headers=bearing("erase", sub="red")), 403)
     foreseen = answer(api.post("/api/events/redact", json=asked | {"dry_run": True}))
     required = said(api.post("/api/events/redact", json=asked | {"fields": ["item_id"], "dry_run": True}))
     assert [(kind, words[:21]) for kind, words in required] == [("warning", "not redacted: 1 event")]
