@@ -1,6 +1,7 @@
 """The OpenAPI document with an application's own tables and event types, as far as a token may use them.
 
-This adds no routes. A table's path is that of the generic route, with the table's name filled in.
+This adds no routes. A table's path is that of the generic route, with the table's name filled in. The struct `Line` is
+named `Line` in an event and `StoredLine` in a row. A name that is taken gets a number, as in `Receipt2`.
 """
 
 import re
