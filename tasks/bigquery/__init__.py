@@ -8,7 +8,7 @@ _ENQUEUE = "SELECT projection_engine.enqueue(%s::text, %s::text, %s::text)"
 
 
 def enqueue(connection: Any, table_name: str, record_id: object, operation: str = "INSERT") -> int | None:
-    """Queue a row's present state in the caller's transaction. Returns the queue's id for it, or None with sync off.
+    """Queues a row's current state in the caller's transaction. Returns the entry's id, or None if the sync is off.
 
     `connection` is a SQLAlchemy session or connection, or a psycopg connection or cursor.
     """

@@ -24,17 +24,17 @@ class Finding(NamedTuple):
 
 def check(service: Service) -> Iterator[Finding]:
     switch.require_settings(service)
-    return _survey(service, create=False)
+    return _compare(service, create=False)
 
 
 def set_up(service: Service) -> Iterator[Finding]:
-    """Nothing is dropped or changed, except that a change log gets the columns that it lacks."""
+    """Creates what is missing, including new columns of change logs, and updates old views. It drops nothing."""
     switch.require_settings(service)
     switch.switch_on(service)
-    return _survey(service, create=True)
+    return _compare(service, create=True)
 
 
-def _survey(service: Service, *, create: bool) -> Iterator[Finding]:
+def _compare(service: Service, *, create: bool) -> Iterator[Finding]:
     connection = BigQuery(settings_of(service))
     dataset = bigquery.Dataset(connection.dataset)
     if location := settings_of(service).bq_sync_location:
@@ -42,7 +42,7 @@ def _survey(service: Service, *, create: bool) -> Iterator[Finding]:
     with explained(connection.dataset):
         found = connection.find(connection.client.get_dataset, connection.dataset)
         if not found and create:
-            connection.client.create_dataset(dataset, exists_ok=True, **connection.once)
+            connection.client.create_dataset(dataset, exists_ok=True, **connection.call_options)
     yield _presence(connection.dataset, found, create)
     for export in service.registry.exports.values() if found or create else ():
         with explained(f"{connection.dataset}.{export.table}"):
@@ -58,13 +58,13 @@ def _table(connection: BigQuery, export: Export, create: bool) -> list[Finding]:
     path = f"{connection.dataset}.{export.table}"
     if not (found := connection.find(connection.client.get_table, path)):
         if create:
-            connection.client.create_table(_declared(path, export), exists_ok=True, **connection.once)
+            connection.client.create_table(_declared(path, export), exists_ok=True, **connection.call_options)
         return [_presence(export.table, found, create)]
     findings, present = [], {column.name.lower() for column in found.schema}
     added = [field for field in export.schema if field.name.lower() not in present and field.mode != "REQUIRED"]
     if create and export.key and added:
         found.schema = [*found.schema, *(bigquery.SchemaField(field.name, field.type, field.mode) for field in added)]
-        found = connection.client.update_table(found, ["schema"], **connection.once)
+        found = connection.client.update_table(found, ["schema"], **connection.call_options)
         findings = [Finding(export.table, f"added the column {field.name}", fine=True) for field in added]
     findings += [Finding(export.table, words) for words in _differences(found, export)]
     return findings or [_presence(export.table, found, create)]
@@ -103,12 +103,13 @@ def _view(connection: BigQuery, export: Export, create: bool) -> list[Finding]:
     view.view_query = export.view_query(connection.dataset)
     found = connection.find(connection.client.get_table, path)
     if not found and create:
-        connection.client.create_table(view, exists_ok=True, **connection.once)
-    withheld = found and found.table_type == "VIEW" and not found.view_query  # As bqemulator does.
-    if not found or withheld or (words := (found.view_query or "").split()) == view.view_query.split():
+        connection.client.create_table(view, exists_ok=True, **connection.call_options)
+    # bqemulator does not return a view's query.
+    is_hidden = found and found.table_type == "VIEW" and not found.view_query
+    if not found or is_hidden or (words := (found.view_query or "").split()) == view.view_query.split():
         return [_presence(view.table_id, found, create)]
     if export is not EVENTS or words not in map(str.split, earlier_views(connection.dataset)):
         return [Finding(view.table_id, "is not the export's view; delete it and run `projections bq setup`")]
     if create:
-        connection.client.update_table(view, ["view_query"], **connection.once)
+        connection.client.update_table(view, ["view_query"], **connection.call_options)
     return [Finding(view.table_id, "updated" if create else "is out of date; run `projections bq setup`", create)]

@@ -16,7 +16,7 @@ from tasks.runtime.service import Service
 
 ROWS_AT_ONCE = 1000
 
-# The stamp depends on the count, so it is drawn once every row is locked.
+# Selecting the stamp from the count makes PostgreSQL draw it only after every row is locked.
 _QUEUE_NEXT = """
     WITH locked AS MATERIALIZED (
         SELECT {aliased}, {record_id} AS record_id, {user_id} AS user_id, {payload}::text AS payload, {wanted} AS wanted
@@ -30,17 +30,17 @@ _QUEUE_NEXT = """
     )
     SELECT (SELECT count(*) FROM queued), ARRAY[{texts}] FROM locked ORDER BY ({aliases}) DESC LIMIT 1
 """
-# A BigQuery table that is not a change log would show each backfilled row twice.
+# A table that is not a change log would show a duplicate for each row that was already sent or queued.
 _NEVER_QUEUED = f"synced_to_bq IS NOT true AND NOT EXISTS ({synced_flags.changes_of('%(table)s', '{}::text')})"
 _NEEDED = "SELECT table_name FROM projection_engine.bq_tables WHERE needs_backfill"
 _DONE = "UPDATE projection_engine.bq_tables SET needs_backfill = false WHERE table_name = %s"
 
 
 def backfill(service: Service, names: Collection[str] = ()) -> Iterator[tuple[str, int]]:
-    """Each source table and how many of its rows were queued.
+    """Yields each source table with the number of its rows that were queued.
 
-    Unless they are named, it leaves out the events, which their projector exports from the start, and tables whose
-    rows would only be sent twice.
+    Unless they are named, two kinds of table are skipped: the journal, which its projector exports from the start, and
+    tables whose rows would only be sent twice.
     """
     switch.require_settings(service)
     exports = service.registry.exports
@@ -48,18 +48,18 @@ def backfill(service: Service, names: Collection[str] = ()) -> Iterator[tuple[st
         raise NotFound(f"no export has the source table {unknown[0]!r}; there are {', '.join(exports)}")
     switch.switch_on(service)
     needed = {*names, *service.database.values(_NEEDED)}
-    unfit, damaged = [], dict[int, str]()
+    problems, damaged = [], dict[int, str]()
     for export in [exports[name] for name in dict.fromkeys(names or exports)]:
         if export is EVENTS:
             yield from [(export.source, _queue_events(service, damaged.__setitem__))] if export.source in names else ()
         elif (source := source_tables.describe(service.database, export)) is None or not source.key:
-            unfit.append(f"{export.source} {'has no primary key' if source else 'is not in this database'}")
+            problems.append(f"{export.source} {'has no primary key' if source else 'is not in this database'}")
         elif export.source in needed or export.key or source.has_flag:
             queued = sum(count for count, _ in pages(service, export, source))
             service.database.run(_DONE, [export.source])
             yield export.source, queued
-    if unfit := unfit + [f"some events are left out, because {cause}" for cause in sorted(set(damaged.values()))]:
-        raise Problem(f"some tables cannot be backfilled: {'; '.join(unfit)}")
+    if problems := problems + [f"some events are left out, because {cause}" for cause in sorted(set(damaged.values()))]:
+        raise Problem(f"some tables cannot be backfilled: {'; '.join(problems)}")
 
 
 def _queue_events(service: Service, on_damaged: OnDamaged) -> int:
@@ -79,12 +79,12 @@ def pages(
     last: Sequence[str] | None = None,
     among: tuple[str, Collection[str]] | None = None,
     *,
-    patient: bool = True,
+    wait_for_locks: bool = True,
 ) -> Iterator[tuple[int, list[str]]]:
-    """Queue the rows after the key `last`, or only those with one of some values in a column.
+    """Queues the rows after the key `last`. `among` limits them to those with given values in a column.
 
-    It yields each page's count and last key. It waits for a lock only while it holds no other, so it cannot deadlock
-    with a lane or an application.
+    Yields each page's count and last key. It waits for a lock only while it holds no other, so it cannot deadlock with
+    a lane or an application.
     """
     limit, flag_in = ROWS_AT_ONCE, export.source if source.has_flag and len(source.key) == 1 else None
     asked: dict[str, Any] = {"table": export.source, "flag_in": flag_in, "among": among and arrays.array(among[1])}
@@ -98,7 +98,7 @@ def pages(
         try:
             found = service.database.row(statement, asked | {"limit": limit, "last": last and tuple(last)})
         except Busy:
-            if limit == 1 and not patient:
+            if limit == 1 and not wait_for_locks:
                 raise
             limit = max(1, limit // 8)
             continue

@@ -1,4 +1,4 @@
-"""Queueing changed rows in the transaction that writes them. A lane runs the statement, and a rollup's trigger too."""
+"""Queueing changed rows in the transaction that writes them: from a lane, or from a trigger on a rollup."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -30,7 +30,7 @@ _QUEUE = """
 
 
 def payload_of(table: Table | None, alias: str) -> str:
-    """SQL for a row as JSON. A failed row stays in the queue, where a personal column would outlast its `keep_days`."""
+    """SQL for a row as JSON, without personal columns: a failed row would keep them beyond their `keep_days`."""
     if not (table and (personal := table.personal)):
         return f"to_json({alias}.*)"
     kept = ", ".join(f'{alias}."{column.name}"' for column in table.columns if column.name not in personal)

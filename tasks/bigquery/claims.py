@@ -16,12 +16,12 @@ CLAIM_BYTES = 16 * 2**20
 
 # The status is bounded from both sides because, given equality, the planner may walk the whole queue by id.
 _PENDING = "sync_status BETWEEN 'pending' AND 'pending' ORDER BY sync_status, id"
-_GIVEN_UP = """
+_FAILED_IN_OUTAGE = """
     sync_status = 'failed' AND NOT invalid AND attempted_at <= now() - %(age)s * interval '1 second'
     ORDER BY attempted_at
 """
-# An event is read after its claim, so that is when it gets its stamp: a lane can queue it under its former user after a
-# merge that is not yet committed has queued the delete.
+# An event gets its stamp when it is first claimed, because it is read after that. A stamp from the time of queueing
+# could be wrong: a lane can queue the event under its former user after an uncommitted merge has queued the delete.
 _CLAIM = f"""
     WITH due AS MATERIALIZED (
         SELECT id, coalesce(octet_length(payload), 0) AS size FROM projection_engine.bq_sync_queue
@@ -54,11 +54,16 @@ _SYNCING = """
 
 
 def take(service: Service, table: str, limit: int, *, is_probe: bool) -> list[Queued]:
-    """Claim pending rows, or one that failed in an outage, alone in case it was the cause.
+    """Claims pending rows, or else one row that failed in an outage. That row goes alone, in case it was the cause.
 
-    Such a row waits until nothing is pending. On a busy table that may be never, so after a while it goes first.
+    Such a row normally waits until nothing is pending. On a busy table that may never happen, so after a while it goes
+    first.
     """
-    choices = [(_GIVEN_UP, 1, settings_of(service).longest_wait), (_PENDING, limit, 0), (_GIVEN_UP, 1, 0)]
+    choices = [
+        (_FAILED_IN_OUTAGE, 1, settings_of(service).longest_wait),
+        (_PENDING, limit, 0),
+        (_FAILED_IN_OUTAGE, 1, 0),
+    ]
     for which, most, age in choices[1:] if is_probe else choices:
         asked = {"table": table, "limit": most, "age": age}
         if rows := sorted(map(event_copies.Claimed._make, service.database.rows(_CLAIM.format(which=which), asked))):
@@ -67,7 +72,7 @@ def take(service: Service, table: str, limit: int, *, is_probe: bool) -> list[Qu
 
 
 def _with_events(service: Service, rows: list[event_copies.Claimed]) -> list[Queued]:
-    """A row that needs a damaged segment fails as in an outage, so it is tried again whenever the queue is idle."""
+    """Reads the rows' events. An event in a damaged archive segment fails as in an outage, so it is retried later."""
     found = list[Queued]()
 
     def read(some: Sequence[event_copies.Claimed]) -> None:
@@ -86,7 +91,7 @@ def complete(tx: Statements, ids: Collection[int]) -> int:
 def give_back(
     tx: Statements, errors: Mapping[int, str | None], *, use_retry: bool = False, invalid: bool = False
 ) -> None:
-    """Those of the rows that are still claimed."""
+    """Releases those of the rows that are still claimed, as pending or as failed, and stores their errors."""
     if errors:
         texts = arrays.array(text and storable(text[:1000]) for text in errors.values())
         tx.run(_RETURN, {"ids": arrays.array(errors), "errors": texts, "used": int(use_retry), "invalid": invalid})

@@ -1,4 +1,4 @@
-"""Google's client, and its errors sorted by what to do about them. Import it late: the library is large."""
+"""Google's client, with its errors classified by what to do about them. Import it late: the library is large."""
 
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -25,9 +25,9 @@ MAX_PARAMETER_BYTES = 8_000_000  # A query's request holds 10 MB.
 _TOO_LARGE = ("too large", "size exceeds", "too many rows")
 _FIX_CREDENTIALS = "set BQ_SYNC_CREDENTIALS_PATH to a valid key file of a service account"
 _DELETE_USERS = "DELETE FROM `{}` WHERE {} IN UNNEST(@users)"
-# Positions are reused after a restore, so the id must match too. A release's deletes have no position, and belong to
-# the one event with their id that has copies without an origin.
-# An event in a damaged segment has no known id, and is named by its position alone.
+# Positions are reused after a restore, so the id must match too. Deletes that an older release sent have no position;
+# they belong to the event with their id whose copies have no origin. An event in a damaged segment has no known id, and
+# is matched by its position alone.
 _AT = "CAST(`position` AS STRING) || ' '"
 _IS_NAMED = f"({_AT} || event_id IN UNNEST(@events) OR {_AT} IN UNNEST(@events))"
 _DELETE_EVENTS = f"""DELETE FROM `{{0}}` WHERE {_IS_NAMED} OR (
@@ -38,12 +38,12 @@ _OR_RESENT = f"OR {_AT} || event_id IN (SELECT {_AT} || event_id FROM `{{}}` WHE
 
 
 class BigQuery:
-    """Every call has a timeout and no retries. The outbox records the backoff instead, so waiting holds no worker."""
+    """Every call has a timeout and no retries. The outbox records the backoff instead, so no worker sleeps."""
 
     def __init__(self, settings: SyncFields) -> None:
         self._settings = settings
         self.dataset = f"{settings.bq_sync_project_id}.{settings.bq_sync_dataset_id}"
-        self.once: dict[str, Any] = {"retry": None, "timeout": settings.bq_sync_timeout_seconds}
+        self.call_options: dict[str, Any] = {"retry": None, "timeout": settings.bq_sync_timeout_seconds}
 
     @property
     def client(self) -> Any:
@@ -54,13 +54,13 @@ class BigQuery:
         """The errors of each row that was not written, by its id."""
         values, ids = [row.values for row in rows], [row.insert_id for row in rows]
         with explained(path := f"{self.dataset}.{table}"):
-            refused = self.client.insert_rows_json(path, values, ids, skip_invalid_rows=True, **self.once)
+            refused = self.client.insert_rows_json(path, values, ids, skip_invalid_rows=True, **self.call_options)
         return {rows[entry["index"]].id: entry["errors"] for entry in refused}
 
     def find(self, get: Callable[..., Any], path: str) -> Any:
         """None if it does not exist. `get` is the client's method for that kind of resource."""
         with suppress(api.NotFound):
-            return get(path, **self.once)
+            return get(path, **self.call_options)
 
     def exists(self, table: str) -> bool:
         with explained(path := f"{self.dataset}.{table}"):
@@ -71,15 +71,15 @@ class BigQuery:
         is_text = any((field.name, field.type) == ("user_id", "STRING") for field in export.fields)
         path = f"{self.dataset}.{export.table}"
         query = _DELETE_USERS.format(path, "user_id" if is_text else "CAST(user_id AS STRING)")
-        self._run(path, query, "users", users)
+        self._query_in_parts(path, query, "users", users)
 
     def delete_events(self, table: str, events: Iterable[tuple[int, str]]) -> None:
-        """Every copy of the events with these positions and ids, under whichever user."""
+        """Deletes every copy of the events with these positions and ids, under any user."""
         path, named = f"{self.dataset}.{table}", [f"{position} {event_id}" for position, event_id in events]
-        self._run(path, _DELETE_EVENTS.format(path), "events", named)
+        self._query_in_parts(path, _DELETE_EVENTS.format(path), "events", named)
 
     def delete_older(self, export: Export, scopes: Sequence[tuple[int, str, Sequence[str]]]) -> None:
-        """For each scope, the changes before its stamp whose field has one of its values; with no field, all those."""
+        """Deletes the changes before each scope's stamp whose field has one of its values. No field matches all."""
         path, conditions, parameters = f"{self.dataset}.{export.table}", [], dict[str, Sequence[str]]()
         for number, (stamp, field, values) in enumerate(scopes):
             among = f"`{field}` IN UNNEST(@ids{number})" if field else "true"
@@ -89,7 +89,7 @@ class BigQuery:
         self._query(path, f"DELETE FROM `{path}` WHERE {' OR '.join(conditions)}", parameters)
 
     def empty_columns(self, table: str, names: Collection[str]) -> None:
-        """Those that the table has. A row without a value is left alone, since it may be in the streaming buffer."""
+        """Empties the columns that exist. It skips rows without a value, which may be in the streaming buffer."""
         with explained(path := f"{self.dataset}.{table}"):
             found = self.find(self.client.get_table, path)
         columns = [one for one in (found.schema if found else ()) if one.name.lower() in map(str.lower, names)]
@@ -104,10 +104,10 @@ class BigQuery:
             raise TooLarge("the ids do not fit in a request")
         config = bigquery.QueryJobConfig(query_parameters=parameters)
         with explained(path, "roles/bigquery.dataEditor and roles/bigquery.jobUser"):
-            job = self.client.query(query, config, api_method="QUERY", job_retry=None, **self.once)
-            job.result(job_retry=None, **self.once)
+            job = self.client.query(query, config, api_method="QUERY", job_retry=None, **self.call_options)
+            job.result(job_retry=None, **self.call_options)
 
-    def _run(self, path: str, query: str, name: str, values: Sequence[str]) -> None:
+    def _query_in_parts(self, path: str, query: str, name: str, values: Sequence[str]) -> None:
         def run(some: Sequence[str]) -> None:
             self._query(path, query, {name: some})
 
@@ -139,15 +139,15 @@ def explained(path: str, roles: str = "roles/bigquery.dataEditor") -> Iterator[N
     try:
         yield
     except (api.GoogleAPIError, auth.GoogleAuthError, OSError) as error:
-        trouble = _sorted(error, path, roles)
-        if type(trouble) is Problem:  # An operator must act.
+        problem = _classified(error, path, roles)
+        if type(problem) is Problem:  # An operator must act.
             _client.cache_clear()  # So that a replaced key file is read.
-        raise trouble from None
+        raise problem from None
 
 
-def _sorted(error: Exception, path: str, roles: str) -> Problem:
+def _classified(error: Exception, path: str, roles: str) -> Problem:
     if isinstance(error, api.GoogleAPICallError):
-        return _answered(error, path, roles)
+        return _from_response(error, path, roles)
     if isinstance(error, auth.DefaultCredentialsError):
         return Problem(f"there are no Google credentials; {_FIX_CREDENTIALS}")
     if isinstance(error, auth.RefreshError) and not error.retryable:
@@ -160,7 +160,7 @@ def _sorted(error: Exception, path: str, roles: str) -> Problem:
     return Outage(f"BigQuery cannot be reached: {str(cause) or type(cause).__name__}")
 
 
-def _answered(error: Any, path: str, roles: str) -> Problem:
+def _from_response(error: Any, path: str, roles: str) -> Problem:
     first = next((entry for entry in error.errors if isinstance(entry, dict)), {})
     reason, words = first.get("reason"), str(first.get("message") or error.message)[:500]
     if error.code == 413 or (error.code == 400 and any(sign in words.lower() for sign in _TOO_LARGE)):

@@ -1,4 +1,4 @@
-"""Deleting erased users from BigQuery. All that are due share each statement, since BigQuery bills for every one."""
+"""Deleting erased users from BigQuery. Due users share each statement, since BigQuery bills for every statement."""
 
 import logging
 from collections import defaultdict
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 USERS_AT_ONCE = 10_000
 
-# A worker of a release finishes an erasure without deleting its events.
+# A worker of an older release finishes an erasure without deleting its events, so reopen such erasures.
 _RESUME = """
     INSERT INTO projection_engine.bq_erasures (user_id, due_at)
     SELECT DISTINCT user_id, now() FROM projection_engine.bq_erased_events
@@ -37,7 +37,7 @@ _RESUME = """
 """
 _ANY_DUE = "EXISTS (SELECT FROM projection_engine.bq_erasures WHERE due_at <= now())"
 _DONE_TABLES = "CASE WHEN done_for = due_at THEN done ELSE '{}' END"
-# Those that wait after a failure go along, so that they do not stay in as many groups as they came in.
+# Erasures that wait after a failure join any round that is due, so that they share its statements.
 _ROUND = f"""
     SELECT user_id, due_at, {_DONE_TABLES} FROM (
         SELECT * FROM projection_engine.bq_erasures
@@ -77,7 +77,7 @@ class _Erasure(NamedTuple):
 
 
 def _delete_due(service: Service, _: Pace) -> Round:
-    """One round over the tables. Each statement is recorded as soon as it is done, so it leaves the loop no call."""
+    """Deletes from every table. Each statement is recorded as soon as it succeeds, so the round has no calls left."""
     service.database.run(_RESUME)
     if due := [_Erasure(*row) for row in service.database.rows(_ROUND, [USERS_AT_ONCE])]:
         _label_queued_rows(service, users := {one.user_id for one in due})
@@ -93,7 +93,7 @@ SINK = Sink("deletes in bigquery", _delete_due, Policy(items_wait=True))
 
 
 def _label_queued_rows(service: Service, users: set[str]) -> None:
-    """The queue does not know a row's user if the source has no `user_id` column, so ask the row's export."""
+    """Fills in `user_id` for these users' queued rows whose source has no such column, by running the export."""
     exports = filter(_has_users, service.registry.exports.values())
     encoders = {one.source: Encoder(one, withholding.before_sending(service, one)) for one in exports}
     asked = {"tables": arrays.array(encoders), "after": 0}
@@ -104,14 +104,14 @@ def _label_queued_rows(service: Service, users: set[str]) -> None:
         asked["after"] = owners[-1][0]
 
 
-def _settle(service: Service, erasures: Sequence[_Erasure], troubles: dict[str, Problem]) -> None:
-    by_trouble, wait = defaultdict(list), settings_of(service).longest_wait
+def _settle(service: Service, erasures: Sequence[_Erasure], problems: dict[str, Problem]) -> None:
+    by_problem, wait = defaultdict(list), settings_of(service).longest_wait
     for one in erasures:
-        by_trouble[troubles.get(one.user_id)].append(one)
-    for trouble, alike in by_trouble.items():
-        if trouble:
-            log.info("erased users' rows cannot be deleted from BigQuery yet: %r", str(trouble))
-            service.database.run(_PUT_OFF, [wait, wait, storable(str(trouble)), *_these(alike)])
+        by_problem[problems.get(one.user_id)].append(one)
+    for problem, alike in by_problem.items():
+        if problem:
+            log.info("erased users' rows cannot be deleted from BigQuery yet: %r", str(problem))
+            service.database.run(_PUT_OFF, [wait, wait, storable(str(problem)), *_these(alike)])
         else:
             service.database.run(_FINISH, _these(alike))
 
@@ -121,27 +121,29 @@ def _these(erasures: Sequence[_Erasure]) -> list[str]:
 
 
 def _delete(service: Service, erasures: Sequence[_Erasure]) -> dict[str, Problem]:
-    """Returns the trouble of each user who is left. Any other outranks the streaming buffer, which passes by itself."""
+    """Returns the problem of each user who is left. The streaming buffer clears by itself, so other problems win."""
     from tasks.bigquery.client import BigQuery
 
-    bigquery, troubles = BigQuery(settings_of(service)), dict[str, Problem]()
+    bigquery, problems = BigQuery(settings_of(service)), dict[str, Problem]()
     for export in filter(_has_users, service.registry.exports.values()):
         path = f"{bigquery.dataset}.{export.table}"
         left = [one for one in erasures if path not in one.done]
-        failed = _for_most(partial(_delete_users, service, bigquery, export, path), left)
+        failed = _delete_until_buffered(partial(_delete_users, service, bigquery, export, path), left)
         if export is EVENTS:
             users = {*service.database.values(_WITH_EVENTS, {"users": arrays.array(one.user_id for one in erasures)})}
             left = [one for one in erasures if one.user_id in users and one.user_id not in failed]
-            failed |= _for_most(partial(_delete_events, service, bigquery), left)
-        troubles = troubles | failed | {user: one for user, one in troubles.items() if BUFFERED not in str(one)}
-    return troubles
+            failed |= _delete_until_buffered(partial(_delete_events, service, bigquery), left)
+        problems = problems | failed | {user: one for user, one in problems.items() if BUFFERED not in str(one)}
+    return problems
 
 
-def _for_most(delete: Callable[[Sequence[_Erasure]], None], erasures: Sequence[_Erasure]) -> dict[str, Problem]:
-    """Returns the trouble of those that are left.
+def _delete_until_buffered(
+    delete: Callable[[Sequence[_Erasure]], None], erasures: Sequence[_Erasure]
+) -> dict[str, Problem]:
+    """Deletes as many users as it can, and returns the problem of each user who is left.
 
-    One row in the streaming buffer fails the whole statement, so under steady erasures none might ever succeed. The
-    users come in the order in which their rows were streamed, and halving finds the first that is buffered.
+    One row in the streaming buffer fails the whole statement, so under steady erasures no statement might ever succeed.
+    The users are in the order in which their rows were streamed, so bisection finds the first who is buffered.
     """
     left = dict.fromkeys(one.user_id for one in erasures)
 
@@ -153,8 +155,8 @@ def _for_most(delete: Callable[[Sequence[_Erasure]], None], erasures: Sequence[_
     try:
         for _, buffered in bisection.failing(erasures, attempt, lambda error: BUFFERED in str(error)):
             raise buffered
-    except Problem as trouble:
-        return dict.fromkeys(left, trouble)
+    except Problem as problem:
+        return dict.fromkeys(left, problem)
     return {}
 
 
@@ -168,7 +170,7 @@ def _delete_users(
 
 
 def _delete_events(service: Service, bigquery: "BigQuery", erasures: Sequence[_Erasure]) -> None:
-    """An event that is still stored, and is another user's, is sent again."""
+    """Deletes all copies of the users' events. An event that is still stored for another user is then sent again."""
     users, exists = arrays.array(one.user_id for one in erasures), bigquery.exists(EVENTS.table)
     while events := service.database.rows(_EVENTS, {"users": users, "limit": EVENTS_AT_ONCE}):
         service.database.keep_alive()

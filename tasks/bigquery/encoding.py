@@ -62,7 +62,7 @@ def _float(value: Any) -> float | str:
 
 
 def _numeric(digits: int, places: int, value: Any) -> str:
-    """An interval is its seconds. Further places are rounded, as BigQuery's CAST does."""
+    """An interval becomes its seconds. Extra decimal places are rounded, as BigQuery's CAST does."""
     try:
         number = Decimal(str(value))
     except InvalidOperation:
@@ -87,7 +87,7 @@ def _bool(value: Any) -> bool | str:
 
 
 def _timestamp(value: Any) -> str:
-    """A time without a zone is in UTC, as BigQuery would take it."""
+    """A time without a zone is taken as UTC, as BigQuery does."""
     instant = value if isinstance(value, datetime) else datetime.fromisoformat(value)
     return (instant.astimezone(UTC) if instant.tzinfo else instant.replace(tzinfo=UTC)).isoformat()
 
@@ -170,7 +170,7 @@ class Encoder:
 
 
 def batches(rows: Iterable[Encoded], size: int) -> Iterator[list[Encoded]]:
-    """In order, each within `size` rows and the request's limit in bytes."""
+    """Splits the rows, in order, into batches of at most `size` rows that fit in one request."""
     batch: list[Encoded] = []
     used = 0
     for row in rows:

@@ -19,8 +19,8 @@ BUFFERED = "streaming buffer"
 
 NOTED = "FROM projection_engine.bq_erased_events WHERE user_id = ANY(%(users)s::text[])"
 _EVER_ON = "SELECT %s OR EXISTS (SELECT FROM projection_engine.bq_tables)"
-# A row that is being sent stays, without its payload, to show that the send has not ended. A claim can land between
-# the two statements, which is why the payloads go first. The queue has no index by user, to keep queueing cheap.
+# A row in flight stays, without its payload, to show that its insert has not ended. A claim can come between this
+# statement and `_DROP`, so the payloads are cleared first. The queue has no index by user, to keep queueing cheap.
 _CLEAR_PAYLOADS = f"""
     UPDATE projection_engine.bq_sync_queue SET payload = NULL, record_id = '', last_error = NULL, flag_in = NULL
     WHERE user_id = ANY(%(users)s::text[]) OR position IN (SELECT position {NOTED})
@@ -49,9 +49,10 @@ _NOTE_EVENTS = """
 
 
 def note_events(service: Service, ordering_keys: Sequence[str]) -> None:
-    """Call it before the keys' events are deleted. A merge or a reread may have left copies under any user.
+    """Records the keys' events before they are deleted, since a merge or a reread may have left copies under any user.
 
-    Other users' merges into these are included. They are sent again once they no longer name the user.
+    It includes the events that merged other users into these. Those are sent again once they no longer name the erased
+    user.
     """
     if was_ever_on(service, database := service.database):
         found = merges.stored_into(database, service.registry.parser, ordering_keys)
@@ -61,7 +62,7 @@ def note_events(service: Service, ordering_keys: Sequence[str]) -> None:
 
 
 def _note(service: Service, users: Mapping[int, str | None]) -> None:
-    """Each position has the user whose erasure it is a part of, unless that is the event's own key."""
+    """`users` maps each position to the user whose erasure covers it, or to None for the event's own key."""
     for positions in arrays.chunks(list(users), EVENTS_AT_ONCE):
         with service.database.transaction() as tx:
             found = lookup.identities(tx, positions, placeholders=True)
@@ -69,7 +70,7 @@ def _note(service: Service, users: Mapping[int, str | None]) -> None:
 
 
 def erase_events(service: Service, tx: Statements, events: Mapping[int, str], user_id: str | None = None) -> None:
-    """Have every copy of these events deleted, given their ids by position. With no user, a random id stands in."""
+    """Schedules the deletion of all copies of these events (ids by position), under `user_id` or a random id."""
     user_id = user_id or str(uuid4())
     _record_events(service, tx, [(user_id, *event) for event in events.items()])
 
@@ -81,7 +82,7 @@ def _record_events(service: Service, tx: Statements, events: Sequence[tuple[str,
 
 
 def _name_of(ordering_key: str) -> str:
-    """A key that is no user has a stand-in for the id."""
+    """The id under which an erasure is recorded: the user's id, or a digest for any other kind of key."""
     return user_of(ordering_key) or digest_of(ordering_key).hex()
 
 
@@ -96,7 +97,7 @@ def erase_users(service: Service, tx: Statements, ordering_keys: Sequence[str]) 
 
 
 def clear(tx: Statements, users: Collection[str]) -> dict[str, datetime | None]:
-    """Remove their rows from the queue. Returns those who had any, with the time when one was last sent."""
+    """Removes the users' rows from the queue. Returns the users who had any, with the time of their last insert."""
     if not (cleared := tx.rows(_CLEAR_PAYLOADS, asked := {"users": arrays.array(users)})):
         return {}
     tx.run(_DROP, [arrays.array(row[0] for row in cleared)])
@@ -108,7 +109,7 @@ def clear(tx: Statements, users: Collection[str]) -> dict[str, datetime | None]:
 
 
 def record(service: Service, tx: Statements, streamed_at: Mapping[str, datetime | None]) -> None:
-    """BigQuery may still carry out an insert that timed out, so the delete waits for twice the timeout."""
+    """Schedules the deletes. They wait for twice the timeout, since BigQuery may still run an insert that timed out."""
     settings, users = settings_of(service), arrays.columns(streamed_at.items())
     tx.run(_FORGET_ERRORS)
     tx.run(_RECORD, [2 * settings.bq_sync_timeout_seconds, settings.bq_sync_retention_hours, *users])
@@ -117,14 +118,14 @@ def record(service: Service, tx: Statements, streamed_at: Mapping[str, datetime 
 def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
     keys = {_name_of(key): key for key in ordering_keys}
     for problem, users in service.database.rows(_WAITING, [arrays.array(keys)]):
-        usual, error = problem is None or BUFFERED in problem, None
+        by_itself, error = problem is None or BUFFERED in problem, None
         if not settings_of(service).bq_sync_enabled:
-            usual, why = False, "the sync is off; set BQ_SYNC_ENABLED until the delete is done"
+            by_itself, why = False, "the sync is off; set BQ_SYNC_ENABLED until the delete is done"
         elif problem is None:
             why = "the delete waits for inserts that may be in flight, and then for a flush"
-        elif usual:
+        elif by_itself:
             why = "it refuses to delete rows that were streamed in the last half hour or so"
         else:
             why, error = "the delete failed", problem
         cause = f"BigQuery still has the rows, because {why}"
-        yield Holder([keys[one] for one in users], cause, by_itself=usual, error=error)
+        yield Holder([keys[one] for one in users], cause, by_itself=by_itself, error=error)

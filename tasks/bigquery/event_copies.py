@@ -1,4 +1,4 @@
-"""What a flush sends for a queued event: its present state under the user that the entry names."""
+"""What a flush sends for a queued event: its current state, under the user that the queue entry names."""
 
 import json
 from collections import defaultdict
@@ -22,36 +22,36 @@ from tasks.db.database import Database, Statements
 from tasks.journal import aliases, browsing, corrections, lookup, originals
 from tasks.journal.stored_text import JournalRow
 
-_NO_ORIGIN = ""  # For a delete that is about one position only. NULL is the origin of what a release sent.
+_NO_ORIGIN = ""  # For a delete of one position only. NULL would match the rows of older releases.
 
 
 class Claimed(NamedTuple):
     id: int
     stamp: int
     operation: str  # UPDATE or DELETE after a rewrite.
-    payload: str | None  # Only a release's delete has one.
+    payload: str | None  # Set only for a delete that an older release queued.
     event_id: str  # Empty once the event is erased.
     user_id: str | None
-    position: int | None  # None if a release queued it.
+    position: int | None  # None if an older release queued it.
 
 
 def read(database: Database, parser: Parser, claimed: Sequence[Claimed]) -> list[Queued]:
-    """As many as fit in one page of the journal."""
+    """Reads as many of the claimed events as fit in one page of the journal."""
     with database.transaction(snapshot=True) as tx:
         claimed = _with_positions(tx, claimed)
         page = next(browsing.pages(tx, sorted({one.position for one in claimed if one.position})), [])
         claimed = [one for one in claimed if not page or (one.position or 0) <= page[-1].position]
         stored = {one.position: one for one in page}
         effect = corrections.of_events(tx, stored)
-        namesakes = _namesakes(tx, claimed, stored, effect)
-        effect |= corrections.of_events(tx, [one.position for one in namesakes if one.position not in stored])
-    repeats = set(_repeats(parser.codec, namesakes, effect))
-    journal_export.queue(database, _affected([one for one in claimed if one.operation != "INSERT"], namesakes))
+        same_id = _with_same_id(tx, claimed, stored, effect)
+        effect |= corrections.of_events(tx, [one.position for one in same_id if one.position not in stored])
+    repeats = set(_repeats(parser.codec, same_id, effect))
+    journal_export.queue(database, _affected([one for one in claimed if one.operation != "INSERT"], same_id))
     return [_copy(parser, one, stored.get(one.position or 0), effect, repeats) for one in claimed]
 
 
 def _with_positions(tx: Statements, claimed: Sequence[Claimed]) -> list[Claimed]:
-    """When a release queued an event, no other had its id, so it is the first that has."""
+    """Finds the positions of entries from older releases. Ids were unique then, so each is the first with its id."""
     unplaced = {one.id: one.event_id for one in claimed if not one.position and not one.payload}
     found = lookup.identities_of(tx, set(unplaced.values())) if unplaced else ()
     first = {one.event_id: one for one in sorted(found, reverse=True)}
@@ -63,10 +63,10 @@ def _with_positions(tx: Statements, claimed: Sequence[Claimed]) -> list[Claimed]
     ]
 
 
-def _namesakes(
+def _with_same_id(
     tx: Statements, claimed: Sequence[Claimed], stored: Mapping[int, JournalRow], effect: Mapping[int, Correction]
 ) -> list[JournalRow]:
-    """The events of each key and id that may have equal ones, which only a merge or an amendment brings about."""
+    """The events that share a key and an id with a claimed one and may repeat it, after a merge or an amendment."""
     merged = set(aliases.merged_into(tx, {one.ordering_key for one in stored.values()}).values())
     suspects = (one for one in stored.values() if one.ordering_key in merged or one.position in effect)
     pairs = {(one.ordering_key, one.event_id) for one in suspects}
@@ -74,10 +74,10 @@ def _namesakes(
     return list(lookup.under_keys(tx, pairs)) if pairs else []
 
 
-def _affected(rewritten: Sequence[Claimed], namesakes: Iterable[JournalRow]) -> Iterator[JournalRow]:
-    """An event that comes to a user, or leaves, can change which of the others with its id count."""
+def _affected(rewritten: Sequence[Claimed], same_id: Iterable[JournalRow]) -> Iterator[JournalRow]:
+    """The events to send again: one that moves to or from a user can change which others with its id count."""
     ids, sent = {(one.user_id, one.event_id) for one in rewritten}, {(one.user_id, one.position) for one in rewritten}
-    for one in namesakes:
+    for one in same_id:
         if (user_id := user_of(one.ordering_key), one.event_id) in ids and (user_id, one.position) not in sent:
             yield one
 
@@ -87,7 +87,7 @@ def _as_corrected(event: JournalRow, effect: Mapping[int, Correction]) -> Entry 
 
 
 def _repeats(codec: Codec, events: Iterable[JournalRow], effect: Mapping[int, Correction]) -> Iterator[int]:
-    """The positions of those that differ from an earlier one only in `user_id`, and so do not count."""
+    """The positions of events that differ from an earlier one only in `user_id`, and so do not count."""
     groups = defaultdict(list)
     for event in sorted(events):
         if entry := _as_corrected(event, effect):
@@ -111,7 +111,7 @@ def _copy(
     effect: Mapping[int, Correction],
     repeats: Collection[int],
 ) -> Queued:
-    """An erased event has no payload."""
+    """The row to send for a claimed event. It has no payload if the event was erased."""
     if not (claimed.position and claimed.event_id) or (event is None and claimed.operation != "DELETE"):
         return Queued(*claimed[:4])
     row = {"user_id": claimed.user_id, "event_id": claimed.event_id, "position": claimed.position, "origin": _NO_ORIGIN}

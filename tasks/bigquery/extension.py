@@ -1,4 +1,4 @@
-"""What the BigQuery sync adds to the engine."""
+"""The engine's hooks for the BigQuery sync."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -89,7 +89,8 @@ class BigQuerySync(Delivering):
         note = f"{counted(erasures['pending'], 'erasure')} waiting for BigQuery; `projections bq status` says why"
         notes = [Finding("healthy", note)] if erasures["pending"] else []
         return Report(
-            [Finding("degraded", reason) for reason in reasons] + notes + redacting,  # No read model suffers.
+            # At worst degraded, since the read models are not affected.
+            [Finding("degraded", reason) for reason in reasons] + notes + redacting,
             {"bigquery": BigQueryHealth(verdict, reasons, *figures, found["lastSyncAt"])},
             [(name, (), figure) for name, figure in zip(_METRICS, [*figures, erasures["pending"]], strict=True)],
         )

@@ -24,9 +24,10 @@ _QUEUE = """
     FROM unnest(%s::text[], %s::text[], %s::bigint[]) queued (event_id, user_id, position)
 """
 _IS_ON = "SELECT enabled FROM projection_engine.bq_tables WHERE table_name = 'journal'"
-# A copy is superseded by a later one of its position; of its origin, since an event that is sent again after a restore
-# gets another position; and by a delete with no position, which a release that had unique ids sent.
-# Every window has `user_id`, because BigQuery applies a filter first only if they all partition by that column.
+# A copy is superseded by a later copy with the same position; by a later copy with the same origin, since an event that
+# is sent again after a restore gets another position; and by a delete without a position, from an older release whose
+# ids were unique. Every window includes `user_id`, because BigQuery pushes a filter down only if all windows partition
+# by its column.
 _VIEW = f"""\
 SELECT * EXCEPT (change_rank, last_of_position, last_of_id) FROM (
   SELECT *,
@@ -72,13 +73,13 @@ EVENTS = _EventsExport(
 
 
 def earlier_views(dataset: str) -> list[str]:
-    """The queries that releases gave `events_latest`."""
+    """The queries that older releases used for `events_latest`."""
     keys = (["event_id"], ["user_id", "event_id"])
     return [Export(EVENTS.source, EVENTS.table, EVENTS.fields, key=key).view_query(dataset) for key in keys]
 
 
 def queue_entries(tx: Transaction, entries: Sequence[Entry]) -> None:
-    """A correction sends its targets again, since a flush sends each event as it is corrected at that time."""
+    """Queues new events. A correction also queues its targets again, so that they are sent as corrected."""
     targets = corrections.targets_of(tx, [entry.position for entry in entries if entry.refolds])
     queue(tx, lookup.identities(tx, [*(entry.position for entry in entries), *targets]))
 

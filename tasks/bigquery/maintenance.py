@@ -5,8 +5,8 @@ from tasks.runtime.service import Service
 
 PRUNED_AT_ONCE = 10_000
 
-# Looks only at the oldest rows, so that it costs little however many are kept. A row of a user who is being erased
-# stays, to tell the erasure that its table must be deleted from again.
+# Looks only at the oldest rows, so that it costs little however many are kept. Rows of a user who is being erased stay,
+# to tell the erasure that it must delete from their table again.
 _PRUNE = """
     DELETE FROM projection_engine.bq_sync_queue WHERE id = ANY(ARRAY(
         SELECT id FROM (

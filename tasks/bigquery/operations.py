@@ -51,7 +51,7 @@ _FAILED = """
 def flush(
     service: Service, seconds: float = inf, on_sent: Callable[[int], object] = lambda rows: None
 ) -> dict[str, Any]:
-    """Send what is queued, from this process, for about `seconds` at most. Tables in backoff are tried once."""
+    """Sends queued rows from this process, for at most about `seconds`. Tables that are backing off are tried once."""
     began = monotonic()
     with actions.recording(service, "bq flush") as entry:
         switch.require_settings(service)
@@ -66,7 +66,7 @@ def flush(
 
 
 def after_flush(service: Service, rows: int, began: float, *problems: str) -> dict[str, Any]:
-    """What is left in the queue. `began` is by `monotonic`, and tells the rows that came later from the others."""
+    """A flush's result. `began` is its start by `monotonic`; rows queued after that do not count against `drained`."""
     found, stuck = status(service), defaultdict[str, list[str]](list)
     for name, table in found["tableStats"].items():
         if table["problem"]:
@@ -86,7 +86,7 @@ def after_flush(service: Service, rows: int, began: float, *problems: str) -> di
 def backfill(
     service: Service, tables: Collection[str] = (), on_queued: Callable[[dict[str, int]], object] = lambda table: None
 ) -> dict[str, int]:
-    """If a table cannot be read, this raises once it has done the others."""
+    """Queues existing rows. If a table cannot be read, this raises after it has done the others."""
     with actions.recording(service, "bq backfill", tables=tables) as entry:
         for table, rows in backfilling.backfill(service, tables):
             entry.counts[table] = rows

@@ -1,6 +1,7 @@
-"""Carrying out redactions. Each gets a cutoff stamp, has its present rows sent again, and then loses the older ones.
+"""Carrying out redactions: take a cutoff stamp, send the current rows again, and delete the rows before the cutoff.
 
-Rows that are sent meanwhile have later stamps, so they neither get lost nor hold the delete up in the streaming buffer.
+Rows that are sent meanwhile have later stamps, so they are not deleted, and do not block the delete from the streaming
+buffer.
 """
 
 from collections import defaultdict
@@ -26,13 +27,13 @@ from tasks.outbox.sink import Round, Sink
 from tasks.projection import reconcile
 from tasks.runtime.service import Service
 
-IDS_AT_ONCE = 3000  # So many of the longest ids fit in one request.
-KEYS_AT_ONCE = 100_000  # Of redactions that cover all rows.
+IDS_AT_ONCE = 3000  # This many ids of the greatest length fit in one request.
+KEYS_AT_ONCE = 100_000  # The same limit for redactions that cover all rows, and so have no ids.
 PAGES_A_PASS = 10
 
 _TABLE = "projection_engine.bq_redactions"
 _ALL = f"SELECT id, table_name, field, ids, ordering_keys, refolded_at, cutoff, resume FROM {_TABLE} own"
-# One that sends a whole table again waits for the one before it, so that all that come meanwhile share the next.
+# A redaction that resends a whole table waits for the previous one, so that all that arrive meanwhile share one resend.
 _UNSTARTED = f"""cutoff IS NULL AND (field NOT IN ('{ALL_ROWS}', 'event_type') OR (table_name, field) NOT IN (
     SELECT table_name, field FROM {_TABLE} WHERE cutoff IS NOT NULL
 ))"""
@@ -42,7 +43,7 @@ _TO_START = f"""
 """
 _TO_RESEND = f"cutoff IS NOT NULL AND NOT is_resent AND (problem IS NULL OR due_at <= now()) AND {IS_SENT}"
 _HAS_MORE = f"{_ALL} WHERE ({_UNSTARTED} AND waits_for IS NULL AND problem IS NULL) OR ({_TO_RESEND}) LIMIT 1"
-# Those that wait after a failure go along with any other of their table.
+# Redactions that wait after a failure join any due redaction of their table.
 _TO_DELETE = f"""
     {_ALL} WHERE is_resent AND {IS_SENT} AND (due_at <= now() OR problem IS NOT NULL)
     AND table_name IN (SELECT table_name FROM {_TABLE} own WHERE is_resent AND {IS_SENT} AND due_at <= now())
@@ -78,11 +79,14 @@ class _Redaction(NamedTuple):
     keys: list[str]
     refolded_at: datetime | None
     cutoff: int
-    resume: list[str] | None  # The key of the last row that was queued again, or the position of the last event.
+    resume: list[str] | None  # The resend's cursor: the last row's key, or the last event's position.
 
 
 def advance(service: Service) -> None:
-    """Call it under BigQuery's lock while nothing is being sent, so that no older copy can follow a cutoff."""
+    """Starts redactions and queues their resends.
+
+    Call it under BigQuery's lock while no insert is in flight, so that no older copy can follow a cutoff.
+    """
     waiting = defaultdict(list)
     for one in _read(service, _TO_START):
         waiting[one.table, one.field].append(one)
@@ -94,8 +98,8 @@ def advance(service: Service) -> None:
             try:
                 for place in islice(chain(_resend(service, export, one), [()]), PAGES_A_PASS):
                     service.database.run(_RESENT, [arrays.array(place), not place, one.id])
-            except Problem as trouble:
-                _put_off(service, [one], str(trouble))
+            except Problem as problem:
+                _put_off(service, [one], str(problem))
 
 
 def has_more(service: Service) -> bool:
@@ -115,7 +119,7 @@ def _put_off(service: Service, some: Collection[_Redaction], problem: str) -> No
 
 
 def _export(service: Service, alike: Sequence[_Redaction]) -> Export | None:
-    """None if only an operator can carry them out."""
+    """The redactions' export. If only an operator can carry them out, this records why and returns None."""
     if (export := service.registry.exports.get(table := alike[0].table)) is None:
         _put_off(service, alike, f"no export is declared for {table}; add its module to the workers, or {BY_HAND}")
     elif not export.key and alike[0].field != COLUMNS:
@@ -126,7 +130,7 @@ def _export(service: Service, alike: Sequence[_Redaction]) -> Export | None:
 
 
 def _recomputed(service: Service, export: Export, alike: Sequence[_Redaction]) -> list[_Redaction]:
-    """Those whose rows have lost the field. The others record which projector or derived table they wait for."""
+    """The redactions whose rows no longer have the field. For the others, it records what they wait for."""
     database, table = service.database, export.source_among(service.registry.tables)
     makers = [maker.name for maker in service.registry.upstream(table)] if table else []
     behind, keys = dict[str, str](), {key for one in alike if not one.refolded_at for key in one.keys}
@@ -150,7 +154,7 @@ def _recomputed(service: Service, export: Export, alike: Sequence[_Redaction]) -
 
 
 def _start(service: Service, export: Export, ready: Sequence[_Redaction]) -> None:
-    """They become one. It keeps the keys only while its ids name them, for an erasure to wait for."""
+    """Merges the redactions into one with a cutoff. It keeps the keys that its ids name, for erasures to wait on."""
     field, ids = ready[0].field, arrays.array({name for one in ready for name in one.ids})
     keys = arrays.array({key for one in ready if one.ids for key in one.keys})
     wait = 2 * settings_of(service).bq_sync_timeout_seconds
@@ -163,14 +167,17 @@ def _start(service: Service, export: Export, ready: Sequence[_Redaction]) -> Non
 
 
 def _resend(service: Service, export: Export, one: _Redaction) -> Iterator[Sequence[object]]:
-    """Queue the present rows in pages, and yield the place after each."""
+    """Queues the current rows in pages, and yields the cursor after each page."""
     if export is not EVENTS:
-        if not one.resume:  # A row that an open batch has inserted may be stamped before the cutoff, and is not seen.
+        # Wait for open batches, whose new rows may be stamped before the cutoff but not yet visible.
+        if not one.resume:
             with service.database.transaction() as tx:
                 switch.lock_writer(service, tx, export)
         if source := source_tables.describe(service.database, export):
             among = (one.field, one.ids) if one.field != ALL_ROWS else None
-            yield from (last for _, last in backfill.pages(service, export, source, one.resume, among, patient=False))
+            yield from (
+                last for _, last in backfill.pages(service, export, source, one.resume, among, wait_for_locks=False)
+            )
     elif one.field == "event_id":
         journal_export.queue(service.database, lookup.identities_of(service.database, one.ids))
     else:
@@ -178,7 +185,7 @@ def _resend(service: Service, export: Export, one: _Redaction) -> Iterator[Seque
 
 
 def _resend_types(service: Service, redaction: _Redaction, position: int) -> Iterator[list[int]]:
-    """An event that was stored before its type was declared may have another spelling of it."""
+    """Queues the events of the redaction's types, including those stored under another spelling of the type."""
 
     def refuse(_: int, cause: str) -> None:
         raise Damaged(f"some events cannot be sent again, because {cause}")
@@ -197,24 +204,24 @@ def _resend_types(service: Service, redaction: _Redaction, position: int) -> Ite
 
 
 def _delete_due(service: Service, _: Pace) -> Round:
-    """All of a table share a statement, since each is billed. Halving finds the first in the streaming buffer."""
+    """Runs one statement for each table, since each is billed. Bisection finds the first redaction that is buffered."""
     due = defaultdict(list)
     for one in _read(service, _TO_DELETE):
         due[one.table, one.field == COLUMNS].append(one)
     for alike in due.values():
         if export := _export(service, alike):
             try:
-                for _first, error in bisection.failing(alike, partial(_delete, service, export), _is_about_some):
+                for _first, error in bisection.failing(alike, partial(_delete, service, export), _may_work_in_parts):
                     raise error
-            except Problem as trouble:
-                _put_off(service, alike, str(trouble))
+            except Problem as problem:
+                _put_off(service, alike, str(problem))
     return Round(more=bool(due))
 
 
 SINK = Sink("redactions in bigquery", _delete_due, Policy(items_wait=True))
 
 
-def _is_about_some(error: Exception) -> bool:
+def _may_work_in_parts(error: Exception) -> bool:
     return isinstance(error, TooLarge) or BUFFERED in str(error)
 
 

@@ -18,7 +18,7 @@ from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
 
 ALL_ROWS = ""
-COLUMNS = "*"  # Its ids are columns, which are emptied in all rows.
+COLUMNS = "*"  # A `field` whose ids are the names of columns to empty in all rows.
 BY_HAND = "remove the field there yourself, and then run `projections bq clear-failed --all`"
 
 _SOURCES = "SELECT table_name FROM projection_engine.bq_tables"
@@ -27,7 +27,7 @@ _ADD = """
     SELECT %s, %s, array_remove(ARRAY[id], NULL), array_remove(ARRAY[key], NULL)
     FROM unnest(%s::text[], %s::text[]) added (id, key)
 """
-# The error of one row is also given to the others of its request.
+# One row's error is also stored on the other rows of its request, so all errors are cleared.
 _CLEAR_ERRORS = """
     UPDATE projection_engine.bq_sync_queue SET last_error = 'a redaction removed the error; retry the row to see it'
     WHERE table_name = %(table)s AND sync_status IN ('pending', 'failed') AND last_error IS NOT NULL;
@@ -60,7 +60,10 @@ _GIVE_UP = "DELETE FROM projection_engine.bq_redactions WHERE strpos(problem, %s
 def of_events(
     service: Service, tx: Transaction, events: Mapping[int, tuple[str, str]], refolded: Collection[str]
 ) -> None:
-    """Events go by id, since an amendment's text was sent under every event that it ever applied to."""
+    """Records the redactions for redacted events, and for the rows of the keys that are refolded.
+
+    Events are matched by id, since an amendment's text was sent under every event that it ever applied to.
+    """
     if not events or not was_ever_on(service, tx):
         return
     named = {(event_id, key) for key, event_id in corrections.named_by(tx, events)}
@@ -83,7 +86,7 @@ def of_events(
 
 
 def _reached(service: Service, types: set[str]) -> dict[Table, bool]:
-    """The tables that events of these types can change, and whether they change only the rows of their own key."""
+    """The tables that events of these types can change, each with whether only the event's own key is affected."""
     folding = (one for one in service.registry.with_rows() if types.intersection(one.event_types or ()))
     found = {table: True for projector in folding for table in projector.tables}
     for maker in service.registry.makers:
@@ -94,10 +97,10 @@ def _reached(service: Service, types: set[str]) -> dict[Table, bool]:
 
 
 def of_personal(tx: Statements, export: Export, names: Collection[str]) -> None:
-    """These columns have become personal, or some fields of these event types."""
+    """Records a redaction for columns that have become personal, or for event types with a new personal field."""
     if export is EVENTS:
         _add(tx, export.source, "event_type", [(name, None) for name in {*names, AMENDED}])
-    elif export.payload:  # It may have put them into any field.
+    elif export.payload:  # The `payload` function may have copied them into any field.
         _add(tx, export.source, ALL_ROWS, [(None, None)])
     else:
         _add(tx, export.source, COLUMNS, [(name, None) for name in names])
@@ -112,29 +115,29 @@ def _add(tx: Statements, source: str, field: str, ids_and_keys: Collection[tuple
 
 
 def clear_queue(tx: Statements, source: str, field: str, ids: str) -> None:
-    """The present rows are queued in their place later. An event's entry has no payload, so it can stay."""
+    """Removes the field from unsent rows, or drops them until the resend. Events' entries have no payload, and stay."""
     tx.run(_CLEAR_ERRORS, asked := {"table": source, "field": field, "ids": ids})
     if source != EVENTS.source:
         tx.run(_DROP_COLUMNS if field == COLUMNS else _DROP, asked)
 
 
 def pending(service: Service, ordering_keys: Collection[str] | None = None) -> Iterator[Holder]:
-    """All, or only those that name these keys."""
+    """The unfinished redactions, grouped by cause: all of them, or only those that name these keys."""
     asked = {"keys": None if ordering_keys is None else arrays.array(ordering_keys)}
     found = dict[tuple[str, bool, str | None], tuple[list[str], set[str]]]()
     for table, *state, keys in service.database.rows(_PENDING, asked):
         tables, held = found.setdefault(_why(service, *state), ([], set()))
         tables += [table] if table not in tables else []
         held.update(keys)
-    for (why, usual, error), (tables, held) in found.items():
+    for (why, by_itself, error), (tables, held) in found.items():
         cause = f"a redaction in BigQuery's copy of {', '.join(tables)} is not complete, because {why}"
-        yield Holder(held, cause, by_itself=usual, error=error)
+        yield Holder(held, cause, by_itself=by_itself, error=error)
 
 
 def _why(
     service: Service, waits_for: str | None, is_resending: bool, has_failed: bool, problem: str | None
 ) -> tuple[str, bool, str | None]:
-    """The cause, whether it needs no operator, and the error."""
+    """Why a redaction is unfinished, whether it will finish without an operator, and any error."""
     if not settings_of(service).bq_sync_enabled:
         return "the sync is off; set BQ_SYNC_ENABLED until it is done", False, None
     if problem and BUFFERED in problem:
@@ -152,5 +155,5 @@ def _why(
 
 
 def give_up(tx: Statements) -> None:
-    """Forget those that only an operator can carry out."""
+    """Forgets the redactions that only an operator can carry out."""
     tx.run(_GIVE_UP, [BY_HAND])

@@ -4,11 +4,11 @@ from sqlalchemy import ARRAY, BigInteger, Boolean, CheckConstraint, Column, Inde
 
 from tasks.db.schema import ID, TIME, key, metadata, required, serial
 
-# `payload` is the source row as JSON until it is sent; an event's stays in the journal. It is text because jsonb
-# refuses NUL, and because the size of text is known without reading it. `claim` is set while the row is being sent.
-# `position` is a queued event's.
-# `invalid` tells a row that was refused from one that only an outage failed. `flag_in` repeats the table's name while
-# its `synced_to_bq` is yet to be set: a search by it can use only its own index, however stale the statistics are.
+# `payload` is the source row as JSON until it is sent. It is text because jsonb refuses NUL, and because the size of
+# text is known without reading it. An event has a `position` instead, and is read from the journal. `claim` is set
+# while the row is being sent. `invalid` tells a refused row from one that failed in an outage. `flag_in` repeats the
+# table's name until its `synced_to_bq` is set; as a separate column, it forces the planner to use its index, however
+# stale the statistics are.
 Table(
     "bq_sync_queue",
     metadata,
@@ -55,7 +55,7 @@ Table(
     required("created_at", TIME),
     required("rows", BigInteger),
 )
-# Each exported table: whether its changes are queued. Only releases use the columns from `trouble` to `resized_at`.
+# Whether each exported table's changes are queued. Only older releases use the columns from `trouble` to `resized_at`.
 Table(
     "bq_tables",
     metadata,
@@ -74,8 +74,8 @@ Table(
     required("withheld", ARRAY(Text), "{}"),  # See `withholding`.
     Column("withheld_for", TIME),
 )
-# Erased users whose rows are still to be deleted from BigQuery. `done` lists the tables that have none left. It holds
-# only while `done_for` equals `due_at`, so it lapses when any process, a release's too, records the erasure again.
+# Erased users whose rows are still to be deleted from BigQuery. `done` lists the finished tables. It is valid only
+# while `done_for` equals `due_at`, so it lapses when any process, even of an older release, records the erasure again.
 Table(
     "bq_erasures",
     metadata,
@@ -88,8 +88,9 @@ Table(
 )
 # The events of each of those erasures, which may have copies under any user.
 Table("bq_erased_events", metadata, key("user_id", ID), key("position", BigInteger), required("event_id", ID))
-# Copies that may have a redacted or personal field. Each starts with one id, and `waits_for` its key's rows to be
-# recomputed. Those that are ready become one with a `cutoff`. `last_queued` is the queue's id after its last resend.
+# Copies that may have a redacted or personal field. A redaction starts with one id, and `waits_for` names what must
+# first recompute its rows. Ready redactions are merged into one with a `cutoff`. `last_queued` is the queue's highest
+# id after the last resend.
 Table(
     "bq_redactions",
     metadata,

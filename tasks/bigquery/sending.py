@@ -28,7 +28,7 @@ _SYNCED = f"""
     UPDATE projection_engine.bq_tables
     SET last_sync_at = now(), withheld_for = CASE WHEN {withholding.IS_CURRENT} THEN now() END WHERE table_name = %s
 """
-_ERRED = "UPDATE projection_engine.bq_tables SET last_error = %s, last_error_at = now() WHERE table_name = %s"
+_RECORD_ERROR = "UPDATE projection_engine.bq_tables SET last_error = %s, last_error_at = now() WHERE table_name = %s"
 
 
 def sink_name(table: str) -> str:
@@ -65,12 +65,12 @@ def _set_flags(service: Service, export: Export) -> bool:
     except Outage:
         raise
     except (Problem, Unwritable) as error:
-        _note(service.database, export, "synced_to_bq cannot be set", f"synced_to_bq cannot be set: {error}")
+        _record_error(service.database, export, "synced_to_bq cannot be set", f"synced_to_bq cannot be set: {error}")
         return False
 
 
 class _Claimed:
-    """BigQuery answers for each row, so one request can complete some rows and fail others."""
+    """The claimed rows of one round. BigQuery answers for each row, so a request can succeed in part."""
 
     def __init__(self, service: Service, export: Export, rows: Sequence[Queued]) -> None:
         self._service, self._export, self._rows = service, export, rows
@@ -93,30 +93,30 @@ class _Claimed:
         self._service.database.keep_alive()
         refused = BigQuery(settings_of(self._service)).insert(self._export.table, batch)
         reasons = {row: {error.get("reason") for error in errors} for row, errors in refused.items()}
-        too_early = {row for row, errors in refused.items() if any(map(_is_unknown_column, errors))}
-        invalid = {row: reason_of(refused[row]) for row in refused.keys() - too_early if "invalid" in reasons[row]}
+        unknown_column = {row for row, errors in refused.items() if any(map(_is_unknown_column, errors))}
+        invalid = {row: reason_of(refused[row]) for row in refused.keys() - unknown_column if "invalid" in reasons[row]}
         self._completed |= {row.id for row in batch} - refused.keys()
         self._invalid |= invalid
-        if too_early:
-            raise Problem(_UNKNOWN_COLUMN.format(self._export.table, reason_of(refused[min(too_early)])))
+        if unknown_column:
+            raise Problem(_UNKNOWN_COLUMN.format(self._export.table, reason_of(refused[min(unknown_column)])))
         for row in refused:
             if row not in invalid and not (invalid and reasons[row] == {"stopped"}):
                 raise Outage(f"BigQuery did not write a row: {reason_of(refused[row])}")
 
     def settle(self, outcomes: Outcomes) -> int:
-        """Only an outage uses up a row's retries."""
+        """Records each row's outcome. Only an outage uses up a row's retries."""
         failed = [(batch, error) for batch, error in outcomes if error]
         self._invalid |= {one[0].id: str(error) for one, error in failed if isinstance(error, TooLarge) and not one[1:]}
-        unlucky = {row.id: str(error) for batch, error in failed if isinstance(error, Outage) for row in batch}
+        hit_by_outage = {row.id: str(error) for batch, error in failed if isinstance(error, Outage) for row in batch}
         with self._service.database.transaction() as tx:
             if completed := claims.complete(tx, self._completed):
                 tx.run(_SYNCED, [self._export.source])
             claims.give_back(tx, self._invalid, invalid=True)
-            claims.give_back(tx, unlucky, use_retry=True)
+            claims.give_back(tx, hit_by_outage, use_retry=True)
             claims.give_back(tx, dict.fromkeys({row.id for row in self._rows} - self._completed))
             if failed or self._invalid:
                 error = str(failed[-1][1]) if failed else next(iter(self._invalid.values()))
-                _note(tx, self._export, "a request failed" if failed else "a row is invalid", error)
+                _record_error(tx, self._export, "a request failed" if failed else "a row is invalid", error)
         return completed
 
 
@@ -125,7 +125,7 @@ def _is_unknown_column(error: dict[str, str]) -> bool:
     return error.get("message", "").startswith("no such field")
 
 
-def _note(tx: Statements, export: Export, words: str, error: str) -> None:
-    """The error is not logged. It can quote a row, and no erasure reaches a log."""
+def _record_error(tx: Statements, export: Export, words: str, error: str) -> None:
+    """Stores the error, but does not log it: it can quote a row, and erasures do not reach logs."""
     log.warning("BigQuery sync of %s: %s; see `projections bq status`", export.source, words)
-    tx.run(_ERRED, [storable(error[:1000]), export.source])
+    tx.run(_RECORD_ERROR, [storable(error[:1000]), export.source])

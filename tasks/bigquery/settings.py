@@ -32,7 +32,7 @@ _QUOTED_FROM_THE_FILE = re.compile(r" '\w\S+'")
 
 
 def _path(given: Path) -> Path:
-    """Errors name the path, so a key that was pasted in its place must not pass for one."""
+    """Refuses a key that was pasted in place of its path, since error messages quote the path."""
     text = str(given)
     if len(text) > _LONGEST_PATH or re.search(r'[{"\n\0]', text):
         raise ValueError("must be a file's path, not its content")
@@ -135,14 +135,14 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _block(path: Path) -> dict[Any, Any]:
-    """Every value is read as text: YAML would take the dataset 2024_01 for a number, and refuse others' tags."""
+    """Reads every value as text. Otherwise YAML would take the dataset 2024_01 for a number, and refuse custom tags."""
     import yaml
 
     try:
         document = yaml.load(path.read_bytes(), yaml.BaseLoader)
     except OSError as error:
         raise Problem(f"BQ_SYNC_CONFIG: cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:  # Its own text quotes the file, which may hold others' secrets.
+    except yaml.MarkedYAMLError as error:  # Its text quotes the file, which may hold other programs' secrets.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = _QUOTED_FROM_THE_FILE.sub("", error.problem or "")
         raise Problem(f"BQ_SYNC_CONFIG: {path}: line {line} is not valid YAML: {cause}") from None

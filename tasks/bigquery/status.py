@@ -60,7 +60,7 @@ def status(service: Service) -> dict[str, Any]:
 
 
 def oldest_unsent_seconds(service: Service) -> float | None:
-    """Of the rows that are pending or in flight."""
+    """The age of the oldest row that is pending or in flight."""
     with service.database.transaction(snapshot=True) as tx:
         ages = [_age(tx, table["table_name"], state) for table in tx.records(_TABLES) for state in STATUSES[:2]]
     return max((age for age in ages if age is not None), default=None)

@@ -40,7 +40,7 @@ def worker_starts(service: Service, queues: Collection[str]) -> None:
         switch_on(service)
     elif enabled is False and BIGQUERY_QUEUE in queues and service.database.run(_OFF).rowcount:
         log.warning("BigQuery sync is now off: changes are no longer queued, and will need `projections bq backfill`")
-    for export in () if enabled else service.registry.exports.values():  # Whoever sends may lack its classes.
+    for export in () if enabled else service.registry.exports.values():  # The process that sends may lack our classes.
         withholding.record(service, export)
 
 
@@ -53,7 +53,7 @@ def switch_on(service: Service, *, only_new: bool = False) -> None:
 
 
 def _switch_on(service: Service, export: Export) -> None:
-    """With the table's writers locked, so that each of their batches is either seen here or queued."""
+    """Locks the table's writers, so that each of their batches is either visible here or queued."""
     with service.database.transaction() as tx:
         lock_writer(service, tx, export)
         tx.run(_ON, [export.source, _has_unqueued_rows(tx, export)])

@@ -30,14 +30,14 @@ _SENT = """
 # `enqueue` does nothing under this setting, so that a trigger on the table does not queue the flag's own change.
 _PREPARE = "SET LOCAL projection_engine.flagging = on; SET LOCAL lock_timeout = '200ms'"
 _PRESENT = "SELECT {key}::text FROM {relation} source WHERE {key} = ANY(%s::{key_type}[])"
-# A statement of its own after the lock, so that it sees every change that was queued before the lock was granted.
+# This runs as a separate statement after the lock, so that it sees every change that was queued before the lock.
 _SET_FLAG = f"""
     UPDATE {{relation}} source SET synced_to_bq = true WHERE synced_to_bq IS NOT true AND {{key}} = ANY(ARRAY(
         SELECT sent.record_id FROM unnest(%s::bigint[], %s::text[]) sent (id, record_id)
         WHERE sent.id >= ALL({changes_of("%s", "sent.record_id")})
     )::{{key_type}}[])
 """
-_SEEN_TO = "UPDATE projection_engine.bq_sync_queue SET flag_in = NULL WHERE id = ANY(%s::bigint[])"
+_MARK_DONE = "UPDATE projection_engine.bq_sync_queue SET flag_in = NULL WHERE id = ANY(%s::bigint[])"
 
 
 def set_flags(database: Database, export: Export) -> bool:
@@ -48,7 +48,7 @@ def set_flags(database: Database, export: Export) -> bool:
                 return False
             source = source_tables.describe(tx, export)
             done = _set(tx, export, source, sent) if source and source.has_flag and source.key else list(sent)
-            tx.run(_SEEN_TO, [arrays.array(done)])
+            tx.run(_MARK_DONE, [arrays.array(done)])
             return bool(done)
     except Busy:
         return False

@@ -27,7 +27,7 @@ from tasks.runtime.service import Service
 
 Withhold = Callable[[dict[str, Any]], dict[str, Any]]
 
-# A release sends without keeping this record, and shows that by moving `last_sync_at` alone.
+# An older release sends without keeping this record. That shows as `last_sync_at` moving without `withheld_for`.
 IS_CURRENT = "withheld_for IS NOT DISTINCT FROM last_sync_at"
 _RECORDED = f"SELECT withheld, {IS_CURRENT} FROM projection_engine.bq_tables WHERE table_name = %s"
 _RECORD = """
@@ -39,7 +39,7 @@ _RECORD = """
 
 
 def record(service: Service, export: Export) -> set[str]:
-    """Returns the personal columns, or for events each `type|field`."""
+    """Records and returns the names to withhold: the personal columns, or for events each `type|field`."""
     recorded, is_current = service.database.row(_RECORDED, [export.source]) or ((), True)
     if (names := _personal(service, export, recorded)) != set(recorded) or not is_current:
         with service.database.transaction() as tx:
@@ -52,7 +52,7 @@ def record(service: Service, export: Export) -> set[str]:
 
 
 def _personal(service: Service, export: Export, recorded: Collection[str]) -> set[str]:
-    """The record stands for what this process does not declare. Events can have a field that their class lacks."""
+    """This process's personal names, plus recorded names that it does not declare, which stored data may still have."""
     if export is not EVENTS:
         table = export.source_among(service.registry.tables)
         return {*table.personal, *set(recorded).difference(table.row.__struct_fields__)} if table else set(recorded)
@@ -63,7 +63,7 @@ def _personal(service: Service, export: Export, recorded: Collection[str]) -> se
 
 
 def before_sending(service: Service, export: Export) -> Withhold | None:
-    """What to do to each queued row before anything else sees it."""
+    """The function that removes withheld fields from a queued row, before any other code sees it."""
     names = record(service, export)
     if export is not EVENTS:
         return (lambda row: {name: value for name, value in row.items() if name not in names}) if names else None

@@ -1,6 +1,7 @@
 """Deleting another service's cache keys for users whose rows have changed.
 
-The users are recorded in the transaction that changed their rows, and a record goes only once its keys have gone.
+The transaction that changes the rows records the users in `stale_users`. A record is removed only after its keys are
+deleted.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -25,7 +26,7 @@ from tasks.runtime.waiting import Waiting
 
 QUEUE = "cache"
 _KEYS_PER_CALL = 2000
-_SHARE = 0.25  # The share of the cache's time that a scan may take.
+_SCAN_SHARE = 0.25  # The share of the cache's time that a scan may take.
 _RECORDS_AT_A_TIME = 200
 _METRICS = {
     "cache_pending_invalidations": ((), "Transactions whose users' cache keys are not all deleted yet."),
@@ -51,7 +52,7 @@ _SINCE = "SELECT created_at FROM projection_engine.stale_users ORDER BY id"
 
 
 class Cache(Delivering):
-    """A user's keys are `exact_prefix` and their id; and `pattern_prefix`, their id, a colon and anything."""
+    """Deletes two kinds of key for a user: `{exact_prefix}{user_id}` and `{pattern_prefix}{user_id}:*`."""
 
     def __init__(self, exact_prefix: str, pattern_prefix: str, *, enabled: bool) -> None:
         super().__init__(QUEUE, enabled, metrics=_METRICS)
@@ -106,7 +107,7 @@ class Cache(Delivering):
         def send(user_ids: Sequence[str]) -> None:
             try:
                 (self._scan if scan else self._unlink)(service, user_ids)
-            except RedisError as error:  # It can quote keys, which name users.
+            except RedisError as error:  # Its text can quote keys, which contain user ids.
                 text = str(error).partition(self.exact_prefix)[0].partition(self.pattern_prefix)[0].rstrip(" '`")
                 raise Outage(f"the cache is not available: {text}") from None
             service.database.run(_CLEAR if scan else _EXACT_DONE, [ids])
@@ -121,16 +122,16 @@ class Cache(Delivering):
         cursor, prefix, users = 0, self.pattern_prefix.encode(), {one.encode() for one in user_ids}
         while True:
             started = monotonic()
-            cursor, keys, took = _step(service, cursor, prefix)
+            cursor, keys, took = _scan_step(service, cursor, prefix)
             if stale := [key for key in keys if _belongs(key[len(prefix) :], users)]:
                 service.cache.unlink(*stale)
             if not cursor:
                 return
-            sleep(max(0, started + min(took / _SHARE, 0.1) - monotonic()))
+            sleep(max(0, started + min(took / _SCAN_SHARE, 0.1) - monotonic()))
 
 
-def _step(service: Service, cursor: int, prefix: bytes) -> tuple[int, list[bytes], float]:
-    """The next cursor, the keys, and the seconds taken by the cache's clock, which leaves out this worker's delays."""
+def _scan_step(service: Service, cursor: int, prefix: bytes) -> tuple[int, list[bytes], float]:
+    """One SCAN: the next cursor, the keys, and the duration by Redis's clock, which excludes this worker's delays."""
     pipeline: Any = service.cache.pipeline(transaction=False)
     pipeline.time().scan(cursor, match=prefix + b"*", count=_KEYS_PER_CALL).time()
     before, (cursor, keys), after = pipeline.execute()
@@ -138,7 +139,7 @@ def _step(service: Service, cursor: int, prefix: bytes) -> tuple[int, list[bytes
 
 
 def _belongs(key: bytes, users: Collection[bytes]) -> bool:
-    """Ids are compared as text, never as patterns. One may hold a colon itself, so each colon is tried."""
+    """Whether the key starts with a user's id and a colon. An id may contain colons, so each colon is tried."""
     end = 0
     while (end := key.find(b":", end + 1)) > 0:
         if key[:end] in users:

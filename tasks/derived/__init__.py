@@ -1,1 +1,1 @@
-"""Derived tables: a trigger records which rows are owed, and a sink of the outbox recomputes them."""
+"""Derived tables: triggers record which rows are owed a recomputation, and an outbox sink recomputes them."""

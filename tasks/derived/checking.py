@@ -1,4 +1,4 @@
-"""Comparing a derived table with what its function makes of the present rows. It writes nothing and takes no lock."""
+"""Comparing a derived table with its function's results for the current rows. This writes and locks nothing."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ SPAN_ROWS = 5000
 
 @dataclass
 class Checked:
-    """By source key."""
+    """How many source rows were checked, and the differences and failures by source key."""
 
     count: int = 0
     changes: dict[Key, list[Change]] = field(default_factory=dict)
@@ -33,18 +33,19 @@ def pages(tx: Statements, derived: Derived, span: Span) -> Iterator[list[Key]]:
 
 
 def compare(service: Service, tx: Statements, derived: Derived, source_keys: list[Key]) -> Checked:
-    """`tx` is a snapshot. A row that is owed in it is left out, as an event is that a lane has not reached."""
+    """Checks these source rows in the snapshot `tx`. Rows that still await recomputation are not reported."""
     state, checked = sources.load(tx, derived, source_keys), Checked(len(source_keys))
-    asked = {key: [derived.inputs_of(state[derived.source].get(key), state)] for key in source_keys}
-    discarded = {key for key, one in failed.among(tx, derived, asked).items() if one.discarded}
-    while asked:
-        answers = computing.compute(service, derived, asked, tx.keep_alive)
+    unchecked = {key: [derived.inputs_of(state[derived.source].get(key), state)] for key in source_keys}
+    discarded = {key for key, one in failed.among(tx, derived, unchecked).items() if one.discarded}
+    while unchecked:
+        answers = computing.compute(service, derived, unchecked, tx.keep_alive)
         for key, stored in computing.stored(tx, derived, list(answers)).items():
-            del asked[key]
+            del unchecked[key]
             (answer,) = answers[key]
             if isinstance(answer, BaseException) and key not in discarded:
                 checked.failures[key] = Failure.of(derived.source.ordering_key(key), 0, answer)
-            elif answer != stored and (stored or key not in discarded):  # PostgreSQL may be what refuses its rows.
+            # A discarded row may have no stored rows because PostgreSQL refuses them. That is no difference.
+            elif answer != stored and (stored or key not in discarded):
                 wanted = answer if isinstance(answer, dict) else {}
                 checked.changes[key] = list(differences({derived.table: stored}, {derived.table: wanted}))
     for key in _owed(tx, derived, state, [*checked.changes]):

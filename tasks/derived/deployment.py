@@ -1,4 +1,4 @@
-"""Deploying a derived table. Its triggers and the entry that fills it are committed together."""
+"""Deploying a derived table. Its triggers are committed together with the entry that requests its fill."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -20,7 +20,7 @@ from tasks.runtime.service import Service
 
 
 def why_filled(service: Service, tx: Statements, derived: Derived, record: Record | None) -> str | None:
-    """Why `migrate` will compute every row. A change of the calendar alone waits until that is adopted."""
+    """Why `migrate` will recompute every row, or None. A new calendar does not count until it is adopted."""
     if record is None:
         return "it is new"
     changed = [words for part, words in records.changes(service, derived, record).items() if part != "calendar"]
@@ -75,7 +75,7 @@ def _drop_triggers(tx: Statements, name: str, numbers: range) -> None:
 
 
 def _drop_work(tx: Statements, name: str) -> None:
-    """All that names rows of its source."""
+    """Drops all pending work that refers to rows of the table's source."""
     owed.drop(tx, name)
     failed.drop(tx, name)
     rebuild_jobs.cancel_all(tx, name)
@@ -89,7 +89,7 @@ def _forget(tx: Statements, name: str, inputs: int) -> None:
 
 
 def fill(service: Service) -> None:
-    """From the first table that is not filled, each in turn. After a crash the workers go on with it."""
+    """Catches up the first unfilled table and every later one. If this process dies, the workers finish the job."""
     started = False
     for derived in service.registry.derived.values():
         with service.database.transaction() as tx:

@@ -1,4 +1,4 @@
-"""What keeps an erasure or a redaction pending: derived rows that still show what their inputs have lost."""
+"""What keeps an erasure or a redaction pending: derived rows that may still contain the removed data."""
 
 from collections.abc import Collection, Iterator
 from datetime import datetime
@@ -12,7 +12,10 @@ from tasks.runtime.service import Service
 
 
 def holders(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder]:
-    """Each table is asked after its inputs, so a change that moves down a chain meanwhile is still seen."""
+    """The tables that hold up these keys' erasure.
+
+    Each table is checked after its inputs, so a change that moves down a chain meanwhile is still seen.
+    """
     database, direct = service.database, dict(owed.holding(service.database, ordering_keys))
     yield from (_recomputing(service, name, held) for name, held in direct.items())
     for name, derived in service.registry.derived.items():
@@ -25,12 +28,12 @@ def holders(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder
             yield _recomputing(service, name, held)
         failed_at = sink_letters.last_failure(database, name)
         if held := {key for key, (started, _) in times.items() if failed_at and failed_at >= started}:
-            cause = f"the derived table {name} has failed on rows that may still show what they looked up of theirs"
+            cause = f"the derived table {name} has failed on rows that may still contain the erased data"
             yield Holder(held, f"{cause}; retry or discard them, see `projections dlq list --projector {name}`")
 
 
 def behind_on(service: Service, ordering_keys: Collection[str], by: datetime) -> Iterator[Holder]:
-    """Each table is asked after its inputs here too."""
+    """The tables that have not followed these keys' changes up to `by`. The order of checks is as in `holders`."""
     database = service.database
     for name, derived in service.registry.derived.items():
         held = set(dict(owed.holding(database, ordering_keys)).get(name, ()))
@@ -44,7 +47,7 @@ def behind_on(service: Service, ordering_keys: Collection[str], by: datetime) ->
 
 
 def _looked_up(service: Service, derived: Derived) -> tuple[str, ...]:
-    """The prefixes of the keys whose rows reach this table through a lookup by another key's row."""
+    """The kinds of ordering key, as prefixes, whose rows reach this table through a lookup from another kind."""
     links = (one for one in service.registry.upstream(derived.table) if isinstance(one, Derived))
     return tuple(
         table.prefix
@@ -55,7 +58,7 @@ def _looked_up(service: Service, derived: Derived) -> tuple[str, ...]:
 
 
 def _recomputing(
-    service: Service, name: str, keys: Collection[str], rows: str = "the rows that looked theirs up"
+    service: Service, name: str, keys: Collection[str], rows: str = "the rows that looked up the erased rows"
 ) -> Holder:
     holder = Holder(keys, f"the derived table {name} has yet to recompute {rows}")
     if (record := records.of(service.database, name)) is None:

@@ -1,4 +1,4 @@
-"""How derived tables plug into writes, erasures, dead letters and health. It serves undeclared ones too."""
+"""The engine's hooks for derived tables. They also cover deployed tables that this process does not declare."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -60,7 +60,7 @@ class DerivedTables(Delivering):
         return still.error if still else None
 
     def discard(self, service: Service, tx: Transaction, letter: Mapping[str, Any]) -> None:
-        """The source row then has no derived rows, for as long as the function fails on it."""
+        """Deletes the source row's derived rows. It has none for as long as the function fails on it."""
         derived: Derived | None = service.registry.derived.get(letter["projector"])
         if letter["kind"] == "row" and derived is None:
             raise NotFound(f"the derived table {letter['projector']} is not in this process's PROJECTOR_MODULES")

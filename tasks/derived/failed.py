@@ -1,4 +1,4 @@
-"""The table `failed_rows`: the source rows whose derived rows are stale, each with its dead letter."""
+"""The table `failed_rows`: source rows whose recomputation failed. Each is open until its letter is discarded."""
 
 from collections.abc import Collection, Iterable, Sequence
 from itertools import starmap
@@ -47,18 +47,18 @@ class Failed(NamedTuple):
 
     @property
     def entries(self) -> list[Pending]:
-        """The changes of the source row that its derived rows have missed, if their states were recorded."""
+        """The recorded changes of the source row that its derived rows have missed."""
         return msgspec.json.decode(self.changes, type=list[Pending])
 
 
 def exists(name: str, ordering_key: str | None) -> str:
-    """SQL for whether there is an open one: of the key that this expression gives, or of any."""
+    """SQL for whether the table has an open failure. `ordering_key`, a SQL expression, limits it to one key."""
     of_key = f"AND failed_rows.ordering_key = {ordering_key}" if ordering_key else ""
     return f"EXISTS (SELECT FROM projection_engine.failed_rows WHERE derived = '{name}' AND NOT discarded {of_key})"
 
 
 def ordering_keys(tx: Statements, names: Collection[str]) -> set[str]:
-    """Those with an open one in these derived tables."""
+    """The ordering keys that have an open failure in these derived tables."""
     return set(tx.values(_HOLDING, [list(names)])) if names else set()
 
 
@@ -95,7 +95,7 @@ def record(
     entries: Sequence[Pending],
     earlier: Failed | None,
 ) -> None:
-    """The letter has the source row, and its key in place of an event's id."""
+    """Stores the failure and its dead letter, which has the source row as its text and the row's key as `event_id`."""
     failure = Failure.of(ordering_key := derived.source.ordering_key(key), 0, error)
     letter = {"projector": derived.name, "ordering_key": ordering_key, "event_id": keys.encode(key), "attempts": 1}
     letter |= {"event_type": dead_letters.DERIVED, "text": msgspec.json.encode(row).decode()}
@@ -124,6 +124,6 @@ def erase(tx: Statements, ordering_keys: Collection[str]) -> None:
 
 
 def counts(tx: Statements, name: str) -> tuple[int, int, str | None]:
-    """Of the open ones and the discarded ones, and an open one's error."""
+    """The numbers of open and of discarded failures, and the error of an open one."""
     dead, discarded, error = tx.row(_COUNTS, [name])
     return dead, discarded, error

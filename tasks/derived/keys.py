@@ -1,4 +1,4 @@
-"""Rows' keys as JSON arrays, in which form the engine's own tables can hold those of any table."""
+"""Row keys as JSON arrays, so that one engine column can store the keys of any table."""
 
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
@@ -15,18 +15,18 @@ _decode_exactly = msgspec.json.Decoder(list[tuple[Any, ...]], float_hook=Decimal
 
 
 def in_sql(table: Table) -> str:
-    """The key of the row that a statement is at."""
+    """A SQL expression for the current row's key as JSON."""
     return f"json_build_array({listed(table.key)})::text"
 
 
 def parts_in_sql(table: Table, text: str, names: Iterable[str]) -> str:
-    """These columns of the key that the SQL expression `text` gives."""
+    """SQL for the named columns of a JSON key, which is given as the SQL expression `text`."""
     places = map(table.key.index, names)
     return ", ".join(f"({text}::json ->> {at})::{table.columns[at].sql_type}" for at in places)
 
 
 def encode(key: Key) -> str:
-    """Both PostgreSQL and `decode` read it. Neither would read a negative interval in ISO 8601."""
+    """The key as JSON. An interval is not in ISO 8601, where neither PostgreSQL nor `decode` reads a negative one."""
     return key_text(str(part).replace(",", "") if isinstance(part, timedelta) else part for part in key)
 
 

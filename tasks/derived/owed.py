@@ -1,7 +1,7 @@
-"""The table `owed_rows`. An entry is a changed source row, a changed row that others look up, or a fill.
+"""The table `owed_rows`: the queue of work for derived tables.
 
-An entry is committed with its change, and rows are recomputed from what is committed later. So whatever the order of
-changes to a source row and to the rows that it looks up, the last recomputation sees them all.
+An entry is a changed source row, a changed row that source rows look up, or a fill. It is committed with its change,
+and the recomputation reads the rows afterwards. So the last recomputation sees all changes, whatever their order.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -25,10 +25,10 @@ from tasks.projection.outbox import HISTORY
 from tasks.runtime.service import Service
 from tasks.runtime.waiting import Waiting
 
-SOURCE, FILL = 0, -1  # Values of `input`. A lookup has its place among the function's parameters.
+SOURCE, FILL = 0, -1  # Values of `input`. A lookup's value is its position among the function's parameters.
 
 _SETTING = "nullif(current_setting('projections.{}', true), '')"
-# A writer that declares no cause, such as an operator, brings news.
+# A write without a declared cause, such as an operator's UPDATE, does not count as history.
 _CAUSE = f"""CASE WHEN {_SETTING.format("history")} = 'on' THEN {HISTORY}
              ELSE coalesce({_SETTING.format("position")}::bigint, {2**62}) END"""
 _SINCE = f"coalesce({_SETTING.format('owed_since')}::timestamptz, now())"
@@ -58,14 +58,15 @@ _OF_KEYS = """
     FROM projection_engine.owed_rows
     WHERE derived = %s AND ordering_key = ANY(%s::text[]) AND input >= 0 {} ORDER BY since, id
 """
-# The planner takes a queue for empty and would scan it, so each entry is found by its key first.
+# The planner assumes that a queue is empty and would scan it, so each entry is first found by its primary key.
 _PLACES = """
     unnest(%({0}_inputs)s::smallint[], %({0}_ids)s::bigint[]) WITH ORDINALITY sent (number, one, at), LATERAL (
         SELECT ctid AS place FROM projection_engine.owed_rows
         WHERE derived = %(name)s AND input = number AND id = one OFFSET 0
     ) found
 """
-# An entry that goes on gets a new id, which puts it at the back of the queue. What is written next inherits `since`.
+# An unfinished entry gets a new id, which moves it to the back of the queue. The entries that this transaction causes
+# further down the chain inherit the oldest `since`.
 _SETTLE = Frequent(f"""
     WITH done AS (
         DELETE FROM projection_engine.owed_rows WHERE ctid = ANY(ARRAY(SELECT place FROM {_PLACES.format("done")}))
@@ -90,10 +91,10 @@ _HOLDING = """
 """
 _UNPAUSED = f"{_OF_ONE} AND {records.IS_PAUSED} IS FALSE"
 IS_DUE = Frequent(f"SELECT EXISTS (SELECT {_UNPAUSED})")
-# For the sink. Work is due at once, unless the last round failed.
+# The sink's `due`. Work is due at once, unless the last round failed.
 DUE = f"SELECT CASE WHEN failures > 0 THEN now() ELSE '-infinity' END {_UNPAUSED} LIMIT 1"
 
-Place = tuple[int, Key]  # An input, and the key of a row in it.
+Place = tuple[int, Key]  # The number of an input, and the key of a row in that input.
 
 
 class Entry(msgspec.Struct, frozen=True, order=True, gc=False):
@@ -103,16 +104,16 @@ class Entry(msgspec.Struct, frozen=True, order=True, gc=False):
     cause: int
     after: str | None
     rebuild_id: int | None
-    since: datetime  # Read only for a lookup.
+    since: datetime  # Loaded only for the entries of lookups.
 
     @property
-    def is_whole(self) -> bool:
-        """Of a fill."""
+    def is_whole_table(self) -> bool:
+        """Whether this fill covers the whole table, and not just one ordering key."""
         return self.key == "[]"
 
 
 class Pending(NamedTuple):
-    """An entry, with what is needed to tell its history from its news."""
+    """An entry with the row's states, which are needed to separate history from news."""
 
     id: int
     input: int
@@ -153,22 +154,23 @@ def trigger(service: Service, derived: Derived, number: int) -> Trigger:
 
 
 def ordering_key(table: Table, key: Key) -> str:
-    """As the trigger records it."""
+    """The ordering key as the trigger records it: empty for a row without an owner."""
     return table.ordering_key(key) if table.is_owned else ""
 
 
 def add(tx: Statements, derived: Derived, causes: Mapping[Key, int]) -> None:
-    """These source rows."""
+    """Queues these source rows for recomputation, each with its cause."""
     sent = [(keys.encode(key), ordering_key(derived.source, key), cause) for key, cause in causes.items()]
     if sent:
         tx.run(_ADD, [derived.name, *arrays.columns(sent)])
 
 
 def add_steps(tx: Statements, of_rows: Sequence[Steps]) -> None:
-    """The states that rows go through within one write, which a trigger cannot see.
+    """Records the intermediate states of rows within one write, which a trigger cannot see.
 
-    Each row ends at its stored state, with the write's own cause. Otherwise, if the write leaves the row as it is, no
-    entry would follow, and the row would seem to have reached that state by its last step, which may be history.
+    A final entry returns each row to its stored state, with the write's own cause. Without it, a write that leaves the
+    row unchanged would add no entry, and the row's last step, which may be history, would seem to have caused that
+    state.
     """
     sent = [
         (one.table.name, keys.encode(one.key), ordering_key(one.table, one.key), cause, f"[{before},{state}]")
@@ -181,7 +183,7 @@ def add_steps(tx: Statements, of_rows: Sequence[Steps]) -> None:
 
 
 def add_fill(tx: Statements, name: str, key: str | None = None, rebuild_id: int | None = None) -> None:
-    """Of the whole table, or of one ordering key's rows."""
+    """Queues a fill of the whole table, or of one ordering key's rows."""
     owners = () if key is None else (key.partition(":")[2],)
     tx.run(_ADD_FILL, [name, keys.encode(owners), key or "", rebuild_id])
 
@@ -194,9 +196,10 @@ def next_of(tx: Statements, name: str, most: Mapping[int, int]) -> list[Entry]:
 def by_place(
     tx: Statements, derived: Derived, places: Iterable[Place], *, states_through: int | None = None
 ) -> dict[Place, list[Pending]]:
-    """The entries of these rows in order, and perhaps of others.
+    """The entries of these rows in order. Other rows of the same ordering keys may be included.
 
-    With `states_through`, only those that have states. A source row's are read up to that id.
+    With `states_through`, only entries that have states are returned, and a source row's states are loaded only up to
+    that id.
     """
     wanted = arrays.array({ordering_key(derived.inputs[number], key) for number, key in places})
     sql = _OF_KEYS.format("" if states_through is None else "AND states IS NOT NULL")
@@ -215,7 +218,7 @@ def with_states(tx: Statements, name: str, entry: Pending) -> Pending:
 
 
 def settle(tx: Transaction, name: str, done: Collection[Entry | Pending], reached: Mapping[Entry, str]) -> None:
-    """Call it before the rows are written."""
+    """Removes the finished entries and advances the others. Call it before the write, whose triggers read `since`."""
     asked = {"done_inputs": [one.input for one in done], "done_ids": [one.id for one in done]}
     asked |= {"going_inputs": [one.input for one in reached], "going_ids": [one.id for one in reached]}
     sent = {part: arrays.array(values) for part, values in asked.items()}
@@ -223,7 +226,7 @@ def settle(tx: Transaction, name: str, done: Collection[Entry | Pending], reache
 
 
 def drop(tx: Statements, name: str, *, keep_source: bool = False) -> None:
-    """With `keep_source`, only the entries of lookups go."""
+    """Deletes the table's entries. With `keep_source`, it deletes only those of lookups."""
     tx.run(f"DELETE {_OF_ONE} AND NOT (input <= {SOURCE} AND %s)", [name, keep_source])
 
 
@@ -245,18 +248,21 @@ def waiting(tx: Statements, name: str) -> Waiting:
 
 
 def erase(tx: Statements, keys: Collection[str], owned: Collection[str]) -> None:
-    """Entries stay where other owners' rows look up the keys'. One that has stopped at a row of theirs starts again."""
+    """Deletes the keys' entries in the tables `owned`. In other tables, other owners' rows still need them.
+
+    A fill or lookup whose cursor contains an erased id starts again.
+    """
     ids = arrays.array(key.partition(":")[2] for key in keys)
     tx.run(_ERASE, {"keys": arrays.array(keys), "ids": ids, "owned": arrays.array(owned)})
 
 
 def exists(name: str, condition: str) -> str:
-    """For another package's SQL. The condition is on "Owed", which has `input`, `ordering_key` and `since`."""
+    """An EXISTS clause over the table's entries. `condition` may use "Owed".input, .ordering_key and .since."""
     return f"""EXISTS (SELECT FROM projection_engine.owed_rows "Owed" WHERE derived = '{name}' AND {condition})"""
 
 
 def oldest(tx: Statements, name: str) -> datetime | None:
-    """When the earliest change that it has yet to follow was made."""
+    """The time of the oldest change that the table has not yet followed."""
     since: datetime | None = tx.value(f"SELECT min(since) {_OF_ONE} AND input >= 0", [name])
     return since
 

@@ -1,7 +1,7 @@
-"""Which derived tables have yet to follow the changes that were made by some time, for all keys or for one.
+"""Which derived tables have not yet followed the changes made up to a given time, for one key or for all.
 
-An entry inherits the time of the change at the start of its chain. So one snapshot sees a whole chain, and later
-changes hold up no wait.
+An entry inherits the time of the change that started its chain. So one snapshot covers a whole chain, and later changes
+do not prolong a wait.
 """
 
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def _is_kind_of(table: Table, key: str | None) -> bool:
 
 
 def _owed(derived: Derived, key: str | None) -> Iterator[str]:
-    """In a table of the key's kind, only its own rows count, and the changes of rows that those look up."""
+    """SQL conditions for pending work. If the key owns source rows, only those rows and their lookups count."""
     source = derived.source
     for number, table in enumerate(derived.inputs):
         condition = f"input = {number} AND since <= coalesce(%(by)s::timestamptz, now())"
@@ -44,7 +44,7 @@ def _owed(derived: Derived, key: str | None) -> Iterator[str]:
 
 
 def behind(service: Service, key: str | None, by: datetime | None) -> tuple[datetime | None, list[Behind]]:
-    """`by` is now by default, and is returned for the next look. Only a wait for all keys covers a fill."""
+    """Returns `by`, which defaults to now, and the tables that are behind it. A fill counts only if `key` is None."""
     if not (tables := service.registry.derived.values()):
         return None, []
     parts = []
@@ -62,7 +62,7 @@ def behind(service: Service, key: str | None, by: datetime | None) -> tuple[date
 
 
 def _is_fed_by(service: Service, name: str, others: set[str]) -> bool:
-    """A failure is not final while a change that may resolve it is on its way."""
+    """Whether one of `others` is upstream of the table. A change on its way from there may resolve a failure."""
     return any(one.name in others for one in service.registry.upstream(service.registry.derived[name].table))
 
 

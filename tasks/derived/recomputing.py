@@ -1,4 +1,4 @@
-"""One round: read in a snapshot, call the function outside any transaction, and write, under the sink's lock."""
+"""One round of a derived table, under the sink's lock: read a snapshot, call the function, and write the rows."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -13,9 +13,9 @@ from tasks.db import bisection
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Unwritable
 from tasks.derived import computing, failed, owed, records, sources, stages
+from tasks.derived.choosing import Work
 from tasks.derived.computing import Rows
 from tasks.derived.stages import Stage
-from tasks.derived.taking import Work
 from tasks.projection import drift, history, outbox, rollups
 from tasks.projection.outbox import HISTORY
 from tasks.projection.parking import raised_at
@@ -25,13 +25,14 @@ from tasks.runtime.wakeups import ADVANCED
 
 log = logging.getLogger(__name__)
 
-Choose = Callable[[Statements, Sequence[int]], Work]  # It is given the bounds between the ranks of causes.
+Choose = Callable[[Statements, Sequence[int]], Work]  # Picks a round's work, given the bounds for `outbox.rank`.
 
 
 class Recomputation:
     def __init__(self, service: Service, derived: Derived, choose: Choose) -> None:
         self._service, self._derived = service, derived
-        self._to_keep = dict[Key, Callable[[], tuple[int, list[owed.Pending]]]]()  # Should the row fail.
+        # For each row, what to store with its dead letter if it fails.
+        self._kept_on_failure = dict[Key, Callable[[], tuple[int, list[owed.Pending]]]]()
         with service.database.transaction(snapshot=True) as tx:
             self.record = records.require(service, tx, derived)
             news_after = history.news_bounds(service, tx, derived.table) if self.record.watched else ()
@@ -49,16 +50,19 @@ class Recomputation:
             work.add([key], one.cause)
         state = sources.load(tx, derived, work.causes)
         if not self.record.watched:
-            return stages.plain(derived, state, work.causes)
+            return stages.current_only(derived, state, work.causes)
         timelines, found = stages.Timelines(tx, derived, state, work, self._bounds), {}
-        for key, cause in (pair for pair in work.causes.items() if pair[0] not in timelines.later):
-            start, missed = self._join(key, timelines), self._failed[key].entries if key in self._failed else []
+        for key, cause in (pair for pair in work.causes.items() if pair[0] not in timelines.beyond_horizon):
+            start, missed = (
+                self._claim_entries(key, timelines),
+                self._failed[key].entries if key in self._failed else [],
+            )
             found[key] = timelines.stages(key, cause, start, missed)
-            self._to_keep[key] = partial(timelines.to_keep, key, start, missed)
+            self._kept_on_failure[key] = partial(timelines.kept_on_failure, key, start, missed)
         return found
 
-    def _join(self, key: Key, timelines: stages.Timelines) -> int | None:
-        """Take all of the row's entries. Returns the cause of any earlier change that has no recorded states."""
+    def _claim_entries(self, key: Key, timelines: stages.Timelines) -> int | None:
+        """Adds all the row's entries to this round. Returns the cause of any earlier change without recorded states."""
         own, recorded = self._work.entries.setdefault(key, []), timelines.of_source(key)
         ids = {one.id for one in recorded}
         own[:] = [one for one in own if one.id not in ids]
@@ -67,7 +71,7 @@ class Recomputation:
         return max(causes, default=None if self.record.filled else HISTORY)
 
     def run(self) -> set[Key]:
-        """Returns the source keys that it dealt with: none if an erasure, a pause or a deploy came between."""
+        """Returns the source keys that were handled: none if an erasure, a pause or a deploy interrupted the round."""
         service, derived = self._service, self._derived
         self._mend_rollups()
         self._compute()
@@ -84,13 +88,13 @@ class Recomputation:
         return {*self._computed, *self._errors}
 
     def _mend_rollups(self) -> None:
-        """A rebuild does that first, as a projector's does."""
-        if any(one.rebuild_id and one.is_whole and not one.after for one in self._work.fills):
+        """At the start of a whole rebuild, repairs the table's rollups, as a projector's rebuild does."""
+        if any(one.rebuild_id and one.is_whole_table and not one.after for one in self._work.fills):
             self._mended = rollups.mend_all(self._service, self._derived)
 
     def _compute(self) -> None:
-        """A state on the way that fails is passed over."""
-        errors = {key: one.error for key, one in self._failed.items() if key not in self._work.forgiven}
+        """Runs the function. An intermediate state on which it fails is skipped."""
+        errors = {key: one.error for key, one in self._failed.items() if key not in self._work.fresh_tries}
         asked = {key: [stage.inputs for stage in own] for key, own in self._stages.items()}
         found = computing.compute(self._service, self._derived, asked, self._service.database.keep_alive, errors)
         for key, answers in found.items():
@@ -101,11 +105,11 @@ class Recomputation:
                 self._computed[key] = [(at, one) for at, one in zip(own, answers, strict=True) if isinstance(one, dict)]
             elif own[-1].inputs[0]:
                 self._errors[key] = last
-            else:  # An earlier crash is held against it, but its source is gone.
+            else:  # The error is from an earlier crash, and the source row has since been deleted.
                 self._computed[key] = [(own[-1], {})]
 
     def _settle(self, tx: Transaction) -> None:
-        """A source row that there was no time or room for stays owed, or becomes so."""
+        """Settles the round's entries. Source rows that the round did not reach stay queued, or are queued now."""
         work, left = self._work, self._work.causes.keys() - self._computed.keys() - self._errors.keys()
         done = [entry for key, own in work.entries.items() if key not in left for entry in own]
         owed.settle(tx, self._derived.name, [*done, *work.done], work.reached)
@@ -121,12 +125,12 @@ class Recomputation:
 
         differing = [key for key, own in self._computed.items() if len(own) > 1 or differs(stored[key], own[0][1])]
         refused = [key for key, _ in bisection.culprits(tx, differing, write, Unwritable)]
-        for key in refused:  # A state on the way may be to blame.
+        for key in refused:  # An intermediate state may be what PostgreSQL refused, so retry with only the last.
             del self._computed[key][:-1]
         self._errors.update(bisection.culprits(tx, refused, write, Unwritable))
 
     def _write(self, tx: Transaction, source_keys: Sequence[Key], stored: dict[Key, Rows]) -> list[Change]:
-        """One write for each run of stages whose causes are of one rank. The states before the changes go apart."""
+        """Writes once for each run of stages whose causes have the same rank. Starting states get separate writes."""
         table, written, bounds = self._derived.table, list[Change](), self._bounds
         staged = [
             (stage.order, outbox.rank(bounds, stage.cause), stage.cause, key, wanted)
@@ -152,8 +156,8 @@ class Recomputation:
         )
         for key, error in self._errors.items():
             last, earlier = self._stages[key][-1], self._failed.get(key)
-            cause, entries = self._to_keep[key]() if self.record.watched else (last.cause, [])
-            self._derived.conceal(error, last.inputs)  # It may have put a personal value in any column.
+            cause, entries = self._kept_on_failure[key]() if self.record.watched else (last.cause, [])
+            self._derived.conceal(error, last.inputs)  # The function may have put a personal value in any column.
             failed.record(tx, self._derived, key, last.inputs[0], error, cause, entries, earlier)
         if new := [error for key, error in self._errors.items() if key not in self._failed]:
             name, how = self._derived.name, f"{counted(len(new), 'row')}{raised_at(new[0])}"
@@ -170,8 +174,9 @@ class Recomputation:
                 counts = {"keys": len(own), "failed": len(own & stale), "changed": changed}
                 if not rebuild_jobs.advance(tx, entry.rebuild_id, counts, ended=ended):
                     owed.drop_fill(tx, name, entry.rebuild_id)
-            if ended and entry.is_whole:
-                # A fill finds keys by their rows, and these may have none, as after a write with the trigger off.
+            if ended and entry.is_whole_table:
+                # A fill finds keys by their rows. A failed key may have no rows left, as after a delete with the
+                # trigger off.
                 owed.add(tx, self._derived, dict.fromkeys(failed.without_a_source(tx, self._derived), HISTORY))
                 drift.clear(tx, name)
                 if not entry.rebuild_id:

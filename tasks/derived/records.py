@@ -1,4 +1,4 @@
-"""The table `derived_tables`: how each was deployed, and the lock of its writers."""
+"""The table `derived_tables`: how each derived table was deployed. Its writers lock its row there."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -32,7 +32,7 @@ class Record:
         return self.owner is not None and ordering_key.startswith(prefix_of(self.owner))
 
 
-# That of a table which was dropped counts as removed.
+# The record of a dropped table is ignored.
 _SELECT = f"""
     SELECT {", ".join(field.name for field in fields(Record))} FROM projection_engine.derived_tables
     WHERE to_regclass(quote_ident(name)) IS NOT NULL
@@ -65,17 +65,18 @@ def of_all(tx: Statements) -> dict[str, Record]:
 
 
 def owners_of(tx: Statements, ordering_key: str) -> dict[str, str]:
-    """The owner column of each derived table that has this kind of key, whether this process declares it or not."""
+    """The owner column of each deployed table that has this kind of key, even if this process does not declare it."""
     return {name: str(one.owner) for name, one in of_all(tx).items() if one.owns(ordering_key)}
 
 
 def is_watched(service: Service, derived: Derived) -> bool:
+    """Whether a notify depends on the table, directly or along a chain."""
     built_on = service.registry.downstream(derived.table)
     return any(isinstance(one, Notify) and one.source in built_on for one in service.registry.reactions.values())
 
 
 def declared(service: Service, derived: Derived) -> dict[str, Any]:
-    """What its rows depend on, apart from its function's code."""
+    """The parts of the declaration that determine the table's rows, apart from the function's code."""
     table = derived.table
     return {
         "version": derived.version,
@@ -98,7 +99,7 @@ def changes(service: Service, derived: Derived, record: Record) -> Mapping[str, 
 
 
 def why_fenced(service: Service, derived: Derived, record: Record | None) -> str | None:
-    """Only the code that `migrate` deployed may write."""
+    """Why this process may not write the table, or None. Only the code that `migrate` deployed may."""
     if record is None:
         return f"the derived table {derived.name} is not deployed; run `projections migrate`"
     if differing := changes(service, derived, record):
@@ -126,12 +127,12 @@ def update(tx: Statements, name: str, **values: object) -> None:
 
 
 def interrupt(tx: Statements, name: str) -> None:
-    """Lock the table's record, and have a round that is under way start again."""
+    """Locks the table's record, and makes any round in progress discard its results."""
     tx.run("UPDATE projection_engine.derived_tables SET epoch = epoch + 1 WHERE name = %s", [name])
 
 
 def dropped(tx: Statements) -> list[tuple[str, list[str]]]:
-    """The name and the inputs of each whose table is gone."""
+    """The name and inputs of each recorded table that has been dropped."""
     return tx.rows(_DROPPED)
 
 

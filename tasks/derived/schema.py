@@ -14,11 +14,11 @@ Table(
     required("inputs", sa.ARRAY(Text)),
     required("columns", sa.ARRAY(Text)),
     Column("owner", Text),  # The column that holds the ordering key, if it has one.
-    Column("calendar", Text),  # If its function takes one.
+    Column("calendar", Text),  # NULL unless the function takes a calendar.
     required("watched", Boolean),  # Whether a notify is built on it. Its triggers then record the rows' states.
     required("filled", Boolean, "false"),
     required("paused", Boolean, "false"),
-    required("epoch", BigInteger, "0"),  # When it rises, what was computed before is dropped.
+    required("epoch", BigInteger, "0"),  # Raising it discards the results of a round in progress.
 )
 Table(
     "owed_rows",
@@ -26,12 +26,12 @@ Table(
     key("derived", ID),
     key("input", SmallInteger),  # 0 for the source, n for the nth lookup, and -1 for a fill.
     Column("id", BigInteger, sa.Identity(always=True), primary_key=True),
-    required("key", Text),  # That of the row that changed, as a JSON array. A fill has its one owner, or none.
+    required("key", Text),  # The changed row's key as a JSON array. For a fill: the owner's id, or [].
     required("ordering_key", ID),  # Empty for a row that has no owner.
-    required("cause", BigInteger),  # The position of the last news in the change, or 0 for history.
+    required("cause", BigInteger),  # The position of the change's last event that is not history, or 0.
     required("since", TIME),  # When the change at the start of the chain was made.
     Column("states", Text),  # The row before and after, as a JSON array.
-    Column("after", Text),  # The key of the last source row that a lookup's change or a fill has reached.
+    Column("after", Text),  # The cursor of a lookup or a fill: the key of the last source row done.
     Column("rebuild_id", BigInteger),
     Index("owed_rows_with_states", "ordering_key", postgresql_where=sa.text("states IS NOT NULL")),
 )
@@ -46,6 +46,6 @@ Table(
     required("cause", BigInteger),
     required("error", Text),
     required("discarded", Boolean, "false"),
-    required("changes", Text),  # Its entries with states, as a JSON array. `cause` is that of any other change.
+    required("changes", Text),  # The missed entries that have states, as JSON. `cause` covers all others.
     Index("failed_rows_by_key", "derived", "ordering_key"),
 )

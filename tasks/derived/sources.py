@@ -1,4 +1,4 @@
-"""Finding the source rows that an entry or a check concerns, and loading what the function takes."""
+"""Finding the source rows that an entry or a check covers, and loading the function's inputs."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from tasks.derived.owed import Place
 
 @dataclass(frozen=True)
 class Span:
-    """Source keys, which are all by default."""
+    """A range of source keys. The default is all of them."""
 
     after: str | None = None
     through: str | None = None
@@ -27,7 +27,7 @@ class Span:
 
 
 def page(tx: Statements, derived: Derived, span: Span, limit: int) -> list[str]:
-    """The first keys of the span that have a source row or a derived row. The second kind finds orphans."""
+    """The span's first keys that have a source row or a derived row. Reading both tables finds orphaned rows."""
     source, names = derived.source, listed(derived.source.key)
     conditions = [
         *([f"({names}) > ({keys.parts_in_sql(source, '%(after)s', source.key)})"] if span.after else ()),
@@ -41,7 +41,7 @@ def page(tx: Statements, derived: Derived, span: Span, limit: int) -> list[str]:
 
 
 def spans(tx: Statements, derived: Derived, size: int) -> list[Span]:
-    """They cover every key, and each has about this many source rows."""
+    """Splits all keys into spans of about `size` source rows."""
     source, names = derived.source, listed(derived.source.key)
     numbered = f'SELECT {names}, row_number() OVER (ORDER BY {names}) "Place" FROM "{source.name}"'
     edges = tx.values(
@@ -56,7 +56,7 @@ def _order(derived: Derived, looked_up: Table) -> tuple[str, ...]:
 
 
 def indexes(derived: Derived) -> list[Index]:
-    """On the source, to find the rows that look up a given one, where its key does not serve."""
+    """The indexes that the source needs, besides its primary key, to find the rows that look up a given row."""
     source = derived.source
     return [
         Index(source, (*names, *order), unique=False)
@@ -68,7 +68,7 @@ def indexes(derived: Derived) -> list[Index]:
 
 
 def looks_up(table: Table, key: str) -> str:
-    """A condition on a source row: that it looks up the row of `table` whose key the SQL expression gives."""
+    """A SQL condition that a source row looks up the row of `table` whose JSON key is the expression `key`."""
     names = matched(table)
     return f"({listed(names)}) = ({keys.parts_in_sql(table, key, names)})" if names else "true"
 
@@ -93,7 +93,7 @@ def _dependants_query(derived: Derived, table: Table) -> str:
 def dependants(
     tx: Statements, derived: Derived, table: Table, wanted: Sequence[tuple[str, str | None]], limit: int
 ) -> list[list[str]]:
-    """For each key of `table`, the keys of the next source rows that look it up, after the given one."""
+    """For each pair of a key of `table` and a cursor, the keys of the next source rows that look that row up."""
     sent, afters = arrays.columns(wanted)
     return tx.values(_dependants_query(derived, table), {"keys": sent, "afters": afters, "limit": limit})
 
@@ -118,7 +118,7 @@ def looked_up(tx: Statements, derived: Derived, sources: Collection[Row]) -> dic
 
 
 def _load(tx: Statements, table: Table, wanted: Collection[Key]) -> dict[Key, Row]:
-    """While a rollup is filled, it can have groups that count less than one row."""
+    """Leaves out a rollup's groups whose count is below 1, which can exist while it is being filled."""
     try:
         found = rows.load(tx, table, wanted)
     except Unwritable:

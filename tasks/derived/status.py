@@ -34,18 +34,18 @@ class DerivedStatus:
     dead_letters: int = 0
     discarded: int = 0
     drift: int = 0  # Rows that verify found wrong.
-    shut_out: str | None = None  # Why the database does not keep it as this process declares it.
+    shut_out: str | None = None  # Why the deployed table or its triggers do not match this process's declaration.
     cause: str | None = None  # Why it is failing.
-    row_error: str | None = None  # That of one of its dead letters.
+    row_error: str | None = None  # The error of one of its dead letters.
 
     @property
     def obstacle(self) -> str | None:
-        """Why a worker makes no progress with it."""
+        """Why the workers make no progress on the table, or None."""
         return f"it is paused; run `projections resume {self.name}`" if self.state == "paused" else self.cause
 
 
 def status(service: Service) -> list[DerivedStatus]:
-    """Those that this process declares, and then any others that are deployed."""
+    """The tables that this process declares, followed by any others that are deployed."""
     with service.database.transaction(snapshot=True) as tx:
         stored, drifted = records.of_all(tx), drift.totals(tx)
         names = {**service.registry.derived, **stored}

@@ -1,1 +1,4 @@
-"""The one loop that delivers what is owed. A sink keeps its own table of that, written with the rows that change."""
+"""The outbox: one loop that delivers the pending work of every sink.
+
+Each sink keeps that work in its own table, which is written in the transaction that changes the rows.
+"""

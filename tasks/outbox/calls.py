@@ -1,4 +1,4 @@
-"""Calling a sink from threads, with a time limit. Python cannot stop a call, so one that is late is left behind."""
+"""Calling a sink from threads, with a time limit. Python cannot stop a call, so a late one is left running."""
 
 import threading
 from collections import deque
@@ -19,29 +19,35 @@ MOST_LEFT_BEHIND = 256
 
 
 class Expired(Exception):
-    """An item's time passed while it waited for its turn, so the receiver was not called. Its line goes on."""
+    """An item expired before it could be sent, so the receiver was not called. The rest of its line is still sent."""
 
 
-class _Over(Exception):
-    """This thread makes no further call."""
+class _Stop(Exception):
+    """This thread must make no further call."""
 
 
 def left_behind(name: str) -> int:
+    """How many threads of this name still run, as they do after a call times out."""
     return sum(one.name == name for one in threading.enumerate())
 
 
 class Calls:
-    """After as many failures as there are threads, and no success, the receiver seems to be down: no line starts."""
+    """The calls of one round.
 
-    def __init__(self, name: str, policy: Policy, send: Send, *, answered: bool = False) -> None:
-        self.name, self.policy, self.send, self._answered = name, policy, send, answered
-        self._under_way: dict[threading.Thread, tuple[Sequence[Any], float]] = {}  # Whoever pops one records it.
+    If as many calls fail as there are threads and none succeeds, the receiver seems to be down, so no further line
+    starts.
+    """
+
+    def __init__(self, name: str, policy: Policy, send: Send, *, has_succeeded: bool = False) -> None:
+        self.name, self.policy, self.send, self._has_succeeded = name, policy, send, has_succeeded
+        # Each thread's batch and start time. The thread that pops an entry records its outcome.
+        self._under_way: dict[threading.Thread, tuple[Sequence[Any], float]] = {}
         self.outcomes: Outcomes = []
         self.stopped = False  # A call overran, or the receiver asked for a pause.
-        self.before_last_taken = 0  # How many outcomes there were when the last call that was taken began.
+        self.before_last_success = 0  # How many outcomes there were when the last successful call began.
 
     def run(self, lines: Sequence[Line], seconds: float) -> Self:
-        """The first call is always made, and others start for `seconds`."""
+        """Sends the lines. The first call is always made, and later calls start only within `seconds`."""
         self._lines, self._ends = deque(lines), monotonic() + seconds
         if lines and (hung := left_behind(self.name)) >= MOST_LEFT_BEHIND:
             error = Outage(f"{hung} earlier calls have not returned; give the sender a timeout, and restart")
@@ -67,14 +73,14 @@ class Calls:
                 return
 
     def _work(self) -> None:
-        while self._lines and (self._answered or len(self.outcomes) < self.policy.concurrency):
-            with suppress(BaseException):  # It ends the line. `_call` has recorded it.
+        while self._lines and (self._has_succeeded or len(self.outcomes) < self.policy.concurrency):
+            with suppress(BaseException):  # An error ends the line. `_call` has recorded it.
                 for batch in self._lines.popleft():
                     list(bisection.failing(batch, self._call, lambda error: isinstance(error, Expired | Halve)))
 
     def _call(self, batch: Sequence[Any]) -> None:
         if self.stopped or ((before := len(self.outcomes)) and monotonic() > self._ends):
-            raise _Over
+            raise _Stop
         thread, error = threading.current_thread(), None
         self._under_way[thread] = batch, monotonic()
         try:
@@ -84,8 +90,8 @@ class Calls:
         if (in_time := self._under_way.pop(thread, None)) is None or isinstance(error, RetryAfter):
             self.stopped = True
         if not in_time:
-            raise _Over
+            raise _Stop
         self.outcomes.append((batch, error))
         if error:
             raise error
-        self._answered, self.before_last_taken = True, max(self.before_last_taken, before)
+        self._has_succeeded, self.before_last_success = True, max(self.before_last_success, before)

@@ -1,4 +1,4 @@
-"""The loop. In a pass, one process holds a destination's lock, and each sink makes rounds until nothing is due."""
+"""The delivery loop. In a pass, one process holds a destination's lock and runs its sinks' rounds."""
 
 import logging
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Delivered:
 
 
 def locked(service: Service, destination: Destination, *, wait: bool) -> AbstractContextManager[Service | None]:
-    """The lock is also the claim on the work: whatever an earlier holder left in flight, it has given up."""
+    """Takes the destination's lock. Any work that is then marked as in flight was abandoned by an earlier holder."""
     pause = service.settings.frozen_after_seconds + destination.silence
     return service.exclusively(destination.name, wait=wait, pause=pause)
 
@@ -38,24 +38,25 @@ def _due(service: Service, destination: Destination) -> list[Sink]:
 def one_pass(
     service: Service, destination: Destination, sinks: Sequence[Sink] = (), *, wait: bool = False
 ) -> Delivered | None:
-    """It starts with these sinks, or else with those that are due. None if another process has the lock."""
+    """Runs these sinks, or by default those that are due. Returns None if another process has the lock."""
     if not (sinks := sinks or _due(service, destination)):
         return Delivered()
-    with locked(service, destination, wait=wait) as alone, futures.ThreadPoolExecutor(len(destination.sinks)) as pool:
-        if not alone:
+    with locked(service, destination, wait=wait) as session, futures.ThreadPoolExecutor(len(destination.sinks)) as pool:
+        if not session:
             return None
-        destination.before(alone)
+        destination.before(session)
         started = monotonic()
-        latest = {sink.name: pool.submit(_rounds, alone, sink, started + destination.seconds) for sink in sinks}
+        latest = {sink.name: pool.submit(_rounds, session, sink, started + destination.seconds) for sink in sinks}
         earlier = []
-        # No other process can serve the sinks that are done, for as long as a slow one keeps the lock.
+        # While a slow sink keeps the lock, no other process can serve the finished sinks, so restart those that are
+        # due.
         while futures.wait(latest.values(), destination.recheck).not_done:
-            for sink in _due(alone, destination) if monotonic() - started < destination.longest else ():
+            for sink in _due(session, destination) if monotonic() - started < destination.longest else ():
                 if (last := latest.get(sink.name)) is None or last.done():
                     earlier += [last] if last else []
-                    latest[sink.name] = pool.submit(_rounds, alone, sink, monotonic() + destination.seconds)
+                    latest[sink.name] = pool.submit(_rounds, session, sink, monotonic() + destination.seconds)
         count = sum(one.result().count for one in [*earlier, *latest.values()])
-        return Delivered(count, destination.after(alone) or any(one.result().more for one in latest.values()))
+        return Delivered(count, destination.after(session) or any(one.result().more for one in latest.values()))
 
 
 def _rounds(service: Service, sink: Sink, ends: float) -> Delivered:
@@ -64,16 +65,16 @@ def _rounds(service: Service, sink: Sink, ends: float) -> Delivered:
         pace = Pace() if policy.items_wait else records.read(service.database, sink.name)
         if pace.wait:
             return Delivered(delivered.count)
-        outcomes = call(sink, taken := sink.take(service, pace))
-        delivered = Delivered(delivered.count + taken.settle(outcomes), taken.more)
+        outcomes = call(sink, round_ := sink.take(service, pace))
+        delivered = Delivered(delivered.count + round_.settle(outcomes), round_.more)
         if not policy.items_wait and _backs_off(service, sink, pace, outcomes):
             return Delivered(delivered.count)
-        if not taken.more or monotonic() > ends:
+        if not round_.more or monotonic() > ends:
             return delivered
 
 
-def call(sink: Sink, taken: Round) -> Outcomes:
-    return taken.review(Calls(sink.name, sink.policy, taken.send).run(taken.lines, sink.policy.seconds))
+def call(sink: Sink, round_: Round) -> Outcomes:
+    return round_.review(Calls(sink.name, sink.policy, round_.send).run(round_.lines, sink.policy.seconds))
 
 
 def _backs_off(service: Service, sink: Sink, before: Pace, outcomes: Outcomes) -> bool:

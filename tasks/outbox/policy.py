@@ -15,11 +15,11 @@ _THROTTLED_FIRST, _THROTTLED_LAST = 12, 3  # Multiples of the policy's delays.
 
 
 class Halve(Problem):
-    """Some item of the batch is to blame. It is halved at once until that item is alone, and its line goes on."""
+    """An item of the batch is at fault. The batch is split until that item is alone, and the others are still sent."""
 
 
 class TooLarge(Halve):
-    """Or its size is, so the next batches are kept smaller."""
+    """The batch is too large. It is split as for `Halve`, and later batches are kept smaller."""
 
 
 class Throttled(Problem):
@@ -28,25 +28,25 @@ class Throttled(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
-    first_delay: float = 1  # After a failed round. It doubles up to the last.
+    first_delay: float = 1  # The backoff after a failed round. It doubles up to `last_delay`.
     last_delay: float = 5
     batch_size: int = 1
     regrow: float = 0  # Halved batches double again after this long.
     seconds: float = inf  # After this long a round starts no further call.
     time_limit: float = inf  # For one call. A client with timeouts of its own needs none.
     concurrency: int = 1
-    items_wait: bool = False  # Each item has its own retry time, so the sink says itself when all of them wait.
+    items_wait: bool = False  # Items have their own retry times, so the loop applies no backoff to the sink.
 
 
 @dataclass(frozen=True)
 class Pace:
-    """How a sink's last rounds went."""
+    """A sink's backoff and batch size, which follow from how its last rounds went."""
 
-    failures: int = 0  # Rounds in a row.
-    problem: str | None = None  # No erasure reaches it, so it names no user.
+    failures: int = 0  # Consecutive failed rounds.
+    problem: str | None = None  # Erasures do not clear this text, so it must not name a user.
     batch_limit: int | None = None
     wait: float = 0  # The seconds that are left of its backoff.
-    age: float = field(default=inf, compare=False)
+    age: float = field(default=inf, compare=False)  # Seconds since the pace last changed.
 
     def batch_size(self, policy: Policy) -> int:
         """After a failure, one item goes first as a probe."""
@@ -57,7 +57,7 @@ class Pace:
         batch, error = next((one for one in reversed(outcomes) if one[1]), ((), None))
         if isinstance(error, TooLarge) and len(batch) > 1:
             return Pace(batch_limit=len(batch) // 2)
-        if error is None or isinstance(error, Halve):  # At worst, an item was to blame.
+        if error is None or isinstance(error, Halve):  # The receiver works, even if it refused an item.
             limit *= 2 if self.age > policy.regrow and not self.failures else 1
             return Pace(batch_limit=limit if limit < policy.batch_size else None)
         first, last = (_THROTTLED_FIRST, _THROTTLED_LAST) if isinstance(error, Throttled) else (1, 1)
@@ -68,5 +68,5 @@ class Pace:
 
 
 def cause_of(error: BaseException) -> str:
-    """For health and the log, so without the text of an error that is not ours."""
+    """Describes an error for health and the log. A foreign error may quote user data, so only its class is named."""
     return told(error)[:1000] if isinstance(error, Problem | RetryAfter) else type(error).__name__

@@ -1,4 +1,4 @@
-"""The table `sinks`: the one record of each sink's trouble, and from it, when each has work."""
+"""The table `sinks`, which stores each sink's `Pace`, and the query for when each sink next has work."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -61,7 +61,7 @@ def forget(tx: Statements, name: str) -> None:
 
 
 def waits(tx: Statements, sinks: Sequence[Sink]) -> dict[str, float]:
-    """The seconds until each sink that has work can do it, by name. One statement asks for all."""
+    """The seconds until each sink's next work is due, by name. Sinks without work are left out."""
     sql = "SELECT " + ", ".join(_WAIT.format(sink.due or _AFTER_A_FAILURE) for sink in sinks)
     found = tx.row(sql, [value for sink in sinks for value in (sink.name, *sink.arguments)]) if sinks else ()
     return {sink.name: wait for sink, wait in zip(sinks, found, strict=True) if wait is not None}

@@ -1,4 +1,4 @@
-"""What the loop is given. A sink is a function that takes the next round of its work, and a policy."""
+"""What the delivery loop runs: destinations, their sinks, and each sink's rounds of work."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,14 +11,18 @@ from tasks.runtime.service import Service
 
 @dataclass(frozen=True)
 class Round:
-    """`send` is called for each batch, outside any transaction. It or `settle` clears the work, or else it repeats."""
+    """A sink's next batches. `send` is called for each, outside any transaction.
+
+    Either `send` or `settle` must remove the finished work from the sink's table, or it is sent again.
+    """
 
     lines: Sequence[Line] = ()  # One for each key whose order must be kept.
     send: Send = lambda batch: None
-    # Returns how many items were delivered.
+    # Records the outcomes, and returns how many items were delivered.
     settle: Callable[[Outcomes], int] = lambda outcomes: sum(len(batch) for batch, error in outcomes if not error)
     more: bool = False  # Whether another round may have work.
-    review: Callable[[Calls], Outcomes] = lambda calls: calls.outcomes  # It may call again before it judges them.
+    # Gives the final outcomes. It may repeat calls first.
+    review: Callable[[Calls], Outcomes] = lambda calls: calls.outcomes
 
 
 @dataclass(frozen=True)
@@ -26,25 +30,25 @@ class Sink:
     name: str
     take: Callable[[Service, Pace], Round]
     policy: Policy
-    # SQL for the time of its next work, which is NULL if it has none and -infinity if that need not wait for a backoff.
-    # Without it, the sink is asked in every pass, and wakes nobody but to end its backoff.
+    # SQL for the time of the next work: NULL if there is none, and -infinity if it need not wait for a backoff. Without
+    # this SQL the sink runs in every pass, and causes a wake-up only at the end of a backoff.
     due: str | None = None
-    arguments: Sequence[object] = ()
+    arguments: Sequence[object] = ()  # The parameters of `due`.
 
 
 @dataclass(frozen=True)
 class Destination:
     """An outside service. Its sinks share one task, one lock and one connection, and each has a thread."""
 
-    name: str  # Also that of its lock.
+    name: str  # Also the name of its lock.
     queue: str
     sinks: Sequence[Sink]
     seconds: float  # After this long a pass starts no further round.
-    silence: float = 0  # How long a round's calls may take. The lock ends with a process that is silent for longer.
-    recheck: float = 1  # While one sink is slow, the others look for new work this often,
-    longest: float = inf  # for up to this long.
-    hold: float | None = None  # The task then leaves the work to a thread, and frees its pool process.
-    gather: float = 0  # If set, that thread stays while work keeps coming, and makes a pass this often.
-    has_status: bool = False  # Its extension reports its failures. Otherwise they count as those of a task.
-    before: Callable[[Service], object] = lambda service: None  # Under the lock, at the start of each pass.
-    after: Callable[[Service], bool] = lambda service: False  # At its end. Returns whether it has more to do.
+    silence: float = 0  # How long a round's calls may take. A holder that is silent for longer loses the lock.
+    recheck: float = 1  # While one sink is slow, the others look for new work this often.
+    longest: float = inf  # They stop looking after this many seconds, so that the pass ends.
+    hold: float | None = None  # After this long, the task frees its pool process and a thread goes on.
+    gather: float = 0  # If set, that thread makes a pass at this interval for as long as work keeps coming.
+    has_status: bool = False  # Whether its extension reports its failures. If not, `waking.failures` does.
+    before: Callable[[Service], object] = lambda service: None  # Runs at the start of each pass, under the lock.
+    after: Callable[[Service], bool] = lambda service: False  # Runs at the end. Returns whether more work is left.

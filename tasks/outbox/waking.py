@@ -16,7 +16,7 @@ from tasks.runtime.extension import Extension, extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import Work
 
-_POLL_SECONDS = 0.5  # While something is due but held back.
+_POLL_SECONDS = 0.5  # Between passes while work is due but held back.
 _LEASE_SECONDS = 1
 
 
@@ -45,7 +45,10 @@ def _lease(name: str) -> str:
 
 
 def wake_due(service: Service, destinations: Sequence[Destination], held: float = 0) -> None:
-    """Wake each for when it has work, unless `maintain` comes first. Work that is due already waits `held` seconds."""
+    """Schedules a task for each destination's next work, unless `maintain` will run before then.
+
+    Work that is already due is delayed by `held` seconds.
+    """
     waits, now = records.waits(service.database, [sink for one in destinations for sink in one.sinks]), time()
     for one in destinations:
         wait = min(waits.get(sink.name, math.inf) for sink in one.sinks)
@@ -57,9 +60,9 @@ def wake_due(service: Service, destinations: Sequence[Destination], held: float 
 
 
 def deliver(service: Service, name: str) -> None:
-    """A destination with a `hold` is served by a thread that outlives the task, so a receiver can keep no process."""
+    """Runs a pass. With a `hold`, it runs in a thread that outlives the task, so a slow receiver blocks no process."""
     if (destination := next((one for one in _destinations(service) if one.name == name), None)) is None:
-        raise NotFound(f"this worker's settings and PROJECTOR_MODULES have nothing for {name}")
+        raise NotFound(f"this worker's settings and PROJECTOR_MODULES do not declare the destination {name!r}")
     if destination.hold is None or not service.expendable:
         return _deliver(service, destination)
     thread = Thread(target=_deliver, args=[service, destination], daemon=True)
@@ -75,7 +78,7 @@ def _deliver(service: Service, destination: Destination) -> None:
             delivered = _stay(service, destination, delivered)
         if delivered.more:
             service.wake([wake_up(destination.name, destination.queue)])
-        else:  # A task that found the lock held has left, so the holder looks again once it has let go.
+        else:  # Tasks that found the lock held have given up, so check for their work now that it is released.
             wake_due(service, [destination], _POLL_SECONDS)
 
 
@@ -88,33 +91,33 @@ def flush(
     seconds: float = math.inf,
     on_pass: Callable[[int], object] = lambda count: None,
 ) -> int:
-    """For an operator: deliver to these sinks, or all, from this process, and try each that is in backoff once."""
+    """Delivers to these sinks, or to all, from this process. A sink that is backing off is tried once."""
     records.end_waits(service.database, sinks := sinks or destination.sinks)
     count, ends = 0, monotonic() + seconds
     while delivered := loop.one_pass(service, destination, sinks, wait=wait):
         count += delivered.count
         on_pass(delivered.count)
         if not delivered.more or monotonic() > ends:
-            wake_due(service, [destination])  # In place of the tasks that found the lock held.
+            wake_due(service, [destination])  # Replaces the tasks that gave up while we held the lock.
             break
     return count
 
 
 def _stay(service: Service, destination: Destination, last: loop.Delivered) -> loop.Delivered:
-    """A task costs more than a small pass. So under steady traffic one thread goes on, and its lease stops wake-ups."""
+    """Keeps making passes while work arrives, since a task costs more than a small pass. A lease stops wake-ups."""
     lease, milliseconds = _lease(destination.name), round(1000 * (destination.gather + _LEASE_SECONDS))
     with suppress(RedisError):
         if service.broker.set(lease, 1, px=milliseconds, nx=True):
-            while last.count and service.broker.set(lease, 1, px=milliseconds):  # A long pass outlasts it.
+            while last.count and service.broker.set(lease, 1, px=milliseconds):  # Renew it, even if it has expired.
                 sleep(destination.gather)
-                # If another has the lock, this lease may stop its wake-up, so this thread still looks again.
+                # If another process has the lock, our lease may suppress its wake-up, so the caller checks again.
                 last = loop.one_pass(service, destination) or loop.Delivered()
             service.broker.delete(lease)
     return last
 
 
 def failures(service: Service) -> list[str]:
-    """For `status`: why the sinks that have work and no status of their own cannot do it."""
+    """Why sinks with pending work are failing, for the destinations that have no status of their own."""
     sinks = [sink for one in _destinations(service) if not one.has_status for sink in one.sinks]
     paces = {name: records.read(service.database, name) for name in records.waits(service.database, sinks)}
     return [f"{name} failed: {pace.problem}" for name, pace in paces.items() if pace.failures]

@@ -1,5 +1,6 @@
-"""Mirrors and messages, on one outbox.
+"""Reactions: mirrors and notifies.
 
-A trigger records each changed row in `row_states`, in the transaction that changes it. `planning` turns those states
-into `planned`, the things to send. `sending` sends them, and `settled` remembers each message's outcome for good.
+A trigger records each changed row in the table `row_states`, in the transaction that changes it. `planning` turns those
+states into messages or rows to send, in the table `planned`. `sending` sends them, and the table `settled` keeps each
+message's outcome for ever.
 """

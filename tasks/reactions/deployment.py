@@ -1,4 +1,4 @@
-"""Deploying a reaction, and what an operator can do to one: pause it, have it send everything again, retire it."""
+"""Deploying a reaction, and the operator's actions on it: pause, resume, resend and retire."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -22,7 +22,7 @@ from tasks.reactions.sending import RETRY_NOW, WANTS_NO_MORE
 from tasks.runtime.service import Service
 
 _STORED = "SELECT * FROM projection_engine.reactions WHERE name = %s"
-# A new version is no new reaction: the events that wait are still news to it.
+# A new version keeps `history_through`, so events that are waiting to be folded still send their messages.
 _DEPLOY = f"""
     INSERT INTO projection_engine.reactions AS stored (name, kind, source, version, backfill_after, history_through)
     VALUES (%s, %s, %s, %s, '', {HEAD}) ON CONFLICT (name) DO UPDATE
@@ -67,11 +67,11 @@ def trigger(service: Service, reaction: Declared) -> Trigger:
     table = reaction.source
     pairs = ", ".join(f"""'{name}', "{name}\"""" for name in table.key)
     key = f"jsonb_build_object({pairs})"
-    # Planning takes the ordering key from the state. Only an erasure needs this one, so a row with no owner has none.
+    # Only erasures use this column, so it is empty for a row without an owner. Planning reads the state instead.
     ordering_key = triggers.ordering_key(table)
     trace = f"{_TRACES} ->> ({ordering_key})" if table.is_owned else _ONLY_TRACE
     is_history = _IS_HISTORY
-    if under := rollups_under(service, reaction):  # A group that is not filled yet shows nothing of its past.
+    if under := rollups_under(service, reaction):  # Until a new notify's rollups are filled, all changes are history.
         is_history += f" OR {rollups.is_any_unfilled(under)} AND {_IS_NEW.format(reaction.name)}"
 
     def record(relation: str, state: str, *, deleted: bool = False, quiet: str = "false", where: str = "true") -> str:
@@ -129,7 +129,7 @@ def stored_of(tx: Statements, name: str) -> dict[str, object] | None:
 
 
 def set_paused(service: Service, name: str, paused: bool) -> None:
-    """A round that is under way still ends. Resuming also ends every wait for a retry."""
+    """A round in progress still finishes. Resuming also makes every retry due at once."""
     with locked(service, declared(service, name)) as outbox:
         outbox.state["paused"] = paused
         if not paused:
@@ -137,7 +137,7 @@ def set_paused(service: Service, name: str, paused: bool) -> None:
 
 
 def after_edit(service: Service, reaction: Declared) -> None:
-    """Retries are due now. A notify also goes over every row, as for a new version, which sends nothing old."""
+    """After a local reload: makes retries due now, and has a notify re-evaluate every row as for a new version."""
     with locked(service, reaction) as outbox:
         if not isinstance(reaction, Mirror):
             outbox.state["backfill_after"] = ""
@@ -154,7 +154,7 @@ def _end_waits(outbox: Outbox) -> None:
 @actions.recorded("resend")
 def resend(service: Service, name: str) -> dict[str, object]:
     if not isinstance(reaction := declared(service, name), Mirror):
-        raise Problem(f"{name} sends messages, each once for good; only a mirror can send everything again")
+        raise Problem(f"{name} is a notify, which sends each message only once; only a mirror can resend")
     with locked(service, reaction) as outbox:
         outbox.state["backfill_after"] = ""
         service.wake_after(outbox.tx, wake_up(name))
@@ -163,7 +163,7 @@ def resend(service: Service, name: str) -> dict[str, object]:
 
 @actions.recorded("retire")
 def retire(service: Service, name: str) -> dict[str, object]:
-    """Remove a reaction that is no longer declared, with what it has yet to send and its record of what it sent."""
+    """Removes a reaction that is no longer declared, with its unsent work and its record of sent messages."""
     if name in service.registry.reactions:
         raise Problem(f"{name} is still declared; remove it from the code and deploy that first")
     if not stored_of(service.database, name):

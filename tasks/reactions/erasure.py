@@ -1,4 +1,4 @@
-"""Erasing a key from the reactions, and what is left of it: what they have yet to take in or send."""
+"""Erasing keys from the reactions' tables, and reporting the reactions that hold up an erasure or a redaction."""
 
 from collections.abc import Collection, Iterator
 from datetime import datetime
@@ -10,7 +10,7 @@ from tasks.reactions.outbox import sink_name, wake_up
 from tasks.runtime.extension import Holder
 from tasks.runtime.service import Service
 
-# What a mirror has yet to send stays, since that is how it learns of the deletions.
+# A mirror's unsent changes stay, since they tell it to delete the rows.
 _ERASE = """
     SELECT FROM projection_engine.reactions ORDER BY name FOR UPDATE;
     DELETE FROM projection_engine.row_states WHERE ordering_key = ANY(%(keys)s::text[])
@@ -22,7 +22,7 @@ _ERASE = """
     DELETE FROM projection_engine.attempted WHERE ordering_key = ANY(%(keys)s::text[]);
     DELETE FROM projection_engine.settled WHERE ordering_key = ANY(%(keys)s::text[])
 """
-# It compares each column of the key, as `prefix_of` would make an ordering key of it.
+# Matches each column of the cursor, turned into an ordering key as `prefix_of` does it.
 _RESTART_BACKFILLS = """
     UPDATE projection_engine.reactions SET backfill_after = '' WHERE %s::text[] && ARRAY(
         SELECT regexp_replace(key, '_id$', '') || ':' || value FROM json_each_text(nullif(backfill_after, '')::json)
@@ -41,7 +41,7 @@ _UNSENT = """
 
 
 def erase(service: Service, tx: Transaction, ordering_keys: Collection[str]) -> None:
-    """A backfill that has stopped at one of the keys' rows holds its id, so it starts again."""
+    """Also restarts any backfill whose cursor contains an erased id."""
     tx.run(_ERASE, {"keys": (keys := arrays.array(ordering_keys))})
     service.wake_after(tx, *map(wake_up, service.registry.reactions))
     tx.run(_RESTART_BACKFILLS, [keys])
@@ -52,7 +52,7 @@ def holding(service: Service, ordering_keys: Collection[str]) -> Iterator[Holder
 
 
 def behind_on(service: Service, ordering_keys: Collection[str], by: datetime) -> Iterator[Holder]:
-    """A notify's waiting messages are replaced once it has taken in the rows."""
+    """A notify replaces its unsent messages only once it has planned from the changed rows."""
     return _unsent(service, ordering_keys, "the reaction {} has yet to take in these keys' rows")
 
 

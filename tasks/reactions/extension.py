@@ -1,4 +1,4 @@
-"""What reactions add to the engine. It is always loaded, since an erasure must also reach those that are not."""
+"""The engine's hooks for reactions. They are always loaded, since an erasure must also reach undeclared reactions."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from models.projection.row import Table
 from tasks.db.database import Statements, Transaction
 from tasks.outbox.sink import Destination
 from tasks.outbox.waking import Delivering
-from tasks.reactions import deployment, erasure, missed, running, status, steps
+from tasks.reactions import deployment, erasure, running, status, steps, trigger_fallback
 from tasks.reactions.outbox import Outbox, cut_errors, wake_up
 from tasks.reactions.senders import Factory, Senders
 from tasks.runtime.service import Service
@@ -19,7 +19,7 @@ class Reactions(Delivering):
     set_paused = staticmethod(deployment.set_paused)
     news_after = staticmethod(steps.news_after)
     on_steps = staticmethod(steps.record)
-    before_rows_erased = staticmethod(missed.record_erasure)
+    before_rows_erased = staticmethod(trigger_fallback.record_erasure)
     on_erasure = staticmethod(erasure.erase)
     holding = staticmethod(erasure.holding)
     behind_on = staticmethod(erasure.behind_on)
@@ -37,7 +37,7 @@ class Reactions(Delivering):
 
     def on_write(self, service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
         if service.registry.reactions:
-            missed.record_changes(service, tx, changes)
+            trigger_fallback.record_changes(service, tx, changes)
             _wake(service, tx, {change.table for change in changes})
 
     def on_mend(self, service: Service, tx: Transaction, table: Table) -> None:

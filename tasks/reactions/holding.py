@@ -1,4 +1,9 @@
-"""Holding back a message that may yet be withdrawn, because its row does not reflect all that has happened."""
+"""Holding back a message that may still be withdrawn, because its row does not yet reflect every event.
+
+A timer waits for its key's unapplied or parked events and outdated derived rows. If it depends on other keys' rows, it
+waits for their unapplied events too. Any message waits for an unfilled or drifted rollup, and for a half-applied merge
+that could affect it.
+"""
 
 import re
 from collections.abc import Iterator
@@ -27,14 +32,14 @@ _HAS_STATES = """EXISTS (
     SELECT FROM projection_engine.row_states "State" WHERE "State".reaction = planned.reaction
         AND "State".ordering_key = planned.ordering_key
 )"""
-# Only events that came before a timer fell due hold it, so that steady traffic cannot hold it for ever.
+# Only events that arrived before a timer fell due hold it, so that steady traffic cannot hold it for ever.
 _DUE_AT = "greatest(due_at, retry_at)"
-# The same for merges. One that comes a little later also holds, since it can keep a message from being withdrawn.
+# The same limit for merges, with a margin: a slightly later merge can still keep a message from being withdrawn.
 _MERGED_BY = f"{_DUE_AT} + interval '5 seconds'"  # Less than the lag at which health is degraded.
 
 
 class _Hold(NamedTuple):
-    condition: str  # On a row of `planned`.
+    condition: str  # SQL over a row of `planned`.
     cause: str
     parameters: dict[str, Any] = {}
 
@@ -45,7 +50,7 @@ class Holds(NamedTuple):
 
 
 def holds(service: Service, tx: Statements, reaction: Declared) -> Holds:
-    """Read them before planning, so that whatever they count as applied is also planned."""
+    """Call this before planning, so that every event that the holds count as applied has also been planned."""
     cases, parameters = ["WHEN until <= now() THEN NULL::text"], dict[str, Any]()
     for at, hold in enumerate(_holds(service, tx, reaction.source) if isinstance(reaction, Notify) else ()):
         cases.append(re.sub(r"%\((\w+)\)s", rf"%(\1_{at})s", f"WHEN {hold.condition} THEN %(cause)s"))
@@ -67,7 +72,7 @@ def _holds(service: Service, tx: Statements, source: Table) -> Iterator[_Hold]:
 
 
 def _for_derived(derived: Derived, source: Table, between: set[Table]) -> Iterator[_Hold]:
-    """`between` is as for a projector. These conditions are asked after planning, so a newer state also holds."""
+    """`between` is as in `_for_projector`. The conditions run after planning, so an unplanned state also holds."""
     name, before_due = derived.name, f'input >= 0 AND "Owed".since <= {_DUE_AT}'
     if all(table.is_owned and table.prefix == source.prefix for table in between):
         own = f'("Owed".ordering_key = planned.ordering_key OR (input > 0 AND {before_due}))'
@@ -75,15 +80,15 @@ def _for_derived(derived: Derived, source: Table, between: set[Table]) -> Iterat
         yield _Hold(f"at IS NOT NULL AND {failed.exists(name, 'planned.ordering_key')}", _FAILED.format(name))
     else:  # A group may count a merged user's rows under both ids, until the rows of both have been recomputed.
         key = '"Owed".ordering_key'
-        # The user who stays, or who is unmerged, has other changes later, which must not hold messages for ever.
+        # The surviving or unmerged user has later changes too, which must not hold messages for ever.
         start = f"""CASE WHEN {survey.is_merged(key)} THEN '-infinity' ELSE "Owed".since - interval '1 minute' END"""
         moved = survey.has_merge(key, start, _MERGED_BY)
         yield _Hold(owed.exists(name, f"(({before_due}) OR {moved})"), _OWED.format(name))
 
 
 def _for_projector(tx: Statements, projector: Projector, source: Table, between: set[Table]) -> Iterator[_Hold]:
-    """`between` are the tables through which its events reach the source, with that one and its own."""
-    # In this order, since a lane that parks a key also moves past its event.
+    """`between` has the tables through which the projector's events reach `source`, including both ends."""
+    # Read the checkpoints first, since a lane that parks a key also moves past its event.
     progress = survey.unapplied_by(projector.event_types, checkpoints.of_lanes(tx, projector) or [0])
     parked = {"parked": arrays.array(checkpoints.parked_keys(tx, projector))}
     for_merge, for_parked, for_backlog = (cause.format(projector.name) for cause in (_MERGE, _PARKED, _BACKLOG))
@@ -94,7 +99,7 @@ def _for_projector(tx: Statements, projector: Projector, source: Table, between:
             f"at IS NOT NULL AND {survey.has_unapplied('planned.ordering_key', _DUE_AT)}", for_backlog, progress
         )
     if projector.owns(user_key("")) and not all(table.is_owned for table in between):
-        # Until both users' lanes have applied a merge, a group may count one's rows under both ids, or under neither.
+        # Until both users' lanes have applied a merge, a group may count one person's rows twice, or not at all.
         yield _Hold(survey.has_unapplied_merge(_MERGED_BY), for_merge, progress)
         merged = f"EXISTS (SELECT FROM unnest(%(parked)s::text[]) parked WHERE {survey.is_merged('parked')})"
         yield _Hold(merged, for_parked, parked)

@@ -1,6 +1,7 @@
-"""A message across merges: what counts as sent, and the id that it keeps.
+"""Messages of merged users: which count as sent, and which id each keeps.
 
-Records stay under the key that they were made for, and are joined by today's aliases. So an unmerge needs no code.
+Records stay under the key that they were made for, and are joined through the current aliases. So an unmerge has
+nothing to undo.
 """
 
 from collections import defaultdict
@@ -25,7 +26,7 @@ _Pair = tuple[str, str]  # An ordering key and a message's name.
 
 
 def _of_former_keys(outbox: Outbox, planned: Collection[Planned]) -> dict[_Pair, _Pair]:
-    """The same messages under each key that was merged into theirs, with the pair that each stands for."""
+    """Maps each message's pair under every key that was merged into its key to its current pair."""
     former = defaultdict[str, list[str]](list)
     for old, into in aliases.merged_into(outbox.tx, {one.ordering_key for one in planned}).items() if planned else ():
         former[into].append(old)
@@ -33,29 +34,29 @@ def _of_former_keys(outbox: Outbox, planned: Collection[Planned]) -> dict[_Pair,
 
 
 def settled(outbox: Outbox, planned: Collection[Planned]) -> set[_Pair]:
-    """After a merge, what either user was sent counts as sent."""
+    """The pairs that already have an outcome. After a merge, what either user was sent counts as sent."""
     pairs = {one.pair: one.pair for one in planned} | _of_former_keys(outbox, planned)
     found, times = outbox.settled(pairs), {one.pair: one.at for one in planned}
     return {pairs[pair] for pair in found if found.covers(pair, times[pairs[pair]])}
 
 
 def share(outbox: Outbox, sent: Collection[Planned]) -> None:
-    """What merged users are sent counts for each of them, also once the merge is undone."""
+    """Records sent messages under the merged keys too, so that they still count as sent after an unmerge."""
     outbox.settle(_of_former_keys(outbox, sent), "sent")
 
 
 def first_tried(outbox: Outbox, planned: Collection[Planned]) -> dict[_Pair, _Pair]:
-    """The pair that gives each message its id: that of the key under which it was first tried, or its own."""
+    """For each message, the pair from which its id is made: the pair it was first tried under, or else its own."""
     own = {one.pair: one.pair for one in planned}
     if not (former := _of_former_keys(outbox, planned)):
         return own
     pairs = own | former
     tried = outbox.tx.rows(_ATTEMPTED, [*arrays.columns(pairs), outbox.reaction.name])
-    return own | {pairs[pair]: pair for pair in sorted(tried, key=own.__contains__)}  # The last one counts.
+    return own | {pairs[pair]: pair for pair in sorted(tried, key=own.__contains__)}  # Later entries win.
 
 
 def attempt(outbox: Outbox, planned: Collection[Planned]) -> dict[_Pair, str]:
-    """Their ids. The attempt is recorded before it is made, since a crash would leave no trace of it."""
+    """Returns the messages' ids. The attempt is recorded before it is made, so that the record survives a crash."""
     if pairs := first_tried(outbox, planned):
         outbox.tx.run(_ATTEMPT, [outbox.reaction.name, *arrays.columns(pairs.values())])
     return {pair: outbox.reaction.id_of(*first) for pair, first in pairs.items()}

@@ -1,4 +1,4 @@
-"""One reaction's part of the outbox, locked for a transaction: what is planned, and the ways in which that ends."""
+"""One reaction's planned and settled work, locked for a transaction."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
@@ -24,7 +24,7 @@ from tasks.runtime.service import Service
 from tasks.runtime.wakeups import Work
 
 Declared = Mirror | Notify
-THE_ROW = ""  # The name of what is planned for a row itself.
+THE_ROW = ""  # The `name` of an entry that stands for a whole row, and not for a message.
 _decode_exactly = msgspec.json.Decoder(float_hook=Decimal).decode
 
 
@@ -52,7 +52,7 @@ class Settled(dict[tuple[str, str], datetime | None]):
     """By ordering key and name: when a message was passed, or None if it had another outcome."""
 
     def covers(self, pair: tuple[str, str], at: datetime | None) -> bool:
-        """A timer that was passed, and is then set for a later time, is still to come."""
+        """Whether the message is settled. A passed timer that is then set for a later time is not."""
         return pair in self and not (at and (passed_at := self[pair]) and at > passed_at)
 
 
@@ -96,13 +96,13 @@ def wake_up(reaction: str) -> Work:
 
 
 def key_of(reaction: Declared, state: str) -> Key:
-    """The rest of the state may no longer fit the row class, but a table's key never changes."""
+    """Decodes only the key. The rest of the state may no longer fit the row class, but a key never changes."""
     table, values = reaction.source, _decode_exactly(state)
     return table.key_from_json(values[name] for name in table.key)
 
 
 def why_fenced(reaction: Declared, stored: dict[str, Any] | None) -> str | None:
-    """Only the code that `migrate` deployed may plan and send."""
+    """Why this process may not plan and send, or None. Only the code that `migrate` deployed may."""
     if stored is None:
         return f"the reaction {reaction.name} is not deployed; run `projections migrate`"
     deployed, declared = (
@@ -117,7 +117,7 @@ def why_fenced(reaction: Declared, stored: dict[str, Any] | None) -> str | None:
 
 
 class Outbox:
-    """`state` is the reaction's row. What is changed in it, `pace` and `counts` is stored with the transaction."""
+    """Locks the reaction's row in `reactions`, which is `state`. `save` stores `state`, `pace` and `counts`."""
 
     def __init__(self, service: Service, tx: Transaction, reaction: Declared) -> None:
         self.service, self.tx, self.reaction = service, tx, reaction
@@ -145,7 +145,7 @@ class Outbox:
         return list(starmap(Planned, self.tx.rows(sql, {"reaction": self.reaction.name, "now": self.now} | parameters)))
 
     def settled(self, names: Collection[tuple[str, str]]) -> Settled:
-        """Those of these pairs of an ordering key and a name that have had their outcome."""
+        """Looks up which of these pairs of an ordering key and a name already have an outcome."""
         sql = """
             SELECT key, wanted, passed_at FROM unnest(%s::text[], %s::text[]) pairs (key, wanted), LATERAL (
                 SELECT CASE WHEN outcome = 'passed' THEN settled_at END AS passed_at FROM projection_engine.settled
@@ -156,12 +156,12 @@ class Outbox:
         return Settled({(key, name): passed_at for key, name, passed_at in found})
 
     def settle(self, names: Collection[tuple[str, str]], outcome: str) -> None:
-        """For messages that were never planned under these keys."""
+        """Records an outcome for messages that have no row in `planned`."""
         if names:
             self.tx.run(_SETTLE, [self.reaction.name, outcome, *arrays.columns(names)])
 
     def end(self, planned: Collection[Planned], outcome: str) -> None:
-        """A withdrawn message leaves no record, so that its row can call for it again."""
+        """Removes planned work and records its outcome. A withdrawal leaves no record, so the message can come back."""
         if ids := [one.id for one in planned]:
             self.tx.run(_REMOVE, {"ids": arrays.array(ids), "outcome": None if outcome == "withdrawn" else outcome})
             self.counts[outcome] += len(ids)
@@ -192,5 +192,5 @@ def locked(service: Service, reaction: Declared) -> Iterator[Outbox]:
 
 
 def cut_errors(tx: Transaction, keys: Collection[str]) -> None:
-    """A receiver's answer may quote a field that is redacted. The refold replaces the messages' bodies."""
+    """Cuts errors down to their class, since they may quote a redacted field. The refold replaces the bodies."""
     tx.run(_CUT_ERRORS, [arrays.array(keys)])

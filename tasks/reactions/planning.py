@@ -1,4 +1,4 @@
-"""From the recorded states of rows to what must be sent. It needs no receiver, so it goes on through any outage."""
+"""Turning recorded row states into planned messages or rows. This needs no receiver, so outages do not stop it."""
 
 import logging
 from collections import defaultdict
@@ -18,7 +18,7 @@ from models.events.keys import digest_of
 from models.projection.columns import key_text
 from models.projection.reactions import Mirror, Notify
 from tasks.db import arrays, rows
-from tasks.outbox import asking
+from tasks.outbox import row_functions
 from tasks.projection.parking import Failure
 from tasks.reactions.outbox import THE_ROW, Outbox, Planned, Settled, key_of
 
@@ -31,7 +31,7 @@ _STATES = """
     FROM projection_engine.row_states WHERE reaction = %(reaction)s
 """
 _NEXT = f"{_STATES} ORDER BY id LIMIT %(limit)s"
-# A rollup's writers take turns, so a transaction's states follow each other.
+# A rollup's writers hold its lock until they commit, so one transaction's states have consecutive ids.
 _REST_OF_TRANSACTION = f"""
     {_STATES} AND id > %(last)s AND id < coalesce((
         SELECT id FROM projection_engine.row_states
@@ -39,7 +39,7 @@ _REST_OF_TRANSACTION = f"""
     ), {2**63 - 1}) AND changed_at = %(began)s ORDER BY id
 """
 _DONE = "DELETE FROM projection_engine.row_states WHERE reaction = %s AND id = ANY(%s::bigint[])"
-_FORGIVE = "UPDATE projection_engine.planned SET error = NULL WHERE id = %s"
+_CLEAR_ERROR = "UPDATE projection_engine.planned SET error = NULL WHERE id = %s"
 _OF_ROWS = """
     id = ANY(ARRAY(
         SELECT id FROM unnest(%(keys)s::text[], %(digests)s::uuid[]) wanted (key, digest), LATERAL (
@@ -70,7 +70,7 @@ class State(NamedTuple):
     changed_at: datetime
     trace: str | None = None
     number: int = 0
-    is_step: bool = False  # The row went through it within one write, and was never stored so.
+    is_step: bool = False  # An intermediate state within one write, which was never stored in the table.
 
 
 class _Wanted(NamedTuple):
@@ -84,16 +84,16 @@ _Called = dict[str, _Wanted]
 
 
 @dataclass
-class _History:
-    """One row's states in order, with what each calls for, and what was planned for it before them."""
+class _Timeline:
+    """One row's states in order, the messages that each calls for, and what was already planned for the row."""
 
     states: list[State] = field(default_factory=list)
     called: list[_Called] = field(default_factory=list)
-    failure: Failure | None = None  # Of the last state.
+    failure: Failure | None = None  # Set if `messages` failed on the last state.
     planned: dict[str, Planned] = field(default_factory=dict)
 
-    def take(self, answers: Iterator[_Called | BaseException]) -> None:
-        """A state on which `messages` failed calls for what the stored one before it did."""
+    def add_answers(self, answers: Iterator[_Called | BaseException]) -> None:
+        """Fills in `called`. If `messages` failed on a state, the previous stored state's messages are used."""
         last = {name: _Wanted(one.body, one.at, one.until) for name, one in self.planned.items() if name != THE_ROW}
         for state in self.states:
             answer = {} if state.deleted else next(answers)
@@ -102,9 +102,10 @@ class _History:
             last = last if state.is_step else self.called[-1]
 
     def lasting(self, *, of_a_rollup: bool) -> Iterator[tuple[State, _Called]]:
-        """A rollup takes a write's inserts, updates and deletions one after the other, and so has passing states.
+        """Each state with its messages, except for a rollup's transient states in history.
 
-        What those call for as news is withdrawn by the next state. As history they would pass it for good.
+        A rollup applies a write's inserts, updates and deletes one after another, so a group has transient states. As
+        news, their messages are withdrawn by the next state. As history, they would be passed for ever.
         """
         for state, following, called in zip_longest(self.states, self.states[1:], self.called):
             is_history = following and all(one.quiet and not one.is_step for one in (state, following))
@@ -112,7 +113,7 @@ class _History:
                 yield state, called
 
     def since(self, name: str, wanted: _Wanted) -> int:
-        """The number of the state from which on the message was called for as it is now."""
+        """The number of the state since which the row has called for this message in its current form."""
         latest_first = zip(reversed(self.states), reversed(self.called), strict=True)
         return min(
             (state.number for state, _ in takewhile(lambda pair: pair[1].get(name) == wanted, latest_first)), default=0
@@ -120,22 +121,22 @@ class _History:
 
 
 def plan(outbox: Outbox, *, backfill: bool) -> bool:
-    """One step. Returns False if recorded states are left, which could still withdraw a message."""
-    # The page is read first. So if a change shows in it, the states that are taken next have that change.
-    page, page_end = _page(outbox) if backfill else ([], outbox.state["backfill_after"])
-    taken = _take(outbox)
-    histories = _by_row(outbox, [state for record in taken for state in _states_in(outbox, *record)])
+    """Plans one batch. Returns False if recorded states are left, since those could still withdraw a message."""
+    # Read the backfill's page first. Then any change that it shows is also among the states that are read next.
+    page, page_end = _backfill_page(outbox) if backfill else ([], outbox.state["backfill_after"])
+    taken = _next_states(outbox)
+    timelines = _by_row(outbox, [state for record in taken for state in _states_in(outbox, *record)])
     if drained := len(taken) < STATES_AT_A_TIME:
-        histories |= {place: one for place, one in _by_row(outbox, page).items() if place not in histories}
-    done = _plan(outbox, histories)
+        timelines |= {place: one for place, one in _by_row(outbox, page).items() if place not in timelines}
+    done = _plan(outbox, timelines)
     if numbers := {state.number for one in done for state in one.states}:
         outbox.tx.run(_DONE, [outbox.reaction.name, arrays.array(numbers)])
-    if drained := drained and len(done) == len(histories):
+    if drained := drained and len(done) == len(timelines):
         outbox.state["backfill_after"] = page_end
     return drained
 
 
-def _take(outbox: Outbox) -> list[Any]:
+def _next_states(outbox: Outbox) -> list[Any]:
     asked = {"history": outbox.state["history_through"], "reaction": outbox.reaction.name}
     taken = outbox.tx.rows(_NEXT, asked | {"limit": STATES_AT_A_TIME})
     if len(taken) == STATES_AT_A_TIME and _is_on_a_rollup(outbox):
@@ -149,8 +150,8 @@ def _is_on_a_rollup(outbox: Outbox) -> bool:
 
 
 def plan_again(outbox: Outbox, failed: Planned) -> None:
-    """For a row on which `messages` failed. It gets the whole time limit again."""
-    outbox.tx.run(_FORGIVE, [failed.id])
+    """Retries a row on which `messages` failed, with the full time limit."""
+    outbox.tx.run(_CLEAR_ERROR, [failed.id])
     _plan(outbox, _by_row(outbox, [State(failed.body, False, True, failed.until or outbox.now)]))
 
 
@@ -161,7 +162,7 @@ def _states_in(outbox: Outbox, *record: Any) -> Iterator[State]:
     yield state
 
 
-def _page(outbox: Outbox) -> tuple[list[State], str | None]:
+def _backfill_page(outbox: Outbox) -> tuple[list[State], str | None]:
     reaction, table = outbox.reaction, outbox.reaction.source
     if (after := outbox.state["backfill_after"]) is None:
         return [], None
@@ -172,37 +173,37 @@ def _page(outbox: Outbox) -> tuple[list[State], str | None]:
     return [State(text, False, True, outbox.now) for text in texts], keys[-1] if len(found) == size else None
 
 
-def _by_row(outbox: Outbox, states: Sequence[State]) -> dict[_Place, _History]:
-    table, histories = outbox.reaction.source, defaultdict[_Place, _History](_History)
+def _by_row(outbox: Outbox, states: Sequence[State]) -> dict[_Place, _Timeline]:
+    table, timelines = outbox.reaction.source, defaultdict[_Place, _Timeline](_Timeline)
     for state in states:
         key = key_of(outbox.reaction, state.text)
         digest = UUID(bytes=digest_of(key_text(key)))
-        histories[table.ordering_key(key), str(digest)].states.append(state)
-    return histories
+        timelines[table.ordering_key(key), str(digest)].states.append(state)
+    return timelines
 
 
-def _plan(outbox: Outbox, histories: dict[_Place, _History]) -> list[_History]:
-    """Returns those that it has dealt with."""
-    if not histories:
+def _plan(outbox: Outbox, timelines: dict[_Place, _Timeline]) -> list[_Timeline]:
+    """Returns the timelines that were planned. There may not be time for all."""
+    if not timelines:
         return []
-    for one in _planned_for(outbox, list(histories)):
-        histories[one.ordering_key, one.row_digest].planned[one.name] = one
+    for one in _planned_for(outbox, list(timelines)):
+        timelines[one.ordering_key, one.row_digest].planned[one.name] = one
     if isinstance(outbox.reaction, Mirror):
-        _plan_rows(outbox, histories)
+        _plan_rows(outbox, timelines)
     else:
-        _plan_messages(outbox, histories := _asked(outbox, outbox.reaction, histories))
-    return list(histories.values())
+        _plan_messages(outbox, timelines := _evaluated(outbox, outbox.reaction, timelines))
+    return list(timelines.values())
 
 
-def _plan_rows(outbox: Outbox, histories: dict[_Place, _History]) -> None:
-    """A row that waits is sent once, however often it changes. One that was refused gets another try."""
+def _plan_rows(outbox: Outbox, timelines: dict[_Place, _Timeline]) -> None:
+    """Plans a mirror's rows. A waiting row is sent once however often it changes, and a refused row is retried."""
     refused = [
-        one.planned.pop(THE_ROW) for one in histories.values() if one.planned and one.planned[THE_ROW].dead_letter_id
+        one.planned.pop(THE_ROW) for one in timelines.values() if one.planned and one.planned[THE_ROW].dead_letter_id
     ]
     outbox.end(refused, "withdrawn")
     _store(
         outbox,
-        [(*at, THE_ROW, one.states[0].text, None, None, None) for at, one in histories.items() if not one.planned],
+        [(*at, THE_ROW, one.states[0].text, None, None, None) for at, one in timelines.items() if not one.planned],
     )
 
 
@@ -218,21 +219,21 @@ def _planned_for(outbox: Outbox, places: Sequence[_Place]) -> list[Planned]:
     return outbox.select(_OF_ROWS, keys=keys, digests=digests)
 
 
-def _plan_messages(outbox: Outbox, histories: dict[_Place, _History]) -> None:
-    settled = outbox.settled({(key, name) for (key, _), one in histories.items() for own in one.called for name in own})
+def _plan_messages(outbox: Outbox, timelines: dict[_Place, _Timeline]) -> None:
+    settled = outbox.settled({(key, name) for (key, _), one in timelines.items() for own in one.called for name in own})
     before, changed, withdrawn = dict(settled), [], list[Planned]()
-    for place, history in histories.items():
-        wanted, planned = _wanted(place[0], history, settled, _is_on_a_rollup(outbox)), history.planned
+    for place, timeline in timelines.items():
+        wanted, planned = _wanted(place[0], timeline, settled, _is_on_a_rollup(outbox)), timeline.planned
         withdrawn += (one for name, one in planned.items() if name not in wanted)
         stored = {name: (one.body, one.at, one.until) for name, one in planned.items()}
-        trace = next((state.trace for state in reversed(history.states) if state.trace), None)
+        trace = next((state.trace for state in reversed(timeline.states) if state.trace), None)
         new = {name: one for name, one in wanted.items() if stored.get(name) != one}
-        changed += [(history.since(name, one), (*place, name, *one, trace)) for name, one in new.items()]
+        changed += [(timeline.since(name, one), (*place, name, *one, trace)) for name, one in new.items()]
     outbox.end(withdrawn, "withdrawn")
     _store(outbox, [record for _, record in sorted(changed, key=itemgetter(0))])
     outbox.settle(passed := [pair for pair, _ in settled.items() - before.items()], "passed")
     outbox.counts["passed"] += len(passed)
-    failures = {place: one.failure for place, one in histories.items() if one.failure}
+    failures = {place: one.failure for place, one in timelines.items() if one.failure}
     for where in {one.where for one in failures.values()}:
         log.error("the messages of %s failed on a row%s; see `projections dlq list`", outbox.reaction.name, where)
     for one in _planned_for(outbox, list(failures)) if failures else ():
@@ -241,8 +242,8 @@ def _plan_messages(outbox: Outbox, histories: dict[_Place, _History]) -> None:
             outbox.make_dead_letter(one, failure.error, failure.traceback)
 
 
-def _asked(outbox: Outbox, notify: Notify, histories: dict[_Place, _History]) -> dict[_Place, _History]:
-    """Fills in what each state calls for. Returns the rows that there was time for."""
+def _evaluated(outbox: Outbox, notify: Notify, timelines: dict[_Place, _Timeline]) -> dict[_Place, _Timeline]:
+    """Runs `messages` on each state. Returns the rows for which there was time."""
 
     def call(text: str) -> _Called:
         try:
@@ -254,32 +255,32 @@ def _asked(outbox: Outbox, notify: Notify, histories: dict[_Place, _History]) ->
                 conceal(error, notify.source.personal_values(notify.source.row_from_json(text)))
             raise
 
-    questions = {
-        place: asking.Question[_Called](
+    jobs = {
+        place: row_functions.RowJob[_Called](
             place,
             [state.text for state in one.states if not state.deleted],
             (one.planned[THE_ROW].error or "") if THE_ROW in one.planned else "",
         )
-        for place, one in histories.items()
+        for place, one in timelines.items()
     }
     limit = min(notify.time_limit, outbox.service.timing.messages_call)
-    function = asking.Function(f"messages of {notify.name}", "its messages function", call, limit)
-    asking.ask(outbox.service, function, questions.values(), outbox.tx.keep_alive)
-    answered = {place: one.answers for place, one in questions.items() if not one.open}
+    function = row_functions.Function(f"messages of {notify.name}", "its messages function", call, limit)
+    row_functions.evaluate(outbox.service, function, jobs.values(), outbox.tx.keep_alive)
+    answered = {place: one.answers for place, one in jobs.items() if not one.unanswered}
     for place, answers in answered.items():
-        histories[place].take(iter(answers))
-    return {place: histories[place] for place in answered}
+        timelines[place].add_answers(iter(answers))
+    return {place: timelines[place] for place in answered}
 
 
-def _wanted(key: str, history: _History, settled: Settled, of_a_rollup: bool) -> _Called:
-    """What must be planned after the row's last state. Adds to `settled` what has passed.
+def _wanted(key: str, timeline: _Timeline, settled: Settled, of_a_rollup: bool) -> _Called:
+    """The messages to plan after the row's last state. Adds the passed ones to `settled`.
 
-    A row on which `messages` failed is kept as its own entry. Its `at` is set if a state that failed was news, which
-    every later state then is too, and its `until` is when it changed.
+    A row on which `messages` failed gets an entry of its own. That entry's `until` is when the row changed. Its `at` is
+    set if a failed state was news, in which case every later state counts as news too.
     """
-    failed_news = THE_ROW in history.planned and history.planned[THE_ROW].at is not None
-    wanted, live = _Called(), {name: one.at for name, one in history.planned.items()}
-    for state, called in history.lasting(of_a_rollup=of_a_rollup):
+    failed_news = THE_ROW in timeline.planned and timeline.planned[THE_ROW].at is not None
+    wanted, live = _Called(), {name: one.at for name, one in timeline.planned.items()}
+    for state, called in timeline.lasting(of_a_rollup=of_a_rollup):
         wanted, now = {}, state.changed_at
         for name, one in called.items():
             if settled.covers((key, name), one.at) or (name not in live and one.until and one.until < now):
@@ -289,11 +290,11 @@ def _wanted(key: str, history: _History, settled: Settled, of_a_rollup: bool) ->
                 wanted[name] = one
             else:
                 settled[key, name] = now
-        # After the steps comes the row as it was stored before them, so what was due then must still count as due.
+        # The steps are followed by the row as it was stored before them, so what was due then must stay due.
         earlier = live if state.is_step else {}
         due = {name: at for name, at in earlier.items() if (at or now) <= now}
         live = earlier | {name: one.at for name, one in wanted.items()} | due
-    if history.failure:
-        last, news = history.states[-1], failed_news or not all(state.quiet for state in history.states)
+    if timeline.failure:
+        last, news = timeline.states[-1], failed_news or not all(state.quiet for state in timeline.states)
         wanted[THE_ROW] = _Wanted(last.text, last.changed_at if news else None, last.changed_at)
     return wanted

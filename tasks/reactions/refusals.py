@@ -1,9 +1,9 @@
-"""Telling a message that the receiver refuses from a receiver that refuses everything, as with a wrong secret.
+"""Telling a bad message from a receiver that refuses everything, as it does with a wrong secret.
 
-A refusal alone only makes a message a suspect, which waits and is retried like any other failure. It is final once the
-receiver has refused the message, taken another, and then refused every suspect again. The last two steps are in one
-round, so in one process with one secret, and an outage that begins or ends meanwhile cannot give that sequence.
-For a mirror, read "row".
+A refusal makes a message a suspect, which is retried like any other failure. The refusal is final once the receiver has
+refused the message, accepted another, and then refused every suspect again. The last two steps happen in one round, so
+in one process with one secret, and an outage that begins or ends meanwhile cannot produce that sequence. A mirror's
+rows are treated in the same way.
 """
 
 from collections.abc import Sequence
@@ -16,8 +16,9 @@ from tasks.outbox.calls import Calls
 from tasks.outbox.policy import Outcomes
 from tasks.reactions.outbox import Planned
 
-SUSPECT = "refused for now: "  # How a suspect's error starts. The class name that starts any other has no space.
-_REFUSALS_IN_A_ROW = 10  # Suspects are repeated until there are this many, in case only some servers refuse them.
+SUSPECT = "refused for now: "  # The prefix of a suspect's error. Other errors start with a class name.
+# Suspects are sent until this many refusals, in case only some of the receiver's servers refuse them.
+_REFUSALS_IN_A_ROW = 10
 
 Group = Sequence[Planned]  # What one call sends.
 _Errors = dict[int, BaseException | None]  # By the id of a group's first member.
@@ -28,7 +29,7 @@ class Declined(Refused, Problem):
 
 
 class Gone(RetryAfter):
-    """The receiver wants no more, so the reaction is paused."""
+    """The receiver answered 410 Gone, so the reaction is paused."""
 
 
 class Suspected(Exception):
@@ -43,20 +44,20 @@ def is_suspect(planned: Planned) -> bool:
 
 
 def review(groups: Sequence[Group], calls: Calls) -> Outcomes:
-    """If anything was taken, call the suspects among the groups. Each `Refused` in the result is final."""
+    """If any call succeeded, sends the suspects again. Each `Refused` in the result is final."""
     errors = {group[0].id: error for group, error in calls.outcomes}
-    before_a_take = set(list(errors)[: calls.before_last_taken])
+    before_a_success = set(list(errors)[: calls.before_last_success])
 
-    def was_refused_before_a_take(one: Planned) -> bool:
+    def was_refused_before_a_success(one: Planned) -> bool:
         if one.id not in errors:
             return is_suspect(one)
-        return isinstance(errors[one.id], Refused) and (is_suspect(one) or one.id in before_a_take)
+        return isinstance(errors[one.id], Refused) and (is_suspect(one) or one.id in before_a_success)
 
     final = set[int]()
     if None in errors.values() and not calls.stopped:
-        suspects = [group for group in groups if len(group) == 1 and was_refused_before_a_take(group[0])]
+        suspects = [group for group in groups if len(group) == 1 and was_refused_before_a_success(group[0])]
         errors |= (again := _repeat(calls, suspects))
-        if _all_refused(again):  # A receiver that takes what it has refused may yet take the others.
+        if _all_refused(again):  # If the receiver accepted one suspect, it may yet accept the others.
             final = set(again)
 
     def outcome(one: Planned) -> BaseException | None:
@@ -67,10 +68,10 @@ def review(groups: Sequence[Group], calls: Calls) -> Outcomes:
 
 
 def _repeat(first: Calls, suspects: list[Group]) -> _Errors:
-    """Call the suspects over and over, for one slice at most, until the receiver does anything but refuse."""
+    """Sends the suspects repeatedly, within the round's time limit, until the receiver does anything but refuse."""
     errors, ends = _Errors(), monotonic() + first.policy.seconds
     for _ in range(0, _REFUSALS_IN_A_ROW, len(suspects)) if suspects else ():
-        calls = Calls(first.name, first.policy, first.send, answered=True)
+        calls = Calls(first.name, first.policy, first.send, has_succeeded=True)
         calls.run([[group] for group in suspects], ends - monotonic())
         errors |= {group[0].id: error for group, error in calls.outcomes}
         if monotonic() > ends or not _all_refused(errors):

@@ -14,7 +14,7 @@ from tasks.reactions.outbox import THE_ROW, Declared, Outbox, locked, sink_name,
 from tasks.reactions.sending import Send
 from tasks.runtime.service import Service
 
-_HOLD_SECONDS = 0.2  # How long the task keeps its pool process from other tasks.
+_HOLD_SECONDS = 0.2  # After this long, the task frees its pool process and a thread goes on.
 
 # Planning goes on during a pause, but a mirror's backfill does not.
 _DUE = """
@@ -33,33 +33,33 @@ def destination(service: Service, reaction: Declared, send: Send) -> Destination
     concurrency = 1 if isinstance(reaction, Mirror) else reaction.concurrency
     policy = Policy(seconds=timing.task_slice, time_limit=reaction.time_limit, concurrency=concurrency, items_wait=True)
     sink = Sink(name, partial(_take, reaction, send), policy, _DUE, [reaction.name])
-    # A round makes calls for up to two slices, and the last call of each may start at its end.
+    # A round sends for one `task_slice` and repeats suspects for another. A call may start at the end of each.
     silence = 2 * (timing.task_slice + reaction.time_limit)
     return Destination(name, reaction.name, [sink], timing.reaction_run, silence, hold=_HOLD_SECONDS, has_status=True)
 
 
 def _take(reaction: Declared, send: Send, service: Service, _: Pace) -> Round:
     with locked(service, reaction) as outbox:
-        _blame(outbox)
+        _record_crash(outbox)
         is_mirror, may_send = isinstance(reaction, Mirror), not (outbox.state["paused"] or outbox.pace.wait)
         holds = holding.holds(service, outbox.tx, reaction)
         backfill = may_send and not outbox.pace.failures if is_mirror else not _awaits_a_fill(outbox)
         drained = planning.plan(outbox, backfill=backfill)
         if may_send and (drained or is_mirror) and (due := sending.due(outbox, holds)):
             return replace(sending.prepare(outbox, due, send), settle=partial(_record, service, reaction))
-        if is_mirror and may_send:  # Nothing is due, so the next page is what tries the receiver.
+        if is_mirror and may_send:  # Nothing is due, so let the backfill's next page probe the receiver.
             outbox.pace = replace(outbox.pace, failures=0)
         return Round(more=not drained or (backfill and outbox.state["backfill_after"] is not None))
 
 
 def _awaits_a_fill(outbox: Outbox) -> bool:
-    """A new notify reads a rollup once that is filled. Until then its trigger takes every change for history."""
+    """Whether a new notify must wait for a rollup's fill. Until then its trigger marks every change as history."""
     names = outbox.state["backfill_after"] is not None and deployment.rollups_under(outbox.service, outbox.reaction)
     return bool(names and set(names).intersection(rollups.unfilled(outbox.service, outbox.tx)))
 
 
 def _record(service: Service, reaction: Declared, outcomes: Outcomes) -> int:
-    """A pause at the receiver's wish is recorded among the actions. With no actor, nothing is."""
+    """Records the outcomes. If the receiver asked to stop, the pause also goes into the log of actions."""
     gone = sending.gone_in(outcomes)
     with (
         actors.acting(actors.Actor("the receiver", "task") if gone else None),
@@ -70,28 +70,29 @@ def _record(service: Service, reaction: Declared, outcomes: Outcomes) -> int:
     return outbox.counts["sent"]
 
 
-def _blame(outbox: Outbox) -> None:
+def _record_crash(outbox: Outbox) -> None:
+    """Messages that are still marked as in flight were being sent by a process that died."""
     if ids := outbox.state["sending"]:
         sending.record(outbox, [(outbox.select("id = ANY(%(ids)s::bigint[])", ids=ids), sending.DIED)])
 
 
 def retry(service: Service, reaction: Declared, letter_id: int, key: str, send: Send) -> str | None:
-    """Try a dead letter now, even during a pause. Returns the error if it is still one."""
+    """Retries a dead letter now, even during a pause. Returns the error if it fails again."""
     of_letter = "ordering_key = %(key)s AND dead_letter_id = %(id)s"
-    with loop.locked(service, own := destination(service, reaction, send), wait=True) as alone:
-        assert alone
+    with loop.locked(service, target := destination(service, reaction, send), wait=True) as session:
+        assert session
         drained = False
         while not drained:
-            with locked(alone, reaction) as outbox:
-                _blame(outbox)
+            with locked(session, reaction) as outbox:
+                _record_crash(outbox)
                 drained = planning.plan(outbox, backfill=False)
-        with locked(alone, reaction) as outbox:
+        with locked(session, reaction) as outbox:
             dead = outbox.select(of_letter, key=key, id=letter_id)
             if dead and dead[0].name == THE_ROW and not isinstance(reaction, Mirror):
                 planning.plan_again(outbox, dead.pop())
-            taken = sending.prepare(outbox, dead, send)
-        _record(alone, reaction, loop.call(own.sinks[0], taken))
-        with locked(alone, reaction) as outbox:
+            round_ = sending.prepare(outbox, dead, send)
+        _record(session, reaction, loop.call(target.sinks[0], round_))
+        with locked(session, reaction) as outbox:
             still = outbox.select(of_letter, key=key, id=letter_id)
     service.wake([wake_up(reaction.name)])
     return still[0].error if still else None

@@ -17,17 +17,17 @@ Table(
     required("source", ID),
     required("version", Integer),
     required("paused", Boolean, "false"),
-    Column("backfill_after", Text),  # While the table's rows are being read: '', and then the last one's key.
-    required("stamp", BigInteger, "0"),  # The last version that a mirror gave.
+    Column("backfill_after", Text),  # The backfill's cursor: '' at first, then the last key read, then NULL.
+    required("stamp", BigInteger, "0"),  # The last `RowChange.version` that a mirror was given.
     # The ids of the messages in flight, the first of each key. They remain after a crash.
     Column("sending", sa.ARRAY(BigInteger)),
-    required("failures", Integer, "0"),  # Only releases use this and the next two.
+    required("failures", Integer, "0"),  # Only older releases use this column and the next two.
     Column("retry_at", TIME),
     Column("last_error", Text),
     required("counters", JSONB, "{}"),
-    required("history_through", BigInteger, "0"),  # The journal's head when it was first deployed.
+    required("history_through", BigInteger, "0"),  # The journal's head when the reaction was first deployed.
 )
-# A quiet state is no news: the row as it was before a change, or as a rebuild wrote it.
+# `quiet` marks a baseline state, which sends no message: the row before a change, or as history or a rebuild wrote it.
 Table(
     "row_states",
     metadata,
@@ -39,11 +39,12 @@ Table(
     required("quiet", Boolean),
     required("changed_at", TIME, func.now()),
     Column("trace", Text),
-    Column("steps", Text),  # States that the row goes through in the next write, as JSON pairs of `position` and state.
-    Column("position", BigInteger, server_default=_POSITION),  # Of the last event in the write that is not history.
+    Column("steps", Text),  # The row's intermediate states in the next write, as JSON pairs of a position and a state.
+    # The position of the write's last event that is not history.
+    Column("position", BigInteger, server_default=_POSITION),
 )
-# With an empty name it stands for the row itself: one that a mirror must send, or on which `messages` failed.
-# A dead letter has no `due_at`.
+# Work to send. An entry with an empty name stands for a whole row: one that a mirror must send, or one on which
+# `messages` failed. A dead letter has no `due_at`.
 Table(
     "planned",
     metadata,
@@ -75,7 +76,7 @@ Table(
     CheckConstraint("outcome IN ('sent', 'passed', 'expired', 'discarded')"),
     required("settled_at", TIME, func.now()),
 )
-# The messages that a receiver may have seen under this key's id, and that have no outcome yet.
+# Messages without an outcome that a receiver may already have seen, under the id that is made from this key.
 Table(
     "attempted",
     metadata,

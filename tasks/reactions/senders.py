@@ -1,4 +1,4 @@
-"""Turning a declared sender into a function. That happens at the first message, in the worker that sends it."""
+"""Turning a declared sender into a function. The worker that sends does this at its first message."""
 
 import os
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from models.projection.reactions import Delivery, Notify
 from models.projection.senders import Sender, Setting
 from tasks.db.errors import Problem
 
-# Given the notify and the sender's fields by name, with their settings read, it gives the function that sends.
+# Builds the sending function from the notify and the sender's fields, in which each `Setting` is already resolved.
 Factory = Callable[..., Callable[[Delivery], object]]
 
 

@@ -1,4 +1,4 @@
-"""A reaction's round: take what is due, say how to send it, and record what became of each."""
+"""A reaction's round: select the due work, prepare its calls, and record their outcomes."""
 
 import random
 from collections import defaultdict
@@ -28,14 +28,14 @@ from tasks.reactions.refusals import Declined, Gone, Group, Suspected
 from tasks.runtime import tracing
 
 MESSAGES_AT_A_TIME = 400
-PROBE_SECONDS = 5  # The longest wait before a receiver that took nothing is tried with other messages.
+PROBE_SECONDS = 5  # The longest wait before a receiver that accepts nothing is tried with other messages.
 MAX_PAUSE_SECONDS = 3600
 _ROUNDS_OF_AN_OUTAGE = 3
-_KEYS_OF_AN_OUTAGE = 4  # Fewer that fail are taken for those keys' own trouble.
-_SHRINK = 8  # Rows that failed in a batch go in one that is this many times smaller, and in the end alone.
+_KEYS_OF_AN_OUTAGE = 4  # If fewer keys fail, their messages are assumed to be at fault, and not the receiver.
+_SHRINK = 8  # With each failed attempt, a mirror's rows go in a batch that is this many times smaller.
 DIED = Outage("the process ended while it was sending")
 NOTHING_TAKEN = ", and nothing has been taken since; check the secret and the address, or the message if it is alone"
-WANTS_NO_MORE = " and wants no more"  # It ends the sink's problem while the reaction is paused at the receiver's wish.
+WANTS_NO_MORE = " and wants no more"  # The suffix of the sink's problem while the receiver has paused the reaction.
 
 Send = Callable[[Notify, Delivery], object]
 
@@ -60,7 +60,7 @@ RETRY_NOW = "UPDATE projection_engine.planned SET retry_at = now() WHERE reactio
 
 
 def due(outbox: Outbox, holds: Holds) -> list[Planned]:
-    """Suspects come along, to be tried if anything else is taken."""
+    """The retries and new work that are due, and the suspects, which are sent only if another call succeeds."""
     reaction = outbox.reaction
     limit = reaction.batch_size if isinstance(reaction, Mirror) else MESSAGES_AT_A_TIME
 
@@ -68,7 +68,7 @@ def due(outbox: Outbox, holds: Holds) -> list[Planned]:
         return outbox.select(rest.format(why=holds.why), limit=limit, **holds.parameters)
 
     retries, fresh = select(_RETRIES), select(_FRESH)
-    if len(retries) == limit:  # Those of a key may have been cut off, so its later ones must wait.
+    if len(retries) == limit:  # The limit may have cut off a key's retry, and its later messages must wait for that.
         fresh = fresh if isinstance(reaction, Mirror) else _of_keys_without_retry(outbox, fresh)
     return [*retries, *fresh, *select(_SUSPECTS)] if retries or fresh else []
 
@@ -88,10 +88,10 @@ def prepare(outbox: Outbox, planned: list[Planned], send: Send) -> Round:
 
 
 def _round(outbox: Outbox, lines: list[list[list[Planned]]], call: Callable[[Group], object]) -> Round:
-    """After a failed round the order is random, so that a few bad ones cannot stand in front of all others."""
+    """After a failed round the lines are shuffled, so that a few bad messages cannot block all others."""
     if outbox.pace.failures:
         random.shuffle(lines)
-    if lines and lines[0][0][0].error == _text(DIED):  # Alone, so that it is known which of them ends the process.
+    if lines and lines[0][0][0].error == _text(DIED):  # After a crash, send one batch alone to find the cause.
         lines = [lines[0][:1]]
     outbox.state["sending"] = [one.id for line in lines for one in line[0]] or None
     ready = [line for line in lines if (line[0][0].retry_at or outbox.now) <= outbox.now]
@@ -122,21 +122,21 @@ def _of_rows(outbox: Outbox, mirror: Mirror, planned: list[Planned]) -> Round:
 
 
 def _unsettled(outbox: Outbox, planned: list[Planned]) -> list[Planned]:
-    """Ends what may no longer be sent, and leaves out the messages of users who have just been merged."""
+    """Removes settled and expired messages, and skips those of users who have just been merged."""
     settled = identity.settled(outbox, planned)
     merged = aliases.of_keys(outbox.tx, {one.ordering_key for one in planned})
-    fates, seen = defaultdict[str, list[Planned]](list), set[tuple[str, str]]()
+    by_outcome, seen = defaultdict[str, list[Planned]](list), set[tuple[str, str]]()
     for one in planned:
         if one.pair in settled:
-            fates["passed"].append(one)
+            by_outcome["passed"].append(one)
         elif one.until and one.until <= outbox.now:
-            fates["expired"].append(one)
+            by_outcome["expired"].append(one)
         elif one.pair not in seen and merged.resolved(one.ordering_key) == one.ordering_key:
             seen.add(one.pair)  # Two rows of a key may call for one name.
-            fates["send"].append(one)
+            by_outcome["send"].append(one)
     for outcome in ("passed", "expired"):
-        outbox.end(fates[outcome], outcome)
-    return fates["send"]
+        outbox.end(by_outcome[outcome], outcome)
+    return by_outcome["send"]
 
 
 def _of_messages(outbox: Outbox, notify: Notify, planned: list[Planned], send: Send) -> Round:
@@ -155,7 +155,7 @@ def _of_messages(outbox: Outbox, notify: Notify, planned: list[Planned], send: S
             try:
                 send(notify, Delivery(message_id, one.ordering_key, one.name, body, *traceparents))
             except BaseException as error:
-                if notify.source.personal:  # Nothing tells which parts of the message were made from those columns.
+                if notify.source.personal:  # Any part of the message may come from a personal column.
                     conceal(error, parts_in([one.name, msgspec.json.decode(one.body)], keys=False))
                 raise
 
@@ -196,7 +196,7 @@ def gone_in(outcomes: Outcomes) -> Gone | None:
 
 
 def _wait(outbox: Outbox, failed: list[tuple[Group, BaseException]], offered: int) -> float:
-    """The whole reaction waits if the receiver asks for that, or seems to be down. No wait is cut short."""
+    """How long the whole reaction pauses, if the receiver asks for that or seems down. It never shortens a pause."""
     pauses = [min(error.seconds, MAX_PAUSE_SECONDS) for _, error in failed if isinstance(error, RetryAfter)]
     keys = len({one.ordering_key for group, _ in failed for one in group})
     if outbox.pace.failures >= _ROUNDS_OF_AN_OUTAGE:  # A round of a mirror that is down tries only one batch.
@@ -207,7 +207,7 @@ def _wait(outbox: Outbox, failed: list[tuple[Group, BaseException]], offered: in
 
 
 def _retries(outbox: Outbox, group: Group, error: BaseException) -> list[tuple[int, str, float]]:
-    """A refused batch is split at once, and after a pause that the receiver asked for, the same ones go first."""
+    """Each item's id, error and delay. There is no delay for a refused batch, which is split, or after `RetryAfter`."""
     at_once = isinstance(error, RetryAfter) and error.seconds > 0
     if isinstance(error, Suspected) and len(group) > 1:
         at_once, error = True, error.refusal
@@ -220,7 +220,7 @@ def _with_jitter(seconds: float) -> float:
 
 
 def _cause(error: BaseException, *, is_down: bool = False) -> str:
-    """For health, so without the text of a sender's own error."""
+    """Describes the error for health, without the text of an error from a user's sender."""
     if isinstance(error, Suspected):
         return _cause(error.refusal) + (NOTHING_TAKEN if is_down else "")
     return cause_of(error)

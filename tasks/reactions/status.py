@@ -1,4 +1,4 @@
-"""How each reaction stands, and what was sent or is planned for a key."""
+"""The status of each reaction, and the messages that were sent or are planned for a key."""
 
 import re
 from collections import Counter
@@ -30,7 +30,8 @@ METRICS = {
     "reaction_paused": (("reaction",), "1 if an operator or the receiver has paused the reaction."),
     "reaction_deliveries_total": (("reaction", "outcome"), "Messages or rows, by what became of an attempt."),
 }
-_OWN_WORDS = re.compile(rf"(the receiver answered \d+|Refused)({NOTHING_TAKEN})?")  # These causes need no token.
+# Causes that health may show to a caller without a token.
+_PUBLIC_CAUSE = re.compile(rf"(the receiver answered \d+|Refused)({NOTHING_TAKEN})?")
 _MOST_HELD = 10_000  # Only this many of the oldest due messages are looked at.
 _PLANNED = "FROM projection_engine.planned WHERE reaction = reactions.name"
 _STORED = f"""
@@ -69,14 +70,14 @@ class ReactionStatus:
     kind: str  # mirror or notify
     source: str
     state: str  # running, backfilling, failing, paused, not_deployed or not_declared
-    waiting: int = 0  # It counts no further than 100,000 changes and as many messages.
+    waiting: int = 0  # Capped at 100,000 changes plus 100,000 messages.
     oldest_seconds: float = 0
     failing: int = 0
     dead_letters: int = 0
     next_at: datetime | None = None  # The first timer that is not due yet.
     cause: str | None = None  # Why it fails, is not deployed, or was paused by the receiver.
     totals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
-    held: dict[str, int] = field(default_factory=dict)  # Those of the waiting that an event may withdraw, by cause.
+    held: dict[str, int] = field(default_factory=dict)  # How many waiting messages are held back, by cause.
     row_error: str | None = None  # Why `messages` failed on a row that is a dead letter.
 
 
@@ -140,7 +141,7 @@ def _held(
 
 
 def findings(timing: Timing, one: ReactionStatus) -> Iterator[Finding]:
-    """Never worse than degraded: restarting this service does not bring a receiver back."""
+    """A reaction is at worst degraded, since restarting this service does not bring a receiver back."""
     name, late = f"the reaction {one.name}", one.oldest_seconds >= timing.lag_degraded
     waiting = f"{one.waiting:,} waiting for up to {one.oldest_seconds:,.0f} s"
     verdict: Verdict = "degraded" if late else "healthy"
@@ -150,10 +151,10 @@ def findings(timing: Timing, one: ReactionStatus) -> Iterator[Finding]:
         advice = f"add its module to PROJECTOR_MODULES, or run `projections reactions retire {one.name}`"
         yield Finding(verdict, f"{name} is not declared here, and has {waiting}; {advice}")
     elif one.state == "failing":
-        failing, is_own = f"{name} is failing, with {waiting}", _OWN_WORDS.fullmatch(one.cause or "")
+        failing, is_public = f"{name} is failing, with {waiting}", _PUBLIC_CAUSE.fullmatch(one.cause or "")
         yield (
             Finding("degraded", f"{failing}: {one.cause}")
-            if is_own
+            if is_public
             else Finding.because("degraded", failing, one.cause)
         )
     elif one.state == "paused" and (one.cause or "").endswith(WANTS_NO_MORE):
@@ -185,7 +186,7 @@ def report(service: Service) -> Report:
 
 
 def of_person(service: Service, key: str) -> list[MessageRecord]:
-    """With those of the users who were merged with this one."""
+    """The messages of this key, and of the users who were merged with it."""
     records = of_keys(tx := service.database, keys := aliases.of_person(tx, key))
     due = {one.reaction for one in records if one.state == "due"} & service.registry.reactions.keys()
     held = {name: _held(service, tx, service.registry.reactions[name], keys) for name in due}
@@ -196,7 +197,7 @@ def of_person(service: Service, key: str) -> list[MessageRecord]:
 
 
 def of_keys(tx: Statements, keys: Sequence[str]) -> list[MessageRecord]:
-    """The keys of one person. What they were sent while merged is recorded under each, and shown once."""
+    """The messages of one person's keys. A message that was recorded under several merged keys is listed once."""
     records = tx.records(_OF_KEYS, {"keys": list(keys)})
     sent = {
         (one["reaction"], one["name"]) for one in records if (one["ordering_key"], one["state"]) == (keys[0], "sent")

@@ -1,6 +1,6 @@
-"""Recording the states that rows go through within one write, which a trigger cannot see.
+"""Recording the intermediate states of rows within one write, which a trigger cannot see.
 
-It asks the database which notifies there are, so that a worker that was deployed before one serves it too.
+The notifies are read from the database, so a worker records states even for a notify that its code does not declare.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from tasks.db.database import Statements, Transaction
 from tasks.db.prepared import Frequent
 
 _DEPLOYED = Frequent("SELECT source, history_through FROM projection_engine.reactions WHERE kind = 'notify'")
-# The state is the row as it was, which is all that older code reads.
+# `state` is the row before the write. Older releases read only that, and ignore `steps`.
 _RECORD = """
     INSERT INTO projection_engine.row_states (reaction, ordering_key, state, deleted, quiet, steps)
     SELECT name, key, state, deleted, true, steps

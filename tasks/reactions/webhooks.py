@@ -21,13 +21,13 @@ from tasks.db.errors import Outage, Problem
 from tasks.reactions.refusals import Declined, Gone
 from tasks.reactions.senders import cause_of
 
-# These speak of the receiver or of our set-up, and not of the message, so it is tried again.
+# These statuses are about the receiver or our configuration, and not about the message, so it is retried.
 _NOT_ABOUT_THE_MESSAGE = {401, 403, 404, 405, 407, 408, 425, 429}
 _MOST_READ, _READ_SECONDS = 65_536, 0.05
 _LOOPBACK = re.compile(r"localhost|127(\.\d+){3}|\[::1\]")
 
 _posting = ContextVar("posting", default=False)
-for _name in ("urllib3.connection", "urllib3.connectionpool"):  # Their lines quote the address.
+for _name in ("urllib3.connection", "urllib3.connectionpool"):  # Their log lines quote the address.
     logging.getLogger(_name).addFilter(lambda _: not _posting.get())
 
 
@@ -70,7 +70,7 @@ def _parsed(url: str, problem: str) -> urllib3.util.Url:
 
 
 def _pools(url: str, **options: Any) -> urllib3.PoolManager:
-    """requests chooses the proxy. It does not send, as it would read .netrc and distrust the system's authorities."""
+    """requests only chooses the proxy. Sending with it would read .netrc and ignore the system's certificates."""
     if _LOOPBACK.fullmatch(urllib3.util.parse_url(url).host or "") or not (
         found := select_proxy(url, get_environ_proxies(url))
     ):
@@ -82,7 +82,7 @@ def _pools(url: str, **options: Any) -> urllib3.PoolManager:
 
 
 def _signer(secret: str) -> standardwebhooks.Webhook:
-    """The library would skip what is not base64, and so sign with another key than the receiver's."""
+    """Decodes the secret strictly. The library would skip invalid characters, and so sign with the wrong key."""
     text = secret.removeprefix("whsec_")
     with suppress(ValueError):
         if key := b64decode(text + "=" * (-len(text) % 4), validate=True):
@@ -91,9 +91,9 @@ def _signer(secret: str) -> standardwebhooks.Webhook:
 
 
 def _finish(answer: Any) -> None:
-    """The status is the answer. A short body gets one brief read, only so that the connection can be used again.
+    """Releases the connection. Only the status matters, so a short body is read just to allow reuse.
 
-    After a failure it is not used again, since a new one may reach another of the receiver's servers.
+    After a failure the connection is closed, since a new one may reach another of the receiver's servers.
     """
     unread = answer.length_remaining if answer.status < 300 else None
     with suppress(HTTPError, OSError):

@@ -31,11 +31,11 @@ def sender(
         if b'"__type__":' in msgspec.json.encode(arguments):
             raise Declined("the body has a key __type__, which Celery would not read as text")
         options: dict[str, Any] = {"task_id": delivery.id, "headers": delivery.trace_headers, "ignore_result": True}
-        if notify.source.personal:  # What the app's workers log, and its Flower shows.
+        if notify.source.personal:  # The app's workers log this, and its Flower shows it.
             options["kwargsrepr"] = repr(dict.fromkeys(arguments, MASK))
         with (pool := pools[0]).acquire() as connection:
-            # The app declares its queue, with arguments that we do not know. AMQP confirms a message even if there is
-            # no such queue, but first returns one that is mandatory.
+            # Only the app knows its queue's arguments, so we do not declare the queue. AMQP confirms a message even if
+            # the queue is missing, but returns it first if it is mandatory.
             if connection.transport.driver_type == "amqp":
                 options |= {"declare": [], "mandatory": True, "confirm_timeout": limit}
             try:
@@ -58,7 +58,7 @@ def _connection(url: str, given: dict[str, Any], limit: float) -> Any:
         url, found = urls.for_celery(url, limit)
     timeouts = dict.fromkeys(("socket_timeout", "socket_connect_timeout", "read_timeout", "write_timeout"), limit)
     options = timeouts | found | given | {"confirm_publish": True, "max_retries": 0}
-    with suppress(ValueError, KeyError, TypeError):  # Their text may quote the URL.
+    with suppress(ValueError, KeyError, TypeError):  # Their text may quote the URL's password.
         if "://" in url:
             connection: Any = Connection(url, connect_timeout=limit, transport_options=options)
             if connection.transport.driver_type == "amqp" and connection.ssl:

@@ -1,7 +1,7 @@
 """Choosing a round's work from the entries.
 
-Changed source rows come first. The changes of looked-up rows and the fills share the rest of the round, and one that is
-not finished goes to the back of the queue. So a row with many dependants holds up nobody.
+Changed source rows come first. Changed lookup rows and fills share the rest of the round, and an unfinished entry goes
+to the back of the queue. So a row with many dependants does not delay other work.
 """
 
 from collections import defaultdict
@@ -18,17 +18,17 @@ from tasks.derived.owed import FILL, SOURCE, Entry, Pending
 from tasks.projection.outbox import HISTORY, rank
 
 _MOST_LOOKED_UP = 500  # Entries that a round reads, for each lookup.
-_LEAST_SHARE = 4  # Source rows, for each looked-up row in a round.
+_LEAST_SHARE = 4  # The fewest source rows that a round recomputes for each looked-up row that it takes.
 
 
 @dataclass
 class Work:
-    causes: dict[Key, int] = field(default_factory=dict)  # The source keys to recompute.
-    entries: dict[Key, list[Entry | Pending]] = field(default_factory=dict)  # Those of the source rows themselves.
-    done: list[Entry] = field(default_factory=list)  # The others that end with this round,
-    reached: dict[Entry, str] = field(default_factory=dict)  # and how far the rest get.
+    causes: dict[Key, int] = field(default_factory=dict)  # The source keys to recompute, with their causes.
+    entries: dict[Key, list[Entry | Pending]] = field(default_factory=dict)  # The source rows' own entries.
+    done: list[Entry] = field(default_factory=list)  # The entries of lookups and fills that this round finishes.
+    reached: dict[Entry, str] = field(default_factory=dict)  # The new cursors of the unfinished entries.
     fills: dict[Entry, list[Key]] = field(default_factory=dict)
-    forgiven: set[Key] = field(default_factory=set)  # These get a full try, however they last failed.
+    fresh_tries: set[Key] = field(default_factory=set)  # Keys to try as if they had never hung or crashed.
     horizon: int = 2**63 - 1  # The source rows' entries after this id are left to later rounds.
 
     def add(self, source_keys: Iterable[Key], cause: int) -> None:
@@ -51,13 +51,13 @@ def take(tx: Statements, derived: Derived, size: int, bounds: Sequence[int]) -> 
         work.entries.setdefault(key, []).append(entry)
         work.causes[key] = max(entry.cause, work.causes.get(key, HISTORY))
     work.horizon = changed[-1].id if len(changed) == size else work.horizon
-    # Less than a whole round, since a source row that changes now waits for its end.
+    # Use less than a whole round, since a source row that changes now must wait for this round to end.
     room = max(max(size * 3 // 4 - len(work.causes), size // 4) // max(len(by_input), 1), 1)
     for number, entries in by_input.items():
         if number == FILL:
             _take_fill(tx, derived, entries[0], room, work)
         else:
-            _take_dependants(tx, derived, _distinct(entries, bounds, work), room, work)
+            _take_dependants(tx, derived, _merged(entries, bounds, work), room, work)
     return work
 
 
@@ -66,13 +66,13 @@ def _take_fill(tx: Statements, derived: Derived, entry: Entry, room: int, work: 
     work.advance(entry, found := sources.page(tx, derived, span, room), room)
     work.fills[entry] = keys.decode(derived.source, found)
     work.add(work.fills[entry], HISTORY)
-    work.forgiven.update(work.fills[entry])
+    work.fresh_tries.update(work.fills[entry])
 
 
-def _distinct(entries: list[Entry], bounds: Sequence[int], work: Work) -> list[Entry]:
-    """A row that keeps changing has one pass under way and one that waits, which stands for all later changes."""
+def _merged(entries: list[Entry], bounds: Sequence[int], work: Work) -> list[Entry]:
+    """Merges the entries of each looked-up row into one in progress and one that covers all later changes."""
     under_way, firsts = {one.key for one in entries if one.after}, dict[object, Entry]()
-    for entry in sorted(entries, key=lambda one: one.since):  # The oldest stays, since waits go by its time.
+    for entry in sorted(entries, key=lambda one: one.since):  # Keep the oldest, since waits compare its time.
         if firsts.setdefault((entry.key, entry.after, rank(bounds, entry.cause)), entry) is not entry:
             work.done.append(entry)
     return [one for one in sorted(firsts.values()) if one.after or one.key not in under_way]

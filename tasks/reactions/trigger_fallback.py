@@ -1,4 +1,8 @@
-"""Doing a trigger's work while it is off. Later, nothing could tell which rows were deleted, or what was news."""
+"""Recording row states from Python while a reaction's trigger is disabled or missing.
+
+This cannot wait for the trigger's repair, when nothing would show which rows were deleted or which changes were
+history.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -16,7 +20,7 @@ from tasks.runtime.service import Service
 
 
 def record_changes(service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
-    """The rows are written, so each course leads back to what they were."""
+    """The rows are already written, so each `Course` runs backwards, from the new rows to the old."""
     if off := _not_firing(service, tx, tables := {change.table for change in changes}):
         undoing = {
             table: Course(
