@@ -1,6 +1,8 @@
 """Backfill: queueing the rows that existed before the sync was turned on, without stopping their writers."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+from time import monotonic, sleep
 from typing import Any
 
 from models.projection.exports import Export
@@ -15,6 +17,7 @@ from tasks.journal.segments import OnDamaged
 from tasks.runtime.service import Service
 
 ROWS_AT_ONCE = 1000
+OPEN_TRANSACTION_SECONDS = 10
 
 # Selecting the stamp from the count makes PostgreSQL draw it only after every row is locked.
 _QUEUE_NEXT = """
@@ -47,19 +50,41 @@ def backfill(service: Service, names: Collection[str] = ()) -> Iterator[tuple[st
     if unknown := [name for name in names if name not in exports]:
         raise NotFound(f"no export has the source table {unknown[0]!r}; there are {', '.join(exports)}")
     switch.switch_on(service)
-    needed = {*names, *service.database.values(_NEEDED)}
+    needed = set(service.database.values(_NEEDED))
     problems, damaged = [], dict[int, str]()
     for export in [exports[name] for name in dict.fromkeys(names or exports)]:
         if export is EVENTS:
             yield from [(export.source, _queue_events(service, damaged.__setitem__))] if export.source in names else ()
         elif (source := source_tables.describe(service.database, export)) is None or not source.key:
             problems.append(f"{export.source} {'has no primary key' if source else 'is not in this database'}")
-        elif export.source in needed or export.key or source.has_flag:
+        elif export.source in {*names, *needed} or export.key or source.has_flag:
+            if problem := _wait_for_application(service, export, source, is_first=export.source in needed):
+                problems.append(problem)
+                continue
             queued = sum(count for count, _ in pages(service, export, source))
             service.database.run(_DONE, [export.source])
             yield export.source, queued
     if problems := problems + [f"some events are left out, because {cause}" for cause in sorted(set(damaged.values()))]:
         raise Problem(f"some tables cannot be backfilled: {'; '.join(problems)}")
+
+
+def _wait_for_application(service: Service, export: Export, source: Source, *, is_first: bool) -> str | None:
+    """Waits for transactions whose `enqueue` may have seen the sync as off. Returns the problem if one stays open.
+
+    The backfill cannot see their rows yet. Under REPEATABLE READ, they may not even have written them yet.
+    """
+    if export.source_among(service.registry.tables):  # The switch has waited for the service's own writers.
+        return None
+    find_open = partial(source_tables.open_transactions, service.database, source, readers=is_first)
+    earlier, ends = find_open(), monotonic() + OPEN_TRANSACTION_SECONDS
+    while still := earlier.keys() & find_open():
+        if monotonic() > ends:
+            holder = (
+                f"the open transaction of session {pid}" if (pid := earlier[min(still)]) else "a prepared transaction"
+            )
+            return f"{export.source} may get rows that are not queued from {holder}; try again once that has ended"
+        sleep(0.1)
+    return None
 
 
 def _queue_events(service: Service, on_damaged: OnDamaged) -> int:

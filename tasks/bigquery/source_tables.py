@@ -14,6 +14,14 @@ _DESCRIBE = """
          array_position(indkey::int2[], attnum) place
     WHERE oid = to_regclass(%s) GROUP BY oid
 """
+_OPEN_TRANSACTIONS = """
+    SELECT virtualtransaction, pid FROM pg_locks LEFT JOIN pg_stat_activity USING (pid)
+    WHERE pid IS DISTINCT FROM pg_backend_pid() AND (
+        relation = %s::regclass AND mode = 'RowExclusiveLock'
+            AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+        OR %s AND datname = current_database() AND backend_xmin IS NOT NULL AND usename IS NOT NULL
+    )
+"""
 
 
 @dataclass(frozen=True)
@@ -33,3 +41,8 @@ def describe(tx: Statements, export: Export) -> Source | None:
     """None if there is no such table."""
     found = tx.row(_DESCRIBE, [export.source])
     return Source(*found) if found else None
+
+
+def open_transactions(tx: Statements, source: Source, *, readers: bool = False) -> dict[str, int | None]:
+    """The pid of each open transaction that has written the table. `readers` adds all that hold a snapshot."""
+    return dict(tx.rows(_OPEN_TRANSACTIONS, [source.relation, readers]))

@@ -73,4 +73,6 @@ def _has_unqueued_rows(tx: Transaction, export: Export) -> bool:
     if export is EVENTS or not (source := source_tables.describe(tx, export)):
         return False
     # Sending needs no SELECT grant on an application's table, so a missing grant must not stop it.
-    return not tx.value(_MAY_READ, [source.relation]) or bool(tx.value(_HAS_ROWS.format(source.relation)))
+    if not tx.value(_MAY_READ, [source.relation]):
+        return True
+    return bool(source_tables.open_transactions(tx, source) or tx.value(_HAS_ROWS.format(source.relation)))

@@ -12,8 +12,8 @@ from sqlalchemy.orm import Session
 
 from tasks.bigquery import enqueue, operations
 from tasks.bigquery.backfill import backfill
-from tasks.db.errors import Unwritable
-from tests.doubles.bigquery_fixtures import flush, queue, stats, switch_on
+from tasks.db.errors import Problem, Unwritable
+from tests.doubles.bigquery_fixtures import CAMERA, flush, queue, stats, switch_on, sync_variables
 from tests.site import ROOT
 
 NOTES = """
@@ -196,3 +196,26 @@ def test_an_application_s_table_can_be_a_change_log(site, bigquery, tmp_path):
     assert (row["user_id"], row["body"], row["price"]) == ("42", "a\0b", "12345678901234567.89")
     site.sql("DELETE FROM shop.notes; SELECT projection_engine.enqueue('shop.notes', %s, 'DELETE')", [UUID])
     assert (flush(site), bigquery.latest("notes", "id")) == (1, {})
+
+
+@pytest.mark.parametrize("isolation", ["READ COMMITTED", "REPEATABLE READ"])
+def test_a_backfill_does_not_miss_a_row_of_a_transaction_that_began_while_sync_was_off(
+    site, bigquery, monkeypatch, isolation
+):
+    monkeypatch.setattr("tasks.bigquery.backfill.OPEN_TRANSACTION_SECONDS", 0)
+    site.sql((CAMERA / "schema.sql").read_text())
+    write = """
+        INSERT INTO detection_logs (tid, fid, camera_lacis_id, primary_event) VALUES ('T1', '0150', 'cam', 'person');
+        SELECT projection_engine.enqueue('detection_logs', lastval())
+    """
+    site.configure(**sync_variables(bigquery), PROJECTOR_MODULES=CAMERA / "camera_exports.py")
+    if has_snapshot := isolation == "REPEATABLE READ":  # It sees the sync as off even if it writes after the switch.
+        detect(site, queued=False)
+    with closing(psycopg2.connect(site.variables["DATABASE_URL"])) as app, app.cursor() as cursor:
+        cursor.execute(f"SET TRANSACTION ISOLATION LEVEL {isolation}; {'SELECT 1' if has_snapshot else write}")
+        with pytest.raises(Problem, match=f"detection_logs may get rows .* session {app.get_backend_pid()}"):
+            list(backfill(site.service))
+        if has_snapshot:
+            cursor.execute(write)
+        app.commit()
+    assert dict(backfill(site.service))["detection_logs"] == len(site.rows("detection_logs"))
