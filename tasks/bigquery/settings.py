@@ -73,9 +73,9 @@ class SyncFields(BaseModel):
     """The first backoff after an error. The other backoffs scale with it."""
     bq_sync_retention_hours: float = Field(24, ge=0, le=1_000_000)
     """How long completed rows stay in the queue. The totals still count them afterwards."""
-    bq_sync_declared_fields_only: bool = False
-    """Whether an event's `data` has only the fields that its class declares. Every process that flushes needs the same
-    value. It does not change the copies that were already sent."""
+    bq_sync_declared_fields_only: bool | None = None
+    """Whether an event's `data` has only the fields that its class declares. The database records `true`, so it
+    holds for every process until one has `false`. It does not change the copies that were already sent."""
 
     @property
     def longest_wait(self) -> float:

@@ -27,6 +27,9 @@ from tasks.runtime.service import Service
 
 Withhold = Callable[[dict[str, Any]], dict[str, Any]]
 
+# Recorded among the events' names, so that a process without BQ_SYNC_DECLARED_FIELDS_ONLY withholds those fields too.
+_UNDECLARED = "*|undeclared"
+
 # An older release sends without keeping this record. That shows as `last_sync_at` moving without `withheld_for`.
 IS_CURRENT = "withheld_for IS NOT DISTINCT FROM last_sync_at"
 _RECORDED = f"SELECT withheld, {IS_CURRENT} FROM projection_engine.bq_tables WHERE table_name = %s"
@@ -41,17 +44,17 @@ _RECORD = """
 def record(service: Service, export: Export) -> set[str]:
     """Records and returns the names to withhold: the personal columns, or for events each `type|field`."""
     recorded, is_current = service.database.row(_RECORDED, [export.source]) or ((), True)
-    if (names := _personal(service, export, recorded)) != set(recorded) or not is_current:
+    if (names := _withheld_names(service, export, recorded)) != set(recorded) or not is_current:
         with service.database.transaction() as tx:
             recorded, is_current = tx.row(f"{_RECORDED} FOR UPDATE", [export.source]) or ((), True)
-            names = _personal(service, export, recorded)
+            names = _withheld_names(service, export, recorded)
             was_sent = tx.value(_RECORD, [arrays.array(names), export.source])
-            if was_sent and (new := names.difference(recorded if is_current else ())):
+            if was_sent and (new := names.difference(recorded if is_current else (), [_UNDECLARED])):
                 redactions.of_personal(tx, export, {one.partition("|")[0] for one in new})
     return names
 
 
-def _personal(service: Service, export: Export, recorded: Collection[str]) -> set[str]:
+def _withheld_names(service: Service, export: Export, recorded: Collection[str]) -> set[str]:
     """This process's personal names, plus recorded names that it does not declare, which stored data may still have."""
     if export is not EVENTS:
         table = export.source_among(service.registry.tables)
@@ -59,7 +62,9 @@ def _personal(service: Service, export: Export, recorded: Collection[str]) -> se
     classes = service.registry.parser.codec.classes.items()
     own = {f"{event_type}|{name}" for event_type, one in classes for name in personal_names(one)}
     declared = {f"{event_type}|{name}" for event_type, one in classes for name in one.__struct_encode_fields__}
-    return own | (set(recorded) - declared)
+    if (declared_only := settings_of(service).bq_sync_declared_fields_only) is not None:
+        declared.add(_UNDECLARED)  # The setting overrides the record.
+    return own | (set(recorded) - declared) | ({_UNDECLARED} if declared_only else set())
 
 
 def before_sending(service: Service, export: Export) -> Withhold | None:
@@ -67,10 +72,10 @@ def before_sending(service: Service, export: Export) -> Withhold | None:
     names = record(service, export)
     if export is not EVENTS:
         return (lambda row: {name: value for name, value in row.items() if name not in names}) if names else None
-    declared_only, personal = settings_of(service).bq_sync_declared_fields_only, dict[str, set[str]]()
-    for event_type, name in (folded(one).split("|", 1) for one in names):
+    declared_only, personal = _UNDECLARED in names, dict[str, set[str]]()
+    for event_type, name in (folded(one).split("|", 1) for one in names - {_UNDECLARED}):
         personal.setdefault(event_type, set()).add(name)
-    return partial(_event, service.registry.parser, personal, declared_only) if names or declared_only else None
+    return partial(_event, service.registry.parser, personal, declared_only) if names else None
 
 
 def _event(parser: Parser, personal: dict[str, set[str]], declared_only: bool, row: dict[str, Any]) -> dict[str, Any]:

@@ -105,6 +105,15 @@ def test_a_setting_sends_only_declared_fields(site, bigquery):
     assert data(bigquery)[declared["event_id"]]["amount"] == 7
 
 
+@pytest.mark.parametrize(("setting", "leaked"), [("", set()), ("false", {"events"})])
+def test_undeclared_fields_stay_withheld_until_a_process_says_false(site, bigquery, setting, leaked):
+    send(deploy(site, bigquery, PERSONAL), paid())
+    send(deploy(site, bigquery, PERSONAL, BQ_SYNC_DECLARED_FIELDS_ONLY="true"), paid())
+    site.configure(BQ_SYNC_DECLARED_FIELDS_ONLY=setting)
+    send(site, paid(note="secret"))
+    assert (leaks(bigquery, "secret"), operations.status(site.service)["redactions"]) == (leaked, [])
+
+
 def test_copies_that_were_sent_before_the_mark_go_and_the_other_history_stays(site, bigquery):
     site.append([early := paid(event_type="PAID"), other := event("Viewed", user_id="ann")])
     send(deploy(site, bigquery, PLAIN, EXTREMES), first := paid(), target := event("Viewed", user_id="ann"))
