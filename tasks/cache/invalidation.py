@@ -30,7 +30,7 @@ _SCAN_SHARE = 0.25  # The share of the cache's time that a scan may take.
 _RECORDS_AT_A_TIME = 200
 _METRICS = {
     "cache_pending_invalidations": ((), "Transactions whose users' cache keys are not all deleted yet."),
-    "cache_latency_seconds": ((), "How long the oldest of those transactions has waited."),
+    "cache_latency_seconds": ((), "How long the oldest pending cache invalidation has waited."),
 }
 
 _MARK_STALE = Frequent("INSERT INTO projection_engine.stale_users (user_ids) VALUES (%s::text[])")

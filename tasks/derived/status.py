@@ -15,9 +15,9 @@ from tasks.runtime.timing import Timing
 
 METRICS = {
     "derived_waiting": (("table",), "Changed rows that the derived table has yet to follow."),
-    "derived_lag_seconds": (("table",), "How long ago the oldest of those changes was made."),
-    "derived_dead_letters": (("table",), "Source rows on which its function failed."),
-    "derived_paused": (("table",), "1 if an operator has paused it."),
+    "derived_lag_seconds": (("table",), "The age of the oldest change that the derived table has yet to follow."),
+    "derived_dead_letters": (("table",), "Source rows on which the derived table's function failed."),
+    "derived_paused": (("table",), "1 if an operator has paused the derived table."),
 }
 
 State = Literal["running", "filling", "paused", "failing", "not_deployed", "not_declared"]

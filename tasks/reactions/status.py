@@ -24,11 +24,14 @@ from tasks.runtime.waiting import MOST_COUNTED, Waiting
 OUTCOMES = ("sent", "failed", "refused", "expired", "withdrawn", "passed", "discarded")
 METRICS = {
     "reaction_waiting": (("reaction",), "Changes and due messages that a reaction has yet to send."),
-    "reaction_oldest_seconds": (("reaction",), "How long the oldest of those has waited."),
-    "reaction_failing": (("reaction",), "Those of them whose last attempt failed."),
-    "reaction_dead_letters": (("reaction",), "Those that were refused for good."),
+    "reaction_oldest_seconds": (
+        ("reaction",),
+        "How long the reaction's oldest unsent change or due message has waited.",
+    ),
+    "reaction_failing": (("reaction",), "Messages or rows of the reaction whose last attempt failed."),
+    "reaction_dead_letters": (("reaction",), "Messages or rows of the reaction that are dead letters."),
     "reaction_paused": (("reaction",), "1 if an operator or the receiver has paused the reaction."),
-    "reaction_deliveries_total": (("reaction", "outcome"), "Messages or rows, by what became of an attempt."),
+    "reaction_deliveries_total": (("reaction", "outcome"), "The reaction's messages or rows, by outcome."),
 }
 # Causes that health may show to a caller without a token.
 _PUBLIC_CAUSE = re.compile(rf"(the receiver answered \d+|Refused)({NOTHING_TAKEN})?")
