@@ -25,8 +25,9 @@ PAGES = (
     "docs/how-to/operating.md",
     "docs/how-to/local-stack.md+docs/reference/api.md",
     "docs/how-to/bigquery.md",
+    "docs/how-to/corrections.md",
+    "examples/camera/README.md",
 )
-PAGES += ("docs/how-to/recipes.md", "examples/camera/README.md")
 # A command that the reader would leave running in another terminal runs in the background here.
 OPENING = """
 set -euo pipefail

@@ -43,6 +43,5 @@ def command(function: Callable[..., object], **options: Any) -> Any:
 
 def _declare(function: Callable[..., object], run: Callable[..., Any], **options: Any) -> Any:
     run.__name__, run.__module__, run.__doc__ = function.__name__, function.__module__, function.__doc__
-    return shared_task(name=f"projections.{function.__name__}", bind=True, function=staticmethod(function), **options)(
-        run
-    )
+    options["function"] = staticmethod(function)  # The generated reference reads its signature.
+    return shared_task(name=f"projections.{function.__name__}", bind=True, **options)(run)

@@ -38,7 +38,7 @@ class Registry:
         settings = settings or EngineSettings.model_construct()
         built_in_exports = [export for one in extensions for export in one.exports]
         feeders = [feeder for one in extensions for feeder in one.feeders]
-        unique = {id(thing): thing for thing in chain(built_in_exports, declared, feeders)}.values()
+        unique = {id(thing): thing for thing in chain[Any](built_in_exports, declared, feeders)}.values()
         projectors = [thing for thing in unique if isinstance(thing, Projector)]
         live = [thing for thing in unique if isinstance(thing, Live)]
         exports = [thing for thing in unique if isinstance(thing, Export)]
