@@ -1,4 +1,4 @@
-"""The record of operators' changes and of exports: who, what and when. An action is recorded before it starts."""
+"""The record of operators' changes and exports: who, what and when. An action is recorded before it starts."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -31,11 +31,11 @@ State = Literal["started", "done", "pending", "failed"]
 
 ERASED = "(erased)"
 _FREE_TEXT, _EVENT_FIELDS = ("reason", "error", "group", "cause"), ("event_id", "event_ids")
-# An id that is long, or mixes letters and digits, is taken for that id wherever it stands alone in a text.
+# An id that is long, or mixes letters and digits, is no ordinary word, so it is blanked wherever it stands alone.
 _DISTINCTIVE = re.compile(r".{8,}|(?=.*[0-9])(?=.*[^\W\d_]).{4,}", re.DOTALL)
 _LONGEST_TEXT = 1000
 _START = "INSERT INTO projection_engine.actions (who, via, action, details) VALUES (%s, %s, %s, %s) RETURNING id"
-# A user's own export replaces their earlier one, so that their token cannot grow the record.
+# A user's export of their own data replaces the entry of their previous export, so a token cannot grow the record.
 _EXPORTED = """
     WITH earlier AS (
         DELETE FROM projection_engine.actions WHERE action = 'export' AND who = %(who)s AND starts_with(who, 'user ')
@@ -103,8 +103,8 @@ class Action(TypedDict):
     action: str
     details: dict[str, Any]
     outcome: State
-    ordering_keys: list[str]  # The users or other keys that it was about.
-    subject: str  # Those keys, with what else it named or its conditions.
+    ordering_keys: list[str]  # The users or other keys that the action was about.
+    subject: str  # For display: those keys and the other names, or else the filters, that the action was given.
     counts: dict[str, int]
     cause: str | None  # Why it failed or is pending.
 
@@ -114,16 +114,16 @@ class Search:
     user_id: str | None = None
     action: str | None = None
     outcome: State | None = None
-    text: str | None = None  # To find in who acted, in the action's name or in its details.
+    text: str | None = None  # Text to find in the actor, the action's name or its details.
 
 
 def recorded(
     action: str, listing: str | None = None, *, fails_by: str | None = None
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """For a function that takes the service first. Its other arguments are the details.
+    """Record each call of a function whose first argument is the service. Its other arguments become the details.
 
-    The counts are the numbers in its result. If that is a list, `listing` says of what. It has failed if the count
-    `fails_by` is not 0.
+    The integers in the result become the counts. If the result is a list, `listing` names the count of its items. The
+    action is recorded as failed if the count named by `fails_by` is not 0.
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
@@ -134,7 +134,7 @@ def recorded(
                 result = function(*arguments, **named)
                 entry.count({listing: len(result)} if isinstance(result, list) and listing else result)
                 if left := entry.counts.get(fails_by or ""):
-                    entry.fail(f"it passed over {left:,} that were {fails_by}")
+                    entry.fail(f"it skipped {left:,} that were {fails_by}")
                 return result
 
         return run
@@ -144,10 +144,14 @@ def recorded(
 
 @contextmanager
 def recording(service: Service, action: str, /, **given: Any) -> Iterator[Entry]:
-    """Its steps are not recorded again. An action on something that does not exist changed nothing, and is left out."""
+    """Record the block as one action. Actions within the block are not recorded separately.
+
+    An action that raises `NotFound` changed nothing, so its record is deleted.
+    """
     actor = actors.current.get()
     entry = Entry(actor and storable(actor.who))
-    if actor is None or tombstones.erased(service.database, _keys_in({}, actor.who)):  # They only ask if it is done.
+    # An erased user can only be asking whether their erasure is done, and their id must not be stored again.
+    if actor is None or tombstones.erased(service.database, _keys_in({}, actor.who)):
         yield entry
         return
     details = _details(given)
@@ -161,13 +165,13 @@ def recording(service: Service, action: str, /, **given: Any) -> Iterator[Entry]
             service.database.run(_DROP, [number])
         raise
     finally:
-        with suppress(Problem), service.database.transaction() as tx:  # Otherwise it stays `started`, which is true.
+        with suppress(Problem), service.database.transaction() as tx:  # If this fails, the entry stays `started`.
             tx.run(_END, [entry.outcome, _json(_details({"counts": entry.counts, "cause": entry.cause})), number])
             _forget_erased(tx, details, actor.who)
 
 
 def record_export(service: Service, **chosen: Any) -> None:
-    """Call this before any of the data is handed over. An id that is erased is not stored again."""
+    """Record an export. Call this before handing over any data. An erased id is blanked before it is stored."""
     if actor := actors.current.get():
         who, details = storable(actor.who), _details(chosen)
         try:
@@ -195,12 +199,13 @@ def _details(given: Mapping[str, Any]) -> Any:
 
 
 def _keys_in(details: dict[str, Any], who: str) -> Iterator[str]:
-    yield from [user_key(who.removeprefix("user "))] * who.startswith("user ")
+    if who.startswith("user "):
+        yield user_key(who.removeprefix("user "))
     yield from _subjects(details).values()
 
 
 def _subjects(details: dict[str, Any]) -> dict[str, str]:
-    """The ordering key that each field names, for those that name one."""
+    """Maps each field of the details that names an ordering key to that key."""
     prefixes = {"user_id": PREFIXES["user_id"], "item_id": PREFIXES["item_id"], "key": ""}
     return {
         name: f"{prefix}{value}"
@@ -223,7 +228,7 @@ def _json(details: Any) -> str:
 
 
 def forget(tx: Statements, ordering_keys: Collection[str]) -> None:
-    """Take erased keys out of the record."""
+    """Blank these erased keys in the record."""
     ids = {key: key.partition(":")[2] for key in ordering_keys}
 
     def named(who: str, details: dict[str, Any]) -> list[str]:
@@ -240,7 +245,11 @@ def forget(tx: Statements, ordering_keys: Collection[str]) -> None:
 
 
 def _blank_key(details: dict[str, Any], who: str, ordering_key: str) -> str:
-    """Returns `who` without it. In an entry about someone else, a short id may be any number or word."""
+    """Blank the key in `details`, in place, and return `who` with the key blanked.
+
+    In an entry about someone else, a short id could be any number or word, so it is blanked only after its kind, as in
+    "user 12".
+    """
     kind, _, erased_id = ordering_key.partition(":")
     own = [name for name, key in _subjects(details).items() if key == ordering_key]
     acted = kind == "user" and who == f"user {erased_id}"
@@ -253,7 +262,7 @@ def _blank_key(details: dict[str, Any], who: str, ordering_key: str) -> str:
 
 
 def forget_events(database: Database, ordering_keys: Collection[str]) -> None:
-    """Take out the ids of the keys' events, while those are still stored. An id that others have too is also theirs."""
+    """Blank the ids of these keys' events, unless another key has the same id. Call it before deleting the events."""
     if own := lookup.ids_only_of(database, ordering_keys, set(database.values(_EVENT_IDS))):
         with database.transaction() as tx:
             for number, who, details in tx.rows(_NAMING_EVENTS, {"ids": arrays.array(own)}):
@@ -304,7 +313,8 @@ def _shown(record: Any) -> Action:
     if not keys:
         names += (f"{name} {one}" for name in _BOUNDS if (value := details.get(name)) for one in _listed(value))
     more = [f"and {len(rest):,} more"] if (rest := names[_MOST_NAMED:]) else []
-    subject = ", ".join([*keys, *[ERASED] * (ERASED in details.values()), *names[:_MOST_NAMED], *more])
+    erased = [ERASED] if ERASED in details.values() else []
+    subject = ", ".join([*keys, *erased, *names[:_MOST_NAMED], *more])
     return cast(Action, record | ended | {"ordering_keys": keys, "subject": subject or "all"})
 
 

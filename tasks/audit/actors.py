@@ -1,11 +1,11 @@
-"""Who asked for the work that is under way. The service's own work has nobody."""
+"""Who asked for the work that is under way. Work that the service starts by itself has no actor."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
 
-HEADER = "projections_actor"  # Carries it to a task.
+HEADER = "projections_actor"  # The Celery header that carries the actor to a task.
 
 
 class Actor(NamedTuple):

@@ -1,4 +1,4 @@
-"""What an action says of itself while it runs, for the record: its counts, and why it failed or is not complete."""
+"""The outcome of an action, collected while it runs: its counts, and why it failed or is pending."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ _NOT_COUNTS = ("position", "id")
 
 @dataclass
 class Entry:
-    """`cause` must be in the service's own words: no redaction reaches the record, so it quotes no error."""
+    """Redaction does not reach the record of actions, so `cause` must never quote a value or another error."""
 
     who: str | None = None
     counts: dict[str, int] = field(default_factory=dict)
@@ -21,7 +21,7 @@ class Entry:
     outcome: str = "done"
 
     def count(self, result: Any) -> None:
-        """Every whole number among the result's fields."""
+        """Record every integer field of the result as a count."""
         fields = vars(result) if is_dataclass(result) else result if isinstance(result, Mapping) else {}
         self.counts |= {name: one for name, one in fields.items() if type(one) is int and name not in _NOT_COUNTS}
 
@@ -30,14 +30,14 @@ class Entry:
 
     def leave_pending(self, *causes: str) -> None:
         if causes:
-            self.outcome, self.cause = "pending", "; ".join(map(_own_words, causes))
+            self.outcome, self.cause = "pending", "; ".join(map(_without_quotations, causes))
 
     def note_error(self, error: BaseException) -> None:
         if not isinstance(error, Problem):
             return self.fail(f"it ended with {type(error).__name__}")
-        return self.fail(str(error) if error.is_public else _own_words(str(error)))
+        return self.fail(str(error) if error.is_public else _without_quotations(str(error)))
 
 
-def _own_words(text: str) -> str:
-    """An error that is quoted follows a colon, and ids and values stand in quotes. The details name the subject."""
+def _without_quotations(text: str) -> str:
+    """Drop what may be personal: ids and values, which are in quotes, and a quoted error, which follows a colon."""
     return _QUOTED.sub("\N{HORIZONTAL ELLIPSIS}", text).partition(": ")[0]

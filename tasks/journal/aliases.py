@@ -1,4 +1,7 @@
-"""Merged users: which user each went into. The table follows from the journal's merges; see `merges`."""
+"""The table of aliases, which maps each merged user's key to its owner: the key that now holds their events.
+
+The table is derived from the journal's merges; see `merges`.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -6,7 +9,7 @@ from models.events.merges import Aliases
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
 
-# For other packages' queries, with the parameter `named`.
+# SQL for the owner of the parameter `named`, for other packages' queries.
 RESOLVED = "coalesce((SELECT into_key FROM projection_engine.aliases WHERE ordering_key = %(named)s), %(named)s)"
 _ALL = "SELECT ordering_key, into_key FROM projection_engine.aliases"
 _KNOWN = f"{_ALL} WHERE ordering_key = ANY(%s::text[])"
@@ -25,32 +28,32 @@ def of_keys(tx: Statements, keys: Collection[str]) -> Aliases:
 
 
 def resolved(tx: Statements, key: str) -> str:
-    """The key that this one went into, or itself."""
+    """The key's owner, which is the key itself unless it was merged."""
     return of_keys(tx, [key]).resolved(key)
 
 
 def of_person(tx: Statements, key: str) -> list[str]:
-    """All the keys that are merged with this one, starting with the one that they went into."""
-    final = resolved(tx, key)
-    return [final, *merged_into(tx, [final])]
+    """All the keys that are merged with this key, starting with their owner."""
+    owner = resolved(tx, key)
+    return [owner, *merged_into(tx, [owner])]
 
 
 def merged_into(tx: Statements, keys: Collection[str]) -> dict[str, str]:
-    """Each key that went into one of these, with that one."""
+    """Maps each key that was merged into one of these keys to its owner."""
     return dict(tx.rows(_MERGED_INTO, [arrays.array(keys)]))
 
 
 def of_people(tx: Statements, keys: Collection[str]) -> dict[str, str]:
-    """These keys and all that are merged with them, each with the key that has its events now."""
+    """Maps these keys, and all keys that are merged with them, to their owners."""
     known = of_keys(tx, keys)
     owners = {key: known.resolved(key) for key in keys}
     return {owner: owner for owner in owners.values()} | merged_into(tx, set(owners.values())) | owners
 
 
-def forget(tx: Transaction, final_keys: Collection[str]) -> None:
-    tx.run(_FORGET, [arrays.array(final_keys)])
+def forget(tx: Transaction, owners: Collection[str]) -> None:
+    tx.run(_FORGET, [arrays.array(owners)])
 
 
 def store(tx: Transaction, owners: Mapping[str, str], position: int) -> None:
-    """A key that is its own owner is merged no longer."""
+    """Record the owners. A key that is its own owner loses its alias."""
     tx.run(_STORE, {"keys": arrays.array(owners), "owners": arrays.array(owners.values()), "position": position})

@@ -1,7 +1,7 @@
 """The append lock.
 
 With a bare sequence, a slow transaction could commit position 10 after a reader had passed 11, and the event would be
-skipped for good. So appenders take turns: each locks the head's row, numbers its events from there, and commits.
+skipped for good. So appends run one at a time: each locks the head's row, numbers its events from there, and commits.
 """
 
 from collections import Counter
@@ -31,7 +31,7 @@ _MOVE = """
 
 @dataclass
 class Head:
-    """Each flag spares the append a query until it is needed."""
+    """The journal's last position and counters. Each flag, while false, lets the append skip a query."""
 
     position: int
     has_tombstones: bool
@@ -49,10 +49,10 @@ def longest_wait(service: Service) -> float:
 
 
 def lock(service: Service, tx: Transaction) -> Head:
-    """Waits three times as long as for another lock, and meanwhile ends the session of a holder that is frozen."""
+    """Take the append lock, waiting up to `longest_wait`. If its holder is frozen, end the holder's session."""
     deadline, usual = monotonic() + longest_wait(service), service.database.lock_wait
     waits = [f"{min(usual, _ATTEMPT_SECONDS)}s", f"{usual}s"]
-    found = tx.row(_TRY_LOCK)  # It is usually free, and waiting takes a savepoint, which costs more than the lock.
+    found = tx.row(_TRY_LOCK)  # The lock is usually free, so first try without the cost of a savepoint.
     while not found:
         if monotonic() >= deadline:
             raise Busy(_HELD)

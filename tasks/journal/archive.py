@@ -1,11 +1,11 @@
-"""Reading archived events, for this package's readers.
+"""Reading archived events, for the other modules of this package.
 
-Each of them reads the journal's table first and the archive second, and drops repeats. Events move from the first to
-the second, so one that is archived meanwhile is never missed. Only `reread` moves events back. It keeps lanes, refolds
-and appends away meanwhile, and other readers take a snapshot.
+A reader must read the journal's table first and the archive second, and drop repeats. Events move from the table to the
+archive, so an event that is archived between the two reads is never missed. An event that moves back (`packing.unpack`)
+could be missed, so readers other than lanes use a snapshot.
 
-A reader raises `Damaged` only if an event that it may want is in a damaged segment. With `placeholders`, it gives an
-event of the type `segments.DAMAGED` for each of those instead.
+A function raises `Damaged` only if an event that it may need is in a damaged segment. With `placeholders`, it returns
+an event of the type `segments.DAMAGED` for each such event instead.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
@@ -43,7 +43,7 @@ _WITH_IDS = f"""
         SELECT segment FROM projection_engine.archived_ids WHERE digest = {DIGEST.format("id")} LIMIT %s
     ) found WHERE {THROUGH} > 0
 """
-# Few segments have an id, and then those are looked at. If many keys share it, the key's own segments are.
+# Usually few segments have an event id, and the query starts from those. Otherwise it starts from the key's segments.
 _UNDER_KEYS = f"""
     SELECT DISTINCT own.id FROM unnest(%s::text[], %s::text[]) wanted (key, id), LATERAL (
         SELECT ARRAY(
@@ -62,7 +62,7 @@ _UNDER_KEYS = f"""
 
 
 def snapshot(tx: Statements) -> AbstractContextManager[Statements]:
-    """A transaction of its own, unless the caller has one."""
+    """A new snapshot transaction, unless `tx` is already a transaction."""
     return tx.transaction(snapshot=True) if isinstance(tx, Database) else nullcontext(tx)
 
 
@@ -71,7 +71,7 @@ def through(tx: Statements) -> int:
 
 
 def read(tx: Statements, ids: Sequence[int], lock: str = "") -> Iterator[tuple[int, str, dict[int, Packed]]]:
-    """Each segment's id, key and events, in the order given. One that was erased meanwhile is left out."""
+    """Each segment's id, key and events, in the order of `ids`. A segment that was deleted meanwhile is left out."""
     for some in arrays.chunks(ids, _AT_ONCE):
         found = {row[0]: row for row in tx.rows(f"{_READ} {lock}", [arrays.array(some)])}
         for number, key, *stored in (found[one] for one in some if one in found):
@@ -79,20 +79,23 @@ def read(tx: Statements, ids: Sequence[int], lock: str = "") -> Iterator[tuple[i
 
 
 def of_keys(tx: Statements, spans: Sequence[tuple[str, int, int]], placeholders: bool = False) -> Iterator[JournalRow]:
-    """Key after key, each one's events after one position and through another. After a merge, segments overlap."""
+    """The events in each span `(key, after, through)`, ordered by key and position.
+
+    A key's segments can overlap after a merge, so a heap restores the order.
+    """
     bounds, waiting = {key: range(after + 1, end + 1) for key, after, end in spans}, list[tuple[str, int, Packed]]()
     for _, key, events in read(tx, tx.values(_OF_KEYS, arrays.columns(spans))):
         while waiting and waiting[0][:2] < (key, min(events)):
-            yield _next(waiting, placeholders)
+            yield _pop(waiting, placeholders)
         for position in filter(bounds.get(key, ()).__contains__, events):
             heappush(waiting, (key, position, events[position]))
     while waiting:
-        yield _next(waiting, placeholders)
+        yield _pop(waiting, placeholders)
 
 
-def _next(waiting: list[tuple[str, int, Packed]], placeholders: bool) -> JournalRow:
+def _pop(waiting: list[tuple[str, int, Packed]], placeholders: bool) -> JournalRow:
     key, position, event = heappop(waiting)
-    return segments.whole(position, key, event, placeholders=placeholders)
+    return segments.as_row(position, key, event, placeholders=placeholders)
 
 
 def between(
@@ -104,13 +107,16 @@ def between(
     among: Set[int] | None = None,
     placeholders: bool = False,
 ) -> tuple[list[JournalRow], int]:
-    """The wanted events in order, and the position that they reach, which is before `end` if they fill a page."""
+    """The wanted events in order, and the position reached, which is before `end` if the events fill a page.
+
+    `lane` is a lane's number and the count of lanes. With `among`, only those positions are read.
+    """
     found, size = list[JournalRow](), 0
     for _, key, events in read(tx, _ids_between(tx, after, end, among, *lane)):
-        if lane and lane_of(key, lane[1]) != lane[0]:  # A merge has just moved it.
+        if lane and lane_of(key, lane[1]) != lane[0]:  # A merge has just moved the segment to another lane.
             continue
         own = [
-            segments.whole(at, key, one, placeholders=placeholders)
+            segments.as_row(at, key, one, placeholders=placeholders)
             for at, one in events.items()
             if after < at <= end and (among is None or at in among) and (one.event_type == DAMAGED or wanted(one))
         ]
@@ -128,7 +134,7 @@ def _size(event: JournalRow) -> int:
 
 
 def spans_of(positions: Iterable[int]) -> Iterator[tuple[int, int]]:
-    """Ranges that cover them, as `after` and `end`. Those that are close together share one."""
+    """Ranges `(after, end)` that cover the positions. Positions that are close together share a range."""
     runs: dict[int, list[int]] = {}
     for position in positions:
         runs.setdefault(position // 2**15, []).append(position)
@@ -143,28 +149,28 @@ def _ids_between(
 
 
 def ids_at(tx: Statements, positions: Set[int]) -> list[int]:
-    """The segments that hold these events."""
+    """The ids of the segments that hold these events."""
     return sorted({one for span in spans_of(positions) for one in _ids_between(tx, *span, positions)})
 
 
 def at(tx: Statements, positions: Set[int], placeholders: bool = False) -> Iterator[JournalRow]:
     for _, key, events in read(tx, ids_at(tx, positions)):
-        yield from (segments.whole(at, key, events[at], placeholders=placeholders) for at in events.keys() & positions)
+        yield from (segments.as_row(at, key, events[at], placeholders=placeholders) for at in events.keys() & positions)
 
 
 def with_ids(tx: Statements, event_ids: Collection[str], most: int | None = None) -> Iterator[JournalRow]:
-    """With `most` it gives a sample, from at most so many segments for each id, and passes over a damaged one."""
+    """The events with these ids. With `most`, read at most that many segments per id, and skip damaged segments."""
     wanted = set(event_ids)
     for _, key, events in read(tx, tx.values(_WITH_IDS, [arrays.array(wanted), most]) if wanted else ()):
         readable = events if most else segments.intact(events)
-        yield from (segments.whole(at, key, one) for at, one in readable.items() if one.event_id in wanted)
+        yield from (segments.as_row(at, key, one) for at, one in readable.items() if one.event_id in wanted)
 
 
 def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> Iterator[JournalRow]:
-    """The events with these keys and ids. No other key's segment is read."""
+    """The events with these pairs of key and id. No other key's segment is read."""
     for _, key, events in read(tx, tx.values(_UNDER_KEYS, arrays.columns(pairs)) if pairs else ()):
         own = segments.intact(events).items()
-        yield from (segments.whole(at, key, one) for at, one in own if (key, one.event_id) in pairs)
+        yield from (segments.as_row(at, key, one) for at, one in own if (key, one.event_id) in pairs)
 
 
 def ids_from(tx: Statements, first: int, limit: int) -> list[int]:
@@ -176,5 +182,5 @@ def damaged_among(tx: Statements, ids: Sequence[int]) -> list[int]:
 
 
 def ids_after(tx: Statements, spans: Mapping[str, int]) -> list[int]:
-    """The segments of these keys that reach past their positions."""
+    """The ids of each key's segments that have an event after the key's position."""
     return tx.values(_OF_KEYS, arrays.columns((key, after, 2**63 - 1) for key, after in spans.items())) if spans else []

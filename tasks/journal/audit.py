@@ -1,4 +1,7 @@
-"""What `verify` reads and mends of the journal's tables. Readers need a snapshot, and writers the append lock."""
+"""The queries with which `verify` checks and repairs the journal's tables.
+
+The functions that read need a snapshot, and those that write need the append lock.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -10,7 +13,7 @@ from tasks.journal import archive, entries, packing, segments, survey
 from tasks.journal.segments import DIGEST
 from tasks.journal.stored_text import text_of, unescaped
 
-NAME = "(journal)"  # In place of a projector's, in reports and metrics.
+NAME = "(journal)"  # Stands in place of a projector's name in reports and metrics.
 
 _OF_KEYS = "ordering_key = ANY(%(keys)s::text[])"
 
@@ -56,7 +59,7 @@ _DROP_IDS = "DELETE FROM projection_engine.archived_ids WHERE segment = ANY(%s::
 _ADD_IDS = f"""
     INSERT INTO projection_engine.archived_ids SELECT {DIGEST.format("id")}, %s FROM unnest(%s::text[]) id
 """
-# The least that each column of the head may hold. Appends and readers skip work on its word.
+# The lowest correct value of each column of the head. A lower one makes appends and readers skip needed work.
 _HEAD = {
     "has_tombstones": "EXISTS (SELECT FROM projection_engine.tombstones)",
     "has_aliases": "EXISTS (SELECT FROM projection_engine.aliases)",
@@ -66,7 +69,7 @@ _HEAD = {
 
 
 class Stored(NamedTuple):
-    """As much of an event as a check needs. Reading all of it would take twice as long."""
+    """The columns of an event that the checks need. Reading every column would take twice as long."""
 
     position: int
     ordering_key: str
@@ -78,7 +81,7 @@ class Stored(NamedTuple):
 
 
 class Link(NamedTuple):
-    """The record of a void or an amendment."""
+    """The stored record of a void or an amendment, with the positions of its targets."""
 
     ordering_key: str
     target_id: str
@@ -89,12 +92,12 @@ class Link(NamedTuple):
 
 
 def keys_between(tx: Statements, first: str, end: str) -> list[str]:
-    """Also those that have a record and no event."""
+    """The keys in the range that have an event, an alias or the record of a correction."""
     return sorted({*survey.keys_between(tx, first, end, 0), *tx.values(_RECORDED_KEYS, {"first": first, "end": end})})
 
 
 def events_of(tx: Statements, keys: Collection[str]) -> Iterator[Stored]:
-    """In no order."""
+    """The keys' recent and archived events, in no particular order."""
     positions, done = tx.values(_POSITIONS, {"keys": arrays.array(keys)}), 0
     while some := positions[done : done + entries.PAGE_EVENTS]:
         yield from (page := _page(tx, "position = ANY(%s::bigint[])", arrays.array(some)))
@@ -122,7 +125,7 @@ def recent_after(tx: Statements, after: int) -> Iterator[list[Stored]]:
 
 
 def archived_after(tx: Statements, after: int) -> Iterator[tuple[int, list[Stored] | None]]:
-    """Each segment that has a later event, by its id. A damaged one gives None."""
+    """The id and events of each segment that reaches past a position. A damaged segment has None as its events."""
     last = 0
     while ids := tx.values(_SEGMENTS_AFTER, [last, after]) if after < archive.through(tx) or not after else []:
         yield from _segments(tx, ids)
@@ -148,7 +151,7 @@ def set_slots(tx: Transaction, keys: Collection[str]) -> None:
 
 
 def set_keys(tx: Transaction, keys: Mapping[int, str]) -> None:
-    """For entries that are never archived."""
+    """Move entries to other keys, by position. It cannot move an archived entry."""
     if keys:
         tx.run(_SET_KEYS, arrays.columns((position, key, slot_of(key)) for position, key in keys.items()))
 
@@ -162,7 +165,7 @@ def links(tx: Statements, keys: Collection[str]) -> dict[int, Link]:
 
 
 def lacking_ids(tx: Statements, ids: Collection[tuple[int, str]]) -> list[int]:
-    """Of these segments and event ids, the segments that cannot be found by the id."""
+    """Given pairs of segment and event id, the segments for which `archived_ids` lacks a pair."""
     return tx.values(_LACKS_IDS, arrays.columns(ids)) if ids else []
 
 
@@ -171,14 +174,16 @@ def with_surplus_ids(tx: Statements) -> list[int]:
 
 
 def index_again(tx: Transaction, ids: Sequence[int]) -> None:
+    """Rewrite these segments' rows in `archived_ids`."""
     tx.advisory_lock(packing.LOCK, wait=True)
-    ids = sorted(set(ids).difference(archive.damaged_among(tx, ids)))  # Their ids are all that is known of them.
+    ids = sorted(set(ids).difference(archive.damaged_among(tx, ids)))  # A damaged segment's ids cannot be rebuilt.
     tx.run(_DROP_IDS, [arrays.array(ids)])
     for number, _, events in archive.read(tx, ids):
         tx.run(_ADD_IDS, [number, arrays.array(one.event_id for one in events.values())])
 
 
 def too_low_in_head(tx: Statements) -> list[str]:
+    """The columns of the head whose value is lower than the other tables require."""
     return [name for name, least in _HEAD.items() if tx.value(f"SELECT {name} < {least} FROM projection_engine.head")]
 
 

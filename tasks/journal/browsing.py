@@ -1,4 +1,4 @@
-"""Reading stored events whole, in the journal's order and in bounded memory, for people and for exports."""
+"""Reading stored events with all their columns, in the journal's order and in bounded memory."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,7 +9,7 @@ from tasks.db import arrays
 from tasks.db.database import Statements
 from tasks.journal import archive, segments
 from tasks.journal.segments import OnDamaged, Packed
-from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, JournalRow, whole_of
+from tasks.journal.stored_text import ESCAPED, PAGE_BYTES, JournalRow, row_of
 
 _AT_ONCE = 10_000
 _OF_KEYS = """
@@ -46,7 +46,10 @@ def pages(
     *,
     on_damaged: OnDamaged | None = None,
 ) -> Iterator[list[JournalRow]]:
-    """`positions` must rise. With `on_damaged`, an event in a damaged segment is told to that, and left out."""
+    """The events at these positions, which must be ascending.
+
+    With `on_damaged`, an event in a damaged segment is reported to that callback and left out, instead of raising.
+    """
     asked = {"type": event_type, "since": received[0], "until": received[1]}
     since, until = received
 
@@ -70,8 +73,8 @@ def pages(
 def _page(
     tx: Statements, left: list[int], asked: dict[str, Any], matches: Callable[[Packed], bool], placeholders: bool
 ) -> tuple[dict[int, JournalRow], int]:
-    """The first of these events, by position, and the position that they reach."""
-    page = {row[0]: whole_of(row) for row in tx.rows(_PAGE, asked | {"positions": arrays.array(left)})}
+    """One page of the events at the first positions in `left`, and the position that the page reaches."""
+    page = {row[0]: row_of(row) for row in tx.rows(_PAGE, asked | {"positions": arrays.array(left)})}
     end = max(page, default=left[-1])
     missing = set(left[: bisect_right(left, end)]).difference(page)
     for span in archive.spans_of(sorted(missing)) if missing and min(missing) <= archive.through(tx) else ():

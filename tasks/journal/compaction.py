@@ -1,7 +1,7 @@
-"""Giving the room that archived events have left back to the operating system, while appends go on.
+"""Returning the space that archived events have freed to the operating system, while appends go on.
 
-VACUUM shortens a table only at its end, where the newest events are. So those are first moved to the free room in
-front, by an UPDATE that changes nothing, and the indexes are then built anew, concurrently.
+VACUUM can only truncate the end of a table, where the newest events are. So an UPDATE that changes nothing first moves
+them to the free space at the front. Bloated indexes are then rebuilt concurrently.
 """
 
 from contextlib import closing
@@ -51,33 +51,36 @@ def size(tx: Statements) -> int:
 
 
 def compact(database: Database) -> None:
-    """It does nothing unless most of the room is free. Otherwise new events will use it."""
+    """Shrink the table if over half of it is free. Less free space is left for new events to use."""
     with closing(database.connect()) as connection:
-        connection.autocommit, alone = True, Transaction(connection)
-        if alone.row(_BUILDING) is not None:
+        connection.autocommit, session = True, Transaction(connection)
+        if session.row(_BUILDING) is not None:
             return
-        for index in alone.values(_LEFT_BY_A_KILL):
-            alone.run(f"DROP INDEX CONCURRENTLY IF EXISTS {index}")
-        alone.run(_VACUUM)
+        for index in session.values(_LEFT_BY_A_KILL):
+            session.run(f"DROP INDEX CONCURRENTLY IF EXISTS {index}")
+        session.run(_VACUUM)
         for pause in _PAUSES:
-            pages, needed = alone.row(_PAGES)
+            pages, needed = session.row(_PAGES)
             if pages <= 2 * needed + _PAGES_AT_ONCE // 4:
                 break
-            _move_forward(alone, pages, needed)
+            _move_forward(session, pages, needed)
             sleep(pause)
-            alone.run(_VACUUM)
-        if alone.value(_INDEX_BYTES_PER_EVENT) > _BLOATED_INDEX_BYTES:
-            for index in alone.values(_VALID):  # The largest last, so that the run after a kill still sees the bloat.
-                alone.run(f"REINDEX INDEX CONCURRENTLY {index}")
+            session.run(_VACUUM)
+        if session.value(_INDEX_BYTES_PER_EVENT) > _BLOATED_INDEX_BYTES:
+            for index in session.values(_VALID):  # Largest last, so that a run after a kill still sees the bloat.
+                session.run(f"REINDEX INDEX CONCURRENTLY {index}")
 
 
-def _move_forward(alone: Transaction, pages: int, needed: int) -> None:
-    """From the end. A new version goes to its own page while that has room, so the update is repeated."""
+def _move_forward(session: Transaction, pages: int, needed: int) -> None:
+    """Move the rows beyond page `needed` to the front, starting at the table's end.
+
+    PostgreSQL puts a row's new version on the same page while that page has room, so each update is repeated.
+    """
     for end in range(pages + _PAGES_AT_ONCE, needed, -_PAGES_AT_ONCE):
         start = max(end - _PAGES_AT_ONCE, needed)
-        alone.run(f"BEGIN; {DECLARE_FORMAT}")
+        session.run(f"BEGIN; {DECLARE_FORMAT}")
         for _ in range(_MOST_TRIES):
-            landed = alone.values(_MOVE, {"from": f"({start},0)", "to": f"({end},0)"})
+            landed = session.values(_MOVE, {"from": f"({start},0)", "to": f"({end},0)"})
             if not any(start <= page < end for page in landed):
                 break
-        alone.run("COMMIT")
+        session.run("COMMIT")

@@ -1,4 +1,7 @@
-"""The voids and amendments in the journal, each joined to the event that it names."""
+"""The table of corrections, which links each void or amendment in the journal to its target.
+
+A correction names its target by a pair of ordering key and event id. It *waits* until such an event is stored.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -21,7 +24,7 @@ _WAITING = f"""
            device_mark
     FROM projection_engine.corrections own WHERE {_WAITS} AND
 """
-_OVERDUE = f"""{_WAITING} NOT noticed AND now() - %s * interval '1 second' >= (
+_OVERDUE = """NOT noticed AND now() - %s * interval '1 second' >= (
     SELECT received_at FROM projection_engine.journal WHERE position = own.position
 ) LIMIT %s
 """
@@ -55,7 +58,7 @@ _REKEY = """
 """
 _NAMED_BY = "SELECT ordering_key, target_id FROM projection_engine.corrections WHERE position = ANY(%s::bigint[])"
 _FORGET = "DELETE FROM projection_engine.corrections WHERE position = ANY(%s::bigint[])"
-# One applies only to an event of its own key that is no correction.
+# A correction applies only to an event of its own key, and never to another correction.
 _APPLYING = f"""
     SELECT own.position, own.ordering_key, target, stamp, own.event_type, device_mark IS NOT NULL,
            CASE WHEN own.event_type IS NULL THEN ''
@@ -94,12 +97,12 @@ class Waiting(NamedTuple):
     position: int
     ordering_key: str
     target_id: str
-    event_type: str  # Its own.
+    event_type: str  # The correction's type, not the target's.
     device_mark: str | None
 
 
 def awaited(tx: Statements, event_ids: Collection[str]) -> set[str]:
-    """Those of the events that an earlier correction names."""
+    """The ids, among these, that a waiting correction names."""
     return set(tx.values(_AWAITED, [arrays.array(event_ids)]))
 
 
@@ -107,22 +110,26 @@ def any_waiting(tx: Statements) -> bool:
     return bool(tx.value(_ANY_WAITING))
 
 
+def _waiting(tx: Statements, condition: str, *parameters: object) -> list[Waiting]:
+    return list(map(Waiting._make, tx.rows(f"{_WAITING} {condition}", parameters)))
+
+
 def waiting_at(tx: Statements, positions: Collection[int]) -> list[Waiting]:
-    return list(map(Waiting._make, tx.rows(f"{_WAITING} position = ANY(%s::bigint[])", [arrays.array(positions)])))
+    return _waiting(tx, "position = ANY(%s::bigint[])", arrays.array(positions))
 
 
 def waiting_for(tx: Statements, target_ids: Collection[str]) -> list[Waiting]:
-    return list(map(Waiting._make, tx.rows(f"{_WAITING} target_id = ANY(%s::text[])", [arrays.array(target_ids)])))
+    return _waiting(tx, "target_id = ANY(%s::text[])", arrays.array(target_ids))
 
 
 def unnoticed(tx: Statements, target_ids: Collection[str]) -> list[Waiting]:
-    sql = f"{_WAITING} NOT noticed AND target_id = ANY(%s::text[]) ORDER BY position"
-    return list(map(Waiting._make, tx.rows(sql, [arrays.array(target_ids)])))
+    """The corrections that wait for these ids, and have had no notice."""
+    return _waiting(tx, "NOT noticed AND target_id = ANY(%s::text[]) ORDER BY position", arrays.array(target_ids))
 
 
 def overdue(tx: Statements, seconds: float, limit: int) -> list[Waiting]:
-    """Those that have waited so long, and have had no notice."""
-    return list(map(Waiting._make, tx.rows(_OVERDUE, [seconds, limit])))
+    """The corrections that have waited for at least `seconds`, and have had no notice."""
+    return _waiting(tx, _OVERDUE, seconds, limit)
 
 
 def set_noticed(tx: Transaction, positions: Collection[int]) -> None:
@@ -131,7 +138,7 @@ def set_noticed(tx: Transaction, positions: Collection[int]) -> None:
 
 
 def record(tx: Transaction, events: Mapping[int, Parsed]) -> None:
-    """By position, once they are in the journal: the corrections among them, and the events that others name."""
+    """Record the corrections among these stored events, and link the corrections that name any of the events."""
     if own := [
         (at, one.ordering_key, one.target_id, one.event.time_stamp, one.amended_type, one.device_mark)
         for at, one in events.items()
@@ -142,7 +149,7 @@ def record(tx: Transaction, events: Mapping[int, Parsed]) -> None:
 
 
 def link(tx: Transaction, pairs: Collection[tuple[str, str]]) -> None:
-    """Join the corrections that name these keys and ids to the events that have them now."""
+    """Link the corrections that name these pairs of key and id to the events that have them now."""
     linked, named, rows = defaultdict(list), defaultdict(list), list[tuple[int, int, int | None]]()
     for position, key, target_id, mark, target in tx.rows(_LINKS, arrays.columns(pairs)) if pairs else ():
         linked[position, mark, (key, target_id)].append(target)
@@ -158,22 +165,23 @@ def link(tx: Transaction, pairs: Collection[tuple[str, str]]) -> None:
 
 
 def rekey(tx: Transaction, keys: Mapping[int, str]) -> set[tuple[str, str]]:
-    """The entries at these positions have moved. Returns the key and id that each correction among them now names."""
+    """Give the corrections at these positions their new keys. Returns the pairs of key and id that they now name."""
     return set(tx.rows(_REKEY, [arrays.array(keys), arrays.array(keys.values())]))
 
 
 def named_by(tx: Statements, positions: Collection[int]) -> set[tuple[str, str]]:
+    """The pairs of key and id that the corrections at these positions name."""
     return set(tx.rows(_NAMED_BY, [arrays.array(positions)]))
 
 
 def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> dict[int, tuple[str, str]]:
-    """The key and id that each names, by its position, for the corrections that name one of these."""
+    """The corrections that name these pairs of key and id: maps each correction's position to its pair."""
     found = tx.rows(_LINKS, arrays.columns(pairs)) if pairs else ()
     return {position: (key, target_id) for position, key, target_id, *_ in found}
 
 
 def voids_naming(tx: Statements, pairs: Collection[tuple[str, str]]) -> list[tuple[str, str]]:
-    """The target's id and own text of each void that names one of these keys and ids, and is not a device's."""
+    """The target's id and the text of each void that names one of these pairs, unless a device sent the void."""
     found = tx.rows(_VOIDS, arrays.columns(pairs)) if pairs else ()
     return [(target_id, unescaped(text)) for target_id, text in found]
 
@@ -183,16 +191,17 @@ def forget(tx: Transaction, positions: Collection[int]) -> None:
 
 
 def of_keys(tx: Statements, through: Mapping[str, int]) -> dict[int, Correction]:
-    """Those in effect once each key's events have been read up to its position, by the position of their target."""
+    """The corrections in effect when each key is read up to its position in `through`, by their target's position."""
     return in_effect(_read(tx, _OF_KEYS, [arrays.array(through), arrays.array(through.values())]))
 
 
 def of_events(tx: Statements, positions: Collection[int]) -> dict[int, Correction]:
+    """The corrections in effect for the events at these positions, by their target's position."""
     return in_effect(_read(tx, _OF_TARGETS, [arrays.array(positions)]))
 
 
 def joined_at(tx: Statements, positions: Collection[int]) -> list[Correction]:
-    """Those that are at these positions or apply to an event there, whether or not a later one overrules them."""
+    """The corrections that are at these positions or apply to an event there, including overruled corrections."""
     return _read(tx, _JOINED_AT, [arrays.array(positions)] * 2)
 
 
@@ -202,7 +211,10 @@ def _read(tx: Statements, sql: str, parameters: list[str]) -> list[Correction]:
 
 
 def types_touched(tx: Statements, positions: Collection[int]) -> dict[int, set[str]]:
-    """For each entry, the types that its target, or else the entry itself, was sent with or amended to."""
+    """Maps each position to the types that its event was sent with or amended to.
+
+    The position of a correction maps to the types of its target.
+    """
     joins = tx.rows(_JOINS, [arrays.array(positions)])
     targets, types = {target for _, target in joins if target}, defaultdict(set)
     for event in lookup.identities(tx, targets, placeholders=True):
@@ -219,5 +231,5 @@ def targets_of(tx: Statements, positions: Collection[int]) -> list[int]:
 
 
 def naming(tx: Statements, position: int) -> list[int]:
-    """The positions of all that name this event, the earliest first."""
+    """The positions of all corrections of this event, in the order in which they occurred."""
     return tx.values(_NAMING, [position])

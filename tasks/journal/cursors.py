@@ -1,4 +1,4 @@
-"""Reading the journal for many stream clients at once. Each is only a position, so none needs a buffer."""
+"""Reading the journal for many stream clients at once. A client is only a cursor, so it needs no buffer."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -14,9 +14,9 @@ from tasks.journal import aliases, archive, entries
 from tasks.journal.stored_text import entry_of
 
 _PAGE_EVENTS = 1000
-_WINDOW = 50_000  # Positions, for a follower of rare types.
+_WINDOW = 50_000  # Positions per read for a client that follows only some types.
 _ROUND_SECONDS = 0.05
-# One person's reads in a round, and the bytes after which each ends. Together they leave part of a page to others.
+# The most reads for one person in a round, and the most bytes in a read. They leave part of each page to other people.
 _READS_OF_A_PERSON, _READ_BYTES = 4, 2**19
 
 _OF_KEYS = f"""
@@ -35,11 +35,11 @@ _OF_KEYS = f"""
 
 @dataclass(frozen=True)
 class Interest:
-    """One ordering key, with whoever it is merged with at the time, or all; some event types or all."""
+    """What a client follows: one person's key or every key, and some event types or, if none is given, all."""
 
     ordering_key: str | None = None
     event_types: frozenset[str] = frozenset()
-    limited: bool = False  # Whether the follower has a user's token.
+    limited: bool = False  # Whether the client has a user's token.
 
     def takes_type(self, event_type: str | None) -> bool:
         return not self.event_types or event_type in self.event_types
@@ -53,17 +53,20 @@ class Cursor:
 
 @dataclass(frozen=True)
 class Round:
+    """The result of one call of `advance`."""
+
     head: int
-    busy: bool  # Whether the projectors have a backlog, and so a better use for the machine.
-    steps: dict[Cursor, tuple[list[Entry], int]]  # What each cursor that moved passed, and its new position.
-    archived: int = 0  # A cursor before this position may have passed over events.
+    busy: bool  # Whether the projectors have a backlog, which streams should not compete with.
+    steps: dict[Cursor, tuple[list[Entry], int]]  # For each cursor that moved, its events and its new position.
+    archived: int = 0  # A cursor before this position may have missed archived events.
     people: dict[str, frozenset[str]] = field(default_factory=dict)  # All the keys that are merged with each key.
 
 
 def advance(database: Statements, cursors: Iterable[Cursor], busy: bool, other_keys: Collection[str] = ()) -> Round:
-    """Equal cursors share a read. When time is short, the first are served and the rest stay where they are.
+    """Read the next events for the cursors that are behind. Equal cursors share a read.
 
-    It reads one snapshot, so that no merge moves events between finding their key and reading them.
+    Cursors over every key are served in order until the round's time is up, and the rest do not move. All reads use one
+    snapshot, so that no merge moves events between finding their key and reading them.
     """
     with archive.snapshot(database) as tx:
         head = entries.head(tx)
@@ -79,7 +82,7 @@ def advance(database: Statements, cursors: Iterable[Cursor], busy: bool, other_k
 
 
 def _people(tx: Statements, keys: Collection[str]) -> tuple[dict[str, str], dict[str, frozenset[str]]]:
-    """For each key, the one that has its events now, and all the keys of that person."""
+    """Each key's owner, and for each key all the keys of the same person."""
     if not keys:
         return {}, {}
     owners, members = aliases.of_people(tx, keys), defaultdict(set)
@@ -89,6 +92,7 @@ def _people(tx: Statements, keys: Collection[str]) -> tuple[dict[str, str], dict
 
 
 def _few_of_each(cursors: list[Cursor], owners: Mapping[str, str]) -> Iterator[Cursor]:
+    """Limit each person to a few distinct positions, so that their clients cannot fill the round."""
     positions = defaultdict[str, set[int]](set)
     for cursor in cursors:
         own = positions[owners[str(cursor.interest.ordering_key)]]
@@ -102,7 +106,7 @@ def why_gone(archived: int) -> str:
 
 
 def _by_position(tx: Statements, cursor: Cursor, head: int) -> tuple[list[Entry], int]:
-    """Windows end on round numbers, so that followers who started apart soon share their reads."""
+    """Read one window. Windows end on round numbers, so clients that started apart soon share their reads."""
     types = sorted(cursor.interest.event_types) or None
     window = _WINDOW if types else _PAGE_EVENTS
     through = min(head, (cursor.position // window + 1) * window)
@@ -113,10 +117,10 @@ def _by_position(tx: Statements, cursor: Cursor, head: int) -> tuple[list[Entry]
 def _by_key(
     tx: Statements, cursors: list[Cursor], owners: Mapping[str, str], head: int
 ) -> Iterator[tuple[Cursor, tuple[list[Entry], int]]]:
-    """One query for all the keys. Each gets a share of a page, so that a long history holds up no other."""
+    """Read all the keys in one query. Each key gets a share of a page, so a long history delays no other key."""
     if not cursors:
         return
-    # A merge stays under its own user, whose other events have moved.
+    # A merge stays under the merged user's key while their other events move to the owner, so both keys are read.
     named = {cursor: str(cursor.interest.ordering_key) for cursor in cursors}
     reads = {cursor: {(key, cursor.position), (owners[key], cursor.position)} for cursor, key in named.items()}
     starts = list(dict.fromkeys(start for own in reads.values() for start in own))

@@ -1,4 +1,4 @@
-"""The list of the archive's damaged segments: finding them, and noticing when one is mended."""
+"""The list of the archive's damaged segments: finding them, and noticing when they are repaired."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -11,7 +11,7 @@ from tasks.db.database import Statements
 from tasks.journal import archive, segments
 from tasks.runtime.service import Service
 
-_SEARCHED = "projections:segments-searched"  # In Redis, the last id. If it is lost, the search only begins again.
+_SEARCHED = "projections:segments-searched"  # The Redis key of the last id checked. Losing it restarts the search.
 _AT_ONCE = 100  # Segments.
 _SHOWN = 10
 
@@ -21,13 +21,13 @@ _FORGET = "DELETE FROM projection_engine.damaged_segments WHERE id = %s"
 
 
 def note(tx: Statements, errors: Iterable[str]) -> None:
-    """List the segments that any of these errors is about."""
+    """Add the segments that these error texts name to the list."""
     if numbers := set(filter(None, map(segments.named_in, errors))):
         tx.run(_ADD, [arrays.array(numbers)])
 
 
 def search(service: Service) -> None:
-    """Check the next few segments. After the last it begins again."""
+    """Check the next few segments, and start over after the last."""
     broker: Any = service.broker
     with suppress(RedisError):
         ids = archive.ids_from(service.database, int(broker.get(_SEARCHED) or 0) + 1, _AT_ONCE)
@@ -40,14 +40,14 @@ def _some_listed(tx: Statements) -> list[int]:
 
 
 def lines(tx: Statements) -> list[str]:
-    """For `status` and health."""
+    """A description of each damaged segment, for `status` and health."""
     damaged = archive.damaged_among(tx, _some_listed(tx))
     more = [f"at least {len(damaged) - _SHOWN} more segments are damaged"] if damaged[_SHOWN:] else []
     return [*map(segments.why_damaged, damaged[:_SHOWN]), *more]
 
 
 def mended(tx: Statements) -> set[int]:
-    """Some of the listed segments that can be read again, or are gone."""
+    """The segments, in a sample of the list, that can be read again or were deleted."""
     listed = _some_listed(tx)
     return set(listed).difference(archive.damaged_among(tx, listed))
 

@@ -43,7 +43,7 @@ _OF_LANE = Frequent(f"""
         ORDER BY position LIMIT %(limit)s
     ) entries
 """)
-# Key after key, each in journal order: a lateral subquery with a limit can only run as a loop over the keys.
+# The result is ordered by key and position, because a lateral subquery with a limit can only run as a nested loop.
 _OF_KEYS = _BOUNDED.format(f"""
     SELECT own.* FROM unnest(%(keys)s::text[], %(after)s::bigint[], %(through)s::bigint[]) wanted (key, after, through),
     LATERAL (
@@ -70,12 +70,12 @@ _Span = tuple[str, int, int]
 @dataclass(frozen=True)
 class Page:
     entries: list[Entry]
-    full: bool  # More may follow its last entry.
+    full: bool  # Whether more entries may follow.
 
 
 @dataclass(frozen=True)
 class Mention:
-    """Picks the events that contain one of the texts, or are of one of the types, or are marked."""
+    """A filter for the events that contain one of the texts, are of one of the types, or are marked."""
 
     texts: Sequence[str]
     types: Sequence[str]
@@ -99,7 +99,7 @@ def _page(rows: list[tuple[Any, ...]], limit: int) -> Page:
 def of_lane(
     tx: Statements, types: Sequence[str] | None, after: int, through: int, limit: int, lane: int = 0, lanes: int = 1
 ) -> Page:
-    """An event in a damaged segment comes as a marked placeholder, whatever the types."""
+    """A lane's next events. An event in a damaged segment comes as a marked placeholder, whatever the types."""
     asked = {"types": types, "after": after, "through": through, "limit": limit, "lane": lane, "lanes": lanes}
     if not (found := tx.rows(_OF_LANE, asked)) or found[0][0] is not None:
         return _page(found, limit)
@@ -123,7 +123,7 @@ def of_keys(
     placeholders: bool = False,
     mention: Mention | None = None,
 ) -> Iterator[list[Entry]]:
-    """Pages of each key's events after one position and through another."""
+    """Pages of each key's events within its span `(after, through)`, ordered by key and position."""
     left = [(key, after, through) for key, (after, through) in sorted(spans.items()) if after < through]
     sought = {"texts": [text.encode() for text in mention.texts], "any_text": mention.types} if mention else {}
     while left:
@@ -136,7 +136,7 @@ def of_keys(
 
 
 def _split(spans: list[_Span], last: Entry) -> tuple[list[_Span], list[_Span]]:
-    """Those up to an event, and those after it."""
+    """Split the spans into the part up to `last` and the part after it."""
     at = next(number for number, span in enumerate(spans) if span[0] == last.ordering_key)
     key, after, through = spans[at]
     return [*spans[:at], (key, after, last.position)], [(key, last.position, through), *spans[at + 1 :]]

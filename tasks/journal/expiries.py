@@ -1,4 +1,4 @@
-"""When each stored event's personal fields are due to be redacted. A scan that follows the journal records that."""
+"""When each stored event's personal fields are due to be redacted. Beat's scan of the journal records the times."""
 
 from collections.abc import Collection, Mapping
 from datetime import datetime
@@ -13,7 +13,7 @@ _RESTART = """
     INSERT INTO projection_engine.expiry_scan (policy, position) VALUES (%s, 0)
     ON CONFLICT (only_row) DO UPDATE SET policy = excluded.policy, position = 0
 """
-# A time in the past would look like a stall.
+# No due time is stored in the past, because health would report it as a stall.
 _PLAN = """
     INSERT INTO projection_engine.expiries (position, due_at, problem)
     SELECT position, greatest(due_at, now()), problem
@@ -34,7 +34,7 @@ _FAILING = """
 
 
 def scanned(tx: Statements, policy: str) -> int | None:
-    """The position that the scan has reached. None if it was made for other fields or times."""
+    """The position that the scan has reached, or None if the scan was made under another policy."""
     position: int | None = tx.value(_SCANNED, [policy])
     return position
 
@@ -48,7 +48,7 @@ def advance(tx: Statements, position: int) -> None:
 
 
 def plan(tx: Statements, times: Mapping[int, datetime | None], problems: Mapping[int, str]) -> None:
-    """By position. None is for an event that has nothing left to redact."""
+    """Store each position's due time and last failure. A time of None removes an event with nothing left to redact."""
     if rows := [(position, at, problems.get(position)) for position, at in times.items() if at]:
         tx.run(_PLAN, arrays.columns(rows))
     if done := [position for position, at in times.items() if not at]:
@@ -56,7 +56,7 @@ def plan(tx: Statements, times: Mapping[int, datetime | None], problems: Mapping
 
 
 def look_again(tx: Statements, positions: Collection[int]) -> None:
-    """These events have changed, or their records are missing."""
+    """Make these events due now, so that beat plans them again."""
     if positions:
         tx.run(_LOOK_AGAIN, [arrays.array(set(positions))])
 

@@ -1,7 +1,7 @@
-"""Checking the gaps against the journal's events.
+"""Checking the stored gaps against the journal's events.
 
-An aggregate's events can be under any keys, so the whole journal is read. The versions go to a temporary file, which
-keeps memory bounded and needs no write to PostgreSQL.
+An aggregate's events can be under any keys, so the whole journal is read. The versions go to a temporary SQLite file,
+which keeps memory bounded and needs no write to PostgreSQL.
 """
 
 import sqlite3
@@ -77,7 +77,7 @@ class Received:
         return Senders(*row[1:]) if row else None
 
     def add_those_with_gaps(self, tx: Statements) -> None:
-        """So that an aggregate with no event is checked too."""
+        """Include every aggregate that has a stored gap, so that it is checked even if it has no event."""
         after = None
         while found := tx.values(_WITH_GAPS, {"after": after}):
             self._store((name, 0, 0) for name in found)
@@ -101,19 +101,22 @@ class Received:
 
 @dataclass
 class Aggregate:
-    """What is stored of it, and what should be."""
+    """What is stored about an aggregate and, in the `right_` fields, what should be stored."""
 
     id: str
     highest: int = 0
     listed: bool | None = True
     gaps: dict[Run, datetime] = field(default_factory=dict)
-    hidden: list[Run] = field(default_factory=list)  # Those of the gaps that are not shown.
+    hidden: list[Run] = field(default_factory=list)  # The gaps that the view `shown_gaps` leaves out.
     right_senders: Senders | None = None  # None if its events cannot tell.
     right_highest: int = 0  # 0 if it has no event of its own.
     right_gaps: list[Run] = field(default_factory=list)
 
     def fault(self, received: list[Run], erased: list[Run], *, may_hide: bool) -> str | None:
-        """With `may_hide`, a version that is neither in the journal nor in a gap may have been received."""
+        """Compute the right gaps, and describe how the stored state differs, if it does.
+
+        With `may_hide`, a version that is neither in the journal nor in a gap is assumed to have been received.
+        """
         known, stored = joined([*received, *erased]), joined(self.gaps)
         highest = max(known[-1][1] if known else 0, self.highest if may_hide else 0)
         within = [(max(first, 1), min(last, highest)) for first, last in stored if first <= highest]
@@ -133,7 +136,7 @@ class Aggregate:
         return None
 
     def mend(self, tx: Transaction) -> None:
-        """Under the append lock. A gap keeps the age of one that it overlaps."""
+        """Store the right gaps, under the append lock. A new gap keeps the age of a stored gap that it overlaps."""
         times = [
             min((at for (low, high), at in self.gaps.items() if low <= last and high >= first), default=None)
             for first, last in self.right_gaps
@@ -152,12 +155,13 @@ def _stored(tx: Statements, received: dict[str, list[Run]]) -> dict[str, Aggrega
         found[name] = Aggregate(name, highest, listed)
     for name, first, last, noticed_at, is_hidden in tx.rows(_GAPS, [ids]):
         found[name].gaps[first, last] = noticed_at
-        found[name].hidden += [(first, last)] if is_hidden else []
+        if is_hidden:
+            found[name].hidden.append((first, last))
     return found
 
 
 def unaccounted(tx: Statements, received: dict[str, list[Run]]) -> Iterator[tuple[str, Run]]:
-    """The versions that are in no gap, and yet are neither among these nor erased."""
+    """The versions that are not in `received`, not erased, and in no gap."""
     erased = gaps.erased_versions(tx, received)
     for name, one in _stored(tx, received).items():
         known = joined([*received[name], *erased.get(name, ()), *one.gaps])
@@ -165,9 +169,9 @@ def unaccounted(tx: Statements, received: dict[str, list[Run]]) -> Iterator[tupl
 
 
 def faults(tx: Statements, received: dict[str, list[Run]], journal: Received) -> Iterator[tuple[Aggregate, str]]:
-    erased, by_a_release = gaps.erased_versions(tx, received), tombstones.any_by_a_release(tx)
+    erased, has_legacy_erasure = gaps.erased_versions(tx, received), tombstones.any_legacy(tx)
     for name, one in _stored(tx, received).items():
-        may_hide = not journal.is_whole or (one.listed is None and by_a_release)
+        may_hide = not journal.is_whole or (one.listed is None and has_legacy_erasure)
         one.right_senders = None if may_hide or name in erased else journal.senders_of(name)
         if fault := one.fault(received[name], erased.get(name, []), may_hide=may_hide):
             yield one, fault
@@ -175,4 +179,4 @@ def faults(tx: Statements, received: dict[str, list[Run]], journal: Received) ->
 
 def _shown(runs: Sequence[Run]) -> str:
     texts = [str(first) if first == last else f"{first}-{last}" for first, last in runs[:_SHOWN_RUNS]]
-    return f"[{', '.join(texts + ['...'] * (len(runs) > _SHOWN_RUNS))}]"
+    return f"[{', '.join(texts)}{', ...' if len(runs) > _SHOWN_RUNS else ''}]"

@@ -1,4 +1,4 @@
-"""Finding the event that follows a gap which an older process, or a repair, stored without its position."""
+"""Filling in `next_position`, the event after a gap, where a repair or an older release stored the gap without it."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _STORE = """
 
 
 def find_next_events(service: Service) -> None:
-    """Each gap is searched for once, among the events that came just before it was noticed."""
+    """Search once for each gap, among the events that arrived just before the gap was noticed."""
     ends = monotonic() + service.timing.link_search
     while unsearched := service.database.rows(_UNSEARCHED):
         wanted, found = {(name, last) for name, last, _ in unsearched}, dict[gaps.Version, int]()
@@ -42,7 +42,10 @@ def find_next_events(service: Service) -> None:
 
 
 def _versions_before(service: Service, time: datetime) -> Iterator[tuple[gaps.Version, int]]:
-    """With their positions, going back. Times of arrival are only nearly in order, so it starts a little after."""
+    """The versions that arrived before a time, with their positions, going backwards.
+
+    Times of arrival are only roughly in order, so the search starts a little after that time.
+    """
     database, head = service.database, entries.head(service.database)
     end = bisect_right(range(1, head + 1), time, key=lambda at: lookup.received_by(database, at) or time) + _AT_ONCE
     for last in range(end, max(end - _SEARCHED, 0), -_AT_ONCE):

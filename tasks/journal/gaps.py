@@ -1,13 +1,17 @@
-"""Versions that never arrived. They are kept up to date with each append, so asking never scans the journal.
+"""Gaps: aggregate versions that never arrived. Each append updates them, so listing them never scans the journal.
 
-An aggregate's `erased` has the versions whose events were erased or dropped, as the ends of runs: first, last, first...
-They still count as received. While it has no other version, `listed` is false and its gaps are not stored, because
-its id may name the person. `listed` is NULL if a release began the aggregate or has erased anyone since it began,
-because releases do not record the versions that they erase.
+The table `aggregates` has these columns:
 
-Once a device has sent a version, `trusted` is the highest that came from elsewhere. `sender` is the digest of the one
-key that all the events name, or NULL. The gaps that `Senders.hides` are stored too, since a later version can confirm
-them, and the view `shown_gaps` leaves them out.
+- `erased` holds the versions whose events were erased or dropped, as runs: first, last, first, last... They still count
+  as received.
+- `listed` is false while the aggregate has only erased versions. Its gaps are then not stored, because its id may name
+  the person. It is NULL if an older release created the aggregate or has erased anyone since, because those releases
+  did not record the versions that they erased.
+- `trusted` is set once a device has sent a version. It is the highest version that came from any other sender.
+- `sender` is the digest of the key that all the aggregate's events name, or NULL if they name several.
+
+The gaps that `Senders.hides` are stored too, since a later version can confirm them. The view `shown_gaps` leaves them
+out.
 """
 
 from collections import defaultdict
@@ -47,7 +51,7 @@ _SET_ERASED = """
     SET erased = ends::int[], listed = CASE WHEN %s AND NOT listed THEN true ELSE listed END
     FROM unnest(%s::uuid[], %s::text[]) sent (digest, ends) WHERE aggregates.digest = sent.digest
 """
-# Takes out the gaps of the aggregates in which every version is either erased or missing.
+# Deletes the gaps of the aggregates in which every version is either erased or missing.
 _UNLIST = """
     WITH unlisted AS (
         UPDATE projection_engine.aggregates SET listed = false
@@ -58,7 +62,7 @@ _UNLIST = """
     ) DELETE FROM projection_engine.gaps WHERE aggregate_id = ANY(ARRAY(TABLE unlisted))
 """
 _CLEAR = "DELETE FROM projection_engine.gaps WHERE aggregate_id = ANY(%s::text[])"
-# Takes out the gaps that hold any of these versions: each lies in the first gap that ends at or after it, or in none.
+# Deletes and returns the gaps that hold these versions. Only the first gap that ends at or after a version can hold it.
 _TAKE = """
     DELETE FROM projection_engine.gaps USING (
         SELECT DISTINCT hit.* FROM unnest(%s::text[], %s::int[]) sent (id, version), LATERAL (
@@ -105,7 +109,7 @@ def versions_of(events: Iterable[Event]) -> Iterator[Version]:
 
 
 def columns_of(senders: Senders) -> tuple[str | None, int | None]:
-    """Its `sender` and `trusted`."""
+    """The values of the columns `sender` and `trusted`."""
     return senders.key and digest_of(senders.key).hex(), senders.trusted if senders.has_device else None
 
 
@@ -117,7 +121,7 @@ def _by_aggregate(versions: Iterable[Version]) -> dict[str, list[int]]:
 
 
 def record(tx: Transaction, accepted: Sequence[Parsed], erased: Sequence[Parsed]) -> None:
-    """An erased user's dropped events count as received."""
+    """Update the gaps for an append. Events that were dropped because their user is erased count as received."""
     _receive(tx, accepted, stored=True)
     if dropped := _by_aggregate(versions_of(one.event for one in erased)):
         _receive(tx, erased, stored=False)
@@ -133,8 +137,8 @@ def _receive(tx: Transaction, events: Sequence[Parsed], *, stored: bool) -> None
     late, reused, unlisted = list[Version](), list[str](), dict[str, int]()
     highest, own = arrays.array(map(max, received.values())), arrays.columns(map(columns_of, senders.values()))
     raised = tx.rows(_RAISE, [stored, arrays.array(ids), highest, *own])
-    # Unless a release has erased someone, an aggregate that one began is like any other.
-    is_recorded = not stored and any(row[2] is None for row in raised) and not tombstones.any_by_a_release(tx)
+    # An aggregate that an older release created is like any other, unless such a release has erased someone.
+    is_recorded = not stored and any(row[2] is None for row in raised) and not tombstones.any_legacy(tx)
     for digest, previous, listed, has_erased, _ in raised:
         versions = received[aggregate_id := ids[digest]]
         if stored and listed is False:
@@ -153,7 +157,7 @@ def _receive(tx: Transaction, events: Sequence[Parsed], *, stored: bool) -> None
         runs += [(name, *run, None) for name, top in unlisted.items() for run in outside(erased.get(name, []), top)]
         rest = {name: [part for run in erased[name] for part in still_missing(run, received[name])] for name in erased}
         _set_erased(tx, rest, list_again=True)
-        tx.run(_CLEAR, [arrays.array(unlisted)])  # An older process may have stored some.
+        tx.run(_CLEAR, [arrays.array(unlisted)])  # An older release may have stored gaps for them.
     left = [(name, *run, at) for name, first, last, at in runs for run in still_missing((first, last), received[name])]
     if left:
         of_devices = {ids[row[0]]: row[0] for row in raised if row[4]}
@@ -163,14 +167,14 @@ def _receive(tx: Transaction, events: Sequence[Parsed], *, stored: bool) -> None
 
 
 def erase(tx: Transaction, versions: Iterable[Version]) -> None:
-    """For stored events that are about to be deleted, under the append lock. It is safe to repeat."""
+    """Mark the versions of events about to be deleted as erased. It needs the append lock, and is idempotent."""
     if erased := _add_erased(tx, _by_aggregate(versions)):
         counts = (sum(last - first + 1 for first, last in runs) for runs in erased.values())
         tx.run(_UNLIST, [arrays.array(by_digest(erased)), arrays.array(erased), arrays.array(counts)])
 
 
 def erased_versions(tx: Statements, aggregate_ids: Iterable[str]) -> dict[str, list[Run]]:
-    """For those of the aggregates that have any."""
+    """The runs of erased versions, for the aggregates that have any."""
     found = tx.rows(_ERASED, [arrays.array(ids := by_digest(aggregate_ids))])
     return {ids[digest]: list(zip(ends[::2], ends[1::2], strict=True)) for digest, ends in found}
 
@@ -188,7 +192,7 @@ def _set_erased(tx: Transaction, erased: Mapping[str, list[Run]], *, list_again:
 
 
 def oldest(tx: Statements, older_than: float, limit: int | None, offset: int = 0) -> list[tuple[Gap, int | None]]:
-    """Each with the position of the event that follows it."""
+    """The oldest gaps, each with the position of the event that follows it."""
     return [(gap, gap.pop("next_position")) for gap in tx.records(_OLDEST, [older_than, limit, offset])]
 
 

@@ -1,4 +1,4 @@
-"""Which events were imported, by `ingest` or as declared history. Their arrival says nothing of their users."""
+"""Which events were imported, by `ingest` or as declared history. Their arrival does not show that a user is active."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _BEFORE = "SELECT first, last FROM projection_engine.imports WHERE imported_at <
 
 
 def record(tx: Transaction, events: Sequence[Parsed]) -> None:
-    """They have their positions."""
+    """Record the positions of the imported events among these."""
     own = [one.position for one in events if one.message.imported or (one.history and history.is_declared(one.message))]
     if own:
         is_one_run = own[-1] - own[0] < len(own)
@@ -24,7 +24,7 @@ def record(tx: Transaction, events: Sequence[Parsed]) -> None:
 
 
 class Imported:
-    """The positions that were imported before some time, which is now by default."""
+    """The set of positions that were imported before a time, or before now if that is None."""
 
     def __init__(self, tx: Statements, before: datetime | None) -> None:
         self._runs = tx.rows(_BEFORE, [before])

@@ -1,4 +1,4 @@
-"""Reading and rewriting the messages that are kept outside the journal, for redaction. Each table's owner has one."""
+"""Reading and redacting the messages that are kept outside the journal: dead letters and rejected messages."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,15 +28,15 @@ class KeptMessage(NamedTuple):
 
 @dataclass(frozen=True)
 class KeptMessages:
-    """The table has the columns `id`, `data`, `attributes` and `redact_at`, at which beat next looks at a row."""
+    """A table with the columns `id`, `data`, `attributes` and `redact_at`, which is when beat next checks the row."""
 
     table: str
     described: str  # SQL for a `KeptMessage`'s fields from `position` to `arrived_at`.
     errors: tuple[str, ...]  # The columns that may quote a value.
-    where: str = "true"  # The rows that are messages from a publisher.
+    where: str = "true"  # SQL that selects the rows which hold a publisher's message.
 
     def records(self, tx: Statements, condition: str, *parameters: Any) -> list[dict[str, Any]]:
-        """For the export of a person."""
+        """The matching rows, for the export of a person."""
         found = tx.records(f"SELECT * FROM {self.table} WHERE {condition} ORDER BY id", parameters)
         return [{name: value for name, value in one.items() if name != "redact_at"} for one in found]
 
@@ -47,7 +47,7 @@ class KeptMessages:
         return self._read(tx, condition, parameters, "FOR NO KEY UPDATE")
 
     def due(self, tx: Transaction) -> list[KeptMessage]:
-        """A page of them."""
+        """Lock and return one page of the messages that beat is due to check."""
         return list(islice(self.locked(tx, f"({self.where}) AND redact_at <= now()", {}), PAGE))
 
     def _read(self, tx: Statements, condition: str, parameters: dict[str, Any], lock: str) -> Iterator[KeptMessage]:
@@ -58,9 +58,13 @@ class KeptMessages:
                 yield KeptMessage(after, message_in(data, attributes), position, stored_as, keys, arrived_at, errors)
 
     def replace(self, tx: Statements, kept: KeptMessage, message: Message, values: list[Any]) -> None:
-        """Its digest stays, so a redelivery does not store it again."""
+        """Store the redacted message, and mask `values` in its errors.
+
+        The row keeps its digest, so a redelivery of the original is not stored again.
+        """
         errors = "".join(f", {name} = %s" for name in self.errors)
-        if any(segments.DAMAGE in one for one in kept.errors):  # It quotes no value, and a retry finds it by its text.
+        # The error about a damaged segment quotes no value, and must stay as it is for the retry to find it.
+        if any(segments.DAMAGE in one for one in kept.errors):
             values = []
         tx.run(
             f"UPDATE {self.table} SET data = %s, attributes = %s{errors} WHERE id = %s",

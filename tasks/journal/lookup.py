@@ -11,16 +11,16 @@ from tasks.db.database import Statements, Transaction
 from tasks.db.prepared import Frequent
 from tasks.journal import archive, browsing, packing, segments
 from tasks.journal.segments import DAMAGED, DIGEST, OnDamaged
-from tasks.journal.stored_text import ESCAPED, JournalRow, whole_of
+from tasks.journal.stored_text import ESCAPED, JournalRow, row_of
 
 _STORED = f"""
     SELECT position, ordering_key, event_type, {ESCAPED}, event_id, received_at, attributes
     FROM projection_engine.journal
 """
 _IDS = "SELECT position, ordering_key, event_id, event_type FROM projection_engine.journal"
-# For a query that has `id`. Different ids can have one digest, so the text is compared too.
+# A condition for a query that has the column `id`. Different ids can have one digest, so it compares the text too.
 WITH_ID = "hashtext(event_id) = hashtext(id) AND event_id || '' = id"
-# For one that also has `key`. It is spelled so that only the index of ids fits, however long the key's history.
+# For a query that also has `key`. The `|| ''` keeps the planner off the index of keys, which is slow for a busy key.
 UNDER_KEY = f"{WITH_ID} AND hashtext(ordering_key) = hashtext(key) AND ordering_key || '' = key"
 _UNDER_KEYS = f"""
     SELECT own.* FROM unnest(%s::text[], %s::text[]) wanted (key, id), LATERAL ({_IDS} WHERE {UNDER_KEY} OFFSET 0) own
@@ -64,34 +64,34 @@ class Identity(NamedTuple):
 
 
 def at(tx: Statements, position: int) -> JournalRow | None:
-    """None if the event was erased or refused, and a placeholder if its segment is damaged."""
-    recent = map(whole_of, tx.rows(f"{_STORED} WHERE position = %s", [position]))
+    """The event at a position: None if it was erased or refused, and a placeholder if its segment is damaged."""
+    recent = map(row_of, tx.rows(f"{_STORED} WHERE position = %s", [position]))
     return next(chain(recent, archive.at(tx, {position}, placeholders=True)), None)
 
 
 def known_ids(tx: Statements, event_ids: Collection[str]) -> set[str]:
-    """Those that some stored event has, under any key. It reads no segment, so two ids with one digest pass as one."""
+    """The ids, among these, that a stored event has. Archived ids match by digest, so a false match is possible."""
     return set(tx.values(_KNOWN, [arrays.array(event_ids)]))
 
 
 def ids_only_of(tx: Statements, keys: Collection[str], event_ids: Collection[str]) -> dict[str, list[str]]:
-    """Those that these keys' events have, and no other's, each with its keys. It reads no segment."""
+    """The ids, among these, that belong to events of these keys and of no other key, each with its keys."""
     return dict(tx.rows(_ONLY_OF, {"keys": arrays.array(keys), "ids": arrays.array(event_ids)})) if event_ids else {}
 
 
 def with_ids(tx: Statements, event_ids: Collection[str], most: int | None = None) -> Iterator[JournalRow]:
-    """Any number of events can have an id. With `most`, it gives only about so many for each."""
+    """The events with these ids. Many keys can share an id, so `most` roughly limits the events for each id."""
     recent = tx.values(_WITH_IDS, [arrays.array(event_ids), most]) if event_ids else []
-    return _whole(tx, recent, archive.with_ids(tx, event_ids, most))
+    return _rows(tx, recent, archive.with_ids(tx, event_ids, most))
 
 
 def under_keys(tx: Statements, pairs: Collection[tuple[str, str]]) -> Iterator[JournalRow]:
-    """The events with these keys, after merges, and ids."""
+    """The events with these pairs of key and id. The key is the one that an event has after merges."""
     recent = tx.values(_UNDER_KEYS, arrays.columns(pairs)) if pairs else []
-    return _whole(tx, recent, archive.under_keys(tx, pairs))
+    return _rows(tx, recent, archive.under_keys(tx, pairs))
 
 
-def _whole(tx: Statements, recent: list[int], archived: Iterable[JournalRow]) -> Iterator[JournalRow]:
+def _rows(tx: Statements, recent: list[int], archived: Iterable[JournalRow]) -> Iterator[JournalRow]:
     yield from browsing.at(tx, known := set(recent))
     yield from (one for one in archived if one.position not in known)
 
@@ -117,7 +117,7 @@ def identities_of(tx: Statements, event_ids: Collection[str]) -> set[Identity]:
 
 
 def identities_after(tx: Transaction, position: int, limit: int, on_damaged: OnDamaged) -> list[Identity]:
-    """An erasure waits for the transaction, and so does the archive, since both take the same lock."""
+    """The next events after a position. It takes the archive's lock, so archiving and erasures wait for `tx`."""
     tx.advisory_lock(packing.LOCK, wait=True)
     page = f"{_IDS} WHERE position > %s ORDER BY position LIMIT %s"
     recent = list(map(Identity._make, tx.rows(page, [position, limit])))
@@ -131,7 +131,7 @@ def identities_after(tx: Transaction, position: int, limit: int, on_damaged: OnD
 
 
 def attributes_at(tx: Statements, positions: Collection[int]) -> dict[int, str]:
-    """As JSON, for those that have any."""
+    """The attributes, as JSON, of the recent events at these positions that have any."""
     sql = "SELECT position, attributes FROM projection_engine.journal WHERE position = ANY(%s::bigint[])"
     return dict(tx.rows(f"{sql} AND attributes IS NOT NULL", [arrays.array(positions)]))
 

@@ -1,6 +1,6 @@
-"""The journal's merges and their voids, and what they make of the users that they connect.
+"""The journal's merges and their voids, and the owner that they give each user.
 
-A merge lies under its own `user_id` for good. Its void, like any event, lies under whomever that user belongs to.
+A merge is always stored under its own `user_id`. Its void, like any other event, is stored under that user's owner.
 """
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -22,7 +22,7 @@ from tasks.journal.selection import MENTIONS, sought
 from tasks.journal.stored_text import ESCAPED, unescaped
 
 OF_A_MERGE = f"event_type IN ('{MERGED}', '{MOVED}')"  # These entries have an index of their own, and never move.
-REPAIR = f"{MOVED}:repair"  # How the id of a repair's entry starts.
+REPAIR = f"{MOVED}:repair"  # The prefix of the id of an entry that a repair leaves.
 
 _OF_KEYS = f"""
     SELECT key, event_id, {ESCAPED} FROM unnest(%s::text[]) key, LATERAL (
@@ -52,7 +52,7 @@ _REPLACE = "UPDATE projection_engine.journal SET data = %s, original = NULL, att
 
 @dataclass
 class Plan:
-    """Whom some keys belong to by the stored aliases, and whom they must belong to."""
+    """Each key's owner `before`, according to the stored aliases, and `after`, according to the merges."""
 
     before: dict[str, str]
     after: dict[str, str]
@@ -66,10 +66,10 @@ class Plan:
 def plan(
     tx: Statements, parser: Parser, keys: Iterable[str], new: Collection[Parsed] = (), begun: Plan | None = None
 ) -> Plan:
-    """For these keys, and once the new merges and voids are stored.
+    """Compute the owners of these keys, as they will be once the `new` merges and voids are stored.
 
-    It covers every user whom their merges lead to, with all who are merged with those. Nobody else can be affected.
-    `begun` is a plan whose events, voids among them, this transaction has already moved.
+    The plan covers every user whom their merges lead to, and all who are merged with those users. Nobody else can be
+    affected. `begun` is a plan whose events, including voids, this transaction has already moved.
     """
     merges, before = [Merge.of(one.event) for one in new if isinstance(one.event, Merged)], dict[str, str]()
     reached = {*keys, *(one.named_key for one in new), *(one.into for one in merges)}
@@ -84,7 +84,8 @@ def plan(
     for target_id, text in corrections.voids_naming(tx, naming):
         voided.add((parser.named_key(VOIDED, text) or "", target_id))
     inactive = tombstones.inactive(tx, erased := tombstones.erased(tx, {one.into for one in merges}))
-    people = People((one for one in merges if one.into not in inactive), voided, erased)  # As `forget_into` leaves it.
+    # A merge into someone who was erased for inactivity has no effect, as it will once `forget_into` has rewritten it.
+    people = People((one for one in merges if one.into not in inactive), voided, erased)
     return Plan(before, {key: people.resolved(key) for key in before}, people)
 
 
@@ -92,7 +93,7 @@ def _stored(tx: Statements, parser: Parser, owners: Mapping[str, str]) -> Iterat
     for key, event_id, text in tx.rows(_OF_KEYS, [arrays.array(owners)]):
         if event := _decoded(parser, text):
             yield Merge.of(event)
-        else:  # It is damaged, so the user stays where they are.
+        else:  # The merge cannot be decoded, so the user keeps their present owner.
             yield Merge("", key, owners[key], event_id)
 
 
@@ -108,30 +109,36 @@ def ids_under(tx: Statements, keys: Collection[str]) -> set[tuple[str, str]]:
 
 
 def still_merging(tx: Statements, through: Mapping[str, int]) -> set[str]:
-    """The keys that have gained or lost events by an entry that comes after their position."""
+    """The keys that have gained or lost events through an entry after their position in `through`."""
     return {entry.ordering_key for entry in unapplied(tx, through, repairs=True)}
 
 
 def unapplied(tx: Statements, through: Mapping[str, int], *, repairs: bool = False) -> list[Entry]:
-    """Those entries, without their text. A repair's merge nobody, so they come only with `repairs`."""
+    """The `Merged` and `Moved` entries after each key's position, without their text.
+
+    The entries that a repair leaves merge nobody, so they are included only with `repairs`.
+    """
     found = tx.rows(_ENTRIES_AFTER, [arrays.array(through), arrays.array(through.values()), repairs])
     return [Entry(*row) for row in found]
 
 
 def joined(tx: Statements, key: str, through: int) -> list[str]:
-    """The keys that went into this one by its entries up to a position, and have stayed."""
+    """The keys that were merged into this key by its entries up to a position, and are still merged into it."""
     return tx.values(_JOINED, {"key": key, "through": through})
 
 
 def into_the_erased(merge: Merged, inactive: Collection[str]) -> bytes:
-    """The merge without the id of the erased user that it goes into, and without any text that may describe them."""
+    """The text of a merge into an erased user, without that user's id or any field that may describe them."""
     kept = {"event_id": merge.event_id, "occurred_at": merge.occurred_at, "user_id": merge.user_id}
     into = INACTIVE if user_key(merge.into_user_id) in inactive else ERASED
     return encoded({"event_type": MERGED, **kept, "into_user_id": into})
 
 
 def forget_into(tx: Statements, parser: Parser, erased_keys: Collection[str]) -> None:
-    """Another user's merge into one of these stays, since it takes effect if an earlier one is voided."""
+    """Remove these erased users' ids from other users' merges into them.
+
+    Such a merge is kept, because it takes effect if an earlier merge of its user is voided.
+    """
     inactive = tombstones.inactive(tx, erased_keys)
     for position, merge in stored_into(tx, parser, erased_keys):
         tx.run(_REPLACE, [into_the_erased(merge, inactive), position])
@@ -147,8 +154,8 @@ def stored_into(tx: Statements, parser: Parser, keys: Collection[str]) -> Iterat
         key, position, _ = page[-1]
 
 
-def behind(tx: Statements, keys: Collection[str]) -> list[int]:
-    """The positions of the merges of these keys and of all who are merged with them, and of those merges' voids."""
+def positions_with_voids(tx: Statements, keys: Collection[str]) -> list[int]:
+    """The positions of the merges that involve these keys' people, and of the voids of those merges."""
     owners = aliases.of_people(tx, keys)
     ids = ids_under(tx, owners)
     found = [one.position for one in lookup.identities_under(tx, ids) if one.event_type == MERGED]

@@ -33,7 +33,7 @@ _MOVE = """
     FROM unnest(%s::bigint[], %s::text[], %s::text[], %s::int[]) moves (at, old, new, slot)
     WHERE position = at AND ordering_key || '' = old RETURNING position, event_id, old, new
 """
-# A lane that is behind would otherwise fold them as they are, and show wrong rows until it reached the merge.
+# Without the mark, a lane that is behind would fold these events uncorrected, and show wrong rows until the merge.
 _MARK = f"""
     UPDATE projection_engine.journal SET refolds = true WHERE refolds IS NULL AND position = ANY(ARRAY(
         SELECT unnest(alike) FROM unnest(%s::text[], %s::text[]) wanted (key, id),
@@ -45,44 +45,47 @@ _MARK = f"""
 
 
 class Move:
-    """The events that a plan moves. With `suspect`, it also looks for any that lie under the wrong key already."""
+    """The move of the events whose owner a plan changes. With `suspect`, it also moves events under a wrong key."""
 
     def __init__(self, parser: Parser, plan: Plan, *, suspect: bool = False) -> None:
         self._parser, self._owners = parser, plan.after
         self.keys = set(plan.before) if suspect else {plan.before[key] for key in plan.changed}
-        # The events of any other key all go one way, so they need not be read.
-        parted = {owner for key, owner in plan.before.items() if plan.after[key] != plan.after[owner]}
-        self._parted = self.keys if suspect else parted
+        # Only a key whose events go to different owners needs its events read. Other keys' events all move together.
+        splitting = {owner for key, owner in plan.before.items() if plan.after[key] != plan.after[owner]}
+        self._splitting = self.keys if suspect else splitting
 
     def is_longer_than(self, tx: Statements, events: int) -> bool:
         return bool(self.keys and tx.value(_SIZE, [arrays.array(self.keys), events + 1]) > events)
 
     def run(self, tx: Transaction, seen: int = 0) -> Iterator[Moved]:
-        """Gives each part once it has moved. This transaction has already looked at the events up to `seen`."""
-        spans = {key: seen if key in self._parted else 0 for key in self.keys}
+        """Move the events, and yield each batch once it has moved.
+
+        `seen` is the position up to which this transaction has already sorted the events.
+        """
+        spans = {key: seen if key in self._splitting else 0 for key in self.keys}
         recent = tx.rows(_MOVABLE, [arrays.array(spans), arrays.array(spans.values())]) if spans else []
         for some in arrays.chunks(recent, _AT_ONCE):
             if moves := self._of_recent(tx, dict(some)):
-                yield _settled(tx, {row[0]: row[1:] for row in tx.rows(_MOVE, arrays.columns(moves))})
-        for moved in packing.rekey(tx, spans, self._owner):  # Second, so that none is archived in between.
-            yield _settled(tx, moved)
+                yield _relinked(tx, {row[0]: row[1:] for row in tx.rows(_MOVE, arrays.columns(moves))})
+        for moved in packing.rekey(tx, spans, self._owner):  # Last, to catch events archived meanwhile.
+            yield _relinked(tx, moved)
 
     def _of_recent(self, tx: Statements, keys: Mapping[int, str]) -> list[tuple[int, str, str, int]]:
-        owners = {position: self._owners[key] for position, key in keys.items() if key not in self._parted}
+        owners = {position: self._owners[key] for position, key in keys.items() if key not in self._splitting}
         for one in browsing.at(tx, keys.keys() - owners.keys()):
             owners[one.position] = self._owner(keys[one.position], one.event_type, one.text)
         return [(at, keys[at], owner, slot_of(owner)) for at, owner in owners.items() if owner != keys[at]]
 
     def _owner(self, key: str, event_type: str, text: str) -> str:
-        """An event whose text names none of these users goes wherever its present key goes."""
-        named = self._parser.named_key(event_type, text) if key in self._parted else None
+        """An event's new key. An event that names none of the plan's users follows its present key."""
+        named = self._parser.named_key(event_type, text) if key in self._splitting else None
         return self._owners.get(named or key, self._owners[key])
 
 
-def _settled(tx: Transaction, moved: Moved) -> Moved:
-    """Corrections now meet other events than before, and so do events that share an id.
+def _relinked(tx: Transaction, moved: Moved) -> Moved:
+    """Link corrections again after a move, and mark the events whose meaning the move has changed.
 
-    The result also has the events that a correction has left behind, since they count otherwise from now on.
+    Returns `moved`, plus the events whose correction has moved away, since those now count differently.
     """
     left = lookup.identities(tx, set(corrections.targets_of(tx, moved)) - moved.keys())
     unmoved = {one.position: (one.event_id, one.ordering_key, one.ordering_key) for one in left}
@@ -94,6 +97,6 @@ def _settled(tx: Transaction, moved: Moved) -> Moved:
 
 
 def mark(tx: Transaction, pairs: Collection[tuple[str, str]]) -> None:
-    """Of the events with these keys and ids, those that are corrected or that share their id."""
+    """Mark the events with these pairs of key and id that are corrected, or that share their id with another event."""
     if pairs:
         tx.run(_MARK, arrays.columns(pairs))

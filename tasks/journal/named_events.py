@@ -1,4 +1,4 @@
-"""Finding the events that a person names by id. Any number of keys may have an id, so only a few are looked at."""
+"""Finding the events that an operator names by id. Many keys may share an id, so only a few keys are listed."""
 
 from collections.abc import Collection
 from itertools import product
@@ -19,13 +19,13 @@ _KEYS = f"""
 
 
 def find(tx: Statements, event_ids: Collection[str], key: str | None) -> list[Identity]:
-    """The person's events with these ids, in order. With no key, raises `Problem` for an id that several keys have."""
+    """The person's events with these ids, in order. With no key, an id that several keys have is an error."""
     pairs = _sole_keys(tx, event_ids) if key is None else product(aliases.of_person(tx, key), event_ids)
     return sorted(lookup.identities_under(tx, set(pairs)))
 
 
 def require(tx: Statements, event_ids: Collection[str], key: str | None) -> list[Identity]:
-    """As `find`, but every id must be found."""
+    """Like `find`, but raises `NotFound` if any id has no event."""
     found = find(tx, event_ids, key)
     if unknown := set(event_ids).difference(one.event_id for one in found):
         whose = f" of {named(key)}" if key else ""

@@ -1,4 +1,4 @@
-"""The messages that stored events came in: their source, and storing what a reread or a redaction makes of them."""
+"""Events' original messages, and rewriting stored events after a reread or a redaction."""
 
 from collections.abc import Collection, Mapping
 
@@ -31,13 +31,16 @@ _COUNT_REWRITE = "UPDATE projection_engine.head SET rewrites = rewrites + 1"
 
 
 def source(event: JournalRow) -> str | None:
-    """The CloudEvents source. Few events have one, so the others are not read."""
+    """The event's CloudEvents source. Few events have one, so a text search avoids parsing the others."""
     sent = (event.text, event.attributes or "", bytes(event.original or b"").decode(errors="replace"))
     return source_of(event.message) if any("source" in one.lower() for one in sent) else None
 
 
 def replace(tx: Transaction, events: Mapping[int, Parsed], deleted: Collection[int]) -> list[int]:
-    """By position, under the append lock. Returns those that were replaced, which an erased one is not."""
+    """Store reread events by position, and delete those at `deleted`. It needs the append lock.
+
+    Returns the positions that were replaced, which leaves out any event that was erased meanwhile.
+    """
     rows = [(at, one.text, one.event_type, one.ordering_key, slot_of(one.ordering_key)) for at, one in events.items()]
     formats.require(tx, "stored events were reread")
     count_rewrite(tx)
@@ -47,7 +50,7 @@ def replace(tx: Transaction, events: Mapping[int, Parsed], deleted: Collection[i
 
 
 def overwrite(tx: Transaction, messages: Mapping[int, Message]) -> None:
-    """By position, under the append lock and the archive's. Each is the plain form, and no original is kept."""
+    """Store redacted plain forms by position, and drop their originals. It needs the append and archive locks."""
     count_rewrite(tx)
     new = {at: (one.data, writing.attributes_text(one.attributes)) for at, one in messages.items()}
     done = tx.values(_OVERWRITE, arrays.columns((at, data.hex(), sent) for at, (data, sent) in new.items()))
@@ -55,10 +58,10 @@ def overwrite(tx: Transaction, messages: Mapping[int, Message]) -> None:
 
 
 def count_rewrite(tx: Transaction) -> None:
-    """Under the append lock."""
+    """Record that stored events have changed. It needs the append lock."""
     tx.run(_COUNT_REWRITE)
 
 
 def rewrites(tx: Statements) -> int:
-    """Whatever was folded from the journal before this number last changed may be out of date."""
+    """A counter of changes to stored events. Anything folded before it last rose may be out of date."""
     return int(tx.value(_REWRITES))

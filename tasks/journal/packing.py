@@ -1,4 +1,4 @@
-"""Moving events into the archive, and taking them out again. Each step is one transaction, so a kill loses nothing.
+"""Moving events into the archive and out of it. Each step is one transaction, so a kill loses nothing.
 
 Corrections and merges are few, and other tables refer to them, so they stay in the journal's table.
 """
@@ -17,7 +17,7 @@ from tasks.journal import archive, segments
 from tasks.journal.segments import DIGEST, WINDOW, Packed
 from tasks.journal.stored_text import PAGE_BYTES, text_of
 
-LOCK = "archive step"  # Held while events move.
+LOCK = "archive step"  # The advisory lock that is held while events move into or out of the archive.
 _STEP_EVENTS = 5000
 _COLUMNS = ", ".join(Packed.__struct_fields__)
 _MOVABLE = f"NOT starts_with(event_type, '{RESERVED}')"
@@ -77,13 +77,13 @@ _REKEYED_AT_ONCE = 40  # Segments.
 
 
 def open_up_to(database: Database, age: timedelta) -> int:
-    """Let events be archived up to the first that is younger. Returns the position that the archive may now reach."""
+    """Raise the archive's limit to just before the first event that is younger than `age`, and return the limit."""
     database.run(_RAISE, {"bound": database.value(_BOUND, [age])})
     return archive.through(database)
 
 
 def pack(database: Database, through: int) -> Iterator[int]:
-    """Gives the number of events that each step moved."""
+    """Archive the events up to a position, and yield the number of events that each step moved."""
     after = 0
     while (first := database.value(_FIRST, [after, through])) is not None:
         after, step, events, size = min(first + WINDOW - 1, through), list[list[int]](), 0, 0
@@ -97,7 +97,7 @@ def pack(database: Database, through: int) -> Iterator[int]:
 
 
 def _cut(by_key: Sequence[tuple[list[int], list[int]]]) -> Iterator[tuple[list[int], int]]:
-    """Each segment's positions and size."""
+    """Cut each key's events into segments, and yield each segment's positions and bytes."""
     for positions, sizes in by_key:
         start, size = 0, 0
         for end, one in enumerate(sizes, 1):
@@ -141,7 +141,10 @@ def _take_out(tx: Transaction, ids: Sequence[int]) -> Iterator[tuple[str, dict[i
 
 
 def unpack(tx: Transaction, positions: Collection[int]) -> None:
-    """Put the segments that hold these events back in the journal's table. The caller keeps refolds away meanwhile."""
+    """Move the segments that hold these events back to the journal's table.
+
+    A lane that is reading meanwhile could miss them, so the caller must lock every lane, or have their keys refolded.
+    """
     tx.advisory_lock(LOCK, wait=True)
     for key, events in _take_out(tx, archive.ids_at(tx, set(positions))):
         rows = [(position, slot_of(key), key, *astuple(one)) for position, one in segments.intact(events).items()]
@@ -149,7 +152,7 @@ def unpack(tx: Transaction, positions: Collection[int]) -> None:
 
 
 def overwrite(tx: Transaction, new: Mapping[int, tuple[bytes, str | None]]) -> None:
-    """Give archived events this data and these attributes, and no original. They stay in their segments."""
+    """Replace archived events' data and attributes, and drop their originals. The events stay in their segments."""
     for number, _, events in archive.read(tx, archive.ids_at(tx, new.keys()), "FOR UPDATE"):
         for position in segments.intact(events).keys() & new.keys():
             (events[position].data, events[position].attributes), events[position].original = new[position], None
@@ -160,38 +163,39 @@ def overwrite(tx: Transaction, new: Mapping[int, tuple[bytes, str | None]]) -> N
 
 
 def delete_segments(tx: Transaction, ids: Sequence[int]) -> list[int]:
-    """Returns the positions of their events."""
+    """Delete the segments, and return the positions of their events."""
     return [position for _, events in _take_out(tx, ids) for position in events]
 
 
 def rekey(
     tx: Transaction, spans: Mapping[str, int], owner: Callable[[str, str, str], str]
 ) -> Iterator[dict[int, tuple[str, str, str]]]:
-    """Move these keys' events, after their positions, to whomever `owner` makes of their key, type and text.
+    """Move each key's archived events after its position to the key that `owner(key, event_type, text)` returns.
 
-    It gives each part once that has moved: each event's id, old key and new key, by its position.
+    Yields each batch once it has moved, as each event's id, old key and new key, by position.
     """
     for ids in arrays.chunks(archive.ids_after(tx, spans), _REKEYED_AT_ONCE):
-        moved, whole = dict[int, tuple[str, str, str]](), list[tuple[int, str, int]]()
+        moved, unsplit = dict[int, tuple[str, str, str]](), list[tuple[int, str, int]]()
         for number, key, events in archive.read(tx, ids, "FOR UPDATE"):
-            if key not in spans:  # Another merge has just moved it.
+            if key not in spans:  # Another merge has just moved the segment.
                 continue
             groups = defaultdict[str, dict[int, Packed]](dict)
             for position, one in segments.intact(events).items():
                 groups[new := owner(key, one.event_type, text_of(one.data))][position] = one
-                moved |= {position: (one.event_id, key, new)} if new != key else {}
+                if new != key:
+                    moved[position] = one.event_id, key, new
             if len(groups) > 1:
                 _split(tx, number, key if key in groups else new, groups)
             elif new != key:
-                whole.append((number, new, slot_of(new)))
-        if whole:
-            tx.run(_REKEY, arrays.columns(whole))
+                unsplit.append((number, new, slot_of(new)))
+        if unsplit:
+            tx.run(_REKEY, arrays.columns(unsplit))
         if moved:
             yield moved
 
 
 def _split(tx: Transaction, number: int, key: str, groups: dict[str, dict[int, Packed]]) -> None:
-    """The events of `key` keep the segment's row, so that a reader who has listed it still finds them."""
+    """Split a segment by owner. The events of `key` keep the row, so a reader that has listed it still finds them."""
     kept = groups.pop(key)
     gone = {one.event_id for events in groups.values() for one in events.values()}
     gone -= {one.event_id for one in kept.values()}

@@ -34,9 +34,9 @@ Table(
     required("data", LargeBinary),
     Column("original", LargeBinary),
     Column("refolds", Boolean),  # See `Entry`.
-    Column("history", Boolean),  # The same.
+    Column("history", Boolean),  # See `Entry`.
     Index("journal_by_key", "ordering_key", "position"),
-    # Ids are random, so appends slow down once this outgrows the cache. Digests keep it small. See `lookup.WITH_ID`.
+    # Ids are random, so appends slow down once this index outgrows the cache. Digests keep it small (`lookup.WITH_ID`).
     Index("journal_by_digest", func.hashtext(column("event_id")), func.hashtext(column("ordering_key"))),
     Index(
         "journal_merges",
@@ -59,7 +59,7 @@ Table(
     Index("segments_by_key", "ordering_key", "first"),
     Index("segments_by_position", "first"),
 )
-# Rows may repeat, so it has no primary key. Its replica identity is the whole row.
+# Finds an archived event's segment by its id. Rows may repeat, so it has no primary key; the replica identity is FULL.
 Table(
     "archived_ids",
     metadata,
@@ -67,7 +67,7 @@ Table(
     required("segment", BigInteger),
     Index("archived_ids_by_digest", "digest", "segment"),
 )
-# No foreign key, since whatever waited for a segment must also be tried again when that is deleted.
+# It has no foreign key, because the work that waits for a segment must also be retried after the segment is deleted.
 Table("damaged_segments", metadata, key("id", BigInteger))
 # The last position. Locking this row is the append lock. `rewrites` rises whenever stored events change.
 Table(
@@ -81,9 +81,9 @@ Table(
     required("has_aliases", Boolean, "false"),
     required("awaits_targets", Boolean, "false"),
     required("archived_through", BigInteger, "0"),
-    required("erasures", BigInteger, "0"),  # Rises when one has deleted its events.
+    required("erasures", BigInteger, "0"),  # Rises when an erasure or `events redact` has removed data.
 )
-# Voids and amendments. `target` is NULL until that event arrives, and `event_type` is that of its replacement.
+# Voids and amendments. `target` is NULL until the target arrives. `event_type` is the amended type, NULL for a void.
 # If several events of the key have the id, the correction has a row for each, counted by `number` from 0.
 Table(
     "corrections",
@@ -95,13 +95,13 @@ Table(
     Column("target", BigInteger),
     required("stamp", ID),
     Column("event_type", ID),
-    required("noticed", Boolean, "false"),  # Whether a notice has said that it has no effect.
+    required("noticed", Boolean, "false"),  # Whether a notice has reported that the correction has no effect.
     Column("device_mark", Text),  # See `models.events.devices`.
     Index("corrections_by_key", "ordering_key", "target_id"),
     Index("corrections_by_target", "target"),
     Index("corrections_waiting", "target_id", postgresql_where="target IS NULL"),
 )
-# Merged users. `into_key` is the end of the chain, and `position` the journal's head once it was merged.
+# Merged users. `into_key` is the end of the chain, and `position` the journal's head just before the merge.
 Table(
     "aliases",
     metadata,
@@ -130,8 +130,8 @@ Table(
     key("missing_to", Integer),
     required("missing_from", Integer),
     required("noticed_at", TIME, func.now()),
-    Column("digest", Uuid),  # Its aggregate's, once that has an event from a device.
-    Column("next_position", BigInteger),  # Of the event that follows it: 0 if none is known, NULL until searched for.
+    Column("digest", Uuid),  # The aggregate's digest, once the aggregate has an event from a device.
+    Column("next_position", BigInteger),  # The event after the gap: NULL until searched for, 0 if not found.
     Index("gaps_by_age", "noticed_at"),
     Index("gaps_unsearched", "noticed_at", postgresql_where="next_position IS NULL"),
 )
@@ -147,8 +147,8 @@ Table(
 )
 # `policy` is the declared fields and their times, as JSON.
 Table("expiry_scan", metadata, *only_row(), required("policy", Text), required("position", BigInteger))
-# Erased users. The key itself stays only while something else holds it too. `person` is the digest of the key that
-# this one was merged into, or its own. It is NULL if a release made the tombstone.
+# Erased users; see `tasks.journal.tombstones`. `ordering_key`, `former_keys` and `part_of` are cleared on release.
+# `person` is the digest of the key's owner, or NULL if an older release made the tombstone.
 Table(
     "tombstones",
     metadata,
@@ -158,9 +158,9 @@ Table(
     required("started_at", TIME, func.now()),
     Column("person", Uuid),
     Column("readmitted_at", TIME),
-    Column("former_keys", ARRAY(Text)),  # Those that may have had its events, until the tombstone is released.
-    Column("part_of", Text),  # The group that it was erased with, or "inactivity", until the same time.
-    Column("returns_from", TIME),  # For an inactive person, what `readmitted_at` becomes then.
+    Column("former_keys", ARRAY(Text)),  # Keys that may have had this key's events before an unmerge.
+    Column("part_of", Text),  # The group that the key was erased with, or "inactivity".
+    Column("returns_from", TIME),  # For an inactive person, what `readmitted_at` becomes on release.
     Index("tombstones_unfinished", "ordering_key", postgresql_where="ordering_key IS NOT NULL"),
 )
 # Runs of positions. See `tasks.journal.imports`.

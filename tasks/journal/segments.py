@@ -1,7 +1,7 @@
 """The archive's format. A segment is some of one key's events, in order, as MessagePack compressed with Zstandard.
 
-Its row holds the key and the positions, so that a merge or a search needs no decompression. Segments are stored, so
-this can only gain fields at the end, which older code ignores.
+The segment's row holds the key and the positions, so a search by either needs no decompression. Segments outlive
+releases, so `Packed` may only gain fields at its end, where older code ignores them.
 """
 
 import re
@@ -21,11 +21,11 @@ DIGEST = "hashtextextended({}, 0)"  # Of an event's id. It only finds segments t
 DAMAGED = f"{RESERVED}Damaged"  # The type of a placeholder for an event in a damaged segment. Its text is the cause.
 DAMAGE = "of the archive is damaged"
 
-OnDamaged = Callable[[int, str], object]  # Is told the position of an event that cannot be read, and the cause.
+OnDamaged = Callable[[int, str], object]  # Called with the position of an unreadable event, and the cause.
 
 
 class Packed(msgspec.Struct, array_like=True, gc=False):
-    """The journal's other columns."""
+    """An archived event: the journal's columns other than the position, slot and key."""
 
     event_type: str
     event_id: str
@@ -34,7 +34,7 @@ class Packed(msgspec.Struct, array_like=True, gc=False):
     refolds: bool | None
     original: bytes | None
     data: bytes
-    history: bool | None = None  # Older segments end before it.
+    history: bool | None = None  # Older segments lack this field.
 
 
 _decode = msgspec.msgpack.Decoder(list[Packed]).decode
@@ -45,10 +45,10 @@ def packed(events: Sequence[Packed]) -> bytes:
 
 
 def unpacked(segment_id: int, first: int, offsets: Sequence[int], data: memoryview) -> dict[int, Packed]:
-    """By position. A damaged segment gives placeholders, so that it stops only those who need one of its events."""
+    """A segment's events by position. A damaged segment gives placeholders, so only work that needs them fails."""
     try:
         return {first + at: one for at, one in zip(offsets, _decode(zstandard.decompress(data)), strict=True)}
-    except (zstandard.ZstdError, msgspec.MsgspecError, ValueError, MemoryError):  # Its header may claim any size.
+    except (zstandard.ZstdError, msgspec.MsgspecError, ValueError, MemoryError):  # A damaged header can claim any size.
         placeholder = Packed(DAMAGED, "", EPOCH, None, True, None, why_damaged(segment_id).encode())
         return dict.fromkeys((first + at for at in offsets or [0]), placeholder)
 
@@ -58,7 +58,7 @@ def why_damaged(segment_id: int) -> str:
 
 
 def named_in(error: str) -> int | None:
-    """The damaged segment that this error is about, if it is about one."""
+    """The id of the damaged segment that an error text names, if it names one."""
     found = re.match(rf"(?:Damaged: )?segment ([0-9]{{1,18}}) {DAMAGE}", error)
     return int(found[1]) if found else None
 
@@ -68,7 +68,7 @@ def is_damaged(events: Mapping[int, Packed]) -> bool:
 
 
 def intact(events: dict[int, Packed]) -> dict[int, Packed]:
-    """A segment's events, for a caller that needs them all."""
+    """The segment's events. Raises `Damaged` if they are placeholders."""
     if is_damaged(events):
         raise Damaged(next(iter(events.values())).data.decode())
     return events
@@ -81,7 +81,7 @@ def without_damaged(events: Sequence[JournalRow], on_damaged: OnDamaged) -> list
     return [one for one in events if one.event_type != DAMAGED]
 
 
-def whole(position: int, key: str, one: Packed, *, placeholders: bool = False) -> JournalRow:
+def as_row(position: int, key: str, one: Packed, *, placeholders: bool = False) -> JournalRow:
     if one.event_type == DAMAGED and not placeholders:
         raise Damaged(one.data.decode())
     rest = one.event_id, one.received_at, one.attributes, one.original, one.refolds, one.history

@@ -1,4 +1,4 @@
-"""Choosing dead letters or rejected messages, and showing their bytes."""
+"""Selecting dead letters or rejected messages, and showing their bytes."""
 
 import json
 from base64 import b64encode
@@ -14,13 +14,13 @@ from tasks.db.database import Statements
 from tasks.db.errors import Problem
 from tasks.journal import aliases
 
-# With the parameter `texts`, from `sought`.
+# Whether a row's data or attributes contain any of the parameter `texts`, which comes from `sought`.
 MENTIONS = """EXISTS (
     SELECT FROM unnest(%(texts)s::text[]) sought
     WHERE position(convert_to(sought, 'UTF8') IN data) > 0 OR strpos(attributes, sought) > 0
 )"""
 _MOST_SOUGHT = 20
-PAGE = 50  # Messages. One may be as large as Pub/Sub allows.
+PAGE = 50  # Messages, each of which may be as large as Pub/Sub allows.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Selection:
     error: str | None = None
     kind: str | None = None
     ordering_key: str | None = None  # In place of a user.
-    to_id: int | None = None  # It leaves out those that came after the operator looked.
+    to_id: int | None = None  # The highest id, to leave out entries that came after the operator looked.
 
     def parameters(self) -> dict[str, Any]:
         return {
@@ -52,7 +52,7 @@ class Selection:
         return None if key is None else aliases.of_person(tx, key)
 
     def check_deliberate(self, everything: bool) -> None:
-        """An action on all of them must be asked for explicitly."""
+        """Refuse an empty selection, unless the operator explicitly asked for everything."""
         if not everything and not any(self.parameters().values()):
             raise Problem("say which: give ids, a filter, or --all")
 
@@ -64,7 +64,7 @@ class Paging:
 
     def sql(self, limit: int | None) -> str:
         most = "ALL" if limit is None else int(limit)
-        return f"ORDER BY id {'DESC' * self.newest_first} OFFSET {self.offset:d} LIMIT {most}"
+        return f"ORDER BY id {'DESC' if self.newest_first else 'ASC'} OFFSET {self.offset:d} LIMIT {most}"
 
 
 FIRST = Paging()
@@ -77,7 +77,7 @@ class Bytes(TypedDict):
 
 
 def with_message(record: dict[str, Any]) -> dict[str, Any]:
-    """`data` as text to read; if it is not UTF-8, `data_base64` holds the exact bytes."""
+    """The record with `data` as readable text. If the data is not UTF-8, `data_base64` holds the exact bytes."""
     data = bytes(record["data"])
     text = data.decode(errors="backslashreplace")
     exact = {} if text.encode() == data else {"data_base64": b64encode(data).decode()}
@@ -85,17 +85,17 @@ def with_message(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def sought(texts: Iterable[str]) -> list[str]:
-    """What a search should look for. Beyond a few texts it is quicker to take everything, and so to look for ""."""
+    """The texts for `MENTIONS` to search for. With many texts it is quicker to read every row, so this gives `[""]`."""
     return sorted(distinct) if len(distinct := set(texts)) <= _MOST_SOUGHT else [""]
 
 
 def message_in(data: memoryview, attributes: str | None, index: int = 0) -> Message:
-    """From the columns of a dead letter or a rejected message."""
+    """The message in the columns of a dead letter or a rejected message."""
     return Message(bytes(data), json.loads(attributes or "{}"), index=index)
 
 
 def messages(tx: Statements, query: str, parameters: dict[str, Any]) -> Iterator[list[Message]]:
-    """In pages, each message with its id as its index. `query` selects id, data and attributes, and ends in a WHERE."""
+    """Pages of messages, with their ids as `index`. `query` selects id, data and attributes, and ends in a WHERE."""
     sql, after = f"{query} AND id > %(after)s ORDER BY id LIMIT {PAGE}", 0
     while page := tx.rows(sql, parameters | {"after": after}):
         yield [message_in(data, sent, number) for number, data, sent in page]

@@ -1,6 +1,6 @@
-"""A stored event's bytes as text.
+"""A stored event's row, and its bytes as text.
 
-PostgreSQL's `convert_from` would fail a whole page of events over one that is not UTF-8, so the bytes come escaped.
+PostgreSQL's `convert_from` would fail a whole page if one event were not UTF-8, so queries return the bytes escaped.
 """
 
 import json
@@ -37,7 +37,7 @@ class JournalRow(NamedTuple):
 
     @property
     def message(self) -> Message:
-        """As it came."""
+        """The message as it was received."""
         sent = dict(one for one in json.loads(self.attributes or "{}").items() if one != (ALREADY_READ, VERBATIM))
         return Message(self.text.encode() if self.original is None else bytes(self.original), sent or None)
 
@@ -50,8 +50,8 @@ def device_mark(attributes: str | None) -> str | None:
     return mark_in(json.loads(attributes)) if attributes and FROM_DEVICE in attributes else None
 
 
-def whole_of(row: tuple[Any, ...]) -> JournalRow:
-    """From its columns, with the text escaped."""
+def row_of(row: tuple[Any, ...]) -> JournalRow:
+    """A `JournalRow` from a query's columns, in which the text is escaped."""
     return JournalRow(row[0], row[1], row[2], unescaped(row[3]), *row[4:])
 
 
@@ -63,7 +63,7 @@ def text_of(data: bytes) -> str:
 
 
 def unescaped(escaped: str) -> str:
-    """Bytes that are not text stay escaped, behind a label that is not JSON, so only their event fails to decode."""
+    """Decode `ESCAPED`. Bytes that are not text stay escaped behind a label, so only that event fails to decode."""
     if "\\" not in escaped:
         return escaped
     with suppress(UnicodeDecodeError):

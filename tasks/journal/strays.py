@@ -1,4 +1,7 @@
-"""Strays: a user's events that are stored under another key, because no field that keys events names the user."""
+"""Strays: a user's events that are stored under another key, because the field that names the user keys no event.
+
+An example is an event of an undeclared type that has the user's id only in `metadata` or in an attribute.
+"""
 
 import json
 from collections import defaultdict
@@ -32,9 +35,9 @@ def of_keys(
     on_damaged: OnDamaged = lambda *_: None,
     after: int | None = None,
 ) -> dict[str, list[int]]:
-    """For each that has any, their positions and those of their voids.
+    """Maps each key that has strays to their positions, and to the positions of their voids.
 
-    It searches all events under the owners' prefixes, or only those that have just come, `after` a position.
+    It searches all events under the key prefixes of `owners`, or only the recent events `after` a position.
     """
     users, found = set(filter(None, map(user_of, keys))), defaultdict[str, list[int]](list)
     if after is None:
@@ -67,7 +70,10 @@ def _mentioning(tx: Statements, prefixes: list[str], texts: list[str]) -> set[in
 
 
 def move(tx: Transaction, positions: Collection[int], ordering_key: str) -> None:
-    """Put them under a key that is being erased, to be deleted with the rest. The caller holds the append lock."""
+    """Move strays under a key that is being erased, to be deleted with its events.
+
+    The caller holds the append lock and, if any of the strays is archived, every lane.
+    """
     packing.unpack(tx, positions)
     tx.run(_MOVE, [ordering_key, slot_of(ordering_key), arrays.array(positions)])
     corrections.rekey(tx, dict.fromkeys(positions, ordering_key))

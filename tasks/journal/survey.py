@@ -1,4 +1,7 @@
-"""Questions about the journal that need no event's content: which keys it has, and how many events are waiting."""
+"""Questions about the journal that need no event's content: which keys it has, and how many events are waiting.
+
+The functions that return `str` build SQL conditions for other packages' queries, and their arguments are SQL too.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -12,7 +15,7 @@ from tasks.journal.segments import DAMAGED, WINDOW
 
 _USUAL_SEGMENT = 100  # Events.
 
-# Hops along the index, `size` events at a time.
+# Skips through the index of keys, `size` entries at a time.
 _STARTS = """
     WITH RECURSIVE starts (key) AS (
         SELECT %(first)s::text COLLATE "C"
@@ -74,7 +77,7 @@ _CHECKPOINT = "(%(positions)s::bigint[])[slot %% %(lanes)s + 1]"
 
 
 def range_starts(tx: Statements, first: str, end: str, size: int, limit: int | None) -> list[str]:
-    """The keys that cut those from `first` up to `end` into ranges of about `size` events."""
+    """The keys that cut the range from `first` to `end` into ranges of about `size` events."""
     asked, sizes = {"first": first, "end": end, "limit": limit}, {"journal": size, "segments": size // _USUAL_SEGMENT}
     starts = {key for table in sizes for key in tx.values(_STARTS.format(table=table), asked | {"size": sizes[table]})}
     return sorted(starts)[:limit]
@@ -89,7 +92,7 @@ def known_keys(tx: Statements, keys: Collection[str]) -> set[str]:
 
 
 def types(database: Database) -> list[Any]:
-    """It reads the whole journal and the archive. Events in damaged segments have the type `DAMAGED`, and no time."""
+    """Count the events of each type, by reading the whole journal. Unreadable archived events count as `DAMAGED`."""
     with database.transaction(snapshot=True, by_key=False) as tx:
         found = {row["event_type"]: row for row in tx.records(_TYPES)}
         for after in range(0, archive.through(tx), WINDOW):
@@ -110,19 +113,20 @@ def has_events(tx: Statements, types: Sequence[str] | None, key: str, after: int
 
 
 def has_events_after(after: str, types: str) -> str:
-    """The same as a condition for another package's query, which has the parameters `key` and `through`."""
+    """Whether the parameter `key` has an event of these types after a position, up to the parameter `through`."""
     return _HAS_EVENTS.format(after=after, types=types)
 
 
 def waiting_by_type(
     tx: Statements, types: Sequence[str] | None, checkpoints: list[int], through: int, except_keys: Collection[str]
 ) -> list[tuple[str, int, int, float | None]]:
-    """After the lowest checkpoint: each type, its events, those past their own lane's, and the oldest one's age."""
+    """Each type's count of events after the lowest checkpoint, count of unapplied events, and their greatest age."""
     asked = {"through": through, "except": arrays.array(except_keys)}
     return tx.rows(_WAITING, unapplied_by(types, checkpoints) | asked)
 
 
 def age_of_next(tx: Statements, position: int) -> float:
+    """The seconds since the first event after this position was received, or 0 if there is none."""
     ages = [0.0, *tx.values(_AGE_OF_NEXT, [position])]
     for segment, now in tx.rows(_NEXT_SEGMENT, {"after": position}):
         later = (one for *_, events in archive.read(tx, [segment]) for at, one in events.items() if at > position)
@@ -131,12 +135,12 @@ def age_of_next(tx: Statements, position: int) -> float:
 
 
 def is_merged(key: str) -> str:
-    """An SQL condition for another package's query, on a key that is given as SQL."""
+    """Whether the key is merged into another."""
     return f"EXISTS (SELECT FROM projection_engine.aliases WHERE ordering_key = {key} OFFSET 0)"
 
 
 def has_merge(key: str, received_from: str, received_by: str) -> str:
-    """The same for an entry of a merge, or of its void, that came between two times."""
+    """Whether the key has a `Merged` or `Moved` entry that was received between two times."""
     return f"""EXISTS (
         SELECT FROM projection_engine.journal
         WHERE ordering_key = {key} AND {OF_A_MERGE} AND received_at BETWEEN {received_from} AND {received_by} OFFSET 0
@@ -144,7 +148,7 @@ def has_merge(key: str, received_from: str, received_by: str) -> str:
 
 
 def has_unapplied(key: str, received_by: str) -> str:
-    """The same, with the parameters of `unapplied_by`. An archived event counts whatever its type and time."""
+    """Whether the key has an unapplied event that was received by a time. Any unapplied archived event counts."""
     return f"""(EXISTS (
         SELECT FROM projection_engine.journal
         WHERE (ordering_key, position) > ({key}, %(after)s) AND ordering_key >= {key} AND ordering_key <= {key}
@@ -155,7 +159,7 @@ def has_unapplied(key: str, received_by: str) -> str:
 
 
 def has_any_unapplied(received_by: str) -> str:
-    """The same for an event of any key."""
+    """Like `has_unapplied`, for any key."""
     return f"""(%(after)s < {archive.THROUGH} OR {received_by} >= (
         SELECT received_at FROM projection_engine.journal
         WHERE position > %(after)s AND position > {_CHECKPOINT} AND {FOR_A_LANE} ORDER BY position LIMIT 1
@@ -163,7 +167,7 @@ def has_any_unapplied(received_by: str) -> str:
 
 
 def has_unapplied_merge(received_by: str) -> str:
-    """The same for an entry of any merge."""
+    """Whether any `Merged` or `Moved` entry that was received by a time is unapplied."""
     return f"""({received_by} >= (
         SELECT min(received_at) FROM projection_engine.journal
         WHERE position > %(after)s AND position > {_CHECKPOINT} AND {OF_A_MERGE}
@@ -171,4 +175,5 @@ def has_unapplied_merge(received_by: str) -> str:
 
 
 def unapplied_by(types: Sequence[str] | None, checkpoints: list[int]) -> dict[str, Any]:
+    """The parameters that the `unapplied` conditions need, given a projector's types and its lanes' checkpoints."""
     return {"types": types, "positions": checkpoints, "lanes": len(checkpoints), "after": min(checkpoints)}

@@ -1,7 +1,8 @@
-"""Tombstones: the digests of erased users, whose messages are dropped before anything is stored.
+"""Tombstones: the digests of erased keys, whose messages are dropped before anything is stored.
 
-One is unfinished while the engine deletes its key's data, then pending while anything else holds the key, and then
-released. Only a released one can be readmitted. That of an inactive person is readmitted by its release.
+A tombstone has three stages. It is *unfinished* while the engine deletes the key's data, *pending* while a copy such as
+BigQuery still holds the key, and then *released*, when only its digest stays. Only a released key can be readmitted. A
+person who was erased for inactivity is readmitted automatically on release.
 """
 
 from collections.abc import Collection, Iterable, Mapping
@@ -30,13 +31,13 @@ _ADD_FINISHED = """
     FROM unnest(%s::uuid[], %s::timestamptz[]) sent (digest, since)
     ON CONFLICT DO NOTHING
 """
-_BY_A_RELEASE = "SELECT EXISTS (SELECT FROM projection_engine.tombstones WHERE person IS NULL)"
+_ANY_LEGACY = "SELECT EXISTS (SELECT FROM projection_engine.tombstones WHERE person IS NULL)"
 _NAMED = "FROM projection_engine.tombstones WHERE ordering_key IS NOT NULL"
 _UNFINISHED = f"SELECT ordering_key {_NAMED} AND finished_at IS NULL"
 _PENDING = f"SELECT ordering_key, extract(epoch FROM now() - started_at)::float {_NAMED} AND finished_at IS NOT NULL"
 _TIMES = f"SELECT ordering_key, started_at, coalesce(finished_at, now()) {_NAMED} AND ordering_key = ANY(%s::text[])"
 UNFINISHED_SINCE = f"SELECT started_at {_NAMED} AND finished_at IS NULL ORDER BY 1"
-# An erasure that began later is of an id that has come back, as a person of its own.
+# A tombstone that began later belongs to an id that came back as a separate person, so it is left out.
 _OF_PERSON = f"""
     SELECT ordering_key {_NAMED} AND EXISTS (
         SELECT FROM projection_engine.tombstones own WHERE own.digest = %s AND own.started_at >= tombstones.started_at
@@ -96,9 +97,9 @@ def add(
     part_of: str | None = None,
     returns_from: datetime | None = None,
 ) -> list[str]:
-    """For all the keys of these people, which it returns. The caller saves `locked`.
+    """Add tombstones for all the keys of these people, and return those keys. The caller saves `locked`.
 
-    Each tombstone holds its key itself for now, so that an interrupted erasure can be resumed.
+    A tombstone holds the key itself until its release, so that an interrupted erasure can be resumed.
     """
     if owners := aliases.of_people(tx, ordering_keys):
         rows = ((digest_of(key).hex(), key, digest_of(owner).hex()) for key, owner in owners.items())
@@ -108,51 +109,51 @@ def add(
     return list(owners)
 
 
-def any_by_a_release(tx: Statements) -> bool:
-    """Such an erasure did not record which versions it removed."""
-    return bool(tx.value(_BY_A_RELEASE))
+def any_legacy(tx: Statements) -> bool:
+    """Whether an older release erased anyone. Those releases did not record which aggregate versions they removed."""
+    return bool(tx.value(_ANY_LEGACY))
 
 
 def finish(tx: Statements, ordering_keys: Collection[str]) -> None:
-    """The engine has deleted all that it had of the keys. A mirror or another copy may not have yet."""
+    """Record that the engine has deleted the keys' data. A mirror or another copy may still have it."""
     tx.run(_FINISH, arrays.columns(by_digest(ordering_keys).items()))
     tx.run(_FORGET_FORMER, {"keys": arrays.array(ordering_keys)})
 
 
 def reopen(tx: Statements, ordering_key: str) -> None:
-    """There is more to delete."""
+    """Make a tombstone unfinished again, because more of the key's data was found."""
     tx.run(_REOPEN, [ordering_key, digest_of(ordering_key).hex()])
 
 
 def finished(tx: Statements, ordering_keys: Iterable[str]) -> set[str]:
-    """Those that were erased on request, and of which the engine has nothing left."""
+    """The keys, among these, that were erased on request and whose data the engine has deleted."""
     keys = by_digest(ordering_keys)
     return {keys[digest] for digest in tx.values(_FINISHED, [arrays.array(keys)])}
 
 
 def inactive(tx: Statements, ordering_keys: Iterable[str]) -> dict[str, datetime]:
-    """Those whose last erasure was for inactivity, each with the time from which its events count as new."""
+    """The keys, among these, that were last erased for inactivity, each with the time from which it may return."""
     keys = by_digest(ordering_keys)
     return {keys[digest]: since for digest, since in tx.rows(_INACTIVE, [arrays.array(keys)])} if keys else {}
 
 
 def part_of(tx: Statements, name: str) -> dict[str, str]:
-    """The keys of a mass erasure that are not yet released, each with a digest that stands for its person."""
+    """The unreleased keys of a mass erasure, each with a digest that identifies its person."""
     return dict(tx.rows(_PART_OF, [name]))
 
 
 def pending(tx: Statements) -> dict[str, float]:
-    """The keys that are finished and not yet released, with the seconds since their erasure began."""
+    """The keys whose tombstones are pending, with the seconds since each erasure began."""
     return dict(tx.rows(_PENDING))
 
 
 def times(tx: Statements, ordering_keys: Iterable[str]) -> dict[str, tuple[datetime, datetime]]:
-    """When each pending erasure began, and by when it had deleted the key's rows."""
+    """When each unreleased key's erasure began, and when it finished or, if it has not, the present time."""
     return {key: (started, finished) for key, started, finished in tx.rows(_TIMES, [arrays.array(ordering_keys)])}
 
 
 def release(tx: Statements, ordering_keys: Iterable[str]) -> None:
-    """Nothing holds these keys any more, so only their digests stay."""
+    """Keep only the digests of these keys, which nothing holds any more."""
     tx.run(_RELEASE, [arrays.array(ordering_keys)])
 
 
@@ -161,32 +162,32 @@ def add_former_keys(tx: Statements, ordering_key: str, others: Iterable[str]) ->
 
 
 def former_keys(tx: Statements, ordering_keys: Iterable[str]) -> dict[str, list[str]]:
-    """For those of the keys that have any, the users that their events may once have been merged into."""
+    """Maps each key to the users that it may once have been merged into. Keys with no such users are left out."""
     return dict(tx.rows(_FORMER, [arrays.array(ordering_keys)]))
 
 
 def of_person(tx: Statements, ordering_key: str) -> list[str]:
-    """This key, and those that were erased as the same person and are not yet released."""
+    """This key, and the unreleased keys that were erased as the same person."""
     return list(dict.fromkeys([ordering_key, *tx.values(_OF_PERSON, [digest_of(ordering_key).hex()])]))
 
 
 def count_erasure(tx: Statements) -> None:
-    """Under the append lock, once its events are deleted."""
+    """Record that data was removed from the journal. It needs the append lock."""
     tx.run(_COUNT)
 
 
 def erasures(tx: Statements) -> int:
-    """Whatever was read from the journal before this number last changed may be of someone who is erased."""
+    """A counter of removals. Anything read from the journal before it last rose may hold erased data."""
     return int(tx.value("SELECT erasures FROM projection_engine.head"))
 
 
 def digests(tx: Statements) -> list[tuple[str, datetime | None, bool]]:
-    """Every tombstone's, the time of its readmission, and whether it was for inactivity. The banned come first."""
+    """Each tombstone's digest, readmission time, and whether it was for inactivity. Banned keys come first."""
     return tx.rows(_ALL)
 
 
 def add_finished(tx: Statements, found: Mapping[str, datetime | None], of_inactive: Iterable[str] = ()) -> None:
-    """Another service's `digests`. A tombstone that is here already stays as it is."""
+    """Import the `digests` of another deployment. An existing tombstone stays as it is."""
     tx.run(_ADD_FINISHED, [arrays.array(of_inactive), arrays.array(found), arrays.array(found.values())])
 
 
@@ -195,18 +196,21 @@ def unfinished(tx: Statements) -> list[str]:
 
 
 def erased(tx: Statements, ordering_keys: Iterable[str], since: datetime | None = None) -> set[str]:
-    """Those of the keys that are erased and not readmitted; with `since`, those whose erasure had not finished then."""
+    """The keys, among these, that are erased and not readmitted.
+
+    With `since`, it gives instead the keys whose erasure had not finished by that time.
+    """
     keys = by_digest(set(ordering_keys))
     return {keys[digest] for digest in tx.values(_ERASED, {"digests": arrays.array(keys), "since": since})}
 
 
 def readmissions(tx: Statements, ordering_keys: Iterable[str]) -> dict[str, datetime | None]:
-    """Each of the keys that has a tombstone, with the time from which it is readmitted, if it is."""
+    """Maps each key that has a tombstone to the time of its readmission, or to None if it is not readmitted."""
     keys = by_digest(set(ordering_keys))
     return {keys[digest]: since for digest, since in tx.rows(_READMISSIONS, [arrays.array(keys)])}
 
 
 def readmit(tx: Statements, ordering_key: str, since: datetime | None) -> datetime | None:
-    """Under the append lock. Returns the time from which it counts, or None if the erasure is not complete."""
+    """Readmit a key, under the append lock. Returns the time of readmission, or None if the erasure is not complete."""
     found: datetime | None = tx.value(_READMIT, [since, digest_of(ordering_key).hex()])
     return found

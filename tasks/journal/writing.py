@@ -66,12 +66,12 @@ def insert(tx: Transaction, events: Sequence[Parsed], after: int, now: datetime)
 
 
 def withdraw(tx: Transaction, *positions: int) -> None:
-    """Delete events. A correction that names one waits for an event of that id again."""
+    """Delete events. A correction of a deleted event goes back to waiting for its target."""
     tx.run(_DELETE_AT, {"positions": arrays.array(positions)})
 
 
 def delete_keys(database: Database, ordering_keys: Sequence[str]) -> int:
-    """In many short transactions, during which nothing is archived. Returns the number of events."""
+    """Delete the keys' events in short transactions, each under the archive's lock. Returns the number of events."""
     total = 0
     while True:
         with database.transaction() as tx:

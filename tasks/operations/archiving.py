@@ -16,7 +16,7 @@ _SLICE_SECONDS = 20
 
 @dataclass
 class Archived:
-    events: int  # In this run.
+    events: int  # Those that this run archived.
     through: int  # The position up to which events are archived.
     bytes_before: int
     bytes_after: int
@@ -40,7 +40,7 @@ def archive(service: Service, days: float, seconds: float = inf) -> Archived:
 
 
 def archive_when_due(service: Service) -> None:
-    """For one slice of time, and then it queues up again behind the other upkeep."""
+    """Archive for a limited time, and queue the rest behind the other maintenance tasks."""
     days = service.settings.archive_after_days
     if days is not None and not archive(service, days, _SLICE_SECONDS).finished:
         service.wake([Work("projections.archive_old_events", MAINTENANCE_QUEUE, merge="archive")])

@@ -1,4 +1,4 @@
-"""Pausing a projector or a reaction, and changing the number of a projector's lanes while events flow."""
+"""Pausing and resuming a projector, a derived table or a reaction, and changing a projector's number of lanes."""
 
 from contextlib import suppress
 from time import sleep
@@ -19,7 +19,7 @@ from tasks.runtime.wakeups import retry_parked
 class Paused(TypedDict):
     projector: str
     paused: bool
-    parked_at_cap: NotRequired[int]  # It has this many parked keys, and so pauses again at the next that fails.
+    parked_at_cap: NotRequired[int]  # Its parked keys, if so many that the next failure pauses it again.
 
 
 @actions.recorded("pause")
@@ -52,7 +52,7 @@ def _set_paused(service: Service, name: str, paused: str | None) -> Paused:
 
 
 def _wake_after_appends(service: Service, name: str) -> None:
-    """An append that is under way may have seen the projector paused, and then does not wake it."""
+    """Wait for the append in flight, which may have seen the projector paused, and then wake the lanes."""
     with suppress(Busy), service.database.transaction() as tx:
         append_lock.lock(service, tx)
     checkpoints.wake_behind(service, service.registry.projector(name))
@@ -70,7 +70,7 @@ def set_lanes(service: Service, name: str, lanes: int) -> None:
 
 
 def wait_for_lanes(service: Service, name: str) -> bool:
-    """True once the change is made. False if the projector is paused or has no worker, so that it is made later."""
+    """Wait for the number of lanes to change. Returns False at once if the projector is paused or has no worker."""
     while (state := projector_state.of(service.database, name)).wanted_lanes:
         if state.paused or not service.heartbeats.served([name]):
             return False

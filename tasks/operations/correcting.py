@@ -1,4 +1,4 @@
-"""An operator's voids and restores. Each only appends corrections, as any publisher could."""
+"""An operator's voids and restores. They only append corrections, as any publisher could."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,8 +28,8 @@ from tasks.queries.event_filter import Filter
 from tasks.queries.stored_events import Found, sent_fields
 from tasks.runtime.service import Service
 
-# A restore takes back the voids of the events that it names, and of the others only operators' voids. So it undoes a
-# void with the same filter. `as_sent` takes back every void and amendment.
+# `restore` takes back any void of an event that is named by id. With a filter it takes back only operators' voids, and
+# so undoes a `void` with the same filter. `as_sent` takes back every void and amendment.
 How = Literal["void", "restore", "as_sent"]
 
 _SAMPLE = 5
@@ -38,7 +38,7 @@ _MAX_REASON = 1000
 
 @dataclass
 class LeftAlone:
-    """The chosen events that a restore passes over, although they do not count as they were sent."""
+    """Counts of the chosen events that a restore skips, although they stay amended or voided."""
 
     amended: int = 0
     voided: int = 0  # By their publisher or their user.
@@ -49,13 +49,13 @@ class Forecast:
     events: int
     sample: list[stored_events.EventSummary]
     left: LeftAlone
-    to_position: int  # Give it with the correction, so that events which arrive meanwhile are left alone.
+    to_position: int  # Pass this with the correction, so that events which arrive meanwhile are left alone.
 
 
 @dataclass
 class Corrected:
     corrected: int
-    rejected: int  # As by an inline rule. They are kept with the other rejected messages.
+    rejected: int  # For example by an inline projector. They are kept with the other rejected messages.
     reasons: list[str]  # The first few.
     position: int
     waiting: int = 0  # A strict projector cannot check these now. Nothing is stored, so repeat the command later.
@@ -68,7 +68,7 @@ class Erasable(TypedDict):
 
 
 def pinned(service: Service, chosen: Filter) -> Filter:
-    """The filter without the events that arrive from now on, so that what was shown is what is corrected."""
+    """Limit the filter to the present head, so that an action covers only the events that its forecast showed."""
     if chosen.is_everything:
         raise Problem("say which events: give their ids, or a filter")
     head = entries.head(service.database)
@@ -76,32 +76,32 @@ def pinned(service: Service, chosen: Filter) -> Filter:
 
 
 def forecast(service: Service, chosen: Filter, how: How) -> Forecast:
-    """Of a filter that is `pinned`."""
+    """What `correct` would do. The filter must come from `pinned`."""
     found = Forecast(0, [], LeftAlone(), chosen.to_position or 0)
-    _check_namesakes(service, chosen, how)
-    for page in _open(service, chosen, how, found.left):
+    _check_shared_ids(service, chosen, how)
+    for page in _to_change(service, chosen, how, found.left):
         found.events += len(page)
         found.sample += [stored_events.summary(service, one) for one in page[: _SAMPLE - len(found.sample)]]
     return found
 
 
 def correct(service: Service, chosen: Filter, reason: str | None, how: How) -> Corrected:
-    """Repeating it corrects only the events that are left."""
+    """Void or restore the chosen events. Repeating the call corrects only the events that are left."""
     action = "void" if how == "void" else "restore"
     with actions.recording(service, action, chosen=chosen, reason=reason, as_sent=how == "as_sent") as entry:
-        done = _correct(service, pinned(service, chosen), notes(reason, entry.who), how)
+        done = _correct(service, pinned(service, chosen), attribution(reason, entry.who), how)
         entry.count({"events": done.corrected})
         if done.rejected or done.waiting:
             entry.fail(f"{counted(done.rejected, 'correction')} rejected, and {done.waiting:,} could not be checked")
     return done
 
 
-def _correct(service: Service, chosen: Filter, noted: dict[str, str | None], how: How) -> Corrected:
+def _correct(service: Service, chosen: Filter, attributed: dict[str, str | None], how: How) -> Corrected:
     done, appender = Corrected(0, 0, [], entries.head(service.database)), intake.Appender(service)
-    _check_namesakes(service, chosen, how)
+    _check_shared_ids(service, chosen, how)
     damaged = dict[int, str]()
-    for page in _open(service, chosen, how, done.left, damaged.__setitem__):
-        receipt = appender.append(as_messages(_corrections(service, page, how), noted)).then(appender.give_up())
+    for page in _to_change(service, chosen, how, done.left, damaged.__setitem__):
+        receipt = appender.append(as_messages(_corrections(service, page, how), attributed)).then(appender.give_up())
         done.corrected += receipt.accepted
         done.rejected += len(receipt.rejections)
         done.waiting += len(receipt.waiting)
@@ -112,10 +112,10 @@ def _correct(service: Service, chosen: Filter, noted: dict[str, str | None], how
     return done
 
 
-def _open(
+def _to_change(
     service: Service, chosen: Filter, how: How, left: LeftAlone, on_damaged: OnDamaged = lambda *_: None
 ) -> Iterator[list[Found]]:
-    """The events that would change. Only the pass that corrects them reports those in damaged segments."""
+    """Pages of the chosen events that the correction would change. Skipped events are counted in `left`."""
     for page in stored_events.pages(service, service.database, chosen, on_damaged):
         page = [one for one in page if _can_be_corrected(one[0], is_named=bool(chosen.event_ids))]
         changing = [one for one in page if _would_change(one, how)]
@@ -149,15 +149,15 @@ def _would_change(found: Found, how: How) -> bool:
     state, correction = stored_events.counts_as(*found), found[1]
     if how == "restore":
         return state == "voided"
-    if correction and correction.from_device:  # Even if it has the same effect, the user could take it back.
+    if correction and correction.from_device:  # Even if its effect is the same, the user could take it back.
         return True
     return state != ("voided" if how == "void" else None)
 
 
-def _check_namesakes(service: Service, chosen: Filter, how: How) -> None:
-    """A correction applies to every event of its key with that id, so all of those must be meant."""
+def _check_shared_ids(service: Service, chosen: Filter, how: How) -> None:
+    """A correction applies to every event of its key with its id, so refuse unless all such events were chosen."""
     database, parser = service.database, service.registry.parser
-    for page in _open(service, chosen, how, LeftAlone()):
+    for page in _to_change(service, chosen, how, LeftAlone()):
         alike = defaultdict[tuple[str, str], list[int]](list)
         for one in sorted(lookup.identities_under(database, {(one.ordering_key, one.event_id) for one, _ in page})):
             alike[one.ordering_key, one.event_id] += [] if one.event_type.startswith(RESERVED) else [one.position]
@@ -177,7 +177,10 @@ def _check_namesakes(service: Service, chosen: Filter, how: How) -> None:
 
 
 def _restored(event: JournalRow, amendment: Correction | None) -> dict[str, Any]:
-    """It names the user that the event was sent with, so that it stays with the event through an unmerge."""
+    """The fields for the amendment that restores an event.
+
+    They name the user that the event was sent with, so that the amendment follows the event through an unmerge.
+    """
     sent, amended = sent_fields(event), amendment and amendment.replacement
     fields = sent_fields(amended) if amended else sent
     if not (sent and fields):
@@ -186,7 +189,7 @@ def _restored(event: JournalRow, amendment: Correction | None) -> dict[str, Any]
 
 
 def _keys_as_sent(service: Service, events: list[JournalRow]) -> dict[int, str]:
-    """By position. A void that names the key that its event was sent with stays with it through an unmerge."""
+    """The key that each event was sent with, by position. A void with that key follows the event through an unmerge."""
     sent = [(one, service.registry.parser.named_key(one.event_type, one.text) or one.ordering_key) for one in events]
     known = aliases.of_keys(service.database, {key for _, key in sent})
     return {one.position: key if known.resolved(key) == one.ordering_key else one.ordering_key for one, key in sent}
@@ -211,20 +214,20 @@ def _corrections(service: Service, page: list[Found], how: How) -> list[dict[str
 
 
 def _after(earlier: Correction | None, now: datetime) -> datetime:
-    """A correction must be later than the one in effect, whose sender's clock may have been ahead."""
+    """A time for a new correction that is later than the correction in effect, whose sender's clock may be ahead."""
     stamp = int(earlier.stamp.split()[0]) if earlier and not earlier.from_device else 0
     return max(now, EPOCH + timedelta(microseconds=stamp + 1))
 
 
-def notes(reason: str | None, author: str | None) -> dict[str, str | None]:
+def attribution(reason: str | None, author: str | None) -> dict[str, str | None]:
     """The fields that say why an operator made a correction, and who did."""
     if reason is not None and not (isinstance(reason, str) and len(reason) <= _MAX_REASON):
         raise Problem(f"the reason must be text of at most {_MAX_REASON:,} characters")
     return {"reason": reason, "author": author or "an operator"}
 
 
-def as_messages(events: list[dict[str, Any]], noted: dict[str, str | None]) -> list[Message]:
-    return [Message(encoded(one | {"event_id": str(uuid4())} | noted), {ALREADY_READ: "true"}) for one in events]
+def as_messages(events: list[dict[str, Any]], attributed: dict[str, str | None]) -> list[Message]:
+    return [Message(encoded(one | {"event_id": str(uuid4())} | attributed), {ALREADY_READ: "true"}) for one in events]
 
 
 def erasure_forecast(service: Service, key: str) -> Erasable:

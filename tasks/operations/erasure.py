@@ -28,14 +28,14 @@ class Erasure(TypedDict):
 
 
 def erase(service: Service, key: str) -> Erasure:
-    """The counts of what was removed, and any `warnings`. Until the person is gone, `pending` says what holds them.
+    """Erase a key's person, and return the counts of what was removed. Until they are gone, `pending` says why.
 
-    Nothing in the result names them, because Celery keeps it.
+    The result does not name the person, because Celery stores it.
     """
     with actions.recording(service, "erase", key=key) as entry:
         unknown = why_unknown(service, key)
         keys = tombstones.of_person(service.database, key)
-        # A tombstone that came with an export may be of someone who has merges here.
+        # An imported tombstone may belong to someone who has merges here, and whose other keys still need erasing.
         merged = [key] if aliases.of_person(service.database, key) != [key] else []
         if needed := {*merged, *keys} - tombstones.finished(service.database, keys).difference(merged):
             leave_tombstone(service, *needed)
@@ -51,7 +51,7 @@ def erase(service: Service, key: str) -> Erasure:
 
 
 def finish(service: Service, *keys: str) -> Erasure:
-    """For keys that have their tombstones. If one fails, this raises once it has done the others."""
+    """Delete the data of keys that already have tombstones. If one key fails, this raises after doing the others."""
     removal = Removal(service, service.timing.erasure_lock_wait)
     try:
         removal.run(keys)
@@ -64,7 +64,7 @@ def finish(service: Service, *keys: str) -> Erasure:
 
 
 def why_unknown(service: Service, key: str) -> str | None:
-    """None if the service holds a message of the key's. A mistyped id would be banned, so callers ask."""
+    """A warning if the service holds nothing on the key, because erasing a mistyped id would ban that id."""
     state = standing.state_of(service, key)
     if state in ("erased", "erasing"):
         return "this id was erased before"
@@ -72,9 +72,9 @@ def why_unknown(service: Service, key: str) -> str | None:
 
 
 def leave_tombstone(service: Service, *people: str, part_of: str | None = None) -> list[str]:
-    """Under the append lock, so that every message of a key is either stored before it or dropped.
+    """Add tombstones for all the keys of these people, and return those keys.
 
-    Returns all the keys of the people, each of which gets one.
+    It takes the append lock, so every message of a key is either stored before the tombstone or dropped.
     """
     with service.database.transaction() as tx:
         locked = append_lock.lock(service, tx)
@@ -84,13 +84,13 @@ def leave_tombstone(service: Service, *people: str, part_of: str | None = None) 
 
 
 def finish_all(service: Service) -> None:
-    """In one process at a time, so that erasures that hang cannot take every worker."""
+    """Finish the open erasures. Only one process does so at a time, so stuck erasures cannot occupy every worker."""
     if tombstones.unfinished(service.database) or tombstones.pending(service.database):
         with service.exclusively(WORKERS_LOCK) as alone:
             if alone:
                 keys, removal = tombstones.unfinished(alone.database), Removal(alone, service.timing.task_slice)
                 try:
-                    removal.run(random.sample(keys, len(keys)))  # So that failures cannot starve the others.
+                    removal.run(random.sample(keys, len(keys)))  # Shuffled, so that failing keys starve no others.
                 except Outage as outage:
                     removal.failures.append(outage)
                 pending_erasures.release(alone, tombstones.pending(alone.database))

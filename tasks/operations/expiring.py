@@ -19,19 +19,19 @@ from tasks.journal import audit, browsing, entries, expiries
 from tasks.journal.kept_messages import KeptMessages
 from tasks.journal.segments import DAMAGED
 from tasks.journal.stored_text import JournalRow
-from tasks.operations.redacting import KEPT, Redactor
+from tasks.operations.redactor import KEPT, Redactor
 from tasks.runtime.extension import Finding, Report
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import MAINTENANCE_QUEUE, Work
 
 WORK = Work("projections.redact_expired", MAINTENANCE_QUEUE, merge="redact")
 _SCAN_STEP = 20_000
-_DUE_AT_ONCE = 10_000  # In a backlog, the more events are taken together, the less often a key is refolded.
+_DUE_AT_ONCE = 10_000  # Events. A large batch means that each key in a backlog is refolded less often.
 _RETRY = timedelta(minutes=5)
 
 
 def policy_of(codec: Codec) -> dict[str, dict[str, float]]:
-    """The days for which each field is kept, by the type of its event."""
+    """Maps each event type to its expiring fields, and each of those to its `keep_days`."""
     days = {name: dict(_with_days(personal_names(one).items())) for name, one in codec.classes.items()}
     return {name: own for name, own in days.items() if own}
 
@@ -52,7 +52,7 @@ def _with_days(marks: Iterable[tuple[str, Personal]]) -> Iterator[tuple[str, flo
 
 
 def redact_expired(service: Service) -> None:
-    """For one slice of time, and then it queues up again behind the other upkeep."""
+    """Redact for a limited time, and queue the rest behind the other maintenance tasks."""
     ends = monotonic() + service.timing.task_slice
     while step(service):
         if monotonic() > ends:
@@ -60,7 +60,7 @@ def redact_expired(service: Service) -> None:
 
 
 def step(service: Service) -> bool:
-    """Whether it found work. If another process is at it, that one goes on."""
+    """Do one batch of scanning and redacting. Returns False if there is no work, or another process is doing it."""
     if not (policy := policy_of(service.registry.parser.codec)):
         return False
     with service.exclusively(WORK.task, idle=60) as alone:
@@ -76,7 +76,7 @@ class _Expiry:
         self._now: datetime = service.database.value("SELECT now()")
 
     def _times(self, event: Entry | JournalRow, received_at: datetime) -> dict[str, datetime]:
-        """When each field is due. A clock that is ahead, or an amendment, does not prolong that."""
+        """When each of the event's fields is due. Neither a future `occurred_at` nor an amendment can postpone that."""
         event_type, text, start = event.event_type, event.text, received_at
         with suppress(Invalid):
             event_type, text = as_folded(event_type, text)

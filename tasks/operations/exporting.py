@@ -46,9 +46,15 @@ _READER_SECONDS = 3600  # How long whoever reads the export may pause.
 
 
 def lines(service: Service, chosen: Filter, on_damaged: OnDamaged, anonymiser: Anonymiser | None) -> Iterator[bytes]:
-    """From one snapshot. A full export starts with the digests of the erased keys, unless it is anonymised.
+    """The lines of an export, read from one snapshot.
 
-    Merges into erased users come last. Ahead of the void or merge that overrules it, one would erase its user.
+    - A full export that is not anonymised starts with the digests of the erased keys.
+    - An event is wrapped in a carrier if it was discarded, has a CloudEvents source, came with a user's token, or would
+      be read differently today.
+    - Merges into erased users come last. If one came before the void or merge that overrules it, the copy would erase
+      the merged user.
+
+    Rejected messages and conflicts are left out, and erased versions show as gaps in the copy.
     """
     parser, last = service.registry.parser, list[bytes]()
     with service.database.transaction(snapshot=True, idle=_READER_SECONDS) as tx:
@@ -75,28 +81,28 @@ def lines(service: Service, chosen: Filter, on_damaged: OnDamaged, anonymiser: A
 
 
 def _positions(service: Service, tx: Statements, chosen: Filter, on_damaged: OnDamaged) -> Sequence[int]:
-    """The chosen events, the correction that counts for each, and the merges of their users."""
+    """The positions of the chosen events, of the correction in effect for each, and of their users' merges."""
     if chosen.is_everything:
         return range(1, entries.head(tx) + 1)
     found = set[int]()
     for page in stored_events.pages(service, tx, chosen, on_damaged):
         found.update(one.position for pair in page for one in pair if one)
-        found.update(merges.behind(tx, {event.ordering_key for event, _ in page}))
+        found.update(merges.positions_with_voids(tx, {event.ordering_key for event, _ in page}))
     return sorted(found)
 
 
 def _contents(parser: Parser, event: JournalRow, anonymiser: Anonymiser | None) -> tuple[dict[str, Any], str | None]:
-    """Its fields and its source."""
+    """The event's fields and its CloudEvents source, anonymised if that was asked for."""
     plain, source = as_object(exact_value_of(event.text)) | {"event_type": event.event_type}, originals.source(event)
     if anonymiser is None:
         return plain, source
-    if event.event_type == VOIDED and plain.get("user_id") is None:  # Its key may be in a field that is dropped.
+    if event.event_type == VOIDED and plain.get("user_id") is None:  # Anonymising may drop the key's field.
         plain["ordering_key"] = parser.named_key(VOIDED, event.text) or event.ordering_key
     return anonymiser.event(plain), anonymiser.pseudonym(source)
 
 
 def _line(parser: Parser, plain: dict[str, Any], attributes: dict[str, str]) -> bytes:
-    """The event alone, or in a carrier if it needs attributes to mean in the copy what it means here."""
+    """The plain event, or a carrier around it if the copy needs attributes to read it in the same way."""
     data = encoded(plain)
     with suppress(Invalid):
         if not parser.parse(Message(data)).rewritten:
@@ -107,11 +113,14 @@ def _line(parser: Parser, plain: dict[str, Any], attributes: dict[str, str]) -> 
 def importing(
     service: Service | None, batches: Iterable[list[Message]], history: bool = False
 ) -> Iterator[list[Message]]:
-    """The batches without an export's lines for erased keys, which are stored here if there is a service."""
+    """Mark the messages as imported, and take out an export's lines for erased keys.
+
+    Those lines become tombstones, unless `service` is None, as in a dry run.
+    """
     for batch in batches:
         for message in batch:
             message.imported, message.history = True, history
-        if batch and _ERASED.fullmatch(batch[0].data):  # They come first.
+        if batch and _ERASED.fullmatch(batch[0].data):  # An export starts with these lines.
             found = [line for message in batch if (line := _ERASED.fullmatch(message.data))]
             digests = dict(map(_tombstone, found))
             batch[:] = [message for message in batch if not _ERASED.fullmatch(message.data)]
@@ -160,7 +169,7 @@ def held_on(service: Service, key: str) -> dict[str, Any]:
 
 
 def _as_sent(service: Service, found: stored_events.Found, users: list[str | None]) -> stored_events.SentEvent:
-    """A merge that is not in effect names someone else."""
+    """The event as it was sent. The text of a merge that is not in effect is withheld, since it names someone else."""
     sent = stored_events.as_sent(service, found)
     if sent["event_type"] == MERGED and not set(users_named(sent["plain"].encode())) <= set(users):
         return sent | {"plain": _WITHHELD, "original": _WITHHELD, "attributes": {}}
@@ -168,7 +177,7 @@ def _as_sent(service: Service, found: stored_events.Found, users: list[str | Non
 
 
 def _own_part(rejected: dict[str, Any], users: list[str | None]) -> dict[str, Any]:
-    """One message can hold several people's events."""
+    """Withhold the content of a rejected message that also names other people."""
     if (own := [one for one in rejected["user_ids"] if one in users]) != rejected["user_ids"]:
         rejected |= {"user_ids": own, "reason": _WITHHELD, "data": _WITHHELD.encode(), "attributes": None}
     return _without_digest(rejected)

@@ -1,4 +1,4 @@
-"""Exporting every member of a group, one at a time. What a killed run leaves cannot be taken for the whole."""
+"""Exporting every member of a group. The output of a killed run can never be mistaken for a complete export."""
 
 import fcntl
 import json
@@ -20,7 +20,7 @@ _OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{16}\.json|writing")
 
 
 def document(service: Service, group: str, people: Sequence[str]) -> Iterator[str]:
-    """The pieces of one JSON document, with a line for each person. It is valid only with its last piece."""
+    """The pieces of one JSON document, with a line for each person. The JSON is valid only with the last piece."""
     actions.record_export(service, group=group, people=len(people))
     yield f'{{"group": {json.dumps(group)}, "people": ['
     for number, key in enumerate(people):
@@ -29,7 +29,10 @@ def document(service: Service, group: str, people: Sequence[str]) -> Iterator[st
 
 
 def to_folder(service: Service, group: str, people: Sequence[str], folder: Path) -> int:
-    """A file for each person. The folder gets its name last. Returns how many files an earlier run had written."""
+    """Write a file for each person into `FOLDER.partial`, and then rename that to the folder.
+
+    Returns how many of the files an earlier run had already written.
+    """
     partial, files = folder.with_name(f"{folder.name}.partial"), {_file_name(key): key for key in people}
     actions.record_export(service, group=group, people=len(people))
     try:
@@ -53,7 +56,7 @@ def to_folder(service: Service, group: str, people: Sequence[str], folder: Path)
 
 @contextmanager
 def _locked(partial: Path) -> Iterator[None]:
-    """Two runs share the file `writing`, so one could give it the name of the wrong person."""
+    """Refuse a second run at once. Both would use the file `writing`, and could give it the wrong person's name."""
     descriptor = os.open(partial, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -65,11 +68,11 @@ def _locked(partial: Path) -> Iterator[None]:
 
 
 def _of_person(service: Service, key: str) -> str:
-    """A member may have no events of their own, as when a roster under another key names them."""
+    """A member's export. It is no error if they have no events, as when only a roster under another key names them."""
     return json.dumps(msgspec.to_builtins(exporting.held_on(service, key)))
 
 
 def _file_name(key: str) -> str:
-    """The digest tells apart the ids that differ only in case, or in what a file's name cannot hold."""
+    """A safe file name. The digest separates ids that differ only in case, or in the characters that are replaced."""
     readable = re.sub(r"[^A-Za-z0-9_-]", "_", str(user_of(key)))[:80]
     return f"{readable}-{digest_of(key).hex()[:16]}.json"

@@ -1,7 +1,8 @@
-"""Finding the people who have had no event since some time, and leaving their tombstones. In doubt, a person is active.
+"""Finding the people who have had no event since a cutoff, and leaving their tombstones.
 
-An event counts from when it occurred or when it arrived, whichever is later, since a device's clock may be years
-behind. An imported event counts from when it occurred.
+An event counts as activity from when it occurred or when it arrived, whichever is later, since a device's clock may be
+years behind. An imported event counts from when it occurred. In doubt a person is active: an entry in the inbox, an
+event in a damaged segment, and a recent rejected message or conflict that shows no older time all count.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -23,7 +24,7 @@ from tasks.journal.stored_text import JournalRow
 from tasks.operations.removal import ROUND
 from tasks.runtime.service import Service
 
-INACTIVITY = "inactivity"  # What their tombstones are part of.
+INACTIVITY = "inactivity"  # The `part_of` of these tombstones.
 _PAGE = 1000  # Users.
 _SNAPSHOT_SECONDS = 120
 
@@ -41,7 +42,7 @@ class Search:
     trusts_clocks: bool = False  # Every event counts from when it occurred.
     imported_before: datetime | None = None  # A later import counts from its arrival, since it may not be complete.
     late: set[str] = field(default_factory=set)  # People who were spared for an old event that arrived lately.
-    unreadable: set[str] = field(default_factory=set)  # Those who were spared for an event that cannot be read.
+    unreadable: set[str] = field(default_factory=set)  # People who were spared for an event that cannot be read.
 
     def __post_init__(self) -> None:
         self._imported = Imported(self.service.database, self.imported_before)
@@ -51,7 +52,7 @@ class Search:
         return self.inactive([key for suspects, _ in self.pages("") for key in suspects])
 
     def pages(self, after: str) -> Iterator[tuple[list[str], dict[str, int]]]:
-        """Of some users at a time: those whose latest event is no activity, and the position of each one's."""
+        """Yield a page of users at a time: those whose latest event looks inactive, and each user's latest position."""
         while True:
             with self.service.database.transaction(snapshot=True) as tx:
                 keys, active, positions = activity.users_after(tx, after, _PAGE), set[str](), dict[str, int]()
@@ -64,11 +65,11 @@ class Search:
             after = keys[-1]
 
     def inactive(self, people: Sequence[str]) -> list[str]:
-        """Those who are, by all their events."""
+        """The people, among these, who are inactive according to all their events."""
         return [key for some in chunks(people, ROUND) for key in self._check(some)[0]]
 
     def leave_tombstones(self, people: Sequence[str]) -> list[str]:
-        """For those who are still inactive, which it returns. It looks last under the append lock."""
+        """Add tombstones for the people who are still inactive under the append lock, and return those people."""
         service, left = self.service, list[str]()
         for some in chunks(people, ROUND):
             inactive, seen, inbox = self._check(some)
@@ -88,7 +89,7 @@ class Search:
         return left
 
     def _check(self, people: Sequence[str]) -> tuple[list[str], int, Watch]:
-        """Those who are inactive, and how far that has read the journal and the inbox."""
+        """The inactive people among these, the journal's position at the check, and the watch on the inbox."""
         parser = self.service.registry.parser
         with self.service.database.transaction(snapshot=True, idle=_SNAPSHOT_SECONDS) as tx:
             owners, seen, inbox = aliases.of_people(tx, people), entries.head(tx), Watch(parser, self._named)
@@ -103,7 +104,7 @@ class Search:
         return [key for key in people if owners[key] == key and key not in active], seen, inbox
 
     def _outside_the_journal(self, tx: Statements, keys: Collection[str], inbox: Watch) -> set[str]:
-        """Those who are erased already, have an entry in the inbox, or sent something new that is in quarantine."""
+        """The keys that are already erased, have an entry in the inbox, or have a recent message in quarantine."""
         found = tombstones.erased(tx, keys) | inbox.named(tx)
         for message, senders in quarantine.recent(tx, keys, self.cutoff):
             if not (time := sifting.time_in(self.service.registry.parser, message)) or time >= self.cutoff:
@@ -111,7 +112,7 @@ class Search:
         return found.intersection(keys)
 
     def _counts(self, event: JournalRow, person: str) -> bool:
-        """Whether it shows that the person has been active since the cutoff."""
+        """Whether the event shows that the person has been active since the cutoff."""
         try:
             occurred_at = self.service.registry.parser.codec.envelope(event.event_type, event.text).occurred_at
         except Invalid:

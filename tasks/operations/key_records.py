@@ -1,4 +1,4 @@
-"""Checking the engine's records of some ordering keys against their events, and mending them.
+"""Checking the engine's records of some ordering keys against their events, and repairing the records.
 
 A repair leaves a marked entry under each key that it changes, so every projector refolds that key, as after a merge.
 """
@@ -47,17 +47,17 @@ from tasks.refold.whole_records import Fault
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 
-_ROUNDS = 5  # One repair can show the next fault, as when an event moves to a key that has it already.
+_ROUNDS = 5  # One repair can reveal another fault, as when an event moves to a key that already has it.
 
 
 class Audit:
-    """The faults of some keys, and what mends them. The transaction must be a snapshot, or hold the append lock."""
+    """Finds and repairs the faults of some keys. The transaction must be a snapshot, or hold the append lock."""
 
     def __init__(self, tx: Statements, parser: Parser, keys: Collection[str]) -> None:
         self._tx, self._parser = tx, parser
         self.faults: list[Fault] = []
         self.to_erase: set[str] = set()
-        self.suspects: set[str] = set()  # Their aliases are wrong, or their events lie under another key.
+        self.suspects: set[str] = set()  # Keys whose aliases are wrong, or whose events are under another key.
         self.to_refold: set[str] = set()
         self._unmarked: list[int] = []
         self._misplaced_merges: dict[int, str] = {}
@@ -69,7 +69,7 @@ class Audit:
         self._recounted: set[int] = set()  # The events that count differently afterwards.
 
         self._positions = defaultdict[tuple[str, str], list[int]](list)  # By key and id.
-        self._named = Counter[tuple[str, str]]()  # Events, by their key and the one that they were sent with.
+        self._named = Counter[tuple[str, str]]()  # Counts of events, by their stored key and their original key.
         self._types: dict[int, str] = {}
         self._reserved: dict[int, audit.Stored] = {}
         self._last_mark: dict[str, int] = {}
@@ -125,7 +125,10 @@ class Audit:
             self._misplaced_merges[event.position] = named
 
     def _is_certain(self, event: audit.Stored, named: str) -> bool:
-        """Otherwise the event may have been keyed by another class than this process has, which is for `reread`."""
+        """Whether the event certainly belongs under `named`.
+
+        If it may have been keyed by another version of its class, moving it is left to `events reread`.
+        """
         is_same_kind = named.partition(":")[0] == event.ordering_key.partition(":")[0]
         with suppress(Invalid):
             if is_same_kind and event.event_type in self._parser.codec.classes:
@@ -195,7 +198,7 @@ class Audit:
             self._found(key, f"the event at position {right[-1]} is not marked, though {what} names it")
 
     def _check_repeats(self) -> None:
-        """The first of them stands. A later one that the append would have kept out is a repeat."""
+        """Find events that the append should have refused as duplicates or conflicts of an earlier event."""
         alike = {pair: list[JournalRow]() for pair, positions in self._positions.items() if len(positions) > 1}
         for event in browsing.at(self._tx, (at for pair in alike for at in self._positions[pair])):
             alike[event.ordering_key, event.event_id].append(event)
@@ -213,7 +216,7 @@ class Audit:
                 self._lost_versions |= {*gaps.versions_of([parsed.event])} - {*gaps.versions_of([first.event])}
 
     def _as_sent(self, events: Collection[JournalRow]) -> Iterator[Parsed]:
-        """Without those that cannot be read, or whose key as it was sent is not known."""
+        """Parse the events in order, leaving out those that cannot be read or whose original key is unknown."""
         for one in sorted(events, key=attrgetter("position")):
             named = self._parser.named_key(one.event_type, one.text) or ""
             with suppress(Invalid):
@@ -222,7 +225,7 @@ class Audit:
                     yield Parsed(one.message, one.text, one.event_type, named, event, position=one.position)
 
     def mend(self, service: Service, tx: Transaction) -> None:
-        """All but the erasures and the moves, which take transactions of their own."""
+        """Repair everything but erasures and moves between users, which need transactions of their own."""
         before = {one.position: (one.event_id, one.ordering_key) for one in lookup.identities(tx, self._recounted)}
         audit.set_slots(tx, self._slots)
         audit.set_keys(tx, self._misplaced_merges)
@@ -250,7 +253,7 @@ def check(service: Service, keys: Collection[str], *, repair: bool) -> list[Faul
 
 
 def _repair(service: Service, keys: set[str]) -> set[str | None]:
-    """Returns the keys that still have a fault."""
+    """Repair the keys, and return those that still have a fault."""
     for rounds_left in reversed(range(_ROUNDS)):
         now = service.now()
         with service.database.transaction(idle=inline.idle_limit(service)) as tx:

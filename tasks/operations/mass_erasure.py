@@ -1,6 +1,6 @@
-"""Erasing many people on one command: a group, or those who are inactive.
+"""Erasing many people with one command: a group, or everyone who is inactive.
 
-Their tombstones say what they are part of until they are released, so a second run finds what the first one left.
+Until its release, each tombstone records the mass erasure that it is part of, so a second run can resume the first.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -21,13 +21,13 @@ from tasks.runtime.service import Service
 
 
 class MassErasure(erasure.Erasure):
-    people: int  # Whose erasure this run began.
-    resumed: int  # Whose erasure an earlier run had begun, and was not complete.
+    people: int  # People whose erasure this run began.
+    resumed: int  # People whose erasure an earlier run had begun and not completed.
     unfinished: NotRequired[list[str]]  # The keys that still have events or rows.
 
 
 def of_group(service: Service, group: str, people: Sequence[str]) -> MassErasure:
-    """`people` are those who were counted. One who has left since is spared, and one who has joined is not erased."""
+    """Erase the `people` that the operator confirmed, if they are still members. Newer members are not erased."""
     warnings = list[str]()
 
     def begin(alone: Service) -> list[str]:
@@ -48,7 +48,7 @@ def of_group(service: Service, group: str, people: Sequence[str]) -> MassErasure
 
 
 def of_inactive(search: Search, people: Sequence[str], days: float) -> MassErasure:
-    """`people` are those who were counted."""
+    """Erase the `people` that the operator confirmed, if they are still inactive."""
     warnings = list[str]()
 
     def begin(alone: Service) -> list[str]:
@@ -60,7 +60,7 @@ def of_inactive(search: Search, people: Sequence[str], days: float) -> MassErasu
 
 
 def begun(service: Service, part_of: str) -> int:
-    """How many people an earlier run has begun to erase, and are not gone yet."""
+    """How many people an earlier run began to erase who are not gone yet."""
     return len(set(tombstones.part_of(service.database, part_of).values()))
 
 
@@ -71,7 +71,7 @@ def _erase(
         with _instead_of_the_workers(service) as alone:
             people = begin(alone)
             keys = tombstones.part_of(alone.database, part_of)
-            removal = Removal(alone, patience=10 * service.timing.erasure_lock_wait)
+            removal = Removal(alone, failure_seconds=10 * service.timing.erasure_lock_wait)
             try:
                 removal.run([key for key in tombstones.unfinished(alone.database) if key in keys])
             except Outage as outage:
@@ -94,7 +94,10 @@ def _erase(
 
 @contextmanager
 def _instead_of_the_workers(service: Service) -> Iterator[Service]:
-    """Only the holder of their lock may finish an inactive person's erasure, or another might delete new events."""
+    """Take the lock under which workers finish erasures.
+
+    An inactive person may return once their erasure ends, so a second process on it could delete their new events.
+    """
     ends = monotonic() + service.timing.command_result
     while monotonic() < ends:
         with service.exclusively(erasure.WORKERS_LOCK, idle=60) as alone:

@@ -1,4 +1,4 @@
-"""A group's members for an operator who is about to act on them, and so must not get a list that is out of date."""
+"""A group's up-to-date members, for an operator who is about to erase or export them."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,10 @@ from tasks.runtime.service import Service
 
 
 def current(service: Service, group: str) -> list[str]:
-    """Once the table of members reflects the inbox and the journal as they are now. Otherwise it raises the cause."""
+    """Wait until the table of members reflects the inbox and the journal, and return the members' keys.
+
+    Raises `Problem` with the cause if the table cannot be brought up to date.
+    """
     makers = service.registry.upstream(groups.claim_of(service, group).group.table)
     try:
         read_your_writes.wait_for_projectors(service, makers=frozenset(one.name for one in makers))

@@ -1,4 +1,4 @@
-"""An operator's merges, and their undoing. Each only appends corrections, as any publisher could."""
+"""An operator's merges and unmerges. They only append corrections, as any publisher could."""
 
 from typing import Any, NotRequired
 
@@ -22,22 +22,22 @@ class Merge(TypedDict):
     into_user_id: str
     events: int
     events_there: int
-    near: list[str]  # Known ids that the operator may have meant in place of one that has no events or has spaces.
+    near: list[str]  # Similar known ids, if a given id has no events or has a space at either end.
     done: bool
     position: NotRequired[int]
-    already: NotRequired[bool]  # It was done before this request.
+    already: NotRequired[bool]  # The users were merged before this request.
 
 
 class Unmerge(TypedDict):
-    from_user_id: str  # Whom the user's events counted for.
+    from_user_id: str  # The user that the events counted for.
     merges: int
-    into_user_ids: list[str]  # Whom those merges name.
+    into_user_ids: list[str]  # The users that the voided merges name.
     done: bool
     position: NotRequired[int]
 
 
 def merge_forecast(service: Service, user_id: str, into_user_id: str) -> Merge:
-    """Raises `Problem` if the merge would have no effect."""
+    """What the merge would do. Raises `Problem` if the merge is not possible."""
     database, old, into = service.database, key_of_user(user_id), key_of_user(into_user_id)
     if old == into:
         raise Problem("name two different users")
@@ -69,28 +69,28 @@ def merge(service: Service, user_id: str, into_user_id: str, reason: str | None 
         if (found := merge_forecast(service, user_id, into_user_id))["done"]:
             return found | {"position": entries.head(service.database), "already": True}
         sent = {"event_type": MERGED, "occurred_at": service.now(), "user_id": user_id, "into_user_id": into_user_id}
-        position = _append(service, [sent], correcting.notes(reason, entry.who), "merged")
+        position = _append(service, [sent], correcting.attribution(reason, entry.who), "merged")
         if not merge_forecast(service, user_id, into_user_id)["done"]:
             raise Problem("the merge was stored, but another correction has undone it; see `projections events list`")
         entry.count({"events": found["events"]})
     return found | {"done": True, "position": position}
 
 
-def _append(service: Service, events: list[dict[str, Any]], noted: dict[str, str | None], verb: str) -> int:
-    if (receipt := intake.append(service, correcting.as_messages(events, noted))).accepted < len(events):
+def _append(service: Service, events: list[dict[str, Any]], attributed: dict[str, str | None], verb: str) -> int:
+    if (receipt := intake.append(service, correcting.as_messages(events, attributed))).accepted < len(events):
         cause = receipt.rejections[0].reason if receipt.rejections else "the user was erased"
         raise Problem(f"nothing was {verb}: {cause}")
     return receipt.position
 
 
 def _to_undo(service: Service, key: str) -> tuple[Unmerge, list[StoredMerge]]:
-    """All of the user's own merges, since a later one takes effect when an earlier one is voided."""
+    """The forecast, and all of the user's own merges. A later merge takes effect when an earlier one is voided."""
     with service.database.transaction(snapshot=True) as tx:
         plan = merges.plan(tx, service.registry.parser, [key])
     own = [one for one in plan.people.standing if one.old == key]
     if plan.before[key] == key:
         if guests := sorted(one for one, owner in plan.before.items() if owner == key != one):
-            some = ", ".join(repr(user_of(one)) for one in guests[:5]) + ", ..." * (len(guests) > 5)
+            some = ", ".join(repr(user_of(one)) for one in guests[:5]) + (", ..." if len(guests) > 5 else "")
             raise Problem(f"{named(key)} is merged into nobody; unmerge one of the ids merged into them: {some}")
         raise Problem(f"{named(key)} is not merged into anyone")
     into = dict.fromkeys(str(user_of(one.into)) for one in own if one.into not in (ERASED_KEY, INACTIVE_KEY))
@@ -98,22 +98,22 @@ def _to_undo(service: Service, key: str) -> tuple[Unmerge, list[StoredMerge]]:
 
 
 def unmerge_forecast(service: Service, user_id: str) -> Unmerge:
-    """Raises `Problem` if the user is not merged."""
+    """What the unmerge would do. Raises `Problem` if the user is not merged."""
     return _to_undo(service, key_of_user(user_id))[0]
 
 
 def unmerge(service: Service, user_id: str, reason: str | None = None) -> Unmerge:
-    """The user's events return to them, with those of the ids that were merged into them."""
+    """Void the user's merges. Their events return to them, with the events of the ids that were merged into them."""
     with actions.recording(service, "unmerge", user_id=user_id, reason=reason) as entry:
         (found, own), now = _to_undo(service, key := key_of_user(user_id)), service.now()
         sent = {"event_type": VOIDED, "occurred_at": now, "user_id": user_id}
-        # The latest first, so that no later one takes effect.
+        # Void the latest merge first, so that it does not take effect when an earlier merge is voided.
         voids = [sent | {"voided_event_id": one.event_id} for one in reversed(own)]
         if not voids:
             raise Problem(
                 f"no merge in the journal explains the alias of {named(key)}; run `projections verify --repair`"
             )
-        position = _append(service, voids, correcting.notes(reason, entry.who), "unmerged")
+        position = _append(service, voids, correcting.attribution(reason, entry.who), "unmerged")
         if (owner := aliases.resolved(service.database, key)) != key:
             raise Problem(f"the merges were voided, but another has since merged {named(key)} into {named(owner)}")
         entry.count(found)

@@ -1,4 +1,4 @@
-"""What still holds a key after its events and rows are deleted. Its tombstone names the key until nothing does."""
+"""What still holds a key after its events and rows are deleted. The tombstone is released once nothing does."""
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
@@ -16,7 +16,7 @@ from tasks.runtime.service import Service
 
 
 def holders(service: Service, keys: Collection[str]) -> list[Holder]:
-    """It reads only PostgreSQL."""
+    """Everything that still holds any of the keys, according to PostgreSQL."""
     if not keys:
         return []
     return [
@@ -25,7 +25,7 @@ def holders(service: Service, keys: Collection[str]) -> list[Holder]:
         *_behind_a_reread(service, keys),
         *_in_stale_rollups(service, keys),
         *(
-            Holder(held, f"the rebuild of {name} has the id as the edge of a chunk, until it ends", by_itself=True)
+            Holder(held, f"the rebuild of {name} keeps the id as a chunk's boundary, until it ends", by_itself=True)
             for name, held in rebuild_jobs.at_edges(service.database, keys).items()
         ),
     ]
@@ -43,7 +43,10 @@ def _behind_an_unmerge(service: Service, keys: Collection[str]) -> Iterator[Hold
 
 
 def _behind_a_reread(service: Service, keys: Collection[str]) -> Iterator[Holder]:
-    """An event's former key keeps its data in its rows until the rebuild. Nothing records whose, so all keys wait."""
+    """After a reread moves events, their former keys' rows keep the data until the rebuild.
+
+    Nothing records whose events moved, so every erasure waits.
+    """
     for name, state in projector_state.of_all(service.database).items():
         if state.rebuild_owed == projector_state.EVENTS_MOVED and name in service.registry.projectors:
             running = any(one["projector"] == name and one["whole"] for one in rebuild_jobs.progress(service.database))
@@ -52,8 +55,8 @@ def _behind_a_reread(service: Service, keys: Collection[str]) -> Iterator[Holder
 
 
 def _in_stale_rollups(service: Service, keys: Collection[str]) -> Iterator[Holder]:
-    """Groups and extremes are values of source rows, such as a user's id. Counts and sums name nobody."""
-    unreleased = list(tombstones.times(service.database, keys))  # The others had left every rollup before this.
+    """A stale rollup's groups and extremes may show values of deleted rows. Counts and sums name nobody."""
+    unreleased = list(tombstones.times(service.database, keys))  # A released key has already left every rollup.
     for rollup in rollups.stale(service, service.database) if unreleased else ():
         if rollup.by or rollup.extremes:
             cause = (
@@ -63,7 +66,7 @@ def _in_stale_rollups(service: Service, keys: Collection[str]) -> Iterator[Holde
 
 
 def release(service: Service, keys: Collection[str]) -> list[Holder]:
-    """End the erasure of those keys that nothing holds. Returns what holds the others."""
+    """Release the tombstones of the keys that nothing holds, and return what holds the other keys."""
     found = holders(service, keys)
     if free := set(keys).difference(*(one.keys for one in found)):
         if not (in_redis := _forget_results(service, free)):
@@ -81,7 +84,7 @@ def _forget_results(service: Service, keys: Collection[str]) -> list[Holder]:
 
 
 def wait_for(service: Service, keys: Collection[str]) -> list[str]:
-    """Do what this process can, and give the workers a moment for the rest. Returns what is pending, and why."""
+    """Do what this process can, and wait briefly for the workers. Returns what is still pending, and why."""
     _forget_results(service, keys)
     for extension in extensions_of(service):
         with suppress(Problem):  # What it could not do is pending.
@@ -90,7 +93,7 @@ def wait_for(service: Service, keys: Collection[str]) -> list[str]:
 
 
 def wait_for_workers(service: Service, look: Callable[[], list[Holder]]) -> list[str]:
-    """Look until nothing is left that a worker will do in a moment. Returns what is pending, and why."""
+    """Poll `look` until no holder is left that a running worker can clear, or time is up. Returns what is pending."""
     ends = monotonic() + service.timing.erasure_wait
     while True:
         found = look()
@@ -99,7 +102,7 @@ def wait_for_workers(service: Service, look: Callable[[], list[Holder]]) -> list
             served = service.heartbeats.served(queues) if queues else set()
         except Outage:
             return [one.text for one in found]
-        if not served or monotonic() >= ends:  # Only a worker may remove a cause at any moment.
+        if not served or monotonic() >= ends:  # With no worker, waiting cannot help.
             unserved = {queue: f"; no worker serves the queue {queue}" for queue in queues - served}
             return [one.text + unserved.get(one.queue or "", "") for one in found]
         sleep(0.1)

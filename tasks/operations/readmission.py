@@ -1,4 +1,4 @@
-"""Letting an erased id be used again. What occurred before that stays erased, however often it is sent."""
+"""Letting an erased id be used again. Events that occurred before the readmission are still dropped."""
 
 from contextlib import suppress
 from datetime import datetime
@@ -26,7 +26,7 @@ class Readmission(TypedDict):
 
 @actions.recorded("readmit")
 def readmit(service: Service, key: str, since: datetime | None = None) -> Readmission:
-    """`since` repeats an earlier readmission, after a restore. A key that is readmitted stays as it is."""
+    """Readmit a key, unless it already is. Give `since` to repeat an earlier readmission after a restore."""
     if since and since > service.now():
         raise BadRequest("since is in the future; leave it out to readmit from now on")
     if key not in (known := tombstones.readmissions(service.database, [key])):
@@ -45,7 +45,7 @@ def readmit(service: Service, key: str, since: datetime | None = None) -> Readmi
 
 
 def append_held(service: Service) -> None:
-    """The messages of inactive people who came back during their erasure, once that is complete."""
+    """Append the messages of inactive people who came back during their erasure, once the erasure is complete."""
     held = {number: set(map(user_key, users)) for number, _, users in quarantine.held(service.database)}
     inactive = tombstones.inactive(service.database, set[str]().union(*held.values()))
     waiting = tombstones.erased(service.database, inactive) if inactive else set()

@@ -18,7 +18,7 @@ from tasks.journal.kept_messages import KeptMessage
 from tasks.journal.stored_text import JournalRow
 from tasks.operations.correcting import pinned
 from tasks.operations.pending_erasures import wait_for_workers
-from tasks.operations.redacting import KEPT, Redactor
+from tasks.operations.redactor import KEPT, Redactor
 from tasks.projection import lanes, reconcile
 from tasks.queries import stored_events
 from tasks.queries.event_filter import Filter
@@ -28,7 +28,7 @@ from tasks.runtime.service import Service
 
 @dataclass
 class Redacted:
-    events: int = 0  # With amendments.
+    events: int = 0  # Including amendments.
     messages: int = 0  # Dead letters and rejected messages.
     failed: dict[int, str] = field(default_factory=dict)  # Why each of these events keeps the field, by position.
     pending: list[str] = field(default_factory=list)  # What may still have it, and why.
@@ -39,7 +39,7 @@ def forecast(service: Service, chosen: Filter, names: Sequence[str]) -> Redacted
 
 
 def redact(service: Service, chosen: Filter, names: Sequence[str]) -> Redacted:
-    """It can be stopped at any point. Repeating it redacts what is left, and says what is still pending."""
+    """Redact the chosen events. It is safe to interrupt: a repeat redacts what is left, and says what is pending."""
     with actions.recording(service, "redact", chosen=chosen, fields=list(names)) as entry:
         redacted = _redact(service, pinned(service, chosen), names, apply=True)
         entry.count(redacted)
@@ -54,8 +54,8 @@ def _redact(service: Service, chosen: Filter, names: Sequence[str], *, apply: bo
     if not names or {"", folded(REDACTED)} & set(map(folded, names)):
         raise Problem(f"name a field to redact, other than {REDACTED}")
     _check_ids(service, chosen)
-    surely = bool(chosen.event_ids)
-    redactor = Redactor(service, lambda _: names, redacted.failed.__setitem__, by_operator=True, surely=surely)
+    by_id = bool(chosen.event_ids)
+    redactor = Redactor(service, lambda _: names, redacted.failed.__setitem__, by_operator=True, drops_binary=by_id)
     for page in _events(service, chosen, redacted):
         redacted.events += redactor.redact(page) if apply else sum(1 for _ in redactor.needed(page))
         keys.update(one.ordering_key for one in page)
@@ -66,7 +66,7 @@ def _redact(service: Service, chosen: Filter, names: Sequence[str], *, apply: bo
 
 
 def _check_ids(service: Service, chosen: Filter) -> None:
-    """An id may be only that of a rejected message, or of the event in an amendment that waits for it."""
+    """Raise `NotFound` for an id that no event, waiting amendment, rejected message or dead letter has."""
     database, unknown = service.database, set(chosen.event_ids).difference(_stored_ids(service, chosen))
     unknown.difference_update(one.target_id for one in _waiting(service, chosen))
     for one in (one for table in KEPT for one in table.all(database)) if unknown else ():
@@ -111,11 +111,14 @@ def _amends_to(event: JournalRow, event_type: str) -> bool:
     try:
         return amended_type(event.event_type, event.text) == event_type
     except Invalid:
-        return True  # It is then reported.
+        return True  # So that the redactor reports it.
 
 
 def _in_kept_messages(service: Service, chosen: Filter, names: Sequence[str], *, apply: bool) -> int:
-    """Conflicts and rejected messages have no position, so a range of positions stands for its time of arrival."""
+    """Redact the matching conflicts and rejected messages, and return their number.
+
+    They have no position, so a range of positions is translated into a range of arrival times.
+    """
     database, count = service.database, 0
     keys = chosen.ordering_key and set(aliases.of_person(database, chosen.ordering_key))
     first, last = chosen.from_position or 1, chosen.to_position
@@ -136,7 +139,7 @@ def _in_kept_messages(service: Service, chosen: Filter, names: Sequence[str], *,
 
 
 def _matches(chosen: Filter, one: KeptMessage, kept: Kept) -> bool:
-    """Where a message is too broken to read, it is enough that it has the text."""
+    """Whether a kept message matches the filter. If a field cannot be read, the text anywhere in it is a match."""
     sent = one.message.data.decode(errors="replace") + str(one.message.attributes)
 
     def has(value: object, wanted: Collection[str | None]) -> bool:
@@ -157,7 +160,7 @@ def _within(at: datetime | None, since: datetime | None, until: datetime | None)
 
 
 def _pending(service: Service, keys: Collection[str]) -> Iterator[str]:
-    """It first refolds what it can in this process."""
+    """Refold what this process can, and then describe whatever may still have the field."""
     database, head = service.database, entries.head(service.database)
     for projector in service.registry.with_rows():
         if behind := reconcile.yet_to_refold(database, projector, keys):
@@ -170,7 +173,7 @@ def _pending(service: Service, keys: Collection[str]) -> Iterator[str]:
     by, left = database.value("SELECT now()"), set(keys)
 
     def look() -> list[Holder]:
-        """A key that was once free stays so, however many events it gets."""
+        """The present holders. A key that had no holder once is not checked again, however many events it gets."""
         found = [one for extension in extensions_of(service) for one in extension.behind_on(service, left, by)]
         left.intersection_update(key for one in found for key in one.keys)
         return found

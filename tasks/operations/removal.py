@@ -1,6 +1,7 @@
 """Deleting what the engine and its extensions hold on keys that have tombstones. Every step is safe to repeat.
 
-Keys go in rounds, which share each search of the journal. Within a round, whatever takes a lock goes in small chunks.
+Keys are erased in rounds, and the keys of a round share each search of the journal. Within a round, any step that takes
+a lock works in small chunks.
 """
 
 import json
@@ -40,7 +41,7 @@ log = logging.getLogger(__name__)
 
 ROUND = 2000  # Keys.
 _CHUNK = 200  # Keys.
-_CHUNK_SECONDS = 0.2  # For a chunk's rows, while lanes wait.
+_CHUNK_SECONDS = 0.2  # The target time for deleting a chunk's rows, during which lanes wait.
 _VERSIONS_AT_ONCE = 1000  # Under the append lock.
 _AGGREGATE_ID = re.compile(r'"aggregate_id"\s*:\s*("(?:[^"\\]|\\.)*+"|-?[0-9]+)')
 _AGGREGATE_VERSION = re.compile(r'"aggregate_version"\s*:\s*"?([1-9][0-9]{0,8})\b')
@@ -48,13 +49,13 @@ _AGGREGATE_VERSION = re.compile(r'"aggregate_version"\s*:\s*"?([1-9][0-9]{0,8})\
 
 @dataclass
 class Removal:
-    """A key that fails is left unfinished, and the others go on, until failures have cost `patience` seconds."""
+    """One run of deletions. It goes on past keys that fail, until failures have used up `failure_seconds`."""
 
     service: Service
-    patience: float
+    failure_seconds: float
     counts: Counter[str] = field(default_factory=lambda: Counter(events=0, rows=0, dead_letters=0, rejected=0))
     warnings: list[str] = field(default_factory=list)
-    failures: list[Exception] = field(default_factory=list)  # One for each key. They may quote it.
+    failures: list[Exception] = field(default_factory=list)  # One for each key that failed. They may quote its id.
 
     def run(self, keys: Sequence[str]) -> None:
         for _, of_a_kind in groupby(sorted(keys, key=_kind), _kind):
@@ -69,7 +70,7 @@ class Removal:
             try:
                 step(some)
             except Exception:
-                self.patience -= monotonic() - started
+                self.failure_seconds -= monotonic() - started
                 raise
 
         for _, error in bisection.failing(() if self._has_given_up else keys, attempt, is_blamed):
@@ -79,10 +80,14 @@ class Removal:
 
     @property
     def _has_given_up(self) -> bool:
-        return bool(self.failures) and self.patience <= 0
+        return bool(self.failures) and self.failure_seconds <= 0
 
     def _round(self, keys: Sequence[str]) -> None:
-        """The events go before the rows: a lane that has read some still holds its lock, and later ones find none."""
+        """Erase some keys of one kind.
+
+        Events are deleted before rows. A lane that has already read the events holds its lock until it has written
+        their rows, and a later batch finds no events.
+        """
         service, before = self.service, self.counts.total()
         self.counts["events"] += inbox.erase(service, set(keys))
         unsearched = _claim_strays(service, keys)
@@ -102,14 +107,14 @@ class Removal:
             self.counts["events"] += writing.delete_keys(service.database, some)
         if keys := self._without_rows(keys):
             self.counts.update(_forget_messages(service, keys))
-        # A repeat that finds nothing must not start the copies' waits again, or it could never report success.
+        # A repeat that finds nothing must not restart the deletes in BigQuery and elsewhere, or it never succeeds.
         finished = tombstones.finished(service.database, keys) if self.counts.total() == before else set()
         if keys := [key for key in keys if key not in finished]:
             _forget_the_rest(service, keys)
         self.warnings += [one for one in unsearched if one not in self.warnings]
 
     def _without_rows(self, keys: Sequence[str]) -> list[str]:
-        """Delete their rows, in chunks that are sized by their time. Returns those that have none left."""
+        """Delete the keys' rows, in chunks that adapt to the time taken. Returns the keys that have no rows left."""
         done, size = list[str](), _CHUNK // 10
 
         def delete(some: Sequence[str]) -> None:
@@ -139,7 +144,7 @@ def _may_be_about_one_key(error: Exception) -> bool:
 
 
 def without_ids(keys: Collection[str], error: Exception) -> str:
-    """For logs and Celery's results, which outlast the erasure. PostgreSQL and triggers may quote an id."""
+    """The error's text without the keys' ids, for logs and Celery's results, which outlast the erasure."""
     text = str(error).partition(". ")[0] if isinstance(error, Unwritable) else str(error)
     for quoted in sorted((one for one in _ids([*keys]) if one in text), key=len, reverse=True):
         text = re.sub(rf"(?<!\w){re.escape(quoted)}(?!\w)", "(the user)", text)
@@ -147,11 +152,10 @@ def without_ids(keys: Collection[str], error: Exception) -> str:
 
 
 def _claim_strays(service: Service, keys: Sequence[str]) -> list[str]:
-    """Move the users' events that are under other keys to theirs. Returns why any could not be searched."""
+    """Move the users' strays under their own keys. Returns a warning for each segment that could not be searched."""
     damaged = dict[int, str]()
-    for key, found in strays.of_keys(
-        service.database, service.registry.parser.owners, keys, damaged.__setitem__
-    ).items():
+    by_key = strays.of_keys(service.database, service.registry.parser.owners, keys, damaged.__setitem__)
+    for key, found in by_key.items():
         with service.database.transaction() as tx:
             append_lock.lock(service, tx)
             tombstones.reopen(tx, key)
@@ -161,7 +165,7 @@ def _claim_strays(service: Service, keys: Sequence[str]) -> list[str]:
 
 
 def _note_former_keys(service: Service, keys: Sequence[str]) -> None:
-    """After an unmerge, the other user's rows reflect this one's events until each projector has refolded them."""
+    """Record whom each key was once merged into. Those users' rows show the key's events until they are refolded."""
 
     def others(own: Sequence[str]) -> set[str]:
         reached = merges.plan(service.database, service.registry.parser, own).before.keys() - set(own)
@@ -172,9 +176,9 @@ def _note_former_keys(service: Service, keys: Sequence[str]) -> None:
 
 
 def _forget_gaps(service: Service, keys: Sequence[str]) -> list[int]:
-    """An aggregate's id can name its user, and only the events tell which aggregates are the user's.
+    """Erase the keys' aggregate versions, since an aggregate's id can name its user.
 
-    Returns the positions of the events that cannot be decoded.
+    Only the events say which aggregates are a user's. Returns the positions of the events that cannot be decoded.
     """
     unreadable, spans = [], dict.fromkeys(keys, (0, entries.head(service.database)))
     for page in entries.of_keys(service.database, None, spans, placeholders=True):
@@ -214,7 +218,7 @@ def _forget_rows(service: Service, keys: Sequence[str], projector: projector_sta
 
 
 def _forget_derived_rows(service: Service, keys: Sequence[str]) -> int:
-    """After their sources, and without the sinks, which may be paused or no longer declared."""
+    """Delete the keys' derived rows directly, because a derived table may be paused or no longer declared."""
     with service.database.transaction() as tx:
         for name in derived.of_all(tx):
             derived.interrupt(tx, name)
@@ -227,7 +231,10 @@ def _forget_derived_rows(service: Service, keys: Sequence[str]) -> int:
 
 
 def _delete_rows(service: Service, tx: Transaction, keys: Sequence[str], name: str, column: str) -> int:
-    """Extensions erase a user by id. Of any other key they are told only which rows were deleted."""
+    """Delete the keys' rows from one table.
+
+    Extensions erase a user by id. For any other kind of key, they learn of each deleted row through the outbox.
+    """
     known, owners = [table for table in service.registry.tables if table.name == name], _ids(keys)
     try:
         stored = rows.load_owned(tx, known if user_of(keys[0]) is None else (), keys)

@@ -28,13 +28,13 @@ _KEPT_REASONS = 10
 @dataclass
 class Report:
     events: int = 0
-    changed: Counter[str] = field(default_factory=Counter)  # By the type that they have afterwards.
-    erased: int = 0  # They turn out to belong to an erased key, and so are deleted.
-    duplicates: int = 0  # They turn out to repeat a stored event, and so are deleted.
-    unreadable: int = 0  # They would be rejected today, or cannot move, and so stay as they are.
-    reasons: dict[int, str] = field(default_factory=dict)  # Why, for the first of those, by position.
-    damaged: Counter[str] = field(default_factory=Counter)  # Those in damaged segments, by the cause.
-    projectors: list[str] = field(default_factory=list)  # Those that must be refolded.
+    changed: Counter[str] = field(default_factory=Counter)  # Changed events, by their new type.
+    erased: int = 0  # Events that turn out to belong to an erased key, and are deleted.
+    duplicates: int = 0  # Events that turn out to repeat a stored event, and are deleted.
+    unreadable: int = 0  # Events that would be rejected today or cannot move, and stay as they are.
+    reasons: dict[int, str] = field(default_factory=dict)  # The reasons for the first unreadable events, by position.
+    damaged: Counter[str] = field(default_factory=Counter)  # Events in damaged segments, by the cause.
+    projectors: list[str] = field(default_factory=list)  # The projectors that must be rebuilt.
 
     def add(self, plan: Plan, projectors: list[str]) -> None:
         self.changed.update(new.event_type for _, new in plan.replaced.values())
@@ -51,9 +51,9 @@ class Report:
 
 
 def reread(service: Service, event_type: str | None = None, *, apply: bool, may_delete: bool = True) -> Report:
-    """Without `apply` it writes nothing. If it is interrupted, what it has changed is still refolded.
+    """Reread the stored events. Without `apply`, only report. If interrupted, the changes so far are still refolded.
 
-    Without `may_delete`, a page of events in which one would be deleted is only counted.
+    Without `may_delete`, a page in which any event would be deleted is counted but not changed.
     """
     report = Report()
     for page in _changed(service, event_type, report):
@@ -104,7 +104,7 @@ def _changed(service: Service, event_type: str | None, report: Report) -> Iterat
 
 
 def _old_versions(service: Service, plan: Plan) -> Iterator[gaps.Version]:
-    """They were received, even if no stored event has them afterwards."""
+    """The aggregate versions that the changed events had, which must still count as received."""
     for old, _ in plan.changes:
         with suppress(Invalid):
             if not old.event_type.startswith(RESERVED):
@@ -112,13 +112,13 @@ def _old_versions(service: Service, plan: Plan) -> Iterator[gaps.Version]:
 
 
 def _has_other_personal(codec: Codec, old: JournalRow, new: Parsed) -> bool:
-    """Whether a value counts as personal that did not, as when the event's type was not a declared one."""
+    """Whether the reread makes a value personal, as when the event's type was undeclared before."""
     was, now = (codec.personal_values(*as_folded(one.event_type, one.text)) for one in (old, new))
     return any(value is not None and value not in was for value in now)
 
 
 def _store(service: Service, tx: Transaction, plan: Plan, affected: list[str]) -> None:
-    """Every lane is held, so that none is in the middle of an event that changes or moves to another lane."""
+    """Apply the plan. It locks every lane, so that no lane is folding an event that changes or moves."""
     checkpoints.lock_every_projector(service, tx)
     kept = {position: new for position, (_, new) in plan.replaced.items()}
     gaps.erase(tx, {*_old_versions(service, plan)} - {*gaps.versions_of(new.event for new in kept.values())})

@@ -1,4 +1,4 @@
-"""What it takes to give reread events another key: their corrections follow, and no two may become one event."""
+"""Planning a reread that changes events' keys: corrections follow their targets, and no move may cause a conflict."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ _Place = tuple[str, str]  # An ordering key and an event's id.
 
 @dataclass
 class Plan:
-    """By position. An event that stays as it is has the reason."""
+    """What happens to each event, by position. `staying` has the reason why an event is left unchanged."""
 
     replaced: dict[int, Change] = field(default_factory=dict)
     erased: dict[int, Change] = field(default_factory=dict)
@@ -39,7 +39,7 @@ class Plan:
 
 
 def plan(tx: Transaction, parser: Parser, page: Sequence[Change]) -> Plan:
-    """Leaves out an event that has changed since it was read, as a correction does when it follows its target."""
+    """Plan a page of changes. It skips an event that changed after it was read, such as a correction that has moved."""
     now = {one.position: one for one in browsing.at(tx, [old.position for old, _ in page])}
     page = [(now[old.position], new) for old, new in page if old.position in now and now[old.position].text == old.text]
     rekey(tx, [new for _, new in page])
@@ -66,7 +66,7 @@ def _moves(parser: Parser, old: JournalRow, new: Parsed) -> bool:
 def _without_parted_corrections(
     tx: Transaction, parser: Parser, page: Sequence[Change], found: Plan
 ) -> Iterator[Change]:
-    """A correction that has met its target changes key only with it. No merge is voided, or comes back."""
+    """Leave out the changes that would part a correction from its target, or would void or unvoid a merge."""
     stored = [old.position for old, _ in page if old.event_type.startswith(RESERVED)]
     named = corrections.under_keys(tx, corrections.named_by(tx, stored))
     waiting = {one.position for one in corrections.waiting_at(tx, stored)}
@@ -84,7 +84,7 @@ def _without_parted_corrections(
 def _with_followers(
     tx: Transaction, parser: Parser, leaving: dict[_Place, list[Change]], found: Plan
 ) -> Iterator[list[Change]]:
-    """Groups that move together or not at all: an event, or those that share corrections, and then these."""
+    """Groups that move together or not at all: the events that share some corrections, and then those corrections."""
     named, followers, targets = (
         corrections.under_keys(tx, leaving),
         defaultdict(list),
@@ -123,7 +123,7 @@ def _followers(
 
 
 def _naming(parser: Parser, correction: JournalRow, key: str, target_id: str) -> Parsed | None:
-    """The correction with a text that names this key. That is its own message, if it is read so today."""
+    """The correction, rewritten to name this key, or None. It prefers today's reading of the original message."""
     with suppress(Invalid):
         today = parser.parse(correction.message)
         if (today.ordering_key, today.target_id) == (key, target_id):
@@ -168,7 +168,7 @@ def _move(tx: Transaction, parser: Parser, planned: Iterator[list[Change]], foun
 
 
 def _as_it_will_be(parser: Parser, stored: JournalRow) -> Parsed | None:
-    """As it is read today, unless it is a correction or would be rejected."""
+    """The event as today's readers read it. A correction, or an event they reject, is read from its stored text."""
     with suppress(Invalid):
         if not stored.event_type.startswith(RESERVED):
             return parser.parse(stored.message)
@@ -178,7 +178,7 @@ def _as_it_will_be(parser: Parser, stored: JournalRow) -> Parsed | None:
 
 
 def _is_duplicate(old: JournalRow, new: Parsed, there: dict[int, Parsed]) -> bool:
-    """Raises `Invalid` for a conflict. The rules are those of the append."""
+    """Whether the event repeats one at its new key, by the append's rules. Raises `Invalid` for a conflict."""
     others = [one for position, one in there.items() if position != old.position]
     if others and content_of(new) in map(content_of, others):
         return True

@@ -1,6 +1,6 @@
-"""Beat's erasure of inactive people: a pass over all users, a slice of it in each round of upkeep.
+"""Beat's erasure of inactive people: a pass over all users, continued in each maintenance task.
 
-The pass keeps its place as the position of an event of the last user whom it spared, so that it stores no id.
+The pass stores no user's id. It keeps its place as the position of an event of the last user that it spared.
 """
 
 from datetime import timedelta
@@ -20,7 +20,7 @@ _SAVE = f"{_OFF}; INSERT INTO projection_engine.retention (days, reached, due_at
 
 
 def erase_when_due(service: Service) -> None:
-    """It leaves only the tombstones, which `erasure.finish_all` then finds."""
+    """Continue the pass if it is due. This only leaves tombstones; `erasure.finish_all` deletes the data."""
     days, state = service.settings.erase_inactive_after_days, service.database.row(_READ)
     if (state and state[0]) == days and (not state or state[2] < 0):
         return
@@ -30,10 +30,10 @@ def erase_when_due(service: Service) -> None:
         elif alone and days:
             if not (state := alone.database.row(_READ)) or state[0] != days:
                 alone.database.run(_SAVE, state := [days, 0, timedelta()])
-            _go_on(alone, days, state[1])
+            _continue_pass(alone, days, state[1])
 
 
-def _go_on(service: Service, days: float, reached: int) -> None:
+def _continue_pass(service: Service, days: float, reached: int) -> None:
     timing, suspects, positions, is_done = service.timing, list[str](), dict[str, int](), False
     settled = service.now() - timedelta(seconds=timing.import_grace)
     search = inactivity.Search(service, inactivity.cutoff(service, days), imported_before=settled)

@@ -16,7 +16,7 @@ from tasks.runtime.wakeups import project_lane, retry_parked
 
 
 def sweep(service: Service, projector: Projector) -> None:
-    """Runs on the projector's own queue, so a worker that serves only that queue heals it too."""
+    """Wake a projector's waiting work. It runs on the projector's queue, so it needs no worker of another queue."""
     service = service.with_short_lock_timeout()
     with service.database.transaction() as tx:
         service.database.cut_off_frozen(tx)
@@ -30,7 +30,7 @@ def sweep(service: Service, projector: Projector) -> None:
         parking.lift_cap(service, projector)
     else:
         behind = (project_lane(projector.name, lane.number) for lane in lanes if lane.position < lane.head)
-        service.wake(replace(one, merge=None) for one in behind)  # A task that seems to wait may have been lost.
+        service.wake(replace(one, merge=None) for one in behind)  # Unmerged, in case the queued task was lost.
     if lanes[0].barrier is not None:
         lane_count.replace_if_due(service, projector)
     if retries_are_due:
@@ -41,7 +41,7 @@ def sweep(service: Service, projector: Projector) -> None:
 
 
 def _record_refusal(service: Service, projector: Projector) -> str | None:
-    """Why this process may not write, read again under the lock, since a deploy may just have ended the refusal."""
+    """Record and return why this process is fenced. It checks again under the lock, as a deploy may have just ended."""
     with service.database.transaction() as tx:
         projector_state.lock(tx, projector.name)
         if fenced := next((lane.fenced for lane in checkpoints.read(service, tx, [projector])), None):
@@ -50,11 +50,11 @@ def _record_refusal(service: Service, projector: Projector) -> str | None:
 
 
 def maintain(service: Service) -> None:
-    with ExitStack() as whatever_fails:  # These run last, in the opposite order.
+    with ExitStack() as finally_run:  # The callbacks run last, in reverse order, even if an earlier step fails.
         for step in (gap_search.find_next_events, resent.among_all):
-            whatever_fails.callback(step, service)
+            finally_run.callback(step, service)
         for step in (readmission.append_held, erasure.finish_all, retention.erase_when_due):
-            whatever_fails.callback(step, service)
+            finally_run.callback(step, service)
         for extension in extensions_of(service):
             extension.on_maintenance(service)
         unapplied.notice_the_overdue(service)
@@ -62,7 +62,7 @@ def maintain(service: Service) -> None:
 
 
 def _watch_the_archive(service: Service) -> None:
-    """Once a damaged segment is mended, whatever waits for it is tried again, in each round until nothing does."""
+    """Search for damaged segments, and retry the work that waited for a segment which is now repaired."""
     database = service.database
     damage.search(service)
     damage.note(database, [*parking.awaited_segments(database), *quarantine.awaited_segments(database)])

@@ -33,11 +33,12 @@ log = logging.getLogger(__name__)
 
 SAMPLE_EVENTS = 2000
 _CHUNK = 5000  # Events whose records one job checks.
-SAMPLED_WHOLE_UP_TO = 100_000  # Events. The sample checks the gaps only of a journal that is quick to read whole.
+_MOST_EVENTS_FOR_GAPS = 100_000  # Checking the gaps reads the whole journal, so the sample skips that in a longer one.
 KEPT_DIFFERENCES = 1000
 _NOT_REPAIRED = "not repaired: it still differs after the write, as when a trigger or a policy skips or changes that"
 
 
+# The stages: the records that belong to no one key, each key's records, and the rows. Derived tables come after those.
 _WHOLE_RECORDS, _KEY_RECORDS, _ROWS = range(3)
 
 
@@ -46,9 +47,9 @@ class Job:
     projector: str
     chunk: chunks.Chunk
     repair: bool = False
-    rollup: str | None = None  # To check in place of a chunk of keys.
-    stage: int = _ROWS  # A repair must finish each before the next, which relies on it.
-    span: Span | None = None  # Of a derived table's source rows, in place of a chunk.
+    rollup: str | None = None  # A rollup to check instead of the chunk.
+    stage: int = _ROWS  # A repair must finish each stage before the next, which relies on it.
+    span: Span | None = None  # The source rows of a derived table to check instead of the chunk.
 
 
 class ColumnDifference(TypedDict):
@@ -68,7 +69,7 @@ class Difference(TypedDict):
 
 @dataclass
 class VerifyReport:
-    """`differences` has an item for each row or record that differs and for each key that cannot be folded."""
+    """`differences` has an item for each row or record that differs, and for each key that cannot be folded."""
 
     keys: int
     differing: int
@@ -86,16 +87,16 @@ def plan(service: Service, names: Collection[str] = (), key: str | None = None, 
     jobs = [] if names else _plan_records(service, key, repair)
     stages = count(_ROWS + 1)
     for writer in service.registry.writers(names):
-        whole, stage = not names or writer.name in names, _ROWS
+        is_chosen, stage = not names or writer.name in names, _ROWS
         if isinstance(writer, Derived):
             stage, chunk = next(stages), only[0] if only else chunks.ALL_KEYS
-            spans = _spans(service, writer, chunk[0] if only else None) if whole else []
+            spans = _spans(service, writer, chunk[0] if only else None) if is_chosen else []
             jobs += [Job(writer.name, chunk, repair, stage=stage, span=span) for span in spans]
-        elif whole:
+        elif is_chosen:
             own = only or chunks.plan(service.database, writer, service.batch_size(writer))
             jobs += [Job(writer.name, chunk, repair) for chunk in own]
         for rollup in service.registry.rollups_of(writer):
-            if rollup.name in names or (whole and not only):
+            if rollup.name in names or (is_chosen and not only):
                 jobs.append(Job(writer.name, chunks.of_key(""), repair, rollup.name, stage))
     return jobs
 
@@ -116,15 +117,15 @@ def _plan_records(service: Service, key: str | None, repair: bool) -> list[Job]:
 
 
 def _check_records(service: Service, job: Job) -> VerifyReport:
-    report, whole = VerifyReport.empty(), job.stage == _WHOLE_RECORDS
+    report, is_global = VerifyReport.empty(), job.stage == _WHOLE_RECORDS
     for fault in (
         whole_records.check(service, repair=job.repair)
-        if whole
+        if is_global
         else key_records.check(service, audit.keys_between(service.database, *job.chunk), repair=job.repair)
     ):
         report.differing += 1
         report.repaired += fault.mended
-        if not (whole and report.differing > KEPT_DIFFERENCES):
+        if not (is_global and report.differing > KEPT_DIFFERENCES):
             item = Difference(projector=audit.NAME, ordering_key=fault.key, kind="record", error=fault.text)
             report.differences.append(item)
     report.cut = len(report.differences) < report.differing
@@ -151,7 +152,7 @@ def _check_rows(service: Service, job: Job) -> VerifyReport:
     if job.rollup:
         changes = (rollups.mend if job.repair else rollups.differences)(service, service.registry.rollups[job.rollup])
         found = [one | {"ordering_key": None} for one in described(job.projector, reconcile.Outcome(changes))]
-        return VerifyReport(0, len(found), len(found) * job.repair, found, cut=False)
+        return VerifyReport(0, len(found), len(found) if job.repair else 0, found, cut=False)
     if job.span:
         return _check_derived(service, service.registry.derived[job.projector], job.span, repair=job.repair)
     projector, report = service.registry.projector(job.projector), VerifyReport.empty()
@@ -168,7 +169,7 @@ def _check_rows(service: Service, job: Job) -> VerifyReport:
 
 def _check_derived(service: Service, derived: Derived, span: Span, *, repair: bool) -> VerifyReport:
     report = VerifyReport.empty()
-    if repair:  # What the repair of its inputs has left owed would be passed over.
+    if repair:  # Repairing the inputs leaves work owed, and the comparison skips rows that are owed.
         sink.catch_up(service, derived)
     for source_keys in checking.pages(service.database, derived, span):
         with service.database.transaction(snapshot=True) as tx:
@@ -177,7 +178,7 @@ def _check_derived(service: Service, derived: Derived, span: Span, *, repair: bo
         if repair and (changes or checked.failures):
             sink.recompute(service, derived, [*checked.changes, *checked.failures])
         report.keys += checked.count
-        report.repaired += len(changes) * repair
+        report.repaired += len(changes) if repair else 0
         report.differences += described(derived.name, reconcile.Outcome(changes))
         for key, failure in checked.failures.items():
             error = f"the row {key_text(key)} of {derived.source.name}: {failure.error}"
@@ -195,7 +196,7 @@ def verify(
     repair: bool = False,
     on_progress: Callable[[int, int], object] = lambda done, total: None,
 ) -> VerifyReport:
-    """In this process, keeping only the first differences. Progress is counted in jobs."""
+    """Run every job in this process, and keep only the first differences. Progress is counted in jobs."""
     jobs, kept = plan(service, projectors, key, repair), list[Difference]()
 
     def reports() -> Iterator[VerifyReport]:
@@ -217,7 +218,7 @@ def summed(
     each: Callable[[VerifyReport], object],
     key: str | None,
 ) -> VerifyReport:
-    """The counts over all jobs. They settle the drift of what they cover."""
+    """Add up the jobs' reports, record any repair as an action, and update the drift of what the jobs covered."""
     total, left = VerifyReport.empty(), Counter[str]()
     names = sorted({job.projector for job in jobs if job.repair})
     record = actions.recording(service, "repair", projectors=[one for one in names if one != audit.NAME], key=key)
@@ -228,7 +229,7 @@ def summed(
             total.differing += report.differing
             total.repaired += report.repaired
             total.cut |= report.cut
-            if not job.rollup:  # One that differs is marked as unfilled.
+            if not job.rollup:  # A rollup that differs is marked as unfilled instead.
                 left[job.projector] += report.differing - report.repaired
         entry.count(total)
         if unrepaired := total.differing - total.repaired:
@@ -240,7 +241,7 @@ def summed(
 
 
 def _settle_drift(service: Service, name: str, key: str | None, rows: int) -> None:
-    """Of one person or of all. A role or a replica that cannot write may still verify."""
+    """Replace the recorded drift of one person, or of all. A failure is only logged, so a replica can still verify."""
     try:
         with service.database.transaction() as tx:
             drift.clear(tx, name, None if key is None else aliases.of_person(tx, key))
@@ -250,7 +251,7 @@ def _settle_drift(service: Service, name: str, key: str | None, rows: int) -> No
 
 
 def verify_sample(service: Service, projector: Projector) -> None:
-    """One at a time for each projector, so that samples cannot pile up."""
+    """Verify the projector's next chunk of keys. Only one sample runs per projector, so samples cannot pile up."""
     with service.with_short_lock_timeout().exclusively(
         name := f"sample {projector.name}", idle=idle_limit(service, projector)
     ) as alone:
@@ -266,7 +267,7 @@ def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> Non
     outcomes = reconcile.in_background(
         service, projector, lock, chunks.keys_in(database, projector, chunk), repair=False
     )
-    projector_state.move_sample(database, projector, chunk[1])  # Last, so that a crash is traced in the same chunk.
+    projector_state.move_sample(database, projector, chunk[1])  # Last, so a crash is isolated in the same chunk.
     if starts_a_round := chunk == chunks.following(database, projector, "", SAMPLE_EVENTS):
         _verify_rollups(service, projector)
     _verify_records(service, projector, chunk, starts_a_round)
@@ -274,18 +275,18 @@ def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> Non
     drifted = [change.ordering_key for outcome in outcomes for change in outcome.changes]
     failures = [failure for outcome in outcomes for failure in outcome.failures]
     damage.note(database, (one.error for one in failures))
-    drifted += [one.ordering_key for one in failures if not segments.named_in(one.error)]  # Health names those.
+    drifted += [one.ordering_key for one in failures if not segments.named_in(one.error)]  # Health lists damage.
     if drifted:
         drift.record(database, projector.name, Counter(drifted))
         log.error("%s differs from the journal; run `projections verify %s`", projector.name, projector.name)
 
 
 def _verify_records(service: Service, projector: Projector, chunk: chunks.Chunk, starts_a_round: bool) -> None:
-    """Those of a kind of key are checked along with the first projector that has rows for it."""
+    """Check the engine's records of the chunk, if this is the first projector that has rows for its kind of key."""
     with_rows, jobs = service.registry.with_rows(), []
     if projector is next(one for one in with_rows if one.owns(chunk[0])):
         jobs.append(Job(audit.NAME, chunk, stage=_KEY_RECORDS))
-    if starts_a_round and projector is with_rows[0] and entries.head(service.database) <= SAMPLED_WHOLE_UP_TO:
+    if starts_a_round and projector is with_rows[0] and entries.head(service.database) <= _MOST_EVENTS_FOR_GAPS:
         jobs.append(Job(audit.NAME, chunks.ALL_KEYS, stage=_WHOLE_RECORDS))
     found = (one for job in jobs for one in _check_records(service, job).differences)
     if wrong := Counter(one["ordering_key"] for one in found if not segments.named_in(one["error"])):
@@ -298,7 +299,7 @@ def _root_of(table: Table) -> Table:
 
 
 def _verify_derived(service: Service, projector: Projector, chunk: chunks.Chunk, starts_a_round: bool) -> None:
-    """Those whose sources come from its rows: the chunk's keys in each, or once a round all of one with no owner."""
+    """Check the chunk's keys in the projector's derived tables. A table with no owner is checked once a round."""
     database = service.database
     tables = [one for one in service.registry.derived.values() if _root_of(one.source) in projector.tables]
     keys = [key for own in chunks.keys_in(database, projector, chunk) for key in own] if tables else []
@@ -310,7 +311,8 @@ def _verify_derived(service: Service, projector: Projector, chunk: chunks.Chunk,
         if not (span.owners or starts_a_round):
             continue
         found = _check_derived(service, derived, span, repair=False).differences
-        if wrong := Counter(one["ordering_key"] for one in found if one["kind"] != "failed"):  # Those are dead letters.
+        # A row that fails is reported as a dead letter, not as drift.
+        if wrong := Counter(one["ordering_key"] for one in found if one["kind"] != "failed"):
             drift.record(database, name, wrong)
             log.error("%s differs from its inputs; run `projections verify %s`", name, name)
         if starts_a_round:
@@ -318,7 +320,7 @@ def _verify_derived(service: Service, projector: Projector, chunk: chunks.Chunk,
 
 
 def _verify_rollups(service: Service, projector: Projector | Derived) -> None:
-    """Each is read whole, so this is done once in each round through the keys."""
+    """Check the projector's rollups. This reads each rollup whole, so it runs once per round through the keys."""
     unfilled = rollups.unfilled(service, service.database)
     for rollup in service.registry.rollups_of(projector):
         ready = rollup.name not in unfilled and rollups.is_deployed(service, service.database, rollup)

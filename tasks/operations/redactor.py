@@ -1,4 +1,4 @@
-"""Redaction: rewriting stored events without some fields, and refolding their keys. Operators and beat both use it."""
+"""Rewriting stored events without some fields, and refolding their keys, for `events redact` and `keep_days`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -33,7 +33,11 @@ class Redaction(NamedTuple):
 
 
 class Redactor:
-    """`on_failure` is told the position of an event that cannot be redacted, and the cause."""
+    """Removes from each event the fields that `names_of` returns for it.
+
+    `on_failure` is called with the position of an event that cannot be redacted, and the cause. With `drops_binary`, a
+    binary original is dropped even if no field is found in it, since it may hide one.
+    """
 
     def __init__(
         self,
@@ -42,10 +46,11 @@ class Redactor:
         on_failure: Callable[[int, str], object],
         *,
         by_operator: bool = False,
-        surely: bool = False,
+        drops_binary: bool = False,
     ) -> None:
         self._service, self._codec = service, service.registry.parser.codec
-        self._names_of, self._on_failure, self._by_operator, self._surely = names_of, on_failure, by_operator, surely
+        self._names_of, self._on_failure = names_of, on_failure
+        self._by_operator, self._drops_binary = by_operator, drops_binary
 
     def needed(self, events: Iterable[JournalRow]) -> Iterator[Redaction]:
         for event in events:
@@ -56,14 +61,16 @@ class Redactor:
                 self._on_failure(event.position, str(invalid))
 
     def _cleaned(self, event: JournalRow, names: Collection[str]) -> Cleaned | None:
-        cleaned = event_without(self._codec, event.event_type, event.text, event.message, names, surely=self._surely)
+        cleaned = event_without(
+            self._codec, event.event_type, event.text, event.message, names, surely=self._drops_binary
+        )
         after = cleaned and self._read(event.event_type, cleaned.message.data.decode())
         if isinstance(after, Invalid) and not isinstance(self._read(event.event_type, event.text), Invalid):
             raise Invalid(f"its class cannot read it without {', '.join(sorted(names))}: {after}")
         return cleaned
 
     def _read(self, event_type: str, text: str) -> Any:
-        """What a fold would be given, or why it would be given nothing."""
+        """The event that a fold would get, or the `Invalid` error that decoding it raises."""
         try:
             inner, text = as_folded(event_type, text)
             return self._codec.decode(inner, text)
@@ -71,22 +78,24 @@ class Redactor:
             return invalid
 
     def redact(self, events: Iterable[JournalRow]) -> int:
-        """Returns how many it changed. A key's events go together, so that it is refolded once."""
+        """Redact the events, and return how many changed. Sorting by key avoids refolding a key twice."""
         wanted = [one.event.position for one in sorted(self.needed(events), key=lambda one: one.event.ordering_key)]
         return sum(map(self._store, arrays.chunks(wanted, _AT_ONCE)))
 
     def _store(self, positions: Sequence[int]) -> int:
-        """The events are read again under the locks, since a merge, a reread or an erasure may have come between."""
+        """Redact the events as they are under the locks, since a merge, reread or erasure may have changed them."""
         service, now = self._service, self._service.now()
         with service.database.transaction(idle=inline.idle_limit(service)) as tx:
             locked = append_lock.lock(service, tx)
             tx.advisory_lock(packing.LOCK, wait=True)
             if not (found := list(self.needed(browsing.at(tx, positions, self._on_failure)))):
                 return 0
-            if self._by_operator:  # A lane may be making a dead letter of one. Only beat would look at that again.
+            # A lane may be making a dead letter of one of these events. Beat would check that letter later, but an
+            # operator's redaction runs only once, so it waits for the lanes.
+            if self._by_operator:
                 checkpoints.lock_every_projector(service, tx)
             formats.require(tx, "stored events were redacted")
-            tx.limit_lock_waits(service.timing.inline_lock_wait)  # A long merge may hold the rows, and want the lock.
+            tx.limit_lock_waits(service.timing.inline_lock_wait)  # A long merge may hold rows and await our lock.
             originals.overwrite(tx, {one.event.position: one.cleaned.message for one in found})
             self._in_dead_letters(tx, found)
             keys = {one.event.ordering_key for one in found if self._changes_rows(one)}
@@ -94,7 +103,7 @@ class Redactor:
             if keys:
                 Admission(service, ParsedBatch(now)).refold(tx, locked, keys)
             if self._by_operator:
-                tombstones.count_erasure(tx)  # Live projectors then make their state again.
+                tombstones.count_erasure(tx)  # This makes live projectors rebuild their state.
                 events = {one.event.position: (one.event.event_id, one.event.ordering_key) for one in found}
                 for extension in extensions_of(service):
                     extension.on_redaction(service, tx, events, keys)
@@ -107,7 +116,7 @@ class Redactor:
         return is_folded and self._read(event_type, text) != self._read(event_type, one.cleaned.message.data.decode())
 
     def _in_dead_letters(self, tx: Transaction, found: list[Redaction]) -> None:
-        """Those of these events, and those of their keys' rows and messages, which can have a value under any name."""
+        """Redact these events' dead letters, and mask the removed values in the other dead letters of their keys."""
         values, at = defaultdict[str, list[Any]](list), {one.event.position: one for one in found}
         for one in found:
             values[one.event.ordering_key] += one.cleaned.values
