@@ -29,7 +29,7 @@ from tasks.derived import failed, owed
 from tasks.derived import records as derived
 from tasks.inbox import of_a_key as inbox
 from tasks.ingest import quarantine
-from tasks.journal import append_lock, browsing, entries, gaps, merges, strays, tombstones, writing
+from tasks.journal import append_lock, archive, browsing, entries, gaps, merges, strays, tombstones, writing
 from tasks.journal.segments import DAMAGED
 from tasks.projection import checkpoints, dead_letters, outbox, parked_keys, projector_state
 from tasks.refold import rebuild_jobs, whole_records
@@ -158,6 +158,8 @@ def _claim_strays(service: Service, keys: Sequence[str]) -> list[str]:
     for key, found in by_key.items():
         with service.database.transaction() as tx:
             append_lock.lock(service, tx)
+            if min(found) <= archive.through(tx):  # A lane could miss events that leave the archive during its read.
+                checkpoints.lock_every_projector(service, tx)
             tombstones.reopen(tx, key)
             strays.move(tx, found, key)
     advice = "another key's events could not be searched; erase again when they can"

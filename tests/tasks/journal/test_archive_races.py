@@ -1,15 +1,19 @@
 """What happens between the two statements of a reader that looks in the journal's table and in the archive."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from models.events.envelope import EPOCH
-from models.events.keys import lane_of
+from models.events.keys import lane_of, slot_of
 from tasks.journal import archive, entries
-from tasks.operations import archiving, reread
+from tasks.operations import archiving, erasure, reread
 from tasks.projection import lanes
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import flush, switch_on
-from tests.events import merged, recalled
+from tests.events import created, event, merged, recalled
+from tests.interleaving import WAITING_FOR_A_LOCK
+from tests.site import until
 
 
 def once_before(monkeypatch, name, action):
@@ -32,6 +36,25 @@ def test_a_lane_leaves_a_segment_that_a_merge_has_just_moved(site, monkeypatch):
     lanes.step(site.connect(), progress, lane_of("user:a", 2))
     site.project()
     assert not waiting and site.value("SELECT sum(total_reviews) FROM user_item_totals") == 5
+
+
+def test_a_lane_gets_the_events_that_an_erasure_unpacks_meanwhile(site, monkeypatch):
+    site.cli("pause", "catalog")
+    site.append([created("cat"), event("Viewed", item_id="cat", metadata={"userId": "ann"})])
+    site.cli("resume", "catalog")
+    archiving.archive(site.service, 0)
+    other, onlooker, erasing = site.connect(), site.connect().database, []
+
+    def erase():
+        erasing.append(pool.submit(erasure.erase, other, "user:ann"))
+        until(lambda: erasing[0].done() or onlooker.value(WAITING_FOR_A_LOCK))
+
+    with ThreadPoolExecutor(1) as pool:
+        once_before(monkeypatch, "between", erase)
+        lanes.step(site.connect(), site.service.registry.projector("catalog"), slot_of("item:cat"))
+    site.project()
+    assert erasing[0].result()["events"] == 1
+    assert site.sql("SELECT item_id FROM item_mapping") == [("cat",)]
 
 
 @pytest.fixture
