@@ -1,7 +1,6 @@
 """The record of operators' changes and exports: who, what and when. An action is recorded before it starts."""
 
-import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, is_dataclass
 from datetime import datetime
@@ -13,15 +12,14 @@ import msgspec
 from typing_extensions import TypedDict
 
 from models.errors import storable
-from models.events.keys import PREFIXES, user_key
 from tasks.audit import actors
+from tasks.audit.blanking import ERASED, EVENT_FIELDS, as_json, blank_key, each_text, forget, keys_in, subjects
 from tasks.audit.entries import Entry
 from tasks.db import arrays
 from tasks.db.arguments import key_of_user
-from tasks.db.database import Database, Statements
+from tasks.db.database import Statements
 from tasks.db.errors import NotFound, Problem
-from tasks.journal import aliases, lookup, tombstones
-from tasks.journal.selection import sought
+from tasks.journal import aliases, tombstones
 from tasks.runtime.service import Service
 
 P = ParamSpec("P")
@@ -29,10 +27,6 @@ T = TypeVar("T")
 
 State = Literal["started", "done", "pending", "failed"]
 
-ERASED = "(erased)"
-_FREE_TEXT, _EVENT_FIELDS = ("reason", "error", "group", "cause"), ("event_id", "event_ids")
-# An id that is long, or mixes letters and digits, is no ordinary word, so it is blanked wherever it stands alone.
-_DISTINCTIVE = re.compile(r".{8,}|(?=.*[0-9])(?=.*[^\W\d_]).{4,}", re.DOTALL)
 _LONGEST_TEXT = 1000
 _START = "INSERT INTO projection_engine.actions (who, via, action, details) VALUES (%s, %s, %s, %s) RETURNING id"
 # A user's export of their own data replaces the entry of their previous export, so a token cannot grow the record.
@@ -50,23 +44,6 @@ _EXPORTED = """
 """
 _END = "UPDATE projection_engine.actions SET outcome = %s, details = details || %s::jsonb WHERE id = %s"
 _DROP = "DELETE FROM projection_engine.actions WHERE id = %s"
-_WHERE = "SELECT id, who, details FROM projection_engine.actions WHERE {} ORDER BY id FOR UPDATE"
-_MAY_NAME = """
-    SELECT id, who, details FROM projection_engine.actions WHERE EXISTS (
-        SELECT FROM unnest(%s::text[]) sought
-        WHERE strpos(who, sought) > 0 OR strpos(details::text, left(substr(to_jsonb(sought)::text, 2), -1)) > 0
-    )
-"""
-_NUMBERED = _WHERE.format("id = ANY(%s::bigint[])")
-_NAMING_EVENTS = _WHERE.format(
-    "details ->> 'event_id' = ANY(%(ids)s::text[]) OR details -> 'event_ids' ?| %(ids)s::text[]"
-)
-_EVENT_IDS = """
-    SELECT details ->> 'event_id' FROM projection_engine.actions WHERE details ? 'event_id'
-    UNION SELECT jsonb_array_elements_text(details -> 'event_ids') FROM projection_engine.actions
-    WHERE jsonb_typeof(details -> 'event_ids') = 'array'
-"""
-_REWRITE = "UPDATE projection_engine.actions SET who = %s, details = %s WHERE id = %s"
 _FOUND = """
     FROM projection_engine.actions
     WHERE (%(action)s IS NULL OR action = %(action)s) AND (%(outcome)s IS NULL OR outcome = %(outcome)s)
@@ -80,7 +57,7 @@ _FOUND = """
           WHERE strpos(lower(value), lower(%(text)s)) > 0
       ))
 """
-_NAMES = ("name", "names", "projector", "projectors", "tables", "group", "event_type", *_EVENT_FIELDS)
+_NAMES = ("name", "names", "projector", "projectors", "tables", "group", "event_type", *EVENT_FIELDS)
 _BOUNDS = (
     "ids",
     "since",
@@ -151,11 +128,11 @@ def recording(service: Service, action: str, /, **given: Any) -> Iterator[Entry]
     actor = actors.current.get()
     entry = Entry(actor and storable(actor.who))
     # An erased user can only be asking whether their erasure is done, and their id must not be stored again.
-    if actor is None or tombstones.erased(service.database, _keys_in({}, actor.who)):
+    if actor is None or tombstones.erased(service.database, keys_in({}, actor.who)):
         yield entry
         return
     details = _details(given)
-    number = service.database.value(_START, [entry.who, actor.via, action, _json(details)])
+    number = service.database.value(_START, [entry.who, actor.via, action, as_json(details)])
     try:
         with actors.acting(None):
             yield entry
@@ -166,7 +143,7 @@ def recording(service: Service, action: str, /, **given: Any) -> Iterator[Entry]
         raise
     finally:
         with suppress(Problem), service.database.transaction() as tx:  # If this fails, the entry stays `started`.
-            tx.run(_END, [entry.outcome, _json(_details({"counts": entry.counts, "cause": entry.cause})), number])
+            tx.run(_END, [entry.outcome, as_json(_details({"counts": entry.counts, "cause": entry.cause})), number])
             _forget_erased(tx, details, actor.who)
 
 
@@ -175,9 +152,9 @@ def record_export(service: Service, **chosen: Any) -> None:
     if actor := actors.current.get():
         who, details = storable(actor.who), _details(chosen)
         try:
-            for key in tombstones.erased(service.database, _keys_in(details, who)):
-                who = _blank_key(details, who, key)
-            service.database.run(_EXPORTED, {"who": who, "via": actor.via, "details": _json(details)})
+            for key in tombstones.erased(service.database, keys_in(details, who)):
+                who = blank_key(details, who, key)
+            service.database.run(_EXPORTED, {"who": who, "via": actor.via, "details": as_json(details)})
             with service.database.transaction() as tx:  # An erasure may have ended in between.
                 _forget_erased(tx, details, who)
         except Problem as problem:
@@ -185,7 +162,7 @@ def record_export(service: Service, **chosen: Any) -> None:
 
 
 def _forget_erased(tx: Statements, details: dict[str, Any], who: str) -> None:
-    if keys := tombstones.erased(tx, _keys_in(details, who)):
+    if keys := tombstones.erased(tx, keys_in(details, who)):
         forget(tx, keys)
 
 
@@ -195,98 +172,7 @@ def _details(given: Mapping[str, Any]) -> Any:
         flat |= vars(value) if is_dataclass(value) else {name: value}
     plain = msgspec.to_builtins(flat, enc_hook=str)
     stated = {name: value for name, value in plain.items() if value is not False and value not in (None, [], (), {})}
-    return _each_text(stated, lambda text: storable(text[:_LONGEST_TEXT]))
-
-
-def _keys_in(details: dict[str, Any], who: str) -> Iterator[str]:
-    if who.startswith("user "):
-        yield user_key(who.removeprefix("user "))
-    yield from _subjects(details).values()
-
-
-def _subjects(details: dict[str, Any]) -> dict[str, str]:
-    """Maps each field of the details that names an ordering key to that key."""
-    prefixes = {"user_id": PREFIXES["user_id"], "item_id": PREFIXES["item_id"], "key": ""}
-    return {
-        name: f"{prefix}{value}"
-        for name, value in details.items()
-        for ending, prefix in prefixes.items()
-        if name.endswith(ending) and value != ERASED
-    }
-
-
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {name: _each_text(one, change) for name, one in value.items()}
-    if isinstance(value, list | tuple):
-        return [_each_text(one, change) for one in value]
-    return change(value) if isinstance(value, str) else value
-
-
-def _json(details: Any) -> str:
-    return msgspec.json.encode(details).decode()
-
-
-def forget(tx: Statements, ordering_keys: Collection[str]) -> None:
-    """Blank these erased keys in the record."""
-    ids = {key: key.partition(":")[2] for key in ordering_keys}
-
-    def named(who: str, details: dict[str, Any]) -> list[str]:
-        text = " ".join(str(details[name]) for name in details.keys() & _FREE_TEXT)
-        return sorted(ids.keys() & _keys_in(details, who) | {key for key in (ids if text else ()) if ids[key] in text})
-
-    numbers = [number for number, *entry in tx.rows(_MAY_NAME, [sought(ids.values())]) if named(*entry)]
-    for number, who, details in tx.rows(_NUMBERED, [numbers]):
-        before = [who, _json(details)]
-        for key in named(who, details):
-            who = _blank_key(details, who, key)
-        if (after := [who, _json(details)]) != before:
-            tx.run(_REWRITE, [*after, number])
-
-
-def _blank_key(details: dict[str, Any], who: str, ordering_key: str) -> str:
-    """Blank the key in `details`, in place, and return `who` with the key blanked.
-
-    In an entry about someone else, a short id could be any number or word, so it is blanked only after its kind, as in
-    "user 12".
-    """
-    kind, _, erased_id = ordering_key.partition(":")
-    own = [name for name, key in _subjects(details).items() if key == ordering_key]
-    acted = kind == "user" and who == f"user {erased_id}"
-    after_its_kind = rf"(?<=\b{re.escape(kind)}[ :])"
-    _blank_word(details, erased_id, "" if own or acted or _DISTINCTIVE.fullmatch(erased_id) else after_its_kind)
-    if own and kind == "user":
-        _blank_events(details, _event_ids(details))
-    details |= dict.fromkeys(own, ERASED)
-    return f"user {ERASED}" if acted else who
-
-
-def forget_events(database: Database, ordering_keys: Collection[str]) -> None:
-    """Blank the ids of these keys' events, unless another key has the same id. Call it before deleting the events."""
-    if own := lookup.ids_only_of(database, ordering_keys, set(database.values(_EVENT_IDS))):
-        with database.transaction() as tx:
-            for number, who, details in tx.rows(_NAMING_EVENTS, {"ids": arrays.array(own)}):
-                for key in {key for event_id in _event_ids(details) for key in own.get(event_id, ())}:
-                    _blank_word(details, key.partition(":")[2])
-                _blank_events(details, own.keys() & _event_ids(details))
-                tx.run(_REWRITE, [who, _json(details), number])
-
-
-def _event_ids(details: dict[str, Any]) -> set[str]:
-    return {*details.get("event_ids", ()), *([details["event_id"]] if "event_id" in details else ())}
-
-
-def _blank_events(details: dict[str, Any], event_ids: set[str]) -> None:
-    for event_id in event_ids & _event_ids(details) - {ERASED}:
-        _blank_word(details, str(event_id))
-    for name in details.keys() & _EVENT_FIELDS:
-        details[name] = _each_text(details[name], lambda text: ERASED if text in event_ids else text)
-
-
-def _blank_word(details: dict[str, Any], word: str, lookbehind: str = "") -> None:
-    alone = re.compile(rf"{lookbehind}(?<![\w-]){re.escape(word)}(?![\w-])")
-    for name in details.keys() & _FREE_TEXT:
-        details[name] = _each_text(details[name], lambda text: alone.sub(ERASED, text))
+    return each_text(stated, lambda text: storable(text[:_LONGEST_TEXT]))
 
 
 def _asked(service: Service, search: Search) -> dict[str, Any]:
@@ -308,7 +194,7 @@ def count(service: Service, search: Search) -> int:
 def _shown(record: Any) -> Action:
     details = record["details"]
     ended = {"counts": details.pop("counts", {}), "cause": details.pop("cause", None)}
-    keys = [key for _, key in sorted(_subjects(details).items(), key=lambda item: item[0].startswith("into"))]
+    keys = [key for _, key in sorted(subjects(details).items(), key=lambda item: item[0].startswith("into"))]
     names = [str(one) for name in _NAMES if (value := details.get(name)) for one in _listed(value)]
     if not keys:
         names += (f"{name} {one}" for name in _BOUNDS if (value := details.get(name)) for one in _listed(value))

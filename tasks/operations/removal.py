@@ -19,7 +19,7 @@ from models.events.envelope import RESERVED
 from models.events.keys import user_of
 from models.plurals import counted
 from models.projection.changes import differences
-from tasks.audit import actions
+from tasks.audit import blanking
 from tasks.db import bisection, rows
 from tasks.db.arguments import checked_id
 from tasks.db.arrays import chunks
@@ -100,7 +100,7 @@ class Removal:
                 f"{events} could not be read before being erased, the first at position {unreadable[0]}"
             )
             log.warning("erasing a user: %s", self.warnings[-1])
-        actions.forget_events(service.database, keys)
+        blanking.forget_events(service.database, keys)
         for some in chunks(keys, _CHUNK):
             if positions := browsing.positions_of(service.database, some, 0, entries.head(service.database)):
                 dead_letters.erase_elsewhere(service.database, some, positions)
@@ -275,5 +275,5 @@ def _forget_the_rest(service: Service, keys: Sequence[str]) -> None:
         dead_letters.erase(tx, keys)  # A reaction may have made one meanwhile.
         rebuild_jobs.erase(tx, keys)
         projector_state.restart_samples_at(tx, keys)
-        actions.forget(tx, keys)
+        blanking.forget(tx, keys)
         tombstones.finish(tx, keys)
