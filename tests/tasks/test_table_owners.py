@@ -12,7 +12,7 @@ OWNERS = {
         journal head segments archived_ids damaged_segments corrections aliases tombstones aggregates gaps
         expiries expiry_scan imports
     """,
-    "audit/actions.py": "actions",
+    "audit": "actions",
     "projection": "projectors checkpoints parked dead_letters discards time_marks calendar",
     "projection/calendar.py": "zone_offsets",
     "projection/drift.py": "drift",
