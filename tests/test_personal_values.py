@@ -16,7 +16,7 @@ from tasks.celery_tasks import commands
 from tasks.db.errors import Problem
 from tasks.monitoring.health import judge
 from tasks.monitoring.health_inputs import Reader
-from tasks.projection.live_runner import Runner
+from tasks.projection.live_runner import LiveRunner
 from tests import careless
 from tests.events import amended, event
 from tests.site import PROJECTIONS, until
@@ -130,7 +130,7 @@ def test_no_failure_quotes_a_personal_value(site, caplog):
     site.project()
     site.derive()
     site.react()
-    Runner(site.service, careless.watching, 0).step()
+    LiveRunner(site.service, careless.watching, 0).step()
     assert [one.reason for one in receipt.rejections[:3]] == [
         'logins refused it: duplicate key value violates unique constraint "logins_email_key". '
         "Key (email)=(personal) already exists.",
@@ -180,7 +180,7 @@ def test_no_failure_quotes_a_personal_value(site, caplog):
 def test_the_report_of_a_summary_fails_without_its_text(site):
     summary = Summary("sum", state=dict, window=timedelta(hours=1), report=lambda state, now: state[EMAIL])
     with pytest.raises(Problem, match="the report of sum failed: KeyError in") as raised:
-        Runner(site.service, summary, None).step()
+        LiveRunner(site.service, summary, None).step()
     assert not leaks(raised.value)
 
 

@@ -1,4 +1,9 @@
-"""Anonymising events for a test environment: ids and text get pseudonyms, and personal fields are left out."""
+"""Anonymising events for a test environment: ids and text get pseudonyms, and personal fields are left out.
+
+One text gets one pseudonym wherever it stands in an export, so joins and groups survive. The empty text stays, and so
+does a text that is some field's default. Text marked `NotPersonal` is kept, and so no longer matches the same text in
+an unmarked field. Where two events tie on their times, the new ids can break the tie the other way.
+"""
 
 import re
 from collections import Counter

@@ -33,23 +33,33 @@ def zone_named(name: str) -> tzinfo:
 
 @dataclass(frozen=True, slots=True)
 class Calendar:
-    """Maps instants to study days, using the settings `STUDY_TIMEZONE` and `DAY_STARTS_AT`."""
+    """Turns instants into study days. A fold, a derived table or a notify gets it by taking a `Calendar` parameter.
+
+    Pass `event.timezone` to its methods. Where that is `None`, they use the calendar's own time zone.
+
+    Args:
+        timezone: The setting `STUDY_TIMEZONE`.
+        day_starts_at: The setting `DAY_STARTS_AT`, which is the local hour at which a study day begins.
+    """
 
     timezone: str = "UTC"
     day_starts_at: int = 0
 
     def wall_clock(self, instant: datetime, timezone: str | None) -> datetime:
+        """The local time of `instant` in `timezone`."""
         return instant.astimezone(zone_named(timezone or self.timezone))
 
     def study_day(self, instant: datetime, timezone: str | None) -> date:
+        """The study day that `instant` belongs to in `timezone`."""
         local = self.wall_clock(instant, timezone)
         return local.date() if local.hour >= self.day_starts_at else local.date() - _ONE_DAY
 
     def study_week(self, instant: datetime, timezone: str | None) -> date:
-        """The Monday of the study day's week."""
+        """The Monday of the week of the study day that `instant` belongs to in `timezone`."""
         return (day := self.study_day(instant, timezone)) - timedelta(days=day.weekday())
 
     def start_of(self, day: date, timezone: str | None) -> datetime:
+        """The instant at which the study day `day` begins in `timezone`."""
         return datetime.combine(day, time(self.day_starts_at), zone_named(timezone or self.timezone))
 
     def __str__(self) -> str:

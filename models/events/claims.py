@@ -39,7 +39,7 @@ def claim_of(parser: Parser, message: Message) -> Claim:
     return Claim(key, event_id, aggregate_id, if_valid(read_count, fields.get("aggregate_version")))
 
 
-def makes_up_for(parser: Parser, accepted: Message, rejected: Message) -> bool:
+def is_resend_of(parser: Parser, accepted: Message, rejected: Message) -> bool:
     """Whether `accepted` is a corrected resend of `rejected`, given that they share an id and a person.
 
     Another source, or a user who was merged into this one, may have used the id for a different event.

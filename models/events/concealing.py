@@ -1,7 +1,7 @@
 """Keeping personal values out of errors.
 
 A caller that passed personal values to code that raised attaches them to the error with `conceal`. Code that turns an
-error into text calls `told` or `traceback_of`, which mask those values.
+error into text calls `masked_text` or `traceback_of`, which mask those values.
 """
 
 import re
@@ -24,10 +24,10 @@ def conceal(error: BaseException, values: Iterable[Any]) -> None:
     if values := list(parts_in(values)):
         vars(error)[_NOTE] = [*values, *vars(error).get(_NOTE, ())[:_MOST_NOTED]]
         if isinstance(error, Invalid):
-            error.args = (told(error),)
+            error.args = (masked_text(error),)
 
 
-def told(error: BaseException, write: Callable[[BaseException], str] = str) -> str:
+def masked_text(error: BaseException, write: Callable[[BaseException], str] = str) -> str:
     """The error's text, with the attached personal values masked."""
     values = _noted(error)
     return masked(write(error)[:_LONGEST], values) if values else write(error)

@@ -29,14 +29,20 @@ class _EventCorrection(Event, frozen=True, kw_only=True):
 
 
 class Voided(_EventCorrection, frozen=True, kw_only=True, tag=VOIDED):
+    """Takes back the event `voided_event_id`, so that the tables are as if it had never been sent."""
+
     voided_event_id: Id
 
 
 class Amended(_EventCorrection, frozen=True, kw_only=True, tag=AMENDED):
+    """Replaces an earlier event with the corrected `event`."""
+
     event: dict[str, Any]
 
 
 class Merged(Event, frozen=True, tag=MERGED):
+    """Makes the events of `user_id` count for `into_user_id`."""
+
     keyed_by = "user_id"
     user_id: Id
     into_user_id: Id

@@ -19,30 +19,74 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
 Id = Annotated[str, Meta(min_length=1, max_length=MAX_ID_LENGTH, extra={"id": True})]
+"""Text of 1 to 200 characters. An integer is accepted as its digits."""
 Count = Annotated[int, Meta(ge=0, le=MAX_NUMBER)]
-RoundedCount = Annotated[int, Meta(ge=0, le=MAX_NUMBER, extra={"rounded": True})]  # It may be sent with a fraction.
+"""A whole number from 0 to 2,147,483,647."""
+RoundedCount = Annotated[int, Meta(ge=0, le=MAX_NUMBER, extra={"rounded": True})]
+"""A `Count` that may be sent with a fraction, which is rounded to the nearest whole number."""
 Amount = Annotated[float, Meta(ge=0, le=MAX_NUMBER)]
+"""A float from 0 to 2,147,483,647."""
 Int64 = Annotated[int, Meta(ge=-MAX_INT64 - 1, le=MAX_INT64)]
-Money = Annotated[Decimal, Meta(extra={"money": True})]  # Its limits are in `normalizing`.
+"""A signed whole number of 64 bits, which may also be sent as a string."""
+Money = Annotated[Decimal, Meta(extra={"money": True})]
+"""A `Decimal` with up to 18 digits before the point and 9 after it, sent as a number or a string.
+
+It may be negative. 1.5 and 1.50 count as the same event content, so use `quantize` for a fixed number of places. Python
+computes with 28 digits, so a longer sum is rounded and can depend on the order.
+"""
 Instant = Annotated[datetime, Meta(tz=True)]
-DueTime = Annotated[datetime, Meta(tz=True, extra={"day": True})]  # A bare date means the start of that study day.
-AnyText = Annotated[str, Meta(extra={"any_value": True})]  # Any other JSON value is kept as its JSON text.
+"""A time with a UTC offset. A fold gets it in UTC."""
+DueTime = Annotated[datetime, Meta(tz=True, extra={"day": True})]
+"""An `Instant`, or a bare date, which means the start of that study day."""
+AnyText = Annotated[str, Meta(extra={"any_value": True})]
+"""Text. Any other JSON value is accepted and kept as its JSON text."""
 
 
 def named_numbers(*names: str) -> Meta:
-    """For `Annotated[int, ...]`: a number from 0 up, which may also be sent as its name."""
+    """Use `Annotated[int, named_numbers("Low", "High")]` for a number that may also be sent as its name.
+
+    The `names` count from 0, and match in any letter case, with or without underscores.
+    """
     return Meta(ge=0, le=len(names) - 1, extra={"names": names})
 
 
 def known_names(*names: str) -> Meta:
-    """For `Annotated[AnyText, ...]`: any text, of which these names may also be sent with hyphens or a prefix."""
+    """Use `Annotated[AnyText, known_names("FirstTime")]` for free text that has some well-known values.
+
+    One of the `names` that arrives with hyphens or with protobuf's prefix is stored as that name. Other spellings are
+    kept, so compare without regard to case and underscores.
+    """
     return Meta(extra={"names": names})
 
 
 class Event(Struct, frozen=True, kw_only=True, gc=False, tag_field="event_type", tag=lambda name: name.split(".")[-1]):
-    """Subclass it to declare an event type. The `event_type` is the class's name, or what it states with `tag=`.
+    """Subclass it, with `frozen=True`, to declare an event type. A field with a default is optional.
 
-    A class that says `from_devices = True` may be sent with a user's own token.
+    The `event_type` is the class's name, unless the class sets one: `class Placed(Event, frozen=True,
+    tag="order.placed")`. msgspec's `rename=` and `field(name=...)` set a field's name in messages.
+
+    A field can have any type that msgspec reads. The rules of `Id`, `Count` and the other field types also apply inside
+    structs, lists and dicts. A `Decimal` must be finite, with up to 100 digits on each side of the point. Every
+    `datetime` reaches a fold in UTC, and one without an offset is rejected unless its type has `Meta(tz=False)`.
+
+    A field `user_id: Id` is the event's ordering key. The class can also define the following, with no annotation:
+
+    - `keyed_by = "order_id"` makes that field, a required `Id`, the ordering key.
+    - `from_devices = True` lets a user's own token send the type.
+    - A static method `upcast(fields: dict) -> dict` converts the fields of any older version to the present ones. It
+      runs on every read, must be pure, and may not change the envelope.
+    - `__post_init__` can raise `ValueError` to reject the event. Unlike `check`, it also runs on every read, and before
+      times are converted to UTC.
+
+    An event that was stored before its class existed parks its key if it does not fit the class. `projections events
+    reread` gives such events the class's key and spellings.
+
+    Attributes:
+        event_id: The sender's id for the event, by which duplicates are dropped.
+        occurred_at: When the event happened.
+        aggregate_id: The optional id of the sender's aggregate.
+        aggregate_version: The event's optional sequence number within that aggregate.
+        timezone: The user's optional IANA time zone, for study days.
     """
 
     event_id: Id
@@ -62,7 +106,10 @@ class Event(Struct, frozen=True, kw_only=True, gc=False, tag_field="event_type",
         return f"{(self.occurred_at - EPOCH) // _MICROSECOND:017} {self.event_id}"
 
     def check(self, received_at: datetime) -> None:
-        """Raise `ValueError` to reject the event. It runs once, at the append, so it may compare with the clock."""
+        """Override it and raise `ValueError` to reject an event. The error's text is the reason that the sender gets.
+
+        It runs once, at the append, so it may compare the event with `received_at`.
+        """
         if (at := self.occurred_at) < EPOCH:
             raise Invalid("occurred_at is before 1970")
         if at > received_at and at - received_at > MAX_CLOCK_SKEW:

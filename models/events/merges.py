@@ -60,6 +60,6 @@ class People(Aliases):
                 else:
                     self._into[merge.old] = merge.into
 
-    def why_idle(self, merge: Merge) -> Notice:
+    def why_no_effect(self, merge: Merge) -> Notice:
         """The notice for a merge that is not voided, but has no effect."""
         return MERGED_BEFORE if self.in_effect.get(merge.old, merge) < merge else MERGE_CIRCLE

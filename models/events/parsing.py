@@ -284,6 +284,8 @@ class Parser:
     ) -> Parsed:
         event = self.codec.decode_new(event_type, text)
         try:
+            if type(event).check is not Event.check:  # An override need not call the envelope's rules itself.
+                Event.check(event, received_at)
             event.check(received_at)
         except Exception as error:
             conceal(invalid := as_invalid(type(event), error), self.codec.personal_values(event_type, text))

@@ -17,12 +17,22 @@ from models.events.values import extra_of, members_of
 
 MOST_DAYS = 36_500
 
-NotPersonal = msgspec.Meta(extra={"not_personal": True})  # For `Annotated`: an anonymised export keeps this text.
+NotPersonal = msgspec.Meta(extra={"not_personal": True})
+"""With `Annotated[str, NotPersonal]`, an anonymised export keeps the text instead of giving it a pseudonym.
+
+On a list, a dict or a struct it covers everything inside except ids.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Personal:
-    """Write `Annotated[str | None, Personal]`. With `keep_days`, beat redacts an event's field after that time."""
+    """Marks an optional field or column as personal: `email: Annotated[str | None, Personal] = None`.
+
+    Its values stay in PostgreSQL, and reach no export to BigQuery, log or error.
+
+    Args:
+        keep_days: On an event's field, `Personal(keep_days=90)` also has the field redacted after that many days.
+    """
 
     keep_days: float | None = None
 

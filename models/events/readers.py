@@ -40,7 +40,10 @@ class Reader(Generic[Result]):
 
 
 def reader(function: Callable[[bytes, Mapping[str, str]], Result]) -> Reader[Result]:
-    """Declare a function from a message's data and attributes to an event or a list of events, or to None to pass."""
+    """Decorate a pure `function(data, attributes)` that turns a message in your own format into events.
+
+    The `function` returns an event as a dict, a list of events, or `None` to pass the message to the next reader.
+    """
     try:
         signature(function).bind(b"", {})
     except TypeError:

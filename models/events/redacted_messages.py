@@ -18,7 +18,7 @@ from models.events.names import folded
 from models.events.parsed import ALREADY_READ
 from models.events.parsing import NO_CLOCK, Parser
 from models.events.personal import Personal, personal_names
-from models.events.redaction import REDACTED, Identifying, identifying, leaves, marked, pruned, without
+from models.events.redaction import REDACTED, IdentifyingField, identifying, leaves, marked, pruned, without
 from models.events.sources import SOURCE_ATTRIBUTE, source_of
 from models.events.unwrapping import Unwrapped
 
@@ -56,7 +56,7 @@ def event_without(
     return Cleaned(cleaned, values)
 
 
-class Kept:
+class RedactableMessage:
     """The message of a dead letter or a rejection, with whatever can be read from it."""
 
     def __init__(self, parser: Parser, message: Message, stored_as: str | None = None) -> None:
@@ -127,7 +127,7 @@ class Kept:
         if self._event:
             try:
                 return event_without(self._parser.codec, *self._event, message, names)
-            except Identifying:
+            except IdentifyingField:
                 return None
             except Invalid:
                 pass

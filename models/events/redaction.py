@@ -23,7 +23,7 @@ STAND_IN = "redacted"  # Replaces the value of a required field.
 Path = tuple[str, ...]  # The names that lead to a value in nested objects.
 
 
-class Identifying(Invalid):
+class IdentifyingField(Invalid):
     """The field is in the event's envelope or ordering key, so it cannot be redacted."""
 
 
@@ -118,7 +118,7 @@ def _event(
 ) -> dict[str, Any]:
     declared = fields_of_class(event_class := codec.classes.get(event_type))
     if fixed := sorted(name for name in identifying(codec, event_type, sent) if folded(name) in spellings):
-        raise Identifying(f"{fixed[0]} identifies the event or is in its envelope, so it cannot be redacted")
+        raise IdentifyingField(f"{fixed[0]} identifies the event or is in its envelope, so it cannot be redacted")
     own = [name for name in declared.kinds if folded(name) in spellings]
     kept: dict[str, Any] = pruned(
         {name: one for name, one in sent.items() if name not in declared.kinds}, spellings, removed

@@ -38,7 +38,7 @@ Repeat = tuple[Parsed, Parsed | None]  # A repeat and its original, which is Non
 
 
 @dataclass
-class Sorted:
+class SortedArrivals:
     new: list[Parsed] = field(default_factory=list)
     duplicates: list[Repeat] = field(default_factory=list)
     conflicts: list[Repeat] = field(default_factory=list)
@@ -53,8 +53,8 @@ class Arrivals:
         self._by_content: dict[Hashable, Parsed] = {}
         self._by_identity = defaultdict[Hashable, list[Parsed]](list)
 
-    def sort_out(self, events: Iterable[Parsed]) -> Sorted:
-        found = Sorted()
+    def sort_out(self, events: Iterable[Parsed]) -> SortedArrivals:
+        found = SortedArrivals()
         for parsed in events:
             if (first := self._first.setdefault(parsed.event.event_id, parsed)) is parsed:
                 found.new.append(parsed)
@@ -64,7 +64,7 @@ class Arrivals:
                 self._sort_out_repeat(parsed, first, found)
         return found
 
-    def _sort_out_repeat(self, parsed: Parsed, first: Parsed, found: Sorted) -> None:
+    def _sort_out_repeat(self, parsed: Parsed, first: Parsed, found: SortedArrivals) -> None:
         if first.event.event_id not in self._repeated:
             self._repeated.add(first.event.event_id)
             self._by_content[content_of(first)], self._by_identity[identity_of(first)] = first, [first]
@@ -96,7 +96,7 @@ def stored_content(codec: Codec, sent_as: SentAs, text: str) -> Hashable:
     return None
 
 
-def once_each(
+def without_duplicates(
     codec: Codec, entries: Iterable[Entry], keys: Container[str], *, break_ties: bool = False
 ) -> Iterator[Entry]:
     """Drop events of `keys` that a merge or an amendment has made equal to an earlier event.

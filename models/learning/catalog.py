@@ -7,6 +7,8 @@ catalog = Projector("catalog", inline=True, strict=False)  # It refuses nothing,
 
 
 class ItemMapping(Row):
+    """One row for each item, in `item_mapping`."""
+
     table = "item_mapping"
     bookkeeping_columns = ("stamp",)
 

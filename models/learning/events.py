@@ -10,6 +10,8 @@ _YEAR_1970, _YEAR_9000 = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, 
 
 
 class LearningSessionStarted(Event, frozen=True):
+    """A learner began a session."""
+
     keyed_by = "user_id"
     from_devices = True
     user_id: Id
@@ -19,6 +21,8 @@ class LearningSessionStarted(Event, frozen=True):
 
 
 class ItemStudied(Event, frozen=True):
+    """A learner looked at an item. The class adds the property `first_time`."""
+
     keyed_by = "user_id"
     from_devices = True
     user_id: Id
@@ -33,6 +37,8 @@ class ItemStudied(Event, frozen=True):
 
 
 class ItemRecalled(Event, frozen=True):
+    """A learner answered a review of an item. The class adds the property `successful`."""
+
     keyed_by = "user_id"
     from_devices = True
     user_id: Id
@@ -48,6 +54,8 @@ class ItemRecalled(Event, frozen=True):
 
 
 class ReviewScheduled(Event, frozen=True):
+    """The app scheduled a learner's next review of an item."""
+
     keyed_by = "user_id"
     from_devices = True
     user_id: Id
@@ -65,6 +73,8 @@ class ReviewScheduled(Event, frozen=True):
 
 
 class LearningSessionCompleted(Event, frozen=True):
+    """A learner ended a session. The class adds the properties `seconds` and `end`."""
+
     keyed_by = "user_id"
     from_devices = True
     user_id: Id
@@ -96,6 +106,8 @@ class LearningSessionCompleted(Event, frozen=True):
 
 
 class VocabularyItemCreated(Event, frozen=True):
+    """An item was added to the catalog."""
+
     keyed_by = "item_id"
     item_id: Id
     title: str

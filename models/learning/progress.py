@@ -24,6 +24,8 @@ def difficulty(easiness_factor: float) -> float:
 
 
 class ItemProgress(Row):
+    """One row for each user and item, behind `item_progress_view`. Rollups can also use `mastered`."""
+
     table = "item_progress_view"
     bookkeeping_columns = ("schedule_stamp",)
     indexes = (("progress_id",), ("user_id", "next_review_date", "next_review_day"))
@@ -60,6 +62,8 @@ class ItemProgress(Row):
 
 
 class UserTotals(Row):
+    """One row for each user, with the columns of `user_progress_view` that come from items."""
+
     table = "user_item_totals"
     formulas = {
         "total_items_learned": "items",

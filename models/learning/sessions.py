@@ -9,6 +9,8 @@ sessions = Projector("sessions")
 
 
 class LearningSession(Row):
+    """One row for each user and session, behind `learning_session_view`."""
+
     table = "learning_session_view"
     bookkeeping_columns = ("start_stamp", "completion_stamp")
 
@@ -27,6 +29,8 @@ class LearningSession(Row):
 
 
 class UserSessionTotals(Row):
+    """One row for each user, with the columns of `user_progress_view` that come from sessions."""
+
     table = "user_session_totals"
     formulas = {"total_study_time_minutes": "total_study_time_seconds // 60"}
 

@@ -12,6 +12,8 @@ StudyEvent = ItemStudied | ItemRecalled | LearningSessionCompleted
 
 
 class DailyStats(Row):
+    """One row for each user and study day, with the columns of `learning_stats_daily`."""
+
     table = "learning_stats_daily"
 
     user_id: str
@@ -37,6 +39,8 @@ class DailyStats(Row):
 
 
 class UserStreak(Row):
+    """One row for each user, behind `user_streak_view`. `latest_streak` is the length of the last run of days."""
+
     table = "user_study_days"
     bookkeeping_columns = ("runs", "timezone_stamp")
 

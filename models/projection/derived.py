@@ -185,7 +185,7 @@ def derived(function: Any = None, /, **options: Any) -> Any:
     - The first parameter is the source: a row of a projector or of a derived table, or `a_rollup.Row`.
     - Each further row is a lookup, found by the source's columns that have the names of its key. If the row is missing,
       a parameter with `| None` gets `None`. Without `| None`, the source row has no derived rows.
-    - An optional last parameter takes the `Calendar`.
+    - An optional last parameter takes the `Calendar`. Adopting another calendar then recomputes the table.
     - The result is annotated `Iterator[NewRow]`, `list[NewRow]`, `NewRow` or `NewRow | None`, and has up to 10,000
       rows. The row class declares the table. Its key must start with the source's key, and it cannot have `unique`.
 

@@ -18,7 +18,7 @@ from models.events.corrections import as_merged
 from models.events.envelope import Event
 from models.events.keys import user_of
 from models.events.message import Entry
-from models.events.sameness import once_each
+from models.events.sameness import without_duplicates
 from models.projection.binding import BoundFold, ListedRows, Rows
 from models.projection.changes import Change
 from models.projection.projector import DELETES_MADE, Delete, Projector
@@ -237,7 +237,7 @@ class Driver:
 def counted(projector: Projector, entries: Iterable[Entry], keys: Container[str]) -> Iterator[Entry]:
     """Drop repeated event ids within `keys`. A strict projector without time order keeps ties in arrival order."""
     break_ties = bool(projector.time_order) or not projector.strict
-    return once_each(Codec(projector.folds), entries, keys, break_ties=break_ties)
+    return without_duplicates(Codec(projector.folds), entries, keys, break_ties=break_ties)
 
 
 def time_order(event: Event) -> str:

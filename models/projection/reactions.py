@@ -119,8 +119,11 @@ class Reaction:
     Args:
         name: Identifies the reaction in commands and metrics.
         of: The source: a row class, a rollup or a derived table.
-        version: Raise it to have the reaction go over every row again. Workers with another version stop sending.
-        time_limit: Seconds for one call of the sender.
+        version: Raise it to have the reaction go over every row again. A mirror resends every row. A notify
+            plans its timers, and sends nothing that those rows newly call for and that is already due; events that
+            wait to be folded still send. Workers with another version stop sending.
+        time_limit: Seconds for one call of the sender. It also limits a notify's `messages`, if it is shorter than
+            `TIMING__MESSAGES_CALL`.
         first_delay: Seconds before the first retry. The delay doubles after each failure, and each wait is shortened at
             random by up to half.
         last_delay: The longest delay between retries, in seconds.

@@ -58,7 +58,8 @@ class Rollup:
         by: The columns to group by, which become the table's key. A source row with NULL in one of them is left out.
             Without `by`, the table always has one row, whose key is `only_row`.
         where: A formula that selects the source rows to count.
-        count: The name of the column that counts a group's rows. A group with no rows left is deleted.
+        count: The name of the column that counts a group's rows. A group with no rows left is deleted, but the one row
+            of a rollup without `by` stays, with 0.
         sums: A dict from a column's name to the formula that it sums. NULL adds nothing.
         minima: A dict from a column's name to a formula whose least value it holds, or NULL if no row has a value. It
             works on numbers, dates, times, intervals and text, which is compared by code point.

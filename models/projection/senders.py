@@ -57,7 +57,7 @@ class CeleryTask(Sender):
         name: The task's name.
         queue: The queue to send it to.
         broker: The URL of that app's broker. It is required.
-        transport_options: That app's `broker_transport_options`.
+        transport_options: That app's `broker_transport_options`. A value in it can be a `Setting`.
     """
 
     name: str

@@ -38,8 +38,10 @@ def _shrunk(order: Order, differs: Differs) -> Order:
     while True:
         sizes = (len(order) >> halvings for halvings in range(1, len(order).bit_length()))
         shorter = (order[:start] + order[start + size :] for size in sizes for start in range(0, len(order), size))
-        once_each = list(dict.fromkeys(order))
-        smaller = next(filter(differs, chain([once_each] if once_each != order else [], shorter)), None)
+        without_duplicates = list(dict.fromkeys(order))
+        smaller = next(
+            filter(differs, chain([without_duplicates] if without_duplicates != order else [], shorter)), None
+        )
         if smaller is None:
             return order
         order = smaller

@@ -8,9 +8,13 @@ _ENQUEUE = "SELECT projection_engine.enqueue(%s::text, %s::text, %s::text)"
 
 
 def enqueue(connection: Any, table_name: str, record_id: object, operation: str = "INSERT") -> int | None:
-    """Queues a row's current state in the caller's transaction. Returns the entry's id, or None if the sync is off.
+    """Queue a row for BigQuery in the caller's transaction. Return its id in the queue, or None if sync is off.
 
-    `connection` is a SQLAlchemy session or connection, or a psycopg connection or cursor.
+    Args:
+        connection: A SQLAlchemy session or connection, or a psycopg connection or cursor.
+        table_name: The source table of an `Export`.
+        record_id: The row's primary key.
+        operation: `INSERT`, `UPDATE` or `DELETE`.
     """
     if hasattr(connection, "flush"):
         connection.flush()  # The row is read from the database, so a session's pending changes must be there.

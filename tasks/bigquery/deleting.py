@@ -1,4 +1,8 @@
-"""Deleting erased users from BigQuery. Due users share each statement, since BigQuery bills for every statement."""
+"""Deleting erased users from BigQuery. Due users share each statement, since BigQuery bills for every statement.
+
+If one recently streamed row fails a statement, the list of users is halved. A merge or a reread can leave copies of a
+user's events under another `user_id`; finding those reads `position`, `event_id` and `origin` of the whole table.
+"""
 
 import logging
 from collections import defaultdict

@@ -15,7 +15,7 @@ from models.events.documents import encoded, fields_of
 from models.events.keys import digest_of, user_key, user_of
 from models.events.message import Entry
 from models.events.parsing import Parser
-from models.events.sameness import once_each
+from models.events.sameness import without_duplicates
 from tasks.bigquery import journal_export
 from tasks.bigquery.encoding import Queued
 from tasks.db.database import Database, Statements
@@ -94,7 +94,9 @@ def _repeats(codec: Codec, events: Iterable[JournalRow], effect: Mapping[int, Co
             groups[event.ordering_key, event.event_id].append(entry)
     for (key, _), group in (item for item in groups.items() if len(item[1]) > 1):
         declared = [one for one in group if one.event_type in codec.classes]
-        yield from {one.position for one in declared} - {one.position for one in once_each(codec, declared, [key])}
+        yield from {one.position for one in declared} - {
+            one.position for one in without_duplicates(codec, declared, [key])
+        }
         seen = set[bytes]()
         for entry in (one for one in group if one.event_type not in codec.classes):
             with suppress(Invalid):

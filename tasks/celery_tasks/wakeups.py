@@ -3,7 +3,7 @@
 from functools import partial
 
 from tasks.celery_tasks.decorators import wake_up
-from tasks.operations import archiving, expiring, verification
+from tasks.operations import archiving, expiring, sampling
 from tasks.operations import sweep as periodic
 from tasks.outbox import waking
 from tasks.projection import lanes
@@ -33,7 +33,7 @@ def sweep(service: Service, projector: str) -> None:
 
 @partial(wake_up, acks_late=False)
 def verify_sample(service: Service, projector: str) -> None:
-    verification.verify_sample(service, service.registry.projector(projector))
+    sampling.verify_sample(service, service.registry.projector(projector))
 
 
 @wake_up

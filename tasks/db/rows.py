@@ -10,7 +10,7 @@ from msgspec.msgpack import encode
 from msgspec.structs import astuple
 
 from models.errors import storable
-from models.events.concealing import conceal, told
+from models.events.concealing import conceal, masked_text
 from models.projection.changes import Change, State
 from models.projection.columns import Column
 from models.projection.row import Key, Row, Table
@@ -139,7 +139,7 @@ def write(tx: Statements, changes: Sequence[Change], max_bytes: int) -> None:
         conceal(error, [one.table.personal_values(one.before, one.after) for one in changes if one.table in tables])
         if tables:  # PostgreSQL writes values in its own way, and may quote those of another row.
             error.args = (without_values(str(error), {name for table in tables for name in table.personal}),)
-            error.args = (told(error),)
+            error.args = (masked_text(error),)
         raise
 
 

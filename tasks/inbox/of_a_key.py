@@ -12,7 +12,7 @@ from models.events.parsing import NO_CLOCK, Parser
 from tasks.db.database import Statements
 from tasks.inbox import entries
 from tasks.inbox.moving import EntriesGone, Mover
-from tasks.ingest import intake, sifting
+from tasks.ingest import erased_users, intake
 from tasks.ingest.waiting import keys_of
 from tasks.runtime.service import Service
 
@@ -54,7 +54,7 @@ def erase(service: Service, keys: Set[str]) -> int:
         with suppress(EntriesGone):  # Then the entries are read again.
             for page in filter(None, entries.pages(database)):
                 named = _keys_by_entry(parser, batch := intake.parse(service, page))
-                valid, invalid, _ = sifting.sift(database, parser, batch.valid, batch.invalid)
+                valid, invalid, _ = erased_users.sift(database, parser, batch.valid, batch.invalid)
                 own = {index for index in named if named[index] & keys}
                 kept = own & {*(one.message.index for one in valid), *(one.message.index for one in invalid)}
                 for key in {key for index in kept for key in named[index] & keys}:

@@ -14,7 +14,7 @@ from models.events.message import Receipt, Rejection
 from models.events.parsed import Parsed, ParsedBatch
 from tasks.db import formats
 from tasks.db.database import Transaction
-from tasks.ingest import duplicates, inline, marking, merges, notices, quarantine, sifting, unapplied
+from tasks.ingest import duplicates, erased_users, inline, marking, merges, notices, quarantine, unapplied
 from tasks.journal import append_lock, corrections, gaps, imports, survey, writing
 from tasks.projection import lane_state
 from tasks.projection.counters import OTHER
@@ -48,7 +48,7 @@ class Admission:
     def commit(self, suspects: Collection[str] = ()) -> Receipt:
         service, merging = self.service, merges.Merging(self.service, suspects)
         for tries_left in reversed(range(_MOVE_TRIES)):
-            in_process = service.append_turn.held(append_lock.longest_wait(service), "this process's earlier appends")
+            in_process = service.append_queue.held(append_lock.longest_wait(service), "this process's earlier appends")
             try:
                 with (
                     nullcontext() if merging.ahead else in_process,
@@ -83,7 +83,7 @@ class Admission:
         if locked.has_aliases:
             merges.rekey(tx, valid)
         if locked.has_tombstones:
-            valid, invalid, erased = sifting.sift(tx, service.registry.parser, valid, invalid)
+            valid, invalid, erased = erased_users.sift(tx, service.registry.parser, valid, invalid)
             merges.hide_the_erased(service, tx, valid)
         gone = len(batch.valid) + len(batch.invalid) - len(valid) - len(invalid)
         accepted, repeated, conflicts, refused = self._admit(tx, locked, merging, valid)

@@ -15,7 +15,7 @@ from models.events.parsed import Parsed
 from models.events.parsing import Parser
 from models.events.redacted_messages import event_without
 from models.events.redaction import as_compared, redacted_from
-from models.events.sameness import Arrivals, Sorted, content_of, identity_of, stored_content
+from models.events.sameness import Arrivals, SortedArrivals, content_of, identity_of, stored_content
 from models.events.sources import source_of
 from tasks.db import formats
 from tasks.db.database import Transaction
@@ -26,7 +26,7 @@ _ELSEWHERE = 3  # The most events of other keys that are compared with a new eve
 _REDACTED = 10  # The most redacted events compared for one key and id. A sender can forge the mark on any number.
 
 
-def sort_out(tx: Transaction, parser: Parser, valid: list[Parsed]) -> Sorted:
+def sort_out(tx: Transaction, parser: Parser, valid: list[Parsed]) -> SortedArrivals:
     """Sort the events into new ones, which keep their order, duplicates and conflicts."""
     ids = lookup.known_ids(tx, {parsed.event.event_id for parsed in valid})
     known = [parsed for parsed in valid if parsed.event.event_id in ids] if ids else []

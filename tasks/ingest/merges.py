@@ -24,7 +24,7 @@ from models.events.message import Message
 from models.events.parsed import Parsed
 from tasks.db.database import Transaction
 from tasks.db.errors import TooSlow
-from tasks.ingest import sifting
+from tasks.ingest import erased_users
 from tasks.journal import aliases, browsing, corrections, entries, lookup, merges, moves, originals, tombstones
 from tasks.journal.append_lock import Head
 from tasks.journal.merges import Plan
@@ -60,8 +60,8 @@ def hide_the_erased(service: Service, tx: Transaction, events: Sequence[Parsed])
         known = tombstones.readmissions(tx, {user_key(merge.into_user_id) for _, merge in found})
         inactive = tombstones.inactive(tx, known)
         for parsed, merge in found:
-            times = sifting.times_of(service.registry.parser, parsed)
-            if sifting.is_barred(known, user_key(merge.into_user_id), times):
+            times = erased_users.times_of(service.registry.parser, parsed)
+            if erased_users.is_barred(known, user_key(merge.into_user_id), times):
                 data = merges.into_the_erased(merge, inactive)
                 parsed.message = msgspec.structs.replace(parsed.message, data=data, attributes=None)
                 parsed.text, parsed.rewritten = data.decode(), False
@@ -152,7 +152,7 @@ def _notice_those_without_effect(new: list[Parsed], people: People) -> None:
     latest = {key: one for one in sorted(stored) for key in (one.old, one.into)}
     for parsed, merge in arrived:
         if merge in idle:
-            parsed.notices += (people.why_idle(merge),)
+            parsed.notices += (people.why_no_effect(merge),)
         elif people.in_effect.get(merge.old) == merge and latest.get(merge.old, merge) > merge:
             parsed.notices += (notices.MERGE_OVERTAKES,)
 

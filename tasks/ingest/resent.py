@@ -11,7 +11,7 @@ from datetime import datetime
 from time import monotonic
 from typing import NamedTuple
 
-from models.events.claims import claim_of, makes_up_for
+from models.events.claims import claim_of, is_resend_of
 from tasks.db import arrays
 from tasks.db.errors import Damaged, Problem
 from tasks.journal import aliases, lookup
@@ -105,7 +105,7 @@ def _decide(service: Service, changed: Sequence[_Changed]) -> int:
     def is_resent(one: _Changed) -> bool:
         alike = (event for event in stored if event.ordering_key in one.keys and event.event_id == one.event_id)
         later = [event.message for event in alike if event.received_at > one.rejected_at] if one.number in sent else []
-        return any(makes_up_for(service.registry.parser, event, sent[one.number]) for event in later)
+        return any(is_resend_of(service.registry.parser, event, sent[one.number]) for event in later)
 
     columns = arrays.columns((one.number, one.events, is_resent(one)) for one in changed)
     return int(service.database.run(_DECIDE, [*columns, columns[0]]).rowcount)

@@ -53,7 +53,7 @@ def why(tx: Statements, parser: Parser, entry: JournalRow) -> str | None:
         own = [one for one in people.standing if (one.old, one.event_id) == (entry.ordering_key, entry.event_id)]
         if people.in_effect.get(entry.ordering_key) in own:
             return None
-        return f"skipped: {people.why_idle(own[0]).text if own else 'voided'}"
+        return f"skipped: {people.why_no_effect(own[0]).text if own else 'voided'}"
     if cause := causes(tx, parser, corrections.waiting_at(tx, [entry.position])).get(entry.position):
         return f"{'waiting' if cause == kinds.TARGET_MISSING else 'skipped'}: {cause.text}"
     effect = corrections.of_events(tx, corrections.targets_of(tx, [entry.position]))

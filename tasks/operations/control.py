@@ -11,7 +11,7 @@ from tasks.audit import actions
 from tasks.db.errors import Busy, Problem
 from tasks.journal import append_lock
 from tasks.projection import checkpoints, lane_count, projector_state
-from tasks.runtime.extension import runner_of
+from tasks.runtime.extension import extension_running
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
 
@@ -39,8 +39,8 @@ def resume(service: Service, name: str) -> Paused:
 
 
 def _set_paused(service: Service, name: str, paused: str | None) -> Paused:
-    if runner := runner_of(service, name):
-        runner.set_paused(service, name, paused is not None)
+    if owner := extension_running(service, name):
+        owner.set_paused(service, name, paused is not None)
     else:
         with service.database.transaction() as tx:
             checkpoints.lock_all(service, tx, service.registry.projector(name).name)

@@ -7,15 +7,12 @@ from datetime import datetime, timedelta
 from typing import Any, Literal
 from uuid import uuid4
 
-from typing_extensions import TypedDict
-
 from models.events.corrections import AMENDED, MERGED, VOIDED, Correction, in_effect
 from models.events.documents import encoded
 from models.events.envelope import EPOCH, RESERVED
-from models.events.keys import user_of
 from models.events.message import Message
 from models.events.parsed import ALREADY_READ
-from models.events.sameness import once_each
+from models.events.sameness import without_duplicates
 from models.plurals import counted
 from tasks.audit import actions
 from tasks.db.errors import Problem
@@ -60,11 +57,6 @@ class Corrected:
     position: int
     waiting: int = 0  # A strict projector cannot check these now. Nothing is stored, so repeat the command later.
     left: LeftAlone = field(default_factory=LeftAlone)
-
-
-class Erasable(TypedDict):
-    user_ids: list[str]  # All the ids that are merged with this one.
-    events: int
 
 
 def pinned(service: Service, chosen: Filter) -> Filter:
@@ -163,7 +155,7 @@ def _check_shared_ids(service: Service, chosen: Filter, how: How) -> None:
             alike[one.ordering_key, one.event_id] += [] if one.event_type.startswith(RESERVED) else [one.position]
         for (key, event_id), positions in (item for item in alike.items() if len(item[1]) > 1):
             events = [one.entry for found in browsing.pages(database, positions) for one in found]
-            if how != "void" and len(list(once_each(parser.codec, events, [key]))) > 1:
+            if how != "void" and len(list(without_duplicates(parser.codec, events, [key]))) > 1:
                 raise Problem(
                     f"{key!r} has different events {event_id!r}, which cannot be restored, because an amendment would "
                     "replace them all with one; send them again with new ids"
@@ -228,9 +220,3 @@ def attribution(reason: str | None, author: str | None) -> dict[str, str | None]
 
 def as_messages(events: list[dict[str, Any]], attributed: dict[str, str | None]) -> list[Message]:
     return [Message(encoded(one | {"event_id": str(uuid4())} | attributed), {ALREADY_READ: "true"}) for one in events]
-
-
-def erasure_forecast(service: Service, key: str) -> Erasable:
-    keys = aliases.of_person(service.database, key)
-    positions = browsing.positions_of(service.database, keys[:1], 0, entries.head(service.database))
-    return {"user_ids": [str(user_of(one)) for one in keys], "events": len(positions)}

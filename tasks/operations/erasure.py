@@ -5,10 +5,11 @@ from typing import NotRequired, cast
 
 from typing_extensions import TypedDict
 
+from models.events.keys import user_of
 from models.plurals import counted
 from tasks.audit import actions
 from tasks.db.errors import Outage, Problem, Unwritable
-from tasks.journal import aliases, append_lock, tombstones
+from tasks.journal import aliases, append_lock, browsing, entries, tombstones
 from tasks.operations import pending_erasures
 from tasks.operations.removal import Removal, without_ids
 from tasks.queries import standing
@@ -25,6 +26,17 @@ class Erasure(TypedDict):
     rejected: int
     warnings: NotRequired[list[str]]
     pending: NotRequired[list[str]]
+
+
+class Erasable(TypedDict):
+    user_ids: list[str]  # All the ids that are merged with this one.
+    events: int
+
+
+def forecast(service: Service, key: str) -> Erasable:
+    keys = aliases.of_person(service.database, key)
+    positions = browsing.positions_of(service.database, keys[:1], 0, entries.head(service.database))
+    return {"user_ids": [str(user_of(one)) for one in keys], "events": len(positions)}
 
 
 def erase(service: Service, key: str) -> Erasure:

@@ -12,7 +12,7 @@ from models.events.corrections import AMENDED
 from models.events.envelope import EPOCH
 from models.events.message import Entry
 from models.events.personal import Personal, personal_names
-from models.events.redacted_messages import Kept
+from models.events.redacted_messages import RedactableMessage
 from models.events.redaction import amended_type, as_folded, without
 from models.plurals import counted
 from tasks.journal import audit, browsing, entries, expiries
@@ -119,7 +119,7 @@ class _Expiry:
     def of_kept_messages(self, table: KeptMessages) -> bool:
         with self._database.transaction() as tx:
             for one in (found := table.due(tx)):
-                kept = Kept(self._service.registry.parser, one.message, one.stored_as)
+                kept = RedactableMessage(self._service.registry.parser, one.message, one.stored_as)
                 start = min(one.arrived_at, kept.occurred_at or one.arrived_at)
                 longest_first = sorted(_with_days(kept.personal), key=lambda pair: -pair[1])
                 times = {name: start + timedelta(days=days) for name, days in longest_first}

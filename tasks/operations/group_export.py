@@ -13,7 +13,7 @@ import msgspec
 from models.events.keys import digest_of, user_of
 from tasks.audit import actions
 from tasks.db.errors import Problem
-from tasks.operations import exporting
+from tasks.operations import person_export
 from tasks.runtime.service import Service
 
 _OWN_FILE = re.compile(r"[\w-]*-[0-9a-f]{16}\.json|writing")
@@ -69,7 +69,7 @@ def _locked(partial: Path) -> Iterator[None]:
 
 def _of_person(service: Service, key: str) -> str:
     """A member's export. It is no error if they have no events, as when only a roster under another key names them."""
-    return json.dumps(msgspec.to_builtins(exporting.held_on(service, key)))
+    return json.dumps(msgspec.to_builtins(person_export.held_on(service, key)))
 
 
 def _file_name(key: str) -> str:

@@ -16,7 +16,7 @@ from tasks.db.arrays import chunks
 from tasks.db.database import Statements
 from tasks.db.errors import BadRequest
 from tasks.inbox.of_a_key import Watch
-from tasks.ingest import quarantine, sifting
+from tasks.ingest import erased_users, quarantine
 from tasks.journal import activity, aliases, append_lock, browsing, entries, strays, tombstones
 from tasks.journal.imports import Imported
 from tasks.journal.segments import DAMAGED
@@ -107,7 +107,7 @@ class Search:
         """The keys that are already erased, have an entry in the inbox, or have a recent message in quarantine."""
         found = tombstones.erased(tx, keys) | inbox.named(tx)
         for message, senders in quarantine.recent(tx, keys, self.cutoff):
-            if not (time := sifting.time_in(self.service.registry.parser, message)) or time >= self.cutoff:
+            if not (time := erased_users.time_in(self.service.registry.parser, message)) or time >= self.cutoff:
                 found.update(senders)
         return found.intersection(keys)
 

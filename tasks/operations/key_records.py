@@ -43,7 +43,7 @@ from tasks.journal import (
 from tasks.journal.stored_text import JournalRow, device_mark
 from tasks.operations import erasure, expiring
 from tasks.projection import lanes
-from tasks.refold.whole_records import Fault
+from tasks.refold.journal_checks import Fault
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 

@@ -7,7 +7,7 @@ from datetime import datetime
 from models.errors import Invalid
 from models.events.corrections import AMENDED, MOVED
 from models.events.names import folded
-from models.events.redacted_messages import Kept
+from models.events.redacted_messages import RedactableMessage
 from models.events.redaction import REDACTED, amended_type
 from models.plurals import counted
 from tasks.audit import actions
@@ -70,7 +70,7 @@ def _check_ids(service: Service, chosen: Filter) -> None:
     database, unknown = service.database, set(chosen.event_ids).difference(_stored_ids(service, chosen))
     unknown.difference_update(one.target_id for one in _waiting(service, chosen))
     for one in (one for table in KEPT for one in table.all(database)) if unknown else ():
-        kept = Kept(service.registry.parser, one.message)
+        kept = RedactableMessage(service.registry.parser, one.message)
         unknown = {event_id for event_id in unknown if not _matches(Filter([event_id]), one, kept)}
     named_events.require(database, unknown, chosen.ordering_key)
 
@@ -128,17 +128,17 @@ def _in_kept_messages(service: Service, chosen: Filter, names: Sequence[str], *,
         for one in (one for one in table.all(database) if one.stored_as is None):
             if (keys and keys.isdisjoint(one.ordering_keys)) or not _within(one.arrived_at, since, until):
                 continue
-            kept = Kept(service.registry.parser, one.message)
+            kept = RedactableMessage(service.registry.parser, one.message)
             if _matches(chosen, one, kept) and not kept.is_identified_by(names) and kept.without(names):
                 count += 1
                 with database.transaction() as tx:  # Beat may have redacted another field meanwhile.
                     for locked in table.locked(tx, "id = %(id)s", {"id": one.id}) if apply else ():
-                        if cleaned := Kept(service.registry.parser, locked.message).without(names):
+                        if cleaned := RedactableMessage(service.registry.parser, locked.message).without(names):
                             table.replace(tx, locked, *cleaned)
     return count
 
 
-def _matches(chosen: Filter, one: KeptMessage, kept: Kept) -> bool:
+def _matches(chosen: Filter, one: KeptMessage, kept: RedactableMessage) -> bool:
     """Whether a kept message matches the filter. If a field cannot be read, the text anywhere in it is a match."""
     sent = one.message.data.decode(errors="replace") + str(one.message.attributes)
 

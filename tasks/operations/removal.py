@@ -32,7 +32,7 @@ from tasks.ingest import quarantine
 from tasks.journal import append_lock, archive, browsing, entries, gaps, merges, strays, tombstones, writing
 from tasks.journal.segments import DAMAGED
 from tasks.projection import checkpoints, dead_letters, outbox, parked_keys, projector_state
-from tasks.refold import rebuild_jobs, whole_records
+from tasks.refold import journal_checks, rebuild_jobs
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import APPENDED, rows_changed
@@ -194,7 +194,7 @@ def _forget_gaps(service: Service, keys: Sequence[str]) -> list[int]:
                 unreadable.append(entry.position)
         _erase_versions(service, versions)
     if unreadable:
-        _erase_versions(service, whole_records.unreadable_versions(service, len(unreadable)))
+        _erase_versions(service, journal_checks.unreadable_versions(service, len(unreadable)))
     return unreadable
 
 

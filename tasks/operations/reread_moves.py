@@ -15,7 +15,7 @@ from models.events.parsing import Parser
 from models.events.sameness import content_of
 from models.events.sources import source_of
 from tasks.db.database import Transaction
-from tasks.ingest import sifting
+from tasks.ingest import erased_users
 from tasks.ingest.merges import rekey
 from tasks.journal import browsing, corrections, lookup, merges
 from tasks.journal.stored_text import JournalRow
@@ -49,7 +49,7 @@ def plan(tx: Transaction, parser: Parser, page: Sequence[Change]) -> Plan:
             leaving[old.ordering_key, old.event_id].append((old, new))
         else:
             found.replaced[old.position], new.position = (old, new), old.position
-    for new in sifting.dropped(tx, parser, [new for _, new in found.replaced.values()]):
+    for new in erased_users.dropped(tx, parser, [new for _, new in found.replaced.values()]):
         found.erased[new.position] = found.replaced.pop(new.position)
     _move(tx, parser, _with_followers(tx, parser, leaving, found), found)
     return found
@@ -111,7 +111,7 @@ def _followers(
     able = [(old, new) for old, new in following if new]
     rekey(tx, [new for _, new in able])
     together = len(moving) == len(targets) and len({new.ordering_key for _, new in moving}) == 1
-    if len(sifting.dropped(tx, parser, [new for _, new in moving])) == len(moving):
+    if len(erased_users.dropped(tx, parser, [new for _, new in moving])) == len(moving):
         return able if together else []
     if any(new.target_id for _, new in moving):
         raise Invalid("it has been corrected, and would become a correction; send that as a new event")
@@ -145,7 +145,7 @@ def _from_the_text(parser: Parser, stored: JournalRow, **changes: str | None) ->
 def _move(tx: Transaction, parser: Parser, planned: Iterator[list[Change]], found: Plan) -> None:
     groups, there = list(planned), defaultdict[_Place, dict[int, Parsed]](dict)
     arriving = [new for group in groups for _, new in group]
-    gone = set(map(id, sifting.dropped(tx, parser, arriving)))
+    gone = set(map(id, erased_users.dropped(tx, parser, arriving)))
     for stored in lookup.under_keys(tx, {(new.ordering_key, new.event.event_id) for new in arriving}):
         if parsed := _as_it_will_be(parser, stored):
             there[parsed.identity][stored.position] = parsed

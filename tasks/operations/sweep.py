@@ -37,7 +37,7 @@ def sweep(service: Service, projector: Projector) -> None:
         service.wake([retry_parked(projector.name)])
     for rebuild in rebuilds:
         if rebuild["projector"] == projector.name:
-            service.wake(rebuild_jobs.runners(rebuild))
+            service.wake(rebuild_jobs.first_tasks(rebuild))
 
 
 def _record_refusal(service: Service, projector: Projector) -> str | None:

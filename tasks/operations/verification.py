@@ -1,4 +1,4 @@
-"""Verify: check the engine's records, refold, and report. All on request, and a small rotating sample all the time."""
+"""`verify`: check the engine's records, refold the keys, and report or repair what differs."""
 
 import logging
 from collections import Counter
@@ -15,31 +15,27 @@ from models.plurals import counted
 from models.projection.changes import Change
 from models.projection.columns import key_text
 from models.projection.derived import Derived
-from models.projection.projector import Projector
-from models.projection.row import Table
 from tasks.audit import actions
 from tasks.audit.entries import Entry
 from tasks.db.errors import Problem, Unwritable
-from tasks.derived import checking, records, sink, sources
+from tasks.derived import checking, sink, sources
 from tasks.derived.sources import Span
-from tasks.journal import aliases, audit, damage, entries, segments
+from tasks.journal import aliases, audit
 from tasks.operations import key_records
-from tasks.projection import drift, projector_state, reconcile, rollups
-from tasks.projection.fold_watchdog import Watchdog, idle_limit
-from tasks.refold import chunks, rebuild_jobs, whole_records
+from tasks.projection import drift, reconcile, rollups
+from tasks.projection.fold_watchdog import Watchdog
+from tasks.refold import chunks, journal_checks
 from tasks.runtime.service import Service
 
 log = logging.getLogger(__name__)
 
-SAMPLE_EVENTS = 2000
 _CHUNK = 5000  # Events whose records one job checks.
-_MOST_EVENTS_FOR_GAPS = 100_000  # Checking the gaps reads the whole journal, so the sample skips that in a longer one.
 KEPT_DIFFERENCES = 1000
 _NOT_REPAIRED = "not repaired: it still differs after the write, as when a trigger or a policy skips or changes that"
 
 
 # The stages: the records that belong to no one key, each key's records, and the rows. Derived tables come after those.
-_WHOLE_RECORDS, _KEY_RECORDS, _ROWS = range(3)
+WHOLE_RECORDS, KEY_RECORDS, _ROWS = range(3)
 
 
 @dataclass(frozen=True)
@@ -110,16 +106,16 @@ def _spans(service: Service, derived: Derived, key: str | None) -> list[Span]:
 def _plan_records(service: Service, key: str | None, repair: bool) -> list[Job]:
     if key is not None:
         keys = aliases.of_person(service.database, key)
-        return [Job(audit.NAME, chunks.of_key(one), repair, stage=_KEY_RECORDS) for one in keys]
+        return [Job(audit.NAME, chunks.of_key(one), repair, stage=KEY_RECORDS) for one in keys]
     of_journal = chunks.cut(service.database, *chunks.ALL_KEYS, _CHUNK)
-    own = (Job(audit.NAME, one, repair, stage=_KEY_RECORDS) for one in of_journal)
-    return [Job(audit.NAME, chunks.ALL_KEYS, repair, stage=_WHOLE_RECORDS), *own]
+    own = (Job(audit.NAME, one, repair, stage=KEY_RECORDS) for one in of_journal)
+    return [Job(audit.NAME, chunks.ALL_KEYS, repair, stage=WHOLE_RECORDS), *own]
 
 
-def _check_records(service: Service, job: Job) -> VerifyReport:
-    report, is_global = VerifyReport.empty(), job.stage == _WHOLE_RECORDS
+def check_records(service: Service, job: Job) -> VerifyReport:
+    report, is_global = VerifyReport.empty(), job.stage == WHOLE_RECORDS
     for fault in (
-        whole_records.check(service, repair=job.repair)
+        journal_checks.check(service, repair=job.repair)
         if is_global
         else key_records.check(service, audit.keys_between(service.database, *job.chunk), repair=job.repair)
     ):
@@ -134,7 +130,7 @@ def _check_records(service: Service, job: Job) -> VerifyReport:
 
 def check(service: Service, job: Job) -> VerifyReport:
     if job.stage < _ROWS:
-        return _check_records(service, job)
+        return check_records(service, job)
     if (report := _check_rows(service, job)).repaired:  # PostgreSQL does not say when a trigger undoes a write.
         left = set(map(_row_of, _check_rows(service, replace(job, repair=False)).differences))
         for one in report.differences:
@@ -154,7 +150,7 @@ def _check_rows(service: Service, job: Job) -> VerifyReport:
         found = [one | {"ordering_key": None} for one in described(job.projector, reconcile.Outcome(changes))]
         return VerifyReport(0, len(found), len(found) if job.repair else 0, found, cut=False)
     if job.span:
-        return _check_derived(service, service.registry.derived[job.projector], job.span, repair=job.repair)
+        return check_derived(service, service.registry.derived[job.projector], job.span, repair=job.repair)
     projector, report = service.registry.projector(job.projector), VerifyReport.empty()
     watchdog = Watchdog(service, projector)
     with watchdog.running(0):
@@ -167,7 +163,7 @@ def _check_rows(service: Service, job: Job) -> VerifyReport:
     return report
 
 
-def _check_derived(service: Service, derived: Derived, span: Span, *, repair: bool) -> VerifyReport:
+def check_derived(service: Service, derived: Derived, span: Span, *, repair: bool) -> VerifyReport:
     report = VerifyReport.empty()
     if repair:  # Repairing the inputs leaves work owed, and the comparison skips rows that are owed.
         sink.catch_up(service, derived)
@@ -248,85 +244,6 @@ def _settle_drift(service: Service, name: str, key: str | None, rows: int) -> No
             drift.record(tx, name, {key: rows})
     except (Problem, Unwritable) as error:
         log.warning("the drift of %s stays in health, because it cannot be updated from here: %s", name, error)
-
-
-def verify_sample(service: Service, projector: Projector) -> None:
-    """Verify the projector's next chunk of keys. Only one sample runs per projector, so samples cannot pile up."""
-    with service.with_short_lock_timeout().exclusively(
-        name := f"sample {projector.name}", idle=idle_limit(service, projector)
-    ) as alone:
-        if alone and not any(one["projector"] == projector.name for one in rebuild_jobs.progress(alone.database)):
-            _verify_next_chunk(alone, projector, name)
-
-
-def _verify_next_chunk(service: Service, projector: Projector, lock: str) -> None:
-    database = service.database
-    if (state := projector_state.of(database, projector.name)).rebuild_owed or not state.version:
-        return
-    chunk = chunks.following(database, projector, state.verified_up_to, SAMPLE_EVENTS)
-    outcomes = reconcile.in_background(
-        service, projector, lock, chunks.keys_in(database, projector, chunk), repair=False
-    )
-    projector_state.move_sample(database, projector, chunk[1])  # Last, so a crash is isolated in the same chunk.
-    if starts_a_round := chunk == chunks.following(database, projector, "", SAMPLE_EVENTS):
-        _verify_rollups(service, projector)
-    _verify_records(service, projector, chunk, starts_a_round)
-    _verify_derived(service, projector, chunk, starts_a_round)
-    drifted = [change.ordering_key for outcome in outcomes for change in outcome.changes]
-    failures = [failure for outcome in outcomes for failure in outcome.failures]
-    damage.note(database, (one.error for one in failures))
-    drifted += [one.ordering_key for one in failures if not segments.named_in(one.error)]  # Health lists damage.
-    if drifted:
-        drift.record(database, projector.name, Counter(drifted))
-        log.error("%s differs from the journal; run `projections verify %s`", projector.name, projector.name)
-
-
-def _verify_records(service: Service, projector: Projector, chunk: chunks.Chunk, starts_a_round: bool) -> None:
-    """Check the engine's records of the chunk, if this is the first projector that has rows for its kind of key."""
-    with_rows, jobs = service.registry.with_rows(), []
-    if projector is next(one for one in with_rows if one.owns(chunk[0])):
-        jobs.append(Job(audit.NAME, chunk, stage=_KEY_RECORDS))
-    if starts_a_round and projector is with_rows[0] and entries.head(service.database) <= _MOST_EVENTS_FOR_GAPS:
-        jobs.append(Job(audit.NAME, chunks.ALL_KEYS, stage=_WHOLE_RECORDS))
-    found = (one for job in jobs for one in _check_records(service, job).differences)
-    if wrong := Counter(one["ordering_key"] for one in found if not segments.named_in(one["error"])):
-        drift.record(service.database, audit.NAME, wrong)
-        log.error("the engine's records differ from the journal's events; run `projections verify`")
-
-
-def _root_of(table: Table) -> Table:
-    return _root_of(table.source) if table.source else table
-
-
-def _verify_derived(service: Service, projector: Projector, chunk: chunks.Chunk, starts_a_round: bool) -> None:
-    """Check the chunk's keys in the projector's derived tables. A table with no owner is checked once a round."""
-    database = service.database
-    tables = [one for one in service.registry.derived.values() if _root_of(one.source) in projector.tables]
-    keys = [key for own in chunks.keys_in(database, projector, chunk) for key in own] if tables else []
-    for derived in tables:
-        name, record = derived.name, records.of(database, derived.name)
-        if records.why_fenced(service, derived, record) or not (record and record.filled):
-            continue
-        span = Span(owners=list(derived.table.owners_in(keys))) if derived.table.is_owned else Span()
-        if not (span.owners or starts_a_round):
-            continue
-        found = _check_derived(service, derived, span, repair=False).differences
-        # A row that fails is reported as a dead letter, not as drift.
-        if wrong := Counter(one["ordering_key"] for one in found if one["kind"] != "failed"):
-            drift.record(database, name, wrong)
-            log.error("%s differs from its inputs; run `projections verify %s`", name, name)
-        if starts_a_round:
-            _verify_rollups(service, derived)
-
-
-def _verify_rollups(service: Service, projector: Projector | Derived) -> None:
-    """Check the projector's rollups. This reads each rollup whole, so it runs once per round through the keys."""
-    unfilled = rollups.unfilled(service, service.database)
-    for rollup in service.registry.rollups_of(projector):
-        ready = rollup.name not in unfilled and rollups.is_deployed(service, service.database, rollup)
-        if ready and rollups.differences(service, rollup):
-            rollups.mark_unfilled(service.database, rollup)
-            log.error("%s differs from %s; run `projections verify %s`", rollup.name, rollup.source.name, rollup.name)
 
 
 def described(name: str, outcome: reconcile.Outcome) -> Iterator[Difference]:

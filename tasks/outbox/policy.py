@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
-from models.events.concealing import told
+from models.events.concealing import masked_text
 from models.projection.reactions import RetryAfter
 from tasks.db.errors import Outage, Problem
 
@@ -69,4 +69,4 @@ class Pace:
 
 def cause_of(error: BaseException) -> str:
     """Describes an error for health and the log. A foreign error may quote user data, so only its class is named."""
-    return told(error)[:1000] if isinstance(error, Problem | RetryAfter) else type(error).__name__
+    return masked_text(error)[:1000] if isinstance(error, Problem | RetryAfter) else type(error).__name__

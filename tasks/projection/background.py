@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from time import monotonic
 
 from models.errors import storable
-from models.events.concealing import told
+from models.events.concealing import masked_text
 from tasks.broker import troubles
 from tasks.db.errors import Problem, without_values
 from tasks.projection.checkpoints import Fenced
@@ -44,7 +44,7 @@ def reported(service: Service, name: str, task: str, projector: str | None) -> I
 def _cause(error: Exception) -> str:
     if isinstance(error, Problem | TaskFailed):
         return storable(str(error))
-    return storable(f"{type(error).__name__}: {without_values(told(error))}")[:1000] + "; see the worker's log"
+    return storable(f"{type(error).__name__}: {without_values(masked_text(error))}")[:1000] + "; see the worker's log"
 
 
 def _log_throttled(logged_at: dict[str, float], text: str) -> None:

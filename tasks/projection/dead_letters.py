@@ -19,7 +19,7 @@ from tasks.journal import append_lock, lookup, segments
 from tasks.journal.kept_messages import KeptMessage, KeptMessages
 from tasks.journal.selection import FIRST, MENTIONS, Bytes, Paging, Selection, messages, with_message
 from tasks.projection import checkpoints
-from tasks.runtime.extension import extensions_of, runner_of
+from tasks.runtime.extension import extension_running, extensions_of
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import retry_parked
 
@@ -139,7 +139,7 @@ class WholeDeadLetter(DeadLetter, Bytes):
 
 
 def _asked(service: Service, selection: Selection, states: Sequence[str]) -> dict[str, Any]:
-    if selection.projector is not None and not runner_of(service, selection.projector):
+    if selection.projector is not None and not extension_running(service, selection.projector):
         service.registry.projector(selection.projector)
     return selection.parameters() | {"states": list(states), "keys": selection.person(service.database)}
 

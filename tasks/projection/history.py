@@ -33,7 +33,7 @@ from tasks.projection.fold_watchdog import Watchdog
 from tasks.projection.from_scratch import Refold
 from tasks.projection.moments import Moment, Part, Refolded
 from tasks.projection.outbox import HISTORY
-from tasks.projection.rollup_states import Course
+from tasks.projection.rollup_states import EditSeries
 from tasks.runtime.extension import extensions_of
 from tasks.runtime.service import Service
 
@@ -238,7 +238,7 @@ class Causes:
         runs = [list(run) for _, run in groupby(passed, lambda one: self._rank(one.cause))]
         causes = [max(one.cause for one in run) for run in runs]
         sources = {
-            table: Course(stored[table], [dict(chain(*(one.edits[table].items() for one in run))) for run in runs])
+            table: EditSeries(stored[table], [dict(chain(*(one.edits[table].items() for one in run))) for run in runs])
             for table in (self._watched if runs else ())
         }
         for table, course in rollup_states.follow(self._service, self._tx, self._rollups, sources).items():

@@ -39,7 +39,7 @@ class Update(msgspec.Struct, array_like=True, gc=False):
     named_key: str | None = None  # The key that the event was sent with.
 
 
-class Runner:
+class LiveRunner:
     """Follows the journal after `position`, or from the head if that is None. An event whose fold raises is skipped."""
 
     def __init__(self, service: Service, live: Live[Any], position: int | None) -> None:

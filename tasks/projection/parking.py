@@ -9,7 +9,7 @@ from traceback import extract_tb
 from typing import Any
 
 from models.errors import storable
-from models.events.concealing import told, traceback_of
+from models.events.concealing import masked_text, traceback_of
 from models.projection.projector import Projector, Refused
 from tasks.db import arrays
 from tasks.db.database import Statements, Transaction
@@ -99,7 +99,7 @@ class Failure:
 
     @classmethod
     def of(cls, ordering_key: str, position: int, error: BaseException) -> "Failure":
-        text, traceback = storable(told(error)), storable(traceback_of(error))
+        text, traceback = storable(masked_text(error)), storable(traceback_of(error))
         refusal = text[:1000] if isinstance(error, Refused | UniqueViolation) else None
         summary = storable(f"{type(error).__name__}: {text}")[:1000]
         return cls(ordering_key, position, summary, traceback[-20_000:], refusal, where=raised_at(error))

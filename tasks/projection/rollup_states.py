@@ -18,7 +18,7 @@ from tasks.runtime.service import Service
 Edit = Mapping[Key, Row | None]  # New rows by key. None deletes the row.
 
 
-class Course(NamedTuple):
+class EditSeries(NamedTuple):
     """Some of a table's rows as they are stored, and a series of edits to them."""
 
     stored: Mapping[Key, Row]
@@ -36,8 +36,8 @@ def leading_to(service: Service, sources: Collection[Table], wanted: Collection[
 
 
 def follow(
-    service: Service, tx: Transaction, chain: Sequence[Rollup], sources: Mapping[Table, Course]
-) -> dict[Table, Course]:
+    service: Service, tx: Transaction, chain: Sequence[Rollup], sources: Mapping[Table, EditSeries]
+) -> dict[Table, EditSeries]:
     """Each rollup's edits, one for each edit of the sources. The rollups stay locked until the transaction ends."""
     courses = dict(sources)
     for rollup in chain:
@@ -47,11 +47,11 @@ def follow(
     return {table: course for table, course in courses.items() if table not in sources}
 
 
-def _course(service: Service, tx: Transaction, rollup: Rollup, source: Course) -> Course:
+def _course(service: Service, tx: Transaction, rollup: Rollup, source: EditSeries) -> EditSeries:
     now = {key: source.stored.get(key) for edit in source.edits for key in edit}
     groups = {group for edit in (now, *source.edits) for row in edit.values() if (group := _group(rollup, row))}
     if not groups:
-        return Course({}, [{} for _ in source.edits])
+        return EditSeries({}, [{} for _ in source.edits])
     members = defaultdict[Key | None, dict[Key, Any]](dict)
     for key, row in now.items():
         members[_group(rollup, row)][key] = row
@@ -78,7 +78,7 @@ def _course(service: Service, tx: Transaction, rollup: Rollup, source: Course) -
             members[joined][key] = now[key] = row
             changed |= {left, joined}
         edits.append({group: row_now(group) for group in changed if group})
-    return Course(stored, edits)
+    return EditSeries(stored, edits)
 
 
 def _group(rollup: Rollup, row: Row | None) -> Key | None:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from models.events.message import Message
-from models.events.redacted_messages import Kept
+from models.events.redacted_messages import RedactableMessage
 from tasks.journal.selection import message_in
 from tasks.outbox.policy import Halve
 from tasks.projection import sink_letters
@@ -55,7 +55,7 @@ def _without_personal(registry: Registry, letter: _Letter) -> Message:
     if letter["projector"] and position is None:
         maker = registry.reactions.get(letter["projector"]) or registry.derived.get(letter["projector"])
         return Message(b"") if any(one.personal for one in ([maker.source] if maker else registry.tables)) else message
-    kept = Kept(registry.parser, message, letter["event_type"] if position else None)
+    kept = RedactableMessage(registry.parser, message, letter["event_type"] if position else None)
     return cleaned.message if (cleaned := kept.without([name for name, _ in kept.personal])) else message
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import asdict
 from typing_extensions import TypedDict
 
 from models.errors import Invalid
-from models.events.concealing import told
+from models.events.concealing import masked_text
 from models.events.corrections import Correction
 from models.events.message import Entry
 from models.projection.changes import Change, State
@@ -113,7 +113,7 @@ class _Fold:
         except Outage:
             raise
         except Exception as error:
-            self.error = str(error) if isinstance(error, Problem) else f"its fold raises {told(error, repr)}"
+            self.error = str(error) if isinstance(error, Problem) else f"its fold raises {masked_text(error, repr)}"
 
     def as_corrected(self, entry: Entry) -> Entry | None:
         """The event as its correction makes it, or None if the projector has nothing to fold for it."""

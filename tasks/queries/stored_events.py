@@ -90,7 +90,7 @@ def _pages_at(
             yield [(event, effect.get(event.position)) for event in page]
 
 
-def stretch(
+def search(
     service: Service, chosen: Filter, limit: int, newest_first: bool
 ) -> tuple[list[EventSummary], int | None, list[str]]:
     """Return a page of summaries, the position where the next page starts, and why any events are left out.

@@ -10,7 +10,7 @@ from time import monotonic
 
 import msgspec
 
-from models.events.concealing import conceal, told
+from models.events.concealing import conceal, masked_text
 from models.events.masking import parts_in
 from models.projection.projector import Refused
 from models.projection.reactions import Delivery, Mirror, Notify, RetryAfter, RowChange
@@ -229,5 +229,5 @@ def _cause(error: BaseException, *, is_down: bool = False) -> str:
 def _text(error: BaseException) -> str:
     if isinstance(error, Suspected):
         return refusals.SUSPECT + _text(error.refusal).removeprefix("Refused: ")
-    text = f"Refused: {told(error)}" if isinstance(error, Declined) else Failure.of("", 0, error).error
+    text = f"Refused: {masked_text(error)}" if isinstance(error, Declined) else Failure.of("", 0, error).error
     return text.removeprefix("Outage: ").removeprefix("Problem: ")

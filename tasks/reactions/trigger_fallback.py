@@ -13,17 +13,17 @@ from models.projection.row import Row, Table
 from tasks.db import rows
 from tasks.db.database import Transaction
 from tasks.projection import rollup_states
-from tasks.projection.rollup_states import Course
+from tasks.projection.rollup_states import EditSeries
 from tasks.reactions import deployment
 from tasks.reactions.outbox import Declared, why_fenced
 from tasks.runtime.service import Service
 
 
 def record_changes(service: Service, tx: Transaction, changes: Sequence[Change]) -> None:
-    """The rows are already written, so each `Course` runs backwards, from the new rows to the old."""
+    """The rows are already written, so each `EditSeries` runs backwards, from the new rows to the old."""
     if off := _not_firing(service, tx, tables := {change.table for change in changes}):
         undoing = {
-            table: Course(
+            table: EditSeries(
                 {one.key: one.after for one in changes if one.table is table and one.after},
                 [{one.key: one.before for one in changes if one.table is table}],
             )
@@ -37,7 +37,7 @@ def record_erasure(service: Service, tx: Transaction, table: str, ordering_keys:
     tables = [one for one in service.registry.tables if one.name == table]
     if off := _not_firing(service, tx, tables):
         stored = rows.load_owned(tx, tables, ordering_keys)
-        deleting = {one: Course(own, [dict.fromkeys(own)]) for one, own in stored.items()}
+        deleting = {one: EditSeries(own, [dict.fromkeys(own)]) for one, own in stored.items()}
         for reaction, (before, (after,)) in _courses(service, tx, off, deleting).items():
             _record(service, tx, reaction, before.values(), after.values())
 
@@ -52,8 +52,8 @@ def _not_firing(service: Service, tx: Transaction, tables: Iterable[Table]) -> l
 
 
 def _courses(
-    service: Service, tx: Transaction, reactions: list[Declared], sources: Mapping[Table, Course]
-) -> dict[Declared, Course]:
+    service: Service, tx: Transaction, reactions: list[Declared], sources: Mapping[Table, EditSeries]
+) -> dict[Declared, EditSeries]:
     chain = rollup_states.leading_to(service, sources, [one.source for one in reactions])
     courses = {**sources, **rollup_states.follow(service, tx, chain, sources)}
     return {one: courses[one.source] for one in reactions if one.source in courses}

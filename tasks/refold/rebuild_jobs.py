@@ -15,7 +15,7 @@ from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Problem
 from tasks.journal import aliases, entries, tombstones
 from tasks.projection import checkpoints, columns, projector_state
-from tasks.runtime.extension import runner_of
+from tasks.runtime.extension import extension_running
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import Work, rebuild_chunks
 
@@ -119,7 +119,7 @@ def request(
 def _start_derived(service: Service, tx: Transaction, name: str, key: str | None) -> int:
     """Start a derived table's rebuild. It needs no rebuild tasks, since the table's own sink does the work."""
     rebuild_id = _record(tx, name, key, 0, CHUNK_EVENTS, 0)
-    if extension := runner_of(service, name):
+    if extension := extension_running(service, name):
         extension.rebuild(service, tx, name, rebuild_id, key)
     return rebuild_id
 
@@ -184,7 +184,7 @@ def latest_ids(tx: Statements) -> list[int]:
     return tx.values("SELECT max(id) FROM projection_engine.rebuilds GROUP BY projector")
 
 
-def runners(rebuild: Rebuild) -> list[Work]:
+def first_tasks(rebuild: Rebuild) -> list[Work]:
     return [rebuild_chunks(rebuild["projector"], rebuild["id"], chain) for chain in range(rebuild["parallelism"])]
 
 

@@ -95,7 +95,7 @@ def _plan(service: Service, projector: Projector, rebuild: _Rebuild) -> None:
         key = rebuild.ordering_key
         firsts, ends = arrays.columns([chunks.of_key(key)] if key else chunks.plan(tx, projector, rebuild.batch_size))
         tx.run(_PLAN, {"id": rebuild.id, "firsts": firsts, "ends": ends, "mended": mended})
-        service.wake_after(tx, *rebuild_jobs.runners(rebuild_jobs.progress(tx, [rebuild.id])[0])[1:])
+        service.wake_after(tx, *rebuild_jobs.first_tasks(rebuild_jobs.progress(tx, [rebuild.id])[0])[1:])
 
 
 def _refold_chunk(

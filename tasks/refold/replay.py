@@ -10,7 +10,7 @@ from tasks.db.errors import NotFound, Problem
 from tasks.journal import aliases, named_events, survey
 from tasks.projection import dead_letters
 from tasks.refold import retries
-from tasks.runtime.extension import runner_of
+from tasks.runtime.extension import extension_running
 from tasks.runtime.service import Service
 
 
@@ -65,7 +65,7 @@ def _replay_letter(service: Service, letter: dead_letters.DeadLetter) -> dict[st
             f"dead letter {letter['id']} is a conflict, and the first event with that event_id stands; "
             "send its content again under a new event_id if it is wanted, then discard it"
         )
-    if extension := runner_of(service, letter["projector"]):
+    if extension := extension_running(service, letter["projector"]):
         error = extension.retry(service, letter)
         outcome = "failed" if error else "released" if letter["state"] in dead_letters.OPEN else "unchanged"
         return _result(letter["ordering_key"], {letter["projector"]: retries.Attempt(outcome, error=error)})
@@ -85,7 +85,7 @@ def _retry_rows(service: Service, key: str) -> dict[str, retries.Attempt]:
     errors = dict[str, str | None]()
     for letter in dead_letters.of_keys(service.database, [key]):
         is_open = letter["event_type"] == dead_letters.DERIVED and letter["state"] in dead_letters.OPEN
-        if is_open and (extension := runner_of(service, name := letter["projector"])):
+        if is_open and (extension := extension_running(service, name := letter["projector"])):
             errors[name] = extension.retry(service, letter) or errors.get(name)
     return {name: retries.Attempt("failed" if error else "released", error=error) for name, error in errors.items()}
 

@@ -157,5 +157,5 @@ def extensions_of(service: Service) -> list[Extension]:
     return [one for one in service.registry.extensions if isinstance(one, Extension)]
 
 
-def runner_of(service: Service, name: str | None) -> Extension | None:
+def extension_running(service: Service, name: str | None) -> Extension | None:
     return next((one for one in extensions_of(service) if one.runs(service, name)), None)

@@ -44,7 +44,7 @@ class Service:
     expendable: bool = False  # True in a pool process, which may be ended to stop a fold, since Celery replaces it.
     worker: Worker = field(default_factory=Worker)
     # Threads queue here before they take the append lock. Waiting in PostgreSQL, they would use up the connection pool.
-    append_turn: FairLock = field(default_factory=FairLock)
+    append_queue: FairLock = field(default_factory=FairLock)
     hindered: set[str] = field(default_factory=set)  # The inline projectors whose last step in an append could not run.
     logged_at: dict[str, float] = field(default_factory=dict)  # When each recent failure of a task was logged.
 

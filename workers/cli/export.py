@@ -7,7 +7,7 @@ import click
 from models.plurals import counted
 from tasks.db.arguments import key_of_user
 from tasks.db.errors import NotFound, Problem
-from tasks.operations import exporting, group_export, membership
+from tasks.operations import group_export, membership, person_export
 from tasks.queries import groups
 from workers.cli.connected import checked_service
 from workers.cli.output import confirm, print_json, print_note, print_result
@@ -32,7 +32,7 @@ def export(user: str | None, group: str | None, folder: Path | None, yes: bool, 
     included. `projections actions` lists every export.
     """
     if user is not None and group is None and folder is None:
-        return print_json(exporting.of_person(checked_service(), key_of_user(user)))
+        return print_json(person_export.of_person(checked_service(), key_of_user(user)))
     if user is not None or group is None:
         raise click.UsageError("give either a USER or --group; --to is for a group")
     if folder and folder.exists():

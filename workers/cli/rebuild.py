@@ -122,7 +122,7 @@ def _report_progress(service: Service, running: list[rebuild_jobs.Rebuild]) -> b
             click.echo(f"{name}: {obstacles.get(name) or 'no worker serves its queue'}", err=True)
             continue
         served = True
-        service.wake(rebuild_jobs.runners(one))  # In case beat is not running.
+        service.wake(rebuild_jobs.first_tasks(one))  # In case beat is not running.
         if not sys.stderr.isatty():
             click.echo(
                 f"{name}: {one['chunks_done']} of {one['chunks'] or '?'} chunks {_time_left(one)}".rstrip(), err=True

@@ -10,7 +10,7 @@ from threading import Thread
 
 import msgspec
 
-from tasks.projection.live_runner import Runner
+from tasks.projection.live_runner import LiveRunner
 from workers import bootstrap
 from workers.logs import configure_logging
 
@@ -33,7 +33,7 @@ def main(name: str, position: str | None = None) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # A fold may print.
     service = bootstrap.service()
     configure_logging(service.settings)
-    runner = Runner(service, service.registry.live[name], None if position is None else int(position))
+    runner = LiveRunner(service, service.registry.live[name], None if position is None else int(position))
     os.nice(_NICENESS)
     for updates in runner.follow():
         data = msgspec.json.encode(updates) if updates else b""

@@ -9,7 +9,7 @@ from models import Event, Id, Personal
 from models.errors import Invalid
 from models.events.codec import Codec
 from models.events.corrections import AMENDED, CORRECTIONS, VOIDED
-from models.events.redaction import Identifying, without
+from models.events.redaction import IdentifyingField, without
 
 ENVELOPE = {"event_id": "e1", "occurred_at": "2025-01-06T08:00:00Z"}
 JOINED = ENVELOPE | {"event_type": "Joined", "user_id": "ann"}
@@ -86,5 +86,5 @@ def test_a_correction_keeps_what_names_its_target_and_nothing_more():
     assert redacted(codec, amendment | {"event": held | {"user_id": "ann"}}, "user_id") == amendment
     assert redacted(codec, void, "user_id") == void
     for correction in (amendment, void):
-        with pytest.raises(Identifying):
+        with pytest.raises(IdentifyingField):
             redacted(codec, correction, "sku")

@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from models.testing import given
 from tasks.derived import progress, sink
-from tasks.operations import erasure, exporting
+from tasks.operations import erasure, person_export
 from tasks.outbox import loop
 from tasks.refold import replay
 from tests import levels
@@ -175,7 +175,7 @@ def test_an_erasure_reaches_a_paused_table_its_dead_letters_and_a_pass_that_stop
     levels.deploy(site, notifies=["level"])
     outside.called = lambda row: 1 / (row.item_id != "bad")
     happen(site, *(recalled(f"a{n}") for n in range(7)), recalled("ann"), recalled("ann", "bad"), recalled("bo"))
-    assert "levels" in exporting.of_person(service := site.service if declared else unaware, "user:ann")["rows"]
+    assert "levels" in person_export.of_person(service := site.service if declared else unaware, "user:ann")["rows"]
     site.append([rule(1)])
     site.project()
     one_round(site)

@@ -6,7 +6,7 @@ from tasks.db.errors import Problem
 from tasks.deploy.migrate import migrate
 from tasks.derived import sink
 from tasks.journal import entries
-from tasks.operations import verification
+from tasks.operations import sampling
 from tasks.outbox import waking
 from tasks.queries.read_your_writes import Write, look
 from tasks.refold import rebuild_jobs
@@ -42,7 +42,7 @@ def test_verify_names_wrong_rows_but_not_owed_ones_and_repairs_them(site, monkey
     site.project()
     assert kinds(site.json("verify", status=1)) == {"user:ann": "missing", "user:bo": "changed", "user:zed": "extra"}
     assert kinds(site.json("verify", "levels", "--user", "zed", status=1)) == {"user:zed": "extra"}
-    verification.verify_sample(site.service, site.service.registry.projector("progress"))
+    sampling.verify_sample(site.service, site.service.registry.projector("progress"))
     assert notes(site.service, "levels differs from its inputs in 2 rows")
     assert site.json("verify", "--repair")["repaired"] == 3
     assert (stored(site), site.json("verify")["differing"]) == ([*RIGHT, "cy cat 2"], 0)

@@ -90,7 +90,7 @@ def test_a_slow_commit_is_not_skipped_by_a_reader_who_runs_meanwhile(site, trail
 
 
 def test_concurrent_appends_of_overlapping_batches_store_each_event_once(site, monkeypatch):
-    monkeypatch.setattr(site.service.append_turn, "held", lambda *_: nullcontext())
+    monkeypatch.setattr(site.service.append_queue, "held", lambda *_: nullcontext())
     events = [recalled(f"user {number % 7}") for number in range(400)]
     with ThreadPoolExecutor(4) as pool:
         receipts = list(pool.map(site.append, [events[start : start + 40] for start in range(0, 400, 10)]))

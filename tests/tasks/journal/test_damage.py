@@ -6,8 +6,8 @@ import pytest
 
 from models import Event, Live
 from tasks.db.errors import Problem
-from tasks.operations import sweep, verification
-from tasks.projection.live_runner import Runner
+from tasks.operations import sampling, sweep
+from tasks.projection.live_runner import LiveRunner
 from tasks.refold import rebuild_jobs, replay
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import flush, queue, switch_on
@@ -66,7 +66,7 @@ def test_no_refold_takes_the_events_for_absent(site, trail, events):
     site.project()
     right = trail.applied()
     flip(site)
-    verification.verify_sample(site.service, trail.projector)
+    sampling.verify_sample(site.service, trail.projector)
     assert len(reasons(site.service, CAUSE)) == 1 and not site.value("SELECT sum(rows) FROM projection_engine.drift")
     assert {one["ordering_key"] for one in site.json("verify", status=1)["differences"]} == {"user:ann", None}
     assert site.json("verify", "--user", "bob")["differing"] == 0 and CAUSE in site.cli("status").stdout
@@ -113,7 +113,7 @@ def test_a_live_projector_skips_the_events_and_says_why(site, events, caplog):
         return event.event_id
 
     flip(site)
-    assert [update.position for update in Runner(site.service, live, 0).step()] == [1, 3, 5]
+    assert [update.position for update in LiveRunner(site.service, live, 0).step()] == [1, 3, 5]
     assert CAUSE in caplog.text
 
 

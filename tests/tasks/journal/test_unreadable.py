@@ -8,7 +8,7 @@ from models import Event, Live
 from tasks.bigquery import event_copies
 from tasks.journal import cursors
 from tasks.journal.cursors import Cursor, Interest
-from tasks.projection.live_runner import Runner
+from tasks.projection.live_runner import LiveRunner
 from tests.events import recalled
 from tests.trail import trails
 from workers.http import frames
@@ -60,7 +60,7 @@ def test_every_reader_goes_on_and_names_it(site, kind, caplog):
     def seen(event: Event, _: list, now: object) -> str:
         return event.event_id
 
-    assert [update.position for update in Runner(site.service, live, 0).step()] == [1, 3, 4]
+    assert [update.position for update in LiveRunner(site.service, live, 0).step()] == [1, 3, 4]
     assert "skips position 2" in caplog.text and cause in caplog.text
 
     claimed = [

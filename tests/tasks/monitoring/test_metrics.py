@@ -1,4 +1,4 @@
-from tasks.operations import control, verification
+from tasks.operations import control, sampling
 from tasks.queries import backlog
 from tests.doubles.bigquery import BigQueryDouble
 from tests.doubles.bigquery_fixtures import switch_on
@@ -31,7 +31,7 @@ def test_every_kind_of_failure_is_counted(site, trail):
     site.append([failing, failing | {"recall_quality": 0}, b"rejected", b"rejected too"])
     trail.exhaust_retries()
     site.sql("UPDATE item_progress_view SET total_reviews = 7")
-    verification.verify_sample(site.service, site.service.registry.projector("progress"))
+    sampling.verify_sample(site.service, site.service.registry.projector("progress"))
     found = scrape(site.service)
     assert found["events_total", "ItemRecalled", "trail", "error"] == 3
     assert found["dead_letters", "trail"] == found["parked_keys", "trail"] == found["drift_rows", "progress"] == 1

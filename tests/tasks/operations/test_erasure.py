@@ -7,7 +7,7 @@ from models.events.message import Message
 from tasks.celery_tasks import commands, wakeups
 from tasks.ingest import intake
 from tasks.journal import tombstones
-from tasks.operations import erasure, sweep, verification
+from tasks.operations import erasure, sampling, sweep
 from tasks.refold import rebuild_jobs
 from tests.events import created, event, merged, recalled, started, voided
 from tests.interleaving import deliver, during_fold
@@ -168,7 +168,7 @@ def test_a_trigger_that_keeps_the_rows_is_no_success(site):
 def test_no_log_line_names_a_user_whose_fold_failed_or_whose_rows_drifted(site, trail, caplog):
     populate(site, trail)
     site.sql("UPDATE user_item_totals SET total_reviews = 99 WHERE user_id = %s", [USER])
-    verification.verify_sample(site.service, site.service.registry.projector("progress"))
+    sampling.verify_sample(site.service, site.service.registry.projector("progress"))
     assert "dlq show" in caplog.text and "differs from the journal" in caplog.text
     assert USER not in caplog.text
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tasks.journal import gap_audit
-from tasks.operations import erasure, verification
+from tasks.operations import erasure, sampling, verification
 from tests.damage import check_records, erase_blindly, store_blindly
 from tests.events import amended, event, from_source, merged, recalled, voided
 from tests.interleaving import elsewhere
@@ -198,7 +198,7 @@ def test_a_version_that_arrives_during_the_check_is_not_made_a_gap_by_the_repair
 def test_the_sample_shows_drift_until_the_command_repairs_it(stored):
     stored.sql(ENGINE + "DELETE FROM gaps WHERE aggregate_id = 'bob'; DELETE FROM corrections")
     for projector in stored.service.registry.with_rows() * 2:
-        verification.verify_sample(stored.service, projector)
+        sampling.verify_sample(stored.service, projector)
     assert notes(stored.service, "the engine's records differ")
     assert scrape(stored.service)["drift_rows", "(journal)"] > 0
     assert "the engine's records differ" in stored.cli("status").stdout

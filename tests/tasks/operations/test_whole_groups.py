@@ -6,7 +6,7 @@ import pytest
 
 from tasks.db.errors import Problem
 from tasks.journal import tombstones
-from tasks.operations import erasure, exporting, group_export, mass_erasure, membership, removal, sweep
+from tasks.operations import erasure, group_export, mass_erasure, membership, person_export, removal, sweep
 from tests.events import event, merged, recalled
 from tests.site import ROOT
 from tests.tasks.operations.test_erasure import USER, invalid, renaming, send, traces, unkeyed  # noqa: F401
@@ -152,7 +152,7 @@ def test_export_asks_and_writes_one_document_with_each_member_s(site):
 def test_an_export_to_a_folder_appears_only_when_a_run_has_completed_it(site, monkeypatch):
     site.append([enrolled("../Di"), enrolled("zoe")])
     site.project()
-    folder, held_on = site.folder / "s2", exporting.held_on
+    folder, held_on = site.folder / "s2", person_export.held_on
 
     def last(*_):
         with pytest.raises(Problem, match="another export is writing"):
@@ -160,7 +160,7 @@ def test_an_export_to_a_folder_appears_only_when_a_run_has_completed_it(site, mo
         kill()
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(exporting, "held_on", lambda service, key: (last if "zoe" in key else held_on)(service, key))
+        patch.setattr(person_export, "held_on", lambda service, key: (last if "zoe" in key else held_on)(service, key))
         site.cli(*EXPORT, "--to", folder)
     assert not folder.exists()
     site.cli("erase", "bo", "--yes")

@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from models import Event, ItemRecalled, Live
 from models.learning.activity import activity
 from tasks.journal import entries
-from tasks.projection.live_runner import Runner
+from tasks.projection.live_runner import LiveRunner
 from tests.events import completed, event, merged, recalled, studied, voided
 
 
@@ -29,7 +29,7 @@ def values(updates):
 
 def test_it_starts_at_the_head_and_sees_its_events_once_and_in_order(site):
     site.append([recalled(item="before")])
-    runner = Runner(site.service, counter(), None)
+    runner = LiveRunner(site.service, counter(), None)
     assert runner.step() == []
     site.append([first := recalled(item="a"), studied(), first, recalled("bob", "b")])
     updates = runner.step()
@@ -40,7 +40,7 @@ def test_it_starts_at_the_head_and_sees_its_events_once_and_in_order(site):
 
 def test_a_fold_that_raises_costs_only_that_event_and_one_log_line(site, caplog):
     site.append([recalled(item=item) for item in ("a", "bad", "bad", "b")])
-    runner = Runner(site.service, counter(), 0)
+    runner = LiveRunner(site.service, counter(), 0)
     assert values(runner.step())[-1] == ["a", "b"]
     assert runner.failures == 2
     [line] = caplog.messages
@@ -55,7 +55,7 @@ def test_large_events_of_any_type_come_over_several_steps_and_none_is_lost(site)
         return event.event_id
 
     site.append(events := [event("Unheard", padding="x" * 900_000) for _ in range(count)])
-    runner = Runner(site.service, live, 0)
+    runner = LiveRunner(site.service, live, 0)
     first, second = values(runner.step()), values(runner.step())
     assert second and first + second == [one["event_id"] for one in events]
 
@@ -67,7 +67,7 @@ def test_activity_starts_from_the_last_minutes_and_names_everyone_with_an_event_
     site.append([studied("long gone", at=ago(6)), studied("earlier", at=ago(4)), studied("now", at=ago(0))])
     site.append([completed("done", at=ago(1)), studied("done", at=ago(2)), studied("ahead", at=ago(-50))])
     site.sql("UPDATE projection_engine.journal SET received_at = now() - interval '1 minute' WHERE position = 1")
-    [report] = values(Runner(site.service, activity, None).step())
+    [report] = values(LiveRunner(site.service, activity, None).step())
     assert [one["user_id"] for one in report["learners"]] == ["now", "done", "earlier"]
     assert (report["studying_now"], report["events_per_second"]) == (3, 0.5)
 
@@ -82,13 +82,13 @@ def test_a_live_projector_sees_a_type_that_states_its_name(site):
     )
     site.load(module)
     site.append([event("com.acme.placed")])
-    assert len(Runner(site.service, site.service.registry.live["orders"], 0).step()) == 1
+    assert len(LiveRunner(site.service, site.service.registry.live["orders"], 0).step()) == 1
 
 
 def test_an_erasure_takes_the_person_out_of_the_state_and_no_update_comes_twice(site):
     now = datetime.now(UTC).isoformat()
     site.append([recalled("bob", "earlier")])
-    live, summary = Runner(site.service, counter(), None), Runner(site.service, activity, None)
+    live, summary = LiveRunner(site.service, counter(), None), LiveRunner(site.service, activity, None)
     live.step()
     site.append([recalled("ann", "a", at=now), recalled("bob", "b", at=now)])
     assert values(live.step())[-1] == ["a", "b"]
@@ -109,7 +109,7 @@ def test_an_unmerge_takes_the_other_person_out_of_a_user_s_state(site):
         state.setdefault(event.user_id, []).append(event.item_id)
         return state[event.user_id]
 
-    live = Runner(site.service, items, 0)
+    live = LiveRunner(site.service, items, 0)
     site.append([merge := merged("guest", "ann"), recalled("ann", "a"), recalled("guest", "b")])
     assert values(live.step())[-1] == ["a", "b"]
     site.append([voided(merge), recalled("guest", "c"), recalled("ann", "d")])

@@ -14,7 +14,7 @@ from models.projection.formulas import formula
 from models.projection.row import table_of
 from models.testing import totals
 from tasks.db import rows
-from tasks.operations import verification
+from tasks.operations import sampling
 from tasks.projection import lanes, rollups
 from tasks.refold import rebuild_jobs
 from tests.events import amended, completed, merged, recalled, simulated, started, studied, voided
@@ -141,7 +141,7 @@ def test_a_difference_that_the_sampled_verify_finds_is_named_and_mended_too(site
     site.append([recalled()])
     site.project()
     site.sql("SET LOCAL session_replication_role = replica; UPDATE item_difficulty SET misses = 7")
-    verification.verify_sample(site.service, site.service.registry.projector("progress"))
+    sampling.verify_sample(site.service, site.service.registry.projector("progress"))
     assert reasons(site.service, "the rollup item_difficulty")
     site.cli("migrate")
     assert stored(site) and not reasons(site.service, "rollup")

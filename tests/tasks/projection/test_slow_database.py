@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tasks.db.errors import Busy, Problem, TooSlow
-from tasks.operations import sweep, verification
+from tasks.operations import sampling, sweep
 from tasks.projection import lanes
 from tests.events import recalled, started
 from tests.interleaving import locking
@@ -61,7 +61,7 @@ def test_background_work_gives_up_its_process_at_a_locked_table(site):
 
     with locking(site, "LOCK learning_session_view"):
         with pytest.raises(Busy):
-            verification.verify_sample(site.service, sessions)
+            sampling.verify_sample(site.service, sessions)
         with pytest.raises(Busy):
             for lane in range(sessions.lanes):
                 lanes.project(site.service, sessions, lane)

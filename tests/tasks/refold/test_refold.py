@@ -2,7 +2,7 @@ import pytest
 
 from models.events.keys import slot_of
 from tasks.db.errors import Problem
-from tasks.operations import verification
+from tasks.operations import sampling, verification
 from tasks.projection import drift, lanes
 from tasks.refold import rebuild_jobs, rebuild_worker
 from tests.events import created, recalled
@@ -45,7 +45,7 @@ def test_verify_names_each_row_and_column_that_differs(site, calm):
     [difference] = site.json("verify", "--user", "ann", status=1)["differences"]
     assert difference["columns"] == {"total_reviews": {"stored": 99, "expected": 1}}
     assert "differ" not in site.cli("status").stdout
-    verification.verify_sample(site.service, site.service.registry.projector("progress"))
+    sampling.verify_sample(site.service, site.service.registry.projector("progress"))
     assert "progress: rows differed from the journal" in site.cli("status").stdout
 
     assert site.json("verify", "--repair")["repaired"] == 5
@@ -175,13 +175,13 @@ def test_verify_raises_no_false_alarm_while_events_flow(site, trail):
 
 
 def test_the_rotating_sample_comes_round_to_every_key(site, trail, monkeypatch):
-    monkeypatch.setattr(verification, "SAMPLE_EVENTS", 2)
+    monkeypatch.setattr(sampling, "SAMPLE_EVENTS", 2)
     site.append(recalled(f"user {number}") for number in range(9))
     site.project()
 
     def drift_after(samples):
         for _ in range(samples):
-            verification.verify_sample(site.service, trail.projector)
+            sampling.verify_sample(site.service, trail.projector)
         return drift.totals(site.service.database)["trail"]
 
     assert drift_after(4) == 0

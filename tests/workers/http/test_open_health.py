@@ -9,7 +9,7 @@ from tasks.broker import full_disk, troubles
 from tasks.broker.troubles import Trouble
 from tasks.journal import damage
 from tasks.monitoring.open_answer import WITHHELD, only_own_words
-from tasks.operations import verification
+from tasks.operations import sampling
 from tasks.projection import projector_state
 from tasks.projection.background import reported
 from tasks.pubsub.extension import record_heartbeat
@@ -86,7 +86,7 @@ def test_no_finding_or_field_quotes_what_others_chose_and_an_operator_gets_it_al
     site.react()
     site.sql("UPDATE sums SET total = 0 WHERE user_id = 'MARK-kept'")
     site.sql("UPDATE projection_engine.segments SET data = 'MARK'")
-    verification.verify_sample(site.service, site.service.registry.projector("sums"))
+    sampling.verify_sample(site.service, site.service.registry.projector("sums"))
     damage.search(site.service)
     rebuild_jobs.request(site.service, ["stats"], "MARK-kept")
     site.cli("pause", "stats")

@@ -113,7 +113,7 @@ class Reached:
 async def list_events(context: Context, caller: Caller, asked: Annotated[Search, Query()]) -> Json:
     """List stored events. A long search returns a short or empty page after about 2 s."""
     chosen = await asked.readable(context, caller)
-    found = await context.tables(stored_events.stretch, context.service, chosen, asked.limit, asked.order == "newest")
+    found = await context.tables(stored_events.search, context.service, chosen, asked.limit, asked.order == "newest")
     return Json(dict(zip(("items", "next_position", "unreadable"), found, strict=True)))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from pydantic import create_model
+from pydantic import Field, create_model
 
 from tasks.bigquery.extension import BigQueryHealth
 from tasks.derived.status import DerivedStatus
@@ -25,10 +25,10 @@ from workers.http.responses import Json
 # For the schema: the engine's fields, and those that the extensions add.
 _FIELDS = {field.name: (field.type, ...) for field in fields(Health) if field.name != "extensions"}
 _ADDED = {
-    "subscription_connected": (bool | None, ...),
-    "bigquery": (BigQueryHealth | None, ...),
-    "derived": (dict[str, DerivedStatus] | None, ...),
-    "reactions": (dict[str, ReactionStatus] | None, ...),
+    "subscription_connected": (bool | None, Field(description="Whether a bridge pulls from every subscription.")),
+    "bigquery": (BigQueryHealth | None, Field(description="The state of the sync to BigQuery.")),
+    "derived": (dict[str, DerivedStatus] | None, Field(description="Each derived table's state, by name.")),
+    "reactions": (dict[str, ReactionStatus] | None, Field(description="Each reaction's state, by name.")),
 }
 Answer = create_model("Health", **(_FIELDS | _ADDED))  # type: ignore[call-overload]
 Status = create_model(

@@ -159,7 +159,7 @@ async def verify(
     context.service.registry.writers([asked.projector] if asked.projector else [])
     key_of(asked.user_id, asked.ordering_key)
     work = Work("projections.verify", MAINTENANCE_QUEUE, asked.model_dump(exclude_none=True))
-    return await verify_outcome(context, UUID(await context.command(bootstrap.broker().submit, work)), timeout)
+    return await verify_outcome(context, UUID(await context.command(remote_commands.submit, work)), timeout)
 
 
 @router.get("/verify/{id}", response_model=Verification, responses=_UNFINISHED)

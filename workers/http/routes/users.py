@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from models.events.keys import user_of
 from tasks.db.arguments import key_of_user
 from tasks.journal import aliases
-from tasks.operations import correcting, erasure, exporting, merging, readmission
+from tasks.operations import erasure, merging, person_export, readmission
 from tasks.queries import read_your_writes, standing
 from tasks.queries.groups import People
 from tasks.queries.read_your_writes import Write
@@ -122,7 +122,7 @@ async def export_user(context: Context, viewer: Viewing, key: Readable) -> Json:
 
     Without `operate`, `dead_letters`, `rejected` and `inbox` are `null`, and `messages` has only sent messages.
     """
-    return Json(seen(viewer, "export", await context.fold(exporting.of_person, context.service, key)))
+    return Json(seen(viewer, "export", await context.fold(person_export.of_person, context.service, key)))
 
 
 @router.get("/messages", response_model=Items[status.MessageRecord], dependencies=needs("operate"))
@@ -153,11 +153,11 @@ async def unmerge_user(context: Context, key: Named, asked: Unmerging) -> Json:
     return reported(result, outcomes.of_unmerge(user_id, result))
 
 
-@router.get("/erasure", response_model=correcting.Erasable, dependencies=needs("erase", limited="user"))
+@router.get("/erasure", response_model=erasure.Erasable, dependencies=needs("erase", limited="user"))
 async def erasure_forecast(context: Context, caller: Caller, key: Named) -> Json:
     """Show which user ids and how many events an erasure would remove now."""
     await own_key(context, caller, key)
-    return Json(await context.read(correcting.erasure_forecast, context.service, key))
+    return Json(await context.read(erasure.forecast, context.service, key))
 
 
 Erasure = with_outcome(erasure.Erasure)
