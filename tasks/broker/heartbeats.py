@@ -21,7 +21,7 @@ _NEARLY_FULL = 0.98  # A server that evicts keys stays just under its limit.
 _NEVER_SET = "projections:heartbeat:probe"
 _ANYONE = "projections:heartbeat:anyone"
 _QUEUE = "projections:heartbeat:queue:"
-_DATABASE = "projections:heartbeat:database"
+_DATABASES = "projections:heartbeat:databases"
 _BEAT = "projections:heartbeat:beat"
 _FAULT = "projections:heartbeat:fault:"
 
@@ -31,11 +31,8 @@ class Heartbeats:
         self._silence, self._time_to_return = silence, time_to_return
         self._broker = broker
         self._failed_at = -math.inf
-        self.database_id: str | None = None  # A worker sets this, and its heartbeats then announce it.
 
     def announce_queues(self, queues: Collection[str]) -> None:
-        if self.database_id:
-            self._announce([_DATABASE], self.database_id)
         self._announce([_QUEUE + queue for queue in queues])
 
     def announce_fault(self, queues: Iterable[str], cause: str) -> None:
@@ -46,6 +43,15 @@ class Heartbeats:
     def announce_beat(self) -> None:
         self._announce([_BEAT])
 
+    def announce_database(self, database_id: str) -> None:
+        """Each id is scored with the time at which it expires, so one deployment does not hide another."""
+        with suppress(RedisError):
+            now, pipeline = self._redis_time(), self._broker.pipeline(transaction=False)
+            pipeline.zadd(_DATABASES, {database_id: now + self._silence})
+            pipeline.zremrangebyscore(_DATABASES, 0, now)
+            pipeline.pexpire(_DATABASES, round(self._silence * 1000))
+            pipeline.execute()
+
     def check_writable(self) -> None:
         """Raise `Outage` unless Redis accepts writes. A full or read-only server still answers reads and PING."""
         with self._errors_as_outage():
@@ -55,12 +61,12 @@ class Heartbeats:
         """The given queues that have a worker. Raises `Outage` if that cannot be known."""
         return {key.removeprefix(_QUEUE) for key in self._alive([_QUEUE + queue for queue in queues])}
 
-    def announced_database(self) -> str | None:
-        """The id of the database that the running workers use. None if there are none, or Redis is unavailable."""
+    def announced_databases(self) -> set[str]:
+        """The ids of the databases that the running workers use. Empty if Redis is unavailable."""
         with suppress(RedisError):
-            found: Any = self._broker.get(_DATABASE)
-            return found.decode() if found else None
-        return None
+            found: Any = self._broker.zrangebyscore(_DATABASES, self._redis_time(), "+inf")
+            return {one.decode() for one in found}
+        return set()
 
     def beat_runs(self) -> bool:
         return bool(self._alive([_BEAT]))
@@ -93,6 +99,10 @@ class Heartbeats:
         if not all(found) and monotonic() - self._failed_at < self._time_to_return:
             raise Outage("Redis has only just come back, so not all heartbeats have arrived yet").public()
         return [key for key, value in zip(keys, found, strict=True) if value]
+
+    def _redis_time(self) -> float:
+        clock: Any = self._broker.time()
+        return float(clock[0] + clock[1] / 1e6)
 
     def _is_full(self) -> bool:
         with suppress(ResponseError):  # The Redis user may lack the permission for INFO.

@@ -12,7 +12,7 @@ Keys, where a word in capitals stands for any text:
     queued:NAME                 A wake-up of that name is queued, so another need not be sent.
     heartbeat:queue:NAME        A worker consumes the queue. Longer names add its projector's version or columns.
     heartbeat:fault:QUEUE       Why a worker of the queue cannot take tasks.
-    heartbeat:database          Which PostgreSQL database the workers use.
+    heartbeat:databases         Which PostgreSQL databases the workers use. Their runners announce them.
     heartbeat:beat              Beat is running.
     heartbeat:anyone            A worker or beat is running, which shows that Redis keeps heartbeats.
     heartbeat:probe             Never stored. An attempt to overwrite it shows whether Redis accepts writes.

@@ -11,7 +11,7 @@ from tasks.refold import rebuild_jobs
 from tasks.runtime.service import Service
 
 _MAY_READ_ID = "SELECT has_function_privilege('pg_control_system()', 'EXECUTE')"
-# A standby has the system identifier of its primary, so the id survives a failover.
+# A standby has the system identifier of its primary, so the id survives a failover, but not pg_upgrade.
 _DATABASE_ID = "SELECT system_identifier || '/' || current_database() FROM pg_control_system()"
 
 
@@ -30,14 +30,14 @@ def check(service: Service) -> None:
 
 def check_broker(service: Service) -> None:
     """Raise `Outage` while workers of another database use the broker, since they would run this one's commands."""
-    if (theirs := service.heartbeats.announced_database()) and _database_id(service) not in (theirs, None):
+    if (announced := service.heartbeats.announced_databases()) and (own := database_id(service)) and announced != {own}:
         raise Outage(
             "workers of another PostgreSQL database use this broker; stop them, "
             "or give each deployment its own CELERY_BROKER_URL"
         ).public()
 
 
-def _database_id(service: Service) -> str | None:
+def database_id(service: Service) -> str | None:
     """None if the provider has revoked the privilege, which every role has by default."""
     return service.database.value(_DATABASE_ID) if service.database.value(_MAY_READ_ID) else None
 
@@ -65,7 +65,6 @@ def take_over(service: Service, queues: Collection[str]) -> None:
     """Called when a worker starts. Its projectors' higher versions, new columns and lane counts take effect."""
     check(service)
     check_broker(service)
-    service.heartbeats.database_id = _database_id(service)
     register(service)
     for projector in service.registry.projectors.values():
         if projector.name in queues:

@@ -33,6 +33,10 @@ class Attempt(TypedDict):
 
 def run(work: Sequence[Work]) -> list[Any]:
     """Each command's result, or the `Problem` that it raised."""
+    try:
+        registration.check_broker(bootstrap.service())
+    except Problem as problem:
+        return [problem] * len(work)
     return [sent if isinstance(sent, Problem) else _result(sent) for sent in list(map(_try_submit, work))]
 
 
@@ -44,7 +48,7 @@ def submit(work: Work) -> str:
 
 def _try_submit(work: Work) -> str | Problem:
     try:
-        return submit(work)
+        return bootstrap.broker().submit(work)
     except Problem as problem:
         return problem
 

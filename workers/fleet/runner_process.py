@@ -2,6 +2,7 @@
 
 The process also polls the inbox, and sweeps the projectors that it has leased, which beat skips. While no worker can
 take those projectors' tasks, as when Redis is down, it runs the tasks itself. The worker replaces it if it crashes.
+It announces the worker's database too, because the worker's main process must never wait for PostgreSQL.
 """
 
 import logging
@@ -20,7 +21,8 @@ from typing import Any
 from billiard.context import Process
 from celery.concurrency.prefork import process_initializer
 
-from tasks.db.errors import Outage
+from tasks.db.errors import Outage, Problem
+from tasks.deploy import registration
 from tasks.inbox.polling import Poller
 from tasks.journal.append_signal import Tail
 from tasks.projection.runner import Runner
@@ -82,6 +84,7 @@ class _Loop:
         self._tasks: dict[str, Work] = {}  # First in, first out, with no task twice.
         self._swept_at: dict[str, float] = {}
         self._tick_at = 0.0
+        self._database_id: str | None = None
 
     def run_once(self) -> None:
         if monotonic() >= self._tick_at:
@@ -113,6 +116,8 @@ class _Loop:
         service, self._standalone = self._service, True
         with suppress(Outage):
             self._standalone = service.heartbeats.served(self._queues) != self._queues
+        if not self._standalone:
+            self._announce_database()
         leased = self.runner.renew(with_redis=not self._standalone)
         self.inbox.renew(with_redis=not self._standalone)
         self._tick_at = (now := monotonic()) + service.timing.runner_tick
@@ -120,6 +125,13 @@ class _Loop:
             if self._standalone or now - self._swept_at.setdefault(one.name, now) >= service.sweep_interval(one):
                 self._swept_at[one.name] = now
                 self._queue([sweep(one.name)])
+
+    def _announce_database(self) -> None:
+        """Read the id each time, since an upgrade or a restore can put another cluster behind the same URL."""
+        with suppress(Problem):  # During an outage, the last id still keeps other deployments off the broker.
+            self._database_id = registration.database_id(self._service)
+        if self._database_id:
+            self._service.heartbeats.announce_database(self._database_id)
 
     def _wake(self, work: Iterable[Work]) -> None:
         """Send the tasks, or queue them locally when standalone. A later sweep finds the delayed tasks."""

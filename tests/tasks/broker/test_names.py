@@ -1,20 +1,24 @@
 import re
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 from redis import ResponseError
 
+from tasks.broker.heartbeats import Heartbeats
 from tasks.broker.names import forget_processes, queue_key
 from tasks.db.errors import Outage
+from tasks.deploy import registration
 from tasks.journal.append_signal import Tail
-from tasks.runtime.wakeups import APPENDED, MERGE_HEADER
+from tasks.runtime.wakeups import APPENDED, MERGE_HEADER, Work
 from tests import other_app, redis_faults
 from tests.events import recalled
 from tests.readings import notes, reasons
 from tests.redis_names import NAMES
 from tests.site import ROOT, until
-from workers.fleet import faults
+from workers import bootstrap
+from workers.fleet import faults, remote_commands
 from workers.local.stack.stack import CELERY
 
 
@@ -69,10 +73,13 @@ def test_a_refusal_names_an_old_redis_and_quotes_no_task(site, redis_server, mon
     assert faults.refusal(site.service, [], error) == "Redis is version 6.0.16, and 6.2 or later is needed"
 
 
+def announce_database(service):
+    service.heartbeats.announce_database(registration.database_id(service))
+
+
 def test_a_broker_that_workers_of_another_database_use_gets_no_worker_and_no_command(site, new_site):
     staging = new_site()
-    site.take_over()
-    site.service.heartbeats.announce_queues(site.service.registry.queues)
+    announce_database(site.service)
     site.take_over()
 
     with pytest.raises(Outage, match="workers of another PostgreSQL database"):
@@ -85,9 +92,50 @@ def test_a_broker_that_workers_of_another_database_use_gets_no_worker_and_no_com
     staging.take_over()
 
 
+def test_two_deployments_that_started_together_are_both_refused_until_one_falls_silent(site, new_site):
+    staging = new_site()
+    for one in (site, staging):
+        announce_database(one.service)
+    for one in (site, staging):
+        assert "its own CELERY_BROKER_URL" in one.cli("replay", "--user", "ann", status=1).stderr
+
+    Heartbeats(site.service.broker, 0.05, 0).announce_database(registration.database_id(staging.service))
+    own = {registration.database_id(site.service)}
+    until(lambda: announce_database(site.service) or site.service.heartbeats.announced_databases() == own)
+    site.take_over()
+
+
+def test_the_broker_is_checked_once_for_many_commands():
+    with mock.patch.object(registration, "check_broker", side_effect=Outage("shared")) as check:
+        with mock.patch.object(bootstrap, "service"):
+            results = remote_commands.run([Work("projections.replay", "stats", {"dead_letter_id": n}) for n in (1, 2)])
+        assert ([*map(str, results)], check.call_count) == (["shared", "shared"], 1)
+
+
+@pytest.mark.slow
+def test_a_running_worker_announces_the_new_cluster_behind_its_url(site):
+    site.append([recalled("ann")])
+    site.worker(concurrency=1, TIMING__HEARTBEAT_SILENCE=5)
+    until(lambda: site.service.broker.keys("projections:heartbeat:database*"))
+    site.sql("""
+        ALTER FUNCTION pg_control_system RENAME TO before_the_upgrade;
+        CREATE FUNCTION pg_catalog.pg_control_system(OUT system_identifier int) LANGUAGE sql AS 'SELECT 1'
+    """)
+
+    def is_accepted():
+        with suppress(Outage):
+            registration.check_broker(site.service)
+            return True
+
+    until(is_accepted)
+    assert site.service.heartbeats.announced_databases() == {registration.database_id(site.service)}
+    site.cli("replay", "--user", "ann")
+
+
 @pytest.mark.slow
 def test_a_worker_waits_until_the_workers_of_another_database_have_left_the_broker(site, new_site):
-    first = site.worker("stats", concurrency=1)
+    first = site.worker("stats", concurrency=1, TIMING__HEARTBEAT_SILENCE=8)
+    until(site.service.heartbeats.announced_databases)
     second = new_site().start("worker", *CELERY, "worker", "-c", "1", "-Q", "stats", "-n", "second@test")
     until(lambda: "workers of another PostgreSQL database" in second.log.read_text())
     assert "second@test ready" not in second.log.read_text()
