@@ -1,7 +1,7 @@
 """Reading and writing projectors' rows in bulk: one statement reads each table, and one statement writes them all."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -155,7 +155,9 @@ def _write(tx: Statements, changes: Iterable[Change], max_bytes: int) -> None:
             (inserted if change.before is None else updated).append(change.after)
     statements, parameters = list[str](), list[str]()
     for table, (deleted, updated, inserted) in by_table.items():
-        _check_values(table, written := [*updated, *inserted])
+        written = [*updated, *inserted]
+        for _, error in refused_values(table, written):
+            raise error
         _check_size(table, written, max_bytes)
         sql = _sql(table)
         kinds = {sql.delete: deleted, sql.update: [*map(astuple, updated)], sql.insert: [*map(astuple, inserted)]}
@@ -183,11 +185,14 @@ def _together(statements: Sequence[str], *, in_order: bool) -> str:
     return Frequent(f"WITH {', '.join(f'part_{number} AS ({sql})' for number, sql in enumerate(statements))} SELECT")
 
 
-def _check_values(table: Table, written: list[Row]) -> None:
+def refused_values(table: Table, written: Collection[Row]) -> Iterator[tuple[Row, Unwritable]]:
+    """Each row with a value that PostgreSQL would take but not give back, and the error that `write` raises for it."""
     for column in table.checked:
         for row in written:
             if refusal := column.refusal(getattr(row, column.name)):
-                raise Unwritable(storable(f"{table.name}.{column.name} {refusal}"))
+                error = Unwritable(storable(f"{table.name}.{column.name} {refusal}"))
+                conceal(error, table.personal_values(row))
+                yield row, error
 
 
 def _check_size(table: Table, written: list[Row], max_bytes: int) -> None:

@@ -206,11 +206,19 @@ def _plan_derived(
         for source_keys in checking.pages(_AsMigrated(database, shadows), derived, span):
             with database.transaction(snapshot=True) as tx:
                 checked = checking.compare(service, _AsMigrated(tx, shadows), derived, source_keys)
+            _fail_refused_values(derived, checked)
             own.keys += checked.count
             own.failing_keys += len(checked.failures)
             _count_changes(derived.name, [change for changes in checked.changes.values() for change in changes], own)
             for key, one in list(checked.failures.items())[: _FAILURES - len(own.failures)]:
                 own.failures.append({"ordering_key": one.ordering_key, "key": list(key), "error": one.error})
+
+
+def _fail_refused_values(derived: Derived, checked: checking.Checked) -> None:
+    for key, changes in list(checked.changes.items()):
+        if refused := next(rows.refused_values(derived.table, [one.after for one in changes if one.after]), None):
+            checked.failures[key] = Failure.of(derived.source.ordering_key(key), 0, refused[1])
+            del checked.changes[key]
 
 
 def _sampling_stride(parts: Sized, everything: bool) -> int:
@@ -278,6 +286,7 @@ def _compare(tx: Statements, refold: Refold, projector: Projector, keys: list[st
     for key in merges.still_merging(tx, through):
         del through[key]
     refold.fold(tx, through)
+    refold.check_values(tx)
     parked = set() if found.rebuild else set(checkpoints.parked_keys(tx, projector))  # Their rows lag until a retry.
     changes = [
         change

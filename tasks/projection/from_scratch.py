@@ -131,6 +131,14 @@ class Refold:
     def _failed(self, entry: Entry, error: BaseException) -> None:
         self.failures[entry.ordering_key] = Failure.of(entry.ordering_key, entry.position, error)
 
+    def check_values(self, tx: Statements) -> None:
+        """Add to `failures` each key with a value that a write would refuse. This writes nothing."""
+        for table, folded in self.rows.items():
+            for row, error in rows.refused_values(table, folded.values()):
+                if (key := table.ordering_key(table.key_of(row))) not in self.failures:
+                    conceal(error, self._personal_values(tx, key))
+                    self.failures[key] = Failure.of(key, NO_EVENT, error)
+
     def compare(self, stored: State, keys: Collection[str]) -> dict[str, list[Change]]:
         """The changes that would repair `stored`, for each key that was folded without failure and differs."""
         differing = defaultdict(list)

@@ -60,5 +60,5 @@ def _of_projector(one: ProjectorPlan, failing: str) -> Iterator[str]:
     if one.failing_keys:
         yield f"  {failing}"
     for it in one.failures:
-        where = f"row {shown(it['key'])}" if "key" in it else f"event {it['event_id']}"
-        yield f"    {it['ordering_key']}, {where}: {it['error']}"
+        where = f", row {shown(it['key'])}" if "key" in it else f", event {it['event_id']}" if it["event_id"] else ""
+        yield f"    {it['ordering_key']}{where}: {it['error']}"

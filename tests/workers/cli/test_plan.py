@@ -33,6 +33,18 @@ SECOND = (
 )
 # The first is longer, but PostgreSQL compresses it.
 NOTES = "import random\nNOTES = {'same': 'a' * 9000, 'other': random.Random(1).randbytes(1400).hex()}"
+DERIVED = """
+from models import derived
+
+class Seen(Row):
+    table = "seen"
+    user_id: str
+    counts: dict | None = None
+
+@derived()
+def seen(row: Tally) -> Seen:
+    return Seen(row.user_id, {1: row.points})
+"""
 
 
 def module(site, source):
@@ -81,6 +93,15 @@ def test_a_new_projector_an_unraised_version_and_a_refused_migration_are_told_ap
     assert "`migrate` will refuse: tally.points has another type" in plan(
         FIRST.replace("int = 0", "float = 0"), status=1
     )
+
+
+def test_a_value_that_a_write_would_refuse_is_a_failure(plan):
+    source = SECOND.replace("points: int = 0", "points: int = 0\n    seen: dict | None = None")
+    said = plan(source.replace("row.points += 4 // event.recall_quality", "row.seen = {1: 2}"), status=1)
+    assert "4 keys would be parked" in said
+    assert "user:same: Unwritable: tally.seen is a column of" in said
+    said = plan(FIRST + DERIVED, status=1)
+    assert "4 source rows would fail" in said and "seen.counts is a column of" in said
 
 
 @pytest.mark.parametrize(
