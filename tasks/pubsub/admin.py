@@ -98,6 +98,7 @@ def seek(pubsub: PubSub, time: datetime) -> Iterator[str]:
     now, options = datetime.now(UTC), retrying(pubsub.timing)
     if time > now:
         raise Problem(f"{time.isoformat()} is in the future; seeking there would discard every waiting message")
+    retention = dict[str, timedelta]()
     for path in pubsub.subscriptions:
         with explained("seek", path, _ROLE):
             found = pubsub.subscriber.get_subscription(request={"subscription": path}, **options)
@@ -105,6 +106,9 @@ def seek(pubsub: PubSub, time: datetime) -> Iterator[str]:
                 raise Problem(f"{path} keeps no acked messages, nor does its topic, so a seek can bring nothing back")
             if not any(getattr(found, field) for field in _NOT_PULLED):
                 _refuse_to_discard(Puller(pubsub, path), time)
+        retention[path] = kept
+    for path, kept in retention.items():
+        with explained("seek", path, _ROLE):
             pubsub.subscriber.seek(request={"subscription": path, "time": time}, **options)
         shortfall = f", but only the last {_days(kept)} are kept" if time < now - kept else ""
         yield f"{path}: delivering again from {time.isoformat()}{shortfall}"
@@ -112,7 +116,7 @@ def seek(pubsub: PubSub, time: datetime) -> Iterator[str]:
 
 def _refuse_to_discard(subscription: Puller, time: datetime) -> None:
     """A seek acks every older message. Pub/Sub cannot list the waiting ones, so a trial pull samples them."""
-    delivery = subscription.pull(wait=False)
+    delivery = subscription.pull()  # A pull that does not wait may come back empty despite a backlog.
     with suppress(Problem):  # The leases also end by themselves.
         subscription.extend(delivery.ack_ids, 0)
     oldest = min((message.published_at or time for message in delivery.messages), default=time)

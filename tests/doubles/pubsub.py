@@ -36,6 +36,7 @@ class PubSubDouble:
         self.ack_deadline = ack_deadline  # Seconds; replaces every deadline that a client asks for.
         self.lose_acks = lose_acks  # The share of ack requests that succeed without effect, so messages repeat.
         self.idle_seconds = idle_seconds  # How long a pull waits for messages.
+        self.empty_unless_waiting = False  # Pub/Sub may answer `return_immediately` with nothing, despite a backlog.
         self.latency = latency  # The mean seconds that a subscriber's call takes.
         self.most = most  # Messages in a pull.
         self.frozen = False  # While set, calls get no answer.
@@ -171,7 +172,8 @@ class PubSubDouble:
                 self._expired_at[request.subscription] = now
                 backlog.expire(now)
             deadline = now + (self.ack_deadline or backlog.config.ack_deadline_seconds)
-            taken = [] if self.frozen else backlog.take(min(request.max_messages, self.most), deadline)
+            is_empty = self.frozen or (request.return_immediately and self.empty_unless_waiting)
+            taken = [] if is_empty else backlog.take(min(request.max_messages, self.most), deadline)
             if taken or now >= give_up:
                 return b"".join([_received(index, backlog.messages[index]) for index in taken])
             self._changed.wait(_TICK_SECONDS)

@@ -96,6 +96,7 @@ def test_a_missing_key_file_is_named(pubsub, monkeypatch, tmp_path):
 
 
 def test_seek_delivers_again_from_the_time(pubsub):
+    pubsub.double.idle_seconds = 0.05
     set_up(pubsub)
     send(pubsub, pubsub.topic, [{"data": b"before"}])
     since = datetime.now(UTC)
@@ -106,6 +107,7 @@ def test_seek_delivers_again_from_the_time(pubsub):
 
 
 def test_seek_says_when_the_time_is_past_what_is_kept(pubsub):
+    pubsub.double.idle_seconds = 0.05
     set_up(pubsub)
     [line] = seek(pubsub, datetime.now(UTC) - timedelta(days=8))
     assert line.endswith("but only the last 7 days are kept")
@@ -124,11 +126,21 @@ def test_seek_refuses_where_it_could_only_lose_messages(pubsub):
 
 
 def test_seek_refuses_to_discard_a_message_that_still_waits(pubsub):
+    pubsub.double.empty_unless_waiting = True
     set_up(pubsub)
     send(pubsub, pubsub.topic, [{"data": b"not in the journal yet"}])
     with pytest.raises(Problem, match="would discard"):
         list(seek(pubsub, datetime.now(UTC)))
     assert [message.data for message in pubsub.receive("progress-projection", 1)] == [b"not in the journal yet"]
+
+
+def test_seek_moves_no_subscription_if_a_later_one_is_refused(pubsub):
+    pubsub.double.idle_seconds = 0.05
+    set_up(pubsub)
+    with PubSub(pubsub.settings_with(pubsub_subscription="progress-projection,missing")) as both:
+        with pytest.raises(NotFound, match="missing"):
+            list(seek(both, datetime.now(UTC)))
+        assert pubsub.double.calls["Seek"] == 0
 
 
 def test_none_is_not_taken_for_the_name_of_a_subscription(pubsub):
