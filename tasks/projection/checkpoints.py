@@ -19,7 +19,7 @@ from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Problem
 from tasks.db.prepared import Frequent
 from tasks.journal.entries import HEAD
-from tasks.projection import columns
+from tasks.projection import columns, projector_state
 from tasks.runtime.service import Service
 from tasks.runtime.wakeups import project_lane
 
@@ -186,9 +186,11 @@ def lock_all(service: Service, tx: Transaction, name: str) -> list[tuple[int, in
 
 
 def lock_every_projector(service: Service, tx: Transaction) -> None:
-    """Lock all lanes of all projectors, starting with the inline projectors as an append does."""
-    for projector in sorted(service.registry.projectors.values(), key=lambda one: not one.inline):
-        lock_all(service, tx, projector.name)
+    """Lock all lanes of every projector that the database knows. Inline projectors come first, as in an append."""
+    known = projector_state.of_all(tx)
+    inline = [name for name, one in service.registry.projectors.items() if one.inline and name in known]
+    for name in dict.fromkeys([*inline, *known]):
+        lock_all(service, tx, name)
 
 
 @contextmanager

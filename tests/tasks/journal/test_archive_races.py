@@ -6,6 +6,7 @@ import pytest
 
 from models.events.envelope import EPOCH
 from models.events.keys import lane_of, slot_of
+from models.projection.projector import Projector
 from tasks.journal import archive, entries
 from tasks.operations import archiving, erasure, reread
 from tasks.projection import lanes
@@ -38,12 +39,17 @@ def test_a_lane_leaves_a_segment_that_a_merge_has_just_moved(site, monkeypatch):
     assert not waiting and site.value("SELECT sum(total_reviews) FROM user_item_totals") == 5
 
 
-def test_a_lane_gets_the_events_that_an_erasure_unpacks_meanwhile(site, monkeypatch):
+@pytest.mark.parametrize("eraser", ["is alike", "lacks the projector", "has a new projector"])
+def test_a_lane_gets_the_events_that_an_erasure_unpacks_meanwhile(site, monkeypatch, eraser):
     site.cli("pause", "catalog")
     site.append([created("cat"), event("Viewed", item_id="cat", metadata={"userId": "ann"})])
     site.cli("resume", "catalog")
     archiving.archive(site.service, 0)
     other, onlooker, erasing = site.connect(), site.connect().database, []
+    if eraser == "lacks the projector":
+        del other.registry.projectors["catalog"]
+    elif eraser == "has a new projector":
+        other.registry.projectors["new"] = Projector("new")
 
     def erase():
         erasing.append(pool.submit(erasure.erase, other, "user:ann"))
