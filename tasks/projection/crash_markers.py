@@ -8,7 +8,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, ClassVar, Generic, TypeVar
 
-from msgspec import Struct, json
+from msgspec import Struct, field, json
 from redis import RedisError
 
 from tasks.runtime.service import Service
@@ -22,7 +22,7 @@ class Crash(Struct, frozen=True):
     """The content of a crash marker: what a process was folding."""
 
     events: int
-    isolating: bool = False
+    isolating: bool = field(default=False, name="tracing")  # Released workers read and write this name.
     position: int | None = None
     digests: list[str] = []  # Identify the events of an append, whose positions a crash rolls back.
 
