@@ -53,7 +53,6 @@ class Merged(Event, frozen=True, tag=MERGED):
             raise ValueError("into_user_id is the same as user_id")
 
     def check(self, received_at: datetime) -> None:
-        super().check(received_at)
         for name in ("user_id", "into_user_id"):
             if is_placeholder(sent := getattr(self, name)):
                 raise Invalid(f"{name} is the placeholder {sent!a}, so the merge would join strangers; send a real id")

@@ -67,7 +67,6 @@ class ReviewScheduled(Event, frozen=True):
     repetition_number: Count
 
     def check(self, received_at: datetime) -> None:
-        super().check(received_at)
         if not _YEAR_1970 <= self.scheduled_for < _YEAR_9000:
             raise ValueError("scheduled_for is outside the years 1970 to 8999")
 
@@ -94,7 +93,6 @@ class LearningSessionCompleted(Event, frozen=True):
         return self.ended_at or self.occurred_at
 
     def check(self, received_at: datetime) -> None:
-        super().check(received_at)
         if self.end < _YEAR_1970:
             raise ValueError("ended_at is before 1970")
         if self.end - received_at > timedelta(hours=48):
