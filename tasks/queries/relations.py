@@ -33,17 +33,34 @@ _COLUMNS = """
     SELECT attname, replace(format_type(atttypid, NULL), 'timestamp with time zone', 'timestamptz'), true
     FROM pg_attribute WHERE attrelid = to_regclass(quote_ident(%s)) AND attnum > 0 ORDER BY attnum
 """
-# The columns that a view uses, also through other views. A use of a whole row (`varattno 0`) counts as all of them.
-_USED = """
-    WITH RECURSIVE used (relation, number) AS (
-        SELECT to_regclass(quote_ident(%s))::oid, 0
-        UNION SELECT refobjid, CASE WHEN strpos(ev_action::text, ':varattno 0 ') > 0 THEN 0 ELSE refobjsubid END
-        FROM used JOIN pg_rewrite ON ev_class = relation
-        JOIN pg_depend ON classid = 'pg_rewrite'::regclass AND objid = pg_rewrite.oid
-        WHERE refclassid = 'pg_class'::regclass AND (refobjsubid > 0 OR strpos(ev_action::text, ':varattno 0 ') > 0)
+# The parse tree of the view, function or operator in `used`, and the key of its rows in `pg_depend`.
+_DEFINITION = """LATERAL (
+    SELECT tableoid, oid, ev_action::text FROM pg_rewrite WHERE catalog = 'pg_class'::regclass AND ev_class = object
+    UNION ALL SELECT tableoid, oid, prosqlbody::text FROM pg_proc WHERE catalog = tableoid AND oid = object
+    UNION ALL SELECT catalog, object, NULL WHERE catalog = 'pg_operator'::regclass
+) definition (class, id, tree)"""
+# The columns that a view uses, also through other views, operators, aggregates and functions with an SQL-standard body.
+# A use of a whole row (`varattno 0`) counts as all of them. A row with no table names an opaque function, which may
+# read anything: one whose body is a string, one in C that is not immutable, or a built-in one that runs a query or
+# reads a file. `pg_depend` omits built-in functions, so they are found in the parse trees.
+_USED = f"""
+    WITH RECURSIVE used (catalog, object, number) AS (
+        SELECT 'pg_class'::regclass::oid, to_regclass(quote_ident(%s))::oid, 0
+        UNION SELECT refclassid, refobjid, CASE WHEN strpos(tree, ':varattno 0 ') > 0 THEN 0 ELSE refobjsubid END
+        FROM used, {_DEFINITION} JOIN pg_depend ON classid = class AND objid = id
+        WHERE refclassid <> 'pg_class'::regclass OR refobjsubid > 0 OR strpos(tree, ':varattno 0 ') > 0
     )
-    SELECT relname, attname FROM used JOIN pg_class ON oid = relation
-    JOIN pg_attribute ON attrelid = relation AND number IN (0, attnum)
+    SELECT relname, attname FROM used JOIN pg_class ON catalog = pg_class.tableoid AND oid = object
+    JOIN pg_attribute ON attrelid = object AND number IN (0, attnum)
+    UNION ALL SELECT NULL, proname
+    FROM used, LATERAL (SELECT * FROM pg_proc WHERE catalog = tableoid AND oid = object OFFSET 0) own
+    WHERE prosqlbody IS NULL AND pronamespace NOT IN ('pg_catalog'::regnamespace, 'projection_engine'::regnamespace)
+      AND NOT (provolatile = 'i' AND prolang IN (SELECT oid FROM pg_language WHERE lanname IN ('c', 'internal')))
+    UNION ALL SELECT NULL, proname
+    FROM (SELECT DISTINCT catalog, object FROM used) used, {_DEFINITION},
+         regexp_matches(tree, ':funcid ([0-9]+)', 'g') called,
+         LATERAL (SELECT proname FROM pg_proc WHERE oid = called[1]::oid AND proname ~
+             '^((query|cursor|table|schema|database)_to_xml|ts_stat$|ts_rewrite$|pg_read_)' LIMIT 1) built_in
 """
 # The relations that each view reads, also through other views.
 _READ = """
@@ -123,12 +140,19 @@ def _relation(service: Service, name: str, declarer: Maker, table: Table | None)
 
 
 def personal_columns(service: Service, relation: Relation) -> frozenset[str]:
-    """A table's personal columns, or the personal columns that a view uses."""
+    """A table's personal columns, or those that a view uses. A view that calls an opaque function may use any."""
     personal = {table.name: table.personal for table in service.registry.tables}
     if relation.kind != "view":
         return personal[relation.name]
     used = service.database.rows(_USED, [relation.name]) if service.registry.personal_columns else ()
+    if any(table is None for table, _ in used):
+        return service.registry.personal_columns
     return frozenset(column for table, column in used if column in personal.get(table, ()))
+
+
+def opaque_functions(service: Service, relation: Relation) -> list[str]:
+    """The functions that a view calls and that may read any column. See `_USED`."""
+    return sorted({name for table, name in service.database.rows(_USED, [relation.name]) if table is None})
 
 
 def read_by_views(service: Service) -> dict[str, list[str]]:

@@ -111,13 +111,23 @@ def named_sight(service: Service, access: Access, name: str) -> Sight:
     if sight := sight_of(service, access, relation := relations.named(service, name)):
         return sight
     personal = relations.personal_columns(service, relation)
+    opaque = _opaque_call(service, relation) if personal else ""
     if not personal <= service.registry.shared.get(name, personal):
-        raise HTTPException(403, why_not_shared(name, personal))
+        raise HTTPException(403, why_not_shared(name, personal) + opaque)
     if access.groups is None:
         raise HTTPException(403, f"the token is for one user, and {name} is not declared as shared")
     if any(relation.columns_for(one.group) for one in access.groups):
-        raise HTTPException(403, f"{name} uses personal columns; a group needs personal={sorted(personal)} to read it")
+        advice = f"a group needs personal={sorted(personal)} to read it"
+        raise HTTPException(403, f"{name} uses personal columns; {advice}{opaque}")
     raise HTTPException(403, f"none of the token's groups reads {name}; see GET /api/tables")
+
+
+def _opaque_call(service: Service, relation: Relation) -> str:
+    """Sentences to add to a refusal if the view counts as personal because of a function that it calls."""
+    if not (functions := relations.opaque_functions(service, relation)):
+        return ""
+    advice = "PostgreSQL records what a function reads only if its body is `RETURN ...` or `BEGIN ATOMIC ... END`"
+    return f". The view calls {functions[0]}(), which counts as reading every personal column. {advice}"
 
 
 def people_of(access: Access) -> People:

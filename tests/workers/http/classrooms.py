@@ -91,6 +91,7 @@ VIEWS = {
     "letters": "SELECT user_id, address || '!' AS line FROM contacts",
     "directory": "SELECT DISTINCT email FROM scores",
     "register": "SELECT DISTINCT email FROM scores",
+    "computed": "SELECT user_id, '' AS value FROM scores",
     "dumps": "SELECT user_id, to_jsonb(scores) AS everything FROM scores",
 }
 office = Projector("office", time_order=True, retry=RetryPolicy(0))

@@ -298,6 +298,40 @@ def test_a_view_of_personal_columns_is_shared_only_if_they_are_named(api, it):
         assert "would show every user personal columns" in refusal(get(api, headers, "tables/register"), 403)
 
 
+FUNCTIONS = """
+    CREATE FUNCTION standard(id text) RETURNS text RETURN (SELECT max(email) FROM scores WHERE user_id = id);
+    CREATE FUNCTION nested(id text) RETURNS text RETURN standard(id);
+    CREATE FUNCTION of_view(id text) RETURNS text RETURN (SELECT max(line) FROM letters WHERE user_id = id);
+    CREATE FUNCTION whole(id text) RETURNS text RETURN (SELECT max(scores::text) FROM scores WHERE user_id = id);
+    CREATE FUNCTION as_xml() RETURNS text RETURN table_to_xml('scores', true, true, '')::text;
+    CREATE FUNCTION opaque(id text) RETURNS text IMMUTABLE LANGUAGE sql AS 'SELECT max(email) FROM scores';
+    CREATE FUNCTION step(state text, id text) RETURNS text RETURN standard(id);
+    CREATE AGGREGATE gathered(text) (sfunc = step, stype = text);
+    CREATE OPERATOR ### (function = standard, rightarg = text);
+    CREATE FUNCTION harmless(id text) RETURNS text RETURN (SELECT max(points)::text FROM scores WHERE user_id = id)
+"""
+
+
+def test_a_view_cannot_show_a_personal_column_through_a_function(site, api, it):
+    def read(expression, headers=it.teacher):
+        query = f'SELECT user_id, ({expression}) COLLATE "default" AS value FROM scores GROUP BY 1'
+        site.sql(f"CREATE OR REPLACE VIEW computed AS {query}")
+        return get(api, headers, "tables/computed")
+
+    site.sql(FUNCTIONS)
+    for call in ("standard", "nested", "of_view", "whole", "gathered", "###"):
+        assert "personal=['email']" in refusal(read(f"{call}(user_id)"), 403), call
+    for name, call in {
+        "opaque": "opaque(user_id)",
+        "query_to_xml": "query_to_xml('TABLE scores', true, true, '')::text",
+        "table_to_xml": "as_xml()",
+    }.items():
+        assert f"calls {name}()" in refusal(read(call), 403)
+    assert read("opaque(user_id)", reader(f"carers:{it.red}")).status_code == 200
+    for call in ("harmless(user_id)", "upper(user_id) || now()", "projection_engine.fields_in('{}')::text"):
+        assert read(call).status_code == 200, call
+
+
 def test_migrate_builds_the_indexes(site, api):
     names = {name for (name,) in site.sql("SELECT indexname FROM pg_indexes WHERE schemaname = 'public'")}
     wanted = {f"enrolments_{one}_user_id_idx" for one in ("class_id", "year", "house")}
