@@ -1,6 +1,9 @@
 """Beat's erasure of inactive people: a pass over all users, continued in each maintenance task.
 
 The pass stores no user's id. It keeps its place as the position of an event of the last user that it spared.
+
+A worker without the setting leaves the pass to the workers that have it. It does not act on the recorded number of
+days, because a restored backup would then erase people whose later events have yet to be replayed.
 """
 
 from datetime import timedelta
@@ -21,13 +24,15 @@ _SAVE = f"{_OFF}; INSERT INTO projection_engine.retention (days, reached, due_at
 
 def erase_when_due(service: Service) -> None:
     """Continue the pass if it is due. This only leaves tombstones; `erasure.finish_all` deletes the data."""
-    days, state = service.settings.erase_inactive_after_days, service.database.row(_READ)
-    if (state and state[0]) == days and (not state or state[2] < 0):
+    if (days := service.settings.erase_inactive_after_days) is None:
+        return
+    state = service.database.row(_READ)
+    if (state[0] == days and state[2] < 0) if state else not days:
         return
     with service.exclusively("retention") as alone:
-        if alone and days is None:
+        if alone and not days:
             alone.database.run(_OFF)
-        elif alone and days:
+        elif alone:
             if not (state := alone.database.row(_READ)) or state[0] != days:
                 alone.database.run(_SAVE, state := [days, 0, timedelta()])
             _continue_pass(alone, days, state[1])
@@ -61,6 +66,7 @@ def findings(service: Service) -> list[Finding]:
     if not (state := service.database.row(_READ)):
         unseen = f"{work} has not begun; it needs beat, and ERASE_INACTIVE_AFTER_DAYS set for {workers}"
         return [Finding("healthy", unseen)] if service.settings.erase_inactive_after_days else []
-    advice = f"the notes name any task that fails; otherwise check beat and {workers}"
+    setting = "which need ERASE_INACTIVE_AFTER_DAYS (0 turns the erasure off)"
+    advice = f"the notes name any task that fails; otherwise check beat and {workers}, {setting}"
     stalled = Finding("degraded", f"{work} is {state[2]:,.0f} s overdue; {advice}")
     return [stalled] if state[2] >= service.timing.work_stalled else []

@@ -82,9 +82,10 @@ class EngineSettings(BaseSettings, TimingSettings):
     events, or to a message that waits for a damaged archive segment or for an erasure."""
     archive_after_days: float | None = Field(None, ge=0, le=36_500)
     """If it is set, beat archives the events that were received more than this many days ago."""
-    erase_inactive_after_days: float | None = Field(None, gt=0, le=36_500)
-    """If it is set, beat erases everyone who has had no event for this many days, without asking. Every worker on the
-    queue `maintenance` needs it. `projections erase --inactive-days N` shows the count before it erases anyone."""
+    erase_inactive_after_days: float | None = Field(None, ge=0, le=36_500)
+    """If it is set, beat erases everyone who has had no event for this many days, without asking. Only the workers on
+    the queue `maintenance` that have it do this work, and `status` reports when it is overdue. 0 turns it off.
+    `projections erase --inactive-days N` shows the count before it erases anyone."""
     verify_interval_seconds: float = Field(60, ge=0, allow_inf_nan=False)
     """How often beat verifies the next small sample of each projector's keys. 0 turns that off."""
 

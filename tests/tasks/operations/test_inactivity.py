@@ -223,8 +223,24 @@ def test_health_and_status_say_when_beat_s_search_fails(site):
     assert reasons(site.service, "inactive people is 3,6")
     assert "overdue" in site.cli("status").stdout
 
-    sweep.maintain(site.connect(ERASE_INACTIVE_AFTER_DAYS=""))
+    sweep.maintain(site.connect(ERASE_INACTIVE_AFTER_DAYS="0"))
     assert reasons(site.service, "inactive") == []
+
+
+def test_a_worker_without_the_setting_erases_nobody_and_does_not_restart_the_search(site, monkeypatch):
+    monkeypatch.setattr(inactivity, "_PAGE", 2)
+    ingest(site, *(recalled(user, at=ago(1)) for user in "abcd"), recalled("e"))
+    site.sql("UPDATE projection_engine.imports SET imported_at = now() - interval '25 hours'")
+    without, having = site.service, site.connect(ERASE_INACTIVE_AFTER_DAYS="100", TIMING__TASK_SLICE="0")
+    for service in (having, without) * 5:
+        site.clear_the_cache()
+        sweep.maintain(service)
+    assert [user for user, _ in items(site)] == [*"abcd"]
+
+    site.sql("UPDATE projection_engine.retention SET days = 0.5, due_at = now() - interval '1 hour'")
+    sweep.maintain(without)
+    assert len(items(site)) == 4
+    assert "ERASE_INACTIVE_AFTER_DAYS" in reasons(without, "inactive people is 3,6")[0]
 
 
 def test_a_senseless_number_of_days_is_refused(site):
