@@ -98,6 +98,7 @@ Table(
     Column("rebuild_owed", Text),  # Why the rows may differ from what the deployed folds make of the journal.
     required("history_through", BigInteger, "0"),  # The journal's head when the projector was first deployed.
     *(Column(name, sa.ARRAY(Text)) for name in ("columns", "migrated_columns", "unfilled_columns")),
+    Column("checked_types", sa.ARRAY(Text)),  # The event types of a strict projector. NULL for any other.
 )
 Table("drift", metadata, key("name", ID), key("digest", sa.Uuid), required("rows", BigInteger))
 Table("rollups", metadata, key("name", ID), required("filled", Boolean))

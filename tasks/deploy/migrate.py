@@ -34,6 +34,7 @@ def migrate(
     _add_fences(service, lock_wait)
     calendar.record(service)
     registration.register(service)
+    registration.record_checked_types(service)
     if adopt_calendar:
         registration.adopt_calendar(service)
     registration.check(service)

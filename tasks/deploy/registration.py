@@ -61,6 +61,18 @@ def register(service: Service) -> None:
         projector_state.add(service.database, projector)
 
 
+def record_checked_types(service: Service) -> None:
+    """Only `migrate` calls this, so that an old worker that restarts cannot lift a rule.
+
+    A projector that is not loaded counts as retired only when its tables are gone, since its module may be forgotten.
+    """
+    for name, state in projector_state.of_all(service.database).items():
+        if projector := service.registry.projectors.get(name):
+            projector_state.record_checked_types(service.database, projector)
+        elif not state.existing_tables:
+            projector_state.clear_checked_types(service.database, state)
+
+
 def take_over(service: Service, queues: Collection[str]) -> None:
     """Called when a worker starts. Its projectors' higher versions, new columns and lane counts take effect."""
     check(service)

@@ -129,7 +129,7 @@ class Admission:
         """Give the events their positions. Returns the reason for each that an inline projector refused, by index."""
         service, now = self.service, self.batch.received_at
         known = lane_state.of_first_lanes(tx)
-        reached = {name: position for name, _, position, _ in known}
+        reached = {name: position for name, _, position, *_ in known}
         for position, parsed in enumerate(new, locked.position + 1):
             parsed.position = position
         marked = marking.mark(tx, locked, new)
@@ -142,12 +142,13 @@ class Admission:
             marking.record(tx, marked)
         for void in (one for one in marked.values() if one.of_a_merge and one.target_id):
             void.refolds = None  # Its events have moved, so no rule may refuse it. A Moved entry refolds its key.
+        inline.require_loaded(service, tx, new, {name: types for name, *_, types in known if types})
         applied, refused = inline.apply(service, tx, new, locked.position, reached, self.progress)
         if marked:
             locked.awaits_targets = corrections.any_waiting(tx)
         locked.position += len(new)
         to_wake = service.registry.projectors.keys() - applied
-        behind = {name: count for name, count, _, paused in known if name in to_wake and not paused}
+        behind = {name: count for name, count, _, paused, _ in known if name in to_wake and not paused}
         if locked.position % _WAKE_ALL_EVERY < len(new):
             service.wake_after(tx, *(project_lane(name, lane) for name in behind for lane in range(behind[name])))
         else:

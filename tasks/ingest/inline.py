@@ -21,7 +21,7 @@ from tasks.db import bisection
 from tasks.db.database import Transaction
 from tasks.db.errors import Busy, Damaged, Outage, Problem, TooSlow
 from tasks.ingest import quarantine, suspects
-from tasks.journal import browsing, corrections, entries, originals, writing
+from tasks.journal import browsing, corrections, entries, lookup, originals, writing
 from tasks.journal.segments import DAMAGED
 from tasks.projection import checkpoints, fold_watchdog
 from tasks.projection.batch import Batch, PastCap, Refusal
@@ -32,6 +32,10 @@ from tasks.projection.incremental_refold import IncrementalRefold, Memory
 from tasks.runtime.service import Service
 
 PAUSED = "it is paused"
+NOT_LOADED = (
+    "the process that appends lacks it, or has a version that does not check these events; put its current module in "
+    "PROJECTOR_MODULES, or if it is retired, drop its tables and run `projections migrate`"
+)
 _BEHIND = "it has earlier events to apply; see `projections status`"
 _OF_A_MERGE = (MERGED, MOVED)
 _MAY_CONCERN_ANY = {*_OF_A_MERGE, DAMAGED}
@@ -71,6 +75,38 @@ def idle_limit(service: Service) -> float:
         (fold_watchdog.idle_limit(service, one) for one in service.registry.projectors.values() if one.inline),
         default=0,
     )
+
+
+def require_loaded(service: Service, tx: Transaction, new: Sequence[Parsed], checked: Mapping[str, list[str]]) -> None:
+    """Raise `NotReady` for events that the database says a strict projector checks, if this process would not check."""
+    for name, types in checked.items():
+        own = service.registry.projectors.get(name)
+        if not (missing := set(types).difference(own.event_types or () if own and own.strict else ())):
+            continue
+        corrected = _correcting(tx, new, {*missing, DAMAGED})
+        if unchecked := [one for one in new if one.event_type in missing or one.position in corrected]:
+            stand_in = Projector(name, inline=True)
+            stand_in.event_types = sorted(missing)
+            not_ready = NotReady(stand_in, NOT_LOADED)
+            not_ready.events = unchecked
+            raise not_ready
+
+
+def _correcting(tx: Transaction, new: Sequence[Parsed], types: set[str]) -> set[int]:
+    """The positions of the new entries that correct an event of these types, or are amended to one.
+
+    Targets are also found by id alone, because without the event's class a correction may get the wrong key.
+    """
+    if not (marked := [one for one in new if one.refolds and one.event_type not in _OF_A_MERGE]):
+        return set()
+    touched = corrections.types_touched(tx, [one.position for one in marked])
+    targets = lookup.identities_of(tx, {one.target_id for one in marked if one.target_id})
+    ids = {one.event_id for one in targets if one.event_type in types}
+    return {
+        one.position
+        for one in marked
+        if one.target_id in ids or types & {one.amended_type, *touched.get(one.position, ())}
+    }
 
 
 def apply(

@@ -91,9 +91,10 @@ class Appender:
             raise
 
     def _wait_out(self) -> Iterator[Receipt]:
-        """Retry the waiting events until `command_give_up`. A pause is not waited for, as only an operator ends it."""
+        """Retry the waiting events until `command_give_up`, unless only an operator can remove the cause."""
         ends = monotonic() + self._service.timing.command_give_up
-        while self.line.retry_at < ends and any(inline.PAUSED not in why for why in self.line.stopped.values()):
+        lasting = (inline.PAUSED, inline.NOT_LOADED)
+        while self.line.retry_at < ends and any(not why.endswith(lasting) for why in self.line.stopped.values()):
             sleep(max(self.line.retry_at - monotonic(), 0))
             yield self.append([])
         yield self.give_up()

@@ -21,7 +21,7 @@ _FAR_BEHIND = f"""
     WHERE paused IS NULL GROUP BY name HAVING max(position) < {HEAD} - 1000 LIMIT 1
 """
 _FIRST_LANES = Frequent("""
-    SELECT projector, lanes, position, paused = 'operator'
+    SELECT projector, lanes, position, paused = 'operator', checked_types
     FROM projection_engine.checkpoints JOIN projection_engine.projectors ON name = projector WHERE lane = 0
 """)
 _OF_KEY = Frequent(f"""
@@ -61,7 +61,7 @@ def any_far_behind(tx: Statements) -> bool:
 
 
 def of_first_lanes(tx: Statements) -> list[tuple[Any, ...]]:
-    """Each projector's name, its number of lanes, its first lane's position, and whether an operator has paused it."""
+    """Each projector's name, lane count, first lane's position, whether an operator paused it, and checked types."""
     return tx.rows(_FIRST_LANES)
 
 

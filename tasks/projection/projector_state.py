@@ -48,6 +48,10 @@ _ADOPT = """
         shut_out = NULL, shut_out_at = NULL
     WHERE name = %(name)s
 """
+_RECORD_CHECKED = """
+    UPDATE projection_engine.projectors SET checked_types = %(types)s::text[]
+    WHERE name = %(name)s AND version <= %(version)s AND checked_types IS DISTINCT FROM %(types)s::text[]
+"""
 _OWE = f"""
     UPDATE projection_engine.projectors SET rebuild_owed = %(reason)s
     WHERE name = %(name)s AND rebuild_owed IS DISTINCT FROM '{EVENTS_MOVED}';
@@ -136,6 +140,16 @@ def add(tx: Statements, projector: Projector) -> None:
     tx.run(_ADD, declared | {"columns": sorted(projector.columns)})
 
 
+def record_checked_types(tx: Statements, projector: Projector) -> None:
+    """Record the event types that no process may append without this projector, unless a later version is deployed."""
+    types = sorted(projector.event_types or ()) if projector.strict else None
+    tx.run(_RECORD_CHECKED, {"name": projector.name, "version": projector.version, "types": types})
+
+
+def clear_checked_types(tx: Statements, state: State) -> None:
+    tx.run(_RECORD_CHECKED, {"name": state.name, "version": state.version, "types": None})
+
+
 def disown(tx: Statements, tables: Collection[str]) -> None:
     """Forget who owned these dropped tables, so that another projector may take their names."""
     tx.run(_DISOWN, {"tables": list(tables)})
@@ -158,6 +172,7 @@ def adopt(tx: Transaction, projector: Projector) -> frozenset[str]:
     unfilled = (new := own - before.kept_columns(projector)) | own.intersection(before.unfilled_columns or ())
     adopted = {"name": projector.name, "version": projector.version, "own": sorted(own), "unfilled": sorted(unfilled)}
     tx.run(_ADOPT, adopted)
+    record_checked_types(tx, projector)
     if new and projector.version == before.version:  # Older releases compare only versions, and would keep writing.
         formats.require(tx, f"{projector.name} got new columns")
     return new

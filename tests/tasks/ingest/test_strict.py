@@ -85,6 +85,33 @@ def test_its_events_wait_while_it_cannot_run_and_others_do_not(site, hindrance, 
     assert (site.append(batch).accepted, available(site), reasons(site)) == (1, 6, [])
 
 
+@pytest.mark.parametrize("strict", [True, "reject"])
+def test_its_events_and_their_corrections_wait_in_a_process_that_does_not_load_it(site, strict):
+    shop(site, strict).append([delivery := event("com.acme.stock.received", sku="tea", quantity=5)])
+    complete = site.service
+    site.load()  # A migration without the module does not retire the projector.
+    with pytest.raises(Unchecked, match=r"inventory must check it.*PROJECTOR_MODULES") as raised:
+        site.append([reserve(99), recalled(), voided(delivery)])
+    receipt = raised.value.receipt
+    assert (receipt.accepted, [one.message.line for one in receipt.waiting]) == (1, [1, 3])
+    (orders := site.folder / "orders.jsonl").write_text(json.dumps(reserve(99)))
+    assert "PROJECTOR_MODULES" in site.cli("ingest", orders, status=1).output
+    assert "PROJECTOR_MODULES" in readings.reasons(complete, "inventory ")[0]
+
+    site.sql("DROP TABLE stock")
+    site.load()
+    assert site.append([reserve(99)]).accepted == 1
+
+
+def test_its_events_wait_in_a_process_where_it_is_not_strict_until_that_code_is_migrated(site):
+    lenient = shop(site, strict=False).variables["PROJECTOR_MODULES"]
+    shop(site).configure(PROJECTOR_MODULES=lenient)
+    site.cli("pause", "inventory")
+    assert waiting_lines(site, [reserve(99)]) == [1]
+    site.load(lenient)
+    assert site.append([reserve(99)]).accepted == 1
+
+
 def claim(user, handle="neko"):
     return event("HandleClaimed", user_id=user, handle=handle)
 
