@@ -24,7 +24,7 @@ def as_exported(line: bytes) -> bytes:
 def without_marks(messages: Iterable[Message]) -> Iterator[Message]:
     """Move an export's mark from each message's bytes to its `history` flag, since the mark is not content."""
     for message in messages:
-        if _NAME in message.data and (data := _unmarked(message.data)):
+        if message.data.find(_NAME) >= 0 and (data := _unmarked(message.data)):
             message.data, message.history = data, True
         yield message
 

@@ -1,10 +1,10 @@
 """One fold function bound to one event type: finding the rows that it needs, and calling it with them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, partial, wraps
-from itertools import islice, product
+from itertools import islice, product, repeat
 from operator import attrgetter, getitem
 from typing import Any, NoReturn, cast
 
@@ -96,12 +96,35 @@ class BoundFold:
         names.add(self._owner)
         self.optional_parts = getter(tuple(both)) if (both := names & _optional_fields(event_class)) else None
         self._creates_all = not any(fold.optional) and not self.lists
+        # `prepare` sets these: the event that `run` expects, those after it, and the calls that fold them.
+        self._expected: Event | None = None
+        self._later: Iterator[Event] = iter(())
+        self._calls: Iterator[Delete | None] = iter(())
 
     def applies(self, event: Event) -> bool:
         """An event that lacks part of a row's key has no such row, so the fold is not called."""
         return self.optional_parts is None or None not in self.optional_parts(event)
 
+    def prepare(self, events: list[Event]) -> list[tuple[Table, list[Key]]]:
+        """The keys of the single rows that these events take. `run` reuses them if it gets the events in this order."""
+        events = list(filter(self.applies, events)) if self.optional_parts else events
+        columns: list[list[Any]] = [list(map(key_of, events)) for _, key_of in self.sources]
+        if any(list in set(map(type, keys)) for keys in columns):
+            columns = [[key for one in keys for key in (one if type(one) is list else [one])] for keys in columns]
+        elif self._creates_all:
+            handed = [map(rows.__getitem__, keys) for rows, keys in zip(self._rows, columns, strict=True)]
+            self._calls = map(self._function, events, *handed, *map(repeat, self._calendar))
+            self._later = iter(events)
+            self._expected = next(self._later, None)
+        return [(rows.table, keys) for rows, keys in zip(self._rows, columns, strict=True)]
+
     def run(self, event: Event) -> None:
+        if event is self._expected:
+            self._expected = None  # A failure can leave the iterators out of step, so none is used after it.
+            if (outcome := next(self._calls)) is not None or self._made:
+                self._delete(outcome, cast(list[Key], [key_of(event) for _, key_of in self.sources]))
+            self._expected = next(self._later, None)
+            return None
         if self.optional_parts is not None and None in self.optional_parts(event):
             return None
         if not self._creates_all:

@@ -217,11 +217,8 @@ class Driver:
         keys: dict[Table, set[Key]] = {table: set() for table in self.rows}
         for event_class, alike in by_class.items():
             for fold in self._folds[event_class]:
-                for rows, key_of in fold.sources:
-                    found: list[Any] = list(map(key_of, filter(fold.applies, alike) if fold.optional_parts else alike))
-                    if list in set(map(type, found)):
-                        found = [key for one in found for key in (one if type(one) is list else [one])]
-                    keys[rows.table].update(found)
+                for table, found in fold.prepare(alike):
+                    keys[table].update(found)
         return keys
 
     def _precedes_failure(self, pair: Decoded) -> bool:

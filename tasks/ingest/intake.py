@@ -1,12 +1,13 @@
 """Appending to the journal: the one way in, for Pub/Sub, HTTP, files and the inbox alike."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from copy import copy
 from dataclasses import replace
 from functools import reduce
 from math import inf
 from multiprocessing.pool import ThreadPool
 from time import monotonic, sleep
+
+from msgspec import structs
 
 from models.events import history
 from models.events.message import Message, Receipt, Rejection
@@ -135,7 +136,10 @@ class _Appending:
         """
         service, rest, progress = self._service, self._rest, self._progress
         some, invalid = self._slices.next(rest.valid, rest.invalid)
-        tried, size = ParsedBatch(rest.received_at, [*map(copy, some)], invalid, rest.dropped), len(some) + len(invalid)
+        tried, size = (
+            ParsedBatch(rest.received_at, [*map(structs.replace, some)], invalid, rest.dropped),
+            len(some) + len(invalid),
+        )
         admission = Admission(service, tried, progress, service.timing.append_slice if size > 1 else inf)
         self._progress = inline.Progress()
         if settle := self._settle:

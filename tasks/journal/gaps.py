@@ -22,7 +22,7 @@ from typing_extensions import TypedDict
 
 from models.events.corrections import CORRECTIONS
 from models.events.envelope import Event
-from models.events.gaps import Run, Senders, joined, outside, senders_of, still_missing
+from models.events.gaps import Run, Senders, joined, outside, still_missing
 from models.events.keys import by_digest, digest_of
 from models.events.parsed import Parsed
 from tasks.db import arrays
@@ -128,11 +128,24 @@ def record(tx: Transaction, accepted: Sequence[Parsed], erased: Sequence[Parsed]
         _add_erased(tx, dropped)
 
 
+def _versions_and_senders(events: Iterable[Parsed]) -> tuple[dict[str, list[int]], dict[str, Senders]]:
+    """Both are by aggregate, and in the same order. One pass makes both, since every appended event comes here."""
+    versions, senders = dict[str, list[int]](), dict[str, Senders]()
+    for one in events:
+        if sent := version_of(one.event):
+            aggregate_id, version = sent
+            key, from_device = one.named_key, bool(one.message.attributes) and one.device_mark is not None
+            if (known := senders.get(aggregate_id)) is None:
+                known, versions[aggregate_id] = senders.setdefault(aggregate_id, Senders(key)), []
+            known.add(key, version, from_device)
+            versions[aggregate_id].append(version)
+    return versions, senders
+
+
 def _receive(tx: Transaction, events: Sequence[Parsed], *, stored: bool) -> None:
-    if not (sent := [(version, one) for one in events if (version := version_of(one.event))]):
+    received, senders = _versions_and_senders(events)
+    if not (ids := by_digest(received)):
         return
-    ids = by_digest(received := _by_aggregate(version for version, _ in sent))
-    senders = senders_of((name, one.named_key, at, one.device_mark is not None) for (name, at), one in sent)
     runs: list[tuple[str, int, int, datetime | None]] = []
     late, reused, unlisted = list[Version](), list[str](), dict[str, int]()
     highest, own = arrays.array(map(max, received.values())), arrays.columns(map(columns_of, senders.values()))
@@ -162,7 +175,7 @@ def _receive(tx: Transaction, events: Sequence[Parsed], *, stored: bool) -> None
     if left:
         of_devices = {ids[row[0]]: row[0] for row in raised if row[4]}
         following = {(name, last): position for name, _, last, _, position in taken}
-        following |= {(name, version - 1): one.position for (name, version), one in sent}
+        following |= {(sent[0], sent[1] - 1): one.position for one in events if (sent := version_of(one.event))}
         tx.run(_ADD, arrays.columns((*gap, of_devices.get(gap[0]), following.get((gap[0], gap[2]))) for gap in left))
 
 

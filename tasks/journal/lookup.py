@@ -26,8 +26,9 @@ _UNDER_KEYS = f"""
     SELECT own.* FROM unnest(%s::text[], %s::text[]) wanted (key, id), LATERAL ({_IDS} WHERE {UNDER_KEY} OFFSET 0) own
 """
 _WITH_IDS = f"SELECT own.* FROM unnest(%s::text[]) id, LATERAL ({_IDS} WHERE {WITH_ID} LIMIT %s) own"
+# The ids are looked up in the order of the index, so that one lookup finds the pages of the last in the CPU's cache.
 _KNOWN = Frequent(f"""
-    SELECT id FROM unnest(%s::text[]) id, LATERAL (
+    SELECT id FROM (SELECT id FROM unnest(%s::text[]) id ORDER BY hashtext(id)) ids, LATERAL (
         SELECT FROM projection_engine.journal WHERE {WITH_ID}
         UNION ALL
         SELECT FROM projection_engine.archived_ids WHERE {archive.THROUGH} > 0 AND digest = {DIGEST.format("id")}

@@ -6,6 +6,7 @@ PostgreSQL's `convert_from` would fail a whole page if one event were not UTF-8,
 import json
 from contextlib import suppress
 from datetime import datetime
+from sys import intern
 from typing import Any, NamedTuple
 
 from models.events.devices import FROM_DEVICE, SentAs, mark_in
@@ -72,5 +73,14 @@ def unescaped(escaped: str) -> str:
     return _NOT_TEXT + escaped
 
 
-def entry_of(position: int, ordering_key: str, event_type: str, escaped: str, *marks: bool | None) -> Entry:
-    return Entry(position, ordering_key, event_type, unescaped(escaped) if "\\" in escaped else escaped, *marks)
+def entry_of(
+    position: int,
+    ordering_key: str,
+    event_type: str,
+    escaped: str,
+    refolds: bool | None = None,
+    history: bool | None = None,
+) -> Entry:
+    """The key and type are interned, since each projector looks them up again and again."""
+    text = unescaped(escaped) if "\\" in escaped else escaped
+    return Entry(position, intern(ordering_key), intern(event_type), text, refolds, history)

@@ -43,26 +43,31 @@ def insert(tx: Transaction, events: Sequence[Parsed], after: int, now: datetime)
         return
     if any(parsed.refolds for parsed in events):
         formats.require(tx, "events were corrected or users merged")
-    parts, received = [_HEADER], (now - _POSTGRES_EPOCH) // _MICROSECOND
-    middles: dict[tuple[str, str], tuple[int, bytes]] = {}
+    rows, received = bytearray(_HEADER), (now - _POSTGRES_EPOCH) // _MICROSECOND
+    keys = {key: (slot_of(key), _field(key)) for key in {parsed.ordering_key for parsed in events}}
+    types = {name: _field(name) for name in {parsed.event_type for parsed in events}}
     attributes: dict[tuple[tuple[str, str], ...], bytes] = {}
     for position, parsed in enumerate(events, after + 1):
         message, event_id = parsed.message, parsed.event.event_id.encode()
-        if (middle := middles.get(alike := (parsed.event_type, parsed.ordering_key))) is None:
-            middle = middles[alike] = slot_of(parsed.ordering_key), _field(alike[0]) + _field(alike[1])
+        slot, key = keys[parsed.ordering_key]
         sent = _NULL
         if message.attributes and not (sent := attributes.get(items := tuple(message.attributes.items()), b"")):
             sent = attributes[items] = _field(attributes_text(message.attributes))
         at = (min(message.published_at, now) - _POSTGRES_EPOCH) // _MICROSECOND if message.published_at else received
-        start = _start(11, 8, position, 8, at, 2, middle[0], len(event_id))
-        parts += start, event_id, middle[1], sent, _TRUE if parsed.refolds else _NULL
-        parts.append(_TRUE if parsed.history else _NULL)
+        rows += _start(11, 8, position, 8, at, 2, slot, len(event_id))
+        rows += event_id
+        rows += types[parsed.event_type]
+        rows += key
+        rows += sent
+        rows += _TRUE if parsed.refolds else _NULL
+        rows += _TRUE if parsed.history else _NULL
         if parsed.rewritten:
-            parts += _length(len(message.data)), message.data, _field(parsed.text)
+            rows += _length(len(message.data)) + message.data + _field(parsed.text)
         else:
-            parts += _NULL, _length(len(message.data)), message.data
-    parts.append(_TRAILER)
-    tx.copy(_COPY, b"".join(parts))
+            rows += _NULL + _length(len(message.data))
+            rows += message.data
+    rows += _TRAILER
+    tx.copy(_COPY, bytes(rows))
 
 
 def withdraw(tx: Transaction, *positions: int) -> None:

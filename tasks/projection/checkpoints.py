@@ -28,11 +28,19 @@ _LOCK = Frequent(f"{_OF} projector = %s AND lane = %s %% lanes FOR UPDATE")
 _TRY_LOCK = Frequent(f"{_LOCK} SKIP LOCKED")
 _READ = f"{_OF} projector = ANY(%s::text[]) ORDER BY projector, lane"
 _TRY_LOCK_BEHIND = Frequent(f"{_OF} projector = ANY(%s::text[]) AND position < {HEAD} FOR UPDATE SKIP LOCKED")
-_TRY_LOCK_BESIDE = f"""
-    {_OF} projector = ANY(%s::text[]) AND lane = %s AND lanes = %s AND position BETWEEN %s AND %s
-      AND projector IN (SELECT name FROM projection_engine.projectors WHERE paused IS NULL AND barrier IS NULL)
-    LIMIT %s FOR UPDATE SKIP LOCKED
-"""
+_FREE = "(SELECT name FROM projection_engine.projectors WHERE paused IS NULL AND barrier IS NULL)"
+# One statement takes all the locks. With two, tasks that start together would each get one lane, and share nothing.
+# A lane that is a little behind is taken too. It catches up in this step, so that the next steps can be shared.
+_TRY_LOCK_WITH_OTHERS = Frequent(f"""
+    WITH own AS ({_OF} projector = %(name)s AND lane = %(slot)s %% lanes FOR UPDATE SKIP LOCKED)
+    TABLE own UNION ALL
+    SELECT others.* FROM own, least({HEAD} - own.position, %(size)s::bigint * own.lanes) span, LATERAL (
+        {_OF} projector = ANY(%(others)s::text[]) AND lane = own.lane AND lanes = own.lanes AND projector IN {_FREE}
+          AND own.projector IN {_FREE} AND span > %(backlog)s::bigint
+          AND position >= own.position - 2 * span AND position < own.position + span
+        LIMIT ceil(%(served)s::numeric * own.lanes / %(processes)s::int) - 1 FOR UPDATE SKIP LOCKED
+    ) others
+""")
 # This is a separate statement, so that it sees everything that was committed before the lock was granted.
 _PROJECTOR_STATE = Frequent(f"""
     SELECT name, {HEAD}, barrier, paused, rebuild_owed IS NOT NULL, history_through,
@@ -133,12 +141,17 @@ def try_lock_behind(service: Service, tx: Transaction, projectors: Sequence[Proj
     return _lanes(service, tx, projectors, tx.rows(_TRY_LOCK_BEHIND, [_names(projectors)]))
 
 
-def try_lock_beside(
-    service: Service, tx: Transaction, projectors: Sequence[Projector], lane: Lane, through: int, most: int
+def try_lock_with_others(
+    service: Service, tx: Transaction, own: Projector, slot: int, *, among: Sequence[Projector], size: int, backlog: int
 ) -> list[Lane]:
-    """Lock up to `most` of the projectors' lanes that have `lane`'s keys, and are between it and `through`."""
-    asked = [_names(projectors), lane.number, lane.lanes, lane.position, through, most]
-    return _lanes(service, tx, projectors, tx.rows(_TRY_LOCK_BESIDE, asked))
+    """Lock a lane and, if it is more than `backlog` behind, lanes of other projectors with its keys and backlog.
+
+    It takes no more than this process's share of the worker's lanes, so that the other processes have work.
+    """
+    worker, others = service.worker, _names([one for one in among if one != own])
+    asked = {"name": own.name, "slot": slot, "others": others, "size": size, "backlog": backlog}
+    found = tx.rows(_TRY_LOCK_WITH_OTHERS, asked | {"served": len(worker.projectors), "processes": worker.processes})
+    return _lanes(service, tx, among, found)
 
 
 def read(service: Service, tx: Statements, projectors: Sequence[Projector]) -> list[Lane]:

@@ -47,7 +47,7 @@ def catch_up(service: Service, projector: Projector, keys: Collection[str], posi
 def _step_when_free(service: Service, projector: Projector, slot: int, position: int) -> Lane | None:
     """Step the lane, waiting for its lock if need be. The holder may be a fenced worker that makes no progress."""
     ends = monotonic() + service.database.lock_wait
-    while (lane := _fitting_step(service, projector, slot)) is None and monotonic() < ends:
+    while (lane := _fitting_step(service, projector, slot, share=False)) is None and monotonic() < ends:
         with service.database.transaction() as tx:
             if (held := checkpoints.lock(service, tx, projector, slot)).paused or held.position >= position:
                 break
@@ -76,15 +76,19 @@ def _size(service: Service, projector: Projector) -> int:
     return min(full := service.batch_size(projector), service.worker.reduced_sizes.get(projector.name, full))
 
 
-def _fitting_step(service: Service, projector: Projector, slot: int, *, holding_appends: bool = False) -> Lane | None:
+def _fitting_step(
+    service: Service, projector: Projector, slot: int, *, holding_appends: bool = False, share: bool = True
+) -> Lane | None:
     """A step whose batch is cut until it fits within `statement_timeout` and the cap on parked keys."""
-    before, share = None, True
+    before = None
     while True:
         size = _size(service, projector)
         try:
             lane = step(service, projector, slot, before, holding_appends=holding_appends, share=share)
         except DroppedOut:
             share = False
+            # The other projectors' tasks may have found their lanes locked, and left.
+            service.wake(project_lane(one.name, slot) for one in service.worker.projectors if one != projector)
         except PastCap as cap:
             before = cap.position
         except TooSlow as too_slow:
@@ -110,21 +114,33 @@ def step(
     with service.database.transaction(idle=idle_limit(service, projector)) as tx:
         if holding_appends:
             append_lock.lock(service, tx)
-        lane = checkpoints.try_lock(service, tx, projector, slot)
+        lane, locked = _try_lock(service, tx, projector, slot, share=share and not before)
+        if lane is not None and len(locked) > 1 and not lane.is_free:
+            raise DroppedOut(projector)
         if lane is None or lane.paused:
             return None
         if lane.fenced:
             raise checkpoints.Fenced(lane.fenced)
         end = min(bound for bound in (lane.head, lane.barrier, before and before - 1) if bound is not None)
         end = min(end, lane.position + _size(service, projector) * lane.lanes)
-        if share and not before and (others := shared_step.companions(service, tx, lane, end)):
-            in_order = sorted([lane, *others], key=lambda one: service.worker.projectors.index(one.projector))
-            shared_step.advance(service, tx, in_order, end)
+        if others := [one for one in locked if one is not lane and one.is_free]:
+            shared_step.advance(service, tx, [one for one in locked if one.is_free], end)
             service.wake_after(tx, *(project_lane(one.projector.name, one.number) for one in others), ADVANCED)
         elif lane.position < end:
             lane.move(tx, _advance(service, tx, lane, end))
             service.wake_after(tx, ADVANCED)
     return lane
+
+
+def _try_lock(
+    service: Service, tx: Transaction, projector: Projector, slot: int, *, share: bool
+) -> tuple[Lane | None, list[Lane]]:
+    """The projector's lane, and all the lanes that were locked for a shared step."""
+    if not share or not (among := shared_step.sharing_with(service, projector)):
+        return checkpoints.try_lock(service, tx, projector, slot), []
+    size, backlog = _size(service, projector), shared_step.BACKLOG
+    locked = checkpoints.try_lock_with_others(service, tx, projector, slot, among=among, size=size, backlog=backlog)
+    return next((one for one in locked if one.projector == projector), None), locked
 
 
 def _advance(service: Service, tx: Transaction, lane: Lane, end: int) -> int:

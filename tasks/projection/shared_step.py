@@ -7,7 +7,7 @@ is rolled back, and the projector's own tasks take over for a while. They can pa
 import logging
 from bisect import bisect_right
 from collections.abc import Sequence
-from math import ceil, inf
+from math import inf
 from operator import attrgetter
 from time import monotonic
 
@@ -38,19 +38,13 @@ def may_share(service: Service, projector: Projector) -> bool:
     return not projector.inline and monotonic() >= service.worker.apart_until.get(projector.name, 0)
 
 
-def companions(service: Service, tx: Transaction, lane: Lane, end: int) -> list[Lane]:
-    """Lock other projectors' lanes that face the same backlog, but leave enough lanes for the other processes."""
-    if end - lane.position <= BACKLOG:
-        return []
-    worker, registry = service.worker, service.registry
+def sharing_with(service: Service, projector: Projector) -> list[Projector]:
+    """The projectors that may share a task's step with this one, itself included. Empty if it must go alone."""
     # A rollup's lock would be held while the next projector folds.
-    able = [one for one in worker.projectors if may_share(service, one) and not registry.rollups_of(one)]
-    if lane.projector not in able:
-        return []
-    able.remove(lane.projector)
-    most = ceil(len(worker.projectors) * lane.lanes / worker.processes) - 1
-    found = checkpoints.try_lock_beside(service, tx, able, lane, (lane.position + end) // 2, most)
-    return [one for one in found if one.is_free]
+    able = [
+        one for one in service.worker.projectors if may_share(service, one) and not service.registry.rollups_of(one)
+    ]
+    return able if projector in able and len(able) > 1 else []
 
 
 def advance(service: Service, tx: Transaction, lanes: Sequence[Lane], end: int, *, in_runner: bool = False) -> None:

@@ -259,6 +259,35 @@ def test_a_backlog_goes_to_tasks_that_share_their_read(site, trail, redis, backl
     assert (trail.applied(), at_the_head(site), len(decodes)) == (trails(backlog), set(SERVED), 6)
 
 
+def test_a_task_takes_along_lanes_that_have_fallen_a_little_behind(site, trail, backlog):
+    service = in_worker(site)
+    stats = service.registry.projector("stats")
+    site.append(backlog[:3])
+    lanes.step(service, stats, OWN_LANE)
+    site.append(backlog[3:])
+    lanes.project(service, stats, OWN_LANE)
+    assert ([positions(site, name)[OWN_LANE] for name in SERVED], trail.applied()) == ([6, 6, 6], trails(backlog))
+
+
+def test_a_task_does_not_wait_for_a_lane_that_is_far_behind(site, trail, backlog):
+    service = in_worker(site)
+    stats = service.registry.projector("stats")
+    site.append([recalled() for _ in range(7)])
+    lanes.step(service, stats, OWN_LANE)
+    site.append(backlog[:3])
+    lanes.project(service, stats, OWN_LANE)
+    assert [positions(site, name)[OWN_LANE] for name in SERVED] == [0, 0, 10]
+
+
+def test_a_task_whose_shared_step_fails_wakes_the_lanes_that_it_held(site, trail, redis, backlog):
+    trail.break_on(backlog[2])
+    site.append(backlog)
+    redis.flushall()
+    service = in_worker(site)
+    lanes.project(service, service.registry.projector("stats"), OWN_LANE)
+    assert [redis.llen(queue_key(name)) for name in ("progress", "trail")] == [1, 1]
+
+
 @pytest.mark.parametrize(("processes", "stepped"), [(3, 2), (6, 1)])
 def test_a_task_leaves_work_for_the_other_processes(site, backlog, processes, stepped):
     site.append(backlog)
