@@ -165,7 +165,7 @@ def identities_in_any_order(stack, *earlier):
         [one | {name: f"{one[name]}-{number}" for name in one if name.endswith("user_id")} for one in order]
         for number, order in enumerate(orders)
     ]
-    rounds = [[json.dumps(one).encode() for one in turn] for turn in zip(*renamed, strict=True)]
+    rounds = [[json.dumps(one).encode() for one in step] for step in zip(*renamed, strict=True)]
     (log := stack.folder / "identities.jsonl").write_bytes(b"\n".join(chain(*rounds)))
     for lines in rounds:
         require(not intake.append(stack.service, map(Message, lines)).rejections, "an identity was rejected")

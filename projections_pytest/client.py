@@ -17,9 +17,9 @@ Record = dict[str, Any]
 
 
 class Sent(NamedTuple):
-    """A message that a `Notify` sent. It has the name of its `reaction`, and the fields of a `Delivery`.
+    """A message that a `Notify` sent. `reaction` is the notify's name.
 
-    These are `ordering_key`, `name`, `body` and `id`.
+    `ordering_key`, `name`, `body` and `id` are as in a `Delivery`.
     """
 
     reaction: str

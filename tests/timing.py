@@ -40,7 +40,7 @@ TIMING = replace(
     slow_client=60,
     socket_login=60,
     bridge_drain=60,
-    bigquery_turn=20,
+    bigquery_slice=20,
     bigquery_stuck=30,
     # Intervals that a test only waits through.
     heartbeat_interval=0.5,

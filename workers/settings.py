@@ -17,8 +17,9 @@ class Settings(EngineSettings, SyncSettings, PubSubSettings):  # type: ignore[mi
     # The learning app
     learning_models: bool = True
     """Whether to load the learning app's event types and read models. With `false`, their names are free for your own
-    use, the `/api/users/` routes answer 404, and no cache keys are deleted. Existing tables stay and go stale, though
-    an erasure still clears them. After you turn it on again, run `projections migrate`, and the tables catch up."""
+    use, a user's `/progress`, `/due` and `/stats` routes answer 404, and no cache keys are deleted. Existing tables
+    stay and go stale, though an erasure still clears them. After you turn it on again, run `projections migrate`,
+    and the tables catch up."""
     cache_invalidation: bool = True
     """Whether to delete the learning app's cached keys from `REDIS_URL` when a user's rows change."""
 

@@ -24,7 +24,7 @@ _REBUILD = """
     INSERT INTO projection_engine.rebuilds (projector, from_position, batch_size, parallelism, state)
     VALUES ('progress', 0, 100, 1, 'running')
 """
-_TROUBLE = "SELECT id FROM projection_engine.dead_letters UNION ALL SELECT id FROM projection_engine.rejected"
+_FAILURES = "SELECT id FROM projection_engine.dead_letters UNION ALL SELECT id FROM projection_engine.rejected"
 _REFUSE = "SELECT pg_get_functiondef('projection_engine.refuse'::regproc)"
 _NEVER_REFUSE = "CREATE OR REPLACE FUNCTION projection_engine.refuse(cause text) RETURNS void LANGUAGE sql AS ''"
 
@@ -58,7 +58,7 @@ def _check_refusals(old, task):
     query(_REBUILD)
     eventually(f"the release's worker to be refused {task}", lambda: _refused(old, task), True)
     query("DELETE FROM projection_engine.rebuilds")
-    expect("the reviews, dead letters and rejected messages", (_reviews(), query(_TROUBLE)), (before, []))
+    expect("the reviews, dead letters and rejected messages", (_reviews(), query(_FAILURES)), (before, []))
 
 
 def _refused(old, task):

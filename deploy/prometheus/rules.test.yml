@@ -71,7 +71,7 @@ tests:
         exp_alerts:
           - exp_labels: {projector: stats, severity: warning}
             exp_annotations:
-              summary: stats fails on an event more than once in 10 s
+              summary: stats averages over one failed fold every 10 s
               runbook: docs/how-to/runbook.md#a-user-is-parked
 
   - name: one dead letter is enough

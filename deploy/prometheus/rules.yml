@@ -32,7 +32,7 @@ groups:
         for: 1m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.projector }} fails on an event more than once in 10 s"
+          summary: "{{ $labels.projector }} averages over one failed fold every 10 s"
           runbook: docs/how-to/runbook.md#a-user-is-parked
 
       - alert: ProjectionDeadLetters

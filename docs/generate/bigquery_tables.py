@@ -22,7 +22,7 @@ _MEANINGS = {
     "change_stamp": "Rises with each change of a key, also after a database restore",
     "changed_at": "The stamp as a time",
     "data": "The event's JSON in the journal, as amended and redacted, without personal fields",
-    "origin": "A digest that tells apart events with one id. NULL in rows that `577a331` or earlier sent",
+    "origin": "A digest that distinguishes events with the same id. NULL in rows that predate this column",
 }
 
 

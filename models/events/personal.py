@@ -28,7 +28,7 @@ On a list, a dict or a struct it covers everything inside except ids.
 class Personal:
     """Marks an optional field or column as personal: `email: Annotated[str | None, Personal] = None`.
 
-    Its values stay in PostgreSQL, and reach no export to BigQuery, log or error.
+    Its values are stored in PostgreSQL, but are never sent to BigQuery, and are masked in logs and errors.
 
     Args:
         keep_days: On an event's field, `Personal(keep_days=90)` also has the field redacted after that many days.

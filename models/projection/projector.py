@@ -24,7 +24,10 @@ from models.projection.row import NAME, NEEDS_AN_OWNER, Row, Table, is_row_class
 
 
 class Refused(Exception):
-    """Raise it in an inline projector's fold to reject the event. Its text is the reason that the sender gets."""
+    """Raise it in an inline projector's fold to reject the event. Its text is the reason that the sender gets.
+
+    Raise it in a reaction's sender function to say that the receiver will never accept the message.
+    """
 
 
 class Delete(Struct, frozen=True):

@@ -62,7 +62,7 @@ class Projected:
         self._skipped = sorted({one.event_type for one in journal if type(one.event) not in {*handled, *CORRECTIONS}})
 
     def rows(self, row_class: type[AnyRow]) -> list[AnyRow]:
-        """Return the rows of `row_class` in the order of their keys. It may be any table in the chain."""
+        """Return the rows of `row_class` in the order of their keys. It may be a source of the tested table."""
         if (rows := self._state.get(table_of(row_class))) is None:
             raise TypeError(f"no fold of {self._maker.name} takes a {row_class.__name__}")
         return [row for key in sorted(rows, key=sortable) if isinstance(row := rows[key], row_class)]

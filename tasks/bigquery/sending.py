@@ -43,7 +43,7 @@ def sink(service: Service, export: Export) -> Sink:
         batch_size=settings.bq_sync_batch_size,
         concurrency=settings.bq_sync_concurrency,
         regrow=settings.bq_sync_interval_seconds,
-        seconds=service.timing.bigquery_turn,
+        seconds=service.timing.bigquery_slice,
     )
     return Sink(sink_name(export.source), partial(_take, export, policy), policy)
 

@@ -23,6 +23,7 @@ class Sql:
         spare = [] if rollup.by else [f"NOT {self.groups}"]
         self.is_empty = " AND ".join([*spare, *(f"{name} = 0" for name in self.sums)])
         # One writer at a time, since a transaction writes groups in several statements and so could deadlock.
+        # `take_turn` takes an advisory lock. Deployed triggers call it by that name.
         self.lock = f"projection_engine.take_turn('rollups of {writer.name}')"
         self._texts = [name for name, one in rollup.groups.items() if one.sql_type == "text"]
 

@@ -49,7 +49,8 @@ class EngineSettings(BaseSettings, TimingSettings):
 
     # Projection
     projector_modules: Names = ()
-    """A comma-separated list of the modules that declare your own projectors, event types, readers and exports."""
+    """A comma-separated list of the `.py` files or importable modules that declare your own projectors, event types,
+    readers, rollups, derived tables, reactions, groups and exports."""
     event_type_prefixes: Names = ()
     """A comma-separated list of prefixes to remove from the types of incoming events, such as `com.example.`."""
     batch_size: int = Field(20_000, ge=1, le=100_000)

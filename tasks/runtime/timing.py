@@ -28,6 +28,8 @@ class Timing:
     """In seconds."""
 
     database: Annotated[DatabaseTiming, NoDecode] = field(default_factory=DatabaseTiming)
+
+    # PostgreSQL
     clock_reading: SecondsOrZero = 5
     """How long a process extrapolates from one reading of the database's clock before it reads the clock again."""
 
@@ -189,7 +191,7 @@ class Timing:
     """How long a bridge may take to stop. Docker and Cloud Run kill a process 10 s after SIGTERM."""
 
     # BigQuery
-    bigquery_turn: Seconds = 2
+    bigquery_slice: Seconds = 2
     """How long the flush starts requests for a table before it records what was sent and claims more rows."""
     bigquery_stuck: Seconds = 3
     """How often the other tables look for new rows while one table's request is slow."""

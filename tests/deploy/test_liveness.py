@@ -28,7 +28,7 @@ def pings(site):
     return site.service.cache.info("commandstats").get("cmdstat_ping", {"calls": 0})["calls"]
 
 
-def test_it_passes_from_the_first_turn_until_the_loop_stands_still(site, clock):
+def test_it_passes_from_the_first_heartbeat_until_the_loop_stands_still(site, clock):
     port = free_port()
     with closing(liveness.Probe(site.connect(METRICS_PORT=str(port), FLUSH_INTERVAL_SECONDS="100"))):
         assert status_of(port) == 503
@@ -61,9 +61,9 @@ def test_a_process_that_waits_for_postgresql_passes_and_still_stops_when_told(si
 
 
 def test_beat_goes_on_turning_after_its_start(site):
-    program = "from workers import cli, liveness; liveness.heartbeat = lambda: print('turn', flush=True); cli.main()"
+    program = "from workers import cli, liveness; liveness.heartbeat = lambda: print('loop', flush=True); cli.main()"
     child = site.start("beat", sys.executable, "-c", program, "probed", "beat", METRICS_PORT=0)
-    assert until(lambda: child.log.read_text().splitlines().count("turn") > 2)
+    assert until(lambda: child.log.read_text().splitlines().count("loop") > 2)
 
 
 def test_a_worker_that_cannot_start_exits_with_the_cause(site):

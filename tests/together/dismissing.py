@@ -1,7 +1,7 @@
 """An operator dismisses the rejected messages. That changes no table, and loses no message that only waits."""
 
 from tests.together.operations import Operation, Reject
-from tests.together.troubles import Restore
+from tests.together.tampering import Restore
 
 
 class Dismiss(Operation):

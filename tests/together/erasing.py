@@ -6,7 +6,7 @@ from datetime import timedelta
 from itertools import count
 
 from tasks.operations import inactivity, mass_erasure, sweep
-from tests.together import traces
+from tests.together import remains
 from tests.together.declared import FIRST_DAY
 from tests.together.journal import MERGED
 from tests.together.model import PROJECTORS
@@ -44,7 +44,7 @@ class EraseGroup(Operation):
         return erased["people"] > 1
 
     def differences(self, live, model):
-        return traces.of_the_erased(live, model) if model.journal.erased else ()
+        return remains.of_the_erased(live, model) if model.journal.erased else ()
 
 
 class EraseInactive(Operation):
@@ -96,7 +96,7 @@ class EraseInactive(Operation):
         assert not mass_erasure.begun(live.site.service, inactivity.INACTIVITY), live.pending_erasures()
         if people and not self.meanwhile:
             (banned := deepcopy(after)).journal.erased |= set().union(*map(before.journal.ids_of, self.people(before)))
-            assert [*traces.of_the_erased(live, banned)] == []
+            assert [*remains.of_the_erased(live, banned)] == []
         return people
 
 

@@ -35,7 +35,7 @@ class Model:
     corrupt: str | None = None  # The user whose segments are damaged.
     unreadable: set = field(default_factory=set)  # The key and id of each event in them.
     rejected: list = field(default_factory=list)  # The operations whose events wait for those to be mended.
-    stalled: set = field(default_factory=set)  # Pairs of a projector and a user whom those troubles may have parked.
+    stalled: set = field(default_factory=set)  # Pairs of a projector and a user whom those faults may have parked.
     version: int = 1  # That of `labels`.
     filling: bool = False  # Whether some of its rows may be of another version.
     unfed: bool = False  # Whether it may have missed changes, as the trigger on its source was off.

@@ -10,7 +10,7 @@ from models.events.message import Message
 from tasks.files.rows import split_rows
 from tasks.ingest import intake
 from tests import damage
-from tests.together import comparison, traces
+from tests.together import comparison, remains
 from tests.together.declared import FIRST_DAY, outside
 from tests.together.journal import AMENDED, MERGED, OPEN_TYPES, PREFIX, VOIDED, by_time, is_correction
 from tests.together.model import PROJECTORS
@@ -338,8 +338,8 @@ class Retry(Operation):
 
     def expect(self, model):
         model.suspect, model.once_refused = set(model.failing), set(model.refused)
-        troubled = {model.corrupt, *(user for _, user in model.referred)}
-        model.stalled = {pair for pair in model.stalled if pair[1] in troubled}
+        affected = {model.corrupt, *(user for _, user in model.referred)}
+        model.stalled = {pair for pair in model.stalled if pair[1] in affected}
 
     def perform(self, live, before, after):
         letters = [*live.letters(), *live.letters("row")]
@@ -422,13 +422,13 @@ class Erase(Operation):
         live.side_effects()
         live.deliver(after, retry=True)
         pending = live.site.json("erase", self.user, "--yes", status=None).get("pending", [])
-        expected = ("it is paused", traces.UNMERGED, traces.REREAD, traces.INBOX, traces.ROLLUP)
+        expected = ("it is paused", remains.UNMERGED, remains.REREAD, remains.INBOX, remains.ROLLUP)
         assert all(any(one in cause for one in expected) for cause in pending), pending
         return removed["events"] and removed["rows"]
 
     def differences(self, live, model):
-        yield from traces.in_the_inbox(live, self.user)
-        yield from traces.of_the_erased(live, model)
+        yield from remains.in_the_inbox(live, self.user)
+        yield from remains.of_the_erased(live, model)
 
 
 class Readmit(Operation):
@@ -440,7 +440,7 @@ class Readmit(Operation):
         may_be_complete = self.user in model.journal.erased and "mirror" not in model.paused
         may_be_complete &= not any(model.reread.values())
         return may_be_complete and not any(
-            cause in str(live.pending_erasures()) for cause in (traces.UNMERGED, traces.REREAD, traces.ROLLUP)
+            cause in str(live.pending_erasures()) for cause in (remains.UNMERGED, remains.REREAD, remains.ROLLUP)
         )
 
     def expect(self, model):
@@ -704,4 +704,4 @@ class CatchUp(Operation):
 
     def differences(self, live, model):
         yield from comparison.caught_up(live, model)
-        yield from traces.of_the_erased(live, model) if model.journal.erased else ()
+        yield from remains.of_the_erased(live, model) if model.journal.erased else ()

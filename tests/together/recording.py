@@ -4,7 +4,7 @@ import random
 
 from projections_client import record
 from tests.together.operations import Amend, Append, CatchUp, Merge, Operation, Readmit, Void
-from tests.together.troubles import Corrupt
+from tests.together.tampering import Corrupt
 
 _NEED_IT_EMPTY = Corrupt | Readmit | CatchUp  # The model cannot foresee these while the inbox has entries.
 

@@ -5,7 +5,7 @@ from collections import Counter
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
-from tests.together import comparison, recording, redacting, troubles
+from tests.together import comparison, recording, redacting, tampering
 from tests.together.model import Model
 from tests.together.operations import CatchUp, Mend, Resume, Retry
 
@@ -25,7 +25,7 @@ def run(new_service, operations):
         for operation in operations:
             model = _apply(operation, live, model, outcome)
         ending = Outcome(differences=outcome.differences, raised=outcome.raised)
-        releases = [recording.Move(), *map(Resume, sorted(model.paused)), troubles.Restore(), Mend(), Retry()]
+        releases = [recording.Move(), *map(Resume, sorted(model.paused)), tampering.Restore(), Mend(), Retry()]
         for operation in [*releases, CatchUp()]:
             model = _apply(operation, live, model, ending)
     return replace(outcome, raised=ending.raised)
@@ -41,12 +41,12 @@ def _apply(operation, live, before, outcome):
         if not operation.is_possible(live, before) or recording.is_left_out(operation, before):
             return before
         operation.expect(after := deepcopy(before))
-        if troubles.is_left_out(operation, before, after):
+        if tampering.is_left_out(operation, before, after):
             return before
-        if troubles.is_rejected(operation, before):
+        if tampering.is_rejected(operation, before):
             after = replace(deepcopy(before), rejected=[*before.rejected, operation])
         outcome.performed.append(operation)
-        troubles.before_erasures(live, after)
+        tampering.before_erasures(live, after)
         outcome.effects[type(operation).__name__] += bool(operation.perform(live, before, after))
         outcome.differences += [*comparison.attempts(after), *operation.differences(live, after)]
         outcome.differences += redacting.differences(live, after) if isinstance(operation, CatchUp) else ()

@@ -61,7 +61,7 @@ from tests.together.operations import (
 from tests.together.recording import partly_recorded
 from tests.together.redacting import with_redactions
 from tests.together.tables import CHAIN, TABLES
-from tests.together.troubles import REFERABLE, Corrupt, Refer, Restore
+from tests.together.tampering import REFERABLE, Corrupt, Refer, Restore
 from tests.together.undoing import with_undoing
 
 USERS = ("annika", "bobby", "gustav", "kimiko", "lizzy")  # None is part of another word that the service stores.

@@ -9,7 +9,7 @@ from tests.together.operations import *  # noqa: F403
 from tests.together.recording import Move, Record
 from tests.together.redacting import Redact
 from tests.together.running import run
-from tests.together.troubles import Corrupt, Refer, Restore
+from tests.together.tampering import Corrupt, Refer, Restore
 from tests.together.undoing import VoidAndRestore
 
 pytestmark = pytest.mark.slow

@@ -121,7 +121,7 @@ def retry(ids: tuple[int, ...]) -> None:
     "--all",
     "everything",
     is_flag=True,
-    help="Also drop the rows that failed in an outage, and record that you have made the redactions left to you.",
+    help="Also drop rows that failed in an outage, and mark as done the redactions that `bq status` left to you.",
 )
 def clear_failed(everything: bool) -> None:
     """Drop the queued rows that BigQuery refused as invalid.

@@ -53,7 +53,7 @@ def rebuild(projectors: tuple[str, ...], follow: bool, cancel: bool, as_json: bo
     """Have the workers refold every key of each PROJECTOR, or of all projectors, and wait until they finish.
 
     A rebuild corrects the rows that differ and removes the rows that no event produces. It also takes a derived table's
-    name. Events keep flowing meanwhile, and readers always see either a key's old rows or its new rows. The rebuild
+    name. Events keep flowing meanwhile, and queries always see either a key's old rows or its new rows. The rebuild
     continues after Ctrl-C or a crash. The exit status is 1 unless every key was refolded.
     """
     service = checked_service()

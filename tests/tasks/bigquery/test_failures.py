@@ -1,4 +1,4 @@
-"""Each kind of trouble, through Google's client. `flush` ends a table's wait, so each call is one more attempt."""
+"""Each kind of failure, through Google's client. `flush` ends a table's wait, so each call is one more attempt."""
 
 import pytest
 
@@ -91,7 +91,7 @@ def test_revoked_credentials_are_not_an_outage():
 
 
 @pytest.mark.parametrize("fault", ["unavailable", "internal", "rate_limit", "drop", "row_errors", "hang"])
-def test_passing_trouble_is_retried_after_a_wait(synced, bigquery, fault):
+def test_a_transient_failure_is_retried_after_a_wait(synced, bigquery, fault):
     patient = synced.service
     synced.configure(BQ_SYNC_TIMEOUT_SECONDS=0.1 if fault == "hang" else 20)
     queue_items(synced, 3)

@@ -10,7 +10,7 @@ from tests.site import until
 pytestmark = pytest.mark.slow
 
 
-def test_flushes_take_turns_and_send_no_row_twice(synced, bigquery):
+def test_flushes_run_one_at_a_time_and_send_no_row_twice(synced, bigquery):
     synced.configure(BQ_SYNC_BATCH_SIZE=5)
     synced.append([created(f"item{number}") for number in range(300)])
     bigquery.fail("hang", times=1)

@@ -34,7 +34,7 @@ def test_the_migrations_make_exactly_the_declared_tables(site):
 
 
 @pytest.mark.slow
-def test_several_migrations_at_once_take_turns(new_site):
+def test_several_migrations_at_once_run_one_by_one(new_site):
     site = new_site(migrated=False)
     assert "run `projections migrate`" in site.cli("status", status=1).stderr
 

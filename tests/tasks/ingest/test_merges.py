@@ -58,12 +58,12 @@ def test_every_order_of_merges_and_voids_gives_the_same_people(site, monkeypatch
             sent, result = case(*(users := [f"{case.__name__}-{number}-{letter}" for letter in "abc"]))
             expected |= result
             rounds[0] += history(users)
-            for turn, index in enumerate(order, 1):
-                rounds[turn].append(sent[index])
+            for step, index in enumerate(order, 1):
+                rounds[step].append(sent[index])
 
-    for turn, batch in enumerate(rounds):
+    for step, batch in enumerate(rounds):
         assert site.append(batch).accepted == len(batch)
-        if turn == 1:
+        if step == 1:
             site.project()
             site.cli("archive", "--days", 0)
 

@@ -227,7 +227,7 @@ def test_another_sender_gets_in_after_the_slice_that_it_waited_for(site, sender)
     rules, other, answers = load(site, TIMING__APPEND_SLICE=0), recalled("bo"), []
     sent, onlooker = [named(f"user {number}") for number in range(20)], site.connect()
     with serving(site) as api, ThreadPoolExecutor(1) as pool:
-        turn = bootstrap.service().append_queue if sender == "http" else site.service.append_queue
+        appends = bootstrap.service().append_queue if sender == "http" else site.service.append_queue
 
         def send(events):
             return answer(api.post("/api/events", json=events)) if sender == "http" else site.append(events)
@@ -237,7 +237,7 @@ def test_another_sender_gets_in_after_the_slice_that_it_waited_for(site, sender)
 
         def meanwhile():
             answers.append(pool.submit(as_another_process if sender == "process" else send, [other]))
-            until(lambda: len(turn.queue) == 2 or onlooker.database.value(WAITING_FOR_A_LOCK))
+            until(lambda: len(appends.queue) == 2 or onlooker.database.value(WAITING_FOR_A_LOCK))
 
         rules.hooks[sent[3]["event_id"]] = meanwhile
         send(sent)

@@ -132,7 +132,7 @@ def test_a_fold_that_changes_its_event_does_not_change_another_projector_s(site,
 
 
 @pytest.mark.parametrize("fault", ["raise", "unwritable", "hang", "slow"])
-def test_a_projector_in_trouble_drops_out_to_its_tasks_and_parks_nobody(site, trail, redis, monkeypatch, fault):
+def test_a_failing_projector_drops_out_to_its_tasks_and_parks_nobody(site, trail, redis, monkeypatch, fault):
     monkeypatch.setitem(FAULTS, "slow", lambda _: time.sleep(0.2))
     runner = started(site, names=["trail"], TIMING__RUNNER_STEP="0.3")
     site.append(events := [recalled(), recalled()])

@@ -67,7 +67,7 @@ def test_a_change_mends_the_row_and_one_that_keeps_changing_takes_few_threads(si
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["os._exit(1)", "re.match('(a+)+b', 'a' * 99)"])
-def test_a_row_that_ends_or_freezes_the_process_is_traced(site, fault):
+def test_a_row_that_ends_or_freezes_the_process_is_identified(site, fault):
     (module := site.folder / f"{site.folder.name}.py").write_text(
         "import os, re\nfrom models import *\n"
         f"def messages(row):\n    row.user_id == 'u3' and {fault}\n    return [Message('hi')]\n"

@@ -123,7 +123,7 @@ def test_the_sampled_verify_parks_a_key_whose_applied_event_starts_to_kill(site,
     until(lambda: site.service.broker.info("commandstats")["cmdstat_hdel"]["calls"] > sampled + 20)
 
     assert letter["event_id"] == events[7]["event_id"]
-    assert worker.log.read_text().count("exited with 'signal 9") == 3  # Unexplained, traced, and tried alone.
+    assert worker.log.read_text().count("exited with 'signal 9") == 3  # Unexplained, located, and tried alone.
     assert "trail: 1 parked" in site.cli("status").stdout
 
 

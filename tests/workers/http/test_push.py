@@ -263,7 +263,7 @@ def test_of_a_shared_append_only_the_push_that_must_wait_is_refused(site, paused
 
 
 @pytest.mark.parametrize("api", [{"TIMING__PUSH_HOLD": 60}], indirect=True, ids=["long hold"])
-def test_a_push_waits_out_a_brief_trouble_of_a_strict_rule(site, paused_rule, api, monkeypatch):
+def test_a_push_waits_out_a_brief_pause_of_a_strict_rule(site, paused_rule, api, monkeypatch):
     tries, join = [], SharedAppends.append
     monkeypatch.setattr(SharedAppends, "append", lambda self, message: tries.append(1) or join(self, message))
     with ThreadPoolExecutor(1) as pool:

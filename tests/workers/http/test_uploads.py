@@ -132,7 +132,7 @@ def test_a_large_body_that_finds_no_room_is_refused_and_small_ones_pass_it(site,
         assert answer(api.post("/api/events", json=recalled()))["accepted"] == 1
 
 
-def test_large_bodies_take_turns(site, room_for_one, monkeypatch):
+def test_large_bodies_wait_for_memory(site, room_for_one, monkeypatch):
     asked, reserve = [], uploads.Uploads.reserve
     monkeypatch.setattr(uploads.Uploads, "reserve", lambda self, size: asked.append(size) or reserve(self, size))
     with serving(site) as api, ThreadPoolExecutor(4) as pool:

@@ -25,7 +25,7 @@ router = APIRouter(prefix="/bq-sync", tags=["BigQuery"], dependencies=needs("ope
 
 class Tables(Strict):
     tables: list[Name] = Field(
-        [], min_length=1, max_length=MAX_PAGE, description="Default: the tables that need a backfill."
+        [], min_length=1, max_length=MAX_PAGE, description="Names in PostgreSQL. Default: all but `journal`."
     )
 
 
@@ -147,7 +147,7 @@ async def flush(context: Context, timeout: Timeout = _FLUSH_SECONDS + 5) -> Json
 
 @router.post("/backfill", response_model=with_outcome(Backfilled))
 async def backfill(context: Context, asked: Tables) -> Json:
-    """Queue every row of these tables. By default, take the tables with rows from before the sync was enabled."""
+    """Queue the present rows of these tables, or of all exported tables, as `projections bq backfill` does."""
     queued = await context.command(operations.backfill, context.service, asked.tables)
     return reported(Backfilled(queued), outcomes.of_backfill(queued))
 

@@ -86,7 +86,7 @@ async def list_groups(
     limit: Limit = 100,
     cursor: PageCursor = None,
 ) -> Json:
-    """List the groups of one kind, with their numbers of members. A limited token gets only the groups it holds."""
+    """List the groups of one kind, with their numbers of members. A token for a user or groups gets only its own."""
     service = context.service
     if caller.is_limited:
         claims = [one for one in caller.groups or () if one.group.name == kind]
@@ -108,7 +108,7 @@ async def list_members(
     """List a group's members by id, each with their progress if the token may read it.
 
     A group that is declared with `tables` lists its members only if those include its table of members or
-    `user_progress_view`. A token that is not limited also gets the withheld members, marked as such.
+    `user_progress_view`. A token that names no user or group also gets the withheld members, marked as such.
     """
     service = context.service
     claim = held_claim(service, caller, group)

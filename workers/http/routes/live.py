@@ -95,7 +95,7 @@ async def live_from_cursor(
     caller: Caller,
     asked: Annotated[Subscription, Query()],
     last_event_id: Annotated[
-        Serial | None, Header(description="The last event's id. 409 unless it is the cursor's length.")
+        Serial | None, Header(description="The last event's id, which must be the cursor's length, or 409 follows.")
     ] = None,
 ) -> EventStream:
     """Stream rows, starting from a sync cursor that is too long for the URL."""

@@ -77,7 +77,7 @@ async def liveness() -> Json:
 
 @open_router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(context: Context) -> Response:
-    """Show the whole fleet's metrics, in Prometheus' text format."""
+    """Show the whole service's metrics, in Prometheus' text format."""
     reading = await context.readings.within(context.service.timing.metrics_answer)
     return Response(exposition(context.service.registry, reading), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

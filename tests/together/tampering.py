@@ -1,4 +1,4 @@
-"""Operations for the troubles that must cost only one key: an app's foreign key, and a damaged segment."""
+"""Operations for the faults that must cost only one key: an app's foreign key, and a damaged segment."""
 
 from tasks.operations import sweep
 from tests.readings import reasons

@@ -1,4 +1,4 @@
-"""An inline projector's trouble holds up no append for long, and no other key."""
+"""An inline projector's failure holds up no append for long, and no other key."""
 
 import json
 import sys
