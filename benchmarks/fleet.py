@@ -11,7 +11,7 @@ from benchmarks.workloads import Workload
 from models.events.message import Message
 from tasks.ingest import intake
 from tasks.projection import checkpoints
-from tasks.queries.read_your_writes import wait_for_projectors
+from tasks.queries.waits import wait_for_projectors
 from tasks.runtime.service import Service
 from workers.local.stack.child import Child
 from workers.local.stack.processes import eventually

@@ -17,7 +17,7 @@ from benchmarks.figures import heading, line, percentiles, spread
 from benchmarks.ground import Ground
 from benchmarks.workloads import WIDE
 from projections_client import record
-from tasks.queries.read_your_writes import wait_for_projectors
+from tasks.queries.waits import wait_for_projectors
 from tasks.runtime.service import Service
 
 WRITERS = 8

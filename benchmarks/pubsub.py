@@ -20,7 +20,7 @@ from tasks.journal import entries
 from tasks.pubsub.admin import set_up
 from tasks.pubsub.client import PubSub
 from tasks.pubsub.publishing import MAX_REQUEST_MESSAGES, send
-from tasks.queries.read_your_writes import wait_for_projectors
+from tasks.queries.waits import wait_for_projectors
 from tasks.runtime.service import Service
 from workers.local.stack.child import Child
 from workers.local.stack.stack import PROJECTIONS, WEB, Stack

@@ -13,7 +13,7 @@ from benchmarks.parser import PARSER
 from models.events.keys import lane_of
 from models.events.message import Message
 from tasks.ingest import intake
-from tasks.queries.read_your_writes import wait_for_projectors
+from tasks.queries.waits import wait_for_projectors
 from tasks.runtime.service import Service
 
 _TICK_SECONDS = 0.01

@@ -32,7 +32,7 @@ from models.events.pseudonyms import Pseudonyms, admits
 from models.events.redaction import STAND_IN
 from models.events.spelling import member_for
 from models.events.values import bare, extra_of
-from models.plurals import counted
+from models.quantities import counted
 
 _DROPPED = object()
 _MOST_REPORTED = 20

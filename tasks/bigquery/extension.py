@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from models.plurals import counted
 from models.projection.changes import Change
+from models.quantities import counted
 from tasks.bigquery import erasure, flushing, redactions, switch
 from tasks.bigquery.changes import faults, queue_rows, schema_steps
 from tasks.bigquery.journal_export import ANALYTICS, EVENTS, queue_entries, queue_rewritten

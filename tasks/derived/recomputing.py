@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
-from models.plurals import counted
 from models.projection.changes import Change, differences
 from models.projection.derived import Derived
 from models.projection.row import Key
+from models.quantities import counted
 from tasks.db import bisection
 from tasks.db.database import Statements, Transaction
 from tasks.db.errors import Unwritable

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.db.database import Statements
 from tasks.derived import deployment, failed, owed, records, sink
 from tasks.derived.records import Record

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.broker import troubles
 from tasks.db.errors import Outage
 from tasks.inbox import entries

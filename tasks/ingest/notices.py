@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from models.events.message import Noticed
 from models.events.notices import in_both_cases, in_other_case
 from models.events.parsed import Parsed
-from models.plurals import counted
+from models.quantities import counted
 from tasks.audit import actions
 from tasks.db import arrays
 from tasks.db.arguments import checked_id

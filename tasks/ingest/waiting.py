@@ -11,8 +11,8 @@ from models.events.corrections import Merged
 from models.events.keys import user_key
 from models.events.message import Rejection
 from models.events.parsed import Parsed
-from models.plurals import counted
 from models.projection.projector import Projector
+from models.quantities import counted
 from tasks.journal import aliases
 from tasks.runtime.service import Service
 

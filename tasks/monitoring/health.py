@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.db.errors import Busy, Outage, Problem, TooSlow
 from tasks.monitoring.health_inputs import Reading, Stored
 from tasks.monitoring.open_answer import only_own_words

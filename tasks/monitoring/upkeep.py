@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.ingest import notices, quarantine
 from tasks.journal import gaps, tombstones
 from tasks.operations import pending_erasures, retention

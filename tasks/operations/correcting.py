@@ -13,7 +13,7 @@ from models.events.envelope import EPOCH, RESERVED
 from models.events.message import Message
 from models.events.parsed import ALREADY_READ
 from models.events.sameness import without_duplicates
-from models.plurals import counted
+from models.quantities import counted
 from tasks.audit import actions
 from tasks.db.errors import Problem
 from tasks.ingest import intake

@@ -6,7 +6,7 @@ from typing import NotRequired, cast
 from typing_extensions import TypedDict
 
 from models.events.keys import user_of
-from models.plurals import counted
+from models.quantities import counted
 from tasks.audit import actions
 from tasks.db.errors import Outage, Problem, Unwritable
 from tasks.journal import aliases, append_lock, browsing, entries, tombstones

@@ -14,7 +14,7 @@ from models.events.message import Entry
 from models.events.personal import Personal, personal_names
 from models.events.redacted_messages import RedactableMessage
 from models.events.redaction import amended_type, as_folded, without
-from models.plurals import counted
+from models.quantities import counted
 from tasks.journal import audit, browsing, entries, expiries
 from tasks.journal.kept_messages import KeptMessages
 from tasks.journal.segments import DAMAGED

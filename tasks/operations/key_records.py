@@ -19,7 +19,7 @@ from models.events.message import Message
 from models.events.parsed import ALREADY_READ, VERBATIM, Parsed, ParsedBatch
 from models.events.parsing import Parser
 from models.events.sameness import Arrivals, identity_of
-from models.plurals import counted
+from models.quantities import counted
 from tasks.db import formats
 from tasks.db.database import Statements, Transaction
 from tasks.ingest import inline, intake, quarantine

@@ -9,7 +9,7 @@ from dataclasses import replace
 from time import monotonic, sleep
 from typing import Any, NotRequired, cast
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.audit import actions
 from tasks.db.errors import Busy, Outage, Problem
 from tasks.journal import aliases, tombstones

@@ -6,7 +6,7 @@ from models.projection.projector import Projector
 from tasks.db.errors import Problem
 from tasks.journal import tombstones
 from tasks.projection import projector_state, rollups
-from tasks.queries import groups, read_your_writes
+from tasks.queries import groups, waits
 from tasks.refold import rebuild_jobs
 from tasks.runtime.service import Service
 
@@ -18,7 +18,7 @@ def current(service: Service, group: str) -> list[str]:
     """
     makers = service.registry.upstream(groups.claim_of(service, group).group.table)
     try:
-        read_your_writes.wait_for_projectors(service, makers=frozenset(one.name for one in makers))
+        waits.wait_for_projectors(service, makers=frozenset(one.name for one in makers))
         for cause in _being_rebuilt(service, [one for one in makers if isinstance(one, Projector)]):
             raise Problem(cause)
         for rollup in (one for one in rollups.stale(service, service.database) if one in makers):

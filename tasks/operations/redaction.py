@@ -9,7 +9,7 @@ from models.events.corrections import AMENDED, MOVED
 from models.events.names import folded
 from models.events.redacted_messages import RedactableMessage
 from models.events.redaction import REDACTED, amended_type
-from models.plurals import counted
+from models.quantities import counted
 from tasks.audit import actions
 from tasks.db.arguments import checked_id
 from tasks.db.errors import Problem

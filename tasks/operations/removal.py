@@ -17,8 +17,8 @@ from time import monotonic
 from models.errors import Invalid
 from models.events.envelope import RESERVED
 from models.events.keys import user_of
-from models.plurals import counted
 from models.projection.changes import differences
+from models.quantities import counted
 from tasks.audit import blanking
 from tasks.db import bisection, rows
 from tasks.db.arguments import checked_id

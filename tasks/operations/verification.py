@@ -11,10 +11,10 @@ from typing import Any, Literal, NotRequired, cast
 from typing_extensions import TypedDict
 
 from models.events.masking import MASK
-from models.plurals import counted
 from models.projection.changes import Change
 from models.projection.columns import key_text
 from models.projection.derived import Derived
+from models.quantities import counted
 from tasks.audit import actions
 from tasks.audit.entries import Entry
 from tasks.db.errors import Problem, Unwritable

@@ -20,7 +20,7 @@ from threading import Condition, Event, Thread
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
 
 from models.events.message import Message
-from models.plurals import counted
+from models.quantities import counted
 from tasks.db.errors import Outage, Problem
 from tasks.ingest.intake import Appender
 from tasks.pubsub import pull_count

@@ -6,8 +6,8 @@ from itertools import chain
 from typing import Any
 
 from models.events.calendar import Calendar
-from models.plurals import counted
 from models.projection.projector import Projector
+from models.quantities import counted
 from tasks.broker import full_disk, heartbeats, troubles
 from tasks.db.database import Statements
 from tasks.db.errors import Outage

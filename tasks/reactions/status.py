@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.db.database import Statements
 from tasks.journal import aliases
 from tasks.outbox import records as sinks

@@ -2,7 +2,7 @@
 
 import click
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.operations import archiving
 from workers.cli.connected import checked_service
 from workers.cli.output import json_option, print_result

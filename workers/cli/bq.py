@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from models.plurals import counted, duration
+from models.quantities import counted, duration
 from tasks.audit import actions
 from tasks.bigquery import operations
 from tasks.bigquery.settings import settings_of

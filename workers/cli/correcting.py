@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import click
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.operations import correcting, merging
 from tasks.queries.event_filter import Filter
 from workers.cli.connected import checked_service

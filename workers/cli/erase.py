@@ -2,7 +2,7 @@
 
 import click
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.db.arguments import checked_time, named, one_key
 from tasks.operations import erasure, inactivity, mass_erasure, membership, readmission
 from tasks.queries import groups

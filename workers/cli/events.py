@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from models.events.anonymous import Anonymiser
-from models.plurals import counted
+from models.quantities import counted
 from tasks.audit import actions
 from tasks.db.arguments import checked_id, key_of
 from tasks.db.errors import NotFound, Problem

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.db.arguments import key_of_user
 from tasks.db.errors import NotFound, Problem
 from tasks.operations import group_export, membership, person_export

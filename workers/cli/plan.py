@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import click
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.deploy.plan import Plan, ProjectorPlan
 from tasks.deploy.plan import plan as make_plan
 from workers import bootstrap

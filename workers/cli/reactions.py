@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import click
 
-from models.plurals import duration
+from models.quantities import duration
 from tasks.db.arguments import checked_id, one_key
 from tasks.reactions import deployment, status
 from workers.cli.connected import checked_service

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from models.plurals import duration
+from models.quantities import duration
 from tasks.db.errors import Outage, Problem
 from tasks.derived import status as derived
 from tasks.queries.status import status

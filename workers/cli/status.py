@@ -6,15 +6,15 @@ from typing import Any
 
 import click
 
-from models.plurals import counted, duration
+from models.quantities import counted, duration
 from tasks.db.errors import Busy
 from tasks.derived import status as derived
 from tasks.inbox.extension import Inbox
 from tasks.monitoring import locks, queues, upkeep
 from tasks.queries import gaps as missing
-from tasks.queries.read_your_writes import wait_for_projectors
 from tasks.queries.status import ProjectorStatus, Status, list_totals
 from tasks.queries.status import status as read_status
+from tasks.queries.waits import wait_for_projectors
 from tasks.reactions import status as reactions
 from tasks.runtime.service import Service
 from workers import bootstrap

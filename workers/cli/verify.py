@@ -12,7 +12,7 @@ from multiprocessing import get_context
 import click
 import msgspec
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.db.arguments import key_of, named
 from tasks.db.errors import Problem
 from tasks.derived import records as derived

@@ -10,7 +10,8 @@ from fastapi import Request
 
 from tasks.db.errors import Problem
 from tasks.queries.groups import People, Roll
-from tasks.queries.read_your_writes import Look, Wait, Write
+from tasks.queries.read_your_writes import Look, Write
+from tasks.queries.waits import Wait
 from tasks.runtime.service import Service
 from workers.http.context import ServerContext
 from workers.http.visibility import Viewer, seen

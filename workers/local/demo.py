@@ -14,7 +14,7 @@ from tasks.db.errors import Problem
 from tasks.ingest import intake
 from tasks.journal import entries, lookup
 from tasks.operations import verification
-from tasks.queries.read_your_writes import wait_for_projectors
+from tasks.queries.waits import wait_for_projectors
 from tasks.runtime.service import Service
 from workers.bootstrap import registry_of
 from workers.local.emulator import run_emulator

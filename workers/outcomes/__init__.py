@@ -6,7 +6,7 @@ Each module of this package has one function per action, which turns the action'
 from dataclasses import dataclass
 from typing import Literal
 
-from models.plurals import counted
+from models.quantities import counted
 
 # done: it changed something. unchanged: there was nothing to do. pending: the workers go on with it, or it must be
 # repeated. failed: it did not work. warning: it worked, but the operator should know something more.

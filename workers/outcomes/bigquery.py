@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from models.plurals import counted, duration
+from models.quantities import counted, duration
 from workers.outcomes import Outcome, Part
 
 

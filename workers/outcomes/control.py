@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.operations.control import Paused
 from tasks.refold.rebuild_jobs import Rebuild
 from workers.outcomes import Outcome, Part

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.operations.correcting import Corrected, Forecast, How, LeftAlone
 from tasks.operations.redaction import Redacted
 from workers.outcomes import Kind, Outcome, Part

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.operations.merging import Merge, Unmerge
 from tasks.operations.readmission import Readmission
 from workers.outcomes import Outcome, Part

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.projection.dead_letters import OPEN
 from workers.fleet.remote_commands import Attempt
 from workers.outcomes import Kind, Outcome, Part

@@ -4,7 +4,8 @@ import threading
 
 import pytest
 
-from tasks.queries.read_your_writes import Wait, Write
+from tasks.queries.read_your_writes import Write
+from tasks.queries.waits import Wait
 from tasks.refold import rebuild_jobs, replay
 from tests import levels
 from tests.events import created, recalled, voided

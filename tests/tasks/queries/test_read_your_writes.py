@@ -1,6 +1,7 @@
 from dataclasses import replace
 
-from tasks.queries.read_your_writes import Wait, Write
+from tasks.queries.read_your_writes import Write
+from tasks.queries.waits import Wait
 from tests.site import until
 
 

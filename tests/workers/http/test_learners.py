@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from tasks.broker.names import channel
-from tasks.queries import read_your_writes
+from tasks.queries import waits
 from tasks.runtime.wakeups import APPENDED, ROWS_CHANGED
 from tests.events import created, recalled, scheduled
 from tests.site import until
@@ -160,10 +160,10 @@ def test_with_the_learning_models_off_their_routes_say_so_and_the_others_work(si
 
 
 def test_a_signal_ends_a_wait_that_would_not_poll_again(site, trail, monkeypatch):
-    monkeypatch.setattr("tasks.queries.read_your_writes._POLL_SECONDS", 600)
+    monkeypatch.setattr("tasks.queries.waits._POLL_SECONDS", 600)
     monkeypatch.setattr("workers.http.context.LOOK_ANYWAY_SECONDS", 600)
-    looks, look = [], read_your_writes.look
-    monkeypatch.setattr(read_your_writes, "look", lambda *a, **k: looks.append(found := look(*a, **k)) or found)
+    looks, look = [], waits.look
+    monkeypatch.setattr(waits, "look", lambda *a, **k: looks.append(found := look(*a, **k)) or found)
     with serving(site) as api, ThreadPoolExecutor() as pool:
         asked = {"min_position": send(api, recalled("sig")), "timeout": 60}
         read = pool.submit(api.get, "/api/users/sig/progress", params=asked)

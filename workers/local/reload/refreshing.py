@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator
 from time import sleep
 
-from models.plurals import counted
+from models.quantities import counted
 from tasks.deploy import plan
 from tasks.derived import failed, records
 from tasks.journal import entries
