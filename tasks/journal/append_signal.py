@@ -44,6 +44,7 @@ class Tail:
         return signals
 
     def close(self) -> None:
-        if self._channel is not None:
-            self._channel.close()
-        self._channel = None
+        """Two threads may call this at once, because closing makes a thread that is in `wait` fail and close too."""
+        subscription, self._channel = self._channel, None
+        if subscription is not None:
+            subscription.close()
