@@ -35,7 +35,7 @@ def main(seed: int, faults: int, events: int, size: int, only: tuple[str, ...]) 
     \b
     The run fails, and keeps its logs and database, if:
       - the journal, the gaps or any table differs from the fault-free run's;
-      - a rebuild changed more rows than were damaged on purpose;
+      - a rebuild found more wrong rows than were damaged on purpose;
       - there is a dead letter, a rejected message or a failed rebuild;
       - a polling client saw a user vanish or a total fall, with no correction;
       - BigQuery, a mirror or a rollup differs from its source;

@@ -13,12 +13,12 @@ from time import sleep
 from typing import Any
 from urllib.parse import urlsplit
 
-from chaos import gates
+from chaos import Failed, gates
 from chaos.feed import USERS, Feed
 from chaos.rig import Rig
 from tasks.db.errors import Busy, Outage
 from tasks.journal import archive
-from tasks.operations import archiving, control
+from tasks.operations import archiving, control, verification
 from tasks.refold import rebuild_jobs
 from tests import redis_faults
 from workers.local.stack.child import Child
@@ -188,8 +188,15 @@ class Faults:
     def rebuild(self, chance: Random) -> str:
         """Rebuild a projector or a derived table."""
         name = chance.choice(self._rig.service.registry.writers()).name
-        self._request(partial(rebuild_jobs.request, self._rig.service, [name]))
+        self._request(partial(self._rebuild, name))
         return name
+
+    def _rebuild(self, name: str) -> None:
+        """A derived table is verified first. Its rebuild also counts rows that were only late, so proves nothing."""
+        service = self._rig.service
+        if name in service.registry.derived and (found := verification.verify(service, [name]).differences):
+            raise Failed(f"{name} had wrong rows before its rebuild, such as {found[0]}")
+        rebuild_jobs.request(service, [name])
 
     @fault
     def archive(self, chance: Random) -> str:

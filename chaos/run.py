@@ -35,7 +35,7 @@ _VIOLATIONS = """
     UNION ALL SELECT 'a rejected message: ' || reason FROM projection_engine.rejected
     UNION ALL SELECT 'a rebuild of ' || projector || ' failed' FROM projection_engine.rebuilds WHERE state = 'failed'
 """
-_MENDED = "SELECT coalesce(sum(rows_changed), 0) FROM projection_engine.rebuilds"
+_MENDED = "SELECT coalesce(sum(rows_changed), 0) FROM projection_engine.rebuilds WHERE projector = ANY(%s)"
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Run:
             *rig.receiver.differences(rig.service),
         ]
         # A rebuild repairs wrong rows, and so would hide them from the comparison.
-        if (mended := database.value(_MENDED)) > self._faults.damaged_rows:
+        if (mended := database.value(_MENDED, [list(rig.service.registry.projectors)])) > self._faults.damaged_rows:
             violations.append(
                 f"rebuilds mended {mended} rows, but only {self._faults.damaged_rows} were damaged on purpose"
             )
